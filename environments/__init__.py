@@ -1,0 +1,1 @@
+"""Simulators, renderers, problem generators and problem files. NumPy and Pillow only."""

@@ -1,0 +1,55 @@
+"""Drawing one cell, and tiling cells into a frame."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from mvot_jax.environments.protocol import Frame
+
+CELL_PIXELS = 32
+_OVERSAMPLING = 4  # Pillow does not smooth edges, so draw large and shrink.
+
+Point = tuple[float, float]
+
+
+class Canvas:
+  """One cell, in coordinates (x, y) from 0 to 32."""
+
+  def __init__(self, background: str):
+    self._image = Image.new("RGB", (CELL_PIXELS * _OVERSAMPLING,) * 2, background)
+    self._draw = ImageDraw.Draw(self._image)
+
+  def box(self, corner: Point, opposite: Point, colour: str) -> None:
+    xs, ys = (sorted(axis) for axis in zip(*_scaled([corner, opposite]), strict=True))
+    self._draw.rectangle((xs[0], ys[0], xs[1] - 1, ys[1] - 1), colour)
+
+  def disc(self, centre: Point, radius: float, colour: str) -> None:
+    x, y = centre
+    self._draw.ellipse(_scaled([(x - radius, y - radius), (x + radius, y + radius)]), colour)
+
+  def polygon(self, points: Sequence[Point], colour: str) -> None:
+    self._draw.polygon(_scaled(points), colour)
+
+  def line(self, points: Sequence[Point], width: float, colour: str) -> None:
+    self._draw.line(_scaled(points), colour, round(width * _OVERSAMPLING), joint="curve")
+
+  def pixels(self) -> Frame:
+    return np.asarray(self._image.reduce(_OVERSAMPLING))
+
+
+def turned(points: Sequence[Point], direction: str) -> list[Point]:
+  """Turns a shape that points right about the cell's centre."""
+  for _ in range(["right", "down", "left", "up"].index(direction)):
+    points = [(CELL_PIXELS - y, x) for x, y in points]
+  return list(points)
+
+
+def mosaic(tiles: Sequence[Frame], size: int) -> Frame:
+  """Lays out tiles row by row."""
+  blocks = np.concatenate(tiles).reshape(size, size, CELL_PIXELS, CELL_PIXELS * 3)
+  return blocks.swapaxes(1, 2).reshape(size * CELL_PIXELS, size * CELL_PIXELS, 3)
+
+
+def _scaled(points: Sequence[Point]) -> list[Point]:
+  return [(x * _OVERSAMPLING, y * _OVERSAMPLING) for x, y in points]

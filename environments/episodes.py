@@ -1,0 +1,52 @@
+"""Running a task's simulator to make a problem."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+from mvot_jax.environments.protocol import Frame, Problem, Task
+
+MAX_ACTIONS = 1000  # Bounds the work that a file can ask for; models support far fewer.
+
+
+class LazyFrames(Sequence[Frame]):
+  """Frames made on demand from states or paths, so that a dataset holds no pixels."""
+
+  def __init__(self, make: Callable[[Any], Frame], sources: Sequence[Any]):
+    self._make, self._sources = make, sources
+
+  def __len__(self) -> int:
+    return len(self._sources)
+
+  @overload
+  def __getitem__(self, index: int) -> Frame: ...
+  @overload
+  def __getitem__(self, index: slice) -> Sequence[Frame]: ...
+  def __getitem__(self, index: int | slice) -> Frame | Sequence[Frame]:
+    if isinstance(index, slice):
+      return LazyFrames(self._make, self._sources[index])
+    return self._make(self._sources[index])
+
+
+def simulate(task: Task, state: Any, actions: Sequence[str], id: str = "") -> Problem:
+  """Runs `actions` from `state` until they run out or the episode ends."""
+  if len(actions) > MAX_ACTIONS:
+    raise ValueError(f"{len(actions)} actions are more than the limit of {MAX_ACTIONS}")
+  states = [state]
+  for action in actions:
+    if task.is_over(states[-1]):
+      break
+    states.append(task.step(states[-1], action))
+  layout = task.to_layout(state)
+  return Problem(
+    id=id,
+    task=task.NAME,
+    # Unexecuted actions are left out, or a trace could be in training with another tail.
+    key=f"{task.identity(state)} {','.join(actions[: len(states) - 1])}",
+    actions=tuple(actions),
+    answer=task.answer(states[-1]),
+    frames=LazyFrames(task.render, states),
+    captions=tuple(map(task.caption, states)),
+    size=layout["size"],
+    focus=tuple(map(task.focus, states)),
+    layout=layout,
+  )

@@ -1,0 +1,97 @@
+"""Moves and routes on a square grid."""
+
+import collections
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mvot_jax.environments.protocol import Cell
+
+_T = TypeVar("_T")
+
+MAX_SIZE = 32
+MOVES = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
+MOVE_SENTENCES = {move: f"Go {move}. " for move in MOVES}
+
+
+def moved(cell: Cell, move: str) -> Cell:
+  d_row, d_col = MOVES[move]
+  return cell[0] + d_row, cell[1] + d_col
+
+
+def inside(cell: Cell, size: int) -> bool:
+  return 0 <= cell[0] < size and 0 <= cell[1] < size
+
+
+def cells(size: int) -> list[Cell]:
+  return [(row, col) for row in range(size) for col in range(size)]
+
+
+def neighbours(cell: Cell) -> Iterator[tuple[str, Cell]]:
+  return ((move, (cell[0] + d_row, cell[1] + d_col)) for move, (d_row, d_col) in MOVES.items())
+
+
+def move_between(cell: Cell, neighbour: Cell) -> str:
+  return next(move for move, other in neighbours(cell) if other == neighbour)
+
+
+def pick(rng: np.random.Generator, options: Sequence[_T]) -> _T:
+  """Like `rng.choice`, but several times faster and keeps tuples as they are."""
+  return options[int(rng.random() * len(options))]
+
+
+def pick_weighted(rng: np.random.Generator, weights: Any) -> Any:
+  """Draws a key of a mapping in proportion to its value."""
+  totals = np.cumsum(list(weights.values()))
+  return list(weights)[int(np.searchsorted(totals, rng.random() * totals[-1], side="right"))]
+
+
+def route(
+  rng: np.random.Generator, start: Cell, goals: Collection[Cell], free: Collection[Cell]
+) -> tuple[list[str], Cell] | None:
+  """Returns a random shortest route over `free` cells to the nearest goal, and that goal."""
+  routes: dict[Cell, list[str]] = {start: []}
+  queue = collections.deque([start])
+  while queue:
+    cell = queue.popleft()
+    if cell in goals:
+      return routes[cell], cell
+    options = list(neighbours(cell))
+    first = int(rng.random() * 4)
+    for move, other in options[first:] + options[:first]:
+      if other not in routes and (other in free or other in goals):
+        routes[other] = [*routes[cell], move]
+        queue.append(other)
+  return None
+
+
+def wander(
+  rng: np.random.Generator, start: Cell, free: Collection[Cell], stops: Collection[Cell], count: int
+) -> tuple[list[str], Cell]:
+  """Returns up to `count` random moves over `free` cells, and where they end.
+
+  A move towards one of `stops` is allowed too, and goes nowhere.
+  """
+  moves, cell = [], start
+  for _ in range(count):
+    options = [(move, to) for move, to in neighbours(cell) if to in free or to in stops]
+    if not options:
+      break
+    move, to = pick(rng, options)
+    moves.append(move)
+    cell = to if to in free else cell
+  return moves, cell
+
+
+def read_size(value: Any) -> int:
+  if not isinstance(value, int) or not 2 <= value <= MAX_SIZE:
+    raise ValueError(f"grid size {value!r} is not a whole number from 2 to {MAX_SIZE}")
+  return value
+
+
+def read_cell(value: Any, size: int) -> Cell:
+  match value:
+    case [int(row), int(col)] if inside((row, col), size):
+      return row, col
+  raise ValueError(f"{value!r} is not a [row, column] of a {size}x{size} grid")

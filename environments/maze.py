@@ -1,0 +1,175 @@
+"""Maze: follow a path through a perfect maze, and name the letter where it ends.
+
+A path never crosses a wall or revisits a cell. Frames are cumulative: they show every move so far.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from mvot_jax.environments import grid
+from mvot_jax.environments.art import maze_tiles
+from mvot_jax.environments.art.canvas import mosaic
+from mvot_jax.environments.protocol import Cell, Focus, Frame, Wording
+
+NAME = "maze"
+WORDING = Wording(
+  instruction="Walk the maze from the red dot, one cell a move. Name the letter where you stop.\n",
+  actions=grid.MOVE_SENTENCES,
+  ending="Action sequence finished. ",
+)
+SIZE_WEIGHTS: Mapping[int, float] = {3: 308, 4: 1080, 5: 1397, 6: 2222}  # The paper's train set.
+MAX_ACTIONS = 35  # A path through every cell of the largest maze.
+
+_LETTERS = "ABCD"
+_MIN_MOVES = 2  # Gives the paper's mean of 9.11. Broad problems cover single moves.
+_Passage = tuple[Cell, Cell]  # Two neighbours with no wall between, in sorted order.
+
+
+@dataclasses.dataclass(frozen=True)
+class State:
+  size: int
+  passages: frozenset[_Passage]
+  letters: tuple[Cell, ...]  # Where A, B, C and D stand.
+  path: tuple[Cell, ...]  # The start first, the agent last.
+
+
+def step(state: State, action: str) -> State:
+  here, to = state.path[-1], grid.moved(state.path[-1], action)
+  if _passage(here, to) not in state.passages:
+    raise ValueError(f"the path goes through a wall: {action} from {list(here)}")
+  if to in state.path:
+    raise ValueError(f"the path revisits {list(to)}")
+  return State(state.size, state.passages, state.letters, (*state.path, to))
+
+
+def is_over(state: State) -> bool:
+  return False
+
+
+def answer(state: State) -> str:
+  if state.path[-1] not in state.letters:
+    raise ValueError(f"the path ends at {list(state.path[-1])}, which has no letter")
+  return _LETTERS[state.letters.index(state.path[-1])]
+
+
+def render(state: State) -> Frame:
+  letters = dict(zip(state.letters, _LETTERS, strict=True))
+  marks = {a: grid.move_between(a, b) for a, b in itertools.pairwise(state.path)}
+  marks[state.path[-1]] = "agent"
+  tiles = [
+    maze_tiles.tile(walls, letters.get(cell), marks.get(cell), cell == state.path[0])
+    for cell, walls in _walls(state.size, state.passages).items()
+  ]
+  return mosaic(tiles, state.size)
+
+
+def caption(state: State) -> str:
+  return ""
+
+
+def focus(state: State) -> Focus:
+  return Focus(state.path[-1], state.path[:-1])
+
+
+def identity(state: State) -> str:
+  """Walls never affect where a path ends, so the paper too counts equal paths as one problem."""
+  return f"{state.size} {state.path[0]}"
+
+
+def to_layout(state: State) -> dict[str, Any]:
+  return {
+    "size": state.size,
+    "passages": "".join("FT"[pair in state.passages] for pair in _pairs(state.size)),
+    "letters": [list(cell) for cell in state.letters],
+    "start": list(state.path[0]),
+  }
+
+
+def from_layout(layout: Mapping[str, Any]) -> State:
+  size, flags = grid.read_size(layout["size"]), str(layout["passages"]).upper()
+  if len(flags) != 2 * size**2 or set(flags) - set("TF"):
+    raise ValueError(f"the walls of a {size}x{size} maze must be {2 * size**2} letters T or F")
+  letters = tuple(grid.read_cell(cell, size) for cell in layout["letters"])
+  if len(letters) != len(_LETTERS) or len(set(letters)) != len(letters):
+    raise ValueError("a maze needs four different lettered cells")
+  passages = frozenset(
+    pair
+    for pair, flag in zip(_pairs(size), flags, strict=True)
+    if flag == "T" and grid.inside(pair[1], size)
+  )
+  return State(size, passages, letters, (grid.read_cell(layout["start"], size),))
+
+
+def sample(rng: np.random.Generator, size: int, broad: bool) -> tuple[State, list[str]]:
+  path, passages = _maze_around_path(rng, size) if broad else _depth_first_maze(rng, size)
+  others = [cell for cell in grid.cells(size) if cell not in (path[0], path[-1])]
+  lettered = [path[-1], *(others[i] for i in rng.permutation(len(others))[:3])]
+  letters = tuple(lettered[i] for i in rng.permutation(4))
+  actions = [grid.move_between(a, b) for a, b in itertools.pairwise(path)]
+  return State(size, frozenset(passages), letters, (path[0],)), actions
+
+
+def _depth_first_maze(rng: np.random.Generator, size: int) -> tuple[list[Cell], set[_Passage]]:
+  """Carves a maze by depth-first search, and returns its path between two random cells."""
+  cells = grid.cells(size)
+  stack = [grid.pick(rng, cells)]
+  from_root, passages = {stack[0]: list(stack)}, set()
+  while stack:
+    options = _unvisited(stack[-1], from_root, size)
+    if not options:
+      stack.pop()
+      continue
+    stack.append(grid.pick(rng, options))
+    from_root[stack[-1]] = list(stack)
+    passages.add(_passage(stack[-2], stack[-1]))
+  path: list[Cell] = []
+  while len(path) <= _MIN_MOVES:
+    up, down = (from_root[grid.pick(rng, cells)] for _ in range(2))
+    shared = len(set(up) & set(down))
+    path = up[shared - 1 :][::-1] + down[shared:]
+  return path, passages
+
+
+def _maze_around_path(rng: np.random.Generator, size: int) -> tuple[list[Cell], set[_Passage]]:
+  """Walks a path of any length, then joins the other cells to it as Prim's algorithm does."""
+  length = rng.integers(2, min(size**2, MAX_ACTIONS + 1) + 1)
+  path = [grid.pick(rng, grid.cells(size))]
+  while len(path) < length and (options := _unvisited(path[-1], path, size)):
+    # Warnsdorff's rule: taking the most enclosed cell first lets a walk fill the grid.
+    exits = [len(_unvisited(cell, path, size)) + 1.5 * rng.random() for cell in options]
+    path.append(options[exits.index(min(exits))])
+  passages, joined = {_passage(a, b) for a, b in itertools.pairwise(path)}, set(path)
+  frontier = [(cell, to) for cell in path for to in _unvisited(cell, joined, size)]
+  while frontier:
+    cell, to = frontier.pop(int(rng.random() * len(frontier)))
+    if to not in joined:
+      joined.add(to)
+      passages.add(_passage(cell, to))
+      frontier += [(to, other) for other in _unvisited(to, joined, size)]
+  return path, passages
+
+
+def _unvisited(cell: Cell, visited: Collection[Cell], size: int) -> list[Cell]:
+  return [to for _, to in grid.neighbours(cell) if to not in visited and grid.inside(to, size)]
+
+
+def _passage(a: Cell, b: Cell) -> _Passage:
+  return (a, b) if a < b else (b, a)
+
+
+def _pairs(size: int) -> list[_Passage]:
+  """Each cell with the one below it, then each with the one to its right: the authors' order."""
+  return [(cell, grid.moved(cell, move)) for move in ("down", "right") for cell in grid.cells(size)]
+
+
+@functools.lru_cache(maxsize=256)  # Every frame of an episode has the same walls.
+def _walls(size: int, passages: frozenset[_Passage]) -> dict[Cell, tuple[str, ...]]:
+  return {
+    cell: tuple(side for side, to in grid.neighbours(cell) if _passage(cell, to) not in passages)
+    for cell in grid.cells(size)
+  }

@@ -1,0 +1,106 @@
+"""What the rest of the library knows about a task.
+
+Training, decoding and scoring read only `Problem` and `Wording`, so neither needs a grid or a
+simulator. A `Task` is one way to make problems.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from jaxtyping import UInt8
+
+Frame = UInt8[np.ndarray, "H W 3"]
+Cell = tuple[int, int]  # (row, column), from the top left.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Wording:
+  """The words of a task's prompts and traces."""
+
+  instruction: str
+  actions: Mapping[str, str]  # Action name -> its sentence.
+  ending: str  # Precedes the answer.
+  first_caption: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Focus:
+  """Where a frame's step shows, which is all that the visual metrics need to read it."""
+
+  agent: Cell
+  trail: tuple[Cell, ...] = ()  # Other cells that are meant to carry the agent's marks.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem:
+  """A first frame and a list of actions, with the true trace and answer.
+
+  Attributes:
+    id: Names the problem in results.
+    task: The task's name.
+    key: Equal for problems that count as the same. Its hash decides the split.
+    actions: Every action in the prompt. Those after the end of the episode have no frame.
+    answer: Any string.
+    frames: The first frame, then one for each executed action. Drawn or read when indexed.
+    captions: One for each frame; empty strings where the task has none.
+    size: Cells along a side, for grid tasks.
+    focus: One for each frame, for grid tasks.
+    layout: The first state as JSON, for simulated tasks.
+  """
+
+  id: str
+  task: str
+  key: str = dataclasses.field(repr=False)
+  actions: tuple[str, ...]
+  answer: str
+  frames: Sequence[Frame] = dataclasses.field(repr=False, compare=False)
+  captions: tuple[str, ...] = dataclasses.field(repr=False)
+  size: int | None = None
+  focus: tuple[Focus, ...] | None = dataclasses.field(default=None, repr=False)
+  layout: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
+
+  @property
+  def executed(self) -> tuple[str, ...]:
+    """The actions that ran before the episode ended."""
+    return self.actions[: len(self.frames) - 1]
+
+
+class Task(Protocol):
+  """A simulator as pure functions of an immutable state. A module satisfies this."""
+
+  NAME: str
+  WORDING: Wording
+  SIZE_WEIGHTS: Mapping[int, float]  # Grid size -> how often it is drawn.
+  MAX_ACTIONS: int
+
+  def sample(self, rng: np.random.Generator, size: int, broad: bool) -> tuple[Any, list[str]]:
+    """Draws a first state and actions. `broad` ones cover what other generators may produce."""
+
+  def step(self, state: Any, action: str) -> Any:
+    """Returns the next state, or raises ValueError if the rules forbid the action."""
+
+  def is_over(self, state: Any) -> bool:
+    """Whether the remaining actions are left unexecuted."""
+
+  def answer(self, state: Any) -> str:
+    """The answer for a last state, or ValueError if no option describes it."""
+
+  def render(self, state: Any) -> Frame:
+    """Draws the state."""
+
+  def caption(self, state: Any) -> str:
+    """Says in words what the picture cannot show."""
+
+  def focus(self, state: Any) -> Focus:
+    """Locates the agent and its marks."""
+
+  def identity(self, state: Any) -> str:
+    """The part of a first state that makes a problem a different one."""
+
+  def to_layout(self, state: Any) -> dict[str, Any]:
+    """A first state as JSON, with its grid `size`."""
+
+  def from_layout(self, layout: Mapping[str, Any]) -> Any:
+    """Inverts `to_layout`, or raises ValueError."""

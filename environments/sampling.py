@@ -1,0 +1,83 @@
+"""Drawing problems, and assigning each to a split by its hash."""
+
+import dataclasses
+import hashlib
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from mvot_jax.environments import grid
+from mvot_jax.environments.episodes import simulate
+from mvot_jax.environments.protocol import Problem, Task
+
+SPLITS = ("train", "validation", "test")
+MAX_COUNT = 1_000_000
+_PATIENCE = 3000  # Draws without a new problem before a grid size counts as used up.
+
+
+def split_of(problem: Problem) -> str:
+  """80% train, 10% validation, 10% test, whatever the seed, the dataset or the machine."""
+  digest = hashlib.sha256(problem.key.encode()).digest()
+  return {0: "test", 1: "validation"}.get(int.from_bytes(digest[:8], "big") % 10, "train")
+
+
+def size_weights(task: Task, sizes: Sequence[int] = ()) -> dict[int, float]:
+  """Equal weights for `sizes`, or the task's own if there are none."""
+  for size in sizes:
+    if not min(task.SIZE_WEIGHTS) <= size <= grid.MAX_SIZE:
+      raise ValueError(
+        f"{task.NAME} grid sizes run from {min(task.SIZE_WEIGHTS)} to {grid.MAX_SIZE}; got {size}"
+      )
+  return dict.fromkeys(sizes, 1.0) if sizes else dict(task.SIZE_WEIGHTS)
+
+
+def draw_for_training(
+  task: Task,
+  rng: np.random.Generator,
+  weights: Mapping[int, float],
+  broad_share: float,
+  held_out: Collection[str] = (),
+) -> Problem:
+  """Draws a problem of the train split whose key is not `held_out`."""
+  size, broad = grid.pick_weighted(rng, weights), rng.random() < broad_share
+  while True:
+    problem = simulate(task, *task.sample(rng, size, broad))
+    if split_of(problem) == "train" and problem.key not in held_out:
+      return problem
+
+
+def draw_split(
+  task: Task, split: str, count: int, seed: int, sizes: Sequence[int] = (), broad: bool = False
+) -> list[Problem]:
+  """Draws `count` different problems of one split. Larger grids fill in for used-up ones."""
+  rng = np.random.default_rng([seed, SPLITS.index(split)])
+  weights = size_weights(task, sizes)
+  found: dict[str, Problem] = {}
+  while len(found) < count:
+    if not weights:
+      raise ValueError(
+        f"found only {len(found)} different {task.NAME} problems for the {split} split, not "
+        f"{count}; ask for fewer or for larger grids"
+      )
+    size, wanted = grid.pick_weighted(rng, weights), None
+    for _ in range(_PATIENCE):
+      problem = simulate(task, *task.sample(rng, size, broad))
+      # Some answers repeat sooner than others, so a redraw must keep the first draw's answer.
+      wanted = wanted or problem.answer
+      if problem.answer == wanted and problem.key not in found and split_of(problem) == split:
+        found[problem.key] = dataclasses.replace(problem, id=f"{split}-{len(found)}")
+        break
+    else:
+      del weights[size]
+  return list(found.values())
+
+
+def draw_dataset(
+  task: Task, count: int, seed: int, sizes: Sequence[int] = (), broad: bool = False
+) -> dict[str, list[Problem]]:
+  """Draws `count` different problems in all."""
+  if not len(SPLITS) <= count <= MAX_COUNT:
+    raise ValueError(f"count must be from {len(SPLITS)} to {MAX_COUNT}; got {count}")
+  tenth = max(1, count // 10)
+  counts = {"train": count - 2 * tenth, "validation": tenth, "test": tenth}
+  return {split: draw_split(task, split, counts[split], seed, sizes, broad) for split in SPLITS}

@@ -1,0 +1,1 @@
+"""From problems to words, tokens and packed rows."""

@@ -1,0 +1,136 @@
+"""Trunk-and-branch rows: the paper's 2n + 1 rows of an example, with each shared prefix once.
+
+trunk       prompt frame0 caption0  words1 caption1  words2 caption2 ...
+branch k    frame(k-1) caption(k-1)                  sees the trunk up to words(k-1); empty for k = 1
+  leaf      SEP words(k) SEP                         after the last frame, the answer
+  leaf      words(k) SEP frame(k) caption(k) SEP
+
+A token's position continues from its parent's, so a target has the context and the position that
+it has in a row of its own.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+
+from mvot_jax.data.codec import Example
+from mvot_jax.model.attention import TreeShape
+from mvot_jax.tokenizers.vocabulary import Vocabulary
+
+_PARTS = ("trunk", "stem", "words", "picture")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Leaf:
+  tokens: Sequence[int] = ()
+  weights: Sequence[float] = ()  # Of predicting each token after the first.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Branch:
+  fork: int
+  stem: Sequence[int]
+  words: _Leaf
+  picture: _Leaf
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+  trunk: Sequence[int]
+  branches: Sequence[_Branch]
+
+  def shape(self) -> TreeShape:
+    """The smallest shape that holds this row."""
+    return TreeShape(
+      trunk=len(self.trunk),
+      branches=len(self.branches),
+      stem=max(1, *(len(branch.stem) for branch in self.branches)),
+      words=max(len(branch.words.weights) for branch in self.branches),
+      picture=max(len(branch.picture.weights) for branch in self.branches),
+    )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Batch:
+  """Padded rows. N counts a row's tokens, and L those of its leaves."""
+
+  shape: TreeShape = dataclasses.field(metadata={"static": True})
+  tokens: Int[np.ndarray, "B N"]
+  positions: Int[np.ndarray, "B N"]
+  forks: Int[np.ndarray, "B R"]
+  stem_lengths: Int[np.ndarray, "B R"]
+  targets: Int[np.ndarray, "B L"]
+  weights: Float[np.ndarray, "B L"]  # Zero where there is no target.
+
+
+def make_row(example: Example, steps: Sequence[int], sep: int, change_weight: float = 1.0) -> Row:
+  """Builds the branches of `steps`, which count from 0; the last of an example is its ending.
+
+  Words, and codes that differ from the previous frame's, have weight `change_weight`.
+  """
+  trunk, forks = list(example.prompt), [len(example.prompt)]
+  for step in range(max(steps)):
+    if step:
+      trunk += example.captions[step]
+    trunk += example.words[step]
+    forks.append(len(trunk))
+
+  def branch(step: int) -> _Branch:
+    before, words = example.frame(step), example.words[step]
+    stem = [*before, *example.captions[step]] if step else []
+    words_leaf = _Leaf([sep, *words, sep], [change_weight] * (len(words) + 1))
+    if step == len(example.words) - 1:
+      return _Branch(forks[step], stem, words_leaf, _Leaf())
+    after, caption = example.frame(step + 1), example.captions[step + 1]
+    changes = [1.0 if old == new else change_weight for old, new in zip(before, after, strict=True)]
+    weights = [*[0.0] * len(words), *changes, *[change_weight] * len(caption), 1.0]
+    picture_leaf = _Leaf([*words, sep, *after, *caption, sep], weights)
+    return _Branch(forks[step], stem, words_leaf, picture_leaf)
+
+  return Row(trunk, [branch(step) for step in steps])
+
+
+def covering_shape(shapes: Sequence[TreeShape]) -> TreeShape:
+  return TreeShape(
+    **{part: max(getattr(shape, part) for shape in shapes) for part in (*_PARTS, "branches")}
+  )
+
+
+def pack(rows: Sequence[Row], shape: TreeShape, vocabulary: Vocabulary) -> Batch:
+  count, pad = len(rows), vocabulary.pad
+  trunks = np.full((count, shape.trunk), pad, np.int32)
+  stems = np.full((count, shape.branches, shape.stem), pad, np.int32)
+  leaves, targets = np.full((2, count, shape.branches, shape.leaves), pad, np.int32)
+  weights = np.zeros(leaves.shape, np.float32)
+  forks = np.ones((count, shape.branches), np.int32)  # Even an unused branch must see something.
+  stem_lengths = np.zeros_like(forks)
+  for b, row in enumerate(rows):
+    trunks[b, : len(row.trunk)] = row.trunk
+    for r, branch in enumerate(row.branches):
+      forks[b, r], stem_lengths[b, r] = branch.fork, len(branch.stem)
+      stems[b, r, : len(branch.stem)] = branch.stem
+      for start, leaf in ((0, branch.words), (shape.words, branch.picture)):
+        span = b, r, slice(start, start + len(leaf.weights))
+        leaves[span], targets[span], weights[span] = leaf.tokens[:-1], leaf.tokens[1:], leaf.weights
+  within_leaf = np.concatenate([np.arange(shape.words), np.arange(shape.picture)])
+
+  def flat(*parts: np.ndarray) -> np.ndarray:
+    return np.concatenate([part.reshape(count, -1) for part in parts], axis=1)
+
+  return Batch(
+    shape=shape,
+    tokens=flat(trunks, stems, leaves),
+    positions=flat(
+      np.broadcast_to(np.arange(shape.trunk), trunks.shape),
+      forks[..., None] + np.arange(shape.stem),
+      (forks + stem_lengths)[..., None] + within_leaf,
+    ).astype(np.int32),
+    forks=forks,
+    stem_lengths=stem_lengths,
+    targets=flat(targets),
+    weights=flat(weights),
+  )

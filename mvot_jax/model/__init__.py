@@ -1,0 +1,1 @@
+"""The Chameleon transformer, its attention patterns and its sharding."""

@@ -1,0 +1,115 @@
+"""Who sees whom: plain causal attention, trunk-and-branch rows, and decoding from a cache."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+Heads = Float[Array, "B T H C"]
+# (layer, q, k, v) -> output. Where q is shorter than k, it holds the last tokens.
+Attend = Callable[[int, Heads, Heads, Heads], Heads]
+Cache = list[tuple[Heads, Heads]]  # Keys and values of each layer.
+
+
+def causal(layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
+  return _attend(q, k, v, np.tri(q.shape[1], k.shape[1], k.shape[1] - q.shape[1], bool)[None])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TreeShape:
+  """The padded parts of a row, which lie in this order: the trunk, every stem, all leaves.
+
+  A branch is a stem (the latest frame) and two leaves side by side: the words, then the picture.
+  """
+
+  trunk: int
+  branches: int
+  stem: int
+  words: int
+  picture: int
+
+  @property
+  def context(self) -> int:
+    """The tokens before the leaves. They have no loss."""
+    return self.trunk + self.branches * self.stem
+
+  @property
+  def leaves(self) -> int:
+    return self.words + self.picture
+
+
+@dataclasses.dataclass(frozen=True)
+class TreeAttention:
+  """A token sees its ancestors only. Branches are a batch axis, so no score spans two of them."""
+
+  shape: TreeShape
+  forks: Int[Array, "B R"]  # How much of the trunk each branch sees.
+  stem_lengths: Int[Array, "B R"]
+
+  def __call__(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
+    shape, rows = self.shape, q.shape[0]
+    (k_trunk, k_stem, k_leaf), (v_trunk, v_stem, v_leaf) = self._split(k), self._split(v)
+    k_path, v_path = self._under_trunk(k_trunk, k_stem), self._under_trunk(v_trunk, v_stem)
+    sees_trunk = jnp.arange(shape.trunk) < self.forks.reshape(-1, 1, 1)
+    sees_stem = jnp.arange(shape.stem) < self.stem_lengths.reshape(-1, 1, 1)
+    is_picture = np.arange(shape.leaves) >= shape.words
+    sees_leaf = np.tri(shape.leaves, dtype=bool) & (is_picture[:, None] == is_picture)
+
+    def along_branches(q: Heads, k: Heads, v: Heads, *masks: Array | np.ndarray) -> Heads:
+      mask = [jnp.broadcast_to(part, (*q.shape[:2], part.shape[-1])) for part in masks]
+      return _attend(q, k, v, jnp.concatenate(mask, axis=-1)).reshape(rows, -1, *q.shape[2:])
+
+    leaves = along_branches(
+      q[:, -shape.branches * shape.leaves :].reshape(-1, shape.leaves, *q.shape[2:]),
+      jnp.concatenate([k_path, k_leaf], axis=1),
+      jnp.concatenate([v_path, v_leaf], axis=1),
+      sees_trunk,
+      sees_stem,
+      sees_leaf,
+    )
+    if q.shape[1] < k.shape[1]:
+      return leaves
+    q_trunk, q_stem, _ = self._split(q)
+    stems = along_branches(q_stem, k_path, v_path, sees_trunk, np.tri(shape.stem, dtype=bool))
+    return jnp.concatenate([causal(layer, q_trunk, k_trunk, v_trunk), stems, leaves], axis=1)
+
+  def _split(self, x: Heads) -> tuple[Heads, Heads, Heads]:
+    trunk, stems, leaves = jnp.split(x, [self.shape.trunk, self.shape.context], axis=1)
+    branches = x.shape[0] * self.shape.branches
+    return trunk, *(part.reshape(branches, -1, *x.shape[2:]) for part in (stems, leaves))  # type: ignore[return-value]
+
+  def _under_trunk(self, trunk: Heads, stems: Heads) -> Heads:
+    return jnp.concatenate([jnp.repeat(trunk, self.shape.branches, axis=0), stems], axis=1)
+
+
+class CachedAttention:
+  """Writes keys and values to the slot of their position, and attends to the slots up to it.
+
+  So going back to an earlier position drops a branch, with nothing to erase.
+  """
+
+  def __init__(self, cache: Cache, positions: Int[Array, "B T"]):
+    self.cache, self._positions = list(cache), positions
+
+  def __call__(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
+    slots = jnp.arange(k.shape[0])[:, None], self._positions
+    keys, values = self.cache[layer]
+    keys, values = keys.at[slots].set(k, mode="drop"), values.at[slots].set(v, mode="drop")
+    self.cache[layer] = keys, values
+    mask = jnp.arange(keys.shape[1]) <= self._positions[:, -q.shape[1] :, None]
+    return _attend(q, keys, values, mask)
+
+
+def _attend(q: Heads, k: Heads, v: Heads, mask: Bool[Array | np.ndarray, "#B T S"]) -> Heads:
+  """`jax.nn.dot_product_attention`, written out: this form trains four times faster on a CPU."""
+  group = q.shape[2] // k.shape[2]
+  q, k, v = (x.swapaxes(1, 2) for x in (q, jnp.repeat(k, group, 2), jnp.repeat(v, group, 2)))
+  scaled = q * q.shape[-1] ** -0.5
+  scores = jnp.einsum("bhtc,bhsc->bhts", scaled, k, preferred_element_type=jnp.float32)
+  scores += jnp.where(mask, 0, -1e30)[:, None]
+  weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+  mixed = jnp.einsum("bhts,bhsc->bhtc", weights.astype(v.dtype), v)
+  return (mixed / weights.sum(axis=-1, keepdims=True)).astype(v.dtype).swapaxes(1, 2)

@@ -1,0 +1,167 @@
+"""Chameleon's transformer. Modules carry Hugging Face's names, so weights map one to one.
+
+Shapes: B batch, T tokens, D width, H heads, C channels of a head, V vocabulary. Each weight names
+its logical `axes`; `sharding.py` alone maps them to devices.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from mvot_jax.model import attention, sharding
+from mvot_jax.model.attention import Attend, Heads
+from mvot_jax.model.config import TransformerConfig
+
+Hidden = Float[Array, "B T D"]
+Rotation = tuple[Float[Array, "B T 1 C/2"], Float[Array, "B T 1 C/2"]]
+
+_QK_NORM_EPS = 1e-5  # Fixed in Chameleon, whatever `rms_norm_eps` says.
+
+
+class Transformer(nnx.Module):
+  def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs, dtype: DTypeLike = jnp.float32):
+    self.config = config
+    self.embed_tokens = nnx.Embed(
+      config.vocab_size,
+      config.hidden_size,
+      embedding_init=nnx.initializers.normal(1.0),
+      embedding_metadata={"axes": ("vocab", "embed")},
+      param_dtype=dtype,
+      rngs=rngs,
+    )
+    self.layers = nnx.List([_Block(config, rngs, dtype) for _ in range(config.num_hidden_layers)])
+    self.norm = _rms_norm(config, rngs, dtype)
+    self.lm_head = _linear(rngs, dtype, embed=config.hidden_size, vocab=config.vocab_size)
+
+  def __call__(self, tokens: Int[Array, "B T"]) -> Float[Array, "B T V"]:
+    """Causal logits, with none masked."""
+    positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+    return self.logits(self.hidden(tokens, positions, attention.causal))
+
+  def hidden(
+    self,
+    tokens: Int[Array, "B T"],
+    positions: Int[Array, "B T"],
+    attend: Attend,
+    skip: int = 0,
+  ) -> Float[Array, "B T-skip D"]:
+    """Runs the blocks. The first `skip` tokens are context: the last block needs only their keys."""
+    x = sharding.constrain(self.embed_tokens(tokens), "batch", None, None)
+    rotation = _rotation(positions, self.config)
+    for index, layer in enumerate(self.layers):
+      is_last = index == len(self.layers) - 1
+      x = layer(x, rotation, functools.partial(attend, index), skip if is_last else 0)
+      x = sharding.constrain(x, "batch", None, None)
+    return x
+
+  def logits(self, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
+    return self.lm_head(self.norm(hidden)).astype(jnp.float32)
+
+
+class _Block(nnx.Module):
+  def __init__(self, config: TransformerConfig, rngs: nnx.Rngs, dtype: DTypeLike):
+    self.swin_norm = config.swin_norm
+    self.input_layernorm = _rms_norm(config, rngs, dtype)
+    self.self_attn = _Attention(config, rngs, dtype)
+    self.post_attention_layernorm = _rms_norm(config, rngs, dtype)
+    self.mlp = _Mlp(config, rngs, dtype)
+
+  def __call__(
+    self, x: Hidden, rotation: Rotation, attend: Callable[..., Heads], skip: int
+  ) -> Hidden:
+    if self.swin_norm:
+      x = x[:, skip:] + self.input_layernorm(self.self_attn(x, rotation, attend, skip))
+      return x + self.post_attention_layernorm(self.mlp(x))
+    x = x[:, skip:] + self.self_attn(self.input_layernorm(x), rotation, attend, skip)
+    return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class _Attention(nnx.Module):
+  def __init__(self, config: TransformerConfig, rngs: nnx.Rngs, dtype: DTypeLike):
+    self.head_dim = config.head_dim
+    width, shared_width = config.hidden_size, config.num_key_value_heads * config.head_dim
+    self.q_proj = _linear(rngs, dtype, embed=width, heads=width)
+    self.k_proj = _linear(rngs, dtype, embed=width, heads=shared_width)
+    self.v_proj = _linear(rngs, dtype, embed=width, heads=shared_width)
+    self.o_proj = _linear(rngs, dtype, heads=width, embed=width)
+    self.q_norm = _HeadNorm(config.num_attention_heads, config.head_dim, dtype)
+    self.k_norm = _HeadNorm(config.num_key_value_heads, config.head_dim, dtype)
+
+  def __call__(
+    self, x: Hidden, rotation: Rotation, attend: Callable[..., Heads], skip: int
+  ) -> Hidden:
+    def heads(y: Hidden) -> Heads:
+      return y.reshape(*y.shape[:2], -1, self.head_dim)
+
+    cos, sin = rotation
+    q = _rotate(self.q_norm(heads(self.q_proj(x[:, skip:]))), cos[:, skip:], sin[:, skip:])
+    k = _rotate(self.k_norm(heads(self.k_proj(x))), cos, sin)
+    mixed = attend(q, k, heads(self.v_proj(x)))
+    return self.o_proj(mixed.reshape(*mixed.shape[:2], -1))
+
+
+class _HeadNorm(nnx.Module):
+  """LayerNorm over each head's channels, with a scale and a bias for every head."""
+
+  def __init__(self, heads: int, head_dim: int, dtype: DTypeLike):
+    self.scale = nnx.Param(jnp.ones((heads, head_dim), dtype), axes=("heads", None))
+    self.bias = nnx.Param(jnp.zeros((heads, head_dim), dtype), axes=("heads", None))
+
+  def __call__(self, x: Heads) -> Heads:
+    normed = jax.nn.standardize(x.astype(jnp.float32), epsilon=_QK_NORM_EPS).astype(x.dtype)
+    return normed * self.scale[...] + self.bias[...]
+
+
+class _Mlp(nnx.Module):
+  def __init__(self, config: TransformerConfig, rngs: nnx.Rngs, dtype: DTypeLike):
+    width, inner = config.hidden_size, config.intermediate_size
+    self.gate_proj = _linear(rngs, dtype, embed=width, mlp=inner)
+    self.up_proj = _linear(rngs, dtype, embed=width, mlp=inner)
+    self.down_proj = _linear(rngs, dtype, mlp=inner, embed=width)
+
+  def __call__(self, x: Hidden) -> Hidden:
+    return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+def rope_frequencies(config: TransformerConfig) -> Float[Array, " C/2"]:
+  return config.rope_theta ** (-jnp.arange(0, config.head_dim, 2) / config.head_dim)
+
+
+def _rotation(positions: Int[Array, "B T"], config: TransformerConfig) -> Rotation:
+  angles = positions[:, :, None, None] * rope_frequencies(config)
+  return jnp.cos(angles), jnp.sin(angles)
+
+
+def _rotate(x: Heads, cos: Array, sin: Array) -> Heads:
+  """RoPE in Hugging Face's order, which pairs channel i with channel i + C/2."""
+  first, second = jnp.split(x, 2, axis=-1)
+  rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+  return rotated.astype(x.dtype)
+
+
+def _linear(rngs: nnx.Rngs, dtype: DTypeLike, **sizes: int) -> nnx.Linear:
+  """A layer without bias, given the input's logical axis and size and then the output's."""
+  size_in, size_out = sizes.values()
+  return nnx.Linear(
+    size_in,
+    size_out,
+    use_bias=False,
+    kernel_metadata={"axes": tuple(sizes)},
+    param_dtype=dtype,
+    rngs=rngs,
+  )
+
+
+def _rms_norm(config: TransformerConfig, rngs: nnx.Rngs, dtype: DTypeLike) -> nnx.RMSNorm:
+  return nnx.RMSNorm(
+    config.hidden_size,
+    epsilon=config.rms_norm_eps,
+    scale_metadata={"axes": (None,)},
+    param_dtype=dtype,
+    rngs=rngs,
+  )

@@ -1,0 +1,45 @@
+"""What the model needs from an image tokenizer and from a text tokenizer."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from jaxtyping import Float, Int, UInt8
+
+Frame = UInt8[np.ndarray, "H W 3"]
+
+
+class UnfamiliarPictureError(ValueError):
+  """The codes of a picture would not say what it shows."""
+
+
+class ImageTokenizer(Protocol):
+  """Pixels to codebook indices and back."""
+
+  @property
+  def codebook(self) -> Float[np.ndarray, "K D"]: ...
+
+  @property
+  def shape(self) -> tuple[int, int]:
+    """Rows and columns of codes in every frame."""
+
+  def encode(self, pixels: Float[np.ndarray, "B H W 3"]) -> Int[np.ndarray, "B h w"]:
+    """Encodes pixels in [-1, 1]."""
+
+  def decode(self, codes: Int[np.ndarray, "B h w"]) -> Float[np.ndarray, "B H W 3"]: ...
+
+  def encode_frame(self, frame: Frame) -> Int[np.ndarray, "h w"]:
+    """Encodes a picture to reason from, or raises `UnfamiliarPictureError`."""
+
+  def encode_known_frame(self, frame: Frame, size: int | None) -> Int[np.ndarray, "h w"]:
+    """Encodes a dataset's picture, unchecked. `size` is its cells along a side, if known."""
+
+  def decode_frame(self, codes: Int[np.ndarray, "h w"]) -> Frame: ...
+
+
+class TextTokenizer(Protocol):
+  """Text to token ids and back."""
+
+  def encode(self, text: str) -> Sequence[int]: ...
+
+  def decode(self, ids: Sequence[int]) -> str: ...

@@ -1,0 +1,116 @@
+"""Patch VQ: one code for each cell of a picture, from a codebook of cell pictures.
+
+Every frame has the same shape of codes, that of the largest grid, so that a cell and its neighbours
+always lie the same number of tokens apart. Smaller grids sit at the top left, padded with `BLANK`.
+"""
+
+from collections.abc import Sequence
+
+import einops
+import numpy as np
+from jaxtyping import Float, Int, UInt8
+
+from mvot_jax.tokenizers import cells
+from mvot_jax.tokenizers.interface import Frame, UnfamiliarPictureError
+
+BLANK = 0
+_DIAGNOSED_SIZES = range(2, 33)
+_MAX_REMEMBERED_CELLS = 4096
+
+
+def nearest_code(
+  latents: Float[np.ndarray, "N D"], codebook: Float[np.ndarray, "K D"]
+) -> tuple[Int[np.ndarray, " N"], Float[np.ndarray, " N"]]:
+  """Returns the closest row of `codebook` for each latent, and the RMS difference from it."""
+  codes = np.argmax(2 * latents @ codebook.T - np.sum(codebook**2, axis=1), axis=1)
+  return codes, np.sqrt(np.mean((latents - codebook[codes]) ** 2, axis=1))
+
+
+class PatchVQ:
+  """An `ImageTokenizer` for pictures of square grids. It finds a grid's size from the pixels.
+
+  Attributes:
+    tiles: The picture of each code.
+    sizes: The grid sizes that it was trained on.
+    error_limit: The largest RMS error that a cell of a familiar picture may have.
+  """
+
+  def __init__(self, tiles: UInt8[np.ndarray, "K P P 3"], sizes: Sequence[int], error_limit: float):
+    self.tiles, self.sizes, self.error_limit = tiles, tuple(sizes), error_limit
+    self.codebook = np.concatenate([cells.features(tile, 1) for tile in tiles])
+    self.shape = (max(sizes), max(sizes))
+    self._remembered: dict[bytes, int] = {}
+
+  def encode(self, pixels: Float[np.ndarray, "B H W 3"]) -> Int[np.ndarray, "B h w"]:
+    pixels = np.asarray(pixels)
+    if pixels.ndim != 4 or pixels.shape[-1] != 3 or np.issubdtype(pixels.dtype, np.integer):
+      raise ValueError(f"expected floats [B, H, W, 3] in [-1, 1]; got {pixels.dtype}{pixels.shape}")
+    return np.stack([self.encode_frame(frame) for frame in cells.to_uint8(pixels)])
+
+  def decode(self, codes: Int[np.ndarray, "B h w"]) -> Float[np.ndarray, "B H W 3"]:
+    return cells.to_float(self._draw(np.asarray(codes)))
+
+  def decode_frame(self, codes: Int[np.ndarray, "h w"]) -> Frame:
+    return self._draw(codes[None])[0]
+
+  def encode_frame(self, frame: Frame) -> Int[np.ndarray, "h w"]:
+    frame = cells.trim_margin(frame)
+    size, codes, error = self._best_grid(frame, self.sizes)
+    if error > self.error_limit:
+      raise UnfamiliarPictureError(self._diagnose(frame, error))
+    if len(set(codes)) == 1:
+      raise UnfamiliarPictureError("the picture is blank: all of its cells look the same")
+    return self._padded(codes, size)
+
+  def encode_known_frame(self, frame: Frame, size: int | None) -> Int[np.ndarray, "h w"]:
+    if size is None:
+      return self.encode_frame(frame)
+    self._check_size(size)
+    frame = cells.trim_margin(frame)
+    if frame.shape[0] != frame.shape[1] or frame.shape[0] % size:
+      return self._padded(self._quantize(frame, size)[0], size)
+    # Training meets the same few cells again and again; looking them up is ten times faster.
+    keys = [cell.tobytes() for cell in cells.cut(frame, size, frame.shape[0] // size)]
+    try:
+      return self._padded(np.array([self._remembered[key] for key in keys]), size)
+    except KeyError:
+      codes = self._quantize(frame, size)[0]
+    if len(self._remembered) < _MAX_REMEMBERED_CELLS:
+      self._remembered.update(zip(keys, codes.tolist(), strict=True))
+    return self._padded(codes, size)
+
+  def _check_size(self, size: int) -> None:
+    if size not in self.sizes:
+      raise ValueError(self._unsupported(size))
+
+  def _unsupported(self, size: int) -> str:
+    return f"the grid is {size}x{size}; this model supports sizes {', '.join(map(str, self.sizes))}"
+
+  def _quantize(self, frame: Frame, size: int) -> tuple[np.ndarray, np.ndarray]:
+    codes, errors = nearest_code(cells.features(frame, size), self.codebook[BLANK + 1 :])
+    return codes + BLANK + 1, errors
+
+  def _best_grid(self, frame: Frame, sizes: Sequence[int]) -> tuple[int, np.ndarray, float]:
+    """Returns the size whose worst cell is reconstructed best, its codes, and that cell's error."""
+    fits = {size: self._quantize(frame, size) for size in sizes}
+    size = min(fits, key=lambda size: fits[size][1].max())
+    return size, fits[size][0], float(fits[size][1].max())
+
+  def _diagnose(self, frame: Frame, error: float) -> str:
+    size, _, best_error = self._best_grid(frame, _DIAGNOSED_SIZES)
+    if best_error <= self.error_limit:
+      return self._unsupported(size)
+    return (
+      f"the picture is unlike this model's training pictures (reconstruction error {error:.2f}, "
+      f"limit {self.error_limit:.2f}); use a model trained on this task and art"
+    )
+
+  def _padded(self, codes: np.ndarray, size: int) -> Int[np.ndarray, "h w"]:
+    padded = np.full(self.shape, BLANK, np.int32)
+    padded[:size, :size] = codes.reshape(size, size)
+    return padded
+
+  def _draw(self, codes: Int[np.ndarray, "B h w"]) -> UInt8[np.ndarray, "B H W 3"]:
+    """Draws the smallest square that holds all but padding."""
+    size = 1 + np.argwhere(codes != BLANK)[:, 1:].max(initial=0)
+    return einops.rearrange(self.tiles[codes[:, :size, :size]], "b h w y x c -> b (h y) (w x) c")
