@@ -48,6 +48,8 @@ class Problem:
     size: Cells along a side, for grid tasks.
     focus: One for each frame, for grid tasks.
     layout: The first state as JSON, for simulated tasks.
+    drawn_frames: The same frames in our art, where `frames` are pictures from disk and the reader
+      was not told which kind to use. A model then takes the kind that it was trained on.
   """
 
   id: str
@@ -60,6 +62,7 @@ class Problem:
   size: int | None = None
   focus: tuple[Focus, ...] | None = dataclasses.field(default=None, repr=False)
   layout: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
+  drawn_frames: Sequence[Frame] | None = dataclasses.field(default=None, repr=False, compare=False)
 
   @property
   def executed(self) -> tuple[str, ...]:

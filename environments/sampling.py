@@ -47,18 +47,22 @@ def draw_for_training(
 
 
 def draw_split(
-  task: Task, split: str, count: int, seed: int, sizes: Sequence[int] = (), broad: bool = False
+  task: Task,
+  split: str,
+  count: int,
+  seed: int,
+  sizes: Sequence[int] = (),
+  broad: bool = False,
+  at_most: bool = False,
 ) -> list[Problem]:
-  """Draws `count` different problems of one split. Larger grids fill in for used-up ones."""
+  """Draws `count` different problems of one split, or `at_most` that many.
+
+  Other grid sizes fill in for one that is used up.
+  """
   rng = np.random.default_rng([seed, SPLITS.index(split)])
   weights = size_weights(task, sizes)
   found: dict[str, Problem] = {}
-  while len(found) < count:
-    if not weights:
-      raise ValueError(
-        f"found only {len(found)} different {task.NAME} problems for the {split} split, not "
-        f"{count}; ask for fewer or for larger grids"
-      )
+  while weights and len(found) < count:
     size, wanted = grid.pick_weighted(rng, weights), None
     for _ in range(_PATIENCE):
       problem = simulate(task, *task.sample(rng, size, broad))
@@ -69,6 +73,11 @@ def draw_split(
         break
     else:
       del weights[size]
+  if len(found) < count and not at_most:
+    raise ValueError(
+      f"found only {len(found)} different {task.NAME} problems for the {split} split, not {count}; "
+      "ask for fewer or for larger grids"
+    )
   return list(found.values())
 
 

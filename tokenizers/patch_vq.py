@@ -65,7 +65,7 @@ class PatchVQ:
   def encode_known_frame(self, frame: Frame, size: int | None) -> Int[np.ndarray, "h w"]:
     if size is None:
       return self.encode_frame(frame)
-    self._check_size(size)
+    self.check_size(size)
     frame = cells.trim_margin(frame)
     if frame.shape[0] != frame.shape[1] or frame.shape[0] % size:
       return self._padded(self._quantize(frame, size)[0], size)
@@ -79,8 +79,8 @@ class PatchVQ:
       self._remembered.update(zip(keys, codes.tolist(), strict=True))
     return self._padded(codes, size)
 
-  def _check_size(self, size: int) -> None:
-    if size not in self.sizes:
+  def check_size(self, size: int | None) -> None:
+    if size is not None and size not in self.sizes:
       raise ValueError(self._unsupported(size))
 
   def _unsupported(self, size: int) -> str:

@@ -20,8 +20,6 @@ from mvot_jax.data.codec import Example
 from mvot_jax.model.attention import TreeShape
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 
-_PARTS = ("trunk", "stem", "words", "picture")
-
 
 @dataclasses.dataclass(frozen=True)
 class _Leaf:
@@ -95,13 +93,13 @@ def make_row(example: Example, steps: Sequence[int], sep: int, change_weight: fl
 
 
 def covering_shape(shapes: Sequence[TreeShape]) -> TreeShape:
-  return TreeShape(
-    **{part: max(getattr(shape, part) for shape in shapes) for part in (*_PARTS, "branches")}
-  )
+  parts = (field.name for field in dataclasses.fields(TreeShape))
+  return TreeShape(**{part: max(getattr(shape, part) for shape in shapes) for part in parts})
 
 
-def pack(rows: Sequence[Row], shape: TreeShape, vocabulary: Vocabulary) -> Batch:
-  count, pad = len(rows), vocabulary.pad
+def pack(rows: Sequence[Row], shape: TreeShape, vocabulary: Vocabulary, count: int = 0) -> Batch:
+  """Pads each row to `shape`, and adds empty rows up to `count`."""
+  count, pad = max(count, len(rows)), vocabulary.pad
   trunks = np.full((count, shape.trunk), pad, np.int32)
   stems = np.full((count, shape.branches, shape.stem), pad, np.int32)
   leaves, targets = np.full((2, count, shape.branches, shape.leaves), pad, np.int32)

@@ -24,12 +24,15 @@ class Script:
   max_actions: int
   numbered: bool
 
-  def prompt(self, actions: Sequence[str]) -> str:
-    """The text before the first frame."""
+  def check_length(self, actions: Sequence[str]) -> None:
     if not 1 <= len(actions) <= self.max_actions:
       raise ValueError(
         f"the list has {len(actions)} actions; this model supports 1 to {self.max_actions}"
       )
+
+  def prompt(self, actions: Sequence[str]) -> str:
+    """The text before the first frame."""
+    self.check_length(actions)
     listed = "".join(self.steps(actions))
     return f"{self.wording.instruction}{listed}{self._number(len(actions))}First picture:\n"
 

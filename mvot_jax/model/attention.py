@@ -11,7 +11,9 @@ from jaxtyping import Array, Bool, Float, Int
 Heads = Float[Array, "B T H C"]
 # (layer, q, k, v) -> output. Where q is shorter than k, it holds the last tokens.
 Attend = Callable[[int, Heads, Heads, Heads], Heads]
-Cache = list[tuple[Heads, Heads]]  # Keys and values of each layer.
+Mask = Bool[Array | np.ndarray, "#B T S"]
+ByHead = Float[Array, "B H S C"]
+Cache = list[tuple[ByHead, ByHead]]  # Keys and values of each layer.
 
 
 def causal(layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
@@ -95,19 +97,22 @@ class CachedAttention:
     self.cache, self._positions = list(cache), positions
 
   def __call__(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
-    slots = jnp.arange(k.shape[0])[:, None], self._positions
+    slots = jnp.arange(k.shape[0])[:, None], slice(None), self._positions
     keys, values = self.cache[layer]
     keys, values = keys.at[slots].set(k, mode="drop"), values.at[slots].set(v, mode="drop")
     self.cache[layer] = keys, values
-    mask = jnp.arange(keys.shape[1]) <= self._positions[:, -q.shape[1] :, None]
-    return _attend(q, keys, values, mask)
+    mask = jnp.arange(keys.shape[2]) <= self._positions[:, -q.shape[1] :, None]
+    return _attend_by_head(q, keys, values, mask)
 
 
-def _attend(q: Heads, k: Heads, v: Heads, mask: Bool[Array | np.ndarray, "#B T S"]) -> Heads:
-  """`jax.nn.dot_product_attention`, written out: this form trains four times faster on a CPU."""
-  group = q.shape[2] // k.shape[2]
-  q, k, v = (x.swapaxes(1, 2) for x in (q, jnp.repeat(k, group, 2), jnp.repeat(v, group, 2)))
-  scaled = q * q.shape[-1] ** -0.5
+def _attend(q: Heads, k: Heads, v: Heads, mask: Mask) -> Heads:
+  return _attend_by_head(q, k.swapaxes(1, 2), v.swapaxes(1, 2), mask)
+
+
+def _attend_by_head(q: Heads, k: ByHead, v: ByHead, mask: Mask) -> Heads:
+  """`jax.nn.dot_product_attention`, written out: this form trains much faster on a CPU."""
+  k, v = (jnp.repeat(x, q.shape[2] // x.shape[1], axis=1) for x in (k, v))
+  scaled = q.swapaxes(1, 2) * q.shape[-1] ** -0.5
   scores = jnp.einsum("bhtc,bhsc->bhts", scaled, k, preferred_element_type=jnp.float32)
   scores += jnp.where(mask, 0, -1e30)[:, None]
   weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))

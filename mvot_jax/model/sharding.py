@@ -2,10 +2,13 @@
 
 import math
 import re
+from typing import Any, TypeVar
 
 import jax
 from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+_Tree = TypeVar("_Tree")
 
 _MESH_AXES = ("data", "fsdp", "tensor")
 _RULES: dict[str | None, str | tuple[str, ...] | None] = {
@@ -32,17 +35,23 @@ def make_mesh(spec: str = "") -> Mesh:
   return jax.make_mesh(tuple(sizes.values()), _MESH_AXES, auto, devices=jax.devices()[:count])
 
 
+def data_parallel(batch_size: int) -> str:
+  """The mesh in which as many devices as can share a batch evenly do."""
+  return f"data={math.gcd(batch_size, jax.device_count())}"
+
+
 def named(mesh: Mesh, shape: tuple[int, ...], *axes: str | None) -> NamedSharding:
   return NamedSharding(mesh, _spec(mesh, shape, axes))
 
 
-def place(params: nnx.State, mesh: Mesh) -> nnx.State:
-  """Puts each weight on the devices that its logical axes ask for."""
+def place(tree: _Tree, mesh: Mesh) -> _Tree:
+  """Puts each weight on the devices that its logical axes ask for, and other arrays on all."""
 
-  def place_one(param: nnx.Variable) -> nnx.Variable:
-    return param.replace(jax.device_put(param[...], named(mesh, param.shape, *param.axes)))
+  def place_one(node: Any) -> Any:
+    axes = node.axes if isinstance(node, nnx.Variable) else ()
+    return jax.tree.map(lambda x: jax.device_put(x, named(mesh, x.shape, *axes)), node)
 
-  return jax.tree.map(place_one, params, is_leaf=lambda node: isinstance(node, nnx.Variable))
+  return jax.tree.map(place_one, tree, is_leaf=lambda node: isinstance(node, nnx.Variable))
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:

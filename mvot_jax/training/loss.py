@@ -11,15 +11,16 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from mvot_jax.data.rows import Batch
 from mvot_jax.model.attention import TreeAttention
 from mvot_jax.model.transformer import Transformer
+from mvot_jax.options import option
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LossConfig:
-  discrepancy_weight: float = 1.0  # Weight of the token discrepancy loss; 0 leaves it out.
-  discrepancy_sum: bool = False  # Sum it over each frame, as the paper writes it, not a mean.
-  euclidean: bool = False  # Use the released code's unsquared distance, not the paper's MSE.
-  label_smoothing: float = 0.0  # The released code has 0.1.
+  discrepancy_weight: float = option(1.0, "Weight of the token discrepancy loss.", at_least=0)
+  discrepancy_sum: bool = option(False, "Sum that loss over a frame, as the paper writes it.")
+  euclidean: bool = option(False, "Use the released code's unsquared distance in it, not the MSE.")
+  label_smoothing: float = option(0.0, "Of the cross-entropy; 0.1 in the released code.", at_least=0)
 
 
 @functools.partial(jax.jit, static_argnames="euclidean")

@@ -1,0 +1,132 @@
+"""The Maze and FrozenLake files of the MVoT authors' release. docs/formats.md lists the fields."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from etils import epath
+
+from mvot_jax.environments import files, frozenlake, maze
+from mvot_jax.environments.episodes import LazyFrames, simulate
+from mvot_jax.environments.protocol import Problem
+from mvot_jax.environments.tasks import read_action
+
+_PATTERNS = {
+  maze.NAME: ("grid*.json", "maze/grid*.json"),
+  frozenlake.NAME: ("data.json", "level*/data.json", "frozenlake/level*/data.json"),
+}
+_GYM_ACTIONS = {"0": "left", "1": "down", "2": "right", "3": "up"}
+_GYM_ENDINGS = {"success": "A", "terminated": "B", "truncated": "C"}
+_PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
+
+# A problem, the folder of its pictures, and their names without a suffix.
+_Episode = tuple[Problem, epath.Path, list[str]]
+
+
+def read(path: epath.Path, task: str | None, frames: str | None) -> list[Problem]:
+  """Reads one JSON file, or all in a folder. With no `frames`, uses pictures if there are any."""
+  episodes = [episode for file in _json_files(path, task) for episode in _read_file(file)]
+  pictures = functools.cache(_pictures_in)
+  if frames == "drawn" or (frames is None and not any(pictures(f) for _, f, _ in episodes)):
+    return [problem for problem, _, _ in episodes]
+  return [_with_pictures(*episode, pictures, keep_drawn=frames is None) for episode in episodes]
+
+
+def _json_files(path: epath.Path, task: str | None) -> list[epath.Path]:
+  if not path.is_dir():
+    return [path]
+  found = {
+    name: sorted(file for pattern in patterns for file in path.glob(pattern))
+    for name, patterns in _PATTERNS.items()
+  }
+  every_file = [file for of_task in found.values() for file in of_task]
+  if not every_file:
+    raise FileNotFoundError(f"{path}: holds no dataset.json, grid<N>.json or level<N>/data.json")
+  return found.get(task or "") or every_file
+
+
+def _read_file(path: epath.Path) -> Iterator[_Episode]:
+  records = files.read_json(path)
+  if isinstance(records, list):
+    for index, record in enumerate(records):
+      with files.located(f"{path}, maze {index}"):
+        yield _read_maze(record, path.parent)
+  elif isinstance(records, dict):
+    for name, lake in records.items():
+      with files.located(f"{path}, lake {name}"):
+        yield from _read_lake(lake, path.parent)
+  else:
+    raise ValueError(f"{path}: holds neither a list of mazes nor an object of lakes")
+
+
+def _read_maze(record: Mapping[str, Any], folder: epath.Path) -> _Episode:
+  layout = {
+    "size": record["grid_num"],
+    "passages": record["maze_info"],
+    "letters": record["candidate_locs"],
+    "start": record["path_locs"][0],
+  }
+  actions = [read_action(text, maze.WORDING.actions) for text in record["action_list"]]
+  name = f"grid{layout['size']}-{record['path_id']}"
+  problem = simulate(maze, maze.from_layout(layout), actions, name)
+  _check_route(problem, record["path_locs"], "path_locs")
+  # The prefix starts at the data root, but a copy of the maze folder may have another name.
+  *parents, stem = record["file_prefix"].replace("\\", "/").split("/")
+  places = [folder.joinpath(*parents[1:]), folder.resolve().parent.joinpath(*parents)]
+  place = next((place for place in [*places, folder.joinpath(*parents)] if place.exists()), places[0])
+  return problem, place, [f"{stem}_{k + 1}" for k in range(len(problem.frames))]
+
+
+def _read_lake(lake: Mapping[str, Any], folder: epath.Path) -> Iterator[_Episode]:
+  size = math.isqrt(len(lake["env_desc"]))
+  start = frozenlake.from_layout({"size": size, "lake": lake["env_desc"]})
+  columns = [lake[f] for f in ("data_id", "actions", "additional_actions", "states", "exec_states")]
+  if len({len(column) for column in columns}) > 1:
+    raise ValueError("its lists do not all have one entry for each trajectory")
+  for data_id, executed, extra, states, ending in zip(*columns, strict=True):
+    if not executed:
+      continue
+    with files.located(f"data_id {data_id}"):
+      actions = [
+        _GYM_ACTIONS.get(str(action)) or read_action(action, frozenlake.WORDING.actions)
+        for action in [*executed, *extra]
+      ]
+      problem = simulate(frozenlake, start, actions, f"level{size}-{data_id}")
+      _check_route(problem, [divmod(state, size) for state in states], "states")
+      if _GYM_ENDINGS.get(ending.strip().casefold()) != problem.answer:
+        raise ValueError(f"exec_states says {ending!r}, but the actions give {problem.answer}")
+    yield problem, folder / str(data_id), [str(k) for k in range(len(problem.frames))]
+
+
+def _check_route(problem: Problem, cells: Sequence[Sequence[int]], field: str) -> None:
+  route = [list(focus.agent) for focus in problem.focus or ()]
+  if route != [list(cell) for cell in cells]:
+    raise ValueError(f"{field} disagrees with the actions, which visit {route}")
+
+
+def _pictures_in(folder: epath.Path) -> dict[str, epath.Path]:
+  entries = sorted(folder.iterdir()) if folder.is_dir() else []
+  return {path.stem.lower(): path for path in entries if path.suffix.lower() in _PICTURE_SUFFIXES}
+
+
+def _with_pictures(
+  problem: Problem,
+  folder: epath.Path,
+  names: list[str],
+  pictures: Callable[[epath.Path], dict[str, epath.Path]],
+  keep_drawn: bool,
+) -> Problem:
+  for name in names:
+    if name.lower() not in pictures(folder):
+      raise FileNotFoundError(
+        f"{folder / name}.png or .jpg: this frame of {problem.id} is missing; "
+        "restore it, or use --frames=drawn"
+      )
+  paths = [pictures(folder)[name.lower()] for name in names]
+  return dataclasses.replace(
+    problem,
+    frames=LazyFrames(files.read_picture, paths),
+    drawn_frames=problem.frames if keep_drawn else None,
+  )

@@ -1,0 +1,104 @@
+"""Our dataset format, and one way in for it and for the authors' layout."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from etils import epath
+
+from mvot_jax.environments import authors_layout, files
+from mvot_jax.environments.episodes import simulate
+from mvot_jax.environments.protocol import Problem
+from mvot_jax.environments.sampling import SPLITS, split_of
+from mvot_jax.environments.tasks import get_task, read_action
+
+FORMAT_VERSION = 1
+FRAME_KINDS = ("drawn", "given")
+_INDEX = "dataset.json"
+_PICTURES = "pictures"
+OUTPUTS = (_INDEX, _PICTURES, *(f"{split}.jsonl" for split in SPLITS))
+_PICTURE_COUNT = 20
+
+
+def write_dataset(folder: epath.Path, splits: Mapping[str, Sequence[Problem]], seed: int) -> None:
+  """Stores first states and actions, and a few first frames to try `mvot solve` on."""
+  (folder / _PICTURES).mkdir(parents=True, exist_ok=True)
+  for split, problems in splits.items():
+    files.write_json_lines(
+      folder / f"{split}.jsonl",
+      ({"id": p.id, "layout": p.layout, "actions": p.actions, "answer": p.answer} for p in problems),
+    )
+  for problem in splits["test"][:_PICTURE_COUNT]:
+    (folder / _PICTURES / f"{problem.id}.png").write_bytes(files.png_bytes(problem.frames[0]))
+  index = {
+    "format_version": FORMAT_VERSION,
+    "task": splits["test"][0].task,
+    "seed": seed,
+    "counts": {split: len(problems) for split, problems in splits.items()},
+  }
+  files.write_json(folder / _INDEX, index)
+
+
+def read_problems(
+  path: str | os.PathLike[str], *, frames: str | None = None, task: str | None = None
+) -> list[Problem]:
+  """Reads the test split of one of our datasets, or every problem in the authors' layout.
+
+  Args:
+    path: A folder, one of the authors' JSON files, or one of our splits, such as `train.jsonl`.
+    frames: "given" for the pictures on disk, "drawn" for our art. By default `Problem.frames` are
+      the pictures if there are any, and a model reads the kind that it was trained on.
+    task: Which task to take from a folder that holds several. Data of another task is an error.
+  """
+  path = _checked(path, frames)
+  if folder := _our_folder(path):
+    problems = _read_split(folder, path.stem if path.suffix == ".jsonl" else "test", frames)
+  else:
+    problems = authors_layout.read(path, task, frames)
+  if not problems:
+    raise ValueError(f"{path}: holds no problems")
+  if task and (other := next((p.task for p in problems if p.task != task), None)):
+    raise ValueError(f"{path}: holds {other} problems, but the task is {task}")
+  return problems
+
+
+def read_splits(
+  path: str | os.PathLike[str], *, frames: str | None = None, task: str | None = None
+) -> dict[str, list[Problem]]:
+  """Reads every split. The authors' layout has none, so its problems are split by their hash."""
+  if folder := _our_folder(_checked(path, frames)):
+    return {s: read_problems(folder / f"{s}.jsonl", frames=frames, task=task) for s in SPLITS}
+  problems = read_problems(path, frames=frames, task=task)
+  return {split: [p for p in problems if split_of(p) == split] for split in SPLITS}
+
+
+def _checked(path: str | os.PathLike[str], frames: str | None) -> epath.Path:
+  if frames not in (None, *FRAME_KINDS):
+    raise ValueError(f"frames must be {' or '.join(FRAME_KINDS)}; got {frames!r}")
+  if not (found := epath.Path(path).expanduser()).exists():
+    raise FileNotFoundError(f"{path}: no such file or folder")
+  return found
+
+
+def _our_folder(path: epath.Path) -> epath.Path | None:
+  if path.is_dir():
+    return path if (path / _INDEX).exists() else None
+  return path.parent if path.name == _INDEX or path.suffix == ".jsonl" else None
+
+
+def _read_split(folder: epath.Path, split: str, frames: str | None) -> list[Problem]:
+  if frames == "given":
+    raise ValueError(f"{folder}: this dataset has no given pictures; it needs --frames=drawn")
+  index = files.read_versioned(folder / _INDEX, FORMAT_VERSION)
+  with files.located(folder / _INDEX):
+    task, count = get_task(index["task"]), index["counts"].get(split, 0)
+  path, problems = folder / f"{split}.jsonl", []
+  for number, record in files.read_json_lines(path):
+    with files.located(f"{path}, line {number}"):
+      actions = [read_action(text, task.WORDING.actions) for text in record["actions"]]
+      problem = simulate(task, task.from_layout(record["layout"]), actions, str(record["id"]))
+      if problem.answer != record["answer"].strip().upper():
+        raise ValueError(f"the answer is {record['answer']!r}, but the actions give {problem.answer}")
+    problems.append(problem)
+  if len(problems) < count:
+    raise ValueError(f"{path}: truncated: has {len(problems)} of the {count} problems in {_INDEX}")
+  return problems

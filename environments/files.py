@@ -1,0 +1,105 @@
+"""Reading JSON and pictures, with errors that name the file and the cause."""
+
+import contextlib
+import io
+import json
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from etils import epath
+from PIL import Image, ImageOps
+
+from mvot_jax.environments.protocol import Frame
+
+MAX_PICTURE_SIDE = 4096
+
+
+@contextlib.contextmanager
+def located(where: object) -> Iterator[None]:
+  """Turns what goes wrong with a record's fields into a ValueError that says where it is."""
+  try:
+    yield
+  except KeyError as error:
+    raise ValueError(f"{where}: the field {error} is missing") from error
+  except json.JSONDecodeError as error:
+    raise ValueError(f"{where}: truncated or invalid JSON: {error}") from error
+  except (TypeError, IndexError, AttributeError, RecursionError) as error:
+    raise ValueError(f"{where}: a field has the wrong type or length: {error}") from error
+  except ValueError as error:
+    raise ValueError(f"{where}: {error}") from error
+
+
+def read_bytes(path: epath.Path) -> bytes:
+  if not path.exists():
+    raise FileNotFoundError(f"{path}: no such file")
+  return path.read_bytes()
+
+
+def read_json(path: epath.Path) -> Any:
+  with located(path):
+    return json.loads(read_bytes(path))
+
+
+def read_versioned(path: epath.Path, newest_version: int) -> dict[str, Any]:
+  record = read_json(path)
+  with located(path):
+    if record["format_version"] > newest_version:
+      raise ValueError(f"format version {record['format_version']} needs a newer mvot-jax")
+  return record
+
+
+def read_json_lines(path: epath.Path) -> Iterator[tuple[int, Any]]:
+  """Yields each record with its line number."""
+  with located(path):
+    lines = read_bytes(path).decode("utf-8-sig").split("\n")
+  for number, line in enumerate(lines, 1):
+    if line.strip():
+      with located(f"{path}, line {number}"):
+        record = json.loads(line)
+      yield number, record
+
+
+def write_json(path: epath.Path, record: Any) -> None:
+  _write_whole(path, json.dumps(record, indent=2) + "\n")
+
+
+def write_json_lines(path: epath.Path, records: Any) -> None:
+  _write_whole(path, "".join(json.dumps(record) + "\n" for record in records))
+
+
+def read_picture(path: epath.Path) -> Frame:
+  data = read_bytes(path)
+  too_large = ValueError(f"{path}: the picture is over the limit of {MAX_PICTURE_SIDE} pixels a side")
+  try:
+    with warnings.catch_warnings():
+      warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Our limit is lower.
+      image = Image.open(io.BytesIO(data))
+    if max(image.size) > MAX_PICTURE_SIDE:
+      raise too_large
+    return to_frame(ImageOps.exif_transpose(image))
+  except Image.DecompressionBombError:
+    raise too_large from None
+  except (OSError, SyntaxError) as error:
+    raise ValueError(f"{path}: truncated, or not a picture") from error
+
+
+def to_frame(image: Image.Image) -> Frame:
+  """Returns RGB pixels, with transparency blended over white."""
+  if image.has_transparency_data:
+    image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+  return np.asarray(image.convert("RGB"))
+
+
+def png_bytes(frame: Frame) -> bytes:
+  buffer = io.BytesIO()
+  Image.fromarray(frame).save(buffer, "PNG")
+  return buffer.getvalue()
+
+
+def _write_whole(path: epath.Path, text: str) -> None:
+  """An interrupted write leaves the old file."""
+  partial = path.parent / f"{path.name}.partial"
+  partial.write_text(text)
+  partial.replace(path)

@@ -1,0 +1,1 @@
+"""The `mvot` commands: flags become a config, and `main` calls the library."""

@@ -1,0 +1,44 @@
+"""The `mvot` console script."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from absl import flags
+
+from mvot_jax.experiments import host
+
+_COMMANDS = {
+  "run": "train a model from scratch, evaluate it, and write a report",
+  "generate": "write a dataset with train, validation and test splits",
+  "train": "train a model, or resume its training",
+  "evaluate": "let a model reason freely about a dataset, and write scores and a report",
+  "solve": "reason from one picture and a list of actions",
+}
+_USAGE = "\n".join(
+  [
+    "usage: mvot COMMAND [--flag=value ...] [--flagfile=FILE]\n",
+    *(f"  {name:10}{summary}" for name, summary in _COMMANDS.items()),
+    "\n`mvot COMMAND --help` lists a command's flags.",
+  ]
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+  """Runs a command, and returns its exit status. Bad input costs one line, not a traceback."""
+  command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+  if command in ("-h", "--help", "help"):
+    print(_USAGE)
+    return 0
+  try:
+    if command not in _COMMANDS:
+      raise ValueError(f"unknown command {command!r}; choose from {', '.join(_COMMANDS)}")
+    host.prepare()
+    importlib.import_module(f"mvot_jax.experiments.{command}").main(arguments)
+  except (ValueError, OSError, FloatingPointError, flags.Error) as error:
+    print("mvot: error:", *str(error).splitlines(), file=sys.stderr)
+    return 1
+  except KeyboardInterrupt:
+    print("mvot: interrupted; the same command continues", file=sys.stderr)
+    return 130
+  return 0

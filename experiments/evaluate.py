@@ -1,0 +1,83 @@
+"""`mvot evaluate`: free-running evaluation, with scores and a report."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from etils import epath
+
+from mvot_jax import outputs
+from mvot_jax.environments import datasets, files
+from mvot_jax.environments.protocol import Problem
+from mvot_jax.evaluation import metrics
+from mvot_jax.evaluation.evaluate import evaluate
+from mvot_jax.experiments.arguments import REQUIRED, Arguments
+from mvot_jax.experiments.report.page import render_report
+from mvot_jax.options import option
+from mvot_jax.reasoner import Model
+from mvot_jax.weights import store
+
+_METRICS, _PREDICTIONS, _REPORT = _OUTPUTS = ("metrics.json", "predictions.jsonl", "report.html")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Flags:
+  model: str = option(REQUIRED, "A model's folder.")
+  data: str = option(REQUIRED, "Our dataset (its test split) or the authors' layout (all of it).")
+  out: str = option(REQUIRED, "The folder for scores, predictions and the report.")
+  frames: str = option("", "given or drawn. By default the kind that the model was trained on.")
+  mesh: str = option("", "Devices, such as fsdp=4,tensor=2. By default they share the batch.")
+
+
+def main(argv: Sequence[str]) -> None:
+  flags = Arguments("evaluate", argv, Flags).over(Flags())
+  model = store.load(flags.model)
+  frames = flags.frames or model.frames
+  problems = datasets.read_problems(flags.data, frames=frames, task=model.task)
+  evaluate_into(epath.Path(flags.out).expanduser(), model, problems, frames, flags.mesh)
+
+
+def check_free(out: epath.Path) -> None:
+  outputs.check_free(out, "evaluate", None, _OUTPUTS)
+
+
+def evaluate_into(
+  out: epath.Path, model: Model, problems: Sequence[Problem], frames: str, mesh: str
+) -> None:
+  settings = {
+    "model": store.fingerprint(model),
+    "data": outputs.digest_problems(problems),
+    "frames": frames,
+  }
+  outputs.check_free(out, "evaluate", settings, _OUTPUTS)
+  results = evaluate(model, problems, mesh)
+  scores = {"task": model.task, "frames": frames, **metrics.summarize(results)}
+  outputs.claim(out, "evaluate", settings, _OUTPUTS)
+  files.write_json_lines(out / _PREDICTIONS, map(_prediction, results))
+  files.write_json(out / _METRICS, scores)
+  (out / _REPORT).write_text(render_report(scores, results, model.history))
+  _print_summary(scores)
+  print(f"The report is {out / _REPORT}")
+
+
+def _prediction(result: metrics.Result) -> dict[str, Any]:
+  return {
+    "id": result.problem.id,
+    "answer": result.problem.answer,
+    "predicted": result.trace.answer,
+    "size": result.problem.size,
+    "steps": [step.text for step in result.trace.steps],
+    "first_wrong_frame": result.first_wrong_frame,
+    "refusal": result.refusal,
+  }
+
+
+def _print_summary(scores: Mapping[str, Any]) -> None:
+  low, high = scores["accuracy_interval"]
+  print(
+    f"{scores['task']}, free-running, {scores['count']} problems: accuracy {scores['accuracy']:.1%} "
+    f"(95% interval {low:.1%} to {high:.1%}), V-Acc {scores['v_acc']:.3f}, "
+    f"V-Red {scores['v_red']:.3f}, V-Steps {scores['v_steps']:.2f}, V-Ratio {scores['v_ratio']:.3f}"
+  )
+  if scores["refused"]:
+    print(f"{scores['refused']} pictures were unlike the training pictures, and count as wrong.")

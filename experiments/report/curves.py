@@ -1,0 +1,28 @@
+"""Training curves, as SVG."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from matplotlib.figure import Figure
+
+_PANELS = {
+  "Loss": {"cross_entropy": "cross-entropy", "discrepancy": "token discrepancy"},
+  "Wholly right, teacher-forced": {"words_right": "words", "frames_right": "frames"},
+}
+
+
+def draw_curves(history: Sequence[Mapping[str, Any]]) -> bytes:
+  figure = Figure(figsize=(10, 3.1), layout="constrained")
+  for axes, (title, series) in zip(figure.subplots(1, 2), _PANELS.items(), strict=True):
+    for index, (name, label) in enumerate(series.items()):
+      for key, style, split in ((name, "-", "train"), (f"validation_{name}", "o", "validation")):
+        if points := [(line["step"], line[key]) for line in history if key in line]:
+          steps, values = zip(*points, strict=True)
+          axes.plot(steps, values, style, color=f"C{index}", label=f"{label}, {split}")
+    axes.set(title=title, xlabel="step", yscale="log" if title == "Loss" else "linear")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, fontsize=9)
+  buffer = io.BytesIO()
+  figure.savefig(buffer, format="svg", metadata={"Date": None})
+  return buffer.getvalue()

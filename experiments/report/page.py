@@ -1,0 +1,77 @@
+"""The self-contained report.html."""
+
+import base64
+import importlib.resources
+import io
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jinja2
+from PIL import Image
+
+from mvot_jax.environments.protocol import Frame
+from mvot_jax.evaluation.metrics import Result
+from mvot_jax.experiments.report.curves import draw_curves
+from mvot_jax.tokenizers.cells import trim_margin
+
+_STRIPS_IN_A_SECTION = 12
+_THUMBNAIL_PIXELS = 192
+
+
+def render_report(
+  scores: Mapping[str, Any], results: Sequence[Result], history: Sequence[Mapping[str, Any]]
+) -> str:
+  right = [result for result in results if result.is_correct]
+  groups = {
+    "Right answer, every frame right": [r for r in right if not r.first_wrong_frame],
+    "Wrong answer, or none": [result for result in results if not result.is_correct],
+    "Right answer despite a wrong frame": [r for r in right if r.first_wrong_frame],
+  }
+  sections = [
+    {"title": title, "count": len(group), "strips": [_strip(r) for r in _varied(group)]}
+    for title, group in groups.items()
+  ]
+  source = importlib.resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
+  environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+  environment.filters["percent"] = "{:.1%}".format
+  return environment.from_string(source).render(
+    scores=scores,
+    sections=sections,
+    curves=_data_url("image/svg+xml", draw_curves(history)) if history else None,
+  )
+
+
+def _varied(results: Sequence[Result]) -> list[Result]:
+  """The first of each grid size and answer, then the second of each, until the section is full."""
+  kinds: dict[tuple[int | None, str], list[Result]] = {}
+  for result in results:
+    kinds.setdefault((result.problem.size, result.problem.answer), []).append(result)
+  in_turn = itertools.chain.from_iterable(itertools.zip_longest(*kinds.values()))
+  return list(itertools.islice(filter(None, in_turn), _STRIPS_IN_A_SECTION))
+
+
+def _strip(result: Result) -> dict[str, Any]:
+  problem = result.problem
+  pairs = itertools.zip_longest(result.trace.steps, problem.frames[1:], problem.executed)
+  columns = [
+    {
+      "step": step,
+      "action": action,
+      "imagined": _thumbnail(step.image) if step else None,
+      "true": None if true is None else _thumbnail(true),
+    }
+    for step, true, action in pairs
+  ]
+  return {"result": result, "first": _thumbnail(problem.frames[0]), "columns": columns}
+
+
+def _thumbnail(frame: Frame) -> str:
+  image, buffer = Image.fromarray(trim_margin(frame)), io.BytesIO()
+  image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
+  image.save(buffer, "WEBP", quality=85)
+  return _data_url("image/webp", buffer.getvalue())
+
+
+def _data_url(media_type: str, data: bytes) -> str:
+  return f"data:{media_type};base64,{base64.b64encode(data).decode()}"

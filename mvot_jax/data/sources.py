@@ -1,0 +1,63 @@
+"""A corpus from a task's generator, or from files."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from mvot_jax import outputs
+from mvot_jax.data.corpus import Corpus
+from mvot_jax.environments import sampling
+from mvot_jax.environments.protocol import Problem, Task
+
+_VALIDATION_PROBLEMS = 200
+
+
+def fresh_corpus(
+  task: Task, seed: int, sizes: Sequence[int], broad_share: float, held_out: Sequence[Problem] = ()
+) -> Corpus:
+  """Draws new problems for every step, a share of them broad, and never one of `held_out`."""
+  if not 0 <= broad_share <= 1:
+    raise ValueError(f"broad_share must be from 0 to 1; got {broad_share}")
+  keys = {problem.key for problem in held_out}
+  draw = functools.partial(
+    sampling.draw_for_training,
+    task,
+    weights=sampling.size_weights(task, sizes),
+    broad_share=broad_share,
+    held_out=keys,
+  )
+  validation = sampling.draw_split(task, "validation", _VALIDATION_PROBLEMS, seed, sizes, at_most=True)
+  return Corpus(
+    task=task.NAME,
+    wording=task.WORDING,
+    max_actions=task.MAX_ACTIONS,
+    frames="drawn",
+    train=draw,
+    validation=[problem for problem in validation if problem.key not in keys],
+    identity={
+      "data": None,
+      "sizes": sorted(sizes),
+      "broad_share": broad_share,
+      "hold_out": outputs.digest(*sorted(keys)) if keys else None,
+    },
+  )
+
+
+def stored_corpus(
+  task: Task, splits: Mapping[str, Sequence[Problem]], frames: str, held_out: Sequence[Problem] = ()
+) -> Corpus:
+  keys = {problem.key for problem in held_out}
+  train = [problem for problem in splits["train"] if problem.key not in keys]
+  if not train:
+    raise ValueError("no problem of the data is in the train split; give more problems")
+  sizes = {problem.size for problem in train}
+  validation = [p for p in splits["validation"] if p.key not in keys and p.size in sizes]
+  longest = max(len(problem.actions) for problems in splits.values() for problem in problems)
+  return Corpus(
+    task=task.NAME,
+    wording=task.WORDING,
+    max_actions=max(task.MAX_ACTIONS, longest),
+    frames=frames,
+    train=train,
+    validation=validation,
+    identity={"data": outputs.digest_problems(train)},
+  )

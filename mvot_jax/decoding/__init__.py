@@ -1,0 +1,1 @@
+"""Recursive reasoning: writing a step, drawing it, and reading the drawing."""

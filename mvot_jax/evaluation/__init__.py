@@ -1,0 +1,1 @@
+"""Free-running evaluation: answers and imagined frames against the true ones."""

@@ -1,0 +1,54 @@
+"""Letting a model reason freely about problems, and judging what it wrote and drew."""
+
+from collections.abc import Sequence
+
+from tqdm.auto import tqdm
+
+from mvot_jax.decoding.reasoning import BATCH_ROWS, Question
+from mvot_jax.decoding.trace import Trace
+from mvot_jax.environments.protocol import Problem
+from mvot_jax.evaluation.frames import judge
+from mvot_jax.evaluation.metrics import Result
+from mvot_jax.model import sharding
+from mvot_jax.reasoner import Model
+from mvot_jax.tokenizers.interface import UnfamiliarPictureError
+
+_NO_TRACE = Trace(steps=(), ending="", answer=None, passes=0)
+
+
+def evaluate(model: Model, problems: Sequence[Problem], mesh: str = "") -> list[Result]:
+  """Returns a result for each problem, in order.
+
+  An unfamiliar first picture counts as a wrong answer; if most are unfamiliar, that is an error.
+  """
+  questions: dict[int, Question] = {}
+  refusals: dict[int, str] = {}
+  for index, problem in enumerate(problems):
+    try:
+      model.image_tokenizer.check_size(problem.size)
+      questions[index] = model._question(problem.frames[0], problem.actions)
+    except UnfamiliarPictureError as error:
+      refusals[index] = str(error)
+    except ValueError as error:
+      raise ValueError(f"problem {problem.id}: {error}") from error
+  if len(refusals) > len(questions):
+    index, cause = next(iter(refusals.items()))
+    raise ValueError(f"problem {problems[index].id} and {len(refusals) - 1} more: {cause}")
+  devices = sharding.make_mesh(mesh or sharding.data_parallel(min(BATCH_ROWS, len(questions))))
+  traces = dict(zip(questions, model._reason(list(questions.values()), devices), strict=True))
+  return [
+    _judged(model, problem, traces.get(index, _NO_TRACE), refusals.get(index))
+    for index, problem in enumerate(tqdm(problems, "scoring", leave=False, disable=None))
+  ]
+
+
+def _judged(model: Model, problem: Problem, trace: Trace, refusal: str | None) -> Result:
+  images, true = model.image_tokenizer, list(problem.frames)
+  reencoded = [images.decode_frame(images.encode_known_frame(f, problem.size)) for f in true[1:]]
+  return Result(
+    problem=problem,
+    trace=trace,
+    refusal=refusal,
+    verdicts=judge(problem, true, [step.image for step in trace.steps]),
+    ceiling=judge(problem, true, reencoded),
+  )

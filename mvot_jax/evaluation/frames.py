@@ -1,0 +1,57 @@
+"""Judging an imagined frame against the true one, cell by cell, from pixels alone.
+
+The released code counts red pixels, which fails a third of the true Maze frames and cannot read
+FrozenLake. Comparing with the true picture works for any art, and true frames always pass.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from mvot_jax.environments.protocol import Frame, Problem
+from mvot_jax.tokenizers import cells
+
+# A cell differs if over 2% of its pixels are off by a fifth of the range. That lets JPEG noise
+# through, and tells apart any two cells of our art.
+_PIXEL_TOLERANCE = 0.4
+_SHARE_TOLERANCE = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+  agent_right: bool  # The cell where the agent should be looks as it should (V-Acc).
+  stray_marks: bool  # A cell that is neither the agent's nor on its trail does not (V-Red).
+  exact: bool  # Every cell looks as it should.
+
+
+def judge(problem: Problem, true: Sequence[Frame], imagined: Sequence[Frame]) -> list[Verdict]:
+  """Judges each imagined frame that has a true one. `true` starts with the problem's first frame."""
+  size, focus = problem.size, problem.focus
+  if size is None or focus is None:
+    return []
+  truth = [_cells(frame, size) for frame in true]
+  verdicts = []
+  for step, frame in enumerate(imagined[: len(true) - 1], 1):
+    seen, agent = _cells(frame, size), focus[step].agent
+    wrong = differs(seen, truth[step])
+    if agent != focus[step - 1].agent:
+      # A faint mark may pass the tolerance, so the cell must also look more arrived at than not.
+      now, before = (np.sum((seen[agent] - truth[k][agent]) ** 2) for k in (step, step - 1))
+      wrong[agent] |= before < now
+    elsewhere = wrong.copy()
+    for cell in (agent, *focus[step].trail):
+      elsewhere[cell] = False
+    verdicts.append(Verdict(not wrong[agent], bool(elsewhere.any()), not wrong.any()))
+  return verdicts
+
+
+def differs(
+  a: Float[np.ndarray, "... P 3"], b: Float[np.ndarray, "... P 3"]
+) -> Bool[np.ndarray, "..."]:
+  return np.mean(np.any(np.abs(a - b) > _PIXEL_TOLERANCE, axis=-1), axis=-1) > _SHARE_TOLERANCE
+
+
+def _cells(frame: Frame, size: int) -> Float[np.ndarray, "N N P 3"]:
+  return cells.features(cells.trim_margin(frame), size).reshape(size, size, -1, 3)

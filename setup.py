@@ -1,0 +1,48 @@
+"""Packaging. Three top-level folders install inside `mvot_jax`; docs/development.md says why."""
+
+from pathlib import Path
+
+from setuptools import find_namespace_packages, setup
+
+FOLDERS = ("environments", "experiments", "tokenizers")
+
+
+def packages_in(folder: str) -> list[str]:
+  return find_namespace_packages(include=[folder, f"{folder}.*"], exclude=["*__pycache__"])
+
+
+mapped = [f"mvot_jax.{name}" for folder in FOLDERS for name in packages_in(folder)]
+
+setup(
+  name="mvot-jax",
+  version="0.1.0",
+  description="Multimodal Visualization-of-Thought in JAX and Flax",
+  long_description=Path("README.md").read_text(encoding="utf-8"),
+  long_description_content_type="text/markdown",
+  python_requires=">=3.11",
+  packages=sorted({*packages_in("mvot_jax"), *mapped}),
+  package_dir={"mvot_jax": "mvot_jax", **{f"mvot_jax.{folder}": folder for folder in FOLDERS}},
+  package_data={"mvot_jax": ["py.typed"], "mvot_jax.experiments.report": ["*.jinja"]},
+  entry_points={"console_scripts": ["mvot = mvot_jax.experiments.cli:main"]},
+  install_requires=[
+    "absl-py>=2.1",
+    "einops>=0.8",
+    "etils[epath]>=1.13",
+    "flax>=0.12.8,<0.13",
+    "jax>=0.10.2,<0.11",
+    "jaxtyping>=0.3",
+    "jinja2>=3.1",
+    "matplotlib>=3.9",
+    "numpy>=2",
+    "optax>=0.2.9",
+    "orbax-checkpoint>=0.12",
+    "pillow>=11",
+    "safetensors>=0.5",
+    "tensorboardX>=2.6",
+    "tqdm>=4.66",
+    "transformers>=5",
+  ],
+  extras_require={
+    "test": ["build", "gymnasium[toy-text]", "mypy", "pytest", "ruff", "scipy", "torch==2.13.0"]
+  },
+)
