@@ -5,7 +5,8 @@ import os
 import platform
 
 _MAX_CPU_DEVICES = 4
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+# glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD, from malloc.h, and their new values.
+_MALLOC_OPTIONS = {-1: 2**30, -2: 2**26, -3: 2**25}
 
 
 def prepare() -> None:
@@ -15,7 +16,7 @@ def prepare() -> None:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(min(cores or 1, _MAX_CPU_DEVICES)))
   # XLA allocates its scratch memory anew at every step. If glibc returns it to the kernel each
-  # time, page faults take 40% of the step.
+  # time, page faults take up to 40% of the step.
   if platform.libc_ver()[0] == "glibc":
-    for parameter, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**30), (_M_ARENA_MAX, 1)):
+    for parameter, value in _MALLOC_OPTIONS.items():
       ctypes.CDLL(None).mallopt(parameter, value)

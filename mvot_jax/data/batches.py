@@ -16,7 +16,7 @@ from mvot_jax.model.attention import TreeShape
 
 _POOL_BATCHES = 16  # Rows are drawn for this many batches at once, and grouped by trunk length.
 _SURVEYED_ROWS = 512
-_TRUNK_QUANTILES = (0.7, 0.92, 1.0)  # Each trunk length compiles once, and cuts padding.
+_TRUNK_QUANTILES = (0.7, 1.0)  # Each trunk length compiles once, and cuts padding.
 _ROUNDING = 8
 
 

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from flax import nnx
 
 from mvot_jax.data.codec import Codec
 from mvot_jax.data.corpus import Corpus
@@ -16,6 +15,7 @@ from mvot_jax.tokenizers.patch_vq_training import train_patch_vq
 from mvot_jax.tokenizers.text import PieceTokenizer, learn_pieces
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.training.config import TrainConfig
+from mvot_jax.weights.tensors import from_tensors, tensor_shapes
 
 _SAMPLED_PROBLEMS = 4000
 _BRANCH_OUTPUT_SCALE = 0.1  # Blocks start near the identity, which speeds up the first steps.
@@ -56,16 +56,20 @@ def _texts(script: Script, problems: Sequence[Problem]) -> Iterator[str]:
 
 
 def _new_transformer(config: TrainConfig, vocabulary: Vocabulary, codebook: np.ndarray) -> Transformer:
-  transformer = nnx.jit(
-    lambda: Transformer(config.transformer(vocabulary.size), rngs=nnx.Rngs(config.seed))
-  )()
-  for layer in transformer.layers:
-    layer.self_attn.o_proj.kernel[...] *= _BRANCH_OUTPUT_SCALE
-    layer.mlp.down_proj.kernel[...] *= _BRANCH_OUTPUT_SCALE
-  vectors = _code_vectors(codebook, config.width, np.random.default_rng(config.seed))
-  transformer.embed_tokens.embedding[vocabulary.codes] = vectors
-  transformer.lm_head.kernel[:, vocabulary.codes] = vectors.T / config.width**0.5
-  return transformer
+  """Draws the weights with NumPy: compiling JAX's initializers takes ten seconds of a short run."""
+  rng, sizes = np.random.default_rng(config.seed), config.transformer(vocabulary.size)
+  tensors = {}
+  for name, shape in tensor_shapes(sizes).items():
+    if "norm" in name:
+      tensors[name] = np.zeros(shape) if name.endswith("bias") else np.ones(shape)
+    else:
+      scale = _BRANCH_OUTPUT_SCALE if "o_proj" in name or "down_proj" in name else 1
+      tensors[name] = rng.normal(size=shape) * scale / shape[1] ** 0.5
+  embedding, head = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
+  vectors = _code_vectors(codebook, config.width, rng) / config.width**0.5
+  embedding[vocabulary.codes] = head[vocabulary.codes] = vectors
+  embedding *= config.width**0.5
+  return from_tensors(sizes, tensors)
 
 
 def _code_vectors(codebook: np.ndarray, width: int, rng: np.random.Generator) -> np.ndarray:
@@ -77,4 +81,4 @@ def _code_vectors(codebook: np.ndarray, width: int, rng: np.random.Generator) ->
   components = (left * np.sqrt(strengths))[:, :width]
   rotation, _ = np.linalg.qr(rng.normal(size=(width, width)))
   vectors = components @ rotation[: components.shape[1]]
-  return (vectors / vectors.std() + 0.5 * rng.normal(size=width)).astype(np.float32)
+  return vectors / vectors.std() + 0.5 * rng.normal(size=width)

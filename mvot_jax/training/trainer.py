@@ -87,13 +87,15 @@ class _Stepper:
       best_loss=sharding.place(jnp.float32(jnp.inf), mesh),
     )
     layout = jax.tree.map(lambda x: x.sharding, (params, self.first_state.optimizer))
-    self._update = jax.jit(self._updated, out_shardings=(*layout, None))
+    # Apart, because each shape of batch compiles anew, and the optimizer need not.
+    differentiated = jax.grad(self._loss_of, has_aux=True)
+    self._gradients = jax.jit(differentiated, out_shardings=(layout[0], None))
+    self._update = jax.jit(self._updated, out_shardings=layout)
     self._measure = jax.jit(self._loss_of)
 
   def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Figures]:
-    params, optimizer, figures = self._update(
-      state.params, state.optimizer, self._placed(batch), self._distances
-    )
+    gradients, figures = self._gradients(state.params, self._placed(batch), self._distances)
+    params, optimizer = self._update(state.params, state.optimizer, gradients)
     return dataclasses.replace(state, params=params, optimizer=optimizer), figures
 
   def validate(self, state: TrainState, batches: Sequence[Batch]) -> dict[str, float]:
@@ -105,12 +107,9 @@ class _Stepper:
   def _loss_of(self, params: nnx.State, batch: Batch, distances: jax.Array) -> Any:
     return self._loss(nnx.merge(self.graph, params), batch, distances)
 
-  def _updated(
-    self, params: nnx.State, optimizer: optax.OptState, batch: Batch, distances: jax.Array
-  ) -> tuple[Any, optax.OptState, Figures]:
-    gradients, figures = jax.grad(self._loss_of, has_aux=True)(params, batch, distances)
+  def _updated(self, params: nnx.State, optimizer: optax.OptState, gradients: nnx.State) -> Any:
     updates, optimizer = self._optimizer.update(gradients, optimizer, params)
-    return optax.apply_updates(params, updates), optimizer, figures
+    return optax.apply_updates(params, updates), optimizer
 
 
 def _optimize(

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -23,7 +24,7 @@ def to_tensors(transformer: Transformer) -> dict[str, np.ndarray]:
 def from_tensors(
   config: TransformerConfig, tensors: Mapping[str, np.ndarray], dtype: DTypeLike = jnp.float32
 ) -> Transformer:
-  graph, state = nnx.split(nnx.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0), dtype=dtype)))
+  graph, state = nnx.split(_without_values(config, dtype))
   params = dict(nnx.to_flat_state(state))
   if extra := set(tensors) - set(map(_name, params)):
     raise ValueError(f"the model has no place for the tensor {min(extra)}")
@@ -33,8 +34,17 @@ def from_tensors(
     value = _turned(path, tensors[name])
     if value.shape != param.shape:
       raise ValueError(f"the tensor {name} has shape {tensors[name].shape}, unlike the config's")
-    param.set_value(jnp.asarray(value, dtype))
+    param.set_value(jax.device_put(value.astype(dtype)))
   return nnx.merge(graph, state)
+
+
+def tensor_shapes(config: TransformerConfig) -> dict[str, tuple[int, ...]]:
+  params = nnx.to_flat_state(nnx.state(_without_values(config, jnp.float32)))
+  return {_name(path): _turned(path, np.broadcast_to(0, p.shape)).shape for path, p in params}
+
+
+def _without_values(config: TransformerConfig, dtype: DTypeLike) -> Transformer:
+  return nnx.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0), dtype=dtype))
 
 
 def _name(path: tuple[Any, ...]) -> str:
