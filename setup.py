@@ -43,6 +43,15 @@ setup(
     "transformers>=5",
   ],
   extras_require={
-    "test": ["build", "gymnasium[toy-text]", "mypy", "pytest", "ruff", "scipy", "torch==2.13.0"]
+    "test": [
+      "build",
+      "gymnasium[toy-text]",
+      "mypy",
+      "pytest",
+      "ruff",
+      "scipy",
+      "setuptools>=70.1",
+      "torch==2.13.0",
+    ]
   },
 )

@@ -75,7 +75,9 @@ def _read_maze(record: Mapping[str, Any], folder: epath.Path) -> _Episode:
   # The prefix starts at the data root, but a copy of the maze folder may have another name.
   *parents, stem = record["file_prefix"].replace("\\", "/").split("/")
   places = [folder.joinpath(*parents[1:]), folder.resolve().parent.joinpath(*parents)]
-  place = next((place for place in [*places, folder.joinpath(*parents)] if place.exists()), places[0])
+  place = next(
+    (place for place in [*places, folder.joinpath(*parents)] if place.exists()), places[0]
+  )
   return problem, place, [f"{stem}_{k + 1}" for k in range(len(problem.frames))]
 
 

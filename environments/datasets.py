@@ -25,7 +25,9 @@ def write_dataset(folder: epath.Path, splits: Mapping[str, Sequence[Problem]], s
   for split, problems in splits.items():
     files.write_json_lines(
       folder / f"{split}.jsonl",
-      ({"id": p.id, "layout": p.layout, "actions": p.actions, "answer": p.answer} for p in problems),
+      (
+        {"id": p.id, "layout": p.layout, "actions": p.actions, "answer": p.answer} for p in problems
+      ),
     )
   for problem in splits["test"][:_PICTURE_COUNT]:
     (folder / _PICTURES / f"{problem.id}.png").write_bytes(files.png_bytes(problem.frames[0]))
@@ -49,11 +51,11 @@ def read_problems(
       the pictures if there are any, and a model reads the kind that it was trained on.
     task: Which task to take from a folder that holds several. Data of another task is an error.
   """
-  path = _checked(path, frames)
-  if folder := _our_folder(path):
-    problems = _read_split(folder, path.stem if path.suffix == ".jsonl" else "test", frames)
+  source = _checked(path, frames)
+  if folder := _our_folder(source):
+    problems = _read_split(folder, source.stem if source.suffix == ".jsonl" else "test", frames)
   else:
-    problems = authors_layout.read(path, task, frames)
+    problems = authors_layout.read(source, task, frames)
   if not problems:
     raise ValueError(f"{path}: holds no problems")
   if task and (other := next((p.task for p in problems if p.task != task), None)):
@@ -97,7 +99,9 @@ def _read_split(folder: epath.Path, split: str, frames: str | None) -> list[Prob
       actions = [read_action(text, task.WORDING.actions) for text in record["actions"]]
       problem = simulate(task, task.from_layout(record["layout"]), actions, str(record["id"]))
       if problem.answer != record["answer"].strip().upper():
-        raise ValueError(f"the answer is {record['answer']!r}, but the actions give {problem.answer}")
+        raise ValueError(
+          f"the answer is {record['answer']!r}, but the actions give {problem.answer}"
+        )
     problems.append(problem)
   if len(problems) < count:
     raise ValueError(f"{path}: truncated: has {len(problems)} of the {count} problems in {_INDEX}")

@@ -71,7 +71,9 @@ def write_json_lines(path: epath.Path, records: Any) -> None:
 
 def read_picture(path: epath.Path) -> Frame:
   data = read_bytes(path)
-  too_large = ValueError(f"{path}: the picture is over the limit of {MAX_PICTURE_SIDE} pixels a side")
+  too_large = ValueError(
+    f"{path}: the picture is over the limit of {MAX_PICTURE_SIDE} pixels a side"
+  )
   try:
     with warnings.catch_warnings():
       warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Our limit is lower.

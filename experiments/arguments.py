@@ -40,7 +40,9 @@ class Arguments:
   def over(self, defaults: _Config) -> _Config:
     """Returns `defaults` with the fields that the command line names replaced."""
     given = (self._values[field.name] for field in dataclasses.fields(defaults))  # type: ignore[arg-type]
-    return dataclasses.replace(defaults, **{flag.name: flag.value for flag in given if flag.present})  # type: ignore[type-var]
+    return dataclasses.replace(
+      defaults, **{flag.name: flag.value for flag in given if flag.present}
+    )  # type: ignore[type-var]
 
 
 def read_sizes(text: str) -> list[int]:

@@ -75,9 +75,10 @@ def _prediction(result: metrics.Result) -> dict[str, Any]:
 def _print_summary(scores: Mapping[str, Any]) -> None:
   low, high = scores["accuracy_interval"]
   print(
-    f"{scores['task']}, free-running, {scores['count']} problems: accuracy {scores['accuracy']:.1%} "
-    f"(95% interval {low:.1%} to {high:.1%}), V-Acc {scores['v_acc']:.3f}, "
-    f"V-Red {scores['v_red']:.3f}, V-Steps {scores['v_steps']:.2f}, V-Ratio {scores['v_ratio']:.3f}"
+    f"{scores['task']}, free-running, {scores['count']} problems: "
+    f"accuracy {scores['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%}), "
+    f"V-Acc {scores['v_acc']:.3f}, V-Red {scores['v_red']:.3f}, "
+    f"V-Steps {scores['v_steps']:.2f}, V-Ratio {scores['v_ratio']:.3f}"
   )
   if scores["refused"]:
     print(f"{scores['refused']} pictures were unlike the training pictures, and count as wrong.")

@@ -28,7 +28,11 @@ class Flags:
 def main(argv: Sequence[str]) -> None:
   flags = Arguments("generate", argv, Flags).over(Flags())
   check_bounds(flags)
-  task, sizes, out = get_task(flags.task), read_sizes(flags.sizes), epath.Path(flags.out).expanduser()
+  task, sizes, out = (
+    get_task(flags.task),
+    read_sizes(flags.sizes),
+    epath.Path(flags.out).expanduser(),
+  )
   settings = dataclasses.asdict(flags) | {"task": task.NAME, "sizes": sizes}
   del settings["out"]
   outputs.check_free(out, "generate", settings, datasets.OUTPUTS)

@@ -19,7 +19,7 @@ from mvot_jax.training.trainer import train
 class Flags(DataFlags):
   task: str = option("", "maze, minibehavior or frozenlake (the default, without --data).")
   out: str = option("", "The run's folder. By default runs/TASK.")
-  test_count: int = option(1000, "The most test problems to evaluate on.", at_least=1)
+  test_count: int = option(600, "The most test problems to evaluate on.", at_least=1)
 
 
 def main(argv: Sequence[str]) -> None:
@@ -31,7 +31,9 @@ def main(argv: Sequence[str]) -> None:
   problems = job.test
   if problems is None:
     task, sizes = get_task(job.corpus.task), read_sizes(flags.sizes)
-    problems = sampling.draw_split(task, "test", flags.test_count, job.config.seed, sizes, at_most=True)
+    problems = sampling.draw_split(
+      task, "test", flags.test_count, job.config.seed, sizes, at_most=True
+    )
   if not (problems := problems[: flags.test_count]):
     raise ValueError(f"{flags.data}: no problem is in the test split; give more problems")
   if not (out / "model").exists():

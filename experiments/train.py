@@ -62,7 +62,9 @@ def read_job(flags: DataFlags, arguments: Arguments, default_task: str = "") -> 
     raise ValueError("say which task to train on, with --task")
   task = get_task(name)
   config = arguments.over(preset(task.NAME))
-  held_out = datasets.read_problems(flags.hold_out, frames="drawn", task=name) if flags.hold_out else []
+  held_out = (
+    datasets.read_problems(flags.hold_out, frames="drawn", task=name) if flags.hold_out else []
+  )
   if not flags.data:
     if frames not in (None, "drawn"):
       raise ValueError(f"fresh problems have drawn frames; for {frames!r} ones, give --data")

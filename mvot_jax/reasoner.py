@@ -48,10 +48,12 @@ class Model:
     """Causal logits. Those of image tokens are not masked."""
     ids, config = np.asarray(input_ids), self._transformer.config
     if ids.ndim != 2 or not 0 < ids.shape[1] <= config.max_position_embeddings:
-      raise ValueError(f"expected ids [B, T], T <= {config.max_position_embeddings}; got {ids.shape}")
+      raise ValueError(
+        f"expected ids [B, T], T <= {config.max_position_embeddings}; got {ids.shape}"
+      )
     if ids.min() < 0 or ids.max() >= config.vocab_size:
       raise ValueError(f"token ids run from 0 to {config.vocab_size - 1}")
-    return _logits(self._transformer, ids)
+    return _logits(self._transformer, jax.numpy.asarray(ids))
 
   def solve(self, problem: Problem, decoding: str = "plain") -> Trace:
     """Reasons from the problem's first frame and its actions, and reads nothing else of it."""
@@ -66,7 +68,9 @@ class Model:
     return self._reason([self._question(picture, actions)], sharding.make_mesh())[0]
 
   def _frames_of(self, problem: Problem) -> Sequence[Frame]:
-    return problem.drawn_frames if self.frames == "drawn" and problem.drawn_frames else problem.frames
+    return (
+      problem.drawn_frames if self.frames == "drawn" and problem.drawn_frames else problem.frames
+    )
 
   def _read_actions(self, actions: str | Sequence[str]) -> list[str]:
     known = self._codec.script.wording.actions

@@ -33,12 +33,21 @@ class PatchVQ:
     tiles: The picture of each code.
     sizes: The grid sizes that it was trained on.
     error_limit: The largest RMS error that a cell of a familiar picture may have.
+    end_rows: Whether a blank closes every row of codes. Without it, the ends of neighbouring rows
+      of the largest grid are neighbouring tokens, and a model lets the agent walk off the edge.
   """
 
-  def __init__(self, tiles: UInt8[np.ndarray, "K P P 3"], sizes: Sequence[int], error_limit: float):
-    self.tiles, self.sizes, self.error_limit = tiles, tuple(sizes), error_limit
+  def __init__(
+    self,
+    tiles: UInt8[np.ndarray, "K P P 3"],
+    sizes: Sequence[int],
+    error_limit: float,
+    end_rows: bool,
+  ):
+    self.tiles, self.sizes = tiles, tuple(sizes)
+    self.error_limit, self.end_rows = error_limit, end_rows
     self.codebook = np.concatenate([cells.features(tile, 1) for tile in tiles])
-    self.shape = (max(sizes), max(sizes))
+    self.shape = (max(sizes), max(sizes) + end_rows)
     self._remembered: dict[bytes, int] = {}
 
   def encode(self, pixels: Float[np.ndarray, "B H W 3"]) -> Int[np.ndarray, "B h w"]:
@@ -112,5 +121,5 @@ class PatchVQ:
 
   def _draw(self, codes: Int[np.ndarray, "B h w"]) -> UInt8[np.ndarray, "B H W 3"]:
     """Draws the smallest square that holds all but padding."""
-    size = 1 + np.argwhere(codes != BLANK)[:, 1:].max(initial=0)
+    size = min(self.shape[0], 1 + np.argwhere(codes != BLANK)[:, 1:].max(initial=0))
     return einops.rearrange(self.tiles[codes[:, :size, :size]], "b h w y x c -> b (h y) (w x) c")

@@ -18,7 +18,10 @@ _BLANK_GREY = 128
 
 
 def train_patch_vq(
-  pictures: Iterable[tuple[Frame, int]], sizes: Sequence[int], max_codes: int = 1024
+  pictures: Iterable[tuple[Frame, int]],
+  sizes: Sequence[int],
+  max_codes: int = 1024,
+  end_rows: bool = True,
 ) -> PatchVQ:
   """Learns from pictures, each with the number of cells along its side."""
   tiles, counts = _distinct_cells(pictures)
@@ -31,7 +34,7 @@ def train_patch_vq(
   learned = np.rint(_means(tiles, counts, codes)).astype(np.uint8)
   blank = np.full_like(learned[:1], _BLANK_GREY)
   error_limit = max(_MIN_ERROR_LIMIT, 2 * float(errors.max()))
-  return PatchVQ(np.concatenate([blank, learned]), sorted(set(sizes)), error_limit)
+  return PatchVQ(np.concatenate([blank, learned]), sorted(set(sizes)), error_limit, end_rows)
 
 
 def _distinct_cells(

@@ -58,7 +58,9 @@ class Batches:
     groups = (rows[start : start + size] for start in range(0, len(rows), size))
     return [pack(group, shape, self._codec.vocabulary, size) for group in groups]
 
-  def _encode(self, problems: Sequence[Problem], sample: bool) -> list[tuple[Example, range | None]]:
+  def _encode(
+    self, problems: Sequence[Problem], sample: bool
+  ) -> list[tuple[Example, range | None]]:
     """Reads every frame now, so that a bad file stops the run before it starts."""
     parts: list[tuple[Example, range | None]] = []
     for problem in tqdm(problems, "encoding", leave=False, disable=None):
@@ -76,7 +78,8 @@ class Batches:
       problems = itertools.islice(self._corpus.shuffled(rng), count)
       return [self._row(self._codec.example(problem), None, rng) for problem in problems]
     places = (divmod(index, len(self._parts)) for index in range(first, first + count))
-    return [self._row(*self._parts[self._epoch_order(epoch)[at]], rng) for epoch, at in places]
+    parts = (self._parts[self._epoch_order(epoch)[at]] for epoch, at in places)
+    return [self._row(example, steps, rng) for example, steps in parts]
 
   def _row(self, example: Example, steps: Sequence[int] | None, rng: np.random.Generator) -> Row:
     steps = steps or rng.permutation(len(example.words))[: self._settings.branches].tolist()

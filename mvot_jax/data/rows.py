@@ -1,8 +1,8 @@
 """Trunk-and-branch rows: the paper's 2n + 1 rows of an example, with each shared prefix once.
 
 trunk       prompt frame0 caption0  words1 caption1  words2 caption2 ...
-branch k    frame(k-1) caption(k-1)                  sees the trunk up to words(k-1); empty for k = 1
-  leaf      SEP words(k) SEP                         after the last frame, the answer
+branch k    frame(k-1) caption(k-1)            sees the trunk up to words(k-1); empty for k = 1
+  leaf      SEP words(k) SEP                   after the last frame, the answer
   leaf      words(k) SEP frame(k) caption(k) SEP
 
 A token's position continues from its parent's, so a target has the context and the position that

@@ -25,7 +25,9 @@ def fresh_corpus(
     broad_share=broad_share,
     held_out=keys,
   )
-  validation = sampling.draw_split(task, "validation", _VALIDATION_PROBLEMS, seed, sizes, at_most=True)
+  validation = sampling.draw_split(
+    task, "validation", _VALIDATION_PROBLEMS, seed, sizes, at_most=True
+  )
   return Corpus(
     task=task.NAME,
     wording=task.WORDING,

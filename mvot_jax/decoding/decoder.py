@@ -128,7 +128,13 @@ def _write(
     attend = CachedAttention(cache, at)
     logits = transformer.logits(transformer.hidden(token[:, None], at, attend))[:, 0]
     token = jnp.argmax(jnp.where(allowed[index], logits, -jnp.inf), axis=-1)
-    return index + 1, attend.cache, token, written.at[:, index].set(token), stopped | (token == stop)
+    return (
+      index + 1,
+      attend.cache,
+      token,
+      written.at[:, index].set(token),
+      stopped | (token == stop),
+    )
 
   written = jnp.full((len(last), len(allowed)), -1)
   _, cache, _, written, _ = jax.lax.while_loop(

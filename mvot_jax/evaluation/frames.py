@@ -27,7 +27,7 @@ class Verdict:
 
 
 def judge(problem: Problem, true: Sequence[Frame], imagined: Sequence[Frame]) -> list[Verdict]:
-  """Judges each imagined frame that has a true one. `true` starts with the problem's first frame."""
+  """Judges each imagined frame that has a true one. `true` starts with the given frame."""
   size, focus = problem.size, problem.focus
   if size is None or focus is None:
     return []
@@ -40,6 +40,9 @@ def judge(problem: Problem, true: Sequence[Frame], imagined: Sequence[Frame]) ->
       # A faint mark may pass the tolerance, so the cell must also look more arrived at than not.
       now, before = (np.sum((seen[agent] - truth[k][agent]) ** 2) for k in (step, step - 1))
       wrong[agent] |= before < now
+      if not differs(truth[step][agent], truth[step - 1][agent]):
+        # Some art hides a fallen agent. Then only its absence elsewhere shows the move.
+        wrong[agent] = wrong.any()
     elsewhere = wrong.copy()
     for cell in (agent, *focus[step].trail):
       elsewhere[cell] = False

@@ -50,7 +50,7 @@ class Transformer(nnx.Module):
     attend: Attend,
     skip: int = 0,
   ) -> Float[Array, "B T-skip D"]:
-    """Runs the blocks. The first `skip` tokens are context: the last block needs only their keys."""
+    """Runs the blocks. The first `skip` tokens are context, and get no output."""
     x = sharding.constrain(self.embed_tokens(tokens), "batch", None, None)
     rotation = _rotation(positions, self.config)
     for index, layer in enumerate(self.layers):

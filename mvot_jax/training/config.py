@@ -10,7 +10,7 @@ from mvot_jax.training.loss import LossConfig
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig(LossConfig):
   method: str = option("mvot", "What the model learns to write: mvot.")
-  steps: int = option(5000, "Optimizer steps.", at_least=0)
+  steps: int = option(2000, "Optimizer steps. Each task has its own default.", at_least=0)
   seed: int = option(0, "Seeds the weights and the order of the data.", at_least=0)
 
   batch_size: int = option(8, "Rows (trunks) in a step.", at_least=1)
@@ -23,6 +23,7 @@ class TrainConfig(LossConfig):
   layers: int = option(3, "Layers of a new model.", at_least=1)
   heads: int = option(4, "Attention heads of a new model.", at_least=1)
   max_codes: int = option(1024, "The most codes that a new tokenizer may learn.", at_least=3)
+  end_rows: bool = option(True, "Close each row of codes with a blank, to mark the grid's edge.")
 
   learning_rate: float = option(9e-3, "Muon's peak rate, for the blocks' matrices.", at_least=0)
   embedding_rate: float = option(3e-3, "Adam's, for the embeddings and the head.", at_least=0)
@@ -30,7 +31,7 @@ class TrainConfig(LossConfig):
 
   mesh: str = option("", "Devices, such as fsdp=4,tensor=2. By default they share the batch.")
   log_every: int = option(50, "Steps between lines of train.jsonl.", at_least=1)
-  save_every: int = option(1000, "Steps between checkpoints, each validated.", at_least=1)
+  save_every: int = option(500, "Steps between checkpoints, each validated.", at_least=1)
 
   def __post_init__(self) -> None:
     check_bounds(self)

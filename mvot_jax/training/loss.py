@@ -20,7 +20,9 @@ class LossConfig:
   discrepancy_weight: float = option(1.0, "Weight of the token discrepancy loss.", at_least=0)
   discrepancy_sum: bool = option(False, "Sum that loss over a frame, as the paper writes it.")
   euclidean: bool = option(False, "Use the released code's unsquared distance in it, not the MSE.")
-  label_smoothing: float = option(0.0, "Of the cross-entropy; 0.1 in the released code.", at_least=0)
+  label_smoothing: float = option(
+    0.0, "Of the cross-entropy; 0.1 in the released code.", at_least=0
+  )
 
 
 @functools.partial(jax.jit, static_argnames="euclidean")
@@ -94,7 +96,7 @@ def token_loss(
 
 def _leaf_accuracies(logits: Float[Array, "B L V"], batch: Batch) -> dict[str, Array]:
   """The shares of word leaves and of picture leaves that have every token right."""
-  counted = (batch.weights > 0).reshape(-1, batch.shape.leaves)
+  counted = jnp.asarray(batch.weights > 0).reshape(-1, batch.shape.leaves)
   wrong = counted & (logits.argmax(axis=-1) != batch.targets).reshape(counted.shape)
   words = batch.shape.words
   return {

@@ -26,8 +26,10 @@ def new_model(corpus: Corpus, config: TrainConfig) -> Model:
   problems = list(itertools.islice(corpus.shuffled(rng), _SAMPLED_PROBLEMS))
   every_problem = problems if callable(corpus.train) else corpus.train
   sizes = [problem.size or 1 for problem in every_problem]
-  images = train_patch_vq(_pictures(problems), sizes, config.max_codes)
-  script = Script(wording=corpus.wording, max_actions=corpus.max_actions, numbered=config.number_steps)
+  images = train_patch_vq(_pictures(problems), sizes, config.max_codes, config.end_rows)
+  script = Script(
+    wording=corpus.wording, max_actions=corpus.max_actions, numbered=config.number_steps
+  )
   pieces = learn_pieces(_texts(script, [*every_problem, *corpus.validation]))
   vocabulary = Vocabulary.small(len(images.codebook), len(pieces))
   text = PieceTokenizer(pieces, vocabulary.codes.stop)
@@ -55,7 +57,9 @@ def _texts(script: Script, problems: Sequence[Problem]) -> Iterator[str]:
     yield from problem.captions
 
 
-def _new_transformer(config: TrainConfig, vocabulary: Vocabulary, codebook: np.ndarray) -> Transformer:
+def _new_transformer(
+  config: TrainConfig, vocabulary: Vocabulary, codebook: np.ndarray
+) -> Transformer:
   """Draws the weights with NumPy: compiling JAX's initializers takes ten seconds of a short run."""
   rng, sizes = np.random.default_rng(config.seed), config.transformer(vocabulary.size)
   tensors = {}

@@ -29,7 +29,7 @@ def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
 
 
 def _stacked_muon(rate: optax.Schedule) -> optax.GradientTransformation:
-  """Muon on stacks of the matrices that share a shape: the same updates from far fewer operations."""
+  """Muon on stacks of the matrices that share a shape: the same updates, fewer operations."""
   axes = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
   muon = optax.contrib.muon(
     rate, muon_weight_dimension_numbers=lambda stacks: jax.tree.map(lambda _: axes, stacks)

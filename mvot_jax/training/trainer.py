@@ -99,7 +99,9 @@ class _Stepper:
     return dataclasses.replace(state, params=params, optimizer=optimizer), figures
 
   def validate(self, state: TrainState, batches: Sequence[Batch]) -> dict[str, float]:
-    return _means([self._measure(state.params, self._placed(b), self._distances)[1] for b in batches])
+    return _means(
+      [self._measure(state.params, self._placed(b), self._distances)[1] for b in batches]
+    )
 
   def _placed(self, batch: Batch) -> Batch:
     return jax.device_put(batch, sharding.named(self._mesh, batch.tokens.shape, "batch"))

@@ -38,7 +38,7 @@ def save(model: Model, folder: epath.Path) -> None:
     "transformer": dataclasses.asdict(model._transformer.config),
     "script": dataclasses.asdict(codec.script),
     "vocabulary": dataclasses.asdict(codec.vocabulary),
-    "patch_vq": {"sizes": codec.images.sizes, "error_limit": codec.images.error_limit},
+    "patch_vq": {key: getattr(codec.images, key) for key in ("sizes", "error_limit", "end_rows")},
     "pieces": codec.text.pieces,
     "history": model.history,
   }

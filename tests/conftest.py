@@ -1,0 +1,81 @@
+import os
+from pathlib import Path
+
+# Before JAX loads: no look-up of cloud hosts, and enough devices for a real mesh.
+os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "HF_HUB_OFFLINE": "1", "JAX_NUM_CPU_DEVICES": "4"}
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+import pytest
+
+import mvot_jax
+from mvot_jax.data.sources import fresh_corpus
+from mvot_jax.environments import sampling
+from mvot_jax.environments.tasks import get_task
+from mvot_jax.experiments import cli
+from mvot_jax.training.config import TrainConfig
+from mvot_jax.training.new_model import new_model
+
+TESTS = Path(__file__).parent
+
+
+@pytest.fixture(scope="session")
+def fixtures():
+  return TESTS / "fixtures"
+
+
+@pytest.fixture(scope="session")
+def authors_samples():
+  path = TESTS.parents[1] / "shared" / "samples" / "mvot"
+  if not path.exists():
+    pytest.skip("the authors' sample data is not here")
+  return path
+
+
+@pytest.fixture(scope="session")
+def lake_model(fixtures):
+  """Trained on FrozenLake by `make run`."""
+  return mvot_jax.load(fixtures / "v1" / "model")
+
+
+@pytest.fixture(scope="session")
+def lakes():
+  return sampling.draw_split(get_task("frozenlake"), "test", 24, seed=5)
+
+
+@pytest.fixture(scope="session")
+def room_corpus():
+  """MiniBehavior has captions, so it exercises every part of a row."""
+  return fresh_corpus(get_task("minibehavior"), seed=0, sizes=[7], broad_share=0.3)
+
+
+@pytest.fixture(scope="session")
+def room_model(room_corpus):
+  return new_model(room_corpus, TrainConfig(width=16, layers=2, heads=2))
+
+
+@pytest.fixture
+def mvot(capsys):
+  """Runs a command that must succeed, and returns what it printed."""
+
+  def run(command, **flags):
+    status = cli.main([command, *(f"--{name}={value}" for name, value in flags.items())])
+    printed = capsys.readouterr()
+    assert status == 0, printed.err
+    return printed.out
+
+  return run
+
+
+@pytest.fixture
+def mvot_error(capsys):
+  """Runs a command that must fail with one line, and returns that line."""
+
+  def run(command, **flags):
+    status = cli.main([command, *(f"--{name}={value}" for name, value in flags.items())])
+    printed = capsys.readouterr()
+    assert status == 1
+    assert "The answer is" not in printed.out
+    (line,) = printed.err.splitlines()
+    return line
+
+  return run

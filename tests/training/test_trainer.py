@@ -1,0 +1,87 @@
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import optax
+import pytest
+from etils import epath
+
+from mvot_jax.data.batches import Batches
+from mvot_jax.data.sources import stored_corpus
+from mvot_jax.environments import frozenlake, sampling
+from mvot_jax.training import trainer
+from mvot_jax.training.config import TrainConfig
+from mvot_jax.training.optimizer import _stacked_muon
+from mvot_jax.weights.store import fingerprint
+
+CONFIG = TrainConfig(
+  steps=6, width=16, layers=1, heads=2, batch_size=4, log_every=1, save_every=2, mesh="data=1"
+)
+
+
+@pytest.fixture(scope="module")
+def corpus():
+  splits = sampling.draw_dataset(frozenlake, 300, seed=0, sizes=[3])
+  splits["train"] = [problem for problem in splits["train"] if len(problem.actions) == 2]
+  return stored_corpus(frozenlake, splits, "drawn")
+
+
+@pytest.fixture(scope="module")
+def unbroken(corpus, tmp_path_factory):
+  return trainer.train(corpus, CONFIG, epath.Path(tmp_path_factory.mktemp("unbroken")))
+
+
+def losses(model):
+  return [line["loss"] for line in model.history]
+
+
+def test_an_interrupted_run_resumes_to_the_same_model(corpus, unbroken, tmp_path, monkeypatch):
+  asked, batch = [], Batches.__getitem__
+
+  def interrupted_once(self, step):
+    asked.append(step)
+    if asked == [0, 1, 2, 3]:
+      raise KeyboardInterrupt
+    return batch(self, step)
+
+  monkeypatch.setattr(Batches, "__getitem__", interrupted_once)
+  with pytest.raises(KeyboardInterrupt):
+    trainer.train(corpus, CONFIG, epath.Path(tmp_path))
+  with (tmp_path / "train.jsonl").open("a") as file:
+    file.write('{"step": 4, "lo')
+  resumed = trainer.train(corpus, CONFIG, epath.Path(tmp_path))
+  assert asked[4:] == [2, 3, 4, 5]
+  assert fingerprint(resumed) == fingerprint(unbroken)
+  logged = [json.loads(line) for line in (tmp_path / "train.jsonl").read_text().splitlines()]
+  assert logged == unbroken.history
+  assert any((tmp_path / "tensorboard").glob("events.*"))
+
+
+def test_a_sharded_run_has_the_same_losses(corpus, unbroken, tmp_path):
+  config = dataclasses.replace(CONFIG, mesh="fsdp=2,tensor=2")
+  sharded = trainer.train(corpus, config, epath.Path(tmp_path))
+  np.testing.assert_allclose(losses(sharded), losses(unbroken), atol=1e-4)
+
+
+def test_the_model_is_the_checkpoint_that_validated_best(corpus, tmp_path, monkeypatch):
+  seen, scores = [], iter([3.0, 1.0, 2.0])
+
+  def validate(self, state, batches):
+    seen.append(np.asarray(state.params["lm_head"]["kernel"][...]))
+    return {"loss": next(scores)}
+
+  monkeypatch.setattr(trainer._Stepper, "validate", validate)
+  head = trainer.train(corpus, CONFIG, epath.Path(tmp_path))._transformer.lm_head.kernel[...]
+  assert [np.array_equal(head, kernel) for kernel in seen] == [False, True, False]
+
+
+def test_stacked_muon_gives_the_updates_of_plain_muon():
+  rng = np.random.default_rng(0)
+  matrices = [rng.normal(size=shape).astype("f") for shape in [(4, 4), (4, 8), (8, 4), (4, 4)]]
+  ours, plain = (
+    jax.jit(optimizer.update)(matrices, optimizer.init(matrices), matrices)[0]
+    for optimizer in (_stacked_muon(0.1), optax.contrib.muon(0.1))
+  )
+  for got, want in zip(ours, plain, strict=True):
+    np.testing.assert_allclose(got, want, atol=1e-5)
