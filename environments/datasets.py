@@ -53,7 +53,9 @@ def read_problems(
   """
   source = _checked(path, frames)
   if folder := _our_folder(source):
-    problems = _read_split(folder, source.stem if source.suffix == ".jsonl" else "test", frames)
+    problems = _read_split(
+      folder, source if source.suffix.lower() == ".jsonl" else folder / "test.jsonl", frames
+    )
   else:
     problems = authors_layout.read(source, task, frames)
   if not problems:
@@ -67,7 +69,10 @@ def read_splits(
   path: str | os.PathLike[str], *, frames: str | None = None, task: str | None = None
 ) -> dict[str, list[Problem]]:
   """Reads every split. The authors' layout has none, so its problems are split by their hash."""
-  if folder := _our_folder(_checked(path, frames)):
+  source = _checked(path, frames)
+  if source.suffix.lower() == ".jsonl":
+    raise ValueError(f"{path} is one split; training needs the dataset's folder")
+  if folder := _our_folder(source):
     return {s: read_problems(folder / f"{s}.jsonl", frames=frames, task=task) for s in SPLITS}
   problems = read_problems(path, frames=frames, task=task)
   return {split: [p for p in problems if split_of(p) == split] for split in SPLITS}
@@ -84,16 +89,16 @@ def _checked(path: str | os.PathLike[str], frames: str | None) -> epath.Path:
 def _our_folder(path: epath.Path) -> epath.Path | None:
   if path.is_dir():
     return path if (path / _INDEX).exists() else None
-  return path.parent if path.name == _INDEX or path.suffix == ".jsonl" else None
+  return path.parent if path.name == _INDEX or path.suffix.lower() == ".jsonl" else None
 
 
-def _read_split(folder: epath.Path, split: str, frames: str | None) -> list[Problem]:
+def _read_split(folder: epath.Path, path: epath.Path, frames: str | None) -> list[Problem]:
   if frames == "given":
     raise ValueError(f"{folder}: this dataset has no given pictures; it needs --frames=drawn")
   index = files.read_versioned(folder / _INDEX, FORMAT_VERSION)
   with files.located(folder / _INDEX):
-    task, count = get_task(index["task"]), index["counts"].get(split, 0)
-  path, problems = folder / f"{split}.jsonl", []
+    task, count = get_task(index["task"]), index["counts"].get(path.stem, 0)
+  problems = []
   for number, record in files.read_json_lines(path):
     with files.located(f"{path}, line {number}"):
       actions = [read_action(text, task.WORDING.actions) for text in record["actions"]]

@@ -49,4 +49,5 @@ def simulate(task: Task, state: Any, actions: Sequence[str], id: str = "") -> Pr
     size=layout["size"],
     focus=tuple(map(task.focus, states)),
     layout=layout,
+    description=task.describe(state),
   )

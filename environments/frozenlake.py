@@ -62,6 +62,14 @@ def caption(state: State) -> str:
   return ""
 
 
+def describe(state: State) -> str:
+  gifts, holes = (
+    [list(divmod(index, state.size)) for index, ground in enumerate(state.lake) if ground == kind]
+    for kind in "GH"
+  )
+  return f"Gift: {gifts}. Holes: {holes}. The walker is at {list(state.agent)}."
+
+
 def focus(state: State) -> Focus:
   return Focus(state.agent)
 

@@ -72,6 +72,11 @@ def caption(state: State) -> str:
   return ""
 
 
+def describe(state: State) -> str:
+  places = [*zip(_LETTERS, state.letters, strict=True), ("The walker", state.path[-1])]
+  return " ".join(f"{name} is at {list(cell)}." for name, cell in places)
+
+
 def focus(state: State) -> Focus:
   return Focus(state.path[-1], state.path[:-1])
 
@@ -128,7 +133,7 @@ def _depth_first_maze(rng: np.random.Generator, size: int) -> tuple[list[Cell], 
     from_root[stack[-1]] = list(stack)
     passages.add(_passage(stack[-2], stack[-1]))
   path: list[Cell] = []
-  while len(path) <= _MIN_MOVES:
+  while not _MIN_MOVES <= len(path) - 1 <= MAX_ACTIONS:
     up, down = (from_root[grid.pick(rng, cells)] for _ in range(2))
     shared = len(set(up) & set(down))
     path = up[shared - 1 :][::-1] + down[shared:]

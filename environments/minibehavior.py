@@ -96,6 +96,12 @@ def caption(state: State) -> str:
   return "Carrying objects: printer_0. " if state.carrying else WORDING.first_caption
 
 
+def describe(state: State) -> str:
+  printer = list(state.printer) if state.printer else "carried" if state.carrying else "missing"
+  table = [list(cell) for cell in state.table] or "missing"
+  return f"Printer: {printer}. Table: {table}. The agent is at {list(state.agent)}."
+
+
 def focus(state: State) -> Focus:
   return Focus(state.agent)
 

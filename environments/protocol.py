@@ -48,6 +48,7 @@ class Problem:
     size: Cells along a side, for grid tasks.
     focus: One for each frame, for grid tasks.
     layout: The first state as JSON, for simulated tasks.
+    description: The first state in words. Models never see it.
     drawn_frames: The same frames in our art, where `frames` are pictures from disk and the reader
       was not told which kind to use. A model then takes the kind that it was trained on.
   """
@@ -62,6 +63,7 @@ class Problem:
   size: int | None = None
   focus: tuple[Focus, ...] | None = dataclasses.field(default=None, repr=False)
   layout: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
+  description: str = dataclasses.field(default="", repr=False)
   drawn_frames: Sequence[Frame] | None = dataclasses.field(default=None, repr=False, compare=False)
 
   @property
@@ -95,6 +97,9 @@ class Task(Protocol):
 
   def caption(self, state: Any) -> str:
     """Says in words what the picture cannot show."""
+
+  def describe(self, state: Any) -> str:
+    """Says in words what the picture shows, with cells as [row, column]."""
 
   def focus(self, state: Any) -> Focus:
     """Locates the agent and its marks."""

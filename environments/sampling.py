@@ -90,3 +90,9 @@ def draw_dataset(
   tenth = max(1, count // 10)
   counts = {"train": count - 2 * tenth, "validation": tenth, "test": tenth}
   return {split: draw_split(task, split, counts[split], seed, sizes, broad) for split in SPLITS}
+
+
+def spread(problems: Sequence[Problem], count: int) -> list[Problem]:
+  """Takes up to `count` problems at even intervals: files are often in order of grid size."""
+  count = min(count, len(problems))
+  return [problems[index * len(problems) // count] for index in range(count)]

@@ -27,7 +27,8 @@ def read_action(text: str, known: Collection[str]) -> str:
 
 def read_actions(text: str, known: Collection[str]) -> list[str]:
   """Reads a list such as `right,up` or `Go right. Go up.`"""
-  return [read_action(part.strip(), known) for part in re.split(r"[,;.\n]", text) if _letters(part)]
+  parts = (part.strip() for part in re.split(r"[,;.\n]", text))
+  return [read_action(part, known) for part in parts if part]
 
 
 def _letters(text: str) -> str:

@@ -37,6 +37,9 @@ class Arguments:
       if field.default == REQUIRED and self._values[field.name].value in (REQUIRED, ""):
         raise ValueError(f"{command} needs --{field.name}")
 
+  def has(self, name: str) -> bool:
+    return bool(self._values[name].present)
+
   def over(self, defaults: _Config) -> _Config:
     """Returns `defaults` with the fields that the command line names replaced."""
     given = (self._values[field.name] for field in dataclasses.fields(defaults))  # type: ignore[arg-type]

@@ -34,7 +34,7 @@ def main(argv: Sequence[str]) -> None:
     problems = sampling.draw_split(
       task, "test", flags.test_count, job.config.seed, sizes, at_most=True
     )
-  if not (problems := problems[: flags.test_count]):
+  if not (problems := sampling.spread(problems, flags.test_count)):
     raise ValueError(f"{flags.data}: no problem is in the test split; give more problems")
   if not (out / "model").exists():
     evaluate.check_free(out)  # Before training, not after it.

@@ -18,6 +18,8 @@ from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.trainer import train
 from mvot_jax.weights import store
 
+_NEW_MODEL_FLAGS = ("width", "layers", "heads", "max_codes", "end_rows", "number_steps")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataFlags:
@@ -61,10 +63,11 @@ def read_job(flags: DataFlags, arguments: Arguments, default_task: str = "") -> 
   if len(names) > 1 or not (name := names.pop()):
     raise ValueError("say which task to train on, with --task")
   task = get_task(name)
-  config = arguments.over(preset(task.NAME))
-  held_out = (
-    datasets.read_problems(flags.hold_out, frames="drawn", task=name) if flags.hold_out else []
-  )
+  config = arguments.over(preset(task.NAME, has_data=bool(flags.data)))
+  if base and (ignored := [flag for flag in _NEW_MODEL_FLAGS if arguments.has(flag)]):
+    raise ValueError(f"--{ignored[0]} is for a new model; --model brings its own")
+  held = datasets.read_splits(flags.hold_out, frames="drawn", task=name) if flags.hold_out else {}
+  held_out = [problem for split in held.values() for problem in split]
   if not flags.data:
     if frames not in (None, "drawn"):
       raise ValueError(f"fresh problems have drawn frames; for {frames!r} ones, give --data")

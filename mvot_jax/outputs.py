@@ -2,13 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from etils import epath
 
 from mvot_jax.environments import files
 from mvot_jax.environments.protocol import Problem
+from mvot_jax.environments.sampling import spread
 
 FORMAT_VERSION = 1
 
@@ -48,8 +49,10 @@ def digest(*parts: object) -> str:
   return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
-def digest_problems(problems: Iterable[Problem]) -> str:
-  return digest(*([problem.id, problem.layout, problem.actions] for problem in problems))
+def digest_problems(problems: Sequence[Problem]) -> str:
+  """Covers every problem, and enough pictures to tell one art from another."""
+  pictures = [hashlib.sha256(p.frames[0].tobytes()).hexdigest() for p in spread(problems, 32)]
+  return digest(pictures, *([problem.id, problem.layout, problem.actions] for problem in problems))
 
 
 def _record_path(folder: epath.Path, command: str) -> epath.Path:

@@ -7,16 +7,30 @@ from PIL import Image
 from mvot_jax.tokenizers.interface import Frame
 
 FEATURE_PIXELS = 16  # Cells are compared at this size, which averages out JPEG noise.
-_MARGIN_TOLERANCE = 64  # Grey levels. JPEG rings around the content's edge.
+_CONTENT_LEVELS, _PLAIN_LEVELS = 64, 10  # How far from the margin's colour each may be.
+_JPEG_BLOCK = 16  # JPEG rings for up to this many pixels around the content.
+_SQUARE_TOLERANCE = 0.04
 
 
 def trim_margin(frame: Frame) -> Frame:
-  """Crops the plain margin of an oblong picture, such as a plot of a square grid."""
-  if frame.shape[0] == frame.shape[1]:
+  """Crops a plot of a square grid to the grid. Cells tile a square picture already."""
+  return frame if _is_square(frame) else without_margin(frame)
+
+
+def without_margin(frame: Frame) -> Frame:
+  """Returns the square inside a margin of one plain colour, or the whole picture if none is."""
+  offsets = np.abs(frame.astype(np.int16) - frame[0, 0]).max(axis=-1)
+  rows, cols = (np.flatnonzero((offsets > _CONTENT_LEVELS).any(axis=axis)) for axis in (1, 0))
+  if not rows.size:
     return frame
-  content = np.abs(frame.astype(np.int16) - frame[0, 0]).max(axis=-1) > _MARGIN_TOLERANCE
-  rows, cols = np.flatnonzero(content.any(axis=1)), np.flatnonzero(content.any(axis=0))
-  return frame[rows[0] : rows[-1] + 1, cols[0] : cols[-1] + 1] if rows.size else frame
+  top, left = (max(0, lines[0] - _JPEG_BLOCK) for lines in (rows, cols))
+  offsets[top : rows[-1] + _JPEG_BLOCK, left : cols[-1] + _JPEG_BLOCK] = 0
+  inner = frame[rows[0] : rows[-1] + 1, cols[0] : cols[-1] + 1]
+  return inner if _is_square(inner) and offsets.max() <= _PLAIN_LEVELS else frame
+
+
+def _is_square(frame: Frame) -> bool:
+  return abs(frame.shape[0] / frame.shape[1] - 1) <= _SQUARE_TOLERANCE
 
 
 def cut(frame: Frame, size: int, pixels: int) -> UInt8[np.ndarray, "N P P 3"]:

@@ -46,3 +46,19 @@ class TextTokenizer(Protocol):
   def encode(self, text: str) -> Sequence[int]: ...
 
   def decode(self, ids: Sequence[int]) -> str: ...
+
+
+def checked_pixels(pixels: Float[np.ndarray, "B H W 3"]) -> Float[np.ndarray, "B H W 3"]:
+  pixels = np.asarray(pixels)
+  if pixels.ndim != 4 or pixels.shape[-1] != 3 or np.issubdtype(pixels.dtype, np.integer):
+    raise ValueError(f"expected floats [B, H, W, 3] in [-1, 1]; got {pixels.dtype}{pixels.shape}")
+  return pixels.astype(np.float32)
+
+
+def checked_codes(codes: Int[np.ndarray, "B h w"], count: int) -> Int[np.ndarray, "B h w"]:
+  codes = np.asarray(codes)
+  if codes.ndim != 3 or not np.issubdtype(codes.dtype, np.integer):
+    raise ValueError(f"expected integer codes [B, h, w]; got {codes.dtype}{codes.shape}")
+  if codes.min() < 0 or codes.max() >= count:
+    raise ValueError(f"codes run from 0 to {count - 1}; got {codes.min()} to {codes.max()}")
+  return codes

@@ -11,7 +11,12 @@ import numpy as np
 from jaxtyping import Float, Int, UInt8
 
 from mvot_jax.tokenizers import cells
-from mvot_jax.tokenizers.interface import Frame, UnfamiliarPictureError
+from mvot_jax.tokenizers.interface import (
+  Frame,
+  UnfamiliarPictureError,
+  checked_codes,
+  checked_pixels,
+)
 
 BLANK = 0
 _DIAGNOSED_SIZES = range(2, 33)
@@ -51,20 +56,19 @@ class PatchVQ:
     self._remembered: dict[bytes, int] = {}
 
   def encode(self, pixels: Float[np.ndarray, "B H W 3"]) -> Int[np.ndarray, "B h w"]:
-    pixels = np.asarray(pixels)
-    if pixels.ndim != 4 or pixels.shape[-1] != 3 or np.issubdtype(pixels.dtype, np.integer):
-      raise ValueError(f"expected floats [B, H, W, 3] in [-1, 1]; got {pixels.dtype}{pixels.shape}")
-    return np.stack([self.encode_frame(frame) for frame in cells.to_uint8(pixels)])
+    return np.stack([self.encode_frame(frame) for frame in cells.to_uint8(checked_pixels(pixels))])
 
   def decode(self, codes: Int[np.ndarray, "B h w"]) -> Float[np.ndarray, "B H W 3"]:
-    return cells.to_float(self._draw(np.asarray(codes)))
+    return cells.to_float(self._draw(checked_codes(codes, len(self.codebook))))
 
   def decode_frame(self, codes: Int[np.ndarray, "h w"]) -> Frame:
     return self._draw(codes[None])[0]
 
   def encode_frame(self, frame: Frame) -> Int[np.ndarray, "h w"]:
-    frame = cells.trim_margin(frame)
-    size, codes, error = self._best_grid(frame, self.sizes)
+    size, codes, error = self._best_grid(cells.trim_margin(frame), self.sizes)
+    if error > self.error_limit:
+      frame = cells.without_margin(frame)
+      size, codes, error = self._best_grid(frame, self.sizes)
     if error > self.error_limit:
       raise UnfamiliarPictureError(self._diagnose(frame, error))
     if len(set(codes)) == 1:

@@ -12,6 +12,7 @@ from mvot_jax.data.codec import Codec, Example
 from mvot_jax.data.corpus import Corpus
 from mvot_jax.data.rows import Batch, Row, covering_shape, make_row, pack
 from mvot_jax.environments.protocol import Problem
+from mvot_jax.environments.sampling import spread
 from mvot_jax.model.attention import TreeShape
 
 _POOL_BATCHES = 16  # Rows are drawn for this many batches at once, and grouped by trunk length.
@@ -52,7 +53,7 @@ class Batches:
   def validation(self, max_rows: int) -> list[Batch]:
     """Rows of the validation problems, in batches of one shape."""
     rng, size = np.random.default_rng(0), self._settings.batch_size
-    examples = map(self._codec.example, self._corpus.validation[:max_rows])
+    examples = map(self._codec.example, spread(self._corpus.validation, max_rows))
     rows = [self._row(example, None, rng) for example in examples]
     shape = self._shape_for(rows)
     groups = (rows[start : start + size] for start in range(0, len(rows), size))

@@ -35,6 +35,8 @@ class TrainConfig(LossConfig):
 
   def __post_init__(self) -> None:
     check_bounds(self)
+    if self.label_smoothing >= 1:
+      raise ValueError(f"label_smoothing must be below 1; got {self.label_smoothing}")
     if self.method != "mvot":
       raise ValueError(f"unknown method {self.method!r}; choose from mvot")
     self.transformer(vocab_size=1)

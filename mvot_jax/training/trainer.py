@@ -28,7 +28,7 @@ from mvot_jax.training.optimizer import make_optimizer
 from mvot_jax.weights import store
 
 _MODEL, _CHECKPOINTS = "model", "checkpoints"
-_OUTPUTS = (_MODEL, _CHECKPOINTS, log.FILE, log.TENSORBOARD)
+_OUTPUTS = (_MODEL, _CHECKPOINTS, log.FILE, log.TENSORBOARD, store.INDEX)
 _VALIDATION_ROWS = 256
 
 Figures = Mapping[str, jax.Array]

@@ -20,7 +20,7 @@ from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.weights.tensors import from_tensors, to_tensors
 
 FORMAT_VERSION = 1
-_INDEX, _WEIGHTS, _TILES = "mvot.json", "model.safetensors", "patch_vq.safetensors"
+INDEX, _WEIGHTS, _TILES = "mvot.json", "model.safetensors", "patch_vq.safetensors"
 _DTYPES = ("float32", "bfloat16")
 
 
@@ -28,7 +28,7 @@ def save(model: Model, folder: epath.Path) -> None:
   codec = model._codec
   assert isinstance(codec.images, PatchVQ) and isinstance(codec.text, PieceTokenizer)
   folder.mkdir(parents=True, exist_ok=True)
-  (folder / _INDEX).unlink(missing_ok=True)  # Written last, so a folder that has it is whole.
+  (folder / INDEX).unlink(missing_ok=True)  # Written last, so a folder that has it is whole.
   (folder / _WEIGHTS).write_bytes(safetensors.numpy.save(to_tensors(model._transformer)))
   (folder / _TILES).write_bytes(safetensors.numpy.save({"tiles": codec.images.tiles}))
   index = {
@@ -42,7 +42,7 @@ def save(model: Model, folder: epath.Path) -> None:
     "pieces": codec.text.pieces,
     "history": model.history,
   }
-  files.write_json(folder / _INDEX, index)
+  files.write_json(folder / INDEX, index)
 
 
 def load(source: str | os.PathLike[str], dtype: str = "float32", adapter: None = None) -> Model:
@@ -58,12 +58,12 @@ def load(source: str | os.PathLike[str], dtype: str = "float32", adapter: None =
   if adapter is not None:
     raise ValueError("small models are trained whole and take no adapter")
   folder = epath.Path(source).expanduser()
-  if holds_model(folder / "model"):
+  if not holds_model(folder) and holds_model(folder / "model"):
     folder = folder / "model"
   if not holds_model(folder):
-    cause = f"not a model folder: it has no {_INDEX}" if folder.exists() else "no such model folder"
+    cause = f"not a model folder: it has no {INDEX}" if folder.exists() else "no such model folder"
     raise FileNotFoundError(f"{source}: {cause}")
-  index = files.read_versioned(folder / _INDEX, FORMAT_VERSION)
+  index = files.read_versioned(folder / INDEX, FORMAT_VERSION)
   weights, tiles = _read_tensors(folder / _WEIGHTS), _read_tensors(folder / _TILES)
   with files.located(folder):
     vocabulary = Vocabulary(**index["vocabulary"])
@@ -83,7 +83,7 @@ def load(source: str | os.PathLike[str], dtype: str = "float32", adapter: None =
 
 
 def holds_model(folder: epath.Path) -> bool:
-  return (folder / _INDEX).exists()
+  return (folder / INDEX).exists()
 
 
 def fingerprint(model: Model) -> str:

@@ -35,6 +35,8 @@ def test_our_dataset_round_trips(name, tmp_path):
   assert datasets.read_splits(tmp_path) == splits
   assert read_problems(tmp_path) == splits["test"]
 
+  with pytest.raises(ValueError, match="is one split"):
+    datasets.read_splits(tmp_path / "test.jsonl")
   lines = (tmp_path / "test.jsonl").read_text().splitlines()
   (tmp_path / "test.jsonl").write_bytes("\r\n\r\n".join(lines).encode("utf-8-sig"))
   assert read_problems(tmp_path) == splits["test"]
@@ -101,6 +103,9 @@ def test_missing_and_truncated_frames(tmp_path):
   with pytest.raises(FileNotFoundError, match="frame of level3-1 is missing"):
     read_problems(tmp_path)
   assert len(read_problems(tmp_path, frames="drawn")) == 2
+  (tmp_path / "frozenlake/level4").mkdir()
+  with pytest.raises(FileNotFoundError, match=r"level4/data\.json"):
+    read_problems(tmp_path, frames="drawn")
 
 
 def test_pictures_are_read_upright_over_white_and_within_the_limit(tmp_path):

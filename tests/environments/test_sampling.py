@@ -58,3 +58,8 @@ def test_unexecuted_actions_do_not_make_another_problem():
 def test_asking_for_more_problems_than_exist_fails():
   with pytest.raises(ValueError, match=r"found only \d+ different maze problems"):
     sampling.draw_split(maze, "test", 200, seed=0, sizes=[3])
+
+
+def test_a_subset_spans_the_whole_list():
+  assert sampling.spread(list(range(8)), 4) == [0, 2, 4, 6]
+  assert sampling.spread([1, 2], 5) == [1, 2]

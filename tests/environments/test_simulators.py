@@ -50,6 +50,20 @@ def test_broad_mazes_have_every_path_length():
   assert {len(maze.sample(rng, 6, broad=True)[1]) for _ in range(1000)} == set(range(1, 36))
 
 
+def test_large_mazes_stay_within_the_action_limit():
+  rng = np.random.default_rng(0)
+  assert max(len(maze.sample(rng, 9, broad=False)[1]) for _ in range(100)) <= maze.MAX_ACTIONS
+
+
+def test_states_in_words():
+  lake = frozenlake.step(frozenlake.from_layout({"size": 2, "lake": "HSGF"}), "down")
+  assert frozenlake.describe(lake) == "Gift: [[1, 0]]. Holes: [[0, 0]]. The walker is at [1, 1]."
+  room = minibehavior.from_layout(PAPER_ROOM | {"table": None})
+  assert minibehavior.describe(room) == "Printer: [8, 3]. Table: missing. The agent is at [7, 2]."
+  state = maze.State(3, frozenset(), ((0, 0), (0, 1), (1, 1), (2, 2)), ((1, 0), (2, 0)))
+  assert maze.describe(state).endswith("C is at [1, 1]. D is at [2, 2]. The walker is at [2, 0].")
+
+
 PAPER_ROOM = {"size": 10, "agent": [7, 2], "printer": [8, 3], "table": [6, 5]}
 PAPER_ACTIONS = ["up", "up", "right", "down", "down", "pick up", "right", "drop", "toggle"]
 
@@ -103,4 +117,6 @@ def test_action_spellings():
   for text in ("up-2", "", "up up", "2 up"):
     with pytest.raises(ValueError, match="unknown action"):
       read_action(text, known)
+  with pytest.raises(ValueError, match="unknown action '↓'"):
+    read_actions("right,↓,up", known)
   assert get_task("Frozen-Lake") is frozenlake

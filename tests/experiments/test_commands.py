@@ -72,6 +72,12 @@ def test_given_frames_train_a_model_that_remembers_them(mvot, mvot_error, pictur
   line = mvot_error("solve", model=tmp_path / "run", image=picture, actions="up")
   assert "unlike this model's training pictures" in line
 
+  flags = {"data": tmp_path / "gym", "steps": 0, **TINY}
+  assert "it has mvot.json" in mvot_error("train", out=tmp_path / "run/model", **flags)
+  for path in (tmp_path / "gym").rglob("0.png"):
+    Image.open(path).rotate(180).save(path)
+  assert "holds another run (its data" in mvot_error("train", out=tmp_path / "run", **flags)
+
 
 def test_a_model_of_drawn_frames_answers_the_authors_episodes(lake_model, authors_samples):
   problems = mvot_jax.read_problems(authors_samples / "frozenlake")
@@ -142,6 +148,7 @@ def test_evaluate_errors_leave_nothing_behind(mvot, mvot_error, model, tmp_path)
     ({"width": 30}, "width of 30"),
     ({"mesh": "fsdp=64"}, "needs 64 devices"),
     ({"method": "magic"}, "unknown method"),
+    ({"label_smoothing": 1}, "must be below 1"),
     ({"sizes": "3,99"}, "got 99"),
   ],
 )

@@ -100,3 +100,20 @@ def test_the_margin_of_a_plot_is_cropped():
   np.testing.assert_array_equal(
     tokenizer.decode_frame(tokenizer.encode_frame(plot)), problem.frames[1]
   )
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_stretched_picture_keeps_its_content_and_a_framed_one_loses_its_frame(name):
+  tokenizer, problems = learned(name)
+  for frame in (problem.frames[0] for problem in problems):
+    stretched = np.asarray(Image.fromarray(frame).resize((640, 512)))
+    framed = np.pad(frame, [(25, 25), (25, 25), (0, 0)], constant_values=255)
+    assert cells.trim_margin(stretched).shape == stretched.shape
+    for picture in (stretched, framed):
+      np.testing.assert_array_equal(tokenizer.encode_frame(picture), tokenizer.encode_frame(frame))
+
+
+@pytest.mark.parametrize("codes", [[[[999]]], [[[-1]]], [[1]], [[[0.5]]]])
+def test_bad_codes_are_refused(codes):
+  with pytest.raises(ValueError, match="codes"):
+    learned("frozenlake")[0].decode(np.array(codes))

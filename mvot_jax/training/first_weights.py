@@ -1,0 +1,71 @@
+"""A small model's first weights: random, but for two priors about pictures that speed up learning.
+
+They are drawn with NumPy, because compiling JAX's initializers takes ten seconds of a short run.
+"""
+
+import itertools
+
+import numpy as np
+
+from mvot_jax.data.codec import Codec
+from mvot_jax.model.config import TransformerConfig
+from mvot_jax.model.transformer import rope_frequencies
+from mvot_jax.weights.tensors import tensor_shapes
+
+_BRANCH_OUTPUT_SCALE = 0.1  # Blocks start near the identity.
+_FAST_FREQUENCY = 0.02  # RoPE channels that turn faster than this can tell near positions apart.
+_AIM_BIAS, _AIM_SCALE = 4.0, 0.3  # On those channels, position starts out outweighing content.
+
+
+def first_weights(config: TransformerConfig, codec: Codec, seed: int) -> dict[str, np.ndarray]:
+  rng, width = np.random.default_rng(seed), config.hidden_size
+  tensors = {}
+  for name, shape in tensor_shapes(config).items():
+    if "norm" in name:
+      tensors[name] = np.zeros(shape) if name.endswith("bias") else np.ones(shape)
+    else:
+      scale = _BRANCH_OUTPUT_SCALE if "o_proj" in name or "down_proj" in name else 1
+      tensors[name] = rng.normal(size=shape) * scale / shape[1] ** 0.5
+  embedding, head = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
+  vectors = _code_vectors(codec.images.codebook, width, rng) / width**0.5
+  embedding[codec.vocabulary.codes] = head[codec.vocabulary.codes] = vectors
+  embedding *= width**0.5
+  _aim_heads(tensors, config, _useful_distances(codec))
+  return tensors
+
+
+def _code_vectors(codebook: np.ndarray, width: int, rng: np.random.Generator) -> np.ndarray:
+  """Embeds codes by their pixels, so that cells which share a wall or a mark start out alike.
+
+  The principal components are half whitened, or large features would drown the agent's mark.
+  """
+  left, strengths, _ = np.linalg.svd(codebook - codebook.mean(axis=0), full_matrices=False)
+  components = (left * np.sqrt(strengths))[:, :width]
+  rotation, _ = np.linalg.qr(rng.normal(size=(width, width)))
+  vectors = components @ rotation[: components.shape[1]]
+  return vectors / vectors.std() + 0.5 * rng.normal(size=width)
+
+
+def _useful_distances(codec: Codec) -> list[int]:
+  """How far back lie the last token and, for a code being drawn, its cell and neighbours before."""
+  wording, (rows, columns) = codec.script.wording, codec.images.shape
+  (words,) = codec.script.steps(list(wording.actions)[:1])
+  same = rows * columns + 2 + len(codec.text.encode(wording.first_caption + words))
+  return [same, 1, same + columns, same - columns, same + 1, same - 1]
+
+
+def _aim_heads(
+  tensors: dict[str, np.ndarray], config: TransformerConfig, distances: list[int]
+) -> None:
+  """Sets the QK-norms so that the first heads' scores peak at these distances. They stay free.
+
+  A neighbour that matters only in rare steps, such as a move into the border, is else found late.
+  """
+  frequencies = np.asarray(rope_frequencies(config))
+  is_fast = np.tile(frequencies > _FAST_FREQUENCY, 2)
+  heads = itertools.product(range(config.num_hidden_layers), range(config.num_attention_heads))
+  for (layer, head), distance in zip(heads, distances, strict=False):
+    for norm, angles in (("q_norm", -distance * frequencies), ("k_norm", 0 * frequencies)):
+      name = f"model.layers.{layer}.self_attn.{norm}"
+      tensors[f"{name}.bias"][head] = _AIM_BIAS * is_fast * np.r_[np.cos(angles), np.sin(angles)]
+      tensors[f"{name}.weight"][head, is_fast] = _AIM_SCALE
