@@ -78,6 +78,17 @@ def read_splits(
   return {split: [p for p in problems if split_of(p) == split] for split in SPLITS}
 
 
+def only_task(problems: Sequence[Problem]) -> str | None:
+  if len(names := {problem.task for problem in problems}) > 1:
+    raise ValueError(f"the data holds {' and '.join(sorted(names))}; choose one with --task")
+  return names.pop() if names else None
+
+
+def default_frames(problems: Sequence[Problem]) -> str:
+  """The kind of frames in problems that were read with none named."""
+  return "given" if problems[0].drawn_frames else "drawn"
+
+
 def _checked(path: str | os.PathLike[str], frames: str | None) -> epath.Path:
   if frames not in (None, *FRAME_KINDS):
     raise ValueError(f"frames must be {' or '.join(FRAME_KINDS)}; got {frames!r}")

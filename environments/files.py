@@ -37,6 +37,11 @@ def read_bytes(path: epath.Path) -> bytes:
   return path.read_bytes()
 
 
+def read_text(path: epath.Path) -> str:
+  with located(path):
+    return read_bytes(path).decode("utf-8-sig")
+
+
 def read_json(path: epath.Path) -> Any:
   with located(path):
     return json.loads(read_bytes(path))
@@ -52,9 +57,7 @@ def read_versioned(path: epath.Path, newest_version: int) -> dict[str, Any]:
 
 def read_json_lines(path: epath.Path) -> Iterator[tuple[int, Any]]:
   """Yields each record with its line number."""
-  with located(path):
-    lines = read_bytes(path).decode("utf-8-sig").split("\n")
-  for number, line in enumerate(lines, 1):
+  for number, line in enumerate(read_text(path).split("\n"), 1):
     if line.strip():
       with located(f"{path}, line {number}"):
         record = json.loads(line)

@@ -23,6 +23,8 @@ class Wording:
   actions: Mapping[str, str]  # Action name -> its sentence.
   ending: str  # Precedes the answer.
   first_caption: str = ""
+  before_picture: str = "First picture:\n"  # After the list of actions.
+  after_picture: str = ""  # After the first frame and its caption.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,8 @@ def get_task(name: str) -> Task:
   for task in _TASKS:
     if _letters(name) == task.NAME:
       return task
-  raise ValueError(f"unknown task {name!r}; choose from {', '.join(t.NAME for t in _TASKS)}")
+  cause = f"unknown task {name!r}" if name else "say which task with --task"
+  raise ValueError(f"{cause}; choose from {', '.join(task.NAME for task in _TASKS)}")
 
 
 def read_action(text: str, known: Collection[str]) -> str:

@@ -1,6 +1,7 @@
 """The `mvot` console script."""
 
 import importlib
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -14,6 +15,8 @@ _COMMANDS = {
   "train": "train a model, or resume its training",
   "evaluate": "let a model reason freely about a dataset, and write scores and a report",
   "solve": "reason from one picture and a list of actions",
+  "convert": "read Chameleon weights, or write any model for transformers",
+  "plan": "compile the 7B training step for a TPU, and say whether it fits",
 }
 _USAGE = "\n".join(
   [
@@ -33,10 +36,19 @@ def main(argv: Sequence[str] | None = None) -> int:
   try:
     if command not in _COMMANDS:
       raise ValueError(f"unknown command {command!r}; choose from {', '.join(_COMMANDS)}")
-    host.prepare()
+    host.prepare(offline_tpu=command == "plan")
     importlib.import_module(f"mvot_jax.experiments.{command}").main(arguments)
+  except InterruptedError as error:
+    print(f"mvot: {error}", file=sys.stderr)
+    return 128 + signal.SIGTERM
   except (ValueError, OSError, FloatingPointError, flags.Error) as error:
     print("mvot: error:", *str(error).splitlines(), file=sys.stderr)
+    return 1
+  except RuntimeError as error:
+    if "RESOURCE_EXHAUSTED" not in str(error):
+      raise
+    advice = "lower --batch_size or --branches, or spread the model with --mesh"
+    print(f"mvot: error: out of device memory; {advice}", file=sys.stderr)
     return 1
   except KeyboardInterrupt:
     print("mvot: interrupted; the same command continues", file=sys.stderr)

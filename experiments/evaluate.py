@@ -6,34 +6,37 @@ from typing import Any
 
 from etils import epath
 
-from mvot_jax import outputs
+from mvot_jax import hosts, outputs
 from mvot_jax.environments import datasets, files
 from mvot_jax.environments.protocol import Problem
+from mvot_jax.environments.tasks import get_task
 from mvot_jax.evaluation import metrics
 from mvot_jax.evaluation.evaluate import evaluate
 from mvot_jax.experiments.arguments import REQUIRED, Arguments
+from mvot_jax.experiments.model_flags import InferenceFlags
 from mvot_jax.experiments.report.page import render_report
 from mvot_jax.options import option
 from mvot_jax.reasoner import Model
-from mvot_jax.weights import store
 
 _METRICS, _PREDICTIONS, _REPORT = _OUTPUTS = ("metrics.json", "predictions.jsonl", "report.html")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Flags:
-  model: str = option(REQUIRED, "A model's folder.")
+class Flags(InferenceFlags):
   data: str = option(REQUIRED, "Our dataset (its test split) or the authors' layout (all of it).")
   out: str = option(REQUIRED, "The folder for scores, predictions and the report.")
   frames: str = option("", "given or drawn. By default the kind that the model was trained on.")
-  mesh: str = option("", "Devices, such as fsdp=4,tensor=2. By default they share the batch.")
 
 
 def main(argv: Sequence[str]) -> None:
   flags = Arguments("evaluate", argv, Flags).over(Flags())
-  model = store.load(flags.model)
-  frames = flags.frames or model.frames
-  problems = datasets.read_problems(flags.data, frames=frames, task=model.task)
+  flags.connect()
+  index = flags.index()
+  frames = flags.frames or index.get("frames")
+  task = get_task(flags.task).NAME if flags.task else index.get("task")
+  problems = datasets.read_problems(flags.data, frames=frames, task=task)
+  model = flags.load_for(datasets.only_task(problems) or "")
+  frames = frames or datasets.default_frames(problems)
   evaluate_into(epath.Path(flags.out).expanduser(), model, problems, frames, flags.mesh)
 
 
@@ -45,12 +48,15 @@ def evaluate_into(
   out: epath.Path, model: Model, problems: Sequence[Problem], frames: str, mesh: str
 ) -> None:
   settings = {
-    "model": store.fingerprint(model),
+    "model": model._fingerprint,
+    "wording": outputs.digest(dataclasses.asdict(model._codec.script)),
     "data": outputs.digest_problems(problems),
     "frames": frames,
   }
   outputs.check_free(out, "evaluate", settings, _OUTPUTS)
   results = evaluate(model, problems, mesh)
+  if not hosts.is_first():
+    return
   scores = {"task": model.task, "frames": frames, **metrics.summarize(results)}
   outputs.claim(out, "evaluate", settings, _OUTPUTS)
   files.write_json_lines(out / _PREDICTIONS, map(_prediction, results))

@@ -1,16 +1,28 @@
-"""Process-wide settings that make small models fast on a CPU. The library never sets them."""
+"""Process-wide settings, mostly for speed on a CPU. The library never sets them."""
 
 import ctypes
+import logging
 import os
 import platform
+import sys
+from typing import Any
 
 _MAX_CPU_DEVICES = 4
+_OFFLINE_TPU = {
+  "JAX_PLATFORMS": "cpu",
+  "TPU_SKIP_MDS_QUERY": "1",
+  "TPU_ACCELERATOR_TYPE": "v5litepod-8",  # Any value: unset, these two print harmless errors.
+  "TPU_WORKER_HOSTNAMES": "localhost",
+}
 # glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD, from malloc.h, and their new values.
 _MALLOC_OPTIONS = {-1: 2**30, -2: 2**26, -3: 2**25}
 
 
-def prepare() -> None:
-  """Call this before JAX is imported."""
+def prepare(offline_tpu: bool = False) -> None:
+  """Call this before JAX is imported. `offline_tpu` lets libtpu compile, and look for no TPU."""
+  if offline_tpu:
+    os.environ.update(_OFFLINE_TPU)
+  _quiet_failed_saves()
   # XLA spreads small operations poorly over cores, so give each core a share of the batch instead.
   if "xla_force_host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -20,3 +32,14 @@ def prepare() -> None:
   if platform.libc_ver()[0] == "glibc":
     for parameter, value in _MALLOC_OPTIONS.items():
       ctypes.CDLL(None).mallopt(parameter, value)
+
+
+def _quiet_failed_saves() -> None:
+  """Orbax raises a failed save, but also logs it, and its other writes then find no event loop."""
+
+  def report(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+    if str(error) != "Event loop is closed":
+      sys.__excepthook__(kind, error, traceback)
+
+  logging.getLogger("absl").setLevel(logging.CRITICAL)
+  sys.excepthook = report

@@ -1,6 +1,7 @@
 """`mvot run`: generates, trains, evaluates and reports."""
 
 import dataclasses
+import gc
 from collections.abc import Sequence
 
 from etils import epath
@@ -12,7 +13,8 @@ from mvot_jax.experiments.arguments import Arguments, read_sizes
 from mvot_jax.experiments.train import DataFlags, read_job
 from mvot_jax.options import check_bounds, option
 from mvot_jax.training.config import TrainConfig
-from mvot_jax.training.trainer import train
+from mvot_jax.training.trainer import MODEL, train
+from mvot_jax.weights import store
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,7 +38,12 @@ def main(argv: Sequence[str]) -> None:
     )
   if not (problems := sampling.spread(problems, flags.test_count)):
     raise ValueError(f"{flags.data}: no problem is in the test split; give more problems")
-  if not (out / "model").exists():
+  if not (out / MODEL).exists():
     evaluate.check_free(out)  # Before training, not after it.
-  model = train(job.corpus, job.config, out, job.base)
-  evaluate.evaluate_into(out, model, problems, job.corpus.frames, job.config.mesh)
+  train(job.corpus, job.config, out, job.base)
+  frames, config = job.corpus.frames, job.config
+  del job
+  gc.collect()  # Frees the base model's memory for the trained one.
+  mesh = config.mesh if arguments.has("mesh") else ""
+  model = store.load(out / MODEL, config.weights_dtype(), mesh=mesh)
+  evaluate.evaluate_into(out, model, problems, frames, config.mesh)

@@ -6,21 +6,20 @@ from collections.abc import Sequence
 
 from etils import epath
 
-from mvot_jax import outputs
+from mvot_jax import hosts, outputs
 from mvot_jax.environments import files
 from mvot_jax.experiments.arguments import REQUIRED, Arguments
+from mvot_jax.experiments.model_flags import InferenceFlags
 from mvot_jax.experiments.report.filmstrip import draw_filmstrip
 from mvot_jax.options import option
 from mvot_jax.tokenizers.interface import UnfamiliarPictureError
-from mvot_jax.weights import store
 
 _FORMAT_VERSION = 1
 _PICTURE, _RECORD = _OUTPUTS = ("trace.png", "trace.json")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Flags:
-  model: str = option(REQUIRED, "A model's folder.")
+class Flags(InferenceFlags):
   image: str = option(REQUIRED, "A picture of the first state.")
   actions: str = option(REQUIRED, "Such as right,up.")
   out: str = option("", "The folder for the trace. By default a new one under runs/.")
@@ -29,13 +28,17 @@ class Flags:
 def main(argv: Sequence[str]) -> None:
   flags = Arguments("solve", argv, Flags).over(Flags())
   picture = files.read_picture(epath.Path(flags.image).expanduser())
-  model = store.load(flags.model)
+  flags.connect()
+  model = flags.load_for(flags.task or flags.index().get("task", ""))
   try:
     trace = model.solve_picture(picture, flags.actions)
   except UnfamiliarPictureError as error:
     raise ValueError(f"{flags.image}: {error}") from error
+  if not hosts.is_first():
+    return
   settings = {
-    "model": store.fingerprint(model),
+    "model": model._fingerprint,
+    "wording": outputs.digest(dataclasses.asdict(model._codec.script)),
     "image": hashlib.sha256(picture.tobytes()).hexdigest()[:16],
     "actions": model._read_actions(flags.actions),
   }

@@ -1,33 +1,35 @@
 """`mvot train`: trains a model, or resumes."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from etils import epath
 
 from mvot_jax.data.corpus import Corpus
-from mvot_jax.data.sources import fresh_corpus, stored_corpus
+from mvot_jax.data.script import read_wording
+from mvot_jax.data.sources import fresh_corpus, generated_corpus, stored_corpus
 from mvot_jax.environments import datasets
-from mvot_jax.environments.protocol import Problem
+from mvot_jax.environments.protocol import Problem, Task
 from mvot_jax.environments.tasks import get_task
+from mvot_jax.experiments import presets
 from mvot_jax.experiments.arguments import REQUIRED, Arguments, read_sizes
-from mvot_jax.experiments.presets import preset
+from mvot_jax.experiments.model_flags import ModelFlags
 from mvot_jax.options import option
 from mvot_jax.reasoner import Model
 from mvot_jax.training.config import TrainConfig
-from mvot_jax.training.trainer import train
+from mvot_jax.training.trainer import MODEL, train
 from mvot_jax.weights import store
 
-_NEW_MODEL_FLAGS = ("width", "layers", "heads", "max_codes", "end_rows", "number_steps")
+_NEW_MODEL_FLAGS = ("width", "layers", "heads", "max_codes", "end_rows")
+_NEW_ADAPTER_FLAGS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "train_head")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DataFlags:
-  task: str = option("", "maze, minibehavior or frozenlake. By default that of --data.")
-  data: str = option("", "Our dataset or the authors' layout. By default, fresh problems.")
+class DataFlags(ModelFlags):
+  preset: str = option("", "small, anole-7b (the default for Chameleon) or anole-7b-released.")
+  data: str = option("", "Our dataset or the authors' layout. By default, generated problems.")
   frames: str = option("", "given (the pictures on disk, the default if there are any) or drawn.")
-  model: str = option("", "A model to train further. By default a new one.")
-  sizes: str = option("", "Grid sizes of fresh problems, such as 3,4. By default the paper's.")
+  sizes: str = option("", "Grid sizes of generated problems, such as 3,4. By default the paper's.")
   broad_share: float = option(0.3, "Share of fresh problems with long lists and odd layouts.")
   hold_out: str = option("", "Data whose problems must never occur in training.")
 
@@ -42,7 +44,7 @@ class Job:
   corpus: Corpus
   config: TrainConfig
   base: Model | None
-  test: Sequence[Problem] | None  # None for fresh problems.
+  test: Sequence[Problem] | None  # None for generated problems.
 
 
 def main(argv: Sequence[str]) -> None:
@@ -50,30 +52,74 @@ def main(argv: Sequence[str]) -> None:
   flags = arguments.over(Flags())
   job, out = read_job(flags, arguments), epath.Path(flags.out).expanduser()
   train(job.corpus, job.config, out, job.base)
-  print(f"The model is in {out / 'model'}")
+  print(f"The model is in {out / MODEL}")
 
 
 def read_job(flags: DataFlags, arguments: Arguments, default_task: str = "") -> Job:
-  base = store.load(flags.model) if flags.model else None
-  name = get_task(flags.task).NAME if flags.task else base.task if base else None
-  frames = flags.frames or (base.frames if base else None)
+  flags.connect()
+  if flags.preset not in ("", "small"):
+    presets.for_chameleon(flags.preset)  # A misspelt name must not start a download.
+    flags = dataclasses.replace(flags, model=flags.model or presets.ANOLE)
+  name = get_task(flags.task).NAME if flags.task else None
+  index = flags.index()
+  name = name or index.get("task")
+  frames = flags.frames or index.get("frames")
   splits = datasets.read_splits(flags.data, frames=frames, task=name) if flags.data else {}
-  problems = [problem for split in splits.values() for problem in split]
-  names = {name} if name else {problem.task for problem in problems} or {default_task}
-  if len(names) > 1 or not (name := names.pop()):
-    raise ValueError("say which task to train on, with --task")
-  task = get_task(name)
-  config = arguments.over(preset(task.NAME, has_data=bool(flags.data)))
-  if base and (ignored := [flag for flag in _NEW_MODEL_FLAGS if arguments.has(flag)]):
+  task = get_task(name or datasets.only_task(_all(splits)) or default_task)
+  config = _read_config(flags, arguments, task, bool(flags.model) and not store.is_small(index))
+  corpus = _read_corpus(flags, task, splits, frames, config)
+  base = flags.load(config.weights_dtype(), config.mesh_spec()) if flags.model else None
+  if (
+    base
+    and base._lora
+    and (ignored := [flag for flag in _NEW_ADAPTER_FLAGS if arguments.has(flag)])
+  ):
+    raise ValueError(f"--{ignored[0]} is for a new adapter; this model has one")
+  wording = base._codec.script.wording if base and base.task else task.WORDING
+  if flags.wording:
+    wording = read_wording(epath.Path(flags.wording).expanduser(), wording)
+  return Job(dataclasses.replace(corpus, wording=wording), config, base, splits.get("test"))
+
+
+def _read_config(
+  flags: DataFlags, arguments: Arguments, task: Task, is_chameleon: bool
+) -> TrainConfig:
+  fixed = _NEW_MODEL_FLAGS if is_chameleon else (*_NEW_MODEL_FLAGS, "number_steps")
+  if flags.model and (ignored := [flag for flag in fixed if arguments.has(flag)]):
     raise ValueError(f"--{ignored[0]} is for a new model; --model brings its own")
-  held = datasets.read_splits(flags.hold_out, frames="drawn", task=name) if flags.hold_out else {}
-  held_out = [problem for split in held.values() for problem in split]
-  if not flags.data:
-    if frames not in (None, "drawn"):
-      raise ValueError(f"fresh problems have drawn frames; for {frames!r} ones, give --data")
-    corpus = fresh_corpus(task, config.seed, read_sizes(flags.sizes), flags.broad_share, held_out)
-    return Job(corpus, config, base, None)
-  if flags.sizes:
-    raise ValueError("--sizes is for fresh problems; --data brings its own sizes")
-  frames = frames or ("given" if problems[0].drawn_frames else "drawn")
-  return Job(stored_corpus(task, splits, frames, held_out), config, base, splits["test"])
+  if is_chameleon:
+    config = arguments.over(presets.for_chameleon(flags.preset or "anole-7b"))
+  else:
+    config = arguments.over(presets.for_small(task.NAME, has_data=bool(flags.data)))
+    if flags.preset not in ("", "small") or flags.adapter or not config.full_finetune:
+      raise ValueError("adapters and the anole presets need Chameleon weights as --model")
+  return dataclasses.replace(config, epochs=0.0) if arguments.has("steps") else config
+
+
+def _read_corpus(
+  flags: DataFlags,
+  task: Task,
+  splits: Mapping[str, Sequence[Problem]],
+  frames: str | None,
+  config: TrainConfig,
+) -> Corpus:
+  held_out = []
+  if flags.hold_out:
+    held_out = _all(datasets.read_splits(flags.hold_out, frames="drawn", task=task.NAME))
+  if flags.data:
+    if flags.sizes:
+      raise ValueError("--sizes is for generated problems; --data brings its own sizes")
+    frames = frames or datasets.default_frames(_all(splits))
+    return stored_corpus(task, splits, frames, held_out)
+  if frames not in (None, "drawn"):
+    raise ValueError(f"generated problems have drawn frames; for {frames!r} ones, give --data")
+  sizes = read_sizes(flags.sizes)
+  if config.epochs or not config.sample_branches:
+    return generated_corpus(
+      task, presets.PAPER_TRAIN_COUNTS[task.NAME], config.seed, sizes, held_out
+    )
+  return fresh_corpus(task, config.seed, sizes, flags.broad_share, held_out)
+
+
+def _all(splits: Mapping[str, Sequence[Problem]]) -> list[Problem]:
+  return [problem for split in splits.values() for problem in split]

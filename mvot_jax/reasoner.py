@@ -13,13 +13,16 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from PIL import Image
 
 from mvot_jax.data.codec import Codec
-from mvot_jax.decoding.reasoning import Question, reason
+from mvot_jax.data.script import Script, read_wording
+from mvot_jax.decoding.reasoning import BATCH_ROWS, Question, reason
 from mvot_jax.decoding.trace import Trace
 from mvot_jax.environments import files, tasks
-from mvot_jax.environments.protocol import Frame, Problem
+from mvot_jax.environments.protocol import Frame, Problem, Wording
 from mvot_jax.model import sharding
+from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.transformer import Transformer
 from mvot_jax.tokenizers.interface import ImageTokenizer
+from mvot_jax.weights.origin import Origin
 
 Picture = Frame | Image.Image | str | os.PathLike[str]
 
@@ -29,7 +32,7 @@ class Model:
   """Made by `load` and by training, not by hand.
 
   Attributes:
-    task: The name of the task that it was trained on.
+    task: The name of the task that it was trained on; empty for weights from elsewhere.
     frames: The pictures that it was trained on: "drawn" or "given".
     history: Its training log.
   """
@@ -39,6 +42,11 @@ class Model:
   history: Sequence[Mapping[str, Any]] = dataclasses.field(default=(), repr=False)
   _transformer: Transformer = dataclasses.field(repr=False)
   _codec: Codec = dataclasses.field(repr=False)
+  _fingerprint: str = dataclasses.field(default="", repr=False)  # Of its weights as loaded.
+  # For Chameleon's weights only: where they came from, their adapter, and where they lie.
+  _origin: Origin | None = dataclasses.field(default=None, repr=False)
+  _lora: LoraConfig | None = dataclasses.field(default=None, repr=False)
+  _mesh: jax.sharding.Mesh | None = dataclasses.field(default=None, repr=False)
 
   @property
   def image_tokenizer(self) -> ImageTokenizer:
@@ -53,11 +61,13 @@ class Model:
       )
     if ids.min() < 0 or ids.max() >= config.vocab_size:
       raise ValueError(f"token ids run from 0 to {config.vocab_size - 1}")
-    return _logits(self._transformer, jax.numpy.asarray(ids))
+    with jax.default_matmul_precision("highest"):  # Else accelerators round float32 down.
+      return _logits(self._transformer, jax.numpy.asarray(ids))
 
   def solve(self, problem: Problem, decoding: str = "plain") -> Trace:
     """Reasons from the problem's first frame and its actions, and reads nothing else of it."""
-    return self.solve_picture(self._frames_of(problem)[0], problem.actions, decoding)
+    model = self if self.task else self._for_task(problem.task)
+    return model.solve_picture(self._frames_of(problem)[0], problem.actions, decoding)
 
   def solve_picture(
     self, picture: Picture, actions: str | Sequence[str], decoding: str = "plain"
@@ -65,7 +75,28 @@ class Model:
     """Reasons from a picture (a path, PIL image or uint8 array) and actions such as "right,up"."""
     if decoding != "plain":
       raise ValueError(f"unknown decoding {decoding!r}; choose from plain")
-    return self._reason([self._question(picture, actions)], sharding.make_mesh())[0]
+    if not self.task:
+      raise ValueError("these weights name no task; call with_task first")
+    return self._reason([self._question(picture, actions)])[0]
+
+  def with_task(self, task: str, wording: str | os.PathLike[str] | None = None) -> "Model":
+    """Returns the model set up for a task, with the fields of a JSON file over its wording."""
+    model = self._for_task(task)
+    if wording is None:
+      return model
+    own = model._codec.script.wording
+    return model._for_task(task, read_wording(epath.Path(wording).expanduser(), own))
+
+  def _for_task(self, name: str, wording: Wording | None = None) -> "Model":
+    task, script = tasks.get_task(name), self._codec.script
+    if self.task not in ("", task.NAME):
+      raise ValueError(f"the model is for {self.task}, but the task is {task.NAME}")
+    if not self.task:
+      script = Script(wording=task.WORDING, max_actions=task.MAX_ACTIONS, numbered=False)
+    codec = dataclasses.replace(
+      self._codec, script=dataclasses.replace(script, wording=wording or script.wording)
+    )
+    return dataclasses.replace(self, task=task.NAME, _codec=codec)
 
   def _frames_of(self, problem: Problem) -> Sequence[Frame]:
     return (
@@ -82,9 +113,12 @@ class Model:
     names = self._read_actions(actions)
     self._codec.script.check_length(names)
     codes = self.image_tokenizer.encode_frame(_to_frame(picture))
-    return Question(self._codec.prompt(names, codes), len(names))
+    return Question(self._codec.first_context(names, codes), len(names))
 
-  def _reason(self, questions: Sequence[Question], mesh: jax.sharding.Mesh) -> list[Trace]:
+  def _reason(self, questions: Sequence[Question], spec: str = "") -> list[Trace]:
+    """Small models go to the mesh of `spec`, by default one that shares out the batch."""
+    rows = min(BATCH_ROWS, len(questions))
+    mesh = self._mesh or sharding.make_mesh(spec or sharding.data_parallel(rows))
     return reason(self._transformer, self._codec, questions, mesh)
 
 

@@ -1,9 +1,14 @@
 import os
+import tempfile
 from pathlib import Path
 
 # Before JAX loads: no look-up of cloud hosts, and enough devices for a real mesh.
 os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "HF_HUB_OFFLINE": "1", "JAX_NUM_CPU_DEVICES": "4"}
-os.environ.setdefault("JAX_PLATFORMS", "cpu")
+if os.environ.setdefault("JAX_PLATFORMS", "cpu") != "cpu":
+  os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+# Many tests, and the processes that they start, compile the same programs.
+COMPILED = tempfile.TemporaryDirectory()
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", COMPILED.name)
 
 import pytest
 
@@ -71,6 +76,7 @@ def mvot_error(capsys):
   """Runs a command that must fail with one line, and returns that line."""
 
   def run(command, **flags):
+    capsys.readouterr()
     status = cli.main([command, *(f"--{name}={value}" for name, value in flags.items())])
     printed = capsys.readouterr()
     assert status == 1
@@ -79,3 +85,31 @@ def mvot_error(capsys):
     return line
 
   return run
+
+
+@pytest.fixture(scope="session")
+def chameleon(fixtures):
+  return fixtures / "chameleon"
+
+
+@pytest.fixture(scope="session")
+def hub_model(chameleon):
+  return mvot_jax.load(chameleon / "hub")
+
+
+@pytest.fixture(scope="session")
+def peer_logits():
+  """Logits from transformers, and PEFT, with the head applied by hand: upstream masks its own."""
+  import peft
+  import torch
+  import transformers
+
+  def logits(folder, ids, adapter=None):
+    kind = transformers.ChameleonForConditionalGeneration
+    peer = kind.from_pretrained(folder, dtype=torch.float32)
+    if adapter:
+      peer = peft.PeftModel.from_pretrained(peer, adapter).get_base_model()
+    with torch.no_grad():
+      return peer.lm_head(peer.model(torch.tensor(ids)).last_hidden_state).numpy()
+
+  return logits

@@ -36,6 +36,9 @@ class ImageTokenizer(Protocol):
 
   def decode_frame(self, codes: Int[np.ndarray, "h w"]) -> Frame: ...
 
+  def round_trip(self, codes: Int[np.ndarray, "h w"]) -> Int[np.ndarray, "h w"]:
+    """Decodes to pixels and encodes again."""
+
   def check_size(self, size: int | None) -> None:
     """Raises ValueError if it cannot encode a grid of this size."""
 

@@ -92,6 +92,9 @@ class PatchVQ:
       self._remembered.update(zip(keys, codes.tolist(), strict=True))
     return self._padded(codes, size)
 
+  def round_trip(self, codes: Int[np.ndarray, "h w"]) -> Int[np.ndarray, "h w"]:
+    return codes  # Each tile is its own nearest code.
+
   def check_size(self, size: int | None) -> None:
     if size is not None and size not in self.sizes:
       raise ValueError(self._unsupported(size))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -11,7 +11,6 @@ from tqdm.auto import tqdm
 from mvot_jax.data.codec import Codec, Example
 from mvot_jax.data.corpus import Corpus
 from mvot_jax.data.rows import Batch, Row, covering_shape, make_row, pack
-from mvot_jax.environments.protocol import Problem
 from mvot_jax.environments.sampling import spread
 from mvot_jax.model.attention import TreeShape
 
@@ -27,75 +26,116 @@ class RowSettings:
   branches: int
   sample_branches: bool
   change_weight: float
+  round_trips: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+  """A row before its frames are encoded, which is the costly part."""
+
+  example: Example
+  steps: Sequence[int]
+  round_trips: Sequence[int] | None  # For each frame.
+  sketch: Row  # The row with blank frames: it has the real one's shape.
 
 
 class Batches:
-  def __init__(self, corpus: Corpus, codec: Codec, settings: RowSettings, seed: int):
+  """Every host plans whole batches, but reads and encodes the frames of `own_rows` only."""
+
+  def __init__(
+    self,
+    corpus: Corpus,
+    codec: Codec,
+    settings: RowSettings,
+    seed: int,
+    own_rows: Collection[int] | None = None,
+  ):
     self._corpus, self._codec, self._settings, self._seed = corpus, codec, settings, seed
-    self._parts: list[tuple[Example, range | None]] = []
-    if not callable(corpus.train):
-      self._parts = self._encode(corpus.train, sample=settings.sample_branches)
-    elif not settings.sample_branches:
+    self._own_rows = range(settings.batch_size) if own_rows is None else own_rows
+    self._blank = np.zeros(codec.images.shape, np.int32)
+    if callable(corpus.train) and not settings.sample_branches:
       raise ValueError("fresh problems need sample_branches; give --data to use every branch")
+    self._examples = [] if callable(corpus.train) else list(map(codec.example, corpus.train))
+    self._parts = [(example, steps) for example in self._examples for steps in self._split(example)]
     self._pool = functools.lru_cache(1)(self._make_pool)
     self._epoch_order = functools.lru_cache(2)(
       lambda epoch: np.random.default_rng([seed, 1, epoch]).permutation(len(self._parts))
     )
-    shapes = [row.shape() for row in self._rows(0, _SURVEYED_ROWS)]
+    shapes = [plan.sketch.shape() for plan in self._plans(0, _SURVEYED_ROWS)]
     self._usual = dataclasses.replace(covering_shape(shapes), branches=settings.branches)
     lengths = np.quantile([shape.trunk for shape in shapes], _TRUNK_QUANTILES)
     self._trunk_lengths = [_rounded_up(int(length), _ROUNDING) for length in lengths]
 
-  def __getitem__(self, step: int) -> Batch:
-    pool, index = divmod(step, _POOL_BATCHES)
-    return self._pool(pool)[index]
+  @property
+  def rows_in_an_epoch(self) -> int:
+    """Zero for fresh problems."""
+    return len(self._parts)
+
+  def __getitem__(self, index: int) -> Batch:
+    pool, place = divmod(index, _POOL_BATCHES)
+    plans = self._pool(pool)[place]
+    return self._batch(plans, self._shape_for(plans))
+
+  def encode_all(self) -> None:
+    """Reads every stored frame now, so that a bad file stops the run before it starts."""
+    for example in tqdm(self._examples, "encoding", leave=False, disable=None):
+      for index in range(len(example.words)):
+        example.codes(index, 0)
 
   def validation(self, max_rows: int) -> list[Batch]:
-    """Rows of the validation problems, in batches of one shape."""
+    """Rows of the validation problems, with clean frames, in batches of one shape."""
     rng, size = np.random.default_rng(0), self._settings.batch_size
     examples = map(self._codec.example, spread(self._corpus.validation, max_rows))
-    rows = [self._row(example, None, rng) for example in examples]
-    shape = self._shape_for(rows)
-    groups = (rows[start : start + size] for start in range(0, len(rows), size))
-    return [pack(group, shape, self._codec.vocabulary, size) for group in groups]
+    plans = [self._plan(example, None, rng, max_round_trips=0) for example in examples]
+    shape = self._shape_for(plans)
+    return [self._batch(plans[start : start + size], shape) for start in range(0, len(plans), size)]
 
-  def _encode(
-    self, problems: Sequence[Problem], sample: bool
-  ) -> list[tuple[Example, range | None]]:
-    """Reads every frame now, so that a bad file stops the run before it starts."""
-    parts: list[tuple[Example, range | None]] = []
-    for problem in tqdm(problems, "encoding", leave=False, disable=None):
-      example, count = self._codec.example(problem), len(problem.frames)
-      for index in range(count):
-        example.frame(index)
-      starts = range(0, count, self._settings.branches)
-      chunks = [range(start, min(start + starts.step, count)) for start in starts]
-      parts += [(example, None)] if sample else [(example, chunk) for chunk in chunks]
-    return parts
+  def _split(self, example: Example) -> Sequence[range | None]:
+    """The steps of each row that an example makes in an epoch; None for a random choice."""
+    if self._settings.sample_branches:
+      return [None]
+    steps, cap = range(len(example.words)), self._settings.branches
+    return [steps[start : start + cap] for start in steps[::cap]]
 
-  def _rows(self, first: int, count: int) -> list[Row]:
-    rng = np.random.default_rng([self._seed, 0, first])
+  def _plans(self, first: int, count: int) -> list[_Plan]:
+    rng, trips = np.random.default_rng([self._seed, 0, first]), self._settings.round_trips
     if callable(self._corpus.train):
       problems = itertools.islice(self._corpus.shuffled(rng), count)
-      return [self._row(self._codec.example(problem), None, rng) for problem in problems]
+      return [self._plan(self._codec.example(problem), None, rng, trips) for problem in problems]
     places = (divmod(index, len(self._parts)) for index in range(first, first + count))
     parts = (self._parts[self._epoch_order(epoch)[at]] for epoch, at in places)
-    return [self._row(example, steps, rng) for example, steps in parts]
+    return [self._plan(example, steps, rng, trips) for example, steps in parts]
 
-  def _row(self, example: Example, steps: Sequence[int] | None, rng: np.random.Generator) -> Row:
-    steps = steps or rng.permutation(len(example.words))[: self._settings.branches].tolist()
-    return make_row(example, steps, self._codec.vocabulary.sep, self._settings.change_weight)
+  def _plan(
+    self,
+    example: Example,
+    steps: Sequence[int] | None,
+    rng: np.random.Generator,
+    max_round_trips: int,
+  ) -> _Plan:
+    count = len(example.words)
+    steps = steps or rng.permutation(count)[: self._settings.branches].tolist()
+    trips = rng.integers(max_round_trips + 1, size=count).tolist() if max_round_trips else None
+    blank = dataclasses.replace(example, codes=lambda *_: self._blank)
+    return _Plan(example, steps, trips, make_row(self._codec, blank, steps))
 
-  def _make_pool(self, pool: int) -> list[Batch]:
+  def _make_pool(self, pool: int) -> list[list[_Plan]]:
     size = self._settings.batch_size
-    rows = self._rows(pool * _POOL_BATCHES * size, _POOL_BATCHES * size)
-    rows.sort(key=lambda row: self._trunk_length(len(row.trunk)))
+    plans = self._plans(pool * _POOL_BATCHES * size, _POOL_BATCHES * size)
+    plans.sort(key=lambda plan: self._trunk_length(len(plan.sketch.trunk)))
     order = np.random.default_rng([self._seed, 2, pool]).permutation(_POOL_BATCHES)
-    groups = (rows[index * size : (index + 1) * size] for index in order)
-    return [pack(group, self._shape_for(group), self._codec.vocabulary) for group in groups]
+    return [plans[index * size : (index + 1) * size] for index in order]
 
-  def _shape_for(self, rows: Sequence[Row]) -> TreeShape:
-    shapes = [dataclasses.replace(self._usual, trunk=0), *(row.shape() for row in rows)]
+  def _batch(self, plans: Sequence[_Plan], shape: TreeShape) -> Batch:
+    rows = [self._row(plan) if i in self._own_rows else plan.sketch for i, plan in enumerate(plans)]
+    return pack(rows, shape, self._codec.vocabulary, self._settings.batch_size)
+
+  def _row(self, plan: _Plan) -> Row:
+    weight = self._settings.change_weight
+    return make_row(self._codec, plan.example, plan.steps, weight, plan.round_trips)
+
+  def _shape_for(self, plans: Sequence[_Plan]) -> TreeShape:
+    shapes = [dataclasses.replace(self._usual, trunk=0), *(plan.sketch.shape() for plan in plans)]
     shape = covering_shape(shapes)
     return dataclasses.replace(shape, trunk=self._trunk_length(shape.trunk))
 

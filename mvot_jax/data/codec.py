@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from jaxtyping import Int
 
 from mvot_jax.data.script import Script
 from mvot_jax.environments.protocol import Problem
@@ -13,13 +12,33 @@ from mvot_jax.tokenizers.vocabulary import Vocabulary
 
 
 @dataclasses.dataclass(frozen=True)
-class Example:
-  """A problem of n steps as tokens. Lists count steps from 0."""
+class Context:
+  """What the model sees: the prompt, the first frame, all the words, and only the latest frame.
 
-  prompt: Sequence[int]  # Up to the first frame and its caption.
-  words: Sequence[Sequence[int]]  # n actions, then the ending.
-  captions: Sequence[Sequence[int]]  # n + 1, one for each frame.
-  frame: Callable[[int], Sequence[int]]  # Encodes on demand: a row may need only a few frames.
+  Text stays text until it is needed, since a BPE's tokens depend on the words that follow.
+  """
+
+  opening: Sequence[int]  # Up to the end of the first frame.
+  earlier_text: str
+  frame: Sequence[int]  # Empty before the first step.
+  later_text: str
+
+  def after(self, words: str, frame: Sequence[int], caption: str) -> "Context":
+    return Context(self.opening, self.earlier_text + self.later_text + words, frame, caption)
+
+  def tokens(self, text: TextTokenizer, words: str = "") -> list[int]:
+    earlier, later = text.encode(self.earlier_text), text.encode(self.later_text + words)
+    return [*self.opening, *earlier, *self.frame, *later]
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+  """A problem of n steps, ready to become rows. Lists count steps from 0."""
+
+  actions: Sequence[str]
+  words: Sequence[str]  # n actions, then the ending.
+  captions: Sequence[str]  # n + 1, one for each frame.
+  codes: Callable[[int, int], np.ndarray]  # Of a frame after some round trips. Encodes on demand.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,27 +48,26 @@ class Codec:
   images: ImageTokenizer
   vocabulary: Vocabulary
 
-  def prompt(self, actions: Sequence[str], first_codes: Int[np.ndarray, "h w"]) -> list[int]:
-    return [
-      self.vocabulary.bos,
-      *self.text.encode(self.script.prompt(actions)),
-      *self.vocabulary.frame_tokens(first_codes),
-      *self.text.encode(self.script.wording.first_caption),
-    ]
+  def first_context(self, actions: Sequence[str], first_codes: np.ndarray) -> Context:
+    prompt, wording = self.text.encode(self.script.prompt(actions)), self.script.wording
+    opening = [self.vocabulary.bos, *prompt, *self.vocabulary.frame_tokens(first_codes)]
+    return Context(opening, "", (), wording.first_caption + wording.after_picture)
 
   def example(self, problem: Problem) -> Example:
-    known: dict[int, np.ndarray] = {}
+    known: dict[int, list[np.ndarray]] = {}  # Each frame's codes after 0, 1, ... round trips.
 
-    def codes(index: int) -> np.ndarray:
+    def codes(index: int, round_trips: int) -> np.ndarray:
       if index not in known:
-        known[index] = self.images.encode_known_frame(problem.frames[index], problem.size)
-      return known[index]
+        known[index] = [self.images.encode_known_frame(problem.frames[index], problem.size)]
+      while len(known[index]) <= round_trips:
+        known[index].append(self.images.round_trip(known[index][-1]))
+      return known[index][round_trips]
 
     executed = problem.executed
     words = [*self.script.steps(executed), self.script.ending(len(executed), problem.answer)]
-    return Example(
-      prompt=self.prompt(problem.actions, codes(0)),
-      words=[self.text.encode(text) for text in words],
-      captions=[self.text.encode(caption) for caption in problem.captions],
-      frame=lambda index: self.vocabulary.frame_tokens(codes(index)),
-    )
+    return Example(problem.actions, words, problem.captions, codes)
+
+
+def shared_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+  differences = (index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+  return next(differences, min(len(a), len(b)))

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from mvot_jax.data.codec import Example
+from mvot_jax.data.codec import Codec, Example, shared_prefix
 from mvot_jax.model.attention import TreeShape
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 
@@ -65,29 +65,50 @@ class Batch:
   weights: Float[np.ndarray, "B L"]  # Zero where there is no target.
 
 
-def make_row(example: Example, steps: Sequence[int], sep: int, change_weight: float = 1.0) -> Row:
+def make_row(
+  codec: Codec,
+  example: Example,
+  steps: Sequence[int],
+  change_weight: float = 1.0,
+  round_trips: Sequence[int] | None = None,
+) -> Row:
   """Builds the branches of `steps`, which count from 0; the last of an example is its ending.
 
-  Words, and codes that differ from the previous frame's, have weight `change_weight`.
+  Words, and codes that differ from the previous frame's, have weight `change_weight`. A frame that
+  the model reads has made its `round_trips` through the tokenizer; one that it must draw is clean.
   """
-  trunk, forks = list(example.prompt), [len(example.prompt)]
-  for step in range(max(steps)):
-    if step:
-      trunk += example.captions[step]
-    trunk += example.words[step]
-    forks.append(len(trunk))
+  text, sep, trips = codec.text, codec.vocabulary.sep, round_trips or [0] * len(example.words)
+
+  def frame(index: int, trips: int = 0) -> list[int]:
+    return codec.vocabulary.frame_tokens(example.codes(index, trips))
+
+  contexts = [codec.first_context(example.actions, example.codes(0, trips[0]))]
+  for step in range(1, max(steps) + 1):
+    seen = frame(step, trips[step]) if step in steps else ()
+    contexts.append(contexts[-1].after(example.words[step - 1], seen, example.captions[step]))
+  last = contexts[-1]
+  trunk = [*last.opening, *text.encode(last.earlier_text if last.frame else last.later_text)]
 
   def branch(step: int) -> _Branch:
-    before, words = example.frame(step), example.words[step]
-    stem = [*before, *example.captions[step]] if step else []
-    words_leaf = _Leaf([sep, *words, sep], [change_weight] * (len(words) + 1))
-    if step == len(example.words) - 1:
-      return _Branch(forks[step], stem, words_leaf, _Leaf())
-    after, caption = example.frame(step + 1), example.captions[step + 1]
-    changes = [1.0 if old == new else change_weight for old, new in zip(before, after, strict=True)]
-    weights = [*[0.0] * len(words), *changes, *[change_weight] * len(caption), 1.0]
-    picture_leaf = _Leaf([*words, sep, *after, *caption, sep], weights)
-    return _Branch(forks[step], stem, words_leaf, picture_leaf)
+    is_ending, words = step == len(example.words) - 1, text.encode(example.words[step])
+    before_words = contexts[step].tokens(text)
+    before_picture = before_words if is_ending else contexts[step].tokens(text, example.words[step])
+    shared = shared_prefix(before_words, before_picture)
+    fork = shared_prefix(trunk, before_words[:shared])
+
+    def leaf(context: Sequence[int], target: Sequence[int], weights: Sequence[float]) -> _Leaf:
+      return _Leaf(
+        [*context[shared:], sep, *target, sep], [*[0.0] * len(context[shared:]), *weights]
+      )
+
+    words_leaf = leaf(before_words, words, [change_weight] * (len(words) + 1))
+    picture_leaf = _Leaf()
+    if not is_ending:
+      after, caption = frame(step + 1), text.encode(example.captions[step + 1])
+      changes = [1.0 if a == b else change_weight for a, b in zip(frame(step), after, strict=True)]
+      weights = [*changes, *[change_weight] * len(caption), 1.0]
+      picture_leaf = leaf(before_picture, [*after, *caption], weights)
+    return _Branch(fork, before_words[fork:shared], words_leaf, picture_leaf)
 
   return Row(trunk, [branch(step) for step in steps])
 

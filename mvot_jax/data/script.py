@@ -4,7 +4,11 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
+from etils import epath
+
+from mvot_jax.environments import files
 from mvot_jax.environments.protocol import Wording
+from mvot_jax.environments.tasks import read_action
 
 _ANSWER = re.compile(r"The answer is (.+?)\.(?:\s|$)")
 
@@ -34,7 +38,8 @@ class Script:
     """The text before the first frame."""
     self.check_length(actions)
     listed = "".join(self.steps(actions))
-    return f"{self.wording.instruction}{listed}{self._number(len(actions))}First picture:\n"
+    end = self._number(len(actions)) + self.wording.before_picture
+    return self.wording.instruction + listed + end
 
   def steps(self, actions: Sequence[str]) -> list[str]:
     return [self._number(k) + self.wording.actions[action] for k, action in enumerate(actions)]
@@ -44,6 +49,19 @@ class Script:
 
   def _number(self, index: int) -> str:
     return f"{index + 1}. " if self.numbered else ""
+
+
+def read_wording(path: epath.Path, defaults: Wording) -> Wording:
+  """Replaces the fields that a JSON file names."""
+  record, fields = files.read_json(path), [field.name for field in dataclasses.fields(Wording)]
+  with files.located(path):
+    if unknown := set(record.keys()) - set(fields):
+      raise ValueError(f"unknown field {min(unknown)!r}; choose from {', '.join(fields)}")
+    given = record.pop("actions", {})
+    if not all(isinstance(text, str) for text in [*record.values(), *given.values()]):
+      raise ValueError("every wording must be a string")
+    actions = {read_action(name, defaults.actions): text for name, text in given.items()}
+    return dataclasses.replace(defaults, **record, actions={**defaults.actions, **actions})
 
 
 def read_answer(words: str) -> str | None:

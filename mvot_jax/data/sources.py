@@ -63,3 +63,14 @@ def stored_corpus(
     validation=validation,
     identity={"data": outputs.digest_problems(train)},
   )
+
+
+def generated_corpus(
+  task: Task, count: int, seed: int, sizes: Sequence[int], held_out: Sequence[Problem] = ()
+) -> Corpus:
+  """A fixed set of up to `count` problems in the paper's mix, for training by epochs."""
+  counts = {"train": count, "validation": _VALIDATION_PROBLEMS}
+  splits = {
+    s: sampling.draw_split(task, s, n, seed, sizes, at_most=True) for s, n in counts.items()
+  }
+  return stored_corpus(task, splits, "drawn", held_out)

@@ -9,6 +9,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Int
 
+from mvot_jax import hosts
+from mvot_jax.data.codec import shared_prefix
 from mvot_jax.model import sharding
 from mvot_jax.model.attention import Cache, CachedAttention
 from mvot_jax.model.transformer import Transformer
@@ -29,8 +31,8 @@ class Decoder:
     self._graph, params = nnx.split(transformer)
     self._params, self._mesh = sharding.place(params, mesh), mesh
     self._rows, self._chunk, self._stop = rows, chunk, stop
-    config, dtype = transformer.config, transformer.lm_head.kernel.dtype
-    empty = np.zeros((rows, config.num_key_value_heads, 0, config.head_dim), dtype)
+    config, dtype = transformer.config, transformer.embed_tokens.embedding.dtype
+    empty = np.zeros((rows, config.num_key_value_heads, 1, config.head_dim), dtype)
     self._cache: Cache = [(empty, empty)] * config.num_hidden_layers  # type: ignore[list-item]
     self._cached: list[Sequence[int]] = [()] * rows
     self.passes = np.zeros(rows, int)
@@ -53,7 +55,7 @@ class Decoder:
         self._graph, self._params, self._cache, last, positions, idle, allowed, self._stop
       )
     results: dict[int, list[int] | None] = {}
-    for row, tokens in enumerate(np.asarray(written).tolist()):
+    for row, tokens in enumerate(hosts.gather(written).tolist()):
       if row in contexts:
         count = tokens.index(self._stop) if self._stop in tokens else None
         results[row] = None if count is None else tokens[:count]
@@ -64,7 +66,7 @@ class Decoder:
     """Puts `contexts` in the cache. Other rows' slots are overwritten, so they forget theirs."""
     starts = np.zeros(self._rows, np.int32)
     for row, context in contexts.items():
-      starts[row] = _shared_prefix(self._cached[row], context)
+      starts[row] = shared_prefix(self._cached[row], context)
     while unread := {r: c[starts[r] :] for r, c in contexts.items() if starts[r] < len(c)}:
       tokens = np.zeros((self._rows, self._chunk), np.int32)
       for row, rest in unread.items():
@@ -77,17 +79,16 @@ class Decoder:
   def _reserve(self, slots: int) -> None:
     missing = -(-slots // _CACHE_BLOCK) * _CACHE_BLOCK - self._cache[0][0].shape[2]
     if missing > 0:
-
-      def grow(part: Array) -> Array:
-        padded = np.pad(part, [(0, 0), (0, 0), (0, missing), (0, 0)])
-        return jax.device_put(padded, sharding.named(self._mesh, padded.shape, "batch", "heads"))
-
-      self._cache = jax.tree.map(grow, self._cache)
+      with jax.set_mesh(self._mesh):
+        self._cache = _grown(self._cache, missing)
 
 
-def _shared_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-  differences = (index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-  return next(differences, min(len(a), len(b)))
+@functools.partial(jax.jit, static_argnums=1)
+def _grown(cache: Cache, slots: int) -> Cache:
+  def grow(part: Array) -> Array:
+    return sharding.constrain(jnp.pad(part, [(0, 0), (0, 0), (0, slots), (0, 0)]), "batch", "heads")
+
+  return jax.tree.map(grow, cache)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)

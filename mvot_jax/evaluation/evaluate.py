@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 from tqdm.auto import tqdm
 
-from mvot_jax.decoding.reasoning import BATCH_ROWS, Question
+from mvot_jax.decoding.reasoning import Question
 from mvot_jax.decoding.trace import Trace
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.evaluation.frames import judge
 from mvot_jax.evaluation.metrics import Result
-from mvot_jax.model import sharding
 from mvot_jax.reasoner import Model
 from mvot_jax.tokenizers.interface import UnfamiliarPictureError
 
@@ -34,8 +33,7 @@ def evaluate(model: Model, problems: Sequence[Problem], mesh: str = "") -> list[
   if len(refusals) > len(questions):
     index, cause = next(iter(refusals.items()))
     raise ValueError(f"problem {problems[index].id} and {len(refusals) - 1} more: {cause}")
-  devices = sharding.make_mesh(mesh or sharding.data_parallel(min(BATCH_ROWS, len(questions))))
-  traces = dict(zip(questions, model._reason(list(questions.values()), devices), strict=True))
+  traces = dict(zip(questions, model._reason(list(questions.values()), mesh), strict=True))
   return [
     _judged(model, problem, traces.get(index, _NO_TRACE), refusals.get(index))
     for index, problem in enumerate(tqdm(problems, "scoring", leave=False, disable=None))

@@ -3,21 +3,21 @@
 import dataclasses
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
+
+from mvot_jax.model.kernels import ByHead, Kernel, Mask, by_size
 
 Heads = Float[Array, "B T H C"]
 # (layer, q, k, v) -> output. Where q is shorter than k, it holds the last tokens.
 Attend = Callable[[int, Heads, Heads, Heads], Heads]
-Mask = Bool[Array | np.ndarray, "#B T S"]
-ByHead = Float[Array, "B H S C"]
 Cache = list[tuple[ByHead, ByHead]]  # Keys and values of each layer.
 
 
-def causal(layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
-  return _attend(q, k, v, np.tri(q.shape[1], k.shape[1], k.shape[1] - q.shape[1], bool)[None])
+def causal(layer: int, q: Heads, k: Heads, v: Heads, kernel: Kernel = by_size) -> Heads:
+  mask = jnp.tri(q.shape[1], k.shape[1], k.shape[1] - q.shape[1], bool)
+  return _attend(kernel, q, k, v, mask[None])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,6 +50,7 @@ class TreeAttention:
   shape: TreeShape
   forks: Int[Array, "B R"]  # How much of the trunk each branch sees.
   stem_lengths: Int[Array, "B R"]
+  kernel: Kernel = by_size
 
   def __call__(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
     shape, rows = self.shape, q.shape[0]
@@ -62,7 +63,9 @@ class TreeAttention:
 
     def along_branches(q: Heads, k: Heads, v: Heads, *masks: Array | np.ndarray) -> Heads:
       mask = [jnp.broadcast_to(part, (*q.shape[:2], part.shape[-1])) for part in masks]
-      return _attend(q, k, v, jnp.concatenate(mask, axis=-1)).reshape(rows, -1, *q.shape[2:])
+      return _attend(self.kernel, q, k, v, jnp.concatenate(mask, axis=-1)).reshape(
+        rows, -1, *q.shape[2:]
+      )
 
     leaves = along_branches(
       q[:, -shape.branches * shape.leaves :].reshape(-1, shape.leaves, *q.shape[2:]),
@@ -76,7 +79,9 @@ class TreeAttention:
       return leaves
     q_trunk, q_stem, _ = self._split(q)
     stems = along_branches(q_stem, k_path, v_path, sees_trunk, np.tri(shape.stem, dtype=bool))
-    return jnp.concatenate([causal(layer, q_trunk, k_trunk, v_trunk), stems, leaves], axis=1)
+    return jnp.concatenate(
+      [causal(layer, q_trunk, k_trunk, v_trunk, self.kernel), stems, leaves], axis=1
+    )
 
   def _split(self, x: Heads) -> tuple[Heads, Heads, Heads]:
     trunk, stems, leaves = jnp.split(x, [self.shape.trunk, self.shape.context], axis=1)
@@ -102,19 +107,13 @@ class CachedAttention:
     keys, values = keys.at[slots].set(k, mode="drop"), values.at[slots].set(v, mode="drop")
     self.cache[layer] = keys, values
     mask = jnp.arange(keys.shape[2]) <= self._positions[:, -q.shape[1] :, None]
-    return _attend_by_head(q, keys, values, mask)
+    return _attend_by_head(by_size, q, keys, values, mask)
 
 
-def _attend(q: Heads, k: Heads, v: Heads, mask: Mask) -> Heads:
-  return _attend_by_head(q, k.swapaxes(1, 2), v.swapaxes(1, 2), mask)
+def _attend(kernel: Kernel, q: Heads, k: Heads, v: Heads, mask: Mask) -> Heads:
+  return _attend_by_head(kernel, q, k.swapaxes(1, 2), v.swapaxes(1, 2), mask)
 
 
-def _attend_by_head(q: Heads, k: ByHead, v: ByHead, mask: Mask) -> Heads:
-  """`jax.nn.dot_product_attention`, written out: this form trains much faster on a CPU."""
+def _attend_by_head(kernel: Kernel, q: Heads, k: ByHead, v: ByHead, mask: Mask) -> Heads:
   k, v = (jnp.repeat(x, q.shape[2] // x.shape[1], axis=1) for x in (k, v))
-  scaled = q.swapaxes(1, 2) * q.shape[-1] ** -0.5
-  scores = jnp.einsum("bhtc,bhsc->bhts", scaled, k, preferred_element_type=jnp.float32)
-  scores += jnp.where(mask, 0, -1e30)[:, None]
-  weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
-  mixed = jnp.einsum("bhts,bhsc->bhtc", weights.astype(v.dtype), v)
-  return (mixed / weights.sum(axis=-1, keepdims=True)).astype(v.dtype).swapaxes(1, 2)
+  return kernel(q.swapaxes(1, 2), k, v, mask).swapaxes(1, 2)

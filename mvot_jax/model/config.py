@@ -20,6 +20,8 @@ class TransformerConfig:
 
   def __post_init__(self) -> None:
     heads, shared = self.num_attention_heads, self.num_key_value_heads
+    if min(heads, shared, self.hidden_size, self.num_hidden_layers) < 1:
+      raise ValueError(f"sizes must be positive; got {self}")
     if self.hidden_size % (2 * heads):
       raise ValueError(f"a width of {self.hidden_size} does not make {heads} heads of even size")
     if heads % shared:

@@ -2,9 +2,11 @@
 
 import math
 import re
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
@@ -21,37 +23,87 @@ _RULES: dict[str | None, str | tuple[str, ...] | None] = {
 }
 
 
-def make_mesh(spec: str = "") -> Mesh:
-  """Builds a mesh from text such as `fsdp=4,tensor=2`. Axes left out have one device."""
+def make_mesh(spec: str = "", devices: Sequence[jax.Device] | None = None) -> Mesh:
+  """Builds a mesh from text such as `fsdp=4,tensor=2`, or `fsdp=all` for the devices left over."""
+  devices = devices or jax.devices()
   sizes = dict.fromkeys(_MESH_AXES, 1)
-  for part in filter(None, spec.replace(" ", "").split(",")):
-    if not (match := re.fullmatch(rf"({'|'.join(_MESH_AXES)})=([1-9]\d*)", part)):
+  for part in sorted(filter(None, spec.replace(" ", "").split(",")), key=lambda p: "all" in p):
+    if not (match := re.fullmatch(rf"({'|'.join(_MESH_AXES)})=([1-9]\d*|all)", part)):
       raise ValueError(f"mesh {spec!r} is not like fsdp=4,tensor=2; axes: {', '.join(_MESH_AXES)}")
-    sizes[match[1]] = int(match[2])
+    rest = max(1, len(devices) // math.prod(sizes.values()))
+    sizes[match[1]] = rest if match[2] == "all" else int(match[2])
   count = math.prod(sizes.values())
-  if count > jax.device_count():
-    raise ValueError(f"mesh {spec!r} needs {count} devices; found {jax.device_count()}")
+  if count > len(devices) or (count < len(devices) and jax.process_count() > 1):
+    raise ValueError(f"mesh {spec!r} needs {count} devices; found {len(devices)}")
   auto = (AxisType.Auto,) * len(sizes)
-  return jax.make_mesh(tuple(sizes.values()), _MESH_AXES, auto, devices=jax.devices()[:count])
+  return jax.make_mesh(tuple(sizes.values()), _MESH_AXES, auto, devices=devices[:count])
+
+
+def tensor_parallel(key_value_heads: int) -> str:
+  """The mesh for decoding a large model: each accelerator takes a share of every layer."""
+  if jax.default_backend() == "cpu" and jax.process_count() == 1:
+    return ""
+  return f"tensor={math.gcd(key_value_heads, jax.device_count())},fsdp=all"
 
 
 def data_parallel(batch_size: int) -> str:
   """The mesh in which as many devices as can share a batch evenly do."""
-  return f"data={math.gcd(batch_size, jax.device_count())}"
+  is_alone = jax.process_count() == 1  # Several hosts must all take part.
+  return f"data={math.gcd(batch_size, jax.device_count()) if is_alone else 'all'}"
 
 
 def named(mesh: Mesh, shape: tuple[int, ...], *axes: str | None) -> NamedSharding:
   return NamedSharding(mesh, _spec(mesh, shape, axes))
 
 
+def put(x: jax.Array | np.ndarray, mesh: Mesh, *axes: str | None) -> jax.Array:
+  layout = named(mesh, x.shape, *axes)
+  if isinstance(x, jax.Array):
+    return jax.device_put(x, layout)
+  # device_put would first gather every host's copy, to compare them.
+  return jax.make_array_from_callback(x.shape, layout, x.__getitem__)
+
+
+def batch_shards(mesh: Mesh) -> int:
+  return mesh.shape["data"] * mesh.shape["fsdp"]
+
+
 def place(tree: _Tree, mesh: Mesh) -> _Tree:
-  """Puts each weight on the devices that its logical axes ask for, and other arrays on all."""
+  """Puts each weight on the devices that its logical axes ask for, and other arrays on all.
 
-  def place_one(node: Any) -> Any:
+  Given shapes in place of arrays, it returns shapes with that layout.
+  """
+
+  def place_array(x: Any, axes: tuple[str | None, ...]) -> Any:
+    axes = (None,) * (x.ndim - len(axes)) + axes  # Stacked layers have a leading axis.
+    if isinstance(x, jax.ShapeDtypeStruct):
+      return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=named(mesh, x.shape, *axes))
+    return put(x, mesh, *axes)
+
+  def place_node(node: Any) -> Any:
     axes = node.axes if isinstance(node, nnx.Variable) else ()
-    return jax.tree.map(lambda x: jax.device_put(x, named(mesh, x.shape, *axes)), node)
+    return jax.tree.map(lambda x: place_array(x, axes), node)
 
-  return jax.tree.map(place_one, tree, is_leaf=lambda node: isinstance(node, nnx.Variable))
+  return jax.tree.map(place_node, tree, is_leaf=lambda node: isinstance(node, nnx.Variable))
+
+
+def own_rows(mesh: Mesh, count: int) -> set[int]:
+  """The rows of a batch that this host's devices hold."""
+  shares = named(mesh, (count,), "batch").addressable_devices_indices_map((count,)).values()
+  return {row for share in shares if share for row in range(count)[share[0]]}
+
+
+def on_each_device(
+  function: Callable[..., jax.Array],
+  arguments: Sequence[jax.Array],
+  axes: Sequence[tuple[str | None, ...]],
+) -> jax.Array:
+  """Calls `function` on each device's share. Its result is laid out as its first argument."""
+  mesh = jax.sharding.get_abstract_mesh()
+  if mesh.empty:
+    return function(*arguments)
+  specs = tuple(_spec(mesh, x.shape, names) for x, names in zip(arguments, axes, strict=True))
+  return jax.shard_map(function, in_specs=specs, out_specs=specs[0], check_vma=False)(*arguments)
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:

@@ -53,6 +53,8 @@ class Transformer(nnx.Module):
     """Runs the blocks. The first `skip` tokens are context, and get no output."""
     x = sharding.constrain(self.embed_tokens(tokens), "batch", None, None)
     rotation = _rotation(positions, self.config)
+    if isinstance(self.layers, _Block):
+      return _scanned(self.layers, x, rotation, attend)[:, skip:]
     for index, layer in enumerate(self.layers):
       is_last = index == len(self.layers) - 1
       x = layer(x, rotation, functools.partial(attend, index), skip if is_last else 0)
@@ -61,6 +63,37 @@ class Transformer(nnx.Module):
 
   def logits(self, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
     return self.lm_head(self.norm(hidden)).astype(jnp.float32)
+
+
+def stack_layers(transformer: Transformer) -> None:
+  """Makes the layers one block with a leading axis, for training a deep model.
+
+  That block compiles once, and keeps only its input for the backward pass. Each weight is let go as
+  it is stacked, so the model is never in memory twice.
+  """
+  first = transformer.layers[0]
+  states = [nnx.to_flat_state(nnx.state(layer)) for layer in transformer.layers]
+  for entries in zip(*states, strict=True):
+    weights = [weight for _, weight in entries]
+    stacked = _stacked([weight[...] for weight in weights])
+    for weight in weights:
+      weight.set_value(None)
+    weights[0].set_value(stacked)
+  transformer.layers = first  # type: ignore[assignment]
+
+
+_stacked = jax.jit(jnp.stack)
+
+
+def _scanned(layers: "_Block", x: Hidden, rotation: Rotation, attend: Attend) -> Hidden:
+  graph, stacked = nnx.split(layers)
+
+  @jax.checkpoint
+  def block(x: Hidden, weights: nnx.State) -> tuple[Hidden, None]:
+    x = nnx.merge(graph, weights)(x, rotation, functools.partial(attend, 0), 0)
+    return sharding.constrain(x, "batch", None, None), None
+
+  return jax.lax.scan(block, x, stacked)[0]
 
 
 class _Block(nnx.Module):

@@ -1,6 +1,10 @@
 """Orbax checkpoints of a run's state."""
 
+import contextlib
 import dataclasses
+import signal
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,6 +12,7 @@ import optax
 import orbax.checkpoint as ocp
 from etils import epath
 from flax import nnx
+from jax.experimental import multihost_utils
 from jaxtyping import Array, Float
 
 FORMAT_VERSION = 1
@@ -23,7 +28,11 @@ class TrainState:
 
 
 class Checkpoints:
-  """Keeps the latest complete step. Use it in a `with` block, which waits for the last write."""
+  """Keeps the latest complete step, and writes in the background.
+
+  Use it in a `with` block, which catches SIGTERM and at its end waits for the last write. The step
+  is also the data position and the random state, since batches and dropout derive from it.
+  """
 
   def __init__(self, folder: epath.Path):
     self._manager = ocp.CheckpointManager(
@@ -31,15 +40,38 @@ class Checkpoints:
       options=ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True),
       metadata={"format_version": FORMAT_VERSION},
     )
+    self._signalled = threading.Event()
+    self._undo = contextlib.ExitStack()
 
   def __enter__(self) -> "Checkpoints":
+    # With several processes JAX has the signal, and agrees on one step for all to stop at.
+    if (
+      threading.current_thread() is threading.main_thread() and not jax.distributed.is_initialized()
+    ):
+      previous = signal.signal(signal.SIGTERM, lambda *_: self._signalled.set())
+      self._undo.callback(signal.signal, signal.SIGTERM, previous)
     return self
 
   def __exit__(self, *_: object) -> None:
-    self._manager.close()
+    with self._undo, self._writing():
+      self._manager.close()
+
+  def must_stop(self, step: int) -> bool:
+    if jax.distributed.is_initialized():
+      return multihost_utils.reached_preemption_sync_point(step)
+    return self._signalled.is_set()
 
   def save(self, step: int, state: TrainState) -> None:
-    self._manager.save(step, args=ocp.args.StandardSave(_by_name(state)), force=True)
+    with self._writing():
+      self._manager.save(step, args=ocp.args.StandardSave(_by_name(state)), force=True)
+
+  @contextlib.contextmanager
+  def _writing(self) -> Iterator[None]:
+    try:
+      yield
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+      cause = str(error).partition(" [")[0]
+      raise OSError(f"could not write a checkpoint; the last one is intact: {cause}") from error
 
   def restore(self, like: TrainState) -> tuple[int, TrainState]:
     """Returns the latest step and its state, sharded as `like` is; or 0 and `like`."""

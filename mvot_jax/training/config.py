@@ -1,8 +1,11 @@
 """The settings of a training run."""
 
 import dataclasses
+import math
 
+from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
+from mvot_jax.model.lora import LoraConfig
 from mvot_jax.options import check_bounds, option
 from mvot_jax.training.loss import LossConfig
 
@@ -11,12 +14,15 @@ from mvot_jax.training.loss import LossConfig
 class TrainConfig(LossConfig):
   method: str = option("mvot", "What the model learns to write: mvot.")
   steps: int = option(2000, "Optimizer steps. Each task has its own default.", at_least=0)
+  epochs: float = option(0.0, "Passes over the data, unless --steps is given.", at_least=0)
   seed: int = option(0, "Seeds the weights and the order of the data.", at_least=0)
 
-  batch_size: int = option(8, "Rows (trunks) in a step.", at_least=1)
+  batch_size: int = option(8, "Rows (trunks) in a batch.", at_least=1)
+  accumulate: int = option(1, "Batches in an optimizer step.", at_least=1)
   branches: int = option(2, "Branches in a row: steps of the trace that it teaches.", at_least=1)
   sample_branches: bool = option(True, "Pick a row's branches at random; else use all of --data's.")
   change_weight: float = option(10.0, "Loss weight of words and of codes that change.", at_least=0)
+  round_trips: int = option(0, "The most tokenizer round trips of an input frame.", at_least=0)
   number_steps: bool = option(True, "Number the actions in the prompt and in the trace.")
 
   width: int = option(64, "Width of a new model.", at_least=2)
@@ -25,11 +31,23 @@ class TrainConfig(LossConfig):
   max_codes: int = option(1024, "The most codes that a new tokenizer may learn.", at_least=3)
   end_rows: bool = option(True, "Close each row of codes with a blank, to mark the grid's edge.")
 
-  learning_rate: float = option(9e-3, "Muon's peak rate, for the blocks' matrices.", at_least=0)
-  embedding_rate: float = option(3e-3, "Adam's, for the embeddings and the head.", at_least=0)
-  norm_rate: float = option(2e-2, "Adam's, for the norms.", at_least=0)
+  full_finetune: bool = option(True, "Train every weight, in float32, and no adapter.")
+  lora_rank: int = option(8, "Rank of a new adapter.", at_least=1)
+  lora_alpha: float = option(16.0, "Its update is scaled by alpha / rank.", at_least=0)
+  lora_dropout: float = option(0.1, "Dropout on its input.", at_least=0)
+  lora_targets: str = option("q_proj,k_proj,v_proj,o_proj", "The layers that it adapts.")
+  train_head: bool = option(True, "Train the whole output head beside it.")
+  dtype: str = option("float32", "Of the frozen weights under an adapter: float32 or bfloat16.")
+
+  optimizer: str = option("muon", "muon (with Adam for embeddings and norms) or adamw.")
+  learning_rate: float = option(9e-3, "The peak rate of AdamW, or of Muon.", at_least=0)
+  embedding_rate: float = option(3e-3, "Beside Muon, for embeddings and the head.", at_least=0)
+  norm_rate: float = option(2e-2, "Beside Muon, for the norms.", at_least=0)
 
   mesh: str = option("", "Devices, such as fsdp=4,tensor=2. By default they share the batch.")
+  remat: bool = option(False, "Scan the layers, and compute each again in the backward pass.")
+  attention: str = option("auto", "auto, dense, blocked, splash (TPU) or cudnn (NVIDIA).")
+  validation_rows: int = option(256, "The most validation problems at a checkpoint.", at_least=1)
   log_every: int = option(50, "Steps between lines of train.jsonl.", at_least=1)
   save_every: int = option(500, "Steps between checkpoints, each validated.", at_least=1)
 
@@ -39,7 +57,31 @@ class TrainConfig(LossConfig):
       raise ValueError(f"label_smoothing must be below 1; got {self.label_smoothing}")
     if self.method != "mvot":
       raise ValueError(f"unknown method {self.method!r}; choose from mvot")
+    if self.optimizer not in ("muon", "adamw"):
+      raise ValueError(f"unknown optimizer {self.optimizer!r}; choose from muon, adamw")
+    if self.optimizer == "muon" and (self.remat or not self.full_finetune):
+      raise ValueError("remat and adapters need --optimizer=adamw")
     self.transformer(vocab_size=1)
+    self.lora()
+
+  def lora(self) -> LoraConfig:
+    return LoraConfig(
+      rank=self.lora_rank,
+      alpha=self.lora_alpha,
+      dropout=self.lora_dropout,
+      targets=tuple(sorted(set(self.lora_targets.replace(",", " ").split()))),
+      trains_head=self.train_head,
+    )
+
+  def weights_dtype(self) -> str:
+    return "float32" if self.full_finetune else self.dtype
+
+  def mesh_spec(self) -> str:
+    return self.mesh or sharding.data_parallel(self.batch_size)
+
+  def with_epochs_as_steps(self, rows_in_an_epoch: int) -> "TrainConfig":
+    steps = math.ceil(self.epochs * rows_in_an_epoch / (self.batch_size * self.accumulate))
+    return dataclasses.replace(self, steps=steps) if self.epochs else self
 
   def transformer(self, vocab_size: int) -> TransformerConfig:
     return TransformerConfig(
@@ -53,5 +95,5 @@ class TrainConfig(LossConfig):
 
   def identity(self) -> dict[str, object]:
     """The settings that a resumed run must keep."""
-    free = ("mesh", "log_every", "save_every")
+    free = ("mesh", "attention", "log_every", "save_every")
     return {key: value for key, value in dataclasses.asdict(self).items() if key not in free}

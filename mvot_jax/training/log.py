@@ -7,6 +7,7 @@ import tensorboardX
 from etils import epath
 from tqdm.auto import tqdm
 
+from mvot_jax import hosts
 from mvot_jax.environments import files
 
 FILE, TENSORBOARD = "train.jsonl", "tensorboard"
@@ -20,9 +21,15 @@ class Log:
     written = self._path.read_text() if self._path.exists() else ""
     whole_lines = written.split("\n")[:-1]  # A kill may have cut the last one short.
     self.lines = [line for line in map(json.loads, whole_lines) if line["step"] <= first_step]
-    files.write_json_lines(self._path, self.lines)
-    self._board = tensorboardX.SummaryWriter(str(folder / TENSORBOARD), purge_step=first_step + 1)
-    self._bar = tqdm(desc="training", initial=first_step, total=steps, mininterval=2, unit="step")
+    self._writes = hosts.is_first()
+    if self._writes:
+      files.write_json_lines(self._path, self.lines)
+    self._board = tensorboardX.SummaryWriter(
+      str(folder / TENSORBOARD), purge_step=first_step + 1, write_to_disk=self._writes
+    )
+    self._bar = tqdm(
+      desc="training", initial=first_step, total=steps, mininterval=2, disable=not self._writes
+    )
 
   def __enter__(self) -> "Log":
     return self
@@ -33,6 +40,8 @@ class Log:
 
   def write(self, step: int, figures: Mapping[str, float]) -> None:
     self.lines.append({"step": step, **figures})
+    if not self._writes:
+      return
     with self._path.open("a") as file:
       file.write(json.dumps(self.lines[-1]) + "\n")
     for name, value in figures.items():

@@ -1,4 +1,4 @@
-"""Muon for the blocks' matrices, and Adam for the rest."""
+"""AdamW as in the paper, or Muon for the blocks' matrices with Adam for the rest."""
 
 from typing import Any
 
@@ -13,6 +13,10 @@ _WARM_UP_STEPS = 30
 
 
 def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
+  if config.optimizer == "adamw":  # The defaults of the transformers trainer that the authors use.
+    rate = optax.linear_schedule(config.learning_rate, 0, config.steps)
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, weight_decay=0))
+
   def schedule(peak: float) -> optax.Schedule:
     """A short warm-up, a plateau, and a decay to zero over the second half."""
     half = config.steps // 2

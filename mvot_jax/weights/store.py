@@ -1,74 +1,121 @@
-"""A model folder: `mvot.json` and two safetensors files. Nothing in it is pickled."""
+"""Loading and saving models. `mvot.json` says what a model was trained on; nothing is pickled."""
 
 import dataclasses
-import hashlib
-import os
+from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
-import safetensors.numpy
 from etils import epath
 
+from mvot_jax import hosts
 from mvot_jax.data.codec import Codec
 from mvot_jax.data.script import Script
 from mvot_jax.environments import files
 from mvot_jax.environments.protocol import Wording
+from mvot_jax.model import lora, sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.reasoner import Model
 from mvot_jax.tokenizers.patch_vq import PatchVQ
 from mvot_jax.tokenizers.text import PieceTokenizer
 from mvot_jax.tokenizers.vocabulary import Vocabulary
-from mvot_jax.weights.tensors import from_tensors, to_tensors
+from mvot_jax.tokenizers.vqgan import VQGAN
+from mvot_jax.weights import adapters, hub_layout, safetensors_files, tensors
+from mvot_jax.weights.origin import Origin, Source, find_folder, read_origin
 
 FORMAT_VERSION = 1
 INDEX, _WEIGHTS, _TILES = "mvot.json", "model.safetensors", "patch_vq.safetensors"
-_DTYPES = ("float32", "bfloat16")
+DTYPES = ("float32", "bfloat16")
+_NO_SCRIPT = Script(
+  wording=Wording(instruction="", actions={}, ending=""), max_actions=0, numbered=False
+)
+
+
+def load(
+  source: Source,
+  dtype: str = "float32",
+  adapter: Source | None = None,
+  *,
+  vqgan: Source | None = None,
+  mesh: str = "",
+) -> Model:
+  """Opens one of our models, or Chameleon weights in Hugging Face's or Meta's layout.
+
+  Args:
+    source: A model's folder, a run's folder, a PEFT adapter that names its base, or a hub id.
+    dtype: Of the weights and activations: "float32" or "bfloat16".
+    adapter: A PEFT adapter for a Chameleon `source`.
+    vqgan: Meta's vqgan.ckpt, or another checkpoint, if `source` has no VQ decoder.
+    mesh: Where Chameleon's weights go, such as "tensor=4". By default, over all accelerators.
+  """
+  if dtype not in DTYPES:
+    raise ValueError(f"dtype must be {' or '.join(DTYPES)}; got {dtype!r}")
+  if is_small(index := read_index(source)):
+    if adapter or vqgan:
+      raise ValueError(f"{source} is a small model, which takes no adapter and no VQGAN")
+    return _load_small(find_folder(source), index, dtype)
+  index = read_index(adapter) or index if adapter else index
+  origin = read_origin(source, adapter, vqgan or index.get("vqgan"))
+  with files.located(source):
+    return _load_chameleon(origin, index, dtype, mesh)
+
+
+def read_index(source: Source) -> dict[str, Any]:
+  """Returns a model's mvot.json, or nothing for weights from elsewhere."""
+  folder = find_folder(source)
+  return files.read_versioned(folder / INDEX, FORMAT_VERSION) if holds_model(folder) else {}
+
+
+def is_small(index: Mapping[str, Any]) -> bool:
+  return "patch_vq" in index
+
+
+def holds_model(folder: epath.Path) -> bool:
+  return (folder / INDEX).exists()
 
 
 def save(model: Model, folder: epath.Path) -> None:
+  """Writes a small model in our layout, an adapter in PEFT's, and Chameleon in Hugging Face's."""
+  origin, transformer = model._origin, model._transformer
+  folder.mkdir(parents=True, exist_ok=True)
+  index: dict[str, Any] = {"task": model.task, "frames": model.frames, "history": model.history}
+  index["script"] = dataclasses.asdict(model._codec.script)
+  if origin is None:
+    index |= _save_small(model, folder)
+  elif model._lora:
+    trained = tensors.to_tensors(transformer, lora.trained_weights(model._lora))
+    adapters.write(adapters.Adapter(config=model._lora, tensors=trained, base=origin.base), folder)
+    index["vqgan"] = origin.vqgan
+  else:
+    weights = tensors.to_tensors(transformer)
+    hub_layout.write(dataclasses.replace(origin.checkpoint, tensors=weights), folder)
+  write_index(folder, index)
+
+
+def write_index(folder: epath.Path, index: Mapping[str, Any]) -> None:
+  """Comes last, so that a folder which has it is whole."""
+  if hosts.is_first():
+    files.write_json(folder / INDEX, {**index, "format_version": FORMAT_VERSION})
+  hosts.wait_for_all("saved a model")
+
+
+def _save_small(model: Model, folder: epath.Path) -> dict[str, Any]:
   codec = model._codec
   assert isinstance(codec.images, PatchVQ) and isinstance(codec.text, PieceTokenizer)
-  folder.mkdir(parents=True, exist_ok=True)
-  (folder / INDEX).unlink(missing_ok=True)  # Written last, so a folder that has it is whole.
-  (folder / _WEIGHTS).write_bytes(safetensors.numpy.save(to_tensors(model._transformer)))
-  (folder / _TILES).write_bytes(safetensors.numpy.save({"tiles": codec.images.tiles}))
-  index = {
-    "format_version": FORMAT_VERSION,
-    "task": model.task,
-    "frames": model.frames,
+  safetensors_files.write(folder / _WEIGHTS, tensors.to_tensors(model._transformer))
+  safetensors_files.write(folder / _TILES, {"tiles": codec.images.tiles})
+  return {
     "transformer": dataclasses.asdict(model._transformer.config),
-    "script": dataclasses.asdict(codec.script),
     "vocabulary": dataclasses.asdict(codec.vocabulary),
     "patch_vq": {key: getattr(codec.images, key) for key in ("sizes", "error_limit", "end_rows")},
     "pieces": codec.text.pieces,
-    "history": model.history,
   }
-  files.write_json(folder / INDEX, index)
 
 
-def load(source: str | os.PathLike[str], dtype: str = "float32", adapter: None = None) -> Model:
-  """Opens a model folder, or the folder of a run that holds one.
-
-  Args:
-    source: The folder.
-    dtype: Of the weights and activations: "float32" or "bfloat16".
-    adapter: Must be None: small models are trained whole.
-  """
-  if dtype not in _DTYPES:
-    raise ValueError(f"dtype must be {' or '.join(_DTYPES)}; got {dtype!r}")
-  if adapter is not None:
-    raise ValueError("small models are trained whole and take no adapter")
-  folder = epath.Path(source).expanduser()
-  if not holds_model(folder) and holds_model(folder / "model"):
-    folder = folder / "model"
-  if not holds_model(folder):
-    cause = f"not a model folder: it has no {INDEX}" if folder.exists() else "no such model folder"
-    raise FileNotFoundError(f"{source}: {cause}")
-  index = files.read_versioned(folder / INDEX, FORMAT_VERSION)
-  weights, tiles = _read_tensors(folder / _WEIGHTS), _read_tensors(folder / _TILES)
+def _load_small(folder: epath.Path, index: Mapping[str, Any], dtype: str) -> Model:
+  weights, tiles = (safetensors_files.read(folder / name) for name in (_WEIGHTS, _TILES))
   with files.located(folder):
     vocabulary = Vocabulary(**index["vocabulary"])
     codec = Codec(
-      script=Script(**index["script"] | {"wording": Wording(**index["script"]["wording"])}),
+      script=_script(index),
       text=PieceTokenizer(index["pieces"], vocabulary.codes.stop),
       images=PatchVQ(tiles["tiles"], **index["patch_vq"]),
       vocabulary=vocabulary,
@@ -77,22 +124,43 @@ def load(source: str | os.PathLike[str], dtype: str = "float32", adapter: None =
       task=index["task"],
       frames=index["frames"],
       history=index["history"],
-      _transformer=from_tensors(TransformerConfig(**index["transformer"]), weights, dtype),
+      _transformer=tensors.from_tensors(TransformerConfig(**index["transformer"]), weights, dtype),
       _codec=codec,
+      _fingerprint=f"{tensors.fingerprint(weights)} {dtype}",
     )
 
 
-def holds_model(folder: epath.Path) -> bool:
-  return (folder / INDEX).exists()
+def _load_chameleon(origin: Origin, index: Mapping[str, Any], dtype: str, spec: str) -> Model:
+  from mvot_jax.tokenizers.chameleon_text import ChameleonText  # transformers is slow to import.
+
+  checkpoint, adapter = origin.checkpoint, origin.adapter
+  config, text = checkpoint.config, ChameleonText(checkpoint.tokenizer_json)
+  codec = Codec(
+    script=_script(index),
+    text=text,
+    images=VQGAN(checkpoint.vq.config, checkpoint.vq.read(), checkpoint.pixel_recipe),
+    vocabulary=text.vocabulary(config.vocab_size, checkpoint.vq.config.num_embeddings),
+  )
+  fingerprint = checkpoint.fingerprint() + (tensors.fingerprint(adapter.tensors) if adapter else "")
+  mesh = sharding.make_mesh(spec or sharding.tensor_parallel(config.num_key_value_heads))
+  transformer = tensors.from_tensors(config, checkpoint.tensors, dtype, mesh)
+  if adapter:
+    lora.add_lora(transformer, adapter.config)
+    tensors.assign(transformer, adapter.tensors, mesh, lora.trained_weights(adapter.config))
+  return Model(
+    task=index.get("task", ""),
+    frames=index.get("frames", ""),
+    history=index.get("history", ()),
+    _transformer=transformer,
+    _codec=codec,
+    _fingerprint=f"{fingerprint} {dtype}",
+    _origin=origin,
+    _lora=adapter.config if adapter else None,
+    _mesh=mesh,
+  )
 
 
-def fingerprint(model: Model) -> str:
-  """Tells apart two models that have stood at the same path."""
-  return hashlib.sha256(safetensors.numpy.save(to_tensors(model._transformer))).hexdigest()[:16]
-
-
-def _read_tensors(path: epath.Path) -> dict[str, np.ndarray]:
-  try:
-    return safetensors.numpy.load(files.read_bytes(path))
-  except safetensors.SafetensorError as error:
-    raise ValueError(f"{path}: truncated, or not a safetensors file") from error
+def _script(index: Mapping[str, Any]) -> Script:
+  if "script" not in index:
+    return _NO_SCRIPT
+  return Script(**index["script"] | {"wording": Wording(**index["script"]["wording"])})

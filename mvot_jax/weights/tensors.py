@@ -1,57 +1,130 @@
-"""The transformer's weights under Hugging Face's names and in its layout."""
+"""The transformer's weights under Hugging Face's names and in its layout, one tensor at a time."""
 
-from collections.abc import Mapping
+import functools
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from mvot_jax import hosts
+from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.transformer import Transformer
 
+_Path = tuple[Any, ...]
 
-def to_tensors(transformer: Transformer) -> dict[str, np.ndarray]:
-  # safetensors writes a transposed view's memory as it lies, so make it contiguous.
-  return {
-    _name(path): np.ascontiguousarray(_turned(path, np.asarray(param[...])))
-    for path, param in nnx.to_flat_state(nnx.state(transformer))
-  }
+
+class LazyTensors(Mapping[str, np.ndarray]):
+  """Reads a tensor each time that it is asked for, and keeps none."""
+
+  def __init__(self, readers: Mapping[str, Callable[[], np.ndarray]]):
+    self.readers = dict(readers)
+
+  def __getitem__(self, name: str) -> np.ndarray:
+    return self.readers[name]()
+
+  def __contains__(self, name: object) -> bool:
+    return name in self.readers
+
+  def __iter__(self) -> Any:
+    return iter(self.readers)
+
+  def __len__(self) -> int:
+    return len(self.readers)
+
+
+def to_tensors(transformer: Transformer, which: nnx.filterlib.Filter = nnx.Param) -> LazyTensors:
+  """On several hosts, all must read the same tensors in the same order."""
+
+  def read(path: _Path, param: nnx.Variable, layer: int | None) -> np.ndarray:
+    value = hosts.gather(param[...] if layer is None else param[layer])
+    # safetensors writes a transposed view's memory as it lies, so make it contiguous.
+    return np.ascontiguousarray(_turned(path, value))
+
+  readers = {}
+  for path, param in nnx.to_flat_state(nnx.state(transformer, which)):
+    if param.ndim == len(param.axes):
+      readers[_name(path)] = functools.partial(read, path, param, None)
+    else:
+      for layer in range(len(param)):
+        readers[_name((path[0], layer, *path[1:]))] = functools.partial(read, path, param, layer)
+  return LazyTensors(readers)
 
 
 def from_tensors(
-  config: TransformerConfig, tensors: Mapping[str, np.ndarray], dtype: DTypeLike = jnp.float32
+  config: TransformerConfig,
+  tensors: Mapping[str, np.ndarray],
+  dtype: DTypeLike = jnp.float32,
+  mesh: Mesh | None = None,
 ) -> Transformer:
-  graph, state = nnx.split(_without_values(config, dtype))
-  params = dict(nnx.to_flat_state(state))
-  if extra := set(tensors) - set(map(_name, params)):
+  transformer = without_values(config, dtype)
+  assign(transformer, tensors, mesh)
+  return transformer
+
+
+def assign(
+  transformer: Transformer,
+  tensors: Mapping[str, np.ndarray],
+  mesh: Mesh | None,
+  which: nnx.filterlib.Filter = nnx.Param,
+) -> None:
+  """Sets the selected weights. Each tensor goes to its devices before the next is read."""
+  params = {_name(path): (path, p) for path, p in nnx.to_flat_state(nnx.state(transformer, which))}
+  check_names(params, tensors)
+  for name, (path, param) in params.items():
+    value = _turned(path, checked(name, tensors[name], _stored_shape(path, param)))
+    value = np.ascontiguousarray(value, param.dtype)
+    placed = jax.device_put(value) if mesh is None else sharding.put(value, mesh, *param.axes)
+    param.set_value(placed.block_until_ready())
+
+
+def fingerprint(tensors: Mapping[str, np.ndarray], names: Iterable[str] | None = None) -> str:
+  digest = hashlib.sha256()
+  for name in sorted(tensors if names is None else names):
+    digest.update(np.ascontiguousarray(tensors[name]).view(np.uint8).data)
+  return digest.hexdigest()[:8]
+
+
+def check_names(wanted: Mapping[str, Any], found: Mapping[str, Any]) -> None:
+  if missing := set(wanted) - set(found):
+    raise ValueError(f"the tensor {min(missing)} is missing")
+  if extra := set(found) - set(wanted):
     raise ValueError(f"the model has no place for the tensor {min(extra)}")
-  for path, param in params.items():
-    if (name := _name(path)) not in tensors:
-      raise ValueError(f"the tensor {name} is missing")
-    value = _turned(path, tensors[name])
-    if value.shape != param.shape:
-      raise ValueError(f"the tensor {name} has shape {tensors[name].shape}, unlike the config's")
-    param.set_value(jax.device_put(value.astype(dtype)))
-  return nnx.merge(graph, state)
+
+
+def checked(name: str, tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+  if tensor.shape != shape:
+    raise ValueError(f"the tensor {name} has shape {tensor.shape}; the config needs {shape}")
+  if not jnp.issubdtype(tensor.dtype, jnp.floating):
+    raise ValueError(f"the tensor {name} holds {tensor.dtype}, not floating-point numbers")
+  return tensor
 
 
 def tensor_shapes(config: TransformerConfig) -> dict[str, tuple[int, ...]]:
-  params = nnx.to_flat_state(nnx.state(_without_values(config, jnp.float32)))
-  return {_name(path): _turned(path, np.broadcast_to(0, p.shape)).shape for path, p in params}
+  params = nnx.to_flat_state(nnx.state(without_values(config, jnp.float32)))
+  return {_name(path): _stored_shape(path, param) for path, param in params}
 
 
-def _without_values(config: TransformerConfig, dtype: DTypeLike) -> Transformer:
+def without_values(config: TransformerConfig, dtype: DTypeLike) -> Transformer:
   return nnx.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0), dtype=dtype))
 
 
-def _name(path: tuple[Any, ...]) -> str:
+def _name(path: _Path) -> str:
+  parts = [str(part) for part in path if part not in ("base", "kernel", "scale", "embedding")]
   prefix = "" if path[0] == "lm_head" else "model."
-  return prefix + ".".join(map(str, [*path[:-1], "bias" if path[-1] == "bias" else "weight"]))
+  return prefix + ".".join(parts if path[-1] == "bias" else [*parts, "weight"])
 
 
-def _turned(path: tuple[Any, ...], value: np.ndarray) -> np.ndarray:
+def _turned(path: _Path, value: np.ndarray) -> np.ndarray:
   """Flax keeps a linear layer as (in, out), and PyTorch as (out, in)."""
-  return value.T if path[-1] == "kernel" else value
+  return value.T if path[-1] in ("kernel", "lora_A", "lora_B") else value
+
+
+def _stored_shape(path: _Path, param: nnx.Variable) -> tuple[int, ...]:
+  return _turned(path, np.broadcast_to(0, param.shape)).shape

@@ -64,7 +64,7 @@ def test_packed_rows_have_the_loss_and_gradients_of_separate_rows(
   for problem in problems:
     steps = list(range(len(problem.frames)))
     for start in steps[::branches]:
-      rows.append(make_row(codec.example(problem), steps[start : start + branches], vocabulary.sep))
+      rows.append(make_row(codec, codec.example(problem), steps[start : start + branches]))
   tight = covering_shape([row.shape() for row in rows])
   padded = dataclasses.replace(tight, trunk=tight.trunk + 5, stem=tight.stem + 2)
   batch = pack(rows, padded, vocabulary, len(rows) + 1)
@@ -81,7 +81,7 @@ def test_packed_rows_have_the_loss_and_gradients_of_separate_rows(
 def test_words_and_changed_codes_get_the_weight(lake_model, lakes):
   codec = lake_model._codec
   problem = next(p for p in lakes if p.focus[0].agent != p.focus[1].agent)
-  row = make_row(codec.example(problem), [0], codec.vocabulary.sep, change_weight=7)
+  row = make_row(codec, codec.example(problem), [0], change_weight=7)
   (branch,) = row.branches
   assert set(branch.words.weights) == {7}
   heavy = np.flatnonzero(np.array(branch.picture.weights) == 7) - 3  # After the words and a mark.
@@ -104,7 +104,7 @@ def test_without_sampling_an_epoch_teaches_every_step_once(room_model, room_corp
   settings = RowSettings(batch_size=1, branches=3, sample_branches=False, change_weight=1)
   codec, epoch = room_model._codec, sum(-(-len(problem.frames) // 3) for problem in problems)
   batches = Batches(corpus, codec, settings, seed=0)
-  taught = [token for row in batches._rows(0, epoch) for token in _targets(row)]
+  taught = [token for plan in batches._plans(0, epoch) for token in _targets(batches._row(plan))]
   wanted = [t for p in problems for _, target in separate_rows(codec, p) for t in target]
   assert sorted(t for t in taught if t != codec.vocabulary.sep) == sorted(wanted)
 

@@ -43,7 +43,7 @@ def test_the_loop_shows_the_model_its_own_words_and_latest_frame(
   """A stand-in that knows only the training rows can finish a trace only from the same contexts."""
   codec, problem = room_model._codec, room_corpus.validation[0]
   sep, replies = codec.vocabulary.sep, {}
-  row = make_row(codec.example(problem), range(len(problem.frames)), sep)
+  row = make_row(codec, codec.example(problem), range(len(problem.frames)))
   for branch in row.branches:
     for leaf in (branch.words.tokens, branch.picture.tokens):
       if leaf:
@@ -58,7 +58,7 @@ def test_the_loop_shows_the_model_its_own_words_and_latest_frame(
 
 def test_a_trained_model_draws_the_true_frames_alone_and_in_a_batch(lake_model, lakes):
   questions = [lake_model._question(p.frames[0], p.actions) for p in lakes[:4]]
-  batched = lake_model._reason(questions, sharding.make_mesh("data=2,tensor=2"))
+  batched = lake_model._reason(questions, "data=2,tensor=2")
   for problem, together in zip(lakes, batched, strict=False):
     alone = lake_model.solve(problem)
     assert alone.answer == together.answer == problem.answer

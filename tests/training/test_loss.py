@@ -6,7 +6,7 @@ import torch
 
 from mvot_jax import codebook_distances, token_discrepancy_loss
 from mvot_jax.tokenizers.vocabulary import Vocabulary
-from mvot_jax.training.loss import LossConfig, token_loss
+from mvot_jax.training.loss import LossConfig, score_tokens, total_loss
 
 CODEBOOK = np.random.default_rng(0).normal(size=(7, 5)).astype("f") + 100
 SQUARED = scipy.spatial.distance.cdist(CODEBOOK, CODEBOOK, "sqeuclidean")
@@ -35,7 +35,8 @@ def test_smoothing_weight_and_sum():
   weights = np.array([[1.0] * 7 + [0.0]])
   logits = np.random.default_rng(2).normal(size=(1, 8, vocabulary.size)).astype("f")
   config = LossConfig(label_smoothing=0.1, discrepancy_weight=0.5, discrepancy_sum=True)
-  loss, _ = token_loss(logits, targets, weights, codebook_distances(CODEBOOK), vocabulary, config)
+  scores = score_tokens(logits, targets, codebook_distances(CODEBOOK), vocabulary, config)
+  loss, _ = total_loss(scores, targets, weights, vocabulary, config)
   cross_entropy = torch.nn.functional.cross_entropy(
     torch.tensor(logits[0, :7]), torch.tensor(targets[0, :7]), label_smoothing=0.1
   )

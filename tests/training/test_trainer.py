@@ -13,11 +13,16 @@ from mvot_jax.environments import frozenlake, sampling
 from mvot_jax.training import trainer
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.optimizer import _stacked_muon
-from mvot_jax.weights.store import fingerprint
+from mvot_jax.weights.store import load
 
 CONFIG = TrainConfig(
   steps=6, width=16, layers=1, heads=2, batch_size=4, log_every=1, save_every=2, mesh="data=1"
 )
+
+
+def train(corpus, config, out):
+  trainer.train(corpus, config, out)
+  return load(out)
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +34,7 @@ def corpus():
 
 @pytest.fixture(scope="module")
 def unbroken(corpus, tmp_path_factory):
-  return trainer.train(corpus, CONFIG, epath.Path(tmp_path_factory.mktemp("unbroken")))
+  return train(corpus, CONFIG, epath.Path(tmp_path_factory.mktemp("unbroken")))
 
 
 def losses(model):
@@ -47,12 +52,12 @@ def test_an_interrupted_run_resumes_to_the_same_model(corpus, unbroken, tmp_path
 
   monkeypatch.setattr(Batches, "__getitem__", interrupted_once)
   with pytest.raises(KeyboardInterrupt):
-    trainer.train(corpus, CONFIG, epath.Path(tmp_path))
+    train(corpus, CONFIG, epath.Path(tmp_path))
   with (tmp_path / "train.jsonl").open("a") as file:
     file.write('{"step": 4, "lo')
-  resumed = trainer.train(corpus, CONFIG, epath.Path(tmp_path))
+  resumed = train(corpus, CONFIG, epath.Path(tmp_path))
   assert asked[4:] == [2, 3, 4, 5]
-  assert fingerprint(resumed) == fingerprint(unbroken)
+  assert resumed._fingerprint == unbroken._fingerprint
   logged = [json.loads(line) for line in (tmp_path / "train.jsonl").read_text().splitlines()]
   assert logged == unbroken.history
   assert any((tmp_path / "tensorboard").glob("events.*"))
@@ -60,7 +65,7 @@ def test_an_interrupted_run_resumes_to_the_same_model(corpus, unbroken, tmp_path
 
 def test_a_sharded_run_has_the_same_losses(corpus, unbroken, tmp_path):
   config = dataclasses.replace(CONFIG, mesh="fsdp=2,tensor=2")
-  sharded = trainer.train(corpus, config, epath.Path(tmp_path))
+  sharded = train(corpus, config, epath.Path(tmp_path))
   np.testing.assert_allclose(losses(sharded), losses(unbroken), atol=1e-4)
 
 
@@ -71,8 +76,8 @@ def test_the_model_is_the_checkpoint_that_validated_best(corpus, tmp_path, monke
     seen.append(np.asarray(state.params["lm_head"]["kernel"][...]))
     return {"loss": next(scores)}
 
-  monkeypatch.setattr(trainer._Stepper, "validate", validate)
-  head = trainer.train(corpus, CONFIG, epath.Path(tmp_path))._transformer.lm_head.kernel[...]
+  monkeypatch.setattr(trainer.Stepper, "validate", validate)
+  head = train(corpus, CONFIG, epath.Path(tmp_path))._transformer.lm_head.kernel[...]
   assert [np.array_equal(head, kernel) for kernel in seen] == [False, True, False]
 
 

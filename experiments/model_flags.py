@@ -1,0 +1,51 @@
+"""The flags that say which model to open, and on which hosts."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from mvot_jax import hosts
+from mvot_jax.experiments.arguments import REQUIRED
+from mvot_jax.options import option
+from mvot_jax.reasoner import Model
+from mvot_jax.weights import store
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WeightFlags:
+  model: str = option("", "A folder, ours or in Hugging Face's or Meta's layout, or a hub id.")
+  adapter: str = option("", "A PEFT adapter for a Chameleon --model.")
+  vqgan: str = option("", "Meta's vqgan.ckpt, if --model has no VQ decoder.")
+
+  def index(self) -> dict[str, Any]:
+    """What the model was trained on, if it was trained here."""
+    own = store.read_index(self.adapter) if self.adapter else {}
+    return own or (store.read_index(self.model) if self.model else {})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelFlags(WeightFlags):
+  task: str = option("", "maze, minibehavior or frozenlake. By default the model's or the data's.")
+  wording: str = option("", "A JSON file that replaces the prompt's wording.")
+  coordinator: str = option("", "For several hosts: auto (a TPU pod or Slurm), or HOST:PORT.")
+  num_processes: int = option(1, "With HOST:PORT, how many processes take part.")
+  process_id: int = option(0, "With HOST:PORT, which of them this is.")
+
+  def connect(self) -> None:
+    hosts.connect(self.coordinator, self.num_processes, self.process_id)
+
+  def load(self, dtype: str, mesh: str) -> Model:
+    is_exact = jax.default_backend() == "cpu" or store.is_small(self.index())
+    dtype = dtype or ("float32" if is_exact else "bfloat16")
+    return store.load(self.model, dtype, self.adapter or None, vqgan=self.vqgan or None, mesh=mesh)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InferenceFlags(ModelFlags):
+  model: str = option(REQUIRED, "A folder, ours or Chameleon's, or a hub id.")
+  dtype: str = option("", "float32, or bfloat16: the default for Chameleon on an accelerator.")
+  mesh: str = option("", "Devices, such as fsdp=4,tensor=2. By default all of them.")
+
+  def load_for(self, task: str) -> Model:
+    return self.load(self.dtype, self.mesh).with_task(task, self.wording or None)

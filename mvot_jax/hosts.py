@@ -1,0 +1,41 @@
+"""Working as one of several processes. With one process, all of this does nothing."""
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+
+def connect(coordinator: str, count: int, index: int) -> None:
+  """Joins the others at `coordinator`, or "auto" to ask the TPU pod or Slurm. Call it first."""
+  if not coordinator and (count, index) != (1, 0):
+    raise ValueError("num_processes and process_id need --coordinator")
+  if coordinator == "auto":
+    jax.distributed.initialize()
+  elif coordinator:
+    if not 0 <= index < count:
+      raise ValueError(f"process_id must be from 0 to {count - 1}; got {index}")
+    is_local = coordinator.startswith(("127.", "localhost:"))
+    jax.distributed.initialize(
+      coordinator,
+      count,
+      index,
+      cluster_detection_method="deactivate",
+      coordinator_bind_address=coordinator if is_local else None,
+    )
+
+
+def is_first() -> bool:
+  """The first process alone writes files, other than checkpoints."""
+  return not jax.distributed.is_initialized() or jax.process_index() == 0
+
+
+def wait_for_all(name: str) -> None:
+  if jax.distributed.is_initialized():
+    multihost_utils.sync_global_devices(name)
+
+
+def gather(array: jax.Array) -> np.ndarray:
+  """Returns the whole array on every host."""
+  if array.is_fully_addressable:
+    return np.asarray(array)
+  return multihost_utils.process_allgather(array, tiled=True)

@@ -1,0 +1,116 @@
+"""Masked attention, four ways with one result. All but `dense` never store the score matrix."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float
+
+from mvot_jax.model import sharding
+
+ByHead = Float[Array, "B H T C"]
+Mask = Bool[Array | np.ndarray, "#B T S"]  # Every query must see at least one key.
+Kernel = Callable[[ByHead, ByHead, ByHead, Mask], ByHead]  # With as many key heads as query heads.
+
+_DENSE_SCORES = 2**18  # A head with no more scores than this is faster in one piece.
+_QUERY_BLOCK = 128
+_SPLASH_BLOCK = 256
+
+
+def dense(q: ByHead, k: ByHead, v: ByHead, mask: Mask) -> ByHead:
+  """`jax.nn.dot_product_attention`, written out: this form trains much faster on a CPU."""
+  scaled = q * q.shape[-1] ** -0.5
+  scores = jnp.einsum("bhtc,bhsc->bhts", scaled, k, preferred_element_type=jnp.float32)
+  scores += jnp.where(mask, 0, -1e30)[:, None]
+  weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+  mixed = jnp.einsum("bhts,bhsc->bhtc", weights.astype(v.dtype), v)
+  return (mixed / weights.sum(axis=-1, keepdims=True)).astype(v.dtype)
+
+
+def blocked(q: ByHead, k: ByHead, v: ByHead, mask: Mask) -> ByHead:
+  """One block of queries at a time. The backward pass computes each block's scores again."""
+  length = q.shape[2]
+  q, _, _, mask = _padded(q, k, v, mask, _QUERY_BLOCK, 1)
+  queries = jnp.moveaxis(q.reshape(*q.shape[:2], -1, _QUERY_BLOCK, q.shape[-1]), 2, 0)
+  masks = jnp.moveaxis(mask.reshape(len(mask), -1, _QUERY_BLOCK, k.shape[2]), 1, 0)
+  one_block = jax.checkpoint(lambda block: dense(block[0], k, v, block[1]))
+  return jnp.moveaxis(jax.lax.map(one_block, (queries, masks)), 0, 2).reshape(q.shape)[
+    :, :, :length
+  ]
+
+
+def splash(q: ByHead, k: ByHead, v: ByHead, mask: Mask, interpret: bool = False) -> ByHead:
+  """The TPU's fused kernel, which also skips blocks that are wholly masked."""
+  from jax.experimental.pallas.ops.tpu import splash_attention
+
+  names = ["q", "kv", "q_dkv", "kv_dkv", "q_dq", "kv_dq"]
+  sizes = splash_attention.BlockSizes(**{f"block_{name}": _SPLASH_BLOCK for name in names})  # type: ignore[arg-type]
+
+  def one_row(q: Array, k: Array, v: Array, mask: Array) -> Array:
+    kernel = splash_attention.make_splash_mha(
+      mask[None], head_shards=1, q_seq_shards=1, block_sizes=sizes, interpret=interpret
+    )
+    # jax 0.10.2 turns this flag into a tracer when the mask is one, and then fails to test it.
+    kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=True)
+    return kernel(q * q.shape[-1] ** -0.5, k, v)  # type: ignore[return-value]
+
+  return _fused(jax.vmap(one_row), _SPLASH_BLOCK, q, k, v, mask)
+
+
+def cudnn(q: ByHead, k: ByHead, v: ByHead, mask: Mask, interpret: bool = False) -> ByHead:
+  """NVIDIA's fused kernel, for bfloat16. `interpret` puts XLA's attention in its place."""
+
+  def attend(q: Array, k: Array, v: Array, mask: Array) -> Array:
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    mixed = jax.nn.dot_product_attention(
+      q, k, v, mask=mask[:, None], implementation="xla" if interpret else "cudnn"
+    )
+    return mixed.swapaxes(1, 2)
+
+  return _fused(attend, 8, q, k, v, mask)
+
+
+def by_size(q: ByHead, k: ByHead, v: ByHead, mask: Mask, large: Kernel = blocked) -> ByHead:
+  return (dense if q.shape[2] * k.shape[2] <= _DENSE_SCORES else large)(q, k, v, mask)
+
+
+def for_training(name: str, device: jax.Device, dtype: DTypeLike) -> Kernel:
+  """Returns the kernel of that name. "auto" is dense for short rows, else the device's best."""
+  kernels: dict[str, Kernel] = {"dense": dense, "blocked": blocked}
+  if device.platform == "tpu":
+    kernels["splash"] = splash
+  if "NVIDIA" in device.device_kind and dtype == jnp.bfloat16:
+    kernels["cudnn"] = cudnn
+  kernels["auto"] = functools.partial(by_size, large=[*kernels.values()][-1])
+  if name not in kernels:
+    raise ValueError(f"no attention {name!r} for this device and dtype; use {', '.join(kernels)}")
+  return kernels[name]
+
+
+def _fused(
+  kernel: Callable[..., Array], block: int, q: ByHead, k: ByHead, v: ByHead, mask: Mask
+) -> ByHead:
+  """A fused kernel needs whole blocks, and to be told how rows and heads are shared out."""
+  length = q.shape[2]
+  q, k, v, mask = _padded(q, k, v, mask, block, block)
+  mask = jnp.broadcast_to(mask, (len(q), *mask.shape[1:]))
+  heads = ("batch", "heads")
+  return sharding.on_each_device(kernel, (q, k, v, mask), (heads, heads, heads, ("batch",)))[
+    :, :, :length
+  ]
+
+
+def _padded(
+  q: ByHead, k: ByHead, v: ByHead, mask: Mask, query_block: int, key_block: int
+) -> tuple[ByHead, ByHead, ByHead, Array]:
+  queries, keys = -q.shape[2] % query_block, -k.shape[2] % key_block
+
+  def longer(x: ByHead, extra: int) -> ByHead:
+    return jnp.pad(x, [(0, 0), (0, 0), (0, extra), (0, 0)])
+
+  # An added query repeats the last one's view; with none it would divide by zero.
+  mask = jnp.pad(jnp.pad(mask, [(0, 0), (0, queries), (0, 0)], "edge"), [(0, 0), (0, 0), (0, keys)])
+  return longer(q, queries), longer(k, keys), longer(v, keys), mask

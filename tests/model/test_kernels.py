@@ -1,0 +1,64 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from mvot_jax.model import kernels, sharding
+
+
+def obvious(q, k, v, mask):
+  scores = jnp.einsum("bhtc,bhsc->bhts", q, k) / q.shape[-1] ** 0.5
+  return jax.nn.softmax(jnp.where(mask[:, None], scores, -jnp.inf)) @ v
+
+
+def compare(kernel, mesh, dtype, tolerance):
+  rng = np.random.default_rng(0)
+  q, k, v, weights = (rng.normal(size=(2, 2, n, 16)).astype(dtype) for n in (261, 301, 301, 261))
+  mask = np.tri(261, 301, 40, bool) & (rng.random((2, 1, 301)) < 0.7) | (np.arange(301) == 0)
+
+  def output_and_gradients(attend, *qkv):
+    output, pull_back = jax.vjp(lambda *qkv: attend(*qkv, jnp.asarray(mask)), *qkv)
+    return output, *pull_back(weights.astype(output.dtype))
+
+  with jax.default_matmul_precision("highest"):
+    expected = jax.jit(output_and_gradients, static_argnums=0)(
+      obvious, *(x.astype("f") for x in (q, k, v))
+    )
+  with jax.set_mesh(sharding.make_mesh(mesh)):
+    actual = jax.jit(output_and_gradients, static_argnums=0)(kernel, q, k, v)
+  for got, want in zip(actual, expected, strict=True):
+    np.testing.assert_allclose(np.asarray(got, "f"), want, atol=tolerance)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs four simulated devices")
+@pytest.mark.parametrize(
+  "kernel",
+  [
+    kernels.dense,
+    kernels.blocked,
+    functools.partial(kernels.splash, interpret=True),
+    functools.partial(kernels.cudnn, interpret=True),
+  ],
+  ids=["dense", "blocked", "splash interpreted", "cudnn's wrapper around XLA"],
+)
+def test_outputs_and_gradients_match_obvious_attention(kernel):
+  compare(kernel, "fsdp=2,tensor=2", np.float32, 2e-5)
+
+
+@pytest.mark.skipif(jax.default_backend() == "cpu", reason="needs a GPU or a TPU")
+def test_the_fused_kernel_on_its_own_device():
+  compare(
+    kernels.splash if jax.default_backend() == "tpu" else kernels.cudnn, "", jnp.bfloat16, 0.1
+  )
+
+
+def test_blocked_attention_never_holds_the_score_matrix():
+  x, mask = jax.ShapeDtypeStruct((1, 8, 2048, 16), "f"), jax.ShapeDtypeStruct((1, 2048, 2048), bool)
+
+  def scratch(kernel):
+    gradient = jax.jit(jax.grad(lambda *inputs: kernel(*inputs).sum(), (0, 1, 2)))
+    return gradient.lower(x, x, x, mask).compile().memory_analysis().temp_size_in_bytes
+
+  assert scratch(kernels.by_size) < 8 * 2048 * 2048 * 4 / 2 < scratch(kernels.dense)

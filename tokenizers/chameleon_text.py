@@ -1,0 +1,60 @@
+"""Chameleon's text tokenizer, and where its vocabulary keeps the image codes."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from mvot_jax.tokenizers.vocabulary import Vocabulary
+
+# By name, because the ids in config.json are partly wrong: its bos is the padding token.
+_SPECIAL_TOKENS = {
+  "bos": "<s>",
+  "pad": "<pad>",
+  "sep": "<reserved08706>",
+  "begin_image": "<racm3:break>",
+  "end_image": "<eoss>",
+}
+
+
+class ChameleonText:
+  def __init__(self, tokenizer_json: str):
+    backend = parse_tokenizer(tokenizer_json)
+    self.ids: Mapping[str, int] = backend.get_vocab()
+    self._tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
+    self._encode = functools.lru_cache(maxsize=4096)(self._tokenizer.encode)
+
+  def encode(self, text: str) -> Sequence[int]:
+    return self._encode(text, add_special_tokens=False)
+
+  def decode(self, ids: Sequence[int]) -> str:
+    return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+  def vocabulary(self, size: int, num_codes: int) -> Vocabulary:
+    names = [code_name(code) for code in range(num_codes)]
+    if missing := [name for name in (*_SPECIAL_TOKENS.values(), *names) if name not in self.ids]:
+      raise ValueError(f"the text tokenizer has no token {missing[0]}")
+    first = self.ids[names[0]]
+    if [self.ids[name] for name in names] != list(range(first, first + num_codes)):
+      raise ValueError("the text tokenizer's image tokens are not consecutive in order of code")
+    special = {role: self.ids[name] for role, name in _SPECIAL_TOKENS.items()}
+    return Vocabulary(size=size, first_code=first, num_codes=num_codes, **special)
+
+
+def parse_tokenizer(tokenizer_json: str) -> tokenizers.Tokenizer:
+  try:
+    return tokenizers.Tokenizer.from_str(tokenizer_json)
+  except Exception as error:  # The library raises nothing more specific.
+    raise ValueError(f"the text tokenizer's file is truncated or invalid: {error}") from error
+
+
+def code_name(code: int) -> str:
+  """An image token spells its code in decimal, with A to J for the digits."""
+  return "IMGIMG" + "".join("ABCDEFGHIJ"[int(digit)] for digit in str(code)) + "Z"
+
+
+def token_names(vocabulary: Vocabulary) -> dict[str, int]:
+  """Chameleon's names for the special and image tokens of any vocabulary."""
+  names = {name: getattr(vocabulary, role) for role, name in _SPECIAL_TOKENS.items()}
+  return names | {code_name(c): vocabulary.first_code + c for c in range(vocabulary.num_codes)}

@@ -1,0 +1,132 @@
+"""Chameleon's VQGAN as pure functions of its tensors, which keep PyTorch's names and layout."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+Features = Float[Array, "B H W C"]
+_GROUPS, _EPSILON = 32, 1e-6
+_PRECISION = "highest"  # An accelerator's default rounding would change which code is nearest.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VQConfig:
+  """Under Hugging Face's names. Its files leave out values that equal these, the 7B's."""
+
+  embed_dim: int = 256
+  num_embeddings: int = 8192
+  latent_channels: int = 256
+  resolution: int = 512
+  base_channels: int = 128
+  channel_multiplier: tuple[int, ...] = (1, 1, 2, 2, 4)
+  num_res_blocks: int = 2
+  in_channels: int = 3
+  out_channels: int = 3
+  double_latent: bool = False
+  attn_type: str = "vanilla"
+  attn_resolutions: tuple[int, ...] = ()
+
+  @property
+  def side(self) -> int:
+    """Codes along a side of a picture."""
+    return self.resolution >> (len(self.channel_multiplier) - 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+  config: VQConfig
+  tensor: Callable[[str, tuple[int, ...]], Array]  # Given a name, and the shape it must have.
+
+  def latents(self, pixels: Features) -> Features:
+    config, levels = self.config, len(self.config.channel_multiplier)
+    x = self._conv("encoder.conv_in", pixels, config.base_channels, 3)
+    for level in range(levels):
+      x = self._level(f"encoder.down.{level}", x, level, config.num_res_blocks)
+      if level < levels - 1:
+        x = self._conv(f"encoder.down.{level}.downsample.conv", x, x.shape[-1], 3, halve=True)
+    x = self._middle("encoder.mid", x)
+    x = jax.nn.silu(self._norm("encoder.norm_out", x))
+    x = self._conv("encoder.conv_out", x, config.latent_channels * (1 + config.double_latent), 3)
+    return self._conv("quant_conv", x, config.embed_dim, 1)
+
+  def encode(self, pixels: Features) -> Int[Array, "B h w"]:
+    codebook = self._codebook()
+    products = jnp.matmul(self.latents(pixels), codebook.T, precision=_PRECISION)
+    return jnp.argmax(2 * products - jnp.sum(codebook**2, axis=1), axis=-1)
+
+  def decode(self, codes: Int[Array, "B h w"]) -> Features:
+    config = self.config
+    x = self._conv("post_quant_conv", self._codebook()[codes], config.latent_channels, 1)
+    x = self._conv("decoder.conv_in", x, config.base_channels * config.channel_multiplier[-1], 3)
+    x = self._middle("decoder.mid", x)
+    for level in reversed(range(len(config.channel_multiplier))):
+      x = self._level(f"decoder.up.{level}", x, level, config.num_res_blocks + 1)
+      if level:
+        x = x.repeat(2, axis=1).repeat(2, axis=2)
+        x = self._conv(f"decoder.up.{level}.upsample.conv", x, x.shape[-1], 3)
+    x = jax.nn.silu(self._norm("decoder.norm_out", x))
+    return self._conv("decoder.conv_out", x, config.out_channels, 3)
+
+  def _codebook(self) -> Float[Array, "K D"]:
+    shape = self.config.num_embeddings, self.config.embed_dim
+    return self.tensor("quantize.embedding.weight", shape)
+
+  def _level(self, name: str, x: Features, level: int, blocks: int) -> Features:
+    config = self.config
+    for index in range(blocks):
+      width = config.base_channels * config.channel_multiplier[level]
+      x = self._residual(f"{name}.block.{index}", x, width)
+      if config.resolution >> level in config.attn_resolutions:
+        x = self._attention(f"{name}.attn.{index}", x)
+    return x
+
+  def _middle(self, name: str, x: Features) -> Features:
+    x = self._attention(f"{name}.attn_1", self._residual(f"{name}.block_1", x, x.shape[-1]))
+    return self._residual(f"{name}.block_2", x, x.shape[-1])
+
+  def _residual(self, name: str, x: Features, width: int) -> Features:
+    y = self._conv(f"{name}.conv1", jax.nn.silu(self._norm(f"{name}.norm1", x)), width, 3)
+    y = self._conv(f"{name}.conv2", jax.nn.silu(self._norm(f"{name}.norm2", y)), width, 3)
+    return y + (x if x.shape[-1] == width else self._conv(f"{name}.nin_shortcut", x, width, 1))
+
+  def _attention(self, name: str, x: Features) -> Features:
+    if self.config.attn_type != "vanilla":
+      return x
+    normed, width = self._norm(f"{name}.norm", x), x.shape[-1]
+    q, k, v = (
+      self._conv(f"{name}.{p}", normed, width, 1).reshape(len(x), -1, 1, width) for p in "qkv"
+    )
+    with jax.default_matmul_precision(_PRECISION):
+      mixed = jax.nn.dot_product_attention(q, k, v)
+    return x + self._conv(f"{name}.proj_out", mixed.reshape(x.shape), width, 1)
+
+  def _norm(self, name: str, x: Features) -> Features:
+    groups = x.reshape(len(x), -1, _GROUPS, x.shape[-1] // _GROUPS)
+    normed = jax.nn.standardize(
+      groups, (1, 3), variance=groups.var((1, 3), keepdims=True), epsilon=_EPSILON
+    )
+    scale, bias = (self.tensor(f"{name}.{part}", x.shape[-1:]) for part in ("weight", "bias"))
+    return normed.reshape(x.shape) * scale + bias
+
+  def _conv(self, name: str, x: Features, width: int, size: int, halve: bool = False) -> Features:
+    y = jax.lax.conv_general_dilated(
+      x,
+      self.tensor(f"{name}.weight", (width, x.shape[-1], size, size)),
+      window_strides=(2, 2) if halve else (1, 1),
+      padding=[(0, 1), (0, 1)] if halve else "SAME",
+      dimension_numbers=("NHWC", "OIHW", "NHWC"),
+      precision=_PRECISION,
+    )
+    return y + self.tensor(f"{name}.bias", (width,))
+
+
+def tensor_shapes(config: VQConfig) -> dict[str, tuple[int, ...]]:
+  """Every tensor that the network reads, found by tracing it."""
+  shapes: dict[str, tuple[int, ...]] = {}
+  network = Network(config, lambda name, shape: jnp.zeros(shapes.setdefault(name, shape)))
+  picture = (1, config.resolution, config.resolution, config.in_channels)
+  jax.eval_shape(lambda: network.decode(network.encode(jnp.zeros(picture))))
+  return shapes
