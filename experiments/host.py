@@ -41,5 +41,6 @@ def _quiet_failed_saves() -> None:
     if str(error) != "Event loop is closed":
       sys.__excepthook__(kind, error, traceback)
 
-  logging.getLogger("absl").setLevel(logging.CRITICAL)
+  for name in ("absl", "asyncio"):
+    logging.getLogger(name).setLevel(logging.CRITICAL)
   sys.excepthook = report

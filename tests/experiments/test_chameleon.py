@@ -142,6 +142,8 @@ def test_a_run_survives_sigkill_in_a_save_a_full_disk_and_sigterm(mvot, flags, u
   np.testing.assert_allclose(losses(tmp_path), losses(unbroken)[:4], atol=1e-4)
 
   no_room = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)); "
+  # Compiled programs would be cut short too, in the cache that other tests read.
+  no_room += "import os; os.environ['JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS'] = '1e9'; "
   errors = finish(start(flags, 1, no_room, out=tmp_path), 1)
   assert "could not write a checkpoint" in errors and "Traceback" not in errors
   assert saved_steps(tmp_path) == [2]
