@@ -37,10 +37,10 @@ def prepare(offline_tpu: bool = False) -> None:
 def _quiet_failed_saves() -> None:
   """Orbax raises a failed save, but also logs it, and its other writes then find no event loop."""
 
-  def report(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-    if str(error) != "Event loop is closed":
-      sys.__excepthook__(kind, error, traceback)
+  def report(unraisable: Any) -> None:
+    if str(unraisable.exc_value) != "Event loop is closed":
+      sys.__unraisablehook__(unraisable)
 
   for name in ("absl", "asyncio"):
     logging.getLogger(name).setLevel(logging.CRITICAL)
-  sys.excepthook = report
+  sys.unraisablehook = report

@@ -67,10 +67,9 @@ class PatchVQ:
   def encode_frame(self, frame: Frame) -> Int[np.ndarray, "h w"]:
     size, codes, error = self._best_grid(cells.trim_margin(frame), self.sizes)
     if error > self.error_limit:
-      frame = cells.without_margin(frame)
-      size, codes, error = self._best_grid(frame, self.sizes)
+      size, codes, error = self._best_grid(cells.without_margin(frame), self.sizes)
     if error > self.error_limit:
-      raise UnfamiliarPictureError(self._diagnose(frame, error))
+      raise UnfamiliarPictureError(self._diagnose(cells.trim_margin(frame), error))
     if len(set(codes)) == 1:
       raise UnfamiliarPictureError("the picture is blank: all of its cells look the same")
     return self._padded(codes, size)

@@ -85,7 +85,7 @@ def test_the_default_config_has_the_size_of_the_7b():
 
 def test_tensors_round_trip_and_faults_name_the_tensor(hub):
   config, tensors, _ = hub
-  exported = to_tensors(from_tensors(config, tensors))
+  exported = dict(to_tensors(from_tensors(config, tensors)))
   np.testing.assert_equal(exported, {name: t.astype("f") for name, t in tensors.items()})
   head = exported.pop("lm_head.weight")
   for changes in ({}, {"lm_head.weight": head.T}, {"lm_head.weight": head, "lm_head.bias": head}):
