@@ -10,7 +10,7 @@ PAPER_TRAIN_COUNTS = {"maze": 5007, "minibehavior": 6400, "frozenlake": 6846}
 # Maze and MiniBehavior draw their outer walls, so their rows of codes need no end mark.
 _SMALL = {
   "frozenlake": TrainConfig(steps=2000),
-  "maze": TrainConfig(steps=4500, end_rows=False),
+  "maze": TrainConfig(steps=9000, end_rows=False),
   "minibehavior": TrainConfig(steps=2500, end_rows=False),
 }
 _ANOLE_7B = TrainConfig(
