@@ -7,7 +7,7 @@ run: .venv/installed
 	$(BIN)/mvot run $(FLAGS)
 
 test: .venv/installed-test
-	$(BIN)/python -m pytest -q $(FLAGS)
+	$(BIN)/python -m pytest -q --numprocesses=2 --dist=loadscope $(FLAGS)
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

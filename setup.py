@@ -22,7 +22,10 @@ setup(
   python_requires=">=3.11",
   packages=sorted({*packages_in("mvot_jax"), *mapped}),
   package_dir={"mvot_jax": "mvot_jax", **{f"mvot_jax.{folder}": folder for folder in FOLDERS}},
-  package_data={"mvot_jax": ["py.typed"], "mvot_jax.experiments.report": ["*.jinja"]},
+  package_data={
+    "mvot_jax": ["py.typed", "shipped/*/*"],
+    "mvot_jax.experiments.report": ["*.jinja"],
+  },
   entry_points={"console_scripts": ["mvot = mvot_jax.experiments.cli:main"]},
   install_requires=[
     "absl-py>=2.1",
@@ -44,16 +47,18 @@ setup(
     "transformers>=5",
   ],
   extras_require={
+    "bench": ["peft", "torch>=2.6"],
     "test": [
       "build",
       "gymnasium[toy-text]",
       "mypy",
       "peft",
       "pytest",
+      "pytest-xdist",
       "ruff",
       "scipy",
       "setuptools>=70.1",
       "torch==2.13.0",
-    ]
+    ],
   },
 )

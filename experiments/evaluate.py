@@ -7,13 +7,14 @@ from typing import Any
 from etils import epath
 
 from mvot_jax import hosts, outputs
+from mvot_jax.decoding.config import DecodeConfig
 from mvot_jax.environments import datasets, files
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.environments.tasks import get_task
 from mvot_jax.evaluation import metrics
 from mvot_jax.evaluation.evaluate import evaluate
 from mvot_jax.experiments.arguments import REQUIRED, Arguments
-from mvot_jax.experiments.model_flags import InferenceFlags
+from mvot_jax.experiments.model_flags import InferenceFlags, inference_settings
 from mvot_jax.experiments.report.page import render_report
 from mvot_jax.options import option
 from mvot_jax.reasoner import Model
@@ -29,7 +30,8 @@ class Flags(InferenceFlags):
 
 
 def main(argv: Sequence[str]) -> None:
-  flags = Arguments("evaluate", argv, Flags).over(Flags())
+  arguments = Arguments("evaluate", argv, Flags, DecodeConfig)
+  flags, config = arguments.over(Flags()), arguments.over(DecodeConfig())
   flags.connect()
   index = flags.index()
   frames = flags.frames or index.get("frames")
@@ -37,7 +39,7 @@ def main(argv: Sequence[str]) -> None:
   problems = datasets.read_problems(flags.data, frames=frames, task=task)
   model = flags.load_for(datasets.only_task(problems) or "")
   frames = frames or datasets.default_frames(problems)
-  evaluate_into(epath.Path(flags.out).expanduser(), model, problems, frames, flags.mesh)
+  evaluate_into(epath.Path(flags.out).expanduser(), model, problems, frames, flags.mesh, config)
 
 
 def check_free(out: epath.Path) -> None:
@@ -45,19 +47,28 @@ def check_free(out: epath.Path) -> None:
 
 
 def evaluate_into(
-  out: epath.Path, model: Model, problems: Sequence[Problem], frames: str, mesh: str
+  out: epath.Path,
+  model: Model,
+  problems: Sequence[Problem],
+  frames: str,
+  mesh: str,
+  config: DecodeConfig,
 ) -> None:
   settings = {
-    "model": model._fingerprint,
-    "wording": outputs.digest(dataclasses.asdict(model._codec.script)),
+    **inference_settings(model, config),
     "data": outputs.digest_problems(problems),
     "frames": frames,
   }
   outputs.check_free(out, "evaluate", settings, _OUTPUTS)
-  results = evaluate(model, problems, mesh)
+  results = evaluate(model, problems, config, mesh)
   if not hosts.is_first():
     return
-  scores = {"task": model.task, "frames": frames, **metrics.summarize(results)}
+  scores = {
+    "task": model.task,
+    "frames": frames,
+    "sampling": config.sampling(),
+    **metrics.summarize(results),
+  }
   outputs.claim(out, "evaluate", settings, _OUTPUTS)
   files.write_json_lines(out / _PREDICTIONS, map(_prediction, results))
   files.write_json(out / _METRICS, scores)

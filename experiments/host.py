@@ -23,6 +23,8 @@ def prepare(offline_tpu: bool = False) -> None:
   if offline_tpu:
     os.environ.update(_OFFLINE_TPU)
   _quiet_failed_saves()
+  cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+  os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(cache, "mvot-jax", "compiled"))
   # XLA spreads small operations poorly over cores, so give each core a share of the batch instead.
   if "xla_force_host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -32,6 +34,12 @@ def prepare(offline_tpu: bool = False) -> None:
   if platform.libc_ver()[0] == "glibc":
     for parameter, value in _MALLOC_OPTIONS.items():
       ctypes.CDLL(None).mallopt(parameter, value)
+
+
+def prepare_contender() -> None:
+  """For a benchmark's process: it shares the GPU, and compiles afresh so that this can be timed."""
+  os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", JAX_ENABLE_COMPILATION_CACHE="false")
+  prepare()
 
 
 def _quiet_failed_saves() -> None:

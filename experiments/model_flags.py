@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 
-from mvot_jax import hosts
+from mvot_jax import hosts, outputs
+from mvot_jax.decoding.config import DecodeConfig
 from mvot_jax.experiments.arguments import REQUIRED
 from mvot_jax.options import option
 from mvot_jax.reasoner import Model
@@ -14,14 +15,13 @@ from mvot_jax.weights import store
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WeightFlags:
-  model: str = option("", "A folder, ours or in Hugging Face's or Meta's layout, or a hub id.")
+  model: str = option("", "A shipped name, a folder (ours, Hugging Face's or Meta's) or a hub id.")
   adapter: str = option("", "A PEFT adapter for a Chameleon --model.")
   vqgan: str = option("", "Meta's vqgan.ckpt, if --model has no VQ decoder.")
 
   def index(self) -> dict[str, Any]:
     """What the model was trained on, if it was trained here."""
-    own = store.read_index(self.adapter) if self.adapter else {}
-    return own or (store.read_index(self.model) if self.model else {})
+    return store.read_index(self.model, self.adapter or None) if self.model else {}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,9 +43,18 @@ class ModelFlags(WeightFlags):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class InferenceFlags(ModelFlags):
-  model: str = option(REQUIRED, "A folder, ours or Chameleon's, or a hub id.")
+  model: str = option(REQUIRED, "A shipped name such as maze-small, a folder, or a hub id.")
   dtype: str = option("", "float32, or bfloat16: the default for Chameleon on an accelerator.")
   mesh: str = option("", "Devices, such as fsdp=4,tensor=2. By default all of them.")
 
   def load_for(self, task: str) -> Model:
     return self.load(self.dtype, self.mesh).with_task(task, self.wording or None)
+
+
+def inference_settings(model: Model, config: DecodeConfig) -> dict[str, Any]:
+  """All that decides a trace, other than its problem."""
+  return {
+    "model": model._fingerprint,
+    "wording": outputs.digest(dataclasses.asdict(model._codec.script)),
+    "sampling": config.sampling(),
+  }

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from etils import epath
 
+from mvot_jax.decoding.config import DecodeConfig
 from mvot_jax.environments import sampling
 from mvot_jax.environments.tasks import get_task
 from mvot_jax.experiments import evaluate
@@ -46,4 +47,4 @@ def main(argv: Sequence[str]) -> None:
   gc.collect()  # Frees the base model's memory for the trained one.
   mesh = config.mesh if arguments.has("mesh") else ""
   model = store.load(out / MODEL, config.weights_dtype(), mesh=mesh)
-  evaluate.evaluate_into(out, model, problems, frames, config.mesh)
+  evaluate.evaluate_into(out, model, problems, frames, config.mesh, DecodeConfig())

@@ -27,11 +27,11 @@ def check_free(
   if record.exists() and settings is not None:
     before = files.read_versioned(record, FORMAT_VERSION).get("settings", {})
     now = json.loads(json.dumps(settings))
-    # A setting that the record lacks is newer than the run, and does not make it another one.
-    changed = [key for key in before if key in now and before[key] != now[key]]
+    # A setting that the record lacks is newer than the run, which therefore had it switched off.
+    changed = [key for key in now if (before[key] != now[key] if key in before else now[key])]
     if not changed:
       return
-    cause = f"its {changed[0]} is {before[changed[0]]!r}, not {now[changed[0]]!r}"
+    cause = f"its {changed[0]} is {before.get(changed[0])!r}, not {now[changed[0]]!r}"
   raise FileExistsError(f"{folder} holds another run ({cause}); choose another --out")
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,9 @@ from PIL import Image
 
 from mvot_jax.data.codec import Codec
 from mvot_jax.data.script import Script, read_wording
-from mvot_jax.decoding.reasoning import BATCH_ROWS, Question, reason
+from mvot_jax.decoding.config import DecodeConfig
+from mvot_jax.decoding.placed import Placed, place
+from mvot_jax.decoding.reasoning import Question, batch_rows, reason
 from mvot_jax.decoding.trace import Trace
 from mvot_jax.environments import files, tasks
 from mvot_jax.environments.protocol import Frame, Problem, Wording
@@ -22,6 +24,7 @@ from mvot_jax.model import sharding
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.transformer import Transformer
 from mvot_jax.tokenizers.interface import ImageTokenizer
+from mvot_jax.tokenizers.patch_vq import PatchVQ
 from mvot_jax.weights.origin import Origin
 
 Picture = Frame | Image.Image | str | os.PathLike[str]
@@ -47,6 +50,9 @@ class Model:
   _origin: Origin | None = dataclasses.field(default=None, repr=False)
   _lora: LoraConfig | None = dataclasses.field(default=None, repr=False)
   _mesh: jax.sharding.Mesh | None = dataclasses.field(default=None, repr=False)
+  _placed: dict[jax.sharding.Mesh, Placed] = dataclasses.field(
+    default_factory=dict, init=False, repr=False
+  )
 
   @property
   def image_tokenizer(self) -> ImageTokenizer:
@@ -64,20 +70,46 @@ class Model:
     with jax.default_matmul_precision("highest"):  # Else accelerators round float32 down.
       return _logits(self._transformer, jax.numpy.asarray(ids))
 
-  def solve(self, problem: Problem, decoding: str = "plain") -> Trace:
-    """Reasons from the problem's first frame and its actions, and reads nothing else of it."""
+  def solve(
+    self,
+    problem: Problem,
+    decoding: str = "draft",
+    *,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    seed: int = 0,
+  ) -> Trace:
+    """Reasons from the problem's first frame and its actions, and reads nothing else of it.
+
+    Args:
+      problem: From `read_problems`.
+      decoding: "draft" checks many tokens in a pass; "plain" writes the same ones, one at a time.
+      temperature: 0 takes the likeliest token; more samples.
+      top_p: Samples only among the likeliest tokens that hold this much probability.
+      seed: Seeds the sampling.
+    """
     model = self if self.task else self._for_task(problem.task)
-    return model.solve_picture(self._frames_of(problem)[0], problem.actions, decoding)
+    picture = self._frames_of(problem)[0]
+    return model.solve_picture(
+      picture, problem.actions, decoding, temperature=temperature, top_p=top_p, seed=seed
+    )
 
   def solve_picture(
-    self, picture: Picture, actions: str | Sequence[str], decoding: str = "plain"
+    self,
+    picture: Picture,
+    actions: str | Sequence[str],
+    decoding: str = "draft",
+    *,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    seed: int = 0,
   ) -> Trace:
     """Reasons from a picture (a path, PIL image or uint8 array) and actions such as "right,up"."""
-    if decoding != "plain":
-      raise ValueError(f"unknown decoding {decoding!r}; choose from plain")
+    config = DecodeConfig(decoding=decoding, temperature=temperature, top_p=top_p, seed=seed)
     if not self.task:
       raise ValueError("these weights name no task; call with_task first")
-    return self._reason([self._question(picture, actions)])[0]
+    ((_, trace),) = self._reason([self._question(picture, actions)], config)
+    return trace
 
   def with_task(self, task: str, wording: str | os.PathLike[str] | None = None) -> "Model":
     """Returns the model set up for a task, with the fields of a JSON file over its wording."""
@@ -98,6 +130,10 @@ class Model:
     )
     return dataclasses.replace(self, task=task.NAME, _codec=codec)
 
+  def _sizes(self) -> Sequence[int]:
+    """The grid sizes that it knows; none if it takes any."""
+    return self.image_tokenizer.sizes if isinstance(self.image_tokenizer, PatchVQ) else ()
+
   def _frames_of(self, problem: Problem) -> Sequence[Frame]:
     return (
       problem.drawn_frames if self.frames == "drawn" and problem.drawn_frames else problem.frames
@@ -112,14 +148,17 @@ class Model:
   def _question(self, picture: Picture, actions: str | Sequence[str]) -> Question:
     names = self._read_actions(actions)
     self._codec.script.check_length(names)
-    codes = self.image_tokenizer.encode_frame(_to_frame(picture))
-    return Question(self._codec.first_context(names, codes), len(names))
+    return Question(names, self.image_tokenizer.encode_frame(_to_frame(picture)))
 
-  def _reason(self, questions: Sequence[Question], spec: str = "") -> list[Trace]:
+  def _reason(
+    self, questions: Sequence[Question], config: DecodeConfig, spec: str = ""
+  ) -> Iterator[tuple[int, Trace]]:
     """Small models go to the mesh of `spec`, by default one that shares out the batch."""
-    rows = min(BATCH_ROWS, len(questions))
+    rows = batch_rows(len(questions))
     mesh = self._mesh or sharding.make_mesh(spec or sharding.data_parallel(rows))
-    return reason(self._transformer, self._codec, questions, mesh)
+    if mesh not in self._placed:
+      self._placed[mesh] = place(self._transformer, mesh)
+    return reason(self._placed[mesh], self._codec, questions, config)
 
 
 @nnx.jit

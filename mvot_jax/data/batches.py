@@ -14,7 +14,7 @@ from mvot_jax.data.rows import Batch, Row, covering_shape, make_row, pack
 from mvot_jax.environments.sampling import spread
 from mvot_jax.model.attention import TreeShape
 
-_POOL_BATCHES = 16  # Rows are drawn for this many batches at once, and grouped by trunk length.
+_POOL_BATCHES = 16  # Rows are drawn for this many batches at once, and grouped by shape.
 _SURVEYED_ROWS = 512
 _TRUNK_QUANTILES = (0.7, 1.0)  # Each trunk length compiles once, and cuts padding.
 _ROUNDING = 8
@@ -27,6 +27,7 @@ class RowSettings:
   sample_branches: bool
   change_weight: float
   round_trips: int = 0
+  ending_share: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Batches:
       lambda epoch: np.random.default_rng([seed, 1, epoch]).permutation(len(self._parts))
     )
     shapes = [plan.sketch.shape() for plan in self._plans(0, _SURVEYED_ROWS)]
-    self._usual = dataclasses.replace(covering_shape(shapes), branches=settings.branches)
+    self._usual = dataclasses.replace(covering_shape(shapes), trunk=0)
     lengths = np.quantile([shape.trunk for shape in shapes], _TRUNK_QUANTILES)
     self._trunk_lengths = [_rounded_up(int(length), _ROUNDING) for length in lengths]
 
@@ -94,8 +95,9 @@ class Batches:
     """The steps of each row that an example makes in an epoch; None for a random choice."""
     if self._settings.sample_branches:
       return [None]
-    steps, cap = range(len(example.words)), self._settings.branches
-    return [steps[start : start + cap] for start in steps[::cap]]
+    steps = len(example.words)
+    rows = -(-steps // self._settings.branches)
+    return [range(row * steps // rows, (row + 1) * steps // rows) for row in range(rows)]
 
   def _plans(self, first: int, count: int) -> list[_Plan]:
     rng, trips = np.random.default_rng([self._seed, 0, first]), self._settings.round_trips
@@ -114,15 +116,21 @@ class Batches:
     max_round_trips: int,
   ) -> _Plan:
     count = len(example.words)
-    steps = steps or rng.permutation(count)[: self._settings.branches].tolist()
+    steps = steps or self._sampled_steps(count, rng)
     trips = rng.integers(max_round_trips + 1, size=count).tolist() if max_round_trips else None
     blank = dataclasses.replace(example, codes=lambda *_: self._blank)
     return _Plan(example, steps, trips, make_row(self._codec, blank, steps))
 
+  def _sampled_steps(self, count: int, rng: np.random.Generator) -> list[int]:
+    steps, share = rng.permutation(count)[: self._settings.branches], self._settings.ending_share
+    if share and rng.random() < share and count - 1 not in steps:
+      steps[0] = count - 1
+    return steps.tolist()
+
   def _make_pool(self, pool: int) -> list[list[_Plan]]:
     size = self._settings.batch_size
     plans = self._plans(pool * _POOL_BATCHES * size, _POOL_BATCHES * size)
-    plans.sort(key=lambda plan: self._trunk_length(len(plan.sketch.trunk)))
+    plans.sort(key=lambda plan: (self._branches(plan), self._trunk_length(len(plan.sketch.trunk))))
     order = np.random.default_rng([self._seed, 2, pool]).permutation(_POOL_BATCHES)
     return [plans[index * size : (index + 1) * size] for index in order]
 
@@ -135,9 +143,15 @@ class Batches:
     return make_row(self._codec, plan.example, plan.steps, weight, plan.round_trips)
 
   def _shape_for(self, plans: Sequence[_Plan]) -> TreeShape:
-    shapes = [dataclasses.replace(self._usual, trunk=0), *(plan.sketch.shape() for plan in plans)]
-    shape = covering_shape(shapes)
-    return dataclasses.replace(shape, trunk=self._trunk_length(shape.trunk))
+    shape = covering_shape([self._usual, *(plan.sketch.shape() for plan in plans)])
+    branches = max(map(self._branches, plans))
+    return dataclasses.replace(shape, trunk=self._trunk_length(shape.trunk), branches=branches)
+
+  def _branches(self, plan: _Plan) -> int:
+    """Rows are split evenly, so nearly all have the most branches or one fewer: two shapes."""
+    most = self._usual.branches
+    is_short = len(plan.steps) < most and not self._settings.sample_branches
+    return most - 1 if is_short else max(most, len(plan.steps))
 
   def _trunk_length(self, needed: int) -> int:
     fitting = (length for length in self._trunk_lengths if length >= needed)

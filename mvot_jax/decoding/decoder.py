@@ -1,144 +1,122 @@
-"""Greedy decoding of a batch, from a KV cache that keeps whatever prefix is still valid."""
+"""Keeping a batch busy: each row serves one writer, and goes to the next when that one is done."""
 
-import functools
-from collections.abc import Mapping, Sequence
+import dataclasses
+import itertools
+import zlib
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import nnx
-from jaxtyping import Array, Bool, Int
 
 from mvot_jax import hosts
-from mvot_jax.data.codec import shared_prefix
+from mvot_jax.decoding import cache, passes, widths
+from mvot_jax.decoding.config import DecodeConfig
+from mvot_jax.decoding.grammar import Grammar
+from mvot_jax.decoding.placed import Placed
+from mvot_jax.decoding.rows import FIRST_HITS, idle_rows
 from mvot_jax.model import sharding
-from mvot_jax.model.attention import Cache, CachedAttention
-from mvot_jax.model.transformer import Transformer
 
-_CACHE_BLOCK = 96  # The cache grows by this many slots, and each new length compiles once.
+_Result = TypeVar("_Result")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Request:
+  context: Sequence[int]
+  places: range  # In the grammar.
+  draft: Sequence[int] = ()  # A guess at the reply. It changes the time taken and nothing else.
+
+
+class Reply(NamedTuple):
+  tokens: list[int]
+  has_stopped: bool  # False if it ran out of places, or the model out of positions.
+  passes: int
+
+
+Writer = Generator[Request, Reply, _Result]
 
 
 class Decoder:
-  """Continues the contexts of `rows` sequences, call after call.
+  """Continues `count` sequences at once, from a KV cache that keeps the prefix which still holds.
 
-  Each context shares its trunk with the one before, so only what follows the trunk is read again.
+  A writer's contexts share their trunk, so only what follows the trunk is ever read again.
   """
 
-  def __init__(
-    self, transformer: Transformer, mesh: jax.sharding.Mesh, rows: int, chunk: int, stop: int
-  ):
-    """`chunk` tokens of context are read in one pass, and the token `stop` ends a continuation."""
-    self._graph, params = nnx.split(transformer)
-    self._params, self._mesh = sharding.place(params, mesh), mesh
-    self._rows, self._chunk, self._stop = rows, chunk, stop
-    config, dtype = transformer.config, transformer.embed_tokens.embedding.dtype
-    empty = np.zeros((rows, config.num_key_value_heads, 1, config.head_dim), dtype)
-    self._cache: Cache = [(empty, empty)] * config.num_hidden_layers  # type: ignore[list-item]
-    self._cached: list[Sequence[int]] = [()] * rows
-    self.passes = np.zeros(rows, int)
+  def __init__(self, model: Placed, grammar: Grammar, config: DecodeConfig, count: int, slots: int):
+    """`slots` is a guess at the longest sequence. A longer one costs a new compilation."""
+    self._model, self._config, mesh = model, config, model.mesh
+    self._stop, self._drafts = grammar.stop, config.decoding == "draft"
+    self._tables = [sharding.put(table, mesh) for table in (grammar.candidates, grammar.kinds)]
+    loop = passes.Loop(
+      skeleton=model.skeleton,
+      cache_layout=cache.layout(model, count),
+      widths=widths.ladder(len(grammar.picture) - len(grammar.words), self._drafts),
+      overhead=widths.fixed_cost(mesh.devices.flat[0].platform) * sharding.batch_shards(mesh),
+      stop=grammar.stop,
+      drafts=self._drafts,
+      temperature=config.temperature,
+      top_p=config.top_p,
+    )
+    self._loop, self._rows = passes.compiled(loop), idle_rows(count, 0)
+    self._cache: cache.Cache = []
+    self._reserve(slots)
 
-  def continue_(
-    self, contexts: Mapping[int, Sequence[int]], allowed: Bool[np.ndarray, "N V"]
-  ) -> dict[int, list[int] | None]:
-    """Returns up to N - 1 new tokens for each given row, or None if it had not stopped by then.
+  def run(self, writers: Iterable[Writer[_Result]]) -> Iterator[tuple[int, _Result]]:
+    """Answers every writer's requests. Yields its number and its result when it has finished."""
+    waiting = enumerate(writers)
+    serving = dict(enumerate(itertools.islice(waiting, len(self._rows.read))))
+    asked: dict[int, Request] = {}
+    while serving:
+      for row in [row for row in serving if not self._rows.is_active[row]]:
+        number, writer = serving[row]
+        try:
+          asked[row] = writer.send(self._reply(row, asked[row])) if row in asked else next(writer)
+          self._start(row, asked[row])
+        except StopIteration as finished:
+          yield number, finished.value
+          del serving[row]
+          asked.pop(row, None)
+          serving.update(zip([row], waiting, strict=False))
+      if serving and self._rows.is_active[list(serving)].all():
+        self._pass_until_some_finish()
 
-    Row i of `allowed` lists the candidates for the i-th new token.
-    """
-    self._reserve(max(map(len, contexts.values())) + len(allowed))
-    last, positions = np.zeros((2, self._rows), np.int32)
-    for row, context in contexts.items():
-      last[row], positions[row] = context[-1], len(context) - 1
-    idle = np.array([row not in contexts for row in range(self._rows)])
-    with jax.set_mesh(self._mesh):
-      self._read({row: context[:-1] for row, context in contexts.items()})
-      self._cache, written = _write(
-        self._graph, self._params, self._cache, last, positions, idle, allowed, self._stop
-      )
-    results: dict[int, list[int] | None] = {}
-    for row, tokens in enumerate(hosts.gather(written).tolist()):
-      if row in contexts:
-        count = tokens.index(self._stop) if self._stop in tokens else None
-        results[row] = None if count is None else tokens[:count]
-        self.passes[row] += len(tokens) if count is None else count + 1
-    return results
+  def _start(self, row: int, request: Request) -> None:
+    start, limit = len(request.context), len(request.context) + len(request.places)
+    self._rows.passes[row] = 0
+    if limit > self._model.config.max_position_embeddings:
+      self._rows.settled[row] = self._rows.read[row] = 0
+      return
+    self._reserve(limit)
+    rows, draft = self._rows, request.draft if self._drafts else ()
+    tokens = np.array([*request.context, *draft][:limit], np.int32)
+    kept = min(rows.read[row], start - 1)
+    rows.read[row] = np.argmin(np.r_[rows.tokens[row, :kept] == tokens[:kept], False])
+    rows.tokens[row, : len(tokens)] = tokens
+    rows.settled[row], rows.drafted[row], rows.limit[row] = start, len(tokens), limit
+    rows.place_offset[row] = request.places.start - start
+    rows.is_active[row], rows.hits[row], rows.misses[row] = True, FIRST_HITS, 1
+    if self._config.temperature:  # From the context, so that the batch and the row do not matter.
+      entropy = np.random.SeedSequence([self._config.seed, zlib.crc32(tokens[:start].data)])
+      rows.keys[row] = entropy.generate_state(2)
 
-  def _read(self, contexts: Mapping[int, Sequence[int]]) -> None:
-    """Puts `contexts` in the cache. Other rows' slots are overwritten, so they forget theirs."""
-    starts = np.zeros(self._rows, np.int32)
-    for row, context in contexts.items():
-      starts[row] = shared_prefix(self._cached[row], context)
-    while unread := {r: c[starts[r] :] for r, c in contexts.items() if starts[r] < len(c)}:
-      tokens = np.zeros((self._rows, self._chunk), np.int32)
-      for row, rest in unread.items():
-        tokens[row, : len(rest)] = rest[: self._chunk]
-        self.passes[row] += 1
-      self._cache = _prefill(self._graph, self._params, self._cache, tokens, starts)
-      starts = starts + self._chunk
-    self._cached = [contexts.get(row, ()) for row in range(self._rows)]
+  def _reply(self, row: int, request: Request) -> Reply:
+    tokens = self._rows.tokens[row, len(request.context) : self._rows.settled[row]].tolist()
+    has_stopped = tokens[-1:] == [self._stop]
+    return Reply(tokens[:-1] if has_stopped else tokens, has_stopped, int(self._rows.passes[row]))
+
+  def _pass_until_some_finish(self) -> None:
+    with jax.set_mesh(self._model.mesh):
+      self._cache, rows = self._loop(self._model.weights, self._tables, self._cache, self._rows)
+    self._rows = jax.tree.map(lambda values: hosts.gather(values).copy(), rows)
 
   def _reserve(self, slots: int) -> None:
-    missing = -(-slots // _CACHE_BLOCK) * _CACHE_BLOCK - self._cache[0][0].shape[2]
-    if missing > 0:
-      with jax.set_mesh(self._mesh):
-        self._cache = _grown(self._cache, missing)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _grown(cache: Cache, slots: int) -> Cache:
-  def grow(part: Array) -> Array:
-    return sharding.constrain(jnp.pad(part, [(0, 0), (0, 0), (0, slots), (0, 0)]), "batch", "heads")
-
-  return jax.tree.map(grow, cache)
-
-
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
-def _prefill(
-  graph: nnx.GraphDef[Transformer],
-  params: nnx.State,
-  cache: Cache,
-  tokens: Int[Array, "B T"],
-  starts: Int[Array, " B"],
-) -> Cache:
-  positions = starts[:, None] + jnp.arange(tokens.shape[1])
-  attend = CachedAttention(cache, positions)
-  nnx.merge(graph, params).hidden(tokens, positions, attend)
-  return attend.cache
-
-
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
-def _write(
-  graph: nnx.GraphDef[Transformer],
-  params: nnx.State,
-  cache: Cache,
-  last: Int[Array, " B"],
-  positions: Int[Array, " B"],
-  idle: Bool[Array, " B"],
-  allowed: Bool[Array, "N V"],
-  stop: int,
-) -> tuple[Cache, Int[Array, "B N"]]:
-  """Writes one token a pass until every row has stopped, or N tokens."""
-  Carry = tuple[Array, Cache, Array, Array, Array]
-
-  def unfinished(carry: Carry) -> Array:
-    index, *_, stopped = carry
-    return (index < len(allowed)) & ~jnp.all(stopped)
-
-  def one_pass(carry: Carry) -> Carry:
-    index, cache, token, written, stopped = carry
-    transformer, at = nnx.merge(graph, params), (positions + index)[:, None]
-    attend = CachedAttention(cache, at)
-    logits = transformer.logits(transformer.hidden(token[:, None], at, attend))[:, 0]
-    token = jnp.argmax(jnp.where(allowed[index], logits, -jnp.inf), axis=-1)
-    return (
-      index + 1,
-      attend.cache,
-      token,
-      written.at[:, index].set(token),
-      stopped | (token == stop),
-    )
-
-  written = jnp.full((len(last), len(allowed)), -1)
-  _, cache, _, written, _ = jax.lax.while_loop(
-    unfinished, one_pass, (jnp.int32(0), cache, last, written, idle)
-  )
-  return cache, written
+    """Makes a larger, empty cache if needed. Its lengths are few, since each compiles once."""
+    rows, config = self._rows, self._model.config
+    slots = min(slots, config.max_position_embeddings)
+    if slots <= rows.tokens.shape[1]:
+      return
+    slots += -slots % max(128, 2 ** slots.bit_length() // 16)
+    tokens = np.pad(rows.tokens, [(0, 0), (0, slots - rows.tokens.shape[1])])
+    self._rows = rows._replace(tokens=tokens, read=np.zeros_like(rows.read))
+    self._cache = []  # The old one goes first: both might not fit.
+    self._cache = cache.empty_cache(self._model, len(tokens), slots)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tqdm.auto import tqdm
 
+from mvot_jax.decoding.config import DecodeConfig
 from mvot_jax.decoding.reasoning import Question
 from mvot_jax.decoding.trace import Trace
 from mvot_jax.environments.protocol import Problem
@@ -15,7 +16,9 @@ from mvot_jax.tokenizers.interface import UnfamiliarPictureError
 _NO_TRACE = Trace(steps=(), ending="", answer=None, passes=0)
 
 
-def evaluate(model: Model, problems: Sequence[Problem], mesh: str = "") -> list[Result]:
+def evaluate(
+  model: Model, problems: Sequence[Problem], config: DecodeConfig, mesh: str = ""
+) -> list[Result]:
   """Returns a result for each problem, in order.
 
   An unfamiliar first picture counts as a wrong answer; if most are unfamiliar, that is an error.
@@ -33,11 +36,11 @@ def evaluate(model: Model, problems: Sequence[Problem], mesh: str = "") -> list[
   if len(refusals) > len(questions):
     index, cause = next(iter(refusals.items()))
     raise ValueError(f"problem {problems[index].id} and {len(refusals) - 1} more: {cause}")
-  traces = dict(zip(questions, model._reason(list(questions.values()), mesh), strict=True))
-  return [
-    _judged(model, problem, traces.get(index, _NO_TRACE), refusals.get(index))
-    for index, problem in enumerate(tqdm(problems, "scoring", leave=False, disable=None))
-  ]
+  results = {i: _judged(model, problems[i], _NO_TRACE, cause) for i, cause in refusals.items()}
+  asked, traces = list(questions), model._reason(list(questions.values()), config, mesh)
+  for number, trace in tqdm(traces, "reasoning", len(asked), leave=False, disable=None):
+    results[asked[number]] = _judged(model, problems[asked[number]], trace, None)
+  return [results[index] for index in range(len(problems))]
 
 
 def _judged(model: Model, problem: Problem, trace: Trace, refusal: str | None) -> Result:

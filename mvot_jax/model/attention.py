@@ -1,4 +1,4 @@
-"""Who sees whom: plain causal attention, trunk-and-branch rows, and decoding from a cache."""
+"""Who sees whom: plain causal attention, and trunk-and-branch rows."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,12 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mvot_jax.model.kernels import ByHead, Kernel, Mask, by_size
+from mvot_jax.model.kernels import Kernel, Mask, by_size
 
 Heads = Float[Array, "B T H C"]
 # (layer, q, k, v) -> output. Where q is shorter than k, it holds the last tokens.
 Attend = Callable[[int, Heads, Heads, Heads], Heads]
-Cache = list[tuple[ByHead, ByHead]]  # Keys and values of each layer.
 
 
 def causal(layer: int, q: Heads, k: Heads, v: Heads, kernel: Kernel = by_size) -> Heads:
@@ -50,6 +49,7 @@ class TreeAttention:
   shape: TreeShape
   forks: Int[Array, "B R"]  # How much of the trunk each branch sees.
   stem_lengths: Int[Array, "B R"]
+  leaves_lengths: Int[Array, "B R"]  # Up to the last target of either leaf.
   kernel: Kernel = by_size
 
   def __call__(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
@@ -61,16 +61,18 @@ class TreeAttention:
     is_picture = np.arange(shape.leaves) >= shape.words
     sees_leaf = np.tri(shape.leaves, dtype=bool) & (is_picture[:, None] == is_picture)
 
-    def along_branches(q: Heads, k: Heads, v: Heads, *masks: Array | np.ndarray) -> Heads:
-      mask = [jnp.broadcast_to(part, (*q.shape[:2], part.shape[-1])) for part in masks]
-      return _attend(self.kernel, q, k, v, jnp.concatenate(mask, axis=-1)).reshape(
-        rows, -1, *q.shape[2:]
-      )
+    def along_branches(q: Heads, k: Heads, v: Heads, lengths: Array, *masks: Mask) -> Heads:
+      parts = [jnp.broadcast_to(part, (*q.shape[:2], part.shape[-1])) for part in masks]
+      # Padding sees the first key alone, so that a kernel can skip the rest of its tiles.
+      is_token = jnp.arange(q.shape[1])[:, None] < lengths.reshape(-1, 1, 1)
+      mask = jnp.where(is_token, jnp.concatenate(parts, axis=-1), jnp.arange(k.shape[1]) == 0)
+      return _attend(self.kernel, q, k, v, mask).reshape(rows, -1, *q.shape[2:])
 
     leaves = along_branches(
       q[:, -shape.branches * shape.leaves :].reshape(-1, shape.leaves, *q.shape[2:]),
       jnp.concatenate([k_path, k_leaf], axis=1),
       jnp.concatenate([v_path, v_leaf], axis=1),
+      self.leaves_lengths,
       sees_trunk,
       sees_stem,
       sees_leaf,
@@ -78,7 +80,8 @@ class TreeAttention:
     if q.shape[1] < k.shape[1]:
       return leaves
     q_trunk, q_stem, _ = self._split(q)
-    stems = along_branches(q_stem, k_path, v_path, sees_trunk, np.tri(shape.stem, dtype=bool))
+    within_stem = np.tri(shape.stem, dtype=bool)
+    stems = along_branches(q_stem, k_path, v_path, self.stem_lengths, sees_trunk, within_stem)
     return jnp.concatenate(
       [causal(layer, q_trunk, k_trunk, v_trunk, self.kernel), stems, leaves], axis=1
     )
@@ -92,28 +95,6 @@ class TreeAttention:
     return jnp.concatenate([jnp.repeat(trunk, self.shape.branches, axis=0), stems], axis=1)
 
 
-class CachedAttention:
-  """Writes keys and values to the slot of their position, and attends to the slots up to it.
-
-  So going back to an earlier position drops a branch, with nothing to erase.
-  """
-
-  def __init__(self, cache: Cache, positions: Int[Array, "B T"]):
-    self.cache, self._positions = list(cache), positions
-
-  def __call__(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
-    slots = jnp.arange(k.shape[0])[:, None], slice(None), self._positions
-    keys, values = self.cache[layer]
-    keys, values = keys.at[slots].set(k, mode="drop"), values.at[slots].set(v, mode="drop")
-    self.cache[layer] = keys, values
-    mask = jnp.arange(keys.shape[2]) <= self._positions[:, -q.shape[1] :, None]
-    return _attend_by_head(by_size, q, keys, values, mask)
-
-
 def _attend(kernel: Kernel, q: Heads, k: Heads, v: Heads, mask: Mask) -> Heads:
-  return _attend_by_head(kernel, q, k.swapaxes(1, 2), v.swapaxes(1, 2), mask)
-
-
-def _attend_by_head(kernel: Kernel, q: Heads, k: ByHead, v: ByHead, mask: Mask) -> Heads:
-  k, v = (jnp.repeat(x, q.shape[2] // x.shape[1], axis=1) for x in (k, v))
+  k, v = (jnp.repeat(x.swapaxes(1, 2), q.shape[2] // x.shape[2], axis=1) for x in (k, v))
   return kernel(q.swapaxes(1, 2), k, v, mask).swapaxes(1, 2)

@@ -1,22 +1,24 @@
 """Masked attention, four ways with one result. All but `dense` never store the score matrix."""
 
 import functools
+import math
 from collections.abc import Callable
 
+import einops
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
-from mvot_jax.model import sharding
+from mvot_jax.model import sharding, tiled
 
 ByHead = Float[Array, "B H T C"]
 Mask = Bool[Array | np.ndarray, "#B T S"]  # Every query must see at least one key.
 Kernel = Callable[[ByHead, ByHead, ByHead, Mask], ByHead]  # With as many key heads as query heads.
 
 _DENSE_SCORES = 2**18  # A head with no more scores than this is faster in one piece.
-_QUERY_BLOCK = 128
+_TILE = 256
 _SPLASH_BLOCK = 256
 
 
@@ -31,15 +33,19 @@ def dense(q: ByHead, k: ByHead, v: ByHead, mask: Mask) -> ByHead:
 
 
 def blocked(q: ByHead, k: ByHead, v: ByHead, mask: Mask) -> ByHead:
-  """One block of queries at a time. The backward pass computes each block's scores again."""
-  length = q.shape[2]
-  q, _, _, mask = _padded(q, k, v, mask, _QUERY_BLOCK, 1)
-  queries = jnp.moveaxis(q.reshape(*q.shape[:2], -1, _QUERY_BLOCK, q.shape[-1]), 2, 0)
-  masks = jnp.moveaxis(mask.reshape(len(mask), -1, _QUERY_BLOCK, k.shape[2]), 1, 0)
-  one_block = jax.checkpoint(lambda block: dense(block[0], k, v, block[1]))
-  return jnp.moveaxis(jax.lax.map(one_block, (queries, masks)), 0, 2).reshape(q.shape)[
-    :, :, :length
-  ]
+  """One tile of scores at a time, on any device. Tiles that are wholly masked cost nothing."""
+  rows, columns = _even_tile(q.shape[2]), _even_tile(k.shape[2])
+
+  def attend(q: Array, k: Array, v: Array, mask: Array) -> Array:
+    def tiles(x: Array, size: int) -> Array:
+      return einops.rearrange(x, "b h (n s) c -> b n h s c", s=size)
+
+    mask = einops.rearrange(mask, "b (m t) (n s) -> b m n t s", t=rows, s=columns)
+    scaled = tiles(q * q.shape[-1] ** -0.5, rows)
+    mixed = tiled.attend(scaled, tiles(k, columns), tiles(v, columns), mask)
+    return einops.rearrange(mixed, "b m h t c -> b h (m t) c")
+
+  return _fused(attend, (rows, columns), q, k, v, mask)
 
 
 def splash(q: ByHead, k: ByHead, v: ByHead, mask: Mask, interpret: bool = False) -> ByHead:
@@ -57,7 +63,7 @@ def splash(q: ByHead, k: ByHead, v: ByHead, mask: Mask, interpret: bool = False)
     kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=True)
     return kernel(q * q.shape[-1] ** -0.5, k, v)  # type: ignore[return-value]
 
-  return _fused(jax.vmap(one_row), _SPLASH_BLOCK, q, k, v, mask)
+  return _fused(jax.vmap(one_row), (_SPLASH_BLOCK, _SPLASH_BLOCK), q, k, v, mask)
 
 
 def cudnn(q: ByHead, k: ByHead, v: ByHead, mask: Mask, interpret: bool = False) -> ByHead:
@@ -70,7 +76,7 @@ def cudnn(q: ByHead, k: ByHead, v: ByHead, mask: Mask, interpret: bool = False) 
     )
     return mixed.swapaxes(1, 2)
 
-  return _fused(attend, 8, q, k, v, mask)
+  return _fused(attend, (8, 8), q, k, v, mask)
 
 
 def by_size(q: ByHead, k: ByHead, v: ByHead, mask: Mask, large: Kernel = blocked) -> ByHead:
@@ -90,12 +96,17 @@ def for_training(name: str, device: jax.Device, dtype: DTypeLike) -> Kernel:
   return kernels[name]
 
 
+def _even_tile(length: int) -> int:
+  """The size that cuts `length` into the fewest tiles of at most `_TILE`, with least padding."""
+  return 8 * math.ceil(length / math.ceil(length / _TILE) / 8)
+
+
 def _fused(
-  kernel: Callable[..., Array], block: int, q: ByHead, k: ByHead, v: ByHead, mask: Mask
+  kernel: Callable[..., Array], block: tuple[int, int], q: ByHead, k: ByHead, v: ByHead, mask: Mask
 ) -> ByHead:
   """A fused kernel needs whole blocks, and to be told how rows and heads are shared out."""
   length = q.shape[2]
-  q, k, v, mask = _padded(q, k, v, mask, block, block)
+  q, k, v, mask = _padded(q, k, v, mask, *block)
   mask = jnp.broadcast_to(mask, (len(q), *mask.shape[1:]))
   heads = ("batch", "heads")
   return sharding.on_each_device(kernel, (q, k, v, mask), (heads, heads, heads, ("batch",)))[

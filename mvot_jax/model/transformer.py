@@ -62,7 +62,15 @@ class Transformer(nnx.Module):
     return x
 
   def logits(self, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
-    return self.lm_head(self.norm(hidden)).astype(jnp.float32)
+    return self.head()(hidden)
+
+  def head(self) -> nnx.Sequential:
+    """The layers from hidden states to logits, as a module that shares their weights."""
+    return nnx.Sequential(self.norm, self.lm_head, _to_float32)
+
+
+def _to_float32(x: Array) -> Array:
+  return x.astype(jnp.float32)
 
 
 def stack_layers(transformer: Transformer) -> None:

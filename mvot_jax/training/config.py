@@ -21,6 +21,7 @@ class TrainConfig(LossConfig):
   accumulate: int = option(1, "Batches in an optimizer step.", at_least=1)
   branches: int = option(2, "Branches in a row: steps of the trace that it teaches.", at_least=1)
   sample_branches: bool = option(True, "Pick a row's branches at random; else use all of --data's.")
+  ending_share: float = option(0.0, "Chance that one such pick is made the ending.", at_least=0)
   change_weight: float = option(10.0, "Loss weight of words and of codes that change.", at_least=0)
   round_trips: int = option(0, "The most tokenizer round trips of an input frame.", at_least=0)
   number_steps: bool = option(True, "Number the actions in the prompt and in the trace.")

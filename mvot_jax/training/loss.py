@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mvot_jax.data.rows import Batch
@@ -17,8 +17,10 @@ from mvot_jax.model.kernels import Kernel, by_size
 from mvot_jax.model.transformer import Transformer
 from mvot_jax.options import option
 from mvot_jax.tokenizers.vocabulary import Vocabulary
+from mvot_jax.training.chunks import summed_in_chunks
 
-_CHUNK_LOGITS = 2**25  # Of one row at a time: 512 positions of the 7B.
+_CHUNK_LOGITS, _LEAST_CHUNK = 2**22, 512  # Of each row: logits, and positions.
+_Shares = tuple[Float[Array, "B T"], Float[Array, "B T"]]  # Of each target in L_C, and in L_D.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,16 +70,21 @@ def batch_loss(
 ) -> tuple[Float[Array, ""], dict[str, Array]]:
   """Returns the loss of packed rows, and teacher-forced figures to log. Only leaves get logits."""
   batch = jax.tree.map(jnp.asarray, batch)
-  attend = TreeAttention(batch.shape, batch.forks, batch.stem_lengths, kernel)
+  is_target = batch.weights.reshape(*batch.forks.shape, -1) > 0
+  lengths = jnp.max(is_target * jnp.arange(1, batch.shape.leaves + 1), axis=-1)
+  attend = TreeAttention(batch.shape, batch.forks, batch.stem_lengths, lengths, kernel)
   hidden = transformer.hidden(batch.tokens, batch.positions, attend, skip=batch.shape.context)
+  graph, head = nnx.split(transformer.head())
+  shares = _shares(batch.targets, batch.weights, vocabulary, config)
 
-  def score(hidden: Array, targets: Array) -> TokenScores:
-    logits = sharding.constrain(transformer.logits(hidden), "batch", None, "vocab")
-    return score_tokens(logits, targets, distances, vocabulary, config)
+  def part(head: nnx.State, hidden: Array, labels: tuple[Array, _Shares]) -> tuple[Array, Any]:
+    logits = sharding.constrain(nnx.merge(graph, head)(hidden), "batch", None, "vocab")
+    scores = score_tokens(logits, labels[0], distances, vocabulary, config)
+    return _total(scores, labels[1], config)[0], scores
 
-  scores = _in_chunks(score, hidden, batch.targets, max(1, _CHUNK_LOGITS // vocabulary.size))
-  loss, figures = total_loss(scores, batch.targets, batch.weights, vocabulary, config)
-  return loss, figures | _leaf_accuracies(scores.is_right, batch)
+  size = max(_LEAST_CHUNK, _CHUNK_LOGITS // vocabulary.size)
+  loss, scores = summed_in_chunks(part, head, hidden, (batch.targets, shares), size)
+  return loss, _total(scores, shares, config)[1] | _leaf_accuracies(scores.is_right, batch)
 
 
 def score_tokens(
@@ -104,12 +111,23 @@ def total_loss(
   config: LossConfig,
 ) -> tuple[Float[Array, ""], dict[str, Array]]:
   """Returns L_C + L_D (Equation 5) over the targets that have weight, and its two parts."""
+  return _total(scores, _shares(targets, weights, vocabulary, config), config)
+
+
+def _shares(targets: Array, weights: Array, vocabulary: Vocabulary, config: LossConfig) -> _Shares:
   is_code = (targets >= vocabulary.codes.start) & (targets < vocabulary.codes.stop)
-  cross_entropy = _weighted_mean(scores.surprise, weights)
-  discrepancy = _weighted_mean(scores.distance, weights * is_code)
+  of_codes = _normalized(weights * is_code)
   if config.discrepancy_sum:
     frames = jnp.sum((targets == vocabulary.end_image) & (weights > 0))
-    discrepancy *= jnp.sum(is_code & (weights > 0)) / jnp.maximum(frames, 1)
+    of_codes *= jnp.sum(is_code & (weights > 0)) / jnp.maximum(frames, 1)
+  return _normalized(weights), of_codes
+
+
+def _total(
+  scores: TokenScores, shares: _Shares, config: LossConfig
+) -> tuple[Float[Array, ""], dict[str, Array]]:
+  cross_entropy = jnp.sum(scores.surprise * shares[0])
+  discrepancy = jnp.sum(scores.distance * shares[1])
   loss = cross_entropy + config.discrepancy_weight * discrepancy
   return loss, {"loss": loss, "cross_entropy": cross_entropy, "discrepancy": discrepancy}
 
@@ -118,32 +136,16 @@ def _expected_distance(image_logits: Array, codes: Array, distances: Array) -> A
   return jnp.sum(jax.nn.softmax(image_logits.astype(jnp.float32)) * distances[codes], axis=-1)
 
 
-def _in_chunks(
-  score: Callable[[Array, Array], TokenScores], hidden: Array, targets: Array, size: int
-) -> TokenScores:
-  """Scores `size` positions at a time, and their logits again in the backward pass."""
-  rows, length = targets.shape
-  if length <= size:
-    return score(hidden, targets)
-
-  def chunks(x: Array) -> Array:
-    padded = jnp.pad(x, [(0, 0), (0, -length % size), *[(0, 0)] * (x.ndim - 2)])
-    return padded.reshape(rows, -1, size, *x.shape[2:]).swapaxes(0, 1)
-
-  scores = jax.lax.map(jax.checkpoint(lambda pair: score(*pair)), (chunks(hidden), chunks(targets)))
-  return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(rows, -1)[:, :length], scores)
-
-
 def _leaf_accuracies(is_right: Bool[Array, "B L"], batch: Batch) -> dict[str, Array]:
   """The shares of word leaves and of picture leaves that have every token right."""
   counted = jnp.asarray(batch.weights > 0).reshape(-1, batch.shape.leaves)
   wrong, words = counted & ~is_right.reshape(counted.shape), batch.shape.words
   return {
-    name: _weighted_mean(~wrong[:, part].any(axis=1), counted[:, part].any(axis=1))
+    name: jnp.sum(~wrong[:, part].any(axis=1) * _normalized(counted[:, part].any(axis=1)))
     for name, part in (("words_right", slice(words)), ("frames_right", slice(words, None)))
   }
 
 
-def _weighted_mean(values: Array, weights: Array) -> Float[Array, ""]:
+def _normalized(weights: Array) -> Array:
   total = jnp.sum(weights)
-  return jnp.sum(values * weights) / jnp.where(total > 0, total, 1)
+  return weights / jnp.where(total > 0, total, 1)

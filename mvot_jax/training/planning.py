@@ -20,8 +20,8 @@ from mvot_jax.model.transformer import Transformer
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.tokenizers.vqgan_network import VQConfig
 from mvot_jax.training.config import TrainConfig
+from mvot_jax.training.flops import row_flops
 from mvot_jax.training.stepper import Stepper, prepare
-from mvot_jax.weights.tensors import tensor_shapes
 
 GIB = 2**30
 _CHIP_MEMORY = {"v4": 32 * GIB, "v5e": 16 * GIB, "v5p": 95 * GIB, "v6e": 32 * GIB}
@@ -109,7 +109,7 @@ def plan(
   return Plan(
     chips=mesh.size,
     shape=shape,
-    flops=config.batch_size * config.accumulate * _row_flops(sizes, shape, adapter is None),
+    flops=config.batch_size * config.accumulate * row_flops(sizes, shape, adapter is None),
     weights=_bytes_on_a_chip((params, stepper.constants)),
     # The optimizer's moments, the first and the best weights, and the summed gradients.
     training_state=_bytes_on_a_chip((optimizer, params, params, params)),
@@ -153,18 +153,3 @@ def _batch_shapes(shape: TreeShape, rows: int, mesh: jax.sharding.Mesh) -> Batch
 def _bytes_on_a_chip(tree: Any) -> int:
   leaves = jax.tree.leaves(tree)
   return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
-
-
-def _row_flops(sizes: TransformerConfig, shape: TreeShape, trains_blocks: bool) -> float:
-  """Counted by formula, without rematerialization: the compiler counts a scanned layer once."""
-  blocks = sum(math.prod(size) for name, size in tensor_shapes(sizes).items() if "_proj" in name)
-  targets = shape.branches * shape.leaves
-  leaf_pairs = shape.leaves * (shape.trunk + shape.stem) + (shape.words**2 + shape.picture**2) / 2
-  pairs = shape.trunk**2 / 2 + shape.branches * (
-    shape.stem * (shape.trunk + shape.stem / 2) + leaf_pairs
-  )
-  return (
-    (6 if trains_blocks else 4) * blocks * (shape.context + targets)
-    + 12 * sizes.num_hidden_layers * sizes.hidden_size * pairs
-    + 6 * sizes.hidden_size * sizes.vocab_size * targets
-  )

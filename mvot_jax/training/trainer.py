@@ -1,6 +1,8 @@
 """The training loop."""
 
+import contextlib
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -10,6 +12,7 @@ from etils import epath
 from mvot_jax import hosts, outputs
 from mvot_jax.data.batches import Batches, RowSettings
 from mvot_jax.data.corpus import Corpus
+from mvot_jax.data.prefetch import prefetched
 from mvot_jax.data.rows import Batch
 from mvot_jax.model import lora, sharding
 from mvot_jax.reasoner import Model
@@ -93,11 +96,12 @@ def _optimized(
   positions = model._transformer.config.max_position_embeddings
   with Checkpoints(out / _CHECKPOINTS / "steps") as checkpoints:
     done, state = checkpoints.restore(stepper.first_state())
-    with log.Log(out, done, config.steps) as run_log:
+    numbers = range(done * config.accumulate, config.steps * config.accumulate)
+    stream = prefetched(lambda number: _within(batches[number], positions), numbers)
+    with log.Log(out, done, config.steps) as run_log, contextlib.closing(stream):
       pending: list[Figures] = []  # Left on the device, so that the host can run ahead.
       for step in range(done + 1, config.steps + 1):
-        numbers = range((step - 1) * config.accumulate, step * config.accumulate)
-        state, figures = stepper.step(state, ((n, _within(batches[n], positions)) for n in numbers))
+        state, figures = stepper.step(state, itertools.islice(stream, config.accumulate))
         pending += figures
         validates = step % config.save_every == 0 or step == config.steps
         must_stop = checkpoints.must_stop(step)

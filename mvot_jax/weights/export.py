@@ -27,11 +27,9 @@ def export(
   dtype: str = "",
 ) -> None:
   """Merges any adapter into the weights. What is written loads here again, whatever it was."""
-  if dtype not in ("", *store.DTYPES):
-    raise ValueError(f"dtype must be {' or '.join(store.DTYPES)}; got {dtype!r}")
+  store.check_dtype(dtype or "float32")
   outputs.check_free(out, "convert", None, _OUTPUTS)
-  index = store.read_index(adapter) if adapter else {}
-  if store.is_small(index := index or store.read_index(source)):
+  if store.is_small(index := store.read_index(source, adapter)):
     model = store.load(source, dtype or "float32", adapter, vqgan=vqgan)
     store.save(model, out)
     if for_transformers:

@@ -12,6 +12,8 @@ from mvot_jax.weights.chameleon import Checkpoint, VQWeights
 
 Source = str | os.PathLike[str]
 
+_SHIPPED = epath.Path(__file__).parents[1] / "shipped"
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Origin:
@@ -23,14 +25,20 @@ class Origin:
   vqgan: str | None
 
 
+def shipped_models() -> list[str]:
+  return sorted(path.name for path in _SHIPPED.glob("*-small"))
+
+
 def find_folder(source: Source) -> epath.Path:
-  """Returns a model's folder, that of a run's model, or the download of a hub id."""
+  """Returns a model's folder, that of a run's model or a shipped one, or a hub id's download."""
   folder = epath.Path(source).expanduser()
   if folder.exists():
     is_run = (folder / "model").is_dir() and not any(folder.glob("*.safetensors"))
     return folder / "model" if is_run else folder
+  if str(source).lower() in (shipped := shipped_models()):
+    return _SHIPPED / str(source).lower()
   if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)) or folder.parent.exists():
-    raise FileNotFoundError(f"{source}: no such model folder")
+    raise FileNotFoundError(f"{source}: no such model folder; shipped are {', '.join(shipped)}")
   import huggingface_hub
 
   try:

@@ -23,7 +23,7 @@ from mvot_jax.weights.origin import Origin, Source, find_folder, read_origin
 
 FORMAT_VERSION = 1
 INDEX, _WEIGHTS, _TILES = "mvot.json", "model.safetensors", "patch_vq.safetensors"
-DTYPES = ("float32", "bfloat16")
+_DTYPES = ("float32", "bfloat16")
 _NO_SCRIPT = Script(
   wording=Wording(instruction="", actions={}, ending=""), max_actions=0, numbered=False
 )
@@ -40,26 +40,33 @@ def load(
   """Opens one of our models, or Chameleon weights in Hugging Face's or Meta's layout.
 
   Args:
-    source: A model's folder, a run's folder, a PEFT adapter that names its base, or a hub id.
+    source: A shipped name such as "maze-small", a model's or a run's folder, a PEFT adapter that
+      names its base, or a hub id.
     dtype: Of the weights and activations: "float32" or "bfloat16".
     adapter: A PEFT adapter for a Chameleon `source`.
     vqgan: Meta's vqgan.ckpt, or another checkpoint, if `source` has no VQ decoder.
     mesh: Where Chameleon's weights go, such as "tensor=4". By default, over all accelerators.
   """
-  if dtype not in DTYPES:
-    raise ValueError(f"dtype must be {' or '.join(DTYPES)}; got {dtype!r}")
+  check_dtype(dtype)
   if is_small(index := read_index(source)):
     if adapter or vqgan:
       raise ValueError(f"{source} is a small model, which takes no adapter and no VQGAN")
     return _load_small(find_folder(source), index, dtype)
-  index = read_index(adapter) or index if adapter else index
+  index = read_index(source, adapter)
   origin = read_origin(source, adapter, vqgan or index.get("vqgan"))
   with files.located(source):
     return _load_chameleon(origin, index, dtype, mesh)
 
 
-def read_index(source: Source) -> dict[str, Any]:
-  """Returns a model's mvot.json, or nothing for weights from elsewhere."""
+def check_dtype(dtype: str) -> None:
+  if dtype not in _DTYPES:
+    raise ValueError(f"dtype must be {' or '.join(_DTYPES)}; got {dtype!r}")
+
+
+def read_index(source: Source, adapter: Source | None = None) -> dict[str, Any]:
+  """Returns the adapter's mvot.json, else the model's, or nothing for weights from elsewhere."""
+  if adapter and (own := read_index(adapter)):
+    return own
   folder = find_folder(source)
   return files.read_versioned(folder / INDEX, FORMAT_VERSION) if holds_model(folder) else {}
 

@@ -107,7 +107,11 @@ def checked(name: str, tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray
 
 
 def tensor_shapes(config: TransformerConfig) -> dict[str, tuple[int, ...]]:
-  params = nnx.to_flat_state(nnx.state(without_values(config, jnp.float32)))
+  return shapes_of(without_values(config, jnp.float32))
+
+
+def shapes_of(transformer: Transformer) -> dict[str, tuple[int, ...]]:
+  params = nnx.to_flat_state(nnx.state(transformer, nnx.Param))
   return {_name(path): _stored_shape(path, param) for path, param in params}
 
 

@@ -87,7 +87,8 @@ def test_chunks_and_scanned_layers_change_no_loss(hub_model, codec, room_corpus,
     return value, gradients["embed_tokens"], gradients["lm_head"]
 
   expected = loss_and_gradient(hub_model._transformer)
-  monkeypatch.setattr(loss, "_CHUNK_LOGITS", 50 * codec.vocabulary.size)
+  monkeypatch.setattr(loss, "_CHUNK_LOGITS", 0)
+  monkeypatch.setattr(loss, "_LEAST_CHUNK", 50)
   stack_layers(stacked := nnx.clone(hub_model._transformer))
   for got, want in zip(*map(jax.tree.leaves, (loss_and_gradient(stacked), expected)), strict=True):
     np.testing.assert_allclose(got, want, atol=1e-5)

@@ -112,3 +112,25 @@ def test_without_sampling_an_epoch_teaches_every_step_once(room_model, room_corp
 def _targets(row):
   leaves = [leaf for branch in row.branches for leaf in (branch.words, branch.picture)]
   return [t for leaf in leaves for t, w in zip(leaf.tokens[1:], leaf.weights, strict=True) if w]
+
+
+def test_few_branches_are_padding_and_shapes_are_few(room_model, room_corpus):
+  corpus = dataclasses.replace(room_corpus, train=room_corpus.validation)
+  settings = RowSettings(batch_size=8, branches=4, sample_branches=False, change_weight=1)
+  batches = Batches(corpus, room_model._codec, settings, seed=0)
+  pool = [batches[number] for number in range(16)]
+  used = [b.weights.reshape(-1, b.shape.leaves).any(axis=1) for b in pool]
+  assert np.concatenate(used).mean() > 0.93
+  assert len({batch.shape for batch in pool}) <= 4
+
+
+def test_ending_share_puts_the_ending_in_rows(room_model, room_corpus):
+  def share_with_ending(share):
+    settings = RowSettings(
+      batch_size=1, branches=2, sample_branches=True, change_weight=1, ending_share=share
+    )
+    plans = Batches(room_corpus, room_model._codec, settings, seed=0)._plans(0, 100)
+    assert all(len(set(plan.steps)) == 2 for plan in plans)
+    return np.mean([len(plan.example.words) - 1 in plan.steps for plan in plans])
+
+  assert share_with_ending(0) < 0.5 and share_with_ending(1) == 1

@@ -62,3 +62,12 @@ def test_blocked_attention_never_holds_the_score_matrix():
     return gradient.lower(x, x, x, mask).compile().memory_analysis().temp_size_in_bytes
 
   assert scratch(kernels.by_size) < 8 * 2048 * 2048 * 4 / 2 < scratch(kernels.dense)
+
+
+def test_blocked_attention_never_touches_a_masked_tile():
+  """Multiplying by a zero weight would still spread these NaNs."""
+  q, kv = np.ones((1, 1, 256, 8), "f"), np.ones((1, 1, 512, 8), "f")
+  kv[:, :, 256:] = np.nan
+  mask = np.broadcast_to(np.arange(512) < 256, (1, 256, 512))
+  gradients = jax.jit(jax.grad(lambda *qkv: kernels.blocked(*qkv, mask).sum(), (0, 1, 2)))
+  assert all(np.isfinite(gradient).all() for gradient in gradients(q, kv, kv))

@@ -55,8 +55,9 @@ def test_an_interrupted_run_resumes_to_the_same_model(corpus, unbroken, tmp_path
     train(corpus, CONFIG, epath.Path(tmp_path))
   with (tmp_path / "train.jsonl").open("a") as file:
     file.write('{"step": 4, "lo')
+  before = len(asked)
   resumed = train(corpus, CONFIG, epath.Path(tmp_path))
-  assert asked[4:] == [2, 3, 4, 5]
+  assert asked[before:] == [2, 3, 4, 5]
   assert resumed._fingerprint == unbroken._fingerprint
   logged = [json.loads(line) for line in (tmp_path / "train.jsonl").read_text().splitlines()]
   assert logged == unbroken.history

@@ -1,0 +1,48 @@
+"""A benchmark's results as lines for the terminal."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+
+def summary(results: Mapping[str, Any]) -> Iterator[str]:
+  if found := results.get("training"):
+    rows = found["rows"]
+    yield (
+      f"LoRA training, one example ({rows['timed_when_padded']} of its {rows['example']} rows if "
+      f"padded): {found['speedup_padded']:.1f}x the padded peer, {found['speedup_unpadded']:.1f}x "
+      f"the unpadded; {found['flop_utilisation']:.0%} of the matmul peak"
+    )
+    yield from _timings(found)
+  for name, found in results.get("traces", {}).items():
+    peer = f", {found['speedup_over_peer']:.1f}x the peer" if found["speedup_over_peer"] else ""
+    yield (
+      f"{name}, {found['traces']} traces: drafts take {found['fewer_passes']:.1f}x fewer passes, "
+      f"and are {found['speedup_over_plain']:.1f}x as fast as plain decoding{peer}; "
+      f"{found['share_of_codes_changed_between_true_frames']:.1%} of codes change in a step"
+    )
+    yield from _timings(found)
+  if found := results.get("frames"):
+    yield (
+      f"One frame, {found['parameters'] / 1e6:.0f}M random parameters: plain decoding uses "
+      f"{found['plain_bandwidth_utilisation']:.0%} of the memory bandwidth"
+    )
+    if "draft_speedup" in found:
+      yield (
+        f"Synthetic drafts: {found['draft_speedup']:.1f}x as fast if 2% are wrong, "
+        f"{found['worst_case_slowdown']:.2f}x the time if all are"
+      )
+    yield from _timings(found)
+  if found := results.get("scaling"):
+    yield (
+      f"Evaluating ten times the problems: {found['time_ratio']:.1f}x the time, "
+      f"{found['memory_ratio']:.2f}x the memory"
+    )
+    yield from _timings(found)
+
+
+def _timings(found: Mapping[str, Any]) -> Iterator[str]:
+  for name, timing in found["timings"].items():
+    yield (
+      f"  {name:22}{timing['median_seconds']:8.2f} s, spread {timing['spread']:4.0%}, "
+      f"compiling {timing['compile_seconds']:5.1f} s, peak {timing['peak_bytes'] / 1e9:5.2f} GB"
+    )

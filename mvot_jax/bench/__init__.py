@@ -1,0 +1,1 @@
+"""Measuring speed, beside PyTorch's transformers and PEFT."""

@@ -1,0 +1,44 @@
+"""Whether evaluation's time and memory keep in proportion when the dataset grows tenfold."""
+
+from typing import Any
+
+from mvot_jax.bench.ours import Ours
+from mvot_jax.bench.race import Race, Rules
+from mvot_jax.decoding.config import DecodeConfig
+from mvot_jax.environments import sampling
+from mvot_jax.environments.tasks import get_task
+from mvot_jax.evaluation.evaluate import evaluate
+from mvot_jax.weights import store
+
+_MODEL = "frozenlake-small"
+_WARM_UP_PROBLEMS = 16
+
+
+def measure(count: int, rules: Rules) -> dict[str, Any]:
+  with Race(rules) as race:
+    race.enter("small", "scaling:Evaluation", count)
+    race.enter("tenfold", "scaling:Evaluation", 10 * count)
+    timings = race.time()
+  small, tenfold = timings.values()
+  return {
+    "model": _MODEL,
+    "problems": [count, 10 * count],
+    "timings": {name: timing.record() for name, timing in timings.items()},
+    "time_ratio": tenfold.median / small.median,
+    "memory_ratio": tenfold.peak_bytes / small.peak_bytes,
+  }
+
+
+class Evaluation(Ours):
+  def __init__(self, count: int):
+    super().__init__()
+    self._model = store.load(_MODEL)
+    self._problems = sampling.draw_split(get_task(self._model.task), "test", count, seed=0)
+
+  def check(self) -> None:
+    """The longest problems compile the same program as all of them do."""
+    longest = sorted(self._problems, key=lambda problem: len(problem.actions))[-_WARM_UP_PROBLEMS:]
+    evaluate(self._model, longest, DecodeConfig())
+
+  def run(self) -> None:
+    evaluate(self._model, self._problems, DecodeConfig())

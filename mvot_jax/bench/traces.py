@@ -1,0 +1,115 @@
+"""Whole traces of a trained model at batch 1: drafts, plain decoding and the peer."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mvot_jax.bench.ours import Ours
+from mvot_jax.bench.race import Race, Rules, require
+from mvot_jax.decoding.config import DecodeConfig
+from mvot_jax.decoding.decoder import Decoder, Reply, Request, Writer
+from mvot_jax.decoding.placed import place
+from mvot_jax.decoding.reasoning import grammar_of, think
+from mvot_jax.decoding.trace import Trace
+from mvot_jax.environments import datasets, sampling
+from mvot_jax.environments.tasks import get_task
+from mvot_jax.model import sharding
+from mvot_jax.weights import store, tensors
+
+
+class Workload(NamedTuple):
+  source: str
+  task: str  # Empty for the model's own.
+  data: str  # Empty for generated problems.
+  dtype: str
+  traces: int
+
+
+def measure(workload: Workload, rules: Rules) -> dict[str, Any]:
+  """A timed run makes all of the traces. Only small models face the peer."""
+  source, _, _, dtype, count = workload
+  is_small = store.is_small(store.read_index(source))
+  with Race(rules) as race:
+    written = {way: race.enter(way, "traces:Traces", workload, way) for way in ("draft", "plain")}
+    is_equal = written["draft"] == written["plain"]
+    require(is_equal or dtype != "float32", "other traces from drafts than from plain decoding")
+    if is_small:
+      for_peer, replies = race.ask("draft", "transcript")
+      require(
+        race.enter("peer", "peer:Decoding", *for_peer) == replies, "other tokens from the peer"
+      )
+    timings = race.time()
+    passes = {way: race.ask(way, "passes") / count for way in written}
+    changed = race.ask("draft", "changed_share")
+  seconds = {name: timing.median / count for name, timing in timings.items()}
+  return {
+    "traces": count,
+    "draft_equals_plain": is_equal,
+    "share_of_codes_changed_between_true_frames": changed,
+    "passes_a_trace": passes,
+    "seconds_a_trace": seconds,
+    "timings": {name: timing.record() for name, timing in timings.items()},
+    "fewer_passes": passes["plain"] / passes["draft"],
+    "speedup_over_plain": seconds["plain"] / seconds["draft"],
+    "speedup_over_peer": seconds["peer"] / seconds["draft"] if is_small else None,
+  }
+
+
+class Traces(Ours):
+  """`Model.solve` on test problems, from pixels to answer."""
+
+  def __init__(self, workload: Workload, decoding: str):
+    super().__init__()
+    source, task, data, dtype, count = workload
+    model, self._decoding = store.load(source, dtype), decoding
+    self._model = model = model.with_task(task or model.task)
+    if data:
+      problems = datasets.read_problems(data, frames=model.frames or None, task=model.task)
+      self._problems = (sampling.spread(problems, count) * count)[:count]
+    else:
+      self._problems = sampling.draw_split(get_task(model.task), "test", count, 0, model._sizes())
+
+  def check(self) -> list[Any]:
+    self.run()
+    return [
+      ([(step.text, step.codes.tolist(), step.caption) for step in trace.steps], trace.ending)
+      for trace in self._traces
+    ]
+
+  def run(self) -> None:
+    self._traces = [self._model.solve(problem, self._decoding) for problem in self._problems]
+
+  def passes(self) -> int:
+    return sum(trace.passes for trace in self._traces)
+
+  def changed_share(self) -> float:
+    """It bounds the gain from drafts, and needs the tokenizer alone."""
+    encode, shares = self._model.image_tokenizer.encode_known_frame, []
+    for problem in self._problems:
+      codes = [encode(frame, problem.size) for frame in problem.frames]
+      shares += [np.mean(a != b) for a, b in itertools.pairwise(codes)]
+    return float(np.mean(shares))
+
+  def transcript(self) -> tuple[tuple[Any, ...], list[list[int]]]:
+    """Returns the arguments of `peer.Decoding`, and our reply to each request among them."""
+    model, log = self._model, list[tuple[Request, Reply]]()
+    grammar = grammar_of(model._codec)
+
+    def overheard(writer: Writer[Trace]) -> Writer[None]:
+      try:
+        request = next(writer)
+        while True:
+          log.append((request, (yield request)))
+          request = writer.send(log[-1][1])
+      except StopIteration:
+        return
+
+    questions = (model._question(problem.frames[0], problem.actions) for problem in self._problems)
+    decoder = Decoder(
+      place(model._transformer, sharding.make_mesh()), grammar, DecodeConfig(), 1, 512
+    )
+    list(decoder.run(overheard(think(question, model._codec, grammar)) for question in questions))
+    weights = dict(tensors.to_tensors(model._transformer))
+    requests = [(request.context, request.places) for request, _ in log]
+    return (model._transformer.config, weights, grammar, requests), [r.tokens for _, r in log]

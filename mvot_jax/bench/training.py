@@ -1,0 +1,125 @@
+"""LoRA training at the paper's sequence shape: our packed rows against the peer's separate ones."""
+
+import dataclasses
+import itertools
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from mvot_jax.bench import synthetic
+from mvot_jax.bench.lesson import Lesson
+from mvot_jax.bench.ours import Ours, all_cores_or_one_accelerator
+from mvot_jax.bench.race import Race, Rules, require
+from mvot_jax.bench.sizes import Sizes
+from mvot_jax.data.batches import Batches, RowSettings
+from mvot_jax.data.prefetch import prefetched
+from mvot_jax.data.rows import make_row
+from mvot_jax.data.sources import stored_corpus
+from mvot_jax.environments import maze
+from mvot_jax.training.config import TrainConfig
+from mvot_jax.training.flops import row_flops
+from mvot_jax.training.loss import codebook_distances
+from mvot_jax.training.stepper import Stepper, prepare
+
+
+def measure(sizes: Sizes, recipe: TrainConfig, rules: Rules, matmul_peak: float) -> dict[str, Any]:
+  """Times are for one example and its optimizer step."""
+  with Race(rules) as race:
+    loss = race.enter("ours", "training:Training", sizes, recipe)
+    lesson, facts = race.ask("ours", "lesson"), race.ask("ours", "facts")
+    unpadded = race.enter("peer_unpadded", "peer:Training", sizes, lesson, False)
+    padded = race.enter("peer_padded", "peer:Training", sizes, lesson, True)
+    tolerance = 1e-4 if sizes.is_exact else 2e-2
+    require(abs(loss - sum(unpadded)) <= tolerance, f"losses of {loss} and {sum(unpadded)}")
+    require(np.allclose(padded, unpadded[: len(padded)], 0, tolerance), "other losses if padded")
+    timings = race.time()
+    waited, peer = race.ask("ours", "waited_seconds"), race.ask("peer_padded", "versions")
+  ours = timings["ours"]
+  padded_seconds = timings["peer_padded"].median * len(unpadded) / len(padded)
+  return {
+    **facts,
+    "peer": peer,
+    "loss": {"ours": loss, "peer": sum(unpadded)},
+    "rows": {"example": len(unpadded), "timed_when_padded": len(padded)},
+    "timings": {name: timing.record() for name, timing in timings.items()},
+    "peer_padded_example_seconds": padded_seconds,
+    "speedup_padded": padded_seconds / ours.median,
+    "speedup_unpadded": timings["peer_unpadded"].median / ours.median,
+    "flop_utilisation": facts["model_flops"] / ours.median / matmul_peak,
+    "share_waiting_for_input": waited / sum(ours.seconds),
+  }
+
+
+class Training(Ours):
+  """The trainer's own pipeline and step. A batch is one example's rows."""
+
+  def __init__(self, sizes: Sizes, recipe: TrainConfig):
+    super().__init__()
+    self._sizes, self._codec = sizes, synthetic.codec(sizes, sizes.trained)
+    self._problem, rows = synthetic.problem(sizes), -(-(sizes.actions + 1) // sizes.branches)
+    self._config = dataclasses.replace(recipe, steps=1000, dtype=sizes.dtype, remat=sizes.remat)
+    mesh, adapter = all_cores_or_one_accelerator(rows), self._config.lora()
+    transformer = synthetic.transformer(sizes.trained, sizes.dtype, mesh, adapter)
+    prepare(transformer, adapter, self._config)
+    distances = np.asarray(codebook_distances(self._codec.images.codebook))
+    vocabulary = self._codec.vocabulary
+    self._stepper = Stepper(transformer, adapter, vocabulary, distances, self._config, mesh)
+    self._state, self._waited = self._stepper.first_state(), 0.0
+    corpus = stored_corpus(maze, {"train": [self._problem], "validation": []}, "drawn")
+    settings = RowSettings(
+      batch_size=rows, branches=sizes.branches, sample_branches=False, change_weight=1
+    )
+    batches = Batches(corpus, self._codec, settings, seed=0)
+    self._stream = prefetched(batches.__getitem__, itertools.count())
+    _, self._first = next(self._stream)
+
+  def check(self) -> float:
+    """The loss with no dropout."""
+    loss = self._stepper.validate(self._state, [self._first])["loss"]
+    jax.block_until_ready(self._stepper.step(self._state, [(0, self._first)]))
+    return loss
+
+  def run(self) -> None:
+    start = time.perf_counter()
+    batch = next(self._stream)
+    self._waited += time.perf_counter() - start
+    self._state, _ = jax.block_until_ready(self._stepper.step(self._state, [batch]))
+
+  def waited_seconds(self) -> float:
+    return self._waited
+
+  def lesson(self) -> Lesson:
+    vocabulary, adapter = self._codec.vocabulary, self._config.lora()
+    row = make_row(self._codec, self._codec.example(self._problem), range(self._sizes.actions + 1))
+    rows = []
+    for branch in row.branches:
+      for leaf in (branch.words.tokens, branch.picture.tokens):
+        if leaf:
+          cut = leaf.index(vocabulary.sep) + 1
+          rows.append(([*row.trunk[: branch.fork], *branch.stem, *leaf[:cut]], leaf[cut:]))
+    lora = {
+      "r": adapter.rank,
+      "lora_alpha": adapter.alpha,
+      "lora_dropout": adapter.dropout,
+      "target_modules": list(adapter.targets),
+      "modules_to_save": ["lm_head"],
+    }
+    rate = self._config.learning_rate
+    return Lesson(
+      rows=rows, pad=vocabulary.pad, codes=vocabulary.codes, lora=lora, learning_rate=rate
+    )
+
+  def facts(self) -> dict[str, Any]:
+    """Model FLOPs leave out padding: the first step has no stem, and the ending no picture."""
+    shape, sizes, rows = self._first.shape, self._sizes, self.lesson().rows
+    whole = dataclasses.replace(shape, branches=sizes.actions)
+    return {
+      "tokens": {
+        "ours": self._first.tokens.size,
+        "peer_unpadded": sum(len(context) + len(target) for context, target in rows),
+        "peer_padded": len(rows) * (sizes.padded_context + sizes.padded_target),
+      },
+      "model_flops": row_flops(sizes.trained, whole, trains_blocks=False),
+    }

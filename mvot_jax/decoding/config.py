@@ -1,0 +1,27 @@
+"""The settings of decoding."""
+
+import dataclasses
+
+from mvot_jax.options import check_bounds, option
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DecodeConfig:
+  decoding: str = option("draft", "draft, or plain: the same tokens, one in each pass.")
+  temperature: float = option(0.0, "0 takes the likeliest token; more samples.", at_least=0)
+  top_p: float = option(1.0, "Sample among the likeliest tokens that hold this much probability.")
+  seed: int = option(0, "Seeds what is sampled.", at_least=0)
+
+  def __post_init__(self) -> None:
+    check_bounds(self)
+    if self.decoding not in ("draft", "plain"):
+      raise ValueError(f"unknown decoding {self.decoding!r}; choose from draft, plain")
+    if not 0 < self.top_p <= 1:
+      raise ValueError(f"top_p must be above 0 and at most 1; got {self.top_p}")
+    if self.top_p < 1 and not self.temperature:
+      raise ValueError("top_p is for sampling; give a temperature above 0 too")
+
+  def sampling(self) -> dict[str, float] | None:
+    """The settings that change what is written; None for greedy decoding."""
+    names = ("temperature", "top_p", "seed")
+    return {name: getattr(self, name) for name in names} if self.temperature else None

@@ -1,0 +1,83 @@
+"""The loop of forward passes, as one program that stays on the device."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from mvot_jax.decoding.cache import Cache, CachedAttention
+from mvot_jax.decoding.choice import choose
+from mvot_jax.decoding.placed import Skeleton
+from mvot_jax.decoding.rows import Rows, advance
+from mvot_jax.decoding.widths import best_width
+
+_WAITING_SHARE = 0.25  # The loop returns for new work once this share of its rows has finished.
+# XLA's other CPU matmuls, Eigen's, are about twice as fast for a few tokens as YNNPACK's.
+_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+
+_Carry = tuple[Cache, Rows]
+_Tables = Sequence[Array]  # A grammar's candidates and kinds.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Loop:
+  """All that the compiled program depends on, other than the shapes of its arguments."""
+
+  skeleton: Skeleton
+  cache_layout: jax.sharding.NamedSharding
+  widths: tuple[int, ...]
+  overhead: int
+  stop: int
+  drafts: bool
+  temperature: float
+  top_p: float
+
+
+@functools.lru_cache(maxsize=32)
+def compiled(loop: Loop) -> Callable[[Sequence[Array], _Tables, Cache, Rows], _Carry]:
+  everywhere = loop.cache_layout.update(spec=jax.sharding.PartitionSpec())
+  return jax.jit(
+    functools.partial(_run, loop),
+    donate_argnums=2,
+    out_shardings=(loop.cache_layout, everywhere),
+    compiler_options=_CPU_OPTIONS
+    if loop.cache_layout.mesh.devices.flat[0].platform == "cpu"
+    else None,
+  )
+
+
+def _run(loop: Loop, weights: Sequence[Array], tables: _Tables, cache: Cache, rows: Rows) -> _Carry:
+  busy = jnp.sum(rows.is_active) * (1 - _WAITING_SHARE)
+
+  def goes_on(carry: _Carry) -> Array:
+    return jnp.sum(carry[1].is_active) > busy
+
+  def suits(width: int, carry: _Carry) -> Array:
+    return goes_on(carry) & (best_width(carry[1], loop.widths, loop.overhead) == width)
+
+  def each_width(carry: _Carry) -> _Carry:
+    for width in reversed(loop.widths):  # Loops, not a switch, which may copy the cache.
+      one_pass = functools.partial(_pass, loop, weights, tables, width)
+      carry = jax.lax.while_loop(functools.partial(suits, width), one_pass, carry)
+    return carry
+
+  return jax.lax.while_loop(goes_on, each_width, (cache, rows))
+
+
+def _pass(
+  loop: Loop, weights: Sequence[Array], tables: _Tables, width: int, carry: _Carry
+) -> _Carry:
+  (cache, rows), (candidates, kinds) = carry, tables
+  transformer = loop.skeleton.filled(weights)
+  positions = jnp.asarray(rows.read[:, None] + jnp.arange(width))
+  attend = CachedAttention(cache, positions)
+  tokens = jnp.take_along_axis(rows.tokens, positions, axis=1, mode="clip")
+  logits = transformer.logits(transformer.hidden(tokens, positions, attend))
+  places = jnp.clip(positions + 1 + rows.place_offset[:, None], 0, len(kinds) - 1)
+  logits = jnp.where(candidates[kinds[places]], logits, -jnp.inf)
+  chosen = choose(logits, jnp.asarray(rows.keys), places, loop.temperature, loop.top_p)
+  is_sure = jnp.take_along_axis(jax.nn.softmax(logits), chosen[..., None], axis=-1)[..., 0] > 0.5
+  return attend.cache, advance(rows, chosen, is_sure, loop.stop, loop.drafts)

@@ -1,0 +1,87 @@
+"""Where each sequence of a batch stands, and how a pass moves it on.
+
+tokens    [ read | unread | draft | anything ]
+                 ^read    ^settled ^drafted
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+_MEMORY = 0.85  # What a pass leaves of the counts of hits and misses.
+FIRST_HITS = 60.0  # A new draft counts as good until it proves otherwise.
+
+Values = Array | np.ndarray
+
+
+class Rows(NamedTuple):
+  """B sequences of up to S tokens. A token's index is its position, and its slot in the cache."""
+
+  tokens: Int[Values, "B S"]
+  read: Int[Values, " B"]  # Tokens in the cache. The last settled one never is.
+  settled: Int[Values, " B"]  # Tokens that are given, or that the model chose.
+  drafted: Int[Values, " B"]
+  limit: Int[Values, " B"]  # The most tokens that may be settled.
+  place_offset: Int[Values, " B"]  # Turns an index into its place in the grammar.
+  is_active: Bool[Values, " B"]
+  hits: Float[Values, " B"]  # Recent draft tokens that the model agreed with,
+  misses: Float[Values, " B"]  # and recent passes that a wrong one cut short.
+  passes: Int[Values, " B"]
+  keys: UInt32[Values, "B 2"]
+
+
+def idle_rows(count: int, slots: int) -> Rows:
+  read, settled, drafted, limit, place_offset, passes = np.zeros((6, count), np.int32)
+  hits, misses = np.ones((2, count), np.float32)
+  return Rows(
+    tokens=np.zeros((count, slots), np.int32),
+    read=read,
+    settled=settled,
+    drafted=drafted,
+    limit=limit,
+    place_offset=place_offset,
+    is_active=np.zeros(count, bool),
+    hits=hits,
+    misses=misses,
+    passes=passes,
+    keys=np.zeros((count, 2), np.uint32),
+  )
+
+
+def advance(
+  rows: Rows, chosen: Int[Array, "B T"], is_sure: Bool[Array, "B T"], stop: int, drafts: bool
+) -> Rows:
+  """Takes in the token that the model chose to follow each of T tokens from `rows.read` on.
+
+  Choices are settled up to and including the first that differs from the draft, since until then
+  the model read only what plain decoding would have. The later ones become the new draft.
+  """
+  width, each = chosen.shape[1], jnp.arange(len(chosen))[:, None]
+  at = rows.read[:, None] + 1 + jnp.arange(width)
+  before, is_new = (
+    jnp.asarray(rows.tokens).at[each, at].get(mode="clip"),
+    at >= rows.settled[:, None],
+  )
+  agrees = ~is_new | (drafts & (chosen == before))
+  ends = is_new & ((chosen == stop) | (at + 1 >= rows.limit[:, None]))
+  run = jnp.min(jnp.where(agrees & ~ends, width, jnp.arange(width)), axis=1, keepdims=True)
+  is_settled = jnp.arange(width) <= run
+  # A choice that directly follows a rejected token is often noise. Taking it would spoil a good
+  # draft one token further at every pass.
+  follows_agreed = jnp.pad(agrees[:, :-1], [(0, 0), (1, 0)], constant_values=True)
+  is_taken = is_new & (is_settled | follows_agreed | is_sure) & rows.is_active[:, None]
+  read = rows.read + rows.is_active * is_settled.sum(axis=1)
+  judged = is_new & is_settled
+  return rows._replace(
+    tokens=jnp.asarray(rows.tokens)
+    .at[each, at]
+    .set(jnp.where(is_taken, chosen, before), mode="drop"),
+    read=read,
+    settled=jnp.maximum(rows.settled, read + 1),
+    is_active=rows.is_active & ~jnp.any(ends & is_settled, axis=1),
+    hits=_MEMORY * rows.hits + jnp.sum(judged & agrees, axis=1),
+    misses=_MEMORY * rows.misses + jnp.sum(judged & ~agrees, axis=1),
+    passes=rows.passes + rows.is_active,
+  )

@@ -1,0 +1,52 @@
+"""A sum over positions, and its gradient, a few positions at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+# (weights, inputs, labels) -> their term of the sum, and figures for each position.
+Part = Callable[[Any, Array, Any], tuple[Array, Any]]
+
+
+def summed_in_chunks(
+  part: Part, weights: Any, inputs: Float[Array, "B T D"], labels: Any, most: int
+) -> tuple[Float[Array, ""], Any]:
+  """Returns `part(weights, inputs, labels)`. Positions whose labels are zero must add nothing.
+
+  A chunk's gradient is taken while its logits are at hand, so they are neither kept nor computed
+  twice. The figures get no gradient.
+  """
+  rows, length = inputs.shape[:2]
+  if length <= most:
+    return part(weights, inputs, labels)
+  count = -(-length // most)
+  size = -(-length // (8 * count)) * 8
+
+  def cut(x: Array) -> Array:
+    padded = jnp.pad(x, [(0, 0), (0, count * size - length), *[(0, 0)] * (x.ndim - 2)])
+    return padded.reshape(rows, count, size, *x.shape[2:]).swapaxes(0, 1)
+
+  @jax.custom_vjp
+  def summed(weights: Any, inputs: Array, labels: Any) -> tuple[Array, Any]:
+    terms, figures = jax.lax.map(lambda chunk: part(weights, *chunk), (inputs, labels))
+    return terms.sum(), figures
+
+  def forward(weights: Any, inputs: Array, labels: Any) -> Any:
+    def add(total: Any, chunk: tuple[Array, Any]) -> Any:
+      found, (d_weights, d_inputs) = jax.value_and_grad(part, (0, 1), has_aux=True)(weights, *chunk)
+      return optax.tree.add(total, d_weights), (found, d_inputs)
+
+    zeros = optax.tree.zeros_like(weights)
+    d_weights, ((terms, figures), d_inputs) = jax.lax.scan(add, zeros, (inputs, labels))
+    return (terms.sum(), figures), (d_weights, d_inputs)
+
+  def backward(gradients: Any, d_outputs: tuple[Array, Any]) -> Any:
+    return *jax.tree.map(lambda x: x * d_outputs[0].astype(x.dtype), gradients), None
+
+  summed.defvjp(forward, backward)
+  total, figures = summed(weights, *jax.tree.map(cut, (inputs, labels)))
+  return total, jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(rows, -1)[:, :length], figures)

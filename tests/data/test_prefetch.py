@@ -1,0 +1,22 @@
+import threading
+
+import pytest
+
+from mvot_jax.data.prefetch import prefetched
+
+
+def test_batches_are_made_ahead_and_an_error_waits_its_turn():
+  failed = threading.Event()
+
+  def make(number):
+    if number == 5:
+      failed.set()
+      raise ValueError("bad picture")
+    return -number
+
+  stream = prefetched(make, range(2, 100))
+  assert next(stream) == (2, -2)
+  assert failed.wait(timeout=60)
+  assert [next(stream), next(stream)] == [(3, -3), (4, -4)]
+  with pytest.raises(ValueError, match="bad picture"):
+    next(stream)
