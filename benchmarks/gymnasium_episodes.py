@@ -18,24 +18,30 @@ SIZES = (3, 4, 5, 6)
 _MAX_STEPS = 20
 
 
-def write_episodes(root: Path, count: int, seed: int = 0, sizes: tuple[int, ...] = SIZES) -> None:
+def write_episodes(
+  root: Path, count: int, seed: int = 0, sizes: tuple[int, ...] = SIZES, pictures: bool = True
+) -> None:
   os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
   os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
   rng = np.random.default_rng(seed)
   for size in sizes:
     folder = root / "frozenlake" / f"level{size}"
-    lakes = {str(index): _play(rng, size, index, folder) for index in range(count // len(sizes))}
+    folder.mkdir(parents=True)
+    numbers = range(count // len(sizes))
+    lakes = {str(index): _play(rng, size, index, folder if pictures else None) for index in numbers}
     (folder / "data.json").write_text(json.dumps(lakes))
 
 
-def _play(rng: np.random.Generator, size: int, data_id: int, folder: Path) -> dict[str, object]:
+def _play(
+  rng: np.random.Generator, size: int, data_id: int, folder: Path | None
+) -> dict[str, object]:
   """One episode on a new lake. Each move is towards the goal, or a safe one, or any."""
   cells = rng.choice(["F", "H"], size**2, p=[0.78, 0.22])
   start, goal = rng.choice(size**2, 2, replace=False)
   cells[start], cells[goal] = "S", "G"
   rows = ["".join(row) for row in cells.reshape(size, size)]
   env = gymnasium.make("FrozenLake-v1", desc=rows, is_slippery=False, render_mode="rgb_array")
-  states, frames, actions, ended, reward = [env.reset()[0]], [env.render()], [], False, 0
+  states, frames, actions, ended, reward = [env.reset()[0]], [folder and env.render()], [], False, 0
   for _ in range(rng.integers(1, _MAX_STEPS + 1)):
     down, right = np.subtract(divmod(goal, size), divmod(states[-1], size))
     towards = np.flatnonzero([right < 0, down > 0, right > 0, down < 0])
@@ -44,12 +50,13 @@ def _play(rng: np.random.Generator, size: int, data_id: int, folder: Path) -> di
     actions.append(int(rng.choice([towards, safe, range(4)][rng.choice(3, p=[0.25, 0.65, 0.1])])))
     state, reward, ended, _, _ = env.step(actions[-1])
     states.append(state)
-    frames.append(env.render())
+    frames.append(folder and env.render())
     if ended:
       break
-  (folder / str(data_id)).mkdir(parents=True)
-  for index, frame in enumerate(frames):
-    Image.fromarray(frame).save(folder / str(data_id) / f"{index}.png", compress_level=1)
+  if folder:
+    (folder / str(data_id)).mkdir()
+    for index, frame in enumerate(frames):
+      Image.fromarray(frame).save(folder / str(data_id) / f"{index}.png", compress_level=1)
   fell = ended and not reward
   return {
     "env_desc": "".join(rows),
@@ -67,5 +74,6 @@ if __name__ == "__main__":
   parser.add_argument("folder", type=Path)
   parser.add_argument("count", type=int)
   parser.add_argument("--seed", type=int, default=0)
+  parser.add_argument("--pictures", action=argparse.BooleanOptionalAction, default=True)
   arguments = parser.parse_args()
-  write_episodes(arguments.folder, arguments.count, arguments.seed)
+  write_episodes(arguments.folder, arguments.count, arguments.seed, pictures=arguments.pictures)

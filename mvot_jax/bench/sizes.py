@@ -22,7 +22,7 @@ class Sizes:
   padded_context: int = 2600  # The released code pads every row to these two lengths.
   padded_target: int = 1299
   traces: int = 8  # For each model.
-  dataset: int = 300  # Problems, and then ten times as many.
+  dataset: int = 200  # Problems, and then ten times as many.
 
   @property
   def is_exact(self) -> bool:

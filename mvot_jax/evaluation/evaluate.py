@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from tqdm.auto import tqdm
 
 from mvot_jax.decoding.config import DecodeConfig
@@ -45,11 +46,8 @@ def evaluate(
 
 def _judged(model: Model, problem: Problem, trace: Trace, refusal: str | None) -> Result:
   images, true = model.image_tokenizer, list(problem.frames)
-  reencoded = [images.decode_frame(images.encode_known_frame(f, problem.size)) for f in true[1:]]
-  return Result(
-    problem=problem,
-    trace=trace,
-    refusal=refusal,
-    verdicts=judge(problem, true, [step.image for step in trace.steps]),
-    ceiling=judge(problem, true, reencoded),
-  )
+  codes = [images.encode_known_frame(frame, problem.size) for frame in true[1:]]
+  verdicts = ceiling = judge(problem, true, list(map(images.decode_frame, codes)))
+  if not np.array_equal(codes, [step.codes for step in trace.steps]):
+    verdicts = judge(problem, true, [step.image for step in trace.steps])
+  return Result(problem=problem, trace=trace, refusal=refusal, verdicts=verdicts, ceiling=ceiling)

@@ -32,7 +32,9 @@ def _forward(q: Queries, k: Keys, v: Keys, mask: Mask) -> tuple[Queries, _Saved]
     weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
     total = fade * total + weights.sum(axis=-1, keepdims=True)
     mixed = fade * mixed + _dot("hts,hsc->htc", weights, v[b, n])
-    return jax.tree.map(lambda tiles, tile: _put(tiles, tile, b, m), carry, (new_peak, total, mixed))
+    return jax.tree.map(
+      lambda tiles, tile: _put(tiles, tile, b, m), carry, (new_peak, total, mixed)
+    )
 
   zeros = jnp.zeros((*q.shape[:-1], 1))
   peak, total, mixed = _open_tiles(mask, add_tile, (zeros + _MASKED, zeros, jnp.zeros(q.shape)))

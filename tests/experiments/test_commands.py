@@ -60,6 +60,11 @@ def test_generate_then_evaluate(mvot, mvot_error, model, tmp_path):
   assert "holds another run" in mvot_error("generate", task="maze", out=data)
   assert "another run" in mvot_error("evaluate", model=model, data=data / "train.jsonl", out=out)
   assert "holds another run" in mvot_error("run", out=out)
+  record = json.loads((out / "evaluate.settings.json").read_text())
+  del record["settings"]["sampling"]  # As the first release wrote it.
+  (out / "evaluate.settings.json").write_text(json.dumps(record))
+  assert "its sampling" in mvot_error("evaluate", model=model, data=data, out=out, temperature=1)
+  mvot("evaluate", model=model, data=data, out=out)
 
 
 def test_given_frames_train_a_model_that_remembers_them(mvot, mvot_error, picture, tmp_path):

@@ -1,0 +1,67 @@
+"""What the benchmark compares must agree. No test here looks at a time."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+
+from mvot_jax.bench import frames, peer, training
+from mvot_jax.bench.race import Race, Rules
+from mvot_jax.bench.sizes import PRESETS
+from mvot_jax.experiments import presets
+
+TINY = PRESETS["tiny"]
+
+
+def test_packed_rows_have_the_loss_of_the_peers_rows_padded_or_not():
+  ours = training.Training(TINY, presets.for_chameleon("anole-7b"))
+  lesson, loss = ours.lesson(), ours.check()
+  unpadded, padded = (peer.Training(TINY, lesson, is_padded) for is_padded in (False, True))
+  before = unpadded.check()
+  assert len(before) == 2 * TINY.actions + 1
+  assert sum(before) == pytest.approx(loss, abs=1e-4)
+  np.testing.assert_allclose(padded.check(), before[:3], atol=1e-5)
+  unpadded.run()
+  ours.run()
+  assert sum(unpadded.check()) < sum(before) and ours.check() < loss
+
+
+def test_the_command_times_traces_beside_the_peer(mvot, mvot_error, tmp_path):
+  flags = {"model": "frozenlake-small", "preset": "tiny", "repeats": 2, "out": tmp_path}
+  assert "x the peer" in mvot("bench", **flags)
+  results = json.loads((tmp_path / "bench.json").read_text())
+  timings = results["traces"]["frozenlake-small"]["timings"]
+  assert results["decode_speedup"] == pytest.approx(
+    sum(timings["peer"]["seconds"]) / sum(timings["draft"]["seconds"])
+  )
+  assert "holds another run" in mvot_error("bench", **flags)
+
+
+def test_contenders_that_disagree_are_not_timed(monkeypatch):
+  replies = iter([[3, 7], [3, 8]])
+  monkeypatch.setattr(Race, "enter", lambda *_: frames.Reply(next(replies), False, 1))
+  with pytest.raises(FloatingPointError, match="other tokens from draft_2_percent_wrong"):
+    frames.measure(TINY, Rules(1, print), bandwidth=1)
+
+
+def test_a_synthetic_draft_is_wrong_in_the_stated_share_of_codes():
+  sizes = dataclasses.replace(TINY, frame_side=32)
+  true = [3, *np.random.default_rng(0).integers(5, 5 + sizes.num_codes, 1024).tolist()]
+  drafts = [frames.Frame(sizes, true, share)._request.draft for share in (0.02, 1.0)]
+  assert [np.count_nonzero(np.subtract(draft, true)) for draft in drafts] == [21, 1024]
+
+
+@pytest.mark.parametrize(
+  ("flags", "cause"),
+  [
+    ({"parts": "speed"}, "unknown part 'speed'"),
+    ({"preset": "huge"}, "unknown preset"),
+    ({"repeats": 0}, "repeats must be at least 1"),
+    ({"data": "x"}, "are for --model"),
+    ({"model": "absent"}, "no such model folder"),
+  ],
+)
+def test_bad_flags(mvot_error, tmp_path, flags, cause):
+  assert cause in mvot_error("bench", out=tmp_path / "out", **flags)
+  assert not (tmp_path / "out").exists()
