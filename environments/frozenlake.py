@@ -25,6 +25,7 @@ WORDING = Wording(
 )
 SIZE_WEIGHTS: Mapping[int, float] = {3: 1481, 4: 1722, 5: 1823, 6: 1820}  # The paper's train set.
 MAX_ACTIONS = 32
+STEERED_ANSWERS = "ABC"
 
 _ANSWER_WEIGHTS = {"A": 3043, "B": 2377, "C": 1426}
 _HOLE_SHARES = {3: 2.70 / 7, 4: 3.67 / 14, 5: 5.47 / 23, 6: 7.65 / 34}  # From the paper's Table 7.
@@ -89,8 +90,10 @@ def from_layout(layout: Mapping[str, Any]) -> State:
   return State(size, lake, divmod(lake.index("S"), size))
 
 
-def sample(rng: np.random.Generator, size: int, broad: bool) -> tuple[State, list[str]]:
-  wanted = grid.pick_weighted(rng, _ANSWER_WEIGHTS)
+def sample(
+  rng: np.random.Generator, size: int, broad: bool, answers: Mapping[str, float] | None = None
+) -> tuple[State, list[str]]:
+  wanted = grid.pick_weighted(rng, answers or _ANSWER_WEIGHTS)
   while True:
     hole_share = rng.uniform(0, 0.45) if broad else _HOLE_SHARES.get(size, 0.22)
     lake = ["H" if draw < hole_share else "F" for draw in rng.random(size**2)]

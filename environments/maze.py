@@ -24,6 +24,7 @@ WORDING = Wording(
 )
 SIZE_WEIGHTS: Mapping[int, float] = {3: 308, 4: 1080, 5: 1397, 6: 2222}  # The paper's train set.
 MAX_ACTIONS = 35  # A path through every cell of the largest maze.
+STEERED_ANSWERS = ""  # Letters are dealt at random, and none is harder than another.
 
 _LETTERS = "ABCD"
 _MIN_MOVES = 2  # Gives the paper's mean of 9.11. Broad problems cover single moves.
@@ -110,7 +111,9 @@ def from_layout(layout: Mapping[str, Any]) -> State:
   return State(size, passages, letters, (grid.read_cell(layout["start"], size),))
 
 
-def sample(rng: np.random.Generator, size: int, broad: bool) -> tuple[State, list[str]]:
+def sample(
+  rng: np.random.Generator, size: int, broad: bool, answers: Mapping[str, float] | None = None
+) -> tuple[State, list[str]]:
   path, passages = _maze_around_path(rng, size) if broad else _depth_first_maze(rng, size)
   others = [cell for cell in grid.cells(size) if cell not in (path[0], path[-1])]
   lettered = [path[-1], *(others[i] for i in rng.permutation(len(others))[:3])]

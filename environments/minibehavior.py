@@ -29,10 +29,9 @@ WORDING = Wording(
 )
 SIZE_WEIGHTS: Mapping[int, float] = {7: 1, 8: 1, 9: 1, 10: 1}  # The outer wall included.
 MAX_ACTIONS = 28
+STEERED_ANSWERS = "ABCD"
 
 _ANSWER_WEIGHTS = {"A": 3321, "B": 1092, "C": 1456, "D": 531}  # The paper's train set.
-# A missing table looks like a failed drop until the answer, so that contrast needs many examples.
-_BROAD_ANSWER_WEIGHTS = {"A": 2, "B": 3, "C": 1, "D": 4}
 _TABLE_ROWS, _TABLE_COLS = 2, 3
 _DETOUR_CHANCE = 0.15
 
@@ -132,11 +131,13 @@ def from_layout(layout: Mapping[str, Any]) -> State:
   return State(size, agent, printer, table)
 
 
-def sample(rng: np.random.Generator, size: int, broad: bool) -> tuple[State, list[str]]:
+def sample(
+  rng: np.random.Generator, size: int, broad: bool, answers: Mapping[str, float] | None = None
+) -> tuple[State, list[str]]:
   """Plans a success, then spoils it as the paper does: by moving or removing an object."""
   if size < _TABLE_COLS + 3:
     raise ValueError(f"a {size}x{size} room has no space to walk around the table")
-  wanted = grid.pick_weighted(rng, _BROAD_ANSWER_WEIGHTS if broad else _ANSWER_WEIGHTS)
+  wanted = grid.pick_weighted(rng, answers or _ANSWER_WEIGHTS)
   while True:
     table = _random_table(rng, size)
     spare = [cell for cell in _floor(size) if cell not in table]

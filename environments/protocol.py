@@ -81,8 +81,15 @@ class Task(Protocol):
   WORDING: Wording
   SIZE_WEIGHTS: Mapping[int, float]  # Grid size -> how often it is drawn.
   MAX_ACTIONS: int
+  STEERED_ANSWERS: str  # The letters whose frequencies `sample` can be given as `answers`.
 
-  def sample(self, rng: np.random.Generator, size: int, broad: bool) -> tuple[Any, list[str]]:
+  def sample(
+    self,
+    rng: np.random.Generator,
+    size: int,
+    broad: bool,
+    answers: Mapping[str, float] | None = None,
+  ) -> tuple[Any, list[str]]:
     """Draws a first state and actions. `broad` ones cover what other generators may produce."""
 
   def step(self, state: Any, action: str) -> Any:

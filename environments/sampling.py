@@ -37,11 +37,12 @@ def draw_for_training(
   weights: Mapping[int, float],
   broad_share: float,
   held_out: Collection[str] = (),
+  broad_answers: Mapping[str, float] | None = None,
 ) -> Problem:
   """Draws a problem of the train split whose key is not `held_out`."""
   size, broad = grid.pick_weighted(rng, weights), rng.random() < broad_share
   while True:
-    problem = simulate(task, *task.sample(rng, size, broad))
+    problem = simulate(task, *task.sample(rng, size, broad, broad_answers if broad else None))
     if split_of(problem) == "train" and problem.key not in held_out:
       return problem
 

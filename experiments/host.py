@@ -39,6 +39,7 @@ def prepare(offline_tpu: bool = False) -> None:
 def prepare_contender() -> None:
   """For a benchmark's process: it shares the GPU, and compiles afresh so that this can be timed."""
   os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", JAX_ENABLE_COMPILATION_CACHE="false")
+  os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"  # True float32, as in PyTorch.
   prepare()
 
 

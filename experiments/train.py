@@ -31,6 +31,9 @@ class DataFlags(ModelFlags):
   frames: str = option("", "given (the pictures on disk, the default if there are any) or drawn.")
   sizes: str = option("", "Grid sizes of generated problems, such as 3,4. By default the paper's.")
   broad_share: float = option(0.3, "Share of fresh problems with long lists and odd layouts.")
+  broad_answers: str = option(
+    "", "How often each answer, A first, is among those: such as 2,3,1,4."
+  )
   hold_out: str = option("", "Data whose problems must never occur in training.")
 
 
@@ -118,7 +121,19 @@ def _read_corpus(
     return generated_corpus(
       task, presets.PAPER_TRAIN_COUNTS[task.NAME], config.seed, sizes, held_out
     )
-  return fresh_corpus(task, config.seed, sizes, flags.broad_share, held_out)
+  return fresh_corpus(
+    task, config.seed, sizes, flags.broad_share, held_out, _read_answers(flags.broad_answers, task)
+  )
+
+
+def _read_answers(text: str, task: Task) -> dict[str, float] | None:
+  parts, letters = text.replace(",", " ").split(), task.STEERED_ANSWERS
+  if not parts:
+    return None
+  if len(parts) != len(letters) or not all(part.isdecimal() and int(part) for part in parts):
+    wanted = f"{len(letters)} positive whole numbers" if letters else "no weights"
+    raise ValueError(f"broad_answers takes {wanted} for {task.NAME}; got {text!r}")
+  return dict(zip(letters, map(float, parts), strict=True))
 
 
 def _all(splits: Mapping[str, Sequence[Problem]]) -> list[Problem]:

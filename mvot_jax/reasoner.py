@@ -128,7 +128,9 @@ class Model:
     codec = dataclasses.replace(
       self._codec, script=dataclasses.replace(script, wording=wording or script.wording)
     )
-    return dataclasses.replace(self, task=task.NAME, _codec=codec)
+    model = dataclasses.replace(self, task=task.NAME, _codec=codec)
+    object.__setattr__(model, "_placed", self._placed)  # The weights are the same.
+    return model
 
   def _sizes(self) -> Sequence[int]:
     """The grid sizes that it knows; none if it takes any."""

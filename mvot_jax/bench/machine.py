@@ -9,15 +9,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mvot_jax.bench.ours import all_cores_or_one_accelerator
+from mvot_jax.bench.ours import Ours, all_cores_or_one_accelerator
 from mvot_jax.model import sharding
 
 _TRIES = 8
 _STREAMED_BYTES = 2**30  # Far more than any cache holds.
 
 
-class Machine:
+class Machine(Ours):
   def __init__(self, dtype: str):
+    super().__init__()
     self._dtype = dtype
 
   def check(self) -> dict[str, Any]:

@@ -15,6 +15,12 @@ class Ours:
   def device_peak_bytes(self) -> int | None:
     return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
 
+  def rest(self) -> None:
+    """JAX's allocator keeps what it has."""
+
+  def platform(self) -> str:
+    return jax.default_backend()
+
   def _count(self, event: str, duration_secs: float, **_: object) -> None:
     if event.endswith(("jaxpr_to_mlir_module_duration", "backend_compile_duration")):
       self.compile_seconds += duration_secs

@@ -1,6 +1,7 @@
 """The peer: Chameleon in PyTorch's transformers, with PEFT, used as the authors' recipe uses it."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ class _Peer:
   compile_seconds = 0.0
 
   def __init__(self, config: TransformerConfig, dtype: str, pad: int):
+    if hasattr(os, "sched_getaffinity"):  # As many threads as XLA takes.
+      torch.set_num_threads(len(os.sched_getaffinity(0)))
     self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     # Upstream masks the logits of the image tokens in this map, so the map names none.
     described = transformers.ChameleonConfig(
@@ -35,10 +38,16 @@ class _Peer:
   def device_peak_bytes(self) -> int | None:
     return torch.cuda.max_memory_allocated() if self._device.type == "cuda" else None
 
+  def rest(self) -> None:
+    torch.cuda.empty_cache()
+
+  def platform(self) -> str:
+    return "gpu" if self._device.type == "cuda" else "cpu"
+
   def versions(self) -> dict[str, Any]:
     modules = (torch, transformers, peft)
     versions = {module.__name__: str(module.__version__) for module in modules}
-    return {**versions, "device": self._device.type, "threads": torch.get_num_threads()}
+    return {**versions, "threads": torch.get_num_threads()}
 
   def _tensor(self, values: Any) -> torch.Tensor:
     return torch.tensor(values, device=self._device)
@@ -71,11 +80,16 @@ class Training(_Peer):
     """Each timed row's share of the example's loss, with no dropout."""
     self._model.eval()
     with torch.no_grad():
-      return [self._loss(*row).item() for row in self._lesson.rows[: self.timed_rows()]]
+      losses = [self._loss(*row).item() for row in self._lesson.rows[: self.timed_rows()]]
+    self._learn(self._lesson.rows[:1])  # Warms up the backward pass and the optimizer.
+    return losses
 
   def run(self) -> None:
+    self._learn(self._lesson.rows[: self.timed_rows()])
+
+  def _learn(self, rows: Sequence[tuple[Tokens, Tokens]]) -> None:
     self._model.train()
-    for row in self._lesson.rows[: self.timed_rows()]:
+    for row in rows:
       self._loss(*row).backward()
     norm = torch.nn.utils.clip_grad_norm_(self._optimizer.param_groups[0]["params"], 1.0)
     self._optimizer.step()

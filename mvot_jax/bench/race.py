@@ -27,6 +27,12 @@ class Contender(Protocol):
   def device_peak_bytes(self) -> int | None:
     """None on a CPU."""
 
+  def rest(self) -> None:
+    """Frees what memory it can for a rival's turn."""
+
+  def platform(self) -> str:
+    """JAX's name for its kind of device."""
+
 
 _contender: Contender  # In a worker process.
 
@@ -71,6 +77,8 @@ class Race(contextlib.ExitStack):
     worker = concurrent.futures.ProcessPoolExecutor(1, spawn, self._rules.prepare)
     self._workers[name] = self.enter_context(worker)
     self._call(name, _build, kind, arguments)
+    platforms = sorted({self.ask(rival, "platform") for rival in self._workers})
+    require(len(platforms) == 1, f"JAX and PyTorch are installed for {' and '.join(platforms)}")
     self._first_seconds[name], checked = self._call(name, _timed, "check")
     return checked
 
@@ -109,7 +117,9 @@ def _build(kind: str, arguments: tuple[Any, ...]) -> None:
 def _timed(method: str) -> tuple[float, Any]:
   start = time.perf_counter()
   result = getattr(_contender, method)()
-  return time.perf_counter() - start, result
+  seconds = time.perf_counter() - start
+  _contender.rest()
+  return seconds, result
 
 
 def _used() -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """Whole traces of a trained model at batch 1: drafts, plain decoding and the peer."""
 
+import dataclasses
 import itertools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -15,26 +17,27 @@ from mvot_jax.decoding.trace import Trace
 from mvot_jax.environments import datasets, sampling
 from mvot_jax.environments.tasks import get_task
 from mvot_jax.model import sharding
-from mvot_jax.weights import store, tensors
+from mvot_jax.reasoner import Model
+from mvot_jax.weights import tensors
 
 
-class Workload(NamedTuple):
-  source: str
-  task: str  # Empty for the model's own.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Workload:
+  load: Callable[[], Model]  # Called in each contender's process.
   data: str  # Empty for generated problems.
-  dtype: str
   traces: int
+  is_exact: bool
+  faces_peer: bool
 
 
 def measure(workload: Workload, rules: Rules) -> dict[str, Any]:
-  """A timed run makes all of the traces. Only small models face the peer."""
-  source, _, _, dtype, count = workload
-  is_small = store.is_small(store.read_index(source))
+  """A timed run makes all of the traces."""
+  count = workload.traces
   with Race(rules) as race:
     written = {way: race.enter(way, "traces:Traces", workload, way) for way in ("draft", "plain")}
     is_equal = written["draft"] == written["plain"]
-    require(is_equal or dtype != "float32", "other traces from drafts than from plain decoding")
-    if is_small:
+    require(is_equal or not workload.is_exact, "other traces from drafts than from plain decoding")
+    if workload.faces_peer:
       for_peer, replies = race.ask("draft", "transcript")
       require(
         race.enter("peer", "peer:Decoding", *for_peer) == replies, "other tokens from the peer"
@@ -52,7 +55,7 @@ def measure(workload: Workload, rules: Rules) -> dict[str, Any]:
     "timings": {name: timing.record() for name, timing in timings.items()},
     "fewer_passes": passes["plain"] / passes["draft"],
     "speedup_over_plain": seconds["plain"] / seconds["draft"],
-    "speedup_over_peer": seconds["peer"] / seconds["draft"] if is_small else None,
+    "speedup_over_peer": seconds["peer"] / seconds["draft"] if workload.faces_peer else None,
   }
 
 
@@ -61,11 +64,10 @@ class Traces(Ours):
 
   def __init__(self, workload: Workload, decoding: str):
     super().__init__()
-    source, task, data, dtype, count = workload
-    model, self._decoding = store.load(source, dtype), decoding
-    self._model = model = model.with_task(task or model.task)
-    if data:
-      problems = datasets.read_problems(data, frames=model.frames or None, task=model.task)
+    model, count = workload.load(), workload.traces
+    self._model, self._decoding = model, decoding
+    if workload.data:
+      problems = datasets.read_problems(workload.data, frames=model.frames or None, task=model.task)
       self._problems = (sampling.spread(problems, count) * count)[:count]
     else:
       self._problems = sampling.draw_split(get_task(model.task), "test", count, 0, model._sizes())
@@ -107,7 +109,7 @@ class Traces(Ours):
 
     questions = (model._question(problem.frames[0], problem.actions) for problem in self._problems)
     decoder = Decoder(
-      place(model._transformer, sharding.make_mesh()), grammar, DecodeConfig(), 1, 512
+      place(model._transformer, sharding.make_mesh()), grammar, DecodeConfig(), count=1, slots=1
     )
     list(decoder.run(overheard(think(question, model._codec, grammar)) for question in questions))
     weights = dict(tensors.to_tensors(model._transformer))

@@ -23,6 +23,8 @@ from mvot_jax.training.flops import row_flops
 from mvot_jax.training.loss import codebook_distances
 from mvot_jax.training.stepper import Stepper, prepare
 
+_MADE_BATCHES = 32  # To time the input pipeline alone.
+
 
 def measure(sizes: Sizes, recipe: TrainConfig, rules: Rules, matmul_peak: float) -> dict[str, Any]:
   """Times are for one example and its optimizer step."""
@@ -35,7 +37,7 @@ def measure(sizes: Sizes, recipe: TrainConfig, rules: Rules, matmul_peak: float)
     require(abs(loss - sum(unpadded)) <= tolerance, f"losses of {loss} and {sum(unpadded)}")
     require(np.allclose(padded, unpadded[: len(padded)], 0, tolerance), "other losses if padded")
     timings = race.time()
-    waited, peer = race.ask("ours", "waited_seconds"), race.ask("peer_padded", "versions")
+    peer = race.ask("peer_padded", "versions")
   ours = timings["ours"]
   padded_seconds = timings["peer_padded"].median * len(unpadded) / len(padded)
   return {
@@ -48,7 +50,7 @@ def measure(sizes: Sizes, recipe: TrainConfig, rules: Rules, matmul_peak: float)
     "speedup_padded": padded_seconds / ours.median,
     "speedup_unpadded": timings["peer_unpadded"].median / ours.median,
     "flop_utilisation": facts["model_flops"] / ours.median / matmul_peak,
-    "share_waiting_for_input": waited / sum(ours.seconds),
+    "input_share_of_a_step": facts["input_seconds"] / ours.median,
   }
 
 
@@ -66,14 +68,15 @@ class Training(Ours):
     distances = np.asarray(codebook_distances(self._codec.images.codebook))
     vocabulary = self._codec.vocabulary
     self._stepper = Stepper(transformer, adapter, vocabulary, distances, self._config, mesh)
-    self._state, self._waited = self._stepper.first_state(), 0.0
+    self._state = self._stepper.first_state()
     corpus = stored_corpus(maze, {"train": [self._problem], "validation": []}, "drawn")
     settings = RowSettings(
       batch_size=rows, branches=sizes.branches, sample_branches=False, change_weight=1
     )
     batches = Batches(corpus, self._codec, settings, seed=0)
+    start, made = time.perf_counter(), [batches[number] for number in range(_MADE_BATCHES)]
+    self._first, self._input_seconds = made[0], (time.perf_counter() - start) / len(made)
     self._stream = prefetched(batches.__getitem__, itertools.count())
-    _, self._first = next(self._stream)
 
   def check(self) -> float:
     """The loss with no dropout."""
@@ -82,13 +85,7 @@ class Training(Ours):
     return loss
 
   def run(self) -> None:
-    start = time.perf_counter()
-    batch = next(self._stream)
-    self._waited += time.perf_counter() - start
-    self._state, _ = jax.block_until_ready(self._stepper.step(self._state, [batch]))
-
-  def waited_seconds(self) -> float:
-    return self._waited
+    self._state, _ = jax.block_until_ready(self._stepper.step(self._state, [next(self._stream)]))
 
   def lesson(self) -> Lesson:
     vocabulary, adapter = self._codec.vocabulary, self._config.lora()
@@ -121,5 +118,6 @@ class Training(Ours):
         "peer_unpadded": sum(len(context) + len(target) for context, target in rows),
         "peer_padded": len(rows) * (sizes.padded_context + sizes.padded_target),
       },
+      "input_seconds": self._input_seconds,
       "model_flops": row_flops(sizes.trained, whole, trains_blocks=False),
     }

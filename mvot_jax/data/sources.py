@@ -12,7 +12,12 @@ _VALIDATION_PROBLEMS = 200
 
 
 def fresh_corpus(
-  task: Task, seed: int, sizes: Sequence[int], broad_share: float, held_out: Sequence[Problem] = ()
+  task: Task,
+  seed: int,
+  sizes: Sequence[int],
+  broad_share: float,
+  held_out: Sequence[Problem] = (),
+  broad_answers: Mapping[str, float] | None = None,
 ) -> Corpus:
   """Draws new problems for every step, a share of them broad, and never one of `held_out`."""
   if not 0 <= broad_share <= 1:
@@ -24,6 +29,7 @@ def fresh_corpus(
     weights=sampling.size_weights(task, sizes),
     broad_share=broad_share,
     held_out=keys,
+    broad_answers=broad_answers,
   )
   validation = sampling.draw_split(
     task, "validation", _VALIDATION_PROBLEMS, seed, sizes, at_most=True
@@ -39,6 +45,7 @@ def fresh_corpus(
       "data": None,
       "sizes": sorted(sizes),
       "broad_share": broad_share,
+      "broad_answers": broad_answers,
       "hold_out": outputs.digest(*sorted(keys)) if keys else None,
     },
   )

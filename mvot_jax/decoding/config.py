@@ -4,6 +4,8 @@ import dataclasses
 
 from mvot_jax.options import check_bounds, option
 
+_LEAST = 1e-6  # Far from where float32 would turn a forbidden token's logit into NaN.
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecodeConfig:
@@ -16,8 +18,12 @@ class DecodeConfig:
     check_bounds(self)
     if self.decoding not in ("draft", "plain"):
       raise ValueError(f"unknown decoding {self.decoding!r}; choose from draft, plain")
-    if not 0 < self.top_p <= 1:
-      raise ValueError(f"top_p must be above 0 and at most 1; got {self.top_p}")
+    if not _LEAST <= self.top_p <= 1:
+      raise ValueError(f"top_p must be from {_LEAST} to 1; got {self.top_p}")
+    if self.temperature and not _LEAST <= self.temperature <= 1 / _LEAST:
+      raise ValueError(
+        f"temperature must be 0, or from {_LEAST} to {1 / _LEAST}; got {self.temperature}"
+      )
     if self.top_p < 1 and not self.temperature:
       raise ValueError("top_p is for sampling; give a temperature above 0 too")
 

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from mvot_jax import hosts
+from mvot_jax.data.codec import shared_prefix
 from mvot_jax.decoding import cache, passes, widths
 from mvot_jax.decoding.config import DecodeConfig
 from mvot_jax.decoding.grammar import Grammar
@@ -76,7 +77,8 @@ class Decoder:
           yield number, finished.value
           del serving[row]
           asked.pop(row, None)
-          serving.update(zip([row], waiting, strict=False))
+          if successor := next(waiting, None):
+            serving[row] = successor
       if serving and self._rows.is_active[list(serving)].all():
         self._pass_until_some_finish()
 
@@ -90,7 +92,7 @@ class Decoder:
     rows, draft = self._rows, request.draft if self._drafts else ()
     tokens = np.array([*request.context, *draft][:limit], np.int32)
     kept = min(rows.read[row], start - 1)
-    rows.read[row] = np.argmin(np.r_[rows.tokens[row, :kept] == tokens[:kept], False])
+    rows.read[row] = shared_prefix(rows.tokens[row, :kept].tolist(), request.context)
     rows.tokens[row, : len(tokens)] = tokens
     rows.settled[row], rows.drafted[row], rows.limit[row] = start, len(tokens), limit
     rows.place_offset[row] = request.places.start - start

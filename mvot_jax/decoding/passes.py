@@ -15,6 +15,7 @@ from mvot_jax.decoding.rows import Rows, advance
 from mvot_jax.decoding.widths import best_width
 
 _WAITING_SHARE = 0.25  # The loop returns for new work once this share of its rows has finished.
+_SURE = 0.5  # A choice with more probability than this outweighs the draft.
 # XLA's other CPU matmuls, Eigen's, are about twice as fast for a few tokens as YNNPACK's.
 _CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
@@ -64,7 +65,8 @@ def _run(loop: Loop, weights: Sequence[Array], tables: _Tables, cache: Cache, ro
       carry = jax.lax.while_loop(functools.partial(suits, width), one_pass, carry)
     return carry
 
-  return jax.lax.while_loop(goes_on, each_width, (cache, rows))
+  with jax.default_matmul_precision("highest"):  # Else accelerators round float32 by the width.
+    return jax.lax.while_loop(goes_on, each_width, (cache, rows))
 
 
 def _pass(
@@ -79,5 +81,5 @@ def _pass(
   places = jnp.clip(positions + 1 + rows.place_offset[:, None], 0, len(kinds) - 1)
   logits = jnp.where(candidates[kinds[places]], logits, -jnp.inf)
   chosen = choose(logits, jnp.asarray(rows.keys), places, loop.temperature, loop.top_p)
-  is_sure = jnp.take_along_axis(jax.nn.softmax(logits), chosen[..., None], axis=-1)[..., 0] > 0.5
+  is_sure = jnp.take_along_axis(jax.nn.softmax(logits), chosen[..., None], axis=-1)[..., 0] > _SURE
   return attend.cache, advance(rows, chosen, is_sure, loop.stop, loop.drafts)

@@ -56,7 +56,8 @@ def advance(
   """Takes in the token that the model chose to follow each of T tokens from `rows.read` on.
 
   Choices are settled up to and including the first that differs from the draft, since until then
-  the model read only what plain decoding would have. The later ones become the new draft.
+  the model read only what plain decoding would have. The later ones become the new draft,
+  if the token before was agreed or the model `is_sure` of them.
   """
   width, each = chosen.shape[1], jnp.arange(len(chosen))[:, None]
   at = rows.read[:, None] + 1 + jnp.arange(width)

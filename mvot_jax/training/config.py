@@ -56,6 +56,8 @@ class TrainConfig(LossConfig):
     check_bounds(self)
     if self.label_smoothing >= 1:
       raise ValueError(f"label_smoothing must be below 1; got {self.label_smoothing}")
+    if self.ending_share > 1:
+      raise ValueError(f"ending_share must be at most 1; got {self.ending_share}")
     if self.method != "mvot":
       raise ValueError(f"unknown method {self.method!r}; choose from mvot")
     if self.optimizer not in ("muon", "adamw"):

@@ -10,13 +10,12 @@ from mvot_jax.weights.tensors import tensor_shapes
 def row_flops(sizes: TransformerConfig, shape: TreeShape, trains_blocks: bool) -> float:
   """Counted by formula, without rematerialization: the compiler counts a scanned layer once."""
   blocks = sum(math.prod(size) for name, size in tensor_shapes(sizes).items() if "_proj" in name)
-  targets = shape.branches * shape.leaves
+  targets, layers = shape.branches * shape.leaves, sizes.num_hidden_layers
   leaf_pairs = shape.leaves * (shape.trunk + shape.stem) + (shape.words**2 + shape.picture**2) / 2
-  pairs = shape.trunk**2 / 2 + shape.branches * (
-    shape.stem * (shape.trunk + shape.stem / 2) + leaf_pairs
-  )
+  context_pairs = shape.trunk**2 / 2 + shape.branches * shape.stem * (shape.trunk + shape.stem / 2)
+  needed = (layers - 1) / layers  # Of the last layer, context needs no more than keys and values.
   return (
-    (6 if trains_blocks else 4) * blocks * (shape.context + targets)
-    + 12 * sizes.num_hidden_layers * sizes.hidden_size * pairs
+    (6 if trains_blocks else 4) * blocks * (needed * shape.context + targets)
+    + 12 * layers * sizes.hidden_size * (needed * context_pairs + shape.branches * leaf_pairs)
     + 6 * sizes.hidden_size * sizes.vocab_size * targets
   )

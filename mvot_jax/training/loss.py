@@ -84,7 +84,8 @@ def batch_loss(
 
   size = max(_LEAST_CHUNK, _CHUNK_LOGITS // vocabulary.size)
   loss, scores = summed_in_chunks(part, head, hidden, (batch.targets, shares), size)
-  return loss, _total(scores, shares, config)[1] | _leaf_accuracies(scores.is_right, batch)
+  _, figures = total_loss(scores, batch.targets, batch.weights, vocabulary, config)
+  return loss, figures | _leaf_accuracies(scores.is_right, batch)
 
 
 def score_tokens(

@@ -35,7 +35,9 @@ def test_the_command_times_traces_beside_the_peer(mvot, mvot_error, tmp_path):
   assert results["decode_speedup"] == pytest.approx(
     sum(timings["peer"]["seconds"]) / sum(timings["draft"]["seconds"])
   )
-  assert "holds another run" in mvot_error("bench", **flags)
+  mvot("bench", **flags)
+  assert json.loads((tmp_path / "bench.json").read_text()) == results
+  assert "holds another run" in mvot_error("bench", **flags | {"repeats": 1})
 
 
 def test_contenders_that_disagree_are_not_timed(monkeypatch):
@@ -59,6 +61,7 @@ def test_a_synthetic_draft_is_wrong_in_the_stated_share_of_codes():
     ({"preset": "huge"}, "unknown preset"),
     ({"repeats": 0}, "repeats must be at least 1"),
     ({"data": "x"}, "are for --model"),
+    ({"model": "maze-small", "parts": "frames"}, "is for the part traces"),
     ({"model": "absent"}, "no such model folder"),
   ],
 )

@@ -81,7 +81,13 @@ def test_a_trace_that_never_ends_stops_without_an_answer(lake_model, lakes):
 def test_bad_arguments(lake_model, lakes):
   with pytest.raises(ValueError, match="unknown decoding"):
     lake_model.solve(lakes[0], decoding="beam")
-  for bad in ({"temperature": -1}, {"temperature": np.nan}, {"top_p": 0}, {"top_p": 0.5}):
+  for bad in (
+    {"temperature": -1},
+    {"temperature": np.nan},
+    {"temperature": 1e39},
+    {"top_p": 1e-39},
+    {"top_p": 0.5},
+  ):
     with pytest.raises(ValueError, match=next(iter(bad))):
       lake_model.solve(lakes[0], **bad)
   with pytest.raises(ValueError, match="expected a uint8 picture"):

@@ -63,3 +63,17 @@ def test_asking_for_more_problems_than_exist_fails():
 def test_a_subset_spans_the_whole_list():
   assert sampling.spread(list(range(8)), 4) == [0, 2, 4, 6]
   assert sampling.spread([1, 2], 5) == [1, 2]
+
+
+def test_a_seed_gives_the_broad_problems_that_it_always_gave():
+  train = sampling.draw_dataset(minibehavior, 40, seed=0, broad=True)["train"]
+  assert [sum(p.answer == letter for p in train) for letter in "ABCD"] == [20, 6, 5, 1]
+
+
+def test_broad_answers_steer_broad_problems_only():
+  task, rng = minibehavior, np.random.default_rng(0)
+  plain, broad = (
+    {sampling.draw_for_training(task, rng, {7: 1}, share, (), {"D": 1}).answer for _ in range(20)}
+    for share in (0, 1)
+  )
+  assert "A" in plain and broad == {"D"}

@@ -154,6 +154,8 @@ def test_evaluate_errors_leave_nothing_behind(mvot, mvot_error, model, tmp_path)
     ({"mesh": "fsdp=64"}, "needs 64 devices"),
     ({"method": "magic"}, "unknown method"),
     ({"label_smoothing": 1}, "must be below 1"),
+    ({"broad_answers": "1,1,1,1"}, "takes no weights for maze"),
+    ({"task": "frozenlake", "broad_answers": "1,0,1"}, "3 positive whole numbers"),
     ({"sizes": "3,99"}, "got 99"),
   ],
 )
