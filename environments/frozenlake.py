@@ -68,7 +68,7 @@ def describe(state: State) -> str:
     [list(divmod(index, state.size)) for index, ground in enumerate(state.lake) if ground == kind]
     for kind in "GH"
   )
-  return f"Gift: {gifts}. Holes: {holes}. The walker is at {list(state.agent)}."
+  return f"Gift: {gifts}. Holes: {holes}. The agent is at {list(state.agent)}."
 
 
 def focus(state: State) -> Focus:

@@ -74,7 +74,7 @@ def caption(state: State) -> str:
 
 
 def describe(state: State) -> str:
-  places = [*zip(_LETTERS, state.letters, strict=True), ("The walker", state.path[-1])]
+  places = [*zip(_LETTERS, state.letters, strict=True), ("The agent", state.path[-1])]
   return " ".join(f"{name} is at {list(cell)}." for name, cell in places)
 
 

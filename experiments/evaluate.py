@@ -65,6 +65,7 @@ def evaluate_into(
     return
   scores = {
     "task": model.task,
+    "method": model.method,
     "frames": frames,
     "sampling": config.sampling(),
     **metrics.summarize(results),
@@ -84,6 +85,7 @@ def _prediction(result: metrics.Result) -> dict[str, Any]:
     "predicted": result.trace.answer,
     "size": result.problem.size,
     "steps": [step.text for step in result.trace.steps],
+    "ending": result.trace.ending,
     "first_wrong_frame": result.first_wrong_frame,
     "refusal": result.refusal,
   }
@@ -91,11 +93,15 @@ def _prediction(result: metrics.Result) -> dict[str, Any]:
 
 def _print_summary(scores: Mapping[str, Any]) -> None:
   low, high = scores["accuracy_interval"]
-  print(
+  line = (
     f"{scores['task']}, free-running, {scores['count']} problems: "
-    f"accuracy {scores['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%}), "
-    f"V-Acc {scores['v_acc']:.3f}, V-Red {scores['v_red']:.3f}, "
-    f"V-Steps {scores['v_steps']:.2f}, V-Ratio {scores['v_ratio']:.3f}"
+    f"accuracy {scores['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%})"
   )
+  if scores["v_acc"] is not None:
+    line += (
+      f", V-Acc {scores['v_acc']:.3f}, V-Red {scores['v_red']:.3f}, "
+      f"V-Steps {scores['v_steps']:.2f}, V-Ratio {scores['v_ratio']:.3f}"
+    )
+  print(line)
   if scores["refused"]:
     print(f"{scores['refused']} pictures were unlike the training pictures, and count as wrong.")

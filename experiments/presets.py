@@ -6,6 +6,8 @@ from mvot_jax.training.config import TrainConfig
 
 ANOLE = "leloy/Anole-7b-v0.1-hf"
 PAPER_TRAIN_COUNTS = {"maze": 5007, "minibehavior": 6400, "frozenlake": 6846}
+# Interleaved is tested with no frames. A model from scratch cannot do that unless it has practised.
+HIDDEN_FRAMES = 0.5
 
 # Maze and MiniBehavior draw their outer walls, so their rows of codes need no end mark.
 _SMALL = {

@@ -59,13 +59,20 @@ def main(argv: Sequence[str]) -> None:
   outputs.claim(out, "solve", settings, _OUTPUTS)
   (out / _PICTURE).write_bytes(files.png_bytes(draw_filmstrip(picture, trace)))
   steps = [{"text": s.text, "caption": s.caption, "codes": s.codes.tolist()} for s in trace.steps]
-  record = {"format_version": _FORMAT_VERSION, "steps": steps, "answer": trace.answer}
+  record = {
+    "format_version": _FORMAT_VERSION,
+    "steps": steps,
+    "ending": trace.ending,
+    "answer": trace.answer,
+  }
   files.write_json(out / _RECORD, record)
   if problem:
     print(f"A {problem.size}x{problem.size} {model.task} problem: {', '.join(actions)}")
     print(f"Its true answer, which the model is not shown: {problem.answer}")
   for step in trace.steps:
     print(f"{step.text} {step.caption}".strip())
+  if model.method not in ("mvot", "direct"):
+    print(trace.ending)
   print(f"The trace is {out / _PICTURE}")
   if trace.answer is None:
     raise ValueError("the model reached its limit without giving an answer")

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from etils import epath
 
@@ -69,7 +70,7 @@ def read_job(flags: DataFlags, arguments: Arguments, default_task: str = "") -> 
   frames = flags.frames or index.get("frames")
   splits = datasets.read_splits(flags.data, frames=frames, task=name) if flags.data else {}
   task = get_task(name or datasets.only_task(_all(splits)) or default_task)
-  config = _read_config(flags, arguments, task, bool(flags.model) and not store.is_small(index))
+  config = _read_config(flags, arguments, task, index)
   corpus = _read_corpus(flags, task, splits, frames, config)
   base = flags.load(config.weights_dtype(), config.mesh_spec()) if flags.model else None
   if (
@@ -85,17 +86,22 @@ def read_job(flags: DataFlags, arguments: Arguments, default_task: str = "") -> 
 
 
 def _read_config(
-  flags: DataFlags, arguments: Arguments, task: Task, is_chameleon: bool
+  flags: DataFlags, arguments: Arguments, task: Task, index: Mapping[str, Any]
 ) -> TrainConfig:
+  is_chameleon, own = bool(flags.model) and not store.is_small(index), store.read_method(index)
   fixed = _NEW_MODEL_FLAGS if is_chameleon else (*_NEW_MODEL_FLAGS, "number_steps")
   if flags.model and (ignored := [flag for flag in fixed if arguments.has(flag)]):
     raise ValueError(f"--{ignored[0]} is for a new model; --model brings its own")
   if is_chameleon:
-    config = arguments.over(presets.for_chameleon(flags.preset or "anole-7b"))
+    preset = presets.for_chameleon(flags.preset or "anole-7b")
   else:
-    config = arguments.over(presets.for_small(task.NAME, has_data=bool(flags.data)))
+    preset = presets.for_small(task.NAME, has_data=bool(flags.data))
+  config = arguments.over(dataclasses.replace(preset, method=own.name, context=own.context))
+  if not is_chameleon:
     if flags.preset not in ("", "small") or flags.adapter or not config.full_finetune:
       raise ValueError("adapters and the anole presets need Chameleon weights as --model")
+    if config.method == "interleaved" and not arguments.has("hide_frames"):
+      config = dataclasses.replace(config, hide_frames=presets.HIDDEN_FRAMES)
   return dataclasses.replace(config, epochs=0.0) if arguments.has("steps") else config
 
 

@@ -58,6 +58,11 @@ class Model:
   def image_tokenizer(self) -> ImageTokenizer:
     return self._codec.images
 
+  @property
+  def method(self) -> str:
+    """What it learned to write: "mvot", "direct", "cot", "cot_no_layout" or "interleaved"."""
+    return self._codec.method.name
+
   def logits(self, input_ids: Int[ArrayLike, "B T"]) -> Float[Array, "B T V"]:
     """Causal logits. Those of image tokens are not masked."""
     ids, config = np.asarray(input_ids), self._transformer.config

@@ -6,12 +6,16 @@ import re
 from collections.abc import Iterable, Sequence
 
 _SENTENCE = re.compile(r".*?(?:[.?!] |\n)|.+")
+_CELL = re.compile(
+  r"(\[\d+, \d+\])"
+)  # The same token wherever it stands, so that it can be matched.
 _MAX_SENTENCES = 1024
 
 
 def learn_pieces(texts: Iterable[str]) -> list[str]:
-  """Returns the commonest sentences of `texts`, and every character."""
-  counts = collections.Counter(part for text in texts for part in _SENTENCE.findall(text))
+  """Returns the commonest sentences and cells of `texts`, and every character."""
+  spans = (span for text in texts for span in _CELL.split(text))
+  counts = collections.Counter(part for span in spans for part in _SENTENCE.findall(span))
   sentences = {sentence for sentence, _ in counts.most_common(_MAX_SENTENCES)}
   return sorted(sentences | set("".join(counts)))
 

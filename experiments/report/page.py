@@ -23,11 +23,14 @@ def render_report(
   scores: Mapping[str, Any], results: Sequence[Result], history: Sequence[Mapping[str, Any]]
 ) -> str:
   right = [result for result in results if result.is_correct]
-  groups = {
-    "Right answer, every frame right": [r for r in right if not r.first_wrong_frame],
-    "Wrong answer, or none": [result for result in results if not result.is_correct],
-    "Right answer despite a wrong frame": [r for r in right if r.first_wrong_frame],
-  }
+  wrong = [result for result in results if not result.is_correct]
+  groups = {"Right answer": right, "Wrong answer, or none": wrong}
+  if any(result.has_frames for result in results):
+    groups = {
+      "Right answer, every frame right": [r for r in right if not r.first_wrong_frame],
+      "Wrong answer, or none": wrong,
+      "Right answer despite a wrong frame": [r for r in right if r.first_wrong_frame],
+    }
   sections = [
     {"title": title, "count": len(group), "strips": [_strip(r) for r in _varied(group)]}
     for title, group in groups.items()

@@ -16,7 +16,7 @@ from mvot_jax.model.attention import TreeShape
 
 _POOL_BATCHES = 16  # Rows are drawn for this many batches at once, and grouped by shape.
 _SURVEYED_ROWS = 512
-_TRUNK_QUANTILES = (0.7, 1.0)  # Each trunk length compiles once, and cuts padding.
+_QUANTILES = (0.7, 1.0)  # Of the lengths that rows are padded to. Each shape compiles once.
 _ROUNDING = 8
 
 
@@ -28,6 +28,7 @@ class RowSettings:
   change_weight: float
   round_trips: int = 0
   ending_share: float = 0.0
+  hide_frames: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,9 +64,11 @@ class Batches:
       lambda epoch: np.random.default_rng([seed, 1, epoch]).permutation(len(self._parts))
     )
     shapes = [plan.sketch.shape() for plan in self._plans(0, _SURVEYED_ROWS)]
-    self._usual = dataclasses.replace(covering_shape(shapes), trunk=0)
-    lengths = np.quantile([shape.trunk for shape in shapes], _TRUNK_QUANTILES)
-    self._trunk_lengths = [_rounded_up(int(length), _ROUNDING) for length in lengths]
+    varying = ["trunk"] if codec.method.has_branches else ["words", "trunk"]
+    self._usual = dataclasses.replace(covering_shape(shapes), **dict.fromkeys(varying, 0))
+    self._lengths = {
+      part: np.quantile([getattr(shape, part) for shape in shapes], _QUANTILES) for part in varying
+    }
 
   @property
   def rows_in_an_epoch(self) -> int:
@@ -93,7 +96,7 @@ class Batches:
 
   def _split(self, example: Example) -> Sequence[range | None]:
     """The steps of each row that an example makes in an epoch; None for a random choice."""
-    if self._settings.sample_branches:
+    if self._settings.sample_branches or not self._codec.method.has_branches:
       return [None]
     steps = len(example.words)
     rows = -(-steps // self._settings.branches)
@@ -118,6 +121,8 @@ class Batches:
     count = len(example.words)
     steps = steps or self._sampled_steps(count, rng)
     trips = rng.integers(max_round_trips + 1, size=count).tolist() if max_round_trips else None
+    if self._settings.hide_frames and rng.random() < self._settings.hide_frames:
+      example = dataclasses.replace(example, shows_frames=False)
     blank = dataclasses.replace(example, codes=lambda *_: self._blank)
     return _Plan(example, steps, trips, make_row(self._codec, blank, steps))
 
@@ -130,7 +135,7 @@ class Batches:
   def _make_pool(self, pool: int) -> list[list[_Plan]]:
     size = self._settings.batch_size
     plans = self._plans(pool * _POOL_BATCHES * size, _POOL_BATCHES * size)
-    plans.sort(key=lambda plan: (self._branches(plan), self._trunk_length(len(plan.sketch.trunk))))
+    plans.sort(key=lambda plan: (self._branches(plan), *self._padded(plan.sketch.shape()).values()))
     order = np.random.default_rng([self._seed, 2, pool]).permutation(_POOL_BATCHES)
     return [plans[index * size : (index + 1) * size] for index in order]
 
@@ -145,17 +150,22 @@ class Batches:
   def _shape_for(self, plans: Sequence[_Plan]) -> TreeShape:
     shape = covering_shape([self._usual, *(plan.sketch.shape() for plan in plans)])
     branches = max(map(self._branches, plans))
-    return dataclasses.replace(shape, trunk=self._trunk_length(shape.trunk), branches=branches)
+    return dataclasses.replace(shape, **self._padded(shape), branches=branches)
 
   def _branches(self, plan: _Plan) -> int:
     """Rows are split evenly, so nearly all have the most branches or one fewer: two shapes."""
-    most = self._usual.branches
-    is_short = len(plan.steps) < most and not self._settings.sample_branches
-    return most - 1 if is_short else max(most, len(plan.steps))
+    most, own = self._usual.branches, len(plan.sketch.branches)
+    is_short = own < most and not self._settings.sample_branches
+    return most - 1 if is_short else max(most, own)
 
-  def _trunk_length(self, needed: int) -> int:
-    fitting = (length for length in self._trunk_lengths if length >= needed)
-    return next(fitting, _rounded_up(needed, 8 * _ROUNDING))
+  def _padded(self, shape: TreeShape) -> dict[str, int]:
+    """The length that each varying part of a row is padded to."""
+
+    def padded(needed: int, lengths: np.ndarray) -> int:
+      offered = (_rounded_up(int(length), _ROUNDING) for length in lengths)
+      return next((n for n in offered if n >= needed), _rounded_up(needed, 8 * _ROUNDING))
+
+    return {part: padded(getattr(shape, part), lengths) for part, lengths in self._lengths.items()}
 
 
 def _rounded_up(value: int, multiple: int) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from mvot_jax.data.method import Method
 from mvot_jax.data.script import Script
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.tokenizers.interface import ImageTokenizer, TextTokenizer
@@ -32,13 +33,29 @@ class Context:
 
 
 @dataclasses.dataclass(frozen=True)
+class History:
+  """A context that keeps every frame: all that was asked and written, as one sequence."""
+
+  written: Sequence[int]
+  codec: "Codec"
+
+  def after(self, words: str, frame: Sequence[int], caption: str) -> "History":
+    text, sep = self.codec.text, self.codec.vocabulary.sep
+    return History([*self.tokens(text, words), sep, *frame, *text.encode(caption)], self.codec)
+
+  def tokens(self, text: TextTokenizer, words: str = "") -> list[int]:
+    return [*self.written, *([self.codec.vocabulary.sep, *text.encode(words)] if words else [])]
+
+
+@dataclasses.dataclass(frozen=True)
 class Example:
   """A problem of n steps, ready to become rows. Lists count steps from 0."""
 
   actions: Sequence[str]
-  words: Sequence[str]  # n actions, then the ending.
+  words: Sequence[str]  # n actions, then the ending; or one whole response.
   captions: Sequence[str]  # n + 1, one for each frame.
   codes: Callable[[int, int], np.ndarray]  # Of a frame after some round trips. Encodes on demand.
+  shows_frames: bool = True  # If not, those after the first are left out.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,11 +64,17 @@ class Codec:
   text: TextTokenizer
   images: ImageTokenizer
   vocabulary: Vocabulary
+  method: Method = dataclasses.field(default_factory=Method)
 
   def first_context(self, actions: Sequence[str], first_codes: np.ndarray) -> Context:
     prompt, wording = self.text.encode(self.script.prompt(actions)), self.script.wording
     opening = [self.vocabulary.bos, *prompt, *self.vocabulary.frame_tokens(first_codes)]
     return Context(opening, "", (), wording.first_caption + wording.after_picture)
+
+  def context_for(self, actions: Sequence[str], first_codes: np.ndarray) -> Context | History:
+    """The first context, of the kind that the method keeps."""
+    first = self.first_context(actions, first_codes)
+    return History(first.tokens(self.text), self) if self.method.context == "full" else first
 
   def example(self, problem: Problem) -> Example:
     known: dict[int, list[np.ndarray]] = {}  # Each frame's codes after 0, 1, ... round trips.
@@ -63,6 +86,9 @@ class Codec:
         known[index].append(self.images.round_trip(known[index][-1]))
       return known[index][round_trips]
 
+    if not self.method.takes_steps:
+      response = self.script.response(self.method.name, problem)
+      return Example(problem.actions, [response], problem.captions[:1], codes)
     executed = problem.executed
     words = [*self.script.steps(executed), self.script.ending(len(executed), problem.answer)]
     return Example(problem.actions, words, problem.captions, codes)

@@ -6,7 +6,7 @@ branch k    frame(k-1) caption(k-1)            sees the trunk up to words(k-1); 
   leaf      words(k) SEP frame(k) caption(k) SEP
 
 A token's position continues from its parent's, so a target has the context and the position that
-it has in a row of its own.
+it has in a row of its own. A trace with no frames, or with all of them in view, is a single leaf.
 """
 
 import dataclasses
@@ -80,14 +80,29 @@ def make_row(
   text, sep, trips = codec.text, codec.vocabulary.sep, round_trips or [0] * len(example.words)
 
   def frame(index: int, trips: int = 0) -> list[int]:
-    return codec.vocabulary.frame_tokens(example.codes(index, trips))
+    is_shown = example.shows_frames or not index
+    return codec.vocabulary.frame_tokens(example.codes(index, trips)) if is_shown else []
+
+  def picture(step: int) -> tuple[list[int], list[float]]:
+    """The frame and caption that follow a step's words, and their weights with the closing SEP."""
+    after, caption = frame(step + 1), text.encode(example.captions[step + 1])
+    weights = [0.0] * len(after)
+    if codec.method.draws:
+      weights = [1.0 if a == b else change_weight for a, b in zip(frame(step), after, strict=True)]
+    return [*after, *caption], [*weights, *[change_weight] * len(caption), 1.0]
 
   contexts = [codec.first_context(example.actions, example.codes(0, trips[0]))]
+  if codec.method.context == "full":
+    targets = []
+    for step, words in enumerate(map(text.encode, example.words)):
+      targets.append((words, [change_weight] * (len(words) + 1)))
+      targets += [picture(step)] if step < len(example.words) - 1 else []
+    return _causal_row(contexts[0].tokens(text), targets, sep)
   for step in range(1, max(steps) + 1):
     seen = frame(step, trips[step]) if step in steps else ()
     contexts.append(contexts[-1].after(example.words[step - 1], seen, example.captions[step]))
   last = contexts[-1]
-  trunk = [*last.opening, *text.encode(last.earlier_text if last.frame else last.later_text)]
+  trunk = [*last.opening, *text.encode(last.earlier_text if max(steps) else last.later_text)]
 
   def branch(step: int) -> _Branch:
     is_ending, words = step == len(example.words) - 1, text.encode(example.words[step])
@@ -102,15 +117,19 @@ def make_row(
       )
 
     words_leaf = leaf(before_words, words, [change_weight] * (len(words) + 1))
-    picture_leaf = _Leaf()
-    if not is_ending:
-      after, caption = frame(step + 1), text.encode(example.captions[step + 1])
-      changes = [1.0 if a == b else change_weight for a, b in zip(frame(step), after, strict=True)]
-      weights = [*changes, *[change_weight] * len(caption), 1.0]
-      picture_leaf = leaf(before_picture, [*after, *caption], weights)
+    picture_leaf = _Leaf() if is_ending else leaf(before_picture, *picture(step))
     return _Branch(fork, before_words[fork:shared], words_leaf, picture_leaf)
 
   return Row(trunk, [branch(step) for step in steps])
+
+
+def _causal_row(
+  trunk: Sequence[int], targets: Sequence[tuple[Sequence[int], Sequence[float]]], sep: int
+) -> Row:
+  """One leaf. Each target is also context for the next, so later frames make no round trips."""
+  tokens = [sep, *(token for target, _ in targets for token in (*target, sep))]
+  leaf = _Leaf(tokens, [weight for _, weights in targets for weight in weights])
+  return Row(trunk, [_Branch(len(trunk), (), leaf, _Leaf())])
 
 
 def covering_shape(shapes: Sequence[TreeShape]) -> TreeShape:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from etils import epath
 
 from mvot_jax.environments import files
-from mvot_jax.environments.protocol import Wording
+from mvot_jax.environments.protocol import Cell, Problem, Wording
 from mvot_jax.environments.tasks import read_action
 
 _ANSWER = re.compile(r"The answer is (.+?)\.(?:\s|$)")
@@ -47,8 +47,24 @@ class Script:
   def ending(self, steps_taken: int, answer: str) -> str:
     return f"{self._number(steps_taken)}{self.wording.ending}The answer is {answer}."
 
+  def response(self, method: str, problem: Problem) -> str:
+    """All that a method with no frames writes."""
+    if method == "direct":
+      return f"The answer is {problem.answer}."
+    if problem.focus is None:
+      raise ValueError(f"{method} needs the agent's cell at each step, which this task lacks")
+    first, *later = (position(focus.agent) for focus in problem.focus)
+    steps = zip(self.steps(problem.executed), later, problem.captions[1:], strict=True)
+    opening = f"{problem.description} " if method == "cot" else first
+    ending = self.ending(len(problem.executed), problem.answer)
+    return opening + "".join(map("".join, steps)) + ending
+
   def _number(self, index: int) -> str:
     return f"{index + 1}. " if self.numbered else ""
+
+
+def position(cell: Cell) -> str:
+  return f"The agent is at {list(cell)}. "
 
 
 def read_wording(path: epath.Path, defaults: Wording) -> Wording:

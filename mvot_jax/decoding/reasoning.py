@@ -1,6 +1,7 @@
 """MVoT's loop (Equations 1 and 2): write a step, draw it, read the drawing, until an answer."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 from jaxtyping import Int
 
 from mvot_jax.data.codec import Codec
-from mvot_jax.data.script import read_answer
+from mvot_jax.data.script import position, read_answer
 from mvot_jax.decoding.config import DecodeConfig
 from mvot_jax.decoding.decoder import Decoder, Request, Writer
 from mvot_jax.decoding.grammar import Grammar, make_grammar
@@ -20,6 +21,7 @@ _CPU_ROWS, _ACCELERATOR_ROWS = 16, 64
 _CACHE_BYTES = 2**32  # On each device. The 7B's cache takes up to 2 GiB for one trace.
 _SPARE_STEPS = 2  # Allowed beyond the listed actions, so that the limit never prompts an answer.
 _MIN_TEXT_TOKENS = 24
+_LAYOUT_CELLS = 12  # About the most that a layout lists.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,48 +48,82 @@ def reason(
 
 def think(question: Question, codec: Codec, grammar: Grammar) -> Writer[Trace]:
   """Asks for one trace, piece by piece. The prompt drafts the words, and each frame the next."""
-  text, sep = codec.text, codec.vocabulary.sep
-  context = codec.first_context(question.actions, question.codes)
-  listed, frame = (
-    codec.script.steps(question.actions),
-    codec.vocabulary.frame_tokens(question.codes),
-  )
-  picture = [*frame, *text.encode(codec.script.wording.first_caption)]
-  steps: list[Step] = []
-  ending, passes = "", 0
-  while True:
-    guess = listed[len(steps)] if len(steps) < len(listed) else codec.script.ending(len(steps), "A")
-    reply = yield Request(
-      context=[*context.tokens(text), sep], places=grammar.words, draft=[*text.encode(guess), sep]
-    )
-    passes += reply.passes
-    if not reply.has_stopped:
-      break
-    words = text.decode(reply.tokens)
-    if read_answer(words) is not None:
+  thought, ending = Thought(question, codec, grammar), ""
+  if not codec.method.takes_steps:
+    ending = (yield from thought.write("")) or ""
+  for guess in _guessed_words(question, codec) if codec.method.takes_steps else ():
+    words = yield from thought.write(guess)
+    if words is not None and read_answer(words) is not None:
       ending = words
-    if ending or len(steps) == len(listed) + _SPARE_STEPS:
+    is_last = len(thought.steps) == len(question.actions) + _SPARE_STEPS
+    if words is None or ending or is_last or not (yield from thought.draw(words)):
       break
-    reply = yield Request(
-      context=[*context.tokens(text, words), sep], places=grammar.picture, draft=[*picture, sep]
-    )
-    passes += reply.passes
-    if not reply.has_stopped:
-      break
-    picture = reply.tokens
-    frame, caption = picture[: len(frame)], text.decode(picture[len(frame) :])
-    codes = np.reshape(frame[1:-1], codec.images.shape) - codec.vocabulary.first_code
+  steps, answer = tuple(thought.steps), read_answer(ending)
+  if not codec.method.draws:
+    steps, ending = (), thought.text + ending
+  return Trace(steps=steps, ending=ending, answer=answer, passes=thought.passes)
+
+
+class Thought:
+  """A trace in progress. Its methods are writers, for `yield from`."""
+
+  def __init__(self, question: Question, codec: Codec, grammar: Grammar):
+    self._codec, self._grammar = codec, grammar
+    self._words = grammar.words[: _text_tokens(codec, len(question.actions)) + 1]
+    self._context = codec.context_for(question.actions, question.codes)
+    self._frame = codec.vocabulary.frame_tokens(question.codes) if codec.method.draws else []
+    self._caption = codec.script.wording.first_caption
+    self.steps: list[Step] = []
+    self.text, self.passes = "", 0
+
+  def write(self, guess: str) -> Writer[str | None]:
+    """Returns the next words, or None if they ran on."""
+    tokens = yield from self._ask("", self._words, self._codec.text.encode(guess))
+    return None if tokens is None else self._codec.text.decode(tokens)
+
+  def draw(self, words: str) -> Writer[bool]:
+    """Adds the step of these words, unless it ran on. A method with no frames gives the caption."""
+    codec, length = self._codec, len(self._frame)
+    places = self._grammar.picture if codec.method.draws else self._words
+    tokens = yield from self._ask(words, places, [*self._frame, *codec.text.encode(self._caption)])
+    if tokens is None:
+      return False
+    self._frame, self._caption = tokens[:length], codec.text.decode(tokens[length:])
+    codes = np.reshape(self._frame[1:-1], (-1, codec.images.shape[1])) - codec.vocabulary.first_code
     draw = codec.images.decode_frame
-    steps.append(Step(text=words.strip(), codes=codes, caption=caption.strip(), _draw=draw))
-    context = context.after(words, frame, caption)
-  return Trace(steps=tuple(steps), ending=ending, answer=read_answer(ending), passes=passes)
+    self.steps.append(
+      Step(text=words.strip(), codes=codes, caption=self._caption.strip(), _draw=draw)
+    )
+    self._context = self._context.after(words, self._frame, self._caption)
+    self.text += words + self._caption
+    return True
+
+  def _ask(self, words: str, places: range, draft: Sequence[int]) -> Writer[list[int] | None]:
+    context, sep = self._context.tokens(self._codec.text, words), self._codec.vocabulary.sep
+    reply = yield Request(context=[*context, sep], places=places, draft=[*draft, sep])
+    self.passes += reply.passes
+    return reply.tokens if reply.has_stopped else None
 
 
 def grammar_of(codec: Codec) -> Grammar:
-  sentences = [codec.script.ending(0, "A"), *codec.script.wording.actions.values()]
-  longest = max(len(codec.text.encode(sentence)) for sentence in sentences)
   frame_codes = int(np.prod(codec.images.shape))
-  return make_grammar(codec.vocabulary, frame_codes, max(_MIN_TEXT_TOKENS, 2 * longest))
+  return make_grammar(codec.vocabulary, frame_codes, _text_tokens(codec, codec.script.max_actions))
+
+
+def _guessed_words(question: Question, codec: Codec) -> Iterator[str]:
+  yield from codec.script.steps(question.actions)
+  yield from (codec.script.ending(steps, "A") for steps in itertools.count(len(question.actions)))
+
+
+def _text_tokens(codec: Codec, actions: int) -> int:
+  """The most that a model may write at a stretch: twice what it can need."""
+  script, encode = codec.script, codec.text.encode
+  sentences = [script.ending(0, "A"), *script.wording.actions.values()]
+  needed = max(len(encode(sentence)) for sentence in sentences)
+  if codec.method.name.startswith("cot"):
+    cell = len(encode(position((1, 1)) + script.wording.first_caption))
+    needed += actions * (needed + cell) + _LAYOUT_CELLS * cell * (codec.method.name == "cot")
+  return max(_MIN_TEXT_TOKENS, 2 * needed)
 
 
 def batch_rows(questions: int) -> int:
@@ -98,11 +134,13 @@ def batch_rows(questions: int) -> int:
 
 def _expected_slots(question: Question, codec: Codec, grammar: Grammar) -> int:
   """The length of the last picture's row, if the model keeps to the listed actions."""
-  context = codec.first_context(question.actions, question.codes)
-  frame, caption = codec.vocabulary.frame_tokens(question.codes), codec.script.wording.first_caption
+  context = codec.context_for(question.actions, question.codes)
+  if not codec.method.takes_steps:
+    return len(context.tokens(codec.text)) + 2 + _text_tokens(codec, len(question.actions))
+  frame = codec.vocabulary.frame_tokens(question.codes) if codec.method.draws else []
   for words in codec.script.steps(question.actions):
-    context = context.after(words, frame, caption)
-  return len(context.tokens(codec.text)) + 1 + len(grammar.picture)
+    context = context.after(words, frame, codec.script.wording.first_caption)
+  return len(context.tokens(codec.text)) + 1 + len(frame) + len(grammar.words)
 
 
 def _rows_that_fit(model: Placed) -> int:

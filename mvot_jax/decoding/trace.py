@@ -29,8 +29,8 @@ class Trace:
   """A model's reasoning about one problem.
 
   Attributes:
-    steps: In the order that it wrote them.
-    ending: Its last words.
+    steps: In the order that it wrote them. A method that draws nothing has none.
+    ending: Its last words; with no steps, all of its words.
     answer: None if it reached a limit without answering.
     passes: Forward passes of the transformer that this trace took part in.
   """

@@ -45,6 +45,10 @@ def evaluate(
 
 
 def _judged(model: Model, problem: Problem, trace: Trace, refusal: str | None) -> Result:
+  if problem.focus is None or not model._codec.method.draws:
+    return Result(
+      problem=problem, trace=trace, refusal=refusal, verdicts=(), ceiling=(), has_frames=False
+    )
   images, true = model.image_tokenizer, list(problem.frames)
   codes = [images.encode_known_frame(frame, problem.size) for frame in true[1:]]
   verdicts = ceiling = judge(problem, true, list(map(images.decode_frame, codes)))

@@ -22,6 +22,7 @@ class Result:
     refusal: Why the model was not shown the problem's picture, if so; the trace is then empty.
     verdicts: On each imagined frame that has a true one.
     ceiling: On the true frames after a round trip through the tokenizer.
+    has_frames: Whether there are frames to judge: the task has cells, and the method draws.
   """
 
   problem: Problem
@@ -29,6 +30,7 @@ class Result:
   refusal: str | None = None
   verdicts: Sequence[Verdict]
   ceiling: Sequence[Verdict]
+  has_frames: bool = True
 
   @property
   def is_correct(self) -> bool:
@@ -37,7 +39,7 @@ class Result:
   @property
   def first_wrong_frame(self) -> int | None:
     """The first step, from 1, whose frame has a wrong cell, is missing or is one too many."""
-    if self.problem.focus is None:
+    if not self.has_frames:
       return None
     right = _leading([verdict.exact for verdict in self.verdicts])
     return right + 1 if right < max(len(self.problem.executed), len(self.trace.steps)) else None
@@ -75,7 +77,7 @@ def _scores(results: Sequence[Result]) -> dict[str, Any]:
   traces = [
     (result.verdicts, len(result.problem.executed), len(result.trace.steps))
     for result in results
-    if result.problem.focus
+    if result.has_frames
   ]
   return {
     "count": len(results),

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from mvot_jax.data.method import Method
 from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.lora import LoraConfig
@@ -12,7 +13,8 @@ from mvot_jax.training.loss import LossConfig
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig(LossConfig):
-  method: str = option("mvot", "What the model learns to write: mvot.")
+  method: str = option("mvot", "mvot, direct, cot, cot_no_layout or interleaved.")
+  context: str = option("latest", "The frames that a step sees beside the first: latest or full.")
   steps: int = option(2000, "Optimizer steps. Each task has its own default.", at_least=0)
   epochs: float = option(0.0, "Passes over the data, unless --steps is given.", at_least=0)
   seed: int = option(0, "Seeds the weights and the order of the data.", at_least=0)
@@ -22,6 +24,7 @@ class TrainConfig(LossConfig):
   branches: int = option(2, "Branches in a row: steps of the trace that it teaches.", at_least=1)
   sample_branches: bool = option(True, "Pick a row's branches at random; else use all of --data's.")
   ending_share: float = option(0.0, "Chance that one such pick is made the ending.", at_least=0)
+  hide_frames: float = option(0.0, "For interleaved: share of rows with no frames.", at_least=0)
   change_weight: float = option(10.0, "Loss weight of words and of codes that change.", at_least=0)
   round_trips: int = option(0, "The most tokenizer round trips of an input frame.", at_least=0)
   number_steps: bool = option(True, "Number the actions in the prompt and in the trace.")
@@ -56,10 +59,10 @@ class TrainConfig(LossConfig):
     check_bounds(self)
     if self.label_smoothing >= 1:
       raise ValueError(f"label_smoothing must be below 1; got {self.label_smoothing}")
-    if self.ending_share > 1:
-      raise ValueError(f"ending_share must be at most 1; got {self.ending_share}")
-    if self.method != "mvot":
-      raise ValueError(f"unknown method {self.method!r}; choose from mvot")
+    if Method(self.method, self.context).name != "interleaved" and self.hide_frames:
+      raise ValueError("hide_frames is for --method=interleaved")
+    if max(self.hide_frames, self.ending_share) > 1:
+      raise ValueError("hide_frames and ending_share are shares, of at most 1")
     if self.optimizer not in ("muon", "adamw"):
       raise ValueError(f"unknown optimizer {self.optimizer!r}; choose from muon, adamw")
     if self.optimizer == "muon" and (self.remat or not self.full_finetune):
@@ -99,4 +102,6 @@ class TrainConfig(LossConfig):
   def identity(self) -> dict[str, object]:
     """The settings that a resumed run must keep."""
     free = ("mesh", "attention", "log_every", "save_every")
-    return {key: value for key, value in dataclasses.asdict(self).items() if key not in free}
+    kept = {key: value for key, value in dataclasses.asdict(self).items() if key not in free}
+    # A run that is older than a setting counts as having had it switched off.
+    return kept | {"context": None if self.context == "latest" else self.context}

@@ -48,9 +48,12 @@ def _code_vectors(codebook: np.ndarray, width: int, rng: np.random.Generator) ->
 
 def _useful_distances(codec: Codec) -> list[int]:
   """How far back lie the last token and, for a code being drawn, its cell and neighbours before."""
+  if not codec.method.takes_steps:
+    return [1, 2, 3, 4, 5, 6]  # It draws nothing; its last step's words matter instead.
   wording, (rows, columns) = codec.script.wording, codec.images.shape
   (words,) = codec.script.steps(list(wording.actions)[:1])
   same = rows * columns + 2 + len(codec.text.encode(wording.first_caption + words))
+  same += codec.method.context == "full"  # The SEP before the words stays in view.
   return [same, 1, same + columns, same - columns, same + 1, same - 1]
 
 

@@ -144,6 +144,7 @@ def _leaf_accuracies(is_right: Bool[Array, "B L"], batch: Batch) -> dict[str, Ar
   return {
     name: jnp.sum(~wrong[:, part].any(axis=1) * _normalized(counted[:, part].any(axis=1)))
     for name, part in (("words_right", slice(words)), ("frames_right", slice(words, None)))
+    if name == "words_right" or batch.shape.picture
   }
 
 

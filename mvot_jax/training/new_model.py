@@ -7,6 +7,7 @@ import numpy as np
 
 from mvot_jax.data.codec import Codec
 from mvot_jax.data.corpus import Corpus
+from mvot_jax.data.method import Method
 from mvot_jax.data.script import Script
 from mvot_jax.environments.protocol import Frame, Problem
 from mvot_jax.reasoner import Model
@@ -29,10 +30,11 @@ def new_model(corpus: Corpus, config: TrainConfig) -> Model:
   script = Script(
     wording=corpus.wording, max_actions=corpus.max_actions, numbered=config.number_steps
   )
-  pieces = learn_pieces(_texts(script, [*every_problem, *corpus.validation]))
+  method = Method(config.method, config.context)
+  pieces = learn_pieces(_texts(script, method, [*every_problem, *corpus.validation]))
   vocabulary = Vocabulary.small(len(images.codebook), len(pieces))
   text = PieceTokenizer(pieces, vocabulary.codes.stop)
-  codec = Codec(script=script, text=text, images=images, vocabulary=vocabulary)
+  codec = Codec(script=script, text=text, images=images, vocabulary=vocabulary, method=method)
   shape = config.transformer(vocabulary.size)
   transformer = from_tensors(shape, first_weights(shape, codec, config.seed))
   return Model(task=corpus.task, frames=corpus.frames, _transformer=transformer, _codec=codec)
@@ -46,9 +48,11 @@ def _pictures(problems: Sequence[Problem]) -> Iterator[tuple[Frame, int]]:
       yield problem.frames[index], problem.size or 1
 
 
-def _texts(script: Script, problems: Sequence[Problem]) -> Iterator[str]:
+def _texts(script: Script, method: Method, problems: Sequence[Problem]) -> Iterator[str]:
   for action in script.wording.actions:
     yield script.prompt([action] * script.max_actions)
   for problem in problems:
     yield script.ending(len(problem.executed), problem.answer)
     yield from problem.captions
+    if not method.takes_steps:
+      yield script.response(method.name, problem)

@@ -12,6 +12,7 @@ from etils import epath
 from mvot_jax import hosts, outputs
 from mvot_jax.data.batches import Batches, RowSettings
 from mvot_jax.data.corpus import Corpus
+from mvot_jax.data.method import Method
 from mvot_jax.data.prefetch import prefetched
 from mvot_jax.data.rows import Batch
 from mvot_jax.model import lora, sharding
@@ -46,6 +47,8 @@ def train(corpus: Corpus, config: TrainConfig, out: epath.Path, base: Model | No
     new_model(corpus, config) if is_new else _adapted(base or store.load(start), corpus, config)
   )
 
+  if config.context == "full":
+    _check_history_fits(model, corpus)
   rows = RowSettings(**{f.name: getattr(config, f.name) for f in dataclasses.fields(RowSettings)})
   own_rows = sharding.own_rows(mesh, config.batch_size)
   batches = Batches(corpus, model._codec, rows, config.seed, own_rows)
@@ -71,18 +74,35 @@ def _adapted(base: Model, corpus: Corpus, config: TrainConfig) -> Model:
   """Checks that `base` suits the corpus, and gives it the corpus's task and an adapter."""
   base.image_tokenizer.encode_frame(next(corpus.shuffled(np.random.default_rng(0))).frames[0])
   base = dataclasses.replace(base._for_task(corpus.task, corpus.wording), frames=corpus.frames)
+  method = Method(config.method, config.context)
   if base._origin is None:
+    if method != (own := base._codec.method):
+      raise ValueError(f"a small model keeps its method, {own.name} with context {own.context}")
     return base
   script = dataclasses.replace(
     base._codec.script, numbered=config.number_steps, max_actions=corpus.max_actions
   )
-  base = dataclasses.replace(base, _codec=dataclasses.replace(base._codec, script=script))
+  base = dataclasses.replace(
+    base, _codec=dataclasses.replace(base._codec, script=script, method=method)
+  )
   if base._lora and config.full_finetune:
     raise ValueError("to fine-tune an adapted model in full, merge it first with mvot convert")
   if base._lora or config.full_finetune:
     return base
   lora.add_lora(base._transformer, config.lora(), config.seed)
   return dataclasses.replace(base, _lora=config.lora())
+
+
+def _check_history_fits(model: Model, corpus: Corpus) -> None:
+  steps = corpus.max_actions
+  if not callable(corpus.train):
+    steps = max(len(problem.executed) for problem in (*corpus.train, *corpus.validation))
+  needed = (steps + 1) * (math.prod(model.image_tokenizer.shape) + 2)
+  if needed > (positions := model._transformer.config.max_position_embeddings):
+    raise ValueError(
+      f"the full history of {steps} steps needs over {needed} positions, and the model has "
+      f"{positions}; use --context=latest"
+    )
 
 
 def _optimized(

@@ -8,6 +8,7 @@ from etils import epath
 
 from mvot_jax import hosts
 from mvot_jax.data.codec import Codec
+from mvot_jax.data.method import Method
 from mvot_jax.data.script import Script
 from mvot_jax.environments import files
 from mvot_jax.environments.protocol import Wording
@@ -21,7 +22,7 @@ from mvot_jax.tokenizers.vqgan import VQGAN
 from mvot_jax.weights import adapters, hub_layout, safetensors_files, tensors
 from mvot_jax.weights.origin import Origin, Source, find_folder, read_origin
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # It added `method`.
 INDEX, _WEIGHTS, _TILES = "mvot.json", "model.safetensors", "patch_vq.safetensors"
 _DTYPES = ("float32", "bfloat16")
 _NO_SCRIPT = Script(
@@ -71,6 +72,10 @@ def read_index(source: Source, adapter: Source | None = None) -> dict[str, Any]:
   return files.read_versioned(folder / INDEX, FORMAT_VERSION) if holds_model(folder) else {}
 
 
+def read_method(index: Mapping[str, Any]) -> Method:
+  return Method(**index.get("method", {}))
+
+
 def is_small(index: Mapping[str, Any]) -> bool:
   return "patch_vq" in index
 
@@ -85,6 +90,8 @@ def save(model: Model, folder: epath.Path) -> None:
   folder.mkdir(parents=True, exist_ok=True)
   index: dict[str, Any] = {"task": model.task, "frames": model.frames, "history": model.history}
   index["script"] = dataclasses.asdict(model._codec.script)
+  if model._codec.method != Method():
+    index["method"] = dataclasses.asdict(model._codec.method)
   if origin is None:
     index |= _save_small(model, folder)
   elif model._lora:
@@ -100,7 +107,10 @@ def save(model: Model, folder: epath.Path) -> None:
 def write_index(folder: epath.Path, index: Mapping[str, Any]) -> None:
   """Comes last, so that a folder which has it is whole."""
   if hosts.is_first():
-    files.write_json(folder / INDEX, {**index, "format_version": FORMAT_VERSION})
+    version = (
+      FORMAT_VERSION if "method" in index else 1
+    )  # So that older releases open what they can.
+    files.write_json(folder / INDEX, {**index, "format_version": version})
   hosts.wait_for_all("saved a model")
 
 
@@ -126,6 +136,7 @@ def _load_small(folder: epath.Path, index: Mapping[str, Any], dtype: str) -> Mod
       text=PieceTokenizer(index["pieces"], vocabulary.codes.stop),
       images=PatchVQ(tiles["tiles"], **index["patch_vq"]),
       vocabulary=vocabulary,
+      method=read_method(index),
     )
     return Model(
       task=index["task"],
@@ -147,6 +158,7 @@ def _load_chameleon(origin: Origin, index: Mapping[str, Any], dtype: str, spec: 
     text=text,
     images=VQGAN(checkpoint.vq.config, checkpoint.vq.read(), checkpoint.pixel_recipe),
     vocabulary=text.vocabulary(config.vocab_size, checkpoint.vq.config.num_embeddings),
+    method=read_method(index),
   )
   fingerprint = checkpoint.fingerprint() + (tensors.fingerprint(adapter.tensors) if adapter else "")
   mesh = sharding.make_mesh(spec or sharding.tensor_parallel(config.num_key_value_heads))

@@ -87,6 +87,8 @@ def test_reading_the_authors_art(authors_samples):
 def test_the_report_marks_a_failure_and_keeps_text_as_text():
   problem = lake(["right", "down"], id="<script>alert(1)</script>")
   results = [result(problem, [problem.frames[1]] * 2, "A", text="<b>go</b>")]
-  page = render_report({"task": "t", "frames": "drawn", **summarize(results)}, results, [])
+  page = render_report(
+    {"task": "t", "method": "mvot", "frames": "drawn", **summarize(results)}, results, []
+  )
   assert page.count("<b>first wrong frame</b>") == 1
   assert "&lt;script&gt;" in page and "<script" not in page and "<b>go" not in page

@@ -1,0 +1,126 @@
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+
+import mvot_jax
+from mvot_jax.data.batches import Batches, RowSettings
+from mvot_jax.data.method import Method
+from mvot_jax.data.rows import make_row
+from mvot_jax.data.script import Script
+from mvot_jax.decoding import reasoning
+from mvot_jax.decoding.decoder import Reply
+from mvot_jax.environments import frozenlake
+from mvot_jax.environments.episodes import simulate
+from mvot_jax.tokenizers.text import PieceTokenizer, learn_pieces
+from mvot_jax.tokenizers.vocabulary import Vocabulary
+from mvot_jax.training.new_model import _texts
+
+METHODS = [
+  Method("direct"),
+  Method("cot"),
+  Method("cot_no_layout"),
+  Method("interleaved"),
+  Method("interleaved", "full"),
+  Method("mvot", "full"),
+]
+
+
+def codec_for(method, model, corpus):
+  codec = model._codec
+  pieces = learn_pieces(_texts(codec.script, method, corpus.validation))
+  vocabulary = Vocabulary.small(codec.vocabulary.num_codes, len(pieces))
+  text = PieceTokenizer(pieces, vocabulary.codes.stop)
+  return dataclasses.replace(codec, text=text, vocabulary=vocabulary, method=method)
+
+
+def targets(row):
+  """Each token that has loss, under all that the model sees before it."""
+  for branch in row.branches:
+    for leaf in (branch.words, branch.picture):
+      for index in np.flatnonzero(leaf.weights):
+        seen = (*row.trunk[: branch.fork], *branch.stem, *leaf.tokens[: index + 1])
+        yield seen, leaf.tokens[index + 1]
+
+
+def test_the_responses_of_the_papers_example_lake():
+  start = frozenlake.from_layout({"size": 3, "lake": "FHFHFGFSF"})
+  problem = simulate(frozenlake, start, ["right", "up"])
+  script = Script(wording=frozenlake.WORDING, max_actions=9, numbered=False)
+  walk = (
+    "The agent is at [2, 1]. Go right. The agent is at [2, 2]. Go up. The agent is at [1, 2]. "
+    "Action sequence stopped. The answer is A."
+  )
+  assert script.response("direct", problem) == "The answer is A."
+  assert script.response("cot_no_layout", problem) == walk
+  assert script.response("cot", problem) == "Gift: [[1, 2]]. Holes: [[0, 1], [1, 0]]. " + walk
+
+
+@pytest.mark.parametrize("method", METHODS, ids=str)
+def test_decoding_meets_only_contexts_that_training_taught(room_model, room_corpus, method):
+  """A stand-in that has learned the rows by heart must get through the whole trace."""
+  codec = codec_for(method, room_model, room_corpus)
+  for problem in room_corpus.validation[:5]:
+    example = dataclasses.replace(codec.example(problem), shows_frames=method.draws)
+    taught = dict(targets(make_row(codec, example, range(len(example.words)))))
+    question = reasoning.Question(problem.actions, example.codes(0, 0))
+    writer = reasoning.think(question, codec, reasoning.grammar_of(codec))
+    with pytest.raises(StopIteration) as finished:
+      request = next(writer)
+      while True:
+        tokens = []
+        while (token := taught.pop((*request.context, *tokens))) != codec.vocabulary.sep:
+          tokens.append(token)
+        assert len(tokens) < len(request.places)
+        request = writer.send(Reply(tokens, True, 1))
+    trace = finished.value.value
+    assert trace.answer == problem.answer and not taught
+    assert len(trace.steps) == method.draws * len(problem.executed)
+    assert ("Pick up." in trace.ending) == (method.name not in ("direct", "mvot"))
+
+
+@pytest.mark.parametrize("context", ["latest", "full"])
+def test_interleaved_reads_mvots_rows_with_no_loss_on_frames(room_model, room_corpus, context):
+  problem, found = room_corpus.validation[0], {}
+  for name in ("mvot", "interleaved"):
+    codec = dataclasses.replace(room_model._codec, method=Method(name, context))
+    found[name] = dict(targets(make_row(codec, codec.example(problem), range(len(problem.frames)))))
+  is_text = codec.vocabulary.text_mask() | (
+    np.arange(codec.vocabulary.size) == codec.vocabulary.sep
+  )
+  assert found["interleaved"] == {seen: t for seen, t in found["mvot"].items() if is_text[t]}
+  frames = max(seen.count(codec.vocabulary.end_image) for seen in found["mvot"])
+  assert frames == (len(problem.frames) if context == "full" else 3)
+
+
+def test_whole_traces_are_padded_to_a_few_lengths(room_model, room_corpus):
+  codec = codec_for(Method("mvot", "full"), room_model, room_corpus)
+  settings = RowSettings(batch_size=4, branches=2, sample_branches=True, change_weight=1)
+  batches = Batches(
+    dataclasses.replace(room_corpus, train=room_corpus.validation), codec, settings, 0
+  )
+  pool = [batches[number] for number in range(16)]
+  assert len({batch.shape for batch in pool}) <= 4
+  assert np.concatenate([batch.weights.ravel() > 0 for batch in pool]).mean() > 0.55
+
+
+def test_a_baseline_trains_and_is_scored_without_frames(mvot, mvot_error, tmp_path):
+  sizes = {"sizes": 3, "width": 32, "layers": 1, "heads": 2, "broad_share": 0, "mesh": "data=1"}
+  mvot("run", method="direct", steps=60, test_count=16, out=tmp_path, **sizes)
+  scores = json.loads((tmp_path / "metrics.json").read_text())
+  assert (scores["method"], scores["unanswered"], scores["v_acc"]) == ("direct", 0, None)
+  assert "It wrote: <q>The answer is" in (tmp_path / "report.html").read_text()
+  assert mvot_jax.load(tmp_path).method == "direct"
+  assert "keeps its method" in mvot_error(
+    "train", model=tmp_path, method="cot", out=tmp_path / "more"
+  )
+
+
+def test_a_history_that_cannot_fit_is_refused_at_once(mvot_error, chameleon, tmp_path):
+  flags = {"task": "maze", "sample_branches": True, "steps": 1, "out": tmp_path / "out"}
+  assert "use --context=latest" in mvot_error(
+    "train", model=chameleon / "hub", context="full", **flags
+  )
+  assert "no frames to keep" in mvot_error("train", method="cot", context="full", **flags)
+  assert not (tmp_path / "out").exists()
