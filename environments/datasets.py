@@ -2,18 +2,19 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from etils import epath
 
 from mvot_jax.environments import authors_layout, files
 from mvot_jax.environments.episodes import simulate
-from mvot_jax.environments.protocol import Problem
+from mvot_jax.environments.protocol import Problem, Task
 from mvot_jax.environments.sampling import SPLITS, split_of
 from mvot_jax.environments.tasks import get_task, read_action
 
 FORMAT_VERSION = 1
 FRAME_KINDS = ("drawn", "given")
-_INDEX = "dataset.json"
+_INDEX, _TFDS_INDEX = "dataset.json", "dataset_info.json"
 _PICTURES = "pictures"
 OUTPUTS = (_INDEX, _PICTURES, *(f"{split}.jsonl" for split in SPLITS))
 _PICTURE_COUNT = 20
@@ -47,6 +48,7 @@ def read_problems(
 
   Args:
     path: A folder, one of the authors' JSON files, or one of our splits, such as `train.jsonl`.
+      A folder may be one of our TFDS datasets.
     frames: "given" for the pictures on disk, "drawn" for our art. By default `Problem.frames` are
       the pictures if there are any, and a model reads the kind that it was trained on.
     task: Which task to take from a folder that holds several. Data of another task is an error.
@@ -56,13 +58,11 @@ def read_problems(
     problems = _read_split(
       folder, source if source.suffix.lower() == ".jsonl" else folder / "test.jsonl", frames
     )
+  elif folder := _tfds_folder(source, task):
+    problems = _read_tfds(folder, "test", frames)
   else:
     problems = authors_layout.read(source, task, frames)
-  if not problems:
-    raise ValueError(f"{path}: holds no problems")
-  if task and (other := next((p.task for p in problems if p.task != task), None)):
-    raise ValueError(f"{path}: holds {other} problems, but the task is {task}")
-  return problems
+  return _of_task(problems, task, path)
 
 
 def read_splits(
@@ -74,6 +74,8 @@ def read_splits(
     raise ValueError(f"{path} is one split; training needs the dataset's folder")
   if folder := _our_folder(source):
     return {s: read_problems(folder / f"{s}.jsonl", frames=frames, task=task) for s in SPLITS}
+  if folder := _tfds_folder(source, task):
+    return {split: _of_task(_read_tfds(folder, split, frames), task, path) for split in SPLITS}
   problems = read_problems(path, frames=frames, task=task)
   return {split: [p for p in problems if split_of(p) == split] for split in SPLITS}
 
@@ -97,28 +99,62 @@ def _checked(path: str | os.PathLike[str], frames: str | None) -> epath.Path:
   return found
 
 
+def _of_task(problems: list[Problem], task: str | None, path: object) -> list[Problem]:
+  if not problems:
+    raise ValueError(f"{path}: holds no problems")
+  if task and (other := next((p.task for p in problems if p.task != task), None)):
+    raise ValueError(f"{path}: holds {other} problems, but the task is {task}")
+  return problems
+
+
 def _our_folder(path: epath.Path) -> epath.Path | None:
   if path.is_dir():
     return path if (path / _INDEX).exists() else None
   return path.parent if path.name == _INDEX or path.suffix.lower() == ".jsonl" else None
 
 
+def _tfds_folder(path: epath.Path, task: str | None) -> epath.Path | None:
+  """Finds a prepared dataset in a TFDS data_dir, or in the folder of its name or its version."""
+  patterns = ("", "*.*.*/", "mvot_*/*.*.*/") if path.is_dir() else ()
+  found = [file.parent for part in patterns for file in sorted(path.glob(part + _TFDS_INDEX))]
+  found = [folder for folder in found if folder.parent.name == f"mvot_{task}"] or found
+  if len({folder.parent for folder in found}) > 1:
+    raise ValueError(f"{path}: holds several datasets; choose one with --task")
+  return found[-1] if found else None
+
+
+def _read_tfds(folder: epath.Path, split: str, frames: str | None) -> list[Problem]:
+  from mvot_jax.environments import tfds_builders  # TFDS is slow to import.
+
+  _check_drawn(folder, frames)
+  index = files.read_versioned(folder / "metadata.json", tfds_builders.FORMAT_VERSION)
+  with files.located(f"{folder}, {split} split"):
+    task = get_task(index["task"])
+    return [_problem(task, record) for record in tfds_builders.read_records(folder, split)]
+
+
 def _read_split(folder: epath.Path, path: epath.Path, frames: str | None) -> list[Problem]:
-  if frames == "given":
-    raise ValueError(f"{folder}: this dataset has no given pictures; it needs --frames=drawn")
+  _check_drawn(folder, frames)
   index = files.read_versioned(folder / _INDEX, FORMAT_VERSION)
   with files.located(folder / _INDEX):
     task, count = get_task(index["task"]), index["counts"].get(path.stem, 0)
   problems = []
   for number, record in files.read_json_lines(path):
     with files.located(f"{path}, line {number}"):
-      actions = [read_action(text, task.WORDING.actions) for text in record["actions"]]
-      problem = simulate(task, task.from_layout(record["layout"]), actions, str(record["id"]))
-      if problem.answer != record["answer"].strip().upper():
-        raise ValueError(
-          f"the answer is {record['answer']!r}, but the actions give {problem.answer}"
-        )
-    problems.append(problem)
+      problems.append(_problem(task, record))
   if len(problems) < count:
     raise ValueError(f"{path}: truncated: has {len(problems)} of the {count} problems in {_INDEX}")
   return problems
+
+
+def _check_drawn(folder: epath.Path, frames: str | None) -> None:
+  if frames == "given":
+    raise ValueError(f"{folder}: this dataset has no given pictures; it needs --frames=drawn")
+
+
+def _problem(task: Task, record: Mapping[str, Any]) -> Problem:
+  actions = [read_action(text, task.WORDING.actions) for text in record["actions"]]
+  problem = simulate(task, task.from_layout(record["layout"]), actions, str(record["id"]))
+  if problem.answer != record["answer"].strip().upper():
+    raise ValueError(f"the answer is {record['answer']!r}, but the actions give {problem.answer}")
+  return problem

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -104,7 +105,7 @@ def png_bytes(frame: Frame) -> bytes:
 
 
 def _write_whole(path: epath.Path, text: str) -> None:
-  """An interrupted write leaves the old file."""
-  partial = path.parent / f"{path.name}.partial"
+  """An interrupted write leaves the old file, and two threads' writes do not mix."""
+  partial = path.parent / f"{path.name}.{threading.get_ident()}.partial"
   partial.write_text(text)
   partial.replace(path)

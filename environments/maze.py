@@ -22,6 +22,7 @@ WORDING = Wording(
   actions=grid.MOVE_SENTENCES,
   ending="Action sequence finished. ",
 )
+RULES = "Up, down, left and right are directions in the picture. The letters are A, B, C and D."
 SIZE_WEIGHTS: Mapping[int, float] = {3: 308, 4: 1080, 5: 1397, 6: 2222}  # The paper's train set.
 MAX_ACTIONS = 35  # A path through every cell of the largest maze.
 STEERED_ANSWERS = ""  # Letters are dealt at random, and none is harder than another.

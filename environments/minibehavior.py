@@ -27,6 +27,13 @@ WORDING = Wording(
   ending="Action sequence stopped. ",
   first_caption="Carrying objects: None. ",
 )
+RULES = (
+  "Up, down, left and right are directions in the picture, and a move is one cell. Walls, the "
+  "table and the printer block moves. Pick up needs the printer in a cell that shares an edge with "
+  "the triangle's; drop needs the printer in hand and the table in such a cell; toggle needs the "
+  "printer on the table in such a cell. The first action that fails ends the run. If the picture "
+  "lacks the printer or the table, the answer is D whatever happens."
+)
 SIZE_WEIGHTS: Mapping[int, float] = {7: 1, 8: 1, 9: 1, 10: 1}  # The outer wall included.
 MAX_ACTIONS = 28
 STEERED_ANSWERS = "ABCD"

@@ -79,6 +79,7 @@ class Task(Protocol):
 
   NAME: str
   WORDING: Wording
+  RULES: str  # What a model that was not trained on the task must be told of its art and rules.
   SIZE_WEIGHTS: Mapping[int, float]  # Grid size -> how often it is drawn.
   MAX_ACTIONS: int
   STEERED_ANSWERS: str  # The letters whose frequencies `sample` can be given as `answers`.

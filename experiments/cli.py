@@ -17,6 +17,7 @@ _COMMANDS = {
   "solve": "reason from one picture and a list of actions",
   "convert": "read Chameleon weights, or write any model for transformers",
   "plan": "compile the 7B training step for a TPU, and say whether it fits",
+  "hosted": "put the problems to a model behind an OpenAI-compatible endpoint",
   "bench": "measure speed beside PyTorch's transformers and PEFT",
 }
 _USAGE = "\n".join(

@@ -5,7 +5,6 @@ import dataclasses
 from mvot_jax.training.config import TrainConfig
 
 ANOLE = "leloy/Anole-7b-v0.1-hf"
-PAPER_TRAIN_COUNTS = {"maze": 5007, "minibehavior": 6400, "frozenlake": 6846}
 # Interleaved is tested with no frames. A model from scratch cannot do that unless it has practised.
 HIDDEN_FRAMES = 0.5
 

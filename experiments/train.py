@@ -9,7 +9,7 @@ from etils import epath
 from mvot_jax.data.corpus import Corpus
 from mvot_jax.data.script import read_wording
 from mvot_jax.data.sources import fresh_corpus, generated_corpus, stored_corpus
-from mvot_jax.environments import datasets
+from mvot_jax.environments import datasets, paper
 from mvot_jax.environments.protocol import Problem, Task
 from mvot_jax.environments.tasks import get_task
 from mvot_jax.experiments import presets
@@ -124,9 +124,8 @@ def _read_corpus(
     raise ValueError(f"generated problems have drawn frames; for {frames!r} ones, give --data")
   sizes = read_sizes(flags.sizes)
   if config.epochs or not config.sample_branches:
-    return generated_corpus(
-      task, presets.PAPER_TRAIN_COUNTS[task.NAME], config.seed, sizes, held_out
-    )
+    count = sum(paper.STATISTICS[task.NAME].by_size["train"])
+    return generated_corpus(task, count, config.seed, sizes, held_out)
   return fresh_corpus(
     task, config.seed, sizes, flags.broad_share, held_out, _read_answers(flags.broad_answers, task)
   )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,8 +16,8 @@ from mvot_jax.data.codec import Codec
 from mvot_jax.data.script import Script, read_wording
 from mvot_jax.decoding.config import DecodeConfig
 from mvot_jax.decoding.placed import Placed, place
-from mvot_jax.decoding.reasoning import Question, batch_rows, reason
-from mvot_jax.decoding.trace import Trace
+from mvot_jax.decoding.reasoning import Question, batch_rows, drawing, reason
+from mvot_jax.decoding.trace import Step, Trace
 from mvot_jax.environments import files, tasks
 from mvot_jax.environments.protocol import Frame, Problem, Wording
 from mvot_jax.model import sharding
@@ -160,12 +160,18 @@ class Model:
   def _reason(
     self, questions: Sequence[Question], config: DecodeConfig, spec: str = ""
   ) -> Iterator[tuple[int, Trace]]:
+    placed = self._placed_for(batch_rows(len(questions)), spec)
+    return reason(placed, self._codec, questions, config)
+
+  def _drawing(self, picture: Picture, actions: Sequence[str]) -> Callable[[str], Step | None]:
+    return drawing(self._placed_for(rows=1), self._codec, self._question(picture, actions))
+
+  def _placed_for(self, rows: int, spec: str = "") -> Placed:
     """Small models go to the mesh of `spec`, by default one that shares out the batch."""
-    rows = batch_rows(len(questions))
     mesh = self._mesh or sharding.make_mesh(spec or sharding.data_parallel(rows))
     if mesh not in self._placed:
       self._placed[mesh] = place(self._transformer, mesh)
-    return reason(self._placed[mesh], self._codec, questions, config)
+    return self._placed[mesh]
 
 
 @nnx.jit

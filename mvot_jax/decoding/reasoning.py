@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -44,6 +44,22 @@ def reason(
   decoder = Decoder(model, grammar, config, rows * shards, slots)
   for number, trace in decoder.run(think(questions[index], codec, grammar) for index in order):
     yield order[number], trace
+
+
+def drawing(model: Placed, codec: Codec, question: Question) -> Callable[[str], Step | None]:
+  """Returns a function that draws where the next action leads. The caller chooses the actions."""
+  grammar = grammar_of(codec)
+  thought, taken = Thought(question, codec, grammar), list[str]()
+  decoder = Decoder(model, grammar, DecodeConfig(), 1, _expected_slots(question, codec, grammar))
+
+  def draw(action: str) -> Step | None:
+    taken.append(action)
+    if len(taken) > codec.script.max_actions:
+      return None
+    ((_, is_drawn),) = decoder.run([thought.draw(codec.script.steps(taken)[-1])])
+    return thought.steps[-1] if is_drawn else None
+
+  return draw
 
 
 def think(question: Question, codec: Codec, grammar: Grammar) -> Writer[Trace]:

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -113,14 +114,14 @@ def test_a_baseline_trains_and_is_scored_without_frames(mvot, mvot_error, tmp_pa
   assert "It wrote: <q>The answer is" in (tmp_path / "report.html").read_text()
   assert mvot_jax.load(tmp_path).method == "direct"
   assert "keeps its method" in mvot_error(
-    "train", model=tmp_path, method="cot", out=tmp_path / "more"
+    "train", model=tmp_path, method="cot", sizes=3, out=tmp_path / "more"
   )
 
 
 def test_a_history_that_cannot_fit_is_refused_at_once(mvot_error, chameleon, tmp_path):
+  config = shutil.copytree(chameleon / "hub", tmp_path / "short") / "config.json"
+  config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 999}))
   flags = {"task": "maze", "sample_branches": True, "steps": 1, "out": tmp_path / "out"}
-  assert "use --context=latest" in mvot_error(
-    "train", model=chameleon / "hub", context="full", **flags
-  )
+  assert "use --context=latest" in mvot_error("train", model=config.parent, context="full", **flags)
   assert "no frames to keep" in mvot_error("train", method="cot", context="full", **flags)
   assert not (tmp_path / "out").exists()
