@@ -15,7 +15,7 @@ from mvot_jax.environments.tasks import get_task
 FORMAT_VERSION = 1
 
 
-class _Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+class _Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
   VERSION = tfds.core.Version(f"{FORMAT_VERSION}.0.0")
   TASK: str
 
@@ -74,11 +74,18 @@ class MvotFrozenlake(_Builder):
 BUILDERS = {builder.TASK: builder for builder in (MvotMaze, MvotMinibehavior, MvotFrozenlake)}
 
 
+class _Unread(tfds.decode.SkipDecoding):
+  """TFDS can skip a sequence only with TensorFlow."""
+
+  def decode_batch_example_np(self, serialized_example: Any) -> None:
+    return None
+
+
 def read_records(folder: epath.Path, split: str) -> Iterator[dict[str, Any]]:
   """Yields a prepared split as the lines of our own format. Its frames are left unread."""
-  undecoded = tfds.decode.DeserializeMethod.DESERIALIZE_NO_DECODE
+  decoders = {"frames": _Unread()}
   try:
-    source = tfds.builder_from_directory(folder).as_data_source(split, deserialize_method=undecoded)
+    source = tfds.builder_from_directory(folder).as_data_source(split, decoders=decoders)
     for record in source:
       yield {
         "id": record["id"].decode(),

@@ -1,6 +1,7 @@
 """A model as users hold it: a transformer with its tokenizers and wording."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -23,11 +24,12 @@ from mvot_jax.environments.protocol import Frame, Problem, Wording
 from mvot_jax.model import sharding
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.transformer import Transformer
-from mvot_jax.tokenizers.interface import ImageTokenizer
+from mvot_jax.tokenizers.interface import ImageTokenizer, checked_codes
 from mvot_jax.tokenizers.patch_vq import PatchVQ
 from mvot_jax.weights.origin import Origin
 
 Picture = Frame | Image.Image | str | os.PathLike[str]
+EditHook = Callable[[Sequence[Step]], Picture | None]  # An array of two axes is taken as codes.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -83,6 +85,7 @@ class Model:
     temperature: float = 0.0,
     top_p: float = 1.0,
     seed: int = 0,
+    edit: EditHook | None = None,
   ) -> Trace:
     """Reasons from the problem's first frame and its actions, and reads nothing else of it.
 
@@ -92,11 +95,13 @@ class Model:
       temperature: 0 takes the likeliest token; more samples.
       top_p: Samples only among the likeliest tokens that hold this much probability.
       seed: Seeds the sampling.
+      edit: Called with the steps so far, after each frame is drawn. It may return a picture or
+        codes, which replace that frame in the trace and in what the model reads.
     """
     model = self if self.task else self._for_task(problem.task)
     picture = self._frames_of(problem)[0]
     return model.solve_picture(
-      picture, problem.actions, decoding, temperature=temperature, top_p=top_p, seed=seed
+      picture, problem.actions, decoding, temperature=temperature, top_p=top_p, seed=seed, edit=edit
     )
 
   def solve_picture(
@@ -108,12 +113,18 @@ class Model:
     temperature: float = 0.0,
     top_p: float = 1.0,
     seed: int = 0,
+    edit: EditHook | None = None,
   ) -> Trace:
     """Reasons from a picture (a path, PIL image or uint8 array) and actions such as "right,up"."""
     config = DecodeConfig(decoding=decoding, temperature=temperature, top_p=top_p, seed=seed)
     if not self.task:
       raise ValueError("these weights name no task; call with_task first")
-    ((_, trace),) = self._reason([self._question(picture, actions)], config)
+    question = self._question(picture, actions)
+    if edit:
+      if not self._codec.method.draws:
+        raise ValueError(f"a {self.method} model draws no frame to edit")
+      question = dataclasses.replace(question, edit=functools.partial(self._edited, edit))
+    ((_, trace),) = self._reason([question], config)
     return trace
 
   def with_task(self, task: str, wording: str | os.PathLike[str] | None = None) -> "Model":
@@ -156,6 +167,16 @@ class Model:
     names = self._read_actions(actions)
     self._codec.script.check_length(names)
     return Question(names, self.image_tokenizer.encode_frame(_to_frame(picture)))
+
+  def _edited(self, edit: EditHook, steps: Sequence[Step]) -> Int[np.ndarray, "h w"]:
+    images, given = self.image_tokenizer, edit(steps)
+    if given is None:
+      return steps[-1].codes
+    if not isinstance(given, np.ndarray) or given.ndim != 2:
+      return images.encode_frame(_to_frame(given))
+    if given.shape != images.shape:
+      raise ValueError(f"edited codes must have shape {images.shape}; got {given.shape}")
+    return checked_codes(given[None], len(images.codebook))[0].astype(int)
 
   def _reason(
     self, questions: Sequence[Question], config: DecodeConfig, spec: str = ""

@@ -23,6 +23,9 @@ _SPARE_STEPS = 2  # Allowed beyond the listed actions, so that the limit never p
 _MIN_TEXT_TOKENS = 24
 _LAYOUT_CELLS = 12  # About the most that a layout lists.
 
+# From the steps so far to the codes that the model is to read as its latest frame.
+Edit = Callable[[Sequence[Step]], Int[np.ndarray, "h w"]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Question:
@@ -30,6 +33,7 @@ class Question:
 
   actions: Sequence[str]
   codes: Int[np.ndarray, "h w"]  # Of the first frame.
+  edit: Edit | None = None
 
 
 def reason(
@@ -84,7 +88,7 @@ class Thought:
   """A trace in progress. Its methods are writers, for `yield from`."""
 
   def __init__(self, question: Question, codec: Codec, grammar: Grammar):
-    self._codec, self._grammar = codec, grammar
+    self._codec, self._grammar, self._edit = codec, grammar, question.edit
     self._words = grammar.words[: _text_tokens(codec, len(question.actions)) + 1]
     self._context = codec.context_for(question.actions, question.codes)
     self._frame = codec.vocabulary.frame_tokens(question.codes) if codec.method.draws else []
@@ -110,6 +114,9 @@ class Thought:
     self.steps.append(
       Step(text=words.strip(), codes=codes, caption=self._caption.strip(), _draw=draw)
     )
+    if self._edit:
+      self.steps[-1] = dataclasses.replace(self.steps[-1], codes=self._edit(tuple(self.steps)))
+      self._frame = codec.vocabulary.frame_tokens(self.steps[-1].codes)
     self._context = self._context.after(words, self._frame, self._caption)
     self.text += words + self._caption
     return True

@@ -7,6 +7,8 @@ from mvot_jax.data.rows import make_row
 from mvot_jax.decoding import reasoning
 from mvot_jax.decoding.config import DecodeConfig
 from mvot_jax.decoding.decoder import Reply
+from mvot_jax.environments import frozenlake
+from mvot_jax.environments.episodes import simulate
 
 
 def drive(model, problem, answer):
@@ -94,3 +96,21 @@ def test_bad_arguments(lake_model, lakes):
     lake_model.solve_picture(lakes[0].frames[0] / 255, "up")
   with pytest.raises(ValueError, match="token ids run from"):
     lake_model.logits([[10**6]])
+
+
+def test_the_model_reasons_on_from_an_edited_frame(lake_model):
+  """On this lake, two moves right reach the gift; from the row below, they end in the hole."""
+  start = frozenlake.from_layout({"size": 3, "lake": "SFGFFHFFF"})
+  problem = simulate(frozenlake, start, ["right", "right"])
+  lower = simulate(frozenlake, start, ["down", "right", "right"])
+  assert lake_model.solve(problem, edit=lambda _: None).answer == "A"
+  moved = lake_model.solve(problem, edit=lambda steps: lower.frames[2] if len(steps) == 1 else None)
+  assert moved.answer == "B"
+  np.testing.assert_array_equal([step.image for step in moved.steps], list(lower.frames[2:]))
+  assert lake_model.solve(problem, edit=lambda steps: steps[0].codes).answer == "C"
+  for codes, cause in [
+    (np.zeros((2, 2), int), "must have shape"),
+    (np.full((6, 7), 999), "run from"),
+  ]:
+    with pytest.raises(ValueError, match=cause):
+      lake_model.solve(problem, edit=lambda _, codes=codes: codes)
