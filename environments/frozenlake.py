@@ -24,8 +24,9 @@ WORDING = Wording(
   ending="Action sequence stopped. ",
 )
 RULES = (
-  "Up, down, left and right are directions in the picture. The walker never slips. A move into the "
-  "border goes nowhere. Once it is on a hole or the gift, the rest of the list is ignored."
+  "The walker is the penguin, the holes are dark blue pools, and a flag marks the start. Up, down, "
+  "left and right are directions in the picture. The walker never slips. A move into the border "
+  "goes nowhere. Once it is on a hole or the gift, the rest of the list is ignored."
 )
 SIZE_WEIGHTS: Mapping[int, float] = {3: 1481, 4: 1722, 5: 1823, 6: 1820}  # The paper's train set.
 MAX_ACTIONS = 32

@@ -1,5 +1,6 @@
 """`mvot hosted`: a hosted model answers at once, step by step, or with our drawings."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -53,11 +54,13 @@ def main(argv: Sequence[str]) -> None:
     draw = drawer._drawing(picture, actions) if drawer else None
     return modes.converse(flags.mode, task, picture, actions, client.reply, draw)
 
-  outcomes = scoring.ask_all(problems, converse, config.concurrency)
+  with contextlib.closing(client):
+    outcomes = scoring.ask_all(problems, converse, config.concurrency)
   scores = {"task": task.NAME, "model": flags.model, "mode": flags.mode}
   scores |= scoring.summarize(outcomes)
-  files.write_json_lines(out / _PREDICTIONS, map(_prediction, outcomes))
-  files.write_json(out / _METRICS, scores)
+  if scores["count"]:  # Else the folder stays free, for the same command with a typo mended.
+    files.write_json_lines(out / _PREDICTIONS, map(_prediction, outcomes))
+    files.write_json(out / _METRICS, scores)
   _report(scores, outcomes)
 
 

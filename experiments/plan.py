@@ -27,6 +27,8 @@ def main(argv: Sequence[str]) -> None:
   arguments = Arguments("plan", argv, Flags, TrainConfig)
   flags = arguments.over(Flags())
   task, config = get_task(flags.task), arguments.over(presets.for_chameleon(flags.preset))
+  if (config.method, config.context) != ("mvot", "latest"):
+    raise ValueError("plan sizes up MVoT's rows with the latest frame; the baselines' are shorter")
   sizes, vq = TransformerConfig(), VQConfig()
   if flags.model:
     checkpoint = read_origin(flags.model, None, None).checkpoint

@@ -29,7 +29,7 @@ from mvot_jax.tokenizers.patch_vq import PatchVQ
 from mvot_jax.weights.origin import Origin
 
 Picture = Frame | Image.Image | str | os.PathLike[str]
-EditHook = Callable[[Sequence[Step]], Picture | None]  # An array of two axes is taken as codes.
+EditHook = Callable[[Sequence[Step]], Picture | Step | None]  # An array of two axes is codes.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -95,8 +95,8 @@ class Model:
       temperature: 0 takes the likeliest token; more samples.
       top_p: Samples only among the likeliest tokens that hold this much probability.
       seed: Seeds the sampling.
-      edit: Called with the steps so far, after each frame is drawn. It may return a picture or
-        codes, which replace that frame in the trace and in what the model reads.
+      edit: Called with the steps so far, after each frame is drawn. It may return a picture,
+        codes or another step, to replace that frame in the trace and in what the model reads.
     """
     model = self if self.task else self._for_task(problem.task)
     picture = self._frames_of(problem)[0]
@@ -168,15 +168,18 @@ class Model:
     self._codec.script.check_length(names)
     return Question(names, self.image_tokenizer.encode_frame(_to_frame(picture)))
 
-  def _edited(self, edit: EditHook, steps: Sequence[Step]) -> Int[np.ndarray, "h w"]:
-    images, given = self.image_tokenizer, edit(steps)
+  def _edited(self, edit: EditHook, steps: Sequence[Step]) -> Step:
+    images, given, last = self.image_tokenizer, edit(steps), steps[-1]
     if given is None:
-      return steps[-1].codes
-    if not isinstance(given, np.ndarray) or given.ndim != 2:
-      return images.encode_frame(_to_frame(given))
-    if given.shape != images.shape:
-      raise ValueError(f"edited codes must have shape {images.shape}; got {given.shape}")
-    return checked_codes(given[None], len(images.codebook))[0].astype(int)
+      return last
+    if isinstance(given, Step):
+      last, given = dataclasses.replace(last, caption=given.caption), given.codes
+    if isinstance(given, str | os.PathLike | Image.Image) or np.ndim(given) != 2:
+      return dataclasses.replace(last, codes=images.encode_frame(_to_frame(given)))
+    if np.shape(given) != images.shape:
+      raise ValueError(f"edited codes must have shape {images.shape}; got {np.shape(given)}")
+    codes = checked_codes(np.asarray(given)[None], len(images.codebook))[0]
+    return dataclasses.replace(last, codes=codes.astype(int))
 
   def _reason(
     self, questions: Sequence[Question], config: DecodeConfig, spec: str = ""

@@ -91,7 +91,11 @@ class Codec:
       return Example(problem.actions, [response], problem.captions[:1], codes)
     executed = problem.executed
     words = [*self.script.steps(executed), self.script.ending(len(executed), problem.answer)]
-    return Example(problem.actions, words, problem.captions, codes)
+    captions = problem.captions
+    if not self.method.draws:  # With no frame between them, a step and its caption are one text.
+      words = [step + caption for step, caption in zip(words, [*captions[1:], ""], strict=True)]
+      captions = (captions[0], *[""] * len(executed))
+    return Example(problem.actions, words, captions, codes)
 
 
 def shared_prefix(a: Sequence[int], b: Sequence[int]) -> int:

@@ -86,9 +86,9 @@ def make_row(
   def picture(step: int) -> tuple[list[int], list[float]]:
     """The frame and caption that follow a step's words, and their weights with the closing SEP."""
     after, caption = frame(step + 1), text.encode(example.captions[step + 1])
-    weights = [0.0] * len(after)
-    if codec.method.draws:
-      weights = [1.0 if a == b else change_weight for a, b in zip(frame(step), after, strict=True)]
+    if not codec.method.draws:
+      return after, [0.0] * (len(after) + 1)
+    weights = [1.0 if a == b else change_weight for a, b in zip(frame(step), after, strict=True)]
     return [*after, *caption], [*weights, *[change_weight] * len(caption), 1.0]
 
   contexts = [codec.first_context(example.actions, example.codes(0, trips[0]))]
@@ -105,9 +105,10 @@ def make_row(
   trunk = [*last.opening, *text.encode(last.earlier_text if max(steps) else last.later_text)]
 
   def branch(step: int) -> _Branch:
-    is_ending, words = step == len(example.words) - 1, text.encode(example.words[step])
+    words = text.encode(example.words[step])
+    has_picture = codec.method.draws and step < len(example.words) - 1
     before_words = contexts[step].tokens(text)
-    before_picture = before_words if is_ending else contexts[step].tokens(text, example.words[step])
+    before_picture = contexts[step].tokens(text, example.words[step] if has_picture else "")
     shared = shared_prefix(before_words, before_picture)
     fork = shared_prefix(trunk, before_words[:shared])
 
@@ -117,7 +118,7 @@ def make_row(
       )
 
     words_leaf = leaf(before_words, words, [change_weight] * (len(words) + 1))
-    picture_leaf = _Leaf() if is_ending else leaf(before_picture, *picture(step))
+    picture_leaf = leaf(before_picture, *picture(step)) if has_picture else _Leaf()
     return _Branch(fork, before_words[fork:shared], words_leaf, picture_leaf)
 
   return Row(trunk, [branch(step) for step in steps])

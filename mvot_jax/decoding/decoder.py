@@ -83,9 +83,10 @@ class Decoder:
         self._pass_until_some_finish()
 
   def _start(self, row: int, request: Request) -> None:
-    start, limit = len(request.context), len(request.context) + len(request.places)
+    start = len(request.context)
+    limit = min(start + len(request.places), self._model.config.max_position_embeddings)
     self._rows.passes[row] = 0
-    if limit > self._model.config.max_position_embeddings:
+    if start >= limit:
       self._rows.settled[row] = self._rows.read[row] = 0
       return
     self._reserve(limit)

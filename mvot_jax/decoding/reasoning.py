@@ -23,8 +23,7 @@ _SPARE_STEPS = 2  # Allowed beyond the listed actions, so that the limit never p
 _MIN_TEXT_TOKENS = 24
 _LAYOUT_CELLS = 12  # About the most that a layout lists.
 
-# From the steps so far to the codes that the model is to read as its latest frame.
-Edit = Callable[[Sequence[Step]], Int[np.ndarray, "h w"]]
+Edit = Callable[[Sequence[Step]], Step]  # From the steps so far to the last, as it is to be read.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,8 +57,6 @@ def drawing(model: Placed, codec: Codec, question: Question) -> Callable[[str], 
 
   def draw(action: str) -> Step | None:
     taken.append(action)
-    if len(taken) > codec.script.max_actions:
-      return None
     ((_, is_drawn),) = decoder.run([thought.draw(codec.script.steps(taken)[-1])])
     return thought.steps[-1] if is_drawn else None
 
@@ -68,20 +65,21 @@ def drawing(model: Placed, codec: Codec, question: Question) -> Callable[[str], 
 
 def think(question: Question, codec: Codec, grammar: Grammar) -> Writer[Trace]:
   """Asks for one trace, piece by piece. The prompt drafts the words, and each frame the next."""
-  thought, ending = Thought(question, codec, grammar), ""
-  if not codec.method.takes_steps:
-    ending = (yield from thought.write("")) or ""
-  for guess in _guessed_words(question, codec) if codec.method.takes_steps else ():
+  thought, method = Thought(question, codec, grammar), codec.method
+  ending = "" if method.takes_steps else (yield from thought.write("")) or ""
+  last = len(question.actions) + _SPARE_STEPS
+  for number, guess in enumerate(_guessed_words(question, codec) if method.takes_steps else ()):
     words = yield from thought.write(guess)
     if words is not None and read_answer(words) is not None:
       ending = words
-    is_last = len(thought.steps) == len(question.actions) + _SPARE_STEPS
-    if words is None or ending or is_last or not (yield from thought.draw(words)):
+    if words is None or ending or number == last:
+      break
+    if not method.draws:
+      thought.note(words)
+    elif not (yield from thought.draw(words)):
       break
   steps, answer = tuple(thought.steps), read_answer(ending)
-  if not codec.method.draws:
-    steps, ending = (), thought.text + ending
-  return Trace(steps=steps, ending=ending, answer=answer, passes=thought.passes)
+  return Trace(steps=steps, ending=thought.notes + ending, answer=answer, passes=thought.passes)
 
 
 class Thought:
@@ -91,34 +89,36 @@ class Thought:
     self._codec, self._grammar, self._edit = codec, grammar, question.edit
     self._words = grammar.words[: _text_tokens(codec, len(question.actions)) + 1]
     self._context = codec.context_for(question.actions, question.codes)
-    self._frame = codec.vocabulary.frame_tokens(question.codes) if codec.method.draws else []
+    self._frame = codec.vocabulary.frame_tokens(question.codes)
     self._caption = codec.script.wording.first_caption
     self.steps: list[Step] = []
-    self.text, self.passes = "", 0
+    self.notes, self.passes = "", 0
 
   def write(self, guess: str) -> Writer[str | None]:
     """Returns the next words, or None if they ran on."""
     tokens = yield from self._ask("", self._words, self._codec.text.encode(guess))
     return None if tokens is None else self._codec.text.decode(tokens)
 
+  def note(self, words: str) -> None:
+    """Adds a step that has no frame."""
+    self._context = self._context.after(words, (), "")
+    self.notes += words
+
   def draw(self, words: str) -> Writer[bool]:
-    """Adds the step of these words, unless it ran on. A method with no frames gives the caption."""
+    """Adds the step of these words, unless its caption ran on."""
     codec, length = self._codec, len(self._frame)
-    places = self._grammar.picture if codec.method.draws else self._words
-    tokens = yield from self._ask(words, places, [*self._frame, *codec.text.encode(self._caption)])
-    if tokens is None:
+    draft = [*self._frame, *codec.text.encode(self._caption)]
+    if (tokens := (yield from self._ask(words, self._grammar.picture, draft))) is None:
       return False
-    self._frame, self._caption = tokens[:length], codec.text.decode(tokens[length:])
-    codes = np.reshape(self._frame[1:-1], (-1, codec.images.shape[1])) - codec.vocabulary.first_code
-    draw = codec.images.decode_frame
-    self.steps.append(
-      Step(text=words.strip(), codes=codes, caption=self._caption.strip(), _draw=draw)
-    )
+    codes = np.reshape(tokens[1 : length - 1], codec.images.shape) - codec.vocabulary.first_code
+    self._caption, draw = codec.text.decode(tokens[length:]), codec.images.decode_frame
+    step = Step(text=words.strip(), codes=codes, caption=self._caption.strip(), _draw=draw)
     if self._edit:
-      self.steps[-1] = dataclasses.replace(self.steps[-1], codes=self._edit(tuple(self.steps)))
-      self._frame = codec.vocabulary.frame_tokens(self.steps[-1].codes)
+      drawn, step = step, self._edit((*self.steps, step))
+      self._caption = self._caption.replace(drawn.caption, step.caption)
+    self.steps.append(step)
+    self._frame = codec.vocabulary.frame_tokens(step.codes)
     self._context = self._context.after(words, self._frame, self._caption)
-    self.text += words + self._caption
     return True
 
   def _ask(self, words: str, places: range, draft: Sequence[int]) -> Writer[list[int] | None]:
@@ -143,6 +143,8 @@ def _text_tokens(codec: Codec, actions: int) -> int:
   script, encode = codec.script, codec.text.encode
   sentences = [script.ending(0, "A"), *script.wording.actions.values()]
   needed = max(len(encode(sentence)) for sentence in sentences)
+  if codec.method.name == "interleaved":
+    needed += len(encode(script.wording.first_caption))
   if codec.method.name.startswith("cot"):
     cell = len(encode(position((1, 1)) + script.wording.first_caption))
     needed += actions * (needed + cell) + _LAYOUT_CELLS * cell * (codec.method.name == "cot")

@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import re
 import urllib.parse
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -46,10 +47,10 @@ class ClientConfig:
   def __post_init__(self) -> None:
     check_bounds(self)
     url = urllib.parse.urlsplit(self.base_url)
-    if url.scheme not in ("http", "https") or not url.hostname:
-      raise ValueError("base_url must be like http://localhost:8000/v1")
-    if url.username or url.query:
+    if "@" in url.netloc or url.query:
       raise ValueError(f"base_url is recorded, so it may hold no key or query; use {KEY_VARIABLE}")
+    if not re.fullmatch(r"https?://([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/\S*)?", self.base_url):
+      raise ValueError("base_url must be like http://localhost:8000/v1")
 
 
 def user_message(*parts: str | Frame) -> Message:
@@ -91,6 +92,10 @@ class Client:
     self._cache.mkdir(parents=True, exist_ok=True)
     files.write_json(path, {"format_version": FORMAT_VERSION, "text": text})
     return text
+
+  def close(self) -> None:
+    """Makes every later request, and retry, fail at once."""
+    self._openai.close()
 
   def _ask(self, request: Mapping[str, Any]) -> str:
     try:

@@ -2,12 +2,11 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from mvot_jax.decoding.trace import Step
-from mvot_jax.environments.protocol import Frame, Task, Wording
-from mvot_jax.environments.tasks import read_action
-from mvot_jax.hosted.client import Message, user_message
+from mvot_jax.environments.protocol import Frame, Task
+from mvot_jax.hosted.client import Message, RequestFailed, user_message
 
 MODES = ("direct", "cot", "plugin")
 _ANSWER_FORM = "its letter between <ANSWER> and </ANSWER>"
@@ -23,9 +22,10 @@ _REQUESTS = {
 }
 _SPARE_TURNS = 3
 _TAGGED = re.compile(r"<\s*answer\s*>(.*?)<\s*/\s*answer\s*>", re.IGNORECASE | re.DOTALL)
-_LETTER = re.compile(r"\W*(?:(?:the )?answer(?: is)?\W*|option\W*)?([a-d])(?:\W*$|[.):])", re.I)
-_STATED = re.compile(r"(?i:answer(?: is\W+|\W*:\W*))([A-D])\b(?! [a-z]+ [a-z])")
-_ACTION = re.compile(r"\baction(?: ?\d+)?[*` ]*:[*` ]*([^\n.,(]+)", re.IGNORECASE)
+_ONE_LETTER = r"([A-D])\b(?!\W*(?:or|and|,|/)\W*[A-D]\b)"
+_LETTER = re.compile(rf"\W*(?i:(?:the |final )*(?:answer|option|letter)(?: is)?\W*)?{_ONE_LETTER}")
+_STATED = re.compile(rf"(?i:answer(?: is\W+|\W*:\W*)(?:boxed\W+|option |letter )?){_ONE_LETTER}")
+_ACTION = re.compile(r"(?=(^\W*)?\baction(?: ?\d+)?[*` ]*:\W*(.*))", re.IGNORECASE | re.MULTILINE)
 
 Ask = Callable[[Sequence[Message]], str]
 Draw = Callable[[str], Step | None]  # From the next action; None if the drawing ran on.
@@ -51,12 +51,12 @@ def converse(
   found = Conversation()
   for _ in range(len(actions) + _SPARE_TURNS):
     found.replies.append(reply := ask(messages))
-    action = _next_action(reply, wording) if draw else None
-    if action is None or not draw:
+    action = parse_action(reply, wording.actions)
+    if action is None or not draw or len(found.actions) == task.MAX_ACTIONS:
       found.answer = parse_answer(reply)
       break
     if (step := draw(action)) is None:
-      break
+      raise RequestFailed("our own model failed to finish a drawing")
     found.actions.append(action)
     seen = user_message(f"After action {len(found.actions)}:", step.image, f"{step.caption} Go on.")
     messages += [{"role": "assistant", "content": reply}, seen]
@@ -65,16 +65,25 @@ def converse(
 
 def parse_answer(reply: str) -> str | None:
   """The last tagged letter; else the last `The answer is X`; else a reply that is just a letter."""
-  tagged = [match[1] for text in _TAGGED.findall(reply) if (match := _LETTER.match(text))]
-  letters = tagged or _STATED.findall(reply) or re.findall(r"\A\W*([A-D])\W*\Z", reply)
-  return letters[-1].upper() if letters else None
+  letters = _tagged(reply) or _STATED.findall(reply) or re.findall(r"\A\W*([A-D])\W*\Z", reply)
+  return letters[-1] if letters else None
 
 
-def _next_action(reply: str, wording: Wording) -> str | None:
-  """The first one named, if the model has not answered: it was to stop there."""
-  if parse_answer(reply) is not None or not (match := _ACTION.search(reply)):
+def parse_action(reply: str, known: Collection[str]) -> str | None:
+  """The first action on a line of its own, since the model was to stop there; else the last one.
+
+  Only a tagged answer outweighs it: reasoning often says what the answer would be.
+  """
+  found = []
+  for match in _ACTION.finditer(reply):
+    words = re.sub(r"^(?:go|move) ", "", " ".join(re.findall(r"[a-z]+", match[2].lower())))
+    named = (name for name in known if re.match(name.replace(" ", " ?") + r"\b", words))
+    found += [(name, match[1] is not None) for name in named]
+  if _tagged(reply) or not found:
     return None
-  try:
-    return read_action(re.sub(r"(?i)^\W*move\b", "", match[1]), wording.actions)
-  except ValueError:
-    return None
+  return next((name for name, is_alone in found if is_alone), found[-1][0])
+
+
+def _tagged(reply: str) -> list[str]:
+  texts = (text.upper() if len(text.strip(" *.")) == 1 else text for text in _TAGGED.findall(reply))
+  return [match[1] for match in map(_LETTER.match, texts) if match]

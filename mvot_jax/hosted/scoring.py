@@ -43,8 +43,11 @@ def ask_all(
     failures.clear()
     return Outcome(problem, conversation)
 
-  with concurrent.futures.ThreadPoolExecutor(concurrency) as pool:
+  pool = concurrent.futures.ThreadPoolExecutor(concurrency)
+  try:
     return list(tqdm(pool.map(one, problems), "asking", len(problems), leave=False, disable=None))
+  finally:
+    pool.shutdown(wait=False, cancel_futures=True)  # After Ctrl-C, let the caller close the client.
 
 
 def summarize(outcomes: Sequence[Outcome]) -> dict[str, Any]:

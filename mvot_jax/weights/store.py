@@ -73,7 +73,8 @@ def read_index(source: Source, adapter: Source | None = None) -> dict[str, Any]:
 
 
 def read_method(index: Mapping[str, Any]) -> Method:
-  return Method(**index.get("method", {}))
+  with files.located(INDEX):
+    return Method(**index.get("method", {}))
 
 
 def is_small(index: Mapping[str, Any]) -> bool:

@@ -28,9 +28,9 @@ METHODS = [
 ]
 
 
-def codec_for(method, model, corpus):
+def codec_for(method, model, problems):
   codec = model._codec
-  pieces = learn_pieces(_texts(codec.script, method, corpus.validation))
+  pieces = learn_pieces(_texts(codec.script, method, problems))
   vocabulary = Vocabulary.small(codec.vocabulary.num_codes, len(pieces))
   text = PieceTokenizer(pieces, vocabulary.codes.stop)
   return dataclasses.replace(codec, text=text, vocabulary=vocabulary, method=method)
@@ -58,13 +58,25 @@ def test_the_responses_of_the_papers_example_lake():
   assert script.response("cot", problem) == "Gift: [[1, 2]]. Holes: [[0, 1], [1, 0]]. " + walk
 
 
+@pytest.fixture(params=["captions", "no captions", "a BPE"])
+def codec_and_problems(request, method, room_model, room_corpus, lake_model, lakes, hub_model):
+  if request.param == "captions":
+    return codec_for(method, room_model, room_corpus.validation), room_corpus.validation[:5]
+  if request.param == "no captions":
+    return codec_for(method, lake_model, lakes), lakes[:5]
+  codec = hub_model.with_task("minibehavior")._codec
+  return dataclasses.replace(codec, method=method), room_corpus.validation[:1]
+
+
 @pytest.mark.parametrize("method", METHODS, ids=str)
-def test_decoding_meets_only_contexts_that_training_taught(room_model, room_corpus, method):
+def test_decoding_meets_only_contexts_that_training_taught(codec_and_problems, method):
   """A stand-in that has learned the rows by heart must get through the whole trace."""
-  codec = codec_for(method, room_model, room_corpus)
-  for problem in room_corpus.validation[:5]:
+  codec, problems = codec_and_problems
+  for problem in problems:
     example = dataclasses.replace(codec.example(problem), shows_frames=method.draws)
-    taught = dict(targets(make_row(codec, example, range(len(example.words)))))
+    lessons = list(targets(make_row(codec, example, range(len(example.words)))))
+    taught = dict(lessons)
+    assert len(taught) == len(lessons)
     question = reasoning.Question(problem.actions, example.codes(0, 0))
     writer = reasoning.think(question, codec, reasoning.grammar_of(codec))
     with pytest.raises(StopIteration) as finished:
@@ -78,25 +90,29 @@ def test_decoding_meets_only_contexts_that_training_taught(room_model, room_corp
     trace = finished.value.value
     assert trace.answer == problem.answer and not taught
     assert len(trace.steps) == method.draws * len(problem.executed)
-    assert ("Pick up." in trace.ending) == (method.name not in ("direct", "mvot"))
+    assert (codec.script.steps(problem.actions)[0] in trace.ending) == (
+      method.name not in ("direct", "mvot")
+    )
 
 
 @pytest.mark.parametrize("context", ["latest", "full"])
-def test_interleaved_reads_mvots_rows_with_no_loss_on_frames(room_model, room_corpus, context):
-  problem, found = room_corpus.validation[0], {}
+def test_interleaved_has_mvots_loss_on_words_and_none_on_frames(lake_model, lakes, context):
+  problem, found = lakes[0], {}
   for name in ("mvot", "interleaved"):
-    codec = dataclasses.replace(room_model._codec, method=Method(name, context))
+    codec = dataclasses.replace(lake_model._codec, method=Method(name, context))
     found[name] = dict(targets(make_row(codec, codec.example(problem), range(len(problem.frames)))))
-  is_text = codec.vocabulary.text_mask() | (
-    np.arange(codec.vocabulary.size) == codec.vocabulary.sep
-  )
-  assert found["interleaved"] == {seen: t for seen, t in found["mvot"].items() if is_text[t]}
-  frames = max(seen.count(codec.vocabulary.end_image) for seen in found["mvot"])
-  assert frames == (len(problem.frames) if context == "full" else 3)
+  vocabulary = codec.vocabulary
+  assert found["interleaved"] == {
+    seen: token
+    for seen, token in found["mvot"].items()
+    if vocabulary.text_mask()[token] or vocabulary.text_mask()[seen[-1]]
+  }
+  frames = max(seen.count(vocabulary.end_image) for seen in found["interleaved"])
+  assert frames == (len(problem.frames) if context == "full" else 2) and len(problem.frames) > 2
 
 
 def test_whole_traces_are_padded_to_a_few_lengths(room_model, room_corpus):
-  codec = codec_for(Method("mvot", "full"), room_model, room_corpus)
+  codec = codec_for(Method("mvot", "full"), room_model, room_corpus.validation)
   settings = RowSettings(batch_size=4, branches=2, sample_branches=True, change_weight=1)
   batches = Batches(
     dataclasses.replace(room_corpus, train=room_corpus.validation), codec, settings, 0

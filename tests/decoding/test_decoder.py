@@ -39,9 +39,7 @@ def transformer():
 def continue_slowly(forward, context, places):
   """Greedy decoding with no cache: the whole context is read again for each token."""
   tokens = list(context)
-  if len(tokens) + len(places) > CONFIG.max_position_embeddings:
-    return [], False
-  for place in places:
+  for place in places[: max(0, CONFIG.max_position_embeddings - len(tokens))]:
     logits = np.asarray(forward(np.array([tokens + [0] * (256 - len(tokens))])))[0, len(tokens) - 1]
     tokens.append(
       int(np.argmax(np.where(GRAMMAR.candidates[GRAMMAR.kinds[place]], logits, -np.inf)))

@@ -107,7 +107,7 @@ def test_the_model_reasons_on_from_an_edited_frame(lake_model):
   moved = lake_model.solve(problem, edit=lambda steps: lower.frames[2] if len(steps) == 1 else None)
   assert moved.answer == "B"
   np.testing.assert_array_equal([step.image for step in moved.steps], list(lower.frames[2:]))
-  assert lake_model.solve(problem, edit=lambda steps: steps[0].codes).answer == "C"
+  assert lake_model.solve(problem, edit=lambda steps: steps[0]).answer == "C"
   for codes, cause in [
     (np.zeros((2, 2), int), "must have shape"),
     (np.full((6, 7), 999), "run from"),

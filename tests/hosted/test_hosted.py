@@ -13,7 +13,7 @@ from etils import epath
 from PIL import Image
 
 from mvot_jax.environments import datasets
-from mvot_jax.hosted.modes import parse_answer
+from mvot_jax.hosted.modes import parse_action, parse_answer
 
 KEY = "sk-made-up-for-this-test"
 
@@ -145,8 +145,9 @@ def test_a_wrong_key_stops_at_once_and_reaches_no_file(mvot_error, server, flags
   assert "401" in line and len(server.requests) == 1
   written = [path.read_text() for path in flags["out"].rglob("*") if path.is_file()]
   assert written and not any("secret" in text for text in [line, *written])
-  assert results(flags)[0]["accuracy"] is None
-  with_key = flags | {"base_url": flags["base_url"].replace("//", "//me:secret@")}
+  assert "401" in mvot_error("hosted", **flags | {"model": "mended"})
+  assert "must be like" in mvot_error("hosted", **flags | {"base_url": "http://127.0.0.1:1v1"})
+  with_key = flags | {"base_url": flags["base_url"].replace("//", "//:secret@")}
   assert "secret" not in mvot_error("hosted", **with_key)
 
 
@@ -166,6 +167,12 @@ def test_a_server_that_has_gone(mvot_error, server, flags):
     ("So the answer is **C**.", "C"),
     ("Answer: B", "B"),
     ("A.", "A"),
+    ("The answer is B because the walker falls in.", "B"),
+    ("<ANSWER>B for a hole</ANSWER>", "B"),
+    ("<ANSWER>Letter C</ANSWER>", "C"),
+    (r"The final answer is $\boxed{B}$", "B"),
+    ("The answer is A or B.", None),
+    ("<ANSWER>a hole</ANSWER>", None),
     ("A walker stands on the ice.", None),
     ("The answer is a hole.", None),
     ("<ANSWER>A or B</ANSWER>", None),
@@ -174,3 +181,21 @@ def test_a_server_that_has_gone(mvot_error, server, flags):
 )
 def test_answers_as_models_write_them(reply, answer):
   assert parse_answer(reply) == answer
+
+
+@pytest.mark.parametrize(
+  ("reply", "action"),
+  [
+    ("The first action: the agent moves.\nAction: right", "right"),
+    ("Previous action: up\nAction: right", "right"),
+    ("**Action:**\nGo right - one cell", "right"),
+    ("Action 2: `pick_up` the printer", "pick up"),
+    ("If it is a hole the answer is B.\nAction: Move up.", "up"),
+    ("Action: up\nI would see ice.\nAction: right", "up"),
+    ("So I take this action: right", "right"),
+    ("Action: upset", None),
+    ("Action: right\n<ANSWER>A</ANSWER>", None),
+  ],
+)
+def test_actions_as_models_write_them(reply, action):
+  assert parse_action(reply, ["up", "right", "pick up"]) == action
