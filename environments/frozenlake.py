@@ -23,6 +23,11 @@ WORDING = Wording(
   actions=grid.MOVE_SENTENCES,
   ending="Action sequence stopped. ",
 )
+RULES = (
+  "The walker is the penguin, the holes are dark blue pools, and a flag marks the start. Up, down, "
+  "left and right are directions in the picture. The walker never slips. A move into the border "
+  "goes nowhere. Once it is on a hole or the gift, the rest of the list is ignored."
+)
 SIZE_WEIGHTS: Mapping[int, float] = {3: 1481, 4: 1722, 5: 1823, 6: 1820}  # The paper's train set.
 MAX_ACTIONS = 32
 STEERED_ANSWERS = "ABC"
@@ -68,7 +73,7 @@ def describe(state: State) -> str:
     [list(divmod(index, state.size)) for index, ground in enumerate(state.lake) if ground == kind]
     for kind in "GH"
   )
-  return f"Gift: {gifts}. Holes: {holes}. The walker is at {list(state.agent)}."
+  return f"Gift: {gifts}. Holes: {holes}. The agent is at {list(state.agent)}."
 
 
 def focus(state: State) -> Focus:

@@ -1,8 +1,9 @@
 """A model as users hold it: a transformer with its tokenizers and wording."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,18 +17,19 @@ from mvot_jax.data.codec import Codec
 from mvot_jax.data.script import Script, read_wording
 from mvot_jax.decoding.config import DecodeConfig
 from mvot_jax.decoding.placed import Placed, place
-from mvot_jax.decoding.reasoning import Question, batch_rows, reason
-from mvot_jax.decoding.trace import Trace
+from mvot_jax.decoding.reasoning import Question, batch_rows, drawing, reason
+from mvot_jax.decoding.trace import Step, Trace
 from mvot_jax.environments import files, tasks
 from mvot_jax.environments.protocol import Frame, Problem, Wording
 from mvot_jax.model import sharding
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.transformer import Transformer
-from mvot_jax.tokenizers.interface import ImageTokenizer
+from mvot_jax.tokenizers.interface import ImageTokenizer, checked_codes
 from mvot_jax.tokenizers.patch_vq import PatchVQ
 from mvot_jax.weights.origin import Origin
 
 Picture = Frame | Image.Image | str | os.PathLike[str]
+EditHook = Callable[[Sequence[Step]], Picture | Step | None]  # An array of two axes is codes.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -58,6 +60,11 @@ class Model:
   def image_tokenizer(self) -> ImageTokenizer:
     return self._codec.images
 
+  @property
+  def method(self) -> str:
+    """What it learned to write: "mvot", "direct", "cot", "cot_no_layout" or "interleaved"."""
+    return self._codec.method.name
+
   def logits(self, input_ids: Int[ArrayLike, "B T"]) -> Float[Array, "B T V"]:
     """Causal logits. Those of image tokens are not masked."""
     ids, config = np.asarray(input_ids), self._transformer.config
@@ -78,6 +85,7 @@ class Model:
     temperature: float = 0.0,
     top_p: float = 1.0,
     seed: int = 0,
+    edit: EditHook | None = None,
   ) -> Trace:
     """Reasons from the problem's first frame and its actions, and reads nothing else of it.
 
@@ -87,11 +95,13 @@ class Model:
       temperature: 0 takes the likeliest token; more samples.
       top_p: Samples only among the likeliest tokens that hold this much probability.
       seed: Seeds the sampling.
+      edit: Called with the steps so far, after each frame is drawn. It may return a picture,
+        codes or another step, to replace that frame in the trace and in what the model reads.
     """
     model = self if self.task else self._for_task(problem.task)
     picture = self._frames_of(problem)[0]
     return model.solve_picture(
-      picture, problem.actions, decoding, temperature=temperature, top_p=top_p, seed=seed
+      picture, problem.actions, decoding, temperature=temperature, top_p=top_p, seed=seed, edit=edit
     )
 
   def solve_picture(
@@ -103,12 +113,18 @@ class Model:
     temperature: float = 0.0,
     top_p: float = 1.0,
     seed: int = 0,
+    edit: EditHook | None = None,
   ) -> Trace:
     """Reasons from a picture (a path, PIL image or uint8 array) and actions such as "right,up"."""
     config = DecodeConfig(decoding=decoding, temperature=temperature, top_p=top_p, seed=seed)
     if not self.task:
       raise ValueError("these weights name no task; call with_task first")
-    ((_, trace),) = self._reason([self._question(picture, actions)], config)
+    question = self._question(picture, actions)
+    if edit:
+      if not self._codec.method.draws:
+        raise ValueError(f"a {self.method} model draws no frame to edit")
+      question = dataclasses.replace(question, edit=functools.partial(self._edited, edit))
+    ((_, trace),) = self._reason([question], config)
     return trace
 
   def with_task(self, task: str, wording: str | os.PathLike[str] | None = None) -> "Model":
@@ -152,15 +168,34 @@ class Model:
     self._codec.script.check_length(names)
     return Question(names, self.image_tokenizer.encode_frame(_to_frame(picture)))
 
+  def _edited(self, edit: EditHook, steps: Sequence[Step]) -> Step:
+    images, given, last = self.image_tokenizer, edit(steps), steps[-1]
+    if given is None:
+      return last
+    if isinstance(given, Step):
+      last, given = dataclasses.replace(last, caption=given.caption), given.codes
+    if isinstance(given, str | os.PathLike | Image.Image) or np.ndim(given) != 2:
+      return dataclasses.replace(last, codes=images.encode_frame(_to_frame(given)))
+    if np.shape(given) != images.shape:
+      raise ValueError(f"edited codes must have shape {images.shape}; got {np.shape(given)}")
+    codes = checked_codes(np.asarray(given)[None], len(images.codebook))[0]
+    return dataclasses.replace(last, codes=codes.astype(int))
+
   def _reason(
     self, questions: Sequence[Question], config: DecodeConfig, spec: str = ""
   ) -> Iterator[tuple[int, Trace]]:
+    placed = self._placed_for(batch_rows(len(questions)), spec)
+    return reason(placed, self._codec, questions, config)
+
+  def _drawing(self, picture: Picture, actions: Sequence[str]) -> Callable[[str], Step | None]:
+    return drawing(self._placed_for(rows=1), self._codec, self._question(picture, actions))
+
+  def _placed_for(self, rows: int, spec: str = "") -> Placed:
     """Small models go to the mesh of `spec`, by default one that shares out the batch."""
-    rows = batch_rows(len(questions))
     mesh = self._mesh or sharding.make_mesh(spec or sharding.data_parallel(rows))
     if mesh not in self._placed:
       self._placed[mesh] = place(self._transformer, mesh)
-    return reason(self._placed[mesh], self._codec, questions, config)
+    return self._placed[mesh]
 
 
 @nnx.jit

@@ -1,0 +1,89 @@
+"""The paper's three ways to put a problem to a hosted model (Tables 13 and 14), in our wording."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Collection, Sequence
+
+from mvot_jax.decoding.trace import Step
+from mvot_jax.environments.protocol import Frame, Task
+from mvot_jax.hosted.client import Message, RequestFailed, user_message
+
+MODES = ("direct", "cot", "plugin")
+_ANSWER_FORM = "its letter between <ANSWER> and </ANSWER>"
+_REQUESTS = {
+  "direct": f"Give only your answer, as {_ANSWER_FORM}.",
+  "cot": f"Think step by step. End with your answer, as {_ANSWER_FORM}.",
+  "plugin": (
+    "Work through the list one action at a time. In each turn, reason briefly, and then do one of "
+    "two things. Either write the next action on a line of its own, as `Action: NAME`, and stop: "
+    "you will be shown a picture of the state that it leads to. Or, if the list is finished or the "
+    f"last picture settles the question, give your answer, as {_ANSWER_FORM}."
+  ),
+}
+_SPARE_TURNS = 3
+_TAGGED = re.compile(r"<\s*answer\s*>(.*?)<\s*/\s*answer\s*>", re.IGNORECASE | re.DOTALL)
+_ONE_LETTER = r"([A-D])\b(?!\W*(?:or|and|,|/)\W*[A-D]\b)"
+_LETTER = re.compile(rf"\W*(?i:(?:the |final )*(?:answer|option|letter)(?: is)?\W*)?{_ONE_LETTER}")
+_STATED = re.compile(rf"(?i:answer(?: is\W+|\W*:\W*)(?:boxed\W+|option |letter )?){_ONE_LETTER}")
+_ACTION = re.compile(r"(?=(^\W*)?\baction(?: ?\d+)?[*` ]*:\W*(.*))", re.IGNORECASE | re.MULTILINE)
+
+Ask = Callable[[Sequence[Message]], str]
+Draw = Callable[[str], Step | None]  # From the next action; None if the drawing ran on.
+
+
+@dataclasses.dataclass
+class Conversation:
+  """`answer` is None if the model replied, but never with one."""
+
+  replies: list[str] = dataclasses.field(default_factory=list)
+  actions: list[str] = dataclasses.field(default_factory=list)  # Those that it had drawn.
+  answer: str | None = None
+
+
+def converse(
+  mode: str, task: Task, picture: Frame, actions: Sequence[str], ask: Ask, draw: Draw | None
+) -> Conversation:
+  """The model gets the prompt, the first picture and, with `draw`, a model's imagined frames."""
+  wording = task.WORDING
+  listed = "".join(wording.actions[action] for action in actions)
+  prompt = f"{wording.instruction}{task.RULES}\nActions: {listed}\n{wording.before_picture}"
+  messages = [user_message(prompt, picture, wording.first_caption + _REQUESTS[mode])]
+  found = Conversation()
+  for _ in range(len(actions) + _SPARE_TURNS):
+    found.replies.append(reply := ask(messages))
+    action = parse_action(reply, wording.actions)
+    if action is None or not draw or len(found.actions) == task.MAX_ACTIONS:
+      found.answer = parse_answer(reply)
+      break
+    if (step := draw(action)) is None:
+      raise RequestFailed("our own model failed to finish a drawing")
+    found.actions.append(action)
+    seen = user_message(f"After action {len(found.actions)}:", step.image, f"{step.caption} Go on.")
+    messages += [{"role": "assistant", "content": reply}, seen]
+  return found
+
+
+def parse_answer(reply: str) -> str | None:
+  """The last tagged letter; else the last `The answer is X`; else a reply that is just a letter."""
+  letters = _tagged(reply) or _STATED.findall(reply) or re.findall(r"\A\W*([A-D])\W*\Z", reply)
+  return letters[-1] if letters else None
+
+
+def parse_action(reply: str, known: Collection[str]) -> str | None:
+  """The first action on a line of its own, since the model was to stop there; else the last one.
+
+  Only a tagged answer outweighs it: reasoning often says what the answer would be.
+  """
+  found = []
+  for match in _ACTION.finditer(reply):
+    words = re.sub(r"^(?:go|move) ", "", " ".join(re.findall(r"[a-z]+", match[2].lower())))
+    named = (name for name in known if re.match(name.replace(" ", " ?") + r"\b", words))
+    found += [(name, match[1] is not None) for name in named]
+  if _tagged(reply) or not found:
+    return None
+  return next((name for name, is_alone in found if is_alone), found[-1][0])
+
+
+def _tagged(reply: str) -> list[str]:
+  texts = (text.upper() if len(text.strip(" *.")) == 1 else text for text in _TAGGED.findall(reply))
+  return [match[1] for match in map(_LETTER.match, texts) if match]
