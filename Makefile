@@ -7,7 +7,7 @@ run: .venv/installed
 	$(BIN)/mvot run $(FLAGS)
 
 test: .venv/installed-test
-	$(BIN)/python -m pytest -q --numprocesses=2 --dist=loadscope $(FLAGS)
+	$(BIN)/python -m pytest -q --numprocesses=2 --dist=loadscope --no-loadscope-reorder $(FLAGS)
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

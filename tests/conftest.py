@@ -9,6 +9,8 @@ if os.environ.setdefault("JAX_PLATFORMS", "cpu") != "cpu":
 # Many tests, and the processes that they start, compile the same programs.
 COMPILED = tempfile.TemporaryDirectory()
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", COMPILED.name)
+# Most tests spend far longer compiling than running.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 import pytest
 

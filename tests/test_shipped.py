@@ -14,7 +14,7 @@ from mvot_jax.weights.origin import find_folder
 TASKS = ["frozenlake", "maze", "minibehavior"]
 
 
-@pytest.mark.parametrize(("task", "fewer"), zip(TASKS, [5, 5, 10], strict=True))
+@pytest.mark.parametrize(("task", "fewer"), [("frozenlake", 5), ("maze", 5), ("minibehavior", 10)])
 def test_a_shipped_model_draws_unseen_problems_in_few_passes(task, fewer):
   model = mvot_jax.load(f"{task}-small")
   problems = sampling.draw_split(get_task(task), "test", 40, seed=11)

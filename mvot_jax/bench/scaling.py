@@ -36,9 +36,9 @@ class Evaluation(Ours):
     self._problems = sampling.draw_split(get_task(self._model.task), "test", count, seed=0)
 
   def check(self) -> None:
-    """The longest problems compile the same program as all of them do."""
-    longest = sorted(self._problems, key=lambda problem: len(problem.actions))[-_WARM_UP_PROBLEMS:]
-    evaluate(self._model, longest, DecodeConfig())
+    """A problem of each length compiles the same programs as all of them do."""
+    lengths = {len(problem.actions): problem for problem in self._problems}
+    evaluate(self._model, [*lengths.values(), *self._problems[:_WARM_UP_PROBLEMS]], DecodeConfig())
 
   def run(self) -> None:
     evaluate(self._model, self._problems, DecodeConfig())

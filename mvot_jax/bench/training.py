@@ -1,7 +1,6 @@
 """LoRA training at the paper's sequence shape: our packed rows against the peer's separate ones."""
 
 import dataclasses
-import itertools
 import time
 from typing import Any
 
@@ -14,7 +13,6 @@ from mvot_jax.bench.ours import Ours, all_cores_or_one_accelerator
 from mvot_jax.bench.race import Race, Rules, require
 from mvot_jax.bench.sizes import Sizes
 from mvot_jax.data.batches import Batches, RowSettings
-from mvot_jax.data.prefetch import prefetched
 from mvot_jax.data.rows import make_row
 from mvot_jax.data.sources import stored_corpus
 from mvot_jax.environments import maze
@@ -76,7 +74,6 @@ class Training(Ours):
     batches = Batches(corpus, self._codec, settings, seed=0)
     start, made = time.perf_counter(), [batches[number] for number in range(_MADE_BATCHES)]
     self._first, self._input_seconds = made[0], (time.perf_counter() - start) / len(made)
-    self._stream = prefetched(batches.__getitem__, itertools.count())
 
   def check(self) -> float:
     """The loss with no dropout."""
@@ -85,7 +82,7 @@ class Training(Ours):
     return loss
 
   def run(self) -> None:
-    self._state, _ = jax.block_until_ready(self._stepper.step(self._state, [next(self._stream)]))
+    self._state, _ = jax.block_until_ready(self._stepper.step(self._state, [(1, self._first)]))
 
   def lesson(self) -> Lesson:
     vocabulary, adapter = self._codec.vocabulary, self._config.lora()

@@ -37,6 +37,11 @@ class Reply(NamedTuple):
 Writer = Generator[Request, Reply, _Result]
 
 
+def cache_length(slots: int) -> int:
+  """Rounds up to one of few lengths, since each compiles once."""
+  return slots + -slots % max(128, 2 ** slots.bit_length() // 16)
+
+
 class Decoder:
   """Continues `count` sequences at once, from a KV cache that keeps the prefix which still holds.
 
@@ -113,12 +118,12 @@ class Decoder:
     self._rows = jax.tree.map(lambda values: hosts.gather(values).copy(), rows)
 
   def _reserve(self, slots: int) -> None:
-    """Makes a larger, empty cache if needed. Its lengths are few, since each compiles once."""
+    """Makes a larger, empty cache if needed."""
     rows, config = self._rows, self._model.config
     slots = min(slots, config.max_position_embeddings)
     if slots <= rows.tokens.shape[1]:
       return
-    slots += -slots % max(128, 2 ** slots.bit_length() // 16)
+    slots = cache_length(slots)
     tokens = np.pad(rows.tokens, [(0, 0), (0, slots - rows.tokens.shape[1])])
     self._rows = rows._replace(tokens=tokens, read=np.zeros_like(rows.read))
     self._cache = []  # The old one goes first: both might not fit.

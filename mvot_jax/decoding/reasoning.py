@@ -11,7 +11,7 @@ from jaxtyping import Int
 from mvot_jax.data.codec import Codec
 from mvot_jax.data.script import position, read_answer
 from mvot_jax.decoding.config import DecodeConfig
-from mvot_jax.decoding.decoder import Decoder, Request, Writer
+from mvot_jax.decoding.decoder import Decoder, Request, Writer, cache_length
 from mvot_jax.decoding.grammar import Grammar, make_grammar
 from mvot_jax.decoding.placed import Placed
 from mvot_jax.decoding.trace import Step, Trace
@@ -43,10 +43,16 @@ def reason(
   shards = sharding.batch_shards(model.mesh)  # Rows that they do not divide would be on all.
   rows = -(-min(batch_rows(len(questions)), _rows_that_fit(model)) // shards)
   grammar = grammar_of(codec)
-  slots = _expected_slots(questions[order[0]], codec, grammar)
-  decoder = Decoder(model, grammar, config, rows * shards, slots)
-  for number, trace in decoder.run(think(questions[index], codec, grammar) for index in order):
-    yield order[number], trace
+
+  def slots(index: int) -> int:
+    return cache_length(_expected_slots(questions[index], codec, grammar))
+
+  # Or one long problem would make all the others attend over its longer cache.
+  for length, members in itertools.groupby(sorted(order, key=slots, reverse=True), slots):
+    group, decoder = list(members), Decoder(model, grammar, config, rows * shards, length)
+    for number, trace in decoder.run(think(questions[index], codec, grammar) for index in group):
+      yield group[number], trace
+    del decoder  # Its cache goes before the next one comes.
 
 
 def drawing(model: Placed, codec: Codec, question: Question) -> Callable[[str], Step | None]:

@@ -57,11 +57,11 @@ def test_large_mazes_stay_within_the_action_limit():
 
 def test_states_in_words():
   lake = frozenlake.step(frozenlake.from_layout({"size": 2, "lake": "HSGF"}), "down")
-  assert frozenlake.describe(lake) == "Gift: [[1, 0]]. Holes: [[0, 0]]. The walker is at [1, 1]."
+  assert frozenlake.describe(lake) == "Gift: [[1, 0]]. Holes: [[0, 0]]. The agent is at [1, 1]."
   room = minibehavior.from_layout(PAPER_ROOM | {"table": None})
   assert minibehavior.describe(room) == "Printer: [8, 3]. Table: missing. The agent is at [7, 2]."
   state = maze.State(3, frozenset(), ((0, 0), (0, 1), (1, 1), (2, 2)), ((1, 0), (2, 0)))
-  assert maze.describe(state).endswith("C is at [1, 1]. D is at [2, 2]. The walker is at [2, 0].")
+  assert maze.describe(state).endswith("C is at [1, 1]. D is at [2, 2]. The agent is at [2, 0].")
 
 
 PAPER_ROOM = {"size": 10, "agent": [7, 2], "printer": [8, 3], "table": [6, 5]}

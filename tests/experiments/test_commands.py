@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 
+import jax
 import pytest
 from gymnasium_episodes import write_episodes
 from PIL import Image
@@ -27,7 +28,15 @@ def contents(folder):
   return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_run_learns_small_lakes_from_scratch(mvot, tmp_path):
+@pytest.fixture
+def optimized():
+  before = jax.config.values["jax_disable_most_optimizations"]
+  jax.config.update("jax_disable_most_optimizations", False)
+  yield
+  jax.config.update("jax_disable_most_optimizations", before)
+
+
+def test_run_learns_small_lakes_from_scratch(mvot, tmp_path, optimized):
   mvot("run", sizes=3, steps=1000, broad_share=0, test_count=100, mesh="data=2", out=tmp_path)
   scores = json.loads((tmp_path / "metrics.json").read_text())
   assert scores["accuracy"] > scores["majority_class_accuracy"] + 0.25
