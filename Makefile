@@ -22,5 +22,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-test: setup.py | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[test]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[test]"
 	touch $@ .venv/installed

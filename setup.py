@@ -25,6 +25,7 @@ setup(
   package_data={
     "mvot_jax": ["py.typed", "shipped/*/*"],
     "mvot_jax.experiments.report": ["*.jinja"],
+    "mvot_jax.experiments.study": ["*.jinja"],
   },
   entry_points={"console_scripts": ["mvot = mvot_jax.experiments.cli:main"]},
   install_requires=[
@@ -44,6 +45,7 @@ setup(
     "pyyaml>=6",
     "pillow>=11",
     "safetensors>=0.5",
+    "scipy>=1.13",
     "tensorboardX>=2.6",
     "tensorflow-datasets>=4.9.10",
     "tqdm>=4.66",
@@ -59,7 +61,6 @@ setup(
       "pytest",
       "pytest-xdist",
       "ruff",
-      "scipy",
       "setuptools>=70.1",
       "torch==2.13.0",
     ],

@@ -41,6 +41,10 @@ def write_dataset(folder: epath.Path, splits: Mapping[str, Sequence[Problem]], s
   files.write_json(folder / _INDEX, index)
 
 
+def holds_dataset(folder: epath.Path) -> bool:
+  return (folder / _INDEX).exists()
+
+
 def read_problems(
   path: str | os.PathLike[str], *, frames: str | None = None, task: str | None = None
 ) -> list[Problem]:
@@ -109,7 +113,7 @@ def _of_task(problems: list[Problem], task: str | None, path: object) -> list[Pr
 
 def _our_folder(path: epath.Path) -> epath.Path | None:
   if path.is_dir():
-    return path if (path / _INDEX).exists() else None
+    return path if holds_dataset(path) else None
   return path.parent if path.name == _INDEX or path.suffix.lower() == ".jsonl" else None
 
 

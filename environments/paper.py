@@ -1,6 +1,7 @@
 """The MVoT paper's datasets: their published statistics, and our own draw at their sizes."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 
 from mvot_jax.environments import sampling
@@ -41,19 +42,27 @@ STATISTICS = {
 }
 
 
-def draw_split(task: Task, split: str, seed: int = 0) -> list[Problem]:
+def draw_split(task: Task, split: str, seed: int = 0, share: float = 1.0) -> list[Problem]:
   """The paper's count at each grid size; the next size makes up for one that has too few problems.
 
-  The paper has no validation split, so ours is extra.
+  The paper has no validation split, so ours is extra. A `share` below 1 scales every count.
   """
   if split == "validation":
-    return sampling.draw_split(task, split, _VALIDATION_PROBLEMS, seed)
+    return sampling.draw_split(task, split, math.ceil(share * _VALIDATION_PROBLEMS), seed)
   problems: list[Problem] = []
   wanted = 0
   for size, count in zip(task.SIZE_WEIGHTS, STATISTICS[task.NAME].by_size[split], strict=True):
-    wanted += count
+    wanted += math.ceil(share * count)
     problems += sampling.draw_split(task, split, wanted - len(problems), seed, [size], at_most=True)
   return [dataclasses.replace(p, id=f"{split}-{index}") for index, p in enumerate(problems)]
+
+
+def scenery(problem: Problem) -> str:
+  """What a split by layout keeps apart: the walls, the holes and gift, or the printer and table."""
+  layout = problem.layout or {}
+  if "lake" in layout:
+    return layout["lake"].replace("S", "F")
+  return str([layout.get(part) for part in ("size", "passages", "printer", "table")])
 
 
 def entities(problem: Problem) -> int:

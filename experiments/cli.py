@@ -18,6 +18,7 @@ _COMMANDS = {
   "convert": "read Chameleon weights, or write any model for transformers",
   "plan": "compile the 7B training step for a TPU, and say whether it fits",
   "hosted": "put the problems to a model behind an OpenAI-compatible endpoint",
+  "study": "train every method on every task, and make the paper's tables and figures",
   "bench": "measure speed beside PyTorch's transformers and PEFT",
 }
 _USAGE = "\n".join(

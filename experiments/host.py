@@ -16,6 +16,8 @@ _OFFLINE_TPU = {
 }
 # glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD, from malloc.h, and their new values.
 _MALLOC_OPTIONS = {-1: 2**30, -2: 2**26, -3: 2**25}
+# M_MMAP_MAX and M_ARENA_MAX: keep blocks over that threshold too. Large models could not afford it.
+_KEEP_ALL_MEMORY = {-4: 0, -8: 1}
 
 
 def prepare(offline_tpu: bool = False) -> None:
@@ -27,13 +29,23 @@ def prepare(offline_tpu: bool = False) -> None:
   os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(cache, "mvot-jax", "compiled"))
   # XLA spreads small operations poorly over cores, so give each core a share of the batch instead.
   if "xla_force_host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(min(cores or 1, _MAX_CPU_DEVICES)))
+    os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(min(len(cores()), _MAX_CPU_DEVICES)))
   # XLA allocates its scratch memory anew at every step. If glibc returns it to the kernel each
   # time, page faults take up to 40% of the step.
-  if platform.libc_ver()[0] == "glibc":
-    for parameter, value in _MALLOC_OPTIONS.items():
-      ctypes.CDLL(None).mallopt(parameter, value)
+  _tune_malloc(_MALLOC_OPTIONS)
+
+
+def cores() -> list[int]:
+  is_known = hasattr(os, "sched_getaffinity")
+  return sorted(os.sched_getaffinity(0) if is_known else range(os.cpu_count() or 1))
+
+
+def prepare_worker(core: int) -> None:
+  """For a process that trains small models on one core, beside others."""
+  if hasattr(os, "sched_setaffinity"):
+    os.sched_setaffinity(0, [core])
+  prepare()
+  _tune_malloc(_KEEP_ALL_MEMORY)
 
 
 def prepare_contender() -> None:
@@ -41,6 +53,12 @@ def prepare_contender() -> None:
   os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", JAX_ENABLE_COMPILATION_CACHE="false")
   os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"  # True float32, as in PyTorch.
   prepare()
+
+
+def _tune_malloc(options: dict[int, int]) -> None:
+  if platform.libc_ver()[0] == "glibc":
+    for parameter, value in options.items():
+      ctypes.CDLL(None).mallopt(parameter, value)
 
 
 def _quiet_failed_saves() -> None:

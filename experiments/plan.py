@@ -28,7 +28,7 @@ def main(argv: Sequence[str]) -> None:
   flags = arguments.over(Flags())
   task, config = get_task(flags.task), arguments.over(presets.for_chameleon(flags.preset))
   if (config.method, config.context) != ("mvot", "latest"):
-    raise ValueError("plan sizes up MVoT's rows with the latest frame; the baselines' are shorter")
+    raise ValueError("plan sizes up only --method=mvot with --context=latest")
   sizes, vq = TransformerConfig(), VQConfig()
   if flags.model:
     checkpoint = read_origin(flags.model, None, None).checkpoint

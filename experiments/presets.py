@@ -5,6 +5,7 @@ import dataclasses
 from mvot_jax.training.config import TrainConfig
 
 ANOLE = "leloy/Anole-7b-v0.1-hf"
+EPOCHS = 40  # The paper's, for every method.
 # Interleaved is tested with no frames. A model from scratch cannot do that unless it has practised.
 HIDDEN_FRAMES = 0.5
 
@@ -15,7 +16,7 @@ _SMALL = {
   "minibehavior": TrainConfig(steps=2500, end_rows=False),
 }
 _ANOLE_7B = TrainConfig(
-  epochs=40,
+  epochs=EPOCHS,
   seed=42,
   # 8 x 4 rows of up to 4 branches, each two of the authors' rows: at most their batch of 256.
   batch_size=8,

@@ -21,7 +21,15 @@ from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.trainer import MODEL, train
 from mvot_jax.weights import store
 
-_NEW_MODEL_FLAGS = ("width", "layers", "heads", "max_codes", "end_rows")
+_NEW_MODEL_FLAGS = (
+  "width",
+  "layers",
+  "heads",
+  "max_codes",
+  "lossy_codes",
+  "largest_size",
+  "end_rows",
+)
 _NEW_ADAPTER_FLAGS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "train_head")
 
 
@@ -102,6 +110,8 @@ def _read_config(
       raise ValueError("adapters and the anole presets need Chameleon weights as --model")
     if config.method == "interleaved" and not arguments.has("hide_frames"):
       config = dataclasses.replace(config, hide_frames=presets.HIDDEN_FRAMES)
+  if arguments.has("steps") and config.tokens:
+    raise ValueError("give --steps or --tokens, not both")
   return dataclasses.replace(config, epochs=0.0) if arguments.has("steps") else config
 
 

@@ -85,6 +85,7 @@ class Model:
     temperature: float = 0.0,
     top_p: float = 1.0,
     seed: int = 0,
+    guidance: float = 0.0,
     edit: EditHook | None = None,
   ) -> Trace:
     """Reasons from the problem's first frame and its actions, and reads nothing else of it.
@@ -95,14 +96,16 @@ class Model:
       temperature: 0 takes the likeliest token; more samples.
       top_p: Samples only among the likeliest tokens that hold this much probability.
       seed: Seeds the sampling.
+      guidance: Classifier-free guidance for frames, away from those drawn with no text; 0 for none.
       edit: Called with the steps so far, after each frame is drawn. It may return a picture,
         codes or another step, to replace that frame in the trace and in what the model reads.
     """
     model = self if self.task else self._for_task(problem.task)
     picture = self._frames_of(problem)[0]
-    return model.solve_picture(
-      picture, problem.actions, decoding, temperature=temperature, top_p=top_p, seed=seed, edit=edit
+    config = DecodeConfig(
+      decoding=decoding, temperature=temperature, top_p=top_p, seed=seed, guidance=guidance
     )
+    return model._solve(picture, problem.actions, config, edit)
 
   def solve_picture(
     self,
@@ -113,19 +116,14 @@ class Model:
     temperature: float = 0.0,
     top_p: float = 1.0,
     seed: int = 0,
+    guidance: float = 0.0,
     edit: EditHook | None = None,
   ) -> Trace:
     """Reasons from a picture (a path, PIL image or uint8 array) and actions such as "right,up"."""
-    config = DecodeConfig(decoding=decoding, temperature=temperature, top_p=top_p, seed=seed)
-    if not self.task:
-      raise ValueError("these weights name no task; call with_task first")
-    question = self._question(picture, actions)
-    if edit:
-      if not self._codec.method.draws:
-        raise ValueError(f"a {self.method} model draws no frame to edit")
-      question = dataclasses.replace(question, edit=functools.partial(self._edited, edit))
-    ((_, trace),) = self._reason([question], config)
-    return trace
+    config = DecodeConfig(
+      decoding=decoding, temperature=temperature, top_p=top_p, seed=seed, guidance=guidance
+    )
+    return self._solve(picture, actions, config, edit)
 
   def with_task(self, task: str, wording: str | os.PathLike[str] | None = None) -> "Model":
     """Returns the model set up for a task, with the fields of a JSON file over its wording."""
@@ -134,6 +132,18 @@ class Model:
       return model
     own = model._codec.script.wording
     return model._for_task(task, read_wording(epath.Path(wording).expanduser(), own))
+
+  def _solve(
+    self,
+    picture: Picture,
+    actions: str | Sequence[str],
+    config: DecodeConfig,
+    edit: EditHook | None,
+  ) -> Trace:
+    if not self.task:
+      raise ValueError("these weights name no task; call with_task first")
+    ((_, trace),) = self._reason([self._question(picture, actions, edit)], config)
+    return trace
 
   def _for_task(self, name: str, wording: Wording | None = None) -> "Model":
     task, script = tasks.get_task(name), self._codec.script
@@ -163,10 +173,15 @@ class Model:
       return tasks.read_actions(actions, known)
     return [tasks.read_action(action, known) for action in actions]
 
-  def _question(self, picture: Picture, actions: str | Sequence[str]) -> Question:
+  def _question(
+    self, picture: Picture, actions: str | Sequence[str], edit: EditHook | None = None
+  ) -> Question:
+    if edit and not self._codec.method.draws:
+      raise ValueError(f"a {self.method} model draws no frame to edit")
     names = self._read_actions(actions)
     self._codec.script.check_length(names)
-    return Question(names, self.image_tokenizer.encode_frame(_to_frame(picture)))
+    codes = self.image_tokenizer.encode_frame(_to_frame(picture))
+    return Question(names, codes, functools.partial(self._edited, edit) if edit else None)
 
   def _edited(self, edit: EditHook, steps: Sequence[Step]) -> Step:
     images, given, last = self.image_tokenizer, edit(steps), steps[-1]

@@ -20,6 +20,6 @@ def test_a_stored_dataset_keeps_its_splits_and_its_art(fixtures, task):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-  (tmp_path / "mvot.json").write_text('{"format_version": 3}')
-  with pytest.raises(ValueError, match="format version 3 needs a newer"):
+  (tmp_path / "mvot.json").write_text('{"format_version": 99}')
+  with pytest.raises(ValueError, match="format version 99 needs a newer"):
     mvot_jax.load(tmp_path)

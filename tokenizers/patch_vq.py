@@ -125,7 +125,10 @@ class PatchVQ:
     padded[:size, :size] = codes.reshape(size, size)
     return padded
 
+  def _size_of(self, codes: Int[np.ndarray, "B h w"]) -> int:
+    """The side of the smallest square that holds all but padding."""
+    return min(self.shape[0], 1 + np.argwhere(codes != BLANK)[:, 1:].max(initial=0))
+
   def _draw(self, codes: Int[np.ndarray, "B h w"]) -> UInt8[np.ndarray, "B H W 3"]:
-    """Draws the smallest square that holds all but padding."""
-    size = min(self.shape[0], 1 + np.argwhere(codes != BLANK)[:, 1:].max(initial=0))
+    size = self._size_of(codes)
     return einops.rearrange(self.tiles[codes[:, :size, :size]], "b h w y x c -> b (h y) (w x) c")

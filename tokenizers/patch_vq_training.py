@@ -7,6 +7,7 @@ from jaxtyping import Float, UInt8
 
 from mvot_jax.tokenizers import cells
 from mvot_jax.tokenizers.interface import Frame
+from mvot_jax.tokenizers.lossy_vq import TINT, LossyVQ
 from mvot_jax.tokenizers.patch_vq import PatchVQ, nearest_code
 
 _MAX_TILE_PIXELS = 64
@@ -15,6 +16,7 @@ _SAME_CELL_ERROR = 0.04  # Above the noise of a good JPEG, below the smallest ma
 _LLOYD_ROUNDS = 4
 _MIN_ERROR_LIMIT = 0.17  # Clean art has no error at all, yet rescaled JPEGs of it must pass.
 _BLANK_GREY = 128
+_TINTED_CELLS_A_CODE = 16
 
 
 def train_patch_vq(
@@ -25,16 +27,44 @@ def train_patch_vq(
 ) -> PatchVQ:
   """Learns from pictures, each with the number of cells along its side."""
   tiles, counts = _distinct_cells(pictures)
-  latents = np.concatenate([cells.features(tile, 1) for tile in tiles])
+  latents = _latents(tiles)
   centres = _farthest_points(latents, int(counts.argmax()), max_codes - 1)
+  learned, error_limit = _clustered(tiles, counts, latents, centres)
+  return PatchVQ(learned, sorted(set(sizes)), error_limit, end_rows)
+
+
+def train_lossy_vq(
+  pictures: Iterable[tuple[Frame, int]], sizes: Sequence[int], codes: int, end_rows: bool = True
+) -> LossyVQ:
+  """Up to half of the `codes` go to different cells. The rest are tints, most of common cells."""
+  rng = np.random.default_rng(0)
+  tiles, counts = _distinct_cells(pictures)
+  distinct = _farthest_points(_latents(tiles), int(counts.argmax()), (codes - 1) // 2)
+  chances = np.sqrt(counts) / np.sqrt(counts).sum()
+  copies = tiles[rng.choice(len(tiles), _TINTED_CELLS_A_CODE * codes, p=chances)]
+  tints = rng.uniform(-TINT, TINT, (len(copies), 1, 1, 3)).astype(np.float32)
+  tiles = np.concatenate([cells.to_uint8(cells.to_float(copies) + tints), tiles])
+  latents = _latents(tiles)
+  centres = np.concatenate([distinct, latents[: codes - 1 - len(distinct)]])
+  learned, error_limit = _clustered(tiles, np.ones(len(tiles)), latents, centres)
+  return LossyVQ(learned, sorted(set(sizes)), error_limit + TINT, end_rows, TINT)
+
+
+def _latents(tiles: UInt8[np.ndarray, "N P P 3"]) -> Float[np.ndarray, "N D"]:
+  return np.concatenate([cells.features(tile, 1) for tile in tiles])
+
+
+def _clustered(
+  tiles: UInt8[np.ndarray, "N P P 3"], counts: np.ndarray, latents: np.ndarray, centres: np.ndarray
+) -> tuple[UInt8[np.ndarray, "K P P 3"], float]:
+  """Returns the tile of each code, the blank first, and the error that a familiar cell may have."""
   for _ in range(_LLOYD_ROUNDS):
     codes, _ = nearest_code(latents, centres)
     centres = _means(latents, counts, codes)
   codes, errors = nearest_code(latents, centres)
   learned = np.rint(_means(tiles, counts, codes)).astype(np.uint8)
   blank = np.full_like(learned[:1], _BLANK_GREY)
-  error_limit = max(_MIN_ERROR_LIMIT, 2 * float(errors.max()))
-  return PatchVQ(np.concatenate([blank, learned]), sorted(set(sizes)), error_limit, end_rows)
+  return np.concatenate([blank, learned]), max(_MIN_ERROR_LIMIT, 2 * float(errors.max()))
 
 
 def _distinct_cells(

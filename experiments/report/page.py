@@ -1,18 +1,16 @@
 """The self-contained report.html."""
 
-import base64
-import importlib.resources
 import io
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jinja2
 from PIL import Image
 
 from mvot_jax.environments.protocol import Frame
 from mvot_jax.evaluation.metrics import Result
 from mvot_jax.experiments.report.curves import draw_curves
+from mvot_jax.experiments.report.html import data_url, render
 from mvot_jax.tokenizers.cells import trim_margin
 
 _STRIPS_IN_A_SECTION = 12
@@ -35,13 +33,12 @@ def render_report(
     {"title": title, "count": len(group), "strips": [_strip(r) for r in _varied(group)]}
     for title, group in groups.items()
   ]
-  source = importlib.resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
-  environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-  environment.filters["percent"] = "{:.1%}".format
-  return environment.from_string(source).render(
+  return render(
+    __package__,
+    "report.html.jinja",
     scores=scores,
     sections=sections,
-    curves=_data_url("image/svg+xml", draw_curves(history)) if history else None,
+    curves=data_url("image/svg+xml", draw_curves(history)) if history else None,
   )
 
 
@@ -73,8 +70,4 @@ def _thumbnail(frame: Frame) -> str:
   image, buffer = Image.fromarray(trim_margin(frame)), io.BytesIO()
   image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
   image.save(buffer, "WEBP", quality=85)
-  return _data_url("image/webp", buffer.getvalue())
-
-
-def _data_url(media_type: str, data: bytes) -> str:
-  return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+  return data_url("image/webp", buffer.getvalue())

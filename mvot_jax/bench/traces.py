@@ -11,12 +11,10 @@ from mvot_jax.bench.ours import Ours
 from mvot_jax.bench.race import Race, Rules, require
 from mvot_jax.decoding.config import DecodeConfig
 from mvot_jax.decoding.decoder import Decoder, Reply, Request, Writer
-from mvot_jax.decoding.placed import place
 from mvot_jax.decoding.reasoning import grammar_of, think
 from mvot_jax.decoding.trace import Trace
 from mvot_jax.environments import datasets, sampling
 from mvot_jax.environments.tasks import get_task
-from mvot_jax.model import sharding
 from mvot_jax.reasoner import Model
 from mvot_jax.weights import tensors
 
@@ -108,9 +106,7 @@ class Traces(Ours):
         return
 
     questions = (model._question(problem.frames[0], problem.actions) for problem in self._problems)
-    decoder = Decoder(
-      place(model._transformer, sharding.make_mesh()), grammar, DecodeConfig(), count=1, slots=1
-    )
+    decoder = Decoder(model._placed_for(rows=1), grammar, DecodeConfig(), count=1, slots=1)
     list(decoder.run(overheard(think(question, model._codec, grammar)) for question in questions))
     weights = dict(tensors.to_tensors(model._transformer))
     requests = [(request.context, request.places) for request, _ in log]

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from mvot_jax.data.codec import Codec, Example
 from mvot_jax.data.corpus import Corpus
-from mvot_jax.data.rows import Batch, Row, covering_shape, make_row, pack
+from mvot_jax.data.rows import Batch, Row, covering_shape, make_row, pack, without_words
 from mvot_jax.environments.sampling import spread
 from mvot_jax.model.attention import TreeShape
 
@@ -29,6 +29,7 @@ class RowSettings:
   round_trips: int = 0
   ending_share: float = 0.0
   hide_frames: float = 0.0
+  hide_words: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,7 @@ class _Plan:
   example: Example
   steps: Sequence[int]
   round_trips: Sequence[int] | None  # For each frame.
+  shows_words: bool
   sketch: Row  # The row with blank frames: it has the real one's shape.
 
 
@@ -63,7 +65,9 @@ class Batches:
     self._epoch_order = functools.lru_cache(2)(
       lambda epoch: np.random.default_rng([seed, 1, epoch]).permutation(len(self._parts))
     )
-    shapes = [plan.sketch.shape() for plan in self._plans(0, _SURVEYED_ROWS)]
+    surveyed = [plan.sketch for plan in self._plans(0, _SURVEYED_ROWS)]
+    self.tokens_in_a_row = float(np.mean([row.tokens() for row in surveyed]))
+    shapes = [row.shape() for row in surveyed]
     varying = ["trunk"] if codec.method.has_branches else ["words", "trunk"]
     self._usual = dataclasses.replace(covering_shape(shapes), **dict.fromkeys(varying, 0))
     self._lengths = {
@@ -121,14 +125,15 @@ class Batches:
     count = len(example.words)
     steps = steps or self._sampled_steps(count, rng)
     trips = rng.integers(max_round_trips + 1, size=count).tolist() if max_round_trips else None
-    if self._settings.hide_frames and rng.random() < self._settings.hide_frames:
+    if _happens(self._settings.hide_frames, rng):
       example = dataclasses.replace(example, shows_frames=False)
     blank = dataclasses.replace(example, codes=lambda *_: self._blank)
-    return _Plan(example, steps, trips, make_row(self._codec, blank, steps))
+    shows_words = not _happens(self._settings.hide_words, rng)
+    return _Plan(example, steps, trips, shows_words, make_row(self._codec, blank, steps))
 
   def _sampled_steps(self, count: int, rng: np.random.Generator) -> list[int]:
-    steps, share = rng.permutation(count)[: self._settings.branches], self._settings.ending_share
-    if share and rng.random() < share and count - 1 not in steps:
+    steps = rng.permutation(count)[: self._settings.branches]
+    if _happens(self._settings.ending_share, rng) and count - 1 not in steps:
       steps[0] = count - 1
     return steps.tolist()
 
@@ -145,7 +150,8 @@ class Batches:
 
   def _row(self, plan: _Plan) -> Row:
     weight = self._settings.change_weight
-    return make_row(self._codec, plan.example, plan.steps, weight, plan.round_trips)
+    row = make_row(self._codec, plan.example, plan.steps, weight, plan.round_trips)
+    return row if plan.shows_words else without_words(row, self._codec.vocabulary)
 
   def _shape_for(self, plans: Sequence[_Plan]) -> TreeShape:
     shape = covering_shape([self._usual, *(plan.sketch.shape() for plan in plans)])
@@ -166,6 +172,11 @@ class Batches:
       return next((n for n in offered if n >= needed), _rounded_up(needed, 8 * _ROUNDING))
 
     return {part: padded(getattr(shape, part), lengths) for part, lengths in self._lengths.items()}
+
+
+def _happens(chance: float, rng: np.random.Generator) -> bool:
+  """A setting that is off draws nothing, so that it leaves the other draws as they were."""
+  return bool(chance) and rng.random() < chance
 
 
 def _rounded_up(value: int, multiple: int) -> int:

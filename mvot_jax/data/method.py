@@ -40,6 +40,14 @@ class Method:
     return self.name in ("mvot", "interleaved")
 
   @property
+  def gives_cells(self) -> bool:
+    return self.name in ("cot", "cot_no_layout")
+
+  @property
+  def gives_layout(self) -> bool:
+    return self.name == "cot"
+
+  @property
   def has_branches(self) -> bool:
     """If not, a trace is one plain causal sequence."""
     return self.takes_steps and self.context == "latest"

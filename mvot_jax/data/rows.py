@@ -40,6 +40,11 @@ class Row:
   trunk: Sequence[int]
   branches: Sequence[_Branch]
 
+  def tokens(self) -> int:
+    """How many the model reads, without padding."""
+    parts = ((b.stem, b.words.weights, b.picture.weights) for b in self.branches)
+    return len(self.trunk) + sum(len(part) for branch in parts for part in branch)
+
   def shape(self) -> TreeShape:
     """The smallest shape that holds this row."""
     return TreeShape(
@@ -131,6 +136,25 @@ def _causal_row(
   tokens = [sep, *(token for target, _ in targets for token in (*target, sep))]
   leaf = _Leaf(tokens, [weight for _, weights in targets for weight in weights])
   return Row(trunk, [_Branch(len(trunk), (), leaf, _Leaf())])
+
+
+def without_words(row: Row, vocabulary: Vocabulary) -> Row:
+  """Pads out the text, which is then no target either: the context that guidance steers from."""
+  is_text = vocabulary.text_mask()
+
+  def blanked(tokens: Sequence[int]) -> list[int]:
+    return [vocabulary.pad if is_text[token] else token for token in tokens]
+
+  def leaf(old: _Leaf) -> _Leaf:
+    pairs = zip(old.tokens[1:], old.weights, strict=True)
+    return _Leaf(
+      blanked(old.tokens), [0.0 if is_text[token] else weight for token, weight in pairs]
+    )
+
+  branches = [
+    _Branch(b.fork, blanked(b.stem), leaf(b.words), leaf(b.picture)) for b in row.branches
+  ]
+  return Row(blanked(row.trunk), branches)
 
 
 def covering_shape(shapes: Sequence[TreeShape]) -> TreeShape:

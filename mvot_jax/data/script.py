@@ -42,7 +42,10 @@ class Script:
     return self.wording.instruction + listed + end
 
   def steps(self, actions: Sequence[str]) -> list[str]:
-    return [self._number(k) + self.wording.actions[action] for k, action in enumerate(actions)]
+    return [self.step(index, action) for index, action in enumerate(actions)]
+
+  def step(self, index: int, action: str) -> str:
+    return self._number(index) + self.wording.actions[action]
 
   def ending(self, steps_taken: int, answer: str) -> str:
     return f"{self._number(steps_taken)}{self.wording.ending}The answer is {answer}."

@@ -13,6 +13,7 @@ class DecodeConfig:
   temperature: float = option(0.0, "0 takes the likeliest token; more samples.", at_least=0)
   top_p: float = option(1.0, "Sample among the likeliest tokens that hold this much probability.")
   seed: int = option(0, "Seeds what is sampled.", at_least=0)
+  guidance: float = option(0.0, "Push frames this far from those drawn with no text.", at_least=0)
 
   def __post_init__(self) -> None:
     check_bounds(self)
@@ -24,10 +25,17 @@ class DecodeConfig:
       raise ValueError(
         f"temperature must be 0, or from {_LEAST} to {1 / _LEAST}; got {self.temperature}"
       )
+    if self.guidance > 1 / _LEAST:
+      raise ValueError(f"guidance must be at most {1 / _LEAST}; got {self.guidance}")
     if self.top_p < 1 and not self.temperature:
       raise ValueError("top_p is for sampling; give a temperature above 0 too")
 
   def sampling(self) -> dict[str, float] | None:
-    """The settings that change what is written; None for greedy decoding."""
-    names = ("temperature", "top_p", "seed")
-    return {name: getattr(self, name) for name in names} if self.temperature else None
+    """The settings that change what is written; None for greedy decoding with no guidance."""
+    names = ["temperature", "top_p", "seed"] if self.temperature else []
+    names += ["guidance"] if self.guidance else []
+    return {name: getattr(self, name) for name in names} or None
+
+  def sequences(self) -> int:
+    """How many the model reads for each trace: guidance needs one more, with no text."""
+    return 2 if self.guidance else 1

@@ -32,6 +32,7 @@ class Reply(NamedTuple):
   tokens: list[int]
   has_stopped: bool  # False if it ran out of places, or the model out of positions.
   passes: int
+  surprise: float = 0.0  # Minus its log probability.
 
 
 Writer = Generator[Request, Reply, _Result]
@@ -52,16 +53,20 @@ class Decoder:
     """`slots` is a guess at the longest sequence. A longer one costs a new compilation."""
     self._model, self._config, mesh = model, config, model.mesh
     self._stop, self._drafts = grammar.stop, config.decoding == "draft"
-    self._tables = [sharding.put(table, mesh) for table in (grammar.candidates, grammar.kinds)]
+    tables = grammar.candidates, grammar.kinds, np.array(config.guidance, np.float32)
+    self._tables = [sharding.put(table, mesh) for table in tables]
+    self._sequences = count * config.sequences()
     loop = passes.Loop(
       skeleton=model.skeleton,
-      cache_layout=cache.layout(model, count),
+      cache_layout=cache.layout(model, self._sequences),
       widths=widths.ladder(len(grammar.picture) - len(grammar.words), self._drafts),
       overhead=widths.fixed_cost(mesh.devices.flat[0].platform) * sharding.batch_shards(mesh),
       stop=grammar.stop,
+      pad=grammar.pad,
       drafts=self._drafts,
       temperature=config.temperature,
       top_p=config.top_p,
+      is_guided=bool(config.guidance),
     )
     self._loop, self._rows = passes.compiled(loop), idle_rows(count, 0)
     self._cache: cache.Cache = []
@@ -90,7 +95,7 @@ class Decoder:
   def _start(self, row: int, request: Request) -> None:
     start = len(request.context)
     limit = min(start + len(request.places), self._model.config.max_position_embeddings)
-    self._rows.passes[row] = 0
+    self._rows.passes[row] = self._rows.surprise[row] = 0
     if start >= limit:
       self._rows.settled[row] = self._rows.read[row] = 0
       return
@@ -108,9 +113,11 @@ class Decoder:
       rows.keys[row] = entropy.generate_state(2)
 
   def _reply(self, row: int, request: Request) -> Reply:
-    tokens = self._rows.tokens[row, len(request.context) : self._rows.settled[row]].tolist()
+    rows = self._rows
+    tokens = rows.tokens[row, len(request.context) : rows.settled[row]].tolist()
     has_stopped = tokens[-1:] == [self._stop]
-    return Reply(tokens[:-1] if has_stopped else tokens, has_stopped, int(self._rows.passes[row]))
+    written = tokens[:-1] if has_stopped else tokens
+    return Reply(written, has_stopped, int(rows.passes[row]), float(rows.surprise[row]))
 
   def _pass_until_some_finish(self) -> None:
     with jax.set_mesh(self._model.mesh):
@@ -127,4 +134,4 @@ class Decoder:
     tokens = np.pad(rows.tokens, [(0, 0), (0, slots - rows.tokens.shape[1])])
     self._rows = rows._replace(tokens=tokens, read=np.zeros_like(rows.read))
     self._cache = []  # The old one goes first: both might not fit.
-    self._cache = cache.empty_cache(self._model, len(tokens), slots)
+    self._cache = cache.empty_cache(self._model, self._sequences, slots)

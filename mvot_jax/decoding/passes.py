@@ -10,17 +10,17 @@ from jaxtyping import Array
 
 from mvot_jax.decoding.cache import Cache, CachedAttention
 from mvot_jax.decoding.choice import choose
+from mvot_jax.decoding.grammar import CODE, TEXT
 from mvot_jax.decoding.placed import Skeleton
 from mvot_jax.decoding.rows import Rows, advance
 from mvot_jax.decoding.widths import best_width
 
 _WAITING_SHARE = 0.25  # The loop returns for new work once this share of its rows has finished.
-_SURE = 0.5  # A choice with more probability than this outweighs the draft.
 # XLA's other CPU matmuls, Eigen's, are about twice as fast for a few tokens as YNNPACK's.
 _CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 _Carry = tuple[Cache, Rows]
-_Tables = Sequence[Array]  # A grammar's candidates and kinds.
+_Tables = Sequence[Array]  # A grammar's candidates and kinds, and the scale of guidance.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,9 +32,11 @@ class Loop:
   widths: tuple[int, ...]
   overhead: int
   stop: int
+  pad: int
   drafts: bool
   temperature: float
   top_p: float
+  is_guided: bool
 
 
 @functools.lru_cache(maxsize=32)
@@ -72,14 +74,21 @@ def _run(loop: Loop, weights: Sequence[Array], tables: _Tables, cache: Cache, ro
 def _pass(
   loop: Loop, weights: Sequence[Array], tables: _Tables, width: int, carry: _Carry
 ) -> _Carry:
-  (cache, rows), (candidates, kinds) = carry, tables
+  (cache, rows), (candidates, kinds, guidance) = carry, tables
   transformer = loop.skeleton.filled(weights)
   positions = jnp.asarray(rows.read[:, None] + jnp.arange(width))
-  attend = CachedAttention(cache, positions)
   tokens = jnp.take_along_axis(rows.tokens, positions, axis=1, mode="clip")
-  logits = transformer.logits(transformer.hidden(tokens, positions, attend))
   places = jnp.clip(positions + 1 + rows.place_offset[:, None], 0, len(kinds) - 1)
+  if loop.is_guided:  # Each row is followed by its twin with no text, so that they share a device.
+    wordless = jnp.where(candidates[TEXT, tokens] & (tokens != loop.stop), loop.pad, tokens)
+    tokens = jnp.stack([tokens, wordless], axis=1).reshape(-1, width)
+    positions = jnp.repeat(positions, 2, axis=0)
+  attend = CachedAttention(cache, positions)
+  logits = transformer.logits(transformer.hidden(tokens, positions, attend))
+  if loop.is_guided:
+    told, untold = logits.reshape(-1, 2, *logits.shape[1:]).swapaxes(0, 1)
+    logits = told + guidance * (kinds[places] == CODE)[..., None] * (told - untold)
   logits = jnp.where(candidates[kinds[places]], logits, -jnp.inf)
   chosen = choose(logits, jnp.asarray(rows.keys), places, loop.temperature, loop.top_p)
-  is_sure = jnp.take_along_axis(jax.nn.softmax(logits), chosen[..., None], axis=-1)[..., 0] > _SURE
-  return attend.cache, advance(rows, chosen, is_sure, loop.stop, loop.drafts)
+  surprise = -jnp.take_along_axis(jax.nn.log_softmax(logits), chosen[..., None], axis=-1)[..., 0]
+  return attend.cache, advance(rows, chosen, surprise, loop.stop, loop.drafts)

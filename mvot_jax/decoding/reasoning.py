@@ -33,20 +33,20 @@ class Question:
   actions: Sequence[str]
   codes: Int[np.ndarray, "h w"]  # Of the first frame.
   edit: Edit | None = None
+  dictated: int | None = None  # If set, it is given this many steps' words, and only draws.
 
 
 def reason(
   model: Placed, codec: Codec, questions: Sequence[Question], config: DecodeConfig
 ) -> Iterator[tuple[int, Trace]]:
   """Yields each question's index and trace. The longest start first, so the batch ends together."""
+  if config.guidance and not codec.method.draws:
+    raise ValueError(f"guidance is for frames, and a {codec.method.name} model draws none")
   order = sorted(range(len(questions)), key=lambda index: -len(questions[index].actions))
   shards = sharding.batch_shards(model.mesh)  # Rows that they do not divide would be on all.
-  rows = -(-min(batch_rows(len(questions)), _rows_that_fit(model)) // shards)
-  grammar = grammar_of(codec)
-
-  def slots(index: int) -> int:
-    return cache_length(_expected_slots(questions[index], codec, grammar))
-
+  fitting = max(1, _rows_that_fit(model) // config.sequences())
+  rows, grammar = -(-min(batch_rows(len(questions)), fitting) // shards), grammar_of(codec)
+  slots = [cache_length(_expected_slots(each, codec, grammar)) for each in questions].__getitem__
   # Or one long problem would make all the others attend over its longer cache.
   for length, members in itertools.groupby(sorted(order, key=slots, reverse=True), slots):
     group, decoder = list(members), Decoder(model, grammar, config, rows * shards, length)
@@ -58,12 +58,11 @@ def reason(
 def drawing(model: Placed, codec: Codec, question: Question) -> Callable[[str], Step | None]:
   """Returns a function that draws where the next action leads. The caller chooses the actions."""
   grammar = grammar_of(codec)
-  thought, taken = Thought(question, codec, grammar), list[str]()
+  thought = Thought(question, codec, grammar)
   decoder = Decoder(model, grammar, DecodeConfig(), 1, _expected_slots(question, codec, grammar))
 
   def draw(action: str) -> Step | None:
-    taken.append(action)
-    ((_, is_drawn),) = decoder.run([thought.draw(codec.script.steps(taken)[-1])])
+    ((_, is_drawn),) = decoder.run([thought.draw(codec.script.step(len(thought.steps), action))])
     return thought.steps[-1] if is_drawn else None
 
   return draw
@@ -71,21 +70,26 @@ def drawing(model: Placed, codec: Codec, question: Question) -> Callable[[str], 
 
 def think(question: Question, codec: Codec, grammar: Grammar) -> Writer[Trace]:
   """Asks for one trace, piece by piece. The prompt drafts the words, and each frame the next."""
-  thought, method = Thought(question, codec, grammar), codec.method
-  ending = "" if method.takes_steps else (yield from thought.write("")) or ""
+  thought = Thought(question, codec, grammar)
+  if not codec.method.takes_steps:
+    return thought.trace((yield from thought.write("")) or "")
+  if question.dictated is not None:
+    for step in codec.script.steps(question.actions[: question.dictated]):
+      if not (yield from thought.draw(step)):
+        break
+    return thought.trace("")
   last = len(question.actions) + _SPARE_STEPS
-  for number, guess in enumerate(_guessed_words(question, codec) if method.takes_steps else ()):
+  for number, guess in enumerate(_guessed_words(question, codec)):
     words = yield from thought.write(guess)
     if words is not None and read_answer(words) is not None:
-      ending = words
-    if words is None or ending or number == last:
+      return thought.trace(words)
+    if words is None or number == last:
       break
-    if not method.draws:
+    if not codec.method.draws:
       thought.note(words)
     elif not (yield from thought.draw(words)):
       break
-  steps, answer = tuple(thought.steps), read_answer(ending)
-  return Trace(steps=steps, ending=thought.notes + ending, answer=answer, passes=thought.passes)
+  return thought.trace("")
 
 
 class Thought:
@@ -98,7 +102,7 @@ class Thought:
     self._frame = codec.vocabulary.frame_tokens(question.codes)
     self._caption = codec.script.wording.first_caption
     self.steps: list[Step] = []
-    self.notes, self.passes = "", 0
+    self._notes, self._passes, self._surprise = "", 0, 0.0
 
   def write(self, guess: str) -> Writer[str | None]:
     """Returns the next words, or None if they ran on."""
@@ -108,7 +112,7 @@ class Thought:
   def note(self, words: str) -> None:
     """Adds a step that has no frame."""
     self._context = self._context.after(words, (), "")
-    self.notes += words
+    self._notes += words
 
   def draw(self, words: str) -> Writer[bool]:
     """Adds the step of these words, unless its caption ran on."""
@@ -121,16 +125,27 @@ class Thought:
     step = Step(text=words.strip(), codes=codes, caption=self._caption.strip(), _draw=draw)
     if self._edit:
       drawn, step = step, self._edit((*self.steps, step))
-      self._caption = self._caption.replace(drawn.caption, step.caption)
+      if step.caption != drawn.caption:  # Keep the space that ends a caption.
+        self._caption = step.caption + self._caption[len(self._caption.rstrip()) :]
     self.steps.append(step)
     self._frame = codec.vocabulary.frame_tokens(step.codes)
     self._context = self._context.after(words, self._frame, self._caption)
     return True
 
+  def trace(self, ending: str) -> Trace:
+    return Trace(
+      steps=tuple(self.steps),
+      ending=self._notes + ending,
+      answer=read_answer(ending),
+      passes=self._passes,
+      log_probability=-self._surprise,
+    )
+
   def _ask(self, words: str, places: range, draft: Sequence[int]) -> Writer[list[int] | None]:
     context, sep = self._context.tokens(self._codec.text, words), self._codec.vocabulary.sep
     reply = yield Request(context=[*context, sep], places=places, draft=[*draft, sep])
-    self.passes += reply.passes
+    self._passes += reply.passes
+    self._surprise += reply.surprise
     return reply.tokens if reply.has_stopped else None
 
 
@@ -149,11 +164,11 @@ def _text_tokens(codec: Codec, actions: int) -> int:
   script, encode = codec.script, codec.text.encode
   sentences = [script.ending(0, "A"), *script.wording.actions.values()]
   needed = max(len(encode(sentence)) for sentence in sentences)
-  if codec.method.name == "interleaved":
+  if codec.method.takes_steps and not codec.method.draws:
     needed += len(encode(script.wording.first_caption))
-  if codec.method.name.startswith("cot"):
+  if codec.method.gives_cells:
     cell = len(encode(position((1, 1)) + script.wording.first_caption))
-    needed += actions * (needed + cell) + _LAYOUT_CELLS * cell * (codec.method.name == "cot")
+    needed += actions * (needed + cell) + _LAYOUT_CELLS * cell * codec.method.gives_layout
   return max(_MIN_TEXT_TOKENS, 2 * needed)
 
 
@@ -177,4 +192,4 @@ def _expected_slots(question: Question, codec: Codec, grammar: Grammar) -> int:
 def _rows_that_fit(model: Placed) -> int:
   config, size = model.config, model.dtype.itemsize
   token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * size
-  return max(1, _CACHE_BYTES * model.mesh.size // (token * config.max_position_embeddings))
+  return _CACHE_BYTES * model.mesh.size // (token * config.max_position_embeddings)

@@ -4,6 +4,7 @@ tokens    [ read | unread | draft | anything ]
                  ^read    ^settled ^drafted
 """
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 _MEMORY = 0.85  # What a pass leaves of the counts of hits and misses.
+_SURE = math.log(2)  # A choice with less surprise than this outweighs the draft.
 FIRST_HITS = 60.0  # A new draft counts as good until it proves otherwise.
 
 Values = Array | np.ndarray
@@ -29,6 +31,7 @@ class Rows(NamedTuple):
   hits: Float[Values, " B"]  # Recent draft tokens that the model agreed with,
   misses: Float[Values, " B"]  # and recent passes that a wrong one cut short.
   passes: Int[Values, " B"]
+  surprise: Float[Values, " B"]  # Minus the log probability of the tokens chosen so far.
   keys: UInt32[Values, "B 2"]
 
 
@@ -46,18 +49,19 @@ def idle_rows(count: int, slots: int) -> Rows:
     hits=hits,
     misses=misses,
     passes=passes,
+    surprise=np.zeros(count, np.float32),
     keys=np.zeros((count, 2), np.uint32),
   )
 
 
 def advance(
-  rows: Rows, chosen: Int[Array, "B T"], is_sure: Bool[Array, "B T"], stop: int, drafts: bool
+  rows: Rows, chosen: Int[Array, "B T"], surprise: Float[Array, "B T"], stop: int, drafts: bool
 ) -> Rows:
   """Takes in the token that the model chose to follow each of T tokens from `rows.read` on.
 
   Choices are settled up to and including the first that differs from the draft, since until then
   the model read only what plain decoding would have. The later ones become the new draft,
-  if the token before was agreed or the model `is_sure` of them.
+  if the token before was agreed or the model is sure of them.
   """
   width, each = chosen.shape[1], jnp.arange(len(chosen))[:, None]
   at = rows.read[:, None] + 1 + jnp.arange(width)
@@ -72,7 +76,7 @@ def advance(
   # A choice that directly follows a rejected token is often noise. Taking it would spoil a good
   # draft one token further at every pass.
   follows_agreed = jnp.pad(agrees[:, :-1], [(0, 0), (1, 0)], constant_values=True)
-  is_taken = is_new & (is_settled | follows_agreed | is_sure) & rows.is_active[:, None]
+  is_taken = is_new & (is_settled | follows_agreed | (surprise < _SURE)) & rows.is_active[:, None]
   read = rows.read + rows.is_active * is_settled.sum(axis=1)
   judged = is_new & is_settled
   return rows._replace(
@@ -85,4 +89,5 @@ def advance(
     hits=_MEMORY * rows.hits + jnp.sum(judged & agrees, axis=1),
     misses=_MEMORY * rows.misses + jnp.sum(judged & ~agrees, axis=1),
     passes=rows.passes + rows.is_active,
+    surprise=rows.surprise + jnp.sum(surprise, axis=1, where=judged & rows.is_active[:, None]),
   )

@@ -33,9 +33,11 @@ class Trace:
     ending: Its last words; with no steps, all of its words.
     answer: None if it reached a limit without answering.
     passes: Forward passes of the transformer that this trace took part in.
+    log_probability: Of all that it wrote and drew: a measure of its confidence.
   """
 
   steps: tuple[Step, ...]
   ending: str
   answer: str | None
   passes: int
+  log_probability: float = dataclasses.field(default=0.0, compare=False)

@@ -1,5 +1,6 @@
 """Letting a model reason freely about problems, and judging what it wrote and drew."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,7 +8,7 @@ from tqdm.auto import tqdm
 
 from mvot_jax.decoding.config import DecodeConfig
 from mvot_jax.decoding.reasoning import Question
-from mvot_jax.decoding.trace import Trace
+from mvot_jax.decoding.trace import Step, Trace
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.evaluation.frames import judge
 from mvot_jax.evaluation.metrics import Result
@@ -42,6 +43,31 @@ def evaluate(
   for number, trace in tqdm(traces, "reasoning", len(asked), leave=False, disable=None):
     results[asked[number]] = _judged(model, problems[asked[number]], trace, None)
   return [results[index] for index in range(len(problems))]
+
+
+def evaluate_teacher_forced(model: Model, problems: Sequence[Problem]) -> list[Result]:
+  """The paper's "image editing": each frame is drawn from the true words and the true frame before.
+
+  No answer is asked for, so only the frames' scores mean anything.
+  """
+  drawn: list[list[Step]] = [[] for _ in problems]
+
+  def question(problem: Problem, kept: list[Step]) -> Question:
+    def put_right(steps: Sequence[Step]) -> Step:
+      kept.append(steps[-1])
+      codes = model.image_tokenizer.encode_known_frame(problem.frames[len(steps)], problem.size)
+      return dataclasses.replace(
+        kept[-1], codes=codes, caption=problem.captions[len(steps)].strip()
+      )
+
+    asked = model._question(problem.frames[0], problem.actions, put_right)
+    return dataclasses.replace(asked, dictated=len(problem.executed))
+
+  traces = dict(model._reason(list(map(question, problems, drawn)), DecodeConfig()))
+  return [
+    _judged(model, problem, dataclasses.replace(traces[index], steps=tuple(drawn[index])), None)
+    for index, problem in enumerate(problems)
+  ]
 
 
 def _judged(model: Model, problem: Problem, trace: Trace, refusal: str | None) -> Result:

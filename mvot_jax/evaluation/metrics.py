@@ -47,24 +47,22 @@ class Result:
 
 def summarize(results: Sequence[Result]) -> dict[str, Any]:
   sizes = sorted({result.problem.size for result in results if result.problem.size})
-  answers = collections.Counter(result.problem.answer for result in results)
   reencoded = [(r.ceiling, len(r.ceiling), len(r.ceiling)) for r in results if r.ceiling]
   return {
     "format_version": FORMAT_VERSION,
     "mode": "free-running",
-    **_scores(results),
-    "majority_class_accuracy": max(answers.values()) / len(results),
+    **scores(results),
     "unanswered": sum(result.trace.answer is None for result in results),
     "refused": sum(result.refusal is not None for result in results),
     "by_size": {
-      str(size): _scores([result for result in results if result.problem.size == size])
+      str(size): scores([result for result in results if result.problem.size == size])
       for size in sizes
     },
     "tokenizer_ceiling": _visual_scores(reencoded),
   }
 
 
-def wilson_interval(successes: int, count: int) -> tuple[float, float]:
+def wilson_interval(successes: float, count: int) -> tuple[float, float]:
   """The 95% interval of a proportion. Unlike the normal one, it holds near 0 and 1."""
   centre = successes + _Z_95**2 / 2
   spread = _Z_95 * (successes * (count - successes) / count + _Z_95**2 / 4) ** 0.5
@@ -72,7 +70,8 @@ def wilson_interval(successes: int, count: int) -> tuple[float, float]:
   return max(0.0, (centre - spread) / total), min(1.0, (centre + spread) / total)
 
 
-def _scores(results: Sequence[Result]) -> dict[str, Any]:
+def scores(results: Sequence[Result]) -> dict[str, Any]:
+  answers = collections.Counter(result.problem.answer for result in results)
   correct = sum(result.is_correct for result in results)
   traces = [
     (result.verdicts, len(result.problem.executed), len(result.trace.steps))
@@ -83,6 +82,7 @@ def _scores(results: Sequence[Result]) -> dict[str, Any]:
     "count": len(results),
     "accuracy": correct / len(results),
     "accuracy_interval": wilson_interval(correct, len(results)),
+    "majority_class_accuracy": max(answers.values()) / len(results),
     **_visual_scores(traces),
   }
 

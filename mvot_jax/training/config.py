@@ -4,11 +4,14 @@ import dataclasses
 import math
 
 from mvot_jax.data.method import Method
+from mvot_jax.environments import grid
 from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.options import check_bounds, option
 from mvot_jax.training.loss import LossConfig
+
+_LOSSY_CODES = range(8, 2049)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,6 +20,7 @@ class TrainConfig(LossConfig):
   context: str = option("latest", "The frames that a step sees beside the first: latest or full.")
   steps: int = option(2000, "Optimizer steps. Each task has its own default.", at_least=0)
   epochs: float = option(0.0, "Passes over the data, unless --steps is given.", at_least=0)
+  tokens: int = option(0, "Or train until the rows have held this many tokens.", at_least=0)
   seed: int = option(0, "Seeds the weights and the order of the data.", at_least=0)
 
   batch_size: int = option(8, "Rows (trunks) in a batch.", at_least=1)
@@ -25,6 +29,7 @@ class TrainConfig(LossConfig):
   sample_branches: bool = option(True, "Pick a row's branches at random; else use all of --data's.")
   ending_share: float = option(0.0, "Chance that one such pick is made the ending.", at_least=0)
   hide_frames: float = option(0.0, "For interleaved: share of rows with no frames.", at_least=0)
+  hide_words: float = option(0.0, "Share of rows with no text, to learn --guidance.", at_least=0)
   change_weight: float = option(10.0, "Loss weight of words and of codes that change.", at_least=0)
   round_trips: int = option(0, "The most tokenizer round trips of an input frame.", at_least=0)
   number_steps: bool = option(True, "Number the actions in the prompt and in the trace.")
@@ -33,6 +38,8 @@ class TrainConfig(LossConfig):
   layers: int = option(3, "Layers of a new model.", at_least=1)
   heads: int = option(4, "Attention heads of a new model.", at_least=1)
   max_codes: int = option(1024, "The most codes that a new tokenizer may learn.", at_least=3)
+  lossy_codes: int = option(0, "Instead learn this many, most of them near-duplicates.", at_least=0)
+  largest_size: int = option(0, "Leave room for grids up to this size, beyond the data's.")
   end_rows: bool = option(True, "Close each row of codes with a blank, to mark the grid's edge.")
 
   full_finetune: bool = option(True, "Train every weight, in float32, and no adapter.")
@@ -61,8 +68,14 @@ class TrainConfig(LossConfig):
       raise ValueError(f"label_smoothing must be below 1; got {self.label_smoothing}")
     if Method(self.method, self.context).name != "interleaved" and self.hide_frames:
       raise ValueError("hide_frames is for --method=interleaved")
-    if max(self.hide_frames, self.ending_share) > 1:
-      raise ValueError("hide_frames and ending_share are shares, of at most 1")
+    if self.hide_words and self.method != "mvot":
+      raise ValueError("hide_words is for --method=mvot")
+    if max(self.hide_frames, self.hide_words, self.ending_share) > 1:
+      raise ValueError("hide_frames, hide_words and ending_share are shares, of at most 1")
+    if self.lossy_codes and self.lossy_codes not in _LOSSY_CODES:
+      raise ValueError(f"lossy_codes must be from {_LOSSY_CODES[0]} to {_LOSSY_CODES[-1]}")
+    if not 0 <= self.largest_size <= grid.MAX_SIZE:
+      raise ValueError(f"largest_size must be at most {grid.MAX_SIZE}; got {self.largest_size}")
     if self.optimizer not in ("muon", "adamw"):
       raise ValueError(f"unknown optimizer {self.optimizer!r}; choose from muon, adamw")
     if self.optimizer == "muon" and (self.remat or not self.full_finetune):
@@ -85,9 +98,10 @@ class TrainConfig(LossConfig):
   def mesh_spec(self) -> str:
     return self.mesh or sharding.data_parallel(self.batch_size)
 
-  def with_epochs_as_steps(self, rows_in_an_epoch: int) -> "TrainConfig":
-    steps = math.ceil(self.epochs * rows_in_an_epoch / (self.batch_size * self.accumulate))
-    return dataclasses.replace(self, steps=steps) if self.epochs else self
+  def with_budget_as_steps(self, rows_in_an_epoch: int, tokens_in_a_row: float) -> "TrainConfig":
+    rows = self.tokens / tokens_in_a_row or self.epochs * rows_in_an_epoch
+    steps = math.ceil(rows / (self.batch_size * self.accumulate))
+    return dataclasses.replace(self, steps=steps) if rows else self
 
   def transformer(self, vocab_size: int) -> TransformerConfig:
     return TransformerConfig(

@@ -48,9 +48,9 @@ def _code_vectors(codebook: np.ndarray, width: int, rng: np.random.Generator) ->
 
 def _useful_distances(codec: Codec) -> list[int]:
   """How far back lie the last token and, for a code being drawn, its cell and neighbours before."""
-  if not codec.method.takes_steps:
-    return [1, 2, 3, 4, 5, 6]  # It draws nothing; its last step's words matter instead.
   wording, (rows, columns) = codec.script.wording, codec.images.shape
+  if not codec.method.draws:  # It must place the first frame's cells, and read its last words.
+    return [1, columns, 2, 2 * columns, 3, 4]
   (words,) = codec.script.steps(list(wording.actions)[:1])
   same = rows * columns + 2 + len(codec.text.encode(wording.first_caption + words))
   same += codec.method.context == "full"  # The SEP before the words stays in view.

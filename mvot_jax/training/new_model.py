@@ -11,7 +11,7 @@ from mvot_jax.data.method import Method
 from mvot_jax.data.script import Script
 from mvot_jax.environments.protocol import Frame, Problem
 from mvot_jax.reasoner import Model
-from mvot_jax.tokenizers.patch_vq_training import train_patch_vq
+from mvot_jax.tokenizers.patch_vq_training import train_lossy_vq, train_patch_vq
 from mvot_jax.tokenizers.text import PieceTokenizer, learn_pieces
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.training.config import TrainConfig
@@ -26,7 +26,11 @@ def new_model(corpus: Corpus, config: TrainConfig) -> Model:
   problems = list(itertools.islice(corpus.shuffled(rng), _SAMPLED_PROBLEMS))
   every_problem = problems if callable(corpus.train) else corpus.train
   sizes = [problem.size or 1 for problem in every_problem]
-  images = train_patch_vq(_pictures(problems), sizes, config.max_codes, config.end_rows)
+  sizes += range(max(sizes) + 1, config.largest_size + 1)
+  learn = train_lossy_vq if config.lossy_codes else train_patch_vq
+  images = learn(
+    _pictures(problems), sizes, config.lossy_codes or config.max_codes, config.end_rows
+  )
   script = Script(
     wording=corpus.wording, max_actions=corpus.max_actions, numbered=config.number_steps
   )

@@ -4,10 +4,11 @@ import contextlib
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from etils import epath
+from flax import nnx
 
 from mvot_jax import hosts, outputs
 from mvot_jax.data.batches import Batches, RowSettings
@@ -28,12 +29,20 @@ from mvot_jax.weights import store
 MODEL, _CHECKPOINTS = "model", "checkpoints"
 _OUTPUTS = (MODEL, _CHECKPOINTS, log.FILE, log.TENSORBOARD, store.INDEX)
 
+Observer = Callable[[int, int, Model], None]  # Gets a step, the last step, and the model by then.
 
-def train(corpus: Corpus, config: TrainConfig, out: epath.Path, base: Model | None = None) -> None:
+
+def train(
+  corpus: Corpus,
+  config: TrainConfig,
+  out: epath.Path,
+  base: Model | None = None,
+  observe: Observer | None = None,
+) -> None:
   """Trains a new model, or `base` further. The same call resumes an unfinished run.
 
   `out / "model"` gets the checkpoint with the lowest validation loss. `base` is used up: its
-  weights are taken over, not copied.
+  weights are taken over, not copied. `observe` is called just before each checkpoint is saved.
   """
   settings = {"task": corpus.task, "frames": corpus.frames, **corpus.identity, **config.identity()}
   settings |= {"base": base and base._fingerprint, "wording": dataclasses.asdict(corpus.wording)}
@@ -54,7 +63,7 @@ def train(corpus: Corpus, config: TrainConfig, out: epath.Path, base: Model | No
   batches = Batches(corpus, model._codec, rows, config.seed, own_rows)
   if model._origin is None:  # The VQGAN is too slow for that, and encodes as frames come up.
     batches.encode_all()
-  config = config.with_epochs_as_steps(batches.rows_in_an_epoch)
+  config = config.with_budget_as_steps(batches.rows_in_an_epoch, batches.tokens_in_a_row)
   validation = batches.validation(config.validation_rows) if config.steps else []
   prepare(model._transformer, model._lora, config)
   distances = np.asarray(codebook_distances(model.image_tokenizer.codebook, config.euclidean))
@@ -67,7 +76,7 @@ def train(corpus: Corpus, config: TrainConfig, out: epath.Path, base: Model | No
   if is_new:
     store.save(model, start)
   stepper = Stepper(model._transformer, model._lora, vocabulary, distances, config, mesh)
-  store.save(_optimized(model, stepper, batches, validation, config, out), out / MODEL)
+  store.save(_optimized(model, stepper, batches, validation, config, out, observe), out / MODEL)
 
 
 def _adapted(base: Model, corpus: Corpus, config: TrainConfig) -> Model:
@@ -112,8 +121,14 @@ def _optimized(
   validation: Sequence[Batch],
   config: TrainConfig,
   out: epath.Path,
+  observe: Observer | None,
 ) -> Model:
   positions = model._transformer.config.max_position_embeddings
+
+  def with_weights(params: nnx.State) -> Model:
+    transformer = stepper.transformer(params)
+    return dataclasses.replace(model, _transformer=transformer, history=run_log.lines)
+
   with Checkpoints(out / _CHECKPOINTS / "steps") as checkpoints:
     done, state = checkpoints.restore(stepper.first_state())
     numbers = range(done * config.accumulate, config.steps * config.accumulate)
@@ -137,12 +152,13 @@ def _optimized(
             f"the loss or its gradient is not finite by step {step}; the last checkpoint is intact"
           )
         run_log.write(step, line)
+        if validates and observe:
+          observe(step, config.steps, with_weights(state.params))
         if validates or must_stop:
           checkpoints.save(step, state)
         if must_stop and step < config.steps:
           raise InterruptedError(f"SIGTERM: saved step {step}; the same command continues")
-  transformer = stepper.transformer(state.best_params)
-  return dataclasses.replace(model, _transformer=transformer, history=run_log.lines)
+  return with_weights(state.best_params)
 
 
 def _within(batch: Batch, positions: int) -> Batch:

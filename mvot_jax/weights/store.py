@@ -15,6 +15,7 @@ from mvot_jax.environments.protocol import Wording
 from mvot_jax.model import lora, sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.reasoner import Model
+from mvot_jax.tokenizers.lossy_vq import LossyVQ
 from mvot_jax.tokenizers.patch_vq import PatchVQ
 from mvot_jax.tokenizers.text import PieceTokenizer
 from mvot_jax.tokenizers.vocabulary import Vocabulary
@@ -22,7 +23,7 @@ from mvot_jax.tokenizers.vqgan import VQGAN
 from mvot_jax.weights import adapters, hub_layout, safetensors_files, tensors
 from mvot_jax.weights.origin import Origin, Source, find_folder, read_origin
 
-FORMAT_VERSION = 2  # It added `method`.
+FORMAT_VERSION = 3  # 2 added `method`, and 3 the lossy tokenizer's `tint`.
 INDEX, _WEIGHTS, _TILES = "mvot.json", "model.safetensors", "patch_vq.safetensors"
 _DTYPES = ("float32", "bfloat16")
 _NO_SCRIPT = Script(
@@ -108,11 +109,13 @@ def save(model: Model, folder: epath.Path) -> None:
 def write_index(folder: epath.Path, index: Mapping[str, Any]) -> None:
   """Comes last, so that a folder which has it is whole."""
   if hosts.is_first():
-    version = (
-      FORMAT_VERSION if "method" in index else 1
-    )  # So that older releases open what they can.
-    files.write_json(folder / INDEX, {**index, "format_version": version})
+    files.write_json(folder / INDEX, {**index, "format_version": _oldest_version(index)})
   hosts.wait_for_all("saved a model")
+
+
+def _oldest_version(index: Mapping[str, Any]) -> int:
+  """The first that can hold this model, so that older releases open what they can."""
+  return 3 if "tint" in index.get("patch_vq", {}) else 2 if "method" in index else 1
 
 
 def _save_small(model: Model, folder: epath.Path) -> dict[str, Any]:
@@ -120,10 +123,11 @@ def _save_small(model: Model, folder: epath.Path) -> dict[str, Any]:
   assert isinstance(codec.images, PatchVQ) and isinstance(codec.text, PieceTokenizer)
   safetensors_files.write(folder / _WEIGHTS, tensors.to_tensors(model._transformer))
   safetensors_files.write(folder / _TILES, {"tiles": codec.images.tiles})
+  keys = ["sizes", "error_limit", "end_rows", *["tint"] * isinstance(codec.images, LossyVQ)]
   return {
     "transformer": dataclasses.asdict(model._transformer.config),
     "vocabulary": dataclasses.asdict(codec.vocabulary),
-    "patch_vq": {key: getattr(codec.images, key) for key in ("sizes", "error_limit", "end_rows")},
+    "patch_vq": {key: getattr(codec.images, key) for key in keys},
     "pieces": codec.text.pieces,
   }
 
@@ -132,10 +136,11 @@ def _load_small(folder: epath.Path, index: Mapping[str, Any], dtype: str) -> Mod
   weights, tiles = (safetensors_files.read(folder / name) for name in (_WEIGHTS, _TILES))
   with files.located(folder):
     vocabulary = Vocabulary(**index["vocabulary"])
+    kind = LossyVQ if "tint" in index["patch_vq"] else PatchVQ
     codec = Codec(
       script=_script(index),
       text=PieceTokenizer(index["pieces"], vocabulary.codes.stop),
-      images=PatchVQ(tiles["tiles"], **index["patch_vq"]),
+      images=kind(tiles["tiles"], **index["patch_vq"]),
       vocabulary=vocabulary,
       method=read_method(index),
     )

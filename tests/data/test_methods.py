@@ -8,7 +8,7 @@ import pytest
 import mvot_jax
 from mvot_jax.data.batches import Batches, RowSettings
 from mvot_jax.data.method import Method
-from mvot_jax.data.rows import make_row
+from mvot_jax.data.rows import make_row, without_words
 from mvot_jax.data.script import Script
 from mvot_jax.decoding import reasoning
 from mvot_jax.decoding.decoder import Reply
@@ -16,6 +16,7 @@ from mvot_jax.environments import frozenlake
 from mvot_jax.environments.episodes import simulate
 from mvot_jax.tokenizers.text import PieceTokenizer, learn_pieces
 from mvot_jax.tokenizers.vocabulary import Vocabulary
+from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.new_model import _texts
 
 METHODS = [
@@ -109,6 +110,30 @@ def test_interleaved_has_mvots_loss_on_words_and_none_on_frames(lake_model, lake
   }
   frames = max(seen.count(vocabulary.end_image) for seen in found["interleaved"])
   assert frames == (len(problem.frames) if context == "full" else 2) and len(problem.frames) > 2
+
+
+def test_rows_without_words_teach_the_same_codes_in_the_contexts_that_guidance_asks_about(
+  room_model, room_corpus
+):
+  codec, problem = room_model._codec, room_corpus.validation[0]
+  vocabulary, row = codec.vocabulary, make_row(codec, codec.example(problem), [0, 2])
+  is_text = vocabulary.text_mask()
+  assert list(targets(without_words(row, vocabulary))) == [
+    (tuple(np.where(is_text[list(seen)], vocabulary.pad, seen)), token)
+    for seen, token in targets(row)
+    if not is_text[token]
+  ]
+
+
+@pytest.mark.parametrize("method", [Method("mvot"), Method("direct")], ids=str)
+def test_a_budget_of_tokens_is_the_same_for_every_method(room_model, room_corpus, method):
+  codec = codec_for(method, room_model, room_corpus.validation)
+  settings = RowSettings(batch_size=8, branches=2, sample_branches=True, change_weight=1)
+  corpus = dataclasses.replace(room_corpus, train=room_corpus.validation)
+  batches = Batches(corpus, codec, settings, 0)
+  steps = TrainConfig(tokens=60_000).with_budget_as_steps(0, batches.tokens_in_a_row).steps
+  read = sum(np.sum(batches[step].tokens != codec.vocabulary.pad) for step in range(steps))
+  assert read == pytest.approx(60_000, rel=0.06)
 
 
 def test_whole_traces_are_padded_to_a_few_lengths(room_model, room_corpus):

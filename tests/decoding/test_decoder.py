@@ -4,13 +4,14 @@ import pytest
 import torch
 import transformers
 from flax import nnx
+from scipy import special
 
 from mvot_jax.bench import synthetic
 from mvot_jax.decoding import placed, widths
 from mvot_jax.decoding.choice import choose
 from mvot_jax.decoding.config import DecodeConfig
 from mvot_jax.decoding.decoder import Decoder, Request
-from mvot_jax.decoding.grammar import make_grammar
+from mvot_jax.decoding.grammar import CODE, make_grammar
 from mvot_jax.decoding.rows import FIRST_HITS, advance, idle_rows
 from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
@@ -36,22 +37,30 @@ def transformer():
   return synthetic.transformer(CONFIG, "float32", sharding.make_mesh(), ADAPTER)
 
 
-def continue_slowly(forward, context, places):
+def continue_slowly(forward, context, places, guidance):
   """Greedy decoding with no cache: the whole context is read again for each token."""
-  tokens = list(context)
+  tokens, surprise = list(context), 0
   for place in places[: max(0, CONFIG.max_position_embeddings - len(tokens))]:
-    logits = np.asarray(forward(np.array([tokens + [0] * (256 - len(tokens))])))[0, len(tokens) - 1]
-    tokens.append(
-      int(np.argmax(np.where(GRAMMAR.candidates[GRAMMAR.kinds[place]], logits, -np.inf)))
-    )
+    ids = np.array([tokens + [0] * (256 - len(tokens))])
+    logits = np.asarray(forward(ids))[0, len(tokens) - 1]
+    if guidance and GRAMMAR.kinds[place] == CODE:
+      wordless = np.where(VOCABULARY.text_mask()[ids], VOCABULARY.pad, ids)
+      untold = np.asarray(forward(wordless))[0, len(tokens) - 1]
+      logits = untold + (1 + guidance) * (logits - untold)
+    logits = np.where(GRAMMAR.candidates[GRAMMAR.kinds[place]], logits, -np.inf)
+    tokens.append(int(np.argmax(logits)))
+    surprise -= special.log_softmax(logits).max()
     if tokens[-1] == GRAMMAR.stop:
-      return tokens[len(context) : -1], True
-  return tokens[len(context) :], False
+      return tokens[len(context) : -1], True, surprise
+  return tokens[len(context) :], False, surprise
 
 
-@pytest.mark.parametrize(("decoding", "is_turned"), [("draft", True), ("plain", False)])
+@pytest.mark.parametrize(
+  ("decoding", "is_turned", "guidance"),
+  [("draft", True, 0), ("plain", False, 0), ("draft", False, 2)],
+)
 def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
-  transformer, monkeypatch, decoding, is_turned
+  transformer, monkeypatch, decoding, is_turned, guidance
 ):
   """Contexts share prefixes, fork, shrink, outgrow the cache and then the model's positions."""
   monkeypatch.setattr(placed, "_TURNED_BYTES", range(2**40 * is_turned))
@@ -63,18 +72,25 @@ def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
       new = rng.integers(VOCABULARY.size, size=rng.integers(1, 100)).tolist()
       context = context[: rng.integers(2 * len(context) // 3, len(context) + 1)] + new
       places = GRAMMAR.picture if rng.random() < 0.7 else GRAMMAR.words
-      expected = continue_slowly(forward, context, places)
+      *expected, surprise = continue_slowly(forward, context, places, guidance)
       draft = np.array([*expected[0], GRAMMAR.stop, 5, 6])[: rng.integers(40)]
       noise = rng.integers(VOCABULARY.size, size=len(draft))
       draft = np.where(rng.random(len(draft)) < rng.choice([0, 0.1, 1]), noise, draft)
       reply = yield Request(context=context, places=places, draft=draft.tolist())
-      assert reply[:2] == expected
+      assert list(reply[:2]) == expected
+      assert reply.surprise == pytest.approx(surprise, abs=1e-3)
       lengths.append(len(context))
     return seed
 
   model = placed.place(transformer, sharding.make_mesh("data=2"))
   assert isinstance(transformer.lm_head, nnx.Linear)
-  decoder = Decoder(model, GRAMMAR, DecodeConfig(decoding=decoding), count=4, slots=1)
+  decoder = Decoder(
+    model,
+    GRAMMAR,
+    DecodeConfig(decoding=decoding, guidance=guidance),
+    count=4,
+    slots=256 if guidance else 1,
+  )
   assert sorted(decoder.run(map(writer, range(11)))) == [(seed, seed) for seed in range(11)]
   assert len(lengths) == 55 and max(lengths) > 230
 
@@ -90,11 +106,11 @@ def drafted(draft, **changes):
 
 def test_one_pass_redrafts_scattered_changes_but_not_the_noise_after_them():
   rows, chosen = drafted([5] * 8), np.array([[5, 6, 9, 5, 7, 8, 5, 5]])
-  is_sure = chosen == 8
-  after = advance(rows, chosen, is_sure, stop=2, drafts=True)
+  surprise = np.where(chosen == 8, 0.1, 1.0)
+  after = advance(rows, chosen, surprise, stop=2, drafts=True)
   assert (after.settled, after.read) == (3, 2)
   assert after.tokens[0, 1:9].tolist() == [5, 6, 5, 5, 7, 8, 5, 5]
-  assert advance(rows, chosen, is_sure, stop=2, drafts=False).settled == 2
+  assert advance(rows, chosen, surprise, stop=2, drafts=False).settled == 2
 
 
 def test_passes_narrow_while_a_draft_is_wrong_and_widen_when_it_is_right_again():
@@ -103,7 +119,7 @@ def test_passes_narrow_while_a_draft_is_wrong_and_widen_when_it_is_right_again()
   for token in [6] * 40 + [5] * 20:
     taken.append(int(widths.best_width(rows, ladder, widths.fixed_cost("cpu"))))
     chosen = np.full((1, taken[-1]), token)
-    rows = one_pass(rows._replace(tokens=drafted([5] * 1024).tokens), chosen, chosen < 0, 2, True)
+    rows = one_pass(rows._replace(tokens=drafted([5] * 1024).tokens), chosen, chosen * 1.0, 2, True)
   assert taken[0] == taken[-1] == 32 and set(taken[25:40]) == {1}
 
 

@@ -89,6 +89,7 @@ def test_bad_arguments(lake_model, lakes):
     {"temperature": 1e39},
     {"top_p": 1e-39},
     {"top_p": 0.5},
+    {"guidance": -1},
   ):
     with pytest.raises(ValueError, match=next(iter(bad))):
       lake_model.solve(lakes[0], **bad)

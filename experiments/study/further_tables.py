@@ -1,0 +1,171 @@
+"""Tables of the experiments that the paper left open."""
+
+import statistics
+from collections.abc import Iterator
+
+from scipy import stats
+
+from mvot_jax.evaluation.interventions import KINDS
+from mvot_jax.experiments.study.design import (
+  ABLATED,
+  BASELINES,
+  LOSSY,
+  NARROW,
+  TASKS,
+  VARIANTS,
+  Cell,
+)
+from mvot_jax.experiments.study.findings import Findings
+from mvot_jax.experiments.study.paper_tables import accuracy, visual
+from mvot_jax.experiments.study.table import Row, Share, Table
+
+_LAYOUTS = {"seen_layout": "Layout in training", "new_layout": "New layout"}
+_REACH = {
+  "within": "Within both limits",
+  "larger": "Larger grid",
+  "longer": "Longer list",
+  "larger_and_longer": "Both",
+}
+
+
+def tables(found: Findings) -> list[Table]:
+  return [
+    Table(
+      "discrepancy",
+      "What the discrepancy loss adds to accuracy",
+      "A seed gives both models the same first weights and batches. The gain is in points, with "
+      "its 95% t interval over seeds.",
+      [*_discrepancy(found)],
+    ),
+    Table(
+      "tokenizers",
+      "A lossy tokenizer, and round trips",
+      "One seed. The ceiling is the V-Acc of true frames through the tokenizer.",
+      [*_tokenizers(found)],
+    ),
+    Table(
+      "edits",
+      "Does the model use its pictures?",
+      "One frame is edited mid-trace, so that the remaining actions lead to another answer. A "
+      "blank frame leads to none. Per cent of answers.",
+      [*_edits(found)],
+    ),
+    Table(
+      "guidance",
+      "Classifier-free guidance for frames",
+      "Logits are pushed away, by this scale, from those that the model gives with no text.",
+      [*_guidance(found)],
+    ),
+    Table(
+      "layouts",
+      "Accuracy on a split by layout",
+      "A layout is the walls, the holes and gift, or the printer and table. Small grids repeat "
+      "theirs most often.",
+      [*_layouts(found)],
+    ),
+    Table(
+      "reach",
+      "Accuracy on larger grids and longer lists than any in training",
+      "These models train without the largest grids and the longest fifth of the lists.",
+      [*_reach(found)],
+    ),
+    Table(
+      "cells",
+      "Every cell",
+      "The checkpoint is the last, or that of the lowest validation loss if it answers more "
+      "validation problems.",
+      [*_cells(found)],
+    ),
+  ]
+
+
+def _labels(cell: Cell) -> Row:
+  return {"Task": TASKS[cell.task], "Method": VARIANTS[cell.variant].label}
+
+
+def _discrepancy(found: Findings) -> Iterator[Row]:
+  for task, title in TASKS.items():
+    with_it, without = (found.tests(task, variant) for variant in ABLATED)
+    if not (seeds := sorted(with_it.keys() & without.keys())):
+      continue
+    a, b = ([tests[seed]["accuracy"] for seed in seeds] for tests in (with_it, without))
+    gains = [x - y for x, y in zip(a, b, strict=True)]
+    gain, interval = statistics.fmean(gains), None
+    if len(gains) > 1:
+      spread = float(stats.t.ppf(0.975, len(gains) - 1) * stats.sem(gains))
+      interval = (gain - spread, gain + spread)
+    listed = [", ".join(str(Share(value)) for value in values) for values in (a, b)]
+    yield {
+      "Task": title,
+      "With L_D": listed[0],
+      "Without": listed[1],
+      "Gain": Share(gain, interval),
+    }
+
+
+def _tokenizers(found: Findings) -> Iterator[Row]:
+  has_own_trips = any(cell.variant == "no_round_trips" for cell in found.design.cells)
+  for cell, test in found.each("test", ("mvot", "no_round_trips") if has_own_trips else LOSSY):
+    ceiling = test["tokenizer_ceiling"]["v_acc"]
+    yield {**_labels(cell), "Accuracy": accuracy([test]), **visual([test]), "Ceiling": ceiling}
+
+
+def _edits(found: Findings) -> Iterator[Row]:
+  for cell, record in found.each("edits", ["mvot"]):
+    for kind in (kind for kind in KINDS if record[kind]["count"]):
+      count, edited, unedited = (record[kind][key] for key in ("count", "edited", "unedited"))
+      can_follow = kind != "blank"
+      yield {
+        "Task": TASKS[cell.task],
+        "Edit": kind,
+        "Problems": count,
+        "Follows the edit": Share.of(edited["follows"], count) if can_follow else None,
+        "That answer, unedited": Share(unedited["follows"] / count) if can_follow else None,
+        "Still right": Share.of(edited["true"], count),
+        "Right, unedited": Share(unedited["true"] / count),
+      }
+
+
+def _guidance(found: Findings) -> Iterator[Row]:
+  for cell, record in found.each("guidance", ["mvot", "guided"]):
+    for scale, scores in zip(record["scales"], record["scores"], strict=True):
+      figures = {"Accuracy": accuracy([scores]), "V-Acc": scores["v_acc"], "V-Red": scores["v_red"]}
+      yield {**_labels(cell), "Scale": scale, "Problems": scores["count"], **figures}
+
+
+def _layouts(found: Findings) -> Iterator[Row]:
+  for cell, first in found.each("test", (*BASELINES, "mvot")):
+    tests = found.tests(cell.task, cell.variant).values()
+    shares = {
+      title: accuracy(test["groups"][key] for test in tests if key in test["groups"])
+      for key, title in _LAYOUTS.items()
+    }
+    count = first["groups"].get("new_layout", {}).get("count", 0)
+    yield {**_labels(cell), **shares, "Problems with a new layout": count}
+
+
+def _reach(found: Findings) -> Iterator[Row]:
+  for cell, test in found.each("test", NARROW):
+    limits = "grid {largest_grid}, {longest_list} actions".format(**test["training"])
+    for key, title in _REACH.items():
+      if scores := test["groups"].get(key):
+        yield {
+          **_labels(cell),
+          "Trained up to": limits,
+          "Tested on": title,
+          "Problems": scores["count"],
+          "Accuracy": accuracy([scores]),
+          "Majority class": Share(scores["majority_class_accuracy"]),
+        }
+
+
+def _cells(found: Findings) -> Iterator[Row]:
+  for cell in sorted(found.design.cells):
+    if test := found.folder.read(cell, "test"):
+      yield {
+        "Cell": str(cell),
+        "Steps": test["training"]["steps"],
+        "Chosen step": test["training"]["chosen_step"],
+        "Accuracy": accuracy([test]),
+        "Unanswered": test["unanswered"],
+      }

@@ -1,0 +1,194 @@
+"""What is measured of each cell. Each measurement is stored as it finishes."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mvot_jax.decoding.config import DecodeConfig
+from mvot_jax.environments.protocol import Frame
+from mvot_jax.evaluation import causes, embeddings, interventions, metrics
+from mvot_jax.evaluation.evaluate import evaluate, evaluate_teacher_forced
+from mvot_jax.evaluation.metrics import Result
+from mvot_jax.experiments.study import data
+from mvot_jax.experiments.study.design import ABLATED, Cell, Design
+from mvot_jax.experiments.study.folder import Folder, Record
+from mvot_jax.experiments.study.sheets import draw_sheet
+from mvot_jax.experiments.study.subject import Subject
+from mvot_jax.tokenizers.patch_vq import BLANK, PatchVQ
+
+NO_ANSWER = "-"
+_GUIDANCE = (0.0, 0.25, 0.5, 1.0, 3.0)
+_NEIGHBOURS = (1, 2, 5, 10, 20, 50)
+_SHOWN_STEPS, _SHOWN_TRIPS = 6, 10
+_ANSWER_KEYS = ("accuracy", "accuracy_interval", "majority_class_accuracy")
+
+_Found = tuple[Record, Frame | None]
+
+
+def missing(design: Design, folder: Folder, cell: Cell) -> list[str]:
+  return [name for name in _wanted(design, cell) if not folder.read(cell, name)]
+
+
+def complete(design: Design, folder: Folder, cell: Cell) -> None:
+  """Trains the cell's model, or resumes, and takes the measurements that it lacks."""
+  subject = Subject(design, folder, cell)
+  subject.train(keeps_snapshots="curve" in _wanted(design, cell))
+  for name in missing(design, folder, cell):
+    folder.write(cell, name, *_MEASUREMENTS[name](subject))
+
+
+def _wanted(design: Design, cell: Cell) -> list[str]:
+  """The test needs every seed; the rest take the first."""
+  variant, is_guided = cell.variant, Cell(cell.task, "guided", 0) in design.cells
+  further = {
+    "validation": variant in ("mvot", "cot"),
+    "causes": variant == "cot",
+    "frames": variant in (*ABLATED, "lossy", "lossy_no_ld"),
+    "embeddings": variant in (*ABLATED, "lossy", "lossy_no_ld"),
+    "edits": variant == "mvot",
+    "guidance": variant == "guided" or (variant == "mvot" and is_guided),
+    "curve": variant in ABLATED and cell.task == "maze",
+  }
+  return ["test", *(name for name, is_wanted in further.items() if is_wanted and not cell.seed)]
+
+
+def _test(subject: Subject) -> _Found:
+  results, train = subject.test, subject.splits["train"]
+  groups = {
+    name: metrics.scores(members)
+    for name, holds in data.groups(train).items()
+    if (members := [result for result in results if holds(result.problem)])
+  }
+  training = subject.choice | {
+    "problems": len(train),
+    "largest_grid": max(problem.size or 0 for problem in train),
+    "longest_list": max(len(problem.actions) for problem in train),
+    "config": dataclasses.asdict(subject.config),
+  }
+  record = {"groups": groups, "training": training}
+  return metrics.summarize(results) | record | _attempts(results), None
+
+
+def _validation(subject: Subject) -> _Found:
+  return _attempts(subject.validation()), None
+
+
+def _attempts(results: Sequence[Result]) -> dict[str, str]:
+  """One word for each problem, in the dataset's order."""
+  given = (result.trace.answer or "" for result in results)
+  return {
+    "answers": " ".join(result.problem.answer for result in results),
+    "predicted": " ".join(answer if answer.isalnum() else NO_ANSWER for answer in given),
+    "log_probabilities": " ".join(f"{result.trace.log_probability:.3g}" for result in results),
+  }
+
+
+def _causes(subject: Subject) -> _Found:
+  wrong = [result for result in subject.test if not result.is_correct]
+  script = subject.model._codec.script
+  return {
+    "errors": len(wrong),
+    "causes": collections.Counter(causes.cause(script, result) for result in wrong),
+    "misplaced_holes": sum(map(causes.misplaces_holes, wrong)),
+  }, None
+
+
+def _frames(subject: Subject) -> _Found:
+  """Every model of a task draws the same problem, chosen without regard to how they do."""
+  model, images = subject.model, subject.model.image_tokenizer
+  problem = min(
+    subject.splits["test"], key=lambda p: (abs(len(p.executed) - _SHOWN_STEPS), -(p.size or 0))
+  )
+  *forced, shown = evaluate_teacher_forced(model, [*subject.probed("test"), problem])
+  free = next(result for result in subject.test if result.problem is problem)
+  codes = [images.encode_known_frame(frame, problem.size) for frame in problem.frames]
+  rows = {
+    "True": list(problem.frames),
+    "Tokenizer's copy": list(map(images.decode_frame, codes)),
+    "Teacher-forced": [problem.frames[0], *(step.image for step in shown.trace.steps)],
+    "Free-running": [problem.frames[0], *(step.image for step in free.trace.steps)],
+  }
+  return _forced_scores(forced), draw_sheet(rows, ["given", *problem.executed])
+
+
+def _forced_scores(results: Sequence[Result]) -> dict[str, Any]:
+  scores = {key: value for key, value in metrics.scores(results).items() if key not in _ANSWER_KEYS}
+  return {"mode": "teacher-forced", **scores}
+
+
+def _curve(subject: Subject) -> _Found:
+  problems, points = subject.probed("validation"), []
+  for step, model in subject.snapshots():
+    free = metrics.scores(evaluate(model, problems, DecodeConfig()))
+    forced = _forced_scores(evaluate_teacher_forced(model, problems))
+    points.append({"step": step, "free": free, "forced": forced})
+    del model  # Before the next one loads.
+  return {"points": points}, None
+
+
+def _embeddings(subject: Subject) -> _Found:
+  images, learned = subject.model.image_tokenizer, embeddings.code_embeddings(subject.model)
+  counts = [count for count in _NEIGHBOURS if count < len(learned)]
+  problem = max(subject.splits["test"], key=lambda problem: problem.size or 0)
+  codes = images.encode_known_frame(problem.frames[0], problem.size)
+  swapped = [embeddings.neighbours(space, 1)[codes, 0] for space in (learned, images.codebook)]
+  swapped = [np.where(_is_padding(subject, codes), codes, each) for each in swapped]
+  *_, worn = itertools.accumulate(
+    range(_SHOWN_TRIPS), lambda codes, _: images.round_trip(codes), initial=codes
+  )
+  frames = [problem.frames[0], *map(images.decode_frame, [codes, *swapped, worn])]
+  titles = ["given", "tokenizer's copy", "embedding swap", "codebook swap", "10 round trips"]
+  return {
+    "codes": len(learned),
+    "neighbours": counts,
+    "overlap": embeddings.overlaps(learned, images.codebook, counts),
+  }, draw_sheet({"": frames}, titles)
+
+
+def _is_padding(subject: Subject, codes: np.ndarray) -> np.ndarray:
+  return (codes == BLANK) & isinstance(subject.model.image_tokenizer, PatchVQ)
+
+
+def _edits(subject: Subject) -> _Found:
+  unedited = {result.problem.id: result.trace.answer for result in subject.test}
+  record, count = {}, len(subject.probed("test"))
+  for kind in interventions.KINDS:
+    trials = interventions.plan_trials(subject.task, subject.splits["test"], kind, count)
+    before = [unedited[trial.problem.id] for trial in trials]
+    record[kind] = {
+      "count": len(trials),
+      "unedited": _outcomes(trials, before),
+      "edited": _outcomes(trials, interventions.run_trials(subject.model, trials)),
+    }
+  return record, None
+
+
+def _outcomes(trials: Sequence[interventions.Trial], answers: Sequence[str | None]) -> Record:
+  pairs = list(zip(trials, answers, strict=True))
+  return {
+    "true": sum(answer == trial.problem.answer for trial, answer in pairs),
+    "follows": sum(answer is not None and answer == trial.expected for trial, answer in pairs),
+  }
+
+
+def _guidance(subject: Subject) -> _Found:
+  """Every scale is reported, so none is chosen on the test split."""
+  problems = subject.probed("test")
+  results = (evaluate(subject.model, problems, DecodeConfig(guidance=scale)) for scale in _GUIDANCE)
+  return {"scales": _GUIDANCE, "scores": list(map(metrics.scores, results))}, None
+
+
+_MEASUREMENTS: dict[str, Callable[[Subject], _Found]] = {
+  "test": _test,
+  "validation": _validation,
+  "causes": _causes,
+  "frames": _frames,
+  "embeddings": _embeddings,
+  "edits": _edits,
+  "guidance": _guidance,
+  "curve": _curve,
+}

@@ -1,0 +1,98 @@
+"""A table of results, as CSV, LaTeX and Markdown."""
+
+import csv
+import dataclasses
+import io
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from mvot_jax.evaluation.metrics import wilson_interval
+
+_LATEX_SPECIALS = re.compile(r"([%&#_$])")
+
+
+@dataclasses.dataclass(frozen=True)
+class Share:
+  """Shown as a percentage, and stored in CSV as a fraction."""
+
+  value: float
+  interval: tuple[float, float] | None = None
+
+  @classmethod
+  def of(cls, successes: float, count: int) -> "Share":
+    return cls(successes / count, wilson_interval(successes, count))
+
+  def __str__(self) -> str:
+    value, *ends = (f"{100 * each:.1f}" for each in (self.value, *(self.interval or ())))
+    return f"{value} ({ends[0]} to {ends[1]})" if ends else value
+
+
+Value = str | int | float | Share | None
+Row = Mapping[str, Value]
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+  name: str  # Of its files.
+  title: str
+  note: str
+  rows: Sequence[Row]
+
+  @property
+  def columns(self) -> list[str]:
+    return _columns(self.rows)
+
+  def texts(self) -> list[list[str]]:
+    return [[_text(row.get(column)) for column in self.columns] for row in self.rows]
+
+  def as_csv(self) -> str:
+    """Every figure is a plain number, and an interval is two more columns."""
+    rows, text = [dict(_flat(row)) for row in self.rows], io.StringIO()
+    names = (f"{column}{end}" for column in self.columns for end in ("", " low", " high"))
+    writer = csv.DictWriter(text, [name for name in names if name in _columns(rows)])
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+  def as_latex(self) -> str:
+    head, *body = (" & ".join(map(_latex, row)) + r" \\" for row in (self.columns, *self.texts()))
+    aligned = "".join("l" if self.is_label(column) else "r" for column in self.columns)
+    lines = [
+      r"% Needs \usepackage{booktabs,graphicx}.",
+      r"\begin{table}",
+      rf"\caption{{{_latex(self.title)}. {_latex(self.note)}}}",
+      r"\centering\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+      *(rf"\begin{{tabular}}{{{aligned}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule"),
+      r"\end{tabular}}",
+      r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
+
+  def as_markdown(self) -> str:
+    rows = (self.columns, ["---"] * len(self.columns), *self.texts())
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+  def is_label(self, column: str) -> bool:
+    return any(isinstance(row.get(column), str) for row in self.rows)
+
+
+def _columns(rows: Iterable[Mapping[str, object]]) -> list[str]:
+  return list(dict.fromkeys(column for row in rows for column in row))
+
+
+def _text(value: Value) -> str:
+  return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+
+
+def _flat(row: Row) -> Iterable[tuple[str, object]]:
+  for column, value in row.items():
+    if not isinstance(value, Share):
+      yield column, round(value, 4) if isinstance(value, float) else value
+      continue
+    yield column, round(value.value, 4)
+    for end, bound in zip(("low", "high"), value.interval or (), strict=False):
+      yield f"{column} {end}", round(bound, 4)
+
+
+def _latex(text: str) -> str:
+  return _LATEX_SPECIALS.sub(r"\\\1", text).replace(r"L\_D", "$L_D$")

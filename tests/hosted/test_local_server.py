@@ -1,0 +1,50 @@
+"""The three modes against `transformers serve`. It takes minutes, so it runs only when asked."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+MODEL = os.environ.get("MVOT_LOCAL_VLM")  # A folder, or a hub id that is already downloaded.
+pytestmark = pytest.mark.skipif(not MODEL, reason="MVOT_LOCAL_VLM names no vision model")
+
+
+@pytest.fixture(scope="module")
+def base_url():
+  with socket.socket() as free:
+    free.bind(("127.0.0.1", 0))
+    port = free.getsockname()[1]
+  command = [Path(sys.executable).with_name("transformers"), "serve", "--host", "127.0.0.1"]
+  command += ["--port", str(port), "--device", "cpu", "--dtype", "float32"]
+  server = subprocess.Popen(command, env=os.environ | {"HF_HUB_DISABLE_UPDATE_CHECK": "1"})
+  try:
+    while not is_up(port):
+      assert server.poll() is None
+      time.sleep(1)
+    yield f"http://127.0.0.1:{port}/v1"
+  finally:
+    server.kill()
+    server.wait()
+
+
+def is_up(port):
+  try:
+    urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5).close()
+  except OSError:
+    return False
+  return True
+
+
+@pytest.mark.parametrize("mode", ["direct", "cot", "plugin"])
+def test_a_mode_completes(mvot, base_url, fixtures, tmp_path, mode):
+  flags = {"data": fixtures / "v1/frozenlake", "max_tokens": 32, "timeout": 900, "out": tmp_path}
+  mvot("hosted", model=MODEL, base_url=base_url, mode=mode, **flags)
+  scores = json.loads((tmp_path / "metrics.json").read_text())
+  assert (scores["count"], scores["failed"]) == (1, 0)
+  assert json.loads((tmp_path / "predictions.jsonl").read_text())["replies"][0].strip()

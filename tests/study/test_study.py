@@ -1,0 +1,132 @@
+import csv
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from scipy import stats
+
+from mvot_jax.experiments.study import data, design, workers
+from mvot_jax.experiments.study.table import Share, Table
+
+ROOT = Path(__file__).parents[2]
+TINY = {"preset": "quick", "tokens": 20_000, "data_share": 0.006, "probed": 6, "workers": 1}
+
+
+def table(folder, name):
+  return list(csv.DictReader((folder / f"{name}.csv").read_text().splitlines()))
+
+
+def result(folder, name):
+  return json.loads((folder / "results" / f"{name}.json").read_text())
+
+
+def test_the_stored_study_gives_its_report_and_the_tables_of_the_docs(mvot, tmp_path):
+  """It also shows that stored results still open."""
+  shutil.copytree(ROOT / "studies/small/results", tmp_path / "results")
+  shutil.copy(ROOT / "studies/small/study.settings.json", tmp_path)
+  mvot("study", preset="small", cells="", out=tmp_path)
+  record = result(tmp_path, "frozenlake/cot-0/test")
+  pairs = list(zip(record["answers"].split(), record["predicted"].split(), strict=True))
+  right = stats.binomtest(sum(a == b for a, b in pairs), len(pairs))
+  (row,) = [row for row in table(tmp_path, "table2") if row["Method"] == "CoT"]
+  found = [float(row[f"FrozenLake{end}"]) for end in ("", " low", " high")]
+  assert len(pairs) == 1664
+  assert found == pytest.approx([right.statistic, *right.proportion_ci(method="wilson")], abs=1e-4)
+  docs = (ROOT / "docs/study_results.md").read_text()
+  quoted = [path.stem for path in tmp_path.glob("*.md") if path.read_text() in docs]
+  assert len(quoted) == docs.count("\n| --- |") > 8
+  for number in (2, 3, 4, 15, 16):
+    assert r"\toprule" in (tmp_path / f"table{number}.tex").read_text()
+  figures = {path.stem.split("_")[0] for path in (tmp_path / "figures").iterdir()}
+  assert figures >= {f"figure{number}" for number in range(4, 11)}
+  assert 'src="http' not in (tmp_path / "report.html").read_text()
+
+
+def test_a_cell_trains_once_and_a_lost_result_is_measured_again(mvot, mvot_error, tmp_path):
+  flags = {**TINY, "cells": "frozenlake/direct-0", "out": tmp_path}
+  assert "23 of 24 cells are still to run" in mvot("study", **flags)
+  first, weights = (
+    result(tmp_path, "frozenlake/direct-0/test"),
+    tmp_path / "runs/frozenlake/direct-0/model/model.safetensors",
+  )
+  assert (first["count"], first["training"]["config"]["method"]) == (12, "direct")
+  trained_at = weights.stat().st_mtime_ns
+  assert "1 of 1" not in mvot("study", **flags)
+  (tmp_path / "results/frozenlake/direct-0/test.json").unlink()
+  mvot("study", **flags)
+  assert result(tmp_path, "frozenlake/direct-0/test") == first
+  assert weights.stat().st_mtime_ns == trained_at
+  assert "its tokens is 20000, not 5" in mvot_error("study", **flags | {"tokens": 5})
+
+
+def test_the_measurements_of_a_good_model_say_that_it_is_good(mvot, fixtures, tmp_path):
+  run = tmp_path / "runs/frozenlake/mvot-0"
+  flags = {**TINY, "out": tmp_path}
+  mvot("study", cells="", **flags)
+  shutil.copytree(fixtures / "v1/model", run / "model")
+  steps = json.loads((run / "model/mvot.json").read_text())["history"][-1]["step"]
+  shutil.copytree(run / "model", run / f"steps/{steps}")
+  mvot("study", cells="frozenlake/mvot-0", **flags)
+  assert result(tmp_path, "frozenlake/mvot-0/test")["accuracy"] > 0.9
+  assert result(tmp_path, "frozenlake/mvot-0/frames")["v_acc"] > 0.9
+  edits = {row["Edit"]: row for row in table(tmp_path, "edits")}
+  assert float(edits["replace"]["Follows the edit"]) > 0.6
+  assert float(edits["blank"]["Still right"]) < float(edits["blank"]["Right, unedited"])
+  assert float(table(tmp_path, "guidance")[0]["Accuracy"]) > 0.8
+
+
+def test_narrow_training_leaves_larger_and_longer_problems_for_the_test(lakes):
+  splits = data.narrowed(dict.fromkeys(("train", "validation", "test"), lakes))
+  groups, longest = data.groups(splits["train"]), max(len(p.actions) for p in splits["train"])
+  assert splits["test"] == lakes and splits["validation"] == splits["train"]
+  assert [p for p in lakes if groups["within"](p)] == splits["train"]
+  assert {p.size for p in lakes if groups["larger"](p)} == {6}
+  assert min(len(p.actions) for p in lakes if groups["longer"](p)) > longest
+  assert not any(map(groups["new_layout"], splits["train"])) and any(
+    map(groups["new_layout"], lakes)
+  )
+
+
+@pytest.mark.parametrize("name", ["quick", "small", "anole-7b"])
+def test_every_method_of_a_task_has_the_same_budget(name):
+  study = design.preset(name)
+  configs = {cell: study.config(cell) for cell in study.cells}
+  compared = [c for cell, c in configs.items() if cell.variant in design.BASELINES + design.ABLATED]
+  assert len({(config.tokens, config.epochs) for config in compared}) == 1
+  assert len({(c.method, c.discrepancy_weight) for c in compared}) == 6
+  assert len(compared) == (30 if name == "small" else 18)
+
+
+def test_workers_run_every_job_and_pass_an_error_on(tmp_path):
+  done = workers.run(os.mkdir, [tmp_path / name for name in ("a", "b", "c")], 2)
+  assert {job for job, _ in done} == set(tmp_path.iterdir())
+  with pytest.raises(FileExistsError):
+    list(workers.run(os.mkdir, [tmp_path / "a", tmp_path / "b"], 2))
+
+
+def test_a_table_is_numbers_in_csv_and_escaped_in_latex():
+  rows = [{"Method": "L_D & 5%", "Accuracy": Share(0.5, (0.25, 0.75))}, {"Method": "none"}]
+  made = Table("name", "Title", "Note.", rows)
+  assert made.as_csv().splitlines() == [
+    "Method,Accuracy,Accuracy low,Accuracy high",
+    "L_D & 5%,0.5,0.25,0.75",
+    "none,,,",
+  ]
+  assert r"$L_D$ \& 5\% & 50.0 (25.0 to 75.0) \\" in made.as_latex()
+
+
+@pytest.mark.parametrize(
+  ("flags", "cause"),
+  [
+    ({"preset": "huge"}, "unknown preset 'huge'"),
+    ({"cells": "chess/*"}, "no cell matches 'chess/*'"),
+    ({"model": "x"}, "is for --preset=anole-7b"),
+    ({"data_share": 2}, "at most 1"),
+    ({"workers": -1}, "workers must be at least 0"),
+  ],
+)
+def test_errors(mvot_error, tmp_path, flags, cause):
+  assert cause in mvot_error("study", out=tmp_path / "out", **flags)
+  assert not (tmp_path / "out").exists()
