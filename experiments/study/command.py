@@ -13,12 +13,13 @@ from mvot_jax.experiments.study.design import Design, Scale, preset
 from mvot_jax.experiments.study.folder import OUTPUTS, REPORT, Folder
 from mvot_jax.experiments.study.page import write_report
 from mvot_jax.options import check_bounds, option
+from mvot_jax.weights import store
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Flags:
   out: str = option(REQUIRED, "The study's folder.")
-  preset: str = option("quick", "quick, small or anole-7b. It sets the last four flags.")
+  preset: str = option("quick", "quick, small or anole-7b. It sets the defaults below.")
   cells: str = option(
     "*", "Run only these now, such as maze/*,*/cot-0. Empty for the report alone."
   )
@@ -26,21 +27,31 @@ class Flags:
   coordinator: str = option("", "auto, for a TPU pod or Slurm.")
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Batching:
+  batch_size: int = option(0, "As for mvot train. By default, the preset's.")
+  accumulate: int = option(0, "The same.")
+  branches: int = option(0, "The same.")
+  mesh: str = option("", "The same.")
+
+
 def main(argv: Sequence[str]) -> None:
-  arguments = Arguments("study", argv, Flags, Scale)
+  arguments = Arguments("study", argv, Flags, Scale, Batching)
   flags = arguments.over(Flags())
   check_bounds(flags)
-  design = preset(flags.preset)
-  if arguments.has("model") and not design.scale.model:
-    raise ValueError(f"--model is for --preset=anole-7b; {flags.preset} trains from scratch")
-  design = dataclasses.replace(design, scale=arguments.over(design.scale))
+  design = _read_design(flags, arguments)
   chosen, folder = design.matching(flags.cells), Folder(epath.Path(flags.out).expanduser())
   hosts.connect(flags.coordinator, 1, 0)
-  _claim(folder, {"preset": flags.preset, **dataclasses.asdict(design.scale)})
   cells = [cell for cell in chosen if measurements.missing(design, folder, cell)]
+  if cells and design.scale.model:
+    store.read_index(design.scale.model)  # A misspelt name must not claim the folder.
+  batching = {name: design.batching.get(name) for name in ("batch_size", "accumulate", "branches")}
+  _claim(folder, {"preset": flags.preset, **dataclasses.asdict(design.scale), **batching})
   for task in dict.fromkeys(cell.task for cell in cells):
     data.prepare(folder, task, design.scale.data_share)
-  count = flags.workers or (1 if design.scale.model else workers.default_count())
+  count = flags.workers or (
+    1 if design.scale.model or flags.coordinator else workers.default_count()
+  )
   done = workers.run(functools.partial(measurements.complete, design, folder), cells, count)
   for number, (cell, seconds) in enumerate(done, 1):
     accuracy = (folder.read(cell, "test") or {})["accuracy"]
@@ -48,6 +59,18 @@ def main(argv: Sequence[str]) -> None:
   example.complete(design, folder)
   if hosts.is_first():
     _report(design, folder, flags.preset)
+
+
+def _read_design(flags: Flags, arguments: Arguments) -> Design:
+  design = preset(flags.preset)
+  if arguments.has("model") and not design.scale.model:
+    raise ValueError(f"--model is for --preset=anole-7b; {flags.preset} trains from scratch")
+  if flags.workers > 1 and flags.coordinator:
+    raise ValueError("several hosts train one cell together; leave out --workers")
+  given = dataclasses.asdict(arguments.over(Batching()))
+  design = Design(design.cells, arguments.over(design.scale), {k: v for k, v in given.items() if v})
+  design.config(design.cells[0])  # Checks the values.
+  return design
 
 
 def _claim(folder: Folder, settings: dict[str, object]) -> None:

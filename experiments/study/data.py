@@ -24,7 +24,9 @@ def prepare(folder: Folder, task: str, share: float) -> None:
     datasets.write_dataset(folder.data(task), {s: draw(s) for s in sampling.SPLITS}, seed=0)
   hosts.wait_for_all("drew a dataset")
   if not folder.read(task, "data"):
-    folder.write(task, "data", {"statistics": list(beside_the_paper(read(folder, task)))})
+    splits = read(folder, task)
+    record = {"statistics": list(beside_the_paper(splits)), "layouts": " ".join(layouts(splits))}
+    folder.write(task, "data", record)
 
 
 @functools.cache
@@ -43,13 +45,17 @@ def narrowed(splits: Splits) -> Splits:
   return {**splits, **kept}
 
 
+def layouts(splits: Splits) -> list[str]:
+  """For each test problem, its grid size and whether training has its layout: "3new" or "3seen"."""
+  known = set(map(paper.scenery, splits["train"]))
+  return [f"{p.size}{'seen' if paper.scenery(p) in known else 'new'}" for p in splits["test"]]
+
+
 def groups(train: Sequence[Problem]) -> dict[str, Callable[[Problem], bool]]:
   """Kinds of test problem, by what training held of their like."""
-  layouts, sizes = set(map(paper.scenery, train)), {problem.size for problem in train}
+  sizes = {problem.size for problem in train}
   longest = max(len(problem.actions) for problem in train)
   return {
-    "seen_layout": lambda p: paper.scenery(p) in layouts,
-    "new_layout": lambda p: paper.scenery(p) not in layouts,
     "within": lambda p: p.size in sizes and len(p.actions) <= longest,
     "larger": lambda p: p.size not in sizes and len(p.actions) <= longest,
     "longer": lambda p: p.size in sizes and len(p.actions) > longest,

@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mvot_jax.data.method import Method
 from mvot_jax.experiments import presets
 from mvot_jax.options import check_bounds, option
 from mvot_jax.training.config import TrainConfig
@@ -72,7 +73,7 @@ class Cell:
 class Scale:
   model: str = option("", "Chameleon weights to tune. Else small models train from scratch.")
   tokens: int = option(0, "That each cell trains on. 0 is the paper's 40 epochs.", at_least=0)
-  data_share: float = option(1.0, "The part of the paper-size datasets to use.", at_least=0.001)
+  data_share: float = option(1.0, "The part of the paper-size datasets to use.", at_least=0.005)
   probed: int = option(200, "Problems in each measurement other than the test.", at_least=1)
 
   def __post_init__(self) -> None:
@@ -85,17 +86,22 @@ class Scale:
 class Design:
   cells: Sequence[Cell]  # In the order that they run.
   scale: Scale
+  batching: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Fields of `TrainConfig`.
 
   def config(self, cell: Cell) -> TrainConfig:
     variant = VARIANTS[cell.variant]
-    config = dataclasses.replace(self._preset(cell), seed=cell.seed, **variant.changes)
+    config = dataclasses.replace(
+      self._preset(cell), seed=cell.seed, **variant.changes, **self.batching
+    )
     if self.scale.tokens:
       return dataclasses.replace(config, tokens=math.ceil(self.scale.tokens * variant.share))
     return dataclasses.replace(config, epochs=presets.EPOCHS)
 
   def _preset(self, cell: Cell) -> TrainConfig:
     if self.scale.model:
-      return presets.for_chameleon("anole-7b")
+      config = presets.for_chameleon("anole-7b")
+      takes_steps = Method(VARIANTS[cell.variant].changes.get("method", "mvot")).takes_steps
+      return config if takes_steps else dataclasses.replace(config, round_trips=0)
     config = presets.for_small(cell.task, has_data=True)
     if cell.variant == "interleaved":
       config = dataclasses.replace(config, method=cell.variant, hide_frames=presets.HIDDEN_FRAMES)

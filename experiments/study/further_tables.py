@@ -1,8 +1,11 @@
 """Tables of the experiments that the paper left open."""
 
+import collections
 import statistics
+import string
 from collections.abc import Iterator
 
+import numpy as np
 from scipy import stats
 
 from mvot_jax.evaluation.interventions import KINDS
@@ -15,11 +18,10 @@ from mvot_jax.experiments.study.design import (
   VARIANTS,
   Cell,
 )
-from mvot_jax.experiments.study.findings import Findings
+from mvot_jax.experiments.study.findings import Findings, attempts
 from mvot_jax.experiments.study.paper_tables import accuracy, visual
 from mvot_jax.experiments.study.table import Row, Share, Table
 
-_LAYOUTS = {"seen_layout": "Layout in training", "new_layout": "New layout"}
 _REACH = {
   "within": "Within both limits",
   "larger": "Larger grid",
@@ -53,20 +55,22 @@ def tables(found: Findings) -> list[Table]:
     Table(
       "guidance",
       "Classifier-free guidance for frames",
-      "Logits are pushed away, by this scale, from those that the model gives with no text.",
+      "Logits are pushed away, by this scale, from those that the model gives with no text. "
+      "Compare scales, not models: the second may have a smaller budget.",
       [*_guidance(found)],
     ),
     Table(
       "layouts",
       "Accuracy on a split by layout",
       "A layout is the walls, the holes and gift, or the printer and table. Small grids repeat "
-      "theirs most often.",
+      "theirs, so new and seen ones are compared at the size with most of both. The first seed.",
       [*_layouts(found)],
     ),
     Table(
       "reach",
       "Accuracy on larger grids and longer lists than any in training",
-      "These models train without the largest grids and the longest fifth of the lists.",
+      "These models train without the largest grids and the longest fifth of the lists. A small "
+      "model has then never met the higher step numbers, nor CoT the outer cells.",
       [*_reach(found)],
     ),
     Table(
@@ -129,19 +133,32 @@ def _edits(found: Findings) -> Iterator[Row]:
 def _guidance(found: Findings) -> Iterator[Row]:
   for cell, record in found.each("guidance", ["mvot", "guided"]):
     for scale, scores in zip(record["scales"], record["scores"], strict=True):
-      figures = {"Accuracy": accuracy([scores]), "V-Acc": scores["v_acc"], "V-Red": scores["v_red"]}
+      figures = {
+        "Accuracy": accuracy([scores]),
+        "V-Acc": scores["v_acc"],
+        "V-Red": scores["v_red_episodes"],
+      }
       yield {**_labels(cell), "Scale": scale, "Problems": scores["count"], **figures}
 
 
 def _layouts(found: Findings) -> Iterator[Row]:
   for cell, first in found.each("test", (*BASELINES, "mvot")):
-    tests = found.tests(cell.task, cell.variant).values()
-    shares = {
-      title: accuracy(test["groups"][key] for test in tests if key in test["groups"])
-      for key, title in _LAYOUTS.items()
+    words = (found.folder.read(cell.task, "data") or {})["layouts"].split()
+    sizes = np.array([word.rstrip(string.ascii_letters) for word in words])
+    is_new, is_right = np.char.endswith(words, "new"), attempts(first).is_right
+    counts = {size: min(np.sum(k & (sizes == size)) for k in (is_new, ~is_new)) for size in sizes}
+    size = max(counts, key=counts.__getitem__)
+    kinds = {
+      "New layouts": is_new,
+      "New, one size": is_new & (sizes == size),
+      "Seen, that size": ~is_new & (sizes == size),
     }
-    count = first["groups"].get("new_layout", {}).get("count", 0)
-    yield {**_labels(cell), **shares, "Problems with a new layout": count}
+    shares = {
+      n: Share.of(int(is_right[k].sum()), int(k.sum())) for n, k in kinds.items() if k.any()
+    }
+    if answers := collections.Counter(np.array(first["answers"].split())[is_new]):
+      shares["Majority class, new"] = Share(max(answers.values()) / answers.total())
+    yield {**_labels(cell), "Problems": int(is_new.sum()), **shares, "Size": int(size)}
 
 
 def _reach(found: Findings) -> Iterator[Row]:

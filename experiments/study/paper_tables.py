@@ -12,8 +12,12 @@ from mvot_jax.experiments.study.folder import Record
 from mvot_jax.experiments.study.table import Row, Share, Table, Value
 
 _PAPER = "Paper (7B)"
-_VISUAL = {"V-Acc": "v_acc", "V-Red": "v_red", "V-Steps": "v_steps", "V-Ratio": "v_ratio"}
-_INTERVALS = "Per cent, with 95% Wilson intervals for the test problems; means over seeds."
+_VISUAL = {"V-Acc": "v_acc", "V-Red": "v_red_episodes", "V-Steps": "v_steps", "V-Ratio": "v_ratio"}
+_INTERVALS = (
+  "Per cent, with a 95% Wilson interval. For several seeds: their mean, and the span of all their "
+  "intervals."
+)
+_FRAMES = "Means over seeds. V-Red counts episodes, as the paper's figures do."
 
 
 def tables(found: Findings) -> list[Table]:
@@ -28,7 +32,7 @@ def tables(found: Findings) -> list[Table]:
     Table(
       "table3",
       "Table 3: free-running frames, with and without the discrepancy loss",
-      "Means over seeds. We judge frames cell by cell; the paper counts red pixels.",
+      f"{_FRAMES} We judge frames cell by cell; the paper counts red pixels.",
       [*_visual(found)],
     ),
     Table(
@@ -39,23 +43,23 @@ def tables(found: Findings) -> list[Table]:
       [*_together(found)],
     ),
     Table("table15", "Table 15: accuracy by grid size", _INTERVALS, [*_accuracy_by_size(found)]),
-    Table("table16", "Table 16: frames by grid size", "Means over seeds.", [*_by_size(found)]),
+    Table("table16", "Table 16: frames by grid size", _FRAMES, [*_by_size(found)]),
     Table(
       "cot_errors",
       "CoT's errors, by the first sentence that is wrong",
       "Layout misreads the picture, position loses the agent, step takes a wrong action or stops "
-      "at the wrong time, and answer follows a true trace.",
+      "at the wrong time, answer follows a true trace, and endless runs past its limit.",
       [*_errors(found)],
     ),
   ]
 
 
 def accuracy(scores: Iterable[Record]) -> Share | None:
-  """Of one or more seeds on the same problems."""
+  """Of one or more seeds. They can differ far more than the sampling of problems explains."""
   if not (scores := list(scores)):
     return None
-  count = scores[0]["count"]
-  return Share.of(statistics.mean(each["accuracy"] for each in scores) * count, count)
+  lows, highs = zip(*(each["accuracy_interval"] for each in scores), strict=True)
+  return Share(statistics.fmean(each["accuracy"] for each in scores), (min(lows), max(highs)))
 
 
 def visual(scores: Sequence[Record]) -> dict[str, Value]:
@@ -104,6 +108,7 @@ def _visual(found: Findings) -> Iterator[Row]:
       "Seeds": len(tests),
       "Accuracy": accuracy(tests),
       **visual(tests),
+      "V-Red by frame": statistics.fmean(test["v_red"] for test in tests),
       **_published_visual(published.VISUAL.get((task, variant), ())),
     }
 
@@ -141,6 +146,14 @@ def _accuracy_by_size(found: Findings) -> Iterator[Row]:
       paper = Share(theirs[index]) if theirs else None
       counted = {"Grid": size, "Problems": scores[0]["count"]}
       yield {**labels, **counted, "Accuracy": accuracy(scores), _PAPER: paper}
+  for (task, label), figures in published.HOSTED_BY_SIZE.items():
+    for size, figure in zip(get_task(task).SIZE_WEIGHTS, figures, strict=True):
+      yield {
+        "Task": TASKS[task],
+        "Method": f"{label} (not a 7B)",
+        "Grid": size,
+        _PAPER: Share(figure),
+      }
 
 
 def _by_size(found: Findings) -> Iterator[Row]:

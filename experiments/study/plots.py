@@ -9,7 +9,7 @@ from mvot_jax.experiments.study.design import ABLATED, BASELINES, TASKS, VARIANT
 from mvot_jax.experiments.study.findings import Findings
 from mvot_jax.experiments.study.paper_tables import accuracy
 
-_CURVES = {"v_acc": "V-Acc (higher is better)", "v_red": "V-Red (lower is better)"}
+_CURVES = {"v_acc": "V-Acc (higher is better)", "v_red": "V-Red by frame (lower is better)"}
 _MODES = {"forced": ("image editing, teacher-forced", "--o"), "free": ("recursive", "-s")}
 
 

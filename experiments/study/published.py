@@ -46,6 +46,14 @@ ACCURACY_BY_SIZE = {
   ("frozenlake", "interleaved"): (0.7305, 0.6818, 0.6017, 0.5956),
   ("frozenlake", "mvot"): (0.8623, 0.8397, 0.8377, 0.8876),
 }
+HOSTED_BY_SIZE = {
+  ("maze", "GPT-4o Direct"): (0.6667, 0.7196, 0.7457, 0.6888),
+  ("maze", "GPT-4o CoT"): (0.9103, 0.7639, 0.7457, 0.6978),
+  ("minibehavior", "GPT-4o Direct"): (0.3965, 0.4389, 0.4838, 0.5112),
+  ("minibehavior", "GPT-4o CoT"): (0.4663, 0.4439, 0.4788, 0.4813),
+  ("frozenlake", "GPT-4o Direct"): (0.6916, 0.5215, 0.4372, 0.3933),
+  ("frozenlake", "GPT-4o CoT"): (0.6018, 0.5000, 0.4113, 0.3911),
+}
 VISUAL_BY_SIZE = {
   ("maze", "mvot"): (
     (0.9654, 0.0769, 4.6538, 0.9489),

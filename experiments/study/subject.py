@@ -62,7 +62,8 @@ class Subject:
     losses = {
       line["step"]: line["validation_loss"] for line in history if "validation_loss" in line
     }
-    last, lowest = history[-1]["step"], min(reversed(losses), key=losses.__getitem__)
+    last = history[-1]["step"]
+    lowest = min(reversed(losses), key=losses.__getitem__, default=last)
     found = {"steps": last, "chosen_step": last}
     if lowest != last:
       right = [sum(r.is_correct for r in self._validated(path)) for path in self._candidates(last)]

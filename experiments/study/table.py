@@ -19,7 +19,7 @@ class Share:
   interval: tuple[float, float] | None = None
 
   @classmethod
-  def of(cls, successes: float, count: int) -> "Share":
+  def of(cls, successes: int, count: int) -> "Share":
     return cls(successes / count, wilson_interval(successes, count))
 
   def __str__(self) -> str:

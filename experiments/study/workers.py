@@ -35,7 +35,9 @@ def run(
     seats.put(cores[index % len(cores)])
   pool = concurrent.futures.ProcessPoolExecutor(count, context, _take_seat, (seats,))
   try:
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # Workers inherit this: we stop them.
     futures = {pool.submit(_timed, work, job): job for job in jobs}
+    signal.signal(signal.SIGINT, handler)
     yield from ((futures[f], f.result()) for f in concurrent.futures.as_completed(futures))
   except concurrent.futures.BrokenExecutor:
     raise OSError("a worker was killed; if memory ran out, lower --workers") from None
@@ -55,7 +57,6 @@ def _timed(work: Callable[[_Job], None], job: _Job) -> float:
 def _take_seat(seats: Any) -> None:
   host.prepare_worker(seats.get())
   jax.config.update("jax_num_cpu_devices", 1)
-  signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent takes Ctrl-C, and stops the workers.
   threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 

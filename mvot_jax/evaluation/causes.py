@@ -6,7 +6,7 @@ import re
 from mvot_jax.data.script import Script
 from mvot_jax.evaluation.metrics import Result
 
-CAUSES = ("layout", "position", "step", "answer")
+CAUSES = ("layout", "position", "step", "answer", "endless")
 _SENTENCE_END = re.compile(r"(?<=\.) ")
 
 
@@ -14,8 +14,11 @@ def cause(script: Script, result: Result) -> str:
   """Returns one of `CAUSES` for a wrong result of the method "cot".
 
   "layout" misreads the first picture, "position" loses the agent on the way, "step" takes the wrong
-  action, caption or time to stop, and "answer" draws the wrong conclusion from a true trace.
+  action, caption or time to stop, and "answer" draws the wrong conclusion from a true trace. An
+  "endless" chain ran past its limit, and its words are not kept.
   """
+  if not result.trace.ending:
+    return "endless"
   true, written = (
     _sentences(script.response("cot", result.problem)),
     _sentences(result.trace.ending),
@@ -32,7 +35,7 @@ def cause(script: Script, result: Result) -> str:
 def misplaces_holes(result: Result) -> bool:
   """The error that the paper counts on FrozenLake."""
   true = [each for each in _sentences(result.problem.description) if each.startswith("Holes")]
-  return not set(true) <= set(_sentences(result.trace.ending))
+  return bool(result.trace.ending) and not set(true) <= set(_sentences(result.trace.ending))
 
 
 def _sentences(text: str) -> list[str]:

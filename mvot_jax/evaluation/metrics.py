@@ -62,7 +62,7 @@ def summarize(results: Sequence[Result]) -> dict[str, Any]:
   }
 
 
-def wilson_interval(successes: float, count: int) -> tuple[float, float]:
+def wilson_interval(successes: int, count: int) -> tuple[float, float]:
   """The 95% interval of a proportion. Unlike the normal one, it holds near 0 and 1."""
   centre = successes + _Z_95**2 / 2
   spread = _Z_95 * (successes * (count - successes) / count + _Z_95**2 / 4) ** 0.5

@@ -24,12 +24,13 @@ LAKE = frozenlake.from_layout({"size": 3, "lake": "SFGFFHFFF"})
     ("at [0, 1]", "at [1, 1]", "position"),
     ("2. Go right. The agent is at [0, 2]. 3. ", "2. ", "step"),
     ("is A.", "is C.", "answer"),
+    (None, "", "endless"),
   ],
 )
 def test_a_chain_of_thought_is_blamed_on_its_first_wrong_sentence(old, new, cause):
   problem = simulate(frozenlake, LAKE, ["right", "right"])
   script = Script(wording=frozenlake.WORDING, max_actions=9, numbered=True)
-  written = script.response("cot", problem).replace(old, new)
+  written = script.response("cot", problem).replace(old, new) if old else new
   trace = Trace(steps=(), ending=written, answer="C", passes=0)
   result = Result(problem=problem, trace=trace, verdicts=(), ceiling=())
   assert causes.cause(script, result) == cause

@@ -84,9 +84,10 @@ def test_narrow_training_leaves_larger_and_longer_problems_for_the_test(lakes):
   assert [p for p in lakes if groups["within"](p)] == splits["train"]
   assert {p.size for p in lakes if groups["larger"](p)} == {6}
   assert min(len(p.actions) for p in lakes if groups["longer"](p)) > longest
-  assert not any(map(groups["new_layout"], splits["train"])) and any(
-    map(groups["new_layout"], lakes)
-  )
+  kinds = data.layouts(splits)
+  assert [p for p, kind in zip(lakes, kinds, strict=True) if kind == f"{p.size}seen"] == splits[
+    "train"
+  ]
 
 
 @pytest.mark.parametrize("name", ["quick", "small", "anole-7b"])
@@ -123,6 +124,9 @@ def test_a_table_is_numbers_in_csv_and_escaped_in_latex():
     ({"preset": "huge"}, "unknown preset 'huge'"),
     ({"cells": "chess/*"}, "no cell matches 'chess/*'"),
     ({"model": "x"}, "is for --preset=anole-7b"),
+    ({"preset": "anole-7b", "model": "/absent"}, "no such model folder"),
+    ({"workers": 2, "coordinator": "auto"}, "leave out --workers"),
+    ({"batch_size": -1}, "batch_size must be at least 1"),
     ({"data_share": 2}, "at most 1"),
     ({"workers": -1}, "workers must be at least 0"),
   ],
