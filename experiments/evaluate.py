@@ -92,11 +92,7 @@ def _prediction(result: metrics.Result) -> dict[str, Any]:
 
 
 def _print_summary(scores: Mapping[str, Any]) -> None:
-  low, high = scores["accuracy_interval"]
-  line = (
-    f"{scores['task']}, free-running, {scores['count']} problems: "
-    f"accuracy {scores['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%})"
-  )
+  line = f"{scores['task']}, free-running, {metrics.accuracy_in_words(scores)}"
   if scores["v_acc"] is not None:
     line += (
       f", V-Acc {scores['v_acc']:.3f}, V-Red {scores['v_red']:.3f}, "

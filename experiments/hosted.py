@@ -11,6 +11,7 @@ from mvot_jax import outputs
 from mvot_jax.environments import datasets, files, sampling
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.environments.tasks import get_task
+from mvot_jax.evaluation.metrics import accuracy_in_words
 from mvot_jax.experiments.arguments import REQUIRED, Arguments
 from mvot_jax.hosted import modes, scoring
 from mvot_jax.hosted.client import Client, ClientConfig
@@ -103,10 +104,8 @@ def _prediction(outcome: scoring.Outcome) -> dict[str, Any]:
 
 def _report(scores: dict[str, Any], outcomes: Sequence[scoring.Outcome]) -> None:
   if scores["count"]:
-    low, high = scores["accuracy_interval"]
     print(
-      f"{scores['task']}, {scores['mode']}, {scores['count']} problems: accuracy "
-      f"{scores['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%}); "
+      f"{scores['task']}, {scores['mode']}, {accuracy_in_words(scores)}; "
       f"{scores['unanswered']} gave no answer, and count as wrong"
     )
   if cause := next((outcome.failure for outcome in outcomes if outcome.failure), None):

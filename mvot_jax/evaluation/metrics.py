@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mvot_jax.decoding.trace import Trace
@@ -60,6 +60,12 @@ def summarize(results: Sequence[Result]) -> dict[str, Any]:
     },
     "tokenizer_ceiling": _visual_scores(reencoded),
   }
+
+
+def accuracy_in_words(scores: Mapping[str, Any]) -> str:
+  low, high = scores["accuracy_interval"]
+  interval = f"95% interval {low:.1%} to {high:.1%}"
+  return f"{scores['count']} problems: accuracy {scores['accuracy']:.1%} ({interval})"
 
 
 def wilson_interval(successes: int, count: int) -> tuple[float, float]:

@@ -25,6 +25,7 @@ _TAGGED = re.compile(r"<\s*answer\s*>(.*?)<\s*/\s*answer\s*>", re.IGNORECASE | r
 _ONE_LETTER = r"([A-D])\b(?!\W*(?:or|and|,|/)\W*[A-D]\b)"
 _LETTER = re.compile(rf"\W*(?i:(?:the |final )*(?:answer|option|letter)(?: is)?\W*)?{_ONE_LETTER}")
 _STATED = re.compile(rf"(?i:answer(?: is\W+|\W*:\W*)(?:boxed\W+|option |letter )?){_ONE_LETTER}")
+_ALONE = re.compile(r"\A\W*(?i:answer |option )?([A-D])\W*\Z")
 _ACTION = re.compile(r"(?=(^\W*)?\baction(?: ?\d+)?[*` ]*:\W*(.*))", re.IGNORECASE | re.MULTILINE)
 
 Ask = Callable[[Sequence[Message]], str]
@@ -65,7 +66,7 @@ def converse(
 
 def parse_answer(reply: str) -> str | None:
   """The last tagged letter; else the last `The answer is X`; else a reply that is just a letter."""
-  letters = _tagged(reply) or _STATED.findall(reply) or re.findall(r"\A\W*([A-D])\W*\Z", reply)
+  letters = _tagged(reply) or _STATED.findall(reply) or _ALONE.findall(reply)
   return letters[-1] if letters else None
 
 

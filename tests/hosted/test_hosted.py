@@ -166,6 +166,7 @@ def test_a_server_that_has_gone(mvot_error, server, flags):
     ("<ANSWER>The answer is D</ANSWER>", "D"),
     ("So the answer is **C**.", "C"),
     ("Answer: B", "B"),
+    (" Answer A", "A"),
     ("A.", "A"),
     ("The answer is B because the walker falls in.", "B"),
     ("<ANSWER>B for a hole</ANSWER>", "B"),

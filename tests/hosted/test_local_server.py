@@ -10,6 +10,11 @@ import urllib.request
 from pathlib import Path
 
 import pytest
+from etils import epath
+
+from mvot_jax.environments import frozenlake
+from mvot_jax.hosted import modes
+from mvot_jax.hosted.client import Client, ClientConfig
 
 MODEL = os.environ.get("MVOT_LOCAL_VLM")  # A folder, or a hub id that is already downloaded.
 pytestmark = pytest.mark.skipif(not MODEL, reason="MVOT_LOCAL_VLM names no vision model")
@@ -43,8 +48,21 @@ def is_up(port):
 
 @pytest.mark.parametrize("mode", ["direct", "cot", "plugin"])
 def test_a_mode_completes(mvot, base_url, fixtures, tmp_path, mode):
-  flags = {"data": fixtures / "v1/frozenlake", "max_tokens": 32, "timeout": 900, "out": tmp_path}
+  flags = {"data": fixtures / "v1/frozenlake", "max_tokens": 8, "timeout": 900, "out": tmp_path}
   mvot("hosted", model=MODEL, base_url=base_url, mode=mode, **flags)
   scores = json.loads((tmp_path / "metrics.json").read_text())
   assert (scores["count"], scores["failed"]) == (1, 0)
   assert json.loads((tmp_path / "predictions.jsonl").read_text())["replies"][0].strip()
+
+
+def test_the_server_takes_a_drawing_in_a_later_turn(base_url, lake_model, lakes, tmp_path):
+  """A small model seldom names an action, so its first turn is written for it."""
+  config = ClientConfig(base_url=base_url, max_tokens=8, timeout=900)
+  client, picture, actions = Client(MODEL, config, epath.Path(tmp_path)), lakes[0].frames[0], ["up"]
+
+  def ask(messages):
+    return client.reply(messages) if len(messages) > 1 else "Action: up"
+
+  draw = lake_model._drawing(picture, actions)
+  found = modes.converse("plugin", frozenlake, picture, actions, ask, draw)
+  assert found.actions[0] == "up" and found.replies[1].strip()

@@ -1,5 +1,6 @@
 import csv
 import json
+import multiprocessing
 import os
 import shutil
 from pathlib import Path
@@ -63,7 +64,7 @@ def test_a_cell_trains_once_and_a_lost_result_is_measured_again(mvot, mvot_error
 
 def test_the_measurements_of_a_good_model_say_that_it_is_good(mvot, fixtures, tmp_path):
   run = tmp_path / "runs/frozenlake/mvot-0"
-  flags = {**TINY, "out": tmp_path}
+  flags = {**TINY, "data_share": 0.025, "probed": 12, "out": tmp_path}  # One size of batch.
   mvot("study", cells="", **flags)
   shutil.copytree(fixtures / "v1/model", run / "model")
   steps = json.loads((run / "model/mvot.json").read_text())["history"][-1]["step"]
@@ -100,11 +101,11 @@ def test_every_method_of_a_task_has_the_same_budget(name):
   assert len(compared) == (30 if name == "small" else 18)
 
 
-def test_workers_run_every_job_and_pass_an_error_on(tmp_path):
-  done = workers.run(os.mkdir, [tmp_path / name for name in ("a", "b", "c")], 2)
-  assert {job for job, _ in done} == set(tmp_path.iterdir())
-  with pytest.raises(FileExistsError):
-    list(workers.run(os.mkdir, [tmp_path / "a", tmp_path / "b"], 2))
+def test_workers_pass_an_error_on_and_stop(tmp_path):
+  jobs = [tmp_path / "a", tmp_path / "b", tmp_path / "absent/c"]
+  with pytest.raises(FileNotFoundError, match="absent"):
+    list(workers.run(os.mkdir, jobs, 2))
+  assert jobs[0].exists() and not multiprocessing.active_children()
 
 
 def test_a_table_is_numbers_in_csv_and_escaped_in_latex():
