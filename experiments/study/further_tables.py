@@ -20,7 +20,7 @@ from mvot_jax.experiments.study.design import (
 )
 from mvot_jax.experiments.study.findings import Findings, attempts
 from mvot_jax.experiments.study.paper_tables import accuracy, visual
-from mvot_jax.experiments.study.table import Row, Share, Table
+from mvot_jax.experiments.study.table import Row, Share, Table, Value
 
 _REACH = {
   "within": "Within both limits",
@@ -150,15 +150,16 @@ def _layouts(found: Findings) -> Iterator[Row]:
     size = max(counts, key=counts.__getitem__)
     kinds = {
       "New layouts": is_new,
-      "New, one size": is_new & (sizes == size),
-      "Seen, that size": ~is_new & (sizes == size),
+      "New, at one size": is_new & (sizes == size),
+      "Seen, at that size": ~is_new & (sizes == size),
     }
-    shares = {
+    shares: dict[str, Value] = {
       n: Share.of(int(is_right[k].sum()), int(k.sum())) for n, k in kinds.items() if k.any()
     }
+    shares["That size"] = int(size)
     if answers := collections.Counter(np.array(first["answers"].split())[is_new]):
       shares["Majority class, new"] = Share(max(answers.values()) / answers.total())
-    yield {**_labels(cell), "Problems": int(is_new.sum()), **shares, "Size": int(size)}
+    yield {**_labels(cell), "Problems": int(is_new.sum()), **shares}
 
 
 def _reach(found: Findings) -> Iterator[Row]:

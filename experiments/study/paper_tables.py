@@ -22,7 +22,6 @@ _FRAMES = "Means over seeds. V-Red counts episodes, as the paper's figures do."
 
 def tables(found: Findings) -> list[Table]:
   return [
-    Table("table1", "Tables 1 and 5 to 7: the datasets", "Ours are drawn anew.", [*_data(found)]),
     Table(
       "table2",
       "Table 2: free-running accuracy",
@@ -51,6 +50,7 @@ def tables(found: Findings) -> list[Table]:
       "at the wrong time, answer follows a true trace, and endless runs past its limit.",
       [*_errors(found)],
     ),
+    Table("table1", "Tables 1 and 5 to 7: the datasets", "Ours are drawn anew.", [*_data(found)]),
   ]
 
 

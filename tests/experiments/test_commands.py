@@ -37,7 +37,16 @@ def optimized():
 
 
 def test_run_learns_small_lakes_from_scratch(mvot, tmp_path, optimized):
-  mvot("run", sizes=3, steps=1000, broad_share=0, test_count=100, mesh="data=2", out=tmp_path)
+  mvot(
+    "run",
+    sizes=3,
+    steps=600,
+    broad_share=0,
+    ending_share=0.4,
+    test_count=100,
+    mesh="data=2",
+    out=tmp_path,
+  )
   scores = json.loads((tmp_path / "metrics.json").read_text())
   assert scores["accuracy"] > scores["majority_class_accuracy"] + 0.25
   assert scores["v_acc"] > 0.75
