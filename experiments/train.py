@@ -110,8 +110,8 @@ def _read_config(
       raise ValueError("adapters and the anole presets need Chameleon weights as --model")
     if config.method == "interleaved" and not arguments.has("hide_frames"):
       config = dataclasses.replace(config, hide_frames=presets.HIDDEN_FRAMES)
-  if arguments.has("steps") and config.tokens:
-    raise ValueError("give --steps or --tokens, not both")
+  if config.tokens and (arguments.has("steps") or arguments.has("epochs")):
+    raise ValueError("--tokens is a budget of its own; leave out --steps and --epochs")
   return dataclasses.replace(config, epochs=0.0) if arguments.has("steps") else config
 
 

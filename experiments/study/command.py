@@ -49,9 +49,8 @@ def main(argv: Sequence[str]) -> None:
   _claim(folder, {"preset": flags.preset, **dataclasses.asdict(design.scale), **batching})
   for task in dict.fromkeys(cell.task for cell in cells):
     data.prepare(folder, task, design.scale.data_share)
-  count = flags.workers or (
-    1 if design.scale.model or flags.coordinator else workers.default_count()
-  )
+  needs_every_device = design.scale.model or flags.coordinator
+  count = flags.workers or (1 if needs_every_device else workers.default_count())
   done = workers.run(functools.partial(measurements.complete, design, folder), cells, count)
   for number, (cell, seconds) in enumerate(done, 1):
     accuracy = (folder.read(cell, "test") or {})["accuracy"]

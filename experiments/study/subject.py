@@ -37,6 +37,7 @@ class Subject:
       self.splits = data.narrowed(self.splits)
       self.config = dataclasses.replace(self.config, largest_size=max(self.task.SIZE_WEIGHTS))
     self._validations: dict[epath.Path, list[Result]] = {}
+    self._loaded: dict[epath.Path, Model] = {}
 
   def train(self, keeps_snapshots: bool) -> None:
     def observe(step: int, last: int, model: Model) -> None:
@@ -70,9 +71,9 @@ class Subject:
       found["chosen_step"] = last if right[0] >= right[1] else lowest
     return found
 
-  @functools.cached_property
+  @property
   def model(self) -> Model:
-    return _load(self._chosen())
+    return self._model_in(self._chosen())
 
   @functools.cached_property
   def test(self) -> list[Result]:
@@ -85,9 +86,8 @@ class Subject:
     return spread(self.splits[split], self._scale.probed)
 
   def snapshots(self) -> Iterator[tuple[int, Model]]:
-    self.__dict__.pop("model", None)  # Two 7B models may not fit.
     for step in sorted(int(path.name) for path in (self._run / _SNAPSHOTS).iterdir()):
-      yield step, _load(self._run / _SNAPSHOTS / str(step))
+      yield step, self._model_in(self._run / _SNAPSHOTS / str(step))
 
   def _candidates(self, last: int) -> tuple[epath.Path, epath.Path]:
     return self._run / _SNAPSHOTS / str(last), self._run / MODEL
@@ -98,10 +98,12 @@ class Subject:
 
   def _validated(self, path: epath.Path) -> list[Result]:
     if path not in self._validations:
-      model = self.__dict__.get("model") or _load(path)
+      model = self._model_in(path)
       self._validations[path] = evaluate(model, self.splits["validation"], DecodeConfig())
     return self._validations[path]
 
-
-def _load(path: epath.Path) -> Model:
-  return ModelFlags(model=str(path)).load(dtype="", mesh="")
+  def _model_in(self, path: epath.Path) -> Model:
+    if path not in self._loaded:
+      self._loaded.clear()  # Two 7B models may not fit.
+      self._loaded[path] = ModelFlags(model=str(path)).load(dtype="", mesh="")
+    return self._loaded[path]
