@@ -41,9 +41,11 @@ def run(
     yield from ((futures[f], f.result()) for f in concurrent.futures.as_completed(futures))
   except concurrent.futures.BrokenExecutor:
     raise OSError("a worker was killed; if memory ran out, lower --workers") from None
-  finally:
+  except BaseException:
     for child in multiprocessing.active_children():
       child.kill()  # Its last checkpoint is whole.
+    raise
+  finally:
     pool.shutdown(cancel_futures=True)
 
 
