@@ -55,6 +55,7 @@ BASELINES = ("direct", "cot", "cot_no_layout", "interleaved")
 ABLATED = ("mvot", "mvot_no_ld")
 LOSSY = ("lossy", "lossy_no_ld", "lossy_round_trips")
 NARROW = ("narrow_mvot", "narrow_cot")
+PICTURED = (*ABLATED, "lossy", "lossy_no_ld")  # Their frames and embeddings are compared.
 
 
 @dataclasses.dataclass(frozen=True, order=True)

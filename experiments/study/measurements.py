@@ -14,7 +14,7 @@ from mvot_jax.evaluation import causes, embeddings, interventions, metrics
 from mvot_jax.evaluation.evaluate import evaluate, evaluate_teacher_forced
 from mvot_jax.evaluation.metrics import Result
 from mvot_jax.experiments.study import data
-from mvot_jax.experiments.study.design import ABLATED, Cell, Design
+from mvot_jax.experiments.study.design import ABLATED, PICTURED, Cell, Design
 from mvot_jax.experiments.study.folder import Folder, Record
 from mvot_jax.experiments.study.sheets import draw_sheet
 from mvot_jax.experiments.study.subject import Subject
@@ -47,8 +47,8 @@ def _wanted(design: Design, cell: Cell) -> list[str]:
   further = {
     "validation": variant in ("mvot", "cot"),
     "causes": variant == "cot",
-    "frames": variant in (*ABLATED, "lossy", "lossy_no_ld"),
-    "embeddings": variant in (*ABLATED, "lossy", "lossy_no_ld"),
+    "frames": variant in PICTURED,
+    "embeddings": variant in PICTURED,
     "edits": variant == "mvot",
     "guidance": variant == "guided" or (variant == "mvot" and is_guided),
     "curve": variant in ABLATED and cell.task == "maze",

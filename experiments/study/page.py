@@ -7,12 +7,11 @@ from typing import NamedTuple
 from mvot_jax.environments import files
 from mvot_jax.experiments.report.html import data_url, render
 from mvot_jax.experiments.study import example, further_tables, paper_tables, plots
-from mvot_jax.experiments.study.design import ABLATED, TASKS, VARIANTS, Cell, Design
+from mvot_jax.experiments.study.design import PICTURED, TASKS, VARIANTS, Cell, Design
 from mvot_jax.experiments.study.findings import Findings
 from mvot_jax.experiments.study.folder import FIGURES, REPORT, Folder
 
 _FRAME_FIGURES = {"frozenlake": 4, "maze": 7, "minibehavior": 8}
-_DRAWERS = (*ABLATED, "lossy", "lossy_no_ld")
 _PLOTS = {
   "table2": (plots.accuracies, "Table 2 as a plot"),
   "figure5": (plots.curves, "Figure 5: Maze frames over training, on validation problems"),
@@ -64,7 +63,7 @@ def _plots(found: Findings) -> Iterator[_Picture]:
 def _sheets(found: Findings) -> Iterator[_Picture]:
   wanted: list[tuple[object, str, str, str]] = []
   for task, number in _FRAME_FIGURES.items():
-    for variant in _DRAWERS:
+    for variant in PICTURED:
       title = f"Figure {number}: {TASKS[task]} frames of {VARIANTS[variant].label}"
       wanted.append((Cell(task, variant, 0), "frames", f"figure{number}_{variant}", title))
   for cell, _ in found.each("embeddings", ("mvot", "lossy")):

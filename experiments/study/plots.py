@@ -5,7 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mvot_jax.experiments.study import published
-from mvot_jax.experiments.study.design import ABLATED, BASELINES, TASKS, VARIANTS
+from mvot_jax.experiments.study.design import ABLATED, BASELINES, PICTURED, TASKS, VARIANTS
 from mvot_jax.experiments.study.findings import Findings
 from mvot_jax.experiments.study.paper_tables import accuracy
 
@@ -50,13 +50,12 @@ def curves(found: Findings) -> Figure | None:
 
 def overlaps(found: Findings) -> Figure | None:
   """Figure 6."""
-  variants = (*ABLATED, "lossy", "lossy_no_ld")
-  if not (records := list(found.each("embeddings", variants))):
+  if not (records := list(found.each("embeddings", PICTURED))):
     return None
   figure, panels = _figure(len(TASKS))
   for cell, record in records:
     axes, counts = panels[list(TASKS).index(cell.task)], np.array(record["neighbours"])
-    colour, label = f"C{variants.index(cell.variant)}", VARIANTS[cell.variant].label
+    colour, label = f"C{PICTURED.index(cell.variant)}", VARIANTS[cell.variant].label
     axes.plot(counts, record["overlap"], "-o", color=colour, label=label, markersize=4)
     axes.plot(counts, counts / (record["codes"] - 1), ":", color="grey", label="chance")
   for axes, title in zip(panels, TASKS.values(), strict=True):
