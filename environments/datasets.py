@@ -1,16 +1,17 @@
-"""Our dataset format, and one way in for it and for the authors' layout."""
+"""Our dataset format, and one way in for it, the authors' layout and plain JSON Lines."""
 
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from etils import epath
 
-from mvot_jax.environments import authors_layout, files
+from mvot_jax.environments import authors_layout, files, recorded
 from mvot_jax.environments.episodes import simulate
 from mvot_jax.environments.protocol import Problem, Task
 from mvot_jax.environments.sampling import SPLITS, split_of
-from mvot_jax.environments.tasks import get_task, read_action
+from mvot_jax.environments.tasks import get_task, read_action, task_name
 
 FORMAT_VERSION = 1
 FRAME_KINDS = ("drawn", "given")
@@ -18,10 +19,12 @@ _INDEX, _TFDS_INDEX = "dataset.json", "dataset_info.json"
 _PICTURES = "pictures"
 OUTPUTS = (_INDEX, _PICTURES, *(f"{split}.jsonl" for split in SPLITS))
 _PICTURE_COUNT = 20
+_LINES_SUFFIXES = (".jsonl", ".ndjson")
 
 
 def write_dataset(folder: epath.Path, splits: Mapping[str, Sequence[Problem]], seed: int) -> None:
   """Stores first states and actions, and a few first frames to try `mvot solve` on."""
+  _check_storable(splits["test"][0])
   (folder / _PICTURES).mkdir(parents=True, exist_ok=True)
   for split, problems in splits.items():
     files.write_json_lines(
@@ -41,6 +44,14 @@ def write_dataset(folder: epath.Path, splits: Mapping[str, Sequence[Problem]], s
   files.write_json(folder / _INDEX, index)
 
 
+def _check_storable(problem: Problem) -> None:
+  with files.located("a stored first state does not come back; define to_json and from_json"):
+    task = get_task(problem.task)
+    again = simulate(task, task.from_layout(problem.layout or {}), problem.actions)
+    if not np.array_equal(again.frames[-1], problem.frames[-1]):
+      raise ValueError("its last frame differs")
+
+
 def holds_dataset(folder: epath.Path) -> bool:
   return (folder / _INDEX).exists()
 
@@ -52,18 +63,21 @@ def read_problems(
 
   Args:
     path: A folder, one of the authors' JSON files, or one of our splits, such as `train.jsonl`.
-      A folder may be one of our TFDS datasets.
+      A folder may be one of our TFDS datasets. Any other `.jsonl` file holds text and pictures.
     frames: "given" for the pictures on disk, "drawn" for our art. By default `Problem.frames` are
       the pictures if there are any, and a model reads the kind that it was trained on.
     task: Which task to take from a folder that holds several. Data of another task is an error.
+      A dataset of your own simulator needs it, as "module:name".
   """
-  source = _checked(path, frames)
+  source, task = _checked(path, frames), task and task_name(task)
   if folder := _our_folder(source):
     problems = _read_split(
       folder, source if source.suffix.lower() == ".jsonl" else folder / "test.jsonl", frames
     )
   elif folder := _tfds_folder(source, task):
     problems = _read_tfds(folder, "test", frames)
+  elif parts := _recorded_files(source, frames):
+    problems = recorded.read(parts["test"] if "test" in parts else _only_file(parts))
   else:
     problems = authors_layout.read(source, task, frames)
   return _of_task(problems, task, path)
@@ -74,14 +88,29 @@ def read_splits(
 ) -> dict[str, list[Problem]]:
   """Reads every split. The authors' layout has none, so its problems are split by their hash."""
   source = _checked(path, frames)
-  if source.suffix.lower() == ".jsonl":
-    raise ValueError(f"{path} is one split; training needs the dataset's folder")
   if folder := _our_folder(source):
+    if source.suffix.lower() == ".jsonl":
+      raise ValueError(f"{path} is one split; training needs the dataset's folder")
     return {s: read_problems(folder / f"{s}.jsonl", frames=frames, task=task) for s in SPLITS}
   if folder := _tfds_folder(source, task):
     return {split: _of_task(_read_tfds(folder, split, frames), task, path) for split in SPLITS}
-  problems = read_problems(path, frames=frames, task=task)
+  if source.is_dir() and "train" in (parts := _recorded_files(source, frames)):
+    given = {s: _of_task(recorded.read(parts[s]), task, parts[s]) for s in SPLITS if s in parts}
+    return _kept_apart(given)
+  return _by_hash(read_problems(path, frames=frames, task=task))
+
+
+def _by_hash(problems: Sequence[Problem]) -> dict[str, list[Problem]]:
   return {split: [p for p in problems if split_of(p) == split] for split in SPLITS}
+
+
+def _kept_apart(given: Mapping[str, list[Problem]]) -> dict[str, list[Problem]]:
+  """A split with no file is cut from the train file by hash. A problem in two keeps the later."""
+  splits, taken, hashed = {}, set[str](), _by_hash(given["train"])
+  for split in reversed(SPLITS):
+    splits[split] = [p for p in given.get(split, hashed[split]) if p.key not in taken]
+    taken |= {problem.key for problem in splits[split]}
+  return splits
 
 
 def only_task(problems: Sequence[Problem]) -> str | None:
@@ -92,7 +121,7 @@ def only_task(problems: Sequence[Problem]) -> str | None:
 
 def default_frames(problems: Sequence[Problem]) -> str:
   """The kind of frames in problems that were read with none named."""
-  return "given" if problems[0].drawn_frames else "drawn"
+  return "given" if problems[0].drawn_frames or problems[0].task == recorded.NAME else "drawn"
 
 
 def _checked(path: str | os.PathLike[str], frames: str | None) -> epath.Path:
@@ -114,7 +143,26 @@ def _of_task(problems: list[Problem], task: str | None, path: object) -> list[Pr
 def _our_folder(path: epath.Path) -> epath.Path | None:
   if path.is_dir():
     return path if holds_dataset(path) else None
-  return path.parent if path.name == _INDEX or path.suffix.lower() == ".jsonl" else None
+  is_split = path.suffix.lower() == ".jsonl" and holds_dataset(path.parent)
+  return path.parent if path.name == _INDEX or is_split else None
+
+
+def _recorded_files(path: epath.Path, frames: str | None) -> dict[str, epath.Path]:
+  """The JSON Lines files at `path`, by their names. In a folder, only the splits count."""
+  entries = (
+    [each for each in path.iterdir() if each.stem.lower() in SPLITS] if path.is_dir() else [path]
+  )
+  found = {each.stem.lower(): each for each in entries if each.suffix.lower() in _LINES_SUFFIXES}
+  if found and frames == "drawn":
+    raise ValueError(f"{path}: there is no simulator to draw these problems' frames with")
+  return found
+
+
+def _only_file(parts: Mapping[str, epath.Path]) -> epath.Path:
+  first, *others = parts.values()
+  if others:
+    raise FileNotFoundError(f"{first.parent}: has no test.jsonl; name the file to read")
+  return first
 
 
 def _tfds_folder(path: epath.Path, task: str | None) -> epath.Path | None:
@@ -159,6 +207,7 @@ def _check_drawn(folder: epath.Path, frames: str | None) -> None:
 def _problem(task: Task, record: Mapping[str, Any]) -> Problem:
   actions = [read_action(text, task.WORDING.actions) for text in record["actions"]]
   problem = simulate(task, task.from_layout(record["layout"]), actions, str(record["id"]))
-  if problem.answer != record["answer"].strip().upper():
+  stated = str(record["answer"]).strip()
+  if problem.answer.casefold() not in (stated.casefold(), str(files.whole_number(stated))):
     raise ValueError(f"the answer is {record['answer']!r}, but the actions give {problem.answer}")
   return problem

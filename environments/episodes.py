@@ -27,6 +27,10 @@ class LazyFrames(Sequence[Frame]):
     return self._make(self._sources[index])
 
 
+def problem_key(identity: str, actions: Sequence[str]) -> str:
+  return f"{identity} {','.join(actions)}"
+
+
 def simulate(task: Task, state: Any, actions: Sequence[str], id: str = "") -> Problem:
   """Runs `actions` from `state` until they run out or the episode ends."""
   if len(actions) > MAX_ACTIONS:
@@ -36,18 +40,18 @@ def simulate(task: Task, state: Any, actions: Sequence[str], id: str = "") -> Pr
     if task.is_over(states[-1]):
       break
     states.append(task.step(states[-1], action))
-  layout = task.to_layout(state)
+  layout, focus = task.to_layout(state), tuple(filter(None, map(task.focus, states)))
   return Problem(
     id=id,
     task=task.NAME,
     # Unexecuted actions are left out, or a trace could be in training with another tail.
-    key=f"{task.identity(state)} {','.join(actions[: len(states) - 1])}",
+    key=problem_key(task.identity(state), actions[: len(states) - 1]),
     actions=tuple(actions),
     answer=task.answer(states[-1]),
     frames=LazyFrames(task.render, states),
     captions=tuple(map(task.caption, states)),
     size=layout["size"],
-    focus=tuple(map(task.focus, states)),
+    focus=focus if len(focus) == len(states) else None,
     layout=layout,
     description=task.describe(state),
   )

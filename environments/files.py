@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import re
 import threading
 import warnings
 from collections.abc import Iterator
@@ -51,9 +52,13 @@ def read_json(path: epath.Path) -> Any:
 def read_versioned(path: epath.Path, newest_version: int) -> dict[str, Any]:
   record = read_json(path)
   with located(path):
-    if record["format_version"] > newest_version:
-      raise ValueError(f"format version {record['format_version']} needs a newer mvot-jax")
+    check_version(record["format_version"], newest_version)
   return record
+
+
+def check_version(version: int, newest_version: int) -> None:
+  if version > newest_version:
+    raise ValueError(f"format version {version} needs a newer mvot-jax")
 
 
 def read_json_lines(path: epath.Path) -> Iterator[tuple[int, Any]]:
@@ -63,6 +68,12 @@ def read_json_lines(path: epath.Path) -> Iterator[tuple[int, Any]]:
       with located(f"{path}, line {number}"):
         record = json.loads(line)
       yield number, record
+
+
+def whole_number(value: Any) -> int | None:
+  """Reads 3, and the 3.0 or "3" that a data frame or a spreadsheet makes of it."""
+  match = re.fullmatch(r"\s*([+-]?\d{1,15})(?:\.0*)?\s*", str(value))
+  return int(match[1]) if match else None
 
 
 def write_json(path: epath.Path, record: Any) -> None:
@@ -75,27 +86,47 @@ def write_json_lines(path: epath.Path, records: Any) -> None:
 
 def read_picture(path: epath.Path) -> Frame:
   data = read_bytes(path)
-  too_large = ValueError(
-    f"{path}: the picture is over the limit of {MAX_PICTURE_SIDE} pixels a side"
-  )
+  with located(path):
+    return decode_picture(data)
+
+
+def decode_picture(data: bytes) -> Frame:
+  """Checks the size in the header before any pixel is decoded."""
+  too_large = ValueError(f"the picture is over the limit of {MAX_PICTURE_SIDE} pixels a side")
   try:
     with warnings.catch_warnings():
-      warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # Our limit is lower.
+      warnings.simplefilter("ignore")  # Of its size, where our limit is lower, and of odd EXIF.
       image = Image.open(io.BytesIO(data))
-    if max(image.size) > MAX_PICTURE_SIDE:
-      raise too_large
-    return to_frame(ImageOps.exif_transpose(image))
+      if max(image.size) > MAX_PICTURE_SIDE:
+        raise too_large
+      return as_frame(image)
   except Image.DecompressionBombError:
     raise too_large from None
   except (OSError, SyntaxError) as error:
-    raise ValueError(f"{path}: truncated, or not a picture") from error
+    raise ValueError("truncated, or not a picture") from error
 
 
-def to_frame(image: Image.Image) -> Frame:
-  """Returns RGB pixels, with transparency blended over white."""
+def _to_rgb(image: Image.Image) -> Frame:
+  """Blends transparency over white."""
+  if image.mode.startswith("I;16"):  # Pillow would clip these at 255, not scale them.
+    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
   if image.has_transparency_data:
     image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
   return np.asarray(image.convert("RGB"))
+
+
+def as_frame(picture: Image.Image | np.ndarray) -> Frame:
+  """Takes a PIL image, or uint8 pixels with or without alpha."""
+  if not isinstance(picture, Image.Image):
+    pixels = np.asarray(picture)
+    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[-1] not in (3, 4):
+      raise ValueError(f"expected a uint8 picture [H, W, 3 or 4]; got {pixels.dtype}{pixels.shape}")
+    if pixels.shape[-1] == 3 and 0 < min(pixels.shape) <= max(pixels.shape) <= MAX_PICTURE_SIDE:
+      return pixels
+    picture = Image.fromarray(pixels)
+  if not 0 < min(picture.size) <= max(picture.size) <= MAX_PICTURE_SIDE:
+    raise ValueError(f"a picture has 1 to {MAX_PICTURE_SIDE} pixels a side; got {picture.size}")
+  return _to_rgb(ImageOps.exif_transpose(picture))
 
 
 def png_bytes(frame: Frame) -> bytes:

@@ -31,6 +31,7 @@ RULES = (
 SIZE_WEIGHTS: Mapping[int, float] = {3: 1481, 4: 1722, 5: 1823, 6: 1820}  # The paper's train set.
 MAX_ACTIONS = 32
 STEERED_ANSWERS = "ABC"
+HAS_FEW_ANSWERS = True
 
 _ANSWER_WEIGHTS = {"A": 3043, "B": 2377, "C": 1426}
 _HOLE_SHARES = {3: 2.70 / 7, 4: 3.67 / 14, 5: 5.47 / 23, 6: 7.65 / 34}  # From the paper's Table 7.

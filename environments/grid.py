@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from mvot_jax.environments.files import whole_number
 from mvot_jax.environments.protocol import Cell
 
 _T = TypeVar("_T")
@@ -85,13 +86,13 @@ def wander(
 
 
 def read_size(value: Any) -> int:
-  if not isinstance(value, int) or not 2 <= value <= MAX_SIZE:
-    raise ValueError(f"grid size {value!r} is not a whole number from 2 to {MAX_SIZE}")
-  return value
+  if (size := whole_number(value)) is None or not 2 <= size <= MAX_SIZE:
+    raise ValueError(f"grid size {value!r:.40} is not a whole number from 2 to {MAX_SIZE}")
+  return size
 
 
 def read_cell(value: Any, size: int) -> Cell:
-  match value:
+  match list(map(whole_number, value)) if isinstance(value, list | tuple) else None:
     case [int(row), int(col)] if inside((row, col), size):
       return row, col
   raise ValueError(f"{value!r} is not a [row, column] of a {size}x{size} grid")

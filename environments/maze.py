@@ -26,6 +26,7 @@ RULES = "Up, down, left and right are directions in the picture. The letters are
 SIZE_WEIGHTS: Mapping[int, float] = {3: 308, 4: 1080, 5: 1397, 6: 2222}  # The paper's train set.
 MAX_ACTIONS = 35  # A path through every cell of the largest maze.
 STEERED_ANSWERS = ""  # Letters are dealt at random, and none is harder than another.
+HAS_FEW_ANSWERS = True
 
 _LETTERS = "ABCD"
 _MIN_MOVES = 2  # Gives the paper's mean of 9.11. Broad problems cover single moves.

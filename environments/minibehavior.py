@@ -37,6 +37,7 @@ RULES = (
 SIZE_WEIGHTS: Mapping[int, float] = {7: 1, 8: 1, 9: 1, 10: 1}  # The outer wall included.
 MAX_ACTIONS = 28
 STEERED_ANSWERS = "ABCD"
+HAS_FEW_ANSWERS = True
 
 _ANSWER_WEIGHTS = {"A": 3321, "B": 1092, "C": 1456, "D": 531}  # The paper's train set.
 _TABLE_ROWS, _TABLE_COLS = 2, 3

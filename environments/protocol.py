@@ -5,6 +5,7 @@ simulator. A `Task` is one way to make problems.
 """
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -20,7 +21,7 @@ class Wording:
   """The words of a task's prompts and traces."""
 
   instruction: str
-  actions: Mapping[str, str]  # Action name -> its sentence.
+  actions: Mapping[str, str]  # Action name -> its sentence. If empty, any sentence is an action.
   ending: str  # Precedes the answer.
   first_caption: str = ""
   before_picture: str = "First picture:\n"  # After the list of actions.
@@ -53,6 +54,7 @@ class Problem:
     description: The first state in words. Models never see it.
     drawn_frames: The same frames in our art, where `frames` are pictures from disk and the reader
       was not told which kind to use. A model then takes the kind that it was trained on.
+    step_words: The words of each step, where they are not the prompt's actions again.
   """
 
   id: str
@@ -67,21 +69,36 @@ class Problem:
   layout: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
   description: str = dataclasses.field(default="", repr=False)
   drawn_frames: Sequence[Frame] | None = dataclasses.field(default=None, repr=False, compare=False)
+  step_words: tuple[str, ...] | None = dataclasses.field(default=None, repr=False)
 
   @property
   def executed(self) -> tuple[str, ...]:
     """The actions that ran before the episode ended."""
-    return self.actions[: len(self.frames) - 1]
+    return self.actions[: len(self.frames) - 1] if self.step_words is None else self.step_words
 
 
-class Task(Protocol):
-  """A simulator as pure functions of an immutable state. A module satisfies this."""
+def checked_answer(answer: object) -> str:
+  """A trace ends in `The answer is X.`, so X must be able to stand there."""
+  text = str(answer).strip()
+  if not re.fullmatch(r"(?:(?!\.\s).)+", text):
+    raise ValueError(f"an answer is one line, with no full stop between words; got {text!r:.60}")
+  return text
+
+
+class TaskText(Protocol):
+  """What every task has, with or without a simulator."""
 
   NAME: str
   WORDING: Wording
   RULES: str  # What a model that was not trained on the task must be told of its art and rules.
-  SIZE_WEIGHTS: Mapping[int, float]  # Grid size -> how often it is drawn.
   MAX_ACTIONS: int
+
+
+class Task(TaskText, Protocol):
+  """A simulator as pure functions of an immutable state. A module satisfies this."""
+
+  SIZE_WEIGHTS: Mapping[int, float]  # Grid size -> how often it is drawn.
+  HAS_FEW_ANSWERS: bool  # Then a dataset keeps their mix, though some run out of new problems.
   STEERED_ANSWERS: str  # The letters whose frequencies `sample` can be given as `answers`.
 
   def sample(
@@ -111,8 +128,8 @@ class Task(Protocol):
   def describe(self, state: Any) -> str:
     """Says in words what the picture shows, with cells as [row, column]."""
 
-  def focus(self, state: Any) -> Focus:
-    """Locates the agent and its marks."""
+  def focus(self, state: Any) -> Focus | None:
+    """Locates the agent and its marks, if the task has an agent."""
 
   def identity(self, state: Any) -> str:
     """The part of a first state that makes a problem a different one."""

@@ -16,8 +16,12 @@ _PATIENCE = 3000  # Draws without a new problem before a grid size counts as use
 
 
 def split_of(problem: Problem) -> str:
+  return split_of_key(problem.key)
+
+
+def split_of_key(key: str) -> str:
   """80% train, 10% validation, 10% test, whatever the seed, the dataset or the machine."""
-  digest = hashlib.sha256(problem.key.encode()).digest()
+  digest = hashlib.sha256(key.encode()).digest()
   return {0: "test", 1: "validation"}.get(int.from_bytes(digest[:8], "big") % 10, "train")
 
 
@@ -68,7 +72,7 @@ def draw_split(
     for _ in range(_PATIENCE):
       problem = simulate(task, *task.sample(rng, size, broad))
       # Some answers repeat sooner than others, so a redraw must keep the first draw's answer.
-      wanted = wanted or problem.answer
+      wanted = wanted if wanted and task.HAS_FEW_ANSWERS else problem.answer
       if problem.answer == wanted and problem.key not in found and split_of(problem) == split:
         found[problem.key] = dataclasses.replace(problem, id=f"{split}-{len(found)}")
         break

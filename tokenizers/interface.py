@@ -9,7 +9,11 @@ from jaxtyping import Float, Int, UInt8
 Frame = UInt8[np.ndarray, "H W 3"]
 
 
-class UnfamiliarPictureError(ValueError):
+class UnfamiliarInputError(ValueError):
+  """A small model has no tokens for this picture or text."""
+
+
+class UnfamiliarPictureError(UnfamiliarInputError):
   """The codes of a picture would not say what it shows."""
 
 

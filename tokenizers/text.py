@@ -3,13 +3,17 @@
 import collections
 import functools
 import re
+import string
 from collections.abc import Iterable, Sequence
 
+from mvot_jax.tokenizers.interface import UnfamiliarInputError
+
 _SENTENCE = re.compile(r".*?(?:[.?!] |\n)|.+")
-_CELL = re.compile(
-  r"(\[\d+, \d+\])"
-)  # The same token wherever it stands, so that it can be matched.
-_MAX_SENTENCES = 1024
+# The same token wherever it stands, so that it can be matched.
+_CELL = re.compile(r"(\[\d+, \d+\])")
+_WORD = re.compile(r"[^\W\d]+")
+_MAX_SENTENCES = _MAX_WORDS = 1024
+_STOCK_SHARE = 0.01  # Of all sentences, for one to count as a stock phrase.
 
 
 def learn_pieces(texts: Iterable[str]) -> list[str]:
@@ -18,6 +22,16 @@ def learn_pieces(texts: Iterable[str]) -> list[str]:
   counts = collections.Counter(part for span in spans for part in _SENTENCE.findall(span))
   sentences = {sentence for sentence, _ in counts.most_common(_MAX_SENTENCES)}
   return sorted(sentences | set("".join(counts)))
+
+
+def learn_words(texts: Iterable[str]) -> list[str]:
+  """For free text: stock sentences, common words, and characters. Numbers stay digits."""
+  counts = collections.Counter(part for text in texts for part in _SENTENCE.findall(text))
+  least = max(2, _STOCK_SHARE * counts.total())
+  stock = {text for text, count in counts.items() if count >= least and not re.search(r"\d", text)}
+  words = collections.Counter(word for text in counts.elements() for word in _WORD.findall(text))
+  common = {gap + word for word, _ in words.most_common(_MAX_WORDS) for gap in ("", " ")}
+  return sorted(stock | common | set("".join(counts)) | set(string.printable))
 
 
 class PieceTokenizer:
@@ -41,4 +55,5 @@ class PieceTokenizer:
     try:
       return tuple(self._ids[piece] for piece in self._pattern.findall(text))
     except KeyError as error:
-      raise ValueError(f"the character {error} was not in this model's training text") from None
+      cause = f"the character {error} was not in this model's training text"
+      raise UnfamiliarInputError(cause) from None

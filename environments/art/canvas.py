@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 from mvot_jax.environments.protocol import Frame
 
@@ -33,6 +33,10 @@ class Canvas:
 
   def line(self, points: Sequence[Point], width: float, colour: str) -> None:
     self._draw.line(_scaled(points), colour, round(width * _OVERSAMPLING), joint="curve")
+
+  def text(self, centre: Point, text: str, height: int, colour: str) -> None:
+    font = ImageFont.load_default(height * _OVERSAMPLING)
+    self._draw.text(_scaled([centre])[0], text, colour, font, anchor="mm")
 
   def pixels(self) -> Frame:
     return np.asarray(self._image.reduce(_OVERSAMPLING))

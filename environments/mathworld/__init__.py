@@ -1,0 +1,1 @@
+"""MathWorld transfer problems: one person's holdings change with every sentence."""

@@ -1,0 +1,178 @@
+"""The class that users derive their own tasks from, and its adapter to the `Task` protocol."""
+
+import abc
+import dataclasses
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from mvot_jax.environments import episodes, files, grid
+from mvot_jax.environments.protocol import Cell, Focus, Frame, Wording, checked_answer
+
+
+class Simulator(abc.ABC):
+  """A task of your own, as pure functions of an immutable state.
+
+  Attributes:
+    name: Letters, digits and underscores. Models and datasets remember it.
+    instruction: What the prompt says before it lists the actions.
+    actions: Each action's name, and its sentence in prompts and traces.
+    sizes: The grid sizes that `sample` draws. A picture is cut into size x size cells.
+    max_actions: The longest list that `sample` returns.
+    State: The states' class, if that is a dataclass or a named tuple. `from_json` needs it.
+  """
+
+  name: str
+  instruction: str
+  actions: Mapping[str, str]
+  sizes: Sequence[int]
+  max_actions: int
+  State: Any = None
+
+  @abc.abstractmethod
+  def sample(self, rng: np.random.Generator, size: int) -> tuple[Any, Sequence[str]]:
+    """Draws a first state and a list of actions. All chance must come from `rng`."""
+
+  @abc.abstractmethod
+  def step(self, state: Any, action: str) -> Any:
+    """Returns the next state, and leaves `state` as it was."""
+
+  @abc.abstractmethod
+  def answer(self, state: Any) -> str:
+    """The answer for a last state."""
+
+  @abc.abstractmethod
+  def render(self, state: Any) -> Frame | Image.Image:
+    """A picture that the grid's cells tile, each best 16 pixels a side or more."""
+
+  def is_over(self, state: Any) -> bool:
+    """Whether the remaining actions are left unexecuted."""
+    return False
+
+  def caption(self, state: Any) -> str:
+    """Words for what the picture cannot show. It must be empty for a first state."""
+    return ""
+
+  def agent(self, state: Any) -> Cell | None:
+    """The (row, column) that acts. The CoT baselines need it."""
+    return None
+
+  def describe(self, state: Any) -> str:
+    """The layout in words, which the CoT baseline writes first."""
+    return ""
+
+  def to_json(self, state: Any) -> Any:
+    """A first state as datasets store it. Its hash also decides the split."""
+    record = dataclasses.asdict(state) if dataclasses.is_dataclass(state) else state  # type: ignore[arg-type]
+    return json.loads(json.dumps(record, default=_plain))
+
+  def from_json(self, record: Any) -> Any:
+    """Inverts `to_json`. By default every list becomes a tuple."""
+    fields = _with_tuples(record)
+    if self.State is None:
+      return fields
+    return self.State(**fields) if isinstance(fields, dict) else self.State(*fields)
+
+
+class _Sized(NamedTuple):
+  size: int
+  state: Any
+
+
+class SimulatedTask:
+  """A `Task` made of a user's `Simulator`."""
+
+  RULES = STEERED_ANSWERS = ""
+  HAS_FEW_ANSWERS = False
+
+  def __init__(self, simulator: Simulator):
+    _check(simulator)
+    self._own, self.NAME, self.MAX_ACTIONS = simulator, simulator.name, simulator.max_actions
+    self.SIZE_WEIGHTS: Mapping[int, float] = dict.fromkeys(map(grid.read_size, simulator.sizes), 1)
+    self.WORDING = Wording(
+      instruction=simulator.instruction.strip() + "\n",
+      actions={name: _spaced(sentence) for name, sentence in simulator.actions.items()},
+      ending="Action sequence stopped. ",
+    )
+
+  def sample(
+    self,
+    rng: np.random.Generator,
+    size: int,
+    broad: bool,
+    answers: Mapping[str, float] | None = None,
+  ) -> tuple[_Sized, list[str]]:
+    state, actions = self._own.sample(rng, size)
+    if not 1 <= len(actions) <= self.MAX_ACTIONS or set(actions) - set(self.WORDING.actions):
+      raise ValueError(
+        f"{self.NAME}.sample must list 1 to {self.MAX_ACTIONS} of its actions; got {actions}"
+      )
+    if self._own.caption(state):
+      raise ValueError(f"{self.NAME}.caption must be empty for a first state, which is a picture")
+    return _Sized(size, state), list(map(str, actions))
+
+  def step(self, state: _Sized, action: str) -> _Sized:
+    return _Sized(state.size, self._own.step(state.state, action))
+
+  def is_over(self, state: _Sized) -> bool:
+    return self._own.is_over(state.state)
+
+  def answer(self, state: _Sized) -> str:
+    return checked_answer(self._own.answer(state.state))
+
+  def render(self, state: _Sized) -> Frame:
+    return files.as_frame(self._own.render(state.state))
+
+  def caption(self, state: _Sized) -> str:
+    return _spaced(self._own.caption(state.state))
+
+  def describe(self, state: _Sized) -> str:
+    return self._own.describe(state.state)
+
+  def focus(self, state: _Sized) -> Focus | None:
+    cell = self._own.agent(state.state)
+    return None if cell is None else Focus((int(cell[0]), int(cell[1])))
+
+  def identity(self, state: _Sized) -> str:
+    return json.dumps(self.to_layout(state), sort_keys=True)
+
+  def to_layout(self, state: _Sized) -> dict[str, Any]:
+    return {"size": state.size, "state": self._own.to_json(state.state)}
+
+  def from_layout(self, layout: Mapping[str, Any]) -> _Sized:
+    return _Sized(grid.read_size(layout["size"]), self._own.from_json(layout["state"]))
+
+
+def _check(simulator: Simulator) -> None:
+  kind = type(simulator).__name__
+  for field in ("name", "instruction", "actions", "sizes", "max_actions"):
+    if not getattr(simulator, field, None):
+      raise ValueError(f"{kind} must set `{field}`")
+  if not re.fullmatch(r"\w+", simulator.name):
+    raise ValueError(f"{kind}.name may hold only letters, digits and underscores")
+  if not isinstance(simulator.actions, Mapping):
+    raise ValueError(f"{kind}.actions must map names to sentences, as in {{'up': 'Go up.'}}")
+  if simulator.max_actions > episodes.MAX_ACTIONS:
+    raise ValueError(f"{kind}.max_actions is over the limit of {episodes.MAX_ACTIONS}")
+
+
+def _spaced(text: str) -> str:
+  return f"{text.strip()} " if text else ""
+
+
+def _plain(value: Any) -> Any:
+  if isinstance(value, set | frozenset):
+    return sorted(value)
+  if isinstance(value, np.ndarray | np.generic):
+    return value.tolist()
+  raise ValueError(f"a state holds a {type(value).__name__}; override to_json and from_json")
+
+
+def _with_tuples(value: Any) -> Any:
+  if isinstance(value, dict):
+    return {key: _with_tuples(each) for key, each in value.items()}
+  return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
