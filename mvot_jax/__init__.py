@@ -11,6 +11,7 @@ if typing.TYPE_CHECKING:
   from mvot_jax.decoding.trace import Step, Trace
   from mvot_jax.environments.datasets import read_problems
   from mvot_jax.environments.protocol import Problem
+  from mvot_jax.environments.simulator import Simulator
   from mvot_jax.reasoner import Model
   from mvot_jax.training.loss import codebook_distances, token_discrepancy_loss
   from mvot_jax.weights.store import load
@@ -18,6 +19,7 @@ if typing.TYPE_CHECKING:
 __all__ = [
   "Model",
   "Problem",
+  "Simulator",
   "Step",
   "Trace",
   "codebook_distances",
@@ -28,6 +30,7 @@ __all__ = [
 _MODULES = {
   "Model": "reasoner",
   "Problem": "environments.protocol",
+  "Simulator": "environments.simulator",
   "Step": "decoding.trace",
   "Trace": "decoding.trace",
   "codebook_distances": "training.loss",

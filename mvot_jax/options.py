@@ -11,5 +11,5 @@ def option(default: Any, help: str, *, at_least: float | None = None) -> Any:
 def check_bounds(config: Any) -> None:
   for field in dataclasses.fields(config):
     value, least = getattr(config, field.name), field.metadata.get("at_least")
-    if least is not None and not least <= value < float("inf"):
+    if least is not None and value is not None and not least <= value < float("inf"):
       raise ValueError(f"{field.name} must be at least {least}; got {value}")

@@ -1,7 +1,11 @@
 """Output folders: a command may repeat or resume its own run, and never overwrites another."""
 
+import contextlib
+import functools
 import hashlib
+import importlib.metadata
 import json
+import platform
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,14 +16,16 @@ from mvot_jax.environments.protocol import Problem
 from mvot_jax.environments.sampling import spread
 
 FORMAT_VERSION = 1
+_LIBRARIES = (
+  *("mvot-jax", "jax", "jaxlib", "libtpu", "flax", "optax", "orbax-checkpoint", "numpy", "pillow"),
+  *("transformers", "torch", "openai"),
+)
 
 
 def check_free(
   folder: epath.Path, command: str, settings: Mapping[str, Any] | None, names: Iterable[str]
 ) -> None:
   """Raises if any of `names` exists, unless this command made it with these settings."""
-  if folder.exists() and not folder.is_dir():
-    raise FileExistsError(f"{folder} is a file; choose a folder for --out")
   taken = next((name for name in names if (folder / name).exists()), None)
   if taken is None:
     return
@@ -41,8 +47,18 @@ def claim(
   """Checks that the folder is free, and records the run in it."""
   check_free(folder, command, settings, names)
   folder.mkdir(parents=True, exist_ok=True)
-  record = {"format_version": FORMAT_VERSION, "settings": settings}
+  record = {"format_version": FORMAT_VERSION, "settings": settings, "versions": versions()}
   files.write_json(_record_path(folder, command), record)
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+  """Of Python, and of those libraries that are installed and can change a result."""
+  found = {"python": platform.python_version()}
+  for name in _LIBRARIES:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+      found[name] = importlib.metadata.version(name)
+  return found
 
 
 def digest(*parts: object) -> str:
@@ -52,7 +68,12 @@ def digest(*parts: object) -> str:
 def digest_problems(problems: Sequence[Problem]) -> str:
   """Covers every problem, and enough pictures to tell one art from another."""
   pictures = [hashlib.sha256(p.frames[0].tobytes()).hexdigest() for p in spread(problems, 32)]
-  return digest(pictures, *([problem.id, problem.layout, problem.actions] for problem in problems))
+  return digest(pictures, *([p.id, p.layout or _contents(p), p.actions] for p in problems))
+
+
+def _contents(problem: Problem) -> list[object]:
+  """With no layout, nothing else decides the trace."""
+  return [problem.key, problem.step_words, problem.captions, problem.answer, problem.size]
 
 
 def _record_path(folder: epath.Path, command: str) -> epath.Path:

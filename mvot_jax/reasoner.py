@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -31,6 +32,9 @@ from mvot_jax.weights.origin import Origin
 Picture = Frame | Image.Image | str | os.PathLike[str]
 EditHook = Callable[[Sequence[Step]], Picture | Step | None]  # An array of two axes is codes.
 
+# Models that differ only in their task or wording share these.
+_PLACED = weakref.WeakKeyDictionary[Transformer, dict[jax.sharding.Mesh, Placed]]()
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Model:
@@ -52,9 +56,6 @@ class Model:
   _origin: Origin | None = dataclasses.field(default=None, repr=False)
   _lora: LoraConfig | None = dataclasses.field(default=None, repr=False)
   _mesh: jax.sharding.Mesh | None = dataclasses.field(default=None, repr=False)
-  _placed: dict[jax.sharding.Mesh, Placed] = dataclasses.field(
-    default_factory=dict, init=False, repr=False
-  )
 
   @property
   def image_tokenizer(self) -> ImageTokenizer:
@@ -87,6 +88,7 @@ class Model:
     seed: int = 0,
     guidance: float = 0.0,
     edit: EditHook | None = None,
+    on_step: Callable[[Step], object] | None = None,
   ) -> Trace:
     """Reasons from the problem's first frame and its actions, and reads nothing else of it.
 
@@ -99,13 +101,14 @@ class Model:
       guidance: Classifier-free guidance for frames, away from those drawn with no text; 0 for none.
       edit: Called with the steps so far, after each frame is drawn. It may return a picture,
         codes or another step, to replace that frame in the trace and in what the model reads.
+      on_step: Called with each step as soon as it is drawn, and edited: a way to stream them.
     """
     model = self if self.task else self._for_task(problem.task)
     picture = self._frames_of(problem)[0]
     config = DecodeConfig(
       decoding=decoding, temperature=temperature, top_p=top_p, seed=seed, guidance=guidance
     )
-    return model._solve(picture, problem.actions, config, edit)
+    return model._solve(picture, problem.actions, config, edit, on_step)
 
   def solve_picture(
     self,
@@ -118,16 +121,17 @@ class Model:
     seed: int = 0,
     guidance: float = 0.0,
     edit: EditHook | None = None,
+    on_step: Callable[[Step], object] | None = None,
   ) -> Trace:
     """Reasons from a picture (a path, PIL image or uint8 array) and actions such as "right,up"."""
     config = DecodeConfig(
       decoding=decoding, temperature=temperature, top_p=top_p, seed=seed, guidance=guidance
     )
-    return self._solve(picture, actions, config, edit)
+    return self._solve(picture, actions, config, edit, on_step)
 
   def with_task(self, task: str, wording: str | os.PathLike[str] | None = None) -> "Model":
     """Returns the model set up for a task, with the fields of a JSON file over its wording."""
-    model = self._for_task(task)
+    model = self._for_task(task if task == self.task != "" else tasks.task_name(task))
     if wording is None:
       return model
     own = model._codec.script.wording
@@ -139,24 +143,26 @@ class Model:
     actions: str | Sequence[str],
     config: DecodeConfig,
     edit: EditHook | None,
+    on_step: Callable[[Step], object] | None,
   ) -> Trace:
     if not self.task:
       raise ValueError("these weights name no task; call with_task first")
-    ((_, trace),) = self._reason([self._question(picture, actions, edit)], config)
-    return trace
+    given = _to_frame(picture)
+    question = dataclasses.replace(self._question(given, actions, edit), on_step=on_step)
+    ((_, trace),) = self._reason([question], config)
+    return dataclasses.replace(trace, _given=given)
 
   def _for_task(self, name: str, wording: Wording | None = None) -> "Model":
-    task, script = tasks.get_task(name), self._codec.script
-    if self.task not in ("", task.NAME):
-      raise ValueError(f"the model is for {self.task}, but the task is {task.NAME}")
+    script = self._codec.script
+    if self.task not in ("", name):
+      raise ValueError(f"the model is for {self.task}, but the task is {name}")
     if not self.task:
+      task = tasks.get_text(name)
       script = Script(wording=task.WORDING, max_actions=task.MAX_ACTIONS, numbered=False)
     codec = dataclasses.replace(
       self._codec, script=dataclasses.replace(script, wording=wording or script.wording)
     )
-    model = dataclasses.replace(self, task=task.NAME, _codec=codec)
-    object.__setattr__(model, "_placed", self._placed)  # The weights are the same.
-    return model
+    return dataclasses.replace(self, task=name, _codec=codec)
 
   def _sizes(self) -> Sequence[int]:
     """The grid sizes that it knows; none if it takes any."""
@@ -179,7 +185,7 @@ class Model:
     if edit and not self._codec.method.draws:
       raise ValueError(f"a {self.method} model draws no frame to edit")
     names = self._read_actions(actions)
-    self._codec.script.check_length(names)
+    self._codec.text.encode(self._codec.script.prompt(names))  # Refuses what it cannot read.
     codes = self.image_tokenizer.encode_frame(_to_frame(picture))
     return Question(names, codes, functools.partial(self._edited, edit) if edit else None)
 
@@ -208,9 +214,10 @@ class Model:
   def _placed_for(self, rows: int, spec: str = "") -> Placed:
     """Small models go to the mesh of `spec`, by default one that shares out the batch."""
     mesh = self._mesh or sharding.make_mesh(spec or sharding.data_parallel(rows))
-    if mesh not in self._placed:
-      self._placed[mesh] = place(self._transformer, mesh)
-    return self._placed[mesh]
+    placed = _PLACED.setdefault(self._transformer, {})
+    if mesh not in placed:
+      placed[mesh] = place(self._transformer, mesh)
+    return placed[mesh]
 
 
 @nnx.jit
@@ -221,9 +228,4 @@ def _logits(transformer: Transformer, ids: Int[Array, "B T"]) -> Float[Array, "B
 def _to_frame(picture: Picture) -> Frame:
   if isinstance(picture, str | os.PathLike):
     return files.read_picture(epath.Path(picture).expanduser())
-  if isinstance(picture, Image.Image):
-    return files.to_frame(picture)
-  pixels = np.asarray(picture)
-  if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[-1] not in (3, 4):
-    raise ValueError(f"expected a uint8 picture [H, W, 3 or 4]; got {pixels.dtype}{pixels.shape}")
-  return files.to_frame(Image.fromarray(pixels))
+  return files.as_frame(picture)

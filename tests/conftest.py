@@ -13,6 +13,7 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", COMPILED.name)
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 import pytest
+from mock_endpoint import server  # noqa: F401
 
 import mvot_jax
 from mvot_jax.data.sources import fresh_corpus

@@ -6,9 +6,8 @@ import pytest
 import mvot_jax
 from mvot_jax.environments import sampling
 from mvot_jax.environments.tasks import get_task
-from mvot_jax.experiments import train
-from mvot_jax.experiments.arguments import Arguments
-from mvot_jax.training.config import TrainConfig
+from mvot_jax.experiments.arguments import parse
+from mvot_jax.experiments.train import TrainJob
 from mvot_jax.weights.origin import find_folder
 
 TASKS = ["frozenlake", "maze", "minibehavior"]
@@ -32,10 +31,10 @@ def test_a_shipped_model_is_small_and_its_card_has_a_command_that_fits_it(task):
   folder = Path(find_folder(f"{task}-small"))
   assert sum(path.stat().st_size for path in folder.iterdir()) < 5e6
   (command,) = re.findall(r"^mvot train (.*)$", (folder / "README.md").read_text(), re.MULTILINE)
-  arguments = Arguments("train", command.split(), train.Flags, TrainConfig)
+  job = parse(TrainJob, command.split())
   model = mvot_jax.load(folder)
-  assert arguments.over(train.Flags()).task == model.task == task
-  assert arguments.over(TrainConfig()).steps == model.history[-1]["step"]
+  assert job.task == model.task == task
+  assert job.steps == model.history[-1]["step"]
 
 
 def test_solve_with_no_picture_draws_a_problem(mvot, mvot_error, tmp_path):

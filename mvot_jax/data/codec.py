@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from mvot_jax.data.method import Method
-from mvot_jax.data.script import Script
+from mvot_jax.data.script import Script, alone, verdict
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.tokenizers.interface import ImageTokenizer, TextTokenizer
 from mvot_jax.tokenizers.vocabulary import Vocabulary
+
+MAX_STEP_TOKENS = 256  # Of a step's words or caption, where a task has no fixed sentences.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +50,26 @@ class History:
 
 
 @dataclasses.dataclass(frozen=True)
+class LastState:
+  """A context that keeps nothing else: a frame, or words. The next action goes before it."""
+
+  bos: int
+  frame: Sequence[int] = ()
+  state: str = ""
+
+  def after(self, words: str, frame: Sequence[int], caption: str) -> "LastState":
+    return LastState(self.bos, frame, caption)
+
+  def tokens(self, text: TextTokenizer, words: str = "") -> list[int]:
+    return [self.bos, *text.encode(words), *self.frame, *text.encode(self.state)]
+
+
+@dataclasses.dataclass(frozen=True)
 class Example:
-  """A problem of n steps, ready to become rows. Lists count steps from 0."""
+  """A problem of n steps, ready to become rows. Lists count steps from 0.
+
+  If streamed, `words` are what it is told, and `captions` what it writes, with the answer last.
+  """
 
   actions: Sequence[str]
   words: Sequence[str]  # n actions, then the ending; or one whole response.
@@ -71,8 +91,13 @@ class Codec:
     opening = [self.vocabulary.bos, *prompt, *self.vocabulary.frame_tokens(first_codes)]
     return Context(opening, "", (), wording.first_caption + wording.after_picture)
 
-  def context_for(self, actions: Sequence[str], first_codes: np.ndarray) -> Context | History:
+  def context_for(
+    self, actions: Sequence[str], first_codes: np.ndarray
+  ) -> Context | History | LastState:
     """The first context, of the kind that the method keeps."""
+    if self.method.is_streamed:
+      frame = self.vocabulary.frame_tokens(first_codes) if self.method.draws else []
+      return LastState(self.vocabulary.bos, frame)
     first = self.first_context(actions, first_codes)
     return History(first.tokens(self.text), self) if self.method.context == "full" else first
 
@@ -86,16 +111,35 @@ class Codec:
         known[index].append(self.images.round_trip(known[index][-1]))
       return known[index][round_trips]
 
+    if self.method.is_streamed:
+      return Example(problem.actions, *streamed_texts(self.script, self.method, problem), codes)
     if not self.method.takes_steps:
-      response = self.script.response(self.method.name, problem)
+      response = self.script.response(self.method, problem)
       return Example(problem.actions, [response], problem.captions[:1], codes)
     executed = problem.executed
     words = [*self.script.steps(executed), self.script.ending(len(executed), problem.answer)]
     captions = problem.captions
+    if self.script.is_open:
+      self._check_lengths(problem, [*words, *captions])
     if not self.method.draws:  # With no frame between them, a step and its caption are one text.
       words = [step + caption for step, caption in zip(words, [*captions[1:], ""], strict=True)]
       captions = (captions[0], *[""] * len(executed))
     return Example(problem.actions, words, captions, codes)
+
+  def _check_lengths(self, problem: Problem, texts: Sequence[str]) -> None:
+    if (longest := max(len(self.text.encode(text)) for text in texts)) > MAX_STEP_TOKENS:
+      raise ValueError(
+        f"problem {problem.id}: a step has {longest} tokens; the limit is {MAX_STEP_TOKENS}"
+      )
+
+
+def streamed_texts(script: Script, method: Method, problem: Problem) -> tuple[list[str], list[str]]:
+  """What the model is told at each step, and its state in words before the first and after each."""
+  if not script.is_open or problem.step_words is not None:
+    raise ValueError("--context=step is for a task whose captions say its whole state: mathworld")
+  told = [*problem.actions, script.wording.ending]
+  states = ["" if method.draws else caption for caption in problem.captions]
+  return list(map(alone, told)), [*map(alone, states), verdict(problem.answer)]
 
 
 def shared_prefix(a: Sequence[int], b: Sequence[int]) -> int:

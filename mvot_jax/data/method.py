@@ -3,7 +3,7 @@
 import dataclasses
 
 NAMES = ("mvot", "direct", "cot", "cot_no_layout", "interleaved")
-_CONTEXTS = ("latest", "full")
+_CONTEXTS = ("latest", "full", "step")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,7 +14,9 @@ class Method:
     name: "mvot" writes each step and draws it. "interleaved" trains on the same data with no loss
       on the frames, and so writes the steps alone. "cot" gives the layout and then the agent's cell
       after each step, and "cot_no_layout" only the cells. "direct" gives the answer at once.
-    context: Which of the later frames a step sees: only the "latest", or the "full" history.
+    context: Which of the later frames a step sees: only the "latest", or the "full" history. With
+      "step" there is no prompt: a step sees its own action and the last state, which "mvot" draws
+      and every other method writes.
   """
 
   name: str = "mvot"
@@ -25,6 +27,8 @@ class Method:
       raise ValueError(f"unknown method {self.name!r}; choose from {', '.join(NAMES)}")
     if self.context not in _CONTEXTS:
       raise ValueError(f"unknown context {self.context!r}; choose from {', '.join(_CONTEXTS)}")
+    if self.context == "step" and self.name == "direct":
+      raise ValueError("direct keeps no state, so it must see all the actions: --context=latest")
     if self.context == "full" and not self.takes_steps:
       raise ValueError(
         f"{self.name} has no frames to keep in view; context is for mvot and interleaved"
@@ -37,7 +41,12 @@ class Method:
   @property
   def takes_steps(self) -> bool:
     """Whether its words come step by step between frames, and not as one response."""
-    return self.name in ("mvot", "interleaved")
+    return self.name in ("mvot", "interleaved") or self.is_streamed
+
+  @property
+  def is_streamed(self) -> bool:
+    """Whether the actions arrive one at a time, and are forgotten."""
+    return self.context == "step"
 
   @property
   def gives_cells(self) -> bool:
@@ -50,4 +59,4 @@ class Method:
   @property
   def has_branches(self) -> bool:
     """If not, a trace is one plain causal sequence."""
-    return self.takes_steps and self.context == "latest"
+    return self.takes_steps and self.context != "full"

@@ -7,6 +7,7 @@ branch k    frame(k-1) caption(k-1)            sees the trunk up to words(k-1); 
 
 A token's position continues from its parent's, so a target has the context and the position that
 it has in a row of its own. A trace with no frames, or with all of them in view, is a single leaf.
+A streamed trace shares nothing: each branch is an action and the last state, with one leaf.
 """
 
 import dataclasses
@@ -16,7 +17,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from mvot_jax.data.codec import Codec, Example, shared_prefix
+from mvot_jax.data.codec import Codec, Example, LastState, shared_prefix
 from mvot_jax.model.attention import TreeShape
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 
@@ -96,6 +97,18 @@ def make_row(
     weights = [1.0 if a == b else change_weight for a, b in zip(frame(step), after, strict=True)]
     return [*after, *caption], [*weights, *[change_weight] * len(caption), 1.0]
 
+  def streamed(step: int) -> _Branch:
+    seen = frame(step, trips[step]) if codec.method.draws else []
+    last = LastState(codec.vocabulary.bos, seen, example.captions[step])
+    stem = last.tokens(text, example.words[step])[1:]
+    if codec.method.draws and step < len(example.words) - 1:
+      target, weights = picture(step)
+      return _Branch(1, stem, _Leaf(), _Leaf([sep, *target, sep], weights))
+    words = text.encode(example.captions[step + 1])
+    return _Branch(1, stem, _Leaf([sep, *words, sep], [change_weight] * (len(words) + 1)), _Leaf())
+
+  if codec.method.is_streamed:
+    return Row([codec.vocabulary.bos], [streamed(step) for step in steps])
   contexts = [codec.first_context(example.actions, example.codes(0, trips[0]))]
   if codec.method.context == "full":
     targets = []

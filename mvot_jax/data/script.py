@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from etils import epath
 
+from mvot_jax.data.method import Method
 from mvot_jax.environments import files
 from mvot_jax.environments.protocol import Cell, Problem, Wording
 from mvot_jax.environments.tasks import read_action
@@ -28,6 +29,11 @@ class Script:
   max_actions: int
   numbered: bool
 
+  @property
+  def is_open(self) -> bool:
+    """Whether any sentence may be an action."""
+    return not self.wording.actions
+
   def check_length(self, actions: Sequence[str]) -> None:
     if not 1 <= len(actions) <= self.max_actions:
       raise ValueError(
@@ -45,25 +51,34 @@ class Script:
     return [self.step(index, action) for index, action in enumerate(actions)]
 
   def step(self, index: int, action: str) -> str:
-    return self._number(index) + self.wording.actions[action]
+    return self._number(index) + (f"{action} " if self.is_open else self.wording.actions[action])
 
   def ending(self, steps_taken: int, answer: str) -> str:
-    return f"{self._number(steps_taken)}{self.wording.ending}The answer is {answer}."
+    return self._number(steps_taken) + self.wording.ending + verdict(answer)
 
-  def response(self, method: str, problem: Problem) -> str:
+  def response(self, method: Method, problem: Problem) -> str:
     """All that a method with no frames writes."""
-    if method == "direct":
-      return f"The answer is {problem.answer}."
+    if method.name == "direct":
+      return verdict(problem.answer)
     if problem.focus is None:
-      raise ValueError(f"{method} needs the agent's cell at each step, which this task lacks")
+      raise ValueError(f"{method.name} needs the agent's cell at each step, which this task lacks")
     first, *later = (position(focus.agent) for focus in problem.focus)
     steps = zip(self.steps(problem.executed), later, problem.captions[1:], strict=True)
-    opening = f"{problem.description} " if method == "cot" else first
+    opening = f"{problem.description} " if method.gives_layout else first
     ending = self.ending(len(problem.executed), problem.answer)
     return opening + "".join(map("".join, steps)) + ending
 
   def _number(self, index: int) -> str:
     return f"{index + 1}. " if self.numbered else ""
+
+
+def verdict(answer: str) -> str:
+  return f"The answer is {answer}."
+
+
+def alone(sentence: str) -> str:
+  """A streamed sentence. The space makes a name the same token at its start as within it."""
+  return f" {sentence.strip()}" if sentence else ""
 
 
 def position(cell: Cell) -> str:

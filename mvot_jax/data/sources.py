@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from mvot_jax import outputs
 from mvot_jax.data.corpus import Corpus
 from mvot_jax.environments import sampling
-from mvot_jax.environments.protocol import Problem, Task
+from mvot_jax.environments.protocol import Problem, Task, TaskText
 
 _VALIDATION_PROBLEMS = 200
 
@@ -52,7 +52,10 @@ def fresh_corpus(
 
 
 def stored_corpus(
-  task: Task, splits: Mapping[str, Sequence[Problem]], frames: str, held_out: Sequence[Problem] = ()
+  task: TaskText,
+  splits: Mapping[str, Sequence[Problem]],
+  frames: str,
+  held_out: Sequence[Problem] = (),
 ) -> Corpus:
   keys = {problem.key for problem in held_out}
   train = [problem for problem in splits["train"] if problem.key not in keys]
@@ -60,7 +63,7 @@ def stored_corpus(
     raise ValueError("no problem of the data is in the train split; give more problems")
   sizes = {problem.size for problem in train}
   validation = [p for p in splits["validation"] if p.key not in keys and p.size in sizes]
-  longest = max(len(problem.actions) for problems in splits.values() for problem in problems)
+  longest = max(max(len(p.actions), len(p.executed)) for split in splits.values() for p in split)
   return Corpus(
     task=task.NAME,
     wording=task.WORDING,

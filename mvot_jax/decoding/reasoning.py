@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from mvot_jax.data.codec import Codec
-from mvot_jax.data.script import position, read_answer
+from mvot_jax.data.codec import MAX_STEP_TOKENS, Codec
+from mvot_jax.data.script import alone, position, read_answer
 from mvot_jax.decoding.config import DecodeConfig
 from mvot_jax.decoding.decoder import Decoder, Request, Writer, cache_length
 from mvot_jax.decoding.grammar import Grammar, make_grammar
@@ -34,6 +34,7 @@ class Question:
   codes: Int[np.ndarray, "h w"]  # Of the first frame.
   edit: Edit | None = None
   dictated: int | None = None  # If set, it is given this many steps' words, and only draws.
+  on_step: Callable[[Step], object] | None = None
 
 
 def reason(
@@ -73,12 +74,16 @@ def think(question: Question, codec: Codec, grammar: Grammar) -> Writer[Trace]:
   thought = Thought(question, codec, grammar)
   if not codec.method.takes_steps:
     return thought.trace((yield from thought.write("")) or "")
+  if codec.method.is_streamed:
+    return (yield from _streamed(question, codec, thought))
   if question.dictated is not None:
     for step in codec.script.steps(question.actions[: question.dictated]):
       if not (yield from thought.draw(step)):
         break
     return thought.trace("")
-  last = len(question.actions) + _SPARE_STEPS
+  last = (
+    codec.script.max_actions if codec.script.is_open else len(question.actions)
+  ) + _SPARE_STEPS
   for number, guess in enumerate(_guessed_words(question, codec)):
     words = yield from thought.write(guess)
     if words is not None and read_answer(words) is not None:
@@ -92,11 +97,20 @@ def think(question: Question, codec: Codec, grammar: Grammar) -> Writer[Trace]:
   return thought.trace("")
 
 
+def _streamed(question: Question, codec: Codec, thought: "Thought") -> Writer[Trace]:
+  """Tells the model one action at a time, and then asks it to read its own last state."""
+  for told in map(alone, question.actions):
+    if not (yield from (thought.draw if codec.method.draws else thought.restate)(told)):
+      return thought.trace("")
+  return thought.trace((yield from thought.write("", alone(codec.script.wording.ending))) or "")
+
+
 class Thought:
   """A trace in progress. Its methods are writers, for `yield from`."""
 
   def __init__(self, question: Question, codec: Codec, grammar: Grammar):
-    self._codec, self._grammar, self._edit = codec, grammar, question.edit
+    self._codec, self._grammar = codec, grammar
+    self._edit, self._on_step = question.edit, question.on_step
     self._words = grammar.words[: _text_tokens(codec, len(question.actions)) + 1]
     self._context = codec.context_for(question.actions, question.codes)
     self._frame = codec.vocabulary.frame_tokens(question.codes)
@@ -104,15 +118,23 @@ class Thought:
     self.steps: list[Step] = []
     self._notes, self._passes, self._surprise = "", 0, 0.0
 
-  def write(self, guess: str) -> Writer[str | None]:
+  def write(self, guess: str, told: str = "") -> Writer[str | None]:
     """Returns the next words, or None if they ran on."""
-    tokens = yield from self._ask("", self._words, self._codec.text.encode(guess))
+    tokens = yield from self._ask(told, self._words, self._codec.text.encode(guess))
     return None if tokens is None else self._codec.text.decode(tokens)
 
   def note(self, words: str) -> None:
     """Adds a step that has no frame."""
     self._context = self._context.after(words, (), "")
     self._notes += words
+
+  def restate(self, told: str) -> Writer[bool]:
+    """Writes the state that a streamed action leads to, unless that ran on."""
+    if (state := (yield from self.write(self._caption, told))) is None:
+      return False
+    self._caption, self._context = state, self._context.after("", (), state)
+    self._notes += f"{state.strip()} "
+    return True
 
   def draw(self, words: str) -> Writer[bool]:
     """Adds the step of these words, unless its caption ran on."""
@@ -128,6 +150,8 @@ class Thought:
       if step.caption != drawn.caption:  # Keep the space that ends a caption.
         self._caption = step.caption + self._caption[len(self._caption.rstrip()) :]
     self.steps.append(step)
+    if self._on_step:
+      self._on_step(step)
     self._frame = codec.vocabulary.frame_tokens(step.codes)
     self._context = self._context.after(words, self._frame, self._caption)
     return True
@@ -162,6 +186,8 @@ def _guessed_words(question: Question, codec: Codec) -> Iterator[str]:
 def _text_tokens(codec: Codec, actions: int) -> int:
   """The most that a model may write at a stretch: twice what it can need."""
   script, encode = codec.script, codec.text.encode
+  if script.is_open:
+    return _MIN_TEXT_TOKENS if codec.method.is_streamed else 2 * MAX_STEP_TOKENS
   sentences = [script.ending(0, "A"), *script.wording.actions.values()]
   needed = max(len(encode(sentence)) for sentence in sentences)
   if codec.method.takes_steps and not codec.method.draws:
@@ -186,7 +212,8 @@ def _expected_slots(question: Question, codec: Codec, grammar: Grammar) -> int:
   frame = codec.vocabulary.frame_tokens(question.codes) if codec.method.draws else []
   for words in codec.script.steps(question.actions):
     context = context.after(words, frame, codec.script.wording.first_caption)
-  return len(context.tokens(codec.text)) + 1 + len(frame) + len(grammar.words)
+  told = max(question.actions, key=len) if codec.method.is_streamed else ""
+  return len(context.tokens(codec.text, told)) + 1 + len(frame) + len(grammar.words)
 
 
 def _rows_that_fit(model: Placed) -> int:

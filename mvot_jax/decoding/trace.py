@@ -1,11 +1,15 @@
 """What a model thought."""
 
 import dataclasses
+import os
 from collections.abc import Callable
 
 import numpy as np
+from etils import epath
 from jaxtyping import Int
 
+from mvot_jax.decoding.filmstrip import Panel, draw_filmstrip, gif_bytes
+from mvot_jax.environments import files
 from mvot_jax.environments.protocol import Frame
 
 
@@ -22,6 +26,12 @@ class Step:
   def image(self) -> Frame:
     """The codes as pixels, uint8 [H, W, 3]."""
     return self._draw(self.codes)
+
+  def _panel(self) -> Panel:
+    return self.image, f"{self.text} {self.caption}"
+
+  def _repr_png_(self) -> bytes:
+    return files.png_bytes(draw_filmstrip([self._panel()], ""))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,3 +51,28 @@ class Trace:
   answer: str | None
   passes: int
   log_probability: float = dataclasses.field(default=0.0, compare=False)
+  _given: Frame | None = dataclasses.field(default=None, compare=False, repr=False)
+
+  def filmstrip(self) -> Frame:
+    """The given picture, each imagined frame under its words, and the answer."""
+    return draw_filmstrip(self._panels(), self._verdict())
+
+  def save(self, path: str | os.PathLike[str]) -> None:
+    """Writes the filmstrip to a `.png`, or an animation to a `.gif`."""
+    target = epath.Path(path).expanduser()
+    if (suffix := target.suffix.lower()) not in (".png", ".gif"):
+      raise ValueError(f"{path}: a trace is saved as .png or .gif")
+    is_still = suffix == ".png"
+    data = self._repr_png_() if is_still else gif_bytes(self._panels(), self._verdict())
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_bytes(data)
+
+  def _repr_png_(self) -> bytes:
+    return files.png_bytes(self.filmstrip())
+
+  def _panels(self) -> list[Panel]:
+    given = [] if self._given is None else [(self._given, "Given")]
+    return [*given, *(step._panel() for step in self.steps)]
+
+  def _verdict(self) -> str:
+    return "No answer." if self.answer is None else f"The answer is {self.answer}."

@@ -3,6 +3,7 @@
 import itertools
 import re
 
+from mvot_jax.data.method import Method
 from mvot_jax.data.script import Script
 from mvot_jax.evaluation.metrics import Result
 
@@ -20,7 +21,7 @@ def cause(script: Script, result: Result) -> str:
   if not result.trace.ending:
     return "endless"
   true, written = (
-    _sentences(script.response("cot", result.problem)),
+    _sentences(script.response(Method("cot"), result.problem)),
     _sentences(result.trace.ending),
   )
   pairs = enumerate(itertools.zip_longest(true, written))

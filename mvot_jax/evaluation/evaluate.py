@@ -13,7 +13,7 @@ from mvot_jax.environments.protocol import Problem
 from mvot_jax.evaluation.frames import judge
 from mvot_jax.evaluation.metrics import Result
 from mvot_jax.reasoner import Model
-from mvot_jax.tokenizers.interface import UnfamiliarPictureError
+from mvot_jax.tokenizers.interface import UnfamiliarInputError
 
 _NO_TRACE = Trace(steps=(), ending="", answer=None, passes=0)
 
@@ -23,7 +23,7 @@ def evaluate(
 ) -> list[Result]:
   """Returns a result for each problem, in order.
 
-  An unfamiliar first picture counts as a wrong answer; if most are unfamiliar, that is an error.
+  An unfamiliar picture or prompt counts as a wrong answer; if most are so, that is an error.
   """
   questions: dict[int, Question] = {}
   refusals: dict[int, str] = {}
@@ -31,7 +31,7 @@ def evaluate(
     try:
       model.image_tokenizer.check_size(problem.size)
       questions[index] = model._question(problem.frames[0], problem.actions)
-    except UnfamiliarPictureError as error:
+    except UnfamiliarInputError as error:
       refusals[index] = str(error)
     except ValueError as error:
       raise ValueError(f"problem {problem.id}: {error}") from error
@@ -71,7 +71,7 @@ def evaluate_teacher_forced(model: Model, problems: Sequence[Problem]) -> list[R
 
 
 def _judged(model: Model, problem: Problem, trace: Trace, refusal: str | None) -> Result:
-  if problem.focus is None or not model._codec.method.draws:
+  if problem.size is None or not problem.executed or not model._codec.method.draws:
     return Result(
       problem=problem, trace=trace, refusal=refusal, verdicts=(), ceiling=(), has_frames=False
     )

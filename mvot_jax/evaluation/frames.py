@@ -29,13 +29,20 @@ class Verdict:
 def judge(problem: Problem, true: Sequence[Frame], imagined: Sequence[Frame]) -> list[Verdict]:
   """Judges each imagined frame that has a true one. `true` starts with the given frame."""
   size, focus = problem.size, problem.focus
-  if size is None or focus is None:
+  if size is None:
     return []
   truth = [_cells(frame, size) for frame in true]
   verdicts = []
   for step, frame in enumerate(imagined[: len(true) - 1], 1):
-    seen, agent = _cells(frame, size), focus[step].agent
+    seen = _cells(frame, size)
     wrong = differs(seen, truth[step])
+    if focus is None:  # With no agent, the step shows in whichever cells it changes.
+      changed = differs(truth[step], truth[step - 1])
+      verdicts.append(
+        Verdict(not wrong[changed].any(), bool(wrong[~changed].any()), not wrong.any())
+      )
+      continue
+    agent = focus[step].agent
     if agent != focus[step - 1].agent:
       # A faint mark may pass the tolerance, so the cell must also look more arrived at than not.
       now, before = (np.sum((seen[agent] - truth[k][agent]) ** 2) for k in (step, step - 1))

@@ -1,9 +1,7 @@
-"""Chat requests, with every reply kept on disk so that none is ever paid for twice."""
+"""Requests to an OpenAI-compatible endpoint. No reply is ever paid for twice."""
 
 import base64
 import dataclasses
-import hashlib
-import json
 import os
 import re
 import urllib.parse
@@ -15,22 +13,14 @@ from etils import epath
 
 from mvot_jax.environments import files
 from mvot_jax.environments.protocol import Frame
+from mvot_jax.hosted.replies import Reply, ReplyCache, RequestFailed
 from mvot_jax.options import check_bounds, option
 
-FORMAT_VERSION = 1
 KEY_VARIABLE = "OPENAI_API_KEY"  # Never a flag: those end up in shell histories and flag files.
 _OPENAI = "https://api.openai.com/v1"
 _LONGEST_CAUSE = 300
 
 Message = Mapping[str, Any]
-
-
-class RequestFailed(Exception):
-  """A request got no reply, even after retries. That says nothing about the model's ability."""
-
-  def __init__(self, cause: str, is_fatal: bool = False):
-    super().__init__(cause)
-    self.is_fatal = is_fatal  # Every other request would fail too.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,7 +57,7 @@ class Client:
   """Safe to call from several threads."""
 
   def __init__(self, model: str, config: ClientConfig, cache: epath.Path):
-    self._model, self._config, self._cache = model, config, cache
+    self.model, self._config, self._cache = model, config, ReplyCache(cache)
     self._key = os.environ.get(KEY_VARIABLE, "").strip()
     if not self._key and config.base_url == _OPENAI:
       raise ValueError(f"set {KEY_VARIABLE}, or give the --base_url of a server that needs no key")
@@ -81,38 +71,57 @@ class Client:
     )
 
   def reply(self, messages: Sequence[Message]) -> str:
-    """Returns the model's text, or raises `RequestFailed`. A failure is never cached."""
-    config = self._config
-    request = {"model": self._model, "messages": messages, "temperature": config.temperature}
-    request["max_tokens"] = config.max_tokens
-    path = self._cache / f"{hashlib.sha256(json.dumps(request).encode()).hexdigest()[:32]}.json"
-    if path.exists():
-      return files.read_versioned(path, FORMAT_VERSION)["text"]
-    text = self._ask(request)
-    self._cache.mkdir(parents=True, exist_ok=True)
-    files.write_json(path, {"format_version": FORMAT_VERSION, "text": text})
-    return text
+    """Returns the model's text, or raises `RequestFailed`, as it does for an empty one."""
+    return self._cached({"messages": messages}, None, needs_text=True).text
+
+  def chat(self, messages: Sequence[Message], max_tokens: int | None = None) -> Reply:
+    """Here a model may say nothing, if the server reports that it finished."""
+    return self._cached({"messages": messages}, max_tokens, needs_text=False)
+
+  def complete(self, prompt: str) -> Reply:
+    """Continues a text, with no chat template."""
+    return self._cached({"prompt": prompt}, None, needs_text=False)
 
   def close(self) -> None:
     """Makes every later request, and retry, fail at once."""
     self._openai.close()
 
-  def _ask(self, request: Mapping[str, Any]) -> str:
+  def _cached(self, asked: Mapping[str, Any], max_tokens: int | None, needs_text: bool) -> Reply:
+    request = {"model": self.model, **asked, "temperature": self._config.temperature}
+    request["max_tokens"] = max_tokens or self._config.max_tokens
+    return self._cache.get(request, lambda: self._ask(request, needs_text))
+
+  def _ask(self, request: Mapping[str, Any], needs_text: bool) -> Reply:
+    is_chat = "messages" in request
     try:
-      completion = self._openai.chat.completions.create(**request)
-      text = completion.choices[0].message.content if completion.choices else None
+      completion: Any = (
+        self._openai.chat.completions.create(**request)
+        if is_chat  # The library's own method for plain completions is deprecated.
+        else self._openai.post("/completions", body=request, cast_to=openai.types.Completion)
+      )
+      choice = completion.choices[0]
+      text = (choice.message.content if is_chat else choice.text) or ""
+      tokens = getattr(completion.usage, "prompt_tokens", None)
+      has_finished = choice.finish_reason in ("stop", "length")
+      if not text.strip() and (needs_text or not has_finished):
+        raise RequestFailed("the reply was empty")
     except openai.APITimeoutError:
       raise RequestFailed(f"no reply within {self._config.timeout:g} s") from None
     except openai.APIConnectionError:
       raise RequestFailed(f"cannot reach {self._config.base_url}", is_fatal=True) from None
     except openai.APIStatusError as error:
-      cause = " ".join(self._without_key(error.message).split())[:_LONGEST_CAUSE]
-      raise RequestFailed(cause, is_fatal=error.status_code in (401, 403, 404)) from None
-    except (openai.APIError, ValueError, AttributeError, TypeError):
+      raise self._failure(error) from None
+    except (openai.APIError, ValueError, AttributeError, TypeError, LookupError):
       raise RequestFailed("the server's reply is not a chat completion") from None
-    if not isinstance(text, str) or not text.strip():
-      raise RequestFailed("the reply was empty")
-    return self._without_key(text)
+    text = self._without_key(text).encode(errors="replace").decode()
+    return Reply(text, choice.finish_reason == "length", tokens if type(tokens) is int else None)
+
+  def _failure(self, error: openai.APIStatusError) -> RequestFailed:
+    cause = " ".join(self._without_key(error.message).split())[:_LONGEST_CAUSE]
+    if error.status_code in (401, 403):
+      return RequestFailed(f"the server refused the key in {KEY_VARIABLE}: {cause}", is_fatal=True)
+    is_refusal = error.status_code in (400, 415, 422, 500)
+    return RequestFailed(cause, is_fatal=error.status_code == 404, is_refusal=is_refusal)
 
   def _without_key(self, text: str) -> str:
     """Some servers quote the key back. One too short to be a secret would garble the text."""

@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable, Collection, Sequence
 
 from mvot_jax.decoding.trace import Step
-from mvot_jax.environments.protocol import Frame, Task
-from mvot_jax.hosted.client import Message, RequestFailed, user_message
+from mvot_jax.environments.protocol import Frame, TaskText
+from mvot_jax.hosted.client import Message, user_message
+from mvot_jax.hosted.replies import RequestFailed
 
 MODES = ("direct", "cot", "plugin")
 _ANSWER_FORM = "its letter between <ANSWER> and </ANSWER>"
@@ -42,7 +43,7 @@ class Conversation:
 
 
 def converse(
-  mode: str, task: Task, picture: Frame, actions: Sequence[str], ask: Ask, draw: Draw | None
+  mode: str, task: TaskText, picture: Frame, actions: Sequence[str], ask: Ask, draw: Draw | None
 ) -> Conversation:
   """The model gets the prompt, the first picture and, with `draw`, a model's imagined frames."""
   wording = task.WORDING

@@ -17,7 +17,7 @@ _LOSSY_CODES = range(8, 2049)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig(LossConfig):
   method: str = option("mvot", "mvot, direct, cot, cot_no_layout or interleaved.")
-  context: str = option("latest", "The frames that a step sees beside the first: latest or full.")
+  context: str = option("latest", "Later frames in view: latest, full, or step (mathworld's own).")
   steps: int = option(2000, "Optimizer steps. Each task has its own default.", at_least=0)
   epochs: float = option(0.0, "Passes over the data, unless --steps is given.", at_least=0)
   tokens: int = option(0, "Or train until the rows have held this many tokens.", at_least=0)

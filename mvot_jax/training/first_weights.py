@@ -17,7 +17,10 @@ _FAST_FREQUENCY = 0.02  # RoPE channels that turn faster than this can tell near
 _AIM_BIAS, _AIM_SCALE = 4.0, 0.3  # On those channels, position starts out outweighing content.
 
 
-def first_weights(config: TransformerConfig, codec: Codec, seed: int) -> dict[str, np.ndarray]:
+def first_weights(
+  config: TransformerConfig, codec: Codec, seed: int, words: str
+) -> dict[str, np.ndarray]:
+  """`words` are a typical caption and step: the text between one frame and the next."""
   rng, width = np.random.default_rng(seed), config.hidden_size
   tensors = {}
   for name, shape in tensor_shapes(config).items():
@@ -30,8 +33,17 @@ def first_weights(config: TransformerConfig, codec: Codec, seed: int) -> dict[st
   vectors = _code_vectors(codec.images.codebook, width, rng) / width**0.5
   embedding[codec.vocabulary.codes] = head[codec.vocabulary.codes] = vectors
   embedding *= width**0.5
-  _aim_heads(tensors, config, _useful_distances(codec))
+  _aim_heads(tensors, config, _useful_distances(codec, words))
+  if codec.method.is_streamed:
+    _match_like_with_like(tensors, config)
   return tensors
+
+
+def _match_like_with_like(tensors: dict[str, np.ndarray], config: TransformerConfig) -> None:
+  """Makes the last layers' keys their queries, so that a name starts out finding its repeats."""
+  for layer in range(1, config.num_hidden_layers):
+    name = f"model.layers.{layer}.self_attn"
+    tensors[f"{name}.k_proj.weight"] = tensors[f"{name}.q_proj.weight"].copy()
 
 
 def _code_vectors(codebook: np.ndarray, width: int, rng: np.random.Generator) -> np.ndarray:
@@ -46,13 +58,14 @@ def _code_vectors(codebook: np.ndarray, width: int, rng: np.random.Generator) ->
   return vectors / vectors.std() + 0.5 * rng.normal(size=width)
 
 
-def _useful_distances(codec: Codec) -> list[int]:
+def _useful_distances(codec: Codec, words: str) -> list[int]:
   """How far back lie the last token and, for a code being drawn, its cell and neighbours before."""
-  wording, (rows, columns) = codec.script.wording, codec.images.shape
+  rows, columns = codec.images.shape
   if not codec.method.draws:  # It must place the first frame's cells, and read its last words.
     return [1, columns, 2, 2 * columns, 3, 4]
-  (words,) = codec.script.steps(list(wording.actions)[:1])
-  same = rows * columns + 2 + len(codec.text.encode(wording.first_caption + words))
+  same = rows * columns + 2
+  if not codec.method.is_streamed:  # The step's words lie between the two frames.
+    same += len(codec.text.encode(words))
   same += codec.method.context == "full"  # The SEP before the words stays in view.
   return [same, 1, same + columns, same - columns, same + 1, same - 1]
 

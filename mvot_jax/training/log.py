@@ -42,8 +42,11 @@ class Log:
     self.lines.append({"step": step, **figures})
     if not self._writes:
       return
-    with self._path.open("a") as file:
-      file.write(json.dumps(self.lines[-1]) + "\n")
+    if "://" in str(self._path):  # A bucket cannot append.
+      files.write_json_lines(self._path, self.lines)
+    else:
+      with self._path.open("a") as file:
+        file.write(json.dumps(self.lines[-1]) + "\n")
     for name, value in figures.items():
       self._board.add_scalar(name, value, step)
     self._bar.set_postfix(loss=f"{figures['loss']:.4f}", refresh=False)

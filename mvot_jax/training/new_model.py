@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mvot_jax.data.codec import Codec
+from mvot_jax.data.codec import Codec, streamed_texts
 from mvot_jax.data.corpus import Corpus
 from mvot_jax.data.method import Method
 from mvot_jax.data.script import Script
 from mvot_jax.environments.protocol import Frame, Problem
 from mvot_jax.reasoner import Model
 from mvot_jax.tokenizers.patch_vq_training import train_lossy_vq, train_patch_vq
-from mvot_jax.tokenizers.text import PieceTokenizer, learn_pieces
+from mvot_jax.tokenizers.text import PieceTokenizer, learn_pieces, learn_words
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.first_weights import first_weights
@@ -35,12 +35,14 @@ def new_model(corpus: Corpus, config: TrainConfig) -> Model:
     wording=corpus.wording, max_actions=corpus.max_actions, numbered=config.number_steps
   )
   method = Method(config.method, config.context)
-  pieces = learn_pieces(_texts(script, method, [*every_problem, *corpus.validation]))
+  pieces = _pieces(script, method, [*every_problem, *corpus.validation])
   vocabulary = Vocabulary.small(len(images.codebook), len(pieces))
   text = PieceTokenizer(pieces, vocabulary.codes.stop)
   codec = Codec(script=script, text=text, images=images, vocabulary=vocabulary, method=method)
   shape = config.transformer(vocabulary.size)
-  transformer = from_tensors(shape, first_weights(shape, codec, config.seed))
+  words = script.steps([*script.wording.actions, *problems[0].executed][:1])
+  between = script.wording.first_caption + "".join(words)
+  transformer = from_tensors(shape, first_weights(shape, codec, config.seed, between))
   return Model(task=corpus.task, frames=corpus.frames, _transformer=transformer, _codec=codec)
 
 
@@ -52,6 +54,17 @@ def _pictures(problems: Sequence[Problem]) -> Iterator[tuple[Frame, int]]:
       yield problem.frames[index], problem.size or 1
 
 
+def _pieces(script: Script, method: Method, problems: Sequence[Problem]) -> list[str]:
+  if method.is_streamed:
+    texts = (part for problem in problems for part in streamed_texts(script, method, problem))
+    return learn_words(itertools.chain.from_iterable(texts))
+  if not script.is_open:
+    return learn_pieces(_texts(script, method, problems))
+  free = ([script.prompt(p.actions), *script.steps(p.executed)] for p in problems)
+  words = learn_words([*itertools.chain.from_iterable(free), *_texts(script, method, problems)])
+  return sorted({*words, *learn_pieces([script.prompt([""] * script.max_actions)])})
+
+
 def _texts(script: Script, method: Method, problems: Sequence[Problem]) -> Iterator[str]:
   for action in script.wording.actions:
     yield script.prompt([action] * script.max_actions)
@@ -59,4 +72,4 @@ def _texts(script: Script, method: Method, problems: Sequence[Problem]) -> Itera
     yield script.ending(len(problem.executed), problem.answer)
     yield from problem.captions
     if not method.takes_steps:
-      yield script.response(method.name, problem)
+      yield script.response(method, problem)

@@ -38,11 +38,13 @@ def train(
   out: epath.Path,
   base: Model | None = None,
   observe: Observer | None = None,
+  on_claim: Callable[[], None] = lambda: None,
 ) -> None:
   """Trains a new model, or `base` further. The same call resumes an unfinished run.
 
   `out / "model"` gets the checkpoint with the lowest validation loss. `base` is used up: its
-  weights are taken over, not copied. `observe` is called just before each checkpoint is saved.
+  weights are taken over, not copied. `observe` is called just before each checkpoint is saved,
+  and `on_claim` once the folder is known to be this run's.
   """
   settings = {"task": corpus.task, "frames": corpus.frames, **corpus.identity, **config.identity()}
   settings |= {"base": base and base._fingerprint, "wording": dataclasses.asdict(corpus.wording)}
@@ -72,6 +74,7 @@ def train(
   hosts.wait_for_all("checked the folder")
   if hosts.is_first():
     outputs.claim(out, "train", settings, _OUTPUTS)
+    on_claim()
   hosts.wait_for_all("claimed the folder")
   if is_new:
     store.save(model, start)

@@ -1,6 +1,7 @@
 """Loading and saving models. `mvot.json` says what a model was trained on; nothing is pickled."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,7 +24,7 @@ from mvot_jax.tokenizers.vqgan import VQGAN
 from mvot_jax.weights import adapters, hub_layout, safetensors_files, tensors
 from mvot_jax.weights.origin import Origin, Source, find_folder, read_origin
 
-FORMAT_VERSION = 3  # 2 added `method`, and 3 the lossy tokenizer's `tint`.
+FORMAT_VERSION = 4  # 2 added `method`, 3 the lossy tokenizer's `tint`, and 4 free text.
 INDEX, _WEIGHTS, _TILES = "mvot.json", "model.safetensors", "patch_vq.safetensors"
 _DTYPES = ("float32", "bfloat16")
 _NO_SCRIPT = Script(
@@ -70,7 +71,10 @@ def read_index(source: Source, adapter: Source | None = None) -> dict[str, Any]:
   if adapter and (own := read_index(adapter)):
     return own
   folder = find_folder(source)
-  return files.read_versioned(folder / INDEX, FORMAT_VERSION) if holds_model(folder) else {}
+  index = files.read_versioned(folder / INDEX, FORMAT_VERSION) if holds_model(folder) else {}
+  if not re.fullmatch(r"\w*", str(index.get("task", ""))):  # Above all, not a module to import.
+    raise ValueError(f"{folder / INDEX}: {index['task']!r:.60} is no task's name")
+  return index
 
 
 def read_method(index: Mapping[str, Any]) -> Method:
@@ -115,6 +119,8 @@ def write_index(folder: epath.Path, index: Mapping[str, Any]) -> None:
 
 def _oldest_version(index: Mapping[str, Any]) -> int:
   """The first that can hold this model, so that older releases open what they can."""
+  if "script" in index and not index["script"]["wording"]["actions"]:
+    return 4
   return 3 if "tint" in index.get("patch_vq", {}) else 2 if "method" in index else 1
 
 

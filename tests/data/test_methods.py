@@ -54,9 +54,11 @@ def test_the_responses_of_the_papers_example_lake():
     "The agent is at [2, 1]. Go right. The agent is at [2, 2]. Go up. The agent is at [1, 2]. "
     "Action sequence stopped. The answer is A."
   )
-  assert script.response("direct", problem) == "The answer is A."
-  assert script.response("cot_no_layout", problem) == walk
-  assert script.response("cot", problem) == "Gift: [[1, 2]]. Holes: [[0, 1], [1, 0]]. " + walk
+  assert script.response(Method("direct"), problem) == "The answer is A."
+  assert script.response(Method("cot_no_layout"), problem) == walk
+  assert (
+    script.response(Method("cot"), problem) == "Gift: [[1, 2]]. Holes: [[0, 1], [1, 0]]. " + walk
+  )
 
 
 @pytest.fixture(params=["captions", "no captions", "a BPE"])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy.spatial import distance
 
+from mvot_jax.data.method import Method
 from mvot_jax.data.script import Script
 from mvot_jax.decoding.trace import Trace
 from mvot_jax.environments import frozenlake, sampling
@@ -30,7 +31,7 @@ LAKE = frozenlake.from_layout({"size": 3, "lake": "SFGFFHFFF"})
 def test_a_chain_of_thought_is_blamed_on_its_first_wrong_sentence(old, new, cause):
   problem = simulate(frozenlake, LAKE, ["right", "right"])
   script = Script(wording=frozenlake.WORDING, max_actions=9, numbered=True)
-  written = script.response("cot", problem).replace(old, new) if old else new
+  written = script.response(Method("cot"), problem).replace(old, new) if old else new
   trace = Trace(steps=(), ending=written, answer="C", passes=0)
   result = Result(problem=problem, trace=trace, verdicts=(), ceiling=())
   assert causes.cause(script, result) == cause

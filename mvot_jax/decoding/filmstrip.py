@@ -1,0 +1,39 @@
+"""A trace as one picture, or as an animation."""
+
+import io
+import textwrap
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from mvot_jax.environments.protocol import Frame
+
+Panel = tuple[Frame, str]  # A frame, and the words above it.
+
+_SIDE, _GAP, _TEXT_HEIGHT, _COLUMNS = 192, 12, 42, 8
+_LINE_CHARACTERS = 27
+_FRAME_MS, _LAST_FRAME_MS = 700, 2500
+
+
+def draw_filmstrip(panels: Sequence[Panel], verdict: str) -> Frame:
+  columns, rows = max(1, min(len(panels), _COLUMNS)), -(-len(panels) // _COLUMNS)
+  across, down = _SIDE + _GAP, _SIDE + _TEXT_HEIGHT + _GAP
+  sheet = Image.new("RGB", (_GAP + columns * across, rows * down + _TEXT_HEIGHT + _GAP), "white")
+  draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(15)
+  for index, (frame, words) in enumerate(panels):
+    x, y = _GAP + index % columns * across, _TEXT_HEIGHT + index // columns * down
+    lines = textwrap.fill(words, _LINE_CHARACTERS, max_lines=2, placeholder="...")
+    draw.text((x, y - 4), lines, "black", font, anchor="ld", spacing=2)
+    sheet.paste(Image.fromarray(frame).resize((_SIDE, _SIDE), Image.Resampling.LANCZOS), (x, y))
+  draw.text((_GAP, rows * down + _GAP), verdict, "black", ImageFont.load_default(22))
+  return np.asarray(sheet)
+
+
+def gif_bytes(panels: Sequence[Panel], verdict: str) -> bytes:
+  """One panel at a time, and the verdict under the last."""
+  stills = [*(draw_filmstrip([p], "") for p in panels[:-1]), draw_filmstrip(panels[-1:], verdict)]
+  first, *rest = map(Image.fromarray, stills)
+  durations, buffer = [*[_FRAME_MS] * len(rest), _LAST_FRAME_MS], io.BytesIO()
+  first.save(buffer, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
+  return buffer.getvalue()

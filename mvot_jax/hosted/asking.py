@@ -1,0 +1,60 @@
+"""Putting many problems to a model, and giving up when its requests keep failing."""
+
+import concurrent.futures
+import dataclasses
+import threading
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+from tqdm.auto import tqdm
+
+from mvot_jax.hosted.replies import RequestFailed
+
+_Problem = TypeVar("_Problem")
+_Conversation = TypeVar("_Conversation")
+_FAILURES_IN_A_ROW = 8  # Then the server is down or refuses this kind of request: stop asking.
+NOT_ASKED = "not asked, after other requests had failed"
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome(Generic[_Problem, _Conversation]):
+  problem: _Problem
+  conversation: _Conversation | None
+  failure: str | None = None
+
+
+def ask_all(
+  problems: Sequence[_Problem], converse: Callable[[_Problem], _Conversation], concurrency: int
+) -> list[Outcome[_Problem, _Conversation]]:
+  """Returns an outcome for each problem, in order."""
+  given_up, failures = threading.Event(), list[str]()
+
+  def one(problem: _Problem) -> Outcome[_Problem, _Conversation]:
+    if given_up.is_set():
+      return Outcome(problem, None, NOT_ASKED)
+    try:
+      conversation = converse(problem)
+    except RequestFailed as error:
+      failures.append(str(error))
+      if error.is_fatal or len(failures) >= _FAILURES_IN_A_ROW:
+        given_up.set()
+      return Outcome(problem, None, str(error))
+    failures.clear()
+    return Outcome(problem, conversation)
+
+  pool = concurrent.futures.ThreadPoolExecutor(concurrency)
+  # Ctrl-C reaches a model that runs in this process only if it runs in this thread.
+  outcomes = map(one, problems) if concurrency == 1 else pool.map(one, problems)
+  try:
+    return list(tqdm(outcomes, "asking", len(problems), leave=False, disable=None))
+  finally:
+    pool.shutdown(wait=False, cancel_futures=True)  # After Ctrl-C, let the caller close the client.
+
+
+def raise_failures(outcomes: Sequence[Outcome[_Problem, _Conversation]]) -> None:
+  if failures := [outcome.failure for outcome in outcomes if outcome.failure]:
+    cause = next(failure for failure in failures if failure != NOT_ASKED)
+    raise OSError(
+      f"{cause}; {len(failures)} of {len(outcomes)} problems are not scored, and the same "
+      "command asks about them again"
+    )

@@ -1,0 +1,90 @@
+"""What was asked and replied about one story, and how each reply was judged."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from etils import epath
+
+from mvot_jax.environments import files
+from mvot_jax.probe.parsing import Number
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Turn:
+  """One request.
+
+  Attributes:
+    prompt: Its text. With full history, the earlier turns came before it.
+    pictures: The files of the pictures that went with it.
+    drawing: The file of the picture that the model replied with, if any.
+    expected: The true quantity after this step.
+    predicted: The reply's quantity; None if the reply could not be parsed.
+    error: None if those agree; else one of `dialogue.ERRORS`.
+    is_whole: Whether every key of the state is right. None where no state was asked for.
+  """
+
+  prompt: str
+  pictures: Sequence[str]
+  reply: str
+  drawing: str | None
+  is_truncated: bool
+  expected: int
+  predicted: Number | None
+  error: str | None
+  is_whole: bool | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Transcript:
+  model: str
+  method: str  # With its controls.
+  id: str
+  depth: int
+  story: str
+  turns: Sequence[Turn]
+
+  @property
+  def is_right(self) -> bool:
+    return self.turns[-1].error is None
+
+  @property
+  def is_stepwise(self) -> bool:
+    return len(self.turns) > 1
+
+  @property
+  def first_wrong_step(self) -> int | None:
+    """From 0, the opening sentence. None for a method that takes no steps."""
+    wrong = (step for step, turn in enumerate(self.turns) if turn.error)
+    return next(wrong, None) if self.is_stepwise else None
+
+  def result(self) -> dict[str, Any]:
+    """Its line of results.jsonl."""
+    return {
+      "method": self.method,
+      "depth": self.depth,
+      "answer": self.turns[-1].expected,
+      "predicted": self.turns[-1].predicted,
+      "id": self.id,
+      "first_wrong_step": self.first_wrong_step,
+      "first_error": next((turn.error for turn in self.turns if turn.error), None),
+      "unparseable": sum(turn.predicted is None for turn in self.turns),
+      "truncated": sum(turn.is_truncated for turn in self.turns),
+      "format_version": FORMAT_VERSION,
+    }
+
+
+def write(path: epath.Path, transcripts: Iterable[Transcript]) -> None:
+  version = {"format_version": FORMAT_VERSION}
+  files.write_json_lines(path, (dataclasses.asdict(each) | version for each in transcripts))
+
+
+def read(path: epath.Path) -> list[Transcript]:
+  transcripts = []
+  for number, record in files.read_json_lines(path):
+    with files.located(f"{path}, line {number}"):
+      files.check_version(record.pop("format_version"), FORMAT_VERSION)
+      transcripts.append(Transcript(**record | {"turns": [Turn(**t) for t in record["turns"]]}))
+  return transcripts
