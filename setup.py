@@ -24,8 +24,7 @@ setup(
   package_dir={"mvot_jax": "mvot_jax", **{f"mvot_jax.{folder}": folder for folder in FOLDERS}},
   package_data={
     "mvot_jax": ["py.typed", "shipped/*/*"],
-    "mvot_jax.experiments.report": ["*.jinja"],
-    "mvot_jax.experiments.study": ["*.jinja"],
+    "mvot_jax.experiments": ["*/*.jinja", "table2/*.flags"],
   },
   entry_points={"console_scripts": ["mvot = mvot_jax.experiments.cli:main"]},
   install_requires=[
@@ -53,6 +52,8 @@ setup(
   ],
   extras_require={
     "bench": ["peft", "torch>=2.6"],
+    "gcs": ["gcsfs"],
+    "probe": ["torch>=2.6"],
     "test": [
       "build",
       "gymnasium[toy-text]",

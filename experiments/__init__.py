@@ -1,1 +1,1 @@
-"""The `mvot` commands: flags become a config, and `main` calls the library."""
+"""The `mvot` commands: flags become a job, and one function hands it to the library."""

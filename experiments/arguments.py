@@ -1,55 +1,76 @@
-"""absl flags from dataclasses. Each command has its own, so none is defined on import."""
+"""absl flags from a job's fields. Each command has its own, so none is defined on import."""
 
 import dataclasses
+import re
 import sys
-from collections.abc import Callable, Sequence
+import textwrap
+import typing
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from absl import flags
 
-_Config = TypeVar("_Config")
-_DEFINERS: dict[type, Callable[..., Any]] = {
+from mvot_jax.environments import files
+from mvot_jax.experiments.jobs import REQUIRED, Job, to_path
+
+_Job = TypeVar("_Job", bound=Job)
+_DEFINERS: dict[Any, Callable[..., Any]] = {
   bool: flags.DEFINE_bool,
   int: flags.DEFINE_integer,
   float: flags.DEFINE_float,
   str: flags.DEFINE_string,
 }
-REQUIRED = "(required)"
 
 
-class Arguments:
-  """A command line, parsed against the fields of some dataclasses."""
-
-  def __init__(self, command: str, argv: Sequence[str], *configs: type):
-    self._values = flags.FlagValues()
-    fields = [field for config in configs for field in dataclasses.fields(config)]
-    for field in fields:
-      define = _DEFINERS[type(field.default)]
-      define(field.name, field.default, field.metadata["help"], flag_values=self._values)
-    if {"-h", "--help"} & set(argv):
-      print(f"usage: mvot {command} [--flag=value ...] [--flagfile=FILE]\n")
-      for field in fields:
-        print(f"  {f'--{field.name}={field.default}':28} {field.metadata['help']}")
-      sys.exit(0)
-    if stray := self._values([command, *argv])[1:]:
-      raise ValueError(f"unexpected argument {stray[0]!r}; write --flag=value, and quote spaces")
-    for field in fields:
-      if field.default == REQUIRED and self._values[field.name].value in (REQUIRED, ""):
-        raise ValueError(f"{command} needs --{field.name}")
-
-  def has(self, name: str) -> bool:
-    return bool(self._values[name].present)
-
-  def over(self, defaults: _Config) -> _Config:
-    """Returns `defaults` with the fields that the command line names replaced."""
-    given = (self._values[field.name] for field in dataclasses.fields(defaults))  # type: ignore[arg-type]
-    return dataclasses.replace(
-      defaults, **{flag.name: flag.value for flag in given if flag.present}
-    )  # type: ignore[type-var]
+def parse(kind: type[_Job], argv: Sequence[str]) -> _Job:
+  if {"-h", "--help", "--helpfull"} & set(argv):
+    print(_help(kind, is_full="--helpfull" in argv))
+    sys.exit(0)
+  values = flags.FlagValues()
+  for field in dataclasses.fields(kind):
+    define = _DEFINERS[next(iter(typing.get_args(field.type)), field.type)]
+    define(field.name, field.default, field.metadata["help"], flag_values=values)
+  if stray := values([kind.command(), *_expanded(argv)])[1:]:
+    raise ValueError(f"unexpected argument {stray[0]!r}; write --flag=value, and quote spaces")
+  return kind(**{name: values[name].value for name in values if values[name].present})
 
 
-def read_sizes(text: str) -> list[int]:
-  parts = text.replace(",", " ").split()
-  if not all(part.isdecimal() for part in parts):
-    raise ValueError(f"sizes must be whole numbers such as 3,4; got {text!r}")
-  return sorted({int(part) for part in parts})
+def _expanded(argv: Sequence[str], within: Sequence[str] = ()) -> Iterator[str]:
+  """Reads flag files here, since absl takes a byte-order mark or a shell's quotes for text."""
+  arguments = iter(argv)
+  for argument in arguments:
+    if not (match := re.fullmatch(r"--?flagfile(?:=(.*))?", argument)):
+      yield argument
+      continue
+    name = match[1] or next(arguments, "")
+    if not name:
+      raise ValueError("--flagfile needs a file")
+    if name not in within:  # As in absl, a file that includes itself is read once.
+      lines = map(_as_argument, files.read_text(to_path(name)).splitlines())
+      yield from _expanded([line for line in lines if line], [*within, name])
+
+
+def _as_argument(line: str) -> str:
+  """Also takes a line that was copied from a shell script."""
+  line = line.strip().removesuffix(" \\").strip()
+  if line.startswith(("#", "//")):
+    return ""
+  return re.sub(r"""^(--\w+)(?:=| +)(["']?)(.*)\2$""", r"\1=\3", line)
+
+
+def _help(kind: type[Job], is_full: bool) -> str:
+  fields = {field.name: field for field in dataclasses.fields(kind)}
+  names = sorted(fields, key=lambda name: fields[name].default != REQUIRED)
+  others = [name for name in names if name not in (kind.MAIN_FLAGS or names)]
+  lines = [f"usage: mvot {kind.command()} [--flag=value ...] [--flagfile=FILE]", ""]
+  for name in [*(kind.MAIN_FLAGS or names), *(others if is_full else [])]:
+    default = "" if fields[name].default is None else fields[name].default
+    lines.append(f"  {f'--{name}={default}':22} {fields[name].metadata['help']}")
+  if others and not is_full:
+    listed = " ".join(f"--{name}" for name in others)
+    lines += [
+      "",
+      "--helpfull explains these too:",
+      textwrap.indent(textwrap.fill(listed, 98), "  "),
+    ]
+  return "\n".join(lines)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from mvot_jax.experiments import host
+from mvot_jax.experiments.arguments import parse
 
 _COMMANDS = {
   "run": "train a model from scratch, evaluate it, and write a report",
@@ -19,6 +20,7 @@ _COMMANDS = {
   "plan": "compile the 7B training step for a TPU, and say whether it fits",
   "hosted": "put the problems to a model behind an OpenAI-compatible endpoint",
   "study": "train every method on every task, and make the paper's tables and figures",
+  "probe": "test whether a model keeps a state when a word problem arrives step by step",
   "bench": "measure speed beside PyTorch's transformers and PEFT",
 }
 _USAGE = "\n".join(
@@ -28,6 +30,12 @@ _USAGE = "\n".join(
     "\n`mvot COMMAND --help` lists a command's flags.",
   ]
 )
+
+
+def _call(command: str, argv: Sequence[str]) -> None:
+  """Imports only what this command needs. `mvot_jax.commands` has the same pairs of names."""
+  module = importlib.import_module(f"mvot_jax.experiments.{command}")
+  getattr(module, command)(parse(getattr(module, f"{command.title()}Job"), argv))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if command not in _COMMANDS:
       raise ValueError(f"unknown command {command!r}; choose from {', '.join(_COMMANDS)}")
     host.prepare(offline_tpu=command == "plan")
-    importlib.import_module(f"mvot_jax.experiments.{command}").main(arguments)
+    _call(command, arguments)
   except InterruptedError as error:
     print(f"mvot: {error}", file=sys.stderr)
     return 128 + signal.SIGTERM

@@ -10,12 +10,13 @@ from mvot_jax import hosts, outputs
 from mvot_jax.decoding.config import DecodeConfig
 from mvot_jax.environments import datasets, files
 from mvot_jax.environments.protocol import Problem
-from mvot_jax.environments.tasks import get_task
+from mvot_jax.evaluation import evaluate as evaluation
 from mvot_jax.evaluation import metrics
-from mvot_jax.evaluation.evaluate import evaluate
-from mvot_jax.experiments.arguments import REQUIRED, Arguments
+from mvot_jax.experiments import launch_record
+from mvot_jax.experiments.jobs import REQUIRED, Location, to_path
 from mvot_jax.experiments.model_flags import InferenceFlags, inference_settings
 from mvot_jax.experiments.report.page import render_report
+from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
 from mvot_jax.reasoner import Model
 
@@ -23,23 +24,27 @@ _METRICS, _PREDICTIONS, _REPORT = _OUTPUTS = ("metrics.json", "predictions.jsonl
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Flags(InferenceFlags):
-  data: str = option(REQUIRED, "Our dataset (its test split) or the authors' layout (all of it).")
-  out: str = option(REQUIRED, "The folder for scores, predictions and the report.")
+class EvaluateJob(InferenceFlags):
+  MAIN_FLAGS = ("model", "data", "out", "task", "frames", "temperature", "seed", "mesh")
+
+  data: Location = option(
+    REQUIRED, "A dataset (its test split), the authors' layout or JSON Lines."
+  )
+  out: Location = option(REQUIRED, "The folder for scores, predictions and the report.")
   frames: str = option("", "given or drawn. By default the kind that the model was trained on.")
 
 
-def main(argv: Sequence[str]) -> None:
-  arguments = Arguments("evaluate", argv, Flags, DecodeConfig)
-  flags, config = arguments.over(Flags()), arguments.over(DecodeConfig())
-  flags.connect()
-  index = flags.index()
-  frames = flags.frames or index.get("frames")
-  task = get_task(flags.task).NAME if flags.task else index.get("task")
-  problems = datasets.read_problems(flags.data, frames=frames, task=task)
-  model = flags.load_for(datasets.only_task(problems) or "")
-  frames = frames or datasets.default_frames(problems)
-  evaluate_into(epath.Path(flags.out).expanduser(), model, problems, frames, flags.mesh, config)
+def evaluate(job: EvaluateJob) -> dict[str, Any]:
+  """Evaluates free-running, and returns what metrics.json holds."""
+  job.connect()
+  with exclusive(out := to_path(job.out)):
+    frames = job.frames or job.index().get("frames")
+    problems = datasets.read_problems(job.data, frames=frames, task=job.named_task())
+    model = job.load_for(datasets.only_task(problems) or "")
+    frames = frames or datasets.default_frames(problems)
+    scores = evaluate_into(out, model, problems, frames, job.mesh, job.over(DecodeConfig()))
+    launch_record.record(out, job)
+  return scores
 
 
 def check_free(out: epath.Path) -> None:
@@ -53,16 +58,14 @@ def evaluate_into(
   frames: str,
   mesh: str,
   config: DecodeConfig,
-) -> None:
+) -> dict[str, Any]:
   settings = {
     **inference_settings(model, config),
     "data": outputs.digest_problems(problems),
     "frames": frames,
   }
   outputs.check_free(out, "evaluate", settings, _OUTPUTS)
-  results = evaluate(model, problems, config, mesh)
-  if not hosts.is_first():
-    return
+  results = evaluation.evaluate(model, problems, config, mesh)
   scores = {
     "task": model.task,
     "method": model.method,
@@ -70,12 +73,15 @@ def evaluate_into(
     "sampling": config.sampling(),
     **metrics.summarize(results),
   }
+  if not hosts.is_first():
+    return scores
   outputs.claim(out, "evaluate", settings, _OUTPUTS)
   files.write_json_lines(out / _PREDICTIONS, map(_prediction, results))
   files.write_json(out / _METRICS, scores)
   (out / _REPORT).write_text(render_report(scores, results, model.history))
   _print_summary(scores)
   print(f"The report is {out / _REPORT}")
+  return scores
 
 
 def _prediction(result: metrics.Result) -> dict[str, Any]:
@@ -99,5 +105,8 @@ def _print_summary(scores: Mapping[str, Any]) -> None:
       f"V-Steps {scores['v_steps']:.2f}, V-Ratio {scores['v_ratio']:.3f}"
     )
   print(line)
+  print(f"Always giving the commonest answer scores {scores['majority_class_accuracy']:.1%}.")
   if scores["refused"]:
-    print(f"{scores['refused']} pictures were unlike the training pictures, and count as wrong.")
+    print(
+      f"{scores['refused']} pictures or prompts were unlike the training data, and count as wrong."
+    )

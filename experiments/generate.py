@@ -10,64 +10,84 @@ from etils import epath
 from mvot_jax import outputs
 from mvot_jax.environments import datasets, paper, sampling
 from mvot_jax.environments.protocol import Problem, Task
-from mvot_jax.environments.tasks import get_task
-from mvot_jax.experiments.arguments import REQUIRED, Arguments, read_sizes
+from mvot_jax.environments.tasks import get_task, task_name
+from mvot_jax.experiments import launch_record
+from mvot_jax.experiments.jobs import REQUIRED, Job, Listed, Location, read_numbers, to_path
 from mvot_jax.experiments.report.dataset_statistics import beside_the_paper
-from mvot_jax.options import check_bounds, option
+from mvot_jax.folder_lock import exclusive
+from mvot_jax.options import option
+
+_COUNT, _LISTED_ANSWERS = 5000, 6
+_Splits = dict[str, list[Problem]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Flags:
-  task: str = option(REQUIRED, "maze, minibehavior or frozenlake.")
-  out: str = option(REQUIRED, "The dataset's folder.")
-  count: int = option(5000, "Problems in all: 80% train, 10% validation, 10% test.")
+class GenerateJob(Job):
+  task: str = option(
+    REQUIRED, "maze, minibehavior, frozenlake, mathworld, or yours as module:name."
+  )
+  out: Location = option(REQUIRED, "The dataset's folder.")
+  count: int | None = option(
+    None, f"Problems in all ({_COUNT}): 80% train, 10% validation, 10% test."
+  )
   seed: int = option(0, "The same seed gives the same dataset.", at_least=0)
-  sizes: str = option("", "Grid sizes, such as 3,4. By default the paper's, in its proportions.")
+  sizes: Listed = option(
+    "", "Grid sizes, such as 3,4; for mathworld, depths. By default the paper's."
+  )
   broad: bool = option(False, "Long lists, blocked moves and odd layouts, not the paper's mix.")
   paper: bool = option(False, "The paper's count of problems at each size, with its statistics.")
-  tfds: bool = option(
-    False, "Write that dataset with TFDS, pictures and all; --out is its data_dir."
-  )
+  tfds: bool = option(False, "Write that dataset with TFDS, pictures and all, in this data_dir.")
 
 
-def main(argv: Sequence[str]) -> None:
-  arguments = Arguments("generate", argv, Flags)
-  flags = arguments.over(Flags())
-  check_bounds(flags)
-  fixed = ("count", "sizes", "broad", *(["seed"] if flags.tfds else []))
-  if (flags.paper or flags.tfds) and (ignored := [name for name in fixed if arguments.has(name)]):
-    raise ValueError(
-      f"--{ignored[0]} cannot change the {'TFDS' if flags.tfds else 'paper-size'} dataset"
-    )
-  task, out = get_task(flags.task), epath.Path(flags.out).expanduser()
-  splits, out = _write_tfds(task, out) if flags.tfds else (_write(task, out, flags), out)
-  if flags.paper or flags.tfds:
+def generate(job: GenerateJob) -> epath.Path:
+  """Writes a dataset, and returns its folder."""
+  task, is_the_papers = get_task(task_name(job.task)), job.paper or job.tfds
+  if is_the_papers:
+    _check_for_the_paper(job, task)
+  elif job.count is None:
+    job = dataclasses.replace(job, count=_COUNT)
+  with exclusive(out := to_path(job.out)):
+    splits, out = _write_tfds(task, out) if job.tfds else (_write(task, out, job), out)
+    launch_record.record(out, job)
+  if is_the_papers:
     for name, ours, theirs in [("", "ours", "the paper's"), *beside_the_paper(splits)]:
       print(f"{name:26}{ours:28}{theirs}")
   else:
     for split, problems in splits.items():
       print(f"{split}: {_describe(problems)}")
   print(f"Wrote {out}")
+  return out
 
 
-def _write(task: Task, out: epath.Path, flags: Flags) -> dict[str, list[Problem]]:
-  sizes = read_sizes(flags.sizes)
-  settings = dataclasses.asdict(flags) | {"task": task.NAME, "sizes": sizes}
+def _check_for_the_paper(job: GenerateJob, task: Task) -> None:
+  if task.NAME not in paper.STATISTICS:
+    raise ValueError(f"--paper and --tfds are for {', '.join(paper.STATISTICS)}")
+  changes = {"count": job.has("count"), "sizes": job.sizes, "broad": job.broad}
+  if ignored := [
+    name for name, value in (changes | {"seed": job.tfds and job.seed}).items() if value
+  ]:
+    raise ValueError(
+      f"--{ignored[0]} cannot change the {'TFDS' if job.tfds else 'paper-size'} dataset"
+    )
+
+
+def _write(task: Task, out: epath.Path, job: GenerateJob) -> _Splits:
+  sizes, count = read_numbers(job.sizes), _COUNT if job.count is None else job.count
+  settings = dataclasses.asdict(job) | {"task": task.NAME, "sizes": sizes, "count": count}
   del settings["out"]
   outputs.check_free(out, "generate", settings, datasets.OUTPUTS)
-  if flags.paper:
-    splits = {split: paper.draw_split(task, split, flags.seed) for split in sampling.SPLITS}
+  if job.paper:
+    splits = {split: paper.draw_split(task, split, job.seed) for split in sampling.SPLITS}
   else:
-    splits = sampling.draw_dataset(task, flags.count, flags.seed, sizes, flags.broad)
+    splits = sampling.draw_dataset(task, count, job.seed, sizes, job.broad)
   outputs.claim(out, "generate", settings, datasets.OUTPUTS)
-  datasets.write_dataset(out, splits, flags.seed)
+  datasets.write_dataset(out, splits, job.seed)
   return splits
 
 
-def _write_tfds(task: Task, data_dir: epath.Path) -> tuple[dict[str, list[Problem]], epath.Path]:
+def _write_tfds(task: Task, data_dir: epath.Path) -> tuple[_Splits, epath.Path]:
   from mvot_jax.environments.tfds_builders import BUILDERS  # TFDS is slow to import.
 
-  outputs.check_free(data_dir, "generate", None, ())
   builder = BUILDERS[task.NAME](data_dir=data_dir)
   builder.download_and_prepare()
   return datasets.read_splits(builder.data_path), builder.data_path
@@ -76,8 +96,10 @@ def _write_tfds(task: Task, data_dir: epath.Path) -> tuple[dict[str, list[Proble
 def _describe(problems: Sequence[Problem]) -> str:
   listed = statistics.mean(len(problem.actions) for problem in problems)
   executed = statistics.mean(len(problem.executed) for problem in problems)
-  answers = sorted(collections.Counter(problem.answer for problem in problems).items())
+  counts = collections.Counter(problem.answer for problem in problems)
+  answers = sorted(counts.most_common(_LISTED_ANSWERS))
   return (
     f"{len(problems)} problems, {listed:.2f} actions listed and {executed:.2f} executed, answers "
     + ", ".join(f"{answer} {count}" for answer, count in answers)
+    + f" and {len(counts) - len(answers)} others" * (len(counts) > len(answers))
   )

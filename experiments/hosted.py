@@ -2,20 +2,19 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
-
-from etils import epath
 
 from mvot_jax import outputs
 from mvot_jax.environments import datasets, files, sampling
 from mvot_jax.environments.protocol import Problem
-from mvot_jax.environments.tasks import get_task
+from mvot_jax.environments.tasks import get_text, task_name
 from mvot_jax.evaluation.metrics import accuracy_in_words
-from mvot_jax.experiments.arguments import REQUIRED, Arguments
-from mvot_jax.hosted import modes, scoring
+from mvot_jax.experiments import launch_record
+from mvot_jax.experiments.jobs import REQUIRED, Job, Location, to_path
+from mvot_jax.folder_lock import exclusive
+from mvot_jax.hosted import asking, modes, scoring
 from mvot_jax.hosted.client import Client, ClientConfig
-from mvot_jax.options import check_bounds, option
+from mvot_jax.options import option
 from mvot_jax.reasoner import Model
 from mvot_jax.weights import store
 
@@ -23,74 +22,87 @@ _METRICS, _PREDICTIONS, _REPLIES = _OUTPUTS = ("metrics.json", "predictions.json
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Flags:
+class HostedJob(Job, ClientConfig):
   model: str = option(REQUIRED, "The hosted model's name, such as gpt-4o.")
-  data: str = option(REQUIRED, "Our dataset (its test split) or the authors' layout (all of it).")
-  out: str = option(REQUIRED, "The folder for scores, predictions and cached replies.")
+  data: Location = option(
+    REQUIRED, "A dataset (its test split) or the authors' layout (all of it)."
+  )
+  out: Location = option(REQUIRED, "The folder for scores, predictions and cached replies.")
   mode: str = option("direct", "direct, cot, or plugin: it reasons, and --drawer draws each step.")
-  drawer: str = option("", "For plugin: one of our models. By default the task's shipped one.")
-  task: str = option("", "Which task to take from data that holds several.")
+  drawer: Location = option("", "For plugin: one of our models. By default the task's shipped one.")
+  task: str = option(
+    "", "Which task to take from data that holds several, or yours as module:name."
+  )
   frames: str = option("", "given or drawn. By default the drawer's kind, or the pictures on disk.")
   count: int = option(0, "Ask about this many problems, evenly spread; 0 for all.", at_least=0)
 
 
-def main(argv: Sequence[str]) -> None:
-  arguments = Arguments("hosted", argv, Flags, ClientConfig)
-  flags, config = arguments.over(Flags()), arguments.over(ClientConfig())
-  out = epath.Path(flags.out).expanduser()
-  client = Client(flags.model, config, out / _REPLIES)
-  problems, drawer = _read_inputs(flags)
-  task = get_task(problems[0].task)
+def hosted(job: HostedJob) -> dict[str, Any]:
+  """Returns what metrics.json holds. If requests failed, it writes that and then raises."""
+  out = to_path(job.out)
+  client = Client(job.model, job, out / _REPLIES)
+  problems, drawer = _read_inputs(job)
+  task = get_text(problems[0].task)
   settings = {
-    **{name: getattr(config, name) for name in ("base_url", "temperature", "max_tokens")},
-    "model": flags.model,
-    "mode": flags.mode,
+    **{
+      name: getattr(job, name)
+      for name in ("base_url", "temperature", "max_tokens", "model", "mode")
+    },
     "drawer": drawer and drawer._fingerprint,
     "data": outputs.digest_problems(problems),
   }
-  outputs.claim(out, "hosted", settings, _OUTPUTS)
 
   def converse(problem: Problem) -> modes.Conversation:
     picture, actions = problem.frames[0], problem.actions
     draw = drawer._drawing(picture, actions) if drawer else None
-    return modes.converse(flags.mode, task, picture, actions, client.reply, draw)
+    return modes.converse(job.mode, task, picture, actions, client.reply, draw)
 
-  with contextlib.closing(client):
-    outcomes = scoring.ask_all(problems, converse, config.concurrency)
-  scores = {"task": task.NAME, "model": flags.model, "mode": flags.mode}
-  scores |= scoring.summarize(outcomes)
-  if scores["count"]:  # Else the folder stays free, for the same command with a typo mended.
-    files.write_json_lines(out / _PREDICTIONS, map(_prediction, outcomes))
-    files.write_json(out / _METRICS, scores)
-  _report(scores, outcomes)
+  with exclusive(out), contextlib.closing(client):
+    outputs.claim(out, "hosted", settings, _OUTPUTS)
+    launch_record.record(out, job)
+    outcomes = asking.ask_all(problems, converse, job.concurrency)
+    scores = {
+      "task": task.NAME,
+      "model": job.model,
+      "mode": job.mode,
+      **scoring.summarize(outcomes),
+    }
+    if scores["count"]:  # Else the folder stays free, for the same command with a typo mended.
+      files.write_json_lines(out / _PREDICTIONS, map(_prediction, outcomes))
+      files.write_json(out / _METRICS, scores)
+      print(
+        f"{task.NAME}, {job.mode}, {accuracy_in_words(scores)}; "
+        f"{scores['unanswered']} gave no answer, and count as wrong"
+      )
+  asking.raise_failures(outcomes)
+  return scores
 
 
-def _read_inputs(flags: Flags) -> tuple[list[Problem], Model | None]:
-  check_bounds(flags)
-  if flags.mode not in modes.MODES:
-    raise ValueError(f"unknown mode {flags.mode!r}; choose from {', '.join(modes.MODES)}")
-  if flags.drawer and flags.mode != "plugin":
+def _read_inputs(job: HostedJob) -> tuple[list[Problem], Model | None]:
+  if job.mode not in modes.MODES:
+    raise ValueError(f"unknown mode {job.mode!r}; choose from {', '.join(modes.MODES)}")
+  if job.drawer and job.mode != "plugin":
     raise ValueError("--drawer is for --mode=plugin")
-  index = store.read_index(flags.drawer) if flags.drawer else {"frames": "drawn"}
-  frames = flags.frames or (index.get("frames") if flags.mode == "plugin" else None)
-  task = get_task(flags.task).NAME if flags.task else index.get("task")
-  problems = datasets.read_problems(flags.data, frames=frames, task=task)
-  task, problems = (
-    datasets.only_task(problems),
-    sampling.spread(problems, flags.count or len(problems)),
-  )
-  if flags.mode != "plugin":
+  index = store.read_index(job.drawer) if job.drawer else {"frames": "drawn"}
+  frames = job.frames or (index.get("frames") if job.mode == "plugin" else None)
+  task = task_name(job.task) if job.task else index.get("task")
+  problems = datasets.read_problems(job.data, frames=frames, task=task)
+  task = datasets.only_task(problems) or ""
+  if not get_text(task).WORDING.actions or not {p.answer for p in problems} <= set("ABCD"):
+    raise ValueError("hosted needs a task with fixed actions, and answers from A to D")
+  problems = sampling.spread(problems, job.count or len(problems))
+  if job.mode != "plugin":
     return problems, None
-  drawer = store.load(flags.drawer or f"{task}-small").with_task(task or "")
+  drawer = store.load(job.drawer or f"{task}-small").with_task(task)
   if drawer.method != "mvot":
-    raise ValueError(f"{flags.drawer} learned {drawer.method}, and cannot draw")
+    raise ValueError(f"{job.drawer} learned {drawer.method}, and cannot draw")
   for problem in problems:  # Before any request is paid for.
     with files.located(f"problem {problem.id}"):
       drawer._question(problem.frames[0], problem.actions)
   return problems, drawer
 
 
-def _prediction(outcome: scoring.Outcome) -> dict[str, Any]:
+def _prediction(outcome: asking.Outcome[Problem, modes.Conversation]) -> dict[str, Any]:
   said = outcome.conversation or modes.Conversation()
   return {
     "id": outcome.problem.id,
@@ -100,16 +112,3 @@ def _prediction(outcome: scoring.Outcome) -> dict[str, Any]:
     "replies": said.replies,
     "actions": said.actions,
   }
-
-
-def _report(scores: dict[str, Any], outcomes: Sequence[scoring.Outcome]) -> None:
-  if scores["count"]:
-    print(
-      f"{scores['task']}, {scores['mode']}, {accuracy_in_words(scores)}; "
-      f"{scores['unanswered']} gave no answer, and count as wrong"
-    )
-  if cause := next((outcome.failure for outcome in outcomes if outcome.failure), None):
-    raise OSError(
-      f"{cause}; {scores['failed']} of {len(outcomes)} problems are not scored, and the same "
-      "command asks about them again"
-    )

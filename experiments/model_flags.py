@@ -7,27 +7,38 @@ import jax
 
 from mvot_jax import hosts, outputs
 from mvot_jax.decoding.config import DecodeConfig
-from mvot_jax.experiments.arguments import REQUIRED
+from mvot_jax.environments.tasks import task_name
+from mvot_jax.experiments.jobs import REQUIRED, Job, Location
 from mvot_jax.options import option
 from mvot_jax.reasoner import Model
 from mvot_jax.weights import store
 
+TASKS = "maze, minibehavior, frozenlake, mathworld, or yours as module:name"
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class WeightFlags:
-  model: str = option("", "A shipped name, a folder (ours, Hugging Face's or Meta's) or a hub id.")
-  adapter: str = option("", "A PEFT adapter for a Chameleon --model.")
-  vqgan: str = option("", "Meta's vqgan.ckpt, if --model has no VQ decoder.")
+class WeightFlags(Job):
+  model: Location = option(
+    "", "A shipped name, a folder (ours, Hugging Face's or Meta's) or a hub id."
+  )
+  adapter: Location = option("", "A PEFT adapter for a Chameleon --model.")
+  vqgan: Location = option("", "Meta's vqgan.ckpt, if --model has no VQ decoder.")
 
   def index(self) -> dict[str, Any]:
     """What the model was trained on, if it was trained here."""
     return store.read_index(self.model, self.adapter or None) if self.model else {}
 
+  def load(self, dtype: str = "", mesh: str = "") -> Model:
+    if not dtype:
+      is_exact = jax.default_backend() == "cpu" or store.is_small(self.index())
+      dtype = "float32" if is_exact else "bfloat16"
+    return store.load(self.model, dtype, self.adapter or None, vqgan=self.vqgan or None, mesh=mesh)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelFlags(WeightFlags):
-  task: str = option("", "maze, minibehavior or frozenlake. By default the model's or the data's.")
-  wording: str = option("", "A JSON file that replaces the prompt's wording.")
+  task: str = option("", f"{TASKS}. By default the model's or the data's.")
+  wording: Location = option("", "A JSON file that replaces the prompt's wording.")
   coordinator: str = option("", "For several hosts: auto (a TPU pod or Slurm), or HOST:PORT.")
   num_processes: int = option(1, "With HOST:PORT, how many processes take part.")
   process_id: int = option(0, "With HOST:PORT, which of them this is.")
@@ -35,15 +46,14 @@ class ModelFlags(WeightFlags):
   def connect(self) -> None:
     hosts.connect(self.coordinator, self.num_processes, self.process_id)
 
-  def load(self, dtype: str, mesh: str) -> Model:
-    is_exact = jax.default_backend() == "cpu" or store.is_small(self.index())
-    dtype = dtype or ("float32" if is_exact else "bfloat16")
-    return store.load(self.model, dtype, self.adapter or None, vqgan=self.vqgan or None, mesh=mesh)
+  def named_task(self) -> str | None:
+    """The one that is given, or else the model's."""
+    return task_name(self.task) if self.task else self.index().get("task")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class InferenceFlags(ModelFlags):
-  model: str = option(REQUIRED, "A shipped name such as maze-small, a folder, or a hub id.")
+class InferenceFlags(ModelFlags, DecodeConfig):
+  model: Location = option(REQUIRED, "A shipped name such as maze-small, a folder, or a hub id.")
   dtype: str = option("", "float32, or bfloat16: the default for Chameleon on an accelerator.")
   mesh: str = option("", "Devices, such as fsdp=4,tensor=2. By default all of them.")
 

@@ -1,42 +1,47 @@
 """`mvot plan`: compiles the training step for a TPU, and says whether it fits."""
 
 import dataclasses
-from collections.abc import Sequence
 
 from mvot_jax.data.script import Script
-from mvot_jax.environments.tasks import get_task
+from mvot_jax.environments.tasks import get_task, task_name
 from mvot_jax.experiments import presets
-from mvot_jax.experiments.arguments import REQUIRED, Arguments
+from mvot_jax.experiments.jobs import REQUIRED, Job, Location
+from mvot_jax.experiments.training_setup import TrainOverrides
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.options import option
 from mvot_jax.tokenizers.vqgan_network import VQConfig
-from mvot_jax.training.config import TrainConfig
-from mvot_jax.training.planning import GIB, plan
+from mvot_jax.training import planning
+from mvot_jax.training.planning import GIB, Plan
 from mvot_jax.weights.origin import read_origin
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Flags:
+class PlanJob(Job, TrainOverrides):
+  MAIN_FLAGS = ("topology", "preset", "task", "model", "batch_size", "branches", "mesh")
+
   topology: str = option(REQUIRED, "A TPU slice, such as v5e-8, v6e-16, v4-32 or v5p-8.")
   preset: str = option("anole-7b", "anole-7b or anole-7b-released.")
   task: str = option("maze", "The task whose longest problem must fit.")
-  model: str = option("", "A Chameleon checkpoint to take the sizes from. By default the 7B's.")
+  model: Location = option(
+    "", "A Chameleon checkpoint to take the sizes from. By default the 7B's."
+  )
 
 
-def main(argv: Sequence[str]) -> None:
-  arguments = Arguments("plan", argv, Flags, TrainConfig)
-  flags = arguments.over(Flags())
-  task, config = get_task(flags.task), arguments.over(presets.for_chameleon(flags.preset))
+def plan(job: PlanJob) -> Plan:
+  """Returns the memory of each chip, and whether the step `fits`. It needs libtpu."""
+  task, config = get_task(task_name(job.task)), job.over(presets.for_chameleon(job.preset))
+  if not task.WORDING.actions:
+    raise ValueError(f"plan needs a task with fixed sentences, which {task.NAME} is not")
   if (config.method, config.context) != ("mvot", "latest"):
     raise ValueError("plan sizes up only --method=mvot with --context=latest")
   sizes, vq = TransformerConfig(), VQConfig()
-  if flags.model:
-    checkpoint = read_origin(flags.model, None, None).checkpoint
+  if job.model:
+    checkpoint = read_origin(job.model, None, None).checkpoint
     sizes, vq = checkpoint.config, checkpoint.vq.config
   script = Script(wording=task.WORDING, max_actions=task.MAX_ACTIONS, numbered=config.number_steps)
-  found = plan(flags.topology, sizes, vq, script, config)
+  found = planning.plan(job.topology, sizes, vq, script, config)
   tokens = found.shape.context + found.shape.branches * found.shape.leaves
-  print(f"{flags.preset} on {flags.topology} ({found.chips} chips): compiled, not run")
+  print(f"{job.preset} on {job.topology} ({found.chips} chips): compiled, not run")
   print(f"Rows: {config.batch_size} at once, each of {config.branches} branches, {tokens} tokens")
   print(f"Model FLOPs in an optimizer step: {found.flops:.3g}")
   print(f"Memory per chip, of {found.capacity / GIB:.2f} GiB:")
@@ -52,3 +57,4 @@ def main(argv: Sequence[str]) -> None:
   print(
     "It fits." if found.fits else "It does not fit: lower --branches or --batch_size, or add chips."
   )
+  return found

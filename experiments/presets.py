@@ -14,7 +14,12 @@ _SMALL = {
   "frozenlake": TrainConfig(steps=2000),
   "maze": TrainConfig(steps=9000, end_rows=False),
   "minibehavior": TrainConfig(steps=2500, end_rows=False),
+  # A row is a few sentences with their states, so a batch can hold many.
+  "mathworld": TrainConfig(
+    steps=8000, batch_size=16, branches=4, number_steps=False, end_rows=False
+  ),
 }
+_OTHER_TASKS = TrainConfig(steps=6000, ending_share=0.4)
 _ANOLE_7B = TrainConfig(
   epochs=EPOCHS,
   seed=42,
@@ -44,8 +49,17 @@ _CHAMELEON = {
 
 def for_small(task: str, has_data: bool) -> TrainConfig:
   """Stored data gets more steps: it has no broad problems to make its rare steps common."""
-  config = _SMALL[task]
+  config = _SMALL.get(task, _OTHER_TASKS)
   return dataclasses.replace(config, steps=max(config.steps, 3500)) if has_data else config
+
+
+def broad_share(task: str) -> float:
+  return 0.6 if task == "mathworld" else 0.3
+
+
+def context_for(task: str, method: str | None) -> str:
+  """MathWorld asks what a model can carry from one sentence to the next. Direct carries nothing."""
+  return "step" if task == "mathworld" and method != "direct" else "latest"
 
 
 def for_chameleon(name: str) -> TrainConfig:

@@ -3,48 +3,52 @@
 import dataclasses
 import gc
 from collections.abc import Sequence
-
-from etils import epath
+from typing import Any
 
 from mvot_jax.decoding.config import DecodeConfig
 from mvot_jax.environments import sampling
+from mvot_jax.environments.protocol import Problem
 from mvot_jax.environments.tasks import get_task
 from mvot_jax.experiments import evaluate
-from mvot_jax.experiments.arguments import Arguments, read_sizes
-from mvot_jax.experiments.train import DataFlags, read_job
-from mvot_jax.options import check_bounds, option
-from mvot_jax.training.config import TrainConfig
-from mvot_jax.training.trainer import MODEL, train
+from mvot_jax.experiments.jobs import Location, read_numbers, to_path
+from mvot_jax.experiments.model_flags import TASKS
+from mvot_jax.experiments.training_setup import Setup, TrainingFlags, set_up
+from mvot_jax.folder_lock import exclusive
+from mvot_jax.options import option
+from mvot_jax.training.trainer import MODEL
 from mvot_jax.weights import store
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Flags(DataFlags):
-  task: str = option("", "maze, minibehavior or frozenlake (the default, without --data).")
-  out: str = option("", "The run's folder. By default runs/TASK.")
+class RunJob(TrainingFlags):
+  MAIN_FLAGS = (*TrainingFlags.MAIN_FLAGS, "test_count")
+
+  task: str = option("", f"{TASKS}. By default frozenlake.")
+  out: Location = option("", "The run's folder. By default runs/TASK.")
   test_count: int = option(600, "The most test problems to evaluate on.", at_least=1)
 
 
-def main(argv: Sequence[str]) -> None:
-  arguments = Arguments("run", argv, Flags, TrainConfig)
-  flags = arguments.over(Flags())
-  check_bounds(flags)
-  job = read_job(flags, arguments, default_task="frozenlake")
-  out = epath.Path(flags.out or f"runs/{job.corpus.task}").expanduser()
-  problems = job.test
+def run(job: RunJob) -> dict[str, Any]:
+  """Trains and evaluates, and returns what metrics.json holds."""
+  job.connect()
+  setup = set_up(job, default_task="frozenlake")
+  problems = _test_problems(job, setup)
+  with exclusive(out := to_path(job.out or f"runs/{setup.corpus.task}")):
+    if not (out / MODEL).exists():
+      evaluate.check_free(out)  # Before training, not after it.
+    setup.train(out)
+    frames, config = setup.corpus.frames, setup.config
+    del setup
+    gc.collect()  # Frees the base model's memory for the trained one.
+    model = store.load(out / MODEL, config.weights_dtype(), mesh=job.mesh or "")
+    return evaluate.evaluate_into(out, model, problems, frames, config.mesh, DecodeConfig())
+
+
+def _test_problems(job: RunJob, setup: Setup) -> Sequence[Problem]:
+  problems = setup.test
   if problems is None:
-    task, sizes = get_task(job.corpus.task), read_sizes(flags.sizes)
-    problems = sampling.draw_split(
-      task, "test", flags.test_count, job.config.seed, sizes, at_most=True
-    )
-  if not (problems := sampling.spread(problems, flags.test_count)):
-    raise ValueError(f"{flags.data}: no problem is in the test split; give more problems")
-  if not (out / MODEL).exists():
-    evaluate.check_free(out)  # Before training, not after it.
-  train(job.corpus, job.config, out, job.base)
-  frames, config = job.corpus.frames, job.config
-  del job
-  gc.collect()  # Frees the base model's memory for the trained one.
-  mesh = config.mesh if arguments.has("mesh") else ""
-  model = store.load(out / MODEL, config.weights_dtype(), mesh=mesh)
-  evaluate.evaluate_into(out, model, problems, frames, config.mesh, DecodeConfig())
+    task, sizes, seed = get_task(setup.corpus.task), read_numbers(job.sizes), setup.config.seed
+    problems = sampling.draw_split(task, "test", job.test_count, seed, sizes, at_most=True)
+  if not problems:
+    raise ValueError(f"{job.data or job.task}: no problem is in the test split; give more problems")
+  return sampling.spread(problems, job.test_count)

@@ -1,17 +1,17 @@
-"""Self-contained pages, in which all text is escaped."""
+"""Pages, in which all text is escaped."""
 
 import base64
-import importlib.resources
 from typing import Any
 
 import jinja2
 
 
 def render(package: str, template: str, **values: Any) -> str:
-  source = importlib.resources.files(package).joinpath(template).read_text("utf-8")
-  environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+  """The template may build on those of this package."""
+  loader = jinja2.ChoiceLoader([jinja2.PackageLoader(name, "") for name in (package, __package__)])
+  environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
   environment.filters["percent"] = "{:.1%}".format
-  return environment.from_string(source).render(values)
+  return environment.get_template(template).render(values)
 
 
 def data_url(media_type: str, data: bytes) -> str:

@@ -1,5 +1,5 @@
 """`mvot study`: the MVoT paper's experiments, and those that it left open."""
 
-from mvot_jax.experiments.study.command import main
+from mvot_jax.experiments.study.command import StudyJob, study
 
-__all__ = ["main"]
+__all__ = ["StudyJob", "study"]

@@ -1,73 +1,83 @@
-"""The command line."""
+"""The command: running the cells that are missing, and then the report."""
 
 import dataclasses
 import functools
+import typing
 from collections.abc import Sequence
 
 from etils import epath
 
 from mvot_jax import hosts, outputs
-from mvot_jax.experiments.arguments import REQUIRED, Arguments
+from mvot_jax.experiments import launch_record
+from mvot_jax.experiments.jobs import REQUIRED, Job, Listed, Location, overrides, to_path
 from mvot_jax.experiments.study import data, example, measurements, workers
-from mvot_jax.experiments.study.design import Design, Scale, preset
+from mvot_jax.experiments.study.design import Cell, Design, Scale, preset
 from mvot_jax.experiments.study.folder import OUTPUTS, REPORT, Folder
 from mvot_jax.experiments.study.page import write_report
-from mvot_jax.options import check_bounds, option
+from mvot_jax.folder_lock import exclusive
+from mvot_jax.options import option
 from mvot_jax.weights import store
 
+if typing.TYPE_CHECKING:
+  ScaleOverrides = Scale
+else:
+  ScaleOverrides = overrides(Scale)
+
+_BATCHING = ("batch_size", "accumulate", "branches")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Flags:
-  out: str = option(REQUIRED, "The study's folder.")
-  preset: str = option("quick", "quick, small or anole-7b. It sets the defaults below.")
-  cells: str = option(
-    "*", "Run only these now, such as maze/*,*/cot-0. Empty for the report alone."
-  )
+class StudyJob(Job, ScaleOverrides):
+  out: Location = option(REQUIRED, "The study's folder.")
+  preset: str = option("quick", "quick, small or anole-7b. It sets the other flags' defaults.")
+  cells: Listed = option("*", "Run only these now, such as maze/*,*/cot-0. Empty for the report.")
   workers: int = option(0, "Cells at once. By default one for each CPU core.", at_least=0)
   coordinator: str = option("", "auto, for a TPU pod or Slurm.")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Batching:
   batch_size: int = option(0, "As for mvot train. By default, the preset's.")
   accumulate: int = option(0, "The same.")
   branches: int = option(0, "The same.")
   mesh: str = option("", "The same.")
 
 
-def main(argv: Sequence[str]) -> None:
-  arguments = Arguments("study", argv, Flags, Scale, Batching)
-  flags = arguments.over(Flags())
-  check_bounds(flags)
-  design = _read_design(flags, arguments)
-  chosen, folder = design.matching(flags.cells), Folder(epath.Path(flags.out).expanduser())
-  hosts.connect(flags.coordinator, 1, 0)
-  cells = [cell for cell in chosen if measurements.missing(design, folder, cell)]
-  if cells and design.scale.model:
-    store.read_index(design.scale.model)  # A misspelt name must not claim the folder.
-  batching = {name: design.batching.get(name) for name in ("batch_size", "accumulate", "branches")}
-  _claim(folder, {"preset": flags.preset, **dataclasses.asdict(design.scale), **batching})
+def study(job: StudyJob) -> epath.Path:
+  """Returns the report's path. With several workers, a script must guard it with `__main__`."""
+  design = _read_design(job)
+  chosen, folder = design.matching(str(job.cells)), Folder(to_path(job.out))
+  hosts.connect(job.coordinator, 1, 0)
+  with exclusive(folder.root):
+    cells = [cell for cell in chosen if measurements.missing(design, folder, cell)]
+    if cells and design.scale.model:
+      store.read_index(design.scale.model)  # A misspelt name must not claim the folder.
+    batching = {name: design.batching.get(name) for name in _BATCHING}
+    _claim(folder, {"preset": job.preset, **dataclasses.asdict(design.scale), **batching})
+    if cells:
+      launch_record.record(folder.root, job, design.scale, [] if design.scale.model else ["model"])
+    _complete(job, design, folder, cells)
+    if hosts.is_first():
+      _report(design, folder, job.preset)
+  return folder.root / REPORT
+
+
+def _complete(job: StudyJob, design: Design, folder: Folder, cells: Sequence[Cell]) -> None:
   for task in dict.fromkeys(cell.task for cell in cells):
     data.prepare(folder, task, design.scale.data_share)
-  needs_every_device = design.scale.model or flags.coordinator
-  count = flags.workers or (1 if needs_every_device else workers.default_count())
+  needs_every_device = design.scale.model or job.coordinator
+  count = job.workers or (1 if needs_every_device else workers.default_count())
   done = workers.run(functools.partial(measurements.complete, design, folder), cells, count)
   for number, (cell, seconds) in enumerate(done, 1):
     accuracy = (folder.read(cell, "test") or {})["accuracy"]
     print(f"{number} of {len(cells)}: {cell}, accuracy {accuracy:.1%}, {seconds:.0f} s", flush=True)
   example.complete(design, folder)
-  if hosts.is_first():
-    _report(design, folder, flags.preset)
 
 
-def _read_design(flags: Flags, arguments: Arguments) -> Design:
-  design = preset(flags.preset)
-  if arguments.has("model") and not design.scale.model:
-    raise ValueError(f"--model is for --preset=anole-7b; {flags.preset} trains from scratch")
-  if flags.workers > 1 and flags.coordinator:
+def _read_design(job: StudyJob) -> Design:
+  design = preset(job.preset)
+  if job.has("model") and not design.scale.model:
+    raise ValueError(f"--model is for --preset=anole-7b; {job.preset} trains from scratch")
+  if job.workers > 1 and job.coordinator:
     raise ValueError("several hosts train one cell together; leave out --workers")
-  given = dataclasses.asdict(arguments.over(Batching()))
-  design = Design(design.cells, arguments.over(design.scale), {k: v for k, v in given.items() if v})
+  given = {name: getattr(job, name) for name in (*_BATCHING, "mesh") if getattr(job, name)}
+  design = Design(design.cells, job.over(design.scale), given)
   design.config(design.cells[0])  # Checks the values.
   return design
 

@@ -1,6 +1,6 @@
 """Figure 10: a problem that CoT gets wrong and MVoT gets right."""
 
-from mvot_jax.experiments.report.filmstrip import draw_filmstrip
+from mvot_jax.data.method import Method
 from mvot_jax.experiments.study.design import Cell, Design
 from mvot_jax.experiments.study.findings import attempts
 from mvot_jax.experiments.study.folder import Folder
@@ -27,10 +27,8 @@ def complete(design: Design, folder: Folder) -> None:
   problem = min(problems, key=lambda problem: abs(len(problem.executed) - _SHOWN_STEPS))
   record = {
     "id": problem.id,
-    "true": cot.model._codec.script.response("cot", problem),
+    "true": cot.model._codec.script.response(Method("cot"), problem),
     "cot": cot.model.solve(problem).ending,
   }
   del cot  # Two 7B models may not fit.
-  folder.write(
-    TASK, "example", record, draw_filmstrip(problem.frames[0], mvot.model.solve(problem))
-  )
+  folder.write(TASK, "example", record, mvot.model.solve(problem).filmstrip())

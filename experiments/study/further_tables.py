@@ -9,6 +9,7 @@ import numpy as np
 from scipy import stats
 
 from mvot_jax.evaluation.interventions import KINDS
+from mvot_jax.experiments.report.table import Row, Share, Table, Value
 from mvot_jax.experiments.study.design import (
   ABLATED,
   BASELINES,
@@ -20,7 +21,6 @@ from mvot_jax.experiments.study.design import (
 )
 from mvot_jax.experiments.study.findings import Findings, attempts
 from mvot_jax.experiments.study.paper_tables import accuracy, visual
-from mvot_jax.experiments.study.table import Row, Share, Table, Value
 
 _REACH = {
   "within": "Within both limits",

@@ -1,10 +1,10 @@
 """The study's report: one self-contained page, and each table and figure as files."""
 
-import io
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mvot_jax.environments import files
+from mvot_jax.experiments.report.figures import png_of
 from mvot_jax.experiments.report.html import data_url, render
 from mvot_jax.experiments.study import example, further_tables, paper_tables, plots
 from mvot_jax.experiments.study.design import PICTURED, TASKS, VARIANTS, Cell, Design
@@ -34,9 +34,7 @@ def write_report(design: Design, folder: Folder, preset: str, left: Sequence[Cel
   pictures = sorted([*_plots(found), *_sheets(found)], key=lambda picture: picture.name != "table2")
   (folder.root / FIGURES).mkdir(exist_ok=True)
   for table in (*papers, *further):
-    texts = {"csv": table.as_csv(), "tex": table.as_latex(), "md": table.as_markdown()}
-    for suffix, text in texts.items():
-      (folder.root / f"{table.name}.{suffix}").write_bytes(text.encode())
+    table.write(folder.root)
   for picture in pictures:
     (folder.root / FIGURES / f"{picture.name}.png").write_bytes(picture.png)
   page = render(
@@ -56,8 +54,7 @@ def write_report(design: Design, folder: Folder, preset: str, left: Sequence[Cel
 def _plots(found: Findings) -> Iterator[_Picture]:
   for name, (draw, title) in _PLOTS.items():
     if figure := draw(found):
-      figure.savefig(png := io.BytesIO(), format="png", dpi=110)
-      yield _Picture(name, title, png.getvalue())
+      yield _Picture(name, title, png_of(figure))
 
 
 def _sheets(found: Findings) -> Iterator[_Picture]:

@@ -1,9 +1,9 @@
 """The study's plots."""
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from mvot_jax.experiments.report.figures import with_legend, with_panels
 from mvot_jax.experiments.study import published
 from mvot_jax.experiments.study.design import ABLATED, BASELINES, PICTURED, TASKS, VARIANTS
 from mvot_jax.experiments.study.findings import Findings
@@ -14,7 +14,7 @@ _MODES = {"forced": ("image editing, teacher-forced", "--o"), "free": ("recursiv
 
 
 def accuracies(found: Findings) -> Figure | None:
-  figure, panels = _figure(len(TASKS))
+  figure, panels = with_panels(len(TASKS))
   variants, is_drawn = (*BASELINES, *ABLATED), False
   for index, (axes, (task, title)) in enumerate(zip(panels, TASKS.items(), strict=True)):
     for row, variant in enumerate(variants):
@@ -30,14 +30,14 @@ def accuracies(found: Findings) -> Figure | None:
       range(len(variants)), [VARIANTS[v].label if not index else "" for v in variants]
     )
     axes.set(title=title, xlim=(0, 1.03), ylim=(len(variants) - 0.5, -0.5), xlabel="accuracy")
-  return _with_legend(figure) if is_drawn else None
+  return with_legend(figure) if is_drawn else None
 
 
 def curves(found: Findings) -> Figure | None:
   """Figure 5."""
   if not (records := list(found.each("curve", ABLATED))):
     return None
-  figure, panels = _figure(len(_CURVES))
+  figure, panels = with_panels(len(_CURVES))
   for axes, (key, title) in zip(panels, _CURVES.items(), strict=True):
     for cell, record in records:
       for mode, (name, style) in _MODES.items():
@@ -45,14 +45,14 @@ def curves(found: Findings) -> Figure | None:
         colour, label = f"C{ABLATED.index(cell.variant)}", f"{VARIANTS[cell.variant].label}, {name}"
         axes.plot(steps, values, style, color=colour, label=label, markersize=4)
     axes.set(title=title, xlabel="step")
-  return _with_legend(figure)
+  return with_legend(figure)
 
 
 def overlaps(found: Findings) -> Figure | None:
   """Figure 6."""
   if not (records := list(found.each("embeddings", PICTURED))):
     return None
-  figure, panels = _figure(len(TASKS))
+  figure, panels = with_panels(len(TASKS))
   for cell, record in records:
     axes, counts = panels[list(TASKS).index(cell.task)], np.array(record["neighbours"])
     colour, label = f"C{PICTURED.index(cell.variant)}", VARIANTS[cell.variant].label
@@ -61,20 +61,4 @@ def overlaps(found: Findings) -> Figure | None:
   for axes, title in zip(panels, TASKS.values(), strict=True):
     axes.plot(*zip(*published.OVERLAP.items(), strict=True), "kD", label="paper (7B), roughly")
     axes.set(title=title, xlabel="nearest neighbours, k", ylabel="share in common", ylim=(0, 1.03))
-  return _with_legend(figure)
-
-
-def _figure(panels: int) -> tuple[Figure, list[Axes]]:
-  figure = Figure(figsize=(11, 3.6), layout="constrained")
-  all_axes = list(figure.subplots(1, panels, squeeze=False)[0])
-  for axes in all_axes:
-    axes.spines[["top", "right"]].set_visible(False)
-  return figure, all_axes
-
-
-def _with_legend(figure: Figure) -> Figure:
-  """Names each kind of mark once."""
-  pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes)
-  marks = {label: handle for of_axes in pairs for handle, label in of_axes}
-  figure.legend(marks.values(), marks.keys(), loc="outside lower center", ncols=3, frameon=False)
-  return figure
+  return with_legend(figure)

@@ -14,7 +14,7 @@ from mvot_jax.environments.sampling import spread
 from mvot_jax.environments.tasks import get_task
 from mvot_jax.evaluation.evaluate import evaluate
 from mvot_jax.evaluation.metrics import Result
-from mvot_jax.experiments.model_flags import ModelFlags
+from mvot_jax.experiments.model_flags import WeightFlags
 from mvot_jax.experiments.study import data
 from mvot_jax.experiments.study.design import VARIANTS, Cell, Design
 from mvot_jax.experiments.study.folder import Folder
@@ -49,7 +49,7 @@ class Subject:
       return
     base = None
     if self._scale.model:
-      flags = ModelFlags(model=self._scale.model)
+      flags = WeightFlags(model=self._scale.model)
       base = flags.load(self.config.weights_dtype(), self.config.mesh_spec())
     train(stored_corpus(self.task, self.splits, "drawn"), self.config, self._run, base, observe)
 
@@ -105,5 +105,5 @@ class Subject:
   def _model_in(self, path: epath.Path) -> Model:
     if path not in self._loaded:
       self._loaded.clear()  # Two 7B models may not fit.
-      self._loaded[path] = ModelFlags(model=str(path)).load(dtype="", mesh="")
+      self._loaded[path] = WeightFlags(model=path).load()
     return self._loaded[path]

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from scipy import stats
 
+from mvot_jax.experiments.report.table import Share, Table
 from mvot_jax.experiments.study import data, design, workers
-from mvot_jax.experiments.study.table import Share, Table
 
 ROOT = Path(__file__).parents[2]
 TINY = {"preset": "quick", "tokens": 20_000, "data_share": 0.006, "probed": 6, "workers": 1}

@@ -3,12 +3,18 @@
 import csv
 import dataclasses
 import io
-import re
 from collections.abc import Iterable, Mapping, Sequence
+
+from etils import epath
 
 from mvot_jax.evaluation.metrics import wilson_interval
 
-_LATEX_SPECIALS = re.compile(r"([%&#_$])")
+_LATEX_ESCAPES = {ord(character): f"\\{character}" for character in "%&#_${}"} | {
+  ord(character): f"\\text{name}{{}}"
+  for character, name in zip(
+    "\\~^<>", ("backslash", "asciitilde", "asciicircum", "less", "greater"), strict=True
+  )
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +78,11 @@ class Table:
     rows = (self.columns, ["---"] * len(self.columns), *self.texts())
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
+  def write(self, folder: epath.Path) -> None:
+    texts = {"csv": self.as_csv(), "tex": self.as_latex(), "md": self.as_markdown()}
+    for suffix, text in texts.items():
+      (folder / f"{self.name}.{suffix}").write_bytes(text.encode())
+
   def is_label(self, column: str) -> bool:
     return any(isinstance(row.get(column), str) for row in self.rows)
 
@@ -86,6 +97,8 @@ def _text(value: Value) -> str:
 
 def _flat(row: Row) -> Iterable[tuple[str, object]]:
   for column, value in row.items():
+    if isinstance(value, str) and value.startswith(("=", "+", "-", "@")):
+      value = f"'{value}"  # Or a spreadsheet would run a model's name as a formula.
     if not isinstance(value, Share):
       yield column, round(value, 4) if isinstance(value, float) else value
       continue
@@ -95,4 +108,4 @@ def _flat(row: Row) -> Iterable[tuple[str, object]]:
 
 
 def _latex(text: str) -> str:
-  return _LATEX_SPECIALS.sub(r"\\\1", text).replace(r"L\_D", "$L_D$")
+  return text.translate(_LATEX_ESCAPES).replace(r"L\_D", "$L_D$")

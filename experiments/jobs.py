@@ -1,0 +1,74 @@
+"""A command's settings as one dataclass, which flags and Python callers fill in alike."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any, ClassVar, TypeVar
+
+from etils import epath
+
+from mvot_jax.options import check_bounds
+
+REQUIRED = "(required)"
+Location = str | os.PathLike[str]  # A path, which may be in a bucket.
+Listed = str | Sequence[int] | Sequence[str]  # Such as "3,4" or [3, 4].
+
+_Config = TypeVar("_Config")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job:
+  """Put it first among the bases. It keeps paths and lists as their flags' text."""
+
+  MAIN_FLAGS: ClassVar[Sequence[str]] = ()  # If any, `--help` only names the others.
+
+  def __post_init__(self) -> None:
+    for field in dataclasses.fields(self):
+      value = getattr(self, field.name)
+      if isinstance(value, os.PathLike):
+        object.__setattr__(self, field.name, os.fspath(value))
+      elif isinstance(value, list | tuple | range):
+        object.__setattr__(self, field.name, ",".join(map(str, value)))
+      if field.default == REQUIRED and value in (REQUIRED, ""):
+        raise ValueError(f"{self.command()} needs --{field.name}")
+    check_bounds(self)
+    getattr(super(), "__post_init__", lambda: None)()
+
+  @classmethod
+  def command(cls) -> str:
+    return cls.__name__.removesuffix("Job").lower()
+
+  def has(self, name: str) -> bool:
+    """Whether one of its `overrides` is set."""
+    return getattr(self, name) is not None
+
+  def over(self, preset: _Config) -> _Config:
+    """Returns `preset`, with those of its fields replaced that this job sets."""
+    names = (field.name for field in dataclasses.fields(preset))  # type: ignore[arg-type]
+    given = {name: getattr(self, name) for name in names if self.has(name)}
+    return dataclasses.replace(preset, **given)  # type: ignore[type-var]
+
+
+def overrides(config: type) -> Any:
+  """A base class with the fields of `config`, each None unless it is to replace a preset's."""
+  fields = [
+    (field.name, field.type | None, dataclasses.field(default=None, metadata=field.metadata))  # type: ignore[operator]
+    for field in dataclasses.fields(config)
+  ]
+  return dataclasses.make_dataclass(
+    f"{config.__name__}Overrides", fields, frozen=True, kw_only=True
+  )
+
+
+def to_path(location: Location) -> epath.Path:
+  return epath.Path(location).expanduser()
+
+
+def read_list(text: Listed) -> list[str]:
+  return str(text).replace(",", " ").split()
+
+
+def read_numbers(text: Listed, name: str = "sizes") -> list[int]:
+  if not all(part.isdecimal() for part in read_list(text)):
+    raise ValueError(f"{name} must be whole numbers such as 3,4; got {text!r}")
+  return sorted(set(map(int, read_list(text))))

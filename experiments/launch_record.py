@@ -1,0 +1,47 @@
+"""`<command>.flags`: a run's resolved settings, as a flag file that repeats it."""
+
+import dataclasses
+import os
+from collections.abc import Collection
+
+from etils import epath
+
+from mvot_jax import hosts, outputs
+from mvot_jax.experiments.jobs import Job, to_path
+
+FORMAT_VERSION = 1
+_OF_ONE_PROCESS = ("coordinator", "num_processes", "process_id")
+_PATHS = ("model", "adapter", "vqgan", "drawer", "data", "hold_out", "wording", "image", "out")
+
+
+def record(
+  out: epath.Path, job: Job, resolved: object = None, without: Collection[str] = ()
+) -> None:
+  """`resolved` is the job's preset with its overrides. Its fields in `without` played no part."""
+  if not hosts.is_first():
+    return
+  values = dataclasses.asdict(job) | {"out": out}
+  if dataclasses.is_dataclass(resolved) and not isinstance(resolved, type):
+    values |= {k: v for k, v in dataclasses.asdict(resolved).items() if k not in without}
+  paths = [name for name in _PATHS if not (name == "model" and values.get("base_url"))]
+  values |= {name: _absolute(str(values[name])) for name in paths if values.get(name)}
+  source, _, simulator = values.get("task", "").rpartition(":")
+  if source.endswith(".py"):
+    values["task"] = f"{_absolute(source)}:{simulator}"
+  name = f"{job.command()}.flags"
+  lines = [
+    f"# To repeat this run: mvot {job.command()} --flagfile={name} --out=NEW_FOLDER",
+    f"# format_version {FORMAT_VERSION}",
+    *(f"# {library} {version}" for library, version in outputs.versions().items()),
+    *(
+      f"--{flag}={' '.join(str(value).splitlines())}"
+      for flag, value in values.items()
+      if value is not None and flag not in _OF_ONE_PROCESS
+    ),
+  ]
+  (out / name).write_text("\n".join(lines) + "\n")
+
+
+def _absolute(name: str) -> str:
+  """A hub id, a shipped name and a bucket's path stay as they are."""
+  return os.path.abspath(to_path(name)) if "://" not in name and to_path(name).exists() else name

@@ -1,0 +1,128 @@
+"""The command: choosing stories, asking about them, and keeping what is finished."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from etils import epath
+
+from mvot_jax import outputs
+from mvot_jax.environments import files
+from mvot_jax.environments.mathworld.authors_files import read_stories
+from mvot_jax.environments.mathworld.stories import MAX_DEPTH, Story
+from mvot_jax.environments.mathworld.task import draw_test_stories
+from mvot_jax.experiments import launch_record
+from mvot_jax.experiments.jobs import REQUIRED, Listed, Location, read_list, read_numbers, to_path
+from mvot_jax.experiments.probe import page, tables
+from mvot_jax.experiments.probe.backends import BackendFlags, open_subject
+from mvot_jax.folder_lock import exclusive
+from mvot_jax.hosted import asking
+from mvot_jax.options import option
+from mvot_jax.probe import arms, statistics, transcripts
+from mvot_jax.probe.dialogue import Examiner
+from mvot_jax.probe.transcripts import Transcript
+
+_RESULTS, _TRANSCRIPTS, _REPLIES = "results.jsonl", "transcripts.jsonl", "replies"
+_OUTPUTS = (_RESULTS, _TRANSCRIPTS, _REPLIES, page.REPORT, page.PICTURES, "table1.csv")
+_PAPERS_DEPTHS = range(1, 7)
+_MAX_COUNT = 10_000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ProbeJob(BackendFlags):
+  MAIN_FLAGS = (
+    *("model", "out", "base_url", "methods", "depths", "count", "seed", "data", "compare"),
+    *("temperature", "max_tokens"),
+  )
+
+  out: Location = option(REQUIRED, "The folder for results, transcripts and the report.")
+  methods: Listed = option("", "Such as cot,text_mm,vis_mm+blank; or paper, text or all.")
+  depths: Listed = option("", "Transfers in a story, such as 1,2. By default 1 to 6, or --data's.")
+  count: int = option(400, "Stories of each depth.", at_least=1)
+  seed: int = option(0, "The same seed gives the same stories.", at_least=0)
+  data: Location = option("", "The authors' problem files. By default, generated stories.")
+  compare: Listed = option("", "Other models' probe folders, to join this one's tables.")
+
+
+def probe(job: ProbeJob) -> list[dict[str, Any]]:
+  """Returns the lines of results.jsonl. A folder gathers all that one model was ever asked."""
+  stories, source = _read_stories(job)
+  chosen = arms.read_arms(read_list(job.methods))
+  others = [
+    transcripts.read(to_path(f.strip()) / _TRANSCRIPTS) for f in str(job.compare).split(",") if f
+  ]
+  with contextlib.ExitStack() as stack:
+    stack.enter_context(exclusive(out := to_path(job.out)))
+    subject = open_subject(job, out / _REPLIES, stack)
+    chosen = chosen or arms.read_arms(subject.default_methods)
+    for arm in chosen:
+      subject.check(arm)
+    settings = {
+      name: getattr(job, name) for name in ("temperature", "max_tokens", "split_pictures")
+    }
+    outputs.claim(out, "probe", {"model": subject.identity, **source, **settings}, _OUTPUTS)
+    launch_record.record(out, dataclasses.replace(job, methods=list(map(str, chosen))))
+
+    done = transcripts.read(out / _TRANSCRIPTS) if (out / _TRANSCRIPTS).exists() else []
+    known = {(each.method, each.id) for each in done}
+    asked = [(arm, story) for arm in chosen if arm.method != arms.ORACLE for story in stories]
+    asked = [(arm, story) for arm, story in asked if (str(arm), story.id) not in known]
+    name = done[0].model if done else str(job.model)
+    examiner = Examiner(name, subject.backend, functools.cache(functools.partial(_keep, out)))
+    outcomes = asking.ask_all(asked, lambda pair: examiner.examine(*pair), subject.concurrency)
+    done += [outcome.conversation for outcome in outcomes if outcome.conversation]
+
+    failed = sum(outcome.failure is not None for outcome in outcomes)
+    results = _write(out, done, others, failed, arms.Arm(arms.ORACLE) in chosen) if done else []
+  asking.raise_failures(outcomes)
+  return results
+
+
+def _read_stories(job: ProbeJob) -> tuple[list[Story], dict[str, Any]]:
+  """Also returns what decides which story has which id."""
+  depths = read_numbers(job.depths, "depths")
+  if job.count > _MAX_COUNT or not set(depths) <= set(range(1, MAX_DEPTH + 1)):
+    raise ValueError(f"depths run from 1 to {MAX_DEPTH}, and count to {_MAX_COUNT}")
+  if not job.data:
+    drawn = (draw_test_stories(depth, job.count, job.seed) for depth in depths or _PAPERS_DEPTHS)
+    return [story for of_depth in drawn for story in of_depth], {"seed": job.seed, "data": None}
+  given, stories = read_stories(to_path(job.data)), []
+  for depth in depths or sorted({story.depth for story in given}):
+    if not (of_depth := [story for story in given if story.depth == depth]):
+      raise ValueError(f"{job.data}: holds no story of depth {depth}")
+    stories += of_depth[: job.count]
+  return stories, {"data": outputs.digest(*([s.id, s.sentences, s.question] for s in given))}
+
+
+def _keep(out: epath.Path, png: bytes) -> str:
+  name = f"{page.PICTURES}/{hashlib.sha256(png).hexdigest()[:16]}.png"
+  (out / page.PICTURES).mkdir(exist_ok=True)
+  (out / name).write_bytes(png)
+  return name
+
+
+def _write(
+  out: epath.Path,
+  done: list[Transcript],
+  others: Sequence[Sequence[Transcript]],
+  failed: int,
+  lists_oracle: bool,
+) -> list[dict[str, Any]]:
+  methods = list(dict.fromkeys(each.method for each in done))
+  done.sort(key=lambda each: (methods.index(each.method), each.depth, len(each.id), each.id))
+  transcripts.write(out / _TRANSCRIPTS, done)
+  text, vision = ([each for each in done if each.method == m] for m in ("text_mm", "vis_mm"))
+  if (out / _RESULTS).exists():
+    lines = files.read_json_lines(out / _RESULTS)
+    lists_oracle |= any(line["method"] == arms.ORACLE for _, line in lines)
+  switched = statistics.switched(arms.ORACLE, text, vision) if lists_oracle else []
+  results = [each.result() for each in (*done, *switched)]
+  files.write_json_lines(out / _RESULTS, results)
+  series = tables.gather([done, *others])
+  page.write_report(out, series, done, failed)
+  print(tables.accuracy(series).as_markdown(), end="")
+  print(f"The report is {out / page.REPORT}")
+  return results

@@ -1,0 +1,27 @@
+"""What the plots share."""
+
+import io
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+
+def with_panels(count: int, height: float = 3.6) -> tuple[Figure, list[Axes]]:
+  figure = Figure(figsize=(11, height), layout="constrained")
+  all_axes = list(figure.subplots(1, count, squeeze=False)[0])
+  for axes in all_axes:
+    axes.spines[["top", "right"]].set_visible(False)
+  return figure, all_axes
+
+
+def with_legend(figure: Figure) -> Figure:
+  """Names each kind of mark once."""
+  pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes)
+  marks = {label: handle for of_axes in pairs for handle, label in of_axes}
+  figure.legend(marks.values(), marks.keys(), loc="outside lower center", ncols=3, frameon=False)
+  return figure
+
+
+def png_of(figure: Figure) -> bytes:
+  figure.savefig(png := io.BytesIO(), format="png", dpi=110)
+  return png.getvalue()

@@ -1,0 +1,107 @@
+"""The back ends that run in this process, on small random weights."""
+
+import json
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from mvot_jax.data.rows import make_row
+from mvot_jax.data.sources import fresh_corpus
+from mvot_jax.environments import files
+from mvot_jax.environments.episodes import simulate
+from mvot_jax.environments.mathworld import task as mathworld
+from mvot_jax.hosted.replies import Reply, RequestFailed
+from mvot_jax.probe import jax_backend
+from mvot_jax.probe.arms import read_arm
+from mvot_jax.probe.dialogue import Examiner
+from mvot_jax.probe.prompts import Prompt
+from mvot_jax.probe.torch_backend import TransformersBackend
+from mvot_jax.training import new_model
+from mvot_jax.training.config import TrainConfig
+
+TEMPLATE = "<s>{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+  folder, names = tmp_path_factory.mktemp("llama"), ["<s>", "</s>", *map(chr, range(10, 127))]
+  core = tokenizers.Tokenizer(tokenizers.models.BPE({n: i for i, n in enumerate(names)}, []))
+  core.post_processor = tokenizers.processors.TemplateProcessing(
+    "<s> $A", special_tokens=[("<s>", 0)]
+  )
+  core.decoder = tokenizers.decoders.Fuse()
+  transformers.PreTrainedTokenizerFast(
+    tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+  ).save_pretrained(folder)
+  torch.manual_seed(0)
+  sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+  config = transformers.LlamaConfig(
+    vocab_size=len(names), num_attention_heads=2, eos_token_id=1, **sizes
+  )
+  transformers.LlamaForCausalLM(config).save_pretrained(folder)
+  return folder
+
+
+def test_a_prompt_has_one_start_token_with_or_without_the_template(llama):
+  backend = TransformersBackend(str(llama), 0.0, 3, False)
+  prompts = [Prompt(["b"], [(["a"], "r")], is_raw) for is_raw in (False, True)]
+  assert [backend._processor.decode(backend._inputs(p)["input_ids"][0]) for p in prompts] == [
+    "<s>[user]a[assistant]r[user]b[assistant]",
+    "<s>a\nr\n\nb",
+  ]
+  reply = backend.reply(prompts[0])
+  assert reply.is_truncated and len(reply.text) == 3
+
+
+def test_pictures_for_a_text_model_stop_the_run_after_its_text_arms(mvot_error, llama, tmp_path):
+  flags = {"depths": 1, "count": 2, "max_tokens": 2, "out": tmp_path}
+  assert "is text-only" in mvot_error("probe", model=llama, methods="voi,cot", **flags)
+  results = map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines())
+  assert [line["method"] for line in results] == ["cot", "cot"]
+
+
+def test_chameleon_writes_its_likeliest_text_after_a_picture(hub_model):
+  codec, picture = hub_model._codec, mathworld.render(mathworld.Holding("Mira", 7))
+  backend = jax_backend.JaxBackend(hub_model, 0.0, 2)
+  words, frame = codec.vocabulary, codec.images.encode_frame(picture)
+  ids = [words.bos, *words.frame_tokens(frame), *codec.text.encode("How many?"), words.sep]
+  allowed, start = words.text_mask() | (np.arange(words.size) == words.sep), len(ids)
+  for _ in range(2):
+    logits = hub_model.logits([ids + [0] * (start + 1 - len(ids))])[0, len(ids) - 1]
+    ids.append(int(np.where(allowed, logits, -np.inf).argmax()))
+  assert backend.reply(Prompt([picture, "How many?"])).text == codec.text.decode(ids[start:])
+  with pytest.raises(RequestFailed, match="fills the model's context"):
+    backend.reply(Prompt(["a " * 5000]))
+
+
+@pytest.mark.parametrize(("method", "arm"), [("mvot", "drawn_mm"), ("cot", "words_mm")])
+def test_a_small_model_is_probed_in_the_very_contexts_that_it_trains_on(method, arm, monkeypatch):
+  """And those hold one sentence and one state."""
+  monkeypatch.setattr(new_model, "_SAMPLED_PROBLEMS", 200)
+  config = TrainConfig(
+    method=method, context="step", number_steps=False, width=8, layers=1, heads=2
+  )
+  model = new_model.new_model(fresh_corpus(mathworld, 0, [3], 0), config)
+  (story,), codec = mathworld.draw_test_stories(3, 1, seed=0), model._codec
+  problem, contexts = simulate(mathworld, mathworld.Holding(), story.sentences), []
+  backend = jax_backend.JaxBackend(model, 0.0, 8)
+
+  class Perfect:
+    def reply(self, prompt):
+      contexts.append(backend._context(prompt))
+      if method == "mvot":
+        return Reply("", drawing=files.png_bytes(problem.frames[len(contexts)]))
+      return Reply(f" {problem.captions[len(contexts)].strip()}")
+
+  assert (
+    Examiner("m", Perfect(), lambda _: "").examine(read_arm(arm), story).first_wrong_step is None
+  )
+  row, words = make_row(codec, codec.example(problem), range(5)), codec.vocabulary
+  assert contexts == [[*row.trunk, *branch.stem, words.sep] for branch in row.branches[:4]]
+  told = codec.text.decode([token for token in contexts[3] if words.text_mask()[token]])
+  state = f" {story.first.agent} has {story.states[2].quantity}." * (method == "cot")
+  assert told == f" {story.sentences[3]}{state}"
+  assert codec.text.decode(row.branches[4].words.tokens[1:-1]) == f"The answer is {story.answer}."

@@ -1,0 +1,77 @@
+import pytest
+
+from mvot_jax.probe.parsing import parse_number, parse_state
+from mvot_jax.probe.statistics import Paired, holm
+
+MIRA = {"agent": "Mira", "quantity": 9, "entity": "cups", "attribute": "", "unit": ""}
+
+
+@pytest.mark.parametrize(
+  "reply",
+  [
+    '{"agent": "Mira", "quantity": 9, "entity": "cups", "attribute": "", "unit": ""}',
+    'Sure!\n```json\n{\n "agent": "Mira",\n "quantity": "9",\n "entity": "cups"\n}\n```\nDone: 4.',
+    "{'entity': 'cups', 'Quantity': 9.0, 'agent': 'Mira', 'unit': None,}",
+    '{agent: Mira, quantity: 9 cups, entity: "cups", attribute: null}',
+    '{"agent": "Mira", "quantity": 9, // 13 - 4\n "entity": "cups"}',
+    '{"agent": "Mira", "quantity": 13 - 4 = 9, "entity": "cups"}',
+    "{“agent”: “Mira”, “quantity”: 9, “entity”: “cups”}",
+    r'"{\"agent\": \"Mira\", \"quantity\": 9, \"entity\": \"cups\"}"',
+    '{"state": {"agent": "Mira", "quantity": 9, "entity": "cups", "story": "smuggled"}}',
+    'Was {"agent": "Mira", "quantity": 13}, is {"agent": "Mira", "quantity": 9, "entity": "cups"}',
+    '[{"agent": "Mira", "quantity": 9, "entity": "cups"}, {"agent": "Olu", "quantity": 4}]',
+    '<think>{"quantity": 1}</think>{"agent": "Mira", "quantity": 9, "entity": "cups"} {done}',
+  ],
+)
+def test_states_as_models_write_them(reply):
+  assert parse_state(reply, "Mira") == MIRA
+
+
+@pytest.mark.parametrize(
+  "reply",
+  [
+    "Mira has 9 cups.",
+    '{"agent": "Mira", "quantity": "nine"}',
+    '{"agent": "Mira", "quantity": 13 - 4}',
+    '{"agent": "Mira", "quantity": "__import__(\'os\').getpid()"}',
+    '{"agent": "Mira", "quantity": true}',
+    '{"agent": "Mira", "quantity": NaN}',
+    '{"agent": "Mira", "quantity": 13} becomes {"agent": "Mira", "quantity": 1',
+    '<think>{"agent": "Mira", "quantity": 9}',
+  ],
+)
+def test_replies_with_no_state(reply):
+  assert parse_state(reply, "Mira") is None
+
+
+def test_negative_and_large_quantities_are_wrong_and_not_unparseable():
+  replies = [
+    '{"quantity": -3}',
+    "{quantity: \u22123}",
+    '{"quantity": "1,200"}',
+    '{"quantity": 4.5}',
+  ]
+  assert [parse_state(reply)["quantity"] for reply in replies] == [-3, -3, 1200, 4.5]
+
+
+@pytest.mark.parametrize(
+  ("reply", "number"),
+  [
+    ("9 - 4 + 7 = 12. Mira has 12 cups.", 12),
+    (r"$\boxed{12}$ after 2 transfers", 12),
+    ("The answer is **12**, after 2 transfers.", 12),
+    ("Answer: 9 - 4 = 5", 5),
+    ("That leaves 9-4", 4),
+    ("She is at -3.", -3),
+    ("<think>12", None),
+    ("I cannot tell.", None),
+  ],
+)
+def test_numbers_as_models_write_them(reply, number):
+  assert parse_number(reply) == number
+
+
+def test_the_tests_agree_with_values_worked_out_by_hand():
+  assert Paired(both=50, first=1, second=9, neither=3).p_value == pytest.approx(2 * 11 / 1024)
+  assert Paired(both=5, first=0, second=0, neither=0).p_value == 1
+  assert holm([0.04, 0.01, 0.03, 0.6]) == pytest.approx([0.09, 0.04, 0.09, 0.6])
