@@ -61,6 +61,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     advice = "lower --batch_size or --branches, or spread the model with --mesh"
     print(f"mvot: error: out of device memory; {advice}", file=sys.stderr)
     return 1
+  except MemoryError:
+    print("mvot: error: out of memory; choose a smaller model, batch or dataset", file=sys.stderr)
+    return 1
   except KeyboardInterrupt:
     print("mvot: interrupted; the same command continues", file=sys.stderr)
     return 130

@@ -71,8 +71,10 @@ def _question(job: SolveJob, model: Model, given: Frame | None) -> tuple[Frame, 
     return given, model._read_actions(str(job.actions))
   problem = _drawn_problem(model, job.seed)
   if hosts.is_first():
-    listed = (" " if model._codec.script.is_open else ", ").join(problem.actions)
-    print(f"A {problem.size}x{problem.size} {model.task} problem: {listed}")
+    if model._codec.script.is_open:
+      print(f"A {model.task} problem: {' '.join(problem.actions)}")
+    else:
+      print(f"A {problem.size}x{problem.size} {model.task} problem: {', '.join(problem.actions)}")
     print(f"Its true answer, which the model is not shown: {problem.answer}", flush=True)
   return problem.frames[0], list(problem.actions)
 
@@ -95,4 +97,4 @@ def _drawn_problem(model: Model, seed: int) -> Problem:
   """One from the test split, of a size that the model knows."""
   if model.frames == "given":
     raise ValueError("this model was trained on given pictures, so it needs --image and --actions")
-  return sampling.draw_split(get_task(model.task), "test", 1, seed, model._sizes())[0]
+  return sampling.draw_split(get_task(model.task), "test", 1, seed, model.image_tokenizer.sizes)[0]

@@ -14,6 +14,7 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int
 from PIL import Image
 
+from mvot_jax.data import lengths
 from mvot_jax.data.codec import Codec
 from mvot_jax.data.script import Script, read_wording
 from mvot_jax.decoding.config import DecodeConfig
@@ -26,7 +27,6 @@ from mvot_jax.model import sharding
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.transformer import Transformer
 from mvot_jax.tokenizers.interface import ImageTokenizer, checked_codes
-from mvot_jax.tokenizers.patch_vq import PatchVQ
 from mvot_jax.weights.origin import Origin
 
 Picture = Frame | Image.Image | str | os.PathLike[str]
@@ -164,10 +164,6 @@ class Model:
     )
     return dataclasses.replace(self, task=name, _codec=codec)
 
-  def _sizes(self) -> Sequence[int]:
-    """The grid sizes that it knows; none if it takes any."""
-    return self.image_tokenizer.sizes if isinstance(self.image_tokenizer, PatchVQ) else ()
-
   def _frames_of(self, problem: Problem) -> Sequence[Frame]:
     return (
       problem.drawn_frames if self.frames == "drawn" and problem.drawn_frames else problem.frames
@@ -185,7 +181,7 @@ class Model:
     if edit and not self._codec.method.draws:
       raise ValueError(f"a {self.method} model draws no frame to edit")
     names = self._read_actions(actions)
-    self._codec.text.encode(self._codec.script.prompt(names))  # Refuses what it cannot read.
+    lengths.check_prompt(names, self._codec, self._transformer.config.max_position_embeddings)
     codes = self.image_tokenizer.encode_frame(_to_frame(picture))
     return Question(names, codes, functools.partial(self._edited, edit) if edit else None)
 

@@ -27,6 +27,14 @@ class ImageTokenizer(Protocol):
   def shape(self) -> tuple[int, int]:
     """Rows and columns of codes in every frame."""
 
+  @property
+  def sizes(self) -> Sequence[int]:
+    """The grid sizes that it knows; none if it takes any picture."""
+
+  @property
+  def blank(self) -> int | None:
+    """The code that pads a frame and shows nothing, if it has one."""
+
   def encode(self, pixels: Float[np.ndarray, "B H W 3"]) -> Int[np.ndarray, "B h w"]:
     """Encodes pixels in [-1, 1]."""
 

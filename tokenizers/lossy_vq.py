@@ -7,6 +7,7 @@ tinted, encodes to other codes again. Rare cells that look alike may be mistaken
 
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int, UInt8
@@ -32,15 +33,15 @@ class LossyVQ(PatchVQ):
     super().__init__(tiles, sizes, error_limit, end_rows)
     self.tint = tint
 
-  def encode_known_frame(self, frame: Frame, size: int | None) -> Int[np.ndarray, "h w"]:
-    if size is None:
-      return self.encode_frame(frame)
-    self.check_size(size)
-    return self._padded(self._quantize(cells.trim_margin(frame), size)[0], size)
+  def settings(self) -> dict[str, Any]:
+    return super().settings() | {"tint": self.tint}
 
   def round_trip(self, codes: Int[np.ndarray, "h w"]) -> Int[np.ndarray, "h w"]:
     size = self._size_of(codes[None])
     return self._padded(self._nearest(self.codebook[codes[:size, :size].ravel()], size)[0], size)
+
+  def _known_codes(self, frame: Frame, size: int) -> np.ndarray:
+    return self._quantize(frame, size)[0]  # A code depends on the cells around, so none is kept.
 
   def _quantize(self, frame: Frame, size: int) -> tuple[np.ndarray, np.ndarray]:
     return self._nearest(cells.features(frame, size), size)

@@ -5,6 +5,7 @@ always lie the same number of tokens apart. Smaller grids sit at the top left, p
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import einops
 import numpy as np
@@ -42,6 +43,8 @@ class PatchVQ:
       of the largest grid are neighbouring tokens, and a model lets the agent walk off the edge.
   """
 
+  blank = BLANK
+
   def __init__(
     self,
     tiles: UInt8[np.ndarray, "K P P 3"],
@@ -54,6 +57,10 @@ class PatchVQ:
     self.codebook = np.concatenate([cells.features(tile, 1) for tile in tiles])
     self.shape = (max(sizes), max(sizes) + end_rows)
     self._remembered: dict[bytes, int] = {}
+
+  def settings(self) -> dict[str, Any]:
+    """Its arguments other than `tiles`, to store as JSON."""
+    return {"sizes": self.sizes, "error_limit": self.error_limit, "end_rows": self.end_rows}
 
   def encode(self, pixels: Float[np.ndarray, "B H W 3"]) -> Int[np.ndarray, "B h w"]:
     return np.stack([self.encode_frame(frame) for frame in cells.to_uint8(checked_pixels(pixels))])
@@ -78,18 +85,7 @@ class PatchVQ:
     if size is None:
       return self.encode_frame(frame)
     self.check_size(size)
-    frame = cells.trim_margin(frame)
-    if frame.shape[0] != frame.shape[1] or frame.shape[0] % size:
-      return self._padded(self._quantize(frame, size)[0], size)
-    # Training meets the same few cells again and again; looking them up is ten times faster.
-    keys = [cell.tobytes() for cell in cells.cut(frame, size, frame.shape[0] // size)]
-    try:
-      return self._padded(np.array([self._remembered[key] for key in keys]), size)
-    except KeyError:
-      codes = self._quantize(frame, size)[0]
-    if len(self._remembered) < _MAX_REMEMBERED_CELLS:
-      self._remembered.update(zip(keys, codes.tolist(), strict=True))
-    return self._padded(codes, size)
+    return self._padded(self._known_codes(cells.trim_margin(frame), size), size)
 
   def round_trip(self, codes: Int[np.ndarray, "h w"]) -> Int[np.ndarray, "h w"]:
     return codes  # Each tile is its own nearest code.
@@ -100,6 +96,19 @@ class PatchVQ:
 
   def _unsupported(self, size: int) -> str:
     return f"the grid is {size}x{size}; this model supports sizes {', '.join(map(str, self.sizes))}"
+
+  def _known_codes(self, frame: Frame, size: int) -> np.ndarray:
+    """Training meets the same few cells again and again; looking them up is ten times faster."""
+    if frame.shape[0] != frame.shape[1] or frame.shape[0] % size:
+      return self._quantize(frame, size)[0]
+    keys = [cell.tobytes() for cell in cells.cut(frame, size, frame.shape[0] // size)]
+    try:
+      return np.array([self._remembered[key] for key in keys])
+    except KeyError:
+      codes = self._quantize(frame, size)[0]
+    if len(self._remembered) < _MAX_REMEMBERED_CELLS:
+      self._remembered.update(zip(keys, codes.tolist(), strict=True))
+    return codes
 
   def _quantize(self, frame: Frame, size: int) -> tuple[np.ndarray, np.ndarray]:
     codes, errors = nearest_code(cells.features(frame, size), self.codebook[BLANK + 1 :])

@@ -20,6 +20,8 @@ _STRETCHED_SIDE = 256  # The MVoT authors' loader stretches every frame to this 
 class VQGAN:
   """An `ImageTokenizer` for any picture. It runs on one device of each host."""
 
+  sizes, blank = (), None
+
   def __init__(self, config: VQConfig, tensors: Mapping[str, np.ndarray], recipe: str):
     self.config, self.recipe = config, recipe
     self.shape = (config.side, config.side)

@@ -18,7 +18,6 @@ from mvot_jax.experiments.study.design import ABLATED, PICTURED, Cell, Design
 from mvot_jax.experiments.study.folder import Folder, Record
 from mvot_jax.experiments.study.sheets import draw_sheet
 from mvot_jax.experiments.study.subject import Subject
-from mvot_jax.tokenizers.patch_vq import BLANK, PatchVQ
 
 NO_ANSWER = "-"
 _GUIDANCE = (0.0, 0.25, 0.5, 1.0, 3.0)
@@ -136,7 +135,7 @@ def _embeddings(subject: Subject) -> _Found:
   problem = max(subject.splits["test"], key=lambda problem: problem.size or 0)
   codes = images.encode_known_frame(problem.frames[0], problem.size)
   swapped = [embeddings.neighbours(space, 1)[codes, 0] for space in (learned, images.codebook)]
-  swapped = [np.where(_is_padding(subject, codes), codes, each) for each in swapped]
+  swapped = [np.where(codes == images.blank, codes, each) for each in swapped]
   *_, worn = itertools.accumulate(
     range(_SHOWN_TRIPS), lambda codes, _: images.round_trip(codes), initial=codes
   )
@@ -147,10 +146,6 @@ def _embeddings(subject: Subject) -> _Found:
     "neighbours": counts,
     "overlap": embeddings.overlaps(learned, images.codebook, counts),
   }, draw_sheet({"": frames}, titles)
-
-
-def _is_padding(subject: Subject, codes: np.ndarray) -> np.ndarray:
-  return (codes == BLANK) & isinstance(subject.model.image_tokenizer, PatchVQ)
 
 
 def _edits(subject: Subject) -> _Found:

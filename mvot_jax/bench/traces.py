@@ -68,7 +68,8 @@ class Traces(Ours):
       problems = datasets.read_problems(workload.data, frames=model.frames or None, task=model.task)
       self._problems = (sampling.spread(problems, count) * count)[:count]
     else:
-      self._problems = sampling.draw_split(get_task(model.task), "test", count, 0, model._sizes())
+      task, sizes = get_task(model.task), model.image_tokenizer.sizes
+      self._problems = sampling.draw_split(task, "test", count, 0, sizes)
 
   def check(self) -> list[Any]:
     self.run()

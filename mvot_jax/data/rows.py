@@ -46,6 +46,13 @@ class Row:
     parts = ((b.stem, b.words.weights, b.picture.weights) for b in self.branches)
     return len(self.trunk) + sum(len(part) for branch in parts for part in branch)
 
+  def positions(self) -> int:
+    """The length of its longest path from the start of the trunk to the end of a leaf."""
+    return max(
+      branch.fork + len(branch.stem) + max(len(branch.words.weights), len(branch.picture.weights))
+      for branch in self.branches
+    )
+
   def shape(self) -> TreeShape:
     """The smallest shape that holds this row."""
     return TreeShape(

@@ -14,7 +14,6 @@ from mvot_jax.decoding.config import DecodeConfig
 from mvot_jax.decoding.trace import Step
 from mvot_jax.environments.protocol import Frame, Problem, Task
 from mvot_jax.reasoner import EditHook, Model
-from mvot_jax.tokenizers.patch_vq import BLANK, PatchVQ
 
 KINDS = ("replace", "freeze", "blank")
 _MOST_STATES = 200  # To choose a replacement from.
@@ -67,8 +66,8 @@ def edit_hook(model: Model, trial: Trial) -> EditHook:
       return steps[-2].codes if len(steps) > 1 else first
     if trial.kind == "replace":
       return trial.picture
-    if isinstance(images, PatchVQ):
-      return np.full(images.shape, BLANK)
+    if images.blank is not None:
+      return np.full(images.shape, images.blank)
     return images.encode_known_frame(np.full_like(first, _GREY), None)
 
   return edit

@@ -26,7 +26,17 @@ from mvot_jax.training.stepper import Stepper, prepare
 GIB = 2**30
 _CHIP_MEMORY = {"v4": 32 * GIB, "v5e": 16 * GIB, "v5p": 95 * GIB, "v6e": 32 * GIB}
 _RESERVED = GIB // 4  # The runtime keeps this much of a v5e chip for itself.
-_FLAT_SLICES = {4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+# One chip, as Colab lends, is taken from the smallest slice that the compiler describes.
+_FLAT_SLICES = {
+  1: "2x2",
+  4: "2x2",
+  8: "2x4",
+  16: "4x4",
+  32: "4x8",
+  64: "8x8",
+  128: "8x16",
+  256: "16x16",
+}
 _SOLID_SLICES = {
   8: "2x2x1",
   16: "2x2x2",
@@ -127,9 +137,9 @@ def _devices(topology: str) -> tuple[str, list[Any]]:
     )
   if not importlib.util.find_spec("libtpu"):
     raise ValueError("planning needs the TPU compiler: pip install 'jax[tpu]'")
-  return match[1], topologies.get_topology_desc(
-    f"{match[1]}:{slices[int(match[2])]}", "tpu"
-  ).devices
+  shape = slices[count := int(match[2])]
+  devices = topologies.get_topology_desc(f"{match[1]}:{shape}", "tpu").devices
+  return match[1], devices[:count]
 
 
 def _batch_shapes(shape: TreeShape, rows: int, mesh: jax.sharding.Mesh) -> Batch:

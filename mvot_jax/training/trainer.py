@@ -11,6 +11,7 @@ from etils import epath
 from flax import nnx
 
 from mvot_jax import hosts, outputs
+from mvot_jax.data import lengths
 from mvot_jax.data.batches import Batches, RowSettings
 from mvot_jax.data.corpus import Corpus
 from mvot_jax.data.method import Method
@@ -58,8 +59,7 @@ def train(
     new_model(corpus, config) if is_new else _adapted(base or store.load(start), corpus, config)
   )
 
-  if config.context == "full":
-    _check_history_fits(model, corpus)
+  lengths.check_corpus(corpus, model._codec, model._transformer.config.max_position_embeddings)
   rows = RowSettings(**{f.name: getattr(config, f.name) for f in dataclasses.fields(RowSettings)})
   own_rows = sharding.own_rows(mesh, config.batch_size)
   batches = Batches(corpus, model._codec, rows, config.seed, own_rows)
@@ -105,18 +105,6 @@ def _adapted(base: Model, corpus: Corpus, config: TrainConfig) -> Model:
   return dataclasses.replace(base, _lora=config.lora())
 
 
-def _check_history_fits(model: Model, corpus: Corpus) -> None:
-  steps = corpus.max_actions
-  if not callable(corpus.train):
-    steps = max(len(problem.executed) for problem in (*corpus.train, *corpus.validation))
-  needed = (steps + 1) * (math.prod(model.image_tokenizer.shape) + 2)
-  if needed > (positions := model._transformer.config.max_position_embeddings):
-    raise ValueError(
-      f"the full history of {steps} steps needs over {needed} positions, and the model has "
-      f"{positions}; use --context=latest"
-    )
-
-
 def _optimized(
   model: Model,
   stepper: Stepper,
@@ -135,7 +123,7 @@ def _optimized(
   with Checkpoints(out / _CHECKPOINTS / "steps") as checkpoints:
     done, state = checkpoints.restore(stepper.first_state())
     numbers = range(done * config.accumulate, config.steps * config.accumulate)
-    stream = prefetched(lambda number: _within(batches[number], positions), numbers)
+    stream = prefetched(lambda number: lengths.checked(batches[number], positions), numbers)
     with log.Log(out, done, config.steps) as run_log, contextlib.closing(stream):
       pending: list[Figures] = []  # Left on the device, so that the host can run ahead.
       for step in range(done + 1, config.steps + 1):
@@ -162,9 +150,3 @@ def _optimized(
         if must_stop and step < config.steps:
           raise InterruptedError(f"SIGTERM: saved step {step}; the same command continues")
   return with_weights(state.best_params)
-
-
-def _within(batch: Batch, positions: int) -> Batch:
-  if (needed := int(batch.positions.max()) + 1) > positions:
-    raise ValueError(f"a row needs {needed} positions; the model has {positions}")
-  return batch

@@ -1,6 +1,7 @@
 """Finding the files of a Chameleon model: its checkpoint, and perhaps an adapter and a VQGAN."""
 
 import dataclasses
+import functools
 import os
 import re
 
@@ -39,11 +40,16 @@ def find_folder(source: Source) -> epath.Path:
     return _SHIPPED / str(source).lower()
   if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)) or folder.parent.exists():
     raise FileNotFoundError(f"{source}: no such model folder; shipped are {', '.join(shipped)}")
+  return _download(str(source))
+
+
+@functools.cache  # One load looks for its folder several times, and must get one revision.
+def _download(source: str) -> epath.Path:
   import huggingface_hub
 
   try:
     patterns = ["*.json", "*.safetensors"]
-    return epath.Path(huggingface_hub.snapshot_download(str(source), allow_patterns=patterns))
+    return epath.Path(huggingface_hub.snapshot_download(source, allow_patterns=patterns))
   except Exception as error:  # The hub's and its HTTP client's errors share no base class.
     cause = str(error).strip().splitlines()[0]
     raise FileNotFoundError(f"{source}: no such model folder, and the hub says: {cause}") from error

@@ -14,18 +14,13 @@ from mvot_jax.data.script import Script
 from mvot_jax.environments import files
 from mvot_jax.environments.protocol import Wording
 from mvot_jax.model import lora, sharding
-from mvot_jax.model.config import TransformerConfig
 from mvot_jax.reasoner import Model
-from mvot_jax.tokenizers.lossy_vq import LossyVQ
-from mvot_jax.tokenizers.patch_vq import PatchVQ
-from mvot_jax.tokenizers.text import PieceTokenizer
-from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.tokenizers.vqgan import VQGAN
-from mvot_jax.weights import adapters, hub_layout, safetensors_files, tensors
+from mvot_jax.weights import adapters, hub_layout, small_layout, tensors
 from mvot_jax.weights.origin import Origin, Source, find_folder, read_origin
 
 FORMAT_VERSION = 4  # 2 added `method`, 3 the lossy tokenizer's `tint`, and 4 free text.
-INDEX, _WEIGHTS, _TILES = "mvot.json", "model.safetensors", "patch_vq.safetensors"
+INDEX = "mvot.json"
 _DTYPES = ("float32", "bfloat16")
 _NO_SCRIPT = Script(
   wording=Wording(instruction="", actions={}, ending=""), max_actions=0, numbered=False
@@ -54,7 +49,7 @@ def load(
   if is_small(index := read_index(source)):
     if adapter or vqgan:
       raise ValueError(f"{source} is a small model, which takes no adapter and no VQGAN")
-    return _load_small(find_folder(source), index, dtype)
+    return small_layout.read(find_folder(source), index, _script(index), read_method(index), dtype)
   index = read_index(source, adapter)
   origin = read_origin(source, adapter, vqgan or index.get("vqgan"))
   with files.located(source):
@@ -99,7 +94,7 @@ def save(model: Model, folder: epath.Path) -> None:
   if model._codec.method != Method():
     index["method"] = dataclasses.asdict(model._codec.method)
   if origin is None:
-    index |= _save_small(model, folder)
+    index |= small_layout.write(model, folder)
   elif model._lora:
     trained = tensors.to_tensors(transformer, lora.trained_weights(model._lora))
     adapters.write(adapters.Adapter(config=model._lora, tensors=trained, base=origin.base), folder)
@@ -122,42 +117,6 @@ def _oldest_version(index: Mapping[str, Any]) -> int:
   if "script" in index and not index["script"]["wording"]["actions"]:
     return 4
   return 3 if "tint" in index.get("patch_vq", {}) else 2 if "method" in index else 1
-
-
-def _save_small(model: Model, folder: epath.Path) -> dict[str, Any]:
-  codec = model._codec
-  assert isinstance(codec.images, PatchVQ) and isinstance(codec.text, PieceTokenizer)
-  safetensors_files.write(folder / _WEIGHTS, tensors.to_tensors(model._transformer))
-  safetensors_files.write(folder / _TILES, {"tiles": codec.images.tiles})
-  keys = ["sizes", "error_limit", "end_rows", *["tint"] * isinstance(codec.images, LossyVQ)]
-  return {
-    "transformer": dataclasses.asdict(model._transformer.config),
-    "vocabulary": dataclasses.asdict(codec.vocabulary),
-    "patch_vq": {key: getattr(codec.images, key) for key in keys},
-    "pieces": codec.text.pieces,
-  }
-
-
-def _load_small(folder: epath.Path, index: Mapping[str, Any], dtype: str) -> Model:
-  weights, tiles = (safetensors_files.read(folder / name) for name in (_WEIGHTS, _TILES))
-  with files.located(folder):
-    vocabulary = Vocabulary(**index["vocabulary"])
-    kind = LossyVQ if "tint" in index["patch_vq"] else PatchVQ
-    codec = Codec(
-      script=_script(index),
-      text=PieceTokenizer(index["pieces"], vocabulary.codes.stop),
-      images=kind(tiles["tiles"], **index["patch_vq"]),
-      vocabulary=vocabulary,
-      method=read_method(index),
-    )
-    return Model(
-      task=index["task"],
-      frames=index["frames"],
-      history=index["history"],
-      _transformer=tensors.from_tensors(TransformerConfig(**index["transformer"]), weights, dtype),
-      _codec=codec,
-      _fingerprint=f"{tensors.fingerprint(weights)} {dtype}",
-    )
 
 
 def _load_chameleon(origin: Origin, index: Mapping[str, Any], dtype: str, spec: str) -> Model:
@@ -194,4 +153,5 @@ def _load_chameleon(origin: Origin, index: Mapping[str, Any], dtype: str, spec: 
 def _script(index: Mapping[str, Any]) -> Script:
   if "script" not in index:
     return _NO_SCRIPT
-  return Script(**index["script"] | {"wording": Wording(**index["script"]["wording"])})
+  with files.located(INDEX):
+    return Script(**index["script"] | {"wording": Wording(**index["script"]["wording"])})
