@@ -30,7 +30,7 @@ setup(
   install_requires=[
     "absl-py>=2.1",
     "einops>=0.8",
-    "etils[epath]>=1.13",
+    "etils[epath-gcs]>=1.13",
     "flax>=0.12.8,<0.13",
     "importlib-resources",  # TFDS imports it without asking for it.
     "jax>=0.10.2,<0.11",
@@ -52,12 +52,14 @@ setup(
   ],
   extras_require={
     "bench": ["peft", "torch>=2.6"],
-    "gcs": ["gcsfs"],
+    "gcs": [],  # Always installed; the name stays valid.
     "probe": ["torch>=2.6"],
     "test": [
       "build",
       "gymnasium[toy-text]",
+      "ipykernel",
       "mypy",
+      "nbclient",
       "peft",
       "pytest",
       "pytest-xdist",

@@ -77,7 +77,7 @@ def _read_maze(record: Mapping[str, Any], folder: epath.Path) -> _Episode:
   _check_route(problem, record["path_locs"], "path_locs")
   # The prefix starts at the data root, but a copy of the maze folder may have another name.
   *parents, stem = record["file_prefix"].replace("\\", "/").split("/")
-  places = [folder.joinpath(*parents[1:]), folder.resolve().parent.joinpath(*parents)]
+  places = [folder.joinpath(*parents[1:]), files.absolute(folder).parent.joinpath(*parents)]
   place = next(
     (place for place in [*places, folder.joinpath(*parents)] if place.exists()), places[0]
   )

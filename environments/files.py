@@ -33,6 +33,16 @@ def located(where: object) -> Iterator[None]:
     raise ValueError(f"{where}: {error}") from error
 
 
+def is_remote(path: object) -> bool:
+  """Whether it is in a bucket, such as gs://."""
+  return "://" in str(path)
+
+
+def absolute(path: epath.Path) -> epath.Path:
+  """`resolve` would take a bucket's path for a relative one."""
+  return path if is_remote(path) else path.resolve()
+
+
 def read_bytes(path: epath.Path) -> bytes:
   if not path.exists():
     raise FileNotFoundError(f"{path}: no such file")
@@ -137,6 +147,9 @@ def png_bytes(frame: Frame) -> bytes:
 
 def _write_whole(path: epath.Path, text: str) -> None:
   """An interrupted write leaves the old file, and two threads' writes do not mix."""
+  if is_remote(path):  # An upload shows whole or not at all.
+    path.write_text(text)
+    return
   partial = path.parent / f"{path.name}.{threading.get_ident()}.partial"
   partial.write_text(text)
   partial.replace(path)

@@ -92,7 +92,7 @@ def _tidy(text: str) -> str:
 
 def _picture_path(folder: epath.Path, name: str) -> epath.Path:
   name = _checked(name).strip().replace("\\", "/")
-  path = epath.Path(name) if "://" in name else folder / name
+  path = epath.Path(name) if files.is_remote(name) else folder / name
   if not name or not path.exists():
     raise ValueError(f"{path}: no such picture")
   return path

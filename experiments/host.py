@@ -62,12 +62,12 @@ def _tune_malloc(options: dict[int, int]) -> None:
 
 
 def _quiet_failed_saves() -> None:
-  """Orbax raises a failed save, but also logs it, and its other writes then find no event loop."""
+  """Orbax and gcsfs log the failures that they raise. Orbax's other writes then find no loop."""
 
   def report(unraisable: Any) -> None:
     if str(unraisable.exc_value) != "Event loop is closed":
       sys.__unraisablehook__(unraisable)
 
-  for name in ("absl", "asyncio"):
+  for name in ("absl", "asyncio", "gcsfs"):
     logging.getLogger(name).setLevel(logging.CRITICAL)
   sys.unraisablehook = report

@@ -1,12 +1,12 @@
 """`<command>.flags`: a run's resolved settings, as a flag file that repeats it."""
 
 import dataclasses
-import os
 from collections.abc import Collection
 
 from etils import epath
 
 from mvot_jax import hosts, outputs
+from mvot_jax.environments import files
 from mvot_jax.experiments.jobs import Job, to_path
 
 FORMAT_VERSION = 1
@@ -44,4 +44,4 @@ def record(
 
 def _absolute(name: str) -> str:
   """A hub id, a shipped name and a bucket's path stay as they are."""
-  return os.path.abspath(to_path(name)) if "://" not in name and to_path(name).exists() else name
+  return str(files.absolute(to_path(name))) if to_path(name).exists() else name

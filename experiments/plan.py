@@ -41,7 +41,8 @@ def plan(job: PlanJob) -> Plan:
   script = Script(wording=task.WORDING, max_actions=task.MAX_ACTIONS, numbered=config.number_steps)
   found = planning.plan(job.topology, sizes, vq, script, config)
   tokens = found.shape.context + found.shape.branches * found.shape.leaves
-  print(f"{job.preset} on {job.topology} ({found.chips} chips): compiled, not run")
+  chips = f"{found.chips} chip{'s' * (found.chips > 1)}"
+  print(f"{job.preset} on {job.topology} ({chips}): compiled, not run")
   print(f"Rows: {config.batch_size} at once, each of {config.branches} branches, {tokens} tokens")
   print(f"Model FLOPs in an optimizer step: {found.flops:.3g}")
   print(f"Memory per chip, of {found.capacity / GIB:.2f} GiB:")

@@ -1,7 +1,7 @@
 """Multimodal Visualization-of-Thought in JAX.
 
-The names here are the public API, and every submodule is private. They load on first use, so that
-`mvot_jax.environments` imports without JAX.
+The names here and in `mvot_jax.commands` are the public API; other submodules are private. They
+load on first use, so that `mvot_jax.environments` imports without JAX.
 """
 
 import importlib

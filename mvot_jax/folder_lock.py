@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from etils import epath
 
 from mvot_jax import hosts
+from mvot_jax.environments import files
 
 _FILE = ".mvot.lock"
 _HEARTBEAT_SECONDS = 10.0
@@ -21,19 +22,24 @@ _MISSED_BEATS = 3
 @contextlib.contextmanager
 def exclusive(folder: epath.Path) -> Iterator[None]:
   """Makes the folder, and holds it. One that it made and that stays empty is removed again."""
-  if folder.exists() and not folder.is_dir():
+  is_local = not files.is_remote(folder)
+  if is_local and folder.exists() and not folder.is_dir():
     raise FileExistsError(f"{folder} is a file; choose a folder for --out")
   if not hosts.is_first():
     yield
     return
   with contextlib.ExitStack() as stack:
-    is_local = "://" not in str(folder)
     if is_local:
       made = list(itertools.takewhile(lambda each: not each.exists(), [folder, *folder.parents]))
       stack.callback(_remove_empty, made)
       folder.mkdir(parents=True, exist_ok=True)
     if not (is_local and os.name == "posix" and _flock(folder / _FILE, stack)):
-      stack.enter_context(_lease(folder / f"{_FILE}.lease"))
+      try:
+        stack.enter_context(_lease(folder / f"{_FILE}.lease"))
+      except FileExistsError:
+        raise
+      except Exception as error:  # A bucket's client has many kinds, with no base in common.
+        raise OSError(f"cannot write to {folder}: {type(error).__name__}: {error}") from error
     yield
 
 

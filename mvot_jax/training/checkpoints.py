@@ -15,6 +15,9 @@ from flax import nnx
 from jax.experimental import multihost_utils
 from jaxtyping import Array, Float
 
+from mvot_jax import hosts
+from mvot_jax.environments import files
+
 FORMAT_VERSION = 1
 
 
@@ -35,10 +38,16 @@ class Checkpoints:
   """
 
   def __init__(self, folder: epath.Path):
+    version = {"format_version": FORMAT_VERSION}
+    if files.is_remote(folder):
+      # A bucket has no empty folders, and there Orbax takes its own metadata for a broken step.
+      if hosts.is_first():
+        files.write_json(folder / "format.json", version)
+      hosts.wait_for_all("made the checkpoints' folder")
     self._manager = ocp.CheckpointManager(
-      folder.resolve(),
+      files.absolute(folder),
       options=ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True),
-      metadata={"format_version": FORMAT_VERSION},
+      metadata=None if files.is_remote(folder) else version,
     )
     self._signalled = threading.Event()
     self._undo = contextlib.ExitStack()

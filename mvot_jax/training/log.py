@@ -42,7 +42,7 @@ class Log:
     self.lines.append({"step": step, **figures})
     if not self._writes:
       return
-    if "://" in str(self._path):  # A bucket cannot append.
+    if files.is_remote(self._path):  # A bucket cannot append.
       files.write_json_lines(self._path, self.lines)
     else:
       with self._path.open("a") as file:

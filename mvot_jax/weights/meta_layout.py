@@ -55,7 +55,7 @@ def read(folder: epath.Path) -> Checkpoint:
   for name, reader in torch_files.read(shards[0]).readers.items():
     if name != "rope.freqs":
       readers[_renamed(name)] = functools.partial(_converted, name, reader, config)
-  tokenizer = folder.resolve().parent.parent / "tokenizer"
+  tokenizer = files.absolute(folder).parent.parent / "tokenizer"
   has_vq = (tokenizer / "vqgan.ckpt").exists()
   return Checkpoint(
     config=config,

@@ -7,6 +7,7 @@ import re
 
 from etils import epath
 
+from mvot_jax.environments import files
 from mvot_jax.weights import adapters, hub_layout, meta_layout
 from mvot_jax.weights.adapters import Adapter
 from mvot_jax.weights.chameleon import Checkpoint, VQWeights
@@ -96,4 +97,4 @@ def _read_vq(source: Source) -> VQWeights:
 
 def _lasting_name(source: Source) -> str:
   path = epath.Path(source).expanduser()
-  return str(path.resolve() if path.exists() else source)
+  return str(files.absolute(path) if path.exists() else source)
