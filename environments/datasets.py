@@ -189,7 +189,9 @@ def _read_split(folder: epath.Path, path: epath.Path, frames: str | None) -> lis
   _check_drawn(folder, frames)
   index = files.read_versioned(folder / _INDEX, FORMAT_VERSION)
   with files.located(folder / _INDEX):
-    task, count = get_task(index["task"]), index["counts"].get(path.stem, 0)
+    task, count = get_task(index["task"]), files.whole_number(index["counts"].get(path.stem, 0))
+    if count is None:
+      raise ValueError("the counts must be whole numbers")
   problems = []
   for number, record in files.read_json_lines(path):
     with files.located(f"{path}, line {number}"):

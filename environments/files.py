@@ -73,7 +73,7 @@ def check_version(version: int, newest_version: int) -> None:
 
 def read_json_lines(path: epath.Path) -> Iterator[tuple[int, Any]]:
   """Yields each record with its line number."""
-  for number, line in enumerate(read_text(path).split("\n"), 1):
+  for number, line in enumerate(io.StringIO(read_text(path), newline=None), 1):
     if line.strip():
       with located(f"{path}, line {number}"):
         record = json.loads(line)

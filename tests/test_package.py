@@ -1,3 +1,5 @@
+import ast
+import graphlib
 import shutil
 import subprocess
 import sys
@@ -31,6 +33,51 @@ def test_environments_and_tokenizers_import_neither_jax_nor_each_other(tmp_path)
     assert not {"jax", f"mvot_jax.{other}", "mvot_jax.model"} & set(loaded)
 
 
+def imports():
+  """For each module of ours, those that it names anywhere, as lists of parts below `mvot_jax`."""
+  folders = ("mvot_jax", "environments", "experiments", "tokenizers")
+  paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+  modules = {}
+  for path in paths:
+    parts = path.resolve().relative_to(ROOT.resolve()).with_suffix("").parts
+    modules[tuple(part for part in parts if part not in ("mvot_jax", "__init__"))] = path
+  found = {}
+  for module, path in modules.items():
+    found[module] = set()
+    for node in ast.walk(ast.parse(path.read_text())):
+      if isinstance(node, ast.ImportFrom) and node.module.startswith("mvot_jax"):
+        source = tuple(node.module.split(".")[1:])
+        named = ((*source, each.name) for each in node.names)
+        found[module] |= {name if name in modules else source for name in named}
+  return found
+
+
+def test_imports_run_one_way():
+  layers = {"commands": 3, "experiments": 2, "environments": 0, "tokenizers": 0}
+  graph = imports()
+  assert len(graph) > 100
+  for module, used in graph.items():
+    for other in used if module else ():
+      above, below = layers.get(module[0], 1), layers.get(other[0], 1)
+      assert above > below or module[0] == other[0] or above == below == 1, (module, other)
+  graphlib.TopologicalSorter(graph).prepare()  # Raises if modules import each other in a circle.
+
+
+def test_importing_starts_no_device_and_defines_no_flag(tmp_path):
+  code = """
+import sys, mvot_jax
+assert not {"jax", "absl"} & set(sys.modules)
+from absl import flags
+from jax._src import xla_bridge
+from mvot_jax import *
+from mvot_jax import commands
+print(xla_bridge.backends_are_initialized())
+print(*flags.FLAGS.flags_by_module_dict())
+"""
+  started, definers = python("-c", code, cwd=tmp_path).splitlines()
+  assert started == "False" and "mvot" not in definers
+
+
 def test_every_public_name_loads():
   assert [getattr(mvot_jax, name).__name__ for name in mvot_jax.__all__] == mvot_jax.__all__
 
@@ -43,6 +90,7 @@ def test_a_wheel_holds_one_package_and_runs_from_another_folder(tmp_path):
   zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
   assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["mvot_jax"]
   assert len([*site.glob("mvot_jax/shipped/*-small/*")]) == 12
+  assert len([*site.glob("mvot_jax/experiments/table2/*.flags")]) == 8
   code = """
 import sys
 from mvot_jax.experiments import cli

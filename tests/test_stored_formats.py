@@ -1,4 +1,7 @@
-"""What format version 1 wrote must open in every release. Other tests use its model."""
+"""What a release wrote must open in every later one. Expected values are that release's own."""
+
+import json
+import shutil
 
 import numpy as np
 import pytest
@@ -17,6 +20,62 @@ def test_a_stored_dataset_keeps_its_splits_and_its_art(fixtures, task):
   # Pillow's releases may shade an edge a little differently.
   stored = np.asarray(Image.open(folder / "pictures/test-0.png"), int)
   assert np.abs(problem.frames[0] - stored).mean() < 0.5
+
+
+@pytest.mark.parametrize(
+  ("model", "adapter", "method", "logits"),
+  [
+    ("v2/model", None, "cot", [-0.76227, -0.69597, 0.3163, -0.5621]),
+    ("v3/model", None, "mvot", [0.96107, 1.35505, -0.70758, 0.79612]),
+    ("chameleon/hub", "v1/adapter", "mvot", [0.24663, 0.7279, 1.30979, 2.28447]),
+  ],
+)
+def test_a_stored_model_keeps_its_logits(fixtures, model, adapter, method, logits):
+  model = mvot_jax.load(fixtures / model, adapter=adapter and fixtures / adapter)
+  assert model.method == method
+  np.testing.assert_allclose(model.logits([range(12)])[0, -1, :4], logits, atol=1e-4)
+
+
+def test_a_stored_lossy_tokenizer_keeps_its_codes(fixtures):
+  (problem,) = mvot_jax.read_problems(fixtures / "v1/frozenlake/train.jsonl")
+  images = mvot_jax.load(fixtures / "v3/model").image_tokenizer
+  codes = images.encode(problem.frames[0][None] / 127.5 - 1)
+  assert codes[0, :2].tolist() == [[9, 1, 5, 1, 4, 0], [11, 10, 11, 11, 1, 0]]
+
+
+def test_a_stored_tfds_dataset_reads(fixtures):
+  (problem,) = mvot_jax.read_problems(fixtures / "v1/tfds")
+  assert (" ".join(problem.actions), problem.answer) == ("left right up down up right", "A")
+
+
+def test_a_stored_run_resumes_from_its_checkpoint(mvot, fixtures, tmp_path):
+  stored = fixtures / "v1/run"
+  out = shutil.copytree(stored, tmp_path / "run", ignore=shutil.ignore_patterns("model"))
+  sizes = {"sizes": 3, "width": 8, "layers": 1, "heads": 2, "mesh": "data=1", "validation_rows": 4}
+  mvot("train", task="frozenlake", steps=2, out=out, **sizes)
+  for name in ("model/model.safetensors", "model/mvot.json", "train.jsonl"):
+    assert (out / name).read_bytes() == (stored / name).read_bytes()
+
+
+def test_stored_replies_are_not_asked_for_again(mvot, server, fixtures, tmp_path):
+  stored, out = fixtures / "v1/hosted", tmp_path / "out"
+  shutil.copytree(stored / "replies", out / "replies")
+  record = json.loads((stored / "hosted.settings.json").read_text())
+  record["settings"]["base_url"] = server.url
+  (out / "hosted.settings.json").write_text(json.dumps(record))
+  mvot("hosted", model="mock", mode="cot", base_url=server.url, data=fixtures / "v1/maze", out=out)
+  assert not server.requests
+  assert (out / "predictions.jsonl").read_text() == (stored / "predictions.jsonl").read_text()
+
+
+@pytest.mark.parametrize("lost", ["replies", "transcripts.jsonl"])
+def test_a_stored_probe_resumes_from_its_flag_file(mvot, server, fixtures, tmp_path, lost):
+  stored = fixtures / "v1/probe"
+  skipped = shutil.ignore_patterns(lost, "results.jsonl")
+  out = shutil.copytree(stored, tmp_path / "out", ignore=skipped)
+  mvot("probe", flagfile=out / "probe.flags", base_url=server.url, out=out)
+  assert not server.requests
+  assert (out / "results.jsonl").read_text() == (stored / "results.jsonl").read_text()
 
 
 def test_a_newer_format_is_refused(tmp_path):

@@ -18,15 +18,17 @@ _LEAST, _MOST = 2, 20
 _COUNTED = ("cups", "books", "shells", "pencils", "stamps", "kites", "spoons", "marbles")
 _ATTRIBUTES = ("red", "green", "old", "small")
 _MEASURED = (("litres", "milk"), ("bags", "rice"), ("metres", "rope"), ("jars", "honey"))
-_FORMS = (
-  "{receiver} {got} {amount} more {things} from {sender}.",
+GIVING = (
   "{sender} {gave} {amount} {things} to {receiver}.",
   "{sender} {gave} {receiver} {amount} {things}.",
 )
+_FORMS = ("{receiver} {got} {amount} more {things} from {sender}.", *GIVING)
 _VERBS = {"got": ("got", "received"), "gave": ("gave", "handed", "passed")}
 
 
-def draw_story(rng: np.random.Generator, depth: int, cast: Sequence[str] = NAMES) -> Story:
+def draw_story(
+  rng: np.random.Generator, depth: int, cast: Sequence[str] = NAMES, forms: Sequence[str] = _FORMS
+) -> Story:
   """Direction and form are drawn apart, so that only the names tell a gain from a loss."""
   agent, held = pick(rng, cast), pick(rng, range(_LEAST, _MOST + 1))
   unit, substance = pick(rng, _MEASURED)
@@ -37,7 +39,7 @@ def draw_story(rng: np.random.Generator, depth: int, cast: Sequence[str] = NAMES
     gains = range(_LEAST, min(_MOST, MOST_HELD - held) + 1)
     losses = range(-min(_MOST, held - _LEAST), 1 - _LEAST)
     change = pick(rng, pick(rng, [changes for changes in (gains, losses) if changes]))
-    transfers.append(_transfer(rng, first, change, cast))
+    transfers.append(_transfer(rng, first, change, cast, forms))
     held += change
   return Story(
     id="",
@@ -48,11 +50,13 @@ def draw_story(rng: np.random.Generator, depth: int, cast: Sequence[str] = NAMES
   )
 
 
-def _transfer(rng: np.random.Generator, first: State, change: int, cast: Sequence[str]) -> Transfer:
+def _transfer(
+  rng: np.random.Generator, first: State, change: int, cast: Sequence[str], forms: Sequence[str]
+) -> Transfer:
   other = pick(rng, [name for name in cast if name != first.agent])
   sender, receiver = (other, first.agent) if change > 0 else (first.agent, other)
   verbs = {slot: pick(rng, options) for slot, options in _VERBS.items()}
-  sentence = pick(rng, _FORMS).format(
+  sentence = pick(rng, forms).format(
     sender=sender, receiver=receiver, amount=abs(change), things=first.things, **verbs
   )
   return Transfer(pick(rng, ["", "Then "]) + sentence, other, change)

@@ -77,16 +77,16 @@ def from_layout(layout: Mapping[str, Any]) -> Holding:
 def sample(
   rng: np.random.Generator, size: int, broad: bool, answers: Mapping[str, float] | None = None
 ) -> tuple[Holding, list[str]]:
-  """Broad stories have few people, and are mostly about the first.
+  """Broad stories have few people, are mostly about the first, and always start with the giver.
 
   Who gains is a parity of two names and a verb. With even odds no part of that is of use alone,
-  and a small model never starts to learn it.
+  and a small model learns it late or never.
   """
-  cast: tuple[str, ...] = generator.NAMES
-  if broad:
-    cast = cast[: grid.pick(rng, _SMALL_CASTS)]
-    cast += cast[:1] * (2 * len(cast) - 1)
-  return Holding(), generator.draw_story(rng, size, cast).sentences
+  if not broad:
+    return Holding(), generator.draw_story(rng, size).sentences
+  cast = generator.NAMES[: grid.pick(rng, _SMALL_CASTS)]
+  cast += cast[:1] * (2 * len(cast) - 1)
+  return Holding(), generator.draw_story(rng, size, cast, generator.GIVING).sentences
 
 
 def draw_test_stories(depth: int, count: int, seed: int) -> list[Story]:

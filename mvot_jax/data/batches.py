@@ -95,6 +95,8 @@ class Batches:
     rng, size = np.random.default_rng(0), self._settings.batch_size
     examples = map(self._codec.example, spread(self._corpus.validation, max_rows))
     plans = [self._plan(example, None, rng, max_round_trips=0) for example in examples]
+    if not plans:  # Small data may have none. The last checkpoint is then the model.
+      return []
     shape = self._shape_for(plans)
     return [self._batch(plans[start : start + size], shape) for start in range(0, len(plans), size)]
 

@@ -1,6 +1,7 @@
 """What was asked and replied about one story, and how each reply was judged."""
 
 import dataclasses
+import typing
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -86,5 +87,17 @@ def read(path: epath.Path) -> list[Transcript]:
   for number, record in files.read_json_lines(path):
     with files.located(f"{path}, line {number}"):
       files.check_version(record.pop("format_version"), FORMAT_VERSION)
-      transcripts.append(Transcript(**record | {"turns": [Turn(**t) for t in record["turns"]]}))
+      turns = [Turn(**turn) for turn in record["turns"]]
+      transcripts.append(Transcript(**record | {"turns": turns}))
+      if not turns:
+        raise ValueError("a transcript has no turns")
+      for part in (transcripts[-1], *turns):
+        _check_types(part)
   return transcripts
+
+
+def _check_types(part: Transcript | Turn) -> None:
+  for field in dataclasses.fields(part):
+    kind: Any = list if typing.get_origin(field.type) is Sequence else field.type
+    if not isinstance(getattr(part, field.name), kind):
+      raise ValueError(f"the field {field.name!r} has the wrong type")

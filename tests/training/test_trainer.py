@@ -37,6 +37,12 @@ def unbroken(corpus, tmp_path_factory):
   return train(corpus, CONFIG, epath.Path(tmp_path_factory.mktemp("unbroken")))
 
 
+def test_data_with_no_validation_problem_trains_all_the_same(corpus, unbroken, tmp_path):
+  model = train(dataclasses.replace(corpus, validation=[]), CONFIG, epath.Path(tmp_path))
+  assert [line["step"] for line in model.history] == [line["step"] for line in unbroken.history]
+  assert "validation_loss" not in model.history[-1]
+
+
 def losses(model):
   return [line["loss"] for line in model.history]
 

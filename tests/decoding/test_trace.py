@@ -1,0 +1,40 @@
+"""Traces as users see them: streamed, shown and saved."""
+
+import io
+
+import numpy as np
+import pytest
+from PIL import Image, ImageSequence
+
+
+@pytest.fixture(scope="module")
+def problem(lakes):
+  return next(lake for lake in lakes if len(lake.executed) >= 3)
+
+
+def test_a_step_is_streamed_before_the_next_is_drawn(lake_model, problem):
+  events = []
+  trace = lake_model.solve(
+    problem, edit=lambda steps: events.append(len(steps)), on_step=events.append
+  )
+  assert events[::2] == list(range(1, len(problem.executed) + 1))
+  assert events[1::2] == list(trace.steps)
+
+
+def holds(picture, part):
+  """Whether `part` is somewhere in `picture`, at the size of a panel."""
+  part = np.asarray(Image.fromarray(part).resize((192, 192), Image.Resampling.LANCZOS))
+  corners = np.argwhere((picture == part[0, 0]).all(axis=-1))
+  return any(np.array_equal(picture[y : y + 192, x : x + 192], part) for y, x in corners)
+
+
+def test_a_trace_saves_as_its_filmstrip_and_as_an_animation(lake_model, problem, tmp_path):
+  trace = lake_model.solve(problem)
+  trace.save(tmp_path / "new/trace.PNG")
+  trace.save(str(tmp_path / "trace.gif"))
+  strip = np.asarray(Image.open(tmp_path / "new/trace.PNG"))
+  np.testing.assert_array_equal(strip, Image.open(io.BytesIO(trace._repr_png_())))
+  assert holds(strip, problem.frames[0]) and all(holds(strip, step.image) for step in trace.steps)
+  assert len(list(ImageSequence.Iterator(Image.open(tmp_path / "trace.gif")))) > len(trace.steps)
+  with pytest.raises(ValueError, match=r"saved as \.png or \.gif"):
+    trace.save(tmp_path / "trace.jpg")
