@@ -19,6 +19,7 @@ setup(
   description="Multimodal Visualization-of-Thought in JAX and Flax",
   long_description=Path("README.md").read_text(encoding="utf-8"),
   long_description_content_type="text/markdown",
+  license="Apache-2.0",
   python_requires=">=3.11",
   packages=sorted({*packages_in("mvot_jax"), *mapped}),
   package_dir={"mvot_jax": "mvot_jax", **{f"mvot_jax.{folder}": folder for folder in FOLDERS}},

@@ -1,0 +1,56 @@
+"""Each notebook runs top to bottom in a real kernel, with small settings after its own."""
+
+import json
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+COLAB = Path(__file__).parents[1] / "colab"
+TINY = {"steps": 1, "test_count": 1, "validation_rows": 1, "batch_size": 1, "mesh": "data=1"}
+NEW = TINY | {"width": 8, "layers": 1, "heads": 2, "sizes": [3]}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+  """Returns what the notebook printed, and the kinds of all that it showed."""
+  monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+
+  def execute(name, **settings):
+    notebook = nbformat.read(COLAB / f"{name}.ipynb", as_version=4)
+    first = next(cell for cell in notebook.cells if cell.cell_type == "code")
+    assert first.source.startswith("SOURCE = ")
+    for key, value in (settings | {"OUT": "out"}).items():
+      assert f"\n{key} = " in first.source
+      first.source += f"\n{key} = {value!r}"
+    nbclient.execute(notebook, cwd=tmp_path, timeout=None)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    kinds = [kind for output in outputs for kind in output.get("data", ()) if kind != "text/plain"]
+    return "".join(output.get("text", "") for output in outputs), kinds
+
+  return execute
+
+
+def test_watch_and_train(run, tmp_path):
+  printed, shown = run("watch_and_train", TRAINING=NEW)
+  assert "The answer was A, and is now" in printed and "is now A" not in printed
+  assert shown == ["image/png", "image/gif", "image/png", "text/html"]
+  assert (tmp_path / "out/run/model/mvot.json").exists()
+
+
+def test_anole_lora_tpu(run, chameleon, tmp_path):
+  settings = {"MODEL": str(chameleon / "hub"), "DATA": {"count": 10, "sizes": [3]}}
+  with pytest.raises(nbclient.exceptions.CellExecutionError, match="has no TPU"):
+    run("anole_lora_tpu", **settings)
+  training = TINY | {"accumulate": 1, "branches": 1, "round_trips": 0}
+  _, shown = run("anole_lora_tpu", TRAINING=training, NEEDS_TPU=False, **settings)
+  assert json.loads((tmp_path / "out/model/adapter_config.json").read_text())["r"] == 8
+  assert shown == ["image/png"]
+
+
+def test_own_task_and_probe(run, server):
+  probe = {"model": "mock", "base_url": server.url, "depths": [1], "count": 1}
+  printed, shown = run("own_task_and_probe", TRAINING=NEW, PROBE=probe)
+  assert "puzzle, free-running" in printed and "| text_mm |" in printed
+  assert shown[-2:] == ["image/png", "text/html"]
