@@ -29,16 +29,22 @@ def check_free(
   taken = next((name for name in names if (folder / name).exists()), None)
   if taken is None:
     return
-  cause, record = f"it has {taken}", _record_path(folder, command)
-  if record.exists() and settings is not None:
-    before = files.read_versioned(record, FORMAT_VERSION).get("settings", {})
-    now = json.loads(json.dumps(settings))
-    # A setting that the record lacks is newer than the run, which therefore had it switched off.
-    changed = [key for key in now if (before[key] != now[key] if key in before else now[key])]
-    if not changed:
-      return
-    cause = f"its {changed[0]} is {before.get(changed[0])!r}, not {now[changed[0]]!r}"
-  raise FileExistsError(f"{folder} holds another run ({cause}); choose another --out")
+  cause: str | None = f"it has {taken}"
+  if _record_path(folder, command).exists() and settings is not None:
+    cause = difference(folder, command, settings)
+  if cause:
+    raise FileExistsError(f"{folder} holds another run ({cause}); choose another --out")
+
+
+def difference(folder: epath.Path, command: str, settings: Mapping[str, Any]) -> str | None:
+  """Names the first of `settings` that the folder's run did not have."""
+  path = _record_path(folder, command)
+  record, now = files.read_versioned(path, FORMAT_VERSION), json.loads(json.dumps(settings))
+  with files.located(path):
+    before = dict(record.get("settings", {}))
+  # A setting that the record lacks is newer than the run, which therefore had it switched off.
+  changed = (key for key in now if (before[key] != now[key] if key in before else now[key]))
+  return next((f"its {key} is {before.get(key)!r}, not {now[key]!r}" for key in changed), None)
 
 
 def claim(

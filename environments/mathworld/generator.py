@@ -29,7 +29,7 @@ _VERBS = {"got": ("got", "received"), "gave": ("gave", "handed", "passed")}
 def draw_story(
   rng: np.random.Generator, depth: int, cast: Sequence[str] = NAMES, forms: Sequence[str] = _FORMS
 ) -> Story:
-  """Direction and form are drawn apart, so that only the names tell a gain from a loss."""
+  """Direction and form are drawn apart, so that no verb tells a gain from a loss."""
   agent, held = pick(rng, cast), pick(rng, range(_LEAST, _MOST + 1))
   unit, substance = pick(rng, _MEASURED)
   kinds = [(pick(rng, _COUNTED),), (pick(rng, _COUNTED), pick(rng, _ATTRIBUTES))]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import importlib.util
 from collections.abc import Sequence
 
@@ -24,6 +25,7 @@ from mvot_jax.probe.prompts import Prompt
 from mvot_jax.weights import origin, store
 
 _TEXT_METHODS = ("cot", "text_mm")
+_SAMPLES, _SAMPLE_BYTES = 512, 4096
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -113,6 +115,15 @@ def _from_transformers(flags: BackendFlags, folder: epath.Path) -> Subject:
     backend = TransformersBackend(name, flags.temperature, flags.max_tokens, flags.split_pictures)
   except ImportError as error:
     raise ValueError(f"{flags.model}: {' '.join(str(error).split())}") from error
-  weights = sorted((path.name, path.stat().length) for path in folder.glob("*.safetensors"))
-  identity = f"{flags.model} {outputs.digest(weights)[:8]}"
+  identity = outputs.digest(*map(_sampled, sorted(folder.glob("*.safetensors"))))
   return Subject(backend, identity, ["paper"] if backend.sees else _TEXT_METHODS)
+
+
+def _sampled(weights: epath.Path) -> str:
+  """Tells retrained weights apart without reading gigabytes."""
+  digest, length = hashlib.sha256(), weights.stat().length
+  with weights.open("rb") as file:
+    for sample in range(_SAMPLES):
+      file.seek(sample * length // _SAMPLES)
+      digest.update(file.read(_SAMPLE_BYTES))
+  return digest.hexdigest()

@@ -27,6 +27,7 @@ from mvot_jax.probe.transcripts import Transcript
 
 _RESULTS, _TRANSCRIPTS, _REPLIES = "results.jsonl", "transcripts.jsonl", "replies"
 _OUTPUTS = (_RESULTS, _TRANSCRIPTS, _REPLIES, page.REPORT, page.PICTURES, "table1.csv")
+_DECODING = ("temperature", "max_tokens", "split_pictures")
 _PAPERS_DEPTHS = range(1, 7)
 _MAX_COUNT = 10_000
 
@@ -51,32 +52,38 @@ def probe(job: ProbeJob) -> list[dict[str, Any]]:
   """Returns the lines of results.jsonl. A folder gathers all that one model was ever asked."""
   stories, source = _read_stories(job)
   chosen = arms.read_arms(read_list(job.methods))
-  others = [
-    transcripts.read(to_path(f.strip()) / _TRANSCRIPTS) for f in str(job.compare).split(",") if f
-  ]
+  settings = source | {name: getattr(job, name) for name in _DECODING}
+  others = [_compared(to_path(f.strip()), settings) for f in str(job.compare).split(",") if f]
   with contextlib.ExitStack() as stack:
     stack.enter_context(exclusive(out := to_path(job.out)))
     subject = open_subject(job, out / _REPLIES, stack)
     chosen = chosen or arms.read_arms(subject.default_methods)
     for arm in chosen:
       subject.check(arm)
-    settings = {
-      name: getattr(job, name) for name in ("temperature", "max_tokens", "split_pictures")
-    }
-    outputs.claim(out, "probe", {"model": subject.identity, **source, **settings}, _OUTPUTS)
+    outputs.claim(out, "probe", {"model": subject.identity, **settings}, _OUTPUTS)
     launch_record.record(out, dataclasses.replace(job, methods=list(map(str, chosen))))
 
     done = transcripts.read(out / _TRANSCRIPTS) if (out / _TRANSCRIPTS).exists() else []
+    earlier = list(dict.fromkeys(each.method for each in done))
     known = {(each.method, each.id) for each in done}
     asked = [(arm, story) for arm in chosen if arm.method != arms.ORACLE for story in stories]
     asked = [(arm, story) for arm, story in asked if (str(arm), story.id) not in known]
     name = done[0].model if done else str(job.model)
     examiner = Examiner(name, subject.backend, functools.cache(functools.partial(_keep, out)))
-    outcomes = asking.ask_all(asked, lambda pair: examiner.examine(*pair), subject.concurrency)
-    done += [outcome.conversation for outcome in outcomes if outcome.conversation]
-
-    failed = sum(outcome.failure is not None for outcome in outcomes)
-    results = _write(out, done, others, failed, arms.Arm(arms.ORACLE) in chosen) if done else []
+    wanted = len(done) + len(asked)
+    try:
+      outcomes = asking.ask_all(
+        asked,
+        lambda pair: done.append(examiner.examine(*pair)),
+        subject.concurrency,
+        kind=lambda pair: (pair[0], pair[1].depth),  # Long ones may overflow a model's context.
+      )
+    finally:  # After Ctrl-C too.
+      finished, lists_oracle = list(done), arms.Arm(arms.ORACLE) in chosen
+      _sort(finished, [*earlier, *map(str, chosen)])
+      results = (
+        _write(out, finished, others, wanted - len(finished), lists_oracle) if finished else []
+      )
   asking.raise_failures(outcomes)
   return results
 
@@ -97,11 +104,22 @@ def _read_stories(job: ProbeJob) -> tuple[list[Story], dict[str, Any]]:
   return stories, {"data": outputs.digest(*([s.id, s.sentences, s.question] for s in given))}
 
 
+def _compared(folder: epath.Path, settings: dict[str, Any]) -> list[Transcript]:
+  found = transcripts.read(folder / _TRANSCRIPTS)
+  if cause := outputs.difference(folder, "probe", settings):
+    print(f"Note that {folder} differs from this run: {cause}")
+  return found
+
+
 def _keep(out: epath.Path, png: bytes) -> str:
   name = f"{page.PICTURES}/{hashlib.sha256(png).hexdigest()[:16]}.png"
   (out / page.PICTURES).mkdir(exist_ok=True)
   (out / name).write_bytes(png)
   return name
+
+
+def _sort(done: list[Transcript], methods: Sequence[str]) -> None:
+  done.sort(key=lambda each: (methods.index(each.method), each.depth, len(each.id), each.id))
 
 
 def _write(
@@ -111,8 +129,6 @@ def _write(
   failed: int,
   lists_oracle: bool,
 ) -> list[dict[str, Any]]:
-  methods = list(dict.fromkeys(each.method for each in done))
-  done.sort(key=lambda each: (methods.index(each.method), each.depth, len(each.id), each.id))
   transcripts.write(out / _TRANSCRIPTS, done)
   text, vision = ([each for each in done if each.method == m] for m in ("text_mm", "vis_mm"))
   if (out / _RESULTS).exists():

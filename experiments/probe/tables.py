@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from mvot_jax.experiments.probe import published
-from mvot_jax.experiments.report.table import Row, Share, Table, Value
+from mvot_jax.experiments.report.table import PValue, Row, Share, Table, Value
 from mvot_jax.probe import arms, statistics
 from mvot_jax.probe.dialogue import ERRORS
 from mvot_jax.probe.transcripts import Transcript
@@ -77,9 +77,8 @@ def accuracy(series: Sequence[Series]) -> Table:
 
   def row(each: Series) -> Row:
     groups = each.by_depth()
-    return each.names() | {
-      f"Depth {d}": share(t.is_right for t in groups.get(d, ())) for d in depths
-    }
+    shares = {f"Depth {d}": share(t.is_right for t in groups.get(d, ())) for d in depths}
+    return {**each.names(), **shares, "Fewest stories": min(map(len, groups.values()))}
 
   note = (
     "Percent right, with 95% intervals. A last reply that cannot be parsed is not right; a failed "
@@ -144,8 +143,8 @@ def _paired(series: Sequence[Series]) -> Table:
       "Only A": counts.first,
       "Only B": counts.second,
       "Neither": counts.neither,
-      "p": counts.p_value,
-      "p, Holm": holm,
+      "p": PValue(counts.p_value),
+      "p, Holm": PValue(holm),
     }
     for (a, b, cause, counts), holm in zip(found, adjusted, strict=True)
   ]

@@ -9,6 +9,7 @@ from etils import epath
 
 from mvot_jax.evaluation.metrics import wilson_interval
 
+_MARKDOWN_ESCAPES = str.maketrans({"|": r"\|", "<": "&lt;"})
 _LATEX_ESCAPES = {ord(character): f"\\{character}" for character in "%&#_${}"} | {
   ord(character): f"\\text{name}{{}}"
   for character, name in zip(
@@ -31,6 +32,10 @@ class Share:
   def __str__(self) -> str:
     value, *ends = (f"{100 * each:.1f}" for each in (self.value, *(self.interval or ())))
     return f"{value} ({ends[0]} to {ends[1]})" if ends else value
+
+
+class PValue(float):
+  """Keeps its digits however small it is."""
 
 
 Value = str | int | float | Share | None
@@ -76,7 +81,9 @@ class Table:
 
   def as_markdown(self) -> str:
     rows = (self.columns, ["---"] * len(self.columns), *self.texts())
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    return "".join(
+      f"| {' | '.join(cell.translate(_MARKDOWN_ESCAPES) for cell in row)} |\n" for row in rows
+    )
 
   def write(self, folder: epath.Path) -> None:
     texts = {"csv": self.as_csv(), "tex": self.as_latex(), "md": self.as_markdown()}
@@ -92,7 +99,9 @@ def _columns(rows: Iterable[Mapping[str, object]]) -> list[str]:
 
 
 def _text(value: Value) -> str:
-  return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+  if isinstance(value, float):
+    return f"{value:.2g}" if isinstance(value, PValue) else f"{value:.3f}"
+  return "-" if value is None else str(value)
 
 
 def _flat(row: Row) -> Iterable[tuple[str, object]]:
@@ -100,7 +109,10 @@ def _flat(row: Row) -> Iterable[tuple[str, object]]:
     if isinstance(value, str) and value.startswith(("=", "+", "-", "@")):
       value = f"'{value}"  # Or a spreadsheet would run a model's name as a formula.
     if not isinstance(value, Share):
-      yield column, round(value, 4) if isinstance(value, float) else value
+      yield (
+        column,
+        round(value, 4) if isinstance(value, float) and not isinstance(value, PValue) else value,
+      )
       continue
     yield column, round(value.value, 4)
     for end, bound in zip(("low", "high"), value.interval or (), strict=False):

@@ -1,9 +1,10 @@
 """Putting many problems to a model, and giving up when its requests keep failing."""
 
+import collections
 import concurrent.futures
 import dataclasses
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, TypeVar
 
 from tqdm.auto import tqdm
@@ -24,22 +25,26 @@ class Outcome(Generic[_Problem, _Conversation]):
 
 
 def ask_all(
-  problems: Sequence[_Problem], converse: Callable[[_Problem], _Conversation], concurrency: int
+  problems: Sequence[_Problem],
+  converse: Callable[[_Problem], _Conversation],
+  concurrency: int,
+  kind: Callable[[_Problem], Hashable] = lambda _: None,
 ) -> list[Outcome[_Problem, _Conversation]]:
-  """Returns an outcome for each problem, in order."""
-  given_up, failures = threading.Event(), list[str]()
+  """Returns an outcome for each problem, in order. It gives up on each `kind` apart."""
+  given_up, failures = threading.Event(), collections.Counter[Hashable]()
 
   def one(problem: _Problem) -> Outcome[_Problem, _Conversation]:
-    if given_up.is_set():
+    if given_up.is_set() or failures[kind(problem)] >= _FAILURES_IN_A_ROW:
       return Outcome(problem, None, NOT_ASKED)
     try:
       conversation = converse(problem)
     except RequestFailed as error:
-      failures.append(str(error))
-      if error.is_fatal or len(failures) >= _FAILURES_IN_A_ROW:
+      failures[kind(problem)] += 1
+      if error.is_fatal:
         given_up.set()
       return Outcome(problem, None, str(error))
-    failures.clear()
+    if failures[kind(problem)] < _FAILURES_IN_A_ROW:
+      failures[kind(problem)] = 0
     return Outcome(problem, conversation)
 
   pool = concurrent.futures.ThreadPoolExecutor(concurrency)

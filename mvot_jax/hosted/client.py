@@ -18,6 +18,7 @@ from mvot_jax.options import check_bounds, option
 
 KEY_VARIABLE = "OPENAI_API_KEY"  # Never a flag: those end up in shell histories and flag files.
 _OPENAI = "https://api.openai.com/v1"
+_BROKEN_OFF = ("abort", "error", "content_filter")
 _LONGEST_CAUSE = 300
 
 Message = Mapping[str, Any]
@@ -82,14 +83,21 @@ class Client:
     """Continues a text, with no chat template."""
     return self._cached({"prompt": prompt}, None, needs_text=False)
 
+  def forget(self, messages: Sequence[Message]) -> None:
+    """Drops a kept reply that turned out not to answer these messages."""
+    self._cache.forget(self._request({"messages": messages}))
+
   def close(self) -> None:
     """Makes every later request, and retry, fail at once."""
     self._openai.close()
 
   def _cached(self, asked: Mapping[str, Any], max_tokens: int | None, needs_text: bool) -> Reply:
-    request = {"model": self.model, **asked, "temperature": self._config.temperature}
-    request["max_tokens"] = max_tokens or self._config.max_tokens
+    request = self._request(asked, max_tokens)
     return self._cache.get(request, lambda: self._ask(request, needs_text))
+
+  def _request(self, asked: Mapping[str, Any], max_tokens: int | None = None) -> dict[str, Any]:
+    request = {"model": self.model, **asked, "temperature": self._config.temperature}
+    return request | {"max_tokens": max_tokens or self._config.max_tokens}
 
   def _ask(self, request: Mapping[str, Any], needs_text: bool) -> Reply:
     is_chat = "messages" in request
@@ -103,6 +111,8 @@ class Client:
       text = (choice.message.content if is_chat else choice.text) or ""
       tokens = getattr(completion.usage, "prompt_tokens", None)
       has_finished = choice.finish_reason in ("stop", "length")
+      if choice.finish_reason in _BROKEN_OFF:
+        raise RequestFailed(f"the server broke off its reply: {choice.finish_reason}")
       if not text.strip() and (needs_text or not has_finished):
         raise RequestFailed("the reply was empty")
     except openai.APITimeoutError:

@@ -42,11 +42,10 @@ class ReplyCache:
     self._guard = threading.Lock()
 
   def get(self, request: Mapping[str, Any], ask: Callable[[], Reply]) -> Reply:
-    name = hashlib.sha256(json.dumps(request).encode()).hexdigest()[:32]
+    path = self._path(request)
     with self._guard:
-      lock = self._locks[name]
+      lock = self._locks[path.name]
     with lock:  # A twin request waits for this one.
-      path = self._folder / f"{name}.json"
       if path.exists():
         return _read(path)
       reply = ask()
@@ -55,6 +54,12 @@ class ReplyCache:
       record = dataclasses.asdict(reply) | {"drawing": drawing}
       files.write_json(path, {"format_version": FORMAT_VERSION, **record})
       return reply
+
+  def forget(self, request: Mapping[str, Any]) -> None:
+    self._path(request).unlink(missing_ok=True)
+
+  def _path(self, request: Mapping[str, Any]) -> epath.Path:
+    return self._folder / f"{hashlib.sha256(json.dumps(request).encode()).hexdigest()[:32]}.json"
 
 
 def _read(path: epath.Path) -> Reply:

@@ -28,6 +28,7 @@ class Endpoint:
       raise RequestFailed(cause) from None
     with self._checking:
       if not self._is_checked and self._was_blind(prompt, reply):
+        self._client.forget(chat_messages(prompt))
         cause = f"the server drops pictures unseen, so {self._client.model} must be text-only"
         raise RequestFailed(cause, is_fatal=True)
       self._is_checked = True

@@ -1,5 +1,6 @@
 """Reading states and answers as models really write them. Nothing is evaluated."""
 
+import contextlib
 import json
 import re
 from typing import Any
@@ -18,36 +19,45 @@ _FIELD = re.compile(
 )
 # A number, perhaps as the result of a sum, and perhaps with its unit or a comment.
 _QUANTITY = re.compile(rf"(?:[-+*()\d ]+= ?)?({_NUMBER})(?: [^\W\d]+)* ?(?:(?://|#|/\*).*)?")
-_BOXED = re.compile(rf"\\boxed\{{(?:\\\w+\{{)?\s?({_NUMBER})")
-_STATED = re.compile(rf"answer(?: is)?[ :*$]{{1,6}}({_NUMBER})(?! ?[-+*=] ?\d)", re.IGNORECASE)
+_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\}){1,200})")
+# To the end of its sentence. A list's `1.` and a question are no answers.
+_STATED = re.compile(
+  rf"answer(?: is)?[\s:*$]{{1,8}}(?!1[.)] [A-Z*])((?>{_NUMBER})(?!\?)(?:[^.\n]|\.\d){{0,200}})",
+  re.IGNORECASE,
+)
 _ANY_NUMBER = re.compile(rf"(?<![\w).])({_NUMBER})")
 _LONGEST_VALUE = 60
+_COMMENT = re.compile(r"(?<=[\s,])(?://|#).*")
 
 
 def parse_state(reply: str, agent: str = "") -> dict[str, Any] | None:
-  """The last object with a quantity; of several people's, the last that names `agent`.
+  """The last object with a quantity; of several people's, the last that may be `agent`'s.
 
   If that object is cut short or holds no plain number, the reply has no state. An earlier one is
   most often the model's copy of its input, and gets no second chance.
   """
-  found = [
-    (_fields(match[1]), bool(match[2])) for match in _OBJECT.finditer(_after_thinking(reply))
-  ]
+  text = _flattened(_after_thinking(reply))
+  found = [(_fields(match[1]), bool(match[2])) for match in _OBJECT.finditer(text)]
   found = [(fields, is_closed) for fields, is_closed in found if "quantity" in fields]
-  own = [each for each in found if each[0].get("agent", "").casefold() == agent.casefold()]
+  own = [each for each in found if each[0].get("agent", agent).casefold() == agent.casefold()]
   if not found:
     return None
   fields, is_closed = (own if agent and own else found)[-1]
   if not is_closed or not (match := _QUANTITY.fullmatch(fields["quantity"])):
     return None
-  # Only these keys pass on, cut short, so that a state cannot carry the story along.
-  return {key: fields.get(key, "")[:_LONGEST_VALUE] for key in KEYS} | {"quantity": _read(match[1])}
+  # Only these keys pass on, and with no other number, so that a state cannot carry the story along.
+  texts = {key: fields.get(key, "")[:_LONGEST_VALUE] for key in KEYS}
+  texts = {key: "" if re.search(r"\b\d+\b", text) else text for key, text in texts.items()}
+  return texts | {"quantity": _read(match[1])}
 
 
 def parse_number(reply: str) -> Number | None:
   """The last boxed number; else the last stated answer; else, as in the paper, the last number."""
   text = _after_thinking(reply)
-  numbers = _BOXED.findall(text) or _STATED.findall(text) or _ANY_NUMBER.findall(text)
+  for answer in [*_BOXED.findall(text)[::-1], *_STATED.findall(text)[::-1]]:
+    if result := re.search(_NUMBER, answer.rpartition("=")[2]):
+      return _read(result[0])
+  numbers = _ANY_NUMBER.findall(text)
   return _read(numbers[-1]) if numbers else None
 
 
@@ -56,11 +66,30 @@ def _after_thinking(reply: str) -> str:
   return reply.rpartition("</think>")[2].partition("<think>")[0]
 
 
+def _flattened(text: str) -> str:
+  """Rewrites each valid state that has objects within it, such as `"agent": {"name": "Mira"}`."""
+  parts, done = [], 0
+  for start in (match.start() for match in re.finditer(r'\{\s*"', text)):
+    with contextlib.suppress(ValueError, RecursionError):
+      state, end = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode(text, start)
+      if start >= done and "quantity" in map(str.lower, state):
+        parts += [text[done:start], json.dumps({k: _words(v) for k, v in state.items()})]
+        done = end
+  return "".join(parts) + text[done:]
+
+
+def _words(value: Any) -> str:
+  if isinstance(value, dict | list):
+    return " ".join(map(_words, value.values() if isinstance(value, dict) else value))
+  return re.sub("[{}]", "", str(value))
+
+
 def _fields(inside: str) -> dict[str, str]:
   try:
     pairs = json.loads(f"{{{inside}}}", parse_int=str, parse_float=str).items()
   except (ValueError, RecursionError):
-    pairs = ((key, value.strip(f" \r\\{_QUOTES}")) for key, value in _FIELD.findall(inside))
+    found = _FIELD.findall(_COMMENT.sub("", inside))
+    pairs = ((key, value.strip(f" \r\\{_QUOTES}")) for key, value in found)
   texts = {key.lower(): " ".join(str(value).split()) for key, value in pairs}
   return {key: "" if text in ("None", "null") else _storable(text) for key, text in texts.items()}
 

@@ -89,10 +89,10 @@ def read(path: epath.Path) -> list[Transcript]:
       files.check_version(record.pop("format_version"), FORMAT_VERSION)
       turns = [Turn(**turn) for turn in record["turns"]]
       transcripts.append(Transcript(**record | {"turns": turns}))
-      if not turns:
-        raise ValueError("a transcript has no turns")
       for part in (transcripts[-1], *turns):
         _check_types(part)
+      if len(turns) not in (1, max(transcripts[-1].depth, 0) + 1):
+        raise ValueError(f"{len(turns)} turns do not suit its depth")
   return transcripts
 
 

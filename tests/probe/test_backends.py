@@ -1,6 +1,7 @@
 """The back ends that run in this process, on small random weights."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import tokenizers
 import torch
 import transformers
 
+import mvot_jax
 from mvot_jax.data.rows import make_row
 from mvot_jax.data.sources import fresh_corpus
 from mvot_jax.environments import files
@@ -61,6 +63,23 @@ def test_pictures_for_a_text_model_stop_the_run_after_its_text_arms(mvot_error, 
   assert "is text-only" in mvot_error("probe", model=llama, methods="voi,cot", **flags)
   results = map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines())
   assert [line["method"] for line in results] == ["cot", "cot"]
+  weights = shutil.copytree(llama, tmp_path / "tuned") / "model.safetensors"
+  weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+  assert "holds another run" in mvot_error("probe", model=weights.parent, methods="cot", **flags)
+
+
+@pytest.mark.parametrize("kind", ["words", "drawn"])
+def test_a_trained_model_carries_the_state_alike_in_solve_and_in_the_probe(
+  mvot, fixtures, tmp_path, kind
+):
+  folder = fixtures / "v4" / kind
+  mvot("probe", model=folder, depths=2, count=6, out=tmp_path)
+  results = map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines())
+  stories, model = mathworld.draw_test_stories(2, 6, seed=0), mvot_jax.load(folder)
+  empty = mathworld.render(mathworld.Holding())
+  answers = [int(model.solve_picture(empty, story.sentences).answer) for story in stories]
+  assert [line["predicted"] for line in results] == answers
+  assert sum(answer == story.answer for answer, story in zip(answers, stories, strict=True)) >= 4
 
 
 def test_chameleon_writes_its_likeliest_text_after_a_picture(hub_model):

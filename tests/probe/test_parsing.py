@@ -19,6 +19,10 @@ MIRA = {"agent": "Mira", "quantity": 9, "entity": "cups", "attribute": "", "unit
     r'"{\"agent\": \"Mira\", \"quantity\": 9, \"entity\": \"cups\"}"',
     '{"state": {"agent": "Mira", "quantity": 9, "entity": "cups", "story": "smuggled"}}',
     'Was {"agent": "Mira", "quantity": 13}, is {"agent": "Mira", "quantity": 9, "entity": "cups"}',
+    '{"agent": {"name": "Mira"}, "quantity": 9, "entity": "cups", "attribute": {}, "unit": []}',
+    '{"agent": "Mira", "quantity": 9, "entity": "cups", "event": {"agent": "Mira", "quantity": 4}}',
+    '{"agent": "Mira", "quantity": 9, // was quantity: 13\n "entity": "cups"}',
+    '{"agent": "Mira", "quantity": 9, "entity": "cups", "unit": "Olu gave Mira 4 cups."}',
     '[{"agent": "Mira", "quantity": 9, "entity": "cups"}, {"agent": "Olu", "quantity": 4}]',
     '<think>{"quantity": 1}</think>{"agent": "Mira", "quantity": 9, "entity": "cups"} {done}',
   ],
@@ -44,6 +48,11 @@ def test_replies_with_no_state(reply):
   assert parse_state(reply, "Mira") is None
 
 
+def test_an_update_need_not_name_the_agent_again():
+  reply = 'Now: {"agent": "Mira", "quantity": 9} Updated: {"quantity": 5}'
+  assert parse_state(reply, "Mira")["quantity"] == 5
+
+
 def test_negative_and_large_quantities_are_wrong_and_not_unparseable():
   replies = [
     '{"quantity": -3}',
@@ -61,6 +70,12 @@ def test_negative_and_large_quantities_are_wrong_and_not_unparseable():
     (r"$\boxed{12}$ after 2 transfers", 12),
     ("The answer is **12**, after 2 transfers.", 12),
     ("Answer: 9 - 4 = 5", 5),
+    (r"\boxed{9 - 4 + 7 = 12}", 12),
+    (r"\boxed{\text{12 cups}} of 20", 12),
+    ("Answer: 9 cups \u2212 4 cups + 7 cups = 12 cups", 12),
+    ("To find the answer: 1. Mira starts with 9. 2. So Mira has 12 cups.", 12),
+    ("The answer is 15? No, wait. Mira has 12 cups.", 12),
+    ("The answer is:\n\n12 cups, after 2 transfers", 12),
     ("That leaves 9-4", 4),
     ("She is at -3.", -3),
     ("<think>12", None),

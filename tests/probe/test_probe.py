@@ -139,6 +139,8 @@ def test_pictures_blanks_and_the_oracle(mvot, server, flags):
     [row[k] for k in ("Right", "Wrong", "Unparseable")] for row in table(flags["out"], "outcomes")
   ]
   assert counts == [list("202"), list("040"), list("220")]
+  switches = [(row["Method"][:8], row["Depth 2"]) for row in table(flags["out"], "table1")[-2:]]
+  assert switches == [("oracle (", "0.75"), ("fallback", "0.75")]
   turn = lines(flags["out"], "transcripts")[4]["turns"][1]
   assert np.ptp(files.decode_picture((flags["out"] / turn["pictures"][0]).read_bytes())) == 0
   assert (flags["out"] / "figure3.png").exists()
@@ -165,6 +167,7 @@ def test_an_interrupted_run_goes_on_where_it_was(mvot, server, flags, monkeypatc
     patch.setattr(Client, "_ask", interrupted)
     given = [f"--{name}={value}" for name, value in flags.items()]
     assert cli.main(["probe", "--methods=text_mm", "--concurrency=1", *given]) == 130
+  assert len(lines(flags["out"], "transcripts")) == 4
   mvot("probe", methods="text_mm", **flags)
   assert len(set(map(json.dumps, server.requests))) == len(server.requests) > 30
   assert len(lines(flags["out"])) == 10
@@ -197,14 +200,47 @@ def test_a_failure_keeps_what_is_finished_and_is_not_scored(
   assert lines(flags["out"]) == finished
 
 
+def test_a_blind_reply_is_forgotten_and_a_seeing_one_is_scored(mvot, mvot_error, server, flags):
+  server.respond = counted
+  assert "drops pictures" in mvot_error("probe", methods="voi", **flags)
+
+  def seeing(request):
+    tokens = len(text_of(request).split()) + 64 * len(pictures_of(request))
+    return {"choices": [{"message": {"content": "777"}}], "usage": {"prompt_tokens": tokens}}
+
+  server.respond = seeing
+  mvot("probe", methods="voi", **flags)
+  assert [line["predicted"] for line in lines(flags["out"])] == [777] * 10
+
+
+def test_a_reply_that_was_broken_off_is_not_scored(mvot, mvot_error, server, flags):
+  choice = {"message": {"content": "She starts with 999 and"}, "finish_reason": "abort"}
+  server.respond = lambda _: {"choices": [choice]}
+  assert "broke off" in mvot_error("probe", methods="cot", **flags)
+  server.respond = solve
+  mvot("probe", methods="cot", **flags)
+  assert all(line["predicted"] == line["answer"] for line in lines(flags["out"]))
+
+
+def test_stories_that_overflow_the_context_hold_up_no_others(mvot_error, server, flags):
+  server.respond = lambda r: 400 if len(r.get("messages", ())) > 3 else solve(r)
+  mvot_error("probe", methods="text_mm+history,cot+raw", **flags | {"count": 12})
+  rows = table(flags["out"], "table1")
+  assert [(row["Depth 1"], row["Depth 4"]) for row in rows] == [("1.0", ""), ("1.0", "1.0")]
+
+
 def test_another_models_results_join_the_tables(mvot, mvot_error, server, flags, tmp_path):
   mvot("probe", methods="cot", **flags | {"out": tmp_path / "a"})
   server.respond = lambda _: "0"
   other = flags | {"model": "n", "methods": "cot"}
   assert "holds another run" in mvot_error("probe", **other | {"out": tmp_path / "a"})
-  mvot("probe", **other | {"out": tmp_path / "b", "compare": tmp_path / "a"})
+  printed = mvot(
+    "probe", max_tokens=9, **other | {"out": tmp_path / "b", "compare": tmp_path / "a"}
+  )
+  assert "its max_tokens is 2048, not 9" in printed
   (row,) = table(tmp_path / "b", "paired")
   assert (row["A"], row["B"], row["Only B"]) == ("n: cot", "m: cot", "10")
+  assert float(row["p"]) == pytest.approx(2**-9)
 
 
 @pytest.mark.parametrize(
