@@ -43,7 +43,9 @@ def _json_files(path: epath.Path, task: str | None) -> list[epath.Path]:
   }
   every_file = [file for of_task in found.values() for file in of_task]
   if not every_file:
-    raise FileNotFoundError(f"{path}: holds no dataset.json, grid<N>.json or level<N>/data.json")
+    raise FileNotFoundError(
+      f"{path}: holds no dataset.json, train.jsonl, grid<N>.json or level<N>/data.json"
+    )
   for level in [*path.glob("level*"), *path.glob("frozenlake/level*")] if task != maze.NAME else []:
     if level.is_dir() and not (level / "data.json").exists():
       raise FileNotFoundError(f"{level / 'data.json'}: no such file")

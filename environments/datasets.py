@@ -20,6 +20,7 @@ _PICTURES = "pictures"
 OUTPUTS = (_INDEX, _PICTURES, *(f"{split}.jsonl" for split in SPLITS))
 _PICTURE_COUNT = 20
 _LINES_SUFFIXES = (".jsonl", ".ndjson")
+_SPLIT_SPELLINGS = dict.fromkeys(("dev", "val", "valid"), "validation")
 
 
 def write_dataset(folder: epath.Path, splits: Mapping[str, Sequence[Problem]], seed: int) -> None:
@@ -45,10 +46,11 @@ def write_dataset(folder: epath.Path, splits: Mapping[str, Sequence[Problem]], s
 
 
 def _check_storable(problem: Problem) -> None:
+  last = problem.frames[-1]
   with files.located("a stored first state does not come back; define to_json and from_json"):
     task = get_task(problem.task)
     again = simulate(task, task.from_layout(problem.layout or {}), problem.actions)
-    if not np.array_equal(again.frames[-1], problem.frames[-1]):
+    if not np.array_equal(again.frames[-1], last):
       raise ValueError("its last frame differs")
 
 
@@ -149,10 +151,13 @@ def _our_folder(path: epath.Path) -> epath.Path | None:
 
 def _recorded_files(path: epath.Path, frames: str | None) -> dict[str, epath.Path]:
   """The JSON Lines files at `path`, by their names. In a folder, only the splits count."""
-  entries = (
-    [each for each in path.iterdir() if each.stem.lower() in SPLITS] if path.is_dir() else [path]
-  )
-  found = {each.stem.lower(): each for each in entries if each.suffix.lower() in _LINES_SUFFIXES}
+  entries = sorted(path.iterdir()) if path.is_dir() else [path]
+  found = {
+    _SPLIT_SPELLINGS.get(each.stem.lower(), each.stem.lower()): each
+    for each in entries
+    if each.suffix.lower() in _LINES_SUFFIXES
+  }
+  found = {name: each for name, each in found.items() if name in SPLITS or not path.is_dir()}
   if found and frames == "drawn":
     raise ValueError(f"{path}: there is no simulator to draw these problems' frames with")
   return found

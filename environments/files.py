@@ -139,6 +139,12 @@ def as_frame(picture: Image.Image | np.ndarray) -> Frame:
   return _to_rgb(ImageOps.exif_transpose(picture))
 
 
+def squared(frame: Frame) -> Frame:
+  """Stretches a user's picture. An oblong one would be taken for a plot, and lose its margin."""
+  side = max(frame.shape[:2])
+  return np.asarray(Image.fromarray(frame).resize((side, side), Image.Resampling.NEAREST))
+
+
 def png_bytes(frame: Frame) -> bytes:
   buffer = io.BytesIO()
   Image.fromarray(frame).save(buffer, "PNG")

@@ -1,6 +1,7 @@
 """Problems with no simulator: JSON Lines of text and picture files. See docs/own_tasks.md."""
 
 import hashlib
+import json
 import re
 import unicodedata
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from typing import Any
 from etils import epath
 
 from mvot_jax.environments import episodes, files, grid
-from mvot_jax.environments.protocol import Problem, Wording, checked_answer
+from mvot_jax.environments.protocol import Frame, Problem, Wording, checked_answer
 
 NAME = "jsonl"
 WORDING = Wording(instruction="", actions={}, ending="")
@@ -36,7 +37,7 @@ def sentences(text: str) -> list[str]:
 
 def _problem(given: Mapping[str, Any], folder: epath.Path, default_id: str) -> Problem:
   record = _lowered(given, {"id", *_FIELDS})
-  if "layout" in given:
+  if "layout" in given and "prompt" not in record:
     raise ValueError("this is a split of one of our datasets, and needs its dataset.json beside it")
   steps = [_lowered(step, _STEP_FIELDS) for step in record.get("steps") or ()]
   prompt = sentences(record["prompt"])
@@ -52,23 +53,25 @@ def _problem(given: Mapping[str, Any], folder: epath.Path, default_id: str) -> P
     key=episodes.problem_key(pixels, prompt),
     actions=tuple(prompt),
     answer=checked_answer(_tidy(_number_as_text(record["answer"]))),
-    frames=episodes.LazyFrames(files.read_picture, paths),
+    frames=episodes.LazyFrames(_picture, paths),
     captions=("", *(caption and f"{caption} " for caption in captions)),
-    size=grid.read_size(record.get("size") or _DEFAULT_SIZE),
+    size=grid.read_size(_DEFAULT_SIZE if record.get("size") is None else record["size"]),
     step_words=words,
   )
 
 
 def _lowered(record: Mapping[str, Any], known: set[str]) -> dict[str, Any]:
   """Other fields are the user's own."""
+  if not isinstance(record, dict):
+    raise ValueError(f"expected an object with {', '.join(sorted(known))}; got {record!r:.60}")
   return {key.strip().lower(): v for key, v in record.items() if key.strip().lower() in known}
 
 
 def _number_as_text(value: Any) -> str:
   """A spreadsheet turns the answer 3 into 3.0."""
-  if isinstance(value, bool) or not isinstance(value, int | float):
+  if not isinstance(value, int | float) or value != value:  # NaN stands for a missing value.
     return _checked(value)
-  return str(value).removesuffix(".0")
+  return json.dumps(value).removesuffix(".0")
 
 
 def _step_text(text: str) -> str:
@@ -88,6 +91,10 @@ def _checked(text: Any) -> str:
 
 def _tidy(text: str) -> str:
   return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def _picture(path: epath.Path) -> Frame:
+  return files.squared(files.read_picture(path))
 
 
 def _picture_path(folder: epath.Path, name: str) -> epath.Path:

@@ -45,10 +45,11 @@ def draw_for_training(
 ) -> Problem:
   """Draws a problem of the train split whose key is not `held_out`."""
   size, broad = grid.pick_weighted(rng, weights), rng.random() < broad_share
-  while True:
+  for _ in range(_PATIENCE):
     problem = simulate(task, *task.sample(rng, size, broad, broad_answers if broad else None))
     if split_of(problem) == "train" and problem.key not in held_out:
       return problem
+  raise ValueError(f"{task.NAME} has too few different problems of size {size} to train on")
 
 
 def draw_split(

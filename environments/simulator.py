@@ -1,10 +1,12 @@
 """The class that users derive their own tasks from, and its adapter to the `Task` protocol."""
 
 import abc
+import copy
 import dataclasses
 import json
 import re
-from collections.abc import Mapping, Sequence
+import traceback
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +17,7 @@ from mvot_jax.environments.protocol import Cell, Focus, Frame, Wording, checked_
 
 
 class Simulator(abc.ABC):
-  """A task of your own, as pure functions of an immutable state.
+  """A task of your own, as functions of a state.
 
   Attributes:
     name: Letters, digits and underscores. Models and datasets remember it.
@@ -39,7 +41,7 @@ class Simulator(abc.ABC):
 
   @abc.abstractmethod
   def step(self, state: Any, action: str) -> Any:
-    """Returns the next state, and leaves `state` as it was."""
+    """Returns the next state. It gets a copy, which it may change."""
 
   @abc.abstractmethod
   def answer(self, state: Any) -> str:
@@ -106,45 +108,61 @@ class SimulatedTask:
     broad: bool,
     answers: Mapping[str, float] | None = None,
   ) -> tuple[_Sized, list[str]]:
-    state, actions = self._own.sample(rng, size)
+    drawn = self._call("sample", rng, size)
+    with files.located(f"{self.NAME}.sample must return a state and its actions"):
+      state, actions = drawn
+      actions = list(actions)
     if not 1 <= len(actions) <= self.MAX_ACTIONS or set(actions) - set(self.WORDING.actions):
       raise ValueError(
         f"{self.NAME}.sample must list 1 to {self.MAX_ACTIONS} of its actions; got {actions}"
       )
-    if self._own.caption(state):
+    if self._call("caption", state):
       raise ValueError(f"{self.NAME}.caption must be empty for a first state, which is a picture")
     return _Sized(size, state), list(map(str, actions))
 
   def step(self, state: _Sized, action: str) -> _Sized:
-    return _Sized(state.size, self._own.step(state.state, action))
+    if (after := self._call("step", copy.deepcopy(state.state), action)) is None:
+      raise ValueError(f"{self.NAME}.step must return the next state")
+    return _Sized(state.size, after)
 
   def is_over(self, state: _Sized) -> bool:
-    return self._own.is_over(state.state)
+    return self._call("is_over", state.state)
 
   def answer(self, state: _Sized) -> str:
-    return checked_answer(self._own.answer(state.state))
+    return checked_answer(self._call("answer", state.state))
 
   def render(self, state: _Sized) -> Frame:
-    return files.as_frame(self._own.render(state.state))
+    picture = self._call("render", state.state)
+    with files.located(f"{self.NAME}.render"):
+      return files.squared(files.as_frame(picture))
 
   def caption(self, state: _Sized) -> str:
-    return _spaced(self._own.caption(state.state))
+    return _spaced(self._call("caption", state.state))
 
   def describe(self, state: _Sized) -> str:
-    return self._own.describe(state.state)
+    return self._call("describe", state.state)
 
   def focus(self, state: _Sized) -> Focus | None:
-    cell = self._own.agent(state.state)
+    cell = self._call("agent", state.state)
     return None if cell is None else Focus((int(cell[0]), int(cell[1])))
 
   def identity(self, state: _Sized) -> str:
     return json.dumps(self.to_layout(state), sort_keys=True)
 
   def to_layout(self, state: _Sized) -> dict[str, Any]:
-    return {"size": state.size, "state": self._own.to_json(state.state)}
+    return {"size": state.size, "state": self._call("to_json", state.state)}
 
   def from_layout(self, layout: Mapping[str, Any]) -> _Sized:
-    return _Sized(grid.read_size(layout["size"]), self._own.from_json(layout["state"]))
+    return _Sized(grid.read_size(layout["size"]), self._call("from_json", layout["state"]))
+
+  def _call(self, method: str, *arguments: Any) -> Any:
+    """A command shows no traceback, so an error must say where in the user's code it arose."""
+    try:
+      return getattr(self._own, method)(*arguments)
+    except Exception as error:
+      place = traceback.extract_tb(error.__traceback__)[:2][-1]
+      where = f"{self.NAME}.{method} ({place.filename}, line {place.lineno})"
+      raise ValueError(f"{where}: {type(error).__name__}: {error}") from error
 
 
 def _check(simulator: Simulator) -> None:
@@ -154,7 +172,14 @@ def _check(simulator: Simulator) -> None:
       raise ValueError(f"{kind} must set `{field}`")
   if not re.fullmatch(r"\w+", simulator.name):
     raise ValueError(f"{kind}.name may hold only letters, digits and underscores")
-  if not isinstance(simulator.actions, Mapping):
+  if not isinstance(simulator.sizes, Collection) or not isinstance(simulator.max_actions, int):
+    raise ValueError(f"{kind}.sizes must be a list of numbers, and max_actions one number")
+  texts = (
+    [*simulator.actions, *simulator.actions.values()]
+    if isinstance(simulator.actions, Mapping)
+    else [None]
+  )
+  if not all(isinstance(text, str) for text in texts):
     raise ValueError(f"{kind}.actions must map names to sentences, as in {{'up': 'Go up.'}}")
   if simulator.max_actions > episodes.MAX_ACTIONS:
     raise ValueError(f"{kind}.max_actions is over the limit of {episodes.MAX_ACTIONS}")

@@ -5,9 +5,9 @@ import os
 import re
 import sys
 import types
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
-from mvot_jax.environments import frozenlake, maze, minibehavior, recorded
+from mvot_jax.environments import files, frozenlake, maze, minibehavior, recorded
 from mvot_jax.environments.mathworld import task as mathworld
 from mvot_jax.environments.protocol import Task, TaskText
 from mvot_jax.environments.simulator import SimulatedTask, Simulator
@@ -36,6 +36,11 @@ def get_task(name: str) -> Task:
   raise ValueError(f"{cause}; choose from {', '.join(_BUILT_IN)}, or give yours as module:name")
 
 
+def is_users_own(name: str) -> bool:
+  """Then its rules, art and texts may be anything, and may change between runs."""
+  return name not in _BUILT_IN
+
+
 def get_text(name: str) -> TaskText:
   """The words of a task, which need no simulator."""
   return recorded if _letters(name) == recorded.NAME else get_task(name)
@@ -50,10 +55,16 @@ def read_action(text: str, known: Collection[str]) -> str:
     return " ".join(recorded.sentences(text))
   if text in known:
     return text
-  spelling = re.sub(r"^\W*go\b|-1\W*$", "", str(text).casefold().replace("_", " "))
-  for action in known:
-    if _letters(action) and _letters(action) in (_letters(spelling), _letters(str(text))):
-      return action
+  given = str(text).strip().casefold()
+  spelling = re.sub(r"^\W*go\b|-1\W*$", "", given.replace("_", " "))
+  sentences = known if isinstance(known, Mapping) else {}
+  for matches in (
+    [name for name in known if name.casefold() == given],
+    [name for name in known if _letters(name) in {_letters(spelling), _letters(given)} - {""}],
+    [name for name in sentences if _letters(sentences[name]) in {_letters(given)} - {""}],
+  ):
+    if len(matches) == 1:
+      return matches[0]
   raise ValueError(f"unknown action {text!r}; choose from {', '.join(known)}")
 
 
@@ -70,7 +81,8 @@ def _import_simulator(source: str, name: str) -> Simulator:
   if isinstance(found, type) and issubclass(found, Simulator):
     if missing := sorted(found.__abstractmethods__):
       raise ValueError(f"{name} must define {', '.join(missing)}")
-    return found()
+    with files.located(f"cannot make {name}(); name an instance of it instead"):
+      return found()
   if not isinstance(found, Simulator):
     raise ValueError(f"{source} has no mvot_jax.Simulator named {name!r}")
   return found

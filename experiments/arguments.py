@@ -4,14 +4,13 @@ import dataclasses
 import re
 import sys
 import textwrap
-import typing
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from absl import flags
 
 from mvot_jax.environments import files
-from mvot_jax.experiments.jobs import REQUIRED, Job, to_path
+from mvot_jax.experiments.jobs import REQUIRED, Job, kind_of, to_path
 
 _Job = TypeVar("_Job", bound=Job)
 _DEFINERS: dict[Any, Callable[..., Any]] = {
@@ -28,7 +27,7 @@ def parse(kind: type[_Job], argv: Sequence[str]) -> _Job:
     sys.exit(0)
   values = flags.FlagValues()
   for field in dataclasses.fields(kind):
-    define = _DEFINERS[next(iter(typing.get_args(field.type)), field.type)]
+    define = _DEFINERS[kind_of(field)]
     define(field.name, field.default, field.metadata["help"], flag_values=values)
   if stray := values([kind.command(), *_expanded(argv)])[1:]:
     raise ValueError(f"unexpected argument {stray[0]!r}; write --flag=value, and quote spaces")
@@ -64,8 +63,11 @@ def _help(kind: type[Job], is_full: bool) -> str:
   others = [name for name in names if name not in (kind.MAIN_FLAGS or names)]
   lines = [f"usage: mvot {kind.command()} [--flag=value ...] [--flagfile=FILE]", ""]
   for name in [*(kind.MAIN_FLAGS or names), *(others if is_full else [])]:
-    default = "" if fields[name].default is None else fields[name].default
+    default = fields[name].metadata.get("usual", fields[name].default)
+    default = "" if default is None else default
     lines.append(f"  {f'--{name}={default}':22} {fields[name].metadata['help']}")
+  if any("usual" in field.metadata for field in fields.values()):
+    lines.append("  A task or preset may have other defaults than these.")
   if others and not is_full:
     listed = " ".join(f"--{name}" for name in others)
     lines += [

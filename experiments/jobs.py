@@ -1,7 +1,9 @@
 """A command's settings as one dataclass, which flags and Python callers fill in alike."""
 
 import dataclasses
+import numbers
 import os
+import typing
 from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -28,7 +30,10 @@ class Job:
       if isinstance(value, os.PathLike):
         object.__setattr__(self, field.name, os.fspath(value))
       elif isinstance(value, list | tuple | range):
-        object.__setattr__(self, field.name, ",".join(map(str, value)))
+        object.__setattr__(self, field.name, _joined(value))
+      elif isinstance(value, type):  # A simulator.
+        object.__setattr__(self, field.name, f"{value.__module__}:{value.__name__}")
+      _check_type(field, getattr(self, field.name))
       if field.default == REQUIRED and value in (REQUIRED, ""):
         raise ValueError(f"{self.command()} needs --{field.name}")
     check_bounds(self)
@@ -49,10 +54,34 @@ class Job:
     return dataclasses.replace(preset, **given)  # type: ignore[type-var]
 
 
+def _joined(values: Sequence[object]) -> str:
+  texts = list(map(str, values))
+  return (
+    " " if all(text.endswith((" ", "?", "!", ".")) and " " in text for text in texts) else ","
+  ).join(texts)
+
+
+def _check_type(field: dataclasses.Field[Any], value: object) -> None:
+  kind = kind_of(field)
+  wanted = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)
+  is_one_of_a_list = field.type == Listed and isinstance(value, int)
+  if not (isinstance(value, wanted) or value is field.default or is_one_of_a_list):
+    raise ValueError(f"{field.name} must be of type {kind.__name__}; got {value!r}")
+
+
+def kind_of(field: dataclasses.Field[Any]) -> Any:
+  """bool, int, float or str: its type as a flag."""
+  return next(iter(typing.get_args(field.type)), field.type)
+
+
 def overrides(config: type) -> Any:
   """A base class with the fields of `config`, each None unless it is to replace a preset's."""
   fields = [
-    (field.name, field.type | None, dataclasses.field(default=None, metadata=field.metadata))  # type: ignore[operator]
+    (
+      field.name,
+      field.type | None,  # type: ignore[operator]
+      dataclasses.field(default=None, metadata={**field.metadata, "usual": field.default}),
+    )
     for field in dataclasses.fields(config)
   ]
   return dataclasses.make_dataclass(

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Collection
 
+import jax
 from etils import epath
 
 from mvot_jax import hosts, outputs
@@ -33,6 +34,7 @@ def record(
     f"# To repeat this run: mvot {job.command()} --flagfile={name} --out=NEW_FOLDER",
     f"# format_version {FORMAT_VERSION}",
     *(f"# {library} {version}" for library, version in outputs.versions().items()),
+    f"# devices {jax.device_count()} x {jax.devices()[0].device_kind}",
     *(
       f"--{flag}={' '.join(str(value).splitlines())}"
       for flag, value in values.items()

@@ -51,4 +51,20 @@ def _test_problems(job: RunJob, setup: Setup) -> Sequence[Problem]:
     problems = sampling.draw_split(task, "test", job.test_count, seed, sizes, at_most=True)
   if not problems:
     raise ValueError(f"{job.data or job.task}: no problem is in the test split; give more problems")
-  return sampling.spread(problems, job.test_count)
+  problems = sampling.spread(problems, job.test_count)
+  if setup.test is not None:
+    _check_before_training(problems, setup)
+  return problems
+
+
+def _check_before_training(problems: Sequence[Problem], setup: Setup) -> None:
+  assert not callable(setup.corpus.train)
+  sizes = {problem.size or 1 for problem in setup.corpus.train}
+  sizes |= set(range(max(sizes), setup.config.largest_size + 1))
+  for problem in problems:
+    if setup.base is None and problem.size not in sizes:
+      raise ValueError(
+        f"test problem {problem.id} has size {problem.size}, and none in training has"
+      )
+    if setup.corpus.frames == "given":
+      list(problem.frames)  # Reads their files.

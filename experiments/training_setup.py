@@ -154,6 +154,12 @@ def _read_corpus(
   if job.data:
     if job.sizes:
       raise ValueError("--sizes is for generated problems; --data brings its own sizes")
+    if (
+      name == recorded.NAME
+      and config.method != "direct"
+      and not any(p.executed for p in _all(splits))
+    ):
+      raise ValueError(f"{job.data}: no problem has `steps`; give them, or use --method=direct")
     frames = frames or datasets.default_frames(_all(splits))
     return stored_corpus(get_text(name), splits, frames, held_out)
   task, sizes = get_task(name), read_numbers(job.sizes)

@@ -81,8 +81,9 @@ def _lease(path: epath.Path) -> Iterator[None]:
     for number in itertools.takewhile(
       lambda _: not is_over.wait(_HEARTBEAT_SECONDS), itertools.count()
     ):
-      with contextlib.suppress(OSError):  # The next beat may get through.
-        path.write_text(f"{own} {number}")
+      with contextlib.suppress(Exception):  # The next beat may get through.
+        if _is_held_by(own, path):
+          path.write_text(f"{own} {number}")
 
   heart = threading.Thread(target=beat, daemon=True)
   heart.start()
@@ -91,7 +92,13 @@ def _lease(path: epath.Path) -> Iterator[None]:
   finally:
     is_over.set()
     heart.join()
+    if not _is_held_by(own, path):
+      raise OSError(f"another run took over {path.parent} while this one could not reach it")
     path.unlink(missing_ok=True)
+
+
+def _is_held_by(own: str, path: epath.Path) -> bool:
+  return _contents(path).partition(" ")[0] in (own, "")
 
 
 def _contents(path: epath.Path) -> str:

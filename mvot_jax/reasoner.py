@@ -135,7 +135,7 @@ class Model:
     if wording is None:
       return model
     own = model._codec.script.wording
-    return model._for_task(task, read_wording(epath.Path(wording).expanduser(), own))
+    return model._for_task(model.task, read_wording(epath.Path(wording).expanduser(), own))
 
   def _solve(
     self,
@@ -182,8 +182,12 @@ class Model:
       raise ValueError(f"a {self.method} model draws no frame to edit")
     names = self._read_actions(actions)
     lengths.check_prompt(names, self._codec, self._transformer.config.max_position_embeddings)
-    codes = self.image_tokenizer.encode_frame(_to_frame(picture))
+    codes = self.image_tokenizer.encode_frame(self._fitted(picture))
     return Question(names, codes, functools.partial(self._edited, edit) if edit else None)
+
+  def _fitted(self, picture: Picture) -> Frame:
+    frame = _to_frame(picture)
+    return files.squared(frame) if tasks.is_users_own(self.task) else frame
 
   def _edited(self, edit: EditHook, steps: Sequence[Step]) -> Step:
     images, given, last = self.image_tokenizer, edit(steps), steps[-1]
@@ -192,7 +196,7 @@ class Model:
     if isinstance(given, Step):
       last, given = dataclasses.replace(last, caption=given.caption), given.codes
     if isinstance(given, str | os.PathLike | Image.Image) or np.ndim(given) != 2:
-      return dataclasses.replace(last, codes=images.encode_frame(_to_frame(given)))
+      return dataclasses.replace(last, codes=images.encode_frame(self._fitted(given)))
     if np.shape(given) != images.shape:
       raise ValueError(f"edited codes must have shape {images.shape}; got {np.shape(given)}")
     codes = checked_codes(np.asarray(given)[None], len(images.codebook))[0]

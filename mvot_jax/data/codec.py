@@ -85,6 +85,7 @@ class Codec:
   images: ImageTokenizer
   vocabulary: Vocabulary
   method: Method = dataclasses.field(default_factory=Method)
+  longest_text: int = 0  # In tokens, where the wording does not tell: for users' simulators.
 
   def first_context(self, actions: Sequence[str], first_codes: np.ndarray) -> Context:
     prompt, wording = self.text.encode(self.script.prompt(actions)), self.script.wording

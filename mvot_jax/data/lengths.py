@@ -2,6 +2,7 @@
 
 import dataclasses
 import heapq
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -12,6 +13,7 @@ from mvot_jax.data.corpus import Corpus
 from mvot_jax.data.rows import Batch, make_row
 from mvot_jax.environments.protocol import Problem
 
+_MEASURED_PROBLEMS = 200
 _CHECKED_PROBLEMS = 64  # The wordiest. `checked` catches any other that has more tokens.
 
 
@@ -37,6 +39,14 @@ def check_corpus(corpus: Corpus, codec: Codec, positions: int) -> None:
   for problem in heapq.nlargest(_CHECKED_PROBLEMS, stored, _characters):
     if (needed := _positions(problem, codec)) > positions:
       raise ValueError(f"problem {problem.id} needs {needed} positions; the model has {positions}")
+
+
+def with_longest_text(codec: Codec, corpus: Corpus) -> Codec:
+  """Measures how much a model may have to write at a stretch."""
+  drawn = itertools.islice(corpus.shuffled(np.random.default_rng(0)), _MEASURED_PROBLEMS)
+  examples = map(codec.example, [*drawn, *corpus.validation])
+  texts = (text for example in examples for text in (*example.words, *example.captions))
+  return dataclasses.replace(codec, longest_text=max(map(len, map(codec.text.encode, texts))))
 
 
 def checked(batch: Batch, positions: int) -> Batch:

@@ -1,11 +1,12 @@
 """A corpus from a task's generator, or from files."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
 from mvot_jax import outputs
 from mvot_jax.data.corpus import Corpus
-from mvot_jax.environments import sampling
+from mvot_jax.environments import sampling, tasks
 from mvot_jax.environments.protocol import Problem, Task, TaskText
 
 _VALIDATION_PROBLEMS = 200
@@ -43,6 +44,7 @@ def fresh_corpus(
     validation=[problem for problem in validation if problem.key not in keys],
     identity={
       "data": None,
+      "simulator": _behaviour(task, validation),
       "sizes": sorted(sizes),
       "broad_share": broad_share,
       "broad_answers": broad_answers,
@@ -83,4 +85,15 @@ def generated_corpus(
   splits = {
     s: sampling.draw_split(task, s, n, seed, sizes, at_most=True) for s, n in counts.items()
   }
-  return stored_corpus(task, splits, "drawn", held_out)
+  corpus = stored_corpus(task, splits, "drawn", held_out)
+  identity = {**corpus.identity, "simulator": _behaviour(task, splits["train"])}
+  return dataclasses.replace(corpus, identity=identity)
+
+
+def _behaviour(task: Task, problems: Sequence[Problem]) -> str | None:
+  """Keeps a simulator that has been edited from passing for the one that a run was trained on."""
+  if not tasks.is_users_own(task.NAME):
+    return None
+  ends = [dataclasses.replace(problem, frames=problem.frames[-1:]) for problem in problems]
+  texts = [[problem.answer, problem.captions, problem.description] for problem in problems]
+  return outputs.digest(outputs.digest_problems(ends), texts, task.MAX_ACTIONS)

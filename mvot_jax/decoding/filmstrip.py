@@ -20,14 +20,22 @@ def draw_filmstrip(panels: Sequence[Panel], verdict: str) -> Frame:
   columns, rows = max(1, min(len(panels), _COLUMNS)), -(-len(panels) // _COLUMNS)
   across, down = _SIDE + _GAP, _SIDE + _TEXT_HEIGHT + _GAP
   sheet = Image.new("RGB", (_GAP + columns * across, rows * down + _TEXT_HEIGHT + _GAP), "white")
-  draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(15)
+  draw, font = ImageDraw.Draw(sheet), _font(13)
   for index, (frame, words) in enumerate(panels):
     x, y = _GAP + index % columns * across, _TEXT_HEIGHT + index // columns * down
     lines = textwrap.fill(words, _LINE_CHARACTERS, max_lines=2, placeholder="...")
     draw.text((x, y - 4), lines, "black", font, anchor="ld", spacing=2)
     sheet.paste(Image.fromarray(frame).resize((_SIDE, _SIDE), Image.Resampling.LANCZOS), (x, y))
-  draw.text((_GAP, rows * down + _GAP), verdict, "black", ImageFont.load_default(22))
+  size = 20 * min(1, (sheet.width - 2 * _GAP) / max(_font(20).getlength(verdict), 1))
+  draw.text((_GAP, rows * down + _GAP), verdict, "black", _font(max(int(size), 6)))
   return np.asarray(sheet)
+
+
+def _font(size: int) -> ImageFont.FreeTypeFont:
+  """Pillow's own has little beyond ASCII."""
+  import matplotlib  # Slow to import, and most uses of a trace draw nothing.
+
+  return ImageFont.truetype(f"{matplotlib.get_data_path()}/fonts/ttf/DejaVuSans.ttf", size)
 
 
 def gif_bytes(panels: Sequence[Panel], verdict: str) -> bytes:

@@ -195,7 +195,7 @@ def _text_tokens(codec: Codec, actions: int) -> int:
   if codec.method.gives_cells:
     cell = len(encode(position((1, 1)) + script.wording.first_caption))
     needed += actions * (needed + cell) + _LAYOUT_CELLS * cell * codec.method.gives_layout
-  return max(_MIN_TEXT_TOKENS, 2 * needed)
+  return max(_MIN_TEXT_TOKENS, 2 * needed, 2 * codec.longest_text)
 
 
 def batch_rows(questions: int) -> int:

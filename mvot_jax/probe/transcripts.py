@@ -89,8 +89,9 @@ def read(path: epath.Path) -> list[Transcript]:
       files.check_version(record.pop("format_version"), FORMAT_VERSION)
       turns = [Turn(**turn) for turn in record["turns"]]
       transcripts.append(Transcript(**record | {"turns": turns}))
-      for part in (transcripts[-1], *turns):
-        _check_types(part)
+      _check_types(transcripts[-1])
+      for turn in turns:
+        _check_types(turn)
       if len(turns) not in (1, max(transcripts[-1].depth, 0) + 1):
         raise ValueError(f"{len(turns)} turns do not suit its depth")
   return transcripts

@@ -17,6 +17,7 @@ from mvot_jax.data.corpus import Corpus
 from mvot_jax.data.method import Method
 from mvot_jax.data.prefetch import prefetched
 from mvot_jax.data.rows import Batch
+from mvot_jax.environments import tasks
 from mvot_jax.model import lora, sharding
 from mvot_jax.reasoner import Model
 from mvot_jax.training import log
@@ -58,6 +59,8 @@ def train(
   model = (
     new_model(corpus, config) if is_new else _adapted(base or store.load(start), corpus, config)
   )
+  if tasks.is_users_own(corpus.task):
+    model = dataclasses.replace(model, _codec=lengths.with_longest_text(model._codec, corpus))
 
   lengths.check_corpus(corpus, model._codec, model._transformer.config.max_position_embeddings)
   rows = RowSettings(**{f.name: getattr(config, f.name) for f in dataclasses.fields(RowSettings)})

@@ -48,6 +48,7 @@ def read(
       images=kind(tiles["tiles"], **index["patch_vq"]),
       vocabulary=vocabulary,
       method=method,
+      longest_text=int(index.get("longest_text", 0)),
     )
     return Model(
       task=index["task"],

@@ -93,6 +93,8 @@ def save(model: Model, folder: epath.Path) -> None:
   index["script"] = dataclasses.asdict(model._codec.script)
   if model._codec.method != Method():
     index["method"] = dataclasses.asdict(model._codec.method)
+  if model._codec.longest_text:
+    index["longest_text"] = model._codec.longest_text
   if origin is None:
     index |= small_layout.write(model, folder)
   elif model._lora:
@@ -130,6 +132,7 @@ def _load_chameleon(origin: Origin, index: Mapping[str, Any], dtype: str, spec: 
     images=VQGAN(checkpoint.vq.config, checkpoint.vq.read(), checkpoint.pixel_recipe),
     vocabulary=text.vocabulary(config.vocab_size, checkpoint.vq.config.num_embeddings),
     method=read_method(index),
+    longest_text=index.get("longest_text", 0),
   )
   fingerprint = checkpoint.fingerprint() + (tensors.fingerprint(adapter.tensors) if adapter else "")
   mesh = sharding.make_mesh(spec or sharding.tensor_parallel(config.num_key_value_heads))

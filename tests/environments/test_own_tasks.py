@@ -10,7 +10,9 @@ from PIL import Image
 
 import mvot_jax
 from mvot_jax.environments import datasets, episodes, sampling
-from mvot_jax.environments.tasks import get_task, task_name
+from mvot_jax.environments.simulator import SimulatedTask
+from mvot_jax.environments.tasks import get_task, read_action, task_name
+from mvot_jax.tokenizers import cells
 
 EXAMPLE = Path(__file__).parents[2] / "examples/sokoban.py"
 COUNTER = """
@@ -68,12 +70,48 @@ def test_a_module_in_the_working_folder_makes_a_dataset_that_reads_back(
     ('["add"]', '["subtract"]', "must list 1 to 3 of its actions"),
     ("[2], 3", "[33], 3", "from 2 to 32"),
     ("[2], 3", "[2], 1001", "over the limit of 1000"),
-    ("np.uint8", "float", "expected a uint8 picture"),
+    ("np.uint8", "float", "counter.render: expected a uint8 picture"),
+    ("return state + 1", "pass", "must return the next state"),
+    ("state + 1", "state.x", "py, line 6): AttributeError"),
+    ('{"add":', "{0:", "must map names to sentences"),
+    ("[2], 3", "2, 3", "sizes must be a list"),
   ],
 )
 def test_a_faulty_simulator_names_its_fault(mvot_error, tmp_path, old, new, cause):
   (file := tmp_path / f"task_{tmp_path.name}.py").write_text(COUNTER.replace(old, new))
   assert cause in mvot_error("generate", task=f"{file}:Counter", count=10, out=tmp_path / "out")
+
+
+def test_a_step_may_change_its_state_and_an_oblong_picture_keeps_its_margin():
+  class Walk(mvot_jax.Simulator):
+    name, instruction, actions, sizes, max_actions = "walk", "Walk.", {"on": "On."}, [3], 2
+
+    def sample(self, rng, size):
+      return [0], ["on", "on"]
+
+    def step(self, state, action):
+      state[0] += 1
+      return state
+
+    def answer(self, state):
+      return state[0]
+
+    def render(self, state):
+      picture = np.full((24, 96, 3), 255, np.uint8)
+      picture[:8, 32 * state[0] + 8 : 32 * state[0] + 16] = 0
+      return picture[::-1]
+
+  task = SimulatedTask(Walk())
+  problem = episodes.simulate(task, *task.sample(np.random.default_rng(0), 3, False))
+  darkest = [cells.features(cells.trim_margin(f), 3).sum(axis=1).argmin() for f in problem.frames]
+  assert darkest == [6, 7, 8]
+
+
+def test_an_action_is_read_only_where_one_fits():
+  known = {"x-": "Decrease x. ", "x+": "Increase x. "}
+  assert [read_action(text, known) for text in ("X+", "decrease x")] == ["x+", "x-"]
+  with pytest.raises(ValueError, match="unknown action"):
+    read_action("x", known)
 
 
 def test_a_name_in_a_file_imports_nothing(fixtures, tmp_path, monkeypatch):
@@ -103,7 +141,7 @@ def record(tmp_path):
     json.dumps,
     lambda r: "\ufeff\r\n" + json.dumps(r, ensure_ascii=False) + "\r\n\r\n",
     lambda r: "\r" + json.dumps(r) + "\r",
-    lambda r: json.dumps({key.upper(): value for key, value in r.items()} | {"note": 1}),
+    lambda r: json.dumps({key.upper(): value for key, value in r.items()} | {"layout": 1}),
     lambda r: json.dumps(r).replace("/", r"\\"),
     lambda r: json.dumps(r | {"answer": 3.0, "size": "8", "prompt": " Go  left.\r\nOù? "}),
     lambda r: unicodedata.normalize("NFD", json.dumps(r, ensure_ascii=False)),
@@ -122,6 +160,9 @@ def test_json_lines_as_they_are_saved(record, tmp_path, saved):
   [
     ({"image": "absent.png"}, "absent.png: no such picture"),
     ({"answer": None}, "expected text"),
+    ({"answer": float("nan")}, "expected text"),
+    ({"steps": ["Go."]}, "expected an object with caption, image, text"),
+    ({"size": 0}, "from 2 to 32"),
     ({"answer": "Left. Then right"}, "an answer is one line"),
     ({"steps": [{"text": "Go."}]}, "the field 'image' is missing"),
     ({"prompt": "a" * 20_001}, "the limit is 20000"),
@@ -146,6 +187,8 @@ def test_a_test_problem_that_is_in_the_train_file_too_is_not_trained_on(record, 
   lines = [json.dumps(record | {"prompt": f"Go {n}."}) for n in range(30)]
   (tmp_path / "train.jsonl").write_text("\n".join(lines))
   (tmp_path / "test.jsonl").write_text("\n".join(lines[:5]))
+  (tmp_path / "Dev.jsonl").write_text("\n".join(lines[5:12]))
   splits = datasets.read_splits(tmp_path)
+  assert len(splits["validation"]) == 7
   keys = [problem.key for split in splits.values() for problem in split]
   assert (len(splits["test"]), len(keys), len(set(keys))) == (5, 30, 30)

@@ -57,6 +57,16 @@ def test_flag_files_as_they_are_saved(tmp_path, text):
   assert job == commands.GenerateJob(task="maze", out="мои runs", broad=True, count=5)
 
 
+def test_a_job_takes_lists_and_refuses_other_types():
+  assert (
+    commands.SolveJob(model="m", actions=["Go left.", "Why not?"]).actions == "Go left. Why not?"
+  )
+  assert commands.RunJob(sizes=[3, 4], learning_rate=1).sizes == "3,4"
+  for steps in (1e3, "5"):
+    with pytest.raises(ValueError, match="steps must be of type int"):
+      commands.RunJob(steps=steps)
+
+
 @pytest.mark.parametrize("command", cli._COMMANDS)
 def test_each_command_is_a_call_and_its_help_is_short_and_its_own(capsys, command):
   kind = getattr(commands, f"{command.title()}Job")
@@ -64,7 +74,9 @@ def test_each_command_is_a_call_and_its_help_is_short_and_its_own(capsys, comman
   with pytest.raises(SystemExit, match="0"):
     cli.main([command, "--help"])
   lines = capsys.readouterr().out.splitlines()
-  listed = {word[2:].partition("=")[0] for line in lines[1:] for word in line.split()[:1] if word}
+  listed = {
+    word[2:].partition("=")[0] for line in lines[1:] for word in line.split()[:1] if word[0] == "-"
+  }
   assert len(lines) <= 30
   assert listed - {"helpfull"} <= {field.name for field in dataclasses.fields(kind)}
 
@@ -145,3 +157,7 @@ def test_a_bucket_is_held_while_its_lease_is_renewed(bucket, monkeypatch):
     ):
       s.enter_context(folder_lock.exclusive(folder))
   assert not lease.exists()
+  monkeypatch.setattr(folder_lock, "_HEARTBEAT_SECONDS", 1)
+  with pytest.raises(OSError, match="another run took over"), folder_lock.exclusive(folder):
+    lease.write_text("another's")
+  assert lease.exists()

@@ -6,13 +6,31 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+import mvot_jax
 from mvot_jax import commands
+from mvot_jax.decoding.reasoning import grammar_of
 from mvot_jax.environments import sampling
 from mvot_jax.environments.tasks import get_task
 from mvot_jax.training import new_model
 
 SOKOBAN = f"{Path(__file__).parents[2] / 'examples/sokoban.py'}:Sokoban"
 TINY = {"width": 8, "layers": 1, "heads": 2, "mesh": "data=1", "validation_rows": 4}
+
+
+class Counter(mvot_jax.Simulator):
+  name, instruction, actions, sizes, max_actions = "counter", "Count.", {"add": "Add."}, [2], 1
+
+  def sample(self, rng, size):
+    return int(rng.integers(50)), ["add"]
+
+  def step(self, state, action):
+    return state + 1000
+
+  def answer(self, state):
+    return state % 2
+
+  def render(self, state):
+    return Image.new("RGB", (8, 8), (state % 256, 0, 0))
 
 
 @pytest.fixture
@@ -46,6 +64,30 @@ def test_a_run_is_repeated_from_its_flag_file(mvot, tmp_path, monkeypatch):
   mvot("train", flagfile=first / "train.flags", out=again)
   for name in ("train.jsonl", "model/model.safetensors", "train.settings.json"):
     assert (first / name).read_bytes() == (again / name).read_bytes()
+
+
+def test_a_long_caption_fits_and_an_edited_simulator_is_another_run(tmp_path, monkeypatch):
+  monkeypatch.setattr(new_model, "_SAMPLED_PROBLEMS", 100)
+  caption = "Seen " + " ".join(f"[{n}, {n}]" for n in range(40))
+  monkeypatch.setattr(Counter, "caption", lambda _, state: caption * (state >= 1000))
+  job = commands.TrainJob(task=Counter, steps=0, out=tmp_path, **TINY)
+  codec = mvot_jax.load(commands.train(job))._codec
+  assert len(grammar_of(codec).words) > len(codec.text.encode(f"{caption} ")) > 80
+  monkeypatch.setattr(Counter, "answer", lambda _, state: state % 3)
+  with pytest.raises(FileExistsError, match="its simulator is"):
+    commands.train(job)
+
+
+def test_data_that_cannot_work_is_refused_before_training(mvot_error, lines, tmp_path):
+  flags = {"data": tmp_path, "out": tmp_path / "run", **TINY}
+  write(tmp_path / "train.jsonl", [line | {"steps": None} for line in lines])
+  assert "no problem has `steps`" in mvot_error("run", **flags)
+  write(tmp_path / "test.jsonl", [lines[0] | {"size": 4}])
+  assert "has size 4" in mvot_error("run", **flags)
+  write(tmp_path / "test.jsonl", lines[:1])
+  (tmp_path / lines[0]["steps"][0]["image"]).write_text("damaged")
+  assert lines[0]["steps"][0]["image"] in mvot_error("run", **flags)
+  assert not (tmp_path / "run").exists()
 
 
 def test_json_lines_train_evaluate_and_report(mvot_error, lines, tmp_path):
