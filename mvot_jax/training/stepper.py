@@ -1,5 +1,6 @@
 """One optimizer step, as functions compiled for a mesh."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,6 +24,8 @@ from mvot_jax.training.loss import batch_loss
 from mvot_jax.training.optimizer import make_optimizer
 
 Figures = Mapping[str, jax.Array]
+# With 32 programs in flight, XLA's CPU devices can wait for each other until it aborts the process.
+_MOST_BATCHES_AHEAD = 4
 
 
 def prepare(transformer: Transformer, adapter: LoraConfig | None, config: TrainConfig) -> None:
@@ -63,6 +66,7 @@ class Stepper:
     self.gradients = jax.jit(differentiated, out_shardings=(self._layout[0], everywhere))
     self.update = jax.jit(self._updated, out_shardings=(*self._layout, everywhere))
     self._measure = jax.jit(self._loss_of, out_shardings=everywhere)
+    self._in_flight: collections.deque[Figures] = collections.deque()
 
   def first_state(self) -> TrainState:
     return TrainState(
@@ -83,15 +87,15 @@ class Stepper:
         part, found = self.gradients(state.params, self.constants, self._placed(batch), seeds)
       total = part if total is None else _added(total, part)
       del part  # Or it would still take up memory during the next batch.
-      figures.append(found)
+      figures.append(self._paced(found))
     params, optimizer, norm = self.update(state.params, state.optimizer, total, len(figures))
     state = dataclasses.replace(state, params=params, optimizer=optimizer)
     return state, [{**found, "gradient_norm": norm} for found in figures]
 
   def validate(self, state: TrainState, batches: Sequence[Batch]) -> dict[str, float]:
     with jax.set_mesh(self._mesh):
-      placed = map(self._placed, batches)
-      return means([self._measure(state.params, self.constants, b, None)[1] for b in placed])
+      found = (self._measure(state.params, self.constants, self._placed(b), None) for b in batches)
+      return means([self._paced(figures) for _, figures in found])
 
   def with_best(self, state: TrainState, loss: float) -> TrainState:
     if loss > np.asarray(state.best_loss):
@@ -100,6 +104,13 @@ class Stepper:
 
   def transformer(self, params: nnx.State) -> Transformer:
     return nnx.merge(self._graph, params, self.constants[0])
+
+  def _paced(self, figures: Figures) -> Figures:
+    """Lets the host run ahead of the devices, but not far."""
+    self._in_flight.append(figures)
+    if len(self._in_flight) > _MOST_BATCHES_AHEAD:
+      jax.block_until_ready(self._in_flight.popleft())
+    return figures
 
   def _scalar(self, value: float) -> jax.Array:
     return sharding.put(np.array(value, np.float32), self._mesh)

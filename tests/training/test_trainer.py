@@ -76,6 +76,22 @@ def test_a_sharded_run_has_the_same_losses(corpus, unbroken, tmp_path):
   np.testing.assert_allclose(losses(sharded), losses(unbroken), atol=1e-4)
 
 
+def test_the_host_stays_within_a_few_batches_of_the_devices(corpus, tmp_path, monkeypatch):
+  """Far ahead, CPU devices deadlock now and then. Here a result is late until it is waited for."""
+  unread, most, paced = set(), [], trainer.Stepper._paced
+
+  def record(self, figures):
+    unread.add(id(figures))
+    most.append(len(unread))
+    return paced(self, figures)
+
+  monkeypatch.setattr(trainer.Stepper, "_paced", record)
+  monkeypatch.setattr(jax, "block_until_ready", lambda figures: unread.discard(id(figures)))
+  config = dataclasses.replace(CONFIG, steps=40, log_every=50, save_every=50)
+  train(corpus, config, epath.Path(tmp_path))
+  assert len(most) > 40 and max(most) <= 5
+
+
 def test_the_model_is_the_checkpoint_that_validated_best(corpus, tmp_path, monkeypatch):
   seen, scores = [], iter([3.0, 1.0, 2.0])
 
