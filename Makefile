@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Tests start many processes. Without bytecode, each would compile JAX and PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint
 
