@@ -9,9 +9,12 @@ if os.environ.setdefault("JAX_PLATFORMS", "cpu") != "cpu":
 # Many tests, and the processes that they start, compile the same programs.
 COMPILED = tempfile.TemporaryDirectory()
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", COMPILED.name)
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 # Most tests spend far longer compiling than running.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 
+import jax
 import pytest
 from mock_endpoint import server  # noqa: F401
 
@@ -20,6 +23,7 @@ from mvot_jax.data.sources import fresh_corpus
 from mvot_jax.environments import sampling
 from mvot_jax.environments.tasks import get_task
 from mvot_jax.experiments import cli
+from mvot_jax.model import sharding
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.new_model import new_model
 
@@ -59,6 +63,22 @@ def room_corpus():
 @pytest.fixture(scope="session")
 def room_model(room_corpus):
   return new_model(room_corpus, TrainConfig(width=16, layers=2, heads=2))
+
+
+@pytest.fixture
+def optimized():
+  """For the few tests that run for longer than they compile."""
+  before = jax.config.values["jax_disable_most_optimizations"]
+  jax.config.update("jax_disable_most_optimizations", False)
+  yield
+  jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture
+def one_device(monkeypatch):
+  """For long tests that are not about sharding: simulated devices wait for each other."""
+  monkeypatch.setattr(sharding, "data_parallel", lambda _: "data=1")
+  monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
 
 
 @pytest.fixture

@@ -13,9 +13,8 @@ NEW = TINY | {"width": 8, "layers": 1, "heads": 2, "sizes": [3]}
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def run(tmp_path, one_device):
   """Returns what the notebook printed, and the kinds of all that it showed."""
-  monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
 
   def execute(name, **settings):
     notebook = nbformat.read(COLAB / f"{name}.ipynb", as_version=4)

@@ -2,7 +2,6 @@ import json
 import re
 import shutil
 
-import jax
 import pytest
 from gymnasium_episodes import write_episodes
 from PIL import Image
@@ -10,7 +9,8 @@ from PIL import Image
 import mvot_jax
 from mvot_jax.experiments import cli
 
-TINY = {"width": 16, "layers": 1, "heads": 2, "mesh": "data=1"}
+TINY = {"width": 16, "layers": 1, "heads": 2}
+pytestmark = pytest.mark.usefixtures("one_device")
 
 
 @pytest.fixture
@@ -28,25 +28,8 @@ def contents(folder):
   return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.fixture
-def optimized():
-  before = jax.config.values["jax_disable_most_optimizations"]
-  jax.config.update("jax_disable_most_optimizations", False)
-  yield
-  jax.config.update("jax_disable_most_optimizations", before)
-
-
 def test_run_learns_small_lakes_from_scratch(mvot, tmp_path, optimized):
-  mvot(
-    "run",
-    sizes=3,
-    steps=600,
-    broad_share=0,
-    ending_share=0.4,
-    test_count=100,
-    mesh="data=2",
-    out=tmp_path,
-  )
+  mvot("run", sizes=3, steps=600, broad_share=0, ending_share=0.4, test_count=100, out=tmp_path)
   scores = json.loads((tmp_path / "metrics.json").read_text())
   assert scores["accuracy"] > scores["majority_class_accuracy"] + 0.25
   assert scores["v_acc"] > 0.75
@@ -55,7 +38,7 @@ def test_run_learns_small_lakes_from_scratch(mvot, tmp_path, optimized):
 
 
 def test_an_untrained_model_does_no_better_than_guessing(mvot, mvot_error, tmp_path):
-  flags = {"task": "maze", "sizes": 3, "test_count": 30, "out": tmp_path, **TINY}
+  flags = {"task": "frozenlake", "sizes": 3, "test_count": 30, "out": tmp_path, **TINY}
   mvot("run", steps=0, **flags)
   scores = json.loads((tmp_path / "metrics.json").read_text())
   assert scores["accuracy"] <= scores["majority_class_accuracy"]
@@ -63,7 +46,7 @@ def test_an_untrained_model_does_no_better_than_guessing(mvot, mvot_error, tmp_p
 
   before = contents(tmp_path)
   assert "holds another run (its steps is 0, not 5)" in mvot_error("run", steps=5, **flags)
-  assert "holds another run" in mvot_error("train", task="frozenlake", out=tmp_path)
+  assert "holds another run" in mvot_error("train", task="maze", out=tmp_path)
   assert contents(tmp_path) == before
 
 

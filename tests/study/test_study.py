@@ -13,6 +13,7 @@ from mvot_jax.experiments.study import data, design, workers
 
 ROOT = Path(__file__).parents[2]
 TINY = {"preset": "quick", "tokens": 20_000, "data_share": 0.006, "probed": 6, "workers": 1}
+pytestmark = pytest.mark.usefixtures("one_device")
 
 
 def table(folder, name):
@@ -62,7 +63,7 @@ def test_a_cell_trains_once_and_a_lost_result_is_measured_again(mvot, mvot_error
   assert "its tokens is 20000, not 5" in mvot_error("study", **flags | {"tokens": 5})
 
 
-def test_the_measurements_of_a_good_model_say_that_it_is_good(mvot, fixtures, tmp_path):
+def test_the_measurements_of_a_good_model_say_that_it_is_good(mvot, fixtures, tmp_path, optimized):
   run = tmp_path / "runs/frozenlake/mvot-0"
   flags = {**TINY, "data_share": 0.025, "probed": 12, "out": tmp_path}  # One size of batch.
   mvot("study", cells="", **flags)
