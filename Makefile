@@ -16,8 +16,10 @@ lint: .venv/installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# The pip that comes with Python 3.11 takes three times as long to install.
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --upgrade pip
 
 .venv/installed: setup.py | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
