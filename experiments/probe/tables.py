@@ -191,23 +191,23 @@ def _compounding(series: Sequence[Series]) -> Table:
   for forced in (each for each in series if each.method.endswith("+true_state")):
     name = (forced.model, forced.method.removesuffix("+true_state"))
     free = next((each.by_depth() for each in series if (each.model, each.method) == name), {})
-    opening = share(t.turns[0].error is None for t in forced.transcripts)
-    update = share(turn.error is None for t in forced.transcripts for turn in t.turns[1:])
-    assert opening and update
-    rows += [
-      {
-        "Model": name[0],
-        "Method": name[1],
-        "Depth": depth,
-        "One update, teacher-forced": update,
-        "Predicted": Share(opening.value * update.value**depth),
-        "Every step right, free-running": share(t.first_wrong_step is None for t in group),
-      }
-      for depth, group in (free or dict.fromkeys(forced.by_depth(), [])).items()  # noqa: RUF024
-    ]
-  note = (
-    "Predicted is the chance of no error, if steps failed independently at the single-step rates."
-  )
+    # Each depth has its own rates: longer stories reach larger totals, where steps are harder.
+    for depth, group in forced.by_depth().items():
+      opening = share(t.turns[0].error is None for t in group)
+      update = share(turn.error is None for t in group for turn in t.turns[1:])
+      assert opening and update
+      unbroken = share(t.first_wrong_step is None for t in free.get(depth, ()))
+      rows.append(
+        {
+          "Model": name[0],
+          "Method": name[1],
+          "Depth": depth,
+          "One update, teacher-forced": update,
+          "Predicted": Share(opening.value * update.value**depth),
+          "Every step right, free-running": unbroken,
+        }
+      )
+  note = "Predicted is the chance of no error, if steps failed independently at that depth's rates."
   return Table("compounding", "Single-step errors and accumulated ones", note, rows)
 
 

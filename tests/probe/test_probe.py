@@ -107,8 +107,10 @@ def test_an_error_at_step_two_is_reported_there(mvot, server, flags):
     ("5", "10"),
     ("5", "0"),
   ]
-  assert float(table(flags["out"], "compounding")[0]["Predicted"]) == pytest.approx(0.75**4, 1e-3)
   assert {(row["Only B"], row["p"]) for row in table(flags["out"], "paired")} == {("5", "0.0625")}
+  mvot("probe", **flags | {"methods": "text_mm+true_state", "depths": 1})
+  predicted = [float(row["Predicted"]) for row in table(flags["out"], "compounding")]
+  assert predicted == pytest.approx([1, 0.75**4], 1e-3)
 
 
 def test_pictures_blanks_and_the_oracle(mvot, server, flags):
