@@ -151,13 +151,14 @@ def _our_folder(path: epath.Path) -> epath.Path | None:
 
 def _recorded_files(path: epath.Path, frames: str | None) -> dict[str, epath.Path]:
   """The JSON Lines files at `path`, by their names. In a folder, only the splits count."""
-  entries = sorted(path.iterdir()) if path.is_dir() else [path]
+  is_folder = path.is_dir()
+  entries = sorted(path.iterdir()) if is_folder else [path]
   found = {
     _SPLIT_SPELLINGS.get(each.stem.lower(), each.stem.lower()): each
     for each in entries
     if each.suffix.lower() in _LINES_SUFFIXES
   }
-  found = {name: each for name, each in found.items() if name in SPLITS or not path.is_dir()}
+  found = {name: each for name, each in found.items() if name in SPLITS or not is_folder}
   if found and frames == "drawn":
     raise ValueError(f"{path}: there is no simulator to draw these problems' frames with")
   return found

@@ -174,12 +174,9 @@ def _check(simulator: Simulator) -> None:
     raise ValueError(f"{kind}.name may hold only letters, digits and underscores")
   if not isinstance(simulator.sizes, Collection) or not isinstance(simulator.max_actions, int):
     raise ValueError(f"{kind}.sizes must be a list of numbers, and max_actions one number")
-  texts = (
-    [*simulator.actions, *simulator.actions.values()]
-    if isinstance(simulator.actions, Mapping)
-    else [None]
-  )
-  if not all(isinstance(text, str) for text in texts):
+  if not isinstance(simulator.actions, Mapping) or not all(
+    isinstance(text, str) for pair in simulator.actions.items() for text in pair
+  ):
     raise ValueError(f"{kind}.actions must map names to sentences, as in {{'up': 'Go up.'}}")
   if simulator.max_actions > episodes.MAX_ACTIONS:
     raise ValueError(f"{kind}.max_actions is over the limit of {episodes.MAX_ACTIONS}")

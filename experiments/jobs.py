@@ -56,9 +56,8 @@ class Job:
 
 def _joined(values: Sequence[object]) -> str:
   texts = list(map(str, values))
-  return (
-    " " if all(text.endswith((" ", "?", "!", ".")) and " " in text for text in texts) else ","
-  ).join(texts)
+  are_sentences = all(text.endswith((" ", "?", "!", ".")) and " " in text for text in texts)
+  return (" " if are_sentences else ",").join(texts)
 
 
 def _check_type(field: dataclasses.Field[Any], value: object) -> None:

@@ -15,6 +15,7 @@ from mvot_jax.experiments.model_flags import TASKS
 from mvot_jax.experiments.training_setup import Setup, TrainingFlags, set_up
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
+from mvot_jax.training.new_model import grid_sizes
 from mvot_jax.training.trainer import MODEL
 from mvot_jax.weights import store
 
@@ -59,8 +60,7 @@ def _test_problems(job: RunJob, setup: Setup) -> Sequence[Problem]:
 
 def _check_before_training(problems: Sequence[Problem], setup: Setup) -> None:
   assert not callable(setup.corpus.train)
-  sizes = {problem.size or 1 for problem in setup.corpus.train}
-  sizes |= set(range(max(sizes), setup.config.largest_size + 1))
+  sizes = set(grid_sizes(setup.corpus.train, setup.config))
   for problem in problems:
     if setup.base is None and problem.size not in sizes:
       raise ValueError(

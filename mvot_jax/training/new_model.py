@@ -25,8 +25,7 @@ def new_model(corpus: Corpus, config: TrainConfig) -> Model:
   rng = np.random.default_rng(config.seed)
   problems = list(itertools.islice(corpus.shuffled(rng), _SAMPLED_PROBLEMS))
   every_problem = problems if callable(corpus.train) else corpus.train
-  sizes = [problem.size or 1 for problem in every_problem]
-  sizes += range(max(sizes) + 1, config.largest_size + 1)
+  sizes = grid_sizes(every_problem, config)
   learn = train_lossy_vq if config.lossy_codes else train_patch_vq
   images = learn(
     _pictures(problems), sizes, config.lossy_codes or config.max_codes, config.end_rows
@@ -44,6 +43,12 @@ def new_model(corpus: Corpus, config: TrainConfig) -> Model:
   between = script.wording.first_caption + "".join(words)
   transformer = from_tensors(shape, first_weights(shape, codec, config.seed, between))
   return Model(task=corpus.task, frames=corpus.frames, _transformer=transformer, _codec=codec)
+
+
+def grid_sizes(problems: Sequence[Problem], config: TrainConfig) -> list[int]:
+  """The sizes that a new model of these problems will take, with repeats."""
+  sizes = [problem.size or 1 for problem in problems]
+  return [*sizes, *range(max(sizes) + 1, config.largest_size + 1)]
 
 
 def _pictures(problems: Sequence[Problem]) -> Iterator[tuple[Frame, int]]:
