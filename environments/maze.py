@@ -1,6 +1,7 @@
 """Maze: follow a path through a perfect maze, and name the letter where it ends.
 
-A path never crosses a wall or revisits a cell. Frames are cumulative: they show every move so far.
+A path never crosses a wall, and only an unusual one steps back. Frames are cumulative: each cell
+shows the last move by which the agent left it.
 """
 
 import dataclasses
@@ -45,8 +46,6 @@ def step(state: State, action: str) -> State:
   here, to = state.path[-1], grid.moved(state.path[-1], action)
   if _passage(here, to) not in state.passages:
     raise ValueError(f"the path goes through a wall: {action} from {list(here)}")
-  if to in state.path:
-    raise ValueError(f"the path revisits {list(to)}")
   return State(state.size, state.passages, state.letters, (*state.path, to))
 
 
@@ -117,6 +116,27 @@ def sample(
   rng: np.random.Generator, size: int, broad: bool, answers: Mapping[str, float] | None = None
 ) -> tuple[State, list[str]]:
   path, passages = _maze_around_path(rng, size) if broad else _depth_first_maze(rng, size)
+  return _lettered(rng, size, path, passages)
+
+
+def sample_unusual(rng: np.random.Generator, size: int) -> tuple[State, list[str]]:
+  """A walk that steps back: now and then, or all the time."""
+  path, passages = (_maze_around_path if rng.random() < 0.3 else _depth_first_maze)(rng, size)
+  start, turns_back = path[0], grid.pick(rng, (0.05, 0.15, 0.4))
+  while len(set(path)) == len(path) or path[-1] == start:
+    path, length = [start], rng.integers(3, grid.pick(rng, (10, 18, MAX_ACTIONS)) + 1)
+    while len(path) <= length:
+      ways = [to for _, to in grid.neighbours(path[-1]) if _passage(path[-1], to) in passages]
+      onward = [to for to in ways if [to] != path[-2:-1]]
+      has_turned = path[-3:-2] == path[-1:]  # Then it often undoes the slip at once.
+      is_turning = len(path) > 1 and rng.random() < (0.5 if has_turned else turns_back)
+      path.append(path[-2] if is_turning or not onward else grid.pick(rng, onward))
+  return _lettered(rng, size, path, passages)
+
+
+def _lettered(
+  rng: np.random.Generator, size: int, path: list[Cell], passages: set[_Passage]
+) -> tuple[State, list[str]]:
   others = [cell for cell in grid.cells(size) if cell not in (path[0], path[-1])]
   lettered = [path[-1], *(others[i] for i in rng.permutation(len(others))[:3])]
   letters = tuple(lettered[i] for i in rng.permutation(4))

@@ -7,6 +7,7 @@ for success. No option describes a failed toggle or an unfinished job.
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,6 +41,8 @@ STEERED_ANSWERS = "ABCD"
 HAS_FEW_ANSWERS = True
 
 _ANSWER_WEIGHTS = {"A": 3321, "B": 1092, "C": 1456, "D": 531}  # The paper's train set.
+_UNUSUAL_ANSWER_WEIGHTS = {"A": 2, "B": 3, "C": 3, "D": 2}
+_DEEDS = ("pick up", "drop", "toggle")
 _TABLE_ROWS, _TABLE_COLS = 2, 3
 _DETOUR_CHANCE = 0.15
 
@@ -160,6 +163,41 @@ def sample(
       state = _spoil(rng, state, wanted)
     if _outcome(state, actions, allow_blocked=broad) == wanted:
       return state, actions
+
+
+def sample_unusual(rng: np.random.Generator, size: int) -> tuple[State, list[str]]:
+  """A list that picks up, drops and toggles anywhere, in any order and any number of times."""
+  wanted = grid.pick_weighted(rng, _UNUSUAL_ANSWER_WEIGHTS)
+  while True:
+    state, actions = sample(rng, size, rng.random() < 0.5, {"A": 1})
+    if wanted == "D":
+      state = _spoil(rng, state, wanted)
+    for _ in range(rng.integers(1, 4)):
+      actions = _rearranged(rng, state, actions)
+    if 0 < len(actions) <= MAX_ACTIONS and _outcome(state, actions, allow_blocked=True) == wanted:
+      return state, actions
+
+
+def _rearranged(rng: np.random.Generator, state: State, actions: list[str]) -> list[str]:
+  at, kind = int(rng.integers(len(actions) + 1)), rng.random()
+  deeds = [index for index, action in enumerate(actions) if action not in grid.MOVES]
+  if kind < 0.3 and deeds:  # One of them comes elsewhere.
+    index = grid.pick(rng, deeds)
+    rest = actions[:index] + actions[index + 1 :]
+    return [*rest[:at], actions[index], *rest[at:]]
+  if kind < 0.4:
+    return actions[:at]
+  if kind < 0.7:
+    return [*actions[:at], grid.pick(rng, [*_DEEDS, *WORDING.actions]), *actions[at:]]
+  # It goes on at random from there, mostly with actions that work.
+  actions = actions[:at]
+  state = functools.reduce(step, actions, state)
+  for _ in range(rng.integers(1, 9)):
+    working = [deed for deed in _DEEDS if not is_over(step(state, deed))]
+    options = working if working and rng.random() < 0.6 else list(WORDING.actions)
+    actions.append(grid.pick(rng, options))
+    state = step(state, actions[-1])
+  return actions
 
 
 def _plan(rng: np.random.Generator, state: State, broad: bool) -> list[str]:

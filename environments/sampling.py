@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +36,23 @@ def size_weights(task: Task, sizes: Sequence[int] = ()) -> dict[int, float]:
   return dict.fromkeys(sizes, 1.0) if sizes else dict(task.SIZE_WEIGHTS)
 
 
+def check_has_unusual(task: Task) -> None:
+  if not hasattr(task, "sample_unusual"):
+    raise ValueError(f"only maze and minibehavior have unusual lists; {task.NAME} has none")
+
+
+def _draw(
+  task: Any,
+  rng: np.random.Generator,
+  size: int,
+  broad: bool,
+  unusual: bool,
+  answers: Mapping[str, float] | None = None,
+) -> Problem:
+  drawn = task.sample_unusual(rng, size) if unusual else task.sample(rng, size, broad, answers)
+  return simulate(task, *drawn)
+
+
 def draw_for_training(
   task: Task,
   rng: np.random.Generator,
@@ -42,11 +60,13 @@ def draw_for_training(
   broad_share: float,
   held_out: Collection[str] = (),
   broad_answers: Mapping[str, float] | None = None,
+  unusual_share: float = 0.0,
 ) -> Problem:
   """Draws a problem of the train split whose key is not `held_out`."""
-  size, broad = grid.pick_weighted(rng, weights), rng.random() < broad_share
+  size, kind = grid.pick_weighted(rng, weights), rng.random()
+  broad, unusual = kind < broad_share, kind >= 1 - unusual_share
   for _ in range(_PATIENCE):
-    problem = simulate(task, *task.sample(rng, size, broad, broad_answers if broad else None))
+    problem = _draw(task, rng, size, broad, unusual, broad_answers if broad else None)
     if split_of(problem) == "train" and problem.key not in held_out:
       return problem
   raise ValueError(f"{task.NAME} has too few different problems of size {size} to train on")
@@ -60,6 +80,7 @@ def draw_split(
   sizes: Sequence[int] = (),
   broad: bool = False,
   at_most: bool = False,
+  unusual: bool = False,
 ) -> list[Problem]:
   """Draws `count` different problems of one split, or `at_most` that many.
 
@@ -71,7 +92,7 @@ def draw_split(
   while weights and len(found) < count:
     size, wanted = grid.pick_weighted(rng, weights), None
     for _ in range(_PATIENCE):
-      problem = simulate(task, *task.sample(rng, size, broad))
+      problem = _draw(task, rng, size, broad, unusual)
       # Some answers repeat sooner than others, so a redraw must keep the first draw's answer.
       wanted = wanted if wanted and task.HAS_FEW_ANSWERS else problem.answer
       if problem.answer == wanted and problem.key not in found and split_of(problem) == split:
@@ -88,14 +109,19 @@ def draw_split(
 
 
 def draw_dataset(
-  task: Task, count: int, seed: int, sizes: Sequence[int] = (), broad: bool = False
+  task: Task,
+  count: int,
+  seed: int,
+  sizes: Sequence[int] = (),
+  broad: bool = False,
+  unusual: bool = False,
 ) -> dict[str, list[Problem]]:
   """Draws `count` different problems in all."""
   if not len(SPLITS) <= count <= MAX_COUNT:
     raise ValueError(f"count must be from {len(SPLITS)} to {MAX_COUNT}; got {count}")
   tenth = max(1, count // 10)
   counts = {"train": count - 2 * tenth, "validation": tenth, "test": tenth}
-  return {split: draw_split(task, split, counts[split], seed, sizes, broad) for split in SPLITS}
+  return {s: draw_split(task, s, counts[s], seed, sizes, broad, unusual=unusual) for s in SPLITS}
 
 
 def spread(problems: Sequence[Problem], count: int) -> list[Problem]:

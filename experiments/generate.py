@@ -35,6 +35,7 @@ class GenerateJob(Job):
     "", "Grid sizes, such as 3,4; for mathworld, depths. By default the paper's."
   )
   broad: bool = option(False, "Long lists, blocked moves and odd layouts, not the paper's mix.")
+  unusual: bool = option(False, "Lists that step back in a maze, or handle the printer anywhere.")
   paper: bool = option(False, "The paper's count of problems at each size, with its statistics.")
   tfds: bool = option(False, "Write that dataset with TFDS, pictures and all, in this data_dir.")
 
@@ -42,6 +43,10 @@ class GenerateJob(Job):
 def generate(job: GenerateJob) -> epath.Path:
   """Writes a dataset, and returns its folder."""
   task, is_the_papers = get_task(task_name(job.task)), job.paper or job.tfds
+  if job.unusual:
+    sampling.check_has_unusual(task)
+    if job.broad:
+      raise ValueError("choose one of --broad and --unusual")
   if is_the_papers:
     _check_for_the_paper(job, task)
   elif job.count is None:
@@ -63,9 +68,8 @@ def _check_for_the_paper(job: GenerateJob, task: Task) -> None:
   if task.NAME not in paper.STATISTICS:
     raise ValueError(f"--paper and --tfds are for {', '.join(paper.STATISTICS)}")
   changes = {"count": job.has("count"), "sizes": job.sizes, "broad": job.broad}
-  if ignored := [
-    name for name, value in (changes | {"seed": job.tfds and job.seed}).items() if value
-  ]:
+  changes |= {"unusual": job.unusual, "seed": job.tfds and job.seed}
+  if ignored := [name for name, value in changes.items() if value]:
     raise ValueError(
       f"--{ignored[0]} cannot change the {'TFDS' if job.tfds else 'paper-size'} dataset"
     )
@@ -79,7 +83,7 @@ def _write(task: Task, out: epath.Path, job: GenerateJob) -> _Splits:
   if job.paper:
     splits = {split: paper.draw_split(task, split, job.seed) for split in sampling.SPLITS}
   else:
-    splits = sampling.draw_dataset(task, count, job.seed, sizes, job.broad)
+    splits = sampling.draw_dataset(task, count, job.seed, sizes, job.broad, job.unusual)
   outputs.claim(out, "generate", settings, datasets.OUTPUTS)
   datasets.write_dataset(out, splits, job.seed)
   return splits

@@ -57,6 +57,9 @@ class TrainingFlags(ModelFlags, TrainOverrides):
   )
   broad_share: float | None = option(None, "Share of fresh problems that are long or odd (0.3).")
   broad_answers: Listed = option("", "How often each answer is among those, A first: 2,3,1,4.")
+  unusual_share: float = option(
+    0.0, "Share that step back in a maze, or handle the printer anywhere.", at_least=0
+  )
   hold_out: Location = option("", "Data whose problems must never occur in training.")
 
 
@@ -151,6 +154,8 @@ def _read_corpus(
   if job.hold_out:
     kind = "given" if name == recorded.NAME else "drawn"
     held_out = _all(datasets.read_splits(job.hold_out, frames=kind, task=name))
+  if job.unusual_share and (job.data or config.epochs or not config.sample_branches):
+    raise ValueError("--unusual_share is for fresh problems; see mvot generate --unusual")
   if job.data:
     if job.sizes:
       raise ValueError("--sizes is for generated problems; --data brings its own sizes")
@@ -170,7 +175,8 @@ def _read_corpus(
     count = sum(theirs.by_size["train"]) if theirs else _GENERATED_PROBLEMS
     return generated_corpus(task, count, config.seed, sizes, held_out)
   answers = _read_answers(job.broad_answers, task)
-  return fresh_corpus(task, config.seed, sizes, job.broad_share or 0.0, held_out, answers)
+  broad = job.broad_share or 0.0
+  return fresh_corpus(task, config.seed, sizes, broad, held_out, answers, job.unusual_share)
 
 
 def _read_answers(text: Listed, task: Task) -> dict[str, float] | None:

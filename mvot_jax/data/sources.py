@@ -19,10 +19,15 @@ def fresh_corpus(
   broad_share: float,
   held_out: Sequence[Problem] = (),
   broad_answers: Mapping[str, float] | None = None,
+  unusual_share: float = 0.0,
 ) -> Corpus:
   """Draws new problems for every step, a share of them broad, and never one of `held_out`."""
   if not 0 <= broad_share <= 1:
     raise ValueError(f"broad_share must be from 0 to 1; got {broad_share}")
+  if unusual_share:
+    sampling.check_has_unusual(task)
+    if broad_share + unusual_share > 1:
+      raise ValueError("broad_share and unusual_share add up to more than 1")
   keys = {problem.key for problem in held_out}
   draw = functools.partial(
     sampling.draw_for_training,
@@ -31,6 +36,7 @@ def fresh_corpus(
     broad_share=broad_share,
     held_out=keys,
     broad_answers=broad_answers,
+    unusual_share=unusual_share,
   )
   validation = sampling.draw_split(
     task, "validation", _VALIDATION_PROBLEMS, seed, sizes, at_most=True
@@ -48,6 +54,7 @@ def fresh_corpus(
       "sizes": sorted(sizes),
       "broad_share": broad_share,
       "broad_answers": broad_answers,
+      "unusual_share": unusual_share,
       "hold_out": outputs.digest(*sorted(keys)) if keys else None,
     },
   )

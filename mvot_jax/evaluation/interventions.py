@@ -100,12 +100,20 @@ def _reachable(task: Task, first: Any) -> Iterator[Any]:
     yield state
     for action in task.WORDING.actions:
       try:
-        after = task.step(state, action)
+        after = _step(task, state, action)
       except ValueError:
         continue
       if after not in seen and not task.is_over(after):
         seen.add(after)
         queue.append(after)
+
+
+def _step(task: Task, state: Any, action: str) -> Any:
+  """Refuses a step back onto the agent's trail, which a model need not have met in training."""
+  after = task.step(state, action)
+  if (focus := task.focus(after)) and focus.agent in focus.trail:
+    raise ValueError("the path steps back")
+  return after
 
 
 def _answer(task: Task, state: Any, actions: Sequence[str]) -> str | None:
@@ -114,7 +122,7 @@ def _answer(task: Task, state: Any, actions: Sequence[str]) -> str | None:
     for action in actions:
       if task.is_over(state):
         break
-      state = task.step(state, action)
+      state = _step(task, state, action)
     return task.answer(state)
   except ValueError:
     return None
