@@ -18,6 +18,7 @@ _COMMANDS = {
   "solve": "reason from one picture and a list of actions",
   "convert": "read Chameleon weights, or write any model for transformers",
   "plan": "compile the 7B training step for a TPU, and say whether it fits",
+  "doctor": "check this machine's devices and kernels before a long run",
   "hosted": "put the problems to a model behind an OpenAI-compatible endpoint",
   "study": "train every method on every task, and make the paper's tables and figures",
   "probe": "test whether a model keeps a state when a word problem arrives step by step",
