@@ -1,12 +1,15 @@
 """Chameleon's image tokenizer: the VQGAN with its preprocessing."""
 
+import dataclasses
 import functools
+import hashlib
+import json
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int, UInt8
 from PIL import Image
 
 from mvot_jax.tokenizers.interface import Frame, checked_codes, checked_pixels
@@ -16,44 +19,83 @@ from mvot_jax.tokenizers.vqgan_network import Network, VQConfig
 PIXEL_SCALES = {"hf": 0.0078, "meta": 2 / 255}
 _STRETCHED_SIDE = 256  # The MVoT authors' loader stretches every frame to this square first.
 
+Weights = Mapping[str, Array]
+
 
 class VQGAN:
-  """An `ImageTokenizer` for any picture. It runs on one device of each host."""
+  """An `ImageTokenizer` for any picture. Its methods run on one device of each host.
+
+  To spread a batch over devices, call `encode_pixels` and `decode_codes` with its `config` and
+  `weights`, between its `frame_pixels`, `to_frames` and `picture_pixels`.
+  """
 
   sizes, blank = (), None
 
-  def __init__(self, config: VQConfig, tensors: Mapping[str, np.ndarray], recipe: str):
-    self.config, self.recipe = config, recipe
+  def __init__(
+    self, config: VQConfig, tensors: Mapping[str, np.ndarray], recipe: str, dtype: str = "float32"
+  ):
+    self.config, self.recipe, self.dtype = config, recipe, dtype
     self.shape = (config.side, config.side)
     self.codebook = tensors["quantize.embedding.weight"].astype(np.float32)
-    self._tensors = jax.device_put({name: t.astype(np.float32) for name, t in tensors.items()})
+    self.weights: Weights = jax.device_put({name: t.astype(dtype) for name, t in tensors.items()})
+
+  @functools.cached_property
+  def digest(self) -> str:
+    """Covers all that decides a picture's codes: the weights, the picture settings, the dtype."""
+    settings = dataclasses.astuple(self.config), self.recipe, _STRETCHED_SIDE, self.dtype
+    digest = hashlib.sha256(json.dumps(settings).encode())
+    for name in sorted(self.weights):
+      digest.update(np.asarray(self.weights[name]).tobytes())
+    return digest.hexdigest()[:16]
 
   def encode(self, pixels: Float[np.ndarray, "B H W 3"]) -> Int[np.ndarray, "B h w"]:
-    return np.asarray(_apply(Network.encode, self.config, self._tensors, checked_pixels(pixels)))
+    return np.asarray(encode_pixels(self.config, self.weights, checked_pixels(pixels)))
 
   def decode(self, codes: Int[np.ndarray, "B h w"]) -> Float[np.ndarray, "B H W 3"]:
     codes = checked_codes(codes, len(self.codebook))
-    return np.asarray(_apply(Network.decode, self.config, self._tensors, codes))
+    return np.asarray(decode_codes(self.config, self.weights, codes))
+
+  def frame_pixels(self, frame: Frame) -> Float[np.ndarray, "S S 3"]:
+    """What the encoder takes for a task's frame."""
+    stretched = Image.fromarray(frame).resize((_STRETCHED_SIDE, _STRETCHED_SIDE))
+    return self.picture_pixels(np.asarray(stretched))
+
+  def picture_pixels(self, picture: Frame) -> Float[np.ndarray, "S S 3"]:
+    """What the encoder takes for a picture that the decoder drew."""
+    return preprocess(picture, self.config.resolution, self.recipe)
+
+  def to_frames(self, pixels: Float[np.ndarray, "*B H W 3"]) -> UInt8[np.ndarray, "*B H W 3"]:
+    return np.clip((pixels + 1) / PIXEL_SCALES[self.recipe], 0, 255).astype(np.uint8)
 
   def encode_frame(self, frame: Frame) -> Int[np.ndarray, "h w"]:
-    stretched = Image.fromarray(frame).resize((_STRETCHED_SIDE, _STRETCHED_SIDE))
-    return self._encode_picture(np.asarray(stretched))
+    return self.encode(self.frame_pixels(frame)[None])[0]
 
   def encode_known_frame(self, frame: Frame, size: int | None) -> Int[np.ndarray, "h w"]:
     return self.encode_frame(frame)
 
   def decode_frame(self, codes: Int[np.ndarray, "h w"]) -> Frame:
-    levels = (self.decode(codes[None])[0] + 1) / PIXEL_SCALES[self.recipe]
-    return np.clip(levels, 0, 255).astype(np.uint8)
+    return self.to_frames(self.decode(codes[None])[0])
 
   def round_trip(self, codes: Int[np.ndarray, "h w"]) -> Int[np.ndarray, "h w"]:
-    return self._encode_picture(self.decode_frame(codes))
+    return self.encode(self.picture_pixels(self.decode_frame(codes))[None])[0]
 
   def check_size(self, size: int | None) -> None:
     """It knows nothing of grids, so any will do."""
 
-  def _encode_picture(self, picture: Frame) -> Int[np.ndarray, "h w"]:
-    return self.encode(preprocess(picture, self.config.resolution, self.recipe)[None])[0]
+
+@functools.partial(jax.jit, static_argnums=0)
+def encode_pixels(
+  config: VQConfig, weights: Weights, pixels: Float[ArrayLike, "B H W 3"]
+) -> Int[Array, "B h w"]:
+  """Pictures do not affect each other, so the batch may be sharded."""
+  return Network(config, lambda name, _: weights[name]).encode(jnp.asarray(pixels))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def decode_codes(
+  config: VQConfig, weights: Weights, codes: Int[ArrayLike, "B h w"]
+) -> Float[Array, "B H W 3"]:
+  return Network(config, lambda name, _: weights[name]).decode(jnp.asarray(codes))
 
 
 def preprocess(picture: np.ndarray, side: int, recipe: str) -> Float[np.ndarray, "S S 3"]:
@@ -68,8 +110,3 @@ def preprocess(picture: np.ndarray, side: int, recipe: str) -> Float[np.ndarray,
   return (resized[top : top + side, left : left + side] * PIXEL_SCALES[recipe] - 1).astype(
     np.float32
   )
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _apply(method: Any, config: VQConfig, tensors: Mapping[str, jax.Array], x: Any) -> jax.Array:
-  return method(Network(config, lambda name, _: tensors[name]), x)

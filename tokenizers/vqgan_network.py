@@ -1,4 +1,7 @@
-"""Chameleon's VQGAN as pure functions of its tensors, which keep PyTorch's names and layout."""
+"""Chameleon's VQGAN as pure functions of its tensors, which keep PyTorch's names and layout.
+
+It computes in the tensors' dtype. In bfloat16 it rounds after each of PyTorch's operations.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -42,20 +45,19 @@ class Network:
 
   def latents(self, pixels: Features) -> Features:
     config, levels = self.config, len(self.config.channel_multiplier)
-    x = self._conv("encoder.conv_in", pixels, config.base_channels, 3)
+    x = pixels.astype(self._codebook().dtype)
+    x = self._conv("encoder.conv_in", x, config.base_channels, 3)
     for level in range(levels):
       x = self._level(f"encoder.down.{level}", x, level, config.num_res_blocks)
       if level < levels - 1:
         x = self._conv(f"encoder.down.{level}.downsample.conv", x, x.shape[-1], 3, halve=True)
     x = self._middle("encoder.mid", x)
-    x = jax.nn.silu(self._norm("encoder.norm_out", x))
+    x = _swish(self._norm("encoder.norm_out", x))
     x = self._conv("encoder.conv_out", x, config.latent_channels * (1 + config.double_latent), 3)
     return self._conv("quant_conv", x, config.embed_dim, 1)
 
   def encode(self, pixels: Features) -> Int[Array, "B h w"]:
-    codebook = self._codebook()
-    products = jnp.matmul(self.latents(pixels), codebook.T, precision=_PRECISION)
-    return jnp.argmax(2 * products - jnp.sum(codebook**2, axis=1), axis=-1)
+    return nearest_codes(self.latents(pixels), self._codebook())
 
   def decode(self, codes: Int[Array, "B h w"]) -> Features:
     config = self.config
@@ -67,8 +69,8 @@ class Network:
       if level:
         x = x.repeat(2, axis=1).repeat(2, axis=2)
         x = self._conv(f"decoder.up.{level}.upsample.conv", x, x.shape[-1], 3)
-    x = jax.nn.silu(self._norm("decoder.norm_out", x))
-    return self._conv("decoder.conv_out", x, config.out_channels, 3)
+    x = _swish(self._norm("decoder.norm_out", x))
+    return self._conv("decoder.conv_out", x, config.out_channels, 3).astype(jnp.float32)
 
   def _codebook(self) -> Float[Array, "K D"]:
     shape = self.config.num_embeddings, self.config.embed_dim
@@ -88,28 +90,29 @@ class Network:
     return self._residual(f"{name}.block_2", x, x.shape[-1])
 
   def _residual(self, name: str, x: Features, width: int) -> Features:
-    y = self._conv(f"{name}.conv1", jax.nn.silu(self._norm(f"{name}.norm1", x)), width, 3)
-    y = self._conv(f"{name}.conv2", jax.nn.silu(self._norm(f"{name}.norm2", y)), width, 3)
-    return y + (x if x.shape[-1] == width else self._conv(f"{name}.nin_shortcut", x, width, 1))
+    y = self._conv(f"{name}.conv1", _swish(self._norm(f"{name}.norm1", x)), width, 3)
+    y = self._conv(f"{name}.conv2", _swish(self._norm(f"{name}.norm2", y)), width, 3)
+    skip = x if x.shape[-1] == width else self._conv(f"{name}.nin_shortcut", x, width, 1)
+    return _rounded(y + skip, x.dtype)
 
   def _attention(self, name: str, x: Features) -> Features:
     if self.config.attn_type != "vanilla":
       return x
     normed, width = self._norm(f"{name}.norm", x), x.shape[-1]
     q, k, v = (
-      self._conv(f"{name}.{p}", normed, width, 1).reshape(len(x), -1, 1, width) for p in "qkv"
+      self._conv(f"{name}.{p}", normed, width, 1).reshape(len(x), -1, width) for p in "qkv"
     )
-    with jax.default_matmul_precision(_PRECISION):
-      mixed = jax.nn.dot_product_attention(q, k, v)
-    return x + self._conv(f"{name}.proj_out", mixed.reshape(x.shape), width, 1)
+    scores = _rounded(_product(q, k.mT).astype(jnp.float32) * width**-0.5, x.dtype)
+    mixed = _product(_rounded(jax.nn.softmax(scores.astype(jnp.float32)), x.dtype), v)
+    return _rounded(x + self._conv(f"{name}.proj_out", mixed.reshape(x.shape), width, 1), x.dtype)
 
   def _norm(self, name: str, x: Features) -> Features:
-    groups = x.reshape(len(x), -1, _GROUPS, x.shape[-1] // _GROUPS)
+    groups = x.astype(jnp.float32).reshape(len(x), -1, _GROUPS, x.shape[-1] // _GROUPS)
     normed = jax.nn.standardize(
       groups, (1, 3), variance=groups.var((1, 3), keepdims=True), epsilon=_EPSILON
     )
     scale, bias = (self.tensor(f"{name}.{part}", x.shape[-1:]) for part in ("weight", "bias"))
-    return normed.reshape(x.shape) * scale + bias
+    return _rounded(normed.reshape(x.shape) * scale + bias, x.dtype)
 
   def _conv(self, name: str, x: Features, width: int, size: int, halve: bool = False) -> Features:
     y = jax.lax.conv_general_dilated(
@@ -119,8 +122,38 @@ class Network:
       padding=[(0, 1), (0, 1)] if halve else "SAME",
       dimension_numbers=("NHWC", "OIHW", "NHWC"),
       precision=_PRECISION,
+      preferred_element_type=jnp.float32,
     )
-    return y + self.tensor(f"{name}.bias", (width,))
+    return _rounded(y + self.tensor(f"{name}.bias", (width,)), x.dtype)
+
+
+def nearest_codes(latents: Features, codebook: Float[Array, "K D"]) -> Int[Array, "B h w"]:
+  products = _product(latents, codebook.T)
+  if codebook.dtype == jnp.float32:
+    return jnp.argmax(2 * products - jnp.sum(codebook**2, axis=1), axis=-1)
+
+  # A latent's own length is the same for every code, but it decides how coarsely the distances
+  # are rounded, and so which of them tie.
+  def low(x: Array) -> Array:
+    return _rounded(x, codebook.dtype)
+
+  own, theirs = (low(jnp.sum(low(x**2), axis=-1)) for x in (latents, codebook))
+  return jnp.argmin(low(low(own[..., None] + theirs) - 2 * products), axis=-1)
+
+
+def _product(a: Array, b: Array) -> Array:
+  exact = jnp.matmul(a, b, precision=_PRECISION, preferred_element_type=jnp.float32)
+  return _rounded(exact, a.dtype)
+
+
+def _swish(x: Features) -> Features:
+  return _rounded(x * _rounded(jax.nn.sigmoid(x.astype(jnp.float32)), x.dtype), x.dtype)
+
+
+def _rounded(x: Array, dtype: jnp.dtype) -> Array:
+  """XLA may skip the rounding of a plain cast, and keep more bits than PyTorch has."""
+  bits = jnp.finfo(dtype)
+  return jax.lax.reduce_precision(x.astype(jnp.float32), bits.nexp, bits.nmant).astype(dtype)
 
 
 def tensor_shapes(config: VQConfig) -> dict[str, tuple[int, ...]]:
