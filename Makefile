@@ -1,15 +1,21 @@
 PYTHON ?= python3
+PYTHON312 ?= python3.12
 BIN := .venv/bin
+NEWEST := .venv-newest
+PYTEST := -m pytest -q --numprocesses=2 --dist=loadscope --no-loadscope-reorder
 # Tests start many processes. Without bytecode, each would compile JAX and PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint
+.PHONY: run test test-newest lint
 
 run: .venv/installed
 	$(BIN)/mvot run $(FLAGS)
 
 test: .venv/installed-test
-	$(BIN)/python -m pytest -q --numprocesses=2 --dist=loadscope --no-loadscope-reorder $(FLAGS)
+	$(BIN)/python $(PYTEST) $(FLAGS)
+
+test-newest: $(NEWEST)/installed
+	$(NEWEST)/bin/python $(PYTEST) $(FLAGS)
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .
@@ -28,3 +34,18 @@ $(BIN)/python:
 .venv/installed-test: setup.py | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[test]"
 	touch $@ .venv/installed
+
+# conda-forge also has setup.py's PyTorch without CUDA, which saves pip several GB.
+$(NEWEST)/bin/python:
+	@if $(PYTHON312) --version > /dev/null 2>&1; then \
+	  $(PYTHON312) -m venv $(NEWEST); \
+	elif command -v micromamba > /dev/null; then \
+	  micromamba create --yes --quiet --prefix "$(CURDIR)/$(NEWEST)" --override-channels \
+	    --channel conda-forge python=3.12 pip pytorch-cpu=2.13.0; \
+	else \
+	  echo "test-newest needs Python 3.12: set PYTHON312=PATH, or install micromamba" >&2; exit 1; \
+	fi
+
+$(NEWEST)/installed: setup.py | $(NEWEST)/bin/python
+	$(NEWEST)/bin/python -m pip install --quiet --no-compile --editable ".[test]" "jax==0.11.*"
+	touch $@

@@ -8,10 +8,10 @@ from typing import Any
 
 from etils import epath
 
-from mvot_jax.environments import files, frozenlake, maze
+from mvot_jax.environments import fields, files, frozenlake, maze
 from mvot_jax.environments.episodes import LazyFrames, simulate
 from mvot_jax.environments.protocol import Problem
-from mvot_jax.environments.tasks import read_action
+from mvot_jax.environments.typed_actions import read_action
 
 _PATTERNS = {
   maze.NAME: ("grid*.json", "maze/grid*.json"),
@@ -19,6 +19,10 @@ _PATTERNS = {
 }
 _GYM_ACTIONS = {"0": "left", "1": "down", "2": "right", "3": "up"}
 _GYM_ENDINGS = {"success": "A", "terminated": "B", "truncated": "C"}
+_MAZE_FIELDS = {"path_id", "grid_num", "maze_info", "file_prefix"}
+_MAZE_FIELDS |= {"path_locs", "candidate_locs", "action_list"}
+_LAKE_COLUMNS = ("data_id", "actions", "additional_actions", "states", "exec_states")
+_LAKE_FIELDS = {"env_desc", "rewards", *_LAKE_COLUMNS}
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
 
 # A problem, the folder of its pictures, and their names without a suffix.
@@ -32,6 +36,14 @@ def read(path: epath.Path, task: str | None, frames: str | None) -> list[Problem
   if frames == "drawn" or (frames is None and not any(pictures(f) for _, f, _ in episodes)):
     return [problem for problem, _, _ in episodes]
   return [_with_pictures(*episode, pictures, keep_drawn=frames is None) for episode in episodes]
+
+
+def is_theirs(records: Any) -> bool:
+  """Whether a file's JSON looks like their list of mazes, or their object of lakes."""
+  if isinstance(records, dict):
+    return any(isinstance(lake, dict) and _LAKE_FIELDS & set(lake) for lake in records.values())
+  first = records[0] if isinstance(records, list) and records else None
+  return isinstance(first, dict) and len(_MAZE_FIELDS & set(first)) > 1
 
 
 def _json_files(path: epath.Path, task: str | None) -> list[epath.Path]:
@@ -52,33 +64,42 @@ def _json_files(path: epath.Path, task: str | None) -> list[epath.Path]:
   return found.get(task or "") or every_file
 
 
-def _read_file(path: epath.Path) -> Iterator[_Episode]:
+def _read_file(path: epath.Path) -> list[_Episode]:
   records = files.read_json(path)
-  if isinstance(records, list):
-    for index, record in enumerate(records):
-      with files.located(f"{path}, maze {index}"):
-        yield _read_maze(record, path.parent)
-  elif isinstance(records, dict):
-    for name, lake in records.items():
-      with files.located(f"{path}, lake {name}"):
-        yield from _read_lake(lake, path.parent)
-  else:
+  if not isinstance(records, list | dict):
     raise ValueError(f"{path}: holds neither a list of mazes nor an object of lakes")
+  episodes = []
+  with fields.noting_unknown(path) as note:
+    if isinstance(records, list):
+      for index, record in enumerate(records):
+        with files.within(f"{path}, maze {index}"):
+          note(fields.as_object(record, _MAZE_FIELDS), _MAZE_FIELDS)
+          episodes.append(_read_maze(record, path.parent))
+    else:
+      for name, lake in records.items():
+        with files.within(f"{path}, lake {name}"):
+          note(fields.as_object(lake, _LAKE_FIELDS), _LAKE_FIELDS)
+          episodes += _read_lake(lake, path.parent)
+  return episodes
 
 
 def _read_maze(record: Mapping[str, Any], folder: epath.Path) -> _Episode:
+  route = fields.get(record, "path_locs", list, of=list)
+  if not route:
+    raise ValueError("path_locs is empty")
   layout = {
-    "size": record["grid_num"],
-    "passages": record["maze_info"],
-    "letters": record["candidate_locs"],
-    "start": record["path_locs"][0],
+    "size": fields.get(record, "grid_num"),
+    "passages": fields.get(record, "maze_info"),
+    "letters": fields.get(record, "candidate_locs", list),
+    "start": route[0],
   }
-  actions = [read_action(text, maze.WORDING.actions) for text in record["action_list"]]
-  name = f"grid{layout['size']}-{record['path_id']}"
+  listed = fields.get(record, "action_list", list)
+  actions = [read_action(text, maze.WORDING.actions) for text in listed]
+  name = f"grid{layout['size']}-{fields.get(record, 'path_id')}"
   problem = simulate(maze, maze.from_layout(layout), actions, name)
-  _check_route(problem, record["path_locs"], "path_locs")
+  _check_route(problem, route, "path_locs")
   # The prefix starts at the data root, but a copy of the maze folder may have another name.
-  *parents, stem = record["file_prefix"].replace("\\", "/").split("/")
+  *parents, stem = fields.get(record, "file_prefix", str).replace("\\", "/").split("/")
   places = [folder.joinpath(*parents[1:]), files.absolute(folder).parent.joinpath(*parents)]
   place = next(
     (place for place in [*places, folder.joinpath(*parents)] if place.exists()), places[0]
@@ -87,20 +108,27 @@ def _read_maze(record: Mapping[str, Any], folder: epath.Path) -> _Episode:
 
 
 def _read_lake(lake: Mapping[str, Any], folder: epath.Path) -> Iterator[_Episode]:
-  size = math.isqrt(len(lake["env_desc"]))
-  start = frozenlake.from_layout({"size": size, "lake": lake["env_desc"]})
-  columns = [lake[f] for f in ("data_id", "actions", "additional_actions", "states", "exec_states")]
+  ground = frozenlake.read_lake(fields.get(lake, "env_desc"))
+  size = math.isqrt(len(ground))
+  with files.within("env_desc"):
+    start = frozenlake.from_layout({"size": size, "lake": ground})
+  columns = [fields.get(lake, name, list) for name in _LAKE_COLUMNS]
   if len({len(column) for column in columns}) > 1:
     raise ValueError("its lists do not all have one entry for each trajectory")
-  for data_id, executed, extra, states, ending in zip(*columns, strict=True):
-    if not executed:
+  for entries in zip(*columns, strict=True):
+    trajectory = dict(zip(_LAKE_COLUMNS, entries, strict=True))
+    if not trajectory["actions"]:
       continue
-    with files.located(f"data_id {data_id}"):
+    with files.within(f"data_id {(data_id := trajectory['data_id'])}"):
+      executed, extra, states = (fields.get(trajectory, name, list) for name in _LAKE_COLUMNS[1:4])
+      ending = fields.get(trajectory, "exec_states", str)
       actions = [
         _GYM_ACTIONS.get(str(action)) or read_action(action, frozenlake.WORDING.actions)
         for action in [*executed, *extra]
       ]
       problem = simulate(frozenlake, start, actions, f"level{size}-{data_id}")
+      if not all(isinstance(state, int | float) for state in states):
+        raise ValueError(f"states must hold numbers; got {states!r:.60}")
       _check_route(problem, [divmod(state, size) for state in states], "states")
       if _GYM_ENDINGS.get(ending.strip().casefold()) != problem.answer:
         raise ValueError(f"exec_states says {ending!r}, but the actions give {problem.answer}")

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from mvot_jax.environments import authors_layout, files, recorded
+from mvot_jax.environments import authors_layout, fields, files, recorded
 from mvot_jax.environments.episodes import simulate
 from mvot_jax.environments.protocol import Problem, Task
 from mvot_jax.environments.sampling import SPLITS, split_of
-from mvot_jax.environments.tasks import get_task, read_action, task_name
+from mvot_jax.environments.tasks import get_task, task_name
+from mvot_jax.environments.typed_actions import read_action
 
 FORMAT_VERSION = 1
 FRAME_KINDS = ("drawn", "given")
@@ -19,6 +20,7 @@ _INDEX, _TFDS_INDEX = "dataset.json", "dataset_info.json"
 _PICTURES = "pictures"
 OUTPUTS = (_INDEX, _PICTURES, *(f"{split}.jsonl" for split in SPLITS))
 _PICTURE_COUNT = 20
+_FIELDS = ("id", "layout", "actions", "answer")
 _LINES_SUFFIXES = (".jsonl", ".ndjson")
 _SPLIT_SPELLINGS = dict.fromkeys(("dev", "val", "valid"), "validation")
 
@@ -47,7 +49,7 @@ def write_dataset(folder: epath.Path, splits: Mapping[str, Sequence[Problem]], s
 
 def _check_storable(problem: Problem) -> None:
   last = problem.frames[-1]
-  with files.located("a stored first state does not come back; define to_json and from_json"):
+  with files.within("a stored first state does not come back; define to_json and from_json"):
     task = get_task(problem.task)
     again = simulate(task, task.from_layout(problem.layout or {}), problem.actions)
     if not np.array_equal(again.frames[-1], last):
@@ -65,7 +67,7 @@ def read_problems(
 
   Args:
     path: A folder, one of the authors' JSON files, or one of our splits, such as `train.jsonl`.
-      A folder may be one of our TFDS datasets. Any other `.jsonl` file holds text and pictures.
+      A folder may be one of our TFDS datasets. Any other JSON file holds text and pictures.
     frames: "given" for the pictures on disk, "drawn" for our art. By default `Problem.frames` are
       the pictures if there are any, and a model reads the kind that it was trained on.
     task: Which task to take from a folder that holds several. Data of another task is an error.
@@ -73,9 +75,7 @@ def read_problems(
   """
   source, task = _checked(path, frames), task and task_name(task)
   if folder := _our_folder(source):
-    problems = _read_split(
-      folder, source if source.suffix.lower() == ".jsonl" else folder / "test.jsonl", frames
-    )
+    problems = _read_split(folder, source if _is_split(source) else folder / "test.jsonl", frames)
   elif folder := _tfds_folder(source, task):
     problems = _read_tfds(folder, "test", frames)
   elif parts := _recorded_files(source, frames):
@@ -91,7 +91,7 @@ def read_splits(
   """Reads every split. The authors' layout has none, so its problems are split by their hash."""
   source = _checked(path, frames)
   if folder := _our_folder(source):
-    if source.suffix.lower() == ".jsonl":
+    if _is_split(source):
       raise ValueError(f"{path} is one split; training needs the dataset's folder")
     return {s: read_problems(folder / f"{s}.jsonl", frames=frames, task=task) for s in SPLITS}
   if folder := _tfds_folder(source, task):
@@ -144,24 +144,43 @@ def _of_task(problems: list[Problem], task: str | None, path: object) -> list[Pr
 
 def _our_folder(path: epath.Path) -> epath.Path | None:
   if path.is_dir():
-    return path if holds_dataset(path) else None
-  is_split = path.suffix.lower() == ".jsonl" and holds_dataset(path.parent)
-  return path.parent if path.name == _INDEX or is_split else None
+    return path if _holds_index(path) else None
+  is_ours = path.name == _INDEX or _is_split(path)
+  return path.parent if is_ours and _holds_index(path.parent) else None
+
+
+def _is_split(path: epath.Path) -> bool:
+  suffix = path.suffix.lower()
+  return not path.is_dir() and (suffix == ".jsonl" or (suffix == ".json" and path.stem in SPLITS))
+
+
+def _holds_index(folder: epath.Path) -> bool:
+  """A user's array of problems may have the name of our index."""
+  return holds_dataset(folder) and not isinstance(files.read_json(folder / _INDEX), list)
 
 
 def _recorded_files(path: epath.Path, frames: str | None) -> dict[str, epath.Path]:
-  """The JSON Lines files at `path`, by their names. In a folder, only the splits count."""
-  is_folder = path.is_dir()
-  entries = sorted(path.iterdir()) if is_folder else [path]
-  found = {
-    _SPLIT_SPELLINGS.get(each.stem.lower(), each.stem.lower()): each
-    for each in entries
-    if each.suffix.lower() in _LINES_SUFFIXES
-  }
-  found = {name: each for name, each in found.items() if name in SPLITS or not is_folder}
+  """The files of text and pictures at `path`, by their names. In a folder, only splits count."""
+  is_folder, found = path.is_dir(), {}
+  for each in sorted(path.iterdir()) if is_folder else [path]:  # So .jsonl wins over .json.
+    name, suffix = _SPLIT_SPELLINGS.get(each.stem.lower(), each.stem.lower()), each.suffix.lower()
+    if is_folder and name not in SPLITS:
+      continue
+    if suffix in _LINES_SUFFIXES or (suffix == ".json" and _is_recorded(each)):
+      found[name] = each
   if found and frames == "drawn":
     raise ValueError(f"{path}: there is no simulator to draw these problems' frames with")
   return found
+
+
+def _is_recorded(path: epath.Path) -> bool:
+  """The authors' files are .json too."""
+  try:
+    records = files.read_json(path)
+  except ValueError:
+    return bool(list(files.read_records(path)))  # JSON Lines; or this names what is wrong.
+  first = records[0] if isinstance(records, list) and records else records
+  return recorded.is_record(first) or not authors_layout.is_theirs(records)
 
 
 def _only_file(parts: Mapping[str, epath.Path]) -> epath.Path:
@@ -186,22 +205,26 @@ def _read_tfds(folder: epath.Path, split: str, frames: str | None) -> list[Probl
 
   _check_drawn(folder, frames)
   index = files.read_versioned(folder / "metadata.json", tfds_builders.FORMAT_VERSION)
-  with files.located(f"{folder}, {split} split"):
-    task = get_task(index["task"])
+  with files.within(f"{folder}, {split} split"):
+    task = get_task(fields.get(index, "task", str))
     return [_problem(task, record) for record in tfds_builders.read_records(folder, split)]
 
 
 def _read_split(folder: epath.Path, path: epath.Path, frames: str | None) -> list[Problem]:
   _check_drawn(folder, frames)
   index = files.read_versioned(folder / _INDEX, FORMAT_VERSION)
-  with files.located(folder / _INDEX):
-    task, count = get_task(index["task"]), files.whole_number(index["counts"].get(path.stem, 0))
+  with files.within(folder / _INDEX):
+    task = get_task(fields.get(index, "task", str))
+    count = files.whole_number(fields.get(index, "counts", dict).get(path.stem, 0))
     if count is None:
       raise ValueError("the counts must be whole numbers")
   problems = []
-  for number, record in files.read_json_lines(path):
-    with files.located(f"{path}, line {number}"):
-      problems.append(_problem(task, record))
+  with fields.noting_unknown(path) as note:
+    for where, _, record in files.read_records(path):
+      with files.within(where):
+        problems.append(_problem(task, fields.as_object(record, _FIELDS)))
+      note(record, _FIELDS)
+      note(record["layout"], problems[-1].layout or {})
   if len(problems) < count:
     raise ValueError(f"{path}: truncated: has {len(problems)} of the {count} problems in {_INDEX}")
   return problems
@@ -213,9 +236,14 @@ def _check_drawn(folder: epath.Path, frames: str | None) -> None:
 
 
 def _problem(task: Task, record: Mapping[str, Any]) -> Problem:
-  actions = [read_action(text, task.WORDING.actions) for text in record["actions"]]
-  problem = simulate(task, task.from_layout(record["layout"]), actions, str(record["id"]))
-  stated = str(record["answer"]).strip()
+  actions = [
+    read_action(each, task.WORDING.actions) for each in fields.get(record, "actions", list)
+  ]
+  layout = fields.get(record, "layout", dict)
+  with files.located("layout"):
+    state = task.from_layout(layout)
+  problem = simulate(task, state, actions, str(fields.get(record, "id")))
+  stated = str(fields.get(record, "answer")).strip()
   if problem.answer.casefold() not in (stated.casefold(), str(files.whole_number(stated))):
     raise ValueError(f"the answer is {record['answer']!r}, but the actions give {problem.answer}")
   return problem

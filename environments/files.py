@@ -13,24 +13,40 @@ import numpy as np
 from etils import epath
 from PIL import Image, ImageOps
 
+from mvot_jax.environments import bugs, fields
 from mvot_jax.environments.protocol import Frame
 
 MAX_PICTURE_SIDE = 4096
+_NOT_UTF8 = "not UTF-8 text; if it is UTF-16 or in a Windows code page, save it again as UTF-8"
+_NOT_SPACE = re.compile(r"\S")
+
+
+@contextlib.contextmanager
+def within(where: object) -> Iterator[None]:
+  """Says where bad data is. Only a ValueError is bad data: any other error passes, as a bug."""
+  try:
+    yield
+  except json.JSONDecodeError as error:
+    raise ValueError(f"{where}: truncated or invalid JSON: {error}") from error
+  except UnicodeDecodeError as error:
+    raise ValueError(f"{where}: {_NOT_UTF8}") from error
+  except ValueError as error:
+    raise ValueError(f"{where}: {error}") from error
 
 
 @contextlib.contextmanager
 def located(where: object) -> Iterator[None]:
-  """Turns what goes wrong with a record's fields into a ValueError that says where it is."""
-  try:
-    yield
-  except KeyError as error:
-    raise ValueError(f"{where}: the field {error} is missing") from error
-  except json.JSONDecodeError as error:
-    raise ValueError(f"{where}: truncated or invalid JSON: {error}") from error
-  except (TypeError, IndexError, AttributeError, RecursionError) as error:
-    raise ValueError(f"{where}: a field has the wrong type or length: {error}") from error
-  except ValueError as error:
-    raise ValueError(f"{where}: {error}") from error
+  """`within`, for a few lines that take a record apart with no checks of their own.
+
+  There a TypeError is most likely the record's fault. It may be a bug, so its place is given too.
+  """
+  with within(where):
+    try:
+      yield
+    except (KeyError, TypeError, IndexError, AttributeError, RecursionError) as error:
+      is_missing = isinstance(error, KeyError)
+      cause = f"the field {error} is missing" if is_missing else "a field has the wrong type"
+      raise ValueError(f"{cause}, or else this is a bug {bugs.describe(error)}") from error
 
 
 def is_remote(path: object) -> bool:
@@ -50,34 +66,69 @@ def read_bytes(path: epath.Path) -> bytes:
 
 
 def read_text(path: epath.Path) -> str:
-  with located(path):
-    return read_bytes(path).decode("utf-8-sig")
+  with within(path):
+    text = read_bytes(path).decode("utf-8-sig")
+    if "\0" in text[:2]:  # UTF-16 with no byte-order mark is valid UTF-8, half of it zeros.
+      raise ValueError(_NOT_UTF8)
+  return text
 
 
 def read_json(path: epath.Path) -> Any:
-  with located(path):
+  with _parsing(path):
     return json.loads(read_bytes(path))
 
 
 def read_versioned(path: epath.Path, newest_version: int) -> dict[str, Any]:
   record = read_json(path)
-  with located(path):
-    check_version(record["format_version"], newest_version)
+  with within(path):
+    record = fields.as_object(record, ["format_version"])
+    check_version(fields.get(record, "format_version"), newest_version)
   return record
 
 
-def check_version(version: int, newest_version: int) -> None:
+def check_version(version: Any, newest_version: int) -> None:
+  if not isinstance(version, int | float):
+    raise ValueError(f"format_version must be a number; got {version!r:.40}")
   if version > newest_version:
     raise ValueError(f"format version {version} needs a newer mvot-jax")
 
 
+def read_records(path: epath.Path) -> Iterator[tuple[str, int, Any]]:
+  """Reads JSON Lines, or one JSON array. A record may spread over several lines.
+
+  Yields each record after its place, for messages, and its number: its line, or in an array the
+  line that it would have in JSON Lines.
+  """
+  text, decoder = io.StringIO(read_text(path), newline=None).read(), json.JSONDecoder()
+  start = number = 0
+  line, following = 1, _after_space(text, 0)
+  while following < len(text):
+    line, start = line + text.count("\n", start, following), following
+    with _parsing(where := f"{path}, line {line}"):
+      record, end = decoder.raw_decode(text, start)
+    following = _after_space(text, end)
+    if isinstance(record, list) and not number and following == len(text):
+      yield from ((f"{path}, item {n}", n, item) for n, item in enumerate(record, 1))
+    else:
+      yield where, (number := max(line, number + 1)), record
+
+
 def read_json_lines(path: epath.Path) -> Iterator[tuple[int, Any]]:
-  """Yields each record with its line number."""
-  for number, line in enumerate(io.StringIO(read_text(path), newline=None), 1):
-    if line.strip():
-      with located(f"{path}, line {number}"):
-        record = json.loads(line)
-      yield number, record
+  """Yields each record with its number."""
+  return ((number, record) for _, number, record in read_records(path))
+
+
+def _after_space(text: str, start: int) -> int:
+  return found.start() if (found := _NOT_SPACE.search(text, start)) else len(text)
+
+
+@contextlib.contextmanager
+def _parsing(where: object) -> Iterator[None]:
+  with within(where):
+    try:
+      yield
+    except RecursionError:
+      raise ValueError("the JSON is nested too deeply") from None
 
 
 def whole_number(value: Any) -> int | None:
@@ -96,7 +147,7 @@ def write_json_lines(path: epath.Path, records: Any) -> None:
 
 def read_picture(path: epath.Path) -> Frame:
   data = read_bytes(path)
-  with located(path):
+  with within(path):
     return decode_picture(data)
 
 
@@ -112,7 +163,7 @@ def decode_picture(data: bytes) -> Frame:
       return as_frame(image)
   except Image.DecompressionBombError:
     raise too_large from None
-  except (OSError, SyntaxError) as error:
+  except (OSError, SyntaxError, TypeError, KeyError, IndexError) as error:  # All are Pillow's.
     raise ValueError("truncated, or not a picture") from error
 
 

@@ -90,10 +90,22 @@ def to_layout(state: State) -> dict[str, Any]:
 
 
 def from_layout(layout: Mapping[str, Any]) -> State:
-  size, lake = grid.read_size(layout["size"]), str(layout["lake"]).upper()
+  size, lake = grid.read_size(layout["size"]), read_lake(layout["lake"])
   if len(lake) != size**2 or set(lake) - set("SFHG") or lake.count("S") != 1:
     raise ValueError(f"a lake must be a square of the letters S, F, H and G with one S: {lake!r}")
   return State(size, lake, divmod(lake.index("S"), size))
+
+
+def read_lake(given: Any) -> str:
+  """Takes one text, or rows as Gymnasium does: lines of text, or lists of letters."""
+  rows = given if isinstance(given, list | tuple) else str(given).split()
+  rows = ["".join(map(str, row)) if isinstance(row, list | tuple) else str(row) for row in rows]
+  widths = {len(row.strip()) for row in rows}
+  if len(rows) > 1 and widths not in ({len(rows)}, {1}):
+    raise ValueError(
+      f"a lake must be a square, with as many rows as letters in each: {given!r:.80}"
+    )
+  return "".join(map(str.strip, rows)).upper()
 
 
 def sample(

@@ -9,7 +9,7 @@ from typing import Any
 
 from etils import epath
 
-from mvot_jax.environments import episodes, files, grid
+from mvot_jax.environments import episodes, fields, files, grid
 from mvot_jax.environments.protocol import Frame, Problem, Wording, checked_answer
 
 NAME = "jsonl"
@@ -25,57 +25,76 @@ _SENTENCE_GAP = re.compile(r"(?<=[.?!])\s+|\s*[\r\n]\s*")
 
 def read(path: epath.Path) -> list[Problem]:
   problems = []
-  for number, record in files.read_json_lines(path):
-    with files.located(f"{path}, line {number}"):
-      problems.append(_problem(record, path.parent, f"{path.stem}-{number}"))
+  with fields.noting_unknown(path) as note:
+    for where, number, record in files.read_records(path):
+      with files.within(where):
+        problems.append(_problem(record, path.parent, f"{path.stem}-{number}", note))
   return problems
+
+
+def is_record(record: Any) -> bool:
+  """Whether it has the prompt that no other layout has."""
+  return isinstance(record, dict) and "prompt" in {key.strip().lower() for key in record}
 
 
 def sentences(text: str) -> list[str]:
   return [_tidy(part) for part in _SENTENCE_GAP.split(_checked(text)) if part.strip()]
 
 
-def _problem(given: Mapping[str, Any], folder: epath.Path, default_id: str) -> Problem:
-  record = _lowered(given, {"id", *_FIELDS})
-  if "layout" in given and "prompt" not in record:
+def _problem(given: Any, folder: epath.Path, default_id: str, note: fields.Note) -> Problem:
+  record = _lowered(given, {"id", *_FIELDS}, note)
+  if "layout" in record and "prompt" not in record:
     raise ValueError("this is a split of one of our datasets, and needs its dataset.json beside it")
-  steps = [_lowered(step, _STEP_FIELDS) for step in record.get("steps") or ()]
-  prompt = sentences(record["prompt"])
+  prompt = sentences(_text(record, "prompt"))
+  steps = fields.get(record, "steps", list) if record.get("steps") else []
   if not prompt or max(len(prompt), len(steps)) > episodes.MAX_ACTIONS:
     raise ValueError(f"a problem has 1 to {episodes.MAX_ACTIONS} sentences, and no more steps")
-  words = tuple(_step_text(step["text"]) for step in steps)
-  captions = [_step_text(step.get("caption") or "") for step in steps]
-  paths = [_picture_path(folder, part["image"]) for part in (record, *steps)]
+  words, captions, paths = [], [], [_picture_path(folder, _text(record, "image"))]
+  for number, given_step in enumerate(steps, 1):
+    with files.within(f"step {number}"):
+      step = _lowered(given_step, _STEP_FIELDS, note)
+      words.append(_step_text(_text(step, "text")))
+      captions.append(_step_text(_text(step, "caption")) if step.get("caption") else "")
+      paths.append(_picture_path(folder, _text(step, "image")))
   pixels = hashlib.sha256(files.read_picture(paths[0]).tobytes()).hexdigest()
   return Problem(
     id=str(record.get("id", default_id)),
     task=NAME,
     key=episodes.problem_key(pixels, prompt),
     actions=tuple(prompt),
-    answer=checked_answer(_tidy(_number_as_text(record["answer"]))),
+    answer=checked_answer(_tidy(_answer(record))),
     frames=episodes.LazyFrames(_picture, paths),
     captions=("", *(caption and f"{caption} " for caption in captions)),
     size=grid.read_size(_DEFAULT_SIZE if record.get("size") is None else record["size"]),
-    step_words=words,
+    step_words=tuple(words),
   )
 
 
-def _lowered(record: Mapping[str, Any], known: set[str]) -> dict[str, Any]:
-  """Other fields are the user's own."""
-  if not isinstance(record, dict):
-    raise ValueError(f"expected an object with {', '.join(sorted(known))}; got {record!r:.60}")
-  return {key.strip().lower(): v for key, v in record.items() if key.strip().lower() in known}
+def _lowered(given: Any, known: set[str], note: fields.Note) -> dict[str, Any]:
+  record = {
+    key.strip().lower() if key.strip().lower() in known else key: value
+    for key, value in fields.as_object(given, known).items()
+  }
+  note(record, known)
+  return record
 
 
-def _number_as_text(value: Any) -> str:
+def _text(record: Mapping[str, Any], name: str) -> str:
+  text = fields.get(record, name, str)
+  with files.within(f"the field {name!r}"):
+    return _checked(text)
+
+
+def _answer(record: Mapping[str, Any]) -> str:
   """A spreadsheet turns the answer 3 into 3.0."""
+  value = fields.get(record, "answer")
   if not isinstance(value, int | float) or value != value:  # NaN stands for a missing value.
-    return _checked(value)
+    return _text(record, "answer")
   return json.dumps(value).removesuffix(".0")
 
 
 def _step_text(text: str) -> str:
-  if "The answer is" in _checked(text):
+  if "The answer is" in text:
     raise ValueError("a step may not say `The answer is`, which ends a trace")
   return _tidy(text)
 
@@ -98,7 +117,7 @@ def _picture(path: epath.Path) -> Frame:
 
 
 def _picture_path(folder: epath.Path, name: str) -> epath.Path:
-  name = _checked(name).strip().replace("\\", "/")
+  name = name.strip().replace("\\", "/")
   path = epath.Path(name) if files.is_remote(name) else folder / name
   if not name or not path.exists():
     raise ValueError(f"{path}: no such picture")

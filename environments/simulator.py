@@ -5,14 +5,13 @@ import copy
 import dataclasses
 import json
 import re
-import traceback
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from mvot_jax.environments import episodes, files, grid
+from mvot_jax.environments import bugs, episodes, fields, files, grid
 from mvot_jax.environments.protocol import Cell, Focus, Frame, Wording, checked_answer
 
 
@@ -74,10 +73,10 @@ class Simulator(abc.ABC):
 
   def from_json(self, record: Any) -> Any:
     """Inverts `to_json`. By default every list becomes a tuple."""
-    fields = _with_tuples(record)
+    parts = _with_tuples(record)
     if self.State is None:
-      return fields
-    return self.State(**fields) if isinstance(fields, dict) else self.State(*fields)
+      return parts
+    return self.State(**parts) if isinstance(parts, dict) else self.State(*parts)
 
 
 class _Sized(NamedTuple):
@@ -109,16 +108,16 @@ class SimulatedTask:
     answers: Mapping[str, float] | None = None,
   ) -> tuple[_Sized, list[str]]:
     drawn = self._call("sample", rng, size)
-    with files.located(f"{self.NAME}.sample must return a state and its actions"):
-      state, actions = drawn
-      actions = list(actions)
+    if not (isinstance(drawn, Sequence) and len(drawn) == 2 and isinstance(drawn[1], Iterable)):
+      raise ValueError(f"{self.NAME}.sample must return a state and its actions; got {drawn!r:.60}")
+    state, actions = drawn[0], list(map(str, drawn[1]))
     if not 1 <= len(actions) <= self.MAX_ACTIONS or set(actions) - set(self.WORDING.actions):
       raise ValueError(
         f"{self.NAME}.sample must list 1 to {self.MAX_ACTIONS} of its actions; got {actions}"
       )
     if self._call("caption", state):
       raise ValueError(f"{self.NAME}.caption must be empty for a first state, which is a picture")
-    return _Sized(size, state), list(map(str, actions))
+    return _Sized(size, state), actions
 
   def step(self, state: _Sized, action: str) -> _Sized:
     if (after := self._call("step", copy.deepcopy(state.state), action)) is None:
@@ -133,18 +132,22 @@ class SimulatedTask:
 
   def render(self, state: _Sized) -> Frame:
     picture = self._call("render", state.state)
-    with files.located(f"{self.NAME}.render"):
+    with files.within(f"{self.NAME}.render"):
       return files.squared(files.as_frame(picture))
 
   def caption(self, state: _Sized) -> str:
-    return _spaced(self._call("caption", state.state))
+    return _spaced(self._text("caption", state))
 
   def describe(self, state: _Sized) -> str:
-    return self._call("describe", state.state)
+    return self._text("describe", state)
 
   def focus(self, state: _Sized) -> Focus | None:
-    cell = self._call("agent", state.state)
-    return None if cell is None else Focus((int(cell[0]), int(cell[1])))
+    if (cell := self._call("agent", state.state)) is None:
+      return None
+    try:
+      return Focus((int(cell[0]), int(cell[1])))
+    except (TypeError, ValueError, LookupError) as error:
+      raise ValueError(f"{self.NAME}.agent must return (row, column); got {cell!r:.60}") from error
 
   def identity(self, state: _Sized) -> str:
     return json.dumps(self.to_layout(state), sort_keys=True)
@@ -153,16 +156,27 @@ class SimulatedTask:
     return {"size": state.size, "state": self._call("to_json", state.state)}
 
   def from_layout(self, layout: Mapping[str, Any]) -> _Sized:
-    return _Sized(grid.read_size(layout["size"]), self._call("from_json", layout["state"]))
+    size, state = grid.read_size(fields.get(layout, "size")), fields.get(layout, "state")
+    if type(self._own).from_json is not Simulator.from_json:
+      return _Sized(size, self._call("from_json", state))
+    with files.located("the field 'state'"):
+      return _Sized(size, self._own.from_json(state))
+
+  def _text(self, method: str, state: _Sized) -> str:
+    if not isinstance(text := self._call(method, state.state) or "", str):
+      raise ValueError(f"{self.NAME}.{method} must return text; got {text!r:.60}")
+    return text
 
   def _call(self, method: str, *arguments: Any) -> Any:
     """A command shows no traceback, so an error must say where in the user's code it arose."""
     try:
       return getattr(self._own, method)(*arguments)
+    except MemoryError:
+      raise
     except Exception as error:
-      place = traceback.extract_tb(error.__traceback__)[:2][-1]
-      where = f"{self.NAME}.{method} ({place.filename}, line {place.lineno})"
-      raise ValueError(f"{where}: {type(error).__name__}: {error}") from error
+      is_refusal = isinstance(error, ValueError | OSError)  # As of a move that the rules forbid.
+      culprit = f"{'' if is_refusal else 'a bug in '}{self.NAME}.{method}"
+      raise ValueError(f"{culprit} {bugs.describe(error)}") from error
 
 
 def _check(simulator: Simulator) -> None:
@@ -170,6 +184,8 @@ def _check(simulator: Simulator) -> None:
   for field in ("name", "instruction", "actions", "sizes", "max_actions"):
     if not getattr(simulator, field, None):
       raise ValueError(f"{kind} must set `{field}`")
+  if not isinstance(simulator.name, str) or not isinstance(simulator.instruction, str):
+    raise ValueError(f"{kind}.name and instruction must be text")
   if not re.fullmatch(r"\w+", simulator.name):
     raise ValueError(f"{kind}.name may hold only letters, digits and underscores")
   if not isinstance(simulator.sizes, Collection) or not isinstance(simulator.max_actions, int):

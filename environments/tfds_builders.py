@@ -1,5 +1,6 @@
 """The paper-size datasets as TFDS builders, which need no TensorFlow and no network."""
 
+import importlib.util
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -15,11 +16,21 @@ from mvot_jax.environments.tasks import get_task
 FORMAT_VERSION = 1
 
 
+def _check_array_record() -> None:
+  if importlib.util.find_spec("array_record") is None:
+    raise ValueError(
+      "TFDS datasets need the package array-record, which TFDS installs only on Linux; "
+      "try `pip install array-record`, or write the same problems with `mvot generate --paper`"
+    )
+
+
 class _Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
   VERSION = tfds.core.Version(f"{FORMAT_VERSION}.0.0")
   TASK: str
 
   def __init__(self, *, file_format: str = "array_record", **options: Any):
+    if file_format == "array_record":
+      _check_array_record()
     super().__init__(file_format=file_format, **options)  # TFRecord would need TensorFlow.
 
   def download_and_prepare(self, **options: Any) -> None:
@@ -83,6 +94,7 @@ class _Unread(tfds.decode.SkipDecoding):
 
 def read_records(folder: epath.Path, split: str) -> Iterator[dict[str, Any]]:
   """Yields a prepared split as the lines of our own format. Its frames are left unread."""
+  _check_array_record()
   decoders = {"frames": _Unread()}
   try:
     source = tfds.builder_from_directory(folder).as_data_source(split, decoders=decoders)

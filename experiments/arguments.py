@@ -4,37 +4,63 @@ import dataclasses
 import re
 import sys
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from absl import flags
 
 from mvot_jax.environments import files
 from mvot_jax.experiments.jobs import REQUIRED, Job, kind_of, to_path
+from mvot_jax.options import bounds
 
 _Job = TypeVar("_Job", bound=Job)
-_DEFINERS: dict[Any, Callable[..., Any]] = {
-  bool: flags.DEFINE_bool,
-  int: flags.DEFINE_integer,
-  float: flags.DEFINE_float,
-  str: flags.DEFINE_string,
-}
+_TRACEBACK = "traceback", False, "On an error, also print the calls that led to it."
+
+
+class _Number(flags.ArgumentParser):
+  """Names the limits, where absl would only say that `1e999` is no integer."""
+
+  def __init__(self, field: dataclasses.Field[Any]):
+    self._field, self._is_whole = field, kind_of(field) is int
+
+  def parse(self, argument: Any) -> Any:
+    try:
+      return (flags.IntegerParser() if self._is_whole else flags.FloatParser()).parse(argument)
+    except ValueError:
+      least, most = bounds(self._field)
+      kind = "a whole number, in digits," if self._is_whole else "a number"
+      start = "up" if self._field.metadata.get("at_least") is None else f"from {least}"
+      raise ValueError(f"must be {kind} {start} to {most:,}") from None
 
 
 def parse(kind: type[_Job], argv: Sequence[str]) -> _Job:
   if {"-h", "--help", "--helpfull"} & set(argv):
     print(_help(kind, is_full="--helpfull" in argv))
     sys.exit(0)
-  values = flags.FlagValues()
-  for field in dataclasses.fields(kind):
-    define = _DEFINERS[kind_of(field)]
-    define(field.name, field.default, field.metadata["help"], flag_values=values)
-  if stray := values([kind.command(), *_expanded(argv)])[1:]:
+  values, fields = _common_flags(), dataclasses.fields(kind)
+  for field in fields:
+    if kind_of(field) in (int, float):
+      flags.DEFINE(_Number(field), field.name, None, field.metadata["help"], values)
+    else:
+      define: Any = flags.DEFINE_bool if kind_of(field) is bool else flags.DEFINE_string
+      define(field.name, field.default, field.metadata["help"], flag_values=values)
+  if stray := values([kind.command(), *expanded(argv)])[1:]:
     raise ValueError(f"unexpected argument {stray[0]!r}; write --flag=value, and quote spaces")
-  return kind(**{name: values[name].value for name in values if values[name].present})
+  return kind(**{f.name: values[f.name].value for f in fields if values[f.name].present})
 
 
-def _expanded(argv: Sequence[str], within: Sequence[str] = ()) -> Iterator[str]:
+def wants_traceback(argv: Sequence[str]) -> bool:
+  (values := _common_flags())(["mvot", *argv], known_only=True)
+  return values.traceback
+
+
+def _common_flags() -> flags.FlagValues:
+  """Those of the console script, which are no part of a job or of its record."""
+  flags.DEFINE_bool(*_TRACEBACK, flag_values=(values := flags.FlagValues()))
+  return values
+
+
+def expanded(argv: Sequence[str], within: Sequence[str] = ()) -> Iterator[str]:
   """Reads flag files here, since absl takes a byte-order mark or a shell's quotes for text."""
   arguments = iter(argv)
   for argument in arguments:
@@ -46,7 +72,7 @@ def _expanded(argv: Sequence[str], within: Sequence[str] = ()) -> Iterator[str]:
       raise ValueError("--flagfile needs a file")
     if name not in within:  # As in absl, a file that includes itself is read once.
       lines = map(_as_argument, files.read_text(to_path(name)).splitlines())
-      yield from _expanded([line for line in lines if line], [*within, name])
+      yield from expanded([line for line in lines if line], [*within, name])
 
 
 def _as_argument(line: str) -> str:
@@ -61,7 +87,7 @@ def _help(kind: type[Job], is_full: bool) -> str:
   fields = {field.name: field for field in dataclasses.fields(kind)}
   names = sorted(fields, key=lambda name: fields[name].default != REQUIRED)
   others = [name for name in names if name not in (kind.MAIN_FLAGS or names)]
-  lines = [f"usage: mvot {kind.command()} [--flag=value ...] [--flagfile=FILE]", ""]
+  lines = [f"usage: mvot {kind.command()} [--flag=value ...] [--flagfile=FILE] [--traceback]", ""]
   for name in [*(kind.MAIN_FLAGS or names), *(others if is_full else [])]:
     default = fields[name].metadata.get("usual", fields[name].default)
     default = "" if default is None else default

@@ -1,14 +1,11 @@
 """The `mvot` console script."""
 
 import importlib
-import signal
 import sys
+import traceback
 from collections.abc import Sequence
 
-from absl import flags
-
-from mvot_jax.experiments import host
-from mvot_jax.experiments.arguments import parse
+from mvot_jax.experiments import host, interrupts  # Neither imports a library, which takes time.
 
 _COMMANDS = {
   "run": "train a model from scratch, evaluate it, and write a report",
@@ -26,46 +23,49 @@ _COMMANDS = {
 }
 _USAGE = "\n".join(
   [
-    "usage: mvot COMMAND [--flag=value ...] [--flagfile=FILE]\n",
+    "usage: mvot COMMAND [--flag=value ...] [--flagfile=FILE] [--traceback]\n",
     *(f"  {name:10}{summary}" for name, summary in _COMMANDS.items()),
     "\n`mvot COMMAND --help` lists a command's flags.",
   ]
 )
 
 
-def _call(command: str, argv: Sequence[str]) -> None:
-  """Imports only what this command needs. `mvot_jax.commands` has the same pairs of names."""
-  module = importlib.import_module(f"mvot_jax.experiments.{command}")
-  getattr(module, command)(parse(getattr(module, f"{command.title()}Job"), argv))
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-  """Runs a command, and returns its exit status. Bad input costs one line, not a traceback."""
-  command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+  """Runs a command, and returns its exit status. Bad input costs one line, not a traceback.
+
+  With no `argv` it is the console script, and Ctrl-C ends the process.
+  """
+  if argv is None:
+    return interrupts.run_as_console(lambda: _main(sys.argv[1:]))
+  try:
+    return _main(argv)
+  except KeyboardInterrupt:
+    return interrupts.report()
+
+
+def _main(argv: Sequence[str]) -> int:
+  command, *given = argv or ["--help"]
   if command in ("-h", "--help", "help"):
     print(_USAGE)
     return 0
+  from mvot_jax.experiments import arguments, failures
+
+  job, shows_calls = None, "--traceback" in given
   try:
     if command not in _COMMANDS:
       raise ValueError(f"unknown command {command!r}; choose from {', '.join(_COMMANDS)}")
+    given = list(arguments.expanded(given))
+    shows_calls = arguments.wants_traceback(given)
     host.prepare(offline_tpu=command == "plan")
-    _call(command, arguments)
-  except InterruptedError as error:
-    print(f"mvot: {error}", file=sys.stderr)
-    return 128 + signal.SIGTERM
-  except (ValueError, OSError, FloatingPointError, flags.Error) as error:
-    print("mvot: error:", *str(error).splitlines(), file=sys.stderr)
-    return 1
-  except RuntimeError as error:
-    if "RESOURCE_EXHAUSTED" not in str(error):
-      raise
-    advice = "lower --batch_size or --branches, or spread the model with --mesh"
-    print(f"mvot: error: out of device memory; {advice}", file=sys.stderr)
-    return 1
-  except MemoryError:
-    print("mvot: error: out of memory; choose a smaller model, batch or dataset", file=sys.stderr)
-    return 1
-  except KeyboardInterrupt:
-    print("mvot: interrupted; the same command continues", file=sys.stderr)
-    return 130
+    # Imports only what this command needs. `mvot_jax.commands` has the same pairs of names.
+    module = importlib.import_module(f"mvot_jax.experiments.{command}")
+    job = arguments.parse(getattr(module, f"{command.title()}Job"), given)
+    with failures.warnings_as_lines(), interrupts.unwinding():
+      getattr(module, command)(job)
+  except Exception as error:
+    if shows_calls:
+      traceback.print_exc()
+    status, message = failures.explain(error, job)
+    print("mvot:", *message.splitlines(), file=sys.stderr)
+    return status
   return 0

@@ -28,7 +28,7 @@ class GenerateJob(Job):
   )
   out: Location = option(REQUIRED, "The dataset's folder.")
   count: int | None = option(
-    None, f"Problems in all ({_COUNT}): 80% train, 10% validation, 10% test."
+    None, f"Problems in all ({_COUNT}): 80% train, 10% validation, 10% test.", at_most=10**6
   )
   seed: int = option(0, "The same seed gives the same dataset.", at_least=0)
   sizes: Listed = option(

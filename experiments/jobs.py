@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 
 from etils import epath
 
-from mvot_jax.options import check_bounds
+from mvot_jax.options import check_bounds, check_numbers
 
 REQUIRED = "(required)"
 Location = str | os.PathLike[str]  # A path, which may be in a bucket.
@@ -99,4 +99,5 @@ def read_list(text: Listed) -> list[str]:
 def read_numbers(text: Listed, name: str = "sizes") -> list[int]:
   if not all(part.isdecimal() for part in read_list(text)):
     raise ValueError(f"{name} must be whole numbers such as 3,4; got {text!r}")
+  check_numbers(name, str(text))
   return sorted(set(map(int, read_list(text))))

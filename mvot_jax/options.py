@@ -1,15 +1,43 @@
 """Settings that explain themselves: a dataclass field with help text becomes a command's flag."""
 
 import dataclasses
+import numbers
+import re
 from typing import Any
 
+_MOST = 10**9  # Fits the int32 and float32 in which devices count.
+_MOST_BY_NAME = {"seed": 2**128, "tokens": 10**15}  # These stay on the host.
 
-def option(default: Any, help: str, *, at_least: float | None = None) -> Any:
-  return dataclasses.field(default=default, metadata={"help": help, "at_least": at_least})
+
+def option(
+  default: Any, help: str, *, at_least: float | None = None, at_most: float | None = None
+) -> Any:
+  """Every number has an upper limit. In a text, such as 3,4, `at_most` bounds each number."""
+  metadata = {"help": help, "at_least": at_least, "at_most": at_most}
+  return dataclasses.field(default=default, metadata=metadata)
+
+
+def bounds(field: dataclasses.Field[Any]) -> tuple[float, float]:
+  least, most = field.metadata.get("at_least"), field.metadata.get("at_most")
+  most = _MOST_BY_NAME.get(field.name, _MOST) if most is None else most
+  return -_MOST if least is None else least, most
 
 
 def check_bounds(config: Any) -> None:
   for field in dataclasses.fields(config):
-    value, least = getattr(config, field.name), field.metadata.get("at_least")
-    if least is not None and value is not None and not least <= value < float("inf"):
-      raise ValueError(f"{field.name} must be at least {least}; got {value}")
+    value, (least, most) = getattr(config, field.name), bounds(field)
+    if isinstance(value, str) and field.metadata.get("at_most") is not None:
+      check_numbers(field.name, value, most)
+    elif _is_number(value) and not least <= value <= most:  # NaN fails both.
+      kept = {f"at least {least:,}": value >= least, f"at most {most:,}": value <= most}
+      broken = " and ".join(limit for limit, is_kept in kept.items() if not is_kept)
+      raise ValueError(f"{field.name} must be {broken}; got {value}")
+
+
+def check_numbers(name: str, text: str, most: float = _MOST) -> None:
+  if any(float(digits) > most for digits in re.findall(r"\d+", text)):
+    raise ValueError(f"each number in {name} must be at most {most:,}; got {text!r:.60}")
+
+
+def _is_number(value: Any) -> bool:
+  return isinstance(value, numbers.Real)

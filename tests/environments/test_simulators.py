@@ -117,6 +117,6 @@ def test_action_spellings():
   for text in ("up-2", "", "up up", "2 up"):
     with pytest.raises(ValueError, match="unknown action"):
       read_action(text, known)
-  with pytest.raises(ValueError, match="unknown action '↓'"):
-    read_actions("right,↓,up", known)
+  with pytest.raises(ValueError, match="unknown action '↘'"):
+    read_actions("right,↘,up", known)
   assert get_task("Frozen-Lake") is frozenlake

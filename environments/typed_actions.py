@@ -1,0 +1,154 @@
+"""Actions as people type them. Every word, number and symbol is read, or refused by name."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from mvot_jax.environments import episodes, recorded
+
+_ARROWS = {"up": "↑⬆⇧⇑▲🔼", "down": "↓⬇⇩⇓▼🔽", "left": "←⬅⇦⇐◀◄⟵", "right": "→➡⮕⇨⇒▶►⟶➔➜"}
+_COMPASS = {"up": "north", "down": "south", "left": "west", "right": "east"}
+_CARETS = dict(zip("^v<>", _ARROWS, strict=True))
+_SHORT = {short: move for move in _ARROWS for short in (*_ARROWS[move], move[0], _COMPASS[move])}
+_ANY_ARROW = f"[{''.join(_ARROWS.values())}]"
+_VERBS = {"go", "move", "walk", "step", "head"}
+_FILLERS = {*_VERBS, "to", "the", "first", "next", "finally"}
+_DECORATION = "[](){}\"'`*-:!•“”\u2018\u2019\u2013\u2014\ufe0f\ufeff\u200b"
+_NUMBERS = ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
+_TIMES = {"once": 1, "twice": 2, "thrice": 3, **{word: n for n, word in enumerate(_NUMBERS, 1)}}
+_SIGN = r"[x*\u00d7]"
+_COUNT = re.compile(
+  rf"(?:(?<![a-z])x|[*\u00d7]) ?(?P<after>\d{{1,9}})\b|\b(?P<word>once|twice|thrice)\b"
+  rf"|\b(?P<either>\d{{1,9}}|{'|'.join(_NUMBERS)}) ?(?:(?:times?|steps?|cells?)\b|{_SIGN}(?![a-z]))"
+)
+_MAX_CHARACTERS = 100 * episodes.MAX_ACTIONS
+
+
+def read_action(text: str, known: Collection[str]) -> str:
+  """Returns the action that `Go up.`, `UP`, `up-1`, `↑` or `pick_up` stands for.
+
+  A task that lists no actions takes any sentence.
+  """
+  if not known:
+    return " ".join(recorded.sentences(text))
+  if action := _action(str(text), known):
+    return action
+  raise _unknown(text, known)
+
+
+def read_actions(text: str, known: Collection[str]) -> list[str]:
+  """Reads a list such as `right,up`, `Go right. Go up.`, `right right ↑`, `RRU` or `right x2`."""
+  if not known:
+    return recorded.sentences(text)
+  if len(text) > _MAX_CHARACTERS:
+    raise ValueError(f"the actions have {len(text)} characters; the limit is {_MAX_CHARACTERS}")
+  if re.fullmatch(r"[^→]*[^\W\d]\s*(?:→\s*[^\W\d][\w ]*){2,}\W*", text):
+    raise ValueError("an arrow is a move to the right; between actions, write commas instead")
+  if re.fullmatch(r"[\s,^v<>]+", text) and not set(_CARETS) & set(known):
+    text = ",".join(_CARETS[mark] for mark in re.findall(r"[\^v<>]", text))
+  actions: list[str] = []
+  for part in re.split(r"[,;.\r\n\u3001\u3002\uff0c]", _unnumbered(text)):
+    if action := _action(part, known):
+      actions.append(action)
+      continue
+    for phrase in re.split(r"\b(?:then|and)\b|(?<=\w)\s*-+>\s*(?=\w)", part.casefold()):
+      items = list(_items(phrase, known))
+      if not items and _VERBS & set(re.findall(r"\w+", phrase)):
+        raise _unknown(phrase.strip(), known)
+      for action, count in _counted(items, phrase):
+        if not 0 < count <= episodes.MAX_ACTIONS - len(actions):
+          raise ValueError(f"a list has 1 to {episodes.MAX_ACTIONS} actions; got {action} x{count}")
+        actions += [action] * count
+  return actions
+
+
+def letters(text: str) -> str:
+  return re.sub(r"[\W_]", "", text.casefold())
+
+
+def _unknown(text: object, known: Collection[str]) -> ValueError:
+  return ValueError(f"unknown action {text!r:.60}; choose from {', '.join(known)}")
+
+
+def _action(text: str, known: Collection[str]) -> str | None:
+  if text in known:
+    return text
+  given = text.strip().casefold()
+  spellings = {letters(given), letters(re.sub(r"^\W*go\b|-1\W*$", "", given.replace("_", " ")))}
+  sentences = known if isinstance(known, Mapping) else {}
+  for matches in (
+    [name for name in known if name.casefold() == given],
+    [name for name in known if _spells(given, spellings, name)],
+    [name for name in sentences if _spells(given, {letters(given)}, sentences[name])],
+  ):
+    if len(matches) == 1:
+      return matches[0]
+  move = _SHORT.get("".join(mark for mark in given if mark.isalnum() or _is_symbol(mark)))
+  return move if move in known else None
+
+
+def _spells(given: str, spellings: set[str], words: str) -> bool:
+  """Punctuation may differ, but an arrow or another symbol that `words` lacks means something."""
+  return letters(words) in spellings - {""} and all(m in words for m in given if _is_symbol(m))
+
+
+def _is_symbol(mark: str) -> bool:
+  return unicodedata.category(mark)[0] == "S" and mark not in "`|"
+
+
+def _unnumbered(text: str) -> str:
+  """Takes the numbers off `1. right 2. up`."""
+  marker = re.compile(r"(?i)(?<![^\s,;(])(?:step )?(\d{1,4})[.):](?=\s*[^\s\d])")
+  numbers = [int(number) for number in marker.findall(text)]
+  is_numbered = marker.match(text.lstrip("( \n")) and numbers == list(range(1, len(numbers) + 1))
+  return marker.sub(",", text) if is_numbered else text
+
+
+def _items(phrase: str, known: Collection[str]) -> Iterator[str | re.Match[str]]:
+  """Yields its actions, and its counts as they match `_COUNT`."""
+  start = 0
+  for count in _COUNT.finditer(phrase):
+    yield from _actions_in(phrase[start : count.start()], known)
+    yield count
+    start = count.end()
+  yield from _actions_in(phrase[start:], known)
+
+
+def _actions_in(text: str, known: Collection[str]) -> Iterator[str]:
+  """Takes the longest run of words that is an action, so that `pick up` is not `up`."""
+  text = re.sub(_ANY_ARROW, r" \g<0> ", text)
+  if all(re.fullmatch(r"[\w ]+", name) for name in known):  # Else these may be part of a name.
+    text = re.sub(r"[/|]|-(?![\d>])", " ", text)
+  words = [word for word in text.split() if word.strip(_DECORATION) or word in known]
+  sentences = known.values() if isinstance(known, Mapping) else ()
+  longest = max(len(each.replace("_", " ").split()) for each in (*known, *sentences))
+  while words:
+    runs = ((n, _action(" ".join(words[:n]), known)) for n in range(longest, 0, -1))
+    length, action = next((run for run in runs if run[1]), (1, None))
+    bare = "" if any(map(_is_symbol, words[0])) else letters(words[0])
+    if action:
+      yield action
+    elif re.fullmatch("[udlr]+", bare) and set(_ARROWS) <= set(known):
+      yield from (_SHORT[initial] for initial in bare)
+    elif re.search(r"\d", bare) or bare in _NUMBERS:
+      raise ValueError(f"{_unknown(words[0], known)}; to repeat one, add x2 or `2 times`")
+    elif bare not in _FILLERS:
+      raise _unknown(words[0], known)
+    del words[:length]
+
+
+def _counted(items: Sequence[str | re.Match[str]], phrase: str) -> Iterator[tuple[str, int]]:
+  """`2 times` may precede or follow its action. The phrase's first or last item says which."""
+  counts = {at: item for at, item in enumerate(items) if not isinstance(item, str)}
+  follow = len(items) - 1 in counts or not any(count["either"] for count in counts.values())
+  side = 1 if 0 in counts else -1 if follow else 0
+  is_of_a_group = any(
+    re.search(r"[)\]]\s*$", phrase[: count.start()]) or re.match(r"\s*[(\[]", phrase[count.end() :])
+    for count in counts.values()
+  )
+  if is_of_a_group or any(at + side in counts or not 0 <= at + side < len(items) for at in counts):
+    raise ValueError(f"cannot tell what {phrase.strip()!r:.60} repeats; write as in `up x2, left`")
+  for at, item in enumerate(items):
+    if isinstance(item, str):
+      number = count[count.lastgroup or 0] if (count := counts.get(at - side)) else "1"
+      yield item, _TIMES.get(number) or int(number)

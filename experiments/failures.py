@@ -1,0 +1,79 @@
+"""What a command says when something goes wrong: one line, and an exit status."""
+
+import contextlib
+import re
+import signal
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from absl import flags
+
+from mvot_jax.environments import bugs
+from mvot_jax.environments.fields import UnknownFieldWarning
+
+BUG = 70  # EX_SOFTWARE in sysexits.h.
+# Each remedy follows the flags that a job must have for it. The first ones change no result.
+_REMEDIES = {
+  ("cache_gib",): "set a smaller --cache_gib",
+  ("micro_batch",): "set a smaller --micro_batch",
+  ("batch_size", "accumulate"): "lower --batch_size and raise --accumulate to match",
+  ("remat", "optimizer"): "give --remat, with --optimizer=adamw",
+  ("branches",): "lower --branches",
+  ("workers",): "lower --workers",
+  ("traces",): "lower --traces",
+  ("dtype", "model"): "load Chameleon weights with --dtype=bfloat16",
+  ("mesh",): "spread the model over more devices with --mesh",
+}
+_OUT_OF_MEMORY = re.compile(r"(?is)^RESOURCE_EXHAUSTED.*(memory|allocat|hbm)|^CUDA out of memory")
+
+
+def explain(error: Exception, job: object) -> tuple[int, str]:
+  """Returns the exit status and the message. `job` is None if the flags were not read."""
+  if isinstance(error, InterruptedError):
+    return 128 + signal.SIGTERM, str(error)
+  if isinstance(error, MemoryError):
+    return 1, "error: out of memory; choose a smaller model, batch or dataset"
+  if _is_out_of_device_memory(error):
+    return 1, f"error: out of device memory; {_advice(job)}"
+  if isinstance(error, ValueError | OSError | FloatingPointError | flags.Error):
+    return 1, "error: " + re.sub(r"(\d{40})\d{20,}", r"\1...", str(error))
+  # A library says in these that a device, a host or a package failed it.
+  kind = "failed" if isinstance(error, RuntimeError | ImportError) else "a bug"
+  return BUG, f"{kind} {bugs.describe(error)}; --traceback shows the calls"
+
+
+@contextlib.contextmanager
+def warnings_as_lines() -> Iterator[None]:
+  """Shows each unknown field once, though several files have it or one is read twice."""
+  shown, usual = set(), warnings.showwarning
+
+  def show(message: Any, category: type[Warning], *place: Any, **options: Any) -> None:
+    if category is not UnknownFieldWarning:
+      usual(message, category, *place, **options)
+    elif (cause := str(message).partition(": ")[2]) not in shown:
+      shown.add(cause)
+      print(f"mvot: warning: {message}", file=sys.stderr)
+
+  with warnings.catch_warnings(action="always", category=UnknownFieldWarning):
+    warnings.showwarning = show
+    yield
+
+
+def _is_out_of_device_memory(error: BaseException | None) -> bool:
+  """JAX raises it as a ValueError too. A server's quota has the same name, but not first."""
+  if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" in str(error):
+    return True
+  return isinstance(error, RuntimeError | ValueError) and bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def _advice(job: object) -> str:
+  in_use = {"remat": True, "dtype": "bfloat16", "branches": 1, "batch_size": 1, "micro_batch": 1}
+  remedies = [
+    remedy
+    for names, remedy in _REMEDIES.items()
+    if all(hasattr(job, name) for name in names)
+    and not (names[0] in in_use and getattr(job, names[0]) == in_use[names[0]])
+  ]
+  return "; or ".join([*remedies, "free the device of other programs"])
