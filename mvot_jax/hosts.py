@@ -9,6 +9,10 @@ def connect(coordinator: str, count: int, index: int) -> None:
   """Joins the others at `coordinator`, or "auto" to ask the TPU pod or Slurm. Call it first."""
   if not coordinator and (count, index) != (1, 0):
     raise ValueError("num_processes and process_id need --coordinator")
+  if coordinator:
+    # Only the first process writes compiled programs. One that finds a program there skips its part
+    # of the GPUs' shared autotuning, and those that do not find it wait for that part for ever.
+    jax.config.update("jax_enable_compilation_cache", False)
   if coordinator == "auto":
     jax.distributed.initialize()
   elif coordinator:

@@ -84,7 +84,7 @@ def _pass(
     tokens = jnp.stack([tokens, wordless], axis=1).reshape(-1, width)
     positions = jnp.repeat(positions, 2, axis=0)
   attend = CachedAttention(cache, positions)
-  logits = transformer.logits(transformer.hidden(tokens, positions, attend))
+  logits = transformer.logits(transformer.hidden(tokens, positions, attend, scan=False))
   if loop.is_guided:
     told, untold = logits.reshape(-1, 2, *logits.shape[1:]).swapaxes(0, 1)
     logits = told + guidance * (kinds[places] == CODE)[..., None] * (told - untold)

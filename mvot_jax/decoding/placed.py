@@ -39,7 +39,7 @@ class Placed:
 
 
 def place(transformer: Transformer, mesh: jax.sharding.Mesh) -> Placed:
-  sizes = [weight.nbytes for weight in jax.tree.leaves(nnx.state(transformer))]
+  sizes = [x.size * x.dtype.itemsize for x in jax.tree.leaves(nnx.state(transformer))]
   if mesh.devices.flat[0].platform == "cpu" and sum(sizes) in _TURNED_BYTES:
     transformer = _with_turned_weights(transformer)
   graph, params = nnx.split(transformer)
@@ -65,7 +65,7 @@ def left_product(large: jax.Array, small: jax.Array, dtype: DTypeLike | None = N
 
 class _TurnedLinear(nnx.Module):
   def __init__(self, linear: nnx.Linear):
-    self.kernel = nnx.Param(linear.kernel[...].T, axes=linear.kernel.axes[::-1])
+    self.kernel = nnx.Param(linear.kernel[...].mT, axes=linear.kernel.axes[::-1])
 
   def __call__(self, x: jax.Array) -> jax.Array:
     return left_product(self.kernel[...], x.reshape(-1, x.shape[-1]).T).T.reshape(*x.shape[:-1], -1)

@@ -2,7 +2,9 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable
+from unittest import mock
 
 import einops
 import jax
@@ -20,6 +22,8 @@ Kernel = Callable[[ByHead, ByHead, ByHead, Mask], ByHead]  # With as many key he
 _DENSE_SCORES = 2**18  # A head with no more scores than this is faster in one piece.
 _TILE = 256
 _SPLASH_BLOCK = 256
+_CUDNN_CAPABILITY = 8  # Ampere.
+_CUDNN_HEAD_SIZES = range(8, 129, 8)
 
 
 def dense(q: ByHead, k: ByHead, v: ByHead, mask: Mask) -> ByHead:
@@ -68,32 +72,55 @@ def splash(q: ByHead, k: ByHead, v: ByHead, mask: Mask, interpret: bool = False)
 
 def cudnn(q: ByHead, k: ByHead, v: ByHead, mask: Mask, interpret: bool = False) -> ByHead:
   """NVIDIA's fused kernel, for bfloat16. `interpret` puts XLA's attention in its place."""
+  from jax._src.cudnn import fused_attention_stablehlo
+
+  if q.shape[-1] not in _CUDNN_HEAD_SIZES:
+    raise ValueError(f"cuDNN takes no heads of size {q.shape[-1]}; use --attention=blocked")
 
   def attend(q: Array, k: Array, v: Array, mask: Array) -> Array:
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    mixed = jax.nn.dot_product_attention(
-      q, k, v, mask=mask[:, None], implementation="xla" if interpret else "cudnn"
-    )
+    # Without this, jax 0.10.2 has cuDNN compute a gradient for the mask. Later ones never ask.
+    with mock.patch.object(
+      fused_attention_stablehlo, "should_export_dbias", lambda *_: False, create=True
+    ):
+      mixed = jax.nn.dot_product_attention(
+        q, k, v, mask=mask[:, None], implementation="xla" if interpret else "cudnn"
+      )
     return mixed.swapaxes(1, 2)
 
   return _fused(attend, (8, 8), q, k, v, mask)
 
 
 def by_size(q: ByHead, k: ByHead, v: ByHead, mask: Mask, large: Kernel = blocked) -> ByHead:
-  return (dense if q.shape[2] * k.shape[2] <= _DENSE_SCORES else large)(q, k, v, mask)
+  if q.shape[2] * k.shape[2] <= _DENSE_SCORES:
+    return dense(q, k, v, mask)
+  is_refused = large is cudnn and q.shape[-1] not in _CUDNN_HEAD_SIZES
+  return (blocked if is_refused else large)(q, k, v, mask)
+
+
+def offered(device: jax.Device, dtype: DTypeLike) -> dict[str, Kernel]:
+  """The kernels that run on this device in this type. The last is the fastest for long rows."""
+  kernels: dict[str, Kernel] = {"dense": dense, "blocked": blocked}
+  if device.platform == "tpu":
+    kernels["splash"] = splash
+  if _cuda_capability(device) >= _CUDNN_CAPABILITY and jnp.dtype(dtype) == jnp.bfloat16:
+    kernels["cudnn"] = cudnn
+  return kernels
 
 
 def for_training(name: str, device: jax.Device, dtype: DTypeLike) -> Kernel:
   """Returns the kernel of that name. "auto" is dense for short rows, else the device's best."""
-  kernels: dict[str, Kernel] = {"dense": dense, "blocked": blocked}
-  if device.platform == "tpu":
-    kernels["splash"] = splash
-  if "NVIDIA" in device.device_kind and dtype == jnp.bfloat16:
-    kernels["cudnn"] = cudnn
+  kernels = offered(device, dtype)
   kernels["auto"] = functools.partial(by_size, large=[*kernels.values()][-1])
   if name not in kernels:
     raise ValueError(f"no attention {name!r} for this device and dtype; use {', '.join(kernels)}")
   return kernels[name]
+
+
+def _cuda_capability(device: jax.Device) -> int:
+  """The major version, or 0 for other devices. AMD's GPUs give a name there, such as gfx942."""
+  version = re.fullmatch(r"(\d+)\.\d+\w?", str(getattr(device, "compute_capability", "")))
+  return int(version[1]) if version else 0
 
 
 def _even_tile(length: int) -> int:

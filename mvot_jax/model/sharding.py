@@ -1,5 +1,6 @@
 """The device mesh, and the one table that maps logical axes onto it."""
 
+import collections
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from flax import nnx
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 _Tree = TypeVar("_Tree")
@@ -35,15 +37,42 @@ def make_mesh(spec: str = "", devices: Sequence[jax.Device] | None = None) -> Me
   count = math.prod(sizes.values())
   if count > len(devices) or (count < len(devices) and jax.process_count() > 1):
     raise ValueError(f"mesh {spec!r} needs {count} devices; found {len(devices)}")
-  auto = (AxisType.Auto,) * len(sizes)
-  return jax.make_mesh(tuple(sizes.values()), _MESH_AXES, auto, devices=devices[:count])
+  grid = _arranged(devices[:count], tuple(sizes.values()))
+  return Mesh(grid, _MESH_AXES, axis_types=(AxisType.Auto,) * len(sizes))
 
 
-def tensor_parallel(key_value_heads: int) -> str:
-  """The mesh for decoding a large model: each accelerator takes a share of every layer."""
-  if jax.default_backend() == "cpu" and jax.process_count() == 1:
+def _arranged(devices: Sequence[jax.Device], shape: tuple[int, ...]) -> np.ndarray:
+  """The first axes cross the slow network between slices. The last, which talk most, do not."""
+  if devices[0].platform != "tpu":
+    ordered = sorted(devices, key=lambda device: (_slice(device), device.process_index, device.id))
+    return np.array(ordered).reshape(shape)
+  slices = len(set(map(_slice, devices)))
+  if slices == 1:
+    return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+  across: list[int] = []
+  for size in shape:
+    across.append(math.gcd(size, slices // math.prod(across)))
+  within = [size // parts for size, parts in zip(shape, across, strict=True)]
+  return mesh_utils.create_hybrid_device_mesh(
+    within, across, devices, allow_split_physical_axes=True
+  )
+
+
+def _slice(device: jax.Device) -> int:
+  """Devices with fast links between them share a number: a TPU slice, or the GPUs of a host."""
+  return getattr(device, "slice_index", 0)
+
+
+def tensor_parallel(key_value_heads: int, devices: Sequence[jax.Device] | None = None) -> str:
+  """The mesh for decoding a large model: each accelerator of a slice takes a share of every layer.
+
+  Each slice has a whole model, since weights could not cross the network for every token.
+  """
+  devices = devices or jax.devices()
+  if devices[0].platform == "cpu" and jax.process_count() == 1:
     return ""
-  return f"tensor={math.gcd(key_value_heads, jax.device_count())},fsdp=all"
+  slices = collections.Counter(map(_slice, devices)).values()
+  return f"tensor={math.gcd(key_value_heads, *slices)},{'data' if len(slices) > 1 else 'fsdp'}=all"
 
 
 def data_parallel(batch_size: int) -> str:

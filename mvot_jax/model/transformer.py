@@ -49,17 +49,30 @@ class Transformer(nnx.Module):
     positions: Int[Array, "B T"],
     attend: Attend,
     skip: int = 0,
+    scan: bool = True,
   ) -> Float[Array, "B T-skip D"]:
-    """Runs the blocks. The first `skip` tokens are context, and get no output."""
+    """Runs the blocks. The first `skip` tokens are context, and get no output.
+
+    Stacked layers are scanned, which calls `attend` once for them all. An `attend` that keeps
+    something for each layer, such as a cache, needs `scan=False`.
+    """
     x = sharding.constrain(self.embed_tokens(tokens), "batch", None, None)
     rotation = _rotation(positions, self.config)
-    if isinstance(self.layers, _Block):
+    if isinstance(self.layers, _Block) and scan:
       return _scanned(self.layers, x, rotation, attend)[:, skip:]
-    for index, layer in enumerate(self.layers):
-      is_last = index == len(self.layers) - 1
+    for index in range(self.config.num_hidden_layers):
+      layer, is_last = self._layer(index, x), index == self.config.num_hidden_layers - 1
       x = layer(x, rotation, functools.partial(attend, index), skip if is_last else 0)
       x = sharding.constrain(x, "batch", None, None)
     return x
+
+  def _layer(self, index: int, x: Hidden) -> "_Block":
+    if not isinstance(self.layers, _Block):
+      return self.layers[index]
+    # Tied to the layer's input, or XLA could cut out all layers at once and hold the model twice.
+    at, _ = jax.lax.optimization_barrier((jnp.uint32(index), x))
+    graph, stacked = nnx.split(self.layers)
+    return nnx.merge(graph, jax.tree.map(lambda weights: weights[at], stacked))
 
   def logits(self, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
     return self.head()(hidden)
