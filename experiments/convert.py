@@ -25,7 +25,8 @@ def convert(job: ConvertJob) -> epath.Path:
   if job.to not in ("mvot", "hf"):
     raise ValueError(f"--to must be mvot or hf; got {job.to!r}")
   with exclusive(out := to_path(job.out)):
-    export(job.model, job.adapter or None, job.vqgan or None, out, job.to == "hf", job.dtype)
+    sources = job.model, job.adapter or None, job.vqgan or None
+    export(*sources, out, job.to == "hf", job.dtype, job.vq_dtype)
     launch_record.record(out, job)
   print(f"Wrote {out}")
   return out

@@ -23,6 +23,9 @@ class WeightFlags(Job):
   )
   adapter: Location = option("", "A PEFT adapter for a Chameleon --model.")
   vqgan: Location = option("", "Meta's vqgan.ckpt, if --model has no VQ decoder.")
+  vq_dtype: str = option(
+    "", "The VQGAN's: float32, or bfloat16 as the authors run it. By default as in training."
+  )
 
   def index(self) -> dict[str, Any]:
     """What the model was trained on, if it was trained here."""
@@ -32,7 +35,8 @@ class WeightFlags(Job):
     if not dtype:
       is_exact = jax.default_backend() == "cpu" or store.is_small(self.index())
       dtype = "float32" if is_exact else "bfloat16"
-    return store.load(self.model, dtype, self.adapter or None, vqgan=self.vqgan or None, mesh=mesh)
+    adapter, vqgan = self.adapter or None, self.vqgan or None
+    return store.load(self.model, dtype, adapter, vqgan=vqgan, mesh=mesh, vq_dtype=self.vq_dtype)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -22,6 +22,19 @@ _STRETCHED_SIDE = 256  # The MVoT authors' loader stretches every frame to this 
 Weights = Mapping[str, Array]
 
 
+@dataclasses.dataclass(frozen=True)
+class Resizing:
+  """Scales a picture's short side, then crops a square from its centre."""
+
+  short_side: int
+  crop: int
+  resample: Image.Resampling = Image.Resampling.LANCZOS
+
+  @classmethod
+  def to(cls, side: int) -> "Resizing":
+    return cls(side, side)
+
+
 class VQGAN:
   """An `ImageTokenizer` for any picture. Its methods run on one device of each host.
 
@@ -32,18 +45,25 @@ class VQGAN:
   sizes, blank = (), None
 
   def __init__(
-    self, config: VQConfig, tensors: Mapping[str, np.ndarray], recipe: str, dtype: str = "float32"
+    self,
+    config: VQConfig,
+    tensors: Mapping[str, np.ndarray],
+    recipe: str,
+    dtype: str = "float32",
+    resizing: Resizing | None = None,
   ):
     self.config, self.recipe, self.dtype = config, recipe, dtype
-    self.shape = (config.side, config.side)
+    self.resizing = resizing or Resizing.to(config.resolution)
+    side = self.resizing.crop // config.stride
+    self.shape = (side, side)
     self.codebook = tensors["quantize.embedding.weight"].astype(np.float32)
     self.weights: Weights = jax.device_put({name: t.astype(dtype) for name, t in tensors.items()})
 
   @functools.cached_property
   def digest(self) -> str:
     """Covers all that decides a picture's codes: the weights, the picture settings, the dtype."""
-    settings = dataclasses.astuple(self.config), self.recipe, _STRETCHED_SIDE, self.dtype
-    digest = hashlib.sha256(json.dumps(settings).encode())
+    settings = self.config, self.recipe, self.resizing, _STRETCHED_SIDE, self.dtype
+    digest = hashlib.sha256(json.dumps(settings, default=vars).encode())
     for name in sorted(self.weights):
       digest.update(np.asarray(self.weights[name]).tobytes())
     return digest.hexdigest()[:16]
@@ -62,7 +82,7 @@ class VQGAN:
 
   def picture_pixels(self, picture: Frame) -> Float[np.ndarray, "S S 3"]:
     """What the encoder takes for a picture that the decoder drew."""
-    return preprocess(picture, self.config.resolution, self.recipe)
+    return preprocess(picture, self.resizing, self.recipe)
 
   def to_frames(self, pixels: Float[np.ndarray, "*B H W 3"]) -> UInt8[np.ndarray, "*B H W 3"]:
     return np.clip((pixels + 1) / PIXEL_SCALES[self.recipe], 0, 255).astype(np.uint8)
@@ -98,15 +118,15 @@ def decode_codes(
   return Network(config, lambda name, _: weights[name]).decode(jnp.asarray(codes))
 
 
-def preprocess(picture: np.ndarray, side: int, recipe: str) -> Float[np.ndarray, "S S 3"]:
-  """Blends RGBA over white, scales the short side to `side`, crops the centre, and normalizes."""
+def preprocess(picture: np.ndarray, resizing: Resizing, recipe: str) -> Float[np.ndarray, "S S 3"]:
+  """Blends RGBA over white, resizes, and normalizes."""
   if picture.shape[-1] == 4:
     alpha = picture[..., 3:] / 255
     picture = ((1 - alpha) * 255 + alpha * picture[..., :3]).astype(np.uint8)
   whole: Callable[[float], int] = int if recipe == "hf" else round
-  height, width = (whole(side * length / min(picture.shape[:2])) for length in picture.shape[:2])
-  resized = np.asarray(Image.fromarray(picture).resize((width, height), Image.Resampling.LANCZOS))
-  top, left = (height - side) // 2, (width - side) // 2
-  return (resized[top : top + side, left : left + side] * PIXEL_SCALES[recipe] - 1).astype(
-    np.float32
-  )
+  sides, crop = picture.shape[:2], resizing.crop
+  height, width = (whole(resizing.short_side * length / min(sides)) for length in sides)
+  resized = np.asarray(Image.fromarray(picture).resize((width, height), resizing.resample))
+  top, left = (height - crop) // 2, (width - crop) // 2
+  cropped = resized[top : top + crop, left : left + crop]
+  return (cropped * PIXEL_SCALES[recipe] - 1).astype(np.float32)

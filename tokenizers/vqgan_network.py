@@ -33,9 +33,14 @@ class VQConfig:
   attn_resolutions: tuple[int, ...] = ()
 
   @property
+  def stride(self) -> int:
+    """Pixels along a side of what one code covers."""
+    return 1 << (len(self.channel_multiplier) - 1)
+
+  @property
   def side(self) -> int:
     """Codes along a side of a picture."""
-    return self.resolution >> (len(self.channel_multiplier) - 1)
+    return self.resolution // self.stride
 
 
 @dataclasses.dataclass(frozen=True)

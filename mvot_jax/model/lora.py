@@ -1,7 +1,8 @@
 """LoRA (Hu et al., 2021), wrapped around a finished transformer."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,19 +18,64 @@ TARGETS = {
 }
 
 
+class LayerLora(NamedTuple):
+  layer: int
+  target: str
+  rank: int
+  alpha: float
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LoraConfig:
+  """Where layers differ, `by_layer` lists those that are adapted, and `rank` is their largest.
+
+  Every layer still gets factors of that rank, so that layers can be stacked. The rows and columns
+  that it lacks are zero in both factors, where no gradient reaches them.
+  """
+
   rank: int
   alpha: float
   dropout: float
   targets: tuple[str, ...]
   trains_head: bool
+  by_layer: tuple[LayerLora, ...] = ()
+  dora: bool = False
 
   def __post_init__(self) -> None:
     if not self.targets or set(self.targets) - set(TARGETS):
       raise ValueError(f"LoRA targets must be among {', '.join(TARGETS)}; got {self.targets}")
     if self.rank < 1 or not 0 <= self.dropout < 1:
       raise ValueError(f"LoRA needs a rank of 1 or more and a dropout below 1; got {self}")
+
+  @classmethod
+  def of(
+    cls, layers: Sequence[LayerLora], num_layers: int, dropout: float, trains_head: bool, dora: bool
+  ) -> "LoraConfig":
+    rank, alpha = max((each.rank, each.alpha) for each in layers)
+    targets = tuple(sorted({each.target for each in layers}))
+    even = cls(
+      rank=rank, alpha=alpha, dropout=dropout, targets=targets, trains_head=trains_head, dora=dora
+    )
+    is_even = set(even.layers(num_layers)) == set(layers)
+    return even if is_even else dataclasses.replace(even, by_layer=tuple(layers))
+
+  def layers(self, num_layers: int) -> Sequence[LayerLora]:
+    return self.by_layer or [
+      LayerLora(layer, target, self.rank, self.alpha)
+      for layer in range(num_layers)
+      for target in self.targets
+    ]
+
+
+class Scale(nnx.Variable):
+  """alpha / rank. It is an array because stacked layers may differ in it."""
+
+
+class Gain(nnx.Variable):
+  """What DoRA multiplies each output by. Training leaves it as it was loaded."""
+
+
+ADAPTER_WEIGHTS = (nnx.LoRAParam, Gain)
 
 
 class DropoutKey(nnx.Variable):
@@ -39,17 +85,14 @@ class DropoutKey(nnx.Variable):
 class LoraLinear(nnx.Module):
   """W x + (alpha / rank) B A dropout(x). `nnx.LoRA` has neither the scale nor the dropout."""
 
-  def __init__(self, base: nnx.Linear, config: LoraConfig, rng: np.random.Generator):
-    self.base, self.scale, self.dropout, self.training = (
-      base,
-      config.alpha / config.rank,
-      config.dropout,
-      False,
-    )
+  def __init__(self, base: nnx.Linear, config: LoraConfig, scale: float, rng: np.random.Generator):
+    self.base, self.dropout, self.training = base, config.dropout, False
     (size_in, size_out), (axis_in, axis_out) = base.kernel.shape, base.kernel.axes
     down = rng.uniform(-1, 1, (size_in, config.rank)) / size_in**0.5  # As PEFT draws it.
     self.lora_A = nnx.LoRAParam(jnp.asarray(down, jnp.float32), axes=(axis_in, None))
     self.lora_B = nnx.LoRAParam(jnp.zeros((config.rank, size_out)), axes=(None, axis_out))
+    self.scale = Scale(jnp.asarray(scale, jnp.float32), axes=())
+    self.gain = Gain(jnp.ones(size_out), axes=(axis_out,)) if config.dora else None
     self.key = DropoutKey(jnp.zeros(2, jnp.uint32), axes=(None,))
 
   def __call__(self, x: Float[Array, "... I"]) -> Float[Array, "... O"]:
@@ -57,17 +100,25 @@ class LoraLinear(nnx.Module):
     if self.training and self.dropout:
       key = jax.random.wrap_key_data(self.key[...], impl="threefry2x32")
       kept = jnp.where(jax.random.bernoulli(key, self.dropout, x.shape), 0, x / (1 - self.dropout))
-    down, up = (part[...].astype(x.dtype) for part in (self.lora_A, self.lora_B))
-    return self.base(x) + self.scale * (kept @ down @ up)
+    down, up, scale = (part[...].astype(x.dtype) for part in (self.lora_A, self.lora_B, self.scale))
+    y = self.base(x) + scale * (kept @ down @ up)
+    return y if self.gain is None else (y * self.gain[...]).astype(y.dtype)
 
 
 def add_lora(transformer: Transformer, config: LoraConfig, seed: int = 0) -> None:
   """Wraps the target layers in place. Their outputs do not change until they are trained."""
   rng = np.random.default_rng(seed)
-  for layer in transformer.layers:
+  adapted = config.layers(transformer.config.num_hidden_layers)
+  scales = {(each.layer, each.target): each.alpha / each.rank for each in adapted}
+  for index, layer in enumerate(transformer.layers):
     for target in sorted(config.targets):
-      owner = getattr(layer, TARGETS[target])
-      setattr(owner, target, LoraLinear(getattr(owner, target), config, rng))
+      owner, scale = getattr(layer, TARGETS[target]), scales.get((index, target), 0.0)
+      setattr(owner, target, LoraLinear(getattr(owner, target), config, scale, rng))
+
+
+def module_name(layer: int, target: str) -> str:
+  """As Hugging Face's model names it."""
+  return f"model.layers.{layer}.{TARGETS[target]}.{target}"
 
 
 def start_dropout(transformer: Transformer, key: Array) -> None:

@@ -1,87 +1,210 @@
-"""LoRA adapters in PEFT's format."""
+"""Adapters in PEFT's format.
+
+LoRA on the blocks stays apart from the base, and can be trained further. All else that an adapter
+does, such as new tokens, LoRA on the head or a trained norm, is folded into whole tensors that
+replace the base's.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from etils import epath
 
-from mvot_jax import hosts
+from mvot_jax import hosts, outputs
 from mvot_jax.environments import files
-from mvot_jax.model.lora import LoraConfig
-from mvot_jax.weights import safetensors_files
+from mvot_jax.model import lora
+from mvot_jax.model.lora import LayerLora, LoraConfig
+from mvot_jax.tokenizers import vqgan_network
+from mvot_jax.weights import (
+  adapter_config,
+  adapter_tables,
+  safetensors_files,
+  tensors,
+  tokenizer_files,
+  weight_files,
+)
+from mvot_jax.weights.adapter_config import EMBEDDINGS, HEAD, TABLES, AdapterConfig
+from mvot_jax.weights.chameleon import VQ_PREFIX, Checkpoint, split_vq
+from mvot_jax.weights.lora_math import Factors
 from mvot_jax.weights.tensors import LazyTensors
 
-CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
-_UNSUPPORTED = (
-  "use_dora",
-  "rank_pattern",
-  "alpha_pattern",
-  "layers_to_transform",
-  "layer_replication",
-  "lora_bias",
-  "alora_invocation_tokens",
-)
+# PEFT's wrappers also save the module that they replace, and their own copy a second time.
+_UNUSED = re.compile(r"\.(original_module|modules_to_save|trainable_tokens_original)\b")
+_INFIXES = re.compile(r"\.(base_layer|token_adapter)\b|(?<=lora_magnitude_vector)\.weight")
+
+_Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Adapter:
-  config: LoraConfig
-  tensors: Mapping[str, np.ndarray]  # Each lora_A and lora_B, and perhaps a new lm_head.
-  base: str  # The folder or hub id of the model that it adapts.
+  config: LoraConfig | None = None  # None if it has no LoRA on the blocks.
+  factors: Mapping[str, Factors] = dataclasses.field(default_factory=dict)  # By module.
+  replaced: LazyTensors = dataclasses.field(default_factory=lambda: LazyTensors({}))
+  vocab_size: int = 0
+  tokenizer_json: str = ""  # Only if it has other tokens than the base.
+  fingerprint: str = ""
 
-  def merged_into(self, tensors: LazyTensors) -> LazyTensors:
-    """Returns the adapted model's plain weights, in float32."""
+  @property
+  def is_plain(self) -> bool:
+    """The same LoRA in every layer, and perhaps a new head."""
+    is_even = self.config is not None and not self.config.by_layer and not self.config.dora
+    return is_even and not self.tokenizer_json and set(self.replaced) <= {f"{HEAD}.weight"}
 
-    def merged(name: str) -> np.ndarray:
-      weight = (self.tensors if name in self.tensors else tensors)[name].astype(np.float32)
-      down, up = (name.replace(".weight", f".lora_{part}.weight") for part in "AB")
-      if down == name or down not in self.tensors:
-        return weight
-      update = self.tensors[up].astype(np.float32) @ self.tensors[down].astype(np.float32)
-      return weight + self.config.alpha / self.config.rank * update
-
-    return LazyTensors({name: functools.partial(merged, name) for name in tensors})
-
-
-def read(folder: epath.Path) -> Adapter:
-  record = files.read_json(folder / CONFIG)
-  readers = safetensors_files.read(folder / _WEIGHTS).readers
-  tensors = LazyTensors({name.removeprefix(_PREFIX): reader for name, reader in readers.items()})
-  with files.located(folder / CONFIG):
-    if record["peft_type"] != "LORA":
-      raise ValueError(f"peft_type is {record['peft_type']!r}, not 'LORA'")
-    if used := next((key for key in _UNSUPPORTED if record.get(key)), None):
-      raise ValueError(f"{used} is not supported")
-    if (start := record.get("init_lora_weights", True)) not in (True, False, "gaussian"):
-      raise ValueError(f"init_lora_weights={start!r} is not supported: it may alter the base")
-    config = LoraConfig(
-      rank=record["r"],
-      alpha=float(record["lora_alpha"] * (record["r"] ** 0.5 if record.get("use_rslora") else 1)),
-      dropout=float(record.get("lora_dropout", 0)),
-      # From the tensors, since target_modules may be a pattern.
-      targets=tuple(sorted({name.split(".")[-3] for name in tensors if ".lora_" in name})),
-      trains_head="lm_head.weight" in tensors,
+  def frozen(self, base: Checkpoint) -> Checkpoint:
+    """What lies under the LoRA on the blocks."""
+    own, vq = split_vq(self.replaced)
+    return dataclasses.replace(
+      base,
+      config=dataclasses.replace(base.config, vocab_size=self.vocab_size or base.config.vocab_size),
+      tensors=LazyTensors(base.tensors.readers | own.readers),
+      vq=dataclasses.replace(base.vq, tensors=LazyTensors(base.vq.tensors.readers | vq.readers)),
+      tokenizer_json=self.tokenizer_json or base.tokenizer_json,
     )
-    return Adapter(config=config, tensors=tensors, base=record.get("base_model_name_or_path") or "")
+
+  def merged(self, base: Checkpoint) -> Checkpoint:
+    """The adapted model's plain weights, in float32."""
+    frozen = self.frozen(base)
+    shapes = tensors.tensor_shapes(frozen.config)
+
+    def read(name: str) -> np.ndarray:
+      weight = tensors.checked(name, frozen.tensors[name], shapes[name]).astype(np.float32)
+      factors = self.factors.get(name.removesuffix(".weight"))
+      return factors.merged(weight) if factors else weight
+
+    readers = {name: functools.partial(read, name) for name in frozen.tensors}
+    return dataclasses.replace(frozen, tensors=LazyTensors(readers))
+
+  def layer_tensors(self, frozen: Checkpoint) -> LazyTensors:
+    """The values of `lora.ADAPTER_WEIGHTS`. Zeros fill up a lower rank, or a layer with none."""
+    config, shapes = self.config, tensors.tensor_shapes(frozen.config)
+    assert config is not None
+
+    def read(module: str, part: str) -> np.ndarray:
+      factors = self.factors.get(module) or Factors.none(*shapes[f"{module}.weight"])
+      if part == "gain":
+        return factors.gain(frozen.tensors[f"{module}.weight"])
+      more = (0, config.rank - len(factors.down))
+      is_down = part == "lora_A"
+      return np.pad(factors.down, (more, (0, 0))) if is_down else np.pad(factors.up, ((0, 0), more))
+
+    layers = range(frozen.config.num_hidden_layers)
+    modules = [lora.module_name(layer, target) for layer in layers for target in config.targets]
+    parts = ("lora_A", "lora_B", *["gain"] * config.dora)
+    return LazyTensors(
+      {f"{m}.{part}.weight": functools.partial(read, m, part) for m in modules for part in parts}
+    )
+
+  def trained(self, config: LoraConfig, values: LazyTensors, frozen: Checkpoint) -> "Adapter":
+    """Takes a transformer's `layer_tensors`, and its head if that was trained."""
+    factors = {}
+    for each in config.layers(frozen.config.num_hidden_layers):
+      module = lora.module_name(each.layer, each.target)
+      down, up = (values[f"{module}.lora_{part}.weight"] for part in "AB")
+      factors[module] = Factors(down[: each.rank], up[:, : each.rank], each.alpha / each.rank)
+      if config.dora:
+        weight, gain = frozen.tensors[f"{module}.weight"], values[f"{module}.gain.weight"]
+        factors[module] = factors[module].with_gain(weight, gain)
+    head = {name: read for name, read in values.readers.items() if name.startswith(HEAD)}
+    replaced = LazyTensors(self.replaced.readers | head)
+    return dataclasses.replace(self, config=config, factors=factors, replaced=replaced)
 
 
-def write(adapter: Adapter, folder: epath.Path) -> None:
-  config = adapter.config
+def read(folder: epath.Path, base: Checkpoint) -> Adapter:
+  """Checks that the tensors are exactly those that the config and the base call for."""
+  record = files.read_json(folder / adapter_config.FILE)
+  with files.located(folder / adapter_config.FILE):
+    settings = AdapterConfig(record, base.tied)
+  raw = weight_files.read(folder, weight_files.ADAPTER).readers
+  raw = {name.removeprefix(_PREFIX): reader for name, reader in raw.items()}
+  tokenizer_json = tokenizer_files.read(folder, base.tokenizer_json)
+  with files.located(folder):
+    ids = tokenizer_files.token_ids(tokenizer_json)
+    is_new = ids != tokenizer_files.token_ids(base.tokenizer_json)
+    stored = LazyTensors({_INFIXES.sub("", n): r for n, r in raw.items() if not _UNUSED.search(n)})
+    adapter = _fitted(stored, settings, base, max(ids.values()) + 1 if is_new else 0)
+  adapter = dataclasses.replace(adapter, tokenizer_json=tokenizer_json if is_new else "")
+  fingerprint = tensors.fingerprint(LazyTensors(raw))
+  if not adapter.is_plain:  # A plain one must keep the fingerprint that stored runs know it by.
+    fingerprint += outputs.digest(record, adapter.tokenizer_json)[:8]
+  return dataclasses.replace(adapter, fingerprint=fingerprint)
+
+
+def write(adapter: Adapter, folder: epath.Path, base: str, revision: str | None) -> None:
+  """PEFT loads it too, into a base that is resized to the adapter's vocabulary."""
+  assert adapter.config is not None
+  stored = {}
+  for name in adapter.replaced:
+    module = name.removesuffix(".weight")
+    is_wrapped = module in adapter.factors
+    stored[f"{module}.base_layer.weight" if is_wrapped else name] = adapter.replaced[name]
+  for module, factors in adapter.factors.items():
+    stored |= factors.tensors(module)
   folder.mkdir(parents=True, exist_ok=True)
-  safetensors_files.write(folder / _WEIGHTS, {_PREFIX + n: t for n, t in adapter.tensors.items()})
-  record = {
-    "peft_type": "LORA",
-    "base_model_name_or_path": adapter.base,
-    "r": config.rank,
-    "lora_alpha": config.alpha,
-    "lora_dropout": config.dropout,
-    "target_modules": sorted(config.targets),
-    "modules_to_save": ["lm_head"] if config.trains_head else None,
-    "bias": "none",
-    "inference_mode": True,
-  }
+  path = folder / weight_files.ADAPTER[0]
+  safetensors_files.write(path, {_PREFIX + name: tensor for name, tensor in stored.items()})
   if hosts.is_first():
-    files.write_json(folder / CONFIG, record)
+    whole = [table for table in TABLES if f"{table}.weight" in stored]
+    adapter_config.write(folder, adapter.config, whole, base, revision)
+    if adapter.tokenizer_json:
+      tokenizer_files.write(adapter.tokenizer_json, folder)
+
+
+def _fitted(
+  stored: LazyTensors, settings: AdapterConfig, base: Checkpoint, num_tokens: int
+) -> Adapter:
+  size = adapter_tables.vocab_size(stored, settings, base, num_tokens)
+  shapes = tensors.tensor_shapes(dataclasses.replace(base.config, vocab_size=size))
+  layers = [
+    LayerLora(layer, target, *found)
+    for layer in range(base.config.num_hidden_layers)
+    for target in sorted(lora.TARGETS)
+    if (found := settings.rank_and_alpha(lora.module_name(layer, target)))
+  ]
+  blocks = {lora.module_name(each.layer, each.target): each for each in layers}
+  if any(name.startswith(VQ_PREFIX) for name in stored):
+    vq_shapes = vqgan_network.tensor_shapes(base.vq.config)
+    shapes |= {VQ_PREFIX + name: shape for name, shape in vq_shapes.items()}
+  _check(stored, settings, shapes, [*blocks, *TABLES])
+  replaced: dict[str, Callable[[], np.ndarray]] = {
+    name: reader for name, reader in stored.readers.items() if name in shapes
+  }
+  replaced |= adapter_tables.folded(stored, settings, base, size)
+  config = None
+  if layers:
+    dropout, count = float(settings.record.get("lora_dropout") or 0), base.config.num_hidden_layers
+    config = LoraConfig.of(layers, count, dropout, f"{HEAD}.weight" in replaced, settings.is_dora)
+  return Adapter(
+    config=config,
+    factors={m: Factors.read(stored, m, each.alpha / each.rank) for m, each in blocks.items()},
+    replaced=LazyTensors(replaced),
+    vocab_size=size,
+  )
+
+
+def _check(
+  stored: LazyTensors, settings: AdapterConfig, shapes: _Shapes, modules: list[str]
+) -> None:
+  wanted = {
+    name: shape
+    for name, shape in shapes.items()
+    if name in stored or (settings.saves(name) and not name.startswith(VQ_PREFIX))
+  }
+  for module in modules:
+    if found := settings.rank_and_alpha(module):
+      shape = shapes[f"{module}.weight"]
+      sides = shape[::-1] if module == EMBEDDINGS else shape
+      wanted |= Factors.shapes(module, *sides, found[0], settings.is_dora)
+  wanted |= adapter_tables.row_shapes(stored, settings, shapes[f"{HEAD}.weight"][1])
+  if vq := [name for name in stored if name.startswith(VQ_PREFIX) and ".lora_" in name]:
+    raise ValueError(f"LoRA on the VQGAN is not supported, and it has the tensor {min(vq)}")
+  if dora := [name for name in wanted if "magnitude" in name and name not in stored]:
+    raise ValueError(f"use_dora is set, but the tensor {min(dora)} is missing")
+  tensors.check_names(wanted, stored)
+  if not wanted:
+    raise ValueError("the adapter has no tensors, and its target_modules match no layer")
+  for name, shape in wanted.items():
+    tensors.checked(name, stored[name], shape)

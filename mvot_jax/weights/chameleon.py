@@ -4,8 +4,10 @@ import dataclasses
 
 import numpy as np
 
+from mvot_jax import outputs
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.tokenizers import vqgan_network
+from mvot_jax.tokenizers.vqgan import Resizing
 from mvot_jax.tokenizers.vqgan_network import VQConfig
 from mvot_jax.weights import tensors
 from mvot_jax.weights.tensors import LazyTensors
@@ -38,6 +40,8 @@ class Checkpoint:
   vq: VQWeights
   tokenizer_json: str
   pixel_recipe: str  # "hf" or "meta".
+  resizing: Resizing | None = None  # If not to the VQGAN's own resolution.
+  tied: bool = False  # Its `tie_word_embeddings`. `tensors` has the head all the same.
 
   def with_vq(self, other: VQWeights) -> "Checkpoint":
     """Takes another VQGAN, which must give the codes that the transformer knows."""
@@ -51,4 +55,12 @@ class Checkpoint:
   def fingerprint(self) -> str:
     """Leaves out most of the blocks, which are slow to read. Anole differs only in its head."""
     names = [name for name in self.tensors if ".layers." not in name or ".layers.0." in name]
-    return tensors.fingerprint(self.tensors, names) + tensors.fingerprint(self.vq.tensors)
+    weights = tensors.fingerprint(self.tensors, names) + tensors.fingerprint(self.vq.tensors)
+    return weights + (outputs.digest(vars(self.resizing))[:8] if self.resizing else "")
+
+
+def split_vq(stored: LazyTensors) -> tuple[LazyTensors, LazyTensors]:
+  """The transformer's tensors, and the VQGAN's without their prefix."""
+  rest = dict(stored.readers)
+  vq = {n.removeprefix(VQ_PREFIX): rest.pop(n) for n in stored if n.startswith(VQ_PREFIX)}
+  return LazyTensors(rest), LazyTensors(vq)

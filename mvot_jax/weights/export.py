@@ -8,14 +8,14 @@ from etils import epath
 
 from mvot_jax import outputs
 from mvot_jax.environments import files
-from mvot_jax.model import lora
 from mvot_jax.tokenizers.chameleon_text import ChameleonText, token_names
 from mvot_jax.tokenizers.vqgan_network import VQConfig
-from mvot_jax.weights import adapters, hub_layout, store, tensors
-from mvot_jax.weights.origin import Origin, Source, read_origin
+from mvot_jax.weights import adapter_config, hub_layout, store, tensors
+from mvot_jax.weights.chameleon import Checkpoint
+from mvot_jax.weights.origin import Source, read_origin
 from mvot_jax.weights.tensors import LazyTensors
 
-_OUTPUTS = (*hub_layout.OUTPUTS, store.INDEX, adapters.CONFIG, "model", "params.json")
+_OUTPUTS = (*hub_layout.OUTPUTS, store.INDEX, adapter_config.FILE, "model", "params.json")
 
 
 def export(
@@ -25,36 +25,33 @@ def export(
   out: epath.Path,
   for_transformers: bool,
   dtype: str = "",
+  vq_dtype: str = "",
 ) -> None:
   """Merges any adapter into the weights. What is written loads here again, whatever it was."""
   store.check_dtype(dtype or "float32")
   outputs.check_free(out, "convert", None, _OUTPUTS)
   if store.is_small(index := store.read_index(source, adapter)):
-    model = store.load(source, dtype or "float32", adapter, vqgan=vqgan)
+    model = store.load(source, dtype or "float32", adapter, vqgan=vqgan, vq_dtype=vq_dtype)
     store.save(model, out)
     if for_transformers:
       _describe_small(model, out)
     return
+  index = store.with_vq_dtype(index, vq_dtype)
   origin = read_origin(source, adapter, vqgan or index.get("vqgan"))
+  checkpoint = origin.adapter.merged(origin.checkpoint) if origin.adapter else origin.checkpoint
   with files.located(source):
-    weights = _checked_weights(origin, dtype)
-  hub_layout.write(dataclasses.replace(origin.checkpoint, tensors=weights), out)
-  store.write_index(out, {key: value for key, value in index.items() if key != "vqgan"})
+    weights = _checked_weights(checkpoint, dtype)
+  hub_layout.write(dataclasses.replace(checkpoint, tensors=weights), out)
+  index.pop("vqgan", None)
+  store.write_index(out, index, not checkpoint.resizing)
 
 
-def _checked_weights(origin: Origin, dtype: str) -> LazyTensors:
+def _checked_weights(checkpoint: Checkpoint, dtype: str) -> LazyTensors:
   """Checks all that can be checked before a byte is written; shapes, as tensors are read."""
-  checkpoint, adapter = origin.checkpoint, origin.adapter
-  shapes = tensors.tensor_shapes(checkpoint.config)
-  tensors.check_names(shapes, checkpoint.tensors)
+  shapes, weights = tensors.tensor_shapes(checkpoint.config), checkpoint.tensors
   checkpoint.vq.read()
-  text = ChameleonText(checkpoint.tokenizer_json)
-  text.vocabulary(checkpoint.config.vocab_size, checkpoint.vq.config.num_embeddings)
-  if adapter:
-    skeleton = tensors.without_values(checkpoint.config, np.float32)
-    lora.add_lora(skeleton, adapter.config)
-    tensors.assign(skeleton, adapter.tensors, None, lora.trained_weights(adapter.config))
-  weights = adapter.merged_into(checkpoint.tensors) if adapter else checkpoint.tensors
+  text = ChameleonText(checkpoint.tokenizer_json, checkpoint.config.vocab_size)
+  text.vocabulary(checkpoint.vq.config.num_embeddings)
 
   def read(name: str) -> np.ndarray:
     tensor = tensors.checked(name, weights[name], shapes[name])

@@ -1,7 +1,6 @@
-"""Hugging Face's layout: config.json, tokenizer.json and safetensors shards."""
+"""Hugging Face's layout: config.json, tokenizer.json and the weights, whole or in shards."""
 
 import dataclasses
-import json
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -11,47 +10,54 @@ from etils import epath
 from mvot_jax import hosts
 from mvot_jax.environments import files
 from mvot_jax.model.config import TransformerConfig
-from mvot_jax.tokenizers.vqgan import PIXEL_SCALES
+from mvot_jax.tokenizers.vqgan import Resizing
 from mvot_jax.tokenizers.vqgan_network import VQConfig
-from mvot_jax.weights import safetensors_files
-from mvot_jax.weights.chameleon import VQ_PREFIX, Checkpoint, VQWeights
+from mvot_jax.weights import picture_settings, safetensors_files, tokenizer_files, weight_files
+from mvot_jax.weights.chameleon import VQ_PREFIX, Checkpoint, VQWeights, split_vq
 from mvot_jax.weights.tensors import LazyTensors
 
 _Config = TypeVar("_Config", TransformerConfig, VQConfig)
 
-CONFIG, _INDEX, _SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
-_TOKENIZER, _PREPROCESSOR = "tokenizer.json", "preprocessor_config.json"
-OUTPUTS = (CONFIG, _INDEX, _SINGLE, _TOKENIZER, _PREPROCESSOR, "tokenizer_config.json")
+CONFIG, _INDEX = "config.json", "model.safetensors.index.json"
+OUTPUTS = (CONFIG, *weight_files.MODEL, *tokenizer_files.FILES, *picture_settings.FILES)
+_TIED = ("model.embed_tokens.weight", "lm_head.weight")
 _SHARD_BYTES = 2**28  # A shard is in memory twice while it is written.
 _FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "rope_scaling": None}
+
+
+def holds_checkpoint(folder: epath.Path) -> bool:
+  """An adapter's folder and Meta's layout may have a config.json too, but not the weights."""
+  return (folder / CONFIG).exists() and bool(weight_files.candidates(folder, weight_files.MODEL))
 
 
 def read(folder: epath.Path) -> Checkpoint:
   record = files.read_json(folder / CONFIG)
   with files.located(folder / CONFIG):
     config, vq_config = read_configs(record)
-  if (folder / _INDEX).exists():
-    index = files.read_json(folder / _INDEX)
-    with files.located(folder / _INDEX):
-      shards = sorted(set(index["weight_map"].values()))
-  else:
-    shards = [_SINGLE]
-  readers = {
-    n: r for shard in shards for n, r in safetensors_files.read(folder / shard).readers.items()
-  }
-  vq = {n.removeprefix(VQ_PREFIX): readers.pop(n) for n in list(readers) if n.startswith(VQ_PREFIX)}
+  named = record.get("transformers_weights")
+  stored, vq = split_vq(weight_files.read(folder, (str(named),) if named else weight_files.MODEL))
+  # Older releases of transformers saved RoPE's frequencies, which follow from the config.
+  readers = {n: r for n, r in stored.readers.items() if not n.endswith("rotary_emb.inv_freq")}
+  tied = bool(record.get("tie_word_embeddings"))
+  if tied and (found := [readers[name] for name in _TIED if name in readers]):
+    readers = dict.fromkeys(_TIED, found[0]) | readers  # If both are stored, both count.
+  recipe, resizing = picture_settings.read(folder, vq_config)
   return Checkpoint(
     config=config,
     tensors=LazyTensors(readers),
-    vq=VQWeights(config=vq_config, tensors=LazyTensors(vq)),
-    tokenizer_json=files.read_text(folder / _TOKENIZER),
-    pixel_recipe=_pixel_recipe(folder / _PREPROCESSOR),
+    vq=VQWeights(config=vq_config, tensors=vq),
+    tokenizer_json=tokenizer_files.read(folder),
+    pixel_recipe=recipe,
+    resizing=resizing,
+    tied=tied,
   )
 
 
 def read_configs(record: Mapping[str, Any]) -> tuple[TransformerConfig, VQConfig]:
   if record.get("model_type") != "chameleon":
     raise ValueError(f"model_type is {record.get('model_type')!r}, not 'chameleon'")
+  if record.get("quantization_config"):
+    raise ValueError("it has a quantization_config, and quantized weights are not supported")
   rope = record.get("rope_parameters") or {}  # Where transformers 5 keeps the base.
   for key, value in (_FIXED | {"rope_type": "default"}).items():
     if (found := {**record, **rope}.get(key, value)) != value:
@@ -63,25 +69,14 @@ def read_configs(record: Mapping[str, Any]) -> tuple[TransformerConfig, VQConfig
 
 
 def write(checkpoint: Checkpoint, folder: epath.Path) -> None:
-  tokenizer = json.loads(checkpoint.tokenizer_json)
-  ids = tokenizer["model"]["vocab"] | {t["content"]: t["id"] for t in tokenizer["added_tokens"]}
+  ids = tokenizer_files.token_ids(checkpoint.tokenizer_json)
   vq = {VQ_PREFIX + name: reader for name, reader in checkpoint.vq.tensors.readers.items()}
   tensors = LazyTensors(checkpoint.tensors.readers | vq)
   _write_weights(folder, tensors, checkpoint.config, checkpoint.vq.config, ids)
-  if not hosts.is_first():
-    return
-  (folder / _TOKENIZER).write_text(checkpoint.tokenizer_json)
-  special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"}
-  special |= {"sep_token": "<reserved08706>", "tokenizer_class": "PreTrainedTokenizerFast"}
-  files.write_json(folder / "tokenizer_config.json", special)
-  side = checkpoint.vq.config.resolution
-  pixels = {
-    "image_processor_type": "ChameleonImageProcessor",
-    "size": {"shortest_edge": side},
-    "crop_size": {"height": side, "width": side},
-    "rescale_factor": PIXEL_SCALES[checkpoint.pixel_recipe],
-  }
-  files.write_json(folder / _PREPROCESSOR, pixels)
+  if hosts.is_first():
+    tokenizer_files.write(checkpoint.tokenizer_json, folder)
+    resizing = checkpoint.resizing or Resizing.to(checkpoint.vq.config.resolution)
+    picture_settings.write(folder, checkpoint.pixel_recipe, resizing)
 
 
 def _write_weights(
@@ -126,18 +121,6 @@ def write_config(
     "vocabulary_map": dict(token_ids),
   }
   files.write_json(folder / CONFIG, record)
-
-
-def _pixel_recipe(path: epath.Path) -> str:
-  record = files.read_json(path) if path.exists() else {}
-  with files.located(path):
-    shift = [record.get(key, 1) for key in ("image_mean", "image_std")]
-    for recipe, scale in PIXEL_SCALES.items():
-      if np.isclose(record.get("rescale_factor", PIXEL_SCALES["hf"]), scale) and np.all(
-        np.hstack(shift) == 1
-      ):
-        return recipe
-    raise ValueError("it normalizes pixels as neither Hugging Face's nor Meta's Chameleon does")
 
 
 def _from_record(kind: type[_Config], record: Mapping[str, Any]) -> _Config:

@@ -13,7 +13,7 @@ from etils import epath
 from mvot_jax.environments import files
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.tokenizers.vqgan_network import VQConfig
-from mvot_jax.weights import torch_files
+from mvot_jax.weights import weight_files
 from mvot_jax.weights.chameleon import Checkpoint, VQWeights
 from mvot_jax.weights.tensors import LazyTensors
 
@@ -52,7 +52,7 @@ def read(folder: epath.Path) -> Checkpoint:
   if len(shards) != 1:
     raise ValueError(f"{folder}: needs one consolidated.pth; found {len(shards)}")
   readers = {}
-  for name, reader in torch_files.read(shards[0]).readers.items():
+  for name, reader in weight_files.read_files(shards).readers.items():
     if name != "rope.freqs":
       readers[_renamed(name)] = functools.partial(_converted, name, reader, config)
   tokenizer = files.absolute(folder).parent.parent / "tokenizer"
@@ -92,7 +92,7 @@ def read_vq(path: epath.Path) -> VQWeights:
       attn_type=sizes.get("attn_type", "vanilla"),
       attn_resolutions=tuple(sizes["attn_resolutions"]),
     )
-  readers = torch_files.read(path).readers
+  readers = weight_files.read_files([path]).readers
   # The rest, such as the discriminator, served only the VQGAN's own training.
   parts = ("encoder.", "decoder.", "quantize.", "quant_conv.", "post_quant_conv.")
   kept = {name: reader for name, reader in readers.items() if name.startswith(parts)}

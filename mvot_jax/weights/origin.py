@@ -8,82 +8,128 @@ import re
 from etils import epath
 
 from mvot_jax.environments import files
-from mvot_jax.weights import adapters, hub_layout, meta_layout
+from mvot_jax.weights import (
+  adapter_config,
+  adapters,
+  hub_layout,
+  meta_layout,
+  tensors,
+  weight_files,
+)
 from mvot_jax.weights.adapters import Adapter
 from mvot_jax.weights.chameleon import Checkpoint, VQWeights
 
 Source = str | os.PathLike[str]
 
 _SHIPPED = epath.Path(__file__).parents[1] / "shipped"
+_FIRST_DOWNLOAD = ["*.json", "*.safetensors"]
+_OTHER_WEIGHTS = ["pytorch_model*.bin", "*consolidated*.pth", "*vqgan.ckpt", "*vqgan.yaml"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Origin:
   """Where a model's weights are. `base` and `vqgan` are absolute paths or hub ids."""
 
-  checkpoint: Checkpoint
+  checkpoint: Checkpoint  # The base's own.
   adapter: Adapter | None
   base: str
   vqgan: str | None
+  revision: str | None = None  # Of a base on the hub.
+
+  def frozen(self) -> Checkpoint:
+    """The checkpoint with whatever the adapter replaces in it."""
+    return self.adapter.frozen(self.checkpoint) if self.adapter else self.checkpoint
+
+  def fingerprint(self) -> str:
+    return self.checkpoint.fingerprint() + (self.adapter.fingerprint if self.adapter else "")
 
 
 def shipped_models() -> list[str]:
   return sorted(path.name for path in _SHIPPED.glob("*-small"))
 
 
-def find_folder(source: Source) -> epath.Path:
+def find_folder(source: Source, revision: str | None = None) -> epath.Path:
   """Returns a model's folder, that of a run's model or a shipped one, or a hub id's download."""
   folder = epath.Path(source).expanduser()
   if folder.exists():
-    is_run = (folder / "model").is_dir() and not any(folder.glob("*.safetensors"))
+    is_run = (folder / "model").is_dir() and not _has_weights(folder)
     return folder / "model" if is_run else folder
   if str(source).lower() in (shipped := shipped_models()):
     return _SHIPPED / str(source).lower()
   if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)) or folder.parent.exists():
     raise FileNotFoundError(f"{source}: no such model folder; shipped are {', '.join(shipped)}")
-  return _download(str(source))
+  return _download(str(source), revision)
+
+
+def _has_weights(folder: epath.Path) -> bool:
+  return bool(weight_files.candidates(folder, weight_files.MODEL + weight_files.ADAPTER))
 
 
 @functools.cache  # One load looks for its folder several times, and must get one revision.
-def _download(source: str) -> epath.Path:
+def _download(source: str, revision: str | None) -> epath.Path:
+  """A repository may hold its weights in several formats, so others come only if they must."""
+  folder = _snapshot(source, revision, _FIRST_DOWNLOAD)
+  is_adapter, more = (folder / adapter_config.FILE).exists(), []
+  if is_adapter and not any(folder.glob("adapter_model*.safetensors")):
+    more += ["adapter_model.bin"]
+  may_be_model = not is_adapter or (folder / hub_layout.CONFIG).exists()
+  if may_be_model and not any(folder.glob("model*.safetensors")):
+    more += _OTHER_WEIGHTS
+  return _snapshot(source, revision, _FIRST_DOWNLOAD + more) if more else folder
+
+
+def _snapshot(source: str, revision: str | None, patterns: list[str]) -> epath.Path:
   import huggingface_hub
 
   try:
-    patterns = ["*.json", "*.safetensors"]
-    return epath.Path(huggingface_hub.snapshot_download(source, allow_patterns=patterns))
+    found = huggingface_hub.snapshot_download(source, revision=revision, allow_patterns=patterns)
+    return epath.Path(found)
   except Exception as error:  # The hub's and its HTTP client's errors share no base class.
     cause = str(error).strip().splitlines()[0]
     raise FileNotFoundError(f"{source}: no such model folder, and the hub says: {cause}") from error
 
 
 def read_origin(source: Source, adapter: Source | None, vqgan: Source | None) -> Origin:
-  """`source` may itself be an adapter, which names its base."""
-  folder = find_folder(source)
-  lora = adapters.read(find_folder(adapter)) if adapter else None
-  if (folder / adapters.CONFIG).exists():
-    if lora:
-      raise ValueError(f"{source} is an adapter already; give its base model with --adapter")
-    lora = adapters.read(folder)
-    if not lora.base:
-      raise ValueError(f"{source} names no base model; use --model=BASE --adapter={folder}")
-    try:
-      source, folder = lora.base, find_folder(lora.base)
-    except FileNotFoundError as error:
-      raise FileNotFoundError(f"base model {error}; use --model=BASE --adapter={folder}") from error
+  """`source` may itself be an adapter. Its base is then in the same folder, or else it names it."""
+  folder, revision = find_folder(source), None
+  adapter_folder = find_folder(adapter) if adapter else None
+  if (folder / adapter_config.FILE).exists():
+    adapter_folder = adapter_folder or folder
+    if not hub_layout.holds_checkpoint(folder) and not meta_layout.find(folder):
+      if adapter:
+        raise ValueError(f"{source} is an adapter already; give its base model with --adapter")
+      source, revision = adapter_config.read_base(folder)
+      folder = _find_base(source, revision, folder)
   checkpoint = _read_checkpoint(folder)
+  if vqgan:
+    checkpoint = checkpoint.with_vq(_read_vq(vqgan))
+  with files.located(source):
+    tensors.check_names(tensors.tensor_shapes(checkpoint.config), checkpoint.tensors)
   return Origin(
-    checkpoint=checkpoint.with_vq(_read_vq(vqgan)) if vqgan else checkpoint,
-    adapter=lora,
+    checkpoint=checkpoint,
+    adapter=adapters.read(adapter_folder, checkpoint) if adapter_folder else None,
     base=_lasting_name(source),
     vqgan=_lasting_name(vqgan) if vqgan else None,
+    revision=revision,
   )
 
 
+def _find_base(base: str, revision: str | None, adapter: epath.Path) -> epath.Path:
+  advice = f"use --model=BASE --adapter={adapter}"
+  if not base:
+    raise ValueError(f"{adapter} names no base model; {advice}")
+  try:
+    return find_folder(base, revision)
+  except FileNotFoundError as error:
+    raise FileNotFoundError(f"base model {error}; {advice}") from error
+
+
 def _read_checkpoint(folder: epath.Path) -> Checkpoint:
+  may_be_metas = folder.is_dir() and not hub_layout.holds_checkpoint(folder)
+  if may_be_metas and (found := meta_layout.find(folder)):
+    return meta_layout.read(found)
   if (folder / hub_layout.CONFIG).exists():
     return hub_layout.read(folder)
-  if folder.is_dir() and (found := meta_layout.find(folder)):
-    return meta_layout.read(found)
   raise FileNotFoundError(f"{folder}: not a model folder: no mvot.json, config.json or params.json")
 
 
@@ -97,4 +143,7 @@ def _read_vq(source: Source) -> VQWeights:
 
 def _lasting_name(source: Source) -> str:
   path = epath.Path(source).expanduser()
-  return str(files.absolute(path) if path.exists() else source)
+  if not path.exists():
+    return str(source)
+  # In the hub's cache a file links to a blob, which has no vqgan.yaml beside it.
+  return str(files.absolute(path) if path.is_dir() else files.absolute(path.parent) / path.name)

@@ -19,7 +19,9 @@ from mvot_jax.tokenizers.vqgan import VQGAN
 from mvot_jax.weights import adapters, hub_layout, small_layout, tensors
 from mvot_jax.weights.origin import Origin, Source, find_folder, read_origin
 
-FORMAT_VERSION = 4  # 2 added `method`, 3 the lossy tokenizer's `tint`, and 4 free text.
+# 2 added `method`, 3 the lossy tokenizer's `tint`, 4 free text, and 5 `vq_dtype` and adapters that
+# are more than the same LoRA in every layer.
+FORMAT_VERSION = 5
 INDEX = "mvot.json"
 _DTYPES = ("float32", "bfloat16")
 _NO_SCRIPT = Script(
@@ -34,6 +36,7 @@ def load(
   *,
   vqgan: Source | None = None,
   mesh: str = "",
+  vq_dtype: str = "",
 ) -> Model:
   """Opens one of our models, or Chameleon weights in Hugging Face's or Meta's layout.
 
@@ -44,21 +47,30 @@ def load(
     adapter: A PEFT adapter for a Chameleon `source`.
     vqgan: Meta's vqgan.ckpt, or another checkpoint, if `source` has no VQ decoder.
     mesh: Where Chameleon's weights go, such as "tensor=4". By default, over all accelerators.
+    vq_dtype: Of Chameleon's VQGAN: "bfloat16", as the authors run it, or "float32". By default
+      the one that the model was trained with here, or else float32.
   """
   check_dtype(dtype)
   if is_small(index := read_index(source)):
-    if adapter or vqgan:
+    if adapter or vqgan or vq_dtype:
       raise ValueError(f"{source} is a small model, which takes no adapter and no VQGAN")
     return small_layout.read(find_folder(source), index, _script(index), read_method(index), dtype)
-  index = read_index(source, adapter)
+  index = with_vq_dtype(read_index(source, adapter), vq_dtype)
   origin = read_origin(source, adapter, vqgan or index.get("vqgan"))
   with files.located(source):
     return _load_chameleon(origin, index, dtype, mesh)
 
 
-def check_dtype(dtype: str) -> None:
+def check_dtype(dtype: str, name: str = "dtype") -> None:
   if dtype not in _DTYPES:
-    raise ValueError(f"dtype must be {' or '.join(_DTYPES)}; got {dtype!r}")
+    raise ValueError(f"{name} must be {' or '.join(_DTYPES)}; got {dtype!r}")
+
+
+def with_vq_dtype(index: Mapping[str, Any], vq_dtype: str) -> dict[str, Any]:
+  """An index names it only if it is not float32."""
+  check_dtype(vq_dtype := vq_dtype or index.get("vq_dtype", "float32"), "vq_dtype")
+  rest = {key: value for key, value in index.items() if key != "vq_dtype"}
+  return rest if vq_dtype == "float32" else rest | {"vq_dtype": vq_dtype}
 
 
 def read_index(source: Source, adapter: Source | None = None) -> dict[str, Any]:
@@ -96,21 +108,26 @@ def save(model: Model, folder: epath.Path) -> None:
   if model._codec.longest_text:
     index["longest_text"] = model._codec.longest_text
   if origin is None:
-    index |= small_layout.write(model, folder)
-  elif model._lora:
-    trained = tensors.to_tensors(transformer, lora.trained_weights(model._lora))
-    adapters.write(adapters.Adapter(config=model._lora, tensors=trained, base=origin.base), folder)
-    index["vqgan"] = origin.vqgan
+    write_index(folder, index | small_layout.write(model, folder))
+    return
+  assert isinstance(model.image_tokenizer, VQGAN)
+  index, frozen = with_vq_dtype(index, model.image_tokenizer.dtype), origin.frozen()
+  if model._lora:
+    values = tensors.to_tensors(transformer, (lora.trained_weights(model._lora), lora.Gain))
+    adapter = (origin.adapter or adapters.Adapter()).trained(model._lora, values, frozen)
+    adapters.write(adapter, folder, origin.base, origin.revision)
+    is_plain = adapter.is_plain and not frozen.resizing
+    write_index(folder, index | {"vqgan": origin.vqgan}, is_plain)
   else:
-    weights = tensors.to_tensors(transformer)
-    hub_layout.write(dataclasses.replace(origin.checkpoint, tensors=weights), folder)
-  write_index(folder, index)
+    hub_layout.write(dataclasses.replace(frozen, tensors=tensors.to_tensors(transformer)), folder)
+    write_index(folder, index, not frozen.resizing)
 
 
-def write_index(folder: epath.Path, index: Mapping[str, Any]) -> None:
-  """Comes last, so that a folder which has it is whole."""
+def write_index(folder: epath.Path, index: Mapping[str, Any], is_plain: bool = True) -> None:
+  """Comes last, so that a folder which has it is whole. Other weights than plain need version 5."""
+  version = _oldest_version(index) if is_plain and "vq_dtype" not in index else 5
   if hosts.is_first():
-    files.write_json(folder / INDEX, {**index, "format_version": _oldest_version(index)})
+    files.write_json(folder / INDEX, {**index, "format_version": version})
   hosts.wait_for_all("saved a model")
 
 
@@ -124,29 +141,30 @@ def _oldest_version(index: Mapping[str, Any]) -> int:
 def _load_chameleon(origin: Origin, index: Mapping[str, Any], dtype: str, spec: str) -> Model:
   from mvot_jax.tokenizers.chameleon_text import ChameleonText  # transformers is slow to import.
 
-  checkpoint, adapter = origin.checkpoint, origin.adapter
-  config, text = checkpoint.config, ChameleonText(checkpoint.tokenizer_json)
+  checkpoint, adapter = origin.frozen(), origin.adapter
+  config, vq, vq_dtype = checkpoint.config, checkpoint.vq, index.get("vq_dtype", "float32")
+  text = ChameleonText(checkpoint.tokenizer_json, config.vocab_size)
   codec = Codec(
     script=_script(index),
     text=text,
-    images=VQGAN(checkpoint.vq.config, checkpoint.vq.read(), checkpoint.pixel_recipe),
-    vocabulary=text.vocabulary(config.vocab_size, checkpoint.vq.config.num_embeddings),
+    images=VQGAN(vq.config, vq.read(), checkpoint.pixel_recipe, vq_dtype, checkpoint.resizing),
+    vocabulary=text.vocabulary(vq.config.num_embeddings),
     method=read_method(index),
     longest_text=index.get("longest_text", 0),
   )
-  fingerprint = checkpoint.fingerprint() + (tensors.fingerprint(adapter.tensors) if adapter else "")
+  fingerprint = f"{origin.fingerprint()} {dtype}" + f", VQGAN in {vq_dtype}" * ("vq_dtype" in index)
   mesh = sharding.make_mesh(spec or sharding.tensor_parallel(config.num_key_value_heads))
   transformer = tensors.from_tensors(config, checkpoint.tensors, dtype, mesh)
-  if adapter:
+  if adapter and adapter.config:
     lora.add_lora(transformer, adapter.config)
-    tensors.assign(transformer, adapter.tensors, mesh, lora.trained_weights(adapter.config))
+    tensors.assign(transformer, adapter.layer_tensors(checkpoint), mesh, lora.ADAPTER_WEIGHTS)
   return Model(
     task=index.get("task", ""),
     frames=index.get("frames", ""),
     history=index.get("history", ()),
     _transformer=transformer,
     _codec=codec,
-    _fingerprint=f"{fingerprint} {dtype}",
+    _fingerprint=fingerprint,
     _origin=origin,
     _lora=adapter.config if adapter else None,
     _mesh=mesh,

@@ -10,7 +10,7 @@ from transformers.models.chameleon import modeling_chameleon
 import mvot_jax
 from mvot_jax.model import sharding
 from mvot_jax.tokenizers.chameleon_text import code_name
-from mvot_jax.tokenizers.vqgan import VQGAN, encode_pixels, preprocess
+from mvot_jax.tokenizers.vqgan import VQGAN, Resizing, encode_pixels, preprocess
 from mvot_jax.tokenizers.vqgan_network import Network, VQConfig, nearest_codes, tensor_shapes
 
 
@@ -30,7 +30,7 @@ def test_codes_and_pixels_match_the_reference(chameleon, expected, layout):
 
 @pytest.mark.parametrize("recipe", ["hf", "meta"])
 def test_preprocessing_matches_the_reference(expected, recipe):
-  pixels = preprocess(expected["image_rgba"], 32, recipe).transpose(2, 0, 1)
+  pixels = preprocess(expected["image_rgba"], Resizing.to(32), recipe).transpose(2, 0, 1)
   np.testing.assert_allclose(pixels, expected[f"image_{recipe}"], atol=1e-6)
 
 

@@ -1,0 +1,75 @@
+"""The settings of Hugging Face's image processor."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from etils import epath
+from PIL import Image
+
+from mvot_jax.environments import files
+from mvot_jax.tokenizers.vqgan import PIXEL_SCALES, Resizing
+from mvot_jax.tokenizers.vqgan_network import VQConfig
+
+FILES = _PROCESSOR, _PREPROCESSOR = "processor_config.json", "preprocessor_config.json"
+
+
+def read(folder: epath.Path, vq: VQConfig) -> tuple[str, Resizing | None]:
+  """Returns the pixel recipe, and the resizing if it is not the VQGAN's own."""
+  for name in FILES:  # transformers 5 saves the first, and reads it first.
+    record = files.read_json(folder / name) if (folder / name).exists() else {}
+    with files.located(folder / name):
+      if record := record.get("image_processor") if name == _PROCESSOR else record:
+        given = {key: value for key, value in record.items() if value is not None}
+        resizing = _resizing(given, vq)
+        return _recipe(given), None if resizing == Resizing.to(vq.resolution) else resizing
+  return "hf", None
+
+
+def write(folder: epath.Path, recipe: str, resizing: Resizing) -> None:
+  record = {
+    "image_processor_type": "ChameleonImageProcessor",
+    "size": {"shortest_edge": resizing.short_side},
+    "crop_size": {"height": resizing.crop, "width": resizing.crop},
+    "resample": int(resizing.resample),
+    "rescale_factor": PIXEL_SCALES[recipe],
+  }
+  files.write_json(folder / _PREPROCESSOR, record)
+
+
+def _recipe(record: Mapping[str, Any]) -> str:
+  factor = record.get("rescale_factor", PIXEL_SCALES["hf"]) if record.get("do_rescale", True) else 1
+  mean, std = (np.asarray(record.get(key, 1), float) for key in ("image_mean", "image_std"))
+  if record.get("do_normalize", True) and np.allclose(mean, std):
+    for recipe, scale in PIXEL_SCALES.items():
+      if np.allclose(factor, scale * std):
+        return recipe
+  raise ValueError(
+    "it normalizes pixels as neither Hugging Face's nor Meta's Chameleon does; "
+    "see its rescale_factor, image_mean, image_std, do_rescale and do_normalize"
+  )
+
+
+def _resizing(record: Mapping[str, Any], vq: VQConfig) -> Resizing:
+  if not record.get("do_resize", True):
+    raise ValueError("do_resize is false, but every picture must give the same number of codes")
+  short_side = _side(record, "size", vq.resolution)
+  is_cropped = record.get("do_center_crop", True)
+  crop = _side(record, "crop_size", vq.resolution) if is_cropped else short_side
+  if not 0 < crop <= short_side or crop % vq.stride:
+    raise ValueError(
+      f"crop_size must be a multiple of {vq.stride}, and at most size, {short_side}; got {crop}"
+    )
+  return Resizing(
+    short_side, crop, Image.Resampling(record.get("resample", Image.Resampling.LANCZOS))
+  )
+
+
+def _side(record: Mapping[str, Any], key: str, default: int) -> int:
+  """Frames are square by then, so a short side is the same as a height and a width."""
+  size = record.get(key, default)
+  if isinstance(size, dict):
+    size = [length for length in size.values() if length is not None]
+  if len(sides := set(np.ravel(size).tolist())) != 1:
+    raise ValueError(f"{key} is {record[key]}, but pictures must be square")
+  return int(sides.pop())
