@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from typing import Any
 
 from mvot_jax import outputs
@@ -14,11 +15,15 @@ from mvot_jax.experiments.jobs import REQUIRED, Job, Location, to_path
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.hosted import asking, modes, scoring
 from mvot_jax.hosted.client import Client, ClientConfig
+from mvot_jax.hosted.replies import DEFAULT_TEMPERATURE
+from mvot_jax.hosted.token_limit import REPLIES, TokenLimit
+from mvot_jax.hosted.workers import Workers
 from mvot_jax.options import option
 from mvot_jax.reasoner import Model
 from mvot_jax.weights import store
 
-_METRICS, _PREDICTIONS, _REPLIES = _OUTPUTS = ("metrics.json", "predictions.jsonl", "replies")
+_METRICS, _PREDICTIONS = "metrics.json", "predictions.jsonl"
+_OUTPUTS = (_METRICS, _PREDICTIONS, REPLIES)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,27 +45,26 @@ class HostedJob(Job, ClientConfig):
 def hosted(job: HostedJob) -> dict[str, Any]:
   """Returns what metrics.json holds. If requests failed, it writes that and then raises."""
   out = to_path(job.out)
-  client = Client(job.model, job, out / _REPLIES)
+  limit = TokenLimit.of(out, "hosted", job.max_tokens)
+  client, workers = Client(job.model, job, out / REPLIES, limit), Workers(job.concurrency)
   problems, drawer = _read_inputs(job)
   task = get_text(problems[0].task)
   settings = {
-    **{
-      name: getattr(job, name)
-      for name in ("base_url", "temperature", "max_tokens", "model", "mode")
-    },
+    **{name: getattr(job, name) for name in ("base_url", "temperature", "model", "mode")},
     "drawer": drawer and drawer._fingerprint,
     "data": outputs.digest_problems(problems),
   }
 
   def converse(problem: Problem) -> modes.Conversation:
     picture, actions = problem.frames[0], problem.actions
-    draw = drawer._drawing(picture, actions) if drawer else None
+    drawing = workers.in_caller(drawer._drawing, picture, actions) if drawer else None
+    draw = functools.partial(workers.in_caller, drawing) if drawing else None
     return modes.converse(job.mode, task, picture, actions, client.reply, draw)
 
   with exclusive(out), contextlib.closing(client):
-    outputs.claim(out, "hosted", settings, _OUTPUTS)
+    limit.claim(out, "hosted", settings, _OUTPUTS)
     launch_record.record(out, job)
-    outcomes = asking.ask_all(problems, converse, job.concurrency)
+    outcomes = asking.ask_all(problems, converse, workers)
     scores = {
       "task": task.NAME,
       "model": job.model,
@@ -70,12 +74,22 @@ def hosted(job: HostedJob) -> dict[str, Any]:
     if scores["count"]:  # Else the folder stays free, for the same command with a typo mended.
       files.write_json_lines(out / _PREDICTIONS, map(_prediction, outcomes))
       files.write_json(out / _METRICS, scores)
-      print(
-        f"{task.NAME}, {job.mode}, {accuracy_in_words(scores)}; "
-        f"{scores['unanswered']} gave no answer, and count as wrong"
-      )
+      print(*_summary(scores, limit), sep="\n")
   asking.raise_failures(outcomes)
   return scores
+
+
+def _summary(scores: dict[str, Any], limit: TokenLimit) -> list[str]:
+  notes = {
+    "cut_off": f"{scores['cut_off']} were cut off, and count as wrong; {limit.advice}",
+    "refused": f"{scores['refused']} were refused, and count as wrong",
+    "default_temperature": DEFAULT_TEMPERATURE,
+  }
+  return [
+    f"{scores['task']}, {scores['mode']}, {accuracy_in_words(scores)}; "
+    f"{scores['unanswered']} gave no answer, and count as wrong",
+    *(note for key, note in notes.items() if scores[key]),
+  ]
 
 
 def _read_inputs(job: HostedJob) -> tuple[list[Problem], Model | None]:
@@ -104,11 +118,14 @@ def _read_inputs(job: HostedJob) -> tuple[list[Problem], Model | None]:
 
 def _prediction(outcome: asking.Outcome[Problem, modes.Conversation]) -> dict[str, Any]:
   said = outcome.conversation or modes.Conversation()
+  reasoning = [reply.reasoning for reply in said.replies]
   return {
     "id": outcome.problem.id,
     "answer": outcome.problem.answer,
     "predicted": said.answer,
     "failure": outcome.failure,
-    "replies": said.replies,
+    "replies": [reply.text for reply in said.replies],
     "actions": said.actions,
+    **({"reasoning": reasoning} if any(reasoning) else {}),
+    **({said.fault: True} if said.fault else {}),
   }

@@ -1,4 +1,7 @@
-"""An OpenAI-compatible endpoint on this machine. `respond` gives a text, a body or a status."""
+"""An OpenAI-compatible endpoint on this machine. `respond` gives a text, a body or a status.
+
+It may also give a status with a body, or None for no reply.
+"""
 
 import http.server
 import json
@@ -7,6 +10,11 @@ import threading
 import pytest
 
 KEY = "sk-made-up-for-this-test"
+
+
+def completion(content, finish_reason="stop", **fields):
+  message = {"role": "assistant", "content": content, **fields}
+  return {"choices": [{"index": 0, "message": message, "finish_reason": finish_reason}]}
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -18,6 +26,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
       status, body = 401, {"error": {"message": f"bad key: {self.headers['Authorization']}"}}
     elif isinstance(body, int):
       status, body = body, {"error": {"message": "not now"}}
+    elif isinstance(body, tuple):
+      status, body = body
     elif body is None:  # No reply until the test is over.
       self.server.is_over.wait()
       return

@@ -15,6 +15,7 @@ from mvot_jax.experiments.jobs import REQUIRED, Location
 from mvot_jax.experiments.model_flags import WeightFlags
 from mvot_jax.hosted.client import KEY_VARIABLE, Client, ClientConfig
 from mvot_jax.hosted.replies import Reply, ReplyCache
+from mvot_jax.hosted.token_limit import TokenLimit
 from mvot_jax.options import option
 from mvot_jax.probe import arms
 from mvot_jax.probe.arms import Arm
@@ -33,7 +34,7 @@ class BackendFlags(WeightFlags):
   model: Location = option(REQUIRED, "A server's name for it, a hub id, or a folder.")
   base_url: str = option("", f"An OpenAI-compatible endpoint. Its key is read from {KEY_VARIABLE}.")
   temperature: float = option(0.0, "0 takes the likeliest token.", at_least=0)
-  max_tokens: int = option(2048, "The most tokens in one reply.", at_least=1)
+  max_tokens: int = option(2048, "The most tokens in one reply, reasoning included.", at_least=1)
   timeout: float = option(600.0, "Seconds to wait for a server's reply.", at_least=0.001)
   retries: int = option(4, "Further tries after a rate limit or a server error.", at_least=0)
   concurrency: int = option(4, "A server's requests under way at once.", at_least=1)
@@ -57,10 +58,12 @@ class Subject:
       raise ValueError(f"{arm} needs a local model: a server takes pictures only in a chat")
 
 
-def open_subject(flags: BackendFlags, cache: epath.Path, stack: contextlib.ExitStack) -> Subject:
+def open_subject(
+  flags: BackendFlags, cache: epath.Path, limit: TokenLimit, stack: contextlib.ExitStack
+) -> Subject:
   """A server if there is a `base_url`; else JAX for our models and Chameleon, or PyTorch."""
   if flags.base_url:
-    client = Client(str(flags.model), flags.over(ClientConfig()), cache)
+    client = Client(str(flags.model), flags.over(ClientConfig()), cache, limit)
     stack.callback(client.close)
     return Subject(Endpoint(client), f"served {flags.model}", _TEXT_METHODS, flags.concurrency)
   try:
@@ -68,7 +71,8 @@ def open_subject(flags: BackendFlags, cache: epath.Path, stack: contextlib.ExitS
   except FileNotFoundError as error:
     raise FileNotFoundError(f"{error}. A hosted model needs --base_url") from error
   subject = _ours(flags) if _is_ours(folder) else _from_transformers(flags, folder)
-  return dataclasses.replace(subject, backend=_Remembered(subject.backend, ReplyCache(cache)))
+  backend = _Remembered(subject.backend, ReplyCache(cache, limit))
+  return dataclasses.replace(subject, backend=backend)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,13 +20,15 @@ from mvot_jax.experiments.probe import page, tables
 from mvot_jax.experiments.probe.backends import BackendFlags, open_subject
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.hosted import asking
+from mvot_jax.hosted.token_limit import REPLIES, TokenLimit
+from mvot_jax.hosted.workers import Workers
 from mvot_jax.options import option
 from mvot_jax.probe import arms, statistics, transcripts
 from mvot_jax.probe.dialogue import Examiner
 from mvot_jax.probe.transcripts import Transcript
 
-_RESULTS, _TRANSCRIPTS, _REPLIES = "results.jsonl", "transcripts.jsonl", "replies"
-_OUTPUTS = (_RESULTS, _TRANSCRIPTS, _REPLIES, page.REPORT, page.PICTURES, "table1.csv")
+_RESULTS, _TRANSCRIPTS = "results.jsonl", "transcripts.jsonl"
+_OUTPUTS = (_RESULTS, _TRANSCRIPTS, REPLIES, page.REPORT, page.PICTURES, "table1.csv")
 _DECODING = ("temperature", "max_tokens", "split_pictures")
 _PAPERS_DEPTHS = range(1, 7)
 _MAX_COUNT = 10_000
@@ -54,38 +56,48 @@ def probe(job: ProbeJob) -> list[dict[str, Any]]:
   chosen = arms.read_arms(read_list(job.methods))
   settings = source | {name: getattr(job, name) for name in _DECODING}
   others = [_compared(to_path(f.strip()), settings) for f in str(job.compare).split(",") if f]
-  with contextlib.ExitStack() as stack:
-    stack.enter_context(exclusive(out := to_path(job.out)))
-    subject = open_subject(job, out / _REPLIES, stack)
+  with exclusive(out := to_path(job.out)), contextlib.ExitStack() as connection:
+    limit = TokenLimit.of(out, "probe", job.max_tokens)
+    subject = open_subject(job, out / REPLIES, limit, connection)
     chosen = chosen or arms.read_arms(subject.default_methods)
     for arm in chosen:
       subject.check(arm)
-    outputs.claim(out, "probe", {"model": subject.identity, **settings}, _OUTPUTS)
+    limit.claim(out, "probe", {"model": subject.identity, **settings}, _OUTPUTS)
     launch_record.record(out, dataclasses.replace(job, methods=list(map(str, chosen))))
 
-    done = transcripts.read(out / _TRANSCRIPTS) if (out / _TRANSCRIPTS).exists() else []
-    earlier = list(dict.fromkeys(each.method for each in done))
-    known = {(each.method, each.id) for each in done}
+    stored = transcripts.read(out / _TRANSCRIPTS) if (out / _TRANSCRIPTS).exists() else []
+    done = {(each.method, each.id): each for each in stored}
+    settled = {key for key, each in done.items() if _is_settled(each)}
     asked = [(arm, story) for arm in chosen if arm.method != arms.ORACLE for story in stories]
-    asked = [(arm, story) for arm, story in asked if (str(arm), story.id) not in known]
-    name = done[0].model if done else str(job.model)
+    asked = [(arm, story) for arm, story in asked if (str(arm), story.id) not in settled]
+    wanted = len({*done, *((str(arm), story.id) for arm, story in asked)})
+    name = stored[0].model if stored else str(job.model)
     examiner = Examiner(name, subject.backend, functools.cache(functools.partial(_keep, out)))
-    wanted = len(done) + len(asked)
+
+    def examine(pair: tuple[arms.Arm, Story]) -> None:
+      transcript = examiner.examine(*pair)
+      done[transcript.method, transcript.id] = transcript
+
     try:
       outcomes = asking.ask_all(
         asked,
-        lambda pair: done.append(examiner.examine(*pair)),
-        subject.concurrency,
+        examine,
+        Workers(subject.concurrency),
         kind=lambda pair: (pair[0], pair[1].depth),  # Long ones may overflow a model's context.
       )
     finally:  # After Ctrl-C too.
-      finished, lists_oracle = list(done), arms.Arm(arms.ORACLE) in chosen
-      _sort(finished, [*earlier, *map(str, chosen)])
-      results = (
-        _write(out, finished, others, wanted - len(finished), lists_oracle) if finished else []
-      )
+      connection.close()  # Stories under way ask no more.
+      finished, lists_oracle = list(done.copy().values()), arms.Arm(arms.ORACLE) in chosen
+      _sort(finished, [*dict.fromkeys(each.method for each in stored), *map(str, chosen)])
+      missing = wanted - len(finished)
+      results = _write(out, finished, others, missing, lists_oracle, limit) if finished else []
   asking.raise_failures(outcomes)
   return results
+
+
+def _is_settled(transcript: Transcript) -> bool:
+  """Any other story is gone through again, which asks only for replies that are not kept."""
+  return not any(turn.is_truncated or turn.is_outdated for turn in transcript.turns)
 
 
 def _read_stories(job: ProbeJob) -> tuple[list[Story], dict[str, Any]]:
@@ -128,6 +140,7 @@ def _write(
   others: Sequence[Sequence[Transcript]],
   failed: int,
   lists_oracle: bool,
+  limit: TokenLimit,
 ) -> list[dict[str, Any]]:
   transcripts.write(out / _TRANSCRIPTS, done)
   text, vision = ([each for each in done if each.method == m] for m in ("text_mm", "vis_mm"))
@@ -138,7 +151,8 @@ def _write(
   results = [each.result() for each in (*done, *switched)]
   files.write_json_lines(out / _RESULTS, results)
   series = tables.gather([done, *others])
-  page.write_report(out, series, done, failed)
+  notes = page.notes(done, others, limit)
+  page.write_report(out, series, done, failed, notes)
   print(tables.accuracy(series).as_markdown(), end="")
-  print(f"The report is {out / page.REPORT}")
+  print(*notes, f"The report is {out / page.REPORT}", sep="\n")
   return results

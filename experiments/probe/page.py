@@ -7,6 +7,8 @@ from etils import epath
 from mvot_jax.experiments.probe import plots, tables
 from mvot_jax.experiments.report.figures import png_of
 from mvot_jax.experiments.report.html import data_url, render
+from mvot_jax.hosted.replies import DEFAULT_TEMPERATURE
+from mvot_jax.hosted.token_limit import TokenLimit
 from mvot_jax.probe.transcripts import Transcript
 
 REPORT, PICTURES = "report.html", "pictures"
@@ -16,8 +18,29 @@ _FIGURES = {
 }
 
 
+def notes(
+  own: Sequence[Transcript], others: Sequence[Sequence[Transcript]], limit: TokenLimit
+) -> list[str]:
+  """What a reader of the accuracy must know."""
+  turns = [turn for each in own for turn in each.turns]
+  cut_off, refused = (sum(turn.error == kind for turn in turns) for kind in ("cut_off", "refused"))
+  outdated = sum(any(t.is_outdated for t in each.turns) for run in (own, *others) for each in run)
+  counted = {
+    f"{cut_off} of {len(turns)} replies were cut off, and are not right; {limit.advice}.": cut_off,
+    f"{refused} of {len(turns)} replies were refused, and are not right.": refused,
+    DEFAULT_TEMPERATURE: any(turn.has_default_temperature for turn in turns),
+    f"{outdated} stories are from a release that could take reasoning for an answer; "
+    "their own command scores them anew.": outdated,
+  }
+  return [note for note, count in counted.items() if count]
+
+
 def write_report(
-  out: epath.Path, series: Sequence[tables.Series], own: Sequence[Transcript], failed: int
+  out: epath.Path,
+  series: Sequence[tables.Series],
+  own: Sequence[Transcript],
+  failed: int,
+  notes: Sequence[str],
 ) -> None:
   made, figures = tables.all_tables(series), []
   for table in made:
@@ -28,5 +51,5 @@ def write_report(
       figures.append((title, data_url("image/png", png)))
   methods = {each.method for each in own}
   asked = [each for each in series if each.model == own[0].model and each.method in methods]
-  values = {"tables": made, "figures": figures, "asked": asked, "failed": failed}
+  values = {"tables": made, "figures": figures, "asked": asked, "failed": failed, "notes": notes}
   (out / REPORT).write_text(render(__package__, "probe.html.jinja", model=own[0].model, **values))

@@ -81,9 +81,9 @@ def accuracy(series: Sequence[Series]) -> Table:
     return {**each.names(), **shares, "Fewest stories": min(map(len, groups.values()))}
 
   note = (
-    "Percent right, with 95% intervals. A last reply that cannot be parsed is not right; a failed "
-    "request is left out. Where text_mm's step is wrong, the oracle takes vis_mm's; the fallback "
-    "does so only where it cannot be parsed."
+    "Percent right, with 95% intervals. A last reply that is unparseable, cut off or refused is "
+    "not right; a failed request is left out. Where text_mm's step is wrong, the oracle takes "
+    "vis_mm's; the fallback does so only where it gives no state."
   )
   return Table("table1", "Table 1: accuracy by depth", note, list(map(row, series)))
 
@@ -102,7 +102,9 @@ def _outcomes(series: Sequence[Series]) -> Table:
     return each.names() | {
       "Right": right,
       "Wrong": len(parsed) - right,
-      "Unparseable": len(last) - len(parsed),
+      "Unparseable": sum(turn.error == "format" for turn in last),
+      "Cut off": sum(turn.error == "cut_off" for turn in last),
+      "Refused": sum(turn.error == "refused" for turn in last),
       "Right, if parsed": share(turn.error is None for turn in parsed),
       "Whole state right": share(turn.is_whole for turn in last),
       "Every step right": share(
@@ -162,7 +164,8 @@ def _errors(series: Sequence[Series]) -> Table:
 
   note = (
     "Wrong steps. format: no state parsed. person: another person's state. sign: the change "
-    "reversed. unchanged: the change ignored. carried: a right update of a wrong state."
+    "reversed. unchanged: the change ignored. carried: a right update of a wrong state. "
+    "cut_off: the token limit ended the reply. refused: the model or a content filter declined."
   )
   return Table("errors", "Kinds of error", note, list(map(row, _stepwise(series))))
 

@@ -1,7 +1,6 @@
 """Putting many problems to a model, and giving up when its requests keep failing."""
 
 import collections
-import concurrent.futures
 import dataclasses
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -10,6 +9,7 @@ from typing import Generic, TypeVar
 from tqdm.auto import tqdm
 
 from mvot_jax.hosted.replies import RequestFailed
+from mvot_jax.hosted.workers import Workers
 
 _Problem = TypeVar("_Problem")
 _Conversation = TypeVar("_Conversation")
@@ -27,7 +27,7 @@ class Outcome(Generic[_Problem, _Conversation]):
 def ask_all(
   problems: Sequence[_Problem],
   converse: Callable[[_Problem], _Conversation],
-  concurrency: int,
+  workers: Workers,
   kind: Callable[[_Problem], Hashable] = lambda _: None,
 ) -> list[Outcome[_Problem, _Conversation]]:
   """Returns an outcome for each problem, in order. It gives up on each `kind` apart."""
@@ -47,13 +47,8 @@ def ask_all(
       failures[kind(problem)] = 0
     return Outcome(problem, conversation)
 
-  pool = concurrent.futures.ThreadPoolExecutor(concurrency)
-  # Ctrl-C reaches a model that runs in this process only if it runs in this thread.
-  outcomes = map(one, problems) if concurrency == 1 else pool.map(one, problems)
-  try:
-    return list(tqdm(outcomes, "asking", len(problems), leave=False, disable=None))
-  finally:
-    pool.shutdown(wait=False, cancel_futures=True)  # After Ctrl-C, let the caller close the client.
+  with tqdm(desc="asking", total=len(problems), leave=False, disable=None) as progress:
+    return workers.map(one, problems, progress.update)
 
 
 def raise_failures(outcomes: Sequence[Outcome[_Problem, _Conversation]]) -> None:

@@ -13,12 +13,16 @@ from etils import epath
 
 from mvot_jax.environments import files
 from mvot_jax.environments.protocol import Frame
+from mvot_jax.hosted import completions
+from mvot_jax.hosted.dialect import Dialect
 from mvot_jax.hosted.replies import Reply, ReplyCache, RequestFailed
+from mvot_jax.hosted.token_limit import TokenLimit
 from mvot_jax.options import check_bounds, option
 
 KEY_VARIABLE = "OPENAI_API_KEY"  # Never a flag: those end up in shell histories and flag files.
 _OPENAI = "https://api.openai.com/v1"
-_BROKEN_OFF = ("abort", "error", "content_filter")
+_OBJECTIONS = (400, 415, 422, 500)
+_LIMIT_REACHED = "output limit was reached"  # OpenAI's error for a cut-off with no text yet.
 _LONGEST_CAUSE = 300
 
 Message = Mapping[str, Any]
@@ -28,7 +32,7 @@ Message = Mapping[str, Any]
 class ClientConfig:
   base_url: str = option(_OPENAI, f"The endpoint. Its key is read from {KEY_VARIABLE}.")
   temperature: float = option(0.0, "Of the hosted model.", at_least=0)
-  max_tokens: int = option(800, "The most tokens in one reply.", at_least=1)
+  max_tokens: int = option(800, "The most tokens in one reply, reasoning included.", at_least=1)
   timeout: float = option(120.0, "Seconds to wait for one reply.", at_least=0.001)
   retries: int = option(
     4, "Further tries after a rate limit, time-out or server error.", at_least=0
@@ -57,8 +61,12 @@ def user_message(*parts: str | Frame) -> Message:
 class Client:
   """Safe to call from several threads."""
 
-  def __init__(self, model: str, config: ClientConfig, cache: epath.Path):
-    self.model, self._config, self._cache = model, config, ReplyCache(cache)
+  def __init__(
+    self, model: str, config: ClientConfig, cache: epath.Path, limit: TokenLimit | None = None
+  ):
+    self._limit = limit or TokenLimit(config.max_tokens, config.max_tokens, config.max_tokens)
+    self.model, self._config, self._cache = model, config, ReplyCache(cache, self._limit)
+    self._dialects = {"/chat/completions": Dialect(), "/completions": Dialect()}
     self._key = os.environ.get(KEY_VARIABLE, "").strip()
     if not self._key and config.base_url == _OPENAI:
       raise ValueError(f"set {KEY_VARIABLE}, or give the --base_url of a server that needs no key")
@@ -71,9 +79,9 @@ class Client:
       max_retries=config.retries,
     )
 
-  def reply(self, messages: Sequence[Message]) -> str:
-    """Returns the model's text, or raises `RequestFailed`, as it does for an empty one."""
-    return self._cached({"messages": messages}, None, needs_text=True).text
+  def reply(self, messages: Sequence[Message]) -> Reply:
+    """Raises `RequestFailed` if there is none, or an empty one with no cause."""
+    return self._cached({"messages": messages}, None, needs_text=True)
 
   def chat(self, messages: Sequence[Message], max_tokens: int | None = None) -> Reply:
     """Here a model may say nothing, if the server reports that it finished."""
@@ -92,47 +100,71 @@ class Client:
     self._openai.close()
 
   def _cached(self, asked: Mapping[str, Any], max_tokens: int | None, needs_text: bool) -> Reply:
-    request = self._request(asked, max_tokens)
-    return self._cache.get(request, lambda: self._ask(request, needs_text))
+    def ask() -> Reply:
+      return self._ask({"model": self.model, **asked}, max_tokens or self._limit.now, needs_text)
+
+    return self._cache.get(self._request(asked, max_tokens), ask)
 
   def _request(self, asked: Mapping[str, Any], max_tokens: int | None = None) -> dict[str, Any]:
+    """What names a reply, whatever the server's dialect."""
     request = {"model": self.model, **asked, "temperature": self._config.temperature}
-    return request | {"max_tokens": max_tokens or self._config.max_tokens}
+    return request | {"max_tokens": max_tokens or self._limit.first}
 
-  def _ask(self, request: Mapping[str, Any], needs_text: bool) -> Reply:
-    is_chat = "messages" in request
+  def _ask(self, asked: Mapping[str, Any], max_tokens: int, needs_text: bool) -> Reply:
+    path = "/chat/completions" if "messages" in asked else "/completions"
     try:
-      completion: Any = (
-        self._openai.chat.completions.create(**request)
-        if is_chat  # The library's own method for plain completions is deprecated.
-        else self._openai.post("/completions", body=request, cast_to=openai.types.Completion)
-      )
-      choice = completion.choices[0]
-      text = (choice.message.content if is_chat else choice.text) or ""
-      tokens = getattr(completion.usage, "prompt_tokens", None)
-      has_finished = choice.finish_reason in ("stop", "length")
-      if choice.finish_reason in _BROKEN_OFF:
-        raise RequestFailed(f"the server broke off its reply: {choice.finish_reason}")
-      if not text.strip() and (needs_text or not has_finished):
-        raise RequestFailed("the reply was empty")
+      reply = completions.read(self._post(path, asked, max_tokens), max_tokens, needs_text)
+    except RequestFailed as error:
+      raise RequestFailed(self._cause(str(error))) from None
     except openai.APITimeoutError:
       raise RequestFailed(f"no reply within {self._config.timeout:g} s") from None
     except openai.APIConnectionError:
       raise RequestFailed(f"cannot reach {self._config.base_url}", is_fatal=True) from None
     except openai.APIStatusError as error:
-      raise self._failure(error) from None
-    except (openai.APIError, ValueError, AttributeError, TypeError, LookupError):
+      if error.code == "content_filter":  # Azure's, on the prompt.
+        reply = Reply(error.message, is_refusal=True)
+      elif error.status_code == 400 and _LIMIT_REACHED in error.message:
+        reply = Reply("", is_truncated=True)
+      else:
+        raise self._failure(error) from None
+    except (openai.APIError, ValueError, AttributeError, TypeError, LookupError, RecursionError):
       raise RequestFailed("the server's reply is not a chat completion") from None
-    text = self._without_key(text).encode(errors="replace").decode()
-    return Reply(text, choice.finish_reason == "length", tokens if type(tokens) is int else None)
+    return dataclasses.replace(
+      reply,
+      text=self._storable(reply.text),
+      reasoning=self._storable(reply.reasoning),
+      has_default_temperature=not self._dialects[path].takes_temperature,
+    )
+
+  def _post(self, path: str, asked: Mapping[str, Any], max_tokens: int) -> Any:
+    """Returns plain JSON: the library's types do not hold what other servers send."""
+    dialect = self._dialects[path]
+    while True:
+      body = dialect.body(asked, self._config.temperature, max_tokens)
+      try:
+        completion = self._openai.post(path, body=body, cast_to=object)
+      except openai.APIStatusError as error:
+        complaint = f"{error.message} {error.body}"
+        is_objection = error.status_code in _OBJECTIONS and _LIMIT_REACHED not in complaint
+        if not (is_objection and (other := dialect.after(complaint, body))):
+          raise
+        dialect = other
+      else:
+        if dialect != Dialect():  # Only now is it known to be what the server wanted.
+          self._dialects[path] = dialect
+        return completion
 
   def _failure(self, error: openai.APIStatusError) -> RequestFailed:
-    cause = " ".join(self._without_key(error.message).split())[:_LONGEST_CAUSE]
+    cause = self._cause(error.message)
     if error.status_code in (401, 403):
       return RequestFailed(f"the server refused the key in {KEY_VARIABLE}: {cause}", is_fatal=True)
-    is_refusal = error.status_code in (400, 415, 422, 500)
+    is_refusal = error.status_code in _OBJECTIONS
     return RequestFailed(cause, is_fatal=error.status_code == 404, is_refusal=is_refusal)
 
-  def _without_key(self, text: str) -> str:
+  def _cause(self, text: str) -> str:
+    return " ".join(self._storable(text).split())[:_LONGEST_CAUSE]
+
+  def _storable(self, text: str) -> str:
     """Some servers quote the key back. One too short to be a secret would garble the text."""
-    return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
+    text = text.replace(self._key, "[key]") if len(self._key) >= 8 else text
+    return text.encode(errors="replace").decode()

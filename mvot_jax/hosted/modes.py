@@ -7,7 +7,9 @@ from collections.abc import Callable, Collection, Sequence
 from mvot_jax.decoding.trace import Step
 from mvot_jax.environments.protocol import Frame, TaskText
 from mvot_jax.hosted.client import Message, user_message
-from mvot_jax.hosted.replies import RequestFailed
+from mvot_jax.hosted.markup import plain
+from mvot_jax.hosted.reasoning import final_text
+from mvot_jax.hosted.replies import Reply, RequestFailed
 
 MODES = ("direct", "cot", "plugin")
 _ANSWER_FORM = "its letter between <ANSWER> and </ANSWER>"
@@ -24,12 +26,27 @@ _REQUESTS = {
 _SPARE_TURNS = 3
 _TAGGED = re.compile(r"<\s*answer\s*>(.*?)<\s*/\s*answer\s*>", re.IGNORECASE | re.DOTALL)
 _ONE_LETTER = r"([A-D])\b(?!\W*(?:or|and|,|/)\W*[A-D]\b)"
-_LETTER = re.compile(rf"\W*(?i:(?:the |final )*(?:answer|option|letter)(?: is)?\W*)?{_ONE_LETTER}")
-_STATED = re.compile(rf"(?i:answer(?: is\W+|\W*:\W*)(?:boxed\W+|option |letter )?){_ONE_LETTER}")
+_LETTER = re.compile(
+  r"\W*(?i:boxed\W+)?(?i:(?:the |final )*(?:answer|option|letter)(?: is)?\W*(?:boxed\W+)?)?"
+  + _ONE_LETTER
+)
+_STATED = re.compile(
+  r"(?i:(?:answer(?: is\W+|\W*:\W*|\W*\n\W*(?=.\W*$))|\\boxed\W+)(?:option |letter |choice )?\(?)"
+  + _ONE_LETTER,
+  re.MULTILINE,
+)
+_BOXED_LETTER = re.compile(r"(?<=\\boxed\{)\W*[a-d]\W*(?=\})")
+_BETWEEN_BOXES = re.compile(r"\}\s*(or|and|,|/)\s*\\boxed\{")
 _ALONE = re.compile(r"\A\W*(?i:answer |option )?([A-D])\W*\Z")
+_CONCLUDED = re.compile(
+  r"(?i:(?:[.!:]\s+|^)(?:(?:so|thus|therefore|hence),? )?"
+  r"(?:(?:it|that)(?: is|['\u2019]s| must be) |I (?:choose|pick) )|\n\n)"
+  r"(?i:option )?\(?([A-D])\)?[.!]?\s*\Z",
+  re.MULTILINE,
+)
 _ACTION = re.compile(r"(?=(^\W*)?\baction(?: ?\d+)?[*` ]*:\W*(.*))", re.IGNORECASE | re.MULTILINE)
 
-Ask = Callable[[Sequence[Message]], str]
+Ask = Callable[[Sequence[Message]], Reply]
 Draw = Callable[[str], Step | None]  # From the next action; None if the drawing ran on.
 
 
@@ -37,9 +54,14 @@ Draw = Callable[[str], Step | None]  # From the next action; None if the drawing
 class Conversation:
   """`answer` is None if the model replied, but never with one."""
 
-  replies: list[str] = dataclasses.field(default_factory=list)
+  replies: list[Reply] = dataclasses.field(default_factory=list)
   actions: list[str] = dataclasses.field(default_factory=list)  # Those that it had drawn.
   answer: str | None = None
+
+  @property
+  def fault(self) -> str | None:
+    """A reply that was cut off or refused ends the conversation."""
+    return self.replies[-1].fault if self.replies else None
 
 
 def converse(
@@ -53,21 +75,24 @@ def converse(
   found = Conversation()
   for _ in range(len(actions) + _SPARE_TURNS):
     found.replies.append(reply := ask(messages))
-    action = parse_action(reply, wording.actions)
+    action = parse_action(reply.said, wording.actions)
     if action is None or not draw or len(found.actions) == task.MAX_ACTIONS:
-      found.answer = parse_answer(reply)
+      found.answer = parse_answer(reply.said)
       break
     if (step := draw(action)) is None:
       raise RequestFailed("our own model failed to finish a drawing")
     found.actions.append(action)
     seen = user_message(f"After action {len(found.actions)}:", step.image, f"{step.caption} Go on.")
-    messages += [{"role": "assistant", "content": reply}, seen]
+    messages += [{"role": "assistant", "content": reply.said}, seen]
   return found
 
 
 def parse_answer(reply: str) -> str | None:
-  """The last tagged letter; else the last `The answer is X`; else a reply that is just a letter."""
-  letters = _tagged(reply) or _STATED.findall(reply) or _ALONE.findall(reply)
+  """The last tagged letter; else the last boxed or stated one; else one that ends the reply."""
+  text = _BOXED_LETTER.sub(lambda match: match[0].upper(), plain(final_text(reply)))
+  text = _BETWEEN_BOXES.sub(r" \1 ", text).strip()
+  letters = _tagged(text) or _STATED.findall(text) or _ALONE.findall(text)
+  letters = letters or _CONCLUDED.findall(text)
   return letters[-1] if letters else None
 
 
@@ -76,9 +101,11 @@ def parse_action(reply: str, known: Collection[str]) -> str | None:
 
   Only a tagged answer outweighs it: reasoning often says what the answer would be.
   """
-  found = []
+  found, reply = [], plain(final_text(reply))
   for match in _ACTION.finditer(reply):
-    words = re.sub(r"^(?:go|move) ", "", " ".join(re.findall(r"[a-z]+", match[2].lower())))
+    words = re.sub(
+      r"^(?:boxed )?(?:go |move )?", "", " ".join(re.findall(r"[a-z]+", match[2].lower()))
+    )
     named = (name for name in known if re.match(name.replace(" ", " ?") + r"\b", words))
     found += [(name, match[1] is not None) for name in named]
   if _tagged(reply) or not found:

@@ -12,8 +12,11 @@ from typing import Any
 from etils import epath
 
 from mvot_jax.environments import files
+from mvot_jax.hosted.reasoning import final_text
+from mvot_jax.hosted.token_limit import TokenLimit
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+DEFAULT_TEMPERATURE = "The server rejected --temperature, so the model sampled at its own default."
 
 
 class RequestFailed(Exception):
@@ -27,31 +30,47 @@ class RequestFailed(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Reply:
-  text: str
+  text: str  # As it came, with any reasoning that is marked in it.
   is_truncated: bool = False
   prompt_tokens: int | None = None
   drawing: bytes | None = None  # As PNG.
+  reasoning: str = ""  # What the server gave apart from the text.
+  is_refusal: bool = False  # By the model, or by the server's content filter.
+  has_default_temperature: bool = False  # The server rejected ours.
+
+  @property
+  def fault(self) -> str | None:
+    """Why it is no answer, whatever it says."""
+    return "refused" if self.is_refusal else "cut_off" if self.is_truncated else None
+
+  @property
+  def said(self) -> str:
+    """The only text that may be scored, or shown to the model again."""
+    return "" if self.fault else final_text(self.text)
 
 
 class ReplyCache:
   """Safe to call from several threads. A failure is never kept."""
 
-  def __init__(self, folder: epath.Path):
-    self._folder = folder
+  def __init__(self, folder: epath.Path, limit: TokenLimit):
+    self._folder, self._limit = folder, limit
     self._locks = collections.defaultdict[str, threading.Lock](threading.Lock)
     self._guard = threading.Lock()
 
   def get(self, request: Mapping[str, Any], ask: Callable[[], Reply]) -> Reply:
+    """Asks if no reply is kept, or only one that a lower limit cut off."""
     path = self._path(request)
     with self._guard:
       lock = self._locks[path.name]
     with lock:  # A twin request waits for this one.
       if path.exists():
-        return _read(path)
+        kept, max_tokens = _read(path, self._limit)
+        if not kept.is_truncated or max_tokens >= self._limit.now:
+          return kept
       reply = ask()
       self._folder.mkdir(parents=True, exist_ok=True)
       drawing = reply.drawing and base64.b64encode(reply.drawing).decode()
-      record = dataclasses.asdict(reply) | {"drawing": drawing}
+      record = dataclasses.asdict(reply) | {"drawing": drawing, "max_tokens": self._limit.now}
       files.write_json(path, {"format_version": FORMAT_VERSION, **record})
       return reply
 
@@ -62,9 +81,11 @@ class ReplyCache:
     return self._folder / f"{hashlib.sha256(json.dumps(request).encode()).hexdigest()[:32]}.json"
 
 
-def _read(path: epath.Path) -> Reply:
+def _read(path: epath.Path, limit: TokenLimit) -> tuple[Reply, int]:
+  """Also returns the limit that it was asked under."""
   record = files.read_versioned(path, FORMAT_VERSION)
   with files.located(path):
+    fields = {f.name: record[f.name] for f in dataclasses.fields(Reply) if f.name in record}
     drawing = record.get("drawing") and base64.b64decode(record["drawing"])
-    is_truncated = record.get("is_truncated", False)
-    return Reply(record["text"], is_truncated, record.get("prompt_tokens"), drawing)
+    reply = Reply(**fields | {"text": record["text"], "drawing": drawing})
+    return reply, limit.of_reply(record)

@@ -14,7 +14,10 @@ from mvot_jax.probe.arms import Arm
 from mvot_jax.probe.prompts import Part, Prompt
 from mvot_jax.probe.transcripts import Transcript, Turn
 
-ERRORS = ("format", "person", "sign", "unchanged", "arithmetic", "carried")
+ERRORS = ("format", "person", "sign", "unchanged", "arithmetic", "carried", "cut_off", "refused")
+_SILENCE = (
+  "(no answer)"  # In the history, for a reply that said nothing: servers reject an empty one.
+)
 
 _Said = Mapping[str, Any]  # A state as the model gave it.
 
@@ -40,7 +43,7 @@ class Examiner:
   def _whole(self, arm: Arm, story: Story) -> list[Turn]:
     parts = prompts.whole(arm, story)
     reply = self.backend.reply(Prompt(parts, is_raw="raw" in arm.controls))
-    number = parsing.parse_number(reply.text)
+    number = parsing.parse_number(reply.said)
     error = "format" if number is None else None if number == story.answer else "arithmetic"
     judged = {"expected": story.answer, "predicted": number, "error": error, "is_whole": None}
     return [self._turn(parts, reply, **judged)]
@@ -57,17 +60,21 @@ class Examiner:
       said = speech.hear(reply)
       change = story.transfers[number - 1].change if number else None
       turns.append(self._turn(parts, reply, **_judged(said, true, shown, change)))
-      history += [(parts, reply.text)] if "history" in arm.controls else []
+      history += [(parts, reply.said or _SILENCE)] if "history" in arm.controls else []
     return turns
 
   def _turn(self, parts: Sequence[Part], reply: Reply, **judged: Any) -> Turn:
     prompt = Prompt(parts)
+    if judged["predicted"] is None:
+      judged["error"] = reply.fault or judged["error"]
     return Turn(
       prompt=prompt.text,
       pictures=[self.keep(files.png_bytes(picture)) for picture in prompt.pictures],
       reply=reply.text,
       drawing=self.keep(reply.drawing) if reply.drawing else None,
       is_truncated=reply.is_truncated,
+      reasoning=reply.reasoning,
+      has_default_temperature=reply.has_default_temperature,
       **judged,
     )
 
@@ -83,7 +90,7 @@ class _JsonSpeech:
     return prompts.step(self._arm, story, number, self.state)
 
   def hear(self, reply: Reply) -> _Said | None:
-    said = parsing.parse_state(reply.text, self.state.get("agent", ""))
+    said = parsing.parse_state(reply.said, self.state.get("agent", ""))
     self.state = said or self.state
     return said
 
@@ -108,7 +115,7 @@ class _TrainedSpeech:
       found = board.read(self._carried)
     else:
       self._carried = self._carried if self._draws else reply.text
-      match = re.fullmatch(r" ?(\w+) has (\d{1,9})\.", reply.text)
+      match = re.fullmatch(r" ?(\w+) has (\d{1,9})\.", reply.said)
       found = (match[1], int(match[2])) if match else None
     self.state = {"agent": found[0], "quantity": found[1]} if found else {}
     return self.state or None

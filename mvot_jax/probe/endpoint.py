@@ -31,7 +31,7 @@ class Endpoint:
         self._client.forget(chat_messages(prompt))
         cause = f"the server drops pictures unseen, so {self._client.model} must be text-only"
         raise RequestFailed(cause, is_fatal=True)
-      self._is_checked = True
+      self._is_checked |= not reply.is_refusal
     return reply
 
   def _was_blind(self, prompt: Prompt, reply: Reply) -> bool:
@@ -44,7 +44,12 @@ class Endpoint:
       text_only = Prompt([Prompt(prompt.parts).text + suffix], history)
       return self._client.chat(chat_messages(text_only), max_tokens=1).prompt_tokens
 
-    return count("") == reply.prompt_tokens != count(" Be brief, please.")
+    try:
+      return count("") == reply.prompt_tokens != count(" Be brief, please.")
+    except RequestFailed as error:
+      if not error.is_refusal:
+        raise
+      return False  # Some reasoning models take no limit as low as one token.
 
 
 def chat_messages(prompt: Prompt) -> list[Message]:

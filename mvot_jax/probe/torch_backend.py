@@ -9,8 +9,11 @@ import transformers
 from PIL import Image
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
+from mvot_jax.hosted import reasoning
 from mvot_jax.hosted.replies import Reply, RequestFailed
 from mvot_jax.probe.prompts import Part, Prompt
+
+_MARK_TOKENS = 32  # Ample for a mark of reasoning that a chat template ends with.
 
 
 class TransformersBackend:
@@ -28,6 +31,10 @@ class TransformersBackend:
     self._processor: Any = reader.from_pretrained(name, trust_remote_code=False)
     if self.sees and hasattr(self._processor.image_processor, "do_image_splitting"):
       self._processor.image_processor.do_image_splitting = split_pictures
+    self._tokenizer = tokenizer = self._processor.tokenizer if self.sees else self._processor
+    added = tokenizer.added_tokens_decoder
+    special = {*tokenizer.all_special_ids, *(id_ for id_, token in added.items() if token.special)}
+    self._skipped = {id_ for id_ in special if not reasoning.is_mark(tokenizer.decode([id_]))}
     has_gpu = torch.cuda.is_available()
     dtype = "auto" if has_gpu else torch.float32
     model: Any = kind.from_pretrained(name, dtype=dtype, use_safetensors=True)
@@ -50,7 +57,9 @@ class TransformersBackend:
     written = self._model.generate(**inputs, max_new_tokens=room, **settings)[0, length:].tolist()
     stops = torch.tensor(self._model.generation_config.eos_token_id or []).reshape(-1).tolist()
     is_truncated = len(written) == room and written[-1] not in stops
-    return Reply(self._processor.decode(written, skip_special_tokens=True), is_truncated, length)
+    opened = reasoning.left_open(self._tokenizer.decode(inputs["input_ids"][0, -_MARK_TOKENS:]))
+    text = self._tokenizer.decode([token for token in written if token not in self._skipped])
+    return Reply(opened + text, is_truncated, length)
 
   def _inputs(self, prompt: Prompt) -> Any:
     """A chat template writes the start token itself, so none is added to it."""

@@ -8,9 +8,11 @@ from typing import Any
 from etils import epath
 
 from mvot_jax.environments import files
+from mvot_jax.hosted.reasoning import final_text
 from mvot_jax.probe.parsing import Number
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_RESULTS_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,6 +27,8 @@ class Turn:
     predicted: The reply's quantity; None if the reply could not be parsed.
     error: None if those agree; else one of `dialogue.ERRORS`.
     is_whole: Whether every key of the state is right. None where no state was asked for.
+    reasoning: What a server gave apart from `reply`. None in turns from version 1.
+    has_default_temperature: Whether the server rejected ours.
   """
 
   prompt: str
@@ -36,6 +40,13 @@ class Turn:
   predicted: Number | None
   error: str | None
   is_whole: bool | None
+  reasoning: str | None = None
+  has_default_temperature: bool = False
+
+  @property
+  def is_outdated(self) -> bool:
+    """Version 1 knew only <think>, and showed even that to the model again."""
+    return self.reasoning is None and final_text(self.reply) != self.reply
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,6 +74,7 @@ class Transcript:
 
   def result(self) -> dict[str, Any]:
     """Its line of results.jsonl."""
+    refused = sum(turn.error == "refused" for turn in self.turns)
     return {
       "method": self.method,
       "depth": self.depth,
@@ -71,9 +83,10 @@ class Transcript:
       "id": self.id,
       "first_wrong_step": self.first_wrong_step,
       "first_error": next((turn.error for turn in self.turns if turn.error), None),
-      "unparseable": sum(turn.predicted is None for turn in self.turns),
+      "unparseable": sum(turn.error == "format" for turn in self.turns),
       "truncated": sum(turn.is_truncated for turn in self.turns),
-      "format_version": FORMAT_VERSION,
+      **({"refused": refused} if refused else {}),
+      "format_version": _RESULTS_VERSION,
     }
 
 
@@ -87,7 +100,7 @@ def read(path: epath.Path) -> list[Transcript]:
   for number, record in files.read_json_lines(path):
     with files.located(f"{path}, line {number}"):
       files.check_version(record.pop("format_version"), FORMAT_VERSION)
-      turns = [Turn(**turn) for turn in record["turns"]]
+      turns = [_without_cut_off_answer(Turn(**turn)) for turn in record["turns"]]
       transcripts.append(Transcript(**record | {"turns": turns}))
       _check_types(transcripts[-1])
       for turn in turns:
@@ -95,6 +108,14 @@ def read(path: epath.Path) -> list[Transcript]:
       if len(turns) not in (1, max(transcripts[-1].depth, 0) + 1):
         raise ValueError(f"{len(turns)} turns do not suit its depth")
   return transcripts
+
+
+def _without_cut_off_answer(turn: Turn) -> Turn:
+  """Version 1 read an answer out of a reply that was cut off."""
+  if not turn.is_truncated or turn.drawing:
+    return turn
+  is_whole = None if turn.is_whole is None else False
+  return dataclasses.replace(turn, predicted=None, error="cut_off", is_whole=is_whole)
 
 
 def _check_types(part: Transcript | Turn) -> None:

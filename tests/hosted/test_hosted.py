@@ -9,6 +9,7 @@ import threading
 import numpy as np
 import pytest
 from etils import epath
+from mock_endpoint import completion
 from PIL import Image
 
 from mvot_jax.environments import datasets
@@ -116,6 +117,75 @@ def test_a_server_that_has_gone(mvot_error, server, flags):
   assert "cannot reach http://127.0.0.1" in mvot_error("hosted", retries=0, **flags)
 
 
+def test_each_kind_of_reply_is_counted_as_what_it_is(mvot, server, flags, lakes):
+  right = [f"<ANSWER>{problem.answer}</ANSWER>" for problem in lakes]
+  script = [
+    completion(right[0], "length"),
+    completion(None, "length", reasoning_content=right[1]),
+    completion(None, reasoning=right[2]),
+    completion(None, refusal="I must decline."),
+    completion(right[4], "content_filter"),
+    completion([{"type": "text", "text": right[5]}, {"type": "thinking", "thinking": "Answer: D"}]),
+  ]
+  server.respond = lambda _: script[len(server.requests) - 1]
+  for _ in range(2):  # The second time from the kept replies.
+    printed = mvot("hosted", concurrency=1, **flags)
+    scores, lines = results(flags)
+    counts = [scores[key] for key in ("count", "cut_off", "unanswered", "refused", "failed")]
+    assert counts == [6, 2, 1, 2, 0] and scores["accuracy"] == 1 / 6
+    assert "2 were cut off" in printed and "--max_tokens from 800" in printed
+    assert "2 were refused" in printed
+    assert [line["predicted"] for line in lines] == [None] * 5 + [lakes[5].answer]
+    assert lines[1]["cut_off"] and lines[2]["reasoning"] == [right[2]]
+    assert lines[3]["refused"] and lines[3]["replies"] == ["I must decline."]
+  assert len(server.requests) == 6
+
+
+def test_a_higher_limit_asks_only_what_was_cut_off(mvot, mvot_error, server, flags, lakes):
+  needs = {p.frames[0].tobytes(): n for p, n in zip(lakes, [1, 1, 1, 15, 15, 25], strict=False)}
+
+  def respond(request):
+    if request["max_tokens"] > 100:
+      return 400, {"error": {"message": "max_tokens is too large: this model supports at most 100"}}
+    fits = needs[pictures(request)[0].tobytes()] <= request["max_tokens"]
+    return completion("Answer: A", "stop" if fits else "length")
+
+  def asked_and_cut_off(max_tokens):
+    server.requests.clear()
+    mvot("hosted", max_tokens=max_tokens, **flags)
+    return len(server.requests), results(flags)[0]["cut_off"]
+
+  server.respond = respond
+  assert [asked_and_cut_off(limit) for limit in (10, 10, 20)] == [(6, 3), (0, 3), (3, 1)]
+  assert "its max_tokens is 20, not 10" in mvot_error("hosted", max_tokens=10, **flags)
+  assert "too large" in mvot_error("hosted", max_tokens=200, **flags)
+  assert [asked_and_cut_off(limit) for limit in (30, 40)] == [(1, 0), (0, 0)]
+
+
+def test_the_plugin_neither_follows_nor_repeats_reasoning(mvot, server, flags, fixtures):
+  script = iter(
+    [
+      "<think>\nAction: left\nOr just <ANSWER>D</ANSWER></think>\nAction: right",
+      completion("Action: down", reasoning_content="Action: left"),
+      completion("Action: up", "length"),
+    ]
+  )
+  server.respond = lambda _: next(script)
+  mvot("hosted", mode="plugin", drawer=fixtures / "v1/model", count=1, **flags)
+  scores, (line,) = results(flags)
+  assert line["actions"] == ["right", "down"] and scores["cut_off"] == 1
+  repeated = [message["content"] for message in server.requests[-1]["messages"][1::2]]
+  assert repeated == ["Action: right", "Action: down"]
+
+
+def test_a_temperature_that_the_server_rejects_is_reported(mvot, server, flags):
+  rejection = 400, {"error": {"message": "Unsupported parameter: 'temperature'"}}
+  server.respond = lambda request: rejection if "temperature" in request else "A"
+  for _ in range(2):
+    assert "rejected --temperature" in mvot("hosted", **flags)
+    assert results(flags)[0]["default_temperature"]
+
+
 @pytest.mark.parametrize(
   ("reply", "answer"),
   [
@@ -131,6 +201,30 @@ def test_a_server_that_has_gone(mvot_error, server, flags):
     ("<ANSWER>B for a hole</ANSWER>", "B"),
     ("<ANSWER>Letter C</ANSWER>", "C"),
     (r"The final answer is $\boxed{B}$", "B"),
+    (r"\boxed{B}", "B"),
+    (r"So we get \[ \boxed{\text{B}} \] in the end.", "B"),
+    (r"$$\boxed{\textbf{(C)}}$$", "C"),
+    (r"Thus \(\boxed{\mathrm{\mathbf{d}}}\).", "D"),
+    (r"\fbox{\text{B. A hole}}", "B"),
+    (r"\boxed{\text{Option C}}", "C"),
+    (r"The answer is A. No: \boxed{B}", "B"),
+    (r"\boxed{A}. No, the answer is \textbf{B}", "B"),
+    (r"<ANSWER>$\boxed{\text{B}}$</ANSWER>", "B"),
+    (r"\boxed{\text{<ANSWER>B</ANSWER>}}", "B"),
+    (r"\<ANSWER\>B\</ANSWER\> as asked", "B"),
+    ("I get <|begin_of_box|>C<|end_of_box|> here.", "C"),
+    ("The answer is __C__.", "C"),
+    ("Answer: <b>C</b>", "C"),
+    ("```text\nC\n```", "C"),
+    ('```json\n{"answer": "C"}\n```', "C"),
+    ("### Final Answer\n**C**", "C"),
+    ("The walker falls in.\n\n**B**", "B"),
+    ("The walker falls in. So it's B.", "B"),
+    ("<think>The answer is A. No, wait.</think> It is B.", "B"),
+    ("I doubt that it is B.", None),
+    ("To find the answer\nA walker must move.", None),
+    (r"\boxed{A} or \boxed{B}", None),
+    (r"\boxed{\text{Down}}", None),
     ("The answer is A or B.", None),
     ("<ANSWER>a hole</ANSWER>", None),
     ("A walker stands on the ice.", None),
@@ -153,6 +247,9 @@ def test_answers_as_models_write_them(reply, answer):
     ("If it is a hole the answer is B.\nAction: Move up.", "up"),
     ("Action: up\nI would see ice.\nAction: right", "up"),
     ("So I take this action: right", "right"),
+    (r"Action: $\boxed{\text{right}}$", "right"),
+    ("[THINK]\nAction: up\n<ANSWER>A</ANSWER>[/THINK]Action: right", "right"),
+    ("<think>\nAction: up", None),
     ("Action: upset", None),
     ("Action: right\n<ANSWER>A</ANSWER>", None),
   ],

@@ -15,6 +15,7 @@ from etils import epath
 from mvot_jax.environments import frozenlake
 from mvot_jax.hosted import modes
 from mvot_jax.hosted.client import Client, ClientConfig
+from mvot_jax.hosted.replies import Reply
 
 MODEL = os.environ.get("MVOT_LOCAL_VLM")  # A folder, or a hub id that is already downloaded.
 pytestmark = pytest.mark.skipif(not MODEL, reason="MVOT_LOCAL_VLM names no vision model")
@@ -61,8 +62,8 @@ def test_the_server_takes_a_drawing_in_a_later_turn(base_url, lake_model, lakes,
   client, picture, actions = Client(MODEL, config, epath.Path(tmp_path)), lakes[0].frames[0], ["up"]
 
   def ask(messages):
-    return client.reply(messages) if len(messages) > 1 else "Action: up"
+    return client.reply(messages) if len(messages) > 1 else Reply("Action: up")
 
   draw = lake_model._drawing(picture, actions)
   found = modes.converse("plugin", frozenlake, picture, actions, ask, draw)
-  assert found.actions[0] == "up" and found.replies[1].strip()
+  assert found.actions[0] == "up" and found.replies[1].text.strip()

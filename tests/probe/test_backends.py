@@ -58,6 +58,41 @@ def test_a_prompt_has_one_start_token_with_or_without_the_template(llama):
   assert reply.is_truncated and len(reply.text) == 3
 
 
+@pytest.mark.parametrize(
+  ("opening", "written", "said"),
+  [
+    ("", "[THINK]7[/THINK]12</s>", "12"),
+    ("", "<|channel|>analysis<|message|>7<|end|><|channel|>final<|message|>12</s>", "12"),
+    ("[THINK]\n", "7[/THINK]12</s>", "12"),
+    ("[THINK]\n", "7</s>", ""),
+    ("[THINK]\n[/THINK]", "12</s>", "12"),
+  ],
+)
+def test_reasoning_that_special_tokens_mark_is_not_said(
+  llama, tmp_path, monkeypatch, opening, written, said
+):
+  folder = shutil.copytree(llama, tmp_path / "model")
+  tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+  marks = ["[THINK]", "[/THINK]", "<|channel|>", "<|message|>", "<|end|>"]
+  tokenizer.add_tokens(marks, special_tokens=True)
+  tokenizer.chat_template += "{{ " + json.dumps(opening) + " }}"
+  tokenizer.save_pretrained(folder)
+  ids = tokenizer(written, add_special_tokens=False, return_tensors="pt")["input_ids"]
+  backend = TransformersBackend(str(folder), 0.0, 99, False)
+  monkeypatch.setattr(
+    backend._model, "generate", lambda input_ids, **_: torch.cat([input_ids, ids], 1)
+  )
+  assert backend.reply(Prompt(["How many?"])).said == said
+
+
+def test_a_local_model_writes_on_under_a_higher_limit(mvot, llama, tmp_path):
+  for limit in (2, 4):
+    flags = {"depths": 1, "count": 1, "max_tokens": limit, "out": tmp_path}
+    assert "1 of 1 replies were cut off" in mvot("probe", model=llama, methods="cot", **flags)
+    (turn,) = json.loads((tmp_path / "transcripts.jsonl").read_text())["turns"]
+    assert (len(turn["reply"]), turn["error"]) == (limit, "cut_off")
+
+
 def test_pictures_for_a_text_model_stop_the_run_after_its_text_arms(mvot_error, llama, tmp_path):
   flags = {"depths": 1, "count": 2, "max_tokens": 2, "out": tmp_path}
   assert "is text-only" in mvot_error("probe", model=llama, methods="voi,cot", **flags)

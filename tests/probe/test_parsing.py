@@ -25,6 +25,8 @@ MIRA = {"agent": "Mira", "quantity": 9, "entity": "cups", "attribute": "", "unit
     '{"agent": "Mira", "quantity": 9, "entity": "cups", "unit": "Olu gave Mira 4 cups."}',
     '[{"agent": "Mira", "quantity": 9, "entity": "cups"}, {"agent": "Olu", "quantity": 4}]',
     '<think>{"quantity": 1}</think>{"agent": "Mira", "quantity": 9, "entity": "cups"} {done}',
+    '[THINK]{"quantity": 1}[/THINK]{"agent": "Mira", "quantity": **9**, "entity": "cups"}',
+    r'\[ \boxed{\{\text{"agent"}: \text{"Mira"}, "quantity": \mathbf{9}, "entity": "cups"\}} \]',
   ],
 )
 def test_states_as_models_write_them(reply):
@@ -78,6 +80,12 @@ def test_negative_and_large_quantities_are_wrong_and_not_unparseable():
     ("The answer is:\n\n12 cups, after 2 transfers", 12),
     ("That leaves 9-4", 4),
     ("She is at -3.", -3),
+    (r"\boxed{\text{\textbf{12}}} after 2", 12),
+    (r"\boxed{1{,}200} after 2", 1200),
+    (r"The answer is \(\mathbf{12}\), after 2", 12),
+    ("The answer is __12__, after 2", 12),
+    ("<answer>12</answer> after 2", 12),
+    (r"<Thinking>\boxed{3}</Thinking> She has 12.", 12),
     ("<think>12", None),
     ("I cannot tell.", None),
   ],

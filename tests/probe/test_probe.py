@@ -4,9 +4,11 @@ import base64
 import csv
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
+from mock_endpoint import completion
 
 from mvot_jax.environments import files
 from mvot_jax.environments.mathworld import graphs
@@ -222,6 +224,83 @@ def test_a_reply_that_was_broken_off_is_not_scored(mvot, mvot_error, server, fla
   server.respond = solve
   mvot("probe", methods="cot", **flags)
   assert all(line["predicted"] == line["answer"] for line in lines(flags["out"]))
+
+
+def test_reasoning_is_neither_scored_nor_shown_again(mvot, server, flags):
+  draft = r'Secret: {"quantity": 999} \boxed{999}'
+  shapes = [
+    lambda text: f"<thinking>{draft}</thinking>{text}",
+    lambda text: f"{draft}[/THINK]\n{text}",
+    lambda text: completion(text, reasoning_content=draft),
+    lambda text: completion([{"type": "thinking", "thinking": draft}, {"text": text}]),
+  ]
+  server.respond = lambda request: shapes[len(server.requests) % 4](solve(request))
+  mvot("probe", methods="cot,text_mm+history", concurrency=1, **flags)
+  assert all(line["predicted"] == line["answer"] for line in lines(flags["out"]))
+  assert "Secret" not in json.dumps(server.requests)
+  turns = [turn for line in lines(flags["out"], "transcripts") for turn in line["turns"]]
+  assert all(draft in turn["reply"] + turn["reasoning"] for turn in turns)
+
+
+def test_a_cut_off_reply_is_no_answer_until_the_limit_is_raised(mvot, server, flags):
+  late = draw_test_stories(1, 5, seed=0)[0].sentences[1]
+
+  def respond(request):
+    is_cut_off = late in text_of(request) and request["max_tokens"] < 50
+    return completion(solve(request), "length" if is_cut_off else "stop")
+
+  server.respond, flags = respond, flags | {"methods": "cot,text_mm", "depths": 1}
+  printed = mvot("probe", max_tokens=10, **flags)
+  assert "2 of 15 replies were cut off" in printed and "--max_tokens from 10" in printed
+  assert "--max_tokens from 10" in (flags["out"] / "report.html").read_text()
+  cut_off = [line for line in lines(flags["out"]) if line["truncated"]]
+  assert [(line["predicted"], line["first_error"]) for line in cut_off] == [(None, "cut_off")] * 2
+  kinds = ("Right", "Wrong", "Unparseable", "Cut off")
+  assert {"".join(map(row.get, kinds)) for row in table(flags["out"], "outcomes")} == {"4001"}
+  server.requests.clear()
+  assert "cut off" not in mvot("probe", max_tokens=50, **flags)
+  assert len(server.requests) == 2
+  assert [line["predicted"] == line["answer"] for line in lines(flags["out"])] == [True] * 10
+
+
+def test_a_refusal_is_counted_and_leaves_no_empty_turn(mvot, server, flags):
+  server.respond = lambda _: completion(None, refusal="Not these 38.")
+  printed = mvot("probe", methods="cot,text_mm+history", **flags | {"depths": 1, "count": 1})
+  assert "3 of 3 replies were refused" in printed
+  assert [(line["predicted"], line["refused"]) for line in lines(flags["out"])] == [
+    (None, 1),
+    (None, 2),
+  ]
+  assert all(message["content"] for r in server.requests for message in r["messages"])
+
+
+def test_a_reasoning_model_that_takes_no_tiny_limit_is_not_taken_for_blind(mvot, server, flags):
+  def respond(request):
+    if "max_tokens" in request or "temperature" in request:
+      return 400, {"error": {"message": f"Unsupported parameter: {list(request)[2]}"}}
+    if request["max_completion_tokens"] < 16:
+      return 400, {"error": {"message": "integer below minimum value"}}
+    return completion("777") | {"usage": {"prompt_tokens": 500}}
+
+  server.respond = respond
+  assert "rejected --temperature" in mvot("probe", methods="voi", **flags | {"count": 1})
+  assert [line["predicted"] for line in lines(flags["out"])] == [777] * 2
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_stored_reasoning_and_cut_offs_resume(mvot, server, fixtures, tmp_path, version):
+  """Version 1 took 38 from a reply that was cut off, and 999 from a <thinking> block."""
+  out = shutil.copytree(fixtures / version / "probe_reasoning", tmp_path / "out")
+  flags = {"model": "mock", "base_url": server.url, "depths": 2, "out": out}
+  server.respond = solve
+  printed = mvot("probe", methods="cot", count=1, **flags)
+  assert ("1 stories are from a release" in printed) == (version == "v1")
+  assert "are from a release" not in mvot("probe", methods="cot", count=2, **flags)
+  first, second = lines(out)
+  assert first["predicted"] is None and second["predicted"] == second["answer"]
+  assert not server.requests
+  mvot("probe", methods="cot", count=2, max_tokens=4096, **flags)
+  assert len(server.requests) == 1 and lines(out)[0]["predicted"] == 38
 
 
 def test_stories_that_overflow_the_context_hold_up_no_others(mvot_error, server, flags):
