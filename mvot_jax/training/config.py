@@ -25,6 +25,7 @@ class TrainConfig(LossConfig):
 
   batch_size: int = option(8, "Rows (trunks) in a batch.", at_least=1)
   accumulate: int = option(1, "Batches in an optimizer step.", at_least=1)
+  micro_batch: int = option(0, "The most rows on a device at once; 0 for all that fit.", at_least=0)
   branches: int = option(2, "Branches in a row: steps of the trace that it teaches.", at_least=1)
   sample_branches: bool = option(True, "Pick a row's branches at random; else use all of --data's.")
   ending_share: float = option(0.0, "Chance that one such pick is made the ending.", at_least=0)
@@ -115,7 +116,7 @@ class TrainConfig(LossConfig):
 
   def identity(self) -> dict[str, object]:
     """The settings that a resumed run must keep."""
-    free = ("mesh", "attention", "log_every", "save_every")
+    free = ("mesh", "micro_batch", "attention", "log_every", "save_every")
     kept = {key: value for key, value in dataclasses.asdict(self).items() if key not in free}
     # A run that is older than a setting counts as having had it switched off.
     return kept | {"context": None if self.context == "latest" else self.context}

@@ -21,6 +21,7 @@ from mvot_jax.training.chunks import summed_in_chunks
 
 _CHUNK_LOGITS, _LEAST_CHUNK = 2**22, 512  # Of each row: logits, and positions.
 _Shares = tuple[Float[Array, "B T"], Float[Array, "B T"]]  # Of each target in L_C, and in L_D.
+Counts = dict[str, Float[Array, ""]]  # What the means of a batch are divided by.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,15 +68,20 @@ def batch_loss(
   vocabulary: Vocabulary,
   config: LossConfig,
   kernel: Kernel = by_size,
+  counts: Counts | None = None,
 ) -> tuple[Float[Array, ""], dict[str, Array]]:
-  """Returns the loss of packed rows, and teacher-forced figures to log. Only leaves get logits."""
+  """Returns the loss of packed rows, and teacher-forced figures to log. Only leaves get logits.
+
+  Given the mean `batch_counts` of several batches, their mean loss is that of one large batch.
+  """
   batch = jax.tree.map(jnp.asarray, batch)
+  counts = counts or batch_counts(batch, vocabulary)
   is_target = batch.weights.reshape(*batch.forks.shape, -1) > 0
   lengths = jnp.max(is_target * jnp.arange(1, batch.shape.leaves + 1), axis=-1)
   attend = TreeAttention(batch.shape, batch.forks, batch.stem_lengths, lengths, kernel)
   hidden = transformer.hidden(batch.tokens, batch.positions, attend, skip=batch.shape.context)
   graph, head = nnx.split(transformer.head())
-  shares = _shares(batch.targets, batch.weights, vocabulary, config)
+  shares = _shares(batch.targets, batch.weights, counts, vocabulary, config)
 
   def part(head: nnx.State, hidden: Array, labels: tuple[Array, _Shares]) -> tuple[Array, Any]:
     logits = sharding.constrain(nnx.merge(graph, head)(hidden), "batch", None, "vocab")
@@ -84,8 +90,14 @@ def batch_loss(
 
   size = max(_LEAST_CHUNK, _CHUNK_LOGITS // vocabulary.size)
   loss, scores = summed_in_chunks(part, head, hidden, (batch.targets, shares), size)
-  _, figures = total_loss(scores, batch.targets, batch.weights, vocabulary, config)
-  return loss, figures | _leaf_accuracies(scores.is_right, batch)
+  _, figures = _total(scores, shares, config)
+  return loss, figures | _leaf_accuracies(scores.is_right, batch, counts)
+
+
+def batch_counts(batch: Batch, vocabulary: Vocabulary) -> Counts:
+  words, pictures = _by_leaf(batch.weights > 0, batch)
+  leaves = {"word_leaves": jnp.sum(words), "picture_leaves": jnp.sum(pictures)}
+  return _target_counts(batch.targets, batch.weights, vocabulary) | leaves
 
 
 def score_tokens(
@@ -112,16 +124,32 @@ def total_loss(
   config: LossConfig,
 ) -> tuple[Float[Array, ""], dict[str, Array]]:
   """Returns L_C + L_D (Equation 5) over the targets that have weight, and its two parts."""
-  return _total(scores, _shares(targets, weights, vocabulary, config), config)
+  counts = _target_counts(targets, weights, vocabulary)
+  return _total(scores, _shares(targets, weights, counts, vocabulary, config), config)
 
 
-def _shares(targets: Array, weights: Array, vocabulary: Vocabulary, config: LossConfig) -> _Shares:
-  is_code = (targets >= vocabulary.codes.start) & (targets < vocabulary.codes.stop)
-  of_codes = _normalized(weights * is_code)
+def _target_counts(targets: ArrayLike, weights: ArrayLike, vocabulary: Vocabulary) -> Counts:
+  of_codes = _of_codes(targets, weights, vocabulary)
+  return {
+    "weight": jnp.sum(weights),
+    "code_weight": jnp.sum(of_codes),
+    "codes": jnp.sum(of_codes > 0),
+    "frames": jnp.sum((targets == vocabulary.end_image) & jnp.greater(weights, 0)),
+  }
+
+
+def _of_codes(targets: ArrayLike, weights: ArrayLike, vocabulary: Vocabulary) -> Array:
+  ids = jnp.asarray(targets)
+  return ((ids >= vocabulary.codes.start) & (ids < vocabulary.codes.stop)) * weights
+
+
+def _shares(
+  targets: Array, weights: Array, counts: Counts, vocabulary: Vocabulary, config: LossConfig
+) -> _Shares:
+  of_codes = _divided(_of_codes(targets, weights, vocabulary), counts["code_weight"])
   if config.discrepancy_sum:
-    frames = jnp.sum((targets == vocabulary.end_image) & (weights > 0))
-    of_codes *= jnp.sum(is_code & (weights > 0)) / jnp.maximum(frames, 1)
-  return _normalized(weights), of_codes
+    of_codes *= _divided(counts["codes"], counts["frames"])
+  return _divided(weights, counts["weight"]), of_codes
 
 
 def _total(
@@ -137,17 +165,23 @@ def _expected_distance(image_logits: Array, codes: Array, distances: Array) -> A
   return jnp.sum(jax.nn.softmax(image_logits.astype(jnp.float32)) * distances[codes], axis=-1)
 
 
-def _leaf_accuracies(is_right: Bool[Array, "B L"], batch: Batch) -> dict[str, Array]:
+def _leaf_accuracies(
+  is_right: Bool[Array, "B L"], batch: Batch, counts: Counts
+) -> dict[str, Array]:
   """The shares of word leaves and of picture leaves that have every token right."""
-  counted = jnp.asarray(batch.weights > 0).reshape(-1, batch.shape.leaves)
-  wrong, words = counted & ~is_right.reshape(counted.shape), batch.shape.words
-  return {
-    name: jnp.sum(~wrong[:, part].any(axis=1) * _normalized(counted[:, part].any(axis=1)))
-    for name, part in (("words_right", slice(words)), ("frames_right", slice(words, None)))
-    if name == "words_right" or batch.shape.picture
-  }
+  counted, wrong = (_by_leaf(x & (batch.weights > 0), batch) for x in (True, ~is_right))
+  words, pictures = (jnp.sum(a & ~b) for a, b in zip(counted, wrong, strict=True))
+  found = {"words_right": _divided(words, counts["word_leaves"])}
+  if batch.shape.picture:
+    found["frames_right"] = _divided(pictures, counts["picture_leaves"])
+  return found
 
 
-def _normalized(weights: Array) -> Array:
-  total = jnp.sum(weights)
-  return weights / jnp.where(total > 0, total, 1)
+def _by_leaf(marks: Bool[ArrayLike, "B L"], batch: Batch) -> tuple[Array, Array]:
+  """Which word leaves, and which picture leaves, have a marked target."""
+  leaves, words = jnp.reshape(marks, (-1, batch.shape.leaves)), batch.shape.words
+  return leaves[:, :words].any(axis=1), leaves[:, words:].any(axis=1)
+
+
+def _divided(values: Array, count: Array) -> Array:
+  return values / jnp.where(count > 0, count, 1)

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +14,18 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from mvot_jax.data.rows import Batch
-from mvot_jax.model import kernels, lora, sharding
+from mvot_jax.model import kernels, lora, memory, sharding
+from mvot_jax.model.attention import TreeShape
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.transformer import Transformer, stack_layers
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.training.checkpoints import TrainState
 from mvot_jax.training.config import TrainConfig
-from mvot_jax.training.loss import batch_loss
+from mvot_jax.training.loss import Counts, batch_counts, batch_loss
 from mvot_jax.training.optimizer import make_optimizer
 
 Figures = Mapping[str, jax.Array]
+_Figures = TypeVar("_Figures", bound=Figures)
 # With 32 programs in flight, XLA's CPU devices can wait for each other until it aborts the process.
 _MOST_BATCHES_AHEAD = 4
 
@@ -66,6 +68,9 @@ class Stepper:
     self.gradients = jax.jit(differentiated, out_shardings=(self._layout[0], everywhere))
     self.update = jax.jit(self._updated, out_shardings=(*self._layout, everywhere))
     self._measure = jax.jit(self._loss_of, out_shardings=everywhere)
+    count = functools.partial(batch_counts, vocabulary=vocabulary)
+    self._count = jax.jit(count, out_shardings=everywhere)
+    self._micro_batch, self._rows_that_fit = config.micro_batch, dict[TreeShape, int]()
     self._in_flight: collections.deque[Figures] = collections.deque()
 
   def first_state(self) -> TrainState:
@@ -79,22 +84,29 @@ class Stepper:
   def step(
     self, state: TrainState, batches: Iterable[tuple[int, Batch]]
   ) -> tuple[TrainState, list[Figures]]:
-    """Follows the mean gradient of some batches, each with the number that seeds its dropout."""
-    total, figures = None, []
-    for number, batch in batches:
-      seeds = np.array([self._seed, number], np.uint32)
+    """Follows the gradient of all the batches as one. Their numbers seed their dropout."""
+    micro_batches = [
+      (np.array([self._seed, number + (index << 24)], np.uint32), rows)
+      for number, batch in batches
+      for index, rows in enumerate(self._micro_batches(batch))
+    ]
+    total, figures, counts = None, [], self._mean_counts([rows for _, rows in micro_batches])
+    for seeds, rows in micro_batches:
       with jax.set_mesh(self._mesh):
-        part, found = self.gradients(state.params, self.constants, self._placed(batch), seeds)
+        part, found = self.gradients(state.params, self.constants, rows, seeds, counts)
       total = part if total is None else _added(total, part)
       del part  # Or it would still take up memory during the next batch.
       figures.append(self._paced(found))
     params, optimizer, norm = self.update(state.params, state.optimizer, total, len(figures))
     state = dataclasses.replace(state, params=params, optimizer=optimizer)
-    return state, [{**found, "gradient_norm": norm} for found in figures]
+    return state, [{**_mean(figures), "gradient_norm": norm}]
 
   def validate(self, state: TrainState, batches: Sequence[Batch]) -> dict[str, float]:
+    """The figures of all the batches as one."""
+    parts = [rows for batch in batches for rows in self._micro_batches(batch)]
+    counts = self._mean_counts(parts)
     with jax.set_mesh(self._mesh):
-      found = (self._measure(state.params, self.constants, self._placed(b), None) for b in batches)
+      found = (self._measure(state.params, self.constants, rows, None, counts) for rows in parts)
       return means([self._paced(figures) for _, figures in found])
 
   def with_best(self, state: TrainState, loss: float) -> TrainState:
@@ -105,7 +117,39 @@ class Stepper:
   def transformer(self, params: nnx.State) -> Transformer:
     return nnx.merge(self._graph, params, self.constants[0])
 
-  def _paced(self, figures: Figures) -> Figures:
+  def _micro_batches(self, batch: Batch) -> list[Batch]:
+    """Splits by every nth row, so that each row stays on the device, and the host, that made it."""
+    rows, shards = len(batch.tokens), sharding.batch_shards(self._mesh)
+    own = rows if rows % shards else rows // shards
+    most = self._micro_batch or (self._fitting(batch, own) if own > 1 else 1)
+    count = next(n for n in range(1, own + 1) if own % n == 0 and own // n <= most)
+    return [self._placed(batch, slice(index, None, count)) for index in range(count)]
+
+  def _fitting(self, batch: Batch, own: int) -> int:
+    """How many rows like these fit on a device, by what the compiler needs for one."""
+    if self._free_bytes is None:
+      return own
+    if batch.shape not in self._rows_that_fit:
+      one_each, seeds = self._placed(batch, slice(None, None, own)), np.zeros(2, np.uint32)
+      with jax.set_mesh(self._mesh):
+        counts = self._mean_counts([one_each] * 2)
+        lowered = self.gradients.lower(self.params, self.constants, one_each, seeds, counts)
+      use = lowered.compile().memory_analysis()
+      self._rows_that_fit[batch.shape] = memory.rows_that_fit(use, self._free_bytes)
+    return self._rows_that_fit[batch.shape]
+
+  @functools.cached_property
+  def _free_bytes(self) -> int | None:
+    """Before the first step, with the weights and the optimizer in place."""
+    return memory.free_bytes(self._mesh)
+
+  def _mean_counts(self, batches: Sequence[Batch]) -> Counts | None:
+    """Counted on the devices, since a host knows the weights of its own rows only."""
+    if len(batches) == 1:
+      return None
+    return _mean([self._paced(self._count(batch)) for batch in batches])
+
+  def _paced(self, figures: _Figures) -> _Figures:
     """Lets the host run ahead of the devices, but not far."""
     self._in_flight.append(figures)
     if len(self._in_flight) > _MOST_BATCHES_AHEAD:
@@ -115,15 +159,17 @@ class Stepper:
   def _scalar(self, value: float) -> jax.Array:
     return sharding.put(np.array(value, np.float32), self._mesh)
 
-  def _placed(self, batch: Batch) -> Batch:
-    return jax.tree.map(lambda x: sharding.put(x, self._mesh, "batch"), batch)
+  def _placed(self, batch: Batch, rows: slice) -> Batch:
+    return jax.tree.map(lambda x: sharding.put(x[rows], self._mesh, "batch"), batch)
 
-  def _loss_of(self, params: nnx.State, constants: Any, batch: Batch, seeds: Any) -> Any:
+  def _loss_of(
+    self, params: nnx.State, constants: Any, batch: Batch, seeds: Any, counts: Counts | None = None
+  ) -> Any:
     frozen, distances = constants
     transformer = nnx.merge(self._graph, params, frozen, copy=True)
     if seeds is not None:
       lora.start_dropout(transformer, jax.random.fold_in(jax.random.key(seeds[0]), seeds[1]))
-    return self._loss(transformer, batch, distances)
+    return self._loss(transformer, batch, distances, counts=counts)
 
   def _updated(self, params: nnx.State, optimizer: Any, total: nnx.State, count: int) -> Any:
     gradients = jax.tree.map(lambda x: x / count, total)
@@ -134,6 +180,16 @@ class Stepper:
 def means(figures: Sequence[Figures]) -> dict[str, float]:
   fetched = jax.device_get(figures)
   return {name: float(np.mean([step[name] for step in fetched])) for name in fetched[0]}
+
+
+def _mean(figures: Sequence[_Figures]) -> _Figures:
+  """On the devices, so that the host need not wait."""
+  return figures[0] if len(figures) == 1 else _stacked_mean(figures)
+
+
+@jax.jit
+def _stacked_mean(figures: Sequence[Figures]) -> Any:
+  return jax.tree.map(lambda *values: jnp.mean(jnp.stack(values)), *figures)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
