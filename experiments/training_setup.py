@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from etils import epath
 
+from mvot_jax import hosts
 from mvot_jax.data.corpus import Corpus
 from mvot_jax.data.script import read_wording
 from mvot_jax.data.sources import fresh_corpus, generated_corpus, stored_corpus
@@ -81,6 +82,7 @@ class Setup:
       out,
       self.base,
       on_claim=lambda: launch_record.record(out, self.job, self.config, unused),
+      tell=lambda text: print(text, flush=True) if hosts.is_first() else None,
     )
 
 

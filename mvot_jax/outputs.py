@@ -1,5 +1,6 @@
 """Output folders: a command may repeat or resume its own run, and never overwrites another."""
 
+import concurrent.futures
 import contextlib
 import functools
 import hashlib
@@ -16,6 +17,7 @@ from mvot_jax.environments.protocol import Problem
 from mvot_jax.environments.sampling import spread
 
 FORMAT_VERSION = 1
+CONTENTS = "contents"  # The setting for `digest_contents`. Older records lack it, and match any.
 _LIBRARIES = (
   *("mvot-jax", "jax", "jaxlib", "libtpu", "flax", "optax", "orbax-checkpoint", "numpy", "pillow"),
   *("transformers", "torch", "openai"),
@@ -42,6 +44,9 @@ def difference(folder: epath.Path, command: str, settings: Mapping[str, Any]) ->
   record, now = files.read_versioned(path, FORMAT_VERSION), json.loads(json.dumps(settings))
   with files.located(path):
     before = dict(record.get("settings", {}))
+  if CONTENTS in now and before.setdefault(CONTENTS, now[CONTENTS]) != now[CONTENTS]:
+    del now[CONTENTS]  # Any other difference says more.
+    return difference(folder, command, now) or "a picture or a step of its data has changed"
   # A setting that the record lacks is newer than the run, which therefore had it switched off.
   changed = (key for key in now if (before[key] != now[key] if key in before else now[key]))
   return next((f"its {key} is {before.get(key)!r}, not {now[key]!r}" for key in changed), None)
@@ -75,6 +80,18 @@ def digest_problems(problems: Sequence[Problem]) -> str:
   """Covers every problem, and enough pictures to tell one art from another."""
   pictures = [hashlib.sha256(p.frames[0].tobytes()).hexdigest() for p in spread(problems, 32)]
   return digest(pictures, *([p.id, p.layout or _contents(p), p.actions] for p in problems))
+
+
+def digest_contents(problems: Sequence[Problem], frames: str) -> str:
+  """Covers every text, and every pixel that was "given". Drawn ones follow from the layout."""
+
+  def of_problem(problem: Problem) -> str:
+    pictures = problem.frames if frames == "given" else ()
+    pixels = [[frame.shape, hashlib.sha256(frame.tobytes()).hexdigest()] for frame in pictures]
+    return digest(problem.actions, _contents(problem), pixels)
+
+  with concurrent.futures.ThreadPoolExecutor() as pool:  # Pillow decodes in parallel.
+    return digest(*pool.map(of_problem, problems))
 
 
 def _contents(problem: Problem) -> list[object]:

@@ -1,16 +1,21 @@
 """The batch of each training step. It depends on the seed and the step alone, so runs resume."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Generator, Iterable, Sequence
 
 import numpy as np
 from tqdm.auto import tqdm
 
+from mvot_jax.data.code_cache import CodeCache, FrameCodes
 from mvot_jax.data.codec import Codec, Example
 from mvot_jax.data.corpus import Corpus
+from mvot_jax.data.prefetch import prefetched
 from mvot_jax.data.rows import Batch, Row, covering_shape, make_row, pack, without_words
+from mvot_jax.environments.protocol import Problem
 from mvot_jax.environments.sampling import spread
 from mvot_jax.model.attention import TreeShape
 
@@ -44,7 +49,14 @@ class _Plan:
 
 
 class Batches:
-  """Every host plans whole batches, but reads and encodes the frames of `own_rows` only."""
+  """Every host plans whole batches, but fills in the frames of `own_rows` only.
+
+  Frames are encoded through `cache`, or else one by one. A fresh problem that has over `positions`
+  tokens, or that the tokenizers cannot spell, is skipped.
+
+  Attributes:
+    skipped: For the first batch of a pool, the causes of what was skipped while drawing the pool.
+  """
 
   def __init__(
     self,
@@ -53,13 +65,16 @@ class Batches:
     settings: RowSettings,
     seed: int,
     own_rows: Collection[int] | None = None,
+    cache: CodeCache | None = None,
+    positions: float = math.inf,
   ):
+    self._cache, self._positions, self.skipped = cache, positions, dict[int, list[str]]()
     self._corpus, self._codec, self._settings, self._seed = corpus, codec, settings, seed
     self._own_rows = range(settings.batch_size) if own_rows is None else own_rows
     self._blank = np.zeros(codec.images.shape, np.int32)
     if callable(corpus.train) and not settings.sample_branches:
       raise ValueError("fresh problems need sample_branches; give --data to use every branch")
-    self._examples = [] if callable(corpus.train) else list(map(codec.example, corpus.train))
+    self._examples = [] if callable(corpus.train) else list(map(self._example, corpus.train))
     self._parts = [(example, steps) for example in self._examples for steps in self._split(example)]
     self._pool = functools.lru_cache(1)(self._make_pool)
     self._epoch_order = functools.lru_cache(2)(
@@ -84,6 +99,17 @@ class Batches:
     plans = self._pool(pool)[place]
     return self._batch(plans, self._shape_for(plans))
 
+  def stream(self, numbers: range) -> Generator[tuple[int, Batch], None, None]:
+    """Yields each number with its batch, made ahead of its turn."""
+    if not self._cache:
+      yield from prefetched(self.__getitem__, numbers)
+      return
+    # No thread: hosts must start their devices' programs in the same order.
+    for pool, group in itertools.groupby(numbers, lambda number: number // _POOL_BATCHES):
+      coming = list(group)
+      self._encode(plan for n in coming for plan in self._pool(pool)[n % _POOL_BATCHES])
+      yield from ((number, self[number]) for number in coming)
+
   def encode_all(self) -> None:
     """Reads every stored frame now, so that a bad file stops the run before it starts."""
     for example in tqdm(self._examples, "encoding", leave=False, disable=None):
@@ -93,12 +119,37 @@ class Batches:
   def validation(self, max_rows: int) -> list[Batch]:
     """Rows of the validation problems, with clean frames, in batches of one shape."""
     rng, size = np.random.default_rng(0), self._settings.batch_size
-    examples = map(self._codec.example, spread(self._corpus.validation, max_rows))
-    plans = [self._plan(example, None, rng, max_round_trips=0) for example in examples]
+    plans = []
+    for problem in spread(self._corpus.validation, max_rows):
+      with contextlib.suppress(ValueError):  # A fresh one. Stored ones have been checked.
+        plans.append(self._plan(self._example(problem), None, rng, max_round_trips=0))
     if not plans:  # Small data may have none. The last checkpoint is then the model.
       return []
+    self._encode(plans)
     shape = self._shape_for(plans)
     return [self._batch(plans[start : start + size], shape) for start in range(0, len(plans), size)]
+
+  def _example(self, problem: Problem) -> Example:
+    example = self._codec.example(problem)
+    if not self._cache:
+      return example
+    return dataclasses.replace(example, codes=self._cache.of(problem.frames))
+
+  def _encode(self, plans: Iterable[_Plan]) -> None:
+    """Has the cache encode the frames that these rows will ask for."""
+    if not self._cache:
+      return
+    wanted: list[tuple[FrameCodes, int, int]] = []
+
+    def note(owner: FrameCodes, index: int, round_trips: int) -> np.ndarray:
+      wanted.append((owner, index, round_trips))
+      return self._blank
+
+    for plan in plans:
+      assert isinstance(plan.example.codes, FrameCodes)
+      noting = dataclasses.replace(plan.example, codes=functools.partial(note, plan.example.codes))
+      make_row(self._codec, noting, plan.steps, round_trips=plan.round_trips)
+    self._cache.encode(wanted)
 
   def _split(self, example: Example) -> Sequence[range | None]:
     """The steps of each row that an example makes in an epoch; None for a random choice."""
@@ -108,14 +159,29 @@ class Batches:
     rows = -(-steps // self._settings.branches)
     return [range(row * steps // rows, (row + 1) * steps // rows) for row in range(rows)]
 
-  def _plans(self, first: int, count: int) -> list[_Plan]:
+  def _plans(self, first: int, count: int, skipped: list[str] | None = None) -> list[_Plan]:
     rng, trips = np.random.default_rng([self._seed, 0, first]), self._settings.round_trips
     if callable(self._corpus.train):
-      problems = itertools.islice(self._corpus.shuffled(rng), count)
-      return [self._plan(self._codec.example(problem), None, rng, trips) for problem in problems]
+      return self._fresh_plans(count, rng, skipped)
     places = (divmod(index, len(self._parts)) for index in range(first, first + count))
     parts = (self._parts[self._epoch_order(epoch)[at]] for epoch, at in places)
     return [self._plan(example, steps, rng, trips) for example, steps in parts]
+
+  def _fresh_plans(
+    self, count: int, rng: np.random.Generator, skipped: list[str] | None
+  ) -> list[_Plan]:
+    """With no list for what is skipped, as in the survey before step 1, it may give up."""
+    plans: list[_Plan] = []
+    problems, causes = self._corpus.shuffled(rng), [] if skipped is None else skipped
+    while len(plans) < count:
+      problem = next(problems)
+      try:
+        plans.append(self._plan(self._example(problem), None, rng, self._settings.round_trips))
+      except ValueError as error:
+        causes.append(str(error))
+        if skipped is None and len(causes) > count:
+          raise ValueError(f"most problems cannot be trained on: {error}") from error
+    return plans
 
   def _plan(
     self,
@@ -131,7 +197,10 @@ class Batches:
       example = dataclasses.replace(example, shows_frames=False)
     blank = dataclasses.replace(example, codes=lambda *_: self._blank)
     shows_words = not _happens(self._settings.hide_words, rng)
-    return _Plan(example, steps, trips, shows_words, make_row(self._codec, blank, steps))
+    sketch = make_row(self._codec, blank, steps)
+    if (needed := sketch.positions()) > self._positions:
+      raise ValueError(f"a row needs {needed} positions; the model has {self._positions}")
+    return _Plan(example, steps, trips, shows_words, sketch)
 
   def _sampled_steps(self, count: int, rng: np.random.Generator) -> list[int]:
     steps = rng.permutation(count)[: self._settings.branches]
@@ -141,7 +210,8 @@ class Batches:
 
   def _make_pool(self, pool: int) -> list[list[_Plan]]:
     size = self._settings.batch_size
-    plans = self._plans(pool * _POOL_BATCHES * size, _POOL_BATCHES * size)
+    skipped = self.skipped[pool * _POOL_BATCHES] = []
+    plans = self._plans(pool * _POOL_BATCHES * size, _POOL_BATCHES * size, skipped)
     plans.sort(key=lambda plan: (self._branches(plan), *self._padded(plan.sketch.shape()).values()))
     order = np.random.default_rng([self._seed, 2, pool]).permutation(_POOL_BATCHES)
     return [plans[index * size : (index + 1) * size] for index in order]

@@ -1,20 +1,26 @@
 """Refusing sequences that exceed a model's positions, before any device memory is taken."""
 
+import contextlib
 import dataclasses
-import heapq
 import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from mvot_jax.data.codec import Codec
 from mvot_jax.data.corpus import Corpus
-from mvot_jax.data.rows import Batch, make_row
+from mvot_jax.data.rows import make_row
 from mvot_jax.environments.protocol import Problem
 
 _MEASURED_PROBLEMS = 200
-_CHECKED_PROBLEMS = 64  # The wordiest. `checked` catches any other that has more tokens.
+
+
+class Length(NamedTuple):
+  steps: int
+  pictures: int
+  positions: int  # Without padding, which nothing attends to and which may lie past the limit.
 
 
 def check_prompt(actions: Sequence[str], codec: Codec, positions: int) -> None:
@@ -27,7 +33,11 @@ def check_prompt(actions: Sequence[str], codec: Codec, positions: int) -> None:
     )
 
 
-def check_corpus(corpus: Corpus, codec: Codec, positions: int) -> None:
+def check_corpus(corpus: Corpus, codec: Codec, positions: int) -> list[Length]:
+  """Returns the lengths of the stored training problems, or of some fresh ones.
+
+  A stored problem that is too long is refused. A fresh one is skipped when it comes up.
+  """
   stored = [] if callable(corpus.train) else [*corpus.train, *corpus.validation]
   if codec.method.context == "full":
     steps = max((len(problem.executed) for problem in stored), default=corpus.max_actions)
@@ -36,9 +46,16 @@ def check_corpus(corpus: Corpus, codec: Codec, positions: int) -> None:
         f"the full history of {steps} steps needs over {needed} positions, and the model has "
         f"{positions}; use --context=latest"
       )
-  for problem in heapq.nlargest(_CHECKED_PROBLEMS, stored, _characters):
-    if (needed := _positions(problem, codec)) > positions:
+  lengths = [_measured(problem, codec) for problem in stored]
+  for problem, (_, _, needed) in zip(stored, lengths, strict=True):
+    if needed > positions:
       raise ValueError(f"problem {problem.id} needs {needed} positions; the model has {positions}")
+  if not callable(corpus.train):
+    return lengths[: len(corpus.train)]
+  for problem in itertools.islice(corpus.shuffled(np.random.default_rng(0)), _MEASURED_PROBLEMS):
+    with contextlib.suppress(ValueError):  # `Batches` skips it, or names the cause.
+      lengths.append(_measured(problem, codec))
+  return lengths
 
 
 def with_longest_text(codec: Codec, corpus: Corpus) -> Codec:
@@ -49,21 +66,14 @@ def with_longest_text(codec: Codec, corpus: Corpus) -> Codec:
   return dataclasses.replace(codec, longest_text=max(map(len, map(codec.text.encode, texts))))
 
 
-def checked(batch: Batch, positions: int) -> Batch:
-  if (needed := int(batch.positions.max()) + 1) > positions:
-    raise ValueError(f"a row needs {needed} positions; the model has {positions}")
-  return batch
-
-
-def _positions(problem: Problem, codec: Codec) -> int:
-  """Those of its last picture or its ending, which see the most."""
+def _measured(problem: Problem, codec: Codec) -> Length:
   blank = np.zeros(codec.images.shape, np.int32)
   example = dataclasses.replace(codec.example(problem), codes=lambda *_: blank)
-  return make_row(codec, example, range(len(example.words))[-2:]).positions()
-
-
-def _characters(problem: Problem) -> int:
-  return sum(map(len, [*problem.actions, *problem.executed, *problem.captions]))
+  steps = range(len(example.words))
+  # Unless they are streamed, the last picture and the ending see the most.
+  row = make_row(codec, example, steps if codec.method.is_streamed else steps[-2:])
+  pictures = len(problem.frames) if codec.method.takes_steps else 1
+  return Length(len(problem.executed), pictures, row.positions())
 
 
 def _frame_tokens(codec: Codec) -> int:

@@ -80,7 +80,10 @@ def stored_corpus(
     frames=frames,
     train=train,
     validation=validation,
-    identity={"data": outputs.digest_problems(train)},
+    identity={
+      "data": outputs.digest_problems(train),
+      outputs.CONTENTS: outputs.digest_contents([*train, *validation], frames),
+    },
   )
 
 

@@ -17,6 +17,7 @@ from jaxtyping import Array, Float
 
 from mvot_jax import hosts
 from mvot_jax.environments import files
+from mvot_jax.training.drive_bin import DriveBin
 
 FORMAT_VERSION = 1
 
@@ -44,9 +45,13 @@ class Checkpoints:
       if hosts.is_first():
         files.write_json(folder / "format.json", version)
       hosts.wait_for_all("made the checkpoints' folder")
+    self._bin = DriveBin(folder)
+    self._bin.discard()
     self._manager = ocp.CheckpointManager(
       files.absolute(folder),
-      options=ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True),
+      options=ocp.CheckpointManagerOptions(
+        max_to_keep=1, cleanup_tmp_directories=True, todelete_subdir=self._bin.subfolder
+      ),
       metadata=None if files.is_remote(folder) else version,
     )
     self._signalled = threading.Event()
@@ -64,6 +69,7 @@ class Checkpoints:
   def __exit__(self, *_: object) -> None:
     with self._undo, self._writing():
       self._manager.close()
+      self._bin.discard()
 
   def must_stop(self, step: int) -> bool:
     if jax.distributed.is_initialized():
@@ -72,6 +78,8 @@ class Checkpoints:
 
   def save(self, step: int, state: TrainState) -> None:
     with self._writing():
+      self._manager.wait_until_finished()
+      self._bin.discard()
       self._manager.save(step, args=ocp.args.StandardSave(_by_name(state)), force=True)
 
   @contextlib.contextmanager
@@ -92,6 +100,10 @@ class Checkpoints:
     except Exception as error:  # Orbax raises plain Exceptions for unreadable arrays.
       raise ValueError(f"{self._manager.directory}: checkpoint {step} is damaged") from error
     return step, jax.tree.unflatten(jax.tree.structure(like), [saved[name] for name in named])
+
+
+def has_checkpoint(folder: epath.Path) -> bool:
+  return folder.exists() and bool(ocp.utils.checkpoint_steps(files.absolute(folder)))
 
 
 def _by_name(state: TrainState) -> dict[str, Any]:

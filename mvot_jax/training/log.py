@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping
 
-import tensorboardX
 from etils import epath
 from tqdm.auto import tqdm
 
@@ -17,6 +16,8 @@ class Log:
   """Use it in a `with` block. Lines from after `first_step` are dropped: those steps run again."""
 
   def __init__(self, folder: epath.Path, first_step: int, steps: int):
+    import tensorboardX  # Only a run that is logged needs it.
+
     self._path = folder / FILE
     written = self._path.read_text() if self._path.exists() else ""
     whole_lines = written.split("\n")[:-1]  # A kill may have cut the last one short.

@@ -13,22 +13,25 @@ from flax import nnx
 from mvot_jax import hosts, outputs
 from mvot_jax.data import lengths
 from mvot_jax.data.batches import Batches, RowSettings
+from mvot_jax.data.code_cache import CodeCache
 from mvot_jax.data.corpus import Corpus
 from mvot_jax.data.method import Method
-from mvot_jax.data.prefetch import prefetched
 from mvot_jax.data.rows import Batch
 from mvot_jax.environments import tasks
 from mvot_jax.model import lora, sharding
 from mvot_jax.reasoner import Model
+from mvot_jax.tokenizers.vqgan import VQGAN
 from mvot_jax.training import log
-from mvot_jax.training.checkpoints import Checkpoints
+from mvot_jax.training.checkpoints import Checkpoints, has_checkpoint
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.loss import codebook_distances
 from mvot_jax.training.new_model import new_model
 from mvot_jax.training.stepper import Figures, Stepper, means, prepare
+from mvot_jax.training.summary import summarize
 from mvot_jax.weights import store
+from mvot_jax.weights.origin import read_origin
 
-MODEL, _CHECKPOINTS = "model", "checkpoints"
+MODEL, _CHECKPOINTS, _CODES = "model", "checkpoints", "codes"
 _OUTPUTS = (MODEL, _CHECKPOINTS, log.FILE, log.TENSORBOARD, store.INDEX)
 
 Observer = Callable[[int, int, Model], None]  # Gets a step, the last step, and the model by then.
@@ -41,18 +44,23 @@ def train(
   base: Model | None = None,
   observe: Observer | None = None,
   on_claim: Callable[[], None] = lambda: None,
+  tell: Callable[[str], None] = lambda _: None,
 ) -> None:
   """Trains a new model, or `base` further. The same call resumes an unfinished run.
 
   `out / "model"` gets the checkpoint with the lowest validation loss. `base` is used up: its
   weights are taken over, not copied. `observe` is called just before each checkpoint is saved,
-  and `on_claim` once the folder is known to be this run's.
+  and `on_claim` once the folder is known to be this run's. `tell` gets what a user should read.
   """
   settings = {"task": corpus.task, "frames": corpus.frames, **corpus.identity, **config.identity()}
   settings |= {"base": base and base._fingerprint, "wording": dataclasses.asdict(corpus.wording)}
   outputs.check_free(out, "train", settings, _OUTPUTS)
   if store.holds_model(out / MODEL):
-    return
+    if not (damage := _damage(out / MODEL)):
+      return
+    if not has_checkpoint(out / _CHECKPOINTS / "steps"):
+      raise ValueError(f"{damage}; with no checkpoint left, delete {out / MODEL} to train again")
+    tell(f"The model is damaged, and will be rebuilt from the checkpoint: {damage}")
   mesh = sharding.make_mesh(config.mesh_spec())
   start = out / _CHECKPOINTS / "start"  # A resumed run must have the very same tokenizers.
   is_new = base is None and not store.holds_model(start)
@@ -62,11 +70,15 @@ def train(
   if tasks.is_users_own(corpus.task):
     model = dataclasses.replace(model, _codec=lengths.with_longest_text(model._codec, corpus))
 
-  lengths.check_corpus(corpus, model._codec, model._transformer.config.max_position_embeddings)
+  positions = model._transformer.config.max_position_embeddings
+  measured = lengths.check_corpus(corpus, model._codec, positions)
   rows = RowSettings(**{f.name: getattr(config, f.name) for f in dataclasses.fields(RowSettings)})
   own_rows = sharding.own_rows(mesh, config.batch_size)
-  batches = Batches(corpus, model._codec, rows, config.seed, own_rows)
-  if model._origin is None:  # The VQGAN is too slow for that, and encodes as frames come up.
+  images, folder = model.image_tokenizer, None if callable(corpus.train) else out / _CODES
+  cache = CodeCache(images, mesh, folder) if isinstance(images, VQGAN) else None
+  batches = Batches(corpus, model._codec, rows, config.seed, own_rows, cache, positions)
+  tell(summarize(corpus, measured, model))
+  if not cache:
     batches.encode_all()
   config = config.with_budget_as_steps(batches.rows_in_an_epoch, batches.tokens_in_a_row)
   validation = batches.validation(config.validation_rows) if config.steps else []
@@ -82,12 +94,29 @@ def train(
   if is_new:
     store.save(model, start)
   stepper = Stepper(model._transformer, model._lora, vocabulary, distances, config, mesh)
-  store.save(_optimized(model, stepper, batches, validation, config, out, observe), out / MODEL)
+  model = _optimized(model, stepper, batches, validation, config, out, observe)
+  store.save(model, out / MODEL)
+  if skipped := sum(line.get("skipped", 0) for line in model.history):
+    cause = next((f", such as: {causes[0]}" for causes in batches.skipped.values() if causes), "")
+    tell(f"{skipped:,} fresh problems did not fit the model and were skipped{cause}")
+
+
+def _damage(folder: epath.Path) -> str | None:
+  """Why a saved model does not open. Chameleon's weights are too large to load a second time."""
+  try:
+    if store.is_small(index := store.read_index(folder)):
+      store.load(folder)
+    else:
+      read_origin(folder, None, index.get("vqgan"))
+  except (ValueError, OSError) as error:
+    return str(error)
+  return None
 
 
 def _adapted(base: Model, corpus: Corpus, config: TrainConfig) -> Model:
   """Checks that `base` suits the corpus, and gives it the corpus's task and an adapter."""
-  base.image_tokenizer.encode_frame(next(corpus.shuffled(np.random.default_rng(0))).frames[0])
+  if base._origin is None:  # A VQGAN takes any picture.
+    base.image_tokenizer.encode_frame(next(corpus.shuffled(np.random.default_rng(0))).frames[0])
   base = dataclasses.replace(base._for_task(corpus.task, corpus.wording), frames=corpus.frames)
   method = Method(config.method, config.context)
   if base._origin is None:
@@ -117,8 +146,6 @@ def _optimized(
   out: epath.Path,
   observe: Observer | None,
 ) -> Model:
-  positions = model._transformer.config.max_position_embeddings
-
   def with_weights(params: nnx.State) -> Model:
     transformer = stepper.transformer(params)
     return dataclasses.replace(model, _transformer=transformer, history=run_log.lines)
@@ -126,7 +153,7 @@ def _optimized(
   with Checkpoints(out / _CHECKPOINTS / "steps") as checkpoints:
     done, state = checkpoints.restore(stepper.first_state())
     numbers = range(done * config.accumulate, config.steps * config.accumulate)
-    stream = prefetched(lambda number: lengths.checked(batches[number], positions), numbers)
+    stream, logged = batches.stream(numbers), numbers.start
     with log.Log(out, done, config.steps) as run_log, contextlib.closing(stream):
       pending: list[Figures] = []  # Left on the device, so that the host can run ahead.
       for step in range(done + 1, config.steps + 1):
@@ -137,6 +164,9 @@ def _optimized(
         if not (validates or must_stop) and step % config.log_every:
           continue
         line, pending = means(pending), []
+        since, logged = logged, step * config.accumulate
+        if skipped := sum(len(batches.skipped.get(n, ())) for n in range(since, logged)):
+          line["skipped"] = skipped
         if validates:
           scores = stepper.validate(state, validation) if validation else {}
           line |= {f"validation_{name}": value for name, value in scores.items()}

@@ -5,6 +5,7 @@ import pytest
 
 from mvot_jax.environments import frozenlake, maze, minibehavior, sampling
 from mvot_jax.environments.episodes import simulate
+from mvot_jax.environments.tasks import get_task
 
 
 @pytest.mark.parametrize(
@@ -77,3 +78,18 @@ def test_broad_answers_steer_broad_problems_only():
     for share in (0, 1)
   )
   assert "A" in plain and broad == {"D"}
+
+
+@pytest.mark.parametrize("name", ["maze", "minibehavior"])
+def test_unusual_lists_are_unlike_the_usual_ones(name):
+  def is_unusual(problem):
+    if name == "maze":
+      return len({focus.agent for focus in problem.focus}) < len(problem.focus)
+    deeds = [action for action in problem.actions if action in ("pick up", "drop", "toggle")]
+    return deeds != ["pick up", "drop", "toggle"]
+
+  usual, unusual = (
+    np.mean(list(map(is_unusual, sampling.draw_split(get_task(name), "test", 80, 0, unusual=kind))))
+    for kind in (False, True)
+  )
+  assert usual == 0 and unusual > 0.6

@@ -1,0 +1,135 @@
+"""A VQGAN's codes for training: made in batches on all devices, and kept on disk."""
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import jax
+import numpy as np
+import safetensors.numpy
+from etils import epath
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Int
+
+from mvot_jax import hosts
+from mvot_jax.environments.protocol import Frame
+from mvot_jax.model import sharding
+from mvot_jax.tokenizers.vqgan import VQGAN, decode_codes, encode_pixels
+
+_FORMAT_VERSION = 1
+_PICTURES_ON_A_DEVICE = 4  # Each takes about 1 GiB in Chameleon's VQGAN.
+Codes = Int[np.ndarray, "h w"]
+
+
+class FrameCodes:
+  """A problem's `Example.codes`, for those frames that its cache has encoded."""
+
+  def __init__(self, known: dict[bytes, Codes], frames: Sequence[Frame]):
+    self._known, self.frames = known, frames
+    self.key = functools.cache(lambda index: _key(frames[index]))
+
+  def __call__(self, index: int, round_trips: int) -> Codes:
+    codes = self._known[self.key(index)]
+    for _ in range(round_trips):
+      codes = self._known[_key(codes)]
+    return codes.astype(np.int32)
+
+
+class CodeCache:
+  """Maps a picture to its codes, and codes to those after a round trip, by their contents.
+
+  Every host must ask for the same pictures in the same order, from the thread that trains: then
+  all of them run the same programs. With no folder, only the latest request is kept.
+  """
+
+  def __init__(self, vqgan: VQGAN, mesh: Mesh, folder: epath.Path | None):
+    self._vqgan, self._count = vqgan, _PICTURES_ON_A_DEVICE * mesh.size
+    self._layout = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    self._weights = {name: sharding.put(np.asarray(w), mesh) for name, w in vqgan.weights.items()}
+    self._folder = folder / f"v{_FORMAT_VERSION}-{vqgan.digest}" if folder else None
+    self._known = dict(_read(self._folder)) if self._folder else {}
+
+  def of(self, frames: Sequence[Frame]) -> FrameCodes:
+    return FrameCodes(self._known, frames)
+
+  def encode(self, wanted: Iterable[tuple[FrameCodes, int, int]]) -> None:
+    """Makes each frame, given by its index, available after up to so many round trips."""
+    if not self._folder:
+      self._known.clear()
+    before, trips, frames = len(self._known), dict[bytes, int](), {}
+    for owner, index, round_trips in wanted:
+      key = owner.key(index)
+      trips[key], frames[key] = max(round_trips, trips.get(key, 0)), (owner.frames, index)
+
+    def pixels(key: bytes) -> np.ndarray:
+      of_problem, index = frames[key]
+      return self._vqgan.frame_pixels(of_problem[index])
+
+    self._add(list(trips), lambda keys: self._spread(lambda row: pixels(keys[row])))
+    while trips:
+      trips = self._after_a_round_trip(trips)
+    if self._folder and len(self._known) > before and hosts.is_first():
+      _write(self._folder, dict(itertools.islice(self._known.items(), before, None)))
+
+  def _after_a_round_trip(self, trips: dict[bytes, int]) -> dict[bytes, int]:
+    """From known keys and the trips that they have left, to the same one trip on."""
+    left, codes = dict[bytes, int](), {}
+    for key, count in trips.items():
+      if count:
+        following = _key(self._known[key])
+        left[following], codes[following] = max(count - 1, left.get(following, 0)), self._known[key]
+    self._add(list(left), lambda keys: self._redrawn([codes[key] for key in keys]))
+    return left
+
+  def _add(self, keys: list[bytes], pixels: Callable[[Sequence[bytes]], jax.Array]) -> None:
+    missing = [key for key in keys if key not in self._known]
+    for start in range(0, len(missing), self._count):
+      batch = missing[start : start + self._count]
+      padded = batch + batch[:1] * (self._count - len(batch))  # One shape compiles once.
+      codes = hosts.gather(encode_pixels(self._vqgan.config, self._weights, pixels(padded)))
+      smallest = np.min_scalar_type(len(self._vqgan.codebook))
+      self._known.update(zip(batch, codes.astype(smallest), strict=False))
+
+  def _redrawn(self, codes: Sequence[Codes]) -> jax.Array:
+    vqgan, placed = self._vqgan, self._spread(lambda row: codes[row].astype(np.int32))
+    drawn = jax.device_put(decode_codes(vqgan.config, self._weights, placed), self._layout)
+    own = {
+      row: frame
+      for shard in drawn.addressable_shards
+      for row, frame in enumerate(
+        vqgan.to_frames(np.asarray(shard.data)), shard.index[0].start or 0
+      )
+    }
+    return self._spread(lambda row: vqgan.picture_pixels(own[row]))
+
+  def _spread(self, make: Callable[[int], np.ndarray]) -> jax.Array:
+    """A batch, of which each host makes the rows that its devices hold."""
+    shares = self._layout.addressable_devices_indices_map((self._count,))
+    parts = [
+      jax.device_put(np.stack([make(row) for row in range(self._count)[rows]]), device)
+      for device, (rows,) in shares.items()  # type: ignore[misc]
+    ]
+    shape = (self._count, *parts[0].shape[1:])
+    return jax.make_array_from_single_device_arrays(shape, self._layout, parts)
+
+
+def _key(array: np.ndarray) -> bytes:
+  """A picture has three axes and codes have two, so their keys never meet."""
+  return hashlib.sha256(repr(array.shape).encode() + array.tobytes()).digest()[:16]
+
+
+def _read(folder: epath.Path) -> Iterator[tuple[bytes, Codes]]:
+  for path in folder.glob("*.safetensors"):
+    try:
+      stored = safetensors.numpy.load(path.read_bytes())
+    except safetensors.SafetensorError:  # A kill cut it short. Its pictures are encoded again.
+      continue
+    yield from zip(map(bytes, stored["keys"]), stored["codes"], strict=True)
+
+
+def _write(folder: epath.Path, codes: dict[bytes, Codes]) -> None:
+  keys = np.frombuffer(b"".join(codes), np.uint8).reshape(len(codes), -1)
+  folder.mkdir(parents=True, exist_ok=True)
+  data = safetensors.numpy.save({"keys": keys, "codes": np.stack(list(codes.values()))})
+  (folder / f"{_key(keys).hex()}.safetensors").write_bytes(data)
