@@ -12,6 +12,7 @@ from mvot_jax.environments import datasets, files
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.evaluation import evaluate as evaluation
 from mvot_jax.evaluation import metrics
+from mvot_jax.evaluation.progress import Progress
 from mvot_jax.experiments import launch_record
 from mvot_jax.experiments.jobs import REQUIRED, Location, to_path
 from mvot_jax.experiments.model_flags import InferenceFlags, inference_settings
@@ -63,9 +64,13 @@ def evaluate_into(
     **inference_settings(model, config),
     "data": outputs.digest_problems(problems),
     "frames": frames,
+    outputs.CONTENTS: outputs.digest_contents(problems, frames),
   }
   outputs.check_free(out, "evaluate", settings, _OUTPUTS)
-  results = evaluation.evaluate(model, problems, config, mesh)
+  progress = Progress(folder := out / f"unfinished-{outputs.digest(settings)}")
+  if folder.exists() and hosts.is_first():
+    print(f"Going on from the traces in {folder}", flush=True)
+  results = evaluation.evaluate(model, problems, config, mesh, progress)
   scores = {
     "task": model.task,
     "method": model.method,
@@ -79,6 +84,7 @@ def evaluate_into(
   files.write_json_lines(out / _PREDICTIONS, map(_prediction, results))
   files.write_json(out / _METRICS, scores)
   (out / _REPORT).write_text(render_report(scores, results, model.history))
+  progress.delete()
   _print_summary(scores)
   print(f"The report is {out / _REPORT}")
   return scores
@@ -94,6 +100,7 @@ def _prediction(result: metrics.Result) -> dict[str, Any]:
     "ending": result.trace.ending,
     "first_wrong_frame": result.first_wrong_frame,
     "refusal": result.refusal,
+    "doubts": result.trace.doubts,
   }
 
 
@@ -106,6 +113,8 @@ def _print_summary(scores: Mapping[str, Any]) -> None:
     )
   print(line)
   print(f"Always giving the commonest answer scores {scores['majority_class_accuracy']:.1%}.")
+  if scores["doubtful"]:
+    print(f"In {scores['doubtful']} traces the steps leave the given list; see {_PREDICTIONS}.")
   if scores["refused"]:
     print(
       f"{scores['refused']} pictures or prompts were unlike the training data, and count as wrong."

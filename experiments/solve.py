@@ -10,6 +10,7 @@ from mvot_jax import hosts, outputs
 from mvot_jax.decoding.config import DecodeConfig
 from mvot_jax.decoding.trace import Step, Trace
 from mvot_jax.environments import files, sampling
+from mvot_jax.environments.mathworld import task as mathworld
 from mvot_jax.environments.protocol import Frame, Problem
 from mvot_jax.environments.tasks import get_task
 from mvot_jax.experiments import launch_record
@@ -50,7 +51,7 @@ def solve(job: SolveJob) -> Trace:
   with exclusive(out := to_path(job.out or f"runs/solve-{outputs.digest(settings)[:8]}")):
     outputs.check_free(out, "solve", settings, _OUTPUTS)
     try:
-      trace = model.solve_picture(picture, actions, **dataclasses.asdict(config), on_step=_show)
+      trace = model._solve(picture, actions, config, None, _show)
     except UnfamiliarPictureError as error:
       raise ValueError(f"{job.image or 'the drawn problem'}: {error}") from error
     if not hosts.is_first():
@@ -62,6 +63,8 @@ def solve(job: SolveJob) -> Trace:
   print(f"The trace is {out / _PICTURE}")
   if trace.answer is None:
     raise ValueError("the model reached its limit without giving an answer")
+  for doubt in trace.doubts:
+    print(f"Doubtful: {doubt}.")
   print(f"The answer is {trace.answer}.")
   return trace
 
@@ -88,13 +91,13 @@ def _save(out: epath.Path, trace: Trace, settings: dict[str, Any]) -> None:
   outputs.claim(out, "solve", settings, _OUTPUTS)
   trace.save(out / _PICTURE)
   trace.save(out / _ANIMATION)
-  steps = [{"text": s.text, "caption": s.caption, "codes": s.codes.tolist()} for s in trace.steps]
-  record = {"steps": steps, "ending": trace.ending, "answer": trace.answer}
-  files.write_json(out / _RECORD, {"format_version": _FORMAT_VERSION, **record})
+  files.write_json(out / _RECORD, {"format_version": _FORMAT_VERSION, **trace._record()})
 
 
 def _drawn_problem(model: Model, seed: int) -> Problem:
   """One from the test split, of a size that the model knows."""
   if model.frames == "given":
     raise ValueError("this model was trained on given pictures, so it needs --image and --actions")
-  return sampling.draw_split(get_task(model.task), "test", 1, seed, model.image_tokenizer.sizes)[0]
+  # A story's size is its depth, which has nothing to do with the cells of its pictures.
+  sizes = () if model.task == mathworld.NAME else model.image_tokenizer.sizes
+  return sampling.draw_split(get_task(model.task), "test", 1, seed, sizes)[0]

@@ -18,10 +18,11 @@ from mvot_jax.data import lengths
 from mvot_jax.data.codec import Codec
 from mvot_jax.data.script import Script, read_wording
 from mvot_jax.decoding.config import DecodeConfig
+from mvot_jax.decoding.doubts import departure
 from mvot_jax.decoding.placed import Placed, place
 from mvot_jax.decoding.reasoning import Question, batch_rows, drawing, reason
 from mvot_jax.decoding.trace import Step, Trace
-from mvot_jax.environments import files, tasks
+from mvot_jax.environments import files, questions, tasks
 from mvot_jax.environments.protocol import Frame, Problem, Wording
 from mvot_jax.model import sharding
 from mvot_jax.model.lora import LoraConfig
@@ -86,6 +87,7 @@ class Model:
     temperature: float = 0.0,
     top_p: float = 1.0,
     seed: int = 0,
+    sample: int = 0,
     guidance: float = 0.0,
     edit: EditHook | None = None,
     on_step: Callable[[Step], object] | None = None,
@@ -98,6 +100,7 @@ class Model:
       temperature: 0 takes the likeliest token; more samples.
       top_p: Samples only among the likeliest tokens that hold this much probability.
       seed: Seeds the sampling.
+      sample: Which of that seed's independent samples to draw.
       guidance: Classifier-free guidance for frames, away from those drawn with no text; 0 for none.
       edit: Called with the steps so far, after each frame is drawn. It may return a picture,
         codes or another step, to replace that frame in the trace and in what the model reads.
@@ -106,9 +109,52 @@ class Model:
     model = self if self.task else self._for_task(problem.task)
     picture = self._frames_of(problem)[0]
     config = DecodeConfig(
-      decoding=decoding, temperature=temperature, top_p=top_p, seed=seed, guidance=guidance
+      decoding=decoding,
+      temperature=temperature,
+      top_p=top_p,
+      seed=seed,
+      sample=sample,
+      guidance=guidance,
     )
     return model._solve(picture, problem.actions, config, edit, on_step)
+
+  def solve_all(
+    self,
+    problems: Sequence[Problem],
+    decoding: str = "draft",
+    *,
+    samples: int = 1,
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    seed: int = 0,
+    guidance: float = 0.0,
+    cache_gib: float = 0.0,
+  ) -> list[Trace]:
+    """Solves in batches, and returns the first problem's `samples` traces, then the second's.
+
+    A problem's trace n is that of `solve` with `sample=n`, whatever else is in the batch.
+    `cache_gib` limits the KV cache on each device, which by default takes half of what is free.
+    """
+    config = DecodeConfig(
+      decoding=decoding,
+      temperature=temperature,
+      top_p=top_p,
+      seed=seed,
+      guidance=guidance,
+      cache_gib=cache_gib,
+    )
+    if samples < 1 or (samples > 1 and not temperature):
+      raise ValueError(f"samples must be 1, or more with a temperature above 0; got {samples}")
+    if not problems:
+      return []
+    model = self if self.task else self._for_task(problems[0].task)
+    pictures = [self._frames_of(problem)[0] for problem in problems]
+    each = (
+      model._question(x, problem.actions) for x, problem in zip(pictures, problems, strict=True)
+    )
+    asked = [dataclasses.replace(question, sample=n) for question in each for n in range(samples)]
+    traces = dict(model._reason(asked, config))
+    return [model._checked(traces[i], q, pictures[i // samples]) for i, q in enumerate(asked)]
 
   def solve_picture(
     self,
@@ -119,13 +165,19 @@ class Model:
     temperature: float = 0.0,
     top_p: float = 1.0,
     seed: int = 0,
+    sample: int = 0,
     guidance: float = 0.0,
     edit: EditHook | None = None,
     on_step: Callable[[Step], object] | None = None,
   ) -> Trace:
     """Reasons from a picture (a path, PIL image or uint8 array) and actions such as "right,up"."""
     config = DecodeConfig(
-      decoding=decoding, temperature=temperature, top_p=top_p, seed=seed, guidance=guidance
+      decoding=decoding,
+      temperature=temperature,
+      top_p=top_p,
+      seed=seed,
+      sample=sample,
+      guidance=guidance,
     )
     return self._solve(picture, actions, config, edit, on_step)
 
@@ -150,7 +202,15 @@ class Model:
     given = _to_frame(picture)
     question = dataclasses.replace(self._question(given, actions, edit), on_step=on_step)
     ((_, trace),) = self._reason([question], config)
-    return dataclasses.replace(trace, _given=given)
+    return self._checked(trace, question, given)
+
+  def _checked(self, trace: Trace, question: Question, given: Frame) -> Trace:
+    """Adds what is wrong with the question itself. The model is done, and sees none of this."""
+    images = self.image_tokenizer
+    seen = images.decode_frame(question.codes) if images.sizes else given  # With no margin.
+    flaw = questions.flaw(self.task, seen, question.actions, images.sizes)
+    doubts = (flaw, *trace.doubts) if flaw else trace.doubts
+    return dataclasses.replace(trace, doubts=doubts, _given=given)
 
   def _for_task(self, name: str, wording: Wording | None = None) -> "Model":
     script = self._codec.script
@@ -203,10 +263,12 @@ class Model:
     return dataclasses.replace(last, codes=codes.astype(int))
 
   def _reason(
-    self, questions: Sequence[Question], config: DecodeConfig, spec: str = ""
+    self, asked: Sequence[Question], config: DecodeConfig, spec: str = ""
   ) -> Iterator[tuple[int, Trace]]:
-    placed = self._placed_for(batch_rows(len(questions)), spec)
-    return reason(placed, self._codec, questions, config)
+    placed = self._placed_for(batch_rows(len(asked)), spec)
+    for index, trace in reason(placed, self._codec, asked, config):
+      doubt = departure(trace, asked[index].actions, self._codec, self.task)
+      yield index, dataclasses.replace(trace, doubts=(doubt,) if doubt else ())
 
   def _drawing(self, picture: Picture, actions: Sequence[str]) -> Callable[[str], Step | None]:
     return drawing(self._placed_for(rows=1), self._codec, self._question(picture, actions))

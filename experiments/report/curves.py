@@ -4,6 +4,7 @@ import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import matplotlib
 from matplotlib.figure import Figure
 
 _PANELS = {
@@ -24,5 +25,6 @@ def draw_curves(history: Sequence[Mapping[str, Any]]) -> bytes:
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, fontsize=9)
   buffer = io.BytesIO()
-  figure.savefig(buffer, format="svg", metadata={"Date": None})
+  with matplotlib.rc_context({"svg.hashsalt": "curves"}):  # Or its ids are random.
+    figure.savefig(buffer, format="svg", metadata={"Date": None})
   return buffer.getvalue()

@@ -13,6 +13,8 @@ class DecodeConfig:
   temperature: float = option(0.0, "0 takes the likeliest token; more samples.", at_least=0)
   top_p: float = option(1.0, "Sample among the likeliest tokens that hold this much probability.")
   seed: int = option(0, "Seeds what is sampled.", at_least=0)
+  sample: int = option(0, "Which of a seed's independent samples to draw.", at_least=0)
+  cache_gib: float = option(0.0, "KV cache on each device; 0 for half of what is free.", at_least=0)
   guidance: float = option(0.0, "Push frames this far from those drawn with no text.", at_least=0)
 
   def __post_init__(self) -> None:
@@ -33,6 +35,7 @@ class DecodeConfig:
   def sampling(self) -> dict[str, float] | None:
     """The settings that change what is written; None for greedy decoding with no guidance."""
     names = ["temperature", "top_p", "seed"] if self.temperature else []
+    names += ["sample"] if self.temperature and self.sample else []
     names += ["guidance"] if self.guidance else []
     return {name: getattr(self, name) for name in names} or None
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from mvot_jax import hosts
 from mvot_jax.data.codec import shared_prefix
-from mvot_jax.decoding import cache, passes, widths
+from mvot_jax.decoding import cache, passes
 from mvot_jax.decoding.config import DecodeConfig
 from mvot_jax.decoding.grammar import Grammar
 from mvot_jax.decoding.placed import Placed
@@ -26,6 +26,7 @@ class Request:
   context: Sequence[int]
   places: range  # In the grammar.
   draft: Sequence[int] = ()  # A guess at the reply. It changes the time taken and nothing else.
+  sample: int = 0  # Requests that differ only in this get independent replies.
 
 
 class Reply(NamedTuple):
@@ -56,18 +57,7 @@ class Decoder:
     tables = grammar.candidates, grammar.kinds, np.array(config.guidance, np.float32)
     self._tables = [sharding.put(table, mesh) for table in tables]
     self._sequences = count * config.sequences()
-    loop = passes.Loop(
-      skeleton=model.skeleton,
-      cache_layout=cache.layout(model, self._sequences),
-      widths=widths.ladder(len(grammar.picture) - len(grammar.words), self._drafts),
-      overhead=widths.fixed_cost(mesh.devices.flat[0].platform) * sharding.batch_shards(mesh),
-      stop=grammar.stop,
-      pad=grammar.pad,
-      drafts=self._drafts,
-      temperature=config.temperature,
-      top_p=config.top_p,
-      is_guided=bool(config.guidance),
-    )
+    loop = passes.loop_for(model, grammar, config, self._sequences)
     self._loop, self._rows = passes.compiled(loop), idle_rows(count, 0)
     self._cache: cache.Cache = []
     self._reserve(slots)
@@ -109,8 +99,9 @@ class Decoder:
     rows.place_offset[row] = request.places.start - start
     rows.is_active[row], rows.hits[row], rows.misses[row] = True, FIRST_HITS, 1
     if self._config.temperature:  # From the context, so that the batch and the row do not matter.
-      entropy = np.random.SeedSequence([self._config.seed, zlib.crc32(tokens[:start].data)])
-      rows.keys[row] = entropy.generate_state(2)
+      entropy = [self._config.seed, zlib.crc32(tokens[:start].data)]
+      branch = [sample] if (sample := self._config.sample + request.sample) else []
+      rows.keys[row] = np.random.SeedSequence(entropy, spawn_key=branch).generate_state(2)
 
   def _reply(self, row: int, request: Request) -> Reply:
     rows = self._rows

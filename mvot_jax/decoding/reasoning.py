@@ -10,15 +10,15 @@ from jaxtyping import Int
 
 from mvot_jax.data.codec import MAX_STEP_TOKENS, Codec
 from mvot_jax.data.script import alone, position, read_answer
+from mvot_jax.decoding import cache
 from mvot_jax.decoding.config import DecodeConfig
 from mvot_jax.decoding.decoder import Decoder, Request, Writer, cache_length
 from mvot_jax.decoding.grammar import Grammar, make_grammar
 from mvot_jax.decoding.placed import Placed
 from mvot_jax.decoding.trace import Step, Trace
-from mvot_jax.model import sharding
+from mvot_jax.model import memory, sharding
 
-_CPU_ROWS, _ACCELERATOR_ROWS = 16, 64
-_CACHE_BYTES = 2**32  # On each device. The 7B's cache takes up to 2 GiB for one trace.
+_CPU_ROWS = 16
 _SPARE_STEPS = 2  # Allowed beyond the listed actions, so that the limit never prompts an answer.
 _MIN_TEXT_TOKENS = 24
 _LAYOUT_CELLS = 12  # About the most that a layout lists.
@@ -35,6 +35,7 @@ class Question:
   edit: Edit | None = None
   dictated: int | None = None  # If set, it is given this many steps' words, and only draws.
   on_step: Callable[[Step], object] | None = None
+  sample: int = 0
 
 
 def reason(
@@ -45,7 +46,7 @@ def reason(
     raise ValueError(f"guidance is for frames, and a {codec.method.name} model draws none")
   order = sorted(range(len(questions)), key=lambda index: -len(questions[index].actions))
   shards = sharding.batch_shards(model.mesh)  # Rows that they do not divide would be on all.
-  fitting = max(1, _rows_that_fit(model) // config.sequences())
+  fitting = cache.traces_that_fit(model, config, memory.free_bytes(model.mesh))
   rows, grammar = -(-min(batch_rows(len(questions)), fitting) // shards), grammar_of(codec)
   slots = [cache_length(_expected_slots(each, codec, grammar)) for each in questions].__getitem__
   # Or one long problem would make all the others attend over its longer cache.
@@ -110,7 +111,7 @@ class Thought:
 
   def __init__(self, question: Question, codec: Codec, grammar: Grammar):
     self._codec, self._grammar = codec, grammar
-    self._edit, self._on_step = question.edit, question.on_step
+    self._edit, self._on_step, self._sample = question.edit, question.on_step, question.sample
     self._words = grammar.words[: _text_tokens(codec, len(question.actions)) + 1]
     self._context = codec.context_for(question.actions, question.codes)
     self._frame = codec.vocabulary.frame_tokens(question.codes)
@@ -167,7 +168,9 @@ class Thought:
 
   def _ask(self, words: str, places: range, draft: Sequence[int]) -> Writer[list[int] | None]:
     context, sep = self._context.tokens(self._codec.text, words), self._codec.vocabulary.sep
-    reply = yield Request(context=[*context, sep], places=places, draft=[*draft, sep])
+    reply = yield Request(
+      context=[*context, sep], places=places, draft=[*draft, sep], sample=self._sample
+    )
     self._passes += reply.passes
     self._surprise += reply.surprise
     return reply.tokens if reply.has_stopped else None
@@ -200,7 +203,7 @@ def _text_tokens(codec: Codec, actions: int) -> int:
 
 def batch_rows(questions: int) -> int:
   """A power of two, so that datasets of many sizes share a compiled program."""
-  most = _CPU_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_ROWS
+  most = _CPU_ROWS if jax.default_backend() == "cpu" else cache.MOST_TRACES
   return min(most, 2 ** (questions - 1).bit_length())
 
 
@@ -214,9 +217,3 @@ def _expected_slots(question: Question, codec: Codec, grammar: Grammar) -> int:
     context = context.after(words, frame, codec.script.wording.first_caption)
   told = max(question.actions, key=len) if codec.method.is_streamed else ""
   return len(context.tokens(codec.text, told)) + 1 + len(frame) + len(grammar.words)
-
-
-def _rows_that_fit(model: Placed) -> int:
-  config, size = model.config, model.dtype.itemsize
-  token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * size
-  return _CACHE_BYTES * model.mesh.size // (token * config.max_position_embeddings)

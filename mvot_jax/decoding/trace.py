@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from etils import epath
@@ -44,6 +45,7 @@ class Trace:
     answer: None if it reached a limit without answering.
     passes: Forward passes of the transformer that this trace took part in.
     log_probability: Of all that it wrote and drew: a measure of its confidence.
+    doubts: Reasons to distrust the answer, such as steps that leave the given list.
   """
 
   steps: tuple[Step, ...]
@@ -51,6 +53,7 @@ class Trace:
   answer: str | None
   passes: int
   log_probability: float = dataclasses.field(default=0.0, compare=False)
+  doubts: tuple[str, ...] = ()
   _given: Frame | None = dataclasses.field(default=None, compare=False, repr=False)
 
   def filmstrip(self) -> Frame:
@@ -70,9 +73,15 @@ class Trace:
   def _repr_png_(self) -> bytes:
     return files.png_bytes(self.filmstrip())
 
+  def _record(self) -> dict[str, Any]:
+    steps = [{"text": s.text, "caption": s.caption, "codes": s.codes.tolist()} for s in self.steps]
+    return {"steps": steps, "ending": self.ending, "answer": self.answer, "doubts": self.doubts}
+
   def _panels(self) -> list[Panel]:
     given = [] if self._given is None else [(self._given, "Given")]
     return [*given, *(step._panel() for step in self.steps)]
 
   def _verdict(self) -> str:
-    return "No answer." if self.answer is None else f"The answer is {self.answer}."
+    if self.answer is None:
+      return "No answer."
+    return f"The answer is {self.answer}{', but it is doubtful' * bool(self.doubts)}."

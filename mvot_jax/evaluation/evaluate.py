@@ -1,6 +1,8 @@
 """Letting a model reason freely about problems, and judging what it wrote and drew."""
 
+import contextlib
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +14,7 @@ from mvot_jax.decoding.trace import Step, Trace
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.evaluation.frames import judge
 from mvot_jax.evaluation.metrics import Result
+from mvot_jax.evaluation.progress import Progress
 from mvot_jax.reasoner import Model
 from mvot_jax.tokenizers.interface import UnfamiliarInputError
 
@@ -19,15 +22,22 @@ _NO_TRACE = Trace(steps=(), ending="", answer=None, passes=0)
 
 
 def evaluate(
-  model: Model, problems: Sequence[Problem], config: DecodeConfig, mesh: str = ""
+  model: Model,
+  problems: Sequence[Problem],
+  config: DecodeConfig,
+  mesh: str = "",
+  progress: Progress | None = None,
 ) -> list[Result]:
-  """Returns a result for each problem, in order.
+  """Returns a result for each problem, in order. Traces that `progress` has are not made again.
 
   An unfamiliar picture or prompt counts as a wrong answer; if most are so, that is an error.
   """
   questions: dict[int, Question] = {}
   refusals: dict[int, str] = {}
+  kept = progress.read(model.image_tokenizer.decode_frame) if progress else {}
   for index, problem in enumerate(problems):
+    if index in kept:
+      continue
     try:
       model.image_tokenizer.check_size(problem.size)
       questions[index] = model._question(problem.frames[0], problem.actions)
@@ -35,13 +45,18 @@ def evaluate(
       refusals[index] = str(error)
     except ValueError as error:
       raise ValueError(f"problem {problem.id}: {error}") from error
-  if len(refusals) > len(questions):
+  if 2 * len(refusals) > len(problems):
     index, cause = next(iter(refusals.items()))
     raise ValueError(f"problem {problems[index].id} and {len(refusals) - 1} more: {cause}")
   results = {i: _judged(model, problems[i], _NO_TRACE, cause) for i, cause in refusals.items()}
-  asked, traces = list(questions), model._reason(list(questions.values()), config, mesh)
-  for number, trace in tqdm(traces, "reasoning", len(asked), leave=False, disable=None):
-    results[asked[number]] = _judged(model, problems[asked[number]], trace, None)
+  asked = list(questions)
+  made = model._reason(list(questions.values()), config, mesh) if asked else iter(())
+  traces = itertools.chain(kept.items(), ((asked[number], trace) for number, trace in made))
+  with contextlib.closing(progress) if progress else contextlib.nullcontext():
+    for index, trace in tqdm(traces, "reasoning", len(kept) + len(asked), False, disable=None):
+      if progress and index not in kept:
+        progress.add(index, trace)
+      results[index] = _judged(model, problems[index], trace, None)
   return [results[index] for index in range(len(problems))]
 
 

@@ -54,6 +54,7 @@ def summarize(results: Sequence[Result]) -> dict[str, Any]:
     **scores(results),
     "unanswered": sum(result.trace.answer is None for result in results),
     "refused": sum(result.refusal is not None for result in results),
+    "doubtful": sum(bool(result.trace.doubts) for result in results),
     "by_size": {
       str(size): scores([result for result in results if result.problem.size == size])
       for size in sizes

@@ -1,0 +1,110 @@
+"""Starting a command again, after its data or its folder has met with something."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import mvot_jax
+from mvot_jax.environments import sampling
+from mvot_jax.environments.tasks import get_task
+from mvot_jax.evaluation import evaluate, progress
+from mvot_jax.experiments import solve
+
+TINY = {"width": 8, "layers": 1, "heads": 2, "mesh": "data=1", "steps": 1, "batch_size": 2}
+
+
+@pytest.fixture
+def data(tmp_path):
+  """Three problems of two steps each."""
+  (folder := tmp_path / "data").mkdir()
+  lakes = sampling.draw_split(get_task("frozenlake"), "train", 40, seed=0, sizes=[3])
+  records = []
+  for n, problem in enumerate([lake for lake in lakes if len(lake.executed) > 1][:3]):
+    for index in range(3):
+      Image.fromarray(problem.frames[index]).save(folder / f"{n}-{index}.png")
+    steps = [{"text": "Go.", "image": f"{n}-{index}.png"} for index in (1, 2)]
+    records.append({"prompt": f"{n}?", "image": f"{n}-0.png", "steps": steps, "answer": "A"})
+  for name, part in (("train", records[:2]), ("validation", records[2:])):
+    lines = (json.dumps(record | {"size": 3}) + "\n" for record in part)
+    (folder / f"{name}.jsonl").write_text("".join(lines))
+  return folder
+
+
+def test_a_run_says_what_it_read_and_notices_damage(mvot, mvot_error, data, tmp_path):
+  flags = {"data": data, "out": (out := tmp_path / "run"), **TINY}
+  printed = mvot("train", **flags)
+  weights = sum(x.size for x in mvot_jax.load(out)._placed_for(1).weights)
+  assert "2 examples with 4 steps and 6 pictures; 1 more" in printed
+  assert f"{weights:,} trainable of {weights:,} (100.0%)" in printed
+
+  whole = {path: path.read_bytes() for path in (out / "model").iterdir()}
+  for path in whole:
+    path.write_bytes(whole[path][:-20])
+    assert "rebuilt from the checkpoint" in mvot("train", **flags)
+    assert {path: path.read_bytes() for path in whole} == whole
+  assert "rebuilt" not in mvot("train", **flags)
+
+  (out / "model/model.safetensors").unlink()
+  shutil.rmtree(out / "checkpoints")
+  assert "with no checkpoint left" in mvot_error("train", **flags)
+
+
+@pytest.mark.parametrize("name", ["1-1.png", "2-2.png"])
+def test_an_edited_picture_is_another_run_and_one_saved_anew_is_not(
+  mvot, mvot_error, data, tmp_path, name
+):
+  flags = {"data": data, "out": tmp_path / "run", **TINY, "steps": 0}
+  mvot("train", **flags)
+  picture = np.array(Image.open(data / name))
+  Image.fromarray(picture).convert("RGBA").save(data / name, compress_level=0)
+  mvot("train", **flags)
+  picture[0, 0] += 1
+  Image.fromarray(picture).save(data / name)
+  assert "a picture or a step of its data has changed" in mvot_error("train", **flags)
+
+  record = json.loads((path := tmp_path / "run/train.settings.json").read_text())
+  del record["settings"]["contents"]  # As an earlier release wrote it.
+  path.write_text(json.dumps(record))
+  mvot("train", **flags)
+
+
+def test_an_evaluation_goes_on_from_where_it_was(mvot, fixtures, tmp_path, monkeypatch, one_device):
+  mvot("generate", task="frozenlake", count=120, sizes=3, out=tmp_path / "data")
+  flags = {"model": fixtures / "v1/model", "data": tmp_path / "data", "temperature": 1.5}
+  mvot("evaluate", **flags, out=tmp_path / "unbroken")
+  count = json.loads((tmp_path / "unbroken/metrics.json").read_text())["count"]
+  judged, judge, reason, asked = [], evaluate._judged, mvot_jax.Model._reason, []
+
+  def killed_at_the_fifth(*arguments):
+    judged.append(1)
+    if len(judged) == 5:
+      raise SystemExit
+    return judge(*arguments)
+
+  def counted(model, questions, *more):
+    asked.append(len(questions))
+    return reason(model, questions, *more)
+
+  monkeypatch.setattr(progress, "_SECONDS_BETWEEN_WRITES", -1)
+  monkeypatch.setattr(progress.Progress, "close", lambda _: None)  # A kill gives no such chance.
+  monkeypatch.setattr(evaluate, "_judged", killed_at_the_fifth)
+  monkeypatch.setattr(mvot_jax.Model, "_reason", counted)
+  with pytest.raises(SystemExit):
+    mvot("evaluate", **flags, out=tmp_path / "killed")
+  shutil.copytree(tmp_path / "killed", tmp_path / "other")
+  assert "Going on" in mvot("evaluate", **flags, out=tmp_path / "killed")
+  mvot("evaluate", **flags, seed=1, out=tmp_path / "other")
+  assert asked == [count, count - 5, count]
+  for name in ("metrics.json", "predictions.jsonl", "report.html"):
+    assert (tmp_path / "killed" / name).read_text() == (tmp_path / "unbroken" / name).read_text()
+  assert not list(tmp_path.glob("killed/unfinished*"))
+
+
+def test_solve_draws_stories_of_every_depth():
+  images = type("Images", (), {"sizes": (4,)})
+  model = type("Model", (), {"task": "mathworld", "frames": "drawn", "image_tokenizer": images})
+  depths = {len(solve._drawn_problem(model, seed).actions) - 1 for seed in range(40)}
+  assert depths == set(range(1, 7))
