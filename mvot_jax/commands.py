@@ -5,23 +5,30 @@
     scores = commands.run(commands.RunJob(task="maze", steps=3000, out="runs/maze"))
 
 A call prints what its command prints, and raises ValueError or OSError where that would fail.
+Each loads on first use, and so needs only its own libraries.
 """
 
-from mvot_jax.experiments.bench import BenchJob, bench
-from mvot_jax.experiments.convert import ConvertJob, convert
-from mvot_jax.experiments.evaluate import EvaluateJob, evaluate
-from mvot_jax.experiments.generate import GenerateJob, generate
-from mvot_jax.experiments.hosted import HostedJob, hosted
-from mvot_jax.experiments.plan import PlanJob, plan
-from mvot_jax.experiments.probe import ProbeJob, probe
-from mvot_jax.experiments.run import RunJob, run
-from mvot_jax.experiments.solve import SolveJob, solve
-from mvot_jax.experiments.study import StudyJob, study
-from mvot_jax.experiments.train import TrainJob, train
+import importlib
+import typing
+
+if typing.TYPE_CHECKING:
+  from mvot_jax.experiments.bench import BenchJob, bench
+  from mvot_jax.experiments.convert import ConvertJob, convert
+  from mvot_jax.experiments.doctor import DoctorJob, doctor
+  from mvot_jax.experiments.evaluate import EvaluateJob, evaluate
+  from mvot_jax.experiments.generate import GenerateJob, generate
+  from mvot_jax.experiments.hosted import HostedJob, hosted
+  from mvot_jax.experiments.plan import PlanJob, plan
+  from mvot_jax.experiments.probe import ProbeJob, probe
+  from mvot_jax.experiments.run import RunJob, run
+  from mvot_jax.experiments.solve import SolveJob, solve
+  from mvot_jax.experiments.study import StudyJob, study
+  from mvot_jax.experiments.train import TrainJob, train
 
 __all__ = [
   "BenchJob",
   "ConvertJob",
+  "DoctorJob",
   "EvaluateJob",
   "GenerateJob",
   "HostedJob",
@@ -33,6 +40,7 @@ __all__ = [
   "TrainJob",
   "bench",
   "convert",
+  "doctor",
   "evaluate",
   "generate",
   "hosted",
@@ -43,3 +51,14 @@ __all__ = [
   "study",
   "train",
 ]
+
+
+def __getattr__(name: str) -> typing.Any:
+  if name not in __all__:
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+  command = name.removesuffix("Job").lower()
+  return getattr(importlib.import_module(f"mvot_jax.experiments.{command}"), name)
+
+
+def __dir__() -> list[str]:
+  return __all__

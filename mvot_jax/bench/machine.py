@@ -3,7 +3,6 @@
 import functools
 import math
 import timeit
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -22,31 +21,35 @@ class Machine(Ours):
     self._dtype = dtype
 
   def check(self) -> dict[str, Any]:
-    """The best of several tries, with the work whole on one device and shared out over all."""
-    dtype, device = self._dtype, jax.devices()[0]
-    meshes = {sharding.make_mesh(), all_cores_or_one_accelerator(64)}
-    side = 1024 if jax.default_backend() == "cpu" else 8192
-    rows = _STREAMED_BYTES // jnp.dtype(dtype).itemsize // 4096
-    product = functools.partial(_least_seconds, meshes, dtype, lambda x, y: x @ y)
-    return {
-      "device": device.device_kind,
-      "jax": jax.__version__,
-      "matmul_flops_a_second": 8 * side**3 / product((4 * side, side), (side, side)),
-      "memory_bytes_a_second": _STREAMED_BYTES / product((rows, 4096), (4096,)),
-    }
+    return {"device": jax.devices()[0].device_kind, "jax": jax.__version__, **limits(self._dtype)}
+
+
+def limits(dtype: str) -> dict[str, float]:
+  """Of one accelerator, or of all cores: the best of several tries."""
+  meshes = {sharding.make_mesh(), all_cores_or_one_accelerator(64)}
+  # An accelerator reads those bytes in about the time that a call takes, so calls are queued.
+  side, queued = (1024, 1) if jax.default_backend() == "cpu" else (8192, 32)
+  rows = _STREAMED_BYTES // jnp.dtype(dtype).itemsize // 4096
+  product = functools.partial(_least_seconds, meshes, dtype)
+  return {
+    "matmul_flops_a_second": 8 * side**3 / product((4 * side, side), (side, side), 1),
+    "memory_bytes_a_second": _STREAMED_BYTES / product((rows, 4096), (4096,), queued),
+  }
 
 
 def _least_seconds(
   meshes: set[jax.sharding.Mesh],
   dtype: str,
-  function: Callable[..., jax.Array],
   shared: tuple[int, ...],
   whole: tuple[int, ...],
+  queued: int,
 ) -> float:
-  best, compiled = math.inf, jax.jit(function)
+  def multiply(x: jax.Array, y: jax.Array) -> None:
+    jax.block_until_ready([x @ y for _ in range(queued)])
+
+  best = math.inf
   for mesh in meshes:
     x = jnp.ones(shared, dtype, device=sharding.named(mesh, shared, "batch"))
     y = jnp.ones(whole, dtype, device=sharding.named(mesh, whole))
-    call = functools.partial(lambda *xy: compiled(*xy).block_until_ready(), x, y)
-    best = min(best, *timeit.repeat(call, number=1, repeat=_TRIES))
-  return best
+    best = min(best, *timeit.repeat(functools.partial(multiply, x, y), number=1, repeat=_TRIES))
+  return best / queued

@@ -3,15 +3,21 @@
 Shapes: B rows, G key/value heads, S slots, C channels; N queries for each of the G heads.
 """
 
+from typing import Any
+
 import einops
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
+from mvot_jax.decoding.config import DecodeConfig
 from mvot_jax.decoding.placed import Placed, left_product
-from mvot_jax.model import sharding
+from mvot_jax.model import memory, sharding
 from mvot_jax.model.attention import Heads
+
+MOST_TRACES = 64  # At once, on accelerators.
+_CPU_BYTES = 2**32  # The 7B's cache takes up to 2 GiB for one trace.
+_SHARE = 0.5  # Of free memory. A pass's scores and logits, and the VQGAN, need the rest.
 
 # Keys and values of each layer, laid out to be the left operand of their products.
 Cache = list[tuple[Float[Array, "B G S C"], Float[Array, "B G C S"]]]
@@ -21,15 +27,36 @@ def layout(model: Placed, rows: int) -> jax.sharding.NamedSharding:
   return sharding.named(model.mesh, (rows, model.config.num_key_value_heads), "batch", "heads")
 
 
-def empty_cache(model: Placed, rows: int, slots: int) -> Cache:
+def slot_bytes(model: Placed) -> int:
+  """Of one token's keys and values, on all devices together."""
   config = model.config
+  channels = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+  return channels * model.dtype.itemsize
 
-  def zeros(*shape: int) -> Array:
-    values = np.zeros((rows, config.num_key_value_heads, *shape), model.dtype)
-    return jax.make_array_from_callback(values.shape, layout(model, rows), values.__getitem__)
 
-  layers = range(config.num_hidden_layers)
-  return [(zeros(slots, config.head_dim), zeros(config.head_dim, slots)) for _ in layers]
+def traces_that_fit(model: Placed, config: DecodeConfig, free: int | None) -> int:
+  """Of the model's full length, since a cache grows when a trace runs on. At least one a shard."""
+  room = config.cache_gib * 2**30 or (_CPU_BYTES if free is None else _SHARE * free)
+  shards = sharding.batch_shards(model.mesh)
+  one_each = cache_shapes(model, shards * config.sequences(), model.config.max_position_embeddings)
+  return shards * max(1, int(room // memory.bytes_on_a_device(one_each)))
+
+
+def cache_shapes(model: Placed, rows: int, slots: int) -> Cache:
+  config, where = model.config, layout(model, rows)
+
+  def shape(*last: int) -> Any:
+    whole = rows, config.num_key_value_heads, *last
+    return jax.ShapeDtypeStruct(whole, model.dtype, sharding=where)
+
+  layer = shape(slots, config.head_dim), shape(config.head_dim, slots)
+  return [layer] * config.num_hidden_layers
+
+
+def empty_cache(model: Placed, rows: int, slots: int) -> Cache:
+  """Made on the devices: tens of GiB would take seconds to send there."""
+  shapes = cache_shapes(model, rows, slots)
+  return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
 
 
 class CachedAttention:

@@ -2,18 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from mvot_jax.decoding.cache import Cache, CachedAttention
+from mvot_jax.decoding.cache import Cache, CachedAttention, layout
 from mvot_jax.decoding.choice import choose
-from mvot_jax.decoding.grammar import CODE, TEXT
-from mvot_jax.decoding.placed import Skeleton
+from mvot_jax.decoding.config import DecodeConfig
+from mvot_jax.decoding.grammar import CODE, TEXT, Grammar
+from mvot_jax.decoding.placed import Placed, Skeleton
 from mvot_jax.decoding.rows import Rows, advance
-from mvot_jax.decoding.widths import best_width
+from mvot_jax.decoding.widths import best_width, fixed_cost, ladder
+from mvot_jax.model import sharding
 
 _WAITING_SHARE = 0.25  # The loop returns for new work once this share of its rows has finished.
 # XLA's other CPU matmuls, Eigen's, are about twice as fast for a few tokens as YNNPACK's.
@@ -39,8 +41,25 @@ class Loop:
   is_guided: bool
 
 
+def loop_for(model: Placed, grammar: Grammar, config: DecodeConfig, sequences: int) -> Loop:
+  mesh, drafts = model.mesh, config.decoding == "draft"
+  return Loop(
+    skeleton=model.skeleton,
+    cache_layout=layout(model, sequences),
+    widths=ladder(len(grammar.picture) - len(grammar.words), drafts),
+    overhead=fixed_cost(mesh.devices.flat[0].platform) * sharding.batch_shards(mesh),
+    stop=grammar.stop,
+    pad=grammar.pad,
+    drafts=drafts,
+    temperature=config.temperature,
+    top_p=config.top_p,
+    is_guided=bool(config.guidance),
+  )
+
+
 @functools.lru_cache(maxsize=32)
-def compiled(loop: Loop) -> Callable[[Sequence[Array], _Tables, Cache, Rows], _Carry]:
+def compiled(loop: Loop) -> jax.stages.Wrapped:
+  """It takes the weights, the tables, the cache and the rows, and returns the last two."""
   everywhere = loop.cache_layout.update(spec=jax.sharding.PartitionSpec())
   return jax.jit(
     functools.partial(_run, loop),

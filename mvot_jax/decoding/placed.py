@@ -42,6 +42,15 @@ def place(transformer: Transformer, mesh: jax.sharding.Mesh) -> Placed:
   sizes = [x.size * x.dtype.itemsize for x in jax.tree.leaves(nnx.state(transformer))]
   if mesh.devices.flat[0].platform == "cpu" and sum(sizes) in _TURNED_BYTES:
     transformer = _with_turned_weights(transformer)
+  return _placed(transformer, mesh)
+
+
+def place_shapes(config: TransformerConfig, dtype: DTypeLike, mesh: jax.sharding.Mesh) -> Placed:
+  """With shapes in place of weights, to compile for devices that are not here."""
+  return _placed(nnx.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0), dtype=dtype)), mesh)
+
+
+def _placed(transformer: Transformer, mesh: jax.sharding.Mesh) -> Placed:
   graph, params = nnx.split(transformer)
   weights, tree = jax.tree.flatten(sharding.place(params, mesh))
   return Placed(

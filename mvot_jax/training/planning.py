@@ -1,20 +1,19 @@
 """Compiling a training step for a TPU that is not here, with no weights, to see if it fits."""
 
 import dataclasses
-import importlib.util
-import math
-import re
+import functools
 from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
-from jax.experimental import topologies
 
 from mvot_jax.data.rows import Batch
 from mvot_jax.data.script import Script
-from mvot_jax.model import lora, sharding
+from mvot_jax.decoding.planning import DecodingPlan
+from mvot_jax.model import lora, memory, sharding
 from mvot_jax.model.attention import TreeShape
+from mvot_jax.model.chips import Chips
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.transformer import Transformer
 from mvot_jax.tokenizers.vocabulary import Vocabulary
@@ -23,28 +22,6 @@ from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.flops import row_flops
 from mvot_jax.training.stepper import Stepper, prepare
 
-GIB = 2**30
-_CHIP_MEMORY = {"v4": 32 * GIB, "v5e": 16 * GIB, "v5p": 95 * GIB, "v6e": 32 * GIB}
-_RESERVED = GIB // 4  # The runtime keeps this much of a v5e chip for itself.
-# One chip, as Colab lends, is taken from the smallest slice that the compiler describes.
-_FLAT_SLICES = {
-  1: "2x2",
-  4: "2x2",
-  8: "2x4",
-  16: "4x4",
-  32: "4x8",
-  64: "8x8",
-  128: "8x16",
-  256: "16x16",
-}
-_SOLID_SLICES = {
-  8: "2x2x1",
-  16: "2x2x2",
-  32: "2x2x4",
-  64: "2x4x4",
-  128: "4x4x4",
-}  # Two cores a chip.
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
@@ -52,11 +29,13 @@ class Plan:
 
   chips: int
   shape: TreeShape
+  micro_batch: int  # Rows on a chip at once, as training would choose.
   flops: float
   weights: int
   training_state: int
   working: int | None
   capacity: int
+  decoding: DecodingPlan | None = None
 
   @property
   def fits(self) -> bool:
@@ -82,10 +61,49 @@ def longest_row(script: Script, frame: int, branches: int) -> TreeShape:
 
 
 def plan(
-  topology: str, sizes: TransformerConfig, vq: VQConfig, script: Script, config: TrainConfig
+  chips: Chips, sizes: TransformerConfig, vq: VQConfig, script: Script, config: TrainConfig
 ) -> Plan:
-  generation, devices = _devices(topology)
-  mesh = sharding.make_mesh(config.mesh or "fsdp=all", devices)
+  mesh = sharding.make_mesh(config.mesh or "fsdp=all", chips.devices)
+  stepper = stepper_for(sizes, vq.num_embeddings, config, mesh)
+  shape = longest_row(script, vq.side**2 + 2, config.branches)
+  weights, training_state = held_bytes(stepper)
+  params, optimizer, shards = stepper.params, stepper.optimizer_shapes, sharding.batch_shards(mesh)
+  shards = 1 if config.batch_size % shards else shards
+  own = config.batch_size // shards
+  seeds, count = sharding.place(
+    (jax.ShapeDtypeStruct((2,), np.uint32), jax.ShapeDtypeStruct((), np.int32)), mesh
+  )
+
+  @functools.cache
+  def gradient_use(rows: int) -> Any:
+    with jax.set_mesh(mesh):
+      batch = _batch_shapes(shape, rows * shards, mesh)
+      return memory.compiled_use(stepper.gradients.lower(params, stepper.constants, batch, seeds))
+
+  most = config.micro_batch or 1
+  if not config.micro_batch and (one_row := gradient_use(1)):
+    free = chips.capacity - weights - memory.bytes_on_a_device(optimizer)
+    most = memory.rows_that_fit(one_row, free)
+  rows = max(n for n in range(1, min(most, own) + 1) if own % n == 0)
+  update = memory.compiled_use(stepper.update.lower(params, optimizer, params, count))
+  uses = [gradient_use(rows), update]
+  working = [use.temp_size_in_bytes + use.output_size_in_bytes for use in uses if use]
+  return Plan(
+    chips=mesh.size,
+    shape=shape,
+    micro_batch=rows,
+    flops=config.batch_size * config.accumulate * row_flops(sizes, shape, config.full_finetune),
+    weights=weights,
+    training_state=training_state,
+    working=max(working) if all(uses) else None,
+    capacity=chips.capacity,
+  )
+
+
+def stepper_for(
+  sizes: TransformerConfig, num_codes: int, config: TrainConfig, mesh: jax.sharding.Mesh
+) -> Stepper:
+  """With shapes in place of weights."""
   adapter = None if config.full_finetune else config.lora()
 
   def build() -> Transformer:
@@ -96,50 +114,17 @@ def plan(
     return transformer
 
   config = dataclasses.replace(config, steps=max(config.steps, 1))
-  vocabulary = dataclasses.replace(Vocabulary.small(vq.num_embeddings, 0), size=sizes.vocab_size)
-  distances = jax.ShapeDtypeStruct((vq.num_embeddings,) * 2, np.float32)
-  stepper = Stepper(nnx.eval_shape(build), adapter, vocabulary, distances, config, mesh)
-  shape = longest_row(script, vq.side**2 + 2, config.branches)
-  params, optimizer = stepper.params, stepper.optimizer_shapes
-  seeds, count = sharding.place(
-    (jax.ShapeDtypeStruct((2,), np.uint32), jax.ShapeDtypeStruct((), np.int32)), mesh
-  )
-  with jax.set_mesh(mesh):
-    batch = _batch_shapes(shape, config.batch_size, mesh)
-    gradients = stepper.gradients.lower(params, stepper.constants, batch, seeds)
-  update = stepper.update.lower(params, optimizer, params, count)
-  working: int | None
-  try:
-    uses: list[Any] = [program.compile().memory_analysis() for program in (gradients, update)]
-    working = max(use.temp_size_in_bytes + use.output_size_in_bytes for use in uses)
-  except jax.errors.JaxRuntimeError as error:
-    if "RESOURCE_EXHAUSTED" not in str(error):
-      raise
-    working = None
-  return Plan(
-    chips=mesh.size,
-    shape=shape,
-    flops=config.batch_size * config.accumulate * row_flops(sizes, shape, adapter is None),
-    weights=_bytes_on_a_chip((params, stepper.constants)),
-    # The optimizer's moments, the first and the best weights, and the summed gradients.
-    training_state=_bytes_on_a_chip((optimizer, params, params, params)),
-    working=working,
-    capacity=_CHIP_MEMORY[generation] - _RESERVED,
-  )
+  vocabulary = dataclasses.replace(Vocabulary.small(num_codes, 0), size=sizes.vocab_size)
+  distances = jax.ShapeDtypeStruct((num_codes,) * 2, np.float32)
+  return Stepper(nnx.eval_shape(build), adapter, vocabulary, distances, config, mesh)
 
 
-def _devices(topology: str) -> tuple[str, list[Any]]:
-  match = re.fullmatch(rf"({'|'.join(_CHIP_MEMORY)})-(\d+)", topology.replace("litepod", "e"))
-  slices = _FLAT_SLICES if match and match[1].endswith("e") else _SOLID_SLICES
-  if not match or int(match[2]) not in slices:
-    raise ValueError(
-      f"unknown topology {topology!r}; name one such as v5e-8, v6e-16, v4-32 or v5p-8"
-    )
-  if not importlib.util.find_spec("libtpu"):
-    raise ValueError("planning needs the TPU compiler: pip install 'jax[tpu]'")
-  shape = slices[count := int(match[2])]
-  devices = topologies.get_topology_desc(f"{match[1]}:{shape}", "tpu").devices
-  return match[1], devices[:count]
+def held_bytes(stepper: Stepper) -> tuple[int, int]:
+  """On a chip between steps: the weights, and the training state."""
+  params = stepper.params
+  # The optimizer's moments, the first and the best weights, and the summed gradients.
+  state = stepper.optimizer_shapes, params, params, params
+  return memory.bytes_on_a_device((params, stepper.constants)), memory.bytes_on_a_device(state)
 
 
 def _batch_shapes(shape: TreeShape, rows: int, mesh: jax.sharding.Mesh) -> Batch:
@@ -158,8 +143,3 @@ def _batch_shapes(shape: TreeShape, rows: int, mesh: jax.sharding.Mesh) -> Batch
     targets=array(targets),
     weights=array(targets, np.float32),
   )
-
-
-def _bytes_on_a_chip(tree: Any) -> int:
-  leaves = jax.tree.leaves(tree)
-  return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)

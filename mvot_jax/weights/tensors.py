@@ -75,13 +75,25 @@ def assign(
   which: nnx.filterlib.Filter = nnx.Param,
 ) -> None:
   """Sets the selected weights. Each tensor goes to its devices before the next is read."""
-  params = {_name(path): (path, p) for path, p in nnx.to_flat_state(nnx.state(transformer, which))}
+  params = {_name(path): (path, param) for path, param in by_kind(transformer, which)}
   check_names(params, tensors)
   for name, (path, param) in params.items():
     value = _turned(path, checked(name, tensors[name], _stored_shape(path, param)))
     value = np.ascontiguousarray(value, param.dtype)
     placed = jax.device_put(value) if mesh is None else sharding.put(value, mesh, *param.axes)
     param.set_value(placed.block_until_ready())
+
+
+def by_kind(
+  transformer: Transformer, which: nnx.filterlib.Filter = nnx.Param
+) -> list[tuple[_Path, nnx.Variable]]:
+  """Every layer's `down_proj`, then every `gate_proj`, and so on.
+
+  A GPU's allocator moves nothing. Weights made in this order leave one large gap when they are
+  stacked, which the next stack can use, and not many small ones.
+  """
+  params = nnx.to_flat_state(nnx.state(transformer, which))
+  return sorted(params, key=lambda item: [part for part in item[0] if isinstance(part, str)])
 
 
 def fingerprint(tensors: Mapping[str, np.ndarray], names: Iterable[str] | None = None) -> str:

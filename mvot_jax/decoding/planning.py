@@ -1,0 +1,64 @@
+"""Compiling the decoding loop for devices that are not here, with no weights, to see if it fits."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from mvot_jax.decoding import cache, passes
+from mvot_jax.decoding.config import DecodeConfig
+from mvot_jax.decoding.grammar import Grammar
+from mvot_jax.decoding.placed import Placed, place_shapes
+from mvot_jax.decoding.rows import idle_rows
+from mvot_jax.model import memory, sharding
+from mvot_jax.model.chips import Chips
+from mvot_jax.model.config import TransformerConfig
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DecodingPlan:
+  """Sizes are bytes on each chip. `working` is None if the compiler found no room."""
+
+  traces: int
+  slots: int
+  weights: int
+  cache: int
+  working: int | None
+  capacity: int
+
+  @property
+  def fits(self) -> bool:
+    return self.working is not None and self.weights + self.cache + self.working <= self.capacity
+
+
+def plan(
+  chips: Chips, sizes: TransformerConfig, dtype: str, grammar: Grammar, config: DecodeConfig
+) -> DecodingPlan:
+  """For as many traces as an evaluation decodes at once, each of the model's full length."""
+  spec = sharding.tensor_parallel(sizes.num_key_value_heads, chips.devices)
+  model = place_shapes(sizes, dtype, sharding.make_mesh(spec, chips.devices))
+  weights, slots = memory.bytes_on_a_device(model.weights), sizes.max_position_embeddings
+  traces = cache.traces_that_fit(model, config, chips.capacity - weights)
+  traces = min(traces, cache.MOST_TRACES)
+  use = memory.compiled_use(lowered(model, grammar, config, traces, slots))
+  return DecodingPlan(
+    traces=traces,
+    slots=slots,
+    weights=weights,
+    cache=memory.bytes_on_a_device(cache.cache_shapes(model, traces * config.sequences(), slots)),
+    # The new cache takes the old one's place.
+    working=use and use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes,
+    capacity=chips.capacity,
+  )
+
+
+def lowered(
+  model: Placed, grammar: Grammar, config: DecodeConfig, traces: int, slots: int
+) -> jax.stages.Lowered:
+  """The program that a `Decoder` runs."""
+  sequences = traces * config.sequences()
+  small = [grammar.candidates, grammar.kinds, np.float32(config.guidance)], idle_rows(traces, slots)
+  tables, rows = sharding.place(jax.eval_shape(lambda x: x, small), model.mesh)
+  loop = passes.compiled(passes.loop_for(model, grammar, config, sequences))
+  with jax.set_mesh(model.mesh):
+    return loop.lower(model.weights, tables, cache.cache_shapes(model, sequences, slots), rows)

@@ -1,0 +1,1 @@
+"""What `mvot doctor` runs: checks of this machine's arithmetic, and a trial of its speed."""
