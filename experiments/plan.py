@@ -37,7 +37,7 @@ class PlanJob(Job, TrainOverrides):
 
 
 def plan(job: PlanJob) -> Plan:
-  """Returns the memory of each chip, and whether the step and its `decoding` fit. It needs libtpu."""
+  """Returns memory per chip and `fits`, for training and under `decoding`. It needs libtpu."""
   task, config = get_task(task_name(job.task)), job.over(presets.for_chameleon(job.preset))
   if not task.WORDING.actions:
     raise ValueError(f"plan needs a task with fixed sentences, which {task.NAME} is not")

@@ -6,9 +6,9 @@ import types
 import numpy as np
 import pytest
 
-from mvot_jax.decoding import reasoning
+from mvot_jax.decoding import cache
 from mvot_jax.decoding.config import DecodeConfig
-from mvot_jax.model import memory, sharding
+from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
 
 SAMPLING = {"temperature": 2.0, "seed": 3}
@@ -32,9 +32,8 @@ def test_samples_differ_and_do_not_depend_on_the_batch(lake_model, lakes, one_de
   ("mesh", "free_gib", "cache_gib", "rows"),
   [("data=1", 46, 0, 11), ("tensor=4", 46, 0, 46), ("data=1", 46, 6, 3), ("data=1", None, 0, 2)],
 )
-def test_the_7b_cache_follows_free_memory(monkeypatch, mesh, free_gib, cache_gib, rows):
+def test_the_7b_cache_follows_free_memory(mesh, free_gib, cache_gib, rows):
   """One trace takes 2 GiB: 32 layers of 4,096 keys and values of 4,096 two-byte numbers."""
-  monkeypatch.setattr(memory, "free_bytes", lambda _: free_gib and free_gib * 2**30)
   config = TransformerConfig(
     vocab_size=65536,
     hidden_size=4096,
@@ -44,7 +43,8 @@ def test_the_7b_cache_follows_free_memory(monkeypatch, mesh, free_gib, cache_gib
     num_key_value_heads=32,
   )
   model = types.SimpleNamespace(config=config, mesh=sharding.make_mesh(mesh), dtype=np.dtype("f2"))
-  assert reasoning._rows_in_a_shard(model, DecodeConfig(cache_gib=cache_gib)) == rows
+  free = free_gib and free_gib * 2**30
+  assert cache.traces_that_fit(model, DecodeConfig(cache_gib=cache_gib), free) == rows
 
 
 def test_the_caches_size_changes_no_result():
