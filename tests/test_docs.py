@@ -5,6 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -38,7 +39,7 @@ def test_commands_parse_and_flags_exist(page, tmp_path, monkeypatch):
   for command, *arguments in command_lines(page):
     parse(getattr(commands, f"{command.title()}Job"), arguments)
   known = {field.name for job in JOBS for field in dataclasses.fields(job)}
-  known |= {"flagfile", "help", "helpfull", *(f"no{name}" for name in known)}
+  known |= {"flagfile", "help", "helpfull", "traceback", *(f"no{name}" for name in known)}
   prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
   assert set(re.findall(r"[` \[]--([a-z_]+)", prose)) <= known
 
@@ -72,6 +73,13 @@ def test_the_readmes_examples_run(tmp_path, monkeypatch, capsys):
   exec("".join(blocks(ROOT / "README.md", "python")), names := {})
   assert "The answer is" in capsys.readouterr().out
   assert names["trace"].answer == mvot_jax.read_problems("runs/lakes")[0].answer
+
+
+def test_the_readmes_command_makes_its_picture(tmp_path):
+  (command,) = re.findall(r"`mvot (.*)` makes this picture", (ROOT / "README.md").read_text())
+  assert cli.main([*command.split(), f"--out={tmp_path}"]) == 0
+  made, shown = (np.array(Image.open(x / "trace.png"), int) for x in (tmp_path, ROOT / "docs"))
+  assert np.abs(made - shown).mean() < 1  # Pillow's releases may shade an edge differently.
 
 
 def test_the_manuals_examples_run(fixtures, tmp_path, monkeypatch, capsys):
