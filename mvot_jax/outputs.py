@@ -12,7 +12,7 @@ from typing import Any
 
 from etils import epath
 
-from mvot_jax.environments import files
+from mvot_jax.environments import files, tasks
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.environments.sampling import spread
 
@@ -83,10 +83,15 @@ def digest_problems(problems: Sequence[Problem]) -> str:
 
 
 def digest_contents(problems: Sequence[Problem], frames: str) -> str:
-  """Covers every text, and every pixel that was "given". Drawn ones follow from the layout."""
+  """Covers every text, and every pixel that was "given".
+
+  Drawn frames follow from the layout, but a user may edit how their simulator draws: so it covers
+  the frames of some such problems too.
+  """
+  sampled = {p.id for p in spread(problems, 32) if tasks.is_users_own(p.task)}
 
   def of_problem(problem: Problem) -> str:
-    pictures = problem.frames if frames == "given" else ()
+    pictures = problem.frames if frames == "given" or problem.id in sampled else ()
     pixels = [[frame.shape, hashlib.sha256(frame.tobytes()).hexdigest()] for frame in pictures]
     return digest(problem.actions, _contents(problem), pixels)
 

@@ -1,5 +1,6 @@
 """Starting a command again, after its data or its folder has met with something."""
 
+import dataclasses
 import json
 import shutil
 
@@ -8,6 +9,7 @@ import pytest
 from PIL import Image
 
 import mvot_jax
+from mvot_jax import outputs
 from mvot_jax.environments import sampling
 from mvot_jax.environments.tasks import get_task
 from mvot_jax.evaluation import evaluate, progress
@@ -69,6 +71,13 @@ def test_an_edited_picture_is_another_run_and_one_saved_anew_is_not(
   del record["settings"]["contents"]  # As an earlier release wrote it.
   path.write_text(json.dumps(record))
   mvot("train", **flags)
+
+
+def test_a_simulator_that_draws_its_steps_anew_changes_the_contents():
+  lakes = sampling.draw_split(get_task("frozenlake"), "train", 3, seed=0, sizes=[3])
+  own = [dataclasses.replace(lake, task="own", frames=list(lake.frames)) for lake in lakes]
+  redrawn = [dataclasses.replace(p, frames=[*p.frames[:-1], 255 - p.frames[-1]]) for p in own]
+  assert outputs.digest_contents(own, "drawn") != outputs.digest_contents(redrawn, "drawn")
 
 
 def test_an_evaluation_goes_on_from_where_it_was(mvot, fixtures, tmp_path, monkeypatch, one_device):
