@@ -18,9 +18,11 @@ from mvot_jax.environments import files
 from mvot_jax.model import lora
 from mvot_jax.model.lora import LayerLora, LoraConfig
 from mvot_jax.tokenizers import vqgan_network
+from mvot_jax.tokenizers.vqgan_network import VQConfig
 from mvot_jax.weights import (
   adapter_config,
   adapter_tables,
+  picture_settings,
   safetensors_files,
   tensors,
   tokenizer_files,
@@ -29,6 +31,7 @@ from mvot_jax.weights import (
 from mvot_jax.weights.adapter_config import EMBEDDINGS, HEAD, TABLES, AdapterConfig
 from mvot_jax.weights.chameleon import VQ_PREFIX, Checkpoint, split_vq
 from mvot_jax.weights.lora_math import Factors
+from mvot_jax.weights.picture_settings import PictureSettings
 from mvot_jax.weights.tensors import LazyTensors
 
 _PREFIX = "base_model.model."
@@ -46,13 +49,15 @@ class Adapter:
   replaced: LazyTensors = dataclasses.field(default_factory=lambda: LazyTensors({}))
   vocab_size: int = 0
   tokenizer_json: str = ""  # Only if it has other tokens than the base.
+  pictures: PictureSettings | None = None  # Likewise.
   fingerprint: str = ""
 
   @property
   def is_plain(self) -> bool:
     """The same LoRA in every layer, and perhaps a new head."""
     is_even = self.config is not None and not self.config.by_layer and not self.config.dora
-    return is_even and not self.tokenizer_json and set(self.replaced) <= {f"{HEAD}.weight"}
+    has_own_inputs = bool(self.tokenizer_json or self.pictures)
+    return is_even and not has_own_inputs and set(self.replaced) <= {f"{HEAD}.weight"}
 
   def frozen(self, base: Checkpoint) -> Checkpoint:
     """What lies under the LoRA on the blocks."""
@@ -63,6 +68,7 @@ class Adapter:
       tensors=LazyTensors(base.tensors.readers | own.readers),
       vq=dataclasses.replace(base.vq, tensors=LazyTensors(base.vq.tensors.readers | vq.readers)),
       tokenizer_json=self.tokenizer_json or base.tokenizer_json,
+      pictures=self.pictures or base.pictures,
     )
 
   def merged(self, base: Checkpoint) -> Checkpoint:
@@ -77,6 +83,19 @@ class Adapter:
 
     readers = {name: functools.partial(read, name) for name in frozen.tensors}
     return dataclasses.replace(frozen, tensors=LazyTensors(readers))
+
+  def is_merged_in(self, other: Checkpoint, base: Checkpoint) -> bool:
+    """Whether `other` is `base` with this adapter merged, by the first layer that it changes."""
+    for module, factors in self.factors.items():
+      if factors.up.any():
+        before, found = (of.tensors[f"{module}.weight"].astype(np.float32) for of in (base, other))
+        after = factors.merged(before)
+        # Nearer, not equal: merged weights are often rounded to bfloat16.
+        apart = [
+          np.linalg.norm(x - y) for x, y in ((found, after), (found, before), (after, before))
+        ]
+        return bool(apart[0] < min(apart[1:]))
+    return False
 
   def layer_tensors(self, frozen: Checkpoint) -> LazyTensors:
     """The values of `lora.ADAPTER_WEIGHTS`. Zeros fill up a lower rank, or a layer with none."""
@@ -126,14 +145,21 @@ def read(folder: epath.Path, base: Checkpoint) -> Adapter:
     is_new = ids != tokenizer_files.token_ids(base.tokenizer_json)
     stored = LazyTensors({_INFIXES.sub("", n): r for n, r in raw.items() if not _UNUSED.search(n)})
     adapter = _fitted(stored, settings, base, max(ids.values()) + 1 if is_new else 0)
-  adapter = dataclasses.replace(adapter, tokenizer_json=tokenizer_json if is_new else "")
+  pictures = picture_settings.read(folder, base.vq.config)
+  adapter = dataclasses.replace(
+    adapter,
+    tokenizer_json=tokenizer_json if is_new else "",
+    pictures=None if pictures == base.pictures else pictures,
+  )
   fingerprint = tensors.fingerprint(LazyTensors(raw))
   if not adapter.is_plain:  # A plain one must keep the fingerprint that stored runs know it by.
-    fingerprint += outputs.digest(record, adapter.tokenizer_json)[:8]
+    fingerprint += outputs.digest(record, adapter.tokenizer_json, repr(adapter.pictures))[:8]
   return dataclasses.replace(adapter, fingerprint=fingerprint)
 
 
-def write(adapter: Adapter, folder: epath.Path, base: str, revision: str | None) -> None:
+def write(
+  adapter: Adapter, folder: epath.Path, base: str, revision: str | None, vq: VQConfig
+) -> None:
   """PEFT loads it too, into a base that is resized to the adapter's vocabulary."""
   assert adapter.config is not None
   stored = {}
@@ -151,6 +177,8 @@ def write(adapter: Adapter, folder: epath.Path, base: str, revision: str | None)
     adapter_config.write(folder, adapter.config, whole, base, revision)
     if adapter.tokenizer_json:
       tokenizer_files.write(adapter.tokenizer_json, folder)
+    if adapter.pictures:
+      picture_settings.write(folder, adapter.pictures, vq)
 
 
 def _fitted(

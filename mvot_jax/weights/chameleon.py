@@ -7,9 +7,9 @@ import numpy as np
 from mvot_jax import outputs
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.tokenizers import vqgan_network
-from mvot_jax.tokenizers.vqgan import Resizing
 from mvot_jax.tokenizers.vqgan_network import VQConfig
 from mvot_jax.weights import tensors
+from mvot_jax.weights.picture_settings import PictureSettings
 from mvot_jax.weights.tensors import LazyTensors
 
 VQ_PREFIX = "model.vqmodel."
@@ -39,8 +39,7 @@ class Checkpoint:
   tensors: LazyTensors
   vq: VQWeights
   tokenizer_json: str
-  pixel_recipe: str  # "hf" or "meta".
-  resizing: Resizing | None = None  # If not to the VQGAN's own resolution.
+  pictures: PictureSettings
   tied: bool = False  # Its `tie_word_embeddings`. `tensors` has the head all the same.
 
   def with_vq(self, other: VQWeights) -> "Checkpoint":
@@ -56,7 +55,8 @@ class Checkpoint:
     """Leaves out most of the blocks, which are slow to read. Anole differs only in its head."""
     names = [name for name in self.tensors if ".layers." not in name or ".layers.0." in name]
     weights = tensors.fingerprint(self.tensors, names) + tensors.fingerprint(self.vq.tensors)
-    return weights + (outputs.digest(vars(self.resizing))[:8] if self.resizing else "")
+    resizing = self.pictures.resizing
+    return weights + (outputs.digest(vars(resizing))[:8] if resizing else "")
 
 
 def split_vq(stored: LazyTensors) -> tuple[LazyTensors, LazyTensors]:

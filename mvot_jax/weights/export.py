@@ -43,7 +43,7 @@ def export(
     weights = _checked_weights(checkpoint, dtype)
   hub_layout.write(dataclasses.replace(checkpoint, tensors=weights), out)
   index.pop("vqgan", None)
-  store.write_index(out, index, not checkpoint.resizing)
+  store.write_index(out, index, not checkpoint.pictures.resizing)
 
 
 def _checked_weights(checkpoint: Checkpoint, dtype: str) -> LazyTensors:

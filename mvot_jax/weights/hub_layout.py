@@ -10,10 +10,10 @@ from etils import epath
 from mvot_jax import hosts
 from mvot_jax.environments import files
 from mvot_jax.model.config import TransformerConfig
-from mvot_jax.tokenizers.vqgan import Resizing
 from mvot_jax.tokenizers.vqgan_network import VQConfig
 from mvot_jax.weights import picture_settings, safetensors_files, tokenizer_files, weight_files
 from mvot_jax.weights.chameleon import VQ_PREFIX, Checkpoint, VQWeights, split_vq
+from mvot_jax.weights.picture_settings import PictureSettings
 from mvot_jax.weights.tensors import LazyTensors
 
 _Config = TypeVar("_Config", TransformerConfig, VQConfig)
@@ -41,14 +41,12 @@ def read(folder: epath.Path) -> Checkpoint:
   tied = bool(record.get("tie_word_embeddings"))
   if tied and (found := [readers[name] for name in _TIED if name in readers]):
     readers = dict.fromkeys(_TIED, found[0]) | readers  # If both are stored, both count.
-  recipe, resizing = picture_settings.read(folder, vq_config)
   return Checkpoint(
     config=config,
     tensors=LazyTensors(readers),
     vq=VQWeights(config=vq_config, tensors=vq),
     tokenizer_json=tokenizer_files.read(folder),
-    pixel_recipe=recipe,
-    resizing=resizing,
+    pictures=picture_settings.read(folder, vq_config) or PictureSettings("hf"),
     tied=tied,
   )
 
@@ -75,8 +73,7 @@ def write(checkpoint: Checkpoint, folder: epath.Path) -> None:
   _write_weights(folder, tensors, checkpoint.config, checkpoint.vq.config, ids)
   if hosts.is_first():
     tokenizer_files.write(checkpoint.tokenizer_json, folder)
-    resizing = checkpoint.resizing or Resizing.to(checkpoint.vq.config.resolution)
-    picture_settings.write(folder, checkpoint.pixel_recipe, resizing)
+    picture_settings.write(folder, checkpoint.pictures, checkpoint.vq.config)
 
 
 def _write_weights(

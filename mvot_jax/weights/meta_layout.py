@@ -15,6 +15,7 @@ from mvot_jax.model.config import TransformerConfig
 from mvot_jax.tokenizers.vqgan_network import VQConfig
 from mvot_jax.weights import weight_files
 from mvot_jax.weights.chameleon import Checkpoint, VQWeights
+from mvot_jax.weights.picture_settings import PictureSettings
 from mvot_jax.weights.tensors import LazyTensors
 
 _PARAMS = "params.json"
@@ -64,7 +65,7 @@ def read(folder: epath.Path) -> Checkpoint:
     if has_vq
     else VQWeights(config=VQConfig(), tensors=LazyTensors({})),
     tokenizer_json=_hub_tokenizer(tokenizer / "text_tokenizer.json"),
-    pixel_recipe="meta",
+    pictures=PictureSettings("meta"),
   )
 
 

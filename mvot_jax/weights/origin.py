@@ -1,9 +1,9 @@
 """Finding the files of a Chameleon model: its checkpoint, and perhaps an adapter and a VQGAN."""
 
 import dataclasses
-import functools
 import os
 import re
+from typing import Any
 
 from etils import epath
 
@@ -21,7 +21,10 @@ from mvot_jax.weights.chameleon import Checkpoint, VQWeights
 
 Source = str | os.PathLike[str]
 
+INDEX = "mvot.json"
 _SHIPPED = epath.Path(__file__).parents[1] / "shipped"
+_NEW_MODELS_START = "checkpoints/start"  # In a run that trains from scratch.
+_MARKS = (INDEX, hub_layout.CONFIG, adapter_config.FILE)
 _FIRST_DOWNLOAD = ["*.json", "*.safetensors"]
 _OTHER_WEIGHTS = ["pytorch_model*.bin", "*consolidated*.pth", "*vqgan.ckpt", "*vqgan.yaml"]
 
@@ -51,21 +54,40 @@ def shipped_models() -> list[str]:
 def find_folder(source: Source, revision: str | None = None) -> epath.Path:
   """Returns a model's folder, that of a run's model or a shipped one, or a hub id's download."""
   folder = epath.Path(source).expanduser()
+  is_shipped = str(source).lower() in (shipped := shipped_models())
   if folder.exists():
-    is_run = (folder / "model").is_dir() and not _has_weights(folder)
-    return folder / "model" if is_run else folder
-  if str(source).lower() in (shipped := shipped_models()):
+    found = folder / "model" if (folder / "model").is_dir() and not _has_weights(folder) else folder
+    # A folder of results may have a shipped model's name, as after --out=maze-small.
+    if not is_shipped or _is_model(found) or (folder / _NEW_MODELS_START).exists():
+      return found
+  if is_shipped:
     return _SHIPPED / str(source).lower()
   if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)) or folder.parent.exists():
     raise FileNotFoundError(f"{source}: no such model folder; shipped are {', '.join(shipped)}")
   return _download(str(source), revision)
 
 
+def find_model(source: Source) -> epath.Path:
+  """As `find_folder`, but the folder must hold a model or an adapter."""
+  if _is_model(folder := find_folder(source)):
+    return folder
+  if not folder.is_dir():
+    raise NotADirectoryError(f"{folder}: not a model folder, but a file; give the folder it is in")
+  if (folder / "train.settings.json").exists():
+    raise FileNotFoundError(f"{folder}: its training is unfinished; run that command again")
+  raise FileNotFoundError(f"{folder}: not a model folder: no {', '.join(_MARKS)} or params.json")
+
+
+def _is_model(folder: epath.Path) -> bool:
+  return folder.is_dir() and (
+    any((folder / name).exists() for name in _MARKS) or bool(meta_layout.find(folder))
+  )
+
+
 def _has_weights(folder: epath.Path) -> bool:
   return bool(weight_files.candidates(folder, weight_files.MODEL + weight_files.ADAPTER))
 
 
-@functools.cache  # One load looks for its folder several times, and must get one revision.
 def _download(source: str, revision: str | None) -> epath.Path:
   """A repository may hold its weights in several formats, so others come only if they must."""
   folder = _snapshot(source, revision, _FIRST_DOWNLOAD)
@@ -78,26 +100,29 @@ def _download(source: str, revision: str | None) -> epath.Path:
   return _snapshot(source, revision, _FIRST_DOWNLOAD + more) if more else folder
 
 
-def _snapshot(source: str, revision: str | None, patterns: list[str]) -> epath.Path:
+def _snapshot(source: str, revision: str | None, patterns: list[str], **options: Any) -> epath.Path:
   import huggingface_hub
 
   try:
-    found = huggingface_hub.snapshot_download(source, revision=revision, allow_patterns=patterns)
+    found = huggingface_hub.snapshot_download(
+      source, revision=revision, allow_patterns=patterns, **options
+    )
     return epath.Path(found)
   except Exception as error:  # The hub's and its HTTP client's errors share no base class.
-    cause = str(error).strip().splitlines()[0]
+    cause = str(error).strip().partition("\n")[0]
     raise FileNotFoundError(f"{source}: no such model folder, and the hub says: {cause}") from error
 
 
 def read_origin(source: Source, adapter: Source | None, vqgan: Source | None) -> Origin:
   """`source` may itself be an adapter. Its base is then in the same folder, or else it names it."""
-  folder, revision = find_folder(source), None
-  adapter_folder = find_folder(adapter) if adapter else None
+  folder, revision = find_model(source), None
+  adapter_folder = find_model(adapter) if adapter else None
   if (folder / adapter_config.FILE).exists():
     adapter_folder = adapter_folder or folder
-    if not hub_layout.holds_checkpoint(folder) and not meta_layout.find(folder):
-      if adapter:
-        raise ValueError(f"{source} is an adapter already; give its base model with --adapter")
+    has_base = hub_layout.holds_checkpoint(folder) or meta_layout.find(folder)
+    if adapter and not has_base:
+      raise ValueError(f"{source} is an adapter already; give its base model with --adapter")
+    if not has_base or (not adapter and _holds_merged_copy(folder)):
       source, revision = adapter_config.read_base(folder)
       folder = _find_base(source, revision, folder)
   checkpoint = _read_checkpoint(folder)
@@ -112,6 +137,22 @@ def read_origin(source: Source, adapter: Source | None, vqgan: Source | None) ->
     vqgan=_lasting_name(vqgan) if vqgan else None,
     revision=revision,
   )
+
+
+def _holds_merged_copy(folder: epath.Path) -> bool:
+  """Whether the weights beside an adapter have it merged in, and so would get it twice.
+
+  Only the base that it names can tell, and that is not downloaded for the purpose.
+  """
+  name, revision = adapter_config.read_base(folder)
+  try:
+    named = epath.Path(name).expanduser()
+    if not named.exists():
+      named = _snapshot(name, revision, _FIRST_DOWNLOAD, local_files_only=True)
+    base, own = _read_checkpoint(named), _read_checkpoint(folder)
+    return adapters.read(folder, own).is_merged_in(own, base)
+  except (OSError, ValueError, KeyError):  # It is gone, or is a model of another shape.
+    return False
 
 
 def _find_base(base: str, revision: str | None, adapter: epath.Path) -> epath.Path:

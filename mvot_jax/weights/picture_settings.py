@@ -1,7 +1,7 @@
 """The settings of Hugging Face's image processor."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
@@ -14,25 +14,31 @@ from mvot_jax.tokenizers.vqgan_network import VQConfig
 FILES = _PROCESSOR, _PREPROCESSOR = "processor_config.json", "preprocessor_config.json"
 
 
-def read(folder: epath.Path, vq: VQConfig) -> tuple[str, Resizing | None]:
-  """Returns the pixel recipe, and the resizing if it is not the VQGAN's own."""
+class PictureSettings(NamedTuple):
+  recipe: str  # Of `PIXEL_SCALES`.
+  resizing: Resizing | None = None  # If not to the VQGAN's own resolution.
+
+
+def read(folder: epath.Path, vq: VQConfig) -> PictureSettings | None:
   for name in FILES:  # transformers 5 saves the first, and reads it first.
     record = files.read_json(folder / name) if (folder / name).exists() else {}
     with files.located(folder / name):
       if record := record.get("image_processor") if name == _PROCESSOR else record:
         given = {key: value for key, value in record.items() if value is not None}
         resizing = _resizing(given, vq)
-        return _recipe(given), None if resizing == Resizing.to(vq.resolution) else resizing
-  return "hf", None
+        is_own = resizing == Resizing.to(vq.resolution)
+        return PictureSettings(_recipe(given), None if is_own else resizing)
+  return None
 
 
-def write(folder: epath.Path, recipe: str, resizing: Resizing) -> None:
+def write(folder: epath.Path, settings: PictureSettings, vq: VQConfig) -> None:
+  resizing = settings.resizing or Resizing.to(vq.resolution)
   record = {
     "image_processor_type": "ChameleonImageProcessor",
     "size": {"shortest_edge": resizing.short_side},
     "crop_size": {"height": resizing.crop, "width": resizing.crop},
     "resample": int(resizing.resample),
-    "rescale_factor": PIXEL_SCALES[recipe],
+    "rescale_factor": PIXEL_SCALES[settings.recipe],
   }
   files.write_json(folder / _PREPROCESSOR, record)
 

@@ -17,12 +17,11 @@ from mvot_jax.model import lora, sharding
 from mvot_jax.reasoner import Model
 from mvot_jax.tokenizers.vqgan import VQGAN
 from mvot_jax.weights import adapters, hub_layout, small_layout, tensors
-from mvot_jax.weights.origin import Origin, Source, find_folder, read_origin
+from mvot_jax.weights.origin import INDEX, Origin, Source, find_folder, find_model, read_origin
 
 # 2 added `method`, 3 the lossy tokenizer's `tint`, 4 free text, and 5 `vq_dtype` and adapters that
 # are more than the same LoRA in every layer.
 FORMAT_VERSION = 5
-INDEX = "mvot.json"
 _DTYPES = ("float32", "bfloat16")
 _NO_SCRIPT = Script(
   wording=Wording(instruction="", actions={}, ending=""), max_actions=0, numbered=False
@@ -77,7 +76,7 @@ def read_index(source: Source, adapter: Source | None = None) -> dict[str, Any]:
   """Returns the adapter's mvot.json, else the model's, or nothing for weights from elsewhere."""
   if adapter and (own := read_index(adapter)):
     return own
-  folder = find_folder(source)
+  folder = find_model(source)
   index = files.read_versioned(folder / INDEX, FORMAT_VERSION) if holds_model(folder) else {}
   if not re.fullmatch(r"\w*", str(index.get("task", ""))):  # Above all, not a module to import.
     raise ValueError(f"{folder / INDEX}: {index['task']!r:.60} is no task's name")
@@ -115,12 +114,12 @@ def save(model: Model, folder: epath.Path) -> None:
   if model._lora:
     values = tensors.to_tensors(transformer, (lora.trained_weights(model._lora), lora.Gain))
     adapter = (origin.adapter or adapters.Adapter()).trained(model._lora, values, frozen)
-    adapters.write(adapter, folder, origin.base, origin.revision)
-    is_plain = adapter.is_plain and not frozen.resizing
+    adapters.write(adapter, folder, origin.base, origin.revision, frozen.vq.config)
+    is_plain = adapter.is_plain and not frozen.pictures.resizing
     write_index(folder, index | {"vqgan": origin.vqgan}, is_plain)
   else:
     hub_layout.write(dataclasses.replace(frozen, tensors=tensors.to_tensors(transformer)), folder)
-    write_index(folder, index, not frozen.resizing)
+    write_index(folder, index, not frozen.pictures.resizing)
 
 
 def write_index(folder: epath.Path, index: Mapping[str, Any], is_plain: bool = True) -> None:
@@ -143,11 +142,12 @@ def _load_chameleon(origin: Origin, index: Mapping[str, Any], dtype: str, spec: 
 
   checkpoint, adapter = origin.frozen(), origin.adapter
   config, vq, vq_dtype = checkpoint.config, checkpoint.vq, index.get("vq_dtype", "float32")
+  recipe, resizing = checkpoint.pictures
   text = ChameleonText(checkpoint.tokenizer_json, config.vocab_size)
   codec = Codec(
     script=_script(index),
     text=text,
-    images=VQGAN(vq.config, vq.read(), checkpoint.pixel_recipe, vq_dtype, checkpoint.resizing),
+    images=VQGAN(vq.config, vq.read(), recipe, vq_dtype, resizing),
     vocabulary=text.vocabulary(vq.config.num_embeddings),
     method=read_method(index),
     longest_text=index.get("longest_text", 0),

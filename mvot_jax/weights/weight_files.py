@@ -18,6 +18,7 @@ MODEL = (
   "pytorch_model.bin.index.json",
 )
 ADAPTER = ("adapter_model.safetensors", "adapter_model.bin")
+_SHARD = re.compile(r"-\d+-of-\d+\.")
 # What torch.compile, DDP, FSDP and activation checkpointing put into a module's name.
 _WRAPPERS = re.compile(r"\b(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\\?\.")
 
@@ -25,8 +26,10 @@ _WRAPPERS = re.compile(r"\b(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wr
 def candidates(folder: epath.Path, names: Iterable[str]) -> list[epath.Path]:
   """The file that counts; or if there are only variants, as model.fp16.safetensors, those."""
   names = list(names)
-  patterns = [*names, *("{}.*.{}".format(*name.rsplit(".", 1)) for name in names)]
-  return next(filter(None, (sorted(folder.glob(pattern)) for pattern in patterns)), [])
+  for pattern in [*names, *("{}.*.{}".format(*name.rsplit(".", 1)) for name in names)]:
+    if found := sorted(path for path in folder.glob(pattern) if not _SHARD.search(path.name)):
+      return found
+  return []
 
 
 def read(folder: epath.Path, names: tuple[str, ...]) -> LazyTensors:
