@@ -14,7 +14,7 @@ _COMMANDS = {
   "evaluate": "let a model reason freely about a dataset, and write scores and a report",
   "solve": "reason from one picture and a list of actions",
   "convert": "read Chameleon weights, or write any model for transformers",
-  "plan": "compile the 7B training step for a TPU, and say whether it fits",
+  "plan": "compile 7B training and decoding for a TPU, and say whether they fit",
   "doctor": "check this machine's devices and kernels before a long run",
   "hosted": "put the problems to a model behind an OpenAI-compatible endpoint",
   "study": "train every method on every task, and make the paper's tables and figures",
@@ -57,6 +57,8 @@ def _main(argv: Sequence[str]) -> int:
     given = list(arguments.expanded(given))
     shows_calls = arguments.wants_traceback(given)
     host.prepare(offline_tpu=command == "plan")
+    if command in ("run", "train", "evaluate", "doctor"):  # Others may share it with PyTorch.
+      host.take_most_of_a_gpu()
     # Imports only what this command needs. `mvot_jax.commands` has the same pairs of names.
     module = importlib.import_module(f"mvot_jax.experiments.{command}")
     job = arguments.parse(getattr(module, f"{command.title()}Job"), given)

@@ -35,6 +35,12 @@ def prepare(offline_tpu: bool = False) -> None:
   _tune_malloc(_MALLOC_OPTIONS)
 
 
+def take_most_of_a_gpu() -> None:
+  """JAX takes three quarters, too little to train the 7B on 32 GB. NCCL and CUDA need the rest."""
+  if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # The older name. JAX refuses both.
+    os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")
+
+
 def cores() -> list[int]:
   is_known = hasattr(os, "sched_getaffinity")
   return sorted(os.sched_getaffinity(0) if is_known else range(os.cpu_count() or 1))
