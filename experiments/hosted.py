@@ -1,8 +1,10 @@
 """`mvot hosted`: a hosted model answers at once, step by step, or with our drawings."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from mvot_jax import outputs
@@ -47,19 +49,22 @@ def hosted(job: HostedJob) -> dict[str, Any]:
   out = to_path(job.out)
   limit = TokenLimit.of(out, "hosted", job.max_tokens)
   client, workers = Client(job.model, job, out / REPLIES, limit), Workers(job.concurrency)
-  problems, drawer = _read_inputs(job)
+  problems, frames, drawer = _read_inputs(job)
   task = get_text(problems[0].task)
   settings = {
     **{name: getattr(job, name) for name in ("base_url", "temperature", "model", "mode")},
     "drawer": drawer and drawer._fingerprint,
     "data": outputs.digest_problems(problems),
+    outputs.CONTENTS: outputs.digest_contents(problems, frames),
   }
+  samples = _samples(problems) if job.temperature else {}
 
   def converse(problem: Problem) -> modes.Conversation:
     picture, actions = problem.frames[0], problem.actions
     drawing = workers.in_caller(drawer._drawing, picture, actions) if drawer else None
     draw = functools.partial(workers.in_caller, drawing) if drawing else None
-    return modes.converse(job.mode, task, picture, actions, client.reply, draw)
+    ask = functools.partial(client.reply, sample=samples.get(id(problem), 0))
+    return modes.converse(job.mode, task, picture, actions, ask, draw)
 
   with exclusive(out), contextlib.closing(client):
     limit.claim(out, "hosted", settings, _OUTPUTS)
@@ -79,6 +84,15 @@ def hosted(job: HostedJob) -> dict[str, Any]:
   return scores
 
 
+def _samples(problems: Sequence[Problem]) -> dict[int, int]:
+  """Numbers the copies of each problem, so that each is sampled anew. By `id`, as ids may recur."""
+  seen, samples = collections.Counter[str](), {}
+  for problem in problems:
+    samples[id(problem)] = seen[problem.key]
+    seen[problem.key] += 1
+  return samples
+
+
 def _summary(scores: dict[str, Any], limit: TokenLimit) -> list[str]:
   notes = {
     "cut_off": f"{scores['cut_off']} were cut off, and count as wrong; {limit.advice}",
@@ -92,7 +106,7 @@ def _summary(scores: dict[str, Any], limit: TokenLimit) -> list[str]:
   ]
 
 
-def _read_inputs(job: HostedJob) -> tuple[list[Problem], Model | None]:
+def _read_inputs(job: HostedJob) -> tuple[list[Problem], str, Model | None]:
   if job.mode not in modes.MODES:
     raise ValueError(f"unknown mode {job.mode!r}; choose from {', '.join(modes.MODES)}")
   if job.drawer and job.mode != "plugin":
@@ -105,15 +119,16 @@ def _read_inputs(job: HostedJob) -> tuple[list[Problem], Model | None]:
   if not get_text(task).WORDING.actions or not {p.answer for p in problems} <= set("ABCD"):
     raise ValueError("hosted needs a task with fixed actions, and answers from A to D")
   problems = sampling.spread(problems, job.count or len(problems))
+  frames = frames or datasets.default_frames(problems)
   if job.mode != "plugin":
-    return problems, None
+    return problems, frames, None
   drawer = store.load(job.drawer or f"{task}-small").with_task(task)
   if drawer.method != "mvot":
     raise ValueError(f"{job.drawer} learned {drawer.method}, and cannot draw")
   for problem in problems:  # Before any request is paid for.
     with files.located(f"problem {problem.id}"):
       drawer._question(problem.frames[0], problem.actions)
-  return problems, drawer
+  return problems, frames, drawer
 
 
 def _prediction(outcome: asking.Outcome[Problem, modes.Conversation]) -> dict[str, Any]:

@@ -84,7 +84,7 @@ class _Remembered:
 
   def reply(self, prompt: Prompt) -> Reply:
     request = {"messages": chat_messages(prompt), "is_raw": prompt.is_raw}
-    return self.cache.get(request, lambda: self.backend.reply(prompt))
+    return self.cache.get(request, lambda: self.backend.reply(prompt), prompt.sample)
 
 
 def _is_ours(folder: epath.Path) -> bool:

@@ -45,7 +45,7 @@ class ProbeJob(BackendFlags):
   methods: Listed = option("", "Such as cot,text_mm,vis_mm+blank; or paper, text or all.")
   depths: Listed = option("", "Transfers in a story, such as 1,2. By default 1 to 6, or --data's.")
   count: int = option(400, "Stories of each depth.", at_least=1)
-  seed: int = option(0, "The same seed gives the same stories.", at_least=0)
+  seed: int = option(0, "The same seed gives the same stories and samples.", at_least=0)
   data: Location = option("", "The authors' problem files. By default, generated stories.")
   compare: Listed = option("", "Other models' probe folders, to join this one's tables.")
 
@@ -55,6 +55,7 @@ def probe(job: ProbeJob) -> list[dict[str, Any]]:
   stories, source = _read_stories(job)
   chosen = arms.read_arms(read_list(job.methods))
   settings = source | {name: getattr(job, name) for name in _DECODING}
+  settings |= {"seed": job.seed} if job.temperature else {}
   others = [_compared(to_path(f.strip()), settings) for f in str(job.compare).split(",") if f]
   with exclusive(out := to_path(job.out)), contextlib.ExitStack() as connection:
     limit = TokenLimit.of(out, "probe", job.max_tokens)
@@ -72,7 +73,8 @@ def probe(job: ProbeJob) -> list[dict[str, Any]]:
     asked = [(arm, story) for arm, story in asked if (str(arm), story.id) not in settled]
     wanted = len({*done, *((str(arm), story.id) for arm, story in asked)})
     name = stored[0].model if stored else str(job.model)
-    examiner = Examiner(name, subject.backend, functools.cache(functools.partial(_keep, out)))
+    keep = functools.cache(functools.partial(_keep, out))
+    examiner = Examiner(name, subject.backend, keep, job.seed if job.temperature else None)
 
     def examine(pair: tuple[arms.Arm, Story]) -> None:
       transcript = examiner.examine(*pair)

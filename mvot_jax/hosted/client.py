@@ -79,31 +79,35 @@ class Client:
       max_retries=config.retries,
     )
 
-  def reply(self, messages: Sequence[Message]) -> Reply:
+  def reply(self, messages: Sequence[Message], sample: int = 0) -> Reply:
     """Raises `RequestFailed` if there is none, or an empty one with no cause."""
-    return self._cached({"messages": messages}, None, needs_text=True)
+    return self._cached({"messages": messages}, None, sample, needs_text=True)
 
-  def chat(self, messages: Sequence[Message], max_tokens: int | None = None) -> Reply:
+  def chat(
+    self, messages: Sequence[Message], max_tokens: int | None = None, sample: int = 0
+  ) -> Reply:
     """Here a model may say nothing, if the server reports that it finished."""
-    return self._cached({"messages": messages}, max_tokens, needs_text=False)
+    return self._cached({"messages": messages}, max_tokens, sample, needs_text=False)
 
-  def complete(self, prompt: str) -> Reply:
+  def complete(self, prompt: str, sample: int = 0) -> Reply:
     """Continues a text, with no chat template."""
-    return self._cached({"prompt": prompt}, None, needs_text=False)
+    return self._cached({"prompt": prompt}, None, sample, needs_text=False)
 
-  def forget(self, messages: Sequence[Message]) -> None:
+  def forget(self, messages: Sequence[Message], sample: int = 0) -> None:
     """Drops a kept reply that turned out not to answer these messages."""
-    self._cache.forget(self._request({"messages": messages}))
+    self._cache.forget(self._request({"messages": messages}), sample)
 
   def close(self) -> None:
     """Makes every later request, and retry, fail at once."""
     self._openai.close()
 
-  def _cached(self, asked: Mapping[str, Any], max_tokens: int | None, needs_text: bool) -> Reply:
+  def _cached(
+    self, asked: Mapping[str, Any], max_tokens: int | None, sample: int, needs_text: bool
+  ) -> Reply:
     def ask() -> Reply:
       return self._ask({"model": self.model, **asked}, max_tokens or self._limit.now, needs_text)
 
-    return self._cache.get(self._request(asked, max_tokens), ask)
+    return self._cache.get(self._request(asked, max_tokens), ask, sample)
 
   def _request(self, asked: Mapping[str, Any], max_tokens: int | None = None) -> dict[str, Any]:
     """What names a reply, whatever the server's dialect."""

@@ -41,10 +41,14 @@ _ALONE = re.compile(r"\A\W*(?i:answer |option )?([A-D])\W*\Z")
 _CONCLUDED = re.compile(
   r"(?i:(?:[.!:]\s+|^)(?:(?:so|thus|therefore|hence),? )?"
   r"(?:(?:it|that)(?: is|['\u2019]s| must be) |I (?:choose|pick) )|\n\n)"
-  r"(?i:option )?\(?([A-D])\)?[.!]?\s*\Z",
+  r"(?i:option )?\(?([A-D])\)?(?:,? (?:since|because) [^\n.]*)?[.!]?\s*\Z",
   re.MULTILINE,
 )
-_ACTION = re.compile(r"(?=(^\W*)?\baction(?: ?\d+)?[*` ]*:\W*(.*))", re.IGNORECASE | re.MULTILINE)
+_CHOSEN = re.compile(rf"(?i:(?:correct|right) (?:option|choice|letter) is\W+){_ONE_LETTER}")
+_LABEL = re.compile(r"^\(?([A-D])[.):] ", re.MULTILINE)
+_ACTION = re.compile(
+  r"(?=(^[^\w\n]*)?\baction(?: ?\d+)?[*` ]*:\W*(.{0,200}))", re.IGNORECASE | re.MULTILINE
+)
 
 Ask = Callable[[Sequence[Message]], Reply]
 Draw = Callable[[str], Step | None]  # From the next action; None if the drawing ran on.
@@ -88,11 +92,13 @@ def converse(
 
 
 def parse_answer(reply: str) -> str | None:
-  """The last tagged letter; else the last boxed or stated one; else one that ends the reply."""
+  """The last tagged letter; else the last boxed or stated one; else one that ends or opens it."""
   text = _BOXED_LETTER.sub(lambda match: match[0].upper(), plain(final_text(reply)))
   text = _BETWEEN_BOXES.sub(r" \1 ", text).strip()
   letters = _tagged(text) or _STATED.findall(text) or _ALONE.findall(text)
-  letters = letters or _CONCLUDED.findall(text)
+  letters = letters or _CHOSEN.findall(text) or _CONCLUDED.findall(text)
+  if not letters and _LABEL.match(text) and len(labels := _LABEL.findall(text)) == 1:
+    letters = labels  # Several would be a list of the options.
   return letters[-1] if letters else None
 
 

@@ -2,12 +2,16 @@
 
 import re
 
-_NAMES = r"(?:\w+:)?(think(?:ing)?|thoughts?|reasoning|reason|reflection|scratch_?pad|analysis)"
+_NAMES = (
+  r"(?:\w+:|inner_|internal_|chain_of_)?"
+  r"(think(?:ing)?|thoughts?|reasoning|reason|reflection|scratch_?pad|analysis|monologue)"
+  r"(?:_process|_content)?"
+)
 _OPENING = (
   rf"<\|?\s*{_NAMES}(?:\s+\w+=[^<>\n]{{0,100}})?\s*\|?>",
   r"[\[◁](think(?:ing)?)[\]▷]",  # "[Reasoning]" would be a mere heading.
   rf"<\|(?:begin_of|start)_{_NAMES}\|>",
-  r"<\|channel>(thought)?",  # Gemma.
+  r"<(?:\|channel|unused94)>(thought)?",  # Gemma.
   r"(?:<\|start\|>assistant)?<\|channel\|>\s*(analysis|commentary)",  # gpt-oss's "harmony" format.
   r"\A\s*here(?: is|'s) my (thought) process:",  # Granite.
 )
@@ -15,7 +19,8 @@ _CLOSING = (
   rf"<\|?\s*/\s*{_NAMES}\s*\|?>",
   rf"(?:\[|◁)/{_NAMES}(?:\]|▷)",
   rf"<\|end(?:_of)?_{_NAMES}\|>",
-  r"<channel\|>",
+  r"<(?:channel\||unused95)>",
+  r"\.\.\.done thinking\.",  # Ollama.
   r"<\|channel\|>\s*final(?:[^\n]{0,40}?<\|message\|>)?",
   r"assistantfinal",  # What is left of harmony where a server drops its special tokens.
   r"\[begin final response\]",  # Apriel.
@@ -24,8 +29,14 @@ _MARK = re.compile(f"(?P<opening>{'|'.join(_OPENING)})|{'|'.join(_CLOSING)}", re
 _GRANITE = re.compile(
   r"(?is)\A(\s*here(?: is|'s) my thought process:.*?)here(?: is|'s) my response:"
 )
+# Blocks whose closing mark means something else elsewhere. The first is Open WebUI's.
+_FENCED = re.compile(
+  r"(?ims)<details type=.reasoning.*?(?:</details>|\Z)"
+  r"|^```(?:think(?:ing)?|thoughts?|reasoning)$.*?(?:^```$|\Z)"
+)
 _BARE_HARMONY = re.compile(r"\Aanalysis(?=[A-Z])")
 _HARMONY_END = re.compile(r"<\|(?:return|end)\|>.*", re.DOTALL)
+_WIDE = str.maketrans("\uff5c\u2581", "|_")  # As DeepSeek spells its special tokens.
 _HARMONY_TOKENS = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>")
 
 
@@ -36,6 +47,7 @@ def final_text(reply: str) -> str:
   template opened, so all before it is reasoning.
   """
   marked = _BARE_HARMONY.sub("<analysis>", _GRANITE.sub(r"\1</thought>", reply))
+  marked = _FENCED.sub("<think></think>", marked.translate(_WIDE))
   if not _MARK.search(marked):
     return reply
   said = [_HARMONY_END.sub("", text).strip() for text in _outside(marked)]
@@ -44,7 +56,7 @@ def final_text(reply: str) -> str:
 
 def is_mark(token: str) -> bool:
   """Whether `final_text` needs this special token, which a tokenizer would drop."""
-  return token in _HARMONY_TOKENS or bool(_MARK.fullmatch(token))
+  return token in _HARMONY_TOKENS or bool(_MARK.fullmatch(token.translate(_WIDE)))
 
 
 def left_open(prompt: str) -> str:

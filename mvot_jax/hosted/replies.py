@@ -57,14 +57,17 @@ class ReplyCache:
     self._locks = collections.defaultdict[str, threading.Lock](threading.Lock)
     self._guard = threading.Lock()
 
-  def get(self, request: Mapping[str, Any], ask: Callable[[], Reply]) -> Reply:
-    """Asks if no reply is kept, or only one that a lower limit cut off."""
-    path = self._path(request)
+  def get(self, request: Mapping[str, Any], ask: Callable[[], Reply], sample: int = 0) -> Reply:
+    """Asks if no reply is kept, or only one that a lower limit cut off.
+
+    Each `sample` of a request has a reply of its own.
+    """
+    path = self._path(request, sample)
     with self._guard:
       lock = self._locks[path.name]
     with lock:  # A twin request waits for this one.
-      if path.exists():
-        kept, max_tokens = _read(path, self._limit)
+      if found := path if path.exists() else sample and self._shared(request):
+        kept, max_tokens = _read(found, self._limit)
         if not kept.is_truncated or max_tokens >= self._limit.now:
           return kept
       reply = ask()
@@ -74,10 +77,17 @@ class ReplyCache:
       files.write_json(path, {"format_version": FORMAT_VERSION, **record})
       return reply
 
-  def forget(self, request: Mapping[str, Any]) -> None:
-    self._path(request).unlink(missing_ok=True)
+  def forget(self, request: Mapping[str, Any], sample: int = 0) -> None:
+    self._path(request, sample).unlink(missing_ok=True)
 
-  def _path(self, request: Mapping[str, Any]) -> epath.Path:
+  def _shared(self, request: Mapping[str, Any]) -> epath.Path | None:
+    """Version 1 kept one reply for all samples."""
+    if not (path := self._path(request, 0)).exists():
+      return None
+    return path if files.read_versioned(path, FORMAT_VERSION)["format_version"] == 1 else None
+
+  def _path(self, request: Mapping[str, Any], sample: int) -> epath.Path:
+    request = {**request, "sample": sample} if sample else request
     return self._folder / f"{hashlib.sha256(json.dumps(request).encode()).hexdigest()[:32]}.json"
 
 

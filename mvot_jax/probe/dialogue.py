@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -15,9 +16,7 @@ from mvot_jax.probe.prompts import Part, Prompt
 from mvot_jax.probe.transcripts import Transcript, Turn
 
 ERRORS = ("format", "person", "sign", "unchanged", "arithmetic", "carried", "cut_off", "refused")
-_SILENCE = (
-  "(no answer)"  # In the history, for a reply that said nothing: servers reject an empty one.
-)
+_SILENCE = "(no answer)"  # Servers reject an empty reply in the history.
 
 _Said = Mapping[str, Any]  # A state as the model gave it.
 
@@ -32,6 +31,7 @@ class Examiner:
   model: str
   backend: Backend
   keep: Callable[[bytes], str]  # Stores a PNG, and returns its file's name.
+  seed: int | None = None  # None for a model that does not sample.
 
   def examine(self, arm: Arm, story: Story) -> Transcript:
     turns = self._whole(arm, story) if arm.method in arms.WHOLE else self._stepwise(arm, story)
@@ -42,7 +42,7 @@ class Examiner:
 
   def _whole(self, arm: Arm, story: Story) -> list[Turn]:
     parts = prompts.whole(arm, story)
-    reply = self.backend.reply(Prompt(parts, is_raw="raw" in arm.controls))
+    reply = self.backend.reply(Prompt(parts, (), "raw" in arm.controls, self._sample(story, 0)))
     number = parsing.parse_number(reply.said)
     error = "format" if number is None else None if number == story.answer else "arithmetic"
     judged = {"expected": story.answer, "predicted": number, "error": error, "is_whole": None}
@@ -56,12 +56,17 @@ class Examiner:
       if number and "true_state" in arm.controls:
         speech.put_right(states[number - 1])
       parts, shown = speech.prompt(story, number), speech.state
-      reply = self.backend.reply(Prompt(parts, tuple(history), "raw" in arm.controls))
+      sample = self._sample(story, number)
+      reply = self.backend.reply(Prompt(parts, tuple(history), "raw" in arm.controls, sample))
       said = speech.hear(reply)
       change = story.transfers[number - 1].change if number else None
       turns.append(self._turn(parts, reply, **_judged(said, true, shown, change)))
       history += [(parts, reply.said or _SILENCE)] if "history" in arm.controls else []
     return turns
+
+  def _sample(self, story: Story, step: int) -> int:
+    """Steps with the same prompt are sampled apart. Methods are paired, so they share a sample."""
+    return 0 if self.seed is None else zlib.crc32(f"{self.seed} {story.id} {step}".encode())
 
   def _turn(self, parts: Sequence[Part], reply: Reply, **judged: Any) -> Turn:
     prompt = Prompt(parts)

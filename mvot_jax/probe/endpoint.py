@@ -16,11 +16,11 @@ class Endpoint:
 
   def reply(self, prompt: Prompt) -> Reply:
     if prompt.is_raw:
-      return self._client.complete(prompt.text)
+      return self._client.complete(prompt.text, prompt.sample)
     if not prompt.pictures:
-      return self._client.chat(chat_messages(prompt))
+      return self._client.chat(chat_messages(prompt), sample=prompt.sample)
     try:
-      reply = self._client.chat(chat_messages(prompt))
+      reply = self._client.chat(chat_messages(prompt), sample=prompt.sample)
     except RequestFailed as error:
       if not error.is_refusal or self._is_checked:
         raise
@@ -28,7 +28,7 @@ class Endpoint:
       raise RequestFailed(cause) from None
     with self._checking:
       if not self._is_checked and self._was_blind(prompt, reply):
-        self._client.forget(chat_messages(prompt))
+        self._client.forget(chat_messages(prompt), prompt.sample)
         cause = f"the server drops pictures unseen, so {self._client.model} must be text-only"
         raise RequestFailed(cause, is_fatal=True)
       self._is_checked |= not reply.is_refusal

@@ -37,7 +37,7 @@ class JaxBackend:
 
     def writer() -> decoder.Writer[decoder.Reply]:
       places = grammar.picture if draws else grammar.words
-      return (yield decoder.Request(context=context, places=places))
+      return (yield decoder.Request(context=context, places=places, sample=prompt.sample))
 
     ((_, found),) = self._decoder.run([writer()])
     if not found.passes:

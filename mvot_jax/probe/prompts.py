@@ -36,6 +36,7 @@ class Prompt:
   parts: Sequence[Part]
   history: Sequence[tuple[Sequence[Part], str]] = ()
   is_raw: bool = False
+  sample: int = 0  # Prompts that differ only in this get independent replies.
 
   @property
   def flat(self) -> list[Part]:

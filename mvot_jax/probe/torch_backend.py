@@ -52,7 +52,7 @@ class TransformersBackend:
     # The model's own defaults, such as a repetition penalty, would differ from model to model.
     settings: dict[str, Any] = {"do_sample": False, "repetition_penalty": 1.0}
     if self._temperature:
-      torch.manual_seed(zlib.crc32(prompt.text.encode()))
+      torch.manual_seed(zlib.crc32(prompt.text.encode(), prompt.sample))
       settings |= {"do_sample": True, "temperature": self._temperature, "top_k": 0, "top_p": 1.0}
     written = self._model.generate(**inputs, max_new_tokens=room, **settings)[0, length:].tolist()
     stops = torch.tensor(self._model.generation_config.eos_token_id or []).reshape(-1).tolist()

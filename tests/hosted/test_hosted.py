@@ -178,6 +178,37 @@ def test_the_plugin_neither_follows_nor_repeats_reasoning(mvot, server, flags, f
   assert repeated == ["Action: right", "Action: down"]
 
 
+@pytest.mark.parametrize(("temperature", "requests"), [(0, 1), (1, 3)])
+def test_copies_of_a_problem_are_sampled_apart(mvot, server, flags, lakes, temperature, requests):
+  datasets.write_dataset(epath.Path(flags["data"]), {"test": lakes[:1] * 3}, seed=0)
+  server.respond = lambda _: "ABC"[len(server.requests) - 1]
+  for _ in range(2):
+    mvot("hosted", temperature=temperature, concurrency=1, **flags)
+    assert len({line["predicted"] for line in results(flags)[1]}) == requests
+  assert len(server.requests) == requests
+
+
+def test_an_edited_picture_is_another_run(mvot, mvot_error, flags, tmp_path):
+  """Of more problems than `digest_problems` looks at."""
+  level = tmp_path / "given/frozenlake/level3"
+  lake = {"env_desc": [list("SFF"), list("FFF"), list("FFG")], "data_id": list(range(40))}
+  route = {"actions": [2], "additional_actions": [], "states": [0, 1], "exec_states": "truncated"}
+  for number in lake["data_id"]:
+    (level / str(number)).mkdir(parents=True)
+    for name in ("0.png", "1.png"):
+      Image.new("RGB", (6, 6)).save(level / str(number) / name)
+  (level / "data.json").write_text(
+    json.dumps({"0": lake | {k: [v] * 40 for k, v in route.items()}})
+  )
+  flags["data"] = tmp_path / "given"
+  mvot("hosted", **flags)
+  for number in range(6):
+    Image.new("RGB", (6, 6), "red").save(picture := level / f"{number}/0.png")
+    assert "holds another run" in mvot_error("hosted", **flags)
+    Image.new("RGB", (6, 6)).save(picture)
+  mvot("hosted", **flags)
+
+
 def test_a_temperature_that_the_server_rejects_is_reported(mvot, server, flags):
   rejection = 400, {"error": {"message": "Unsupported parameter: 'temperature'"}}
   server.respond = lambda request: rejection if "temperature" in request else "A"
@@ -221,6 +252,12 @@ def test_a_temperature_that_the_server_rejects_is_reported(mvot, server, flags):
     ("The walker falls in.\n\n**B**", "B"),
     ("The walker falls in. So it's B.", "B"),
     ("<think>The answer is A. No, wait.</think> It is B.", "B"),
+    ("<reasoning>Answer: A</reasoning><output>B</output>", "B"),
+    ("<|START_RESPONSE|>B<|END_RESPONSE|>", "B"),
+    ("The correct choice is **B**.", "B"),
+    ("It is B, since the walker falls.", "B"),
+    ("**B)** The walker falls in.", "B"),
+    ("A. The gift\nB. A hole\nI cannot tell.", None),
     ("I doubt that it is B.", None),
     ("To find the answer\nA walker must move.", None),
     (r"\boxed{A} or \boxed{B}", None),

@@ -1,5 +1,7 @@
 """Replies and objections as servers really send them."""
 
+import json
+
 import pytest
 from etils import epath
 from mock_endpoint import KEY, completion
@@ -20,6 +22,10 @@ MARKS = [
   ("<|begin_of_thought|>", "<|end_of_thought|>"),
   ("<|START_THINKING|>", "<|END_THINKING|>"),
   ("<|channel>thought\n", "<channel|>"),
+  ("<unused94>thought\n", "<unused95>"),
+  ("<thought_process>", "</thought_process>"),
+  ("<inner_monologue>", "</inner_monologue>"),
+  ("<\uff5cbegin\u2581of\u2581thinking\uff5c>", "<\uff5cend\u2581of\u2581thinking\uff5c>"),
   HARMONY,
 ]
 
@@ -44,6 +50,10 @@ def test_only_what_follows_the_reasoning_is_said(opening, closing):
     ("<|start|>assistant<|channel|>analysis<|message|>draft<|end|>", ""),
     ("analysisWe draft.assistantfinalsaid", "said"),
     ("analysisWe draft.", ""),
+    ("Thinking...\ndraft\n...done thinking.\n\nsaid", "said"),
+    ("```thinking\ndraft\n```\n```json\nsaid\n```", "```json\nsaid\n```"),
+    ('<details type="reasoning" done="true">draft</details>said', "said"),
+    ('<details type="reasoning" done="false">draft', ""),
     ("Here is my thought process: draft. Here is my response: said", "said"),
     (" I think, by analysis, that 3 < 4.\n", " I think, by analysis, that 3 < 4.\n"),
     ("[Reasoning] in the open", "[Reasoning] in the open"),
@@ -60,6 +70,14 @@ def ask(server, tmp_path):
     return [client.reply([{"role": "user", "content": text}]) for text in questions or "?"][-1]
 
   return ask
+
+
+def test_a_reply_that_version_1_kept_serves_every_sample(server, tmp_path):
+  client = Client("m", ClientConfig(base_url=server.url), epath.Path(tmp_path))
+  client.reply([])
+  (path,) = tmp_path.iterdir()
+  path.write_text(json.dumps({"format_version": 1, "text": "<think>A</think>B"}))
+  assert client.reply([], sample=7).said == "B" and len(server.requests) == 1
 
 
 def part(kind, value):

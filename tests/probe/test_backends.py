@@ -159,3 +159,29 @@ def test_a_small_model_is_probed_in_the_very_contexts_that_it_trains_on(method, 
   state = f" {story.first.agent} has {story.states[2].quantity}." * (method == "cot")
   assert told == f" {story.sentences[3]}{state}"
   assert codec.text.decode(row.branches[4].words.tokens[1:-1]) == f"The answer is {story.answer}."
+
+
+@pytest.mark.parametrize("kind", ["jax", "torch"])
+def test_a_sample_is_repeatable_and_differs_from_the_others(kind, hub_model, llama):
+  if kind == "jax":
+    backend = jax_backend.JaxBackend(hub_model, 5.0, 6)
+  else:
+    backend = TransformersBackend(str(llama), 5.0, 6, False)
+  texts = [backend.reply(Prompt(["How many?"], sample=sample)).text for sample in (0, 1, 2, 1)]
+  assert len(set(texts)) == 3 and texts[1] == texts[3]
+
+
+def test_copies_of_a_story_are_sampled_apart_by_the_seed(mvot, llama, tmp_path):
+  (story,) = mathworld.draw_test_stories(1, 1, seed=0)
+  record = {"body": " ".join(story.sentences), "questions": story.question, "answers": story.answer}
+  (data := tmp_path / "stories.jsonl").write_text(f"{json.dumps(record)}\n" * 3)
+
+  def replies(name, **flags):
+    flags |= {"data": data, "temperature": 5, "max_tokens": 6, "out": tmp_path / name}
+    mvot("probe", model=llama, methods="cot", **flags)
+    lines = (tmp_path / name / "transcripts.jsonl").read_text().splitlines()
+    return [json.loads(line)["turns"][0]["reply"] for line in lines]
+
+  first = replies("a")
+  assert len({*first, *replies("b", seed=1)}) == 6
+  assert replies("c", count=1) == first[:1] and replies("c") == first
