@@ -20,7 +20,7 @@ def run(tmp_path, one_device):
     notebook = nbformat.read(COLAB / f"{name}.ipynb", as_version=4)
     first = next(cell for cell in notebook.cells if cell.cell_type == "code")
     assert first.source.startswith("SOURCE = ")
-    for key, value in (settings | {"OUT": "out"}).items():
+    for key, value in (settings | {"OUT": "out", "ALLOW_CPU": True}).items():
       assert f"\n{key} = " in first.source
       first.source += f"\n{key} = {value!r}"
     nbclient.execute(notebook, cwd=tmp_path, timeout=None)
