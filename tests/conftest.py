@@ -10,6 +10,8 @@ if os.environ.setdefault("JAX_PLATFORMS", "cpu") != "cpu":
 COMPILED = tempfile.TemporaryDirectory()
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", COMPILED.name)
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+# BLAS threads spin while they wait, and two test processes already fill the cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Most tests spend far longer compiling than running.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")

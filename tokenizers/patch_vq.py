@@ -4,14 +4,14 @@ Every frame has the same shape of codes, that of the largest grid, so that a cel
 always lie the same number of tokens apart. Smaller grids sit at the top left, padded with `BLANK`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import einops
 import numpy as np
 from jaxtyping import Float, Int, UInt8
 
-from mvot_jax.tokenizers import cells
+from mvot_jax.tokenizers import cells, screenshots
 from mvot_jax.tokenizers.interface import (
   Frame,
   UnfamiliarPictureError,
@@ -22,6 +22,7 @@ from mvot_jax.tokenizers.interface import (
 BLANK = 0
 _DIAGNOSED_SIZES = range(2, 33)
 _MAX_REMEMBERED_CELLS = 4096
+_CROP = "crop it to the whole grid and nothing else"
 
 
 def nearest_code(
@@ -72,14 +73,17 @@ class PatchVQ:
     return self._draw(codes[None])[0]
 
   def encode_frame(self, frame: Frame) -> Int[np.ndarray, "h w"]:
-    size, codes, error = self._best_grid(cells.trim_margin(frame), self.sizes)
-    if error > self.error_limit:
-      size, codes, error = self._best_grid(cells.without_margin(frame), self.sizes)
-    if error > self.error_limit:
-      raise UnfamiliarPictureError(self._diagnose(cells.trim_margin(frame), error))
-    if len(set(codes)) == 1:
-      raise UnfamiliarPictureError("the picture is blank: all of its cells look the same")
-    return self._padded(codes, size)
+    errors = []
+    for crop, sizes in self._crops(frame):
+      size, codes, error = self._best_grid(crop, sizes)
+      errors.append(error)
+      if error > self.error_limit:
+        continue
+      if len(set(codes)) == 1:
+        raise UnfamiliarPictureError("the picture is blank: all of its cells look the same")
+      if not screenshots.has_margin(crop, size, self.codebook[codes]):
+        return self._padded(codes, size)
+    raise UnfamiliarPictureError(self._diagnose(cells.trim_margin(frame), min(errors)))
 
   def encode_known_frame(self, frame: Frame, size: int | None) -> Int[np.ndarray, "h w"]:
     if size is None:
@@ -93,6 +97,13 @@ class PatchVQ:
   def check_size(self, size: int | None) -> None:
     if size is not None and size not in self.sizes:
       raise ValueError(self._unsupported(size))
+
+  def _crops(self, frame: Frame) -> Iterator[tuple[Frame, Sequence[int]]]:
+    """Where the grid may be, with the sizes that it may have there. The search comes last."""
+    yield cells.trim_margin(frame), self.sizes
+    yield cells.without_margin(frame), self.sizes
+    for crop, size in screenshots.grids(frame, self.sizes, self.codebook[BLANK + 1 :]):
+      yield crop, [size]
 
   def _unsupported(self, size: int) -> str:
     return f"the grid is {size}x{size}; this model supports sizes {', '.join(map(str, self.sizes))}"
@@ -121,12 +132,16 @@ class PatchVQ:
     return size, fits[size][0], float(fits[size][1].max())
 
   def _diagnose(self, frame: Frame, error: float) -> str:
-    size, _, best_error = self._best_grid(frame, _DIAGNOSED_SIZES)
-    if best_error <= self.error_limit:
+    if error <= self.error_limit:
+      return f"the picture has a margin that could be taken for cells; {_CROP}"
+    size, codes, best_error = self._best_grid(frame, _DIAGNOSED_SIZES)
+    has_margin = screenshots.has_margin(frame, size, self.codebook[codes])
+    if best_error <= self.error_limit and not has_margin:
       return self._unsupported(size)
     return (
       f"the picture is unlike this model's training pictures (reconstruction error {error:.2f}, "
-      f"limit {self.error_limit:.2f}); use a model trained on this task and art"
+      f"limit {self.error_limit:.2f}); if it is a screenshot, {_CROP}; "
+      "or else use a model trained on this task and art"
     )
 
   def _padded(self, codes: np.ndarray, size: int) -> Int[np.ndarray, "h w"]:
