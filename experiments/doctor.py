@@ -54,9 +54,7 @@ def doctor(job: DoctorJob) -> dict[str, Any]:
     record = {"format_version": FORMAT_VERSION, "passed": False, **_machine(), "checks": []}
     print(*_about(record), sep="\n", flush=True)
     for name, stage in _stages(recipe, job.large).items():
-      files.write_json(
-        out / _FILE, record
-      )  # A driver that hangs or aborts leaves what came before.
+      files.write_json(out / _FILE, record)  # A driver may hang or abort in the next stage.
       _run(name, stage, record)
       if failed := [check["name"] for check in record["checks"] if not check["passed"]]:
         break
@@ -176,11 +174,8 @@ def _machine() -> dict[str, Any]:
 def _about(record: Mapping[str, Any]) -> Iterator[str]:
   kinds = collections.Counter((each["kind"], each["bytes_limit"]) for each in record["devices"])
   for (kind, limit), count in kinds.items():
-    yield f"Devices: {count} x {kind}" + (
-      f", of which JAX may use {limit / GIB:.1f} GiB" if limit else ""
-    )
-  yield "Versions: " + ", ".join(
-    f"{name} {version}" for name, version in record["versions"].items()
-  )
+    room = f", of which JAX may use {limit / GIB:.1f} GiB" if limit else ""
+    yield f"Devices: {count} x {kind}{room}"
+  yield "Versions: " + ", ".join(map(" ".join, record["versions"].items()))
   if record["platform"] == "cpu":
     yield 'JAX sees no accelerator. If there is one, install "jax[cuda12]" or "jax[tpu]".'

@@ -32,12 +32,12 @@ class PlanJob(Job, TrainOverrides):
   model: Location = option(
     "", "A Chameleon checkpoint to take the sizes from. By default the 7B's."
   )
-  decode: bool = option(True, "Also compile decoding, which takes the longest.")
+  decode: bool = option(False, "Also compile decoding, which takes the longest.")
   cache_gib: float = option(0.0, "KV cache on each chip; 0 for half of what is free.", at_least=0)
 
 
 def plan(job: PlanJob) -> Plan:
-  """Returns memory per chip and `fits`, for training and under `decoding`. It needs libtpu."""
+  """Returns memory per chip and `fits`, and the same under `decoding` if asked. It needs libtpu."""
   task, config = get_task(task_name(job.task)), job.over(presets.for_chameleon(job.preset))
   if not task.WORDING.actions:
     raise ValueError(f"plan needs a task with fixed sentences, which {task.NAME} is not")

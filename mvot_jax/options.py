@@ -1,18 +1,19 @@
 """Settings that explain themselves: a dataclass field with help text becomes a command's flag."""
 
 import dataclasses
-import numbers
 import re
 from typing import Any
 
 _MOST = 10**9  # Fits the int32 and float32 in which devices count.
-_MOST_BY_NAME = {"seed": 2**128, "tokens": 10**15}  # These stay on the host.
+# These stay on the host, and for most a huge value is a way to say "no limit".
+_HOST_COUNTS = ("tokens", "log_every", "save_every", "validation_rows", "test_count", "max_codes")
+_MOST_BY_NAME = dict.fromkeys((*_HOST_COUNTS, "count", "retries"), 2**63 - 1) | {"seed": 2**128}
 
 
 def option(
   default: Any, help: str, *, at_least: float | None = None, at_most: float | None = None
 ) -> Any:
-  """Every number has an upper limit. In a text, such as 3,4, `at_most` bounds each number."""
+  """A number has an upper limit even with no `at_most`."""
   metadata = {"help": help, "at_least": at_least, "at_most": at_most}
   return dataclasses.field(default=default, metadata=metadata)
 
@@ -26,18 +27,12 @@ def bounds(field: dataclasses.Field[Any]) -> tuple[float, float]:
 def check_bounds(config: Any) -> None:
   for field in dataclasses.fields(config):
     value, (least, most) = getattr(config, field.name), bounds(field)
-    if isinstance(value, str) and field.metadata.get("at_most") is not None:
-      check_numbers(field.name, value, most)
-    elif _is_number(value) and not least <= value <= most:  # NaN fails both.
+    if isinstance(value, int | float) and not least <= value <= most:  # NaN fails both.
       kept = {f"at least {least:,}": value >= least, f"at most {most:,}": value <= most}
       broken = " and ".join(limit for limit, is_kept in kept.items() if not is_kept)
       raise ValueError(f"{field.name} must be {broken}; got {value}")
 
 
-def check_numbers(name: str, text: str, most: float = _MOST) -> None:
-  if any(float(digits) > most for digits in re.findall(r"\d+", text)):
-    raise ValueError(f"each number in {name} must be at most {most:,}; got {text!r:.60}")
-
-
-def _is_number(value: Any) -> bool:
-  return isinstance(value, numbers.Real)
+def check_numbers(name: str, text: str) -> None:
+  if any(float(digits) > _MOST for digits in re.findall(r"\d+", text)):
+    raise ValueError(f"each number in {name} must be at most {_MOST:,}; got {text!r:.60}")

@@ -40,7 +40,7 @@ def plan(
   weights, slots = memory.bytes_on_a_device(model.weights), sizes.max_position_embeddings
   traces = cache.traces_that_fit(model, config, chips.capacity - weights)
   traces = min(traces, cache.MOST_TRACES)
-  use = memory.compiled_use(lowered(model, grammar, config, traces, slots))
+  use = memory.compiled_use(traced(model, grammar, config, traces, slots).lower())
   return DecodingPlan(
     traces=traces,
     slots=slots,
@@ -52,13 +52,13 @@ def plan(
   )
 
 
-def lowered(
+def traced(
   model: Placed, grammar: Grammar, config: DecodeConfig, traces: int, slots: int
-) -> jax.stages.Lowered:
+) -> jax.stages.Traced:
   """The program that a `Decoder` runs."""
   sequences = traces * config.sequences()
   small = [grammar.candidates, grammar.kinds, np.float32(config.guidance)], idle_rows(traces, slots)
   tables, rows = sharding.place(jax.eval_shape(lambda x: x, small), model.mesh)
   loop = passes.compiled(passes.loop_for(model, grammar, config, sequences))
   with jax.set_mesh(model.mesh):
-    return loop.lower(model.weights, tables, cache.cache_shapes(model, sequences, slots), rows)
+    return loop.trace(model.weights, tables, cache.cache_shapes(model, sequences, slots), rows)

@@ -1,6 +1,7 @@
 """The doctor's stages. Each yields its checks, and adds its figures to a record."""
 
 import dataclasses
+import functools
 import gc
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -46,6 +47,8 @@ def check_attention(name: str) -> Iterator[Check]:
 def check_small_training(recipe: TrainConfig, figures: Figures) -> Iterator[Check]:
   """Rows this short would get dense attention, so the fastest kernel is asked for by name."""
   *_, fastest = kernels_of(recipe.attention, recipe.dtype)
+  # A smaller adapter, with no dropout, compiles much sooner.
+  recipe = dataclasses.replace(recipe, lora_targets="k_proj,o_proj", lora_dropout=0.0)
   mesh = sharding.make_mesh(recipe.mesh)
   batch = SMALL.batch(sharding.batch_shards(mesh), SMALL.row.branches)
   plain = dataclasses.replace(recipe, dtype="float32", attention="dense")
@@ -89,11 +92,13 @@ def try_large_training(
   """With a row on each device: the longest, or else one of a single branch."""
   mesh = sharding.make_mesh(recipe.mesh)
   held = planning.held_bytes(planning.stepper_for(workload.sizes, workload.num_codes, recipe, mesh))
-  for branches in (workload.row.branches, 1):
+
+  def measure(branches: int) -> Figures:
     batch = workload.batch(sharding.batch_shards(mesh), branches)
-    figures |= _if_it_fits(
-      sum(held), mesh, lambda b=batch: Training(workload, recipe, mesh).measure(b)
-    )  # type: ignore[misc]
+    return Training(workload, recipe, mesh).measure(batch)
+
+  for branches in (workload.row.branches, 1):
+    figures |= _if_it_fits(sum(held), mesh, functools.partial(measure, branches))
     if figures["fits"]:
       yield _loss_falls("7B", figures["losses"])
       return

@@ -18,6 +18,7 @@ from mvot_jax.decoding.grammar import make_grammar
 from mvot_jax.decoding.placed import place
 from mvot_jax.doctor.workload import Workload
 from mvot_jax.model import sharding
+from mvot_jax.model.transformer import Transformer
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.flops import row_flops
 from mvot_jax.training.loss import codebook_distances
@@ -26,6 +27,7 @@ from mvot_jax.training.stepper import Stepper, means, prepare
 _Result = TypeVar("_Result")
 _TIMED_RUNS = 3
 _CODE_CHANNELS = 16
+_uncached = nnx.jit(Transformer.__call__)
 
 
 class Training:
@@ -87,7 +89,7 @@ class Decoding:
     transformer = self._model.skeleton.filled(self._model.weights)
     ids = np.array([[*self.context, *tokens[:-1]]])
     with jax.default_matmul_precision("highest"):
-      logits = nnx.jit(type(transformer).__call__)(transformer, ids)
+      logits = _uncached(transformer, ids)
     return np.asarray(logits)[0, -len(tokens) :]
 
   def measure(self) -> dict[str, Any]:

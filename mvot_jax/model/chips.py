@@ -23,13 +23,8 @@ _FLAT_SLICES = {
   128: "8x16",
   256: "16x16",
 }
-_SOLID_SLICES = {
-  8: "2x2x1",
-  16: "2x2x2",
-  32: "2x2x4",
-  64: "2x4x4",
-  128: "4x4x4",
-}  # Two cores a chip.
+# These go by their cores, of which a chip has two.
+_SOLID_SLICES = {8: "2x2x1", 16: "2x2x2", 32: "2x2x4", 64: "2x4x4", 128: "4x4x4"}
 
 
 class Chips(NamedTuple):

@@ -20,7 +20,7 @@ def free_bytes(mesh: Mesh) -> int | None:
   if not all("bytes_limit" in each for each in stats):
     return None
   own = min(each["bytes_limit"] - each["bytes_in_use"] for each in stats) // _MIB
-  return int(multihost_utils.process_allgather(np.int32(own)).min()) * _MIB
+  return _least_of_all_hosts(own) * _MIB
 
 
 def peak_bytes(mesh: Mesh) -> int | None:
@@ -49,9 +49,14 @@ def compiled_use(program: jax.stages.Lowered) -> Any:
 def rows_that_fit(one_row: Any, free: int) -> int:
   """On a device, by the compiler's `memory_analysis` of the gradient of one. At least one."""
   room = _USABLE * free - _GRADIENT_COPIES * one_row.output_size_in_bytes
-  return max(1, int(room // max(1, one_row.temp_size_in_bytes)))
+  # Hosts may tune kernels differently, but must split a batch alike.
+  return _least_of_all_hosts(np.clip(room // max(1, one_row.temp_size_in_bytes), 1, 2**30))
 
 
 def has_run_out(error: Exception) -> bool:
   """A GPU's autotuner reports it under another status."""
   return bool(re.search("RESOURCE_EXHAUSTED|(?i:out of memory)", str(error)))
+
+
+def _least_of_all_hosts(value: float) -> int:
+  return int(multihost_utils.process_allgather(np.int32(value)).min())

@@ -12,6 +12,8 @@ from flax import nnx
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from mvot_jax.options import check_numbers
+
 _Tree = TypeVar("_Tree")
 
 _MESH_AXES = ("data", "fsdp", "tensor")
@@ -27,6 +29,7 @@ _RULES: dict[str | None, str | tuple[str, ...] | None] = {
 
 def make_mesh(spec: str = "", devices: Sequence[jax.Device] | None = None) -> Mesh:
   """Builds a mesh from text such as `fsdp=4,tensor=2`, or `fsdp=all` for the devices left over."""
+  check_numbers("mesh", spec)
   devices = devices or jax.devices()
   sizes = dict.fromkeys(_MESH_AXES, 1)
   for part in sorted(filter(None, spec.replace(" ", "").split(",")), key=lambda p: "all" in p):

@@ -1,9 +1,11 @@
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.cudnn import fused_attention_stablehlo
 
 from mvot_jax.model import kernels, sharding
 
@@ -71,3 +73,22 @@ def test_blocked_attention_never_touches_a_masked_tile():
   mask = np.broadcast_to(np.arange(512) < 256, (1, 256, 512))
   gradients = jax.jit(jax.grad(lambda *qkv: kernels.blocked(*qkv, mask).sum(), (0, 1, 2)))
   assert all(np.isfinite(gradient).all() for gradient in gradients(q, kv, kv))
+
+
+def test_cudnn_is_not_asked_for_the_masks_gradient(monkeypatch):
+  """Lowered for a GPU, not run."""
+  monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+  x = jax.ShapeDtypeStruct((1, 2, 64, 128), jnp.bfloat16)
+  gradient = jax.jit(jax.grad(lambda *inputs: kernels.cudnn(*inputs).astype("f").sum(), (0, 1, 2)))
+  traced = gradient.trace(x, x, x, jax.ShapeDtypeStruct((1, 64, 64), bool))
+  text = traced.lower(lowering_platforms=("cuda",)).as_text()
+  (call,) = re.findall(r"fmhaScaleBiasSoftmaxBackward.* : \((.*)\) -> \((.*)\)", text)
+  assert ["1x1x64x64" in types for types in call] == [True, False]
+
+
+def test_heads_that_cudnn_refuses_get_blocked_attention():
+  x, mask = jax.ShapeDtypeStruct((1, 1, 600, 12), jnp.bfloat16), np.ones((1, 600, 600), bool)
+  auto = functools.partial(kernels.by_size, large=kernels.cudnn)
+  assert jax.eval_shape(auto, x, x, x, mask).shape == x.shape
+  with pytest.raises(ValueError, match="--attention=blocked"):
+    jax.eval_shape(kernels.cudnn, x, x, x, mask)

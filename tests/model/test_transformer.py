@@ -10,9 +10,14 @@ import torch
 import transformers
 from flax import nnx
 
+from mvot_jax.decoding.config import DecodeConfig
+from mvot_jax.decoding.decoder import Decoder, Request
+from mvot_jax.decoding.grammar import make_grammar
+from mvot_jax.decoding.placed import place
 from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
-from mvot_jax.model.transformer import Transformer
+from mvot_jax.model.transformer import Transformer, stack_layers
+from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.weights.tensors import from_tensors, tensor_shapes, to_tensors
 
 FIELDS = [field.name for field in dataclasses.fields(TransformerConfig)]
@@ -91,3 +96,20 @@ def test_tensors_round_trip_and_faults_name_the_tensor(hub):
   for changes in ({}, {"lm_head.weight": head.T}, {"lm_head.weight": head, "lm_head.bias": head}):
     with pytest.raises(ValueError, match="tensor lm_head"):
       from_tensors(config, exported | changes)
+
+
+def test_stacked_layers_decode_what_the_separate_ones_predict(hub):
+  config, tensors, expected = hub
+  transformer, (ids, *_) = from_tensors(config, tensors), expected["input_ids"]
+  stack_layers(transformer)
+  vocabulary = dataclasses.replace(Vocabulary.small(32, 0), size=config.vocab_size)
+  model, grammar = place(transformer, sharding.make_mesh()), make_grammar(vocabulary, 6, 1)
+
+  def ask():
+    return (yield Request(context=ids.tolist(), places=range(1, 7)))
+
+  ((_, reply),) = Decoder(model, grammar, DecodeConfig(decoding="plain"), 1, 64).run([ask()])
+  logits = forward(from_tensors(config, tensors), np.array([[*ids, *reply.tokens]]))
+  scores = jax.nn.log_softmax(logits[0, -7:-1, vocabulary.codes])
+  assert reply.tokens == (scores.argmax(axis=-1) + vocabulary.first_code).tolist()
+  assert reply.surprise == pytest.approx(-scores.max(axis=-1).sum(), abs=1e-4)

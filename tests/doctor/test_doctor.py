@@ -1,0 +1,148 @@
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from mvot_jax.decoding.decoder import Reply
+from mvot_jax.doctor import stages
+from mvot_jax.doctor.workload import SMALL
+from mvot_jax.experiments import doctor, presets
+from mvot_jax.model import kernels, memory
+
+RECIPE = presets.for_chameleon("anole-7b")
+# The small model stands in for the 7B, so that an accelerator's stages run too.
+OFFLINE = """
+import sys
+sys.modules.update(dict.fromkeys(["tensorflow_datasets", "tensorboardX", "openai"]))
+
+def refuse(event, _):
+  if event in ("socket.connect", "socket.getaddrinfo", "socket.gethostbyname"):
+    print("it asked for the network")
+    raise OSError(event)
+
+sys.addaudithook(refuse)
+from mvot_jax import commands
+from mvot_jax.bench import machine
+from mvot_jax.doctor.workload import SMALL
+from mvot_jax.experiments import doctor, presets
+import dataclasses
+
+recipe = dataclasses.replace(
+  presets.for_chameleon("anole-7b"), lora_targets="k_proj,o_proj", lora_dropout=0.0
+)
+presets.for_chameleon, doctor.large_workload = lambda _: recipe, lambda _: SMALL
+machine._STREAMED_BYTES, machine._TRIES = 2**20, 1
+assert commands.doctor(commands.DoctorJob(out="out", attention="blocked"))["passed"]
+"""
+
+
+def test_it_passes_with_no_network_and_no_optional_library(tmp_path):
+  environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
+  done = subprocess.run(
+    [sys.executable, "-c", OFFLINE], cwd=tmp_path, env=environment, capture_output=True, text=True
+  )
+  assert done.returncode == 0, done.stdout + done.stderr
+  assert "network" not in done.stdout
+  assert "utilisation" in done.stdout and "bandwidth share" in done.stdout
+  record = json.loads((tmp_path / "out/doctor.json").read_text())
+  assert record["format_version"] == 1 and record["versions"]["jax"] == jax.__version__
+  assert [check["passed"] for check in record["checks"]] == [True] * 8
+  training, decoding, limits = (
+    record[key] for key in ("large_training", "large_decoding", "limits")
+  )
+  assert training["utilisation"] == pytest.approx(
+    training["model_flops"]
+    / training["seconds"]
+    / limits["matmul_flops_a_second"]
+    / training["devices"]
+  )
+  # Seven matrices a layer and the head, the norms, and 89 slots of keys and values on average.
+  numbers = 15 * 256**2 + 13 * 256 + 89 * 2 * 2 * 256
+  assert (decoding["tokens"], decoding["bytes_read"]) == (24, 24 * 2 * numbers)
+
+
+def sees_one_key_more(q, k, v, mask):
+  return kernels.dense(q, k, v, mask | jnp.roll(mask, 1, axis=-1))
+
+
+def gives_keys_no_gradient(q, k, v, mask):
+  return kernels.dense(q, jax.lax.stop_gradient(k), v, mask)
+
+
+def gives_nan(q, k, v, mask):
+  return v[:, :, : q.shape[2]] * np.nan
+
+
+def is_missing(q, k, v, mask):
+  raise RuntimeError("cuDNN is not detected.")
+
+
+@pytest.mark.parametrize(
+  "wrong", [sees_one_key_more, gives_keys_no_gradient, gives_nan, is_missing]
+)
+def test_a_wrong_kernel_fails(mvot_error, monkeypatch, tmp_path, wrong):
+  monkeypatch.setattr(kernels, "blocked", wrong)
+  assert "blocked attention in bfloat16" in mvot_error("doctor", attention="blocked", out=tmp_path)
+  record = json.loads((tmp_path / "doctor.json").read_text())
+  assert [record["passed"], *(check["passed"] for check in record["checks"])] == [False] * 3
+
+
+def test_a_stage_that_raises_fails_and_is_recorded(mvot_error, monkeypatch, tmp_path):
+  monkeypatch.setattr(stages, "check_attention", lambda _: iter(()))
+  monkeypatch.setattr(stages, "Training", lambda *_: is_missing(*[None] * 4))
+  assert "failed: small training" in mvot_error("doctor", out=tmp_path)
+  assert "cuDNN is not detected" in (tmp_path / "doctor.json").read_text()
+
+
+def test_a_wrong_token_or_a_wrong_probability_is_a_decoding_error():
+  logits, first = np.full((2, 256), -np.inf), SMALL.vocabulary.first_code
+  logits[:, first : first + 2] = np.log([0.75, 0.25])
+
+  def error(tokens, probability):
+    reply = Reply([first + token for token in tokens], False, 2, -np.log(probability))
+    return stages._decoding_error(reply, logits)
+
+  found = [error([0, 0], 9 / 16), error([0, 1], 3 / 16), error([0, 0], 1 / 16)]
+  assert found == pytest.approx([0, np.log(3), np.log(3)])
+
+
+def test_a_chip_too_small_for_the_7b_is_told_so_before_any_weight_is_made(monkeypatch, capsys):
+  monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+  monkeypatch.setattr(memory, "free_bytes", lambda _: 11 * 2**30)
+  large = doctor.large_workload(RECIPE)
+  assert large.batch(1, 4).tokens.shape == (1, 10259)
+  record = {"checks": [], "limits": {}}
+  doctor._run("large_decoding", doctor._stages(RECIPE, True)["large_decoding"], record)
+  assert "7B decoding: does not fit. It needs 13.1 GiB on each device" in capsys.readouterr().out
+  assert not record["checks"] and not record["large_decoding"]["fits"]
+
+
+def test_a_row_that_runs_out_of_memory_is_tried_with_one_branch(monkeypatch):
+  class Training:
+    def __init__(self, *_):
+      pass
+
+    def measure(self, batch):
+      if batch.shape.branches > 1:
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+      return {"losses": [2.0, 2.1], "branches": 1}
+
+  monkeypatch.setattr(stages, "Training", Training)
+  (check,) = stages.try_large_training(SMALL, RECIPE, figures := {})
+  assert figures["fits"] and figures["branches"] == 1
+  assert not check.passed  # Its loss rose.
+
+
+def test_it_keeps_a_file_that_is_not_its_own_and_names_a_kernel_that_is_not_here(
+  mvot_error, tmp_path
+):
+  (tmp_path / "doctor.json").write_text("mine")
+  assert "holds another run" in mvot_error("doctor", out=tmp_path)
+  assert (tmp_path / "doctor.json").read_text() == "mine"
+  assert "no attention 'flash'" in mvot_error("doctor", attention="flash", out=tmp_path / "new")
+  assert not (tmp_path / "new").exists()
