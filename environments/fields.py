@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-_KINDS = {dict: "an object", list: "a list", str: "text in quotes"}
+_KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "text in quotes"}
 _MAX_WARNINGS = 20
 # What other datasets call our fields, where the spelling is no guide.
 _SYNONYMS = {
@@ -40,7 +40,7 @@ def get(record: Mapping[str, Any], name: str, kind: type = object, *, of: type =
     raise ValueError(f"the field {name!r} is missing" + f"; is it {near!r:.60}?" * bool(near))
   if not isinstance(value := record[name], kind):
     wanted, wrong = _KINDS[kind], value
-  elif of is not object and (odd := [item for item in value if not isinstance(item, of)]):
+  elif of is not object and (odd := [item for item in record[name] if not isinstance(item, of)]):
     wanted, wrong = f"{_KINDS[of]} as each item", odd[0]
   else:
     return value

@@ -1,6 +1,7 @@
 """What a command says when something goes wrong: one line, and an exit status."""
 
 import contextlib
+import dataclasses
 import re
 import signal
 import sys
@@ -70,10 +71,11 @@ def _is_out_of_device_memory(error: BaseException | None) -> bool:
 
 def _advice(job: object) -> str:
   in_use = {"remat": True, "dtype": "bfloat16", "branches": 1, "batch_size": 1, "micro_batch": 1}
+  fields = dataclasses.fields(job) if dataclasses.is_dataclass(job) else ()
+  values = {field.name: getattr(job, field.name) for field in fields}
   remedies = [
     remedy
     for names, remedy in _REMEDIES.items()
-    if all(hasattr(job, name) for name in names)
-    and not (names[0] in in_use and getattr(job, names[0]) == in_use[names[0]])
+    if set(names) <= set(values) and (names[0], values[names[0]]) not in in_use.items()
   ]
   return "; or ".join([*remedies, "free the device of other programs"])

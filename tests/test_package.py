@@ -1,5 +1,7 @@
 import ast
 import graphlib
+import importlib.metadata
+import re
 import shutil
 import subprocess
 import sys
@@ -63,6 +65,24 @@ def test_imports_run_one_way():
   graphlib.TopologicalSorter(graph).prepare()  # Raises if modules import each other in a circle.
 
 
+def test_every_package_that_we_import_is_declared():
+  def normal(name):
+    return re.match(r"[\w-]+", name)[0].lower().replace("_", "-")
+
+  wanted = importlib.metadata.requires("mvot-jax")
+  declared = {normal(each) for each in wanted if '"test"' not in each}
+  folders = ("mvot_jax", "environments", "experiments", "tokenizers")
+  trees = (ast.parse(x.read_text()) for folder in folders for x in (ROOT / folder).rglob("*.py"))
+  names = set()
+  for node in (node for tree in trees for node in ast.walk(tree)):
+    names |= {node.module} if isinstance(node, ast.ImportFrom) else set()
+    names |= {each.name for each in node.names} if isinstance(node, ast.Import) else set()
+  modules = {name.partition(".")[0] for name in names} - {"mvot_jax", *sys.stdlib_module_names}
+  owners = importlib.metadata.packages_distributions()
+  assert "ml_dtypes" in modules
+  assert [name for name in modules if not declared & set(map(normal, owners[name]))] == []
+
+
 def test_importing_starts_no_device_and_defines_no_flag(tmp_path):
   code = """
 import sys, mvot_jax
@@ -70,7 +90,7 @@ assert not {"jax", "absl"} & set(sys.modules)
 from absl import flags
 from jax._src import xla_bridge
 from mvot_jax import *
-from mvot_jax import commands
+from mvot_jax.commands import *
 print(xla_bridge.backends_are_initialized())
 print(*flags.FLAGS.flags_by_module_dict())
 """

@@ -23,28 +23,32 @@ class TrainConfig(LossConfig):
   tokens: int = option(0, "Or train until the rows have held this many tokens.", at_least=0)
   seed: int = option(0, "Seeds the weights and the order of the data.", at_least=0)
 
-  batch_size: int = option(8, "Rows (trunks) in a batch.", at_least=1)
-  accumulate: int = option(1, "Batches in an optimizer step.", at_least=1)
+  batch_size: int = option(8, "Rows (trunks) in a batch.", at_least=1, at_most=2**20)
+  accumulate: int = option(1, "Batches in an optimizer step.", at_least=1, at_most=2**20)
   micro_batch: int = option(0, "The most rows on a device at once; 0 for all that fit.", at_least=0)
-  branches: int = option(2, "Branches in a row: steps of the trace that it teaches.", at_least=1)
+  branches: int = option(2, "Steps of the trace that a row teaches.", at_least=1, at_most=10**4)
   sample_branches: bool = option(True, "Pick a row's branches at random; else use all of --data's.")
   ending_share: float = option(0.0, "Chance that one such pick is made the ending.", at_least=0)
   hide_frames: float = option(0.0, "For interleaved: share of rows with no frames.", at_least=0)
   hide_words: float = option(0.0, "Share of rows with no text, to learn --guidance.", at_least=0)
   change_weight: float = option(10.0, "Loss weight of words and of codes that change.", at_least=0)
-  round_trips: int = option(0, "The most tokenizer round trips of an input frame.", at_least=0)
+  round_trips: int = option(
+    0, "The most tokenizer round trips of an input frame.", at_least=0, at_most=10**4
+  )
   number_steps: bool = option(True, "Number the actions in the prompt and in the trace.")
 
-  width: int = option(64, "Width of a new model.", at_least=2)
-  layers: int = option(3, "Layers of a new model.", at_least=1)
-  heads: int = option(4, "Attention heads of a new model.", at_least=1)
+  width: int = option(64, "Width of a new model.", at_least=2, at_most=2**16)
+  layers: int = option(3, "Layers of a new model.", at_least=1, at_most=1024)
+  heads: int = option(4, "Attention heads of a new model.", at_least=1, at_most=1024)
   max_codes: int = option(1024, "The most codes that a new tokenizer may learn.", at_least=3)
-  lossy_codes: int = option(0, "Instead learn this many, most of them near-duplicates.", at_least=0)
+  lossy_codes: int = option(
+    0, "Instead learn this many, most of them near-duplicates.", at_least=0, at_most=2**20
+  )
   largest_size: int = option(0, "Leave room for grids up to this size, beyond the data's.")
   end_rows: bool = option(True, "Close each row of codes with a blank, to mark the grid's edge.")
 
   full_finetune: bool = option(True, "Train every weight, in float32, and no adapter.")
-  lora_rank: int = option(8, "Rank of a new adapter.", at_least=1)
+  lora_rank: int = option(8, "Rank of a new adapter.", at_least=1, at_most=2**16)
   lora_alpha: float = option(16.0, "Its update is scaled by alpha / rank.", at_least=0)
   lora_dropout: float = option(0.1, "Dropout on its input.", at_least=0)
   lora_targets: str = option("q_proj,k_proj,v_proj,o_proj", "The layers that it adapts.")
