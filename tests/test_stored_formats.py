@@ -5,11 +5,15 @@ import shutil
 
 import numpy as np
 import pytest
+from etils import epath
 from PIL import Image
 
 import mvot_jax
+from mvot_jax.data.code_cache import CodeCache
 from mvot_jax.environments.datasets import read_splits
 from mvot_jax.environments.sampling import split_of
+from mvot_jax.evaluation.progress import Progress
+from mvot_jax.model import sharding
 
 
 @pytest.mark.parametrize("task", ["maze", "minibehavior", "frozenlake"])
@@ -34,6 +38,27 @@ def test_a_stored_model_keeps_its_logits(fixtures, model, adapter, method, logit
   model = mvot_jax.load(fixtures / model, adapter=adapter and fixtures / adapter)
   assert model.method == method
   np.testing.assert_allclose(model.logits([range(12)])[0, -1, :4], logits, atol=1e-4)
+
+
+def test_a_stored_adapter_keeps_its_new_tokens_and_its_vqgans_dtype(fixtures):
+  model = mvot_jax.load(fixtures / "chameleon/hub", adapter=fixtures / "v5/adapter")
+  pefts = [-1.23157, -1.4486, 0.67079, 3.27152]
+  np.testing.assert_allclose(model.logits([[*range(12), 449]])[0, -1, :4], pefts, atol=1e-4)
+  assert model.image_tokenizer.dtype == "bfloat16"
+
+
+def test_stored_codes_are_found_with_no_encoding(fixtures, hub_model):
+  vqgan, frame = hub_model.image_tokenizer, np.arange(48 * 48 * 3).astype(np.uint8)
+  cache = CodeCache(vqgan, sharding.make_mesh(), epath.Path(fixtures / "v1/codes"))
+  stored = cache.of([frame := frame.reshape(48, 48, 3)])
+  np.testing.assert_array_equal(stored(0, 0), vqgan.encode_frame(frame))
+  assert stored(0, 1).shape == stored(0, 0).shape
+
+
+def test_the_stored_traces_of_an_unfinished_evaluation_read(fixtures, lake_model):
+  (problem,) = mvot_jax.read_problems(fixtures / "v1/frozenlake")
+  (stored,) = Progress(epath.Path(fixtures / "v1/unfinished")).read(lambda codes: codes).values()
+  assert stored._record() == lake_model.solve(problem)._record()
 
 
 def test_a_stored_lossy_tokenizer_keeps_its_codes(fixtures):

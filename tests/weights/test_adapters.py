@@ -70,6 +70,11 @@ def test_new_tokens_are_read_and_written(tmp_path):
   assert codec.vocabulary.size == 512 and codec.vocabulary.text_mask()[448:].all()
 
 
+def test_an_odd_vocabulary_loads_on_a_mesh(tmp_path):
+  peer, ids = save_adapter(KINDS["resized, saved tables"], HUB, tmp_path), every_token(451)
+  assert_close(mvot_jax.load(tmp_path, mesh="fsdp=2,tensor=2").logits(ids), logits_of(peer, ids))
+
+
 def test_an_adapter_trains_further_and_solves_and_exports(mvot, one_device, tmp_path):
   given, data, run, merged = (tmp_path / name for name in ("given", "data", "run", "merged"))
   before, ids = save_adapter(ALL_AT_ONCE, HUB, given), every_token(512)
@@ -98,7 +103,8 @@ def test_an_adapter_trains_further_and_solves_and_exports(mvot, one_device, tmp_
   assert tokenizer.convert_tokens_to_ids(NEW_TOKENS) == [448, 449, 450]
   (problem,) = mvot_jax.read_problems(data)
   first, second = (m.solve(problem) for m in (model, mvot_jax.load(merged, mesh="data=1")))
-  assert first.ending == second.ending != ""
+  assert first.passes == second.passes > 1
+  assert first.log_probability == pytest.approx(second.log_probability, abs=1e-2)
 
 
 @pytest.mark.parametrize("name", ["tied, LoRA kept tied", "tied, trainable tokens, resized"])
@@ -156,7 +162,7 @@ def test_adapters_that_differ_only_in_a_setting_are_told_apart(tmp_path):
     (Kind({"init_lora_weights": "olora"}), "olora"),
     (Kind({"target_modules": ".*proj.*"}), "LoRA on the VQGAN"),
     (Kind({"target_modules": ["embed_tokens"]}, adds_tokens=True), "row 448 of lm_head"),
-    (Kind({"token_indices": [448]}, adds_tokens=True), "row 449 of|row 448 of"),
+    (Kind({"token_indices": [448, 449, 450]}, adds_tokens=True), "row 448 of lm_head"),
   ],
 )
 def test_what_would_not_be_exact_is_refused_by_name(kind, cause, tmp_path):
