@@ -30,11 +30,24 @@ def test_a_shipped_model_draws_unseen_problems_in_few_passes(task, fewer):
 def test_a_shipped_model_is_small_and_its_card_has_a_command_that_fits_it(task):
   folder = Path(find_folder(f"{task}-small"))
   assert sum(path.stat().st_size for path in folder.iterdir()) < 5e6
-  (command,) = re.findall(r"^mvot train (.*)$", (folder / "README.md").read_text(), re.MULTILINE)
-  job = parse(TrainJob, command.split())
-  model = mvot_jax.load(folder)
-  assert job.task == model.task == task
-  assert job.steps == model.history[-1]["step"]
+  lines = re.findall(r"^mvot train (.*)$", (folder / "README.md").read_text(), re.MULTILINE)
+  jobs, model = [parse(TrainJob, line.split()) for line in lines], mvot_jax.load(folder)
+  assert jobs[0].task == model.task == task
+  assert [job.model for job in jobs[1:]] == [job.out for job in jobs[:-1]]
+  assert jobs[-1].steps == model.history[-1]["step"]
+
+
+@pytest.mark.parametrize("task", ["maze", "minibehavior"])
+def test_a_shipped_model_follows_unusual_lists(task):
+  drawn = sampling.draw_split(get_task(task), "test", 40, seed=11, unusual=True)
+  problems, model = [p for p in drawn if len(p.actions) < 12], mvot_jax.load(f"{task}-small")
+  found = [(trace.answer, trace.doubts) for trace in map(model.solve, problems)]
+  assert len(found) > 10 and found == [(problem.answer, ()) for problem in problems]
+
+
+def test_the_shipped_maze_model_solves_the_authors_mazes(authors_samples):
+  mazes, model = mvot_jax.read_problems(authors_samples, task="maze"), mvot_jax.load("maze-small")
+  assert "".join(model.solve(maze).answer for maze in mazes) == "ACABAC"
 
 
 def test_solve_with_no_picture_draws_a_problem(mvot, mvot_error, tmp_path):
