@@ -11,6 +11,7 @@ _COMPASS = {"up": "north", "down": "south", "left": "west", "right": "east"}
 _CARETS = dict(zip("^v<>", _ARROWS, strict=True))
 _SHORT = {short: move for move in _ARROWS for short in (*_ARROWS[move], move[0], _COMPASS[move])}
 _ANY_ARROW = f"[{''.join(_ARROWS.values())}]"
+_GLOSS = re.compile(rf"(?i)(\w+|{_ANY_ARROW})\ufe0f? ?\((\w+|{_ANY_ARROW})\ufe0f?\)")
 _VERBS = {"go", "move", "walk", "step", "head"}
 _FILLERS = {*_VERBS, "to", "the", "first", "next", "finally"}
 _DECORATION = "[](){}\"'`*-:!•“”\u2018\u2019\u2013\u2014\ufe0f\ufeff\u200b"
@@ -42,12 +43,13 @@ def read_actions(text: str, known: Collection[str]) -> list[str]:
     return recorded.sentences(text)
   if len(text) > _MAX_CHARACTERS:
     raise ValueError(f"the actions have {len(text)} characters; the limit is {_MAX_CHARACTERS}")
-  if re.fullmatch(r"[^→]*[^\W\d]\s*(?:→\s*[^\W\d][\w ]*){2,}\W*", text):
+  text = _unnumbered(_GLOSS.sub(_without_gloss, text))
+  if _may_be_joined_by_arrows(text):
     raise ValueError("an arrow is a move to the right; between actions, write commas instead")
   if re.fullmatch(r"[\s,^v<>]+", text) and not set(_CARETS) & set(known):
     text = ",".join(_CARETS[mark] for mark in re.findall(r"[\^v<>]", text))
   actions: list[str] = []
-  for part in re.split(r"[,;.\r\n\u3001\u3002\uff0c]", _unnumbered(text)):
+  for part in re.split(r"[,;.\r\n\u3001\u3002\uff0c]", text):
     if action := _action(part, known):
       actions.append(action)
       continue
@@ -96,6 +98,21 @@ def _is_symbol(mark: str) -> bool:
   return unicodedata.category(mark)[0] == "S" and mark not in "`|"
 
 
+def _without_gloss(match: re.Match[str]) -> str:
+  """`right (→)` is one move."""
+  first, second = (word.casefold() for word in match.groups())
+  is_gloss = first != second and _SHORT.get(first, first) == _SHORT.get(second, second)
+  return match[1] if is_gloss else match[0]
+
+
+def _may_be_joined_by_arrows(text: str) -> bool:
+  """As in `up → up → left`: several arrows, all to the right, and all between words."""
+  parts = re.split(f"[{_ARROWS['right']}]", text)
+  is_listed = re.search(rf"[,;]\s*{_ANY_ARROW}\ufe0f?\s*[,;]", text)
+  are_words = all(re.search(r"[^\W\d]", part) and not re.search(_ANY_ARROW, part) for part in parts)
+  return len(parts) > 2 and are_words and not is_listed
+
+
 def _unnumbered(text: str) -> str:
   """Takes the numbers off `1. right 2. up`."""
   marker = re.compile(r"(?i)(?<![^\s,;(])(?:step )?(\d{1,4})[.):](?=\s*[^\s\d])")
@@ -107,6 +124,8 @@ def _unnumbered(text: str) -> str:
 def _items(phrase: str, known: Collection[str]) -> Iterator[str | re.Match[str]]:
   """Yields its actions, and its counts as they match `_COUNT`."""
   start = 0
+  if _COUNT.search(phrase) and (run := re.search(r"(?<![a-z])[udlr]{2,}(?![a-wyz])", phrase)):
+    raise ValueError(f"cannot tell what {run[0]!r:.60} repeats; write as in `up x2, left`")
   for count in _COUNT.finditer(phrase):
     yield from _actions_in(phrase[start : count.start()], known)
     yield count

@@ -95,8 +95,8 @@ def _samples(problems: Sequence[Problem]) -> dict[int, int]:
 
 def _summary(scores: dict[str, Any], limit: TokenLimit) -> list[str]:
   notes = {
-    "cut_off": f"{scores['cut_off']} were cut off, and count as wrong; {limit.advice}",
-    "refused": f"{scores['refused']} were refused, and count as wrong",
+    "cut_off": f"{scores['cut_off']} of those were cut off; {limit.advice}",
+    "refused": f"{scores['refused']} of those were refused",
     "default_temperature": DEFAULT_TEMPERATURE,
   }
   return [

@@ -17,7 +17,8 @@ from mvot_jax.environments.protocol import Problem
 from mvot_jax.environments.sampling import spread
 
 FORMAT_VERSION = 1
-CONTENTS = "contents"  # The setting for `digest_contents`. Older records lack it, and match any.
+# Older records lack these settings, and match any value. The first is for `digest_contents`.
+CONTENTS, SAMPLING_SEED = "contents", "sampling_seed"
 _LIBRARIES = (
   *("mvot-jax", "jax", "jaxlib", "libtpu", "flax", "optax", "orbax-checkpoint", "numpy", "pillow"),
   *("transformers", "torch", "openai"),
@@ -43,8 +44,9 @@ def difference(folder: epath.Path, command: str, settings: Mapping[str, Any]) ->
   path = _record_path(folder, command)
   record, now = files.read_versioned(path, FORMAT_VERSION), json.loads(json.dumps(settings))
   with files.located(path):
-    before = dict(record.get("settings", {}))
-  if CONTENTS in now and before.setdefault(CONTENTS, now[CONTENTS]) != now[CONTENTS]:
+    before = {key: now[key] for key in (CONTENTS, SAMPLING_SEED) if key in now}
+    before |= record.get("settings", {})
+  if CONTENTS in now and before[CONTENTS] != now[CONTENTS]:
     del now[CONTENTS]  # Any other difference says more.
     return difference(folder, command, now) or "a picture or a step of its data has changed"
   # A setting that the record lacks is newer than the run, which therefore had it switched off.

@@ -55,7 +55,7 @@ def probe(job: ProbeJob) -> list[dict[str, Any]]:
   stories, source = _read_stories(job)
   chosen = arms.read_arms(read_list(job.methods))
   settings = source | {name: getattr(job, name) for name in _DECODING}
-  settings |= {"seed": job.seed} if job.temperature else {}
+  settings |= {outputs.SAMPLING_SEED: job.seed} if job.temperature else {}
   others = [_compared(to_path(f.strip()), settings) for f in str(job.compare).split(",") if f]
   with exclusive(out := to_path(job.out)), contextlib.ExitStack() as connection:
     limit = TokenLimit.of(out, "probe", job.max_tokens)

@@ -8,7 +8,7 @@ from mvot_jax.decoding.trace import Step
 from mvot_jax.environments.protocol import Frame, TaskText
 from mvot_jax.hosted.client import Message, user_message
 from mvot_jax.hosted.markup import plain
-from mvot_jax.hosted.reasoning import final_text
+from mvot_jax.hosted.reasoning import passages
 from mvot_jax.hosted.replies import Reply, RequestFailed
 
 MODES = ("direct", "cot", "plugin")
@@ -79,9 +79,9 @@ def converse(
   found = Conversation()
   for _ in range(len(actions) + _SPARE_TURNS):
     found.replies.append(reply := ask(messages))
-    action = parse_action(reply.said, wording.actions)
+    action = parse_action(reply.finished, wording.actions)
     if action is None or not draw or len(found.actions) == task.MAX_ACTIONS:
-      found.answer = parse_answer(reply.said)
+      found.answer = parse_answer(reply.finished)
       break
     if (step := draw(action)) is None:
       raise RequestFailed("our own model failed to finish a drawing")
@@ -92,8 +92,12 @@ def converse(
 
 
 def parse_answer(reply: str) -> str | None:
+  return next(filter(None, map(_answer_in, passages(reply))), None)
+
+
+def _answer_in(passage: str) -> str | None:
   """The last tagged letter; else the last boxed or stated one; else one that ends or opens it."""
-  text = _BOXED_LETTER.sub(lambda match: match[0].upper(), plain(final_text(reply)))
+  text = _BOXED_LETTER.sub(lambda match: match[0].upper(), plain(passage))
   text = _BETWEEN_BOXES.sub(r" \1 ", text).strip()
   letters = _tagged(text) or _STATED.findall(text) or _ALONE.findall(text)
   letters = letters or _CHOSEN.findall(text) or _CONCLUDED.findall(text)
@@ -107,7 +111,7 @@ def parse_action(reply: str, known: Collection[str]) -> str | None:
 
   Only a tagged answer outweighs it: reasoning often says what the answer would be.
   """
-  found, reply = [], plain(final_text(reply))
+  found, reply = [], plain("\n".join(reversed(passages(reply))))
   for match in _ACTION.finditer(reply):
     words = re.sub(
       r"^(?:boxed )?(?:go |move )?", "", " ".join(re.findall(r"[a-z]+", match[2].lower()))

@@ -41,7 +41,12 @@ _HARMONY_TOKENS = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>")
 
 
 def final_text(reply: str) -> str:
-  """The last words outside all reasoning. A reply with no marks comes back as it is.
+  """The last words outside all reasoning."""
+  return passages(reply)[0]
+
+
+def passages(reply: str) -> list[str]:
+  """The texts outside all reasoning, the last first. A reply with no marks comes back as it is.
 
   A block that never closes runs to the end. A closing mark alone closes a block that the chat
   template opened, so all before it is reasoning.
@@ -49,9 +54,9 @@ def final_text(reply: str) -> str:
   marked = _BARE_HARMONY.sub("<analysis>", _GRANITE.sub(r"\1</thought>", reply))
   marked = _FENCED.sub("<think></think>", marked.translate(_WIDE))
   if not _MARK.search(marked):
-    return reply
+    return [reply]
   said = [_HARMONY_END.sub("", text).strip() for text in _outside(marked)]
-  return next(filter(None, reversed(said)), "")
+  return [text for text in reversed(said) if text] or [""]
 
 
 def is_mark(token: str) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from etils import epath
 
 from mvot_jax.environments import files
-from mvot_jax.hosted.reasoning import final_text
+from mvot_jax.hosted.reasoning import passages
 from mvot_jax.hosted.token_limit import TokenLimit
 
 FORMAT_VERSION = 2
@@ -44,9 +44,14 @@ class Reply:
     return "refused" if self.is_refusal else "cut_off" if self.is_truncated else None
 
   @property
+  def finished(self) -> str:
+    """The text to read an answer from. The parsers pass over its reasoning."""
+    return "" if self.fault else self.text
+
+  @property
   def said(self) -> str:
-    """The only text that may be scored, or shown to the model again."""
-    return "" if self.fault else final_text(self.text)
+    """What may be shown to the model again."""
+    return "\n".join(reversed(passages(self.finished)))
 
 
 class ReplyCache:

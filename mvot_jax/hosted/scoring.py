@@ -23,7 +23,7 @@ def summarize(outcomes: Sequence[Outcome[Problem, Conversation]]) -> dict[str, A
     "count": len(answers),
     "accuracy": right / len(answers) if answers else None,
     "accuracy_interval": wilson_interval(right, len(answers)) if answers else None,
-    "unanswered": faults[None],
+    "unanswered": faults.total(),
     "cut_off": faults["cut_off"],
     "refused": faults["refused"],
     "failed": len(outcomes) - len(answers),

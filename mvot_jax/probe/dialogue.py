@@ -43,7 +43,7 @@ class Examiner:
   def _whole(self, arm: Arm, story: Story) -> list[Turn]:
     parts = prompts.whole(arm, story)
     reply = self.backend.reply(Prompt(parts, (), "raw" in arm.controls, self._sample(story, 0)))
-    number = parsing.parse_number(reply.said)
+    number = parsing.parse_number(reply.finished)
     error = "format" if number is None else None if number == story.answer else "arithmetic"
     judged = {"expected": story.answer, "predicted": number, "error": error, "is_whole": None}
     return [self._turn(parts, reply, **judged)]
@@ -95,7 +95,7 @@ class _JsonSpeech:
     return prompts.step(self._arm, story, number, self.state)
 
   def hear(self, reply: Reply) -> _Said | None:
-    said = parsing.parse_state(reply.said, self.state.get("agent", ""))
+    said = parsing.parse_state(reply.finished, self.state.get("agent", ""))
     self.state = said or self.state
     return said
 

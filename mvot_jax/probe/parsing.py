@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from mvot_jax.hosted.markup import plain
-from mvot_jax.hosted.reasoning import final_text
+from mvot_jax.hosted.reasoning import passages
 
 KEYS = ("agent", "quantity", "entity", "attribute", "unit")
 
@@ -23,7 +23,7 @@ _FIELD = re.compile(
 # A number, perhaps as the result of a sum, and perhaps with its unit or a comment.
 _QUANTITY = re.compile(rf"(?:[-+*()\d ]+= ?)?({_NUMBER})(?: [^\W\d]+)* ?(?:(?://|#|/\*).*)?")
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\}){1,200})")
-_TAGGED = re.compile(r"<answer>([^<>]{1,40})</answer>", re.IGNORECASE)
+_TAGGED = re.compile(rf"<answer>[^<>\d]{{0,99}}?({_NUMBER})[^<>\d]{{0,99}}</answer>", re.IGNORECASE)
 # To the end of its sentence. A list's `1.` and a question are no answers.
 _STATED = re.compile(
   rf"answer(?: is)?[\s:*$]{{1,8}}(?!1[.)] [A-Z*])((?>{_NUMBER})(?!\?)(?:[^.\n]|\.\d){{0,200}})",
@@ -40,7 +40,7 @@ def parse_state(reply: str, agent: str = "") -> dict[str, Any] | None:
   If that object is cut short or holds no plain number, the reply has no state. An earlier one is
   most often the model's copy of its input, and gets no second chance.
   """
-  text = _flattened(plain(final_text(reply)))
+  text = _flattened(_said(reply))
   found = [(_fields(match[1]), bool(match[2])) for match in _OBJECT.finditer(text)]
   found = [(fields, is_closed) for fields, is_closed in found if "quantity" in fields]
   own = [each for each in found if each[0].get("agent", agent).casefold() == agent.casefold()]
@@ -57,12 +57,16 @@ def parse_state(reply: str, agent: str = "") -> dict[str, Any] | None:
 
 def parse_number(reply: str) -> Number | None:
   """The last boxed number; else the last stated answer; else, as in the paper, the last number."""
-  text = _TAGGED.sub(r"\\boxed{\1}", plain(final_text(reply)))
+  text = _TAGGED.sub(r"\\boxed{\1}", _said(reply))
   for answer in [*_BOXED.findall(text)[::-1], *_STATED.findall(text)[::-1]]:
     if result := re.search(_NUMBER, answer.rpartition("=")[2]):
       return _read(result[0])
   numbers = _ANY_NUMBER.findall(text)
   return _read(numbers[-1]) if numbers else None
+
+
+def _said(reply: str) -> str:
+  return plain("\n".join(reversed(passages(reply))))
 
 
 def _flattened(text: str) -> str:

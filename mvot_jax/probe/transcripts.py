@@ -83,7 +83,7 @@ class Transcript:
       "id": self.id,
       "first_wrong_step": self.first_wrong_step,
       "first_error": next((turn.error for turn in self.turns if turn.error), None),
-      "unparseable": sum(turn.error == "format" for turn in self.turns),
+      "unparseable": sum(turn.predicted is None for turn in self.turns),
       "truncated": sum(turn.is_truncated for turn in self.turns),
       **({"refused": refused} if refused else {}),
       "format_version": _RESULTS_VERSION,

@@ -28,6 +28,7 @@ Figures = Mapping[str, jax.Array]
 _Figures = TypeVar("_Figures", bound=Figures)
 # With 32 programs in flight, XLA's CPU devices can wait for each other until it aborts the process.
 _MOST_BATCHES_AHEAD = 4
+_SEED_STRIDE = 2654435761  # Between micro-batches, so that none gets the seed of a user's next run.
 
 
 def prepare(transformer: Transformer, adapter: LoraConfig | None, config: TrainConfig) -> None:
@@ -86,7 +87,7 @@ class Stepper:
   ) -> tuple[TrainState, list[Figures]]:
     """Follows the gradient of all the batches as one. Their numbers seed their dropout."""
     micro_batches = [
-      (np.array([self._seed, number + (index << 24)], np.uint32), rows)
+      (np.array([(self._seed + index * _SEED_STRIDE) % 2**32, number], np.uint32), rows)
       for number, batch in batches
       for index, rows in enumerate(self._micro_batches(batch))
     ]

@@ -16,6 +16,7 @@ MOVES, ROOM = (get_task(name).WORDING.actions for name in ("maze", "minibehavior
     "→→↑",
     "➡️ right, ⬆️",
     "→ right ↑",
+    "Go right (→), → (right), go up (↑)",
     "RRU",
     "r r u",
     "> > ^",
@@ -43,6 +44,9 @@ def test_an_action_of_two_words_is_not_a_move():
     ("do not go up", "unknown action 'do'"),
     ("(right up) x2", "cannot tell what"),
     ("right → up → left", "write commas instead"),
+    ("Go right. → Go up. → Go left.", "write commas instead"),
+    ("1. right ⇒ 2. up ⇒ 3. left", "write commas instead"),
+    ("RRU x2", "cannot tell what"),
     ("up x1001", "1 to 1000 actions"),
     ("up " * 10**5, "the limit is"),
   ],
@@ -60,4 +64,5 @@ def test_any_mix_of_spellings_gives_the_list_back():
     for move in moves:
       text += rng.choice([move, move.upper(), f"Go {move}", arrows[move], f"{move}-1"])
       text += rng.choice([" ", ", ", ". ", "\n", " then ", ";"])
-    assert read_actions(text, MOVES) == moves, text
+    # One other arrow shows that those to the right are moves too, and do not join the list.
+    assert read_actions(text + "↑", MOVES) == [*moves, "up"], text

@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+from etils import epath
 from PIL import Image
 
 import mvot_jax
@@ -78,6 +79,21 @@ def test_a_simulator_that_draws_its_steps_anew_changes_the_contents():
   own = [dataclasses.replace(lake, task="own", frames=list(lake.frames)) for lake in lakes]
   redrawn = [dataclasses.replace(p, frames=[*p.frames[:-1], 255 - p.frames[-1]]) for p in own]
   assert outputs.digest_contents(own, "drawn") != outputs.digest_contents(redrawn, "drawn")
+
+
+def test_a_record_with_no_sampling_seed_matches_any(tmp_path):
+  folder = epath.Path(tmp_path)
+  outputs.claim(folder, "probe", {"temperature": 1}, ())
+  assert outputs.difference(folder, "probe", {"temperature": 1, "sampling_seed": 1}) is None
+  outputs.claim(folder, "probe", {"sampling_seed": 2}, ())
+  assert (
+    outputs.difference(folder, "probe", {"sampling_seed": 1}) == "its sampling_seed is 2, not 1"
+  )
+
+
+def test_a_batch_may_have_hundreds_of_micro_batches(mvot, data, tmp_path):
+  mvot("train", data=data, out=tmp_path / "run", **TINY | {"batch_size": 260, "micro_batch": 1})
+  assert np.isfinite(mvot_jax.load(tmp_path / "run").history[-1]["loss"])
 
 
 def test_an_evaluation_goes_on_from_where_it_was(mvot, fixtures, tmp_path, monkeypatch, one_device):

@@ -132,9 +132,9 @@ def test_each_kind_of_reply_is_counted_as_what_it_is(mvot, server, flags, lakes)
     printed = mvot("hosted", concurrency=1, **flags)
     scores, lines = results(flags)
     counts = [scores[key] for key in ("count", "cut_off", "unanswered", "refused", "failed")]
-    assert counts == [6, 2, 1, 2, 0] and scores["accuracy"] == 1 / 6
-    assert "2 were cut off" in printed and "--max_tokens from 800" in printed
-    assert "2 were refused" in printed
+    assert counts == [6, 2, 5, 2, 0] and scores["accuracy"] == 1 / 6
+    assert "2 of those were cut off" in printed and "--max_tokens from 800" in printed
+    assert "2 of those were refused" in printed
     assert [line["predicted"] for line in lines] == [None] * 5 + [lakes[5].answer]
     assert lines[1]["cut_off"] and lines[2]["reasoning"] == [right[2]]
     assert lines[3]["refused"] and lines[3]["replies"] == ["I must decline."]

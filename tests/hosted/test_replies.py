@@ -6,9 +6,11 @@ import pytest
 from etils import epath
 from mock_endpoint import KEY, completion
 
+from mvot_jax.hosted import modes
 from mvot_jax.hosted.client import Client, ClientConfig
 from mvot_jax.hosted.reasoning import final_text
 from mvot_jax.hosted.replies import RequestFailed
+from mvot_jax.probe import parsing
 
 HARMONY = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"
 MARKS = [
@@ -61,6 +63,29 @@ def test_only_what_follows_the_reasoning_is_said(opening, closing):
 )
 def test_other_marks_and_none(reply, said):
   assert final_text(reply) == said
+
+
+def test_an_answer_outside_the_reasoning_is_not_lost_to_a_closing_remark():
+  def reply(answer, remark="Let me know if you need 1 more."):
+    return f"{answer}\n<reasoning>The answer is A, or 7.</reasoning>\n{remark}"
+
+  assert modes.parse_answer(reply("<ANSWER>B</ANSWER>")) == "B"
+  assert modes.parse_answer(reply("The answer is C.", "No, I erred. It is B.")) == "B"
+  assert modes.parse_action(reply("Action: up"), ["up"]) == "up"
+  assert parsing.parse_number(reply("Answer: 12")) == 12
+  assert parsing.parse_state(reply('{"agent": "Al", "quantity": 12}'))["quantity"] == 12
+
+
+@pytest.mark.parametrize(
+  ("reply", "number"),
+  [
+    ("<answer>After 3 transfers, Mira has 12 apples</answer>", 12),
+    ("<answer>Mira has 1,200 cups</answer> That took 3 steps.", 1200),
+    ("<answer>-4</answer> in 3 steps", -4),
+  ],
+)
+def test_a_tagged_number(reply, number):
+  assert parsing.parse_number(reply) == number
 
 
 @pytest.fixture

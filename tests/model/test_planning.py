@@ -49,9 +49,8 @@ def test_plan_reports_the_micro_batch_and_the_cache_that_fit(chameleon, monkeypa
   """The compiler is a stand-in too: it needs 100 MiB for each row, and for each trace."""
 
   def compiled_use(program):
-    rows = [
-      x.shape[0] for x in jax.tree.leaves(program.args_info) if x.dtype == np.int32 and x.ndim == 2
-    ]
+    given = jax.tree.leaves(program.args_info)
+    rows = [x.shape[0] for x in given if x.dtype == np.int32 and len(x.shape) == 2]
     sizes = {"temp": 100 * MIB * max(rows, default=0), "output": 0, "alias": 0}
     return type("Use", (), {f"{name}_size_in_bytes": size for name, size in sizes.items()})
 
