@@ -51,7 +51,7 @@ def test_the_largest_seed_and_a_checkpoint_that_never_comes_work(mvot, tmp_path,
   tiny = {"sizes": 3, "width": 8, "layers": 1, "heads": 2, "validation_rows": 2, "steps": 1}
   never = {"save_every": sys.maxsize, "log_every": sys.maxsize, "max_codes": sys.maxsize}
   mvot("train", task="frozenlake", seed=2**128, out=tmp_path, **tiny, **never)
-  assert "The answer" in mvot("solve", model="maze-small", seed=2**128, top_p=0.1, out=tmp_path)
+  assert "The answer" in mvot("solve", model="maze-small", seed=2**128, temperature=1, out=tmp_path)
 
 
 def test_a_bug_met_while_reading_is_not_called_bad_data(fixtures, monkeypatch, capsys, tmp_path):
