@@ -82,6 +82,19 @@ def test_a_stored_run_resumes_from_its_checkpoint(mvot, fixtures, tmp_path):
     assert (out / name).read_bytes() == (stored / name).read_bytes()
 
 
+def test_a_stored_flag_file_repeats_its_run(mvot, fixtures, tmp_path):
+  mvot("run", flagfile=fixtures / "v1/run.flags", out=tmp_path)
+  assert mvot_jax.load(tmp_path).history[-1]["loss"] == pytest.approx(5.50986, rel=1e-3)
+
+
+def test_a_stored_dataset_of_a_users_simulator_reads(fixtures):
+  task = f"{fixtures.parents[1]}/examples/sokoban.py:Sokoban"
+  (problem,) = mvot_jax.read_problems(fixtures / "v1/sokoban", task=task)
+  assert problem.answer == json.loads((fixtures / "v1/sokoban/test.jsonl").read_text())["answer"]
+  stored = np.asarray(Image.open(fixtures / "v1/sokoban/pictures/test-0.png"), int)
+  assert np.abs(problem.frames[0] - stored).mean() < 0.5
+
+
 def test_stored_replies_are_not_asked_for_again(mvot, server, fixtures, tmp_path):
   stored, out = fixtures / "v1/hosted", tmp_path / "out"
   shutil.copytree(stored / "replies", out / "replies")

@@ -1,0 +1,84 @@
+"""Batches, losses and greedy traces that no refactoring may change.
+
+After a change that is meant to alter them, `python tests/test_pinned.py` writes them anew.
+"""
+
+import functools
+import json
+import zlib
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import mvot_jax
+from mvot_jax.data.batches import Batches, RowSettings
+from mvot_jax.data.corpus import Corpus
+from mvot_jax.environments import sampling
+from mvot_jax.environments.tasks import get_task
+from mvot_jax.training.config import TrainConfig
+from mvot_jax.training.loss import batch_loss
+from mvot_jax.training.new_model import new_model
+
+FIXTURES = Path(__file__).parent / "fixtures"
+PINNED = FIXTURES / "pinned.json"
+METHODS = ["mvot", "interleaved", "cot", "cot_no_layout", "direct"]
+SIZES = {"frozenlake": 3, "maze": 3, "minibehavior": 7, "mathworld": 2}
+TRAININGS = [
+  *(f"{task} {method} latest" for task in [*SIZES][:3] for method in METHODS),
+  *("frozenlake mvot full", "minibehavior mvot full", "maze interleaved full"),
+  *("mathworld mvot step", "mathworld cot step", "mathworld direct latest"),
+]
+MODELS = ["frozenlake-small", "maze-small", "minibehavior-small", "v4/words", "v4/drawn"]
+
+
+@functools.cache
+def problems(task, split):
+  return sampling.draw_split(get_task(task), split, 12, seed=0, sizes=[SIZES[task]])
+
+
+def digest(*arrays):
+  return zlib.crc32(json.dumps([np.asarray(array).tolist() for array in arrays]).encode())
+
+
+def training(name):
+  """The first batch of a new model, and that model's losses on it."""
+  task, method, context = name.split()
+  rules = {"wording": get_task(task).WORDING, "max_actions": get_task(task).MAX_ACTIONS}
+  train = problems(task, "train")
+  corpus = Corpus(task=task, frames="drawn", train=train, validation=(), identity={}, **rules)
+  config = TrainConfig(method=method, context=context, width=16, layers=1, heads=2)
+  model = new_model(corpus, config)
+  rows = RowSettings(batch_size=2, branches=2, sample_branches=True, change_weight=10)
+  batch, codec = Batches(corpus, model._codec, rows, seed=0)[0], model._codec
+  distances = mvot_jax.codebook_distances(model.image_tokenizer.codebook)
+  loss = functools.partial(batch_loss, vocabulary=codec.vocabulary, config=config)
+  _, figures = nnx.jit(loss)(model._transformer, batch, distances)
+  losses = {key: float(figures[key]) for key in ("loss", "cross_entropy", "discrepancy")}
+  return {"batch": digest(*jax.tree.leaves(batch)), "losses": losses}
+
+
+def trace(name):
+  model = mvot_jax.load(FIXTURES / name if "/" in name else name)
+  found = model.solve(problems(model.task, "test")[0])
+  words = [part for step in found.steps for part in (step.text, step.caption)]
+  return {"words": [*words, found.ending], "codes": digest(*(step.codes for step in found.steps))}
+
+
+@pytest.mark.parametrize("name", TRAININGS)
+def test_a_batch_and_its_losses(name):
+  found, pinned = training(name), json.loads(PINNED.read_text())[name]
+  assert found["batch"] == pinned["batch"]
+  assert found["losses"] == pytest.approx(pinned["losses"], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_greedy_trace(name):
+  assert trace(name) == json.loads(PINNED.read_text())[name]
+
+
+if __name__ == "__main__":
+  pins = {name: training(name) for name in TRAININGS} | {name: trace(name) for name in MODELS}
+  PINNED.write_text(json.dumps(pins, indent=1) + "\n")
