@@ -60,6 +60,8 @@ def test_links_and_names_lead_somewhere(page):
 def test_the_map_has_every_equation_table_and_figure():
   first, second = (ROOT / "docs/paper_map.md").read_text().split("\n## ")[1:]
   for part, counts in [(first, (5, 16, 10)), (second, (0, 1, 5))]:
+    rows = re.findall(r"^\| (?:Equation|Table|Figure).*", part, re.MULTILINE)
+    assert [row for row in rows if not re.search(r"`[\w/]+\.py:\w+`", row)] == []
     cells = " ".join(re.findall(r"^\| (.*?) \|", part, re.MULTILINE))
     for kind, count in zip(("Equation", "Table", "Figure"), counts, strict=True):
       numbers = re.findall(r"\d+", " ".join(re.findall(rf"{kind}s? ((?:\d|, |and| )+)", cells)))

@@ -1,4 +1,4 @@
-"""Damaged input is read, or refused with a ValueError or an OSError. Nothing else is raised."""
+"""Damaged input is read, or refused with an error that says where it is. It is never changed."""
 
 import contextlib
 import copy
@@ -65,8 +65,9 @@ def with_a_field_damaged(record, rng):
   return record
 
 
-def fuzz(path, read, rounds=ROUNDS):
-  rng, whole, refused = random.Random(0), path.read_bytes(), 0
+def fuzz(path, read, rounds=ROUNDS, or_names=""):
+  """An error must name the file, its folder, or what the pattern `or_names` matches."""
+  rng, whole, causes = random.Random(0), path.read_bytes(), []
   read()
   for _ in range(rounds):
     if ".json" in path.suffix and rng.random() < 0.8:
@@ -74,11 +75,14 @@ def fuzz(path, read, rounds=ROUNDS):
       path.write_text(json.dumps(with_a_field_damaged(record, rng)))
     else:
       path.write_bytes(with_bytes_damaged(whole, rng))
+    damaged = path.read_bytes()
     try:
       read()
-    except (ValueError, OSError, flags.Error):
-      refused += 1
-  assert refused
+    except (ValueError, OSError, flags.Error) as error:
+      causes.append(str(error))
+    assert path.read_bytes() == damaged
+  place = "|".join(filter(None, [re.escape(str(path.parent)), re.escape(path.name), or_names]))
+  assert causes and [cause for cause in causes if not re.search(place, cause)] == []
 
 
 def read_and_draw(path, frames=None):
@@ -94,7 +98,7 @@ def test_our_datasets(fixtures, tmp_path, task, name):
 
 def test_the_authors_lakes(tmp_path):
   write_episodes(tmp_path, 1, sizes=(3,))
-  fuzz(next(tmp_path.rglob("data.json")), lambda: read_and_draw(tmp_path))
+  fuzz(next(tmp_path.rglob("data.json")), lambda: read_and_draw(tmp_path), or_names=tmp_path.name)
 
 
 MAZE = {
@@ -135,7 +139,7 @@ def test_pictures(tmp_path, lakes, kind):
 
 def test_flag_files(tmp_path):
   (path := tmp_path / "flags").write_text("--task=maze\n--steps=3\n--noend_rows\n--out='a b'\n")
-  fuzz(path, lambda: parse(commands.TrainJob, [f"--flagfile={path}"]), rounds=60)
+  fuzz(path, lambda: parse(commands.TrainJob, [f"--flagfile={path}"]), 60, or_names="--|flag")
 
 
 def test_weights(fixtures, tmp_path):
