@@ -68,7 +68,7 @@ def _check_for_the_paper(job: GenerateJob, task: Task) -> None:
   if task.NAME not in paper.STATISTICS:
     raise ValueError(f"--paper and --tfds are for {', '.join(paper.STATISTICS)}")
   changes = {"count": job.has("count"), "sizes": job.sizes, "broad": job.broad}
-  changes |= {"unusual": job.unusual, "seed": job.tfds and job.seed}
+  changes |= {"unusual": job.unusual, "seed": job.tfds and job.seed != 0}
   if ignored := [name for name, value in changes.items() if value]:
     raise ValueError(
       f"--{ignored[0]} cannot change the {'TFDS' if job.tfds else 'paper-size'} dataset"

@@ -32,7 +32,7 @@ def grids(frame: Frame, sizes: Sequence[int], codebook: _Codebook) -> Iterator[t
   """Yields the likeliest crops with their sizes. None is a part of a larger grid."""
   frame = np.asarray(Image.fromarray(frame).reduce(-(-max(frame.shape[:2]) // _MAX_SIDE)))
   every = itertools.product(filter(_is_square, _rough_boxes(frame)), sizes)
-  pairs = heapq.nsmallest(_RANKED, every, key=lambda pair: _misfit(frame, *pair, codebook))
+  pairs = heapq.nsmallest(_RANKED, every, key=lambda p: _misfit(frame, p[0], p[1], codebook))
   grown = sorted((*_aligned(frame, *pair, codebook, [_GROW], 32), pair[1]) for pair in pairs)
   for _, box, size in grown[:_TRIED]:
     for part in (32, 32, 96):

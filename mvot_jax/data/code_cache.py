@@ -107,8 +107,9 @@ class CodeCache:
     """A batch, of which each host makes the rows that its devices hold."""
     shares = self._layout.addressable_devices_indices_map((self._count,))
     parts = [
-      jax.device_put(np.stack([make(row) for row in range(self._count)[rows]]), device)
-      for device, (rows,) in shares.items()  # type: ignore[misc]
+      jax.device_put(np.stack([make(row) for row in range(self._count)[index[0]]]), device)
+      for device, index in shares.items()
+      if index is not None
     ]
     shape = (self._count, *parts[0].shape[1:])
     return jax.make_array_from_single_device_arrays(shape, self._layout, parts)

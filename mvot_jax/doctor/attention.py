@@ -23,7 +23,7 @@ def error(kernel: Kernel, dtype: str) -> float:
 
   @jax.jit
   def run(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, d: jax.Array) -> list:
-    output, pull_back = jax.vjp(lambda *qkv: kernel(*qkv, mask), q, k, v)
+    output, pull_back = jax.vjp(lambda q, k, v: kernel(q, k, v, mask), q, k, v)
     return [output, *pull_back(d)]
 
   placed = [sharding.put(x, mesh, "batch") for x in inputs]

@@ -1,6 +1,7 @@
 """The outcome of one check."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import ArrayLike
@@ -18,7 +19,7 @@ def within(name: str, error: float, tolerance: float) -> Check:
   return Check(name, bool(error <= tolerance), f"off by {error:.1e}, of {tolerance:.0e} allowed")
 
 
-def relative_error(found: list[ArrayLike], expected: list[ArrayLike]) -> float:
+def relative_error(found: Sequence[ArrayLike], expected: Sequence[ArrayLike]) -> float:
   """The worst of the arrays' largest differences, each as a share of its largest value."""
   pairs = [np.array(pair, np.float64) for pair in zip(found, expected, strict=True)]
   return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))

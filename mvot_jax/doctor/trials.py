@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
@@ -87,7 +88,7 @@ class Decoding:
   def logits(self, tokens: Sequence[int]) -> np.ndarray:
     """For each of `tokens`, with no cache."""
     transformer = self._model.skeleton.filled(self._model.weights)
-    ids = np.array([[*self.context, *tokens[:-1]]])
+    ids = jnp.array([[*self.context, *tokens[:-1]]])
     with jax.default_matmul_precision("highest"):
       logits = _uncached(transformer, ids)
     return np.asarray(logits)[0, -len(tokens) :]

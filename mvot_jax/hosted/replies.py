@@ -101,6 +101,6 @@ def _read(path: epath.Path, limit: TokenLimit) -> tuple[Reply, int]:
   record = files.read_versioned(path, FORMAT_VERSION)
   with files.located(path):
     fields = {f.name: record[f.name] for f in dataclasses.fields(Reply) if f.name in record}
-    drawing = record.get("drawing") and base64.b64decode(record["drawing"])
-    reply = Reply(**fields | {"text": record["text"], "drawing": drawing})
-    return reply, limit.of_reply(record)
+    fields["text"] = record["text"]
+    fields["drawing"] = record.get("drawing") and base64.b64decode(record["drawing"])
+    return Reply(**fields), limit.of_reply(record)

@@ -83,7 +83,9 @@ def _own_table(
   other = HEAD if table == EMBEDDINGS else EMBEDDINGS
   if f"{table}.weight" in stored or settings.saves(other) or f"{other}.weight" not in stored:
     return stored.readers.get(f"{table}.weight")
-  is_one = base.tied and np.array_equal(*(base.tensors[f"{name}.weight"] for name in TABLES))
+  is_one = base.tied and np.array_equal(
+    base.tensors[f"{table}.weight"], base.tensors[f"{other}.weight"]
+  )
   return stored.readers[f"{other}.weight"] if is_one else None
 
 

@@ -224,8 +224,8 @@ def _check(
   for module in modules:
     if found := settings.rank_and_alpha(module):
       shape = shapes[f"{module}.weight"]
-      sides = shape[::-1] if module == EMBEDDINGS else shape
-      wanted |= Factors.shapes(module, *sides, found[0], settings.is_dora)
+      size_out, size_in = shape[::-1] if module == EMBEDDINGS else shape
+      wanted |= Factors.shapes(module, size_out, size_in, found[0], settings.is_dora)
   wanted |= adapter_tables.row_shapes(stored, settings, shapes[f"{HEAD}.weight"][1])
   if vq := [name for name in stored if name.startswith(VQ_PREFIX) and ".lora_" in name]:
     raise ValueError(f"LoRA on the VQGAN is not supported, and it has the tensor {min(vq)}")
