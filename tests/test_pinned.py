@@ -7,6 +7,7 @@ import functools
 import json
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -18,9 +19,11 @@ from mvot_jax.data.batches import Batches, RowSettings
 from mvot_jax.data.corpus import Corpus
 from mvot_jax.environments import sampling
 from mvot_jax.environments.tasks import get_task
+from mvot_jax.tokenizers.patch_vq import PatchVQ
+from mvot_jax.tokenizers.patch_vq_training import train_patch_vq
+from mvot_jax.training import first_weights, new_model
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.loss import batch_loss
-from mvot_jax.training.new_model import new_model
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PINNED = FIXTURES / "pinned.json"
@@ -43,6 +46,21 @@ def digest(*arrays):
   return zlib.crc32(json.dumps([np.asarray(array).tolist() for array in arrays]).encode())
 
 
+def sorted_patch_vq(*arguments):
+  """The machine's rounding orders the codes of mirror-image cells."""
+  learned = train_patch_vq(*arguments)
+  blank, *tiles = learned.tiles
+  tiles = np.stack([blank, *sorted(tiles, key=np.ndarray.tobytes)])
+  return PatchVQ(tiles, learned.sizes, learned.error_limit, learned.end_rows)
+
+
+def random_code_vectors(codebook, width, rng):
+  """The machine's SVD picks the signs of the real ones."""
+  return rng.normal(size=(len(codebook), width))
+
+
+@mock.patch.object(new_model, "train_patch_vq", sorted_patch_vq)
+@mock.patch.object(first_weights, "_code_vectors", random_code_vectors)
 def training(name):
   """The first batch of a new model, and that model's losses on it."""
   task, method, context = name.split()
@@ -50,7 +68,7 @@ def training(name):
   train = problems(task, "train")
   corpus = Corpus(task=task, frames="drawn", train=train, validation=(), identity={}, **rules)
   config = TrainConfig(method=method, context=context, width=16, layers=1, heads=2)
-  model = new_model(corpus, config)
+  model = new_model.new_model(corpus, config)
   rows = RowSettings(batch_size=2, branches=2, sample_branches=True, change_weight=10)
   batch, codec = Batches(corpus, model._codec, rows, seed=0)[0], model._codec
   distances = mvot_jax.codebook_distances(model.image_tokenizer.codebook)

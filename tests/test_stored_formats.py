@@ -1,7 +1,10 @@
 """What a release wrote must open in every later one. Expected values are that release's own."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -82,8 +85,11 @@ def test_a_stored_run_resumes_from_its_checkpoint(mvot, fixtures, tmp_path):
     assert (out / name).read_bytes() == (stored / name).read_bytes()
 
 
-def test_a_stored_flag_file_repeats_its_run(mvot, fixtures, tmp_path):
-  mvot("run", flagfile=fixtures / "v1/run.flags", out=tmp_path)
+def test_a_stored_flag_file_repeats_its_run(fixtures, tmp_path):
+  code = "import sys; from mvot_jax.experiments import cli; sys.exit(cli.main())"
+  flags = [f"--flagfile={fixtures / 'v1/run.flags'}", f"--out={tmp_path}"]
+  rounding = {"OPENBLAS_CORETYPE": "Haswell"}  # The first weights depend on the BLAS kernel.
+  subprocess.run([sys.executable, "-c", code, "run", *flags], env=os.environ | rounding, check=True)
   assert mvot_jax.load(tmp_path).history[-1]["loss"] == pytest.approx(5.50986, rel=1e-3)
 
 

@@ -88,14 +88,12 @@ def _farthest_points(
   latents: Float[np.ndarray, "N D"], first: int, limit: int
 ) -> Float[np.ndarray, "K D"]:
   """Adds the worst-served cell until all are served well. Rare cells matter most: the agent's."""
-  # Whole numbers add up exactly. Otherwise the machine's rounding would order mirror images.
-  pixels = cells.to_uint8(latents).astype(np.float64)
-  norms, chosen = np.sum(pixels**2, axis=1), [first]
+  norms, chosen = np.sum(latents**2, axis=1), [first]
   distances = np.full(len(latents), np.inf)
   while len(chosen) < limit:
     last = chosen[-1]
-    distances = np.minimum(distances, norms - 2 * (pixels @ pixels[last]) + norms[last])
-    if distances.max() <= (127.5 * _SAME_CELL_ERROR) ** 2 * latents.shape[1]:
+    distances = np.minimum(distances, norms - 2 * (latents @ latents[last]) + norms[last])
+    if distances.max() <= _SAME_CELL_ERROR**2 * latents.shape[1]:
       break
     chosen.append(int(distances.argmax()))
   return latents[chosen]

@@ -15,7 +15,6 @@ from mvot_jax.weights.tensors import tensor_shapes
 _BRANCH_OUTPUT_SCALE = 0.1  # Blocks start near the identity.
 _FAST_FREQUENCY = 0.02  # RoPE channels that turn faster than this can tell near positions apart.
 _AIM_BIAS, _AIM_SCALE = 4.0, 0.3  # On those channels, position starts out outweighing content.
-_TIE = 1e-6  # Singular values closer than this are equal but for rounding.
 
 
 def first_weights(
@@ -52,14 +51,10 @@ def _code_vectors(codebook: np.ndarray, width: int, rng: np.random.Generator) ->
 
   The principal components are half whitened, or large features would drown the agent's mark.
   """
-  centred = codebook - codebook.mean(axis=0, dtype=np.float64)
-  left, strengths, right = np.linalg.svd(centred, full_matrices=False)
-  # The components' signs, and the basis among equally strong ones, vary with the machine. So ties
-  # are kept or dropped together, and the random rotation is drawn over pixels, where both cancel.
-  kept = strengths > strengths[width:].max(initial=0) + _TIE
-  directions = right[kept] @ rng.normal(size=(codebook.shape[1], width))
-  u, _, vt = np.linalg.svd(directions, full_matrices=False)
-  vectors = (left * np.sqrt(strengths))[:, kept] @ u @ vt
+  left, strengths, _ = np.linalg.svd(codebook - codebook.mean(axis=0), full_matrices=False)
+  components = (left * np.sqrt(strengths))[:, :width]
+  rotation, _ = np.linalg.qr(rng.normal(size=(width, width)))
+  vectors = components @ rotation[: components.shape[1]]
   return vectors / vectors.std() + 0.5 * rng.normal(size=width)
 
 

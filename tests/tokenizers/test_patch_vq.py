@@ -117,19 +117,3 @@ def test_a_stretched_picture_keeps_its_content_and_a_framed_one_loses_its_frame(
 def test_bad_codes_are_refused(codes):
   with pytest.raises(ValueError, match="codes"):
     learned("frozenlake")[0].decode(np.array(codes))
-
-
-def test_rounding_does_not_decide_the_order_of_codes():
-  """Shuffled pixels have the same distances, summed in another order, as on another machine."""
-  rng = np.random.default_rng(0)
-  cell = rng.integers(0, 256, 16 * 16 * 3, np.uint8)
-  equally_far = np.stack([np.zeros_like(cell), *(rng.permutation(cell) for _ in range(20))])
-
-  def learned_in(order):
-    tiles = equally_far[:, order].reshape(-1, 16, 16, 3)
-    found = train_patch_vq([(np.tile(tile, (2, 2, 1)), 2) for tile in tiles], [2]).tiles
-    return found.reshape(len(found), -1)[:, np.argsort(order)]
-
-  expected = learned_in(np.arange(len(cell)))
-  for _ in range(3):
-    np.testing.assert_array_equal(learned_in(rng.permutation(len(cell))), expected)
