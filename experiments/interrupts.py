@@ -16,6 +16,14 @@ _RETRY_SECONDS = 0.1
 _pressed, _has_work = threading.Event(), threading.Event()
 
 
+class _Interrupt(KeyboardInterrupt):
+  """Comes again if it is dropped, as by a finalizer, or by C code that ignores a call's error."""
+
+  def __del__(self) -> None:
+    if _has_work.is_set():
+      _retry()
+
+
 def report() -> int:
   print("mvot: interrupted; the same command continues", file=sys.stderr)
   return 128 + signal.SIGINT
@@ -39,10 +47,8 @@ def unwinding() -> Iterator[None]:
   usual = sys.unraisablehook
 
   def on_unraisable(unraisable: Any) -> None:
-    """Python drops what a finalizer or a callback of the garbage collector raises. JAX has one."""
-    if _pressed.is_set() and unraisable.exc_type is KeyboardInterrupt:
-      _retry()
-    else:
+    """Python prints what a finalizer or the garbage collector's callback raises. JAX has one."""
+    if unraisable.exc_type is not _Interrupt:
       usual(unraisable)
 
   sys.unraisablehook = on_unraisable
@@ -64,7 +70,7 @@ def _on_ctrl_c(_: int, frame: FrameType | None) -> None:
     _exit()
   modules = (each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame))
   if not any(name.startswith("orbax.") for name in modules):
-    raise KeyboardInterrupt
+    raise _Interrupt
   _retry()  # Orbax is starting a checkpoint, or waiting until one is written.
 
 
