@@ -78,6 +78,11 @@ def read_json(path: epath.Path) -> Any:
     return json.loads(read_bytes(path))
 
 
+def read_optional_json(path: epath.Path) -> Any:
+  """A missing file reads as an empty object."""
+  return read_json(path) if path.exists() else {}
+
+
 def read_versioned(path: epath.Path, newest_version: int) -> dict[str, Any]:
   record = read_json(path)
   with within(path):

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -86,10 +87,10 @@ def test_a_stored_run_resumes_from_its_checkpoint(mvot, fixtures, tmp_path):
 
 
 def test_a_stored_flag_file_repeats_its_run(fixtures, tmp_path):
-  code = "import sys; from mvot_jax.experiments import cli; sys.exit(cli.main())"
+  mvot = Path(sys.executable).with_name("mvot")
   flags = [f"--flagfile={fixtures / 'v1/run.flags'}", f"--out={tmp_path}"]
   rounding = {"OPENBLAS_CORETYPE": "Haswell"}  # The first weights depend on the BLAS kernel.
-  subprocess.run([sys.executable, "-c", code, "run", *flags], env=os.environ | rounding, check=True)
+  subprocess.run([mvot, "run", *flags], env=os.environ | rounding, check=True)
   assert mvot_jax.load(tmp_path).history[-1]["loss"] == pytest.approx(5.50986, rel=1e-3)
 
 

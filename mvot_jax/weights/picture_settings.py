@@ -21,7 +21,7 @@ class PictureSettings(NamedTuple):
 
 def read(folder: epath.Path, vq: VQConfig) -> PictureSettings | None:
   for name in FILES:  # transformers 5 saves the first, and reads it first.
-    record = files.read_json(folder / name) if (folder / name).exists() else {}
+    record = files.read_optional_json(folder / name)
     with files.located(folder / name):
       if record := record.get("image_processor") if name == _PROCESSOR else record:
         given = {key: value for key, value in record.items() if value is not None}

@@ -41,8 +41,8 @@ def token_ids(tokenizer_json: str) -> dict[str, int]:
 
 def _listed_tokens(folder: epath.Path) -> dict[int, dict[str, Any]]:
   """A slow tokenizer keeps its added tokens only here."""
-  added = files.read_json(folder / _ADDED) if (folder / _ADDED).exists() else {}
-  config = files.read_json(folder / _CONFIG) if (folder / _CONFIG).exists() else {}
+  added = files.read_optional_json(folder / _ADDED)
+  config = files.read_optional_json(folder / _CONFIG)
   with files.located(folder / _ADDED):
     tokens = {int(index): {"content": name} for name, index in added.items()}
   with files.located(folder / _CONFIG):
