@@ -11,16 +11,17 @@ from unittest import mock
 import jax
 import numpy as np
 
-from mvot_jax.decoding import cache
-from mvot_jax.decoding import planning as decoding
-from mvot_jax.decoding.config import DecodeConfig
-from mvot_jax.decoding.grammar import make_grammar
-from mvot_jax.decoding.placed import place_shapes
-from mvot_jax.doctor.workload import Workload
-from mvot_jax.experiments import doctor, presets
+from mvot_jax.experiments import presets
+from mvot_jax.experiments.doctor import command as doctor
+from mvot_jax.experiments.doctor.workload import Workload
 from mvot_jax.model import kernels, memory, sharding
 from mvot_jax.model.memory import GIB
-from mvot_jax.training import planning
+from mvot_jax.sampling import cache
+from mvot_jax.sampling import footprint as decoding
+from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.sampling.sharded import place_shapes
+from mvot_jax.tokenizers.grammar import make_grammar
+from mvot_jax.training import footprint
 
 CHIPS, CAPACITY = 8, int(15.75 * GIB)  # A v5e-8.
 RECIPE = presets.for_chameleon("anole-7b")
@@ -29,12 +30,12 @@ RECIPE = presets.for_chameleon("anole-7b")
 def lower_training(large: Workload) -> None:
   mesh = sharding.make_mesh(RECIPE.mesh)
   with mock.patch.object(kernels, "offered", lambda *_: {"splash": kernels.splash}):
-    stepper = planning.stepper_for(large.sizes, large.num_codes, RECIPE, mesh)
+    stepper = footprint.stepper_for(large.sizes, large.num_codes, RECIPE, mesh)
   with jax.set_mesh(mesh):
-    batch, seeds = planning._batch_shapes(large.row, CHIPS, mesh), np.zeros(2, np.uint32)
+    batch, seeds = footprint._batch_shapes(large.row, CHIPS, mesh), np.zeros(2, np.uint32)
     traced = stepper.gradients.trace(stepper.params, stepper.constants, batch, seeds)
     traced.lower(lowering_platforms=("tpu",))
-  weights, state = planning.held_bytes(stepper)
+  weights, state = footprint.held_bytes(stepper)
   print(f"Training lowers. Weights {weights / GIB:.2f} GiB, training state {state / GIB:.2f} GiB")
 
 

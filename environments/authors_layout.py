@@ -9,8 +9,8 @@ from typing import Any
 from etils import epath
 
 from mvot_jax.environments import fields, files, frozenlake, maze
-from mvot_jax.environments.episodes import LazyFrames, simulate
 from mvot_jax.environments.protocol import Problem
+from mvot_jax.environments.simulation import LazyFrames, simulate
 from mvot_jax.environments.typed_actions import read_action
 
 _PATTERNS = {

@@ -8,9 +8,9 @@ import numpy as np
 from etils import epath
 
 from mvot_jax.environments import authors_layout, fields, files, recorded
-from mvot_jax.environments.episodes import simulate
 from mvot_jax.environments.protocol import Problem, Task
 from mvot_jax.environments.sampling import SPLITS, split_of
+from mvot_jax.environments.simulation import simulate
 from mvot_jax.environments.tasks import get_task, task_name
 from mvot_jax.environments.typed_actions import read_action
 

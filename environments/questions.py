@@ -13,8 +13,8 @@ from PIL import Image
 
 from mvot_jax.environments import frozenlake, grid, maze, minibehavior
 from mvot_jax.environments.art import frozenlake_tiles, maze_tiles, minibehavior_tiles
-from mvot_jax.environments.episodes import simulate
 from mvot_jax.environments.protocol import Cell, Frame
+from mvot_jax.environments.simulation import simulate
 
 _PIXELS = 16  # Cells are compared at this size.
 _MOST_ERROR = 20  # RMS grey levels. A tile with another mark on it is further off.

@@ -9,7 +9,7 @@ from typing import Any
 
 from etils import epath
 
-from mvot_jax.environments import episodes, fields, files, grid
+from mvot_jax.environments import fields, files, grid, simulation
 from mvot_jax.environments.protocol import Frame, Problem, Wording, checked_answer
 
 NAME = "jsonl"
@@ -47,8 +47,8 @@ def _problem(given: Any, folder: epath.Path, default_id: str, note: fields.Note)
     raise ValueError("this is a split of one of our datasets, and needs its dataset.json beside it")
   prompt = sentences(_text(record, "prompt"))
   steps = fields.get(record, "steps", list) if record.get("steps") else []
-  if not prompt or max(len(prompt), len(steps)) > episodes.MAX_ACTIONS:
-    raise ValueError(f"a problem has 1 to {episodes.MAX_ACTIONS} sentences, and no more steps")
+  if not prompt or max(len(prompt), len(steps)) > simulation.MAX_ACTIONS:
+    raise ValueError(f"a problem has 1 to {simulation.MAX_ACTIONS} sentences, and no more steps")
   words, captions, paths = [], [], [_picture_path(folder, _text(record, "image"))]
   for number, given_step in enumerate(steps, 1):
     with files.within(f"step {number}"):
@@ -60,10 +60,10 @@ def _problem(given: Any, folder: epath.Path, default_id: str, note: fields.Note)
   return Problem(
     id=str(record.get("id", default_id)),
     task=NAME,
-    key=episodes.problem_key(pixels, prompt),
+    key=simulation.problem_key(pixels, prompt),
     actions=tuple(prompt),
     answer=checked_answer(_tidy(_answer(record))),
-    frames=episodes.LazyFrames(_picture, paths),
+    frames=simulation.LazyFrames(_picture, paths),
     captions=("", *(caption and f"{caption} " for caption in captions)),
     size=grid.read_size(_DEFAULT_SIZE if record.get("size") is None else record["size"]),
     step_words=tuple(words),

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from mvot_jax.environments import grid
-from mvot_jax.environments.episodes import simulate
 from mvot_jax.environments.protocol import Problem, Task
+from mvot_jax.environments.simulation import simulate
 
 SPLITS = ("train", "validation", "test")
 MAX_COUNT = 1_000_000

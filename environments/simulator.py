@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from mvot_jax.environments import bugs, episodes, fields, files, grid
+from mvot_jax.environments import bugs, fields, files, grid, simulation
 from mvot_jax.environments.protocol import Cell, Focus, Frame, Wording, checked_answer
 
 
@@ -194,8 +194,8 @@ def _check(simulator: Simulator) -> None:
     isinstance(text, str) for pair in simulator.actions.items() for text in pair
   ):
     raise ValueError(f"{kind}.actions must map names to sentences, as in {{'up': 'Go up.'}}")
-  if simulator.max_actions > episodes.MAX_ACTIONS:
-    raise ValueError(f"{kind}.max_actions is over the limit of {episodes.MAX_ACTIONS}")
+  if simulator.max_actions > simulation.MAX_ACTIONS:
+    raise ValueError(f"{kind}.max_actions is over the limit of {simulation.MAX_ACTIONS}")
 
 
 def _spaced(text: str) -> str:

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from mvot_jax.environments import episodes, recorded
+from mvot_jax.environments import recorded, simulation
 
 _ARROWS = {"up": "↑⬆⇧⇑▲🔼", "down": "↓⬇⇩⇓▼🔽", "left": "←⬅⇦⇐◀◄⟵", "right": "→➡⮕⇨⇒▶►⟶➔➜"}
 _COMPASS = {"up": "north", "down": "south", "left": "west", "right": "east"}
@@ -22,7 +22,7 @@ _COUNT = re.compile(
   rf"(?:(?<![a-z])x|[*\u00d7]) ?(?P<after>\d{{1,9}})\b|\b(?P<word>once|twice|thrice)\b"
   rf"|\b(?P<either>\d{{1,9}}|{'|'.join(_NUMBERS)}) ?(?:(?:times?|steps?|cells?)\b|{_SIGN}(?![a-z]))"
 )
-_MAX_CHARACTERS = 100 * episodes.MAX_ACTIONS
+_MAX_CHARACTERS = 100 * simulation.MAX_ACTIONS
 
 
 def read_action(text: str, known: Collection[str]) -> str:
@@ -58,8 +58,10 @@ def read_actions(text: str, known: Collection[str]) -> list[str]:
       if not items and _VERBS & set(re.findall(r"\w+", phrase)):
         raise _unknown(phrase.strip(), known)
       for action, count in _counted(items, phrase):
-        if not 0 < count <= episodes.MAX_ACTIONS - len(actions):
-          raise ValueError(f"a list has 1 to {episodes.MAX_ACTIONS} actions; got {action} x{count}")
+        if not 0 < count <= simulation.MAX_ACTIONS - len(actions):
+          raise ValueError(
+            f"a list has 1 to {simulation.MAX_ACTIONS} actions; got {action} x{count}"
+          )
         actions += [action] * count
   return actions
 

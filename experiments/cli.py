@@ -1,11 +1,12 @@
 """The `mvot` console script."""
 
-import importlib
 import sys
 import traceback
 from collections.abc import Sequence
 
-from mvot_jax.experiments import host, interrupts  # Neither imports a library, which takes time.
+# None of these imports a library, which takes time.
+from mvot_jax import commands
+from mvot_jax.experiments import host, interrupts
 
 _COMMANDS = {
   "run": "train a model from scratch, evaluate it, and write a report",
@@ -14,7 +15,7 @@ _COMMANDS = {
   "evaluate": "let a model reason freely about a dataset, and write scores and a report",
   "solve": "reason from one picture and a list of actions",
   "convert": "read Chameleon weights, or write any model for transformers",
-  "plan": "compile 7B training and decoding for a TPU, and say whether they fit",
+  "memory": "compile 7B training and decoding for a TPU, and say whether they fit",
   "doctor": "check this machine's devices and kernels before a long run",
   "hosted": "put the problems to a model behind an OpenAI-compatible endpoint",
   "study": "train every method on every task, and make the paper's tables and figures",
@@ -52,18 +53,16 @@ def _main(argv: Sequence[str]) -> int:
 
   job, shows_calls = None, "--traceback" in given
   try:
-    if command not in _COMMANDS:
+    if command not in (*_COMMANDS, "plan"):
       raise ValueError(f"unknown command {command!r}; choose from {', '.join(_COMMANDS)}")
     given = list(arguments.expanded(given))
     shows_calls = arguments.wants_traceback(given)
-    host.prepare(offline_tpu=command == "plan")
+    host.prepare(offline_tpu=command in ("memory", "plan"))
     if command in ("run", "train", "evaluate", "doctor"):  # Others may share it with PyTorch.
       host.take_most_of_a_gpu()
-    # Imports only what this command needs. `mvot_jax.commands` has the same pairs of names.
-    module = importlib.import_module(f"mvot_jax.experiments.{command}")
-    job = arguments.parse(getattr(module, f"{command.title()}Job"), given)
+    job = arguments.parse(getattr(commands, f"{command.title()}Job"), given)
     with failures.warnings_as_lines(), interrupts.unwinding():
-      getattr(module, command)(job)
+      getattr(commands, command)(job)
   except Exception as error:
     if shows_calls:
       traceback.print_exc()

@@ -7,19 +7,19 @@ from typing import Any
 from etils import epath
 
 from mvot_jax import hosts, outputs
-from mvot_jax.decoding.config import DecodeConfig
+from mvot_jax.api import Model
 from mvot_jax.environments import datasets, files
 from mvot_jax.environments.protocol import Problem
-from mvot_jax.evaluation import evaluate as evaluation
-from mvot_jax.evaluation import metrics
-from mvot_jax.evaluation.progress import Progress
 from mvot_jax.experiments import launch_record
 from mvot_jax.experiments.jobs import REQUIRED, Location, to_path
 from mvot_jax.experiments.model_flags import InferenceFlags, inference_settings
 from mvot_jax.experiments.report.page import render_report
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
-from mvot_jax.reasoner import Model
+from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.scoring import evaluate as evaluation
+from mvot_jax.scoring import metrics
+from mvot_jax.scoring.progress import Progress
 
 _METRICS, _PREDICTIONS, _REPORT = _OUTPUTS = ("metrics.json", "predictions.jsonl", "report.html")
 

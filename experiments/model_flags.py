@@ -6,11 +6,11 @@ from typing import Any
 import jax
 
 from mvot_jax import hosts, outputs
-from mvot_jax.decoding.config import DecodeConfig
+from mvot_jax.api import Model
 from mvot_jax.environments.tasks import task_name
 from mvot_jax.experiments.jobs import REQUIRED, Job, Location
 from mvot_jax.options import option
-from mvot_jax.reasoner import Model
+from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.weights import store
 
 TASKS = "maze, minibehavior, frozenlake, mathworld, or yours as module:name"
@@ -69,6 +69,6 @@ def inference_settings(model: Model, config: DecodeConfig) -> dict[str, Any]:
   """All that decides a trace, other than its problem."""
   return {
     "model": model._fingerprint,
-    "wording": outputs.digest(dataclasses.asdict(model._codec.script)),
+    "wording": outputs.digest(dataclasses.asdict(model._processor.template)),
     "sampling": config.sampling(),
   }

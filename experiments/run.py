@@ -5,7 +5,6 @@ import gc
 from collections.abc import Sequence
 from typing import Any
 
-from mvot_jax.decoding.config import DecodeConfig
 from mvot_jax.environments import sampling
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.environments.tasks import get_task
@@ -15,6 +14,7 @@ from mvot_jax.experiments.model_flags import TASKS
 from mvot_jax.experiments.training_setup import Setup, TrainingFlags, set_up
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
+from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.training.new_model import grid_sizes
 from mvot_jax.training.trainer import MODEL
 from mvot_jax.weights import store

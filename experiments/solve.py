@@ -7,8 +7,7 @@ from typing import Any
 from etils import epath
 
 from mvot_jax import hosts, outputs
-from mvot_jax.decoding.config import DecodeConfig
-from mvot_jax.decoding.trace import Step, Trace
+from mvot_jax.api import Model
 from mvot_jax.environments import files, sampling
 from mvot_jax.environments.mathworld import task as mathworld
 from mvot_jax.environments.protocol import Frame, Problem
@@ -18,7 +17,8 @@ from mvot_jax.experiments.jobs import Listed, Location, to_path
 from mvot_jax.experiments.model_flags import InferenceFlags, inference_settings
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
-from mvot_jax.reasoner import Model
+from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.sampling.trace import Step, Trace
 from mvot_jax.tokenizers.interface import UnfamiliarPictureError
 
 _FORMAT_VERSION = 1
@@ -74,7 +74,7 @@ def _question(job: SolveJob, model: Model, given: Frame | None) -> tuple[Frame, 
     return given, model._read_actions(str(job.actions))
   problem = _drawn_problem(model, job.seed)
   if hosts.is_first():
-    if model._codec.script.is_open:
+    if model._processor.template.is_open:
       print(f"A {model.task} problem: {' '.join(problem.actions)}")
     else:
       print(f"A {problem.size}x{problem.size} {model.task} problem: {', '.join(problem.actions)}")

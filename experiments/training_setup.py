@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 from etils import epath
 
 from mvot_jax import hosts
+from mvot_jax.api import Model
 from mvot_jax.data.corpus import Corpus
-from mvot_jax.data.script import read_wording
 from mvot_jax.data.sources import fresh_corpus, generated_corpus, stored_corpus
 from mvot_jax.environments import datasets, paper, recorded
 from mvot_jax.environments.protocol import Problem, Task
@@ -18,7 +18,7 @@ from mvot_jax.experiments import launch_record, presets
 from mvot_jax.experiments.jobs import Listed, Location, overrides, read_list, read_numbers, to_path
 from mvot_jax.experiments.model_flags import ModelFlags
 from mvot_jax.options import option
-from mvot_jax.reasoner import Model
+from mvot_jax.sequences.template import read_wording
 from mvot_jax.training import trainer
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.weights import store
@@ -106,7 +106,7 @@ def set_up(job: TrainingFlags, default_task: str = "") -> Setup:
   _refuse(job, _fixed_by_the_model(job), "is for a new model; --model brings its own")
   base = job.load(config.weights_dtype(), config.mesh_spec()) if job.model else None
   _refuse(job, _fixed_by_the_adapter(base), "is for a new adapter; this model has one")
-  wording = base._codec.script.wording if base and base.task else task.WORDING
+  wording = base._processor.template.wording if base and base.task else task.WORDING
   if job.wording:
     wording = read_wording(to_path(job.wording), wording)
   return Setup(job, dataclasses.replace(corpus, wording=wording), config, base, splits.get("test"))

@@ -8,11 +8,11 @@ import importlib
 import typing
 
 if typing.TYPE_CHECKING:
-  from mvot_jax.decoding.trace import Step, Trace
+  from mvot_jax.api import Model
   from mvot_jax.environments.datasets import read_problems
   from mvot_jax.environments.protocol import Problem
   from mvot_jax.environments.simulator import Simulator
-  from mvot_jax.reasoner import Model
+  from mvot_jax.sampling.trace import Step, Trace
   from mvot_jax.training.loss import codebook_distances, token_discrepancy_loss
   from mvot_jax.weights.store import load
 
@@ -28,11 +28,11 @@ __all__ = [
   "token_discrepancy_loss",
 ]
 _MODULES = {
-  "Model": "reasoner",
+  "Model": "api",
   "Problem": "environments.protocol",
   "Simulator": "environments.simulator",
-  "Step": "decoding.trace",
-  "Trace": "decoding.trace",
+  "Step": "sampling.trace",
+  "Trace": "sampling.trace",
   "codebook_distances": "training.loss",
   "load": "weights.store",
   "read_problems": "environments.datasets",

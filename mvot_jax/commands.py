@@ -12,17 +12,17 @@ import importlib
 import typing
 
 if typing.TYPE_CHECKING:
-  from mvot_jax.experiments.bench import BenchJob, bench
+  from mvot_jax.experiments.bench.command import BenchJob, bench
   from mvot_jax.experiments.convert import ConvertJob, convert
-  from mvot_jax.experiments.doctor import DoctorJob, doctor
+  from mvot_jax.experiments.doctor.command import DoctorJob, doctor
   from mvot_jax.experiments.evaluate import EvaluateJob, evaluate
   from mvot_jax.experiments.generate import GenerateJob, generate
-  from mvot_jax.experiments.hosted import HostedJob, hosted
-  from mvot_jax.experiments.plan import PlanJob, plan
-  from mvot_jax.experiments.probe import ProbeJob, probe
+  from mvot_jax.experiments.hosted.command import HostedJob, hosted
+  from mvot_jax.experiments.memory import MemoryJob, PlanJob, memory, plan
+  from mvot_jax.experiments.probe.command import ProbeJob, probe
   from mvot_jax.experiments.run import RunJob, run
   from mvot_jax.experiments.solve import SolveJob, solve
-  from mvot_jax.experiments.study import StudyJob, study
+  from mvot_jax.experiments.study.command import StudyJob, study
   from mvot_jax.experiments.train import TrainJob, train
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
   "EvaluateJob",
   "GenerateJob",
   "HostedJob",
+  "MemoryJob",
   "PlanJob",
   "ProbeJob",
   "RunJob",
@@ -44,6 +45,7 @@ __all__ = [
   "evaluate",
   "generate",
   "hosted",
+  "memory",
   "plan",
   "probe",
   "run",
@@ -51,13 +53,16 @@ __all__ = [
   "study",
   "train",
 ]
+_PACKAGES = ("bench", "doctor", "hosted", "probe", "study")
+_RENAMED = {"plan": "memory"}
 
 
 def __getattr__(name: str) -> typing.Any:
   if name not in __all__:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
   command = name.removesuffix("Job").lower()
-  return getattr(importlib.import_module(f"mvot_jax.experiments.{command}"), name)
+  module = f"{command}.command" if command in _PACKAGES else _RENAMED.get(command, command)
+  return getattr(importlib.import_module(f"mvot_jax.experiments.{module}"), name)
 
 
 def __dir__() -> list[str]:

@@ -15,12 +15,12 @@ from PIL import Image
 
 import mvot_jax
 from mvot_jax import commands
-from mvot_jax.data.script import read_answer, read_wording
 from mvot_jax.environments import files, maze, tasks
 from mvot_jax.environments.mathworld.authors_files import read_stories
 from mvot_jax.experiments.arguments import parse
-from mvot_jax.hosted import modes
-from mvot_jax.probe import parsing, transcripts
+from mvot_jax.experiments.hosted import modes
+from mvot_jax.experiments.probe import parsing, transcripts
+from mvot_jax.sequences.template import read_answer, read_wording
 from mvot_jax.weights import safetensors_files
 
 ROUNDS = 200

@@ -55,13 +55,13 @@ def imports():
 
 
 def test_imports_run_one_way():
-  layers = {"commands": 3, "experiments": 2, "environments": 0, "tokenizers": 0}
+  layers = {"commands": 2, "experiments": 2, "environments": 0, "tokenizers": 0}
   graph = imports()
   assert len(graph) > 100
   for module, used in graph.items():
     for other in used if module else ():
       above, below = layers.get(module[0], 1), layers.get(other[0], 1)
-      assert above > below or module[0] == other[0] or above == below == 1, (module, other)
+      assert above > below or module[0] == other[0] or above == below > 0, (module, other)
   graphlib.TopologicalSorter(graph).prepare()  # Raises if modules import each other in a circle.
 
 

@@ -70,9 +70,9 @@ def training(name):
   config = TrainConfig(method=method, context=context, width=16, layers=1, heads=2)
   model = new_model.new_model(corpus, config)
   rows = RowSettings(batch_size=2, branches=2, sample_branches=True, change_weight=10)
-  batch, codec = Batches(corpus, model._codec, rows, seed=0)[0], model._codec
+  batch, processor = Batches(corpus, model._processor, rows, seed=0)[0], model._processor
   distances = mvot_jax.codebook_distances(model.image_tokenizer.codebook)
-  loss = functools.partial(batch_loss, vocabulary=codec.vocabulary, config=config)
+  loss = functools.partial(batch_loss, vocabulary=processor.vocabulary, config=config)
   _, figures = nnx.jit(loss)(model._transformer, batch, distances)
   losses = {key: float(figures[key]) for key in ("loss", "cross_entropy", "discrepancy")}
   return {"batch": digest(*jax.tree.leaves(batch)), "losses": losses}

@@ -16,8 +16,8 @@ import mvot_jax
 from mvot_jax.data.code_cache import CodeCache
 from mvot_jax.environments.datasets import read_splits
 from mvot_jax.environments.sampling import split_of
-from mvot_jax.evaluation.progress import Progress
 from mvot_jax.model import sharding
+from mvot_jax.scoring.progress import Progress
 
 
 @pytest.mark.parametrize("task", ["maze", "minibehavior", "frozenlake"])

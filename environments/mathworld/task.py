@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mvot_jax.environments import grid, sampling
-from mvot_jax.environments.episodes import problem_key
 from mvot_jax.environments.mathworld import board, generator, sentences
 from mvot_jax.environments.mathworld.stories import MAX_DEPTH, Story
 from mvot_jax.environments.protocol import Frame, Wording
+from mvot_jax.environments.simulation import problem_key
 
 NAME = "mathworld"
 WORDING = Wording(instruction="", actions={}, ending="How many now? ")

@@ -11,18 +11,18 @@ from etils import epath
 from mvot_jax import outputs
 from mvot_jax.environments import files
 from mvot_jax.environments.mathworld import task as mathworld
+from mvot_jax.experiments.hosted.client import KEY_VARIABLE, Client, ClientConfig
+from mvot_jax.experiments.hosted.replies import Reply, ReplyCache
+from mvot_jax.experiments.hosted.token_limit import TokenLimit
 from mvot_jax.experiments.jobs import REQUIRED, Location
 from mvot_jax.experiments.model_flags import WeightFlags
-from mvot_jax.hosted.client import KEY_VARIABLE, Client, ClientConfig
-from mvot_jax.hosted.replies import Reply, ReplyCache
-from mvot_jax.hosted.token_limit import TokenLimit
+from mvot_jax.experiments.probe import arms
+from mvot_jax.experiments.probe.arms import Arm
+from mvot_jax.experiments.probe.dialogue import Backend
+from mvot_jax.experiments.probe.endpoint import Endpoint, chat_messages
+from mvot_jax.experiments.probe.jax_backend import JaxBackend
+from mvot_jax.experiments.probe.prompts import Prompt
 from mvot_jax.options import option
-from mvot_jax.probe import arms
-from mvot_jax.probe.arms import Arm
-from mvot_jax.probe.dialogue import Backend
-from mvot_jax.probe.endpoint import Endpoint, chat_messages
-from mvot_jax.probe.jax_backend import JaxBackend
-from mvot_jax.probe.prompts import Prompt
 from mvot_jax.weights import origin, store
 
 _TEXT_METHODS = ("cot", "text_mm")
@@ -42,7 +42,7 @@ class BackendFlags(WeightFlags):
 
 
 @dataclasses.dataclass(frozen=True)
-class Subject:
+class ProbedModel:
   backend: Backend
   identity: str  # Tells it from another model in the same folder.
   default_methods: Sequence[str]
@@ -58,21 +58,21 @@ class Subject:
       raise ValueError(f"{arm} needs a local model: a server takes pictures only in a chat")
 
 
-def open_subject(
+def open_model(
   flags: BackendFlags, cache: epath.Path, limit: TokenLimit, stack: contextlib.ExitStack
-) -> Subject:
+) -> ProbedModel:
   """A server if there is a `base_url`; else JAX for our models and Chameleon, or PyTorch."""
   if flags.base_url:
     client = Client(str(flags.model), flags.over(ClientConfig()), cache, limit)
     stack.callback(client.close)
-    return Subject(Endpoint(client), f"served {flags.model}", _TEXT_METHODS, flags.concurrency)
+    return ProbedModel(Endpoint(client), f"served {flags.model}", _TEXT_METHODS, flags.concurrency)
   try:
     folder = origin.find_folder(flags.model)
   except FileNotFoundError as error:
     raise FileNotFoundError(f"{error}. A hosted model needs --base_url") from error
-  subject = _ours(flags) if _is_ours(folder) else _from_transformers(flags, folder)
-  backend = _Remembered(subject.backend, ReplyCache(cache, limit))
-  return dataclasses.replace(subject, backend=backend)
+  probed = _ours(flags) if _is_ours(folder) else _from_transformers(flags, folder)
+  backend = _Remembered(probed.backend, ReplyCache(cache, limit))
+  return dataclasses.replace(probed, backend=backend)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,25 +94,25 @@ def _is_ours(folder: epath.Path) -> bool:
     return files.read_json(folder / "config.json").get("model_type") == "chameleon"
 
 
-def _ours(flags: BackendFlags) -> Subject:
+def _ours(flags: BackendFlags) -> ProbedModel:
   model, methods = flags.load(), [*_TEXT_METHODS, "vis_mm", "voi"]
-  if model._codec.method.is_streamed:
-    methods = ["drawn_mm" if model._codec.method.draws else "words_mm"]
+  if model._processor.method.is_streamed:
+    methods = ["drawn_mm" if model._processor.method.draws else "words_mm"]
   elif model._origin is None:
     raise ValueError(
       f"{flags.model} is a small model that cannot take a story one sentence at a time; "
       f"train one with mvot train --task={mathworld.NAME}"
     )
   backend = JaxBackend(model, flags.temperature, flags.max_tokens)
-  return Subject(backend, model._fingerprint, methods)
+  return ProbedModel(backend, model._fingerprint, methods)
 
 
-def _from_transformers(flags: BackendFlags, folder: epath.Path) -> Subject:
+def _from_transformers(flags: BackendFlags, folder: epath.Path) -> ProbedModel:
   if flags.adapter or flags.vqgan:
     raise ValueError("--adapter and --vqgan are for Chameleon weights")
   if not importlib.util.find_spec("torch"):
     raise ValueError(f"{flags.model} needs PyTorch: install the extra `probe`, or give --base_url")
-  from mvot_jax.probe.torch_backend import TransformersBackend
+  from mvot_jax.experiments.probe.torch_backend import TransformersBackend
 
   name = str(folder if epath.Path(flags.model).expanduser().exists() else flags.model)
   try:
@@ -120,7 +120,7 @@ def _from_transformers(flags: BackendFlags, folder: epath.Path) -> Subject:
   except ImportError as error:
     raise ValueError(f"{flags.model}: {' '.join(str(error).split())}") from error
   identity = outputs.digest(*map(_sampled, sorted(folder.glob("*.safetensors"))))
-  return Subject(backend, identity, ["paper"] if backend.sees else _TEXT_METHODS)
+  return ProbedModel(backend, identity, ["paper"] if backend.sees else _TEXT_METHODS)
 
 
 def _sampled(weights: epath.Path) -> str:

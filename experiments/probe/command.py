@@ -15,17 +15,16 @@ from mvot_jax.environments.mathworld.authors_files import read_stories
 from mvot_jax.environments.mathworld.stories import MAX_DEPTH, Story
 from mvot_jax.environments.mathworld.task import draw_test_stories
 from mvot_jax.experiments import launch_record
+from mvot_jax.experiments.hosted import asking
+from mvot_jax.experiments.hosted.token_limit import REPLIES, TokenLimit
+from mvot_jax.experiments.hosted.workers import Workers
 from mvot_jax.experiments.jobs import REQUIRED, Listed, Location, read_list, read_numbers, to_path
-from mvot_jax.experiments.probe import page, tables
-from mvot_jax.experiments.probe.backends import BackendFlags, open_subject
+from mvot_jax.experiments.probe import arms, page, statistics, tables, transcripts
+from mvot_jax.experiments.probe.backends import BackendFlags, open_model
+from mvot_jax.experiments.probe.dialogue import Examiner
+from mvot_jax.experiments.probe.transcripts import Transcript
 from mvot_jax.folder_lock import exclusive
-from mvot_jax.hosted import asking
-from mvot_jax.hosted.token_limit import REPLIES, TokenLimit
-from mvot_jax.hosted.workers import Workers
 from mvot_jax.options import option
-from mvot_jax.probe import arms, statistics, transcripts
-from mvot_jax.probe.dialogue import Examiner
-from mvot_jax.probe.transcripts import Transcript
 
 _RESULTS, _TRANSCRIPTS = "results.jsonl", "transcripts.jsonl"
 _OUTPUTS = (_RESULTS, _TRANSCRIPTS, REPLIES, page.REPORT, page.PICTURES, "table1.csv")
@@ -59,11 +58,11 @@ def probe(job: ProbeJob) -> list[dict[str, Any]]:
   others = [_compared(to_path(f.strip()), settings) for f in str(job.compare).split(",") if f]
   with exclusive(out := to_path(job.out)), contextlib.ExitStack() as connection:
     limit = TokenLimit.of(out, "probe", job.max_tokens)
-    subject = open_subject(job, out / REPLIES, limit, connection)
-    chosen = chosen or arms.read_arms(subject.default_methods)
+    probed = open_model(job, out / REPLIES, limit, connection)
+    chosen = chosen or arms.read_arms(probed.default_methods)
     for arm in chosen:
-      subject.check(arm)
-    limit.claim(out, "probe", {"model": subject.identity, **settings}, _OUTPUTS)
+      probed.check(arm)
+    limit.claim(out, "probe", {"model": probed.identity, **settings}, _OUTPUTS)
     launch_record.record(out, dataclasses.replace(job, methods=list(map(str, chosen))))
 
     stored = transcripts.read(out / _TRANSCRIPTS) if (out / _TRANSCRIPTS).exists() else []
@@ -74,7 +73,7 @@ def probe(job: ProbeJob) -> list[dict[str, Any]]:
     wanted = len({*done, *((str(arm), story.id) for arm, story in asked)})
     name = stored[0].model if stored else str(job.model)
     keep = functools.cache(functools.partial(_keep, out))
-    examiner = Examiner(name, subject.backend, keep, job.seed if job.temperature else None)
+    examiner = Examiner(name, probed.backend, keep, job.seed if job.temperature else None)
 
     def examine(pair: tuple[arms.Arm, Story]) -> None:
       transcript = examiner.examine(*pair)
@@ -84,7 +83,7 @@ def probe(job: ProbeJob) -> list[dict[str, Any]]:
       outcomes = asking.ask_all(
         asked,
         examine,
-        Workers(subject.concurrency),
+        Workers(probed.concurrency),
         kind=lambda pair: (pair[0], pair[1].depth),  # Long ones may overflow a model's context.
       )
     finally:  # After Ctrl-C too.

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from etils import epath
 
+from mvot_jax.experiments.hosted.replies import DEFAULT_TEMPERATURE
+from mvot_jax.experiments.hosted.token_limit import TokenLimit
 from mvot_jax.experiments.probe import plots, tables
+from mvot_jax.experiments.probe.transcripts import Transcript
 from mvot_jax.experiments.report.figures import png_of
 from mvot_jax.experiments.report.html import data_url, render
-from mvot_jax.hosted.replies import DEFAULT_TEMPERATURE
-from mvot_jax.hosted.token_limit import TokenLimit
-from mvot_jax.probe.transcripts import Transcript
 
 REPORT, PICTURES = "report.html", "pictures"
 _FIGURES = {

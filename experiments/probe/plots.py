@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
+from mvot_jax.experiments.probe import arms, statistics
 from mvot_jax.experiments.probe.tables import Series
 from mvot_jax.experiments.report.figures import with_legend, with_panels
 from mvot_jax.experiments.report.table import Share
-from mvot_jax.probe import arms, statistics
 
 _MARKERS = "osD^v<>"
 

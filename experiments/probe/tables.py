@@ -5,11 +5,10 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from mvot_jax.experiments.probe import published
+from mvot_jax.experiments.probe import arms, published, statistics
+from mvot_jax.experiments.probe.dialogue import ERRORS
+from mvot_jax.experiments.probe.transcripts import Transcript
 from mvot_jax.experiments.report.table import PValue, Row, Share, Table, Value
-from mvot_jax.probe import arms, statistics
-from mvot_jax.probe.dialogue import ERRORS
-from mvot_jax.probe.transcripts import Transcript
 
 # Pairs that differ in one thing, beside those that a control makes.
 _CONTRASTS = {

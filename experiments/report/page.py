@@ -8,9 +8,9 @@ from typing import Any
 from PIL import Image
 
 from mvot_jax.environments.protocol import Frame
-from mvot_jax.evaluation.metrics import Result
 from mvot_jax.experiments.report.curves import draw_curves
 from mvot_jax.experiments.report.html import data_url, render
+from mvot_jax.scoring.metrics import Result
 from mvot_jax.tokenizers.cells import trim_margin
 
 _STRIPS_IN_A_SECTION = 12

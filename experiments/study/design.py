@@ -7,9 +7,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mvot_jax.data.method import Method
 from mvot_jax.experiments import presets
 from mvot_jax.options import check_bounds, option
+from mvot_jax.sequences.methods import Method
 from mvot_jax.training.config import TrainConfig
 
 TASKS = {"maze": "Maze", "minibehavior": "MiniBehavior", "frozenlake": "FrozenLake"}

@@ -1,10 +1,10 @@
 """Figure 10: a problem that CoT gets wrong and MVoT gets right."""
 
-from mvot_jax.data.method import Method
+from mvot_jax.experiments.study.cell_model import CellModel
 from mvot_jax.experiments.study.design import Cell, Design
 from mvot_jax.experiments.study.findings import attempts
 from mvot_jax.experiments.study.folder import Folder
-from mvot_jax.experiments.study.subject import Subject
+from mvot_jax.sequences.methods import Method
 from mvot_jax.training.trainer import MODEL
 from mvot_jax.weights import store
 
@@ -19,7 +19,7 @@ def complete(design: Design, folder: Folder) -> None:
   has_models = all(store.holds_model(folder.run(cell) / MODEL) for cell in cells)
   if folder.read(TASK, "example") or len(tests) < len(cells) or not has_models:
     return
-  cot, mvot = (Subject(design, folder, cell) for cell in cells)
+  cot, mvot = (CellModel(design, folder, cell) for cell in cells)
   is_example = ~attempts(tests[0]).is_right & attempts(tests[1]).is_right
   problems = [p for p, wanted in zip(cot.splits["test"], is_example, strict=True) if wanted]
   if not problems:
@@ -27,7 +27,7 @@ def complete(design: Design, folder: Folder) -> None:
   problem = min(problems, key=lambda problem: abs(len(problem.executed) - _SHOWN_STEPS))
   record = {
     "id": problem.id,
-    "true": cot.model._codec.script.response(Method("cot"), problem),
+    "true": cot.model._processor.template.response(Method("cot"), problem),
     "cot": cot.model.solve(problem).ending,
   }
   del cot  # Two 7B models may not fit.

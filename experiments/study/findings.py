@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mvot_jax.evaluation.ensemble import Attempts
 from mvot_jax.experiments.study.design import TASKS, Cell, Design
 from mvot_jax.experiments.study.folder import Folder, Record
+from mvot_jax.scoring.ensemble import Attempts
 
 
 @dataclasses.dataclass(frozen=True)

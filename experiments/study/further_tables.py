@@ -8,7 +8,6 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import stats
 
-from mvot_jax.evaluation.interventions import KINDS
 from mvot_jax.experiments.report.table import Row, Share, Table, Value
 from mvot_jax.experiments.study.design import (
   ABLATED,
@@ -21,6 +20,7 @@ from mvot_jax.experiments.study.design import (
 )
 from mvot_jax.experiments.study.findings import Findings, attempts
 from mvot_jax.experiments.study.paper_tables import accuracy, visual
+from mvot_jax.scoring.interventions import KINDS
 
 _REACH = {
   "within": "Within both limits",

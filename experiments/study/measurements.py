@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from mvot_jax.decoding.config import DecodeConfig
 from mvot_jax.environments.protocol import Frame
-from mvot_jax.evaluation import causes, embeddings, interventions, metrics
-from mvot_jax.evaluation.evaluate import evaluate, evaluate_teacher_forced
-from mvot_jax.evaluation.metrics import Result
 from mvot_jax.experiments.study import data
+from mvot_jax.experiments.study.cell_model import CellModel
 from mvot_jax.experiments.study.design import ABLATED, PICTURED, Cell, Design
 from mvot_jax.experiments.study.folder import Folder, Record
 from mvot_jax.experiments.study.sheets import draw_sheet
-from mvot_jax.experiments.study.subject import Subject
+from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.scoring import causes, embeddings, interventions, metrics
+from mvot_jax.scoring.evaluate import evaluate, evaluate_teacher_forced
+from mvot_jax.scoring.metrics import Result
 
 NO_ANSWER = "-"
 _GUIDANCE = (0.0, 0.25, 0.5, 1.0, 3.0)
@@ -34,10 +34,10 @@ def missing(design: Design, folder: Folder, cell: Cell) -> list[str]:
 
 def complete(design: Design, folder: Folder, cell: Cell) -> None:
   """Trains the cell's model, or resumes, and takes the measurements that it lacks."""
-  subject = Subject(design, folder, cell)
-  subject.train(keeps_snapshots="curve" in _wanted(design, cell))
+  trained = CellModel(design, folder, cell)
+  trained.train(keeps_snapshots="curve" in _wanted(design, cell))
   for name in missing(design, folder, cell):
-    folder.write(cell, name, *_MEASUREMENTS[name](subject))
+    folder.write(cell, name, *_MEASUREMENTS[name](trained))
 
 
 def _wanted(design: Design, cell: Cell) -> list[str]:
@@ -55,25 +55,25 @@ def _wanted(design: Design, cell: Cell) -> list[str]:
   return ["test", *(name for name, is_wanted in further.items() if is_wanted and not cell.seed)]
 
 
-def _test(subject: Subject) -> _Found:
-  results, train = subject.test, subject.splits["train"]
+def _test(trained: CellModel) -> _Found:
+  results, train = trained.test, trained.splits["train"]
   groups = {
     name: metrics.scores(members)
     for name, holds in data.groups(train).items()
     if (members := [result for result in results if holds(result.problem)])
   }
-  training = subject.choice | {
+  training = trained.choice | {
     "problems": len(train),
     "largest_grid": max(problem.size or 0 for problem in train),
     "longest_list": max(len(problem.actions) for problem in train),
-    "config": dataclasses.asdict(subject.config),
+    "config": dataclasses.asdict(trained.config),
   }
   record = {"groups": groups, "training": training}
   return metrics.summarize(results) | record | _attempts(results), None
 
 
-def _validation(subject: Subject) -> _Found:
-  return _attempts(subject.validation()), None
+def _validation(trained: CellModel) -> _Found:
+  return _attempts(trained.validation()), None
 
 
 def _attempts(results: Sequence[Result]) -> dict[str, str]:
@@ -86,24 +86,24 @@ def _attempts(results: Sequence[Result]) -> dict[str, str]:
   }
 
 
-def _causes(subject: Subject) -> _Found:
-  wrong = [result for result in subject.test if not result.is_correct]
-  script = subject.model._codec.script
+def _causes(trained: CellModel) -> _Found:
+  wrong = [result for result in trained.test if not result.is_correct]
+  template = trained.model._processor.template
   return {
     "errors": len(wrong),
-    "causes": collections.Counter(causes.cause(script, result) for result in wrong),
+    "causes": collections.Counter(causes.cause(template, result) for result in wrong),
     "misplaced_holes": sum(map(causes.misplaces_holes, wrong)),
   }, None
 
 
-def _frames(subject: Subject) -> _Found:
+def _frames(trained: CellModel) -> _Found:
   """Every model of a task draws the same problem, chosen without regard to how they do."""
-  model, images = subject.model, subject.model.image_tokenizer
+  model, images = trained.model, trained.model.image_tokenizer
   problem = min(
-    subject.splits["test"], key=lambda p: (abs(len(p.executed) - _SHOWN_STEPS), -(p.size or 0))
+    trained.splits["test"], key=lambda p: (abs(len(p.executed) - _SHOWN_STEPS), -(p.size or 0))
   )
-  *forced, shown = evaluate_teacher_forced(model, [*subject.probed("test"), problem])
-  free = next(result for result in subject.test if result.problem is problem)
+  *forced, shown = evaluate_teacher_forced(model, [*trained.probed("test"), problem])
+  free = next(result for result in trained.test if result.problem is problem)
   codes = [images.encode_known_frame(frame, problem.size) for frame in problem.frames]
   rows = {
     "True": list(problem.frames),
@@ -119,9 +119,9 @@ def _forced_scores(results: Sequence[Result]) -> dict[str, Any]:
   return {"mode": "teacher-forced", **scores}
 
 
-def _curve(subject: Subject) -> _Found:
-  problems, points = subject.probed("validation"), []
-  for step, model in subject.snapshots():
+def _curve(trained: CellModel) -> _Found:
+  problems, points = trained.probed("validation"), []
+  for step, model in trained.snapshots():
     free = metrics.scores(evaluate(model, problems, DecodeConfig()))
     forced = _forced_scores(evaluate_teacher_forced(model, problems))
     points.append({"step": step, "free": free, "forced": forced})
@@ -129,10 +129,10 @@ def _curve(subject: Subject) -> _Found:
   return {"points": points}, None
 
 
-def _embeddings(subject: Subject) -> _Found:
-  images, learned = subject.model.image_tokenizer, embeddings.code_embeddings(subject.model)
+def _embeddings(trained: CellModel) -> _Found:
+  images, learned = trained.model.image_tokenizer, embeddings.code_embeddings(trained.model)
   counts = [count for count in _NEIGHBOURS if count < len(learned)]
-  problem = max(subject.splits["test"], key=lambda problem: problem.size or 0)
+  problem = max(trained.splits["test"], key=lambda problem: problem.size or 0)
   codes = images.encode_known_frame(problem.frames[0], problem.size)
   swapped = [embeddings.neighbours(space, 1)[codes, 0] for space in (learned, images.codebook)]
   swapped = [np.where(codes == images.blank, codes, each) for each in swapped]
@@ -148,16 +148,16 @@ def _embeddings(subject: Subject) -> _Found:
   }, draw_sheet({"": frames}, titles)
 
 
-def _edits(subject: Subject) -> _Found:
-  unedited = {result.problem.id: result.trace.answer for result in subject.test}
-  record, count = {}, len(subject.probed("test"))
+def _edits(trained: CellModel) -> _Found:
+  unedited = {result.problem.id: result.trace.answer for result in trained.test}
+  record, count = {}, len(trained.probed("test"))
   for kind in interventions.KINDS:
-    trials = interventions.plan_trials(subject.task, subject.splits["test"], kind, count)
+    trials = interventions.plan_trials(trained.task, trained.splits["test"], kind, count)
     before = [unedited[trial.problem.id] for trial in trials]
     record[kind] = {
       "count": len(trials),
       "unedited": _outcomes(trials, before),
-      "edited": _outcomes(trials, interventions.run_trials(subject.model, trials)),
+      "edited": _outcomes(trials, interventions.run_trials(trained.model, trials)),
     }
   return record, None
 
@@ -170,14 +170,14 @@ def _outcomes(trials: Sequence[interventions.Trial], answers: Sequence[str | Non
   }
 
 
-def _guidance(subject: Subject) -> _Found:
+def _guidance(trained: CellModel) -> _Found:
   """Every scale is reported, so none is chosen on the test split."""
-  problems = subject.probed("test")
-  results = (evaluate(subject.model, problems, DecodeConfig(guidance=scale)) for scale in _GUIDANCE)
+  problems = trained.probed("test")
+  results = (evaluate(trained.model, problems, DecodeConfig(guidance=scale)) for scale in _GUIDANCE)
   return {"scales": _GUIDANCE, "scores": list(map(metrics.scores, results))}, None
 
 
-_MEASUREMENTS: dict[str, Callable[[Subject], _Found]] = {
+_MEASUREMENTS: dict[str, Callable[[CellModel], _Found]] = {
   "test": _test,
   "validation": _validation,
   "causes": _causes,

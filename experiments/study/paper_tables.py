@@ -4,12 +4,12 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
 from mvot_jax.environments.tasks import get_task
-from mvot_jax.evaluation import causes, ensemble
 from mvot_jax.experiments.report.table import Row, Share, Table, Value
 from mvot_jax.experiments.study import published
 from mvot_jax.experiments.study.design import ABLATED, BASELINES, TASKS, VARIANTS
 from mvot_jax.experiments.study.findings import Findings, attempts
 from mvot_jax.experiments.study.folder import Record
+from mvot_jax.scoring import causes, ensemble
 
 _PAPER = "Paper (7B)"
 _VISUAL = {"V-Acc": "v_acc", "V-Red": "v_red_episodes", "V-Steps": "v_steps", "V-Ratio": "v_ratio"}

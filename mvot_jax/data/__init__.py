@@ -1,1 +1,1 @@
-"""From problems to words, tokens and packed rows."""
+"""Training data: problems from a simulator or from files, and the batch of each step."""

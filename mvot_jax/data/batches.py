@@ -11,13 +11,13 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from mvot_jax.data.code_cache import CodeCache, FrameCodes
-from mvot_jax.data.codec import Codec, Example
 from mvot_jax.data.corpus import Corpus
 from mvot_jax.data.prefetch import prefetched
-from mvot_jax.data.rows import Batch, Row, covering_shape, make_row, pack, without_words
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.environments.sampling import spread
 from mvot_jax.model.attention import TreeShape
+from mvot_jax.sequences.processor import Example, Processor
+from mvot_jax.sequences.rows import Batch, Row, covering_shape, make_row, pack, without_words
 
 _POOL_BATCHES = 16  # Rows are drawn for this many batches at once, and grouped by shape.
 _SURVEYED_ROWS = 512
@@ -61,7 +61,7 @@ class Batches:
   def __init__(
     self,
     corpus: Corpus,
-    codec: Codec,
+    processor: Processor,
     settings: RowSettings,
     seed: int,
     own_rows: Collection[int] | None = None,
@@ -69,9 +69,9 @@ class Batches:
     positions: float = math.inf,
   ):
     self._cache, self._positions, self.skipped = cache, positions, dict[int, list[str]]()
-    self._corpus, self._codec, self._settings, self._seed = corpus, codec, settings, seed
+    self._corpus, self._processor, self._settings, self._seed = corpus, processor, settings, seed
     self._own_rows = range(settings.batch_size) if own_rows is None else own_rows
-    self._blank = np.zeros(codec.images.shape, np.int32)
+    self._blank = np.zeros(processor.images.shape, np.int32)
     if callable(corpus.train) and not settings.sample_branches:
       raise ValueError("fresh problems need sample_branches; give --data to use every branch")
     self._examples = [] if callable(corpus.train) else list(map(self._example, corpus.train))
@@ -83,7 +83,7 @@ class Batches:
     surveyed = [plan.sketch for plan in self._plans(0, _SURVEYED_ROWS)]
     self.tokens_in_a_row = float(np.mean([row.tokens() for row in surveyed]))
     shapes = [row.shape() for row in surveyed]
-    varying = ["trunk"] if codec.method.has_branches else ["words", "trunk"]
+    varying = ["trunk"] if processor.method.has_branches else ["words", "trunk"]
     self._usual = dataclasses.replace(covering_shape(shapes), **dict.fromkeys(varying, 0))
     self._lengths = {
       part: np.quantile([getattr(shape, part) for shape in shapes], _QUANTILES) for part in varying
@@ -130,7 +130,7 @@ class Batches:
     return [self._batch(plans[start : start + size], shape) for start in range(0, len(plans), size)]
 
   def _example(self, problem: Problem) -> Example:
-    example = self._codec.example(problem)
+    example = self._processor.example(problem)
     if not self._cache:
       return example
     return dataclasses.replace(example, codes=self._cache.of(problem.frames))
@@ -148,12 +148,12 @@ class Batches:
     for plan in plans:
       assert isinstance(plan.example.codes, FrameCodes)
       noting = dataclasses.replace(plan.example, codes=functools.partial(note, plan.example.codes))
-      make_row(self._codec, noting, plan.steps, round_trips=plan.round_trips)
+      make_row(self._processor, noting, plan.steps, round_trips=plan.round_trips)
     self._cache.encode(wanted)
 
   def _split(self, example: Example) -> Sequence[range | None]:
     """The steps of each row that an example makes in an epoch; None for a random choice."""
-    if self._settings.sample_branches or not self._codec.method.has_branches:
+    if self._settings.sample_branches or not self._processor.method.has_branches:
       return [None]
     steps = len(example.words)
     rows = -(-steps // self._settings.branches)
@@ -197,7 +197,7 @@ class Batches:
       example = dataclasses.replace(example, shows_frames=False)
     blank = dataclasses.replace(example, codes=lambda *_: self._blank)
     shows_words = not _happens(self._settings.hide_words, rng)
-    sketch = make_row(self._codec, blank, steps)
+    sketch = make_row(self._processor, blank, steps)
     if (needed := sketch.positions()) > self._positions:
       raise ValueError(f"a row needs {needed} positions; the model has {self._positions}")
     return _Plan(example, steps, trips, shows_words, sketch)
@@ -218,12 +218,12 @@ class Batches:
 
   def _batch(self, plans: Sequence[_Plan], shape: TreeShape) -> Batch:
     rows = [self._row(plan) if i in self._own_rows else plan.sketch for i, plan in enumerate(plans)]
-    return pack(rows, shape, self._codec.vocabulary, self._settings.batch_size)
+    return pack(rows, shape, self._processor.vocabulary, self._settings.batch_size)
 
   def _row(self, plan: _Plan) -> Row:
     weight = self._settings.change_weight
-    row = make_row(self._codec, plan.example, plan.steps, weight, plan.round_trips)
-    return row if plan.shows_words else without_words(row, self._codec.vocabulary)
+    row = make_row(self._processor, plan.example, plan.steps, weight, plan.round_trips)
+    return row if plan.shows_words else without_words(row, self._processor.vocabulary)
 
   def _shape_for(self, plans: Sequence[_Plan]) -> TreeShape:
     shape = covering_shape([self._usual, *(plan.sketch.shape() for plan in plans)])

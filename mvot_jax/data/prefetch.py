@@ -5,7 +5,7 @@ import concurrent.futures
 import itertools
 from collections.abc import Callable, Generator, Iterable
 
-from mvot_jax.data.rows import Batch
+from mvot_jax.sequences.rows import Batch
 
 _AHEAD = 16  # Enough to cover the planning of a pool, which comes in one burst.
 

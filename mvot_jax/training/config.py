@@ -3,12 +3,12 @@
 import dataclasses
 import math
 
-from mvot_jax.data.method import Method
 from mvot_jax.environments import grid
 from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.options import check_bounds, option
+from mvot_jax.sequences.methods import Method
 from mvot_jax.training.loss import LossConfig
 
 _LOSSY_CODES = range(8, 2049)

@@ -7,9 +7,9 @@ import itertools
 
 import numpy as np
 
-from mvot_jax.data.codec import Codec
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.transformer import rope_frequencies
+from mvot_jax.sequences.processor import Processor
 from mvot_jax.weights.tensors import tensor_shapes
 
 _BRANCH_OUTPUT_SCALE = 0.1  # Blocks start near the identity.
@@ -18,7 +18,7 @@ _AIM_BIAS, _AIM_SCALE = 4.0, 0.3  # On those channels, position starts out outwe
 
 
 def first_weights(
-  config: TransformerConfig, codec: Codec, seed: int, words: str
+  config: TransformerConfig, processor: Processor, seed: int, words: str
 ) -> dict[str, np.ndarray]:
   """`words` are a typical caption and step: the text between one frame and the next."""
   rng, width = np.random.default_rng(seed), config.hidden_size
@@ -30,11 +30,11 @@ def first_weights(
       scale = _BRANCH_OUTPUT_SCALE if "o_proj" in name or "down_proj" in name else 1
       tensors[name] = rng.normal(size=shape) * scale / shape[1] ** 0.5
   embedding, head = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
-  vectors = _code_vectors(codec.images.codebook, width, rng) / width**0.5
-  embedding[codec.vocabulary.codes] = head[codec.vocabulary.codes] = vectors
+  vectors = _code_vectors(processor.images.codebook, width, rng) / width**0.5
+  embedding[processor.vocabulary.codes] = head[processor.vocabulary.codes] = vectors
   embedding *= width**0.5
-  _aim_heads(tensors, config, _useful_distances(codec, words))
-  if codec.method.is_streamed:
+  _aim_heads(tensors, config, _useful_distances(processor, words))
+  if processor.method.is_streamed:
     _match_like_with_like(tensors, config)
   return tensors
 
@@ -58,15 +58,15 @@ def _code_vectors(codebook: np.ndarray, width: int, rng: np.random.Generator) ->
   return vectors / vectors.std() + 0.5 * rng.normal(size=width)
 
 
-def _useful_distances(codec: Codec, words: str) -> list[int]:
+def _useful_distances(processor: Processor, words: str) -> list[int]:
   """How far back lie the last token and, for a code being drawn, its cell and neighbours before."""
-  rows, columns = codec.images.shape
-  if not codec.method.draws:  # It must place the first frame's cells, and read its last words.
+  rows, columns = processor.images.shape
+  if not processor.method.draws:  # It must place the first frame's cells, and read its last words.
     return [1, columns, 2, 2 * columns, 3, 4]
   same = rows * columns + 2
-  if not codec.method.is_streamed:  # The step's words lie between the two frames.
-    same += len(codec.text.encode(words))
-  same += codec.method.context == "full"  # The SEP before the words stays in view.
+  if not processor.method.is_streamed:  # The step's words lie between the two frames.
+    same += len(processor.text.encode(words))
+  same += processor.method.context == "full"  # The SEP before the words stays in view.
   return [same, 1, same + columns, same - columns, same + 1, same - 1]
 
 

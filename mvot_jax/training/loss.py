@@ -10,14 +10,14 @@ import optax
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from mvot_jax.data.rows import Batch
 from mvot_jax.model import sharding
 from mvot_jax.model.attention import TreeAttention
+from mvot_jax.model.chunks import summed_in_chunks
 from mvot_jax.model.kernels import Kernel, by_size
 from mvot_jax.model.transformer import Transformer
 from mvot_jax.options import option
+from mvot_jax.sequences.rows import Batch
 from mvot_jax.tokenizers.vocabulary import Vocabulary
-from mvot_jax.training.chunks import summed_in_chunks
 
 _CHUNK_LOGITS, _LEAST_CHUNK = 2**22, 512  # Of each row: logits, and positions.
 _Shares = tuple[Float[Array, "B T"], Float[Array, "B T"]]  # Of each target in L_C, and in L_D.

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mvot_jax.data.codec import Codec, streamed_texts
+from mvot_jax.api import Model
 from mvot_jax.data.corpus import Corpus
-from mvot_jax.data.method import Method
-from mvot_jax.data.script import Script
 from mvot_jax.environments.protocol import Frame, Problem
-from mvot_jax.reasoner import Model
+from mvot_jax.sequences.methods import Method
+from mvot_jax.sequences.processor import Processor, streamed_texts
+from mvot_jax.sequences.template import Template
 from mvot_jax.tokenizers.patch_vq_training import train_lossy_vq, train_patch_vq
 from mvot_jax.tokenizers.text import PieceTokenizer, learn_pieces, learn_words
 from mvot_jax.tokenizers.vocabulary import Vocabulary
@@ -30,19 +30,23 @@ def new_model(corpus: Corpus, config: TrainConfig) -> Model:
   images = learn(
     _pictures(problems), sizes, config.lossy_codes or config.max_codes, config.end_rows
   )
-  script = Script(
+  template = Template(
     wording=corpus.wording, max_actions=corpus.max_actions, numbered=config.number_steps
   )
   method = Method(config.method, config.context)
-  pieces = _pieces(script, method, [*every_problem, *corpus.validation])
+  pieces = _pieces(template, method, [*every_problem, *corpus.validation])
   vocabulary = Vocabulary.small(len(images.codebook), len(pieces))
   text = PieceTokenizer(pieces, vocabulary.codes.stop)
-  codec = Codec(script=script, text=text, images=images, vocabulary=vocabulary, method=method)
+  processor = Processor(
+    template=template, text=text, images=images, vocabulary=vocabulary, method=method
+  )
   shape = config.transformer(vocabulary.size)
-  words = script.steps([*script.wording.actions, *problems[0].executed][:1])
-  between = script.wording.first_caption + "".join(words)
-  transformer = from_tensors(shape, first_weights(shape, codec, config.seed, between))
-  return Model(task=corpus.task, frames=corpus.frames, _transformer=transformer, _codec=codec)
+  words = template.steps([*template.wording.actions, *problems[0].executed][:1])
+  between = template.wording.first_caption + "".join(words)
+  transformer = from_tensors(shape, first_weights(shape, processor, config.seed, between))
+  return Model(
+    task=corpus.task, frames=corpus.frames, _transformer=transformer, _processor=processor
+  )
 
 
 def grid_sizes(problems: Sequence[Problem], config: TrainConfig) -> list[int]:
@@ -59,22 +63,22 @@ def _pictures(problems: Sequence[Problem]) -> Iterator[tuple[Frame, int]]:
       yield problem.frames[index], problem.size or 1
 
 
-def _pieces(script: Script, method: Method, problems: Sequence[Problem]) -> list[str]:
+def _pieces(template: Template, method: Method, problems: Sequence[Problem]) -> list[str]:
   if method.is_streamed:
-    texts = (part for problem in problems for part in streamed_texts(script, method, problem))
+    texts = (part for problem in problems for part in streamed_texts(template, method, problem))
     return learn_words(itertools.chain.from_iterable(texts))
-  if not script.is_open:
-    return learn_pieces(_texts(script, method, problems))
-  free = ([script.prompt(p.actions), *script.steps(p.executed)] for p in problems)
-  words = learn_words([*itertools.chain.from_iterable(free), *_texts(script, method, problems)])
-  return sorted({*words, *learn_pieces([script.prompt([""] * script.max_actions)])})
+  if not template.is_open:
+    return learn_pieces(_texts(template, method, problems))
+  free = ([template.prompt(p.actions), *template.steps(p.executed)] for p in problems)
+  words = learn_words([*itertools.chain.from_iterable(free), *_texts(template, method, problems)])
+  return sorted({*words, *learn_pieces([template.prompt([""] * template.max_actions)])})
 
 
-def _texts(script: Script, method: Method, problems: Sequence[Problem]) -> Iterator[str]:
-  for action in script.wording.actions:
-    yield script.prompt([action] * script.max_actions)
+def _texts(template: Template, method: Method, problems: Sequence[Problem]) -> Iterator[str]:
+  for action in template.wording.actions:
+    yield template.prompt([action] * template.max_actions)
   for problem in problems:
-    yield script.ending(len(problem.executed), problem.answer)
+    yield template.ending(len(problem.executed), problem.answer)
     yield from problem.captions
     if not method.takes_steps:
-      yield script.response(method, problem)
+      yield template.response(method, problem)

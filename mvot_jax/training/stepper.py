@@ -13,11 +13,11 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh
 
-from mvot_jax.data.rows import Batch
 from mvot_jax.model import kernels, lora, memory, sharding
 from mvot_jax.model.attention import TreeShape
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.transformer import Transformer, stack_layers
+from mvot_jax.sequences.rows import Batch
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.training.checkpoints import TrainState
 from mvot_jax.training.config import TrainConfig
@@ -42,7 +42,7 @@ def prepare(transformer: Transformer, adapter: LoraConfig | None, config: TrainC
 
 
 class Stepper:
-  """Works on shapes as well as on arrays, so that `mvot plan` compiles the very same step."""
+  """Works on shapes as well as on arrays, so that `mvot memory` compiles the very same step."""
 
   def __init__(
     self,

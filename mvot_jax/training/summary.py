@@ -6,10 +6,10 @@ import jax
 import numpy as np
 from flax import nnx
 
+from mvot_jax.api import Model
 from mvot_jax.data.corpus import Corpus
 from mvot_jax.data.lengths import Length
 from mvot_jax.model import lora
-from mvot_jax.reasoner import Model
 
 
 def summarize(corpus: Corpus, lengths: Sequence[Length], model: Model) -> str:

@@ -11,15 +11,15 @@ from etils import epath
 from flax import nnx
 
 from mvot_jax import hosts, outputs
+from mvot_jax.api import Model
 from mvot_jax.data import lengths
 from mvot_jax.data.batches import Batches, RowSettings
 from mvot_jax.data.code_cache import CodeCache
 from mvot_jax.data.corpus import Corpus
-from mvot_jax.data.method import Method
-from mvot_jax.data.rows import Batch
 from mvot_jax.environments import tasks
 from mvot_jax.model import lora, sharding
-from mvot_jax.reasoner import Model
+from mvot_jax.sequences.methods import Method
+from mvot_jax.sequences.rows import Batch
 from mvot_jax.tokenizers.vqgan import VQGAN
 from mvot_jax.training import log
 from mvot_jax.training.checkpoints import Checkpoints, has_checkpoint
@@ -68,15 +68,17 @@ def train(
     new_model(corpus, config) if is_new else _adapted(base or store.load(start), corpus, config)
   )
   if tasks.is_users_own(corpus.task):
-    model = dataclasses.replace(model, _codec=lengths.with_longest_text(model._codec, corpus))
+    model = dataclasses.replace(
+      model, _processor=lengths.with_longest_text(model._processor, corpus)
+    )
 
   positions = model._transformer.config.max_position_embeddings
-  measured = lengths.check_corpus(corpus, model._codec, positions)
+  measured = lengths.check_corpus(corpus, model._processor, positions)
   rows = RowSettings(**{f.name: getattr(config, f.name) for f in dataclasses.fields(RowSettings)})
   own_rows = sharding.own_rows(mesh, config.batch_size)
   images, folder = model.image_tokenizer, None if callable(corpus.train) else out / _CODES
   cache = CodeCache(images, mesh, folder) if isinstance(images, VQGAN) else None
-  batches = Batches(corpus, model._codec, rows, config.seed, own_rows, cache, positions)
+  batches = Batches(corpus, model._processor, rows, config.seed, own_rows, cache, positions)
   tell(summarize(corpus, measured, model))
   if not cache:
     batches.encode_all()
@@ -84,7 +86,7 @@ def train(
   validation = batches.validation(config.validation_rows) if config.steps else []
   prepare(model._transformer, model._lora, config)
   distances = np.asarray(codebook_distances(model.image_tokenizer.codebook, config.euclidean))
-  vocabulary = model._codec.vocabulary
+  vocabulary = model._processor.vocabulary
 
   hosts.wait_for_all("checked the folder")
   if hosts.is_first():
@@ -120,14 +122,14 @@ def _adapted(base: Model, corpus: Corpus, config: TrainConfig) -> Model:
   base = dataclasses.replace(base._for_task(corpus.task, corpus.wording), frames=corpus.frames)
   method = Method(config.method, config.context)
   if base._origin is None:
-    if method != (own := base._codec.method):
+    if method != (own := base._processor.method):
       raise ValueError(f"a small model keeps its method, {own.name} with context {own.context}")
     return base
-  script = dataclasses.replace(
-    base._codec.script, numbered=config.number_steps, max_actions=corpus.max_actions
+  template = dataclasses.replace(
+    base._processor.template, numbered=config.number_steps, max_actions=corpus.max_actions
   )
   base = dataclasses.replace(
-    base, _codec=dataclasses.replace(base._codec, script=script, method=method)
+    base, _processor=dataclasses.replace(base._processor, template=template, method=method)
   )
   if base._lora and config.full_finetune:
     raise ValueError("to fine-tune an adapted model in full, merge it first with mvot convert")

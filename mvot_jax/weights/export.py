@@ -62,7 +62,7 @@ def _checked_weights(checkpoint: Checkpoint, dtype: str) -> LazyTensors:
 
 def _describe_small(model: store.Model, out: epath.Path) -> None:
   """Adds a config.json. transformers has no patch VQ, so it makes a tiny unused VQGAN instead."""
-  vocabulary = model._codec.vocabulary
+  vocabulary = model._processor.vocabulary
   unused = VQConfig(
     num_embeddings=vocabulary.num_codes, base_channels=32, channel_multiplier=(1,), num_res_blocks=1
   )

@@ -6,12 +6,12 @@ from typing import Any
 
 from etils import epath
 
-from mvot_jax.data.codec import Codec
-from mvot_jax.data.method import Method
-from mvot_jax.data.script import Script
+from mvot_jax.api import Model
 from mvot_jax.environments import files
 from mvot_jax.model.config import TransformerConfig
-from mvot_jax.reasoner import Model
+from mvot_jax.sequences.methods import Method
+from mvot_jax.sequences.processor import Processor
+from mvot_jax.sequences.template import Template
 from mvot_jax.tokenizers.lossy_vq import LossyVQ
 from mvot_jax.tokenizers.patch_vq import PatchVQ
 from mvot_jax.tokenizers.text import PieceTokenizer
@@ -23,27 +23,27 @@ _WEIGHTS, _TILES = "model.safetensors", "patch_vq.safetensors"
 
 def write(model: Model, folder: epath.Path) -> dict[str, Any]:
   """Returns its fields of the index."""
-  codec = model._codec
-  assert isinstance(codec.images, PatchVQ) and isinstance(codec.text, PieceTokenizer)
+  processor = model._processor
+  assert isinstance(processor.images, PatchVQ) and isinstance(processor.text, PieceTokenizer)
   safetensors_files.write(folder / _WEIGHTS, tensors.to_tensors(model._transformer))
-  safetensors_files.write(folder / _TILES, {"tiles": codec.images.tiles})
+  safetensors_files.write(folder / _TILES, {"tiles": processor.images.tiles})
   return {
     "transformer": dataclasses.asdict(model._transformer.config),
-    "vocabulary": dataclasses.asdict(codec.vocabulary),
-    "patch_vq": codec.images.settings(),
-    "pieces": codec.text.pieces,
+    "vocabulary": dataclasses.asdict(processor.vocabulary),
+    "patch_vq": processor.images.settings(),
+    "pieces": processor.text.pieces,
   }
 
 
 def read(
-  folder: epath.Path, index: Mapping[str, Any], script: Script, method: Method, dtype: str
+  folder: epath.Path, index: Mapping[str, Any], template: Template, method: Method, dtype: str
 ) -> Model:
   weights, tiles = (safetensors_files.read(folder / name) for name in (_WEIGHTS, _TILES))
   with files.located(folder):
     vocabulary = Vocabulary(**index["vocabulary"])
     kind = LossyVQ if "tint" in index["patch_vq"] else PatchVQ
-    codec = Codec(
-      script=script,
+    processor = Processor(
+      template=template,
       text=PieceTokenizer(index["pieces"], vocabulary.codes.stop),
       images=kind(tiles["tiles"], **index["patch_vq"]),
       vocabulary=vocabulary,
@@ -55,6 +55,6 @@ def read(
       frames=index["frames"],
       history=index["history"],
       _transformer=tensors.from_tensors(TransformerConfig(**index["transformer"]), weights, dtype),
-      _codec=codec,
+      _processor=processor,
       _fingerprint=f"{tensors.fingerprint(weights)} {dtype}",
     )

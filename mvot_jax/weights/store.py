@@ -8,13 +8,13 @@ from typing import Any
 from etils import epath
 
 from mvot_jax import hosts
-from mvot_jax.data.codec import Codec
-from mvot_jax.data.method import Method
-from mvot_jax.data.script import Script
+from mvot_jax.api import Model
 from mvot_jax.environments import files
 from mvot_jax.environments.protocol import Wording
 from mvot_jax.model import lora, sharding
-from mvot_jax.reasoner import Model
+from mvot_jax.sequences.methods import Method
+from mvot_jax.sequences.processor import Processor
+from mvot_jax.sequences.template import Template
 from mvot_jax.tokenizers.vqgan import VQGAN
 from mvot_jax.weights import adapters, hub_layout, small_layout, tensors
 from mvot_jax.weights.origin import INDEX, Origin, Source, find_folder, find_model, read_origin
@@ -23,7 +23,7 @@ from mvot_jax.weights.origin import INDEX, Origin, Source, find_folder, find_mod
 # are more than the same LoRA in every layer.
 FORMAT_VERSION = 5
 _DTYPES = ("float32", "bfloat16")
-_NO_SCRIPT = Script(
+_NO_TEMPLATE = Template(
   wording=Wording(instruction="", actions={}, ending=""), max_actions=0, numbered=False
 )
 
@@ -53,7 +53,9 @@ def load(
   if is_small(index := read_index(source)):
     if adapter or vqgan or vq_dtype:
       raise ValueError(f"{source} is a small model, which takes no adapter and no VQGAN")
-    return small_layout.read(find_folder(source), index, _script(index), read_method(index), dtype)
+    return small_layout.read(
+      find_folder(source), index, _template(index), read_method(index), dtype
+    )
   index = with_vq_dtype(read_index(source, adapter), vq_dtype)
   origin = read_origin(source, adapter, vqgan or index.get("vqgan"))
   with files.located(source):
@@ -101,11 +103,11 @@ def save(model: Model, folder: epath.Path) -> None:
   origin, transformer = model._origin, model._transformer
   folder.mkdir(parents=True, exist_ok=True)
   index: dict[str, Any] = {"task": model.task, "frames": model.frames, "history": model.history}
-  index["script"] = dataclasses.asdict(model._codec.script)
-  if model._codec.method != Method():
-    index["method"] = dataclasses.asdict(model._codec.method)
-  if model._codec.longest_text:
-    index["longest_text"] = model._codec.longest_text
+  index["script"] = dataclasses.asdict(model._processor.template)
+  if model._processor.method != Method():
+    index["method"] = dataclasses.asdict(model._processor.method)
+  if model._processor.longest_text:
+    index["longest_text"] = model._processor.longest_text
   if origin is None:
     write_index(folder, index | small_layout.write(model, folder))
     return
@@ -144,8 +146,8 @@ def _load_chameleon(origin: Origin, index: Mapping[str, Any], dtype: str, spec: 
   config, vq, vq_dtype = checkpoint.config, checkpoint.vq, index.get("vq_dtype", "float32")
   recipe, resizing = checkpoint.pictures
   text = ChameleonText(checkpoint.tokenizer_json, config.vocab_size)
-  codec = Codec(
-    script=_script(index),
+  processor = Processor(
+    template=_template(index),
     text=text,
     images=VQGAN(vq.config, vq.read(), recipe, vq_dtype, resizing),
     vocabulary=text.vocabulary(vq.config.num_embeddings),
@@ -163,7 +165,7 @@ def _load_chameleon(origin: Origin, index: Mapping[str, Any], dtype: str, spec: 
     frames=index.get("frames", ""),
     history=index.get("history", ()),
     _transformer=transformer,
-    _codec=codec,
+    _processor=processor,
     _fingerprint=fingerprint,
     _origin=origin,
     _lora=adapter.config if adapter else None,
@@ -171,8 +173,8 @@ def _load_chameleon(origin: Origin, index: Mapping[str, Any], dtype: str, spec: 
   )
 
 
-def _script(index: Mapping[str, Any]) -> Script:
+def _template(index: Mapping[str, Any]) -> Template:
   if "script" not in index:
-    return _NO_SCRIPT
+    return _NO_TEMPLATE
   with files.located(INDEX):
-    return Script(**index["script"] | {"wording": Wording(**index["script"]["wording"])})
+    return Template(**index["script"] | {"wording": Wording(**index["script"]["wording"])})

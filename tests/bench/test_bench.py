@@ -6,18 +6,18 @@ import json
 import numpy as np
 import pytest
 
-from mvot_jax.bench import frames, peer, training
-from mvot_jax.bench.race import Race, Rules
-from mvot_jax.bench.sizes import PRESETS
 from mvot_jax.experiments import presets
+from mvot_jax.experiments.bench import frames, peer, training
+from mvot_jax.experiments.bench.comparison import Comparison, Rules
+from mvot_jax.experiments.bench.sizes import PRESETS
 
 TINY = PRESETS["tiny"]
 
 
 def test_packed_rows_have_the_loss_of_the_peers_rows_padded_or_not():
   ours = training.Training(TINY, presets.for_chameleon("anole-7b"))
-  lesson, loss = ours.lesson(), ours.check()
-  unpadded, padded = (peer.Training(TINY, lesson, is_padded) for is_padded in (False, True))
+  peer_example, loss = ours.peer_example(), ours.check()
+  unpadded, padded = (peer.Training(TINY, peer_example, is_padded) for is_padded in (False, True))
   before = unpadded.check()
   assert len(before) == 2 * TINY.actions + 1
   assert sum(before) == pytest.approx(loss, abs=1e-4)
@@ -42,7 +42,7 @@ def test_the_command_times_traces_beside_the_peer(mvot, mvot_error, tmp_path, on
 
 def test_contenders_that_disagree_are_not_timed(monkeypatch):
   replies = iter([[3, 7], [3, 8]])
-  monkeypatch.setattr(Race, "enter", lambda *_: frames.Reply(next(replies), False, 1))
+  monkeypatch.setattr(Comparison, "enter", lambda *_: frames.Reply(next(replies), False, 1))
   with pytest.raises(FloatingPointError, match="other tokens from draft_2_percent_wrong"):
     frames.measure(TINY, Rules(1, print), bandwidth=1)
 

@@ -10,41 +10,41 @@ from flax import nnx
 
 from mvot_jax import codebook_distances
 from mvot_jax.data.batches import Batches, RowSettings
-from mvot_jax.data.rows import make_row, pack
 from mvot_jax.model.transformer import stack_layers
+from mvot_jax.sequences.rows import make_row, pack
 from mvot_jax.training import loss
 
 
 @pytest.fixture(scope="module")
-def codec(hub_model, tmp_path_factory):
+def processor(hub_model, tmp_path_factory):
   path = tmp_path_factory.mktemp("wording") / "wording.json"
   wording = {"instruction": "Do: ", "after_picture": "\nSo: ", "actions": {"UP": "Go north. "}}
   path.write_text(json.dumps(wording), "utf-8-sig")
-  return hub_model.with_task("minibehavior", path)._codec
+  return hub_model.with_task("minibehavior", path)._processor
 
 
-def test_each_path_of_the_tree_is_a_separately_tokenized_row(codec, room_corpus):
+def test_each_path_of_the_tree_is_a_separately_tokenized_row(processor, room_corpus):
   problem = next(p for p in room_corpus.validation if "up" in p.executed)
-  example, count = codec.example(problem), len(problem.frames)
+  example, count = processor.example(problem), len(problem.frames)
   trips = [2, *(step % 3 for step in range(count - 1))]
-  sentences = [codec.script.wording.actions[action] for action in problem.actions]
+  sentences = [processor.template.wording.actions[action] for action in problem.actions]
   assert "Go north. " in sentences
 
   def picture(index, round_trips):
-    codes = codec.images.encode_frame(problem.frames[index])
+    codes = processor.images.encode_frame(problem.frames[index])
     for _ in range(round_trips):
-      codes = codec.images.round_trip(codes)
-    return codec.vocabulary.frame_tokens(codes)
+      codes = processor.images.round_trip(codes)
+    return processor.vocabulary.frame_tokens(codes)
 
   def tokens(*parts):
     return [
-      t for part in parts for t in (codec.text.encode(part) if isinstance(part, str) else part)
+      t for part in parts for t in (processor.text.encode(part) if isinstance(part, str) else part)
     ]
 
   assert picture(0, 2) != picture(0, 0)
-  sep, captions = [codec.vocabulary.sep], problem.captions
+  sep, captions = [processor.vocabulary.sep], problem.captions
   opening = tokens([0], "Do: " + "".join(sentences) + "First picture:\n", picture(0, 2))
-  row, text = make_row(codec, example, range(count), round_trips=trips), captions[0] + "\nSo: "
+  row, text = make_row(processor, example, range(count), round_trips=trips), captions[0] + "\nSo: "
   earlier = []
   for k, branch in enumerate(row.branches):
     path, words = [*row.trunk[: branch.fork], *branch.stem], example.words[k]
@@ -57,14 +57,14 @@ def test_each_path_of_the_tree_is_a_separately_tokenized_row(codec, room_corpus)
       earlier, text = [*earlier, text, words], captions[k + 1]
 
 
-def test_a_host_encodes_its_own_rows_only_and_each_frame_once(codec, room_corpus, monkeypatch):
+def test_a_host_encodes_its_own_rows_only_and_each_frame_once(processor, room_corpus, monkeypatch):
   corpus = dataclasses.replace(room_corpus, train=room_corpus.validation[:8])
   settings = RowSettings(
     batch_size=4, branches=1, sample_branches=True, change_weight=1, round_trips=2
   )
-  calls, encode = [], codec.images.encode
-  monkeypatch.setattr(codec.images, "encode", lambda x: calls.append(1) or encode(x))
-  whole, half = (Batches(corpus, codec, settings, 0, rows) for rows in (None, {2, 3}))
+  calls, encode = [], processor.images.encode
+  monkeypatch.setattr(processor.images, "encode", lambda x: calls.append(1) or encode(x))
+  whole, half = (Batches(corpus, processor, settings, 0, rows) for rows in (None, {2, 3}))
   assert not calls
   mine = half[0]
   for_half = len(calls)
@@ -74,14 +74,16 @@ def test_a_host_encodes_its_own_rows_only_and_each_frame_once(codec, room_corpus
   assert len(calls) - for_half > for_half
 
 
-def test_chunks_and_scanned_layers_change_no_loss(hub_model, codec, room_corpus, monkeypatch):
-  row = make_row(codec, codec.example(room_corpus.validation[0]), [0, 1])
-  batch = pack([row], row.shape(), codec.vocabulary)
-  distances = codebook_distances(codec.images.codebook)
+def test_chunks_and_scanned_layers_change_no_loss(hub_model, processor, room_corpus, monkeypatch):
+  row = make_row(processor, processor.example(room_corpus.validation[0]), [0, 1])
+  batch = pack([row], row.shape(), processor.vocabulary)
+  distances = codebook_distances(processor.images.codebook)
 
   def loss_and_gradient(transformer):
     def measure(transformer):
-      return loss.batch_loss(transformer, batch, distances, codec.vocabulary, loss.LossConfig())[0]
+      return loss.batch_loss(
+        transformer, batch, distances, processor.vocabulary, loss.LossConfig()
+      )[0]
 
     value, gradients = nnx.jit(nnx.value_and_grad(measure))(transformer)
     return value, gradients["embed_tokens"], gradients["lm_head"]

@@ -15,8 +15,8 @@ SETTINGS = RowSettings(
 
 
 @pytest.fixture(scope="module")
-def codec(hub_model):
-  return hub_model.with_task("minibehavior")._codec
+def processor(hub_model):
+  return hub_model.with_task("minibehavior")._processor
 
 
 @pytest.fixture(scope="module")
@@ -32,11 +32,11 @@ def encoded(monkeypatch):
   return seen
 
 
-def tokens(corpus, codec, folder, mesh="fsdp=2,tensor=2"):
+def tokens(corpus, processor, folder, mesh="fsdp=2,tensor=2"):
   cache = code_cache.CodeCache(
-    codec.images, sharding.make_mesh(mesh), folder and epath.Path(folder)
+    processor.images, sharding.make_mesh(mesh), folder and epath.Path(folder)
   )
-  batches = Batches(corpus, codec, SETTINGS, 0, cache=cache)
+  batches = Batches(corpus, processor, SETTINGS, 0, cache=cache)
   return [batch.tokens for _, batch in batches.stream(range(15, 17))]
 
 
@@ -47,18 +47,20 @@ def assert_same(found, wanted):
 
 @pytest.mark.parametrize("is_fresh", [False, True])
 def test_batches_on_all_devices_give_the_codes_of_one_picture_at_a_time(
-  corpus, room_corpus, codec, encoded, tmp_path, is_fresh
+  corpus, room_corpus, processor, encoded, tmp_path, is_fresh
 ):
   corpus, folder = (room_corpus, None) if is_fresh else (corpus, tmp_path)
-  plain = Batches(corpus, codec, SETTINGS, 0)
-  assert_same(tokens(corpus, codec, folder), [plain[15].tokens, plain[16].tokens])
+  plain = Batches(corpus, processor, SETTINGS, 0)
+  assert_same(tokens(corpus, processor, folder), [plain[15].tokens, plain[16].tokens])
   assert {tuple(len(s.data) for s in x.addressable_shards) for x in encoded} == {(4, 4, 4, 4)}
 
 
-def test_codes_are_reused_for_the_same_picture_and_tokenizer_only(corpus, codec, encoded, tmp_path):
-  def encodes(corpus=corpus, codec=codec):
+def test_codes_are_reused_for_the_same_picture_and_tokenizer_only(
+  corpus, processor, encoded, tmp_path
+):
+  def encodes(corpus=corpus, processor=processor):
     encoded.clear()
-    return tokens(corpus, codec, tmp_path), len(encoded)
+    return tokens(corpus, processor, tmp_path), len(encoded)
 
   first, at_first = encodes()
   again, calls = encodes()
@@ -73,5 +75,5 @@ def test_codes_are_reused_for_the_same_picture_and_tokenizer_only(corpus, codec,
 
   flipped = [dataclasses.replace(p, frames=[x[::-1] for x in p.frames]) for p in corpus.train]
   assert encodes(corpus=dataclasses.replace(corpus, train=flipped))[1]
-  other = VQGAN(codec.images.config, codec.images.weights, "meta")
-  assert encodes(codec=dataclasses.replace(codec, images=other))[1]
+  other = VQGAN(processor.images.config, processor.images.weights, "meta")
+  assert encodes(processor=dataclasses.replace(processor, images=other))[1]

@@ -21,12 +21,14 @@ def test_rows_that_fit_are_trained_on_though_their_padding_does_not(room_corpus,
   short, long = by_length[0], by_length[-1]
   wordy = dataclasses.replace(short, captions=(*short.captions[:-1], short.captions[-1] * 3))
   corpus = dataclasses.replace(room_corpus, train=[wordy, long], validation=[])
-  needed = [length.positions for length in lengths.check_corpus(corpus, room_model._codec, 10**6)]
-  lengths.check_corpus(corpus, room_model._codec, max(needed))
-  batches = Batches(corpus, room_model._codec, SETTINGS, 0, positions=max(needed))
+  needed = [
+    length.positions for length in lengths.check_corpus(corpus, room_model._processor, 10**6)
+  ]
+  lengths.check_corpus(corpus, room_model._processor, max(needed))
+  batches = Batches(corpus, room_model._processor, SETTINGS, 0, positions=max(needed))
   assert max(batch.positions.max() for _, batch in batches.stream(range(200))) >= max(needed)
   with pytest.raises(ValueError, match=f"{corpus.train[np.argmax(needed)].id} needs {max(needed)}"):
-    lengths.check_corpus(corpus, room_model._codec, max(needed) - 1)
+    lengths.check_corpus(corpus, room_model._processor, max(needed) - 1)
 
 
 def test_fresh_rows_that_are_too_long_are_skipped_unless_most_are(room_corpus, room_model):
@@ -34,12 +36,12 @@ def test_fresh_rows_that_are_too_long_are_skipped_unless_most_are(room_corpus, r
     found = (batch for _, batch in batches.stream(range(16)))
     return max(b.positions[:, -b.weights.shape[1] :][b.weights > 0].max() + 1 for b in found)
 
-  limit = longest_target(Batches(room_corpus, room_model._codec, SETTINGS, 0)) - 20
-  batches = Batches(room_corpus, room_model._codec, SETTINGS, 0, positions=limit)
+  limit = longest_target(Batches(room_corpus, room_model._processor, SETTINGS, 0)) - 20
+  batches = Batches(room_corpus, room_model._processor, SETTINGS, 0, positions=limit)
   assert longest_target(batches) <= limit
   assert f"the model has {limit}" in batches.skipped[0][0]
   with pytest.raises(ValueError, match="most problems cannot be trained on: a row needs"):
-    Batches(room_corpus, room_model._codec, SETTINGS, 0, positions=100)
+    Batches(room_corpus, room_model._processor, SETTINGS, 0, positions=100)
 
 
 def test_a_run_counts_the_fresh_problems_that_it_skips(room_corpus, tmp_path, monkeypatch):

@@ -7,13 +7,13 @@ import pytest
 
 import mvot_jax
 from mvot_jax.data.batches import Batches, RowSettings
-from mvot_jax.data.method import Method
-from mvot_jax.data.rows import make_row, without_words
-from mvot_jax.data.script import Script
-from mvot_jax.decoding import reasoning
-from mvot_jax.decoding.decoder import Reply
 from mvot_jax.environments import frozenlake
-from mvot_jax.environments.episodes import simulate
+from mvot_jax.environments.simulation import simulate
+from mvot_jax.sampling import rollout
+from mvot_jax.sampling.sampler import Reply
+from mvot_jax.sequences.methods import Method
+from mvot_jax.sequences.rows import make_row, without_words
+from mvot_jax.sequences.template import Template
 from mvot_jax.tokenizers.text import PieceTokenizer, learn_pieces
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.training.config import TrainConfig
@@ -30,11 +30,11 @@ METHODS = [
 
 
 def codec_for(method, model, problems):
-  codec = model._codec
-  pieces = learn_pieces(_texts(codec.script, method, problems))
-  vocabulary = Vocabulary.small(codec.vocabulary.num_codes, len(pieces))
+  processor = model._processor
+  pieces = learn_pieces(_texts(processor.template, method, problems))
+  vocabulary = Vocabulary.small(processor.vocabulary.num_codes, len(pieces))
   text = PieceTokenizer(pieces, vocabulary.codes.stop)
-  return dataclasses.replace(codec, text=text, vocabulary=vocabulary, method=method)
+  return dataclasses.replace(processor, text=text, vocabulary=vocabulary, method=method)
 
 
 def targets(row):
@@ -49,15 +49,15 @@ def targets(row):
 def test_the_responses_of_the_papers_example_lake():
   start = frozenlake.from_layout({"size": 3, "lake": "FHFHFGFSF"})
   problem = simulate(frozenlake, start, ["right", "up"])
-  script = Script(wording=frozenlake.WORDING, max_actions=9, numbered=False)
+  template = Template(wording=frozenlake.WORDING, max_actions=9, numbered=False)
   walk = (
     "The agent is at [2, 1]. Go right. The agent is at [2, 2]. Go up. The agent is at [1, 2]. "
     "Action sequence stopped. The answer is A."
   )
-  assert script.response(Method("direct"), problem) == "The answer is A."
-  assert script.response(Method("cot_no_layout"), problem) == walk
+  assert template.response(Method("direct"), problem) == "The answer is A."
+  assert template.response(Method("cot_no_layout"), problem) == walk
   assert (
-    script.response(Method("cot"), problem) == "Gift: [[1, 2]]. Holes: [[0, 1], [1, 0]]. " + walk
+    template.response(Method("cot"), problem) == "Gift: [[1, 2]]. Holes: [[0, 1], [1, 0]]. " + walk
   )
 
 
@@ -67,33 +67,33 @@ def codec_and_problems(request, method, room_model, room_corpus, lake_model, lak
     return codec_for(method, room_model, room_corpus.validation), room_corpus.validation[:5]
   if request.param == "no captions":
     return codec_for(method, lake_model, lakes), lakes[:5]
-  codec = hub_model.with_task("minibehavior")._codec
-  return dataclasses.replace(codec, method=method), room_corpus.validation[:1]
+  processor = hub_model.with_task("minibehavior")._processor
+  return dataclasses.replace(processor, method=method), room_corpus.validation[:1]
 
 
 @pytest.mark.parametrize("method", METHODS, ids=str)
 def test_decoding_meets_only_contexts_that_training_taught(codec_and_problems, method):
   """A stand-in that has learned the rows by heart must get through the whole trace."""
-  codec, problems = codec_and_problems
+  processor, problems = codec_and_problems
   for problem in problems:
-    example = dataclasses.replace(codec.example(problem), shows_frames=method.draws)
-    lessons = list(targets(make_row(codec, example, range(len(example.words)))))
+    example = dataclasses.replace(processor.example(problem), shows_frames=method.draws)
+    lessons = list(targets(make_row(processor, example, range(len(example.words)))))
     taught = dict(lessons)
     assert len(taught) == len(lessons)
-    question = reasoning.Question(problem.actions, example.codes(0, 0))
-    writer = reasoning.think(question, codec, reasoning.grammar_of(codec))
+    question = rollout.Question(problem.actions, example.codes(0, 0))
+    writer = rollout.think(question, processor, rollout.grammar_of(processor))
     with pytest.raises(StopIteration) as finished:
       request = next(writer)
       while True:
         tokens = []
-        while (token := taught.pop((*request.context, *tokens))) != codec.vocabulary.sep:
+        while (token := taught.pop((*request.context, *tokens))) != processor.vocabulary.sep:
           tokens.append(token)
         assert len(tokens) < len(request.places)
         request = writer.send(Reply(tokens, True, 1))
     trace = finished.value.value
     assert trace.answer == problem.answer and not taught
     assert len(trace.steps) == method.draws * len(problem.executed)
-    assert (codec.script.steps(problem.actions)[0] in trace.ending) == (
+    assert (processor.template.steps(problem.actions)[0] in trace.ending) == (
       method.name not in ("direct", "mvot")
     )
 
@@ -102,9 +102,11 @@ def test_decoding_meets_only_contexts_that_training_taught(codec_and_problems, m
 def test_interleaved_has_mvots_loss_on_words_and_none_on_frames(lake_model, lakes, context):
   problem, found = lakes[0], {}
   for name in ("mvot", "interleaved"):
-    codec = dataclasses.replace(lake_model._codec, method=Method(name, context))
-    found[name] = dict(targets(make_row(codec, codec.example(problem), range(len(problem.frames)))))
-  vocabulary = codec.vocabulary
+    processor = dataclasses.replace(lake_model._processor, method=Method(name, context))
+    found[name] = dict(
+      targets(make_row(processor, processor.example(problem), range(len(problem.frames))))
+    )
+  vocabulary = processor.vocabulary
   assert found["interleaved"] == {
     seen: token
     for seen, token in found["mvot"].items()
@@ -117,8 +119,8 @@ def test_interleaved_has_mvots_loss_on_words_and_none_on_frames(lake_model, lake
 def test_rows_without_words_teach_the_same_codes_in_the_contexts_that_guidance_asks_about(
   room_model, room_corpus
 ):
-  codec, problem = room_model._codec, room_corpus.validation[0]
-  vocabulary, row = codec.vocabulary, make_row(codec, codec.example(problem), [0, 2])
+  processor, problem = room_model._processor, room_corpus.validation[0]
+  vocabulary, row = processor.vocabulary, make_row(processor, processor.example(problem), [0, 2])
   is_text = vocabulary.text_mask()
   assert list(targets(without_words(row, vocabulary))) == [
     (tuple(np.where(is_text[list(seen)], vocabulary.pad, seen)), token)
@@ -129,20 +131,20 @@ def test_rows_without_words_teach_the_same_codes_in_the_contexts_that_guidance_a
 
 @pytest.mark.parametrize("method", [Method("mvot"), Method("direct")], ids=str)
 def test_a_budget_of_tokens_is_the_same_for_every_method(room_model, room_corpus, method):
-  codec = codec_for(method, room_model, room_corpus.validation)
+  processor = codec_for(method, room_model, room_corpus.validation)
   settings = RowSettings(batch_size=8, branches=2, sample_branches=True, change_weight=1)
   corpus = dataclasses.replace(room_corpus, train=room_corpus.validation)
-  batches = Batches(corpus, codec, settings, 0)
+  batches = Batches(corpus, processor, settings, 0)
   steps = TrainConfig(tokens=60_000).with_budget_as_steps(0, batches.tokens_in_a_row).steps
-  read = sum(np.sum(batches[step].tokens != codec.vocabulary.pad) for step in range(steps))
+  read = sum(np.sum(batches[step].tokens != processor.vocabulary.pad) for step in range(steps))
   assert read == pytest.approx(60_000, rel=0.06)
 
 
 def test_whole_traces_are_padded_to_a_few_lengths(room_model, room_corpus):
-  codec = codec_for(Method("mvot", "full"), room_model, room_corpus.validation)
+  processor = codec_for(Method("mvot", "full"), room_model, room_corpus.validation)
   settings = RowSettings(batch_size=4, branches=2, sample_branches=True, change_weight=1)
   batches = Batches(
-    dataclasses.replace(room_corpus, train=room_corpus.validation), codec, settings, 0
+    dataclasses.replace(room_corpus, train=room_corpus.validation), processor, settings, 0
   )
   pool = [batches[number] for number in range(16)]
   assert len({batch.shape for batch in pool}) <= 4

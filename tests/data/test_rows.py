@@ -8,21 +8,21 @@ from flax import nnx
 
 from mvot_jax import codebook_distances
 from mvot_jax.data.batches import Batches, RowSettings
-from mvot_jax.data.rows import covering_shape, make_row, pack
+from mvot_jax.sequences.rows import covering_shape, make_row, pack
 from mvot_jax.training.loss import LossConfig, batch_loss
 
 
-def separate_rows(codec, problem):
+def separate_rows(processor, problem):
   """The authors' 2n + 1 rows, as (context, target), built from text and pictures the slow way."""
-  text, vocabulary, script = codec.text.encode, codec.vocabulary, codec.script
+  text, vocabulary, template = processor.text.encode, processor.vocabulary, processor.template
 
   def picture(k):
-    return vocabulary.frame_tokens(codec.images.encode_frame(problem.frames[k]))
+    return vocabulary.frame_tokens(processor.images.encode_frame(problem.frames[k]))
 
   n = len(problem.executed)
-  words = [*script.steps(problem.executed), script.ending(n, problem.answer)]
+  words = [*template.steps(problem.executed), template.ending(n, problem.answer)]
   for k in range(n + 1):
-    context = [vocabulary.bos, *text(script.prompt(problem.actions))]
+    context = [vocabulary.bos, *text(template.prompt(problem.actions))]
     for seen in range(k + 1):
       context += text(words[seen - 1]) if seen else []
       context += picture(seen) if seen in (0, k) else []
@@ -36,13 +36,13 @@ def separate_rows(codec, problem):
 def test_packed_rows_have_the_loss_and_gradients_of_separate_rows(
   room_model, room_corpus, branches
 ):
-  codec, problems = room_model._codec, room_corpus.validation[:2]
-  vocabulary, (graph, params) = codec.vocabulary, nnx.split(room_model._transformer)
+  processor, problems = room_model._processor, room_corpus.validation[:2]
+  vocabulary, (graph, params) = processor.vocabulary, nnx.split(room_model._transformer)
   rng = np.random.default_rng(0)
   params = jax.tree.map(lambda x: x + rng.normal(0, 0.2, x.shape).astype("f"), params)
-  distances = codebook_distances(codec.images.codebook)
+  distances = codebook_distances(processor.images.codebook)
 
-  pairs = [pair for problem in problems for pair in separate_rows(codec, problem)]
+  pairs = [pair for problem in problems for pair in separate_rows(processor, problem)]
   assert len(pairs) == sum(2 * len(problem.executed) + 1 for problem in problems)
   tokens = np.full((len(pairs), 256), vocabulary.pad)
   counted = np.zeros(tokens.shape, bool)
@@ -64,7 +64,7 @@ def test_packed_rows_have_the_loss_and_gradients_of_separate_rows(
   for problem in problems:
     steps = list(range(len(problem.frames)))
     for start in steps[::branches]:
-      rows.append(make_row(codec, codec.example(problem), steps[start : start + branches]))
+      rows.append(make_row(processor, processor.example(problem), steps[start : start + branches]))
   tight = covering_shape([row.shape() for row in rows])
   padded = dataclasses.replace(tight, trunk=tight.trunk + 5, stem=tight.stem + 2)
   batch = pack(rows, padded, vocabulary, len(rows) + 1)
@@ -79,20 +79,20 @@ def test_packed_rows_have_the_loss_and_gradients_of_separate_rows(
 
 
 def test_words_and_changed_codes_get_the_weight(lake_model, lakes):
-  codec = lake_model._codec
+  processor = lake_model._processor
   problem = next(p for p in lakes if p.focus[0].agent != p.focus[1].agent)
-  row = make_row(codec, codec.example(problem), [0], change_weight=7)
+  row = make_row(processor, processor.example(problem), [0], change_weight=7)
   (branch,) = row.branches
   assert set(branch.words.weights) == {7}
   heavy = np.flatnonzero(np.array(branch.picture.weights) == 7) - 3  # After the words and a mark.
-  assert {divmod(index, codec.images.shape[1]) for index in heavy} == {
+  assert {divmod(index, processor.images.shape[1]) for index in heavy} == {
     focus.agent for focus in problem.focus[:2]
   }
 
 
 def test_a_batch_depends_on_its_step_alone(room_model, room_corpus):
   settings = RowSettings(batch_size=2, branches=2, sample_branches=True, change_weight=1)
-  first, second = (Batches(room_corpus, room_model._codec, settings, seed=3) for _ in range(2))
+  first, second = (Batches(room_corpus, room_model._processor, settings, seed=3) for _ in range(2))
   in_order = [first[step].tokens for step in range(20)]
   np.testing.assert_array_equal(second[19].tokens, in_order[19])
   assert len({tokens.tobytes() for tokens in in_order}) == 20
@@ -102,11 +102,14 @@ def test_without_sampling_an_epoch_teaches_every_step_once(room_model, room_corp
   problems = room_corpus.validation[:5]
   corpus = dataclasses.replace(room_corpus, train=problems)
   settings = RowSettings(batch_size=1, branches=3, sample_branches=False, change_weight=1)
-  codec, epoch = room_model._codec, sum(-(-len(problem.frames) // 3) for problem in problems)
-  batches = Batches(corpus, codec, settings, seed=0)
+  processor, epoch = (
+    room_model._processor,
+    sum(-(-len(problem.frames) // 3) for problem in problems),
+  )
+  batches = Batches(corpus, processor, settings, seed=0)
   taught = [token for plan in batches._plans(0, epoch) for token in _targets(batches._row(plan))]
-  wanted = [t for p in problems for _, target in separate_rows(codec, p) for t in target]
-  assert sorted(t for t in taught if t != codec.vocabulary.sep) == sorted(wanted)
+  wanted = [t for p in problems for _, target in separate_rows(processor, p) for t in target]
+  assert sorted(t for t in taught if t != processor.vocabulary.sep) == sorted(wanted)
 
 
 def _targets(row):
@@ -117,7 +120,7 @@ def _targets(row):
 def test_few_branches_are_padding_and_shapes_are_few(room_model, room_corpus):
   corpus = dataclasses.replace(room_corpus, train=room_corpus.validation)
   settings = RowSettings(batch_size=8, branches=4, sample_branches=False, change_weight=1)
-  batches = Batches(corpus, room_model._codec, settings, seed=0)
+  batches = Batches(corpus, room_model._processor, settings, seed=0)
   pool = [batches[number] for number in range(16)]
   used = [b.weights.reshape(-1, b.shape.leaves).any(axis=1) for b in pool]
   assert np.concatenate(used).mean() > 0.93
@@ -129,7 +132,7 @@ def test_ending_share_puts_the_ending_in_rows(room_model, room_corpus):
     settings = RowSettings(
       batch_size=1, branches=2, sample_branches=True, change_weight=1, ending_share=share
     )
-    plans = Batches(room_corpus, room_model._codec, settings, seed=0)._plans(0, 100)
+    plans = Batches(room_corpus, room_model._processor, settings, seed=0)._plans(0, 100)
     assert all(len(set(plan.steps)) == 2 for plan in plans)
     return np.mean([len(plan.example.words) - 1 in plan.steps for plan in plans])
 

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from mvot_jax.decoding.decoder import Reply
-from mvot_jax.doctor import stages
-from mvot_jax.doctor.workload import SMALL
-from mvot_jax.experiments import doctor, presets
+from mvot_jax.experiments import presets
+from mvot_jax.experiments.doctor import command as doctor
+from mvot_jax.experiments.doctor import stages
+from mvot_jax.experiments.doctor.workload import SMALL
 from mvot_jax.model import kernels, memory
+from mvot_jax.sampling.sampler import Reply
 
 RECIPE = presets.for_chameleon("anole-7b")
 # The small model stands in for the 7B, so that an accelerator's stages run too.
@@ -27,9 +28,10 @@ def refuse(event, _):
 
 sys.addaudithook(refuse)
 from mvot_jax import commands
-from mvot_jax.bench import machine
-from mvot_jax.doctor.workload import SMALL
-from mvot_jax.experiments import doctor, presets
+from mvot_jax.experiments.bench import machine
+from mvot_jax.experiments.doctor.workload import SMALL
+from mvot_jax.experiments import presets
+from mvot_jax.experiments.doctor import command as doctor
 import dataclasses
 
 recipe = dataclasses.replace(

@@ -7,10 +7,10 @@ import pytest
 from etils import epath
 
 from mvot_jax.environments import sampling
-from mvot_jax.environments.episodes import simulate
 from mvot_jax.environments.mathworld import board, generator, graphs, sentences, task
 from mvot_jax.environments.mathworld.authors_files import read_stories
 from mvot_jax.environments.mathworld.stories import State
+from mvot_jax.environments.simulation import simulate
 
 LINE = {
   "body": "Zoë has 9 kilograms of flour. Then Olu got 4 more kilograms of flour from Zoë. "

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import mvot_jax
-from mvot_jax.environments import datasets, episodes, sampling
+from mvot_jax.environments import datasets, sampling, simulation
 from mvot_jax.environments.simulator import SimulatedTask
 from mvot_jax.environments.tasks import get_task, read_action, task_name
 from mvot_jax.tokenizers import cells
@@ -102,7 +102,7 @@ def test_a_step_may_change_its_state_and_an_oblong_picture_keeps_its_margin():
       return picture[::-1]
 
   task = SimulatedTask(Walk())
-  problem = episodes.simulate(task, *task.sample(np.random.default_rng(0), 3, False))
+  problem = simulation.simulate(task, *task.sample(np.random.default_rng(0), 3, False))
   darkest = [cells.features(cells.trim_margin(f), 3).sum(axis=1).argmin() for f in problem.frames]
   assert darkest == [6, 7, 8]
 
@@ -166,7 +166,7 @@ def test_json_lines_as_they_are_saved(record, tmp_path, saved):
     ({"answer": "Left. Then right"}, "an answer is one line"),
     ({"steps": [{"text": "Go."}]}, "the field 'image' is missing"),
     ({"prompt": "a" * 20_001}, "the limit is 20000"),
-    ({"prompt": "Go. " * (episodes.MAX_ACTIONS + 1)}, "1 to 1000 sentences"),
+    ({"prompt": "Go. " * (simulation.MAX_ACTIONS + 1)}, "1 to 1000 sentences"),
     ({"size": 33}, "from 2 to 32"),
   ],
 )

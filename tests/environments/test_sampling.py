@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mvot_jax.environments import frozenlake, maze, minibehavior, sampling
-from mvot_jax.environments.episodes import simulate
+from mvot_jax.environments.simulation import simulate
 from mvot_jax.environments.tasks import get_task
 
 

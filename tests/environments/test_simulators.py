@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from mvot_jax.environments import frozenlake, grid, maze, minibehavior
-from mvot_jax.environments.episodes import simulate
+from mvot_jax.environments.simulation import simulate
 from mvot_jax.environments.tasks import get_task, read_action, read_actions
 
 TASKS = (maze, minibehavior, frozenlake)

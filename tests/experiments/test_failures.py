@@ -81,7 +81,7 @@ def test_advice_on_a_full_device_names_only_the_commands_own_flags(kind):
 # A shell starts its background jobs with SIGINT ignored, and Python would inherit that.
 INTERRUPTED = """
 import os, signal, sys, threading
-from mvot_jax.evaluation import evaluate
+from mvot_jax.scoring import evaluate
 from mvot_jax.experiments import cli
 signal.signal(signal.SIGINT, signal.default_int_handler)
 run = evaluate.evaluate

@@ -8,9 +8,9 @@ from PIL import Image
 
 import mvot_jax
 from mvot_jax import commands
-from mvot_jax.decoding.reasoning import grammar_of
 from mvot_jax.environments import sampling
 from mvot_jax.environments.tasks import get_task
+from mvot_jax.sampling.rollout import grammar_of
 from mvot_jax.training import new_model
 
 SOKOBAN = f"{Path(__file__).parents[2] / 'examples/sokoban.py'}:Sokoban"
@@ -71,8 +71,8 @@ def test_a_long_caption_fits_and_an_edited_simulator_is_another_run(tmp_path, mo
   caption = "Seen " + " ".join(f"[{n}, {n}]" for n in range(40))
   monkeypatch.setattr(Counter, "caption", lambda _, state: caption * (state >= 1000))
   job = commands.TrainJob(task=Counter, steps=0, out=tmp_path, **TINY)
-  codec = mvot_jax.load(commands.train(job))._codec
-  assert len(grammar_of(codec).words) > len(codec.text.encode(f"{caption} ")) > 80
+  processor = mvot_jax.load(commands.train(job))._processor
+  assert len(grammar_of(processor).words) > len(processor.text.encode(f"{caption} ")) > 80
   monkeypatch.setattr(Counter, "answer", lambda _, state: state % 3)
   with pytest.raises(FileExistsError, match="its simulator is"):
     commands.train(job)

@@ -13,8 +13,8 @@ import mvot_jax
 from mvot_jax import outputs
 from mvot_jax.environments import sampling
 from mvot_jax.environments.tasks import get_task
-from mvot_jax.evaluation import evaluate, progress
 from mvot_jax.experiments import solve
+from mvot_jax.scoring import evaluate, progress
 
 TINY = {"width": 8, "layers": 1, "heads": 2, "mesh": "data=1", "steps": 1, "batch_size": 2}
 

@@ -10,7 +10,7 @@ import pytest
 from etils import epath
 
 from mvot_jax.environments import datasets
-from mvot_jax.hosted.workers import Workers
+from mvot_jax.experiments.hosted.workers import Workers
 
 # A shell starts its background jobs with SIGINT ignored, and Python would inherit that.
 MAIN = """

@@ -13,9 +13,9 @@ import pytest
 from etils import epath
 
 from mvot_jax.environments import frozenlake
-from mvot_jax.hosted import modes
-from mvot_jax.hosted.client import Client, ClientConfig
-from mvot_jax.hosted.replies import Reply
+from mvot_jax.experiments.hosted import modes
+from mvot_jax.experiments.hosted.client import Client, ClientConfig
+from mvot_jax.experiments.hosted.replies import Reply
 
 MODEL = os.environ.get("MVOT_LOCAL_VLM")  # A folder, or a hub id that is already downloaded.
 pytestmark = pytest.mark.skipif(not MODEL, reason="MVOT_LOCAL_VLM names no vision model")

@@ -10,13 +10,13 @@ import torch
 import transformers
 from flax import nnx
 
-from mvot_jax.decoding.config import DecodeConfig
-from mvot_jax.decoding.decoder import Decoder, Request
-from mvot_jax.decoding.grammar import make_grammar
-from mvot_jax.decoding.placed import place
 from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.transformer import Transformer, stack_layers
+from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.sampling.sampler import Request, Sampler
+from mvot_jax.sampling.sharded import place
+from mvot_jax.tokenizers.grammar import make_grammar
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.weights.tensors import from_tensors, tensor_shapes, to_tensors
 
@@ -108,7 +108,7 @@ def test_stacked_layers_decode_what_the_separate_ones_predict(hub):
   def ask():
     return (yield Request(context=ids.tolist(), places=range(1, 7)))
 
-  ((_, reply),) = Decoder(model, grammar, DecodeConfig(decoding="plain"), 1, 64).run([ask()])
+  ((_, reply),) = Sampler(model, grammar, DecodeConfig(decoding="plain"), 1, 64).run([ask()])
   logits = forward(from_tensors(config, tensors), np.array([[*ids, *reply.tokens]]))
   scores = jax.nn.log_softmax(logits[0, -7:-1, vocabulary.codes])
   assert reply.tokens == (scores.argmax(axis=-1) + vocabulary.first_code).tolist()

@@ -10,17 +10,17 @@ import torch
 import transformers
 
 import mvot_jax
-from mvot_jax.data.rows import make_row
 from mvot_jax.data.sources import fresh_corpus
 from mvot_jax.environments import files
-from mvot_jax.environments.episodes import simulate
 from mvot_jax.environments.mathworld import task as mathworld
-from mvot_jax.hosted.replies import Reply, RequestFailed
-from mvot_jax.probe import jax_backend
-from mvot_jax.probe.arms import read_arm
-from mvot_jax.probe.dialogue import Examiner
-from mvot_jax.probe.prompts import Prompt
-from mvot_jax.probe.torch_backend import TransformersBackend
+from mvot_jax.environments.simulation import simulate
+from mvot_jax.experiments.hosted.replies import Reply, RequestFailed
+from mvot_jax.experiments.probe import jax_backend
+from mvot_jax.experiments.probe.arms import read_arm
+from mvot_jax.experiments.probe.dialogue import Examiner
+from mvot_jax.experiments.probe.prompts import Prompt
+from mvot_jax.experiments.probe.torch_backend import TransformersBackend
+from mvot_jax.sequences.rows import make_row
 from mvot_jax.training import new_model
 from mvot_jax.training.config import TrainConfig
 
@@ -118,15 +118,15 @@ def test_a_trained_model_carries_the_state_alike_in_solve_and_in_the_probe(
 
 
 def test_chameleon_writes_its_likeliest_text_after_a_picture(hub_model):
-  codec, picture = hub_model._codec, mathworld.render(mathworld.Holding("Mira", 7))
+  processor, picture = hub_model._processor, mathworld.render(mathworld.Holding("Mira", 7))
   backend = jax_backend.JaxBackend(hub_model, 0.0, 2)
-  words, frame = codec.vocabulary, codec.images.encode_frame(picture)
-  ids = [words.bos, *words.frame_tokens(frame), *codec.text.encode("How many?"), words.sep]
+  words, frame = processor.vocabulary, processor.images.encode_frame(picture)
+  ids = [words.bos, *words.frame_tokens(frame), *processor.text.encode("How many?"), words.sep]
   allowed, start = words.text_mask() | (np.arange(words.size) == words.sep), len(ids)
   for _ in range(2):
     logits = hub_model.logits([ids + [0] * (start + 1 - len(ids))])[0, len(ids) - 1]
     ids.append(int(np.where(allowed, logits, -np.inf).argmax()))
-  assert backend.reply(Prompt([picture, "How many?"])).text == codec.text.decode(ids[start:])
+  assert backend.reply(Prompt([picture, "How many?"])).text == processor.text.decode(ids[start:])
   with pytest.raises(RequestFailed, match="fills the model's context"):
     backend.reply(Prompt(["a " * 5000]))
 
@@ -139,7 +139,7 @@ def test_a_small_model_is_probed_in_the_very_contexts_that_it_trains_on(method, 
     method=method, context="step", number_steps=False, width=8, layers=1, heads=2
   )
   model = new_model.new_model(fresh_corpus(mathworld, 0, [3], 0), config)
-  (story,), codec = mathworld.draw_test_stories(3, 1, seed=0), model._codec
+  (story,), processor = mathworld.draw_test_stories(3, 1, seed=0), model._processor
   problem, contexts = simulate(mathworld, mathworld.Holding(), story.sentences), []
   backend = jax_backend.JaxBackend(model, 0.0, 8)
 
@@ -153,12 +153,14 @@ def test_a_small_model_is_probed_in_the_very_contexts_that_it_trains_on(method, 
   assert (
     Examiner("m", Perfect(), lambda _: "").examine(read_arm(arm), story).first_wrong_step is None
   )
-  row, words = make_row(codec, codec.example(problem), range(5)), codec.vocabulary
+  row, words = make_row(processor, processor.example(problem), range(5)), processor.vocabulary
   assert contexts == [[*row.trunk, *branch.stem, words.sep] for branch in row.branches[:4]]
-  told = codec.text.decode([token for token in contexts[3] if words.text_mask()[token]])
+  told = processor.text.decode([token for token in contexts[3] if words.text_mask()[token]])
   state = f" {story.first.agent} has {story.states[2].quantity}." * (method == "cot")
   assert told == f" {story.sentences[3]}{state}"
-  assert codec.text.decode(row.branches[4].words.tokens[1:-1]) == f"The answer is {story.answer}."
+  assert (
+    processor.text.decode(row.branches[4].words.tokens[1:-1]) == f"The answer is {story.answer}."
+  )
 
 
 @pytest.mark.parametrize("kind", ["jax", "torch"])

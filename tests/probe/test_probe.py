@@ -14,7 +14,7 @@ from mvot_jax.environments import files
 from mvot_jax.environments.mathworld import graphs
 from mvot_jax.environments.mathworld.task import draw_test_stories
 from mvot_jax.experiments import cli
-from mvot_jax.hosted.client import Client
+from mvot_jax.experiments.hosted.client import Client
 
 
 def text_of(request):

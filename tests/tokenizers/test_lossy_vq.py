@@ -7,7 +7,7 @@ from etils import epath
 import mvot_jax
 from mvot_jax.data.sources import stored_corpus
 from mvot_jax.environments import frozenlake
-from mvot_jax.evaluation.frames import judge
+from mvot_jax.scoring.frames import judge
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.new_model import new_model
 from mvot_jax.weights import store

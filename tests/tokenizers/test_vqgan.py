@@ -59,7 +59,7 @@ def test_an_encoder_with_attention_in_its_levels_matches_transformers():
 
 
 def test_rows_are_encoded_as_the_reference_encodes_them(hub_model, expected):
-  text, vocabulary = hub_model._codec.text, hub_model._codec.vocabulary
+  text, vocabulary = hub_model._processor.text, hub_model._processor.vocabulary
   for ids, prompt, answer, codes in zip(
     *(expected[name] for name in ("input_ids", "prompts", "answers", "codes")), strict=True
   ):

@@ -9,8 +9,8 @@ import pytest
 from flax import nnx
 
 from mvot_jax import codebook_distances
-from mvot_jax.data.rows import covering_shape, make_row, pack
 from mvot_jax.model import memory, sharding
+from mvot_jax.sequences.rows import covering_shape, make_row, pack
 from mvot_jax.training import stepper
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.loss import batch_loss
@@ -21,21 +21,22 @@ CONFIG = TrainConfig(batch_size=8, discrepancy_sum=True, label_smoothing=0.1)
 @pytest.fixture(scope="module")
 def batches(room_model, room_corpus):
   """The whole batch, and four parts. Some have two steps a row, and one has no frame at all."""
-  codec, rows = room_model._codec, []
+  processor, rows = room_model._processor, []
   for index, problem in enumerate(room_corpus.validation[:8]):
     steps = [len(problem.executed)] if index < 2 else [0, 1][: 1 + (index > 4)]
-    rows.append(make_row(codec, codec.example(problem), steps, change_weight=10))
+    rows.append(make_row(processor, processor.example(problem), steps, change_weight=10))
   shape = covering_shape([row.shape() for row in rows])
-  parts = [pack(rows[start : start + 2], shape, codec.vocabulary) for start in range(0, 8, 2)]
-  return pack(rows, shape, codec.vocabulary), parts
+  parts = [pack(rows[start : start + 2], shape, processor.vocabulary) for start in range(0, 8, 2)]
+  return pack(rows, shape, processor.vocabulary), parts
 
 
 @pytest.fixture(scope="module")
 def expected(room_model, batches):
-  codec = room_model._codec
-  distances = codebook_distances(codec.images.codebook)
+  processor = room_model._processor
+  distances = codebook_distances(processor.images.codebook)
   gradient = nnx.grad(
-    lambda model: batch_loss(model, batches[0], distances, codec.vocabulary, CONFIG), has_aux=True
+    lambda model: batch_loss(model, batches[0], distances, processor.vocabulary, CONFIG),
+    has_aux=True,
   )
   return nnx.jit(gradient)(room_model._transformer)
 
@@ -47,9 +48,9 @@ def make(room_model, monkeypatch):
   monkeypatch.setattr(stepper, "make_optimizer", lambda _: keep)
 
   def made(mesh="data=1", **settings):
-    codec, config = room_model._codec, dataclasses.replace(CONFIG, **settings)
-    distances = np.asarray(codebook_distances(codec.images.codebook))
-    parts = (None, codec.vocabulary, distances, config, sharding.make_mesh(mesh))
+    processor, config = room_model._processor, dataclasses.replace(CONFIG, **settings)
+    distances = np.asarray(codebook_distances(processor.images.codebook))
+    parts = (None, processor.vocabulary, distances, config, sharding.make_mesh(mesh))
     return stepper.Stepper(room_model._transformer, *parts)
 
   return made

@@ -62,12 +62,12 @@ def test_logits_match_peft(name, tied, tmp_path):
 
 def test_new_tokens_are_read_and_written(tmp_path):
   save_adapter(KINDS["resized and padded"], HUB, tmp_path)
-  codec, text = mvot_jax.load(tmp_path)._codec, "Go <latent>up zigzag<sketch>"
+  processor, text = mvot_jax.load(tmp_path)._processor, "Go <latent>up zigzag<sketch>"
   ids = transformers.AutoTokenizer.from_pretrained(tmp_path).encode(text, add_special_tokens=False)
-  assert codec.text.encode(text) == ids and {448, 449, 450} <= set(ids)
-  assert codec.text.decode(ids) == text
-  assert codec.text.decode([511]) == "<token511>"
-  assert codec.vocabulary.size == 512 and codec.vocabulary.text_mask()[448:].all()
+  assert processor.text.encode(text) == ids and {448, 449, 450} <= set(ids)
+  assert processor.text.decode(ids) == text
+  assert processor.text.decode([511]) == "<token511>"
+  assert processor.vocabulary.size == 512 and processor.vocabulary.text_mask()[448:].all()
 
 
 def test_an_odd_vocabulary_loads_on_a_mesh(tmp_path):
@@ -95,7 +95,7 @@ def test_an_adapter_trains_further_and_solves_and_exports(mvot, one_device, tmp_
   for name in (name for name in was if ".layers." in name and ".lora_" in name):
     assert now[name].shape == was[name].shape and 0 < np.abs(now[name] - was[name]).max() < 0.01
   assert model.image_tokenizer.dtype == "bfloat16"
-  assert model._codec.text.encode(model._codec.script.wording.instruction) == [448, 450]
+  assert model._processor.text.encode(model._processor.template.wording.instruction) == [448, 450]
 
   mvot("convert", model=run, to="hf", out=merged)
   assert_close(logits_of(open_peer(merged), ids), logits)

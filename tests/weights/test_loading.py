@@ -44,7 +44,7 @@ def test_bfloat16_on_a_mesh_is_close(chameleon):
 
 
 def test_the_released_codes_losses(chameleon, hub_model):
-  expected, vocabulary = np.load(chameleon / "lora/expected.npz"), hub_model._codec.vocabulary
+  expected, vocabulary = np.load(chameleon / "lora/expected.npz"), hub_model._processor.vocabulary
   config, labels = LossConfig(euclidean=True, label_smoothing=0.1), expected["labels"][:, 1:]
   distances = mvot_jax.codebook_distances(hub_model.image_tokenizer.codebook, euclidean=True)
   targets = np.maximum(labels, 0)

@@ -1,0 +1,157 @@
+"""The peer: Chameleon in PyTorch's transformers, with PEFT, used as the authors' recipe uses it."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import peft
+import torch
+import transformers
+
+from mvot_jax.experiments.bench.peer_example import PeerExample, Tokens
+from mvot_jax.experiments.bench.sizes import Sizes, random_tensor
+from mvot_jax.model.config import TransformerConfig
+from mvot_jax.tokenizers.grammar import Grammar
+
+_UNUSED_VQ = {"base_channels": 32, "channel_multiplier": [1], "num_embeddings": 4}
+_SAMPLED_PADDED_ROWS = 3
+
+
+class _Peer:
+  compile_seconds = 0.0
+
+  def __init__(self, config: TransformerConfig, dtype: str, pad: int):
+    if hasattr(os, "sched_getaffinity"):  # As many threads as XLA takes.
+      torch.set_num_threads(len(os.sched_getaffinity(0)))
+    self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    # Upstream masks the logits of the image tokens in this map, so the map names none.
+    described = transformers.ChameleonConfig(
+      **dataclasses.asdict(config), vocabulary_map={"<image>": pad}, vq_config=_UNUSED_VQ
+    )
+    with self._device:
+      self._model: Any = transformers.AutoModelForImageTextToText.from_config(
+        described, dtype=dtype
+      )
+
+  def device_peak_bytes(self) -> int | None:
+    return torch.cuda.max_memory_allocated() if self._device.type == "cuda" else None
+
+  def rest(self) -> None:
+    torch.cuda.empty_cache()
+
+  def platform(self) -> str:
+    return "gpu" if self._device.type == "cuda" else "cpu"
+
+  def versions(self) -> dict[str, Any]:
+    modules = (torch, transformers, peft)
+    versions = {module.__name__: str(module.__version__) for module in modules}
+    return {**versions, "threads": torch.get_num_threads()}
+
+  def _tensor(self, values: Any) -> torch.Tensor:
+    return torch.tensor(values, device=self._device)
+
+
+class Training(_Peer):
+  """One row at a time, and one optimizer step for the example."""
+
+  def __init__(self, sizes: Sizes, peer_example: PeerExample, is_padded: bool):
+    super().__init__(sizes.trained, sizes.dtype, peer_example.pad)
+    self._sizes, self._lesson, self._is_padded = sizes, peer_example, is_padded
+    self._model = peft.get_peft_model(self._model, peft.LoraConfig(**peer_example.lora))
+    for name, weight in self._model.named_parameters():
+      for wrapper in ("base_model.model.", ".base_layer", ".modules_to_save", ".default"):
+        name = name.replace(wrapper, "", 1)
+      weight.data.copy_(torch.from_numpy(random_tensor(name, tuple(weight.shape))))
+    trained = [weight for weight in self._model.parameters() if weight.requires_grad]
+    self._optimizer = torch.optim.AdamW(trained, peer_example.learning_rate, weight_decay=0)
+    codebook = self._tensor(random_tensor("codebook", (sizes.num_codes, 256)))
+    self._distances = torch.cdist(codebook, codebook).square_().div_(codebook.shape[1])
+    targets = np.concatenate([target for _, target in peer_example.rows])
+    self._targets = len(targets)
+    self._codes = int(
+      np.sum((targets >= peer_example.codes.start) & (targets < peer_example.codes.stop))
+    )
+
+  def timed_rows(self) -> int:
+    """Padded rows all have one shape and one cost, so a few stand for the rest."""
+    return _SAMPLED_PADDED_ROWS if self._is_padded else len(self._lesson.rows)
+
+  def check(self) -> list[float]:
+    """Each timed row's share of the example's loss, with no dropout."""
+    self._model.eval()
+    with torch.no_grad():
+      losses = [self._loss(*row).item() for row in self._lesson.rows[: self.timed_rows()]]
+    self._learn(self._lesson.rows[:1])  # Warms up the backward pass and the optimizer.
+    return losses
+
+  def run(self) -> None:
+    self._learn(self._lesson.rows[: self.timed_rows()])
+
+  def _learn(self, rows: Sequence[tuple[Tokens, Tokens]]) -> None:
+    self._model.train()
+    for row in rows:
+      self._loss(*row).backward()
+    norm = torch.nn.utils.clip_grad_norm_(self._optimizer.param_groups[0]["params"], 1.0)
+    self._optimizer.step()
+    self._optimizer.zero_grad()
+    norm.item()  # Waits for a GPU.
+
+  def _loss(self, context: Tokens, target: Tokens) -> torch.Tensor:
+    left = self._sizes.padded_context - len(context) if self._is_padded else 0
+    right = self._sizes.padded_target - len(target) if self._is_padded else 0
+    pad, codes = self._lesson.pad, self._lesson.codes
+    ids = self._tensor([[*[pad] * left, *context, *target, *[pad] * right]])
+    mask = ids != pad
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    output = self._model(
+      input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=False
+    )
+    logits = output.logits[0, left + len(context) - 1 :][: len(target)].float()
+    labels = self._tensor(target)
+    is_code = (labels >= codes.start) & (labels < codes.stop)
+    distances = self._distances[labels[is_code] - codes.start]
+    discrepancy = torch.sum(logits[:, codes][is_code].softmax(-1) * distances)
+    surprise = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+    return surprise / self._targets + discrepancy / self._codes
+
+
+class Decoding(_Peer):
+  """Calls `generate` for each step's words and picture, which reads the whole context again."""
+
+  def __init__(
+    self,
+    config: TransformerConfig,
+    weights: Mapping[str, np.ndarray],
+    grammar: Grammar,
+    requests: Sequence[tuple[Tokens, range]],
+  ):
+    super().__init__(config, "float32", pad=1)
+    self._model.load_state_dict({n: torch.tensor(w) for n, w in weights.items()}, strict=False)
+    self._model.eval()
+    self._grammar, self._requests = grammar, requests
+    self._forbidden = self._tensor(~grammar.candidates)
+
+  def check(self) -> list[Tokens]:
+    return [self._generate(*request) for request in self._requests]
+
+  def run(self) -> None:
+    self.check()
+
+  def _generate(self, context: Tokens, places: range) -> Tokens:
+    def follow_grammar(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+      kind = self._grammar.kinds[places[ids.shape[1] - len(context)]]
+      return scores.masked_fill(self._forbidden[kind], -torch.inf)
+
+    ids, stop = self._tensor([context]), self._grammar.stop
+    written = self._model.generate(
+      input_ids=ids,
+      attention_mask=torch.ones_like(ids),
+      logits_processor=transformers.LogitsProcessorList([follow_grammar]),
+      max_new_tokens=len(places),
+      do_sample=False,
+      eos_token_id=stop,
+      pad_token_id=stop,
+    )
+    return [token for token in written[0, len(context) :].tolist() if token != stop]

@@ -1,0 +1,146 @@
+"""`mvot hosted`: a hosted model answers at once, step by step, or with our drawings."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from mvot_jax import outputs
+from mvot_jax.api import Model
+from mvot_jax.environments import datasets, files, sampling
+from mvot_jax.environments.protocol import Problem
+from mvot_jax.environments.tasks import get_text, task_name
+from mvot_jax.experiments import launch_record
+from mvot_jax.experiments.hosted import asking, modes, scoring
+from mvot_jax.experiments.hosted.client import Client, ClientConfig
+from mvot_jax.experiments.hosted.replies import DEFAULT_TEMPERATURE
+from mvot_jax.experiments.hosted.token_limit import REPLIES, TokenLimit
+from mvot_jax.experiments.hosted.workers import Workers
+from mvot_jax.experiments.jobs import REQUIRED, Job, Location, to_path
+from mvot_jax.folder_lock import exclusive
+from mvot_jax.options import option
+from mvot_jax.scoring.metrics import accuracy_in_words
+from mvot_jax.weights import store
+
+_METRICS, _PREDICTIONS = "metrics.json", "predictions.jsonl"
+_OUTPUTS = (_METRICS, _PREDICTIONS, REPLIES)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HostedJob(Job, ClientConfig):
+  model: str = option(REQUIRED, "The hosted model's name, such as gpt-4o.")
+  data: Location = option(
+    REQUIRED, "A dataset (its test split) or the authors' layout (all of it)."
+  )
+  out: Location = option(REQUIRED, "The folder for scores, predictions and cached replies.")
+  mode: str = option("direct", "direct, cot, or plugin: it reasons, and --drawer draws each step.")
+  drawer: Location = option("", "For plugin: one of our models. By default the task's shipped one.")
+  task: str = option(
+    "", "Which task to take from data that holds several, or yours as module:name."
+  )
+  frames: str = option("", "given or drawn. By default the drawer's kind, or the pictures on disk.")
+  count: int = option(0, "Ask about this many problems, evenly spread; 0 for all.", at_least=0)
+
+
+def hosted(job: HostedJob) -> dict[str, Any]:
+  """Returns what metrics.json holds. If requests failed, it writes that and then raises."""
+  out = to_path(job.out)
+  limit = TokenLimit.of(out, "hosted", job.max_tokens)
+  client, workers = Client(job.model, job, out / REPLIES, limit), Workers(job.concurrency)
+  problems, frames, drawer = _read_inputs(job)
+  task = get_text(problems[0].task)
+  settings = {
+    **{name: getattr(job, name) for name in ("base_url", "temperature", "model", "mode")},
+    "drawer": drawer and drawer._fingerprint,
+    "data": outputs.digest_problems(problems),
+    outputs.CONTENTS: outputs.digest_contents(problems, frames),
+  }
+  samples = _samples(problems) if job.temperature else {}
+
+  def converse(problem: Problem) -> modes.Conversation:
+    picture, actions = problem.frames[0], problem.actions
+    drawing = workers.in_caller(drawer._drawing, picture, actions) if drawer else None
+    draw = functools.partial(workers.in_caller, drawing) if drawing else None
+    ask = functools.partial(client.reply, sample=samples.get(id(problem), 0))
+    return modes.converse(job.mode, task, picture, actions, ask, draw)
+
+  with exclusive(out), contextlib.closing(client):
+    limit.claim(out, "hosted", settings, _OUTPUTS)
+    launch_record.record(out, job)
+    outcomes = asking.ask_all(problems, converse, workers)
+    scores = {
+      "task": task.NAME,
+      "model": job.model,
+      "mode": job.mode,
+      **scoring.summarize(outcomes),
+    }
+    if scores["count"]:  # Else the folder stays free, for the same command with a typo mended.
+      files.write_json_lines(out / _PREDICTIONS, map(_prediction, outcomes))
+      files.write_json(out / _METRICS, scores)
+      print(*_summary(scores, limit), sep="\n")
+  asking.raise_failures(outcomes)
+  return scores
+
+
+def _samples(problems: Sequence[Problem]) -> dict[int, int]:
+  """Numbers the copies of each problem, so that each is sampled anew. By `id`, as ids may recur."""
+  seen, samples = collections.Counter[str](), {}
+  for problem in problems:
+    samples[id(problem)] = seen[problem.key]
+    seen[problem.key] += 1
+  return samples
+
+
+def _summary(scores: dict[str, Any], limit: TokenLimit) -> list[str]:
+  notes = {
+    "cut_off": f"{scores['cut_off']} of those were cut off; {limit.advice}",
+    "refused": f"{scores['refused']} of those were refused",
+    "default_temperature": DEFAULT_TEMPERATURE,
+  }
+  return [
+    f"{scores['task']}, {scores['mode']}, {accuracy_in_words(scores)}; "
+    f"{scores['unanswered']} gave no answer, and count as wrong",
+    *(note for key, note in notes.items() if scores[key]),
+  ]
+
+
+def _read_inputs(job: HostedJob) -> tuple[list[Problem], str, Model | None]:
+  if job.mode not in modes.MODES:
+    raise ValueError(f"unknown mode {job.mode!r}; choose from {', '.join(modes.MODES)}")
+  if job.drawer and job.mode != "plugin":
+    raise ValueError("--drawer is for --mode=plugin")
+  index = store.read_index(job.drawer) if job.drawer else {"frames": "drawn"}
+  frames = job.frames or (index.get("frames") if job.mode == "plugin" else None)
+  task = task_name(job.task) if job.task else index.get("task")
+  problems = datasets.read_problems(job.data, frames=frames, task=task)
+  task = datasets.only_task(problems) or ""
+  if not get_text(task).WORDING.actions or not {p.answer for p in problems} <= set("ABCD"):
+    raise ValueError("hosted needs a task with fixed actions, and answers from A to D")
+  problems = sampling.spread(problems, job.count or len(problems))
+  frames = frames or datasets.default_frames(problems)
+  if job.mode != "plugin":
+    return problems, frames, None
+  drawer = store.load(job.drawer or f"{task}-small").with_task(task)
+  if drawer.method != "mvot":
+    raise ValueError(f"{job.drawer} learned {drawer.method}, and cannot draw")
+  for problem in problems:  # Before any request is paid for.
+    with files.located(f"problem {problem.id}"):
+      drawer._question(problem.frames[0], problem.actions)
+  return problems, frames, drawer
+
+
+def _prediction(outcome: asking.Outcome[Problem, modes.Conversation]) -> dict[str, Any]:
+  said = outcome.conversation or modes.Conversation()
+  reasoning = [reply.reasoning for reply in said.replies]
+  return {
+    "id": outcome.problem.id,
+    "answer": outcome.problem.answer,
+    "predicted": said.answer,
+    "failure": outcome.failure,
+    "replies": [reply.text for reply in said.replies],
+    "actions": said.actions,
+    **({"reasoning": reasoning} if any(reasoning) else {}),
+    **({said.fault: True} if said.fault else {}),
+  }

@@ -1,0 +1,128 @@
+"""The paper's three ways to put a problem to a hosted model (Tables 13 and 14), in our wording."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Collection, Sequence
+
+from mvot_jax.environments.protocol import Frame, TaskText
+from mvot_jax.experiments.hosted.client import Message, user_message
+from mvot_jax.experiments.hosted.markup import plain
+from mvot_jax.experiments.hosted.reasoning import passages
+from mvot_jax.experiments.hosted.replies import Reply, RequestFailed
+from mvot_jax.sampling.trace import Step
+
+MODES = ("direct", "cot", "plugin")
+_ANSWER_FORM = "its letter between <ANSWER> and </ANSWER>"
+_REQUESTS = {
+  "direct": f"Give only your answer, as {_ANSWER_FORM}.",
+  "cot": f"Think step by step. End with your answer, as {_ANSWER_FORM}.",
+  "plugin": (
+    "Work through the list one action at a time. In each turn, reason briefly, and then do one of "
+    "two things. Either write the next action on a line of its own, as `Action: NAME`, and stop: "
+    "you will be shown a picture of the state that it leads to. Or, if the list is finished or the "
+    f"last picture settles the question, give your answer, as {_ANSWER_FORM}."
+  ),
+}
+_SPARE_TURNS = 3
+_TAGGED = re.compile(r"<\s*answer\s*>(.*?)<\s*/\s*answer\s*>", re.IGNORECASE | re.DOTALL)
+_ONE_LETTER = r"([A-D])\b(?!\W*(?:or|and|,|/)\W*[A-D]\b)"
+_LETTER = re.compile(
+  r"\W*(?i:boxed\W+)?(?i:(?:the |final )*(?:answer|option|letter)(?: is)?\W*(?:boxed\W+)?)?"
+  + _ONE_LETTER
+)
+_STATED = re.compile(
+  r"(?i:(?:answer(?: is\W+|\W*:\W*|\W*\n\W*(?=.\W*$))|\\boxed\W+)(?:option |letter |choice )?\(?)"
+  + _ONE_LETTER,
+  re.MULTILINE,
+)
+_BOXED_LETTER = re.compile(r"(?<=\\boxed\{)\W*[a-d]\W*(?=\})")
+_BETWEEN_BOXES = re.compile(r"\}\s*(or|and|,|/)\s*\\boxed\{")
+_ALONE = re.compile(r"\A\W*(?i:answer |option )?([A-D])\W*\Z")
+_CONCLUDED = re.compile(
+  r"(?i:(?:[.!:]\s+|^)(?:(?:so|thus|therefore|hence),? )?"
+  r"(?:(?:it|that)(?: is|['\u2019]s| must be) |I (?:choose|pick) )|\n\n)"
+  r"(?i:option )?\(?([A-D])\)?(?:,? (?:since|because) [^\n.]*)?[.!]?\s*\Z",
+  re.MULTILINE,
+)
+_CHOSEN = re.compile(rf"(?i:(?:correct|right) (?:option|choice|letter) is\W+){_ONE_LETTER}")
+_LABEL = re.compile(r"^\(?([A-D])[.):] ", re.MULTILINE)
+_ACTION = re.compile(
+  r"(?=(^[^\w\n]*)?\baction(?: ?\d+)?[*` ]*:\W*(.{0,200}))", re.IGNORECASE | re.MULTILINE
+)
+
+Ask = Callable[[Sequence[Message]], Reply]
+Draw = Callable[[str], Step | None]  # From the next action; None if the drawing ran on.
+
+
+@dataclasses.dataclass
+class Conversation:
+  """`answer` is None if the model replied, but never with one."""
+
+  replies: list[Reply] = dataclasses.field(default_factory=list)
+  actions: list[str] = dataclasses.field(default_factory=list)  # Those that it had drawn.
+  answer: str | None = None
+
+  @property
+  def fault(self) -> str | None:
+    """A reply that was cut off or refused ends the conversation."""
+    return self.replies[-1].fault if self.replies else None
+
+
+def converse(
+  mode: str, task: TaskText, picture: Frame, actions: Sequence[str], ask: Ask, draw: Draw | None
+) -> Conversation:
+  """The model gets the prompt, the first picture and, with `draw`, a model's imagined frames."""
+  wording = task.WORDING
+  listed = "".join(wording.actions[action] for action in actions)
+  prompt = f"{wording.instruction}{task.RULES}\nActions: {listed}\n{wording.before_picture}"
+  messages = [user_message(prompt, picture, wording.first_caption + _REQUESTS[mode])]
+  found = Conversation()
+  for _ in range(len(actions) + _SPARE_TURNS):
+    found.replies.append(reply := ask(messages))
+    action = parse_action(reply.finished, wording.actions)
+    if action is None or not draw or len(found.actions) == task.MAX_ACTIONS:
+      found.answer = parse_answer(reply.finished)
+      break
+    if (step := draw(action)) is None:
+      raise RequestFailed("our own model failed to finish a drawing")
+    found.actions.append(action)
+    seen = user_message(f"After action {len(found.actions)}:", step.image, f"{step.caption} Go on.")
+    messages += [{"role": "assistant", "content": reply.said}, seen]
+  return found
+
+
+def parse_answer(reply: str) -> str | None:
+  return next(filter(None, map(_answer_in, passages(reply))), None)
+
+
+def _answer_in(passage: str) -> str | None:
+  """The last tagged letter; else the last boxed or stated one; else one that ends or opens it."""
+  text = _BOXED_LETTER.sub(lambda match: match[0].upper(), plain(passage))
+  text = _BETWEEN_BOXES.sub(r" \1 ", text).strip()
+  letters = _tagged(text) or _STATED.findall(text) or _ALONE.findall(text)
+  letters = letters or _CHOSEN.findall(text) or _CONCLUDED.findall(text)
+  if not letters and _LABEL.match(text) and len(labels := _LABEL.findall(text)) == 1:
+    letters = labels  # Several would be a list of the options.
+  return letters[-1] if letters else None
+
+
+def parse_action(reply: str, known: Collection[str]) -> str | None:
+  """The first action on a line of its own, since the model was to stop there; else the last one.
+
+  Only a tagged answer outweighs it: reasoning often says what the answer would be.
+  """
+  found, reply = [], plain("\n".join(reversed(passages(reply))))
+  for match in _ACTION.finditer(reply):
+    words = re.sub(
+      r"^(?:boxed )?(?:go |move )?", "", " ".join(re.findall(r"[a-z]+", match[2].lower()))
+    )
+    named = (name for name in known if re.match(name.replace(" ", " ?") + r"\b", words))
+    found += [(name, match[1] is not None) for name in named]
+  if _tagged(reply) or not found:
+    return None
+  return next((name for name, is_alone in found if is_alone), found[-1][0])
+
+
+def _tagged(reply: str) -> list[str]:
+  texts = (text.upper() if len(text.strip(" *.")) == 1 else text for text in _TAGGED.findall(reply))
+  return [match[1] for match in map(_LETTER.match, texts) if match]

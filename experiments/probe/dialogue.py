@@ -1,0 +1,160 @@
+"""Putting one story to a model. The truth judges each reply, and only `+true_state` is shown it."""
+
+import dataclasses
+import re
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from mvot_jax.environments import files
+from mvot_jax.environments.mathworld import board, task
+from mvot_jax.environments.mathworld.stories import State, Story
+from mvot_jax.experiments.hosted.replies import Reply
+from mvot_jax.experiments.probe import arms, parsing, prompts
+from mvot_jax.experiments.probe.arms import Arm
+from mvot_jax.experiments.probe.prompts import Part, Prompt
+from mvot_jax.experiments.probe.transcripts import Transcript, Turn
+
+ERRORS = ("format", "person", "sign", "unchanged", "arithmetic", "carried", "cut_off", "refused")
+_SILENCE = "(no answer)"  # Servers reject an empty reply in the history.
+
+_Said = Mapping[str, Any]  # A state as the model gave it.
+
+
+class Backend(Protocol):
+  def reply(self, prompt: Prompt) -> Reply:
+    """Returns what the model wrote or drew, or raises `RequestFailed`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Examiner:
+  model: str
+  backend: Backend
+  keep: Callable[[bytes], str]  # Stores a PNG, and returns its file's name.
+  seed: int | None = None  # None for a model that does not sample.
+
+  def examine(self, arm: Arm, story: Story) -> Transcript:
+    turns = self._whole(arm, story) if arm.method in arms.WHOLE else self._stepwise(arm, story)
+    text = " ".join([*story.sentences, story.question])
+    return Transcript(
+      model=self.model, method=str(arm), id=story.id, depth=story.depth, story=text, turns=turns
+    )
+
+  def _whole(self, arm: Arm, story: Story) -> list[Turn]:
+    parts = prompts.whole(arm, story)
+    reply = self.backend.reply(Prompt(parts, (), "raw" in arm.controls, self._sample(story, 0)))
+    number = parsing.parse_number(reply.finished)
+    error = "format" if number is None else None if number == story.answer else "arithmetic"
+    judged = {"expected": story.answer, "predicted": number, "error": error, "is_whole": None}
+    return [self._turn(parts, reply, **judged)]
+
+  def _stepwise(self, arm: Arm, story: Story) -> list[Turn]:
+    """After a reply that cannot be parsed, the model gets its last state that could be."""
+    speech = _TrainedSpeech(arm) if arm.method in arms.TRAINED else _JsonSpeech(arm)
+    turns, history, states = list[Turn](), list[tuple[Sequence[Part], str]](), story.states
+    for number, true in enumerate(states):
+      if number and "true_state" in arm.controls:
+        speech.put_right(states[number - 1])
+      parts, shown = speech.prompt(story, number), speech.state
+      sample = self._sample(story, number)
+      reply = self.backend.reply(Prompt(parts, tuple(history), "raw" in arm.controls, sample))
+      said = speech.hear(reply)
+      change = story.transfers[number - 1].change if number else None
+      turns.append(self._turn(parts, reply, **_judged(said, true, shown, change)))
+      history += [(parts, reply.said or _SILENCE)] if "history" in arm.controls else []
+    return turns
+
+  def _sample(self, story: Story, step: int) -> int:
+    """Steps with the same prompt are sampled apart. Methods are paired, so they share a sample."""
+    return 0 if self.seed is None else zlib.crc32(f"{self.seed} {story.id} {step}".encode())
+
+  def _turn(self, parts: Sequence[Part], reply: Reply, **judged: Any) -> Turn:
+    prompt = Prompt(parts)
+    if judged["predicted"] is None:
+      judged["error"] = reply.fault or judged["error"]
+    return Turn(
+      prompt=prompt.text,
+      pictures=[self.keep(files.png_bytes(picture)) for picture in prompt.pictures],
+      reply=reply.text,
+      drawing=self.keep(reply.drawing) if reply.drawing else None,
+      is_truncated=reply.is_truncated,
+      reasoning=reply.reasoning,
+      has_default_temperature=reply.has_default_temperature,
+      **judged,
+    )
+
+
+class _JsonSpeech:
+  """The paper's way to carry a state."""
+
+  def __init__(self, arm: Arm):
+    self._arm = arm
+    self.state: _Said = {}
+
+  def prompt(self, story: Story, number: int) -> list[Part]:
+    return prompts.step(self._arm, story, number, self.state)
+
+  def hear(self, reply: Reply) -> _Said | None:
+    said = parsing.parse_state(reply.finished, self.state.get("agent", ""))
+    self.state = said or self.state
+    return said
+
+  def put_right(self, true: State) -> None:
+    self.state = dataclasses.asdict(true)
+
+
+class _TrainedSpeech:
+  """A small model gets back the very words or drawing that it made, parsed or not."""
+
+  def __init__(self, arm: Arm):
+    self._draws = arm.method == "drawn_mm"
+    self._carried: Part = board.draw("", 0) if self._draws else ""
+    self.state: _Said = {}
+
+  def prompt(self, story: Story, number: int) -> list[Part]:
+    return [story.sentences[number], self._carried]
+
+  def hear(self, reply: Reply) -> _Said | None:
+    if reply.drawing:
+      self._carried = files.decode_picture(reply.drawing)
+      found = board.read(self._carried)
+    else:
+      self._carried = self._carried if self._draws else reply.text
+      match = re.fullmatch(r" ?(\w+) has (\d{1,9})\.", reply.said)
+      found = (match[1], int(match[2])) if match else None
+    self.state = {"agent": found[0], "quantity": found[1]} if found else {}
+    return self.state or None
+
+  def put_right(self, true: State) -> None:
+    holding = task.Holding(true.agent, true.quantity)
+    self._carried = task.render(holding) if self._draws else f" {task.describe(holding)}"
+    self.state = holding._asdict()
+
+
+def _judged(said: _Said | None, true: State, shown: _Said, change: int | None) -> dict[str, Any]:
+  is_whole = said is not None and all(_same(said[key], getattr(true, key)) for key in said)
+  return {
+    "expected": true.quantity,
+    "predicted": said["quantity"] if said else None,
+    "error": _error(said, true, shown.get("quantity"), change),
+    "is_whole": is_whole,
+  }
+
+
+def _error(said: _Said | None, true: State, before: Any, change: int | None) -> str | None:
+  """As in the paper, only the quantity decides whether a step is right."""
+  if said is None:
+    return "format"
+  if said["quantity"] == true.quantity:
+    return None
+  if not _same(said["agent"], true.agent):
+    return "person"
+  if before is None or change is None:
+    return "arithmetic"
+  kinds = {before - change: "sign", before: "unchanged", before + change: "carried"}
+  return kinds.get(said["quantity"], "arithmetic")
+
+
+def _same(said: object, true: object) -> bool:
+  """A singular passes for its plural."""
+  return str(said).casefold().removesuffix("s") == str(true).casefold().removesuffix("s")

@@ -1,1 +1,0 @@
-"""Recursive reasoning: writing a step, drawing it, and reading the drawing."""

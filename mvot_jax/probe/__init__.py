@@ -1,1 +1,0 @@
-"""The mental-modelling probe: does a model keep a state when a problem arrives step by step?"""

@@ -1,0 +1,1 @@
+"""Rollouts, with continuous batching, a KV cache and speculative decoding."""

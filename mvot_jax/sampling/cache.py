@@ -1,0 +1,89 @@
+"""The KV cache, and attention over it.
+
+Shapes: B rows, G key/value heads, S slots, C channels; N queries for each of the G heads.
+"""
+
+from typing import Any
+
+import einops
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from mvot_jax.model import memory, sharding
+from mvot_jax.model.attention import Heads
+from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.sampling.sharded import ShardedWeights, left_product
+
+MOST_TRACES = 64  # At once, on accelerators.
+_CPU_BYTES = 2**32  # The 7B's cache takes up to 2 GiB for one trace.
+_SHARE = 0.5  # Of free memory. A pass's scores and logits, and the VQGAN, need the rest.
+
+# Keys and values of each layer, laid out to be the left operand of their products.
+Cache = list[tuple[Float[Array, "B G S C"], Float[Array, "B G C S"]]]
+
+
+def layout(model: ShardedWeights, rows: int) -> jax.sharding.NamedSharding:
+  return sharding.named(model.mesh, (rows, model.config.num_key_value_heads), "batch", "heads")
+
+
+def slot_bytes(model: ShardedWeights) -> int:
+  """Of one token's keys and values, on all devices together."""
+  config = model.config
+  channels = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+  return channels * model.dtype.itemsize
+
+
+def traces_that_fit(model: ShardedWeights, config: DecodeConfig, free: int | None) -> int:
+  """Of the model's full length, since a cache grows when a trace runs on. At least one a shard."""
+  room = config.cache_gib * 2**30 or (_CPU_BYTES if free is None else _SHARE * free)
+  shards = sharding.batch_shards(model.mesh)
+  one_each = cache_shapes(model, shards * config.sequences(), model.config.max_position_embeddings)
+  return shards * max(1, int(room // memory.bytes_on_a_device(one_each)))
+
+
+def cache_shapes(model: ShardedWeights, rows: int, slots: int) -> Cache:
+  config, where = model.config, layout(model, rows)
+
+  def shape(*last: int) -> Any:
+    whole = rows, config.num_key_value_heads, *last
+    return jax.ShapeDtypeStruct(whole, model.dtype, sharding=where)
+
+  layer = shape(slots, config.head_dim), shape(config.head_dim, slots)
+  return [layer] * config.num_hidden_layers
+
+
+def empty_cache(model: ShardedWeights, rows: int, slots: int) -> Cache:
+  """Made on the devices: tens of GiB would take seconds to send there."""
+  shapes = cache_shapes(model, rows, slots)
+  return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
+
+
+class CachedAttention:
+  """Writes keys and values to the slot of their position, and attends to the slots up to it.
+
+  So going back to an earlier position drops a branch, or a rejected draft, with nothing to erase.
+  """
+
+  def __init__(self, cache: Cache, positions: Int[Array, "B T"]):
+    self.cache, self._positions = list(cache), positions
+
+  def __call__(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
+    # Head by head, because XLA copies the whole cache for a scatter that has only one index.
+    at = jnp.repeat(self._positions[:, None], k.shape[2], axis=1)
+    written = jax.vmap(jax.vmap(_written))(
+      *self.cache[layer], at, k.swapaxes(1, 2), v.swapaxes(1, 2)
+    )
+    keys, values = self.cache[layer] = written
+    queries = einops.rearrange(q * q.shape[-1] ** -0.5, "b t (g r) c -> b g c (r t)", g=k.shape[2])
+    positions = jnp.tile(self._positions, (1, q.shape[2] // k.shape[2]))
+    sees = jnp.arange(keys.shape[2])[:, None] <= positions[:, None, None]
+    scores = jnp.where(sees, left_product(keys, queries, jnp.float32), -1e30)
+    weights = jnp.exp(scores - scores.max(axis=2, keepdims=True))
+    mixed = left_product(values, weights.astype(v.dtype), jnp.float32)
+    mixed /= weights.sum(axis=2, keepdims=True)
+    return einops.rearrange(mixed.astype(v.dtype), "b g c (r t) -> b t (g r) c", t=q.shape[1])
+
+
+def _written(keys: Array, values: Array, at: Array, k: Array, v: Array) -> tuple[Array, Array]:
+  return keys.at[at].set(k, mode="drop"), values.at[:, at].set(v.T, mode="drop")

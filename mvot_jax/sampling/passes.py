@@ -1,0 +1,113 @@
+"""The loop of forward passes, as one program that stays on the device."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from mvot_jax.model import sharding
+from mvot_jax.sampling.cache import Cache, CachedAttention, layout
+from mvot_jax.sampling.choice import choose
+from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.sampling.sharded import ShardedWeights, Skeleton
+from mvot_jax.sampling.speculative import Rows, advance
+from mvot_jax.sampling.widths import best_width, fixed_cost, ladder
+from mvot_jax.tokenizers.grammar import CODE, TEXT, Grammar
+
+_WAITING_SHARE = 0.25  # The loop returns for new work once this share of its rows has finished.
+# XLA's other CPU matmuls, Eigen's, are about twice as fast for a few tokens as YNNPACK's.
+_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+
+_Carry = tuple[Cache, Rows]
+_Tables = Sequence[Array]  # A grammar's candidates and kinds, and the scale of guidance.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Loop:
+  """All that the compiled program depends on, other than the shapes of its arguments."""
+
+  skeleton: Skeleton
+  cache_layout: jax.sharding.NamedSharding
+  widths: tuple[int, ...]
+  overhead: int
+  stop: int
+  pad: int
+  drafts: bool
+  temperature: float
+  top_p: float
+  is_guided: bool
+
+
+def loop_for(model: ShardedWeights, grammar: Grammar, config: DecodeConfig, sequences: int) -> Loop:
+  mesh, drafts = model.mesh, config.decoding == "draft"
+  return Loop(
+    skeleton=model.skeleton,
+    cache_layout=layout(model, sequences),
+    widths=ladder(len(grammar.picture) - len(grammar.words), drafts),
+    overhead=fixed_cost(mesh.devices.flat[0].platform) * sharding.batch_shards(mesh),
+    stop=grammar.stop,
+    pad=grammar.pad,
+    drafts=drafts,
+    temperature=config.temperature,
+    top_p=config.top_p,
+    is_guided=bool(config.guidance),
+  )
+
+
+@functools.lru_cache(maxsize=32)
+def compiled(loop: Loop) -> jax.stages.Wrapped:
+  """It takes the weights, the tables, the cache and the rows, and returns the last two."""
+  everywhere = loop.cache_layout.update(spec=jax.sharding.PartitionSpec())
+  return jax.jit(
+    functools.partial(_run, loop),
+    donate_argnums=2,
+    out_shardings=(loop.cache_layout, everywhere),
+    compiler_options=_CPU_OPTIONS
+    if loop.cache_layout.mesh.devices.flat[0].platform == "cpu"
+    else None,
+  )
+
+
+def _run(loop: Loop, weights: Sequence[Array], tables: _Tables, cache: Cache, rows: Rows) -> _Carry:
+  busy = jnp.sum(rows.is_active) * (1 - _WAITING_SHARE)
+
+  def goes_on(carry: _Carry) -> Array:
+    return jnp.sum(carry[1].is_active) > busy
+
+  def suits(width: int, carry: _Carry) -> Array:
+    return goes_on(carry) & (best_width(carry[1], loop.widths, loop.overhead) == width)
+
+  def each_width(carry: _Carry) -> _Carry:
+    for width in reversed(loop.widths):  # Loops, not a switch, which may copy the cache.
+      one_pass = functools.partial(_pass, loop, weights, tables, width)
+      carry = jax.lax.while_loop(functools.partial(suits, width), one_pass, carry)
+    return carry
+
+  with jax.default_matmul_precision("highest"):  # Else accelerators round float32 by the width.
+    return jax.lax.while_loop(goes_on, each_width, (cache, rows))
+
+
+def _pass(
+  loop: Loop, weights: Sequence[Array], tables: _Tables, width: int, carry: _Carry
+) -> _Carry:
+  (cache, rows), (candidates, kinds, guidance) = carry, tables
+  transformer = loop.skeleton.filled(weights)
+  positions = jnp.asarray(rows.read[:, None] + jnp.arange(width))
+  tokens = jnp.take_along_axis(rows.tokens, positions, axis=1, mode="clip")
+  places = jnp.clip(positions + 1 + rows.place_offset[:, None], 0, len(kinds) - 1)
+  if loop.is_guided:  # Each row is followed by its twin with no text, so that they share a device.
+    wordless = jnp.where(candidates[TEXT, tokens] & (tokens != loop.stop), loop.pad, tokens)
+    tokens = jnp.stack([tokens, wordless], axis=1).reshape(-1, width)
+    positions = jnp.repeat(positions, 2, axis=0)
+  attend = CachedAttention(cache, positions)
+  logits = transformer.logits(transformer.hidden(tokens, positions, attend, scan=False))
+  if loop.is_guided:
+    told, untold = logits.reshape(-1, 2, *logits.shape[1:]).swapaxes(0, 1)
+    logits = told + guidance * (kinds[places] == CODE)[..., None] * (told - untold)
+  logits = jnp.where(candidates[kinds[places]], logits, -jnp.inf)
+  chosen = choose(logits, jnp.asarray(rows.keys), places, loop.temperature, loop.top_p)
+  surprise = -jnp.take_along_axis(jax.nn.log_softmax(logits), chosen[..., None], axis=-1)[..., 0]
+  return attend.cache, advance(rows, chosen, surprise, loop.stop, loop.drafts)

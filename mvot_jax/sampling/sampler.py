@@ -1,0 +1,130 @@
+"""Keeping a batch busy: each row serves one writer, and goes to the next when that one is done."""
+
+import dataclasses
+import itertools
+import zlib
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from mvot_jax import hosts
+from mvot_jax.model import sharding
+from mvot_jax.sampling import cache, passes
+from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.sampling.sharded import ShardedWeights
+from mvot_jax.sampling.speculative import FIRST_HITS, idle_rows
+from mvot_jax.sequences.processor import shared_prefix
+from mvot_jax.tokenizers.grammar import Grammar
+
+_Result = TypeVar("_Result")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Request:
+  context: Sequence[int]
+  places: range  # In the grammar.
+  draft: Sequence[int] = ()  # A guess at the reply. It changes the time taken and nothing else.
+  sample: int = 0  # Requests that differ only in this get independent replies.
+
+
+class Reply(NamedTuple):
+  tokens: list[int]
+  has_stopped: bool  # False if it ran out of places, or the model out of positions.
+  passes: int
+  surprise: float = 0.0  # Minus its log probability.
+
+
+Writer = Generator[Request, Reply, _Result]
+
+
+def cache_length(slots: int) -> int:
+  """Rounds up to one of few lengths, since each compiles once."""
+  return slots + -slots % max(128, 2 ** slots.bit_length() // 16)
+
+
+class Sampler:
+  """Continues `count` sequences at once, from a KV cache that keeps the prefix which still holds.
+
+  A writer's contexts share their trunk, so only what follows the trunk is ever read again.
+  """
+
+  def __init__(
+    self, model: ShardedWeights, grammar: Grammar, config: DecodeConfig, count: int, slots: int
+  ):
+    """`slots` is a guess at the longest sequence. A longer one costs a new compilation."""
+    self._model, self._config, mesh = model, config, model.mesh
+    self._stop, self._drafts = grammar.stop, config.decoding == "draft"
+    tables = grammar.candidates, grammar.kinds, np.array(config.guidance, np.float32)
+    self._tables = [sharding.put(table, mesh) for table in tables]
+    self._sequences = count * config.sequences()
+    loop = passes.loop_for(model, grammar, config, self._sequences)
+    self._loop, self._rows = passes.compiled(loop), idle_rows(count, 0)
+    self._cache: cache.Cache = []
+    self._reserve(slots)
+
+  def run(self, writers: Iterable[Writer[_Result]]) -> Iterator[tuple[int, _Result]]:
+    """Answers every writer's requests. Yields its number and its result when it has finished."""
+    waiting = enumerate(writers)
+    serving = dict(enumerate(itertools.islice(waiting, len(self._rows.read))))
+    asked: dict[int, Request] = {}
+    while serving:
+      for row in [row for row in serving if not self._rows.is_active[row]]:
+        number, writer = serving[row]
+        try:
+          asked[row] = writer.send(self._reply(row, asked[row])) if row in asked else next(writer)
+          self._start(row, asked[row])
+        except StopIteration as finished:
+          yield number, finished.value
+          del serving[row]
+          asked.pop(row, None)
+          if successor := next(waiting, None):
+            serving[row] = successor
+      if serving and self._rows.is_active[list(serving)].all():
+        self._pass_until_some_finish()
+
+  def _start(self, row: int, request: Request) -> None:
+    start = len(request.context)
+    limit = min(start + len(request.places), self._model.config.max_position_embeddings)
+    self._rows.passes[row] = self._rows.surprise[row] = 0
+    if start >= limit:
+      self._rows.settled[row] = self._rows.read[row] = 0
+      return
+    self._reserve(limit)
+    rows, draft = self._rows, request.draft if self._drafts else ()
+    tokens = np.array([*request.context, *draft][:limit], np.int32)
+    kept = min(rows.read[row], start - 1)
+    rows.read[row] = shared_prefix(rows.tokens[row, :kept].tolist(), request.context)
+    rows.tokens[row, : len(tokens)] = tokens
+    rows.settled[row], rows.drafted[row], rows.limit[row] = start, len(tokens), limit
+    rows.place_offset[row] = request.places.start - start
+    rows.is_active[row], rows.hits[row], rows.misses[row] = True, FIRST_HITS, 1
+    if self._config.temperature:  # From the context, so that the batch and the row do not matter.
+      entropy = [self._config.seed, zlib.crc32(tokens[:start].data)]
+      branch = [sample] if (sample := self._config.sample + request.sample) else []
+      rows.keys[row] = np.random.SeedSequence(entropy, spawn_key=branch).generate_state(2)
+
+  def _reply(self, row: int, request: Request) -> Reply:
+    rows = self._rows
+    tokens = rows.tokens[row, len(request.context) : rows.settled[row]].tolist()
+    has_stopped = tokens[-1:] == [self._stop]
+    written = tokens[:-1] if has_stopped else tokens
+    return Reply(written, has_stopped, int(rows.passes[row]), float(rows.surprise[row]))
+
+  def _pass_until_some_finish(self) -> None:
+    with jax.set_mesh(self._model.mesh):
+      self._cache, rows = self._loop(self._model.weights, self._tables, self._cache, self._rows)
+    self._rows = jax.tree.map(lambda values: hosts.gather(values).copy(), rows)
+
+  def _reserve(self, slots: int) -> None:
+    """Makes a larger, empty cache if needed."""
+    rows, config = self._rows, self._model.config
+    slots = min(slots, config.max_position_embeddings)
+    if slots <= rows.tokens.shape[1]:
+      return
+    slots = cache_length(slots)
+    tokens = np.pad(rows.tokens, [(0, 0), (0, slots - rows.tokens.shape[1])])
+    self._rows = rows._replace(tokens=tokens, read=np.zeros_like(rows.read))
+    self._cache = []  # The old one goes first: both might not fit.
+    self._cache = cache.empty_cache(self._model, self._sequences, slots)

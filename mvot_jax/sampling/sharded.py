@@ -1,0 +1,89 @@
+"""A transformer made ready to decode."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from mvot_jax.model import sharding
+from mvot_jax.model.config import TransformerConfig
+from mvot_jax.model.transformer import Transformer
+
+_TURNED_BYTES = range(2**24, 2**32)  # Smaller models stay in the cache; larger ones fit only once.
+
+
+@dataclasses.dataclass(frozen=True)
+class Skeleton:
+  """A transformer without its weights. Equal ones share compiled programs."""
+
+  graph: nnx.GraphDef[Transformer]
+  tree: jax.tree_util.PyTreeDef
+
+  def filled(self, weights: Sequence[jax.Array]) -> Transformer:
+    return nnx.merge(self.graph, jax.tree.unflatten(self.tree, weights))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ShardedWeights:
+  """The weights are a flat list, since taking a module apart costs as much as many small passes."""
+
+  skeleton: Skeleton
+  weights: Sequence[jax.Array]
+  mesh: jax.sharding.Mesh
+  config: TransformerConfig
+  dtype: np.dtype
+
+
+def place(transformer: Transformer, mesh: jax.sharding.Mesh) -> ShardedWeights:
+  sizes = [x.size * x.dtype.itemsize for x in jax.tree.leaves(nnx.state(transformer))]
+  if mesh.devices.flat[0].platform == "cpu" and sum(sizes) in _TURNED_BYTES:
+    transformer = _with_turned_weights(transformer)
+  return _placed(transformer, mesh)
+
+
+def place_shapes(
+  config: TransformerConfig, dtype: DTypeLike, mesh: jax.sharding.Mesh
+) -> ShardedWeights:
+  """With shapes in place of weights, to compile for devices that are not here."""
+  return _placed(nnx.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0), dtype=dtype)), mesh)
+
+
+def _placed(transformer: Transformer, mesh: jax.sharding.Mesh) -> ShardedWeights:
+  graph, params = nnx.split(transformer)
+  weights, tree = jax.tree.flatten(sharding.place(params, mesh))
+  return ShardedWeights(
+    skeleton=Skeleton(graph, tree),
+    weights=weights,
+    mesh=mesh,
+    config=transformer.config,
+    dtype=transformer.embed_tokens.embedding.dtype,
+  )
+
+
+def left_product(large: jax.Array, small: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+  """`large @ small`, in that order whatever is transposed around it.
+
+  XLA's CPU matmul repacks its right operand at every call. For a few tokens that takes longer than
+  the arithmetic, if that operand is the weights or the cache.
+  """
+  keep = jax.lax.optimization_barrier
+  return keep(jnp.matmul(large, keep(small), preferred_element_type=dtype))
+
+
+class _TurnedLinear(nnx.Module):
+  def __init__(self, linear: nnx.Linear):
+    self.kernel = nnx.Param(linear.kernel[...].mT, axes=linear.kernel.axes[::-1])
+
+  def __call__(self, x: jax.Array) -> jax.Array:
+    return left_product(self.kernel[...], x.reshape(-1, x.shape[-1]).T).T.reshape(*x.shape[:-1], -1)
+
+
+def _with_turned_weights(transformer: Transformer) -> Transformer:
+  def turned(_: object, node: nnx.Module) -> nnx.Module:
+    return _TurnedLinear(node) if isinstance(node, nnx.Linear) else node
+
+  return nnx.recursive_map(turned, transformer)

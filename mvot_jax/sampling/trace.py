@@ -1,0 +1,87 @@
+"""What a model thought."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from etils import epath
+from jaxtyping import Int
+
+from mvot_jax.environments import files
+from mvot_jax.environments.protocol import Frame
+from mvot_jax.sampling.filmstrip import Panel, draw_filmstrip, gif_bytes
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Step:
+  """Some words, the frame that the model drew for them, and its caption, if the task has any."""
+
+  text: str
+  codes: Int[np.ndarray, "h w"] = dataclasses.field(repr=False)
+  caption: str
+  _draw: Callable[[np.ndarray], Frame] = dataclasses.field(repr=False)
+
+  @property
+  def image(self) -> Frame:
+    """The codes as pixels, uint8 [H, W, 3]."""
+    return self._draw(self.codes)
+
+  def _panel(self) -> Panel:
+    return self.image, f"{self.text} {self.caption}"
+
+  def _repr_png_(self) -> bytes:
+    return files.png_bytes(draw_filmstrip([self._panel()], ""))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Trace:
+  """A model's reasoning about one problem.
+
+  Attributes:
+    steps: In the order that it wrote them. A method that draws nothing has none.
+    ending: Its last words; with no steps, all of its words.
+    answer: None if it reached a limit without answering.
+    passes: Forward passes of the transformer that this trace took part in.
+    log_probability: Of all that it wrote and drew: a measure of its confidence.
+    doubts: Reasons to distrust the answer, such as steps that leave the given list.
+  """
+
+  steps: tuple[Step, ...]
+  ending: str
+  answer: str | None
+  passes: int
+  log_probability: float = dataclasses.field(default=0.0, compare=False)
+  doubts: tuple[str, ...] = ()
+  _given: Frame | None = dataclasses.field(default=None, compare=False, repr=False)
+
+  def filmstrip(self) -> Frame:
+    """The given picture, each imagined frame under its words, and the answer."""
+    return draw_filmstrip(self._panels(), self._verdict())
+
+  def save(self, path: str | os.PathLike[str]) -> None:
+    """Writes the filmstrip to a `.png`, or an animation to a `.gif`."""
+    target = epath.Path(path).expanduser()
+    if (suffix := target.suffix.lower()) not in (".png", ".gif"):
+      raise ValueError(f"{path}: a trace is saved as .png or .gif")
+    is_still = suffix == ".png"
+    data = self._repr_png_() if is_still else gif_bytes(self._panels(), self._verdict())
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_bytes(data)
+
+  def _repr_png_(self) -> bytes:
+    return files.png_bytes(self.filmstrip())
+
+  def _record(self) -> dict[str, Any]:
+    steps = [{"text": s.text, "caption": s.caption, "codes": s.codes.tolist()} for s in self.steps]
+    return {"steps": steps, "ending": self.ending, "answer": self.answer, "doubts": self.doubts}
+
+  def _panels(self) -> list[Panel]:
+    given = [] if self._given is None else [(self._given, "Given")]
+    return [*given, *(step._panel() for step in self.steps)]
+
+  def _verdict(self) -> str:
+    if self.answer is None:
+      return "No answer."
+    return f"The answer is {self.answer}{', but it is doubtful' * bool(self.doubts)}."

@@ -1,0 +1,128 @@
+"""Does a model use its pictures? Tamper with one mid-trace, and see whether the answer follows.
+
+The simulator chooses the edit and says what should come of it. It is no part of any accuracy.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from mvot_jax.api import EditHook, Model
+from mvot_jax.environments.protocol import Frame, Problem, Task
+from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.sampling.trace import Step
+
+KINDS = ("replace", "freeze", "blank")
+_MOST_STATES = 200  # To choose a replacement from.
+_GREY = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+  """An edit of the frame after `step` actions. At least one action is still to come.
+
+  Attributes:
+    kind: "replace" shows another state of the same layout, "freeze" the model's frame before, and
+      "blank" nothing. The words and the caption stay as they were.
+    expected: Where the remaining actions lead from the edited frame. It is never the true answer.
+  """
+
+  kind: str
+  problem: Problem
+  step: int
+  expected: str | None = None
+  picture: Frame | None = None
+
+
+def plan_trials(task: Task, problems: Sequence[Problem], kind: str, count: int) -> list[Trial]:
+  """Returns a trial for each of up to `count` problems, among those that allow one."""
+  rng = np.random.default_rng(0)
+  shuffled = (problems[index] for index in rng.permutation(len(problems)))
+  found = (next(_trials(task, problem, kind, rng), None) for problem in shuffled)
+  return list(itertools.islice(filter(None, found), count))
+
+
+def run_trials(model: Model, trials: Sequence[Trial]) -> list[str | None]:
+  """Returns the answer that the model gives in each."""
+  questions = [
+    model._question(trial.problem.frames[0], trial.problem.actions, edit_hook(model, trial))
+    for trial in trials
+  ]
+  traces = dict(model._reason(questions, DecodeConfig())) if trials else {}
+  return [traces[index].answer for index in range(len(trials))]
+
+
+def edit_hook(model: Model, trial: Trial) -> EditHook:
+  """The trial as the `edit` of `Model.solve`."""
+  images, first = model.image_tokenizer, trial.problem.frames[0]
+
+  def edit(steps: Sequence[Step]) -> Step | np.ndarray | None:
+    if len(steps) != trial.step:
+      return None
+    if trial.kind == "freeze":
+      return steps[-2].codes if len(steps) > 1 else first
+    if trial.kind == "replace":
+      return trial.picture
+    if images.blank is not None:
+      return np.full(images.shape, images.blank)
+    return images.encode_known_frame(np.full_like(first, _GREY), None)
+
+  return edit
+
+
+def _trials(task: Task, problem: Problem, kind: str, rng: np.random.Generator) -> Iterator[Trial]:
+  first = task.from_layout(problem.layout or {})
+  states = list(itertools.accumulate(problem.executed, task.step, initial=first))
+  count = len(problem.executed)
+  steps = sorted(range(1, count), key=lambda step: abs(2 * step - count))  # The middle first.
+  if kind == "blank":
+    yield from (Trial(kind, problem, step) for step in steps)
+    return
+  others = (
+    list(itertools.islice(_reachable(task, first), _MOST_STATES)) if kind == "replace" else []
+  )
+  others = [others[index] for index in rng.permutation(len(others))]
+  for step in steps:
+    for shown in others if kind == "replace" else [states[step - 1]]:
+      if task.caption(shown) != problem.captions[step]:
+        continue
+      if (expected := _answer(task, shown, problem.actions[step:])) not in (None, problem.answer):
+        yield Trial(kind, problem, step, expected, task.render(shown))
+
+
+def _reachable(task: Task, first: Any) -> Iterator[Any]:
+  """The states in which an episode goes on, nearest first."""
+  queue, seen = [first], {first}
+  for state in queue:
+    yield state
+    for action in task.WORDING.actions:
+      try:
+        after = _step(task, state, action)
+      except ValueError:
+        continue
+      if after not in seen and not task.is_over(after):
+        seen.add(after)
+        queue.append(after)
+
+
+def _step(task: Task, state: Any, action: str) -> Any:
+  """Refuses a step back onto the agent's trail, which a model need not have met in training."""
+  after = task.step(state, action)
+  if (focus := task.focus(after)) and focus.agent in focus.trail:
+    raise ValueError("the path steps back")
+  return after
+
+
+def _answer(task: Task, state: Any, actions: Sequence[str]) -> str | None:
+  """None if the rules forbid an action, or no option fits the end."""
+  try:
+    for action in actions:
+      if task.is_over(state):
+        break
+      state = _step(task, state, action)
+    return task.answer(state)
+  except ValueError:
+    return None

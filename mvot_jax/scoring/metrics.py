@@ -1,0 +1,118 @@
+"""Accuracy and the paper's visual metrics. docs/method.md defines each."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mvot_jax.environments.protocol import Problem
+from mvot_jax.sampling.trace import Trace
+from mvot_jax.scoring.frames import Verdict
+
+FORMAT_VERSION = 1
+_Z_95 = 1.959964
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Result:
+  """A problem, what the model made of it, and how its frames compare.
+
+  Attributes:
+    refusal: Why the model was not shown the problem's picture, if so; the trace is then empty.
+    verdicts: On each imagined frame that has a true one.
+    ceiling: On the true frames after a round trip through the tokenizer.
+    has_frames: Whether there are frames to judge: the task has cells, and the method draws.
+  """
+
+  problem: Problem
+  trace: Trace
+  refusal: str | None = None
+  verdicts: Sequence[Verdict]
+  ceiling: Sequence[Verdict]
+  has_frames: bool = True
+
+  @property
+  def is_correct(self) -> bool:
+    return self.trace.answer == self.problem.answer
+
+  @property
+  def first_wrong_frame(self) -> int | None:
+    """The first step, from 1, whose frame has a wrong cell, is missing or is one too many."""
+    if not self.has_frames:
+      return None
+    right = _leading([verdict.exact for verdict in self.verdicts])
+    return right + 1 if right < max(len(self.problem.executed), len(self.trace.steps)) else None
+
+
+def summarize(results: Sequence[Result]) -> dict[str, Any]:
+  sizes = sorted({result.problem.size for result in results if result.problem.size})
+  reencoded = [(r.ceiling, len(r.ceiling), len(r.ceiling)) for r in results if r.ceiling]
+  return {
+    "format_version": FORMAT_VERSION,
+    "mode": "free-running",
+    **scores(results),
+    "unanswered": sum(result.trace.answer is None for result in results),
+    "refused": sum(result.refusal is not None for result in results),
+    "doubtful": sum(bool(result.trace.doubts) for result in results),
+    "by_size": {
+      str(size): scores([result for result in results if result.problem.size == size])
+      for size in sizes
+    },
+    "tokenizer_ceiling": _visual_scores(reencoded),
+  }
+
+
+def accuracy_in_words(scores: Mapping[str, Any]) -> str:
+  low, high = scores["accuracy_interval"]
+  interval = f"95% interval {low:.1%} to {high:.1%}"
+  return f"{scores['count']} problems: accuracy {scores['accuracy']:.1%} ({interval})"
+
+
+def wilson_interval(successes: int, count: int) -> tuple[float, float]:
+  """The 95% interval of a proportion. Unlike the normal one, it holds near 0 and 1."""
+  centre = successes + _Z_95**2 / 2
+  spread = _Z_95 * (successes * (count - successes) / count + _Z_95**2 / 4) ** 0.5
+  total = count + _Z_95**2
+  return max(0.0, (centre - spread) / total), min(1.0, (centre + spread) / total)
+
+
+def scores(results: Sequence[Result]) -> dict[str, Any]:
+  answers = collections.Counter(result.problem.answer for result in results)
+  correct = sum(result.is_correct for result in results)
+  traces = [
+    (result.verdicts, len(result.problem.executed), len(result.trace.steps))
+    for result in results
+    if result.has_frames
+  ]
+  return {
+    "count": len(results),
+    "accuracy": correct / len(results),
+    "accuracy_interval": wilson_interval(correct, len(results)),
+    "majority_class_accuracy": max(answers.values()) / len(results),
+    **_visual_scores(traces),
+  }
+
+
+def _visual_scores(traces: Sequence[tuple[Sequence[Verdict], int, int]]) -> dict[str, float | None]:
+  """Scores traces, each as its verdicts and its numbers of true and of imagined frames."""
+  verdicts = [verdict for of_trace, _, _ in traces for verdict in of_trace]
+  frames = sum(max(true, imagined) for _, true, imagined in traces)  # Missing or extra is wrong.
+  runs = [(_leading([v.agent_right for v in of_trace]), true) for of_trace, true, _ in traces]
+  strays = sum(any(verdict.stray_marks for verdict in of_trace) for of_trace, _, _ in traces)
+
+  def share(part: float, whole: int) -> float | None:
+    return part / max(whole, 1) if traces else None
+
+  return {
+    "v_acc": share(sum(verdict.agent_right for verdict in verdicts), frames),
+    "v_red": share(sum(verdict.stray_marks for verdict in verdicts), len(verdicts)),
+    "v_red_episodes": share(strays, len(traces)),
+    "v_steps": share(sum(run for run, _ in runs), len(traces)),
+    "v_ratio": share(sum(run / max(true, 1) for run, true in runs), len(traces)),
+    "exact_frames": share(sum(verdict.exact for verdict in verdicts), frames),
+  }
+
+
+def _leading(flags: Sequence[bool]) -> int:
+  return sum(itertools.takewhile(bool, flags))

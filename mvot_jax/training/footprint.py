@@ -1,0 +1,147 @@
+"""Compiling a training step for a TPU that is not here, with no weights, to see if it fits."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from mvot_jax.model import lora, memory, sharding
+from mvot_jax.model.attention import TreeShape
+from mvot_jax.model.chips import Chips
+from mvot_jax.model.config import TransformerConfig
+from mvot_jax.model.transformer import Transformer
+from mvot_jax.sampling.footprint import DecodingMemory
+from mvot_jax.sequences.rows import Batch
+from mvot_jax.sequences.template import Template
+from mvot_jax.tokenizers.vocabulary import Vocabulary
+from mvot_jax.tokenizers.vqgan_network import VQConfig
+from mvot_jax.training.config import TrainConfig
+from mvot_jax.training.flops import row_flops
+from mvot_jax.training.stepper import Stepper, prepare
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainingMemory:
+  """Sizes are bytes on each chip. `working` is None if the compiler found no room."""
+
+  chips: int
+  shape: TreeShape
+  micro_batch: int  # Rows on a chip at once, as training would choose.
+  flops: float
+  weights: int
+  training_state: int
+  working: int | None
+  capacity: int
+  decoding: DecodingMemory | None = None
+
+  @property
+  def fits(self) -> bool:
+    return (
+      self.working is not None
+      and self.weights + self.training_state + self.working <= self.capacity
+    )
+
+
+def longest_row(template: Template, frame: int, branches: int) -> TreeShape:
+  """An upper bound that needs no tokenizer: no text has more tokens than bytes."""
+  wording = template.wording
+  actions = [
+    max(wording.actions, key=lambda name: len(wording.actions[name]))
+  ] * template.max_actions
+  words, caption = len(template.steps(actions)[-1].encode()), len(wording.first_caption.encode())
+  opening = len((template.prompt(actions) + wording.after_picture).encode())
+  return TreeShape(
+    trunk=1 + opening + frame + caption + template.max_actions * (words + caption),
+    branches=branches,
+    stem=frame + caption + 1,
+    words=len(template.ending(template.max_actions, "A").encode()) + 2,
+    picture=words + frame + caption + 2,
+  )
+
+
+def measure(
+  chips: Chips, sizes: TransformerConfig, vq: VQConfig, template: Template, config: TrainConfig
+) -> TrainingMemory:
+  mesh = sharding.make_mesh(config.mesh or "fsdp=all", chips.devices)
+  stepper = stepper_for(sizes, vq.num_embeddings, config, mesh)
+  shape = longest_row(template, vq.side**2 + 2, config.branches)
+  weights, training_state = held_bytes(stepper)
+  params, optimizer, shards = stepper.params, stepper.optimizer_shapes, sharding.batch_shards(mesh)
+  shards = 1 if config.batch_size % shards else shards
+  own = config.batch_size // shards
+  seeds, count = sharding.place(
+    (jax.ShapeDtypeStruct((2,), np.uint32), jax.ShapeDtypeStruct((), np.int32)), mesh
+  )
+
+  @functools.cache
+  def gradient_use(rows: int) -> Any:
+    with jax.set_mesh(mesh):
+      batch = _batch_shapes(shape, rows * shards, mesh)
+      return memory.compiled_use(stepper.gradients.lower(params, stepper.constants, batch, seeds))
+
+  most = config.micro_batch or 1
+  if not config.micro_batch and (one_row := gradient_use(1)):
+    free = chips.capacity - weights - memory.bytes_on_a_device(optimizer)
+    most = memory.rows_that_fit(one_row, free)
+  rows = max(n for n in range(1, min(most, own) + 1) if own % n == 0)
+  update = memory.compiled_use(stepper.update.lower(params, optimizer, params, count))
+  uses = [gradient_use(rows), update]
+  working = [use.temp_size_in_bytes + use.output_size_in_bytes for use in uses if use]
+  return TrainingMemory(
+    chips=mesh.size,
+    shape=shape,
+    micro_batch=rows,
+    flops=config.batch_size * config.accumulate * row_flops(sizes, shape, config.full_finetune),
+    weights=weights,
+    training_state=training_state,
+    working=max(working) if all(uses) else None,
+    capacity=chips.capacity,
+  )
+
+
+def stepper_for(
+  sizes: TransformerConfig, num_codes: int, config: TrainConfig, mesh: jax.sharding.Mesh
+) -> Stepper:
+  """With shapes in place of weights."""
+  adapter = None if config.full_finetune else config.lora()
+
+  def build() -> Transformer:
+    transformer = Transformer(sizes, rngs=nnx.Rngs(0), dtype=config.weights_dtype())
+    if adapter:
+      lora.add_lora(transformer, adapter)
+    prepare(transformer, adapter, config)
+    return transformer
+
+  config = dataclasses.replace(config, steps=max(config.steps, 1))
+  vocabulary = dataclasses.replace(Vocabulary.small(num_codes, 0), size=sizes.vocab_size)
+  distances = jax.ShapeDtypeStruct((num_codes,) * 2, np.float32)
+  return Stepper(nnx.eval_shape(build), adapter, vocabulary, distances, config, mesh)
+
+
+def held_bytes(stepper: Stepper) -> tuple[int, int]:
+  """On a chip between steps: the weights, and the training state."""
+  params = stepper.params
+  # The optimizer's moments, the first and the best weights, and the summed gradients.
+  state = stepper.optimizer_shapes, params, params, params
+  return memory.bytes_on_a_device((params, stepper.constants)), memory.bytes_on_a_device(state)
+
+
+def _batch_shapes(shape: TreeShape, rows: int, mesh: jax.sharding.Mesh) -> Batch:
+  def array(length: int, dtype: type = np.int32) -> Any:
+    return jax.ShapeDtypeStruct(
+      (rows, length), dtype, sharding=sharding.named(mesh, (rows,), "batch")
+    )
+
+  targets = shape.branches * shape.leaves
+  return Batch(
+    shape=shape,
+    tokens=array(shape.context + targets),
+    positions=array(shape.context + targets),
+    forks=array(shape.branches),
+    stem_lengths=array(shape.branches),
+    targets=array(targets),
+    weights=array(targets, np.float32),
+  )

@@ -1,0 +1,51 @@
+"""Many traces at once: independent samples, and as many rows as there is memory for."""
+
+import dataclasses
+import types
+
+import numpy as np
+import pytest
+
+from mvot_jax.model import sharding
+from mvot_jax.model.config import TransformerConfig
+from mvot_jax.sampling import cache
+from mvot_jax.sampling.config import DecodeConfig
+
+SAMPLING = {"temperature": 2.0, "seed": 3}
+
+
+def written(trace):
+  return repr([[(step.text, step.codes.tolist()) for step in trace.steps], trace.ending])
+
+
+def test_samples_differ_and_do_not_depend_on_the_batch(lake_model, lakes, one_device):
+  first, second = [problem for problem in lakes if 2 < len(problem.executed) < 8][:2]
+  found = list(map(written, lake_model.solve_all([first, second], samples=4, **SAMPLING)))
+  assert len(set(found)) == 8
+  assert found[0] == written(lake_model.solve(first, **SAMPLING))
+  assert found[6] == written(lake_model.solve(second, sample=2, **SAMPLING))
+  with pytest.raises(ValueError, match="temperature above 0"):
+    lake_model.solve_all([first], samples=2)
+
+
+@pytest.mark.parametrize(
+  ("mesh", "free_gib", "cache_gib", "rows"),
+  [("data=1", 46, 0, 11), ("tensor=4", 46, 0, 46), ("data=1", 46, 6, 3), ("data=1", None, 0, 2)],
+)
+def test_the_7b_cache_follows_free_memory(mesh, free_gib, cache_gib, rows):
+  """One trace takes 2 GiB: 32 layers of 4,096 keys and values of 4,096 two-byte numbers."""
+  config = TransformerConfig(
+    vocab_size=65536,
+    hidden_size=4096,
+    intermediate_size=11008,
+    num_hidden_layers=32,
+    num_attention_heads=32,
+    num_key_value_heads=32,
+  )
+  model = types.SimpleNamespace(config=config, mesh=sharding.make_mesh(mesh), dtype=np.dtype("f2"))
+  free = free_gib and free_gib * 2**30
+  assert cache.traces_that_fit(model, DecodeConfig(cache_gib=cache_gib), free) == rows
+
+
+def test_the_caches_size_changes_no_result():
+  assert dataclasses.replace(DecodeConfig(), cache_gib=1.0, sample=2).sampling() is None

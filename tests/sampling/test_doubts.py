@@ -1,0 +1,97 @@
+"""A trace says when it answers another question, or one that has no answer."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import mvot_jax
+from mvot_jax.environments import maze, questions, sampling
+from mvot_jax.environments.tasks import get_task
+from mvot_jax.sampling.doubts import departure
+from mvot_jax.sampling.trace import Step, Trace
+from mvot_jax.sequences.methods import Method
+
+TASKS = ["maze", "frozenlake", "minibehavior"]
+
+
+def problems(task, count=30, **kind):
+  return sampling.draw_split(get_task(task), "test", count, seed=2, **kind)
+
+
+def with_two_agents(problem):
+  """Copies the agent's cell over the next cell that it stands on."""
+  picture, cells = problem.frames[0].copy(), [focus.agent for focus in problem.focus]
+  own, other = (
+    np.s_[32 * r : 32 * r + 32, 32 * c : 32 * c + 32] for r, c in [*dict.fromkeys(cells)][:2]
+  )
+  picture[other] = picture[own]
+  return picture
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_generated_questions_have_no_flaw_and_a_second_agent_is_one(task):
+  for problem in [*problems(task), *problems(task, broad=True)]:
+    assert questions.flaw(task, problem.frames[0], problem.actions) is None
+    if len({focus.agent for focus in problem.focus}) > 1:
+      assert "2 agents" in questions.flaw(task, with_two_agents(problem), problem.actions)
+
+
+def test_a_flaw_is_what_the_simulator_says_of_the_true_state():
+  rng, found = np.random.default_rng(0), set()
+  for problem in problems("maze", 60):
+    actions = [*problem.actions[:-1], rng.choice(list(maze.WORDING.actions))][: rng.integers(1, 12)]
+    try:
+      sampling.simulate(maze, maze.from_layout(problem.layout), actions)
+      wanted = None
+    except ValueError as error:
+      wanted = str(error)
+    assert questions.flaw("maze", problem.frames[0], actions) == wanted
+    found.add(wanted and wanted.split()[2])
+  assert found == {None, "goes", "ends"}
+
+
+def test_a_later_frame_is_a_flaw_and_other_art_is_not_judged():
+  problem = problems("maze", 1)[0]
+  assert "no first state" in questions.flaw("maze", problem.frames[1], ["up"], [problem.size])
+  assert questions.flaw("maze", 255 - problem.frames[0], ["up"] * 9) is None
+  room = problems("minibehavior", 30)
+  unfinished = next(p for p in room if p.answer == "A")
+  assert "no option fits" in questions.flaw("minibehavior", unfinished.frames[0], ["up"])
+
+
+@pytest.mark.parametrize(
+  ("task", "written", "answer", "doubt"),
+  [
+    ("frozenlake", "up left down", "C", None),
+    ("frozenlake", "up", "B", None),
+    ("frozenlake", "up", "C", "the trace has 1 steps, but the list has 3"),
+    ("maze", "up left", "B", "the trace has 2 steps, but the list has 3"),
+    ("maze", "up left down down", "B", "the trace has 4 steps, but the list has 3"),
+    ("maze", "up right down", "B", "step 2 says 'Go right.', but the list says 'Go left.'"),
+  ],
+)
+@pytest.mark.parametrize("method", ["mvot", "cot"])
+def test_steps_that_leave_the_list(lake_model, task, written, answer, doubt, method):
+  processor = dataclasses.replace(lake_model._processor, method=Method(method))
+  words = processor.template.steps(written.split())
+  steps = [Step(text=text.strip(), codes=None, caption="", _draw=None) for text in words]
+  trace = Trace(steps=tuple(steps), ending="", answer=answer, passes=0)
+  if method == "cot":
+    trace = dataclasses.replace(trace, steps=(), ending="The agent is at [0, 0]. ".join(words))
+  assert departure(trace, ["up", "left", "down"], processor, task) == doubt
+
+
+def test_solve_marks_a_doubtful_answer(mvot, tmp_path):
+  model, problem = mvot_jax.load("maze-small"), problems("maze", 1, sizes=[5])[0]
+  assert model.solve(problem).doubts == ()
+  assert "2 agents" in model.solve_picture(with_two_agents(problem), problem.actions).doubts[0]
+  letters = [tuple(cell) for cell in problem.layout["letters"]]
+  moves = next(n for n, focus in enumerate(problem.focus) if n and focus.agent not in letters)
+  Image.fromarray(problem.frames[0]).resize((500, 500)).save(picture := tmp_path / "maze.jpg")
+  actions = ",".join(problem.actions[:moves])
+  printed = mvot("solve", model="maze-small", image=picture, actions=actions, out=tmp_path)
+  assert "Doubtful: the path ends at" in printed.splitlines()[-2]
+  assert "has no letter" in json.loads((tmp_path / "trace.json").read_text())["doubts"][0]

@@ -1,0 +1,136 @@
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers
+from flax import nnx
+from scipy import special
+
+from mvot_jax.experiments.bench import synthetic
+from mvot_jax.model import sharding
+from mvot_jax.model.config import TransformerConfig
+from mvot_jax.model.lora import LoraConfig
+from mvot_jax.sampling import sharded, widths
+from mvot_jax.sampling.choice import choose
+from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.sampling.sampler import Request, Sampler
+from mvot_jax.sampling.speculative import FIRST_HITS, advance, idle_rows
+from mvot_jax.tokenizers.grammar import CODE, make_grammar
+from mvot_jax.tokenizers.vocabulary import Vocabulary
+
+VOCABULARY = Vocabulary.small(num_codes=12, num_pieces=3)
+GRAMMAR = make_grammar(VOCABULARY, frame_codes=20, text_tokens=4)
+CONFIG = TransformerConfig(
+  vocab_size=VOCABULARY.size,
+  hidden_size=16,
+  intermediate_size=32,
+  num_hidden_layers=2,
+  num_attention_heads=4,
+  num_key_value_heads=2,
+  max_position_embeddings=256,
+)
+ADAPTER = LoraConfig(rank=2, alpha=2, dropout=0, targets=("q_proj", "up_proj"), trains_head=False)
+
+
+@pytest.fixture(scope="module")
+def transformer():
+  return synthetic.transformer(CONFIG, "float32", sharding.make_mesh(), ADAPTER)
+
+
+def continue_slowly(forward, context, places, guidance):
+  """Greedy decoding with no cache: the whole context is read again for each token."""
+  tokens, surprise = list(context), 0
+  for place in places[: max(0, CONFIG.max_position_embeddings - len(tokens))]:
+    ids = np.array([tokens + [0] * (256 - len(tokens))])
+    logits = np.asarray(forward(ids))[0, len(tokens) - 1]
+    if guidance and GRAMMAR.kinds[place] == CODE:
+      wordless = np.where(VOCABULARY.text_mask()[ids], VOCABULARY.pad, ids)
+      untold = np.asarray(forward(wordless))[0, len(tokens) - 1]
+      logits = untold + (1 + guidance) * (logits - untold)
+    logits = np.where(GRAMMAR.candidates[GRAMMAR.kinds[place]], logits, -np.inf)
+    tokens.append(int(np.argmax(logits)))
+    surprise -= special.log_softmax(logits).max()
+    if tokens[-1] == GRAMMAR.stop:
+      return tokens[len(context) : -1], True, surprise
+  return tokens[len(context) :], False, surprise
+
+
+@pytest.mark.parametrize(
+  ("decoding", "is_turned", "guidance"),
+  [("draft", True, 0), ("plain", False, 0), ("draft", False, 2)],
+)
+def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
+  transformer, monkeypatch, decoding, is_turned, guidance
+):
+  """Contexts share prefixes, fork, shrink, outgrow the cache and then the model's positions."""
+  monkeypatch.setattr(sharded, "_TURNED_BYTES", range(2**40 * is_turned))
+  forward, lengths = jax.jit(lambda ids: transformer(ids)), []
+
+  def writer(seed):
+    rng, context = np.random.default_rng(seed), []
+    for _ in range(3 * seed % 11):
+      new = rng.integers(VOCABULARY.size, size=rng.integers(1, 100)).tolist()
+      context = context[: rng.integers(2 * len(context) // 3, len(context) + 1)] + new
+      places = GRAMMAR.picture if rng.random() < 0.7 else GRAMMAR.words
+      *expected, surprise = continue_slowly(forward, context, places, guidance)
+      draft = np.array([*expected[0], GRAMMAR.stop, 5, 6])[: rng.integers(40)]
+      noise = rng.integers(VOCABULARY.size, size=len(draft))
+      draft = np.where(rng.random(len(draft)) < rng.choice([0, 0.1, 1]), noise, draft)
+      reply = yield Request(context=context, places=places, draft=draft.tolist())
+      assert list(reply[:2]) == expected
+      assert reply.surprise == pytest.approx(surprise, abs=1e-3)
+      lengths.append(len(context))
+    return seed
+
+  model = sharded.place(transformer, sharding.make_mesh("data=2"))
+  assert isinstance(transformer.lm_head, nnx.Linear)
+  decoder = Sampler(
+    model,
+    GRAMMAR,
+    DecodeConfig(decoding=decoding, guidance=guidance),
+    count=4,
+    slots=256 if guidance else 1,
+  )
+  assert sorted(decoder.run(map(writer, range(11)))) == [(seed, seed) for seed in range(11)]
+  assert len(lengths) == 55 and max(lengths) > 230
+
+
+def drafted(draft, **changes):
+  rows = idle_rows(1, 2048)
+  rows.tokens[0, 1 : 1 + len(draft)] = draft
+  values = {"settled": 1, "drafted": 1 + len(draft), "limit": 2000, "is_active": True}
+  for name, value in (values | {"hits": FIRST_HITS} | changes).items():
+    getattr(rows, name)[0] = value
+  return rows
+
+
+def test_one_pass_redrafts_scattered_changes_but_not_the_noise_after_them():
+  rows, chosen = drafted([5] * 8), np.array([[5, 6, 9, 5, 7, 8, 5, 5]])
+  surprise = np.where(chosen == 8, 0.1, 1.0)
+  after = advance(rows, chosen, surprise, stop=2, drafts=True)
+  assert (after.settled, after.read) == (3, 2)
+  assert after.tokens[0, 1:9].tolist() == [5, 6, 5, 5, 7, 8, 5, 5]
+  assert advance(rows, chosen, surprise, stop=2, drafts=False).settled == 2
+
+
+def test_passes_narrow_while_a_draft_is_wrong_and_widen_when_it_is_right_again():
+  ladder, rows, taken = widths.ladder(1026, True), drafted([5] * 1024), []
+  one_pass = jax.jit(advance, static_argnums=(3, 4))
+  for token in [6] * 40 + [5] * 20:
+    taken.append(int(widths.best_width(rows, ladder, widths.fixed_cost("cpu"))))
+    chosen = np.full((1, taken[-1]), token)
+    rows = one_pass(rows._replace(tokens=drafted([5] * 1024).tokens), chosen, chosen * 1.0, 2, True)
+  assert taken[0] == taken[-1] == 32 and set(taken[25:40]) == {1}
+
+
+def test_samples_follow_the_distribution_that_transformers_gives():
+  logits = np.random.default_rng(0).normal(size=(1, 12)).astype("f")
+  warpers = [transformers.TemperatureLogitsWarper(0.7), transformers.TopPLogitsWarper(0.8)]
+  expected = transformers.LogitsProcessorList(warpers)(None, torch.tensor(logits)).softmax(-1)[0]
+  places, keys = np.arange(20_000)[None], np.ones((1, 2), np.uint32)
+  tokens = jax.jit(choose, static_argnums=(3, 4))(
+    logits[None, places[0] * 0], keys, places, 0.7, 0.8
+  )
+  shares = np.bincount(tokens[0], minlength=12) / places.size
+  np.testing.assert_array_equal(shares > 0, expected > 0)
+  np.testing.assert_allclose(shares, expected, atol=0.015)
