@@ -33,7 +33,9 @@ setup(
     "absl-py>=2.1",
     "einops>=0.8",
     "etils[epath-gcs]>=1.13",
+    "filelock>=4.2",
     "flax>=0.12.8,<0.13",
+    "grain>=0.2.19",
     "huggingface-hub>=1",
     "importlib-resources",  # TFDS imports it without asking for it.
     "jax>=0.10.2,<0.12",

@@ -32,7 +32,7 @@ def lower_training(large: Workload) -> None:
   with mock.patch.object(kernels, "offered", lambda *_: {"splash": kernels.splash}):
     stepper = footprint.stepper_for(large.sizes, large.num_codes, RECIPE, mesh)
   with jax.set_mesh(mesh):
-    batch, seeds = footprint._batch_shapes(large.row, CHIPS, mesh), np.zeros(2, np.uint32)
+    batch, seeds = footprint.batch_shapes(large.row, CHIPS, mesh), np.zeros(2, np.uint32)
     traced = stepper.gradients.trace(stepper.params, stepper.constants, batch, seeds)
     traced.lower(lowering_platforms=("tpu",))
   weights, state = footprint.held_bytes(stepper)

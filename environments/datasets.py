@@ -9,7 +9,7 @@ from etils import epath
 
 from mvot_jax.environments import authors_layout, fields, files, recorded
 from mvot_jax.environments.protocol import Problem, Task
-from mvot_jax.environments.sampling import SPLITS, split_of
+from mvot_jax.environments.sampling import SPLITS, draw_split, split_of
 from mvot_jax.environments.simulation import simulate
 from mvot_jax.environments.tasks import get_task, task_name
 from mvot_jax.environments.typed_actions import read_action
@@ -63,7 +63,7 @@ def holds_dataset(folder: epath.Path) -> bool:
 def read_problems(
   path: str | os.PathLike[str], *, frames: str | None = None, task: str | None = None
 ) -> list[Problem]:
-  """Reads the test split of one of our datasets, or every problem in the authors' layout.
+  """Reads the test split of our dataset, or all of the authors' layout or of JSON Lines.
 
   Args:
     path: A folder, one of the authors' JSON files, or one of our splits, such as `train.jsonl`.
@@ -113,6 +113,24 @@ def _kept_apart(given: Mapping[str, list[Problem]]) -> dict[str, list[Problem]]:
     splits[split] = [p for p in given.get(split, hashed[split]) if p.key not in taken]
     taken |= {problem.key for problem in splits[split]}
   return splits
+
+
+def draw_problems(
+  task: str | type, count: int, *, split: str = "train", seed: int = 0, sizes: Sequence[int] = ()
+) -> list[Problem]:
+  """Returns `count` different problems from a task's simulator.
+
+  Args:
+    task: A built-in one's name, your `Simulator` class, or `file.py:Name`.
+    count: How many to draw.
+    split: "train", "validation" or "test". No problem is in two of them, whatever the seed.
+    seed: Seeds the draw.
+    sizes: Grid sizes. By default, the task's own mix.
+  """
+  if split not in SPLITS:
+    raise ValueError(f"unknown split {split!r}; choose from {', '.join(SPLITS)}")
+  name = task_name(task if isinstance(task, str) else f"{task.__module__}:{task.__name__}")
+  return draw_split(get_task(name), split, count, seed, sizes)
 
 
 def only_task(problems: Sequence[Problem]) -> str | None:

@@ -1,6 +1,6 @@
 """What the rest of the library knows about a task.
 
-Training, decoding and scoring read only `Problem` and `Wording`, so neither needs a grid or a
+Episodes are made from `Problem` and `Wording` alone, so nothing else needs a grid or a
 simulator. A `Task` is one way to make problems.
 """
 
@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
-from jaxtyping import UInt8
 
-Frame = UInt8[np.ndarray, "H W 3"]
+from mvot_jax.episode import Frame as Frame
+
 Cell = tuple[int, int]  # (row, column), from the top left.
 
 
@@ -75,6 +75,12 @@ class Problem:
   def executed(self) -> tuple[str, ...]:
     """The actions that ran before the episode ended."""
     return self.actions[: len(self.frames) - 1] if self.step_words is None else self.step_words
+
+  def with_frames(self, kind: str) -> "Problem":
+    """With its "drawn" frames, if that is asked for and it has both kinds."""
+    if kind != "drawn" or not self.drawn_frames:
+      return self
+    return dataclasses.replace(self, frames=self.drawn_frames)
 
 
 def checked_answer(answer: object) -> str:

@@ -6,14 +6,15 @@ from etils import epath
 
 from mvot_jax.experiments import launch_record
 from mvot_jax.experiments.jobs import REQUIRED, Location, to_path
-from mvot_jax.experiments.model_flags import WeightFlags
+from mvot_jax.experiments.model_flags import MethodFlags
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
 from mvot_jax.weights.export import export
+from mvot_jax.weights.store import Replacements
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ConvertJob(WeightFlags):
+class ConvertJob(MethodFlags):
   model: Location = option(REQUIRED, "A folder, ours or Chameleon's, or a hub id.")
   out: Location = option(REQUIRED, "An empty folder.")
   to: str = option("mvot", "mvot, or hf for transformers. They differ only for small models.")
@@ -26,7 +27,8 @@ def convert(job: ConvertJob) -> epath.Path:
     raise ValueError(f"--to must be mvot or hf; got {job.to!r}")
   with exclusive(out := to_path(job.out)):
     sources = job.model, job.adapter or None, job.vqgan or None
-    export(*sources, out, job.to == "hf", job.dtype, job.vq_dtype)
+    own = Replacements.of(*job.replacements().values())
+    export(*sources, out, job.to == "hf", job.dtype, job.vq_dtype, own)
     launch_record.record(out, job)
   print(f"Wrote {out}")
   return out

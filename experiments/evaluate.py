@@ -8,7 +8,7 @@ from etils import epath
 
 from mvot_jax import hosts, outputs
 from mvot_jax.api import Model
-from mvot_jax.environments import datasets, files
+from mvot_jax.environments import datasets, files, plugins
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.experiments import launch_record
 from mvot_jax.experiments.jobs import REQUIRED, Location, to_path
@@ -17,15 +17,23 @@ from mvot_jax.experiments.report.page import render_report
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.scoring import evaluate as evaluation
 from mvot_jax.scoring import metrics
+from mvot_jax.scoring.evaluate import results_of
 from mvot_jax.scoring.progress import Progress
 
 _METRICS, _PREDICTIONS, _REPORT = _OUTPUTS = ("metrics.json", "predictions.jsonl", "report.html")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EvaluateJob(InferenceFlags):
+class ScorerFlag:
+  scorer: str = option("", "Your own function of a problem and its trace, as file.py:name.")
+
+  def read_scorer(self) -> Any:
+    return _scorer(self.scorer)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EvaluateJob(InferenceFlags, ScorerFlag):
   MAIN_FLAGS = ("model", "data", "out", "task", "frames", "temperature", "seed", "mesh")
 
   data: Location = option(
@@ -39,11 +47,12 @@ def evaluate(job: EvaluateJob) -> dict[str, Any]:
   """Evaluates free-running, and returns what metrics.json holds."""
   job.connect()
   with exclusive(out := to_path(job.out)):
-    frames = job.frames or job.index().get("frames")
+    frames = job.frames or job.index().get("frames") or None
     problems = datasets.read_problems(job.data, frames=frames, task=job.named_task())
     model = job.load_for(datasets.only_task(problems) or "")
     frames = frames or datasets.default_frames(problems)
-    scores = evaluate_into(out, model, problems, frames, job.mesh, job.over(DecodeConfig()))
+    model = model.with_mesh(job.mesh) if job.mesh and not model.origin else model
+    scores = evaluate_into(out, model, problems, frames, job.over(DecodeConfig()), job.scorer, job)
     launch_record.record(out, job)
   return scores
 
@@ -57,20 +66,24 @@ def evaluate_into(
   model: Model,
   problems: Sequence[Problem],
   frames: str,
-  mesh: str,
   config: DecodeConfig,
+  scorer: str = "",
+  flags: InferenceFlags | None = None,
 ) -> dict[str, Any]:
   settings = {
-    **inference_settings(model, config),
+    **inference_settings(model, config, flags),
     "data": outputs.digest_problems(problems),
     "frames": frames,
     outputs.CONTENTS: outputs.digest_contents(problems, frames),
   }
+  code = [plugins.source_text(x) for x in (flags.replacements() if flags else {}).values() if x]
+  progress = Progress(folder := out / f"unfinished-{outputs.digest(settings, *code)}")
+  settings["scorer"] = scorer.rpartition(":")[2]  # The traces do not depend on it.
+  settings.setdefault("replaced", None)
   outputs.check_free(out, "evaluate", settings, _OUTPUTS)
-  progress = Progress(folder := out / f"unfinished-{outputs.digest(settings)}")
   if folder.exists() and hosts.is_first():
     print(f"Going on from the traces in {folder}", flush=True)
-  results = evaluation.evaluate(model, problems, config, mesh, progress)
+  results = results_of(model, problems, config, progress, _scorer(scorer))
   scores = {
     "task": model.task,
     "method": model.method,
@@ -90,6 +103,12 @@ def evaluate_into(
   return scores
 
 
+def _scorer(name: str) -> Any:
+  if name and not callable(scorer := plugins.resolve(name, "scorer")):
+    raise ValueError(f"a scorer is a function, named as file.py:name; got {name!r}")
+  return scorer if name else None
+
+
 def _prediction(result: metrics.Result) -> dict[str, Any]:
   return {
     "id": result.problem.id,
@@ -101,6 +120,7 @@ def _prediction(result: metrics.Result) -> dict[str, Any]:
     "first_wrong_frame": result.first_wrong_frame,
     "refusal": result.refusal,
     "doubts": result.trace.doubts,
+    "scores": result.scores,
   }
 
 
@@ -113,6 +133,8 @@ def _print_summary(scores: Mapping[str, Any]) -> None:
     )
   print(line)
   print(f"Always giving the commonest answer scores {scores['majority_class_accuracy']:.1%}.")
+  if own := [f"{name} {mean:.4g}" for name, mean in scores["scores"].items() if name != "correct"]:
+    print(f"The scorer's means: {', '.join(own)}.")
   if scores["doubtful"]:
     print(f"In {scores['doubtful']} traces the steps leave the given list; see {_PREDICTIONS}.")
   if scores["refused"]:

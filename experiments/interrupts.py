@@ -1,6 +1,6 @@
 """Ctrl-C for the console script: a clean stop with status 130, at any moment."""
 
-import _thread
+import _thread  # noqa: PLC2701  Public, despite its name.
 import contextlib
 import gc
 import os

@@ -1,6 +1,7 @@
 """A command's settings as one dataclass, which flags and Python callers fill in alike."""
 
 import dataclasses
+import inspect
 import numbers
 import os
 import typing
@@ -31,7 +32,7 @@ class Job:
         object.__setattr__(self, field.name, os.fspath(value))
       elif isinstance(value, list | tuple | range):
         object.__setattr__(self, field.name, _joined(value))
-      elif isinstance(value, type):  # A simulator.
+      elif inspect.isclass(value) or inspect.isfunction(value):  # A user's own.
         object.__setattr__(self, field.name, f"{value.__module__}:{value.__name__}")
       _check_type(field, getattr(self, field.name))
       if field.default == REQUIRED and value in (REQUIRED, ""):

@@ -12,6 +12,7 @@ from mvot_jax.experiments.jobs import Job, to_path
 
 FORMAT_VERSION = 1
 _OF_ONE_PROCESS = ("coordinator", "num_processes", "process_id")
+_OWN_CODE = ("task", "method", "context", "image_tokenizer", "loss", "scorer")
 _PATHS = ("model", "adapter", "vqgan", "drawer", "data", "hold_out", "wording", "image", "out")
 
 
@@ -26,9 +27,10 @@ def record(
     values |= {k: v for k, v in dataclasses.asdict(resolved).items() if k not in without}
   paths = [name for name in _PATHS if not (name == "model" and values.get("base_url"))]
   values |= {name: _absolute(str(values[name])) for name in paths if values.get(name)}
-  source, _, simulator = values.get("task", "").rpartition(":")
-  if source.endswith(".py"):
-    values["task"] = f"{_absolute(source)}:{simulator}"
+  for flag in _OWN_CODE:
+    source, _, own = (values.get(flag) or "").rpartition(":")
+    if source.endswith(".py"):
+      values[flag] = f"{_absolute(source)}:{own}"
   name = f"{job.command()}.flags"
   lines = [
     f"# To repeat this run: mvot {job.command()} --flagfile={name} --out=NEW_FOLDER",

@@ -37,12 +37,18 @@ class MemoryJob(Job, TrainOverrides):
 
 
 def memory(job: MemoryJob) -> TrainingMemory:
-  """Returns memory per chip and `fits`, and the same under `decoding` if asked. It needs libtpu."""
-  task, config = get_task(task_name(job.task)), job.over(presets.for_chameleon(job.preset))
+  """Compiles a training step for a TPU, and returns the memory of each chip and whether it `fits`.
+
+  With `decode`, the same for decoding is under `decoding`. It needs libtpu.
+  """
+  task, config = (
+    get_task(task_name(job.task)),
+    job.over(preset := presets.for_chameleon(job.preset)),
+  )
   if not task.WORDING.actions:
     raise ValueError(f"memory needs a task with fixed sentences, which {task.NAME} is not")
-  if (config.method, config.context) != ("mvot", "latest"):
-    raise ValueError("memory sizes up only --method=mvot with --context=latest")
+  if (config.method, config.context) != (preset.method, preset.context) or config.loss:
+    raise ValueError("memory sizes up only the preset's method, context and loss")
   sizes, vq = TransformerConfig(), VQConfig()
   if job.model:
     checkpoint = read_origin(job.model, None, None).checkpoint

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from mvot_jax import hosts, outputs
-from mvot_jax.api import Model
+from mvot_jax.api import Model, load
 from mvot_jax.environments.tasks import task_name
 from mvot_jax.experiments.jobs import REQUIRED, Job, Location
 from mvot_jax.options import option
@@ -26,6 +26,13 @@ class WeightFlags(Job):
   vq_dtype: str = option(
     "", "The VQGAN's: float32, or bfloat16 as the authors run it. By default as in training."
   )
+  image_tokenizer: str = option(
+    "", "Your own, as file.py:Name, if the model has or is to have one."
+  )
+
+  def replacements(self) -> dict[str, Any]:
+    """The user's objects to open the model with, as far as this job has their flags."""
+    return {name: getattr(self, name, None) or None for name in store.Replacements._fields}
 
   def index(self) -> dict[str, Any]:
     """What the model was trained on, if it was trained here."""
@@ -36,7 +43,8 @@ class WeightFlags(Job):
       is_exact = jax.default_backend() == "cpu" or store.is_small(self.index())
       dtype = "float32" if is_exact else "bfloat16"
     adapter, vqgan = self.adapter or None, self.vqgan or None
-    return store.load(self.model, dtype, adapter, vqgan=vqgan, mesh=mesh, vq_dtype=self.vq_dtype)
+    options = {"vqgan": vqgan, "mesh": mesh, "vq_dtype": self.vq_dtype, **self.replacements()}
+    return load(self.model, dtype, adapter, **options)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,11 +60,17 @@ class ModelFlags(WeightFlags):
 
   def named_task(self) -> str | None:
     """The one that is given, or else the model's."""
-    return task_name(self.task) if self.task else self.index().get("task")
+    return task_name(self.task) if self.task else self.index().get("task") or None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class InferenceFlags(ModelFlags, DecodeConfig):
+class MethodFlags(WeightFlags):
+  method: str = option("", "Your own, as file.py:Name, if the model was trained with one.")
+  context: str = option("", "Likewise, your own context policy.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InferenceFlags(ModelFlags, MethodFlags, DecodeConfig):
   model: Location = option(REQUIRED, "A shipped name such as maze-small, a folder, or a hub id.")
   dtype: str = option("", "float32, or bfloat16: the default for Chameleon on an accelerator.")
   mesh: str = option("", "Devices, such as fsdp=4,tensor=2. By default all of them.")
@@ -65,10 +79,16 @@ class InferenceFlags(ModelFlags, DecodeConfig):
     return self.load(self.dtype, self.mesh).with_task(task, self.wording or None)
 
 
-def inference_settings(model: Model, config: DecodeConfig) -> dict[str, Any]:
+def inference_settings(
+  model: Model, config: DecodeConfig, flags: MethodFlags | None = None
+) -> dict[str, Any]:
   """All that decides a trace, other than its problem."""
+  replaced = {
+    k: x.rpartition(":")[2] for k, x in (flags.replacements() if flags else {}).items() if x
+  }
   return {
-    "model": model._fingerprint,
-    "wording": outputs.digest(dataclasses.asdict(model._processor.template)),
+    "model": model.fingerprint,
+    "wording": outputs.digest(dataclasses.asdict(model.processor.template)),
     "sampling": config.sampling(),
+    **({"replaced": replaced} if replaced else {}),  # Folders are named by a digest of these.
   }

@@ -2,12 +2,11 @@
 
 import dataclasses
 
+from mvot_jax.sequences import methods
 from mvot_jax.training.config import TrainConfig
 
 ANOLE = "leloy/Anole-7b-v0.1-hf"
 EPOCHS = 40  # The paper's, for every method.
-# Interleaved is tested with no frames. A model from scratch cannot do that unless it has practised.
-HIDDEN_FRAMES = 0.5
 
 # Maze and MiniBehavior draw their outer walls, so their rows of codes need no end mark.
 _SMALL = {
@@ -57,9 +56,9 @@ def broad_share(task: str) -> float:
   return 0.6 if task == "mathworld" else 0.3
 
 
-def context_for(task: str, method: str | None) -> str:
+def context_for(task: str, method: str) -> str:
   """MathWorld asks what a model can carry from one sentence to the next. Direct carries nothing."""
-  return "step" if task == "mathworld" and method != "direct" else "latest"
+  return "step" if task == "mathworld" and methods.needs_steps(method) else "latest"
 
 
 def for_chameleon(name: str) -> TrainConfig:

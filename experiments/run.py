@@ -5,6 +5,7 @@ import gc
 from collections.abc import Sequence
 from typing import Any
 
+from mvot_jax.api import load
 from mvot_jax.environments import sampling
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.environments.tasks import get_task
@@ -15,13 +16,12 @@ from mvot_jax.experiments.training_setup import Setup, TrainingFlags, set_up
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.training.new_model import grid_sizes
+from mvot_jax.training.small_model import grid_sizes
 from mvot_jax.training.trainer import MODEL
-from mvot_jax.weights import store
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RunJob(TrainingFlags):
+class RunJob(TrainingFlags, evaluate.ScorerFlag):
   MAIN_FLAGS = (*TrainingFlags.MAIN_FLAGS, "test_count")
 
   task: str = option("", f"{TASKS}. By default frozenlake.")
@@ -32,6 +32,7 @@ class RunJob(TrainingFlags):
 def run(job: RunJob) -> dict[str, Any]:
   """Trains and evaluates, and returns what metrics.json holds."""
   job.connect()
+  job.read_scorer()  # Before training, not after it.
   setup = set_up(job, default_task="frozenlake")
   problems = _test_problems(job, setup)
   with exclusive(out := to_path(job.out or f"runs/{setup.corpus.task}")):
@@ -41,8 +42,9 @@ def run(job: RunJob) -> dict[str, Any]:
     frames, config = setup.corpus.frames, setup.config
     del setup
     gc.collect()  # Frees the base model's memory for the trained one.
-    model = store.load(out / MODEL, config.weights_dtype(), mesh=job.mesh or "")
-    return evaluate.evaluate_into(out, model, problems, frames, config.mesh, DecodeConfig())
+    model = load(out / MODEL, config.weights_dtype(), mesh=job.mesh or "", **job.replacements())
+    model = model.with_mesh(config.mesh) if config.mesh and not model.origin else model
+    return evaluate.evaluate_into(out, model, problems, frames, DecodeConfig(), job.scorer)
 
 
 def _test_problems(job: RunJob, setup: Setup) -> Sequence[Problem]:

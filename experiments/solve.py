@@ -11,7 +11,8 @@ from mvot_jax.api import Model
 from mvot_jax.environments import files, sampling
 from mvot_jax.environments.mathworld import task as mathworld
 from mvot_jax.environments.protocol import Frame, Problem
-from mvot_jax.environments.tasks import get_task
+from mvot_jax.environments.tasks import get_task, read_actions
+from mvot_jax.episode import verdict
 from mvot_jax.experiments import launch_record
 from mvot_jax.experiments.jobs import Listed, Location, to_path
 from mvot_jax.experiments.model_flags import InferenceFlags, inference_settings
@@ -44,21 +45,21 @@ def solve(job: SolveJob) -> Trace:
   model, config = job.load_for(job.named_task() or ""), job.over(DecodeConfig())
   picture, actions = _question(job, model, given)
   settings = {
-    **inference_settings(model, config),
+    **inference_settings(model, config, job),
     "image": hashlib.sha256(picture.tobytes()).hexdigest()[:16],
     "actions": actions,
   }
   with exclusive(out := to_path(job.out or f"runs/solve-{outputs.digest(settings)[:8]}")):
     outputs.check_free(out, "solve", settings, _OUTPUTS)
     try:
-      trace = model._solve(picture, actions, config, None, _show)
+      trace = model.solve_picture(picture, actions, on_step=_show, **vars(config))
     except UnfamiliarPictureError as error:
       raise ValueError(f"{job.image or 'the drawn problem'}: {error}") from error
     if not hosts.is_first():
       return trace
     _save(out, trace, settings)
     launch_record.record(out, job)
-  if model.method not in ("mvot", "direct"):
+  if not trace.steps and trace.ending.strip() not in ("", verdict(trace.answer)):
     print(trace.ending)
   print(f"The trace is {out / _PICTURE}")
   if trace.answer is None:
@@ -71,10 +72,10 @@ def solve(job: SolveJob) -> Trace:
 
 def _question(job: SolveJob, model: Model, given: Frame | None) -> tuple[Frame, list[str]]:
   if given is not None:
-    return given, model._read_actions(str(job.actions))
+    return given, read_actions(str(job.actions), model.processor.template.wording.actions)
   problem = _drawn_problem(model, job.seed)
   if hosts.is_first():
-    if model._processor.template.is_open:
+    if model.processor.template.is_open:
       print(f"A {model.task} problem: {' '.join(problem.actions)}")
     else:
       print(f"A {problem.size}x{problem.size} {model.task} problem: {', '.join(problem.actions)}")
@@ -91,7 +92,7 @@ def _save(out: epath.Path, trace: Trace, settings: dict[str, Any]) -> None:
   outputs.claim(out, "solve", settings, _OUTPUTS)
   trace.save(out / _PICTURE)
   trace.save(out / _ANIMATION)
-  files.write_json(out / _RECORD, {"format_version": _FORMAT_VERSION, **trace._record()})
+  files.write_json(out / _RECORD, {"format_version": _FORMAT_VERSION, **trace.record()})
 
 
 def _drawn_problem(model: Model, seed: int) -> Problem:
@@ -99,5 +100,5 @@ def _drawn_problem(model: Model, seed: int) -> Problem:
   if model.frames == "given":
     raise ValueError("this model was trained on given pictures, so it needs --image and --actions")
   # A story's size is its depth, which has nothing to do with the cells of its pictures.
-  sizes = () if model.task == mathworld.NAME else model.image_tokenizer.sizes
+  sizes = () if model.task == mathworld.NAME else model.processor.images.sizes
   return sampling.draw_split(get_task(model.task), "test", 1, seed, sizes)[0]

@@ -11,15 +11,16 @@ from mvot_jax import hosts
 from mvot_jax.api import Model
 from mvot_jax.data.corpus import Corpus
 from mvot_jax.data.sources import fresh_corpus, generated_corpus, stored_corpus
-from mvot_jax.environments import datasets, paper, recorded
+from mvot_jax.environments import datasets, paper, plugins, recorded
 from mvot_jax.environments.protocol import Problem, Task
 from mvot_jax.environments.tasks import get_task, get_text, task_name
 from mvot_jax.experiments import launch_record, presets
 from mvot_jax.experiments.jobs import Listed, Location, overrides, read_list, read_numbers, to_path
 from mvot_jax.experiments.model_flags import ModelFlags
 from mvot_jax.options import option
+from mvot_jax.sequences import methods
 from mvot_jax.sequences.template import read_wording
-from mvot_jax.training import trainer
+from mvot_jax.training import runs
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.weights import store
 
@@ -63,6 +64,10 @@ class TrainingFlags(ModelFlags, TrainOverrides):
   )
   hold_out: Location = option("", "Data whose problems must never occur in training.")
 
+  def replacements(self) -> dict[str, Any]:
+    """A built-in method is what the model is to learn, not something that it needs to open."""
+    return {kind: name for kind, name in super().replacements().items() if ":" in (name or "")}
+
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
@@ -76,13 +81,14 @@ class Setup:
     # The record leaves out what `set_up` would refuse or misread if it were given.
     unused = ["mesh", *_fixed_by_the_model(self.job), *_fixed_by_the_adapter(self.base)]
     unused += ["steps", "epochs"] if self.config.tokens else ["steps"] * bool(self.config.epochs)
-    trainer.train(
+    runs.train(
       self.corpus,
       self.config,
       out,
       self.base,
       on_claim=lambda: launch_record.record(out, self.job, self.config, unused),
       tell=lambda text: print(text, flush=True) if hosts.is_first() else None,
+      image_tokenizer=plugins.resolve(self.job.image_tokenizer, "image tokenizer") or None,
     )
 
 
@@ -96,7 +102,7 @@ def set_up(job: TrainingFlags, default_task: str = "") -> Setup:
     index = {}  # Nor may bad data.
   else:
     index = job.index()
-  name, frames = name or index.get("task"), job.frames or index.get("frames")
+  name, frames = name or index.get("task") or None, job.frames or index.get("frames") or None
   splits = datasets.read_splits(job.data, frames=frames, task=name) if job.data else {}
   task = get_text(name or datasets.only_task(_all(splits)) or default_task)
   share = presets.broad_share(task.NAME) if job.broad_share is None else job.broad_share
@@ -106,7 +112,7 @@ def set_up(job: TrainingFlags, default_task: str = "") -> Setup:
   _refuse(job, _fixed_by_the_model(job), "is for a new model; --model brings its own")
   base = job.load(config.weights_dtype(), config.mesh_spec()) if job.model else None
   _refuse(job, _fixed_by_the_adapter(base), "is for a new adapter; this model has one")
-  wording = base._processor.template.wording if base and base.task else task.WORDING
+  wording = base.processor.template.wording if base and base.task else task.WORDING
   if job.wording:
     wording = read_wording(to_path(job.wording), wording)
   return Setup(job, dataclasses.replace(corpus, wording=wording), config, base, splits.get("test"))
@@ -119,7 +125,7 @@ def _fixed_by_the_model(job: TrainingFlags) -> Sequence[str]:
 
 
 def _fixed_by_the_adapter(base: Model | None) -> Sequence[str]:
-  return _OF_A_NEW_ADAPTER if base and base._lora else ()
+  return _OF_A_NEW_ADAPTER if base and base.network.adapter else ()
 
 
 def _refuse(job: TrainingFlags, names: Sequence[str], cause: str) -> None:
@@ -128,18 +134,23 @@ def _refuse(job: TrainingFlags, names: Sequence[str], cause: str) -> None:
 
 
 def _read_config(job: TrainingFlags, task: str, index: Mapping[str, Any]) -> TrainConfig:
-  is_chameleon, own = bool(job.model) and not store.is_small(index), store.read_method(index)
+  is_chameleon = bool(job.model) and not store.is_small(index)
+  method, context = store.read_method(index)
+  if missing := store.missing_objects(index).keys() - job.replacements().keys():
+    raise ValueError(store.what_is_missing(index, min(missing)))
   if is_chameleon:
     preset = presets.for_chameleon(job.preset or "anole-7b")
   else:
     preset = presets.for_small(task, has_data=bool(job.data))
-  context = own.context if index.get("task") else presets.context_for(task, job.method)
-  config = job.over(dataclasses.replace(preset, method=own.name, context=context))
+  context = context if index.get("task") else presets.context_for(task, job.method or method)
+  config = job.over(
+    dataclasses.replace(preset, method=job.method or method, context=job.context or context)
+  )
   if not is_chameleon:
     if job.preset not in ("", "small") or job.adapter or not config.full_finetune:
       raise ValueError("adapters and the anole presets need Chameleon weights as --model")
-    if config.method == "interleaved" and not job.has("hide_frames"):
-      config = dataclasses.replace(config, hide_frames=presets.HIDDEN_FRAMES)
+    if not job.has("hide_frames"):
+      config = dataclasses.replace(config, hide_frames=methods.hidden_frames(config.method))
   if config.tokens and (job.has("steps") or job.has("epochs")):
     raise ValueError("--tokens is a budget of its own; leave out --steps and --epochs")
   return dataclasses.replace(config, epochs=0.0) if job.has("steps") else config
@@ -163,7 +174,7 @@ def _read_corpus(
       raise ValueError("--sizes is for generated problems; --data brings its own sizes")
     if (
       name == recorded.NAME
-      and config.method != "direct"
+      and methods.needs_steps(config.method)
       and not any(p.executed for p in _all(splits))
     ):
       raise ValueError(f"{job.data}: no problem has `steps`; give them, or use --method=direct")

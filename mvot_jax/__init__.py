@@ -8,33 +8,84 @@ import importlib
 import typing
 
 if typing.TYPE_CHECKING:
-  from mvot_jax.api import Model
-  from mvot_jax.environments.datasets import read_problems
+  from mvot_jax.api import Model, load
+  from mvot_jax.environments.datasets import draw_problems, read_problems
   from mvot_jax.environments.protocol import Problem
   from mvot_jax.environments.simulator import Simulator
+  from mvot_jax.episode import Episode, Image, Latent, Text
+  from mvot_jax.model.attention_maps import Attention
   from mvot_jax.sampling.trace import Step, Trace
-  from mvot_jax.training.loss import codebook_distances, token_discrepancy_loss
-  from mvot_jax.weights.store import load
+  from mvot_jax.scoring.evaluate import evaluate
+  from mvot_jax.scoring.scorers import exact_match
+  from mvot_jax.sequences.batch import Batch
+  from mvot_jax.sequences.contexts import Separator, full_history, latest_frame
+  from mvot_jax.sequences.methods import CoT, Direct, Interleaved, Method, MVoT
+  from mvot_jax.tokenizers.interface import ImageTokenizer
+  from mvot_jax.training.loss import codebook_distances, mvot_loss, token_discrepancy_loss
+  from mvot_jax.training.small_model import new_model
+  from mvot_jax.training.trainer import Trainer
 
 __all__ = [
+  "Attention",
+  "Batch",
+  "CoT",
+  "Direct",
+  "Episode",
+  "Image",
+  "ImageTokenizer",
+  "Interleaved",
+  "Latent",
+  "MVoT",
+  "Method",
   "Model",
   "Problem",
+  "Separator",
   "Simulator",
   "Step",
+  "Text",
   "Trace",
+  "Trainer",
   "codebook_distances",
+  "draw_problems",
+  "evaluate",
+  "exact_match",
+  "full_history",
+  "latest_frame",
   "load",
+  "mvot_loss",
+  "new_model",
   "read_problems",
   "token_discrepancy_loss",
 ]
 _MODULES = {
+  "Attention": "model.attention_maps",
+  "Batch": "sequences.batch",
+  "CoT": "sequences.methods",
+  "Direct": "sequences.methods",
+  "Episode": "episode",
+  "Image": "episode",
+  "ImageTokenizer": "tokenizers.interface",
+  "Interleaved": "sequences.methods",
+  "Latent": "episode",
+  "MVoT": "sequences.methods",
+  "Method": "sequences.methods",
   "Model": "api",
   "Problem": "environments.protocol",
+  "Separator": "sequences.contexts",
   "Simulator": "environments.simulator",
   "Step": "sampling.trace",
+  "Text": "episode",
   "Trace": "sampling.trace",
+  "Trainer": "training.trainer",
   "codebook_distances": "training.loss",
-  "load": "weights.store",
+  "draw_problems": "environments.datasets",
+  "evaluate": "scoring.evaluate",
+  "exact_match": "scoring.scorers",
+  "full_history": "sequences.contexts",
+  "latest_frame": "sequences.contexts",
+  "load": "api",
+  "mvot_loss": "training.loss",
+  "new_model": "training.small_model",
   "read_problems": "environments.datasets",
   "token_discrepancy_loss": "training.loss",
 }

@@ -1,45 +1,90 @@
-"""A model as users hold it: a transformer with its tokenizers and wording."""
+"""A model as users hold it, and `load`: a thin front on the layers beneath."""
 
 import dataclasses
 import functools
 import os
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from etils import epath
-from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int
-from PIL import Image
 
-from mvot_jax.data import lengths
-from mvot_jax.environments import files, questions, tasks
-from mvot_jax.environments.protocol import Frame, Problem, Wording
-from mvot_jax.model import sharding
+from mvot_jax.environments import plugins, tasks
+from mvot_jax.environments.protocol import Problem, Wording
+from mvot_jax.episode import Episode, Part, Text
+from mvot_jax.model import attention_maps, forward, sharding
+from mvot_jax.model.attention_maps import Attention
+from mvot_jax.model.forward import OnLogits
 from mvot_jax.model.lora import LoraConfig
-from mvot_jax.model.transformer import Transformer
+from mvot_jax.sampling import doubts, edits, rollout, sharded
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.doubts import departure
-from mvot_jax.sampling.rollout import Question, batch_rows, drawing, reason
-from mvot_jax.sampling.sharded import ShardedWeights, place
+from mvot_jax.sampling.edits import EditFrame, EditWords
 from mvot_jax.sampling.trace import Step, Trace
-from mvot_jax.sequences.processor import Processor
+from mvot_jax.sequences import batch as batches
+from mvot_jax.sequences import methods, prompts
+from mvot_jax.sequences.batch import Batch
+from mvot_jax.sequences.contexts import ContextPolicy
+from mvot_jax.sequences.methods import Method
+from mvot_jax.sequences.prompts import Picture
+from mvot_jax.sequences.rows import make_row
 from mvot_jax.sequences.template import Template, read_wording
-from mvot_jax.tokenizers.interface import ImageTokenizer, checked_codes
-from mvot_jax.weights.origin import Origin
+from mvot_jax.tokenizers.interface import ImageTokenizer
+from mvot_jax.tokenizers.plain import PlainTokenizer
+from mvot_jax.weights import store, tensors
+from mvot_jax.weights.origin import Source
 
-Picture = Frame | Image.Image | str | os.PathLike[str]
-EditHook = Callable[[Sequence[Step]], Picture | Step | None]  # An array of two axes is codes.
-
-# Models that differ only in their task or wording share these.
-_PLACED = weakref.WeakKeyDictionary[Transformer, dict[jax.sharding.Mesh, ShardedWeights]]()
+Params = Any  # A pytree of arrays.
+_ATTENTION = ("k_proj", "o_proj", "q_proj", "v_proj")
 
 
+def load(
+  source: Source,
+  dtype: str = "float32",
+  adapter: Source | None = None,
+  *,
+  vqgan: Source | None = None,
+  mesh: str = "",
+  vq_dtype: str = "",
+  method: Method | str | None = None,
+  context: ContextPolicy | str | None = None,
+  image_tokenizer: ImageTokenizer | str | None = None,
+) -> "Model":
+  """Opens one of our models, or Chameleon weights in Hugging Face's or Meta's layout.
+
+  Args:
+    source: A shipped name such as "maze-small", a model's or a run's folder, a PEFT adapter that
+      names its base, or a hub id.
+    dtype: Of the weights and activations: "float32" or "bfloat16".
+    adapter: A PEFT adapter for a Chameleon `source`.
+    vqgan: Meta's vqgan.ckpt, or another checkpoint, if `source` has no VQ decoder.
+    mesh: Where Chameleon's weights go, such as "tensor=4". By default, over all accelerators.
+    vq_dtype: Of Chameleon's VQGAN: "bfloat16", as the authors run it, or "float32". By default
+      the one that the model was trained with here, or else float32.
+    method: Replaces the stored method. A model that was saved with your own needs it again,
+      since a folder only names your code and never imports it.
+    context: Likewise for the context policy.
+    image_tokenizer: Likewise for the image tokenizer.
+  """
+  own = store.Replacements.of(method, context, image_tokenizer)
+  return Model(**vars(store.read(source, dtype, adapter, vqgan, mesh, vq_dtype, own)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Static:
+  """What `jax.jit` tells two models apart by, other than their networks."""
+
+  fields: tuple[Any, ...]
+  history: Any = dataclasses.field(compare=False, repr=False)
+
+
+@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class Model:
-  """Made by `load` and by training, not by hand.
+class Model(store.Contents):
+  """A transformer with its tokenizers, wording and method. `load` and `new_model` make one.
+
+  It is immutable, and a pytree whose leaves are its weights: pass it into `jax.jit` as an argument.
 
   Attributes:
     task: The name of the task that it was trained on; empty for weights from elsewhere.
@@ -47,37 +92,224 @@ class Model:
     history: Its training log.
   """
 
-  task: str
-  frames: str
-  history: Sequence[Mapping[str, Any]] = dataclasses.field(default=(), repr=False)
-  _transformer: Transformer = dataclasses.field(repr=False)
-  _processor: Processor = dataclasses.field(repr=False)
-  _fingerprint: str = dataclasses.field(default="", repr=False)  # Of its weights as loaded.
-  # For Chameleon's weights only: where they came from, their adapter, and where they lie.
-  _origin: Origin | None = dataclasses.field(default=None, repr=False)
-  _lora: LoraConfig | None = dataclasses.field(default=None, repr=False)
-  _mesh: jax.sharding.Mesh | None = dataclasses.field(default=None, repr=False)
+  def tree_flatten_with_keys(self) -> tuple[list[Any], _Static]:
+    static = _Static((self.task, self.frames, self.processor, self.origin), self.history)
+    return [(jax.tree_util.GetAttrKey("network"), self.network)], static
 
-  @property
-  def image_tokenizer(self) -> ImageTokenizer:
-    return self._processor.images
+  @classmethod
+  def tree_unflatten(cls, static: _Static, children: Sequence[Any]) -> "Model":
+    named = dict(zip(("task", "frames", "processor", "origin"), static.fields, strict=True))
+    return cls(network=children[0], history=static.history, **named)
 
   @property
   def method(self) -> str:
-    """What it learned to write: "mvot", "direct", "cot", "cot_no_layout" or "interleaved"."""
-    return self._processor.method.name
+    """The name of its method, such as "mvot" or "cot"."""
+    return self.processor.method.name
+
+  @property
+  def image_tokenizer(self) -> ImageTokenizer:
+    """What turns its pictures into codes."""
+    images = self.processor.images
+    return images.own if isinstance(images, PlainTokenizer) else images
+
+  @property
+  def code_ids(self) -> slice:
+    """Where the image codes lie in the vocabulary: code c is the token `code_ids.start + c`."""
+    return self.processor.vocabulary.codes
+
+  @functools.cached_property
+  def fingerprint(self) -> str:
+    """A short digest that changes with the weights. Key by it whatever you cache."""
+    weights = tensors.to_tensors(self.network.transformer())
+    return self.loaded_as or f"{tensors.fingerprint(weights)} {self.network.dtype}"
+
+  # Weights
+
+  @property
+  def params(self) -> Params:
+    """A pytree of the trainable arrays: all of the weights, or only the adapter's."""
+    return jax.tree.map(lambda x: x, self.network.params)
+
+  def with_params(self, params: Params) -> "Model":
+    """Returns a model with other values for `params`. It works under `jax.grad`."""
+    wanted, found = (jax.tree.map(np.shape, x) for x in (self.network.params, params))
+    if jax.tree.flatten(found) != jax.tree.flatten(wanted):
+      raise ValueError("params must have the structure and the shapes of this model's params")
+    network = self.network.with_params(jax.tree.map(lambda x: x, params))
+    return dataclasses.replace(self, network=network, loaded_as="")
+
+  def with_lora(
+    self,
+    rank: int = 8,
+    *,
+    alpha: float | None = None,
+    dropout: float = 0.0,
+    targets: Sequence[str] = _ATTENTION,
+    train_head: bool = False,
+    seed: int = 0,
+  ) -> "Model":
+    """Adds an adapter that changes nothing yet. From then on only the adapter is trainable.
+
+    Args:
+      rank: Of each update.
+      alpha: An update is scaled by alpha / rank. By default it is twice the rank.
+      dropout: On the adapter's input, when a `key` is given.
+      targets: The layers that it adapts. The MLP's are gate_proj, up_proj and down_proj.
+      train_head: Whether the whole output head is trained beside it.
+      seed: Seeds its first values.
+    """
+    names = targets.replace(",", " ").split() if isinstance(targets, str) else targets
+    adapter = LoraConfig(
+      rank=rank,
+      alpha=2.0 * rank if alpha is None else alpha,
+      dropout=dropout,
+      targets=tuple(sorted(set(names))),
+      trains_head=train_head,
+    )
+    network = self.network.with_lora(adapter, seed)
+    if train_head:
+      network = network.remembering_head(
+        self.origin.head if self.origin and self.loaded_as else None
+      )
+    return dataclasses.replace(self, network=network, loaded_as="")
+
+  def without_lora(self) -> "Model":
+    """Returns the base, which shares this model's memory: the reference for a KL term.
+
+    If the adapter trains the head, the base's head must be fetched, so call this outside `jax.jit`.
+    """
+    if not self.network.adapter:
+      return self
+    origin, fetch = self.origin, self.network.base_head
+    if origin and origin.adapter and origin.adapter.config:
+      fetch = (origin := origin.without_adapter()).head
+    head = fetch() if fetch and self.network.adapter.trains_head else None
+    network = self.network.without_lora(head)
+    return dataclasses.replace(self, network=network, origin=origin, loaded_as="")
+
+  def with_mesh(self, mesh: str, attention: str = "auto") -> "Model":
+    """Shards the weights over devices such as "fsdp=4,tensor=2". `attention` names a kernel."""
+    return dataclasses.replace(self, network=self.network.on(sharding.make_mesh(mesh), attention))
+
+  def with_remat(self, donate: bool = False) -> "Model":
+    """Stacks the layers, and computes each again in the backward pass, as a large model needs.
+
+    Stacking copies the weights. With `donate` the old ones are deleted on the way, so that the
+    model is never in memory twice; no model that shared them can then be used.
+    """
+    return dataclasses.replace(self, network=self.network.for_training(True, donate))
+
+  def save(self, folder: str | os.PathLike[str]) -> None:
+    """Writes a folder that `load` opens. For Chameleon with an adapter, that is the adapter.
+
+    It may replace a model of the same kind. In a training run's folder, that is the run's model.
+    """
+    path = epath.Path(folder).expanduser()
+    store.check_free(
+      self, path := path / "model" if (path / "train.settings.json").exists() else path
+    )
+    store.write(self, path)
+
+  # Episodes
+
+  def with_task(self, task: str, wording: Source | Wording | None = None) -> "Model":
+    """Returns the model set up for a task, with the fields of a JSON file over its wording."""
+    name, template = (
+      task if task == self.task != "" else tasks.task_name(task),
+      self.processor.template,
+    )
+    if self.task not in ("", name):
+      raise ValueError(f"the model is for {self.task}, but the task is {name}")
+    if self.task and wording is None:
+      return self
+    if not self.task:
+      text = tasks.get_text(name)
+      template = Template(wording=text.WORDING, max_actions=text.MAX_ACTIONS, numbered=False)
+    if wording is not None and not isinstance(wording, Wording):
+      wording = read_wording(epath.Path(wording).expanduser(), template.wording)
+    template = dataclasses.replace(template, wording=wording or template.wording)
+    processor = dataclasses.replace(self.processor, template=template)
+    return dataclasses.replace(self, task=name, processor=processor)
+
+  def with_method(
+    self, method: Method | str | None = None, context: ContextPolicy | str | None = None
+  ) -> "Model":
+    """Returns the same weights with another method, another context policy, or both."""
+    method, context = methods.resolve(
+      plugins.resolve(method, "method") or self.processor.method,
+      plugins.resolve(context, "context") or self.processor.context,
+    )
+    processor = dataclasses.replace(self.processor, method=method, context=context)
+    return dataclasses.replace(self, processor=processor)
+
+  def episode(self, problem: Problem) -> Episode:
+    """Returns the problem's true trace, as the model's method trains on it."""
+    return (
+      self._for(problem).with_task(problem.task).processor.episode(problem.with_frames(self.frames))
+    )
+
+  def prompt(self, picture: Picture, actions: str | Sequence[str]) -> Episode:
+    """Returns the episode that `generate` starts from, for a picture and a list of actions."""
+    if not self.task:
+      raise ValueError("these weights name no task; call with_task first")
+    positions = self.network.config.max_position_embeddings
+    return prompts.prompt(self.processor, self.task, picture, actions, positions)
+
+  def pack(self, episodes: Sequence[Episode]) -> Batch:
+    """Lays episodes out as arrays, one in each row."""
+    return batches.pack(self.processor, episodes, self.network.config.max_position_embeddings)
+
+  # Differentiable outputs. None applies dropout unless it is given a random `key`.
+
+  def log_probs(
+    self, batch: Batch, temperature: float = 1.0, *, key: Array | None = None
+  ) -> Float[Array, "B L"]:
+    """Returns each target's log probability among the tokens that sampling allows at its place.
+
+    It has the shape of `batch.weights`, and is 0 where they are.
+    """
+    if not isinstance(temperature, jax.Array) and not temperature > 0:
+      raise ValueError(f"temperature must be above 0; got {temperature}")
+    return forward.log_probs(
+      self.network, self.processor.vocabulary, forward.checked(batch), temperature, key
+    )
+
+  def hidden(self, batch: Batch, *, key: Array | None = None) -> Float[Array, "B L D"]:
+    """Returns the last layer's state at each place that predicts a target, before the last norm."""
+    return forward.hidden(self.network, forward.checked(batch), key)
+
+  def map_logits(self, fn: OnLogits, batch: Batch, *, key: Array | None = None) -> Any:
+    """Returns `fn(logits, targets)`: an array or a pytree, with numbers for each token.
+
+    `fn` gets the whole vocabulary for a chunk of places, as [B, T, V] and [B, T], so that all of
+    the logits are never in memory at once.
+    """
+    return forward.map_logits(self.network, fn, forward.checked(batch), key)
+
+  def sum_logits(
+    self, fn: OnLogits, batch: Batch, weights: Mapping[str, ArrayLike], *, key: Array | None = None
+  ) -> tuple[Float[Array, ""], dict[str, Array]]:
+    """A faster `map_logits` for a loss that is a weighted sum, since no chunk is computed twice.
+
+    `fn` returns named numbers. This returns the sum of `numbers[name] * weights[name]` over the
+    names in `weights`, and the numbers themselves, which have no gradient.
+    """
+    return forward.sum_logits(self.network, fn, forward.checked(batch), dict(weights), key)
 
   def logits(self, input_ids: Int[ArrayLike, "B T"]) -> Float[Array, "B T V"]:
-    """Causal logits. Those of image tokens are not masked."""
-    ids, config = np.asarray(input_ids), self._transformer.config
-    if ids.ndim != 2 or not 0 < ids.shape[1] <= config.max_position_embeddings:
-      raise ValueError(
-        f"expected ids [B, T], T <= {config.max_position_embeddings}; got {ids.shape}"
-      )
-    if ids.min() < 0 or ids.max() >= config.vocab_size:
-      raise ValueError(f"token ids run from 0 to {config.vocab_size - 1}")
-    with jax.default_matmul_precision("highest"):  # Else accelerators round float32 down.
-      return _logits(self._transformer, jax.numpy.asarray(ids))
+    """Returns causal logits [B, T, V] for token ids [B, T]. Those of codes are not masked."""
+    return forward.causal_logits(self.network, np.asarray(input_ids))
+
+  def attention(self, episode: Episode, layer: int = 0) -> Attention:
+    """Returns one layer's attention over the episode, [heads, T, T], and the tokens' labels."""
+    if not isinstance(episode, Episode):
+      raise ValueError(f"expected an Episode; got {type(episode).__name__}")
+    if not episode.parts[-1].generated:  # A row ends with what is generated.
+      episode = episode.then(Text(generated=True))
+    row = make_row(self.processor, episode)
+    return attention_maps.attention(self.network, self.processor, row, layer)
+
+  # Sampling
 
   def solve(
     self,
@@ -89,14 +321,15 @@ class Model:
     seed: int = 0,
     sample: int = 0,
     guidance: float = 0.0,
-    edit: EditHook | None = None,
+    edit: EditFrame | None = None,
+    edit_words: EditWords | None = None,
     on_step: Callable[[Step], object] | None = None,
   ) -> Trace:
     """Reasons from the problem's first frame and its actions, and reads nothing else of it.
 
     Args:
-      problem: From `read_problems`.
-      decoding: "draft" checks many tokens in a pass; "plain" writes the same ones, one at a time.
+      problem: From `read_problems` or `draw_problems`.
+      decoding: "draft" is speculative decoding; "plain" writes the same tokens, one in each pass.
       temperature: 0 takes the likeliest token; more samples.
       top_p: Samples only among the likeliest tokens that hold this much probability.
       seed: Seeds the sampling.
@@ -104,19 +337,43 @@ class Model:
       guidance: Classifier-free guidance for frames, away from those drawn with no text; 0 for none.
       edit: Called with the steps so far, after each frame is drawn. It may return a picture,
         codes or another step, to replace that frame in the trace and in what the model reads.
+      edit_words: Called with the episode so far, after each text. It may return other words.
       on_step: Called with each step as soon as it is drawn, and edited: a way to stream them.
     """
-    model = self if self.task else self._for_task(problem.task)
-    picture = self._frames_of(problem)[0]
-    config = DecodeConfig(
-      decoding=decoding,
+    return self._for(problem).solve_picture(
+      problem.with_frames(self.frames).frames[0],
+      problem.actions,
+      decoding,
       temperature=temperature,
       top_p=top_p,
       seed=seed,
       sample=sample,
       guidance=guidance,
+      edit=edit,
+      edit_words=edit_words,
+      on_step=on_step,
     )
-    return model._solve(picture, problem.actions, config, edit, on_step)
+
+  def solve_picture(
+    self,
+    picture: Picture,
+    actions: str | Sequence[str],
+    decoding: str = "draft",
+    *,
+    edit: EditFrame | None = None,
+    edit_words: EditWords | None = None,
+    on_step: Callable[[Step], object] | None = None,
+    **sampling: Any,
+  ) -> Trace:
+    """As `solve`, from a picture (a path, PIL image or uint8 array) and actions like "right,up"."""
+    prompt = self.prompt(picture, actions)
+    if edit and not self.processor.draws:
+      raise ValueError(f"a {self.method} model draws no frame to edit")
+    hook = edits.Hooks(self.processor, self.task, edit, edit_words, on_step)
+    ((_, trace),) = self.generate([prompt], decoding, edit=lambda _, x: hook(x), **sampling)
+    if len(hook.steps) == len(trace.steps):  # Else its method has put in pictures of its own.
+      trace = dataclasses.replace(trace, steps=tuple(hook.steps))
+    return doubts.with_flaw(trace, self.processor, self.task)
 
   def solve_all(
     self,
@@ -135,159 +392,67 @@ class Model:
     A problem's trace n is that of `solve` with `sample=n`, whatever else is in the batch.
     `cache_gib` limits the KV cache on each device, which by default takes half of what is free.
     """
-    config = DecodeConfig(
-      decoding=decoding,
-      temperature=temperature,
-      top_p=top_p,
-      seed=seed,
-      guidance=guidance,
-      cache_gib=cache_gib,
+    if isinstance(problems, Problem):
+      raise ValueError("solve_all takes a list of problems; for one, call solve")
+    model = self._for(problems[0]) if (problems := list(problems)) else self
+    starts = [model.prompt(x.with_frames(self.frames).frames[0], x.actions) for x in problems]
+    sampling: dict[str, Any] = {
+      "temperature": temperature,
+      "top_p": top_p,
+      "seed": seed,
+      "guidance": guidance,
+    }
+    traces = dict(
+      model.generate(starts, decoding, samples=samples, cache_gib=cache_gib, **sampling)
     )
-    if samples < 1 or (samples > 1 and not temperature):
-      raise ValueError(f"samples must be 1, or more with a temperature above 0; got {samples}")
-    if not problems:
-      return []
-    model = self if self.task else self._for_task(problems[0].task)
-    pictures = [self._frames_of(problem)[0] for problem in problems]
-    each = (
-      model._question(x, problem.actions) for x, problem in zip(pictures, problems, strict=True)
-    )
-    asked = [dataclasses.replace(question, sample=n) for question in each for n in range(samples)]
-    traces = dict(model._reason(asked, config))
-    return [model._checked(traces[i], q, pictures[i // samples]) for i, q in enumerate(asked)]
+    return [
+      doubts.with_flaw(traces[index], model.processor, model.task) for index in range(len(traces))
+    ]
 
-  def solve_picture(
+  def generate(
     self,
-    picture: Picture,
-    actions: str | Sequence[str],
+    episodes: Sequence[Episode],
     decoding: str = "draft",
     *,
-    temperature: float = 0.0,
-    top_p: float = 1.0,
-    seed: int = 0,
-    sample: int = 0,
-    guidance: float = 0.0,
-    edit: EditHook | None = None,
-    on_step: Callable[[Step], object] | None = None,
-  ) -> Trace:
-    """Reasons from a picture (a path, PIL image or uint8 array) and actions such as "right,up"."""
-    config = DecodeConfig(
-      decoding=decoding,
-      temperature=temperature,
-      top_p=top_p,
-      seed=seed,
-      sample=sample,
-      guidance=guidance,
-    )
-    return self._solve(picture, actions, config, edit, on_step)
-
-  def with_task(self, task: str, wording: str | os.PathLike[str] | None = None) -> "Model":
-    """Returns the model set up for a task, with the fields of a JSON file over its wording."""
-    model = self._for_task(task if task == self.task != "" else tasks.task_name(task))
-    if wording is None:
-      return model
-    own = model._processor.template.wording
-    return model._for_task(model.task, read_wording(epath.Path(wording).expanduser(), own))
-
-  def _solve(
-    self,
-    picture: Picture,
-    actions: str | Sequence[str],
-    config: DecodeConfig,
-    edit: EditHook | None,
-    on_step: Callable[[Step], object] | None,
-  ) -> Trace:
-    if not self.task:
-      raise ValueError("these weights name no task; call with_task first")
-    given = _to_frame(picture)
-    question = dataclasses.replace(self._question(given, actions, edit), on_step=on_step)
-    ((_, trace),) = self._reason([question], config)
-    return self._checked(trace, question, given)
-
-  def _checked(self, trace: Trace, question: Question, given: Frame) -> Trace:
-    """Adds what is wrong with the question itself. The model is done, and sees none of this."""
-    images = self.image_tokenizer
-    seen = images.decode_frame(question.codes) if images.sizes else given  # With no margin.
-    flaw = questions.flaw(self.task, seen, question.actions, images.sizes)
-    doubts = (flaw, *trace.doubts) if flaw else trace.doubts
-    return dataclasses.replace(trace, doubts=doubts, _given=given)
-
-  def _for_task(self, name: str, wording: Wording | None = None) -> "Model":
-    template = self._processor.template
-    if self.task not in ("", name):
-      raise ValueError(f"the model is for {self.task}, but the task is {name}")
-    if not self.task:
-      task = tasks.get_text(name)
-      template = Template(wording=task.WORDING, max_actions=task.MAX_ACTIONS, numbered=False)
-    processor = dataclasses.replace(
-      self._processor, template=dataclasses.replace(template, wording=wording or template.wording)
-    )
-    return dataclasses.replace(self, task=name, _processor=processor)
-
-  def _frames_of(self, problem: Problem) -> Sequence[Frame]:
-    return (
-      problem.drawn_frames if self.frames == "drawn" and problem.drawn_frames else problem.frames
-    )
-
-  def _read_actions(self, actions: str | Sequence[str]) -> list[str]:
-    known = self._processor.template.wording.actions
-    if isinstance(actions, str):
-      return tasks.read_actions(actions, known)
-    return [tasks.read_action(action, known) for action in actions]
-
-  def _question(
-    self, picture: Picture, actions: str | Sequence[str], edit: EditHook | None = None
-  ) -> Question:
-    if edit and not self._processor.method.draws:
-      raise ValueError(f"a {self.method} model draws no frame to edit")
-    names = self._read_actions(actions)
-    lengths.check_prompt(names, self._processor, self._transformer.config.max_position_embeddings)
-    codes = self.image_tokenizer.encode_frame(self._fitted(picture))
-    return Question(names, codes, functools.partial(self._edited, edit) if edit else None)
-
-  def _fitted(self, picture: Picture) -> Frame:
-    frame = _to_frame(picture)
-    return files.squared(frame) if tasks.is_users_own(self.task) else frame
-
-  def _edited(self, edit: EditHook, steps: Sequence[Step]) -> Step:
-    images, given, last = self.image_tokenizer, edit(steps), steps[-1]
-    if given is None:
-      return last
-    if isinstance(given, Step):
-      last, given = dataclasses.replace(last, caption=given.caption), given.codes
-    if isinstance(given, str | os.PathLike | Image.Image) or np.ndim(given) != 2:
-      return dataclasses.replace(last, codes=images.encode_frame(self._fitted(given)))
-    if np.shape(given) != images.shape:
-      raise ValueError(f"edited codes must have shape {images.shape}; got {np.shape(given)}")
-    codes = checked_codes(np.asarray(given)[None], len(images.codebook))[0]
-    return dataclasses.replace(last, codes=codes.astype(int))
-
-  def _reason(
-    self, asked: Sequence[Question], config: DecodeConfig, spec: str = ""
+    samples: int = 1,
+    edit: Callable[[int, Episode], Part | None] | None = None,
+    max_parts: int | None = None,
+    **sampling: Any,
   ) -> Iterator[tuple[int, Trace]]:
-    placed = self._placed_for(batch_rows(len(asked)), spec)
-    for index, trace in reason(placed, self._processor, asked, config):
-      doubt = departure(trace, asked[index].actions, self._processor, self.task)
-      yield index, dataclasses.replace(trace, doubts=(doubt,) if doubt else ())
+    """Continues episodes from wherever they stand, and yields each trace as soon as it ends.
 
-  def _drawing(self, picture: Picture, actions: Sequence[str]) -> Callable[[str], Step | None]:
-    return drawing(self._placed_for(rows=1), self._processor, self._question(picture, actions))
+    Each comes with its index: the first episode's `samples`, then the second's, and so on.
 
-  def _placed_for(self, rows: int, spec: str = "") -> ShardedWeights:
-    """Small models go to the mesh of `spec`, by default one that shares out the batch."""
-    mesh = self._mesh or sharding.make_mesh(spec or sharding.data_parallel(rows))
-    placed = _PLACED.setdefault(self._transformer, {})
-    if mesh not in placed:
-      placed[mesh] = place(self._transformer, mesh)
-    return placed[mesh]
+    Args:
+      episodes: Prompts, or episodes that are partly done. All of their parts count as given.
+      decoding: As for `solve`.
+      samples: How many traces to draw from each.
+      edit: Called with a trace's index and its episode, after each generated part. It may return
+        a part to be given in that one's place.
+      max_parts: If set, each trace stops after this many generated parts.
+      sampling: `temperature`, `top_p`, `seed`, `sample`, `guidance` and `cache_gib`.
+    """
+    config = DecodeConfig(decoding=decoding, **sampling)
+    if samples < 1 or (samples > 1 and not config.temperature):
+      raise ValueError(f"samples must be 1, or more with a temperature above 0; got {samples}")
+    if config.guidance and not self.processor.draws:
+      raise ValueError(f"guidance is for frames, and a {self.method} model draws none")
+    if episodes and not self.task:
+      raise ValueError("these weights name no task; call with_task first")
+    rollouts = [
+      rollout.Rollout(
+        self.processor, episode, n, edit and functools.partial(edit, index), max_parts
+      )
+      for first, episode in enumerate(episodes)
+      for n, index in enumerate(range(first * samples, (first + 1) * samples))
+    ]
+    weights = sharded.for_sampling(self.network, rollout.batch_rows(len(rollouts) or 1))
+    made = rollout.run_all(weights, rollouts, config) if rollouts else ()
+    return (
+      (index, doubts.with_departure(trace, self.processor, self.task)) for index, trace in made
+    )
 
-
-@nnx.jit
-def _logits(transformer: Transformer, ids: Int[Array, "B T"]) -> Float[Array, "B T V"]:
-  return transformer(ids)
-
-
-def _to_frame(picture: Picture) -> Frame:
-  if isinstance(picture, str | os.PathLike):
-    return files.read_picture(epath.Path(picture).expanduser())
-  return files.as_frame(picture)
+  def _for(self, problem: Problem) -> "Model":
+    if not isinstance(problem, Problem):
+      raise ValueError(f"expected a Problem; got {type(problem).__name__}")
+    return self if self.task else self.with_task(problem.task)

@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Iterator
 
+import filelock
 from etils import epath
 
 from mvot_jax import hosts
@@ -17,15 +18,19 @@ from mvot_jax.environments import files
 _FILE = ".mvot.lock"
 _HEARTBEAT_SECONDS = 10.0
 _MISSED_BEATS = 3
+_held = set[str]()
 
 
 @contextlib.contextmanager
-def exclusive(folder: epath.Path) -> Iterator[None]:
-  """Makes the folder, and holds it. One that it made and that stays empty is removed again."""
+def exclusive(folder: epath.Path, again: bool = False) -> Iterator[None]:
+  """Makes the folder, and holds it. One that it made and that stays empty is removed again.
+
+  With `again` it is no error if this process holds the folder already.
+  """
   is_local = not files.is_remote(folder)
   if is_local and folder.exists() and not folder.is_dir():
     raise FileExistsError(f"{folder} is a file; choose a folder for --out")
-  if not hosts.is_first():
+  if not hosts.is_first() or (again and str(folder) in _held):
     yield
     return
   with contextlib.ExitStack() as stack:
@@ -40,19 +45,16 @@ def exclusive(folder: epath.Path) -> Iterator[None]:
         raise
       except Exception as error:  # A bucket's client has many kinds, with no base in common.
         raise OSError(f"cannot write to {folder}: {type(error).__name__}: {error}") from error
+    _held.add(str(folder))
+    stack.callback(_held.discard, str(folder))
     yield
 
 
 def _flock(path: epath.Path, stack: contextlib.ExitStack) -> bool:
   """The kernel frees this lock even after SIGKILL. False if the file system has none."""
-  import fcntl
-
-  file = stack.enter_context(open(path, "a"))  # noqa: SIM115
   try:
-    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    if not os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
-      raise _busy(path)  # Its holder removed this file, and another run has made a new one.
-  except (BlockingIOError, FileNotFoundError):
+    stack.enter_context(filelock.FileLock(path, blocking=False, fallback_to_soft=False))
+  except filelock.Timeout:
     raise _busy(path) from None
   except OSError as error:
     if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):

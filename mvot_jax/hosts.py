@@ -40,6 +40,6 @@ def wait_for_all(name: str) -> None:
 
 def gather(array: jax.Array) -> np.ndarray:
   """Returns the whole array on every host."""
-  if array.is_fully_addressable:
+  if isinstance(array, np.ndarray) or array.is_fully_addressable:
     return np.asarray(array)
   return multihost_utils.process_allgather(array, tiled=True)

@@ -33,6 +33,14 @@ def check_bounds(config: Any) -> None:
       raise ValueError(f"{field.name} must be {broken}; got {value}")
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+  """A base for settings that combine by inheritance. Each `__post_init__` calls the next."""
+
+  def __post_init__(self) -> None:
+    check_bounds(self)
+
+
 def check_numbers(name: str, text: str) -> None:
   if any(float(digits) > _MOST for digits in re.findall(r"\d+", text)):
     raise ValueError(f"each number in {name} must be at most {_MOST:,}; got {text!r:.60}")

@@ -27,7 +27,7 @@ from mvot_jax.environments.tasks import get_task
 from mvot_jax.experiments import cli
 from mvot_jax.model import sharding
 from mvot_jax.training.config import TrainConfig
-from mvot_jax.training.new_model import new_model
+from mvot_jax.training.small_model import for_corpus
 
 TESTS = Path(__file__).parent
 
@@ -64,7 +64,7 @@ def room_corpus():
 
 @pytest.fixture(scope="session")
 def room_model(room_corpus):
-  return new_model(room_corpus, TrainConfig(width=16, layers=2, heads=2))
+  return for_corpus(room_corpus, TrainConfig(width=16, layers=2, heads=2))
 
 
 @pytest.fixture

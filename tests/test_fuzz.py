@@ -20,7 +20,7 @@ from mvot_jax.environments.mathworld.authors_files import read_stories
 from mvot_jax.experiments.arguments import parse
 from mvot_jax.experiments.hosted import modes
 from mvot_jax.experiments.probe import parsing, transcripts
-from mvot_jax.sequences.template import read_answer, read_wording
+from mvot_jax.sequences.template import read_wording
 from mvot_jax.weights import safetensors_files
 
 ROUNDS = 200
@@ -165,7 +165,8 @@ def test_replies_of_any_scraps_parse_to_something_storable():
     state, number = parsing.parse_state(reply, "A"), parsing.parse_number(reply)
     json.dumps([state, number], allow_nan=False, ensure_ascii=False).encode()
     assert state is None or tuple(state) == parsing.KEYS
-    assert (answer := read_answer(reply)) is None or answer in reply
+    answer = mvot_jax.Episode([mvot_jax.Text(reply, generated=True)]).answer
+    assert answer is None or answer in reply
     assert modes.parse_answer(reply) in (None, *"ABCD")
     assert modes.parse_action(reply, maze.WORDING.actions) in (None, *maze.WORDING.actions)
     with contextlib.suppress(ValueError):

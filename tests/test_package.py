@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import mvot_jax
+from mvot_jax.sequences import methods
 
 ROOT = Path(__file__).parents[1]
 
@@ -54,15 +55,36 @@ def imports():
   return found
 
 
+LAYERS = [
+  *("episode options", "environments tokenizers", "hosts", "folder_lock outputs", "sequences"),
+  *("model", "sampling", "weights", "data", "api", "training scoring", "experiments commands"),
+]
+
+
 def test_imports_run_one_way():
-  layers = {"commands": 2, "experiments": 2, "environments": 0, "tokenizers": 0}
+  level = {name: index for index, names in enumerate(LAYERS) for name in names.split()}
   graph = imports()
   assert len(graph) > 100
   for module, used in graph.items():
     for other in used if module else ():
-      above, below = layers.get(module[0], 1), layers.get(other[0], 1)
-      assert above > below or module[0] == other[0] or above == below > 0, (module, other)
+      is_beside = module[0] == other[0] or {module[0], other[0]} == {"experiments", "commands"}
+      assert is_beside or level[module[0]] > level[other[0]], (module, other)
   graphlib.TopologicalSorter(graph).prepare()  # Raises if modules import each other in a circle.
+
+
+def test_no_other_file_tells_the_methods_apart():
+  """The study and the probe name methods as the rows of their tables, and hosted has its modes."""
+  names = {*methods.BUILT_IN, *(kind.__name__ for kind in methods.BUILT_IN.values())}
+  paths = {
+    path.resolve() for top in ("mvot_jax", "experiments") for path in (ROOT / top).rglob("*.py")
+  }
+  found = []
+  for path in (x for x in paths if x.parent.name not in ("study", "probe", "hosted")):
+    for node in ast.walk(ast.parse(path.read_text())):
+      is_type_test = isinstance(node, ast.Call) and getattr(node.func, "id", "") == "isinstance"
+      if is_type_test or isinstance(node, ast.Compare | ast.Match):
+        found += [path.name] * bool(names & set(re.findall(r"\w+", ast.unparse(node))))
+  assert set(found) == {"methods.py", "convert.py"}  # There, "mvot" is a format: --to=mvot.
 
 
 def test_every_package_that_we_import_is_declared():

@@ -12,7 +12,6 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
 import mvot_jax
 from mvot_jax.data.batches import Batches, RowSettings
@@ -21,9 +20,8 @@ from mvot_jax.environments import sampling
 from mvot_jax.environments.tasks import get_task
 from mvot_jax.tokenizers.patch_vq import PatchVQ
 from mvot_jax.tokenizers.patch_vq_training import train_patch_vq
-from mvot_jax.training import first_weights, new_model
+from mvot_jax.training import first_weights, small_model
 from mvot_jax.training.config import TrainConfig
-from mvot_jax.training.loss import batch_loss
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PINNED = FIXTURES / "pinned.json"
@@ -59,7 +57,7 @@ def random_code_vectors(codebook, width, rng):
   return rng.normal(size=(len(codebook), width))
 
 
-@mock.patch.object(new_model, "train_patch_vq", sorted_patch_vq)
+@mock.patch.object(small_model, "train_patch_vq", sorted_patch_vq)
 @mock.patch.object(first_weights, "_code_vectors", random_code_vectors)
 def training(name):
   """The first batch of a new model, and that model's losses on it."""
@@ -68,14 +66,14 @@ def training(name):
   train = problems(task, "train")
   corpus = Corpus(task=task, frames="drawn", train=train, validation=(), identity={}, **rules)
   config = TrainConfig(method=method, context=context, width=16, layers=1, heads=2)
-  model = new_model.new_model(corpus, config)
+  model = small_model.for_corpus(corpus, config)
   rows = RowSettings(batch_size=2, branches=2, sample_branches=True, change_weight=10)
-  batch, processor = Batches(corpus, model._processor, rows, seed=0)[0], model._processor
-  distances = mvot_jax.codebook_distances(model.image_tokenizer.codebook)
-  loss = functools.partial(batch_loss, vocabulary=processor.vocabulary, config=config)
-  _, figures = nnx.jit(loss)(model._transformer, batch, distances)
+  batch = Batches(corpus, model.processor, rows, seed=0)[0]
+  terms = jax.jit(mvot_jax.mvot_loss(model))(model, batch)
+  figures = {name: total / max(count, 1) for name, (total, count, *_) in terms.items()}
   losses = {key: float(figures[key]) for key in ("loss", "cross_entropy", "discrepancy")}
-  return {"batch": digest(*jax.tree.leaves(batch)), "losses": losses}
+  layout = batch.tokens, batch.positions, batch.forks, batch.stem_lengths, batch.targets
+  return {"batch": digest(*layout, batch.weights + batch.marker_weights), "losses": losses}
 
 
 def trace(name):

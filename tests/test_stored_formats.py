@@ -51,18 +51,28 @@ def test_a_stored_adapter_keeps_its_new_tokens_and_its_vqgans_dtype(fixtures):
   assert model.image_tokenizer.dtype == "bfloat16"
 
 
+def test_a_stored_small_model_keeps_its_adapter_and_names_its_method(fixtures):
+  with pytest.raises(ValueError, match="names the method EveryThirdStep"):
+    mvot_jax.load(fixtures / "v6/model")
+  method = f"{fixtures.parents[1]}/examples/every_third_step.py:EveryThirdStep"
+  model = mvot_jax.load(fixtures / "v6/model", method=method)
+  found = [each.logits([range(12)])[0, -1, :4] for each in (model, model.without_lora())]
+  wanted = [[0.94494, 0.37654, 0.37023, -0.62315], [1.30993, 1.1671, 0.23305, -0.90539]]
+  np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
 def test_stored_codes_are_found_with_no_encoding(fixtures, hub_model):
   vqgan, frame = hub_model.image_tokenizer, np.arange(48 * 48 * 3).astype(np.uint8)
   cache = CodeCache(vqgan, sharding.make_mesh(), epath.Path(fixtures / "v1/codes"))
-  stored = cache.of([frame := frame.reshape(48, 48, 3)])
-  np.testing.assert_array_equal(stored(0, 0), vqgan.encode_frame(frame))
-  assert stored(0, 1).shape == stored(0, 0).shape
+  image = mvot_jax.Image(frame := frame.reshape(48, 48, 3))
+  np.testing.assert_array_equal(cache.codes(image, 0), vqgan.encode_frame(frame))
+  assert cache.codes(image, 1).shape == cache.codes(image, 0).shape
 
 
 def test_the_stored_traces_of_an_unfinished_evaluation_read(fixtures, lake_model):
   (problem,) = mvot_jax.read_problems(fixtures / "v1/frozenlake")
   (stored,) = Progress(epath.Path(fixtures / "v1/unfinished")).read(lambda codes: codes).values()
-  assert stored._record() == lake_model.solve(problem)._record()
+  assert stored.record() == lake_model.solve(problem).record()
 
 
 def test_a_stored_lossy_tokenizer_keeps_its_codes(fixtures):

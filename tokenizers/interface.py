@@ -18,10 +18,21 @@ class UnfamiliarPictureError(UnfamiliarInputError):
 
 
 class ImageTokenizer(Protocol):
-  """Pixels to codebook indices and back."""
+  """Pixels to codebook indices and back. Any object with these three members will do."""
 
   @property
-  def codebook(self) -> Float[np.ndarray, "K D"]: ...
+  def codebook(self) -> Float[np.ndarray, "K D"]:
+    """[K, D]: a vector for each code. The discrepancy loss measures distances between them."""
+
+  def encode(self, pixels: Float[np.ndarray, "B H W 3"]) -> Int[np.ndarray, "B h w"]:
+    """Turns pixels [B, H, W, 3] in [-1, 1] into codes [B, h, w], of one shape for any picture."""
+
+  def decode(self, codes: Int[np.ndarray, "B h w"]) -> Float[np.ndarray, "B H W 3"]:
+    """Turns codes back into such pixels."""
+
+
+class FrameTokenizer(ImageTokenizer, Protocol):
+  """An image tokenizer as the library's own layers use it."""
 
   @property
   def shape(self) -> tuple[int, int]:
@@ -34,11 +45,6 @@ class ImageTokenizer(Protocol):
   @property
   def blank(self) -> int | None:
     """The code that pads a frame and shows nothing, if it has one."""
-
-  def encode(self, pixels: Float[np.ndarray, "B H W 3"]) -> Int[np.ndarray, "B h w"]:
-    """Encodes pixels in [-1, 1]."""
-
-  def decode(self, codes: Int[np.ndarray, "B h w"]) -> Float[np.ndarray, "B H W 3"]: ...
 
   def encode_frame(self, frame: Frame) -> Int[np.ndarray, "h w"]:
     """Encodes a picture to reason from, or raises `UnfamiliarPictureError`."""

@@ -1,6 +1,7 @@
 """The joint vocabulary: where text, image codes and the special tokens sit."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -37,11 +38,20 @@ class Vocabulary:
   def codes(self) -> slice:
     return slice(self.first_code, self.first_code + self.num_codes)
 
+  def is_code(self, ids: Any) -> Any:
+    """Takes NumPy's arrays or JAX's, as do the next two."""
+    return (ids >= self.codes.start) & (ids < self.codes.stop)
+
+  def is_marker(self, ids: Any) -> Any:
+    """The tokens that open and close a frame. Sampling forces them."""
+    return (ids == self.begin_image) | (ids == self.end_image)
+
+  def is_text(self, ids: Any) -> Any:
+    is_special = (ids == self.bos) | (ids == self.pad) | (ids == self.sep) | (ids >= self.size)
+    return ~(is_special | self.is_code(ids) | self.is_marker(ids))
+
   def text_mask(self) -> Bool[np.ndarray, " V"]:
-    mask = np.ones(self.size, bool)
-    mask[self.codes] = False
-    mask[[self.bos, self.pad, self.sep, self.begin_image, self.end_image]] = False
-    return mask
+    return self.is_text(np.arange(self.size))
 
   def frame_tokens(self, codes: Int[np.ndarray, "h w"]) -> list[int]:
     return [self.begin_image, *(codes.ravel() + self.first_code).tolist(), self.end_image]

@@ -14,7 +14,7 @@ from mvot_jax.experiments.bench import frames, scaling, traces, training
 from mvot_jax.experiments.bench.comparison import Comparison, Rules
 from mvot_jax.experiments.bench.sizes import PRESETS
 from mvot_jax.experiments.jobs import REQUIRED, Listed, Location, read_list, to_path
-from mvot_jax.experiments.model_flags import WeightFlags
+from mvot_jax.experiments.model_flags import MethodFlags
 from mvot_jax.experiments.report.bench_summary import summary
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
@@ -26,7 +26,7 @@ _PARTS = ("training", "traces", "frames", "scaling")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BenchJob(WeightFlags):
+class BenchJob(MethodFlags):
   model: Location = option("", "The model whose traces to time. By default each shipped one.")
   task: str = option("", "For a --model that was not trained here.")
   wording: Location = option("", "A JSON file that replaces its wording.")
@@ -49,7 +49,10 @@ class BenchJob(WeightFlags):
 
 
 def bench(job: BenchJob) -> dict[str, Any]:
-  """Returns what bench.json holds. It starts processes: guard a script with `__main__`."""
+  """Measures speed, and returns what bench.json holds.
+
+  It starts processes, so guard a script with `__main__`.
+  """
   parts = _checked_parts(job)
   settings = dataclasses.asdict(job) | {"out": None, "parts": None}
   with exclusive(out := to_path(job.out)):

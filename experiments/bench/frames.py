@@ -12,7 +12,7 @@ from mvot_jax.experiments.bench.sizes import Sizes
 from mvot_jax.model import sharding
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.rollout import grammar_of
-from mvot_jax.sampling.sampler import Reply, Request, Sampler, Writer
+from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler
 from mvot_jax.sampling.sharded import place
 from mvot_jax.weights.tensors import tensor_shapes
 
@@ -51,16 +51,15 @@ class Frame(Ours):
     super().__init__()
     self._sizes, rng = sizes, np.random.default_rng(0)
     processor, problem = synthetic.processor(sizes, sizes.decoded), synthetic.problem(sizes)
-    example, vocabulary = processor.example(problem), processor.vocabulary
-    context = processor.first_context(problem.actions, example.codes(0, 0))
-    context = context.after(example.words[0], vocabulary.frame_tokens(example.codes(1, 0)), "")
+    episode, vocabulary = processor.episode(problem), processor.vocabulary
+    context = processor.context_tokens(episode.before(episode.prompt_length + 3))
     codes, draft = sizes.frame_side**2, np.array(true or [], int)
     if true:
       wrong = 1 + rng.permutation(codes)[: math.ceil(wrong_share * codes)]
       others = draft[wrong] - vocabulary.first_code + rng.integers(1, sizes.num_codes, len(wrong))
       draft[wrong] = vocabulary.first_code + others % sizes.num_codes
     self._request = Request(
-      context=[*context.tokens(processor.text, example.words[1]), vocabulary.sep],
+      context=[*context, vocabulary.sep],
       places=range(1 + codes),
       draft=draft.tolist(),
     )
@@ -71,7 +70,7 @@ class Frame(Ours):
     self._sampler = Sampler(model, grammar_of(processor), config, 1, slots)
 
   def check(self) -> Reply:
-    def ask() -> Writer[Reply]:
+    def ask() -> Client[Reply]:
       return (yield self._request)
 
     ((_, self._reply),) = self._sampler.run([ask()])

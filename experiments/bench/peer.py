@@ -113,8 +113,8 @@ class Training(_Peer):
     is_code = (labels >= codes.start) & (labels < codes.stop)
     distances = self._distances[labels[is_code] - codes.start]
     discrepancy = torch.sum(logits[:, codes][is_code].softmax(-1) * distances)
-    surprise = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
-    return surprise / self._targets + discrepancy / self._codes
+    nll = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
+    return nll / self._targets + discrepancy / self._codes
 
 
 class Decoding(_Peer):

@@ -17,7 +17,7 @@ from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.transformer import Transformer
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.sequences.template import Template
-from mvot_jax.tokenizers.interface import ImageTokenizer
+from mvot_jax.tokenizers.interface import FrameTokenizer
 from mvot_jax.tokenizers.text import PieceTokenizer
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.weights import tensors
@@ -51,7 +51,7 @@ def processor(sizes: Sizes, config: TransformerConfig) -> Processor:
   return Processor(
     template=Template(wording=wording, max_actions=sizes.actions, numbered=False),
     text=PieceTokenizer(_WORDS, vocabulary.codes.stop),
-    images=cast(ImageTokenizer, _RandomCodes(sizes)),
+    images=cast(FrameTokenizer, _RandomCodes(sizes)),
     vocabulary=vocabulary,
   )
 

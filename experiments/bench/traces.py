@@ -13,8 +13,9 @@ from mvot_jax.environments.tasks import get_task
 from mvot_jax.experiments.bench.comparison import Comparison, Rules, require
 from mvot_jax.experiments.bench.ours import Ours
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.rollout import grammar_of, think
-from mvot_jax.sampling.sampler import Reply, Request, Sampler, Writer
+from mvot_jax.sampling.rollout import Rollout, grammar_of
+from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler
+from mvot_jax.sampling.sharded import for_sampling
 from mvot_jax.sampling.trace import Trace
 from mvot_jax.weights import tensors
 
@@ -71,7 +72,7 @@ class Traces(Ours):
       problems = datasets.read_problems(workload.data, frames=model.frames or None, task=model.task)
       self._problems = (sampling.spread(problems, count) * count)[:count]
     else:
-      task, sizes = get_task(model.task), model.image_tokenizer.sizes
+      task, sizes = get_task(model.task), model.processor.images.sizes
       self._problems = sampling.draw_split(task, "test", count, 0, sizes)
 
   def check(self) -> list[Any]:
@@ -89,7 +90,7 @@ class Traces(Ours):
 
   def changed_share(self) -> float:
     """It bounds the gain from drafts, and needs the tokenizer alone."""
-    encode, shares = self._model.image_tokenizer.encode_known_frame, []
+    encode, shares = self._model.processor.images.encode_known_frame, []
     for problem in self._problems:
       codes = [encode(frame, problem.size) for frame in problem.frames]
       shares += [np.mean(a != b) for a, b in itertools.pairwise(codes)]
@@ -98,22 +99,20 @@ class Traces(Ours):
   def transcript(self) -> tuple[tuple[Any, ...], list[list[int]]]:
     """Returns the arguments of `peer.Decoding`, and our reply to each request among them."""
     model, log = self._model, list[tuple[Request, Reply]]()
-    grammar = grammar_of(model._processor)
+    grammar = grammar_of(model.processor)
 
-    def overheard(writer: Writer[Trace]) -> Writer[None]:
+    def overheard(client: Client[Trace]) -> Client[None]:
       try:
-        request = next(writer)
+        request = next(client)
         while True:
           log.append((request, (yield request)))
-          request = writer.send(log[-1][1])
+          request = client.send(log[-1][1])
       except StopIteration:
         return
 
-    questions = (model._question(problem.frames[0], problem.actions) for problem in self._problems)
-    decoder = Sampler(model._placed_for(rows=1), grammar, DecodeConfig(), count=1, slots=1)
-    list(
-      decoder.run(overheard(think(question, model._processor, grammar)) for question in questions)
-    )
-    weights = dict(tensors.to_tensors(model._transformer))
+    prompts = (model.prompt(problem.frames[0], problem.actions) for problem in self._problems)
+    sampler = Sampler(for_sampling(model.network, rows=1), grammar, DecodeConfig(), 1, slots=1)
+    list(sampler.run(overheard(Rollout(model.processor, each).run(grammar)) for each in prompts))
+    weights = dict(tensors.to_tensors(model.network.transformer()))
     requests = [(request.context, request.places) for request, _ in log]
-    return (model._transformer.config, weights, grammar, requests), [r.tokens for _, r in log]
+    return (model.network.config, weights, grammar, requests), [r.tokens for _, r in log]

@@ -15,11 +15,12 @@ from mvot_jax.experiments.bench.comparison import Comparison, Rules, require
 from mvot_jax.experiments.bench.ours import Ours, all_cores_or_one_accelerator
 from mvot_jax.experiments.bench.peer_example import PeerExample
 from mvot_jax.experiments.bench.sizes import Sizes
+from mvot_jax.model.network import Network
 from mvot_jax.sequences.rows import make_row
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.flops import row_flops
+from mvot_jax.training.footprint import stepper_of
 from mvot_jax.training.loss import codebook_distances
-from mvot_jax.training.stepper import Stepper, prepare
 
 _MADE_BATCHES = 32  # To time the input pipeline alone.
 
@@ -62,10 +63,9 @@ class Training(Ours):
     self._config = dataclasses.replace(recipe, steps=1000, dtype=sizes.dtype, remat=sizes.remat)
     mesh, adapter = all_cores_or_one_accelerator(rows), self._config.lora()
     transformer = synthetic.transformer(sizes.trained, sizes.dtype, mesh, adapter)
-    prepare(transformer, adapter, self._config)
+    network = Network.of(transformer, adapter).for_training(sizes.remat, donate=True)
     distances = np.asarray(codebook_distances(self._processor.images.codebook))
-    vocabulary = self._processor.vocabulary
-    self._stepper = Stepper(transformer, adapter, vocabulary, distances, self._config, mesh)
+    self._stepper = stepper_of(network, distances, self._config, mesh)
     self._state = self._stepper.first_state()
     corpus = stored_corpus(maze, {"train": [self._problem], "validation": []}, "drawn")
     settings = RowSettings(
@@ -86,9 +86,7 @@ class Training(Ours):
 
   def peer_example(self) -> PeerExample:
     vocabulary, adapter = self._processor.vocabulary, self._config.lora()
-    row = make_row(
-      self._processor, self._processor.example(self._problem), range(self._sizes.actions + 1)
-    )
+    row = make_row(self._processor, self._processor.episode(self._problem))
     rows = []
     for branch in row.branches:
       for leaf in (branch.words.tokens, branch.picture.tokens):

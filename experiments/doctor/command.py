@@ -45,7 +45,10 @@ class DoctorJob(Job):
 
 
 def doctor(job: DoctorJob) -> dict[str, Any]:
-  """Returns what doctor.json holds. If a check fails it writes that file too, and then raises."""
+  """Checks this machine's devices, and returns what doctor.json holds.
+
+  If a check fails, it writes that file and then raises.
+  """
   start, preset = time.perf_counter(), presets.for_chameleon("anole-7b")
   recipe = dataclasses.replace(preset, attention=job.attention)
   kernels.for_training(job.attention, jax.devices()[0], recipe.dtype)

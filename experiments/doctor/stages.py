@@ -80,10 +80,12 @@ def try_large_decoding(workload: Workload, dtype: str, figures: Figures) -> Iter
   weights = memory.bytes_on_a_device(place_shapes(workload.sizes, dtype, mesh).weights)
   figures |= _if_it_fits(weights, mesh, lambda: Decoding(workload, dtype, mesh, "plain").measure())
   if figures["fits"]:
-    surprise = np.max(figures["surprises"]) / figures["tokens"]
+    nll = np.max(figures["surprises"]) / figures["tokens"]
     # The likeliest code is at least as likely as an even guess.
-    passed = bool(0 <= surprise <= np.log(workload.num_codes))
-    yield Check("7B decoding gives probabilities", passed, f"a surprise of {surprise:.2f} a code")
+    passed = bool(0 <= nll <= np.log(workload.num_codes))
+    yield Check(
+      "7B decoding gives probabilities", passed, f"a log probability of {-nll:.2f} a code"
+    )
 
 
 def try_large_training(
@@ -139,5 +141,5 @@ def _decoding_error(reply: Reply, logits: np.ndarray) -> float:
   scores = scipy.special.log_softmax(logits[:, codes].astype(np.float64), axis=-1)
   chosen = scores[np.arange(len(scores)), np.subtract(reply.tokens, codes.start)]
   return float(
-    np.max([*scores.max(axis=-1) - chosen, abs(reply.surprise + chosen.sum()) / len(chosen)])
+    np.max([*scores.max(axis=-1) - chosen, abs(reply.log_probability - chosen.sum()) / len(chosen)])
   )

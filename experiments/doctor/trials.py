@@ -13,17 +13,19 @@ from jax.sharding import Mesh
 
 from mvot_jax.experiments.doctor.workload import Workload
 from mvot_jax.model import sharding
+from mvot_jax.model.network import Network
 from mvot_jax.model.transformer import Transformer
 from mvot_jax.sampling import cache
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.sampler import Reply, Request, Sampler, Writer
+from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler
 from mvot_jax.sampling.sharded import place
-from mvot_jax.sequences.rows import Batch
+from mvot_jax.sequences.batch import Batch
 from mvot_jax.tokenizers.grammar import make_grammar
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.flops import row_flops
+from mvot_jax.training.footprint import stepper_of
 from mvot_jax.training.loss import codebook_distances
-from mvot_jax.training.stepper import Stepper, means, prepare
+from mvot_jax.training.stepper import means
 
 _Result = TypeVar("_Result")
 _TIMED_RUNS = 3
@@ -35,10 +37,10 @@ class Training:
   def __init__(self, workload: Workload, config: TrainConfig, mesh: Mesh):
     self._workload, self._mesh, adapter = workload, mesh, config.lora()
     transformer = workload.transformer(config.dtype, mesh, adapter)
-    prepare(transformer, adapter, config)
+    network = Network.of(transformer, adapter).for_training(config.remat, donate=True)
     codebook = np.random.default_rng(0).random((workload.num_codes, _CODE_CHANNELS))
     distances = np.asarray(codebook_distances(codebook))
-    self._stepper = Stepper(transformer, adapter, workload.vocabulary, distances, config, mesh)
+    self._stepper = stepper_of(network, distances, config, mesh)
 
   def gradients(self, batch: Batch) -> list[np.ndarray]:
     stepper = self._stepper
@@ -55,7 +57,7 @@ class Training:
     def step() -> float:
       nonlocal state
       state, figures = self._stepper.step(state, [(0, batch)])
-      return means(figures)["loss"]
+      return means([figures])["loss"]
 
     losses, seconds = _timed(step)
     return {
@@ -79,7 +81,7 @@ class Decoding:
     self._sampler = Sampler(self._model, grammar, DecodeConfig(decoding=decoding), 1, slots)
 
   def write(self, draft: Sequence[int] = ()) -> Reply:
-    def ask() -> Writer[Reply]:
+    def ask() -> Client[Reply]:
       return (yield Request(context=self.context, places=range(1, 1 + self._written), draft=draft))
 
     ((_, reply),) = self._sampler.run([ask()])
@@ -102,7 +104,7 @@ class Decoding:
     cached = cache.slot_bytes(model) * (len(self.context) + tokens // 2)
     return {
       **seconds,
-      "surprises": [reply.surprise for reply in replies],
+      "surprises": [-reply.log_probability for reply in replies],
       "tokens": tokens,
       "bytes_read": tokens * (weights + cached),
     }

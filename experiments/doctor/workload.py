@@ -10,11 +10,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from mvot_jax.model import lora, sharding
-from mvot_jax.model.attention import TreeShape
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.transformer import Transformer
-from mvot_jax.sequences.rows import Batch
+from mvot_jax.sequences.batch import Batch
+from mvot_jax.sequences.rows import TreeShape
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.weights import tensors
 
@@ -44,6 +44,7 @@ class Workload:
     stem = shape.trunk + np.arange(shape.stem)
     positions = np.r_[: shape.trunk, np.tile(stem, branches), np.tile(leaves, branches)]
     tokens, targets = self.codes(2, rows, len(positions))
+    places = rows, branches * shape.leaves
     return Batch(
       shape=shape,
       tokens=tokens,
@@ -51,7 +52,10 @@ class Workload:
       forks=np.full((rows, branches), shape.trunk, np.int32),
       stem_lengths=np.full((rows, branches), shape.stem, np.int32),
       targets=targets[:, shape.context :],
-      weights=np.ones((rows, branches * shape.leaves), np.float32),
+      leaf_lengths=np.full((rows, branches), shape.leaves, np.int32),
+      weights=np.ones(places, np.float32),
+      marker_weights=np.zeros(places, np.float32),
+      episode_index=np.indices(places, np.int32)[0],
     )
 
   def transformer(self, dtype: str, mesh: Mesh, adapter: LoraConfig | None = None) -> Transformer:

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from mvot_jax import outputs
-from mvot_jax.api import Model
+from mvot_jax.api import Model, load
 from mvot_jax.environments import datasets, files, sampling
-from mvot_jax.environments.protocol import Problem
+from mvot_jax.environments.protocol import Frame, Problem
 from mvot_jax.environments.tasks import get_text, task_name
+from mvot_jax.episode import Text
 from mvot_jax.experiments import launch_record
 from mvot_jax.experiments.hosted import asking, modes, scoring
 from mvot_jax.experiments.hosted.client import Client, ClientConfig
@@ -21,6 +22,7 @@ from mvot_jax.experiments.hosted.workers import Workers
 from mvot_jax.experiments.jobs import REQUIRED, Job, Location, to_path
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
+from mvot_jax.sampling.trace import Step
 from mvot_jax.scoring.metrics import accuracy_in_words
 from mvot_jax.weights import store
 
@@ -45,7 +47,10 @@ class HostedJob(Job, ClientConfig):
 
 
 def hosted(job: HostedJob) -> dict[str, Any]:
-  """Returns what metrics.json holds. If requests failed, it writes that and then raises."""
+  """Puts the problems to a hosted model, and returns what metrics.json holds.
+
+  If requests failed, it writes that file and then raises.
+  """
   out = to_path(job.out)
   limit = TokenLimit.of(out, "hosted", job.max_tokens)
   client, workers = Client(job.model, job, out / REPLIES, limit), Workers(job.concurrency)
@@ -53,7 +58,7 @@ def hosted(job: HostedJob) -> dict[str, Any]:
   task = get_text(problems[0].task)
   settings = {
     **{name: getattr(job, name) for name in ("base_url", "temperature", "model", "mode")},
-    "drawer": drawer and drawer._fingerprint,
+    "drawer": drawer and drawer.fingerprint,
     "data": outputs.digest_problems(problems),
     outputs.CONTENTS: outputs.digest_contents(problems, frames),
   }
@@ -61,7 +66,7 @@ def hosted(job: HostedJob) -> dict[str, Any]:
 
   def converse(problem: Problem) -> modes.Conversation:
     picture, actions = problem.frames[0], problem.actions
-    drawing = workers.in_caller(drawer._drawing, picture, actions) if drawer else None
+    drawing = workers.in_caller(_drawing, drawer, picture, actions) if drawer else None
     draw = functools.partial(workers.in_caller, drawing) if drawing else None
     ask = functools.partial(client.reply, sample=samples.get(id(problem), 0))
     return modes.converse(job.mode, task, picture, actions, ask, draw)
@@ -82,6 +87,20 @@ def hosted(job: HostedJob) -> dict[str, Any]:
       print(*_summary(scores, limit), sep="\n")
   asking.raise_failures(outcomes)
   return scores
+
+
+def _drawing(drawer: Model, picture: Frame, actions: Sequence[str]) -> modes.Draw:
+  """Returns a function that draws where the next action leads. The caller chooses the actions."""
+  episode, count = drawer.prompt(picture, actions), 0
+
+  def draw(action: str) -> Step | None:
+    nonlocal episode, count
+    words = Text(drawer.processor.template.step(count, action))
+    ((_, trace),) = drawer.generate([episode.then(words)], max_parts=1)
+    episode, count = trace.episode, count + 1
+    return trace.steps[-1] if len(trace.steps) == count else None
+
+  return draw
 
 
 def _samples(problems: Sequence[Problem]) -> dict[int, int]:
@@ -112,8 +131,8 @@ def _read_inputs(job: HostedJob) -> tuple[list[Problem], str, Model | None]:
   if job.drawer and job.mode != "plugin":
     raise ValueError("--drawer is for --mode=plugin")
   index = store.read_index(job.drawer) if job.drawer else {"frames": "drawn"}
-  frames = job.frames or (index.get("frames") if job.mode == "plugin" else None)
-  task = task_name(job.task) if job.task else index.get("task")
+  frames = job.frames or (index.get("frames") if job.mode == "plugin" else None) or None
+  task = task_name(job.task) if job.task else index.get("task") or None
   problems = datasets.read_problems(job.data, frames=frames, task=task)
   task = datasets.only_task(problems) or ""
   if not get_text(task).WORDING.actions or not {p.answer for p in problems} <= set("ABCD"):
@@ -122,12 +141,12 @@ def _read_inputs(job: HostedJob) -> tuple[list[Problem], str, Model | None]:
   frames = frames or datasets.default_frames(problems)
   if job.mode != "plugin":
     return problems, frames, None
-  drawer = store.load(job.drawer or f"{task}-small").with_task(task)
-  if drawer.method != "mvot":
+  drawer = load(job.drawer or f"{task}-small").with_task(task)
+  if not drawer.processor.draws:
     raise ValueError(f"{job.drawer} learned {drawer.method}, and cannot draw")
   for problem in problems:  # Before any request is paid for.
     with files.located(f"problem {problem.id}"):
-      drawer._question(problem.frames[0], problem.actions)
+      drawer.prompt(problem.frames[0], problem.actions)
   return problems, frames, drawer
 
 

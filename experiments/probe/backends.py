@@ -96,15 +96,15 @@ def _is_ours(folder: epath.Path) -> bool:
 
 def _ours(flags: BackendFlags) -> ProbedModel:
   model, methods = flags.load(), [*_TEXT_METHODS, "vis_mm", "voi"]
-  if model._processor.method.is_streamed:
-    methods = ["drawn_mm" if model._processor.method.draws else "words_mm"]
-  elif model._origin is None:
+  if not model.processor.sees_prompt:
+    methods = ["drawn_mm" if model.processor.draws else "words_mm"]
+  elif model.origin is None:
     raise ValueError(
       f"{flags.model} is a small model that cannot take a story one sentence at a time; "
       f"train one with mvot train --task={mathworld.NAME}"
     )
   backend = JaxBackend(model, flags.temperature, flags.max_tokens)
-  return ProbedModel(backend, model._fingerprint, methods)
+  return ProbedModel(backend, model.fingerprint, methods)
 
 
 def _from_transformers(flags: BackendFlags, folder: epath.Path) -> ProbedModel:

@@ -50,7 +50,10 @@ class ProbeJob(BackendFlags):
 
 
 def probe(job: ProbeJob) -> list[dict[str, Any]]:
-  """Returns the lines of results.jsonl. A folder gathers all that one model was ever asked."""
+  """Tells a model word problems piece by piece, and returns the lines of results.jsonl.
+
+  A folder gathers all that one model was ever asked.
+  """
   stories, source = _read_stories(job)
   chosen = arms.read_arms(read_list(job.methods))
   settings = source | {name: getattr(job, name) for name in _DECODING}

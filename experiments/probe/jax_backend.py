@@ -9,9 +9,9 @@ from mvot_jax.api import Model
 from mvot_jax.environments import files
 from mvot_jax.experiments.hosted.replies import Reply, RequestFailed
 from mvot_jax.experiments.probe.prompts import Part, Prompt
-from mvot_jax.sampling import sampler
+from mvot_jax.sampling import sampler, sharded
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sequences.template import alone
+from mvot_jax.sequences.methods import alone
 from mvot_jax.tokenizers.grammar import make_grammar
 from mvot_jax.tokenizers.interface import UnfamiliarInputError
 
@@ -20,28 +20,30 @@ _STATE_TOKENS = 24  # Ample for "Mira has 123."
 
 class JaxBackend:
   def __init__(self, model: Model, temperature: float, max_tokens: int):
-    self._processor = processor = model._processor
-    self._is_streamed = processor.method.is_streamed
+    self._processor = processor = model.processor
+    self._is_streamed = not processor.sees_prompt
     tokens = min(max_tokens, _STATE_TOKENS) if self._is_streamed else max_tokens
     self._grammar = make_grammar(
       processor.vocabulary, math.prod(processor.images.shape), tokens - 1
     )
     config = DecodeConfig(temperature=temperature)
-    self._sampler = sampler.Sampler(model._placed_for(rows=1), self._grammar, config, 1, 1)
+    self._sampler = sampler.Sampler(
+      sharded.for_sampling(model.network, rows=1), self._grammar, config, 1, 1
+    )
 
   def reply(self, prompt: Prompt) -> Reply:
     processor, grammar = self._processor, self._grammar
-    draws = self._is_streamed and processor.method.draws
+    draws = self._is_streamed and processor.draws
     try:
       context = self._context(prompt)
     except UnfamiliarInputError as error:
       raise RequestFailed(str(error)) from error
 
-    def writer() -> sampler.Writer[sampler.Reply]:
+    def client() -> sampler.Client[sampler.Reply]:
       places = grammar.picture if draws else grammar.words
       return (yield sampler.Request(context=context, places=places, sample=prompt.sample))
 
-    ((_, found),) = self._sampler.run([writer()])
+    ((_, found),) = self._sampler.run([client()])
     if not found.passes:
       raise RequestFailed(f"a prompt of {len(context)} tokens fills the model's context")
     frame, drawing = found.tokens[: grammar.words.start * draws], None

@@ -11,17 +11,29 @@ _PANELS = {
   "Loss": {"cross_entropy": "cross-entropy", "discrepancy": "token discrepancy"},
   "Wholly right, teacher-forced": {"words_right": "words", "frames_right": "frames"},
 }
+_OTHERS = ("step", "loss", "gradient_norm", "skipped")  # Beside the terms of a user's own loss.
 
 
 def draw_curves(history: Sequence[Mapping[str, Any]]) -> bytes:
   figure = Figure(figsize=(10, 3.1), layout="constrained")
-  for axes, (title, series) in zip(figure.subplots(1, 2), _PANELS.items(), strict=True):
+  names = dict.fromkeys(name for line in history for name in line)
+  own = [name for name in names if name not in _OTHERS and not name.startswith("validation_")]
+  panels = (
+    _PANELS
+    if "cross_entropy" in names
+    else {"Loss": {"loss": "loss"}, "Terms": {n: n for n in own}}
+  )
+  for axes, (title, series) in zip(figure.subplots(1, 2), panels.items(), strict=True):
     for index, (name, label) in enumerate(series.items()):
       for key, style, split in ((name, "-", "train"), (f"validation_{name}", "o", "validation")):
         if points := [(line["step"], line[key]) for line in history if key in line]:
           steps, values = zip(*points, strict=True)
           axes.plot(steps, values, style, color=f"C{index}", label=f"{label}, {split}")
-    axes.set(title=title, xlabel="step", yscale="log" if title == "Loss" else "linear")
+    axes.set(
+      title=title,
+      xlabel="step",
+      yscale="log" if title == "Loss" and panels is _PANELS else "linear",
+    )
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, fontsize=9)
   buffer = io.BytesIO()

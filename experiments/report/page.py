@@ -38,6 +38,7 @@ def render_report(
     "report.html.jinja",
     scores=scores,
     sections=sections,
+    draws=any(result.has_frames or result.trace.steps for result in results),
     curves=data_url("image/svg+xml", draw_curves(history)) if history else None,
   )
 
@@ -53,7 +54,10 @@ def _varied(results: Sequence[Result]) -> list[Result]:
 
 def _strip(result: Result) -> dict[str, Any]:
   problem = result.problem
-  pairs = itertools.zip_longest(result.trace.steps, problem.frames[1:], problem.executed)
+  frames = (problem.frames[step] for step in result.true_steps)
+  spans = itertools.pairwise([0, *result.true_steps])
+  actions = (", ".join(problem.executed[start:stop]) for start, stop in spans)
+  pairs = itertools.zip_longest(result.trace.steps, frames, actions)
   columns = [
     {
       "step": step,

@@ -17,9 +17,10 @@ from mvot_jax.experiments.study import data
 from mvot_jax.experiments.study.design import VARIANTS, Cell, Design
 from mvot_jax.experiments.study.folder import Folder
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.scoring.evaluate import evaluate
+from mvot_jax.scoring.evaluate import results_of
 from mvot_jax.scoring.metrics import Result
-from mvot_jax.training.trainer import MODEL, train
+from mvot_jax.training.runs import train
+from mvot_jax.training.trainer import MODEL
 from mvot_jax.weights import store
 
 _SNAPSHOTS = "steps"
@@ -43,7 +44,7 @@ class CellModel:
     def observe(step: int, last: int, model: Model) -> None:
       every = self.config.save_every * -(-last // (self.config.save_every * _MOST_SNAPSHOTS))
       if step == last or (keeps_snapshots and step % every == 0):
-        store.save(model, self._run / _SNAPSHOTS / str(step))
+        store.write(model, self._run / _SNAPSHOTS / str(step))
 
     if store.holds_model(self._run / MODEL):
       return
@@ -77,7 +78,7 @@ class CellModel:
 
   @functools.cached_property
   def test(self) -> list[Result]:
-    return evaluate(self.model, self.splits["test"], DecodeConfig())
+    return results_of(self.model, self.splits["test"], DecodeConfig())
 
   def validation(self) -> list[Result]:
     return self._validated(self._chosen())
@@ -99,7 +100,7 @@ class CellModel:
   def _validated(self, path: epath.Path) -> list[Result]:
     if path not in self._validations:
       model = self._model_in(path)
-      self._validations[path] = evaluate(model, self.splits["validation"], DecodeConfig())
+      self._validations[path] = results_of(model, self.splits["validation"], DecodeConfig())
     return self._validations[path]
 
   def _model_in(self, path: epath.Path) -> Model:

@@ -40,7 +40,10 @@ class StudyJob(Job, ScaleOverrides):
 
 
 def study(job: StudyJob) -> epath.Path:
-  """Returns the report's path. With several workers, a script must guard it with `__main__`."""
+  """Trains and compares every method, and returns the report's path.
+
+  With several workers, a script must guard it with `__main__`.
+  """
   design = _read_design(job)
   chosen, folder = design.matching(str(job.cells)), Folder(to_path(job.out))
   hosts.connect(job.coordinator, 1, 0)

@@ -9,7 +9,7 @@ from typing import Any
 
 from mvot_jax.experiments import presets
 from mvot_jax.options import check_bounds, option
-from mvot_jax.sequences.methods import Method
+from mvot_jax.sequences import methods
 from mvot_jax.training.config import TrainConfig
 
 TASKS = {"maze": "Maze", "minibehavior": "MiniBehavior", "frozenlake": "FrozenLake"}
@@ -101,11 +101,11 @@ class Design:
   def _preset(self, cell: Cell) -> TrainConfig:
     if self.scale.model:
       config = presets.for_chameleon("anole-7b")
-      takes_steps = Method(VARIANTS[cell.variant].changes.get("method", "mvot")).takes_steps
+      takes_steps = methods.takes_steps(VARIANTS[cell.variant].changes.get("method", config.method))
       return config if takes_steps else dataclasses.replace(config, round_trips=0)
     config = presets.for_small(cell.task, has_data=True)
-    if cell.variant == "interleaved":
-      config = dataclasses.replace(config, method=cell.variant, hide_frames=presets.HIDDEN_FRAMES)
+    if share := methods.hidden_frames(cell.variant):
+      config = dataclasses.replace(config, method=cell.variant, hide_frames=share)
     return dataclasses.replace(config, ending_share=_ENDING_SHARES[cell.task])
 
   def matching(self, patterns: str) -> list[Cell]:

@@ -4,7 +4,7 @@ from mvot_jax.experiments.study.cell_model import CellModel
 from mvot_jax.experiments.study.design import Cell, Design
 from mvot_jax.experiments.study.findings import attempts
 from mvot_jax.experiments.study.folder import Folder
-from mvot_jax.sequences.methods import Method
+from mvot_jax.scoring.causes import true_chain
 from mvot_jax.training.trainer import MODEL
 from mvot_jax.weights import store
 
@@ -27,7 +27,7 @@ def complete(design: Design, folder: Folder) -> None:
   problem = min(problems, key=lambda problem: abs(len(problem.executed) - _SHOWN_STEPS))
   record = {
     "id": problem.id,
-    "true": cot.model._processor.template.response(Method("cot"), problem),
+    "true": true_chain(cot.model.processor.template, problem),
     "cot": cot.model.solve(problem).ending,
   }
   del cot  # Two 7B models may not fit.

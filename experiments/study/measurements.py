@@ -16,7 +16,7 @@ from mvot_jax.experiments.study.folder import Folder, Record
 from mvot_jax.experiments.study.sheets import draw_sheet
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.scoring import causes, embeddings, interventions, metrics
-from mvot_jax.scoring.evaluate import evaluate, evaluate_teacher_forced
+from mvot_jax.scoring.evaluate import evaluate_teacher_forced, results_of
 from mvot_jax.scoring.metrics import Result
 
 NO_ANSWER = "-"
@@ -88,7 +88,7 @@ def _attempts(results: Sequence[Result]) -> dict[str, str]:
 
 def _causes(trained: CellModel) -> _Found:
   wrong = [result for result in trained.test if not result.is_correct]
-  template = trained.model._processor.template
+  template = trained.model.processor.template
   return {
     "errors": len(wrong),
     "causes": collections.Counter(causes.cause(template, result) for result in wrong),
@@ -98,7 +98,7 @@ def _causes(trained: CellModel) -> _Found:
 
 def _frames(trained: CellModel) -> _Found:
   """Every model of a task draws the same problem, chosen without regard to how they do."""
-  model, images = trained.model, trained.model.image_tokenizer
+  model, images = trained.model, trained.model.processor.images
   problem = min(
     trained.splits["test"], key=lambda p: (abs(len(p.executed) - _SHOWN_STEPS), -(p.size or 0))
   )
@@ -122,7 +122,7 @@ def _forced_scores(results: Sequence[Result]) -> dict[str, Any]:
 def _curve(trained: CellModel) -> _Found:
   problems, points = trained.probed("validation"), []
   for step, model in trained.snapshots():
-    free = metrics.scores(evaluate(model, problems, DecodeConfig()))
+    free = metrics.scores(results_of(model, problems, DecodeConfig()))
     forced = _forced_scores(evaluate_teacher_forced(model, problems))
     points.append({"step": step, "free": free, "forced": forced})
     del model  # Before the next one loads.
@@ -130,7 +130,7 @@ def _curve(trained: CellModel) -> _Found:
 
 
 def _embeddings(trained: CellModel) -> _Found:
-  images, learned = trained.model.image_tokenizer, embeddings.code_embeddings(trained.model)
+  images, learned = trained.model.processor.images, embeddings.code_embeddings(trained.model)
   counts = [count for count in _NEIGHBOURS if count < len(learned)]
   problem = max(trained.splits["test"], key=lambda problem: problem.size or 0)
   codes = images.encode_known_frame(problem.frames[0], problem.size)
@@ -173,7 +173,9 @@ def _outcomes(trials: Sequence[interventions.Trial], answers: Sequence[str | Non
 def _guidance(trained: CellModel) -> _Found:
   """Every scale is reported, so none is chosen on the test split."""
   problems = trained.probed("test")
-  results = (evaluate(trained.model, problems, DecodeConfig(guidance=scale)) for scale in _GUIDANCE)
+  results = (
+    results_of(trained.model, problems, DecodeConfig(guidance=scale)) for scale in _GUIDANCE
+  )
   return {"scales": _GUIDANCE, "scores": list(map(metrics.scores, results))}, None
 
 

@@ -10,14 +10,21 @@ from collections.abc import Collection, Generator, Iterable, Sequence
 import numpy as np
 from tqdm.auto import tqdm
 
-from mvot_jax.data.code_cache import CodeCache, FrameCodes
+from mvot_jax.data.code_cache import CodeCache
 from mvot_jax.data.corpus import Corpus
-from mvot_jax.data.prefetch import prefetched
-from mvot_jax.environments.protocol import Problem
 from mvot_jax.environments.sampling import spread
-from mvot_jax.model.attention import TreeShape
-from mvot_jax.sequences.processor import Example, Processor
-from mvot_jax.sequences.rows import Batch, Row, covering_shape, make_row, pack, without_words
+from mvot_jax.episode import Episode, Image, Text
+from mvot_jax.options import Options, option
+from mvot_jax.sequences.batch import Batch, pad
+from mvot_jax.sequences.processor import Codes, Processor
+from mvot_jax.sequences.rows import (
+  Row,
+  TreeShape,
+  covering_shape,
+  make_row,
+  steps_of,
+  without_words,
+)
 
 _POOL_BATCHES = 16  # Rows are drawn for this many batches at once, and grouped by shape.
 _SURVEYED_ROWS = 512
@@ -26,22 +33,29 @@ _ROUNDING = 8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RowSettings:
-  batch_size: int
-  branches: int
-  sample_branches: bool
-  change_weight: float
-  round_trips: int = 0
-  ending_share: float = 0.0
-  hide_frames: float = 0.0
-  hide_words: float = 0.0
+class RowSettings(Options):
+  batch_size: int = option(8, "Rows (trunks) in a batch.", at_least=1, at_most=2**20)
+  branches: int = option(2, "Steps of the trace that a row teaches.", at_least=1, at_most=10**4)
+  sample_branches: bool = option(True, "Pick a row's branches at random; else use all of --data's.")
+  ending_share: float = option(0.0, "Chance that one such pick is made the ending.", at_least=0)
+  hide_frames: float = option(0.0, "For interleaved: share of rows with no frames.", at_least=0)
+  hide_words: float = option(0.0, "Share of rows with no text, to learn --guidance.", at_least=0)
+  change_weight: float = option(10.0, "Loss weight of words and of codes that change.", at_least=0)
+  round_trips: int = option(
+    0, "The most tokenizer round trips of an input frame.", at_least=0, at_most=10**4
+  )
+
+  def __post_init__(self) -> None:
+    super().__post_init__()
+    if max(self.hide_frames, self.hide_words, self.ending_share) > 1:
+      raise ValueError("hide_frames, hide_words and ending_share are shares, of at most 1")
 
 
 @dataclasses.dataclass(frozen=True)
 class _Plan:
   """A row before its frames are encoded, which is the costly part."""
 
-  example: Example
+  episode: Episode
   steps: Sequence[int]
   round_trips: Sequence[int] | None  # For each frame.
   shows_words: bool
@@ -71,11 +85,10 @@ class Batches:
     self._cache, self._positions, self.skipped = cache, positions, dict[int, list[str]]()
     self._corpus, self._processor, self._settings, self._seed = corpus, processor, settings, seed
     self._own_rows = range(settings.batch_size) if own_rows is None else own_rows
-    self._blank = np.zeros(processor.images.shape, np.int32)
     if callable(corpus.train) and not settings.sample_branches:
       raise ValueError("fresh problems need sample_branches; give --data to use every branch")
-    self._examples = [] if callable(corpus.train) else list(map(self._example, corpus.train))
-    self._parts = [(example, steps) for example in self._examples for steps in self._split(example)]
+    self._episodes = [] if callable(corpus.train) else list(map(processor.episode, corpus.train))
+    self._parts = [(episode, steps) for episode in self._episodes for steps in self._split(episode)]
     self._pool = functools.lru_cache(1)(self._make_pool)
     self._epoch_order = functools.lru_cache(2)(
       lambda epoch: np.random.default_rng([seed, 1, epoch]).permutation(len(self._parts))
@@ -83,7 +96,7 @@ class Batches:
     surveyed = [plan.sketch for plan in self._plans(0, _SURVEYED_ROWS)]
     self.tokens_in_a_row = float(np.mean([row.tokens() for row in surveyed]))
     shapes = [row.shape() for row in surveyed]
-    varying = ["trunk"] if processor.method.has_branches else ["words", "trunk"]
+    varying = ["words", "trunk"] if processor.is_causal else ["trunk"]
     self._usual = dataclasses.replace(covering_shape(shapes), **dict.fromkeys(varying, 0))
     self._lengths = {
       part: np.quantile([getattr(shape, part) for shape in shapes], _QUANTILES) for part in varying
@@ -100,9 +113,14 @@ class Batches:
     return self._batch(plans, self._shape_for(plans))
 
   def stream(self, numbers: range) -> Generator[tuple[int, Batch], None, None]:
-    """Yields each number with its batch, made ahead of its turn."""
+    """Yields each number with its batch, made ahead of its turn. An error waits for its own."""
     if not self._cache:
-      yield from prefetched(self.__getitem__, numbers)
+      import grain  # Only a command's run needs it.
+
+      made = grain.MapDataset.source(numbers).map(lambda number: (number, self[number]))
+      ahead = grain.ReadOptions(num_threads=1, prefetch_buffer_size=_POOL_BATCHES)
+      with contextlib.closing(iter(made.to_iter_dataset(ahead))) as batches:
+        yield from batches
       return
     # No thread: hosts must start their devices' programs in the same order.
     for pool, group in itertools.groupby(numbers, lambda number: number // _POOL_BATCHES):
@@ -112,9 +130,10 @@ class Batches:
 
   def encode_all(self) -> None:
     """Reads every stored frame now, so that a bad file stops the run before it starts."""
-    for example in tqdm(self._examples, "encoding", leave=False, disable=None):
-      for index in range(len(example.words)):
-        example.codes(index, 0)
+    for episode in tqdm(self._episodes, "encoding", leave=False, disable=None):
+      for part in episode.parts:
+        if isinstance(part, Image):
+          self._processor.codes(part)
 
   def validation(self, max_rows: int) -> list[Batch]:
     """Rows of the validation problems, with clean frames, in batches of one shape."""
@@ -122,40 +141,33 @@ class Batches:
     plans = []
     for problem in spread(self._corpus.validation, max_rows):
       with contextlib.suppress(ValueError):  # A fresh one. Stored ones have been checked.
-        plans.append(self._plan(self._example(problem), None, rng, max_round_trips=0))
+        plans.append(self._plan(self._processor.episode(problem), None, rng, max_round_trips=0))
     if not plans:  # Small data may have none. The last checkpoint is then the model.
       return []
     self._encode(plans)
     shape = self._shape_for(plans)
     return [self._batch(plans[start : start + size], shape) for start in range(0, len(plans), size)]
 
-  def _example(self, problem: Problem) -> Example:
-    example = self._processor.example(problem)
-    if not self._cache:
-      return example
-    return dataclasses.replace(example, codes=self._cache.of(problem.frames))
-
   def _encode(self, plans: Iterable[_Plan]) -> None:
     """Has the cache encode the frames that these rows will ask for."""
     if not self._cache:
       return
-    wanted: list[tuple[FrameCodes, int, int]] = []
+    wanted: list[tuple[Image, int]] = []
 
-    def note(owner: FrameCodes, index: int, round_trips: int) -> np.ndarray:
-      wanted.append((owner, index, round_trips))
-      return self._blank
+    def note(image: Image, round_trips: int) -> Codes:
+      wanted.append((image, round_trips))
+      return self._processor.blank()
 
     for plan in plans:
-      assert isinstance(plan.example.codes, FrameCodes)
-      noting = dataclasses.replace(plan.example, codes=functools.partial(note, plan.example.codes))
-      make_row(self._processor, noting, plan.steps, round_trips=plan.round_trips)
+      weight = self._settings.change_weight
+      make_row(self._processor, plan.episode, plan.steps, weight, plan.round_trips, note)
     self._cache.encode(wanted)
 
-  def _split(self, example: Example) -> Sequence[range | None]:
-    """The steps of each row that an example makes in an epoch; None for a random choice."""
-    if self._settings.sample_branches or not self._processor.method.has_branches:
+  def _split(self, episode: Episode) -> Sequence[range | None]:
+    """The steps of each row that an episode makes in an epoch; None for a random choice."""
+    if self._settings.sample_branches or self._processor.is_causal:
       return [None]
-    steps = len(example.words)
+    steps = len(steps_of(episode))
     rows = -(-steps // self._settings.branches)
     return [range(row * steps // rows, (row + 1) * steps // rows) for row in range(rows)]
 
@@ -165,7 +177,7 @@ class Batches:
       return self._fresh_plans(count, rng, skipped)
     places = (divmod(index, len(self._parts)) for index in range(first, first + count))
     parts = (self._parts[self._epoch_order(epoch)[at]] for epoch, at in places)
-    return [self._plan(example, steps, rng, trips) for example, steps in parts]
+    return [self._plan(episode, steps, rng, trips) for episode, steps in parts]
 
   def _fresh_plans(
     self, count: int, rng: np.random.Generator, skipped: list[str] | None
@@ -176,7 +188,9 @@ class Batches:
     while len(plans) < count:
       problem = next(problems)
       try:
-        plans.append(self._plan(self._example(problem), None, rng, self._settings.round_trips))
+        plans.append(
+          self._plan(self._processor.episode(problem), None, rng, self._settings.round_trips)
+        )
       except ValueError as error:
         causes.append(str(error))
         if skipped is None and len(causes) > count:
@@ -185,22 +199,22 @@ class Batches:
 
   def _plan(
     self,
-    example: Example,
+    episode: Episode,
     steps: Sequence[int] | None,
     rng: np.random.Generator,
     max_round_trips: int,
   ) -> _Plan:
-    count = len(example.words)
+    if not (count := len(steps_of(episode))):
+      raise ValueError(f"{self._processor.method.name} generates nothing, so has nothing to learn")
     steps = steps or self._sampled_steps(count, rng)
     trips = rng.integers(max_round_trips + 1, size=count).tolist() if max_round_trips else None
     if _happens(self._settings.hide_frames, rng):
-      example = dataclasses.replace(example, shows_frames=False)
-    blank = dataclasses.replace(example, codes=lambda *_: self._blank)
+      episode = _without_given_frames(episode)
     shows_words = not _happens(self._settings.hide_words, rng)
-    sketch = make_row(self._processor, blank, steps)
+    sketch = make_row(self._processor, episode, steps, codes=self._processor.blank)
     if (needed := sketch.positions()) > self._positions:
       raise ValueError(f"a row needs {needed} positions; the model has {self._positions}")
-    return _Plan(example, steps, trips, shows_words, sketch)
+    return _Plan(episode, steps, trips, shows_words, sketch)
 
   def _sampled_steps(self, count: int, rng: np.random.Generator) -> list[int]:
     steps = rng.permutation(count)[: self._settings.branches]
@@ -218,11 +232,11 @@ class Batches:
 
   def _batch(self, plans: Sequence[_Plan], shape: TreeShape) -> Batch:
     rows = [self._row(plan) if i in self._own_rows else plan.sketch for i, plan in enumerate(plans)]
-    return pack(rows, shape, self._processor.vocabulary, self._settings.batch_size)
+    return pad(rows, shape, self._processor.vocabulary, self._settings.batch_size)
 
   def _row(self, plan: _Plan) -> Row:
-    weight = self._settings.change_weight
-    row = make_row(self._processor, plan.example, plan.steps, weight, plan.round_trips)
+    weight, codes = self._settings.change_weight, self._cache.codes if self._cache else None
+    row = make_row(self._processor, plan.episode, plan.steps, weight, plan.round_trips, codes)
     return row if plan.shows_words else without_words(row, self._processor.vocabulary)
 
   def _shape_for(self, plans: Sequence[_Plan]) -> TreeShape:
@@ -244,6 +258,14 @@ class Batches:
       return next((n for n in offered if n >= needed), _rounded_up(needed, 8 * _ROUNDING))
 
     return {part: padded(getattr(shape, part), lengths) for part, lengths in self._lengths.items()}
+
+
+def _without_given_frames(episode: Episode) -> Episode:
+  """Each leaves an empty part, as it does when sampling."""
+  return episode.with_trace(
+    Text(part.caption) if isinstance(part, Image) and not part.generated else part
+    for part in episode.trace
+  )
 
 
 def _happens(chance: float, rng: np.random.Generator) -> bool:

@@ -1,9 +1,10 @@
 """A VQGAN's codes for training: made in batches on all devices, and kept on disk."""
 
-import functools
 import hashlib
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,27 +14,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Int
 
 from mvot_jax import hosts
-from mvot_jax.environments.protocol import Frame
+from mvot_jax.episode import Image
 from mvot_jax.model import sharding
 from mvot_jax.tokenizers.vqgan import VQGAN, decode_codes, encode_pixels
 
 _FORMAT_VERSION = 1
 _PICTURES_ON_A_DEVICE = 4  # Each takes about 1 GiB in Chameleon's VQGAN.
 Codes = Int[np.ndarray, "h w"]
-
-
-class FrameCodes:
-  """A problem's `Example.codes`, for those frames that its cache has encoded."""
-
-  def __init__(self, known: dict[bytes, Codes], frames: Sequence[Frame]):
-    self._known, self.frames = known, frames
-    self.key = functools.cache(lambda index: _key(frames[index]))
-
-  def __call__(self, index: int, round_trips: int) -> Codes:
-    codes = self._known[self.key(index)]
-    for _ in range(round_trips):
-      codes = self._known[_key(codes)]
-    return codes.astype(np.int32)
 
 
 class CodeCache:
@@ -49,28 +36,37 @@ class CodeCache:
     self._weights = {name: sharding.put(np.asarray(w), mesh) for name, w in vqgan.weights.items()}
     self._folder = folder / f"v{_FORMAT_VERSION}-{vqgan.digest}" if folder else None
     self._known = dict(_read(self._folder)) if self._folder else {}
+    self._keys = weakref.WeakKeyDictionary[Any, bytes]()
 
-  def of(self, frames: Sequence[Frame]) -> FrameCodes:
-    return FrameCodes(self._known, frames)
+  def codes(self, image: Image, round_trips: int = 0) -> Codes:
+    """Of a picture that `encode` has been given."""
+    codes = self._known[self._key_of(image)]
+    for _ in range(round_trips):
+      codes = self._known[_key(codes)]
+    return codes.astype(np.int32)
 
-  def encode(self, wanted: Iterable[tuple[FrameCodes, int, int]]) -> None:
-    """Makes each frame, given by its index, available after up to so many round trips."""
+  def encode(self, wanted: Iterable[tuple[Image, int]]) -> None:
+    """Makes each picture available after up to so many round trips."""
     if not self._folder:
       self._known.clear()
-    before, trips, frames = len(self._known), dict[bytes, int](), {}
-    for owner, index, round_trips in wanted:
-      key = owner.key(index)
-      trips[key], frames[key] = max(round_trips, trips.get(key, 0)), (owner.frames, index)
+    before, trips, images = len(self._known), dict[bytes, int](), dict[bytes, Image]()
+    for image, round_trips in wanted:
+      key = self._key_of(image)
+      trips[key], images[key] = max(round_trips, trips.get(key, 0)), image
 
     def pixels(key: bytes) -> np.ndarray:
-      of_problem, index = frames[key]
-      return self._vqgan.frame_pixels(of_problem[index])
+      return self._vqgan.frame_pixels(images[key].pixels)
 
     self._add(list(trips), lambda keys: self._spread(lambda row: pixels(keys[row])))
     while trips:
       trips = self._after_a_round_trip(trips)
     if self._folder and len(self._known) > before and hosts.is_first():
       _write(self._folder, dict(itertools.islice(self._known.items(), before, None)))
+
+  def _key_of(self, image: Image) -> bytes:
+    if image.source is None or image.source not in self._keys:
+      self._keys[image.source] = _key(image.pixels)
+    return self._keys[image.source]
 
   def _after_a_round_trip(self, trips: dict[bytes, int]) -> dict[bytes, int]:
     """From known keys and the trips that they have left, to the same one trip on."""

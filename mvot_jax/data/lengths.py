@@ -3,16 +3,17 @@
 import contextlib
 import dataclasses
 import itertools
-import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from mvot_jax.data.corpus import Corpus
+from mvot_jax.environments import tasks
 from mvot_jax.environments.protocol import Problem
-from mvot_jax.sequences.processor import Processor
-from mvot_jax.sequences.rows import make_row
+from mvot_jax.episode import Image
+from mvot_jax.sequences import contexts, methods
+from mvot_jax.sequences.processor import Processor, words_of
+from mvot_jax.sequences.rows import make_row, steps_of
 
 _MEASURED_PROBLEMS = 200
 
@@ -23,25 +24,15 @@ class Length(NamedTuple):
   positions: int  # Without padding, which nothing attends to and which may lie past the limit.
 
 
-def check_prompt(actions: Sequence[str], processor: Processor, positions: int) -> None:
-  """Also refuses text that the model cannot read."""
-  needed = len(processor.text.encode(processor.template.prompt(actions)))
-  needed += _frame_tokens(processor) * (1 + processor.method.draws)
-  if needed >= positions and not processor.method.is_streamed:
-    raise ValueError(
-      f"the prompt and its first frames need {needed} positions; the model has {positions}"
-    )
-
-
 def check_corpus(corpus: Corpus, processor: Processor, positions: int) -> list[Length]:
   """Returns the lengths of the stored training problems, or of some fresh ones.
 
   A stored problem that is too long is refused. A fresh one is skipped when it comes up.
   """
   stored = [] if callable(corpus.train) else [*corpus.train, *corpus.validation]
-  if processor.method.context == "full":
+  if processor.context is contexts.full_history:
     steps = max((len(problem.executed) for problem in stored), default=corpus.max_actions)
-    if (needed := (steps + 1) * _frame_tokens(processor)) > positions:
+    if (needed := (steps + 1) * processor.frame_length) > positions:
       raise ValueError(
         f"the full history of {steps} steps needs over {needed} positions, and the model has "
         f"{positions}; use --context=latest"
@@ -59,24 +50,23 @@ def check_corpus(corpus: Corpus, processor: Processor, positions: int) -> list[L
 
 
 def with_longest_text(processor: Processor, corpus: Corpus) -> Processor:
-  """Measures how much a model may have to write at a stretch."""
+  """Measures how much a model may have to write at a stretch, unless its wording tells."""
+  if not tasks.is_users_own(corpus.task) and not methods.is_users_own(processor.method):
+    return processor
   drawn = itertools.islice(corpus.shuffled(np.random.default_rng(0)), _MEASURED_PROBLEMS)
-  examples = map(processor.example, [*drawn, *corpus.validation])
-  texts = (text for example in examples for text in (*example.words, *example.captions))
-  return dataclasses.replace(
-    processor, longest_text=max(map(len, map(processor.text.encode, texts)))
-  )
+  trues = map(processor.template.true_episode, [*drawn, *corpus.validation])
+  episodes = map(processor.method.episode, trues)
+  texts = (words_of(part) for episode in episodes for part in episode.trace)
+  longest = max(map(len, map(processor.text.encode, texts)))
+  return dataclasses.replace(processor, longest_text=longest)
 
 
 def _measured(problem: Problem, processor: Processor) -> Length:
-  blank = np.zeros(processor.images.shape, np.int32)
-  example = dataclasses.replace(processor.example(problem), codes=lambda *_: blank)
-  steps = range(len(example.words))
-  # Unless they are streamed, the last picture and the ending see the most.
-  row = make_row(processor, example, steps if processor.method.is_streamed else steps[-2:])
-  pictures = len(problem.frames) if processor.method.takes_steps else 1
-  return Length(len(problem.executed), pictures, row.positions())
-
-
-def _frame_tokens(processor: Processor) -> int:
-  return math.prod(processor.images.shape) + 2
+  episode = processor.episode(problem)
+  steps = range(len(steps_of(episode)))
+  # After a prompt, the last picture and the ending see the most.
+  row = make_row(
+    processor, episode, steps[-2:] if processor.sees_prompt else steps, codes=processor.blank
+  )
+  pictures = {part.source for part in episode.parts if isinstance(part, Image)}
+  return Length(len(problem.executed), len(pictures), row.positions())

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mvot_jax.model.kernels import Kernel, Mask, by_size
+from mvot_jax.sequences.rows import TreeShape
 
 Heads = Float[Array, "B T H C"]
 # (layer, q, k, v) -> output. Where q is shorter than k, it holds the last tokens.
@@ -19,29 +20,6 @@ def causal(layer: int, q: Heads, k: Heads, v: Heads, kernel: Kernel = by_size) -
   return _attend(kernel, q, k, v, mask[None])
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TreeShape:
-  """The padded parts of a row, which lie in this order: the trunk, every stem, all leaves.
-
-  A branch is a stem (the latest frame) and two leaves side by side: the words, then the picture.
-  """
-
-  trunk: int
-  branches: int
-  stem: int
-  words: int
-  picture: int
-
-  @property
-  def context(self) -> int:
-    """The tokens before the leaves. They have no loss."""
-    return self.trunk + self.branches * self.stem
-
-  @property
-  def leaves(self) -> int:
-    return self.words + self.picture
-
-
 @dataclasses.dataclass(frozen=True)
 class TreeAttention:
   """A token sees its ancestors only. Branches are a batch axis, so no score spans two of them."""
@@ -49,7 +27,7 @@ class TreeAttention:
   shape: TreeShape
   forks: Int[Array, "B R"]  # How much of the trunk each branch sees.
   stem_lengths: Int[Array, "B R"]
-  leaves_lengths: Int[Array, "B R"]  # Up to the last target of either leaf.
+  leaves_lengths: Int[Array, "B R"]  # Up to the last token of either leaf.
   kernel: Kernel = by_size
 
   def __call__(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:

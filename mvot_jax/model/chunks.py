@@ -1,4 +1,4 @@
-"""A sum over positions, and its gradient, a few positions at a time."""
+"""Work on logits, a few positions at a time: all of a 7B row's would take gigabytes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +12,16 @@ from jaxtyping import Array, Float
 Part = Callable[[Any, Array, Any], tuple[Array, Any]]
 
 
+def mapped_in_chunks(
+  function: Callable[[Array, Any], Any], inputs: Float[Array, "B T D"], labels: Any, most: int
+) -> Any:
+  """Returns `function(inputs, labels)`. The backward pass computes each chunk again."""
+  if inputs.shape[1] <= most:
+    return function(inputs, labels)
+  found = jax.lax.map(lambda chunk: jax.checkpoint(function)(*chunk), _cut((inputs, labels), most))
+  return _joined(found, inputs.shape[1])
+
+
 def summed_in_chunks(
   part: Part, weights: Any, inputs: Float[Array, "B T D"], labels: Any, most: int
 ) -> tuple[Float[Array, ""], Any]:
@@ -20,15 +30,8 @@ def summed_in_chunks(
   A chunk's gradient is taken while its logits are at hand, so they are neither kept nor computed
   twice. The figures get no gradient.
   """
-  rows, length = inputs.shape[:2]
-  if length <= most:
+  if inputs.shape[1] <= most:
     return part(weights, inputs, labels)
-  count = -(-length // most)
-  size = -(-length // (8 * count)) * 8
-
-  def cut(x: Array) -> Array:
-    padded = jnp.pad(x, [(0, 0), (0, count * size - length), *[(0, 0)] * (x.ndim - 2)])
-    return padded.reshape(rows, count, size, *x.shape[2:]).swapaxes(0, 1)
 
   @jax.custom_vjp
   def summed(weights: Any, inputs: Array, labels: Any) -> tuple[Array, Any]:
@@ -48,5 +51,20 @@ def summed_in_chunks(
     return *jax.tree.map(lambda x: x * d_outputs[0].astype(x.dtype), gradients), None
 
   summed.defvjp(forward, backward)
-  total, figures = summed(weights, *jax.tree.map(cut, (inputs, labels)))
-  return total, jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(rows, -1)[:, :length], figures)
+  total, figures = summed(weights, *_cut((inputs, labels), most))
+  return total, _joined(figures, inputs.shape[1])
+
+
+def _cut(tree: Any, most: int) -> Any:
+  def cut(x: Array) -> Array:
+    rows, length = x.shape[:2]
+    count = -(-length // most)
+    size = -(-length // (8 * count)) * 8
+    padded = jnp.pad(x, [(0, 0), (0, count * size - length), *[(0, 0)] * (x.ndim - 2)])
+    return padded.reshape(rows, count, size, *x.shape[2:]).swapaxes(0, 1)
+
+  return jax.tree.map(cut, tree)
+
+
+def _joined(tree: Any, length: int) -> Any:
+  return jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(0, 1), 1, 3)[:, :length], tree)

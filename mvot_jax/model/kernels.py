@@ -72,7 +72,7 @@ def splash(q: ByHead, k: ByHead, v: ByHead, mask: Mask, interpret: bool = False)
 
 def cudnn(q: ByHead, k: ByHead, v: ByHead, mask: Mask, interpret: bool = False) -> ByHead:
   """NVIDIA's fused kernel, for bfloat16. `interpret` puts XLA's attention in its place."""
-  from jax._src.cudnn import fused_attention_stablehlo
+  from jax._src.cudnn import fused_attention_stablehlo  # noqa: PLC2701  JAX has no public way.
 
   if q.shape[-1] not in _CUDNN_HEAD_SIZES:
     raise ValueError(f"cuDNN takes no heads of size {q.shape[-1]}; use --attention=blocked")
@@ -111,10 +111,15 @@ def offered(device: jax.Device, dtype: DTypeLike) -> dict[str, Kernel]:
 def for_training(name: str, device: jax.Device, dtype: DTypeLike) -> Kernel:
   """Returns the kernel of that name. "auto" is dense for short rows, else the device's best."""
   kernels = offered(device, dtype)
-  kernels["auto"] = functools.partial(by_size, large=[*kernels.values()][-1])
+  kernels["auto"] = _by_size_with([*kernels.values()][-1])
   if name not in kernels:
     raise ValueError(f"no attention {name!r} for this device and dtype; use {', '.join(kernels)}")
   return kernels[name]
+
+
+@functools.cache  # A new function each time would compile anew.
+def _by_size_with(large: Kernel) -> Kernel:
+  return functools.partial(by_size, large=large)
 
 
 def _cuda_capability(device: jax.Device) -> int:

@@ -79,25 +79,25 @@ ADAPTER_WEIGHTS = (nnx.LoRAParam, Gain)
 
 
 class DropoutKey(nnx.Variable):
-  """Random bits, set anew for every batch."""
+  """Random bits for one batch. Without them a model has only floats, as `jax.grad` needs."""
 
 
 class LoraLinear(nnx.Module):
   """W x + (alpha / rank) B A dropout(x). `nnx.LoRA` has neither the scale nor the dropout."""
 
   def __init__(self, base: nnx.Linear, config: LoraConfig, scale: float, rng: np.random.Generator):
-    self.base, self.dropout, self.training = base, config.dropout, False
+    self.base, self.dropout = base, config.dropout
     (size_in, size_out), (axis_in, axis_out) = base.kernel.shape, base.kernel.axes
     down = rng.uniform(-1, 1, (size_in, config.rank)) / size_in**0.5  # As PEFT draws it.
     self.lora_A = nnx.LoRAParam(jnp.asarray(down, jnp.float32), axes=(axis_in, None))
     self.lora_B = nnx.LoRAParam(jnp.zeros((config.rank, size_out)), axes=(None, axis_out))
     self.scale = Scale(jnp.asarray(scale, jnp.float32), axes=())
     self.gain = Gain(jnp.ones(size_out), axes=(axis_out,)) if config.dora else None
-    self.key = DropoutKey(jnp.zeros(2, jnp.uint32), axes=(None,))
+    self.key: DropoutKey | None = nnx.data(None)
 
   def __call__(self, x: Float[Array, "... I"]) -> Float[Array, "... O"]:
     kept = x
-    if self.training and self.dropout:
+    if self.key is not None and self.dropout:
       key = jax.random.wrap_key_data(self.key[...], impl="threefry2x32")
       kept = jnp.where(jax.random.bernoulli(key, self.dropout, x.shape), 0, x / (1 - self.dropout))
     down, up, scale = (part[...].astype(x.dtype) for part in (self.lora_A, self.lora_B, self.scale))
@@ -116,6 +116,11 @@ def add_lora(transformer: Transformer, config: LoraConfig, seed: int = 0) -> Non
       setattr(owner, target, LoraLinear(getattr(owner, target), config, scale, rng))
 
 
+def without_lora(transformer: Transformer) -> Transformer:
+  """Shares the base's weights."""
+  return nnx.recursive_map(lambda _, x: x.base if isinstance(x, LoraLinear) else x, transformer)
+
+
 def module_name(layer: int, target: str) -> str:
   """As Hugging Face's model names it."""
   return f"model.layers.{layer}.{TARGETS[target]}.{target}"
@@ -123,8 +128,8 @@ def module_name(layer: int, target: str) -> str:
 
 def start_dropout(transformer: Transformer, key: Array) -> None:
   for index, wrapper in enumerate(_wrappers(transformer)):
-    wrapper.training = True
-    wrapper.key[...] = jax.random.bits(jax.random.fold_in(key, index), wrapper.key.shape)
+    shape = *wrapper.lora_A.shape[:-2], 2  # Stacked layers have a key each.
+    wrapper.key = DropoutKey(jax.random.bits(jax.random.fold_in(key, index), shape), axes=(None,))
 
 
 def trained_weights(config: LoraConfig | None) -> nnx.filterlib.Filter:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
@@ -50,13 +51,15 @@ class Transformer(nnx.Module):
     attend: Attend,
     skip: int = 0,
     scan: bool = True,
+    vectors: Float[Array | np.ndarray, "B M D"] | None = None,
   ) -> Float[Array, "B T-skip D"]:
     """Runs the blocks. The first `skip` tokens are context, and get no output.
 
     Stacked layers are scanned, which calls `attend` once for them all. An `attend` that keeps
-    something for each layer, such as a cache, needs `scan=False`.
+    something for each layer, such as a cache, needs `scan=False`. The token `vocab_size + n`
+    stands for the nth of a row's `vectors`.
     """
-    x = sharding.constrain(self.embed_tokens(tokens), "batch", None, None)
+    x = sharding.constrain(self._embedded(tokens, vectors), "batch", None, None)
     rotation = _rotation(positions, self.config)
     if isinstance(self.layers, _Block) and scan:
       return _scanned(self.layers, x, rotation, attend)[:, skip:]
@@ -65,6 +68,17 @@ class Transformer(nnx.Module):
       x = layer(x, rotation, functools.partial(attend, index), skip if is_last else 0)
       x = sharding.constrain(x, "batch", None, None)
     return x
+
+  def _embedded(
+    self, tokens: Int[Array, "B T"], vectors: Float[Array | np.ndarray, "B M D"] | None
+  ) -> Hidden:
+    if vectors is None:
+      return self.embed_tokens(tokens)
+    if (found := vectors.shape[-1]) != (width := self.config.hidden_size):
+      raise ValueError(f"latent vectors must be {width} wide; got {found}")
+    at = (tokens - self.config.vocab_size)[..., None]
+    x = self.embed_tokens(jnp.minimum(tokens, self.config.vocab_size - 1))
+    return jnp.where(at < 0, x, jnp.take_along_axis(vectors, at, 1, "clip").astype(x.dtype))
 
   def _layer(self, index: int, x: Hidden) -> "_Block":
     if not isinstance(self.layers, _Block):
@@ -86,19 +100,19 @@ def _to_float32(x: Array) -> Array:
   return x.astype(jnp.float32)
 
 
-def stack_layers(transformer: Transformer) -> None:
+def stack_layers(transformer: Transformer, donate: bool = False) -> None:
   """Makes the layers one block with a leading axis, for training a deep model.
 
-  That block compiles once, and keeps only its input for the backward pass. Each weight is let go as
-  it is stacked, so the model is never in memory twice.
+  That block compiles once, and keeps only its input for the backward pass. With `donate` each
+  weight is deleted as it is stacked, so the model is never in memory twice.
   """
   first = transformer.layers[0]
   states = [nnx.to_flat_state(nnx.state(layer)) for layer in transformer.layers]
   for entries in zip(*states, strict=True):
     weights = [weight for _, weight in entries]
-    stacked = _stacked([weight[...] for weight in weights])
-    for weight in weights:
-      weight.set_value(None)
+    stacked = _stacked([weight.get_value() for weight in weights])
+    for weight in weights if donate else ():
+      weight.get_value().delete()
     weights[0].set_value(stacked)
   transformer.layers = first  # type: ignore[assignment]
 

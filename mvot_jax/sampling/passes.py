@@ -98,16 +98,28 @@ def _pass(
   positions = jnp.asarray(rows.read[:, None] + jnp.arange(width))
   tokens = jnp.take_along_axis(rows.tokens, positions, axis=1, mode="clip")
   places = jnp.clip(positions + 1 + rows.place_offset[:, None], 0, len(kinds) - 1)
+  vectors = rows.vectors
   if loop.is_guided:  # Each row is followed by its twin with no text, so that they share a device.
     wordless = jnp.where(candidates[TEXT, tokens] & (tokens != loop.stop), loop.pad, tokens)
     tokens = jnp.stack([tokens, wordless], axis=1).reshape(-1, width)
-    positions = jnp.repeat(positions, 2, axis=0)
+    positions, vectors = jax.tree.map(lambda x: jnp.repeat(x, 2, axis=0), (positions, vectors))
   attend = CachedAttention(cache, positions)
-  logits = transformer.logits(transformer.hidden(tokens, positions, attend, scan=False))
+  hidden = transformer.hidden(tokens, positions, attend, scan=False, vectors=vectors)
+  logits = transformer.logits(hidden)
+  if rows.hidden is not None:  # A row is active until the pass that reads its last token.
+    last = jnp.clip(rows.settled - 1 - rows.read, 0, width - 1)
+    found = hidden[:: 1 + loop.is_guided][jnp.arange(len(last)), last].astype(jnp.float32)
+    rows = rows._replace(hidden=jnp.where(rows.is_active[:, None], found, rows.hidden))
   if loop.is_guided:
-    told, untold = logits.reshape(-1, 2, *logits.shape[1:]).swapaxes(0, 1)
-    logits = told + guidance * (kinds[places] == CODE)[..., None] * (told - untold)
+    conditional, unconditional = logits.reshape(-1, 2, *logits.shape[1:]).swapaxes(0, 1)
+    scale = guidance * (kinds[places] == CODE)[..., None]
+    logits = conditional + scale * (conditional - unconditional)
   logits = jnp.where(candidates[kinds[places]], logits, -jnp.inf)
   chosen = choose(logits, jnp.asarray(rows.keys), places, loop.temperature, loop.top_p)
-  surprise = -jnp.take_along_axis(jax.nn.log_softmax(logits), chosen[..., None], axis=-1)[..., 0]
-  return attend.cache, advance(rows, chosen, surprise, loop.stop, loop.drafts)
+
+  def log_probs(temperature: float) -> Array:
+    scores = jax.nn.log_softmax(logits if temperature == 1 else logits / temperature)
+    return jnp.take_along_axis(scores, chosen[..., None], axis=-1)[..., 0]
+
+  both = jnp.stack([log_probs(1), log_probs(loop.temperature or 1)])
+  return attend.cache, advance(rows, chosen, both, loop.stop, loop.drafts)

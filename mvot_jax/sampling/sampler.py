@@ -1,4 +1,4 @@
-"""Keeping a batch busy: each row serves one writer, and goes to the next when that one is done."""
+"""Continuous batching: each row serves one rollout, and goes to the next when that one is done."""
 
 import dataclasses
 import itertools
@@ -27,16 +27,19 @@ class Request:
   places: range  # In the grammar.
   draft: Sequence[int] = ()  # A guess at the reply. It changes the time taken and nothing else.
   sample: int = 0  # Requests that differ only in this get independent replies.
+  vectors: Sequence[np.ndarray] | None = None  # For latent ids. If set, the reply has `hidden`.
 
 
 class Reply(NamedTuple):
   tokens: list[int]
   has_stopped: bool  # False if it ran out of places, or the model out of positions.
   passes: int
-  surprise: float = 0.0  # Minus its log probability.
+  log_probability: float = 0.0
+  token_log_probs: Sequence[float] = ()  # At the sampling temperature, the stop's included.
+  hidden: np.ndarray | None = None  # The last layer's state before the last token.
 
 
-Writer = Generator[Request, Reply, _Result]
+Client = Generator[Request, Reply, _Result]  # A rollout, as the sampler sees it.
 
 
 def cache_length(slots: int) -> int:
@@ -47,7 +50,7 @@ def cache_length(slots: int) -> int:
 class Sampler:
   """Continues `count` sequences at once, from a KV cache that keeps the prefix which still holds.
 
-  A writer's contexts share their trunk, so only what follows the trunk is ever read again.
+  A client's contexts share their trunk, so only what follows the trunk is ever read again.
   """
 
   def __init__(
@@ -64,16 +67,16 @@ class Sampler:
     self._cache: cache.Cache = []
     self._reserve(slots)
 
-  def run(self, writers: Iterable[Writer[_Result]]) -> Iterator[tuple[int, _Result]]:
-    """Answers every writer's requests. Yields its number and its result when it has finished."""
-    waiting = enumerate(writers)
+  def run(self, clients: Iterable[Client[_Result]]) -> Iterator[tuple[int, _Result]]:
+    """Answers every client's requests. Yields its number and its result when it has finished."""
+    waiting = enumerate(clients)
     serving = dict(enumerate(itertools.islice(waiting, len(self._rows.read))))
     asked: dict[int, Request] = {}
     while serving:
       for row in [row for row in serving if not self._rows.is_active[row]]:
-        number, writer = serving[row]
+        number, client = serving[row]
         try:
-          asked[row] = writer.send(self._reply(row, asked[row])) if row in asked else next(writer)
+          asked[row] = client.send(self._reply(row, asked[row])) if row in asked else next(client)
           self._start(row, asked[row])
         except StopIteration as finished:
           yield number, finished.value
@@ -87,11 +90,13 @@ class Sampler:
   def _start(self, row: int, request: Request) -> None:
     start = len(request.context)
     limit = min(start + len(request.places), self._model.config.max_position_embeddings)
-    self._rows.passes[row] = self._rows.surprise[row] = 0
+    self._rows.passes[row] = self._rows.log_probability[row] = 0
     if start >= limit:
       self._rows.settled[row] = self._rows.read[row] = 0
       return
     self._reserve(limit)
+    if request.vectors is not None:
+      self._set_vectors(row, request.vectors)
     rows, draft = self._rows, request.draft if self._drafts else ()
     tokens = np.array([*request.context, *draft][:limit], np.int32)
     kept = min(rows.read[row], start - 1)
@@ -107,10 +112,34 @@ class Sampler:
 
   def _reply(self, row: int, request: Request) -> Reply:
     rows = self._rows
-    tokens = rows.tokens[row, len(request.context) : rows.settled[row]].tolist()
+    span = row, slice(len(request.context), rows.settled[row])
+    tokens, hidden = (
+      rows.tokens[span].tolist(),
+      None if rows.hidden is None else np.array(rows.hidden[row]),
+    )
     has_stopped = tokens[-1:] == [self._stop]
     written = tokens[:-1] if has_stopped else tokens
-    return Reply(written, has_stopped, int(rows.passes[row]), float(rows.surprise[row]))
+    scores = float(rows.log_probability[row]), rows.token_log_probs[span].tolist()
+    return Reply(written, has_stopped, int(rows.passes[row]), *scores, hidden)
+
+  def _set_vectors(self, row: int, vectors: Sequence[np.ndarray]) -> None:
+    """The same id may have stood for another vector, so the cache ends where one has changed."""
+    rows, sizes = self._rows, self._model.config
+    if odd := [len(vector) for vector in vectors if len(vector) != sizes.hidden_size]:
+      raise ValueError(
+        f"latent vectors must be {sizes.hidden_size} wide, as the model is; got {odd[0]}"
+      )
+    if rows.vectors is None:
+      hidden = np.zeros((len(rows.read), sizes.hidden_size), np.float32)
+      rows = rows._replace(vectors=hidden[:, None][:, :0], hidden=hidden)
+    assert rows.vectors is not None
+    if (missing := cache_length(len(vectors) + 1) - rows.vectors.shape[1]) > 0:
+      rows = rows._replace(vectors=np.pad(rows.vectors, [(0, 0), (0, missing), (0, 0)]))
+    table = np.asarray(rows.vectors)[row]
+    same = shared_prefix(table[: len(vectors)].tolist(), [vector.tolist() for vector in vectors])
+    is_stale = rows.tokens[row, : rows.read[row]] >= sizes.vocab_size + same
+    rows.read[row] = np.argmax(np.append(is_stale, True))
+    table[: len(vectors)], self._rows = vectors or 0, rows
 
   def _pass_until_some_finish(self) -> None:
     with jax.set_mesh(self._model.mesh):
@@ -124,7 +153,11 @@ class Sampler:
     if slots <= rows.tokens.shape[1]:
       return
     slots = cache_length(slots)
-    tokens = np.pad(rows.tokens, [(0, 0), (0, slots - rows.tokens.shape[1])])
-    self._rows = rows._replace(tokens=tokens, read=np.zeros_like(rows.read))
+    more = [(0, 0), (0, slots - rows.tokens.shape[1])]
+    self._rows = rows._replace(
+      tokens=np.pad(rows.tokens, more),
+      token_log_probs=np.pad(rows.token_log_probs, more),
+      read=np.zeros_like(rows.read),
+    )
     self._cache = []  # The old one goes first: both might not fit.
     self._cache = cache.empty_cache(self._model, self._sequences, slots)

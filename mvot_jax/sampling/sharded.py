@@ -1,4 +1,4 @@
-"""A transformer made ready to decode."""
+"""A transformer's weights on the devices, laid out for sampling."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
+from mvot_jax.model.network import Network
 from mvot_jax.model.transformer import Transformer
 
 _TURNED_BYTES = range(2**24, 2**32)  # Smaller models stay in the cache; larger ones fit only once.
@@ -36,6 +37,14 @@ class ShardedWeights:
   mesh: jax.sharding.Mesh
   config: TransformerConfig
   dtype: np.dtype
+
+
+def for_sampling(network: Network, rows: int) -> ShardedWeights:
+  """A network that has no mesh yet goes to the one that shares out a batch of `rows`."""
+  mesh = network.mesh or sharding.make_mesh(sharding.data_parallel(rows))
+  if mesh not in network.derived:
+    network.derived[mesh] = place(network.transformer(), mesh)
+  return network.derived[mesh]
 
 
 def place(transformer: Transformer, mesh: jax.sharding.Mesh) -> ShardedWeights:

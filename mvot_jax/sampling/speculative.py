@@ -1,4 +1,6 @@
-"""Where each sequence of a batch stands, and how a pass moves it on.
+"""Speculative decoding: where each sequence of a batch stands, and how a pass moves it on.
+
+A pass prefills unread tokens and checks draft tokens alike.
 
 tokens    [ read | unread | draft | anything ]
                  ^read    ^settled ^drafted
@@ -12,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 _MEMORY = 0.85  # What a pass leaves of the counts of hits and misses.
-_SURE = math.log(2)  # A choice with less surprise than this outweighs the draft.
+_SURE = math.log(0.5)  # A choice that is likelier than this outweighs the draft.
 FIRST_HITS = 60.0  # A new draft counts as good until it proves otherwise.
 
 Values = Array | np.ndarray
@@ -31,8 +33,12 @@ class Rows(NamedTuple):
   hits: Float[Values, " B"]  # Recent draft tokens that the model agreed with,
   misses: Float[Values, " B"]  # and recent passes that a wrong one cut short.
   passes: Int[Values, " B"]
-  surprise: Float[Values, " B"]  # Minus the log probability of the tokens chosen so far.
+  log_probability: Float[Values, " B"]  # Of the tokens chosen so far, at temperature 1.
+  token_log_probs: Float[Values, "B S"]  # Of each, at the temperature that it was sampled at.
   keys: UInt32[Values, "B 2"]
+  # Only once a latent part has come up: what its ids stand for, and the state before a choice.
+  vectors: Float[Values, "B M D"] | None = None
+  hidden: Float[Values, "B D"] | None = None
 
 
 def idle_rows(count: int, slots: int) -> Rows:
@@ -49,21 +55,23 @@ def idle_rows(count: int, slots: int) -> Rows:
     hits=hits,
     misses=misses,
     passes=passes,
-    surprise=np.zeros(count, np.float32),
+    log_probability=np.zeros(count, np.float32),
+    token_log_probs=np.zeros((count, slots), np.float32),
     keys=np.zeros((count, 2), np.uint32),
   )
 
 
 def advance(
-  rows: Rows, chosen: Int[Array, "B T"], surprise: Float[Array, "B T"], stop: int, drafts: bool
+  rows: Rows, chosen: Int[Array, "B T"], log_probs: Float[Array, "2 B T"], stop: int, drafts: bool
 ) -> Rows:
   """Takes in the token that the model chose to follow each of T tokens from `rows.read` on.
 
   Choices are settled up to and including the first that differs from the draft, since until then
   the model read only what plain decoding would have. The later ones become the new draft,
-  if the token before was agreed or the model is sure of them.
+  if the token before was agreed or the model is sure of them. `log_probs` are the choices' at
+  temperature 1, and then at the sampling temperature.
   """
-  width, each = chosen.shape[1], jnp.arange(len(chosen))[:, None]
+  width, each, (plain, tempered) = chosen.shape[1], jnp.arange(len(chosen))[:, None], log_probs
   at = rows.read[:, None] + 1 + jnp.arange(width)
   before, is_new = (
     jnp.asarray(rows.tokens).at[each, at].get(mode="clip"),
@@ -76,9 +84,11 @@ def advance(
   # A choice that directly follows a rejected token is often noise. Taking it would spoil a good
   # draft one token further at every pass.
   follows_agreed = jnp.pad(agrees[:, :-1], [(0, 0), (1, 0)], constant_values=True)
-  is_taken = is_new & (is_settled | follows_agreed | (surprise < _SURE)) & rows.is_active[:, None]
+  is_taken = is_new & (is_settled | follows_agreed | (plain > _SURE)) & rows.is_active[:, None]
   read = rows.read + rows.is_active * is_settled.sum(axis=1)
   judged = is_new & is_settled
+  counts = judged & rows.is_active[:, None]
+  beyond = rows.tokens.shape[1]
   return rows._replace(
     tokens=jnp.asarray(rows.tokens)
     .at[each, at]
@@ -89,5 +99,8 @@ def advance(
     hits=_MEMORY * rows.hits + jnp.sum(judged & agrees, axis=1),
     misses=_MEMORY * rows.misses + jnp.sum(judged & ~agrees, axis=1),
     passes=rows.passes + rows.is_active,
-    surprise=rows.surprise + jnp.sum(surprise, axis=1, where=judged & rows.is_active[:, None]),
+    log_probability=rows.log_probability + jnp.sum(plain, axis=1, where=counts),
+    token_log_probs=jnp.asarray(rows.token_log_probs)
+    .at[each, jnp.where(counts, at, beyond)]
+    .set(tempered, mode="drop"),
   )

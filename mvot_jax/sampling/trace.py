@@ -7,32 +7,36 @@ from typing import Any
 
 import numpy as np
 from etils import epath
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from mvot_jax.environments import files
 from mvot_jax.environments.protocol import Frame
+from mvot_jax.episode import Episode, Image, Text
 from mvot_jax.sampling.filmstrip import Panel, draw_filmstrip, gif_bytes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Step:
-  """Some words, the frame that the model drew for them, and its caption, if the task has any."""
+  """Some words, the frame that the model drew for them, and its caption, if the task has any.
+
+  Attributes:
+    text: The words since the frame before.
+    codes: [h, w], the frame as the model drew it.
+    caption: What it wrote after the frame.
+  """
 
   text: str
   codes: Int[np.ndarray, "h w"] = dataclasses.field(repr=False)
   caption: str
-  _draw: Callable[[np.ndarray], Frame] = dataclasses.field(repr=False)
+  decode: Callable[[np.ndarray], Frame] = dataclasses.field(repr=False)
 
   @property
   def image(self) -> Frame:
     """The codes as pixels, uint8 [H, W, 3]."""
-    return self._draw(self.codes)
-
-  def _panel(self) -> Panel:
-    return self.image, f"{self.text} {self.caption}"
+    return self.decode(self.codes)
 
   def _repr_png_(self) -> bytes:
-    return files.png_bytes(draw_filmstrip([self._panel()], ""))
+    return files.png_bytes(draw_filmstrip([_panel(self)], ""))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,8 +48,13 @@ class Trace:
     ending: Its last words; with no steps, all of its words.
     answer: None if it reached a limit without answering.
     passes: Forward passes of the transformer that this trace took part in.
-    log_probability: Of all that it wrote and drew: a measure of its confidence.
+    log_probability: Of all that it wrote and drew, at temperature 1: a measure of its confidence.
+      It counts a part that an edit then replaced.
     doubts: Reasons to distrust the answer, such as steps that leave the given list.
+    episode: The prompt and all that followed it, with the very tokens that were sampled.
+    token_log_probs: Of each sampled token of `episode`, at the temperature that it was sampled at,
+      with guidance but without the cut of `top_p`. Forced markers and edited parts have none.
+    given: The first picture.
   """
 
   steps: tuple[Step, ...]
@@ -54,7 +63,11 @@ class Trace:
   passes: int
   log_probability: float = dataclasses.field(default=0.0, compare=False)
   doubts: tuple[str, ...] = ()
-  _given: Frame | None = dataclasses.field(default=None, compare=False, repr=False)
+  episode: Episode = dataclasses.field(default=Episode(()), compare=False, repr=False)
+  token_log_probs: Float[np.ndarray, " N"] = dataclasses.field(
+    default_factory=lambda: np.zeros(0, np.float32), compare=False, repr=False
+  )
+  given: Frame | None = dataclasses.field(default=None, compare=False, repr=False)
 
   def filmstrip(self) -> Frame:
     """The given picture, each imagined frame under its words, and the answer."""
@@ -73,15 +86,35 @@ class Trace:
   def _repr_png_(self) -> bytes:
     return files.png_bytes(self.filmstrip())
 
-  def _record(self) -> dict[str, Any]:
+  def record(self) -> dict[str, Any]:
+    """What `trace.json` holds."""
     steps = [{"text": s.text, "caption": s.caption, "codes": s.codes.tolist()} for s in self.steps]
     return {"steps": steps, "ending": self.ending, "answer": self.answer, "doubts": self.doubts}
 
   def _panels(self) -> list[Panel]:
-    given = [] if self._given is None else [(self._given, "Given")]
-    return [*given, *(step._panel() for step in self.steps)]
+    given = [] if self.given is None else [(self.given, "Given")]
+    return [*given, *map(_panel, self.steps)]
 
   def _verdict(self) -> str:
     if self.answer is None:
       return "No answer."
     return f"The answer is {self.answer}{', but it is doubtful' * bool(self.doubts)}."
+
+
+def steps_of(episode: Episode, decode: Callable[[np.ndarray], Frame]) -> tuple[Step, ...]:
+  """Each picture of the trace, with the words since the last. One that opens it may be given."""
+  steps, words = [], ""
+  for index, part in enumerate(episode.trace):
+    if isinstance(part, Text):
+      words += part.text
+    elif isinstance(part, Image) and part.codes is not None and (index or part.generated):
+      caption = part.caption.strip()
+      steps.append(
+        Step(text=words.strip(), codes=part.codes.copy(), caption=caption, decode=decode)
+      )
+      words = ""
+  return tuple(steps)
+
+
+def _panel(step: Step) -> Panel:
+  return step.image, f"{step.text} {step.caption}"

@@ -3,8 +3,9 @@
 import itertools
 import re
 
+from mvot_jax.environments.protocol import Problem
 from mvot_jax.scoring.metrics import Result
-from mvot_jax.sequences.methods import Method
+from mvot_jax.sequences.methods import CoT
 from mvot_jax.sequences.template import Template
 
 CAUSES = ("layout", "position", "step", "answer", "endless")
@@ -21,7 +22,7 @@ def cause(template: Template, result: Result) -> str:
   if not result.trace.ending:
     return "endless"
   true, written = (
-    _sentences(template.response(Method("cot"), result.problem)),
+    _sentences(true_chain(template, result.problem)),
     _sentences(result.trace.ending),
   )
   pairs = enumerate(itertools.zip_longest(true, written))
@@ -31,6 +32,10 @@ def cause(template: Template, result: Result) -> str:
   if first >= len(true) - 1:
     return "answer"
   return "position" if true[first].startswith("The agent is at") else "step"
+
+
+def true_chain(template: Template, problem: Problem) -> str:
+  return CoT().ending(CoT().episode(template.true_episode(problem)))
 
 
 def misplaces_holes(result: Result) -> bool:

@@ -10,8 +10,8 @@ from mvot_jax.api import Model
 
 
 def code_embeddings(model: Model) -> Float[np.ndarray, "K D"]:
-  table = hosts.gather(model._transformer.embed_tokens.embedding[...])
-  return np.asarray(table[model._processor.vocabulary.codes], np.float32)
+  table = hosts.gather(model.network.transformer().embed_tokens.embedding[...])
+  return np.asarray(table[model.code_ids], np.float32)
 
 
 def neighbours(vectors: Float[np.ndarray, "K D"], count: int) -> Int[np.ndarray, "K N"]:

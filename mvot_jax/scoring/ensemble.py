@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy import optimize, special
 
-_LEAST_SURPRISE = 1e-6  # Below this, float32 has rounded a trace's probability to 1.
+_LEAST_NLL = 1e-6  # Below this, float32 has rounded a trace's probability to 1.
 _RIDGE = 0.01  # Keeps the fit finite for a model that was always right.
 
 
@@ -23,7 +23,7 @@ def chance_right(
 ) -> Float[np.ndarray, " N"]:
   """Calibrates a trace's probability, since a frame's hundred tokens are no match for a sentence's.
 
-  It is a logistic regression on the logarithm of the trace's surprise (Platt, 1999).
+  It is a logistic regression on the logarithm of the trace's negative log-likelihood (Platt, 1999).
   """
   known, signs = _features(validation.log_probability), np.where(validation.is_right, 1, -1)
 
@@ -45,5 +45,5 @@ def by_confidence(
 
 
 def _features(log_probability: Float[np.ndarray, " N"]) -> Float[np.ndarray, "N 2"]:
-  surprise = np.maximum(-log_probability, _LEAST_SURPRISE)
-  return np.stack([np.ones_like(surprise), np.log(surprise)], axis=1)
+  nll = np.maximum(-log_probability, _LEAST_NLL)
+  return np.stack([np.ones_like(nll), np.log(nll)], axis=1)

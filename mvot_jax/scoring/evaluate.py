@@ -2,45 +2,68 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
 from mvot_jax.api import Model
+from mvot_jax.environments import plugins
 from mvot_jax.environments.protocol import Problem
+from mvot_jax.episode import Episode, Image
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.rollout import Question
 from mvot_jax.sampling.trace import Step, Trace
+from mvot_jax.scoring import metrics
 from mvot_jax.scoring.frames import judge
 from mvot_jax.scoring.metrics import Result
 from mvot_jax.scoring.progress import Progress
+from mvot_jax.scoring.scorers import Scorer, exact_match, scores_of
 from mvot_jax.tokenizers.interface import UnfamiliarInputError
 
 _NO_TRACE = Trace(steps=(), ending="", answer=None, passes=0)
 
 
 def evaluate(
+  model: Model, problems: Sequence[Problem], *, scorer: Scorer | str | None = None, **sampling: Any
+) -> dict[str, Any]:
+  """Lets the model reason freely, and returns the scores that `metrics.json` holds.
+
+  Args:
+    model: The model to score.
+    problems: Of one task.
+    scorer: `(problem, trace) -> {name: number}`. The mean of each is under "scores". If it gives
+      `correct`, as 0 or 1, that decides the accuracy in place of an exact match.
+    sampling: As for `Model.solve`, such as `temperature` and `seed`.
+  """
+  if not problems:
+    raise ValueError("evaluate needs one or more problems")
+  model, scorer = model.with_task(model.task or problems[0].task), plugins.resolve(scorer, "scorer")
+  problems = [problem.with_frames(model.frames) for problem in problems]
+  return metrics.summarize(results_of(model, problems, DecodeConfig(**sampling), scorer=scorer))
+
+
+def results_of(
   model: Model,
   problems: Sequence[Problem],
   config: DecodeConfig,
-  mesh: str = "",
   progress: Progress | None = None,
+  scorer: Any = None,
 ) -> list[Result]:
   """Returns a result for each problem, in order. Traces that `progress` has are not made again.
 
   An unfamiliar picture or prompt counts as a wrong answer; if most are so, that is an error.
   """
-  questions: dict[int, Question] = {}
-  refusals: dict[int, str] = {}
-  kept = progress.read(model.image_tokenizer.decode_frame) if progress else {}
+  prompts, refusals, images = dict[int, Episode](), dict[int, str](), model.processor.images
+  kept = progress.read(images.decode_frame) if progress else {}
   for index, problem in enumerate(problems):
     if index in kept:
       continue
     try:
-      model.image_tokenizer.check_size(problem.size)
-      questions[index] = model._question(problem.frames[0], problem.actions)
+      images.check_size(problem.size)
+      prompts[index] = _prompt(model, problem)
     except UnfamiliarInputError as error:
       refusals[index] = str(error)
     except ValueError as error:
@@ -48,15 +71,15 @@ def evaluate(
   if 2 * len(refusals) > len(problems):
     index, cause = next(iter(refusals.items()))
     raise ValueError(f"problem {problems[index].id} and {len(refusals) - 1} more: {cause}")
-  results = {i: _judged(model, problems[i], _NO_TRACE, cause) for i, cause in refusals.items()}
-  asked = list(questions)
-  made = model._reason(list(questions.values()), config, mesh) if asked else iter(())
+  judged = functools.partial(_judged, model, scorer or exact_match)
+  results = {i: judged(problems[i], _NO_TRACE, cause) for i, cause in refusals.items()}
+  asked, made = list(prompts), model.generate(list(prompts.values()), **vars(config))
   traces = itertools.chain(kept.items(), ((asked[number], trace) for number, trace in made))
   with contextlib.closing(progress) if progress else contextlib.nullcontext():
     for index, trace in tqdm(traces, "reasoning", len(kept) + len(asked), False, disable=None):
       if progress and index not in kept:
         progress.add(index, trace)
-      results[index] = _judged(model, problems[index], trace, None)
+      results[index] = judged(problems[index], trace)
   return [results[index] for index in range(len(problems))]
 
 
@@ -65,34 +88,64 @@ def evaluate_teacher_forced(model: Model, problems: Sequence[Problem]) -> list[R
 
   No answer is asked for, so only the frames' scores mean anything.
   """
-  drawn: list[list[Step]] = [[] for _ in problems]
-
-  def question(problem: Problem, kept: list[Step]) -> Question:
-    def put_right(steps: Sequence[Step]) -> Step:
-      kept.append(steps[-1])
-      codes = model.image_tokenizer.encode_known_frame(problem.frames[len(steps)], problem.size)
-      return dataclasses.replace(
-        kept[-1], codes=codes, caption=problem.captions[len(steps)].strip()
-      )
-
-    asked = model._question(problem.frames[0], problem.actions, put_right)
-    return dataclasses.replace(asked, dictated=len(problem.executed))
-
-  traces = dict(model._reason(list(map(question, problems, drawn)), DecodeConfig()))
+  starts = [
+    (number, _prompt(model, problem).with_trace(episode.before(index).trace))
+    for number, problem in enumerate(problems)
+    for episode in [model.episode(problem)]
+    for index, part in enumerate(episode.parts)
+    if isinstance(part, Image) and part.generated
+  ]
+  traces = dict(model.generate([start for _, start in starts], max_parts=1))
+  drawn, has_failed = [list[Step]() for _ in problems], set[int]()
+  for index, (number, _) in enumerate(starts):
+    last = traces[index].episode.parts[-1]
+    if number in has_failed or not isinstance(last, Image) or last.cut_off:
+      has_failed.add(number)
+    else:
+      drawn[number].append(traces[index].steps[-1])
   return [
-    _judged(model, problem, dataclasses.replace(traces[index], steps=tuple(drawn[index])), None)
-    for index, problem in enumerate(problems)
+    _judged(model, exact_match, problem, dataclasses.replace(_NO_TRACE, steps=tuple(steps)))
+    for problem, steps in zip(problems, drawn, strict=True)
   ]
 
 
-def _judged(model: Model, problem: Problem, trace: Trace, refusal: str | None) -> Result:
-  if problem.size is None or not problem.executed or not model._processor.method.draws:
-    return Result(
-      problem=problem, trace=trace, refusal=refusal, verdicts=(), ceiling=(), has_frames=False
-    )
-  images, true = model.image_tokenizer, list(problem.frames)
+def _prompt(model: Model, problem: Problem) -> Episode:
+  return model.prompt(functools.partial(problem.frames.__getitem__, 0), problem.actions)
+
+
+def _judged(
+  model: Model, scorer: Scorer, problem: Problem, trace: Trace, refusal: str | None = None
+) -> Result:
+  result = Result(
+    problem=problem,
+    trace=trace,
+    refusal=refusal,
+    scores=scores_of(scorer, problem, trace),
+    verdicts=(),
+    ceiling=(),
+    has_frames=False,
+  )
+  if problem.size is None or not (steps := _drawn_steps(model, problem)):
+    return result
+  images, true = model.processor.images, [problem.frames[step] for step in (0, *steps)]
+  focus = problem.focus and tuple(problem.focus[step] for step in (0, *steps))
+  shown = dataclasses.replace(problem, focus=focus)
   codes = [images.encode_known_frame(frame, problem.size) for frame in true[1:]]
-  verdicts = ceiling = judge(problem, true, list(map(images.decode_frame, codes)))
+  verdicts = ceiling = judge(shown, true, list(map(images.decode_frame, codes)))
   if not np.array_equal(codes, [step.codes for step in trace.steps]):
-    verdicts = judge(problem, true, [step.image for step in trace.steps])
-  return Result(problem=problem, trace=trace, refusal=refusal, verdicts=verdicts, ceiling=ceiling)
+    verdicts = judge(shown, true, [step.image for step in trace.steps])
+  return dataclasses.replace(
+    result, verdicts=verdicts, ceiling=ceiling, has_frames=True, drawn_steps=steps
+  )
+
+
+def _drawn_steps(model: Model, problem: Problem) -> list[int]:
+  """Which of the true frames its method draws. None count if it draws other pictures too."""
+  processor = model.processor
+  parts = (
+    processor.method.episode(processor.template.true_episode(problem)).parts
+    if processor.draws
+    else ()
+  )
+  steps = [part.step or 0 for part in parts if isinstance(part, Image) and part.generated]
+  return steps if all(steps) else []

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from mvot_jax.api import EditHook, Model
+from mvot_jax.api import Model
 from mvot_jax.environments.protocol import Frame, Problem, Task
-from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.sampling.edits import EditFrame, Hooks
 from mvot_jax.sampling.trace import Step
 
 KINDS = ("replace", "freeze", "blank")
@@ -47,17 +47,15 @@ def plan_trials(task: Task, problems: Sequence[Problem], kind: str, count: int) 
 
 def run_trials(model: Model, trials: Sequence[Trial]) -> list[str | None]:
   """Returns the answer that the model gives in each."""
-  questions = [
-    model._question(trial.problem.frames[0], trial.problem.actions, edit_hook(model, trial))
-    for trial in trials
-  ]
-  traces = dict(model._reason(questions, DecodeConfig())) if trials else {}
+  prompts = [model.prompt(trial.problem.frames[0], trial.problem.actions) for trial in trials]
+  hooks = [Hooks(model.processor, model.task, edit_hook(model, trial)) for trial in trials]
+  traces = dict(model.generate(prompts, edit=lambda index, episode: hooks[index](episode)))
   return [traces[index].answer for index in range(len(trials))]
 
 
-def edit_hook(model: Model, trial: Trial) -> EditHook:
+def edit_hook(model: Model, trial: Trial) -> EditFrame:
   """The trial as the `edit` of `Model.solve`."""
-  images, first = model.image_tokenizer, trial.problem.frames[0]
+  images, first = model.processor.images, trial.problem.frames[0]
 
   def edit(steps: Sequence[Step]) -> Step | np.ndarray | None:
     if len(steps) != trial.step:

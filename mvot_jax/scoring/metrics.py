@@ -3,15 +3,17 @@
 import collections
 import dataclasses
 import itertools
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from scipy import stats
 
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.sampling.trace import Trace
 from mvot_jax.scoring.frames import Verdict
 
 FORMAT_VERSION = 1
-_Z_95 = 1.959964
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,6 +25,8 @@ class Result:
     verdicts: On each imagined frame that has a true one.
     ceiling: On the true frames after a round trip through the tokenizer.
     has_frames: Whether there are frames to judge: the task has cells, and the method draws.
+    drawn_steps: The true frames that the method draws, from 1. By default, all.
+    scores: The scorer's. By default, an exact match decides what is correct.
   """
 
   problem: Problem
@@ -31,10 +35,16 @@ class Result:
   verdicts: Sequence[Verdict]
   ceiling: Sequence[Verdict]
   has_frames: bool = True
+  drawn_steps: Sequence[int] | None = None
+  scores: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+  @property
+  def true_steps(self) -> Sequence[int]:
+    return self.drawn_steps or range(1, len(self.problem.executed) + 1)
 
   @property
   def is_correct(self) -> bool:
-    return self.trace.answer == self.problem.answer
+    return bool(self.scores.get("correct", self.trace.answer == self.problem.answer))
 
   @property
   def first_wrong_frame(self) -> int | None:
@@ -42,7 +52,7 @@ class Result:
     if not self.has_frames:
       return None
     right = _leading([verdict.exact for verdict in self.verdicts])
-    return right + 1 if right < max(len(self.problem.executed), len(self.trace.steps)) else None
+    return right + 1 if right < max(len(self.true_steps), len(self.trace.steps)) else None
 
 
 def summarize(results: Sequence[Result]) -> dict[str, Any]:
@@ -55,6 +65,7 @@ def summarize(results: Sequence[Result]) -> dict[str, Any]:
     "unanswered": sum(result.trace.answer is None for result in results),
     "refused": sum(result.refusal is not None for result in results),
     "doubtful": sum(bool(result.trace.doubts) for result in results),
+    "scores": _mean_scores(results),
     "by_size": {
       str(size): scores([result for result in results if result.problem.size == size])
       for size in sizes
@@ -71,17 +82,15 @@ def accuracy_in_words(scores: Mapping[str, Any]) -> str:
 
 def wilson_interval(successes: int, count: int) -> tuple[float, float]:
   """The 95% interval of a proportion. Unlike the normal one, it holds near 0 and 1."""
-  centre = successes + _Z_95**2 / 2
-  spread = _Z_95 * (successes * (count - successes) / count + _Z_95**2 / 4) ** 0.5
-  total = count + _Z_95**2
-  return max(0.0, (centre - spread) / total), min(1.0, (centre + spread) / total)
+  low, high = stats.binomtest(int(successes), count).proportion_ci(method="wilson")
+  return float(low), float(high)
 
 
 def scores(results: Sequence[Result]) -> dict[str, Any]:
   answers = collections.Counter(result.problem.answer for result in results)
   correct = sum(result.is_correct for result in results)
   traces = [
-    (result.verdicts, len(result.problem.executed), len(result.trace.steps))
+    (result.verdicts, len(result.true_steps), len(result.trace.steps))
     for result in results
     if result.has_frames
   ]
@@ -92,6 +101,12 @@ def scores(results: Sequence[Result]) -> dict[str, Any]:
     "majority_class_accuracy": max(answers.values()) / len(results),
     **_visual_scores(traces),
   }
+
+
+def _mean_scores(results: Sequence[Result]) -> dict[str, float]:
+  """Each over the results that have it."""
+  names = dict.fromkeys(name for result in results for name in result.scores)
+  return {n: statistics.fmean(r.scores[n] for r in results if n in r.scores) for n in names}
 
 
 def _visual_scores(traces: Sequence[tuple[Sequence[Verdict], int, int]]) -> dict[str, float | None]:

@@ -1,5 +1,7 @@
 """The traces of an unfinished evaluation, kept so that it can go on from them."""
 
+import dataclasses
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +12,12 @@ from etils import epath
 from mvot_jax import hosts
 from mvot_jax.environments import files
 from mvot_jax.environments.protocol import Frame
+from mvot_jax.episode import Episode, Image, Latent, Part, Text
 from mvot_jax.sampling.trace import Step, Trace
 
 _FORMAT_VERSION = 1
 _SECONDS_BETWEEN_WRITES = 1
+_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Text, Image, Latent)}
 
 
 class Progress:
@@ -36,8 +40,7 @@ class Progress:
     return traces
 
   def add(self, index: int, trace: Trace) -> None:
-    self._unwritten.append({"index": index, **trace._record(), "passes": trace.passes})
-    self._unwritten[-1]["log_probability"] = trace.log_probability
+    self._unwritten.append({"index": index, **_record(trace)})
     if time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
       self._write()
 
@@ -55,10 +58,41 @@ class Progress:
     self._folder.rmtree(missing_ok=True)
 
 
+def _record(trace: Trace) -> dict[str, Any]:
+  def of_part(part: Part) -> list[Any]:
+    values = {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
+    values.pop("source", None)
+    return [
+      type(part).__name__,
+      {k: getattr(v, "tolist", lambda v=v: v)() for k, v in values.items()},
+    ]
+
+  episode = trace.episode
+  return trace.record() | {
+    "passes": trace.passes,
+    "log_probability": trace.log_probability,
+    "token_log_probs": trace.token_log_probs.tolist(),
+    "episode": [list(map(of_part, episode.parts)), episode.prompt_length, episode.actions],
+  }
+
+
 def _trace(record: dict[str, Any], draw: Callable[[np.ndarray], Frame]) -> Trace:
   steps = (
-    Step(text=step["text"], caption=step["caption"], codes=np.array(step["codes"]), _draw=draw)
+    Step(text=step["text"], caption=step["caption"], codes=np.array(step["codes"]), decode=draw)
     for step in record["steps"]
   )
   plain = {name: record[name] for name in ("ending", "answer", "passes", "log_probability")}
-  return Trace(steps=tuple(steps), doubts=tuple(record["doubts"]), **plain)
+
+  def part(kind: str, values: dict[str, Any]) -> Part:
+    if values.get("codes"):
+      values["source"] = functools.partial(draw, np.array(values["codes"]))
+    return _KINDS[kind](**values | ({"ids": tuple(values["ids"])} if values.get("ids") else {}))
+
+  parts, length, actions = record.get("episode", ((), 0, ()))  # The first release kept none.
+  return Trace(
+    steps=tuple(steps),
+    doubts=tuple(record["doubts"]),
+    episode=Episode(tuple(part(*x) for x in parts), prompt_length=length, actions=tuple(actions)),
+    token_log_probs=np.array(record.get("token_log_probs", ()), np.float32),
+    **plain,
+  )

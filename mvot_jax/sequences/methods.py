@@ -1,62 +1,299 @@
-"""What a model writes before its answer: MVoT, or one of the paper's baselines."""
+"""Methods: what a model writes and draws before its answer. No other file tells them apart."""
 
+import abc
 import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
-NAMES = ("mvot", "direct", "cot", "cot_no_layout", "interleaved")
-_CONTEXTS = ("latest", "full", "step")
+from mvot_jax.episode import Episode, Image, Part, Text, verdict
+from mvot_jax.sequences import contexts
+from mvot_jax.sequences.contexts import ContextPolicy
+
+_SPARE_STEPS = 2  # Allowed beyond the listed actions, so that the limit never prompts an answer.
+_LAYOUT_CELLS = 12  # About the most that a layout lists.
+_STATE_TOKENS = 24  # Ample for "Mira has 123."
+# Interleaved is tested with no frames. A model from scratch cannot do that unless it has practised.
+_HIDDEN_FRAMES = 0.5
 
 
-@dataclasses.dataclass(frozen=True)
-class Method:
-  """A way to reason.
+class Lengths(NamedTuple):
+  """The tokens of a task's longest sentence, of a caption, and of a cell with its caption."""
+
+  sentence: int
+  caption: int
+  cell: int
+  actions: int  # How many the prompt lists.
+
+
+class Method(abc.ABC):
+  """A way to reason. A subclass defines `episode` and `next_part`.
 
   Attributes:
-    name: "mvot" writes each step and draws it. "interleaved" trains on the same data with no loss
-      on the frames, and so writes the steps alone. "cot" gives the layout and then the agent's cell
-      after each step, and "cot_no_layout" only the cells. "direct" gives the answer at once.
-    context: Which of the later frames a step sees: only the "latest", or the "full" history. With
-      "step" there is no prompt: a step sees its own action and the last state, which "mvot" draws
-      and every other method writes.
+    name: Names it in results and in a saved model. By default, the name of the class.
   """
 
-  name: str = "mvot"
-  context: str = "latest"
+  name: str
 
-  def __post_init__(self) -> None:
-    if self.name not in NAMES:
-      raise ValueError(f"unknown method {self.name!r}; choose from {', '.join(NAMES)}")
-    if self.context not in _CONTEXTS:
-      raise ValueError(f"unknown context {self.context!r}; choose from {', '.join(_CONTEXTS)}")
-    if self.context == "step" and self.name == "direct":
-      raise ValueError("direct keeps no state, so it must see all the actions: --context=latest")
-    if self.context == "full" and not self.takes_steps:
-      raise ValueError(
-        f"{self.name} has no frames to keep in view; context is for mvot and interleaved"
-      )
+  def __init_subclass__(cls) -> None:
+    cls.name = vars(cls).get("name", cls.__name__)
 
-  @property
-  def draws(self) -> bool:
-    return self.name == "mvot"
+  @abc.abstractmethod
+  def episode(self, true: Episode) -> Episode:
+    """Turns a problem's true trace into the episode to train on. Generated parts carry the loss.
 
-  @property
-  def takes_steps(self) -> bool:
-    """Whether its words come step by step between frames, and not as one response."""
-    return self.name in ("mvot", "interleaved") or self.is_streamed
+    After its prompt, `true` has a `Text` and an `Image` for each executed action, and then the
+    ending, a `Text`.
+    """
 
-  @property
-  def is_streamed(self) -> bool:
-    """Whether the actions arrive one at a time, and are forgotten."""
-    return self.context == "step"
+  @abc.abstractmethod
+  def next_part(self, episode: Episode) -> Part | None:
+    """Says what follows when sampling, or None at the end.
 
-  @property
-  def gives_cells(self) -> bool:
-    return self.name in ("cot", "cot_no_layout")
+    The model fills in a generated part, whose content is only a draft. A given part is inserted.
+    """
 
-  @property
-  def gives_layout(self) -> bool:
-    return self.name == "cot"
+  def ending(self, episode: Episode) -> str:
+    """What a trace shows as its `ending`: the words after the last picture."""
+    texts = itertools.takewhile(lambda part: not isinstance(part, Image), episode.trace[::-1])
+    return "".join(_closed_words(list(texts)[::-1]))
 
-  @property
-  def has_branches(self) -> bool:
-    """If not, a trace is one plain causal sequence."""
-    return self.takes_steps and self.context != "full"
+  def max_tokens(self, lengths: Lengths) -> int:
+    """The most tokens of text that one part may have before it is cut off.
+
+    `lengths` has the tokens of the task's longest `sentence` and of a `caption`, and the number of
+    listed `actions`.
+    """
+    return 2 * lengths.sentence
+
+  def max_texts(self, steps: int) -> int:
+    """The most `Text`s that may be generated for a list of so many steps."""
+    return 4 * (steps + _SPARE_STEPS)
+
+
+class _Stepwise(Method):
+  def max_texts(self, steps: int) -> int:
+    return steps + _SPARE_STEPS + 1
+
+  def ending(self, episode: Episode) -> str:
+    is_unfinished = episode.answer is None and isinstance(episode.parts[-1], Text)
+    return super().ending(episode.before(-1) if is_unfinished else episode)
+
+
+class MVoT(_Stepwise):
+  """Writes each step, and draws the state that it leads to."""
+
+  name = "mvot"
+
+  def episode(self, true: Episode) -> Episode:
+    return true
+
+  def next_part(self, episode: Episode) -> Part | None:
+    if not isinstance(episode.parts[-1], Text):
+      return Text(generated=True)
+    return Image(generated=True) if episode.answer is None else None
+
+
+class Interleaved(_Stepwise):
+  """Trains with the true pictures in view but no loss on them, and so writes the steps alone."""
+
+  name = "interleaved"
+
+  def episode(self, true: Episode) -> Episode:
+    parts = list[Part]()
+    for words, picture in _steps(true):
+      bare = dataclasses.replace(picture, caption="", generated=False)
+      parts += [Text(words.text + picture.caption, generated=True), bare]
+    return true.with_trace([*parts, true.parts[-1]])
+
+  def next_part(self, episode: Episode) -> Part | None:
+    if len(episode.trace) % 2 == 0:
+      return Text(generated=True)
+    return Text() if episode.answer is None else None  # An empty part, where the picture was.
+
+  def max_tokens(self, lengths: Lengths) -> int:
+    return 2 * (lengths.sentence + lengths.caption)
+
+
+class Direct(Method):
+  """Gives the answer at once."""
+
+  name = "direct"
+
+  def episode(self, true: Episode) -> Episode:
+    return true.with_trace([Text(verdict(true.answer), generated=True)])
+
+  def next_part(self, episode: Episode) -> Part | None:
+    return None if episode.trace else Text(generated=True)
+
+
+class CoT(Direct):
+  """Describes the layout, and then gives the agent's cell after each step, all in one response."""
+
+  name = "cot"
+
+  def episode(self, true: Episode) -> Episode:
+    if "cells" not in true.notes:
+      raise ValueError(f"{self.name} needs the agent's cell at each step, which this task lacks")
+    steps = zip(_steps(true), map(position, true.notes["cells"][1:]), strict=True)
+    walk = "".join(words.text + cell + picture.caption for (words, picture), cell in steps)
+    response = self._opening(true) + walk + super().ending(true)
+    return true.with_trace([Text(response, generated=True)])
+
+  def max_tokens(self, lengths: Lengths) -> int:
+    walk = lengths.actions * (lengths.sentence + lengths.cell)
+    return 2 * (lengths.sentence + walk + _LAYOUT_CELLS * lengths.cell)
+
+  def _opening(self, true: Episode) -> str:
+    return f"{true.notes['description']} "
+
+
+class CoTNoLayout(CoT):
+  """Gives only the agent's cells."""
+
+  name = "cot_no_layout"
+
+  def max_tokens(self, lengths: Lengths) -> int:
+    return super().max_tokens(lengths) - 2 * _LAYOUT_CELLS * lengths.cell
+
+  def _opening(self, true: Episode) -> str:
+    return position(true.notes["cells"][0])
+
+
+class _Streamed(Method):
+  """Is told one action at a time, and keeps a state, which MVoT draws and the others write.
+
+  Its trace is the first state, then each action with the state after it, the question, the answer.
+  """
+
+  def __init__(self, method: Method):
+    self.name, self._draws = method.name, isinstance(method, MVoT)
+
+  def episode(self, true: Episode) -> Episode:
+    if not true.notes.get("captions_are_states"):
+      raise ValueError("--context=step is for a task whose captions say its whole state: mathworld")
+    parts = [self._first_state(true)]
+    for action, (_, picture) in zip(true.actions, _steps(true), strict=True):
+      written = Text(alone(picture.caption), generated=True)
+      state = dataclasses.replace(picture, caption="") if self._draws else written
+      parts += [Text(alone(action)), state]
+    question = Text(alone(true.notes["question"]))
+    return true.with_trace([*parts, question, Text(verdict(true.answer), generated=True)])
+
+  def next_part(self, episode: Episode) -> Part | None:
+    trace, given = episode.trace, [*episode.actions, episode.notes["question"]]
+    count, is_state = divmod(len(trace), 2)
+    if not trace:
+      return self._first_state(episode)
+    if is_state:
+      return Text(alone(given[count])) if count < len(given) else None
+    if count == len(given):
+      return Text(generated=True)
+    draft = "".join(_closed_words(trace[-2:-1]))
+    return Image(generated=True) if self._draws else Text(draft, generated=True)
+
+  def ending(self, episode: Episode) -> str:
+    written, count = episode.trace[2::2], len(episode.actions)
+    states = (f"{state.strip()} " for state in _closed_words(written[:count]))
+    return "".join([*states, *_closed_words(written[count:])])
+
+  def max_tokens(self, lengths: Lengths) -> int:
+    return _STATE_TOKENS
+
+  def _first_state(self, episode: Episode) -> Part:
+    first = episode.prompt[-1]
+    if self._draws and isinstance(first, Image):
+      return dataclasses.replace(first, caption="")
+    return Text()
+
+
+BUILT_IN: dict[str, type[Method]] = {
+  kind.name: kind for kind in (MVoT, Direct, CoT, CoTNoLayout, Interleaved)
+}
+
+
+def resolve(method: str | Method, context: str | ContextPolicy) -> tuple[Method, ContextPolicy]:
+  """Looks up the built-in ones by name, and checks that the two go together."""
+  if isinstance(method, str | _Streamed):
+    name = method if isinstance(method, str) else method.name
+    if name not in BUILT_IN:
+      raise ValueError(_unknown("method", name, BUILT_IN))
+    method = BUILT_IN[name]()
+  if isinstance(context, str) and context not in contexts.BUILT_IN:
+    raise ValueError(_unknown("context", context, contexts.BUILT_IN))
+  policy = contexts.BUILT_IN[context] if isinstance(context, str) else context
+  if not isinstance(method, Method):
+    raise ValueError(f"a method is an instance of mvot_jax.Method; got {method!r:.60}")
+  if not callable(policy):
+    raise ValueError(f"a context policy is a function of the episode; got {policy!r:.60}")
+  is_built_in = type(method) is BUILT_IN.get(method.name)
+  if method.name in BUILT_IN and not is_built_in:
+    raise ValueError(f"{method.name} is the name of a built-in method; choose another")
+  if contexts.BUILT_IN.get(name := contexts.name_of(policy), policy) is not policy:
+    raise ValueError(f"{name} is the name of a built-in context; choose another")
+  if policy is contexts.full_history and is_built_in and isinstance(method, Direct):
+    raise ValueError(
+      f"{method.name} has no frames to keep in view; context is for mvot and interleaved"
+    )
+  if policy is not contexts.last_state:
+    return method, policy
+  if type(method) is Direct:
+    raise ValueError("direct keeps no state, so it must see all the actions: --context=latest")
+  if not is_built_in:
+    raise ValueError(f"--context=step is for the built-in methods; give {method.name} another")
+  return _Streamed(method), policy
+
+
+def is_users_own(method: Method) -> bool:
+  """Then it may write anything, and what it writes must be measured."""
+  return method.name not in BUILT_IN
+
+
+def check_can_learn(own: tuple[Method, ContextPolicy], new: tuple[Method, ContextPolicy]) -> None:
+  """A small model has no tokens for the words of another built-in method."""
+  before, after = ((method.name, contexts.name_of(policy)) for method, policy in (own, new))
+  if before != after and after[0] in BUILT_IN and after[1] in contexts.BUILT_IN:
+    raise ValueError(f"a small model keeps its method, {before[0]} with context {before[1]}")
+
+
+def check_hiding(name: str, hides_frames: bool, hides_words: bool) -> None:
+  if hides_frames and name in BUILT_IN and name != Interleaved.name:
+    raise ValueError("hide_frames is for --method=interleaved")
+  if hides_words and name in BUILT_IN and name != MVoT.name:
+    raise ValueError("hide_words is for --method=mvot")
+
+
+def hidden_frames(name: str) -> float:
+  """The share of a small model's rows that it should practise on with no frames."""
+  return _HIDDEN_FRAMES if name == Interleaved.name else 0.0
+
+
+def takes_steps(name: str) -> bool:
+  """Whether a built-in one writes step by step between frames, and not one response."""
+  return issubclass(BUILT_IN[name], _Stepwise)
+
+
+def needs_steps(name: str) -> bool:
+  """Whether it has nothing to learn from problems that give only an answer."""
+  return name in BUILT_IN and name != Direct.name
+
+
+def alone(sentence: str) -> str:
+  """A streamed sentence. The space makes a name the same token at its start as within it."""
+  return f" {sentence.strip()}" if sentence else ""
+
+
+def position(cell: tuple[int, int]) -> str:
+  return f"The agent is at {list(cell)}. "
+
+
+def _steps(true: Episode) -> Iterator[tuple[Text, Image]]:
+  return zip(true.trace[:-1:2], true.trace[1::2], strict=True)  # type: ignore[arg-type]
+
+
+def _closed_words(parts: list[Part] | tuple[Part, ...]) -> list[str]:
+  return [part.text for part in parts if isinstance(part, Text) and not part.cut_off]
+
+
+def _unknown(kind: str, name: str, known: dict) -> str:
+  return f"unknown {kind} {name!r}; choose from {', '.join(known)}, or give yours as file.py:Name"

@@ -1,150 +1,179 @@
 """Everything that stands between a problem and its tokens."""
 
 import dataclasses
+import functools
+import math
+import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
+from jaxtyping import Float, Int
 
 from mvot_jax.environments.protocol import Problem
-from mvot_jax.sequences.methods import Method
-from mvot_jax.sequences.template import Template, alone, verdict
-from mvot_jax.tokenizers.interface import ImageTokenizer, TextTokenizer
+from mvot_jax.episode import Episode, Image, Latent, Part, Text
+from mvot_jax.sequences import contexts, drafts
+from mvot_jax.sequences.contexts import ContextPolicy, Separator
+from mvot_jax.sequences.methods import Lengths, Method, MVoT, is_users_own, position
+from mvot_jax.sequences.template import Template
+from mvot_jax.tokenizers.interface import FrameTokenizer, TextTokenizer, checked_codes
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 
 MAX_STEP_TOKENS = 256  # Of a step's words or caption, where a task has no fixed sentences.
+_MIN_TEXT_TOKENS = 24
+
+Codes = Int[np.ndarray, "h w"]
+Encode = Callable[[Image], Codes]
 
 
-@dataclasses.dataclass(frozen=True)
-class Context:
-  """What the model sees: the prompt, the first frame, all the words, and only the latest frame.
-
-  Text stays text until it is needed, since a BPE's tokens depend on the words that follow.
-  """
-
-  opening: Sequence[int]  # Up to the end of the first frame.
-  earlier_text: str
-  frame: Sequence[int]  # Empty before the first step.
-  later_text: str
-
-  def after(self, words: str, frame: Sequence[int], caption: str) -> "Context":
-    return Context(self.opening, self.earlier_text + self.later_text + words, frame, caption)
-
-  def tokens(self, text: TextTokenizer, words: str = "") -> list[int]:
-    earlier, later = text.encode(self.earlier_text), text.encode(self.later_text + words)
-    return [*self.opening, *earlier, *self.frame, *later]
-
-
-@dataclasses.dataclass(frozen=True)
-class History:
-  """A context that keeps every frame: all that was asked and written, as one sequence."""
-
-  written: Sequence[int]
-  processor: "Processor"
-
-  def after(self, words: str, frame: Sequence[int], caption: str) -> "History":
-    text, sep = self.processor.text, self.processor.vocabulary.sep
-    return History([*self.tokens(text, words), sep, *frame, *text.encode(caption)], self.processor)
-
-  def tokens(self, text: TextTokenizer, words: str = "") -> list[int]:
-    return [*self.written, *([self.processor.vocabulary.sep, *text.encode(words)] if words else [])]
-
-
-@dataclasses.dataclass(frozen=True)
-class LastState:
-  """A context that keeps nothing else: a frame, or words. The next action goes before it."""
-
-  bos: int
-  frame: Sequence[int] = ()
-  state: str = ""
-
-  def after(self, words: str, frame: Sequence[int], caption: str) -> "LastState":
-    return LastState(self.bos, frame, caption)
-
-  def tokens(self, text: TextTokenizer, words: str = "") -> list[int]:
-    return [self.bos, *text.encode(words), *self.frame, *text.encode(self.state)]
-
-
-@dataclasses.dataclass(frozen=True)
-class Example:
-  """A problem of n steps, ready to become rows. Lists count steps from 0.
-
-  If streamed, `words` are what it is told, and `captions` what it writes, with the answer last.
-  """
-
-  actions: Sequence[str]
-  words: Sequence[str]  # n actions, then the ending; or one whole response.
-  captions: Sequence[str]  # n + 1, one for each frame.
-  codes: Callable[[int, int], np.ndarray]  # Of a frame after some round trips. Encodes on demand.
-  shows_frames: bool = True  # If not, those after the first are left out.
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Processor:
   template: Template
   text: TextTokenizer
-  images: ImageTokenizer
+  images: FrameTokenizer
   vocabulary: Vocabulary
-  method: Method = dataclasses.field(default_factory=Method)
-  longest_text: int = 0  # In tokens, where the wording does not tell: for users' simulators.
+  method: Method = dataclasses.field(default_factory=MVoT)
+  context: ContextPolicy = contexts.latest_frame
+  longest_text: int = 0  # In tokens, where the wording does not tell: for users' own tasks.
+  # For as long as a picture's source lives, its codes after 0, 1, ... round trips.
+  _known: weakref.WeakKeyDictionary[Any, list[Codes]] = dataclasses.field(
+    default_factory=weakref.WeakKeyDictionary, init=False
+  )
 
-  def first_context(self, actions: Sequence[str], first_codes: np.ndarray) -> Context:
-    prompt, wording = self.text.encode(self.template.prompt(actions)), self.template.wording
-    opening = [self.vocabulary.bos, *prompt, *self.vocabulary.frame_tokens(first_codes)]
-    return Context(opening, "", (), wording.first_caption + wording.after_picture)
+  def episode(self, problem: Problem) -> Episode:
+    """The problem's true trace, as the method trains on it."""
+    episode = self.method.episode(true := self.template.true_episode(problem))
+    if not isinstance(episode, Episode):
+      raise ValueError(f"{self.method.name}.episode must return an Episode; got {episode!r:.60}")
+    if self.template.is_open and len(episode.trace) > 1:
+      longest = max(len(self.text.encode(words_of(part))) for part in true.trace)
+      if longest > MAX_STEP_TOKENS:
+        raise ValueError(
+          f"problem {problem.id}: a step has {longest} tokens; the limit is {MAX_STEP_TOKENS}"
+        )
+    if is_users_own(self.method):
+      self._check_can_be_sampled(episode)
+    return episode
 
-  def context_for(
-    self, actions: Sequence[str], first_codes: np.ndarray
-  ) -> Context | History | LastState:
-    """The first context, of the kind that the method keeps."""
-    if self.method.is_streamed:
-      frame = self.vocabulary.frame_tokens(first_codes) if self.method.draws else []
-      return LastState(self.vocabulary.bos, frame)
-    first = self.first_context(actions, first_codes)
-    return History(first.tokens(self.text), self) if self.method.context == "full" else first
+  def context_tokens(self, episode: Episode, encode: Encode | None = None) -> list[int]:
+    """What the model reads before the part that follows `episode`, in training and in sampling."""
+    return [
+      self.vocabulary.bos,
+      *self.tokens(contexts.seen_by(self.context, episode), episode, encode),
+    ]
 
-  def example(self, problem: Problem) -> Example:
-    known: dict[int, list[np.ndarray]] = {}  # Each frame's codes after 0, 1, ... round trips.
+  def tokens(
+    self, items: contexts.Seen, episode: Episode, encode: Encode | None = None
+  ) -> list[int]:
+    """The ids of some of an episode's parts. Its nth latent vector is `vocabulary.size + n`."""
+    ids = list[int]()
+    for item in items:
+      if isinstance(item, Separator):
+        ids.append(self.vocabulary.sep)
+      elif isinstance(item, Latent):
+        first = self.vocabulary.size + len(vectors_of(episode.before(episode.parts.index(item))))
+        ids += range(first, first + len(item.vectors))
+      elif not isinstance(item, Text | Image):
+        raise ValueError(f"a context policy must return parts and separators; got {item!r:.60}")
+      elif item.cut_off:
+        ids += item.ids or ()
+      elif isinstance(item, Text):
+        ids += self._spelled(item.text, item.ids)
+      else:
+        frame = self.vocabulary.frame_tokens((encode or self.codes)(item))
+        ids += [*frame, *self._spelled(item.caption, item.ids and item.ids[len(frame) :])]
+    return ids
 
-    def codes(index: int, round_trips: int) -> np.ndarray:
-      if index not in known:
-        known[index] = [self.images.encode_known_frame(problem.frames[index], problem.size)]
-      while len(known[index]) <= round_trips:
-        known[index].append(self.images.round_trip(known[index][-1]))
-      return known[index][round_trips]
+  def codes(self, image: Image, round_trips: int = 0) -> Codes:
+    known = self._known.get(image.source) if image.codes is None and image.source else None
+    if image.codes is not None:
+      known = [self.checked(image.codes)]
+    elif known is None:
+      known = self._known[image.source] = [self.images.encode_known_frame(image.pixels, image.size)]
+    while len(known) <= round_trips:
+      known.append(self.images.round_trip(known[-1]))
+    return known[round_trips]
 
-    if self.method.is_streamed:
-      return Example(problem.actions, *streamed_texts(self.template, self.method, problem), codes)
-    if not self.method.takes_steps:
-      response = self.template.response(self.method, problem)
-      return Example(problem.actions, [response], problem.captions[:1], codes)
-    executed = problem.executed
-    words = [*self.template.steps(executed), self.template.ending(len(executed), problem.answer)]
-    captions = problem.captions
+  def checked(self, codes: Codes) -> Codes:
+    if np.shape(codes) != self.images.shape:
+      raise ValueError(f"codes must have shape {self.images.shape}; got {np.shape(codes)}")
+    return checked_codes(np.asarray(codes)[None], self.vocabulary.num_codes)[0].astype(int)
+
+  def blank(self, *_: object) -> Codes:
+    """Stands in for any picture's codes, where only lengths matter."""
+    return np.zeros(self.images.shape, np.int32)
+
+  @property
+  def frame_length(self) -> int:
+    """A frame's codes and its two markers."""
+    return math.prod(self.images.shape) + 2
+
+  def max_tokens(self, actions: int) -> int:
+    """The most tokens of text in one generated part, for a list of so many actions."""
+    lengths = self._lengths._replace(actions=actions)
+    measured = self.longest_text or MAX_STEP_TOKENS * is_users_own(self.method)
+    return max(_MIN_TEXT_TOKENS, self.method.max_tokens(lengths), 2 * measured)
+
+  @functools.cached_property
+  def draws(self) -> bool:
+    return any(isinstance(part, Image) and part.generated for part in self._typical.parts)
+
+  @functools.cached_property
+  def is_causal(self) -> bool:
+    return contexts.is_causal(self.context, self._typical)
+
+  @functools.cached_property
+  def sees_prompt(self) -> bool:
+    return contexts.sees_prompt(self.context, self._typical)
+
+  @functools.cached_property
+  def _typical(self) -> Episode:
+    return drafts.typical(self.template, self.method, "Go.")
+
+  @functools.cached_property
+  def _lengths(self) -> Lengths:
     if self.template.is_open:
-      self._check_lengths(problem, [*words, *captions])
-    if not self.method.draws:  # With no frame between them, a step and its caption are one text.
-      words = [step + caption for step, caption in zip(words, [*captions[1:], ""], strict=True)]
-      captions = (captions[0], *[""] * len(executed))
-    return Example(problem.actions, words, captions, codes)
+      return Lengths(MAX_STEP_TOKENS, caption=0, cell=0, actions=0)
+    wording, encode = self.template.wording, self.text.encode
+    sentences = [self.template.ending(0, "A"), *wording.actions.values()]
+    longest, caption = max(len(encode(each)) for each in sentences), wording.first_caption
+    try:
+      cell = len(encode(position((1, 1)) + caption))
+    except ValueError:  # A small model that never learned to write cells cannot spell one.
+      cell = 0
+    return Lengths(longest, len(encode(caption)), cell, actions=0)
 
-  def _check_lengths(self, problem: Problem, texts: Sequence[str]) -> None:
-    if (longest := max(len(self.text.encode(text)) for text in texts)) > MAX_STEP_TOKENS:
-      raise ValueError(
-        f"problem {problem.id}: a step has {longest} tokens; the limit is {MAX_STEP_TOKENS}"
-      )
+  def _check_can_be_sampled(self, episode: Episode) -> None:
+    """Or a model would learn traces that sampling cuts off."""
+    generated = [part for part in episode.trace if part.generated]
+    needs = {
+      "max_texts": (
+        sum(isinstance(part, Text) for part in generated),
+        drafts.limits(self.template, self.method, episode)[0],
+      ),
+      "max_tokens": (
+        max((len(self.text.encode(words_of(x))) for x in generated), default=0),
+        self.max_tokens(len(episode.actions)),
+      ),
+    }
+    for name, (needed, allowed) in needs.items():
+      if needed > allowed:
+        raise ValueError(
+          f"{self.method.name}.{name} allows {allowed}, but an episode needs {needed}; override it"
+        )
+
+  def _spelled(self, text: str, ids: Sequence[int] | None) -> Sequence[int]:
+    return ids if ids and self.text.decode(ids) == text else self.text.encode(text)
 
 
-def streamed_texts(
-  template: Template, method: Method, problem: Problem
-) -> tuple[list[str], list[str]]:
-  """What the model is told at each step, and its state in words before the first and after each."""
-  if not template.is_open or problem.step_words is not None:
-    raise ValueError("--context=step is for a task whose captions say its whole state: mathworld")
-  told = [*problem.actions, template.wording.ending]
-  states = ["" if method.draws else caption for caption in problem.captions]
-  return list(map(alone, told)), [*map(alone, states), verdict(problem.answer)]
+def words_of(part: Part) -> str:
+  return part.text if isinstance(part, Text) else part.caption if isinstance(part, Image) else ""
 
 
-def shared_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+def vectors_of(episode: Episode) -> list[Float[np.ndarray, " D"]]:
+  return [vector for part in episode.parts if isinstance(part, Latent) for vector in part.vectors]
+
+
+def shared_prefix(a: Sequence[object], b: Sequence[object]) -> int:
   differences = (index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
   return next(differences, min(len(a), len(b)))

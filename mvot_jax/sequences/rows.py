@@ -1,45 +1,68 @@
-"""Trunk-and-branch rows: the paper's 2n + 1 rows of an example, with each shared prefix once.
+"""An episode as a prefix tree: the paper's 2n + 1 training rows, with each shared prefix once.
 
 trunk       prompt frame0 caption0  words1 caption1  words2 caption2 ...
 branch k    frame(k-1) caption(k-1)            sees the trunk up to words(k-1); empty for k = 1
   leaf      SEP words(k) SEP                   after the last frame, the answer
   leaf      words(k) SEP frame(k) caption(k) SEP
 
-A token's position continues from its parent's, so a target has the context and the position that
-it has in a row of its own. A trace with no frames, or with all of them in view, is a single leaf.
-A streamed trace shares nothing: each branch is an action and the last state, with one leaf.
+That is the tree of MVoT with the latest frame in view. Any other follows from the contexts that
+`Processor.context_tokens` gives. A token's position continues from its parent's, so a target has
+the context and the position that it had when it was sampled. A causal episode is a single leaf.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-import jax
 import numpy as np
-from jaxtyping import Float, Int
 
-from mvot_jax.model.attention import TreeShape
-from mvot_jax.sequences.processor import Example, LastState, Processor, shared_prefix
+from mvot_jax.episode import Episode, Image, Latent, Text
+from mvot_jax.sequences import contexts
+from mvot_jax.sequences.processor import Codes, Encode, Processor, shared_prefix, vectors_of
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TreeShape:
+  """The padded parts of a row, which lie in this order: the trunk, every stem, all leaves.
+
+  A branch is a stem (the latest frame) and two leaves side by side: the words, then the picture.
+  """
+
+  trunk: int
+  branches: int
+  stem: int
+  words: int
+  picture: int
+
+  @property
+  def context(self) -> int:
+    """The tokens before the leaves. They have no loss."""
+    return self.trunk + self.branches * self.stem
+
+  @property
+  def leaves(self) -> int:
+    return self.words + self.picture
+
+
 @dataclasses.dataclass(frozen=True)
-class _Leaf:
+class Leaf:
   tokens: Sequence[int] = ()
   weights: Sequence[float] = ()  # Of predicting each token after the first.
 
 
 @dataclasses.dataclass(frozen=True)
-class _Branch:
+class Branch:
   fork: int
   stem: Sequence[int]
-  words: _Leaf
-  picture: _Leaf
+  words: Leaf = Leaf()
+  picture: Leaf = Leaf()
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
   trunk: Sequence[int]
-  branches: Sequence[_Branch]
+  branches: Sequence[Branch]
+  vectors: Sequence[np.ndarray] = ()  # What the ids beyond the vocabulary stand for.
 
   def tokens(self) -> int:
     """How many the model reads, without padding."""
@@ -64,160 +87,117 @@ class Row:
     )
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Batch:
-  """Padded rows. N counts a row's tokens, and L those of its leaves."""
-
-  shape: TreeShape = dataclasses.field(metadata={"static": True})
-  tokens: Int[np.ndarray, "B N"]
-  positions: Int[np.ndarray, "B N"]
-  forks: Int[np.ndarray, "B R"]
-  stem_lengths: Int[np.ndarray, "B R"]
-  targets: Int[np.ndarray, "B L"]
-  weights: Float[np.ndarray, "B L"]  # Zero where there is no target.
+def steps_of(episode: Episode) -> list[list[int]]:
+  """The indices of the generated parts, grouped as branches: words with the picture after them."""
+  steps, parts = list[list[int]](), episode.parts
+  for index, part in enumerate(parts):
+    if not part.generated or (not isinstance(part, Latent) and part.cut_off and not part.ids):
+      continue
+    follows_words = steps[-1:] == [[index - 1]] and isinstance(parts[index - 1], Text)
+    if follows_words and not isinstance(part, Text):
+      steps[-1].append(index)
+    else:
+      steps.append([index])
+  return steps
 
 
 def make_row(
   processor: Processor,
-  example: Example,
-  steps: Sequence[int],
+  episode: Episode,
+  steps: Sequence[int] | None = None,
   change_weight: float = 1.0,
   round_trips: Sequence[int] | None = None,
+  codes: Callable[[Image, int], Codes] | None = None,
 ) -> Row:
-  """Builds the branches of `steps`, which count from 0; the last of an example is its ending.
+  """Builds the branches of `steps`, which count from 0; by default, of all.
 
   Words, and codes that differ from the previous frame's, have weight `change_weight`. A frame that
   the model reads has made its `round_trips` through the tokenizer; one that it must draw is clean.
   """
-  text, sep, trips = (
-    processor.text,
-    processor.vocabulary.sep,
-    round_trips or [0] * len(example.words),
-  )
+  turns, sep, encode = steps_of(episode), processor.vocabulary.sep, codes or processor.codes
+  is_causal = contexts.is_causal(processor.context, episode)
+  if not turns:
+    return Row([processor.vocabulary.bos], [Branch(1, ())])
 
-  def frame(index: int, trips: int = 0) -> list[int]:
-    is_shown = example.shows_frames or not index
-    return processor.vocabulary.frame_tokens(example.codes(index, trips)) if is_shown else []
+  def clean(image: Image) -> Codes:
+    return encode(image, 0)
 
-  def picture(step: int) -> tuple[list[int], list[float]]:
-    """The frame and caption that follow a step's words, and their weights with the closing SEP."""
-    after, caption = frame(step + 1), text.encode(example.captions[step + 1])
-    if not processor.method.draws:
-      return after, [0.0] * (len(after) + 1)
-    weights = [1.0 if a == b else change_weight for a, b in zip(frame(step), after, strict=True)]
-    return [*after, *caption], [*weights, *[change_weight] * len(caption), 1.0]
+  def worn(image: Image) -> Codes:
+    # In a causal row a target is also the next one's context, so it must stay clean.
+    if not round_trips or (is_causal and image.step != 0):
+      return clean(image)
+    return encode(image, round_trips[(image.step or 0) % len(round_trips)])
 
-  def streamed(step: int) -> _Branch:
-    seen = frame(step, trips[step]) if processor.method.draws else []
-    last = LastState(processor.vocabulary.bos, seen, example.captions[step])
-    stem = last.tokens(text, example.words[step])[1:]
-    if processor.method.draws and step < len(example.words) - 1:
-      target, weights = picture(step)
-      return _Branch(1, stem, _Leaf(), _Leaf([sep, *target, sep], weights))
-    words = text.encode(example.captions[step + 1])
-    return _Branch(1, stem, _Leaf([sep, *words, sep], [change_weight] * (len(words) + 1)), _Leaf())
+  def context(index: int) -> list[int]:
+    return processor.context_tokens(episode.before(index), worn)
 
-  if processor.method.is_streamed:
-    return Row([processor.vocabulary.bos], [streamed(step) for step in steps])
-  contexts = [processor.first_context(example.actions, example.codes(0, trips[0]))]
-  if processor.method.context == "full":
-    targets = []
-    for step, words in enumerate(map(text.encode, example.words)):
-      targets.append((words, [change_weight] * (len(words) + 1)))
-      targets += [picture(step)] if step < len(example.words) - 1 else []
-    return _causal_row(contexts[0].tokens(text), targets, sep)
-  for step in range(1, max(steps) + 1):
-    seen = frame(step, trips[step]) if step in steps else ()
-    contexts.append(contexts[-1].after(example.words[step - 1], seen, example.captions[step]))
-  last = contexts[-1]
-  trunk = [*last.opening, *text.encode(last.earlier_text if max(steps) else last.later_text)]
+  def leaf(index: int, before: Sequence[int] = ()) -> Leaf:
+    target, weights = _target(processor, episode, index, change_weight, clean)
+    return Leaf([*before, sep, *target], [*[0.0] * len(before), *weights])
 
-  def branch(step: int) -> _Branch:
-    words = text.encode(example.words[step])
-    has_picture = processor.method.draws and step < len(example.words) - 1
-    before_words = contexts[step].tokens(text)
-    before_picture = contexts[step].tokens(text, example.words[step] if has_picture else "")
-    shared = shared_prefix(before_words, before_picture)
-    fork = shared_prefix(trunk, before_words[:shared])
+  def branch(indices: Sequence[int]) -> Branch:
+    seen = list(map(context, indices))
+    shared = shared_prefix(seen[0], seen[-1])
+    fork, leaves = shared_prefix(trunk, seen[0][:shared]), {}
+    for index, tokens in zip(indices, seen, strict=True):
+      name = "words" if isinstance(episode.parts[index], Text) else "picture"
+      leaves[name] = leaf(index, tokens[shared:])
+    return Branch(fork, seen[0][fork:shared], **leaves)
 
-    def leaf(context: Sequence[int], target: Sequence[int], weights: Sequence[float]) -> _Leaf:
-      return _Leaf(
-        [*context[shared:], sep, *target, sep], [*[0.0] * len(context[shared:]), *weights]
-      )
-
-    words_leaf = leaf(before_words, words, [change_weight] * (len(words) + 1))
-    picture_leaf = leaf(before_picture, *picture(step)) if has_picture else _Leaf()
-    return _Branch(fork, before_words[fork:shared], words_leaf, picture_leaf)
-
-  return Row(trunk, [branch(step) for step in steps])
+  if is_causal:
+    first, *later = (index for step in turns for index in step)
+    trunk, chain = context(first), leaf(first)
+    for index in later:  # Its context is the chain so far, and perhaps some given parts.
+      more = leaf(index, context(index)[len(trunk) + len(chain.weights) :])
+      chain = Leaf([*chain.tokens[:-1], *more.tokens], [*chain.weights, *more.weights])
+    return Row(trunk, [Branch(len(trunk), (), chain)], vectors_of(episode))
+  chosen = turns if steps is None else [turns[step] for step in steps]
+  trunk = _trunk(processor, episode.before(max(chosen)[0]), worn)
+  return Row(trunk, list(map(branch, chosen)), vectors_of(episode))
 
 
-def _causal_row(
-  trunk: Sequence[int], targets: Sequence[tuple[Sequence[int], Sequence[float]]], sep: int
-) -> Row:
-  """One leaf. Each target is also context for the next, so later frames make no round trips."""
-  tokens = [sep, *(token for target, _ in targets for token in (*target, sep))]
-  leaf = _Leaf(tokens, [weight for _, weights in targets for weight in weights])
-  return Row(trunk, [_Branch(len(trunk), (), leaf, _Leaf())])
+def _trunk(processor: Processor, episode: Episode, encode: Encode) -> list[int]:
+  """What earlier steps may share with the next one: its context, up to the first later picture."""
+  seen = contexts.seen_by(processor.context, episode) if processor.sees_prompt else ()
+  pictures = [index for index, item in enumerate(seen) if isinstance(item, Image | Latent)]
+  given = sum(not isinstance(part, Text) for part in episode.prompt)
+  end = next(iter(pictures[given:]), len(seen))
+  return [processor.vocabulary.bos, *processor.tokens(seen[:end], episode, encode)]
+
+
+def _target(
+  processor: Processor, episode: Episode, index: int, change_weight: float, encode: Encode
+) -> tuple[list[int], list[float]]:
+  """A generated part's tokens with their closing separator, and the weight of each."""
+  part, sep = episode.parts[index], processor.vocabulary.sep
+  tokens = processor.tokens([part], episode, encode)
+  if isinstance(part, Latent):  # Its length is fixed, so the model does not choose to close it.
+    return [*tokens, sep], [*[1.0] * len(tokens), 0.0]
+  weights = [change_weight] * len(tokens)
+  earlier = [each for each in episode.parts[:index] if isinstance(each, Image)]
+  if isinstance(part, Image) and earlier and change_weight != 1:
+    pairs = zip(processor.vocabulary.frame_tokens(encode(earlier[-1])), tokens, strict=False)
+    frame = [1.0 if before == after else change_weight for before, after in pairs]
+    weights[: len(frame)] = frame
+  if part.cut_off:
+    return tokens, weights
+  return [*tokens, sep], [*weights, change_weight if isinstance(part, Text) else 1.0]
 
 
 def without_words(row: Row, vocabulary: Vocabulary) -> Row:
-  """Pads out the text, which is then no target either: the context that guidance steers from."""
-  is_text = vocabulary.text_mask()
+  """Pads out the text, which is then no target either: guidance's unconditional context."""
 
   def blanked(tokens: Sequence[int]) -> list[int]:
-    return [vocabulary.pad if is_text[token] else token for token in tokens]
+    return np.where(vocabulary.is_text(np.array(tokens)), vocabulary.pad, tokens).tolist()
 
-  def leaf(old: _Leaf) -> _Leaf:
-    pairs = zip(old.tokens[1:], old.weights, strict=True)
-    return _Leaf(
-      blanked(old.tokens), [0.0 if is_text[token] else weight for token, weight in pairs]
-    )
+  def leaf(old: Leaf) -> Leaf:
+    weights = np.where(vocabulary.is_text(np.array(old.tokens[1:])), 0.0, old.weights)
+    return Leaf(blanked(old.tokens), weights.tolist())
 
-  branches = [
-    _Branch(b.fork, blanked(b.stem), leaf(b.words), leaf(b.picture)) for b in row.branches
-  ]
-  return Row(blanked(row.trunk), branches)
+  branches = [Branch(b.fork, blanked(b.stem), leaf(b.words), leaf(b.picture)) for b in row.branches]
+  return Row(blanked(row.trunk), branches, row.vectors)
 
 
 def covering_shape(shapes: Sequence[TreeShape]) -> TreeShape:
   parts = (field.name for field in dataclasses.fields(TreeShape))
   return TreeShape(**{part: max(getattr(shape, part) for shape in shapes) for part in parts})
-
-
-def pack(rows: Sequence[Row], shape: TreeShape, vocabulary: Vocabulary, count: int = 0) -> Batch:
-  """Pads each row to `shape`, and adds empty rows up to `count`."""
-  count, pad = max(count, len(rows)), vocabulary.pad
-  trunks = np.full((count, shape.trunk), pad, np.int32)
-  stems = np.full((count, shape.branches, shape.stem), pad, np.int32)
-  leaves, targets = np.full((2, count, shape.branches, shape.leaves), pad, np.int32)
-  weights = np.zeros(leaves.shape, np.float32)
-  forks = np.ones((count, shape.branches), np.int32)  # Even an unused branch must see something.
-  stem_lengths = np.zeros_like(forks)
-  for b, row in enumerate(rows):
-    trunks[b, : len(row.trunk)] = row.trunk
-    for r, branch in enumerate(row.branches):
-      forks[b, r], stem_lengths[b, r] = branch.fork, len(branch.stem)
-      stems[b, r, : len(branch.stem)] = branch.stem
-      for start, leaf in ((0, branch.words), (shape.words, branch.picture)):
-        span = b, r, slice(start, start + len(leaf.weights))
-        leaves[span], targets[span], weights[span] = leaf.tokens[:-1], leaf.tokens[1:], leaf.weights
-  within_leaf = np.concatenate([np.arange(shape.words), np.arange(shape.picture)])
-
-  def flat(*parts: np.ndarray) -> np.ndarray:
-    return np.concatenate([part.reshape(count, -1) for part in parts], axis=1)
-
-  return Batch(
-    shape=shape,
-    tokens=flat(trunks, stems, leaves),
-    positions=flat(
-      np.broadcast_to(np.arange(shape.trunk), trunks.shape),
-      forks[..., None] + np.arange(shape.stem),
-      (forks + stem_lengths)[..., None] + within_leaf,
-    ).astype(np.int32),
-    forks=forks,
-    stem_lengths=stem_lengths,
-    targets=flat(targets),
-    weights=flat(weights),
-  )

@@ -1,22 +1,20 @@
-"""The text of prompts and traces."""
+"""A task's problems as episodes: the text of their prompts and of their true traces."""
 
 import dataclasses
-import re
+import functools
 from collections.abc import Sequence
 
 from etils import epath
 
 from mvot_jax.environments import files
-from mvot_jax.environments.protocol import Cell, Problem, Wording
+from mvot_jax.environments.protocol import Problem, Wording
 from mvot_jax.environments.tasks import read_action
-from mvot_jax.sequences.methods import Method
-
-_ANSWER = re.compile(r"The answer is (.+?)\.(?:\s|$)")
+from mvot_jax.episode import Episode, Image, Part, Text, verdict
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Template:
-  """Turns actions and an answer into text.
+  """Turns actions, pictures and an answer into an episode.
 
   Attributes:
     wording: The task's sentences.
@@ -42,7 +40,6 @@ class Template:
 
   def prompt(self, actions: Sequence[str]) -> str:
     """The text before the first frame."""
-    self.check_length(actions)
     listed = "".join(self.steps(actions))
     end = self._number(len(actions)) + self.wording.before_picture
     return self.wording.instruction + listed + end
@@ -56,33 +53,32 @@ class Template:
   def ending(self, steps_taken: int, answer: str) -> str:
     return self._number(steps_taken) + self.wording.ending + verdict(answer)
 
-  def response(self, method: Method, problem: Problem) -> str:
-    """All that a method with no frames writes."""
-    if method.name == "direct":
-      return verdict(problem.answer)
-    if problem.focus is None:
-      raise ValueError(f"{method.name} needs the agent's cell at each step, which this task lacks")
-    first, *later = (position(focus.agent) for focus in problem.focus)
-    steps = zip(self.steps(problem.executed), later, problem.captions[1:], strict=True)
-    opening = f"{problem.description} " if method.gives_layout else first
-    ending = self.ending(len(problem.executed), problem.answer)
-    return opening + "".join(map("".join, steps)) + ending
+  def start(self, actions: Sequence[str], picture: Image) -> Episode:
+    """The prompt alone, which is all that a model gets to see of a problem."""
+    caption = self.wording.first_caption + self.wording.after_picture
+    parts = Text(self.prompt(actions)), dataclasses.replace(picture, caption=caption, step=0)
+    return Episode(parts, actions=tuple(actions), notes={"question": self.wording.ending})
+
+  def true_episode(self, problem: Problem) -> Episode:
+    """Every step with its picture, and the answer. No picture is drawn or read until it is used."""
+    self.check_length(problem.actions)
+
+    def picture(step: int) -> Image:
+      source, caption = functools.partial(problem.frames.__getitem__, step), problem.captions[step]
+      return Image(source, caption, generated=step > 0, step=step, size=problem.size)
+
+    start, executed, trace = self.start(problem.actions, picture(0)), problem.executed, list[Part]()
+    for step, words in enumerate(self.steps(executed), 1):
+      trace += [Text(words, generated=True), picture(step)]
+    trace.append(Text(self.ending(len(executed), problem.answer), generated=True))
+    notes = {**start.notes, "description": problem.description}
+    notes["captions_are_states"] = self.is_open and problem.step_words is None
+    if problem.focus is not None:
+      notes["cells"] = tuple(focus.agent for focus in problem.focus)
+    return dataclasses.replace(start, parts=(*start.parts, *trace), notes=notes)
 
   def _number(self, index: int) -> str:
     return f"{index + 1}. " if self.numbered else ""
-
-
-def verdict(answer: str) -> str:
-  return f"The answer is {answer}."
-
-
-def alone(sentence: str) -> str:
-  """A streamed sentence. The space makes a name the same token at its start as within it."""
-  return f" {sentence.strip()}" if sentence else ""
-
-
-def position(cell: Cell) -> str:
-  return f"The agent is at {list(cell)}. "
 
 
 def read_wording(path: epath.Path, defaults: Wording) -> Wording:
@@ -96,8 +92,3 @@ def read_wording(path: epath.Path, defaults: Wording) -> Wording:
       raise ValueError("every wording must be a string")
     actions = {read_action(name, defaults.actions): text for name, text in given.items()}
     return dataclasses.replace(defaults, **record, actions={**defaults.actions, **actions})
-
-
-def read_answer(words: str) -> str | None:
-  match = _ANSWER.search(words)
-  return match[1] if match else None

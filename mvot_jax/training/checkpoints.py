@@ -80,7 +80,7 @@ class Checkpoints:
     with self._writing():
       self._manager.wait_until_finished()
       self._bin.discard()
-      self._manager.save(step, args=ocp.args.StandardSave(_by_name(state)), force=True)
+      self._manager.save(step, args=ocp.args.StandardSave(by_name(state)), force=True)
 
   @contextlib.contextmanager
   def _writing(self) -> Iterator[None]:
@@ -94,7 +94,7 @@ class Checkpoints:
     """Returns the latest step and its state, sharded as `like` is; or 0 and `like`."""
     if (step := self._manager.latest_step()) is None:
       return 0, like
-    named = _by_name(like)
+    named = by_name(like)
     try:
       saved = self._manager.restore(step, args=ocp.args.StandardRestore(named))
     except Exception as error:  # Orbax raises plain Exceptions for unreadable arrays.
@@ -106,6 +106,6 @@ def has_checkpoint(folder: epath.Path) -> bool:
   return folder.exists() and bool(ocp.utils.checkpoint_steps(files.absolute(folder)))
 
 
-def _by_name(state: TrainState) -> dict[str, Any]:
+def by_name(state: TrainState) -> dict[str, Any]:
   leaves = jax.tree.leaves_with_path(state)
   return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}

@@ -1,42 +1,49 @@
-"""The settings of a training run."""
+"""The settings of a training run, by concern. Each field is also a flag."""
 
 import dataclasses
 import math
+from typing import Any
 
-from mvot_jax.environments import grid
+from mvot_jax.data.batches import RowSettings
+from mvot_jax.environments import grid, plugins
 from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.lora import LoraConfig
-from mvot_jax.options import check_bounds, option
-from mvot_jax.sequences.methods import Method
+from mvot_jax.options import Options, option
+from mvot_jax.sequences import contexts, methods
 from mvot_jax.training.loss import LossConfig
 
 _LOSSY_CODES = range(8, 2049)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TrainConfig(LossConfig):
-  method: str = option("mvot", "mvot, direct, cot, cot_no_layout or interleaved.")
-  context: str = option("latest", "Later frames in view: latest, full, or step (mathworld's own).")
-  steps: int = option(2000, "Optimizer steps. Each task has its own default.", at_least=0)
-  epochs: float = option(0.0, "Passes over the data, unless --steps is given.", at_least=0)
-  tokens: int = option(0, "Or train until the rows have held this many tokens.", at_least=0)
-  seed: int = option(0, "Seeds the weights and the order of the data.", at_least=0)
-
-  batch_size: int = option(8, "Rows (trunks) in a batch.", at_least=1, at_most=2**20)
-  accumulate: int = option(1, "Batches in an optimizer step.", at_least=1, at_most=2**20)
-  micro_batch: int = option(0, "The most rows on a device at once; 0 for all that fit.", at_least=0)
-  branches: int = option(2, "Steps of the trace that a row teaches.", at_least=1, at_most=10**4)
-  sample_branches: bool = option(True, "Pick a row's branches at random; else use all of --data's.")
-  ending_share: float = option(0.0, "Chance that one such pick is made the ending.", at_least=0)
-  hide_frames: float = option(0.0, "For interleaved: share of rows with no frames.", at_least=0)
-  hide_words: float = option(0.0, "Share of rows with no text, to learn --guidance.", at_least=0)
-  change_weight: float = option(10.0, "Loss weight of words and of codes that change.", at_least=0)
-  round_trips: int = option(
-    0, "The most tokenizer round trips of an input frame.", at_least=0, at_most=10**4
+class MethodConfig(Options):
+  method: str = option("mvot", "mvot, direct, cot, cot_no_layout, interleaved, or file.py:Name.")
+  context: str = option(
+    "latest", "Frames in view: latest, full, step (mathworld), or file.py:name."
   )
   number_steps: bool = option(True, "Number the actions in the prompt and in the trace.")
 
+  def __post_init__(self) -> None:
+    super().__post_init__()
+    self.method_and_context()
+
+  def method_and_context(self) -> tuple[methods.Method, contexts.ContextPolicy]:
+    named = plugins.resolve(self.method, "method"), plugins.resolve(self.context, "context")
+    return methods.resolve(*named)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BudgetConfig(Options):
+  steps: int = option(2000, "Optimizer steps. Each task has its own default.", at_least=0)
+  epochs: float = option(0.0, "Passes over the data, unless --steps is given.", at_least=0)
+  tokens: int = option(0, "Or train until the rows have held this many tokens.", at_least=0)
+  accumulate: int = option(1, "Batches in an optimizer step.", at_least=1, at_most=2**20)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NewModelConfig(MethodConfig):
+  seed: int = option(0, "Seeds the weights and the order of the data.", at_least=0)
   width: int = option(64, "Width of a new model.", at_least=2, at_most=2**16)
   layers: int = option(3, "Layers of a new model.", at_least=1, at_most=1024)
   heads: int = option(4, "Attention heads of a new model.", at_least=1, at_most=1024)
@@ -47,6 +54,27 @@ class TrainConfig(LossConfig):
   largest_size: int = option(0, "Leave room for grids up to this size, beyond the data's.")
   end_rows: bool = option(True, "Close each row of codes with a blank, to mark the grid's edge.")
 
+  def __post_init__(self) -> None:
+    super().__post_init__()
+    if self.lossy_codes and self.lossy_codes not in _LOSSY_CODES:
+      raise ValueError(f"lossy_codes must be from {_LOSSY_CODES[0]} to {_LOSSY_CODES[-1]}")
+    if not 0 <= self.largest_size <= grid.MAX_SIZE:
+      raise ValueError(f"largest_size must be at most {grid.MAX_SIZE}; got {self.largest_size}")
+    self.transformer(vocab_size=1)
+
+  def transformer(self, vocab_size: int) -> TransformerConfig:
+    return TransformerConfig(
+      vocab_size=vocab_size,
+      hidden_size=self.width,
+      intermediate_size=2 * self.width,
+      num_hidden_layers=self.layers,
+      num_attention_heads=self.heads,
+      num_key_value_heads=self.heads,
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AdapterConfig(Options):
   full_finetune: bool = option(True, "Train every weight, in float32, and no adapter.")
   lora_rank: int = option(8, "Rank of a new adapter.", at_least=1, at_most=2**16)
   lora_alpha: float = option(16.0, "Its update is scaled by alpha / rank.", at_least=0)
@@ -55,37 +83,8 @@ class TrainConfig(LossConfig):
   train_head: bool = option(True, "Train the whole output head beside it.")
   dtype: str = option("float32", "Of the frozen weights under an adapter: float32 or bfloat16.")
 
-  optimizer: str = option("muon", "muon (with Adam for embeddings and norms) or adamw.")
-  learning_rate: float = option(9e-3, "The peak rate of AdamW, or of Muon.", at_least=0)
-  embedding_rate: float = option(3e-3, "Beside Muon, for embeddings and the head.", at_least=0)
-  norm_rate: float = option(2e-2, "Beside Muon, for the norms.", at_least=0)
-
-  mesh: str = option("", "Devices, such as fsdp=4,tensor=2. By default they share the batch.")
-  remat: bool = option(False, "Scan the layers, and compute each again in the backward pass.")
-  attention: str = option("auto", "auto, dense, blocked, splash (TPU) or cudnn (NVIDIA).")
-  validation_rows: int = option(256, "The most validation problems at a checkpoint.", at_least=1)
-  log_every: int = option(50, "Steps between lines of train.jsonl.", at_least=1)
-  save_every: int = option(500, "Steps between checkpoints, each validated.", at_least=1)
-
   def __post_init__(self) -> None:
-    check_bounds(self)
-    if self.label_smoothing >= 1:
-      raise ValueError(f"label_smoothing must be below 1; got {self.label_smoothing}")
-    if Method(self.method, self.context).name != "interleaved" and self.hide_frames:
-      raise ValueError("hide_frames is for --method=interleaved")
-    if self.hide_words and self.method != "mvot":
-      raise ValueError("hide_words is for --method=mvot")
-    if max(self.hide_frames, self.hide_words, self.ending_share) > 1:
-      raise ValueError("hide_frames, hide_words and ending_share are shares, of at most 1")
-    if self.lossy_codes and self.lossy_codes not in _LOSSY_CODES:
-      raise ValueError(f"lossy_codes must be from {_LOSSY_CODES[0]} to {_LOSSY_CODES[-1]}")
-    if not 0 <= self.largest_size <= grid.MAX_SIZE:
-      raise ValueError(f"largest_size must be at most {grid.MAX_SIZE}; got {self.largest_size}")
-    if self.optimizer not in ("muon", "adamw"):
-      raise ValueError(f"unknown optimizer {self.optimizer!r}; choose from muon, adamw")
-    if self.optimizer == "muon" and (self.remat or not self.full_finetune):
-      raise ValueError("remat and adapters need --optimizer=adamw")
-    self.transformer(vocab_size=1)
+    super().__post_init__()
     self.lora()
 
   def lora(self) -> LoraConfig:
@@ -100,6 +99,51 @@ class TrainConfig(LossConfig):
   def weights_dtype(self) -> str:
     return "float32" if self.full_finetune else self.dtype
 
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OptimizerConfig(Options):
+  optimizer: str = option("muon", "muon (with Adam for embeddings and norms) or adamw.")
+  learning_rate: float = option(9e-3, "The peak rate of AdamW, or of Muon.", at_least=0)
+  embedding_rate: float = option(3e-3, "Beside Muon, for embeddings and the head.", at_least=0)
+  norm_rate: float = option(2e-2, "Beside Muon, for the norms.", at_least=0)
+
+  def __post_init__(self) -> None:
+    super().__post_init__()
+    if self.optimizer not in ("muon", "adamw"):
+      raise ValueError(f"unknown optimizer {self.optimizer!r}; choose from muon, adamw")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LoopConfig(Options):
+  mesh: str = option("", "Devices, such as fsdp=4,tensor=2. By default they share the batch.")
+  micro_batch: int = option(0, "The most rows on a device at once; 0 for all that fit.", at_least=0)
+  remat: bool = option(False, "Scan the layers, and compute each again in the backward pass.")
+  attention: str = option("auto", "auto, dense, blocked, splash (TPU) or cudnn (NVIDIA).")
+  validation_rows: int = option(256, "The most validation problems at a checkpoint.", at_least=1)
+  log_every: int = option(50, "Steps between lines of train.jsonl.", at_least=1)
+  save_every: int = option(500, "Steps between checkpoints, each validated.", at_least=1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainConfig(
+  LoopConfig, OptimizerConfig, AdapterConfig, NewModelConfig, RowSettings, BudgetConfig, LossConfig
+):
+  """All of them together, as a command takes them."""
+
+  loss: str = option("", "Your own loss, as file.py:name, in place of the paper's.")
+
+  def __post_init__(self) -> None:
+    super().__post_init__()
+    methods.check_hiding(self.method, bool(self.hide_frames), bool(self.hide_words))
+    if self.optimizer == "muon" and (self.remat or not self.full_finetune):
+      raise ValueError("remat and adapters need --optimizer=adamw")
+    if self.loss and not callable(plugins.resolve(self.loss, "loss")):
+      raise ValueError(f"a loss is a function, named as file.py:name; got {self.loss!r}")
+
+  def of(self, concern: Any) -> dict[str, Any]:
+    """The values of one of its bases."""
+    return {field.name: getattr(self, field.name) for field in dataclasses.fields(concern)}
+
   def mesh_spec(self) -> str:
     return self.mesh or sharding.data_parallel(self.batch_size)
 
@@ -108,19 +152,10 @@ class TrainConfig(LossConfig):
     steps = math.ceil(rows / (self.batch_size * self.accumulate))
     return dataclasses.replace(self, steps=steps) if rows else self
 
-  def transformer(self, vocab_size: int) -> TransformerConfig:
-    return TransformerConfig(
-      vocab_size=vocab_size,
-      hidden_size=self.width,
-      intermediate_size=2 * self.width,
-      num_hidden_layers=self.layers,
-      num_attention_heads=self.heads,
-      num_key_value_heads=self.heads,
-    )
-
   def identity(self) -> dict[str, object]:
-    """The settings that a resumed run must keep."""
+    """The settings that a resumed run must keep. A user's file may have moved."""
     free = ("mesh", "micro_batch", "attention", "log_every", "save_every")
     kept = {key: value for key, value in dataclasses.asdict(self).items() if key not in free}
+    kept |= {key: kept[key].rpartition(":")[2] for key in ("method", "context", "loss")}
     # A run that is older than a setting counts as having had it switched off.
-    return kept | {"context": None if self.context == "latest" else self.context}
+    return kept | {"context": None if self.context == "latest" else kept["context"]}

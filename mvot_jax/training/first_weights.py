@@ -7,6 +7,7 @@ import itertools
 
 import numpy as np
 
+from mvot_jax.episode import Episode, Image
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.transformer import rope_frequencies
 from mvot_jax.sequences.processor import Processor
@@ -18,9 +19,9 @@ _AIM_BIAS, _AIM_SCALE = 4.0, 0.3  # On those channels, position starts out outwe
 
 
 def first_weights(
-  config: TransformerConfig, processor: Processor, seed: int, words: str
+  config: TransformerConfig, processor: Processor, seed: int, typical: Episode
 ) -> dict[str, np.ndarray]:
-  """`words` are a typical caption and step: the text between one frame and the next."""
+  """`typical` shows what lies between one frame and the next."""
   rng, width = np.random.default_rng(seed), config.hidden_size
   tensors = {}
   for name, shape in tensor_shapes(config).items():
@@ -33,8 +34,8 @@ def first_weights(
   vectors = _code_vectors(processor.images.codebook, width, rng) / width**0.5
   embedding[processor.vocabulary.codes] = head[processor.vocabulary.codes] = vectors
   embedding *= width**0.5
-  _aim_heads(tensors, config, _useful_distances(processor, words))
-  if processor.method.is_streamed:
+  _aim_heads(tensors, config, _useful_distances(processor, typical))
+  if not processor.sees_prompt:
     _match_like_with_like(tensors, config)
   return tensors
 
@@ -58,15 +59,14 @@ def _code_vectors(codebook: np.ndarray, width: int, rng: np.random.Generator) ->
   return vectors / vectors.std() + 0.5 * rng.normal(size=width)
 
 
-def _useful_distances(processor: Processor, words: str) -> list[int]:
+def _useful_distances(processor: Processor, typical: Episode) -> list[int]:
   """How far back lie the last token and, for a code being drawn, its cell and neighbours before."""
-  rows, columns = processor.images.shape
-  if not processor.method.draws:  # It must place the first frame's cells, and read its last words.
+  columns = processor.images.shape[1]
+  drawn = [i for i, part in enumerate(typical.parts) if isinstance(part, Image) and part.generated]
+  seen = processor.context_tokens(typical.before(drawn[0]), processor.blank) if drawn else []
+  if processor.vocabulary.begin_image not in seen:  # It reads the first frame, and its last words.
     return [1, columns, 2, 2 * columns, 3, 4]
-  same = rows * columns + 2
-  if not processor.method.is_streamed:  # The step's words lie between the two frames.
-    same += len(processor.text.encode(words))
-  same += processor.method.context == "full"  # The SEP before the words stays in view.
+  same = seen[::-1].index(processor.vocabulary.begin_image) + 1
   return [same, 1, same + columns, same - columns, same + 1, same - 1]
 
 

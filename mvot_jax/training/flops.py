@@ -2,8 +2,8 @@
 
 import math
 
-from mvot_jax.model.attention import TreeShape
 from mvot_jax.model.config import TransformerConfig
+from mvot_jax.sequences.rows import TreeShape
 from mvot_jax.weights.tensors import tensor_shapes
 
 

@@ -8,19 +8,24 @@ import jax
 import numpy as np
 from flax import nnx
 
-from mvot_jax.model import lora, memory, sharding
-from mvot_jax.model.attention import TreeShape
+from mvot_jax.api import Model
+from mvot_jax.model import memory, sharding
 from mvot_jax.model.chips import Chips
 from mvot_jax.model.config import TransformerConfig
+from mvot_jax.model.network import Network
 from mvot_jax.model.transformer import Transformer
 from mvot_jax.sampling.footprint import DecodingMemory
-from mvot_jax.sequences.rows import Batch
+from mvot_jax.sequences.batch import Batch
+from mvot_jax.sequences.processor import Processor
+from mvot_jax.sequences.rows import TreeShape
 from mvot_jax.sequences.template import Template
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.tokenizers.vqgan_network import VQConfig
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.flops import row_flops
-from mvot_jax.training.stepper import Stepper, prepare
+from mvot_jax.training.loss import with_distances
+from mvot_jax.training.optimizer import make_optimizer
+from mvot_jax.training.stepper import Stepper
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,14 +77,12 @@ def measure(
   params, optimizer, shards = stepper.params, stepper.optimizer_shapes, sharding.batch_shards(mesh)
   shards = 1 if config.batch_size % shards else shards
   own = config.batch_size // shards
-  seeds, count = sharding.place(
-    (jax.ShapeDtypeStruct((2,), np.uint32), jax.ShapeDtypeStruct((), np.int32)), mesh
-  )
+  seeds = sharding.place(jax.ShapeDtypeStruct((2,), np.uint32), mesh)
 
   @functools.cache
   def gradient_use(rows: int) -> Any:
     with jax.set_mesh(mesh):
-      batch = _batch_shapes(shape, rows * shards, mesh)
+      batch = batch_shapes(shape, rows * shards, mesh)
       return memory.compiled_use(stepper.gradients.lower(params, stepper.constants, batch, seeds))
 
   most = config.micro_batch or 1
@@ -87,7 +90,7 @@ def measure(
     free = chips.capacity - weights - memory.bytes_on_a_device(optimizer)
     most = memory.rows_that_fit(one_row, free)
   rows = max(n for n in range(1, min(most, own) + 1) if own % n == 0)
-  update = memory.compiled_use(stepper.update.lower(params, optimizer, params, count))
+  update = memory.compiled_use(stepper.update.lower(params, optimizer, params))
   uses = [gradient_use(rows), update]
   working = [use.temp_size_in_bytes + use.output_size_in_bytes for use in uses if use]
   return TrainingMemory(
@@ -106,19 +109,34 @@ def stepper_for(
   sizes: TransformerConfig, num_codes: int, config: TrainConfig, mesh: jax.sharding.Mesh
 ) -> Stepper:
   """With shapes in place of weights."""
-  adapter = None if config.full_finetune else config.lora()
-
-  def build() -> Transformer:
-    transformer = Transformer(sizes, rngs=nnx.Rngs(0), dtype=config.weights_dtype())
-    if adapter:
-      lora.add_lora(transformer, adapter)
-    prepare(transformer, adapter, config)
-    return transformer
-
-  config = dataclasses.replace(config, steps=max(config.steps, 1))
-  vocabulary = dataclasses.replace(Vocabulary.small(num_codes, 0), size=sizes.vocab_size)
   distances = jax.ShapeDtypeStruct((num_codes,) * 2, np.float32)
-  return Stepper(nnx.eval_shape(build), adapter, vocabulary, distances, config, mesh)
+  return stepper_of(network_shapes(sizes, config), distances, config, mesh)
+
+
+def network_shapes(sizes: TransformerConfig, config: TrainConfig) -> Network:
+  def build() -> Network:
+    network = Network.of(Transformer(sizes, rngs=nnx.Rngs(0), dtype=config.weights_dtype()))
+    network = network if config.full_finetune else network.with_lora(config.lora())
+    return network.for_training(config.remat)
+
+  return jax.eval_shape(build)
+
+
+def stepper_of(
+  network: Network, distances: Any, config: TrainConfig, mesh: jax.sharding.Mesh
+) -> Stepper:
+  """The trainer's own, for weights that come with no tokenizers."""
+  model = without_tokenizers(network.on(mesh, config.attention), len(distances))
+  loss = with_distances(distances, VQConfig().side ** 2, config)
+  return Stepper(model, loss, make_optimizer(config, max(config.steps, 1)), config.seed)
+
+
+def without_tokenizers(network: Network, num_codes: int) -> Model:
+  """It takes batches, but no episodes."""
+  vocabulary = dataclasses.replace(Vocabulary.small(num_codes, 0), size=network.config.vocab_size)
+  missing: Any = None
+  processor = Processor(template=missing, text=missing, images=missing, vocabulary=vocabulary)
+  return Model(task="", frames="", network=network, processor=processor)
 
 
 def held_bytes(stepper: Stepper) -> tuple[int, int]:
@@ -129,7 +147,7 @@ def held_bytes(stepper: Stepper) -> tuple[int, int]:
   return memory.bytes_on_a_device((params, stepper.constants)), memory.bytes_on_a_device(state)
 
 
-def _batch_shapes(shape: TreeShape, rows: int, mesh: jax.sharding.Mesh) -> Batch:
+def batch_shapes(shape: TreeShape, rows: int, mesh: jax.sharding.Mesh) -> Batch:
   def array(length: int, dtype: type = np.int32) -> Any:
     return jax.ShapeDtypeStruct(
       (rows, length), dtype, sharding=sharding.named(mesh, (rows,), "batch")
@@ -143,5 +161,8 @@ def _batch_shapes(shape: TreeShape, rows: int, mesh: jax.sharding.Mesh) -> Batch
     forks=array(shape.branches),
     stem_lengths=array(shape.branches),
     targets=array(targets),
+    leaf_lengths=array(shape.branches),
     weights=array(targets, np.float32),
+    marker_weights=array(targets, np.float32),
+    episode_index=array(targets),
   )

@@ -1,10 +1,10 @@
-"""A run's figures, in `train.jsonl`, in TensorBoard and on the progress bar."""
+"""A run's figures, in `train.jsonl` and in TensorBoard."""
 
 import json
 from collections.abc import Mapping
+from typing import Any
 
 from etils import epath
-from tqdm.auto import tqdm
 
 from mvot_jax import hosts
 from mvot_jax.environments import files
@@ -13,42 +13,38 @@ FILE, TENSORBOARD = "train.jsonl", "tensorboard"
 
 
 class Log:
-  """Use it in a `with` block. Lines from after `first_step` are dropped: those steps run again."""
+  """Lines from after `first_step` are dropped: those steps run again. The folder is optional."""
 
-  def __init__(self, folder: epath.Path, first_step: int, steps: int):
-    import tensorboardX  # Only a run that is logged needs it.
-
-    self._path = folder / FILE
-    written = self._path.read_text() if self._path.exists() else ""
+  def __init__(self, folder: epath.Path | None, first_step: int):
+    written = (folder / FILE).read_text() if folder and (folder / FILE).exists() else ""
     whole_lines = written.split("\n")[:-1]  # A kill may have cut the last one short.
     self.lines = [line for line in map(json.loads, whole_lines) if line["step"] <= first_step]
-    self._writes = hosts.is_first()
-    if self._writes:
-      files.write_json_lines(self._path, self.lines)
-    self._board = tensorboardX.SummaryWriter(
-      str(folder / TENSORBOARD), purge_step=first_step + 1, write_to_disk=self._writes
-    )
-    self._bar = tqdm(
-      desc="training", initial=first_step, total=steps, mininterval=2, disable=not self._writes
-    )
-
-  def __enter__(self) -> "Log":
-    return self
-
-  def __exit__(self, *_: object) -> None:
-    self._board.close()
-    self._bar.close()
+    self._folder = folder if hosts.is_first() else None
+    self._board: Any = None
+    if self._folder:
+      files.write_json_lines(self._folder / FILE, self.lines)
 
   def write(self, step: int, figures: Mapping[str, float]) -> None:
+    after = self.lines[-1]["step"] if self.lines else 0
     self.lines.append({"step": step, **figures})
-    if not self._writes:
+    if not self._folder:
       return
-    if files.is_remote(self._path):  # A bucket cannot append.
-      files.write_json_lines(self._path, self.lines)
+    if files.is_remote(path := self._folder / FILE):  # A bucket cannot append.
+      files.write_json_lines(path, self.lines)
     else:
-      with self._path.open("a") as file:
+      with path.open("a") as file:
         file.write(json.dumps(self.lines[-1]) + "\n")
+    if not self._board:
+      import tensorboardX  # Only a run that is logged needs it.
+
+      self._board = tensorboardX.SummaryWriter(
+        str(self._folder / TENSORBOARD), purge_step=after + 1
+      )
     for name, value in figures.items():
       self._board.add_scalar(name, value, step)
-    self._bar.set_postfix(loss=f"{figures['loss']:.4f}", refresh=False)
-    self._bar.update(step - self._bar.n)
+
+  def close(self) -> None:
+    """It opens again at the next line."""
+    if self._board:
+      self._board.close()
+      self._board = None

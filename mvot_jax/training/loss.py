@@ -2,36 +2,72 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from mvot_jax.model import sharding
-from mvot_jax.model.attention import TreeAttention
-from mvot_jax.model.chunks import summed_in_chunks
-from mvot_jax.model.kernels import Kernel, by_size
-from mvot_jax.model.transformer import Transformer
-from mvot_jax.options import option
-from mvot_jax.sequences.rows import Batch
-from mvot_jax.tokenizers.vocabulary import Vocabulary
-
-_CHUNK_LOGITS, _LEAST_CHUNK = 2**22, 512  # Of each row: logits, and positions.
-_Shares = tuple[Float[Array, "B T"], Float[Array, "B T"]]  # Of each target in L_C, and in L_D.
-Counts = dict[str, Float[Array, ""]]  # What the means of a batch are divided by.
+from mvot_jax.api import Model
+from mvot_jax.options import Options, option
+from mvot_jax.sequences.batch import Batch
+from mvot_jax.training.stepper import Loss
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LossConfig:
+class LossConfig(Options):
   discrepancy_weight: float = option(1.0, "Weight of the token discrepancy loss.", at_least=0)
   discrepancy_sum: bool = option(False, "Sum that loss over a frame, as the paper writes it.")
   euclidean: bool = option(False, "Use the released code's unsquared distance in it, not the MSE.")
   label_smoothing: float = option(
     0.0, "Of the cross-entropy; 0.1 in the released code.", at_least=0
   )
+
+  def __post_init__(self) -> None:
+    super().__post_init__()
+    if self.label_smoothing >= 1:
+      raise ValueError(f"label_smoothing must be below 1; got {self.label_smoothing}")
+
+
+def mvot_loss(
+  model: Model,
+  *,
+  discrepancy_weight: float = 1.0,
+  discrepancy_sum: bool = False,
+  euclidean: bool = False,
+  label_smoothing: float = 0.0,
+) -> Loss:
+  """Returns the paper's loss for a `Trainer`: cross-entropy plus the token discrepancy loss.
+
+  Args:
+    model: Gives the codebook whose distances the second term measures.
+    discrepancy_weight: Scales that term.
+    discrepancy_sum: Sums it over a frame, as the paper writes it, and does not average it.
+    euclidean: Uses the released code's unsquared distance in it, not the mean squared error.
+    label_smoothing: Of the cross-entropy; 0.1 in the released code.
+  """
+  config = LossConfig(
+    discrepancy_weight=discrepancy_weight,
+    discrepancy_sum=discrepancy_sum,
+    euclidean=euclidean,
+    label_smoothing=label_smoothing,
+  )
+  distances = np.asarray(codebook_distances(np.asarray(model.image_tokenizer.codebook), euclidean))
+  return with_distances(distances, model.processor.frame_length - 2, config)
+
+
+def with_distances(distances: Any, frame_codes: int, config: LossConfig) -> Loss:
+  """They take 256 MB for Chameleon, so they are a leaf of the loss and no constant."""
+  codes_in_a_unit = frame_codes if config.discrepancy_sum else 1
+
+  def loss(distances: Array, model: Model, batch: Batch) -> dict[str, tuple[Any, ...]]:
+    return _terms(config, codes_in_a_unit, distances, model, batch)
+
+  # A run's folder knows its loss by name.
+  loss.__name__ = f"mvot_loss{[getattr(config, x.name) for x in dataclasses.fields(LossConfig)]}"
+  return jax.tree_util.Partial(loss, distances)
 
 
 @functools.partial(jax.jit, static_argnames="euclidean")
@@ -55,133 +91,56 @@ def token_discrepancy_loss(
   return jnp.mean(_expected_distance(image_logits, codes, distances))
 
 
-class TokenScores(NamedTuple):
-  surprise: Float[Array, "B T"]
-  distance: Float[Array, "B T"]  # Meaningless where the target is not a code.
-  is_right: Bool[Array, "B T"]
-
-
-def batch_loss(
-  transformer: Transformer,
+def _terms(
+  config: LossConfig,
+  codes_in_a_unit: int,
+  distances: Float[Array, "K K"],
+  model: Model,
   batch: Batch,
-  distances: Float[Array, "K K"],
-  vocabulary: Vocabulary,
-  config: LossConfig,
-  kernel: Kernel = by_size,
-  counts: Counts | None = None,
-) -> tuple[Float[Array, ""], dict[str, Array]]:
-  """Returns the loss of packed rows, and teacher-forced figures to log. Only leaves get logits.
+) -> dict[str, tuple[Any, ...]]:
+  """L_C + L_D (Equation 5). Its two parts and the teacher-forced accuracies are only logged."""
+  span = model.code_ids
 
-  Given the mean `batch_counts` of several batches, their mean loss is that of one large batch.
-  """
-  batch = jax.tree.map(jnp.asarray, batch)
-  counts = counts or batch_counts(batch, vocabulary)
-  is_target = batch.weights.reshape(*batch.forks.shape, -1) > 0
-  lengths = jnp.max(is_target * jnp.arange(1, batch.shape.leaves + 1), axis=-1)
-  attend = TreeAttention(batch.shape, batch.forks, batch.stem_lengths, lengths, kernel)
-  hidden = transformer.hidden(batch.tokens, batch.positions, attend, skip=batch.shape.context)
-  graph, head = nnx.split(transformer.head())
-  shares = _shares(batch.targets, batch.weights, counts, vocabulary, config)
+  def of_each_token(logits: Array, targets: Array) -> dict[str, Array]:
+    nll = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+    if config.label_smoothing:
+      nll += config.label_smoothing * (-jnp.mean(jax.nn.log_softmax(logits), axis=-1) - nll)
+    codes = jnp.clip(targets, span.start, span.stop - 1) - span.start
+    distance = _expected_distance(logits[..., span], codes, distances)
+    return {"cross_entropy": nll, "discrepancy": distance, "right": logits.argmax(-1) == targets}
 
-  def part(head: nnx.State, hidden: Array, labels: tuple[Array, _Shares]) -> tuple[Array, Any]:
-    logits = sharding.constrain(nnx.merge(graph, head)(hidden), "batch", None, "vocab")
-    scores = score_tokens(logits, labels[0], distances, vocabulary, config)
-    return _total(scores, labels[1], config)[0], scores
-
-  size = max(_LEAST_CHUNK, _CHUNK_LOGITS // vocabulary.size)
-  loss, scores = summed_in_chunks(part, head, hidden, (batch.targets, shares), size)
-  _, figures = _total(scores, shares, config)
-  return loss, figures | _leaf_accuracies(scores.is_right, batch, counts)
-
-
-def batch_counts(batch: Batch, vocabulary: Vocabulary) -> Counts:
-  words, pictures = _by_leaf(batch.weights > 0, batch)
-  leaves = {"word_leaves": jnp.sum(words), "picture_leaves": jnp.sum(pictures)}
-  return _target_counts(batch.targets, batch.weights, vocabulary) | leaves
-
-
-def score_tokens(
-  logits: Float[Array, "B T V"],
-  targets: Int[Array, "B T"],
-  distances: Float[Array, "K K"],
-  vocabulary: Vocabulary,
-  config: LossConfig,
-) -> TokenScores:
-  surprise = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
-  if config.label_smoothing:
-    uniform = -jnp.mean(jax.nn.log_softmax(logits), axis=-1)
-    surprise += config.label_smoothing * (uniform - surprise)
-  codes = jnp.clip(targets - vocabulary.first_code, 0, vocabulary.num_codes - 1)
-  distance = _expected_distance(logits[..., vocabulary.codes], codes, distances)
-  return TokenScores(surprise, distance, logits.argmax(axis=-1) == targets)
-
-
-def total_loss(
-  scores: TokenScores,
-  targets: Int[Array, "B T"],
-  weights: Float[Array, "B T"],
-  vocabulary: Vocabulary,
-  config: LossConfig,
-) -> tuple[Float[Array, ""], dict[str, Array]]:
-  """Returns L_C + L_D (Equation 5) over the targets that have weight, and its two parts."""
-  counts = _target_counts(targets, weights, vocabulary)
-  return _total(scores, _shares(targets, weights, counts, vocabulary, config), config)
-
-
-def _target_counts(targets: ArrayLike, weights: ArrayLike, vocabulary: Vocabulary) -> Counts:
-  of_codes = _of_codes(targets, weights, vocabulary)
-  return {
-    "weight": jnp.sum(weights),
-    "code_weight": jnp.sum(of_codes),
-    "codes": jnp.sum(of_codes > 0),
-    "frames": jnp.sum((targets == vocabulary.end_image) & jnp.greater(weights, 0)),
-  }
-
-
-def _of_codes(targets: ArrayLike, weights: ArrayLike, vocabulary: Vocabulary) -> Array:
-  ids = jnp.asarray(targets)
-  return ((ids >= vocabulary.codes.start) & (ids < vocabulary.codes.stop)) * weights
-
-
-def _shares(
-  targets: Array, weights: Array, counts: Counts, vocabulary: Vocabulary, config: LossConfig
-) -> _Shares:
-  of_codes = _divided(_of_codes(targets, weights, vocabulary), counts["code_weight"])
-  if config.discrepancy_sum:
-    of_codes *= _divided(counts["codes"], counts["frames"])
-  return _divided(weights, counts["weight"]), of_codes
-
-
-def _total(
-  scores: TokenScores, shares: _Shares, config: LossConfig
-) -> tuple[Float[Array, ""], dict[str, Array]]:
-  cross_entropy = jnp.sum(scores.surprise * shares[0])
-  discrepancy = jnp.sum(scores.distance * shares[1])
-  loss = cross_entropy + config.discrepancy_weight * discrepancy
-  return loss, {"loss": loss, "cross_entropy": cross_entropy, "discrepancy": discrepancy}
+  everywhere = batch.weights + batch.marker_weights
+  on_codes = batch.weights * ((batch.targets >= span.start) & (batch.targets < span.stop))
+  weights = {"cross_entropy": everywhere, "discrepancy": on_codes}
+  counts = {"cross_entropy": everywhere.sum(), "discrepancy": on_codes.sum() / codes_in_a_unit}
+  # One sum gets its gradient in the forward pass. For that, L_D is put over L_C's count.
+  totals = batch.counts or counts
+  ratio = totals["cross_entropy"] / jnp.where(totals["discrepancy"] > 0, totals["discrepancy"], 1)
+  scaled = weights | {"discrepancy": config.discrepancy_weight * ratio * on_codes}
+  total, found = model.sum_logits(of_each_token, batch, scaled, key=batch.key)
+  parts = {name: (jnp.sum(found[name] * weights[name]), counts[name], 0) for name in weights}
+  accuracies = _leaf_accuracies(found["right"], jnp.asarray(everywhere > 0), batch)
+  return {"loss": (total, counts["cross_entropy"]), **parts, **accuracies}
 
 
 def _expected_distance(image_logits: Array, codes: Array, distances: Array) -> Array:
-  return jnp.sum(jax.nn.softmax(image_logits.astype(jnp.float32)) * distances[codes], axis=-1)
+  chances = jax.nn.softmax(image_logits.astype(jnp.float32))
+  return jnp.sum(chances * jnp.asarray(distances)[codes], axis=-1)
 
 
 def _leaf_accuracies(
-  is_right: Bool[Array, "B L"], batch: Batch, counts: Counts
-) -> dict[str, Array]:
+  is_right: Bool[Array, "B L"], is_target: Bool[Array, "B L"], batch: Batch
+) -> dict[str, tuple[Any, ...]]:
   """The shares of word leaves and of picture leaves that have every token right."""
-  counted, wrong = (_by_leaf(x & (batch.weights > 0), batch) for x in (True, ~is_right))
-  words, pictures = (jnp.sum(a & ~b) for a, b in zip(counted, wrong, strict=True))
-  found = {"words_right": _divided(words, counts["word_leaves"])}
-  if batch.shape.picture:
-    found["frames_right"] = _divided(pictures, counts["picture_leaves"])
-  return found
+  counted, wrong = (x.reshape(-1, batch.shape.leaves) for x in (is_target, is_target & ~is_right))
 
+  def share(leaf: slice) -> tuple[Any, ...]:
+    has_target = counted[:, leaf].any(axis=1)
+    return jnp.sum(has_target & ~wrong[:, leaf].any(axis=1)), has_target.sum(), 0
 
-def _by_leaf(marks: Bool[ArrayLike, "B L"], batch: Batch) -> tuple[Array, Array]:
-  """Which word leaves, and which picture leaves, have a marked target."""
-  leaves, words = jnp.reshape(marks, (-1, batch.shape.leaves)), batch.shape.words
-  return leaves[:, :words].any(axis=1), leaves[:, words:].any(axis=1)
-
-
-def _divided(values: Array, count: Array) -> Array:
-  return values / jnp.where(count > 0, count, 1)
+  words = {"words_right": share(slice(batch.shape.words))}
+  return (
+    words | {"frames_right": share(slice(batch.shape.words, None))}
+    if batch.shape.picture
+    else words
+  )

@@ -7,21 +7,21 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from mvot_jax.training.config import TrainConfig
+from mvot_jax.training.config import OptimizerConfig
 
 _WARM_UP_STEPS = 30
 
 
-def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
+def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
   if config.optimizer == "adamw":  # The defaults of the transformers trainer that the authors use.
-    rate = optax.linear_schedule(config.learning_rate, 0, config.steps)
+    rate = optax.linear_schedule(config.learning_rate, 0, steps)
     return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, weight_decay=0))
 
   def schedule(peak: float) -> optax.Schedule:
     """A short warm-up, a plateau, and a decay to zero over the second half."""
-    half = config.steps // 2
+    half = steps // 2
     rise = optax.linear_schedule(peak / _WARM_UP_STEPS, peak, _WARM_UP_STEPS)
-    return optax.join_schedules([rise, optax.linear_schedule(peak, 0, config.steps - half)], [half])
+    return optax.join_schedules([rise, optax.linear_schedule(peak, 0, steps - half)], [half])
 
   transforms = {
     "matrix": _stacked_muon(schedule(config.learning_rate)),

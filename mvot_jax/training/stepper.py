@@ -3,42 +3,26 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jax.sharding import Mesh
 
-from mvot_jax.model import kernels, lora, memory, sharding
-from mvot_jax.model.attention import TreeShape
-from mvot_jax.model.lora import LoraConfig
-from mvot_jax.model.transformer import Transformer, stack_layers
-from mvot_jax.sequences.rows import Batch
-from mvot_jax.tokenizers.vocabulary import Vocabulary
+from mvot_jax.api import Model
+from mvot_jax.model import memory, sharding
+from mvot_jax.sequences.batch import Batch
+from mvot_jax.sequences.rows import TreeShape
 from mvot_jax.training.checkpoints import TrainState
-from mvot_jax.training.config import TrainConfig
-from mvot_jax.training.loss import Counts, batch_counts, batch_loss
-from mvot_jax.training.optimizer import make_optimizer
 
 Figures = Mapping[str, jax.Array]
-_Figures = TypeVar("_Figures", bound=Figures)
+Loss = Callable[[Model, Batch], Mapping[str, tuple[Any, ...]]]  # Each a (sum, count[, weight]).
 # With 32 programs in flight, XLA's CPU devices can wait for each other until it aborts the process.
 _MOST_BATCHES_AHEAD = 4
 _SEED_STRIDE = 2654435761  # Between micro-batches, so that none gets the seed of a user's next run.
-
-
-def prepare(transformer: Transformer, adapter: LoraConfig | None, config: TrainConfig) -> None:
-  """Readies a transformer for training, in place. It must have its adapter already."""
-  if adapter and adapter.trains_head:
-    head = transformer.lm_head  # Small updates would vanish in bfloat16, so keep it in float32.
-    head.dtype = head.kernel.dtype
-    head.kernel.set_value(head.kernel[...].astype(jnp.float32))
-  if config.remat:
-    stack_layers(transformer)
 
 
 class Stepper:
@@ -46,32 +30,32 @@ class Stepper:
 
   def __init__(
     self,
-    transformer: Transformer,
-    adapter: LoraConfig | None,
-    vocabulary: Vocabulary,
-    distances: Any,
-    config: TrainConfig,
-    mesh: Mesh,
+    model: Model,
+    loss: Loss,
+    optimizer: optax.GradientTransformation,
+    seed: int = 0,
+    micro_batch: int = 0,
+    group_size: int = 1,
   ):
-    self._graph = nnx.graphdef(transformer)
-    params, frozen = nnx.state(transformer, lora.trained_weights(adapter), ...)
-    self.params = sharding.place(params, mesh)
-    self.constants = sharding.place((frozen, distances), mesh)
-    self._mesh, self._seed, self._optimizer = mesh, config.seed, make_optimizer(config)
-    dtype = transformer.embed_tokens.embedding.dtype
-    kernel = kernels.for_training(config.attention, mesh.devices.flat[0], dtype)
-    self._loss = functools.partial(batch_loss, vocabulary=vocabulary, config=config, kernel=kernel)
-    self.optimizer_shapes = sharding.place(jax.eval_shape(self._optimizer.init, self.params), mesh)
+    """The model is on its mesh already."""
+    assert model.network.mesh is not None
+    self.mesh = mesh = model.network.mesh
+    self.params = model.network.params
+    self._seed, self._optimizer, self._group_size = seed, optimizer, group_size
+    # As a pytree, the loss has its arrays passed in, and not compiled in.
+    is_pytree = not jax.tree_util.all_leaves([loss])
+    bound = sharding.place(loss if is_pytree else jax.tree_util.Partial(loss), mesh)
+    self.constants = _with_params(model, nnx.State({})), bound
+    self.optimizer_shapes = sharding.place(jax.eval_shape(optimizer.init, self.params), mesh)
     self._layout = jax.tree.map(lambda x: x.sharding, (self.params, self.optimizer_shapes))
     everywhere = sharding.named(mesh, ())
     # Apart, because each shape of batch compiles anew, and the optimizer need not.
-    differentiated = jax.grad(self._loss_of, has_aux=True)
+    differentiated = jax.grad(_loss_of, has_aux=True)
     self.gradients = jax.jit(differentiated, out_shardings=(self._layout[0], everywhere))
     self.update = jax.jit(self._updated, out_shardings=(*self._layout, everywhere))
-    self._measure = jax.jit(self._loss_of, out_shardings=everywhere)
-    count = functools.partial(batch_counts, vocabulary=vocabulary)
-    self._count = jax.jit(count, out_shardings=everywhere)
-    self._micro_batch, self._rows_that_fit = config.micro_batch, dict[TreeShape, int]()
+    self._measure = jax.jit(_loss_of, out_shardings=everywhere)
+    self._count = jax.jit(_counts_of, out_shardings=everywhere)
+    self._micro_batch, self._rows_that_fit = micro_batch, dict[TreeShape, int]()
     self._in_flight: collections.deque[Figures] = collections.deque()
 
   def first_state(self) -> TrainState:
@@ -84,56 +68,63 @@ class Stepper:
 
   def step(
     self, state: TrainState, batches: Iterable[tuple[int, Batch]]
-  ) -> tuple[TrainState, list[Figures]]:
+  ) -> tuple[TrainState, Figures]:
     """Follows the gradient of all the batches as one. Their numbers seed their dropout."""
     micro_batches = [
-      (np.array([(self._seed + index * _SEED_STRIDE) % 2**32, number], np.uint32), rows)
+      (rows, np.array([(self._seed + index * _SEED_STRIDE) % 2**32, number], np.uint32))
       for number, batch in batches
       for index, rows in enumerate(self._micro_batches(batch))
     ]
-    total, figures, counts = None, [], self._mean_counts([rows for _, rows in micro_batches])
-    for seeds, rows in micro_batches:
-      with jax.set_mesh(self._mesh):
+    total, figures, counts = None, [], self._counts(state.params, micro_batches)
+    for rows, seeds in micro_batches:
+      with jax.set_mesh(self.mesh):
         part, found = self.gradients(state.params, self.constants, rows, seeds, counts)
       total = part if total is None else _added(total, part)
       del part  # Or it would still take up memory during the next batch.
       figures.append(self._paced(found))
-    params, optimizer, norm = self.update(state.params, state.optimizer, total, len(figures))
+    params, optimizer, norm = self.update(state.params, state.optimizer, total)
     state = dataclasses.replace(state, params=params, optimizer=optimizer)
-    return state, [{**_mean(figures), "gradient_norm": norm}]
+    return state, {**_summed(figures), "gradient_norm": norm}
 
   def validate(self, state: TrainState, batches: Sequence[Batch]) -> dict[str, float]:
-    """The figures of all the batches as one."""
-    parts = [rows for batch in batches for rows in self._micro_batches(batch)]
-    counts = self._mean_counts(parts)
-    with jax.set_mesh(self._mesh):
-      found = (self._measure(state.params, self.constants, rows, None, counts) for rows in parts)
-      return means([self._paced(figures) for _, figures in found])
+    """The figures of all the batches as one, with no dropout."""
+    parts = [(rows, None) for batch in batches for rows in self._micro_batches(batch)]
+    counts = self._counts(state.params, parts)
+    with jax.set_mesh(self.mesh):
+      found = (self._measure(state.params, self.constants, *part, counts) for part in parts)
+      return means([_summed([self._paced(figures) for _, figures in found])])
 
   def with_best(self, state: TrainState, loss: float) -> TrainState:
     if loss > np.asarray(state.best_loss):
       return state
     return dataclasses.replace(state, best_params=state.params, best_loss=self._scalar(loss))
 
-  def transformer(self, params: nnx.State) -> Transformer:
-    return nnx.merge(self._graph, params, self.constants[0])
+  def model(self, params: nnx.State) -> Model:
+    return _with_params(self.constants[0], params)
 
   def _micro_batches(self, batch: Batch) -> list[Batch]:
-    """Splits by every nth row, so that each row stays on the device, and the host, that made it."""
-    rows, shards = len(batch.tokens), sharding.batch_shards(self._mesh)
-    own = rows if rows % shards else rows // shards
-    most = self._micro_batch or (self._fitting(batch, own) if own > 1 else 1)
-    count = next(n for n in range(1, own + 1) if own % n == 0 and own // n <= most)
-    return [self._placed(batch, slice(index, None, count)) for index in range(count)]
+    """Takes every nth group, so that each row stays on the device, and the host, that made it."""
+    rows, size, shards = len(batch.tokens), self._group_size, sharding.batch_shards(self.mesh)
+    if rows % size:
+      raise ValueError(f"{rows} rows do not make groups of {size}")
+    groups = np.arange(rows).reshape(-1, size)
+    own = len(groups) if len(groups) % shards else len(groups) // shards
+    most = (
+      self._micro_batch // size
+      if self._micro_batch
+      else own > 1 and self._fitting(batch, groups[::own].ravel())
+    )
+    count = next(n for n in range(1, own + 1) if own % n == 0 and own // n <= max(most, 1))
+    return [self._placed(batch, groups[index::count].ravel()) for index in range(count)]
 
-  def _fitting(self, batch: Batch, own: int) -> int:
-    """How many rows like these fit on a device, by what the compiler needs for one."""
+  def _fitting(self, batch: Batch, rows: np.ndarray) -> int:
+    """How many groups fit on a device, by what the compiler needs for these, which are one each."""
     if self._free_bytes is None:
-      return own
+      return len(batch.tokens)
     if batch.shape not in self._rows_that_fit:
-      one_each, seeds = self._placed(batch, slice(None, None, own)), np.zeros(2, np.uint32)
-      with jax.set_mesh(self._mesh):
-        counts = self._mean_counts([one_each] * 2)
+      one_each, seeds = self._placed(batch, rows), np.zeros(2, np.uint32)
+      counts = self._counts(self.params, [(one_each, seeds)] * 2)
+      with jax.set_mesh(self.mesh):
         lowered = self.gradients.lower(self.params, self.constants, one_each, seeds, counts)
       use = lowered.compile().memory_analysis()
       self._rows_that_fit[batch.shape] = memory.rows_that_fit(use, self._free_bytes)
@@ -142,15 +133,16 @@ class Stepper:
   @functools.cached_property
   def _free_bytes(self) -> int | None:
     """Before the first step, with the weights and the optimizer in place."""
-    return memory.free_bytes(self._mesh)
+    return memory.free_bytes(self.mesh)
 
-  def _mean_counts(self, batches: Sequence[Batch]) -> Counts | None:
-    """Counted on the devices, since a host knows the weights of its own rows only."""
-    if len(batches) == 1:
+  def _counts(self, params: nnx.State, parts: Sequence[tuple[Batch, Any]]) -> Figures | None:
+    """Of each term, over all the parts. The compiler drops whatever the counts do not need."""
+    if len(parts) == 1:
       return None
-    return _mean([self._paced(self._count(batch)) for batch in batches])
+    with jax.set_mesh(self.mesh):
+      return _summed([self._paced(self._count(params, self.constants, *part)) for part in parts])
 
-  def _paced(self, figures: _Figures) -> _Figures:
+  def _paced(self, figures: Figures) -> Figures:
     """Lets the host run ahead of the devices, but not far."""
     self._in_flight.append(figures)
     if len(self._in_flight) > _MOST_BATCHES_AHEAD:
@@ -158,39 +150,73 @@ class Stepper:
     return figures
 
   def _scalar(self, value: float) -> jax.Array:
-    return sharding.put(np.array(value, np.float32), self._mesh)
+    return sharding.put(np.array(value, np.float32), self.mesh)
 
-  def _placed(self, batch: Batch, rows: slice) -> Batch:
-    return jax.tree.map(lambda x: sharding.put(x[rows], self._mesh, "batch"), batch)
+  def _placed(self, batch: Batch, rows: np.ndarray) -> Batch:
+    """To a loss, a micro-batch looks as if its episodes had been packed alone."""
+    part = jax.tree.map(lambda x: x[rows], dataclasses.replace(batch, key=None, counts=None))
+    numbers = np.where(part.episode_index < 0, -1, np.arange(len(rows), dtype=np.int32)[:, None])
+    part = dataclasses.replace(part, episode_index=numbers)
+    return jax.tree.map(lambda x: sharding.put(x, self.mesh, "batch"), part)
 
-  def _loss_of(
-    self, params: nnx.State, constants: Any, batch: Batch, seeds: Any, counts: Counts | None = None
-  ) -> Any:
-    frozen, distances = constants
-    transformer = nnx.merge(self._graph, params, frozen, copy=True)
-    if seeds is not None:
-      lora.start_dropout(transformer, jax.random.fold_in(jax.random.key(seeds[0]), seeds[1]))
-    return self._loss(transformer, batch, distances, counts=counts)
-
-  def _updated(self, params: nnx.State, optimizer: Any, total: nnx.State, count: int) -> Any:
-    gradients = jax.tree.map(lambda x: x / count, total)
+  def _updated(self, params: nnx.State, optimizer: Any, gradients: nnx.State) -> Any:
     updates, optimizer = self._optimizer.update(gradients, optimizer, params)
     return optax.apply_updates(params, updates), optimizer, optax.tree.norm(gradients)
 
 
 def means(figures: Sequence[Figures]) -> dict[str, float]:
-  fetched = jax.device_get(figures)
-  return {name: float(np.mean([step[name] for step in fetched])) for name in fetched[0]}
+  by_name = _by_name(jax.device_get(figures))
+  return {name: float(np.mean(values)) for name, values in by_name.items()}
 
 
-def _mean(figures: Sequence[_Figures]) -> _Figures:
+def _with_params(model: Model, params: nnx.State) -> Model:
+  return dataclasses.replace(model, network=model.network.with_params(params), loaded_as="")
+
+
+def _terms(params: nnx.State, constants: Any, batch: Batch, seeds: Any) -> dict[str, Any]:
+  model, loss = constants
+  key = None if seeds is None else jax.random.fold_in(jax.random.key(seeds[0]), seeds[1])
+  terms = loss(_with_params(model, params), dataclasses.replace(batch, key=key))
+  if not isinstance(terms, Mapping) or not terms:
+    raise ValueError("a loss must return named terms, such as {'nll': (sum, count)}")
+  for name, term in terms.items():
+    if not isinstance(term, tuple | list) or len(term) not in (2, 3) or any(map(jnp.ndim, term)):
+      raise ValueError(f"the loss's term {name!r} must be a pair of numbers: (sum, count)")
+  return {name: (*term, 1)[:3] for name, term in terms.items()}
+
+
+def _counts_of(*arguments: Any) -> Figures:
+  return {name: jnp.float32(count) for name, (_, count, _) in _terms(*arguments).items()}
+
+
+def _loss_of(
+  params: nnx.State, constants: Any, batch: Batch, seeds: Any, counts: Figures | None = None
+) -> tuple[jax.Array, Figures]:
+  """This batch's share of the step's loss, and of each term's mean."""
+  loss, figures = jnp.zeros(()), {}
+  terms = _terms(params, constants, dataclasses.replace(batch, counts=counts), seeds)
+  for name, (total, own, weight) in terms.items():
+    count = jax.lax.stop_gradient(counts[name] if counts else own)
+    figures[name] = total / jnp.where(count == 0, 1, count)
+    if isinstance(weight, jax.Array) or weight:
+      loss += weight * figures[name]
+  return loss, figures | {"loss": loss}
+
+
+def _by_name(figures: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+  """A batch with no pictures may lack a figure that others have."""
+  names = dict.fromkeys(name for each in figures for name in each)
+  return {name: [each[name] for each in figures if name in each] for name in names}
+
+
+def _summed(figures: Sequence[Figures]) -> Figures:
   """On the devices, so that the host need not wait."""
-  return figures[0] if len(figures) == 1 else _stacked_mean(figures)
+  return figures[0] if len(figures) == 1 else _sums(_by_name(figures))
 
 
 @jax.jit
-def _stacked_mean(figures: Sequence[Figures]) -> Any:
-  return jax.tree.map(lambda *values: jnp.mean(jnp.stack(values)), *figures)
+def _sums(by_name: Mapping[str, Sequence[jax.Array]]) -> Figures:
+  return {name: jnp.sum(jnp.stack(values)) for name, values in by_name.items()}
 
 
 @functools.partial(jax.jit, donate_argnums=0)

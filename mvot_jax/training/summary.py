@@ -9,22 +9,21 @@ from flax import nnx
 from mvot_jax.api import Model
 from mvot_jax.data.corpus import Corpus
 from mvot_jax.data.lengths import Length
-from mvot_jax.model import lora
 
 
 def summarize(corpus: Corpus, lengths: Sequence[Length], model: Model) -> str:
   """`lengths` are those of the training examples, or of the first fresh ones."""
-  steps, transformer = [length.steps for length in lengths], model._transformer
+  steps, network = [length.steps for length in lengths], model.network
   pictures = sum(length.pictures for length in lengths)
   counts = f"{len(lengths):,} examples with {sum(steps):,} steps and {pictures:,} pictures"
   data = f"fresh problems, measured on {counts}" if callable(corpus.train) else counts
   positions = _range([length.positions for length in lengths])
-  trained = _count(nnx.state(transformer, lora.trained_weights(model._lora)))
-  weights = _count(nnx.state(transformer, nnx.Param))
+  trained = _count(model.params)
+  weights = _count(nnx.state(network.transformer(), nnx.Param))
   return (
     f"Data: {data}; {len(corpus.validation):,} more examples for validation.\n"
     f"Lengths: {_range(steps)} steps; {positions} tokens in the longest context, of the "
-    f"model's {transformer.config.max_position_embeddings:,} positions.\n"
+    f"model's {network.config.max_position_embeddings:,} positions.\n"
     f"Weights: {trained:,} trainable of {weights:,} ({trained / weights:.1%})."
   )
 

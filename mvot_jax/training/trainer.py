@@ -1,187 +1,293 @@
-"""The training loop."""
+"""The training loop, for any loss and any optimizer."""
 
 import contextlib
 import dataclasses
-import itertools
 import math
-from collections.abc import Callable, Sequence
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import optax
 from etils import epath
-from flax import nnx
+from tqdm.auto import tqdm
 
-from mvot_jax import hosts, outputs
+from mvot_jax import folder_lock, hosts, outputs
 from mvot_jax.api import Model
-from mvot_jax.data import lengths
-from mvot_jax.data.batches import Batches, RowSettings
-from mvot_jax.data.code_cache import CodeCache
-from mvot_jax.data.corpus import Corpus
-from mvot_jax.environments import tasks
-from mvot_jax.model import lora, sharding
-from mvot_jax.sequences.methods import Method
-from mvot_jax.sequences.rows import Batch
-from mvot_jax.tokenizers.vqgan import VQGAN
+from mvot_jax.episode import Episode
+from mvot_jax.model import sharding
+from mvot_jax.sequences import contexts
+from mvot_jax.sequences.batch import Batch, pack
 from mvot_jax.training import log
-from mvot_jax.training.checkpoints import Checkpoints, has_checkpoint
-from mvot_jax.training.config import TrainConfig
-from mvot_jax.training.loss import codebook_distances
-from mvot_jax.training.new_model import new_model
-from mvot_jax.training.stepper import Figures, Stepper, means, prepare
-from mvot_jax.training.summary import summarize
+from mvot_jax.training.checkpoints import Checkpoints, TrainState, by_name
+from mvot_jax.training.config import LoopConfig
+from mvot_jax.training.loss import mvot_loss
+from mvot_jax.training.stepper import Figures, Loss, Stepper, means
 from mvot_jax.weights import store
-from mvot_jax.weights.origin import read_origin
 
-MODEL, _CHECKPOINTS, _CODES = "model", "checkpoints", "codes"
-_OUTPUTS = (MODEL, _CHECKPOINTS, log.FILE, log.TENSORBOARD, store.INDEX)
+MODEL, CHECKPOINTS = "model", "checkpoints"
+OUTPUTS = (MODEL, CHECKPOINTS, log.FILE, log.TENSORBOARD, store.INDEX)
+_LEARNING_RATE = 1e-3
 
-Observer = Callable[[int, int, Model], None]  # Gets a step, the last step, and the model by then.
+Data = Sequence[Episode] | Batch | Sequence[Batch]
+Source = Sequence[Episode] | Callable[[int, Model], Data]
 
 
-def train(
-  corpus: Corpus,
-  config: TrainConfig,
-  out: epath.Path,
-  base: Model | None = None,
-  observe: Observer | None = None,
-  on_claim: Callable[[], None] = lambda: None,
-  tell: Callable[[str], None] = lambda _: None,
-) -> None:
-  """Trains a new model, or `base` further. The same call resumes an unfinished run.
+class WholeSettings(dict[str, Any]):
+  """A command's, to which a trainer adds none: stored runs are known by just these."""
 
-  `out / "model"` gets the checkpoint with the lowest validation loss. `base` is used up: its
-  weights are taken over, not copied. `observe` is called just before each checkpoint is saved,
-  and `on_claim` once the folder is known to be this run's. `tell` gets what a user should read.
+
+class Trainer:
+  """Trains a model's `params`, with sharding, gradient accumulation, checkpoints and resume.
+
+  Args:
+    model: Where training starts. It is left as it is.
+    loss: `(model, batch) -> {name: (sum, count)}`. The loss is the sum of the terms' means, each
+      over the whole step. A term `(sum, count, weight)` is scaled, and with weight 0 only logged.
+      By default it is `mvot_loss(model)`. Bind arrays to it with `jax.tree_util.Partial`.
+    optimizer: Any optax transformation. By default, AdamW at a rate of 1e-3.
+    out: A folder for the log, the checkpoints and the model. A trainer that is made again with
+      the same folder goes on from its last checkpoint.
+    batch_size: How many episodes a step takes from a list.
+    micro_batch: The most rows on a device at once; 0 for all that fit.
+    group_size: How many adjacent episodes stay together when a step is cut into micro-batches. The
+      loss sees one micro-batch at a time, so a loss that compares rows, as DPO's does, needs this.
+    mesh: Devices, such as "fsdp=4,tensor=2". By default the model's, or those that share a batch.
+    attention: The kernel: auto, dense, blocked, splash (TPU) or cudnn (NVIDIA).
+    seed: Seeds the order of a list, and `batch.key`.
+    log_every: Steps between the lines of the log.
+    save_every: Steps between checkpoints.
+    settings: JSON that a resumed run must share, such as your learning rate.
+
+  Attributes:
+    steps_done: How many updates have been made, those before a resume included.
   """
-  settings = {"task": corpus.task, "frames": corpus.frames, **corpus.identity, **config.identity()}
-  settings |= {"base": base and base._fingerprint, "wording": dataclasses.asdict(corpus.wording)}
-  outputs.check_free(out, "train", settings, _OUTPUTS)
-  if store.holds_model(out / MODEL):
-    if not (damage := _damage(out / MODEL)):
-      return
-    if not has_checkpoint(out / _CHECKPOINTS / "steps"):
-      raise ValueError(f"{damage}; with no checkpoint left, delete {out / MODEL} to train again")
-    tell(f"The model is damaged, and will be rebuilt from the checkpoint: {damage}")
-  mesh = sharding.make_mesh(config.mesh_spec())
-  start = out / _CHECKPOINTS / "start"  # A resumed run must have the very same tokenizers.
-  is_new = base is None and not store.holds_model(start)
-  model = (
-    new_model(corpus, config) if is_new else _adapted(base or store.load(start), corpus, config)
-  )
-  if tasks.is_users_own(corpus.task):
-    model = dataclasses.replace(
-      model, _processor=lengths.with_longest_text(model._processor, corpus)
+
+  def __init__(
+    self,
+    model: Model,
+    loss: Loss | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    batch_size: int = 8,
+    micro_batch: int = 0,
+    group_size: int = 1,
+    mesh: str = "",
+    attention: str = "auto",
+    seed: int = 0,
+    log_every: int = 50,
+    save_every: int = 500,
+    settings: Mapping[str, Any] | None = None,
+  ):
+    if min(batch_size, group_size) < 1 or seed < 0:
+      raise ValueError("batch_size and group_size must be 1 or more, and seed 0 or more")
+    loss, optimizer = _checked_parts(model, loss, optimizer)
+    self._loop = LoopConfig(micro_batch=micro_batch, log_every=log_every, save_every=save_every)
+    self._batch_size, self._group_size, self._seed = batch_size, group_size, seed
+    self._is_a_commands = isinstance(settings, WholeSettings)
+    self._out = None if out is None else epath.Path(out).expanduser()
+    devices = model.network.mesh
+    if mesh or not devices:
+      devices = sharding.make_mesh(mesh or sharding.data_parallel(batch_size))
+    placed = dataclasses.replace(model, network=model.network.for_training().on(devices, attention))
+    self._stepper = Stepper(placed, loss, optimizer, seed, micro_batch, group_size)
+    self.steps_done, self._state = 0, self._stepper.first_state()
+    self._pending: list[Figures] = []  # Left on the device, so that the host can run ahead.
+    with self._holding_the_folder():
+      if self._out:
+        self._claim(self._out, self._identity(model, loss, settings or {}))
+        with Checkpoints(self._out / CHECKPOINTS / "steps") as checkpoints:
+          self.steps_done, self._state = checkpoints.restore(self._state)
+      self._log = log.Log(self._out, self.steps_done)
+    self._saved, self._model = self.steps_done, self._with(self._state.params)
+
+  @property
+  def model(self) -> Model:
+    """The model with the current weights."""
+    is_current = self._model.network.params is self._state.params
+    if not is_current or len(self._model.history) != len(self._log.lines):
+      self._model = self._with(self._state.params)
+    return self._model
+
+  def step(self, episodes: Data) -> dict[str, float]:
+    """Makes one update from episodes or packed batches, and returns the means of the terms."""
+    state, figures = self._updated(episodes)
+    found = _checked(means([figures]), self.steps_done + 1)
+    self._advance(state, figures)
+    if self.steps_done % self._loop.save_every == 0:
+      self.save()
+    elif self.steps_done % self._loop.log_every == 0:
+      self._log.write(self.steps_done, self._figures())
+    return found
+
+  def save(self) -> None:
+    """Writes a checkpoint and the model to `out`. `step` does so every `save_every` steps."""
+    with self._holding_the_folder(), contextlib.closing(self._log):
+      if self._pending:
+        self._log.write(self.steps_done, self._figures())
+      with self._checkpoints() as checkpoints:
+        self._save(checkpoints)
+      if self._out:
+        store.write(self.model, self._out / MODEL)
+
+  def fit(
+    self,
+    source: Source,
+    steps: int,
+    *,
+    validation: Data = (),
+    on_log: Callable[[int, dict[str, float]], Mapping[str, float] | None] | None = None,
+    on_checkpoint: Callable[[int, Model], object] | None = None,
+  ) -> Model:
+    """Trains until `steps_done` is `steps`, and returns the model, which it also saves in `out`.
+
+    Args:
+      source: A list of episodes, which is shuffled for each epoch; or a function of the step,
+        from 0, and the current model. If it depends on nothing else, a run resumes exactly.
+      steps: The number of updates in all.
+      validation: Episodes on which the loss is measured at each checkpoint. The model is then the
+        checkpoint where that was lowest, and otherwise the last.
+      on_log: Called with the step and the figures of each line of the log. It may return more.
+      on_checkpoint: Called with the step and the model, just before each checkpoint.
+    """
+    draw, held_out = source if callable(source) else self._shuffled(source), list[Batch]()
+    if self._out and 0 < steps <= self.steps_done and not self._is_a_commands:
+      done = f"{self._out} has {self.steps_done} steps already, so none is made"
+      warnings.warn(f"{done}; for other settings or data, choose another folder", stacklevel=2)
+    if validation:
+      held_out = self._batches(validation, self._batch_size)
+    bar = tqdm(
+      desc="training",
+      initial=self.steps_done,
+      total=steps,
+      mininterval=2,
+      disable=not hosts.is_first(),
     )
+    with self._holding_the_folder():
+      with self._checkpoints() as checkpoints, contextlib.closing(self._log), bar:
+        for step in range(self.steps_done + 1, steps + 1):
+          self._advance(*self._updated(draw(step - 1, self.model)))
+          validates = step % self._loop.save_every == 0 or step == steps
+          must_stop = bool(checkpoints and checkpoints.must_stop(step))
+          if not (validates or must_stop) and step % self._loop.log_every:
+            continue
+          line = self._figures()
+          line |= self._validate(held_out) if validates and held_out else {}
+          more = (on_log and on_log(step, dict(line))) or {}
+          line |= {name: np.asarray(value).item() for name, value in more.items()}
+          self._log.write(step, _checked(line, step))
+          bar.set_postfix(loss=f"{line['loss']:.4f}", refresh=False)
+          bar.update(step - bar.n)
+          if validates and on_checkpoint:
+            on_checkpoint(step, self.model)
+          if validates or must_stop:
+            self._save(checkpoints)
+          if must_stop and step < steps:
+            raise InterruptedError(f"SIGTERM: saved step {step}; the same command continues")
+      has_best = held_out and math.isfinite(np.asarray(self._state.best_loss))
+      model = self._with(self._state.best_params if has_best else self._state.params)
+      if self._out:
+        store.write(model, self._out / MODEL)
+    return model
 
-  positions = model._transformer.config.max_position_embeddings
-  measured = lengths.check_corpus(corpus, model._processor, positions)
-  rows = RowSettings(**{f.name: getattr(config, f.name) for f in dataclasses.fields(RowSettings)})
-  own_rows = sharding.own_rows(mesh, config.batch_size)
-  images, folder = model.image_tokenizer, None if callable(corpus.train) else out / _CODES
-  cache = CodeCache(images, mesh, folder) if isinstance(images, VQGAN) else None
-  batches = Batches(corpus, model._processor, rows, config.seed, own_rows, cache, positions)
-  tell(summarize(corpus, measured, model))
-  if not cache:
-    batches.encode_all()
-  config = config.with_budget_as_steps(batches.rows_in_an_epoch, batches.tokens_in_a_row)
-  validation = batches.validation(config.validation_rows) if config.steps else []
-  prepare(model._transformer, model._lora, config)
-  distances = np.asarray(codebook_distances(model.image_tokenizer.codebook, config.euclidean))
-  vocabulary = model._processor.vocabulary
+  def _updated(self, data: Data) -> tuple[TrainState, Figures]:
+    batches = self._batches(data)
+    return self._stepper.step(self._state, enumerate(batches, self.steps_done * len(batches)))
 
-  hosts.wait_for_all("checked the folder")
-  if hosts.is_first():
-    outputs.claim(out, "train", settings, _OUTPUTS)
-    on_claim()
-  hosts.wait_for_all("claimed the folder")
-  if is_new:
-    store.save(model, start)
-  stepper = Stepper(model._transformer, model._lora, vocabulary, distances, config, mesh)
-  model = _optimized(model, stepper, batches, validation, config, out, observe)
-  store.save(model, out / MODEL)
-  if skipped := sum(line.get("skipped", 0) for line in model.history):
-    cause = next((f", such as: {causes[0]}" for causes in batches.skipped.values() if causes), "")
-    tell(f"{skipped:,} fresh problems did not fit the model and were skipped{cause}")
+  def _advance(self, state: TrainState, figures: Figures) -> None:
+    self._state, self.steps_done = state, self.steps_done + 1
+    self._pending.append(figures)
+
+  def _batches(self, data: Data, size: int = 0) -> list[Batch]:
+    """Episodes get empty rows beside them, so that the devices can share them evenly."""
+    items: list[Any] = [data] if isinstance(data, Batch | Episode) else list(data)
+    if not items:
+      raise ValueError("a step needs one or more episodes")
+    if all(isinstance(item, Batch) for item in items):
+      return items
+    processor, network, size = self.model.processor, self.model.network, size or len(items)
+    rows = size + -size % (sharding.batch_shards(self._stepper.mesh) * self._group_size)
+    parts = (items[start : start + size] for start in range(0, len(items), size))
+    return [pack(processor, part, network.config.max_position_embeddings, rows) for part in parts]
+
+  def _shuffled(self, episodes: Sequence[Episode]) -> Callable[[int, Model], Data]:
+    if isinstance(episodes, Batch):
+      return lambda *_: episodes
+    if not (episodes := list(episodes)):
+      raise ValueError("fit needs one or more episodes")
+
+    def draw(step: int, _: Model) -> list[Episode]:
+      epoch, start = divmod(step * self._batch_size, len(episodes))
+      epochs = range(epoch, epoch + 1 + (start + self._batch_size) // len(episodes))
+      orders = [np.random.default_rng([self._seed, e]).permutation(len(episodes)) for e in epochs]
+      return [episodes[index] for index in np.concatenate(orders)[start:][: self._batch_size]]
+
+    return draw
+
+  def _figures(self) -> dict[str, float]:
+    pending, self._pending = self._pending, []
+    return means(pending)
+
+  def _validate(self, batches: Sequence[Batch]) -> dict[str, float]:
+    scores = self._stepper.validate(self._state, batches)
+    self._state = self._stepper.with_best(self._state, scores["loss"])
+    return {f"validation_{name}": value for name, value in scores.items()}
+
+  def _with(self, params: Any) -> Model:
+    return dataclasses.replace(self._stepper.model(params), history=list(self._log.lines))
+
+  def _save(self, checkpoints: Checkpoints | None) -> None:
+    if checkpoints and self._saved != self.steps_done:
+      checkpoints.save(self.steps_done, self._state)
+      self._saved = self.steps_done
+
+  def _checkpoints(self) -> contextlib.AbstractContextManager[Checkpoints | None]:
+    return Checkpoints(self._out / CHECKPOINTS / "steps") if self._out else contextlib.nullcontext()
+
+  def _holding_the_folder(self) -> contextlib.AbstractContextManager[None]:
+    return folder_lock.exclusive(self._out, again=True) if self._out else contextlib.nullcontext()
+
+  def _identity(
+    self, model: Model, loss: Loss | None, given: Mapping[str, Any]
+  ) -> Mapping[str, Any]:
+    if isinstance(given, WholeSettings):
+      return given
+    function, processor = getattr(loss, "func", loss), model.processor
+    own = {
+      "base": model.fingerprint,
+      "method": [model.method, contexts.name_of(processor.context)],
+      "wording": outputs.digest(dataclasses.asdict(processor.template)),
+      "loss": getattr(function, "__name__", None),
+      "optimizer": outputs.digest(*by_name(self._state)),
+      "seed": self._seed,
+      "batch_size": self._batch_size,
+    }
+    return own | {"settings": dict(given)}
+
+  def _claim(self, out: epath.Path, settings: Mapping[str, Any]) -> None:
+    outputs.check_free(out, "train", settings, OUTPUTS)
+    hosts.wait_for_all("checked the folder")
+    if hosts.is_first():
+      outputs.claim(out, "train", settings, OUTPUTS)
+    hosts.wait_for_all("claimed the folder")
 
 
-def _damage(folder: epath.Path) -> str | None:
-  """Why a saved model does not open. Chameleon's weights are too large to load a second time."""
-  try:
-    if store.is_small(index := store.read_index(folder)):
-      store.load(folder)
-    else:
-      read_origin(folder, None, index.get("vqgan"))
-  except (ValueError, OSError) as error:
-    return str(error)
-  return None
+def _checked_parts(model: Model, loss: Any, optimizer: Any) -> tuple[Loss, Any]:
+  if loss is mvot_loss or not (loss is None or callable(loss)):
+    raise ValueError("a loss is a function of the model and a batch, such as mvot_loss(model)")
+  if optimizer is not None and not hasattr(optimizer, "update"):
+    raise ValueError("an optimizer is an optax transformation, such as optax.adamw(1e-3)")
+  if not model.network.adapter and model.network.dtype != np.float32:
+    advice = "load it in float32, or train an adapter"
+    warnings.warn(f"small updates vanish in {model.network.dtype}; {advice}", stacklevel=3)
+  return loss or mvot_loss(model), optimizer or optax.adamw(_LEARNING_RATE)
 
 
-def _adapted(base: Model, corpus: Corpus, config: TrainConfig) -> Model:
-  """Checks that `base` suits the corpus, and gives it the corpus's task and an adapter."""
-  if base._origin is None:  # A VQGAN takes any picture.
-    base.image_tokenizer.encode_frame(next(corpus.shuffled(np.random.default_rng(0))).frames[0])
-  base = dataclasses.replace(base._for_task(corpus.task, corpus.wording), frames=corpus.frames)
-  method = Method(config.method, config.context)
-  if base._origin is None:
-    if method != (own := base._processor.method):
-      raise ValueError(f"a small model keeps its method, {own.name} with context {own.context}")
-    return base
-  template = dataclasses.replace(
-    base._processor.template, numbered=config.number_steps, max_actions=corpus.max_actions
-  )
-  base = dataclasses.replace(
-    base, _processor=dataclasses.replace(base._processor, template=template, method=method)
-  )
-  if base._lora and config.full_finetune:
-    raise ValueError("to fine-tune an adapted model in full, merge it first with mvot convert")
-  if base._lora or config.full_finetune:
-    return base
-  lora.add_lora(base._transformer, config.lora(), config.seed)
-  return dataclasses.replace(base, _lora=config.lora())
-
-
-def _optimized(
-  model: Model,
-  stepper: Stepper,
-  batches: Batches,
-  validation: Sequence[Batch],
-  config: TrainConfig,
-  out: epath.Path,
-  observe: Observer | None,
-) -> Model:
-  def with_weights(params: nnx.State) -> Model:
-    transformer = stepper.transformer(params)
-    return dataclasses.replace(model, _transformer=transformer, history=run_log.lines)
-
-  with Checkpoints(out / _CHECKPOINTS / "steps") as checkpoints:
-    done, state = checkpoints.restore(stepper.first_state())
-    numbers = range(done * config.accumulate, config.steps * config.accumulate)
-    stream, logged = batches.stream(numbers), numbers.start
-    with log.Log(out, done, config.steps) as run_log, contextlib.closing(stream):
-      pending: list[Figures] = []  # Left on the device, so that the host can run ahead.
-      for step in range(done + 1, config.steps + 1):
-        state, figures = stepper.step(state, itertools.islice(stream, config.accumulate))
-        pending += figures
-        validates = step % config.save_every == 0 or step == config.steps
-        must_stop = checkpoints.must_stop(step)
-        if not (validates or must_stop) and step % config.log_every:
-          continue
-        line, pending = means(pending), []
-        since, logged = logged, step * config.accumulate
-        if skipped := sum(len(batches.skipped.get(n, ())) for n in range(since, logged)):
-          line["skipped"] = skipped
-        if validates:
-          scores = stepper.validate(state, validation) if validation else {}
-          line |= {f"validation_{name}": value for name, value in scores.items()}
-          state = stepper.with_best(state, scores.get("loss", 0.0))
-        if not math.isfinite(sum(line.values())):
-          raise FloatingPointError(
-            f"the loss or its gradient is not finite by step {step}; the last checkpoint is intact"
-          )
-        run_log.write(step, line)
-        if validates and observe:
-          observe(step, config.steps, with_weights(state.params))
-        if validates or must_stop:
-          checkpoints.save(step, state)
-        if must_stop and step < config.steps:
-          raise InterruptedError(f"SIGTERM: saved step {step}; the same command continues")
-  return with_weights(state.best_params)
+def _checked(figures: dict[str, float], step: int) -> dict[str, float]:
+  if not math.isfinite(sum(figures.values())):
+    raise FloatingPointError(
+      f"the loss or its gradient is not finite by step {step}; the last checkpoint is intact"
+    )
+  return figures

@@ -26,13 +26,16 @@ def export(
   for_transformers: bool,
   dtype: str = "",
   vq_dtype: str = "",
+  own: store.Replacements = store.Replacements(),
 ) -> None:
   """Merges any adapter into the weights. What is written loads here again, whatever it was."""
   store.check_dtype(dtype or "float32")
   outputs.check_free(out, "convert", None, _OUTPUTS)
   if store.is_small(index := store.read_index(source, adapter)):
-    model = store.load(source, dtype or "float32", adapter, vqgan=vqgan, vq_dtype=vq_dtype)
-    store.save(model, out)
+    model = store.read(source, dtype or "float32", adapter, vqgan, vq_dtype=vq_dtype, own=own)
+    if for_transformers and model.network.adapter:
+      raise ValueError(f"{source} is a small model with an adapter, which transformers cannot read")
+    store.write(model, out)
     if for_transformers:
       _describe_small(model, out)
     return
@@ -43,6 +46,8 @@ def export(
     weights = _checked_weights(checkpoint, dtype)
   hub_layout.write(dataclasses.replace(checkpoint, tensors=weights), out)
   index.pop("vqgan", None)
+  if index.pop("base_digest", None) or origin.digest:
+    index["digest"] = outputs.digest(origin.fingerprint())[:8]
   store.write_index(out, index, not checkpoint.pictures.resizing)
 
 
@@ -60,12 +65,11 @@ def _checked_weights(checkpoint: Checkpoint, dtype: str) -> LazyTensors:
   return LazyTensors({name: functools.partial(read, name) for name in shapes})
 
 
-def _describe_small(model: store.Model, out: epath.Path) -> None:
+def _describe_small(model: store.Contents, out: epath.Path) -> None:
   """Adds a config.json. transformers has no patch VQ, so it makes a tiny unused VQGAN instead."""
-  vocabulary = model._processor.vocabulary
+  vocabulary = model.processor.vocabulary
   unused = VQConfig(
     num_embeddings=vocabulary.num_codes, base_channels=32, channel_multiplier=(1,), num_res_blocks=1
   )
   names = token_names(vocabulary) | {"<image>": vocabulary.pad}
-  dtype = model._transformer.lm_head.kernel.dtype.name
-  hub_layout.write_config(out, model._transformer.config, unused, names, dtype)
+  hub_layout.write_config(out, model.network.config, unused, names, model.network.dtype.name)

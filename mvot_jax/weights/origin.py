@@ -3,8 +3,10 @@
 import dataclasses
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from etils import epath
 
 from mvot_jax.environments import files
@@ -22,6 +24,7 @@ from mvot_jax.weights.chameleon import Checkpoint, VQWeights
 Source = str | os.PathLike[str]
 
 INDEX = "mvot.json"
+OWN_BASE = "base"  # Beside an adapter whose base no other folder holds.
 _SHIPPED = epath.Path(__file__).parents[1] / "shipped"
 _NEW_MODELS_START = "checkpoints/start"  # In a run that trains from scratch.
 _MARKS = (INDEX, hub_layout.CONFIG, adapter_config.FILE)
@@ -29,7 +32,7 @@ _FIRST_DOWNLOAD = ["*.json", "*.safetensors"]
 _OTHER_WEIGHTS = ["pytorch_model*.bin", "*consolidated*.pth", "*vqgan.ckpt", "*vqgan.yaml"]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Origin:
   """Where a model's weights are. `base` and `vqgan` are absolute paths or hub ids."""
 
@@ -38,13 +41,27 @@ class Origin:
   base: str
   vqgan: str | None
   revision: str | None = None  # Of a base on the hub.
+  digest: str = ""  # Of all the base's weights, if it was saved here.
+  checksums: Mapping[str, int] = dataclasses.field(default_factory=dict)  # Of `frozen`, as loaded.
 
   def frozen(self) -> Checkpoint:
     """The checkpoint with whatever the adapter replaces in it."""
     return self.adapter.frozen(self.checkpoint) if self.adapter else self.checkpoint
 
+  def head(self) -> np.ndarray:
+    """The output head, as [width, vocabulary]."""
+    return self.frozen().tensors[f"{adapter_config.HEAD}.weight"].T
+
+  def without_adapter(self) -> "Origin":
+    if self.adapter and (others := set(self.adapter.replaced) - {f"{adapter_config.HEAD}.weight"}):
+      raise ValueError(f"this adapter also replaces {min(others)}; load its base, {self.base}")
+    replaced = self.adapter.replaced if self.adapter else ()
+    kept = {name: value for name, value in self.checksums.items() if name not in replaced}
+    return dataclasses.replace(self, adapter=None, checksums=kept)
+
   def fingerprint(self) -> str:
-    return self.checkpoint.fingerprint() + (self.adapter.fingerprint if self.adapter else "")
+    base = self.checkpoint.fingerprint() + self.digest
+    return base + (self.adapter.fingerprint if self.adapter else "")
 
 
 def shipped_models() -> list[str]:
@@ -124,7 +141,9 @@ def read_origin(source: Source, adapter: Source | None, vqgan: Source | None) ->
       raise ValueError(f"{source} is an adapter already; give its base model with --adapter")
     if not has_base or (not adapter and _holds_merged_copy(folder)):
       source, revision = adapter_config.read_base(folder)
-      folder = _find_base(source, revision, folder)
+      if epath.Path(source).name == OWN_BASE and (folder / OWN_BASE / INDEX).exists():
+        source = folder / OWN_BASE  # The two may have been moved together.
+      folder = _find_base(str(source), revision, folder)
   checkpoint = _read_checkpoint(folder)
   if vqgan:
     checkpoint = checkpoint.with_vq(_read_vq(vqgan))
@@ -136,7 +155,15 @@ def read_origin(source: Source, adapter: Source | None, vqgan: Source | None) ->
     base=_lasting_name(source),
     vqgan=_lasting_name(vqgan) if vqgan else None,
     revision=revision,
+    digest=_digest(folder),
   )
+
+
+def _digest(folder: epath.Path) -> str:
+  with files.located(folder / INDEX):
+    return (
+      str(files.read_json(folder / INDEX).get("digest", "")) if (folder / INDEX).exists() else ""
+    )
 
 
 def _holds_merged_copy(folder: epath.Path) -> bool:

@@ -6,55 +6,54 @@ from typing import Any
 
 from etils import epath
 
-from mvot_jax.api import Model
-from mvot_jax.environments import files
+from mvot_jax.model import lora
 from mvot_jax.model.config import TransformerConfig
-from mvot_jax.sequences.methods import Method
+from mvot_jax.model.lora import LoraConfig
+from mvot_jax.model.network import Network
 from mvot_jax.sequences.processor import Processor
-from mvot_jax.sequences.template import Template
 from mvot_jax.tokenizers.lossy_vq import LossyVQ
 from mvot_jax.tokenizers.patch_vq import PatchVQ
 from mvot_jax.tokenizers.text import PieceTokenizer
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.weights import safetensors_files, tensors
 
-_WEIGHTS, _TILES = "model.safetensors", "patch_vq.safetensors"
+WEIGHTS, _TILES = "model.safetensors", "patch_vq.safetensors"
 
 
-def write(model: Model, folder: epath.Path) -> dict[str, Any]:
+def write(network: Network, processor: Processor, folder: epath.Path) -> dict[str, Any]:
   """Returns its fields of the index."""
-  processor = model._processor
-  assert isinstance(processor.images, PatchVQ) and isinstance(processor.text, PieceTokenizer)
-  safetensors_files.write(folder / _WEIGHTS, tensors.to_tensors(model._transformer))
-  safetensors_files.write(folder / _TILES, {"tiles": processor.images.tiles})
-  return {
-    "transformer": dataclasses.asdict(model._transformer.config),
+  assert isinstance(processor.text, PieceTokenizer)
+  safetensors_files.write(folder / WEIGHTS, tensors.to_tensors(network.transformer()))
+  index: dict[str, Any] = {
+    "transformer": dataclasses.asdict(network.config),
     "vocabulary": dataclasses.asdict(processor.vocabulary),
-    "patch_vq": processor.images.settings(),
-    "pieces": processor.text.pieces,
   }
+  if isinstance(processor.images, PatchVQ):
+    safetensors_files.write(folder / _TILES, {"tiles": processor.images.tiles})
+    index["patch_vq"] = processor.images.settings()
+  if network.adapter:
+    index["lora"] = dataclasses.asdict(network.adapter)
+  return index | {"pieces": processor.text.pieces}
 
 
-def read(
-  folder: epath.Path, index: Mapping[str, Any], template: Template, method: Method, dtype: str
-) -> Model:
-  weights, tiles = (safetensors_files.read(folder / name) for name in (_WEIGHTS, _TILES))
-  with files.located(folder):
-    vocabulary = Vocabulary(**index["vocabulary"])
-    kind = LossyVQ if "tint" in index["patch_vq"] else PatchVQ
-    processor = Processor(
-      template=template,
-      text=PieceTokenizer(index["pieces"], vocabulary.codes.stop),
-      images=kind(tiles["tiles"], **index["patch_vq"]),
-      vocabulary=vocabulary,
-      method=method,
-      longest_text=int(index.get("longest_text", 0)),
-    )
-    return Model(
-      task=index["task"],
-      frames=index["frames"],
-      history=index["history"],
-      _transformer=tensors.from_tensors(TransformerConfig(**index["transformer"]), weights, dtype),
-      _processor=processor,
-      _fingerprint=f"{tensors.fingerprint(weights)} {dtype}",
-    )
+def read_network(weights: tensors.LazyTensors, index: Mapping[str, Any], dtype: str) -> Network:
+  transformer, adapter = (
+    tensors.without_values(TransformerConfig(**index["transformer"]), dtype),
+    None,
+  )
+  if stored := index.get("lora"):
+    adapter = LoraConfig(**stored | {"targets": tuple(stored["targets"]), "by_layer": ()})
+    lora.add_lora(transformer, adapter)
+  tensors.assign(transformer, weights, None)
+  return Network.of(transformer, adapter)
+
+
+def read_tokenizers(
+  folder: epath.Path, index: Mapping[str, Any]
+) -> tuple[PieceTokenizer, PatchVQ | None, Vocabulary]:
+  """A user's image tokenizer is not stored."""
+  vocabulary, images = Vocabulary(**index["vocabulary"]), None
+  if settings := index.get("patch_vq"):
+    kind = LossyVQ if "tint" in settings else PatchVQ
+    images = kind(safetensors_files.read(folder / _TILES)["tiles"], **settings)
+  return PieceTokenizer(index["pieces"], vocabulary.codes.stop), images, vocabulary

@@ -2,64 +2,103 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from etils import epath
 
-from mvot_jax import hosts
-from mvot_jax.api import Model
-from mvot_jax.environments import files
+from mvot_jax import hosts, outputs
+from mvot_jax.environments import files, plugins
 from mvot_jax.environments.protocol import Wording
 from mvot_jax.model import lora, sharding
-from mvot_jax.sequences.methods import Method
+from mvot_jax.model.network import Network
+from mvot_jax.sequences import contexts, methods
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.sequences.template import Template
+from mvot_jax.tokenizers.interface import FrameTokenizer, ImageTokenizer, TextTokenizer
+from mvot_jax.tokenizers.plain import PlainTokenizer
+from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.tokenizers.vqgan import VQGAN
-from mvot_jax.weights import adapters, hub_layout, small_layout, tensors
-from mvot_jax.weights.origin import INDEX, Origin, Source, find_folder, find_model, read_origin
+from mvot_jax.weights import (
+  adapter_config,
+  adapters,
+  hub_layout,
+  safetensors_files,
+  small_layout,
+  tensors,
+)
+from mvot_jax.weights.origin import (
+  INDEX,
+  OWN_BASE,
+  Origin,
+  Source,
+  find_folder,
+  find_model,
+  read_origin,
+)
 
-# 2 added `method`, 3 the lossy tokenizer's `tint`, 4 free text, and 5 `vq_dtype` and adapters that
-# are more than the same LoRA in every layer.
-FORMAT_VERSION = 5
+# 2 added `method`, 3 the lossy tokenizer's `tint`, 4 free text, 5 `vq_dtype` and adapters that are
+# more than the same LoRA in every layer, and 6 users' own objects and a small model's LoRA.
+FORMAT_VERSION = 6
 _DTYPES = ("float32", "bfloat16")
+_USUAL_METHOD = {"name": methods.MVoT.name, "context": contexts.name_of(contexts.latest_frame)}
 _NO_TEMPLATE = Template(
   wording=Wording(instruction="", actions={}, ending=""), max_actions=0, numbered=False
 )
 
 
-def load(
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Contents:
+  """All that a model's folder holds."""
+
+  task: str
+  frames: str
+  history: Sequence[Mapping[str, Any]] = dataclasses.field(default=(), repr=False)
+  network: Network = dataclasses.field(repr=False)
+  processor: Processor = dataclasses.field(repr=False)
+  origin: Origin | None = dataclasses.field(default=None, repr=False)  # Of Chameleon's weights.
+  loaded_as: str = dataclasses.field(
+    default="", repr=False
+  )  # Their fingerprint, until they change.
+
+
+class Replacements(NamedTuple):
+  """A user's objects, in place of what a folder stores or only names."""
+
+  method: str | methods.Method | None = None
+  context: str | contexts.ContextPolicy | None = None
+  image_tokenizer: ImageTokenizer | None = None
+
+  @classmethod
+  def of(cls, *given: Any) -> "Replacements":
+    """Each may also be a class, or `file.py:Name`."""
+    kinds = (kind.replace("_", " ") for kind in cls._fields)
+    return cls(*(plugins.resolve(x, kind) or None for x, kind in zip(given, kinds, strict=True)))
+
+
+def read(
   source: Source,
   dtype: str = "float32",
   adapter: Source | None = None,
-  *,
   vqgan: Source | None = None,
   mesh: str = "",
   vq_dtype: str = "",
-) -> Model:
-  """Opens one of our models, or Chameleon weights in Hugging Face's or Meta's layout.
-
-  Args:
-    source: A shipped name such as "maze-small", a model's or a run's folder, a PEFT adapter that
-      names its base, or a hub id.
-    dtype: Of the weights and activations: "float32" or "bfloat16".
-    adapter: A PEFT adapter for a Chameleon `source`.
-    vqgan: Meta's vqgan.ckpt, or another checkpoint, if `source` has no VQ decoder.
-    mesh: Where Chameleon's weights go, such as "tensor=4". By default, over all accelerators.
-    vq_dtype: Of Chameleon's VQGAN: "bfloat16", as the authors run it, or "float32". By default
-      the one that the model was trained with here, or else float32.
-  """
+  own: Replacements = Replacements(),
+) -> Contents:
   check_dtype(dtype)
   if is_small(index := read_index(source)):
     if adapter or vqgan or vq_dtype:
       raise ValueError(f"{source} is a small model, which takes no adapter and no VQGAN")
-    return small_layout.read(
-      find_folder(source), index, _template(index), read_method(index), dtype
-    )
+    return _read_small(find_folder(source), index, dtype, own)
   index = with_vq_dtype(read_index(source, adapter), vq_dtype)
   origin = read_origin(source, adapter, vqgan or index.get("vqgan"))
+  if not adapter and index.get("base_digest", origin.digest) != origin.digest:
+    raise ValueError(
+      f"{origin.base} has been overwritten since this adapter was saved; "
+      f"to use them together all the same, give --model={origin.base} --adapter={source}"
+    )
   with files.located(source):
-    return _load_chameleon(origin, index, dtype, mesh)
+    return _read_chameleon(origin, index, dtype, mesh, own)
 
 
 def check_dtype(dtype: str, name: str = "dtype") -> None:
@@ -85,48 +124,105 @@ def read_index(source: Source, adapter: Source | None = None) -> dict[str, Any]:
   return index
 
 
-def read_method(index: Mapping[str, Any]) -> Method:
+def read_method(index: Mapping[str, Any]) -> tuple[str, str]:
+  """The names of its method and of its context policy."""
   with files.located(INDEX):
-    return Method(**index.get("method", {}))
+    named = _USUAL_METHOD | index.get("method", {})
+    if odd := [name for name in named.values() if not re.fullmatch(r"[^:]+", name)]:
+      raise ValueError(f"{odd[0]!r:.60} is no method's name")  # Above all, nothing to import.
+    return named["name"], named["context"]
+
+
+def missing_objects(index: Mapping[str, Any]) -> dict[str, str]:
+  """The user's objects that it names and cannot hold, by the argument that takes each."""
+  (method, context), images = read_method(index), index.get("image_tokenizer")
+  with files.located(INDEX):
+    named = {
+      "method": method not in methods.BUILT_IN and method,
+      "context": context not in contexts.BUILT_IN and context,
+      "image_tokenizer": images and images["name"],
+    }
+  return {kind: name for kind, name in named.items() if name}
+
+
+def what_is_missing(index: Mapping[str, Any], kind: str) -> str:
+  name = missing_objects(index)[kind]
+  return (
+    f"this model names the {kind.replace('_', ' ')} {name}, whose code it does not hold; "
+    f"give it as load(..., {kind}=...), or as --{kind}=file.py:{name}"
+  )
 
 
 def is_small(index: Mapping[str, Any]) -> bool:
-  return "patch_vq" in index
+  return "pieces" in index or "patch_vq" in index
 
 
 def holds_model(folder: epath.Path) -> bool:
   return (folder / INDEX).exists()
 
 
-def save(model: Model, folder: epath.Path) -> None:
+def check_free(model: Contents, folder: epath.Path) -> None:
+  """A model may replace one of its own kind that was saved here, but not weights that it reads."""
+  origin, is_adapter = model.origin, bool(model.origin and model.network.adapter)
+  if origin and str(files.absolute(folder)) == origin.base:
+    raise FileExistsError(f"{folder} holds the weights that this model was loaded from")
+  if folder.exists() and not folder.is_dir():
+    raise FileExistsError(f"{folder} is a file; choose a folder")
+  marks = (INDEX, hub_layout.CONFIG, adapter_config.FILE, small_layout.WEIGHTS, "params.json")
+  if any((folder / name).exists() for name in marks):
+    index = read_index(folder) if holds_model(folder) else None
+    found = index and (is_small(index), (folder / adapter_config.FILE).exists())
+    if found != (origin is None, is_adapter):
+      raise FileExistsError(f"{folder} holds a model of another kind; choose another folder")
+
+
+def write(model: Contents, folder: epath.Path) -> None:
   """Writes a small model in our layout, an adapter in PEFT's, and Chameleon in Hugging Face's."""
-  origin, transformer = model._origin, model._transformer
+  origin, network, processor = model.origin, model.network, model.processor
   folder.mkdir(parents=True, exist_ok=True)
   index: dict[str, Any] = {"task": model.task, "frames": model.frames, "history": model.history}
-  index["script"] = dataclasses.asdict(model._processor.template)
-  if model._processor.method != Method():
-    index["method"] = dataclasses.asdict(model._processor.method)
-  if model._processor.longest_text:
-    index["longest_text"] = model._processor.longest_text
+  index["script"] = dataclasses.asdict(processor.template)
+  named = {"name": processor.method.name, "context": contexts.name_of(processor.context)}
+  if named != _USUAL_METHOD:
+    index["method"] = named
+  if processor.longest_text:
+    index["longest_text"] = processor.longest_text
+  if isinstance(processor.images, PlainTokenizer):
+    index["image_tokenizer"] = processor.images.settings()
   if origin is None:
-    write_index(folder, index | small_layout.write(model, folder))
+    write_index(folder, index | small_layout.write(network, processor, folder))
     return
-  assert isinstance(model.image_tokenizer, VQGAN)
-  index, frozen = with_vq_dtype(index, model.image_tokenizer.dtype), origin.frozen()
-  if model._lora:
-    values = tensors.to_tensors(transformer, (lora.trained_weights(model._lora), lora.Gain))
-    adapter = (origin.adapter or adapters.Adapter()).trained(model._lora, values, frozen)
-    adapters.write(adapter, folder, origin.base, origin.revision, frozen.vq.config)
-    is_plain = adapter.is_plain and not frozen.pictures.resizing
-    write_index(folder, index | {"vqgan": origin.vqgan}, is_plain)
-  else:
+  if isinstance(processor.images, VQGAN):
+    index = with_vq_dtype(index, processor.images.dtype)
+  frozen, transformer = origin.frozen(), network.transformer()
+  checksums = tensors.checksums(transformer)
+  if not network.adapter:
     hub_layout.write(dataclasses.replace(frozen, tensors=tensors.to_tensors(transformer)), folder)
-    write_index(folder, index, not frozen.pictures.resizing)
+    write_index(folder, index | {"digest": _digest(checksums)}, not frozen.pictures.resizing)
+    return
+  changed = {name for name, value in checksums.items() if origin.checksums.get(name) != value}
+  if changed - ({f"{adapter_config.HEAD}.weight"} if network.adapter.trains_head else set()):
+    base = dataclasses.replace(model, network=network.without_lora())
+    check_free(base, folder / OWN_BASE)
+    write(base, folder / OWN_BASE)
+    origin = read_origin(folder / OWN_BASE, None, None)
+  if origin.digest:
+    index["base_digest"] = origin.digest
+  values = tensors.to_tensors(transformer, (lora.trained_weights(network.adapter), lora.Gain))
+  adapter = (origin.adapter or adapters.Adapter()).trained(network.adapter, values, frozen)
+  adapters.write(adapter, folder, origin.base, origin.revision, frozen.vq.config)
+  is_plain = adapter.is_plain and not frozen.pictures.resizing
+  write_index(folder, index | {"vqgan": origin.vqgan}, is_plain)
+
+
+def _digest(checksums: Mapping[str, int]) -> str:
+  """A checkpoint's fingerprint skips most layers, so our own folders also say what is in those."""
+  return outputs.digest(sorted(checksums.items()))[:8]
 
 
 def write_index(folder: epath.Path, index: Mapping[str, Any], is_plain: bool = True) -> None:
   """Comes last, so that a folder which has it is whole. Other weights than plain need version 5."""
-  version = _oldest_version(index) if is_plain and "vq_dtype" not in index else 5
+  version = max(_oldest_version(index), 1 if is_plain else 5)
   if hosts.is_first():
     files.write_json(folder / INDEX, {**index, "format_version": version})
   hosts.wait_for_all("saved a model")
@@ -134,43 +230,99 @@ def write_index(folder: epath.Path, index: Mapping[str, Any], is_plain: bool = T
 
 def _oldest_version(index: Mapping[str, Any]) -> int:
   """The first that can hold this model, so that older releases open what they can."""
+  if "lora" in index or missing_objects(index):
+    return 6
+  if "vq_dtype" in index:
+    return 5
   if "script" in index and not index["script"]["wording"]["actions"]:
     return 4
   return 3 if "tint" in index.get("patch_vq", {}) else 2 if "method" in index else 1
 
 
-def _load_chameleon(origin: Origin, index: Mapping[str, Any], dtype: str, spec: str) -> Model:
+def _read_small(
+  folder: epath.Path, index: Mapping[str, Any], dtype: str, own: Replacements
+) -> Contents:
+  weights = safetensors_files.read(folder / small_layout.WEIGHTS)
+  with files.located(folder):
+    return Contents(
+      task=index["task"],
+      frames=index["frames"],
+      history=index["history"],
+      processor=_processor(index, *small_layout.read_tokenizers(folder, index), own),
+      network=small_layout.read_network(weights, index, dtype),
+      loaded_as=f"{tensors.fingerprint(weights)} {dtype}",
+    )
+
+
+def _read_chameleon(
+  origin: Origin, index: Mapping[str, Any], dtype: str, spec: str, own: Replacements
+) -> Contents:
   from mvot_jax.tokenizers.chameleon_text import ChameleonText  # transformers is slow to import.
 
   checkpoint, adapter = origin.frozen(), origin.adapter
   config, vq, vq_dtype = checkpoint.config, checkpoint.vq, index.get("vq_dtype", "float32")
   recipe, resizing = checkpoint.pictures
   text = ChameleonText(checkpoint.tokenizer_json, config.vocab_size)
-  processor = Processor(
-    template=_template(index),
-    text=text,
-    images=VQGAN(vq.config, vq.read(), recipe, vq_dtype, resizing),
-    vocabulary=text.vocabulary(vq.config.num_embeddings),
-    method=read_method(index),
-    longest_text=index.get("longest_text", 0),
-  )
+  images = VQGAN(vq.config, vq.read(), recipe, vq_dtype, resizing)
+  processor = _processor(index, text, images, text.vocabulary(vq.config.num_embeddings), own)
   fingerprint = f"{origin.fingerprint()} {dtype}" + f", VQGAN in {vq_dtype}" * ("vq_dtype" in index)
   mesh = sharding.make_mesh(spec or sharding.tensor_parallel(config.num_key_value_heads))
   transformer = tensors.from_tensors(config, checkpoint.tensors, dtype, mesh)
   if adapter and adapter.config:
     lora.add_lora(transformer, adapter.config)
     tensors.assign(transformer, adapter.layer_tensors(checkpoint), mesh, lora.ADAPTER_WEIGHTS)
-  return Model(
+  return Contents(
     task=index.get("task", ""),
     frames=index.get("frames", ""),
     history=index.get("history", ()),
-    _transformer=transformer,
-    _processor=processor,
-    _fingerprint=fingerprint,
-    _origin=origin,
-    _lora=adapter.config if adapter else None,
-    _mesh=mesh,
+    network=Network.of(transformer, adapter.config if adapter else None).on(mesh),
+    processor=processor,
+    origin=dataclasses.replace(origin, checksums=tensors.checksums(transformer)),
+    loaded_as=fingerprint,
   )
+
+
+def _processor(
+  index: Mapping[str, Any],
+  text: TextTokenizer,
+  images: FrameTokenizer | None,
+  vocabulary: Vocabulary,
+  own: Replacements,
+) -> Processor:
+  if missing := [kind for kind in missing_objects(index) if getattr(own, kind) is None]:
+    raise ValueError("; also, ".join(what_is_missing(index, kind) for kind in missing))
+  if own.image_tokenizer is not None:
+    images = _own_tokenizer(own.image_tokenizer, index.get("image_tokenizer"), images, vocabulary)
+  if images is None:
+    raise ValueError("it has no image tokenizer")
+  stored = read_method(index)
+  method, context = methods.resolve(own.method or stored[0], own.context or stored[1])
+  return Processor(
+    template=_template(index),
+    text=text,
+    images=images,
+    vocabulary=vocabulary,
+    method=method,
+    context=context,
+    longest_text=int(index.get("longest_text", 0)),
+  )
+
+
+def _own_tokenizer(
+  own: ImageTokenizer,
+  named: Mapping[str, Any] | None,
+  stored: FrameTokenizer | None,
+  vocabulary: Vocabulary,
+) -> PlainTokenizer:
+  rows, columns = stored.shape if stored and not named else (named or {})["shape"]
+  images = PlainTokenizer(own, (rows, columns))
+  if len(images.codebook) != vocabulary.num_codes:
+    raise ValueError(
+      f"the model has {vocabulary.num_codes} codes, and this image tokenizer {len(images.codebook)}"
+    )
+  if named and named["codebook"] != images.settings()["codebook"]:
+    raise ValueError(f"this image tokenizer has another codebook than the model's {named['name']}")
+  return images
 
 
 def _template(index: Mapping[str, Any]) -> Template:

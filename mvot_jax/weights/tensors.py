@@ -103,6 +103,27 @@ def fingerprint(tensors: Mapping[str, np.ndarray], names: Iterable[str] | None =
   return digest.hexdigest()[:8]
 
 
+def checksums(transformer: Transformer) -> dict[str, int]:
+  """Of each weight but an adapter's, however it is stacked or sharded. Devices compute them."""
+  found = {}
+  for path, param in nnx.to_flat_state(
+    nnx.state(transformer, nnx.All(nnx.Param, nnx.Not(nnx.LoRAParam)))
+  ):
+    if param.ndim == len(param.axes):
+      found[_name(path)] = _checksum(param[...])
+    else:
+      found |= {_name((path[0], n, *path[1:])): _checksum(param[n]) for n in range(len(param))}
+  return {name: int(hosts.gather(value)) for name, value in found.items()}
+
+
+@jax.jit
+def _checksum(weight: jax.Array) -> jax.Array:
+  bits = jax.lax.bitcast_convert_type(weight, f"uint{8 * weight.dtype.itemsize}").astype(jnp.uint32)
+  for axis in range(bits.ndim):  # Or it would not notice values that change places.
+    bits = (bits ^ (bits >> 15)) * (2 * jax.lax.broadcasted_iota(jnp.uint32, bits.shape, axis) + 3)
+  return bits.sum()
+
+
 def check_names(wanted: Mapping[str, Any], found: Mapping[str, Any]) -> None:
   if missing := set(wanted) - set(found):
     raise ValueError(f"the tensor {min(missing)} is missing")

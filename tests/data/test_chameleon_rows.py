@@ -4,15 +4,16 @@ import dataclasses
 import json
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from flax import nnx
 
-from mvot_jax import codebook_distances
+import mvot_jax
 from mvot_jax.data.batches import Batches, RowSettings
-from mvot_jax.model.transformer import stack_layers
-from mvot_jax.sequences.rows import make_row, pack
-from mvot_jax.training import loss
+from mvot_jax.model import forward
+from mvot_jax.sequences.batch import pad
+from mvot_jax.sequences.rows import make_row
 
 
 @pytest.fixture(scope="module")
@@ -20,12 +21,12 @@ def processor(hub_model, tmp_path_factory):
   path = tmp_path_factory.mktemp("wording") / "wording.json"
   wording = {"instruction": "Do: ", "after_picture": "\nSo: ", "actions": {"UP": "Go north. "}}
   path.write_text(json.dumps(wording), "utf-8-sig")
-  return hub_model.with_task("minibehavior", path)._processor
+  return hub_model.with_task("minibehavior", path).processor
 
 
 def test_each_path_of_the_tree_is_a_separately_tokenized_row(processor, room_corpus):
   problem = next(p for p in room_corpus.validation if "up" in p.executed)
-  example, count = processor.example(problem), len(problem.frames)
+  episode, count = processor.episode(problem), len(problem.frames)
   trips = [2, *(step % 3 for step in range(count - 1))]
   sentences = [processor.template.wording.actions[action] for action in problem.actions]
   assert "Go north. " in sentences
@@ -44,10 +45,10 @@ def test_each_path_of_the_tree_is_a_separately_tokenized_row(processor, room_cor
   assert picture(0, 2) != picture(0, 0)
   sep, captions = [processor.vocabulary.sep], problem.captions
   opening = tokens([0], "Do: " + "".join(sentences) + "First picture:\n", picture(0, 2))
-  row, text = make_row(processor, example, range(count), round_trips=trips), captions[0] + "\nSo: "
+  row, text = make_row(processor, episode, range(count), round_trips=trips), captions[0] + "\nSo: "
   earlier = []
   for k, branch in enumerate(row.branches):
-    path, words = [*row.trunk[: branch.fork], *branch.stem], example.words[k]
+    path, words = [*row.trunk[: branch.fork], *branch.stem], episode.trace[2 * k].text
     seen = tokens(opening, "".join(earlier), picture(k, trips[k])) if k else opening
     assert [*path, *branch.words.tokens] == tokens(seen, text, sep, words, sep)
     if k < count - 1:
@@ -74,23 +75,29 @@ def test_a_host_encodes_its_own_rows_only_and_each_frame_once(processor, room_co
   assert len(calls) - for_half > for_half
 
 
-def test_chunks_and_scanned_layers_change_no_loss(hub_model, processor, room_corpus, monkeypatch):
-  row = make_row(processor, processor.example(room_corpus.validation[0]), [0, 1])
-  batch = pack([row], row.shape(), processor.vocabulary)
-  distances = codebook_distances(processor.images.codebook)
+@pytest.mark.parametrize("way", ["sum_logits", "map_logits"])
+def test_chunks_and_scanned_layers_change_no_loss(
+  hub_model, processor, room_corpus, monkeypatch, way
+):
+  row = make_row(processor, processor.episode(room_corpus.validation[0]), [0, 1])
+  batch, mvots = pad([row], row.shape(), processor.vocabulary), mvot_jax.mvot_loss(hub_model)
 
-  def loss_and_gradient(transformer):
-    def measure(transformer):
-      return loss.batch_loss(
-        transformer, batch, distances, processor.vocabulary, loss.LossConfig()
-      )[0]
+  def loss(model):
+    if way == "sum_logits":
+      return jnp.divide(*mvots(model, batch)["loss"])
+    found = model.map_logits(optax.softmax_cross_entropy_with_integer_labels, batch)
+    return jnp.mean(jnp.sqrt(found) * batch.weights)
 
-    value, gradients = nnx.jit(nnx.value_and_grad(measure))(transformer)
+  def loss_and_gradient(model):
+    value, gradients = jax.jit(jax.value_and_grad(lambda x: loss(model.with_params(x))))(
+      model.params
+    )
     return value, gradients["embed_tokens"], gradients["lm_head"]
 
-  expected = loss_and_gradient(hub_model._transformer)
-  monkeypatch.setattr(loss, "_CHUNK_LOGITS", 0)
-  monkeypatch.setattr(loss, "_LEAST_CHUNK", 50)
-  stack_layers(stacked := nnx.clone(hub_model._transformer))
-  for got, want in zip(*map(jax.tree.leaves, (loss_and_gradient(stacked), expected)), strict=True):
+  expected = loss_and_gradient(hub_model)
+  monkeypatch.setattr(forward, "_CHUNK_LOGITS", 0)
+  monkeypatch.setattr(forward, "_LEAST_CHUNK", 20)
+  assert batch.targets.shape[1] > 40
+  found = loss_and_gradient(hub_model.with_remat())
+  for got, want in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
     np.testing.assert_allclose(got, want, atol=1e-5)

@@ -16,7 +16,7 @@ SETTINGS = RowSettings(
 
 @pytest.fixture(scope="module")
 def processor(hub_model):
-  return hub_model.with_task("minibehavior")._processor
+  return hub_model.with_task("minibehavior").processor
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from etils import epath
 
 from mvot_jax.data import lengths
 from mvot_jax.data.batches import Batches, RowSettings
-from mvot_jax.training import new_model, trainer
+from mvot_jax.training import runs, small_model
 from mvot_jax.training.config import TrainConfig
 
 SETTINGS = RowSettings(batch_size=4, branches=2, sample_branches=True, change_weight=1)
@@ -22,13 +22,13 @@ def test_rows_that_fit_are_trained_on_though_their_padding_does_not(room_corpus,
   wordy = dataclasses.replace(short, captions=(*short.captions[:-1], short.captions[-1] * 3))
   corpus = dataclasses.replace(room_corpus, train=[wordy, long], validation=[])
   needed = [
-    length.positions for length in lengths.check_corpus(corpus, room_model._processor, 10**6)
+    length.positions for length in lengths.check_corpus(corpus, room_model.processor, 10**6)
   ]
-  lengths.check_corpus(corpus, room_model._processor, max(needed))
-  batches = Batches(corpus, room_model._processor, SETTINGS, 0, positions=max(needed))
+  lengths.check_corpus(corpus, room_model.processor, max(needed))
+  batches = Batches(corpus, room_model.processor, SETTINGS, 0, positions=max(needed))
   assert max(batch.positions.max() for _, batch in batches.stream(range(200))) >= max(needed)
   with pytest.raises(ValueError, match=f"{corpus.train[np.argmax(needed)].id} needs {max(needed)}"):
-    lengths.check_corpus(corpus, room_model._processor, max(needed) - 1)
+    lengths.check_corpus(corpus, room_model.processor, max(needed) - 1)
 
 
 def test_fresh_rows_that_are_too_long_are_skipped_unless_most_are(room_corpus, room_model):
@@ -36,16 +36,16 @@ def test_fresh_rows_that_are_too_long_are_skipped_unless_most_are(room_corpus, r
     found = (batch for _, batch in batches.stream(range(16)))
     return max(b.positions[:, -b.weights.shape[1] :][b.weights > 0].max() + 1 for b in found)
 
-  limit = longest_target(Batches(room_corpus, room_model._processor, SETTINGS, 0)) - 20
-  batches = Batches(room_corpus, room_model._processor, SETTINGS, 0, positions=limit)
+  limit = longest_target(Batches(room_corpus, room_model.processor, SETTINGS, 0)) - 20
+  batches = Batches(room_corpus, room_model.processor, SETTINGS, 0, positions=limit)
   assert longest_target(batches) <= limit
   assert f"the model has {limit}" in batches.skipped[0][0]
   with pytest.raises(ValueError, match="most problems cannot be trained on: a row needs"):
-    Batches(room_corpus, room_model._processor, SETTINGS, 0, positions=100)
+    Batches(room_corpus, room_model.processor, SETTINGS, 0, positions=100)
 
 
 def test_a_run_counts_the_fresh_problems_that_it_skips(room_corpus, tmp_path, monkeypatch):
-  monkeypatch.setattr(new_model, "_SAMPLED_PROBLEMS", 50)
+  monkeypatch.setattr(small_model, "_SAMPLED_PROBLEMS", 50)
   drawn, told = itertools.count(), []
 
   def now_and_then_unreadable(rng):
@@ -57,6 +57,6 @@ def test_a_run_counts_the_fresh_problems_that_it_skips(room_corpus, tmp_path, mo
   config = TrainConfig(
     steps=1, width=8, layers=1, heads=2, batch_size=2, ending_share=1.0, mesh="data=1"
   )
-  trainer.train(corpus, config, epath.Path(tmp_path), tell=told.append)
+  runs.train(corpus, config, epath.Path(tmp_path), tell=told.append)
   skipped = json.loads((tmp_path / "train.jsonl").read_text())["skipped"]
   assert 2 <= skipped <= 20 and told[-1].startswith(f"{skipped} fresh problems did not fit")

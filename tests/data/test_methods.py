@@ -6,35 +6,33 @@ import numpy as np
 import pytest
 
 import mvot_jax
+from mvot_jax.data import batches as batching
 from mvot_jax.data.batches import Batches, RowSettings
 from mvot_jax.environments import frozenlake
 from mvot_jax.environments.simulation import simulate
 from mvot_jax.sampling import rollout
 from mvot_jax.sampling.sampler import Reply
-from mvot_jax.sequences.methods import Method
+from mvot_jax.sequences import methods
 from mvot_jax.sequences.rows import make_row, without_words
 from mvot_jax.sequences.template import Template
-from mvot_jax.tokenizers.text import PieceTokenizer, learn_pieces
+from mvot_jax.tokenizers.text import PieceTokenizer
 from mvot_jax.tokenizers.vocabulary import Vocabulary
+from mvot_jax.training import small_model
 from mvot_jax.training.config import TrainConfig
-from mvot_jax.training.new_model import _texts
 
 METHODS = [
-  Method("direct"),
-  Method("cot"),
-  Method("cot_no_layout"),
-  Method("interleaved"),
-  Method("interleaved", "full"),
-  Method("mvot", "full"),
+  *((name, "latest") for name in ("direct", "cot", "cot_no_layout", "interleaved", "mvot")),
+  *(("interleaved", "full"), ("mvot", "full")),
 ]
 
 
-def codec_for(method, model, problems):
-  processor = model._processor
-  pieces = learn_pieces(_texts(processor.template, method, problems))
+def processor_for(method, model, problems):
+  """With the words that this method writes."""
+  processor = model.with_method(*method).processor
+  pieces = small_model._pieces(processor.template, processor.method, True, problems)
   vocabulary = Vocabulary.small(processor.vocabulary.num_codes, len(pieces))
   text = PieceTokenizer(pieces, vocabulary.codes.stop)
-  return dataclasses.replace(processor, text=text, vocabulary=vocabulary, method=method)
+  return dataclasses.replace(processor, text=text, vocabulary=vocabulary)
 
 
 def targets(row):
@@ -54,47 +52,49 @@ def test_the_responses_of_the_papers_example_lake():
     "The agent is at [2, 1]. Go right. The agent is at [2, 2]. Go up. The agent is at [1, 2]. "
     "Action sequence stopped. The answer is A."
   )
-  assert template.response(Method("direct"), problem) == "The answer is A."
-  assert template.response(Method("cot_no_layout"), problem) == walk
-  assert (
-    template.response(Method("cot"), problem) == "Gift: [[1, 2]]. Holes: [[0, 1], [1, 0]]. " + walk
-  )
+
+  def response(method):
+    (only,) = method.episode(template.true_episode(problem)).trace
+    return only.text
+
+  assert response(methods.Direct()) == "The answer is A."
+  assert response(methods.CoTNoLayout()) == walk
+  assert response(methods.CoT()) == "Gift: [[1, 2]]. Holes: [[0, 1], [1, 0]]. " + walk
 
 
 @pytest.fixture(params=["captions", "no captions", "a BPE"])
-def codec_and_problems(request, method, room_model, room_corpus, lake_model, lakes, hub_model):
+def processor_and_problems(request, method, room_model, room_corpus, lake_model, lakes, hub_model):
   if request.param == "captions":
-    return codec_for(method, room_model, room_corpus.validation), room_corpus.validation[:5]
+    return processor_for(method, room_model, room_corpus.validation), room_corpus.validation[:5]
   if request.param == "no captions":
-    return codec_for(method, lake_model, lakes), lakes[:5]
-  processor = hub_model.with_task("minibehavior")._processor
-  return dataclasses.replace(processor, method=method), room_corpus.validation[:1]
+    return processor_for(method, lake_model, lakes), lakes[:5]
+  model = hub_model.with_task("minibehavior").with_method(*method)
+  return model.processor, room_corpus.validation[:1]
 
 
 @pytest.mark.parametrize("method", METHODS, ids=str)
-def test_decoding_meets_only_contexts_that_training_taught(codec_and_problems, method):
+def test_decoding_meets_only_contexts_that_training_taught(processor_and_problems, method):
   """A stand-in that has learned the rows by heart must get through the whole trace."""
-  processor, problems = codec_and_problems
+  processor, problems = processor_and_problems
   for problem in problems:
-    example = dataclasses.replace(processor.example(problem), shows_frames=method.draws)
-    lessons = list(targets(make_row(processor, example, range(len(example.words)))))
+    episode = batching._without_given_frames(processor.episode(problem))
+    lessons = list(targets(make_row(processor, episode)))
     taught = dict(lessons)
     assert len(taught) == len(lessons)
-    question = rollout.Question(problem.actions, example.codes(0, 0))
-    writer = rollout.think(question, processor, rollout.grammar_of(processor))
+    client = rollout.Rollout(processor, episode.with_trace(())).run(rollout.grammar_of(processor))
     with pytest.raises(StopIteration) as finished:
-      request = next(writer)
+      request = next(client)
       while True:
         tokens = []
         while (token := taught.pop((*request.context, *tokens))) != processor.vocabulary.sep:
           tokens.append(token)
         assert len(tokens) < len(request.places)
-        request = writer.send(Reply(tokens, True, 1))
+        request = client.send(Reply(tokens, True, 1))
     trace = finished.value.value
     assert trace.answer == problem.answer and not taught
-    assert len(trace.steps) == method.draws * len(problem.executed)
+    assert len(trace.steps) == (method[0] == "mvot") * len(problem.executed)
     assert (processor.template.steps(problem.actions)[0] in trace.ending) == (
-      method.name not in ("direct", "mvot")
+      method[0] not in ("direct", "mvot")
     )
 
 
@@ -102,9 +102,9 @@ def test_decoding_meets_only_contexts_that_training_taught(codec_and_problems, m
 def test_interleaved_has_mvots_loss_on_words_and_none_on_frames(lake_model, lakes, context):
   problem, found = lakes[0], {}
   for name in ("mvot", "interleaved"):
-    processor = dataclasses.replace(lake_model._processor, method=Method(name, context))
+    processor = lake_model.with_method(name, context).processor
     found[name] = dict(
-      targets(make_row(processor, processor.example(problem), range(len(problem.frames))))
+      targets(make_row(processor, processor.episode(problem), range(len(problem.frames))))
     )
   vocabulary = processor.vocabulary
   assert found["interleaved"] == {
@@ -119,8 +119,8 @@ def test_interleaved_has_mvots_loss_on_words_and_none_on_frames(lake_model, lake
 def test_rows_without_words_teach_the_same_codes_in_the_contexts_that_guidance_asks_about(
   room_model, room_corpus
 ):
-  processor, problem = room_model._processor, room_corpus.validation[0]
-  vocabulary, row = processor.vocabulary, make_row(processor, processor.example(problem), [0, 2])
+  processor, problem = room_model.processor, room_corpus.validation[0]
+  vocabulary, row = processor.vocabulary, make_row(processor, processor.episode(problem), [0, 2])
   is_text = vocabulary.text_mask()
   assert list(targets(without_words(row, vocabulary))) == [
     (tuple(np.where(is_text[list(seen)], vocabulary.pad, seen)), token)
@@ -129,9 +129,9 @@ def test_rows_without_words_teach_the_same_codes_in_the_contexts_that_guidance_a
   ]
 
 
-@pytest.mark.parametrize("method", [Method("mvot"), Method("direct")], ids=str)
+@pytest.mark.parametrize("method", [("mvot", "latest"), ("direct", "latest")], ids=str)
 def test_a_budget_of_tokens_is_the_same_for_every_method(room_model, room_corpus, method):
-  processor = codec_for(method, room_model, room_corpus.validation)
+  processor = processor_for(method, room_model, room_corpus.validation)
   settings = RowSettings(batch_size=8, branches=2, sample_branches=True, change_weight=1)
   corpus = dataclasses.replace(room_corpus, train=room_corpus.validation)
   batches = Batches(corpus, processor, settings, 0)
@@ -141,7 +141,7 @@ def test_a_budget_of_tokens_is_the_same_for_every_method(room_model, room_corpus
 
 
 def test_whole_traces_are_padded_to_a_few_lengths(room_model, room_corpus):
-  processor = codec_for(Method("mvot", "full"), room_model, room_corpus.validation)
+  processor = processor_for(("mvot", "full"), room_model, room_corpus.validation)
   settings = RowSettings(batch_size=4, branches=2, sample_branches=True, change_weight=1)
   batches = Batches(
     dataclasses.replace(room_corpus, train=room_corpus.validation), processor, settings, 0

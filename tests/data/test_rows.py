@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from mvot_jax import codebook_distances
+from mvot_jax import codebook_distances, mvot_loss
 from mvot_jax.data.batches import Batches, RowSettings
-from mvot_jax.sequences.rows import covering_shape, make_row, pack
-from mvot_jax.training.loss import LossConfig, batch_loss
+from mvot_jax.sequences.batch import pad
+from mvot_jax.sequences.rows import covering_shape, make_row, steps_of
 
 
 def separate_rows(processor, problem):
@@ -36,8 +36,8 @@ def separate_rows(processor, problem):
 def test_packed_rows_have_the_loss_and_gradients_of_separate_rows(
   room_model, room_corpus, branches
 ):
-  processor, problems = room_model._processor, room_corpus.validation[:2]
-  vocabulary, (graph, params) = processor.vocabulary, nnx.split(room_model._transformer)
+  processor, problems = room_model.processor, room_corpus.validation[:2]
+  vocabulary, (graph, params) = processor.vocabulary, nnx.split(room_model.network.transformer())
   rng = np.random.default_rng(0)
   params = jax.tree.map(lambda x: x + rng.normal(0, 0.2, x.shape).astype("f"), params)
   distances = codebook_distances(processor.images.codebook)
@@ -55,22 +55,24 @@ def test_packed_rows_have_the_loss_and_gradients_of_separate_rows(
 
   def separate(params):
     logits = nnx.merge(graph, params)(tokens)[:, :-1][counted[:, 1:]]
-    surprise = -jax.nn.log_softmax(logits)[np.arange(len(targets)), targets]
+    nll = -jax.nn.log_softmax(logits)[np.arange(len(targets)), targets]
     chances = jax.nn.softmax(logits[is_code][:, vocabulary.codes])
     rows = distances[targets[is_code] - vocabulary.first_code]
-    return surprise.mean() + jnp.sum(chances * rows, axis=1).mean()
+    return nll.mean() + jnp.sum(chances * rows, axis=1).mean()
 
   rows = []
   for problem in problems:
     steps = list(range(len(problem.frames)))
     for start in steps[::branches]:
-      rows.append(make_row(processor, processor.example(problem), steps[start : start + branches]))
+      rows.append(make_row(processor, processor.episode(problem), steps[start : start + branches]))
   tight = covering_shape([row.shape() for row in rows])
   padded = dataclasses.replace(tight, trunk=tight.trunk + 5, stem=tight.stem + 2)
-  batch = pack(rows, padded, vocabulary, len(rows) + 1)
+  batch = pad(rows, padded, vocabulary, len(rows) + 1)
+
+  loss = mvot_loss(room_model)
 
   def packed(params):
-    return batch_loss(nnx.merge(graph, params), batch, distances, vocabulary, LossConfig())[0]
+    return jnp.divide(*loss(room_model.with_params(params), batch)["loss"])
 
   expected, actual = (jax.jit(jax.value_and_grad(f))(params) for f in (separate, packed))
   for want, got in zip(jax.tree.leaves(expected), jax.tree.leaves(actual), strict=True):
@@ -79,9 +81,9 @@ def test_packed_rows_have_the_loss_and_gradients_of_separate_rows(
 
 
 def test_words_and_changed_codes_get_the_weight(lake_model, lakes):
-  processor = lake_model._processor
+  processor = lake_model.processor
   problem = next(p for p in lakes if p.focus[0].agent != p.focus[1].agent)
-  row = make_row(processor, processor.example(problem), [0], change_weight=7)
+  row = make_row(processor, processor.episode(problem), [0], change_weight=7)
   (branch,) = row.branches
   assert set(branch.words.weights) == {7}
   heavy = np.flatnonzero(np.array(branch.picture.weights) == 7) - 3  # After the words and a mark.
@@ -92,7 +94,7 @@ def test_words_and_changed_codes_get_the_weight(lake_model, lakes):
 
 def test_a_batch_depends_on_its_step_alone(room_model, room_corpus):
   settings = RowSettings(batch_size=2, branches=2, sample_branches=True, change_weight=1)
-  first, second = (Batches(room_corpus, room_model._processor, settings, seed=3) for _ in range(2))
+  first, second = (Batches(room_corpus, room_model.processor, settings, seed=3) for _ in range(2))
   in_order = [first[step].tokens for step in range(20)]
   np.testing.assert_array_equal(second[19].tokens, in_order[19])
   assert len({tokens.tobytes() for tokens in in_order}) == 20
@@ -103,7 +105,7 @@ def test_without_sampling_an_epoch_teaches_every_step_once(room_model, room_corp
   corpus = dataclasses.replace(room_corpus, train=problems)
   settings = RowSettings(batch_size=1, branches=3, sample_branches=False, change_weight=1)
   processor, epoch = (
-    room_model._processor,
+    room_model.processor,
     sum(-(-len(problem.frames) // 3) for problem in problems),
   )
   batches = Batches(corpus, processor, settings, seed=0)
@@ -120,7 +122,7 @@ def _targets(row):
 def test_few_branches_are_padding_and_shapes_are_few(room_model, room_corpus):
   corpus = dataclasses.replace(room_corpus, train=room_corpus.validation)
   settings = RowSettings(batch_size=8, branches=4, sample_branches=False, change_weight=1)
-  batches = Batches(corpus, room_model._processor, settings, seed=0)
+  batches = Batches(corpus, room_model.processor, settings, seed=0)
   pool = [batches[number] for number in range(16)]
   used = [b.weights.reshape(-1, b.shape.leaves).any(axis=1) for b in pool]
   assert np.concatenate(used).mean() > 0.93
@@ -132,8 +134,8 @@ def test_ending_share_puts_the_ending_in_rows(room_model, room_corpus):
     settings = RowSettings(
       batch_size=1, branches=2, sample_branches=True, change_weight=1, ending_share=share
     )
-    plans = Batches(room_corpus, room_model._processor, settings, seed=0)._plans(0, 100)
+    plans = Batches(room_corpus, room_model.processor, settings, seed=0)._plans(0, 100)
     assert all(len(set(plan.steps)) == 2 for plan in plans)
-    return np.mean([len(plan.example.words) - 1 in plan.steps for plan in plans])
+    return np.mean([len(steps_of(plan.episode)) - 1 in plan.steps for plan in plans])
 
   assert share_with_ending(0) < 0.5 and share_with_ending(1) == 1

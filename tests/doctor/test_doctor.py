@@ -106,7 +106,7 @@ def test_a_wrong_token_or_a_wrong_probability_is_a_decoding_error():
   logits[:, first : first + 2] = np.log([0.75, 0.25])
 
   def error(tokens, probability):
-    reply = Reply([first + token for token in tokens], False, 2, -np.log(probability))
+    reply = Reply([first + token for token in tokens], False, 2, np.log(probability))
     return stages._decoding_error(reply, logits)
 
   found = [error([0, 0], 9 / 16), error([0, 1], 3 / 16), error([0, 0], 1 / 16)]

@@ -112,7 +112,7 @@ def test_evaluate_and_solve_run_on_the_adapter(mvot, mvot_error, unbroken, data,
 
 def test_full_fine_tuning_changes_every_weight(mvot, flags, hub_model, tmp_path):
   mvot("train", **flags | {"steps": 1, "mesh": "data=1"}, full_finetune=True, out=tmp_path)
-  before, after = (m._origin.checkpoint.tensors for m in (hub_model, mvot_jax.load(tmp_path)))
+  before, after = (m.origin.checkpoint.tensors for m in (hub_model, mvot_jax.load(tmp_path)))
   assert all(0 < np.abs(after[name] - before[name].astype("f")).max() < 0.01 for name in before)
 
 

@@ -11,7 +11,7 @@ from mvot_jax import commands
 from mvot_jax.environments import sampling
 from mvot_jax.environments.tasks import get_task
 from mvot_jax.sampling.rollout import grammar_of
-from mvot_jax.training import new_model
+from mvot_jax.training import small_model
 
 SOKOBAN = f"{Path(__file__).parents[2] / 'examples/sokoban.py'}:Sokoban"
 TINY = {"width": 8, "layers": 1, "heads": 2, "mesh": "data=1", "validation_rows": 4}
@@ -56,7 +56,7 @@ def write(path, records):
 
 
 def test_a_run_is_repeated_from_its_flag_file(mvot, tmp_path, monkeypatch):
-  monkeypatch.setattr(new_model, "_SAMPLED_PROBLEMS", 100)
+  monkeypatch.setattr(small_model, "_SAMPLED_PROBLEMS", 100)
   first, again = tmp_path / "first", tmp_path / "again"
   commands.train(commands.TrainJob(task=SOKOBAN, sizes=[4], steps=1, seed=3, out=first, **TINY))
   assert {"--seed=3", "--ending_share=0.4"} < set((first / "train.flags").read_text().split())
@@ -67,11 +67,11 @@ def test_a_run_is_repeated_from_its_flag_file(mvot, tmp_path, monkeypatch):
 
 
 def test_a_long_caption_fits_and_an_edited_simulator_is_another_run(tmp_path, monkeypatch):
-  monkeypatch.setattr(new_model, "_SAMPLED_PROBLEMS", 100)
+  monkeypatch.setattr(small_model, "_SAMPLED_PROBLEMS", 100)
   caption = "Seen " + " ".join(f"[{n}, {n}]" for n in range(40))
   monkeypatch.setattr(Counter, "caption", lambda _, state: caption * (state >= 1000))
   job = commands.TrainJob(task=Counter, steps=0, out=tmp_path, **TINY)
-  processor = mvot_jax.load(commands.train(job))._processor
+  processor = mvot_jax.load(commands.train(job)).processor
   assert len(grammar_of(processor).words) > len(processor.text.encode(f"{caption} ")) > 80
   monkeypatch.setattr(Counter, "answer", lambda _, state: state % 3)
   with pytest.raises(FileExistsError, match="its simulator is"):

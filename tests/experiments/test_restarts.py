@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 from etils import epath
@@ -39,7 +40,7 @@ def data(tmp_path):
 def test_a_run_says_what_it_read_and_notices_damage(mvot, mvot_error, data, tmp_path):
   flags = {"data": data, "out": (out := tmp_path / "run"), **TINY}
   printed = mvot("train", **flags)
-  weights = sum(x.size for x in mvot_jax.load(out)._placed_for(1).weights)
+  weights = sum(x.size for x in jax.tree.leaves(mvot_jax.load(out)))
   assert "2 examples with 4 steps and 6 pictures; 1 more" in printed
   assert f"{weights:,} trainable of {weights:,} (100.0%)" in printed
 
@@ -101,7 +102,7 @@ def test_an_evaluation_goes_on_from_where_it_was(mvot, fixtures, tmp_path, monke
   flags = {"model": fixtures / "v1/model", "data": tmp_path / "data", "temperature": 1.5}
   mvot("evaluate", **flags, out=tmp_path / "unbroken")
   count = json.loads((tmp_path / "unbroken/metrics.json").read_text())["count"]
-  judged, judge, reason, asked = [], evaluate._judged, mvot_jax.Model._reason, []
+  judged, judge, generate, asked = [], evaluate._judged, mvot_jax.Model.generate, []
 
   def killed_at_the_fifth(*arguments):
     judged.append(1)
@@ -109,14 +110,14 @@ def test_an_evaluation_goes_on_from_where_it_was(mvot, fixtures, tmp_path, monke
       raise SystemExit
     return judge(*arguments)
 
-  def counted(model, questions, *more):
-    asked.append(len(questions))
-    return reason(model, questions, *more)
+  def counted(model, prompts, **more):
+    asked.append(len(prompts))
+    return generate(model, prompts, **more)
 
   monkeypatch.setattr(progress, "_SECONDS_BETWEEN_WRITES", -1)
   monkeypatch.setattr(progress.Progress, "close", lambda _: None)  # A kill gives no such chance.
   monkeypatch.setattr(evaluate, "_judged", killed_at_the_fifth)
-  monkeypatch.setattr(mvot_jax.Model, "_reason", counted)
+  monkeypatch.setattr(mvot_jax.Model, "generate", counted)
   with pytest.raises(SystemExit):
     mvot("evaluate", **flags, out=tmp_path / "killed")
   shutil.copytree(tmp_path / "killed", tmp_path / "other")
@@ -128,8 +129,20 @@ def test_an_evaluation_goes_on_from_where_it_was(mvot, fixtures, tmp_path, monke
   assert not list(tmp_path.glob("killed/unfinished*"))
 
 
+def test_an_unfinished_evaluation_keeps_each_traces_episode(lake_model, lakes, tmp_path):
+  trace, kept = lake_model.solve(lakes[0], temperature=2.0), progress.Progress(epath.Path(tmp_path))
+  kept.add(0, trace)
+  kept.close()
+  again = kept.read(lake_model.processor.images.decode_frame)[0]
+  batches = (jax.tree.leaves(lake_model.pack([each.episode])) for each in (again, trace))
+  assert all(map(np.array_equal, *batches))
+  np.testing.assert_array_equal(again.token_log_probs, trace.token_log_probs)
+  np.testing.assert_array_equal(again.episode.trace[1].pixels, trace.steps[0].image)
+
+
 def test_solve_draws_stories_of_every_depth():
   images = type("Images", (), {"sizes": (4,)})
-  model = type("Model", (), {"task": "mathworld", "frames": "drawn", "image_tokenizer": images})
+  processor = type("Processor", (), {"images": images})
+  model = type("Model", (), {"task": "mathworld", "frames": "drawn", "processor": processor})
   depths = {len(solve._drawn_problem(model, seed).actions) - 1 for seed in range(40)}
   assert depths == set(range(1, 7))

@@ -33,7 +33,7 @@ def test_the_7b_step_lowers_for_a_tpu(large, monkeypatch):
   sizes = dataclasses.replace(large.sizes, num_hidden_layers=2)  # They are scanned.
   stepper = footprint.stepper_for(sizes, large.num_codes, RECIPE, mesh)
   with jax.set_mesh(mesh):
-    batch, seeds = footprint._batch_shapes(large.row, 4, mesh), np.zeros(2, np.uint32)
+    batch, seeds = footprint.batch_shapes(large.row, 4, mesh), np.zeros(2, np.uint32)
     traced = stepper.gradients.trace(stepper.params, stepper.constants, batch, seeds)
     assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
 

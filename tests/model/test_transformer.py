@@ -112,4 +112,4 @@ def test_stacked_layers_decode_what_the_separate_ones_predict(hub):
   logits = forward(from_tensors(config, tensors), np.array([[*ids, *reply.tokens]]))
   scores = jax.nn.log_softmax(logits[0, -7:-1, vocabulary.codes])
   assert reply.tokens == (scores.argmax(axis=-1) + vocabulary.first_code).tolist()
-  assert reply.surprise == pytest.approx(-float(scores.max(axis=-1).sum()), abs=1e-4)
+  assert reply.log_probability == pytest.approx(float(scores.max(axis=-1).sum()), abs=1e-4)

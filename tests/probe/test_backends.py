@@ -21,7 +21,7 @@ from mvot_jax.experiments.probe.dialogue import Examiner
 from mvot_jax.experiments.probe.prompts import Prompt
 from mvot_jax.experiments.probe.torch_backend import TransformersBackend
 from mvot_jax.sequences.rows import make_row
-from mvot_jax.training import new_model
+from mvot_jax.training import small_model
 from mvot_jax.training.config import TrainConfig
 
 TEMPLATE = "<s>{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
@@ -118,7 +118,7 @@ def test_a_trained_model_carries_the_state_alike_in_solve_and_in_the_probe(
 
 
 def test_chameleon_writes_its_likeliest_text_after_a_picture(hub_model):
-  processor, picture = hub_model._processor, mathworld.render(mathworld.Holding("Mira", 7))
+  processor, picture = hub_model.processor, mathworld.render(mathworld.Holding("Mira", 7))
   backend = jax_backend.JaxBackend(hub_model, 0.0, 2)
   words, frame = processor.vocabulary, processor.images.encode_frame(picture)
   ids = [words.bos, *words.frame_tokens(frame), *processor.text.encode("How many?"), words.sep]
@@ -134,12 +134,12 @@ def test_chameleon_writes_its_likeliest_text_after_a_picture(hub_model):
 @pytest.mark.parametrize(("method", "arm"), [("mvot", "drawn_mm"), ("cot", "words_mm")])
 def test_a_small_model_is_probed_in_the_very_contexts_that_it_trains_on(method, arm, monkeypatch):
   """And those hold one sentence and one state."""
-  monkeypatch.setattr(new_model, "_SAMPLED_PROBLEMS", 200)
+  monkeypatch.setattr(small_model, "_SAMPLED_PROBLEMS", 200)
   config = TrainConfig(
     method=method, context="step", number_steps=False, width=8, layers=1, heads=2
   )
-  model = new_model.new_model(fresh_corpus(mathworld, 0, [3], 0), config)
-  (story,), processor = mathworld.draw_test_stories(3, 1, seed=0), model._processor
+  model = small_model.for_corpus(fresh_corpus(mathworld, 0, [3], 0), config)
+  (story,), processor = mathworld.draw_test_stories(3, 1, seed=0), model.processor
   problem, contexts = simulate(mathworld, mathworld.Holding(), story.sentences), []
   backend = jax_backend.JaxBackend(model, 0.0, 8)
 
@@ -153,7 +153,7 @@ def test_a_small_model_is_probed_in_the_very_contexts_that_it_trains_on(method, 
   assert (
     Examiner("m", Perfect(), lambda _: "").examine(read_arm(arm), story).first_wrong_step is None
   )
-  row, words = make_row(processor, processor.example(problem), range(5)), processor.vocabulary
+  row, words = make_row(processor, processor.episode(problem), range(5)), processor.vocabulary
   assert contexts == [[*row.trunk, *branch.stem, words.sep] for branch in row.branches[:4]]
   told = processor.text.decode([token for token in contexts[3] if words.text_mask()[token]])
   state = f" {story.first.agent} has {story.states[2].quantity}." * (method == "cot")

@@ -12,7 +12,6 @@ from mvot_jax.environments import maze, questions, sampling
 from mvot_jax.environments.tasks import get_task
 from mvot_jax.sampling.doubts import departure
 from mvot_jax.sampling.trace import Step, Trace
-from mvot_jax.sequences.methods import Method
 
 TASKS = ["maze", "frozenlake", "minibehavior"]
 
@@ -75,13 +74,13 @@ def test_a_later_frame_is_a_flaw_and_other_art_is_not_judged():
 )
 @pytest.mark.parametrize("method", ["mvot", "cot"])
 def test_steps_that_leave_the_list(lake_model, task, written, answer, doubt, method):
-  processor = dataclasses.replace(lake_model._processor, method=Method(method))
-  words = processor.template.steps(written.split())
-  steps = [Step(text=text.strip(), codes=None, caption="", _draw=None) for text in words]
+  template = lake_model.processor.template
+  words = template.steps(written.split())
+  steps = [Step(text=text.strip(), codes=None, caption="", decode=None) for text in words]
   trace = Trace(steps=tuple(steps), ending="", answer=answer, passes=0)
   if method == "cot":
     trace = dataclasses.replace(trace, steps=(), ending="The agent is at [0, 0]. ".join(words))
-  assert departure(trace, ["up", "left", "down"], processor, task) == doubt
+  assert departure(trace, ["up", "left", "down"], template, task) == doubt
 
 
 def test_solve_marks_a_doubtful_answer(mvot, tmp_path):

@@ -6,19 +6,18 @@ import pytest
 from mvot_jax.environments import frozenlake
 from mvot_jax.environments.simulation import simulate
 from mvot_jax.sampling import rollout
-from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.sampler import Reply
 from mvot_jax.sequences.rows import make_row
 
 
 def drive(model, problem, answer):
   """Runs the loop of thought with `answer(request)` in place of a transformer."""
-  question = model._question(problem.frames[0], problem.actions)
-  writer = rollout.think(question, model._processor, rollout.grammar_of(model._processor))
+  prompt = model.prompt(problem.frames[0], problem.actions)
+  client = rollout.Rollout(model.processor, prompt).run(rollout.grammar_of(model.processor))
   try:
-    request = next(writer)
+    request = next(client)
     while True:
-      request = writer.send(Reply(answer(request), True, 1))
+      request = client.send(Reply(answer(request), True, 1))
   except StopIteration as finished:
     return finished.value
 
@@ -29,9 +28,9 @@ def written(trace):
 
 def test_the_loop_shows_the_model_its_own_words_and_latest_frame(room_model, room_corpus):
   """A stand-in that knows only the training rows can finish a trace only from the same contexts."""
-  processor, problem = room_model._processor, room_corpus.validation[0]
+  processor, problem = room_model.processor, room_corpus.validation[0]
   sep, replies = processor.vocabulary.sep, {}
-  row = make_row(processor, processor.example(problem), range(len(problem.frames)))
+  row = make_row(processor, processor.episode(problem), range(len(problem.frames)))
   for branch in row.branches:
     for leaf in (branch.words.tokens, branch.picture.tokens):
       if leaf:
@@ -55,8 +54,7 @@ def test_drafts_give_plain_decodings_traces_in_far_fewer_passes(lake_model, lake
 def test_a_sampled_trace_depends_on_its_seed_and_not_on_drafts_or_the_batch(lake_model, lakes):
   """There are more problems than rows, so rows are handed on, and the mesh is a real one."""
   sampling = {"temperature": 2.0, "top_p": 0.99, "seed": 7}
-  questions = [lake_model._question(p.frames[0], p.actions) for p in lakes[:18]]
-  batched = dict(lake_model._reason(questions, DecodeConfig(**sampling), "data=2,tensor=2"))
+  batched = lake_model.with_mesh("data=2,tensor=2").solve_all(lakes[:18], **sampling)
   alone = [written(lake_model.solve(p, "plain", **sampling)) for p in lakes[:18]]
   assert [written(batched[index]) for index in range(18)] == alone
   assert [
@@ -75,7 +73,7 @@ def test_solving_reads_nothing_but_the_first_frame_and_the_actions(lake_model, l
 
 
 def test_a_trace_that_never_ends_stops_without_an_answer(lake_model, lakes):
-  words = lake_model._processor.text.encode("Go up. ")
+  words = lake_model.processor.text.encode("Go up. ")
   trace = drive(lake_model, lakes[0], lambda r: words if r.places.start else r.draft[:-1])
   assert (trace.answer, len(trace.steps)) == (None, len(lakes[0].actions) + 2)
 

@@ -39,20 +39,20 @@ def transformer():
 
 def continue_slowly(forward, context, places, guidance):
   """Greedy decoding with no cache: the whole context is read again for each token."""
-  tokens, surprise = list(context), 0
+  tokens, scores = list(context), []
   for place in places[: max(0, CONFIG.max_position_embeddings - len(tokens))]:
     ids = np.array([tokens + [0] * (256 - len(tokens))])
     logits = np.asarray(forward(ids))[0, len(tokens) - 1]
     if guidance and GRAMMAR.kinds[place] == CODE:
       wordless = np.where(VOCABULARY.text_mask()[ids], VOCABULARY.pad, ids)
-      untold = np.asarray(forward(wordless))[0, len(tokens) - 1]
-      logits = untold + (1 + guidance) * (logits - untold)
+      unconditional = np.asarray(forward(wordless))[0, len(tokens) - 1]
+      logits = unconditional + (1 + guidance) * (logits - unconditional)
     logits = np.where(GRAMMAR.candidates[GRAMMAR.kinds[place]], logits, -np.inf)
     tokens.append(int(np.argmax(logits)))
-    surprise -= special.log_softmax(logits).max()
+    scores.append(special.log_softmax(logits).max())
     if tokens[-1] == GRAMMAR.stop:
-      return tokens[len(context) : -1], True, surprise
-  return tokens[len(context) :], False, surprise
+      return tokens[len(context) : -1], True, scores
+  return tokens[len(context) :], False, scores
 
 
 @pytest.mark.parametrize(
@@ -66,32 +66,33 @@ def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
   monkeypatch.setattr(sharded, "_TURNED_BYTES", range(2**40 * is_turned))
   forward, lengths = jax.jit(lambda ids: transformer(ids)), []
 
-  def writer(seed):
+  def client(seed):
     rng, context = np.random.default_rng(seed), []
     for _ in range(3 * seed % 11):
       new = rng.integers(VOCABULARY.size, size=rng.integers(1, 100)).tolist()
       context = context[: rng.integers(2 * len(context) // 3, len(context) + 1)] + new
       places = GRAMMAR.picture if rng.random() < 0.7 else GRAMMAR.words
-      *expected, surprise = continue_slowly(forward, context, places, guidance)
+      *expected, scores = continue_slowly(forward, context, places, guidance)
       draft = np.array([*expected[0], GRAMMAR.stop, 5, 6])[: rng.integers(40)]
       noise = rng.integers(VOCABULARY.size, size=len(draft))
       draft = np.where(rng.random(len(draft)) < rng.choice([0, 0.1, 1]), noise, draft)
       reply = yield Request(context=context, places=places, draft=draft.tolist())
       assert list(reply[:2]) == expected
-      assert reply.surprise == pytest.approx(surprise, abs=1e-3)
+      assert reply.log_probability == pytest.approx(sum(scores), abs=1e-3)
+      np.testing.assert_allclose(reply.token_log_probs, scores, atol=1e-3)
       lengths.append(len(context))
     return seed
 
   model = sharded.place(transformer, sharding.make_mesh("data=2"))
   assert isinstance(transformer.lm_head, nnx.Linear)
-  decoder = Sampler(
+  sampler = Sampler(
     model,
     GRAMMAR,
     DecodeConfig(decoding=decoding, guidance=guidance),
     count=4,
     slots=256 if guidance else 1,
   )
-  assert sorted(decoder.run(map(writer, range(11)))) == [(seed, seed) for seed in range(11)]
+  assert sorted(sampler.run(map(client, range(11)))) == [(seed, seed) for seed in range(11)]
   assert len(lengths) == 55 and max(lengths) > 230
 
 
@@ -106,11 +107,11 @@ def drafted(draft, **changes):
 
 def test_one_pass_redrafts_scattered_changes_but_not_the_noise_after_them():
   rows, chosen = drafted([5] * 8), np.array([[5, 6, 9, 5, 7, 8, 5, 5]])
-  surprise = np.where(chosen == 8, 0.1, 1.0)
-  after = advance(rows, chosen, surprise, stop=2, drafts=True)
+  scores = np.stack([np.where(chosen == 8, -0.1, -1.0)] * 2)
+  after = advance(rows, chosen, scores, stop=2, drafts=True)
   assert (after.settled, after.read) == (3, 2)
   assert after.tokens[0, 1:9].tolist() == [5, 6, 5, 5, 7, 8, 5, 5]
-  assert advance(rows, chosen, surprise, stop=2, drafts=False).settled == 2
+  assert advance(rows, chosen, scores, stop=2, drafts=False).settled == 2
 
 
 def test_passes_narrow_while_a_draft_is_wrong_and_widen_when_it_is_right_again():
@@ -119,7 +120,13 @@ def test_passes_narrow_while_a_draft_is_wrong_and_widen_when_it_is_right_again()
   for token in [6] * 40 + [5] * 20:
     taken.append(int(widths.best_width(rows, ladder, widths.fixed_cost("cpu"))))
     chosen = np.full((1, taken[-1]), token)
-    rows = one_pass(rows._replace(tokens=drafted([5] * 1024).tokens), chosen, chosen * 1.0, 2, True)
+    rows = one_pass(
+      rows._replace(tokens=drafted([5] * 1024).tokens),
+      chosen,
+      -1.0 * np.stack([chosen] * 2),
+      2,
+      True,
+    )
   assert taken[0] == taken[-1] == 32 and set(taken[25:40]) == {1}
 
 

@@ -11,7 +11,6 @@ from mvot_jax.sampling.trace import Trace
 from mvot_jax.scoring import causes, embeddings, ensemble, interventions
 from mvot_jax.scoring.evaluate import evaluate_teacher_forced
 from mvot_jax.scoring.metrics import Result
-from mvot_jax.sequences.methods import Method
 from mvot_jax.sequences.template import Template
 
 LAKE = frozenlake.from_layout({"size": 3, "lake": "SFGFFHFFF"})
@@ -31,7 +30,7 @@ LAKE = frozenlake.from_layout({"size": 3, "lake": "SFGFFHFFF"})
 def test_a_chain_of_thought_is_blamed_on_its_first_wrong_sentence(old, new, cause):
   problem = simulate(frozenlake, LAKE, ["right", "right"])
   template = Template(wording=frozenlake.WORDING, max_actions=9, numbered=True)
-  written = template.response(Method("cot"), problem).replace(old, new) if old else new
+  written = causes.true_chain(template, problem).replace(old, new) if old else new
   trace = Trace(steps=(), ending=written, answer="C", passes=0)
   result = Result(problem=problem, trace=trace, verdicts=(), ceiling=())
   assert causes.cause(template, result) == cause

@@ -20,7 +20,7 @@ def lake(actions, tiles="SFFFFFFFG", id=""):
 
 
 def result(problem, frames, answer, text=""):
-  steps = tuple(Step(text=text, codes=frame, caption="", _draw=np.asarray) for frame in frames)
+  steps = tuple(Step(text=text, codes=frame, caption="", decode=np.asarray) for frame in frames)
   return Result(
     problem=problem,
     trace=Trace(steps=steps, ending="", answer=answer, passes=0),

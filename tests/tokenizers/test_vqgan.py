@@ -59,7 +59,7 @@ def test_an_encoder_with_attention_in_its_levels_matches_transformers():
 
 
 def test_rows_are_encoded_as_the_reference_encodes_them(hub_model, expected):
-  text, vocabulary = hub_model._processor.text, hub_model._processor.vocabulary
+  text, vocabulary = hub_model.processor.text, hub_model.processor.vocabulary
   for ids, prompt, answer, codes in zip(
     *(expected[name] for name in ("input_ids", "prompts", "answers", "codes")), strict=True
   ):
@@ -73,7 +73,7 @@ def test_rows_are_encoded_as_the_reference_encodes_them(hub_model, expected):
 
 
 def rebuilt(model, recipe="hf", dtype="float32", **tensors):
-  vq = model._origin.checkpoint.vq
+  vq = model.origin.checkpoint.vq
   return VQGAN(vq.config, vq.read() | tensors, recipe, dtype)
 
 
@@ -93,7 +93,7 @@ def test_a_sharded_batch_gets_the_references_codes(hub_model, expected):
 
 
 def test_bfloat16_follows_transformers_in_bfloat16(hub_model):
-  vq = hub_model._origin.checkpoint.vq
+  vq = hub_model.origin.checkpoint.vq
   config = modeling_chameleon.ChameleonVQVAEConfig(**json.loads(json.dumps(vars(vq.config))))
   peer = modeling_chameleon.ChameleonVQVAE(config).eval()
   peer.load_state_dict({name: torch.tensor(vq.tensors[name]) for name in peer.state_dict()})

@@ -6,52 +6,47 @@ import jax
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
-from mvot_jax import codebook_distances
+from mvot_jax import mvot_loss
 from mvot_jax.model import memory, sharding
-from mvot_jax.sequences.rows import covering_shape, make_row, pack
-from mvot_jax.training import stepper
-from mvot_jax.training.config import TrainConfig
-from mvot_jax.training.loss import batch_loss
+from mvot_jax.sequences.batch import pad
+from mvot_jax.sequences.rows import covering_shape, make_row
+from mvot_jax.training.stepper import Stepper
 
-CONFIG = TrainConfig(batch_size=8, discrepancy_sum=True, label_smoothing=0.1)
+SETTINGS = {"discrepancy_sum": True, "label_smoothing": 0.1}
 
 
 @pytest.fixture(scope="module")
 def batches(room_model, room_corpus):
   """The whole batch, and four parts. Some have two steps a row, and one has no frame at all."""
-  processor, rows = room_model._processor, []
+  processor, rows = room_model.processor, []
   for index, problem in enumerate(room_corpus.validation[:8]):
     steps = [len(problem.executed)] if index < 2 else [0, 1][: 1 + (index > 4)]
-    rows.append(make_row(processor, processor.example(problem), steps, change_weight=10))
+    rows.append(make_row(processor, processor.episode(problem), steps, change_weight=10))
   shape = covering_shape([row.shape() for row in rows])
-  parts = [pack(rows[start : start + 2], shape, processor.vocabulary) for start in range(0, 8, 2)]
-  return pack(rows, shape, processor.vocabulary), parts
+  parts = [pad(rows[start : start + 2], shape, processor.vocabulary) for start in range(0, 8, 2)]
+  return pad(rows, shape, processor.vocabulary), parts
 
 
 @pytest.fixture(scope="module")
 def expected(room_model, batches):
-  processor = room_model._processor
-  distances = codebook_distances(processor.images.codebook)
-  gradient = nnx.grad(
-    lambda model: batch_loss(model, batches[0], distances, processor.vocabulary, CONFIG),
-    has_aux=True,
-  )
-  return nnx.jit(gradient)(room_model._transformer)
+  loss = mvot_loss(room_model, **SETTINGS)
+
+  def means(params):
+    terms = loss(room_model.with_params(params), batches[0])
+    figures = {name: total / count for name, (total, count, *_) in terms.items()}
+    return figures["loss"], figures
+
+  return jax.jit(jax.grad(means, has_aux=True))(room_model.params)
 
 
 @pytest.fixture
-def make(room_model, monkeypatch):
+def make(room_model):
   """A stepper whose optimizer keeps the gradient as its state."""
   keep = optax.GradientTransformation(optax.tree.zeros_like, lambda found, *_: (found, found))
-  monkeypatch.setattr(stepper, "make_optimizer", lambda _: keep)
 
-  def made(mesh="data=1", **settings):
-    processor, config = room_model._processor, dataclasses.replace(CONFIG, **settings)
-    distances = np.asarray(codebook_distances(processor.images.codebook))
-    parts = (None, processor.vocabulary, distances, config, sharding.make_mesh(mesh))
-    return stepper.Stepper(room_model._transformer, *parts)
+  def made(mesh="data=1", **options):
+    return Stepper(room_model.with_mesh(mesh), mvot_loss(room_model, **SETTINGS), keep, **options)
 
   return made
 
@@ -67,7 +62,7 @@ def test_the_gradient_and_the_figures_are_the_whole_batchs(make, batches, expect
   made, given = (
     (make(), parts) if cut == "accumulated" else (make("data=2", micro_batch=1), [whole])
   )
-  state, (figures,) = made.step(made.first_state(), enumerate(given))
+  state, figures = made.step(made.first_state(), enumerate(given))
   print(f"relative error {relative_error(state.optimizer, expected[0]):.1e}")
   assert relative_error(state.optimizer, expected[0]) < 1e-5
   validated = made.validate(made.first_state(), given)

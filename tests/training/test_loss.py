@@ -4,9 +4,9 @@ import scipy.spatial.distance
 import scipy.special
 import torch
 
-from mvot_jax import codebook_distances, token_discrepancy_loss
-from mvot_jax.tokenizers.vocabulary import Vocabulary
-from mvot_jax.training.loss import LossConfig, score_tokens, total_loss
+from mvot_jax import codebook_distances, mvot_loss, token_discrepancy_loss
+from mvot_jax.sequences.batch import pad
+from mvot_jax.sequences.rows import make_row
 
 CODEBOOK = np.random.default_rng(0).normal(size=(7, 5)).astype("f") + 100
 SQUARED = scipy.spatial.distance.cdist(CODEBOOK, CODEBOOK, "sqeuclidean")
@@ -29,16 +29,16 @@ def test_discrepancy_matches_the_papers_equation_written_as_loops():
   assert loss == pytest.approx(sum(terms) / 6, rel=1e-5)
 
 
-def test_smoothing_weight_and_sum():
-  vocabulary = Vocabulary.small(num_codes=7, num_pieces=3)
-  targets = np.array([[13, *vocabulary.frame_tokens(np.array([[0, 6, 2]])), 2, 5]])
-  weights = np.array([[1.0] * 7 + [0.0]])
-  logits = np.random.default_rng(2).normal(size=(1, 8, vocabulary.size)).astype("f")
-  config = LossConfig(label_smoothing=0.1, discrepancy_weight=0.5, discrepancy_sum=True)
-  scores = score_tokens(logits, targets, codebook_distances(CODEBOOK), vocabulary, config)
-  loss, _ = total_loss(scores, targets, weights, vocabulary, config)
-  cross_entropy = torch.nn.functional.cross_entropy(
-    torch.tensor(logits[0, :7]), torch.tensor(targets[0, :7]), label_smoothing=0.1
+def test_smoothing_and_weights_match_pytorch(lake_model, lakes):
+  row = make_row(lake_model.processor, lake_model.episode(lakes[0]), [0], change_weight=7)
+  batch = pad([row], row.shape(), lake_model.processor.vocabulary)
+  total, count, _ = mvot_loss(lake_model, label_smoothing=0.1)(lake_model, batch)["cross_entropy"]
+  logits = np.array(lake_model.map_logits(lambda logits, _: logits, batch)[0])
+  each = torch.nn.functional.cross_entropy(
+    torch.tensor(logits),
+    torch.tensor(batch.targets[0]).long(),
+    label_smoothing=0.1,
+    reduction="none",
   )
-  summed = np.sum(scipy.special.softmax(logits[0, 2:5, 5:12], axis=1) * SQUARED[[0, 6, 2]] / 5)
-  assert loss == pytest.approx(cross_entropy.item() + 0.5 * summed, rel=1e-5)
+  weights = np.r_[row.branches[0].words.weights, row.branches[0].picture.weights]
+  assert float(total / count) == pytest.approx(np.average(each, weights=weights), rel=1e-5)

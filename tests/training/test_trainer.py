@@ -7,13 +7,14 @@ import optax
 import pytest
 from etils import epath
 
+from mvot_jax import load
 from mvot_jax.data.batches import Batches
 from mvot_jax.data.sources import stored_corpus
 from mvot_jax.environments import frozenlake, sampling
-from mvot_jax.training import trainer
+from mvot_jax.training import runs
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.optimizer import _stacked_muon
-from mvot_jax.weights.store import load
+from mvot_jax.training.stepper import Stepper
 
 CONFIG = TrainConfig(
   steps=6, width=16, layers=1, heads=2, batch_size=4, log_every=1, save_every=2, mesh="data=1"
@@ -21,7 +22,7 @@ CONFIG = TrainConfig(
 
 
 def train(corpus, config, out):
-  trainer.train(corpus, config, out)
+  runs.train(corpus, config, out)
   return load(out)
 
 
@@ -64,7 +65,7 @@ def test_an_interrupted_run_resumes_to_the_same_model(corpus, unbroken, tmp_path
   before = len(asked)
   resumed = train(corpus, CONFIG, epath.Path(tmp_path))
   assert asked[before:] == [2, 3, 4, 5]
-  assert resumed._fingerprint == unbroken._fingerprint
+  assert resumed.fingerprint == unbroken.fingerprint
   logged = [json.loads(line) for line in (tmp_path / "train.jsonl").read_text().splitlines()]
   assert logged == unbroken.history
   assert any((tmp_path / "tensorboard").glob("events.*"))
@@ -78,18 +79,26 @@ def test_a_sharded_run_has_the_same_losses(corpus, unbroken, tmp_path):
 
 def test_the_host_stays_within_a_few_batches_of_the_devices(corpus, tmp_path, monkeypatch):
   """Far ahead, CPU devices deadlock now and then. Here a result is late until it is waited for."""
-  unread, most, paced = set(), [], trainer.Stepper._paced
+  launched, awaited, ahead, start = [], [], [], Stepper.__init__
 
-  def record(self, figures):
-    unread.add(id(figures))
-    most.append(len(unread))
-    return paced(self, figures)
+  def watched(self, *arguments):
+    start(self, *arguments)
+    gradients = self.gradients
 
-  monkeypatch.setattr(trainer.Stepper, "_paced", record)
-  monkeypatch.setattr(jax, "block_until_ready", lambda figures: unread.discard(id(figures)))
+    def launch(*arguments):
+      ahead.append(len(launched) - len(awaited))
+      found = gradients(*arguments)
+      launched.append(found[1])
+      return found
+
+    self.gradients = launch
+
+  monkeypatch.setattr(Stepper, "__init__", watched)
+  monkeypatch.setattr(jax, "block_until_ready", awaited.append)
   config = dataclasses.replace(CONFIG, steps=40, log_every=50, save_every=50)
-  train(corpus, config, epath.Path(tmp_path))
-  assert len(most) > 40 and max(most) <= 5
+  train(dataclasses.replace(corpus, validation=[]), config, epath.Path(tmp_path))
+  assert ahead == [0, 1, 2, 3, *[4] * 36]
+  assert all(own is theirs for own, theirs in zip(launched[:36], awaited, strict=True))
 
 
 def test_the_model_is_the_checkpoint_that_validated_best(corpus, tmp_path, monkeypatch):
@@ -99,8 +108,8 @@ def test_the_model_is_the_checkpoint_that_validated_best(corpus, tmp_path, monke
     seen.append(np.asarray(state.params["lm_head"]["kernel"][...]))
     return {"loss": next(scores)}
 
-  monkeypatch.setattr(trainer.Stepper, "validate", validate)
-  head = train(corpus, CONFIG, epath.Path(tmp_path))._transformer.lm_head.kernel[...]
+  monkeypatch.setattr(Stepper, "validate", validate)
+  head = train(corpus, CONFIG, epath.Path(tmp_path)).network.transformer().lm_head.kernel[...]
   assert [np.array_equal(head, kernel) for kernel in seen] == [False, True, False]
 
 

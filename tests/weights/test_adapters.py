@@ -62,7 +62,7 @@ def test_logits_match_peft(name, tied, tmp_path):
 
 def test_new_tokens_are_read_and_written(tmp_path):
   save_adapter(KINDS["resized and padded"], HUB, tmp_path)
-  processor, text = mvot_jax.load(tmp_path)._processor, "Go <latent>up zigzag<sketch>"
+  processor, text = mvot_jax.load(tmp_path).processor, "Go <latent>up zigzag<sketch>"
   ids = transformers.AutoTokenizer.from_pretrained(tmp_path).encode(text, add_special_tokens=False)
   assert processor.text.encode(text) == ids and {448, 449, 450} <= set(ids)
   assert processor.text.decode(ids) == text
@@ -95,7 +95,7 @@ def test_an_adapter_trains_further_and_solves_and_exports(mvot, one_device, tmp_
   for name in (name for name in was if ".layers." in name and ".lora_" in name):
     assert now[name].shape == was[name].shape and 0 < np.abs(now[name] - was[name]).max() < 0.01
   assert model.image_tokenizer.dtype == "bfloat16"
-  assert model._processor.text.encode(model._processor.template.wording.instruction) == [448, 450]
+  assert model.processor.text.encode(model.processor.template.wording.instruction) == [448, 450]
 
   mvot("convert", model=run, to="hf", out=merged)
   assert_close(logits_of(open_peer(merged), ids), logits)
@@ -111,7 +111,7 @@ def test_an_adapter_trains_further_and_solves_and_exports(mvot, one_device, tmp_
 def test_an_adapter_of_a_tied_model_is_saved_whole(name, tied, tmp_path):
   peer = save_adapter(KINDS[name], tied, tmp_path / "given")
   ids, saved = every_token(peer.config.vocab_size), tmp_path / "saved"
-  store.save(mvot_jax.load(tmp_path / "given", vqgan=HUB), epath.Path(saved))
+  store.write(mvot_jax.load(tmp_path / "given", vqgan=HUB), epath.Path(saved))
   assert_close(mvot_jax.load(saved).logits(ids), logits_of(peer, ids))
   assert_close(logits_of(reloaded_by_peft(tied, saved, ids.max() + 1), ids), logits_of(peer, ids))
 
@@ -121,7 +121,7 @@ def test_an_adapter_in_its_bases_folder_loads_with_it(tmp_path):
   peer = save_adapter(KINDS["plain"], base, base)
   moved = base.rename(tmp_path / "moved")  # So the base that it names is gone.
   assert_close(mvot_jax.load(moved).logits(IDS), logits_of(peer, IDS))
-  store.save(mvot_jax.load(moved), epath.Path(tmp_path / "saved"))
+  store.write(mvot_jax.load(moved), epath.Path(tmp_path / "saved"))
   assert_close(mvot_jax.load(tmp_path / "saved").logits(IDS), logits_of(peer, IDS))
 
 
@@ -151,7 +151,7 @@ def test_a_stale_bin_beside_an_adapter_does_not_count(tmp_path):
 def test_adapters_that_differ_only_in_a_setting_are_told_apart(tmp_path):
   for alpha in (2, 3):
     save_adapter(Kind({"alpha_pattern": {"v_proj": alpha}}), HUB, tmp_path / str(alpha))
-  assert len({mvot_jax.load(tmp_path / name)._fingerprint for name in "23"}) == 2
+  assert len({mvot_jax.load(tmp_path / name).fingerprint for name in "23"}) == 2
 
 
 @pytest.mark.filterwarnings("ignore")

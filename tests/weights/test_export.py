@@ -19,7 +19,7 @@ def test_transformers_reproduces_our_logits(
   assert again.image_tokenizer.recipe == ("meta" if layout == "native" else "hf")
   ours, theirs = map(transformers.AutoTokenizer.from_pretrained, (tmp_path, chameleon / "hub"))
   assert ours.get_vocab() == theirs.get_vocab()
-  assert ours("Go<image>").input_ids == [0, *again._processor.text.encode("Go"), 139]
+  assert ours("Go<image>").input_ids == [0, *again.processor.text.encode("Go"), 139]
 
 
 def test_a_small_model_exports_too(mvot, mvot_error, fixtures, lake_model, peer_logits, tmp_path):

@@ -12,8 +12,9 @@ import torch
 from etils import epath
 
 import mvot_jax
+from mvot_jax.sequences.batch import pad
+from mvot_jax.sequences.rows import Branch, Leaf, Row
 from mvot_jax.tokenizers import vqgan_network
-from mvot_jax.training.loss import LossConfig, score_tokens, total_loss
 from mvot_jax.weights import hub_layout, tensors, torch_files
 
 
@@ -39,20 +40,27 @@ def test_logits_match_the_reference(chameleon, layout, adapter):
 def test_bfloat16_on_a_mesh_is_close(chameleon):
   expected = np.load(chameleon / "lora/expected.npz")
   model = mvot_jax.load(chameleon / "hub", "bfloat16", chameleon / "lora", mesh="fsdp=2,tensor=2")
-  assert model._transformer.lm_head.kernel[...].addressable_shards[0].data.nbytes == 32 * 224 * 2
+  assert (
+    model.network.transformer().lm_head.kernel[...].addressable_shards[0].data.nbytes
+    == 32 * 224 * 2
+  )
   assert 1e-3 < np.abs(model.logits(expected["input_ids"]) - expected["logits"]).max() < 0.3
 
 
-def test_the_released_codes_losses(chameleon, hub_model):
-  expected, vocabulary = np.load(chameleon / "lora/expected.npz"), hub_model._processor.vocabulary
-  config, labels = LossConfig(euclidean=True, label_smoothing=0.1), expected["labels"][:, 1:]
-  distances = mvot_jax.codebook_distances(hub_model.image_tokenizer.codebook, euclidean=True)
-  targets = np.maximum(labels, 0)
-  scores = score_tokens(expected["logits"][:, :-1], targets, distances, vocabulary, config)
-  loss, parts = total_loss(scores, targets, labels >= 0, vocabulary, config)
-  assert parts["cross_entropy"] == pytest.approx(expected["loss_ce"], abs=1e-4)
-  assert parts["discrepancy"] == pytest.approx(expected["loss_discrepancy"], abs=1e-4)
-  assert loss == pytest.approx(expected["loss_total_official"], abs=2e-2)
+def test_the_released_codes_losses(chameleon):
+  expected = np.load(chameleon / "lora/expected.npz")
+  model = mvot_jax.load(chameleon / "hub", adapter=chameleon / "lora")
+  rows = [
+    Row(ids[:1], [Branch(1, (), Leaf(ids[1:], (labels[2:] >= 0).tolist()))])
+    for ids, labels in zip(expected["input_ids"].tolist(), expected["labels"], strict=True)
+  ]
+  assert (expected["labels"][:, :2] < 0).all()
+  batch = pad(rows, rows[0].shape(), model.processor.vocabulary)
+  terms = mvot_jax.mvot_loss(model, euclidean=True, label_smoothing=0.1)(model, batch)
+  found = {name: float(total / count) for name, (total, count, *_) in terms.items()}
+  assert found["cross_entropy"] == pytest.approx(expected["loss_ce"], abs=1e-4)
+  assert found["discrepancy"] == pytest.approx(expected["loss_discrepancy"], abs=1e-4)
+  assert found["loss"] == pytest.approx(expected["loss_total_official"], abs=2e-2)
 
 
 def test_the_7b_has_exactly_the_manifests_tensors(chameleon):
@@ -164,7 +172,7 @@ def test_another_head_makes_another_model(chameleon, hub_model, tmp_path):
   folder = edit_hub(
     chameleon, tmp_path / "hub", lambda w: w | {"lm_head.weight": -w["lm_head.weight"]}
   )
-  assert mvot_jax.load(folder)._fingerprint != hub_model._fingerprint
+  assert mvot_jax.load(folder).fingerprint != hub_model.fingerprint
 
 
 def test_a_trainers_objects_in_a_checkpoint_are_skipped(tmp_path):

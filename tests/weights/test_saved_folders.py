@@ -175,5 +175,5 @@ def test_picture_settings_beside_an_adapter_count_and_are_saved(tmp_path):
   model = mvot_jax.load(HUB, adapter=adapter)
   assert_pictures_as_in(adapter, model)
   assert model.image_tokenizer.encode_frame(PICTURE).shape == model.image_tokenizer.shape == (4, 4)
-  store.save(model, epath.Path(tmp_path / "saved"))
+  store.write(model, epath.Path(tmp_path / "saved"))
   assert_pictures_as_in(adapter, mvot_jax.load(tmp_path / "saved"))

@@ -1,0 +1,77 @@
+"""A user's own object, named as `file.py:Name` or `module:Name`.
+
+This alone imports code, and only for what a user typed: a name in a stored file never comes here.
+"""
+
+import importlib
+import inspect
+import os
+import re
+import sys
+import types
+from typing import Any
+
+from mvot_jax.environments import bugs
+
+
+def find(spec: str, kind: str) -> Any:
+  """Returns what `spec` names, or None. `kind`, such as "task", is for the errors."""
+  source, name = spec.rsplit(":", 1)
+  return getattr(_import(source, kind), name, None)
+
+
+def instance(found: Any) -> Any:
+  """A class is called with no arguments. Anything else is used as it is."""
+  if not isinstance(found, type):
+    return found
+  name = found.__name__
+  if missing := sorted(getattr(found, "__abstractmethods__", ())):
+    raise ValueError(f"{name} must define {', '.join(missing)}")
+  try:
+    inspect.signature(found).bind()
+  except TypeError as error:
+    raise ValueError(f"cannot make {name}(); name an instance of it instead: {error}") from error
+  try:
+    return found()
+  except Exception as error:
+    raise ValueError(f"a bug in {name}() {bugs.describe(error)}") from error
+
+
+def resolve(given: Any, kind: str) -> Any:
+  """Takes an object, its class, or `file.py:Name`. A plain name stays a name."""
+  if not (isinstance(given, str) and ":" in given):
+    return instance(given)
+  if (found := find(given, kind)) is None:
+    source, name = given.rsplit(":", 1)
+    raise ValueError(f"{source} has no {kind} named {name!r}")
+  return instance(found)
+
+
+def source_text(spec: str) -> str:
+  """The code that `spec` comes from, so that what was cached with an older version is not used."""
+  return inspect.getsource(_import(spec.rpartition(":")[0], "code")) if ":" in spec else ""
+
+
+def _import(source: str, kind: str) -> types.ModuleType:
+  """Takes a module, or a file. A console script would not look in the working directory."""
+  folder, module = os.getcwd(), source
+  if source.endswith(".py"):
+    folder, module = os.path.split(os.path.abspath(os.path.expanduser(source))[:-3])
+  if not module or module.startswith("."):
+    raise ValueError(f"cannot import the {kind} from {source!r}; give module:name or file.py:name")
+  sys.path.insert(0, folder)
+  importlib.invalidate_caches()
+  try:
+    found = importlib.import_module(module)
+  except (ImportError, SyntaxError) as error:
+    is_utf16 = re.search("null bytes|Non-UTF-8|can't decode", str(error))
+    advice = "; if it is UTF-16, save it again as UTF-8" if is_utf16 else ""
+    raise ValueError(f"cannot import the {kind} from {source}: {error}{advice}") from error
+  except Exception as error:
+    cause = f"a bug in {source} {bugs.describe(error)}"
+    raise ValueError(f"cannot import the {kind}: {cause}") from error
+  finally:
+    sys.path.remove(folder)
+  if source.endswith(".py") and os.path.dirname(getattr(found, "__file__", "") or "") != folder:
+    raise ValueError(f"{source} has the name of another module, {module}; rename the file")
+  return found

@@ -1,0 +1,165 @@
+"""The one type that simulators, data files, training, sampling and scoring all speak."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int, UInt8
+from numpy.typing import ArrayLike
+
+Frame = UInt8[np.ndarray, "H W 3"]
+
+_ANSWER = re.compile(r"The answer is (.+?)\.(?:\s|$)")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Text:
+  """Some words.
+
+  Attributes:
+    generated: Whether the model writes it, and so learns it. If not, it is given.
+    ids: The tokens that were sampled. They are used for as long as they spell `text`.
+    cut_off: Whether sampling reached a limit before the model had closed this part.
+  """
+
+  text: str = ""
+  _: dataclasses.KW_ONLY
+  generated: bool = False
+  ids: tuple[int, ...] | None = dataclasses.field(default=None, repr=False)
+  cut_off: bool = False
+
+
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+class Image:
+  """A picture and its caption. `generated`, `ids` and `cut_off` are as in `Text`.
+
+  Attributes:
+    source: uint8 pixels [H, W, 3], or a function that returns them when they are needed.
+    codes: What the model reads in place of the pixels, if set. A sampled picture has them.
+    step: How many actions led to it, in a problem's true trace.
+    size: Cells along a side, if it shows a grid.
+  """
+
+  source: Frame | Callable[[], Frame] | None = dataclasses.field(default=None, repr=False)
+  caption: str = ""
+  _: dataclasses.KW_ONLY
+  generated: bool = False
+  codes: Int[np.ndarray, "h w"] | None = dataclasses.field(default=None, repr=False)
+  ids: tuple[int, ...] | None = dataclasses.field(default=None, repr=False)
+  cut_off: bool = False
+  step: int | None = None
+  size: int | None = dataclasses.field(default=None, repr=False)
+
+  def __post_init__(self) -> None:
+    if self.source is not None and not callable(self.source):
+      pixels = _read_only(self.source)
+      if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,):
+        raise ValueError(f"expected a uint8 picture [H, W, 3]; got {pixels.dtype}{pixels.shape}")
+      # Encodings are cached by source, and an array cannot be a key.
+      object.__setattr__(self, "source", functools.partial(np.asarray, pixels))
+    if self.codes is not None:
+      object.__setattr__(self, "codes", _read_only(self.codes))
+
+  @property
+  def pixels(self) -> Frame:
+    """The picture as uint8 [H, W, 3]."""
+    if not callable(self.source):
+      raise ValueError("this Image has no pixels")
+    return self.source()
+
+
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+class Latent:
+  """Continuous vectors of the model's width, which it reads in place of token embeddings.
+
+  When they are generated, each is the last layer's state after the one before.
+  """
+
+  vectors: Float[np.ndarray, "N D"] = dataclasses.field(repr=False)
+  _: dataclasses.KW_ONLY
+  generated: bool = False
+
+  def __post_init__(self) -> None:
+    object.__setattr__(self, "vectors", _read_only(self.vectors, np.float32))
+    if self.vectors.ndim != 2 or not len(self.vectors):
+      raise ValueError(f"expected one or more vectors [N, D]; got shape {self.vectors.shape}")
+
+
+Part = Text | Image | Latent
+
+
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+class Episode:
+  """A prompt and the trace that follows it, as parts that are each given or generated.
+
+  Attributes:
+    prompt_length: How many parts are the prompt. By default, those before the first generated one.
+    actions: Those that the prompt lists.
+    notes: Facts that a method may put into words. A problem's true trace has its `description`,
+      and the agent's `cells` if it has an agent. An episode that is being sampled has neither.
+    extras: Numbers for a loss, each for the whole episode or for each of its sampled tokens.
+  """
+
+  parts: tuple[Part, ...]
+  _: dataclasses.KW_ONLY
+  prompt_length: int = -1
+  actions: tuple[str, ...] = ()
+  notes: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+  extras: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+  def __post_init__(self) -> None:
+    object.__setattr__(self, "parts", parts := tuple(self.parts))
+    if odd := [part for part in parts if not isinstance(part, Part)]:
+      raise ValueError(f"a part is a Text, an Image or a Latent; got {odd[0]!r:.60}")
+    if self.prompt_length < 0:
+      first = next((index for index, part in enumerate(parts) if part.generated), len(parts))
+      object.__setattr__(self, "prompt_length", first)
+
+  @property
+  def prompt(self) -> tuple[Part, ...]:
+    """The parts that state the problem."""
+    return self.parts[: self.prompt_length]
+
+  @property
+  def trace(self) -> tuple[Part, ...]:
+    """The parts after the prompt."""
+    return self.parts[self.prompt_length :]
+
+  @property
+  def answer(self) -> str | None:
+    """The X of `The answer is X.`, if the trace ends in words that say so."""
+    last = self.parts[-1] if len(self.parts) > self.prompt_length else None
+    match = _ANSWER.search(last.text) if isinstance(last, Text) and not last.cut_off else None
+    return match[1] if match else None
+
+  def with_trace(self, parts: Iterable[Part]) -> "Episode":
+    """The same prompt, followed by these parts."""
+    return dataclasses.replace(self, parts=(*self.prompt, *parts))
+
+  def with_extras(self, **extras: ArrayLike) -> "Episode":
+    """Adds numbers that `Model.pack` lays out beside the tokens, in `batch.extras`."""
+    arrays = {name: _read_only(value, np.float32) for name, value in extras.items()}
+    if odd := [name for name, values in arrays.items() if np.isnan(values).any()]:
+      raise ValueError(f"the extra {odd[0]} is not a number: {extras[odd[0]]!r:.60}")
+    return dataclasses.replace(self, extras={**self.extras, **arrays})
+
+  def before(self, index: int) -> "Episode":
+    """The episode as it stood before `parts[index]`."""
+    return dataclasses.replace(self, parts=self.parts[:index])
+
+  def then(self, *parts: Part) -> "Episode":
+    """The episode with more parts at its end."""
+    return dataclasses.replace(self, parts=self.parts + parts)
+
+
+def verdict(answer: str | None) -> str:
+  return f"The answer is {answer}."
+
+
+def _read_only(values: Any, dtype: type | None = None) -> np.ndarray:
+  array = np.array(values, dtype)
+  array.flags.writeable = False
+  return array

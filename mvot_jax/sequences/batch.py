@@ -1,0 +1,161 @@
+"""Rows, padded to one shape, as arrays."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from mvot_jax.episode import Episode
+from mvot_jax.sequences.processor import Processor
+from mvot_jax.sequences.rows import Row, TreeShape, covering_shape, make_row
+from mvot_jax.tokenizers.vocabulary import Vocabulary
+
+Values = np.ndarray | Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Batch:
+  """A pytree of arrays, with a row for each episode. L counts the places that predict a token.
+
+  Attributes:
+    targets: [B, L], the token that each place predicts.
+    weights: [B, L], above 0 where the model chooses that token, and else 0.
+    marker_weights: [B, L], above 0 on the markers round a generated picture, which sampling forces.
+    episode_index: [B, L], the row of the episode that a place belongs to; -1 in an added row.
+    extras: The episodes' extras by name, each [B, L].
+    target_vectors: [B, L, D], the vector that each place predicts. None with no `Latent` part.
+    vector_weights: [B, L], above 0 where that vector is a generated one.
+    key: A random key for dropout, which a `Trainer` sets.
+    counts: Each term's count over a whole step, which a `Trainer` sets if the step has more rows.
+  """
+
+  shape: TreeShape = dataclasses.field(metadata={"static": True})
+  tokens: Int[Values, "B N"]
+  positions: Int[Values, "B N"]
+  forks: Int[Values, "B R"]
+  stem_lengths: Int[Values, "B R"]
+  leaf_lengths: Int[Values, "B R"]
+  targets: Int[Values, "B L"]
+  weights: Float[Values, "B L"]
+  marker_weights: Float[Values, "B L"]
+  episode_index: Int[Values, "B L"]
+  extras: Mapping[str, Float[Values, "B L"]] = dataclasses.field(default_factory=dict)
+  vectors: Float[Values, "B M D"] | None = None
+  target_vectors: Float[Values, "B L D"] | None = None
+  vector_weights: Float[Values, "B L"] | None = None
+  key: Array | None = None
+  counts: Mapping[str, Array] | None = None
+
+
+def pack(
+  processor: Processor, episodes: Sequence[Episode], positions: int, count: int = 0
+) -> Batch:
+  """Lengths are rounded up to one of few, since each shape compiles once."""
+  if isinstance(episodes, Episode) or not (episodes := list(episodes)):
+    raise ValueError("pack takes a list of one or more episodes")
+  if odd := [each for each in episodes if not isinstance(each, Episode)]:
+    advice = "give model.episode(problem) or trace.episode"
+    raise ValueError(f"expected episodes, but got a {type(odd[0]).__name__}; {advice}")
+  rows = [make_row(processor, episode) for episode in episodes]
+  for index, row in enumerate(rows):
+    if (needed := row.positions()) > positions:
+      raise ValueError(f"episode {index} needs {needed} positions; the model has {positions}")
+  tight = covering_shape([row.shape() for row in rows])
+  shape = TreeShape(
+    trunk=_bucket(tight.trunk, 32),
+    branches=_bucket(tight.branches, 1),
+    stem=_rounded_up(tight.stem, 16),
+    words=_bucket(tight.words, 8),
+    picture=_rounded_up(tight.picture, 16),
+  )
+  batch = pad(rows, shape, processor.vocabulary, count)
+  names = sorted({name for episode in episodes for name in episode.extras})
+  return dataclasses.replace(batch, extras={name: _extra(name, episodes, batch) for name in names})
+
+
+def pad(rows: Sequence[Row], shape: TreeShape, vocabulary: Vocabulary, count: int = 0) -> Batch:
+  """Pads each row to `shape`, and adds empty rows up to `count`."""
+  count, blank = max(count, len(rows)), vocabulary.pad
+  trunks = np.full((count, shape.trunk), blank, np.int32)
+  stems = np.full((count, shape.branches, shape.stem), blank, np.int32)
+  leaves, targets = np.full((2, count, shape.branches, shape.leaves), blank, np.int32)
+  weights = np.zeros(leaves.shape, np.float32)
+  forks = np.ones((count, shape.branches), np.int32)  # Even an unused branch must see something.
+  stem_lengths, leaf_lengths = np.zeros((2, *forks.shape), np.int32)
+  for b, row in enumerate(rows):
+    trunks[b, : len(row.trunk)] = row.trunk
+    for r, branch in enumerate(row.branches):
+      forks[b, r], stem_lengths[b, r] = branch.fork, len(branch.stem)
+      stems[b, r, : len(branch.stem)] = branch.stem
+      for start, leaf in ((0, branch.words), (shape.words, branch.picture)):
+        if leaf.weights:
+          leaf_lengths[b, r] = start + len(leaf.weights)
+          at = b, r, slice(start, leaf_lengths[b, r])
+          leaves[at], targets[at], weights[at] = leaf.tokens[:-1], leaf.tokens[1:], leaf.weights
+  within_leaf = np.concatenate([np.arange(shape.words), np.arange(shape.picture)])
+
+  def flat(*parts: np.ndarray) -> np.ndarray:
+    return np.concatenate([part.reshape(count, -1) for part in parts], axis=1)
+
+  targets, weights, numbers = flat(targets), flat(weights), np.arange(count, dtype=np.int32)
+  is_marker, is_vector = vocabulary.is_marker(targets), targets >= vocabulary.size
+  batch = Batch(
+    shape=shape,
+    tokens=flat(trunks, stems, leaves),
+    positions=flat(
+      np.broadcast_to(np.arange(shape.trunk), trunks.shape),
+      forks[..., None] + np.arange(shape.stem),
+      (forks + stem_lengths)[..., None] + within_leaf,
+    ).astype(np.int32),
+    forks=forks,
+    stem_lengths=stem_lengths,
+    leaf_lengths=leaf_lengths,
+    targets=np.where(is_vector, blank, targets),
+    weights=weights * ~(is_marker | is_vector),
+    marker_weights=weights * is_marker,
+    episode_index=np.where(numbers < len(rows), numbers, -1)[:, None] + np.zeros_like(targets),
+  )
+  if not any(row.vectors for row in rows):
+    return batch
+  vectors = _vector_tables(rows, count)
+  predicted = vectors[numbers[:, None], np.maximum(targets - vocabulary.size, 0)]
+  predicted *= is_vector[..., None]
+  return dataclasses.replace(
+    batch, vectors=vectors, target_vectors=predicted, vector_weights=weights * is_vector
+  )
+
+
+def _vector_tables(rows: Sequence[Row], count: int) -> Float[np.ndarray, "B M D"]:
+  if len(widths := {len(vector) for row in rows for vector in row.vectors}) > 1:
+    raise ValueError(f"latent vectors must all have one width; got {sorted(widths)}")
+  tables = np.zeros((count, _bucket(max(len(row.vectors) for row in rows), 8), *widths), np.float32)
+  for table, row in zip(tables, rows, strict=False):
+    table[: len(row.vectors)] = row.vectors or 0
+  return tables
+
+
+def _extra(name: str, episodes: Sequence[Episode], batch: Batch) -> Float[np.ndarray, "B L"]:
+  laid_out = np.zeros(batch.weights.shape, np.float32)
+  for index, episode in enumerate(episodes):
+    if name not in episode.extras:
+      raise ValueError(f"episode {index} lacks the extra {name!r}, which others have")
+    values, is_sampled = episode.extras[name], batch.weights[index] > 0
+    if values.shape not in ((), (is_sampled.sum(),)):
+      raise ValueError(
+        f"episode {index}: {name} must be one number, or one for each of its "
+        f"{is_sampled.sum()} sampled tokens; got shape {values.shape}"
+      )
+    laid_out[index, is_sampled if values.ndim else slice(None)] = values
+  return laid_out
+
+
+def _bucket(length: int, least: int) -> int:
+  """Rounds up to a power of two, or to halfway between two."""
+  return _rounded_up(max(length, least), max(least, 2 ** length.bit_length() // 4))
+
+
+def _rounded_up(value: int, multiple: int) -> int:
+  return -(-value // multiple) * multiple

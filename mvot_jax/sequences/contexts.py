@@ -1,0 +1,77 @@
+"""Context policies: what a model sees of the episode so far, when it generates the next part."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+
+from mvot_jax.episode import Episode, Image, Part, Text
+
+
+@dataclasses.dataclass(frozen=True)
+class Separator:
+  """In a context, the token that also opens and closes each generated part."""
+
+
+Seen = Sequence[Part | Separator]  # Each is tokenized on its own.
+ContextPolicy = Callable[[Episode], Seen]
+
+
+def latest_frame(episode: Episode) -> Seen:
+  """The released code's context: the prompt, all the words, and of later pictures the last."""
+  parts, seen, words = episode.parts, list[Part](), ""
+  last = max((i for i, part in enumerate(parts) if not isinstance(part, Text)), default=0)
+  for index, part in enumerate(parts):
+    if isinstance(part, Text):
+      words += part.text  # Joined, since a BPE's tokens depend on the words that follow.
+      continue
+    caption = part.caption if isinstance(part, Image) else ""
+    if index < episode.prompt_length or index == last:
+      bare = dataclasses.replace(part, caption="") if isinstance(part, Image) and caption else part
+      seen, words = [*seen, Text(words), bare], ""
+    words += caption
+  return [*seen, Text(words)]
+
+
+def full_history(episode: Episode) -> Seen:
+  """Everything, just as it was generated, so that an episode is one causal sequence."""
+  return [*episode.prompt, *(item for part in episode.trace for item in (Separator(), part))]
+
+
+def last_state(episode: Episode) -> Seen:
+  """The latest action, and then the state before it. Not even the prompt is kept."""
+  return episode.trace[:-3:-1]
+
+
+BUILT_IN: dict[str, ContextPolicy] = {
+  "latest": latest_frame,
+  "full": full_history,
+  "step": last_state,
+}
+
+
+def name_of(policy: ContextPolicy) -> str:
+  own = getattr(policy, "__name__", type(policy).__name__)
+  return next((name for name, built_in in BUILT_IN.items() if policy is built_in), own)
+
+
+def seen_by(policy: ContextPolicy, episode: Episode) -> list[Part | Separator]:
+  if not isinstance(seen := policy(episode), Iterable) or isinstance(seen, str):
+    raise ValueError(f"a context policy must return a list of parts; got {seen!r:.60}")
+  return list(seen)
+
+
+def sees_prompt(policy: ContextPolicy, episode: Episode) -> bool:
+  """Whether the last part is generated with the prompt's first words in view."""
+  first, seen = episode.parts[0], seen_by(policy, episode.before(-1))
+  words = first.text if isinstance(first, Text) else ""
+  return any(isinstance(item, Text) and item.text.startswith(words) for item in seen)
+
+
+def is_causal(policy: ContextPolicy, episode: Episode) -> bool:
+  """Whether each generated part sees the one before it, and that one's context, unchanged."""
+  turns = (index for index, part in enumerate(episode.parts) if part.generated)
+  contexts = ((index, seen_by(policy, episode.before(index))) for index in turns)
+  return all(
+    later[: len(seen) + 2] == [*seen, Separator(), episode.parts[index]]
+    for (index, seen), (_, later) in itertools.pairwise(contexts)
+  )

@@ -1,0 +1,63 @@
+"""Each example runs, for a few steps, and does what it says."""
+
+import ast
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mvot_jax
+from mvot_jax import Image
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+NAMES = ["focal_loss", "every_third_step", "reinforce"]
+
+
+@pytest.fixture
+def example(monkeypatch, one_device):
+  monkeypatch.syspath_prepend(EXAMPLES)
+  return __import__
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_is_short_and_on_public_names(name):
+  source = (EXAMPLES / f"{name}.py").read_text()
+  assert len(source.splitlines()) < 80
+  used = set()
+  for node in ast.walk(ast.parse(source)):
+    if isinstance(node, ast.ImportFrom) and node.module.startswith("mvot_jax"):
+      used |= {f"{node.module}.{each.name}" for each in node.names}
+    elif isinstance(node, ast.Attribute):
+      assert not node.attr.startswith("_") and node.attr not in ("network", "processor", "origin")
+      used |= {f"mvot_jax.{node.attr}"} if ast.unparse(node.value) == "mvot_jax" else set()
+  assert used and used <= {f"mvot_jax.{each}" for each in (*mvot_jax.__all__, "commands")}
+
+
+def test_the_focal_loss_falls_and_stays_below_the_plain_one(example, tmp_path):
+  (line,) = example("focal_loss").main(4, tmp_path, tests=8).history
+  assert 0 < line["focal"] == pytest.approx(line["loss"])
+  assert line["focal"] < line["nll"] < np.log(mvot_jax.load(tmp_path).logits([[0]]).shape[-1])
+
+
+def test_every_third_step_asks_for_the_trace_that_it_trains_on(example, tmp_path):
+  module = example("every_third_step")
+  model, method = module.main(10, tmp_path), module.EveryThirdStep()
+  assert json.loads((tmp_path / "metrics.json").read_text())["method"] == "EveryThirdStep"
+  for problem in mvot_jax.draw_problems("frozenlake", 30, sizes=[4]):
+    episode = model.episode(problem)
+    pictures = [part.step for part in episode.trace if isinstance(part, Image)]
+    assert pictures == list(range(3, len(problem.executed) + 1, 3))
+    for index in range(episode.prompt_length, len(episode.parts)):
+      assert type(method.next_part(episode.before(index))) is type(episode.parts[index])
+    assert method.next_part(episode) is None
+
+
+def test_reinforce_makes_right_traces_likelier_than_wrong_ones(example, tmp_path):
+  module = example("reinforce")
+  trained = module.main(1, tmp_path, tests=2)
+  batch = trained.pack(module.rollouts(0, base := trained.without_lora()))
+  assert np.abs(batch.extras["advantage"]).max() > 0
+  after, before = (module.reinforce(model, batch)["policy"][0] for model in (trained, base))
+  assert after < before
+  assert mvot_jax.load(tmp_path).fingerprint == trained.fingerprint
