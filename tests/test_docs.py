@@ -2,7 +2,10 @@
 
 import dataclasses
 import re
+import runpy
 import shlex
+import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +20,22 @@ from mvot_jax.experiments.arguments import parse
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("mvot_jax/shipped/*/*.md")]
 JOBS = [getattr(commands, name) for name in commands.__all__ if name.endswith("Job")]
+WITH_PYTHON = [page for page in PAGES[1:] if "```python" in page.read_text()]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def blocks(page, language):
   return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def looks_the_same(made, shown):
+  """Pillow's releases may shade an edge differently."""
+  return np.abs(np.array(Image.open(made), int) - np.array(Image.open(shown), int)).mean() < 1
+
+
+@pytest.fixture(scope="module")
+def generator():
+  return types.SimpleNamespace(**runpy.run_path(str(ROOT / "docs/generate.py")))
 
 
 def command_lines(page):
@@ -33,7 +47,8 @@ def command_lines(page):
 @each_page
 def test_commands_parse_and_flags_exist(page, tmp_path, monkeypatch):
   monkeypatch.chdir(tmp_path)
-  Path("experiments").symlink_to(ROOT / "experiments")
+  for folder in ("examples", "experiments"):
+    Path(folder).symlink_to(ROOT / folder)
   Path("runs/frozenlake").mkdir(parents=True)
   Path("runs/frozenlake/run.flags").write_text("--task=frozenlake")
   for command, *arguments in command_lines(page):
@@ -55,6 +70,37 @@ def test_links_and_names_lead_somewhere(page):
       assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
   for path, name in re.findall(r"`(\w+/[\w/]+\.py):(\w+)`", text):
     assert re.search(rf"(def|class) {name}\b|\n{name}\b[^\n(]* = ", (ROOT / path).read_text()), name
+  folders = "benchmarks|docs|environments|examples|experiments|mvot_jax|tests|tokenizers"
+  for path in re.findall(rf"[` ]((?:{folders})/[\w/.]*)[` ]", text):
+    assert (ROOT / path).exists(), path
+  assert set(re.findall(r"\bmvot_jax\.(\w+)", text)) <= {*mvot_jax.__all__, "commands", "__all__"}
+
+
+def test_the_readme_lists_every_page():
+  listed = set(re.findall(r"\(docs/(\w+\.md)\)", (ROOT / "README.md").read_text()))
+  assert listed == {page.name for page in ROOT.glob("docs/*.md")}
+
+
+def test_the_reference_is_current(generator):
+  """If it is not, run `python docs/generate.py`."""
+  assert (ROOT / "docs/reference.md").read_text() == generator.reference()
+
+
+def test_the_reference_has_every_public_name_and_no_private_one(generator):
+  text = generator.reference()
+  assert sorted(re.findall(r"^### `(\w+)`", text, re.MULTILINE)) == sorted(mvot_jax.__all__)
+  assert set(re.findall(r"commands\.(\w+)\(", text)) == set(commands.__all__)
+  assert not re.findall(r"[`.](network|processor|origin|loaded_as|tree_\w*flatten\w*|given)`", text)
+
+
+def test_the_worked_episode_is_current(generator, tmp_path):
+  """If it is not, run `python docs/generate.py`, and read the page's prose again."""
+  runs, mask = generator.layout()
+  assert generator.TABLE.search((ROOT / "docs/episode.md").read_text())[0] == generator.table(runs)
+  assert Image.open(ROOT / "docs/episode_mask.png").info["Comment"] == generator.digest(runs, mask)
+  model, problem = generator.worked_example()
+  model.solve(problem).save(tmp_path / "frames.png")
+  assert looks_the_same(tmp_path / "frames.png", ROOT / "docs/episode_frames.png")
 
 
 def test_the_map_has_every_equation_table_and_figure():
@@ -80,20 +126,33 @@ def test_the_readmes_examples_run(tmp_path, monkeypatch, capsys):
 def test_the_readmes_command_makes_its_picture(tmp_path):
   (command,) = re.findall(r"`mvot (.*)` makes this picture", (ROOT / "README.md").read_text())
   assert cli.main([*command.split(), f"--out={tmp_path}"]) == 0
-  made, shown = (np.array(Image.open(x / "trace.png"), int) for x in (tmp_path, ROOT / "docs"))
-  assert np.abs(made - shown).mean() < 1  # Pillow's releases may shade an edge differently.
+  assert looks_the_same(tmp_path / "trace.png", ROOT / "docs/trace.png")
 
 
-def test_the_manuals_examples_run(fixtures, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("page", WITH_PYTHON, ids=lambda page: page.name)
+def test_a_pages_python_prints_what_it_shows(
+  page, fixtures, tmp_path, monkeypatch, capsys, one_device
+):
+  """A text block that follows a Python block is the start of its output."""
   monkeypatch.chdir(tmp_path)
   Path("DIR").symlink_to(fixtures / "v1/tfds")
-  for page in PAGES[1:]:
-    exec("".join(blocks(page, "python")), {})
-  assert "\n1.0\n" in capsys.readouterr().out
+  script = types.ModuleType("page_of_the_manual")  # A task's class is found by its module.
+  monkeypatch.setitem(sys.modules, script.__name__, script)
+  pattern = r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?"
+  for code, shown in re.findall(pattern, page.read_text(), re.DOTALL):
+    assert not re.findall(r"\.(_[a-z]\w*|network|processor|origin)\b|mvot_jax\.\w+ import", code)
+    exec(code, vars(script))
+    assert capsys.readouterr().out[: len(shown)] == shown
+
+
+def test_the_manuals_json_is_read(tmp_path, monkeypatch):
+  monkeypatch.chdir(tmp_path)
   Path("a").mkdir()
   for name in ("a/0.png", "a/1.png"):
     Image.new("RGB", (48, 48)).save(name)
   Path("own.jsonl").write_text(*blocks(ROOT / "docs/own_tasks.md", "json"))
   assert mvot_jax.read_problems("own.jsonl")[0].executed == ("Go right.",)
   Path("wording.json").write_text(*blocks(ROOT / "docs/anole.md", "json"))
-  mvot_jax.load("maze-small").with_task("maze", "wording.json")
+  model = mvot_jax.load("maze-small").with_task("maze", "wording.json")
+  (problem,) = mvot_jax.draw_problems("maze", 1)
+  assert model.episode(problem).parts[0].text.startswith("Text before the list of actions: ")
