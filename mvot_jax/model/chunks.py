@@ -33,26 +33,28 @@ def summed_in_chunks(
   if inputs.shape[1] <= most:
     return part(weights, inputs, labels)
 
-  @jax.custom_vjp
-  def summed(weights: Any, inputs: Array, labels: Any) -> tuple[Array, Any]:
-    terms, figures = jax.lax.map(lambda chunk: part(weights, *chunk), (inputs, labels))
-    return terms.sum(), figures
+  fixed, chunks = jax.lax.stop_gradient((weights, _cut((inputs, labels), most)))
 
-  def forward(weights: Any, inputs: Array, labels: Any) -> Any:
-    def add(total: Any, chunk: tuple[Array, Any]) -> Any:
-      found, (d_weights, d_inputs) = jax.value_and_grad(part, (0, 1), has_aux=True)(weights, *chunk)
-      return optax.tree.add(total, d_weights), (found, d_inputs)
+  def add(total: Any, chunk: tuple[Array, Any]) -> Any:
+    found, (d_weights, d_inputs) = jax.value_and_grad(part, (0, 1), has_aux=True)(fixed, *chunk)
+    return optax.tree.add(total, d_weights), (found, d_inputs)
 
-    zeros = optax.tree.zeros_like(weights)
-    d_weights, ((terms, figures), d_inputs) = jax.lax.scan(add, zeros, (inputs, labels))
-    return (terms.sum(), figures), (d_weights, d_inputs)
+  d_weights, ((terms, figures), d_inputs) = jax.lax.scan(add, optax.tree.zeros_like(fixed), chunks)
+  figures, d_inputs = _joined((figures, d_inputs), inputs.shape[1])
+  return _with_gradient((weights, inputs), terms.sum(), (d_weights, d_inputs)), figures
 
-  def backward(gradients: Any, d_outputs: tuple[Array, Any]) -> Any:
-    return *jax.tree.map(lambda x: x * d_outputs[0].astype(x.dtype), gradients), None
 
-  summed.defvjp(forward, backward)
-  total, figures = summed(weights, *_cut((inputs, labels), most))
-  return total, _joined(figures, inputs.shape[1])
+@jax.custom_vjp
+def _with_gradient(arguments: Any, value: Array, gradient: Any) -> Array:
+  """`part` stays outside, since a custom rule may not close over the arrays that a user's holds."""
+  return value
+
+
+def _scaled(gradient: Any, d_value: Array) -> Any:
+  return jax.tree.map(lambda x: x * d_value.astype(x.dtype), gradient), d_value, None
+
+
+_with_gradient.defvjp(lambda _, value, gradient: (value, gradient), _scaled)
 
 
 def _cut(tree: Any, most: int) -> Any:

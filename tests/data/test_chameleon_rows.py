@@ -82,16 +82,15 @@ def test_chunks_and_scanned_layers_change_no_loss(
   row = make_row(processor, processor.episode(room_corpus.validation[0]), [0, 1])
   batch, mvots = pad([row], row.shape(), processor.vocabulary), mvot_jax.mvot_loss(hub_model)
 
-  def loss(model):
+  def loss(model, mvots):
     if way == "sum_logits":
       return jnp.divide(*mvots(model, batch)["loss"])
     found = model.map_logits(optax.softmax_cross_entropy_with_integer_labels, batch)
     return jnp.mean(jnp.sqrt(found) * batch.weights)
 
   def loss_and_gradient(model):
-    value, gradients = jax.jit(jax.value_and_grad(lambda x: loss(model.with_params(x))))(
-      model.params
-    )
+    step = jax.jit(jax.value_and_grad(lambda x, bound: loss(model.with_params(x), bound)))
+    value, gradients = step(model.params, mvots)  # As a trainer passes it: its arrays are traced.
     return value, gradients["embed_tokens"], gradients["lm_head"]
 
   expected = loss_and_gradient(hub_model)
