@@ -1,7 +1,8 @@
 """Moves and routes on a square grid."""
 
 import collections
-from collections.abc import Collection, Iterator, Sequence
+import functools
+from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,8 +30,9 @@ def cells(size: int) -> list[Cell]:
   return [(row, col) for row in range(size) for col in range(size)]
 
 
-def neighbours(cell: Cell) -> Iterator[tuple[str, Cell]]:
-  return ((move, (cell[0] + d_row, cell[1] + d_col)) for move, (d_row, d_col) in MOVES.items())
+@functools.lru_cache(4096)  # Drawing fresh problems is part of every training step.
+def neighbours(cell: Cell) -> Sequence[tuple[str, Cell]]:
+  return tuple((move, (cell[0] + dr, cell[1] + dc)) for move, (dr, dc) in MOVES.items())
 
 
 def move_between(cell: Cell, neighbour: Cell) -> str:

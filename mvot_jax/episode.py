@@ -112,8 +112,8 @@ class Episode:
 
   def __post_init__(self) -> None:
     object.__setattr__(self, "parts", parts := tuple(self.parts))
-    if odd := [part for part in parts if not isinstance(part, Part)]:
-      raise ValueError(f"a part is a Text, an Image or a Latent; got {odd[0]!r:.60}")
+    if odd := set(map(type, parts)) - {Text, Image, Latent}:
+      raise ValueError(f"a part is a Text, an Image or a Latent; got {odd.pop().__name__}")
     if self.prompt_length < 0:
       first = next((index for index, part in enumerate(parts) if part.generated), len(parts))
       object.__setattr__(self, "prompt_length", first)
@@ -137,7 +137,7 @@ class Episode:
 
   def with_trace(self, parts: Iterable[Part]) -> "Episode":
     """The same prompt, followed by these parts."""
-    return dataclasses.replace(self, parts=(*self.prompt, *parts))
+    return self._with((*self.prompt, *parts))
 
   def with_extras(self, **extras: ArrayLike) -> "Episode":
     """Adds numbers that `Model.pack` lays out beside the tokens, in `batch.extras`."""
@@ -148,11 +148,21 @@ class Episode:
 
   def before(self, index: int) -> "Episode":
     """The episode as it stood before `parts[index]`."""
-    return dataclasses.replace(self, parts=self.parts[:index])
+    return self._with(self.parts[:index])
 
   def then(self, *parts: Part) -> "Episode":
     """The episode with more parts at its end."""
-    return dataclasses.replace(self, parts=self.parts + parts)
+    return self._with(self.parts + parts)
+
+  def _with(self, parts: tuple[Part, ...]) -> "Episode":
+    """Every context of every row calls this, and `dataclasses.replace` is slow."""
+    return Episode(
+      parts,
+      prompt_length=self.prompt_length,
+      actions=self.actions,
+      notes=self.notes,
+      extras=self.extras,
+    )
 
 
 def verdict(answer: str | None) -> str:

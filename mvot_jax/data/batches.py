@@ -59,7 +59,12 @@ class _Plan:
   steps: Sequence[int]
   round_trips: Sequence[int] | None  # For each frame.
   shows_words: bool
-  sketch: Row  # The row with blank frames: it has the real one's shape.
+  sketch: Row  # It has the real row's shape, and blank frames unless it is that row.
+  is_encoded: bool
+
+
+class _PictureError(ValueError):
+  """A picture that cannot be drawn or encoded is a fault, and no reason to skip its problem."""
 
 
 class Batches:
@@ -85,6 +90,8 @@ class Batches:
     self._cache, self._positions, self.skipped = cache, positions, dict[int, list[str]]()
     self._corpus, self._processor, self._settings, self._seed = corpus, processor, settings, seed
     self._own_rows = range(settings.batch_size) if own_rows is None else own_rows
+    # If every frame of a pool is encoded here anyway, each row need be built only once.
+    self._encodes_pools = not cache and len(self._own_rows) == settings.batch_size
     if callable(corpus.train) and not settings.sample_branches:
       raise ValueError("fresh problems need sample_branches; give --data to use every branch")
     self._episodes = [] if callable(corpus.train) else list(map(processor.episode, corpus.train))
@@ -173,14 +180,15 @@ class Batches:
 
   def _plans(self, first: int, count: int, skipped: list[str] | None = None) -> list[_Plan]:
     rng, trips = np.random.default_rng([self._seed, 0, first]), self._settings.round_trips
+    encodes = self._encodes_pools and skipped is not None
     if callable(self._corpus.train):
-      return self._fresh_plans(count, rng, skipped)
+      return self._fresh_plans(count, rng, skipped, encodes)
     places = (divmod(index, len(self._parts)) for index in range(first, first + count))
     parts = (self._parts[self._epoch_order(epoch)[at]] for epoch, at in places)
-    return [self._plan(episode, steps, rng, trips) for episode, steps in parts]
+    return [self._plan(episode, steps, rng, trips, encodes) for episode, steps in parts]
 
   def _fresh_plans(
-    self, count: int, rng: np.random.Generator, skipped: list[str] | None
+    self, count: int, rng: np.random.Generator, skipped: list[str] | None, encodes: bool
   ) -> list[_Plan]:
     """With no list for what is skipped, as in the survey before step 1, it may give up."""
     plans: list[_Plan] = []
@@ -189,8 +197,12 @@ class Batches:
       problem = next(problems)
       try:
         plans.append(
-          self._plan(self._processor.episode(problem), None, rng, self._settings.round_trips)
+          self._plan(
+            self._processor.episode(problem), None, rng, self._settings.round_trips, encodes
+          )
         )
+      except _PictureError:
+        raise
       except ValueError as error:
         causes.append(str(error))
         if skipped is None and len(causes) > count:
@@ -203,6 +215,7 @@ class Batches:
     steps: Sequence[int] | None,
     rng: np.random.Generator,
     max_round_trips: int,
+    encodes: bool = False,
   ) -> _Plan:
     if not (count := len(steps_of(episode))):
       raise ValueError(f"{self._processor.method.name} generates nothing, so has nothing to learn")
@@ -211,10 +224,19 @@ class Batches:
     if _happens(self._settings.hide_frames, rng):
       episode = _without_given_frames(episode)
     shows_words = not _happens(self._settings.hide_words, rng)
-    sketch = make_row(self._processor, episode, steps, codes=self._processor.blank)
+    weight, codes = (
+      (self._settings.change_weight, self._codes) if encodes else (1, self._processor.blank)
+    )
+    sketch = make_row(self._processor, episode, steps, weight, trips, codes)
     if (needed := sketch.positions()) > self._positions:
       raise ValueError(f"a row needs {needed} positions; the model has {self._positions}")
-    return _Plan(episode, steps, trips, shows_words, sketch)
+    return _Plan(episode, steps, trips, shows_words, sketch, encodes)
+
+  def _codes(self, image: Image, round_trips: int) -> Codes:
+    try:
+      return (self._cache or self._processor).codes(image, round_trips)
+    except ValueError as error:
+      raise _PictureError(str(error)) from error
 
   def _sampled_steps(self, count: int, rng: np.random.Generator) -> list[int]:
     steps = rng.permutation(count)[: self._settings.branches]
@@ -235,8 +257,11 @@ class Batches:
     return pad(rows, shape, self._processor.vocabulary, self._settings.batch_size)
 
   def _row(self, plan: _Plan) -> Row:
-    weight, codes = self._settings.change_weight, self._cache.codes if self._cache else None
-    row = make_row(self._processor, plan.episode, plan.steps, weight, plan.round_trips, codes)
+    row, weight = plan.sketch, self._settings.change_weight
+    if not plan.is_encoded:
+      row = make_row(
+        self._processor, plan.episode, plan.steps, weight, plan.round_trips, self._codes
+      )
     return row if plan.shows_words else without_words(row, self._processor.vocabulary)
 
   def _shape_for(self, plans: Sequence[_Plan]) -> TreeShape:

@@ -23,28 +23,37 @@ _CHUNK_LOGITS, _LEAST_CHUNK = 2**22, 512  # Of each row: logits, and positions.
 OnLogits = Callable[[Float[Array, "B T V"], Int[Array, "B T"]], Any]
 
 
+def _compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+  """`jax.jit`, unless the caller is under it already: each level would trace the model again."""
+  jitted = jax.jit(function, **options)
+
+  def call(*arguments: Any) -> Any:
+    is_staged = isinstance(jax.lax.iota(jnp.int32, 1), jax.core.Tracer)
+    return (function if is_staged else jitted)(*arguments)
+
+  return call
+
+
 def checked(batch: Batch) -> Batch:
   if not isinstance(batch, Batch):
     raise ValueError(f"expected a Batch, from model.pack(episodes); got {type(batch).__name__}")
   return batch
 
 
-@functools.partial(jax.jit, inline=True)
+@_compiled
 def hidden(network: Network, batch: Batch, key: Array | None) -> Float[Array, "B L D"]:
   transformer, shape = network.transformer(), batch.shape
   if key is not None:
     lora.start_dropout(transformer, key)
-  tokens, positions, *tree = map(
-    jnp.asarray,
-    (batch.tokens, batch.positions, batch.forks, batch.stem_lengths, batch.leaf_lengths),
-  )
-  attend = TreeAttention(shape, *tree, network.kernel)  # type: ignore[arg-type, call-arg]
+  forks, stems, leaves = map(jnp.asarray, (batch.forks, batch.stem_lengths, batch.leaf_lengths))
+  attend = TreeAttention(shape, forks, stems, leaves, network.kernel)
+  tokens, positions = jnp.asarray(batch.tokens), jnp.asarray(batch.positions)
   with _on_its_mesh(network):
     return transformer.hidden(tokens, positions, attend, shape.context, vectors=batch.vectors)
 
 
 def map_logits(network: Network, function: OnLogits, batch: Batch, key: Array | None) -> Any:
-  @functools.partial(jax.jit, inline=True)
+  @_compiled
   def mapped(network: Network, batch: Batch, key: Array | None) -> Any:
     logits, head = _head(network)
 
@@ -52,7 +61,9 @@ def map_logits(network: Network, function: OnLogits, batch: Batch, key: Array | 
       return _for_each_token(function(logits(head, states), targets), targets)
 
     with _on_its_mesh(network):
-      return mapped_in_chunks(chunk, hidden(network, batch, key), batch.targets, _chunk(network))
+      return mapped_in_chunks(
+        chunk, hidden(network, batch, key), jnp.asarray(batch.targets), _chunk(network)
+      )
 
   return mapped(network, batch, key)
 
@@ -60,7 +71,7 @@ def map_logits(network: Network, function: OnLogits, batch: Batch, key: Array | 
 def sum_logits(
   network: Network, function: OnLogits, batch: Batch, weights: dict[str, Any], key: Array | None
 ) -> tuple[Float[Array, ""], Any]:
-  @functools.partial(jax.jit, inline=True)
+  @_compiled
   def summed(network: Network, batch: Batch, weights: dict[str, Array], key: Array | None) -> Any:
     logits, head = _head(network)
 
@@ -70,14 +81,14 @@ def sum_logits(
       total = sum((jnp.sum(found[name] * weights[name]) for name in weights), jnp.zeros(()))
       return total, jax.lax.stop_gradient(found)
 
-    labels = batch.targets, jax.lax.stop_gradient(weights)
+    labels = jnp.asarray(batch.targets), jax.lax.stop_gradient(weights)
     with _on_its_mesh(network):
       return summed_in_chunks(chunk, head, hidden(network, batch, key), labels, _chunk(network))
 
   return summed(network, batch, weights, key)
 
 
-@functools.partial(jax.jit, static_argnums=1, inline=True)
+@functools.partial(_compiled, static_argnums=1)
 def log_probs(
   network: Network, vocabulary: Vocabulary, batch: Batch, temperature: float, key: Array | None
 ) -> Float[Array, "B L"]:

@@ -19,17 +19,17 @@ ContextPolicy = Callable[[Episode], Seen]
 def latest_frame(episode: Episode) -> Seen:
   """The released code's context: the prompt, all the words, and of later pictures the last."""
   parts, seen, words = episode.parts, list[Part](), ""
-  last = max((i for i, part in enumerate(parts) if not isinstance(part, Text)), default=0)
+  last = next((i for i in reversed(range(len(parts))) if type(parts[i]) is not Text), 0)
   for index, part in enumerate(parts):
-    if isinstance(part, Text):
+    if type(part) is Text:
       words += part.text  # Joined, since a BPE's tokens depend on the words that follow.
       continue
-    caption = part.caption if isinstance(part, Image) else ""
+    caption = part.caption if type(part) is Image else ""
     if index < episode.prompt_length or index == last:
-      bare = dataclasses.replace(part, caption="") if isinstance(part, Image) and caption else part
+      bare = dataclasses.replace(part, caption="") if type(part) is Image and caption else part
       seen, words = [*seen, Text(words), bare], ""
     words += caption
-  return [*seen, Text(words)]
+  return [*seen, Text(words)] if words else seen
 
 
 def full_history(episode: Episode) -> Seen:

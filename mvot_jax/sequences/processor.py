@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -175,5 +177,5 @@ def vectors_of(episode: Episode) -> list[Float[np.ndarray, " D"]]:
 
 
 def shared_prefix(a: Sequence[object], b: Sequence[object]) -> int:
-  differences = (index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+  differences = itertools.compress(itertools.count(), map(operator.ne, a, b))
   return next(differences, min(len(a), len(b)))

@@ -115,7 +115,7 @@ def make_row(
   the model reads has made its `round_trips` through the tokenizer; one that it must draw is clean.
   """
   turns, sep, encode = steps_of(episode), processor.vocabulary.sep, codes or processor.codes
-  is_causal = contexts.is_causal(processor.context, episode)
+  is_causal = processor.is_causal and contexts.is_causal(processor.context, episode)
   if not turns:
     return Row([processor.vocabulary.bos], [Branch(1, ())])
 
@@ -174,9 +174,9 @@ def _target(
   if isinstance(part, Latent):  # Its length is fixed, so the model does not choose to close it.
     return [*tokens, sep], [*[1.0] * len(tokens), 0.0]
   weights = [change_weight] * len(tokens)
-  earlier = [each for each in episode.parts[:index] if isinstance(each, Image)]
-  if isinstance(part, Image) and earlier and change_weight != 1:
-    pairs = zip(processor.vocabulary.frame_tokens(encode(earlier[-1])), tokens, strict=False)
+  earlier = (each for each in episode.parts[:index][::-1] if isinstance(each, Image))
+  if isinstance(part, Image) and change_weight != 1 and (last := next(earlier, None)):
+    pairs = zip(processor.vocabulary.frame_tokens(encode(last)), tokens, strict=False)
     frame = [1.0 if before == after else change_weight for before, after in pairs]
     weights[: len(frame)] = frame
   if part.cut_off:
