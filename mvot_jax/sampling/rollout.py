@@ -20,7 +20,6 @@ from mvot_jax.sequences.processor import Processor, vectors_of
 from mvot_jax.tokenizers.grammar import Grammar, make_grammar
 
 _CPU_ROWS = 16
-_LONGEST_TURNS = 3  # The last ones, which see the most.
 
 
 @dataclasses.dataclass
@@ -85,12 +84,9 @@ class Rollout:
     processor = self.processor
     guess = drafts.expected(processor.template, processor.method, self.episode)
     turns = [(i, part) for i, part in enumerate(guess.parts) if part.generated][: self.max_parts]
-    needs = (
-      len(processor.context_tokens(guess.before(i), processor.blank))
-      + len(self._places(x, grammar))
-      for i, x in turns[-_LONGEST_TURNS:]
-    )
-    return 1 + max(needs, default=0)
+    seen = (processor.context_tokens(guess.before(i), processor.blank) for i, _ in turns[-2:])
+    places = (self._places(part, grammar) for _, part in turns[-2:])  # The last two see the most.
+    return max(map(len, seen), default=0) + 1 + max(map(len, places), default=0)
 
   def _generate(self, draft: Part, grammar: Grammar) -> Client[tuple[Part, Sequence[float]]]:
     processor, sep = self.processor, self.processor.vocabulary.sep

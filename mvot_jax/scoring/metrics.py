@@ -7,8 +7,6 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from scipy import stats
-
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.sampling.trace import Trace
 from mvot_jax.scoring.frames import Verdict
@@ -82,6 +80,8 @@ def accuracy_in_words(scores: Mapping[str, Any]) -> str:
 
 def wilson_interval(successes: int, count: int) -> tuple[float, float]:
   """The 95% interval of a proportion. Unlike the normal one, it holds near 0 and 1."""
+  from scipy import stats  # It takes 70 MB, and most commands compute no interval.
+
   low, high = stats.binomtest(int(successes), count).proportion_ci(method="wilson")
   return float(low), float(high)
 

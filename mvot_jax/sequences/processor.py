@@ -97,9 +97,13 @@ class Processor:
     return known[round_trips]
 
   def checked(self, codes: Codes) -> Codes:
-    if np.shape(codes) != self.images.shape:
-      raise ValueError(f"codes must have shape {self.images.shape}; got {np.shape(codes)}")
-    return checked_codes(np.asarray(codes)[None], self.vocabulary.num_codes)[0].astype(int)
+    codes, count = np.asarray(codes), self.vocabulary.num_codes
+    if codes.shape != self.images.shape:
+      raise ValueError(f"codes must have shape {self.images.shape}; got {codes.shape}")
+    # Every context checks its frames, so the usual case takes one reduction.
+    if codes.dtype == np.int64 and codes.view(np.uint64).max() < count:
+      return codes
+    return checked_codes(codes[None], count)[0].astype(int)
 
   def blank(self, *_: object) -> Codes:
     """Stands in for any picture's codes, where only lengths matter."""
