@@ -5,6 +5,7 @@ from pathlib import Path
 from setuptools import find_namespace_packages, setup
 
 FOLDERS = ("environments", "experiments", "tokenizers")
+GYMNASIUM = "gymnasium[toy-text]>=1.0,<1.4"  # VSP's pictures are in its art, which 1.4 redrew.
 
 
 def packages_in(folder: str) -> list[str]:
@@ -60,11 +61,12 @@ setup(
   extras_require={
     "bench": ["peft", "torch>=2.6"],
     "gcs": [],  # Always installed; the name stays valid.
+    "gymnasium": [GYMNASIUM],
     "probe": ["torch>=2.6"],
     "test": [
       "build",
       "fsspec",
-      "gymnasium[toy-text]",
+      GYMNASIUM,
       "ipykernel",
       "mypy",
       "nbclient",

@@ -45,11 +45,11 @@ SECTIONS = {  # The modules whose names each one holds.
   "Methods, contexts and tokenizers": ("sequences", "tokenizers"),
   "Training": ("training",),
 }
-MADE_BY_THE_LIBRARY = ("Attention", "Batch", "Model", "Problem", "Step", "Trace")
+MADE_BY_THE_LIBRARY = ("Attention", "Batch", "Model", "Problem", "Replay", "Step", "Trace")
 PRIVATE = {
   "Batch": ("shape", "tokens", "positions", "forks", "stem_lengths", "leaf_lengths", "vectors"),
   "Model": ("tree_flatten_with_keys", "tree_unflatten"),
-  "Problem": ("key", "focus", "drawn_frames", "step_words", "with_frames"),
+  "Problem": ("key", "focus", "drawn_frames", "step_words", "with_frames", "other_art"),
   "Step": ("decode",),
   "Trace": ("given", "record"),
 }

@@ -1,5 +1,6 @@
 """Our dataset format, and one way in for it, the authors' layout and plain JSON Lines."""
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,15 +8,18 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from mvot_jax.environments import authors_layout, fields, files, recorded
-from mvot_jax.environments.protocol import Problem, Task
+from mvot_jax.environments import authors_layout, fields, files, frozenlake, recorded
+from mvot_jax.environments.planning import benchmarks, replay, vsp
+from mvot_jax.environments.planning.task import NO_PATH, PlanningTask
+from mvot_jax.environments.protocol import VSP, Problem, Task
 from mvot_jax.environments.sampling import SPLITS, draw_split, split_of
 from mvot_jax.environments.simulation import simulate
 from mvot_jax.environments.tasks import get_task, task_name
-from mvot_jax.environments.typed_actions import read_action
+from mvot_jax.environments.typed_actions import read_action, read_actions
 
 FORMAT_VERSION = 1
-FRAME_KINDS = ("drawn", "given")
+ARTS = frozenlake.ARTS
+FRAME_KINDS = ("drawn", "given", *ARTS)
 _INDEX, _TFDS_INDEX = "dataset.json", "dataset_info.json"
 _PICTURES = "pictures"
 OUTPUTS = (_INDEX, _PICTURES, *(f"{split}.jsonl" for split in SPLITS))
@@ -51,7 +55,9 @@ def _check_storable(problem: Problem) -> None:
   last = problem.frames[-1]
   with files.within("a stored first state does not come back; define to_json and from_json"):
     task = get_task(problem.task)
-    again = simulate(task, task.from_layout(problem.layout or {}), problem.actions)
+    state = task.from_layout(problem.layout or {})
+    is_planning = isinstance(task, PlanningTask)
+    again = task.problem(state) if is_planning else simulate(task, state, problem.actions)
     if not np.array_equal(again.frames[-1], last):
       raise ValueError("its last frame differs")
 
@@ -63,32 +69,54 @@ def holds_dataset(folder: epath.Path) -> bool:
 def read_problems(
   path: str | os.PathLike[str], *, frames: str | None = None, task: str | None = None
 ) -> list[Problem]:
-  """Reads the test split of our dataset, or all of the authors' layout or of JSON Lines.
+  """Reads the test split of our dataset, or all of a benchmark, the authors' layout or JSON Lines.
 
   Args:
     path: A folder, one of the authors' JSON files, or one of our splits, such as `train.jsonl`.
-      A folder may be one of our TFDS datasets. Any other JSON file holds text and pictures.
-    frames: "given" for the pictures on disk, "drawn" for our art. By default `Problem.frames` are
-      the pictures if there are any, and a model reads the kind that it was trained on.
+      A folder may be one of our TFDS datasets. It may be VSP's, and a file VPRL's. Any other JSON
+      file holds text and pictures.
+    frames: "given" for the pictures on disk, "drawn" for our art, or "gymnasium" for lakes in
+      that library's. By default `Problem.frames` are the pictures if there are any, and a model
+      reads the kind that it was trained on. VSP's own pictures are redrawn only if you ask.
     task: Which task to take from a folder that holds several. Data of another task is an error.
       A dataset of your own simulator needs it, as "module:name".
   """
+  if frames in ARTS:
+    return in_art(read_problems(path, frames="drawn", task=task), frames)
   source, task = _checked(path, frames), task and task_name(task)
   if folder := _our_folder(source):
     problems = _read_split(folder, source if _is_split(source) else folder / "test.jsonl", frames)
   elif folder := _tfds_folder(source, task):
     problems = _read_tfds(folder, "test", frames)
+  elif public := benchmarks.read(source, task, frames):
+    problems = public
   elif parts := _recorded_files(source, frames):
     problems = recorded.read(parts["test"] if "test" in parts else _only_file(parts))
   else:
     problems = authors_layout.read(source, task, frames)
+  if frames == "given":
+    problems = [dataclasses.replace(problem, other_art={}) for problem in problems]
   return _of_task(problems, task, path)
+
+
+def in_art(problems: Sequence[Problem], art: str) -> list[Problem]:
+  if odd := next((problem.task for problem in problems if art not in problem.other_art), None):
+    raise ValueError(f"{art} draws only frozenlake and frozenlake-plan, not {odd}")
+  return [problem.with_frames(art) for problem in problems]
+
+
+def frames_for(path: str | os.PathLike[str], trained_on: str | None) -> str | None:
+  """The kind that a model gets unless it is told otherwise. VSP's test is its own pictures."""
+  return None if vsp.levels(epath.Path(path).expanduser()) else trained_on or None
 
 
 def read_splits(
   path: str | os.PathLike[str], *, frames: str | None = None, task: str | None = None
 ) -> dict[str, list[Problem]]:
   """Reads every split. The authors' layout has none, so its problems are split by their hash."""
+  if frames in ARTS:
+    drawn = read_splits(path, frames="drawn", task=task)
+    return {split: in_art(problems, frames) for split, problems in drawn.items()}
   source = _checked(path, frames)
   if folder := _our_folder(source):
     if _is_split(source):
@@ -141,7 +169,9 @@ def only_task(problems: Sequence[Problem]) -> str | None:
 
 def default_frames(problems: Sequence[Problem]) -> str:
   """The kind of frames in problems that were read with none named."""
-  return "given" if problems[0].drawn_frames or problems[0].task == recorded.NAME else "drawn"
+  first = problems[0]
+  is_given = first.task == recorded.NAME or (first.benchmark == VSP and not first.other_art)
+  return "given" if first.drawn_frames or is_given else "drawn"
 
 
 def _checked(path: str | os.PathLike[str], frames: str | None) -> epath.Path:
@@ -253,7 +283,22 @@ def _check_drawn(folder: epath.Path, frames: str | None) -> None:
     raise ValueError(f"{folder}: this dataset has no given pictures; it needs --frames=drawn")
 
 
-def _problem(task: Task, record: Mapping[str, Any]) -> Problem:
+def _planning_problem(task: PlanningTask, record: Mapping[str, Any]) -> Problem:
+  """Its answer may be any shortest plan."""
+  layout, stated = fields.get(record, "layout", dict), str(fields.get(record, "answer")).strip()
+  with files.located("layout"):
+    problem = task.problem(task.from_layout(layout), str(fields.get(record, "id")))
+  if stated.casefold() == problem.answer:
+    return problem
+  plan = [] if stated.casefold() == NO_PATH else read_actions(stated, task.WORDING.actions)
+  if not replay.replay(problem, plan).shortest:
+    raise ValueError(f"the answer is {stated!r:.60}, but a search gives {problem.answer!r:.60}")
+  return problem
+
+
+def _problem(task: Task | PlanningTask, record: Mapping[str, Any]) -> Problem:
+  if isinstance(task, PlanningTask):
+    return _planning_problem(task, record)
   actions = [
     read_action(each, task.WORDING.actions) for each in fields.get(record, "actions", list)
   ]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mvot_jax.environments import grid
-from mvot_jax.environments.art import frozenlake_tiles
+from mvot_jax.environments.art import frozenlake_tiles, gymnasium_tiles
 from mvot_jax.environments.art.canvas import mosaic
 from mvot_jax.environments.protocol import Cell, Focus, Frame, Wording
 
@@ -32,6 +32,8 @@ SIZE_WEIGHTS: Mapping[int, float] = {3: 1481, 4: 1722, 5: 1823, 6: 1820}  # The 
 MAX_ACTIONS = 32
 STEERED_ANSWERS = "ABC"
 HAS_FEW_ANSWERS = True
+ARTS = ("gymnasium",)
+TILES = {"drawn": frozenlake_tiles.tile, "gymnasium": gymnasium_tiles.tile}
 
 _ANSWER_WEIGHTS = {"A": 3043, "B": 2377, "C": 1426}
 _HOLE_SHARES = {3: 2.70 / 7, 4: 3.67 / 14, 5: 5.47 / 23, 6: 7.65 / 34}  # From the paper's Table 7.
@@ -59,9 +61,9 @@ def answer(state: State) -> str:
   return {"G": "A", "H": "B"}.get(state.lake[_index(state)], "C")
 
 
-def render(state: State) -> Frame:
-  tiles = [frozenlake_tiles.tile(ground, None) for ground in state.lake]
-  tiles[_index(state)] = frozenlake_tiles.tile(state.lake[_index(state)], state.facing)
+def render(state: State, art: str = "drawn") -> Frame:
+  tiles = [TILES[art](ground, None) for ground in state.lake]
+  tiles[_index(state)] = TILES[art](state.lake[_index(state)], state.facing)
   return mosaic(tiles, state.size)
 
 

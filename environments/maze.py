@@ -7,7 +7,7 @@ shows the last move by which the agent left it.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,13 +31,13 @@ HAS_FEW_ANSWERS = True
 
 _LETTERS = "ABCD"
 _MIN_MOVES = 2  # Gives the paper's mean of 9.11. Broad problems cover single moves.
-_Passage = tuple[Cell, Cell]  # Two neighbours with no wall between, in sorted order.
+Passage = tuple[Cell, Cell]  # Two neighbours with no wall between, in sorted order.
 
 
 @dataclasses.dataclass(frozen=True)
 class State:
   size: int
-  passages: frozenset[_Passage]
+  passages: frozenset[Passage]
   letters: tuple[Cell, ...]  # Where A, B, C and D stand.
   path: tuple[Cell, ...]  # The start first, the agent last.
 
@@ -65,7 +65,7 @@ def render(state: State) -> Frame:
   marks[state.path[-1]] = "agent"
   tiles = [
     maze_tiles.tile(walls, letters.get(cell), marks.get(cell), cell == state.path[0])
-    for cell, walls in _walls(state.size, state.passages).items()
+    for cell, walls in walls_of(state.size, state.passages).items()
   ]
   return mosaic(tiles, state.size)
 
@@ -91,25 +91,33 @@ def identity(state: State) -> str:
 def to_layout(state: State) -> dict[str, Any]:
   return {
     "size": state.size,
-    "passages": "".join("FT"[pair in state.passages] for pair in _pairs(state.size)),
+    "passages": passage_flags(state.passages, state.size),
     "letters": [list(cell) for cell in state.letters],
     "start": list(state.path[0]),
   }
 
 
 def from_layout(layout: Mapping[str, Any]) -> State:
-  size, flags = grid.read_size(layout["size"]), str(layout["passages"]).upper()
-  if len(flags) != 2 * size**2 or set(flags) - set("TF"):
-    raise ValueError(f"the walls of a {size}x{size} maze must be {2 * size**2} letters T or F")
+  size = grid.read_size(layout["size"])
+  passages = read_passages(layout["passages"], size)
   letters = tuple(grid.read_cell(cell, size) for cell in layout["letters"])
   if len(letters) != len(_LETTERS) or len(set(letters)) != len(letters):
     raise ValueError("a maze needs four different lettered cells")
-  passages = frozenset(
+  return State(size, passages, letters, (grid.read_cell(layout["start"], size),))
+
+
+def passage_flags(passages: Collection[Passage], size: int) -> str:
+  return "".join("FT"[pair in passages] for pair in pairs(size))
+
+
+def read_passages(given: object, size: int) -> frozenset[Passage]:
+  if len(flags := str(given).upper()) != 2 * size**2 or set(flags) - set("TF"):
+    raise ValueError(f"the walls of a {size}x{size} maze must be {2 * size**2} letters T or F")
+  return frozenset(
     pair
-    for pair, flag in zip(_pairs(size), flags, strict=True)
+    for pair, flag in zip(pairs(size), flags, strict=True)
     if flag == "T" and grid.inside(pair[1], size)
   )
-  return State(size, passages, letters, (grid.read_cell(layout["start"], size),))
 
 
 def sample(
@@ -135,7 +143,7 @@ def sample_unusual(rng: np.random.Generator, size: int) -> tuple[State, list[str
 
 
 def _lettered(
-  rng: np.random.Generator, size: int, path: list[Cell], passages: set[_Passage]
+  rng: np.random.Generator, size: int, path: list[Cell], passages: set[Passage]
 ) -> tuple[State, list[str]]:
   others = [cell for cell in grid.cells(size) if cell not in (path[0], path[-1])]
   lettered = [path[-1], *(others[i] for i in rng.permutation(len(others))[:3])]
@@ -144,7 +152,7 @@ def _lettered(
   return State(size, frozenset(passages), letters, (path[0],)), actions
 
 
-def _depth_first_maze(rng: np.random.Generator, size: int) -> tuple[list[Cell], set[_Passage]]:
+def _depth_first_maze(rng: np.random.Generator, size: int) -> tuple[list[Cell], set[Passage]]:
   """Carves a maze by depth-first search, and returns its path between two random cells."""
   cells = grid.cells(size)
   stack = [grid.pick(rng, cells)]
@@ -165,7 +173,7 @@ def _depth_first_maze(rng: np.random.Generator, size: int) -> tuple[list[Cell], 
   return path, passages
 
 
-def _maze_around_path(rng: np.random.Generator, size: int) -> tuple[list[Cell], set[_Passage]]:
+def _maze_around_path(rng: np.random.Generator, size: int) -> tuple[list[Cell], set[Passage]]:
   """Walks a path of any length, then joins the other cells to it as Prim's algorithm does."""
   length = rng.integers(2, min(size**2, MAX_ACTIONS + 1) + 1)
   path = [grid.pick(rng, grid.cells(size))]
@@ -188,17 +196,18 @@ def _unvisited(cell: Cell, visited: Collection[Cell], size: int) -> list[Cell]:
   return [to for _, to in grid.neighbours(cell) if to not in visited and grid.inside(to, size)]
 
 
-def _passage(a: Cell, b: Cell) -> _Passage:
+def _passage(a: Cell, b: Cell) -> Passage:
   return (a, b) if a < b else (b, a)
 
 
-def _pairs(size: int) -> list[_Passage]:
+@functools.cache
+def pairs(size: int) -> Sequence[Passage]:
   """Each cell with the one below it, then each with the one to its right: the authors' order."""
   return [(cell, grid.moved(cell, move)) for move in ("down", "right") for cell in grid.cells(size)]
 
 
 @functools.lru_cache(maxsize=256)  # Every frame of an episode has the same walls.
-def _walls(size: int, passages: frozenset[_Passage]) -> dict[Cell, tuple[str, ...]]:
+def walls_of(size: int, passages: frozenset[Passage]) -> dict[Cell, tuple[str, ...]]:
   return {
     cell: tuple(side for side, to in grid.neighbours(cell) if _passage(cell, to) not in passages)
     for cell in grid.cells(size)

@@ -14,6 +14,7 @@ import numpy as np
 from mvot_jax.episode import Frame as Frame
 
 Cell = tuple[int, int]  # (row, column), from the top left.
+VSP, VPRL = "VSP", "VPRL"  # The public benchmarks.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,7 +55,11 @@ class Problem:
     description: The first state in words. Models never see it.
     drawn_frames: The same frames in our art, where `frames` are pictures from disk and the reader
       was not told which kind to use. A model then takes the kind that it was trained on.
-    step_words: The words of each step, where they are not the prompt's actions again.
+    step_words: The words of each step, where they are not the prompt's actions again. In a
+      planning problem, which lists no actions, they are one shortest plan.
+    search_frames: In a planning problem, the frames of the search and then of the walk along it.
+    other_art: For each further art that it can be drawn in, its `frames` and `search_frames`.
+    benchmark: "VSP" or "VPRL", if it comes from that benchmark and is scored by its rule.
   """
 
   id: str
@@ -70,6 +75,11 @@ class Problem:
   description: str = dataclasses.field(default="", repr=False)
   drawn_frames: Sequence[Frame] | None = dataclasses.field(default=None, repr=False, compare=False)
   step_words: tuple[str, ...] | None = dataclasses.field(default=None, repr=False)
+  search_frames: Sequence[Frame] | None = dataclasses.field(default=None, repr=False, compare=False)
+  other_art: Mapping[str, Mapping[str, Any]] = dataclasses.field(
+    default_factory=dict, repr=False, compare=False
+  )
+  benchmark: str = dataclasses.field(default="", repr=False)
 
   @property
   def executed(self) -> tuple[str, ...]:
@@ -77,7 +87,9 @@ class Problem:
     return self.actions[: len(self.frames) - 1] if self.step_words is None else self.step_words
 
   def with_frames(self, kind: str) -> "Problem":
-    """With its "drawn" frames, if that is asked for and it has both kinds."""
+    """With its frames of that kind, such as "drawn", if it has them beside its own."""
+    if kind in self.other_art:
+      return dataclasses.replace(self, **self.other_art[kind])
     if kind != "drawn" or not self.drawn_frames:
       return self
     return dataclasses.replace(self, frames=self.drawn_frames)

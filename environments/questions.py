@@ -13,6 +13,8 @@ from PIL import Image
 
 from mvot_jax.environments import frozenlake, grid, maze, minibehavior
 from mvot_jax.environments.art import frozenlake_tiles, maze_tiles, minibehavior_tiles
+from mvot_jax.environments.planning.task import TASKS
+from mvot_jax.environments.planning.world import Look, World
 from mvot_jax.environments.protocol import Cell, Frame
 from mvot_jax.environments.simulation import simulate
 
@@ -41,7 +43,8 @@ def flaw(
   try:
     if odd := [cell for cell in grid.cells(size) if cell not in cells]:
       raise ValueError(f"the picture is no first state: see cell {list(odd[0])}")
-    simulate(rules, read_state(cells, size), actions)
+    if state := read_state(cells, size):
+      simulate(rules, state, actions)
   except ValueError as error:
     return str(error)
   return None
@@ -100,6 +103,22 @@ def _room(cells: _Cells, size: int) -> minibehavior.State:
   return minibehavior.State(size, agent, printer, table, switched_on=is_on)
 
 
+def _planning(cells: _Cells, size: int) -> None:
+  looks = {cell: Look(*kind) for cell, kind in cells.items()}
+  if marked := [cell for cell, look in looks.items() if any(look.marks)]:
+    raise ValueError(f"the picture is no first state: see cell {list(marked[0])}")
+  _only("agent", [cell for cell, look in looks.items() if look.agent is not None])
+  _only("goal", [cell for cell, look in looks.items() if _is_goal(look.ground)])
+
+
+def _is_goal(ground: Any) -> bool:
+  return ground[1] if isinstance(ground, tuple) else ground in ("G", "printer")
+
+
+def _tile(kind: type[World], *look: Any) -> Frame:
+  return kind.tile(Look(*look), "drawn")
+
+
 _PRINTERS = ("printer off", "printer on")
 _MAZE_CELLS = [
   (walls, letter, *marks)
@@ -119,4 +138,5 @@ _READERS: dict[str, tuple[Any, Callable[..., Frame], Sequence[Any], Callable[...
   maze.NAME: (maze, maze_tiles.tile, _MAZE_CELLS, _maze),
   frozenlake.NAME: (frozenlake, frozenlake_tiles.tile, _LAKE_CELLS, _lake),
   minibehavior.NAME: (minibehavior, minibehavior_tiles.tile, _ROOM_CELLS, _room),
+  **{x.NAME: (x, functools.partial(_tile, x.kind), [*x.kind.looks()], _planning) for x in TASKS},
 }

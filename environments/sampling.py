@@ -2,14 +2,18 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from mvot_jax.environments import grid
+from mvot_jax.environments.planning import drawing
+from mvot_jax.environments.planning.task import PlanningTask
 from mvot_jax.environments.protocol import Problem, Task
 from mvot_jax.environments.simulation import simulate
+
+_T = TypeVar("_T")
 
 SPLITS = ("train", "validation", "test")
 MAX_COUNT = 1_000_000
@@ -65,6 +69,11 @@ def draw_for_training(
   """Draws a problem of the train split whose key is not `held_out`."""
   size, kind = grid.pick_weighted(rng, weights), rng.random()
   broad, unusual = kind < broad_share, kind >= 1 - unusual_share
+  if isinstance(task, PlanningTask):
+    world = drawing.draw_one(
+      task, rng, size, broad, lambda key: key not in held_out and split_of_key(key) == "train"
+    )
+    return task.problem(world)
   for _ in range(_PATIENCE):
     problem = _draw(task, rng, size, broad, unusual, broad_answers if broad else None)
     if split_of(problem) == "train" and problem.key not in held_out:
@@ -88,24 +97,41 @@ def draw_split(
   """
   rng = np.random.default_rng([seed, SPLITS.index(split)])
   weights = size_weights(task, sizes)
-  found: dict[str, Problem] = {}
-  while weights and len(found) < count:
-    size, wanted = grid.pick_weighted(rng, weights), None
-    for _ in range(_PATIENCE):
-      problem = _draw(task, rng, size, broad, unusual)
-      # Some answers repeat sooner than others, so a redraw must keep the first draw's answer.
-      wanted = wanted if wanted and task.HAS_FEW_ANSWERS else problem.answer
-      if problem.answer == wanted and problem.key not in found and split_of(problem) == split:
-        found[problem.key] = dataclasses.replace(problem, id=f"{split}-{len(found)}")
-        break
-    else:
-      del weights[size]
+  if isinstance(task, PlanningTask):
+    drawn = drawing.draw_many(task, rng, weights, broad, lambda key: split_of_key(key) == split)
+  else:
+    drawn = _different(task, rng, split, weights, broad, unusual)
+  numbered = zip(range(count), drawn, strict=False)
+  found = [dataclasses.replace(problem, id=f"{split}-{index}") for index, problem in numbered]
   if len(found) < count and not at_most:
     raise ValueError(
       f"found only {len(found)} different {task.NAME} problems for the {split} split, not {count}; "
       "ask for fewer or for larger grids"
     )
-  return list(found.values())
+  return found
+
+
+def _different(
+  task: Task,
+  rng: np.random.Generator,
+  split: str,
+  weights: dict[int, float],
+  broad: bool,
+  unusual: bool,
+) -> Iterator[Problem]:
+  keys = set[str]()
+  while weights:
+    size, wanted = grid.pick_weighted(rng, weights), None
+    for _ in range(_PATIENCE):
+      problem = _draw(task, rng, size, broad, unusual)
+      # Some answers repeat sooner than others, so a redraw must keep the first draw's answer.
+      wanted = wanted if wanted and task.HAS_FEW_ANSWERS else problem.answer
+      if problem.answer == wanted and problem.key not in keys and split_of(problem) == split:
+        keys.add(problem.key)
+        yield problem
+        break
+    else:
+      del weights[size]
 
 
 def draw_dataset(
@@ -124,7 +150,7 @@ def draw_dataset(
   return {s: draw_split(task, s, counts[s], seed, sizes, broad, unusual=unusual) for s in SPLITS}
 
 
-def spread(problems: Sequence[Problem], count: int) -> list[Problem]:
+def spread(problems: Sequence[_T], count: int) -> list[_T]:
   """Takes up to `count` problems at even intervals: files are often in order of grid size."""
   count = min(count, len(problems))
   return [problems[index * len(problems) // count] for index in range(count)]

@@ -1,5 +1,6 @@
 """Running a task's simulator to make a problem."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
@@ -54,4 +55,8 @@ def simulate(task: Task, state: Any, actions: Sequence[str], id: str = "") -> Pr
     focus=focus if len(focus) == len(states) else None,
     layout=layout,
     description=task.describe(state),
+    other_art={
+      art: {"frames": LazyFrames(functools.partial(task.render, art=art), states)}  # type: ignore[call-arg]
+      for art in getattr(task, "ARTS", ())
+    },
   )

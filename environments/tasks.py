@@ -1,14 +1,20 @@
 """The tasks by name."""
 
+from typing import Any
+
 from mvot_jax.environments import frozenlake, maze, minibehavior, plugins, recorded
 from mvot_jax.environments.mathworld import task as mathworld
+from mvot_jax.environments.planning import task as planning
 from mvot_jax.environments.protocol import Task, TaskText
 from mvot_jax.environments.simulator import SimulatedTask, Simulator
 from mvot_jax.environments.typed_actions import letters
 from mvot_jax.environments.typed_actions import read_action as read_action
 from mvot_jax.environments.typed_actions import read_actions as read_actions
 
-_BUILT_IN: dict[str, Task] = {t.NAME: t for t in (maze, minibehavior, frozenlake, mathworld)}
+_TASKS = (maze, minibehavior, frozenlake, mathworld, *planning.TASKS)
+_BUILT_IN: dict[str, Any] = {letters(task.NAME): task for task in _TASKS}
+NAMES = tuple(task.NAME for task in _TASKS)
+TASKS = "maze, minibehavior or frozenlake, each also with -plan; mathworld; or yours as module:name"
 _imported: dict[str, Task] = {}
 
 
@@ -23,18 +29,23 @@ def task_name(given: str) -> str:
   return task.NAME
 
 
-def get_task(name: str) -> Task:
+def get_task(name: str) -> Any:
+  """A `Task`, or a `PlanningTask`."""
   if task := _imported.get(name) or _BUILT_IN.get(letters(name)):
     return task
   if letters(name) == recorded.NAME:
     raise ValueError("problems from JSON Lines have no simulator to draw more with")
   cause = f"unknown task {name!r}" if name else "say which task with --task"
-  raise ValueError(f"{cause}; choose from {', '.join(_BUILT_IN)}, or give yours as module:name")
+  raise ValueError(f"{cause}; choose from {', '.join(NAMES)}, or give yours as module:name")
 
 
 def is_users_own(name: str) -> bool:
   """Then its rules, art and texts may be anything, and may change between runs."""
-  return name not in _BUILT_IN
+  return name not in NAMES
+
+
+def is_planning(name: str) -> bool:
+  return any(name == task.NAME for task in planning.TASKS)
 
 
 def get_text(name: str) -> TaskText:

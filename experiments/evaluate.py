@@ -9,7 +9,7 @@ from etils import epath
 from mvot_jax import hosts, outputs
 from mvot_jax.api import Model
 from mvot_jax.environments import datasets, files, plugins
-from mvot_jax.environments.protocol import Problem
+from mvot_jax.environments.protocol import VSP, Problem
 from mvot_jax.experiments import launch_record
 from mvot_jax.experiments.jobs import REQUIRED, Location, to_path
 from mvot_jax.experiments.model_flags import InferenceFlags, inference_settings
@@ -17,7 +17,7 @@ from mvot_jax.experiments.report.page import render_report
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.scoring import metrics
+from mvot_jax.scoring import metrics, plans
 from mvot_jax.scoring.evaluate import results_of
 from mvot_jax.scoring.progress import Progress
 
@@ -37,17 +37,17 @@ class EvaluateJob(InferenceFlags, ScorerFlag):
   MAIN_FLAGS = ("model", "data", "out", "task", "frames", "temperature", "seed", "mesh")
 
   data: Location = option(
-    REQUIRED, "A dataset (its test split), the authors' layout or JSON Lines."
+    REQUIRED, "A dataset (its test split), VSP, VPRL, the authors' layout or JSON Lines."
   )
   out: Location = option(REQUIRED, "The folder for scores, predictions and the report.")
-  frames: str = option("", "given or drawn. By default the kind that the model was trained on.")
+  frames: str = option("", "given, drawn or gymnasium. By default the model's kind.")
 
 
 def evaluate(job: EvaluateJob) -> dict[str, Any]:
   """Evaluates free-running, and returns what metrics.json holds."""
   job.connect()
   with exclusive(out := to_path(job.out)):
-    frames = job.frames or job.index().get("frames") or None
+    frames = job.frames or datasets.frames_for(job.data, job.index().get("frames"))
     problems = datasets.read_problems(job.data, frames=frames, task=job.named_task())
     model = job.load_for(datasets.only_task(problems) or "")
     frames = frames or datasets.default_frames(problems)
@@ -121,6 +121,7 @@ def _prediction(result: metrics.Result) -> dict[str, Any]:
     "refusal": result.refusal,
     "doubts": result.trace.doubts,
     "scores": result.scores,
+    **({"plan": result.trace.plan, "status": result.trace.status} if result.trace.status else {}),
   }
 
 
@@ -132,8 +133,16 @@ def _print_summary(scores: Mapping[str, Any]) -> None:
       f"V-Steps {scores['v_steps']:.2f}, V-Ratio {scores['v_ratio']:.3f}"
     )
   print(line)
-  print(f"Always giving the commonest answer scores {scores['majority_class_accuracy']:.1%}.")
-  if own := [f"{name} {mean:.4g}" for name, mean in scores["scores"].items() if name != "correct"]:
+  if "shortest" in scores:
+    print(*plans.in_words(scores), sep="\n")
+  else:
+    print(f"Always giving the commonest answer scores {scores['majority_class_accuracy']:.1%}.")
+  if scores.get("benchmark") == VSP and scores["frames"] != "given":
+    print("These pictures were drawn from VSP's tables, so this is not VSP's own test.")
+  if seen := scores.get("in_train_split"):
+    print(f"Unless it was trained with --hold_out, the model may have met {seen} of these layouts.")
+  shown = {"correct", *plans.RATES} if "shortest" in scores else {"correct"}
+  if own := [f"{name} {mean:.4g}" for name, mean in scores["scores"].items() if name not in shown]:
     print(f"The scorer's means: {', '.join(own)}.")
   if scores["doubtful"]:
     print(f"In {scores['doubtful']} traces the steps leave the given list; see {_PREDICTIONS}.")

@@ -9,8 +9,10 @@ from etils import epath
 
 from mvot_jax import outputs
 from mvot_jax.environments import datasets, paper, sampling
+from mvot_jax.environments.planning.drawing import needs_detour
+from mvot_jax.environments.planning.replay import world_of
 from mvot_jax.environments.protocol import Problem, Task
-from mvot_jax.environments.tasks import get_task, task_name
+from mvot_jax.environments.tasks import TASKS, get_task, is_planning, task_name
 from mvot_jax.experiments import launch_record
 from mvot_jax.experiments.jobs import REQUIRED, Job, Listed, Location, read_numbers, to_path
 from mvot_jax.experiments.report.dataset_statistics import beside_the_paper
@@ -23,9 +25,7 @@ _Splits = dict[str, list[Problem]]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GenerateJob(Job):
-  task: str = option(
-    REQUIRED, "maze, minibehavior, frozenlake, mathworld, or yours as module:name."
-  )
+  task: str = option(REQUIRED, f"{TASKS}.")
   out: Location = option(REQUIRED, "The dataset's folder.")
   count: int | None = option(
     None, f"Problems in all ({_COUNT}): 80% train, 10% validation, 10% test.", at_most=10**6
@@ -98,6 +98,13 @@ def _write_tfds(task: Task, data_dir: epath.Path) -> tuple[_Splits, epath.Path]:
 
 
 def _describe(problems: Sequence[Problem]) -> str:
+  if is_planning(problems[0].task):
+    lengths = [len(problem.executed) for problem in problems if problem.executed]
+    detours = sum(needs_detour(world_of(problem)) for problem in problems)
+    return (
+      f"{len(problems)} problems, {len(problems) - len(lengths)} with no path and {detours} with "
+      f"a detour; shortest paths of {min(lengths, default=0)} to {max(lengths, default=0)} moves"
+    )
   listed = statistics.mean(len(problem.actions) for problem in problems)
   executed = statistics.mean(len(problem.executed) for problem in problems)
   counts = collections.Counter(problem.answer for problem in problems)

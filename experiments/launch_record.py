@@ -12,7 +12,7 @@ from mvot_jax.experiments.jobs import Job, to_path
 
 FORMAT_VERSION = 1
 _OF_ONE_PROCESS = ("coordinator", "num_processes", "process_id")
-_OWN_CODE = ("task", "method", "context", "image_tokenizer", "loss", "scorer")
+_OWN_CODE = ("task", "method", "context", "image_tokenizer", "loss", "scorer", "reward")
 _PATHS = ("model", "adapter", "vqgan", "drawer", "data", "hold_out", "wording", "image", "out")
 
 

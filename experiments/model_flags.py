@@ -7,13 +7,11 @@ import jax
 
 from mvot_jax import hosts, outputs
 from mvot_jax.api import Model, load
-from mvot_jax.environments.tasks import task_name
+from mvot_jax.environments.tasks import TASKS, task_name
 from mvot_jax.experiments.jobs import REQUIRED, Job, Location
 from mvot_jax.options import option
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.weights import store
-
-TASKS = "maze, minibehavior, frozenlake, mathworld, or yours as module:name"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,12 @@
 """Named training settings: for small models on two CPU cores, and the paper's for Anole-7B."""
 
 import dataclasses
+from typing import Any
 
+from mvot_jax.environments.tasks import is_planning
 from mvot_jax.sequences import methods
 from mvot_jax.training.config import TrainConfig
+from mvot_jax.training.grpo import GRPOConfig
 
 ANOLE = "leloy/Anole-7b-v0.1-hf"
 EPOCHS = 40  # The paper's, for every method.
@@ -18,7 +21,20 @@ _SMALL = {
     steps=8000, batch_size=16, branches=4, number_steps=False, end_rows=False
   ),
 }
+_PLANNER = TrainConfig(steps=2000, number_steps=False, ending_share=0.3)
+_SMALL |= {
+  "frozenlake-plan": _PLANNER,
+  "maze-plan": _PLANNER,
+  "minibehavior-plan": dataclasses.replace(_PLANNER, steps=3000),
+}
 _OTHER_TASKS = TrainConfig(steps=6000, ending_share=0.4)
+_SMALL_GRPO: dict[str, Any] = {
+  "steps": 1500,
+  "batch_size": 16,
+  "learning_rate": 2e-3,
+  "embedding_rate": 5e-4,
+  "norm_rate": 3e-3,
+}
 _ANOLE_7B = TrainConfig(
   epochs=EPOCHS,
   seed=42,
@@ -46,18 +62,40 @@ _CHAMELEON = {
 }
 
 
-def for_small(task: str, has_data: bool) -> TrainConfig:
+def for_small(task: str, has_data: bool, method: str = "") -> TrainConfig:
   """Stored data gets more steps: it has no broad problems to make its rare steps common."""
   config = _SMALL.get(task, _OTHER_TASKS)
+  # A search's steps are local. Other methods must see the whole grid.
+  if is_planning(task) and methods.draws_search(method):
+    config = dataclasses.replace(config, window=1)
   return dataclasses.replace(config, steps=max(config.steps, 3500)) if has_data else config
+
+
+def for_grpo(preset: TrainConfig) -> TrainConfig:
+  """A step's batch counts problems, each with its group of rollouts."""
+  if preset.optimizer == "adamw":
+    return dataclasses.replace(preset, steps=1000, epochs=0.0, learning_rate=2e-5)
+  return dataclasses.replace(preset, **_SMALL_GRPO)
+
+
+def grpo_for(reward: str, method: str) -> GRPOConfig:
+  """VPRL's recipe rewards one move at a time, from states that random walks have reached."""
+  is_vprls = reward == "progress" and methods.draws_each_move(method)
+  return GRPOConfig(rollout_parts=2, kl=0.15) if is_vprls else GRPOConfig()
 
 
 def broad_share(task: str) -> float:
   return 0.6 if task == "mathworld" else 0.3
 
 
+def method_for(task: str, has_solver: bool) -> str:
+  return (methods.Search if is_planning(task) and has_solver else methods.MVoT).name
+
+
 def context_for(task: str, method: str) -> str:
   """MathWorld asks what a model can carry from one sentence to the next. Direct carries nothing."""
+  if is_planning(task) and methods.draws_whole_state(method):
+    return "recent"
   return "step" if task == "mathworld" and methods.needs_steps(method) else "latest"
 
 

@@ -8,10 +8,9 @@ from typing import Any
 from mvot_jax.api import load
 from mvot_jax.environments import sampling
 from mvot_jax.environments.protocol import Problem
-from mvot_jax.environments.tasks import get_task
+from mvot_jax.environments.tasks import TASKS, get_task
 from mvot_jax.experiments import evaluate
 from mvot_jax.experiments.jobs import Location, read_numbers, to_path
-from mvot_jax.experiments.model_flags import TASKS
 from mvot_jax.experiments.training_setup import Setup, TrainingFlags, set_up
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
@@ -52,6 +51,7 @@ def _test_problems(job: RunJob, setup: Setup) -> Sequence[Problem]:
   if problems is None:
     task, sizes, seed = get_task(setup.corpus.task), read_numbers(job.sizes), setup.config.seed
     problems = sampling.draw_split(task, "test", job.test_count, seed, sizes, at_most=True)
+    problems = [problem.with_frames(setup.corpus.frames) for problem in problems]
   if not problems:
     raise ValueError(f"{job.data or job.task}: no problem is in the test split; give more problems")
   problems = sampling.spread(problems, job.test_count)
@@ -64,7 +64,7 @@ def _check_before_training(problems: Sequence[Problem], setup: Setup) -> None:
   assert not callable(setup.corpus.train)
   sizes = set(grid_sizes(setup.corpus.train, setup.config))
   for problem in problems:
-    if setup.base is None and problem.size not in sizes:
+    if setup.base is None and not setup.config.window and problem.size not in sizes:
       raise ValueError(
         f"test problem {problem.id} has size {problem.size}, and none in training has"
       )

@@ -11,7 +11,7 @@ from mvot_jax.api import Model
 from mvot_jax.environments import files, sampling
 from mvot_jax.environments.mathworld import task as mathworld
 from mvot_jax.environments.protocol import Frame, Problem
-from mvot_jax.environments.tasks import get_task, read_actions
+from mvot_jax.environments.tasks import get_task, is_planning, read_actions
 from mvot_jax.episode import verdict
 from mvot_jax.experiments import launch_record
 from mvot_jax.experiments.jobs import Listed, Location, to_path
@@ -31,13 +31,16 @@ class SolveJob(InferenceFlags):
   MAIN_FLAGS = ("model", "image", "actions", "out", "task", "temperature", "seed")
 
   image: Location = option("", "A picture of the first state. By default, --seed draws a problem.")
-  actions: Listed = option("", "Such as right,up, for --image; or a prompt, if the task has text.")
+  actions: Listed = option("", "Such as right,up, for --image; or a prompt. A planner takes none.")
   out: Location = option("", "The folder for the trace. By default a new one under runs/.")
 
 
 def solve(job: SolveJob) -> Trace:
   """Prints each step as it is drawn, and saves and returns the trace."""
-  if bool(job.image) != bool(job.actions):
+  plans = is_planning(job.named_task() or "")
+  if plans and job.actions:
+    raise ValueError("a planner finds the moves itself; leave out --actions")
+  if bool(job.image) != bool(job.actions) and not plans:
     missing = "actions" if job.image else "image"
     raise ValueError(f"solve needs --{missing}; with neither --image nor --actions it draws both")
   given = files.read_picture(to_path(job.image)) if job.image else None
@@ -66,19 +69,21 @@ def solve(job: SolveJob) -> Trace:
     raise ValueError("the model reached its limit without giving an answer")
   for doubt in trace.doubts:
     print(f"Doubtful: {doubt}.")
-  print(f"The answer is {trace.answer}.")
+  print(f"The {'plan' if trace.plan else 'answer'} is {trace.answer}.")
   return trace
 
 
 def _question(job: SolveJob, model: Model, given: Frame | None) -> tuple[Frame, list[str]]:
   if given is not None:
-    return given, read_actions(str(job.actions), model.processor.template.wording.actions)
+    known = model.processor.template.wording.actions
+    return given, read_actions(str(job.actions), known) if job.actions else []
   problem = _drawn_problem(model, job.seed)
   if hosts.is_first():
     if model.processor.template.is_open:
       print(f"A {model.task} problem: {' '.join(problem.actions)}")
     else:
-      print(f"A {problem.size}x{problem.size} {model.task} problem: {', '.join(problem.actions)}")
+      listed = f": {', '.join(problem.actions)}" if problem.actions else ""
+      print(f"A {problem.size}x{problem.size} {model.task} problem{listed}")
     print(f"Its true answer, which the model is not shown: {problem.answer}", flush=True)
   return problem.frames[0], list(problem.actions)
 
@@ -101,4 +106,6 @@ def _drawn_problem(model: Model, seed: int) -> Problem:
     raise ValueError("this model was trained on given pictures, so it needs --image and --actions")
   # A story's size is its depth, which has nothing to do with the cells of its pictures.
   sizes = () if model.task == mathworld.NAME else model.processor.images.sizes
-  return sampling.draw_split(get_task(model.task), "test", 1, seed, sizes)[0]
+  count = len(sizes) + 3 if is_planning(model.task) else 1  # Or it may be over in one move.
+  drawn = sampling.draw_split(get_task(model.task), "test", count, seed, sizes)
+  return max(drawn, key=lambda problem: len(problem.executed)).with_frames(model.frames)

@@ -10,6 +10,7 @@ import typing
 if typing.TYPE_CHECKING:
   from mvot_jax.api import Model, load
   from mvot_jax.environments.datasets import draw_problems, read_problems
+  from mvot_jax.environments.planning.replay import Replay, replay
   from mvot_jax.environments.protocol import Problem
   from mvot_jax.environments.simulator import Simulator
   from mvot_jax.episode import Episode, Image, Latent, Text
@@ -18,9 +19,11 @@ if typing.TYPE_CHECKING:
   from mvot_jax.scoring.evaluate import evaluate
   from mvot_jax.scoring.scorers import exact_match
   from mvot_jax.sequences.batch import Batch
-  from mvot_jax.sequences.contexts import Separator, full_history, latest_frame
-  from mvot_jax.sequences.methods import CoT, Direct, Interleaved, Method, MVoT
+  from mvot_jax.sequences.contexts import Separator, full_history, latest_frame, recent_step
+  from mvot_jax.sequences.methods import CoT, Direct, Interleaved, Method, Moves, MVoT, Search
   from mvot_jax.tokenizers.interface import ImageTokenizer
+  from mvot_jax.training.grpo import GRPOTrainer
+  from mvot_jax.training.grpo_loss import group_advantages, grpo_loss
   from mvot_jax.training.loss import codebook_distances, mvot_loss, token_discrepancy_loss
   from mvot_jax.training.small_model import new_model
   from mvot_jax.training.trainer import Trainer
@@ -31,6 +34,7 @@ __all__ = [
   "CoT",
   "Direct",
   "Episode",
+  "GRPOTrainer",
   "Image",
   "ImageTokenizer",
   "Interleaved",
@@ -38,7 +42,10 @@ __all__ = [
   "MVoT",
   "Method",
   "Model",
+  "Moves",
   "Problem",
+  "Replay",
+  "Search",
   "Separator",
   "Simulator",
   "Step",
@@ -50,11 +57,15 @@ __all__ = [
   "evaluate",
   "exact_match",
   "full_history",
+  "group_advantages",
+  "grpo_loss",
   "latest_frame",
   "load",
   "mvot_loss",
   "new_model",
   "read_problems",
+  "recent_step",
+  "replay",
   "token_discrepancy_loss",
 ]
 _MODULES = {
@@ -63,6 +74,7 @@ _MODULES = {
   "CoT": "sequences.methods",
   "Direct": "sequences.methods",
   "Episode": "episode",
+  "GRPOTrainer": "training.grpo",
   "Image": "episode",
   "ImageTokenizer": "tokenizers.interface",
   "Interleaved": "sequences.methods",
@@ -70,7 +82,10 @@ _MODULES = {
   "MVoT": "sequences.methods",
   "Method": "sequences.methods",
   "Model": "api",
+  "Moves": "sequences.methods",
   "Problem": "environments.protocol",
+  "Replay": "environments.planning.replay",
+  "Search": "sequences.methods",
   "Separator": "sequences.contexts",
   "Simulator": "environments.simulator",
   "Step": "sampling.trace",
@@ -82,11 +97,15 @@ _MODULES = {
   "evaluate": "scoring.evaluate",
   "exact_match": "scoring.scorers",
   "full_history": "sequences.contexts",
+  "group_advantages": "training.grpo_loss",
+  "grpo_loss": "training.grpo_loss",
   "latest_frame": "sequences.contexts",
   "load": "api",
   "mvot_loss": "training.loss",
   "new_model": "training.small_model",
   "read_problems": "environments.datasets",
+  "recent_step": "sequences.contexts",
+  "replay": "environments.planning.replay",
   "token_discrepancy_loss": "training.loss",
 }
 

@@ -27,9 +27,10 @@ from mvot_jax.sequences import methods, prompts
 from mvot_jax.sequences.batch import Batch
 from mvot_jax.sequences.contexts import ContextPolicy
 from mvot_jax.sequences.methods import Method
+from mvot_jax.sequences.plan_template import template_kind
 from mvot_jax.sequences.prompts import Picture
 from mvot_jax.sequences.rows import make_row
-from mvot_jax.sequences.template import Template, read_wording
+from mvot_jax.sequences.template import read_wording
 from mvot_jax.tokenizers.interface import ImageTokenizer
 from mvot_jax.tokenizers.plain import PlainTokenizer
 from mvot_jax.weights import store, tensors
@@ -224,7 +225,8 @@ class Model(store.Contents):
       return self
     if not self.task:
       text = tasks.get_text(name)
-      template = Template(wording=text.WORDING, max_actions=text.MAX_ACTIONS, numbered=False)
+      kind = template_kind(tasks.is_planning(name))
+      template = kind(wording=text.WORDING, max_actions=text.MAX_ACTIONS, numbered=False)
     if wording is not None and not isinstance(wording, Wording):
       wording = read_wording(epath.Path(wording).expanduser(), template.wording)
     template = dataclasses.replace(template, wording=wording or template.wording)
@@ -248,7 +250,7 @@ class Model(store.Contents):
       self._for(problem).with_task(problem.task).processor.episode(problem.with_frames(self.frames))
     )
 
-  def prompt(self, picture: Picture, actions: str | Sequence[str]) -> Episode:
+  def prompt(self, picture: Picture, actions: str | Sequence[str] = ()) -> Episode:
     """Returns the episode that `generate` starts from, for a picture and a list of actions."""
     if not self.task:
       raise ValueError("these weights name no task; call with_task first")
@@ -357,7 +359,7 @@ class Model(store.Contents):
   def solve_picture(
     self,
     picture: Picture,
-    actions: str | Sequence[str],
+    actions: str | Sequence[str] = (),
     decoding: str = "draft",
     *,
     edit: EditFrame | None = None,
@@ -365,7 +367,10 @@ class Model(store.Contents):
     on_step: Callable[[Step], object] | None = None,
     **sampling: Any,
   ) -> Trace:
-    """As `solve`, from a picture (a path, PIL image or uint8 array) and actions like "right,up"."""
+    """As `solve`, from a picture (a path, PIL image or uint8 array) and actions like "right,up".
+
+    A planner takes the picture alone.
+    """
     prompt = self.prompt(picture, actions)
     if edit and not self.processor.draws:
       raise ValueError(f"a {self.method} model draws no frame to edit")
@@ -439,9 +444,10 @@ class Model(store.Contents):
       raise ValueError(f"guidance is for frames, and a {self.method} model draws none")
     if episodes and not self.task:
       raise ValueError("these weights name no task; call with_task first")
+    is_rigid = self.processor.template.plans and not config.temperature
     rollouts = [
       rollout.Rollout(
-        self.processor, episode, n, edit and functools.partial(edit, index), max_parts
+        self.processor, episode, n, edit and functools.partial(edit, index), max_parts, is_rigid
       )
       for first, episode in enumerate(episodes)
       for n, index in enumerate(range(first * samples, (first + 1) * samples))

@@ -123,10 +123,12 @@ def test_the_readmes_examples_run(tmp_path, monkeypatch, capsys):
   assert names["trace"].answer == mvot_jax.read_problems("runs/lakes")[0].answer
 
 
-def test_the_readmes_command_makes_its_picture(tmp_path):
-  (command,) = re.findall(r"`mvot (.*)` makes this picture", (ROOT / "README.md").read_text())
-  assert cli.main([*command.split(), f"--out={tmp_path}"]) == 0
-  assert looks_the_same(tmp_path / "trace.png", ROOT / "docs/trace.png")
+@pytest.mark.parametrize(("index", "picture"), [(0, "trace.png"), (1, "search.png")])
+def test_the_readmes_commands_make_its_pictures(tmp_path, monkeypatch, index, picture):
+  monkeypatch.chdir(ROOT)
+  found = re.findall(r"`mvot (.*)` makes this picture", (ROOT / "README.md").read_text())
+  assert cli.main([*found[index].split(), f"--out={tmp_path}"]) == 0
+  assert looks_the_same(tmp_path / "trace.png", ROOT / "docs" / picture)
 
 
 @pytest.mark.parametrize("page", WITH_PYTHON, ids=lambda page: page.name)

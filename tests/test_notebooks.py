@@ -53,3 +53,10 @@ def test_own_task_and_probe(run, server):
   printed, shown = run("own_task_and_probe", TRAINING=NEW, PROBE=probe)
   assert "puzzle, free-running" in printed and "| text_mm |" in printed
   assert shown[-2:] == ["image/png", "text/html"]
+
+
+def test_plan_in_pictures(run):
+  rewarded = {"steps": 1, "test_count": 1, "batch_size": 1, "samples": 2, "sizes": [3]}
+  printed, shown = run("plan_in_pictures", SIZE=4, WALKS=NEW | {"heads": 1}, GRPO=rewarded)
+  assert "A shortest path: True" in printed and "After the edit: no_path" in printed
+  assert "before GRPO" in printed and shown == ["image/png", "image/gif", "image/png"]

@@ -21,8 +21,9 @@ from mvot_jax.scoring.progress import Progress
 
 
 @pytest.mark.parametrize("task", ["maze", "minibehavior", "frozenlake"])
-def test_a_stored_dataset_keeps_its_splits_and_its_art(fixtures, task):
-  folder = fixtures / "v1" / task
+@pytest.mark.parametrize("kind", ["", "-plan"])
+def test_a_stored_dataset_keeps_its_splits_and_its_art(fixtures, task, kind):
+  folder = fixtures / "v1" / f"{task}{kind}"
   assert all(split_of(problem) == split for split, (problem,) in read_splits(folder).items())
   (problem,) = mvot_jax.read_problems(folder)
   # Pillow's releases may shade an edge a little differently.
@@ -59,6 +60,14 @@ def test_a_stored_small_model_keeps_its_adapter_and_names_its_method(fixtures):
   found = [each.logits([range(12)])[0, -1, :4] for each in (model, model.without_lora())]
   wanted = [[0.94494, 0.37654, 0.37023, -0.62315], [1.30993, 1.1671, 0.23305, -0.90539]]
   np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
+def test_a_stored_planner_keeps_its_window_and_a_stored_dataset_its_plans(fixtures):
+  model = mvot_jax.load(fixtures / "v7/model")
+  (problem,) = mvot_jax.read_problems(fixtures / "v1/frozenlake-plan")
+  batch = model.pack([model.episode(problem)])
+  assert model.method == "search" and model.prompt(problem.frames[0]).parts[1].codes.shape == (4, 5)
+  assert model.log_probs(batch).sum() == pytest.approx(-370.961, rel=1e-4)
 
 
 def test_stored_codes_are_found_with_no_encoding(fixtures, hub_model):

@@ -36,7 +36,10 @@ class FrameTokenizer(ImageTokenizer, Protocol):
 
   @property
   def shape(self) -> tuple[int, int]:
-    """Rows and columns of codes in every frame."""
+    """Rows and columns of codes in a frame, at the most in training."""
+
+  def shape_for(self, size: int | None) -> tuple[int, int]:
+    """Those of a grid of this size. For most tokenizers that is `shape`, whatever the size."""
 
   @property
   def sizes(self) -> Sequence[int]:

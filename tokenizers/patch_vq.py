@@ -20,7 +20,7 @@ from mvot_jax.tokenizers.interface import (
 )
 
 BLANK = 0
-_DIAGNOSED_SIZES = range(2, 33)
+GRID_SIZES = range(2, 33)
 _MAX_REMEMBERED_CELLS = 4096
 _CROP = "crop it to the whole grid and nothing else"
 
@@ -63,6 +63,13 @@ class PatchVQ:
     """Its arguments other than `tiles`, to store as JSON."""
     return {"sizes": self.sizes, "error_limit": self.error_limit, "end_rows": self.end_rows}
 
+  def shape_for(self, size: int | None) -> tuple[int, int]:
+    return self.shape
+
+  @property
+  def supported_sizes(self) -> Sequence[int]:
+    return self.sizes
+
   def encode(self, pixels: Float[np.ndarray, "B H W 3"]) -> Int[np.ndarray, "B h w"]:
     return np.stack([self.encode_frame(frame) for frame in cells.to_uint8(checked_pixels(pixels))])
 
@@ -95,7 +102,7 @@ class PatchVQ:
     return codes  # Each tile is its own nearest code.
 
   def check_size(self, size: int | None) -> None:
-    if size is not None and size not in self.sizes:
+    if size is not None and size not in self.supported_sizes:
       raise ValueError(self._unsupported(size))
 
   def _crops(self, frame: Frame) -> Iterator[tuple[Frame, Sequence[int]]]:
@@ -134,7 +141,7 @@ class PatchVQ:
   def _diagnose(self, frame: Frame, error: float) -> str:
     if error <= self.error_limit:
       return f"the picture has a margin that could be taken for cells; {_CROP}"
-    size, codes, best_error = self._best_grid(frame, _DIAGNOSED_SIZES)
+    size, codes, best_error = self._best_grid(frame, GRID_SIZES)
     has_margin = screenshots.has_margin(frame, size, self.codebook[codes])
     if best_error <= self.error_limit and not has_margin:
       return self._unsupported(size)
@@ -145,7 +152,7 @@ class PatchVQ:
     )
 
   def _padded(self, codes: np.ndarray, size: int) -> Int[np.ndarray, "h w"]:
-    padded = np.full(self.shape, BLANK, np.int32)
+    padded = np.full(self.shape_for(size), BLANK, np.int32)
     padded[:size, :size] = codes.reshape(size, size)
     return padded
 

@@ -52,6 +52,9 @@ class PlainTokenizer:
   def round_trip(self, codes: Int[np.ndarray, "h w"]) -> Int[np.ndarray, "h w"]:
     return self.encode_frame(self.decode_frame(codes))
 
+  def shape_for(self, size: int | None) -> tuple[int, int]:
+    return self.shape
+
   def check_size(self, size: int | None) -> None:
     """It knows nothing of grids, so any will do."""
 

@@ -99,6 +99,9 @@ class VQGAN:
   def round_trip(self, codes: Int[np.ndarray, "h w"]) -> Int[np.ndarray, "h w"]:
     return self.encode(self.picture_pixels(self.decode_frame(codes))[None])[0]
 
+  def shape_for(self, size: int | None) -> tuple[int, int]:
+    return self.shape
+
   def check_size(self, size: int | None) -> None:
     """It knows nothing of grids, so any will do."""
 

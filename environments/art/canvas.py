@@ -16,30 +16,37 @@ Point = tuple[float, float]
 class Canvas:
   """One cell, in coordinates (x, y) from 0 to 32."""
 
-  def __init__(self, background: str):
-    self._image = Image.new("RGB", (CELL_PIXELS * _OVERSAMPLING,) * 2, background)
-    self._draw = ImageDraw.Draw(self._image)
+  def __init__(self, background: str | Frame):
+    """The background is a colour, or a cell of any size to draw on."""
+    if isinstance(background, str):
+      self._image = Image.new("RGB", (CELL_PIXELS * _OVERSAMPLING,) * 2, background)
+    else:
+      self._image = Image.fromarray(background.repeat(_OVERSAMPLING, 0).repeat(_OVERSAMPLING, 1))
+    self._draw, self._scale = ImageDraw.Draw(self._image), self._image.width / CELL_PIXELS
 
   def box(self, corner: Point, opposite: Point, colour: str) -> None:
-    xs, ys = (sorted(axis) for axis in zip(*_scaled([corner, opposite]), strict=True))
+    xs, ys = (sorted(axis) for axis in zip(*self._scaled([corner, opposite]), strict=True))
     self._draw.rectangle((xs[0], ys[0], xs[1] - 1, ys[1] - 1), colour)
 
   def disc(self, centre: Point, radius: float, colour: str) -> None:
     x, y = centre
-    self._draw.ellipse(_scaled([(x - radius, y - radius), (x + radius, y + radius)]), colour)
+    self._draw.ellipse(self._scaled([(x - radius, y - radius), (x + radius, y + radius)]), colour)
 
   def polygon(self, points: Sequence[Point], colour: str) -> None:
-    self._draw.polygon(_scaled(points), colour)
+    self._draw.polygon(self._scaled(points), colour)
 
   def line(self, points: Sequence[Point], width: float, colour: str) -> None:
-    self._draw.line(_scaled(points), colour, round(width * _OVERSAMPLING), joint="curve")
+    self._draw.line(self._scaled(points), colour, round(width * self._scale), joint="curve")
 
   def text(self, centre: Point, text: str, height: int, colour: str) -> None:
-    font = ImageFont.load_default(height * _OVERSAMPLING)
-    self._draw.text(_scaled([centre])[0], text, colour, font, anchor="mm")
+    font = ImageFont.load_default(height * self._scale)
+    self._draw.text(self._scaled([centre])[0], text, colour, font, anchor="mm")
 
   def pixels(self) -> Frame:
     return np.asarray(self._image.reduce(_OVERSAMPLING))
+
+  def _scaled(self, points: Sequence[Point]) -> list[Point]:
+    return [(x * self._scale, y * self._scale) for x, y in points]
 
 
 def turned(points: Sequence[Point], direction: str) -> list[Point]:
@@ -51,9 +58,6 @@ def turned(points: Sequence[Point], direction: str) -> list[Point]:
 
 def mosaic(tiles: Sequence[Frame], size: int) -> Frame:
   """Lays out tiles row by row."""
-  blocks = np.concatenate(tiles).reshape(size, size, CELL_PIXELS, CELL_PIXELS * 3)
-  return blocks.swapaxes(1, 2).reshape(size * CELL_PIXELS, size * CELL_PIXELS, 3)
-
-
-def _scaled(points: Sequence[Point]) -> list[Point]:
-  return [(x * _OVERSAMPLING, y * _OVERSAMPLING) for x, y in points]
+  side = len(tiles[0])
+  blocks = np.concatenate(tiles).reshape(size, size, side, side * 3)
+  return blocks.swapaxes(1, 2).reshape(size * side, size * side, 3)

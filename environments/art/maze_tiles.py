@@ -38,3 +38,12 @@ def tile(walls: tuple[str, ...], letter: str | None, mark: str | None, is_start:
   elif mark:
     canvas.polygon(turned(_ARROW, mark), _RED)
   return canvas.pixels()
+
+
+def planning_tile(walls: tuple[str, ...], is_goal: bool, has_agent: bool) -> Frame:
+  canvas = Canvas(tile(walls, None, None, False))
+  if is_goal:
+    canvas.box((6, 6), (26, 26), "#1f9d55")
+  if has_agent:
+    canvas.disc((16, 16), 7, _RED)
+  return canvas.pixels()

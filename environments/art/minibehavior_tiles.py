@@ -25,6 +25,14 @@ def tile(ground: str, thing: str | None = None) -> Frame:
   return canvas.pixels()
 
 
+def with_load(agent: Frame) -> Frame:
+  """The agent with the printer in hand, where no caption says so."""
+  canvas = Canvas(agent)
+  canvas.box((4, 17), (16, 28), "white")
+  canvas.box((6, 22), (14, 24), "#30333a")
+  return canvas.pixels()
+
+
 def _printer(canvas: Canvas, switched_on: bool) -> None:
   canvas.box((9, 4), (23, 12), "#c8ccd4")
   canvas.box((3, 11), (29, 24), "white")

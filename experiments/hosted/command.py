@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,19 +12,22 @@ from mvot_jax import outputs
 from mvot_jax.api import Model, load
 from mvot_jax.environments import datasets, files, sampling
 from mvot_jax.environments.protocol import Frame, Problem
-from mvot_jax.environments.tasks import get_text, task_name
+from mvot_jax.environments.tasks import get_text, is_planning, task_name
 from mvot_jax.episode import Text
 from mvot_jax.experiments import launch_record
-from mvot_jax.experiments.hosted import asking, modes, scoring
+from mvot_jax.experiments.hosted import asking, modes, planning, scoring
 from mvot_jax.experiments.hosted.client import Client, ClientConfig
-from mvot_jax.experiments.hosted.replies import DEFAULT_TEMPERATURE
+from mvot_jax.experiments.hosted.replies import DEFAULT_TEMPERATURE, RequestFailed
 from mvot_jax.experiments.hosted.token_limit import REPLIES, TokenLimit
 from mvot_jax.experiments.hosted.workers import Workers
 from mvot_jax.experiments.jobs import REQUIRED, Job, Location, to_path
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
 from mvot_jax.sampling.trace import Step
+from mvot_jax.scoring import plans
 from mvot_jax.scoring.metrics import accuracy_in_words
+from mvot_jax.sequences.methods import draws_search
+from mvot_jax.sequences.plan_template import SPREAD
 from mvot_jax.weights import store
 
 _METRICS, _PREDICTIONS = "metrics.json", "predictions.jsonl"
@@ -66,9 +70,14 @@ def hosted(job: HostedJob) -> dict[str, Any]:
 
   def converse(problem: Problem) -> modes.Conversation:
     picture, actions = problem.frames[0], problem.actions
+    ask = functools.partial(client.reply, sample=samples.get(id(problem), 0))
+    if drawer and draws_search(drawer.method):
+      search = workers.in_caller(_search, drawer, picture)
+      return planning.converse(job.mode, task, picture, ask, search=search)
     drawing = workers.in_caller(_drawing, drawer, picture, actions) if drawer else None
     draw = functools.partial(workers.in_caller, drawing) if drawing else None
-    ask = functools.partial(client.reply, sample=samples.get(id(problem), 0))
+    if is_planning(task.NAME):
+      return planning.converse(job.mode, task, picture, ask, draw)
     return modes.converse(job.mode, task, picture, actions, ask, draw)
 
   with exclusive(out), contextlib.closing(client):
@@ -103,6 +112,15 @@ def _drawing(drawer: Model, picture: Frame, actions: Sequence[str]) -> modes.Dra
   return draw
 
 
+def _search(drawer: Model, picture: Frame) -> Frame:
+  """The last frame of the drawer's search. Neither its moves nor its answer are passed on."""
+  steps = drawer.solve_picture(picture).steps
+  spreading = list(itertools.takewhile(lambda step: step.text == SPREAD.strip(), steps))
+  if not spreading:
+    raise RequestFailed("our own model failed to draw a search")
+  return spreading[-1].image
+
+
 def _samples(problems: Sequence[Problem]) -> dict[int, int]:
   """Numbers the copies of each problem, so that each is sampled anew. By `id`, as ids may recur."""
   seen, samples = collections.Counter[str](), {}
@@ -122,6 +140,7 @@ def _summary(scores: dict[str, Any], limit: TokenLimit) -> list[str]:
     f"{scores['task']}, {scores['mode']}, {accuracy_in_words(scores)}; "
     f"{scores['unanswered']} gave no answer, and count as wrong",
     *(note for key, note in notes.items() if scores[key]),
+    *(plans.in_words(scores) if "shortest" in scores else ()),
   ]
 
 
@@ -130,18 +149,22 @@ def _read_inputs(job: HostedJob) -> tuple[list[Problem], str, Model | None]:
     raise ValueError(f"unknown mode {job.mode!r}; choose from {', '.join(modes.MODES)}")
   if job.drawer and job.mode != "plugin":
     raise ValueError("--drawer is for --mode=plugin")
+  is_plugin = job.mode == "plugin"
   index = store.read_index(job.drawer) if job.drawer else {"frames": "drawn"}
-  frames = job.frames or (index.get("frames") if job.mode == "plugin" else None) or None
+  frames = job.frames or datasets.frames_for(job.data, index.get("frames") if is_plugin else None)
   task = task_name(job.task) if job.task else index.get("task") or None
   problems = datasets.read_problems(job.data, frames=frames, task=task)
   task = datasets.only_task(problems) or ""
-  if not get_text(task).WORDING.actions or not {p.answer for p in problems} <= set("ABCD"):
-    raise ValueError("hosted needs a task with fixed actions, and answers from A to D")
+  has_letters = get_text(task).WORDING.actions and {p.answer for p in problems} <= set("ABCD")
+  if not has_letters and not is_planning(task):
+    raise ValueError("hosted needs a planning task, or fixed actions and answers from A to D")
+  plans.of_benchmark(problems)  # Before any request is paid for.
   problems = sampling.spread(problems, job.count or len(problems))
   frames = frames or datasets.default_frames(problems)
   if job.mode != "plugin":
     return problems, frames, None
-  drawer = load(job.drawer or f"{task}-small").with_task(task)
+  shipped = task.replace("-plan", "-planner") if is_planning(task) else f"{task}-small"
+  drawer = load(job.drawer or shipped).with_task(task)
   if not drawer.processor.draws:
     raise ValueError(f"{job.drawer} learned {drawer.method}, and cannot draw")
   for problem in problems:  # Before any request is paid for.
@@ -161,5 +184,6 @@ def _prediction(outcome: asking.Outcome[Problem, modes.Conversation]) -> dict[st
     "replies": [reply.text for reply in said.replies],
     "actions": said.actions,
     **({"reasoning": reasoning} if any(reasoning) else {}),
+    **(scoring.plan_of(said.answer) if is_planning(outcome.problem.task) else {}),
     **({said.fault: True} if said.fault else {}),
   }

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from mvot_jax.environments.protocol import Frame, TaskText
 from mvot_jax.experiments.hosted.client import Message, user_message
 from mvot_jax.experiments.hosted.markup import plain
-from mvot_jax.experiments.hosted.reasoning import passages
+from mvot_jax.experiments.hosted.reasoning import final_text, passages
 from mvot_jax.experiments.hosted.replies import Reply, RequestFailed
 from mvot_jax.sampling.trace import Step
 
@@ -75,13 +75,26 @@ def converse(
   wording = task.WORDING
   listed = "".join(wording.actions[action] for action in actions)
   prompt = f"{wording.instruction}{task.RULES}\nActions: {listed}\n{wording.before_picture}"
-  messages = [user_message(prompt, picture, wording.first_caption + _REQUESTS[mode])]
-  found = Conversation()
-  for _ in range(len(actions) + _SPARE_TURNS):
+  opening = user_message(prompt, picture, wording.first_caption + _REQUESTS[mode])
+  return take_turns(opening, task, len(actions) + _SPARE_TURNS, ask, draw, parse_answer)
+
+
+def take_turns(
+  opening: Message,
+  task: TaskText,
+  turns: int,
+  ask: Ask,
+  draw: Draw | None,
+  read_answer: Callable[[str], str | None],
+) -> Conversation:
+  messages, found = [opening], Conversation()
+  for _ in range(turns):
     found.replies.append(reply := ask(messages))
-    action = parse_action(reply.finished, wording.actions)
+    action = parse_action(reply.finished, task.WORDING.actions)
+    if _TAGGED.search(final_text(reply.finished)) and read_answer(reply.finished):
+      action = None
     if action is None or not draw or len(found.actions) == task.MAX_ACTIONS:
-      found.answer = parse_answer(reply.finished)
+      found.answer = read_answer(reply.finished)
       break
     if (step := draw(action)) is None:
       raise RequestFailed("our own model failed to finish a drawing")

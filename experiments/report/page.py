@@ -8,6 +8,8 @@ from typing import Any
 from PIL import Image
 
 from mvot_jax.environments.protocol import Frame
+from mvot_jax.environments.sampling import spread
+from mvot_jax.experiments.report.by_length import draw_by_length
 from mvot_jax.experiments.report.curves import draw_curves
 from mvot_jax.experiments.report.html import data_url, render
 from mvot_jax.scoring.metrics import Result
@@ -15,6 +17,7 @@ from mvot_jax.tokenizers.cells import trim_margin
 
 _STRIPS_IN_A_SECTION = 12
 _THUMBNAIL_PIXELS = 192
+_FRAMES_IN_A_PLAN = 26
 
 
 def render_report(
@@ -29,13 +32,15 @@ def render_report(
       "Wrong answer, or none": wrong,
       "Right answer despite a wrong frame": [r for r in right if r.first_wrong_frame],
     }
+  plans = "shortest" in scores
   sections = [
-    {"title": title, "count": len(group), "strips": [_strip(r) for r in _varied(group)]}
+    {"title": title, "count": len(group), "strips": [_strip(r, plans) for r in _varied(group)]}
     for title, group in groups.items()
   ]
   return render(
     __package__,
-    "report.html.jinja",
+    "plans.html.jinja" if plans else "report.html.jinja",
+    by_length=data_url("image/png", draw_by_length({"model": [scores]})) if plans else None,
     scores=scores,
     sections=sections,
     draws=any(result.has_frames or result.trace.steps for result in results),
@@ -52,8 +57,12 @@ def _varied(results: Sequence[Result]) -> list[Result]:
   return list(itertools.islice(filter(None, in_turn), _STRIPS_IN_A_SECTION))
 
 
-def _strip(result: Result) -> dict[str, Any]:
+def _strip(result: Result, plans: bool) -> dict[str, Any]:
   problem = result.problem
+  if plans:  # It has no one true trace.
+    steps = spread(result.trace.steps[::-1], _FRAMES_IN_A_PLAN)[::-1]
+    shown = [{"step": step, "imagined": _thumbnail(step.image)} for step in steps]
+    return {"result": result, "first": _thumbnail(problem.frames[0]), "columns": shown}
   frames = (problem.frames[step] for step in result.true_steps)
   spans = itertools.pairwise([0, *result.true_steps])
   actions = (", ".join(problem.executed[start:stop]) for start, stop in spans)

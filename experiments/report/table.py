@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from etils import epath
 
-from mvot_jax.scoring.metrics import wilson_interval
+from mvot_jax.scoring.intervals import wilson_interval
 
 _MARKDOWN_ESCAPES = str.maketrans({"|": r"\|", "<": "&lt;"})
 _LATEX_ESCAPES = {ord(character): f"\\{character}" for character in "%&#_${}"} | {

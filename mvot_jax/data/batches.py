@@ -29,6 +29,7 @@ from mvot_jax.sequences.rows import (
 _POOL_BATCHES = 16  # Rows are drawn for this many batches at once, and grouped by shape.
 _SURVEYED_ROWS = 512
 _QUANTILES = (0.7, 1.0)  # Of the lengths that rows are padded to. Each shape compiles once.
+_FRAME_QUANTILES = (0.3, 0.6, 1.0)  # Where frames differ in size, which is most of a row.
 _ROUNDING = 8
 
 
@@ -104,9 +105,11 @@ class Batches:
     self.tokens_in_a_row = float(np.mean([row.tokens() for row in surveyed]))
     shapes = [row.shape() for row in surveyed]
     varying = ["words", "trunk"] if processor.is_causal else ["trunk"]
+    varying += ["stem", "picture"] * processor.is_unpadded
+    quantiles = _FRAME_QUANTILES if processor.is_unpadded else _QUANTILES
     self._usual = dataclasses.replace(covering_shape(shapes), **dict.fromkeys(varying, 0))
     self._lengths = {
-      part: np.quantile([getattr(shape, part) for shape in shapes], _QUANTILES) for part in varying
+      part: np.quantile([getattr(shape, part) for shape in shapes], quantiles) for part in varying
     }
 
   @property
@@ -163,7 +166,7 @@ class Batches:
 
     def note(image: Image, round_trips: int) -> Codes:
       wanted.append((image, round_trips))
-      return self._processor.blank()
+      return self._processor.blank(image)
 
     for plan in plans:
       weight = self._settings.change_weight

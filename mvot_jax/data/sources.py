@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
 
 from mvot_jax import outputs
 from mvot_jax.data.corpus import Corpus
-from mvot_jax.environments import sampling, tasks
+from mvot_jax.environments import datasets, sampling, tasks
 from mvot_jax.environments.protocol import Problem, Task, TaskText
 
 _VALIDATION_PROBLEMS = 200
@@ -98,6 +100,35 @@ def generated_corpus(
   corpus = stored_corpus(task, splits, "drawn", held_out)
   identity = {**corpus.identity, "simulator": _behaviour(task, splits["train"])}
   return dataclasses.replace(corpus, identity=identity)
+
+
+def in_art(corpus: Corpus, art: str) -> Corpus:
+  train = corpus.train
+
+  def draw(rng: np.random.Generator) -> Problem:
+    return next(corpus.shuffled(rng)).with_frames(art)
+
+  return dataclasses.replace(
+    corpus,
+    frames=art,
+    train=draw if callable(train) else datasets.in_art(train, art),
+    validation=datasets.in_art(corpus.validation, art),
+  )
+
+
+def with_random_walks(corpus: Corpus) -> Corpus:
+  """A planning corpus in which legal moves at random take the place of the solver's plans."""
+  task = tasks.get_task(corpus.task)
+
+  def walks(problems: Iterable[Problem], rng: np.random.Generator) -> Iterator[Problem]:
+    return filter(None, (task.random_walk(task.from_layout(x.layout), rng) for x in problems))
+
+  return dataclasses.replace(
+    corpus,
+    train=lambda rng: next(walks(corpus.shuffled(rng), rng)),
+    validation=list(walks(corpus.validation, np.random.default_rng(0))),
+    identity={**corpus.identity, "random_walks": True},
+  )
 
 
 def _behaviour(task: Task, problems: Sequence[Problem]) -> str | None:

@@ -1,12 +1,16 @@
 """Who sees whom: plain causal attention, and trunk-and-branch rows."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from mvot_jax.model import grid_positions
+from mvot_jax.model.config import TransformerConfig
+from mvot_jax.model.grid_positions import Coordinates, GridConfig
 from mvot_jax.model.kernels import Kernel, Mask, by_size
 from mvot_jax.sequences.rows import TreeShape
 
@@ -15,9 +19,50 @@ Heads = Float[Array, "B T H C"]
 Attend = Callable[[int, Heads, Heads, Heads], Heads]
 
 
-def causal(layer: int, q: Heads, k: Heads, v: Heads, kernel: Kernel = by_size) -> Heads:
-  mask = jnp.tri(q.shape[1], k.shape[1], k.shape[1] - q.shape[1], bool)
-  return _attend(kernel, q, k, v, mask[None])
+def causal(
+  layer: int, q: Heads, k: Heads, v: Heads, kernel: Kernel = by_size, sees: Mask | None = None
+) -> Heads:
+  mask = jnp.tri(q.shape[1], k.shape[1], k.shape[1] - q.shape[1], bool)[None]
+  return _attend(kernel, q, k, v, mask if sees is None else mask & sees)
+
+
+def in_sequence(
+  tokens: Int[Array, "B S"], config: TransformerConfig, at: Int[Array, "B T"] | None = None
+) -> tuple[Array, Mask | None]:
+  """The positions of the tokens `at` these indices, and what a window leaves in their view."""
+  at = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape) if at is None else at
+  if not isinstance(config, GridConfig):
+    return at, None
+  keys = grid_positions.coordinates(tokens, config)
+  queries = jnp.take_along_axis(keys, at[..., None], axis=1, mode="clip")
+  return queries, grid_positions.sees(queries, keys, config)
+
+
+def in_tree(
+  tokens: Int[Array, "B N"], positions: Int[Array, "B N"], shape: TreeShape, config: GridConfig
+) -> Coordinates:
+  """Each token's coordinates, on the path from the start of the trunk to it."""
+
+  def parts(x: Array) -> list[Array]:
+    trunk, stems, leaves = jnp.split(x, [shape.trunk, shape.context])
+    words, picture = jnp.split(leaves.reshape(shape.branches, -1), [shape.words], axis=1)
+    return [trunk, stems.reshape(shape.branches, -1), words, picture]
+
+  def of_row(tokens: Array, positions: Array) -> Array:
+    (trunk, *ids), (_, *places) = parts(tokens), parts(positions)
+    each, length = jnp.arange(shape.branches)[:, None], shape.stem + shape.leaves
+    to_stem = jnp.tile(jnp.pad(trunk, (0, length)), (shape.branches, 1))
+    to_stem = to_stem.at[each, places[0]].set(ids[0])
+    paths = [
+      to_stem,
+      *(to_stem.at[each, at].set(x) for x, at in zip(ids[1:], places[1:], strict=True)),
+    ]
+    found = grid_positions.coordinates(jnp.stack(paths), config)
+    stems, *leaves = (path[each, at] for path, at in zip(found, places, strict=True))
+    branches = (x.reshape(-1, x.shape[-1]) for x in (stems, jnp.concatenate(leaves, axis=1)))
+    return jnp.concatenate([grid_positions.coordinates(trunk, config), *branches])
+
+  return jax.vmap(of_row)(tokens, positions)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +74,7 @@ class TreeAttention:
   stem_lengths: Int[Array, "B R"]
   leaves_lengths: Int[Array, "B R"]  # Up to the last token of either leaf.
   kernel: Kernel = by_size
+  window: tuple[Coordinates, GridConfig] | None = None
 
   def __call__(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
     shape, rows = self.shape, q.shape[0]
@@ -38,12 +84,16 @@ class TreeAttention:
     sees_stem = jnp.arange(shape.stem) < self.stem_lengths.reshape(-1, 1, 1)
     is_picture = np.arange(shape.leaves) >= shape.words
     sees_leaf = np.tri(shape.leaves, dtype=bool) & (is_picture[:, None] == is_picture)
+    near_trunk, near_stem, near_leaf = self._windows()
 
-    def along_branches(q: Heads, k: Heads, v: Heads, lengths: Array, *masks: Mask) -> Heads:
+    def along_branches(
+      q: Heads, k: Heads, v: Heads, lengths: Array, near: Mask | None, *masks: Mask
+    ) -> Heads:
       parts = [jnp.broadcast_to(part, (*q.shape[:2], part.shape[-1])) for part in masks]
+      sees = jnp.concatenate(parts, axis=-1) & (True if near is None else near)
       # Padding sees the first key alone, so that a kernel can skip the rest of its tiles.
       is_token = jnp.arange(q.shape[1])[:, None] < lengths.reshape(-1, 1, 1)
-      mask = jnp.where(is_token, jnp.concatenate(parts, axis=-1), jnp.arange(k.shape[1]) == 0)
+      mask = jnp.where(is_token, sees, jnp.arange(k.shape[1]) == 0)
       return _attend(self.kernel, q, k, v, mask).reshape(rows, -1, *q.shape[2:])
 
     leaves = along_branches(
@@ -51,6 +101,7 @@ class TreeAttention:
       jnp.concatenate([k_path, k_leaf], axis=1),
       jnp.concatenate([v_path, v_leaf], axis=1),
       self.leaves_lengths,
+      near_leaf,
       sees_trunk,
       sees_stem,
       sees_leaf,
@@ -59,10 +110,20 @@ class TreeAttention:
       return leaves
     q_trunk, q_stem, _ = self._split(q)
     within_stem = np.tri(shape.stem, dtype=bool)
-    stems = along_branches(q_stem, k_path, v_path, self.stem_lengths, sees_trunk, within_stem)
-    return jnp.concatenate(
-      [causal(layer, q_trunk, k_trunk, v_trunk, self.kernel), stems, leaves], axis=1
+    stems = along_branches(
+      q_stem, k_path, v_path, self.stem_lengths, near_stem, sees_trunk, within_stem
     )
+    trunk = causal(layer, q_trunk, k_trunk, v_trunk, self.kernel, near_trunk)
+    return jnp.concatenate([trunk, stems, leaves], axis=1)
+
+  def _windows(self) -> Sequence[Mask | None]:
+    """What the window leaves in view of the trunk, of the stems and of the leaves."""
+    if self.window is None:
+      return None, None, None
+    trunk, stems, leaves = queries = self._split(self.window[0])
+    path = self._under_trunk(trunk, stems)
+    keys = trunk, path, jnp.concatenate([path, leaves], axis=1)
+    return [grid_positions.sees(q, k, self.window[1]) for q, k in zip(queries, keys, strict=True)]
 
   def _split(self, x: Heads) -> tuple[Heads, Heads, Heads]:
     trunk, stems, leaves = jnp.split(x, [self.shape.trunk, self.shape.context], axis=1)

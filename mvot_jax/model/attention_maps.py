@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from mvot_jax.model import kernels
+from mvot_jax.model import grid_positions, kernels
 from mvot_jax.model.attention import Heads
+from mvot_jax.model.grid_positions import GridConfig
 from mvot_jax.model.network import Network
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.sequences.rows import Row
@@ -47,14 +48,29 @@ def attention(network: Network, processor: Processor, row: Row, layer: int) -> A
   mask = np.zeros((len(tokens), len(tokens)), bool)
   for index, path in enumerate(paths):
     mask[index, path] = True
-  vectors = np.array([row.vectors]) if row.vectors else None
-  weights = _weights(network, np.array([tokens]), mask, vectors, layer % layers)
+  vectors, positions = np.array([row.vectors]) if row.vectors else None, mask.sum(axis=1) - 1
+  if isinstance(config := network.config, GridConfig):
+    on_paths = np.zeros((len(tokens), positions.max() + 1), np.int32)
+    on_paths[np.arange(on_paths.shape[1]) <= positions[:, None]] = np.array(tokens)[
+      mask.nonzero()[1]
+    ]
+    positions = _coordinates(on_paths, config)[np.arange(len(tokens)), positions]
+    mask &= np.asarray(grid_positions.sees(positions, positions, config))
+  weights = _weights(network, np.array([tokens]), positions[None], mask, vectors, layer % layers)
   return Attention(np.asarray(weights), [_label(processor, token) for token in tokens])
 
 
-@functools.partial(jax.jit, static_argnums=4)
+_coordinates = jax.jit(grid_positions.coordinates, static_argnums=1)
+
+
+@functools.partial(jax.jit, static_argnums=5)
 def _weights(
-  network: Network, tokens: Int[Array, "1 T"], mask: Bool[Array, "T T"], vectors: Array, layer: int
+  network: Network,
+  tokens: Int[Array, "1 T"],
+  positions: Array,
+  mask: Bool[Array, "T T"],
+  vectors: Array,
+  layer: int,
 ) -> Float[Array, "H T T"]:
   found = []
 
@@ -65,7 +81,6 @@ def _weights(
     return kernels.by_size(q, k, v, mask[None]).swapaxes(1, 2)
 
   with jax.default_matmul_precision("highest"):
-    positions = mask.sum(axis=1)[None] - 1
     network.transformer().hidden(tokens, positions, attend, scan=False, vectors=vectors)
   return found[layer]
 

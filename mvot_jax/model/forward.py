@@ -12,8 +12,9 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from mvot_jax.model import lora, sharding
-from mvot_jax.model.attention import TreeAttention
+from mvot_jax.model.attention import TreeAttention, in_tree
 from mvot_jax.model.chunks import mapped_in_chunks, summed_in_chunks
+from mvot_jax.model.grid_positions import GridConfig
 from mvot_jax.model.network import Network
 from mvot_jax.sequences.batch import Batch
 from mvot_jax.tokenizers.vocabulary import Vocabulary
@@ -46,8 +47,10 @@ def hidden(network: Network, batch: Batch, key: Array | None) -> Float[Array, "B
   if key is not None:
     lora.start_dropout(transformer, key)
   forks, stems, leaves = map(jnp.asarray, (batch.forks, batch.stem_lengths, batch.leaf_lengths))
-  attend = TreeAttention(shape, forks, stems, leaves, network.kernel)
-  tokens, positions = jnp.asarray(batch.tokens), jnp.asarray(batch.positions)
+  tokens, positions, window = jnp.asarray(batch.tokens), jnp.asarray(batch.positions), None
+  if isinstance(network.config, GridConfig):
+    window = (positions := in_tree(tokens, positions, shape, network.config)), network.config
+  attend = TreeAttention(shape, forks, stems, leaves, network.kernel, window)
   with _on_its_mesh(network):
     return transformer.hidden(tokens, positions, attend, shape.context, vectors=batch.vectors)
 

@@ -14,12 +14,13 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from mvot_jax.model import attention, sharding
+from mvot_jax.model import attention, grid_positions, sharding
 from mvot_jax.model.attention import Attend, Heads
 from mvot_jax.model.config import TransformerConfig
+from mvot_jax.model.grid_positions import Coordinates, GridConfig
 
 Hidden = Float[Array, "B T D"]
-Rotation = tuple[Float[Array, "B T 1 C/2"], Float[Array, "B T 1 C/2"]]
+Rotation = tuple[Float[Array, "B T 1 C/2"], ...]  # The queries' cosines and sines, then the keys'.
 
 _QK_NORM_EPS = 1e-5  # Fixed in Chameleon, whatever `rms_norm_eps` says.
 
@@ -41,13 +42,15 @@ class Transformer(nnx.Module):
 
   def __call__(self, tokens: Int[Array, "B T"]) -> Float[Array, "B T V"]:
     """Causal logits, with none masked."""
-    positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-    return self.logits(self.hidden(tokens, positions, attention.causal))
+    positions, sees = attention.in_sequence(tokens, self.config)
+    return self.logits(
+      self.hidden(tokens, positions, functools.partial(attention.causal, sees=sees))
+    )
 
   def hidden(
     self,
     tokens: Int[Array, "B T"],
-    positions: Int[Array, "B T"],
+    positions: Int[Array, "B T"] | Coordinates,
     attend: Attend,
     skip: int = 0,
     scan: bool = True,
@@ -166,9 +169,9 @@ class _Attention(nnx.Module):
     def heads(y: Hidden) -> Heads:
       return y.reshape(*y.shape[:2], -1, self.head_dim)
 
-    cos, sin = rotation
+    cos, sin, *of_keys = rotation
     q = _rotate(self.q_norm(heads(self.q_proj(x[:, skip:]))), cos[:, skip:], sin[:, skip:])
-    k = _rotate(self.k_norm(heads(self.k_proj(x))), cos, sin)
+    k = _rotate(self.k_norm(heads(self.k_proj(x))), *of_keys)
     mixed = attend(q, k, heads(self.v_proj(x)))
     return self.o_proj(mixed.reshape(*mixed.shape[:2], -1))
 
@@ -200,9 +203,11 @@ def rope_frequencies(config: TransformerConfig) -> Float[Array, " C/2"]:
   return config.rope_theta ** (-jnp.arange(0, config.head_dim, 2) / config.head_dim)
 
 
-def _rotation(positions: Int[Array, "B T"], config: TransformerConfig) -> Rotation:
+def _rotation(positions: Int[Array, "B T"] | Coordinates, config: TransformerConfig) -> Rotation:
+  if isinstance(config, GridConfig):
+    return grid_positions.rotations(positions, config)
   angles = positions[:, :, None, None] * rope_frequencies(config)
-  return jnp.cos(angles), jnp.sin(angles)
+  return (jnp.cos(angles), jnp.sin(angles)) * 2
 
 
 def _rotate(x: Heads, cos: Array, sin: Array) -> Heads:

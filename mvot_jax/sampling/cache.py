@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from mvot_jax.model import memory, sharding
 from mvot_jax.model.attention import Heads
+from mvot_jax.model.kernels import Mask
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.sharded import ShardedWeights, left_product
 
@@ -65,8 +66,8 @@ class CachedAttention:
   So going back to an earlier position drops a branch, or a rejected draft, with nothing to erase.
   """
 
-  def __init__(self, cache: Cache, positions: Int[Array, "B T"]):
-    self.cache, self._positions = list(cache), positions
+  def __init__(self, cache: Cache, positions: Int[Array, "B T"], window: Mask | None = None):
+    self.cache, self._positions, self._window = list(cache), positions, window
 
   def __call__(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
     # Head by head, because XLA copies the whole cache for a scatter that has only one index.
@@ -78,6 +79,8 @@ class CachedAttention:
     queries = einops.rearrange(q * q.shape[-1] ** -0.5, "b t (g r) c -> b g c (r t)", g=k.shape[2])
     positions = jnp.tile(self._positions, (1, q.shape[2] // k.shape[2]))
     sees = jnp.arange(keys.shape[2])[:, None] <= positions[:, None, None]
+    if self._window is not None:
+      sees &= jnp.tile(self._window.mT, (1, 1, q.shape[2] // k.shape[2]))[:, None]
     scores = jnp.where(sees, left_product(keys, queries, jnp.float32), -1e30)
     weights = jnp.exp(scores - scores.max(axis=2, keepdims=True))
     mixed = left_product(values, weights.astype(v.dtype), jnp.float32)

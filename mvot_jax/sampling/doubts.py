@@ -21,7 +21,7 @@ def with_flaw(trace: Trace, processor: Processor, task: str) -> Trace:
   images, first = processor.images, trace.episode.prompt[-1]
   assert isinstance(first, Image) and first.codes is not None
   seen = images.decode_frame(first.codes) if images.sizes else first.pixels  # With no margin.
-  found = flaw(task, seen, trace.episode.actions, images.sizes)
+  found = flaw(task, seen, trace.episode.actions, [first.size] if first.size else images.sizes)
   doubts = (found, *trace.doubts) if found else trace.doubts
   return dataclasses.replace(trace, doubts=doubts, given=first.pixels)
 
@@ -30,7 +30,7 @@ def departure(trace: Trace, actions: Sequence[str], template: Template, task: st
   """Says where the written steps leave the listed actions, if actions have fixed sentences."""
   sentences = {name: text.strip() for name, text in template.wording.actions.items()}
   is_only_an_answer = not trace.steps and trace.ending.strip() == verdict(trace.answer)
-  if not sentences or not all(sentences.values()) or is_only_an_answer:
+  if not sentences or not all(sentences.values()) or is_only_an_answer or template.plans:
     return None
   find = re.compile("|".join(map(re.escape, sorted(sentences.values(), key=len)[::-1]))).findall
   written = [text for step in trace.steps for text in find(step.text) or [step.text]]

@@ -1,5 +1,6 @@
 """A trace as one picture, or as an animation."""
 
+import functools
 import io
 import textwrap
 from collections.abc import Sequence
@@ -12,23 +13,29 @@ from mvot_jax.environments.protocol import Frame
 Panel = tuple[Frame, str]  # A frame, and the words above it.
 
 _SIDE, _GAP, _TEXT_HEIGHT, _COLUMNS = 192, 12, 42, 8
+_LARGE_FRAME = 512  # In pixels. A drawn frame beyond it has too many cells for the usual side.
 _LINE_CHARACTERS = 27
 _FRAME_MS, _LAST_FRAME_MS = 700, 2500
 
 
-def draw_filmstrip(panels: Sequence[Panel], verdict: str) -> Frame:
+def draw_filmstrip(panels: Sequence[Panel], verdict: str, side: int = 0) -> Frame:
   columns, rows = max(1, min(len(panels), _COLUMNS)), -(-len(panels) // _COLUMNS)
-  across, down = _SIDE + _GAP, _SIDE + _TEXT_HEIGHT + _GAP
+  side = side or _side(panels)
+  across, down = side + _GAP, side + _TEXT_HEIGHT + _GAP
   sheet = Image.new("RGB", (_GAP + columns * across, rows * down + _TEXT_HEIGHT + _GAP), "white")
   draw, font = ImageDraw.Draw(sheet), _font(13)
   for index, (frame, words) in enumerate(panels):
     x, y = _GAP + index % columns * across, _TEXT_HEIGHT + index // columns * down
     lines = textwrap.fill(words, _LINE_CHARACTERS, max_lines=2, placeholder="...")
     draw.text((x, y - 4), lines, "black", font, anchor="ld", spacing=2)
-    sheet.paste(Image.fromarray(frame).resize((_SIDE, _SIDE), Image.Resampling.LANCZOS), (x, y))
+    sheet.paste(Image.fromarray(frame).resize((side, side), Image.Resampling.LANCZOS), (x, y))
   size = 20 * min(1, (sheet.width - 2 * _GAP) / max(_font(20).getlength(verdict), 1))
   draw.text((_GAP, rows * down + _GAP), verdict, "black", _font(max(int(size), 6)))
   return np.asarray(sheet)
+
+
+def _side(panels: Sequence[Panel]) -> int:
+  return _SIDE * (2 if any(len(frame) > _LARGE_FRAME for frame, _ in panels[1:]) else 1)
 
 
 def _font(size: int) -> ImageFont.FreeTypeFont:
@@ -40,7 +47,8 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
 
 def gif_bytes(panels: Sequence[Panel], verdict: str) -> bytes:
   """One panel at a time, and the verdict under the last."""
-  stills = [*(draw_filmstrip([p], "") for p in panels[:-1]), draw_filmstrip(panels[-1:], verdict)]
+  draw = functools.partial(draw_filmstrip, side=_side(panels))
+  stills = [*(draw([panel], "") for panel in panels[:-1]), draw(panels[-1:], verdict)]
   first, *rest = map(Image.fromarray, stills)
   durations, buffer = [*[_FRAME_MS] * len(rest), _LAST_FRAME_MS], io.BytesIO()
   first.save(buffer, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)

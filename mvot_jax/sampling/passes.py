@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from mvot_jax.model import sharding
+from mvot_jax.model.attention import in_sequence
 from mvot_jax.sampling.cache import Cache, CachedAttention, layout
 from mvot_jax.sampling.choice import choose
 from mvot_jax.sampling.config import DecodeConfig
@@ -98,13 +99,17 @@ def _pass(
   positions = jnp.asarray(rows.read[:, None] + jnp.arange(width))
   tokens = jnp.take_along_axis(rows.tokens, positions, axis=1, mode="clip")
   places = jnp.clip(positions + 1 + rows.place_offset[:, None], 0, len(kinds) - 1)
-  vectors = rows.vectors
+  vectors, (at, window) = (
+    rows.vectors,
+    in_sequence(jnp.asarray(rows.tokens), transformer.config, positions),
+  )
   if loop.is_guided:  # Each row is followed by its twin with no text, so that they share a device.
     wordless = jnp.where(candidates[TEXT, tokens] & (tokens != loop.stop), loop.pad, tokens)
     tokens = jnp.stack([tokens, wordless], axis=1).reshape(-1, width)
-    positions, vectors = jax.tree.map(lambda x: jnp.repeat(x, 2, axis=0), (positions, vectors))
-  attend = CachedAttention(cache, positions)
-  hidden = transformer.hidden(tokens, positions, attend, scan=False, vectors=vectors)
+    shared = positions, vectors, at, window
+    positions, vectors, at, window = jax.tree.map(lambda x: jnp.repeat(x, 2, axis=0), shared)
+  attend = CachedAttention(cache, positions, window)
+  hidden = transformer.hidden(tokens, at, attend, scan=False, vectors=vectors)
   logits = transformer.logits(hidden)
   if rows.hidden is not None:  # A row is active until the pass that reads its last token.
     last = jnp.clip(rows.settled - 1 - rows.read, 0, width - 1)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
@@ -30,6 +31,8 @@ class Rollout:
     sample: Which of the seed's independent samples to draw.
     edit: Called after each generated part. It may return a part to be given in its place.
     max_parts: If set, it stops after generating this many.
+    stops_in_a_loop: Whether it ends, with no answer, when it is to write in a context that it has
+      had before. A greedy planner would go round that loop until its limit.
   """
 
   processor: Processor
@@ -37,6 +40,7 @@ class Rollout:
   sample: int = 0
   edit: Callable[[Episode], Part | None] | None = None
   max_parts: int | None = None
+  stops_in_a_loop: bool = False
   _passes: int = dataclasses.field(default=0, init=False)
   _log_probability: float = dataclasses.field(default=0.0, init=False)
 
@@ -49,7 +53,7 @@ class Rollout:
     """Asks the sampler for each part that the method wants next."""
     method, template, log_probs = self.processor.method, self.processor.template, list[float]()
     texts, most = drafts.limits(template, method, self.episode)
-    parts = most if self.max_parts is None else self.max_parts
+    parts, contexts = most if self.max_parts is None else self.max_parts, set[int]()
     while texts and parts and len(self.episode.parts) < most:
       if (wanted := method.next_part(self.episode)) is None:
         break
@@ -58,6 +62,10 @@ class Rollout:
       if not wanted.generated:
         self.episode = self.episode.then(self._given(wanted))
         continue
+      if self.stops_in_a_loop and isinstance(wanted, Text):
+        if (context := hash(tuple(self.processor.context_tokens(self.episode)))) in contexts:
+          break
+        contexts.add(context)
       part, scores = yield from self._generate(
         drafts.drafted(template, self.episode, wanted), grammar
       )
@@ -66,10 +74,10 @@ class Rollout:
       if edited is None or edited is part:
         log_probs += scores
       else:
-        part = self._given(edited)
+        part, contexts = self._given(edited), set()
       self.episode = self.episode.then(part)
       texts, parts = texts - isinstance(part, Text), 0 if is_cut_off else parts - 1
-    return Trace(
+    trace = Trace(
       steps=steps_of(self.episode, self.processor.images.decode_frame),
       ending=method.ending(self.episode),
       answer=self.episode.answer,
@@ -78,6 +86,13 @@ class Rollout:
       episode=self.episode,
       token_log_probs=np.array(log_probs, np.float32),
     )
+    plan = template.plan_of(self.episode)
+    return dataclasses.replace(trace, **plan._asdict()) if plan else trace
+
+  def frame_codes(self) -> int:
+    """How many codes its last picture has, and so those that it will draw."""
+    last = next((x for x in self.episode.parts[::-1] if isinstance(x, Image)), Image())
+    return math.prod(self.processor.shape_of(last))
 
   def expected_slots(self, grammar: Grammar) -> int:
     """The most tokens that it will need in the cache, if the model keeps to its drafts."""
@@ -98,11 +113,12 @@ class Rollout:
     ids, scores, cut_off = tuple(reply.tokens), reply.token_log_probs, not reply.has_stopped
     if isinstance(draft, Text):
       return Text(processor.text.decode(ids), generated=True, ids=ids, cut_off=cut_off), scores
-    length, images = processor.frame_length, processor.images
+    shape, images = processor.shape_of(draft), processor.images
+    length = math.prod(shape) + 2
     scores = [*scores[1 : length - 1], *scores[length:]]  # The two markers were forced.
     if cut_off:
       return Image(generated=True, ids=ids, cut_off=True), scores
-    codes = np.reshape(ids[1 : length - 1], images.shape) - processor.vocabulary.first_code
+    codes = np.reshape(ids[1 : length - 1], shape) - processor.vocabulary.first_code
     pixels, caption = (
       functools.partial(images.decode_frame, codes),
       processor.text.decode(ids[length:]),
@@ -139,8 +155,16 @@ class Rollout:
   def _places(self, part: Part, grammar: Grammar) -> range:
     if isinstance(part, Latent):
       return range(len(part.vectors))
-    words = grammar.words[: self.processor.max_tokens(len(self.episode.actions)) + 1]
-    return words if isinstance(part, Text) else grammar.picture
+    words = grammar.words[: self.processor.max_tokens(self._steps()) + 1]
+    if isinstance(part, Text):
+      return words
+    if (codes := math.prod(self.processor.shape_of(part))) not in grammar.pictures:
+      raise ValueError("a picture to be drawn must have the size of the one before")
+    return grammar.pictures[codes]
+
+  def _steps(self) -> int:
+    template = self.processor.template
+    return template.most_steps(self.episode) if template.plans else len(self.episode.actions)
 
   def _given(self, part: Part) -> Part:
     if isinstance(part, Image) and part.codes is None and not part.cut_off:
@@ -156,19 +180,24 @@ def run_all(
   shards = sharding.batch_shards(model.mesh)  # Rows that they do not divide would be on all.
   fitting = cache.traces_that_fit(model, config, memory.free_bytes(model.mesh))
   rows = -(-min(batch_rows(len(rollouts)), fitting) // shards) * shards
-  grammar = grammar_of(rollouts[0].processor)
+  grammar = grammar_of(rollouts[0].processor, rollouts)
   slots = [cache_length(each.expected_slots(grammar)) for each in rollouts].__getitem__
   # Or one long problem would make all the others attend over its longer cache.
   for length, members in itertools.groupby(sorted(order, key=slots, reverse=True), slots):
-    group, sampler = list(members), Sampler(model, grammar, config, rows, length)
-    for number, trace in sampler.run(rollouts[index].run(grammar) for index in group):
+    group = list(members)
+    own = grammar_of(rollouts[0].processor, [rollouts[index] for index in group])
+    sampler = Sampler(model, own, config, rows, length)
+    for number, trace in sampler.run(rollouts[index].run(own) for index in group):
       yield group[number], trace
     del sampler  # Its cache goes before the next one comes.
 
 
-def grammar_of(processor: Processor) -> Grammar:
+def grammar_of(processor: Processor, rollouts: Sequence[Rollout] = ()) -> Grammar:
+  """With the frames of every size up to theirs, so that other sets of sizes share a program."""
   longest = processor.max_tokens(processor.template.max_actions)
-  return make_grammar(processor.vocabulary, processor.frame_length - 2, longest)
+  most = max((each.frame_codes() for each in rollouts), default=processor.frame_length - 2)
+  shapes = (math.prod(processor.images.shape_for(size)) for size in range(2, math.isqrt(most) + 1))
+  return make_grammar(processor.vocabulary, most, longest, [x for x in shapes if x < most])
 
 
 def batch_rows(rollouts: int) -> int:

@@ -46,7 +46,9 @@ class Trace:
   Attributes:
     steps: In the order that it wrote them. A method that draws nothing has none.
     ending: Its last words; with no steps, all of its words.
-    answer: None if it reached a limit without answering.
+    answer: None if it reached a limit without answering. A planner's is its moves, or "no path".
+    plan: A planner's moves, as action names. None for other models.
+    status: How a planner ended: "planned", "no_path", or "cut_off" before it said either.
     passes: Forward passes of the transformer that this trace took part in.
     log_probability: Of all that it wrote and drew, at temperature 1: a measure of its confidence.
       It counts a part that an edit then replaced.
@@ -63,6 +65,8 @@ class Trace:
   passes: int
   log_probability: float = dataclasses.field(default=0.0, compare=False)
   doubts: tuple[str, ...] = ()
+  plan: list[str] | None = dataclasses.field(default=None, hash=False)
+  status: str | None = None
   episode: Episode = dataclasses.field(default=Episode(()), compare=False, repr=False)
   token_log_probs: Float[np.ndarray, " N"] = dataclasses.field(
     default_factory=lambda: np.zeros(0, np.float32), compare=False, repr=False
@@ -89,7 +93,8 @@ class Trace:
   def record(self) -> dict[str, Any]:
     """What `trace.json` holds."""
     steps = [{"text": s.text, "caption": s.caption, "codes": s.codes.tolist()} for s in self.steps]
-    return {"steps": steps, "ending": self.ending, "answer": self.answer, "doubts": self.doubts}
+    found = {"steps": steps, "ending": self.ending, "answer": self.answer, "doubts": self.doubts}
+    return found | ({"plan": self.plan, "status": self.status} if self.status else {})
 
   def _panels(self) -> list[Panel]:
     given = [] if self.given is None else [(self.given, "Given")]
@@ -98,7 +103,10 @@ class Trace:
   def _verdict(self) -> str:
     if self.answer is None:
       return "No answer."
-    return f"The answer is {self.answer}{', but it is doubtful' * bool(self.doubts)}."
+    words = f"The {'plan' if self.plan else 'answer'} is {self.answer}"
+    if self.plan and self.steps:  # Each move stands above its frame.
+      words = f"The plan has {len(self.plan)} move{'s' * (len(self.plan) > 1)}"
+    return f"{words}{', but it is doubtful' * bool(self.doubts)}."
 
 
 def steps_of(episode: Episode, decode: Callable[[np.ndarray], Frame]) -> tuple[Step, ...]:

@@ -12,18 +12,23 @@ from tqdm.auto import tqdm
 
 from mvot_jax.api import Model
 from mvot_jax.environments import plugins
-from mvot_jax.environments.protocol import Problem
+from mvot_jax.environments.planning import vsp
+from mvot_jax.environments.protocol import VSP, Problem
+from mvot_jax.environments.sampling import spread
 from mvot_jax.episode import Episode, Image
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.trace import Step, Trace
-from mvot_jax.scoring import metrics
+from mvot_jax.scoring import metrics, plans
 from mvot_jax.scoring.frames import judge
 from mvot_jax.scoring.metrics import Result
 from mvot_jax.scoring.progress import Progress
-from mvot_jax.scoring.scorers import Scorer, exact_match, scores_of
+from mvot_jax.scoring.scorers import Scorer, scores_of
+from mvot_jax.sequences.plan_template import CUT_OFF
 from mvot_jax.tokenizers.interface import UnfamiliarInputError
 
 _NO_TRACE = Trace(steps=(), ending="", answer=None, passes=0)
+_FIRST_LOOK = 12  # If so many problems from all over the data are refused, no more are tried.
+_VSP_ART = ". VSP is drawn by Gymnasium 1.3 or older, so train with --art=gymnasium"
 
 
 def evaluate(
@@ -58,9 +63,15 @@ def results_of(
   """
   prompts, refusals, images = dict[int, Episode](), dict[int, str](), model.processor.images
   kept = progress.read(images.decode_frame) if progress else {}
-  for index, problem in enumerate(problems):
-    if index in kept:
-      continue
+  plans.of_benchmark(problems)  # Before the work, not after it.
+  first = spread(range(len(problems)), _FIRST_LOOK)
+  for index in (
+    index for index in dict.fromkeys([*first, *range(len(problems))]) if index not in kept
+  ):
+    problem = problems[index]
+    if len(refusals) == _FIRST_LOOK and not prompts and not kept:  # Refusing a picture takes long.
+      refusals |= dict.fromkeys(set(range(len(problems))) - set(refusals), "")
+      break
     try:
       images.check_size(problem.size)
       prompts[index] = _prompt(model, problem)
@@ -70,10 +81,13 @@ def results_of(
       raise ValueError(f"problem {problem.id}: {error}") from error
   if 2 * len(refusals) > len(problems):
     index, cause = next(iter(refusals.items()))
-    raise ValueError(f"problem {problems[index].id} and {len(refusals) - 1} more: {cause}")
-  judged = functools.partial(_judged, model, scorer or exact_match)
+    more = sum(map(bool, refusals.values())) - 1
+    advice = _VSP_ART if problems[index].benchmark == VSP else ""
+    raise ValueError(f"problem {problems[index].id} and {more} more: {cause}{advice}")
+  judged = functools.partial(_judged, model, scorer or None)
   results = {i: judged(problems[i], _NO_TRACE, cause) for i, cause in refusals.items()}
-  asked, made = list(prompts), model.generate(list(prompts.values()), **vars(config))
+  asked = sorted(prompts)
+  made = model.generate([prompts[index] for index in asked], **vars(config))
   traces = itertools.chain(kept.items(), ((asked[number], trace) for number, trace in made))
   with contextlib.closing(progress) if progress else contextlib.nullcontext():
     for index, trace in tqdm(traces, "reasoning", len(kept) + len(asked), False, disable=None):
@@ -104,7 +118,7 @@ def evaluate_teacher_forced(model: Model, problems: Sequence[Problem]) -> list[R
     else:
       drawn[number].append(traces[index].steps[-1])
   return [
-    _judged(model, exact_match, problem, dataclasses.replace(_NO_TRACE, steps=tuple(steps)))
+    _judged(model, None, problem, dataclasses.replace(_NO_TRACE, steps=tuple(steps)))
     for problem, steps in zip(problems, drawn, strict=True)
   ]
 
@@ -114,8 +128,12 @@ def _prompt(model: Model, problem: Problem) -> Episode:
 
 
 def _judged(
-  model: Model, scorer: Scorer, problem: Problem, trace: Trace, refusal: str | None = None
+  model: Model, scorer: Scorer | None, problem: Problem, trace: Trace, refusal: str | None = None
 ) -> Result:
+  if problem.benchmark == VSP and problem.actions:
+    trace = dataclasses.replace(trace, answer=vsp.IS_SAFE.get(trace.answer or ""))
+  if refusal and model.processor.template.plans:
+    trace = dataclasses.replace(trace, plan=[], status=CUT_OFF)
   result = Result(
     problem=problem,
     trace=trace,
@@ -142,10 +160,8 @@ def _judged(
 def _drawn_steps(model: Model, problem: Problem) -> list[int]:
   """Which of the true frames its method draws. None count if it draws other pictures too."""
   processor = model.processor
-  parts = (
-    processor.method.episode(processor.template.true_episode(problem)).parts
-    if processor.draws
-    else ()
-  )
+  if not processor.draws or processor.template.plans:  # Another plan may be as good.
+    return []
+  parts = processor.method.episode(processor.template.true_episode(problem)).parts
   steps = [part.step or 0 for part in parts if isinstance(part, Image) and part.generated]
   return steps if all(steps) else []

@@ -8,8 +8,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mvot_jax.environments.protocol import Problem
+from mvot_jax.environments.tasks import is_planning
 from mvot_jax.sampling.trace import Trace
+from mvot_jax.scoring import plans
 from mvot_jax.scoring.frames import Verdict
+from mvot_jax.scoring.intervals import wilson_interval
 
 FORMAT_VERSION = 1
 
@@ -69,6 +72,8 @@ def summarize(results: Sequence[Result]) -> dict[str, Any]:
       for size in sizes
     },
     "tokenizer_ceiling": _visual_scores(reencoded),
+    **plans.of_benchmark([result.problem for result in results]),
+    **(plans.summarize(played) if (played := _played(results)) else {}),
   }
 
 
@@ -76,14 +81,6 @@ def accuracy_in_words(scores: Mapping[str, Any]) -> str:
   low, high = scores["accuracy_interval"]
   interval = f"95% interval {low:.1%} to {high:.1%}"
   return f"{scores['count']} problems: accuracy {scores['accuracy']:.1%} ({interval})"
-
-
-def wilson_interval(successes: int, count: int) -> tuple[float, float]:
-  """The 95% interval of a proportion. Unlike the normal one, it holds near 0 and 1."""
-  from scipy import stats  # It takes 70 MB, and most commands compute no interval.
-
-  low, high = stats.binomtest(int(successes), count).proportion_ci(method="wilson")
-  return float(low), float(high)
 
 
 def scores(results: Sequence[Result]) -> dict[str, Any]:
@@ -100,7 +97,12 @@ def scores(results: Sequence[Result]) -> dict[str, Any]:
     "accuracy_interval": wilson_interval(correct, len(results)),
     "majority_class_accuracy": max(answers.values()) / len(results),
     **_visual_scores(traces),
+    **(plans.rates(played) if (played := _played(results)) else {}),
   }
+
+
+def _played(results: Sequence[Result]) -> list[plans.Played]:
+  return [plans.Played(r.problem, r.scores) for r in results if is_planning(r.problem.task)]
 
 
 def _mean_scores(results: Sequence[Result]) -> dict[str, float]:

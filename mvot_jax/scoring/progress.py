@@ -94,5 +94,7 @@ def _trace(record: dict[str, Any], draw: Callable[[np.ndarray], Frame]) -> Trace
     doubts=tuple(record["doubts"]),
     episode=Episode(tuple(part(*x) for x in parts), prompt_length=length, actions=tuple(actions)),
     token_log_probs=np.array(record.get("token_log_probs", ()), np.float32),
+    plan=record.get("plan"),
+    status=record.get("status"),
     **plain,
   )

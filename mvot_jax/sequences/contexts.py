@@ -42,10 +42,18 @@ def last_state(episode: Episode) -> Seen:
   return episode.trace[:-3:-1]
 
 
+def recent_step(episode: Episode) -> Seen:
+  """The last picture, the words that led to it, and what has followed it."""
+  parts = episode.parts
+  last = next((i for i in reversed(range(len(parts))) if type(parts[i]) is Image), 0)
+  return parts[max(0, last - 1) :]
+
+
 BUILT_IN: dict[str, ContextPolicy] = {
   "latest": latest_frame,
   "full": full_history,
   "step": last_state,
+  "recent": recent_step,
 }
 
 

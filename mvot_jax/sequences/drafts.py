@@ -16,9 +16,7 @@ def drafted(template: Template, episode: Episode, wanted: Part) -> Part:
   """Fills in a part that a method has asked for, unless the method gave a draft of its own."""
   if isinstance(wanted, Text) and not wanted.text:
     step = sum(isinstance(part, Text) and bool(part.text) for part in episode.trace)
-    is_listed = step < len(episode.actions)
-    words = template.step(step, episode.actions[step]) if is_listed else template.ending(step, "A")
-    return Text(words, generated=True)
+    return Text(template.guess(step, episode.actions), generated=True)
   if isinstance(wanted, Image) and wanted.source is None and wanted.codes is None:
     last = next((part for part in episode.parts[::-1] if isinstance(part, Image)), wanted)
     is_first = any(last is part for part in episode.prompt)
@@ -29,7 +27,7 @@ def drafted(template: Template, episode: Episode, wanted: Part) -> Part:
 
 def limits(template: Template, method: Method, episode: Episode) -> tuple[int, int]:
   """The most texts that a rollout may generate, and the most parts that it may come to."""
-  texts = method.max_texts(template.max_actions if template.is_open else len(episode.actions))
+  texts = method.max_texts(template.most_steps(episode))
   return texts, len(episode.parts) + _PARTS_FOR_A_TEXT * texts
 
 

@@ -94,6 +94,20 @@ class MVoT(_Stepwise):
     return Image(generated=True) if episode.answer is None else None
 
 
+class Search(MVoT):
+  """Plans by drawing a wave of arrows that spreads from the goal, and then the walk along them."""
+
+  name = "search"
+
+  def episode(self, true: Episode) -> Episode:
+    if "search" not in true.notes:
+      raise ValueError("search is for the solved problems of planning tasks, such as maze-plan")
+    return true.with_trace([*true.notes["search"](), true.parts[-1]])
+
+  def max_texts(self, steps: int) -> int:
+    return super().max_texts(2 * steps)
+
+
 class Interleaved(_Stepwise):
   """Trains with the true pictures in view but no loss on them, and so writes the steps alone."""
 
@@ -125,6 +139,19 @@ class Direct(Method):
 
   def next_part(self, episode: Episode) -> Part | None:
     return None if episode.trace else Text(generated=True)
+
+
+class Moves(Direct):
+  """Writes the moves and the answer in one response, and draws nothing."""
+
+  name = "moves"
+
+  def episode(self, true: Episode) -> Episode:
+    words = "".join(part.text for part in true.trace if isinstance(part, Text))
+    return true.with_trace([Text(words, generated=True)])
+
+  def max_tokens(self, lengths: Lengths) -> int:
+    return (lengths.actions + _SPARE_STEPS) * lengths.sentence
 
 
 class CoT(Direct):
@@ -208,7 +235,7 @@ class _Streamed(Method):
 
 
 BUILT_IN: dict[str, type[Method]] = {
-  kind.name: kind for kind in (MVoT, Direct, CoT, CoTNoLayout, Interleaved)
+  kind.name: kind for kind in (MVoT, Direct, CoT, CoTNoLayout, Interleaved, Moves, Search)
 }
 
 
@@ -231,7 +258,11 @@ def resolve(method: str | Method, context: str | ContextPolicy) -> tuple[Method,
     raise ValueError(f"{method.name} is the name of a built-in method; choose another")
   if contexts.BUILT_IN.get(name := contexts.name_of(policy), policy) is not policy:
     raise ValueError(f"{name} is the name of a built-in context; choose another")
-  if policy is contexts.full_history and is_built_in and isinstance(method, Direct):
+  if (
+    policy in (contexts.full_history, contexts.recent_step)
+    and is_built_in
+    and isinstance(method, Direct)
+  ):
     raise ValueError(
       f"{method.name} has no frames to keep in view; context is for mvot and interleaved"
     )
@@ -239,8 +270,10 @@ def resolve(method: str | Method, context: str | ContextPolicy) -> tuple[Method,
     return method, policy
   if type(method) is Direct:
     raise ValueError("direct keeps no state, so it must see all the actions: --context=latest")
-  if not is_built_in:
-    raise ValueError(f"--context=step is for the built-in methods; give {method.name} another")
+  if not is_built_in or isinstance(method, Moves | Search):
+    raise ValueError(
+      f"--context=step is for the built-in methods that follow a list; give {method.name} another"
+    )
   return _Streamed(method), policy
 
 
@@ -256,10 +289,28 @@ def check_can_learn(own: tuple[Method, ContextPolicy], new: tuple[Method, Contex
     raise ValueError(f"a small model keeps its method, {before[0]} with context {before[1]}")
 
 
+def check_can_plan(name: str) -> None:
+  if name == Direct.name:
+    raise ValueError("direct writes no moves; to plan in words alone, use --method=moves")
+
+
+def draws_each_move(name: str) -> bool:
+  return name == MVoT.name
+
+
+def draws_search(name: str) -> bool:
+  return name == Search.name
+
+
+def draws_whole_state(name: str) -> bool:
+  """Then a planner needs nothing but its last frame."""
+  return name in (MVoT.name, Search.name)
+
+
 def check_hiding(name: str, hides_frames: bool, hides_words: bool) -> None:
   if hides_frames and name in BUILT_IN and name != Interleaved.name:
     raise ValueError("hide_frames is for --method=interleaved")
-  if hides_words and name in BUILT_IN and name != MVoT.name:
+  if hides_words and name in BUILT_IN and not draws_whole_state(name):
     raise ValueError("hide_words is for --method=mvot")
 
 

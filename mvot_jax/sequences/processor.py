@@ -98,20 +98,28 @@ class Processor:
 
   def checked(self, codes: Codes) -> Codes:
     codes, count = np.asarray(codes), self.vocabulary.num_codes
-    if codes.shape != self.images.shape:
-      raise ValueError(f"codes must have shape {self.images.shape}; got {codes.shape}")
+    if codes.shape != (shape := self.images.shape_for(len(codes) if codes.ndim else None)):
+      raise ValueError(f"codes must have shape {shape}; got {codes.shape}")
     # Every context checks its frames, so the usual case takes one reduction.
     if codes.dtype == np.int64 and codes.view(np.uint64).max() < count:
       return codes
     return checked_codes(codes[None], count)[0].astype(int)
 
-  def blank(self, *_: object) -> Codes:
-    """Stands in for any picture's codes, where only lengths matter."""
-    return np.zeros(self.images.shape, np.int32)
+  def blank(self, image: Image, *_: object) -> Codes:
+    """Stands in for a picture's codes, where only lengths matter."""
+    return np.zeros(self.shape_of(image), np.int32)
+
+  def shape_of(self, image: Image) -> tuple[int, int]:
+    return self.images.shape_for(image.size if image.codes is None else len(image.codes))
+
+  @property
+  def is_unpadded(self) -> bool:
+    """Whether a frame has only as many codes as its own grid needs."""
+    return self.images.shape_for(2) != self.images.shape_for(3)
 
   @property
   def frame_length(self) -> int:
-    """A frame's codes and its two markers."""
+    """The codes and the two markers of the largest frame in training."""
     return math.prod(self.images.shape) + 2
 
   def max_tokens(self, actions: int) -> int:
@@ -159,7 +167,7 @@ class Processor:
       ),
       "max_tokens": (
         max((len(self.text.encode(words_of(x))) for x in generated), default=0),
-        self.max_tokens(len(episode.actions)),
+        self.max_tokens(self.template.most_steps(episode)),
       ),
     }
     for name, (needed, allowed) in needs.items():

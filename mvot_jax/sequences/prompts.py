@@ -18,10 +18,10 @@ def prompt(
 ) -> Episode:
   """Refuses a list, a text or a picture that the model cannot read."""
   template, known = processor.template, processor.template.wording.actions
-  if isinstance(actions, str):
+  if isinstance(actions, str) and actions.strip():
     names = tasks.read_actions(actions, known)
   else:
-    names = [tasks.read_action(action, known) for action in actions]
+    names = [tasks.read_action(action, known) for action in actions if not isinstance(actions, str)]
   template.check_length(names)
   needed = len(processor.text.encode(template.prompt(names)))
   needed += processor.frame_length * (1 + processor.draws)
@@ -39,4 +39,6 @@ def image(processor: Processor, task: str, picture: Picture) -> Image:
   else:
     frame = files.as_frame(picture() if callable(picture) else picture)
   fitted = files.squared(frame) if tasks.is_users_own(task) else frame
-  return Image(picture if callable(picture) else frame, codes=processor.images.encode_frame(fitted))
+  codes = processor.images.encode_frame(fitted)
+  size = len(codes) if processor.is_unpadded else None
+  return Image(picture if callable(picture) else frame, codes=codes, size=size)

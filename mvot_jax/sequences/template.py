@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
 
 from etils import epath
 
@@ -10,6 +11,14 @@ from mvot_jax.environments import files
 from mvot_jax.environments.protocol import Problem, Wording
 from mvot_jax.environments.tasks import read_action
 from mvot_jax.episode import Episode, Image, Part, Text, verdict
+
+
+class Plan(NamedTuple):
+  """Those fields of a planner's trace."""
+
+  plan: list[str]
+  status: str
+  answer: str | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,6 +31,8 @@ class Template:
     numbered: Number the steps, and the end of the list, in the prompt and in the trace. A small
       model learns much sooner to find its place by number than by counting.
   """
+
+  plans: ClassVar[bool] = False
 
   wording: Wording
   max_actions: int
@@ -37,6 +48,17 @@ class Template:
       raise ValueError(
         f"the list has {len(actions)} actions; this model supports 1 to {self.max_actions}"
       )
+
+  def most_steps(self, episode: Episode) -> int:
+    """That a trace from this prompt may need."""
+    return self.max_actions if self.is_open else len(episode.actions)
+
+  def guess(self, step: int, actions: Sequence[str]) -> str:
+    """The words that are likely at a step, going by the prompt."""
+    return self.step(step, actions[step]) if step < len(actions) else self.ending(step, "A")
+
+  def plan_of(self, episode: Episode) -> Plan | None:
+    return None
 
   def prompt(self, actions: Sequence[str]) -> str:
     """The text before the first frame."""

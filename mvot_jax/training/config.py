@@ -8,9 +8,11 @@ from mvot_jax.data.batches import RowSettings
 from mvot_jax.environments import grid, plugins
 from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
+from mvot_jax.model.grid_positions import GridConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.options import Options, option
 from mvot_jax.sequences import contexts, methods
+from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.training.loss import LossConfig
 
 _LOSSY_CODES = range(8, 2049)
@@ -18,9 +20,11 @@ _LOSSY_CODES = range(8, 2049)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MethodConfig(Options):
-  method: str = option("mvot", "mvot, direct, cot, cot_no_layout, interleaved, or file.py:Name.")
+  method: str = option(
+    "mvot", "mvot, direct, cot, cot_no_layout, interleaved, search, moves, or file.py:Name."
+  )
   context: str = option(
-    "latest", "Frames in view: latest, full, step (mathworld), or file.py:name."
+    "latest", "Frames in view: latest, full, recent, step (mathworld), or file.py:name."
   )
   number_steps: bool = option(True, "Number the actions in the prompt and in the trace.")
 
@@ -53,6 +57,9 @@ class NewModelConfig(MethodConfig):
   )
   largest_size: int = option(0, "Leave room for grids up to this size, beyond the data's.")
   end_rows: bool = option(True, "Close each row of codes with a blank, to mark the grid's edge.")
+  window: int = option(
+    0, "With 1 or more, a cell sees only cells this near, and any grid size works.", at_least=0
+  )
 
   def __post_init__(self) -> None:
     super().__post_init__()
@@ -60,17 +67,23 @@ class NewModelConfig(MethodConfig):
       raise ValueError(f"lossy_codes must be from {_LOSSY_CODES[0]} to {_LOSSY_CODES[-1]}")
     if not 0 <= self.largest_size <= grid.MAX_SIZE:
       raise ValueError(f"largest_size must be at most {grid.MAX_SIZE}; got {self.largest_size}")
-    self.transformer(vocab_size=1)
+    if self.window and (self.lossy_codes or not self.end_rows):
+      raise ValueError("a window needs end_rows, and no lossy_codes")
+    self.transformer(Vocabulary.small(1, 1))
 
-  def transformer(self, vocab_size: int) -> TransformerConfig:
-    return TransformerConfig(
-      vocab_size=vocab_size,
+  def transformer(self, vocabulary: Vocabulary) -> TransformerConfig:
+    plain = TransformerConfig(
+      vocab_size=vocabulary.size,
       hidden_size=self.width,
       intermediate_size=2 * self.width,
       num_hidden_layers=self.layers,
       num_attention_heads=self.heads,
       num_key_value_heads=self.heads,
     )
+    if not self.window:
+      return plain
+    tokens = {x: getattr(vocabulary, x) for x in ("first_code", "num_codes", "begin_image")}
+    return GridConfig(**dataclasses.asdict(plain), window=self.window, **tokens)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

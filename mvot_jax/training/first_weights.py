@@ -9,6 +9,7 @@ import numpy as np
 
 from mvot_jax.episode import Episode, Image
 from mvot_jax.model.config import TransformerConfig
+from mvot_jax.model.grid_positions import SPATIAL_PAIRS, GridConfig
 from mvot_jax.model.transformer import rope_frequencies
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.weights.tensors import tensor_shapes
@@ -16,6 +17,8 @@ from mvot_jax.weights.tensors import tensor_shapes
 _BRANCH_OUTPUT_SCALE = 0.1  # Blocks start near the identity.
 _FAST_FREQUENCY = 0.02  # RoPE channels that turn faster than this can tell near positions apart.
 _AIM_BIAS, _AIM_SCALE = 4.0, 0.3  # On those channels, position starts out outweighing content.
+_NEIGHBOURS = [(0, 0), (-1, 0), (1, 0), (0, -1), (0, 1)]
+_WINDOW_BIAS, _WINDOW_SCALE = 6.0, 0.1
 
 
 def first_weights(
@@ -34,8 +37,11 @@ def first_weights(
   vectors = _code_vectors(processor.images.codebook, width, rng) / width**0.5
   embedding[processor.vocabulary.codes] = head[processor.vocabulary.codes] = vectors
   embedding *= width**0.5
-  _aim_heads(tensors, config, _useful_distances(processor, typical))
-  if not processor.sees_prompt:
+  if isinstance(config, GridConfig):
+    _aim_heads_in_a_window(tensors, config)
+  else:
+    _aim_heads(tensors, config, _useful_distances(processor, typical))
+  if not processor.sees_prompt and not processor.template.plans:
     _match_like_with_like(tensors, config)
   return tensors
 
@@ -85,3 +91,19 @@ def _aim_heads(
       name = f"model.layers.{layer}.self_attn.{norm}"
       tensors[f"{name}.bias"][head] = _AIM_BIAS * is_fast * np.r_[np.cos(angles), np.sin(angles)]
       tensors[f"{name}.weight"][head, is_fast] = _AIM_SCALE
+
+
+def _aim_heads_in_a_window(tensors: dict[str, np.ndarray], config: GridConfig) -> None:
+  """The first heads look at a cell and its four neighbours, or beyond the edge at the text."""
+  half = config.head_dim // 2
+  spatial = np.r_[:SPATIAL_PAIRS, half : half + SPATIAL_PAIRS]
+  # The text scores 0. That is to lie halfway between the cell and the next best one.
+  offset = -(3 + np.cos(config.cell_angle)) / 2
+  heads = itertools.product(range(config.num_hidden_layers), range(config.num_attention_heads))
+  for (layer, head), neighbour in zip(heads, _NEIGHBOURS, strict=False):
+    angles = np.array(neighbour) * config.cell_angle
+    query = np.r_[np.cos(angles), offset, np.sin(angles), 0]
+    for norm, direction in (("q_norm", query), ("k_norm", np.r_[1, 1, 1, 0, 0, 0])):
+      name = f"model.layers.{layer}.self_attn.{norm}"
+      tensors[f"{name}.bias"][head, spatial] = _WINDOW_BIAS * direction
+      tensors[f"{name}.weight"][head, spatial] = _WINDOW_SCALE

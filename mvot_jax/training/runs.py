@@ -69,7 +69,7 @@ def train(
   if is_new := base is None and not store.holds_model(start):
     model = small_model.for_corpus(corpus, config, own)
   else:
-    model = _adapted(base or load(start, **own._asdict()), corpus, config)
+    model = adapted(base or load(start, **own._asdict()), corpus, config)
   model = dataclasses.replace(model, processor=lengths.with_longest_text(model.processor, corpus))
 
   processor, positions = model.processor, model.network.config.max_position_embeddings
@@ -141,7 +141,7 @@ def _damage(folder: epath.Path, own: store.Replacements) -> str | None:
   return None
 
 
-def _adapted(base: Model, corpus: Corpus, config: TrainConfig) -> Model:
+def adapted(base: Model, corpus: Corpus, config: TrainConfig) -> Model:
   """Checks that `base` suits the corpus, and gives it the corpus's task and an adapter."""
   if base.origin is None:  # A VQGAN takes any picture.
     base.processor.images.encode_frame(next(corpus.shuffled(np.random.default_rng(0))).frames[0])
@@ -157,6 +157,10 @@ def _adapted(base: Model, corpus: Corpus, config: TrainConfig) -> Model:
   model = dataclasses.replace(model, processor=processor)
   if model.network.adapter and config.full_finetune:
     raise ValueError("to fine-tune an adapted model in full, merge it first with mvot convert")
+  return with_adapter(model, config)
+
+
+def with_adapter(model: Model, config: TrainConfig) -> Model:
   if model.network.adapter or config.full_finetune:
     return model
   return model.with_lora(

@@ -12,18 +12,21 @@ from mvot_jax.data import lengths
 from mvot_jax.data.corpus import Corpus
 from mvot_jax.data.sources import stored_corpus
 from mvot_jax.environments import datasets, tasks
+from mvot_jax.environments.planning.task import NO_PATH
 from mvot_jax.environments.protocol import Frame, Problem
 from mvot_jax.episode import Episode
 from mvot_jax.model.network import Network
 from mvot_jax.sequences import contexts, drafts, methods
 from mvot_jax.sequences.contexts import ContextPolicy
 from mvot_jax.sequences.methods import Method
+from mvot_jax.sequences.plan_template import SPREAD, template_kind
 from mvot_jax.sequences.processor import Processor, words_of
 from mvot_jax.sequences.template import Template
 from mvot_jax.tokenizers.interface import FrameTokenizer, ImageTokenizer
 from mvot_jax.tokenizers.patch_vq_training import train_lossy_vq, train_patch_vq
 from mvot_jax.tokenizers.plain import PlainTokenizer
 from mvot_jax.tokenizers.text import PieceTokenizer, learn_pieces, learn_words
+from mvot_jax.tokenizers.unpadded_vq import UnpaddedVQ
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.training.config import NewModelConfig
 from mvot_jax.training.first_weights import first_weights
@@ -49,7 +52,7 @@ def new_model(
     context: Likewise, the context policy.
     image_tokenizer: Your own. By default, one is learned that has a code for each kind of cell.
     settings: As the flags of `mvot train`: `width`, `layers`, `heads`, `seed`, `number_steps`,
-      `max_codes`, `lossy_codes`, `largest_size` and `end_rows`.
+      `max_codes`, `lossy_codes`, `largest_size`, `end_rows` and `window`.
   """
   if not (task := datasets.only_task(problems := list(problems))):
     raise ValueError("new_model needs one or more problems")
@@ -70,7 +73,9 @@ def for_corpus(
   every_problem = problems if callable(corpus.train) else corpus.train
   method, context = config.method_and_context()
   method, context = methods.resolve(own.method or method, own.context or context)
-  template = Template(
+  if plans := tasks.is_planning(corpus.task):
+    methods.check_can_plan(method.name)
+  template = template_kind(plans)(
     wording=corpus.wording, max_actions=corpus.max_actions, numbered=config.number_steps
   )
   typical = drafts.typical(template, method, "".join(problems[0].executed[:1]) or "Go.")
@@ -78,11 +83,9 @@ def for_corpus(
     template, method, contexts.sees_prompt(context, typical), [*every_problem, *corpus.validation]
   )
   if own.image_tokenizer is None:
-    learn, most = train_lossy_vq if config.lossy_codes else train_patch_vq, config.max_codes
-    sizes = grid_sizes(every_problem, config)
-    images: FrameTokenizer = learn(
-      _pictures(problems), sizes, config.lossy_codes or most, config.end_rows
-    )
+    images = _learned_tokenizer(_pictures(problems, corpus), every_problem, config)
+  elif config.window:
+    raise ValueError("a window needs our own tokenizer, which marks the ends of rows; set window=0")
   else:
     images = PlainTokenizer.of(own.image_tokenizer, problems[0].frames[0])
   vocabulary = Vocabulary.small(len(images.codebook), len(pieces))
@@ -94,7 +97,7 @@ def for_corpus(
     method=method,
     context=context,
   )
-  shape = config.transformer(vocabulary.size)
+  shape = config.transformer(vocabulary)
   network = Network.of(from_tensors(shape, first_weights(shape, processor, config.seed, typical)))
   return Model(task=corpus.task, frames=corpus.frames, network=network, processor=processor)
 
@@ -105,8 +108,22 @@ def grid_sizes(problems: Sequence[Problem], config: NewModelConfig) -> list[int]
   return [*sizes, *range(max(sizes) + 1, config.largest_size + 1)]
 
 
-def _pictures(problems: Sequence[Problem]) -> Iterator[tuple[Frame, int]]:
+def _learned_tokenizer(
+  pictures: Iterator[tuple[Frame, int]], problems: Sequence[Problem], config: NewModelConfig
+) -> FrameTokenizer:
+  learn, sizes = (
+    train_lossy_vq if config.lossy_codes else train_patch_vq,
+    grid_sizes(problems, config),
+  )
+  images = learn(pictures, sizes, config.lossy_codes or config.max_codes, config.end_rows)
+  return UnpaddedVQ(images.tiles, **images.settings()) if config.window else images
+
+
+def _pictures(problems: Sequence[Problem], corpus: Corpus) -> Iterator[tuple[Frame, int]]:
   """First and last frames hold the rare cells: the agent on its start, in a hole, on the goal."""
+  if tasks.is_planning(corpus.task):
+    yield from ((cell, 1) for cell in tasks.get_task(corpus.task).cells(corpus.frames))
+    return
   for problem in problems:
     last = len(problem.frames) - 1
     for index in sorted({0, (last + 1) // 2, last}):
@@ -117,10 +134,13 @@ def _pieces(
   template: Template, method: Method, sees_prompt: bool, problems: Sequence[Problem]
 ) -> list[str]:
   trues = map(template.true_episode, problems)
-  if not sees_prompt:
+  if not sees_prompt and not template.plans:
     traces = (method.episode(true).trace for true in trues)
     return learn_words(words_of(part) for trace in traces for part in trace)
   texts = [template.prompt([action] * template.max_actions) for action in template.wording.actions]
+  if template.plans:  # The same tokens for every method and corpus, so one can go on as another.
+    texts += [SPREAD, *template.wording.actions.values(), template.ending(0, NO_PATH)]
+    texts.append(template.ending(0, ""))
   for problem, true in zip(problems, trues, strict=True):
     texts += [words_of(true.parts[-1]), *problem.captions, *_own_words(method.episode(true), true)]
   if not template.is_open:

@@ -8,6 +8,7 @@ from etils import epath
 
 from mvot_jax import outputs
 from mvot_jax.environments import files
+from mvot_jax.model.grid_positions import GridConfig
 from mvot_jax.tokenizers.chameleon_text import ChameleonText, token_names
 from mvot_jax.tokenizers.vqgan_network import VQConfig
 from mvot_jax.weights import adapter_config, hub_layout, store, tensors
@@ -35,6 +36,8 @@ def export(
     model = store.read(source, dtype or "float32", adapter, vqgan, vq_dtype=vq_dtype, own=own)
     if for_transformers and model.network.adapter:
       raise ValueError(f"{source} is a small model with an adapter, which transformers cannot read")
+    if for_transformers and isinstance(model.network.config, GridConfig):
+      raise ValueError(f"{source} has a window and 2D positions, which transformers cannot run")
     store.write(model, out)
     if for_transformers:
       _describe_small(model, out)

@@ -65,7 +65,7 @@ class Origin:
 
 
 def shipped_models() -> list[str]:
-  return sorted(path.name for path in _SHIPPED.glob("*-small"))
+  return sorted(path.name for path in _SHIPPED.iterdir() if (path / INDEX).exists())
 
 
 def find_folder(source: Source, revision: str | None = None) -> epath.Path:

@@ -8,12 +8,14 @@ from etils import epath
 
 from mvot_jax.model import lora
 from mvot_jax.model.config import TransformerConfig
+from mvot_jax.model.grid_positions import GridConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.network import Network
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.tokenizers.lossy_vq import LossyVQ
 from mvot_jax.tokenizers.patch_vq import PatchVQ
 from mvot_jax.tokenizers.text import PieceTokenizer
+from mvot_jax.tokenizers.unpadded_vq import UnpaddedVQ
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.weights import safetensors_files, tensors
 
@@ -37,10 +39,8 @@ def write(network: Network, processor: Processor, folder: epath.Path) -> dict[st
 
 
 def read_network(weights: tensors.LazyTensors, index: Mapping[str, Any], dtype: str) -> Network:
-  transformer, adapter = (
-    tensors.without_values(TransformerConfig(**index["transformer"]), dtype),
-    None,
-  )
+  kind = GridConfig if "window" in index["transformer"] else TransformerConfig
+  transformer, adapter = tensors.without_values(kind(**index["transformer"]), dtype), None
   if stored := index.get("lora"):
     adapter = LoraConfig(**stored | {"targets": tuple(stored["targets"]), "by_layer": ()})
     lora.add_lora(transformer, adapter)
@@ -53,7 +53,8 @@ def read_tokenizers(
 ) -> tuple[PieceTokenizer, PatchVQ | None, Vocabulary]:
   """A user's image tokenizer is not stored."""
   vocabulary, images = Vocabulary(**index["vocabulary"]), None
-  if settings := index.get("patch_vq"):
-    kind = LossyVQ if "tint" in settings else PatchVQ
+  if settings := dict(index.get("patch_vq", {})):
+    plain = UnpaddedVQ if settings.pop("unpadded", False) else PatchVQ
+    kind = LossyVQ if "tint" in settings else plain
     images = kind(safetensors_files.read(folder / _TILES)["tiles"], **settings)
   return PieceTokenizer(index["pieces"], vocabulary.codes.stop), images, vocabulary

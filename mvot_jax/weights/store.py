@@ -13,6 +13,7 @@ from mvot_jax.environments.protocol import Wording
 from mvot_jax.model import lora, sharding
 from mvot_jax.model.network import Network
 from mvot_jax.sequences import contexts, methods
+from mvot_jax.sequences.plan_template import template_kind
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.sequences.template import Template
 from mvot_jax.tokenizers.interface import FrameTokenizer, ImageTokenizer, TextTokenizer
@@ -38,8 +39,9 @@ from mvot_jax.weights.origin import (
 )
 
 # 2 added `method`, 3 the lossy tokenizer's `tint`, 4 free text, 5 `vq_dtype` and adapters that are
-# more than the same LoRA in every layer, and 6 users' own objects and a small model's LoRA.
-FORMAT_VERSION = 6
+# more than the same LoRA in every layer, 6 users' own objects and a small model's LoRA, and 7
+# planners and windows.
+FORMAT_VERSION = 7
 _DTYPES = ("float32", "bfloat16")
 _USUAL_METHOD = {"name": methods.MVoT.name, "context": contexts.name_of(contexts.latest_frame)}
 _NO_TEMPLATE = Template(
@@ -119,7 +121,7 @@ def read_index(source: Source, adapter: Source | None = None) -> dict[str, Any]:
     return own
   folder = find_model(source)
   index = files.read_versioned(folder / INDEX, FORMAT_VERSION) if holds_model(folder) else {}
-  if not re.fullmatch(r"\w*", str(index.get("task", ""))):  # Above all, not a module to import.
+  if not re.fullmatch(r"[\w-]*", str(index.get("task", ""))):  # Above all, not a module to import.
     raise ValueError(f"{folder / INDEX}: {index['task']!r:.60} is no task's name")
   return index
 
@@ -185,6 +187,8 @@ def write(model: Contents, folder: epath.Path) -> None:
   named = {"name": processor.method.name, "context": contexts.name_of(processor.context)}
   if named != _USUAL_METHOD:
     index["method"] = named
+  if processor.template.plans:
+    index["plans"] = True
   if processor.longest_text:
     index["longest_text"] = processor.longest_text
   if isinstance(processor.images, PlainTokenizer):
@@ -230,6 +234,9 @@ def write_index(folder: epath.Path, index: Mapping[str, Any], is_plain: bool = T
 
 def _oldest_version(index: Mapping[str, Any]) -> int:
   """The first that can hold this model, so that older releases open what they can."""
+  is_new = {*read_method(index)} & {methods.Moves.name, methods.Search.name, "recent"}
+  if "plans" in index or "window" in index.get("transformer", {}) or is_new:
+    return 7
   if "lora" in index or missing_objects(index):
     return 6
   if "vq_dtype" in index:
@@ -329,4 +336,5 @@ def _template(index: Mapping[str, Any]) -> Template:
   if "script" not in index:
     return _NO_TEMPLATE
   with files.located(INDEX):
-    return Template(**index["script"] | {"wording": Wording(**index["script"]["wording"])})
+    kind = template_kind(index.get("plans", False))
+    return kind(**index["script"] | {"wording": Wording(**index["script"]["wording"])})

@@ -1,0 +1,1 @@
+"""Planning: a picture goes in, and a list of moves comes out."""

@@ -1,0 +1,70 @@
+"""Asking a hosted model for a plan: from the picture alone, or with a planner's frames."""
+
+import re
+from collections.abc import Collection
+
+from mvot_jax.environments.planning.task import NO_PATH, as_answer
+from mvot_jax.environments.protocol import Frame, TaskText
+from mvot_jax.environments.typed_actions import read_actions
+from mvot_jax.experiments.hosted import modes
+from mvot_jax.experiments.hosted.client import user_message
+from mvot_jax.experiments.hosted.markup import plain
+from mvot_jax.experiments.hosted.reasoning import passages
+
+_FORM = (
+  "the whole list of actions, with commas, between <ANSWER> and </ANSWER>; "
+  f"or <ANSWER>{NO_PATH}</ANSWER>"
+)
+_REQUESTS = {
+  "direct": f"Give only your answer: {_FORM}.",
+  "cot": f"Think step by step. End with your answer: {_FORM}.",
+  "plugin": (
+    "Find the way one action at a time. In each turn, reason briefly, and then do one of two "
+    "things. Either write the next action on a line of its own, as `Action: NAME`, and stop: you "
+    f"will be shown a picture of the state that it leads to. Or give your answer: {_FORM}."
+  ),
+}
+_SEARCH = (
+  "Another model has drawn a search that spread from the goal. An arrow shows the move to make in "
+  "its cell. Where cells have two marks, the blue one is for fetching and the green one for "
+  "carrying, and a square means to pick up or to drop. If the search ended with no mark for the "
+  "start, it found no way."
+)
+_ANSWERS = (
+  r"(?is)<\s*answer\s*>(.*?)<\s*/\s*answer\s*>",
+  r"\\boxed\{([^{}]*)\}",
+  r"(?i)\b(?:answer|plan)(?: is\b:?|\s*:)\s*([^\n]+)",
+  r"(?s)\A(.{1,2000})\Z",
+)
+_NO_PATH = re.compile(r"(?i)\W*(?:there is )?no[ _-](?:valid |safe )?(?:path|way|route)\b")
+
+
+def converse(
+  mode: str,
+  task: TaskText,
+  picture: Frame,
+  ask: modes.Ask,
+  draw: modes.Draw | None = None,
+  search: Frame | None = None,
+) -> modes.Conversation:
+  """In plugin mode it gets the last frame of a `search`, or else has each action drawn."""
+  known = task.WORDING.actions
+  prompt = f"{task.WORDING.instruction}{task.RULES}\nThe actions are: {', '.join(known)}.\n"
+  rest = [_REQUESTS[mode]] if search is None else [_SEARCH, search, _REQUESTS["cot"]]
+  opening = user_message(prompt, picture, *rest)
+  turns = task.MAX_ACTIONS + 1
+  return modes.take_turns(opening, task, turns, ask, draw, lambda x: parse_plan(x, known))
+
+
+def parse_plan(reply: str, known: Collection[str]) -> str | None:
+  """The last tagged plan; else the last boxed or stated one; else a reply that is only a plan."""
+  for passage in map(plain, passages(reply)):
+    if not (found := next(filter(None, (re.findall(x, passage) for x in _ANSWERS)), None)):
+      continue
+    if _NO_PATH.match(found[-1]):
+      return NO_PATH
+    try:
+      return as_answer(read_actions(found[-1].strip(), known)) or None
+    except ValueError:
+      continue
+  return None

@@ -1,0 +1,218 @@
+"""Reinforcement learning by GRPO: a `Trainer` whose source is the model's own rollouts."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from mvot_jax.api import Model
+from mvot_jax.environments.protocol import Problem
+from mvot_jax.episode import Episode, Latent, Text
+from mvot_jax.options import Options, option
+from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.sampling.trace import Trace
+from mvot_jax.sequences.batch import Batch
+from mvot_jax.training import rewards
+from mvot_jax.training.grpo_loss import group_advantages, grpo_loss
+from mvot_jax.training.rewards import Reward
+from mvot_jax.training.trainer import Trainer
+
+_ROWS = 16  # In each batch of a step, so that any number of rollouts shares one program.
+_LEARNING_RATE = 1e-4
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GRPOConfig(Options):
+  samples: int = option(8, "For grpo: rollouts in each problem's group.", at_least=2, at_most=2**12)
+  temperature: float = option(1.0, "For grpo: of the rollouts.", at_least=1e-6)
+  clip: float = option(0.2, "For grpo: how far from 1 the importance ratio counts.", at_least=0)
+  kl: float = option(0.0, "For grpo: weight of the divergence from the first model.", at_least=0)
+  updates: int = option(1, "For grpo: steps that learn from the same rollouts.", at_least=1)
+  rollout_parts: int = option(
+    0, "For grpo: texts and frames to sample, from anywhere in a trace; 0 for all.", at_least=0
+  )
+
+  def __post_init__(self) -> None:
+    super().__post_init__()
+    DecodeConfig(temperature=self.temperature)
+
+
+class GRPOTrainer:
+  """Samples a group of rollouts for each problem, and makes those with more reward likelier.
+
+  A rollout that is cut off is not shown to `reward`. It gets the lowest reward of its group, and at
+  most 0. Equal rollouts of a group are computed once.
+
+  Args:
+    model: Where training starts, and the reference of the KL term. It may have an adapter.
+    reward: `(problem, trace) -> number`, or "correct" or "progress".
+    optimizer: Any optax transformation. By default, AdamW at a rate of 1e-4.
+    out: A folder to log, save and resume in, as for `Trainer`.
+    batch_size: How many problems a step takes from a list.
+    samples: Rollouts in a group.
+    temperature: Of the rollouts, and of the policy in the loss.
+    clip: The importance ratio gives no gain beyond this distance from 1.
+    kl: The weight of the KL term; 0 leaves it out.
+    updates: How many steps of `fit` learn from the same rollouts. With 1, nothing is clipped.
+    rollout_parts: With 0 a rollout is a whole trace. Otherwise it starts before a random text of
+      the problem's own trace, and has this many generated parts: 2 are a move and its frame.
+    seed: Seeds the order of a list, and the rollouts.
+    options: For the `Trainer`: `mesh`, `micro_batch`, `attention`, `log_every`, `save_every` and
+      `settings`.
+  """
+
+  def __init__(
+    self,
+    model: Model,
+    reward: Reward | str,
+    optimizer: optax.GradientTransformation | None = None,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    batch_size: int = 8,
+    samples: int = 8,
+    temperature: float = 1.0,
+    clip: float = 0.2,
+    kl: float = 0.0,
+    updates: int = 1,
+    rollout_parts: int = 0,
+    seed: int = 0,
+    **options: Any,
+  ):
+    self._config = GRPOConfig(
+      samples=samples,
+      temperature=temperature,
+      clip=clip,
+      kl=kl,
+      updates=updates,
+      rollout_parts=rollout_parts,
+    )
+    self._reward, self._batch_size, self._seed = rewards.resolve(reward), batch_size, seed
+    name = getattr(self._reward, "__name__", type(self._reward).__name__)
+    options["settings"] = {**options.get("settings", {}), **vars(self._config), "reward": name}
+    # A checkpoint does not hold the rollouts, so it must fall between two sets of them.
+    options["save_every"] = -(-options.get("save_every", 500) // updates) * updates
+    loss = grpo_loss(model, clip=clip, kl=kl, temperature=temperature)
+    optimizer = optimizer or optax.adamw(_LEARNING_RATE, weight_decay=0)
+    self._trainer = Trainer(
+      model, loss, optimizer, out, batch_size=batch_size, seed=seed, **options
+    )
+
+  @property
+  def model(self) -> Model:
+    """The model with the current weights."""
+    return self._trainer.model
+
+  @property
+  def steps_done(self) -> int:
+    """How many updates have been made, those before a resume included."""
+    return self._trainer.steps_done
+
+  def step(self, problems: Sequence[Problem]) -> dict[str, float]:
+    """Makes one update from new rollouts, and returns the figures that the log would have."""
+    return self._trainer.step(self._rollouts(self.model, problems, self.steps_done))
+
+  def save(self) -> None:
+    """Writes a checkpoint and the model to `out`."""
+    self._trainer.save()
+
+  def fit(
+    self,
+    problems: Sequence[Problem] | Callable[[int], Sequence[Problem]],
+    steps: int,
+    *,
+    on_log: Callable[[int, dict[str, float]], Mapping[str, float] | None] | None = None,
+    on_checkpoint: Callable[[int, Model], object] | None = None,
+  ) -> Model:
+    """Trains until `steps_done` is `steps`, and returns the last model.
+
+    Args:
+      problems: A list to draw from, or a function of the step that returns that step's.
+      steps: The number of updates in all.
+      on_log: As for `Trainer.fit`.
+      on_checkpoint: Likewise.
+    """
+    if not callable(problems) and not (problems := list(problems)):
+      raise ValueError("fit needs one or more problems")
+    batches = list[Batch]()
+
+    def source(step: int, model: Model) -> list[Batch]:
+      if not batches or step % self._config.updates == 0:
+        chosen = problems(step) if callable(problems) else self._some_of(problems, step)
+        batches[:] = self._rollouts(model, chosen, step)
+      return batches
+
+    return self._trainer.fit(source, steps, on_log=on_log, on_checkpoint=on_checkpoint)
+
+  def _some_of(self, problems: Sequence[Problem], step: int) -> list[Problem]:
+    rng, count = np.random.default_rng([self._seed, 0, step]), self._batch_size
+    return [problems[i] for i in rng.choice(len(problems), count, replace=count > len(problems))]
+
+  def _rollouts(self, model: Model, problems: Sequence[Problem], step: int) -> list[Batch]:
+    if isinstance(problems, Problem) or not problems:
+      raise ValueError("a step needs a list of one or more problems")
+    config, rng = self._config, np.random.default_rng([self._seed, 1, step])
+    model = model if model.task else model.with_task(problems[0].task)
+    traces = dict(
+      model.generate(
+        [self._start(model, problem, rng) for problem in problems],
+        samples=config.samples,
+        max_parts=config.rollout_parts or None,
+        temperature=config.temperature,
+        seed=int(rng.integers(2**32)),
+      )
+    )
+    episodes = list[Episode]()
+    for index, problem in enumerate(problems):
+      group = [traces[index * config.samples + n] for n in range(config.samples)]
+      episodes += self._scored(problem, group, len(problems))
+    rows = _ROWS + -_ROWS % jax.device_count()
+    episodes.sort(key=lambda episode: len(episode.parts))  # So that a batch has little padding.
+    episodes += [episodes[-1].with_extras(count=0)] * (-len(episodes) % rows)
+    return [model.pack(episodes[start : start + rows]) for start in range(0, len(episodes), rows)]
+
+  def _start(self, model: Model, problem: Problem, rng: np.random.Generator) -> Episode:
+    episode = model.episode(problem)
+    texts = [i for i, part in enumerate(episode.parts) if isinstance(part, Text) and part.generated]
+    is_whole = not (self._config.rollout_parts and texts)
+    start = episode.before(episode.prompt_length if is_whole else rng.choice(texts))
+    # The true trace's notes hold what sampling must not know.
+    notes = {name: value for name, value in start.notes.items() if name == "question"}
+    return dataclasses.replace(start, notes=notes)
+
+  def _scored(self, problem: Problem, group: Sequence[Trace], groups: int) -> list[Episode]:
+    """One episode for each different rollout, with the extras of the loss."""
+    keys = [_tokens(trace) for trace in group]
+    different = dict(zip(keys, group, strict=True))
+    earned = {
+      key: rewards.checked(self._reward, problem, trace)
+      for key, trace in different.items()
+      if not self._is_cut_off(trace)
+    }
+    values = [earned.get(key, min([0.0, *earned.values()])) for key in keys]
+    advantages = group_advantages(values)
+    return [
+      trace.episode.with_extras(
+        advantage=advantages[keys.index(key)],
+        old_log_probs=trace.token_log_probs,
+        count=keys.count(key),
+        reward=values[keys.index(key)],
+        cut_off=key not in earned,
+        equal_groups=groups * (not advantages.any()),  # Its mean is their number in the step.
+      )
+      for key, trace in different.items()
+    ]
+
+  def _is_cut_off(self, trace: Trace) -> bool:
+    generated = [part for part in trace.episode.trace if part.generated]
+    if any(getattr(part, "cut_off", False) for part in generated):
+      return True
+    return trace.answer is None and not 0 < self._config.rollout_parts <= len(generated)
+
+
+def _tokens(trace: Trace) -> Hashable:
+  parts = (part for part in trace.episode.trace if part.generated)
+  return tuple(part.vectors.tobytes() if isinstance(part, Latent) else part.ids for part in parts)

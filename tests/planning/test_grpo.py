@@ -1,0 +1,195 @@
+import json
+import math
+import shutil
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import mvot_jax
+from mvot_jax import Text
+from mvot_jax.environments.tasks import get_task
+from mvot_jax.training import rewards
+
+TASK = get_task("frozenlake-plan")
+LAKE = TASK.problem(TASK.from_layout({"size": 3, "lake": ["FFH", "FSF", "FFG"]}))
+
+
+@pytest.fixture(scope="module")
+def model():
+  """It writes a move or two at random, or says that there is no path."""
+  new = mvot_jax.new_model([LAKE], method="moves", width=16, layers=1, heads=2)
+  texts = [*TASK.WORDING.actions.values(), "Go up. Go left. "]
+  texts = [f"{text}The answer is the moves above." for text in texts] + ["The answer is no path."]
+  episodes = [new.episode(LAKE).with_trace([Text(text, generated=True)]) for text in texts]
+  trainer = mvot_jax.Trainer(new, optimizer=optax.adam(2e-2), batch_size=6, mesh="data=1")
+  return trainer.fit(episodes, 80)
+
+
+def goes_down(problem, trace):
+  return trace.plan == ["down"]
+
+
+def weights(model):
+  return np.concatenate([np.ravel(x) for x in jax.tree.leaves(model.params)])
+
+
+def moved(model, scale):
+  rng = np.random.default_rng(0)
+  return model.with_params(
+    jax.tree.map(lambda x: x + scale * rng.normal(size=x.shape), model.params)
+  )
+
+
+def test_the_loss_matches_a_slow_and_obvious_one(model):
+  traces = model.solve_all([LAKE], samples=8, temperature=1.3)
+  advantages, counts = np.linspace(-1, 1, 8), [1, 2, 1, 1, 3, 1, 0, 1]
+  episodes = [
+    trace.episode.with_extras(advantage=advantage, old_log_probs=trace.token_log_probs, count=count)
+    for trace, advantage, count in zip(traces, advantages, counts, strict=True)
+  ]
+  policy, reference, vocabulary = (
+    moved(model, 0.05),
+    moved(model, -0.02),
+    model.processor.vocabulary,
+  )
+  loss = mvot_jax.grpo_loss(reference, clip=0.1, kl=0.3, temperature=1.3)
+  terms = loss(policy, model.pack(episodes))
+
+  def chance(of, ids, token):
+    logits = np.asarray(of.logits([ids + [0] * (64 - len(ids))]), float)[0, len(ids) - 1] / 1.3
+    allowed = [
+      x for x in range(vocabulary.size) if vocabulary.is_text(np.array(x)) or x == vocabulary.sep
+    ]
+    return math.exp(logits[token]) / sum(math.exp(logits[x]) for x in allowed)
+
+  total = 0
+  for trace, advantage, count in zip(traces, advantages, counts, strict=True):
+    ids = [*model.processor.context_tokens(trace.episode.before(2)), vocabulary.sep]
+    tokens = [*trace.episode.trace[0].ids, vocabulary.sep]
+    for token in tokens:
+      new, old, first = (chance(each, ids, token) for each in (policy, model, reference))
+      gain = min(new / old * advantage, min(max(new / old, 0.9), 1.1) * advantage)
+      kl = first / new - math.log(first / new) - 1
+      total += count * (0.3 * kl - gain) / len(tokens) / sum(counts)
+      ids.append(token)
+  assert 0 < terms["clipped"][0] < terms["clipped"][1]
+  assert sum(w * x / n for x, n, w in terms.values()) == pytest.approx(total, abs=1e-5)
+
+
+def test_advantages_are_standard_scores():
+  np.testing.assert_allclose(
+    mvot_jax.group_advantages([1, 1, 1, -3]), np.array([1, 1, 1, -3]) / 3**0.5
+  )
+  assert mvot_jax.group_advantages([0.1] * 3).tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("temperature", [0.5, 2.0])
+def test_the_first_ratio_is_one_even_with_dropout(model, temperature, one_device):
+  adapted = moved(model.with_lora(2, dropout=0.5), 0.2)
+  trainer = mvot_jax.GRPOTrainer(adapted, goes_down, temperature=temperature, kl=0.1, clip=1e-3)
+  figures = trainer.step([LAKE])
+  assert figures["ratio"] == pytest.approx(1, abs=1e-5)
+  assert figures["clipped"] == 0 and abs(figures["kl"]) < 1e-6
+  np.testing.assert_array_equal(weights(trainer.model.without_lora()), weights(model))
+
+
+def test_equal_rewards_change_nothing_and_are_counted(model, tmp_path):
+  trainer = mvot_jax.GRPOTrainer(model, lambda *_: 0.0, out=tmp_path, batch_size=3, mesh="data=1")
+  np.testing.assert_array_equal(weights(trainer.fit([LAKE], 1)), weights(model))
+  line = json.loads((tmp_path / "train.jsonl").read_text())
+  assert (line["equal_groups"], line["gradient_norm"]) == (pytest.approx(3), 0)
+
+
+@pytest.mark.parametrize("reward", [1.0, -2.0])
+def test_a_rollout_that_is_cut_off_earns_nothing(model, reward):
+  def judge(problem, trace):
+    assert trace.status != "cut_off"
+    return reward
+
+  trainer = mvot_jax.GRPOTrainer(model, judge, temperature=2.0, samples=16, mesh="data=1")
+  figures = trainer.step([LAKE])
+  assert 0 < figures["cut_off"] < 1
+  finished = 1 - figures["cut_off"]
+  assert figures["reward"] == pytest.approx(finished if reward > 0 else reward, abs=1e-5)
+
+
+def test_it_learns_and_resumes_exactly(model, tmp_path):
+  def trainer(out):
+    settings = {"batch_size": 2, "updates": 2, "save_every": 3, "log_every": 1, "mesh": "data=1"}
+    return mvot_jax.GRPOTrainer(model, goes_down, optax.adam(1e-2), tmp_path / out, **settings)
+
+  def stop(step, _):
+    if step == 7:
+      raise KeyboardInterrupt
+
+  whole = trainer("whole").fit([LAKE], 20)
+  earned = [line["reward"] for line in whole.history]
+  assert (
+    earned[0] < 0.5 and earned[-1] > 0.8 and any(line["clipped"] for line in whole.history[1::2])
+  )
+  with pytest.raises(KeyboardInterrupt):
+    trainer("broken").fit([LAKE], 20, on_log=stop)
+  resumed = trainer("broken")
+  assert resumed.steps_done == 4
+  np.testing.assert_array_equal(weights(resumed.fit([LAKE], 20)), weights(whole))
+
+
+def test_a_mesh_makes_the_same_step(model):
+  trainers = [
+    mvot_jax.GRPOTrainer(model, goes_down, optax.sgd(0.1), kl=0.1, samples=24, **options)
+    for options in ({"mesh": "data=1"}, {"mesh": "fsdp=2,tensor=2", "micro_batch": 4})
+  ]
+  assert all(trainer.step([LAKE])["gradient_norm"] > 0.01 for trainer in trainers)
+  np.testing.assert_allclose(*(weights(trainer.model) for trainer in trainers), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+  ("given", "sampled", "reward"),
+  [
+    ("", "right", 1),
+    ("", "up", 0),
+    ("up", "up", -5),
+    ("up", "right", -5),
+    ("left", "right", 1),
+    ("", "up down right down end", 4 / 5),
+    ("right down", "end", 1),
+    ("right down", "up", -5),
+    ("right", "end", -5),
+    ("", "none", -5),
+  ],
+)
+def test_vprls_reward(model, given, sampled, reward):
+  words = TASK.WORDING.actions | {
+    "end": "The answer is the moves above.",
+    "none": "The answer is no path.",
+  }
+  parts = [Text(words[x]) for x in given.split()] + [
+    Text(words[x], generated=True) for x in sampled.split()
+  ]
+  episode = model.episode(LAKE).with_trace(parts)
+  plan = model.processor.template.plan_of(episode)._asdict()
+  trace = mvot_jax.Trace(steps=(), ending="", passes=0, episode=episode, **plan)
+  assert rewards.progress(LAKE, trace) == pytest.approx(reward)
+
+
+def test_vprls_recipe_runs_and_repeats_from_its_flags(mvot, mvot_error, tmp_path, one_device):
+  new = {"task": "frozenlake-plan", "width": 8, "layers": 1, "heads": 1, "validation_rows": 2}
+  mvot("train", random_walks=True, steps=1, sizes=3, out=tmp_path / "walker", **new)
+  flags = {"model": tmp_path / "walker", "objective": "grpo", "steps": 1, "sizes": 3, "samples": 2}
+  flags |= {"batch_size": 1, "full_finetune": False, "optimizer": "adamw", "out": tmp_path / "a"}
+  mvot("train", reward="progress", **flags)
+  shutil.rmtree(tmp_path / "a/model")
+  mvot("train", reward="progress", **flags)
+  mvot("train", flagfile=tmp_path / "a/train.flags", out=tmp_path / "b")
+  first, second = (mvot_jax.load(tmp_path / name) for name in "ab")
+  assert first.history == second.history and "kl" in first.history[0] and first.network.adapter
+  assert "another run" in mvot_error("train", reward=f"{__file__}:goes_down", **flags)
+
+
+def test_chameleon_makes_a_step_through_an_adapter(hub_model, lakes):
+  model = hub_model.with_lora(2).with_method("direct")
+  trainer = mvot_jax.GRPOTrainer(model, "correct", samples=2, kl=0.1, mesh="data=1")
+  figures = trainer.step(lakes[:1])
+  assert figures["ratio"] == pytest.approx(1, abs=1e-4) and figures["reward"] == 0
