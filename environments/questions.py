@@ -108,7 +108,11 @@ def _planning(cells: _Cells, size: int) -> None:
   if marked := [cell for cell, look in looks.items() if any(look.marks)]:
     raise ValueError(f"the picture is no first state: see cell {list(marked[0])}")
   _only("agent", [cell for cell, look in looks.items() if look.agent is not None])
-  _only("goal", [cell for cell, look in looks.items() if _is_goal(look.ground)])
+  is_room = any(look.ground == "floor" for look in looks.values())
+  goals = [cell for cell, look in looks.items() if _is_goal(look.ground)]
+  _only("printer" if is_room else "goal", goals)
+  if is_room and not any(look.ground == "table" for look in looks.values()):
+    raise ValueError("the picture shows no table")
 
 
 def _is_goal(ground: Any) -> bool:

@@ -13,7 +13,7 @@ _COMMANDS = {
   "generate": "write a dataset with train, validation and test splits",
   "train": "train a model, or resume its training",
   "evaluate": "let a model reason freely about a dataset, and write scores and a report",
-  "solve": "reason from one picture and a list of actions",
+  "solve": "reason from one picture and a list of actions, or plan from the picture alone",
   "convert": "read Chameleon weights, or write any model for transformers",
   "memory": "compile 7B training and decoding for a TPU, and say whether they fit",
   "doctor": "check this machine's devices and kernels before a long run",

@@ -139,6 +139,8 @@ def _print_summary(scores: Mapping[str, Any]) -> None:
     print(f"Always giving the commonest answer scores {scores['majority_class_accuracy']:.1%}.")
   if scores.get("benchmark") == VSP and scores["frames"] != "given":
     print("These pictures were drawn from VSP's tables, so this is not VSP's own test.")
+  if scores.get("benchmark") == VSP and "shortest" not in scores:
+    print("VSP's walk goes on through the goal, where ours stops; that costs 11 of its 500.")
   if seen := scores.get("in_train_split"):
     print(f"Unless it was trained with --hold_out, the model may have met {seen} of these layouts.")
   shown = {"correct", *plans.RATES} if "shortest" in scores else {"correct"}

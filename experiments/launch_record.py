@@ -27,6 +27,8 @@ def record(
     values |= {k: v for k, v in dataclasses.asdict(resolved).items() if k not in without}
   paths = [name for name in _PATHS if not (name == "model" and values.get("base_url"))]
   values |= {name: _absolute(str(values[name])) for name in paths if values.get(name)}
+  if values.get("hold_out"):
+    values["hold_out"] = ",".join(map(_absolute, values["hold_out"].split(",")))
   for flag in _OWN_CODE:
     source, _, own = (values.get(flag) or "").rpartition(":")
     if source.endswith(".py"):

@@ -37,6 +37,8 @@ def train(
 ) -> None:
   """`out / "model"` gets the last step's weights."""
   model = runs.with_adapter(runs.adapted(base, corpus, config), config)
+  for problem in corpus.validation:  # Before the folder is taken.
+    model.processor.images.check_size(problem.size)
   trainer = GRPOTrainer(
     model.with_remat(donate=True) if config.remat else model,
     reward,

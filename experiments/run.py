@@ -49,7 +49,11 @@ def run(job: RunJob) -> dict[str, Any]:
 def _test_problems(job: RunJob, setup: Setup) -> Sequence[Problem]:
   problems = setup.test
   if problems is None:
-    task, sizes, seed = get_task(setup.corpus.task), read_numbers(job.sizes), setup.config.seed
+    task, sizes, seed = (
+      get_task(setup.corpus.task),
+      read_numbers(setup.job.sizes),
+      setup.config.seed,
+    )
     problems = sampling.draw_split(task, "test", job.test_count, seed, sizes, at_most=True)
     problems = [problem.with_frames(setup.corpus.frames) for problem in problems]
   if not problems:

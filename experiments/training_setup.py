@@ -142,7 +142,9 @@ def set_up(job: TrainingFlags, default_task: str = "") -> Setup:
   if grpo := _read_grpo(job, task.NAME, config.method):
     is_stepwise = grpo.rollout_parts and methods.draws_each_move(config.method)
     walks = bool(is_stepwise and is_planning(task.NAME) and not job.data)
-    job = dataclasses.replace(job, random_walks=job.random_walks or walks)
+    job = dataclasses.replace(job, random_walks=job.random_walks or walks, **vars(grpo))
+  if (is_planning(task.NAME) or (grpo and task.NAME in paper.STATISTICS)) and not job.data:
+    job = dataclasses.replace(job, sizes=job.sizes or index.get("patch_vq", {}).get("sizes", ""))
   corpus = _read_corpus(job, task.NAME, splits, frames, config)
   _refuse(job, _fixed_by_the_model(job), "is for a new model; --model brings its own")
   base = job.load(config.weights_dtype(), config.mesh_spec()) if job.model else None

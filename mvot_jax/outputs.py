@@ -49,9 +49,17 @@ def difference(folder: epath.Path, command: str, settings: Mapping[str, Any]) ->
   if CONTENTS in now and before[CONTENTS] != now[CONTENTS]:
     del now[CONTENTS]  # Any other difference says more.
     return difference(folder, command, now) or "a picture or a step of its data has changed"
+  if isinstance(now.get("settings"), dict):  # A `Trainer` keeps its caller's apart.
+    before, now = (_unnested(each) for each in (before, now))
   # A setting that the record lacks is newer than the run, which therefore had it switched off.
   changed = (key for key in now if (before[key] != now[key] if key in before else now[key]))
   return next((f"its {key} is {before.get(key)!r}, not {now[key]!r}" for key in changed), None)
+
+
+def _unnested(settings: Mapping[str, Any]) -> dict[str, Any]:
+  """The nested ones come first, and then as a whole, in case one of them is gone."""
+  nested = settings.get("settings", {})
+  return {f"setting {key}": value for key, value in nested.items()} | dict(settings)
 
 
 def claim(

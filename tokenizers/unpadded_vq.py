@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Int
 
 from mvot_jax.tokenizers import cells, screenshots
-from mvot_jax.tokenizers.interface import Frame
+from mvot_jax.tokenizers.interface import Frame, UnfamiliarPictureError
 from mvot_jax.tokenizers.patch_vq import BLANK, GRID_SIZES, PatchVQ
 
 _LARGEST_SCREENSHOT = 16  # In cells. Searching for a grid takes time by the square of its size.
@@ -26,6 +26,15 @@ class UnpaddedVQ(PatchVQ):
   @property
   def supported_sizes(self) -> Sequence[int]:
     return GRID_SIZES
+
+  def encode_frame(self, frame: Frame) -> Int[np.ndarray, "h w"]:
+    try:
+      return super().encode_frame(frame)
+    except UnfamiliarPictureError as error:
+      raise UnfamiliarPictureError(
+        f"{error}. This model takes square grids of up to {GRID_SIZES[-1]} cells a side, with "
+        "about 32 pixels or more to a cell"
+      ) from None
 
   def _crops(self, frame: Frame) -> Iterator[tuple[Frame, Sequence[int]]]:
     yield cells.trim_margin(frame), GRID_SIZES

@@ -17,6 +17,7 @@ from mvot_jax.environments.protocol import Problem
 _DETOUR_SHARE = 0.56  # Of a set. It stays above half when small grids run out of detours.
 _DETOUR_CHANCE = 0.8  # In training, where the length allows one.
 _PATIENCE, _TRAINING_PATIENCE = 2000, 20  # Maps drawn in search of one kind of problem.
+_MOST_CELLS = 64 * _PATIENCE  # In those maps. A large maze has no long path without a detour.
 
 IsNew = Callable[[str], bool]  # Of a map's key: whether it may be used.
 
@@ -44,7 +45,8 @@ def draw_many(
   def find(size: int, kind: tuple[int | None, bool] | None) -> World | None:
     if (size, kind) in used_up:
       return None
-    world = _find(task, rng, size, kind, lambda key: key not in keys and allows(key), _PATIENCE)
+    patience = min(_PATIENCE, _MOST_CELLS // size**2)
+    world = _find(task, rng, size, kind, lambda key: key not in keys and allows(key), patience)
     used_up.update([(size, kind)] * (world is None))
     return world
 

@@ -27,7 +27,7 @@ def task_of(file: epath.Path) -> str:
   meta = _meta_of(file)
   if "printer_pos" in meta:
     return MINIBEHAVIOR.NAME
-  return FROZENLAKE.NAME if "'S'" in str(meta.get("layout")) else ""
+  return FROZENLAKE.NAME if {"S", "G"} <= set(str(meta.get("layout"))) else ""
 
 
 def read(file: epath.Path) -> Iterator[Problem]:

@@ -55,7 +55,7 @@ def read(level: epath.Path, is_redrawn: bool) -> Iterator[Problem]:
 
 
 def _layout(table: str) -> dict[str, object]:
-  rows = re.findall(r"(?m)^\W*Row \d+\s*\|(.*)$", table)
+  rows = re.findall(r"(?m)^\W*Row \d+\s*\|(.*)$", "\n".join(table.splitlines()))
   cells = [row.replace("|", " ").split() for row in rows]
   if not rows or any(len(row) != len(rows) or set(row) - set(_GROUNDS) for row in cells):
     raise ValueError("expected a square Markdown table of @, *, # and _, with rows named Row N")

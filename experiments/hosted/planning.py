@@ -36,7 +36,11 @@ _ANSWERS = (
   r"(?i)\b(?:answer|plan)(?: is\b:?|\s*:)\s*([^\n]+)",
   r"(?s)\A(.{1,2000})\Z",
 )
-_NO_PATH = re.compile(r"(?i)\W*(?:there is )?no[ _-](?:valid |safe )?(?:path|way|route)\b")
+_NO_PATH = re.compile(
+  r"(?i)\W*(?:there(?: is|['\u2019]s) )?no[ _-](?:valid |safe )?(?:path|way|route)"
+  r"(?: exists| is possible| to the \w+)?\W*"
+)
+_JOINING_ARROW = re.compile(r"(?<=\w)\s*(?:\u2192|-+>|\\(?:to|rightarrow)\b)\s*(?=\w)")
 
 
 def converse(
@@ -61,10 +65,10 @@ def parse_plan(reply: str, known: Collection[str]) -> str | None:
   for passage in map(plain, passages(reply)):
     if not (found := next(filter(None, (re.findall(x, passage) for x in _ANSWERS)), None)):
       continue
-    if _NO_PATH.match(found[-1]):
+    if _NO_PATH.fullmatch(found[-1]):
       return NO_PATH
     try:
-      return as_answer(read_actions(found[-1].strip(), known)) or None
+      return as_answer(read_actions(_JOINING_ARROW.sub(", ", found[-1].strip()), known)) or None
     except ValueError:
       continue
   return None

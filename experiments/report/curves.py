@@ -11,6 +11,7 @@ _PANELS = {
   "Loss": {"cross_entropy": "cross-entropy", "discrepancy": "token discrepancy"},
   "Wholly right, teacher-forced": {"words_right": "words", "frames_right": "frames"},
 }
+_GRPO = {"Reward": {"reward": "mean"}, "Groups of equal rewards": {"equal_groups": "in a step"}}
 _OTHERS = ("step", "loss", "gradient_norm", "skipped")  # Beside the terms of a user's own loss.
 
 
@@ -18,11 +19,8 @@ def draw_curves(history: Sequence[Mapping[str, Any]]) -> bytes:
   figure = Figure(figsize=(10, 3.1), layout="constrained")
   names = dict.fromkeys(name for line in history for name in line)
   own = [name for name in names if name not in _OTHERS and not name.startswith("validation_")]
-  panels = (
-    _PANELS
-    if "cross_entropy" in names
-    else {"Loss": {"loss": "loss"}, "Terms": {n: n for n in own}}
-  )
+  others = {"Loss": {"loss": "loss"}, "Terms": {name: name for name in own}}
+  panels = _PANELS if "cross_entropy" in names else _GRPO if "equal_groups" in names else others
   for axes, (title, series) in zip(figure.subplots(1, 2), panels.items(), strict=True):
     for index, (name, label) in enumerate(series.items()):
       for key, style, split in ((name, "-", "train"), (f"validation_{name}", "o", "validation")):

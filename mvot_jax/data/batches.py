@@ -15,7 +15,7 @@ from mvot_jax.data.corpus import Corpus
 from mvot_jax.environments.sampling import spread
 from mvot_jax.episode import Episode, Image, Text
 from mvot_jax.options import Options, option
-from mvot_jax.sequences.batch import Batch, pad
+from mvot_jax.sequences.batch import Batch, pad, rounded_up
 from mvot_jax.sequences.processor import Codes, Processor
 from mvot_jax.sequences.rows import (
   Row,
@@ -282,8 +282,8 @@ class Batches:
     """The length that each varying part of a row is padded to."""
 
     def padded(needed: int, lengths: np.ndarray) -> int:
-      offered = (_rounded_up(int(length), _ROUNDING) for length in lengths)
-      return next((n for n in offered if n >= needed), _rounded_up(needed, 8 * _ROUNDING))
+      offered = (rounded_up(int(length), _ROUNDING) for length in lengths)
+      return next((n for n in offered if n >= needed), rounded_up(needed, 8 * _ROUNDING))
 
     return {part: padded(getattr(shape, part), lengths) for part, lengths in self._lengths.items()}
 
@@ -299,7 +299,3 @@ def _without_given_frames(episode: Episode) -> Episode:
 def _happens(chance: float, rng: np.random.Generator) -> bool:
   """A setting that is off draws nothing, so that it leaves the other draws as they were."""
   return bool(chance) and rng.random() < chance
-
-
-def _rounded_up(value: int, multiple: int) -> int:
-  return -(-value // multiple) * multiple

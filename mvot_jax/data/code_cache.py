@@ -11,16 +11,15 @@ import numpy as np
 import safetensors.numpy
 from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Int
 
 from mvot_jax import hosts
 from mvot_jax.episode import Image
 from mvot_jax.model import sharding
+from mvot_jax.sequences.processor import Codes
 from mvot_jax.tokenizers.vqgan import VQGAN, decode_codes, encode_pixels
 
 _FORMAT_VERSION = 1
 _PICTURES_ON_A_DEVICE = 4  # Each takes about 1 GiB in Chameleon's VQGAN.
-Codes = Int[np.ndarray, "h w"]
 
 
 class CodeCache:
@@ -39,7 +38,9 @@ class CodeCache:
     self._keys = weakref.WeakKeyDictionary[Any, bytes]()
 
   def codes(self, image: Image, round_trips: int = 0) -> Codes:
-    """Of a picture that `encode` has been given."""
+    """Of a picture that `encode` has been given. One that has codes keeps them."""
+    if image.codes is not None:
+      return image.codes
     codes = self._known[self._key_of(image)]
     for _ in range(round_trips):
       codes = self._known[_key(codes)]
@@ -50,7 +51,7 @@ class CodeCache:
     if not self._folder:
       self._known.clear()
     before, trips, images = len(self._known), dict[bytes, int](), dict[bytes, Image]()
-    for image, round_trips in wanted:
+    for image, round_trips in (pair for pair in wanted if pair[0].codes is None):
       key = self._key_of(image)
       trips[key], images[key] = max(round_trips, trips.get(key, 0)), image
 

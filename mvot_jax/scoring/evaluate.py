@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,29 +61,9 @@ def results_of(
 
   An unfamiliar picture or prompt counts as a wrong answer; if most are so, that is an error.
   """
-  prompts, refusals, images = dict[int, Episode](), dict[int, str](), model.processor.images
-  kept = progress.read(images.decode_frame) if progress else {}
+  kept = progress.read(model.processor.images.decode_frame) if progress else {}
   plans.of_benchmark(problems)  # Before the work, not after it.
-  first = spread(range(len(problems)), _FIRST_LOOK)
-  for index in (
-    index for index in dict.fromkeys([*first, *range(len(problems))]) if index not in kept
-  ):
-    problem = problems[index]
-    if len(refusals) == _FIRST_LOOK and not prompts and not kept:  # Refusing a picture takes long.
-      refusals |= dict.fromkeys(set(range(len(problems))) - set(refusals), "")
-      break
-    try:
-      images.check_size(problem.size)
-      prompts[index] = _prompt(model, problem)
-    except UnfamiliarInputError as error:
-      refusals[index] = str(error)
-    except ValueError as error:
-      raise ValueError(f"problem {problem.id}: {error}") from error
-  if 2 * len(refusals) > len(problems):
-    index, cause = next(iter(refusals.items()))
-    more = sum(map(bool, refusals.values())) - 1
-    advice = _VSP_ART if problems[index].benchmark == VSP else ""
-    raise ValueError(f"problem {problems[index].id} and {more} more: {cause}{advice}")
+  prompts, refusals = _prompts(model, problems, kept)
   judged = functools.partial(_judged, model, scorer or None)
   results = {i: judged(problems[i], _NO_TRACE, cause) for i, cause in refusals.items()}
   asked = sorted(prompts)
@@ -121,6 +101,32 @@ def evaluate_teacher_forced(model: Model, problems: Sequence[Problem]) -> list[R
     _judged(model, None, problem, dataclasses.replace(_NO_TRACE, steps=tuple(steps)))
     for problem, steps in zip(problems, drawn, strict=True)
   ]
+
+
+def _prompts(
+  model: Model, problems: Sequence[Problem], done: Collection[int]
+) -> tuple[dict[int, Episode], dict[int, str]]:
+  """By index, each prompt or why it was refused. A refusal takes long, so it gives up early."""
+  prompts, refusals, indices = dict[int, Episode](), dict[int, str](), range(len(problems))
+  for index in dict.fromkeys([*spread(indices, _FIRST_LOOK), *indices]):
+    if len(refusals) == _FIRST_LOOK and not prompts and not done:
+      break
+    if index in done:
+      continue
+    try:
+      model.processor.images.check_size(problems[index].size)
+      prompts[index] = _prompt(model, problems[index])
+    except UnfamiliarInputError as error:
+      refusals[index] = str(error)
+    except ValueError as error:
+      raise ValueError(f"problem {problems[index].id}: {error}") from error
+  tried = len(refusals) + len(prompts) + len(done)
+  if 2 * len(refusals) > tried:
+    index, cause = next(iter(refusals.items()))
+    more = f"{len(refusals) - 1} more" + ", all that were tried" * (tried < len(problems))
+    advice = _VSP_ART if problems[index].benchmark == VSP else ""
+    raise ValueError(f"problem {problems[index].id} and {more}: {cause}{advice}")
+  return prompts, refusals
 
 
 def _prompt(model: Model, problem: Problem) -> Episode:

@@ -67,9 +67,9 @@ def pack(
   shape = TreeShape(
     trunk=_bucket(tight.trunk, 32),
     branches=_bucket(tight.branches, 1),
-    stem=_rounded_up(tight.stem, 16),
+    stem=rounded_up(tight.stem, 16),
     words=_bucket(tight.words, 8),
-    picture=_rounded_up(tight.picture, 16),
+    picture=rounded_up(tight.picture, 16),
   )
   batch = pad(rows, shape, processor.vocabulary, count)
   names = sorted({name for episode in episodes for name in episode.extras})
@@ -154,8 +154,8 @@ def _extra(name: str, episodes: Sequence[Episode], batch: Batch) -> Float[np.nda
 
 def _bucket(length: int, least: int) -> int:
   """Rounds up to a power of two, or to halfway between two."""
-  return _rounded_up(max(length, least), max(least, 2 ** length.bit_length() // 4))
+  return rounded_up(max(length, least), max(least, 2 ** length.bit_length() // 4))
 
 
-def _rounded_up(value: int, multiple: int) -> int:
+def rounded_up(value: int, multiple: int) -> int:
   return -(-value // multiple) * multiple

@@ -73,6 +73,8 @@ class Processor:
       if isinstance(item, Separator):
         ids.append(self.vocabulary.sep)
       elif isinstance(item, Latent):
+        if item not in episode.parts:
+          raise ValueError("a context policy must return the episode's own Latent, not a copy")
         first = self.vocabulary.size + len(vectors_of(episode.before(episode.parts.index(item))))
         ids += range(first, first + len(item.vectors))
       elif not isinstance(item, Text | Image):

@@ -16,6 +16,7 @@ from mvot_jax.options import Options, option
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.trace import Trace
 from mvot_jax.sequences.batch import Batch
+from mvot_jax.sequences.methods import draws_search
 from mvot_jax.training import rewards
 from mvot_jax.training.grpo_loss import group_advantages, grpo_loss
 from mvot_jax.training.rewards import Reward
@@ -91,6 +92,8 @@ class GRPOTrainer:
       rollout_parts=rollout_parts,
     )
     self._reward, self._batch_size, self._seed = rewards.resolve(reward), batch_size, seed
+    if self._reward is rewards.progress and rollout_parts and draws_search(model.method):
+      raise ValueError("progress rewards moves, and a ring of a search is none; use whole rollouts")
     name = getattr(self._reward, "__name__", type(self._reward).__name__)
     options["settings"] = {**options.get("settings", {}), **vars(self._config), "reward": name}
     # A checkpoint does not hold the rollouts, so it must fall between two sets of them.

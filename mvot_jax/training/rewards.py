@@ -1,5 +1,6 @@
 """Rewards: a number for a problem and a trace that the model has sampled."""
 
+import inspect
 import itertools
 import math
 import numbers
@@ -56,6 +57,10 @@ def resolve(given: Reward | str) -> Reward:
       f"unknown reward {given!r:.60}; choose from {', '.join(BUILT_IN)}, or give a function of a "
       "problem and a trace, as file.py:name"
     )
+  try:
+    inspect.signature(reward).bind(None, None)
+  except TypeError as error:
+    raise ValueError(f"a reward takes a problem and a trace: {error}") from error
   return reward
 
 

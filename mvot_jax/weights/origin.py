@@ -161,9 +161,7 @@ def read_origin(source: Source, adapter: Source | None, vqgan: Source | None) ->
 
 def _digest(folder: epath.Path) -> str:
   with files.located(folder / INDEX):
-    return (
-      str(files.read_json(folder / INDEX).get("digest", "")) if (folder / INDEX).exists() else ""
-    )
+    return str(files.read_optional_json(folder / INDEX).get("digest", ""))
 
 
 def _holds_merged_copy(folder: epath.Path) -> bool:

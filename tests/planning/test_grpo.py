@@ -177,7 +177,7 @@ def test_vprls_reward(model, given, sampled, reward):
 def test_vprls_recipe_runs_and_repeats_from_its_flags(mvot, mvot_error, tmp_path, one_device):
   new = {"task": "frozenlake-plan", "width": 8, "layers": 1, "heads": 1, "validation_rows": 2}
   mvot("train", random_walks=True, steps=1, sizes=3, out=tmp_path / "walker", **new)
-  flags = {"model": tmp_path / "walker", "objective": "grpo", "steps": 1, "sizes": 3, "samples": 2}
+  flags = {"model": tmp_path / "walker", "objective": "grpo", "steps": 1, "samples": 2}
   flags |= {"batch_size": 1, "full_finetune": False, "optimizer": "adamw", "out": tmp_path / "a"}
   mvot("train", reward="progress", **flags)
   shutil.rmtree(tmp_path / "a/model")
@@ -185,7 +185,11 @@ def test_vprls_recipe_runs_and_repeats_from_its_flags(mvot, mvot_error, tmp_path
   mvot("train", flagfile=tmp_path / "a/train.flags", out=tmp_path / "b")
   first, second = (mvot_jax.load(tmp_path / name) for name in "ab")
   assert first.history == second.history and "kl" in first.history[0] and first.network.adapter
-  assert "another run" in mvot_error("train", reward=f"{__file__}:goes_down", **flags)
+  assert "its setting kl is 0.15, not 0.2" in mvot_error(
+    "train", reward="progress", kl=0.2, **flags
+  )
+  assert "supports sizes 3" in mvot_error("train", sizes=4, **flags | {"out": tmp_path / "c"})
+  assert not (tmp_path / "c/train.settings.json").exists()
 
 
 def test_chameleon_makes_a_step_through_an_adapter(hub_model, lakes):

@@ -16,6 +16,8 @@ from mvot_jax.environments.tasks import get_task
 from mvot_jax.experiments.hosted.planning import parse_plan
 from mvot_jax.scoring.progress import Progress
 
+SEARCHING = {"model": "maze-planner", "objective": "grpo"}
+
 pytestmark = pytest.mark.usefixtures("one_device")
 
 
@@ -61,6 +63,12 @@ def test_a_picture_with_no_goal_is_doubted(planner, lakes):
   (y, x), (row, column) = (32 * np.array(divmod(at(kind), 5)) for kind in "GH")
   picture[y : y + 32, x : x + 32] = picture[row : row + 32, column : column + 32]
   assert planner.solve_picture(picture).doubts == ("the picture shows 0 goals, not one",)
+
+
+def test_a_grid_beyond_the_limit_is_refused(planner, lakes):
+  picture = np.tile(lakes[4].frames[0], (7, 7, 1))
+  with pytest.raises(ValueError, match="square grids of up to 32 cells"):
+    planner.prompt(picture)
 
 
 def test_a_trace_that_is_cut_off_at_the_goal_is_wrong_and_stays_so(planner, lakes, tmp_path):
@@ -124,6 +132,8 @@ def test_moves_in_words_are_learned_by_heart(lakes, optimized):
     ({"task": "maze-plan", "objective": "grpo"}, "needs a --model"),
     ({"model": "maze-small", "objective": "grpo", "reward": "progress"}, "for planning tasks"),
     ({"model": "maze-small", "objective": "grpo", "reward": "luck"}, "unknown reward"),
+    ({"model": "maze-small", "objective": "grpo", "reward": "math:sqrt"}, "a problem and a trace"),
+    (SEARCHING | {"reward": "progress", "rollout_parts": 2}, "use whole rollouts"),
     ({"model": "maze-small", "objective": "grpo", "branches": 3}, "--branches has no effect"),
   ],
 )
@@ -143,6 +153,9 @@ def test_flags_that_do_not_fit_are_refused(mvot_error, tmp_path, flags, cause):
     ("There are holes.\nThe plan is: go up, then go right.", "up, right"),
     ("down, down", "down, down"),
     ("<ANSWER>No path.</ANSWER>", "no path"),
+    ("<ANSWER>There's no path</ANSWER>", "no path"),
+    ("<ANSWER>up \u2192 up \u2192 left</ANSWER>", "up, up, left"),
+    ("No path to the left is safe, so go up, then right.", None),
     ("<ANSWER>jump</ANSWER>", None),
     ("<ANSWER></ANSWER>", None),
     ("I might go up, but I cannot tell.", None),
