@@ -128,10 +128,8 @@ def set_up(job: TrainingFlags, default_task: str = "") -> Setup:
     index = {}  # Nor may bad data.
   else:
     index = job.index()
-  name, frames = (
-    name or index.get("task") or None,
-    _art(job) or job.frames or index.get("frames") or None,
-  )
+  name = name or index.get("task") or None
+  frames = _art(job) or job.frames or index.get("frames") or None
   splits = datasets.read_splits(job.data, frames=frames, task=name) if job.data else {}
   if public := next((problem.benchmark for problem in _all(splits) if problem.benchmark), None):
     raise ValueError(f"{public} is a test set: give it to mvot evaluate, and here as --hold_out")

@@ -34,6 +34,9 @@ class _RandomCodes:
     self.shape = (sizes.frame_side, sizes.frame_side)
     self.codebook = random_tensor("codebook", (sizes.num_codes, 256))
 
+  def shape_for(self, size: int | None) -> tuple[int, int]:
+    return self.shape
+
   def encode_known_frame(self, frame: Frame, size: int | None) -> np.ndarray:
     rng = np.random.default_rng(zlib.crc32(frame.tobytes()))
     return rng.integers(len(self.codebook), size=self.shape)

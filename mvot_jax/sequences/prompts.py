@@ -18,10 +18,10 @@ def prompt(
 ) -> Episode:
   """Refuses a list, a text or a picture that the model cannot read."""
   template, known = processor.template, processor.template.wording.actions
-  if isinstance(actions, str) and actions.strip():
+  if isinstance(actions, str):
     names = tasks.read_actions(actions, known)
   else:
-    names = [tasks.read_action(action, known) for action in actions if not isinstance(actions, str)]
+    names = [tasks.read_action(action, known) for action in actions]
   template.check_length(names)
   needed = len(processor.text.encode(template.prompt(names)))
   needed += processor.frame_length * (1 + processor.draws)
