@@ -18,12 +18,13 @@ LAKE = TASK.problem(TASK.from_layout({"size": 3, "lake": ["FFH", "FSF", "FFG"]})
 
 @pytest.fixture(scope="module")
 def model():
-  """It writes a move or two at random, or says that there is no path."""
+  """It writes a move or two at random, says that there is no path, or stops with no answer."""
   new = mvot_jax.new_model([LAKE], method="moves", width=16, layers=1, heads=2)
   texts = [*TASK.WORDING.actions.values(), "Go up. Go left. "]
   texts = [f"{text}The answer is the moves above." for text in texts] + ["The answer is no path."]
+  texts.append("Spread. ")
   episodes = [new.episode(LAKE).with_trace([Text(text, generated=True)]) for text in texts]
-  trainer = mvot_jax.Trainer(new, optimizer=optax.adam(2e-2), batch_size=6, mesh="data=1")
+  trainer = mvot_jax.Trainer(new, optimizer=optax.adam(2e-2), batch_size=7, mesh="data=1")
   return trainer.fit(episodes, 80)
 
 
@@ -108,7 +109,7 @@ def test_a_rollout_that_is_cut_off_earns_nothing(model, reward):
     assert trace.status != "cut_off"
     return reward
 
-  trainer = mvot_jax.GRPOTrainer(model, judge, temperature=2.0, samples=16, mesh="data=1")
+  trainer = mvot_jax.GRPOTrainer(model, judge, samples=64, mesh="data=1")
   figures = trainer.step([LAKE])
   assert 0 < figures["cut_off"] < 1
   finished = 1 - figures["cut_off"]
