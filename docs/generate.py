@@ -42,14 +42,14 @@ SECTIONS = {  # The modules whose names each one holds.
   "Problems and tasks": ("environments",),
   "Episodes and batches": ("episode", "sequences.batch"),
   "Traces and scores": ("sampling", "scoring"),
-  "Methods, contexts and tokenizers": ("sequences", "tokenizers"),
+  "Methods, contexts and tokenizers": ("sequences", "tokenizers", "weights"),
   "Training": ("training",),
 }
 MADE_BY_THE_LIBRARY = ("Attention", "Batch", "Model", "Problem", "Replay", "Step", "Trace")
 PRIVATE = {
   "Batch": ("shape", "tokens", "positions", "forks", "stem_lengths", "leaf_lengths", "vectors"),
   "Model": ("tree_flatten_with_keys", "tree_unflatten"),
-  "Problem": ("key", "focus", "drawn_frames", "step_words", "with_frames", "other_art"),
+  "Problem": ("key", "focus", "drawn_frames", "step_words", "with_frames", "other_art", "flaw"),
   "Step": ("decode",),
   "Trace": ("given", "record"),
 }
@@ -195,8 +195,8 @@ def command_table() -> str:
       text = f"Another name for `commands.{ast.unparse(node.value)}`."
     else:
       text = " ".join(ast.get_docstring(node).split())
-    assert f"{name.title()}Job" in found
-    lines.append(f"| `commands.{name}(commands.{name.title()}Job(...))` | {text} |")
+    assert (job := f"{name.title().replace('_', '')}Job") in found
+    lines.append(f"| `commands.{name}(commands.{job}(...))` | {text} |")
   return "\n".join(lines)
 
 

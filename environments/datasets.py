@@ -1,6 +1,7 @@
 """Our dataset format, and one way in for it, the authors' layout and plain JSON Lines."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,12 +10,13 @@ import numpy as np
 from etils import epath
 
 from mvot_jax.environments import authors_layout, fields, files, frozenlake, recorded
+from mvot_jax.environments.interleaved import dataset as interleaved
 from mvot_jax.environments.planning import benchmarks, replay, vsp
 from mvot_jax.environments.planning.task import NO_PATH, PlanningTask
 from mvot_jax.environments.protocol import VSP, Problem, Task
 from mvot_jax.environments.sampling import SPLITS, draw_split, split_of
 from mvot_jax.environments.simulation import simulate
-from mvot_jax.environments.tasks import get_task, task_name
+from mvot_jax.environments.tasks import get_task, is_of_files, task_name
 from mvot_jax.environments.typed_actions import read_action, read_actions
 
 FORMAT_VERSION = 1
@@ -66,28 +68,45 @@ def holds_dataset(folder: epath.Path) -> bool:
   return (folder / _INDEX).exists()
 
 
+def has_splits(folder: epath.Path) -> bool:
+  """Whether it is one of our datasets, or has a train file."""
+  is_ours = _our_folder(folder) or _tfds_folder(folder, None)
+  return bool(is_ours) or "train" in _recorded_files(folder, None)
+
+
 def read_problems(
-  path: str | os.PathLike[str], *, frames: str | None = None, task: str | None = None
+  path: str | os.PathLike[str],
+  *,
+  frames: str | None = None,
+  task: str | None = None,
+  count: int = 0,
 ) -> list[Problem]:
-  """Reads the test split of our dataset, or all of a benchmark, the authors' layout or JSON Lines.
+  """Reads the test split of a dataset, or all of a benchmark, the authors' layout or one file.
 
   Args:
     path: A folder, one of the authors' JSON files, or one of our splits, such as `train.jsonl`.
       A folder may be one of our TFDS datasets. It may be VSP's, and a file VPRL's. Any other JSON
-      file holds text and pictures.
+      or parquet file holds text and pictures. Of an interleaved dataset that has no test files,
+      all rows are read.
     frames: "given" for the pictures on disk, "drawn" for our art, or "gymnasium" for lakes in
       that library's. By default `Problem.frames` are the pictures if there are any, and a model
       reads the kind that it was trained on. VSP's own pictures are redrawn only if you ask.
     task: Which task to take from a folder that holds several. Data of another task is an error.
       A dataset of your own simulator needs it, as "module:name".
+    count: If above 0, only the first so many. Of an interleaved dataset no more are then read.
   """
+  if count < 0:
+    raise ValueError(f"count must be 0 or more; got {count}")
   if frames in ARTS:
-    return in_art(read_problems(path, frames="drawn", task=task), frames)
+    return in_art(read_problems(path, frames="drawn", task=task, count=count), frames)
   source, task = _checked(path, frames), task and task_name(task)
   if folder := _our_folder(source):
     problems = _read_split(folder, source if _is_split(source) else folder / "test.jsonl", frames)
   elif folder := _tfds_folder(source, task):
     problems = _read_tfds(folder, "test", frames)
+  elif splits := interleaved_files(source, frames):
+    paths = splits.get("test") or [file for each in splits.values() for file in each]
+    problems = list(itertools.islice(interleaved.Dataset(paths).in_order(), count or None))
   elif public := benchmarks.read(source, task, frames):
     problems = public
   elif parts := _recorded_files(source, frames):
@@ -96,7 +115,18 @@ def read_problems(
     problems = authors_layout.read(source, task, frames)
   if frames == "given":
     problems = [dataclasses.replace(problem, other_art={}) for problem in problems]
-  return _of_task(problems, task, path)
+  return _of_task(problems, task, path)[: count or None]
+
+
+def interleaved_files(
+  path: str | os.PathLike[str], frames: str | None = None
+) -> dict[str, list[epath.Path]]:
+  """The files of each split, if it is an interleaved dataset."""
+  source = _checked(path, frames)
+  found = {} if _our_folder(source) else interleaved.find(source)
+  if found and frames not in (None, "given"):
+    raise ValueError(f"{path}: there is no simulator to draw these problems' frames with")
+  return found
 
 
 def in_art(problems: Sequence[Problem], art: str) -> list[Problem]:
@@ -124,6 +154,8 @@ def read_splits(
     return {s: read_problems(folder / f"{s}.jsonl", frames=frames, task=task) for s in SPLITS}
   if folder := _tfds_folder(source, task):
     return {split: _of_task(_read_tfds(folder, split, frames), task, path) for split in SPLITS}
+  if found := interleaved_files(source, frames):
+    return {s: list(interleaved.Dataset(found[s]).in_order()) if s in found else [] for s in SPLITS}
   if source.is_dir() and "train" in (parts := _recorded_files(source, frames)):
     given = {s: _of_task(recorded.read(parts[s]), task, parts[s]) for s in SPLITS if s in parts}
     return _kept_apart(given)
@@ -170,7 +202,7 @@ def only_task(problems: Sequence[Problem]) -> str | None:
 def default_frames(problems: Sequence[Problem]) -> str:
   """The kind of frames in problems that were read with none named."""
   first = problems[0]
-  is_given = first.task == recorded.NAME or (first.benchmark == VSP and not first.other_art)
+  is_given = is_of_files(first.task) or (first.benchmark == VSP and not first.other_art)
   return "given" if first.drawn_frames or is_given else "drawn"
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import json
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -45,6 +46,14 @@ def get(record: Mapping[str, Any], name: str, kind: type = object, *, of: type =
   else:
     return value
   raise ValueError(f"the field {name!r} has the wrong type: expected {wanted}; got {wrong!r:.60}")
+
+
+def text_or_number(record: Mapping[str, Any], name: str) -> str:
+  """A spreadsheet turns the answer 3 into 3.0."""
+  value = get(record, name)
+  if not isinstance(value, int | float) or value != value:  # NaN stands for a missing value.
+    return get(record, name, str)
+  return json.dumps(value).removesuffix(".0")
 
 
 @contextlib.contextmanager

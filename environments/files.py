@@ -197,7 +197,8 @@ def as_frame(picture: Image.Image | np.ndarray) -> Frame:
 
 def squared(frame: Frame) -> Frame:
   """Stretches a user's picture. An oblong one would be taken for a plot, and lose its margin."""
-  side = max(frame.shape[:2])
+  if (side := max(frame.shape[:2])) == min(frame.shape[:2]):
+    return frame
   return np.asarray(Image.fromarray(frame).resize((side, side), Image.Resampling.NEAREST))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from mvot_jax.environments.files import whole_number
 from mvot_jax.environments.protocol import Cell
+from mvot_jax.episode import Size
 
 _T = TypeVar("_T")
 
@@ -91,6 +92,17 @@ def read_size(value: Any) -> int:
   if (size := whole_number(value)) is None or not 2 <= size <= MAX_SIZE:
     raise ValueError(f"grid size {value!r:.40} is not a whole number from 2 to {MAX_SIZE}")
   return size
+
+
+def read_shape(value: Any) -> Size:
+  """Takes a side, or rows and columns: `[4, 12]` or `4x12`."""
+  pair = value.lower().split("x") if isinstance(value, str) else value
+  if not isinstance(pair, list | tuple) or len(pair) != 2:
+    return read_size(value)
+  rows, columns = (whole_number(each) or 0 for each in pair)
+  if min(rows, columns) < 1 or not 2 <= max(rows, columns) <= MAX_SIZE:
+    raise ValueError(f"grid size {value!r:.40} is not rows and columns, each from 1 to {MAX_SIZE}")
+  return rows if rows == columns else (rows, columns)
 
 
 def read_cell(value: Any, size: int) -> Cell:

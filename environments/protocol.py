@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from mvot_jax.episode import Episode, Size
 from mvot_jax.episode import Frame as Frame
 
 Cell = tuple[int, int]  # (row, column), from the top left.
@@ -49,7 +50,7 @@ class Problem:
     answer: Any string.
     frames: The first frame, then one for each executed action. Drawn or read when indexed.
     captions: One for each frame; empty strings where the task has none.
-    size: Cells along a side, for grid tasks.
+    size: Cells along a side, for grid tasks; rows and columns if they differ.
     focus: One for each frame, for grid tasks.
     layout: The first state as JSON, for simulated tasks.
     description: The first state in words. Models never see it.
@@ -60,6 +61,10 @@ class Problem:
     search_frames: In a planning problem, the frames of the search and then of the walk along it.
     other_art: For each further art that it can be drawn in, its `frames` and `search_frames`.
     benchmark: "VSP" or "VPRL", if it comes from that benchmark and is scored by its rule.
+    episode: In an interleaved dataset, its prompt and true trace. `frames` are then all of its
+      pictures, and `actions` holds the question.
+    place: The file and the row that such a problem comes from.
+    flaw: What is wrong with that row, if broken rows are to be skipped.
   """
 
   id: str
@@ -69,7 +74,7 @@ class Problem:
   answer: str
   frames: Sequence[Frame] = dataclasses.field(repr=False, compare=False)
   captions: tuple[str, ...] = dataclasses.field(repr=False)
-  size: int | None = None
+  size: Size | None = None
   focus: tuple[Focus, ...] | None = dataclasses.field(default=None, repr=False)
   layout: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
   description: str = dataclasses.field(default="", repr=False)
@@ -80,6 +85,9 @@ class Problem:
     default_factory=dict, repr=False, compare=False
   )
   benchmark: str = dataclasses.field(default="", repr=False)
+  episode: Episode | None = dataclasses.field(default=None, repr=False, compare=False)
+  place: str = dataclasses.field(default="", repr=False, compare=False)
+  flaw: str = dataclasses.field(default="", repr=False)
 
   @property
   def executed(self) -> tuple[str, ...]:
@@ -115,14 +123,14 @@ class TaskText(Protocol):
 class Task(TaskText, Protocol):
   """A simulator as pure functions of an immutable state. A module satisfies this."""
 
-  SIZE_WEIGHTS: Mapping[int, float]  # Grid size -> how often it is drawn.
+  SIZE_WEIGHTS: Mapping[Any, float]  # Grid size -> how often it is drawn.
   HAS_FEW_ANSWERS: bool  # Then a dataset keeps their mix, though some run out of new problems.
   STEERED_ANSWERS: str  # The letters whose frequencies `sample` can be given as `answers`.
 
   def sample(
     self,
     rng: np.random.Generator,
-    size: int,
+    size: Any,
     broad: bool,
     answers: Mapping[str, float] | None = None,
   ) -> tuple[Any, list[str]]:

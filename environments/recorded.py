@@ -1,7 +1,6 @@
 """Problems with no simulator: JSON Lines of text and picture files. See docs/own_tasks.md."""
 
 import hashlib
-import json
 import re
 import unicodedata
 from collections.abc import Mapping
@@ -10,7 +9,7 @@ from typing import Any
 from etils import epath
 
 from mvot_jax.environments import fields, files, grid, simulation
-from mvot_jax.environments.protocol import Frame, Problem, Wording, checked_answer
+from mvot_jax.environments.protocol import Problem, Wording, checked_answer
 
 NAME = "jsonl"
 WORDING = Wording(instruction="", actions={}, ending="")
@@ -63,9 +62,9 @@ def _problem(given: Any, folder: epath.Path, default_id: str, note: fields.Note)
     key=simulation.problem_key(pixels, prompt),
     actions=tuple(prompt),
     answer=checked_answer(_tidy(_answer(record))),
-    frames=simulation.LazyFrames(_picture, paths),
+    frames=simulation.LazyFrames(files.read_picture, paths),
     captions=("", *(caption and f"{caption} " for caption in captions)),
-    size=grid.read_size(_DEFAULT_SIZE if record.get("size") is None else record["size"]),
+    size=grid.read_shape(_DEFAULT_SIZE if record.get("size") is None else record["size"]),
     step_words=tuple(words),
   )
 
@@ -86,11 +85,7 @@ def _text(record: Mapping[str, Any], name: str) -> str:
 
 
 def _answer(record: Mapping[str, Any]) -> str:
-  """A spreadsheet turns the answer 3 into 3.0."""
-  value = fields.get(record, "answer")
-  if not isinstance(value, int | float) or value != value:  # NaN stands for a missing value.
-    return _text(record, "answer")
-  return json.dumps(value).removesuffix(".0")
+  return _text({"answer": fields.text_or_number(record, "answer")}, "answer")
 
 
 def _step_text(text: str) -> str:
@@ -110,10 +105,6 @@ def _checked(text: Any) -> str:
 
 def _tidy(text: str) -> str:
   return " ".join(unicodedata.normalize("NFC", text).split())
-
-
-def _picture(path: epath.Path) -> Frame:
-  return files.squared(files.read_picture(path))
 
 
 def _picture_path(folder: epath.Path, name: str) -> epath.Path:

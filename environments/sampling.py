@@ -12,6 +12,7 @@ from mvot_jax.environments.planning import drawing
 from mvot_jax.environments.planning.task import PlanningTask
 from mvot_jax.environments.protocol import Problem, Task
 from mvot_jax.environments.simulation import simulate
+from mvot_jax.episode import size_name
 
 _T = TypeVar("_T")
 
@@ -32,7 +33,10 @@ def split_of_key(key: str) -> str:
 
 def size_weights(task: Task, sizes: Sequence[int] = ()) -> dict[int, float]:
   """Equal weights for `sizes`, or the task's own if there are none."""
-  for size in sizes:
+  for size in (size for size in sizes if size not in task.SIZE_WEIGHTS):
+    if getattr(task, "HAS_FIXED_SIZES", False):
+      own = ", ".join(map(size_name, task.SIZE_WEIGHTS))
+      raise ValueError(f"{task.NAME} has only the grid sizes {own}; got {size}")
     if not min(task.SIZE_WEIGHTS) <= size <= grid.MAX_SIZE:
       raise ValueError(
         f"{task.NAME} grid sizes run from {min(task.SIZE_WEIGHTS)} to {grid.MAX_SIZE}; got {size}"

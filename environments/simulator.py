@@ -13,16 +13,18 @@ from PIL import Image
 
 from mvot_jax.environments import bugs, fields, files, grid, simulation
 from mvot_jax.environments.protocol import Cell, Focus, Frame, Wording, checked_answer
+from mvot_jax.episode import Size
 
 
 class Simulator(abc.ABC):
   """A task of your own, as functions of a state.
 
   Attributes:
-    name: Letters, digits and underscores. Models and datasets remember it.
+    name: Letters, digits, hyphens and underscores. Models and datasets remember it.
     instruction: What the prompt says before it lists the actions.
     actions: Each action's name, and its sentence in prompts and traces.
-    sizes: The grid sizes that `sample` draws. A picture is cut into size x size cells.
+    sizes: The grid sizes that `sample` draws, each a side or a pair of rows and columns. A picture
+      is cut into that many cells.
     max_actions: The longest list that `sample` returns.
     State: The states' class, if that is a dataclass or a named tuple. `from_json` needs it.
   """
@@ -30,12 +32,12 @@ class Simulator(abc.ABC):
   name: str
   instruction: str
   actions: Mapping[str, str]
-  sizes: Sequence[int]
+  sizes: Sequence[Size]
   max_actions: int
   State: Any = None
 
   @abc.abstractmethod
-  def sample(self, rng: np.random.Generator, size: int) -> tuple[Any, Sequence[str]]:
+  def sample(self, rng: np.random.Generator, size: Any) -> tuple[Any, Sequence[str]]:
     """Draws a first state and a list of actions. All chance must come from `rng`."""
 
   @abc.abstractmethod
@@ -80,7 +82,7 @@ class Simulator(abc.ABC):
 
 
 class _Sized(NamedTuple):
-  size: int
+  size: Size
   state: Any
 
 
@@ -93,7 +95,10 @@ class SimulatedTask:
   def __init__(self, simulator: Simulator):
     _check(simulator)
     self._own, self.NAME, self.MAX_ACTIONS = simulator, simulator.name, simulator.max_actions
-    self.SIZE_WEIGHTS: Mapping[int, float] = dict.fromkeys(map(grid.read_size, simulator.sizes), 1)
+    self.SIZE_WEIGHTS: Mapping[Size, float] = dict.fromkeys(
+      map(grid.read_shape, simulator.sizes), 1
+    )
+    self.HAS_FIXED_SIZES = any(isinstance(size, tuple) for size in self.SIZE_WEIGHTS)
     self.WORDING = Wording(
       instruction=simulator.instruction.strip() + "\n",
       actions={name: _spaced(sentence) for name, sentence in simulator.actions.items()},
@@ -103,7 +108,7 @@ class SimulatedTask:
   def sample(
     self,
     rng: np.random.Generator,
-    size: int,
+    size: Size,
     broad: bool,
     answers: Mapping[str, float] | None = None,
   ) -> tuple[_Sized, list[str]]:
@@ -133,7 +138,7 @@ class SimulatedTask:
   def render(self, state: _Sized) -> Frame:
     picture = self._call("render", state.state)
     with files.within(f"{self.NAME}.render"):
-      return files.squared(files.as_frame(picture))
+      return files.as_frame(picture)
 
   def caption(self, state: _Sized) -> str:
     return _spaced(self._text("caption", state))
@@ -156,7 +161,7 @@ class SimulatedTask:
     return {"size": state.size, "state": self._call("to_json", state.state)}
 
   def from_layout(self, layout: Mapping[str, Any]) -> _Sized:
-    size, state = grid.read_size(fields.get(layout, "size")), fields.get(layout, "state")
+    size, state = grid.read_shape(fields.get(layout, "size")), fields.get(layout, "state")
     if type(self._own).from_json is not Simulator.from_json:
       return _Sized(size, self._call("from_json", state))
     with files.located("the field 'state'"):
@@ -186,8 +191,8 @@ def _check(simulator: Simulator) -> None:
       raise ValueError(f"{kind} must set `{field}`")
   if not isinstance(simulator.name, str) or not isinstance(simulator.instruction, str):
     raise ValueError(f"{kind}.name and instruction must be text")
-  if not re.fullmatch(r"\w+", simulator.name):
-    raise ValueError(f"{kind}.name may hold only letters, digits and underscores")
+  if not re.fullmatch(r"[\w-]+", simulator.name):
+    raise ValueError(f"{kind}.name may hold only letters, digits, hyphens and underscores")
   if not isinstance(simulator.sizes, Collection) or not isinstance(simulator.max_actions, int):
     raise ValueError(f"{kind}.sizes must be a list of numbers, and max_actions one number")
   if not isinstance(simulator.actions, Mapping) or not all(

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from mvot_jax.environments import frozenlake, maze, minibehavior, plugins, recorded
+from mvot_jax.environments import frozenlake, gym_simulator, maze, minibehavior, plugins, recorded
+from mvot_jax.environments.gym_simulator import GymSimulator, GymTask
+from mvot_jax.environments.interleaved import task as traces
 from mvot_jax.environments.mathworld import task as mathworld
 from mvot_jax.environments.planning import task as planning
 from mvot_jax.environments.protocol import Task, TaskText
@@ -14,7 +16,10 @@ from mvot_jax.environments.typed_actions import read_actions as read_actions
 _TASKS = (maze, minibehavior, frozenlake, mathworld, *planning.TASKS)
 _BUILT_IN: dict[str, Any] = {letters(task.NAME): task for task in _TASKS}
 NAMES = tuple(task.NAME for task in _TASKS)
-TASKS = "maze, minibehavior or frozenlake, each also with -plan; mathworld; or yours as module:name"
+TASKS = (
+  "maze, minibehavior or frozenlake, each also with -plan; mathworld; gym:ID; yours as module:name"
+)
+_OF_FILES: dict[str, Any] = {recorded.NAME: recorded, traces.NAME: traces}
 _imported: dict[str, Task] = {}
 
 
@@ -22,8 +27,11 @@ def task_name(given: str) -> str:
   """Reads what a user gave as the task. Only this imports a simulator."""
   if ":" not in given:
     return get_text(given).NAME
-  task = SimulatedTask(_import_simulator(given))
-  if letters(task.NAME) in (*_BUILT_IN, recorded.NAME):
+  source, _, env_id = given.partition(":")
+  is_gym = source == gym_simulator.PREFIX
+  simulator = GymSimulator(env_id) if is_gym else _import_simulator(given)
+  task = GymTask(simulator) if isinstance(simulator, GymSimulator) else SimulatedTask(simulator)
+  if letters(task.NAME) in (*_BUILT_IN, recorded.NAME) or task.NAME == traces.NAME:
     raise ValueError(f"{given} takes the name of the built-in task {task.NAME}; choose another")
   _imported[task.NAME] = task
   return task.NAME
@@ -33,10 +41,12 @@ def get_task(name: str) -> Any:
   """A `Task`, or a `PlanningTask`."""
   if task := _imported.get(name) or _BUILT_IN.get(letters(name)):
     return task
-  if letters(name) == recorded.NAME:
-    raise ValueError("problems from JSON Lines have no simulator to draw more with")
+  if _of_files(name):
+    raise ValueError("problems from JSON Lines or parquet have no simulator to draw more with")
+  if env_id := gym_simulator.registered_id(name):
+    return _imported[task_name(f"{gym_simulator.PREFIX}:{env_id}")]
   cause = f"unknown task {name!r}" if name else "say which task with --task"
-  raise ValueError(f"{cause}; choose from {', '.join(NAMES)}, or give yours as module:name")
+  raise ValueError(f"{cause}; choose from {', '.join(NAMES)}, gym:ID, or give yours as module:name")
 
 
 def is_users_own(name: str) -> bool:
@@ -50,7 +60,15 @@ def is_planning(name: str) -> bool:
 
 def get_text(name: str) -> TaskText:
   """The words of a task, which need no simulator."""
-  return recorded if letters(name) == recorded.NAME else get_task(name)
+  return _of_files(name) or get_task(name)
+
+
+def is_of_files(name: str) -> bool:
+  return bool(_of_files(name))
+
+
+def _of_files(name: str) -> Any:
+  return _OF_FILES.get(recorded.NAME if letters(name) == recorded.NAME else name)
 
 
 def _import_simulator(spec: str) -> Simulator:

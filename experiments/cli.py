@@ -14,6 +14,9 @@ _COMMANDS = {
   "train": "train a model, or resume its training",
   "evaluate": "let a model reason freely about a dataset, and write scores and a report",
   "solve": "reason from one picture and a list of actions, or plan from the picture alone",
+  "show": "write a page of the first examples as a model will see them",
+  "tokenizer train": "train an image tokenizer on a task or on pictures, or tune Chameleon's",
+  "tokenizer roundtrip": "show what a model's image tokenizer does to a picture",
   "convert": "read Chameleon weights, or write any model for transformers",
   "memory": "compile 7B training and decoding for a TPU, and say whether they fit",
   "doctor": "check this machine's devices and kernels before a long run",
@@ -25,7 +28,7 @@ _COMMANDS = {
 _USAGE = "\n".join(
   [
     "usage: mvot COMMAND [--flag=value ...] [--flagfile=FILE] [--traceback]\n",
-    *(f"  {name:10}{summary}" for name, summary in _COMMANDS.items()),
+    *(f"  {name:21}{summary}" for name, summary in _COMMANDS.items()),
     "\n`mvot COMMAND --help` lists a command's flags.",
   ]
 )
@@ -46,6 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _main(argv: Sequence[str]) -> int:
   command, *given = argv or ["--help"]
+  if command == "tokenizer" and given and given[0] in ("train", "roundtrip", "-h", "--help"):
+    command = word if (word := given.pop(0)).startswith("-") else f"{command} {word}"
   if command in ("-h", "--help", "help"):
     print(_USAGE)
     return 0
@@ -58,11 +63,11 @@ def _main(argv: Sequence[str]) -> int:
     given = list(arguments.expanded(given))
     shows_calls = arguments.wants_traceback(given)
     host.prepare(offline_tpu=command in ("memory", "plan"))
-    if command in ("run", "train", "evaluate", "doctor"):  # Others may share it with PyTorch.
+    if command in ("run", "train", "evaluate", "doctor", "tokenizer train"):  # Others may share it.
       host.take_most_of_a_gpu()
-    job = arguments.parse(getattr(commands, f"{command.title()}Job"), given)
+    job = arguments.parse(getattr(commands, f"{command.title().replace(' ', '')}Job"), given)
     with failures.warnings_as_lines(), interrupts.unwinding():
-      getattr(commands, command)(job)
+      getattr(commands, command.replace(" ", "_"))(job)
   except Exception as error:
     if shows_calls:
       traceback.print_exc()

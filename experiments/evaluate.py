@@ -1,6 +1,7 @@
 """`mvot evaluate`: free-running evaluation, with scores and a report."""
 
 import dataclasses
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from mvot_jax.environments.protocol import VSP, Problem
 from mvot_jax.experiments import launch_record
 from mvot_jax.experiments.jobs import REQUIRED, Location, to_path
 from mvot_jax.experiments.model_flags import InferenceFlags, inference_settings
-from mvot_jax.experiments.report.page import render_report
+from mvot_jax.experiments.report.page import render_mixture, render_report
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
 from mvot_jax.sampling.config import DecodeConfig
@@ -37,10 +38,11 @@ class EvaluateJob(InferenceFlags, ScorerFlag):
   MAIN_FLAGS = ("model", "data", "out", "task", "frames", "temperature", "seed", "mesh")
 
   data: Location = option(
-    REQUIRED, "A dataset (its test split), VSP, VPRL, the authors' layout or JSON Lines."
+    REQUIRED, "A dataset (its test split), VSP, VPRL, the authors' layout, JSON Lines or parquet."
   )
   out: Location = option(REQUIRED, "The folder for scores, predictions and the report.")
   frames: str = option("", "given, drawn or gymnasium. By default the model's kind.")
+  test_count: int = option(0, "If above 0, only the first so many problems.", at_least=0)
 
 
 def evaluate(job: EvaluateJob) -> dict[str, Any]:
@@ -48,7 +50,8 @@ def evaluate(job: EvaluateJob) -> dict[str, Any]:
   job.connect()
   with exclusive(out := to_path(job.out)):
     frames = job.frames or datasets.frames_for(job.data, job.index().get("frames"))
-    problems = datasets.read_problems(job.data, frames=frames, task=job.named_task())
+    task = job.named_task() if job.task or "tasks" not in job.index() else None
+    problems = datasets.read_problems(job.data, frames=frames, task=task, count=job.test_count)
     model = job.load_for(datasets.only_task(problems) or "")
     frames = frames or datasets.default_frames(problems)
     model = model.with_mesh(job.mesh) if job.mesh and not model.origin else model
@@ -103,6 +106,25 @@ def evaluate_into(
   return scores
 
 
+def summarize_into(
+  out: epath.Path, model: Model, by_task: Mapping[str, Mapping[str, Any]]
+) -> dict[str, Any]:
+  """The scores of a mixture, whose parts each have a folder of their own."""
+  scores = {
+    "format_version": metrics.FORMAT_VERSION,
+    "method": model.method,
+    "count": sum(each["count"] for each in by_task.values()),
+    "accuracy": statistics.fmean(each["accuracy"] for each in by_task.values()),
+    "by_task": by_task,
+  }
+  if hosts.is_first():
+    files.write_json(out / _METRICS, scores)
+    (out / _REPORT).write_text(render_mixture(scores, model.history))
+    print(f"The mean of the {len(by_task)} accuracies is {scores['accuracy']:.1%}.")
+    print(f"The report is {out / _REPORT}")
+  return scores
+
+
 def _scorer(name: str) -> Any:
   if name and not callable(scorer := plugins.resolve(name, "scorer")):
     raise ValueError(f"a scorer is a function, named as file.py:name; got {name!r}")
@@ -150,5 +172,6 @@ def _print_summary(scores: Mapping[str, Any]) -> None:
     print(f"In {scores['doubtful']} traces the steps leave the given list; see {_PREDICTIONS}.")
   if scores["refused"]:
     print(
-      f"{scores['refused']} pictures or prompts were unlike the training data, and count as wrong."
+      f"{scores['refused']} pictures or prompts were unlike the training data or too long, and "
+      "count as wrong."
     )

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import numbers
 import os
+import re
 import typing
 from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
@@ -42,7 +43,7 @@ class Job:
 
   @classmethod
   def command(cls) -> str:
-    return cls.__name__.removesuffix("Job").lower()
+    return " ".join(re.findall("[A-Z][a-z]*", cls.__name__)[:-1]).lower()
 
   def has(self, name: str) -> bool:
     """Whether one of its `overrides` is set."""

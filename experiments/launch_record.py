@@ -1,6 +1,7 @@
 """`<command>.flags`: a run's resolved settings, as a flag file that repeats it."""
 
 import dataclasses
+import re
 from collections.abc import Collection
 
 import jax
@@ -8,12 +9,24 @@ from etils import epath
 
 from mvot_jax import hosts, outputs
 from mvot_jax.environments import files
+from mvot_jax.environments.tasks import NAMES
 from mvot_jax.experiments.jobs import Job, to_path
 
 FORMAT_VERSION = 1
 _OF_ONE_PROCESS = ("coordinator", "num_processes", "process_id")
 _OWN_CODE = ("task", "method", "context", "image_tokenizer", "loss", "scorer", "reward")
-_PATHS = ("model", "adapter", "vqgan", "drawer", "data", "hold_out", "wording", "image", "out")
+_PATHS = (
+  "model",
+  "adapter",
+  "vqgan",
+  "drawer",
+  "data",
+  "hold_out",
+  "wording",
+  "image",
+  "out",
+  "tokenizer",
+)
 
 
 def record(
@@ -33,7 +46,9 @@ def record(
     source, _, own = (values.get(flag) or "").rpartition(":")
     if source.endswith(".py"):
       values[flag] = f"{_absolute(source)}:{own}"
-  name = f"{job.command()}.flags"
+  if values.get("mix"):
+    values["mix"] = ",".join(map(_absolute_part, values["mix"].split(",")))
+  name = f"{job.command().replace(' ', '-')}.flags"
   lines = [
     f"# To repeat this run: mvot {job.command()} --flagfile={name} --out=NEW_FOLDER",
     f"# format_version {FORMAT_VERSION}",
@@ -46,6 +61,12 @@ def record(
     ),
   ]
   (out / name).write_text("\n".join(lines) + "\n")
+
+
+def _absolute_part(item: str) -> str:
+  """Of a mixture: a path or a simulator's file, and what follows it."""
+  found = re.fullmatch(r"(.*?)((?::\w+)?(?:=[\d. ]+)?)", item.strip())
+  return _absolute(found[1]) + found[2] if found and found[1] not in NAMES else item
 
 
 def _absolute(name: str) -> str:

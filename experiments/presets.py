@@ -1,9 +1,10 @@
 """Named training settings: for small models on two CPU cores, and the paper's for Anole-7B."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
-from mvot_jax.environments.tasks import is_planning
+from mvot_jax.environments.tasks import is_planning, is_users_own
 from mvot_jax.sequences import methods
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.grpo import GRPOConfig
@@ -69,6 +70,17 @@ def for_small(task: str, has_data: bool, method: str = "") -> TrainConfig:
   if is_planning(task) and methods.draws_search(method):
     config = dataclasses.replace(config, window=1)
   return dataclasses.replace(config, steps=max(config.steps, 3500)) if has_data else config
+
+
+def for_mixture(parts: Sequence[TrainConfig], tasks: Sequence[str]) -> TrainConfig:
+  """With a window, no task's frames are padded to another's. It needs square grids."""
+  steps, window = sum(part.steps for part in parts), int(not any(map(is_users_own, tasks)))
+  return TrainConfig(steps=steps, window=window, ending_share=0.2)
+
+
+def for_learned_codes(preset: TrainConfig) -> TrainConfig:
+  """One move changes a dozen such codes, each in a way that depends on its place."""
+  return dataclasses.replace(preset, steps=max(preset.steps, 6000), window=0)
 
 
 def for_grpo(preset: TrainConfig) -> TrainConfig:

@@ -54,7 +54,8 @@ def train(
 
   def problems(step: int) -> list[Problem]:
     rng = np.random.default_rng([config.seed, 2, step])
-    return list(itertools.islice(corpus.shuffled(rng), config.batch_size))
+    drawn = corpus.shuffled(rng, step * config.batch_size)
+    return list(itertools.islice((x for x in drawn if not x.flaw), config.batch_size))
 
   if trainer.steps_done < config.steps:
     trainer.fit(problems, config.steps)

@@ -9,10 +9,11 @@ from etils import epath
 from mvot_jax import hosts, outputs
 from mvot_jax.api import Model
 from mvot_jax.environments import files, sampling
+from mvot_jax.environments.interleaved import task as interleaved
 from mvot_jax.environments.mathworld import task as mathworld
 from mvot_jax.environments.protocol import Frame, Problem
-from mvot_jax.environments.tasks import get_task, is_planning, read_actions
-from mvot_jax.episode import verdict
+from mvot_jax.environments.tasks import get_task, is_planning
+from mvot_jax.episode import size_name, verdict
 from mvot_jax.experiments import launch_record
 from mvot_jax.experiments.jobs import Listed, Location, to_path
 from mvot_jax.experiments.model_flags import InferenceFlags, inference_settings
@@ -40,16 +41,22 @@ def solve(job: SolveJob) -> Trace:
   plans = is_planning(job.named_task() or "")
   if plans and job.actions:
     raise ValueError("a planner finds the moves itself; leave out --actions")
-  if bool(job.image) != bool(job.actions) and not plans:
+  is_free = job.named_task() == interleaved.NAME
+  if is_free and not job.actions:
+    raise ValueError("this model needs its question as --actions, and any pictures as --image")
+  if bool(job.image) != bool(job.actions) and not (plans or is_free):
     missing = "actions" if job.image else "image"
     raise ValueError(f"solve needs --{missing}; with neither --image nor --actions it draws both")
-  given = files.read_picture(to_path(job.image)) if job.image else None
+  is_list = is_free and not (job.image and to_path(job.image).exists())
+  paths = str(job.image).split(",") if is_list else [job.image]
+  given = [files.read_picture(to_path(path)) for path in paths if path]
   job.connect()
   model, config = job.load_for(job.named_task() or ""), job.over(DecodeConfig())
-  picture, actions = _question(job, model, given)
+  pictures, actions = _question(job, model, given)
+  picture, pixels = pictures if is_free else pictures[0], (x.tobytes() for x in pictures)
   settings = {
     **inference_settings(model, config, job),
-    "image": hashlib.sha256(picture.tobytes()).hexdigest()[:16],
+    "image": hashlib.sha256(b"".join(pixels)).hexdigest()[:16],
     "actions": actions,
   }
   with exclusive(out := to_path(job.out or f"runs/solve-{outputs.digest(settings)[:8]}")):
@@ -62,7 +69,7 @@ def solve(job: SolveJob) -> Trace:
       return trace
     _save(out, trace, settings)
     launch_record.record(out, job)
-  if not trace.steps and trace.ending.strip() not in ("", verdict(trace.answer)):
+  if (is_free or not trace.steps) and trace.ending.strip() not in ("", verdict(trace.answer)):
     print(trace.ending)
   print(f"The trace is {out / _PICTURE}")
   if trace.answer is None:
@@ -73,19 +80,18 @@ def solve(job: SolveJob) -> Trace:
   return trace
 
 
-def _question(job: SolveJob, model: Model, given: Frame | None) -> tuple[Frame, list[str]]:
-  if given is not None:
-    known = model.processor.template.wording.actions
-    return given, read_actions(str(job.actions), known) if job.actions else []
+def _question(job: SolveJob, model: Model, given: list[Frame]) -> tuple[list[Frame], list[str]]:
+  if given or job.actions:
+    return given, model.processor.template.read_actions(str(job.actions)) if job.actions else []
   problem = _drawn_problem(model, job.seed)
   if hosts.is_first():
     if model.processor.template.is_open:
       print(f"A {model.task} problem: {' '.join(problem.actions)}")
     else:
       listed = f": {', '.join(problem.actions)}" if problem.actions else ""
-      print(f"A {problem.size}x{problem.size} {model.task} problem{listed}")
+      print(f"A {size_name(problem.size or 1)} {model.task} problem{listed}")
     print(f"Its true answer, which the model is not shown: {problem.answer}", flush=True)
-  return problem.frames[0], list(problem.actions)
+  return [problem.frames[0]], list(problem.actions)
 
 
 def _show(step: Step) -> None:
@@ -105,7 +111,8 @@ def _drawn_problem(model: Model, seed: int) -> Problem:
   if model.frames == "given":
     raise ValueError("this model was trained on given pictures, so it needs --image and --actions")
   # A story's size is its depth, which has nothing to do with the cells of its pictures.
-  sizes = () if model.task == mathworld.NAME else model.processor.images.sizes
+  has_its_own = model.task == mathworld.NAME or len(model.tasks) > 1
+  sizes: Any = () if has_its_own else model.processor.images.sizes
   count = len(sizes) + 3 if is_planning(model.task) else 1  # Or it may be over in one move.
   drawn = sampling.draw_split(get_task(model.task), "test", count, seed, sizes)
   return max(drawn, key=lambda problem: len(problem.executed)).with_frames(model.frames)

@@ -10,6 +10,7 @@ import typing
 if typing.TYPE_CHECKING:
   from mvot_jax.api import Model, load
   from mvot_jax.environments.datasets import draw_problems, read_problems
+  from mvot_jax.environments.gym_simulator import GymSimulator
   from mvot_jax.environments.planning.replay import Replay, replay
   from mvot_jax.environments.protocol import Problem
   from mvot_jax.environments.simulator import Simulator
@@ -27,6 +28,7 @@ if typing.TYPE_CHECKING:
   from mvot_jax.training.loss import codebook_distances, mvot_loss, token_discrepancy_loss
   from mvot_jax.training.small_model import new_model
   from mvot_jax.training.trainer import Trainer
+  from mvot_jax.weights.vq_files import load_tokenizer
 
 __all__ = [
   "Attention",
@@ -35,6 +37,7 @@ __all__ = [
   "Direct",
   "Episode",
   "GRPOTrainer",
+  "GymSimulator",
   "Image",
   "ImageTokenizer",
   "Interleaved",
@@ -61,6 +64,7 @@ __all__ = [
   "grpo_loss",
   "latest_frame",
   "load",
+  "load_tokenizer",
   "mvot_loss",
   "new_model",
   "read_problems",
@@ -75,6 +79,7 @@ _MODULES = {
   "Direct": "sequences.methods",
   "Episode": "episode",
   "GRPOTrainer": "training.grpo",
+  "GymSimulator": "environments.gym_simulator",
   "Image": "episode",
   "ImageTokenizer": "tokenizers.interface",
   "Interleaved": "sequences.methods",
@@ -101,6 +106,7 @@ _MODULES = {
   "grpo_loss": "training.grpo_loss",
   "latest_frame": "sequences.contexts",
   "load": "api",
+  "load_tokenizer": "weights.vq_files",
   "mvot_loss": "training.loss",
   "new_model": "training.small_model",
   "read_problems": "environments.datasets",

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from mvot_jax.environments import plugins, tasks
 from mvot_jax.environments.protocol import Problem, Wording
-from mvot_jax.episode import Episode, Part, Text
+from mvot_jax.episode import Episode, Image, Part, Text
 from mvot_jax.model import attention_maps, forward, sharding
 from mvot_jax.model.attention_maps import Attention
 from mvot_jax.model.forward import OnLogits
@@ -27,10 +27,10 @@ from mvot_jax.sequences import methods, prompts
 from mvot_jax.sequences.batch import Batch
 from mvot_jax.sequences.contexts import ContextPolicy
 from mvot_jax.sequences.methods import Method
-from mvot_jax.sequences.plan_template import template_kind
 from mvot_jax.sequences.prompts import Picture
 from mvot_jax.sequences.rows import make_row
 from mvot_jax.sequences.template import read_wording
+from mvot_jax.sequences.templates import template_for
 from mvot_jax.tokenizers.interface import ImageTokenizer
 from mvot_jax.tokenizers.plain import PlainTokenizer
 from mvot_jax.weights import store, tensors
@@ -88,8 +88,9 @@ class Model(store.Contents):
   It is immutable, and a pytree whose leaves are its weights: pass it into `jax.jit` as an argument.
 
   Attributes:
-    task: The name of the task that it was trained on; empty for weights from elsewhere.
-    frames: The pictures that it was trained on: "drawn" or "given".
+    task: The name of the task that it was trained on; empty for weights from elsewhere. Of a
+      mixture's `tasks`, the one that it is set up for.
+    frames: The pictures that it was trained on: "drawn" or "given"; empty for a mixture.
     history: Its training log.
   """
 
@@ -106,6 +107,11 @@ class Model(store.Contents):
   def method(self) -> str:
     """The name of its method, such as "mvot" or "cot"."""
     return self.processor.method.name
+
+  @property
+  def tasks(self) -> tuple[str, ...]:
+    """The names of all the tasks that it was trained on."""
+    return tuple(self.processor.templates or filter(None, [self.task]))
 
   @property
   def image_tokenizer(self) -> ImageTokenizer:
@@ -215,23 +221,21 @@ class Model(store.Contents):
 
   def with_task(self, task: str, wording: Source | Wording | None = None) -> "Model":
     """Returns the model set up for a task, with the fields of a JSON file over its wording."""
-    name, template = (
-      task if task == self.task != "" else tasks.task_name(task),
-      self.processor.template,
-    )
-    if self.task not in ("", name):
-      raise ValueError(f"the model is for {self.task}, but the task is {name}")
+    name = task if task in self.tasks else tasks.task_name(task)
+    if self.task and name not in self.tasks:
+      raise ValueError(f"the model is for {' and '.join(self.tasks)}, but the task is {name}")
+    template = (processor := self.processor.for_task(name)).template
     if self.task and wording is None:
-      return self
+      return (
+        self if name == self.task else dataclasses.replace(self, task=name, processor=processor)
+      )
     if not self.task:
       text = tasks.get_text(name)
-      kind = template_kind(tasks.is_planning(name))
-      template = kind(wording=text.WORDING, max_actions=text.MAX_ACTIONS, numbered=False)
+      template = template_for(name, text.WORDING, text.MAX_ACTIONS, numbered=False)
     if wording is not None and not isinstance(wording, Wording):
       wording = read_wording(epath.Path(wording).expanduser(), template.wording)
     template = dataclasses.replace(template, wording=wording or template.wording)
-    processor = dataclasses.replace(self.processor, template=template)
-    return dataclasses.replace(self, task=name, processor=processor)
+    return dataclasses.replace(self, task=name, processor=processor.with_template(name, template))
 
   def with_method(
     self, method: Method | str | None = None, context: ContextPolicy | str | None = None
@@ -250,12 +254,24 @@ class Model(store.Contents):
       self._for(problem).with_task(problem.task).processor.episode(problem.with_frames(self.frames))
     )
 
-  def prompt(self, picture: Picture, actions: str | Sequence[str] = ()) -> Episode:
-    """Returns the episode that `generate` starts from, for a picture and a list of actions."""
+  def prompt(
+    self, picture: Picture | Sequence[Picture], actions: str | Sequence[str] = ()
+  ) -> Episode:
+    """Returns the episode that `generate` starts from, for a picture and a list of actions.
+
+    A model of interleaved data takes a list of any number of pictures, and a question. Each
+    `<image>` in the question places a picture, and those that are left follow it.
+    """
     if not self.task:
       raise ValueError("these weights name no task; call with_task first")
     positions = self.network.config.max_position_embeddings
-    return prompts.prompt(self.processor, self.task, picture, actions, positions)
+    return prompts.prompt(self.processor, picture, actions, positions)
+
+  def embed(self, image: Image) -> Float[np.ndarray, "h w D"]:
+    """Returns the vectors that the model reads for a picture, one for each of its codes."""
+    if not isinstance(image, Image):
+      raise ValueError(f"expected an Image, a part of an episode; got {type(image).__name__}")
+    return forward.embeddings(self.network)[self.code_ids][self.processor.codes(image)]
 
   def pack(self, episodes: Sequence[Episode]) -> Batch:
     """Lays episodes out as arrays, one in each row."""
@@ -343,7 +359,7 @@ class Model(store.Contents):
       on_step: Called with each step as soon as it is drawn, and edited: a way to stream them.
     """
     return self._for(problem).solve_picture(
-      problem.with_frames(self.frames).frames[0],
+      prompts.given_pictures(problem.with_frames(self.frames)),
       problem.actions,
       decoding,
       temperature=temperature,
@@ -358,7 +374,7 @@ class Model(store.Contents):
 
   def solve_picture(
     self,
-    picture: Picture,
+    picture: Picture | Sequence[Picture],
     actions: str | Sequence[str] = (),
     decoding: str = "draft",
     *,
@@ -369,12 +385,12 @@ class Model(store.Contents):
   ) -> Trace:
     """As `solve`, from a picture (a path, PIL image or uint8 array) and actions like "right,up".
 
-    A planner takes the picture alone.
+    A planner takes the picture alone, and a model of interleaved data what `prompt` does.
     """
     prompt = self.prompt(picture, actions)
     if edit and not self.processor.draws:
       raise ValueError(f"a {self.method} model draws no frame to edit")
-    hook = edits.Hooks(self.processor, self.task, edit, edit_words, on_step)
+    hook = edits.Hooks(self.processor, edit, edit_words, on_step)
     ((_, trace),) = self.generate([prompt], decoding, edit=lambda _, x: hook(x), **sampling)
     if len(hook.steps) == len(trace.steps):  # Else its method has put in pictures of its own.
       trace = dataclasses.replace(trace, steps=tuple(hook.steps))
@@ -399,20 +415,24 @@ class Model(store.Contents):
     """
     if isinstance(problems, Problem):
       raise ValueError("solve_all takes a list of problems; for one, call solve")
-    model = self._for(problems[0]) if (problems := list(problems)) else self
-    starts = [model.prompt(x.with_frames(self.frames).frames[0], x.actions) for x in problems]
+    problems, traces = list(problems), dict[int, Trace]()
     sampling: dict[str, Any] = {
       "temperature": temperature,
       "top_p": top_p,
       "seed": seed,
       "guidance": guidance,
     }
-    traces = dict(
-      model.generate(starts, decoding, samples=samples, cache_gib=cache_gib, **sampling)
-    )
-    return [
-      doubts.with_flaw(traces[index], model.processor, model.task) for index in range(len(traces))
-    ]
+    first = self._for(problems[0]) if problems else self
+    names = [self._for(x).task if self.task else first.task for x in problems]
+    for model in map(first.with_task, dict.fromkeys(names)):
+      indices = [index for index, name in enumerate(names) if name == model.task]
+      own = (problems[index].with_frames(self.frames) for index in indices)
+      starts = [model.prompt(prompts.given_pictures(x), x.actions) for x in own]
+      made = model.generate(starts, decoding, samples=samples, cache_gib=cache_gib, **sampling)
+      for number, trace in made:
+        place = indices[number // samples] * samples + number % samples
+        traces[place] = doubts.with_flaw(trace, model.processor, model.task)
+    return [traces[index] for index in range(len(traces))]
 
   def generate(
     self,
@@ -461,4 +481,4 @@ class Model(store.Contents):
   def _for(self, problem: Problem) -> "Model":
     if not isinstance(problem, Problem):
       raise ValueError(f"expected a Problem; got {type(problem).__name__}")
-    return self if self.task else self.with_task(problem.task)
+    return self.with_task(problem.task) if problem.task in self.tasks or not self.task else self

@@ -9,6 +9,7 @@ Each loads on first use, and so needs only its own libraries.
 """
 
 import importlib
+import re
 import typing
 
 if typing.TYPE_CHECKING:
@@ -21,8 +22,11 @@ if typing.TYPE_CHECKING:
   from mvot_jax.experiments.memory import MemoryJob, PlanJob, memory, plan
   from mvot_jax.experiments.probe.command import ProbeJob, probe
   from mvot_jax.experiments.run import RunJob, run
+  from mvot_jax.experiments.show import ShowJob, show
   from mvot_jax.experiments.solve import SolveJob, solve
   from mvot_jax.experiments.study.command import StudyJob, study
+  from mvot_jax.experiments.tokenizer_roundtrip import TokenizerRoundtripJob, tokenizer_roundtrip
+  from mvot_jax.experiments.tokenizer_train import TokenizerTrainJob, tokenizer_train
   from mvot_jax.experiments.train import TrainJob, train
 
 __all__ = [
@@ -36,8 +40,11 @@ __all__ = [
   "PlanJob",
   "ProbeJob",
   "RunJob",
+  "ShowJob",
   "SolveJob",
   "StudyJob",
+  "TokenizerRoundtripJob",
+  "TokenizerTrainJob",
   "TrainJob",
   "bench",
   "convert",
@@ -49,8 +56,11 @@ __all__ = [
   "plan",
   "probe",
   "run",
+  "show",
   "solve",
   "study",
+  "tokenizer_roundtrip",
+  "tokenizer_train",
   "train",
 ]
 _PACKAGES = ("bench", "doctor", "hosted", "probe", "study")
@@ -60,7 +70,7 @@ _RENAMED = {"plan": "memory"}
 def __getattr__(name: str) -> typing.Any:
   if name not in __all__:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-  command = name.removesuffix("Job").lower()
+  command = re.sub("(?<=.)(?=[A-Z])", "_", name.removesuffix("Job")).lower()
   module = f"{command}.command" if command in _PACKAGES else _RENAMED.get(command, command)
   return getattr(importlib.import_module(f"mvot_jax.experiments.{module}"), name)
 

@@ -11,8 +11,10 @@ from jaxtyping import Float, Int, UInt8
 from numpy.typing import ArrayLike
 
 Frame = UInt8[np.ndarray, "H W 3"]
+Size = int | tuple[int, int]  # Of a grid: the cells along a side, or its rows and columns.
 
 _ANSWER = re.compile(r"The answer is (.+?)\.(?:\s|$)")
+OPEN_ANSWER, CLOSE_ANSWER = "<answer>", "</answer>"
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -40,7 +42,7 @@ class Image:
     source: uint8 pixels [H, W, 3], or a function that returns them when they are needed.
     codes: What the model reads in place of the pixels, if set. A sampled picture has them.
     step: How many actions led to it, in a problem's true trace.
-    size: Cells along a side, if it shows a grid.
+    size: Cells along a side, or rows and columns, if it shows a grid.
   """
 
   source: Frame | Callable[[], Frame] | None = dataclasses.field(default=None, repr=False)
@@ -51,7 +53,7 @@ class Image:
   ids: tuple[int, ...] | None = dataclasses.field(default=None, repr=False)
   cut_off: bool = False
   step: int | None = None
-  size: int | None = dataclasses.field(default=None, repr=False)
+  size: Size | None = dataclasses.field(default=None, repr=False)
 
   def __post_init__(self) -> None:
     if self.source is not None and not callable(self.source):
@@ -101,6 +103,8 @@ class Episode:
     notes: Facts that a method may put into words. A problem's true trace has its `description`,
       and the agent's `cells` if it has an agent. An episode that is being sampled has neither.
     extras: Numbers for a loss, each for the whole episode or for each of its sampled tokens.
+    answer_tags: Whether it ends in `<answer>X</answer>`, where X may be any text, as the traces of
+      interleaved datasets do.
   """
 
   parts: tuple[Part, ...]
@@ -109,6 +113,7 @@ class Episode:
   actions: tuple[str, ...] = ()
   notes: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
   extras: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+  answer_tags: bool = dataclasses.field(default=False, repr=False)
 
   def __post_init__(self) -> None:
     object.__setattr__(self, "parts", parts := tuple(self.parts))
@@ -130,10 +135,14 @@ class Episode:
 
   @property
   def answer(self) -> str | None:
-    """The X of `The answer is X.`, if the trace ends in words that say so."""
+    """The X of `The answer is X.`, or of the answer tags, if the trace ends in such words."""
     last = self.parts[-1] if len(self.parts) > self.prompt_length else None
-    match = _ANSWER.search(last.text) if isinstance(last, Text) and not last.cut_off else None
-    return match[1] if match else None
+    if not isinstance(last, Text) or last.cut_off:
+      return None
+    if self.answer_tags:
+      _, opened, rest = last.text.rpartition(OPEN_ANSWER)
+      return rest.removesuffix(CLOSE_ANSWER) if opened and rest.endswith(CLOSE_ANSWER) else None
+    return match[1] if (match := _ANSWER.search(last.text)) else None
 
   def with_trace(self, parts: Iterable[Part]) -> "Episode":
     """The same prompt, followed by these parts."""
@@ -162,11 +171,20 @@ class Episode:
       actions=self.actions,
       notes=self.notes,
       extras=self.extras,
+      answer_tags=self.answer_tags,
     )
 
 
-def verdict(answer: str | None) -> str:
-  return f"The answer is {answer}."
+def verdict(answer: str | None, tags: bool = False) -> str:
+  return f"{OPEN_ANSWER}{answer}{CLOSE_ANSWER}" if tags else f"The answer is {answer}."
+
+
+def sides(size: Size) -> tuple[int, int]:
+  return size if isinstance(size, tuple) else (size, size)
+
+
+def size_name(size: Size) -> str:
+  return "{}x{}".format(*sides(size))
 
 
 def _read_only(values: Any, dtype: type | None = None) -> np.ndarray:

@@ -13,7 +13,7 @@ from typing import Any
 from etils import epath
 
 from mvot_jax.environments import files, tasks
-from mvot_jax.environments.protocol import Problem
+from mvot_jax.environments.protocol import Frame, Problem
 from mvot_jax.environments.sampling import spread
 
 FORMAT_VERSION = 1
@@ -88,7 +88,8 @@ def digest(*parts: object) -> str:
 
 def digest_problems(problems: Sequence[Problem]) -> str:
   """Covers every problem, and enough pictures to tell one art from another."""
-  pictures = [hashlib.sha256(p.frames[0].tobytes()).hexdigest() for p in spread(problems, 32)]
+  firsts = (_as_first_stored(p, frame) for p in spread(problems, 32) for frame in p.frames[:1])
+  pictures = [hashlib.sha256(frame.tobytes()).hexdigest() for frame in firsts]
   return digest(pictures, *([p.id, p.layout or _contents(p), p.actions] for p in problems))
 
 
@@ -101,12 +102,18 @@ def digest_contents(problems: Sequence[Problem], frames: str) -> str:
   sampled = {p.id for p in spread(problems, 32) if tasks.is_users_own(p.task)}
 
   def of_problem(problem: Problem) -> str:
-    pictures = problem.frames if frames == "given" or problem.id in sampled else ()
+    covered = problem.frames if frames == "given" or problem.id in sampled else ()
+    pictures = (_as_first_stored(problem, frame) for frame in covered)
     pixels = [[frame.shape, hashlib.sha256(frame.tobytes()).hexdigest()] for frame in pictures]
     return digest(problem.actions, _contents(problem), pixels)
 
   with concurrent.futures.ThreadPoolExecutor() as pool:  # Pillow decodes in parallel.
     return digest(*pool.map(of_problem, problems))
+
+
+def _as_first_stored(problem: Problem, frame: Frame) -> Frame:
+  """Stored runs know a user's oblong pictures by their stretched pixels."""
+  return files.squared(frame) if tasks.is_users_own(problem.task) and not problem.episode else frame
 
 
 def _contents(problem: Problem) -> list[object]:

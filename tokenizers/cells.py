@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Float, UInt8
 from PIL import Image
 
-from mvot_jax.tokenizers.interface import Frame
+from mvot_jax.episode import Frame, Size, sides
 
 FEATURE_PIXELS = 16  # Cells are compared at this size, which averages out JPEG noise.
 _CONTENT_LEVELS, _PLAIN_LEVELS = 64, 10  # How far from the margin's colour each may be.
@@ -33,17 +33,17 @@ def _is_square(frame: Frame) -> bool:
   return abs(frame.shape[0] / frame.shape[1] - 1) <= _SQUARE_TOLERANCE
 
 
-def cut(frame: Frame, size: int, pixels: int) -> UInt8[np.ndarray, "N P P 3"]:
-  """Returns the cells of a `size` x `size` grid, row by row, each scaled to `pixels` a side."""
-  side = size * pixels
-  if frame.shape[:2] != (side, side):
-    frame = np.asarray(Image.fromarray(frame).resize((side, side), Image.Resampling.BOX))
-  return frame.reshape(size, pixels, size, -1).swapaxes(1, 2).reshape(-1, pixels, pixels, 3)
+def cut(frame: Frame, size: Size, pixels: Size) -> UInt8[np.ndarray, "N P Q 3"]:
+  """Returns the cells of a grid, row by row, each scaled to `pixels`."""
+  (rows, columns), (height, width) = sides(size), sides(pixels)
+  if frame.shape[:2] != (shape := (rows * height, columns * width)):
+    frame = np.asarray(Image.fromarray(frame).resize(shape[::-1], Image.Resampling.BOX))
+  return frame.reshape(rows, height, columns, -1).swapaxes(1, 2).reshape(-1, height, width, 3)
 
 
-def features(frame: Frame, size: int) -> Float[np.ndarray, "N D"]:
+def features(frame: Frame, size: Size) -> Float[np.ndarray, "N D"]:
   """Returns each cell as a vector in [-1, 1]."""
-  return to_float(cut(frame, size, FEATURE_PIXELS)).reshape(size**2, -1)
+  return to_float(cut(frame, size, FEATURE_PIXELS)).reshape(-1, 3 * FEATURE_PIXELS**2)
 
 
 def to_float(pixels: UInt8[np.ndarray, "..."]) -> Float[np.ndarray, "..."]:

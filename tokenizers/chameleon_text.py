@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Mapping, Sequence
 
-import tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from mvot_jax.tokenizers.bpe import parse_tokenizer
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 
 # By name, because the ids in config.json are partly wrong: its bos is the padding token.
@@ -54,13 +54,6 @@ class ChameleonText:
         f"but {self.decode([last])!r} is its tokenizer's token {last}"
       )
     return ids
-
-
-def parse_tokenizer(tokenizer_json: str) -> tokenizers.Tokenizer:
-  try:
-    return tokenizers.Tokenizer.from_str(tokenizer_json)
-  except Exception as error:  # The library raises nothing more specific.
-    raise ValueError(f"the text tokenizer's file is truncated or invalid: {error}") from error
 
 
 def code_name(code: int) -> str:

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
-from jaxtyping import Float, Int, UInt8
+from jaxtyping import Float, Int
 
-Frame = UInt8[np.ndarray, "H W 3"]
+from mvot_jax.episode import Frame as Frame
+from mvot_jax.episode import Size
 
 
 class UnfamiliarInputError(ValueError):
@@ -38,12 +39,16 @@ class FrameTokenizer(ImageTokenizer, Protocol):
   def shape(self) -> tuple[int, int]:
     """Rows and columns of codes in a frame, at the most in training."""
 
-  def shape_for(self, size: int | None) -> tuple[int, int]:
+  def shape_for(self, size: Size | None) -> tuple[int, int]:
     """Those of a grid of this size. For most tokenizers that is `shape`, whatever the size."""
 
   @property
-  def sizes(self) -> Sequence[int]:
+  def sizes(self) -> Sequence[Size]:
     """The grid sizes that it knows; none if it takes any picture."""
+
+  @property
+  def keeps_shape(self) -> bool:
+    """Whether it takes an oblong picture as it is. If not, a user's is stretched to a square."""
 
   @property
   def blank(self) -> int | None:
@@ -52,7 +57,7 @@ class FrameTokenizer(ImageTokenizer, Protocol):
   def encode_frame(self, frame: Frame) -> Int[np.ndarray, "h w"]:
     """Encodes a picture to reason from, or raises `UnfamiliarPictureError`."""
 
-  def encode_known_frame(self, frame: Frame, size: int | None) -> Int[np.ndarray, "h w"]:
+  def encode_known_frame(self, frame: Frame, size: Size | None) -> Int[np.ndarray, "h w"]:
     """Encodes a dataset's picture, unchecked. `size` is its cells along a side, if known."""
 
   def decode_frame(self, codes: Int[np.ndarray, "h w"]) -> Frame: ...
@@ -60,7 +65,7 @@ class FrameTokenizer(ImageTokenizer, Protocol):
   def round_trip(self, codes: Int[np.ndarray, "h w"]) -> Int[np.ndarray, "h w"]:
     """Decodes to pixels and encodes again."""
 
-  def check_size(self, size: int | None) -> None:
+  def check_size(self, size: Size | None) -> None:
     """Raises ValueError if it cannot encode a grid of this size."""
 
 

@@ -11,6 +11,7 @@ import einops
 import numpy as np
 from jaxtyping import Float, Int, UInt8
 
+from mvot_jax.episode import Size, sides, size_name
 from mvot_jax.tokenizers import cells, screenshots
 from mvot_jax.tokenizers.interface import (
   Frame,
@@ -44,26 +45,27 @@ class PatchVQ:
       of the largest grid are neighbouring tokens, and a model lets the agent walk off the edge.
   """
 
-  blank = BLANK
+  blank, keeps_shape = BLANK, False
 
   def __init__(
     self,
     tiles: UInt8[np.ndarray, "K P P 3"],
-    sizes: Sequence[int],
+    sizes: Sequence[Any],
     error_limit: float,
     end_rows: bool,
   ):
     self.tiles, self.sizes = tiles, tuple(sizes)
     self.error_limit, self.end_rows = error_limit, end_rows
     self.codebook = np.concatenate([cells.features(tile, 1) for tile in tiles])
-    self.shape = (max(sizes), max(sizes) + end_rows)
+    rows, columns = map(max, zip(*map(sides, sizes), strict=True))
+    self.shape = (rows, columns + end_rows)
     self._remembered: dict[bytes, int] = {}
 
   def settings(self) -> dict[str, Any]:
     """Its arguments other than `tiles`, to store as JSON."""
     return {"sizes": self.sizes, "error_limit": self.error_limit, "end_rows": self.end_rows}
 
-  def shape_for(self, size: int | None) -> tuple[int, int]:
+  def shape_for(self, size: Size | None) -> tuple[int, int]:
     return self.shape
 
   @property
@@ -92,7 +94,7 @@ class PatchVQ:
         return self._padded(codes, size)
     raise UnfamiliarPictureError(self._diagnose(cells.trim_margin(frame), min(errors)))
 
-  def encode_known_frame(self, frame: Frame, size: int | None) -> Int[np.ndarray, "h w"]:
+  def encode_known_frame(self, frame: Frame, size: Size | None) -> Int[np.ndarray, "h w"]:
     if size is None:
       return self.encode_frame(frame)
     self.check_size(size)
@@ -101,7 +103,7 @@ class PatchVQ:
   def round_trip(self, codes: Int[np.ndarray, "h w"]) -> Int[np.ndarray, "h w"]:
     return codes  # Each tile is its own nearest code.
 
-  def check_size(self, size: int | None) -> None:
+  def check_size(self, size: Size | None) -> None:
     if size is not None and size not in self.supported_sizes:
       raise ValueError(self._unsupported(size))
 
@@ -112,14 +114,16 @@ class PatchVQ:
     for crop, size in screenshots.grids(frame, self.sizes, self.codebook[BLANK + 1 :]):
       yield crop, [size]
 
-  def _unsupported(self, size: int) -> str:
-    return f"the grid is {size}x{size}; this model supports sizes {', '.join(map(str, self.sizes))}"
+  def _unsupported(self, size: Size) -> str:
+    known = ", ".join(size_name(x) if isinstance(x, tuple) else str(x) for x in self.sizes)
+    return f"the grid is {size_name(size)}; this model supports sizes {known}"
 
-  def _known_codes(self, frame: Frame, size: int) -> np.ndarray:
+  def _known_codes(self, frame: Frame, size: Any) -> np.ndarray:
     """Training meets the same few cells again and again; looking them up is ten times faster."""
-    if frame.shape[0] != frame.shape[1] or frame.shape[0] % size:
+    (height, width), extra = np.divmod(frame.shape[:2], sides(size))
+    if extra.any():
       return self._quantize(frame, size)[0]
-    keys = [cell.tobytes() for cell in cells.cut(frame, size, frame.shape[0] // size)]
+    keys = [cell.tobytes() for cell in cells.cut(frame, size, (height, width))]
     try:
       return np.array([self._remembered[key] for key in keys])
     except KeyError:
@@ -128,7 +132,7 @@ class PatchVQ:
       self._remembered.update(zip(keys, codes.tolist(), strict=True))
     return codes
 
-  def _quantize(self, frame: Frame, size: int) -> tuple[np.ndarray, np.ndarray]:
+  def _quantize(self, frame: Frame, size: Any) -> tuple[np.ndarray, np.ndarray]:
     codes, errors = nearest_code(cells.features(frame, size), self.codebook[BLANK + 1 :])
     return codes + BLANK + 1, errors
 
@@ -151,15 +155,17 @@ class PatchVQ:
       "or else use a model trained on this task and art"
     )
 
-  def _padded(self, codes: np.ndarray, size: int) -> Int[np.ndarray, "h w"]:
+  def _padded(self, codes: np.ndarray, size: Size) -> Int[np.ndarray, "h w"]:
     padded = np.full(self.shape_for(size), BLANK, np.int32)
-    padded[:size, :size] = codes.reshape(size, size)
+    rows, columns = sides(size)
+    padded[:rows, :columns] = codes.reshape(rows, columns)
     return padded
 
-  def _size_of(self, codes: Int[np.ndarray, "B h w"]) -> int:
+  def _size_of(self, codes: Int[np.ndarray, "B h w"]) -> Any:
     """The side of the smallest square that holds all but padding."""
     return min(self.shape[0], 1 + np.argwhere(codes != BLANK)[:, 1:].max(initial=0))
 
   def _draw(self, codes: Int[np.ndarray, "B h w"]) -> UInt8[np.ndarray, "B H W 3"]:
-    size = self._size_of(codes)
-    return einops.rearrange(self.tiles[codes[:, :size, :size]], "b h w y x c -> b (h y) (w x) c")
+    rows, columns = sides(self._size_of(codes))
+    tiles = self.tiles[codes[:, :rows, :columns]]
+    return einops.rearrange(tiles, "b h w y x c -> b (h y) (w x) c")

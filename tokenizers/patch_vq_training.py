@@ -1,12 +1,13 @@
 """Learning a patch VQ's codebook from pictures, by k-means with as many codes as the art needs."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, UInt8
 
+from mvot_jax.episode import Frame, Size, sides
 from mvot_jax.tokenizers import cells
-from mvot_jax.tokenizers.interface import Frame
 from mvot_jax.tokenizers.lossy_vq import TINT, LossyVQ
 from mvot_jax.tokenizers.patch_vq import PatchVQ, nearest_code
 
@@ -20,21 +21,22 @@ _TINTED_CELLS_A_CODE = 16
 
 
 def train_patch_vq(
-  pictures: Iterable[tuple[Frame, int]],
-  sizes: Sequence[int],
+  pictures: Iterable[tuple[Frame, Size]],
+  sizes: Sequence[Size],
   max_codes: int = 1024,
   end_rows: bool = True,
+  kind: type[PatchVQ] = PatchVQ,
 ) -> PatchVQ:
-  """Learns from pictures, each with the number of cells along its side."""
-  tiles, counts = _distinct_cells(pictures)
+  """Learns from pictures, each with the size of its grid."""
+  tiles, counts = _distinct_cells(pictures, kind.keeps_shape)
   latents = _latents(tiles)
   centres = _farthest_points(latents, int(counts.argmax()), max_codes - 1)
   learned, error_limit = _clustered(tiles, counts, latents, centres)
-  return PatchVQ(learned, sorted(set(sizes)), error_limit, end_rows)
+  return kind(learned, sorted(set(sizes), key=sides), error_limit, end_rows)
 
 
 def train_lossy_vq(
-  pictures: Iterable[tuple[Frame, int]], sizes: Sequence[int], codes: int, end_rows: bool = True
+  pictures: Iterable[tuple[Frame, Size]], sizes: Sequence[Any], codes: int, end_rows: bool = True
 ) -> LossyVQ:
   """Up to half of the `codes` go to different cells. The rest are tints, most of common cells."""
   rng = np.random.default_rng(0)
@@ -68,20 +70,29 @@ def _clustered(
 
 
 def _distinct_cells(
-  pictures: Iterable[tuple[Frame, int]],
+  pictures: Iterable[tuple[Frame, Size]], keeps_shape: bool = False
 ) -> tuple[UInt8[np.ndarray, "N P P 3"], np.ndarray]:
   counts: dict[bytes, int] = {}
-  pixels = 0
+  pixels: Size = 0
   for frame, size in pictures:
-    frame = cells.trim_margin(frame)
-    pixels = pixels or int(np.clip(frame.shape[0] // size, cells.FEATURE_PIXELS, _MAX_TILE_PIXELS))
+    frame = frame if keeps_shape else cells.trim_margin(frame)
+    pixels = pixels or _tile_shape(frame, size, keeps_shape)
     for cell in cells.cut(frame, size, pixels):
       key = cell.tobytes()
       counts[key] = counts.get(key, 0) + 1
     if len(counts) >= _MAX_DISTINCT_CELLS:
       break
-  tiles = np.frombuffer(b"".join(counts), np.uint8).reshape(-1, pixels, pixels, 3)
+  tiles = np.frombuffer(b"".join(counts), np.uint8).reshape(-1, *sides(pixels), 3)
   return tiles, np.array(list(counts.values()))
+
+
+def _tile_shape(frame: Frame, size: Size, keeps_shape: bool) -> Size:
+  cell = np.divide(frame.shape[:2], sides(size))
+  if not keeps_shape:
+    return int(np.clip(cell[0], cells.FEATURE_PIXELS, _MAX_TILE_PIXELS))
+  scale = np.clip(cell.max(), cells.FEATURE_PIXELS, _MAX_TILE_PIXELS) / cell.max()
+  height, width = (max(1, round(length * scale)) for length in cell)
+  return height, width
 
 
 def _farthest_points(

@@ -5,6 +5,7 @@ import hashlib
 import numpy as np
 from jaxtyping import Float, Int
 
+from mvot_jax.episode import Size
 from mvot_jax.tokenizers import cells
 from mvot_jax.tokenizers.interface import Frame, ImageTokenizer, checked_codes
 
@@ -12,7 +13,7 @@ from mvot_jax.tokenizers.interface import Frame, ImageTokenizer, checked_codes
 class PlainTokenizer:
   """A `FrameTokenizer` that takes any picture. `shape` is that of every frame's codes."""
 
-  sizes, blank = (), None
+  sizes, blank, keeps_shape = (), None, False
 
   def __init__(self, own: ImageTokenizer, shape: tuple[int, int]):
     self.own, self.shape, self.codebook = own, shape, _codebook(own)
@@ -43,7 +44,7 @@ class PlainTokenizer:
   def encode_frame(self, frame: Frame) -> Int[np.ndarray, "h w"]:
     return self.encode(cells.to_float(frame)[None])[0]
 
-  def encode_known_frame(self, frame: Frame, size: int | None) -> Int[np.ndarray, "h w"]:
+  def encode_known_frame(self, frame: Frame, size: Size | None) -> Int[np.ndarray, "h w"]:
     return self.encode_frame(frame)
 
   def decode_frame(self, codes: Int[np.ndarray, "h w"]) -> Frame:
@@ -52,10 +53,10 @@ class PlainTokenizer:
   def round_trip(self, codes: Int[np.ndarray, "h w"]) -> Int[np.ndarray, "h w"]:
     return self.encode_frame(self.decode_frame(codes))
 
-  def shape_for(self, size: int | None) -> tuple[int, int]:
+  def shape_for(self, size: Size | None) -> tuple[int, int]:
     return self.shape
 
-  def check_size(self, size: int | None) -> None:
+  def check_size(self, size: Size | None) -> None:
     """It knows nothing of grids, so any will do."""
 
 

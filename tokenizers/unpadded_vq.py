@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
+from mvot_jax.episode import Size, sides
 from mvot_jax.tokenizers import cells, screenshots
 from mvot_jax.tokenizers.interface import Frame, UnfamiliarPictureError
 from mvot_jax.tokenizers.patch_vq import BLANK, GRID_SIZES, PatchVQ
@@ -20,8 +21,8 @@ class UnpaddedVQ(PatchVQ):
   def settings(self) -> dict[str, Any]:
     return super().settings() | {"unpadded": True}
 
-  def shape_for(self, size: int | None) -> tuple[int, int]:
-    return (size, size + 1) if size else self.shape
+  def shape_for(self, size: Size | None) -> tuple[int, int]:
+    return (sides(size)[0], sides(size)[1] + 1) if size else self.shape
 
   @property
   def supported_sizes(self) -> Sequence[int]:

@@ -12,8 +12,10 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, UInt8
 from PIL import Image
 
+from mvot_jax.episode import Size
+from mvot_jax.tokenizers import letterbox
 from mvot_jax.tokenizers.interface import Frame, checked_codes, checked_pixels
-from mvot_jax.tokenizers.vqgan_network import Network, VQConfig
+from mvot_jax.tokenizers.vqgan_network import CODEBOOK, VQConfig
 
 # What each recipe multiplies a grey level by, before it takes away 1. Hugging Face's is rounded.
 PIXEL_SCALES = {"hf": 0.0078, "meta": 2 / 255}
@@ -42,12 +44,12 @@ class VQGAN:
   `weights`, between its `frame_pixels`, `to_frames` and `picture_pixels`.
   """
 
-  sizes, blank = (), None
+  sizes, blank, keeps_shape = (), None, False
 
   def __init__(
     self,
     config: VQConfig,
-    tensors: Mapping[str, np.ndarray],
+    tensors: Mapping[str, np.ndarray | Array],
     recipe: str,
     dtype: str = "float32",
     resizing: Resizing | None = None,
@@ -56,7 +58,7 @@ class VQGAN:
     self.resizing = resizing or Resizing.to(config.resolution)
     side = self.resizing.crop // config.stride
     self.shape = (side, side)
-    self.codebook = tensors["quantize.embedding.weight"].astype(np.float32)
+    self.codebook = np.asarray(tensors[CODEBOOK], np.float32)
     self.weights: Weights = jax.device_put({name: t.astype(dtype) for name, t in tensors.items()})
 
   @functools.cached_property
@@ -90,7 +92,7 @@ class VQGAN:
   def encode_frame(self, frame: Frame) -> Int[np.ndarray, "h w"]:
     return self.encode(self.frame_pixels(frame)[None])[0]
 
-  def encode_known_frame(self, frame: Frame, size: int | None) -> Int[np.ndarray, "h w"]:
+  def encode_known_frame(self, frame: Frame, size: Size | None) -> Int[np.ndarray, "h w"]:
     return self.encode_frame(frame)
 
   def decode_frame(self, codes: Int[np.ndarray, "h w"]) -> Frame:
@@ -99,11 +101,49 @@ class VQGAN:
   def round_trip(self, codes: Int[np.ndarray, "h w"]) -> Int[np.ndarray, "h w"]:
     return self.encode(self.picture_pixels(self.decode_frame(codes))[None])[0]
 
-  def shape_for(self, size: int | None) -> tuple[int, int]:
+  def shape_for(self, size: Size | None) -> tuple[int, int]:
     return self.shape
 
-  def check_size(self, size: int | None) -> None:
+  def check_size(self, size: Size | None) -> None:
     """It knows nothing of grids, so any will do."""
+
+  def fitted_to(self, shape: letterbox.Shape) -> "FittedVQGAN":
+    return FittedVQGAN(self.config, self.weights, self.recipe, self.dtype, shape)
+
+
+class FittedVQGAN(VQGAN):
+  """A VQGAN that scales a picture into `picture_shape`, and neither stretches nor crops it."""
+
+  keeps_shape = True
+
+  def __init__(
+    self,
+    config: VQConfig,
+    tensors: Mapping[str, np.ndarray | Array],
+    recipe: str,
+    dtype: str,
+    picture_shape: letterbox.Shape,
+  ):
+    super().__init__(config, tensors, recipe, dtype)
+    height, width = self.picture_shape = picture_shape
+    if min(height, width) < 1 or height % config.stride or width % config.stride:
+      raise ValueError(
+        f"a picture's sides must be multiples of {config.stride} pixels; got {height} x {width}"
+      )
+    self.shape = height // config.stride, width // config.stride
+
+  @functools.cached_property
+  def digest(self) -> str:
+    return f"{super().digest}-{self.shape[0]}x{self.shape[1]}"
+
+  def frame_pixels(self, frame: Frame) -> Float[np.ndarray, "H W 3"]:
+    return self.picture_pixels(frame)
+
+  def picture_pixels(self, picture: Frame) -> Float[np.ndarray, "H W 3"]:
+    return to_pixels(letterbox.fitted(picture, self.picture_shape), self.recipe)
+
+  def to_frames(self, pixels: Float[np.ndarray, "*B H W 3"]) -> UInt8[np.ndarray, "*B H W 3"]:
+    return super().to_frames(pixels + PIXEL_SCALES[self.recipe] / 2)  # Rounds.
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -111,14 +151,14 @@ def encode_pixels(
   config: VQConfig, weights: Weights, pixels: Float[ArrayLike, "B H W 3"]
 ) -> Int[Array, "B h w"]:
   """Pictures do not affect each other, so the batch may be sharded."""
-  return Network(config, lambda name, _: weights[name]).encode(jnp.asarray(pixels))
+  return config.network(lambda name, _: weights[name]).encode(jnp.asarray(pixels))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def decode_codes(
   config: VQConfig, weights: Weights, codes: Int[ArrayLike, "B h w"]
 ) -> Float[Array, "B H W 3"]:
-  return Network(config, lambda name, _: weights[name]).decode(jnp.asarray(codes))
+  return config.network(lambda name, _: weights[name]).decode(jnp.asarray(codes))
 
 
 def preprocess(picture: np.ndarray, resizing: Resizing, recipe: str) -> Float[np.ndarray, "S S 3"]:
@@ -131,5 +171,8 @@ def preprocess(picture: np.ndarray, resizing: Resizing, recipe: str) -> Float[np
   height, width = (whole(resizing.short_side * length / min(sides)) for length in sides)
   resized = np.asarray(Image.fromarray(picture).resize((width, height), resizing.resample))
   top, left = (height - crop) // 2, (width - crop) // 2
-  cropped = resized[top : top + crop, left : left + crop]
-  return (cropped * PIXEL_SCALES[recipe] - 1).astype(np.float32)
+  return to_pixels(resized[top : top + crop, left : left + crop], recipe)
+
+
+def to_pixels(frames: UInt8[np.ndarray, "..."], recipe: str) -> Float[np.ndarray, "..."]:
+  return (frames * PIXEL_SCALES[recipe] - 1).astype(np.float32)

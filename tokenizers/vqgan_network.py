@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 Features = Float[Array, "B H W C"]
+Tensors = Callable[[str, tuple[int, ...]], Array]  # Given a name, and the shape it must have.
+CODEBOOK = "quantize.embedding.weight"
 _GROUPS, _EPSILON = 32, 1e-6
 _PRECISION = "highest"  # An accelerator's default rounding would change which code is nearest.
 
@@ -42,11 +44,14 @@ class VQConfig:
     """Codes along a side of a picture."""
     return self.resolution // self.stride
 
+  def network(self, tensor: "Tensors") -> "Network":
+    return Network(self, tensor)
+
 
 @dataclasses.dataclass(frozen=True)
 class Network:
   config: VQConfig
-  tensor: Callable[[str, tuple[int, ...]], Array]  # Given a name, and the shape it must have.
+  tensor: Tensors
 
   def latents(self, pixels: Features) -> Features:
     config, levels = self.config, len(self.config.channel_multiplier)
@@ -65,8 +70,11 @@ class Network:
     return nearest_codes(self.latents(pixels), self._codebook())
 
   def decode(self, codes: Int[Array, "B h w"]) -> Features:
+    return self.pixels(self._codebook()[codes])
+
+  def pixels(self, latents: Features) -> Features:
     config = self.config
-    x = self._conv("post_quant_conv", self._codebook()[codes], config.latent_channels, 1)
+    x = self._conv("post_quant_conv", latents, config.latent_channels, 1)
     x = self._conv("decoder.conv_in", x, config.base_channels * config.channel_multiplier[-1], 3)
     x = self._middle("decoder.mid", x)
     for level in reversed(range(len(config.channel_multiplier))):
@@ -79,7 +87,7 @@ class Network:
 
   def _codebook(self) -> Float[Array, "K D"]:
     shape = self.config.num_embeddings, self.config.embed_dim
-    return self.tensor("quantize.embedding.weight", shape)
+    return self.tensor(CODEBOOK, shape)
 
   def _level(self, name: str, x: Features, level: int, blocks: int) -> Features:
     config = self.config
@@ -164,7 +172,7 @@ def _rounded(x: Array, dtype: jnp.dtype) -> Array:
 def tensor_shapes(config: VQConfig) -> dict[str, tuple[int, ...]]:
   """Every tensor that the network reads, found by tracing it."""
   shapes: dict[str, tuple[int, ...]] = {}
-  network = Network(config, lambda name, shape: jnp.zeros(shapes.setdefault(name, shape)))
-  picture = (1, config.resolution, config.resolution, config.in_channels)
+  network = config.network(lambda name, shape: jnp.zeros(shapes.setdefault(name, shape)))
+  picture = (1, config.resolution, config.resolution, 3)
   jax.eval_shape(lambda: network.decode(network.encode(jnp.zeros(picture))))
   return shapes

@@ -7,6 +7,7 @@ from typing import Any
 from etils import epath
 
 from mvot_jax.environments import fields, files
+from mvot_jax.environments.interleaved import tables
 from mvot_jax.environments.planning.task import FROZENLAKE, MINIBEHAVIOR
 from mvot_jax.environments.protocol import VPRL, Problem
 
@@ -48,6 +49,6 @@ def read(file: epath.Path) -> Iterator[Problem]:
 
 def _meta_of(file: epath.Path) -> Mapping[str, Any]:
   """That of its first record, if the file is one of theirs."""
-  first = next((record for _, _, record in files.read_records(file)), None)
+  first = next(iter(tables.first_records(file)), None)
   meta = first.get("meta") if isinstance(first, dict) and "input_state" in first else None
   return meta if isinstance(meta, dict) else {}

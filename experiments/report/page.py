@@ -1,22 +1,20 @@
 """The self-contained report.html."""
 
-import io
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from PIL import Image
-
 from mvot_jax.environments.protocol import Frame
 from mvot_jax.environments.sampling import spread
+from mvot_jax.episode import Episode
 from mvot_jax.experiments.report.by_length import draw_by_length
 from mvot_jax.experiments.report.curves import draw_curves
 from mvot_jax.experiments.report.html import data_url, render
+from mvot_jax.experiments.report.parts import shown_parts, thumbnail
 from mvot_jax.scoring.metrics import Result
 from mvot_jax.tokenizers.cells import trim_margin
 
 _STRIPS_IN_A_SECTION = 12
-_THUMBNAIL_PIXELS = 192
 _FRAMES_IN_A_PLAN = 26
 
 
@@ -32,6 +30,8 @@ def render_report(
       "Wrong answer, or none": wrong,
       "Right answer despite a wrong frame": [r for r in right if r.first_wrong_frame],
     }
+  if results[0].problem.episode:
+    return _render_traces(scores, groups, history)
   plans = "shortest" in scores
   sections = [
     {"title": title, "count": len(group), "strips": [_strip(r, plans) for r in _varied(group)]}
@@ -44,13 +44,40 @@ def render_report(
     scores=scores,
     sections=sections,
     draws=any(result.has_frames or result.trace.steps for result in results),
-    curves=data_url("image/svg+xml", draw_curves(history)) if history else None,
+    curves=_curves(history),
   )
+
+
+def render_mixture(scores: Mapping[str, Any], history: Sequence[Mapping[str, Any]]) -> str:
+  named = {**scores, "task": ", ".join(scores["by_task"])}
+  return render(__package__, "mixture.html.jinja", scores=named, curves=_curves(history))
+
+
+def _render_traces(
+  scores: Mapping[str, Any],
+  groups: Mapping[str, Sequence[Result]],
+  history: Sequence[Mapping[str, Any]],
+) -> str:
+  def example(result: Result) -> dict[str, Any]:
+    true, made = result.problem.episode or Episode(()), result.trace.episode
+    parts = {"prompt": true.prompt, "made": made.trace, "true": true.trace}
+    return {"result": result, **{name: shown_parts(each) for name, each in parts.items()}}
+
+  sections = [
+    {"title": title, "count": len(group), "examples": list(map(example, _varied(group)))}
+    for title, group in groups.items()
+  ]
+  values = {"scores": scores, "sections": sections, "curves": _curves(history)}
+  return render(__package__, "traces.html.jinja", **values)
+
+
+def _curves(history: Sequence[Mapping[str, Any]]) -> str | None:
+  return data_url("image/svg+xml", draw_curves(history)) if history else None
 
 
 def _varied(results: Sequence[Result]) -> list[Result]:
   """The first of each grid size and answer, then the second of each, until the section is full."""
-  kinds: dict[tuple[int | None, str], list[Result]] = {}
+  kinds: dict[tuple[object, str], list[Result]] = {}
   for result in results:
     kinds.setdefault((result.problem.size, result.problem.answer), []).append(result)
   in_turn = itertools.chain.from_iterable(itertools.zip_longest(*kinds.values()))
@@ -76,11 +103,10 @@ def _strip(result: Result, plans: bool) -> dict[str, Any]:
     }
     for step, true, action in pairs
   ]
-  return {"result": result, "first": _thumbnail(problem.frames[0]), "columns": columns}
+  height, width, _ = (first := problem.frames[0]).shape
+  is_wide = width >= 2 * height
+  return {"result": result, "first": _thumbnail(first), "columns": columns, "is_wide": is_wide}
 
 
 def _thumbnail(frame: Frame) -> str:
-  image, buffer = Image.fromarray(trim_margin(frame)), io.BytesIO()
-  image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
-  image.save(buffer, "WEBP", quality=85)
-  return data_url("image/webp", buffer.getvalue())
+  return thumbnail(trim_margin(frame))

@@ -11,11 +11,12 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from mvot_jax.data.code_cache import CodeCache
-from mvot_jax.data.corpus import Corpus
+from mvot_jax.data.corpus import Corpus, Stream
+from mvot_jax.data.padding import padding_for
 from mvot_jax.environments.sampling import spread
 from mvot_jax.episode import Episode, Image, Text
 from mvot_jax.options import Options, option
-from mvot_jax.sequences.batch import Batch, pad, rounded_up
+from mvot_jax.sequences.batch import Batch, pad
 from mvot_jax.sequences.processor import Codes, Processor
 from mvot_jax.sequences.rows import (
   Row,
@@ -28,9 +29,7 @@ from mvot_jax.sequences.rows import (
 
 _POOL_BATCHES = 16  # Rows are drawn for this many batches at once, and grouped by shape.
 _SURVEYED_ROWS = 512
-_QUANTILES = (0.7, 1.0)  # Of the lengths that rows are padded to. Each shape compiles once.
-_FRAME_QUANTILES = (0.3, 0.6, 1.0)  # Where frames differ in size, which is most of a row.
-_ROUNDING = 8
+_SKIPPED_FOR_A_ROW = 100  # The most, in a stream. Fresh problems may have one.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -94,28 +93,21 @@ class Batches:
     # If every frame of a pool is encoded here anyway, each row need be built only once.
     self._encodes_pools = not cache and len(self._own_rows) == settings.batch_size
     if callable(corpus.train) and not settings.sample_branches:
-      raise ValueError("fresh problems need sample_branches; give --data to use every branch")
+      raise ValueError("fresh, mixed and streamed problems need sample_branches")
     self._episodes = [] if callable(corpus.train) else list(map(processor.episode, corpus.train))
     self._parts = [(episode, steps) for episode in self._episodes for steps in self._split(episode)]
     self._pool = functools.lru_cache(1)(self._make_pool)
     self._epoch_order = functools.lru_cache(2)(
       lambda epoch: np.random.default_rng([seed, 1, epoch]).permutation(len(self._parts))
     )
-    surveyed = [plan.sketch for plan in self._plans(0, _SURVEYED_ROWS)]
+    surveyed = [plan.sketch for plan in self._plans(0, corpus.at_most(_SURVEYED_ROWS))]
     self.tokens_in_a_row = float(np.mean([row.tokens() for row in surveyed]))
-    shapes = [row.shape() for row in surveyed]
-    varying = ["words", "trunk"] if processor.is_causal else ["trunk"]
-    varying += ["stem", "picture"] * processor.is_unpadded
-    quantiles = _FRAME_QUANTILES if processor.is_unpadded else _QUANTILES
-    self._usual = dataclasses.replace(covering_shape(shapes), **dict.fromkeys(varying, 0))
-    self._lengths = {
-      part: np.quantile([getattr(shape, part) for shape in shapes], quantiles) for part in varying
-    }
+    self._padding = padding_for(processor, [row.shape() for row in surveyed])
 
   @property
   def rows_in_an_epoch(self) -> int:
     """Zero for fresh problems."""
-    return len(self._parts)
+    return self._corpus.train.rows if isinstance(self._corpus.train, Stream) else len(self._parts)
 
   def __getitem__(self, index: int) -> Batch:
     pool, place = divmod(index, _POOL_BATCHES)
@@ -185,17 +177,18 @@ class Batches:
     rng, trips = np.random.default_rng([self._seed, 0, first]), self._settings.round_trips
     encodes = self._encodes_pools and skipped is not None
     if callable(self._corpus.train):
-      return self._fresh_plans(count, rng, skipped, encodes)
+      return self._fresh_plans(first, count, rng, skipped, encodes)
     places = (divmod(index, len(self._parts)) for index in range(first, first + count))
     parts = (self._parts[self._epoch_order(epoch)[at]] for epoch, at in places)
     return [self._plan(episode, steps, rng, trips, encodes) for episode, steps in parts]
 
   def _fresh_plans(
-    self, count: int, rng: np.random.Generator, skipped: list[str] | None, encodes: bool
+    self, first: int, count: int, rng: np.random.Generator, skipped: list[str] | None, encodes: bool
   ) -> list[_Plan]:
     """With no list for what is skipped, as in the survey before step 1, it may give up."""
     plans: list[_Plan] = []
-    problems, causes = self._corpus.shuffled(rng), [] if skipped is None else skipped
+    problems, causes = self._corpus.shuffled(rng, first), [] if skipped is None else skipped
+    most = count * (_SKIPPED_FOR_A_ROW if isinstance(self._corpus.train, Stream) else 1)
     while len(plans) < count:
       problem = next(problems)
       try:
@@ -207,9 +200,9 @@ class Batches:
       except _PictureError:
         raise
       except ValueError as error:
-        causes.append(str(error))
-        if skipped is None and len(causes) > count:
-          raise ValueError(f"most problems cannot be trained on: {error}") from error
+        causes.append(f"{problem.place}: {error}" if problem.place else str(error))
+        if skipped is None and len(causes) > most:
+          raise ValueError(f"most problems cannot be trained on: {causes[-1]}") from error
     return plans
 
   def _plan(
@@ -251,7 +244,8 @@ class Batches:
     size = self._settings.batch_size
     skipped = self.skipped[pool * _POOL_BATCHES] = []
     plans = self._plans(pool * _POOL_BATCHES * size, _POOL_BATCHES * size, skipped)
-    plans.sort(key=lambda plan: (self._branches(plan), *self._padded(plan.sketch.shape()).values()))
+    lengths = self._padding.lengths
+    plans.sort(key=lambda plan: (self._branches(plan), *lengths(plan.sketch.shape()).values()))
     order = np.random.default_rng([self._seed, 2, pool]).permutation(_POOL_BATCHES)
     return [plans[index * size : (index + 1) * size] for index in order]
 
@@ -268,24 +262,15 @@ class Batches:
     return row if plan.shows_words else without_words(row, self._processor.vocabulary)
 
   def _shape_for(self, plans: Sequence[_Plan]) -> TreeShape:
-    shape = covering_shape([self._usual, *(plan.sketch.shape() for plan in plans)])
+    shape = covering_shape([self._padding.usual, *(plan.sketch.shape() for plan in plans)])
     branches = max(map(self._branches, plans))
-    return dataclasses.replace(shape, **self._padded(shape), branches=branches)
+    return dataclasses.replace(shape, **self._padding.lengths(shape), branches=branches)
 
   def _branches(self, plan: _Plan) -> int:
     """Rows are split evenly, so nearly all have the most branches or one fewer: two shapes."""
-    most, own = self._usual.branches, len(plan.sketch.branches)
+    most, own = self._padding.usual.branches, len(plan.sketch.branches)
     is_short = own < most and not self._settings.sample_branches
     return most - 1 if is_short else max(most, own)
-
-  def _padded(self, shape: TreeShape) -> dict[str, int]:
-    """The length that each varying part of a row is padded to."""
-
-    def padded(needed: int, lengths: np.ndarray) -> int:
-      offered = (rounded_up(int(length), _ROUNDING) for length in lengths)
-      return next((n for n in offered if n >= needed), rounded_up(needed, 8 * _ROUNDING))
-
-    return {part: padded(getattr(shape, part), lengths) for part, lengths in self._lengths.items()}
 
 
 def _without_given_frames(episode: Episode) -> Episode:

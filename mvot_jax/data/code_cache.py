@@ -13,7 +13,7 @@ from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mvot_jax import hosts
-from mvot_jax.episode import Image
+from mvot_jax.episode import Frame, Image
 from mvot_jax.model import sharding
 from mvot_jax.sequences.processor import Codes
 from mvot_jax.tokenizers.vqgan import VQGAN, decode_codes, encode_pixels
@@ -29,7 +29,14 @@ class CodeCache:
   all of them run the same programs. With no folder, only the latest request is kept.
   """
 
-  def __init__(self, vqgan: VQGAN, mesh: Mesh, folder: epath.Path | None):
+  def __init__(
+    self,
+    vqgan: VQGAN,
+    mesh: Mesh,
+    folder: epath.Path | None,
+    fit: Callable[[Frame], Frame] = np.asarray,
+  ):
+    self._fit = fit
     self._vqgan, self._count = vqgan, _PICTURES_ON_A_DEVICE * mesh.size
     self._layout = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
     self._weights = {name: sharding.put(np.asarray(w), mesh) for name, w in vqgan.weights.items()}
@@ -56,7 +63,7 @@ class CodeCache:
       trips[key], images[key] = max(round_trips, trips.get(key, 0)), image
 
     def pixels(key: bytes) -> np.ndarray:
-      return self._vqgan.frame_pixels(images[key].pixels)
+      return self._vqgan.frame_pixels(self._fit(images[key].pixels))
 
     self._add(list(trips), lambda keys: self._spread(lambda row: pixels(keys[row])))
     while trips:
@@ -66,7 +73,7 @@ class CodeCache:
 
   def _key_of(self, image: Image) -> bytes:
     if image.source is None or image.source not in self._keys:
-      self._keys[image.source] = _key(image.pixels)
+      self._keys[image.source] = _key(self._fit(image.pixels))
     return self._keys[image.source]
 
   def _after_a_round_trip(self, trips: dict[bytes, int]) -> dict[bytes, int]:

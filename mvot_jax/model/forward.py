@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from mvot_jax import hosts
 from mvot_jax.model import lora, sharding
 from mvot_jax.model.attention import TreeAttention, in_tree
 from mvot_jax.model.chunks import mapped_in_chunks, summed_in_chunks
@@ -106,6 +107,13 @@ def log_probs(
 
   with jax.default_matmul_precision("highest"):  # As the sampler has it.
     return jnp.where(batch.weights != 0, map_logits(network, of_targets, batch, key), 0)
+
+
+def embeddings(network: Network) -> Float[np.ndarray, "V D"]:
+  if "embeddings" not in network.derived:
+    table = network.transformer().embed_tokens.embedding.get_value()
+    network.derived["embeddings"] = hosts.gather(table).astype(np.float32)
+  return network.derived["embeddings"]
 
 
 def causal_logits(network: Network, ids: Int[np.ndarray, "B T"]) -> Float[Array, "B T V"]:

@@ -58,6 +58,10 @@ class GridConfig(TransformerConfig):
     """Between neighbours. The window makes one whole turn."""
     return 2 * math.pi / (2 * self.window + 1)
 
+  def time_frequencies(self) -> Float[np.ndarray, " N"]:
+    count = self.head_dim // 2 - SPATIAL_PAIRS
+    return self.rope_theta ** (-np.arange(count, dtype=np.float32) / count)
+
 
 def coordinates(tokens: Int[Array, "*B T"], config: GridConfig) -> Coordinates:
   """Of causal sequences. Each token's depend only on the tokens up to it."""
@@ -85,8 +89,8 @@ def sees(queries: Coordinates, keys: Coordinates, config: GridConfig) -> Bool[Ar
 
 def rotations(at: Coordinates, config: GridConfig) -> tuple[Float[Array, "B T 1 C/2"], ...]:
   """The cosines and sines of the queries, and then of the keys."""
-  found, count = _fields(at[:, :, None, None]), config.head_dim // 2 - SPATIAL_PAIRS
-  in_time = found.time * config.rope_theta ** (-np.arange(count, dtype=np.float32) / count)
+  found = _fields(at[:, :, None, None])
+  in_time = found.time * config.time_frequencies()
 
   def turned(row: Array, column: Array, scale: Array | float) -> tuple[Array, Array]:
     in_space = jnp.concatenate([row, column, 0 * row], axis=-1) * config.cell_angle

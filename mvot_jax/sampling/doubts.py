@@ -18,10 +18,13 @@ def with_departure(trace: Trace, processor: Processor, task: str) -> Trace:
 
 def with_flaw(trace: Trace, processor: Processor, task: str) -> Trace:
   """Adds what is wrong with the question itself. The model is done, and sees none of this."""
-  images, first = processor.images, trace.episode.prompt[-1]
-  assert isinstance(first, Image) and first.codes is not None
+  images = processor.images
+  if not (first := next((x for x in trace.episode.prompt if isinstance(x, Image)), None)):
+    return trace
+  assert first.codes is not None
   seen = images.decode_frame(first.codes) if images.sizes else first.pixels  # With no margin.
-  found = flaw(task, seen, trace.episode.actions, [first.size] if first.size else images.sizes)
+  sizes = [x for x in ([first.size] if first.size else images.sizes) if isinstance(x, int)]
+  found = flaw(task, seen, trace.episode.actions, sizes)
   doubts = (found, *trace.doubts) if found else trace.doubts
   return dataclasses.replace(trace, doubts=doubts, given=first.pixels)
 

@@ -22,7 +22,6 @@ class Hooks:
   """Of one trace. `steps` are the very objects that the hooks were shown."""
 
   processor: Processor
-  task: str
   frame: EditFrame | None = None
   words: EditWords | None = None
   on_step: Callable[[Step], object] | None = None
@@ -56,6 +55,6 @@ class Hooks:
       or isinstance(given, str | os.PathLike | PIL.Image.Image)
       or np.ndim(given) != 2
     ):
-      return dataclasses.replace(prompts.image(self.processor, self.task, given), caption=caption)
+      return dataclasses.replace(prompts.image(self.processor, given), caption=caption)
     codes = self.processor.checked(given)
     return Image(functools.partial(self.processor.images.decode_frame, codes), caption, codes=codes)

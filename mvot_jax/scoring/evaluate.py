@@ -11,7 +11,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from mvot_jax.api import Model
-from mvot_jax.environments import plugins
+from mvot_jax.environments import datasets, plugins
 from mvot_jax.environments.planning import vsp
 from mvot_jax.environments.protocol import VSP, Problem
 from mvot_jax.environments.sampling import spread
@@ -19,12 +19,16 @@ from mvot_jax.episode import Episode, Image
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.trace import Step, Trace
 from mvot_jax.scoring import metrics, plans
-from mvot_jax.scoring.frames import judge
+from mvot_jax.scoring.cell_reader import CellReader
+from mvot_jax.scoring.frames import Verdict, judge
+from mvot_jax.scoring.likeness import likeness
 from mvot_jax.scoring.metrics import Result
 from mvot_jax.scoring.progress import Progress
 from mvot_jax.scoring.scorers import Scorer, scores_of
 from mvot_jax.sequences.plan_template import CUT_OFF
+from mvot_jax.sequences.prompts import given_pictures
 from mvot_jax.tokenizers.interface import UnfamiliarInputError
+from mvot_jax.tokenizers.vqgan import FittedVQGAN
 
 _NO_TRACE = Trace(steps=(), ending="", answer=None, passes=0)
 _FIRST_LOOK = 12  # If so many problems from all over the data are refused, no more are tried.
@@ -38,14 +42,15 @@ def evaluate(
 
   Args:
     model: The model to score.
-    problems: Of one task.
+    problems: Of one task, which may be any of a mixture's.
     scorer: `(problem, trace) -> {name: number}`. The mean of each is under "scores". If it gives
       `correct`, as 0 or 1, that decides the accuracy in place of an exact match.
     sampling: As for `Model.solve`, such as `temperature` and `seed`.
   """
   if not problems:
     raise ValueError("evaluate needs one or more problems")
-  model, scorer = model.with_task(model.task or problems[0].task), plugins.resolve(scorer, "scorer")
+  task = datasets.only_task(problems) if len(model.tasks) > 1 else model.task
+  model, scorer = model.with_task(task or problems[0].task), plugins.resolve(scorer, "scorer")
   problems = [problem.with_frames(model.frames) for problem in problems]
   return metrics.summarize(results_of(model, problems, DecodeConfig(**sampling), scorer=scorer))
 
@@ -64,7 +69,7 @@ def results_of(
   kept = progress.read(model.processor.images.decode_frame) if progress else {}
   plans.of_benchmark(problems)  # Before the work, not after it.
   prompts, refusals = _prompts(model, problems, kept)
-  judged = functools.partial(_judged, model, scorer or None)
+  judged = functools.partial(_judged, model, _reader(model, problems), scorer or None)
   results = {i: judged(problems[i], _NO_TRACE, cause) for i, cause in refusals.items()}
   asked = sorted(prompts)
   made = model.generate([prompts[index] for index in asked], **vars(config))
@@ -97,8 +102,9 @@ def evaluate_teacher_forced(model: Model, problems: Sequence[Problem]) -> list[R
       has_failed.add(number)
     else:
       drawn[number].append(traces[index].steps[-1])
+  reader = _reader(model, problems)
   return [
-    _judged(model, None, problem, dataclasses.replace(_NO_TRACE, steps=tuple(steps)))
+    _judged(model, reader, None, problem, dataclasses.replace(_NO_TRACE, steps=tuple(steps)))
     for problem, steps in zip(problems, drawn, strict=True)
   ]
 
@@ -119,6 +125,8 @@ def _prompts(
     except UnfamiliarInputError as error:
       refusals[index] = str(error)
     except ValueError as error:
+      if problems[index].place:  # Its pictures name their own file and row.
+        raise
       raise ValueError(f"problem {problems[index].id}: {error}") from error
   tried = len(refusals) + len(prompts) + len(done)
   if 2 * len(refusals) > tried:
@@ -130,34 +138,56 @@ def _prompts(
 
 
 def _prompt(model: Model, problem: Problem) -> Episode:
-  return model.prompt(functools.partial(problem.frames.__getitem__, 0), problem.actions)
+  return model.prompt(given_pictures(problem), problem.actions)
+
+
+def _reader(model: Model, problems: Sequence[Problem]) -> CellReader | None:
+  """A trained tokenizer's pictures are too small to hold against the true ones pixel by pixel."""
+  return CellReader(problems) if isinstance(model.processor.images, FittedVQGAN) else None
 
 
 def _judged(
-  model: Model, scorer: Scorer | None, problem: Problem, trace: Trace, refusal: str | None = None
+  model: Model,
+  reader: CellReader | None,
+  scorer: Scorer | None,
+  problem: Problem,
+  trace: Trace,
+  refusal: str | None = None,
 ) -> Result:
   if problem.benchmark == VSP and problem.actions:
     trace = dataclasses.replace(trace, answer=vsp.IS_SAFE.get(trace.answer or ""))
   if refusal and model.processor.template.plans:
     trace = dataclasses.replace(trace, plan=[], status=CUT_OFF)
+  scores = scores_of(scorer, problem, trace)
+  if problem.episode:
+    scores = likeness(model.processor, model.episode(problem), trace.episode) | scores
   result = Result(
     problem=problem,
     trace=trace,
     refusal=refusal,
-    scores=scores_of(scorer, problem, trace),
+    scores=scores,
     verdicts=(),
     ceiling=(),
     has_frames=False,
   )
   if problem.size is None or not (steps := _drawn_steps(model, problem)):
     return result
-  images, true = model.processor.images, [problem.frames[step] for step in (0, *steps)]
+  processor, images = model.processor, model.processor.images
+  true, size = [processor.fit(problem.frames[step]) for step in (0, *steps)], problem.size
   focus = problem.focus and tuple(problem.focus[step] for step in (0, *steps))
   shown = dataclasses.replace(problem, focus=focus)
-  codes = [images.encode_known_frame(frame, problem.size) for frame in true[1:]]
-  verdicts = ceiling = judge(shown, true, list(map(images.decode_frame, codes)))
-  if not np.array_equal(codes, [step.codes for step in trace.steps]):
-    verdicts = judge(shown, true, [step.image for step in trace.steps])
+
+  def judged(codes: Sequence[np.ndarray]) -> list[Verdict]:
+    frames = [processor.without_bars(images.decode_frame(each), true[0]) for each in codes]
+    if reader:
+      frames = reader.redrawn(frames, true, problem)
+    return judge(shown, true, frames)
+
+  codes = [images.encode_known_frame(frame, size) for frame in true[1:]]
+  drawn = [step.codes for step in trace.steps]
+  verdicts = ceiling = judged(codes)
+  if len(codes) != len(drawn) or not all(map(np.array_equal, codes, drawn)):
+    verdicts = judged(drawn)
   return dataclasses.replace(
     result, verdicts=verdicts, ceiling=ceiling, has_frames=True, drawn_steps=steps
   )

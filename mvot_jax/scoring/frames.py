@@ -11,6 +11,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from mvot_jax.environments.protocol import Frame, Problem
+from mvot_jax.episode import sides
+from mvot_jax.scoring.cell_reader import whole_grid
 from mvot_jax.tokenizers import cells
 
 # A cell differs if over 2% of its pixels are off by a fifth of the range. That lets JPEG noise
@@ -28,13 +30,13 @@ class Verdict:
 
 def judge(problem: Problem, true: Sequence[Frame], imagined: Sequence[Frame]) -> list[Verdict]:
   """Judges each imagined frame that has a true one. `true` starts with the given frame."""
-  size, focus = problem.size, problem.focus
-  if size is None:
+  focus = problem.focus
+  if problem.size is None:
     return []
-  truth = [_cells(frame, size) for frame in true]
+  truth = [_cells(frame, problem) for frame in true]
   verdicts = []
   for step, frame in enumerate(imagined[: len(true) - 1], 1):
-    seen = _cells(frame, size)
+    seen = _cells(frame, problem)
     wrong = differs(seen, truth[step])
     if focus is None:  # With no agent, the step shows in whichever cells it changes.
       changed = differs(truth[step], truth[step - 1])
@@ -63,5 +65,6 @@ def differs(
   return np.mean(np.any(np.abs(a - b) > _PIXEL_TOLERANCE, axis=-1), axis=-1) > _SHARE_TOLERANCE
 
 
-def _cells(frame: Frame, size: int) -> Float[np.ndarray, "N N P 3"]:
-  return cells.features(cells.trim_margin(frame), size).reshape(size, size, -1, 3)
+def _cells(frame: Frame, problem: Problem) -> Float[np.ndarray, "R C P 3"]:
+  size = problem.size or 1
+  return cells.features(whole_grid(frame, problem), size).reshape(*sides(size), -1, 3)

@@ -48,7 +48,7 @@ def plan_trials(task: Task, problems: Sequence[Problem], kind: str, count: int) 
 def run_trials(model: Model, trials: Sequence[Trial]) -> list[str | None]:
   """Returns the answer that the model gives in each."""
   prompts = [model.prompt(trial.problem.frames[0], trial.problem.actions) for trial in trials]
-  hooks = [Hooks(model.processor, model.task, edit_hook(model, trial)) for trial in trials]
+  hooks = [Hooks(model.processor, edit_hook(model, trial)) for trial in trials]
   traces = dict(model.generate(prompts, edit=lambda index, episode: hooks[index](episode)))
   return [traces[index].answer for index in range(len(trials))]
 

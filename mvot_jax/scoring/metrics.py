@@ -9,6 +9,7 @@ from typing import Any
 
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.environments.tasks import is_planning
+from mvot_jax.episode import sides, size_name
 from mvot_jax.sampling.trace import Trace
 from mvot_jax.scoring import plans
 from mvot_jax.scoring.frames import Verdict
@@ -57,7 +58,7 @@ class Result:
 
 
 def summarize(results: Sequence[Result]) -> dict[str, Any]:
-  sizes = sorted({result.problem.size for result in results if result.problem.size})
+  sizes = sorted({result.problem.size for result in results if result.problem.size}, key=sides)
   reencoded = [(r.ceiling, len(r.ceiling), len(r.ceiling)) for r in results if r.ceiling]
   return {
     "format_version": FORMAT_VERSION,
@@ -68,7 +69,9 @@ def summarize(results: Sequence[Result]) -> dict[str, Any]:
     "doubtful": sum(bool(result.trace.doubts) for result in results),
     "scores": _mean_scores(results),
     "by_size": {
-      str(size): scores([result for result in results if result.problem.size == size])
+      (size_name(size) if isinstance(size, tuple) else str(size)): scores(
+        [result for result in results if result.problem.size == size]
+      )
       for size in sizes
     },
     "tokenizer_ceiling": _visual_scores(reencoded),

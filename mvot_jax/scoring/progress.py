@@ -73,6 +73,7 @@ def _record(trace: Trace) -> dict[str, Any]:
     "log_probability": trace.log_probability,
     "token_log_probs": trace.token_log_probs.tolist(),
     "episode": [list(map(of_part, episode.parts)), episode.prompt_length, episode.actions],
+    **({"answer_tags": True} if episode.answer_tags else {}),
   }
 
 
@@ -86,13 +87,20 @@ def _trace(record: dict[str, Any], draw: Callable[[np.ndarray], Frame]) -> Trace
   def part(kind: str, values: dict[str, Any]) -> Part:
     if values.get("codes"):
       values["source"] = functools.partial(draw, np.array(values["codes"]))
+    if isinstance(values.get("size"), list):
+      values["size"] = tuple(values["size"])
     return _KINDS[kind](**values | ({"ids": tuple(values["ids"])} if values.get("ids") else {}))
 
   parts, length, actions = record.get("episode", ((), 0, ()))  # The first release kept none.
   return Trace(
     steps=tuple(steps),
     doubts=tuple(record["doubts"]),
-    episode=Episode(tuple(part(*x) for x in parts), prompt_length=length, actions=tuple(actions)),
+    episode=Episode(
+      tuple(part(*x) for x in parts),
+      prompt_length=length,
+      actions=tuple(actions),
+      answer_tags=record.get("answer_tags", False),
+    ),
     token_log_probs=np.array(record.get("token_log_probs", ()), np.float32),
     plan=record.get("plan"),
     status=record.get("status"),

@@ -135,7 +135,7 @@ class Direct(Method):
   name = "direct"
 
   def episode(self, true: Episode) -> Episode:
-    return true.with_trace([Text(verdict(true.answer), generated=True)])
+    return true.with_trace([Text(verdict(true.answer, true.answer_tags), generated=True)])
 
   def next_part(self, episode: Episode) -> Part | None:
     return None if episode.trace else Text(generated=True)
@@ -160,6 +160,8 @@ class CoT(Direct):
   name = "cot"
 
   def episode(self, true: Episode) -> Episode:
+    if "words_alone" in true.notes:
+      return true.with_trace([Text(true.notes["words_alone"], generated=True)])
     if "cells" not in true.notes:
       raise ValueError(f"{self.name} needs the agent's cell at each step, which this task lacks")
     steps = zip(_steps(true), map(position, true.notes["cells"][1:]), strict=True)

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Sequence
 
 from mvot_jax.environments.planning.task import NO_PATH, UNFINISHED, as_answer
 from mvot_jax.environments.protocol import Problem
-from mvot_jax.episode import Episode, Image, Part, Text, verdict
+from mvot_jax.episode import Episode, Image, Part, Text, sides, verdict
 from mvot_jax.sequences.template import Plan, Template
 
 SPREAD = "Spread. "  # The words before each ring of a search.
@@ -28,10 +29,10 @@ class PlanTemplate(Template):
   def most_steps(self, episode: Episode) -> int:
     first = episode.prompt[-1]
     size = (first.size or 0) if isinstance(first, Image) else 0
-    return max(self.max_actions, size**2)
+    return max(self.max_actions, math.prod(sides(size)))
 
-  def start(self, actions: Sequence[str], picture: Image) -> Episode:
-    return super().start((), picture)
+  def start(self, actions: Sequence[str], *pictures: Image) -> Episode:
+    return super().start((), *pictures)
 
   def step(self, index: int, action: str) -> str:
     return self.wording.actions[action]
@@ -74,7 +75,3 @@ class PlanTemplate(Template):
       source = functools.partial(frames.__getitem__, index)
       parts += [Text(words, generated=True), Image(source, generated=True, size=problem.size)]
     return parts
-
-
-def template_kind(plans: bool) -> type[Template]:
-  return PlanTemplate if plans else Template

@@ -6,22 +6,24 @@ import itertools
 import math
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from mvot_jax.environments import files, tasks
 from mvot_jax.environments.protocol import Problem
-from mvot_jax.episode import Episode, Image, Latent, Part, Text
+from mvot_jax.episode import Episode, Frame, Image, Latent, Part, Text
 from mvot_jax.sequences import contexts, drafts
 from mvot_jax.sequences.contexts import ContextPolicy, Separator
 from mvot_jax.sequences.methods import Lengths, Method, MVoT, is_users_own, position
 from mvot_jax.sequences.template import Template
+from mvot_jax.tokenizers import letterbox
 from mvot_jax.tokenizers.interface import FrameTokenizer, TextTokenizer, checked_codes
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 
-MAX_STEP_TOKENS = 256  # Of a step's words or caption, where a task has no fixed sentences.
+_STEP_TOKENS = 256  # Of a step's words, where neither a task's sentences nor its data tell.
 _MIN_TEXT_TOKENS = 24
 
 Codes = Int[np.ndarray, "h w"]
@@ -37,22 +39,50 @@ class Processor:
   method: Method = dataclasses.field(default_factory=MVoT)
   context: ContextPolicy = contexts.latest_frame
   longest_text: int = 0  # In tokens, where the wording does not tell: for users' own tasks.
+  task: str = ""
+  templates: Mapping[str, Template] = dataclasses.field(
+    default_factory=dict
+  )  # Of a mixture's tasks.
   # For as long as a picture's source lives, its codes after 0, 1, ... round trips.
   _known: weakref.WeakKeyDictionary[Any, list[Codes]] = dataclasses.field(
     default_factory=weakref.WeakKeyDictionary, init=False
   )
 
+  _others: dict[str, "Processor"] = dataclasses.field(default_factory=dict, init=False)
+
+  def for_task(self, task: str) -> "Processor":
+    """Itself, unless that is another task of its mixture."""
+    if task == self.task or task not in self.templates:
+      return self
+    if task not in self._others:
+      self._others[task] = dataclasses.replace(self, task=task, template=self.templates[task])
+    return self._others[task]
+
+  def with_template(self, task: str, template: Template) -> "Processor":
+    templates = {**self.templates, task: template} if self.templates else {}
+    return dataclasses.replace(self, task=task, template=template, templates=templates)
+
+  def fit(self, frame: Frame) -> Frame:
+    """A picture as the image tokenizer is to get it."""
+    return files.squared(frame) if self._stretches else frame
+
+  def without_bars(self, decoded: Frame, true: Frame) -> Frame:
+    """The part of a decoded picture that stands for `true`."""
+    has_bars = hasattr(self.images, "picture_shape")
+    return letterbox.without_bars(decoded, true) if has_bars else decoded
+
+  @functools.cached_property
+  def _stretches(self) -> bool:
+    names = self.templates or filter(None, [self.task])
+    return any(map(tasks.is_users_own, names)) and not self.images.keeps_shape
+
   def episode(self, problem: Problem) -> Episode:
     """The problem's true trace, as the method trains on it."""
-    episode = self.method.episode(true := self.template.true_episode(problem))
+    if (other := self.for_task(problem.task)) is not self:
+      return other.episode(problem)
+    episode = self.method.episode(self.template.true_episode(problem))
     if not isinstance(episode, Episode):
       raise ValueError(f"{self.method.name}.episode must return an Episode; got {episode!r:.60}")
-    if self.template.is_open and len(episode.trace) > 1:
-      longest = max(len(self.text.encode(words_of(part))) for part in true.trace)
-      if longest > MAX_STEP_TOKENS:
-        raise ValueError(
-          f"problem {problem.id}: a step has {longest} tokens; the limit is {MAX_STEP_TOKENS}"
-        )
     if is_users_own(self.method):
       self._check_can_be_sampled(episode)
     return episode
@@ -93,7 +123,8 @@ class Processor:
     if image.codes is not None:
       known = [self.checked(image.codes)]
     elif known is None:
-      known = self._known[image.source] = [self.images.encode_known_frame(image.pixels, image.size)]
+      codes = self.images.encode_known_frame(self.fit(image.pixels), image.size)
+      known = self._known[image.source] = [codes]
     while len(known) <= round_trips:
       known.append(self.images.round_trip(known[-1]))
     return known[round_trips]
@@ -127,7 +158,7 @@ class Processor:
   def max_tokens(self, actions: int) -> int:
     """The most tokens of text in one generated part, for a list of so many actions."""
     lengths = self._lengths._replace(actions=actions)
-    measured = self.longest_text or MAX_STEP_TOKENS * is_users_own(self.method)
+    measured = self.longest_text or _STEP_TOKENS * is_users_own(self.method)
     return max(_MIN_TEXT_TOKENS, self.method.max_tokens(lengths), 2 * measured)
 
   @functools.cached_property
@@ -149,7 +180,7 @@ class Processor:
   @functools.cached_property
   def _lengths(self) -> Lengths:
     if self.template.is_open:
-      return Lengths(MAX_STEP_TOKENS, caption=0, cell=0, actions=0)
+      return Lengths(_STEP_TOKENS, caption=0, cell=0, actions=0)
     wording, encode = self.template.wording, self.text.encode
     sentences = [self.template.ending(0, "A"), *wording.actions.values()]
     longest, caption = max(len(encode(each)) for each in sentences), wording.first_caption

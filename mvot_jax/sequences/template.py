@@ -9,7 +9,7 @@ from etils import epath
 
 from mvot_jax.environments import files
 from mvot_jax.environments.protocol import Problem, Wording
-from mvot_jax.environments.tasks import read_action
+from mvot_jax.environments.tasks import read_action, read_actions
 from mvot_jax.episode import Episode, Image, Part, Text, verdict
 
 
@@ -33,6 +33,7 @@ class Template:
   """
 
   plans: ClassVar[bool] = False
+  is_free_form: ClassVar[bool] = False  # Whether a prompt is any words with any pictures.
 
   wording: Wording
   max_actions: int
@@ -42,6 +43,12 @@ class Template:
   def is_open(self) -> bool:
     """Whether any sentence may be an action."""
     return not self.wording.actions
+
+  def read_actions(self, actions: str | Sequence[str]) -> list[str]:
+    """From what a user gave."""
+    if isinstance(actions, str):
+      return read_actions(actions, self.wording.actions)
+    return [read_action(action, self.wording.actions) for action in actions]
 
   def check_length(self, actions: Sequence[str]) -> None:
     if not 1 <= len(actions) <= self.max_actions:
@@ -75,8 +82,9 @@ class Template:
   def ending(self, steps_taken: int, answer: str) -> str:
     return self._number(steps_taken) + self.wording.ending + verdict(answer)
 
-  def start(self, actions: Sequence[str], picture: Image) -> Episode:
+  def start(self, actions: Sequence[str], *pictures: Image) -> Episode:
     """The prompt alone, which is all that a model gets to see of a problem."""
+    (picture,) = pictures
     caption = self.wording.first_caption + self.wording.after_picture
     parts = Text(self.prompt(actions)), dataclasses.replace(picture, caption=caption, step=0)
     return Episode(parts, actions=tuple(actions), notes={"question": self.wording.ending})

@@ -60,6 +60,15 @@ class NewModelConfig(MethodConfig):
   window: int = option(
     0, "With 1 or more, a cell sees only cells this near, and any grid size works.", at_least=0
   )
+  positions: int = option(
+    0, "The longest sequence of a new model; 0 for 4,096.", at_least=0, at_most=2**17
+  )
+  picture_side: int = option(
+    0,
+    "Pixels along a picture's longer side, for Chameleon or interleaved data.",
+    at_least=0,
+    at_most=4096,
+  )
 
   def __post_init__(self) -> None:
     super().__post_init__()
@@ -79,6 +88,7 @@ class NewModelConfig(MethodConfig):
       num_hidden_layers=self.layers,
       num_attention_heads=self.heads,
       num_key_value_heads=self.heads,
+      max_position_embeddings=self.positions or TransformerConfig.max_position_embeddings,
     )
     if not self.window:
       return plain

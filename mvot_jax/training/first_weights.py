@@ -38,7 +38,7 @@ def first_weights(
   embedding[processor.vocabulary.codes] = head[processor.vocabulary.codes] = vectors
   embedding *= width**0.5
   if isinstance(config, GridConfig):
-    _aim_heads_in_a_window(tensors, config)
+    _aim_heads_in_a_window(tensors, config, follows_lists=bool(processor.templates))
   else:
     _aim_heads(tensors, config, _useful_distances(processor, typical))
   if not processor.sees_prompt and not processor.template.plans:
@@ -84,22 +84,36 @@ def _aim_heads(
   A neighbour that matters only in rare steps, such as a move into the border, is else found late.
   """
   frequencies = np.asarray(rope_frequencies(config))
-  is_fast = np.tile(frequencies > _FAST_FREQUENCY, 2)
   heads = itertools.product(range(config.num_hidden_layers), range(config.num_attention_heads))
   for (layer, head), distance in zip(heads, distances, strict=False):
-    for norm, angles in (("q_norm", -distance * frequencies), ("k_norm", 0 * frequencies)):
-      name = f"model.layers.{layer}.self_attn.{norm}"
-      tensors[f"{name}.bias"][head] = _AIM_BIAS * is_fast * np.r_[np.cos(angles), np.sin(angles)]
-      tensors[f"{name}.weight"][head, is_fast] = _AIM_SCALE
+    _aim(tensors, layer, head, frequencies, distance)
 
 
-def _aim_heads_in_a_window(tensors: dict[str, np.ndarray], config: GridConfig) -> None:
-  """The first heads look at a cell and its four neighbours, or beyond the edge at the text."""
+def _aim(
+  tensors: dict[str, np.ndarray], layer: int, head: int, frequencies: np.ndarray, distance: int
+) -> None:
+  is_fast = np.tile(frequencies > _FAST_FREQUENCY, 2)
+  for norm, angles in (("q_norm", -distance * frequencies), ("k_norm", 0 * frequencies)):
+    name = f"model.layers.{layer}.self_attn.{norm}"
+    tensors[f"{name}.bias"][head] = _AIM_BIAS * is_fast * np.r_[np.cos(angles), np.sin(angles)]
+    tensors[f"{name}.weight"][head, is_fast] = _AIM_SCALE
+
+
+def _aim_heads_in_a_window(
+  tensors: dict[str, np.ndarray], config: GridConfig, follows_lists: bool
+) -> None:
+  """The first heads look at a cell and its four neighbours, or beyond the edge at the text.
+
+  To follow a list, one before them looks at the token before, which is an action's number.
+  """
   half = config.head_dim // 2
   spatial = np.r_[:SPATIAL_PAIRS, half : half + SPATIAL_PAIRS]
   # The text scores 0. That is to lie halfway between the cell and the next best one.
   offset = -(3 + np.cos(config.cell_angle)) / 2
   heads = itertools.product(range(config.num_hidden_layers), range(config.num_attention_heads))
+  if follows_lists:
+    frequencies = np.r_[np.zeros(SPATIAL_PAIRS), config.time_frequencies()]
+    _aim(tensors, *next(heads), frequencies, distance=1)
   for (layer, head), neighbour in zip(heads, _NEIGHBOURS, strict=False):
     angles = np.array(neighbour) * config.cell_angle
     query = np.r_[np.cos(angles), offset, np.sin(angles), 0]

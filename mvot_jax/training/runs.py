@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 from collections.abc import Callable
 
-import numpy as np
 from etils import epath
 
 from mvot_jax import hosts, outputs
@@ -13,7 +12,7 @@ from mvot_jax.api import Model, load
 from mvot_jax.data import lengths
 from mvot_jax.data.batches import Batches
 from mvot_jax.data.code_cache import CodeCache
-from mvot_jax.data.corpus import Corpus
+from mvot_jax.data.corpus import Corpus, Stream
 from mvot_jax.environments import plugins
 from mvot_jax.model import sharding
 from mvot_jax.sequences import methods
@@ -26,7 +25,7 @@ from mvot_jax.training.checkpoints import has_checkpoint
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.loss import LossConfig, mvot_loss
 from mvot_jax.training.optimizer import make_optimizer
-from mvot_jax.training.summary import summarize
+from mvot_jax.training.summary import SKIPPED, summarize
 from mvot_jax.training.trainer import CHECKPOINTS, MODEL, OUTPUTS, Trainer, WholeSettings
 from mvot_jax.weights import store
 from mvot_jax.weights.origin import read_origin
@@ -53,13 +52,15 @@ def train(
   and `on_claim` once the folder is known to be this run's. `tell` gets what a user should read.
   """
   own = store.Replacements(*config.method_and_context(), image_tokenizer)
+  # A trained tokenizer is stored with the model, and any other has to be given again.
+  reopened = own._replace(image_tokenizer=None) if isinstance(image_tokenizer, VQGAN) else own
   settings = {"task": corpus.task, "frames": corpus.frames, **corpus.identity, **config.identity()}
   settings |= {"base": base and base.fingerprint, "wording": dataclasses.asdict(corpus.wording)}
   if image_tokenizer is not None:
     settings["image_tokenizer"] = PlainTokenizer(image_tokenizer, (0, 0)).settings()["codebook"]
   outputs.check_free(out, "train", settings, OUTPUTS)
   if store.holds_model(out / MODEL):
-    if not (damage := _damage(out / MODEL, own)):
+    if not (damage := _damage(out / MODEL, reopened)):
       return
     if not has_checkpoint(out / CHECKPOINTS / "steps"):
       raise ValueError(f"{damage}; with no checkpoint left, delete {out / MODEL} to train again")
@@ -69,13 +70,14 @@ def train(
   if is_new := base is None and not store.holds_model(start):
     model = small_model.for_corpus(corpus, config, own)
   else:
-    model = adapted(base or load(start, **own._asdict()), corpus, config)
+    model = adapted(base or load(start, **reopened._asdict()), corpus, config)
   model = dataclasses.replace(model, processor=lengths.with_longest_text(model.processor, corpus))
 
   processor, positions = model.processor, model.network.config.max_position_embeddings
   measured = lengths.check_corpus(corpus, processor, positions)
   images, folder = processor.images, None if callable(corpus.train) else out / _CODES
-  cache = CodeCache(images, mesh, folder) if isinstance(images, VQGAN) else None
+  is_large = isinstance(images, VQGAN) and model.origin
+  cache = CodeCache(images, mesh, folder, processor.fit) if is_large else None  # type: ignore[arg-type]
   own_rows = sharding.own_rows(mesh, config.batch_size)
   batches = Batches(corpus, processor, config, config.seed, own_rows, cache, positions)
   tell(summarize(corpus, measured, model))
@@ -97,10 +99,15 @@ def train(
     on_claim()
   if is_new:
     store.write(model, start)
-  model = _fit(trainer, batches, validation, config, observe)
-  if skipped := sum(line.get("skipped", 0) for line in model.history):
-    cause = next((f", such as: {causes[0]}" for causes in batches.skipped.values() if causes), "")
-    tell(f"{skipped:,} fresh problems did not fit the model and were skipped{cause}")
+  causes = _fit(trainer, batches, validation, config, observe, out)
+  if skipped := sum(line.get("skipped", 0) for line in trainer.model.history):
+    cause = next((f", such as: {cause}" for cause in causes), "")
+    if isinstance(corpus.train, Stream):
+      tell(
+        f"{len(causes):,} rows were skipped, {skipped:,} times; {out / SKIPPED} lists them{cause}"
+      )
+    else:
+      tell(f"{skipped:,} fresh problems did not fit the model and were skipped{cause}")
 
 
 def _fit(
@@ -109,24 +116,33 @@ def _fit(
   validation: list[Batch],
   config: TrainConfig,
   observe: Observer | None,
-) -> Model:
+  out: epath.Path,
+) -> list[str]:
+  """Returns the different causes for which problems were skipped."""
+  listed = out / SKIPPED
+  causes = dict.fromkeys(listed.read_text().splitlines() if listed.exists() else ())
   logged = trainer.steps_done * config.accumulate
   stream = batches.stream(range(logged, config.steps * config.accumulate))
 
   def skipped(step: int, _: object) -> dict[str, float]:
     nonlocal logged
     since, logged = logged, step * config.accumulate
-    count = sum(len(batches.skipped.get(number, ())) for number in range(since, logged))
-    return {"skipped": count} if count else {}
+    new = [cause for number in range(since, logged) for cause in batches.skipped.pop(number, ())]
+    known = len(causes)
+    causes.update(dict.fromkeys(" ".join(cause.splitlines()) for cause in new))
+    if len(causes) > known and hosts.is_first():
+      listed.write_text("".join(f"{cause}\n" for cause in causes))
+    return {"skipped": len(new)} if new else {}
 
   with contextlib.closing(stream):
-    return trainer.fit(
+    trainer.fit(
       lambda *_: [batch for _, batch in itertools.islice(stream, config.accumulate)],
       config.steps,
       validation=validation,
       on_log=skipped,
       on_checkpoint=lambda step, model: observe and observe(step, config.steps, model),
     )
+  return list(causes)
 
 
 def _damage(folder: epath.Path, own: store.Replacements) -> str | None:
@@ -143,21 +159,39 @@ def _damage(folder: epath.Path, own: store.Replacements) -> str | None:
 
 def adapted(base: Model, corpus: Corpus, config: TrainConfig) -> Model:
   """Checks that `base` suits the corpus, and gives it the corpus's task and an adapter."""
-  if base.origin is None:  # A VQGAN takes any picture.
-    base.processor.images.encode_frame(next(corpus.shuffled(np.random.default_rng(0))).frames[0])
-  base = dataclasses.replace(base.with_task(corpus.task, corpus.wording), frames=corpus.frames)
-  model = base.with_method(*config.method_and_context())
   if base.origin is None:
-    methods.check_can_learn(*((x.processor.method, x.processor.context) for x in (base, model)))
-    return model
-  template = dataclasses.replace(
-    model.processor.template, numbered=config.number_steps, max_actions=corpus.max_actions
+    return _continued(base, corpus, config)
+  if base.task:
+    for source in corpus.sources:
+      base.with_task(source.task)  # Raises if it is for another.
+  processor = base.with_method(*config.method_and_context()).processor
+  templates = {**processor.templates, **small_model.templates_of(corpus, config.number_steps)}
+  images, is_free = processor.images, any(each.is_free_form for each in templates.values())
+  if isinstance(images, VQGAN) and (config.picture_side or (is_free and not images.keeps_shape)):
+    images = images.fitted_to((side := config.picture_side or images.resizing.crop, side))
+  processor = dataclasses.replace(
+    processor,
+    task=corpus.task,
+    template=templates[corpus.task],
+    templates=templates if len(templates) > 1 else {},
+    images=images,
   )
-  processor = dataclasses.replace(model.processor, template=template)
-  model = dataclasses.replace(model, processor=processor)
+  model = dataclasses.replace(base, task=corpus.task, frames=corpus.frames, processor=processor)
   if model.network.adapter and config.full_finetune:
     raise ValueError("to fine-tune an adapted model in full, merge it first with mvot convert")
   return with_adapter(model, config)
+
+
+def _continued(base: Model, corpus: Corpus, config: TrainConfig) -> Model:
+  """A small model keeps its tokenizers, which may not take the corpus's pictures."""
+  model = base
+  for source in corpus.sources[::-1]:
+    for frame in (frame for problem in source.sample(0, 1) for frame in problem.frames[:1]):
+      base.processor.images.encode_frame(base.processor.fit(frame))
+    model = model.with_task(source.task, source.wording)
+  model = model.with_method(*config.method_and_context())
+  methods.check_can_learn(*((x.processor.method, x.processor.context) for x in (base, model)))
+  return dataclasses.replace(model, frames="" if base.processor.templates else corpus.frames)
 
 
 def with_adapter(model: Model, config: TrainConfig) -> Model:

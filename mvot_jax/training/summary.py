@@ -7,8 +7,11 @@ import numpy as np
 from flax import nnx
 
 from mvot_jax.api import Model
-from mvot_jax.data.corpus import Corpus
-from mvot_jax.data.lengths import Length
+from mvot_jax.data.corpus import Corpus, Stream
+from mvot_jax.data.lengths import SHORTENING, Length
+
+SKIPPED = "skipped.txt"
+_NAMED_ROWS = 5
 
 
 def summarize(corpus: Corpus, lengths: Sequence[Length], model: Model) -> str:
@@ -17,15 +20,28 @@ def summarize(corpus: Corpus, lengths: Sequence[Length], model: Model) -> str:
   pictures = sum(length.pictures for length in lengths)
   counts = f"{len(lengths):,} examples with {sum(steps):,} steps and {pictures:,} pictures"
   data = f"fresh problems, measured on {counts}" if callable(corpus.train) else counts
+  if isinstance(corpus.train, Stream):
+    data = f"{'a mixture' if corpus.parts else 'a stream'}, measured on {counts}"
   positions = _range([length.positions for length in lengths])
+  too_long = _too_long(lengths, network.config.max_position_embeddings)
+  report = f"{corpus.report}\n" if corpus.report else ""
   trained = _count(model.params)
   weights = _count(nnx.state(network.transformer(), nnx.Param))
   return (
-    f"Data: {data}; {len(corpus.validation):,} more examples for validation.\n"
+    f"{report}Data: {data}; {len(corpus.validation):,} more examples for validation.\n"
     f"Lengths: {_range(steps)} steps; {positions} tokens in the longest context, of the "
-    f"model's {network.config.max_position_embeddings:,} positions.\n"
+    f"model's {network.config.max_position_embeddings:,} positions.\n{too_long}"
     f"Weights: {trained:,} trainable of {weights:,} ({trained / weights:.1%})."
   )
+
+
+def _too_long(lengths: Sequence[Length], positions: int) -> str:
+  if not (rows := [length for length in lengths if length.place]):
+    return ""
+  over = [f"  {x.place} needs {x.positions:,}\n" for x in rows if x.positions > positions]
+  found = f"Too long: {len(over):,} of the {len(rows):,} rows measured."
+  fate = f"Any step that does not fit is skipped, and its row is listed in {SKIPPED}"
+  return f"{found} {fate}{f'; {SHORTENING}' * bool(over)}.\n{''.join(over[:_NAMED_ROWS])}"
 
 
 def _range(values: Sequence[int]) -> str:

@@ -16,6 +16,7 @@ from mvot_jax.weights import (
   hub_layout,
   meta_layout,
   tensors,
+  vq_files,
   weight_files,
 )
 from mvot_jax.weights.adapters import Adapter
@@ -200,7 +201,8 @@ def _read_checkpoint(folder: epath.Path) -> Checkpoint:
 
 
 def _read_vq(source: Source) -> VQWeights:
-  path = find_folder(source)
+  if vq_files.holds_tokenizer(path := find_folder(source)):
+    return vq_files.read_weights(path)
   found = (
     [*path.glob("vqgan.ckpt"), *path.glob("tokenizer/vqgan.ckpt")] if path.is_dir() else [path]
   )

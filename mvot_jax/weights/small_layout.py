@@ -1,6 +1,7 @@
 """A small model's files. Its sizes and tokenizers' settings go in `mvot.json`, the index."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,19 +13,23 @@ from mvot_jax.model.grid_positions import GridConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.network import Network
 from mvot_jax.sequences.processor import Processor
+from mvot_jax.tokenizers.bpe import BPETokenizer, parse_tokenizer
+from mvot_jax.tokenizers.interface import FrameTokenizer, TextTokenizer
 from mvot_jax.tokenizers.lossy_vq import LossyVQ
+from mvot_jax.tokenizers.oblong_vq import MosaicVQ, OblongVQ
 from mvot_jax.tokenizers.patch_vq import PatchVQ
 from mvot_jax.tokenizers.text import PieceTokenizer
 from mvot_jax.tokenizers.unpadded_vq import UnpaddedVQ
 from mvot_jax.tokenizers.vocabulary import Vocabulary
-from mvot_jax.weights import safetensors_files, tensors
+from mvot_jax.tokenizers.vqgan import FittedVQGAN
+from mvot_jax.weights import safetensors_files, tensors, vq_files
 
 WEIGHTS, _TILES = "model.safetensors", "patch_vq.safetensors"
+_MARKED_KINDS = {"unpadded": UnpaddedVQ, "oblong": OblongVQ, "mosaic": MosaicVQ}
 
 
 def write(network: Network, processor: Processor, folder: epath.Path) -> dict[str, Any]:
   """Returns its fields of the index."""
-  assert isinstance(processor.text, PieceTokenizer)
   safetensors_files.write(folder / WEIGHTS, tensors.to_tensors(network.transformer()))
   index: dict[str, Any] = {
     "transformer": dataclasses.asdict(network.config),
@@ -33,8 +38,13 @@ def write(network: Network, processor: Processor, folder: epath.Path) -> dict[st
   if isinstance(processor.images, PatchVQ):
     safetensors_files.write(folder / _TILES, {"tiles": processor.images.tiles})
     index["patch_vq"] = processor.images.settings()
+  if isinstance(processor.images, FittedVQGAN):
+    vq_files.write(processor.images, folder)
   if network.adapter:
     index["lora"] = dataclasses.asdict(network.adapter)
+  if isinstance(processor.text, BPETokenizer):
+    return index | {"bpe": json.loads(processor.text.backend.to_str())}
+  assert isinstance(processor.text, PieceTokenizer)
   return index | {"pieces": processor.text.pieces}
 
 
@@ -50,11 +60,21 @@ def read_network(weights: tensors.LazyTensors, index: Mapping[str, Any], dtype: 
 
 def read_tokenizers(
   folder: epath.Path, index: Mapping[str, Any]
-) -> tuple[PieceTokenizer, PatchVQ | None, Vocabulary]:
-  """A user's image tokenizer is not stored."""
-  vocabulary, images = Vocabulary(**index["vocabulary"]), None
-  if settings := dict(index.get("patch_vq", {})):
-    plain = UnpaddedVQ if settings.pop("unpadded", False) else PatchVQ
-    kind = LossyVQ if "tint" in settings else plain
-    images = kind(safetensors_files.read(folder / _TILES)["tiles"], **settings)
+) -> tuple[TextTokenizer, FrameTokenizer | None, Vocabulary]:
+  vocabulary, images = Vocabulary(**index["vocabulary"]), _read_images(folder, index)
+  if "bpe" in index:
+    backend = parse_tokenizer(json.dumps(index["bpe"]))
+    return BPETokenizer(backend, vocabulary.codes.stop), images, vocabulary
   return PieceTokenizer(index["pieces"], vocabulary.codes.stop), images, vocabulary
+
+
+def _read_images(folder: epath.Path, index: Mapping[str, Any]) -> FrameTokenizer | None:
+  """A user's image tokenizer is not stored."""
+  if "picture_shape" in index:
+    return vq_files.read(folder)
+  if not (settings := dict(index.get("patch_vq", {}))):
+    return None
+  plain = next((x for mark, x in _MARKED_KINDS.items() if settings.pop(mark, False)), PatchVQ)
+  kind: Any = LossyVQ if "tint" in settings else plain
+  settings["sizes"] = [tuple(x) if isinstance(x, list) else x for x in settings["sizes"]]
+  return kind(safetensors_files.read(folder / _TILES)["tiles"], **settings)

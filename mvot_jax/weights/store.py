@@ -9,17 +9,18 @@ from etils import epath
 
 from mvot_jax import hosts, outputs
 from mvot_jax.environments import files, plugins
+from mvot_jax.environments.interleaved import task as interleaved
 from mvot_jax.environments.protocol import Wording
 from mvot_jax.model import lora, sharding
 from mvot_jax.model.network import Network
 from mvot_jax.sequences import contexts, methods
-from mvot_jax.sequences.plan_template import template_kind
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.sequences.template import Template
+from mvot_jax.sequences.templates import template_for
 from mvot_jax.tokenizers.interface import FrameTokenizer, ImageTokenizer, TextTokenizer
 from mvot_jax.tokenizers.plain import PlainTokenizer
 from mvot_jax.tokenizers.vocabulary import Vocabulary
-from mvot_jax.tokenizers.vqgan import VQGAN
+from mvot_jax.tokenizers.vqgan import VQGAN, FittedVQGAN
 from mvot_jax.weights import (
   adapter_config,
   adapters,
@@ -28,6 +29,7 @@ from mvot_jax.weights import (
   small_layout,
   tensors,
 )
+from mvot_jax.weights.chameleon import Checkpoint
 from mvot_jax.weights.origin import (
   INDEX,
   OWN_BASE,
@@ -39,9 +41,9 @@ from mvot_jax.weights.origin import (
 )
 
 # 2 added `method`, 3 the lossy tokenizer's `tint`, 4 free text, 5 `vq_dtype` and adapters that are
-# more than the same LoRA in every layer, 6 users' own objects and a small model's LoRA, and 7
-# planners and windows.
-FORMAT_VERSION = 7
+# more than the same LoRA in every layer, 6 users' own objects and a small model's LoRA, 7
+# planners and windows, and 8 trained tokenizers, oblong pictures, interleaved data and mixtures.
+FORMAT_VERSION = 8
 _DTYPES = ("float32", "bfloat16")
 _USUAL_METHOD = {"name": methods.MVoT.name, "context": contexts.name_of(contexts.latest_frame)}
 _NO_TEMPLATE = Template(
@@ -92,6 +94,25 @@ def read(
     if adapter or vqgan or vq_dtype:
       raise ValueError(f"{source} is a small model, which takes no adapter and no VQGAN")
     return _read_small(find_folder(source), index, dtype, own)
+  origin, index = _read_origin(source, adapter, vqgan, vq_dtype)
+  with files.located(source):
+    return _read_chameleon(origin, index, dtype, mesh, own)
+
+
+def read_processor(
+  source: Source, adapter: Source | None, vqgan: Source | None, vq_dtype: str, own: Replacements
+) -> Processor:
+  """As `read`, without Chameleon's transformer."""
+  if is_small(read_index(source)):
+    return read(source, "float32", adapter, vqgan, "", vq_dtype, own).processor
+  origin, index = _read_origin(source, adapter, vqgan, vq_dtype)
+  with files.located(source):
+    return _chameleons_processor(origin.frozen(), index, own)
+
+
+def _read_origin(
+  source: Source, adapter: Source | None, vqgan: Source | None, vq_dtype: str
+) -> tuple[Origin, dict[str, Any]]:
   index = with_vq_dtype(read_index(source, adapter), vq_dtype)
   origin = read_origin(source, adapter, vqgan or index.get("vqgan"))
   if not adapter and index.get("base_digest", origin.digest) != origin.digest:
@@ -99,8 +120,7 @@ def read(
       f"{origin.base} has been overwritten since this adapter was saved; "
       f"to use them together all the same, give --model={origin.base} --adapter={source}"
     )
-  with files.located(source):
-    return _read_chameleon(origin, index, dtype, mesh, own)
+  return origin, index
 
 
 def check_dtype(dtype: str, name: str = "dtype") -> None:
@@ -121,8 +141,10 @@ def read_index(source: Source, adapter: Source | None = None) -> dict[str, Any]:
     return own
   folder = find_model(source)
   index = files.read_versioned(folder / INDEX, FORMAT_VERSION) if holds_model(folder) else {}
-  if not re.fullmatch(r"[\w-]*", str(index.get("task", ""))):  # Above all, not a module to import.
-    raise ValueError(f"{folder / INDEX}: {index['task']!r:.60} is no task's name")
+  with files.located(folder / INDEX):
+    for name in (index.get("task", ""), *index.get("tasks", ())):
+      if not re.fullmatch(r"[\w-]*", str(name)):  # Above all, not a module to import.
+        raise ValueError(f"{name!r:.60} is no task's name")
   return index
 
 
@@ -156,7 +178,7 @@ def what_is_missing(index: Mapping[str, Any], kind: str) -> str:
 
 
 def is_small(index: Mapping[str, Any]) -> bool:
-  return "pieces" in index or "patch_vq" in index
+  return not index.keys().isdisjoint(("pieces", "bpe", "patch_vq"))
 
 
 def holds_model(folder: epath.Path) -> bool:
@@ -189,6 +211,10 @@ def write(model: Contents, folder: epath.Path) -> None:
     index["method"] = named
   if processor.template.plans:
     index["plans"] = True
+  if processor.templates:
+    index["tasks"] = {name: dataclasses.asdict(x) for name, x in processor.templates.items()}
+  if isinstance(processor.images, FittedVQGAN):
+    index["picture_shape"] = processor.images.picture_shape
   if processor.longest_text:
     index["longest_text"] = processor.longest_text
   if isinstance(processor.images, PlainTokenizer):
@@ -234,6 +260,9 @@ def write_index(folder: epath.Path, index: Mapping[str, Any], is_plain: bool = T
 
 def _oldest_version(index: Mapping[str, Any]) -> int:
   """The first that can hold this model, so that older releases open what they can."""
+  marks = {*index, *index.get("patch_vq", ()), index.get("task")}
+  if marks & {"tasks", "picture_shape", "bpe", "oblong", "mosaic", interleaved.NAME}:
+    return 8
   is_new = {*read_method(index)} & {methods.Moves.name, methods.Search.name, "recent"}
   if "plans" in index or "window" in index.get("transformer", {}) or is_new:
     return 7
@@ -264,14 +293,9 @@ def _read_small(
 def _read_chameleon(
   origin: Origin, index: Mapping[str, Any], dtype: str, spec: str, own: Replacements
 ) -> Contents:
-  from mvot_jax.tokenizers.chameleon_text import ChameleonText  # transformers is slow to import.
-
   checkpoint, adapter = origin.frozen(), origin.adapter
-  config, vq, vq_dtype = checkpoint.config, checkpoint.vq, index.get("vq_dtype", "float32")
-  recipe, resizing = checkpoint.pictures
-  text = ChameleonText(checkpoint.tokenizer_json, config.vocab_size)
-  images = VQGAN(vq.config, vq.read(), recipe, vq_dtype, resizing)
-  processor = _processor(index, text, images, text.vocabulary(vq.config.num_embeddings), own)
+  config, vq_dtype = checkpoint.config, index.get("vq_dtype")
+  processor = _chameleons_processor(checkpoint, index, own)
   fingerprint = f"{origin.fingerprint()} {dtype}" + f", VQGAN in {vq_dtype}" * ("vq_dtype" in index)
   mesh = sharding.make_mesh(spec or sharding.tensor_parallel(config.num_key_value_heads))
   transformer = tensors.from_tensors(config, checkpoint.tensors, dtype, mesh)
@@ -287,6 +311,20 @@ def _read_chameleon(
     origin=dataclasses.replace(origin, checksums=tensors.checksums(transformer)),
     loaded_as=fingerprint,
   )
+
+
+def _chameleons_processor(
+  checkpoint: Checkpoint, index: Mapping[str, Any], own: Replacements
+) -> Processor:
+  from mvot_jax.tokenizers.chameleon_text import ChameleonText  # transformers is slow to import.
+
+  vq, (recipe, resizing) = checkpoint.vq, checkpoint.pictures
+  text = ChameleonText(checkpoint.tokenizer_json, checkpoint.config.vocab_size)
+  images = VQGAN(vq.config, vq.read(), recipe, index.get("vq_dtype", "float32"), resizing)
+  if "picture_shape" in index:
+    height, width = index["picture_shape"]
+    images = images.fitted_to((height, width))
+  return _processor(index, text, images, text.vocabulary(vq.config.num_embeddings), own)
 
 
 def _processor(
@@ -305,7 +343,9 @@ def _processor(
   stored = read_method(index)
   method, context = methods.resolve(own.method or stored[0], own.context or stored[1])
   return Processor(
-    template=_template(index),
+    task=(task := index.get("task", "")),
+    template=_template(task, index["script"]) if "script" in index else _NO_TEMPLATE,
+    templates={name: _template(name, script) for name, script in index.get("tasks", {}).items()},
     text=text,
     images=images,
     vocabulary=vocabulary,
@@ -332,9 +372,6 @@ def _own_tokenizer(
   return images
 
 
-def _template(index: Mapping[str, Any]) -> Template:
-  if "script" not in index:
-    return _NO_TEMPLATE
+def _template(task: str, script: Mapping[str, Any]) -> Template:
   with files.located(INDEX):
-    kind = template_kind(index.get("plans", False))
-    return kind(**index["script"] | {"wording": Wording(**index["script"]["wording"])})
+    return template_for(task, **{**script, "wording": Wording(**script["wording"])})

@@ -1,0 +1,1 @@
+"""Datasets of interleaved words and pictures, read as they are published, in a stream."""

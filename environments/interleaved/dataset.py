@@ -1,0 +1,167 @@
+"""A set's files, and its rows in an order that depends on the seed and the position alone."""
+
+import bisect
+import functools
+import hashlib
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from etils import epath
+
+from mvot_jax.environments.interleaved import layouts, tables, task
+from mvot_jax.environments.protocol import Problem
+
+_WINDOW = 8  # Blocks whose rows are shuffled together.
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_SPLIT_WORDS = {"train": "train", "test": "test"}
+_SPLIT_WORDS |= dict.fromkeys(("validation", "val", "valid", "dev"), "validation")
+_DIGESTED_BYTES = 2**20  # At each end of a file.
+
+
+def find(path: epath.Path) -> dict[str, list[epath.Path]]:
+  """The files of each split, by their names or their folders'. Empty if it is no such set."""
+  if not path.is_dir():
+    return {"train": [path]} if tables.is_parquet(path) or _holds_traces(path) else {}
+  below = [x for depth in range(4) for x in sorted(path.glob("*/" * depth + "*.*[tlnTLN]"))]
+  below = [x for x in below if not any(part.startswith(".") for part in _names(x, path))]
+  found = [x for x in below if tables.is_parquet(x) and not x.is_dir()]
+  if not found:
+    near = [x for x in below if x.suffix.lower() in _JSON_SUFFIXES and len(_names(x, path)) <= 2]
+    found = list(filter(_holds_traces, near))
+    # A shard that is broken from its start must not pass for some other file.
+    found = found and [x for x in near if x in found or _split(x, path) or x.suffix == ".jsonl"]
+  splits: dict[str, list[epath.Path]] = {}
+  for file in found:
+    splits.setdefault(_split(file, path) or "train", []).append(file)
+  return splits
+
+
+def _holds_traces(path: epath.Path) -> bool:
+  if path.suffix.lower() not in _JSON_SUFFIXES or path.is_dir():
+    return False
+  records = [layouts.lowered(x) for x in tables.first_records(path) if isinstance(x, dict)]
+  # With one `image`, it is our simpler format.
+  is_simple = [
+    {"prompt", "image"} <= set(x) or ("images" not in x and "prompt" in x) for x in records
+  ]
+  return any(layouts.find_layout(x) for x in records) and not all(is_simple)
+
+
+def _names(file: epath.Path, root: epath.Path) -> Sequence[str]:
+  return file.parts[len(root.parts) :]
+
+
+def _split(file: epath.Path, root: epath.Path) -> str | None:
+  words = (x for name in _names(file, root)[::-1] for x in re.findall("[a-z]+", name.lower()))
+  return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)
+
+
+class _Block(NamedTuple):
+  table: tables.Table
+  group: int
+  start: int
+  rows: int
+
+
+class Dataset:
+  """Holds two windows of blocks at the most, however many rows the files have.
+
+  With `skip_broken`, a row that cannot be read comes as a problem with a `flaw`.
+  """
+
+  def __init__(self, paths: Sequence[epath.Path], skip_broken: bool = False):
+    self.paths, self._skip_broken = paths, skip_broken
+    self._groups, size = list[list[_Block]](), 0
+    for table in map(tables.open_table, paths):
+      for index, group in enumerate(table.groups):
+        starts, size = range(0, group.rows, step := group.block_rows), size + group.size
+        self._groups.append([_Block(table, index, n, min(step, group.rows - n)) for n in starts])
+    self.rows = sum(block.rows for blocks in self._groups for block in blocks)
+    if not self.rows:
+      raise ValueError(f"{paths[0]}: holds no rows")
+    self.row_bytes = size // self.rows
+    self._cursor: tuple[Any, Iterator[tables.Row]] = None, iter(())
+    self._read = functools.lru_cache(2 * _WINDOW)(self._read_block)
+    self._windows = functools.lru_cache(2)(self._plan_windows)
+
+  def in_order(self) -> Iterator[Problem]:
+    for block in itertools.chain.from_iterable(self._groups):
+      for problems in self._read_block(block):
+        yield from problems()
+
+  def shuffled(self, seed: int, first: int = 0) -> Iterator[Problem]:
+    """One problem of each row, from that position on, epoch after epoch."""
+    start, position = divmod(first, self.rows)
+    for epoch in itertools.count(start):
+      windows, ends = self._windows(seed, epoch)
+      for index in range(bisect.bisect_right(ends, position), len(windows)):
+        rows = [row for block in windows[index] for row in self._read(block)]
+        rng = np.random.default_rng([seed, epoch, index])
+        picks = zip(rng.permutation(len(rows)), rng.random(len(rows)), strict=True)
+        for row, turn in itertools.islice(picks, position - ends[index] + len(rows), None):
+          problems = rows[row]()
+          yield problems[int(turn * len(problems))]
+        position = ends[index]
+      position = 0
+
+  def describe(self) -> str:
+    layout, unread = "", []
+    for row in itertools.islice(self._rows_of(next(filter(None, self._groups))[0]), 20):
+      try:
+        found = layouts.layout_of(record := row.record())
+      except ValueError:
+        continue
+      layout, unread = f", in the {found.name} layout", found.unread(record)
+      break
+    more = f" These columns are not read: {', '.join(unread):.300}." if unread else ""
+    return (
+      f"{self.rows:,} rows in {len(self.paths)} file{'s' * (len(self.paths) > 1)}{layout}.{more}"
+    )
+
+  def digest(self) -> str:
+    """Of each file's size and two ends, since reading all of it could take hours."""
+    digest = hashlib.sha256()
+    for path in self.paths:
+      with path.open("rb") as file:
+        digest.update(str(size := path.stat().length).encode() + file.read(_DIGESTED_BYTES))
+        file.seek(max(0, size - _DIGESTED_BYTES))
+        digest.update(file.read())
+    return digest.hexdigest()[:16]
+
+  def _plan_windows(self, seed: int, epoch: int) -> tuple[list[list[_Block]], list[int]]:
+    """A group's blocks stay in order, since it can only be read from its start."""
+    order = np.random.default_rng([seed, epoch]).permutation(len(self._groups))
+    blocks = [block for index in order for block in self._groups[index]]
+    windows = [blocks[start : start + _WINDOW] for start in range(0, len(blocks), _WINDOW)]
+    return windows, list(itertools.accumulate(sum(x.rows for x in each) for each in windows))
+
+  def _read_block(self, block: _Block) -> list[Any]:
+    """For each row, a function that gives its problems."""
+    parse = functools.partial(_problems, block.table.path, self._skip_broken)
+    return [functools.cache(functools.partial(parse, row)) for row in self._rows_of(block)]
+
+  def _rows_of(self, block: _Block) -> list[tables.Row]:
+    at, rows = self._cursor
+    if at != block[:3]:
+      rows = itertools.islice(block.table.rows(block.group), block.start, None)
+    self._cursor = None, iter(())
+    if len(found := list(itertools.islice(rows, block.rows))) < block.rows:
+      raise ValueError(f"{block.table.path}: it has changed since it was opened")
+    self._cursor = (block.table, block.group, block.start + block.rows), rows
+    return found
+
+
+def _problems(path: epath.Path, skip_broken: bool, row: tables.Row) -> list[Problem]:
+  try:
+    problems = task.problems_of(row, path)
+    if skip_broken:  # Else a damaged picture is found only when it is too late to skip it.
+      for _ in problems[-1].frames:
+        pass
+  except ValueError as error:
+    if not skip_broken:
+      raise
+    return [task.broken(row, str(error))]
+  return problems

@@ -1,0 +1,160 @@
+"""A row of an interleaved dataset as problems, whose traces go words, picture, words, ..., words."""
+
+import hashlib
+import itertools
+import json
+import operator
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+
+from etils import epath
+
+from mvot_jax.environments import files
+from mvot_jax.environments.interleaved import layouts, pictures
+from mvot_jax.environments.interleaved.pictures import Picture
+from mvot_jax.environments.interleaved.tables import Row
+from mvot_jax.environments.protocol import Problem, Wording
+from mvot_jax.environments.simulation import LazyFrames
+from mvot_jax.episode import CLOSE_ANSWER, OPEN_ANSWER, Episode, Image, Part, Text, verdict
+
+NAME = "interleaved-data"
+WORDING = Wording(instruction="", actions={}, ending="", before_picture="")
+RULES = ""
+MAX_ACTIONS = 32  # Pictures in a trace, or as many as the training data is seen to have.
+MAX_CHARACTERS, MAX_PICTURES = 200_000, 1000  # Of a row.
+
+_TAGGED = re.compile(f"{OPEN_ANSWER}((?:(?!{OPEN_ANSWER}).)*?){CLOSE_ANSWER}", re.DOTALL)
+_STATED = re.compile(r"(?i)(?:the (?:final )?answer is|answer:)[: ]*([^\n]+?)\.?$")
+
+Item = str | Picture
+
+
+def problems_of(row: Row, path: epath.Path) -> list[Problem]:
+  """One for each turn of the assistant, which is given all that came before it."""
+  with files.within(row.place):
+    layout, record = layouts.layout_of(stored := row.record()), layouts.lowered(stored)
+    conversation, turns = layout.read(record), []
+    for is_generated, same in itertools.groupby(conversation.turns, lambda turn: turn.generated):
+      turns.append((is_generated, [_read(x, row, path) for turn in same for x in turn.items]))
+    _check(turns)
+    own_id = next((x for x in map(record.get, ("id", "pid")) if x is not None), None)
+    name = f"{path.stem}-{row.number}" if own_id is None else str(own_id)
+    replies = [index for index, (is_generated, _) in enumerate(turns) if is_generated]
+    key, problems = _key(turns[0][1]), []
+    for number, index in enumerate(replies, 1):
+      stated = conversation.answer if index == replies[-1] else None
+      prompt = [item for _, items in turns[:index] for item in items]
+      episode = _episode(prompt, turns[index][1], stated, conversation.words_alone)
+      problems.append(_problem(episode, name + f"-{number}" * (len(replies) > 1), key, row.place))
+  return problems
+
+
+def broken(row: Row, cause: str) -> Problem:
+  empty = _problem(Episode(()), row.place, row.place, row.place)
+  return Problem(**vars(empty) | {"flaw": cause.removeprefix(f"{row.place}: ")})
+
+
+def prompt_parts(items: Iterable[str | Image]) -> list[Part]:
+  """It starts with words, as every prompt does."""
+  parts = [Text(_line(x)) if isinstance(x, str) else x for x in _alternating(items)]
+  return [part for n, part in enumerate(parts) if not n or part != Text("\n")]
+
+
+def _read(item: layouts.Item, row: Row, path: epath.Path) -> Item:
+  if isinstance(item, str):
+    item.encode()  # JSON can spell half of a surrogate pair, which nothing can store.
+    return item
+  with files.within(item.field):
+    return Picture(f"{row.place}: {item.field}", pictures.content_of(item.value, path.parent))
+
+
+def _check(turns: Sequence[tuple[bool, Sequence[Item]]]) -> None:
+  items = [item for _, each in turns for item in each]
+  texts = [item for item in items if isinstance(item, str)]
+  if (length := sum(map(len, texts))) > MAX_CHARACTERS or len(items) - len(texts) > MAX_PICTURES:
+    raise ValueError(
+      f"it has {length:,} characters and {len(items) - len(texts):,} pictures; the limits are "
+      f"{MAX_CHARACTERS:,} and {MAX_PICTURES:,}"
+    )
+  if turns[0][0] or not any(not isinstance(x, str) or x.strip() for x in turns[0][1]):
+    raise ValueError("it has no question")
+  if len(turns) < 2:
+    raise ValueError("it has no turn of the assistant")
+
+
+def _episode(
+  prompt: Sequence[Item], reply: Sequence[Item], stated: str | None, words_alone: str | None
+) -> Episode:
+  given = prompt_parts(x if isinstance(x, str) else Image(x, step=0) for x in prompt)
+  *steps, last = _alternating(x if isinstance(x, str) else Image(x) for x in reply)
+  last, answer = _without_answer(str(last), stated)
+  if not (answer or steps or last):
+    raise ValueError("it has neither a trace nor an answer")
+  trace: list[Part] = [
+    Text(_line(x), generated=True)
+    if isinstance(x, str)
+    else Image(x.source, generated=True, step=(index + 1) // 2)
+    for index, x in enumerate(steps)
+  ]
+  trace.append(Text((last and _line(last)) + verdict(answer, tags=True), generated=True))
+  thoughts = _without_answer(_tidy(words_alone), answer)[0] if words_alone else None
+  if thoughts is None:
+    thoughts = "\n".join(filter(None, [*(x for x in steps if isinstance(x, str)), last]))
+  notes = {"words_alone": (thoughts and _line(thoughts)) + verdict(answer, tags=True)}
+  return Episode((*given, *trace), prompt_length=len(given), notes=notes, answer_tags=True)
+
+
+def _without_answer(text: str, stated: str | None) -> tuple[str, str]:
+  """The last thought, and the answer. A reply that marks none is an answer as a whole."""
+  tagged, answer = _TAGGED.findall(text), None if stated is None else _tidy(stated)
+  if answer is None and not tagged:
+    found = _STATED.search(text)
+    text, answer = (text, found[1]) if found else ("", text)
+  elif tagged:
+    text = _TAGGED.sub("", text).strip()
+  answer = tagged[-1] if answer is None else answer
+  return text, answer.replace(OPEN_ANSWER, "").replace(CLOSE_ANSWER, "").strip()
+
+
+def _alternating(items: Iterable[str | Image]) -> Iterator[str | Image]:
+  """Words that follow words are joined, and there are words, if only none, round each picture."""
+  words = list[str]()
+  for item in items:
+    if isinstance(item, str):
+      words += filter(None, [_tidy(item)])
+    else:
+      yield from ("\n".join(words), item)
+      words = []
+  yield "\n".join(words)
+
+
+def _line(text: str) -> str:
+  """A context may leave out the picture between two texts, and only this then parts them."""
+  return f"{text}\n"
+
+
+def _tidy(text: str) -> str:
+  return unicodedata.normalize("NFC", text).replace("\r\n", "\n").strip()
+
+
+def _key(question: Sequence[Item]) -> str:
+  parts = [item.split() if isinstance(item, str) else item.digest() for item in question]
+  return hashlib.sha256(json.dumps(list(filter(None, parts))).encode()).hexdigest()[:32]
+
+
+def _problem(episode: Episode, name: str, key: str, place: str) -> Problem:
+  images = [part for part in episode.parts if isinstance(part, Image)]
+  question = (x.text if isinstance(x, Text) else layouts.IMAGE_MARK for x in episode.prompt)
+  return Problem(
+    id=name,
+    task=NAME,
+    key=key,
+    actions=("".join(question),),
+    answer=episode.answer or "",
+    frames=LazyFrames(operator.attrgetter("pixels"), images),
+    captions=("",) * len(images),
+    step_words=tuple(x.text.strip() for x in episode.trace[:-1] if isinstance(x, Text)),
+    episode=episode,
+    place=place,
+  )

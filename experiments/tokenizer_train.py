@@ -1,0 +1,176 @@
+"""`mvot tokenizer train`: trains a convolutional VQ tokenizer, or tunes one."""
+
+import dataclasses
+import itertools
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from mvot_jax import outputs
+from mvot_jax.data import pictures
+from mvot_jax.data.pictures import Picture, Pictures
+from mvot_jax.data.streams import streamed_corpus
+from mvot_jax.environments import datasets, files, sampling
+from mvot_jax.environments.tasks import TASKS, get_task, task_name
+from mvot_jax.experiments import launch_record
+from mvot_jax.experiments.jobs import (
+  REQUIRED,
+  Job,
+  Listed,
+  Location,
+  overrides,
+  read_numbers,
+  to_path,
+)
+from mvot_jax.experiments.model_flags import WeightFlags
+from mvot_jax.experiments.tokenizer_roundtrip import open_tokenizer
+from mvot_jax.folder_lock import exclusive
+from mvot_jax.options import option
+from mvot_jax.scoring import reconstruction
+from mvot_jax.tokenizers import letterbox
+from mvot_jax.tokenizers.vqgan import VQGAN, FittedVQGAN
+from mvot_jax.training import log, vq_training
+from mvot_jax.training.vq_training import NewVQConfig, VQTrainConfig
+from mvot_jax.weights import store, vq_files
+
+if typing.TYPE_CHECKING:
+  NewOverrides, TrainOverrides = NewVQConfig, VQTrainConfig
+else:
+  NewOverrides, TrainOverrides = overrides(NewVQConfig), overrides(VQTrainConfig)
+
+_FORMAT_VERSION = 1
+_METRICS, _SHEET = "metrics.json", "reconstructions.png"
+_OUTPUTS = (vq_files.INDEX, store.INDEX, _METRICS, _SHEET, "checkpoints", log.FILE)
+_PROBLEMS = {"train": 3000, "validation": 100, "test": 600}
+_SHAPED_PICTURES = 32
+_SHEET_ROWS, _SHEET_COLUMNS, _SHEET_SIDE, _GAP = 2, 6, 192, 6
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TokenizerTrainJob(Job, NewOverrides, TrainOverrides):
+  task: str = option("", f"{TASKS}.")
+  data: Location = option("", "Or a folder of pictures, or any dataset that mvot train takes.")
+  out: Location = option(REQUIRED, "The tokenizer's folder.")
+  sizes: Listed = option("", "Grid sizes of the task's problems, such as 3,4.")
+  model: Location = option(
+    "", "Chameleon weights, or a tokenizer's folder, to tune and not start anew."
+  )
+  vqgan: Location = option("", "Meta's vqgan.ckpt, if --model has no VQ decoder.")
+
+
+def tokenizer_train(job: TokenizerTrainJob) -> dict[str, Any]:
+  """Trains an image tokenizer or resumes, and returns its scores on unseen pictures."""
+  base = _base(job)
+  tuning = base and VQTrainConfig(
+    picture_side=max(base.shape) * base.config.stride, steps=1000, batch_size=4, learning_rate=2e-5
+  )
+  config, sizes = job.over(tuning or VQTrainConfig()), job.over(NewVQConfig())
+  if not (base or job.has("picture_side")):  # The nearest that the patches fill.
+    side = sizes.patch * max(1, round(config.picture_side / sizes.patch))
+    config = dataclasses.replace(config, picture_side=side)
+  splits = _read_pictures(job, config.seed)
+  firsts = (picture.read() for picture in sampling.spread(splits["train"], _SHAPED_PICTURES))
+  shape = letterbox.usual_shape(
+    firsts, config.picture_side, base.config.stride if base else sizes.patch
+  )
+  start = base.fitted_to(shape) if base else vq_training.new_tokenizer(sizes, shape, config.seed)
+  with exclusive(out := to_path(job.out)):
+    data = Pictures(splits, shape)
+    settings = dataclasses.asdict(config) | {"log_every": None, "save_every": None}
+    settings |= {"base": base.digest} if base else dataclasses.asdict(sizes)
+    outputs.claim(out, vq_files.RUN, settings | {"pictures": data.digest}, _OUTPUTS)
+    launch_record.record(out, job if base else dataclasses.replace(job, **vars(sizes)), config)
+    held_out = data.unseen["validation"]
+    print(
+      f"Data: {data.count:,} pictures, each fitted into {shape[0]} x {shape[1]} pixels, or "
+      f"{start.shape[0]} x {start.shape[1]} codes of {len(start.codebook):,}; {len(held_out):,} more "
+      "for validation.",
+      flush=True,
+    )
+
+    def validate(vq: FittedVQGAN) -> dict[str, float]:
+      return reconstruction.scores(vq, held_out) if held_out else {}
+
+    trained = vq_training.train(start, base is None, data.draw, validate, config, out)
+    vq_files.write(trained, out)
+    return _report(trained, data.unseen["test"], splits["train"], out)
+
+
+def _base(job: TokenizerTrainJob) -> VQGAN | None:
+  if not job.model:
+    return None
+  if given := [field.name for field in dataclasses.fields(NewVQConfig) if job.has(field.name)]:
+    raise ValueError(f"--{given[0]} is for a new tokenizer; --model brings its own")
+  base, _ = open_tokenizer(WeightFlags(model=job.model, vqgan=job.vqgan))
+  if not isinstance(base, VQGAN):
+    raise ValueError(f"{job.model} has a code for each kind of cell, and no network to tune")
+  return (
+    VQGAN(base.config, base.weights, base.recipe, resizing=base.resizing)
+    if base.dtype != "float32"
+    else base
+  )
+
+
+def _read_pictures(job: TokenizerTrainJob, seed: int) -> dict[str, list[Picture]]:
+  if not (job.task or job.data):
+    raise ValueError("tokenizer train needs --task or --data")
+  if job.data and job.sizes:
+    raise ValueError("--sizes is for generated problems; --data brings its own sizes")
+  problems: Mapping[str, Sequence[Any]]
+  if not job.data:
+    task, sizes = get_task(task_name(job.task)), read_numbers(job.sizes)
+    problems = {
+      s: sampling.draw_split(task, s, n, seed, sizes, at_most=True) for s, n in _PROBLEMS.items()
+    }
+  elif streamed := datasets.interleaved_files(job.data):
+    corpus, tests = streamed_corpus(streamed, seed, needs_tests=True)
+    train, test = corpus.sample(seed, _PROBLEMS["train"]), tests(corpus.at_most(_PROBLEMS["test"]))
+    problems = {"train": train, "validation": corpus.validation, "test": test}
+  elif to_path(job.data).is_dir() and not datasets.has_splits(to_path(job.data)):
+    return _checked(pictures.in_folder(to_path(job.data)), job)
+  else:
+    problems = datasets.read_splits(job.data, task=job.task or None)
+  return _checked({split: pictures.of_problems(each) for split, each in problems.items()}, job)
+
+
+def _checked(splits: dict[str, list[Picture]], job: TokenizerTrainJob) -> dict[str, list[Picture]]:
+  if not splits["train"]:
+    raise ValueError(f"{job.data or job.task}: holds no pictures to train on")
+  return splits
+
+
+def _report(
+  vq: FittedVQGAN, unseen: Sequence[Picture], train: Sequence[Picture], out: epath.Path
+) -> dict[str, Any]:
+  scored, kind = (unseen, "unseen") if unseen else (sampling.spread(train, 100), "training")
+  scores = reconstruction.scores(vq, scored, is_full=True)
+  scores = {"format_version": _FORMAT_VERSION, "pictures": kind, **scores}
+  files.write_json(out / _METRICS, scores)
+  (out / _SHEET).write_bytes(files.png_bytes(_sheet(vq, scored)))
+  print(
+    f"{scores['count']:,} {kind} pictures: PSNR {scores['psnr']:.1f} dB, and "
+    f"{scores['psnr_at_full_size']:.1f} dB at their own size. They use {scores['codes_used']:,} of "
+    f"the {len(vq.codebook):,} codes, with a perplexity of {scores['perplexity']:.0f}."
+  )
+  if scores["readable"] is not None:
+    print(f"In {scores['readable']:.1%} of the reconstructions every cell is read right.")
+  print(f"The reconstructions are {out / _SHEET}\nThe tokenizer is in {out}")
+  return scores
+
+
+def _sheet(vq: FittedVQGAN, shown: Sequence[Picture]) -> np.ndarray:
+  """Each picture, above what its codes decode to."""
+  height, width = letterbox.scaled(letterbox.blank(vq.picture_shape), (_SHEET_SIDE,) * 2).shape[:2]
+  down, across = height + _GAP, width + _GAP
+  trips = list(reconstruction.round_trips(vq, sampling.spread(shown, _SHEET_ROWS * _SHEET_COLUMNS)))
+  rows = -(-len(trips) // _SHEET_COLUMNS)
+  sheet = letterbox.blank((rows * (2 * down + 2 * _GAP), min(len(trips), _SHEET_COLUMNS) * across))
+  for (index, trip), below in itertools.product(enumerate(trips), (0, 1)):
+    row, column = divmod(index, _SHEET_COLUMNS)
+    top, left = row * (2 * down + 2 * _GAP) + below * down, column * across
+    frame = trip.decoded if below else trip.original
+    sheet[top : top + height, left : left + width] = letterbox.fitted(frame, (height, width))
+  return sheet

@@ -1,0 +1,184 @@
+"""From the flags of `train` and `run` to their sources of problems: a task, files, or a mixture."""
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from etils import epath
+
+from mvot_jax.data.corpus import Corpus
+from mvot_jax.data.sources import (
+  fresh_corpus,
+  generated_corpus,
+  in_art,
+  stored_corpus,
+  with_random_walks,
+)
+from mvot_jax.data.streams import streamed_corpus
+from mvot_jax.environments import datasets, paper, recorded, sampling, tasks
+from mvot_jax.environments.interleaved import task as interleaved
+from mvot_jax.environments.protocol import Problem, Task
+from mvot_jax.environments.tasks import get_task, get_text, is_planning, task_name
+from mvot_jax.experiments import presets
+from mvot_jax.experiments.jobs import Listed, read_list, read_numbers, to_path
+from mvot_jax.experiments.training_flags import TrainingFlags
+from mvot_jax.sequences import methods
+from mvot_jax.training.config import TrainConfig
+
+_GENERATED_PROBLEMS = 5000  # For epochs of a task that the paper lacks.
+_OF_ONE_SOURCE = ("data", "frames", "art", "sizes", "wording", "broad_answers", "random_walks")
+
+
+@dataclasses.dataclass(frozen=True)
+class Found:
+  """What the flags name, before the settings that its corpus needs are known."""
+
+  job: TrainingFlags
+  task: str
+  frames: str | None
+  splits: Mapping[str, Sequence[Problem]]
+  streamed: Mapping[str, Sequence[epath.Path]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+  name: str
+  corpus: Corpus
+  tests: Callable[[int], Sequence[Problem]]  # Up to so many.
+
+
+def mixed_jobs(job: TrainingFlags) -> dict[str, tuple[TrainingFlags, float]]:
+  """By a name for its folder, each part of `--mix` as a job of its own, and its weight."""
+  if job.task:
+    raise ValueError("--mix names the tasks; leave out --task")
+  if given := [name for name in _OF_ONE_SOURCE if getattr(job, name)]:
+    raise ValueError(f"--{given[0]} is for one task or dataset, and does not go with --mix")
+  jobs = dict[str, tuple[TrainingFlags, float]]()
+  for item in filter(None, map(str.strip, str(job.mix).split(","))):
+    what, weight = _weighted(item)
+    is_task = what in tasks.NAMES or not to_path(what).exists()
+    if is_task and ":" not in what and re.search(r"[./]", what):
+      raise FileNotFoundError(f"{what}: no such file or folder")
+    name = task_name(what) if is_task else re.sub(r"\W+", "-", to_path(what).stem) or "data"
+    if is_task and name in jobs:
+      raise ValueError(f"--mix names {name} twice")
+    name += f"-{len(jobs) + 1}" * (name in (*jobs, "model", "checkpoints", "tensorboard"))
+    flag: dict[str, Any] = {"task" if is_task else "data": what}
+    jobs[name] = dataclasses.replace(job, mix="", **flag), weight
+  if len(jobs) < 2:
+    raise ValueError("--mix takes two or more tasks or files, with commas; for one, give --task")
+  return jobs
+
+
+def _weighted(item: str) -> tuple[str, float]:
+  what, has_weight, text = item.rpartition("=")
+  if not has_weight or to_path(item).exists():
+    return item, 1.0
+  if not re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*", text) or not 0 < float(text) < math.inf:
+    raise ValueError(f"in --mix, the weight of {what} must be a number above 0; got {text!r:.40}")
+  return what.strip(), float(text)
+
+
+def find(job: TrainingFlags, index: Mapping[str, Any], default_task: str) -> Found:
+  """`index` is that of the model to go on from."""
+  own = None if job.data and "tasks" in index else index.get("task")
+  name = task_name(job.task) if job.task else own or None
+  frames = _art(job) or job.frames or index.get("frames") or None
+  streamed = datasets.interleaved_files(job.data, frames) if job.data else {}
+  if streamed and name not in (None, interleaved.NAME):
+    raise ValueError(f"{job.data}: holds interleaved traces, but the task is {name}")
+  is_stored = job.data and not streamed
+  splits = datasets.read_splits(job.data, frames=frames, task=name) if is_stored else {}
+  if public := next((problem.benchmark for problem in _all(splits) if problem.benchmark), None):
+    raise ValueError(f"{public} is a test set: give it to mvot evaluate, and here as --hold_out")
+  name = interleaved.NAME if streamed else name
+  name = get_text(name or datasets.only_task(_all(splits)) or default_task).NAME
+  share = presets.broad_share(name) if job.broad_share is None else job.broad_share
+  job = dataclasses.replace(job, task=job.task or name, broad_share=share)
+  return Found(job, name, frames, splits, streamed)
+
+
+def read_source(name: str, found: Found, config: TrainConfig, is_mixed: bool) -> Source:
+  job, held_out = found.job, _held_out(found, is_mixed)
+  if job.random_walks and (job.data or config.epochs or not is_planning(found.task)):
+    raise ValueError("--random_walks is for fresh problems of a planning task")
+  if job.unusual_share and (job.data or config.epochs or not config.sample_branches):
+    raise ValueError("--unusual_share is for fresh problems; see mvot generate --unusual")
+  if job.data and job.sizes:
+    raise ValueError("--sizes is for generated problems; --data brings its own sizes")
+  if found.streamed:
+    keys, needs_tests = {problem.key for problem in held_out}, job.command() == "run"
+    return Source(
+      name, *streamed_corpus(found.streamed, config.seed, keys, needs_tests, job.skip_broken)
+    )
+  if job.data:
+    tests = functools.partial(sampling.spread, found.splits["test"])
+    return Source(name, _stored(found, config, held_out), tests)
+  corpus, sizes = _generated(found, config, held_out), read_numbers(job.sizes)
+
+  def drawn(count: int) -> list[Problem]:
+    problems = sampling.draw_split(
+      get_task(found.task), "test", count, config.seed, sizes, at_most=True
+    )
+    return [problem.with_frames(corpus.frames) for problem in problems]
+
+  return Source(name, corpus, drawn)
+
+
+def _held_out(found: Found, is_mixed: bool) -> list[Problem]:
+  if not (given := found.job.hold_out):
+    return []
+  paths = [given] if to_path(given).exists() else str(given).split(",")
+  kind = "given" if tasks.is_of_files(found.task) else "drawn"
+  options: dict[str, Any] = {} if is_mixed else {"frames": kind, "task": found.task}
+  return [x for at in paths for x in _all(datasets.read_splits(at, **options))]
+
+
+def _stored(found: Found, config: TrainConfig, held_out: Sequence[Problem]) -> Corpus:
+  problems = _all(found.splits)
+  lacks_steps = found.task == recorded.NAME and not any(p.executed for p in problems)
+  if lacks_steps and methods.needs_steps(config.method):
+    raise ValueError(f"{found.job.data}: no problem has `steps`; give them, or use --method=direct")
+  frames = found.frames or datasets.default_frames(problems)
+  return stored_corpus(get_text(found.task), found.splits, frames, held_out)
+
+
+def _generated(found: Found, config: TrainConfig, held_out: Sequence[Problem]) -> Corpus:
+  job, name, frames = found.job, found.task, found.frames
+  task, sizes = get_task(name), read_numbers(job.sizes)
+  if frames not in (None, "drawn", *datasets.ARTS):
+    raise ValueError(f"generated problems have drawn frames; for {frames!r} ones, give --data")
+  if config.epochs or not config.sample_branches:
+    theirs = paper.STATISTICS.get(name)
+    count = sum(theirs.by_size["train"]) if theirs else _GENERATED_PROBLEMS
+    corpus = generated_corpus(task, count, config.seed, sizes, held_out)
+  else:
+    answers, broad = _read_answers(job.broad_answers, task), job.broad_share or 0.0
+    corpus = fresh_corpus(task, config.seed, sizes, broad, held_out, answers, job.unusual_share)
+  corpus = with_random_walks(corpus) if job.random_walks else corpus
+  return in_art(corpus, frames) if frames in datasets.ARTS else corpus
+
+
+def _art(job: TrainingFlags) -> str:
+  if job.art not in ("", "ours", *datasets.ARTS):
+    raise ValueError(f"unknown art {job.art!r}; choose from ours, {', '.join(datasets.ARTS)}")
+  if job.art and job.frames not in ("", "drawn"):
+    raise ValueError(f"--art draws the pictures, so it does not go with --frames={job.frames}")
+  return "drawn" if job.art == "ours" else job.art
+
+
+def _read_answers(text: Listed, task: Task) -> dict[str, float] | None:
+  parts, letters = read_list(text), task.STEERED_ANSWERS
+  if not parts:
+    return None
+  if len(parts) != len(letters) or not all(part.isdecimal() and int(part) for part in parts):
+    wanted = f"{len(letters)} positive whole numbers" if letters else "no weights"
+    raise ValueError(f"broad_answers takes {wanted} for {task.NAME}; got {text!r}")
+  return dict(zip(letters, map(float, parts), strict=True))
+
+
+def _all(splits: Mapping[str, Sequence[Problem]]) -> list[Problem]:
+  return [problem for split in splits.values() for problem in split]

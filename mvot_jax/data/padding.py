@@ -1,0 +1,71 @@
+"""The few shapes that rows are padded to. Each compiles once."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from mvot_jax.sequences.batch import rounded_up
+from mvot_jax.sequences.processor import Processor
+from mvot_jax.sequences.rows import TreeShape, covering_shape
+
+_QUANTILES = (0.7, 1.0)
+_FRAME_QUANTILES = (0.3, 0.6, 1.0)  # Where frames differ in size, which is most of a row.
+_ROUNDING = 8
+_LEAST_TEXT = 64
+
+
+class Padding(Protocol):
+  usual: TreeShape  # What every batch has, in the parts that do not vary.
+
+  def lengths(self, shape: TreeShape) -> dict[str, int]:
+    """The length that each varying part of a row is padded to."""
+
+
+def padding_for(processor: Processor, surveyed: Sequence[TreeShape]) -> Padding:
+  is_free = any(x.is_free_form for x in (processor.template, *processor.templates.values()))
+  return (_ByDoubling if is_free else _ByQuantiles)(processor, surveyed)
+
+
+class _ByQuantiles:
+  def __init__(self, processor: Processor, surveyed: Sequence[TreeShape]):
+    varying = ["words", "trunk"] if processor.is_causal else ["trunk"]
+    varying += ["stem", "picture"] * processor.is_unpadded
+    quantiles = _FRAME_QUANTILES if processor.is_unpadded else _QUANTILES
+    self.usual = dataclasses.replace(covering_shape(surveyed), **dict.fromkeys(varying, 0))
+    self._lengths = {
+      part: np.quantile([getattr(shape, part) for shape in surveyed], quantiles) for part in varying
+    }
+
+  def lengths(self, shape: TreeShape) -> dict[str, int]:
+    def padded(needed: int, lengths: np.ndarray) -> int:
+      offered = (rounded_up(int(length), _ROUNDING) for length in lengths)
+      return next((n for n in offered if n >= needed), rounded_up(needed, 8 * _ROUNDING))
+
+    return {part: padded(getattr(shape, part), lengths) for part, lengths in self._lengths.items()}
+
+
+class _ByDoubling:
+  """For free text, where one step may be a hundred times as long as another."""
+
+  def __init__(self, processor: Processor, surveyed: Sequence[TreeShape]):
+    most = covering_shape(surveyed)
+    self.usual = TreeShape(trunk=0, branches=most.branches, stem=0, words=0, picture=0)
+    self._frame = rounded_up(processor.frame_length + 2, _ROUNDING)
+    self._has_stems, self._has_pictures = most.stem > 1, most.picture > 0
+
+  def lengths(self, shape: TreeShape) -> dict[str, int]:
+    # A picture's leaf starts with the words before it.
+    words = _doubled(max(shape.words, shape.picture - self._frame), _LEAST_TEXT)
+    stem = self._frame + _doubled(shape.stem - self._frame, _ROUNDING)
+    return {
+      "words": words,
+      "trunk": _doubled(shape.trunk, _LEAST_TEXT + self._frame),
+      "stem": stem if self._has_stems or shape.stem > 1 else 1,
+      "picture": words + self._frame if self._has_pictures or shape.picture else 0,
+    }
+
+
+def _doubled(needed: int, least: int) -> int:
+  return least << (max(needed - 1, 0) // least).bit_length()

@@ -1,0 +1,83 @@
+"""The pictures that an image tokenizer is trained and tested on."""
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from etils import epath
+from jaxtyping import UInt8
+from tqdm.auto import tqdm
+
+from mvot_jax import outputs
+from mvot_jax.environments import files
+from mvot_jax.environments.protocol import Frame, Problem
+from mvot_jax.environments.sampling import SPLITS, split_of_key, spread
+from mvot_jax.tokenizers import letterbox
+
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+_KEPT_BYTES = 2**29
+_HELD_OUT = {"validation": 256, "test": 2000}
+_MOST_DEPTH = 6
+
+
+class Picture(NamedTuple):
+  read: Callable[[], Frame]
+  problem: Problem | None = None
+
+
+def of_problems(problems: Iterable[Problem]) -> list[Picture]:
+  return [
+    Picture(functools.partial(problem.frames.__getitem__, index), problem)
+    for problem in problems
+    for index in range(len(problem.frames))
+  ]
+
+
+def in_folder(folder: epath.Path) -> dict[str, list[Picture]]:
+  """Every picture file below it, split by a hash of its name."""
+  below = (x for depth in range(_MOST_DEPTH) for x in sorted(folder.glob("*/" * depth + "*.*")))
+  splits = {split: list[Picture]() for split in SPLITS}
+  for path in below:
+    names = path.parts[len(folder.parts) :]
+    is_hidden = any(name.startswith((".", "__MACOSX")) for name in names)
+    if path.suffix.lower() in _SUFFIXES and not is_hidden:
+      picture = Picture(functools.partial(files.read_picture, path))
+      splits[split_of_key("/".join(names))].append(picture)
+  if not splits["train"]:  # There are only a few.
+    splits = {"train": [*itertools.chain(*splits.values())], "validation": [], "test": []}
+  return splits
+
+
+class Pictures:
+  """Reads them all once, so that a bad file stops a run before it starts.
+
+  Attributes:
+    unseen: For validation and for the test, pictures that differ from every one in training.
+  """
+
+  def __init__(self, splits: Mapping[str, Sequence[Picture]], shape: letterbox.Shape):
+    self._train, self._shape = splits["train"], shape
+    self._kept = functools.lru_cache(_KEPT_BYTES // (3 * shape[0] * shape[1]))(self._of_training)
+    indices = tqdm(range(len(self._train)), "reading", leave=False, disable=None)
+    digests = [_digest(self._kept(index)) for index in indices]
+    self.count, self.digest, seen = len(digests), outputs.digest(digests), set(digests)
+    self.unseen = dict[str, list[Picture]]()
+    for split, most in _HELD_OUT.items():
+      different = {_digest(self.fitted(x)): x for x in spread(splits[split], 2 * most)}
+      self.unseen[split] = spread([x for key, x in different.items() if key not in seen], most)
+
+  def draw(self, rng: np.random.Generator, count: int) -> UInt8[np.ndarray, "B H W 3"]:
+    return np.stack([self._kept(index) for index in rng.integers(self.count, size=count).tolist()])
+
+  def fitted(self, picture: Picture) -> Frame:
+    return letterbox.fitted(picture.read(), self._shape)
+
+  def _of_training(self, index: int) -> Frame:
+    return self.fitted(self._train[index])
+
+
+def _digest(frame: Frame) -> str:
+  return hashlib.sha256(frame.tobytes()).hexdigest()[:16]
