@@ -195,7 +195,8 @@ def command_table() -> str:
       text = f"Another name for `commands.{ast.unparse(node.value)}`."
     else:
       text = " ".join(ast.get_docstring(node).split())
-    assert (job := f"{name.title().replace('_', '')}Job") in found
+    job = f"{name.title().replace('_', '')}Job"
+    assert job in found
     lines.append(f"| `commands.{name}(commands.{job}(...))` | {text} |")
   return "\n".join(lines)
 

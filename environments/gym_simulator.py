@@ -12,6 +12,7 @@ import re
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -145,7 +146,7 @@ class GymSimulator(Simulator):
 
   @functools.cached_property
   def _routes(self) -> list[tuple[int, tuple[str, ...]]]:
-    """Lists that end an episode, which chance may never find: one for each total, for some seeds."""
+    """Lists that end an episode, which chance may never find: for some seeds, one a total."""
     routes = []
     for seed in range(_SEARCHED_SEEDS):
       queue, seen, endings = collections.deque([self._after(seed, ())]), set[bytes](), {}
@@ -165,10 +166,15 @@ class GymTask(SimulatedTask):
   def __init__(self, simulator: GymSimulator):
     super().__init__(simulator)
     self.HAS_FIXED_SIZES = True
+    self._identities = dict[Any, str]()
 
   def identity(self, state: Any) -> str:
     """Seeds with the same first picture are one problem, or tests would occur in training."""
-    return hashlib.sha256(self.render(state).tobytes()).hexdigest()
+    # An observation that is one number is the whole state, and rendering takes most of a draw.
+    number = state.state.observation if isinstance(state.state.observation, Integral) else None
+    if number is None or number not in self._identities:
+      self._identities[number] = hashlib.sha256(self.render(state).tobytes()).hexdigest()
+    return self._identities[number]
 
 
 def name_for(env_id: str) -> str:

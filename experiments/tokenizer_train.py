@@ -86,8 +86,8 @@ def tokenizer_train(job: TokenizerTrainJob) -> dict[str, Any]:
     held_out = data.unseen["validation"]
     print(
       f"Data: {data.count:,} pictures, each fitted into {shape[0]} x {shape[1]} pixels, or "
-      f"{start.shape[0]} x {start.shape[1]} codes of {len(start.codebook):,}; {len(held_out):,} more "
-      "for validation.",
+      f"{start.shape[0]} x {start.shape[1]} codes of {len(start.codebook):,}; "
+      f"{len(held_out):,} more for validation.",
       flush=True,
     )
 

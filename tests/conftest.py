@@ -88,7 +88,7 @@ def mvot(capsys):
   """Runs a command that must succeed, and returns what it printed."""
 
   def run(command, **flags):
-    status = cli.main([command, *(f"--{name}={value}" for name, value in flags.items())])
+    status = cli.main([*command.split(), *(f"--{name}={value}" for name, value in flags.items())])
     printed = capsys.readouterr()
     assert status == 0, printed.err
     return printed.out

@@ -52,7 +52,8 @@ def test_commands_parse_and_flags_exist(page, tmp_path, monkeypatch):
   Path("runs/frozenlake").mkdir(parents=True)
   Path("runs/frozenlake/run.flags").write_text("--task=frozenlake")
   for command, *arguments in command_lines(page):
-    parse(getattr(commands, f"{command.title()}Job"), arguments)
+    command += arguments.pop(0).title() if command == "tokenizer" else ""
+    parse(getattr(commands, f"{command[0].upper()}{command[1:]}Job"), arguments)
   known = {field.name for job in JOBS for field in dataclasses.fields(job)}
   known |= {"flagfile", "help", "helpfull", "traceback", *(f"no{name}" for name in known)}
   prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)

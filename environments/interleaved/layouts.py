@@ -93,10 +93,9 @@ def _zebra(record: Record) -> Conversation:
 
 
 def _thinkmorph(record: Record) -> Conversation:
-  fields.get(record, "problem_image_0")
-  given = [Stored(name, record[name]) for name in _numbered(record, "problem_image_")]
-  if not given:
+  if pictures.is_empty(fields.get(record, "problem_image_0")):
     raise ValueError("the picture problem_image_0 is missing")
+  given = [Stored(name, record[name]) for name in _numbered(record, "problem_image_")]
   thoughts, drawn = _numbered(record, "rea?soning_thought_"), _numbered(record, "reasoning_image_")
   if not thoughts:
     fields.get(record, "resoning_thought_0")

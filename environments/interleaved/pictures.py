@@ -1,4 +1,4 @@
-"""A row's pictures, inline or by path. None is decoded until it is needed, and no URL is fetched."""
+"""A row's pictures, inline or by path. Each is decoded when it is needed. No URL is fetched."""
 
 import base64
 import binascii

@@ -1,4 +1,4 @@
-"""A row of an interleaved dataset as problems, whose traces go words, picture, words, ..., words."""
+"""A row of an interleaved dataset as problems, whose traces have words round each picture."""
 
 import hashlib
 import itertools

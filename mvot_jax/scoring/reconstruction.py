@@ -66,7 +66,7 @@ def _of_the_mean_error(ratios: Sequence[float]) -> float:
 
 
 def _flicker(vq: FittedVQGAN, pictures: Sequence[Picture]) -> float | None:
-  """Between a problem's first and last frames, the share of unchanged patches whose code changes."""
+  """Of the patches that a problem's first and last frames share, those whose code differs."""
   problems = {id(x.problem): x.problem for x in pictures if x.problem and len(x.problem.frames) > 1}
   changed, side = list[bool](), vq.config.stride
   for problem in itertools.islice(problems.values(), _FLICKER_PROBLEMS):

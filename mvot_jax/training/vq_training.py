@@ -141,7 +141,7 @@ def _optimizer(config: VQTrainConfig, is_new: bool) -> optax.GradientTransformat
 
   def axes(weights: Weights) -> dict[str, Any]:
     of_a_kernel = optax.contrib.MuonDimensionNumbers(reduction_axis=(1, 2, 3), output_axis=0)
-    return {name: of_a_kernel if jnp.ndim(x) == 4 else None for name, x in weights.items()}
+    return jax.tree.map(lambda x: of_a_kernel if x.ndim == 4 else None, weights)
 
   muon = optax.contrib.muon(rate, muon_weight_dimension_numbers=axes)
   return muon if is_new else optax.adam(rate)
