@@ -50,7 +50,7 @@ class Play(NamedTuple):
 class GymSimulator(Simulator):
   """A Gymnasium environment as a task. Its question is how a list of moves ends.
 
-  To ask another, derive a class that sets `env_id`, `name` and `instruction`, and defines `answer`.
+  To ask another, derive a class that sets `env_id` and `instruction`, and defines `answer`.
   A state has the `seed` of its reset, its `moves` so far, their `total_reward`, `is_over`, and the
   environment's `observation`. `actions` and `sizes` are read from the environment unless you set
   them; `actions` must be in the order of its action space.
@@ -73,7 +73,9 @@ class GymSimulator(Simulator):
       raise ValueError(
         f"{self.env_id} needs up to {_MOST_ACTIONS} discrete actions; it has {space}"
       )
-    self.name = getattr(self, "name", name_for(self.env_id))
+    # A subclass may ask another question, so its models must not pass for those of gym:ID.
+    usual = name_for(self.env_id) if type(self) is GymSimulator else type(self).__name__
+    self.name = getattr(self, "name", usual)
     if not hasattr(self, "actions"):
       self.actions = {name: f"{name.capitalize()}." for name in _action_names(self._env)}
     if len(self.actions) != space.n:
@@ -149,7 +151,8 @@ class GymSimulator(Simulator):
     """Lists that end an episode, which chance may never find: for some seeds, one a total."""
     routes = []
     for seed in range(_SEARCHED_SEEDS):
-      queue, seen, endings = collections.deque([self._after(seed, ())]), set[bytes](), {}
+      queue, seen = collections.deque([self._after(seed, ())]), set[bytes]()
+      endings = dict[float, tuple[str, ...]]()
       while queue and len(seen) < _SEARCHED_STATES:
         state = queue.popleft()
         for after in (self.step(state, action) for action in self.actions):

@@ -31,7 +31,7 @@ def split_of_key(key: str) -> str:
   return {0: "test", 1: "validation"}.get(int.from_bytes(digest[:8], "big") % 10, "train")
 
 
-def size_weights(task: Task, sizes: Sequence[int] = ()) -> dict[int, float]:
+def size_weights(task: Task, sizes: Sequence[Any] = ()) -> dict[Any, float]:
   """Equal weights for `sizes`, or the task's own if there are none."""
   for size in (size for size in sizes if size not in task.SIZE_WEIGHTS):
     if getattr(task, "HAS_FIXED_SIZES", False):
@@ -90,7 +90,7 @@ def draw_split(
   split: str,
   count: int,
   seed: int,
-  sizes: Sequence[int] = (),
+  sizes: Sequence[Any] = (),
   broad: bool = False,
   at_most: bool = False,
   unusual: bool = False,
@@ -119,7 +119,7 @@ def _different(
   task: Task,
   rng: np.random.Generator,
   split: str,
-  weights: dict[int, float],
+  weights: dict[Any, float],
   broad: bool,
   unusual: bool,
 ) -> Iterator[Problem]:
@@ -142,7 +142,7 @@ def draw_dataset(
   task: Task,
   count: int,
   seed: int,
-  sizes: Sequence[int] = (),
+  sizes: Sequence[Any] = (),
   broad: bool = False,
   unusual: bool = False,
 ) -> dict[str, list[Problem]]:

@@ -5,7 +5,7 @@ import dataclasses
 from mvot_jax.environments.tasks import get_task, task_name
 from mvot_jax.experiments import presets
 from mvot_jax.experiments.jobs import REQUIRED, Job, Location
-from mvot_jax.experiments.training_setup import TrainOverrides
+from mvot_jax.experiments.training_flags import TrainOverrides
 from mvot_jax.model import chips
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.memory import GIB

@@ -112,7 +112,7 @@ def _drawn_problem(model: Model, seed: int) -> Problem:
     raise ValueError("this model was trained on given pictures, so it needs --image and --actions")
   # A story's size is its depth, which has nothing to do with the cells of its pictures.
   has_its_own = model.task == mathworld.NAME or len(model.tasks) > 1
-  sizes: Any = () if has_its_own else model.processor.images.sizes
+  sizes = () if has_its_own else model.processor.images.sizes
   count = len(sizes) + 3 if is_planning(model.task) else 1  # Or it may be over in one move.
   drawn = sampling.draw_split(get_task(model.task), "test", count, seed, sizes)
   return max(drawn, key=lambda problem: len(problem.executed)).with_frames(model.frames)

@@ -58,7 +58,8 @@ def tokenizer_roundtrip(job: TokenizerRoundtripJob) -> float:
 def open_tokenizer(flags: WeightFlags) -> tuple[FrameTokenizer, Callable[[Frame], Frame]]:
   """A tokenizer's or a model's, and what is done to a picture before it."""
   folder = to_path(flags.model)
-  if vq_files.holds_tokenizer(folder) or vq_files.is_unfinished(folder):
+  is_tokenizer = vq_files.holds_tokenizer(folder) and not store.holds_model(folder)
+  if is_tokenizer or vq_files.is_unfinished(folder):
     return vq_files.read(folder), lambda frame: frame
   own = store.Replacements.of(*flags.replacements().values())
   sources = flags.model, flags.adapter or None, flags.vqgan or None

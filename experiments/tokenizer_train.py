@@ -37,9 +37,11 @@ from mvot_jax.training.vq_training import NewVQConfig, VQTrainConfig
 from mvot_jax.weights import store, vq_files
 
 if typing.TYPE_CHECKING:
-  NewOverrides, TrainOverrides = NewVQConfig, VQTrainConfig
+  NewOverrides = NewVQConfig
+  TrainOverrides = VQTrainConfig
 else:
-  NewOverrides, TrainOverrides = overrides(NewVQConfig), overrides(VQTrainConfig)
+  NewOverrides = overrides(NewVQConfig)
+  TrainOverrides = overrides(VQTrainConfig)
 
 _FORMAT_VERSION = 1
 _METRICS, _SHEET = "metrics.json", "reconstructions.png"

@@ -1,12 +1,13 @@
 """A set's files, and its rows in an order that depends on the seed and the position alone."""
 
 import bisect
+import dataclasses
 import functools
 import hashlib
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from etils import epath
@@ -27,16 +28,27 @@ def find(path: epath.Path) -> dict[str, list[epath.Path]]:
     return {"train": [path]} if tables.is_parquet(path) or _holds_traces(path) else {}
   below = [x for depth in range(4) for x in sorted(path.glob("*/" * depth + "*.*[tlnTLN]"))]
   below = [x for x in below if not any(part.startswith(".") for part in _names(x, path))]
-  found = [x for x in below if tables.is_parquet(x) and not x.is_dir()]
-  if not found:
-    near = [x for x in below if x.suffix.lower() in _JSON_SUFFIXES and len(_names(x, path)) <= 2]
-    found = list(filter(_holds_traces, near))
-    # A shard that is broken from its start must not pass for some other file.
-    found = found and [x for x in near if x in found or _split(x, path) or x.suffix == ".jsonl"]
+  near = [x for x in below if x.suffix.lower() in _JSON_SUFFIXES and len(_names(x, path)) <= 2]
+  named = [x for x in near if x.parent == path and x.stem.lower() in _SPLIT_WORDS]
+  if named and not any(map(_holds_traces, named)) and any(map(tables.first_records, named)):
+    return {}  # The splits of another format, whatever lies beside them.
+  found = [x for x in below if tables.is_parquet(x) and not x.is_dir()] or _json_shards(near, path)
   splits: dict[str, list[epath.Path]] = {}
   for file in found:
     splits.setdefault(_split(file, path) or "train", []).append(file)
   return splits
+
+
+def _json_shards(candidates: Sequence[epath.Path], root: epath.Path) -> list[epath.Path]:
+  """A shard that is broken from its start must not pass for some other file."""
+  known = set(filter(_holds_traces, candidates))
+  folders = {file.parent for file in known}
+
+  def is_shard(file: epath.Path) -> bool:
+    looks_so = file.suffix.lower() != ".json" or _split(file, root)
+    return bool(looks_so) and (file.parent in folders or not tables.first_records(file))
+
+  return [file for file in candidates if known and (file in known or is_shard(file))]
 
 
 def _holds_traces(path: epath.Path) -> bool:
@@ -59,7 +71,8 @@ def _split(file: epath.Path, root: epath.Path) -> str | None:
   return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)
 
 
-class _Block(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Block:
   table: tables.Table
   group: int
   start: int
@@ -145,7 +158,7 @@ class Dataset:
 
   def _rows_of(self, block: _Block) -> list[tables.Row]:
     at, rows = self._cursor
-    if at != block[:3]:
+    if at != (block.table, block.group, block.start):
       rows = itertools.islice(block.table.rows(block.group), block.start, None)
     self._cursor = None, iter(())
     if len(found := list(itertools.islice(rows, block.rows))) < block.rows:

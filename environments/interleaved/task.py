@@ -1,5 +1,6 @@
 """A row of an interleaved dataset as problems, whose traces have words round each picture."""
 
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -52,7 +53,7 @@ def problems_of(row: Row, path: epath.Path) -> list[Problem]:
 
 def broken(row: Row, cause: str) -> Problem:
   empty = _problem(Episode(()), row.place, row.place, row.place)
-  return Problem(**vars(empty) | {"flaw": cause.removeprefix(f"{row.place}: ")})
+  return dataclasses.replace(empty, flaw=cause.removeprefix(f"{row.place}: "))
 
 
 def prompt_parts(items: Iterable[str | Image]) -> list[Part]:

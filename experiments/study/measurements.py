@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mvot_jax.environments.protocol import Frame
+from mvot_jax.episode import sides
 from mvot_jax.experiments.study import data
 from mvot_jax.experiments.study.cell_model import CellModel
 from mvot_jax.experiments.study.design import ABLATED, PICTURED, Cell, Design
@@ -100,7 +101,8 @@ def _frames(trained: CellModel) -> _Found:
   """Every model of a task draws the same problem, chosen without regard to how they do."""
   model, images = trained.model, trained.model.processor.images
   problem = min(
-    trained.splits["test"], key=lambda p: (abs(len(p.executed) - _SHOWN_STEPS), -(p.size or 0))
+    trained.splits["test"],
+    key=lambda p: (abs(len(p.executed) - _SHOWN_STEPS), -sides(p.size or 0)[0]),
   )
   *forced, shown = evaluate_teacher_forced(model, [*trained.probed("test"), problem])
   free = next(result for result in trained.test if result.problem is problem)

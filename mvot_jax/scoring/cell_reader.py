@@ -48,8 +48,8 @@ class CellReader:
   def shows(self, frame: Frame, true: Frame, problem: Problem) -> bool:
     """Whether every cell of the frame is read as the true one."""
     (read,), size = self.redrawn([frame], [true], problem), problem.size or 1
-    cut = (cells.cut(x, size, cells.FEATURE_PIXELS) for x in (read, whole_grid(true, problem)))
-    return np.array_equal(*cut)
+    a, b = (cells.cut(x, size, cells.FEATURE_PIXELS) for x in (read, whole_grid(true, problem)))
+    return np.array_equal(a, b)
 
 
 def whole_grid(frame: Frame, problem: Problem) -> Frame:

@@ -16,7 +16,7 @@ def likeness(processor: Processor, true: Episode, made: Episode) -> dict[str, fl
   if not processor.draws:
     return scores
   pairs = list(zip(pictures, own_pictures, strict=False))
-  are_same = (np.array_equal(processor.codes(a), b.codes) for a, b in pairs)
+  are_same = (np.array_equal(processor.codes(a), processor.codes(b)) for a, b in pairs)
   scores["same_pictures"] = float(len(pictures) == len(own_pictures) and all(are_same))
   ratios = [_psnr(processor, a.pixels, b.pixels) for a, b in pairs]
   return scores | ({"picture_psnr": statistics.fmean(ratios)} if ratios else {})

@@ -52,15 +52,13 @@ def train(
   and `on_claim` once the folder is known to be this run's. `tell` gets what a user should read.
   """
   own = store.Replacements(*config.method_and_context(), image_tokenizer)
-  # A trained tokenizer is stored with the model, and any other has to be given again.
-  reopened = own._replace(image_tokenizer=None) if isinstance(image_tokenizer, VQGAN) else own
   settings = {"task": corpus.task, "frames": corpus.frames, **corpus.identity, **config.identity()}
   settings |= {"base": base and base.fingerprint, "wording": dataclasses.asdict(corpus.wording)}
   if image_tokenizer is not None:
     settings["image_tokenizer"] = PlainTokenizer(image_tokenizer, (0, 0)).settings()["codebook"]
   outputs.check_free(out, "train", settings, OUTPUTS)
   if store.holds_model(out / MODEL):
-    if not (damage := _damage(out / MODEL, reopened)):
+    if not (damage := _damage(out / MODEL, own)):
       return
     if not has_checkpoint(out / CHECKPOINTS / "steps"):
       raise ValueError(f"{damage}; with no checkpoint left, delete {out / MODEL} to train again")
@@ -70,14 +68,15 @@ def train(
   if is_new := base is None and not store.holds_model(start):
     model = small_model.for_corpus(corpus, config, own)
   else:
-    model = adapted(base or load(start, **reopened._asdict()), corpus, config)
+    model = adapted(base or load(start, **own._asdict()), corpus, config)
   model = dataclasses.replace(model, processor=lengths.with_longest_text(model.processor, corpus))
 
   processor, positions = model.processor, model.network.config.max_position_embeddings
   measured = lengths.check_corpus(corpus, processor, positions)
   images, folder = processor.images, None if callable(corpus.train) else out / _CODES
-  is_large = isinstance(images, VQGAN) and model.origin
-  cache = CodeCache(images, mesh, folder, processor.fit) if is_large else None  # type: ignore[arg-type]
+  cache = None
+  if isinstance(images, VQGAN) and model.origin:  # A small model's is quicker one by one.
+    cache = CodeCache(images, mesh, folder, processor.fit)
   own_rows = sharding.own_rows(mesh, config.batch_size)
   batches = Batches(corpus, processor, config, config.seed, own_rows, cache, positions)
   tell(summarize(corpus, measured, model))
@@ -103,9 +102,7 @@ def train(
   if skipped := sum(line.get("skipped", 0) for line in trainer.model.history):
     cause = next((f", such as: {cause}" for cause in causes), "")
     if isinstance(corpus.train, Stream):
-      tell(
-        f"{len(causes):,} rows were skipped, {skipped:,} times; {out / SKIPPED} lists them{cause}"
-      )
+      tell(f"{skipped:,} times a row was skipped; {out / SKIPPED} has each cause{cause}")
     else:
       tell(f"{skipped:,} fresh problems did not fit the model and were skipped{cause}")
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from etils import epath
 
 from mvot_jax import hosts, outputs
@@ -360,7 +361,9 @@ def _own_tokenizer(
   named: Mapping[str, Any] | None,
   stored: FrameTokenizer | None,
   vocabulary: Vocabulary,
-) -> PlainTokenizer:
+) -> FrameTokenizer:
+  if isinstance(own, FittedVQGAN) and stored and np.array_equal(own.codebook, stored.codebook):
+    return own
   rows, columns = stored.shape if stored and not named else (named or {})["shape"]
   images = PlainTokenizer(own, (rows, columns))
   if len(images.codebook) != vocabulary.num_codes:
