@@ -14,11 +14,11 @@ import warnings
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 
 from mvot_jax.environments import files, grid
+from mvot_jax.environments.art.gymnasium_tiles import headless
 from mvot_jax.environments.protocol import Frame
 from mvot_jax.environments.simulator import SimulatedTask, Simulator
 from mvot_jax.episode import Size
@@ -84,8 +84,7 @@ class GymSimulator(Simulator):
       )
     self._numbers = {name: int(space.start) + n for n, name in enumerate(self.actions)}
     self._picture = functools.lru_cache(32)(self._draw)
-    # pygame would look for a screen and a sound card.
-    with mock.patch.dict(os.environ, SDL_AUDIODRIVER="dummy", SDL_VIDEODRIVER="dummy"):
+    with headless():
       first = self._picture(0, ())
     self.sizes = getattr(self, "sizes", [_grid_size(self._env.unwrapped, first)])
 

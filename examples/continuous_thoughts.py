@@ -1,4 +1,4 @@
-"""A new method: continuous thoughts, after Mirage (Yang et al., 2025), beside drawn frames.
+"""A new method: continuous thoughts, after Mirage (arXiv:2506.17218), beside drawn frames.
 
 In place of a frame, a step has a few hidden vectors. They are trained towards the frame's
 embeddings, and in sampling each is fed back as it is, with no quantising.
@@ -40,8 +40,8 @@ class ContinuousThoughts(mvot_jax.Method):
 def pooled(frame, first):
   """The mean of each quarter of a frame, plus what has changed there since the first frame.
 
-  A mean alone, which Mirage takes, would not say where the agent is: these embeddings have no
-  positions in them. So each place flips the signs of its change in a way of its own.
+  A mean alone would not say where the agent is, since embeddings have no positions in them. So
+  each place flips the signs of its change in a way of its own.
   """
   signs = np.random.default_rng(0).choice([-1, 1], frame.shape)
   cells, changes = (x.reshape(-1, x.shape[-1]) for x in (frame, signs * (frame - first)))
@@ -50,7 +50,7 @@ def pooled(frame, first):
 
 
 def words_and_vectors(model, batch):
-  """The squared error, where Mirage has a cosine: a vector that is fed back needs its length."""
+  """The squared error, and no cosine: a vector that is fed back needs its length too."""
   errors = ((model.hidden(batch) - batch.target_vectors) ** 2).mean(axis=-1)
   return {
     "words": (-(model.log_probs(batch) * batch.weights).sum(), batch.weights.sum()),

@@ -75,7 +75,8 @@ def for_small(task: str, has_data: bool, method: str = "") -> TrainConfig:
 def for_mixture(parts: Sequence[TrainConfig], tasks: Sequence[str]) -> TrainConfig:
   """With a window, no task's frames are padded to another's. It needs square grids."""
   steps, window = sum(part.steps for part in parts), int(not any(map(is_users_own, tasks)))
-  return TrainConfig(steps=steps, window=window, ending_share=0.2)
+  # Each task has too few validation rows to tell the late checkpoints apart.
+  return TrainConfig(steps=steps, window=window, ending_share=0.2, keep_last=True)
 
 
 def for_learned_codes(preset: TrainConfig) -> TrainConfig:

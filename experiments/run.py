@@ -58,7 +58,8 @@ def _check_before_training(job: RunJob, setup: Setup, source: Source) -> None:
   train = source.corpus.train
   if not (problems := source.tests(1 if callable(train) else job.test_count)):
     where = job.data or job.task or source.name
-    raise ValueError(f"{where}: no problem is in the test split; give more problems")
+    advice = "give more problems or a test file, or use mvot train"
+    raise ValueError(f"{where}: no problem is in the test split; {advice}")
   if callable(train):
     return
   sizes = set(grid_sizes(train, setup.config))

@@ -12,7 +12,8 @@ from mvot_jax.experiments.model_flags import MethodFlags, WeightFlags
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
 from mvot_jax.tokenizers import cells, letterbox
-from mvot_jax.tokenizers.interface import FrameTokenizer
+from mvot_jax.tokenizers.interface import FrameTokenizer, UnfamiliarPictureError
+from mvot_jax.tokenizers.patch_vq import PatchVQ
 from mvot_jax.weights import store, vq_files
 
 _PICTURE = "roundtrip.png"
@@ -32,8 +33,12 @@ def tokenizer_roundtrip(job: TokenizerRoundtripJob) -> float:
   """Encodes and decodes a picture, saves the reconstruction, and returns its PSNR in dB."""
   picture = files.read_picture(to_path(job.image))
   images, fit = open_tokenizer(job)
-  with files.within(job.image):
+  try:
     codes = images.encode_frame(fit(picture))
+  except UnfamiliarPictureError as error:
+    assert isinstance(images, PatchVQ)
+    codes = images.encode_unfamiliar(fit(picture))
+    print(f"mvot solve would refuse it: {error}.")
   decoded = images.decode_frame(codes)
   if hasattr(images, "picture_shape"):
     decoded = letterbox.without_bars(decoded, picture)

@@ -46,7 +46,7 @@ else:
 _FORMAT_VERSION = 1
 _METRICS, _SHEET = "metrics.json", "reconstructions.png"
 _OUTPUTS = (vq_files.INDEX, store.INDEX, _METRICS, _SHEET, "checkpoints", log.FILE)
-_PROBLEMS = {"train": 3000, "validation": 100, "test": 600}
+_PROBLEMS = {"train": 6000, "validation": 100, "test": 600}
 _SHAPED_PICTURES = 32
 _SHEET_ROWS, _SHEET_COLUMNS, _SHEET_SIDE, _GAP = 2, 6, 192, 6
 
@@ -80,7 +80,7 @@ def tokenizer_train(job: TokenizerTrainJob) -> dict[str, Any]:
   )
   start = base.fitted_to(shape) if base else vq_training.new_tokenizer(sizes, shape, config.seed)
   with exclusive(out := to_path(job.out)):
-    data = Pictures(splits, shape)
+    data = Pictures(splits, shape, start.config.stride)
     settings = dataclasses.asdict(config) | {"log_every": None, "save_every": None}
     settings |= {"base": base.digest} if base else dataclasses.asdict(sizes)
     outputs.claim(out, vq_files.RUN, settings | {"pictures": data.digest}, _OUTPUTS)

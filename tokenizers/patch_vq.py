@@ -100,6 +100,11 @@ class PatchVQ:
     self.check_size(size)
     return self._padded(self._known_codes(cells.trim_margin(frame), size), size)
 
+  def encode_unfamiliar(self, frame: Frame) -> Int[np.ndarray, "h w"]:
+    """The nearest codes for a picture that `encode_frame` refuses."""
+    size, codes, _ = self._best_grid(frame, self.sizes)
+    return self._padded(codes, size)
+
   def round_trip(self, codes: Int[np.ndarray, "h w"]) -> Int[np.ndarray, "h w"]:
     return codes  # Each tile is its own nearest code.
 

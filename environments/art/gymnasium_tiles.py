@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import os
 import warnings
+from typing import Any
 from unittest import mock
 
 from mvot_jax.environments.protocol import Frame
@@ -13,13 +14,18 @@ _REDRAWN_IN = (1, 4)
 _INSTALL = "pip install 'mvot-jax[gymnasium]'"
 
 
+def headless() -> Any:
+  """Or pygame, as it starts, would look for a screen and a sound card, and swallow SIGTERM."""
+  drivers = {"SDL_AUDIODRIVER": "dummy", "SDL_VIDEODRIVER": "dummy"}
+  return mock.patch.dict(os.environ, drivers, SDL_NO_SIGNAL_HANDLERS="1")
+
+
 @functools.cache
 def tile(ground: str, facing: str | None) -> Frame:
   """Draws a lake of two cells, with the walker on this one or on the other, and cuts it out."""
   lake = _lake_class()("rgb_array", [f"{ground}S"], is_slippery=False)
   lake.s, lake.lastaction = (0, _ACTIONS.index(facing)) if facing else (1, None)
-  # pygame would look for a screen and a sound card.
-  with mock.patch.dict(os.environ, SDL_AUDIODRIVER="dummy", SDL_VIDEODRIVER="dummy"):
+  with headless():
     picture = lake.render()
   lake.close()
   return picture[:, : len(picture)].copy()

@@ -17,8 +17,9 @@ from mvot_jax.environments.protocol import Problem
 
 _WINDOW = 8  # Blocks whose rows are shuffled together.
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_SPLIT_WORDS = {"train": "train", "test": "test"}
-_SPLIT_WORDS |= dict.fromkeys(("validation", "val", "valid", "dev"), "validation")
+_SPLIT_WORDS = {"train": "train"} | dict.fromkeys(("test", "testing", "testmini"), "test")
+_SPLIT_WORDS |= dict.fromkeys(("validation", "val", "valid", "dev", "eval"), "validation")
+_NAMED_FILES = 3
 _DIGESTED_BYTES = 2**20  # At each end of a file.
 
 
@@ -32,7 +33,7 @@ def find(path: epath.Path) -> dict[str, list[epath.Path]]:
   named = [x for x in near if x.parent == path and x.stem.lower() in _SPLIT_WORDS]
   if named and not any(map(_holds_traces, named)) and any(map(tables.first_records, named)):
     return {}  # The splits of another format, whatever lies beside them.
-  found = [x for x in below if tables.is_parquet(x) and not x.is_dir()] or _json_shards(near, path)
+  found = [x for x in below if tables.is_parquet(x) and not x.is_dir()] + _json_shards(near, path)
   splits: dict[str, list[epath.Path]] = {}
   for file in found:
     splits.setdefault(_split(file, path) or "train", []).append(file)
@@ -55,11 +56,13 @@ def _holds_traces(path: epath.Path) -> bool:
   if path.suffix.lower() not in _JSON_SUFFIXES or path.is_dir():
     return False
   records = [layouts.lowered(x) for x in tables.first_records(path) if isinstance(x, dict)]
-  # With one `image`, it is our simpler format.
-  is_simple = [
-    {"prompt", "image"} <= set(x) or ("images" not in x and "prompt" in x) for x in records
-  ]
-  return any(layouts.find_layout(x) for x in records) and not all(is_simple)
+  return any(map(layouts.find_layout, records)) and not all(map(_is_simple, records))
+
+
+def _is_simple(record: layouts.Record) -> bool:
+  """Whether it is of our format with one picture, or is meant to be."""
+  is_steps = layouts.find_layout(record) is layouts.STEPS
+  return {"prompt", "image", "answer"} <= set(record) or (is_steps and "images" not in record)
 
 
 def _names(file: epath.Path, root: epath.Path) -> Sequence[str]:
@@ -67,8 +70,10 @@ def _names(file: epath.Path, root: epath.Path) -> Sequence[str]:
 
 
 def _split(file: epath.Path, root: epath.Path) -> str | None:
-  words = (x for name in _names(file, root)[::-1] for x in re.findall("[a-z]+", name.lower()))
-  return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)
+  """A subset's folder may have a word such as `test` in its name."""
+  *folders, name = (part.lower() for part in _names(file, root))
+  words = [*folders, *re.findall("[a-z]+", name)]
+  return next((_SPLIT_WORDS[word] for word in words[::-1] if word in _SPLIT_WORDS), None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,9 +135,9 @@ class Dataset:
       layout, unread = f", in the {found.name} layout", found.unread(record)
       break
     more = f" These columns are not read: {', '.join(unread):.300}." if unread else ""
-    return (
-      f"{self.rows:,} rows in {len(self.paths)} file{'s' * (len(self.paths) > 1)}{layout}.{more}"
-    )
+    names, others = [x.name for x in self.paths[:_NAMED_FILES]], len(self.paths) - _NAMED_FILES
+    where = ", ".join(names) + f" and {others} more" * (others > 0)
+    return f"{self.rows:,} row{'s' * (self.rows > 1)} from {where}{layout}.{more}"
 
   def digest(self) -> str:
     """Of each file's size and two ends, since reading all of it could take hours."""

@@ -11,7 +11,9 @@ from mvot_jax.environments.interleaved import pictures
 
 IMAGE_MARK = "<image>"
 _ZEBRA_MARK = re.compile(r"<image_start>\s*\[?(\w+)\]?\s*<image_end>")
-_BAGEL_MARKS = re.compile(r"</?think>|<image_(?:start|end)>")
+_IMAGE_MARKS = re.compile(r"<image_(?:start|end)>")
+_THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_STEP_FIELDS = ("text", "image", "images", "caption")
 _GIVEN_ROLES = ("system", "user", "human", "tool", "observation")
 _GENERATED_ROLES = ("assistant", "gpt", "model")
 
@@ -100,7 +102,7 @@ def _thinkmorph(record: Record) -> Conversation:
   if not thoughts:
     fields.get(record, "resoning_thought_0")
   trace = [
-    _BAGEL_MARKS.sub("", _text(record, name)) if name in thoughts else Stored(name, record[name])
+    _IMAGE_MARKS.sub("\n", _text(record, name)) if name in thoughts else Stored(name, record[name])
     for name in sorted([*thoughts, *drawn], key=_number)  # Stable: a thought before its picture.
   ]
   question = Turn(False, with_pictures(_text(record, "question"), given))
@@ -108,7 +110,7 @@ def _thinkmorph(record: Record) -> Conversation:
   return Conversation(
     [question, Turn(True, trace)],
     fields.text_or_number(record, "answer"),
-    _BAGEL_MARKS.sub("", words) or None,
+    _IMAGE_MARKS.sub("\n", words) or None,
   )
 
 
@@ -119,74 +121,105 @@ def _bagel(record: Record) -> Conversation:
       f"{len(outputs)} output texts need the problem's picture and one between each two; "
       f"image_list has {len(stored)}"
     )
+  # Or a picture that the model is to draw would be taken for a given one.
+  if (marks := "".join(outputs).count("<image_start>")) not in (0, len(outputs) - 1):
+    raise ValueError(
+      f"{len(outputs)} output texts have {marks} <image_start>, not one between each"
+    )
   given, trace = len(stored) - len(outputs) + 1, list[Item]()
   for index, text in enumerate(outputs):
-    trace += [_BAGEL_MARKS.sub("", text), *stored[given + index :][:1]]
+    trace += [_IMAGE_MARKS.sub("\n", text), *stored[given + index :][:1]]
   question = with_pictures("\n".join(_list(record, "instruction_list", str)), stored[:given])
   return Conversation([Turn(False, question), Turn(True, trace)])
 
 
+class _Listed:
+  """The pictures that a chat lists apart from its turns."""
+
+  def __init__(self, record: Record):
+    self._field = "image" if record.get("images") is None and "image" in record else "images"
+    self._all = _pictures(record, self._field) if record.get(self._field) else []
+    self._placed = set[int]()
+
+  def take(self, index: Any = None) -> Stored:
+    index = len(self._placed) if index is None else index
+    if index not in range(len(self._all)):
+      raise ValueError(f"a picture is missing: {self._field!r} has only {len(self._all)}")
+    self._placed.add(index)
+    return self._all[int(index)]
+
+  def unplaced(self, inline: int) -> list[Stored]:
+    """With no marks at all, they belong to the question, unless they repeat those in the turns."""
+    left = [x for n, x in enumerate(self._all) if n not in self._placed]
+    left = [x for x in left if not pictures.is_empty(x.value)]
+    if not self._placed and inline in (0, len(left)):
+      return [] if inline else left
+    if left:
+      raise ValueError(f"no mark gives the place of {left[0].field}")
+    return []
+
+
 def _chat(record: Record) -> Conversation:
   is_messages = record.get("messages") is not None or "conversations" not in record
-  field = "messages" if is_messages else "conversations"
-  listed = "images" if record.get("images") is not None or "image" not in record else "image"
-  waiting, turns = _pictures(record, listed) if record.get(listed) else [], []
-  count = len(waiting)
-
-  def next_picture() -> Stored:
-    if not waiting:
-      raise ValueError(f"a picture is missing: there are more marks than the {count} in {listed!r}")
-    return waiting.pop(0)
-
-  def items(content: Any, where: str) -> Iterator[Item]:
-    for part in content if isinstance(content, list) else [content]:
-      kind = (
-        part.get("type", "text" if part.get("text") else "image") if isinstance(part, dict) else ""
-      )
-      if kind in ("image", "image_url", "input_image"):
-        yield next_picture() if pictures.is_empty(part) else Stored(where, part)
-      elif kind in ("text", "input_text", "output_text") or isinstance(part, str):
-        first, *rest = (part if not kind else _text(part, "text")).split(IMAGE_MARK)
-        yield first
-        for text in rest:
-          yield from (next_picture(), text)
-      else:
-        raise ValueError(f"expected text or a picture; got {part!r:.60}")
-
+  field, listed = "messages" if is_messages else "conversations", _Listed(record)
+  turns, inline = [], 0
   for number, given in enumerate(_list(record, field, dict), 1):
     with files.within(where := f"{field}, turn {number}"):
-      turn = lowered(given)
-      who, what = ("from", "value") if turn.get("from") else ("role", "content")
-      if (role := _text(turn, who).strip().lower()) not in (*_GIVEN_ROLES, *_GENERATED_ROLES):
-        known = ", ".join((*_GIVEN_ROLES, *_GENERATED_ROLES))
-        raise ValueError(f"unknown role {role!r:.40}; choose from {known}")
-      turns.append(Turn(role in _GENERATED_ROLES, list(items(fields.get(turn, what), where))))
-  if 0 < len(waiting) < count:
-    raise ValueError(f"{listed!r} has {count} pictures, but only {count - len(waiting)} are marked")
+      turns.append(_turn(lowered(given), where, listed))
+    inline += sum(isinstance(x, Stored) and x.field == where for x in turns[-1].items)
   first = next((index for index, turn in enumerate(turns) if turn.generated), 0)
-  turns.insert(first, Turn(False, waiting))  # With no marks at all, they belong to the question.
-  return Conversation(
-    turns, None if record.get("answer") is None else fields.text_or_number(record, "answer")
-  )
+  turns.insert(first, Turn(False, listed.unplaced(inline)))
+  is_stated = not pictures.is_empty(record.get("answer"))
+  return Conversation(turns, fields.text_or_number(record, "answer") if is_stated else None)
+
+
+def _turn(turn: Record, where: str, listed: _Listed) -> Turn:
+  who, what = ("from", "value") if turn.get("from") else ("role", "content")
+  if (role := _text(turn, who).strip().lower()) not in (*_GIVEN_ROLES, *_GENERATED_ROLES):
+    known = ", ".join((*_GIVEN_ROLES, *_GENERATED_ROLES))
+    raise ValueError(f"unknown role {role!r:.40}; choose from {known}")
+  thoughts = [_optional_text(turn, name) for name in _THOUGHT_FIELDS]
+  content = fields.get(turn, what)
+  parts = [f"<think>{text}</think>" for text in thoughts if text]
+  items = list[Item]()
+  for part in [*parts, *(content if isinstance(content, list) else [content])]:
+    if isinstance(part, str):
+      part = {"type": "text", "text": part}
+    kind = isinstance(part, dict) and (
+      part.get("type") or ("text" if part.get("text") else "image")
+    )
+    if str(kind).lower() in ("image", "image_url", "input_image"):
+      items.append(
+        listed.take(part.get("index")) if pictures.is_empty(part) else Stored(where, part)
+      )
+    elif str(kind).lower() in ("text", "input_text", "output_text"):
+      first, *rest = _text(part, "text").split(IMAGE_MARK)
+      items += [first, *(item for text in rest for item in (listed.take(), text))]
+    else:
+      raise ValueError(f"expected text or a picture; got {part!r:.60}")
+  return Turn(role in _GENERATED_ROLES, items)
 
 
 def _steps(record: Record) -> Conversation:
-  listed = "image" if record.get("images") is None else "images"
-  given = _pictures(record, listed) if record.get(listed) else []
   trace = list[Item]()
-  for number, step in enumerate(_list(record, "steps", dict) if record.get("steps") else (), 1):
+  for number, given in enumerate(_list(record, "steps", dict) if record.get("steps") else (), 1):
     with files.within(f"step {number}"):
-      step = lowered(step)
-      items: list[Item] = [_optional_text(step, "text"), _optional_text(step, "caption")]
-      if not pictures.is_empty(step.get("image")):
-        items.insert(1, Stored(f"step {number}", step["image"]))
+      if odd := sorted(set(step := lowered(given)) - set(_STEP_FIELDS)):
+        raise ValueError(f"unknown field {odd[0]!r:.40}; a step may have {', '.join(_STEP_FIELDS)}")
+      drawn = [x._replace(field=f"step {number}, {x.field}") for x in _any_pictures(step)]
+      items: list[Item] = [_optional_text(step, "text"), *drawn, _optional_text(step, "caption")]
       if not any(items):
         raise ValueError("it needs a 'text', an 'image', or both")
       trace += items
-  question = with_pictures(_text(record, "prompt"), given)
+  question = with_pictures(_text(record, "prompt"), _any_pictures(record))
   return Conversation(
     [Turn(False, question), Turn(True, trace)], fields.text_or_number(record, "answer")
   )
+
+
+def _any_pictures(record: Record) -> list[Stored]:
+  names = (name for name in ("image", "images") if not pictures.is_empty(record.get(name)))
+  return [picture for name in names for picture in _pictures(record, name)]
 
 
 def with_pictures(question: str, given: Sequence[Any]) -> list[Any]:

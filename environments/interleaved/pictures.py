@@ -3,7 +3,6 @@
 import base64
 import binascii
 import dataclasses
-import hashlib
 import re
 from typing import Any
 
@@ -29,16 +28,12 @@ class Picture:
         return files.decode_picture(self.content)
       return files.read_picture(self.content)
 
-  def digest(self) -> str:
-    data = self.content if isinstance(self.content, bytes) else self.content.read_bytes()
-    return hashlib.sha256(data).hexdigest()
-
 
 def is_empty(value: Any) -> bool:
   """As a column is, in a row that has fewer pictures than others."""
   if isinstance(value, dict):
     return all(is_empty(value.get(name)) for name in _INNER_FIELDS)
-  return value is None or value != value or value in ("", b"")
+  return value is None or value != value or value in ("", b"", [])
 
 
 def content_of(value: Any, folder: epath.Path) -> bytes | epath.Path:

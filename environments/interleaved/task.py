@@ -15,7 +15,7 @@ from mvot_jax.environments import files
 from mvot_jax.environments.interleaved import layouts, pictures
 from mvot_jax.environments.interleaved.pictures import Picture
 from mvot_jax.environments.interleaved.tables import Row
-from mvot_jax.environments.protocol import Problem, Wording
+from mvot_jax.environments.protocol import Frame, Problem, Wording
 from mvot_jax.environments.simulation import LazyFrames
 from mvot_jax.episode import CLOSE_ANSWER, OPEN_ANSWER, Episode, Image, Part, Text, verdict
 
@@ -26,7 +26,8 @@ MAX_ACTIONS = 32  # Pictures in a trace, or as many as the training data is seen
 MAX_CHARACTERS, MAX_PICTURES = 200_000, 1000  # Of a row.
 
 _TAGGED = re.compile(f"{OPEN_ANSWER}((?:(?!{OPEN_ANSWER}).)*?){CLOSE_ANSWER}", re.DOTALL)
-_STATED = re.compile(r"(?i)(?:the (?:final )?answer is|answer:)[: ]*([^\n]+?)\.?$")
+_STATED = re.compile(r"(?is).*(?:the (?:final )?answer is|answer\**:)[:*\s]*([^\n]+?)[*.\s]*")
+_THINK = re.compile(r"\s*</?think>\s*")
 
 Item = str | Picture
 
@@ -39,15 +40,16 @@ def problems_of(row: Row, path: epath.Path) -> list[Problem]:
     for is_generated, same in itertools.groupby(conversation.turns, lambda turn: turn.generated):
       turns.append((is_generated, [_read(x, row, path) for turn in same for x in turn.items]))
     _check(turns)
-    own_id = next((x for x in map(record.get, ("id", "pid")) if x is not None), None)
-    name = f"{path.stem}-{row.number}" if own_id is None else str(own_id)
-    replies = [index for index, (is_generated, _) in enumerate(turns) if is_generated]
-    key, problems = _key(turns[0][1]), []
-    for number, index in enumerate(replies, 1):
-      stated = conversation.answer if index == replies[-1] else None
-      prompt = [item for _, items in turns[:index] for item in items]
+  own_id = next((x for x in map(record.get, ("id", "pid")) if x is not None), None)
+  name = f"{path.stem}-{row.number}" if own_id is None else str(own_id)
+  replies = [index for index, (is_generated, _) in enumerate(turns) if is_generated]
+  key, problems = _key([x for is_own, items in turns if not is_own for x in items]), []
+  for number, index in enumerate(replies, 1):
+    stated = conversation.answer if index == replies[-1] else None
+    prompt = [item for _, items in turns[:index] for item in items]
+    with files.within(row.place):
       episode = _episode(prompt, turns[index][1], stated, conversation.words_alone)
-      problems.append(_problem(episode, name + f"-{number}" * (len(replies) > 1), key, row.place))
+    problems.append(_problem(episode, name + f"-{number}" * (len(replies) > 1), key, row.place))
   return problems
 
 
@@ -89,7 +91,11 @@ def _episode(
 ) -> Episode:
   given = prompt_parts(x if isinstance(x, str) else Image(x, step=0) for x in prompt)
   *steps, last = _alternating(x if isinstance(x, str) else Image(x) for x in reply)
+  earlier = [tag for x in steps if isinstance(x, str) for tag in _TAGGED.findall(x)]
+  if stated is None and earlier and not _TAGGED.search(str(last)):
+    stated = earlier[-1]
   last, answer = _without_answer(str(last), stated)
+  steps = [_plain(x) if isinstance(x, str) else x for x in steps]
   if not (answer or steps or last):
     raise ValueError("it has neither a trace nor an answer")
   trace: list[Part] = [
@@ -107,15 +113,21 @@ def _episode(
 
 
 def _without_answer(text: str, stated: str | None) -> tuple[str, str]:
-  """The last thought, and the answer. A reply that marks none is an answer as a whole."""
-  tagged, answer = _TAGGED.findall(text), None if stated is None else _tidy(stated)
-  if answer is None and not tagged:
-    found = _STATED.search(text)
-    text, answer = (text, found[1]) if found else ("", text)
-  elif tagged:
-    text = _TAGGED.sub("", text).strip()
-  answer = tagged[-1] if answer is None else answer
-  return text, answer.replace(OPEN_ANSWER, "").replace(CLOSE_ANSWER, "").strip()
+  """The last thought, and the answer: all that follows the thinking, unless less is marked."""
+  if tagged := _TAGGED.findall(text):
+    text, answer = _TAGGED.sub("", text), tagged[-1]
+  elif stated is not None:
+    answer = stated
+  elif found := _STATED.fullmatch(_plain(text)):
+    answer = found[1]
+  else:
+    text, _, answer = text.rpartition("</think>")
+  answer = _tidy(answer if stated is None else stated)
+  return _plain(text), answer.replace(OPEN_ANSWER, "").replace(CLOSE_ANSWER, "").strip()
+
+
+def _plain(text: str) -> str:
+  return "\n".join(filter(None, _THINK.split(text))).strip()
 
 
 def _alternating(items: Iterable[str | Image]) -> Iterator[str | Image]:
@@ -140,8 +152,12 @@ def _tidy(text: str) -> str:
 
 
 def _key(question: Sequence[Item]) -> str:
-  parts = [item.split() if isinstance(item, str) else item.digest() for item in question]
+  parts = [item.split() if isinstance(item, str) else _digest(item()) for item in question]
   return hashlib.sha256(json.dumps(list(filter(None, parts))).encode()).hexdigest()[:32]
+
+
+def _digest(frame: Frame) -> str:
+  return hashlib.sha256(repr(frame.shape).encode() + frame.tobytes()).hexdigest()
 
 
 def _problem(episode: Episode, name: str, key: str, place: str) -> Problem:

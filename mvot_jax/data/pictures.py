@@ -3,22 +3,23 @@
 import functools
 import hashlib
 import itertools
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import einops
 import numpy as np
 from etils import epath
 from jaxtyping import UInt8
 from tqdm.auto import tqdm
 
-from mvot_jax import outputs
 from mvot_jax.environments import files
 from mvot_jax.environments.protocol import Frame, Problem
 from mvot_jax.environments.sampling import SPLITS, split_of_key, spread
 from mvot_jax.tokenizers import letterbox
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
-_KEPT_BYTES = 2**29
+_KEPT_BYTES = 2**30
 _HELD_OUT = {"validation": 256, "test": 2000}
 _MOST_DEPTH = 6
 
@@ -58,19 +59,24 @@ class Pictures:
     unseen: For validation and for the test, pictures that differ from every one in training.
   """
 
-  def __init__(self, splits: Mapping[str, Sequence[Picture]], shape: letterbox.Shape):
+  def __init__(self, splits: Mapping[str, Sequence[Picture]], shape: letterbox.Shape, patch: int):
     self._train, self._shape = splits["train"], shape
     self._kept = functools.lru_cache(_KEPT_BYTES // (3 * shape[0] * shape[1]))(self._of_training)
     indices = tqdm(range(len(self._train)), "reading", leave=False, disable=None)
-    digests = [_digest(self._kept(index)) for index in indices]
-    self.count, self.digest, seen = len(digests), outputs.digest(digests), set(digests)
+    patches = np.stack([_patch_hashes(self._kept(index), patch) for index in indices])
+    _, kinds, counts = np.unique(patches, return_inverse=True, return_counts=True)
+    rarity = np.sum(1 / counts[kinds].reshape(patches.shape), axis=1)
+    self._chances, self.count = rarity / rarity.sum(), len(patches)
+    self.digest, seen = hashlib.sha256(patches).hexdigest()[:16], set(map(bytes, patches))
     self.unseen = dict[str, list[Picture]]()
     for split, most in _HELD_OUT.items():
-      different = {_digest(self.fitted(x)): x for x in spread(splits[split], 2 * most)}
+      some = spread(splits[split], 2 * most)
+      different = {bytes(_patch_hashes(self.fitted(x), patch)): x for x in some}
       self.unseen[split] = spread([x for key, x in different.items() if key not in seen], most)
 
   def draw(self, rng: np.random.Generator, count: int) -> UInt8[np.ndarray, "B H W 3"]:
-    return np.stack([self._kept(index) for index in rng.integers(self.count, size=count).tolist()])
+    """Each different patch gets about the same share: the rare ones often matter most."""
+    return np.stack(list(map(self._kept, rng.choice(self.count, count, p=self._chances).tolist())))
 
   def fitted(self, picture: Picture) -> Frame:
     return letterbox.fitted(picture.read(), self._shape)
@@ -79,5 +85,6 @@ class Pictures:
     return self.fitted(self._train[index])
 
 
-def _digest(frame: Frame) -> str:
-  return hashlib.sha256(frame.tobytes()).hexdigest()[:16]
+def _patch_hashes(frame: Frame, side: int) -> np.ndarray:
+  patches = einops.rearrange(frame, "(h y) (w x) c -> (h w) (y x c)", y=side, x=side)
+  return np.array([zlib.crc32(patch.tobytes()) for patch in patches], np.uint32)

@@ -36,8 +36,10 @@ def streamed_corpus(
     raise ValueError(f"{next(iter(splits.values()))[0].parent}: has no train files")
   data = {split: Dataset(paths, skip_broken) for split, paths in splits.items()}
   train, cuts_tests = data["train"], needs_tests and "test" not in data
-  others = (data[split].in_order() for split in data if split != "train")
-  keys = {*held_out, *(problem.key for problem in itertools.chain.from_iterable(others))}
+  keys, broken = set(held_out), list[str]()
+  for problem in (x for split in data if split != "train" for x in data[split].in_order()):
+    keys.add(problem.key)
+    broken += [f"Skipped: {problem.place}: {problem.flaw}"] * bool(problem.flaw)
 
   def is_cut(problem: Problem) -> bool:
     return cuts_tests and not problem.flaw and split_of(problem) == "test"
@@ -74,7 +76,7 @@ def streamed_corpus(
       "hold_out": outputs.digest(*sorted(held_out)) if held_out else None,
       "cuts_tests": cuts_tests,
     },
-    report="\n".join(lines),
+    report="\n".join(lines + broken),
   )
   if not (sample := corpus.sample(seed, _HELD_ROWS[1])):
     first = next(corpus.shuffled(np.random.default_rng(seed)))

@@ -153,6 +153,7 @@ class TrainConfig(
 ):
   """All of them together, as a command takes them."""
 
+  keep_last: bool = option(False, "The model is the last checkpoint, not the best validated one.")
   loss: str = option("", "Your own loss, as file.py:name, in place of the paper's.")
 
   def __post_init__(self) -> None:

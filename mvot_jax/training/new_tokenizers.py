@@ -26,7 +26,7 @@ from mvot_jax.tokenizers.unpadded_vq import UnpaddedVQ
 from mvot_jax.tokenizers.vqgan import FittedVQGAN
 from mvot_jax.training.config import NewModelConfig
 
-_MOSAIC_SIDE = 128
+_MOSAIC_SIDE, _MOSAIC_PROBLEMS, _MOSAIC_FRAMES = 128, 200, 16
 _SHAPED_PROBLEMS = 32
 
 
@@ -97,7 +97,10 @@ def _mosaic(samples: Sequence[Sample], config: NewModelConfig) -> FrameTokenizer
   firsts, stride = [x for sample in samples for x in sample.first_frames()], cells.FEATURE_PIXELS
   shape = letterbox.usual_shape(firsts, config.picture_side or _MOSAIC_SIDE, stride)
   size = shape[0] // stride, shape[1] // stride
-  frames = _in_turn([(x for problem in each.problems for x in problem.frames) for each in samples])
+  problems = (spread(each.problems, _MOSAIC_PROBLEMS) for each in samples)
+  frames = _in_turn(
+    [(x for p in each for x in spread(p.frames, _MOSAIC_FRAMES)) for each in problems]
+  )
   white = letterbox.blank(shape)  # The bars, and something to learn from if there is no picture.
   fitted = itertools.chain([white], (letterbox.fitted(frame, shape) for frame in frames))
   return train_patch_vq(((x, size) for x in fitted), [size], config.max_codes, False, MosaicVQ)

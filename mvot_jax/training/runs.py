@@ -136,6 +136,7 @@ def _fit(
       lambda *_: [batch for _, batch in itertools.islice(stream, config.accumulate)],
       config.steps,
       validation=validation,
+      keep_last=config.keep_last,
       on_log=skipped,
       on_checkpoint=lambda step, model: observe and observe(step, config.steps, model),
     )

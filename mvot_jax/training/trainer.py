@@ -138,6 +138,7 @@ class Trainer:
     steps: int,
     *,
     validation: Data = (),
+    keep_last: bool = False,
     on_log: Callable[[int, dict[str, float]], Mapping[str, float] | None] | None = None,
     on_checkpoint: Callable[[int, Model], object] | None = None,
   ) -> Model:
@@ -149,6 +150,7 @@ class Trainer:
       steps: The number of updates in all.
       validation: Episodes on which the loss is measured at each checkpoint. The model is then the
         checkpoint where that was lowest, and otherwise the last.
+      keep_last: Returns the last checkpoint all the same.
       on_log: Called with the step and the figures of each line of the log. It may return more.
       on_checkpoint: Called with the step and the model, just before each checkpoint.
     """
@@ -186,7 +188,7 @@ class Trainer:
             self._save(checkpoints)
           if must_stop and step < steps:
             raise InterruptedError(f"SIGTERM: saved step {step}; the same command continues")
-      has_best = held_out and math.isfinite(np.asarray(self._state.best_loss))
+      has_best = held_out and not keep_last and math.isfinite(np.asarray(self._state.best_loss))
       model = self._with(self._state.best_params if has_best else self._state.params)
       if self._out:
         store.write(model, self._out / MODEL)

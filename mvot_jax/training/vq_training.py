@@ -1,7 +1,8 @@
 """Training a VQ tokenizer to reconstruct pictures (van den Oord et al., 2017).
 
 The loss is the squared error of the pixels, with no adversarial or perceptual term. A new codebook
-follows the means of its latents, and idle codes start again where the error is large.
+follows the means of its latents, and codes that are idle or nearly alike move to the
+latents that are served worst. So a rare patch gets a code of its own.
 """
 
 import contextlib
@@ -11,7 +12,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import einops
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,8 +32,8 @@ from mvot_jax.training.stepper import means
 
 _COMMITMENT = 0.02
 _INERTIA = 4  # A code moves halfway to the mean of its latents, if a batch has this many.
-_IDLE_LATENTS = 200  # For each code of the codebook. One that none of so many chose is restarted.
-_RESTARTS, _RESTARTS_UNTIL = 16, 0.7  # At most so many in a step, in this share of the run.
+_IDLE_LATENTS = 300  # For each code of the codebook. One that none of so many chose may move.
+_MOVES = 32  # The most codes that move in a step.
 _WARM_UP_STEPS = 30
 
 Pictures = UInt8[np.ndarray, "B H W 3"]
@@ -42,7 +42,7 @@ Pictures = UInt8[np.ndarray, "B H W 3"]
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NewVQConfig(Options):
   patch: int = option(10, "Pixels along a side of what one code covers.", at_least=1, at_most=64)
-  codes: int = option(1024, "Entries of the codebook.", at_least=2, at_most=2**16)
+  codes: int = option(2048, "Entries of the codebook.", at_least=2, at_most=2**14)
   channels: int = option(128, "Width of the network.", at_least=2, at_most=2**12)
   encoder_kernel: int = option(1, "With 1 a code sees its own patch alone; with 3, two around.")
 
@@ -57,7 +57,7 @@ class VQTrainConfig(Options):
   picture_side: int = option(
     70, "Pixels along the longer side of a picture.", at_least=1, at_most=4096
   )
-  steps: int = option(1500, "Optimizer steps.", at_least=0)
+  steps: int = option(1000, "Optimizer steps.", at_least=0)
   batch_size: int = option(32, "Pictures in a step.", at_least=1, at_most=2**16)
   learning_rate: float = option(1e-2, "The peak rate of Muon, or of Adam in tuning.", at_least=0)
   seed: int = option(0, "Seeds the weights and the order of the pictures.", at_least=0)
@@ -111,7 +111,7 @@ def train(
         rng = np.random.default_rng([config.seed, step])
         pixels = sharding.put(to_pixels(draw(rng, config.batch_size), start.recipe), mesh, "batch")
         jax.block_until_ready(state)
-        state, figures = update(state, pixels, step / config.steps, rng.integers(2**31))
+        state, figures = update(state, pixels, step / config.steps)
         pending.append(figures)
         validates = step % config.save_every == 0 or step == config.steps
         must_stop = checkpoints.must_stop(step)
@@ -154,7 +154,6 @@ def _step(
   state: Any,
   pixels: Float[Array, "B H W 3"],
   progress: float,
-  seed: Any,
 ) -> tuple[TrainState, dict[str, Array]]:
   (moments, idle), codebook = state.optimizer, state.params[CODEBOOK]
 
@@ -163,22 +162,21 @@ def _step(
     latents = network.latents(pixels)
     codes = nearest_codes(latents, codebook)
     drawn = network.pixels(latents + jax.lax.stop_gradient(codebook[codes] - latents))
-    pattern, side = "b (h y) (w x) c -> (b h w)", config.stride
-    errors = einops.reduce((drawn - pixels) ** 2, pattern, "mean", y=side, x=side)
-    loss = errors.mean() + _COMMITMENT * jnp.mean((latents - codebook[codes]) ** 2)
-    return loss, (latents.reshape(len(errors), -1), codes.ravel(), errors)
+    error = jnp.mean((drawn - pixels) ** 2)
+    loss = error + _COMMITMENT * jnp.mean((latents - codebook[codes]) ** 2)
+    return loss, (latents.reshape(codes.size, -1), codes.ravel(), error)
 
-  (loss, (latents, codes, errors)), gradients = jax.value_and_grad(loss_of, has_aux=True)(
+  (loss, (latents, codes, error)), gradients = jax.value_and_grad(loss_of, has_aux=True)(
     state.params
   )
   updates, moments = optimizer.update(gradients, moments, state.params)
   weights: Any = optax.apply_updates(state.params, updates)
   if learns_codes:
-    codebook, idle = _followed(codebook, idle, latents, codes, errors, progress, seed)
+    codebook, idle = _followed(codebook, idle, latents, codes, progress)
   state = dataclasses.replace(
     state, params=weights | {CODEBOOK: codebook}, optimizer=(moments, idle)
   )
-  return state, {"loss": loss, "psnr": 10 * jnp.log10(4 / errors.mean())}
+  return state, {"loss": loss, "psnr": 10 * jnp.log10(4 / error)}
 
 
 def _followed(
@@ -186,20 +184,20 @@ def _followed(
   idle: Float[Array, " K"],
   latents: Float[Array, "N D"],
   codes: Int[Array, " N"],
-  errors: Float[Array, " N"],
   progress: float,
-  seed: Any,
 ) -> tuple[Array, Array]:
   """The codebook after a step, and how many latents have gone by since each code was chosen."""
-  counts = jnp.bincount(codes, length=len(codebook))[:, None]
-  pull = jax.ops.segment_sum(latents, codes, len(codebook)) - counts * codebook
+  size, gaps = len(codebook), jnp.sum((latents - codebook[codes]) ** 2, axis=1)
+  counts = jnp.bincount(codes, length=size)[:, None]
+  pull = jax.ops.segment_sum(latents, codes, size) - counts * codebook
   codebook += jnp.minimum(1, 2 * (1 - progress)) * pull / (counts + _INERTIA)
   idle = jnp.where(counts[:, 0] > 0, 0, idle + len(codes))
-  count = min(_RESTARTS, len(codes), len(codebook))
-  waited, oldest = jax.lax.top_k(idle, count)
-  _, worst = jax.lax.top_k(
-    jnp.log(errors) + jax.random.gumbel(jax.random.key(seed), errors.shape), count
-  )
-  is_due = (waited > _IDLE_LATENTS * len(codebook)) & (progress < _RESTARTS_UNTIL)
-  at = jnp.where(is_due, oldest, len(codebook))
-  return codebook.at[at].set(latents[worst], mode="drop"), idle.at[at].set(0, mode="drop")
+  # A code is worth its distance from the nearest before it. Of two twins, only one may go.
+  norms, order = jnp.sum(codebook**2, axis=1), jnp.arange(size)
+  apart = norms[:, None] + norms - 2 * codebook @ codebook.T
+  worth = jnp.min(apart, axis=1, where=order < order[:, None], initial=jnp.inf)
+  worth = jnp.where(idle > _IDLE_LATENTS * size, -1, worth)
+  count = min(_MOVES, len(codes), size)
+  (lost, cheapest), (gained, farthest) = jax.lax.top_k(-worth, count), jax.lax.top_k(gaps, count)
+  at = jnp.where(gained > -lost, cheapest, size)
+  return codebook.at[at].set(latents[farthest], mode="drop"), idle.at[at].set(0, mode="drop")

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import gymnasium
 import numpy as np
@@ -83,3 +85,8 @@ def test_a_dataset_needs_no_task_again_and_a_model_keeps_its_shape(mvot, tmp_pat
 )
 def test_an_environment_that_does_not_suit_is_refused(mvot_error, tmp_path, task, cause):
   assert cause in mvot_error("run", task=task, out=tmp_path)
+
+
+def test_rendering_leaves_sigterm_alone():
+  code = "import mvot_jax, os; mvot_jax.GymSimulator('CliffWalking-v1'); os.kill(os.getpid(), 15)"
+  assert subprocess.run([sys.executable, "-c", code]).returncode == -15

@@ -15,7 +15,10 @@ TINY = {"width": 32, "layers": 2, "heads": 2, "batch_size": 4, "picture_side": 6
 def test_a_small_set_is_learned_by_heart_and_written_back_in_every_layout(mvot, tmp_path):
   sets = {x: published.write_set(x, tmp_path / x).parent for x in published.LAYOUTS}
   printed = mvot("train", data=sets["zebra"], steps=150, out=tmp_path / "run", **TINY)
-  assert "3 rows in 1 file, in the Zebra-CoT layout" in printed and "Too long: 0 of" in printed
+  assert (
+    "3 rows from train-00000-of-00001.parquet, in the Zebra-CoT layout" in printed
+    and "Too long: 0 of" in printed
+  )
   model = mvot_jax.load(tmp_path / "run")
   for folder in sets.values():
     scores = mvot_jax.evaluate(model, mvot_jax.read_problems(folder))["scores"]

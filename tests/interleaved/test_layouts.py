@@ -107,7 +107,8 @@ def changed(**fields):
     ("conversations", changed(image=["https://example.invalid/a.png"] * 4), "none is fetched"),
     ("conversations", changed(conversations=[{"from": "bot", "value": ""}]), "unknown role 'bot'"),
     ("inline", changed(messages=[{"role": "user", "content": "Hm?"}]), "no turn of the assistant"),
-    ("steps", changed(steps=[{"txt": "So."}]), "step 1: it needs a 'text'"),
+    ("steps", changed(steps=[{"txt": "So."}]), "step 1: unknown field 'txt'"),
+    ("bagel", changed(output_text_list=["a<image_start>"]), "have 1 <image_start>"),
     ("steps", changed(prompt="x" * 200_001), "the limits are 200,000"),
   ],
 )
@@ -193,3 +194,43 @@ def test_a_prompt_holds_nothing_of_the_trace(tmp_path):
   start = model.prompt(given, problems[1].actions)
   assert contents(start.parts) == contents(model.episode(problems[1]).prompt) and not start.notes
   assert contents(model.prompt(given, "A <image> or?").parts)[::2] == ["A", "or?"]
+
+
+@pytest.mark.parametrize(
+  ("reply", "thought", "answer"),
+  [
+    (
+      "The answer is not plain. So the answer is 4.",
+      "The answer is not plain. So the answer is 4.",
+      "4",
+    ),
+    ("**Final Answer:** B", "**Final Answer:** B", "B"),
+    ("Think.\nAnswer:\nB", "Think.\nAnswer:\nB", "B"),
+    ("<think>b</think>4", "b", "4"),
+    ("The answer is hard.\nLet me see.", "", "The answer is hard.\nLet me see."),
+  ],
+)
+def test_the_answer_of_a_chat_is_found(reply, thought, answer, tmp_path):
+  turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": reply}]
+  (problem,) = read_rows([{"prompt": "?", "messages": turns, "answer": ""}], tmp_path)
+  assert contents(problem.episode.trace) == [f"{thought}\n<answer>{answer}</answer>".strip()]
+
+
+def test_pictures_that_are_both_inline_and_listed_stay_where_their_turns_have_them(tmp_path):
+  true, (row, *_) = published.examples()[0], published.rows_of("inline", tmp_path)
+  row["images"] = published.rows_of("conversations", tmp_path)[0]["image"]
+  (problem,) = read_rows([row], tmp_path)
+  assert contents(problem.episode.prompt) == [true.question, *map(pixels, true.given)]
+
+
+def test_files_of_either_kind_go_to_the_splits_that_their_names_give(tmp_path):
+  names = ["iq_test/a.parquet", "testmini-0.parquet", "train_test_split_test.jsonl", "val/b.jsonl"]
+  for name in names:
+    published.write(numbered([1]), tmp_path / name)
+  published.write([{"step": 1}], tmp_path / "run/train.jsonl")
+  found = dataset.find(epath.Path(tmp_path))
+  assert {split: [x.name for x in each] for split, each in found.items()} == {
+    "train": ["a.parquet"],
+    "test": names[1:3],
+    "validation": ["b.jsonl"],
+  }

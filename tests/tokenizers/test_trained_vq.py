@@ -108,6 +108,8 @@ def test_a_shipped_models_round_trip_is_exact(mvot, fixtures, tmp_path):
   picture = fixtures / "v1/frozenlake/pictures/test-0.png"
   printed = mvot("tokenizer roundtrip", model="frozenlake-small", image=picture, out=tmp_path)
   assert float(printed.split()[1]) > 40
+  printed = mvot("tokenizer roundtrip", model="maze-small", image=picture, out=tmp_path / "other")
+  assert "would refuse it" in printed and float(printed.split("PSNR ")[1].split()[0]) < 20
 
 
 def test_a_small_picture_is_read_as_its_own_state_and_as_no_other(lakes):
@@ -117,3 +119,10 @@ def test_a_small_picture_is_read_as_its_own_state_and_as_no_other(lakes):
     small = letterbox.scaled(last, (70, 70))
     assert reader.shows(small, last, problem)
     assert reader.shows(small, first, problem) == np.array_equal(first, last)
+
+
+def test_a_twin_code_moves_to_a_rare_latent_and_no_other_does():
+  codebook = np.array([[0, 0], [5, 0], [5, 0.01], [0, 5]], "f")
+  latents, codes = np.array([[0, 0], [5, 0], [0, 8]], "f"), np.array([0, 1, 3])
+  moved, _ = vq_training._followed(jax.numpy.array(codebook), np.zeros(4), latents, codes, 1.0)
+  assert moved.tolist() == [[0, 0], [5, 0], [0, 8], [0, 5]]
