@@ -30,6 +30,8 @@ _ACTION_NAMES = {
   "FrozenLake": ("left", "down", "right", "up"),
   "Taxi": ("south", "north", "east", "west", "pickup", "dropoff"),
 }
+# And from the last action. Their few pictures are kept: rendering would be half of training.
+_DRAWN_FROM_THE_OBSERVATION = ("CliffWalking", "FrozenLake")
 _REGISTERED_BY = {"MiniGrid": "minigrid", "BabyAI": "minigrid", "ALE": "ale_py"}
 _GRID_ATTRIBUTES = (("nrow", "ncol"), ("height", "width"))
 _USUAL_CELLS, _MOST_ACTIONS = 8, 256
@@ -84,6 +86,7 @@ class GymSimulator(Simulator):
       )
     self._numbers = {name: int(space.start) + n for n, name in enumerate(self.actions)}
     self._picture = functools.lru_cache(32)(self._draw)
+    self._drawn = dict[Any, Frame]()
     with headless():
       first = self._picture(0, ())
     self.sizes = getattr(self, "sizes", [_grid_size(self._env.unwrapped, first)])
@@ -112,10 +115,15 @@ class GymSimulator(Simulator):
 
   def caption(self, state: Play) -> str:
     """The total reward so far, and whether the episode is over, which no picture need show."""
-    return f"Total {_rounded(state.total_reward)}.{' Over.' * state.is_over}" if state.moves else ""
+    total = f"Total {_rounded(state.total_reward)} so far.{' Over.' * state.is_over}"
+    return total if state.moves else ""
 
   def render(self, state: Play) -> Frame:
-    return self._picture(state.seed, state.moves)
+    if not self._env.spec.name.startswith(_DRAWN_FROM_THE_OBSERVATION):
+      return self._picture(state.seed, state.moves)
+    if (key := (state.observation, state.moves[-1:])) not in self._drawn:
+      self._drawn[key] = self._draw(state.seed, state.moves)
+    return self._drawn[key]
 
   def to_json(self, state: Play) -> Any:
     return {"seed": state.seed}

@@ -54,6 +54,10 @@ def is_users_own(name: str) -> bool:
   return name not in NAMES
 
 
+def keeps_a_total(name: str) -> bool:
+  return isinstance(_imported.get(name), GymTask)
+
+
 def is_planning(name: str) -> bool:
   return any(name == task.NAME for task in planning.TASKS)
 

@@ -10,7 +10,7 @@ from etils import epath
 from mvot_jax import hosts, outputs
 from mvot_jax.api import Model
 from mvot_jax.environments import datasets, files, plugins
-from mvot_jax.environments.interleaved import task as interleaved
+from mvot_jax.environments.interleaved import task as traces
 from mvot_jax.environments.protocol import VSP, Problem
 from mvot_jax.experiments import launch_record
 from mvot_jax.experiments.jobs import REQUIRED, Location, to_path
@@ -168,7 +168,7 @@ def _print_summary(scores: Mapping[str, Any]) -> None:
     print(f"Unless it was trained with --hold_out, the model may have met {seen} of these layouts.")
   shown = {"correct", *plans.RATES} if "shortest" in scores else {"correct"}
   if own := [f"{name} {mean:.4g}" for name, mean in scores["scores"].items() if name not in shown]:
-    whose = "The means" if scores["task"] == interleaved.NAME else "The scorer's means"
+    whose = "The means" if scores["task"] == traces.NAME else "The scorer's means"
     print(f"{whose}: {', '.join(own)}.")
   if scores["doubtful"]:
     print(f"In {scores['doubtful']} traces the steps leave the given list; see {_PREDICTIONS}.")

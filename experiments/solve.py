@@ -9,7 +9,7 @@ from etils import epath
 from mvot_jax import hosts, outputs
 from mvot_jax.api import Model
 from mvot_jax.environments import files, sampling
-from mvot_jax.environments.interleaved import task as interleaved
+from mvot_jax.environments.interleaved import task as traces
 from mvot_jax.environments.mathworld import task as mathworld
 from mvot_jax.environments.protocol import Frame, Problem
 from mvot_jax.environments.tasks import get_task, is_planning
@@ -41,7 +41,7 @@ def solve(job: SolveJob) -> Trace:
   plans = is_planning(job.named_task() or "")
   if plans and job.actions:
     raise ValueError("a planner finds the moves itself; leave out --actions")
-  is_free = job.named_task() == interleaved.NAME
+  is_free = job.named_task() == traces.NAME
   if is_free and not job.actions:
     raise ValueError("this model needs its question as --actions, and any pictures as --image")
   if bool(job.image) != bool(job.actions) and not (plans or is_free):

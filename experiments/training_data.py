@@ -19,7 +19,7 @@ from mvot_jax.data.sources import (
 )
 from mvot_jax.data.streams import streamed_corpus
 from mvot_jax.environments import datasets, paper, recorded, sampling, tasks
-from mvot_jax.environments.interleaved import task as interleaved
+from mvot_jax.environments.interleaved import task as traces
 from mvot_jax.environments.protocol import Problem, Task
 from mvot_jax.environments.tasks import get_task, get_text, is_planning, task_name
 from mvot_jax.experiments import presets
@@ -88,13 +88,13 @@ def find(job: TrainingFlags, index: Mapping[str, Any], default_task: str) -> Fou
   name = task_name(job.task) if job.task else own or None
   frames = _art(job) or job.frames or index.get("frames") or None
   streamed = datasets.interleaved_files(job.data, frames) if job.data else {}
-  if streamed and name not in (None, interleaved.NAME):
+  if streamed and name not in (None, traces.NAME):
     raise ValueError(f"{job.data}: holds interleaved traces, but the task is {name}")
   is_stored = job.data and not streamed
   splits = datasets.read_splits(job.data, frames=frames, task=name) if is_stored else {}
   if public := next((problem.benchmark for problem in _all(splits) if problem.benchmark), None):
     raise ValueError(f"{public} is a test set: give it to mvot evaluate, and here as --hold_out")
-  name = interleaved.NAME if streamed else name
+  name = traces.NAME if streamed else name
   name = get_text(name or datasets.only_task(_all(splits)) or default_task).NAME
   share = presets.broad_share(name) if job.broad_share is None else job.broad_share
   job = dataclasses.replace(job, task=job.task or name, broad_share=share)

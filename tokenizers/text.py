@@ -11,14 +11,20 @@ from mvot_jax.tokenizers.interface import UnfamiliarInputError
 _SENTENCE = re.compile(r".*?(?:[.?!] |\n)|.+")
 # The same token wherever it stands, so that it can be matched.
 _CELL = re.compile(r"(\[\d+, \d+\])")
+_BEFORE_DIGITS = re.compile(r"(?<!\d)(?=\d)|(?<=\d)(?=\d\d)")
 _WORD = re.compile(r"[^\W\d]+")
 _MAX_SENTENCES = _MAX_WORDS = 1024
 _STOCK_SHARE = 0.01  # Of all sentences, for one to count as a stock phrase.
 
 
-def learn_pieces(texts: Iterable[str]) -> list[str]:
-  """Returns the commonest sentences and cells of `texts`, and every character."""
-  spans = (span for text in texts for span in _CELL.split(text))
+def learn_pieces(texts: Iterable[str], splits_numbers: bool = False) -> list[str]:
+  """Returns the commonest sentences and cells of `texts`, and every character.
+
+  With `splits_numbers` a number's last two digits open a piece, and the others stand alone. Or each
+  value of a running total would be a token, and each sum a fact to learn by itself.
+  """
+  pattern = _BEFORE_DIGITS if splits_numbers else _CELL
+  spans = (span for text in texts for span in pattern.split(text))
   counts = collections.Counter(part for span in spans for part in _SENTENCE.findall(span))
   sentences = {sentence for sentence, _ in counts.most_common(_MAX_SENTENCES)}
   return sorted(sentences | set("".join(counts)))

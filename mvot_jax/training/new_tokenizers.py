@@ -135,8 +135,9 @@ def all_texts(
       yield from map(words_of, method.episode(true).parts)
 
 
-def pieces(sample: Sample, template: Template, method: Method, sees_prompt: bool) -> list[str]:
-  problems = [*sample.every_problem, *sample.corpus.validation]
+def pieces(
+  template: Template, method: Method, sees_prompt: bool, problems: Sequence[Problem]
+) -> list[str]:
   trues = map(template.true_episode, problems)
   if not sees_prompt and not template.plans:
     traces = (method.episode(true).trace for true in trues)
@@ -148,7 +149,7 @@ def pieces(sample: Sample, template: Template, method: Method, sees_prompt: bool
   for problem, true in zip(problems, trues, strict=True):
     texts += [words_of(true.parts[-1]), *problem.captions, *_own_words(method.episode(true), true)]
   if not template.is_open:
-    return learn_pieces(texts)
+    return learn_pieces(texts, splits_numbers=tasks.keeps_a_total(problems[0].task))
   free = ([template.prompt(p.actions), *template.steps(p.executed)] for p in problems)
   words = learn_words([*itertools.chain.from_iterable(free), *texts])
   return sorted({*words, *learn_pieces([template.prompt([""] * template.max_actions)])})

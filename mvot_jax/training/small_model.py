@@ -84,7 +84,8 @@ def for_corpus(
 
   def pieces(sample: Sample) -> list[str]:
     sees_prompt = contexts.sees_prompt(context, typical(sample))
-    return new_tokenizers.pieces(sample, templates[sample.corpus.task], method, sees_prompt)
+    problems = [*sample.every_problem, *sample.corpus.validation]
+    return new_tokenizers.pieces(templates[sample.corpus.task], method, sees_prompt, problems)
 
   text: Callable[[int], TextTokenizer]
   if any(template.is_free_form for template in templates.values()):

@@ -10,7 +10,7 @@ from etils import epath
 
 from mvot_jax import hosts, outputs
 from mvot_jax.environments import files, plugins
-from mvot_jax.environments.interleaved import task as interleaved
+from mvot_jax.environments.interleaved import task as traces
 from mvot_jax.environments.protocol import Wording
 from mvot_jax.model import lora, sharding
 from mvot_jax.model.network import Network
@@ -262,7 +262,7 @@ def write_index(folder: epath.Path, index: Mapping[str, Any], is_plain: bool = T
 def _oldest_version(index: Mapping[str, Any]) -> int:
   """The first that can hold this model, so that older releases open what they can."""
   marks = {*index, *index.get("patch_vq", ()), index.get("task")}
-  if marks & {"tasks", "picture_shape", "bpe", "oblong", "mosaic", interleaved.NAME}:
+  if marks & {"tasks", "picture_shape", "bpe", "oblong", "mosaic", traces.NAME}:
     return 8
   is_new = {*read_method(index)} & {methods.Moves.name, methods.Search.name, "recent"}
   if "plans" in index or "window" in index.get("transformer", {}) or is_new:

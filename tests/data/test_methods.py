@@ -17,7 +17,7 @@ from mvot_jax.sequences.rows import make_row, without_words
 from mvot_jax.sequences.template import Template
 from mvot_jax.tokenizers.text import PieceTokenizer
 from mvot_jax.tokenizers.vocabulary import Vocabulary
-from mvot_jax.training import small_model
+from mvot_jax.training import new_tokenizers
 from mvot_jax.training.config import TrainConfig
 
 METHODS = [
@@ -29,7 +29,7 @@ METHODS = [
 def processor_for(method, model, problems):
   """With the words that this method writes."""
   processor = model.with_method(*method).processor
-  pieces = small_model._pieces(processor.template, processor.method, True, problems)
+  pieces = new_tokenizers.pieces(processor.template, processor.method, True, problems)
   vocabulary = Vocabulary.small(processor.vocabulary.num_codes, len(pieces))
   text = PieceTokenizer(pieces, vocabulary.codes.stop)
   return dataclasses.replace(processor, text=text, vocabulary=vocabulary)

@@ -74,6 +74,8 @@ def test_a_dataset_needs_no_task_again_and_a_model_keeps_its_shape(mvot, tmp_pat
   model = mvot_jax.load(tmp_path / "model")
   codes = model.prompt(problem.frames[0], "up").parts[1].codes
   assert codes.shape == (4, 13)
+  text = model.processor.text
+  assert [text.decode([x]) for x in text.encode("Total -803 so far. ")][:2] == ["Total -", "8"]
   drawn = model.image_tokenizer.decode_frame(codes)
   assert drawn.shape == (240, 720, 3) and np.abs(drawn - problem.frames[0].astype(int)).mean() < 2
   assert json.loads((tmp_path / "model/mvot.json").read_text())["format_version"] == 8

@@ -12,6 +12,7 @@ import mvot_jax
 from mvot_jax.environments import datasets, sampling, simulation
 from mvot_jax.environments.simulator import SimulatedTask
 from mvot_jax.environments.tasks import get_task, read_action, task_name
+from mvot_jax.scoring.cell_reader import whole_grid
 from mvot_jax.tokenizers import cells
 
 EXAMPLE = Path(__file__).parents[2] / "examples/sokoban.py"
@@ -103,7 +104,7 @@ def test_a_step_may_change_its_state_and_an_oblong_picture_keeps_its_margin():
 
   task = SimulatedTask(Walk())
   problem = simulation.simulate(task, *task.sample(np.random.default_rng(0), 3, False))
-  darkest = [cells.features(cells.trim_margin(f), 3).sum(axis=1).argmin() for f in problem.frames]
+  darkest = [cells.features(whole_grid(f, problem), 3).sum(axis=1).argmin() for f in problem.frames]
   assert darkest == [6, 7, 8]
 
 
