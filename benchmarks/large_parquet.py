@@ -3,7 +3,7 @@
     python benchmarks/large_parquet.py FOLDER [GB] [STEPS]
 
 It writes made-up rows in Zebra-CoT's layout, with three noisy JPEGs of about 100 kB each, and a set
-a tenth as large. On each it then runs `mvot train`, from an empty cache of compiled programs.
+under a tenth as large. On each it then runs `mvot train`, from an empty cache of compiled programs.
 """
 
 import io
@@ -74,7 +74,7 @@ def measure(data, steps):
 
 
 def main(folder, gigabytes=5, steps=100):
-  sets = {Path(folder, name): float(gigabytes) * x for name, x in (("tenth", 0.09), ("whole", 1))}
+  sets = {Path(folder, name): float(gigabytes) * x for name, x in (("tenth", 0.07), ("whole", 1))}
   for data, size in sets.items():
     if not data.exists():  # In a process of its own, or the run would start with this one's peak.
       subprocess.run([sys.executable, __file__, "--write", data, str(size)], check=True)

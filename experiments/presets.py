@@ -81,7 +81,7 @@ def for_mixture(parts: Sequence[TrainConfig], tasks: Sequence[str]) -> TrainConf
 
 def for_learned_codes(preset: TrainConfig) -> TrainConfig:
   """One move changes a dozen such codes, each in a way that depends on its place."""
-  return dataclasses.replace(preset, steps=max(preset.steps, 9000), window=0)
+  return dataclasses.replace(preset, steps=max(preset.steps, 7000), window=0)
 
 
 def for_grpo(preset: TrainConfig) -> TrainConfig:

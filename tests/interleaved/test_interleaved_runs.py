@@ -72,6 +72,7 @@ def test_a_step_may_have_thousands_of_tokens(tmp_path):
 def test_a_stored_model_of_a_mixture_keeps_its_tasks_and_its_tokenizers(fixtures):
   model = mvot_jax.load(fixtures / "v8/model")
   assert model.tasks == ("frozenlake", "interleaved-data")
+  assert mvot_jax.load_tokenizer(fixtures / "v8/model").codebook.shape == (8, 32)
   (problem,) = mvot_jax.read_problems(fixtures / "v1/frozenlake")
   expected = json.loads((fixtures / "v8/expected.json").read_text())
   episode = model.episode(problem)
