@@ -24,8 +24,8 @@ class TrainingFlags(ModelFlags, GRPOOverrides, TrainOverrides):
   """A training setting that is None takes the preset's value."""
 
   MAIN_FLAGS: ClassVar[Sequence[str]] = (
-    *("task", "out", "data", "method", "preset", "model", "steps", "seed", "sizes", "frames"),
-    *("batch_size", "learning_rate", "mesh", "log_every", "save_every", "mix", "tokenizer"),
+    *("task", "out", "data", "method", "preset", "model", "steps", "seed", "sizes"),
+    *("batch_size", "learning_rate", "mesh", "mix", "tokenizer"),
   )
 
   preset: str = option("", "small, anole-7b (the default for Chameleon) or anole-7b-released.")

@@ -57,7 +57,7 @@ def random_code_vectors(codebook, width, rng):
   return rng.normal(size=(len(codebook), width))
 
 
-@mock.patch.object(small_model, "train_patch_vq", sorted_patch_vq)
+@mock.patch.object(new_tokenizers, "train_patch_vq", sorted_patch_vq)
 @mock.patch.object(first_weights, "_code_vectors", random_code_vectors)
 def training(name):
   """The first batch of a new model, and that model's losses on it."""

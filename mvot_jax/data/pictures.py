@@ -67,7 +67,7 @@ class Pictures:
     _, kinds, counts = np.unique(patches, return_inverse=True, return_counts=True)
     rarity = np.sum(1 / counts[kinds].reshape(patches.shape), axis=1)
     self._chances, self.count = rarity / rarity.sum(), len(patches)
-    self.digest, seen = hashlib.sha256(patches).hexdigest()[:16], set(map(bytes, patches))
+    self.digest, seen = hashlib.sha256(patches.tobytes()).hexdigest()[:16], set(map(bytes, patches))
     self.unseen = dict[str, list[Picture]]()
     for split, most in _HELD_OUT.items():
       some = spread(splits[split], 2 * most)

@@ -69,10 +69,10 @@ def test_a_job_takes_lists_and_refuses_other_types():
 
 @pytest.mark.parametrize("command", cli._COMMANDS)
 def test_each_command_is_a_call_and_its_help_is_short_and_its_own(capsys, command):
-  kind = getattr(commands, f"{command.title()}Job")
-  assert getattr(commands, command).__annotations__["job"] is kind
+  kind = getattr(commands, f"{command.title().replace(' ', '')}Job")
+  assert getattr(commands, command.replace(" ", "_")).__annotations__["job"] is kind
   with pytest.raises(SystemExit, match="0"):
-    cli.main([command, "--help"])
+    cli.main([*command.split(), "--help"])
   lines = capsys.readouterr().out.splitlines()
   listed = {
     word[2:].partition("=")[0] for line in lines[1:] for word in line.split()[:1] if word[0] == "-"
