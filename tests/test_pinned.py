@@ -20,7 +20,7 @@ from mvot_jax.environments import sampling
 from mvot_jax.environments.tasks import get_task
 from mvot_jax.tokenizers.patch_vq import PatchVQ
 from mvot_jax.tokenizers.patch_vq_training import train_patch_vq
-from mvot_jax.training import first_weights, small_model
+from mvot_jax.training import first_weights, new_tokenizers, small_model
 from mvot_jax.training.config import TrainConfig
 
 FIXTURES = Path(__file__).parent / "fixtures"
