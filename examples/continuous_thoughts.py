@@ -70,7 +70,7 @@ def trained(model, loss, problems, steps, out):
   return trainer.fit([model.episode(problem) for problem in problems], steps)
 
 
-def main(steps=3000, out="runs/thoughts", tests=1000, count=12000):
+def main(steps=1200, out="runs/thoughts", tests=1000, count=12000):
   problems, unseen = short_lakes(count, "train"), short_lakes(tests, "test")
   drawer = mvot_jax.new_model(problems)
   # The targets are the untrained model's embeddings, which stay as they are.
