@@ -80,5 +80,6 @@ setup(
       "setuptools>=70.1",
       "torch==2.13.0",
     ],
+    "wandb": ["wandb>=0.19.10"],
   },
 )

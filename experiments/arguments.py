@@ -37,16 +37,22 @@ def parse(kind: type[_Job], argv: Sequence[str]) -> _Job:
   if {"-h", "--help", "--helpfull"} & set(argv):
     print(_help(kind, is_full="--helpfull" in argv))
     sys.exit(0)
-  values, fields = _common_flags(), dataclasses.fields(kind)
+  values, fields = _common_flags(), _flagged(kind)
   for field in fields:
     if kind_of(field) in (int, float):
       flags.DEFINE(_Number(field), field.name, None, field.metadata["help"], values)
     else:
       define: Any = flags.DEFINE_bool if kind_of(field) is bool else flags.DEFINE_string
       define(field.name, field.default, field.metadata["help"], flag_values=values)
-  if stray := values([kind.command(), *expanded(argv)])[1:]:
+  stray = values([kind.command(), *expanded(argv)])[1:]
+  if stray and not kind.ARGUMENTS:
     raise ValueError(f"unexpected argument {stray[0]!r}; write --flag=value, and quote spaces")
-  return kind(**{f.name: values[f.name].value for f in fields if values[f.name].present})
+  given = {f.name: values[f.name].value for f in fields if values[f.name].present}
+  return kind(**given, **({kind.ARGUMENTS: stray} if stray else {}))
+
+
+def _flagged(kind: type[Job]) -> list[dataclasses.Field[Any]]:
+  return [field for field in dataclasses.fields(kind) if field.name != kind.ARGUMENTS]
 
 
 def wants_traceback(argv: Sequence[str]) -> bool:
@@ -84,10 +90,13 @@ def _as_argument(line: str) -> str:
 
 
 def _help(kind: type[Job], is_full: bool) -> str:
-  fields = {field.name: field for field in dataclasses.fields(kind)}
+  fields = {field.name: field for field in _flagged(kind)}
   names = sorted(fields, key=lambda name: fields[name].default != REQUIRED)
   others = [name for name in names if name not in (kind.MAIN_FLAGS or names)]
-  lines = [f"usage: mvot {kind.command()} [--flag=value ...] [--flagfile=FILE] [--traceback]", ""]
+  command = (
+    f"{kind.command()} {kind.ARGUMENTS[:-1].upper()}..." if kind.ARGUMENTS else kind.command()
+  )
+  lines = [f"usage: mvot {command} [--flag=value ...] [--flagfile=FILE] [--traceback]", ""]
   for name in [*(kind.MAIN_FLAGS or names), *(others if is_full else [])]:
     default = fields[name].metadata.get("usual", fields[name].default)
     default = "" if default is None else default

@@ -21,6 +21,7 @@ _COMMANDS = {
   "memory": "compile 7B training and decoding for a TPU, and say whether they fit",
   "doctor": "check this machine's devices and kernels before a long run",
   "hosted": "put the problems to a model behind an OpenAI-compatible endpoint",
+  "compare": "make tables and plots of any runs, with means over seeds and paired differences",
   "study": "train every method on every task, and make the paper's tables and figures",
   "probe": "test whether a model keeps a state when a word problem arrives step by step",
   "bench": "measure speed beside PyTorch's transformers and PEFT",

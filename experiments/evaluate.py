@@ -9,7 +9,7 @@ from etils import epath
 
 from mvot_jax import hosts, outputs
 from mvot_jax.api import Model
-from mvot_jax.environments import datasets, files, plugins
+from mvot_jax.environments import datasets, files, plugins, tasks
 from mvot_jax.environments.interleaved import task as traces
 from mvot_jax.environments.protocol import VSP, Problem
 from mvot_jax.experiments import launch_record
@@ -56,7 +56,9 @@ def evaluate(job: EvaluateJob) -> dict[str, Any]:
     model = job.load_for(datasets.only_task(problems) or "")
     frames = frames or datasets.default_frames(problems)
     model = model.with_mesh(job.mesh) if job.mesh and not model.origin else model
-    scores = evaluate_into(out, model, problems, frames, job.over(DecodeConfig()), job.scorer, job)
+    scores = evaluate_into(
+      out, model, problems, frames, job.over(DecodeConfig()), job.scorer, job, job.data
+    )
     launch_record.record(out, job)
   return scores
 
@@ -73,6 +75,7 @@ def evaluate_into(
   config: DecodeConfig,
   scorer: str = "",
   flags: InferenceFlags | None = None,
+  data: Location = "",
 ) -> dict[str, Any]:
   settings = {
     **inference_settings(model, config, flags),
@@ -91,6 +94,7 @@ def evaluate_into(
   scores = {
     "task": model.task,
     "method": model.method,
+    "priors": model.priors and list(model.priors),
     "frames": frames,
     "sampling": config.sampling(),
     **metrics.summarize(results),
@@ -100,9 +104,13 @@ def evaluate_into(
   outputs.claim(out, "evaluate", settings, _OUTPUTS)
   files.write_json_lines(out / _PREDICTIONS, map(_prediction, results))
   files.write_json(out / _METRICS, scores)
-  (out / _REPORT).write_text(render_report(scores, results, model.history))
+  # The task of a user's file is only the name of its format.
+  name = (
+    files.absolute(to_path(data)).name if data and tasks.is_of_files(model.task) else model.task
+  )
+  (out / _REPORT).write_text(render_report({**scores, "task": name}, results, model.history))
   progress.delete()
-  _print_summary(scores)
+  _print_summary(scores, name)
   print(f"The report is {out / _REPORT}")
   return scores
 
@@ -114,6 +122,7 @@ def summarize_into(
   scores = {
     "format_version": metrics.FORMAT_VERSION,
     "method": model.method,
+    "priors": model.priors and list(model.priors),
     "count": sum(each["count"] for each in by_task.values()),
     "accuracy": statistics.fmean(each["accuracy"] for each in by_task.values()),
     "by_task": by_task,
@@ -148,8 +157,8 @@ def _prediction(result: metrics.Result) -> dict[str, Any]:
   }
 
 
-def _print_summary(scores: Mapping[str, Any]) -> None:
-  line = f"{scores['task']}, free-running, {metrics.accuracy_in_words(scores)}"
+def _print_summary(scores: Mapping[str, Any], name: str) -> None:
+  line = f"{name}, free-running, {metrics.accuracy_in_words(scores)}"
   if scores["v_acc"] is not None:
     line += (
       f", V-Acc {scores['v_acc']:.3f}, V-Red {scores['v_red']:.3f}, "

@@ -25,10 +25,15 @@ class Job:
   """Put it first among the bases. It keeps paths and lists as their flags' text."""
 
   MAIN_FLAGS: ClassVar[Sequence[str]] = ()  # If any, `--help` only names the others.
+  ARGUMENTS: ClassVar[str] = ""  # The field, if any, that is a list of paths and has no flag.
 
   def __post_init__(self) -> None:
     for field in dataclasses.fields(self):
       value = getattr(self, field.name)
+      if field.name == self.ARGUMENTS:
+        paths = [value] if isinstance(value, str | os.PathLike) else value
+        object.__setattr__(self, field.name, tuple(map(os.fspath, paths)))
+        continue
       if isinstance(value, os.PathLike):
         object.__setattr__(self, field.name, os.fspath(value))
       elif isinstance(value, list | tuple | range):

@@ -14,7 +14,7 @@ from mvot_jax.experiments.jobs import Job, to_path
 
 FORMAT_VERSION = 1
 _OF_ONE_PROCESS = ("coordinator", "num_processes", "process_id")
-_OWN_CODE = ("task", "method", "context", "image_tokenizer", "loss", "scorer", "reward")
+_OWN_CODE = ("task", "method", "context", "image_tokenizer", "loss", "scorer", "reward", "logger")
 _PATHS = (
   "model",
   "adapter",
@@ -48,7 +48,7 @@ def record(
       values[flag] = f"{_absolute(source)}:{own}"
   if values.get("mix"):
     values["mix"] = ",".join(map(_absolute_part, values["mix"].split(",")))
-  name = f"{job.command().replace(' ', '-')}.flags"
+  name = _file_name(job.command())
   lines = [
     f"# To repeat this run: mvot {job.command()} --flagfile={name} --out=NEW_FOLDER",
     f"# format_version {FORMAT_VERSION}",
@@ -61,6 +61,17 @@ def record(
     ),
   ]
   (out / name).write_text("\n".join(lines) + "\n")
+
+
+def read(out: epath.Path, command: str) -> dict[str, str]:
+  """The flags that a command recorded there, if it did."""
+  path = out / _file_name(command)
+  lines = files.read_text(path).splitlines() if path.exists() else []
+  return dict(line[2:].partition("=")[::2] for line in lines if line.startswith("--"))
+
+
+def _file_name(command: str) -> str:
+  return f"{command.replace(' ', '-')}.flags"
 
 
 def _absolute_part(item: str) -> str:

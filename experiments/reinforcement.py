@@ -14,12 +14,12 @@ from mvot_jax.environments.protocol import Problem
 from mvot_jax.training import runs
 from mvot_jax.training.config import AdapterConfig, OptimizerConfig, TrainConfig
 from mvot_jax.training.grpo import GRPOConfig, GRPOTrainer
+from mvot_jax.training.log import Logger
 from mvot_jax.training.optimizer import make_optimizer
 from mvot_jax.training.trainer import MODEL
 from mvot_jax.weights import store
 
 _FOR_THE_TRAINER = ("batch_size", "micro_batch", "attention", "seed", "log_every", "save_every")
-_NEVER_RECORDED = ("positions", "picture_side", "keep_last")  # Stored runs lack them.
 # The training flags that it reads. Those of rows and of the paper's loss mean nothing here.
 FLAGS = (
   *(x.name for concern in (AdapterConfig, OptimizerConfig) for x in dataclasses.fields(concern)),
@@ -35,19 +35,20 @@ def train(
   out: epath.Path,
   base: Model,
   on_claim: Callable[[], None],
+  logger: Logger | None,
 ) -> None:
   """`out / "model"` gets the last step's weights."""
   model = runs.with_adapter(runs.adapted(base, corpus, config), config)
   for problem in corpus.validation:  # Before the folder is taken.
     model.processor.images.check_size(problem.size)
-  identity = {name: x for name, x in config.identity().items() if name not in _NEVER_RECORDED}
   trainer = GRPOTrainer(
     model.with_remat(donate=True) if config.remat else model,
     reward,
     make_optimizer(config, config.steps),
     out,
     mesh=config.mesh_spec(),
-    settings={"frames": corpus.frames, **corpus.identity, **identity},
+    logger=logger,
+    settings={"frames": corpus.frames, **corpus.identity, **config.identity()},
     **{name: getattr(config, name) for name in _FOR_THE_TRAINER},
     **vars(grpo),
   )

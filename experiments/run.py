@@ -49,7 +49,13 @@ def run(job: RunJob) -> dict[str, Any]:
       folder, corpus = out / source.name if len(sources) > 1 else out, source.corpus
       own, problems = model.with_task(corpus.task), source.tests(job.test_count)
       scores[source.name] = evaluate.evaluate_into(
-        folder, own, problems, corpus.frames, DecodeConfig(), job.scorer
+        folder,
+        own,
+        problems,
+        corpus.frames,
+        DecodeConfig(),
+        job.scorer,
+        data=job.data or source.name,
       )
     return evaluate.summarize_into(out, model, scores) if len(sources) > 1 else scores[source.name]
 

@@ -16,6 +16,7 @@ from mvot_jax.data.sources import (
   in_art,
   stored_corpus,
   with_random_walks,
+  with_short_lists,
 )
 from mvot_jax.data.streams import streamed_corpus
 from mvot_jax.environments import datasets, paper, recorded, sampling, tasks
@@ -107,6 +108,8 @@ def read_source(name: str, found: Found, config: TrainConfig, is_mixed: bool) ->
     raise ValueError("--random_walks is for fresh problems of a planning task")
   if job.unusual_share and (job.data or config.epochs or not config.sample_branches):
     raise ValueError("--unusual_share is for fresh problems; see mvot generate --unusual")
+  if job.longest_list and (job.data or config.epochs or not config.sample_branches):
+    raise ValueError("--longest_list is for fresh problems")
   if job.data and job.sizes:
     raise ValueError("--sizes is for generated problems; --data brings its own sizes")
   if found.streamed:
@@ -158,6 +161,7 @@ def _generated(found: Found, config: TrainConfig, held_out: Sequence[Problem]) -
   else:
     answers, broad = _read_answers(job.broad_answers, task), job.broad_share or 0.0
     corpus = fresh_corpus(task, config.seed, sizes, broad, held_out, answers, job.unusual_share)
+  corpus = with_short_lists(corpus, job.longest_list) if job.longest_list else corpus
   corpus = with_random_walks(corpus) if job.random_walks else corpus
   return in_art(corpus, frames) if frames in datasets.ARTS else corpus
 

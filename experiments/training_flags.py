@@ -42,10 +42,14 @@ class TrainingFlags(ModelFlags, GRPOOverrides, TrainOverrides):
   unusual_share: float = option(
     0.0, "Share that step back in a maze, or handle the printer anywhere.", at_least=0
   )
+  longest_list: int = option(0, "Train on no fresh problem with more actions.", at_least=0)
   hold_out: Location = option("", "Data or benchmarks, with commas, that training must not meet.")
   art: str = option("", "gymnasium draws lakes as the installed Gymnasium does. By default, ours.")
   random_walks: bool = option(
     False, "Teach a planner legal moves at random, and no solver's plans."
+  )
+  logger: str = option(
+    "", "Also log to wandb, or to your function of a step and its figures: file.py:name."
   )
 
   objective: str = option("supervised", "supervised, or grpo: reinforcement learning from --model.")

@@ -7,11 +7,11 @@ from typing import Any
 
 from etils import epath
 
-from mvot_jax import hosts
+from mvot_jax import hosts, outputs
 from mvot_jax.api import Model
 from mvot_jax.data.corpus import Corpus
 from mvot_jax.data.mixture import mixture
-from mvot_jax.environments import paper, plugins
+from mvot_jax.environments import files, paper, plugins
 from mvot_jax.environments.tasks import is_planning
 from mvot_jax.experiments import launch_record, presets, reinforcement, training_data
 from mvot_jax.experiments.jobs import to_path
@@ -21,8 +21,10 @@ from mvot_jax.sequences import methods
 from mvot_jax.sequences.template import read_wording
 from mvot_jax.tokenizers.interface import ImageTokenizer
 from mvot_jax.training import rewards, runs
-from mvot_jax.training.config import TrainConfig
+from mvot_jax.training.config import PriorConfig, TrainConfig
 from mvot_jax.training.grpo import GRPOConfig
+from mvot_jax.training.log import Logger
+from mvot_jax.training.wandb_logger import WandbLogger
 from mvot_jax.weights import store
 from mvot_jax.weights.vq_files import load_tokenizer
 
@@ -36,6 +38,7 @@ _OF_A_NEW_MODEL = (
   "end_rows",
   "window",
   "positions",
+  *(field.name for field in dataclasses.fields(PriorConfig)),
 )
 _OF_A_NEW_ADAPTER = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "train_head")
 _NOT_WITH_A_TOKENIZER = ("max_codes", "lossy_codes", "largest_size")
@@ -59,9 +62,12 @@ class Setup:
     unused += _not_for_grpo() if self.grpo else []
     unused += _NOT_WITH_A_TOKENIZER if self.job.tokenizer else []
     record = functools.partial(launch_record.record, out, self.job, self.config, unused)
+    logger = self._logger(out)
     if self.grpo and self.base:
       reward = self.job.reward or _USUAL_REWARD
-      reinforcement.train(self.corpus, self.config, self.grpo, reward, out, self.base, record)
+      reinforcement.train(
+        self.corpus, self.config, self.grpo, reward, out, self.base, record, logger
+      )
       return
     runs.train(
       self.corpus,
@@ -71,7 +77,19 @@ class Setup:
       on_claim=record,
       tell=lambda text: print(text, flush=True) if hosts.is_first() else None,
       image_tokenizer=self.image_tokenizer,
+      logger=logger,
     )
+
+  def _logger(self, out: epath.Path) -> Logger | None:
+    if self.job.logger == "wandb":
+      settings = {**dataclasses.asdict(self.job), **dataclasses.asdict(self.config)}
+      same_run = outputs.digest(
+        str(files.absolute(out)), self.corpus.identity, self.config.identity()
+      )
+      return WandbLogger(name=out.name, config=settings, id=same_run, resume="allow")
+    if (logger := plugins.resolve(self.job.logger, "logger")) and not callable(logger):
+      raise ValueError(f"a logger is wandb, or a function as file.py:name; got {self.job.logger!r}")
+    return logger or None
 
 
 def set_up(job: TrainingFlags, default_task: str = "") -> Setup:

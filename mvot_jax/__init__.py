@@ -28,6 +28,7 @@ if typing.TYPE_CHECKING:
   from mvot_jax.training.loss import codebook_distances, mvot_loss, token_discrepancy_loss
   from mvot_jax.training.small_model import new_model
   from mvot_jax.training.trainer import Trainer
+  from mvot_jax.training.wandb_logger import WandbLogger
   from mvot_jax.weights.vq_files import load_tokenizer
 
 __all__ = [
@@ -55,6 +56,7 @@ __all__ = [
   "Text",
   "Trace",
   "Trainer",
+  "WandbLogger",
   "codebook_distances",
   "draw_problems",
   "evaluate",
@@ -97,6 +99,7 @@ _MODULES = {
   "Text": "episode",
   "Trace": "sampling.trace",
   "Trainer": "training.trainer",
+  "WandbLogger": "training.wandb_logger",
   "codebook_distances": "training.loss",
   "draw_problems": "environments.datasets",
   "evaluate": "scoring.evaluate",

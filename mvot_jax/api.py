@@ -78,6 +78,7 @@ class _Static:
 
   fields: tuple[Any, ...]
   history: Any = dataclasses.field(compare=False, repr=False)
+  priors: Any = dataclasses.field(compare=False, repr=False)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -92,16 +93,19 @@ class Model(store.Contents):
       mixture's `tasks`, the one that it is set up for.
     frames: The pictures that it was trained on: "drawn" or "given"; empty for a mixture.
     history: Its training log.
+    priors: The names of the priors that it was given; None if its files do not say.
   """
 
   def tree_flatten_with_keys(self) -> tuple[list[Any], _Static]:
-    static = _Static((self.task, self.frames, self.processor, self.origin), self.history)
+    static = _Static(
+      (self.task, self.frames, self.processor, self.origin), self.history, self.priors
+    )
     return [(jax.tree_util.GetAttrKey("network"), self.network)], static
 
   @classmethod
   def tree_unflatten(cls, static: _Static, children: Sequence[Any]) -> "Model":
     named = dict(zip(("task", "frames", "processor", "origin"), static.fields, strict=True))
-    return cls(network=children[0], history=static.history, **named)
+    return cls(network=children[0], history=static.history, priors=static.priors, **named)
 
   @property
   def method(self) -> str:

@@ -14,6 +14,7 @@ import typing
 
 if typing.TYPE_CHECKING:
   from mvot_jax.experiments.bench.command import BenchJob, bench
+  from mvot_jax.experiments.compare.command import CompareJob, compare
   from mvot_jax.experiments.convert import ConvertJob, convert
   from mvot_jax.experiments.doctor.command import DoctorJob, doctor
   from mvot_jax.experiments.evaluate import EvaluateJob, evaluate
@@ -31,6 +32,7 @@ if typing.TYPE_CHECKING:
 
 __all__ = [
   "BenchJob",
+  "CompareJob",
   "ConvertJob",
   "DoctorJob",
   "EvaluateJob",
@@ -47,6 +49,7 @@ __all__ = [
   "TokenizerTrainJob",
   "TrainJob",
   "bench",
+  "compare",
   "convert",
   "doctor",
   "evaluate",
@@ -63,7 +66,7 @@ __all__ = [
   "tokenizer_train",
   "train",
 ]
-_PACKAGES = ("bench", "doctor", "hosted", "probe", "study")
+_PACKAGES = ("bench", "compare", "doctor", "hosted", "probe", "study")
 _RENAMED = {"plan": "memory"}
 
 

@@ -50,6 +50,7 @@ def difference(folder: epath.Path, command: str, settings: Mapping[str, Any]) ->
     del now[CONTENTS]  # Any other difference says more.
     return difference(folder, command, now) or "a picture or a step of its data has changed"
   if isinstance(now.get("settings"), dict):  # A `Trainer` keeps its caller's apart.
+    now["settings"] = dict.fromkeys(before.get("settings", {})) | now["settings"]  # Any now gone.
     before, now = (_unnested(each) for each in (before, now))
   # A setting that the record lacks is newer than the run, which therefore had it switched off.
   changed = (key for key in now if (before[key] != now[key] if key in before else now[key]))
@@ -57,9 +58,8 @@ def difference(folder: epath.Path, command: str, settings: Mapping[str, Any]) ->
 
 
 def _unnested(settings: Mapping[str, Any]) -> dict[str, Any]:
-  """The nested ones come first, and then as a whole, in case one of them is gone."""
-  nested = settings.get("settings", {})
-  return {f"setting {key}": value for key, value in nested.items()} | dict(settings)
+  nested = {f"setting {key}": value for key, value in settings.get("settings", {}).items()}
+  return nested | {key: value for key, value in settings.items() if key != "settings"}
 
 
 def claim(

@@ -57,7 +57,7 @@ def imports():
 
 LAYERS = [
   *("episode options", "environments tokenizers", "hosts", "folder_lock outputs", "sequences"),
-  *("model", "sampling", "weights", "data", "api", "training scoring", "experiments commands"),
+  *("model", "sampling", "weights", "data", "api", "scoring", "training", "experiments commands"),
 ]
 
 

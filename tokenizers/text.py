@@ -10,10 +10,11 @@ from mvot_jax.tokenizers.interface import UnfamiliarInputError
 
 _SENTENCE = re.compile(r".*?(?:[.?!] |\n)|.+")
 # The same token wherever it stands, so that it can be matched.
-_CELL = re.compile(r"(\[\d+, \d+\])")
+CELL = re.compile(r"(\[\d+, \d+\])")
 _BEFORE_DIGITS = re.compile(r"(?<!\d)(?=\d)|(?<=\d)(?=\d\d)")
 _WORD = re.compile(r"[^\W\d]+")
 _MAX_SENTENCES = _MAX_WORDS = 1024
+_MAX_OF_A_KIND = 256
 _STOCK_SHARE = 0.01  # Of all sentences, for one to count as a stock phrase.
 
 
@@ -23,11 +24,20 @@ def learn_pieces(texts: Iterable[str], splits_numbers: bool = False) -> list[str
   With `splits_numbers` a number's last two digits open a piece, and the others stand alone. Or each
   value of a running total would be a token, and each sum a fact to learn by itself.
   """
-  pattern = _BEFORE_DIGITS if splits_numbers else _CELL
+  pattern = _BEFORE_DIGITS if splits_numbers else CELL
   spans = (span for text in texts for span in pattern.split(text))
   counts = collections.Counter(part for span in spans for part in _SENTENCE.findall(span))
   sentences = {sentence for sentence, _ in counts.most_common(_MAX_SENTENCES)}
   return sorted(sentences | set("".join(counts)))
+
+
+def sentences_with_cells(texts: Iterable[str]) -> list[str]:
+  """Those that name cells, whole. A kind with too many, such as a list of holes, is left out."""
+  kinds = collections.defaultdict[str, set[str]](set)
+  for sentence in {part for text in texts for part in _SENTENCE.findall(text)}:
+    if found := CELL.search(sentence):
+      kinds[sentence[: found.start()]].add(sentence)
+  return sorted(x for kind in kinds.values() if len(kind) <= _MAX_OF_A_KIND for x in kind)
 
 
 def learn_words(texts: Iterable[str]) -> list[str]:

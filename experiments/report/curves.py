@@ -12,7 +12,14 @@ _PANELS = {
   "Wholly right, teacher-forced": {"words_right": "words", "frames_right": "frames"},
 }
 _GRPO = {"Reward": {"reward": "mean"}, "Groups of equal rewards": {"equal_groups": "in a step"}}
-_OTHERS = ("step", "loss", "gradient_norm", "skipped")  # Beside the terms of a user's own loss.
+_OTHERS = (
+  "step",
+  "loss",
+  "gradient_norm",
+  "skipped",
+  "tokens",
+  "cpu_seconds",
+)  # Beside the terms of a user's own loss.
 
 
 def draw_curves(history: Sequence[Mapping[str, Any]]) -> bytes:

@@ -2,6 +2,8 @@
 
 import io
 
+import matplotlib
+from etils import epath
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -25,3 +27,13 @@ def with_legend(figure: Figure) -> Figure:
 def png_of(figure: Figure) -> bytes:
   figure.savefig(png := io.BytesIO(), format="png", dpi=110)
   return png.getvalue()
+
+
+def write_for_print(figure: Figure, folder: epath.Path, name: str) -> bytes:
+  """Writes it as PDF and as SVG, the same bytes each time, and returns the SVG."""
+  # Publishers refuse the Type 3 fonts that are the default.
+  with matplotlib.rc_context({"pdf.fonttype": 42, "svg.hashsalt": name}):
+    for kind, date in (("pdf", "CreationDate"), ("svg", "Date")):
+      figure.savefig(made := io.BytesIO(), format=kind, metadata={date: None})
+      (folder / f"{name}.{kind}").write_bytes(made.getvalue())
+  return made.getvalue()

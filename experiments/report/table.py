@@ -34,6 +34,15 @@ class Share:
     return f"{value} ({ends[0]} to {ends[1]})" if ends else value
 
 
+@dataclasses.dataclass(frozen=True)
+class Mean(Share):
+  """A number of any kind, which is shown as it is."""
+
+  def __str__(self) -> str:
+    value, *ends = (f"{each:.4g}" for each in (self.value, *(self.interval or ())))
+    return f"{value} ({ends[0]} to {ends[1]})" if ends else value
+
+
 class PValue(float):
   """Keeps its digits however small it is."""
 
@@ -114,9 +123,10 @@ def _flat(row: Row) -> Iterable[tuple[str, object]]:
         round(value, 4) if isinstance(value, float) and not isinstance(value, PValue) else value,
       )
       continue
-    yield column, round(value.value, 4)
+    digits = 8 if isinstance(value, Mean) else 4
+    yield column, round(value.value, digits)
     for end, bound in zip(("low", "high"), value.interval or (), strict=False):
-      yield f"{column} {end}", round(bound, 4)
+      yield f"{column} {end}", round(bound, digits)
 
 
 def _latex(text: str) -> str:

@@ -1,7 +1,6 @@
 """The command: running the cells that are missing, and then the report."""
 
 import dataclasses
-import functools
 import typing
 from collections.abc import Sequence
 
@@ -10,12 +9,15 @@ from etils import epath
 from mvot_jax import hosts, outputs
 from mvot_jax.experiments import launch_record
 from mvot_jax.experiments.jobs import REQUIRED, Job, Listed, Location, overrides, to_path
-from mvot_jax.experiments.study import data, example, measurements, workers
+from mvot_jax.experiments.study import data, workers
+from mvot_jax.experiments.study.claims import design as claims
+from mvot_jax.experiments.study.claims.study import ClaimsStudy
 from mvot_jax.experiments.study.design import Cell, Design, Scale, preset
+from mvot_jax.experiments.study.equal_budgets import EqualBudgets
 from mvot_jax.experiments.study.folder import OUTPUTS, REPORT, Folder
-from mvot_jax.experiments.study.page import write_report
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
+from mvot_jax.training.config import TrainConfig
 from mvot_jax.weights import store
 
 if typing.TYPE_CHECKING:
@@ -24,12 +26,29 @@ else:
   ScaleOverrides = overrides(Scale)
 
 _BATCHING = ("batch_size", "accumulate", "branches")
+_CLAIMS = Design(claims.CELLS, Scale(probed=100))
+
+
+class Study(typing.Protocol):
+  def missing(self, cell: Cell) -> Sequence[str]:
+    """The measurements that the cell still lacks."""
+
+  def prepare(self, cells: Sequence[Cell]) -> None:
+    """Makes what these cells share, other than their datasets."""
+
+  def complete(self, cell: Cell) -> None:
+    """Trains or resumes, and measures. It may run in another process."""
+
+  def finish(self) -> None:
+    """Takes the measurements that need several cells."""
+
+  def write_report(self, preset: str, left: Sequence[Cell]) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StudyJob(Job, ScaleOverrides):
   out: Location = option(REQUIRED, "The study's folder.")
-  preset: str = option("quick", "quick, small or anole-7b. It sets the other flags' defaults.")
+  preset: str = option("quick", "claims, quick, small or anole-7b. It sets the other defaults.")
   cells: Listed = option("*", "Run only these now, such as maze/*,*/cot-0. Empty for the report.")
   workers: int = option(0, "Cells at once. By default one for each CPU core.", at_least=0)
   coordinator: str = option("", "auto, for a TPU pod or Slurm.")
@@ -46,42 +65,47 @@ def study(job: StudyJob) -> epath.Path:
   """
   design = _read_design(job)
   chosen, folder = design.matching(str(job.cells)), Folder(to_path(job.out))
+  kind = ClaimsStudy if job.preset == "claims" else EqualBudgets
+  plan: Study = kind(design, folder)
   hosts.connect(job.coordinator, 1, 0)
   with exclusive(folder.root):
-    cells = [cell for cell in chosen if measurements.missing(design, folder, cell)]
+    cells = [cell for cell in chosen if plan.missing(cell)]
     if cells and design.scale.model:
       store.read_index(design.scale.model)  # A misspelt name must not claim the folder.
     batching = {name: design.batching.get(name) for name in _BATCHING}
     _claim(folder, {"preset": job.preset, **dataclasses.asdict(design.scale), **batching})
     if cells:
       launch_record.record(folder.root, job, design.scale, [] if design.scale.model else ["model"])
-    _complete(job, design, folder, cells)
+    _complete(job, plan, design, folder, cells)
     if hosts.is_first():
-      _report(design, folder, job.preset)
+      _report(plan, design, folder, job.preset)
   return folder.root / REPORT
 
 
-def _complete(job: StudyJob, design: Design, folder: Folder, cells: Sequence[Cell]) -> None:
+def _complete(
+  job: StudyJob, plan: Study, design: Design, folder: Folder, cells: Sequence[Cell]
+) -> None:
   for task in dict.fromkeys(cell.task for cell in cells):
     data.prepare(folder, task, design.scale.data_share)
+  plan.prepare(cells)
   needs_every_device = design.scale.model or job.coordinator
   count = job.workers or (1 if needs_every_device else workers.default_count())
-  done = workers.run(functools.partial(measurements.complete, design, folder), cells, count)
+  done = workers.run(plan.complete, cells, count)
   for number, (cell, seconds) in enumerate(done, 1):
     accuracy = (folder.read(cell, "test") or {})["accuracy"]
     print(f"{number} of {len(cells)}: {cell}, accuracy {accuracy:.1%}, {seconds:.0f} s", flush=True)
-  example.complete(design, folder)
+  plan.finish()
 
 
 def _read_design(job: StudyJob) -> Design:
-  design = preset(job.preset)
+  design = _CLAIMS if job.preset == "claims" else preset(job.preset)
   if job.has("model") and not design.scale.model:
     raise ValueError(f"--model is for --preset=anole-7b; {job.preset} trains from scratch")
   if job.workers > 1 and job.coordinator:
     raise ValueError("several hosts train one cell together; leave out --workers")
   given = {name: getattr(job, name) for name in (*_BATCHING, "mesh") if getattr(job, name)}
   design = Design(design.cells, job.over(design.scale), given)
-  design.config(design.cells[0])  # Checks the values.
+  TrainConfig(**given)  # Checks the values.
   return design
 
 
@@ -92,9 +116,9 @@ def _claim(folder: Folder, settings: dict[str, object]) -> None:
     outputs.claim(folder.root, "study", settings, OUTPUTS)
 
 
-def _report(design: Design, folder: Folder, name: str) -> None:
-  left = [cell for cell in design.cells if measurements.missing(design, folder, cell)]
-  write_report(design, folder, name, left)
+def _report(plan: Study, design: Design, folder: Folder, name: str) -> None:
+  left = [cell for cell in design.cells if plan.missing(cell)]
+  plan.write_report(name, left)
   if left:
     print(f"{len(left)} of {len(design.cells)} cells are still to run.")
   print(f"The report is {folder.root / REPORT}")

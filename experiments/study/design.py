@@ -141,5 +141,5 @@ _PRESETS = {
 
 def preset(name: str) -> Design:
   if name not in _PRESETS:
-    raise ValueError(f"unknown preset {name!r}; choose from {', '.join(_PRESETS)}")
+    raise ValueError(f"unknown preset {name!r}; choose from claims, {', '.join(_PRESETS)}")
   return _PRESETS[name]

@@ -1,6 +1,5 @@
 """What is measured of each cell. Each measurement is stored as it finishes."""
 
-import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
@@ -10,17 +9,16 @@ import numpy as np
 
 from mvot_jax.environments.protocol import Frame
 from mvot_jax.episode import sides
-from mvot_jax.experiments.study import data
+from mvot_jax.experiments.study import data, records
 from mvot_jax.experiments.study.cell_model import CellModel
 from mvot_jax.experiments.study.design import ABLATED, PICTURED, Cell, Design
 from mvot_jax.experiments.study.folder import Folder, Record
 from mvot_jax.experiments.study.sheets import draw_sheet
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.scoring import causes, embeddings, interventions, metrics
+from mvot_jax.scoring import embeddings, metrics
 from mvot_jax.scoring.evaluate import evaluate_teacher_forced, results_of
 from mvot_jax.scoring.metrics import Result
 
-NO_ANSWER = "-"
 _GUIDANCE = (0.0, 0.25, 0.5, 1.0, 3.0)
 _NEIGHBOURS = (1, 2, 5, 10, 20, 50)
 _SHOWN_STEPS, _SHOWN_TRIPS = 6, 10
@@ -69,32 +67,16 @@ def _test(trained: CellModel) -> _Found:
     "longest_list": max(len(problem.actions) for problem in train),
     "config": dataclasses.asdict(trained.config),
   }
-  record = {"groups": groups, "training": training}
-  return metrics.summarize(results) | record | _attempts(results), None
+  record = {"priors": trained.model.priors, "groups": groups, "training": training}
+  return metrics.summarize(results) | record | records.attempts(results), None
 
 
 def _validation(trained: CellModel) -> _Found:
-  return _attempts(trained.validation()), None
-
-
-def _attempts(results: Sequence[Result]) -> dict[str, str]:
-  """One word for each problem, in the dataset's order."""
-  given = (result.trace.answer or "" for result in results)
-  return {
-    "answers": " ".join(result.problem.answer for result in results),
-    "predicted": " ".join(answer if answer.isalnum() else NO_ANSWER for answer in given),
-    "log_probabilities": " ".join(f"{result.trace.log_probability:.3g}" for result in results),
-  }
+  return records.attempts(trained.validation()), None
 
 
 def _causes(trained: CellModel) -> _Found:
-  wrong = [result for result in trained.test if not result.is_correct]
-  template = trained.model.processor.template
-  return {
-    "errors": len(wrong),
-    "causes": collections.Counter(causes.cause(template, result) for result in wrong),
-    "misplaced_holes": sum(map(causes.misplaces_holes, wrong)),
-  }, None
+  return records.causes_of(trained.model, trained.test), None
 
 
 def _frames(trained: CellModel) -> _Found:
@@ -151,25 +133,7 @@ def _embeddings(trained: CellModel) -> _Found:
 
 
 def _edits(trained: CellModel) -> _Found:
-  unedited = {result.problem.id: result.trace.answer for result in trained.test}
-  record, count = {}, len(trained.probed("test"))
-  for kind in interventions.KINDS:
-    trials = interventions.plan_trials(trained.task, trained.splits["test"], kind, count)
-    before = [unedited[trial.problem.id] for trial in trials]
-    record[kind] = {
-      "count": len(trials),
-      "unedited": _outcomes(trials, before),
-      "edited": _outcomes(trials, interventions.run_trials(trained.model, trials)),
-    }
-  return record, None
-
-
-def _outcomes(trials: Sequence[interventions.Trial], answers: Sequence[str | None]) -> Record:
-  pairs = list(zip(trials, answers, strict=True))
-  return {
-    "true": sum(answer == trial.problem.answer for trial, answer in pairs),
-    "follows": sum(answer is not None and answer == trial.expected for trial, answer in pairs),
-  }
+  return records.edits(trained.model, trained.test, len(trained.probed("test"))), None
 
 
 def _guidance(trained: CellModel) -> _Found:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from mvot_jax.environments import datasets, sampling, tasks
 from mvot_jax.environments.protocol import Problem, Task, TaskText
 
 _VALIDATION_PROBLEMS = 200
+_PATIENCE = 1000
 
 
 def fresh_corpus(
@@ -128,6 +130,23 @@ def with_random_walks(corpus: Corpus) -> Corpus:
     train=lambda rng: next(walks(corpus.shuffled(rng), rng)),
     validation=list(walks(corpus.validation, np.random.default_rng(0))),
     identity={**corpus.identity, "random_walks": True},
+  )
+
+
+def with_short_lists(corpus: Corpus, most: int) -> Corpus:
+  """Fresh problems with at most so many actions. The model still takes longer lists."""
+
+  def draw(rng: np.random.Generator) -> Problem:
+    for problem in itertools.islice(corpus.shuffled(rng), _PATIENCE):
+      if len(problem.actions) <= most:
+        return problem
+    raise ValueError(f"next to no {corpus.task} problem has a list of {most} actions or fewer")
+
+  return dataclasses.replace(
+    corpus,
+    train=draw,
+    validation=[problem for problem in corpus.validation if len(problem.actions) <= most],
+    identity={**corpus.identity, "longest_list": most},
   )
 
 

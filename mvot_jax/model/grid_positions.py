@@ -3,6 +3,8 @@
 A cell's key is rotated by its row and column, and a query that draws by those of the cell that it
 predicts. That query sees the text, and the cells near its own in earlier frames. Any other query
 sees everything, and none of the places of cells. Nothing in either depends on the size of the grid.
+
+With position coupling (Cho et al., 2024), nothing depends on the length of the list either.
 """
 
 import dataclasses
@@ -17,6 +19,8 @@ from jaxtyping import Array, Bool, Float, Int
 from mvot_jax.model.config import TransformerConfig
 
 SPATIAL_PAIRS = 3  # Of a head's channels: the row, the column, and a constant that only cells have.
+# Turns of a step. Together they tell any two steps of a list apart, and neighbours best.
+STEP_ANGLES = 2 * np.pi / np.array([5, 40], np.float32)
 _NOWHERE = -1
 _USUAL_KEYS = 64
 
@@ -30,9 +34,10 @@ class Fields(NamedTuple):
   column: Array
   next_row: Array
   next_column: Array
+  step: Array  # Counts actions: in the list, and then anew from the first frame on.
 
 
-Coordinates = Int[Array, "*B T 6"]
+Coordinates = Int[Array, "*B T 7"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,6 +67,41 @@ class GridConfig(TransformerConfig):
     count = self.head_dim // 2 - SPATIAL_PAIRS
     return self.rope_theta ** (-np.arange(count, dtype=np.float32) / count)
 
+  def step_frequencies(self) -> Float[np.ndarray, " N"]:
+    return np.zeros_like(self.time_frequencies())
+
+  def opens_step(self, tokens: Int[Array, "*B T"]) -> Bool[Array, "*B T"]:
+    return jnp.zeros(tokens.shape, bool)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CoupledConfig(GridConfig):
+  """The nth action of the list and the nth step of the trace have the same position.
+
+  So the next action always lies one step ahead, however long the list is. Of the pairs of channels
+  after the spatial ones, two turn with the step, one with each token, and the rest not at all.
+
+  Attributes:
+    step_tokens: The actions, and the token that ends the list.
+  """
+
+  step_tokens: tuple[int, ...]
+
+  def __post_init__(self) -> None:
+    super().__post_init__()
+    object.__setattr__(self, "step_tokens", tuple(self.step_tokens))  # JSON has only lists.
+    if self.head_dim < (least := 2 * (SPATIAL_PAIRS + len(STEP_ANGLES) + 2)):
+      raise ValueError(f"coupled_steps needs heads of {least} channels or more: {self.head_dim}")
+
+  def time_frequencies(self) -> Float[np.ndarray, " N"]:
+    return np.eye(self.head_dim // 2 - SPATIAL_PAIRS, dtype=np.float32)[len(STEP_ANGLES)]
+
+  def step_frequencies(self) -> Float[np.ndarray, " N"]:
+    return np.pad(STEP_ANGLES, (0, self.head_dim // 2 - SPATIAL_PAIRS - len(STEP_ANGLES)))
+
+  def opens_step(self, tokens: Int[Array, "*B T"]) -> Bool[Array, "*B T"]:
+    return jnp.isin(tokens, np.array(self.step_tokens))
+
 
 def coordinates(tokens: Int[Array, "*B T"], config: GridConfig) -> Coordinates:
   """Of causal sequences. Each token's depend only on the tokens up to it."""
@@ -70,13 +110,15 @@ def coordinates(tokens: Int[Array, "*B T"], config: GridConfig) -> Coordinates:
   begins, ends_row = tokens == config.begin_image, tokens == config.first_code
 
   def latest(where: Array, values: Array) -> Array:
-    return jax.lax.associative_scan(jnp.maximum, jnp.where(where, values, 0), axis=-1)
+    return jax.lax.cummax(jnp.where(where, values, 0), axis=tokens.ndim - 1)
 
   rows = jnp.cumsum(ends_row, axis=-1)
   following = rows - latest(begins, rows), index - latest(begins | ends_row, index)
   own = (jnp.where(is_code, jnp.roll(x, 1, axis=-1), _NOWHERE) for x in following)
   predicted = (jnp.where(is_code | begins, x, _NOWHERE) for x in following)
-  return jnp.stack([index, jnp.cumsum(~is_code, axis=-1), *own, *predicted], axis=-1)
+  steps = jnp.cumsum(config.opens_step(tokens), axis=-1)
+  steps -= latest(begins & (jnp.cumsum(begins, axis=-1) == 1), steps)
+  return jnp.stack([index, jnp.cumsum(~is_code, axis=-1), *own, *predicted, steps], axis=-1)
 
 
 def sees(queries: Coordinates, keys: Coordinates, config: GridConfig) -> Bool[Array, "*B T S"]:
@@ -90,7 +132,7 @@ def sees(queries: Coordinates, keys: Coordinates, config: GridConfig) -> Bool[Ar
 def rotations(at: Coordinates, config: GridConfig) -> tuple[Float[Array, "B T 1 C/2"], ...]:
   """The cosines and sines of the queries, and then of the keys."""
   found = _fields(at[:, :, None, None])
-  in_time = found.time * config.time_frequencies()
+  in_time = found.time * config.time_frequencies() + found.step * config.step_frequencies()
 
   def turned(row: Array, column: Array, scale: Array | float) -> tuple[Array, Array]:
     in_space = jnp.concatenate([row, column, 0 * row], axis=-1) * config.cell_angle

@@ -20,7 +20,7 @@ from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.trace import Step, Trace
 from mvot_jax.scoring import metrics, plans
 from mvot_jax.scoring.cell_reader import CellReader
-from mvot_jax.scoring.frames import Verdict, judge
+from mvot_jax.scoring.frames import Verdict, judge, squared_error
 from mvot_jax.scoring.likeness import likeness
 from mvot_jax.scoring.metrics import Result
 from mvot_jax.scoring.progress import Progress
@@ -179,9 +179,9 @@ def _judged(
 
   def judged(codes: Sequence[np.ndarray]) -> list[Verdict]:
     frames = [processor.without_bars(images.decode_frame(each), true[0]) for each in codes]
-    if reader:
-      frames = reader.redrawn(frames, true, problem)
-    return judge(shown, true, frames)
+    verdicts = judge(shown, true, reader.redrawn(frames, true, problem) if reader else frames)
+    errors = map(squared_error, frames, true[1:])
+    return [dataclasses.replace(v, squared_error=e) for v, e in zip(verdicts, errors, strict=True)]
 
   codes = [images.encode_known_frame(frame, size) for frame in true[1:]]
   drawn = [step.codes for step in trace.steps]

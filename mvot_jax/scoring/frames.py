@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Bool, Float
+from PIL import Image
 
 from mvot_jax.environments.protocol import Frame, Problem
 from mvot_jax.episode import sides
@@ -19,6 +20,7 @@ from mvot_jax.tokenizers import cells
 # through, and tells apart any two cells of our art.
 _PIXEL_TOLERANCE = 0.4
 _SHARE_TOLERANCE = 0.02
+_COMPARED_SIZE = (48, 48)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Verdict:
   agent_right: bool  # The cell where the agent should be looks as it should (V-Acc).
   stray_marks: bool  # A cell that is neither the agent's nor on its trail does not (V-Red).
   exact: bool  # Every cell looks as it should.
+  squared_error: float = 0.0  # Of its pixels.
 
 
 def judge(problem: Problem, true: Sequence[Frame], imagined: Sequence[Frame]) -> list[Verdict]:
@@ -68,3 +71,12 @@ def differs(
 def _cells(frame: Frame, problem: Problem) -> Float[np.ndarray, "R C P 3"]:
   size = problem.size or 1
   return cells.features(whole_grid(frame, problem), size).reshape(*sides(size), -1, 3)
+
+
+def squared_error(imagined: Frame, true: Frame) -> float:
+  """The mean over pixels that run from 0 to 1, with both pictures at one size."""
+  a, b = (
+    np.asarray(Image.fromarray(x).resize(_COMPARED_SIZE, Image.Resampling.BOX), np.float32)
+    for x in (imagined, true)
+  )
+  return float(np.mean((a - b) ** 2)) / 255**2

@@ -1,4 +1,7 @@
-"""How sure a measured share is."""
+"""How sure a measured share or mean is."""
+
+import statistics
+from collections.abc import Sequence
 
 
 def wilson_interval(successes: float, count: int) -> tuple[float, float]:
@@ -7,3 +10,12 @@ def wilson_interval(successes: float, count: int) -> tuple[float, float]:
 
   low, high = stats.binomtest(int(successes), count).proportion_ci(method="wilson")
   return float(low), float(high)
+
+
+def t_interval(values: Sequence[float]) -> tuple[float, float]:
+  """The 95% interval of the mean of two or more values."""
+  from scipy import stats
+
+  mean, error = statistics.fmean(values), statistics.stdev(values) / len(values) ** 0.5
+  reach = float(stats.t.ppf(0.975, len(values) - 1)) * error
+  return mean - reach, mean + reach

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from mvot_jax.api import Model
+from mvot_jax.environments import grid
 from mvot_jax.environments.protocol import Frame, Problem, Task
 from mvot_jax.sampling.edits import EditFrame, Hooks
 from mvot_jax.sampling.trace import Step
@@ -28,6 +29,7 @@ class Trial:
     kind: "replace" shows another state of the same layout, "freeze" the model's frame before, and
       "blank" nothing. The words and the caption stay as they were.
     expected: Where the remaining actions lead from the edited frame. It is never the true answer.
+    is_blocked: Whether one of those actions is a move that goes nowhere.
   """
 
   kind: str
@@ -35,6 +37,7 @@ class Trial:
   step: int
   expected: str | None = None
   picture: Frame | None = None
+  is_blocked: bool = False
 
 
 def plan_trials(task: Task, problems: Sequence[Problem], kind: str, count: int) -> list[Trial]:
@@ -88,7 +91,8 @@ def _trials(task: Task, problem: Problem, kind: str, rng: np.random.Generator) -
       if task.caption(shown) != problem.captions[step]:
         continue
       if (expected := _answer(task, shown, problem.actions[step:])) not in (None, problem.answer):
-        yield Trial(kind, problem, step, expected, task.render(shown))
+        is_blocked = _is_blocked(task, shown, problem.actions[step:])
+        yield Trial(kind, problem, step, expected, task.render(shown), is_blocked)
 
 
 def _reachable(task: Task, first: Any) -> Iterator[Any]:
@@ -124,3 +128,13 @@ def _answer(task: Task, state: Any, actions: Sequence[str]) -> str | None:
     return task.answer(state)
   except ValueError:
     return None
+
+
+def _is_blocked(task: Task, state: Any, actions: Sequence[str]) -> bool:
+  for action in actions:
+    if task.is_over(state):
+      break
+    before, state = task.focus(state), task.step(state, action)
+    if before and action in grid.MOVES and task.focus(state) == before:
+      return True
+  return False

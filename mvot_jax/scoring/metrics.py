@@ -131,6 +131,7 @@ def _visual_scores(traces: Sequence[tuple[Sequence[Verdict], int, int]]) -> dict
     "v_steps": share(sum(run for run, _ in runs), len(traces)),
     "v_ratio": share(sum(run / max(true, 1) for run, true in runs), len(traces)),
     "exact_frames": share(sum(verdict.exact for verdict in verdicts), frames),
+    "pixel_error": statistics.fmean(v.squared_error for v in verdicts) ** 0.5 if verdicts else None,
   }
 
 

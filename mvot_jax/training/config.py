@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from mvot_jax.data.batches import RowSettings
 from mvot_jax.environments import grid, plugins
 from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
-from mvot_jax.model.grid_positions import GridConfig
+from mvot_jax.model.grid_positions import CoupledConfig, GridConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.options import Options, option
 from mvot_jax.sequences import contexts, methods
@@ -16,6 +17,8 @@ from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.training.loss import LossConfig
 
 _LOSSY_CODES = range(8, 2049)
+# A run may resume with other values of these.
+FREE_SETTINGS = ("mesh", "micro_batch", "attention", "log_every", "save_every", "curve_problems")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,7 +49,19 @@ class BudgetConfig(Options):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class NewModelConfig(MethodConfig):
+class PriorConfig(Options):
+  aimed_heads: bool = option(True, "Start some heads aimed at the tokens that the method needs.")
+  codebook_embeddings: bool = option(True, "Start the codes' embeddings from the codebook.")
+  coordinate_tokens: bool = option(
+    False, "For CoT: a sentence that names a cell is one token, embedded by its row and column."
+  )
+  coupled_steps: bool = option(
+    False, "With a window: the nth action and the nth step of the trace share a position."
+  )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NewModelConfig(PriorConfig, MethodConfig):
   seed: int = option(0, "Seeds the weights and the order of the data.", at_least=0)
   width: int = option(64, "Width of a new model.", at_least=2, at_most=2**16)
   layers: int = option(3, "Layers of a new model.", at_least=1, at_most=1024)
@@ -78,9 +93,13 @@ class NewModelConfig(MethodConfig):
       raise ValueError(f"largest_size must be at most {grid.MAX_SIZE}; got {self.largest_size}")
     if self.window and (self.lossy_codes or not self.end_rows):
       raise ValueError("a window needs end_rows, and no lossy_codes")
+    if self.coupled_steps and not self.window:
+      raise ValueError("coupled_steps needs a window, such as --window=1")
     self.transformer(Vocabulary.small(1, 1))
 
-  def transformer(self, vocabulary: Vocabulary) -> TransformerConfig:
+  def transformer(
+    self, vocabulary: Vocabulary, step_tokens: Sequence[int] = ()
+  ) -> TransformerConfig:
     plain = TransformerConfig(
       vocab_size=vocabulary.size,
       hidden_size=self.width,
@@ -93,7 +112,10 @@ class NewModelConfig(MethodConfig):
     if not self.window:
       return plain
     tokens = {x: getattr(vocabulary, x) for x in ("first_code", "num_codes", "begin_image")}
-    return GridConfig(**dataclasses.asdict(plain), window=self.window, **tokens)
+    grid = {**dataclasses.asdict(plain), "window": self.window, **tokens}
+    if self.coupled_steps:
+      return CoupledConfig(**grid, step_tokens=tuple(step_tokens))
+    return GridConfig(**grid)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -145,6 +167,9 @@ class LoopConfig(Options):
   validation_rows: int = option(256, "The most validation problems at a checkpoint.", at_least=1)
   log_every: int = option(50, "Steps between lines of train.jsonl.", at_least=1)
   save_every: int = option(500, "Steps between checkpoints, each validated.", at_least=1)
+  curve_problems: int = option(
+    0, "Validation problems to solve at each checkpoint, for accuracy against cost.", at_least=0
+  )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -178,8 +203,10 @@ class TrainConfig(
 
   def identity(self) -> dict[str, object]:
     """The settings that a resumed run must keep. A user's file may have moved."""
-    free = ("mesh", "micro_batch", "attention", "log_every", "save_every")
-    kept = {key: value for key, value in dataclasses.asdict(self).items() if key not in free}
+    kept = {
+      key: value for key, value in dataclasses.asdict(self).items() if key not in FREE_SETTINGS
+    }
     kept |= {key: kept[key].rpartition(":")[2] for key in ("method", "context", "loss")}
     # A run that is older than a setting counts as having had it switched off.
+    kept |= {f"no{key}": not kept.pop(key) for key in ("aimed_heads", "codebook_embeddings")}
     return kept | {"context": None if self.context == "latest" else kept["context"]}

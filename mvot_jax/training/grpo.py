@@ -62,8 +62,8 @@ class GRPOTrainer:
     rollout_parts: With 0 a rollout is a whole trace. Otherwise it starts before a random text of
       the problem's own trace, and has this many generated parts: 2 are a move and its frame.
     seed: Seeds the order of a list, and the rollouts.
-    options: For the `Trainer`: `mesh`, `micro_batch`, `attention`, `log_every`, `save_every` and
-      `settings`.
+    options: For the `Trainer`: `mesh`, `micro_batch`, `attention`, `log_every`, `save_every`,
+      `settings` and `logger`.
   """
 
   def __init__(

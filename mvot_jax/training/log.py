@@ -1,7 +1,7 @@
-"""A run's figures, in `train.jsonl` and in TensorBoard."""
+"""A run's figures, in `train.jsonl`, in TensorBoard, and for a logger of the user's."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from etils import epath
@@ -11,15 +11,24 @@ from mvot_jax.environments import files
 
 FILE, TENSORBOARD = "train.jsonl", "tensorboard"
 
+Logger = Callable[[int, Mapping[str, float]], object]
+
+
+def whole_lines(folder: epath.Path) -> list[dict[str, Any]]:
+  """A kill may have cut the last one short."""
+  written = files.read_text(folder / FILE) if (folder / FILE).exists() else ""
+  return [json.loads(line) for line in written.split("\n")[:-1] if line.strip()]
+
 
 class Log:
   """Lines from after `first_step` are dropped: those steps run again. The folder is optional."""
 
-  def __init__(self, folder: epath.Path | None, first_step: int):
-    written = (folder / FILE).read_text() if folder and (folder / FILE).exists() else ""
-    whole_lines = written.split("\n")[:-1]  # A kill may have cut the last one short.
-    self.lines = [line for line in map(json.loads, whole_lines) if line["step"] <= first_step]
+  def __init__(self, folder: epath.Path | None, first_step: int, logger: Logger | None = None):
+    self.lines = (
+      [line for line in whole_lines(folder) if line["step"] <= first_step] if folder else []
+    )
     self._folder = folder if hosts.is_first() else None
+    self._logger = logger if hosts.is_first() else None
     self._board: Any = None
     if self._folder:
       files.write_json_lines(self._folder / FILE, self.lines)
@@ -27,9 +36,13 @@ class Log:
   def write(self, step: int, figures: Mapping[str, float]) -> None:
     after = self.lines[-1]["step"] if self.lines else 0
     self.lines.append({"step": step, **figures})
-    if not self._folder:
-      return
-    if files.is_remote(path := self._folder / FILE):  # A bucket cannot append.
+    if self._folder:
+      self._store(self._folder, step, after, figures)
+    if self._logger:
+      self._logger(step, dict(figures))
+
+  def _store(self, folder: epath.Path, step: int, after: int, figures: Mapping[str, float]) -> None:
+    if files.is_remote(path := folder / FILE):  # A bucket cannot append.
       files.write_json_lines(path, self.lines)
     else:
       with path.open("a") as file:
@@ -37,9 +50,7 @@ class Log:
     if not self._board:
       import tensorboardX  # Only a run that is logged needs it.
 
-      self._board = tensorboardX.SummaryWriter(
-        str(self._folder / TENSORBOARD), purge_step=after + 1
-      )
+      self._board = tensorboardX.SummaryWriter(str(folder / TENSORBOARD), purge_step=after + 1)
     for name, value in figures.items():
       self._board.add_scalar(name, value, step)
 

@@ -21,7 +21,7 @@ from mvot_jax.tokenizers.oblong_vq import MosaicVQ, OblongVQ
 from mvot_jax.tokenizers.patch_vq import PatchVQ
 from mvot_jax.tokenizers.patch_vq_training import train_lossy_vq, train_patch_vq
 from mvot_jax.tokenizers.plain import PlainTokenizer
-from mvot_jax.tokenizers.text import learn_pieces, learn_words
+from mvot_jax.tokenizers.text import learn_pieces, learn_words, sentences_with_cells
 from mvot_jax.tokenizers.unpadded_vq import UnpaddedVQ
 from mvot_jax.tokenizers.vqgan import FittedVQGAN
 from mvot_jax.training.config import NewModelConfig
@@ -136,7 +136,11 @@ def all_texts(
 
 
 def pieces(
-  template: Template, method: Method, sees_prompt: bool, problems: Sequence[Problem]
+  template: Template,
+  method: Method,
+  sees_prompt: bool,
+  problems: Sequence[Problem],
+  joins_cells: bool = False,
 ) -> list[str]:
   trues = map(template.true_episode, problems)
   if not sees_prompt and not template.plans:
@@ -149,7 +153,8 @@ def pieces(
   for problem, true in zip(problems, trues, strict=True):
     texts += [words_of(true.parts[-1]), *problem.captions, *_own_words(method.episode(true), true)]
   if not template.is_open:
-    return learn_pieces(texts, splits_numbers=tasks.keeps_a_total(problems[0].task))
+    whole = sentences_with_cells(texts) if joins_cells else []
+    return learn_pieces(texts, splits_numbers=tasks.keeps_a_total(problems[0].task)) + whole
   free = ([template.prompt(p.actions), *template.steps(p.executed)] for p in problems)
   words = learn_words([*itertools.chain.from_iterable(free), *texts])
   return sorted({*words, *learn_pieces([template.prompt([""] * template.max_actions)])})

@@ -14,15 +14,18 @@ from mvot_jax.data.batches import Batches
 from mvot_jax.data.code_cache import CodeCache
 from mvot_jax.data.corpus import Corpus, Stream
 from mvot_jax.environments import plugins
+from mvot_jax.environments.sampling import spread
 from mvot_jax.model import sharding
 from mvot_jax.sequences import methods
 from mvot_jax.sequences.batch import Batch
 from mvot_jax.tokenizers.interface import ImageTokenizer
 from mvot_jax.tokenizers.plain import PlainTokenizer
 from mvot_jax.tokenizers.vqgan import VQGAN
-from mvot_jax.training import small_model
+from mvot_jax.training import priors, small_model
 from mvot_jax.training.checkpoints import has_checkpoint
 from mvot_jax.training.config import TrainConfig
+from mvot_jax.training.curve import Curve
+from mvot_jax.training.log import Logger
 from mvot_jax.training.loss import LossConfig, mvot_loss
 from mvot_jax.training.optimizer import make_optimizer
 from mvot_jax.training.summary import SKIPPED, summarize
@@ -44,6 +47,7 @@ def train(
   on_claim: Callable[[], None] = lambda: None,
   tell: Callable[[str], None] = lambda _: None,
   image_tokenizer: ImageTokenizer | None = None,
+  logger: Logger | None = None,
 ) -> None:
   """Trains a new model, or `base` further. The same call resumes an unfinished run.
 
@@ -70,6 +74,9 @@ def train(
   else:
     model = adapted(base or load(start, **own._asdict()), corpus, config)
   model = dataclasses.replace(model, processor=lengths.with_longest_text(model.processor, corpus))
+  if model.origin or model.priors is not None:  # An older small model's are not known.
+    known = priors.with_those_of_training(model.priors or (), config, model.processor)
+    model = dataclasses.replace(model, priors=known)
 
   processor, positions = model.processor, model.network.config.max_position_embeddings
   measured = lengths.check_corpus(corpus, processor, positions)
@@ -92,13 +99,16 @@ def train(
     out,
     mesh=config.mesh_spec(),
     settings=WholeSettings(settings),
+    logger=logger,
     **{name: getattr(config, name) for name in shared},
   )
   if hosts.is_first():
     on_claim()
   if is_new:
     store.write(model, start)
-  causes = _fit(trainer, batches, validation, config, observe, out)
+  scored = [spread(source.validation, config.curve_problems) for source in corpus.sources]
+  curve = Curve(list(filter(None, scored)), trainer.model.history) if any(scored) else None
+  causes = _fit(trainer, batches, validation, config, observe, out, curve)
   if skipped := sum(line.get("skipped", 0) for line in trainer.model.history):
     cause = next((f", such as: {cause}" for cause in causes), "")
     if isinstance(corpus.train, Stream):
@@ -114,6 +124,7 @@ def _fit(
   config: TrainConfig,
   observe: Observer | None,
   out: epath.Path,
+  curve: Curve | None,
 ) -> list[str]:
   """Returns the different causes for which problems were skipped."""
   listed = out / SKIPPED
@@ -121,7 +132,7 @@ def _fit(
   logged = trainer.steps_done * config.accumulate
   stream = batches.stream(range(logged, config.steps * config.accumulate))
 
-  def skipped(step: int, _: object) -> dict[str, float]:
+  def skipped(step: int) -> dict[str, float]:
     nonlocal logged
     since, logged = logged, step * config.accumulate
     new = [cause for number in range(since, logged) for cause in batches.skipped.pop(number, ())]
@@ -131,13 +142,25 @@ def _fit(
       listed.write_text("".join(f"{cause}\n" for cause in causes))
     return {"skipped": len(new)} if new else {}
 
+  def source(_: int, model: Model) -> list[Batch]:
+    drawn = [batch for _, batch in itertools.islice(stream, config.accumulate)]
+    if curve:
+      curve.count(drawn, model.processor.vocabulary.pad)
+    return drawn
+
+  def on_log(step: int, _: object) -> dict[str, float]:
+    if not curve:
+      return skipped(step)
+    is_checkpoint = step % config.save_every == 0 or step == config.steps
+    return skipped(step) | curve.cost() | (curve.score(trainer.model) if is_checkpoint else {})
+
   with contextlib.closing(stream):
     trainer.fit(
-      lambda *_: [batch for _, batch in itertools.islice(stream, config.accumulate)],
+      source,
       config.steps,
       validation=validation,
       keep_last=config.keep_last,
-      on_log=skipped,
+      on_log=on_log,
       on_checkpoint=lambda step, model: observe and observe(step, config.steps, model),
     )
   return list(causes)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from mvot_jax.api import Model
@@ -24,7 +24,7 @@ from mvot_jax.tokenizers.bpe import BPETokenizer, learn_bpe
 from mvot_jax.tokenizers.interface import ImageTokenizer, TextTokenizer
 from mvot_jax.tokenizers.text import PieceTokenizer
 from mvot_jax.tokenizers.vocabulary import Vocabulary
-from mvot_jax.training import new_tokenizers
+from mvot_jax.training import new_tokenizers, priors
 from mvot_jax.training.config import NewModelConfig
 from mvot_jax.training.first_weights import first_weights
 from mvot_jax.training.new_tokenizers import Sample
@@ -51,8 +51,9 @@ def new_model(
     image_tokenizer: Your own, or one from `load_tokenizer`. By default, one is learned that has a
       code for each kind of cell.
     settings: As the flags of `mvot train`: `width`, `layers`, `heads`, `seed`, `number_steps`,
-      `max_codes`, `lossy_codes`, `largest_size`, `end_rows`, `window`, `positions` and
-      `picture_side`.
+      `max_codes`, `lossy_codes`, `largest_size`, `end_rows`, `window`, `positions`,
+      `picture_side`, `aimed_heads`, `codebook_embeddings`, `coordinate_tokens` and
+      `coupled_steps`.
   """
   if not (problems := list(problems)):
     raise ValueError("new_model needs one or more problems")
@@ -85,7 +86,8 @@ def for_corpus(
   def pieces(sample: Sample) -> list[str]:
     sees_prompt = contexts.sees_prompt(context, typical(sample))
     problems = [*sample.every_problem, *sample.corpus.validation]
-    return new_tokenizers.pieces(templates[sample.corpus.task], method, sees_prompt, problems)
+    template, joins_cells = templates[sample.corpus.task], config.coordinate_tokens
+    return new_tokenizers.pieces(template, method, sees_prompt, problems, joins_cells)
 
   text: Callable[[int], TextTokenizer]
   if any(template.is_free_form for template in templates.values()):
@@ -106,10 +108,26 @@ def for_corpus(
     method=method,
     context=context,
   )
-  shape = config.transformer(vocabulary)
-  weights = first_weights(shape, processor, config.seed, typical(samples[0]))
-  network = Network.of(from_tensors(shape, weights))
-  return Model(task=corpus.task, frames=corpus.frames, network=network, processor=processor)
+  steps = _step_tokens(templates.values(), processor.text) if config.coupled_steps else ()
+  shape = config.transformer(vocabulary, steps)
+  weights = first_weights(shape, processor, config.seed, typical(samples[0]), config)
+  return Model(
+    task=corpus.task,
+    frames=corpus.frames,
+    priors=priors.of_a_new_model(config, shape, processor),
+    network=Network.of(from_tensors(shape, weights)),
+    processor=processor,
+  )
+
+
+def _step_tokens(templates: Iterable[Template], text: TextTokenizer) -> list[int]:
+  tokens = set[int]()
+  for template in templates:
+    actions = [text.encode(words) for words in template.wording.actions.values()]
+    if template.plans or not actions or any(len(ids) != 1 for ids in actions):
+      raise ValueError("coupled_steps is for lists of set actions, each worded as one sentence")
+    tokens.update(*actions, text.encode(template.wording.before_picture)[:1])
+  return sorted(tokens)
 
 
 def templates_of(corpus: Corpus, numbered: bool) -> dict[str, Template]:

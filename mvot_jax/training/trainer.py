@@ -58,6 +58,7 @@ class Trainer:
     seed: Seeds the order of a list, and `batch.key`.
     log_every: Steps between the lines of the log.
     save_every: Steps between checkpoints.
+    logger: Called with the step and the figures of each line of the log, on the first host.
     settings: JSON that a resumed run must share, such as your learning rate.
 
   Attributes:
@@ -80,9 +81,12 @@ class Trainer:
     log_every: int = 50,
     save_every: int = 500,
     settings: Mapping[str, Any] | None = None,
+    logger: log.Logger | None = None,
   ):
     if min(batch_size, group_size) < 1 or seed < 0:
       raise ValueError("batch_size and group_size must be 1 or more, and seed 0 or more")
+    if not (logger is None or callable(logger)):
+      raise ValueError("a logger is a function of the step and the figures")
     loss, optimizer = _checked_parts(model, loss, optimizer)
     self._loop = LoopConfig(micro_batch=micro_batch, log_every=log_every, save_every=save_every)
     self._batch_size, self._group_size, self._seed = batch_size, group_size, seed
@@ -100,7 +104,7 @@ class Trainer:
         self._claim(self._out, self._identity(model, loss, settings or {}))
         with Checkpoints(self._out / CHECKPOINTS / "steps") as checkpoints:
           self.steps_done, self._state = checkpoints.restore(self._state)
-      self._log = log.Log(self._out, self.steps_done)
+      self._log = log.Log(self._out, self.steps_done, logger)
     self._saved, self._model = self.steps_done, self._with(self._state.params)
 
   @property

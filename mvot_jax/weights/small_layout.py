@@ -9,7 +9,7 @@ from etils import epath
 
 from mvot_jax.model import lora
 from mvot_jax.model.config import TransformerConfig
-from mvot_jax.model.grid_positions import GridConfig
+from mvot_jax.model.grid_positions import CoupledConfig, GridConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.network import Network
 from mvot_jax.sequences.processor import Processor
@@ -25,6 +25,7 @@ from mvot_jax.tokenizers.vqgan import FittedVQGAN
 from mvot_jax.weights import safetensors_files, tensors, vq_files
 
 WEIGHTS, _TILES = "model.safetensors", "patch_vq.safetensors"
+_CONFIGS = {"step_tokens": CoupledConfig, "window": GridConfig}
 _MARKED_KINDS = {"unpadded": UnpaddedVQ, "oblong": OblongVQ, "mosaic": MosaicVQ}
 
 
@@ -49,7 +50,9 @@ def write(network: Network, processor: Processor, folder: epath.Path) -> dict[st
 
 
 def read_network(weights: tensors.LazyTensors, index: Mapping[str, Any], dtype: str) -> Network:
-  kind = GridConfig if "window" in index["transformer"] else TransformerConfig
+  kind = next(
+    (x for mark, x in _CONFIGS.items() if mark in index["transformer"]), TransformerConfig
+  )
   transformer, adapter = tensors.without_values(kind(**index["transformer"]), dtype), None
   if stored := index.get("lora"):
     adapter = LoraConfig(**stored | {"targets": tuple(stored["targets"]), "by_layer": ()})

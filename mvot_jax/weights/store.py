@@ -43,8 +43,9 @@ from mvot_jax.weights.origin import (
 
 # 2 added `method`, 3 the lossy tokenizer's `tint`, 4 free text, 5 `vq_dtype` and adapters that are
 # more than the same LoRA in every layer, 6 users' own objects and a small model's LoRA, 7
-# planners and windows, and 8 trained tokenizers, oblong pictures, interleaved data and mixtures.
-FORMAT_VERSION = 8
+# planners and windows, 8 trained tokenizers, oblong pictures, interleaved data and mixtures, and 9
+# coupled steps.
+FORMAT_VERSION = 9
 _DTYPES = ("float32", "bfloat16")
 _USUAL_METHOD = {"name": methods.MVoT.name, "context": contexts.name_of(contexts.latest_frame)}
 _NO_TEMPLATE = Template(
@@ -59,6 +60,7 @@ class Contents:
   task: str
   frames: str
   history: Sequence[Mapping[str, Any]] = dataclasses.field(default=(), repr=False)
+  priors: tuple[str, ...] | None = dataclasses.field(default=None, repr=False)
   network: Network = dataclasses.field(repr=False)
   processor: Processor = dataclasses.field(repr=False)
   origin: Origin | None = dataclasses.field(default=None, repr=False)  # Of Chameleon's weights.
@@ -210,6 +212,8 @@ def write(model: Contents, folder: epath.Path) -> None:
   named = {"name": processor.method.name, "context": contexts.name_of(processor.context)}
   if named != _USUAL_METHOD:
     index["method"] = named
+  if model.priors is not None:
+    index["priors"] = model.priors
   if processor.template.plans:
     index["plans"] = True
   if processor.templates:
@@ -262,6 +266,8 @@ def write_index(folder: epath.Path, index: Mapping[str, Any], is_plain: bool = T
 def _oldest_version(index: Mapping[str, Any]) -> int:
   """The first that can hold this model, so that older releases open what they can."""
   marks = {*index, *index.get("patch_vq", ()), index.get("task")}
+  if "step_tokens" in index.get("transformer", {}):
+    return 9
   if marks & {"tasks", "picture_shape", "bpe", "oblong", "mosaic", traces.NAME}:
     return 8
   is_new = {*read_method(index)} & {methods.Moves.name, methods.Search.name, "recent"}
@@ -285,6 +291,7 @@ def _read_small(
       task=index["task"],
       frames=index["frames"],
       history=index["history"],
+      priors=_priors(index),
       processor=_processor(index, *small_layout.read_tokenizers(folder, index), own),
       network=small_layout.read_network(weights, index, dtype),
       loaded_as=f"{tensors.fingerprint(weights)} {dtype}",
@@ -307,11 +314,16 @@ def _read_chameleon(
     task=index.get("task", ""),
     frames=index.get("frames", ""),
     history=index.get("history", ()),
+    priors=_priors(index),
     network=Network.of(transformer, adapter.config if adapter else None).on(mesh),
     processor=processor,
     origin=dataclasses.replace(origin, checksums=tensors.checksums(transformer)),
     loaded_as=fingerprint,
   )
+
+
+def _priors(index: Mapping[str, Any]) -> tuple[str, ...] | None:
+  return tuple(map(str, index["priors"])) if "priors" in index else None
 
 
 def _chameleons_processor(

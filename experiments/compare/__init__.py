@@ -1,0 +1,1 @@
+"""`mvot compare`: tables and plots over runs and seeds."""

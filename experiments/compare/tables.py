@@ -1,0 +1,78 @@
+"""The tables of a comparison."""
+
+from collections.abc import Mapping, Sequence
+
+from mvot_jax.experiments.compare.groups import Group
+from mvot_jax.experiments.report.table import Row, Share, Table
+
+Metrics = Mapping[str, str]  # The name of each one's column.
+
+
+def means(groups: Sequence[Group], metrics: Metrics) -> Table:
+  rows: list[Row] = [
+    {
+      "Task": group.task,
+      "Group": group.label,
+      "Seeds": len(group.values("accuracy")),
+      **{column: group.mean(metric) for metric, column in metrics.items()},
+      "Commonest answer": commonest(group),
+    }
+    for group in groups
+    if group.values("accuracy")
+  ]
+  note = (
+    "Shares are in per cent. Brackets hold the 95% t interval over seeds. That of accuracy is "
+    "widened to cover the Wilson interval over one run's test problems."
+  )
+  return Table("means", "Means over seeds", note, rows)
+
+
+def differences(pairs: Sequence[tuple[Group, Group]], metrics: Metrics) -> Table:
+  rows: list[Row] = [
+    {
+      "Task": group.task,
+      "Group": group.label,
+      "Minus": baseline.label,
+      "Metric": column,
+      "Difference": found[0],
+      "Pairs": found[1],
+    }
+    for group, baseline in pairs
+    for metric, column in metrics.items()
+    if (found := group.minus(baseline, metric))
+  ]
+  note = (
+    "Differences of shares are in points, with a 95% paired t interval. An interval over problems "
+    "is for those two models only, and says nothing of other seeds."
+  )
+  return Table("differences", "Paired differences", note, rows)
+
+
+def runs(groups: Sequence[Group], metrics: Metrics) -> Table:
+  rows: list[Row] = []
+  for group in groups:
+    for run in group.runs:
+      alone, last = Group(group.task, group.label, [run]), run.history[-1] if run.history else {}
+      priors = run.scores.get("priors")
+      rows.append(
+        {
+          "Task": group.task,
+          "Group": group.label,
+          "Seed": run.seed,
+          "Problems": run.scores.get("count"),
+          **{column: alone.mean(metric) for metric, column in metrics.items()},
+          "Steps": last.get("step"),
+          "Tokens": last.get("tokens"),
+          "CPU seconds": round(last["cpu_seconds"]) if "cpu_seconds" in last else None,
+          "Priors": "not recorded" if priors is None else ", ".join(priors) or "none",
+          "Folder": run.place,
+        }
+      )
+  note = "Tokens and CPU time are those of training, and are logged under --curve_problems."
+  return Table("runs", "Each run", note, rows)
+
+
+def commonest(group: Group) -> Share | None:
+  """What always giving the commonest answer scores."""
+  found = group.mean("majority_class_accuracy")
+  return found and Share(found.value)

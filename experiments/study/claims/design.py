@@ -1,0 +1,141 @@
+"""Which models test the paper's claims. Each is the flags of one `mvot train`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from mvot_jax.experiments.study.design import TASKS, Cell
+
+Flags = Mapping[str, Any]
+
+CHECKPOINTS = 4
+SHORT_LIST, LONG_LIST = 10, 20
+# The smallest tokenizer that we found to keep the state readable. Its 5 x 5 codes fit no cell.
+TOKENIZER = {
+  "task": "frozenlake",
+  "sizes": (3, 4),
+  "picture_side": 50,
+  "codes": 512,
+  "channels": 64,
+  "steps": 600,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+  """A way to train.
+
+  Attributes:
+    label: Its name in tables.
+    flags: For each task that it runs on.
+    seeds: How many it runs with.
+    tested: How many of the test problems it is scored on; 0 for all.
+    further: What else is measured.
+    has_learned_codes: Whether it takes the study's trained tokenizer.
+  """
+
+  label: str
+  flags: Mapping[str, Flags]
+  seeds: int = 1
+  tested: int = 0
+  further: tuple[str, ...] = ()
+  has_learned_codes: bool = False
+
+
+def _each(shared: Flags, **by_task: Flags) -> dict[str, Flags]:
+  return {task: {**shared, **own} for task, own in by_task.items()}
+
+
+def _changed(flags: Mapping[str, Flags], *tasks: str, **changes: Any) -> dict[str, Flags]:
+  return {task: {**flags[task], **changes} for task in tasks or flags}
+
+
+_MVOT = _each(
+  {"window": 1, "end_rows": True, "coupled_steps": True, "number_steps": False},
+  maze={"steps": 1200, "ending_share": 0.5},
+  minibehavior={"steps": 1600, "ending_share": 0.4, "unusual_share": 0.2},
+  frozenlake={"steps": 1200, "ending_share": 0.4},
+)
+_COT = _each(
+  {"method": "cot", "coordinate_tokens": True, "broad_share": 0.0},
+  maze={"steps": 2000},
+  minibehavior={"steps": 2400},
+  frozenlake={"steps": 2400},
+)
+_DIRECT = _each(
+  {"method": "direct", "number_steps": False, "batch_size": 16, "broad_share": 0.0},
+  maze={"steps": 2000},
+  minibehavior={"steps": 2000},
+  frozenlake={"steps": 2000},
+)
+_INTERLEAVED = _changed(_DIRECT, method="interleaved")
+_LEARNED = _each(
+  {"sizes": (3, 4), "longest_list": 4, "broad_share": 0.0, "codebook_embeddings": False},
+  frozenlake={"steps": 800},
+)
+_UNCOUPLED = {"coupled_steps": False}
+_NO_WINDOW = {**_UNCOUPLED, "window": 0, "end_rows": False}
+_NO_PRIORS = {
+  "aimed_heads": False,
+  "codebook_embeddings": False,
+  "change_weight": 1.0,
+  "ending_share": 0.0,
+}
+
+
+def _ablation(label: str, **changes: Any) -> Variant:
+  return Variant(label, _changed(_MVOT, "maze", **changes), tested=400)
+
+
+METHODS = {
+  "mvot": Variant("MVoT", _MVOT, seeds=3, further=("edits", "larger")),
+  "cot": Variant("CoT", _COT, further=("causes",)),
+  "cot_no_layout": Variant("CoT without layout", _changed(_COT, method="cot_no_layout")),
+  "direct": Variant("Direct", _DIRECT),
+  "interleaved": Variant("Interleaved", _INTERLEAVED),
+}
+PRIORS = {
+  "unaimed": _ablation("No aimed heads", aimed_heads=False),
+  "random_codes": _ablation("Random code embeddings", codebook_embeddings=False),
+  "even_weights": _ablation("No extra weight on changes", change_weight=1.0),
+  "numbered": _ablation("Step numbers, no coupled steps", **_UNCOUPLED, number_steps=True),
+  "unnumbered": _ablation("Neither of those two", **_UNCOUPLED),
+  "no_window": _ablation("Step numbers, no window", **_NO_WINDOW, number_steps=True),
+  "no_priors": _ablation("No priors", **_NO_WINDOW, **_NO_PRIORS),
+}
+_SHORT = _changed(_MVOT, "maze", "frozenlake", longest_list=SHORT_LIST)
+LISTS = {
+  "short": Variant("Latest frame", _SHORT, tested=400, further=("longer",)),
+  "short_full": Variant(
+    "Every frame",
+    _changed(_SHORT, "frozenlake", context="full", steps=600),
+    tested=400,
+    further=("longer",),
+  ),
+}
+EDITS = {
+  "usual_lists": Variant(
+    "MVoT on the paper's kind of list",
+    _changed(_MVOT, "minibehavior", broad_share=0.0, unusual_share=0.0),
+    tested=400,
+    further=("edits",),
+  )
+}
+DISCREPANCY = {
+  name: Variant(label, _changed(_LEARNED, discrepancy_weight=weight), 6, has_learned_codes=True)
+  for name, label, weight in (("learned_no_ld", "Without L_D", 0.0), ("learned", "With L_D", 1.0))
+}
+VARIANTS = METHODS | PRIORS | LISTS | EDITS | DISCREPANCY
+CELLS = [
+  Cell(task, name, seed)
+  for name, variant in VARIANTS.items()
+  for task in TASKS
+  if task in variant.flags
+  for seed in range(variant.seeds)
+]
+
+
+def flags_of(cell: Cell) -> dict[str, Any]:
+  """The model is the last checkpoint, so nothing is chosen by its scores."""
+  own = VARIANTS[cell.variant].flags[cell.task]
+  return {"task": cell.task, "seed": cell.seed, "keep_last": True, "validation_rows": 16, **own}
