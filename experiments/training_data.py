@@ -23,6 +23,7 @@ from mvot_jax.environments import datasets, paper, recorded, sampling, tasks
 from mvot_jax.environments.interleaved import task as traces
 from mvot_jax.environments.protocol import Problem, Task
 from mvot_jax.environments.tasks import get_task, get_text, is_planning, task_name
+from mvot_jax.episode import sides
 from mvot_jax.experiments import presets
 from mvot_jax.experiments.jobs import Listed, read_list, read_numbers, to_path
 from mvot_jax.experiments.training_flags import TrainingFlags
@@ -30,7 +31,16 @@ from mvot_jax.sequences import methods
 from mvot_jax.training.config import TrainConfig
 
 _GENERATED_PROBLEMS = 5000  # For epochs of a task that the paper lacks.
-_OF_ONE_SOURCE = ("data", "frames", "art", "sizes", "wording", "broad_answers", "random_walks")
+_OF_ONE_SOURCE = (
+  "data",
+  "frames",
+  "art",
+  "sizes",
+  "wording",
+  "broad_answers",
+  "random_walks",
+  "curriculum",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,10 +116,11 @@ def read_source(name: str, found: Found, config: TrainConfig, is_mixed: bool) ->
   job, held_out = found.job, _held_out(found, is_mixed)
   if job.random_walks and (job.data or config.epochs or not is_planning(found.task)):
     raise ValueError("--random_walks is for fresh problems of a planning task")
-  if job.unusual_share and (job.data or config.epochs or not config.sample_branches):
+  is_stored = job.data or config.epochs or not config.sample_branches
+  if job.unusual_share and is_stored:
     raise ValueError("--unusual_share is for fresh problems; see mvot generate --unusual")
-  if job.longest_list and (job.data or config.epochs or not config.sample_branches):
-    raise ValueError("--longest_list is for fresh problems")
+  if is_stored and (given := [x for x in ("longest_list", "curriculum") if getattr(job, x)]):
+    raise ValueError(f"--{given[0]} is for fresh problems")
   if job.data and job.sizes:
     raise ValueError("--sizes is for generated problems; --data brings its own sizes")
   if found.streamed:
@@ -120,7 +131,16 @@ def read_source(name: str, found: Found, config: TrainConfig, is_mixed: bool) ->
   if job.data:
     tests = functools.partial(sampling.spread, found.splits["test"])
     return Source(name, _stored(found, config, held_out), tests)
-  corpus, sizes = _generated(found, config, held_out), read_numbers(job.sizes)
+  corpus = _generated(found, config, held_out, sizes := read_numbers(job.sizes))
+  if job.curriculum:
+    order = sorted(sampling.size_weights(get_task(found.task), sizes), key=sides)
+    rows = job.curriculum * config.batch_size * config.accumulate
+    stages = [
+      (_generated(found, config, held_out, order[:count], validation_count=0), count * rows)
+      for count in range(1, len(order))
+    ]
+    identity = {**corpus.identity, "curriculum": job.curriculum}
+    corpus = dataclasses.replace(corpus, curriculum=stages, identity=identity)
 
   def drawn(count: int) -> list[Problem]:
     problems = sampling.draw_split(
@@ -149,9 +169,11 @@ def _stored(found: Found, config: TrainConfig, held_out: Sequence[Problem]) -> C
   return stored_corpus(get_text(found.task), found.splits, frames, held_out)
 
 
-def _generated(found: Found, config: TrainConfig, held_out: Sequence[Problem]) -> Corpus:
+def _generated(
+  found: Found, config: TrainConfig, held_out: Sequence[Problem], sizes: Sequence[Any], **fresh: Any
+) -> Corpus:
   job, name, frames = found.job, found.task, found.frames
-  task, sizes = get_task(name), read_numbers(job.sizes)
+  task = get_task(name)
   if frames not in (None, "drawn", *datasets.ARTS):
     raise ValueError(f"generated problems have drawn frames; for {frames!r} ones, give --data")
   if config.epochs or not config.sample_branches:
@@ -160,7 +182,9 @@ def _generated(found: Found, config: TrainConfig, held_out: Sequence[Problem]) -
     corpus = generated_corpus(task, count, config.seed, sizes, held_out)
   else:
     answers, broad = _read_answers(job.broad_answers, task), job.broad_share or 0.0
-    corpus = fresh_corpus(task, config.seed, sizes, broad, held_out, answers, job.unusual_share)
+    corpus = fresh_corpus(
+      task, config.seed, sizes, broad, held_out, answers, job.unusual_share, **fresh
+    )
   corpus = with_short_lists(corpus, job.longest_list) if job.longest_list else corpus
   corpus = with_random_walks(corpus) if job.random_walks else corpus
   return in_art(corpus, frames) if frames in datasets.ARTS else corpus

@@ -43,6 +43,9 @@ class TrainingFlags(ModelFlags, GRPOOverrides, TrainOverrides):
     0.0, "Share that step back in a maze, or handle the printer anywhere.", at_least=0
   )
   longest_list: int = option(0, "Train on no fresh problem with more actions.", at_least=0)
+  curriculum: int = option(
+    0, "Start on the smallest grids, and add a size every so many steps.", at_least=0
+  )
   hold_out: Location = option("", "Data or benchmarks, with commas, that training must not meet.")
   art: str = option("", "gymnasium draws lakes as the installed Gymnasium does. By default, ours.")
   random_walks: bool = option(

@@ -174,6 +174,8 @@ def _read_grpo(job: TrainingFlags, task: str, method: str) -> GRPOConfig | None:
     if job.reward:
       raise ValueError("--reward is for --objective=grpo")
     return None
+  if job.curriculum:
+    raise ValueError("--curriculum has no effect with --objective=grpo")
   if not job.model:
     raise ValueError("grpo needs a --model to start from, such as one trained with --random_walks")
   _refuse(job, _not_for_grpo(), "has no effect with --objective=grpo")

@@ -60,3 +60,13 @@ def test_plan_in_pictures(run):
   printed, shown = run("plan_in_pictures", SIZE=4, WALKS=NEW | {"heads": 1}, GRPO=rewarded)
   assert "A shortest path: True" in printed and "After the edit: no_path" in printed
   assert "before GRPO" in printed and shown == ["image/png", "image/gif", "image/png"]
+
+
+@pytest.mark.parametrize("path", sorted(COLAB.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_it_can_be_read_without_running(path):
+  """If not, run `python colab/execute.py`."""
+  cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
+  outputs = [output for cell in cells for output in cell.outputs]
+  assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+  assert any("image/png" in output.get("data", ()) for output in outputs)
+  assert "error" not in {output.output_type for output in outputs}

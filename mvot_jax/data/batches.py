@@ -187,7 +187,8 @@ class Batches:
   ) -> list[_Plan]:
     """With no list for what is skipped, as in the survey before step 1, it may give up."""
     plans: list[_Plan] = []
-    problems, causes = self._corpus.shuffled(rng, first), [] if skipped is None else skipped
+    corpus = self._corpus if skipped is None else self._corpus.at_row(first)
+    problems, causes = corpus.shuffled(rng, first), [] if skipped is None else skipped
     most = count * (_SKIPPED_FOR_A_ROW if isinstance(self._corpus.train, Stream) else 1)
     while len(plans) < count:
       problem = next(problems)

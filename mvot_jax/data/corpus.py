@@ -41,6 +41,7 @@ class Corpus:
     validation: May be empty; then the last checkpoint is the model.
     identity: JSON that tells this corpus from another, when a run resumes.
     parts: The corpora that it is a mixture of, if it is one.
+    curriculum: Easier corpora to start on, each with the training row at which it ends.
     report: What was read, for the user.
   """
 
@@ -52,11 +53,16 @@ class Corpus:
   validation: Sequence[Problem]
   identity: Mapping[str, Any]
   parts: Sequence["Corpus"] = ()
+  curriculum: Sequence[tuple["Corpus", int]] = ()
   report: str = ""
 
   @property
   def sources(self) -> Sequence["Corpus"]:
     return self.parts or (self,)
+
+  def at_row(self, row: int) -> "Corpus":
+    """What training draws from by then."""
+    return next((stage for stage, end in self.curriculum if row < end), self)
 
   def shuffled(self, rng: np.random.Generator, first: int = 0) -> Iterator[Problem]:
     """The training problems in random order: each once, or without end. A stream's from `first`."""

@@ -24,6 +24,7 @@ def fresh_corpus(
   held_out: Sequence[Problem] = (),
   broad_answers: Mapping[str, float] | None = None,
   unusual_share: float = 0.0,
+  validation_count: int = _VALIDATION_PROBLEMS,
 ) -> Corpus:
   """Draws new problems for every step, a share of them broad, and never one of `held_out`."""
   if not 0 <= broad_share <= 1:
@@ -42,9 +43,7 @@ def fresh_corpus(
     broad_answers=broad_answers,
     unusual_share=unusual_share,
   )
-  validation = sampling.draw_split(
-    task, "validation", _VALIDATION_PROBLEMS, seed, sizes, at_most=True
-  )
+  validation = sampling.draw_split(task, "validation", validation_count, seed, sizes, at_most=True)
   return Corpus(
     task=task.NAME,
     wording=task.WORDING,

@@ -68,7 +68,7 @@ def edit_hook(model: Model, trial: Trial) -> EditFrame:
     if trial.kind == "replace":
       return trial.picture
     if images.blank is not None:
-      return np.full(images.shape, images.blank)
+      return np.full_like(steps[-1].codes, images.blank)
     return images.encode_known_frame(np.full_like(first, _GREY), None)
 
   return edit

@@ -1,5 +1,6 @@
 """The names of the priors that a model was given, which every result of it repeats."""
 
+from mvot_jax.data.corpus import Corpus
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.grid_positions import CoupledConfig, GridConfig
 from mvot_jax.sequences.processor import Processor
@@ -26,11 +27,12 @@ def with_those_of_words(known: tuple[str, ...], processor: Processor) -> tuple[s
 
 
 def with_those_of_training(
-  known: tuple[str, ...], config: TrainConfig, processor: Processor
+  known: tuple[str, ...], config: TrainConfig, processor: Processor, corpus: Corpus
 ) -> tuple[str, ...]:
   """A method that draws nothing has one weight for all of its tokens, and mostly one branch."""
   return _with(
     with_those_of_words(known, processor),
+    curriculum=bool(corpus.curriculum),
     change_weight=config.change_weight != 1 and processor.draws,
     ending_share=bool(config.ending_share) and config.sample_branches and not processor.is_causal,
   )

@@ -75,7 +75,7 @@ def train(
     model = adapted(base or load(start, **own._asdict()), corpus, config)
   model = dataclasses.replace(model, processor=lengths.with_longest_text(model.processor, corpus))
   if model.origin or model.priors is not None:  # An older small model's are not known.
-    known = priors.with_those_of_training(model.priors or (), config, model.processor)
+    known = priors.with_those_of_training(model.priors or (), config, model.processor, corpus)
     model = dataclasses.replace(model, priors=known)
 
   processor, positions = model.processor, model.network.config.max_position_embeddings

@@ -38,7 +38,7 @@ def test_coordinates_match_a_slow_walk_over_the_tokens(model, problems):
       place = (own[0], own[1] + 1) if own[1] < 4 else (own[0] + 1, 0)
     else:
       time, place = time + 1, (0, 0) if token == config.begin_image else (-1, -1)
-    expected.append([index, time, *own, *place])
+    expected.append([index, time, *own, *place, 0])
   np.testing.assert_array_equal(grid_positions.coordinates(np.array(tokens), config), expected)
 
 

@@ -53,7 +53,7 @@ def _changed(flags: Mapping[str, Flags], *tasks: str, **changes: Any) -> dict[st
 _MVOT = _each(
   {"window": 1, "end_rows": True, "coupled_steps": True, "number_steps": False},
   maze={"steps": 1200, "ending_share": 0.5},
-  minibehavior={"steps": 1600, "ending_share": 0.4, "unusual_share": 0.2},
+  minibehavior={"steps": 1400, "ending_share": 0.4, "unusual_share": 0.2},
   frozenlake={"steps": 1200, "ending_share": 0.4},
 )
 _COT = _each(
@@ -63,15 +63,17 @@ _COT = _each(
   frozenlake={"steps": 2400},
 )
 _DIRECT = _each(
-  {"method": "direct", "number_steps": False, "batch_size": 16, "broad_share": 0.0},
-  maze={"steps": 2000},
-  minibehavior={"steps": 2000},
-  frozenlake={"steps": 2000},
+  {"method": "direct", "number_steps": False, "broad_share": 0.0, "learning_rate": 0.004},
+  maze={"steps": 2400, "batch_size": 32, "curriculum": 500},
+  minibehavior={"steps": 2400, "batch_size": 16, "curriculum": 500},
+  frozenlake={"steps": 2400, "batch_size": 32, "curriculum": 500},
 )
-_INTERLEAVED = _changed(_DIRECT, method="interleaved")
+_INTERLEAVED = _changed(
+  _DIRECT, method="interleaved", number_steps=True, branches=1, ending_share=0.7
+)
 _LEARNED = _each(
-  {"sizes": (3, 4), "longest_list": 4, "broad_share": 0.0, "codebook_embeddings": False},
-  frozenlake={"steps": 800},
+  {"sizes": (4,), "longest_list": 4, "broad_share": 0.0, "codebook_embeddings": False},
+  frozenlake={"steps": 1200, "curve_problems": 0},
 )
 _UNCOUPLED = {"coupled_steps": False}
 _NO_WINDOW = {**_UNCOUPLED, "window": 0, "end_rows": False}
@@ -84,11 +86,11 @@ _NO_PRIORS = {
 
 
 def _ablation(label: str, **changes: Any) -> Variant:
-  return Variant(label, _changed(_MVOT, "maze", **changes), tested=400)
+  return Variant(label, _changed(_MVOT, "maze", **changes), tested=300)
 
 
 METHODS = {
-  "mvot": Variant("MVoT", _MVOT, seeds=3, further=("edits", "larger")),
+  "mvot": Variant("MVoT", _MVOT, seeds=3, tested=600, further=("edits", "larger")),
   "cot": Variant("CoT", _COT, further=("causes",)),
   "cot_no_layout": Variant("CoT without layout", _changed(_COT, method="cot_no_layout")),
   "direct": Variant("Direct", _DIRECT),
@@ -105,11 +107,11 @@ PRIORS = {
 }
 _SHORT = _changed(_MVOT, "maze", "frozenlake", longest_list=SHORT_LIST)
 LISTS = {
-  "short": Variant("Latest frame", _SHORT, tested=400, further=("longer",)),
+  "short": Variant("Latest frame", _SHORT, tested=300, further=("longer",)),
   "short_full": Variant(
     "Every frame",
     _changed(_SHORT, "frozenlake", context="full", steps=600),
-    tested=400,
+    tested=300,
     further=("longer",),
   ),
 }
@@ -117,12 +119,14 @@ EDITS = {
   "usual_lists": Variant(
     "MVoT on the paper's kind of list",
     _changed(_MVOT, "minibehavior", broad_share=0.0, unusual_share=0.0),
-    tested=400,
+    tested=300,
     further=("edits",),
   )
 }
 DISCREPANCY = {
-  name: Variant(label, _changed(_LEARNED, discrepancy_weight=weight), 6, has_learned_codes=True)
+  name: Variant(
+    label, _changed(_LEARNED, discrepancy_weight=weight), 6, 400, has_learned_codes=True
+  )
   for name, label, weight in (("learned_no_ld", "Without L_D", 0.0), ("learned", "With L_D", 1.0))
 }
 VARIANTS = METHODS | PRIORS | LISTS | EDITS | DISCREPANCY

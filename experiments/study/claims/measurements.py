@@ -50,38 +50,40 @@ def missing(folder: Folder, cell: Cell) -> list[str]:
 
 
 def train_tokenizer(folder: Folder, scale: Scale) -> None:
+  if folder.read(TOKENIZER, "data") and folder.data(TOKENIZER).exists():
+    return
   start, flags = time.process_time(), dict[str, Any](design.TOKENIZER)
   flags["steps"] = max(1, round(flags["steps"] * scale.data_share))
   scores = commands.tokenizer_train(commands.TokenizerTrainJob(**flags, out=folder.data(TOKENIZER)))
-  if not folder.read(TOKENIZER, "data"):
-    folder.write(TOKENIZER, "data", scores | {"cpu_seconds": round(time.process_time() - start, 1)})
+  folder.write(TOKENIZER, "data", scores | {"cpu_seconds": round(time.process_time() - start, 1)})
 
 
 def complete(folder: Folder, scale: Scale, changes: design.Flags, cell: Cell) -> None:
   """Each record has the CPU time that it took. The test's includes the training."""
   variant, flags, run = VARIANTS[cell.variant], design.flags_of(cell), folder.run(cell)
-  flags |= {
-    "save_every": flags["steps"] // design.CHECKPOINTS,
-    "curve_problems": scale.probed,
-    **changes,
-  }
+  usual = {"save_every": flags["steps"] // design.CHECKPOINTS, "curve_problems": scale.probed}
+  flags = {**usual, **flags, **changes}
   if scale.tokens:
     flags |= {"steps": None, "tokens": scale.tokens}
   tokenizer = folder.data(TOKENIZER) if variant.has_learned_codes else ""
   earlier = max((line.get("cpu_seconds", 0) for line in log.whole_lines(run)), default=0)
-  start = time.process_time() - earlier
+  start = time.process_time() - earlier * ("test" in missing(folder, cell))
   model = load(commands.train(commands.TrainJob(**flags, tokenizer=tokenizer, out=run)))
   problems = data.read(folder, cell.task)["test"]
-  if variant.has_learned_codes:  # It is asked only what it was trained for.
-    problems = [
-      x for x in problems if x.size in flags["sizes"] and len(x.actions) <= flags["longest_list"]
-    ]
   problems = sampling.spread(problems, variant.tested or len(problems))
+  if variant.has_learned_codes:
+    problems = _like_training(cell, flags, len(problems))
   trained = _Trained(cell, flags, model, problems, scale.probed)
   for name in missing(folder, cell):
     record = _MEASUREMENTS[name](trained)
     folder.write(cell, name, {**record, "cpu_seconds": round(time.process_time() - start, 1)})
     start = time.process_time()
+
+
+def _like_training(cell: Cell, flags: design.Flags, count: int) -> list[Problem]:
+  """The paper's test split has too few problems of these sizes and lengths."""
+  drawn = sampling.draw_split(get_task(cell.task), "test", 4 * count, 0, flags["sizes"])
+  return [problem for problem in drawn if len(problem.actions) <= flags["longest_list"]][:count]
 
 
 def _test(trained: _Trained) -> Record:
