@@ -73,7 +73,7 @@ _INTERLEAVED = _changed(
 )
 _LEARNED = _each(
   {"sizes": (4,), "longest_list": 4, "broad_share": 0.0, "codebook_embeddings": False},
-  frozenlake={"steps": 1200, "curve_problems": 0},
+  frozenlake={"steps": 1200},
 )
 _UNCOUPLED = {"coupled_steps": False}
 _NO_WINDOW = {**_UNCOUPLED, "window": 0, "end_rows": False}
@@ -102,7 +102,6 @@ PRIORS = {
   "even_weights": _ablation("No extra weight on changes", change_weight=1.0),
   "numbered": _ablation("Step numbers, no coupled steps", **_UNCOUPLED, number_steps=True),
   "unnumbered": _ablation("Neither of those two", **_UNCOUPLED),
-  "no_window": _ablation("Step numbers, no window", **_NO_WINDOW, number_steps=True),
   "no_priors": _ablation("No priors", **_NO_WINDOW, **_NO_PRIORS),
 }
 _SHORT = _changed(_MVOT, "maze", "frozenlake", longest_list=SHORT_LIST)
@@ -124,9 +123,7 @@ EDITS = {
   )
 }
 DISCREPANCY = {
-  name: Variant(
-    label, _changed(_LEARNED, discrepancy_weight=weight), 6, 400, has_learned_codes=True
-  )
+  name: Variant(label, _changed(_LEARNED, discrepancy_weight=weight), 6, 400, ("embeddings",), True)
   for name, label, weight in (("learned_no_ld", "Without L_D", 0.0), ("learned", "With L_D", 1.0))
 }
 VARIANTS = METHODS | PRIORS | LISTS | EDITS | DISCREPANCY

@@ -20,12 +20,13 @@ from mvot_jax.experiments.study.claims.design import VARIANTS
 from mvot_jax.experiments.study.design import Cell, Scale
 from mvot_jax.experiments.study.folder import Folder, Record
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.scoring import metrics
+from mvot_jax.scoring import embeddings, metrics
 from mvot_jax.scoring.evaluate import results_of
 from mvot_jax.training import log
 
 TOKENIZER = "tokenizer"
 _CURVE_KEYS = ("step", "tokens", "cpu_seconds", "validation_loss", "validation_accuracy")
+_NEIGHBOURS = 10
 _MOST_DRAWS = 2000  # For each long list that is wanted.
 
 
@@ -61,8 +62,10 @@ def train_tokenizer(folder: Folder, scale: Scale) -> None:
 def complete(folder: Folder, scale: Scale, changes: design.Flags, cell: Cell) -> None:
   """Each record has the CPU time that it took. The test's includes the training."""
   variant, flags, run = VARIANTS[cell.variant], design.flags_of(cell), folder.run(cell)
-  usual = {"save_every": flags["steps"] // design.CHECKPOINTS, "curve_problems": scale.probed}
-  flags = {**usual, **flags, **changes}
+  # Solving problems during training takes a minute, and only the methods' curves are shown.
+  points = design.CHECKPOINTS if cell.variant in design.METHODS and not cell.seed else 1
+  solved = scale.probed if points > 1 else 0
+  flags |= {"save_every": flags["steps"] // points, "curve_problems": solved, **changes}
   if scale.tokens:
     flags |= {"steps": None, "tokens": scale.tokens}
   tokenizer = folder.data(TOKENIZER) if variant.has_learned_codes else ""
@@ -99,6 +102,15 @@ def _test(trained: _Trained) -> Record:
   return named | metrics.summarize(trained.test) | training | attempts
 
 
+def _embeddings(trained: _Trained) -> Record:
+  learned, codebook = (
+    embeddings.code_embeddings(trained.model),
+    trained.model.image_tokenizer.codebook,
+  )
+  (overlap,) = embeddings.overlaps(learned, codebook, [_NEIGHBOURS])
+  return {"neighbours": _NEIGHBOURS, "overlap": overlap, "chance": _NEIGHBOURS / (len(learned) - 1)}
+
+
 def _larger(trained: _Trained) -> Record:
   task = get_task(trained.cell.task)
   size = max(task.SIZE_WEIGHTS) + 1
@@ -130,6 +142,7 @@ _MEASUREMENTS: dict[str, Callable[[_Trained], Record]] = {
   "test": _test,
   "causes": lambda trained: records.causes_of(trained.model, trained.test),
   "edits": lambda trained: records.edits(trained.model, trained.test, trained.probed),
+  "embeddings": _embeddings,
   "larger": _larger,
   "longer": _longer,
 }

@@ -1,7 +1,9 @@
 """The preset's tables, from its stored results."""
 
+import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
+from mvot_jax.environments.sampling import spread
 from mvot_jax.experiments.compare import tables as compared
 from mvot_jax.experiments.compare.groups import USUAL_METRICS, Group
 from mvot_jax.experiments.compare.runs import of_a_cell
@@ -53,8 +55,7 @@ def _groups(folder: Folder, variants: Iterable[str]) -> list[Group]:
 
 
 def _budget(group: Group) -> dict[str, Value]:
-  last = group.runs[0].history[-1]
-  return {"Steps": last["step"], "Million tokens": Mean(round(last["tokens"] / 1e6, 1))}
+  return {"Steps": group.runs[0].history[-1]["step"]}
 
 
 def _pooled(records: Sequence[Record], key: str = "accuracy") -> Share:
@@ -72,6 +73,7 @@ def _accuracy(folder: Folder) -> Iterator[Row]:
       "Accuracy": group.mean("accuracy"),
       "Commonest answer": compared.commonest(group),
       **_budget(group),
+      "Million tokens": Mean(round(group.runs[0].history[-1]["tokens"] / 1e6, 1)),
       "Validation, by quarter": ", ".join(f"{100 * value:.0f}" for value in curve),
       "Paper (7B)": Share(published.ACCURACY[variant][list(TASKS).index(task)]),
     }
@@ -97,6 +99,24 @@ def _causes(folder: Folder) -> Iterator[Row]:
       yield {"Task": title, "Errors": record["errors"], **counts, "Wrong list of holes": holes}
 
 
+def _together(folder: Folder) -> Iterator[Row]:
+  for task, title in TASKS.items():
+    if (cot := _group(folder, task, "cot")) and (mvot := _group(folder, task, "mvot")):
+      drawn = mvot.runs[0].right
+      written = spread(cot.runs[0].right, len(drawn))  # As MVoT's problems were chosen.
+      pairs = list(zip(written, drawn, strict=True))
+      counts = {
+        "Only CoT wrong": (False, True),
+        "Only MVoT wrong": (True, False),
+        "Both wrong": (False, False),
+      }
+      yield {
+        "Task": title,
+        "Problems": len(pairs),
+        **{x: pairs.count(pair) for x, pair in counts.items()},
+      }
+
+
 def _priors(folder: Folder) -> Iterator[Row]:
   for task, variant, group in _each(folder, ("mvot", *design.PRIORS)):
     if task == "maze":
@@ -117,6 +137,14 @@ def _discrepancy(folder: Folder) -> Iterator[Row]:
     if gain := with_it.minus(without, metric):
       means = {group.label: group.mean(metric) for group in groups}
       yield {"Score": USUAL_METRICS[metric], **means, "Difference": gain[0], "Pairs": gain[1]}
+  found = {
+    VARIANTS[x].label: _records(folder, "frozenlake", x, "embeddings") for x in design.DISCREPANCY
+  }
+  if all(found.values()):
+    overlaps = {
+      label: Share(statistics.fmean(x["overlap"] for x in each)) for label, each in found.items()
+    }
+    yield {"Score": "Neighbours shared with the codebook", **overlaps}
 
 
 def _longer(folder: Folder) -> Iterator[Row]:
@@ -207,6 +235,7 @@ _TABLES = {
   ),
   "by_size": ("Accuracy by grid size", "In per cent.", _by_size),
   "causes": ("CoT's errors", "By where the trace first goes wrong.", _causes),
+  "together": ("CoT and MVoT on the same problems", "With the first seed.", _together),
   "priors": (
     "MVoT without its priors",
     "Each row differs from the first only as it says.",
