@@ -133,7 +133,8 @@ def _embeddings(trained: CellModel) -> _Found:
 
 
 def _edits(trained: CellModel) -> _Found:
-  return records.edits(trained.model, trained.test, len(trained.probed("test"))), None
+  predicted, count = records.attempts(trained.test)["predicted"], len(trained.probed("test"))
+  return records.edits(trained.model, trained.splits["test"], predicted, count), None
 
 
 def _guidance(trained: CellModel) -> _Found:

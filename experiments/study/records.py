@@ -4,6 +4,7 @@ import collections
 from collections.abc import Sequence
 
 from mvot_jax.api import Model
+from mvot_jax.environments.protocol import Problem
 from mvot_jax.environments.tasks import get_task
 from mvot_jax.experiments.study.folder import Record
 from mvot_jax.scoring import causes, interventions
@@ -31,20 +32,19 @@ def causes_of(model: Model, results: Sequence[Result]) -> Record:
   }
 
 
-def edits(model: Model, results: Sequence[Result], count: int) -> Record:
-  """For each kind of edit, how the answers to up to `count` of these problems change."""
-  unedited, record = {result.problem.id: result.trace.answer for result in results}, {}
+def edits(model: Model, problems: Sequence[Problem], predicted: str, count: int) -> Record:
+  """For each kind of edit, how up to `count` of the answers in `predicted` change."""
+  unedited = dict(zip((problem.id for problem in problems), predicted.split(), strict=True))
+  record = {}
   for kind in interventions.KINDS:
-    trials = interventions.plan_trials(
-      get_task(model.task), [x.problem for x in results], kind, count
-    )
-    answers = interventions.run_trials(model, trials)
-    blocked = [(trial, x) for trial, x in zip(trials, answers, strict=True) if trial.is_blocked]
+    trials = interventions.plan_trials(get_task(model.task), problems, kind, count)
+    edited = list(zip(trials, interventions.run_trials(model, trials), strict=True))
+    moved = [pair for pair in edited if pair[0].moves_an_object]
     record[kind] = {
       "count": len(trials),
       "unedited": _outcomes([(trial, unedited[trial.problem.id]) for trial in trials]),
-      "edited": _outcomes(list(zip(trials, answers, strict=True))),
-      "blocked": {"count": len(blocked), **_outcomes(blocked)},
+      "edited": _outcomes(edited),
+      "object_moved": {"count": len(moved), **_outcomes(moved)},
     }
   return record
 

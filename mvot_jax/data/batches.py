@@ -40,6 +40,9 @@ class RowSettings(Options):
   ending_share: float = option(0.0, "Chance that one such pick is made the ending.", at_least=0)
   hide_frames: float = option(0.0, "For interleaved: share of rows with no frames.", at_least=0)
   hide_words: float = option(0.0, "Share of rows with no text, to learn --guidance.", at_least=0)
+  swap_first_frame: float = option(
+    0.0, "Share of rows that get a later frame as their first.", at_least=0
+  )
   change_weight: float = option(10.0, "Loss weight of words and of codes that change.", at_least=0)
   round_trips: int = option(
     0, "The most tokenizer round trips of an input frame.", at_least=0, at_most=10**4
@@ -49,6 +52,8 @@ class RowSettings(Options):
     super().__post_init__()
     if max(self.hide_frames, self.hide_words, self.ending_share) > 1:
       raise ValueError("hide_frames, hide_words and ending_share are shares, of at most 1")
+    if self.swap_first_frame > 1:
+      raise ValueError("swap_first_frame is a share, of at most 1")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +99,12 @@ class Batches:
     self._encodes_pools = not cache and len(self._own_rows) == settings.batch_size
     if callable(corpus.train) and not settings.sample_branches:
       raise ValueError("fresh, mixed and streamed problems need sample_branches")
+    if settings.swap_first_frame and (
+      processor.is_causal or not processor.draws or processor.template.is_free_form
+    ):
+      raise ValueError(
+        "swap_first_frame is for a method that draws states, and sees only the latest"
+      )
     self._episodes = [] if callable(corpus.train) else list(map(processor.episode, corpus.train))
     self._parts = [(episode, steps) for episode in self._episodes for steps in self._split(episode)]
     self._pool = functools.lru_cache(1)(self._make_pool)
@@ -220,6 +231,8 @@ class Batches:
     trips = rng.integers(max_round_trips + 1, size=count).tolist() if max_round_trips else None
     if _happens(self._settings.hide_frames, rng):
       episode = _without_given_frames(episode)
+    if _happens(self._settings.swap_first_frame, rng) and 0 not in steps:
+      episode = _with_another_first_frame(episode, rng)
     shows_words = not _happens(self._settings.hide_words, rng)
     weight, codes = (
       (self._settings.change_weight, self._codes) if encodes else (1, self._processor.blank)
@@ -280,6 +293,17 @@ def _without_given_frames(episode: Episode) -> Episode:
     Text(part.caption) if isinstance(part, Image) and not part.generated else part
     for part in episode.trace
   )
+
+
+def _with_another_first_frame(episode: Episode, rng: np.random.Generator) -> Episode:
+  """Or a model reads what has not moved yet from the prompt, and ignores its own drawing of it."""
+  *words, first = episode.prompt
+  later = [part for part in episode.trace if isinstance(part, Image)]
+  if not (later and isinstance(first, Image)):
+    return episode
+  other = later[rng.integers(len(later))]
+  swapped = dataclasses.replace(first, source=other.source, codes=other.codes)
+  return dataclasses.replace(episode, parts=(*words, swapped, *episode.trace))
 
 
 def _happens(chance: float, rng: np.random.Generator) -> bool:

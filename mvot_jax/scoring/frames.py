@@ -68,6 +68,10 @@ def differs(
   return np.mean(np.any(np.abs(a - b) > _PIXEL_TOLERANCE, axis=-1), axis=-1) > _SHARE_TOLERANCE
 
 
+def differing_cells(a: Frame, b: Frame, problem: Problem) -> Bool[np.ndarray, "R C"]:
+  return differs(_cells(a, problem), _cells(b, problem))
+
+
 def _cells(frame: Frame, problem: Problem) -> Float[np.ndarray, "R C P 3"]:
   size = problem.size or 1
   return cells.features(whole_grid(frame, problem), size).reshape(*sides(size), -1, 3)

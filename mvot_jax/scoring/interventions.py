@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from mvot_jax.api import Model
-from mvot_jax.environments import grid
 from mvot_jax.environments.protocol import Frame, Problem, Task
 from mvot_jax.sampling.edits import EditFrame, Hooks
 from mvot_jax.sampling.trace import Step
+from mvot_jax.scoring.frames import differing_cells
 
 KINDS = ("replace", "freeze", "blank")
 _MOST_STATES = 200  # To choose a replacement from.
@@ -29,7 +29,7 @@ class Trial:
     kind: "replace" shows another state of the same layout, "freeze" the model's frame before, and
       "blank" nothing. The words and the caption stay as they were.
     expected: Where the remaining actions lead from the edited frame. It is never the true answer.
-    is_blocked: Whether one of those actions is a move that goes nowhere.
+    moves_an_object: Whether the edit changes more than the agent and its trail.
   """
 
   kind: str
@@ -37,7 +37,7 @@ class Trial:
   step: int
   expected: str | None = None
   picture: Frame | None = None
-  is_blocked: bool = False
+  moves_an_object: bool = False
 
 
 def plan_trials(task: Task, problems: Sequence[Problem], kind: str, count: int) -> list[Trial]:
@@ -91,8 +91,8 @@ def _trials(task: Task, problem: Problem, kind: str, rng: np.random.Generator) -
       if task.caption(shown) != problem.captions[step]:
         continue
       if (expected := _answer(task, shown, problem.actions[step:])) not in (None, problem.answer):
-        is_blocked = _is_blocked(task, shown, problem.actions[step:])
-        yield Trial(kind, problem, step, expected, task.render(shown), is_blocked)
+        moves_more = _moves_an_object(task, problem, shown, states[step])
+        yield Trial(kind, problem, step, expected, task.render(shown), moves_more)
 
 
 def _reachable(task: Task, first: Any) -> Iterator[Any]:
@@ -130,11 +130,9 @@ def _answer(task: Task, state: Any, actions: Sequence[str]) -> str | None:
     return None
 
 
-def _is_blocked(task: Task, state: Any, actions: Sequence[str]) -> bool:
-  for action in actions:
-    if task.is_over(state):
-      break
-    before, state = task.focus(state), task.step(state, action)
-    if before and action in grid.MOVES and task.focus(state) == before:
-      return True
-  return False
+def _moves_an_object(task: Task, problem: Problem, shown: Any, true: Any) -> bool:
+  wrong = differing_cells(task.render(shown), task.render(true), problem)
+  for focus in filter(None, map(task.focus, (shown, true))):
+    for cell in (focus.agent, *focus.trail):
+      wrong[cell] = False
+  return bool(wrong.any())

@@ -32,6 +32,7 @@ def with_those_of_training(
   """A method that draws nothing has one weight for all of its tokens, and mostly one branch."""
   return _with(
     with_those_of_words(known, processor),
+    swap_first_frame=bool(config.swap_first_frame),
     curriculum=bool(corpus.curriculum),
     change_weight=config.change_weight != 1 and processor.draws,
     ending_share=bool(config.ending_share) and config.sample_branches and not processor.is_causal,

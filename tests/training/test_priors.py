@@ -158,6 +158,36 @@ def test_a_curriculum_adds_sizes_and_no_list_is_longer_than_asked(monkeypatch):
     assert max(len(problem.actions) for problem in seen) == 3
 
 
+def test_a_swapped_first_frame_changes_no_target_and_never_the_first_step(room_corpus, room_model):
+  def rows(share):
+    settings = TrainConfig(swap_first_frame=share, branches=1, batch_size=1)
+    batches, vocabulary = (
+      Batches(room_corpus, room_model.processor, settings, 0),
+      room_model.processor.vocabulary,
+    )
+    for plan in batches._plans(0, 40, []):
+      true = [part for part in plan.episode.parts if isinstance(part, mvot_jax.Image)]
+      is_given = true[0].source.args == (0,)
+      start = plan.sketch.trunk.index(vocabulary.begin_image)
+      frames = [vocabulary.frame_tokens(room_model.processor.codes(each)) for each in true[1:]]
+      yield plan.steps == [0], is_given, plan.sketch.trunk[start:][: len(frames[0])] in frames
+
+  assert all(is_given for _, is_given, _ in rows(0.0))
+  swapped = list(rows(1.0))
+  assert {(is_first, is_given) for is_first, is_given, _ in swapped} == {
+    (True, True),
+    (False, False),
+  }
+  assert all(is_later for is_first, _, is_later in swapped if not is_first)
+  with pytest.raises(ValueError, match="sees only the latest"):
+    Batches(
+      room_corpus,
+      room_model.with_method(context="full").processor,
+      TrainConfig(swap_first_frame=0.5),
+      0,
+    )
+
+
 def test_a_run_names_its_priors_logs_its_cost_and_calls_a_logger(mvot, mvot_error, tmp_path):
   (tmp_path / "lines.py").write_text(
     "SEEN = []\ndef note(step, figures):\n  SEEN.append({'step': step, **figures})"

@@ -53,7 +53,7 @@ def _changed(flags: Mapping[str, Flags], *tasks: str, **changes: Any) -> dict[st
 _MVOT = _each(
   {"window": 1, "end_rows": True, "coupled_steps": True, "number_steps": False},
   maze={"steps": 1200, "ending_share": 0.5},
-  minibehavior={"steps": 1400, "ending_share": 0.4, "unusual_share": 0.2},
+  minibehavior={"steps": 1400, "ending_share": 0.4, "unusual_share": 0.2, "swap_first_frame": 0.5},
   frozenlake={"steps": 1200, "ending_share": 0.4},
 )
 _COT = _each(
@@ -115,10 +115,10 @@ LISTS = {
   ),
 }
 EDITS = {
-  "usual_lists": Variant(
-    "MVoT on the paper's kind of list",
-    _changed(_MVOT, "minibehavior", broad_share=0.0, unusual_share=0.0),
-    tested=300,
+  "unswapped": Variant(
+    "No swapped first frames",
+    _changed(_MVOT, "minibehavior", swap_first_frame=0.0),
+    tested=600,
     further=("edits",),
   )
 }

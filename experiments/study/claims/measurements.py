@@ -32,6 +32,7 @@ _MOST_DRAWS = 2000  # For each long list that is wanted.
 
 @dataclasses.dataclass(frozen=True)
 class _Trained:
+  folder: Folder
   cell: Cell
   flags: dict[str, Any]
   model: Model
@@ -76,7 +77,7 @@ def complete(folder: Folder, scale: Scale, changes: design.Flags, cell: Cell) ->
   problems = sampling.spread(problems, variant.tested or len(problems))
   if variant.has_learned_codes:
     problems = _like_training(cell, flags, len(problems))
-  trained = _Trained(cell, flags, model, problems, scale.probed)
+  trained = _Trained(folder, cell, flags, model, problems, scale.probed)
   for name in missing(folder, cell):
     record = _MEASUREMENTS[name](trained)
     folder.write(cell, name, {**record, "cpu_seconds": round(time.process_time() - start, 1)})
@@ -100,6 +101,11 @@ def _test(trained: _Trained) -> Record:
   training = {"training": {"flags": trained.flags, "curve": curve}}
   attempts = {x: records.attempts(trained.test)[x] for x in ("answers", "predicted")}
   return named | metrics.summarize(trained.test) | training | attempts
+
+
+def _edits(trained: _Trained) -> Record:
+  predicted = (trained.folder.read(trained.cell, "test") or {})["predicted"]
+  return records.edits(trained.model, trained.problems, predicted, trained.probed)
 
 
 def _embeddings(trained: _Trained) -> Record:
@@ -141,7 +147,7 @@ def long_lists(name: str, length: int, draws: int) -> Iterator[Problem]:
 _MEASUREMENTS: dict[str, Callable[[_Trained], Record]] = {
   "test": _test,
   "causes": lambda trained: records.causes_of(trained.model, trained.test),
-  "edits": lambda trained: records.edits(trained.model, trained.test, trained.probed),
+  "edits": _edits,
   "embeddings": _embeddings,
   "larger": _larger,
   "longer": _longer,

@@ -191,12 +191,10 @@ def _outcomes(found: Sequence[Record], kind: str) -> Row:
   def total(part: str, key: str) -> int:
     return sum(each[part][key] for each in found)
 
-  count, blocked = sum(each["count"] for each in found), total("blocked", "count")
+  count, moved = sum(each["count"] for each in found), total("object_moved", "count")
   return {
     "Follows the edit": None if kind == "blank" else Share.of(total("edited", "follows"), count),
-    "Of those with a blocked move": f"{total('blocked', 'follows')} of {blocked}"
-    if blocked
-    else "-",
+    "Where it moves an object": f"{total('object_moved', 'follows')} of {moved}" if moved else "-",
     "Still right": Share(total("edited", "true") / count),
   }
 
@@ -206,7 +204,7 @@ def _costs(folder: Folder) -> Iterator[Row]:
     **{variant.label: [name] for name, variant in design.METHODS.items()},
     "Priors": design.PRIORS,
     "Longer lists": design.LISTS,
-    "Edits, trained on the paper's kind of list": design.EDITS,
+    "Edits, with no swapped first frames": design.EDITS,
     "The discrepancy loss": design.DISCREPANCY,
   }
   for question, names in questions.items():
