@@ -17,7 +17,11 @@ from mvot_jax.experiments.jobs import REQUIRED, Job, Listed, Location, read_list
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
 
-_TABLES = [f"{x}.{kind}" for x in ("means", "differences", "runs") for kind in ("csv", "tex", "md")]
+_TABLES = [
+  f"{x}.{kind}"
+  for x in ("means", "differences", "runs", "training")
+  for kind in ("csv", "tex", "md")
+]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,7 +53,7 @@ def compare(job: CompareJob) -> epath.Path:
     for path in [*(out / name for name in _TABLES), *_own_plots(out)]:
       path.unlink(missing_ok=True)
     about = "Runs that differ only in their seed make a group. All accuracy is free-running."
-    shown = [means, differences, tables.runs(groups, metrics)]
+    shown = [means, differences, tables.runs(groups, metrics), tables.training(groups)]
     write_page(out, f"A comparison of {len(runs)} run{'s' * (len(runs) > 1)}", about, shown, groups)
   print(*(table.as_markdown() for table in (means, differences) if table.rows), sep="\n")
   for run in (run for run in runs if not run.scores):

@@ -2,8 +2,9 @@
 
 import dataclasses
 import os
+import re
 import statistics
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from mvot_jax.experiments.compare.runs import Run
@@ -87,8 +88,9 @@ def grouped(runs: Sequence[Run], ignored: Collection[str] = ()) -> list[Group]:
     unnamed = [each for group, each in pairs if not group[0].label]
     labels = [group[0].label or _label(group, each, unnamed) for group, each in pairs]
     for label, group in zip(labels, members.values(), strict=True):
-      name = f"{label} ({group[0].place})" if labels.count(label) > 1 else label
-      groups.append(Group(task, name, _each_seed_once(group)))
+      for place, part in _without_repeats(group).items():
+        place = place or part[0].place * (labels.count(label) > 1)
+        groups.append(Group(task, f"{label} ({place})" if place else label, part))
   return groups
 
 
@@ -116,10 +118,15 @@ def _label(runs: Sequence[Run], own: Mapping[str, str], all_of: Sequence[Mapping
   return ", ".join([method, *named])
 
 
-def _each_seed_once(runs: Sequence[Run]) -> list[Run]:
-  """A repeat would pass for more evidence than it is."""
-  seeds: dict[str, Run] = {}
-  for run in runs:
-    if (first := seeds.setdefault(run.seed, run)) is not run:
-      raise ValueError(f"{first.place} and {run.place} have the same settings and seed; give one")
-  return list(runs)
+def _without_repeats(runs: Sequence[Run]) -> dict[str, list[Run]]:
+  """Runs with the same flags and seed are no further seeds. Their folders tell them apart."""
+  namings: list[Callable[[str], str]] = [
+    lambda _: "",
+    os.path.dirname,
+    lambda place: re.sub(r"\d+$", "*", place),
+    lambda place: place,
+  ]
+  for named in namings:
+    if len({(named(run.place), run.seed) for run in runs}) == len(runs):
+      break
+  return {x: [run for run in runs if named(run.place) == x] for x in (named(r.place) for r in runs)}

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from mvot_jax.experiments.compare.groups import Group
+from mvot_jax.experiments.compare.runs import Run
 from mvot_jax.experiments.report.table import Row, Share, Table
 
 Metrics = Mapping[str, str]  # The name of each one's column.
@@ -49,27 +50,38 @@ def differences(pairs: Sequence[tuple[Group, Group]], metrics: Metrics) -> Table
 
 
 def runs(groups: Sequence[Group], metrics: Metrics) -> Table:
+  rows: list[Row] = [
+    {
+      **_named(group, run),
+      "Problems": run.scores.get("count"),
+      **{x: Group(group.task, group.label, [run]).mean(metric) for metric, x in metrics.items()},
+      "Folder": run.place,
+    }
+    for group in groups
+    for run in group.runs
+  ]
+  return Table("runs", "Each run", "With the 95% Wilson interval of its accuracy.", rows)
+
+
+def training(groups: Sequence[Group]) -> Table:
   rows: list[Row] = []
-  for group in groups:
-    for run in group.runs:
-      alone, last = Group(group.task, group.label, [run]), run.history[-1] if run.history else {}
-      priors = run.scores.get("priors")
-      rows.append(
-        {
-          "Task": group.task,
-          "Group": group.label,
-          "Seed": run.seed,
-          "Problems": run.scores.get("count"),
-          **{column: alone.mean(metric) for metric, column in metrics.items()},
-          "Steps": last.get("step"),
-          "Tokens": last.get("tokens"),
-          "CPU seconds": round(last["cpu_seconds"]) if "cpu_seconds" in last else None,
-          "Priors": "not recorded" if priors is None else ", ".join(priors) or "none",
-          "Folder": run.place,
-        }
-      )
-  note = "Tokens and CPU time are those of training, and are logged under --curve_problems."
-  return Table("runs", "Each run", note, rows)
+  for group, run in ((group, run) for group in groups for run in group.runs):
+    last, priors = run.history[-1] if run.history else {}, run.scores.get("priors")
+    rows.append(
+      {
+        **_named(group, run),
+        "Steps": last.get("step"),
+        "Tokens": last.get("tokens"),
+        "CPU seconds": round(last["cpu_seconds"]) if "cpu_seconds" in last else None,
+        "Priors": "not recorded" if priors is None else ", ".join(priors) or "none",
+      }
+    )
+  note = "Tokens and CPU time are logged under --curve_problems."
+  return Table("training", "Each run's training", note, rows)
+
+
+def _named(group: Group, run: Run) -> Row:
+  return {"Task": group.task, "Group": group.label, "Seed": run.seed}
 
 
 def commonest(group: Group) -> Share | None:

@@ -39,7 +39,7 @@ class Mean(Share):
   """A number of any kind, which is shown as it is."""
 
   def __str__(self) -> str:
-    value, *ends = (f"{each:.4g}" for each in (self.value, *(self.interval or ())))
+    value, *ends = (f"{each:.3g}" for each in (self.value, *(self.interval or ())))
     return f"{value} ({ends[0]} to {ends[1]})" if ends else value
 
 

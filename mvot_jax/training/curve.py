@@ -17,7 +17,7 @@ class Curve:
 
   def __init__(self, problems: Sequence[Sequence[Problem]], history: Sequence[Mapping[str, Any]]):
     """`problems` has a list for each task."""
-    last = next((line for line in reversed(history) if "tokens" in line), {})
+    last = {key: value for line in history for key, value in line.items()}
     self._problems, self._tokens = problems, last.get("tokens", 0)
     self._start = time.process_time() - last.get("cpu_seconds", 0)
 

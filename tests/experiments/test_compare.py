@@ -103,6 +103,14 @@ def test_seeds_that_agree_leave_the_doubt_of_the_test_set_and_names_stay_text(
   assert "loss=&lt;b&gt;" in (tmp_path / "out/report.html").read_text()
 
 
+def test_a_repeated_seed_starts_another_group(make, compare):
+  runs = [make(f"{x}-{seed}", 0.5, seed=seed)[0] for x in ("old", "new") for seed in range(2)]
+  assert [(x["Group"][-6:], x["Seeds"]) for x in compare(*runs)["means"]] == [
+    ("old-*)", "2"),
+    ("new-*)", "2"),
+  ]
+
+
 def test_it_reads_what_releases_stored(compare, fixtures):
   found = compare(fixtures / "v1/run", fixtures / "v1/hosted", ROOT / "studies/small")
   stored = json.loads((fixtures / "v1/run/metrics.json").read_text())
@@ -122,7 +130,6 @@ def test_errors(make, tmp_path, capsys):
     "one or more runs": [],
     "no such folder": [tmp_path / "absent"],
     "holds no run": [empty],
-    "same settings and seed": [a, b],
     "accuracy": [broken],
     "none of these runs": [a, "--baseline=cot"],
     "no run has a number named 'speed'": [a, "--metrics=speed"],

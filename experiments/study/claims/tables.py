@@ -25,6 +25,7 @@ def tables(folder: Folder) -> Iterator[Table]:
   yield compared.runs(
     _groups(folder, VARIANTS), {x: USUAL_METRICS[x] for x in ("accuracy", "v_acc")}
   )
+  yield compared.training(_groups(folder, VARIANTS))
 
 
 def methods(folder: Folder) -> list[Group]:
@@ -154,7 +155,7 @@ def _longer(folder: Folder) -> Iterator[Row]:
         "Task": group.task,
         "In view": group.label,
         **_budget(group),
-        "The paper's kind of list": group.mean("accuracy"),
+        "Usual lists": group.mean("accuracy"),
         f"Lists of {record['actions']}": _pooled([record]),
         "Their V-Acc": Share(record["v_acc"]),
         "Their commonest answer": Share(record["majority_class_accuracy"]),
