@@ -16,6 +16,7 @@ from mvot_jax.data.sources import (
   in_art,
   stored_corpus,
   with_random_walks,
+  with_restarts,
   with_short_lists,
 )
 from mvot_jax.data.streams import streamed_corpus
@@ -119,8 +120,11 @@ def read_source(name: str, found: Found, config: TrainConfig, is_mixed: bool) ->
   is_stored = job.data or config.epochs or not config.sample_branches
   if job.unusual_share and is_stored:
     raise ValueError("--unusual_share is for fresh problems; see mvot generate --unusual")
-  if is_stored and (given := [x for x in ("longest_list", "curriculum") if getattr(job, x)]):
-    raise ValueError(f"--{given[0]} is for fresh problems")
+  has_lists = not (is_stored or is_planning(found.task))
+  if given := [x for x in ("longest_list", "restart_share") if getattr(job, x) and not has_lists]:
+    raise ValueError(f"--{given[0]} is for fresh problems with lists of actions")
+  if job.curriculum and is_stored:
+    raise ValueError("--curriculum is for fresh problems")
   if job.data and job.sizes:
     raise ValueError("--sizes is for generated problems; --data brings its own sizes")
   if found.streamed:
@@ -185,6 +189,7 @@ def _generated(
     corpus = fresh_corpus(
       task, config.seed, sizes, broad, held_out, answers, job.unusual_share, **fresh
     )
+  corpus = with_restarts(corpus, task, job.restart_share, held_out) if job.restart_share else corpus
   corpus = with_short_lists(corpus, job.longest_list) if job.longest_list else corpus
   corpus = with_random_walks(corpus) if job.random_walks else corpus
   return in_art(corpus, frames) if frames in datasets.ARTS else corpus

@@ -42,6 +42,9 @@ class TrainingFlags(ModelFlags, GRPOOverrides, TrainOverrides):
   unusual_share: float = option(
     0.0, "Share that step back in a maze, or handle the printer anywhere.", at_least=0
   )
+  restart_share: float = option(
+    0.0, "Share that start where an episode ended.", at_least=0, at_most=1
+  )
   longest_list: int = option(0, "Train on no fresh problem with more actions.", at_least=0)
   curriculum: int = option(
     0, "Start on the smallest grids, and add a size every so many steps.", at_least=0

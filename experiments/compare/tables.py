@@ -65,7 +65,7 @@ def runs(groups: Sequence[Group], metrics: Metrics) -> Table:
 
 def training(groups: Sequence[Group]) -> Table:
   rows: list[Row] = []
-  for group, run in ((group, run) for group in groups for run in group.runs):
+  for group, run in ((each, run) for each in groups for run in each.runs):
     last, priors = run.history[-1] if run.history else {}, run.scores.get("priors")
     rows.append(
       {

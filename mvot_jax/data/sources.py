@@ -9,8 +9,9 @@ import numpy as np
 
 from mvot_jax import outputs
 from mvot_jax.data.corpus import Corpus
-from mvot_jax.environments import datasets, sampling, tasks
+from mvot_jax.environments import datasets, grid, sampling, tasks
 from mvot_jax.environments.protocol import Problem, Task, TaskText
+from mvot_jax.environments.simulation import simulate
 
 _VALIDATION_PROBLEMS = 200
 _PATIENCE = 1000
@@ -147,6 +148,31 @@ def with_short_lists(corpus: Corpus, most: int) -> Corpus:
     validation=[problem for problem in corpus.validation if len(problem.actions) <= most],
     identity={**corpus.identity, "longest_list": most},
   )
+
+
+def with_restarts(corpus: Corpus, task: Task, share: float, held_out: Sequence[Problem]) -> Corpus:
+  """A share of the problems start where an episode ended, and go through part of its list again.
+
+  A generator's lists follow a plan, so most actions never meet the states that come late in it.
+  """
+  keys = {problem.key for problem in held_out}
+
+  def draw(rng: np.random.Generator) -> Problem:
+    problem = next(corpus.shuffled(rng))
+    if rng.random() >= share:
+      return problem
+    first = task.from_layout(problem.layout or {})
+    states = itertools.accumulate(problem.executed, task.step, initial=first)
+    starts = [x for x in states if not task.is_over(x) and task.caption(x) == problem.captions[0]]
+    actions = problem.actions[rng.integers(len(problem.actions)) :]
+    try:
+      again = simulate(task, grid.pick(rng, starts[-2:]), actions)
+    except ValueError:  # The rules forbid an action, or no answer fits.
+      return problem
+    return again if sampling.split_of(again) == "train" and again.key not in keys else problem
+
+  identity = {**corpus.identity, "restart_share": share}
+  return dataclasses.replace(corpus, train=draw, identity=identity)
 
 
 def _behaviour(task: Task, problems: Sequence[Problem]) -> str | None:

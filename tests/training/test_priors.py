@@ -10,6 +10,7 @@ import pytest
 import mvot_jax
 from mvot_jax import commands
 from mvot_jax.data.batches import Batches
+from mvot_jax.environments import sampling
 from mvot_jax.experiments.training_setup import set_up
 from mvot_jax.model import grid_positions
 from mvot_jax.sequences.rows import make_row
@@ -186,6 +187,20 @@ def test_a_swapped_first_frame_changes_no_target_and_never_the_first_step(room_c
       TrainConfig(swap_first_frame=0.5),
       0,
     )
+
+
+def test_restarts_reach_a_printer_on_the_table_and_stay_in_the_train_split():
+  job = commands.TrainJob(task="minibehavior", sizes="7", restart_share=1.0, out="unused")
+  problems = set_up(job).corpus.sample(0, 100)
+  late = [
+    x
+    for x in problems
+    if x.layout["printer"]
+    and x.layout["table"]
+    and str(x.layout["printer"]) in x.description.split("Table")[1]
+  ]
+  assert sum(problem.answer == "C" for problem in late) >= 5
+  assert set(map(sampling.split_of, problems)) == {"train"}
 
 
 def test_a_run_names_its_priors_logs_its_cost_and_calls_a_logger(mvot, mvot_error, tmp_path):

@@ -53,7 +53,13 @@ def _changed(flags: Mapping[str, Flags], *tasks: str, **changes: Any) -> dict[st
 _MVOT = _each(
   {"window": 1, "end_rows": True, "coupled_steps": True, "number_steps": False},
   maze={"steps": 1200, "ending_share": 0.5},
-  minibehavior={"steps": 1400, "ending_share": 0.4, "unusual_share": 0.2, "swap_first_frame": 0.5},
+  minibehavior={
+    "steps": 1400,
+    "ending_share": 0.4,
+    "unusual_share": 0.2,
+    "swap_first_frame": 0.5,
+    "restart_share": 0.25,
+  },
   frozenlake={"steps": 1200, "ending_share": 0.4},
 )
 _COT = _each(
@@ -68,9 +74,17 @@ _DIRECT = _each(
   minibehavior={"steps": 2400, "batch_size": 16, "curriculum": 500},
   frozenlake={"steps": 2400, "batch_size": 32, "curriculum": 500},
 )
-_INTERLEAVED = _changed(
-  _DIRECT, method="interleaved", number_steps=True, branches=1, ending_share=0.7
+# These two must also find a cell in the picture from the answer alone, so they train as Direct.
+_FINDING = _each(
+  {"broad_share": 0.0, "learning_rate": 0.004, "batch_size": 16},
+  maze={"steps": 2800, "curriculum": 800},
+  minibehavior={"steps": 1600, "curriculum": 400},
+  frozenlake={"steps": 2000, "curriculum": 400},
 )
+_INTERLEAVED = _changed(
+  _FINDING, method="interleaved", branches=1, ending_share=0.9, hide_frames=0.8
+)
+_NO_LAYOUT = _changed(_FINDING, method="cot_no_layout", coordinate_tokens=True)
 _LEARNED = _each(
   {"sizes": (4,), "longest_list": 4, "broad_share": 0.0, "codebook_embeddings": False},
   frozenlake={"steps": 1200},
@@ -92,7 +106,7 @@ def _ablation(label: str, **changes: Any) -> Variant:
 METHODS = {
   "mvot": Variant("MVoT", _MVOT, seeds=3, tested=600, further=("edits", "larger")),
   "cot": Variant("CoT", _COT, further=("causes",)),
-  "cot_no_layout": Variant("CoT without layout", _changed(_COT, method="cot_no_layout")),
+  "cot_no_layout": Variant("CoT without layout", _NO_LAYOUT),
   "direct": Variant("Direct", _DIRECT),
   "interleaved": Variant("Interleaved", _INTERLEAVED),
 }
@@ -115,11 +129,15 @@ LISTS = {
   ),
 }
 EDITS = {
-  "unswapped": Variant(
-    "No swapped first frames",
-    _changed(_MVOT, "minibehavior", swap_first_frame=0.0),
+  name: Variant(
+    label,
+    _changed(_MVOT, "minibehavior", restart_share=0.0, swap_first_frame=share),
     tested=600,
     further=("edits",),
+  )
+  for name, label, share in (
+    ("unrestarted", "No restarts", 0.5),
+    ("unswapped", "No restarts, no swapped first frames", 0.0),
   )
 }
 DISCREPANCY = {

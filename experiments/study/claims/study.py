@@ -11,8 +11,8 @@ from mvot_jax.experiments.study.folder import Folder
 
 _ABOUT = (
   "Small models train from scratch on fresh problems, each method with priors and a budget of its "
-  "own, and are scored free-running on test sets of the paper's sizes, or on a sample of them. Shaded columns are the "
-  "paper's results for Anole-7B, which these models do not reproduce."
+  "own, and are scored free-running on the paper-size test sets, or a sample of them. "
+  "Shaded columns are the paper's results for Anole-7B, which these models do not reproduce."
 )
 
 

@@ -205,7 +205,7 @@ def _costs(folder: Folder) -> Iterator[Row]:
     **{variant.label: [name] for name, variant in design.METHODS.items()},
     "Priors": design.PRIORS,
     "Longer lists": design.LISTS,
-    "Edits, with no swapped first frames": design.EDITS,
+    "Why answers ignored edits": design.EDITS,
     "The discrepancy loss": design.DISCREPANCY,
   }
   for question, names in questions.items():
