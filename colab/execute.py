@@ -14,11 +14,12 @@ import nbformat
 
 HERE = Path(__file__).parent
 _ONE_STEP = {"steps": 1, "test_count": 1, "validation_rows": 1, "batch_size": 1, "accumulate": 1}
+_SHORT = {"sizes": [3, 4], "test_count": 200}
 # What differs from a notebook's first cell, where a CPU would take too long.
 SETTINGS = {
   "watch_and_train": {},
   "own_task_and_probe": {},
-  "plan_in_pictures": {"GRPO": {"steps": 150, "sizes": [3, 4, 5, 6]}},
+  "plan_in_pictures": {"WALKS": _SHORT | {"steps": 700}, "GRPO": _SHORT | {"steps": 150}},
   "anole_lora_tpu": {
     "MODEL": "tiny-random-chameleon",
     "OUT": "runs/anole",

@@ -42,16 +42,17 @@ class Variant:
   has_learned_codes: bool = False
 
 
-def _each(shared: Flags, **by_task: Flags) -> dict[str, Flags]:
+def _each(shared: Flags, **by_task: Flags) -> dict[str, dict[str, Any]]:
   return {task: {**shared, **own} for task, own in by_task.items()}
 
 
-def _changed(flags: Mapping[str, Flags], *tasks: str, **changes: Any) -> dict[str, Flags]:
+def _changed(flags: Mapping[str, Flags], *tasks: str, **changes: Any) -> dict[str, dict[str, Any]]:
   return {task: {**flags[task], **changes} for task in tasks or flags}
 
 
+_WINDOWED = {"window": 1, "end_rows": True, "coupled_steps": True, "number_steps": False}
 _MVOT = _each(
-  {"window": 1, "end_rows": True, "coupled_steps": True, "number_steps": False},
+  _WINDOWED,
   maze={"steps": 1200, "ending_share": 0.5},
   minibehavior={
     "steps": 1400,
@@ -84,6 +85,13 @@ _FINDING = _each(
 _INTERLEAVED = _changed(
   _FINDING, method="interleaved", branches=1, ending_share=0.9, hide_frames=0.8
 )
+# With MVoT's priors it learns from the true frames how to read a letter. But no word sees a place.
+_INTERLEAVED["maze"] |= _WINDOWED | {
+  "steps": 1600,
+  "curriculum": 0,
+  "hide_frames": 0.6,
+  "learning_rate": 0.009,
+}
 _NO_LAYOUT = _changed(_FINDING, method="cot_no_layout", coordinate_tokens=True)
 _LEARNED = _each(
   {"sizes": (4,), "longest_list": 4, "broad_share": 0.0, "codebook_embeddings": False},
@@ -141,7 +149,7 @@ EDITS = {
   )
 }
 DISCREPANCY = {
-  name: Variant(label, _changed(_LEARNED, discrepancy_weight=weight), 6, 400, ("embeddings",), True)
+  name: Variant(label, _changed(_LEARNED, discrepancy_weight=weight), 8, 400, ("embeddings",), True)
   for name, label, weight in (("learned_no_ld", "Without L_D", 0.0), ("learned", "With L_D", 1.0))
 }
 VARIANTS = METHODS | PRIORS | LISTS | EDITS | DISCREPANCY
