@@ -1,6 +1,7 @@
 """Process-wide settings, mostly for speed on a CPU. The library never sets them."""
 
 import ctypes
+import gc
 import logging
 import os
 import platform
@@ -16,8 +17,8 @@ _OFFLINE_TPU = {
 }
 # glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD, from malloc.h, and their new values.
 _MALLOC_OPTIONS = {-1: 2**30, -2: 2**26, -3: 2**25}
-# M_MMAP_MAX and M_ARENA_MAX: keep blocks over that threshold too. Large models could not afford it.
-_KEEP_ALL_MEMORY = {-4: 0, -8: 1}
+_NO_MMAP, _ONE_ARENA = {-4: 0}, {-8: 1}  # M_MMAP_MAX and M_ARENA_MAX.
+_OBJECTS_FOR_A_COLLECTION = 50_000
 
 
 def prepare(offline_tpu: bool = False) -> None:
@@ -33,6 +34,12 @@ def prepare(offline_tpu: bool = False) -> None:
   # XLA allocates its scratch memory anew at every step. If glibc returns it to the kernel each
   # time, page faults take up to 40% of the step.
   _tune_malloc(_MALLOC_OPTIONS)
+  gc.set_threshold(_OBJECTS_FOR_A_COLLECTION)  # Importing and tracing make many, and free few.
+
+
+def keep_freed_memory() -> None:
+  """Also blocks over glibc's highest threshold, as a step's scratch is. Only for small models."""
+  _tune_malloc(_NO_MMAP)
 
 
 def take_most_of_a_gpu() -> None:
@@ -51,7 +58,7 @@ def prepare_worker(core: int) -> None:
   if hasattr(os, "sched_setaffinity"):
     os.sched_setaffinity(0, [core])
   prepare()
-  _tune_malloc(_KEEP_ALL_MEMORY)
+  _tune_malloc(_NO_MMAP | _ONE_ARENA)  # Other arenas map any block of over 64 MB.
 
 
 def prepare_contender() -> None:

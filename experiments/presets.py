@@ -1,16 +1,20 @@
 """Named training settings: for small models on two CPU cores, and the paper's for Anole-7B."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from mvot_jax.environments.tasks import is_planning, is_users_own
+from mvot_jax.model.config import TransformerConfig
 from mvot_jax.sequences import methods
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.grpo import GRPOConfig
+from mvot_jax.weights.tensors import tensor_shapes
 
 ANOLE = "leloy/Anole-7b-v0.1-hf"
 EPOCHS = 40  # The paper's, for every method.
+_SPARE_BYTES = 2**32
 
 # Maze and MiniBehavior draw their outer walls, so their rows of codes need no end mark.
 _SMALL = {
@@ -116,3 +120,14 @@ def for_chameleon(name: str) -> TrainConfig:
   if name not in _CHAMELEON:
     raise ValueError(f"unknown preset {name!r} for Chameleon; choose from {', '.join(_CHAMELEON)}")
   return _CHAMELEON[name]
+
+
+def fitted(preset: TrainConfig, sizes: TransformerConfig, platform: str, rows: int) -> TrainConfig:
+  """With bfloat16 and remat only where the device, or the memory for `rows` at once, needs them."""
+  weights = sum(map(math.prod, tensor_shapes(sizes).values()))
+  dtype = "float32" if platform == "cpu" and 4 * weights <= _SPARE_BYTES else preset.dtype
+  # Roughly what the backward pass keeps of a token, and a row as long as the authors' longest two.
+  kept = sizes.num_hidden_layers * (16 * sizes.hidden_size + 4 * sizes.intermediate_size)
+  tokens = rows * 2 * sizes.max_position_embeddings
+  needed = tokens * kept * (4 if dtype == "float32" else 2)
+  return dataclasses.replace(preset, dtype=dtype, remat=needed > _SPARE_BYTES)

@@ -7,10 +7,10 @@ from typing import Any
 from mvot_jax.api import load
 from mvot_jax.environments.tasks import TASKS
 from mvot_jax.experiments import evaluate
-from mvot_jax.experiments.jobs import Location, to_path
+from mvot_jax.experiments.jobs import Location
 from mvot_jax.experiments.training_data import Source
 from mvot_jax.experiments.training_flags import TrainingFlags
-from mvot_jax.experiments.training_setup import Setup, set_up
+from mvot_jax.experiments.training_setup import Setup, run_folder, set_up
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
 from mvot_jax.sampling.config import DecodeConfig
@@ -35,7 +35,7 @@ def run(job: RunJob) -> dict[str, Any]:
   for source in setup.sources:
     _check_before_training(job, setup, source)
   sources = setup.sources
-  with exclusive(out := to_path(job.out or f"runs/{'+'.join(x.name for x in sources)}")):
+  with exclusive(out := run_folder(job, (x.name for x in sources))):
     if not (out / MODEL).exists():
       evaluate.check_free(out)  # Before training, not after it.
     setup.train(out)

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 from etils import epath
 
 from mvot_jax import hosts, outputs
@@ -26,6 +27,7 @@ from mvot_jax.training.grpo import GRPOConfig
 from mvot_jax.training.log import Logger
 from mvot_jax.training.wandb_logger import WandbLogger
 from mvot_jax.weights import store
+from mvot_jax.weights.origin import read_origin
 from mvot_jax.weights.vq_files import load_tokenizer
 
 _OF_A_NEW_MODEL = (
@@ -108,7 +110,7 @@ def set_up(job: TrainingFlags, default_task: str = "") -> Setup:
     return _set_up_mixture(job, index, images)
   found = training_data.find(job, index, default_task)
   job, task = found.job, found.task
-  config = _read_config(job, [found], index)
+  config = _read_config(job, {task: found}, index)
   if grpo := _read_grpo(job, task, config.method):
     is_stepwise = grpo.rollout_parts and methods.draws_each_move(config.method)
     walks = bool(is_stepwise and is_planning(task) and not job.data)
@@ -132,7 +134,7 @@ def _set_up_mixture(
   _read_grpo(job, "", "")  # Refuses its flags.
   jobs = training_data.mixed_jobs(job)
   found = {name: training_data.find(each, {}, "") for name, (each, _) in jobs.items()}
-  config = _read_config(job, list(found.values()), index)
+  config = _read_config(job, found, index)
   if config.epochs:
     raise ValueError("a mixture has no epochs; give --steps or --tokens")
   sources = [training_data.read_source(*each, config, True) for each in found.items()]
@@ -208,9 +210,26 @@ def _shared(choices: Sequence[str], usual: str) -> str:
   return choices[0] if len(set(choices)) == 1 else usual
 
 
+def run_folder(job: TrainingFlags, names: Iterable[str]) -> epath.Path:
+  return to_path(getattr(job, "out", "") or f"runs/{'+'.join(names)}")
+
+
+def _fitted(preset: TrainConfig, job: TrainingFlags, out: epath.Path) -> TrainConfig:
+  """A run that has begun keeps what it began with, also on another device."""
+  begun = outputs.recorded(out, "train")
+  if kept := {name: begun[name] for name in ("dtype", "remat") if name in begun}:
+    return dataclasses.replace(preset, **kept)
+  sizes = read_origin(job.model, job.adapter or None, job.vqgan or None).checkpoint.config
+  platform = jax.default_backend()
+  # An accelerator cuts a batch into as many parts as it must.
+  rows = job.micro_batch or (job.batch_size or preset.batch_size if platform == "cpu" else 1)
+  return presets.fitted(preset, sizes, platform, rows)
+
+
 def _read_config(
-  job: TrainingFlags, found: Sequence[Found], index: Mapping[str, Any]
+  job: TrainingFlags, by_name: Mapping[str, Found], index: Mapping[str, Any]
 ) -> TrainConfig:
+  found = list(by_name.values())
   names = [each.task for each in found]
   is_chameleon = bool(job.model) and not store.is_small(index)
   method, context = store.read_method(index)
@@ -223,6 +242,7 @@ def _read_config(
     methods.check_can_plan(job.method or method)
   if is_chameleon:
     preset = presets.for_chameleon(job.preset or "anole-7b")
+    preset = preset if job.preset else _fitted(preset, job, run_folder(job, by_name))
   else:
     each = [presets.for_small(x.task, bool(x.job.data), job.method or method) for x in found]
     preset = presets.for_mixture(each, names) if job.mix else each[0]

@@ -57,6 +57,14 @@ def difference(folder: epath.Path, command: str, settings: Mapping[str, Any]) ->
   return next((f"its {key} is {before.get(key)!r}, not {now[key]!r}" for key in changed), None)
 
 
+def recorded(folder: epath.Path, command: str) -> dict[str, Any]:
+  """The settings of the run that the folder holds, if any."""
+  if not (path := _record_path(folder, command)).exists():
+    return {}
+  with files.located(path):
+    return dict(files.read_versioned(path, FORMAT_VERSION).get("settings", {}))
+
+
 def _unnested(settings: Mapping[str, Any]) -> dict[str, Any]:
   nested = {f"setting {key}": value for key, value in settings.get("settings", {}).items()}
   return nested | {key: value for key, value in settings.items() if key != "settings"}

@@ -10,7 +10,7 @@ from mvot_jax.api import Model
 from mvot_jax.environments import files
 from mvot_jax.environments.tasks import get_task, task_name
 from mvot_jax.experiments import host, launch_record, presets
-from mvot_jax.experiments.bench import frames, scaling, traces, training
+from mvot_jax.experiments.bench import batches, frames, scaling, traces, training
 from mvot_jax.experiments.bench.comparison import Comparison, Rules
 from mvot_jax.experiments.bench.sizes import PRESETS
 from mvot_jax.experiments.jobs import REQUIRED, Listed, Location, read_list, to_path
@@ -22,7 +22,9 @@ from mvot_jax.weights import origin, store
 
 _FORMAT_VERSION = 1
 _FILE = "bench.json"
-_PARTS = ("training", "traces", "frames", "scaling")
+_PARTS = ("training", "traces", "frames", "batches", "scaling")
+_REPEATS = 5
+_FIRST_REPEATS = 3  # The default of earlier releases. Their folders go on with it.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,7 +36,7 @@ class BenchJob(MethodFlags):
   out: Location = option(REQUIRED, "The folder for bench.json.")
   parts: Listed = option("", f"Some of {','.join(_PARTS)}. By default all, or traces with --model.")
   preset: str = option("cpu", "cpu, 7b (bfloat16, meant for an 80 GB GPU) or tiny (a quick trial).")
-  repeats: int = option(3, "Timed runs of each contender.", at_least=1)
+  repeats: int = option(_REPEATS, "Timed runs of each contender.", at_least=1)
   traces: int = option(0, "Traces in a timed run. By default the preset's.", at_least=0)
 
   def is_small(self) -> bool:
@@ -54,8 +56,10 @@ def bench(job: BenchJob) -> dict[str, Any]:
   It starts processes, so guard a script with `__main__`.
   """
   parts = _checked_parts(job)
-  settings = dataclasses.asdict(job) | {"out": None, "parts": None}
   with exclusive(out := to_path(job.out)):
+    if (outputs.recorded(out, "bench").get("repeats"), job.repeats) == (_FIRST_REPEATS, _REPEATS):
+      job = dataclasses.replace(job, repeats=_FIRST_REPEATS)
+    settings = dataclasses.asdict(job) | {"out": None, "parts": None}
     outputs.check_free(out, "bench", settings, [_FILE])
     results: dict[str, Any] = {"format_version": _FORMAT_VERSION}
     if (out / _FILE).exists():
@@ -107,10 +111,14 @@ def _measure(part: str, job: BenchJob, rules: Rules, machine: Mapping[str, Any])
   if part == "training":
     recipe = presets.for_chameleon("anole-7b")
     found = training.measure(sizes, recipe, rules, machine["matmul_flops_a_second"])
-    headlines = {f"train_{name}": found[name] for name in ("speedup_padded", "speedup_unpadded")}
-    return {part: found, **headlines}
+    names = "speedup_padded", "speedup_unpadded", "memory_ratio"
+    return {part: found, **{f"train_{name}": found[name] for name in names}}
   if part == "frames":
-    return {part: frames.measure(sizes, rules, machine["memory_bytes_a_second"])}
+    found = frames.measure(sizes, rules, machine["memory_bytes_a_second"])
+    return {part: found, "draft_speedup_by_change": found.get("draft_speedup_by_change")}
+  if part == "batches":
+    found = batches.measure(10 * sizes.dataset, rules)
+    return {part: found, "batch_speedup": found["speedup"]}
   if part == "scaling":
     return {part: scaling.measure(sizes.dataset, rules)}
   models = {}

@@ -16,7 +16,9 @@ from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler
 from mvot_jax.sampling.sharded import place
 from mvot_jax.weights.tensors import tensor_shapes
 
-_WRONG_SHARES = {"draft_2_percent_wrong": 0.02, "draft_all_wrong": 1.0}
+# A real VQGAN changes so many of the codes in a move on FrozenLake, and on MiniBehavior.
+_REAL_CHANGES = {"draft_25_percent_wrong": 0.25, "draft_46_percent_wrong": 0.46}
+_WRONG_SHARES = {"draft_2_percent_wrong": 0.02, **_REAL_CHANGES, "draft_all_wrong": 1.0}
 
 
 def measure(sizes: Sizes, rules: Rules, bandwidth: float) -> dict[str, Any]:
@@ -41,6 +43,9 @@ def measure(sizes: Sizes, rules: Rules, bandwidth: float) -> dict[str, Any]:
   if sizes.is_exact:
     found["draft_speedup"] = seconds["plain"] / seconds["draft_2_percent_wrong"]
     found["worst_case_slowdown"] = seconds["draft_all_wrong"] / seconds["plain"]
+    found["draft_speedup_by_change"] = {
+      str(share): seconds["plain"] / seconds[name] for name, share in _REAL_CHANGES.items()
+    }
   return found
 
 

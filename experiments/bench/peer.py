@@ -1,6 +1,7 @@
-"""The peer: Chameleon in PyTorch's transformers, with PEFT, used as the authors' recipe uses it."""
+"""The peer: Chameleon in PyTorch's transformers, with PEFT."""
 
 import dataclasses
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -103,12 +104,16 @@ class Training(_Peer):
     right = self._sizes.padded_target - len(target) if self._is_padded else 0
     pad, codes = self._lesson.pad, self._lesson.codes
     ids = self._tensor([[*[pad] * left, *context, *target, *[pad] * right]])
-    mask = ids != pad
-    positions = (mask.cumsum(1) - 1).clamp(min=0)
-    output = self._model(
-      input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=False
-    )
-    logits = output.logits[0, left + len(context) - 1 :][: len(target)].float()
+    if self._is_padded:  # As released, with logits for every position.
+      mask = ids != pad
+      options: dict[str, Any] = {
+        "attention_mask": mask,
+        "position_ids": (mask.cumsum(1) - 1).clamp(min=0),
+      }
+    else:  # With no mask, SDPA takes its causal kernel.
+      options = {"logits_to_keep": len(target) + 1}
+    output = self._model(input_ids=ids, use_cache=False, **options)
+    logits = output.logits[0, -(len(target) + right + 1) : -(right + 1)].float()
     labels = self._tensor(target)
     is_code = (labels >= codes.start) & (labels < codes.stop)
     distances = self._distances[labels[is_code] - codes.start]
@@ -118,7 +123,7 @@ class Training(_Peer):
 
 
 class Decoding(_Peer):
-  """Calls `generate` for each step's words and picture, which reads the whole context again."""
+  """Calls `generate` for each step's words and picture, with a KV cache of what still holds."""
 
   def __init__(
     self,
@@ -134,6 +139,7 @@ class Decoding(_Peer):
     self._forbidden = self._tensor(~grammar.candidates)
 
   def check(self) -> list[Tokens]:
+    self._cache, self._cached = transformers.DynamicCache(), list[int]()
     return [self._generate(*request) for request in self._requests]
 
   def run(self) -> None:
@@ -145,8 +151,12 @@ class Decoding(_Peer):
       return scores.masked_fill(self._forbidden[kind], -torch.inf)
 
     ids, stop = self._tensor([context]), self._grammar.stop
+    kept = int(np.argmin([*map(operator.eq, self._cached, context[:-1]), False]))
+    if surplus := len(self._cached) - kept:
+      self._cache.crop(-surplus)
     written = self._model.generate(
       input_ids=ids,
+      past_key_values=self._cache,
       attention_mask=torch.ones_like(ids),
       logits_processor=transformers.LogitsProcessorList([follow_grammar]),
       max_new_tokens=len(places),
@@ -154,4 +164,5 @@ class Decoding(_Peer):
       eos_token_id=stop,
       pad_token_id=stop,
     )
+    self._cached = written[0, :-1].tolist()
     return [token for token in written[0, len(context) :].tolist() if token != stop]

@@ -48,6 +48,7 @@ def measure(sizes: Sizes, recipe: TrainConfig, rules: Rules, matmul_peak: float)
     "peer_padded_example_seconds": padded_seconds,
     "speedup_padded": padded_seconds / ours.median,
     "speedup_unpadded": timings["peer_unpadded"].median / ours.median,
+    "memory_ratio": ours.peak_bytes / timings["peer_unpadded"].peak_bytes,
     "flop_utilisation": facts["model_flops"] / ours.median / matmul_peak,
     "input_share_of_a_step": facts["input_seconds"] / ours.median,
   }

@@ -31,6 +31,12 @@ def summary(results: Mapping[str, Any]) -> Iterator[str]:
         f"Synthetic drafts: {found['draft_speedup']:.1f}x as fast if 2% are wrong, "
         f"{found['worst_case_slowdown']:.2f}x the time if all are"
       )
+    for share, speedup in found.get("draft_speedup_by_change", {}).items():
+      yield f"With {float(share):.0%} of the codes changed: {speedup:.1f}x as fast"
+    yield from _timings(found)
+  if found := results.get("batches"):
+    count = found["problems"]["batched"]
+    yield f"{count:,} problems in batches: {found['speedup']:.1f}x as fast as one by one"
     yield from _timings(found)
   if found := results.get("scaling"):
     yield (
@@ -43,6 +49,6 @@ def summary(results: Mapping[str, Any]) -> Iterator[str]:
 def _timings(found: Mapping[str, Any]) -> Iterator[str]:
   for name, timing in found["timings"].items():
     yield (
-      f"  {name:22}{timing['median_seconds']:8.2f} s, spread {timing['spread']:4.0%}, "
+      f"  {name:24}{timing['median_seconds']:8.2f} s, spread {timing['spread']:4.0%}, "
       f"compiling {timing['compile_seconds']:5.1f} s, peak {timing['peak_bytes'] / 1e9:5.2f} GB"
     )

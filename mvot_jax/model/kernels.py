@@ -28,12 +28,39 @@ _CUDNN_HEAD_SIZES = range(8, 129, 8)
 
 def dense(q: ByHead, k: ByHead, v: ByHead, mask: Mask) -> ByHead:
   """`jax.nn.dot_product_attention`, written out: this form trains much faster on a CPU."""
-  scaled = q * q.shape[-1] ** -0.5
-  scores = jnp.einsum("bhtc,bhsc->bhts", scaled, k, preferred_element_type=jnp.float32)
-  scores += jnp.where(mask, 0, -1e30)[:, None]
-  weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
-  mixed = jnp.einsum("bhts,bhsc->bhtc", weights.astype(v.dtype), v)
-  return (mixed / weights.sum(axis=-1, keepdims=True)).astype(v.dtype)
+  # Or XLA would work the mask out again for each head.
+  bias = jax.lax.optimization_barrier(jnp.where(mask, 0, -1e30))
+  return _biased(q * q.shape[-1] ** -0.5, k, v, bias[:, None])
+
+
+def _weights(q: ByHead, k: ByHead, bias: Array) -> Float[Array, "B H T S"]:
+  scores = jnp.einsum("bhtc,bhsc->bhts", q, k, preferred_element_type=jnp.float32) + bias
+  return jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+
+
+@jax.custom_jvp
+def _biased(q: ByHead, k: ByHead, v: ByHead, bias: Array) -> ByHead:
+  weights = _weights(q, k, bias)
+  return (weights.astype(v.dtype) @ v / weights.sum(axis=-1, keepdims=True)).astype(v.dtype)
+
+
+@_biased.defjvp
+def _biased_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[ByHead, ByHead]:
+  """XLA's fast CPU matmul takes no transposed left operand, so none may arise going backward."""
+  (q, k, v, bias), (d_q, d_k, d_v, _), keep = primals, tangents, jax.lax.optimization_barrier
+  product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+  weights = _weights(q, k, bias)
+  rounded, total = weights.astype(v.dtype), weights.sum(axis=-1, keepdims=True)
+  output = rounded @ v / total
+  d_scores = product("bhtc,bhsc->bhts", d_q, k) + product(
+    "bhct,bhcs->bhts", keep(q.mT), keep(d_k.mT)
+  )
+  d_weights = weights * d_scores
+  d_mixed = (
+    d_weights.astype(v.dtype) @ v + keep(product("bhcs,bhts->bhct", keep(d_v.mT), rounded)).mT
+  )
+  d_output = (d_mixed - output * d_weights.sum(axis=-1, keepdims=True)) / total
+  return output.astype(v.dtype), d_output.astype(v.dtype)
 
 
 def blocked(q: ByHead, k: ByHead, v: ByHead, mask: Mask) -> ByHead:

@@ -3,6 +3,7 @@
 Shapes: B rows, G key/value heads, S slots, C channels; N queries for each of the G heads.
 """
 
+import functools
 from typing import Any
 
 import einops
@@ -18,6 +19,7 @@ from mvot_jax.sampling.sharded import ShardedWeights, left_product
 
 MOST_TRACES = 64  # At once, on accelerators.
 _CPU_BYTES = 2**32  # The 7B's cache takes up to 2 GiB for one trace.
+_FEW_QUERIES = 12
 _SHARE = 0.5  # Of free memory. A pass's scores and logits, and the VQGAN, need the rest.
 
 # Keys and values of each layer, laid out to be the left operand of their products.
@@ -76,16 +78,33 @@ class CachedAttention:
       *self.cache[layer], at, k.swapaxes(1, 2), v.swapaxes(1, 2)
     )
     keys, values = self.cache[layer] = written
-    queries = einops.rearrange(q * q.shape[-1] ** -0.5, "b t (g r) c -> b g c (r t)", g=k.shape[2])
-    positions = jnp.tile(self._positions, (1, q.shape[2] // k.shape[2]))
-    sees = jnp.arange(keys.shape[2])[:, None] <= positions[:, None, None]
-    if self._window is not None:
-      sees &= jnp.tile(self._window.mT, (1, 1, q.shape[2] // k.shape[2]))[:, None]
-    scores = jnp.where(sees, left_product(keys, queries, jnp.float32), -1e30)
-    weights = jnp.exp(scores - scores.max(axis=2, keepdims=True))
-    mixed = left_product(values, weights.astype(v.dtype), jnp.float32)
-    mixed /= weights.sum(axis=2, keepdims=True)
-    return einops.rearrange(mixed.astype(v.dtype), "b g c (r t) -> b t (g r) c", t=q.shape[1])
+    is_seen = jnp.arange(keys.shape[2]) <= self._positions[..., None]
+    is_seen &= True if self._window is None else self._window
+    sees = jnp.tile(is_seen, (1, q.shape[2] // k.shape[2], 1))[:, None]
+    queries = einops.rearrange(q * q.shape[-1] ** -0.5, "b t (g r) c -> b g (r t) c", g=k.shape[2])
+    mix = _few_queries if queries.shape[2] <= _FEW_QUERIES else _many_queries
+    mixed = mix(queries, keys, values, sees).astype(v.dtype)
+    return einops.rearrange(mixed, "b g (r t) c -> b t (g r) c", t=q.shape[1])
+
+
+def _few_queries(queries: Array, keys: Array, values: Array, sees: Array) -> Array:
+  """The time goes into reading the cache, so it stays the left operand."""
+  weights = _exponentials(left_product(keys, queries.mT, jnp.float32), sees.mT, axis=2)
+  mixed = left_product(values, weights.astype(values.dtype), jnp.float32)
+  return (mixed / weights.sum(axis=2, keepdims=True)).mT
+
+
+def _many_queries(queries: Array, keys: Array, values: Array, sees: Array) -> Array:
+  """The time goes into the scores, so each query's lie side by side."""
+  product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+  weights = _exponentials(product("bgnc,bgsc->bgns", queries, keys), sees, axis=3)
+  mixed = product("bgns,bgcs->bgnc", weights.astype(values.dtype), values)
+  return mixed / weights.sum(axis=3, keepdims=True)
+
+
+def _exponentials(scores: Array, sees: Array, axis: int) -> Array:
+  scores = jnp.where(sees, scores, -1e30)
+  return jnp.exp(scores - scores.max(axis=axis, keepdims=True))
 
 
 def _written(keys: Array, values: Array, at: Array, k: Array, v: Array) -> tuple[Array, Array]:

@@ -1,9 +1,11 @@
 """A trace as one picture, or as an animation."""
 
 import functools
+import importlib.util
 import io
 import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
@@ -15,6 +17,7 @@ Panel = tuple[Frame, str]  # A frame, and the words above it.
 _SIDE, _GAP, _TEXT_HEIGHT, _COLUMNS = 192, 12, 42, 8
 _LARGE_FRAME = 512  # In pixels. A drawn frame beyond it has too many cells for the usual side.
 _LINE_CHARACTERS, _VERDICT_CHARACTERS = 27, 400
+_FONT = "mpl-data/fonts/ttf/DejaVuSans.ttf"
 _FRAME_MS, _LAST_FRAME_MS = 700, 2500
 
 
@@ -43,10 +46,10 @@ def _side(panels: Sequence[Panel]) -> int:
 
 
 def _font(size: int) -> ImageFont.FreeTypeFont:
-  """Pillow's own has little beyond ASCII."""
-  import matplotlib  # Slow to import, and most uses of a trace draw nothing.
-
-  return ImageFont.truetype(f"{matplotlib.get_data_path()}/fonts/ttf/DejaVuSans.ttf", size)
+  """Pillow's own has little beyond ASCII. Importing Matplotlib for its font would be slow."""
+  package = importlib.util.find_spec("matplotlib")
+  assert package and package.origin
+  return ImageFont.truetype(Path(package.origin).parent / _FONT, size)
 
 
 def gif_bytes(panels: Sequence[Panel], verdict: str) -> bytes:

@@ -19,8 +19,7 @@ from mvot_jax.sampling.widths import best_width, fixed_cost, ladder
 from mvot_jax.tokenizers.grammar import CODE, TEXT, Grammar
 
 _WAITING_SHARE = 0.25  # The loop returns for new work once this share of its rows has finished.
-# XLA's other CPU matmuls, Eigen's, are about twice as fast for a few tokens as YNNPACK's.
-_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+_FEW_WEIGHTS = 2**20
 
 _Carry = tuple[Cache, Rows]
 _Tables = Sequence[Array]  # A grammar's candidates and kinds, and the scale of guidance.
@@ -44,10 +43,11 @@ class Loop:
 
 def loop_for(model: ShardedWeights, grammar: Grammar, config: DecodeConfig, sequences: int) -> Loop:
   mesh, drafts = model.mesh, config.decoding == "draft"
+  is_brief = sequences == 1 and sum(x.size for x in model.weights) < _FEW_WEIGHTS
   return Loop(
     skeleton=model.skeleton,
     cache_layout=layout(model, sequences),
-    widths=ladder(len(grammar.picture) - len(grammar.words), drafts),
+    widths=ladder(len(grammar.picture) - len(grammar.words), drafts, is_brief),
     overhead=fixed_cost(mesh.devices.flat[0].platform) * sharding.batch_shards(mesh),
     stop=grammar.stop,
     pad=grammar.pad,
@@ -66,9 +66,6 @@ def compiled(loop: Loop) -> jax.stages.Wrapped:
     functools.partial(_run, loop),
     donate_argnums=2,
     out_shardings=(loop.cache_layout, everywhere),
-    compiler_options=_CPU_OPTIONS
-    if loop.cache_layout.mesh.devices.flat[0].platform == "cpu"
-    else None,
   )
 
 

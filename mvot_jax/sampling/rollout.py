@@ -16,8 +16,9 @@ from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler, cache_length
 from mvot_jax.sampling.sharded import ShardedWeights
 from mvot_jax.sampling.trace import Trace, steps_of
+from mvot_jax.sampling.transitions import Transitions
 from mvot_jax.sequences import drafts
-from mvot_jax.sequences.processor import Processor, vectors_of
+from mvot_jax.sequences.processor import Processor, vectors_of, words_of
 from mvot_jax.tokenizers.grammar import Grammar, make_grammar
 
 _CPU_ROWS = 16
@@ -49,7 +50,7 @@ class Rollout:
       self.episode, parts=tuple(map(self._given, self.episode.parts))
     )
 
-  def run(self, grammar: Grammar) -> Client[Trace]:
+  def run(self, grammar: Grammar, transitions: Transitions | None = None) -> Client[Trace]:
     """Asks the sampler for each part that the method wants next."""
     method, template, log_probs = self.processor.method, self.processor.template, list[float]()
     texts, most = drafts.limits(template, method, self.episode)
@@ -66,9 +67,11 @@ class Rollout:
         if (context := hash(tuple(self.processor.context_tokens(self.episode)))) in contexts:
           break
         contexts.add(context)
-      part, scores = yield from self._generate(
-        drafts.drafted(template, self.episode, wanted), grammar
-      )
+      draft = drafts.drafted(template, self.episode, wanted)
+      if transitions and draft is not wanted and isinstance(draft, Image):
+        part, scores = yield from self._draw(draft, grammar, transitions)
+      else:
+        part, scores = yield from self._generate(draft, grammar)
       is_cut_off = not isinstance(part, Latent) and part.cut_off
       edited = self.edit(self.episode.then(part)) if self.edit and not is_cut_off else None
       if edited is None or edited is part:
@@ -102,6 +105,18 @@ class Rollout:
     seen = (processor.context_tokens(guess.before(i), processor.blank) for i, _ in turns[-2:])
     places = (self._places(part, grammar) for _, part in turns[-2:])  # The last two see the most.
     return max(map(len, seen), default=0) + 1 + max(map(len, places), default=0)
+
+  def _draw(
+    self, last: Image, grammar: Grammar, transitions: Transitions
+  ) -> Client[tuple[Part, Sequence[float]]]:
+    if last.codes is None:
+      return (yield from self._generate(last, grammar))
+    words = words_of(self.episode.parts[-1])
+    guess = transitions.draft(words, last.codes)
+    part, scores = yield from self._generate(dataclasses.replace(last, codes=guess), grammar)
+    if isinstance(part, Image) and part.codes is not None and (part.codes != guess).any():
+      transitions.add(words, last.codes, part.codes)
+    return part, scores
 
   def _generate(self, draft: Part, grammar: Grammar) -> Client[tuple[Part, Sequence[float]]]:
     processor, sep = self.processor, self.processor.vocabulary.sep
@@ -182,12 +197,16 @@ def run_all(
   rows = -(-min(batch_rows(len(rollouts)), fitting) // shards) * shards
   grammar = grammar_of(rollouts[0].processor, rollouts)
   slots = [cache_length(each.expected_slots(grammar)) for each in rollouts].__getitem__
+  transitions = Transitions() if config.decoding == "draft" else None
   # Or one long problem would make all the others attend over its longer cache.
   for length, members in itertools.groupby(sorted(order, key=slots, reverse=True), slots):
     group = list(members)
     own = grammar_of(rollouts[0].processor, [rollouts[index] for index in group])
     sampler = Sampler(model, own, config, rows, length)
-    for number, trace in sampler.run(rollouts[index].run(own) for index in group):
+    clients = (rollouts[index].run(own, transitions) for index in group)
+    # The samples of a problem are neighbours, and count from 0.
+    prompts = [index - rollouts[index].sample for index in group]
+    for number, trace in sampler.run(clients, prompts):
       yield group[number], trace
     del sampler  # Its cache goes before the next one comes.
 

@@ -1,7 +1,6 @@
 """Continuous batching: each row serves one rollout, and goes to the next when that one is done."""
 
 import dataclasses
-import itertools
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
@@ -14,7 +13,7 @@ from mvot_jax.model import sharding
 from mvot_jax.sampling import cache, passes
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.sharded import ShardedWeights
-from mvot_jax.sampling.speculative import FIRST_HITS, idle_rows
+from mvot_jax.sampling.speculative import FIRST_HITS, Rows, idle_rows
 from mvot_jax.sequences.processor import shared_prefix
 from mvot_jax.tokenizers.grammar import Grammar
 
@@ -67,25 +66,43 @@ class Sampler:
     self._cache: cache.Cache = []
     self._reserve(slots)
 
-  def run(self, clients: Iterable[Client[_Result]]) -> Iterator[tuple[int, _Result]]:
-    """Answers every client's requests. Yields its number and its result when it has finished."""
-    waiting = enumerate(clients)
-    serving = dict(enumerate(itertools.islice(waiting, len(self._rows.read))))
-    asked: dict[int, Request] = {}
+  def run(
+    self, clients: Iterable[Client[_Result]], prompts: Sequence[int] | None = None
+  ) -> Iterator[tuple[int, _Result]]:
+    """Answers every client's requests. Yields its number and its result when it has finished.
+
+    Clients with the same number in `prompts` start alike. One row serves them in turn, and so
+    reads their prompt once, unless other rows would be idle.
+    """
+    all_clients, waiting = list(clients), dict[int, list[int]]()
+    for number in range(len(all_clients)):
+      waiting.setdefault(prompts[number] if prompts else number, []).append(number)
+    unstarted, serving = iter(list(waiting.values())), dict[int, int]()
+    queues, asked = [list[int]() for _ in self._rows.read], dict[int, Request]()
+
+    def refill(row: int) -> None:
+      queues[row] = queues[row] or next(unstarted, None) or max(queues, key=len)
+      if queues[row]:
+        serving[row] = queues[row].pop(0)
+
+    for row in range(len(queues)):
+      refill(row)
     while serving:
-      for row in [row for row in serving if not self._rows.is_active[row]]:
-        number, client = serving[row]
-        try:
-          asked[row] = client.send(self._reply(row, asked[row])) if row in asked else next(client)
-          self._start(row, asked[row])
-        except StopIteration as finished:
-          yield number, finished.value
-          del serving[row]
-          asked.pop(row, None)
-          if successor := next(waiting, None):
-            serving[row] = successor
-      if serving and self._rows.is_active[list(serving)].all():
-        self._pass_until_some_finish()
+      finished = []
+      while idle := [row for row in serving if not self._rows.is_active[row]]:
+        for row in idle:
+          client = all_clients[serving[row]]
+          try:
+            asked[row] = client.send(self._reply(row, asked[row])) if row in asked else next(client)
+            self._start(row, asked[row])
+          except StopIteration as ended:
+            finished.append((serving.pop(row), ended.value))
+            asked.pop(row, None)
+            refill(row)
+      running = self._launch() if serving else None
+      yield from finished  # The caller scores these while the devices work.
+      if running:
+        self._rows = jax.tree.map(lambda values: hosts.gather(values).copy(), running)
 
   def _start(self, row: int, request: Request) -> None:
     start = len(request.context)
@@ -141,10 +158,11 @@ class Sampler:
     rows.read[row] = np.argmax(np.append(is_stale, True))
     table[: len(vectors)], self._rows = vectors or 0, rows
 
-  def _pass_until_some_finish(self) -> None:
+  def _launch(self) -> Rows:
+    """Starts passes that go on until some rows finish, and does not wait for them."""
     with jax.set_mesh(self._model.mesh):
       self._cache, rows = self._loop(self._model.weights, self._tables, self._cache, self._rows)
-    self._rows = jax.tree.map(lambda values: hosts.gather(values).copy(), rows)
+    return jax.copy_to_host_async(rows)
 
   def _reserve(self, slots: int) -> None:
     """Makes a larger, empty cache if needed."""

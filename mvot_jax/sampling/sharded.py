@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+import einops
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +15,10 @@ from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.network import Network
 from mvot_jax.model.transformer import Transformer
 
-_TURNED_BYTES = range(2**24, 2**32)  # Smaller models stay in the cache; larger ones fit only once.
+_PANELLED_BYTES = range(
+  2**24, 2**32
+)  # Smaller models stay in the cache; larger ones fit only once.
+_PANEL = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +53,8 @@ def for_sampling(network: Network, rows: int) -> ShardedWeights:
 
 def place(transformer: Transformer, mesh: jax.sharding.Mesh) -> ShardedWeights:
   sizes = [x.size * x.dtype.itemsize for x in jax.tree.leaves(nnx.state(transformer))]
-  if mesh.devices.flat[0].platform == "cpu" and sum(sizes) in _TURNED_BYTES:
-    transformer = _with_turned_weights(transformer)
+  if mesh.devices.flat[0].platform == "cpu" and sum(sizes) in _PANELLED_BYTES:
+    transformer = _in_panels(transformer)
   return _placed(transformer, mesh)
 
 
@@ -77,22 +81,28 @@ def left_product(large: jax.Array, small: jax.Array, dtype: DTypeLike | None = N
   """`large @ small`, in that order whatever is transposed around it.
 
   XLA's CPU matmul repacks its right operand at every call. For a few tokens that takes longer than
-  the arithmetic, if that operand is the weights or the cache.
+  the arithmetic, if that operand is the cache.
   """
   keep = jax.lax.optimization_barrier
   return keep(jnp.matmul(large, keep(small), preferred_element_type=dtype))
 
 
-class _TurnedLinear(nnx.Module):
+class _PanelLinear(nnx.Module):
+  """Cut into panels as wide as the CPU's matmul kernel, which then reads them without repacking."""
+
   def __init__(self, linear: nnx.Linear):
-    self.kernel = nnx.Param(linear.kernel[...].mT, axes=linear.kernel.axes[::-1])
+    panels = einops.rearrange(linear.kernel[...], "i (n p) -> n i p", p=_PANEL)
+    self.kernel = nnx.Param(panels, axes=(*linear.kernel.axes[::-1], None))
 
   def __call__(self, x: jax.Array) -> jax.Array:
-    return left_product(self.kernel[...], x.reshape(-1, x.shape[-1]).T).T.reshape(*x.shape[:-1], -1)
+    tokens, panels = x.reshape(-1, x.shape[-1]), self.kernel[...]
+    each = jnp.broadcast_to(tokens, (len(panels), *tokens.shape)) @ panels
+    return each.swapaxes(0, 1).reshape(*x.shape[:-1], -1)
 
 
-def _with_turned_weights(transformer: Transformer) -> Transformer:
-  def turned(_: object, node: nnx.Module) -> nnx.Module:
-    return _TurnedLinear(node) if isinstance(node, nnx.Linear) else node
+def _in_panels(transformer: Transformer) -> Transformer:
+  def cut(_: object, node: nnx.Module) -> nnx.Module:
+    fits = isinstance(node, nnx.Linear) and node.kernel.shape[-1] % _PANEL == 0
+    return _PanelLinear(node) if fits else node  # type: ignore[arg-type]
 
-  return nnx.recursive_map(turned, transformer)
+  return nnx.recursive_map(cut, transformer)

@@ -8,17 +8,23 @@ from jaxtyping import Array, Int
 
 from mvot_jax.sampling.speculative import Rows
 
-_LONG_LADDER = (1, 8, 32, 256)
+_LONG_LADDER = (1, 4, 8, 32, 256)
+_CACHE_COST = 8  # In tokens: each further row has a cache of its own to read.
 _WORDS = 8  # Room for a step's words beside its frame.
 
 
-def ladder(frame_tokens: int, drafts: bool) -> tuple[int, ...]:
-  """The widths on offer. They are few, because each compiles the whole model again."""
+def ladder(frame_tokens: int, drafts: bool, is_brief: bool = False) -> tuple[int, ...]:
+  """The widths on offer. They are few, because each compiles the whole model again.
+
+  Work that `is_brief` takes less time than compiling one more would.
+  """
   step = frame_tokens + _WORDS
   if step > _LONG_LADDER[-1]:
     return _LONG_LADDER if drafts else (1, _LONG_LADDER[-1])
   quarter, whole = (8 * math.ceil(width / 8) for width in (step / 4, step))
-  return (1, quarter, whole) if drafts else (1, whole)
+  if not drafts:
+    return 1, whole
+  return (quarter,) if is_brief else (1, quarter, whole)
 
 
 def fixed_cost(platform: str) -> int:
@@ -34,4 +40,5 @@ def best_width(rows: Rows, widths: tuple[int, ...], overhead: int) -> Int[Array,
   chance = jnp.minimum(rows.hits / (rows.hits + rows.misses + 1e-6), 0.999)
   accepted = chance * (1 - chance**checked) / (1 - chance)
   gains = jnp.sum((unread + accepted) * rows.is_active, axis=1)
-  return jnp.array(widths)[jnp.argmax(gains / (overhead + len(rows.read) * offered[:, 0]))]
+  costs = overhead + _CACHE_COST * (len(rows.read) - 1) + len(rows.read) * offered[:, 0]
+  return jnp.array(widths)[jnp.argmax(gains / costs)]

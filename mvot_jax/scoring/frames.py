@@ -65,7 +65,8 @@ def judge(problem: Problem, true: Sequence[Frame], imagined: Sequence[Frame]) ->
 def differs(
   a: Float[np.ndarray, "... P 3"], b: Float[np.ndarray, "... P 3"]
 ) -> Bool[np.ndarray, "..."]:
-  return np.mean(np.any(np.abs(a - b) > _PIXEL_TOLERANCE, axis=-1), axis=-1) > _SHARE_TOLERANCE
+  red, green, blue = np.moveaxis(np.abs(a - b) > _PIXEL_TOLERANCE, -1, 0)  # Faster than `any`.
+  return np.mean(red | green | blue, axis=-1) > _SHARE_TOLERANCE
 
 
 def differing_cells(a: Frame, b: Frame, problem: Problem) -> Bool[np.ndarray, "R C"]:

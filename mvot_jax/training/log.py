@@ -10,6 +10,7 @@ from mvot_jax import hosts
 from mvot_jax.environments import files
 
 FILE, TENSORBOARD = "train.jsonl", "tensorboard"
+_OF_SPEED = ("tokens_a_second", "flop_utilisation")
 
 Logger = Callable[[int, Mapping[str, float]], object]
 
@@ -20,22 +21,30 @@ def whole_lines(folder: epath.Path) -> list[dict[str, Any]]:
   return [json.loads(line) for line in written.split("\n")[:-1] if line.strip()]
 
 
+def _repeatable(line: Mapping[str, Any]) -> dict[str, Any]:
+  return {name: value for name, value in line.items() if name not in _OF_SPEED}
+
+
 class Log:
-  """Lines from after `first_step` are dropped: those steps run again. The folder is optional."""
+  """Lines from after `first_step` are dropped: those steps run again. The folder is optional.
+
+  Attributes:
+    lines: Without the figures of speed, so that the same run gives the same model files.
+  """
 
   def __init__(self, folder: epath.Path | None, first_step: int, logger: Logger | None = None):
-    self.lines = (
-      [line for line in whole_lines(folder) if line["step"] <= first_step] if folder else []
-    )
+    self._stored = [x for x in whole_lines(folder) if x["step"] <= first_step] if folder else []
+    self.lines = list(map(_repeatable, self._stored))
     self._folder = folder if hosts.is_first() else None
     self._logger = logger if hosts.is_first() else None
     self._board: Any = None
     if self._folder:
-      files.write_json_lines(self._folder / FILE, self.lines)
+      files.write_json_lines(self._folder / FILE, self._stored)
 
   def write(self, step: int, figures: Mapping[str, float]) -> None:
     after = self.lines[-1]["step"] if self.lines else 0
-    self.lines.append({"step": step, **figures})
+    self._stored.append({"step": step, **figures})
+    self.lines.append(_repeatable(self._stored[-1]))
     if self._folder:
       self._store(self._folder, step, after, figures)
     if self._logger:
@@ -43,10 +52,10 @@ class Log:
 
   def _store(self, folder: epath.Path, step: int, after: int, figures: Mapping[str, float]) -> None:
     if files.is_remote(path := folder / FILE):  # A bucket cannot append.
-      files.write_json_lines(path, self.lines)
+      files.write_json_lines(path, self._stored)
     else:
       with path.open("a") as file:
-        file.write(json.dumps(self.lines[-1]) + "\n")
+        file.write(json.dumps(self._stored[-1]) + "\n")
     if not self._board:
       import tensorboardX  # Only a run that is logged needs it.
 

@@ -23,6 +23,7 @@ from mvot_jax.training import log
 from mvot_jax.training.checkpoints import Checkpoints, TrainState, by_name
 from mvot_jax.training.config import LoopConfig
 from mvot_jax.training.loss import mvot_loss
+from mvot_jax.training.speed import Meter
 from mvot_jax.training.stepper import Figures, Loss, Stepper, means
 from mvot_jax.weights import store
 
@@ -106,6 +107,7 @@ class Trainer:
           self.steps_done, self._state = checkpoints.restore(self._state)
       self._log = log.Log(self._out, self.steps_done, logger)
     self._saved, self._model = self.steps_done, self._with(self._state.params)
+    self._meter = Meter(placed) if out or logger else None
 
   @property
   def model(self) -> Model:
@@ -123,14 +125,14 @@ class Trainer:
     if self.steps_done % self._loop.save_every == 0:
       self.save()
     elif self.steps_done % self._loop.log_every == 0:
-      self._log.write(self.steps_done, self._figures())
+      self._write(self._figures())
     return found
 
   def save(self) -> None:
     """Writes a checkpoint and the model to `out`. `step` does so every `save_every` steps."""
     with self._holding_the_folder(), contextlib.closing(self._log):
       if self._pending:
-        self._log.write(self.steps_done, self._figures())
+        self._write(self._figures())
       with self._checkpoints() as checkpoints:
         self._save(checkpoints)
       if self._out:
@@ -183,7 +185,7 @@ class Trainer:
           line |= self._validate(held_out) if validates and held_out else {}
           more = (on_log and on_log(step, dict(line))) or {}
           line |= {name: np.asarray(value).item() for name, value in more.items()}
-          self._log.write(step, _checked(line, step))
+          self._write(_checked(line, step))
           bar.set_postfix(loss=f"{line['loss']:.4f}", refresh=False)
           bar.update(step - bar.n)
           if validates and on_checkpoint:
@@ -200,6 +202,8 @@ class Trainer:
 
   def _updated(self, data: Data) -> tuple[TrainState, Figures]:
     batches = self._batches(data)
+    if self._meter:
+      self._meter.count(batches)
     return self._stepper.step(self._state, enumerate(batches, self.steps_done * len(batches)))
 
   def _advance(self, state: TrainState, figures: Figures) -> None:
@@ -235,6 +239,9 @@ class Trainer:
   def _figures(self) -> dict[str, float]:
     pending, self._pending = self._pending, []
     return means(pending)
+
+  def _write(self, figures: dict[str, float]) -> None:
+    self._log.write(self.steps_done, figures | (self._meter.read() if self._meter else {}))
 
   def _validate(self, batches: Sequence[Batch]) -> dict[str, float]:
     scores = self._stepper.validate(self._state, batches)

@@ -16,7 +16,8 @@ import safetensors.numpy
 
 import mvot_jax
 from mvot_jax.data.batches import Batches
-from mvot_jax.experiments import cli
+from mvot_jax.experiments import cli, presets
+from mvot_jax.model.config import TransformerConfig
 
 STEPS = 8
 MAIN = "import sys; from mvot_jax.experiments.cli import main; sys.exit(main())"
@@ -176,3 +177,22 @@ def test_7b_training_and_decoding_compile_and_fit_on_a_v5e_8():
   command = [sys.executable, "-c", MAIN, "plan", "--topology=v5e-8", "--decode"]
   done = subprocess.run(command, capture_output=True, text=True)
   assert done.stdout.count("It fits.\n") == 2, done.stderr
+
+
+@pytest.mark.parametrize(
+  ("width", "layers", "platform", "expected"),
+  [
+    (64, 3, "cpu", ("float32", False)),
+    (64, 3, "gpu", ("bfloat16", False)),
+    (1024, 12, "cpu", ("float32", True)),
+    (4096, 32, "cpu", ("bfloat16", True)),
+    (4096, 32, "tpu", ("bfloat16", True)),
+  ],
+)
+def test_dtype_and_remat_follow_the_device_and_the_size(width, layers, platform, expected):
+  sizes = TransformerConfig(
+    hidden_size=width, intermediate_size=3 * width, num_hidden_layers=layers
+  )
+  rows = 8 if platform == "cpu" else 1
+  config = presets.fitted(presets.for_chameleon("anole-7b"), sizes, platform, rows)
+  assert (config.dtype, config.remat) == expected

@@ -62,7 +62,7 @@ def test_a_run_is_repeated_from_its_flag_file(mvot, tmp_path, monkeypatch):
   assert {"--seed=3", "--ending_share=0.4"} < set((first / "train.flags").read_text().split())
   assert "# jax 0." in (first / "train.flags").read_text()
   mvot("train", flagfile=first / "train.flags", out=again)
-  for name in ("train.jsonl", "model/model.safetensors", "train.settings.json"):
+  for name in ("model/mvot.json", "model/model.safetensors", "train.settings.json"):
     assert (first / name).read_bytes() == (again / name).read_bytes()
 
 

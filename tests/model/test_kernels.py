@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import test_util
 from jax._src.cudnn import fused_attention_stablehlo
 
 from mvot_jax.model import kernels, sharding
@@ -92,3 +93,9 @@ def test_heads_that_cudnn_refuses_get_blocked_attention():
   assert jax.eval_shape(auto, x, x, x, mask).shape == x.shape
   with pytest.raises(ValueError, match="--attention=blocked"):
     jax.eval_shape(kernels.cudnn, x, x, x, mask)
+
+
+def test_dense_attention_has_derivatives_in_both_modes_and_of_second_order():
+  q, k, v = np.random.default_rng(0).normal(size=(3, 2, 2, 5, 4)).astype("f")
+  attend = jax.jit(lambda *x: kernels.dense(*x, np.tri(5, dtype=bool)[None]))
+  test_util.check_grads(attend, (q, k, v), order=2, eps=1e-2, atol=0.05, rtol=0.05)

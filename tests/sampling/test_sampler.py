@@ -15,6 +15,7 @@ from mvot_jax.sampling.choice import choose
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.sampler import Request, Sampler
 from mvot_jax.sampling.speculative import FIRST_HITS, advance, idle_rows
+from mvot_jax.sampling.transitions import Transitions
 from mvot_jax.tokenizers.grammar import CODE, make_grammar
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 
@@ -56,14 +57,15 @@ def continue_slowly(forward, context, places, guidance):
 
 
 @pytest.mark.parametrize(
-  ("decoding", "is_turned", "guidance"),
+  ("decoding", "has_panels", "guidance"),
   [("draft", True, 0), ("plain", False, 0), ("draft", False, 2)],
 )
 def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
-  transformer, monkeypatch, decoding, is_turned, guidance
+  transformer, monkeypatch, decoding, has_panels, guidance
 ):
   """Contexts share prefixes, fork, shrink, outgrow the cache and then the model's positions."""
-  monkeypatch.setattr(sharded, "_TURNED_BYTES", range(2**40 * is_turned))
+  monkeypatch.setattr(sharded, "_PANELLED_BYTES", range(2**40 * has_panels))
+  monkeypatch.setattr(sharded, "_PANEL", 8)
   forward, lengths = jax.jit(lambda ids: transformer(ids)), []
 
   def client(seed):
@@ -141,3 +143,27 @@ def test_samples_follow_the_distribution_that_transformers_gives():
   shares = np.bincount(tokens[0], minlength=12) / places.size
   np.testing.assert_array_equal(shares > 0, expected > 0)
   np.testing.assert_allclose(shares, expected, atol=0.015)
+
+
+def test_the_samples_of_a_prompt_read_it_once(transformer):
+  prompts = [0] * 3 + [1] * 3
+  contexts = np.random.default_rng(0).integers(VOCABULARY.size, size=(2, 200)).tolist()
+
+  def client(prompt):
+    return (yield Request(context=contexts[prompt], places=GRAMMAR.picture[:1]))
+
+  model = sharded.place(transformer, sharding.make_mesh("data=1"))
+  sampler = Sampler(model, GRAMMAR, DecodeConfig(decoding="plain"), count=2, slots=256)
+  replies = dict(sampler.run(map(client, prompts), prompts))
+  assert [replies[n].passes > 1 for n in range(6)] == [True, False, False] * 2
+  assert [n for n, _ in sorted(sampler.run(map(client, [0] * 5), [0] * 5))] == [0, 1, 2, 3, 4]
+
+
+def test_a_frame_is_drafted_by_the_like_change_after_the_same_words():
+  transitions, frame = Transitions(), lambda *codes: np.array([codes])
+  transitions.add("1. Go right.", frame(9, 1, 1, 1), frame(1, 9, 1, 1))
+  transitions.add("2. Go right.", frame(1, 9, 1, 1), frame(1, 1, 9, 1))
+  assert transitions.draft("7. Go right.", frame(9, 1, 2, 3)).tolist() == [[1, 9, 2, 3]]
+  assert transitions.draft("7. Go right.", frame(3, 9, 1, 2)).tolist() == [[3, 1, 9, 2]]
+  for words, last in [("7. Go left.", frame(9, 1, 1, 1)), ("7. Go right.", frame(2, 2, 2, 9))]:
+    assert transitions.draft(words, last) is last

@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 from scipy import stats
 
+from mvot_jax import commands
 from mvot_jax.experiments.report.table import Share, Table
 from mvot_jax.experiments.study import data, design, workers
+from mvot_jax.experiments.study.claims import design as claims
 
 ROOT = Path(__file__).parents[2]
 TINY = {"preset": "quick", "tokens": 20_000, "data_share": 0.006, "probed": 6, "workers": 1}
@@ -24,26 +26,59 @@ def result(folder, name):
   return json.loads((folder / "results" / f"{name}.json").read_text())
 
 
-def test_the_stored_study_gives_its_report_and_the_tables_of_the_docs(mvot, tmp_path):
-  """It also shows that stored results still open."""
-  shutil.copytree(ROOT / "studies/small/results", tmp_path / "results")
-  shutil.copy(ROOT / "studies/small/study.settings.json", tmp_path)
-  mvot("study", preset="small", cells="", out=tmp_path)
-  record = result(tmp_path, "frozenlake/cot-0/test")
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+  """Making them also shows that stored results still open."""
+  folder = shutil.copytree(ROOT / "studies", tmp_path_factory.mktemp("stored") / "studies")
+  for preset in ("small", "claims"):
+    commands.study(commands.StudyJob(preset=preset, cells="", out=folder / preset))
+  return folder
+
+
+def test_the_stored_study_gives_its_report(reports):
+  out = reports / "small"
+  record = result(out, "frozenlake/cot-0/test")
   pairs = list(zip(record["answers"].split(), record["predicted"].split(), strict=True))
   right = stats.binomtest(sum(a == b for a, b in pairs), len(pairs))
-  (row,) = [row for row in table(tmp_path, "table2") if row["Method"] == "CoT"]
+  (row,) = [row for row in table(out, "table2") if row["Method"] == "CoT"]
   found = [float(row[f"FrozenLake{end}"]) for end in ("", " low", " high")]
   assert len(pairs) == 1664
   assert found == pytest.approx([right.statistic, *right.proportion_ci(method="wilson")], abs=1e-4)
-  docs = (ROOT / "docs/study_results.md").read_text()
-  quoted = [path.stem for path in tmp_path.glob("*.md") if path.read_text() in docs]
-  assert len(quoted) == docs.count("\n| --- |") > 8
   for number in (2, 3, 4, 15, 16):
-    assert r"\toprule" in (tmp_path / f"table{number}.tex").read_text()
-  figures = {path.stem.split("_")[0] for path in (tmp_path / "figures").iterdir()}
+    assert r"\toprule" in (out / f"table{number}.tex").read_text()
+  figures = {path.stem.split("_")[0] for path in (out / "figures").iterdir()}
   assert figures >= {f"figure{number}" for number in range(4, 11)}
-  assert 'src="http' not in (tmp_path / "report.html").read_text()
+  assert 'src="http' not in (out / "report.html").read_text()
+
+
+def test_the_docs_quote_the_tables_of_the_stored_studies(reports):
+  docs, out = (ROOT / "docs/study_results.md").read_text(), reports / "claims"
+  quoted = [path for path in reports.glob("*/*.md") if path.read_text() in docs]
+  assert len(quoted) == docs.count("\n| --- |") > 8
+  without, with_it = (
+    [result(out, f"frozenlake/{name}-{seed}/test")["v_acc"] for seed in range(8)]
+    for name in ("learned_no_ld", "learned")
+  )
+  row = table(out, "discrepancy")[0]
+  found = [float(row[f"Difference {end}"]) for end in ("low", "high")]
+  assert found == pytest.approx(stats.ttest_rel(with_it, without).confidence_interval(), abs=1e-4)
+
+
+@pytest.mark.parametrize("cell", claims.CELLS, ids=str)
+def test_the_stored_claims_were_trained_as_the_preset_says(cell):
+  stored = result(ROOT / "studies/claims", f"{cell}/test")["training"]["flags"]
+  flags = json.loads(json.dumps(claims.flags_of(cell)))
+  assert {key: stored[key] for key in stored.keys() - {"save_every", "curve_problems"}} == flags
+
+
+def test_a_cell_of_the_claims_trains_and_is_measured(mvot, tmp_path):
+  mvot("study", **TINY | {"preset": "claims", "tokens": 300}, cells="maze/direct-0", out=tmp_path)
+  record, (row,) = result(tmp_path, "maze/direct-0/test"), table(tmp_path, "table2")
+  pairs = zip(record["answers"].split(), record["predicted"].split(), strict=True)
+  assert float(row["Accuracy"]) == pytest.approx(
+    sum(a == b for a, b in pairs) / record["count"], abs=1e-4
+  )
+  assert "curriculum" in record["priors"]
 
 
 def test_a_cell_trains_once_and_a_lost_result_is_measured_again(mvot, mvot_error, tmp_path):

@@ -228,7 +228,8 @@ def test_a_run_names_its_priors_logs_its_cost_and_calls_a_logger(mvot, mvot_erro
   model = mvot_jax.load(tmp_path / "run")
   assert jax.tree.map(lambda x: x, model).priors == tuple(priors)
   first, second = model.history
-  assert [first, second] == __import__("lines").SEEN
+  lines = (tmp_path / "run/train.jsonl").read_text().splitlines()
+  assert list(map(json.loads, lines)) == __import__("lines").SEEN
   assert (
     2 * 14 < first["tokens"] < second["tokens"] and first["cpu_seconds"] < second["cpu_seconds"]
   )

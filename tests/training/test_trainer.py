@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import types
 
 import jax
 import numpy as np
@@ -11,7 +12,8 @@ from mvot_jax import load
 from mvot_jax.data.batches import Batches
 from mvot_jax.data.sources import stored_corpus
 from mvot_jax.environments import frozenlake, sampling
-from mvot_jax.training import runs
+from mvot_jax.sequences.rows import make_row
+from mvot_jax.training import runs, speed
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.optimizer import _stacked_muon
 from mvot_jax.training.stepper import Stepper
@@ -67,7 +69,8 @@ def test_an_interrupted_run_resumes_to_the_same_model(corpus, unbroken, tmp_path
   assert asked[before:] == [2, 3, 4, 5]
   assert resumed.fingerprint == unbroken.fingerprint
   logged = [json.loads(line) for line in (tmp_path / "train.jsonl").read_text().splitlines()]
-  assert logged == unbroken.history
+  speeds = [[line.pop("tokens_a_second"), line.pop("flop_utilisation")] for line in logged]
+  assert logged == unbroken.history and min(map(min, speeds)) > 0
   assert any((tmp_path / "tensorboard").glob("events.*"))
 
 
@@ -122,3 +125,17 @@ def test_stacked_muon_gives_the_updates_of_plain_muon():
   )
   for got, want in zip(ours, plain, strict=True):
     np.testing.assert_allclose(got, want, atol=1e-5)
+
+
+def test_speed_counts_no_padding(lake_model, lakes, monkeypatch):
+  model = lake_model.with_mesh("data=1")
+  episodes = [model.episode(problem) for problem in lakes[:2]]
+  monkeypatch.setattr(speed, "matmul_peak", lambda *_: 1e9)
+  monkeypatch.setattr(speed, "time", types.SimpleNamespace(perf_counter=iter([0, 2, 6]).__next__))
+  meter, batch = speed.Meter(model), model.pack(episodes)
+  meter.count([batch])
+  found, tokens = meter.read(), sum(make_row(model.processor, x).tokens() for x in episodes)
+  assert found["tokens_a_second"] == tokens / 2 and tokens < batch.tokens.size
+  weights = sum(x.size for x in jax.tree.leaves(model.params))
+  assert 0.5 < found["flop_utilisation"] * 2e9 / (6 * weights * tokens) < 3  # The rule of thumb.
+  assert meter.read() == {"tokens_a_second": 0, "flop_utilisation": 0}

@@ -137,15 +137,11 @@ LISTS = {
   ),
 }
 EDITS = {
-  name: Variant(
-    label,
-    _changed(_MVOT, "minibehavior", restart_share=0.0, swap_first_frame=share),
+  "unrestarted": Variant(
+    "No restarts",
+    _changed(_MVOT, "minibehavior", restart_share=0.0),
     tested=600,
     further=("edits",),
-  )
-  for name, label, share in (
-    ("unrestarted", "No restarts", 0.5),
-    ("unswapped", "No restarts, no swapped first frames", 0.0),
   )
 }
 DISCREPANCY = {
