@@ -36,6 +36,7 @@ def flags(chameleon, data):
     "model": chameleon / "hub",
     "data": data,
     "dtype": "float32",
+    "remat": True,
     "steps": STEPS,
     "batch_size": 4,
     "accumulate": 2,
