@@ -81,7 +81,7 @@ class Sampler:
     queues, asked = [list[int]() for _ in self._rows.read], dict[int, Request]()
 
     def refill(row: int) -> None:
-      queues[row] = queues[row] or next(unstarted, None) or max(queues, key=len)
+      queues[row] = queues[row] or next(unstarted, []) or max(queues, key=len)
       if queues[row]:
         serving[row] = queues[row].pop(0)
 

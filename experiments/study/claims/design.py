@@ -82,11 +82,13 @@ _FINDING = _each(
   minibehavior={"steps": 1600, "curriculum": 400},
   frozenlake={"steps": 2000, "curriculum": 400},
 )
-_INTERLEAVED = _changed(
-  _FINDING, method="interleaved", branches=1, ending_share=0.9, hide_frames=0.8
-)
+# No ending share where an episode may end early: a model that cannot tell would stop too soon.
+_INTERLEAVED = _changed(_FINDING, method="interleaved", branches=4, batch_size=8, hide_frames=0.8)
 # With MVoT's priors it learns from the true frames how to read a letter. But no word sees a place.
 _INTERLEAVED["maze"] |= _WINDOWED | {
+  "branches": 1,
+  "batch_size": 16,
+  "ending_share": 0.9,
   "steps": 1600,
   "curriculum": 0,
   "hide_frames": 0.6,
