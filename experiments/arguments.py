@@ -108,6 +108,6 @@ def _help(kind: type[Job], is_full: bool) -> str:
     lines += [
       "",
       "--helpfull explains these too:",
-      textwrap.indent(textwrap.fill(listed, 98), "  "),
+      textwrap.indent(textwrap.fill(listed, 120), "  "),
     ]
   return "\n".join(lines)

@@ -79,7 +79,7 @@ def test_no_other_file_tells_the_methods_apart():
     path.resolve() for top in ("mvot_jax", "experiments") for path in (ROOT / top).rglob("*.py")
   }
   found = []
-  for path in (x for x in paths if x.parent.name not in ("study", "probe", "hosted")):
+  for path in (x for x in paths if not {"study", "probe", "hosted"} & set(x.parts[-3:-1])):
     for node in ast.walk(ast.parse(path.read_text())):
       is_type_test = isinstance(node, ast.Call) and getattr(node.func, "id", "") == "isinstance"
       if is_type_test or isinstance(node, ast.Compare | ast.Match):

@@ -24,7 +24,7 @@ def ladder(frame_tokens: int, drafts: bool, is_brief: bool = False) -> tuple[int
   quarter, whole = (8 * math.ceil(width / 8) for width in (step / 4, step))
   if not drafts:
     return 1, whole
-  return (quarter,) if is_brief else (1, quarter, whole)
+  return (quarter, whole) if is_brief else (1, quarter, whole)
 
 
 def fixed_cost(platform: str) -> int:

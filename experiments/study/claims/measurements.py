@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from mvot_jax import commands
 from mvot_jax.api import Model, load
 from mvot_jax.environments import sampling
 from mvot_jax.environments.protocol import Problem
@@ -19,6 +18,8 @@ from mvot_jax.experiments.study.claims import design
 from mvot_jax.experiments.study.claims.design import VARIANTS
 from mvot_jax.experiments.study.design import Cell, Scale
 from mvot_jax.experiments.study.folder import Folder, Record
+from mvot_jax.experiments.tokenizer_train import TokenizerTrainJob, tokenizer_train
+from mvot_jax.experiments.train import TrainJob, train
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.scoring import embeddings, metrics
 from mvot_jax.scoring.evaluate import results_of
@@ -56,7 +57,7 @@ def train_tokenizer(folder: Folder, scale: Scale) -> None:
     return
   start, flags = time.process_time(), dict[str, Any](design.TOKENIZER)
   flags["steps"] = max(1, round(flags["steps"] * scale.data_share))
-  scores = commands.tokenizer_train(commands.TokenizerTrainJob(**flags, out=folder.data(TOKENIZER)))
+  scores = tokenizer_train(TokenizerTrainJob(**flags, out=folder.data(TOKENIZER)))
   folder.write(TOKENIZER, "data", scores | {"cpu_seconds": round(time.process_time() - start, 1)})
 
 
@@ -72,7 +73,7 @@ def complete(folder: Folder, scale: Scale, changes: design.Flags, cell: Cell) ->
   tokenizer = folder.data(TOKENIZER) if variant.has_learned_codes else ""
   earlier = max((line.get("cpu_seconds", 0) for line in log.whole_lines(run)), default=0)
   start = time.process_time() - earlier * ("test" in missing(folder, cell))
-  model = load(commands.train(commands.TrainJob(**flags, tokenizer=tokenizer, out=run)))
+  model = load(train(TrainJob(**flags, tokenizer=tokenizer, out=run)))
   problems = data.read(folder, cell.task)["test"]
   problems = sampling.spread(problems, variant.tested or len(problems))
   if variant.has_learned_codes:
