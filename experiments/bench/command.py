@@ -128,7 +128,8 @@ def _measure(part: str, job: BenchJob, rules: Rules, machine: Mapping[str, Any])
       data=str(job.data),
       traces=job.traces or sizes.traces,
       is_exact=each.dtype() == "float32",
-      faces_peer=each.is_small(),
+      # transformers has no model with a window.
+      faces_peer=each.is_small() and "window" not in each.index()["transformer"],
     )
     models[str(each.model)] = traces.measure(workload, rules)
   speedups = filter(None, (model["speedup_over_peer"] for model in models.values()))
