@@ -57,7 +57,7 @@ class _Peer:
 class Training(_Peer):
   """One row at a time, and one optimizer step for the example."""
 
-  def __init__(self, sizes: Sizes, peer_example: PeerExample, is_padded: bool):
+  def __init__(self, sizes: Sizes, peer_example: PeerExample, is_padded: bool, compiles: bool):
     super().__init__(sizes.trained, sizes.dtype, peer_example.pad)
     self._sizes, self._lesson, self._is_padded = sizes, peer_example, is_padded
     self._model = peft.get_peft_model(self._model, peft.LoraConfig(**peer_example.lora))
@@ -71,6 +71,7 @@ class Training(_Peer):
     self._distances = torch.cdist(codebook, codebook).square_().div_(codebook.shape[1])
     targets = np.concatenate([target for _, target in peer_example.rows])
     self._targets = len(targets)
+    self._row_loss = torch.compile(self._of_tensors, dynamic=True) if compiles else self._of_tensors
     self._codes = int(
       np.sum((targets >= peer_example.codes.start) & (targets < peer_example.codes.stop))
     )
@@ -112,12 +113,22 @@ class Training(_Peer):
       }
     else:  # With no mask, SDPA takes its causal kernel.
       options = {"logits_to_keep": len(target) + 1}
-    output = self._model(input_ids=ids, use_cache=False, **options)
-    logits = output.logits[0, -(len(target) + right + 1) : -(right + 1)].float()
     labels = self._tensor(target)
-    is_code = (labels >= codes.start) & (labels < codes.stop)
-    distances = self._distances[labels[is_code] - codes.start]
-    discrepancy = torch.sum(logits[:, codes][is_code].softmax(-1) * distances)
+    at_codes = torch.nonzero((labels >= codes.start) & (labels < codes.stop))[:, 0]
+    return self._row_loss(ids, labels, at_codes, right, options)
+
+  def _of_tensors(
+    self,
+    ids: torch.Tensor,
+    labels: torch.Tensor,
+    at_codes: torch.Tensor,
+    right: int,
+    options: Mapping[str, Any],
+  ) -> torch.Tensor:
+    codes, output = self._lesson.codes, self._model(input_ids=ids, use_cache=False, **options)
+    logits = output.logits[0, -(len(labels) + right + 1) : -(right + 1)].float()
+    distances = self._distances[labels[at_codes] - codes.start]
+    discrepancy = torch.sum(logits[:, codes][at_codes].softmax(-1) * distances)
     nll = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
     return nll / self._targets + discrepancy / self._codes
 

@@ -20,7 +20,6 @@ from mvot_jax.sequences.rows import make_row
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.flops import row_flops
 from mvot_jax.training.footprint import stepper_of
-from mvot_jax.training.loss import codebook_distances
 
 _MADE_BATCHES = 32  # To time the input pipeline alone.
 
@@ -65,8 +64,7 @@ class Training(Ours):
     mesh, adapter = all_cores_or_one_accelerator(rows), self._config.lora()
     transformer = synthetic.transformer(sizes.trained, sizes.dtype, mesh, adapter)
     network = Network.of(transformer, adapter).for_training(sizes.remat, donate=True)
-    distances = np.asarray(codebook_distances(self._processor.images.codebook))
-    self._stepper = stepper_of(network, distances, self._config, mesh)
+    self._stepper = stepper_of(network, self._processor.images.codebook, self._config, mesh)
     self._state = self._stepper.first_state()
     corpus = stored_corpus(maze, {"train": [self._problem], "validation": []}, "drawn")
     settings = RowSettings(

@@ -24,7 +24,6 @@ from mvot_jax.tokenizers.grammar import make_grammar
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.flops import row_flops
 from mvot_jax.training.footprint import stepper_of
-from mvot_jax.training.loss import codebook_distances
 from mvot_jax.training.stepper import means
 
 _Result = TypeVar("_Result")
@@ -39,8 +38,7 @@ class Training:
     transformer = workload.transformer(config.dtype, mesh, adapter)
     network = Network.of(transformer, adapter).for_training(config.remat, donate=True)
     codebook = np.random.default_rng(0).random((workload.num_codes, _CODE_CHANNELS))
-    distances = np.asarray(codebook_distances(codebook))
-    self._stepper = stepper_of(network, distances, config, mesh)
+    self._stepper = stepper_of(network, codebook.astype(np.float32), config, mesh)
 
   def gradients(self, batch: Batch) -> list[np.ndarray]:
     stepper = self._stepper

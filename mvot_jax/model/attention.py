@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mvot_jax.model import grid_positions
+from mvot_jax.model import grid_positions, kernels, tiled
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.grid_positions import Coordinates, GridConfig
 from mvot_jax.model.kernels import Kernel, Mask, by_size
@@ -67,7 +68,7 @@ def in_tree(
 
 @dataclasses.dataclass(frozen=True)
 class TreeAttention:
-  """A token sees its ancestors only. Branches are a batch axis, so no score spans two of them."""
+  """A token sees its ancestors only."""
 
   shape: TreeShape
   forks: Int[Array, "B R"]  # How much of the trunk each branch sees.
@@ -77,6 +78,47 @@ class TreeAttention:
   window: tuple[Coordinates, GridConfig] | None = None
 
   def __call__(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
+    shape = self.shape
+    scores = shape.leaves * (shape.trunk + shape.stem + shape.leaves)
+    in_place = self.window is None and kernels.is_blocked(self.kernel, scores)
+    return self._in_place(q, k, v) if in_place else self._by_branch(layer, q, k, v)
+
+  def _in_place(self, q: Heads, k: Heads, v: Heads) -> Heads:
+    """Tiles are read from the row as it lies, so the trunk is not copied for each branch."""
+    shape = self.shape
+    leaves = [shape.leaves] * shape.branches
+    keys = tiled.Tiling.of([shape.trunk, *[shape.stem] * shape.branches, *leaves])
+    queries = tiled.Tiling.of(leaves) if q.shape[1] < k.shape[1] else keys
+    mask = tiled.RangeMask(*(x[:, -q.shape[1] :].mT for x in self._ranges()))
+    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
+    return kernels.in_tiles(queries, keys, q, k, v, mask)
+
+  def _ranges(self) -> tuple[Int[Array, "B N 3"], Int[Array, "B N 3"]]:
+    """The starts and stops of what each token sees: of the trunk, of its stem, and of its own."""
+    shape, (rows, branches) = self.shape, self.forks.shape
+    stems = shape.trunk + shape.stem * np.arange(branches)[:, None]
+    leaves = shape.context + shape.leaves * np.arange(branches)[:, None]
+    in_stem, in_leaves = np.arange(shape.stem), np.arange(shape.leaves)
+    forks, stem_lengths = self.forks[..., None], self.stem_lengths[..., None]
+
+    def laid_out(is_token: Any, *edges: Any) -> Array:
+      found = jnp.stack(jnp.broadcast_arrays(*edges), axis=-1)
+      # Padding sees the first key alone.
+      return jnp.where(is_token[..., None], found, np.eye(6, dtype=int)[1]).reshape(rows, -1, 6)
+
+    own = leaves + shape.words * (in_leaves >= shape.words), leaves + in_leaves + 1
+    parts = [
+      laid_out(np.ones((rows, 1), bool), 0, np.arange(shape.trunk) + 1, 0, 0, 0, 0),
+      laid_out(in_stem < stem_lengths, 0, forks, stems, stems + in_stem + 1, 0, 0),
+      laid_out(
+        in_leaves < self.leaves_lengths[..., None], 0, forks, stems, stems + stem_lengths, *own
+      ),
+    ]
+    edges = jnp.concatenate(parts, axis=1)
+    return edges[..., ::2], edges[..., 1::2]
+
+  def _by_branch(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
+    """Branches are a batch axis, so no score spans two of them."""
     shape, rows = self.shape, q.shape[0]
     (k_trunk, k_stem, k_leaf), (v_trunk, v_stem, v_leaf) = self._split(k), self._split(v)
     k_path, v_path = self._under_trunk(k_trunk, k_stem), self._under_trunk(v_trunk, v_stem)

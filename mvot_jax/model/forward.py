@@ -12,7 +12,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from mvot_jax import hosts
-from mvot_jax.model import lora, sharding
+from mvot_jax.model import cpu, lora, sharding
 from mvot_jax.model.attention import TreeAttention, in_tree
 from mvot_jax.model.chunks import mapped_in_chunks, summed_in_chunks
 from mvot_jax.model.grid_positions import GridConfig
@@ -147,7 +147,8 @@ def _for_each_token(found: Any, targets: Array) -> Any:
 
 
 def _chunk(network: Network) -> int:
-  return max(_LEAST_CHUNK, _CHUNK_LOGITS // network.config.vocab_size)
+  least = _LEAST_CHUNK // 2 if cpu.is_the_device() else _LEAST_CHUNK
+  return max(least, _CHUNK_LOGITS // network.config.vocab_size)
 
 
 def _on_its_mesh(network: Network) -> contextlib.AbstractContextManager[Any]:

@@ -1,12 +1,10 @@
 """Masked attention, four ways with one result. All but `dense` never store the score matrix."""
 
 import functools
-import math
 import re
 from collections.abc import Callable
 from unittest import mock
 
-import einops
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +18,6 @@ Mask = Bool[Array | np.ndarray, "#B T S"]  # Every query must see at least one k
 Kernel = Callable[[ByHead, ByHead, ByHead, Mask], ByHead]  # With as many key heads as query heads.
 
 _DENSE_SCORES = 2**18  # A head with no more scores than this is faster in one piece.
-_TILE = 256
 _SPLASH_BLOCK = 256
 _CUDNN_CAPABILITY = 8  # Ampere.
 _CUDNN_HEAD_SIZES = range(8, 129, 8)
@@ -65,18 +62,18 @@ def _biased_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tupl
 
 def blocked(q: ByHead, k: ByHead, v: ByHead, mask: Mask) -> ByHead:
   """One tile of scores at a time, on any device. Tiles that are wholly masked cost nothing."""
-  rows, columns = _even_tile(q.shape[2]), _even_tile(k.shape[2])
+  sees = tiled.AnyMask(jnp.broadcast_to(mask, (len(q), *mask.shape[1:])))
+  queries, keys = (tiled.Tiling.of([x.shape[2]]) for x in (q, k))
+  return in_tiles(queries, keys, q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), sees).swapaxes(1, 2)
 
-  def attend(q: Array, k: Array, v: Array, mask: Array) -> Array:
-    def tiles(x: Array, size: int) -> Array:
-      return einops.rearrange(x, "b h (n s) c -> b n h s c", s=size)
 
-    mask = einops.rearrange(mask, "b (m t) (n s) -> b m n t s", t=rows, s=columns)
-    scaled = tiles(q * q.shape[-1] ** -0.5, rows)
-    mixed = tiled.attend(scaled, tiles(k, columns), tiles(v, columns), mask)
-    return einops.rearrange(mixed, "b m h t c -> b h (m t) c")
-
-  return _fused(attend, (rows, columns), q, k, v, mask)
+def in_tiles(
+  queries: tiled.Tiling, keys: tiled.Tiling, q: Array, k: Array, v: Array, mask: tiled.Mask
+) -> tiled.Queries:
+  """`tiled.attend`, on each device's rows and heads."""
+  axes = [("batch", None, "heads")] * 3 + [("batch",)]
+  attend = functools.partial(tiled.attend, queries, keys)
+  return sharding.on_each_device(attend, (q, k, v, mask), axes)
 
 
 def splash(q: ByHead, k: ByHead, v: ByHead, mask: Mask, interpret: bool = False) -> ByHead:
@@ -125,6 +122,12 @@ def by_size(q: ByHead, k: ByHead, v: ByHead, mask: Mask, large: Kernel = blocked
   return (blocked if is_refused else large)(q, k, v, mask)
 
 
+def is_blocked(kernel: Kernel, scores: int) -> bool:
+  """Whether this kernel comes down to `blocked` for a head with so many scores."""
+  goes_by_size = kernel in (by_size, _by_size_with(blocked))
+  return kernel is blocked or (goes_by_size and scores > _DENSE_SCORES)
+
+
 def offered(device: jax.Device, dtype: DTypeLike) -> dict[str, Kernel]:
   """The kernels that run on this device in this type. The last is the fastest for long rows."""
   kernels: dict[str, Kernel] = {"dense": dense, "blocked": blocked}
@@ -153,11 +156,6 @@ def _cuda_capability(device: jax.Device) -> int:
   """The major version, or 0 for other devices. AMD's GPUs give a name there, such as gfx942."""
   version = re.fullmatch(r"(\d+)\.\d+\w?", str(getattr(device, "compute_capability", "")))
   return int(version[1]) if version else 0
-
-
-def _even_tile(length: int) -> int:
-  """The size that cuts `length` into the fewest tiles of at most `_TILE`, with least padding."""
-  return 8 * math.ceil(length / math.ceil(length / _TILE) / 8)
 
 
 def _fused(

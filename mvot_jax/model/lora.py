@@ -10,6 +10,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
+from mvot_jax.model import cpu
+from mvot_jax.model.dropout import DropoutKey, dropped
 from mvot_jax.model.transformer import Transformer
 
 TARGETS = {
@@ -78,10 +80,6 @@ class Gain(nnx.Variable):
 ADAPTER_WEIGHTS = (nnx.LoRAParam, Gain)
 
 
-class DropoutKey(nnx.Variable):
-  """Random bits for one batch. Without them a model has only floats, as `jax.grad` needs."""
-
-
 class LoraLinear(nnx.Module):
   """W x + (alpha / rank) B A dropout(x). `nnx.LoRA` has neither the scale nor the dropout."""
 
@@ -98,10 +96,9 @@ class LoraLinear(nnx.Module):
   def __call__(self, x: Float[Array, "... I"]) -> Float[Array, "... O"]:
     kept = x
     if self.key is not None and self.dropout:
-      key = jax.random.wrap_key_data(self.key[...], impl="threefry2x32")
-      kept = jnp.where(jax.random.bernoulli(key, self.dropout, x.shape), 0, x / (1 - self.dropout))
+      kept = dropped(x, self.key[...], self.dropout)
     down, up, scale = (part[...].astype(x.dtype) for part in (self.lora_A, self.lora_B, self.scale))
-    y = self.base(x) + scale * (kept @ down @ up)
+    y = self.base(x) + cpu.linear(scale * cpu.linear(kept, down), up)
     return y if self.gain is None else (y * self.gain[...]).astype(y.dtype)
 
 

@@ -126,15 +126,16 @@ def own_rows(mesh: Mesh, count: int) -> set[int]:
 
 
 def on_each_device(
-  function: Callable[..., jax.Array],
-  arguments: Sequence[jax.Array],
+  function: Callable[..., Any],
+  arguments: Sequence[Any],
   axes: Sequence[tuple[str | None, ...]],
-) -> jax.Array:
+) -> Any:
   """Calls `function` on each device's share. Its result is laid out as its first argument."""
   mesh = jax.sharding.get_abstract_mesh()
   if mesh.empty:
     return function(*arguments)
-  specs = tuple(_spec(mesh, x.shape, names) for x, names in zip(arguments, axes, strict=True))
+  shapes = (jax.tree.leaves(x)[0].shape for x in arguments)  # A pytree's arrays are shared alike.
+  specs = tuple(_spec(mesh, shape, names) for shape, names in zip(shapes, axes, strict=True))
   return jax.shard_map(function, in_specs=specs, out_specs=specs[0], check_vma=False)(*arguments)
 
 

@@ -1,92 +1,205 @@
-"""Flash attention (Dao et al., 2022) in plain JAX, over only the tiles that the mask leaves open.
+"""Flash attention (Dao, 2023) in plain JAX, over only the tiles that the mask leaves open.
 
-Shapes: B batch, H heads, C channels; M tiles of T queries, and N tiles of S keys.
+Shapes: B batch, H heads, C channels; Q queries in M tiles of T, and K keys in N tiles of S.
 """
 
-from collections.abc import Callable
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
-Queries = Float[Array, "B M H T C"]
-Keys = Float[Array, "B N H S C"]
-Mask = Bool[Array, "B M N T S"]
+from mvot_jax.model.cpu import row_sums, stored
 
-_Sums = tuple[Array, Array, Array]  # What the tiles add up to.
-_Saved = tuple[Queries, Keys, Keys, Mask, Queries, Float[Array, "B M H T 1"]]
+Queries = Float[Array, "B Q H C"]
+Keys = Float[Array, "B K H C"]
+
+_MOST_TOKENS = 256  # In a tile.
 _MASKED = -1e30
+_slice = functools.partial(jax.lax.dynamic_slice, allow_negative_indices=False)
 
 
-@jax.custom_vjp
-def attend(q: Queries, k: Keys, v: Keys, mask: Mask) -> Queries:
-  """`q` is scaled already. Every query must see at least one key."""
-  return _forward(q, k, v, mask)[0]
+class Tile(NamedTuple):
+  """`size` tokens of a row. Those that it does not own belong to a neighbour."""
 
+  row: Array
+  start: Array
+  size: int
+  owns: Bool[Array, " T"]
 
-def _forward(q: Queries, k: Keys, v: Keys, mask: Mask) -> tuple[Queries, _Saved]:
-  def add_tile(b: Array, m: Array, n: Array, carry: _Sums) -> _Sums:
-    peak, total, mixed = (part[b, m] for part in carry)
-    scores = _scores(q[b, m], k[b, n], mask[b, m, n])
-    new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
-    weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-    total = fade * total + weights.sum(axis=-1, keepdims=True)
-    mixed = fade * mixed + _dot("hts,hsc->htc", weights, v[b, n])
-    return jax.tree.map(
-      lambda tiles, tile: _put(tiles, tile, b, m), carry, (new_peak, total, mixed)
+  def of(self, x: Array, axis: int = 1) -> Array:
+    shape = [1, *x.shape[1:axis], self.size, *x.shape[axis + 1 :]]
+    return _slice(x, self._corner(x, axis), shape)[0]
+
+  def add(self, x: Array, part: Array, axis: int = 1) -> Array:
+    whole = (self.of(x, axis) + part.astype(x.dtype))[None]
+    return jax.lax.dynamic_update_slice(
+      x, whole, self._corner(x, axis), allow_negative_indices=False
     )
 
-  zeros = jnp.zeros((*q.shape[:-1], 1))
-  peak, total, mixed = _open_tiles(mask, add_tile, (zeros + _MASKED, zeros, jnp.zeros(q.shape)))
-  output = (mixed / total).astype(v.dtype)
-  return output, (q, k, v, mask, output, peak + jnp.log(total))
+  def _corner(self, x: Array, axis: int) -> list[Any]:
+    return [self.row, *[0] * (axis - 1), self.start, *[0] * (x.ndim - axis - 1)]
 
 
-def _backward(saved: _Saved, d_output: Queries) -> tuple[Queries, Keys, Keys, None]:
-  q, k, v, mask, output, log_total = saved
-  mean = jnp.sum(d_output.astype(jnp.float32) * output, axis=-1, keepdims=True)
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+  """Tiles of one size. None owns tokens of two stretches, which would see different keys."""
 
-  def add_tile(b: Array, m: Array, n: Array, carry: _Sums) -> _Sums:
-    d_q, d_k, d_v = carry
-    weights = jnp.exp(_scores(q[b, m], k[b, n], mask[b, m, n]) - log_total[b, m])
-    d_scores = weights * (_dot("htc,hsc->hts", d_output[b, m], v[b, n]) - mean[b, m])
-    # Keys' gradients lie channels first, so that the small operand is transposed, not the scores.
-    return (
-      _put(d_q, d_q[b, m] + _dot("hts,hsc->htc", d_scores, k[b, n]), b, m),
-      _put(d_k, d_k[b, n] + _dot("hct,hts->hcs", q[b, m].mT, d_scores), b, n),
-      _put(d_v, d_v[b, n] + _dot("hct,hts->hcs", d_output[b, m].mT, weights), b, n),
-    )
+  size: int
+  edges: tuple[int, ...]
 
-  zeros = jnp.zeros(q.shape), jnp.zeros(k.mT.shape), jnp.zeros(v.mT.shape)
-  d_q, d_k, d_v = _open_tiles(mask, add_tile, zeros)
-  return d_q.astype(q.dtype), d_k.mT.astype(k.dtype), d_v.mT.astype(v.dtype), None
+  @classmethod
+  def of(cls, stretches: Sequence[int]) -> "Tiling":
+    def cost(size: int) -> int:
+      return sum(math.ceil(length / size) for length in stretches) * (size + 32)
+
+    size = min(sum(stretches), min(range(_MOST_TOKENS, 0, -16), key=cost))
+    ends = np.cumsum([0, *stretches]).tolist()
+    starts = (at for start, end in zip(ends, ends[1:], strict=False) for at in range(start, end, size))
+    return cls(size, (*starts, ends[-1]))
+
+  def __len__(self) -> int:
+    return len(self.edges) - 1
+
+  def tile(self, row: Array, number: Array) -> Tile:
+    first, end = _slice(jnp.array(self.edges), [number], [2])
+    start = jnp.minimum(first, self.edges[-1] - self.size)
+    at = start + jnp.arange(self.size)
+    return Tile(row, start, self.size, (at >= first) & (at < end))
+
+  def any(self, x: Bool[Array, "B Q ..."]) -> Bool[Array, "B M ..."]:
+    edges = np.array(self.edges)[:, None]
+    return x[:, np.minimum(edges[:-1] + np.arange(self.size), edges[1:] - 1)].any(axis=2)
+
+
+class Mask(Protocol):
+  """A pytree that says which keys each query sees. Every query must see at least one."""
+
+  def open_tiles(self, queries: Tiling, keys: Tiling) -> Bool[Array, "B M N"]: ...
+
+  def within(self, queries: Tile, keys: Tile) -> Bool[Array, "T S"]: ...
+
+
+class AnyMask(NamedTuple):
+  sees: Bool[Array, "B Q K"]
+
+  def open_tiles(self, queries: Tiling, keys: Tiling) -> Bool[Array, "B M N"]:
+    return keys.any(queries.any(self.sees).mT).mT
+
+  def within(self, queries: Tile, keys: Tile) -> Bool[Array, "T S"]:
+    return _slice(self.sees, [keys.row, queries.start, keys.start], [1, queries.size, keys.size])[0]
+
+
+class RangeMask(NamedTuple):
+  """Each query sees R ranges of keys. It takes no memory for each pair."""
+
+  starts: Int[Array, "B R Q"]
+  stops: Int[Array, "B R Q"]
+
+  def open_tiles(self, queries: Tiling, keys: Tiling) -> Bool[Array, "B M N"]:
+    starts, stops, edges = self.starts[..., None], self.stops[..., None], np.array(keys.edges)
+    return queries.any(jnp.any(jnp.maximum(starts, edges[:-1]) < jnp.minimum(stops, edges[1:]), 1))
+
+  def within(self, queries: Tile, keys: Tile) -> Bool[Array, "T S"]:
+    at = keys.start + jnp.arange(keys.size)
+    ranges = zip(*(queries.of(x, 2)[..., None] for x in self), strict=True)
+    return functools.reduce(jnp.logical_or, ((at >= start) & (at < stop) for start, stop in ranges))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def attend(queries: Tiling, keys: Tiling, q: Queries, k: Keys, v: Keys, mask: Mask) -> Queries:
+  return _forward(queries, keys, q, k, v, mask)[0]
+
+
+def _forward(
+  queries: Tiling, keys: Tiling, q: Queries, k: Keys, v: Keys, mask: Mask
+) -> tuple[Queries, Any]:
+  def add_queries(own: Tile, over_keys: Callable[..., Any], found: Any) -> Any:
+    scaled = own.of(q).swapaxes(0, 1) * q.shape[-1] ** -0.5
+
+    def add_keys(seen: Tile, sums: Any) -> Any:
+      (peak, total, mixed), bias = sums, stored(_bias(mask, own, seen))
+      scores = _dot("htc,hsc->hts", scaled, seen.of(k).swapaxes(0, 1)) + bias
+      new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
+      weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+      mixed = fade * mixed + _dot("hts,hsc->htc", weights, seen.of(v).swapaxes(0, 1))
+      return new_peak, fade * total + row_sums(weights), mixed
+
+    zeros = jnp.zeros((*scaled.shape[:2], 1))
+    peak, total, mixed = over_keys(add_keys, (zeros + _MASKED / 2, zeros, jnp.zeros(scaled.shape)))
+    total = jnp.where(own.owns[:, None], total, 1)
+    log_total = own.owns * (peak + jnp.log(total))[..., 0]
+    return own.add(found[0], (mixed / total).swapaxes(0, 1)), own.add(found[1], log_total, 2)
+
+  is_open, (rows, length, heads, _) = mask.open_tiles(queries, keys), q.shape
+  zeros = jnp.zeros(q.shape, v.dtype), jnp.zeros((rows, heads, length))
+  output, log_total = _each_open_tile(is_open, queries, keys, add_queries, zeros)
+  return output, (q, k, v, mask, is_open, output, log_total)
+
+
+def _backward(queries: Tiling, keys: Tiling, saved: Any, d_output: Queries) -> tuple[Any, ...]:
+  """Scores lie keys first, so that no product has a transposed left operand."""
+  q, k, v, mask, is_open, output, log_total = saved
+  mean, scale = row_sums(d_output.astype(jnp.float32) * output)[..., 0].mT, q.shape[-1] ** -0.5
+
+  def add_keys(own: Tile, over_queries: Callable[..., Any], found: Any) -> Any:
+    scaled, values = own.of(k).swapaxes(0, 1) * scale, own.of(v).swapaxes(0, 1)
+    columns = jax.lax.optimization_barrier(scaled.mT)
+
+    def add_queries(seer: Tile, sums: Any) -> Any:
+      asked, d_mixed = (seer.of(x).swapaxes(0, 1) for x in (q, d_output))
+      scores = _dot("hsc,htc->hst", scaled, asked) + stored(_bias(mask, seer, own).T)
+      weights = jnp.exp(scores - seer.of(log_total, 2)[:, None])
+      d_scores = weights * (_dot("hsc,htc->hst", values, d_mixed) - seer.of(mean, 2)[:, None])
+      return (
+        seer.add(sums[0], _dot("hcs,hst->hct", columns, d_scores), 3),
+        sums[1] + _dot("hst,htc->hsc", d_scores, asked),
+        sums[2] + _dot("hst,htc->hsc", weights, d_mixed),
+      )
+
+    d_q, d_k, d_v = over_queries(add_queries, (found[0], *[jnp.zeros(scaled.shape)] * 2))
+    return d_q, own.add(found[1], scale * d_k.swapaxes(0, 1)), own.add(found[2], d_v.swapaxes(0, 1))
+
+  zeros = jnp.zeros(jnp.moveaxis(q, 1, 3).shape), jnp.zeros_like(k), jnp.zeros_like(v)
+  d_q, d_k, d_v = _each_open_tile(is_open.mT, keys, queries, add_keys, zeros)
+  return jnp.moveaxis(d_q, 3, 1).astype(q.dtype), d_k, d_v, None
 
 
 attend.defvjp(_forward, _backward)
 
 
-def _open_tiles(
-  mask: Mask, add_tile: Callable[[Array, Array, Array, _Sums], _Sums], carry: _Sums
-) -> _Sums:
-  is_open = mask.any(axis=(-2, -1))
-  tiles = jnp.argwhere(is_open, size=is_open.size).astype(jnp.uint32)
+def _each_open_tile(
+  is_open: Bool[Array, "B M N"], outer: Tiling, inner: Tiling, visit: Callable[..., Any], found: Any
+) -> Any:
+  """Calls `visit(tile, loop, found)`, where `loop(add, sums)` runs over the tile's partners."""
+  partners, counts = jnp.argsort(~is_open, axis=-1), is_open.sum(axis=-1)
 
-  def one(index: Array, carry: _Sums) -> _Sums:
-    b, m, n = tiles[index]
-    return add_tile(b, m, n, carry)
+  def one(index: Array, found: Any) -> Any:
+    row, number = jnp.divmod(index, len(outer))
+    own = partners[row, number]
 
-  return jax.lax.fori_loop(0, is_open.sum(), one, carry)
+    def loop(add: Callable[[Tile, Any], Any], sums: Any) -> Any:
+      def step(nth: Array, sums: Any) -> Any:
+        return add(inner.tile(row, own[nth]), sums)
+
+      return jax.lax.fori_loop(0, counts[row, number], step, sums)
+
+    return visit(outer.tile(row, number), loop, found)
+
+  return jax.lax.fori_loop(0, counts.size, one, found)
 
 
-def _scores(q: Array, k: Array, mask: Array) -> Float[Array, "H T S"]:
-  return _dot("htc,hsc->hts", q, k) + jnp.where(mask, 0, _MASKED)
+def _bias(mask: Mask, queries: Tile, keys: Tile) -> Float[Array, "T S"]:
+  sees = mask.within(queries, keys) & queries.owns[:, None] & keys.owns
+  return jnp.where(sees, 0, _MASKED)
 
 
 def _dot(spec: str, a: Array, b: Array) -> Array:
   """Multiplies in the narrower of the two types, and adds up in float32."""
   narrow = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
   return jnp.einsum(spec, a.astype(narrow), b.astype(narrow), preferred_element_type=jnp.float32)
-
-
-def _put(tiles: Array, tile: Array, row: Array, index: Array) -> Array:
-  return jax.lax.dynamic_update_slice(tiles, tile[None, None], (row, index, *[row * 0] * 3))

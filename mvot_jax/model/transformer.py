@@ -14,7 +14,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from mvot_jax.model import attention, grid_positions, sharding
+from mvot_jax.model import attention, blockwise, cpu, grid_positions, sharding
 from mvot_jax.model.attention import Attend, Heads
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.grid_positions import Coordinates, GridConfig
@@ -37,7 +37,7 @@ class Transformer(nnx.Module):
       rngs=rngs,
     )
     self.layers = nnx.List([_Block(config, rngs, dtype) for _ in range(config.num_hidden_layers)])
-    self.norm = _rms_norm(config, rngs, dtype)
+    self.norm = _RMSNorm(config, dtype)
     self.lm_head = _linear(rngs, dtype, embed=config.hidden_size, vocab=config.vocab_size)
 
   def __call__(self, tokens: Int[Array, "B T"]) -> Float[Array, "B T V"]:
@@ -63,7 +63,7 @@ class Transformer(nnx.Module):
     stands for the nth of a row's `vectors`.
     """
     x = sharding.constrain(self._embedded(tokens, vectors), "batch", None, None)
-    rotation = _rotation(positions, self.config)
+    rotation = cpu.stored(_rotation(positions, self.config))
     if isinstance(self.layers, _Block) and scan:
       return _scanned(self.layers, x, rotation, attend)[:, skip:]
     for index in range(self.config.num_hidden_layers):
@@ -137,18 +137,28 @@ def _scanned(layers: "_Block", x: Hidden, rotation: Rotation, attend: Attend) ->
 class _Block(nnx.Module):
   def __init__(self, config: TransformerConfig, rngs: nnx.Rngs, dtype: DTypeLike):
     self.swin_norm = config.swin_norm
-    self.input_layernorm = _rms_norm(config, rngs, dtype)
+    self.input_layernorm = _RMSNorm(config, dtype)
     self.self_attn = _Attention(config, rngs, dtype)
-    self.post_attention_layernorm = _rms_norm(config, rngs, dtype)
+    self.post_attention_layernorm = _RMSNorm(config, dtype)
     self.mlp = _Mlp(config, rngs, dtype)
 
   def __call__(
     self, x: Hidden, rotation: Rotation, attend: Callable[..., Heads], skip: int
   ) -> Hidden:
+    if not blockwise.pays(x.shape[1]):
+      return self._output(x[:, skip:], attend(*self._heads(x, rotation, skip)))
+    q, k, v = blockwise.apply(_Block._heads, self, x, rotation)
+    return blockwise.apply(_Block._output, self, x[:, skip:], attend(q[:, skip:], k, v))
+
+  def _heads(self, x: Hidden, rotation: Rotation, skip: int = 0) -> tuple[Heads, Heads, Heads]:
+    return self.self_attn.heads(x if self.swin_norm else self.input_layernorm(x), rotation, skip)
+
+  def _output(self, x: Hidden, mixed: Heads) -> Hidden:
+    attended = self.self_attn.o_proj(mixed.reshape(x.shape))
     if self.swin_norm:
-      x = x[:, skip:] + self.input_layernorm(self.self_attn(x, rotation, attend, skip))
+      x += self.input_layernorm(attended)
       return x + self.post_attention_layernorm(self.mlp(x))
-    x = x[:, skip:] + self.self_attn(self.input_layernorm(x), rotation, attend, skip)
+    x += attended
     return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -163,17 +173,15 @@ class _Attention(nnx.Module):
     self.q_norm = _HeadNorm(config.num_attention_heads, config.head_dim, dtype)
     self.k_norm = _HeadNorm(config.num_key_value_heads, config.head_dim, dtype)
 
-  def __call__(
-    self, x: Hidden, rotation: Rotation, attend: Callable[..., Heads], skip: int
-  ) -> Hidden:
-    def heads(y: Hidden) -> Heads:
+  def heads(self, x: Hidden, rotation: Rotation, skip: int) -> tuple[Heads, Heads, Heads]:
+    """The queries, keys and values."""
+
+    def split(y: Hidden) -> Heads:
       return y.reshape(*y.shape[:2], -1, self.head_dim)
 
     cos, sin, *of_keys = rotation
-    q = _rotate(self.q_norm(heads(self.q_proj(x[:, skip:]))), cos[:, skip:], sin[:, skip:])
-    k = _rotate(self.k_norm(heads(self.k_proj(x))), *of_keys)
-    mixed = attend(q, k, heads(self.v_proj(x)))
-    return self.o_proj(mixed.reshape(*mixed.shape[:2], -1))
+    q = _rotate(self.q_norm(split(self.q_proj(x[:, skip:]))), cos[:, skip:], sin[:, skip:])
+    return q, _rotate(self.k_norm(split(self.k_proj(x))), *of_keys), split(self.v_proj(x))
 
 
 class _HeadNorm(nnx.Module):
@@ -184,8 +192,27 @@ class _HeadNorm(nnx.Module):
     self.bias = nnx.Param(jnp.zeros((heads, head_dim), dtype), axes=("heads", None))
 
   def __call__(self, x: Heads) -> Heads:
-    normed = jax.nn.standardize(x.astype(jnp.float32), epsilon=_QK_NORM_EPS).astype(x.dtype)
+    wide = x.astype(jnp.float32)
+    normed = _unit_rms(wide - cpu.spread(_means(wide), wide), _QK_NORM_EPS).astype(x.dtype)
     return normed * self.scale[...] + self.bias[...]
+
+
+class _RMSNorm(nnx.Module):
+  def __init__(self, config: TransformerConfig, dtype: DTypeLike):
+    self.epsilon = config.rms_norm_eps
+    self.scale = nnx.Param(jnp.ones(config.hidden_size, dtype), axes=(None,))
+
+  def __call__(self, x: Hidden) -> Hidden:
+    normed = _unit_rms(x.astype(jnp.float32), self.epsilon) * self.scale[...]
+    return normed.astype(jnp.result_type(x, self.scale[...]))
+
+
+def _unit_rms(x: Array, epsilon: float) -> Array:
+  return x * cpu.spread(jax.lax.rsqrt(_means(x * x) + epsilon), x)
+
+
+def _means(x: Array) -> Array:
+  return cpu.row_sums(x) / x.shape[-1]
 
 
 class _Mlp(nnx.Module):
@@ -224,17 +251,8 @@ def _linear(rngs: nnx.Rngs, dtype: DTypeLike, **sizes: int) -> nnx.Linear:
     size_in,
     size_out,
     use_bias=False,
+    dot_general=cpu.linear,
     kernel_metadata={"axes": tuple(sizes)},
-    param_dtype=dtype,
-    rngs=rngs,
-  )
-
-
-def _rms_norm(config: TransformerConfig, rngs: nnx.Rngs, dtype: DTypeLike) -> nnx.RMSNorm:
-  return nnx.RMSNorm(
-    config.hidden_size,
-    epsilon=config.rms_norm_eps,
-    scale_metadata={"axes": (None,)},
     param_dtype=dtype,
     rngs=rngs,
   )

@@ -11,19 +11,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mvot_jax.model import memory, sharding
+from mvot_jax.model import cpu, memory, sharding
 from mvot_jax.model.attention import Heads
 from mvot_jax.model.kernels import Mask
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.sharded import ShardedWeights, left_product
+from mvot_jax.sampling.sharded import ShardedWeights
 
 MOST_TRACES = 64  # At once, on accelerators.
 _CPU_BYTES = 2**32  # The 7B's cache takes up to 2 GiB for one trace.
-_FEW_QUERIES = 12
 _SHARE = 0.5  # Of free memory. A pass's scores and logits, and the VQGAN, need the rest.
 
-# Keys and values of each layer, laid out to be the left operand of their products.
-Cache = list[tuple[Float[Array, "B G S C"], Float[Array, "B G C S"]]]
+# Keys and values of each layer, laid out as their products read them.
+Cache = list[tuple[Float[Array, "B G C S"], Float[Array, "B G S C"]]]
 
 
 def layout(model: ShardedWeights, rows: int) -> jax.sharding.NamedSharding:
@@ -52,7 +51,7 @@ def cache_shapes(model: ShardedWeights, rows: int, slots: int) -> Cache:
     whole = rows, config.num_key_value_heads, *last
     return jax.ShapeDtypeStruct(whole, model.dtype, sharding=where)
 
-  layer = shape(slots, config.head_dim), shape(config.head_dim, slots)
+  layer = shape(config.head_dim, slots), shape(slots, config.head_dim)
   return [layer] * config.num_hidden_layers
 
 
@@ -78,34 +77,16 @@ class CachedAttention:
       *self.cache[layer], at, k.swapaxes(1, 2), v.swapaxes(1, 2)
     )
     keys, values = self.cache[layer] = written
-    is_seen = jnp.arange(keys.shape[2]) <= self._positions[..., None]
+    is_seen = jnp.arange(values.shape[2]) <= self._positions[..., None]
     is_seen &= True if self._window is None else self._window
     sees = jnp.tile(is_seen, (1, q.shape[2] // k.shape[2], 1))[:, None]
     queries = einops.rearrange(q * q.shape[-1] ** -0.5, "b t (g r) c -> b g (r t) c", g=k.shape[2])
-    mix = _few_queries if queries.shape[2] <= _FEW_QUERIES else _many_queries
-    mixed = mix(queries, keys, values, sees).astype(v.dtype)
+    product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
+    scores = jnp.where(sees, product(queries, keys), -1e30)
+    weights = jnp.exp(scores - cpu.stored(scores.max(axis=-1, keepdims=True)))
+    mixed = (product(weights.astype(v.dtype), values) / cpu.row_sums(weights)).astype(v.dtype)
     return einops.rearrange(mixed, "b g (r t) c -> b t (g r) c", t=q.shape[1])
 
 
-def _few_queries(queries: Array, keys: Array, values: Array, sees: Array) -> Array:
-  """The time goes into reading the cache, so it stays the left operand."""
-  weights = _exponentials(left_product(keys, queries.mT, jnp.float32), sees.mT, axis=2)
-  mixed = left_product(values, weights.astype(values.dtype), jnp.float32)
-  return (mixed / weights.sum(axis=2, keepdims=True)).mT
-
-
-def _many_queries(queries: Array, keys: Array, values: Array, sees: Array) -> Array:
-  """The time goes into the scores, so each query's lie side by side."""
-  product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
-  weights = _exponentials(product("bgnc,bgsc->bgns", queries, keys), sees, axis=3)
-  mixed = product("bgns,bgcs->bgnc", weights.astype(values.dtype), values)
-  return mixed / weights.sum(axis=3, keepdims=True)
-
-
-def _exponentials(scores: Array, sees: Array, axis: int) -> Array:
-  scores = jnp.where(sees, scores, -1e30)
-  return jnp.exp(scores - scores.max(axis=axis, keepdims=True))
-
-
 def _written(keys: Array, values: Array, at: Array, k: Array, v: Array) -> tuple[Array, Array]:
-  return keys.at[at].set(k, mode="drop"), values.at[:, at].set(v.T, mode="drop")
+  return keys.at[:, at].set(k.T, mode="drop"), values.at[at].set(v, mode="drop")

@@ -15,10 +15,9 @@ from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.network import Network
 from mvot_jax.model.transformer import Transformer
 
-_PANELLED_BYTES = range(
-  2**24, 2**32
-)  # Smaller models stay in the cache; larger ones fit only once.
-_PANEL = 64
+# Smaller models stay in the cache, and larger ones fit in memory only once.
+_PANELLED_BYTES = range(2**24, 2**32)
+_PANEL = 256  # Outputs. Narrower panels are slow for more than one token.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,18 +76,8 @@ def _placed(transformer: Transformer, mesh: jax.sharding.Mesh) -> ShardedWeights
   )
 
 
-def left_product(large: jax.Array, small: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
-  """`large @ small`, in that order whatever is transposed around it.
-
-  XLA's CPU matmul repacks its right operand at every call. For a few tokens that takes longer than
-  the arithmetic, if that operand is the cache.
-  """
-  keep = jax.lax.optimization_barrier
-  return keep(jnp.matmul(large, keep(small), preferred_element_type=dtype))
-
-
 class _PanelLinear(nnx.Module):
-  """Cut into panels as wide as the CPU's matmul kernel, which then reads them without repacking."""
+  """Cut into panels of a few outputs, which the CPU's matmul reads from memory in order."""
 
   def __init__(self, linear: nnx.Linear):
     panels = einops.rearrange(linear.kernel[...], "i (n p) -> n i p", p=_PANEL)

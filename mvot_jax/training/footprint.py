@@ -23,9 +23,11 @@ from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.tokenizers.vqgan_network import VQConfig
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.flops import row_flops
-from mvot_jax.training.loss import with_distances
+from mvot_jax.training.loss import with_codebook
 from mvot_jax.training.optimizer import make_optimizer
 from mvot_jax.training.stepper import Stepper
+
+_CODE_CHANNELS = 256  # As in Chameleon's VQGAN.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -109,8 +111,8 @@ def stepper_for(
   sizes: TransformerConfig, num_codes: int, config: TrainConfig, mesh: jax.sharding.Mesh
 ) -> Stepper:
   """With shapes in place of weights."""
-  distances = jax.ShapeDtypeStruct((num_codes,) * 2, np.float32)
-  return stepper_of(network_shapes(sizes, config), distances, config, mesh)
+  codebook = jax.ShapeDtypeStruct((num_codes, _CODE_CHANNELS), np.float32)
+  return stepper_of(network_shapes(sizes, config), codebook, config, mesh)
 
 
 def network_shapes(sizes: TransformerConfig, config: TrainConfig) -> Network:
@@ -123,11 +125,11 @@ def network_shapes(sizes: TransformerConfig, config: TrainConfig) -> Network:
 
 
 def stepper_of(
-  network: Network, distances: Any, config: TrainConfig, mesh: jax.sharding.Mesh
+  network: Network, codebook: Any, config: TrainConfig, mesh: jax.sharding.Mesh
 ) -> Stepper:
   """The trainer's own, for weights that come with no tokenizers."""
-  model = without_tokenizers(network.on(mesh, config.attention), len(distances))
-  loss = with_distances(distances, VQConfig().side ** 2, config)
+  model = without_tokenizers(network.on(mesh, config.attention), len(codebook))
+  loss = with_codebook(codebook, VQConfig().side ** 2, config)
   return Stepper(model, loss, make_optimizer(config, max(config.steps, 1)), config.seed)
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mvot_jax.api import Model
+from mvot_jax.model.cpu import row_sums
 from mvot_jax.options import Options, option
 from mvot_jax.sequences.batch import Batch
 from mvot_jax.training.stepper import Loss
@@ -54,20 +54,20 @@ def mvot_loss(
     euclidean=euclidean,
     label_smoothing=label_smoothing,
   )
-  distances = np.asarray(codebook_distances(np.asarray(model.image_tokenizer.codebook), euclidean))
-  return with_distances(distances, model.processor.frame_length - 2, config)
+  codebook = np.asarray(model.image_tokenizer.codebook, np.float32)
+  return with_codebook(codebook, model.processor.frame_length - 2, config)
 
 
-def with_distances(distances: Any, frame_codes: int, config: LossConfig) -> Loss:
-  """They take 256 MB for Chameleon, so they are a leaf of the loss and no constant."""
+def with_codebook(codebook: Any, frame_codes: int, config: LossConfig) -> Loss:
+  """It is a leaf of the loss, and no constant. Its table of distances would take 256 MB."""
   codes_in_a_unit = frame_codes if config.discrepancy_sum else 1
 
-  def loss(distances: Array, model: Model, batch: Batch) -> dict[str, tuple[Any, ...]]:
-    return _terms(config, codes_in_a_unit, distances, model, batch)
+  def loss(codebook: Array, model: Model, batch: Batch) -> dict[str, tuple[Any, ...]]:
+    return _terms(config, codes_in_a_unit, codebook, model, batch)
 
   # A run's folder knows its loss by name.
   loss.__name__ = f"mvot_loss{[getattr(config, x.name) for x in dataclasses.fields(LossConfig)]}"
-  return jax.tree_util.Partial(loss, distances)
+  return jax.tree_util.Partial(loss, codebook)
 
 
 @functools.partial(jax.jit, static_argnames="euclidean")
@@ -76,10 +76,16 @@ def codebook_distances(
 ) -> Float[Array, "K K"]:
   """Returns the mean squared error between each pair of codes (Equation 3), or their distance."""
   rows = jnp.asarray(codebook, jnp.float32)
-  rows = rows - rows.mean(axis=0)  # A common offset would drown small distances in rounding.
+  return _distances_from(jnp.arange(len(rows)), rows, euclidean)
+
+
+def _distances_from(
+  codes: Int[Array, "..."], codebook: Float[Array, "K D"], euclidean: bool
+) -> Float[Array, "... K"]:
+  rows = codebook - jnp.mean(codebook, axis=0)  # A common offset would drown small distances.
   norms = jnp.sum(rows**2, axis=1)
-  squared = norms[:, None] + norms - 2 * jnp.matmul(rows, rows.T, precision="highest")
-  squared = jnp.where(jnp.eye(len(rows), dtype=bool), 0, jnp.maximum(squared, 0))
+  squared = norms[codes, None] + norms - 2 * jnp.matmul(rows[codes], rows.T, precision="highest")
+  squared = jnp.where(codes[..., None] == jnp.arange(len(rows)), 0, jnp.maximum(squared, 0))
   return jnp.sqrt(squared) if euclidean else squared / rows.shape[1]
 
 
@@ -88,13 +94,13 @@ def token_discrepancy_loss(
   image_logits: Float[Array, "... K"], codes: Int[Array, "..."], distances: Float[Array, "K K"]
 ) -> Float[Array, ""]:
   """Returns the expected distance from the true code (Equation 4), as a mean over tokens."""
-  return jnp.mean(_expected_distance(image_logits, codes, distances))
+  return jnp.mean(_expected(image_logits, jnp.asarray(distances)[codes]))
 
 
 def _terms(
   config: LossConfig,
   codes_in_a_unit: int,
-  distances: Float[Array, "K K"],
+  codebook: Float[Array, "K D"],
   model: Model,
   batch: Batch,
 ) -> dict[str, tuple[Any, ...]]:
@@ -102,12 +108,12 @@ def _terms(
   span = model.code_ids
 
   def of_each_token(logits: Array, targets: Array) -> dict[str, Array]:
-    nll = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+    nll, is_right = _cross_entropy(logits, targets)
     if config.label_smoothing:
       nll += config.label_smoothing * (-jnp.mean(jax.nn.log_softmax(logits), axis=-1) - nll)
     codes = jnp.clip(targets, span.start, span.stop - 1) - span.start
-    distance = _expected_distance(logits[..., span], codes, distances)
-    return {"cross_entropy": nll, "discrepancy": distance, "right": logits.argmax(-1) == targets}
+    distance = _expected(logits[..., span], _distances_from(codes, codebook, config.euclidean))
+    return {"cross_entropy": nll, "discrepancy": distance, "right": is_right}
 
   everywhere = batch.weights + batch.marker_weights
   on_codes = batch.weights * ((batch.targets >= span.start) & (batch.targets < span.stop))
@@ -123,9 +129,19 @@ def _terms(
   return {"loss": (total, counts["cross_entropy"]), **parts, **accuracies}
 
 
-def _expected_distance(image_logits: Array, codes: Array, distances: Array) -> Array:
-  chances = jax.nn.softmax(image_logits.astype(jnp.float32))
-  return jnp.sum(chances * jnp.asarray(distances)[codes], axis=-1)
+def _cross_entropy(logits: Array, targets: Array) -> tuple[Array, Bool[Array, "..."]]:
+  """Also whether each target is the likeliest token. On a CPU, argmax is slower than the head."""
+  own = jnp.take_along_axis(logits, targets[..., None], axis=-1)
+  is_own = targets[..., None] == jnp.arange(logits.shape[-1])
+  rival = jnp.where(is_own, -jnp.inf, jax.lax.stop_gradient(logits)).max(axis=-1, keepdims=True)
+  peak = jax.lax.stop_gradient(jnp.maximum(own, rival))
+  return (jnp.log(row_sums(jnp.exp(logits - peak))) + (peak - own))[..., 0], (own > rival)[..., 0]
+
+
+def _expected(logits: Float[Array, "... K"], values: Float[Array, "... K"]) -> Float[Array, "..."]:
+  logits = logits.astype(jnp.float32)
+  weights = jnp.exp(logits - jax.lax.stop_gradient(logits).max(axis=-1, keepdims=True))
+  return (row_sums(weights * values) / row_sums(weights))[..., 0]
 
 
 def _leaf_accuracies(

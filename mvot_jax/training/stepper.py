@@ -23,6 +23,8 @@ Loss = Callable[[Model, Batch], Mapping[str, tuple[Any, ...]]]  # Each a (sum, c
 # With 32 programs in flight, XLA's CPU devices can wait for each other until it aborts the process.
 _MOST_BATCHES_AHEAD = 4
 _SEED_STRIDE = 2654435761  # Between micro-batches, so that none gets the seed of a user's next run.
+# By default XLA orders a CPU's work to overlap, which takes half as much memory again.
+_CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 class Stepper:
@@ -51,7 +53,11 @@ class Stepper:
     everywhere = sharding.named(mesh, ())
     # Apart, because each shape of batch compiles anew, and the optimizer need not.
     differentiated = jax.grad(_loss_of, has_aux=True)
-    self.gradients = jax.jit(differentiated, out_shardings=(self._layout[0], everywhere))
+    self.gradients = jax.jit(
+      differentiated,
+      out_shardings=(self._layout[0], everywhere),
+      compiler_options=_CPU_OPTIONS if mesh.devices.flat[0].platform == "cpu" else None,
+    )
     self.update = jax.jit(self._updated, out_shardings=(*self._layout, everywhere))
     self._measure = jax.jit(_loss_of, out_shardings=everywhere)
     self._count = jax.jit(_counts_of, out_shardings=everywhere)

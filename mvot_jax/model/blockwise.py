@@ -1,0 +1,46 @@
+"""The steps of a block that treat each token alone, a chunk at a time (Liu and Abbeel, 2023).
+
+The backward pass computes each chunk again. On a CPU, that is faster than keeping its results.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from mvot_jax.model import cpu, dropout, sharding
+
+_LONG_ROW, _CHUNK = 2048, 768  # Tokens.
+
+
+def pays(length: int) -> bool:
+  return length > _LONG_ROW and cpu.is_the_device()
+
+
+def apply(method: Callable[..., Any], module: nnx.Module, *inputs: Any) -> Any:
+  """Returns `method(module, *inputs)`. All the arrays start with the axes [B, T]."""
+  rows, length = inputs[0].shape[:2]
+  fewest = math.ceil(length / _CHUNK)
+  count = next((n for n in range(fewest, 2 * fewest) if length % n == 0), fewest)
+  graph, weights = nnx.split(module)
+
+  def cut(x: jax.Array) -> jax.Array:
+    padded = jnp.pad(x, [(0, 0), (0, -length % count), *[(0, 0)] * (x.ndim - 2)])
+    return padded.reshape(len(x) * count, 1, -1, *x.shape[2:])
+
+  def joined(x: jax.Array) -> jax.Array:
+    return x.reshape(len(x) // count, -1, *x.shape[3:])[:, :length]
+
+  def own_rows(inputs: Any, numbers: jax.Array, weights: nnx.State) -> Any:
+    @jax.checkpoint
+    def chunk(parts: Any) -> Any:
+      return method(dropout.with_other_masks(nnx.merge(graph, weights), parts[1]), *parts[0])
+
+    return jax.tree.map(joined, jax.lax.map(chunk, (jax.tree.map(cut, inputs), numbers.ravel())))
+
+  # Each device by itself, or they would add up the weights' gradients after every chunk.
+  numbers = jnp.arange(rows * count, dtype=jnp.uint32).reshape(rows, count)
+  return sharding.on_each_device(own_rows, (inputs, numbers, weights), [("batch",), ("batch",), ()])

@@ -1,0 +1,56 @@
+"""Products and sums in the forms that XLA makes fast on a CPU. Other devices get the plain ones."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+_Tree = TypeVar("_Tree")
+
+
+def is_the_device() -> bool:
+  """Of the code being traced, which `mvot memory` compiles for a TPU that is not here."""
+  device = jax.sharding.get_abstract_mesh().abstract_device
+  return (device.device_kind if device else jax.default_backend()) == "cpu"
+
+
+def row_sums(x: Float[Array, "... N"]) -> Float[Array, "... 1"]:
+  """As a product. A plain sum draws the steps before it into a library that is slow at them."""
+  if not is_the_device():
+    return x.sum(axis=-1, keepdims=True)
+  return (x @ jax.lax.optimization_barrier(jnp.ones(x.shape[-1], x.dtype)))[..., None]
+
+
+def spread(column: Float[Array, "... 1"], like: Float[Array, "... N"]) -> Array:
+  """Broadcasts it as a product, so that its gradient is a sum in the form of `row_sums`."""
+  if not is_the_device():
+    return column
+  return column @ jax.lax.optimization_barrier(jnp.ones((1, like.shape[-1]), column.dtype))
+
+
+def stored(found: _Tree) -> _Tree:
+  """Computes once. XLA would fuse it, even across a barrier, into each loop that reads it."""
+  if not is_the_device():
+    return found
+  always = jax.lax.optimization_barrier(True)
+  return jax.lax.cond(always, lambda: found, lambda: jax.tree.map(jnp.zeros_like, found))
+
+
+def linear(x: Float[Array, "... I"], kernel: Float[Array, "I O"], *_: Any, **__: Any) -> Array:
+  """`x @ kernel`, as the `dot_general` of an `nnx.Linear`."""
+  return _product(x, kernel) if is_the_device() else x @ kernel
+
+
+@jax.custom_jvp
+def _product(x: Array, kernel: Array) -> Array:
+  return x @ kernel
+
+
+def _by_kernel(d_kernel: Array, output: Array, x: Array, _: Array) -> Array:
+  """The fast matmul takes no transposed left operand, so the kernel's gradient gets a copy."""
+  columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
+  return jax.lax.dot_general(columns, d_kernel, (((0,), (0,)), ((), ()))).reshape(output.shape)
+
+
+_product.defjvps(lambda d_x, _, __, kernel: d_x @ kernel, _by_kernel)
