@@ -36,7 +36,11 @@ def flaw(
   if task not in _READERS:
     return None
   rules, _, _, read_state = _READERS[task]
-  fits = [_nearest_tiles(task, picture, size) for size in sizes or rules.SIZE_WEIGHTS]
+  fits = []
+  for size in sorted(sizes or rules.SIZE_WEIGHTS, key=lambda size: len(picture) % size > 0):
+    fits.append(_nearest_tiles(task, picture, size))
+    if len(fits[-1][1]) == size**2:
+      break
   size, cells = max(fits, key=lambda fit: len(fit[1]) / fit[0] ** 2)
   if 2 * len(cells) <= size**2 or (len(cells) < size**2 and not sizes):
     return None

@@ -1,5 +1,6 @@
 """The `mvot` console script."""
 
+import gc
 import sys
 import traceback
 from collections.abc import Sequence
@@ -41,7 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
   With no `argv` it is the console script, and Ctrl-C ends the process.
   """
   if argv is None:
-    return interrupts.run_as_console(lambda: _main(sys.argv[1:]))
+    status = interrupts.run_as_console(lambda: _main(sys.argv[1:]))
+    gc.freeze()  # Or Python would go through all of JAX's objects as it exits.
+    return status
   try:
     return _main(argv)
   except KeyboardInterrupt:
@@ -55,6 +58,7 @@ def _main(argv: Sequence[str]) -> int:
   if command in ("-h", "--help", "help"):
     print(_USAGE)
     return 0
+  host.prepare(offline_tpu=command in ("memory", "plan"))
   from mvot_jax.experiments import arguments, failures
 
   job, shows_calls = None, "--traceback" in given
@@ -63,7 +67,6 @@ def _main(argv: Sequence[str]) -> int:
       raise ValueError(f"unknown command {command!r}; choose from {', '.join(_COMMANDS)}")
     given = list(arguments.expanded(given))
     shows_calls = arguments.wants_traceback(given)
-    host.prepare(offline_tpu=command in ("memory", "plan"))
     if command in ("run", "train", "evaluate", "doctor", "tokenizer train"):  # Others may share it.
       host.take_most_of_a_gpu()
     job = arguments.parse(getattr(commands, f"{command.title().replace(' ', '')}Job"), given)

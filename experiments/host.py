@@ -22,7 +22,7 @@ _OBJECTS_FOR_A_COLLECTION = 50_000
 
 
 def prepare(offline_tpu: bool = False) -> None:
-  """Call this before JAX is imported. `offline_tpu` lets libtpu compile, and look for no TPU."""
+  """Call this before NumPy and JAX are imported. `offline_tpu` lets libtpu compile, and look for no TPU."""
   if offline_tpu:
     os.environ.update(_OFFLINE_TPU)
   _quiet_failed_saves()
@@ -31,6 +31,8 @@ def prepare(offline_tpu: bool = False) -> None:
   # XLA spreads small operations poorly over cores, so give each core a share of the batch instead.
   if "xla_force_host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
     os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(min(len(cores()), _MAX_CPU_DEVICES)))
+  # Or after each of NumPy's products, its threads spin for a tenth of a second on XLA's cores.
+  os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "12")
   # XLA allocates its scratch memory anew at every step. If glibc returns it to the kernel each
   # time, page faults take up to 40% of the step.
   _tune_malloc(_MALLOC_OPTIONS)

@@ -143,7 +143,11 @@ class PatchVQ:
 
   def _best_grid(self, frame: Frame, sizes: Sequence[int]) -> tuple[int, np.ndarray, float]:
     """Returns the size whose worst cell is reconstructed best, its codes, and that cell's error."""
-    fits = {size: self._quantize(frame, size) for size in sizes}
+    fits = {}
+    for size in sorted(sizes, key=lambda size: sides(size)[0] * self.tiles.shape[1] != len(frame)):
+      fits[size] = self._quantize(frame, size)
+      if not fits[size][1].any():  # None can fit better.
+        break
     size = min(fits, key=lambda size: fits[size][1].max())
     return size, fits[size][0], float(fits[size][1].max())
 

@@ -7,12 +7,28 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 _Tree = TypeVar("_Tree")
+_OPTIONS = {
+  # By default XLA orders its work to overlap, which takes half as much memory again.
+  "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+  "xla_cpu_prefer_vector_width": 512,
+}
+# Waking another thread takes longer than a tiny model's product, and compiling longer than a trace.
+_TINY_OPTIONS = {
+  "xla_cpu_multi_thread_eigen": False,
+  "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE",
+}
 
 
 def is_the_device() -> bool:
   """Of the code being traced, which `mvot memory` compiles for a TPU that is not here."""
   device = jax.sharding.get_abstract_mesh().abstract_device
   return (device.device_kind if device else jax.default_backend()) == "cpu"
+
+
+def compiler_options(mesh: jax.sharding.Mesh, is_tiny: bool = False) -> dict[str, Any] | None:
+  if mesh.devices.flat[0].platform != "cpu":
+    return None
+  return _OPTIONS | _TINY_OPTIONS if is_tiny else _OPTIONS
 
 
 def row_sums(x: Float[Array, "... N"]) -> Float[Array, "... 1"]:

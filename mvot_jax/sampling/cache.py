@@ -4,6 +4,7 @@ Shapes: B rows, G key/value heads, S slots, C channels; N queries for each of th
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import einops
@@ -57,8 +58,16 @@ def cache_shapes(model: ShardedWeights, rows: int, slots: int) -> Cache:
 
 def empty_cache(model: ShardedWeights, rows: int, slots: int) -> Cache:
   """Made on the devices: tens of GiB would take seconds to send there."""
-  shapes = cache_shapes(model, rows, slots)
-  return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
+  keys, values = cache_shapes(model, rows, slots)[0]
+  return _zeros(keys, values, model.config.num_hidden_layers)()
+
+
+@functools.lru_cache(maxsize=32)
+def _zeros(keys: Any, values: Any, layers: int) -> Callable[[], Cache]:
+  def zeros() -> Cache:
+    return [(jnp.zeros(keys.shape, keys.dtype), jnp.zeros(values.shape, keys.dtype))] * layers
+
+  return jax.jit(zeros, out_shardings=keys.sharding)
 
 
 class CachedAttention:

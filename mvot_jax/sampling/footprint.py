@@ -11,7 +11,7 @@ from mvot_jax.model.config import TransformerConfig
 from mvot_jax.sampling import cache, passes
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.sharded import ShardedWeights, place_shapes
-from mvot_jax.sampling.speculative import idle_rows
+from mvot_jax.sampling.speculative import idle_rows, packed
 from mvot_jax.tokenizers.grammar import Grammar
 
 
@@ -57,8 +57,8 @@ def traced(
 ) -> jax.stages.Traced:
   """The program that a `Sampler` runs."""
   sequences = traces * config.sequences()
-  small = [grammar.candidates, grammar.kinds, np.float32(config.guidance)], idle_rows(traces, slots)
-  tables, rows = sharding.place(jax.eval_shape(lambda x: x, small), model.mesh)
+  small = [grammar.candidates, grammar.kinds, np.float32(config.guidance)]
+  tables, rows = sharding.place(jax.eval_shape(lambda x: x, (small, packed(idle_rows(traces, slots)))), model.mesh)
   loop = passes.compiled(passes.loop_for(model, grammar, config, sequences))
   with jax.set_mesh(model.mesh):
     return loop.trace(model.weights, tables, cache.cache_shapes(model, sequences, slots), rows)

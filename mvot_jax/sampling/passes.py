@@ -3,23 +3,23 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from mvot_jax.model import sharding
+from mvot_jax.model import cpu, sharding
 from mvot_jax.model.attention import in_sequence
 from mvot_jax.sampling.cache import Cache, CachedAttention, layout
 from mvot_jax.sampling.choice import choose
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.sharded import ShardedWeights, Skeleton
-from mvot_jax.sampling.speculative import Rows, advance
+from mvot_jax.sampling.speculative import Rows, Values, advance, packed, unpacked
 from mvot_jax.sampling.widths import best_width, fixed_cost, ladder
 from mvot_jax.tokenizers.grammar import CODE, TEXT, Grammar
 
 _WAITING_SHARE = 0.25  # The loop returns for new work once this share of its rows has finished.
-_FEW_WEIGHTS = 2**20
 
 _Carry = tuple[Cache, Rows]
 _Tables = Sequence[Array]  # A grammar's candidates and kinds, and the scale of guidance.
@@ -39,11 +39,12 @@ class Loop:
   temperature: float
   top_p: float
   is_guided: bool
+  is_tiny: bool
 
 
 def loop_for(model: ShardedWeights, grammar: Grammar, config: DecodeConfig, sequences: int) -> Loop:
   mesh, drafts = model.mesh, config.decoding == "draft"
-  is_brief = sequences == 1 and sum(x.size for x in model.weights) < _FEW_WEIGHTS
+  is_brief = sequences == 1 and model.is_tiny
   return Loop(
     skeleton=model.skeleton,
     cache_layout=layout(model, sequences),
@@ -55,21 +56,35 @@ def loop_for(model: ShardedWeights, grammar: Grammar, config: DecodeConfig, sequ
     temperature=config.temperature,
     top_p=config.top_p,
     is_guided=bool(config.guidance),
+    is_tiny=model.is_tiny,
   )
 
 
 @functools.lru_cache(maxsize=32)
 def compiled(loop: Loop) -> jax.stages.Wrapped:
-  """It takes the weights, the tables, the cache and the rows, and returns the last two."""
-  everywhere = loop.cache_layout.update(spec=jax.sharding.PartitionSpec())
+  """It takes the weights, the tables, the cache, and the packed rows with their vectors.
+
+  It returns the cache and the packed rows.
+  """
+  mesh: Any = loop.cache_layout.mesh
+  everywhere = sharding.named(mesh, ())
   return jax.jit(
     functools.partial(_run, loop),
     donate_argnums=2,
     out_shardings=(loop.cache_layout, everywhere),
+    compiler_options=cpu.compiler_options(mesh, loop.is_tiny),
   )
 
 
-def _run(loop: Loop, weights: Sequence[Array], tables: _Tables, cache: Cache, rows: Rows) -> _Carry:
+def _run(
+  loop: Loop,
+  weights: Sequence[Array],
+  tables: _Tables,
+  cache: Cache,
+  table: Array,
+  vectors: Array | None = None,
+) -> tuple[Cache, Values]:
+  rows = unpacked(table, vectors)
   busy = jnp.sum(rows.is_active) * (1 - _WAITING_SHARE)
 
   def goes_on(carry: _Carry) -> Array:
@@ -85,7 +100,8 @@ def _run(loop: Loop, weights: Sequence[Array], tables: _Tables, cache: Cache, ro
     return carry
 
   with jax.default_matmul_precision("highest"):  # Else accelerators round float32 by the width.
-    return jax.lax.while_loop(goes_on, each_width, (cache, rows))
+    cache, rows = jax.lax.while_loop(goes_on, each_width, (cache, rows))
+  return cache, packed(rows)
 
 
 def _pass(

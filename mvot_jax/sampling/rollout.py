@@ -13,7 +13,7 @@ from mvot_jax.episode import Episode, Image, Latent, Part, Text
 from mvot_jax.model import memory, sharding
 from mvot_jax.sampling import cache
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler, cache_length
+from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler, cache_length, take_turns
 from mvot_jax.sampling.sharded import ShardedWeights
 from mvot_jax.sampling.trace import Trace, steps_of
 from mvot_jax.sampling.transitions import Transitions
@@ -202,13 +202,14 @@ def run_all(
   for length, members in itertools.groupby(sorted(order, key=slots, reverse=True), slots):
     group = list(members)
     own = grammar_of(rollouts[0].processor, [rollouts[index] for index in group])
-    sampler = Sampler(model, own, config, rows, length)
+    takes_two = model.is_tiny and min(len(group), fitting) >= 2 * rows
+    samplers = [Sampler(model, own, config, rows, length) for _ in range(1 + takes_two)]
     clients = (rollouts[index].run(own, transitions) for index in group)
     # The samples of a problem are neighbours, and count from 0.
     prompts = [index - rollouts[index].sample for index in group]
-    for number, trace in sampler.run(clients, prompts):
+    for number, trace in take_turns(samplers, clients, prompts):
       yield group[number], trace
-    del sampler  # Its cache goes before the next one comes.
+    del samplers  # Their caches go before the next ones come.
 
 
 def grammar_of(processor: Processor, rollouts: Sequence[Rollout] = ()) -> Grammar:

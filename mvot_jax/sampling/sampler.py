@@ -2,8 +2,8 @@
 
 import dataclasses
 import zlib
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from mvot_jax.model import sharding
 from mvot_jax.sampling import cache, passes
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.sharded import ShardedWeights
-from mvot_jax.sampling.speculative import FIRST_HITS, Rows, idle_rows
+from mvot_jax.sampling.speculative import FIRST_HITS, idle_rows, packed, unpacked
 from mvot_jax.sequences.processor import shared_prefix
 from mvot_jax.tokenizers.grammar import Grammar
 
@@ -64,6 +64,8 @@ class Sampler:
     loop = passes.loop_for(model, grammar, config, self._sequences)
     self._loop, self._rows = passes.compiled(loop), idle_rows(count, 0)
     self._cache: cache.Cache = []
+    self._asked = dict[int, Request]()  # By row.
+    self._running: jax.Array | None = None
     self._reserve(slots)
 
   def run(
@@ -74,35 +76,24 @@ class Sampler:
     Clients with the same number in `prompts` start alike. One row serves them in turn, and so
     reads their prompt once, unless other rows would be idle.
     """
-    all_clients, waiting = list(clients), dict[int, list[int]]()
-    for number in range(len(all_clients)):
-      waiting.setdefault(prompts[number] if prompts else number, []).append(number)
-    unstarted, serving = iter(list(waiting.values())), dict[int, int]()
-    queues, asked = [list[int]() for _ in self._rows.read], dict[int, Request]()
+    return take_turns([self], clients, prompts)
 
-    def refill(row: int) -> None:
-      queues[row] = queues[row] or next(unstarted, []) or max(queues, key=len)
-      if queues[row]:
-        serving[row] = queues[row].pop(0)
-
-    for row in range(len(queues)):
-      refill(row)
-    while serving:
-      finished = []
-      while idle := [row for row in serving if not self._rows.is_active[row]]:
-        for row in idle:
-          client = all_clients[serving[row]]
-          try:
-            asked[row] = client.send(self._reply(row, asked[row])) if row in asked else next(client)
-            self._start(row, asked[row])
-          except StopIteration as ended:
-            finished.append((serving.pop(row), ended.value))
-            asked.pop(row, None)
-            refill(row)
-      running = self._launch() if serving else None
-      yield from finished  # The caller scores these while the devices work.
-      if running:
-        self._rows = jax.tree.map(lambda values: hosts.gather(values).copy(), running)
+  def _serve(self, queue: "_Queue[_Result]") -> list[tuple[int, _Result]]:
+    """Waits for the running passes, gives each idle row its next request, and starts more."""
+    if self._running is not None:
+      self._rows = unpacked(hosts.gather(self._running).copy(), self._rows.vectors)
+    finished = []
+    for row in np.flatnonzero(~self._rows.is_active).tolist():
+      while not self._rows.is_active[row] and (number := queue.client_of((self, row))) is not None:
+        asked = self._asked.pop(row, None)
+        try:
+          reply: Any = asked and self._reply(row, asked)
+          self._asked[row] = queue.clients[number].send(reply)
+          self._start(row, self._asked[row])
+        except StopIteration as ended:
+          finished.append((queue.finish((self, row)), ended.value))
+    self._running = self._launch() if self._asked else None
+    return finished
 
   def _start(self, row: int, request: Request) -> None:
     start = len(request.context)
@@ -158,11 +149,12 @@ class Sampler:
     rows.read[row] = np.argmax(np.append(is_stale, True))
     table[: len(vectors)], self._rows = vectors or 0, rows
 
-  def _launch(self) -> Rows:
+  def _launch(self) -> jax.Array:
     """Starts passes that go on until some rows finish, and does not wait for them."""
+    weights, rows = self._model.weights, (packed(self._rows), self._rows.vectors)
     with jax.set_mesh(self._model.mesh):
-      self._cache, rows = self._loop(self._model.weights, self._tables, self._cache, self._rows)
-    return jax.copy_to_host_async(rows)
+      self._cache, running = self._loop(weights, self._tables, self._cache, *rows)
+    return jax.copy_to_host_async(running)
 
   def _reserve(self, slots: int) -> None:
     """Makes a larger, empty cache if needed."""
@@ -179,3 +171,41 @@ class Sampler:
     )
     self._cache = []  # The old one goes first: both might not fit.
     self._cache = cache.empty_cache(self._model, self._sequences, slots)
+
+
+def take_turns(
+  samplers: Sequence[Sampler],
+  clients: Iterable[Client[_Result]],
+  prompts: Sequence[int] | None = None,
+) -> Iterator[tuple[int, _Result]]:
+  """As `Sampler.run`. The host attends to one sampler's clients while another's passes run."""
+  queue = _Queue(clients, prompts)
+  while queue.unfinished:
+    for sampler in samplers:
+      yield from sampler._serve(queue)  # The caller scores these while the devices work.
+
+
+class _Queue(Generic[_Result]):
+  """Hands clients out to rows."""
+
+  def __init__(self, clients: Iterable[Client[_Result]], prompts: Sequence[int] | None):
+    self.clients, alike = list(clients), dict[int, list[int]]()
+    self.unfinished = len(self.clients)
+    for number in range(len(self.clients)):
+      alike.setdefault(prompts[number] if prompts else number, []).append(number)
+    self._unstarted = iter(alike.values())
+    self._lines, self._served = dict[Hashable, list[int]](), dict[Hashable, int]()
+
+  def client_of(self, row: Hashable) -> int | None:
+    """A row with none takes the next of its prompt, of a new prompt, or of the longest line."""
+    if row not in self._served:
+      lines = self._lines
+      line = lines.get(row) or next(self._unstarted, []) or max(lines.values(), key=len)
+      if not line:
+        return None
+      lines[row], self._served[row] = line, line.pop(0)
+    return self._served[row]
+
+  def finish(self, row: Hashable) -> int:
+    self.unfinished -= 1
+    return self._served.pop(row)

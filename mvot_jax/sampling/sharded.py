@@ -1,6 +1,8 @@
 """A transformer's weights on the devices, laid out for sampling."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 
 import einops
@@ -17,6 +19,7 @@ from mvot_jax.model.transformer import Transformer
 
 # Smaller models stay in the cache, and larger ones fit in memory only once.
 _PANELLED_BYTES = range(2**24, 2**32)
+_FEW_WEIGHTS = 2**20
 _PANEL = 256  # Outputs. Narrower panels are slow for more than one token.
 
 
@@ -26,6 +29,9 @@ class Skeleton:
 
   graph: nnx.GraphDef[Transformer]
   tree: jax.tree_util.PyTreeDef
+
+  def __hash__(self) -> int:
+    return hash(self.tree.num_leaves)  # Hashing the graph takes longer than several passes.
 
   def filled(self, weights: Sequence[jax.Array]) -> Transformer:
     return nnx.merge(self.graph, jax.tree.unflatten(self.tree, weights))
@@ -41,9 +47,16 @@ class ShardedWeights:
   config: TransformerConfig
   dtype: np.dtype
 
+  @functools.cached_property
+  def is_tiny(self) -> bool:
+    """Whether the host's work on a token is as much as the device's."""
+    return sum(x.size for x in self.weights) < _FEW_WEIGHTS
+
 
 def for_sampling(network: Network, rows: int) -> ShardedWeights:
   """A network that has no mesh yet goes to the one that shares out a batch of `rows`."""
+  if jax.default_backend() == "cpu" and jax.process_count() == 1:
+    rows = math.gcd(rows, max(1, jax.device_count() // 2))  # The rollouts need a core too.
   mesh = network.mesh or sharding.make_mesh(sharding.data_parallel(rows))
   if mesh not in network.derived:
     network.derived[mesh] = place(network.transformer(), mesh)

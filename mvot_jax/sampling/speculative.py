@@ -6,8 +6,9 @@ tokens    [ read | unread | draft | anything ]
                  ^read    ^settled ^drafted
 """
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -59,6 +60,32 @@ def idle_rows(count: int, slots: int) -> Rows:
     token_log_probs=np.zeros((count, slots), np.float32),
     keys=np.zeros((count, 2), np.uint32),
   )
+
+
+def packed(rows: Rows) -> Int[Values, "B N"]:
+  """All but `vectors`, as one array: sending each takes about as long as a small model's pass."""
+  fields = rows._replace(is_active=rows.is_active.astype(np.int32), vectors=None)
+  columns = [x.view(np.int32).reshape(len(x), -1) for x in fields if x is not None]
+  return (np if isinstance(rows.read, np.ndarray) else jnp).concatenate(columns, axis=1)
+
+
+def unpacked(table: Int[Values, "B N"], vectors: Float[Values, "B M D"] | None) -> Rows:
+  columns = _columns(table.shape[1], 0 if vectors is None else vectors.shape[-1])
+  found = {name: table[:, at].view(dtype) for name, at, dtype in columns}
+  return Rows(**found | {"is_active": found["is_active"] != 0}, vectors=vectors)
+
+
+@functools.cache
+def _columns(count: int, width: int) -> list[tuple[str, int | slice, Any]]:
+  """Where each field lies among `count` packed columns, if `hidden` takes `width` of them."""
+  like = idle_rows(1, (count - width - packed(idle_rows(1, 0)).size) // 2)
+  like = like._replace(is_active=like.read, hidden=np.zeros((1, width), "f") if width else None)
+  found, start = list[tuple[str, int | slice, Any]](), 0
+  for name, x in like._asdict().items():
+    if x is not None:
+      found.append((name, slice(start, start + x.size) if x.ndim > 1 else start, x.dtype))
+      start += x.size
+  return found
 
 
 def advance(

@@ -9,6 +9,7 @@ from jaxtyping import Array, Int
 from mvot_jax.sampling.speculative import Rows
 
 _LONG_LADDER = (1, 4, 8, 32, 256)
+_BRIEF_LADDER = (1, 24)
 _CACHE_COST = 8  # In tokens: each further row has a cache of its own to read.
 _WORDS = 8  # Room for a step's words beside its frame.
 
@@ -24,7 +25,7 @@ def ladder(frame_tokens: int, drafts: bool, is_brief: bool = False) -> tuple[int
   quarter, whole = (8 * math.ceil(width / 8) for width in (step / 4, step))
   if not drafts:
     return 1, whole
-  return (quarter, whole) if is_brief else (1, quarter, whole)
+  return _BRIEF_LADDER if is_brief else (1, quarter, whole)
 
 
 def fixed_cost(platform: str) -> int:

@@ -13,7 +13,7 @@ import optax
 from flax import nnx
 
 from mvot_jax.api import Model
-from mvot_jax.model import memory, sharding
+from mvot_jax.model import cpu, memory, sharding
 from mvot_jax.sequences.batch import Batch
 from mvot_jax.sequences.rows import TreeShape
 from mvot_jax.training.checkpoints import TrainState
@@ -23,8 +23,6 @@ Loss = Callable[[Model, Batch], Mapping[str, tuple[Any, ...]]]  # Each a (sum, c
 # With 32 programs in flight, XLA's CPU devices can wait for each other until it aborts the process.
 _MOST_BATCHES_AHEAD = 4
 _SEED_STRIDE = 2654435761  # Between micro-batches, so that none gets the seed of a user's next run.
-# By default XLA orders a CPU's work to overlap, which takes half as much memory again.
-_CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 class Stepper:
@@ -56,7 +54,7 @@ class Stepper:
     self.gradients = jax.jit(
       differentiated,
       out_shardings=(self._layout[0], everywhere),
-      compiler_options=_CPU_OPTIONS if mesh.devices.flat[0].platform == "cpu" else None,
+      compiler_options=cpu.compiler_options(mesh),
     )
     self.update = jax.jit(self._updated, out_shardings=(*self._layout, everywhere))
     self._measure = jax.jit(_loss_of, out_shardings=everywhere)
