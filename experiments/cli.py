@@ -70,8 +70,10 @@ def _main(argv: Sequence[str]) -> int:
     if command in ("run", "train", "evaluate", "doctor", "tokenizer train"):  # Others may share it.
       host.take_most_of_a_gpu()
     job = arguments.parse(getattr(commands, f"{command.title().replace(' ', '')}Job"), given)
-    if command in ("run", "train") and not (job.model or job.preset.startswith("anole")):
-      host.keep_freed_memory()
+    if command in ("run", "train"):
+      host.free_memory_after_compiling()
+      if not (job.model or job.preset.startswith("anole")):
+        host.keep_freed_memory()
     with failures.warnings_as_lines(), interrupts.unwinding():
       getattr(commands, command.replace(" ", "_"))(job)
   except Exception as error:

@@ -1,6 +1,7 @@
 """Process-wide settings, mostly for speed on a CPU. The library never sets them."""
 
 import ctypes
+import functools
 import gc
 import logging
 import os
@@ -22,7 +23,7 @@ _OBJECTS_FOR_A_COLLECTION = 50_000
 
 
 def prepare(offline_tpu: bool = False) -> None:
-  """Call this before NumPy and JAX are imported. `offline_tpu` lets libtpu compile, and look for no TPU."""
+  """Call this before importing NumPy or JAX. With `offline_tpu`, libtpu looks for no TPU."""
   if offline_tpu:
     os.environ.update(_OFFLINE_TPU)
   _quiet_failed_saves()
@@ -42,6 +43,19 @@ def prepare(offline_tpu: bool = False) -> None:
 def keep_freed_memory() -> None:
   """Also blocks over glibc's highest threshold, as a step's scratch is. Only for small models."""
   _tune_malloc(_NO_MMAP)
+
+
+@functools.cache
+def free_memory_after_compiling() -> None:
+  """The compiler frees hundreds of MB in small blocks, which a step's scratch cannot use."""
+  import jax  # Not before `prepare`.
+
+  def trim(event: str, duration_secs: float, **_: object) -> None:
+    if event.endswith("backend_compile_duration") and duration_secs > 1:
+      ctypes.CDLL(None).malloc_trim(0)
+
+  if platform.libc_ver()[0] == "glibc":
+    jax.monitoring.register_event_duration_secs_listener(trim)
 
 
 def take_most_of_a_gpu() -> None:

@@ -41,11 +41,9 @@ def check_free(
 
 def difference(folder: epath.Path, command: str, settings: Mapping[str, Any]) -> str | None:
   """Names the first of `settings` that the folder's run did not have."""
-  path = _record_path(folder, command)
-  record, now = files.read_versioned(path, FORMAT_VERSION), json.loads(json.dumps(settings))
-  with files.located(path):
-    before = {key: now[key] for key in (CONTENTS, SAMPLING_SEED) if key in now}
-    before |= record.get("settings", {})
+  now = json.loads(json.dumps(settings))
+  before = {key: now[key] for key in (CONTENTS, SAMPLING_SEED) if key in now}
+  before |= recorded(folder, command)
   if CONTENTS in now and before[CONTENTS] != now[CONTENTS]:
     del now[CONTENTS]  # Any other difference says more.
     return difference(folder, command, now) or "a picture or a step of its data has changed"

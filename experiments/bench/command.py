@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import pathlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from mvot_jax.api import Model
 from mvot_jax.environments import files
 from mvot_jax.environments.tasks import get_task, task_name
 from mvot_jax.experiments import host, launch_record, presets
-from mvot_jax.experiments.bench import batches, frames, scaling, traces, training
+from mvot_jax.experiments.bench import batches, frames, launches, scaling, traces, training
 from mvot_jax.experiments.bench.comparison import Comparison, Rules
 from mvot_jax.experiments.bench.sizes import PRESETS
 from mvot_jax.experiments.jobs import REQUIRED, Listed, Location, read_list, to_path
@@ -22,9 +23,8 @@ from mvot_jax.weights import origin, store
 
 _FORMAT_VERSION = 1
 _FILE = "bench.json"
-_PARTS = ("training", "traces", "frames", "batches", "scaling")
+_PARTS = ("training", "traces", "frames", "batches", "scaling", "startup", "run")
 _REPEATS = 5
-_FIRST_REPEATS = 3  # The default of earlier releases. Their folders go on with it.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,8 +35,9 @@ class BenchJob(MethodFlags):
   data: Location = option("", "Problems for it. By default, generated ones.")
   out: Location = option(REQUIRED, "The folder for bench.json.")
   parts: Listed = option("", f"Some of {','.join(_PARTS)}. By default all, or traces with --model.")
+  baseline: Location = option("", "Another checkout of this library. The part run needs it.")
   preset: str = option("cpu", "cpu, 7b (bfloat16, meant for an 80 GB GPU) or tiny (a quick trial).")
-  repeats: int = option(_REPEATS, "Timed runs of each contender.", at_least=1)
+  repeats: int | None = option(None, "Timed runs of each: 5, or as --out began.", at_least=1)
   traces: int = option(0, "Traces in a timed run. By default the preset's.", at_least=0)
 
   def is_small(self) -> bool:
@@ -57,14 +58,14 @@ def bench(job: BenchJob) -> dict[str, Any]:
   """
   parts = _checked_parts(job)
   with exclusive(out := to_path(job.out)):
-    if (outputs.recorded(out, "bench").get("repeats"), job.repeats) == (_FIRST_REPEATS, _REPEATS):
-      job = dataclasses.replace(job, repeats=_FIRST_REPEATS)
+    repeats = job.repeats or outputs.recorded(out, "bench").get("repeats", _REPEATS)
+    job = dataclasses.replace(job, repeats=repeats)
     settings = dataclasses.asdict(job) | {"out": None, "parts": None}
     outputs.check_free(out, "bench", settings, [_FILE])
     results: dict[str, Any] = {"format_version": _FORMAT_VERSION}
     if (out / _FILE).exists():
       results = files.read_versioned(out / _FILE, _FORMAT_VERSION)
-    rules = Rules(job.repeats, host.prepare_contender)
+    rules = Rules(repeats, host.prepare_contender)
     if "machine" not in results:
       with Comparison(rules) as comparison:
         results["machine"] = comparison.enter(
@@ -82,11 +83,16 @@ def bench(job: BenchJob) -> dict[str, Any]:
 
 
 def _checked_parts(job: BenchJob) -> list[str]:
-  parts = read_list(str(job.parts).lower()) or (["traces"] if job.model else _PARTS)
+  possible = [part for part in _PARTS if part != "run" or job.baseline]
+  parts = read_list(str(job.parts).lower()) or (["traces"] if job.model else possible)
   if unknown := set(parts) - set(_PARTS):
     raise ValueError(f"unknown part {min(unknown)!r}; choose from {', '.join(_PARTS)}")
   if job.preset not in PRESETS:
     raise ValueError(f"unknown preset {job.preset!r}; choose from {', '.join(PRESETS)}")
+  if ("run" in parts) != bool(job.baseline):
+    raise ValueError("the part run and --baseline need each other")
+  if job.baseline and not (to_path(job.baseline) / "mvot_jax" / "__init__.py").exists():
+    raise ValueError(f"{job.baseline} is no checkout of this library: it has no mvot_jax/")
   if job.model:
     get_task(task_name(job.task or job.index().get("task", "")))
     if "traces" not in parts:
@@ -121,6 +127,18 @@ def _measure(part: str, job: BenchJob, rules: Rules, machine: Mapping[str, Any])
     return {part: found, "batch_speedup": found["speedup"]}
   if part == "scaling":
     return {part: scaling.measure(sizes.dataset, rules)}
+  if part == "startup":
+    found = launches.measure_startup(sizes.started, rules)
+    slowest = {
+      name: max(each["timings"][name]["median_seconds"] for each in found.values())
+      for name in ("first", "later")
+    }
+    return {part: found, "solve_seconds": slowest}
+  if part == "run":
+    found = launches.measure_run(
+      pathlib.Path(job.baseline).expanduser().resolve(), sizes.run_flags, rules
+    )
+    return {part: found, "run_cpu_time_ratio": found["cpu_time_ratio"]}
   models = {}
   for each in _each_model(job):
     workload = traces.Workload(

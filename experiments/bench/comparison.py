@@ -122,8 +122,11 @@ def _timed(method: str) -> tuple[float, Any]:
   return seconds, result
 
 
+def peak_bytes(who: int) -> int:
+  """Of this process, or of its largest child."""
+  return resource.getrusage(who).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def _used() -> dict[str, Any]:
-  unit = 1 if sys.platform == "darwin" else 1024
-  on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-  peak = _contender.device_peak_bytes() or on_host
+  peak = _contender.device_peak_bytes() or peak_bytes(resource.RUSAGE_SELF)
   return {"compile_seconds": _contender.compile_seconds, "peak_bytes": peak}

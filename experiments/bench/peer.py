@@ -57,7 +57,9 @@ class _Peer:
 class Training(_Peer):
   """One row at a time, and one optimizer step for the example."""
 
-  def __init__(self, sizes: Sizes, peer_example: PeerExample, is_padded: bool, compiles: bool):
+  def __init__(
+    self, sizes: Sizes, peer_example: PeerExample, is_padded: bool, compiles: bool = False
+  ):
     super().__init__(sizes.trained, sizes.dtype, peer_example.pad)
     self._sizes, self._lesson, self._is_padded = sizes, peer_example, is_padded
     self._model = peft.get_peft_model(self._model, peft.LoraConfig(**peer_example.lora))
@@ -71,6 +73,7 @@ class Training(_Peer):
     self._distances = torch.cdist(codebook, codebook).square_().div_(codebook.shape[1])
     targets = np.concatenate([target for _, target in peer_example.rows])
     self._targets = len(targets)
+    self._compiles = compiles
     self._row_loss = torch.compile(self._of_tensors, dynamic=True) if compiles else self._of_tensors
     self._codes = int(
       np.sum((targets >= peer_example.codes.start) & (targets < peer_example.codes.stop))
@@ -85,7 +88,8 @@ class Training(_Peer):
     self._model.eval()
     with torch.no_grad():
       losses = [self._loss(*row).item() for row in self._lesson.rows[: self.timed_rows()]]
-    self._learn(self._lesson.rows[:1])  # Warms up the backward pass and the optimizer.
+    # Warms up the backward pass and the optimizer. Rows of words and of pictures compile apart.
+    self._learn(self._lesson.rows[: 4 if self._compiles else 1])
     return losses
 
   def run(self) -> None:

@@ -23,6 +23,9 @@ class Sizes:
   padded_target: int = 1299
   traces: int = 8  # For each model.
   dataset: int = 200  # Problems, and then ten times as many.
+  compiles_peer: bool = True  # A further contender, with `torch.compile`.
+  started: tuple[str, ...] = ("maze-small", "minibehavior-small", "frozenlake-small")
+  run_flags: tuple[str, ...] = ()
 
   @property
   def is_exact(self) -> bool:
@@ -58,6 +61,9 @@ PRESETS = {
     padded_target=40,
     traces=1,
     dataset=3,
+    compiles_peer=False,
+    started=("frozenlake-small",),
+    run_flags=("--steps=2", "--sizes=3", "--test_count=2"),
   ),
 }
 

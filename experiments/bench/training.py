@@ -1,6 +1,7 @@
 """LoRA training at the paper's sequence shape: our packed rows against the peer's separate ones."""
 
 import dataclasses
+import shutil
 import time
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from mvot_jax.data.batches import Batches, RowSettings
 from mvot_jax.data.sources import stored_corpus
 from mvot_jax.environments import maze
+from mvot_jax.experiments import host
 from mvot_jax.experiments.bench import synthetic
 from mvot_jax.experiments.bench.comparison import Comparison, Rules, require
 from mvot_jax.experiments.bench.ours import Ours, all_cores_or_one_accelerator
@@ -22,10 +24,11 @@ from mvot_jax.training.flops import row_flops
 from mvot_jax.training.footprint import stepper_of
 
 _MADE_BATCHES = 32  # To time the input pipeline alone.
+_COMPILED = "peer_compiled"
 
 
 def measure(sizes: Sizes, recipe: TrainConfig, rules: Rules, matmul_peak: float) -> dict[str, Any]:
-  """Times are for one example and its optimizer step."""
+  """Times are for one example and its optimizer step. Each ratio takes the peer at its best."""
   with Comparison(rules) as comparison:
     loss = comparison.enter("ours", "training:Training", sizes, recipe)
     peer_example, facts = comparison.ask("ours", "peer_example"), comparison.ask("ours", "facts")
@@ -34,9 +37,13 @@ def measure(sizes: Sizes, recipe: TrainConfig, rules: Rules, matmul_peak: float)
     tolerance = 1e-4 if sizes.is_exact else 2e-2
     require(abs(loss - sum(unpadded)) <= tolerance, f"losses of {loss} and {sum(unpadded)}")
     require(np.allclose(padded, unpadded[: len(padded)], 0, tolerance), "other losses if padded")
+    if sizes.compiles_peer and shutil.which("c++"):  # `torch.compile` needs one.
+      compiled = comparison.enter(_COMPILED, "peer:Training", sizes, peer_example, False, True)
+      require(np.allclose(compiled, unpadded, 0, tolerance), "other losses if compiled")
     timings = comparison.time()
     peer = comparison.ask("peer_padded", "versions")
   ours = timings["ours"]
+  rivals = [timings[name] for name in ("peer_unpadded", _COMPILED) if name in timings]
   padded_seconds = timings["peer_padded"].median * len(unpadded) / len(padded)
   return {
     **facts,
@@ -46,8 +53,8 @@ def measure(sizes: Sizes, recipe: TrainConfig, rules: Rules, matmul_peak: float)
     "timings": {name: timing.record() for name, timing in timings.items()},
     "peer_padded_example_seconds": padded_seconds,
     "speedup_padded": padded_seconds / ours.median,
-    "speedup_unpadded": timings["peer_unpadded"].median / ours.median,
-    "memory_ratio": ours.peak_bytes / timings["peer_unpadded"].peak_bytes,
+    "speedup_unpadded": min(rival.median for rival in rivals) / ours.median,
+    "memory_ratio": ours.peak_bytes / min(rival.peak_bytes for rival in rivals),
     "flop_utilisation": facts["model_flops"] / ours.median / matmul_peak,
     "input_share_of_a_step": facts["input_seconds"] / ours.median,
   }
@@ -58,6 +65,7 @@ class Training(Ours):
 
   def __init__(self, sizes: Sizes, recipe: TrainConfig):
     super().__init__()
+    host.free_memory_after_compiling()  # As `mvot train` does.
     self._sizes, self._processor = sizes, synthetic.processor(sizes, sizes.trained)
     self._problem, rows = synthetic.problem(sizes), -(-(sizes.actions + 1) // sizes.branches)
     self._config = dataclasses.replace(recipe, steps=1000, dtype=sizes.dtype, remat=sizes.remat)

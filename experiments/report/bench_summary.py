@@ -12,6 +12,8 @@ def summary(results: Mapping[str, Any]) -> Iterator[str]:
       f"padded): {found['speedup_padded']:.1f}x the padded peer, {found['speedup_unpadded']:.1f}x "
       f"the unpadded; {found['flop_utilisation']:.0%} of the matmul peak"
     )
+    if "memory_ratio" in found:
+      yield f"It takes {found['memory_ratio']:.2f}x the unpadded peer's memory"
     yield from _timings(found)
   for name, found in results.get("traces", {}).items():
     peer = f", {found['speedup_over_peer']:.1f}x the peer" if found["speedup_over_peer"] else ""
@@ -44,11 +46,22 @@ def summary(results: Mapping[str, Any]) -> Iterator[str]:
       f"{found['memory_ratio']:.2f}x the memory"
     )
     yield from _timings(found)
+  for name, found in results.get("startup", {}).items():
+    yield f"mvot solve --model={name}, from start to answer"
+    yield from _timings(found)
+  if found := results.get("run"):
+    ours, baseline = (min(found["accuracy"][name]) for name in ("ours", "baseline"))
+    yield (
+      f"mvot run: {found['cpu_time_ratio']:.2f}x the baseline's CPU time, with an accuracy of "
+      f"{ours:.1%} against its {baseline:.1%}"
+    )
+    yield from _timings(found)
 
 
 def _timings(found: Mapping[str, Any]) -> Iterator[str]:
   for name, timing in found["timings"].items():
+    compiling = f"compiling {seconds:5.1f} s, " if (seconds := timing["compile_seconds"]) else ""
     yield (
       f"  {name:24}{timing['median_seconds']:8.2f} s, spread {timing['spread']:4.0%}, "
-      f"compiling {timing['compile_seconds']:5.1f} s, peak {timing['peak_bytes'] / 1e9:5.2f} GB"
+      f"{compiling}peak {timing['peak_bytes'] / 1e9:5.2f} GB"
     )

@@ -28,6 +28,6 @@ def dropped(x: Array, key: UInt32[Array, " 2"], rate: float) -> Array:
 
 def with_other_masks(module: _Module, number: UInt32[Array, ""]) -> _Module:
   """A copy that shares the weights. Each number gives it masks of its own."""
-  graph, keys, rest = nnx.split(module, DropoutKey, ...)
+  graph, keys, *rest = nnx.split(module, DropoutKey, ...)
   keys = jax.tree.map(lambda key: key + number * np.uint32(0x9E3779B9), keys)
-  return nnx.merge(graph, keys, rest, copy=True)
+  return nnx.merge(graph, keys, *rest, copy=True)

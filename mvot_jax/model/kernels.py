@@ -64,7 +64,9 @@ def blocked(q: ByHead, k: ByHead, v: ByHead, mask: Mask) -> ByHead:
   """One tile of scores at a time, on any device. Tiles that are wholly masked cost nothing."""
   sees = tiled.AnyMask(jnp.broadcast_to(mask, (len(q), *mask.shape[1:])))
   queries, keys = (tiled.Tiling.of([x.shape[2]]) for x in (q, k))
-  return in_tiles(queries, keys, q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), sees).swapaxes(1, 2)
+  return in_tiles(
+    queries, keys, q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), sees
+  ).swapaxes(1, 2)
 
 
 def in_tiles(

@@ -5,6 +5,7 @@ Shapes: B batch, H heads, C channels; Q queries in M tiles of T, and K keys in N
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -60,7 +61,7 @@ class Tiling:
 
     size = min(sum(stretches), min(range(_MOST_TOKENS, 0, -16), key=cost))
     ends = np.cumsum([0, *stretches]).tolist()
-    starts = (at for start, end in zip(ends, ends[1:], strict=False) for at in range(start, end, size))
+    starts = (at for start, end in itertools.pairwise(ends) for at in range(start, end, size))
     return cls(size, (*starts, ends[-1]))
 
   def __len__(self) -> int:

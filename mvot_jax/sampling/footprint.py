@@ -58,7 +58,9 @@ def traced(
   """The program that a `Sampler` runs."""
   sequences = traces * config.sequences()
   small = [grammar.candidates, grammar.kinds, np.float32(config.guidance)]
-  tables, rows = sharding.place(jax.eval_shape(lambda x: x, (small, packed(idle_rows(traces, slots)))), model.mesh)
+  tables, rows = sharding.place(
+    jax.eval_shape(lambda x: x, (small, packed(idle_rows(traces, slots)))), model.mesh
+  )
   loop = passes.compiled(passes.loop_for(model, grammar, config, sequences))
   with jax.set_mesh(model.mesh):
     return loop.trace(model.weights, tables, cache.cache_shapes(model, sequences, slots), rows)

@@ -78,7 +78,7 @@ class Sampler:
     """
     return take_turns([self], clients, prompts)
 
-  def _serve(self, queue: "_Queue[_Result]") -> list[tuple[int, _Result]]:
+  def serve(self, queue: "_Queue[_Result]") -> list[tuple[int, _Result]]:
     """Waits for the running passes, gives each idle row its next request, and starts more."""
     if self._running is not None:
       self._rows = unpacked(hosts.gather(self._running).copy(), self._rows.vectors)
@@ -182,7 +182,7 @@ def take_turns(
   queue = _Queue(clients, prompts)
   while queue.unfinished:
     for sampler in samplers:
-      yield from sampler._serve(queue)  # The caller scores these while the devices work.
+      yield from sampler.serve(queue)  # The caller scores these while the devices work.
 
 
 class _Queue(Generic[_Result]):

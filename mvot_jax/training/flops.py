@@ -22,6 +22,6 @@ def row_flops(sizes: TransformerConfig, shape: TreeShape, trains_blocks: bool) -
   )
 
 
-@functools.cache  # Finding the shapes takes longer than a small model's step.
+@functools.cache  # It is asked for at every step.
 def _block_weights(sizes: TransformerConfig) -> int:
   return sum(math.prod(size) for name, size in tensor_shapes(sizes).items() if "_proj" in name)

@@ -2,16 +2,27 @@
 
 import dataclasses
 import json
+import os
 
 import numpy as np
 import pytest
 
 from mvot_jax.experiments import presets
-from mvot_jax.experiments.bench import frames, peer, training
+from mvot_jax.experiments.bench import frames, launches, peer, training
 from mvot_jax.experiments.bench.comparison import Comparison, Rules
 from mvot_jax.experiments.bench.sizes import PRESETS
 
 TINY = PRESETS["tiny"]
+OTHER_CHECKOUT = """
+import os, pathlib, sys
+
+def main():
+  if sys.argv[1:] != ["run", "--steps=2", "--out=out"]:
+    return "no such flag"
+  pathlib.Path(os.environ["JAX_COMPILATION_CACHE_DIR"], "program").touch(exist_ok=False)
+  os.mkdir("out")
+  pathlib.Path("out/metrics.json").write_text('{"accuracy": 0.25}')
+"""
 
 
 def test_packed_rows_have_the_loss_of_the_peers_rows_padded_or_not():
@@ -37,7 +48,21 @@ def test_the_command_times_traces_beside_the_peer(mvot, mvot_error, tmp_path, on
   )
   mvot("bench", **flags)
   assert json.loads((tmp_path / "bench.json").read_text()) == results
-  assert "holds another run" in mvot_error("bench", **flags | {"repeats": 1})
+  mvot("bench", **{name: flags[name] for name in flags.keys() - {"repeats"}})
+  assert "its repeats is 2, not 5" in mvot_error("bench", **flags | {"repeats": 5})
+
+
+def test_the_baseline_runs_its_own_code_with_no_compiled_programs(tmp_path):
+  (package := tmp_path / "mvot_jax/experiments").mkdir(parents=True)
+  for folder in package, package.parent:
+    (folder / "__init__.py").touch()
+  (package / "cli.py").write_text(OTHER_CHECKOUT)
+  run = launches.Run({**os.environ, "PYTHONPATH": str(tmp_path)}, ["--steps=2"])
+  for _ in range(2):
+    run.run()
+  assert run.accuracy() == [0.25, 0.25] and len(run.cpu_seconds()) == 2
+  with pytest.raises(OSError, match="mvot run ended with status 1: no such flag"):
+    run.check()
 
 
 def test_contenders_that_disagree_are_not_timed(monkeypatch):
@@ -60,6 +85,8 @@ def test_a_synthetic_draft_is_wrong_in_the_stated_share_of_codes():
     ({"parts": "speed"}, "unknown part 'speed'"),
     ({"preset": "huge"}, "unknown preset"),
     ({"repeats": 0}, "repeats must be at least 1"),
+    ({"parts": "run"}, "need each other"),
+    ({"baseline": "absent"}, "absent is no checkout"),
     ({"data": "x"}, "are for --model"),
     ({"model": "maze-small", "parts": "frames"}, "is for the part traces"),
     ({"model": "absent"}, "no such model folder"),

@@ -3,13 +3,16 @@
 import dataclasses
 import types
 
+import jax
 import numpy as np
 import pytest
 
 from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
-from mvot_jax.sampling import cache
+from mvot_jax.sampling import cache, rollout
 from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.sampling.sampler import take_turns
+from mvot_jax.sampling.speculative import idle_rows, packed, unpacked
 
 SAMPLING = {"temperature": 2.0, "seed": 3}
 
@@ -49,3 +52,35 @@ def test_the_7b_cache_follows_free_memory(mesh, free_gib, cache_gib, rows):
 
 def test_the_caches_size_changes_no_result():
   assert dataclasses.replace(DecodeConfig(), cache_gib=1.0, sample=2).sampling() is None
+
+
+@pytest.mark.parametrize("width", [0, 6])
+def test_rows_come_back_whole_from_one_array(width):
+  rng = np.random.default_rng(width)
+  rows = idle_rows(3, 5)
+  if width:
+    rows = rows._replace(vectors=np.ones((3, 2, width), "f"), hidden=np.ones((3, width), "f"))
+  rows = jax.tree.map(
+    lambda x: (rng.random(x.shape) * 99 * (x.dtype != bool)).astype(x.dtype), rows
+  )
+  rows.is_active[1] = True
+  on_device = jax.jit(lambda table, vectors: packed(unpacked(table, vectors)))
+  np.testing.assert_equal(
+    unpacked(np.array(on_device(packed(rows), rows.vectors)), rows.vectors), rows
+  )
+
+
+def test_samplers_that_take_turns_give_the_traces_of_one(
+  lake_model, lakes, monkeypatch, one_device
+):
+  problems, counts = [problem for problem in lakes if len(problem.executed) < 4][:3], []
+
+  def counted(samplers, *others):
+    counts.append(len(samplers))
+    return take_turns(samplers, *others)
+
+  monkeypatch.setattr(rollout, "take_turns", counted)
+  monkeypatch.setattr(rollout, "batch_rows", lambda _: 1)
+  found = lake_model.solve_all(problems, samples=2, **SAMPLING)
+  expected = [lake_model.solve(x, sample=n, **SAMPLING) for x in problems for n in range(2)]
+  assert set(counts) == {1, 2} and list(map(written, found)) == list(map(written, expected))
