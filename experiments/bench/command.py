@@ -2,7 +2,7 @@
 
 import dataclasses
 import importlib.util
-import pathlib
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -60,11 +60,13 @@ def bench(job: BenchJob) -> dict[str, Any]:
   with exclusive(out := to_path(job.out)):
     repeats = job.repeats or outputs.recorded(out, "bench").get("repeats", _REPEATS)
     job = dataclasses.replace(job, repeats=repeats)
-    settings = dataclasses.asdict(job) | {"out": None, "parts": None}
+    settings = dataclasses.asdict(job) | {"out": None, "parts": None, "baseline": None}
     outputs.check_free(out, "bench", settings, [_FILE])
     results: dict[str, Any] = {"format_version": _FORMAT_VERSION}
     if (out / _FILE).exists():
       results = files.read_versioned(out / _FILE, _FORMAT_VERSION)
+    if "run" in parts and results.get("run", {}).get("baseline") not in (None, _baseline(job)):
+      raise FileExistsError(f"{out} holds a run against another baseline; choose another --out")
     rules = Rules(repeats, host.prepare_contender)
     if "machine" not in results:
       with Comparison(rules) as comparison:
@@ -106,6 +108,10 @@ def _checked_parts(job: BenchJob) -> list[str]:
   return [part for part in _PARTS if part in parts]
 
 
+def _baseline(job: BenchJob) -> str:
+  return os.path.realpath(to_path(job.baseline))
+
+
 def _each_model(job: BenchJob) -> list[BenchJob]:
   names = [job.model] if job.model else origin.shipped_models()
   return [dataclasses.replace(job, model=name) for name in names]
@@ -135,9 +141,7 @@ def _measure(part: str, job: BenchJob, rules: Rules, machine: Mapping[str, Any])
     }
     return {part: found, "solve_seconds": slowest}
   if part == "run":
-    found = launches.measure_run(
-      pathlib.Path(job.baseline).expanduser().resolve(), sizes.run_flags, rules
-    )
+    found = launches.measure_run(_baseline(job), sizes.run_flags, rules)
     return {part: found, "run_cpu_time_ratio": found["cpu_time_ratio"]}
   models = {}
   for each in _each_model(job):

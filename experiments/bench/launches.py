@@ -28,16 +28,17 @@ def measure_startup(models: Sequence[str], rules: Rules) -> dict[str, Any]:
   return found
 
 
-def measure_run(baseline: pathlib.Path, flags: Sequence[str], rules: Rules) -> dict[str, Any]:
+def measure_run(baseline: str, flags: Sequence[str], rules: Rules) -> dict[str, Any]:
   with Comparison(rules) as comparison:
     comparison.enter("ours", "launches:Run", dict(os.environ), flags)
-    comparison.enter("baseline", "launches:Run", {**os.environ, "PYTHONPATH": str(baseline)}, flags)
+    comparison.enter("baseline", "launches:Run", {**os.environ, "PYTHONPATH": baseline}, flags)
     timings = comparison.time()
     cpu, accuracy = (
       {name: comparison.ask(name, figure) for name in timings}
       for figure in ("cpu_seconds", "accuracy")
     )
   return {
+    "baseline": baseline,
     "cpu_seconds": cpu,
     "accuracy": accuracy,
     "timings": {name: timing.record() for name, timing in timings.items()},
@@ -46,7 +47,7 @@ def measure_run(baseline: pathlib.Path, flags: Sequence[str], rules: Rules) -> d
 
 
 class _Command:
-  """It has the user's environment, and not the one that contenders get."""
+  """It has the environment of `mvot bench` itself, and not the one that contenders get."""
 
   compile_seconds = 0.0  # Its times include compiling.
 

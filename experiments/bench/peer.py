@@ -69,8 +69,7 @@ class Training(_Peer):
       weight.data.copy_(torch.from_numpy(random_tensor(name, tuple(weight.shape))))
     trained = [weight for weight in self._model.parameters() if weight.requires_grad]
     self._optimizer = torch.optim.AdamW(trained, peer_example.learning_rate, weight_decay=0)
-    codebook = self._tensor(random_tensor("codebook", (sizes.num_codes, 256)))
-    self._distances = torch.cdist(codebook, codebook).square_().div_(codebook.shape[1])
+    self._codebook = self._tensor(random_tensor("codebook", (sizes.num_codes, 256)))
     targets = np.concatenate([target for _, target in peer_example.rows])
     self._targets = len(targets)
     self._compiles = compiles
@@ -131,7 +130,9 @@ class Training(_Peer):
   ) -> torch.Tensor:
     codes, output = self._lesson.codes, self._model(input_ids=ids, use_cache=False, **options)
     logits = output.logits[0, -(len(labels) + right + 1) : -(right + 1)].float()
-    distances = self._distances[labels[at_codes] - codes.start]
+    # As in ours, with no table of all distances, which the released code keeps in 256 MB.
+    true = self._codebook[labels[at_codes] - codes.start]
+    distances = torch.cdist(true, self._codebook).square_().div_(true.shape[1])
     discrepancy = torch.sum(logits[:, codes][at_codes].softmax(-1) * distances)
     nll = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
     return nll / self._targets + discrepancy / self._codes

@@ -126,7 +126,8 @@ def module_name(layer: int, target: str) -> str:
 def start_dropout(transformer: Transformer, key: Array) -> None:
   for index, wrapper in enumerate(_wrappers(transformer)):
     shape = *wrapper.lora_A.shape[:-2], 2  # Stacked layers have a key each.
-    wrapper.key = DropoutKey(jax.random.bits(jax.random.fold_in(key, index), shape), axes=(None,))
+    bits = jax.random.bits(jax.random.fold_in(key, index), shape, jnp.uint32)
+    wrapper.key = DropoutKey(bits, axes=(None,))
 
 
 def trained_weights(config: LoraConfig | None) -> nnx.filterlib.Filter:

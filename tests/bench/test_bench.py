@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from mvot_jax.experiments import presets
-from mvot_jax.experiments.bench import frames, launches, peer, training
+from mvot_jax.experiments.bench import command, frames, launches, peer, training
 from mvot_jax.experiments.bench.comparison import Comparison, Rules
 from mvot_jax.experiments.bench.sizes import PRESETS
 
@@ -95,3 +95,20 @@ def test_a_synthetic_draft_is_wrong_in_the_stated_share_of_codes():
 def test_bad_flags(mvot_error, tmp_path, flags, cause):
   assert cause in mvot_error("bench", out=tmp_path / "out", **flags)
   assert not (tmp_path / "out").exists()
+
+
+def test_a_baseline_may_join_a_folder_but_not_replace_another(
+  mvot, mvot_error, tmp_path, monkeypatch
+):
+  monkeypatch.setattr(Comparison, "enter", lambda *_: {})
+  monkeypatch.setattr(command, "summary", lambda _: [])
+  monkeypatch.setattr(command.scaling, "measure", lambda *_: {})
+  monkeypatch.setattr(launches, "measure_run", lambda x, *_: {"baseline": x, "cpu_time_ratio": 1})
+  for name in "ab":
+    (tmp_path / name / "mvot_jax").mkdir(parents=True)
+    (tmp_path / name / "mvot_jax/__init__.py").touch()
+  out = tmp_path / "out"
+  mvot("bench", parts="scaling", out=out)
+  mvot("bench", parts="run", baseline=tmp_path / "a", out=out)
+  assert {"scaling", "run"} <= json.loads((out / "bench.json").read_text()).keys()
+  assert "another baseline" in mvot_error("bench", parts="run", baseline=tmp_path / "b", out=out)

@@ -7,7 +7,7 @@ import pytest
 import scipy.stats
 from flax import nnx
 
-from mvot_jax.model import blockwise, cpu, dropout, kernels, sharding, tiled
+from mvot_jax.model import blockwise, cpu, dropout, kernels, lora, sharding, tiled
 from mvot_jax.model.attention import TreeAttention
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.transformer import Transformer
@@ -114,3 +114,14 @@ def test_the_cpus_forms_change_no_derivative_in_either_mode(monkeypatch):
   found = derivatives()
   monkeypatch.setattr(cpu, "is_the_device", lambda: False)
   assert_close(found, derivatives(), 1e-4)
+
+
+def test_dropout_keys_have_32_bits_whatever_jaxs_default():
+  transformer = Transformer(SIZES, rngs=nnx.Rngs(0))
+  projections = transformer.layers[0].self_attn
+  config = lora.LoraConfig(rank=2, alpha=2, dropout=0.5, targets=("q_proj",), trains_head=False)
+  lora.add_lora(transformer, config)
+  with jax.enable_x64(True):
+    lora.start_dropout(transformer, jax.random.key(0))
+    found = dropout.dropped(jnp.ones(10_000), projections.q_proj.key[...], 0.5)
+  assert np.mean(np.asarray(found) == 0) == pytest.approx(0.5, abs=0.02)
