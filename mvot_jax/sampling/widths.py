@@ -9,7 +9,6 @@ from jaxtyping import Array, Int
 from mvot_jax.sampling.speculative import Rows
 
 _LONG_LADDER = (1, 4, 8, 32, 256)
-_BRIEF_LADDER = (1, 24)
 _CACHE_COST = 8  # In tokens: each further row has a cache of its own to read.
 _WORDS = 8  # Room for a step's words beside its frame.
 
@@ -22,10 +21,10 @@ def ladder(frame_tokens: int, drafts: bool, is_brief: bool = False) -> tuple[int
   step = frame_tokens + _WORDS
   if step > _LONG_LADDER[-1]:
     return _LONG_LADDER if drafts else (1, _LONG_LADDER[-1])
-  quarter, whole = (8 * math.ceil(width / 8) for width in (step / 4, step))
+  quarter, half, whole = (8 * math.ceil(step * share / 8) for share in (0.25, 0.5, 1))
   if not drafts:
     return 1, whole
-  return _BRIEF_LADDER if is_brief else (1, quarter, whole)
+  return (1, half) if is_brief else (1, quarter, whole)
 
 
 def fixed_cost(platform: str) -> int:
