@@ -72,7 +72,9 @@ def _main(argv: Sequence[str]) -> int:
     job = arguments.parse(getattr(commands, f"{command.title().replace(' ', '')}Job"), given)
     if command in ("run", "train"):
       host.free_memory_after_compiling()
-      if not (job.model or job.preset.startswith("anole")):
+      if job.model or job.preset.startswith("anole"):
+        host.return_freed_memory()
+      else:
         host.keep_freed_memory()
     with failures.warnings_as_lines(), interrupts.unwinding():
       getattr(commands, command.replace(" ", "_"))(job)

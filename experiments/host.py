@@ -7,6 +7,8 @@ import logging
 import os
 import platform
 import sys
+import threading
+import time
 from typing import Any
 
 _MAX_CPU_DEVICES = 4
@@ -20,6 +22,7 @@ _OFFLINE_TPU = {
 _MALLOC_OPTIONS = {-1: 2**30, -2: 2**26, -3: 2**25}
 _NO_MMAP, _ONE_ARENA = {-4: 0}, {-8: 1}  # M_MMAP_MAX and M_ARENA_MAX.
 _OBJECTS_FOR_A_COLLECTION = 50_000
+_SECONDS_BETWEEN_TRIMS = 3
 
 
 def prepare(offline_tpu: bool = False) -> None:
@@ -43,6 +46,19 @@ def prepare(offline_tpu: bool = False) -> None:
 def keep_freed_memory() -> None:
   """Also blocks over glibc's highest threshold, as a step's scratch is. Only for small models."""
   _tune_malloc(_NO_MMAP)
+
+
+@functools.cache
+def return_freed_memory() -> None:
+  """For large models. Each step's old weights leave gaps in glibc's arenas, which add up."""
+
+  def trim_now_and_then() -> None:
+    while True:
+      time.sleep(_SECONDS_BETWEEN_TRIMS)
+      ctypes.CDLL(None).malloc_trim(0)
+
+  if platform.libc_ver()[0] == "glibc":
+    threading.Thread(target=trim_now_and_then, daemon=True).start()
 
 
 @functools.cache

@@ -66,6 +66,7 @@ class Training(Ours):
   def __init__(self, sizes: Sizes, recipe: TrainConfig):
     super().__init__()
     host.free_memory_after_compiling()  # As `mvot train` does.
+    host.return_freed_memory()
     self._sizes, self._processor = sizes, synthetic.processor(sizes, sizes.trained)
     self._problem, rows = synthetic.problem(sizes), -(-(sizes.actions + 1) // sizes.branches)
     self._config = dataclasses.replace(recipe, steps=1000, dtype=sizes.dtype, remat=sizes.remat)

@@ -11,13 +11,18 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from mvot_jax.model import cpu, dropout, sharding
+from mvot_jax.model import cpu, dropout, sharding, tiled
 
 _LONG_ROW, _CHUNK = 2048, 768  # Tokens.
 
 
 def pays(length: int) -> bool:
   return length > _LONG_ROW and cpu.is_the_device()
+
+
+def keeping_only_attention(mix: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+  """The backward pass makes the queries, keys and values again. It saves a third of the memory."""
+  return jax.checkpoint(mix, policy=jax.checkpoint_policies.save_only_these_names(tiled.OUTPUTS))
 
 
 def apply(method: Callable[..., Any], module: nnx.Module, *inputs: Any) -> Any:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
 from mvot_jax.model.cpu import row_sums, stored
@@ -20,6 +21,7 @@ from mvot_jax.model.cpu import row_sums, stored
 Queries = Float[Array, "B Q H C"]
 Keys = Float[Array, "B K H C"]
 
+OUTPUTS = "attention"  # Their name, for a policy of `jax.checkpoint`.
 _MOST_TOKENS = 256  # In a tile.
 _MASKED = -1e30
 _slice = functools.partial(jax.lax.dynamic_slice, allow_negative_indices=False)
@@ -139,7 +141,8 @@ def _forward(
 
   is_open, (rows, length, heads, _) = mask.open_tiles(queries, keys), q.shape
   zeros = jnp.zeros(q.shape, v.dtype), jnp.zeros((rows, heads, length))
-  output, log_total = _each_open_tile(is_open, queries, keys, add_queries, zeros)
+  found = _each_open_tile(is_open, queries, keys, add_queries, zeros)
+  output, log_total = (checkpoint_name(x, OUTPUTS) for x in found)
   return output, (q, k, v, mask, is_open, output, log_total)
 
 

@@ -64,11 +64,12 @@ class Transformer(nnx.Module):
     """
     x = sharding.constrain(self._embedded(tokens, vectors), "batch", None, None)
     rotation = cpu.stored(_rotation(positions, self.config))
+    in_chunks = scan and blockwise.pays(x.shape[1])
     if isinstance(self.layers, _Block) and scan:
-      return _scanned(self.layers, x, rotation, attend)[:, skip:]
+      return _scanned(self.layers, x, rotation, attend, in_chunks)[:, skip:]
     for index in range(self.config.num_hidden_layers):
       layer, is_last = self._layer(index, x), index == self.config.num_hidden_layers - 1
-      x = layer(x, rotation, functools.partial(attend, index), skip if is_last else 0)
+      x = layer(x, rotation, functools.partial(attend, index), skip if is_last else 0, in_chunks)
       x = sharding.constrain(x, "batch", None, None)
     return x
 
@@ -123,12 +124,14 @@ def stack_layers(transformer: Transformer, donate: bool = False) -> None:
 _stacked = jax.jit(jnp.stack)
 
 
-def _scanned(layers: "_Block", x: Hidden, rotation: Rotation, attend: Attend) -> Hidden:
+def _scanned(
+  layers: "_Block", x: Hidden, rotation: Rotation, attend: Attend, in_chunks: bool
+) -> Hidden:
   graph, stacked = nnx.split(layers)
 
   @jax.checkpoint
   def block(x: Hidden, weights: nnx.State) -> tuple[Hidden, None]:
-    x = nnx.merge(graph, weights)(x, rotation, functools.partial(attend, 0), 0)
+    x = nnx.merge(graph, weights)(x, rotation, functools.partial(attend, 0), 0, in_chunks)
     return sharding.constrain(x, "batch", None, None), None
 
   return jax.lax.scan(block, x, stacked)[0]
@@ -143,12 +146,17 @@ class _Block(nnx.Module):
     self.mlp = _Mlp(config, rngs, dtype)
 
   def __call__(
-    self, x: Hidden, rotation: Rotation, attend: Callable[..., Heads], skip: int
+    self, x: Hidden, rotation: Rotation, attend: Callable[..., Heads], skip: int, in_chunks: bool
   ) -> Hidden:
-    if not blockwise.pays(x.shape[1]):
+    if not in_chunks:
       return self._output(x[:, skip:], attend(*self._heads(x, rotation, skip)))
-    q, k, v = blockwise.apply(_Block._heads, self, x, rotation)
-    return blockwise.apply(_Block._output, self, x[:, skip:], attend(q[:, skip:], k, v))
+
+    @blockwise.keeping_only_attention
+    def mixed(x: Hidden) -> Heads:
+      q, k, v = blockwise.apply(_Block._heads, self, x, rotation)
+      return attend(q[:, skip:], k, v)
+
+    return blockwise.apply(_Block._output, self, x[:, skip:], mixed(x))
 
   def _heads(self, x: Hidden, rotation: Rotation, skip: int = 0) -> tuple[Heads, Heads, Heads]:
     return self.self_attn.heads(x if self.swin_norm else self.input_layernorm(x), rotation, skip)
