@@ -110,6 +110,7 @@ class Sampler:
     kept = min(rows.read[row], start - 1)
     rows.read[row] = shared_prefix(rows.tokens[row, :kept].tolist(), request.context)
     rows.tokens[row, : len(tokens)] = tokens
+    rows.first_draft[row] = rows.tokens[row]
     rows.settled[row], rows.drafted[row], rows.limit[row] = start, len(tokens), limit
     rows.place_offset[row] = request.places.start - start
     rows.is_active[row], rows.hits[row], rows.misses[row] = True, FIRST_HITS, 1
@@ -166,6 +167,7 @@ class Sampler:
     more = [(0, 0), (0, slots - rows.tokens.shape[1])]
     self._rows = rows._replace(
       tokens=np.pad(rows.tokens, more),
+      first_draft=np.pad(rows.first_draft, more),
       token_log_probs=np.pad(rows.token_log_probs, more),
       read=np.zeros_like(rows.read),
     )

@@ -10,6 +10,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
@@ -25,6 +26,7 @@ class Rows(NamedTuple):
   """B sequences of up to S tokens. A token's index is its position, and its slot in the cache."""
 
   tokens: Int[Values, "B S"]
+  first_draft: Int[Values, "B S"]  # `tokens` before any pass.
   read: Int[Values, " B"]  # Tokens in the cache. The last settled one never is.
   settled: Int[Values, " B"]  # Tokens that are given, or that the model chose.
   drafted: Int[Values, " B"]
@@ -47,6 +49,7 @@ def idle_rows(count: int, slots: int) -> Rows:
   hits, misses = np.ones((2, count), np.float32)
   return Rows(
     tokens=np.zeros((count, slots), np.int32),
+    first_draft=np.zeros((count, slots), np.int32),
     read=read,
     settled=settled,
     drafted=drafted,
@@ -78,7 +81,7 @@ def unpacked(table: Int[Values, "B N"], vectors: Float[Values, "B M D"] | None) 
 @functools.cache
 def _columns(count: int, width: int) -> list[tuple[str, int | slice, Any]]:
   """Where each field lies among `count` packed columns, if `hidden` takes `width` of them."""
-  like = idle_rows(1, (count - width - packed(idle_rows(1, 0)).size) // 2)
+  like = idle_rows(1, (count - width - packed(idle_rows(1, 0)).size) // 3)
   like = like._replace(is_active=like.read, hidden=np.zeros((1, width), "f") if width else None)
   found, start = list[tuple[str, int | slice, Any]](), 0
   for name, x in like._asdict().items():
@@ -94,32 +97,28 @@ def advance(
   """Takes in the token that the model chose to follow each of T tokens from `rows.read` on.
 
   Choices are settled up to and including the first that differs from the draft, since until then
-  the model read only what plain decoding would have. The later ones become the new draft,
-  if the token before was agreed or the model is sure of them. `log_probs` are the choices' at
-  temperature 1, and then at the sampling temperature.
+  the model read only what plain decoding would have. The later ones go into a new draft.
+  `log_probs` are the choices' at temperature 1, and then at the sampling temperature.
   """
   width, each, (plain, tempered) = chosen.shape[1], jnp.arange(len(chosen))[:, None], log_probs
   at = rows.read[:, None] + 1 + jnp.arange(width)
-  before, is_new = (
-    jnp.asarray(rows.tokens).at[each, at].get(mode="clip"),
-    at >= rows.settled[:, None],
+  before, first = (
+    jnp.asarray(x).at[each, at].get(mode="clip") for x in (rows.tokens, rows.first_draft)
   )
+  is_new = at >= rows.settled[:, None]
   agrees = ~is_new | (drafts & (chosen == before))
   ends = is_new & ((chosen == stop) | (at + 1 >= rows.limit[:, None]))
   run = jnp.min(jnp.where(agrees & ~ends, width, jnp.arange(width)), axis=1, keepdims=True)
   is_settled = jnp.arange(width) <= run
-  # A choice that directly follows a rejected token is often noise. Taking it would spoil a good
-  # draft one token further at every pass.
-  follows_agreed = jnp.pad(agrees[:, :-1], [(0, 0), (1, 0)], constant_values=True)
-  is_taken = is_new & (is_settled | follows_agreed | (plain > _SURE)) & rows.is_active[:, None]
+  is_open = is_new & rows.is_active[:, None]
+  fallback = jnp.where(plain > _SURE, chosen, first)
+  after = _redrafted(before, *(jnp.where(is_open, x, before) for x in (chosen, fallback)))
   read = rows.read + rows.is_active * is_settled.sum(axis=1)
   judged = is_new & is_settled
   counts = judged & rows.is_active[:, None]
   beyond = rows.tokens.shape[1]
   return rows._replace(
-    tokens=jnp.asarray(rows.tokens)
-    .at[each, at]
-    .set(jnp.where(is_taken, chosen, before), mode="drop"),
+    tokens=jnp.asarray(rows.tokens).at[each, at].set(after, mode="drop"),
     read=read,
     settled=jnp.maximum(rows.settled, read + 1),
     is_active=rows.is_active & ~jnp.any(ends & is_settled, axis=1),
@@ -131,3 +130,21 @@ def advance(
     .at[each, jnp.where(counts, at, beyond)]
     .set(tempered, mode="drop"),
   )
+
+
+def _redrafted(
+  before: Int[Array, "B T"], chosen: Int[Array, "B T"], fallback: Int[Array, "B T"]
+) -> Int[Array, "B T"]:
+  """Takes the choice wherever the token before it stays as it was read, and else the fallback.
+
+  A choice that follows a wrong token is often noise. If it stayed, the next pass would build on
+  it, and so spoil a good draft one token further each time.
+  """
+  at = jnp.arange(before.shape[1])
+  if_chosen, if_not = chosen == before, fallback == before
+  # Whether a token stays is either certain, or follows from whether the one before does.
+  is_certain, turns = (if_chosen == if_not) | (at == 0), ~if_chosen & if_not
+  last_certain = jax.lax.cummax(jnp.where(is_certain, at, 0), axis=1)
+  turned = jnp.cumsum(turns, axis=1)
+  stays = (jnp.take_along_axis(if_chosen - turned, last_certain, axis=1) + turned) % 2 == 1
+  return jnp.where(jnp.pad(stays[:, :-1], [(0, 0), (1, 0)], constant_values=True), chosen, fallback)

@@ -4,12 +4,13 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
-from mvot_jax.sampling.speculative import Rows
+from mvot_jax.sampling.speculative import Rows, Values
 
-_LONG_LADDER = (1, 4, 8, 32, 256)
+_LONG_LADDER = (1, 8, 16, 32, 256)
 _CACHE_COST = 8  # In tokens: each further row has a cache of its own to read.
+_PACKING_COST = 12  # In tokens: for a product with more than one, a CPU lays the weights out anew.
 _WORDS = 8  # Room for a step's words beside its frame.
 
 
@@ -37,8 +38,16 @@ def best_width(rows: Rows, widths: tuple[int, ...], overhead: int) -> Int[Array,
   offered = np.array(widths)[:, None]
   unread = jnp.minimum(rows.settled - rows.read, offered)
   checked = jnp.clip(rows.drafted - rows.settled, 0, offered - unread)
-  chance = jnp.minimum(rows.hits / (rows.hits + rows.misses + 1e-6), 0.999)
-  accepted = chance * (1 - chance**checked) / (1 - chance)
+  wrong = 1 - rows.hits / (rows.hits + rows.misses + 1e-6)
+  # A pass also mends the draft past its first wrong token, except where two wrong ones adjoin.
+  accepted = (_run_length(wrong, checked) + _run_length(wrong**2, checked)) / 2
   gains = jnp.sum((unread + accepted) * rows.is_active, axis=1)
-  costs = overhead + _CACHE_COST * (len(rows.read) - 1) + len(rows.read) * offered[:, 0]
+  tokens = len(rows.read) * offered[:, 0]
+  costs = overhead + _CACHE_COST * (len(rows.read) - 1) + _PACKING_COST * (tokens > 1) + tokens
   return jnp.array(widths)[jnp.argmax(gains / costs)]
+
+
+def _run_length(wrong: Values, checked: Int[Array, "W B"]) -> Float[Array, "W B"]:
+  """How many of the checked tokens come before the first wrong one, on average."""
+  chance = jnp.minimum(1 - wrong, 0.999)
+  return chance * (1 - chance**checked) / (1 - chance)
