@@ -11,6 +11,7 @@ from mvot_jax.sampling.speculative import Rows, Values
 _LONG_LADDER = (1, 8, 16, 32, 256)
 _CACHE_COST = 8  # In tokens: each further row has a cache of its own to read.
 _PACKING_COST = 12  # In tokens: for a product with more than one, a CPU lays the weights out anew.
+_SWAYED = 0.01  # The share of choices that a wrong token further back changes.
 _WORDS = 8  # Room for a step's words beside its frame.
 
 
@@ -40,7 +41,7 @@ def best_width(rows: Rows, widths: tuple[int, ...], overhead: int) -> Int[Array,
   checked = jnp.clip(rows.drafted - rows.settled, 0, offered - unread)
   wrong = 1 - rows.hits / (rows.hits + rows.misses + 1e-6)
   # A pass also mends the draft past its first wrong token, except where two wrong ones adjoin.
-  accepted = (_run_length(wrong, checked) + _run_length(wrong**2, checked)) / 2
+  accepted = (_run_length(wrong, checked) + _run_length(wrong**2 + _SWAYED, checked)) / 2
   gains = jnp.sum((unread + accepted) * rows.is_active, axis=1)
   tokens = len(rows.read) * offered[:, 0]
   costs = overhead + _CACHE_COST * (len(rows.read) - 1) + _PACKING_COST * (tokens > 1) + tokens
@@ -49,5 +50,5 @@ def best_width(rows: Rows, widths: tuple[int, ...], overhead: int) -> Int[Array,
 
 def _run_length(wrong: Values, checked: Int[Array, "W B"]) -> Float[Array, "W B"]:
   """How many of the checked tokens come before the first wrong one, on average."""
-  chance = jnp.minimum(1 - wrong, 0.999)
+  chance = jnp.clip(1 - wrong, 0, 0.999)
   return chance * (1 - chance**checked) / (1 - chance)

@@ -100,7 +100,7 @@ def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
 
 def drafted(draft, **changes):
   rows = idle_rows(1, 2048)
-  rows.tokens[0, 1 : 1 + len(draft)] = draft
+  rows.tokens[0, 1 : 1 + len(draft)] = rows.first_draft[0, 1 : 1 + len(draft)] = draft
   values = {"settled": 1, "drafted": 1 + len(draft), "limit": 2000, "is_active": True}
   for name, value in (values | {"hits": FIRST_HITS} | changes).items():
     getattr(rows, name)[0] = value
@@ -116,6 +116,37 @@ def test_one_pass_redrafts_scattered_changes_but_not_the_noise_after_them():
   assert advance(rows, chosen, scores, stop=2, drafts=False).settled == 2
 
 
+def test_a_new_draft_is_that_of_a_walk_from_token_to_token():
+  rng, one_pass = np.random.default_rng(0), jax.jit(advance, static_argnums=(3, 4))
+  for _ in range(200):
+    first, before, chosen = rng.integers(5, 8, (3, 12))
+    rows, is_sure = drafted(first), rng.random(12) < 0.2
+    rows.tokens[0, 1:13] = before
+    expected, stays = [], True
+    for at in range(12):
+      expected.append(chosen[at] if stays or is_sure[at] else first[at])
+      stays = expected[-1] == before[at]
+    scores = np.stack([np.where(is_sure, -0.1, -1.0)[None]] * 2)
+    assert one_pass(rows, chosen[None], scores, 2, True).tokens[0, 1:13].tolist() == expected
+
+
+@pytest.mark.parametrize("width", [32, 256])
+def test_wide_passes_do_not_spoil_a_draft(width):
+  """The model goes by the token before, and sometimes by whether all the earlier ones are right."""
+  rng, one_pass = np.random.default_rng(0), jax.jit(advance, static_argnums=(3, 4))
+  true, is_swayed = rng.integers(3, 5000, 2048), rng.random(2048) < 0.05
+  true[0] = 0
+  rows = drafted(np.where(rng.random(1024) < 0.25, 5001, true[1:1025]), limit=1025)
+  while rows.is_active[0]:
+    at = int(rows.read[0]) + np.arange(width)
+    read = np.asarray(rows.tokens)[0, at]
+    is_off = (read != true[at]) | (is_swayed[at] & (np.cumsum(read != true[at]) > 0))
+    chosen = np.where(is_off, 5002 + (31 * read + at) % 5000, true[at + 1])[None]
+    rows = one_pass(rows, chosen, np.full((2, 1, width), -5.0), 2, True)
+  assert rows.tokens[0, :1025].tolist() == true[:1025].tolist()
+  assert rows.passes[0] < 160  # Checking the first draft alone takes one for each of 256 errors.
+
+
 def test_passes_narrow_while_a_draft_is_wrong_and_widen_when_it_is_right_again():
   ladder, rows, taken = widths.ladder(1026, True), drafted([5] * 1024), []
   one_pass = jax.jit(advance, static_argnums=(3, 4))
@@ -129,7 +160,7 @@ def test_passes_narrow_while_a_draft_is_wrong_and_widen_when_it_is_right_again()
       2,
       True,
     )
-  assert taken[0] == taken[-1] == 32 and set(taken[25:40]) == {1}
+  assert taken[0] == 32 <= taken[-1] and set(taken[25:40]) == {1}
 
 
 def test_samples_follow_the_distribution_that_transformers_gives():
