@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 _Tree = TypeVar("_Tree")
 _OPTIONS = {
@@ -51,6 +51,15 @@ def stored(found: _Tree) -> _Tree:
     return found
   always = jax.lax.optimization_barrier(True)
   return jax.lax.cond(always, lambda: found, lambda: jax.tree.map(jnp.zeros_like, found))
+
+
+def argmax(x: Float[Array, "... N"]) -> Int[Array, "..."]:
+  """As two maxima. XLA takes a value together with its index one element at a time."""
+  if not is_the_device():
+    return jnp.argmax(x, axis=-1)
+  is_best = (x == stored(x.max(axis=-1, keepdims=True))) | jnp.isnan(x)
+  from_the_end = stored(jnp.where(is_best, jnp.arange(x.shape[-1], 0, -1, jnp.float32), 0))
+  return x.shape[-1] - from_the_end.max(axis=-1).astype(jnp.int32)
 
 
 def linear(x: Float[Array, "... I"], kernel: Float[Array, "I O"], *_: Any, **__: Any) -> Array:

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
+from mvot_jax.model import cpu
+
 
 def choose(
   logits: Float[Array, "B T V"],
@@ -14,7 +16,7 @@ def choose(
 ) -> Int[Array, "B T"]:
   """Each place has its own random key, so a token does not depend on the pass that chose it."""
   if not temperature:
-    return jnp.argmax(logits, axis=-1)
+    return cpu.argmax(logits)
   logits = (logits - logits.max(axis=-1, keepdims=True)) / temperature
   if top_p < 1:
     logits = _nucleus(logits, top_p)
@@ -24,6 +26,12 @@ def choose(
     return jax.random.categorical(jax.random.fold_in(key, place), logits)
 
   return jax.vmap(jax.vmap(draw, (None, 0, 0)))(keys, places, logits)
+
+
+def log_probs_of(chosen: Int[Array, "B T"], logits: Float[Array, "B T V"]) -> Float[Array, "B T"]:
+  below_peak = logits - cpu.stored(logits.max(axis=-1, keepdims=True))
+  total = cpu.row_sums(jnp.exp(below_peak))
+  return (jnp.take_along_axis(below_peak, chosen[..., None], axis=-1) - jnp.log(total))[..., 0]
 
 
 def _nucleus(logits: Float[Array, "... V"], top_p: float) -> Float[Array, "... V"]:

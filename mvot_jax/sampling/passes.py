@@ -12,7 +12,7 @@ from jaxtyping import Array
 from mvot_jax.model import cpu, sharding
 from mvot_jax.model.attention import in_sequence
 from mvot_jax.sampling.cache import Cache, CachedAttention, layout
-from mvot_jax.sampling.choice import choose
+from mvot_jax.sampling.choice import choose, log_probs_of
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.sharded import ShardedWeights, Skeleton
 from mvot_jax.sampling.speculative import Rows, Values, advance, packed, unpacked
@@ -132,12 +132,10 @@ def _pass(
     conditional, unconditional = logits.reshape(-1, 2, *logits.shape[1:]).swapaxes(0, 1)
     scale = guidance * (kinds[places] == CODE)[..., None]
     logits = conditional + scale * (conditional - unconditional)
-  logits = jnp.where(candidates[kinds[places]], logits, -jnp.inf)
+  logits = cpu.stored(jnp.where(candidates[kinds[places]], logits, -jnp.inf))
   chosen = choose(logits, jnp.asarray(rows.keys), places, loop.temperature, loop.top_p)
-
-  def log_probs(temperature: float) -> Array:
-    scores = jax.nn.log_softmax(logits if temperature == 1 else logits / temperature)
-    return jnp.take_along_axis(scores, chosen[..., None], axis=-1)[..., 0]
-
-  both = jnp.stack([log_probs(1), log_probs(loop.temperature or 1)])
+  plain = tempered = log_probs_of(chosen, logits)
+  if loop.temperature not in (0, 1):
+    tempered = log_probs_of(chosen, logits / loop.temperature)
+  both = jnp.stack([plain, tempered])
   return attend.cache, advance(rows, chosen, both, loop.stop, loop.drafts)

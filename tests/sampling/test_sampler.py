@@ -11,7 +11,7 @@ from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.sampling import sharded, widths
-from mvot_jax.sampling.choice import choose
+from mvot_jax.sampling.choice import choose, log_probs_of
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.sampler import Request, Sampler
 from mvot_jax.sampling.speculative import FIRST_HITS, advance, idle_rows
@@ -114,6 +114,17 @@ def test_one_pass_redrafts_scattered_changes_but_not_the_noise_after_them():
   assert (after.settled, after.read) == (3, 2)
   assert after.tokens[0, 1:9].tolist() == [5, 6, 5, 5, 7, 8, 5, 5]
   assert advance(rows, chosen, scores, stop=2, drafts=False).settled == 2
+
+
+def test_greedy_choices_and_their_scores_equal_numpys_with_ties_and_masks():
+  rng = np.random.default_rng(0)
+  logits = rng.integers(-3, 3, (3, 20, 70)).astype(np.float32)
+  logits[rng.random(logits.shape) < 0.5] = -np.inf
+  logits[0, 0, 9] = np.nan
+  chosen = jax.jit(lambda x: choose(x, None, None, 0, 1))(logits)
+  np.testing.assert_array_equal(chosen, logits.argmax(axis=-1))
+  expected = logits.max(axis=-1) - np.log(np.exp(logits).sum(axis=-1))
+  np.testing.assert_allclose(log_probs_of(chosen, logits), expected, atol=1e-5)
 
 
 def test_a_new_draft_is_that_of_a_walk_from_token_to_token():
