@@ -171,7 +171,7 @@ def test_passes_narrow_while_a_draft_is_wrong_and_widen_when_it_is_right_again()
       2,
       True,
     )
-  assert taken[0] == 32 <= taken[-1] and set(taken[25:40]) == {1}
+  assert (taken[0], taken[-1]) == (32, 256) and set(taken[25:40]) == {1}
 
 
 def test_samples_follow_the_distribution_that_transformers_gives():
