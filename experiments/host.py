@@ -23,6 +23,7 @@ _MALLOC_OPTIONS = {-1: 2**30, -2: 2**26, -3: 2**25}
 _NO_MMAP, _ONE_ARENA = {-4: 0}, {-8: 1}  # M_MMAP_MAX and M_ARENA_MAX.
 _OBJECTS_FOR_A_COLLECTION = 50_000
 _SECONDS_BETWEEN_TRIMS = 3
+_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
 def prepare(offline_tpu: bool = False) -> None:
@@ -57,7 +58,7 @@ def return_freed_memory() -> None:
       time.sleep(_SECONDS_BETWEEN_TRIMS)
       ctypes.CDLL(None).malloc_trim(0)
 
-  if platform.libc_ver()[0] == "glibc":
+  if _HAS_GLIBC:
     threading.Thread(target=trim_now_and_then, daemon=True).start()
 
 
@@ -70,7 +71,7 @@ def free_memory_after_compiling() -> None:
     if event.endswith("backend_compile_duration") and duration_secs > 1:
       ctypes.CDLL(None).malloc_trim(0)
 
-  if platform.libc_ver()[0] == "glibc":
+  if _HAS_GLIBC:
     jax.monitoring.register_event_duration_secs_listener(trim)
 
 
@@ -101,7 +102,7 @@ def prepare_contender() -> None:
 
 
 def _tune_malloc(options: dict[int, int]) -> None:
-  if platform.libc_ver()[0] == "glibc":
+  if _HAS_GLIBC:
     for parameter, value in options.items():
       ctypes.CDLL(None).mallopt(parameter, value)
 

@@ -143,7 +143,7 @@ def _redrafted(
   at = jnp.arange(before.shape[1])
   if_chosen, if_not = chosen == before, fallback == before
   # Whether a token stays is either certain, or follows from whether the one before does.
-  is_certain, turns = (if_chosen == if_not) | (at == 0), ~if_chosen & if_not
+  is_certain, turns = if_chosen == if_not, ~if_chosen & if_not
   last_certain = jax.lax.cummax(jnp.where(is_certain, at, 0), axis=1)
   turned = jnp.cumsum(turns, axis=1)
   stays = (jnp.take_along_axis(if_chosen - turned, last_certain, axis=1) + turned) % 2 == 1
