@@ -3,7 +3,8 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from mvot_jax.environments.planning.task import NO_PATH, PlanningTask
 from mvot_jax.environments.protocol import VSP, Problem, Task
 from mvot_jax.environments.sampling import SPLITS, draw_split, split_of
 from mvot_jax.environments.simulation import simulate
+from mvot_jax.environments.split_rules import SplitRules
 from mvot_jax.environments.tasks import get_task, is_of_files, task_name
 from mvot_jax.environments.typed_actions import read_action, read_actions
 
@@ -80,6 +82,8 @@ def read_problems(
   frames: str | None = None,
   task: str | None = None,
   count: int = 0,
+  skip_broken: bool = False,
+  rules: SplitRules = SplitRules.DISJOINT,
 ) -> list[Problem]:
   """Reads the test split of a dataset, or all of a benchmark, the authors' layout or one file.
 
@@ -94,19 +98,27 @@ def read_problems(
     task: Which task to take from a folder that holds several. Data of another task is an error.
       A dataset of your own simulator needs it, as "module:name".
     count: If above 0, only the first so many. Of an interleaved dataset no more are then read.
+    skip_broken: Whether to leave out a row that cannot be read, and name it on standard error.
+    rules: Which rules tell the splits. A run stores those that it began with.
   """
   if count < 0:
     raise ValueError(f"count must be 0 or more; got {count}")
   if frames in ARTS:
-    return in_art(read_problems(path, frames="drawn", task=task, count=count), frames)
+    return in_art(
+      read_problems(
+        path, frames="drawn", task=task, count=count, skip_broken=skip_broken, rules=rules
+      ),
+      frames,
+    )
   source, task = _checked(path, frames), task and task_name(task)
   if folder := _our_folder(source):
     problems = _read_split(folder, source if _is_split(source) else folder / "test.jsonl", frames)
   elif folder := _tfds_folder(source, task):
     problems = _read_tfds(folder, "test", frames)
-  elif splits := interleaved_files(source, frames):
+  elif splits := interleaved_files(source, frames, rules):
     paths = splits.get("test") or [file for each in splits.values() for file in each]
-    problems = list(itertools.islice(interleaved.Dataset(paths).in_order(), count or None))
+    rows = interleaved.Dataset(paths, skip_broken, rules).in_order()
+    problems = list(itertools.islice(_sound(rows), count or None))
   elif public := benchmarks.read(source, task, frames):
     problems = public
   elif parts := _recorded_files(source, frames):
@@ -119,11 +131,11 @@ def read_problems(
 
 
 def interleaved_files(
-  path: str | os.PathLike[str], frames: str | None = None
+  path: str | os.PathLike[str], frames: str | None = None, rules: SplitRules = SplitRules.DISJOINT
 ) -> dict[str, list[epath.Path]]:
   """The files of each split, if it is an interleaved dataset."""
   source = _checked(path, frames)
-  found = {} if _our_folder(source) else interleaved.find(source)
+  found = {} if _our_folder(source) else interleaved.find(source, rules)
   if found and frames not in (None, "given"):
     raise ValueError(f"{path}: there is no simulator to draw these problems' frames with")
   return found
@@ -141,11 +153,16 @@ def frames_for(path: str | os.PathLike[str], trained_on: str | None) -> str | No
 
 
 def read_splits(
-  path: str | os.PathLike[str], *, frames: str | None = None, task: str | None = None
+  path: str | os.PathLike[str],
+  *,
+  frames: str | None = None,
+  task: str | None = None,
+  skip_broken: bool = False,
+  rules: SplitRules = SplitRules.DISJOINT,
 ) -> dict[str, list[Problem]]:
   """Reads every split. The authors' layout has none, so its problems are split by their hash."""
   if frames in ARTS:
-    drawn = read_splits(path, frames="drawn", task=task)
+    drawn = read_splits(path, frames="drawn", task=task, skip_broken=skip_broken, rules=rules)
     return {split: in_art(problems, frames) for split, problems in drawn.items()}
   source = _checked(path, frames)
   if folder := _our_folder(source):
@@ -154,12 +171,23 @@ def read_splits(
     return {s: read_problems(folder / f"{s}.jsonl", frames=frames, task=task) for s in SPLITS}
   if folder := _tfds_folder(source, task):
     return {split: _of_task(_read_tfds(folder, split, frames), task, path) for split in SPLITS}
-  if found := interleaved_files(source, frames):
-    return {s: list(interleaved.Dataset(found[s]).in_order()) if s in found else [] for s in SPLITS}
+  if found := interleaved_files(source, frames, rules):
+    data = {split: interleaved.Dataset(paths, skip_broken, rules) for split, paths in found.items()}
+    return {s: list(_sound(data[s].in_order())) if s in data else [] for s in SPLITS}
   if source.is_dir() and "train" in (parts := _recorded_files(source, frames)):
     given = {s: _of_task(recorded.read(parts[s]), task, parts[s]) for s in SPLITS if s in parts}
     return _kept_apart(given)
-  return _by_hash(read_problems(path, frames=frames, task=task))
+  return _by_hash(
+    read_problems(path, frames=frames, task=task, skip_broken=skip_broken, rules=rules)
+  )
+
+
+def _sound(problems: Iterable[Problem]) -> Iterator[Problem]:
+  for problem in problems:
+    if problem.flaw:
+      print(f"Skipped: {problem.place}: {problem.flaw}", file=sys.stderr)
+    else:
+      yield problem
 
 
 def _by_hash(problems: Sequence[Problem]) -> dict[str, list[Problem]]:

@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from mvot_jax.environments.interleaved import layouts, tables, task
+from mvot_jax.environments.interleaved import keys, layouts, tables, task
 from mvot_jax.environments.protocol import Problem
+from mvot_jax.environments.sampling import split_of_key
+from mvot_jax.environments.split_rules import SplitRules
 
 _WINDOW = 8  # Blocks whose rows are shuffled together.
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -23,7 +25,7 @@ _NAMED_FILES = 3
 _DIGESTED_BYTES = 2**20  # At each end of a file.
 
 
-def find(path: epath.Path) -> dict[str, list[epath.Path]]:
+def find(path: epath.Path, rules: SplitRules = SplitRules.DISJOINT) -> dict[str, list[epath.Path]]:
   """The files of each split, by their names or their folders'. Empty if it is no such set."""
   if not path.is_dir():
     return {"train": [path]} if tables.is_parquet(path) or _holds_traces(path) else {}
@@ -90,8 +92,13 @@ class Dataset:
   With `skip_broken`, a row that cannot be read comes as a problem with a `flaw`.
   """
 
-  def __init__(self, paths: Sequence[epath.Path], skip_broken: bool = False):
-    self.paths, self._skip_broken = paths, skip_broken
+  def __init__(
+    self,
+    paths: Sequence[epath.Path],
+    skip_broken: bool = False,
+    rules: SplitRules = SplitRules.DISJOINT,
+  ):
+    self.paths, self._skip_broken, self._rules = paths, skip_broken, rules
     self._groups, size = list[list[_Block]](), 0
     for table in map(tables.open_table, paths):
       for index, group in enumerate(table.groups):
@@ -124,6 +131,14 @@ class Dataset:
           yield problems[int(turn * len(problems))]
         position = ends[index]
       position = 0
+
+  def is_cut_test(self, problem: Problem) -> bool:
+    """Whether it is among the tenth of the rows that are the tests where no file holds any."""
+    return not problem.flaw and split_of_key(keys.opening_key(problem)) == "test"
+
+  def shows_cut_test(self, problem: Problem) -> bool:
+    """Whether training on it would show a model one of those tests."""
+    return self.is_cut_test(problem)
 
   def describe(self) -> str:
     layout, unread = "", []
@@ -158,7 +173,7 @@ class Dataset:
 
   def _read_block(self, block: _Block) -> list[Any]:
     """For each row, a function that gives its problems."""
-    parse = functools.partial(_problems, block.table.path, self._skip_broken)
+    parse = functools.partial(_problems, block.table.path, self._skip_broken, self._rules)
     return [functools.cache(functools.partial(parse, row)) for row in self._rows_of(block)]
 
   def _rows_of(self, block: _Block) -> list[tables.Row]:
@@ -172,9 +187,11 @@ class Dataset:
     return found
 
 
-def _problems(path: epath.Path, skip_broken: bool, row: tables.Row) -> list[Problem]:
+def _problems(
+  path: epath.Path, skip_broken: bool, rules: SplitRules, row: tables.Row
+) -> list[Problem]:
   try:
-    problems = task.problems_of(row, path)
+    problems = task.problems_of(row, path, rules)
     if skip_broken:  # Else a damaged picture is found only when it is too late to skip it.
       for _ in problems[-1].frames:
         pass

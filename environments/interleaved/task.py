@@ -1,9 +1,7 @@
 """A row of an interleaved dataset as problems, whose traces have words round each picture."""
 
 import dataclasses
-import hashlib
 import itertools
-import json
 import operator
 import re
 import unicodedata
@@ -12,11 +10,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from etils import epath
 
 from mvot_jax.environments import files
-from mvot_jax.environments.interleaved import layouts, pictures
+from mvot_jax.environments.interleaved import keys, layouts, pictures
 from mvot_jax.environments.interleaved.pictures import Picture
 from mvot_jax.environments.interleaved.tables import Row
-from mvot_jax.environments.protocol import Frame, Problem, Wording
+from mvot_jax.environments.protocol import Problem, Wording
 from mvot_jax.environments.simulation import LazyFrames
+from mvot_jax.environments.split_rules import SplitRules
 from mvot_jax.episode import CLOSE_ANSWER, OPEN_ANSWER, Episode, Image, Part, Text, verdict
 
 NAME = "interleaved-data"
@@ -32,7 +31,7 @@ _THINK = re.compile(r"\s*</?think>\s*")
 Item = str | Picture
 
 
-def problems_of(row: Row, path: epath.Path) -> list[Problem]:
+def problems_of(row: Row, path: epath.Path, rules: SplitRules) -> list[Problem]:
   """One for each turn of the assistant, which is given all that came before it."""
   with files.within(row.place):
     layout, record = layouts.layout_of(stored := row.record()), layouts.lowered(stored)
@@ -43,13 +42,21 @@ def problems_of(row: Row, path: epath.Path) -> list[Problem]:
   own_id = next((x for x in map(record.get, ("id", "pid")) if x is not None), None)
   name = f"{path.stem}-{row.number}" if own_id is None else str(own_id)
   replies = [index for index, (is_generated, _) in enumerate(turns) if is_generated]
-  key, problems = _key([x for is_own, items in turns if not is_own for x in items]), []
+  problems, questions, shown = list[Problem](), list[keys.Question](), set[str]()
   for number, index in enumerate(replies, 1):
     stated = conversation.answer if index == replies[-1] else None
     prompt = [item for _, items in turns[:index] for item in items]
     with files.within(row.place):
       episode = _episode(prompt, turns[index][1], stated, conversation.words_alone)
-    problems.append(_problem(episode, name + f"-{number}" * (len(replies) > 1), key, row.place))
+    if rules == SplitRules.ORIGINAL:
+      key = keys.original_key([x for is_own, items in turns if not is_own for x in items])
+    else:
+      questions.append(keys.Question.of(turns[index - 1][1]))
+      key = keys.key_of(questions)
+      shown |= keys.keys_ending_at(questions, ())
+    problem = _problem(episode, name + f"-{number}" * (len(replies) > 1), key, row.place)
+    opening = problems[0].key if problems else key
+    problems.append(dataclasses.replace(problem, opening_key=opening, inner_keys=frozenset(shown)))
   return problems
 
 
@@ -151,22 +158,14 @@ def _tidy(text: str) -> str:
   return unicodedata.normalize("NFC", text).replace("\r\n", "\n").strip()
 
 
-def _key(question: Sequence[Item]) -> str:
-  parts = [item.split() if isinstance(item, str) else _digest(item()) for item in question]
-  return hashlib.sha256(json.dumps(list(filter(None, parts))).encode()).hexdigest()[:32]
-
-
-def _digest(frame: Frame) -> str:
-  return hashlib.sha256(repr(frame.shape).encode() + frame.tobytes()).hexdigest()
-
-
-def _problem(episode: Episode, name: str, key: str, place: str) -> Problem:
+def _problem(episode: Episode, name: str, key: str, place: str) -> keys.RowProblem:
   images = [part for part in episode.parts if isinstance(part, Image)]
   question = (x.text if isinstance(x, Text) else layouts.IMAGE_MARK for x in episode.prompt)
-  return Problem(
+  return keys.RowProblem(
     id=name,
     task=NAME,
     key=key,
+    opening_key=key,
     actions=("".join(question),),
     answer=episode.answer or "",
     frames=LazyFrames(operator.attrgetter("pixels"), images),

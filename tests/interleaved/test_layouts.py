@@ -66,7 +66,8 @@ def test_each_turn_of_the_assistant_is_a_problem_with_all_before_it_given(tmp_pa
   roles = ["system", "user", "assistant", "user", "assistant"]
   turns = [{"role": role, "content": text} for role, text in zip(roles, said, strict=True)]
   first, second = read_rows([{"messages": turns}], tmp_path)
-  assert (first.answer, second.answer, first.key) == ("1", "two", second.key)
+  assert (first.answer, second.answer) == ("1", "two")
+  assert first.key != second.key
   assert contents(first.episode.prompt) == ["Be brief.\nOne?"]
   assert contents(second.episode.parts) == ["\n".join(said[:4]), "<answer>two</answer>"]
 
