@@ -15,6 +15,7 @@ from mvot_jax.data.code_cache import CodeCache
 from mvot_jax.data.corpus import Corpus, Stream
 from mvot_jax.environments import plugins
 from mvot_jax.environments.sampling import spread
+from mvot_jax.environments.split_rules import SplitRules
 from mvot_jax.model import sharding
 from mvot_jax.sequences import methods
 from mvot_jax.sequences.batch import Batch
@@ -34,8 +35,27 @@ from mvot_jax.weights import store
 from mvot_jax.weights.origin import read_origin
 
 _CODES = "codes"
+_SPLIT_RULES = "split_rules"
 
 Observer = Callable[[int, int, Model], None]  # Gets a step, the last step, and the model by then.
+
+
+def began_before_0_3(out: epath.Path) -> bool:
+  """Returns whether `out` holds a run that an earlier release began, however often it resumed."""
+  settings = outputs.recorded(out, "train")
+  if not settings or not any((out / name).exists() for name in OUTPUTS):
+    return False
+  return _SPLIT_RULES not in settings.get("settings", settings)  # GRPO's are nested.
+
+
+def split_rules(out: epath.Path) -> SplitRules:
+  """Returns the rules that the run in `out` began with, or those of a new run."""
+  return SplitRules.ORIGINAL if began_before_0_3(out) else SplitRules.DISJOINT
+
+
+def split_settings(out: epath.Path) -> dict[str, int]:
+  """Returns what a run's stored settings say of its split rules. An earlier run's say nothing."""
+  return {} if began_before_0_3(out) else {_SPLIT_RULES: int(SplitRules.DISJOINT)}
 
 
 def train(
@@ -58,6 +78,7 @@ def train(
   own = store.Replacements(*config.method_and_context(), image_tokenizer)
   settings = {"task": corpus.task, "frames": corpus.frames, **corpus.identity, **config.identity()}
   settings |= {"base": base and base.fingerprint, "wording": dataclasses.asdict(corpus.wording)}
+  settings |= split_settings(out)
   if image_tokenizer is not None:
     settings["image_tokenizer"] = PlainTokenizer(image_tokenizer, (0, 0)).settings()["codebook"]
   outputs.check_free(out, "train", settings, OUTPUTS)
