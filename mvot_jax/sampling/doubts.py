@@ -26,7 +26,7 @@ def with_flaw(trace: Trace, processor: Processor, task: str) -> Trace:
   sizes = [x for x in ([first.size] if first.size else images.sizes) if isinstance(x, int)]
   found = flaw(task, seen, trace.episode.actions, sizes)
   doubts = (found, *trace.doubts) if found else trace.doubts
-  return dataclasses.replace(trace, doubts=doubts, given=first.pixels)
+  return dataclasses.replace(trace, doubts=doubts)
 
 
 def departure(trace: Trace, actions: Sequence[str], template: Template, task: str) -> str | None:

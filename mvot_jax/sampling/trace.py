@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -56,7 +56,6 @@ class Trace:
     episode: The prompt and all that followed it, with the very tokens that were sampled.
     token_log_probs: Of each sampled token of `episode`, at the temperature that it was sampled at,
       with guidance but without the cut of `top_p`. Forced markers and edited parts have none.
-    given: The first picture.
   """
 
   steps: tuple[Step, ...]
@@ -71,10 +70,14 @@ class Trace:
   token_log_probs: Float[np.ndarray, " N"] = dataclasses.field(
     default_factory=lambda: np.zeros(0, np.float32), compare=False, repr=False
   )
-  given: Frame | None = dataclasses.field(default=None, compare=False, repr=False)
+
+  @property
+  def given(self) -> Frame | None:
+    """The first picture of the prompt, if it has one."""
+    return next(self._given_pictures(), None)
 
   def filmstrip(self) -> Frame:
-    """The given picture, each imagined frame under its words, and the answer."""
+    """The given pictures, each imagined frame under its words, and the answer."""
     return draw_filmstrip(self._panels(), self._verdict())
 
   def save(self, path: str | os.PathLike[str]) -> None:
@@ -96,8 +99,13 @@ class Trace:
     found = {"steps": steps, "ending": self.ending, "answer": self.answer, "doubts": self.doubts}
     return found | ({"plan": self.plan, "status": self.status} if self.status else {})
 
+  def _given_pictures(self) -> Iterator[Frame]:
+    for part in self.episode.prompt:
+      if isinstance(part, Image) and part.source is not None:
+        yield part.pixels
+
   def _panels(self) -> list[Panel]:
-    given = [] if self.given is None else [(self.given, "Given")]
+    given = [(picture, "Given") for picture in self._given_pictures()]
     return [*given, *map(_panel, self.steps)]
 
   def _verdict(self) -> str:
