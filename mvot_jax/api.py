@@ -19,7 +19,7 @@ from mvot_jax.model.attention_maps import Attention
 from mvot_jax.model.forward import OnLogits
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.sampling import doubts, edits, rollout, sharded
-from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.sampling.config import DecodeConfig, check_samples
 from mvot_jax.sampling.edits import EditFrame, EditWords
 from mvot_jax.sampling.trace import Step, Trace
 from mvot_jax.sequences import batch as batches
@@ -69,7 +69,10 @@ def load(
     image_tokenizer: Likewise for the image tokenizer.
   """
   own = store.Replacements.of(method, context, image_tokenizer)
-  return Model(**vars(store.read(source, dtype, adapter, vqgan, mesh, vq_dtype, own)))
+  model = Model(**vars(store.read(source, dtype, adapter, vqgan, mesh, vq_dtype, own)))
+  if method:
+    methods.check_fits_tasks(model.method, model.tasks)
+  return model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -234,6 +237,7 @@ class Model(store.Contents):
         self if name == self.task else dataclasses.replace(self, task=name, processor=processor)
       )
     if not self.task:
+      methods.check_fits_tasks(self.method, [name])
       text = tasks.get_text(name)
       template = template_for(name, text.WORDING, text.MAX_ACTIONS, numbered=False)
     if wording is not None and not isinstance(wording, Wording):
@@ -249,6 +253,8 @@ class Model(store.Contents):
       plugins.resolve(method, "method") or self.processor.method,
       plugins.resolve(context, "context") or self.processor.context,
     )
+    if method.name != self.method:
+      methods.check_fits_tasks(method.name, self.tasks)
     processor = dataclasses.replace(self.processor, method=method, context=context)
     return dataclasses.replace(self, processor=processor)
 
@@ -416,10 +422,12 @@ class Model(store.Contents):
 
     A problem's trace n is that of `solve` with `sample=n`, whatever else is in the batch.
     `cache_gib` limits the KV cache on each device, which by default takes half of what is free.
+    `samples` has the limits of `generate`.
     """
     if isinstance(problems, Problem):
       raise ValueError("solve_all takes a list of problems; for one, call solve")
     problems, traces = list(problems), dict[int, Trace]()
+    check_samples(samples, len(problems), temperature)
     sampling: dict[str, Any] = {
       "temperature": temperature,
       "top_p": top_p,
@@ -455,15 +463,14 @@ class Model(store.Contents):
     Args:
       episodes: Prompts, or episodes that are partly done. All of their parts count as given.
       decoding: As for `solve`.
-      samples: How many traces to draw from each.
+      samples: How many traces to draw from each: at most 65,536, and a million from all together.
       edit: Called with a trace's index and its episode, after each generated part. It may return
         a part to be given in that one's place.
       max_parts: If set, each trace stops after this many generated parts.
       sampling: `temperature`, `top_p`, `seed`, `sample`, `guidance` and `cache_gib`.
     """
     config = DecodeConfig(decoding=decoding, **sampling)
-    if samples < 1 or (samples > 1 and not config.temperature):
-      raise ValueError(f"samples must be 1, or more with a temperature above 0; got {samples}")
+    check_samples(samples, len(episodes), config.temperature)
     if config.guidance and not self.processor.draws:
       raise ValueError(f"guidance is for frames, and a {self.method} model draws none")
     if episodes and not self.task:

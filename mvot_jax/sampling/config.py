@@ -1,10 +1,13 @@
 """The settings of decoding."""
 
 import dataclasses
+import numbers
 
 from mvot_jax.options import check_bounds, option
 
 _LEAST = 1e-6  # Far from where float32 would turn a forbidden token's logit into NaN.
+# Every rollout of a call is set up before the first one runs.
+_MOST_SAMPLES, _MOST_TRACES = 2**16, 10**6
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,3 +45,18 @@ class DecodeConfig:
   def sequences(self) -> int:
     """How many the model reads for each trace: guidance needs one more, with no text."""
     return 2 if self.guidance else 1
+
+
+def check_samples(samples: int, prompts: int, temperature: float) -> None:
+  """Refuses a number of samples for each of `prompts` that one call cannot draw."""
+  if not isinstance(samples, numbers.Integral) or not 1 <= samples <= _MOST_SAMPLES:
+    raise ValueError(
+      f"samples must be a whole number from 1 to {_MOST_SAMPLES:,}; got {samples!r:.40}"
+    )
+  if samples > 1 and not temperature:
+    raise ValueError(f"samples must be 1, or more with a temperature above 0; got {samples}")
+  if samples > 1 and int(samples) * prompts > _MOST_TRACES:
+    raise ValueError(
+      f"{samples:,} samples of {prompts:,} problems are more than the {_MOST_TRACES:,} traces that "
+      "one call may draw; split the problems over several calls"
+    )

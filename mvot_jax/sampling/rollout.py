@@ -196,7 +196,7 @@ def run_all(
   fitting = cache.traces_that_fit(model, config, memory.free_bytes(model.mesh))
   rows = -(-min(batch_rows(len(rollouts)), fitting) // shards) * shards
   grammar = grammar_of(rollouts[0].processor, rollouts)
-  slots = [cache_length(each.expected_slots(grammar)) for each in rollouts].__getitem__
+  slots = _cache_lengths(rollouts, grammar).__getitem__
   transitions = Transitions() if config.decoding == "draft" else None
   # Or one long problem would make all the others attend over its longer cache.
   for length, members in itertools.groupby(sorted(order, key=slots, reverse=True), slots):
@@ -210,6 +210,17 @@ def run_all(
     for number, trace in take_turns(samplers, clients, prompts):
       yield group[number], trace
     del samplers  # Their caches go before the next ones come.
+
+
+def _cache_lengths(rollouts: Sequence[Rollout], grammar: Grammar) -> list[int]:
+  """Returns the cache length of each rollout. The samples of a problem share theirs."""
+  lengths = list[int]()
+  for rollout in rollouts:
+    is_another_sample = rollout.sample > 0 and lengths
+    lengths.append(
+      lengths[-1] if is_another_sample else cache_length(rollout.expected_slots(grammar))
+    )
+  return lengths
 
 
 def grammar_of(processor: Processor, rollouts: Sequence[Rollout] = ()) -> Grammar:

@@ -3,9 +3,11 @@
 import abc
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from mvot_jax.environments import tasks
+from mvot_jax.environments.interleaved import task as traces
 from mvot_jax.episode import Episode, Image, Part, Text, verdict
 from mvot_jax.sequences import contexts
 from mvot_jax.sequences.contexts import ContextPolicy
@@ -142,7 +144,7 @@ class Direct(Method):
 
 
 class Moves(Direct):
-  """Writes the moves and the answer in one response, and draws nothing."""
+  """Plans in words: it writes the moves and the answer in one response, and draws nothing."""
 
   name = "moves"
 
@@ -294,6 +296,20 @@ def check_can_learn(own: tuple[Method, ContextPolicy], new: tuple[Method, Contex
 def check_can_plan(name: str) -> None:
   if name == Direct.name:
     raise ValueError("direct writes no moves; to plan in words alone, use --method=moves")
+
+
+def check_fits_tasks(name: str, task_names: Iterable[str]) -> None:
+  """Refuses a built-in method that is made for another kind of task than one of these."""
+  for task in task_names:
+    if tasks.is_planning(task):
+      check_can_plan(name)
+    elif name == Search.name:
+      raise ValueError(f"search is for planning tasks, such as maze-plan; {task} is none")
+    elif name == Moves.name and task != traces.NAME:  # Interleaved data lists no moves.
+      raise ValueError(
+        f"{task} gives its moves in the prompt, so the method moves would only copy them; choose "
+        "a planning task, such as maze-plan, or a baseline that draws nothing: direct or cot"
+      )
 
 
 def draws_each_move(name: str) -> bool:

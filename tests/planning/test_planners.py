@@ -15,6 +15,7 @@ from mvot_jax.environments import datasets
 from mvot_jax.environments.tasks import get_task
 from mvot_jax.experiments.hosted.planning import parse_plan
 from mvot_jax.scoring.progress import Progress
+from mvot_jax.sequences import methods
 
 SEARCHING = {"model": "maze-planner", "objective": "grpo"}
 
@@ -111,6 +112,26 @@ def test_each_way_to_plan_has_the_same_prompt_and_plan(planner, hub_model, lakes
     assert model.processor.template.plan_of(episode).plan == list(lakes[3].executed)
     assert episode.actions == () and "Go " not in episode.prompt[0].text
     assert model.pack([episode]).weights.any()
+
+
+@pytest.mark.parametrize("task", ["maze", "mathworld", "gym-CliffWalking-v1", "recorded"])
+def test_the_method_moves_is_refused_where_the_moves_are_given(task):
+  methods.check_fits_tasks("moves", ["maze-plan"])
+  with pytest.raises(ValueError, match=f"{task} gives its moves in the prompt"):
+    methods.check_fits_tasks("moves", ["maze-plan", task])
+
+
+def test_no_model_is_given_a_method_that_does_not_fit_its_task(planner, lake_model, hub_model):
+  for make, cause in [
+    (lambda: lake_model.with_method("moves"), "only copy them"),
+    (lambda: lake_model.with_method(mvot_jax.Moves()), "only copy them"),
+    (lambda: mvot_jax.load("frozenlake-small", method="moves"), "only copy them"),
+    (lambda: hub_model.with_method("moves").with_task("maze"), "only copy them"),
+    (lambda: lake_model.with_method("search"), "search is for planning"),
+    (lambda: planner.with_method("direct", "latest"), "use --method=moves"),
+  ]:
+    with pytest.raises(ValueError, match=cause):
+      make()
 
 
 def test_moves_in_words_are_learned_by_heart(lakes, optimized):

@@ -38,3 +38,29 @@ def test_a_trace_saves_as_its_filmstrip_and_as_an_animation(lake_model, problem,
   assert len(list(ImageSequence.Iterator(Image.open(tmp_path / "trace.gif")))) > len(trace.steps)
   with pytest.raises(ValueError, match=r"saved as \.png or \.gif"):
     trace.save(tmp_path / "trace.jpg")
+
+
+def test_a_filmstrip_from_generate_starts_with_the_given_picture(lake_model, problem):
+  start = lake_model.prompt(problem.frames[0], problem.actions)
+  ((_, trace),) = lake_model.generate([start], max_parts=1)
+  assert not trace.steps and holds(trace.filmstrip(), problem.frames[0])
+  np.testing.assert_array_equal(trace.given, problem.frames[0])
+
+
+@pytest.mark.parametrize(
+  ("samples", "problems", "cause"),
+  [
+    (10**9, 1, "from 1 to 65,536"),
+    (0, 1, "from 1 to 65,536"),
+    (2.5, 1, "a whole number"),
+    (50_000, 21, "more than the 1,000,000 traces"),
+  ],
+)
+def test_too_many_samples_are_refused_before_any_is_drawn(
+  lake_model, problem, samples, problems, cause
+):
+  with pytest.raises(ValueError, match=cause):
+    lake_model.solve_all([problem] * problems, samples=samples, temperature=1.0)
+  start = lake_model.prompt(problem.frames[0], problem.actions)
+  with pytest.raises(ValueError, match=cause):
+    lake_model.generate([start] * problems, samples=samples, temperature=1.0)
