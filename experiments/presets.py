@@ -13,8 +13,23 @@ from mvot_jax.training.grpo import GRPOConfig
 from mvot_jax.weights.tensors import tensor_shapes
 
 ANOLE = "leloy/Anole-7b-v0.1-hf"
+FROM_SCRATCH = ("", "small", "plain")  # The names of the presets that need no pretrained weights.
 EPOCHS = 40  # The paper's, for every method.
 _SPARE_BYTES = 2**32
+
+# The default for MVoT on the paper's tasks. docs/priors.md explains each setting.
+_WINDOWED = TrainConfig(window=1, coupled_steps=True, number_steps=False, keep_last=True)
+WINDOWED = {
+  "frozenlake": dataclasses.replace(_WINDOWED, steps=1200, ending_share=0.4),
+  "maze": dataclasses.replace(_WINDOWED, steps=1200, ending_share=0.5),
+  "minibehavior": dataclasses.replace(
+    _WINDOWED, steps=1400, ending_share=0.4, swap_first_frame=0.5
+  ),
+}
+# The shares of unusual and of restarted problems that go with it.
+_RARE_PROBLEMS = {"minibehavior": (0.2, 0.25)}
+# Stored data has no broad problems to make its rare steps common, so it gets at least these.
+_STEPS_ON_STORED_DATA = 3500
 
 # Maze and MiniBehavior draw their outer walls, so their rows of codes need no end mark.
 _SMALL = {
@@ -68,12 +83,29 @@ _CHAMELEON = {
 
 
 def for_small(task: str, has_data: bool, method: str = "") -> TrainConfig:
-  """Stored data gets more steps: it has no broad problems to make its rare steps common."""
+  """Returns a small model's settings in Chameleon's own architecture, or a planner's."""
   config = _SMALL.get(task, _OTHER_TASKS)
   # A search's steps are local. Other methods must see the whole grid.
   if is_planning(task) and methods.draws_search(method):
     config = dataclasses.replace(config, window=1)
-  return dataclasses.replace(config, steps=max(config.steps, 3500)) if has_data else config
+  return _for_stored_data(config) if has_data else config
+
+
+def windowed(task: str, has_data: bool, context: str) -> TrainConfig:
+  """Returns the settings with a window and coupled steps, for one of the paper's tasks."""
+  config = WINDOWED[task]
+  if context != "latest":  # With every frame in view, the first one must be the true one.
+    config = dataclasses.replace(config, swap_first_frame=0.0)
+  return _for_stored_data(config) if has_data else config
+
+
+def rare_problems(task: str) -> tuple[float, float]:
+  """Returns the shares of unusual and of restarted problems that a windowed model trains on."""
+  return _RARE_PROBLEMS.get(task, (0.0, 0.0))
+
+
+def _for_stored_data(config: TrainConfig) -> TrainConfig:
+  return dataclasses.replace(config, steps=max(config.steps, _STEPS_ON_STORED_DATA))
 
 
 def for_mixture(parts: Sequence[TrainConfig], tasks: Sequence[str]) -> TrainConfig:
@@ -118,7 +150,10 @@ def context_for(task: str, method: str) -> str:
 
 def for_chameleon(name: str) -> TrainConfig:
   if name not in _CHAMELEON:
-    raise ValueError(f"unknown preset {name!r} for Chameleon; choose from {', '.join(_CHAMELEON)}")
+    raise ValueError(
+      f"unknown preset {name!r} for Chameleon; choose from {', '.join(_CHAMELEON)}, "
+      "or without its weights from small, plain"
+    )
   return _CHAMELEON[name]
 
 

@@ -28,7 +28,9 @@ class TrainingFlags(ModelFlags, GRPOOverrides, TrainOverrides):
     *("batch_size", "learning_rate", "mesh", "mix", "tokenizer"),
   )
 
-  preset: str = option("", "small, anole-7b (the default for Chameleon) or anole-7b-released.")
+  preset: str = option(
+    "", "small, plain (with no window), anole-7b (the default for Chameleon) or anole-7b-released."
+  )
   data: Location = option("", "A dataset, the authors' layout, JSON Lines or parquet.")
   mix: Listed = option("", "Tasks and files for one model, each with a weight: maze=3,a.parquet=1.")
   tokenizer: Location = option("", "A trained image tokenizer's folder, for a new model.")
@@ -39,11 +41,11 @@ class TrainingFlags(ModelFlags, GRPOOverrides, TrainOverrides):
   )
   broad_share: float | None = option(None, "Share of fresh problems that are long or odd (0.3).")
   broad_answers: Listed = option("", "How often each answer is among those, A first: 2,3,1,4.")
-  unusual_share: float = option(
-    0.0, "Share that step back in a maze, or handle the printer anywhere.", at_least=0
+  unusual_share: float | None = option(
+    None, "Share that step back in a maze, or handle the printer anywhere.", at_least=0
   )
-  restart_share: float = option(
-    0.0, "Share that start where an episode ended.", at_least=0, at_most=1
+  restart_share: float | None = option(
+    None, "Share that start where an episode ended.", at_least=0, at_most=1
   )
   longest_list: int = option(0, "Train on no fresh problem with more actions.", at_least=0)
   curriculum: int = option(

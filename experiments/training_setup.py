@@ -2,10 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 from etils import epath
 
 from mvot_jax import hosts, outputs
@@ -14,9 +13,10 @@ from mvot_jax.data.corpus import Corpus
 from mvot_jax.data.mixture import mixture
 from mvot_jax.environments import files, paper, plugins
 from mvot_jax.environments.tasks import is_planning
-from mvot_jax.experiments import launch_record, presets, reinforcement, training_data
+from mvot_jax.experiments import launch_record, presets, recipes, reinforcement, training_data
 from mvot_jax.experiments.jobs import to_path
-from mvot_jax.experiments.training_data import Found, Source
+from mvot_jax.experiments.recipes import run_folder as run_folder
+from mvot_jax.experiments.training_data import Source
 from mvot_jax.experiments.training_flags import TrainingFlags
 from mvot_jax.sequences import methods
 from mvot_jax.sequences.template import read_wording
@@ -27,7 +27,6 @@ from mvot_jax.training.grpo import GRPOConfig
 from mvot_jax.training.log import Logger
 from mvot_jax.training.wandb_logger import WandbLogger
 from mvot_jax.weights import store
-from mvot_jax.weights.origin import read_origin
 from mvot_jax.weights.vq_files import load_tokenizer
 
 _OF_A_NEW_MODEL = (
@@ -95,7 +94,7 @@ class Setup:
 
 
 def set_up(job: TrainingFlags, default_task: str = "") -> Setup:
-  is_anole = job.preset not in ("", "small")
+  is_anole = job.preset not in presets.FROM_SCRATCH
   if is_anole:
     presets.for_chameleon(job.preset)  # A misspelt name must not start a download.
   if is_anole and not job.model:
@@ -107,10 +106,11 @@ def set_up(job: TrainingFlags, default_task: str = "") -> Setup:
   if "," in job.task and not job.mix and not to_path(job.task.rpartition(":")[0] or ",").exists():
     job = dataclasses.replace(job, task="", mix=job.task)
   if job.mix:
-    return _set_up_mixture(job, index, images)
+    shares = {name: getattr(job, name) or 0.0 for name in ("unusual_share", "restart_share")}
+    return _set_up_mixture(dataclasses.replace(job, **shares), index, images)
   found = training_data.find(job, index, default_task)
-  job, task = found.job, found.task
-  config = _read_config(job, {task: found}, index)
+  config = recipes.read_config(found.job, {found.task: found}, index)
+  job, task = recipes.with_rare_problems(found, config), found.task
   if grpo := _read_grpo(job, task, config.method):
     is_stepwise = grpo.rollout_parts and methods.draws_each_move(config.method)
     walks = bool(is_stepwise and is_planning(task) and not job.data)
@@ -134,7 +134,7 @@ def _set_up_mixture(
   _read_grpo(job, "", "")  # Refuses its flags.
   jobs = training_data.mixed_jobs(job)
   found = {name: training_data.find(each, {}, "") for name, (each, _) in jobs.items()}
-  config = _read_config(job, found, index)
+  config = recipes.read_config(job, found, index)
   if config.epochs:
     raise ValueError("a mixture has no epochs; give --steps or --tokens")
   sources = [training_data.read_source(*each, config, True) for each in found.items()]
@@ -204,64 +204,3 @@ def _fixed_by_the_adapter(base: Model | None) -> Sequence[str]:
 def _refuse(job: TrainingFlags, names: Sequence[str], cause: str) -> None:
   if given := [name for name in names if job.has(name)]:
     raise ValueError(f"--{given[0]} {cause}")
-
-
-def _shared(choices: Sequence[str], usual: str) -> str:
-  return choices[0] if len(set(choices)) == 1 else usual
-
-
-def run_folder(job: TrainingFlags, names: Iterable[str]) -> epath.Path:
-  return to_path(getattr(job, "out", "") or f"runs/{'+'.join(names)}")
-
-
-def _fitted(preset: TrainConfig, job: TrainingFlags, out: epath.Path) -> TrainConfig:
-  """A run that has begun keeps what it began with, also on another device."""
-  begun = outputs.recorded(out, "train")
-  if kept := {name: begun[name] for name in ("dtype", "remat") if name in begun}:
-    return dataclasses.replace(preset, **kept)
-  sizes = read_origin(job.model, job.adapter or None, job.vqgan or None).checkpoint.config
-  platform = jax.default_backend()
-  # An accelerator cuts a batch into as many parts as it must.
-  rows = job.micro_batch or (job.batch_size or preset.batch_size if platform == "cpu" else 1)
-  return presets.fitted(preset, sizes, platform, rows)
-
-
-def _read_config(
-  job: TrainingFlags, by_name: Mapping[str, Found], index: Mapping[str, Any]
-) -> TrainConfig:
-  found = list(by_name.values())
-  names = [each.task for each in found]
-  is_chameleon = bool(job.model) and not store.is_small(index)
-  method, context = store.read_method(index)
-  if missing := store.missing_objects(index).keys() - job.replacements().keys():
-    raise ValueError(store.what_is_missing(index, min(missing)))
-  if not index.get("task"):
-    method = _shared([presets.method_for(x, not job.random_walks) for x in names], method)
-    context = _shared([presets.context_for(x, job.method or method) for x in names], context)
-  if any(map(is_planning, names)):
-    methods.check_can_plan(job.method or method)
-  if is_chameleon:
-    preset = presets.for_chameleon(job.preset or "anole-7b")
-    preset = preset if job.preset else _fitted(preset, job, run_folder(job, by_name))
-  else:
-    each = [presets.for_small(x.task, bool(x.job.data), job.method or method) for x in found]
-    preset = presets.for_mixture(each, names) if job.mix else each[0]
-    if job.tokenizer or (job.mix and (job.image_tokenizer or job.lossy_codes)):
-      preset = presets.for_learned_codes(preset)
-  if job.mix or found[0].streamed:
-    preset = dataclasses.replace(preset, sample_branches=True)
-  if job.mix and preset.epochs:
-    preset = dataclasses.replace(preset, epochs=0.0)
-  if is_grpo := job.objective == "grpo":
-    preset = dataclasses.replace(presets.for_grpo(preset), sample_branches=True)
-  config = job.over(
-    dataclasses.replace(preset, method=job.method or method, context=job.context or context)
-  )
-  if not is_chameleon:
-    if job.preset not in ("", "small") or job.adapter or not (config.full_finetune or is_grpo):
-      raise ValueError("adapters and the anole presets need Chameleon weights as --model")
-    if not job.has("hide_frames"):
-      config = dataclasses.replace(config, hide_frames=methods.hidden_frames(config.method))
-  if config.tokens and (job.has("steps") or job.has("epochs")):
-    raise ValueError("--tokens is a budget of its own; leave out --steps and --epochs")
-  return dataclasses.replace(config, epochs=0.0) if job.has("steps") else config

@@ -2,7 +2,7 @@
 
 import dataclasses
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from etils import epath
 
@@ -26,6 +26,7 @@ else:
   ScaleOverrides = overrides(Scale)
 
 _BATCHING = ("batch_size", "accumulate", "branches")
+_SCALES_DISTANCES = "scales_distances"
 _CLAIMS = Design(claims.CELLS, Scale(probed=100))
 
 
@@ -63,8 +64,9 @@ def study(job: StudyJob) -> epath.Path:
 
   With several workers, a script must guard it with `__main__`.
   """
-  design = _read_design(job)
-  chosen, folder = design.matching(str(job.cells)), Folder(to_path(job.out))
+  folder = Folder(to_path(job.out))
+  design = _read_design(job, outputs.recorded(folder.root, "study"))
+  chosen = design.matching(str(job.cells))
   kind = ClaimsStudy if job.preset == "claims" else EqualBudgets
   plan: Study = kind(design, folder)
   hosts.connect(job.coordinator, 1, 0)
@@ -73,7 +75,10 @@ def study(job: StudyJob) -> epath.Path:
     if cells and design.scale.model:
       store.read_index(design.scale.model)  # A misspelt name must not claim the folder.
     batching = {name: design.batching.get(name) for name in _BATCHING}
-    _claim(folder, {"preset": job.preset, **dataclasses.asdict(design.scale), **batching})
+    settings = {"preset": job.preset, **dataclasses.asdict(design.scale), **batching}
+    if design.scale.model:
+      settings[_SCALES_DISTANCES] = not design.batching.get("raw_distances")
+    _claim(folder, settings)
     if cells:
       launch_record.record(folder.root, job, design.scale, [] if design.scale.model else ["model"])
     _complete(job, plan, design, folder, cells)
@@ -97,13 +102,16 @@ def _complete(
   plan.finish()
 
 
-def _read_design(job: StudyJob) -> Design:
+def _read_design(job: StudyJob, begun: Mapping[str, object]) -> Design:
+  """`begun` holds the settings of the study in the folder, whose cells must share one loss."""
   design = _CLAIMS if job.preset == "claims" else preset(job.preset)
   if job.has("model") and not design.scale.model:
     raise ValueError(f"--model is for --preset=anole-7b; {job.preset} trains from scratch")
   if job.workers > 1 and job.coordinator:
     raise ValueError("several hosts train one cell together; leave out --workers")
   given = {name: getattr(job, name) for name in (*_BATCHING, "mesh") if getattr(job, name)}
+  if design.scale.model and begun and not begun.get(_SCALES_DISTANCES):
+    given["raw_distances"] = True
   design = Design(design.cells, job.over(design.scale), given)
   TrainConfig(**given)  # Checks the values.
   return design

@@ -106,7 +106,7 @@ class Design:
     config = presets.for_small(cell.task, has_data=True)
     if share := methods.hidden_frames(cell.variant):
       config = dataclasses.replace(config, method=cell.variant, hide_frames=share)
-    return dataclasses.replace(config, ending_share=_ENDING_SHARES[cell.task])
+    return dataclasses.replace(config, ending_share=_ENDING_SHARES[cell.task], raw_distances=True)
 
   def matching(self, patterns: str) -> list[Cell]:
     """The cells that match any of some patterns, such as "maze/*,*/cot-0"."""

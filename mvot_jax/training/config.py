@@ -209,4 +209,6 @@ class TrainConfig(
     kept |= {key: kept[key].rpartition(":")[2] for key in ("method", "context", "loss")}
     # A run that is older than a setting counts as having had it switched off.
     kept |= {f"no{key}": not kept.pop(key) for key in ("aimed_heads", "codebook_embeddings")}
+    del kept["raw_distances"]
+    kept["scales_distances"] = self.scales_distances
     return kept | {"context": None if self.context == "latest" else kept["context"]}

@@ -23,7 +23,7 @@ from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.tokenizers.vqgan_network import VQConfig
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.flops import row_flops
-from mvot_jax.training.loss import with_codebook
+from mvot_jax.training.loss import for_codebook
 from mvot_jax.training.optimizer import make_optimizer
 from mvot_jax.training.stepper import Stepper
 
@@ -129,7 +129,7 @@ def stepper_of(
 ) -> Stepper:
   """The trainer's own, for weights that come with no tokenizers."""
   model = without_tokenizers(network.on(mesh, config.attention), len(codebook))
-  loss = with_codebook(codebook, VQConfig().side ** 2, config)
+  loss = for_codebook(codebook, VQConfig().side ** 2, config)
   return Stepper(model, loss, make_optimizer(config, max(config.steps, 1)), config.seed)
 
 

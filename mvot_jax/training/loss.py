@@ -19,8 +19,9 @@ from mvot_jax.training.stepper import Loss
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LossConfig(Options):
   discrepancy_weight: float = option(1.0, "Weight of the token discrepancy loss.", at_least=0)
-  discrepancy_sum: bool = option(False, "Sum that loss over a frame, as the paper writes it.")
-  euclidean: bool = option(False, "Use the released code's unsquared distance in it, not the MSE.")
+  raw_distances: bool = option(False, "Do not divide its matrix of distances by their mean.")
+  discrepancy_sum: bool = option(False, "Sum it over a frame in raw units, as the paper writes it.")
+  euclidean: bool = option(False, "Use the released code's raw, unsquared distance, not the MSE.")
   label_smoothing: float = option(
     0.0, "Of the cross-entropy; 0.1 in the released code.", at_least=0
   )
@@ -30,44 +31,80 @@ class LossConfig(Options):
     if self.label_smoothing >= 1:
       raise ValueError(f"label_smoothing must be below 1; got {self.label_smoothing}")
 
+  @property
+  def scales_distances(self) -> bool:
+    """Whether the distances are divided by their mean, so that the codebook's units drop out."""
+    return not (self.raw_distances or self.discrepancy_sum or self.euclidean)
+
 
 def mvot_loss(
   model: Model,
   *,
   discrepancy_weight: float = 1.0,
+  raw_distances: bool = False,
   discrepancy_sum: bool = False,
   euclidean: bool = False,
   label_smoothing: float = 0.0,
 ) -> Loss:
   """Returns the paper's loss for a `Trainer`: cross-entropy plus the token discrepancy loss.
 
+  The matrix of distances between codes is computed once, here, and divided by its mean. The second
+  term is then about 1 for a uniform guess, whatever the codebook's units.
+
   Args:
     model: Gives the codebook whose distances the second term measures.
     discrepancy_weight: Scales that term.
-    discrepancy_sum: Sums it over a frame, as the paper writes it, and does not average it.
-    euclidean: Uses the released code's unsquared distance in it, not the mean squared error.
+    raw_distances: Leaves the matrix in the codebook's own units.
+    discrepancy_sum: Sums the term over a frame, in raw units, as the paper writes it.
+    euclidean: Uses the released code's unsquared distance, in raw units.
     label_smoothing: Of the cross-entropy; 0.1 in the released code.
   """
   config = LossConfig(
     discrepancy_weight=discrepancy_weight,
+    raw_distances=raw_distances,
     discrepancy_sum=discrepancy_sum,
     euclidean=euclidean,
     label_smoothing=label_smoothing,
   )
-  codebook = np.asarray(model.image_tokenizer.codebook, np.float32)
-  return with_codebook(codebook, model.processor.frame_length - 2, config)
+  return for_codebook(model.image_tokenizer.codebook, model.processor.frame_length - 2, config)
 
 
-def with_codebook(codebook: Any, frame_codes: int, config: LossConfig) -> Loss:
-  """It is a leaf of the loss, and no constant. Its table of distances would take 256 MB."""
-  codes_in_a_unit = frame_codes if config.discrepancy_sum else 1
+def for_codebook(codebook: Any, frame_codes: int, config: LossConfig) -> Loss:
+  """Precomputes the matrix of distances for a codebook, or its shape for a codebook's shape.
 
-  def loss(codebook: Array, model: Model, batch: Batch) -> dict[str, tuple[Any, ...]]:
-    return _terms(config, codes_in_a_unit, codebook, model, batch)
+  The matrix is a leaf of the loss. As a constant, Chameleon's would add 256 MB to each program.
+  """
+  if isinstance(codebook, jax.ShapeDtypeStruct):
+    shape = jax.eval_shape(codebook_distances, codebook)
+    return jax.tree_util.Partial(_MVoTLoss(config, frame_codes, mean_distance=1.0), shape)
+  distances = np.array(codebook_distances(np.asarray(codebook, np.float32), config.euclidean))
+  mean = float(distances.mean(dtype=np.float64))
+  if config.scales_distances and mean:
+    distances /= mean
+  return jax.tree_util.Partial(_MVoTLoss(config, frame_codes, mean), distances)
 
-  # A run's folder knows its loss by name.
-  loss.__name__ = f"mvot_loss{[getattr(config, x.name) for x in dataclasses.fields(LossConfig)]}"
-  return jax.tree_util.Partial(loss, codebook)
+
+def describe(loss: Loss) -> str:
+  """Returns a line on the scale of the discrepancy term, or nothing for a user's own loss."""
+  terms = getattr(loss, "func", None)
+  if not isinstance(terms, _MVoTLoss):
+    return ""
+  units = "divided by" if terms.config.scales_distances else "in raw units, with"
+  return (
+    f"Discrepancy loss: weight {terms.config.discrepancy_weight:g}, on distances between codes "
+    f"{units} their mean of {terms.mean_distance:.4g}."
+  )
+
+
+def as_begun(loss: Any, recorded_name: str | None) -> Loss:
+  """Returns `loss` in raw units, if that is how a run from before version 0.3 recorded it."""
+  terms = getattr(loss, "func", None)
+  if not isinstance(terms, _MVoTLoss) or not terms.config.scales_distances:
+    return loss
+  raw = dataclasses.replace(terms, config=dataclasses.replace(terms.config, raw_distances=True))
+  if raw.__name__ != recorded_name:
+    return loss
+  return jax.tree_util.Partial(raw, loss.args[0] * np.float32(terms.mean_distance))
 
 
 @functools.partial(jax.jit, static_argnames="euclidean")
@@ -76,57 +113,77 @@ def codebook_distances(
 ) -> Float[Array, "K K"]:
   """Returns the mean squared error between each pair of codes (Equation 3), or their distance."""
   rows = jnp.asarray(codebook, jnp.float32)
-  return _distances_from(jnp.arange(len(rows)), rows, euclidean)
-
-
-def _distances_from(
-  codes: Int[Array, "..."], codebook: Float[Array, "K D"], euclidean: bool
-) -> Float[Array, "... K"]:
-  rows = codebook - jnp.mean(codebook, axis=0)  # A common offset would drown small distances.
+  rows -= jnp.mean(rows, axis=0)  # A common offset would drown small distances.
   norms = jnp.sum(rows**2, axis=1)
-  squared = norms[codes, None] + norms - 2 * jnp.matmul(rows[codes], rows.T, precision="highest")
-  squared = jnp.where(codes[..., None] == jnp.arange(len(rows)), 0, jnp.maximum(squared, 0))
+  squared = norms[:, None] + norms - 2 * jnp.matmul(rows, rows.T, precision="highest")
+  squared = jnp.where(jnp.eye(len(rows), dtype=bool), 0, jnp.maximum(squared, 0))
   return jnp.sqrt(squared) if euclidean else squared / rows.shape[1]
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="per_token")
 def token_discrepancy_loss(
-  image_logits: Float[Array, "... K"], codes: Int[Array, "..."], distances: Float[Array, "K K"]
-) -> Float[Array, ""]:
-  """Returns the expected distance from the true code (Equation 4), as a mean over tokens."""
-  return jnp.mean(_expected(image_logits, jnp.asarray(distances)[codes]))
+  image_logits: Float[Array, "... K"],
+  codes: Int[Array, "..."],
+  distances: Float[Array, "K K"],
+  *,
+  per_token: bool = False,
+) -> Float[Array, "..."]:
+  """Returns the expected distance from the true code (Equation 4), as a mean over tokens.
+
+  With `per_token` it returns each token's own value, in the shape of `codes`.
+  """
+  logits = image_logits.astype(jnp.float32)
+  odds = jnp.exp(logits - jax.lax.stop_gradient(logits).max(axis=-1, keepdims=True))
+  expected = (row_sums(odds * jnp.asarray(distances)[codes]) / row_sums(odds))[..., 0]
+  return expected if per_token else jnp.mean(expected)
 
 
-def _terms(
-  config: LossConfig,
-  codes_in_a_unit: int,
-  codebook: Float[Array, "K D"],
-  model: Model,
-  batch: Batch,
-) -> dict[str, tuple[Any, ...]]:
+@dataclasses.dataclass(frozen=True)
+class _MVoTLoss:
   """L_C + L_D (Equation 5). Its two parts and the teacher-forced accuracies are only logged."""
-  span = model.code_ids
 
-  def of_each_token(logits: Array, targets: Array) -> dict[str, Array]:
-    nll, is_right = _cross_entropy(logits, targets)
-    if config.label_smoothing:
-      nll += config.label_smoothing * (-jnp.mean(jax.nn.log_softmax(logits), axis=-1) - nll)
-    codes = jnp.clip(targets, span.start, span.stop - 1) - span.start
-    distance = _expected(logits[..., span], _distances_from(codes, codebook, config.euclidean))
-    return {"cross_entropy": nll, "discrepancy": distance, "right": is_right}
+  config: LossConfig
+  frame_codes: int
+  mean_distance: float = dataclasses.field(compare=False)  # In the codebook's own units.
 
-  everywhere = batch.weights + batch.marker_weights
-  on_codes = batch.weights * ((batch.targets >= span.start) & (batch.targets < span.stop))
-  weights = {"cross_entropy": everywhere, "discrepancy": on_codes}
-  counts = {"cross_entropy": everywhere.sum(), "discrepancy": on_codes.sum() / codes_in_a_unit}
-  # One sum gets its gradient in the forward pass. For that, L_D is put over L_C's count.
-  totals = batch.counts or counts
-  ratio = totals["cross_entropy"] / jnp.where(totals["discrepancy"] > 0, totals["discrepancy"], 1)
-  scaled = weights | {"discrepancy": config.discrepancy_weight * ratio * on_codes}
-  total, found = model.sum_logits(of_each_token, batch, scaled, key=batch.key)
-  parts = {name: (jnp.sum(found[name] * weights[name]), counts[name], 0) for name in weights}
-  accuracies = _leaf_accuracies(found["right"], jnp.asarray(everywhere > 0), batch)
-  return {"loss": (total, counts["cross_entropy"]), **parts, **accuracies}
+  @property
+  def __name__(self) -> str:
+    """The name by which a run's folder knows this loss."""
+    config = self.config
+    settings = [
+      config.discrepancy_weight,
+      config.discrepancy_sum,
+      config.euclidean,
+      config.label_smoothing,
+    ]
+    return f"{'scaled_' if config.scales_distances else ''}mvot_loss{settings}"
+
+  def __call__(
+    self, distances: Float[Array, "K K"], model: Model, batch: Batch
+  ) -> dict[str, tuple[Any, ...]]:
+    config, span = self.config, model.code_ids
+
+    def of_each_token(logits: Array, targets: Array) -> dict[str, Array]:
+      nll, is_right = _cross_entropy(logits, targets)
+      if config.label_smoothing:
+        nll += config.label_smoothing * (-jnp.mean(jax.nn.log_softmax(logits), axis=-1) - nll)
+      codes = jnp.clip(targets, span.start, span.stop - 1) - span.start
+      distance = token_discrepancy_loss(logits[..., span], codes, distances, per_token=True)
+      return {"cross_entropy": nll, "discrepancy": distance, "right": is_right}
+
+    everywhere = batch.weights + batch.marker_weights
+    on_codes = batch.weights * ((batch.targets >= span.start) & (batch.targets < span.stop))
+    codes_in_a_unit = self.frame_codes if config.discrepancy_sum else 1
+    weights = {"cross_entropy": everywhere, "discrepancy": on_codes}
+    counts = {"cross_entropy": everywhere.sum(), "discrepancy": on_codes.sum() / codes_in_a_unit}
+    # One sum gets its gradient in the forward pass. For that, L_D is put over L_C's count.
+    totals = batch.counts or counts
+    ratio = totals["cross_entropy"] / jnp.where(totals["discrepancy"] > 0, totals["discrepancy"], 1)
+    scaled = weights | {"discrepancy": config.discrepancy_weight * ratio * on_codes}
+    total, found = model.sum_logits(of_each_token, batch, scaled, key=batch.key)
+    parts = {name: (jnp.sum(found[name] * weights[name]), counts[name], 0) for name in weights}
+    accuracies = _leaf_accuracies(found["right"], jnp.asarray(everywhere > 0), batch)
+    return {"loss": (total, counts["cross_entropy"]), **parts, **accuracies}
 
 
 def _cross_entropy(logits: Array, targets: Array) -> tuple[Array, Bool[Array, "..."]]:
@@ -136,12 +193,6 @@ def _cross_entropy(logits: Array, targets: Array) -> tuple[Array, Bool[Array, ".
   rival = jnp.where(is_own, -jnp.inf, jax.lax.stop_gradient(logits)).max(axis=-1, keepdims=True)
   peak = jax.lax.stop_gradient(jnp.maximum(own, rival))
   return (jnp.log(row_sums(jnp.exp(logits - peak))) + (peak - own))[..., 0], (own > rival)[..., 0]
-
-
-def _expected(logits: Float[Array, "... K"], values: Float[Array, "... K"]) -> Float[Array, "..."]:
-  logits = logits.astype(jnp.float32)
-  weights = jnp.exp(logits - jax.lax.stop_gradient(logits).max(axis=-1, keepdims=True))
-  return (row_sums(weights * values) / row_sums(weights))[..., 0]
 
 
 def _leaf_accuracies(

@@ -10,6 +10,8 @@ Flags = Mapping[str, Any]
 
 CHECKPOINTS = 4
 SHORT_LIST, LONG_LIST = 10, 20
+# Each cell names its own priors, so it starts from none of the default recipe's.
+_SHARED = {"preset": "plain", "raw_distances": True, "keep_last": True, "validation_rows": 16}
 # The smallest tokenizer that we found to keep the state readable. Its 5 x 5 codes fit no cell.
 TOKENIZER = {
   "task": "frozenlake",
@@ -146,9 +148,18 @@ EDITS = {
     further=("edits",),
   )
 }
+
+
+def _paired(label: str, **loss: Any) -> Variant:
+  return Variant(label, _changed(_LEARNED, **loss), 8, 400, ("embeddings",), True)
+
+
+# The first is what each of the others is compared with, seed by seed.
 DISCREPANCY = {
-  name: Variant(label, _changed(_LEARNED, discrepancy_weight=weight), 8, 400, ("embeddings",), True)
-  for name, label, weight in (("learned_no_ld", "Without L_D", 0.0), ("learned", "With L_D", 1.0))
+  "learned_no_ld": _paired("Without L_D", discrepancy_weight=0.0),
+  "learned_tenth": _paired("Weight 0.1", discrepancy_weight=0.1, raw_distances=False),
+  "learned_scaled": _paired("Weight 1", discrepancy_weight=1.0, raw_distances=False),
+  "learned": _paired("Weight 1, raw distances", discrepancy_weight=1.0),
 }
 VARIANTS = METHODS | PRIORS | LISTS | EDITS | DISCREPANCY
 CELLS = [
@@ -163,4 +174,4 @@ CELLS = [
 def flags_of(cell: Cell) -> dict[str, Any]:
   """The model is the last checkpoint, so nothing is chosen by its scores."""
   own = VARIANTS[cell.variant].flags[cell.task]
-  return {"task": cell.task, "seed": cell.seed, "keep_last": True, "validation_rows": 16, **own}
+  return {"task": cell.task, "seed": cell.seed, **_SHARED, **own}

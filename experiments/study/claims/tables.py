@@ -131,21 +131,29 @@ def _priors(folder: Folder) -> Iterator[Row]:
 
 
 def _discrepancy(folder: Folder) -> Iterator[Row]:
-  if len(groups := _groups(folder, design.DISCREPANCY)) < 2:
-    return
-  without, with_it = groups
-  for metric in _OF_FRAMES:
-    if gain := with_it.minus(without, metric):
-      means = {group.label: group.mean(metric) for group in groups}
-      yield {"Score": USUAL_METRICS[metric], **means, "Difference": gain[0], "Pairs": gain[1]}
-  found = {
-    VARIANTS[x].label: _records(folder, "frozenlake", x, "embeddings") for x in design.DISCREPANCY
-  }
-  if all(found.values()):
-    overlaps = {
-      label: Share(statistics.fmean(x["overlap"] for x in each)) for label, each in found.items()
+  """Each loss's own scores."""
+  for _, variant, group in _each(folder, design.DISCREPANCY):
+    overlaps = [x["overlap"] for x in _records(folder, "frozenlake", variant, "embeddings")]
+    yield {
+      "Loss": group.label,
+      "Seeds": len(group.runs),
+      **{USUAL_METRICS[metric]: group.mean(metric) for metric in _OF_FRAMES},
+      "Neighbours shared": Share(statistics.fmean(overlaps)) if overlaps else None,
     }
-    yield {"Score": "Neighbours shared with the codebook", **overlaps}
+
+
+def _discrepancy_gains(folder: Folder) -> Iterator[Row]:
+  """Each loss's scores less those of the same seeds without it."""
+  baseline, *others = design.DISCREPANCY
+  if not (without := _group(folder, "frozenlake", baseline)):
+    return
+  for group in _groups(folder, others):
+    gains = {metric: gain for metric in _OF_FRAMES if (gain := group.minus(without, metric))}
+    yield {
+      "Loss": group.label,
+      "Pairs": gains["accuracy"][1],
+      **{USUAL_METRICS[metric]: gain for metric, (gain, _) in gains.items()},
+    }
 
 
 def _longer(folder: Folder) -> Iterator[Row]:
@@ -242,8 +250,13 @@ _TABLES = {
   ),
   "discrepancy": (
     "The discrepancy loss",
-    "On learned codes with random embeddings, with 95% t intervals over paired seeds.",
+    "On learned codes with random embeddings. Distances are divided by their mean, unless raw.",
     _discrepancy,
+  ),
+  "discrepancy_gains": (
+    "What the discrepancy loss adds",
+    "Beside the same seeds without it, with 95% t intervals.",
+    _discrepancy_gains,
   ),
   "longer": (
     "Longer lists, and the full context",
