@@ -16,6 +16,7 @@ from mvot_jax.episode import Frame as Frame
 
 Cell = tuple[int, int]  # (row, column), from the top left.
 VSP, VPRL = "VSP", "VPRL"  # The public benchmarks.
+MISSION = "{mission}"  # In an instruction, stands for each problem's own mission.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,20 @@ class Wording:
   first_caption: str = ""
   before_picture: str = "First picture:\n"  # After the list of actions.
   after_picture: str = ""  # After the first frame and its caption.
+
+  @property
+  def needs_mission(self) -> bool:
+    """Whether each problem brings words of its own for the instruction."""
+    return MISSION in self.instruction
+
+  def with_mission(self, mission: str) -> "Wording":
+    """Returns the wording of one problem. An instruction with no place for a mission stays."""
+    if not self.needs_mission:
+      return self
+    if not mission.strip():
+      raise ValueError("each problem of this task has a mission; give it as --mission or mission=")
+    instruction = self.instruction.replace(MISSION, " ".join(mission.split()))
+    return dataclasses.replace(self, instruction=instruction)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +67,9 @@ class Problem:
     captions: One for each frame; empty strings where the task has none.
     size: Cells along a side, for grid tasks; rows and columns if they differ.
     focus: One for each frame, for grid tasks.
-    layout: The first state as JSON, for simulated tasks.
+    layout: The first state as JSON, for simulated tasks. Of your own, it is what `to_json` gives.
+    has_own_layout: Whether that is so. Only a built-in task's layout includes the `size`.
+    mission: What a Gymnasium environment asks of its agent in words, which the prompt holds.
     description: The first state in words. Models never see it.
     drawn_frames: The same frames in our art, where `frames` are pictures from disk and the reader
       was not told which kind to use. A model then takes the kind that it was trained on.
@@ -76,7 +93,9 @@ class Problem:
   captions: tuple[str, ...] = dataclasses.field(repr=False)
   size: Size | None = None
   focus: tuple[Focus, ...] | None = dataclasses.field(default=None, repr=False)
-  layout: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)
+  layout: Any = dataclasses.field(default=None, repr=False)
+  has_own_layout: bool = dataclasses.field(default=False, repr=False)
+  mission: str = dataclasses.field(default="", repr=False)
   description: str = dataclasses.field(default="", repr=False)
   drawn_frames: Sequence[Frame] | None = dataclasses.field(default=None, repr=False, compare=False)
   step_words: tuple[str, ...] | None = dataclasses.field(default=None, repr=False)
@@ -93,6 +112,13 @@ class Problem:
   def executed(self) -> tuple[str, ...]:
     """The actions that ran before the episode ended."""
     return self.actions[: len(self.frames) - 1] if self.step_words is None else self.step_words
+
+  @property
+  def stored_layout(self) -> Mapping[str, Any]:
+    """The first state with its size, as a dataset stores it; empty if there is no simulator."""
+    if self.has_own_layout:
+      return {"size": self.size, "state": self.layout}
+    return self.layout or {}
 
   def with_frames(self, kind: str) -> "Problem":
     """With its frames of that kind, such as "drawn", if it has them beside its own."""

@@ -1,5 +1,6 @@
 """The tasks by name."""
 
+import re
 from typing import Any
 
 from mvot_jax.environments import frozenlake, gym_simulator, maze, minibehavior, plugins, recorded
@@ -9,6 +10,7 @@ from mvot_jax.environments.mathworld import task as mathworld
 from mvot_jax.environments.planning import task as planning
 from mvot_jax.environments.protocol import Task, TaskText
 from mvot_jax.environments.simulator import SimulatedTask, Simulator
+from mvot_jax.environments.split_rules import SplitRules
 from mvot_jax.environments.typed_actions import letters
 from mvot_jax.environments.typed_actions import read_action as read_action
 from mvot_jax.environments.typed_actions import read_actions as read_actions
@@ -37,8 +39,8 @@ def task_name(given: str) -> str:
   return task.NAME
 
 
-def get_task(name: str) -> Any:
-  """A `Task`, or a `PlanningTask`."""
+def get_task(name: str, rules: SplitRules = SplitRules.DISJOINT) -> Any:
+  """Returns a `Task` or a `PlanningTask`, which draws the problems of a run under `rules`."""
   if task := _imported.get(name) or _BUILT_IN.get(letters(name)):
     return task
   if _of_files(name):
@@ -47,6 +49,11 @@ def get_task(name: str) -> Any:
     return _imported[task_name(f"{gym_simulator.PREFIX}:{env_id}")]
   cause = f"unknown task {name!r}" if name else "say which task with --task"
   raise ValueError(f"{cause}; choose from {', '.join(NAMES)}, gym:ID, or give yours as module:name")
+
+
+def ends_in_option(given: str) -> bool:
+  """Whether its last `=` sets an option of an environment, and so is no weight in a mixture."""
+  return bool(re.fullmatch(rf"{gym_simulator.PREFIX}:.*:\w+=[^:=]*", given))
 
 
 def is_users_own(name: str) -> bool:
@@ -62,9 +69,9 @@ def is_planning(name: str) -> bool:
   return any(name == task.NAME for task in planning.TASKS)
 
 
-def get_text(name: str) -> TaskText:
+def get_text(name: str, rules: SplitRules = SplitRules.DISJOINT) -> TaskText:
   """The words of a task, which need no simulator."""
-  return _of_files(name) or get_task(name)
+  return _of_files(name) or get_task(name, rules)
 
 
 def is_of_files(name: str) -> bool:

@@ -44,6 +44,12 @@ class Template:
     """Whether any sentence may be an action."""
     return not self.wording.actions
 
+  def with_mission(self, mission: str) -> "Template":
+    """Returns the template of one problem, if each problem of the task has its own mission."""
+    if not self.wording.needs_mission:
+      return self
+    return dataclasses.replace(self, wording=self.wording.with_mission(mission))
+
   def read_actions(self, actions: str | Sequence[str]) -> list[str]:
     """From what a user gave."""
     if isinstance(actions, str):
@@ -97,7 +103,8 @@ class Template:
       source, caption = functools.partial(problem.frames.__getitem__, step), problem.captions[step]
       return Image(source, caption, generated=step > 0, step=step, size=problem.size)
 
-    start, executed, trace = self.start(problem.actions, picture(0)), problem.executed, list[Part]()
+    start = self.with_mission(problem.mission).start(problem.actions, picture(0))
+    executed, trace = problem.executed, list[Part]()
     for step, words in enumerate(self.steps(executed), 1):
       trace += [Text(words, generated=True), picture(step)]
     trace.append(Text(self.ending(len(executed), problem.answer), generated=True))

@@ -28,12 +28,18 @@ from mvot_jax.training.config import NewModelConfig
 
 _MOSAIC_SIDE, _MOSAIC_PROBLEMS, _MOSAIC_FRAMES = 128, 200, 16
 _SHAPED_PROBLEMS = 32
+_SAMPLED_PROBLEMS = 4000
 
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
   corpus: Corpus
   problems: Sequence[Problem]
+
+  @classmethod
+  def of(cls, corpus: Corpus, seed: int) -> "Sample":
+    """Draws the problems that a new model learns its tokenizers from."""
+    return cls(corpus, corpus.sample(seed, _SAMPLED_PROBLEMS))
 
   @property
   def every_problem(self) -> Sequence[Problem]:
