@@ -26,6 +26,8 @@ _GROW = (-1, -1, 1, 1)  # A dark margin takes a dark outer wall with it.
 _MOVES = [(1, 1, 0, 0), (0, 0, 1, 1), (1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 1, 0), (0, 0, 0, 1)]
 _MOST_CUT_OFF = 1 / 24  # Of a cell. With more gone, a thin wall at the edge could be lost.
 _SIDES = (np.s_[0], np.s_[-1], np.s_[:, 0], np.s_[:, -1])
+_LARGEST_NAMED, _LEAST_CELL_PIXELS = 256, 8  # Of a grid that is only measured, to refuse it.
+_PROBES = 12  # Cells along the diagonal.
 
 
 def grids(frame: Frame, sizes: Sequence[int], codebook: _Codebook) -> Iterator[tuple[Frame, int]]:
@@ -47,6 +49,20 @@ def has_margin(frame: Frame, size: int, tiles: Float[np.ndarray, "N D"]) -> bool
     x.reshape(size, size, -1, 3).var(axis=2) for x in (cells.features(frame, size), tiles)
   )
   return any(10 * seen[side].mean() + 1e-4 < drawn[side].mean() for side in _SIDES)
+
+
+def likely_size_above(frame: Frame, size: int, codebook: _Codebook) -> int | None:
+  """Guesses how many cells a side has, if they are more than `size`. It reads only a few cells."""
+  picture, misfits = Image.fromarray(frame), {}
+  most = min(_LARGEST_NAMED, min(picture.size) // _LEAST_CELL_PIXELS)
+  for count in range(size + 1, most + 1):
+    width, height = picture.width / count, picture.height / count
+    probes = []
+    for index in np.linspace(0, count - 1, _PROBES).round():
+      box = np.rint(np.outer([index, index + 1], [width, height])).ravel()
+      probes.append(cells.features(np.asarray(picture.crop(tuple(box))), 1))
+    misfits[count] = _mean_distance(np.concatenate(probes), codebook)
+  return min(misfits, key=misfits.__getitem__, default=None)
 
 
 def _rough_boxes(frame: Frame) -> list[_Box]:
@@ -102,7 +118,11 @@ def _aligned(
 
 
 def _misfit(frame: Frame, box: _Box, size: int, codebook: _Codebook) -> float:
-  latents = cells.features(_crop(frame, box), size)
+  return _mean_distance(cells.features(_crop(frame, box), size), codebook)
+
+
+def _mean_distance(latents: Float[np.ndarray, "N D"], codebook: _Codebook) -> float:
+  """Returns the mean squared distance from each latent to its nearest code."""
   nearest = np.min(np.sum(codebook**2, axis=1) - 2 * latents @ codebook.T, axis=1)
   return float(np.mean(nearest + np.sum(latents**2, axis=1)))
 
