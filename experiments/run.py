@@ -8,9 +8,10 @@ from mvot_jax.api import load
 from mvot_jax.environments.tasks import TASKS
 from mvot_jax.experiments import evaluate
 from mvot_jax.experiments.jobs import Location
+from mvot_jax.experiments.recipes import run_folder
 from mvot_jax.experiments.training_data import Source
 from mvot_jax.experiments.training_flags import TrainingFlags
-from mvot_jax.experiments.training_setup import Setup, run_folder, set_up
+from mvot_jax.experiments.training_setup import Setup, set_up
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
 from mvot_jax.sampling.config import DecodeConfig

@@ -187,7 +187,7 @@ def _generated(
   else:
     answers, broad = _read_answers(job.broad_answers, task), job.broad_share or 0.0
     corpus = fresh_corpus(
-      task, config.seed, sizes, broad, held_out, answers, job.unusual_share, **fresh
+      task, config.seed, sizes, broad, held_out, answers, job.unusual_share or 0.0, **fresh
     )
   corpus = with_restarts(corpus, task, job.restart_share, held_out) if job.restart_share else corpus
   corpus = with_short_lists(corpus, job.longest_list) if job.longest_list else corpus

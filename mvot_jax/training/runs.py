@@ -27,7 +27,7 @@ from mvot_jax.training.checkpoints import has_checkpoint
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.curve import Curve
 from mvot_jax.training.log import Logger
-from mvot_jax.training.loss import LossConfig, mvot_loss
+from mvot_jax.training.loss import LossConfig, describe, mvot_loss
 from mvot_jax.training.optimizer import make_optimizer
 from mvot_jax.training.summary import SKIPPED, summarize
 from mvot_jax.training.trainer import CHECKPOINTS, MODEL, OUTPUTS, Trainer, WholeSettings
@@ -113,9 +113,13 @@ def train(
   config = config.with_budget_as_steps(batches.rows_in_an_epoch, batches.tokens_in_a_row)
   validation = batches.validation(config.validation_rows) if config.steps else []
   shared = ("batch_size", "micro_batch", "attention", "seed", "log_every", "save_every")
+  model = model.with_remat(donate=True) if config.remat else model
+  loss = plugins.resolve(config.loss, "loss") or mvot_loss(model, **config.of(LossConfig))
+  if scale := describe(loss):
+    tell(scale)
   trainer = Trainer(
-    model := model.with_remat(donate=True) if config.remat else model,
-    plugins.resolve(config.loss, "loss") or mvot_loss(model, **config.of(LossConfig)),
+    model,
+    loss,
     make_optimizer(config, config.steps),
     out,
     mesh=config.mesh_spec(),

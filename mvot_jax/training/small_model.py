@@ -76,8 +76,7 @@ def for_corpus(
   method, context = config.method_and_context()
   method, context = methods.resolve(own.method or method, own.context or context)
   templates = templates_of(corpus, config.number_steps)
-  if any(template.plans for template in templates.values()):
-    methods.check_can_plan(method.name)
+  methods.check_fits_tasks(method.name, templates)
 
   def typical(sample: Sample) -> Episode:
     action = "".join(sample.problems[0].executed[:1]) or "Go."

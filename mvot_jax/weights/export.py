@@ -37,7 +37,10 @@ def export(
     if for_transformers and model.network.adapter:
       raise ValueError(f"{source} is a small model with an adapter, which transformers cannot read")
     if for_transformers and isinstance(model.network.config, GridConfig):
-      raise ValueError(f"{source} has a window and 2D positions, which transformers cannot run")
+      raise ValueError(
+        f"{source} has a window and 2D positions, which transformers cannot run; "
+        "train it with --preset=plain"
+      )
     store.write(model, out)
     if for_transformers:
       _describe_small(model, out)
