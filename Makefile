@@ -6,13 +6,16 @@ PYTEST := -m pytest -q --numprocesses=2 --dist=loadscope --no-loadscope-reorder
 # Tests start many processes. Without bytecode, each would compile JAX and PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-newest lint
+.PHONY: run test test-slow test-newest lint
 
 run: .venv/installed
 	$(BIN)/mvot run $(FLAGS)
 
 test: .venv/installed-test
-	$(BIN)/python $(PYTEST) $(FLAGS)
+	$(BIN)/python $(PYTEST) -m "not slow" $(FLAGS)
+
+test-slow: .venv/installed-test
+	$(BIN)/python $(PYTEST) -m slow $(FLAGS)
 
 test-newest: $(NEWEST)/installed
 	$(NEWEST)/bin/python $(PYTEST) $(FLAGS)

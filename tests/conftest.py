@@ -1,20 +1,34 @@
+"""Settings that make the tests quick, and the models and problems that many of them share."""
+
+import gc
+import importlib.metadata
 import os
-import tempfile
 from pathlib import Path
 
+from mvot_jax.experiments import host
+
+TESTS = Path(__file__).parent
+SIMULATED_DEVICES = "4"
+
 # Before JAX loads: no look-up of cloud hosts, and enough devices for a real mesh.
-os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "HF_HUB_OFFLINE": "1", "JAX_NUM_CPU_DEVICES": "4"}
+os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "HF_HUB_OFFLINE": "1"}
+os.environ["JAX_NUM_CPU_DEVICES"] = SIMULATED_DEVICES
 if os.environ.setdefault("JAX_PLATFORMS", "cpu") != "cpu":
   os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
-# Many tests, and the processes that they start, compile the same programs.
-COMPILED = tempfile.TemporaryDirectory()
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", COMPILED.name)
-os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
-# BLAS threads spin while they wait, and two test processes already fill the cores.
+# Both tiers, and the processes that they start, compile many of the same programs.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(TESTS.parent / ".pytest_cache/d/compiled"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+# Idle threads spin while they wait, and two test processes already fill the cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Most tests spend far longer compiling than running.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+XLA_FLAGS = "--xla_cpu_parallel_codegen_split_count=1"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it lacks.
+  XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false"  # It then compiles three times as fast.
+os.environ.setdefault("XLA_FLAGS", XLA_FLAGS)
+# The first command would tune the allocator and the garbage collector anyway.
+host.prepare()
 
 import jax
 import pytest
@@ -26,10 +40,37 @@ from mvot_jax.environments import sampling
 from mvot_jax.environments.tasks import get_task
 from mvot_jax.experiments import cli
 from mvot_jax.model import sharding
+from mvot_jax.training import small_model
 from mvot_jax.training.config import TrainConfig
-from mvot_jax.training.small_model import for_corpus
 
-TESTS = Path(__file__).parent
+DATA_PARALLEL = sharding.data_parallel
+FEW_SAMPLES = 200
+
+
+def pytest_collection_finish():
+  gc.freeze()  # Or each full collection would go through all of JAX's and PyTorch's objects.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_device():
+  """Uses one device unless a test names a mesh, because simulated devices wait for each other."""
+  with pytest.MonkeyPatch.context() as patch:
+    patch.setattr(sharding, "data_parallel", lambda _: "data=1")
+    patch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    yield
+
+
+@pytest.fixture
+def all_devices(monkeypatch):
+  """Shares each batch among the simulated devices, as the product does by default."""
+  monkeypatch.setattr(sharding, "data_parallel", DATA_PARALLEL)
+  monkeypatch.setenv("JAX_NUM_CPU_DEVICES", SIMULATED_DEVICES)
+
+
+@pytest.fixture
+def few_samples(monkeypatch):
+  """Learns a new model's tokenizers from few problems, for tests that are not about them."""
+  monkeypatch.setattr(small_model, "_SAMPLED_PROBLEMS", FEW_SAMPLES)
 
 
 @pytest.fixture(scope="session")
@@ -64,7 +105,7 @@ def room_corpus():
 
 @pytest.fixture(scope="session")
 def room_model(room_corpus):
-  return for_corpus(room_corpus, TrainConfig(width=16, layers=2, heads=2))
+  return small_model.for_corpus(room_corpus, TrainConfig(width=16, layers=2, heads=2))
 
 
 @pytest.fixture
@@ -74,13 +115,6 @@ def optimized():
   jax.config.update("jax_disable_most_optimizations", False)
   yield
   jax.config.update("jax_disable_most_optimizations", before)
-
-
-@pytest.fixture
-def one_device(monkeypatch):
-  """For long tests that are not about sharding: simulated devices wait for each other."""
-  monkeypatch.setattr(sharding, "data_parallel", lambda _: "data=1")
-  monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
 
 
 @pytest.fixture
