@@ -9,7 +9,6 @@ from etils import epath
 
 from mvot_jax import outputs
 from mvot_jax.environments import datasets
-from mvot_jax.environments.tasks import is_planning
 from mvot_jax.experiments import presets
 from mvot_jax.experiments.jobs import to_path
 from mvot_jax.experiments.training_data import Found
@@ -88,8 +87,7 @@ def _method_and_context(
   if not index.get("task"):
     method = _shared([presets.method_for(x, not job.random_walks) for x in tasks], method)
     context = _shared([presets.context_for(x, job.method or method) for x in tasks], context)
-  if any(map(is_planning, tasks)):
-    methods.check_can_plan(job.method or method)
+  methods.check_fits_tasks(job.method or method, tasks)
   return job.method or method, job.context or context
 
 

@@ -69,7 +69,7 @@ def training(name):
   model = small_model.for_corpus(corpus, config)
   rows = RowSettings(batch_size=2, branches=2, sample_branches=True, change_weight=10)
   batch = Batches(corpus, model.processor, rows, seed=0)[0]
-  terms = jax.jit(mvot_jax.mvot_loss(model))(model, batch)
+  terms = jax.jit(mvot_jax.mvot_loss(model, raw_distances=True))(model, batch)
   figures = {name: total / max(count, 1) for name, (total, count, *_) in terms.items()}
   losses = {key: float(figures[key]) for key in ("loss", "cross_entropy", "discrepancy")}
   layout = batch.tokens, batch.positions, batch.forks, batch.stem_lengths, batch.targets

@@ -55,18 +55,22 @@ def test_the_docs_quote_the_tables_of_the_stored_studies(reports):
   docs, out = (ROOT / "docs/study_results.md").read_text(), reports / "claims"
   quoted = [path for path in reports.glob("*/*.md") if path.read_text() in docs]
   assert len(quoted) == docs.count("\n| --- |") > 8
-  without, with_it = (
-    [result(out, f"frozenlake/{name}-{seed}/test")["v_acc"] for seed in range(8)]
-    for name in ("learned_no_ld", "learned")
-  )
-  row = table(out, "discrepancy")[0]
-  found = [float(row[f"Difference {end}"]) for end in ("low", "high")]
-  assert found == pytest.approx(stats.ttest_rel(with_it, without).confidence_interval(), abs=1e-4)
+  scores = {
+    variant.label: [result(out, f"frozenlake/{name}-{seed}/test")["v_acc"] for seed in range(8)]
+    for name, variant in claims.DISCREPANCY.items()
+  }
+  rows = table(out, "discrepancy_gains")
+  assert len(rows) == 3
+  for row in rows:
+    found = [float(row[f"V-Acc {end}"]) for end in ("low", "high")]
+    paired = stats.ttest_rel(scores[row["Loss"]], scores["Without L_D"])
+    assert found == pytest.approx(paired.confidence_interval(), abs=1e-4)
 
 
 @pytest.mark.parametrize("cell", claims.CELLS, ids=str)
 def test_the_stored_claims_were_trained_as_the_preset_says(cell):
   stored = result(ROOT / "studies/claims", f"{cell}/test")["training"]["flags"]
+  stored = {"preset": "plain", "raw_distances": True} | stored  # Version 0.2 had no other.
   flags = json.loads(json.dumps(claims.flags_of(cell)))
   assert {key: stored[key] for key in stored.keys() - {"save_every", "curve_problems"}} == flags
 
