@@ -31,6 +31,7 @@ from mvot_jax.weights import (
   tensors,
 )
 from mvot_jax.weights.chameleon import Checkpoint
+from mvot_jax.weights.data_record import DataRecord
 from mvot_jax.weights.origin import (
   INDEX,
   OWN_BASE,
@@ -43,9 +44,9 @@ from mvot_jax.weights.origin import (
 
 # 2 added `method`, 3 the lossy tokenizer's `tint`, 4 free text, 5 `vq_dtype` and adapters that are
 # more than the same LoRA in every layer, 6 users' own objects and a small model's LoRA, 7
-# planners and windows, 8 trained tokenizers, oblong pictures, interleaved data and mixtures, and 9
-# coupled steps.
-FORMAT_VERSION = 9
+# planners and windows, 8 trained tokenizers, oblong pictures, interleaved data and mixtures, 9
+# coupled steps, and 10 the record of its data.
+FORMAT_VERSION = 10
 _DTYPES = ("float32", "bfloat16")
 _USUAL_METHOD = {"name": methods.MVoT.name, "context": contexts.name_of(contexts.latest_frame)}
 _NO_TEMPLATE = Template(
@@ -61,6 +62,7 @@ class Contents:
   frames: str
   history: Sequence[Mapping[str, Any]] = dataclasses.field(default=(), repr=False)
   priors: tuple[str, ...] | None = dataclasses.field(default=None, repr=False)
+  data_record: DataRecord | None = dataclasses.field(default=None, repr=False)
   network: Network = dataclasses.field(repr=False)
   processor: Processor = dataclasses.field(repr=False)
   origin: Origin | None = dataclasses.field(default=None, repr=False)  # Of Chameleon's weights.
@@ -214,6 +216,8 @@ def write(model: Contents, folder: epath.Path) -> None:
     index["method"] = named
   if model.priors is not None:
     index["priors"] = model.priors
+  if model.data_record is not None:
+    index["data"] = model.data_record.to_json()
   if processor.template.plans:
     index["plans"] = True
   if processor.templates:
@@ -266,6 +270,8 @@ def write_index(folder: epath.Path, index: Mapping[str, Any], is_plain: bool = T
 def _oldest_version(index: Mapping[str, Any]) -> int:
   """The first that can hold this model, so that older releases open what they can."""
   marks = {*index, *index.get("patch_vq", ()), index.get("task")}
+  if "data" in index:
+    return 10
   if "step_tokens" in index.get("transformer", {}):
     return 9
   if marks & {"tasks", "picture_shape", "bpe", "oblong", "mosaic", traces.NAME}:
@@ -292,6 +298,7 @@ def _read_small(
       frames=index["frames"],
       history=index["history"],
       priors=_priors(index),
+      data_record=read_data_record(index),
       processor=_processor(index, *small_layout.read_tokenizers(folder, index), own),
       network=small_layout.read_network(weights, index, dtype),
       loaded_as=f"{tensors.fingerprint(weights)} {dtype}",
@@ -315,11 +322,18 @@ def _read_chameleon(
     frames=index.get("frames", ""),
     history=index.get("history", ()),
     priors=_priors(index),
+    data_record=read_data_record(index),
     network=Network.of(transformer, adapter.config if adapter else None).on(mesh),
     processor=processor,
     origin=dataclasses.replace(origin, checksums=tensors.checksums(transformer)),
     loaded_as=fingerprint,
   )
+
+
+def read_data_record(index: Mapping[str, Any]) -> DataRecord | None:
+  """Returns the record of a model's training data, if its files have one."""
+  with files.located(f"{INDEX}: the field 'data'"):
+    return DataRecord.from_json(index["data"]) if "data" in index else None
 
 
 def _priors(index: Mapping[str, Any]) -> tuple[str, ...] | None:
