@@ -70,6 +70,8 @@ class Training(_Peer):
     trained = [weight for weight in self._model.parameters() if weight.requires_grad]
     self._optimizer = torch.optim.AdamW(trained, peer_example.learning_rate, weight_decay=0)
     self._codebook = self._tensor(random_tensor("codebook", (sizes.num_codes, 256)))
+    # The mean of the squared distances between all pairs of codes.
+    self._mean_distance = 2 * self._codebook.var(0, correction=0).sum()
     targets = np.concatenate([target for _, target in peer_example.rows])
     self._targets = len(targets)
     self._compiles = compiles
@@ -130,9 +132,9 @@ class Training(_Peer):
   ) -> torch.Tensor:
     codes, output = self._lesson.codes, self._model(input_ids=ids, use_cache=False, **options)
     logits = output.logits[0, -(len(labels) + right + 1) : -(right + 1)].float()
-    # As in ours, with no table of all distances, which the released code keeps in 256 MB.
+    # Only the rows that the targets need, so the peer holds no 256 MB table of all distances.
     true = self._codebook[labels[at_codes] - codes.start]
-    distances = torch.cdist(true, self._codebook).square_().div_(true.shape[1])
+    distances = torch.cdist(true, self._codebook).square_().div_(self._mean_distance)
     discrepancy = torch.sum(logits[:, codes][at_codes].softmax(-1) * distances)
     nll = torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
     return nll / self._targets + discrepancy / self._codes
