@@ -16,7 +16,7 @@ mapped = [f"mvot_jax.{name}" for folder in FOLDERS for name in packages_in(folde
 
 setup(
   name="mvot-jax",
-  version="0.2.0",
+  version="0.3.0",
   description="Multimodal Visualization-of-Thought in JAX and Flax",
   long_description=Path("README.md").read_text(encoding="utf-8"),
   long_description_content_type="text/markdown",
