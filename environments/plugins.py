@@ -3,15 +3,21 @@
 This alone imports code, and only for what a user typed: a name in a stored file never comes here.
 """
 
+import contextlib
 import importlib
+import importlib.util
 import inspect
 import os
 import re
 import sys
 import types
+from pathlib import Path
 from typing import Any
 
 from mvot_jax.environments import bugs
+
+# By module, the path and the text of each file that was imported here.
+_files: dict[str, tuple[str, bytes]] = {}
 
 
 def find(spec: str, kind: str) -> Any:
@@ -59,6 +65,8 @@ def _import(source: str, kind: str) -> types.ModuleType:
     folder, module = os.path.split(os.path.abspath(os.path.expanduser(source))[:-3])
   if not module or module.startswith("."):
     raise ValueError(f"cannot import the {kind} from {source!r}; give module:name or file.py:name")
+  if source.endswith(".py"):
+    _forget_if_edited(module, os.path.join(folder, f"{module}.py"))
   sys.path.insert(0, folder)
   importlib.invalidate_caches()
   try:
@@ -75,3 +83,18 @@ def _import(source: str, kind: str) -> types.ModuleType:
   if source.endswith(".py") and os.path.dirname(getattr(found, "__file__", "") or "") != folder:
     raise ValueError(f"{source} has the name of another module, {module}; rename the file")
   return found
+
+
+def _forget_if_edited(module: str, path: str) -> None:
+  """Makes Python import a file again after an edit or a move, as it would not in a notebook."""
+  if not os.path.isfile(path):
+    return
+  loaded = getattr(sys.modules.get(module), "__file__", None)
+  if module in sys.modules and loaded != path and loaded != _files.get(module, ("",))[0]:
+    return  # Another module has that name.
+  now = path, Path(path).read_bytes()
+  if _files.setdefault(module, now) != now:
+    _files[module] = now
+    sys.modules.pop(module, None)
+    with contextlib.suppress(OSError):  # Python's cache misses an edit within the same second.
+      os.remove(importlib.util.cache_from_source(path))
