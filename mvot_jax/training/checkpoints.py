@@ -25,6 +25,8 @@ FORMAT_VERSION = 1
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainState:
+  """What a checkpoint holds. `OnPolicyTrainer` has no validation, and its own use for the best."""
+
   params: nnx.State
   optimizer: optax.OptState
   best_params: nnx.State  # Those with the lowest validation loss so far.
@@ -71,6 +73,11 @@ class Checkpoints:
       self._manager.close()
       self._bin.discard()
 
+  @property
+  def is_signalled(self) -> bool:
+    """Whether SIGTERM has come to a run of one process, which need not wait for a step's end."""
+    return self._signalled.is_set()
+
   def must_stop(self, step: int) -> bool:
     if jax.distributed.is_initialized():
       return multihost_utils.reached_preemption_sync_point(step)
@@ -103,7 +110,13 @@ class Checkpoints:
 
 
 def has_checkpoint(folder: epath.Path) -> bool:
-  return folder.exists() and bool(ocp.utils.checkpoint_steps(files.absolute(folder)))
+  return latest_step(folder) > 0
+
+
+def latest_step(folder: epath.Path) -> int:
+  """Returns the step of the latest complete checkpoint, or 0."""
+  steps = ocp.utils.checkpoint_steps(files.absolute(folder)) if folder.exists() else []
+  return max(steps, default=0)
 
 
 def by_name(state: TrainState) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 from flax import nnx
 
+from mvot_jax import hosts
 from mvot_jax.api import Model
 from mvot_jax.model import cpu, memory, sharding
 from mvot_jax.sequences.batch import Batch
@@ -20,8 +21,10 @@ from mvot_jax.training.checkpoints import TrainState
 
 Figures = Mapping[str, jax.Array]
 Loss = Callable[[Model, Batch], Mapping[str, tuple[Any, ...]]]  # Each a (sum, count[, weight]).
+Watch = Callable[[Sequence[Any]], Iterable[Any]]
 # With 32 programs in flight, XLA's CPU devices can wait for each other until it aborts the process.
 _MOST_BATCHES_AHEAD = 4
+_MOST_SUMMED = 64  # In one program. One with thousands of arguments takes minutes to compile.
 _SEED_STRIDE = 2654435761  # Between micro-batches, so that none gets the seed of a user's next run.
 
 
@@ -71,16 +74,19 @@ class Stepper:
     )
 
   def step(
-    self, state: TrainState, batches: Iterable[tuple[int, Batch]]
+    self, state: TrainState, batches: Iterable[tuple[int, Batch]], watch: Watch = iter
   ) -> tuple[TrainState, Figures]:
-    """Follows the gradient of all the batches as one. Their numbers seed their dropout."""
+    """Follows the gradient of all the batches as one. Their numbers seed their dropout.
+
+    Each long loop goes through `watch`, which may show its progress, or raise to give the step up.
+    """
     micro_batches = [
       (rows, np.array([(self._seed + index * _SEED_STRIDE) % 2**32, number], np.uint32))
-      for number, batch in batches
+      for number, batch in watch(list(batches))
       for index, rows in enumerate(self._micro_batches(batch))
     ]
-    total, figures, counts = None, [], self._counts(state.params, micro_batches)
-    for rows, seeds in micro_batches:
+    total, figures, counts = None, [], self._counts(state.params, micro_batches, watch)
+    for rows, seeds in watch(micro_batches):
       with jax.set_mesh(self.mesh):
         part, found = self.gradients(state.params, self.constants, rows, seeds, counts)
       total = part if total is None else _added(total, part)
@@ -98,6 +104,15 @@ class Stepper:
       found = (self._measure(state.params, self.constants, *part, counts) for part in parts)
       return means([_summed([self._paced(figures) for _, figures in found])])
 
+  def log_probs(self, params: nnx.State, batch: Batch, temperature: float) -> np.ndarray:
+    """Returns `Model.log_probs` on the host, computed in the micro-batches of a step."""
+    found = np.zeros(batch.weights.shape, np.float32)
+    for rows in self._micro_batch_rows(batch):
+      placed = self._placed(batch, rows)
+      with jax.set_mesh(self.mesh):
+        found[rows] = hosts.gather(_log_probs(params, self.constants[0], placed, temperature))
+    return found
+
   def with_best(self, state: TrainState, loss: float) -> TrainState:
     if loss > np.asarray(state.best_loss):
       return state
@@ -107,6 +122,9 @@ class Stepper:
     return _with_params(self.constants[0], params)
 
   def _micro_batches(self, batch: Batch) -> list[Batch]:
+    return [self._placed(batch, rows) for rows in self._micro_batch_rows(batch)]
+
+  def _micro_batch_rows(self, batch: Batch) -> list[np.ndarray]:
     """Takes every nth group, so that each row stays on the device, and the host, that made it."""
     rows, size, shards = len(batch.tokens), self._group_size, sharding.batch_shards(self.mesh)
     if rows % size:
@@ -119,7 +137,7 @@ class Stepper:
       else own > 1 and self._fitting(batch, groups[::own].ravel())
     )
     count = next(n for n in range(1, own + 1) if own % n == 0 and own // n <= max(most, 1))
-    return [self._placed(batch, groups[index::count].ravel()) for index in range(count)]
+    return [groups[index::count].ravel() for index in range(count)]
 
   def _fitting(self, batch: Batch, rows: np.ndarray) -> int:
     """How many groups fit on a device, by what the compiler needs for these, which are one each."""
@@ -139,12 +157,15 @@ class Stepper:
     """Before the first step, with the weights and the optimizer in place."""
     return memory.free_bytes(self.mesh)
 
-  def _counts(self, params: nnx.State, parts: Sequence[tuple[Batch, Any]]) -> Figures | None:
+  def _counts(
+    self, params: nnx.State, parts: Sequence[tuple[Batch, Any]], watch: Watch = iter
+  ) -> Figures | None:
     """Of each term, over all the parts. The compiler drops whatever the counts do not need."""
     if len(parts) == 1:
       return None
     with jax.set_mesh(self.mesh):
-      return _summed([self._paced(self._count(params, self.constants, *part)) for part in parts])
+      counts = (self._count(params, self.constants, *part) for part in watch(parts))
+      return _summed(list(map(self._paced, counts)))
 
   def _paced(self, figures: Figures) -> Figures:
     """Lets the host run ahead of the devices, but not far."""
@@ -175,6 +196,11 @@ def means(figures: Sequence[Figures]) -> dict[str, float]:
 
 def _with_params(model: Model, params: nnx.State) -> Model:
   return dataclasses.replace(model, network=model.network.with_params(params), loaded_as="")
+
+
+@functools.partial(jax.jit, static_argnames="temperature")
+def _log_probs(params: nnx.State, model: Model, batch: Batch, temperature: float) -> jax.Array:
+  return _with_params(model, params).log_probs(batch, temperature)
 
 
 def _terms(params: nnx.State, constants: Any, batch: Batch, seeds: Any) -> dict[str, Any]:
@@ -215,7 +241,10 @@ def _by_name(figures: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
 
 def _summed(figures: Sequence[Figures]) -> Figures:
   """On the devices, so that the host need not wait."""
-  return figures[0] if len(figures) == 1 else _sums(_by_name(figures))
+  while len(figures) > 1:
+    starts = range(0, len(figures), _MOST_SUMMED)
+    figures = [_sums(_by_name(figures[start : start + _MOST_SUMMED])) for start in starts]
+  return figures[0]
 
 
 @jax.jit

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,24 +19,41 @@ from mvot_jax.episode import Episode
 from mvot_jax.model import sharding
 from mvot_jax.sequences import contexts
 from mvot_jax.sequences.batch import Batch, pack
-from mvot_jax.training import log
-from mvot_jax.training.checkpoints import Checkpoints, TrainState, by_name
+from mvot_jax.training import log, provenance
+from mvot_jax.training.checkpoints import Checkpoints, TrainState, by_name, latest_step
 from mvot_jax.training.config import LoopConfig
-from mvot_jax.training.loss import mvot_loss
+from mvot_jax.training.loss import as_begun, mvot_loss
+from mvot_jax.training.provenance import Provenance
 from mvot_jax.training.speed import Meter
 from mvot_jax.training.stepper import Figures, Loss, Stepper, means
 from mvot_jax.weights import store
 
 MODEL, CHECKPOINTS = "model", "checkpoints"
 OUTPUTS = (MODEL, CHECKPOINTS, log.FILE, log.TENSORBOARD, store.INDEX)
+# The settings of a run that 0.2 began lack this one. Its default loss had distances in raw units.
+REVISION = "revision"
+_CHANGEABLE = ("loss", "seed", "batch_size", "settings")
 _LEARNING_RATE = 1e-3
 
+OnLog = Callable[[int, dict[str, float]], Mapping[str, float] | None]
 Data = Sequence[Episode] | Batch | Sequence[Batch]
 Source = Sequence[Episode] | Callable[[int, Model], Data]
 
 
 class WholeSettings(dict[str, Any]):
-  """A command's, to which a trainer adds none: stored runs are known by just these."""
+  """A command's, to which a trainer adds none: stored runs are known by just these.
+
+  Attributes:
+    provenance: Of the user's code, which the command has looked at before any of it ran.
+  """
+
+  def __init__(self, settings: Mapping[str, Any], provenance: Provenance | None = None):
+    super().__init__(settings)
+    self.provenance = provenance
+
+
+class StepAbandoned(Exception):
+  """Raised within a step after SIGTERM, so that `fit` saves the step before and stops."""
 
 
 class Trainer:
@@ -49,7 +66,8 @@ class Trainer:
       By default it is `mvot_loss(model)`. Bind arrays to it with `jax.tree_util.Partial`.
     optimizer: Any optax transformation. By default, AdamW at a rate of 1e-3.
     out: A folder for the log, the checkpoints and the model. A trainer that is made again with
-      the same folder goes on from its last checkpoint.
+      the same folder goes on from its last checkpoint. It refuses to if the loss, the optimizer,
+      the episodes or anything else that decides the run has changed.
     batch_size: How many episodes a step takes from a list.
     micro_batch: The most rows on a device at once; 0 for all that fit.
     group_size: How many adjacent episodes stay together when a step is cut into micro-batches. The
@@ -60,7 +78,9 @@ class Trainer:
     log_every: Steps between the lines of the log.
     save_every: Steps between checkpoints.
     logger: Called with the step and the figures of each line of the log, on the first host.
-    settings: JSON that a resumed run must share, such as your learning rate.
+    settings: JSON that a resumed run must share, such as the version of a file that you read.
+    accept_changes: Goes on from the checkpoint although the loss, the optimizer's rates, the
+      episodes, the seed, the batch size or `settings` have changed.
 
   Attributes:
     steps_done: How many updates have been made, those before a resume included.
@@ -83,6 +103,7 @@ class Trainer:
     save_every: int = 500,
     settings: Mapping[str, Any] | None = None,
     logger: log.Logger | None = None,
+    accept_changes: bool = False,
   ):
     if min(batch_size, group_size) < 1 or seed < 0:
       raise ValueError("batch_size and group_size must be 1 or more, and seed 0 or more")
@@ -93,6 +114,12 @@ class Trainer:
     self._batch_size, self._group_size, self._seed = batch_size, group_size, seed
     self._is_a_commands = isinstance(settings, WholeSettings)
     self._out = None if out is None else epath.Path(out).expanduser()
+    begun = _begun_with(self._out) if self._out else {}
+    if begun and REVISION not in begun:
+      loss = as_begun(loss, begun.get("loss"))
+    self._provenance = self._provenance_of(model, loss, optimizer, settings, accept_changes)
+    self._about = provenance.about(model) if self._out and not self._is_a_commands else {}
+    self._open_checkpoints: Checkpoints | None = None
     devices = model.network.mesh
     if mesh or not devices:
       devices = sharding.make_mesh(mesh or sharding.data_parallel(batch_size))
@@ -102,7 +129,12 @@ class Trainer:
     self._pending: list[Figures] = []  # Left on the device, so that the host can run ahead.
     with self._holding_the_folder():
       if self._out:
-        self._claim(self._out, self._identity(model, loss, settings or {}))
+        identity = self._identity(model, loss, settings, begun)
+        meant = {name: begun[name] for name in _CHANGEABLE if accept_changes and name in begun}
+        outputs.check_free(self._out, "train", {**identity, **meant}, OUTPUTS)
+        if self._provenance:
+          self._provenance.check(latest_step(self._out / CHECKPOINTS / "steps"))
+        self._claim(self._out, identity)
         with Checkpoints(self._out / CHECKPOINTS / "steps") as checkpoints:
           self.steps_done, self._state = checkpoints.restore(self._state)
       self._log = log.Log(self._out, self.steps_done, logger)
@@ -135,6 +167,7 @@ class Trainer:
         self._write(self._figures())
       with self._checkpoints() as checkpoints:
         self._save(checkpoints)
+      self._write_provenance()
       if self._out:
         store.write(self.model, self._out / MODEL)
 
@@ -145,7 +178,7 @@ class Trainer:
     *,
     validation: Data = (),
     keep_last: bool = False,
-    on_log: Callable[[int, dict[str, float]], Mapping[str, float] | None] | None = None,
+    on_log: OnLog | None = None,
     on_checkpoint: Callable[[int, Model], object] | None = None,
   ) -> Model:
     """Trains until `steps_done` is `steps`, and returns the model, which it also saves in `out`.
@@ -160,12 +193,24 @@ class Trainer:
       on_log: Called with the step and the figures of each line of the log. It may return more.
       on_checkpoint: Called with the step and the model, just before each checkpoint.
     """
-    draw, held_out = source if callable(source) else self._shuffled(source), list[Batch]()
-    if self._out and 0 < steps <= self.steps_done and not self._is_a_commands:
-      done = f"{self._out} has {self.steps_done} steps already, so none is made"
-      warnings.warn(f"{done}; for other settings or data, choose another folder", stacklevel=2)
-    if validation:
-      held_out = self._batches(validation, self._batch_size)
+    if not (callable(source) or isinstance(source, Batch)):
+      source = list(source)
+    draw = source if callable(source) else self._shuffled(source)
+    if not isinstance(validation, Batch | Episode):
+      validation = list(validation)
+    held_out = self._batches(validation, self._batch_size) if validation else []
+    self._begin({"episodes": source, "validation episodes": validation or None}, steps)
+    return self._fit(draw, steps, held_out, keep_last, on_log, on_checkpoint)
+
+  def _fit(
+    self,
+    draw: Callable[[int, Model], Data],
+    steps: int,
+    held_out: Sequence[Batch],
+    keep_last: bool,
+    on_log: OnLog | None,
+    on_checkpoint: Callable[[int, Model], object] | None,
+  ) -> Model:
     bar = tqdm(
       desc="training",
       initial=self.steps_done,
@@ -173,38 +218,71 @@ class Trainer:
       mininterval=2,
       disable=not hosts.is_first(),
     )
+
+    def write_line(validates: bool) -> None:
+      line = self._figures()
+      line |= self._validate(held_out) if validates and held_out else {}
+      more = (on_log and on_log(self.steps_done, dict(line))) or {}
+      line |= {name: np.asarray(value).item() for name, value in more.items()}
+      self._write(_checked(line, self.steps_done))
+      self._show(bar, line)
+
     with self._holding_the_folder():
-      with self._checkpoints() as checkpoints, contextlib.closing(self._log), bar:
-        for step in range(self.steps_done + 1, steps + 1):
-          self._advance(*self._updated(draw(step - 1, self.model)))
+      with self._fitting() as checkpoints, contextlib.closing(self._log), bar:
+        for step in range(first := self.steps_done + 1, steps + 1):
+          try:
+            self._advance(*self._updated(draw(step - 1, self.model)))
+          except StepAbandoned:
+            if self._pending:
+              write_line(validates=False)
+            self._save(checkpoints)
+            raise _stopped(self.steps_done) from None
           validates = step % self._loop.save_every == 0 or step == steps
           must_stop = bool(checkpoints and checkpoints.must_stop(step))
-          if not (validates or must_stop) and step % self._loop.log_every:
-            continue
-          line = self._figures()
-          line |= self._validate(held_out) if validates and held_out else {}
-          more = (on_log and on_log(step, dict(line))) or {}
-          line |= {name: np.asarray(value).item() for name, value in more.items()}
-          self._write(_checked(line, step))
-          bar.set_postfix(loss=f"{line['loss']:.4f}", refresh=False)
-          bar.update(step - bar.n)
+          if validates or must_stop or step % self._loop.log_every == 0:
+            write_line(validates)
+          elif step == first:  # So that the bar need not wait for the log's first line.
+            self._show(bar, means(self._pending))
+          bar.update()
           if validates and on_checkpoint:
             on_checkpoint(step, self.model)
           if validates or must_stop:
             self._save(checkpoints)
           if must_stop and step < steps:
-            raise InterruptedError(f"SIGTERM: saved step {step}; the same command continues")
+            raise _stopped(step)
       has_best = held_out and not keep_last and math.isfinite(np.asarray(self._state.best_loss))
       model = self._with(self._state.best_params if has_best else self._state.params)
       if self._out:
         store.write(model, self._out / MODEL)
     return model
 
+  @contextlib.contextmanager
+  def _fitting(self) -> Iterator[Checkpoints | None]:
+    """Keeps the checkpoints open. However `fit` ends, the provenance learns what it has changed."""
+    with self._checkpoints() as self._open_checkpoints:
+      try:
+        yield self._open_checkpoints
+      finally:
+        self._open_checkpoints = None
+        with contextlib.suppress(OSError):  # A full disk must not hide why `fit` ended.
+          self._write_provenance()
+
+  def _show(self, bar: tqdm, figures: Mapping[str, float]) -> None:
+    """Shows the reward if there is one, since a policy gradient's loss is about 0 throughout."""
+    name = "reward" if "reward" in figures else "loss"
+    bar.set_postfix({name: f"{figures[name]:.4f}"}, refresh=False)
+
   def _updated(self, data: Data) -> tuple[TrainState, Figures]:
     batches = self._batches(data)
     if self._meter:
       self._meter.count(batches)
-    return self._stepper.step(self._state, enumerate(batches, self.steps_done * len(batches)))
+    return self._stepper.step(
+      self._state, enumerate(batches, self.steps_done * len(batches)), self._watched
+    )
+
+  def _watched(self, parts: Sequence[Any]) -> Iterable[Any]:
+    """Returns the parts of a step, for one of its loops. A subclass may show their progress."""
+    return parts
 
   def _advance(self, state: TrainState, figures: Figures) -> None:
     self._state, self.steps_done = state, self.steps_done + 1
@@ -253,6 +331,7 @@ class Trainer:
 
   def _save(self, checkpoints: Checkpoints | None) -> None:
     if checkpoints and self._saved != self.steps_done:
+      self._write_provenance()
       checkpoints.save(self.steps_done, self._state)
       self._saved = self.steps_done
 
@@ -263,7 +342,7 @@ class Trainer:
     return folder_lock.exclusive(self._out, again=True) if self._out else contextlib.nullcontext()
 
   def _identity(
-    self, model: Model, loss: Loss | None, given: Mapping[str, Any]
+    self, model: Model, loss: Loss, given: Mapping[str, Any] | None, begun: Mapping[str, Any]
   ) -> Mapping[str, Any]:
     if isinstance(given, WholeSettings):
       return given
@@ -277,14 +356,49 @@ class Trainer:
       "seed": self._seed,
       "batch_size": self._batch_size,
     }
-    return own | {"settings": dict(given)}
+    if not begun or REVISION in begun:
+      own[REVISION] = 2
+    return own | {"settings": dict(given or {})}
+
+  def _provenance_of(
+    self, model: Model, loss: Loss, optimizer: Any, settings: object, accept_changes: bool
+  ) -> Provenance | None:
+    if isinstance(settings, WholeSettings):
+      return settings.provenance
+    if not self._out:
+      return None
+    method, context = model.processor.method, model.processor.context
+    parts = provenance.users_code(model.task, method, context, model.image_tokenizer)
+    parts |= {"loss": loss, "optimizer": optimizer} | self._further_parts()
+    return Provenance(self._out, parts, accept_changes)
+
+  def _further_parts(self) -> dict[str, object]:
+    """Returns whatever else decides the run of a subclass, by name."""
+    return {}
+
+  def _begin(self, data: Mapping[str, object], steps: int) -> None:
+    """Checks that a call of `fit` has the data that the folder's run was trained on."""
+    if not self._provenance or self._is_a_commands:
+      return
+    self._provenance.begin(data, self.steps_done, steps)
+    if 0 < steps <= self.steps_done:
+      done = f"{self._out} has {self.steps_done} steps already, so none is made"
+      warnings.warn(f"{done}; for other settings or data, choose another folder", stacklevel=3)
+
+  def _write_provenance(self) -> None:
+    if self._provenance:
+      self._provenance.write(self._about)
 
   def _claim(self, out: epath.Path, settings: Mapping[str, Any]) -> None:
-    outputs.check_free(out, "train", settings, OUTPUTS)
     hosts.wait_for_all("checked the folder")
     if hosts.is_first():
-      outputs.claim(out, "train", settings, OUTPUTS)
+      outputs.claim(out, "train", settings, ())
     hosts.wait_for_all("claimed the folder")
+
+
+def _begun_with(out: epath.Path) -> dict[str, Any]:
+  """Returns the settings of the folder's run. They count for nothing once its files are gone."""
+  return outputs.recorded(out, "train") if any((out / x).exists() for x in OUTPUTS) else {}
 
 
 def _checked_parts(model: Model, loss: Any, optimizer: Any) -> tuple[Loss, Any]:
@@ -296,6 +410,10 @@ def _checked_parts(model: Model, loss: Any, optimizer: Any) -> tuple[Loss, Any]:
     advice = "load it in float32, or train an adapter"
     warnings.warn(f"small updates vanish in {model.network.dtype}; {advice}", stacklevel=3)
   return loss or mvot_loss(model), optimizer or optax.adamw(_LEARNING_RATE)
+
+
+def _stopped(step: int) -> InterruptedError:
+  return InterruptedError(f"SIGTERM: saved step {step}; the same command continues")
 
 
 def _checked(figures: dict[str, float], step: int) -> dict[str, float]:

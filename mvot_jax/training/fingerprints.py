@@ -1,0 +1,312 @@
+"""Fingerprints of what a user hands to a trainer: functions, objects, optimizers and episodes.
+
+A fingerprint lists everything that a value depends on, each under the path that leads to it:
+
+    focal_loss                    code #5d41402abc4b2a76
+    focal_loss.GAMMA              2.0
+    focal_loss.helpers.weight_of  code #7d793037a0760186
+
+It follows the code that is loaded, and reads no file. So it is the same in another process, in a
+notebook, after a file has moved, and after an edit to a comment or to code that is never reached.
+"""
+
+import argparse
+import dataclasses
+import dis
+import enum
+import functools
+import hashlib
+import numbers
+import os
+import re
+import sys
+import types
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from mvot_jax.api import Model
+from mvot_jax.environments.protocol import Problem
+from mvot_jax.episode import Episode, Image, Latent, Part
+
+Fingerprint = dict[str, str]
+_Children = Iterable[tuple[str, Any]]
+
+_MOST_LISTED = 16  # A larger collection gets one digest for all of its items.
+_MOST_DEPTH = 64
+_NEVER_A_USERS = frozenset({"mvot_jax", "jax", "jaxlib", "optax", *sys.stdlib_module_names})
+# Whether the compiler emits these depends on line breaks, and on where a module was imported.
+_IGNORED_OPERATIONS = ("NOP", "EXTENDED_ARG", "PUSH_NULL", "NOT_TAKEN")
+_NOT_NARROWED = (Model, Episode, Problem, np.ndarray, jax.Array)
+_CODE = "code "
+
+
+def is_code(entry: str) -> bool:
+  """Returns whether an entry stands for code, whose digest depends on the version of Python."""
+  return entry.startswith(_CODE)
+
+
+class Fingerprinter:
+  """Takes fingerprints, and remembers those of large immutable values so as to read them once."""
+
+  def __init__(self) -> None:
+    self._known: dict[int, tuple[object, str]] = {}
+
+  def take(self, name: str, value: object) -> Fingerprint:
+    """Returns the fingerprint of `value`, with paths that start with `name`."""
+    # The value's own package counts as the user's even if it is installed.
+    package = _module_of(getattr(value, "func", value)).partition(".")[0]
+    return dict(_Walk(package, self._known).entries(name, value, 0))
+
+
+class _Walk:
+  """Goes through all of a user's code, and through the settings that a library's code holds."""
+
+  def __init__(self, package: str, known: dict[int, tuple[object, str]]):
+    self._package, self._known = package, known
+    self._visited: dict[int, object] = {}
+
+  def entries(self, path: str, value: Any, depth: int) -> Iterator[tuple[str, str]]:
+    if (text := self._of_data(value)) is not None:
+      yield path, text
+      return
+    if id(value) in self._visited or depth > _MOST_DEPTH:
+      return
+    if not isinstance(value, tuple):  # Whether equal tuples are one object is up to the compiler.
+      self._visited[id(value)] = value
+    text, children = self._opened(value)
+    below = [x for name, child in children for x in self.entries(path + name, child, depth + 1)]
+    if isinstance(value, list | tuple | dict) and len(value) > _MOST_LISTED:
+      yield path, _digest(text, [(name.removeprefix(path), entry) for name, entry in below])
+    else:
+      yield from [(path, text), *below]
+
+  def _of_data(self, value: Any) -> str | None:
+    """Returns the entry of a value that leads to nothing further, or None."""
+    if isinstance(value, enum.Enum):
+      return _digest(value.name)
+    if isinstance(value, np.generic):
+      value = value.item()
+    if value is None or isinstance(value, numbers.Number | range):
+      return repr(value)
+    if isinstance(value, str) and re.fullmatch(r"(/[^/\n]+){2,}/?", value):
+      return "a path"  # It changes when the user's files move.
+    if isinstance(value, str | bytes):
+      return _digest(value)  # It may be a secret, such as the key of a reward's server.
+    if isinstance(value, re.Pattern):
+      return _digest(value.pattern, value.flags)
+    if isinstance(value, set | frozenset):
+      return _digest(sorted(self._of_data(item) or self._of_key(item) for item in value))
+    if isinstance(value, np.ndarray):
+      return _of_array(value)
+    if isinstance(value, Model):
+      return value.fingerprint
+    if isinstance(value, jax.Array | Episode | Problem):
+      if id(value) not in self._known:
+        self._known[id(value)] = value, _of_immutable(value)
+      return self._known[id(value)][1]
+    return None
+
+  def _of_key(self, key: object) -> str:
+    return _digest(list(_Walk(self._package, self._known).entries("", key, 0)))
+
+  def _opened(self, value: Any) -> tuple[str, _Children]:
+    """Returns a value's own entry, and the values that it leads to."""
+    if isinstance(value, types.FunctionType):
+      return self._of_function(value)
+    if isinstance(value, types.MethodType):
+      return "a method", [("", value.__func__), (".self", value.__self__)]
+    if isinstance(value, functools.partial):
+      bound = [*enumerate(value.args), *sorted(value.keywords.items())]
+      if _is_ours(value.func):  # Our losses bind what they have computed from the model.
+        bound = []
+      return "a partial", [(".func", value.func), *((f".{name}", x) for name, x in bound)]
+    if isinstance(value, property | functools.cached_property):
+      return "a property", [(".get", value.fget if isinstance(value, property) else value.func)]
+    if isinstance(value, types.ModuleType):
+      return "a module", _members(value) if self._is_users(value.__name__) else ()
+    if isinstance(value, type):
+      return _CODE + _digest(value.__name__), self._of_class(value)
+    if isinstance(value, dict):
+      items = {self._name_of_key(key): item for key, item in value.items()}
+      return _digest(sorted(items)), [(f"[{key}]", items[key]) for key in sorted(items)]
+    if isinstance(value, list | tuple):
+      names = [f".{name}" for name in getattr(value, "_fields", ())]
+      names = names or [f"[{index}]" for index in range(len(value))]
+      return f"{len(value)} items", zip(names, value, strict=True)
+    return _CODE + _digest(type(value).__name__), self._of_instance(value)
+
+  def _name_of_key(self, key: object) -> str:
+    return key if isinstance(key, str) and key.isidentifier() else self._of_key(key)
+
+  def _of_function(self, function: types.FunctionType) -> tuple[str, _Children]:
+    code, enclosed = function.__code__, _enclosed(function)
+    if self._is_users(function.__globals__.get("__name__", "")):
+      defaults = [(".defaults", function.__defaults__), (".keywords", function.__kwdefaults__)]
+      used = _used_values(code, function.__globals__, enclosed)
+      return _CODE + _of_code(code), [*(x for x in defaults if x[1]), *used.items()]
+    text = _CODE + _digest(function.__name__, code.co_qualname)
+    if hasattr(function, "__wrapped__"):
+      return text, [(".wrapped", function.__wrapped__)]
+    if _is_ours(function):
+      enclosed = {name: x for name, x in enclosed.items() if isinstance(x, numbers.Number)}
+    return text, [(f".{name}", value) for name, value in enclosed.items()]
+
+  def _of_class(self, kind: type) -> _Children:
+    members: dict[str, Any] = {}
+    for base in kind.__mro__:
+      if self._is_users(base.__module__):
+        for name, member in _members(base):
+          members[f".{base.__name__}{name}" if name in members else name] = member
+    return members.items()
+
+  def _of_instance(self, value: Any) -> _Children:
+    module = type(value).__module__
+    if self._is_users(module):
+      slots = (name for base in type(value).__mro__ for name in getattr(base, "__slots__", ()))
+      held = [(f".{name}", getattr(value, name, None)) for name in slots]
+      return [(".class", type(value)), *held, *_members(value)]
+    if dataclasses.is_dataclass(value):
+      names = [field.name for field in dataclasses.fields(value) if field.compare]
+      return [(f".{name}", getattr(value, name, None)) for name in names]
+    if isinstance(value, types.SimpleNamespace | argparse.Namespace) or module.startswith("optax"):
+      return _members(value)
+    if (wrapped := _attribute(value, "__wrapped__")) is not None:  # As jax.jit and caches have.
+      return [(".wrapped", wrapped)]
+    if _is_ours(type(value)):  # It may hold an object of the user's, as a task holds a simulator.
+      return [(name, x) for name, x in _members(value) if self._is_users(type(x).__module__)]
+    return ()
+
+  def _is_users(self, module: str) -> bool:
+    package = module.partition(".")[0]
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+    if package in _NEVER_A_USERS:  # A user's file may have a name such as code.py.
+      is_shadowed = bool(file) and not file.startswith(os.path.dirname(os.__file__))
+      return package in sys.stdlib_module_names and is_shadowed and file.endswith(".py")
+    return package in ("__main__", self._package) or not is_installed
+
+
+def _module_of(value: object) -> str:
+  return str(_attribute(value, "__module__") or "")
+
+
+def _is_ours(value: object) -> bool:
+  return _module_of(value).startswith("mvot_jax.")
+
+
+def _attribute(value: object, name: str) -> Any:
+  """Returns the attribute, or None. Looking it up may run any code of the object's."""
+  try:
+    return getattr(value, name)
+  except Exception:
+    return None
+
+
+def _members(value: object) -> list[tuple[str, Any]]:
+  """Returns what a module, a class or an instance holds, without Python's own bookkeeping."""
+  return [
+    (f".{name}", member)
+    for name, member in sorted(getattr(value, "__dict__", {}).items())
+    if not name.startswith("__") or isinstance(member, types.FunctionType)
+  ]
+
+
+def _enclosed(function: types.FunctionType) -> dict[str, Any]:
+  cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+  return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
+
+
+def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+  return [x for x in dis.get_instructions(code) if x.opname not in _IGNORED_OPERATIONS]
+
+
+def _with_inner_code(code: types.CodeType) -> Iterator[types.CodeType]:
+  yield code
+  for constant in code.co_consts:
+    if isinstance(constant, types.CodeType):
+      yield from _with_inner_code(constant)
+
+
+def _of_code(code: types.CodeType) -> str:
+  """Returns a digest of the instructions, which hold no file name, line number or comment."""
+  instructions = _instructions(code)
+  offsets, listed = [x.offset for x in instructions], []
+  for each in instructions:
+    argument = each.argval
+    if each.opcode in dis.hasjrel:
+      argument = int(np.searchsorted(offsets, argument))
+    elif isinstance(argument, types.CodeType):
+      argument = _of_code(argument)
+    elif isinstance(argument, frozenset):
+      argument = sorted(map(repr, argument))
+    listed.append((each.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument))
+  return _digest(code.co_varnames[: code.co_argcount], listed)
+
+
+def _used_values(
+  code: types.CodeType, module: Mapping[str, Any], enclosed: Mapping[str, Any]
+) -> dict[str, Any]:
+  """Returns what the code reads from outside itself, other than variables that it assigns."""
+  bodies = [_instructions(each) for each in _with_inner_code(code)]
+  stores = ("STORE_GLOBAL", "STORE_DEREF")
+  assigned = {x.argval for body in bodies for x in body if x.opname in stores}
+  scopes = {"LOAD_GLOBAL": module, "LOAD_NAME": module, "LOAD_DEREF": enclosed}
+  used = {}
+  for body in bodies:
+    for index, each in enumerate(body):
+      scope, name = scopes.get(each.opname), each.argval
+      if scope and name in scope and name not in assigned and not name.startswith("__"):
+        path, value = _narrowed(f".{name}", scope[name], body[index + 1 :])
+        used[path] = value
+  return used
+
+
+def _narrowed(path: str, value: Any, following: Sequence[dis.Instruction]) -> tuple[str, Any]:
+  """Follows `args.gamma` or `config["gamma"]`, so that `args.steps` is free to change."""
+  if following and following[0].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+    name = following[0].argval
+    member = None if isinstance(value, _NOT_NARROWED) else _attribute(value, name)
+    if member is not None and not isinstance(member, types.BuiltinMethodType):
+      return _narrowed(f"{path}.{name}", member, following[1:])
+  if len(following) > 1 and isinstance(value, dict) and following[0].opname == "LOAD_CONST":
+    key, is_lookup = following[0].argval, following[1].opname == "BINARY_SUBSCR"
+    if (is_lookup or following[1].argrepr == "[]") and isinstance(key, str) and key in value:
+      return _narrowed(f"{path}[{key}]", value[key], following[2:])
+  return path, value
+
+
+def _of_immutable(value: jax.Array | Episode | Problem) -> str:
+  if isinstance(value, Episode):
+    extras = [(name, _of_array(value.extras[name])) for name in sorted(value.extras)]
+    return _digest(value.prompt_length, value.actions, extras, list(map(_of_part, value.parts)))
+  if isinstance(value, Problem):
+    texts = value.task, value.key, value.actions, value.step_words, value.captions, value.answer
+    rest = _of_immutable(value.episode) if value.episode else list(map(_of_array, value.frames[:1]))
+    return _digest(texts, rest)
+  if value.is_deleted() or not value.is_fully_addressable:
+    return _digest(value.shape)
+  is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+  return _of_array(np.asarray(jax.random.key_data(value) if is_key else value))
+
+
+def _of_part(part: Part) -> tuple[object, ...]:
+  if isinstance(part, Latent):
+    return part.generated, _of_array(part.vectors)
+  if not isinstance(part, Image):
+    return part.generated, part.text
+  content = part.pixels if part.codes is None and part.source else part.codes
+  return part.generated, part.caption, content is not None and _of_array(content)
+
+
+def _of_array(array: np.ndarray) -> str:
+  if array.dtype.hasobject:  # Its bytes are addresses.
+    return _digest(array.shape)
+  return _digest(array.shape, array.dtype.str, zlib.crc32(array.tobytes()))
+
+
+def _digest(*parts: object) -> str:
+  return "#" + hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
