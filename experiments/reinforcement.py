@@ -41,6 +41,7 @@ def train(
   model = runs.with_adapter(runs.adapted(base, corpus, config), config)
   for problem in corpus.validation:  # Before the folder is taken.
     model.processor.images.check_size(problem.size)
+  settings = {"frames": corpus.frames, **corpus.identity, **config.identity()}
   trainer = GRPOTrainer(
     model.with_remat(donate=True) if config.remat else model,
     reward,
@@ -48,7 +49,7 @@ def train(
     out,
     mesh=config.mesh_spec(),
     logger=logger,
-    settings={"frames": corpus.frames, **corpus.identity, **config.identity()},
+    settings=settings | runs.split_settings(out),
     **{name: getattr(config, name) for name in _FOR_THE_TRAINER},
     **vars(grpo),
   )

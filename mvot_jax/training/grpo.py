@@ -1,8 +1,9 @@
 """Reinforcement learning by GRPO: a `Trainer` whose source is the model's own rollouts."""
 
+import collections
 import dataclasses
 import os
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,10 +20,13 @@ from mvot_jax.sequences.batch import Batch
 from mvot_jax.sequences.methods import draws_search
 from mvot_jax.training import rewards
 from mvot_jax.training.grpo_loss import group_advantages, grpo_loss
+from mvot_jax.training.on_policy import OnPolicyTrainer
 from mvot_jax.training.rewards import Reward
-from mvot_jax.training.trainer import Trainer
+from mvot_jax.training.trainer import OnLog
 
 _ROWS = 16  # In each batch of a step, so that any number of rollouts shares one program.
+_MOST_ROLLOUTS = 2**16  # In a step, whose batches are all in memory at once.
+_ROLLOUTS_IN_A_CALL = 1024  # Sampling sets all of a call's rollouts up before it yields the first.
 _LEARNING_RATE = 1e-4
 
 
@@ -54,7 +58,7 @@ class GRPOTrainer:
     optimizer: Any optax transformation. By default, AdamW at a rate of 1e-4.
     out: A folder to log, save and resume in, as for `Trainer`.
     batch_size: How many problems a step takes from a list.
-    samples: Rollouts in a group.
+    samples: Rollouts in a group: at most 4,096, and at most 65,536 in all of a step's groups.
     temperature: Of the rollouts, and of the policy in the loss.
     clip: The importance ratio gives no gain beyond this distance from 1.
     kl: The weight of the KL term; 0 leaves it out.
@@ -63,7 +67,7 @@ class GRPOTrainer:
       the problem's own trace, and has this many generated parts: 2 are a move and its frame.
     seed: Seeds the order of a list, and the rollouts.
     options: For the `Trainer`: `mesh`, `micro_batch`, `attention`, `log_every`, `save_every`,
-      `settings` and `logger`.
+      `settings`, `logger` and `accept_changes`.
   """
 
   def __init__(
@@ -91,16 +95,18 @@ class GRPOTrainer:
       updates=updates,
       rollout_parts=rollout_parts,
     )
+    self._check_size(batch_size)
     self._reward, self._batch_size, self._seed = rewards.resolve(reward), batch_size, seed
     if self._reward is rewards.progress and rollout_parts and draws_search(model.method):
       raise ValueError("progress rewards moves, and a ring of a search is none; use whole rollouts")
     name = getattr(self._reward, "__name__", type(self._reward).__name__)
-    options["settings"] = {**options.get("settings", {}), **vars(self._config), "reward": name}
-    # A checkpoint does not hold the rollouts, so it must fall between two sets of them.
+    options["settings"] = {**(options.get("settings") or {}), **vars(self._config), "reward": name}
+    # From a checkpoint between two sets of rollouts, none has to be sampled again.
     options["save_every"] = -(-options.get("save_every", 500) // updates) * updates
     loss = grpo_loss(model, clip=clip, kl=kl, temperature=temperature)
     optimizer = optimizer or optax.adamw(_LEARNING_RATE, weight_decay=0)
-    self._trainer = Trainer(
+    options |= {"reward": self._reward, "updates": updates, "temperature": temperature}
+    self._trainer = OnPolicyTrainer(
       model, loss, optimizer, out, batch_size=batch_size, seed=seed, **options
     )
 
@@ -127,7 +133,7 @@ class GRPOTrainer:
     problems: Sequence[Problem] | Callable[[int], Sequence[Problem]],
     steps: int,
     *,
-    on_log: Callable[[int, dict[str, float]], Mapping[str, float] | None] | None = None,
+    on_log: OnLog | None = None,
     on_checkpoint: Callable[[int, Model], object] | None = None,
   ) -> Model:
     """Trains until `steps_done` is `steps`, and returns the last model.
@@ -140,15 +146,19 @@ class GRPOTrainer:
     """
     if not callable(problems) and not (problems := list(problems)):
       raise ValueError("fit needs one or more problems")
-    batches = list[Batch]()
 
-    def source(step: int, model: Model) -> list[Batch]:
-      if not batches or step % self._config.updates == 0:
-        chosen = problems(step) if callable(problems) else self._some_of(problems, step)
-        batches[:] = self._rollouts(model, chosen, step)
-      return batches
+    def sample(step: int, model: Model) -> list[Batch]:
+      chosen = problems(step) if callable(problems) else self._some_of(problems, step)
+      return self._rollouts(model, chosen, step)
 
-    return self._trainer.fit(source, steps, on_log=on_log, on_checkpoint=on_checkpoint)
+    return self._trainer.fit_rollouts(sample, problems, steps, on_log, on_checkpoint)
+
+  def _check_size(self, groups: int) -> None:
+    if groups * self._config.samples > _MOST_ROLLOUTS:
+      raise ValueError(
+        f"a step may have {_MOST_ROLLOUTS:,} rollouts, and {groups:,} problems with "
+        f"{self._config.samples:,} samples each are more; lower batch_size or samples"
+      )
 
   def _some_of(self, problems: Sequence[Problem], step: int) -> list[Problem]:
     rng, count = np.random.default_rng([self._seed, 0, step]), self._batch_size
@@ -157,25 +167,46 @@ class GRPOTrainer:
   def _rollouts(self, model: Model, problems: Sequence[Problem], step: int) -> list[Batch]:
     if isinstance(problems, Problem) or not problems:
       raise ValueError("a step needs a list of one or more problems")
-    config, rng = self._config, np.random.default_rng([self._seed, 1, step])
+    self._check_size(len(problems))
+    rng, samples = np.random.default_rng([self._seed, 1, step]), self._config.samples
     model = model if model.task else model.with_task(problems[0].task)
-    traces = dict(
-      model.generate(
-        [self._start(model, problem, rng) for problem in problems],
-        samples=config.samples,
-        max_parts=config.rollout_parts or None,
-        temperature=config.temperature,
-        seed=int(rng.integers(2**32)),
-      )
-    )
-    episodes = list[Episode]()
-    for index, problem in enumerate(problems):
-      group = [traces[index * config.samples + n] for n in range(config.samples)]
-      episodes += self._scored(problem, group, len(problems))
+    progress = self._trainer.progress
+    starts = [self._start(model, x, rng) for x in progress(problems, len(problems), "prompts")]
+    traces = self._sampled(model, starts, seed=int(rng.integers(2**32)))
+    groups, scored = collections.defaultdict[int, dict[int, Trace]](dict), {}
+    for index, sample, trace in progress(traces, len(problems) * samples, "rollouts"):
+      groups[index][sample] = trace
+      if len(groups[index]) == samples:
+        group = [trace for _, trace in sorted(groups.pop(index).items())]
+        scored[index] = self._scored(problems[index], group, len(problems))
+    episodes = [episode for index in sorted(scored) for episode in scored[index]]
     rows = _ROWS + -_ROWS % jax.device_count()
     episodes.sort(key=lambda episode: len(episode.parts))  # So that a batch has little padding.
     episodes += [episodes[-1].with_extras(count=0)] * (-len(episodes) % rows)
-    return [model.pack(episodes[start : start + rows]) for start in range(0, len(episodes), rows)]
+    parts = [episodes[start : start + rows] for start in range(0, len(episodes), rows)]
+    return [model.pack(part) for part in progress(parts, len(parts), "batches")]
+
+  def _sampled(
+    self, model: Model, starts: Sequence[Episode], seed: int
+  ) -> Iterator[tuple[int, int, Trace]]:
+    """Yields each trace as it ends, after the index of its start and the number of its sample."""
+    config = self._config
+    most_samples = min(config.samples, _ROLLOUTS_IN_A_CALL)
+    most_starts = _ROLLOUTS_IN_A_CALL // most_samples
+    for first in range(0, len(starts), most_starts):
+      for done in range(0, config.samples, most_samples):
+        samples = min(most_samples, config.samples - done)
+        traces = model.generate(
+          starts[first : first + most_starts],
+          samples=samples,
+          sample=done,
+          edit=self._trainer.check_signal,  # It edits nothing, but is called after every part.
+          max_parts=config.rollout_parts or None,
+          temperature=config.temperature,
+          seed=seed,
+        )
+        for index, trace in traces:
+          yield first + index // samples, done + index % samples, trace
 
   def _start(self, model: Model, problem: Problem, rng: np.random.Generator) -> Episode:
     episode = model.episode(problem)
@@ -192,19 +223,20 @@ class GRPOTrainer:
     different = dict(zip(keys, group, strict=True))
     earned = {
       key: rewards.checked(self._reward, problem, trace)
-      for key, trace in different.items()
+      for key, trace in self._trainer.progress(different.items(), len(different), "rewards")
       if not self._is_cut_off(trace)
     }
-    values = [earned.get(key, min([0.0, *earned.values()])) for key in keys]
-    advantages = group_advantages(values)
+    lowest, counts = min([0.0, *earned.values()]), collections.Counter(keys)
+    values = [earned.get(key, lowest) for key in keys]
+    advantages = dict(zip(keys, group_advantages(values), strict=True))
+    is_equal = not any(advantages.values())
     return [
       trace.episode.with_extras(
-        advantage=advantages[keys.index(key)],
-        old_log_probs=trace.token_log_probs,
-        count=keys.count(key),
-        reward=values[keys.index(key)],
+        advantage=advantages[key],
+        count=counts[key],
+        reward=earned.get(key, lowest),
         cut_off=key not in earned,
-        equal_groups=groups * (not advantages.any()),  # Its mean is their number in the step.
+        equal_groups=groups * is_equal,  # Its mean is their number in the step.
       )
       for key, trace in different.items()
     ]

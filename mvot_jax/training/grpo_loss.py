@@ -14,12 +14,22 @@ from mvot_jax.training.stepper import Loss
 
 _LOGGED = ("reward", "cut_off", "equal_groups")
 _MOST_LOG_RATIO = 20.0  # Keeps exp finite.
+_ADDED_DEVIATION = 1e-4
+_FLOAT32_ROUNDING = 3e-7  # A few units in the last place.
 
 
 def group_advantages(rewards: Sequence[float]) -> Float[np.ndarray, " G"]:
-  """Returns how many standard deviations each reward is above the mean; 0 if all are equal."""
+  """Returns how many standard deviations each reward is above the mean.
+
+  As in TRL and VPRL, 1e-4 is added to the deviation. Rewards that differ only by rounding give 0.
+  """
   values = np.asarray(rewards, np.float64)
-  return (values - values.mean()) / values.std() if np.ptp(values) else np.zeros_like(values)
+  if values.ndim != 1 or not values.size or not np.isfinite(values).all():
+    raise ValueError(f"a group's rewards are a list of finite numbers; got {rewards!r:.60}")
+  # Adam and Muon would scale even a tiny advantage up to a whole step, if no group had a real one.
+  if np.allclose(values.max(), values.min(), rtol=_FLOAT32_ROUNDING, atol=1e-12):
+    return np.zeros_like(values)
+  return (values - values.mean()) / (values.std() + _ADDED_DEVIATION)
 
 
 def grpo_loss(
@@ -27,8 +37,9 @@ def grpo_loss(
 ) -> Loss:
   """Returns GRPO's loss for a `Trainer`: a mean over each episode's tokens, and then over episodes.
 
-  Each episode needs the extras `advantage`, and `old_log_probs` from `trace.token_log_probs`. It
-  may have a `count`, to stand for that many equal episodes.
+  Each episode needs the extra `advantage`. It may have a `count`, to stand for that many equal
+  episodes. Episodes that other weights sampled need `old_log_probs`, a number for each sampled
+  token. Without those, the current weights count as the sampler's, and the ratio is exactly 1.
 
   Args:
     model: The reference of the KL term.
@@ -38,17 +49,19 @@ def grpo_loss(
   """
 
   def grpo(reference: Any, model: Model, batch: Batch) -> dict[str, tuple[Any, ...]]:
-    if missing := [name for name in ("advantage", "old_log_probs") if name not in batch.extras]:
-      raise ValueError(f"GRPO's loss needs episode.with_extras({missing[0]}=...)")
+    if "advantage" not in batch.extras:
+      raise ValueError("GRPO's loss needs episode.with_extras(advantage=...)")
     is_sampled, extras = batch.weights > 0, batch.extras
-    tokens = jnp.maximum(is_sampled.sum(axis=1, keepdims=True), 1)
-    weights = is_sampled * extras.get("count", 1.0) / tokens
+    tokens = is_sampled.sum(axis=1)
+    counts = jnp.max(is_sampled * extras.get("count", 1.0), axis=1)
 
     def mean(values: Values, weight: float = 0) -> tuple[Any, ...]:
-      return jnp.sum(values * weights), jnp.sum(weights), weight
+      of_episodes = jnp.sum(values * is_sampled, axis=1) / jnp.maximum(tokens, 1)
+      return jnp.sum(of_episodes * counts), jnp.sum(counts), weight
 
     log_probs = model.log_probs(batch, temperature)  # No dropout, or the first ratio is not 1.
-    ratio, advantage = _ratio(log_probs, extras["old_log_probs"]), extras["advantage"]
+    old_log_probs = extras.get("old_log_probs", jax.lax.stop_gradient(log_probs))
+    ratio, advantage = _ratio(log_probs, old_log_probs), extras["advantage"]
     gain = jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - clip, 1 + clip) * advantage)
     terms = {"policy": mean(-gain, 1), "ratio": mean(ratio), "clipped": mean(abs(ratio - 1) > clip)}
     if kl:

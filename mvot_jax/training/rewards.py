@@ -1,13 +1,12 @@
 """Rewards: a number for a problem and a trace that the model has sampled."""
 
+import decimal
 import inspect
 import itertools
 import math
 import numbers
 import statistics
 from collections.abc import Callable
-
-import numpy as np
 
 from mvot_jax.environments import plugins, tasks
 from mvot_jax.environments.planning import replay
@@ -17,6 +16,7 @@ from mvot_jax.sampling.trace import Trace
 
 Reward = Callable[[Problem, Trace], float]
 _CLOSER, _LEGAL, _ILLEGAL = 1.0, 0.0, -5.0
+_LARGEST = 1e30  # The log sums rewards in float32.
 
 
 def correct(problem: Problem, trace: Trace) -> float:
@@ -27,7 +27,7 @@ def correct(problem: Problem, trace: Trace) -> float:
 
 
 def progress(problem: Problem, trace: Trace) -> float:
-  """VPRL's reward, as a mean over the moves that were sampled, so that a longer way earns less.
+  """VPRL's values for each sampled move, as a mean, so that a longer way earns less.
 
   An ending counts as one more move, which is legal and the best if it is true.
   """
@@ -65,7 +65,13 @@ def resolve(given: Reward | str) -> Reward:
 
 
 def checked(reward: Reward, problem: Problem, trace: Trace) -> float:
-  value = reward(problem, trace)
-  if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
-    raise ValueError(f"a reward must be a finite number; got {value!r:.60}")
+  """Returns the reward as a float. It may be one number in an array of NumPy, JAX or PyTorch."""
+  value = found = reward(problem, trace)
+  if hasattr(found, "item") and math.prod(getattr(found, "shape", ())) == 1:
+    value = found.item()
+  if not isinstance(value, numbers.Real | decimal.Decimal) or not abs(float(value)) <= _LARGEST:
+    raise ValueError(
+      f"a reward must be one finite number, of size {_LARGEST:g} at most; got {found!r:.60} "
+      f"for problem {problem.id}"
+    )
   return float(value)

@@ -81,7 +81,7 @@ def test_the_loss_matches_a_slow_and_obvious_one(model):
 
 def test_advantages_are_standard_scores():
   np.testing.assert_allclose(
-    mvot_jax.group_advantages([1, 1, 1, -3]), np.array([1, 1, 1, -3]) / 3**0.5
+    mvot_jax.group_advantages([1, 1, 1, -3]), np.array([1, 1, 1, -3]) / (3**0.5 + 1e-4)
   )
   assert mvot_jax.group_advantages([0.1] * 3).tolist() == [0, 0, 0]
 
