@@ -29,6 +29,7 @@ from mvot_jax.training.curve import Curve
 from mvot_jax.training.log import Logger
 from mvot_jax.training.loss import LossConfig, describe, mvot_loss
 from mvot_jax.training.optimizer import make_optimizer
+from mvot_jax.training.provenance import Provenance, users_code
 from mvot_jax.training.summary import SKIPPED, summarize
 from mvot_jax.training.trainer import CHECKPOINTS, MODEL, OUTPUTS, Trainer, WholeSettings
 from mvot_jax.weights import store
@@ -82,6 +83,10 @@ def train(
   if image_tokenizer is not None:
     settings["image_tokenizer"] = PlainTokenizer(image_tokenizer, (0, 0)).settings()["codebook"]
   outputs.check_free(out, "train", settings, OUTPUTS)
+  own_loss = plugins.resolve(config.loss, "loss") or None
+  code = Provenance(out, users_code(corpus.task, *own) | {"loss": own_loss})
+  if store.holds_model(out / MODEL) or has_checkpoint(out / CHECKPOINTS / "steps"):
+    code.check()
   if store.holds_model(out / MODEL):
     if not (damage := _damage(out / MODEL, own)):
       return
@@ -114,7 +119,7 @@ def train(
   validation = batches.validation(config.validation_rows) if config.steps else []
   shared = ("batch_size", "micro_batch", "attention", "seed", "log_every", "save_every")
   model = model.with_remat(donate=True) if config.remat else model
-  loss = plugins.resolve(config.loss, "loss") or mvot_loss(model, **config.of(LossConfig))
+  loss = own_loss or mvot_loss(model, **config.of(LossConfig))
   if scale := describe(loss):
     tell(scale)
   trainer = Trainer(
@@ -123,7 +128,7 @@ def train(
     make_optimizer(config, config.steps),
     out,
     mesh=config.mesh_spec(),
-    settings=WholeSettings(settings),
+    settings=WholeSettings(settings, code),
     logger=logger,
     **{name: getattr(config, name) for name in shared},
   )
