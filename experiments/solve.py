@@ -33,6 +33,7 @@ class SolveJob(InferenceFlags):
 
   image: Location = option("", "A picture of the first state. By default, --seed draws a problem.")
   actions: Listed = option("", "Such as right,up, for --image; or a prompt. A planner takes none.")
+  mission: str = option("", "With --image, if each problem of the task has one: get a blue key.")
   out: Location = option("", "The folder for the trace. By default a new one under runs/.")
 
 
@@ -52,17 +53,18 @@ def solve(job: SolveJob) -> Trace:
   given = [files.read_picture(to_path(path)) for path in paths if path]
   job.connect()
   model, config = job.load_for(job.named_task() or ""), job.over(DecodeConfig())
-  pictures, actions = _question(job, model, given)
+  pictures, actions, mission = _question(job, model, given)
   picture, pixels = pictures if is_free else pictures[0], (x.tobytes() for x in pictures)
   settings = {
     **inference_settings(model, config, job),
     "image": hashlib.sha256(b"".join(pixels)).hexdigest()[:16],
     "actions": actions,
+    **({"mission": mission} if mission else {}),
   }
   with exclusive(out := to_path(job.out or f"runs/solve-{outputs.digest(settings)[:8]}")):
     outputs.check_free(out, "solve", settings, _OUTPUTS)
     try:
-      trace = model.solve_picture(picture, actions, on_step=_show, **vars(config))
+      trace = model.solve_picture(picture, actions, mission=mission, on_step=_show, **vars(config))
     except UnfamiliarPictureError as error:
       raise ValueError(f"{job.image or 'the drawn problem'}: {error}") from error
     if not hosts.is_first():
@@ -80,18 +82,27 @@ def solve(job: SolveJob) -> Trace:
   return trace
 
 
-def _question(job: SolveJob, model: Model, given: list[Frame]) -> tuple[list[Frame], list[str]]:
+def _question(
+  job: SolveJob, model: Model, given: list[Frame]
+) -> tuple[list[Frame], list[str], str]:
+  """Returns the pictures, the actions and the mission."""
+  template = model.processor.template
+  if job.mission and not (given and template.wording.needs_mission):
+    raise ValueError("--mission goes with --image, for a task whose problems each have a mission")
   if given or job.actions:
-    return given, model.processor.template.read_actions(str(job.actions)) if job.actions else []
+    return given, template.read_actions(str(job.actions)) if job.actions else [], job.mission
   problem = _drawn_problem(model, job.seed)
+  mission = problem.mission if template.wording.needs_mission else ""
   if hosts.is_first():
     if model.processor.template.is_open:
       print(f"A {model.task} problem: {' '.join(problem.actions)}")
     else:
       listed = f": {', '.join(problem.actions)}" if problem.actions else ""
       print(f"A {size_name(problem.size or 1)} {model.task} problem{listed}")
+    if mission:
+      print(f"Its mission: {mission}")
     print(f"Its true answer, which the model is not shown: {problem.answer}", flush=True)
-  return [problem.frames[0]], list(problem.actions)
+  return [problem.frames[0]], list(problem.actions), mission
 
 
 def _show(step: Step) -> None:

@@ -33,7 +33,7 @@ from mvot_jax.sequences.template import read_wording
 from mvot_jax.sequences.templates import template_for
 from mvot_jax.tokenizers.interface import ImageTokenizer
 from mvot_jax.tokenizers.plain import PlainTokenizer
-from mvot_jax.weights import store, tensors
+from mvot_jax.weights import data_record, store, tensors
 from mvot_jax.weights.origin import Source
 
 Params = Any  # A pytree of arrays.
@@ -82,6 +82,7 @@ class _Static:
   fields: tuple[Any, ...]
   history: Any = dataclasses.field(compare=False, repr=False)
   priors: Any = dataclasses.field(compare=False, repr=False)
+  data_record: Any = dataclasses.field(compare=False, repr=False)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -97,18 +98,19 @@ class Model(store.Contents):
     frames: The pictures that it was trained on: "drawn" or "given"; empty for a mixture.
     history: Its training log.
     priors: The names of the priors that it was given; None if its files do not say.
+    data_record: What it was trained on, which `evaluate` goes by; None if nothing is recorded.
   """
 
   def tree_flatten_with_keys(self) -> tuple[list[Any], _Static]:
-    static = _Static(
-      (self.task, self.frames, self.processor, self.origin), self.history, self.priors
-    )
+    fields = self.task, self.frames, self.processor, self.origin
+    static = _Static(fields, self.history, self.priors, self.data_record)
     return [(jax.tree_util.GetAttrKey("network"), self.network)], static
 
   @classmethod
   def tree_unflatten(cls, static: _Static, children: Sequence[Any]) -> "Model":
     named = dict(zip(("task", "frames", "processor", "origin"), static.fields, strict=True))
-    return cls(network=children[0], history=static.history, priors=static.priors, **named)
+    named |= {name: getattr(static, name) for name in ("history", "priors", "data_record")}
+    return cls(network=children[0], **named)
 
   @property
   def method(self) -> str:
@@ -260,22 +262,28 @@ class Model(store.Contents):
 
   def episode(self, problem: Problem) -> Episode:
     """Returns the problem's true trace, as the model's method trains on it."""
-    return (
-      self._for(problem).with_task(problem.task).processor.episode(problem.with_frames(self.frames))
-    )
+    processor = self._for(problem).with_task(problem.task).processor
+    episode = processor.episode(problem.with_frames(self.frames))
+    notes = {**episode.notes, data_record.NOTE: data_record.hashes_of(problem)}  # For a `Trainer`.
+    return dataclasses.replace(episode, notes=notes)
 
   def prompt(
-    self, picture: Picture | Sequence[Picture], actions: str | Sequence[str] = ()
+    self,
+    picture: Picture | Sequence[Picture],
+    actions: str | Sequence[str] = (),
+    *,
+    mission: str = "",
   ) -> Episode:
     """Returns the episode that `generate` starts from, for a picture and a list of actions.
 
     A model of interleaved data takes a list of any number of pictures, and a question. Each
     `<image>` in the question places a picture, and those that are left follow it.
+    A task whose problems each have a `mission`, as BabyAI's do, needs that too.
     """
     if not self.task:
       raise ValueError("these weights name no task; call with_task first")
     positions = self.network.config.max_position_embeddings
-    return prompts.prompt(self.processor, picture, actions, positions)
+    return prompts.prompt(self.processor, picture, actions, positions, mission)
 
   def embed(self, image: Image) -> Float[np.ndarray, "h w D"]:
     """Returns the vectors that the model reads for a picture, one for each of its codes."""
@@ -372,6 +380,7 @@ class Model(store.Contents):
       prompts.given_pictures(problem.with_frames(self.frames)),
       problem.actions,
       decoding,
+      mission=problem.mission,
       temperature=temperature,
       top_p=top_p,
       seed=seed,
@@ -388,6 +397,7 @@ class Model(store.Contents):
     actions: str | Sequence[str] = (),
     decoding: str = "draft",
     *,
+    mission: str = "",
     edit: EditFrame | None = None,
     edit_words: EditWords | None = None,
     on_step: Callable[[Step], object] | None = None,
@@ -397,7 +407,7 @@ class Model(store.Contents):
 
     A planner takes the picture alone, and a model of interleaved data what `prompt` does.
     """
-    prompt = self.prompt(picture, actions)
+    prompt = self.prompt(picture, actions, mission=mission)
     if edit and not self.processor.draws:
       raise ValueError(f"a {self.method} model draws no frame to edit")
     hook = edits.Hooks(self.processor, edit, edit_words, on_step)
@@ -439,7 +449,7 @@ class Model(store.Contents):
     for model in map(first.with_task, dict.fromkeys(names)):
       indices = [index for index, name in enumerate(names) if name == model.task]
       own = (problems[index].with_frames(self.frames) for index in indices)
-      starts = [model.prompt(prompts.given_pictures(x), x.actions) for x in own]
+      starts = [model.prompt(prompts.given_pictures(x), x.actions, mission=x.mission) for x in own]
       made = model.generate(starts, decoding, samples=samples, cache_gib=cache_gib, **sampling)
       for number, trace in made:
         place = indices[number // samples] * samples + number % samples

@@ -24,9 +24,10 @@ def prompt(
   picture: Picture | Sequence[Picture],
   actions: str | Sequence[str],
   positions: int,
+  mission: str = "",
 ) -> Episode:
   """Refuses a list, a text or a picture that the model cannot read."""
-  template = processor.template
+  template = processor.template.with_mission(mission)
   template.check_length(names := template.read_actions(actions))
   if template.is_free_form:
     pictures: Any = picture if isinstance(picture, list | tuple) else [picture]
