@@ -4,7 +4,7 @@ A hole or the gift ends the episode. A move into the border turns the walker and
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,11 @@ def render(state: State, art: str = "drawn") -> Frame:
   tiles = [TILES[art](ground, None) for ground in state.lake]
   tiles[_index(state)] = TILES[art](state.lake[_index(state)], state.facing)
   return mosaic(tiles, state.size)
+
+
+def cells(art: str) -> Iterator[Frame]:
+  """Yields every kind of cell."""
+  return (TILES[art](ground, facing) for ground in "SFHG" for facing in (None, *grid.MOVES))
 
 
 def caption(state: State) -> str:

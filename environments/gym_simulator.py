@@ -89,6 +89,7 @@ class GymSimulator(Simulator):
     self._drawn = dict[Any, Frame]()
     with headless():
       first = self._picture(0, ())
+    self.shows_grid = False
     self.sizes = getattr(self, "sizes", [_grid_size(self._env.unwrapped, first)])
 
   def sample(self, rng: np.random.Generator, size: Size) -> tuple[Play, list[str]]:

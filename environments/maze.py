@@ -7,7 +7,7 @@ shows the last move by which the agent left it.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,6 +68,16 @@ def render(state: State) -> Frame:
     for cell, walls in walls_of(state.size, state.passages).items()
   ]
   return mosaic(tiles, state.size)
+
+
+def cells(art: str) -> Iterator[Frame]:
+  """Yields every kind of cell that a generated problem can show. No start has a letter."""
+  for count in range(len(grid.MOVES)):
+    for walls in itertools.combinations(grid.MOVES, count):
+      marks = ["agent", *(move for move in grid.MOVES if move not in walls)]
+      for letter, mark in itertools.product((None, *_LETTERS), (None, *marks)):
+        yield maze_tiles.tile(walls, letter, mark, False)
+      yield from (maze_tiles.tile(walls, None, mark, True) for mark in marks)
 
 
 def caption(state: State) -> str:

@@ -8,7 +8,7 @@ for success. No option describes a failed toggle or an unfinished job.
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -102,6 +102,16 @@ def render(state: State) -> Frame:
   for (row, col), picture in placed.items():
     tiles[row * size + col] = picture
   return mosaic(tiles, size)
+
+
+def cells(art: str) -> Iterator[Frame]:
+  """Yields every kind of cell. The printer can only be switched on where it stands on the table."""
+  things: dict[str, list[str | None]] = {
+    "wall": [None],
+    "floor": [None, "printer off", *grid.MOVES],
+    "table": [None, "printer off", "printer on"],
+  }
+  return (minibehavior_tiles.tile(ground, thing) for ground in things for thing in things[ground])
 
 
 def caption(state: State) -> str:

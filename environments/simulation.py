@@ -1,7 +1,7 @@
 """Running a task's simulator to make a problem."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, overload
 
 from mvot_jax.environments.protocol import Frame, Problem, Task
@@ -10,10 +10,27 @@ MAX_ACTIONS = 1000  # Bounds the work that a file can ask for; models support fa
 
 
 class LazyFrames(Sequence[Frame]):
-  """Frames made on demand from states or paths, so that a dataset holds no pixels."""
+  """Frames made on demand from states or paths, so that a dataset holds no pixels.
 
-  def __init__(self, make: Callable[[Any], Frame], sources: Sequence[Any]):
-    self._make, self._sources = make, sources
+  `look` may tell, without drawing, which sources have the same frame: it gives them equal keys.
+  """
+
+  def __init__(
+    self,
+    make: Callable[[Any], Frame],
+    sources: Sequence[Any],
+    look: Callable[[Any], Hashable] | None = None,
+  ):
+    self._make, self._sources, self._look = make, sources, look
+
+  def unseen(self, seen: set[Hashable]) -> Iterator[Frame]:
+    """Yields the frames, except those whose key is in `seen`, and adds their keys to it."""
+    for source in self._sources:
+      if self._look:
+        if (key := self._look(source)) in seen:
+          continue
+        seen.add(key)
+      yield self._make(source)
 
   def __len__(self) -> int:
     return len(self._sources)
@@ -24,7 +41,7 @@ class LazyFrames(Sequence[Frame]):
   def __getitem__(self, index: slice) -> Sequence[Frame]: ...
   def __getitem__(self, index: int | slice) -> Frame | Sequence[Frame]:
     if isinstance(index, slice):
-      return LazyFrames(self._make, self._sources[index])
+      return LazyFrames(self._make, self._sources[index], self._look)
     return self._make(self._sources[index])
 
 
@@ -49,7 +66,7 @@ def simulate(task: Task, state: Any, actions: Sequence[str], id: str = "") -> Pr
     key=problem_key(task.identity(state), actions[: len(states) - 1]),
     actions=tuple(actions),
     answer=task.answer(states[-1]),
-    frames=LazyFrames(task.render, states),
+    frames=LazyFrames(task.render, states, getattr(task, "look", None)),
     captions=tuple(map(task.caption, states)),
     size=layout["size"],
     focus=focus if len(focus) == len(states) else None,

@@ -27,6 +27,8 @@ class Simulator(abc.ABC):
       is cut into that many cells.
     max_actions: The longest list that `sample` returns.
     State: The states' class, if that is a dataclass or a named tuple. `from_json` needs it.
+    shows_grid: Whether a picture is made of a few kinds of cell. A small model then has an exact
+      code for each. If not, its codes only come near the pictures.
   """
 
   name: str
@@ -35,6 +37,7 @@ class Simulator(abc.ABC):
   sizes: Sequence[Size]
   max_actions: int
   State: Any = None
+  shows_grid: bool = True
 
   @abc.abstractmethod
   def sample(self, rng: np.random.Generator, size: Any) -> tuple[Any, Sequence[str]]:
@@ -68,6 +71,10 @@ class Simulator(abc.ABC):
     """The layout in words, which the CoT baseline writes first."""
     return ""
 
+  def rare_cells(self) -> Iterable[Frame | Image.Image]:
+    """Pictures of single cells that a few thousand problems may never show, to give them codes."""
+    return ()
+
   def to_json(self, state: Any) -> Any:
     """A first state as datasets store it. Its hash also decides the split."""
     record = dataclasses.asdict(state) if dataclasses.is_dataclass(state) else state  # type: ignore[arg-type]
@@ -99,6 +106,7 @@ class SimulatedTask:
       map(grid.read_shape, simulator.sizes), 1
     )
     self.HAS_FIXED_SIZES = any(isinstance(size, tuple) for size in self.SIZE_WEIGHTS)
+    self.SHOWS_GRID = simulator.shows_grid
     self.WORDING = Wording(
       instruction=simulator.instruction.strip() + "\n",
       actions={name: _spaced(sentence) for name, sentence in simulator.actions.items()},
@@ -139,6 +147,10 @@ class SimulatedTask:
     picture = self._call("render", state.state)
     with files.within(f"{self.NAME}.render"):
       return files.as_frame(picture)
+
+  def cells(self, art: str) -> list[Frame]:
+    with files.within(f"{self.NAME}.rare_cells"):
+      return [files.as_frame(picture) for picture in self._call("rare_cells")]
 
   def caption(self, state: _Sized) -> str:
     return _spaced(self._text("caption", state))

@@ -61,6 +61,16 @@ def is_users_own(name: str) -> bool:
   return name not in NAMES
 
 
+def is_simulated(name: str) -> bool:
+  """Whether it is a user's simulator or a Gymnasium environment."""
+  return name in _imported
+
+
+def shows_grid(name: str) -> bool:
+  """Whether its pictures are meant to be made of a few kinds of cell."""
+  return getattr(_imported.get(name), "SHOWS_GRID", True)
+
+
 def keeps_a_total(name: str) -> bool:
   return isinstance(_imported.get(name), GymTask)
 

@@ -46,6 +46,11 @@ def features(frame: Frame, size: Size) -> Float[np.ndarray, "N D"]:
   return to_float(cut(frame, size, FEATURE_PIXELS)).reshape(-1, 3 * FEATURE_PIXELS**2)
 
 
+def tile_features(tiles: UInt8[np.ndarray, "N P Q 3"]) -> Float[np.ndarray, "N D"]:
+  """Returns the vector of each picture of one cell."""
+  return np.concatenate([features(tile, 1) for tile in tiles])
+
+
 def to_float(pixels: UInt8[np.ndarray, "..."]) -> Float[np.ndarray, "..."]:
   return pixels.astype(np.float32) / 127.5 - 1
 

@@ -40,7 +40,7 @@ class LossyVQ(PatchVQ):
     size = self._size_of(codes[None])
     return self._padded(self._nearest(self.codebook[codes[:size, :size].ravel()], size)[0], size)
 
-  def _known_codes(self, frame: Frame, size: int) -> np.ndarray:
+  def _known_codes(self, frame: Frame, size: int, exactly: bool) -> np.ndarray:
     return self._quantize(frame, size)[0]  # A code depends on the cells around, so none is kept.
 
   def _quantize(self, frame: Frame, size: int) -> tuple[np.ndarray, np.ndarray]:

@@ -29,12 +29,6 @@ class OblongVQ(PatchVQ):
       )
     return self._padded(codes, size)
 
-  def encode_known_frame(self, frame: Frame, size: Size | None) -> Int[np.ndarray, "h w"]:
-    if size is None:
-      return self.encode_frame(frame)
-    self.check_size(size)
-    return self._padded(self._known_codes(frame, size), size)
-
   def _size_of(self, codes: Int[np.ndarray, "B h w"]) -> Size:
     rows, columns = 1 + np.argwhere(codes != BLANK)[:, 1:].max(axis=0, initial=0)
     return rows, min(columns, self.shape[1] - self.end_rows)
@@ -55,7 +49,9 @@ class MosaicVQ(OblongVQ):
     size = self.sizes[0]
     return self._padded(self._quantize(letterbox.fitted(frame, self.picture_shape), size)[0], size)
 
-  def encode_known_frame(self, frame: Frame, size: Size | None) -> Int[np.ndarray, "h w"]:
+  def encode_known_frame(
+    self, frame: Frame, size: Size | None, exactly: bool = False
+  ) -> Int[np.ndarray, "h w"]:
     return self.encode_frame(frame)
 
   def check_size(self, size: Size | None) -> None:

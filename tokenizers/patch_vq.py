@@ -4,6 +4,7 @@ Every frame has the same shape of codes, that of the largest grid, so that a cel
 always lie the same number of tokens apart. Smaller grids sit at the top left, padded with `BLANK`.
 """
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,10 @@ BLANK = 0
 GRID_SIZES = range(2, 33)
 _MAX_REMEMBERED_CELLS = 4096
 _CROP = "crop it to the whole grid and nothing else"
+
+
+class MissingCodeError(ValueError):
+  """A frame to train on has a cell that tile codes were meant to show exactly, and cannot."""
 
 
 def nearest_code(
@@ -59,7 +64,7 @@ class PatchVQ:
   ):
     self.tiles, self.sizes = tiles, tuple(sizes)
     self.error_limit, self.end_rows = error_limit, end_rows
-    self.codebook = np.concatenate([cells.features(tile, 1) for tile in tiles])
+    self.codebook = cells.tile_features(tiles)
     rows, columns = map(max, zip(*map(sides, sizes), strict=True))
     self.shape = (rows, columns + end_rows)
     self._remembered: dict[bytes, int] = {}
@@ -97,11 +102,15 @@ class PatchVQ:
         return self._padded(codes, size)
     raise UnfamiliarPictureError(self._diagnose(cells.trim_margin(frame), min(errors)))
 
-  def encode_known_frame(self, frame: Frame, size: Size | None) -> Int[np.ndarray, "h w"]:
+  def encode_known_frame(
+    self, frame: Frame, size: Size | None, exactly: bool = False
+  ) -> Int[np.ndarray, "h w"]:
+    """With `exactly`, a cell that is further than `tolerance` from every code is refused."""
     if size is None:
       return self.encode_frame(frame)
     self.check_size(size)
-    return self._padded(self._known_codes(cells.trim_margin(frame), size), size)
+    frame = frame if self.keeps_shape else cells.trim_margin(frame)
+    return self._padded(self._known_codes(frame, size, exactly), size)
 
   def encode_unfamiliar(self, frame: Frame) -> Int[np.ndarray, "h w"]:
     """The nearest codes for a picture that `encode_frame` refuses."""
@@ -126,19 +135,33 @@ class PatchVQ:
     known = ", ".join(size_name(x) if isinstance(x, tuple) else str(x) for x in self.sizes)
     return f"the grid is {size_name(size)}; this model supports sizes {known}"
 
-  def _known_codes(self, frame: Frame, size: Any) -> np.ndarray:
+  def _known_codes(self, frame: Frame, size: Any, exactly: bool) -> np.ndarray:
     """Training meets the same few cells again and again; looking them up is ten times faster."""
     (height, width), extra = np.divmod(frame.shape[:2], sides(size))
-    if extra.any():
-      return self._quantize(frame, size)[0]
-    keys = [cell.tobytes() for cell in cells.cut(frame, size, (height, width))]
-    try:
-      return np.array([self._remembered[key] for key in keys])
-    except KeyError:
-      codes = self._quantize(frame, size)[0]
-    if len(self._remembered) < _MAX_REMEMBERED_CELLS:
+    keys = [] if extra.any() else [x.tobytes() for x in cells.cut(frame, size, (height, width))]
+    if keys:
+      with contextlib.suppress(KeyError):
+        return np.array([self._remembered[key] for key in keys])
+    codes, missing = self._quantize(frame, size)[0], self._cell_without_code(frame, size)
+    if missing and exactly:
+      raise MissingCodeError(
+        f"no image code shows the cell {missing} of a frame, so the model would learn wrong "
+        "pictures; train a new model on a dataset that has such frames, as from mvot generate, "
+        "list the cell in your simulator's `rare_cells`, or give a --tokenizer"
+      )
+    if keys and not missing and len(self._remembered) < _MAX_REMEMBERED_CELLS:
       self._remembered.update(zip(keys, codes.tolist(), strict=True))
     return codes
+
+  def _cell_without_code(self, frame: Frame, size: Any) -> list[int] | None:
+    """Returns the row and column of a cell that the codes were meant to show, and do not."""
+    if self.tolerance is None:
+      return None
+    tiles = cells.cut(frame, size, self.tiles.shape[1:3])  # As they were scaled for learning.
+    _, errors = nearest_code(cells.tile_features(tiles), self.codebook[BLANK + 1 :])
+    if errors.max() <= self.tolerance:
+      return None
+    return list(divmod(int(errors.argmax()), sides(size)[1]))
 
   def _quantize(self, frame: Frame, size: Any) -> tuple[np.ndarray, np.ndarray]:
     codes, errors = nearest_code(cells.features(frame, size), self.codebook[BLANK + 1 :])

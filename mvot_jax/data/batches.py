@@ -146,7 +146,7 @@ class Batches:
     for episode in tqdm(self._episodes, "encoding", leave=False, disable=None):
       for part in episode.parts:
         if isinstance(part, Image):
-          self._processor.codes(part)
+          self._processor.training_codes(part)
 
   def validation(self, max_rows: int) -> list[Batch]:
     """Rows of the validation problems, with clean frames, in batches of one shape."""
@@ -244,7 +244,8 @@ class Batches:
 
   def _codes(self, image: Image, round_trips: int) -> Codes:
     try:
-      return (self._cache or self._processor).codes(image, round_trips)
+      encode = self._cache.codes if self._cache else self._processor.training_codes
+      return encode(image, round_trips)
     except ValueError as error:
       raise _PictureError(str(error)) from error
 

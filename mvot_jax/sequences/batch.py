@@ -59,7 +59,7 @@ def pack(
   if odd := [each for each in episodes if not isinstance(each, Episode)]:
     advice = "give model.episode(problem) or trace.episode"
     raise ValueError(f"expected episodes, but got a {type(odd[0]).__name__}; {advice}")
-  rows = [make_row(processor, episode) for episode in episodes]
+  rows = [make_row(processor, episode, codes=processor.training_codes) for episode in episodes]
   for index, row in enumerate(rows):
     if (needed := row.positions()) > positions:
       raise ValueError(f"episode {index} needs {needed} positions; the model has {positions}")

@@ -1,5 +1,6 @@
 """Everything that stands between a problem and its tokens."""
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -21,6 +22,7 @@ from mvot_jax.sequences.methods import Lengths, Method, MVoT, is_users_own, posi
 from mvot_jax.sequences.template import Template
 from mvot_jax.tokenizers import letterbox
 from mvot_jax.tokenizers.interface import FrameTokenizer, TextTokenizer, checked_codes
+from mvot_jax.tokenizers.patch_vq import PatchVQ
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 
 _STEP_TOKENS = 256  # Of a step's words, where neither a task's sentences nor its data tell.
@@ -117,6 +119,21 @@ class Processor:
         frame = self.vocabulary.frame_tokens((encode or self.codes)(item))
         ids += [*frame, *self._spelled(item.caption, item.ids and item.ids[len(frame) :])]
     return ids
+
+  def training_codes(self, image: Image, round_trips: int = 0) -> Codes:
+    """As `codes`, but refuses a picture that exact tile codes cannot reconstruct."""
+    if isinstance(self.images, PatchVQ) and image.codes is None and image.source not in self._known:
+      codes = self.images.encode_known_frame(self.fit(image.pixels), image.size, exactly=True)
+      self._known[image.source] = [codes]
+    return self.codes(image, round_trips)
+
+  def with_inexact_codes(self) -> "Processor":
+    """Returns one that trains on the nearest codes of any picture, as noisy files need."""
+    if not isinstance(self.images, PatchVQ) or self.images.tolerance is None:
+      return self
+    images = copy.copy(self.images)
+    images.tolerance = None
+    return dataclasses.replace(self, images=images)
 
   def codes(self, image: Image, round_trips: int = 0) -> Codes:
     known = self._known.get(image.source) if image.codes is None and image.source else None

@@ -5,11 +5,14 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from mvot_jax.data.corpus import Corpus
 from mvot_jax.environments import files, tasks
 from mvot_jax.environments.planning.task import NO_PATH
 from mvot_jax.environments.protocol import Frame, Problem
 from mvot_jax.environments.sampling import spread
+from mvot_jax.environments.waiting import with_progress
 from mvot_jax.episode import Episode, Size
 from mvot_jax.sequences.methods import Method
 from mvot_jax.sequences.plan_template import SPREAD
@@ -19,16 +22,17 @@ from mvot_jax.tokenizers import cells, letterbox
 from mvot_jax.tokenizers.interface import FrameTokenizer, ImageTokenizer
 from mvot_jax.tokenizers.oblong_vq import MosaicVQ, OblongVQ
 from mvot_jax.tokenizers.patch_vq import PatchVQ
-from mvot_jax.tokenizers.patch_vq_training import train_lossy_vq, train_patch_vq
+from mvot_jax.tokenizers.patch_vq_training import Art, train_lossy_vq, train_patch_vq
 from mvot_jax.tokenizers.plain import PlainTokenizer
 from mvot_jax.tokenizers.text import learn_pieces, learn_words, sentences_with_cells
 from mvot_jax.tokenizers.unpadded_vq import UnpaddedVQ
 from mvot_jax.tokenizers.vqgan import FittedVQGAN
+from mvot_jax.training import tile_pictures
 from mvot_jax.training.config import NewModelConfig
 
 _MOSAIC_SIDE, _MOSAIC_PROBLEMS, _MOSAIC_FRAMES = 128, 200, 16
 _SHAPED_PROBLEMS = 32
-_SAMPLED_PROBLEMS = 4000
+_GRIDLESS_PROBLEMS = 500  # No number of them would show every cell, and they are slow to draw.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,9 +41,13 @@ class Sample:
   problems: Sequence[Problem]
 
   @classmethod
-  def of(cls, corpus: Corpus, seed: int) -> "Sample":
+  def of(cls, corpus: Corpus, seed: int, most: int) -> "Sample":
     """Draws the problems that a new model learns its tokenizers from."""
-    return cls(corpus, corpus.sample(seed, _SAMPLED_PROBLEMS))
+    if not (tasks.is_simulated(corpus.task) and callable(corpus.train)):
+      return cls(corpus, corpus.sample(seed, most))
+    count = most if tasks.shows_grid(corpus.task) else min(most, _GRIDLESS_PROBLEMS)
+    drawn = itertools.islice(corpus.shuffled(np.random.default_rng(seed)), count)
+    return cls(corpus, list(with_progress(drawn, "drawing problems", count)))
 
   @property
   def every_problem(self) -> Sequence[Problem]:
@@ -84,12 +92,16 @@ def image_tokenizer(
   if shows_no_grid:
     return _mosaic(samples, config)
   sizes, stretches = grid_sizes(problems, config), stretches or has_square_grids(samples)
-  pictures = _in_turn([_pictures(sample, stretches) for sample in samples])
+  pictures = _in_turn([_pictures(x, stretches, bool(config.lossy_codes)) for x in samples])
   if config.lossy_codes:
     return train_lossy_vq(pictures, sizes, config.lossy_codes, config.end_rows)
   kind = PatchVQ if stretches else OblongVQ
-  images = train_patch_vq(pictures, sizes, config.max_codes, config.end_rows, kind)
-  return UnpaddedVQ(images.tiles, **images.settings()) if config.window else images
+  images = train_patch_vq(pictures, sizes, config.max_codes, config.end_rows, kind, _art(samples))
+  if not config.window:
+    return images
+  unpadded = UnpaddedVQ(images.tiles, **images.settings())
+  unpadded.tolerance = images.tolerance
+  return unpadded
 
 
 def _plain(own: ImageTokenizer, samples: Sequence[Sample]) -> PlainTokenizer:
@@ -112,16 +124,19 @@ def _mosaic(samples: Sequence[Sample], config: NewModelConfig) -> FrameTokenizer
   return train_patch_vq(((x, size) for x in fitted), [size], config.max_codes, False, MosaicVQ)
 
 
-def _pictures(sample: Sample, stretches: bool) -> Iterator[tuple[Frame, Size]]:
-  """First and last frames hold the rare cells: the agent on its start, in a hole, on the goal."""
+def _art(samples: Sequence[Sample]) -> Art:
+  if not all(tasks.shows_grid(sample.corpus.task) for sample in samples):
+    return Art.GRIDLESS
+  return Art.GIVEN if any(sample.corpus.frames == "given" for sample in samples) else Art.DRAWN
+
+
+def _pictures(sample: Sample, stretches: bool, is_lossy: bool) -> Iterator[tuple[Frame, Size]]:
   corpus = sample.corpus
-  if tasks.is_planning(corpus.task):
-    yield from ((cell, 1) for cell in tasks.get_task(corpus.task).cells(corpus.frames))
-    return
-  for problem in sample.problems:
-    last = len(problem.frames) - 1
-    for frame in map(problem.frames.__getitem__, sorted({0, (last + 1) // 2, last})):
-      yield _stretched(frame, corpus) if stretches else frame, problem.size or 1
+  if not tasks.shows_grid(corpus.task) or (is_lossy and not tasks.is_planning(corpus.task)):
+    pictures = tile_pictures.ends_and_middles(sample.problems)
+  else:
+    pictures = tile_pictures.every_kind_of_cell(corpus, sample.problems)
+  return ((_stretched(frame, corpus) if stretches else frame, size) for frame, size in pictures)
 
 
 def _stretched(frame: Frame, corpus: Corpus) -> Frame:

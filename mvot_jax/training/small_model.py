@@ -72,7 +72,7 @@ def for_corpus(
   config: NewModelConfig,
   own: Replacements = Replacements(),
 ) -> Model:
-  samples = [Sample(each, each.sample(config.seed, _SAMPLED_PROBLEMS)) for each in corpus.sources]
+  samples = [Sample.of(each, config.seed, _SAMPLED_PROBLEMS) for each in corpus.sources]
   method, context = config.method_and_context()
   method, context = methods.resolve(own.method or method, own.context or context)
   templates = templates_of(corpus, config.number_steps)
