@@ -96,7 +96,7 @@ def digest_problems(problems: Sequence[Problem]) -> str:
   """Covers every problem, and enough pictures to tell one art from another."""
   firsts = (_as_first_stored(p, frame) for p in spread(problems, 32) for frame in p.frames[:1])
   pictures = [hashlib.sha256(frame.tobytes()).hexdigest() for frame in firsts]
-  return digest(pictures, *([p.id, p.layout or _contents(p), p.actions] for p in problems))
+  return digest(pictures, *([p.id, p.stored_layout or _contents(p), p.actions] for p in problems))
 
 
 def digest_contents(problems: Sequence[Problem], frames: str) -> str:

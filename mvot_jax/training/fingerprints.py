@@ -286,7 +286,7 @@ def _of_immutable(value: jax.Array | Episode | Problem) -> str:
   if isinstance(value, Problem):
     texts = value.task, value.key, value.actions, value.step_words, value.captions, value.answer
     rest = _of_immutable(value.episode) if value.episode else list(map(_of_array, value.frames[:1]))
-    return _digest(texts, rest)
+    return _digest(texts, value.mission, rest)
   if value.is_deleted() or not value.is_fully_addressable:
     return _digest(value.shape)
   is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)

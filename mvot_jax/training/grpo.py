@@ -146,6 +146,8 @@ class GRPOTrainer:
     """
     if not callable(problems) and not (problems := list(problems)):
       raise ValueError("fit needs one or more problems")
+    if not callable(problems):
+      self._trainer.data_log.report(problems)
 
     def sample(step: int, model: Model) -> list[Batch]:
       chosen = problems(step) if callable(problems) else self._some_of(problems, step)
@@ -168,6 +170,7 @@ class GRPOTrainer:
     if isinstance(problems, Problem) or not problems:
       raise ValueError("a step needs a list of one or more problems")
     self._check_size(len(problems))
+    self._trainer.data_log.report(problems)
     rng, samples = np.random.default_rng([self._seed, 1, step]), self._config.samples
     model = model if model.task else model.with_task(problems[0].task)
     progress = self._trainer.progress

@@ -26,6 +26,7 @@ FILE, FORMAT_VERSION = "train.provenance.json", 1
 VARIES = "varies"
 # Only `mvot compare` looks at this part. A resumed run knows its simulator by its behaviour.
 SIMULATOR = "simulator"
+_PLURALS = ("episodes", "validation_episodes", "problems")
 _VERSIONS = f"Python {sys.version_info.major}.{sys.version_info.minor}, optax {optax.__version__}"
 
 
@@ -59,7 +60,7 @@ def read(folder: epath.Path) -> Record:
 
 def users_code(task: str, method: object, context: object, images: object) -> dict[str, object]:
   """Returns by name the parts of a model that may be the user's own."""
-  parts = {"method": method, "context": context, "image tokenizer": images}
+  parts = {"method": method, "context": context, "image_tokenizer": images}
   if task and tasks.is_users_own(task):
     with contextlib.suppress(ValueError):  # It is a task of files, or has not been imported.
       parts[SIMULATOR] = tasks.get_task(task)
@@ -146,7 +147,7 @@ class Provenance:
     if not (path := next((x for x in changed if not x.startswith(SIMULATOR)), None)):
       return None
     part, *names = re.split(r"[.\[\]]+", path.rstrip("]"))
-    cause = f"its {part} {'have' if part.endswith('s') else 'has'} changed"
+    cause = f"its {part.replace('_', ' ')} {'have' if part in _PLURALS else 'has'} changed"
     name = next((x for x in reversed(names) if x.isidentifier()), "")
     if all(re.fullmatch(r"[-+.\de]+|True|False|None", x[path]) for x in (before, now)):
       return f"{cause}: {name or 'a value'} was {before[path]}, and is {now[path]}"

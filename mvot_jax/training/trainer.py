@@ -22,6 +22,7 @@ from mvot_jax.sequences.batch import Batch, pack
 from mvot_jax.training import log, provenance
 from mvot_jax.training.checkpoints import Checkpoints, TrainState, by_name, latest_step
 from mvot_jax.training.config import LoopConfig
+from mvot_jax.training.data_log import DataLog
 from mvot_jax.training.loss import as_begun, mvot_loss
 from mvot_jax.training.provenance import Provenance
 from mvot_jax.training.speed import Meter
@@ -84,6 +85,7 @@ class Trainer:
 
   Attributes:
     steps_done: How many updates have been made, those before a resume included.
+    data_log: Notes which problems it trains on, for the model's `data_record`.
   """
 
   def __init__(
@@ -138,6 +140,7 @@ class Trainer:
         with Checkpoints(self._out / CHECKPOINTS / "steps") as checkpoints:
           self.steps_done, self._state = checkpoints.restore(self._state)
       self._log = log.Log(self._out, self.steps_done, logger)
+      self.data_log = DataLog(model, self._out and self._out / CHECKPOINTS, self.steps_done)
     self._saved, self._model = self.steps_done, self._with(self._state.params)
     self._meter = Meter(placed) if out or logger else None
 
@@ -199,7 +202,7 @@ class Trainer:
     if not isinstance(validation, Batch | Episode):
       validation = list(validation)
     held_out = self._batches(validation, self._batch_size) if validation else []
-    self._begin({"episodes": source, "validation episodes": validation or None}, steps)
+    self._begin({"episodes": source, "validation_episodes": validation or None}, steps)
     return self._fit(draw, steps, held_out, keep_last, on_log, on_checkpoint)
 
   def _fit(
@@ -273,7 +276,9 @@ class Trainer:
     bar.set_postfix({name: f"{figures[name]:.4f}"}, refresh=False)
 
   def _updated(self, data: Data) -> tuple[TrainState, Figures]:
+    data = data if isinstance(data, Batch | Episode) else list(data)  # type: ignore[assignment]
     batches = self._batches(data)
+    self.data_log.note(data)
     if self._meter:
       self._meter.count(batches)
     return self._stepper.step(
@@ -305,6 +310,7 @@ class Trainer:
       return lambda *_: episodes
     if not (episodes := list(episodes)):
       raise ValueError("fit needs one or more episodes")
+    self.data_log.note(episodes)
 
     def draw(step: int, _: Model) -> list[Episode]:
       epoch, start = divmod(step * self._batch_size, len(episodes))
@@ -327,11 +333,13 @@ class Trainer:
     return {f"validation_{name}": value for name, value in scores.items()}
 
   def _with(self, params: Any) -> Model:
-    return dataclasses.replace(self._stepper.model(params), history=list(self._log.lines))
+    model, history = self._stepper.model(params), list(self._log.lines)
+    return dataclasses.replace(model, history=history, data_record=self.data_log.record)
 
   def _save(self, checkpoints: Checkpoints | None) -> None:
     if checkpoints and self._saved != self.steps_done:
       self._write_provenance()
+      self.data_log.save()
       checkpoints.save(self.steps_done, self._state)
       self._saved = self.steps_done
 
