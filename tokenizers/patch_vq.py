@@ -23,6 +23,7 @@ from mvot_jax.tokenizers.interface import (
 
 BLANK = 0
 GRID_SIZES = range(2, 33)
+EXACT_ERROR = 0.01  # Below it, a picture is made of the very tiles.
 _MAX_REMEMBERED_CELLS = 4096
 _CROP = "crop it to the whole grid and nothing else"
 
@@ -90,16 +91,22 @@ class PatchVQ:
     return self._draw(codes[None])[0]
 
   def encode_frame(self, frame: Frame) -> Int[np.ndarray, "h w"]:
+    return self.find_grid(frame)[0]
+
+  def find_grid(self, frame: Frame) -> tuple[Int[np.ndarray, "h w"], Frame, int]:
+    """Returns the codes of a square grid, the part of the picture that it fills, and its size."""
     errors = []
     for crop, sizes in self._crops(frame):
       size, codes, error = self._best_grid(crop, sizes)
+      if not errors and error > EXACT_ERROR:
+        self._check_not_too_large(frame)
       errors.append(error)
       if error > self.error_limit:
         continue
       if len(set(codes)) == 1:
         raise UnfamiliarPictureError("the picture is blank: all of its cells look the same")
       if not screenshots.has_margin(crop, size, self.codebook[codes]):
-        return self._padded(codes, size)
+        return self._padded(codes, size), crop, size
     raise UnfamiliarPictureError(self._diagnose(cells.trim_margin(frame), min(errors)))
 
   def encode_known_frame(
@@ -130,6 +137,17 @@ class PatchVQ:
     yield cells.without_margin(frame), self.sizes
     for crop, size in screenshots.grids(frame, self.sizes, self.codebook[BLANK + 1 :]):
       yield crop, [size]
+
+  def _check_not_too_large(self, frame: Frame) -> None:
+    """Names the size of a grid beyond `GRID_SIZES`, whose cells could blur into fewer ones."""
+    inner = cells.without_margin(frame)
+    for crop in [frame] if inner is frame else [frame, inner]:
+      size = screenshots.likely_size_above(crop, GRID_SIZES[-1], self.codebook[BLANK + 1 :])
+      if size is None:
+        continue
+      codes, errors = self._quantize(crop, size)
+      if errors.max() <= self.error_limit and len(set(codes)) > 1:
+        raise UnfamiliarPictureError(self._unsupported(size))
 
   def _unsupported(self, size: Size) -> str:
     known = ", ".join(size_name(x) if isinstance(x, tuple) else str(x) for x in self.sizes)

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from mvot_jax.episode import Size, sides
+from mvot_jax.episode import Size, sides, size_name
 from mvot_jax.tokenizers import cells, screenshots
 from mvot_jax.tokenizers.interface import Frame, UnfamiliarPictureError
-from mvot_jax.tokenizers.patch_vq import BLANK, GRID_SIZES, PatchVQ
+from mvot_jax.tokenizers.patch_vq import BLANK, EXACT_ERROR, GRID_SIZES, PatchVQ
 
 _LARGEST_SCREENSHOT = 16  # In cells. Searching for a grid takes time by the square of its size.
-_EXACT_ERROR = 0.01
 
 
 class UnpaddedVQ(PatchVQ):
@@ -28,14 +27,17 @@ class UnpaddedVQ(PatchVQ):
   def supported_sizes(self) -> Sequence[int]:
     return GRID_SIZES
 
-  def encode_frame(self, frame: Frame) -> Int[np.ndarray, "h w"]:
+  def find_grid(self, frame: Frame) -> tuple[Int[np.ndarray, "h w"], Frame, int]:
     try:
-      return super().encode_frame(frame)
+      return super().find_grid(frame)
     except UnfamiliarPictureError as error:
       raise UnfamiliarPictureError(
         f"{error}. This model takes square grids of up to {GRID_SIZES[-1]} cells a side, with "
         "about 32 pixels or more to a cell"
       ) from None
+
+  def _unsupported(self, size: Size) -> str:
+    return f"the grid is {size_name(size)}, which this model does not support"
 
   def _crops(self, frame: Frame) -> Iterator[tuple[Frame, Sequence[int]]]:
     yield cells.trim_margin(frame), GRID_SIZES
@@ -48,7 +50,7 @@ class UnpaddedVQ(PatchVQ):
     """Most pictures are at the scale of the tiles, and trying every size takes a hundred times."""
     if (size := len(frame) // self.tiles.shape[1]) in sizes:
       found = super()._best_grid(frame, [size])
-      if found[-1] < _EXACT_ERROR:
+      if found[-1] < EXACT_ERROR:
         return found
     return super()._best_grid(frame, sizes)
 
