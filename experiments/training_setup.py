@@ -15,7 +15,6 @@ from mvot_jax.environments import files, paper, plugins
 from mvot_jax.environments.tasks import is_planning
 from mvot_jax.experiments import launch_record, presets, recipes, reinforcement, training_data
 from mvot_jax.experiments.jobs import to_path
-from mvot_jax.experiments.recipes import run_folder as run_folder
 from mvot_jax.experiments.training_data import Source
 from mvot_jax.experiments.training_flags import TrainingFlags
 from mvot_jax.sequences import methods

@@ -20,7 +20,7 @@ from mvot_jax.environments import sampling
 from mvot_jax.environments.tasks import get_task
 from mvot_jax.tokenizers.patch_vq import PatchVQ
 from mvot_jax.tokenizers.patch_vq_training import train_patch_vq
-from mvot_jax.training import first_weights, new_tokenizers, small_model
+from mvot_jax.training import first_weights, new_tokenizers, small_model, tile_pictures
 from mvot_jax.training.config import TrainConfig
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -57,6 +57,12 @@ def random_code_vectors(codebook, width, rng):
   return rng.normal(size=(len(codebook), width))
 
 
+def few_frames(corpus, sampled):
+  """The pins' codes are those of three frames of each problem, and of no other cell."""
+  return tile_pictures.ends_and_middles(sampled)
+
+
+@mock.patch.object(tile_pictures, "every_kind_of_cell", few_frames)
 @mock.patch.object(new_tokenizers, "train_patch_vq", sorted_patch_vq)
 @mock.patch.object(first_weights, "_code_vectors", random_code_vectors)
 def training(name):
