@@ -38,6 +38,13 @@ def read(path: epath.Path, task: str | None, frames: str | None) -> list[Problem
   return [_with_pictures(*episode, pictures, keep_drawn=frames is None) for episode in episodes]
 
 
+def is_at(path: epath.Path) -> bool:
+  """Whether it is named as one of their files is, or is a folder that holds any."""
+  if not path.is_dir():
+    return path.suffix.lower() == ".json"
+  return any(any(path.glob(pattern)) for each in _PATTERNS.values() for pattern in each)
+
+
 def is_theirs(records: Any) -> bool:
   """Whether a file's JSON looks like their list of mazes, or their object of lakes."""
   if isinstance(records, dict):

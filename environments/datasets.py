@@ -3,20 +3,30 @@
 import dataclasses
 import itertools
 import os
-import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from etils import epath
 
-from mvot_jax.environments import authors_layout, fields, files, frozenlake, recorded
+from mvot_jax.environments import (
+  authors_layout,
+  broken_rows,
+  fields,
+  files,
+  frozenlake,
+  recorded,
+  split_files,
+  unread_formats,
+)
 from mvot_jax.environments.interleaved import dataset as interleaved
+from mvot_jax.environments.interleaved import discovery, layouts, tables
 from mvot_jax.environments.planning import benchmarks, replay, vsp
 from mvot_jax.environments.planning.task import NO_PATH, PlanningTask
 from mvot_jax.environments.protocol import VSP, Problem, Task
 from mvot_jax.environments.sampling import SPLITS, draw_split, split_of
 from mvot_jax.environments.simulation import simulate
+from mvot_jax.environments.split_files import scored_split
 from mvot_jax.environments.split_rules import SplitRules
 from mvot_jax.environments.tasks import get_task, is_of_files, task_name
 from mvot_jax.environments.typed_actions import read_action, read_actions
@@ -29,8 +39,6 @@ _PICTURES = "pictures"
 OUTPUTS = (_INDEX, _PICTURES, *(f"{split}.jsonl" for split in SPLITS))
 _PICTURE_COUNT = 20
 _FIELDS = ("id", "layout", "actions", "answer")
-_LINES_SUFFIXES = (".jsonl", ".ndjson")
-_SPLIT_SPELLINGS = dict.fromkeys(("dev", "val", "valid"), "validation")
 
 
 def write_dataset(folder: epath.Path, splits: Mapping[str, Sequence[Problem]], seed: int) -> None:
@@ -41,7 +49,8 @@ def write_dataset(folder: epath.Path, splits: Mapping[str, Sequence[Problem]], s
     files.write_json_lines(
       folder / f"{split}.jsonl",
       (
-        {"id": p.id, "layout": p.layout, "actions": p.actions, "answer": p.answer} for p in problems
+        {"id": p.id, "layout": p.stored_layout, "actions": p.actions, "answer": p.answer}
+        for p in problems
       ),
     )
   for problem in splits["test"][:_PICTURE_COUNT]:
@@ -59,7 +68,7 @@ def _check_storable(problem: Problem) -> None:
   last = problem.frames[-1]
   with files.within("a stored first state does not come back; define to_json and from_json"):
     task = get_task(problem.task)
-    state = task.from_layout(problem.layout or {})
+    state = task.from_layout(problem.stored_layout)
     is_planning = isinstance(task, PlanningTask)
     again = task.problem(state) if is_planning else simulate(task, state, problem.actions)
     if not np.array_equal(again.frames[-1], last):
@@ -70,10 +79,10 @@ def holds_dataset(folder: epath.Path) -> bool:
   return (folder / _INDEX).exists()
 
 
-def has_splits(folder: epath.Path) -> bool:
+def has_splits(folder: epath.Path, rules: SplitRules = SplitRules.DISJOINT) -> bool:
   """Whether it is one of our datasets, or has a train file."""
   is_ours = _our_folder(folder) or _tfds_folder(folder, None)
-  return bool(is_ours) or "train" in _recorded_files(folder, None)
+  return bool(is_ours) or "train" in _recorded_files(folder, None, rules)
 
 
 def read_problems(
@@ -90,8 +99,8 @@ def read_problems(
   Args:
     path: A folder, one of the authors' JSON files, or one of our splits, such as `train.jsonl`.
       A folder may be one of our TFDS datasets. It may be VSP's, and a file VPRL's. Any other JSON
-      or parquet file holds text and pictures. Of an interleaved dataset that has no test files,
-      all rows are read.
+      or parquet file holds text and pictures. Where no file is named as the test, those
+      of no split are read; or else the validation files; or else all rows.
     frames: "given" for the pictures on disk, "drawn" for our art, or "gymnasium" for lakes in
       that library's. By default `Problem.frames` are the pictures if there are any, and a model
       reads the kind that it was trained on. VSP's own pictures are redrawn only if you ask.
@@ -103,31 +112,59 @@ def read_problems(
   """
   if count < 0:
     raise ValueError(f"count must be 0 or more; got {count}")
-  if frames in ARTS:
-    return in_art(
-      read_problems(
-        path, frames="drawn", task=task, count=count, skip_broken=skip_broken, rules=rules
-      ),
-      frames,
-    )
+  found = each_problem(path, frames=frames, task=task, skip_broken=skip_broken, rules=rules)
+  return _of_task(list(itertools.islice(broken_rows.skipped(found), count or None)), None, path)
+
+
+def each_problem(
+  path: str | os.PathLike[str],
+  *,
+  frames: str | None = None,
+  task: str | None = None,
+  skip_broken: bool = False,
+  rules: SplitRules = SplitRules.DISJOINT,
+) -> Iterator[Problem]:
+  """Returns what `read_problems` does, but reads an interleaved dataset only as far as it is asked.
+
+  With `skip_broken`, a row that cannot be read comes as a problem with a `flaw`.
+  """
+  art, frames = (frames, "drawn") if frames in ARTS else (None, frames)
   source, task = _checked(path, frames), task and task_name(task)
   if folder := _our_folder(source):
     problems = _read_split(folder, source if _is_split(source) else folder / "test.jsonl", frames)
   elif folder := _tfds_folder(source, task):
     problems = _read_tfds(folder, "test", frames)
   elif splits := interleaved_files(source, frames, rules):
-    paths = splits.get("test") or [file for each in splits.values() for file in each]
-    rows = interleaved.Dataset(paths, skip_broken, rules).in_order()
-    problems = list(itertools.islice(_sound(rows), count or None))
+    rows = interleaved.Dataset(_files_to_score(source, splits), skip_broken, rules).in_order()
+    return itertools.chain(_of_task([next(rows)], task, path), rows)
   elif public := benchmarks.read(source, task, frames):
     problems = public
-  elif parts := _recorded_files(source, frames):
-    problems = recorded.read(parts["test"] if "test" in parts else _only_file(parts))
+  elif splits := _recorded_files(source, frames, rules):
+    problems = recorded.read(_files_to_score(source, splits), skip_broken)
   else:
-    problems = authors_layout.read(source, task, frames)
+    problems = _read_authors_layout(source, task, frames)
   if frames == "given":
     problems = [dataclasses.replace(problem, other_art={}) for problem in problems]
-  return _of_task(problems, task, path)[: count or None]
+  problems = _of_task(problems, task, path)
+  return iter(in_art(problems, art) if art else problems)
+
+
+def _files_to_score(source: epath.Path, splits: split_files.Splits) -> list[epath.Path]:
+  if (split := scored_split(splits)) == "train" and source.is_dir():
+    unread_formats.check_no_test_is_missed(source, splits[split])
+  return splits[split]
+
+
+def _read_authors_layout(source: epath.Path, task: str | None, frames: str | None) -> list[Problem]:
+  """Reads the last format that `source` may be in. If it is not, says what it is instead."""
+  if not authors_layout.is_at(source):
+    unread_formats.check(source)
+    for file in discovery.json_files(source) if source.is_dir() else ():
+      if file.suffix.lower() != ".json" or split_files.split_of_path(file, source):
+        for row in itertools.islice(tables.all_rows(tables.open_table(file)), 1):
+          with files.within(row.place):
+            layouts.layout_of(row.record())
+  return authors_layout.read(source, task, frames)
 
 
 def interleaved_files(
@@ -135,7 +172,7 @@ def interleaved_files(
 ) -> dict[str, list[epath.Path]]:
   """The files of each split, if it is an interleaved dataset."""
   source = _checked(path, frames)
-  found = {} if _our_folder(source) else interleaved.find(source, rules)
+  found = {} if _our_folder(source) else discovery.find(source, rules)
   if found and frames not in (None, "given"):
     raise ValueError(f"{path}: there is no simulator to draw these problems' frames with")
   return found
@@ -172,22 +209,24 @@ def read_splits(
   if folder := _tfds_folder(source, task):
     return {split: _of_task(_read_tfds(folder, split, frames), task, path) for split in SPLITS}
   if found := interleaved_files(source, frames, rules):
-    data = {split: interleaved.Dataset(paths, skip_broken, rules) for split, paths in found.items()}
-    return {s: list(_sound(data[s].in_order())) if s in data else [] for s in SPLITS}
-  if source.is_dir() and "train" in (parts := _recorded_files(source, frames)):
-    given = {s: _of_task(recorded.read(parts[s]), task, parts[s]) for s in SPLITS if s in parts}
+    data = {s: interleaved.Dataset(found[s], skip_broken, rules) for s in found}
+    read = {split: list(broken_rows.skipped(each.in_order())) for split, each in data.items()}
+    return _with_others_as_tests({split: [] for split in SPLITS} | read)
+  found = _recorded_files(source, frames, rules) if source.is_dir() else {}
+  if "train" in found or (found and rules != SplitRules.ORIGINAL):
+    given = {}
+    for split, paths in found.items():
+      sound = broken_rows.skipped(recorded.read(paths, skip_broken))
+      given[split] = _of_task(list(sound), task, paths[0])
     return _kept_apart(given)
-  return _by_hash(
-    read_problems(path, frames=frames, task=task, skip_broken=skip_broken, rules=rules)
-  )
+  problems = read_problems(path, frames=frames, task=task, skip_broken=skip_broken, rules=rules)
+  return _by_hash(problems)
 
 
-def _sound(problems: Iterable[Problem]) -> Iterator[Problem]:
-  for problem in problems:
-    if problem.flaw:
-      print(f"Skipped: {problem.place}: {problem.flaw}", file=sys.stderr)
-    else:
-      yield problem
+def _with_others_as_tests(splits: dict[str, list[Problem]]) -> dict[str, list[Problem]]:
+  """Files of no split are the test if there is no other."""
+  others = splits.pop(split_files.OTHER, [])
+  return splits | {"test": splits["test"] or others}
 
 
 def _by_hash(problems: Sequence[Problem]) -> dict[str, list[Problem]]:
@@ -196,10 +235,12 @@ def _by_hash(problems: Sequence[Problem]) -> dict[str, list[Problem]]:
 
 def _kept_apart(given: Mapping[str, list[Problem]]) -> dict[str, list[Problem]]:
   """A split with no file is cut from the train file by hash. A problem in two keeps the later."""
-  splits, taken, hashed = {}, set[str](), _by_hash(given["train"])
+  others = given.get(split_files.OTHER, [])
+  found = _by_hash(given.get("train", [])) | ({"test": others} if others else {}) | dict(given)
+  splits, taken = {}, set[str]()
   for split in reversed(SPLITS):
-    splits[split] = [p for p in given.get(split, hashed[split]) if p.key not in taken]
-    taken |= {problem.key for problem in splits[split]}
+    splits[split] = [problem for problem in found[split] if problem.key not in taken]
+    taken |= {problem.key for problem in (*splits[split], *others)}
   return splits
 
 
@@ -267,41 +308,19 @@ def _holds_index(folder: epath.Path) -> bool:
   return holds_dataset(folder) and not isinstance(files.read_json(folder / _INDEX), list)
 
 
-def _recorded_files(path: epath.Path, frames: str | None) -> dict[str, epath.Path]:
-  """The files of text and pictures at `path`, by their names. In a folder, only splits count."""
-  is_folder, found = path.is_dir(), {}
-  for each in sorted(path.iterdir()) if is_folder else [path]:  # So .jsonl wins over .json.
-    name, suffix = _SPLIT_SPELLINGS.get(each.stem.lower(), each.stem.lower()), each.suffix.lower()
-    if is_folder and name not in SPLITS:
-      continue
-    if suffix in _LINES_SUFFIXES or (suffix == ".json" and _is_recorded(each)):
-      found[name] = each
+def _recorded_files(path: epath.Path, frames: str | None, rules: SplitRules) -> split_files.Splits:
+  found = recorded.find(path, rules)
   if found and frames == "drawn":
     raise ValueError(f"{path}: there is no simulator to draw these problems' frames with")
   return found
-
-
-def _is_recorded(path: epath.Path) -> bool:
-  """The authors' files are .json too."""
-  try:
-    records = files.read_json(path)
-  except ValueError:
-    return bool(list(files.read_records(path)))  # JSON Lines; or this names what is wrong.
-  first = records[0] if isinstance(records, list) and records else records
-  return recorded.is_record(first) or not authors_layout.is_theirs(records)
-
-
-def _only_file(parts: Mapping[str, epath.Path]) -> epath.Path:
-  first, *others = parts.values()
-  if others:
-    raise FileNotFoundError(f"{first.parent}: has no test.jsonl; name the file to read")
-  return first
 
 
 def _tfds_folder(path: epath.Path, task: str | None) -> epath.Path | None:
   """Finds a prepared dataset in a TFDS data_dir, or in the folder of its name or its version."""
   patterns = ("", "*.*.*/", "mvot_*/*.*.*/") if path.is_dir() else ()
   found = [file.parent for part in patterns for file in sorted(path.glob(part + _TFDS_INDEX))]
+  # Hugging Face's and LLaMA-Factory's folders have an index of the same name.
+  found = [x for x in found if (x / "metadata.json").exists() or any(x.glob("*record-*-of-*"))]
   found = [folder for folder in found if folder.parent.name == f"mvot_{task}"] or found
   if len({folder.parent for folder in found}) > 1:
     raise ValueError(f"{path}: holds several datasets; choose one with --task")
@@ -312,6 +331,11 @@ def _read_tfds(folder: epath.Path, split: str, frames: str | None) -> list[Probl
   from mvot_jax.environments import tfds_builders  # TFDS is slow to import.
 
   _check_drawn(folder, frames)
+  if not (folder / "metadata.json").exists():
+    raise ValueError(
+      f"{folder}: it has no metadata.json, so it is a TFDS dataset that mvot did not write; "
+      "convert it to parquet or JSON Lines"
+    )
   index = files.read_versioned(folder / "metadata.json", tfds_builders.FORMAT_VERSION)
   with files.within(f"{folder}, {split} split"):
     task = get_task(fields.get(index, "task", str))
@@ -332,7 +356,7 @@ def _read_split(folder: epath.Path, path: epath.Path, frames: str | None) -> lis
       with files.within(where):
         problems.append(_problem(task, fields.as_object(record, _FIELDS)))
       note(record, _FIELDS)
-      note(record["layout"], problems[-1].layout or {})
+      note(record["layout"], problems[-1].stored_layout)
   if len(problems) < count:
     raise ValueError(f"{path}: truncated: has {len(problems)} of the {count} problems in {_INDEX}")
   return problems

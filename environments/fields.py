@@ -37,7 +37,7 @@ def as_object(record: Any, known: Collection[str]) -> dict[str, Any]:
 def get(record: Mapping[str, Any], name: str, kind: type = object, *, of: type = object) -> Any:
   """Returns a field that must be there, and be a `kind`. A list's items must be `of` a type."""
   if name not in record:
-    near = next((key for key in record if _similarity(key, name) >= 0.7), None)
+    near = near_miss(record, name)
     raise ValueError(f"the field {name!r} is missing" + f"; is it {near!r:.60}?" * bool(near))
   if not isinstance(value := record[name], kind):
     wanted, wrong = _KINDS[kind], value
@@ -46,6 +46,11 @@ def get(record: Mapping[str, Any], name: str, kind: type = object, *, of: type =
   else:
     return value
   raise ValueError(f"the field {name!r} has the wrong type: expected {wanted}; got {wrong!r:.60}")
+
+
+def near_miss(record: Mapping[str, Any], name: str) -> str | None:
+  """Returns a field of the record that may be meant as `name`."""
+  return next((key for key in record if _similarity(key, name) >= 0.7), None)
 
 
 def text_or_number(record: Mapping[str, Any], name: str) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import re
+import struct
 import threading
 import warnings
 from collections.abc import Iterator
@@ -11,12 +12,26 @@ from typing import Any
 
 import numpy as np
 from etils import epath
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from mvot_jax.environments import bugs, fields
 from mvot_jax.environments.protocol import Frame
 
 MAX_PICTURE_SIDE = 4096
+MAX_SHRUNK_PIXELS = 170_000_000  # Pillow itself refuses a little more.
+_MAX_NESTING = 100
+_DARKEST_DEEP_PICTURE = 2**12  # With 16 bits, all levels below this come out nearly black.
+_UPRIGHT = {
+  2: Image.Transpose.FLIP_LEFT_RIGHT,
+  3: Image.Transpose.ROTATE_180,
+  4: Image.Transpose.FLIP_TOP_BOTTOM,
+  5: Image.Transpose.TRANSPOSE,
+  6: Image.Transpose.ROTATE_270,
+  7: Image.Transpose.TRANSVERSE,
+  8: Image.Transpose.ROTATE_90,
+}
+_PILLOW_ERRORS = (OSError, SyntaxError, TypeError, KeyError, IndexError, EOFError, struct.error)
+_TOO_DEEP = "the JSON is nested too deeply"
 _NOT_UTF8 = "not UTF-8 text; if it is UTF-16 or in a Windows code page, save it again as UTF-8"
 _NOT_SPACE = re.compile(r"\S")
 
@@ -78,6 +93,27 @@ def read_json(path: epath.Path) -> Any:
     return json.loads(read_bytes(path))
 
 
+def parse_json(text: str, checks_nesting: bool = True) -> Any:
+  try:
+    value = json.loads(text)
+  except RecursionError:
+    raise ValueError(_TOO_DEEP) from None
+  if checks_nesting:
+    check_nesting(value)
+  return value
+
+
+def check_nesting(value: Any) -> None:
+  """Refuses lists and objects so deep that printing or comparing them could exhaust the stack."""
+  level = [value]
+  for _ in range(_MAX_NESTING):
+    containers = [item for item in level if isinstance(item, dict | list)]
+    if not containers:
+      return
+    level = [x for each in containers for x in (each.values() if isinstance(each, dict) else each)]
+  raise ValueError(f"{_TOO_DEEP}; the limit is {_MAX_NESTING} levels")
+
+
 def read_optional_json(path: epath.Path) -> Any:
   """A missing file reads as an empty object."""
   return read_json(path) if path.exists() else {}
@@ -133,7 +169,7 @@ def _parsing(where: object) -> Iterator[None]:
     try:
       yield
     except RecursionError:
-      raise ValueError("the JSON is nested too deeply") from None
+      raise ValueError(_TOO_DEEP) from None
 
 
 def whole_number(value: Any) -> int | None:
@@ -150,35 +186,84 @@ def write_json_lines(path: epath.Path, records: Any) -> None:
   _write_whole(path, "".join(json.dumps(record) + "\n" for record in records))
 
 
-def read_picture(path: epath.Path) -> Frame:
+def read_picture(path: epath.Path, shrink: bool = False) -> Frame:
   data = read_bytes(path)
   with within(path):
-    return decode_picture(data)
+    return decode_picture(data, shrink)
 
 
-def decode_picture(data: bytes) -> Frame:
-  """Checks the size in the header before any pixel is decoded."""
-  too_large = ValueError(f"the picture is over the limit of {MAX_PICTURE_SIDE} pixels a side")
+def decode_picture(data: bytes, shrink: bool = False) -> Frame:
+  """Decodes a picture's file. The size in its header is checked before any pixel is decoded.
+
+  Args:
+    data: The file's bytes.
+    shrink: Whether to scale down a picture that is over `MAX_PICTURE_SIDE`, and not refuse it.
+  """
+  limit = f"{MAX_SHRUNK_PIXELS:,} pixels" if shrink else f"{MAX_PICTURE_SIDE} pixels a side"
+  too_large = ValueError(f"the picture is over the limit of {limit}")
   try:
     with warnings.catch_warnings():
       warnings.simplefilter("ignore")  # Of its size, where our limit is lower, and of odd EXIF.
       image = Image.open(io.BytesIO(data))
-      if max(image.size) > MAX_PICTURE_SIDE:
+      if max(image.size) <= MAX_PICTURE_SIDE:
+        return as_frame(image)
+      if not shrink or image.width * image.height > MAX_SHRUNK_PIXELS:
         raise too_large
-      return as_frame(image)
+      scale = MAX_PICTURE_SIDE / max(image.size)
+      image.draft(None, (max(1, int(image.width * scale)), max(1, int(image.height * scale))))
+      shrunk = _upright_rgb(image)
+      shrunk.thumbnail((MAX_PICTURE_SIDE, MAX_PICTURE_SIDE), Image.Resampling.BOX)
+      return np.asarray(shrunk)
   except Image.DecompressionBombError:
     raise too_large from None
-  except (OSError, SyntaxError, TypeError, KeyError, IndexError) as error:  # All are Pillow's.
+  except _PILLOW_ERRORS as error:
     raise ValueError("truncated, or not a picture") from error
 
 
-def _to_rgb(image: Image.Image) -> Frame:
-  """Blends transparency over white."""
-  if image.mode.startswith("I;16"):  # Pillow would clip these at 255, not scale them.
-    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+def _upright_rgb(image: Image.Image) -> Image.Image:
+  """Turns it as its EXIF says, and blends transparency over white."""
+  image.load()  # This turns a TIFF, and drops its tag.
+  turn = _turn_upright(image)
+  if image.mode == "F" or image.mode.startswith("I"):
+    image = _with_eight_bits(image)
   if image.has_transparency_data:
     image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-  return np.asarray(image.convert("RGB"))
+  image = image.convert("RGB")
+  return image if turn is None else image.transpose(turn)
+
+
+def _turn_upright(image: Image.Image) -> Image.Transpose | None:
+  """`ImageOps.exif_transpose` writes all the fields again, and fails on any that is malformed."""
+  try:
+    return _UPRIGHT.get(whole_number(image.getexif().get(ExifTags.Base.Orientation)) or 1)
+  except (*_PILLOW_ERRORS, ValueError):
+    return None
+
+
+def _with_eight_bits(image: Image.Image) -> Image.Image:
+  """Scales a grey picture of 16 or 32 bits, which Pillow would clip at 255.
+
+  Each picture's own darkest and brightest pixel are no guide: a problem's frames must agree.
+  """
+  levels = np.asarray(image)
+  least, most = levels.min(), levels.max()
+  has_16_bits = image.mode.startswith("I;16")
+  if image.format == "PPM" and image.mode != "F":  # Pillow scales by the white in its header.
+    scaled = levels >> 8
+  elif least >= 0 and most <= 1 and (image.mode == "F" or most == 0):
+    scaled = np.rint(levels * 255)
+  elif least >= 0 and 16 <= most <= 255 and not has_16_bits:
+    scaled = levels
+  elif least >= 0 and _DARKEST_DEEP_PICTURE <= most < 2**16 and image.mode != "F":
+    scaled = levels >> 8
+  else:
+    raise ValueError(
+      f"the picture has {16 if has_16_bits else 32} bits and values from {least:g} to {most:g}, so "
+      "it is unclear which one is white; save it with 8 bits"
+    )
+  if "transparency" in image.info:
+    scaled = np.where(levels == image.info["transparency"], 255, scaled)
+  return Image.fromarray(scaled.astype(np.uint8))
 
 
 def as_frame(picture: Image.Image | np.ndarray) -> Frame:
@@ -192,7 +277,7 @@ def as_frame(picture: Image.Image | np.ndarray) -> Frame:
     picture = Image.fromarray(pixels)
   if not 0 < min(picture.size) <= max(picture.size) <= MAX_PICTURE_SIDE:
     raise ValueError(f"a picture has 1 to {MAX_PICTURE_SIDE} pixels a side; got {picture.size}")
-  return _to_rgb(ImageOps.exif_transpose(picture))
+  return np.asarray(_upright_rgb(picture))
 
 
 def squared(frame: Frame) -> Frame:
@@ -214,5 +299,9 @@ def _write_whole(path: epath.Path, text: str) -> None:
     path.write_text(text)
     return
   partial = path.parent / f"{path.name}.{threading.get_ident()}.partial"
-  partial.write_text(text)
+  try:
+    partial.write_text(text)
+  except OSError as error:  # Such as a full disk.
+    partial.unlink(missing_ok=True)
+    raise OSError(error.errno, error.strerror or str(error), str(path)) from error
   partial.replace(path)

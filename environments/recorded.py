@@ -1,15 +1,27 @@
 """Problems with no simulator: JSON Lines of text and picture files. See docs/own_tasks.md."""
 
+import functools
 import hashlib
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from etils import epath
 
-from mvot_jax.environments import fields, files, grid, simulation
-from mvot_jax.environments.protocol import Problem, Wording, checked_answer
+from mvot_jax.environments import (
+  authors_layout,
+  broken_rows,
+  fields,
+  files,
+  grid,
+  simulation,
+  split_files,
+)
+from mvot_jax.environments.interleaved import discovery, layouts, tables
+from mvot_jax.environments.protocol import Frame, Problem, Wording, checked_answer
+from mvot_jax.environments.sampling import SPLITS
+from mvot_jax.environments.split_rules import SplitRules
 
 NAME = "jsonl"
 WORDING = Wording(instruction="", actions={}, ending="")
@@ -19,16 +31,33 @@ MAX_ACTIONS = 32  # Or as many sentences or steps as the training data has.
 _DEFAULT_SIZE = 8
 _MAX_CHARACTERS = 20_000
 _FIELDS, _STEP_FIELDS = {"prompt", "image", "steps", "answer", "size"}, {"text", "image", "caption"}
-_SENTENCE_GAP = re.compile(r"(?<=[.?!])\s+|\s*[\r\n]\s*")
+_SENTENCE_GAP = re.compile(r"(?<=[.?!])\s+|[\r\n]")
+_SPLIT_SPELLINGS = dict.fromkeys(("dev", "val", "valid"), "validation")
 
 
-def read(path: epath.Path) -> list[Problem]:
-  problems = []
-  with fields.noting_unknown(path) as note:
-    for where, number, record in files.read_records(path):
-      with files.within(where):
-        problems.append(_problem(record, path.parent, f"{path.stem}-{number}", note))
-  return problems
+def find(path: epath.Path, rules: SplitRules = SplitRules.DISJOINT) -> split_files.Splits:
+  """Returns the files of each split, or nothing if `path` is not in this format."""
+  if not path.is_dir():
+    found = {"train": [path]} if _may_hold_records(path) else {}
+  else:
+    found = {split: [file] for split, file in _named_after_splits(path).items()}
+  if rules == SplitRules.ORIGINAL:
+    return found
+  if path.is_dir():
+    candidates = discovery.json_files(path)
+    known = [file for file in candidates if any(map(is_record, tables.first_records(file)))]
+    known += [file for each in found.values() for file in each]
+    shards = discovery.with_broken_shards(candidates, known, lambda x: split_files.split_in(x.stem))
+    shards = [file for file in shards if file.with_suffix(".jsonl") not in set(shards) - {file}]
+    found = discovery.without_strangers(split_files.divide(shards, path))
+  for file in found.get("train", ()):
+    discovery.check_holds_one_split(file, path)
+  return found
+
+
+def read(paths: Sequence[epath.Path], skip_broken: bool = False) -> list[Problem]:
+  """Reads the files. With `skip_broken`, a row that cannot be read is a problem with a `flaw`."""
+  return [problem for path in paths for problem in _read_file(path, skip_broken)]
 
 
 def is_record(record: Any) -> bool:
@@ -40,8 +69,49 @@ def sentences(text: str) -> list[str]:
   return [_tidy(part) for part in _SENTENCE_GAP.split(_checked(text)) if part.strip()]
 
 
-def _problem(given: Any, folder: epath.Path, default_id: str, note: fields.Note) -> Problem:
-  record = _lowered(given, {"id", *_FIELDS}, note)
+def _named_after_splits(folder: epath.Path) -> dict[str, epath.Path]:
+  found = {}
+  for file in sorted(folder.iterdir()):  # So .jsonl wins over .json.
+    split = _SPLIT_SPELLINGS.get(file.stem.lower(), file.stem.lower())
+    if split in SPLITS and _may_hold_records(file):
+      found[split] = file
+  return found
+
+
+def _may_hold_records(path: epath.Path) -> bool:
+  """The authors' files are .json too."""
+  if path.suffix.lower() != ".json":
+    return path.suffix.lower() in discovery.JSON_SUFFIXES
+  try:
+    records = files.read_json(path)
+  except ValueError:  # JSON Lines; or this names what is wrong.
+    return bool(tables.first_records(path) or list(files.read_records(path)))
+  first = records[0] if isinstance(records, list) and records else records
+  return is_record(first) or not authors_layout.is_theirs(records)
+
+
+def _read_file(path: epath.Path, skip_broken: bool) -> Iterator[Problem]:
+  firsts = [record for record in tables.first_records(path) if isinstance(record, dict)]
+  if firsts and not any(is_record(record) or "layout" in record for record in firsts):
+    with files.within(path):
+      layouts.layout_of(firsts[0])
+  with fields.noting_unknown(path) as note:
+    for row in tables.all_rows(tables.open_table(path)):
+      try:
+        with broken_rows.reading(row.place):
+          problem = _problem(row, path, note)
+        if skip_broken:  # Else a damaged picture is found only when it is too late to skip it.
+          list(problem.frames)
+      except broken_rows.BrokenRowError as error:
+        if not skip_broken:
+          raise
+        problem = broken_rows.as_problem(NAME, row.place, error)
+      yield problem
+
+
+def _problem(row: tables.Row, path: epath.Path, note: fields.Note) -> Problem:
+  files.check_nesting(given := row.record())
+  record, folder = _lowered(given, {"id", *_FIELDS}, note), path.parent
   if "layout" in record and "prompt" not in record:
     raise ValueError("this is a split of one of our datasets, and needs its dataset.json beside it")
   prompt = sentences(_text(record, "prompt"))
@@ -55,18 +125,23 @@ def _problem(given: Any, folder: epath.Path, default_id: str, note: fields.Note)
       words.append(_step_text(_text(step, "text")))
       captions.append(_step_text(_text(step, "caption")) if step.get("caption") else "")
       paths.append(_picture_path(folder, _text(step, "image")))
-  pixels = hashlib.sha256(files.read_picture(paths[0]).tobytes()).hexdigest()
+  pixels = hashlib.sha256(files.read_picture(paths[0], shrink=True).tobytes()).hexdigest()
   return Problem(
-    id=str(record.get("id", default_id)),
+    id=str(record.get("id", f"{path.stem}-{row.number}")),
     task=NAME,
     key=simulation.problem_key(pixels, prompt),
     actions=tuple(prompt),
     answer=checked_answer(_tidy(_answer(record))),
-    frames=simulation.LazyFrames(files.read_picture, paths),
+    frames=simulation.LazyFrames(functools.partial(_read_frame, row.place), paths),
     captions=("", *(caption and f"{caption} " for caption in captions)),
     size=grid.read_shape(_DEFAULT_SIZE if record.get("size") is None else record["size"]),
     step_words=tuple(words),
   )
+
+
+def _read_frame(place: str, path: epath.Path) -> Frame:
+  with broken_rows.reading(place):
+    return files.read_picture(path, shrink=True)
 
 
 def _lowered(given: Any, known: set[str], note: fields.Note) -> dict[str, Any]:

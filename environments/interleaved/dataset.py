@@ -1,81 +1,36 @@
-"""A set's files, and its rows in an order that depends on the seed and the position alone."""
+"""A set's rows, in an order that depends on the seed and the position alone."""
 
 import bisect
+import contextlib
 import dataclasses
 import functools
-import hashlib
 import itertools
-import re
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from etils import epath
 
-from mvot_jax.environments.interleaved import keys, layouts, tables, task
+from mvot_jax.environments import broken_rows, files
+from mvot_jax.environments.interleaved import (
+  digests,
+  keys,
+  layouts,
+  original,
+  pictures,
+  tables,
+  task,
+)
+from mvot_jax.environments.interleaved.discovery import find as find
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.environments.sampling import split_of_key
 from mvot_jax.environments.split_rules import SplitRules
 
 _WINDOW = 8  # Blocks whose rows are shuffled together.
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_SPLIT_WORDS = {"train": "train"} | dict.fromkeys(("test", "testing", "testmini"), "test")
-_SPLIT_WORDS |= dict.fromkeys(("validation", "val", "valid", "dev", "eval"), "validation")
 _NAMED_FILES = 3
-_DIGESTED_BYTES = 2**20  # At each end of a file.
-
-
-def find(path: epath.Path, rules: SplitRules = SplitRules.DISJOINT) -> dict[str, list[epath.Path]]:
-  """The files of each split, by their names or their folders'. Empty if it is no such set."""
-  if not path.is_dir():
-    return {"train": [path]} if tables.is_parquet(path) or _holds_traces(path) else {}
-  below = [x for depth in range(4) for x in sorted(path.glob("*/" * depth + "*.*[tlnTLN]"))]
-  below = [x for x in below if not any(part.startswith(".") for part in _names(x, path))]
-  near = [x for x in below if x.suffix.lower() in _JSON_SUFFIXES and len(_names(x, path)) <= 2]
-  named = [x for x in near if x.parent == path and x.stem.lower() in _SPLIT_WORDS]
-  if named and not any(map(_holds_traces, named)) and any(map(tables.first_records, named)):
-    return {}  # The splits of another format, whatever lies beside them.
-  found = [x for x in below if tables.is_parquet(x) and not x.is_dir()] + _json_shards(near, path)
-  splits: dict[str, list[epath.Path]] = {}
-  for file in found:
-    splits.setdefault(_split(file, path) or "train", []).append(file)
-  return splits
-
-
-def _json_shards(candidates: Sequence[epath.Path], root: epath.Path) -> list[epath.Path]:
-  """A shard that is broken from its start must not pass for some other file."""
-  known = set(filter(_holds_traces, candidates))
-  folders = {file.parent for file in known}
-
-  def is_shard(file: epath.Path) -> bool:
-    looks_so = file.suffix.lower() != ".json" or _split(file, root)
-    return bool(looks_so) and (file.parent in folders or not tables.first_records(file))
-
-  return [file for file in candidates if known and (file in known or is_shard(file))]
-
-
-def _holds_traces(path: epath.Path) -> bool:
-  if path.suffix.lower() not in _JSON_SUFFIXES or path.is_dir():
-    return False
-  records = [layouts.lowered(x) for x in tables.first_records(path) if isinstance(x, dict)]
-  return any(map(layouts.find_layout, records)) and not all(map(_is_simple, records))
-
-
-def _is_simple(record: layouts.Record) -> bool:
-  """Whether it is of our format with one picture, or is meant to be."""
-  is_steps = layouts.find_layout(record) is layouts.STEPS
-  return {"prompt", "image", "answer"} <= set(record) or (is_steps and "images" not in record)
-
-
-def _names(file: epath.Path, root: epath.Path) -> Sequence[str]:
-  return file.parts[len(root.parts) :]
-
-
-def _split(file: epath.Path, root: epath.Path) -> str | None:
-  """A subset's folder may have a word such as `test` in its name."""
-  *folders, name = (part.lower() for part in _names(file, root))
-  words = [*folders, *re.findall("[a-z]+", name)]
-  return next((_SPLIT_WORDS[word] for word in words[::-1] if word in _SPLIT_WORDS), None)
+# How much of a set is searched for pictures that are given by path. A bucket is slow to ask.
+_SEARCHED_ROWS, _SEARCHED_REMOTE_ROWS, _SEARCHED_BYTES = 20_000, 200, 2**27
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +55,8 @@ class Dataset:
   ):
     self.paths, self._skip_broken, self._rules = paths, skip_broken, rules
     self._groups, size = list[list[_Block]](), 0
-    for table in map(tables.open_table, paths):
+    self._reading = task.reading_for(rules)
+    for table in (tables.open_table(path, self._reading.decodes_json) for path in paths):
       for index, group in enumerate(table.groups):
         starts, size = range(0, group.rows, step := group.block_rows), size + group.size
         self._groups.append([_Block(table, index, n, min(step, group.rows - n)) for n in starts])
@@ -119,6 +75,10 @@ class Dataset:
 
   def shuffled(self, seed: int, first: int = 0) -> Iterator[Problem]:
     """One problem of each row, from that position on, epoch after epoch."""
+    return (problem for problem, _ in self.shuffled_rows(seed, first))
+
+  def shuffled_rows(self, seed: int, first: int = 0) -> Iterator[tuple[Problem, Sequence[Problem]]]:
+    """Yields what `shuffled` does, each with all the problems of its row."""
     start, position = divmod(first, self.rows)
     for epoch in itertools.count(start):
       windows, ends = self._windows(seed, epoch)
@@ -128,7 +88,7 @@ class Dataset:
         picks = zip(rng.permutation(len(rows)), rng.random(len(rows)), strict=True)
         for row, turn in itertools.islice(picks, position - ends[index] + len(rows), None):
           problems = rows[row]()
-          yield problems[int(turn * len(problems))]
+          yield problems[int(turn * len(problems))], problems
         position = ends[index]
       position = 0
 
@@ -138,7 +98,21 @@ class Dataset:
 
   def shows_cut_test(self, problem: Problem) -> bool:
     """Whether training on it would show a model one of those tests."""
-    return self.is_cut_test(problem)
+    if problem.flaw or self.is_cut_test(problem) or self._rules == SplitRules.ORIGINAL:
+      return self.is_cut_test(problem)
+    # A later question is a test only if it also opens a chat. `Why?` may follow in thousands.
+    inner = keys.shown_keys(problem) - {keys.opening_key(problem)}
+    return any(split_of_key(x) == "test" and keys.words_key(x) in self._openings for x in inner)
+
+  @functools.cached_property
+  def _openings(self) -> set[str]:
+    """The words that open each row. This reads every row, but only sets of chats come to ask."""
+    found = set()
+    for blocks in filter(None, self._groups):
+      for row in blocks[0].table.rows(blocks[0].group):
+        with contextlib.suppress(ValueError):
+          found.add(keys.opening_words_key(task.conversation_of(row.record(), self._reading).turns))
+    return found
 
   def describe(self) -> str:
     layout, unread = "", []
@@ -155,14 +129,28 @@ class Dataset:
     return f"{self.rows:,} row{'s' * (self.rows > 1)} from {where}{layout}.{more}"
 
   def digest(self) -> str:
-    """Of each file's size and two ends, since reading all of it could take hours."""
-    digest = hashlib.sha256()
-    for path in self.paths:
-      with path.open("rb") as file:
-        digest.update(str(size := path.stat().length).encode() + file.read(_DIGESTED_BYTES))
-        file.seek(max(0, size - _DIGESTED_BYTES))
-        digest.update(file.read())
-    return digest.hexdigest()[:16]
+    """Tells this data from other data, wherever it lies and whenever it was copied."""
+    if self._rules == SplitRules.ORIGINAL:
+      return original.digest(self.paths)
+    return digests.of_dataset(self.paths, list(dict.fromkeys(self._picture_paths())))
+
+  def _picture_paths(self) -> Iterator[epath.Path]:
+    """Yields the pictures that the rows give by path. Of a huge set, it yields an even sample."""
+    most_rows = _SEARCHED_REMOTE_ROWS if files.is_remote(self.paths[0]) else _SEARCHED_ROWS
+    excess = max(1, self.rows / most_rows, self.rows * self.row_bytes / _SEARCHED_BYTES)
+    groups = list(filter(None, self._groups))
+    chosen = groups[:: int(excess)]
+    share = min(1, len(groups) / len(chosen) / excess)
+    for blocks in chosen:
+      table, count = blocks[0].table, math.ceil(share * sum(block.rows for block in blocks))
+      for row in itertools.islice(table.rows(blocks[0].group), count):
+        with contextlib.suppress(ValueError):
+          turns = task.conversation_of(row.record(), self._reading).turns
+          for item in (x for turn in turns for x in turn.items if not isinstance(x, str)):
+            if isinstance(
+              content := pictures.content_of(item.value, table.path.parent), epath.Path
+            ):
+              yield content
 
   def _plan_windows(self, seed: int, epoch: int) -> tuple[list[list[_Block]], list[int]]:
     """A group's blocks stay in order, since it can only be read from its start."""
@@ -173,7 +161,7 @@ class Dataset:
 
   def _read_block(self, block: _Block) -> list[Any]:
     """For each row, a function that gives its problems."""
-    parse = functools.partial(_problems, block.table.path, self._skip_broken, self._rules)
+    parse = functools.partial(self._problems, block.table.path)
     return [functools.cache(functools.partial(parse, row)) for row in self._rows_of(block)]
 
   def _rows_of(self, block: _Block) -> list[tables.Row]:
@@ -186,17 +174,16 @@ class Dataset:
     self._cursor = (block.table, block.group, block.start + block.rows), rows
     return found
 
-
-def _problems(
-  path: epath.Path, skip_broken: bool, rules: SplitRules, row: tables.Row
-) -> list[Problem]:
-  try:
-    problems = task.problems_of(row, path, rules)
-    if skip_broken:  # Else a damaged picture is found only when it is too late to skip it.
-      for _ in problems[-1].frames:
-        pass
-  except ValueError as error:
-    if not skip_broken:
-      raise
-    return [task.broken(row, str(error))]
-  return problems
+  def _problems(self, path: epath.Path, row: tables.Row) -> Sequence[Problem]:
+    try:
+      problems = task.problems_of(row, path, self._reading)
+      if self._skip_broken:  # Else a damaged picture is found only when it is too late to skip it.
+        for _ in problems[-1].frames:
+          pass
+    except broken_rows.BrokenRowError as error:
+      if not self._skip_broken:
+        raise
+      return [broken_rows.as_problem(task.NAME, row.place, error)]
+    if self._rules == SplitRules.ORIGINAL:
+      return task.with_todays_keys(problems, row, path)
+    return problems

@@ -1,19 +1,22 @@
-"""The keys that tell whether two prompts are the same, or one is shown within another."""
+"""The keys that tell whether two prompts are the same, or one is shown within another.
+
+A key covers the words and the pixels that a prompt gives. Spacing and the place of a picture among
+the words do not count. Nor do earlier replies, which another chat may word in another way.
+Models store these keys, so how they are made must not change.
+"""
 
 import dataclasses
 import hashlib
-import json
 import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from mvot_jax.environments.interleaved.pictures import Picture
+from mvot_jax.environments.interleaved import layouts
+from mvot_jax.environments.interleaved.layouts import Speaker, Turn
 from mvot_jax.environments.protocol import Frame, Problem
 
 _HALF = 16  # A key's first half is of the words alone, so it is known with no picture decoded.
-_LONGEST_EXCERPT = 4  # In questions.
-
-Item = str | Picture
+_LONGEST_EXCERPT = 4  # In given turns.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,18 +24,40 @@ class RowProblem(Problem):
   """A problem of an interleaved dataset. It may be a later turn of a chat.
 
   Attributes:
+    prompt_key: The key of its prompt. `key` is another one only under `SplitRules.ORIGINAL`.
     opening_key: The key of the row's first problem. A split by hash keeps a chat whole by it.
     inner_keys: The keys of the other prompts that its own prompt shows.
   """
 
+  prompt_key: str = dataclasses.field(repr=False, compare=False)
   opening_key: str = dataclasses.field(repr=False, compare=False)
   inner_keys: frozenset[str] = dataclasses.field(default=frozenset(), repr=False, compare=False)
+
+
+class Keys(NamedTuple):
+  own: str
+  inner: frozenset[str]
+
+
+class _Given(NamedTuple):
+  words: str
+  pictures: str
 
 
 def shown_keys(problem: Problem) -> frozenset[str]:
   """Returns the key of every prompt that training on this problem shows to a model."""
   inner = problem.inner_keys if isinstance(problem, RowProblem) else frozenset()
-  return inner | {problem.key}
+  return inner | {problem.key, prompt_key(problem)}
+
+
+def prompt_key(problem: Problem) -> str:
+  """Returns the key of the problem's own prompt, whichever rules it was read under."""
+  return problem.prompt_key if isinstance(problem, RowProblem) else problem.key
+
+
+def key_of(items: Sequence[Any]) -> str:
+  """Returns the key of one question, given as words and as functions that return pixels."""
+  return _key([_given(Turn(Speaker.USER, items))])
 
 
 def opening_key(problem: Problem) -> str:
@@ -40,52 +65,57 @@ def opening_key(problem: Problem) -> str:
   return problem.opening_key if isinstance(problem, RowProblem) else problem.key
 
 
-class Question(NamedTuple):
-  """The digests of what is given between two replies. Spacing and a picture's place are ignored."""
+def row_keys(turns: Sequence[Turn]) -> list[Keys]:
+  """Returns the keys of each reply's prompt. A picture among the turns' items gives its pixels.
 
-  words: str
-  pictures: tuple[str, ...]
-
-  @classmethod
-  def of(cls, items: Sequence[Item]) -> "Question":
-    pictures = tuple(_pixel_digest(item()) for item in items if not isinstance(item, str))
-    return cls(words_digest(items), pictures)
-
-
-def words_digest(items: Sequence[Item]) -> str:
-  text = " ".join(item for item in items if isinstance(item, str))
-  return _digest(unicodedata.normalize("NFC", text).split())
-
-
-def key_of(questions: Sequence[Question]) -> str:
-  """Returns the key of a prompt. Earlier replies do not count: they may be worded in many ways."""
-  return words_key([question.words for question in questions]) + _digest(questions)[:_HALF]
-
-
-def words_key(digests: Sequence[str]) -> str:
-  """Returns how the key of a prompt with these words starts."""
-  return _digest(digests)[:_HALF]
+  A prompt shows every earlier prompt of its chat. It also shows each question, and each short run
+  of questions, as if a chat began there, with the system prompt or without it.
+  """
+  starts = {reply.start for reply in layouts.replies(turns)}
+  system, asked, shown, found = list[_Given](), list[_Given](), set[str](), []
+  for index, turn in enumerate(turns[: max(starts) + 1]):
+    if index in starts:
+      own = _key([*system, *asked])
+      found.append(Keys(own, frozenset(shown - {own})))
+      shown.add(own)
+    elif turn.speaker in (Speaker.SYSTEM, Speaker.USER):
+      if not any(given := _given(turn)):
+        continue
+      if turn.speaker == Speaker.SYSTEM and not asked:
+        system.append(given)
+        continue
+      asked.append(given)
+      for count in {*range(1, min(_LONGEST_EXCERPT, len(asked))), _LONGEST_EXCERPT, len(asked)}:
+        shown |= {_key(asked[-count:]), _key([*system, *asked[-count:]])}
+  return found
 
 
-def words_part(key: str) -> str:
+def opening_words_key(turns: Sequence[Turn]) -> str:
+  """Returns the `words_key` of a row's first problem, and decodes no picture."""
+  before = turns[: next((reply.start for reply in layouts.replies(turns)), 0)]
+  return words_key(_key([_Given(_words(x), "") for x in before if x.speaker != Speaker.HISTORY]))
+
+
+def words_key(key: str) -> str:
+  """Returns the part of a key that prompts with the same words share."""
   return key[:_HALF]
 
 
-def keys_ending_at(questions: Sequence[Question], system: Sequence[Question]) -> set[str]:
-  """Returns the keys of the shorter chats that end as this one does, with and without `system`."""
-  excerpts = [questions[-count:] for count in (*range(1, _LONGEST_EXCERPT + 1), len(questions))]
-  return {key_of([*start, *excerpt]) for excerpt in excerpts for start in ((), system)}
-
-
-def original_key(given: Sequence[Item]) -> str:
-  """Returns the one key that `SplitRules.ORIGINAL` has for a row, from all of its given turns."""
-  parts = [item.split() if isinstance(item, str) else _pixel_digest(item()) for item in given]
-  return _digest(list(filter(None, parts)))[:32]
-
-
-def _pixel_digest(frame: Frame) -> str:
+def pixel_digest(frame: Frame) -> str:
   return hashlib.sha256(repr(frame.shape).encode() + frame.tobytes()).hexdigest()
 
 
-def _digest(value: Any) -> str:
-  return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+def _given(turn: Turn) -> _Given:
+  frames = (item() for item in turn.items if not isinstance(item, str))
+  return _Given(_words(turn), "".join(map(pixel_digest, frames)))
+
+
+def _words(turn: Turn) -> str:
+  text = " ".join(item for item in turn.items if isinstance(item, str))
+  return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def _key(prompt: Sequence[_Given]) -> str:
+  words = " ".join(given.words for given in prompt if given.words)
+  pictures = "".join(given.pictures for given in prompt)
+  return "".join(hashlib.sha256(x.encode()).hexdigest()[:_HALF] for x in (words, pictures))

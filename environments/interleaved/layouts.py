@@ -1,7 +1,8 @@
 """The published layouts. Each turns a record into a conversation; docs/interleaved.md has them."""
 
 import dataclasses
-import json
+import enum
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,12 +11,16 @@ from mvot_jax.environments import fields, files
 from mvot_jax.environments.interleaved import pictures
 
 IMAGE_MARK = "<image>"
-_ZEBRA_MARK = re.compile(r"<image_start>\s*\[?(\w+)\]?\s*<image_end>")
+ZEBRA_MARK = re.compile(r"<image_start>\s*\[?(\w+)\]?\s*<image_end>")
 _IMAGE_MARKS = re.compile(r"<image_(?:start|end)>")
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _STEP_FIELDS = ("text", "image", "images", "caption")
 _GIVEN_ROLES = ("system", "user", "human", "tool", "observation")
-_GENERATED_ROLES = ("assistant", "gpt", "model")
+GENERATED_ROLES = ("assistant", "gpt", "model")
+UNLEARNED_ROLE = "history"  # A reply that later turns see, and that is no target.
+TURN_NUMBER = "turn number"  # Its place in the file, where a turn was put before it.
+_PICTURE_KINDS = ("image", "image_url", "input_image")
+_THINK_MARK = re.compile("</?think>")
 
 Record = Mapping[str, Any]
 
@@ -30,9 +35,16 @@ class Stored(NamedTuple):
 Item = str | Stored
 
 
+class Speaker(enum.Enum):
+  SYSTEM = enum.auto()
+  USER = enum.auto()  # Or a tool.
+  MODEL = enum.auto()
+  HISTORY = enum.auto()  # The model, in a turn that is not to be learned.
+
+
 class Turn(NamedTuple):
-  generated: bool
-  items: Sequence[Item]
+  speaker: Speaker
+  items: Sequence[Any]  # Words and pictures.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,16 +63,29 @@ class Layout:
   read: Callable[[Record], Conversation]
 
   def unread(self, record: Record) -> list[str]:
-    pattern = f"id|pid|{self.telltale}|{self.others}"
+    pattern = f"(id|pid|{self.telltale}|{self.others})(_file_names?)?|file_names?"
     return [name for name in record if not re.fullmatch(pattern, name.strip().lower())]
 
 
 def layout_of(record: Any) -> Layout:
-  names = list(fields.as_object(record, ["a layout's fields"]))
-  if layout := find_layout(record):
+  if layout := find_layout(fields.as_object(record, ["a layout's fields"])):
     return layout
   needs = "; ".join(f"{layout.name} needs {layout.needs}" for layout in LAYOUTS)
-  raise ValueError(f"the columns {', '.join(names):.200} are those of no known layout: {needs}")
+  near = fields.near_miss(record, "prompt")
+  hint = f"; is {near!r:.60} the 'prompt'?" if near else ""
+  columns = ", ".join(record)
+  raise ValueError(f"the columns {columns:.200} are those of no known layout: {needs}{hint}")
+
+
+def replies(turns: Sequence[Turn]) -> list[range]:
+  """Returns where each reply is. Turns of the model that follow each other are one reply."""
+  runs = itertools.groupby(range(len(turns)), lambda index: turns[index].speaker)
+  places = (list(run) for speaker, run in runs if speaker == Speaker.MODEL)
+  return [range(run[0], run[-1] + 1) for run in places]
+
+
+def without_think_marks(text: str) -> str:
+  return "\n".join(filter(None, map(str.strip, _THINK_MARK.split(text))))
 
 
 def find_layout(record: Record) -> Layout | None:
@@ -79,7 +104,7 @@ def _zebra(record: Record) -> Conversation:
   )
 
   def items(field: str) -> Iterator[Item]:
-    for index, piece in enumerate(_ZEBRA_MARK.split(_text(record, field))):
+    for index, piece in enumerate(ZEBRA_MARK.split(_text(record, field))):
       if index % 2 and pictures.is_empty(record.get(piece := piece.lower())):
         raise ValueError(f"{field!r} marks the picture {piece}, which is missing")
       unused.pop(piece, None)
@@ -90,7 +115,8 @@ def _zebra(record: Record) -> Conversation:
     raise ValueError(f"no mark in the trace gives the place of {unmarked[0]}")
   question += [Stored(name, record[name]) for name in unused]
   return Conversation(
-    [Turn(False, question), Turn(True, trace)], fields.text_or_number(record, "final answer")
+    [Turn(Speaker.USER, question), Turn(Speaker.MODEL, trace)],
+    fields.text_or_number(record, "final answer"),
   )
 
 
@@ -105,41 +131,51 @@ def _thinkmorph(record: Record) -> Conversation:
     _IMAGE_MARKS.sub("\n", _text(record, name)) if name in thoughts else Stored(name, record[name])
     for name in sorted([*thoughts, *drawn], key=_number)  # Stable: a thought before its picture.
   ]
-  question = Turn(False, with_pictures(_text(record, "question"), given))
+  question = Turn(Speaker.USER, with_pictures(_text(record, "question"), given))
   words = _optional_text(record, "full_text_only_thought")
   return Conversation(
-    [question, Turn(True, trace)],
+    [question, Turn(Speaker.MODEL, trace)],
     fields.text_or_number(record, "answer"),
     _IMAGE_MARKS.sub("\n", words) or None,
   )
 
 
 def _bagel(record: Record) -> Conversation:
-  outputs, stored = _list(record, "output_text_list", str), _pictures(record, "image_list")
+  outputs, stored = list_in(record, "output_text_list", str), pictures_in(record, "image_list")
   if not 0 < len(outputs) <= len(stored):
     raise ValueError(
       f"{len(outputs)} output texts need the problem's picture and one between each two; "
       f"image_list has {len(stored)}"
     )
+  given = len(stored) - len(outputs) + 1
+  if (stated := record.get("num_input_images")) is not None:
+    if files.whole_number(stated) not in (given - 1, given):
+      raise ValueError(
+        f"num_input_images is {stated!r:.20}, but {len(stored)} pictures and {len(outputs)} output "
+        f"texts leave {given - 1} or {given}"
+      )
+    given = files.whole_number(stated) or 0
   # Or a picture that the model is to draw would be taken for a given one.
-  if (marks := "".join(outputs).count("<image_start>")) not in (0, len(outputs) - 1):
+  if (marks := "".join(outputs).count("<image_start>")) not in (0, len(stored) - given):
     raise ValueError(
       f"{len(outputs)} output texts have {marks} <image_start>, not one between each"
     )
-  given, trace = len(stored) - len(outputs) + 1, list[Item]()
+  trace = list[Item]()
   for index, text in enumerate(outputs):
-    trace += [_IMAGE_MARKS.sub("\n", text), *stored[given + index :][:1]]
-  question = with_pictures("\n".join(_list(record, "instruction_list", str)), stored[:given])
-  return Conversation([Turn(False, question), Turn(True, trace)])
+    trace += [_IMAGE_MARKS.sub("\n", text), *stored[given + index : given + index + 1]]
+  question = with_pictures("\n".join(list_in(record, "instruction_list", str)), stored[:given])
+  turns = [Turn(Speaker.USER, question), Turn(Speaker.MODEL, trace)]
+  return Conversation(turns, _optional_answer(record))
 
 
-class _Listed:
+class ListedPictures:
   """The pictures that a chat lists apart from its turns."""
 
   def __init__(self, record: Record):
     self._field = "image" if record.get("images") is None and "image" in record else "images"
-    self._all = _pictures(record, self._field) if record.get(self._field) else []
+    self._all = pictures_in(record, self._field) if record.get(self._field) else []
     self._placed = set[int]()
+    self.count = sum(not pictures.is_empty(picture.value) for picture in self._all)
 
   def take(self, index: Any = None) -> Stored:
     index = len(self._placed) if index is None else index
@@ -159,25 +195,53 @@ class _Listed:
     return []
 
 
-def _chat(record: Record) -> Conversation:
+def turns_field(record: Record) -> str:
   is_messages = record.get("messages") is not None or "conversations" not in record
-  field, listed = "messages" if is_messages else "conversations", _Listed(record)
+  return "messages" if is_messages else "conversations"
+
+
+def turn_fields(turn: Record) -> tuple[str, str]:
+  """Returns the fields that hold a turn's role and its content."""
+  return ("from", "value") if turn.get("from") else ("role", "content")
+
+
+def is_picture_part(part: Any) -> bool:
+  return _kind_of(part) in _PICTURE_KINDS
+
+
+def _kind_of(part: Any) -> str:
+  if not isinstance(part, dict):
+    return ""
+  return str(part.get("type") or ("text" if part.get("text") else "image")).lower()
+
+
+def _chat(record: Record) -> Conversation:
+  field, listed = turns_field(record), ListedPictures(record)
   turns, inline = [], 0
-  for number, given in enumerate(_list(record, field, dict), 1):
-    with files.within(where := f"{field}, turn {number}"):
+  for number, given in enumerate(list_in(record, field, dict), 1):
+    with files.within(where := f"{field}, turn {given.get(TURN_NUMBER, number)}"):
       turns.append(_turn(lowered(given), where, listed))
     inline += sum(isinstance(x, Stored) and x.field == where for x in turns[-1].items)
-  first = next((index for index, turn in enumerate(turns) if turn.generated), 0)
-  turns.insert(first, Turn(False, listed.unplaced(inline)))
-  is_stated = not pictures.is_empty(record.get("answer"))
-  return Conversation(turns, fields.text_or_number(record, "answer") if is_stated else None)
+  if unplaced := listed.unplaced(inline):
+    is_reply = [turn.speaker in (Speaker.MODEL, Speaker.HISTORY) for turn in turns]
+    turns.insert(is_reply.index(True) if any(is_reply) else 0, Turn(Speaker.USER, unplaced))
+  return Conversation(turns, _optional_answer(record))
 
 
-def _turn(turn: Record, where: str, listed: _Listed) -> Turn:
-  who, what = ("from", "value") if turn.get("from") else ("role", "content")
-  if (role := _text(turn, who).strip().lower()) not in (*_GIVEN_ROLES, *_GENERATED_ROLES):
-    known = ", ".join((*_GIVEN_ROLES, *_GENERATED_ROLES))
-    raise ValueError(f"unknown role {role!r:.40}; choose from {known}")
+def _speaker(role: str) -> Speaker:
+  if role in GENERATED_ROLES:
+    return Speaker.MODEL
+  if role == UNLEARNED_ROLE:
+    return Speaker.HISTORY
+  if role in _GIVEN_ROLES:
+    return Speaker.SYSTEM if role == "system" else Speaker.USER
+  known = ", ".join((*_GIVEN_ROLES, *GENERATED_ROLES))
+  raise ValueError(f"unknown role {role!r:.40}; choose from {known}")
+
+
+def _turn(turn: Record, where: str, listed: ListedPictures) -> Turn:
+  who, what = turn_fields(turn)
+  speaker = _speaker(_text(turn, who).strip().lower())
   thoughts = [_optional_text(turn, name) for name in _THOUGHT_FIELDS]
   content = fields.get(turn, what)
   parts = [f"<think>{text}</think>" for text in thoughts if text]
@@ -185,24 +249,21 @@ def _turn(turn: Record, where: str, listed: _Listed) -> Turn:
   for part in [*parts, *(content if isinstance(content, list) else [content])]:
     if isinstance(part, str):
       part = {"type": "text", "text": part}
-    kind = isinstance(part, dict) and (
-      part.get("type") or ("text" if part.get("text") else "image")
-    )
-    if str(kind).lower() in ("image", "image_url", "input_image"):
+    if is_picture_part(part):
       items.append(
         listed.take(part.get("index")) if pictures.is_empty(part) else Stored(where, part)
       )
-    elif str(kind).lower() in ("text", "input_text", "output_text"):
+    elif _kind_of(part) in ("text", "input_text", "output_text"):
       first, *rest = _text(part, "text").split(IMAGE_MARK)
       items += [first, *(item for text in rest for item in (listed.take(), text))]
     else:
       raise ValueError(f"expected text or a picture; got {part!r:.60}")
-  return Turn(role in _GENERATED_ROLES, items)
+  return Turn(speaker, items)
 
 
 def _steps(record: Record) -> Conversation:
   trace = list[Item]()
-  for number, given in enumerate(_list(record, "steps", dict) if record.get("steps") else (), 1):
+  for number, given in enumerate(list_in(record, "steps", dict) if record.get("steps") else (), 1):
     with files.within(f"step {number}"):
       if odd := sorted(set(step := lowered(given)) - set(_STEP_FIELDS)):
         raise ValueError(f"unknown field {odd[0]!r:.40}; a step may have {', '.join(_STEP_FIELDS)}")
@@ -213,13 +274,14 @@ def _steps(record: Record) -> Conversation:
       trace += items
   question = with_pictures(_text(record, "prompt"), _any_pictures(record))
   return Conversation(
-    [Turn(False, question), Turn(True, trace)], fields.text_or_number(record, "answer")
+    [Turn(Speaker.USER, question), Turn(Speaker.MODEL, trace)],
+    fields.text_or_number(record, "answer"),
   )
 
 
 def _any_pictures(record: Record) -> list[Stored]:
   names = (name for name in ("image", "images") if not pictures.is_empty(record.get(name)))
-  return [picture for name in names for picture in _pictures(record, name)]
+  return [picture for name in names for picture in pictures_in(record, name)]
 
 
 def with_pictures(question: str, given: Sequence[Any]) -> list[Any]:
@@ -240,17 +302,17 @@ def _number(name: str) -> int:
   return int(name.rpartition("_")[2])
 
 
-def _pictures(record: Record, name: str) -> list[Stored]:
+def pictures_in(record: Record, name: str) -> list[Stored]:
   values = fields.get(record, name)
   values = values if isinstance(values, list) else [values]
   return [Stored(f"{name}, picture {number}", value) for number, value in enumerate(values, 1)]
 
 
-def _list(record: Record, name: str, kind: type) -> list[Any]:
+def list_in(record: Record, name: str, kind: type) -> list[Any]:
   """A table cannot hold turns of mixed kinds, so some sets keep them as JSON text."""
   if kind is dict and isinstance(text := record.get(name), str) and text.lstrip().startswith("["):
     with files.within(f"the field {name!r}"):
-      record = {name: json.loads(text)}
+      record = {name: files.parse_json(text)}
   return fields.get(record, name, list, of=kind)
 
 
@@ -258,12 +320,18 @@ def _text(record: Record, name: str) -> str:
   return fields.get(record, name, str)
 
 
+def _optional_answer(record: Record) -> str | None:
+  return (
+    None if pictures.is_empty(record.get("answer")) else fields.text_or_number(record, "answer")
+  )
+
+
 def _optional_text(record: Record, name: str) -> str:
   return "" if pictures.is_empty(record.get(name)) else _text(record, name)
 
 
 LAYOUTS = (
-  Layout(
+  ZEBRA := Layout(
     "Zebra-CoT",
     "Question, Text Reasoning Trace and Final Answer",
     "text reasoning trace|final answer|problem_image_1",
@@ -277,14 +345,20 @@ LAYOUTS = (
     r"question|answer|(problem|reasoning)_image_\d+",
     _thinkmorph,
   ),
-  Layout(
+  BAGEL := Layout(
     "BAGEL",
     "instruction_list, image_list and output_text_list",
     "instruction_list|output_text_list",
-    "image_list",
+    "image_list|num_input_images|answer",
     _bagel,
   ),
-  Layout("chat", "messages or conversations", "messages|conversations", "images?|answer", _chat),
+  CHAT := Layout(
+    "chat",
+    "messages or conversations",
+    "messages|conversations",
+    "images?|answer|system|system_prompt|tools",
+    _chat,
+  ),
   STEPS := Layout(
     "steps", "prompt, images, steps and answer", "prompt", "images?|steps|answer", _steps
   ),

@@ -8,7 +8,7 @@ from typing import Any
 
 from etils import epath
 
-from mvot_jax.environments import files
+from mvot_jax.environments import broken_rows, files
 from mvot_jax.environments.protocol import Frame
 
 _DATA_URL = re.compile(r"data:[\w/+.;=-]*?base64,")
@@ -21,12 +21,13 @@ _INNER_FIELDS = ("bytes", "path", "image", "image_url", "url")
 class Picture:
   place: str
   content: bytes | epath.Path
+  shrinks: bool = True  # Whether one that is over the limit is scaled down, or refused.
 
   def __call__(self) -> Frame:
-    with files.within(self.place):
+    with broken_rows.reading(self.place):
       if isinstance(self.content, bytes):
-        return files.decode_picture(self.content)
-      return files.read_picture(self.content)
+        return files.decode_picture(self.content, shrink=self.shrinks)
+      return files.read_picture(self.content, shrink=self.shrinks)
 
 
 def is_empty(value: Any) -> bool:

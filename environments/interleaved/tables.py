@@ -1,21 +1,22 @@
-"""The rows of a parquet or JSON file, in groups that can each be read on their own."""
+"""The rows of a parquet, Arrow or JSON file, in groups that can each be read on their own."""
 
 import contextlib
 import io
 import itertools
-import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from etils import epath
 
 from mvot_jax.environments import files
+from mvot_jax.environments.interleaved import json_columns
 
 BLOCK_BYTES = 2**24  # Rows are read and shuffled in blocks of about this size.
 _BLOCK_ROWS = 1024
 _FIRST_LINES = 20  # So that a file is known for what it is though its first row is broken.
 _PARQUET_BATCH, _READ_BUFFER = 32, 2**20
+_LFS_POINTER = b"version https://git-lfs"
 _NOT_BLANK = re.compile(rb"[^\s\xef\xbb\xbf]")  # Nor a byte-order mark.
 
 
@@ -31,15 +32,11 @@ class Group(NamedTuple):
 class Row(NamedTuple):
   place: str
   number: int
-  content: Any  # A record, or the bytes of its JSON.
+  content: Any
+  decode: Callable[[Any], Any] | None = None  # From the content to the record, if they differ.
 
   def record(self) -> Any:
-    if not isinstance(self.content, bytes):
-      return self.content
-    try:
-      return json.loads(self.content.decode("utf-8-sig").strip())
-    except RecursionError:
-      raise ValueError("the JSON is nested too deeply") from None
+    return self.decode(self.content) if self.decode else self.content
 
 
 class Table(Protocol):
@@ -51,14 +48,48 @@ class Table(Protocol):
   def rows(self, group: int) -> Iterator[Row]: ...
 
 
-def open_table(path: epath.Path) -> Table:
-  if is_parquet(path):
-    return _Parquet(path)
+def open_table(path: epath.Path, decodes_json: bool = True) -> Table:
+  if is_columnar(path):
+    return (_Parquet if _is_parquet(path) else _Arrow)(path, decodes_json)
   return _Lines(path) if _first_lines(path) else _Whole(path)
 
 
-def is_parquet(path: epath.Path) -> bool:
-  return path.suffix.lower() == ".parquet"
+def is_columnar(path: epath.Path) -> bool:
+  return _is_parquet(path) or path.suffix.lower() == ".arrow"
+
+
+def columns(path: epath.Path) -> list[str]:
+  """Returns the names in its first rows. There are none if the file cannot be read."""
+  if not is_columnar(path):
+    records = [record for record in first_records(path) if isinstance(record, dict)]
+    return list({name: None for record in records for name in record})
+  with contextlib.suppress(ValueError):
+    if _is_parquet(path):
+      with _opened_parquet(path, path) as file:
+        return file.schema_arrow.names
+    with _opened_arrow(path) as (schema, _):
+      return schema.names
+  return []
+
+
+def values_of(path: epath.Path, column: str) -> Iterator[Any]:
+  """Yields one column of every row that can be read."""
+  if _is_parquet(path):
+    with _opened_parquet(path, path) as file:
+      yield from file.read([column]).column(column).to_pylist()
+  elif is_columnar(path):
+    with _opened_arrow(path) as (_, batches):
+      for batch in batches:
+        yield from batch.column(column).to_pylist()
+  else:
+    for row in all_rows(open_table(path)):
+      with contextlib.suppress(ValueError):
+        if isinstance(record := row.record(), dict):
+          yield record.get(column)
+
+
+def all_rows(table: Table) -> Iterator[Row]:
+  return itertools.chain.from_iterable(map(table.rows, range(len(table.groups))))
 
 
 def first_records(path: epath.Path) -> list[Any]:
@@ -76,42 +107,101 @@ def _first_lines(path: epath.Path) -> list[Any]:
       if not number and line.decode("utf-8-sig", "replace").strip()[:1] == "[":
         break
       with contextlib.suppress(ValueError):
-        records += [Row("", 0, line).record()] if not line[:2].isspace() or not number else []
+        if not number or not line[:2].isspace():
+          records.append(_parse_line(line))
   return [record for record in records if isinstance(record, dict)]
 
 
+def _parse_line(line: bytes) -> Any:
+  return files.parse_json(line.decode("utf-8-sig").strip(), checks_nesting=False)
+
+
+def _is_parquet(path: epath.Path) -> bool:
+  return path.suffix.lower() == ".parquet"
+
+
 class _Parquet:
-  def __init__(self, path: epath.Path):
+  def __init__(self, path: epath.Path, decodes_json: bool):
     self.path = path
-    with self._opened(path) as file:
+    with _opened_parquet(path, path) as file:
       stored = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
       # A value that repeats is stored once, so the first row may be far larger than the mean.
       first = next(file.iter_batches(1, use_threads=False), None)
       least = 0 if first is None else first.nbytes
       self.groups = [Group(x.num_rows, max(x.total_byte_size, x.num_rows * least)) for x in stored]
+      self._decode = json_columns.decoder(file.schema_arrow) if decodes_json else None
 
   def rows(self, group: int) -> Iterator[Row]:
     number = sum(each.rows for each in self.groups[:group])
     size = min(_PARQUET_BATCH, self.groups[group].block_rows)
-    with self._opened(
-      f"{self.path}, rows {number + 1} to {number + self.groups[group].rows}"
-    ) as file:
+    where = f"{self.path}, rows {number + 1} to {number + self.groups[group].rows}"
+    with _opened_parquet(self.path, where) as file:
       for batch in file.iter_batches(size, [group], use_threads=False):
         for record in batch.to_pylist():
           number += 1
-          yield Row(f"{self.path}, row {number}", number, record)
+          yield Row(f"{self.path}, row {number}", number, record, self._decode)
 
-  @contextlib.contextmanager
-  def _opened(self, where: object) -> Iterator[Any]:
-    import pyarrow.parquet  # Slow to import.
 
-    with self.path.open("rb") as stream:
-      try:
-        # Buffered, or a column of a row group would be read whole, and it may hold gigabytes.
-        yield pyarrow.parquet.ParquetFile(stream, buffer_size=_READ_BUFFER, pre_buffer=False)
-      except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        cause = str(error).partition("\n")[0]
-        raise ValueError(f"{where}: truncated, or not a parquet file: {cause}") from error
+class _Arrow:
+  """A file that `save_to_disk` wrote. Each of its batches is a group."""
+
+  def __init__(self, path: epath.Path, decodes_json: bool):
+    self.path = path
+    with _opened_arrow(path) as (schema, batches):
+      self.groups = [Group(batch.num_rows, batch.get_total_buffer_size()) for batch in batches]
+      self._decode = json_columns.decoder(schema) if decodes_json else None
+
+  def rows(self, group: int) -> Iterator[Row]:
+    number = sum(each.rows for each in self.groups[:group])
+    with _opened_arrow(self.path) as (_, batches):
+      for batch in itertools.islice(batches, group, group + 1):
+        batch.validate(full=True)  # Or damaged offsets would be followed.
+        for start in range(0, batch.num_rows, _PARQUET_BATCH):
+          for record in batch.slice(start, _PARQUET_BATCH).to_pylist():
+            number += 1
+            yield Row(f"{self.path}, row {number}", number, record, self._decode)
+
+
+@contextlib.contextmanager
+def _opened_parquet(path: epath.Path, where: object) -> Iterator[Any]:
+  import pyarrow.parquet  # Slow to import.
+
+  with path.open("rb") as stream, _naming_damage(path, where, "a parquet"):
+    # Buffered, or a column of a row group would be read whole, and it may hold gigabytes.
+    yield pyarrow.parquet.ParquetFile(stream, buffer_size=_READ_BUFFER, pre_buffer=False)
+
+
+@contextlib.contextmanager
+def _opened_arrow(path: epath.Path) -> Iterator[tuple[Any, Iterator[Any]]]:
+  """Yields the schema and the batches. A local file is mapped, so passing a batch is free."""
+  import pyarrow.ipc
+
+  with (
+    path.open("rb") if files.is_remote(path) else pyarrow.memory_map(str(path)) as stream,
+    _naming_damage(path, path, "an Arrow"),
+  ):
+    has_index = stream.read(6) == b"ARROW1"
+    stream.seek(0)
+    if has_index:
+      file = pyarrow.ipc.open_file(stream)
+      yield file.schema, map(file.get_batch, range(file.num_record_batches))
+    else:
+      reader = pyarrow.ipc.open_stream(stream)
+      yield reader.schema, iter(reader)
+
+
+@contextlib.contextmanager
+def _naming_damage(path: epath.Path, where: object, kind: str) -> Iterator[None]:
+  import pyarrow
+
+  try:
+    yield
+  except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+    with path.open("rb") as file:
+      if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+        raise ValueError(f"{path}: only a Git LFS pointer is here; run git lfs pull") from error
+    cause = str(error).partition("\n")[0]
+    raise ValueError(f"{where}: truncated, or not {kind} file: {cause}") from error
 
 
 class _Lines:
@@ -136,7 +226,7 @@ class _Lines:
       lines = file.read(self.groups[group].size).split(b"\n")
     for number, line in enumerate(lines, first):
       if _is_row(line):
-        yield Row(f"{self.path}, line {number}", number, line)
+        yield Row(f"{self.path}, line {number}", number, line, _parse_line)
 
 
 def _is_row(line: bytes) -> bool:

@@ -1,19 +1,19 @@
 """A row of an interleaved dataset as problems, whose traces have words round each picture."""
 
 import dataclasses
-import itertools
 import operator
-import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from etils import epath
 
-from mvot_jax.environments import files
-from mvot_jax.environments.interleaved import keys, layouts, pictures
+from mvot_jax.environments import answers, broken_rows, files
+from mvot_jax.environments.interleaved import conventions, keys, layouts, original, pictures
+from mvot_jax.environments.interleaved.layouts import Conversation, Layout, Record, Speaker, Turn
 from mvot_jax.environments.interleaved.pictures import Picture
 from mvot_jax.environments.interleaved.tables import Row
-from mvot_jax.environments.protocol import Problem, Wording
+from mvot_jax.environments.protocol import Wording
 from mvot_jax.environments.simulation import LazyFrames
 from mvot_jax.environments.split_rules import SplitRules
 from mvot_jax.episode import CLOSE_ANSWER, OPEN_ANSWER, Episode, Image, Part, Text, verdict
@@ -22,47 +22,93 @@ NAME = "interleaved-data"
 WORDING = Wording(instruction="", actions={}, ending="", before_picture="")
 RULES = ""
 MAX_ACTIONS = 32  # Pictures in a trace, or as many as the training data is seen to have.
-MAX_CHARACTERS, MAX_PICTURES = 200_000, 1000  # Of a row.
-
-_TAGGED = re.compile(f"{OPEN_ANSWER}((?:(?!{OPEN_ANSWER}).)*?){CLOSE_ANSWER}", re.DOTALL)
-_STATED = re.compile(r"(?is).*(?:the (?:final )?answer is|answer\**:)[:*\s]*([^\n]+?)[*.\s]*")
-_THINK = re.compile(r"\s*</?think>\s*")
+MAX_CHARACTERS, MAX_PICTURES, MAX_TURNS = 200_000, 1000, 1000  # Of a row.
 
 Item = str | Picture
 
 
-def problems_of(row: Row, path: epath.Path, rules: SplitRules) -> list[Problem]:
-  """One for each turn of the assistant, which is given all that came before it."""
-  with files.within(row.place):
-    layout, record = layouts.layout_of(stored := row.record()), layouts.lowered(stored)
-    conversation, turns = layout.read(record), []
-    for is_generated, same in itertools.groupby(conversation.turns, lambda turn: turn.generated):
-      turns.append((is_generated, [_read(x, row, path) for turn in same for x in turn.items]))
-    _check(turns)
-  own_id = next((x for x in map(record.get, ("id", "pid")) if x is not None), None)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Reading:
+  """The steps of reading a row that depend on a run's `SplitRules`.
+
+  Attributes:
+    prepared: Rewrites a record for its layout.
+    split_answer: From a reply's texts and any answer that the row states, to the reply's last
+      thought and its answer.
+    row_keys: From a row's turns to the keys of each reply's prompt.
+    decodes_json: Whether a column whose type is JSON is decoded.
+    shrinks_pictures: Whether a picture that is over the limit is scaled down.
+  """
+
+  prepared: Callable[[Layout, Record], Record]
+  split_answer: Callable[[Sequence[str], str | None], tuple[str, str]]
+  row_keys: Callable[[Sequence[Turn]], list[keys.Keys]]
+  decodes_json: bool = True
+  shrinks_pictures: bool = True
+
+
+def reading_for(rules: SplitRules) -> Reading:
+  if rules == SplitRules.ORIGINAL:
+    return Reading(
+      prepared=original.prepared,
+      split_answer=original.split_answer,
+      row_keys=original.row_keys,
+      decodes_json=False,
+      shrinks_pictures=False,
+    )
+  return Reading(prepared=conventions.applied, split_answer=_split_answer, row_keys=keys.row_keys)
+
+
+def conversation_of(stored: Any, reading: Reading) -> Conversation:
+  """Reads a row's record, but none of its pictures."""
+  files.check_nesting(stored)
+  layout = layouts.layout_of(stored)
+  conversation = layout.read(reading.prepared(layout, layouts.lowered(stored)))
+  _check(conversation.turns)
+  return conversation
+
+
+def problems_of(row: Row, path: epath.Path, reading: Reading) -> list[keys.RowProblem]:
+  """Returns one for each turn of the assistant, which is given all that came before it."""
+  with broken_rows.reading(row.place):
+    conversation = conversation_of(stored := row.record(), reading)
+    turns = [
+      Turn(turn.speaker, [_read(item, row, path, reading) for item in _joined(turn.items)])
+      for turn in conversation.turns
+    ]
+    replies, episodes = layouts.replies(turns), []
+    for reply in replies:
+      prompt = [item for turn in turns[: reply.start] for item in turn.items]
+      said = [item for index in reply for item in turns[index].items]
+      is_last = reply == replies[-1] and not _has_later_reply(turns[reply.stop :])
+      stated = conversation.answer if is_last else None
+      episodes.append(_episode(prompt, said, stated, conversation.words_alone, reading))
+    row_keys = reading.row_keys(turns)
+  own_id = next((x for x in map(layouts.lowered(stored).get, ("id", "pid")) if x is not None), None)
   name = f"{path.stem}-{row.number}" if own_id is None else str(own_id)
-  replies = [index for index, (is_generated, _) in enumerate(turns) if is_generated]
-  problems, questions, shown = list[Problem](), list[keys.Question](), set[str]()
-  for number, index in enumerate(replies, 1):
-    stated = conversation.answer if index == replies[-1] else None
-    prompt = [item for _, items in turns[:index] for item in items]
-    with files.within(row.place):
-      episode = _episode(prompt, turns[index][1], stated, conversation.words_alone)
-    if rules == SplitRules.ORIGINAL:
-      key = keys.original_key([x for is_own, items in turns if not is_own for x in items])
-    else:
-      questions.append(keys.Question.of(turns[index - 1][1]))
-      key = keys.key_of(questions)
-      shown |= keys.keys_ending_at(questions, ())
-    problem = _problem(episode, name + f"-{number}" * (len(replies) > 1), key, row.place)
-    opening = problems[0].key if problems else key
-    problems.append(dataclasses.replace(problem, opening_key=opening, inner_keys=frozenset(shown)))
+  problems = list[keys.RowProblem]()
+  for number, (episode, key) in enumerate(zip(episodes, row_keys, strict=True), 1):
+    problem = _problem(
+      episode, f"{name}-{number}" if len(replies) > 1 else name, key.own, row.place
+    )
+    problems.append(dataclasses.replace(problem, opening_key=row_keys[0].own, inner_keys=key.inner))
   return problems
 
 
-def broken(row: Row, cause: str) -> Problem:
-  empty = _problem(Episode(()), row.place, row.place, row.place)
-  return dataclasses.replace(empty, flaw=cause.removeprefix(f"{row.place}: "))
+def with_todays_keys(
+  problems: Sequence[keys.RowProblem], row: Row, path: epath.Path
+) -> list[keys.RowProblem]:
+  """Adds to problems of `SplitRules.ORIGINAL` the keys by which tests are now compared."""
+  try:
+    todays = problems_of(row, path, reading_for(SplitRules.DISJOINT))
+  except broken_rows.BrokenRowError:
+    return list(problems)
+  if len(todays) != len(problems):  # A turn that was learned then is only history now.
+    todays = [todays[-1]] * len(problems)
+  return [
+    dataclasses.replace(old, prompt_key=new.key, inner_keys=keys.shown_keys(new))
+    for old, new in zip(problems, todays, strict=True)
+  ]
 
 
 def prompt_parts(items: Iterable[str | Image]) -> list[Part]:
@@ -71,38 +117,56 @@ def prompt_parts(items: Iterable[str | Image]) -> list[Part]:
   return [part for n, part in enumerate(parts) if not n or part != Text("\n")]
 
 
-def _read(item: layouts.Item, row: Row, path: epath.Path) -> Item:
+def _has_later_reply(turns: Sequence[Turn]) -> bool:
+  """A row's own answer is that of its very last reply, even if that one is not learned."""
+  return any(turn.speaker == Speaker.HISTORY for turn in turns)
+
+
+def _joined(items: Iterable[Any]) -> list[Any]:
+  """Joins a turn's words once, since every later turn's prompt repeats them."""
+  return [item for item in _alternating(items) if item != ""]
+
+
+def _read(item: layouts.Item, row: Row, path: epath.Path, reading: Reading) -> Item:
   if isinstance(item, str):
     item.encode()  # JSON can spell half of a surrogate pair, which nothing can store.
     return item
   with files.within(item.field):
-    return Picture(f"{row.place}: {item.field}", pictures.content_of(item.value, path.parent))
+    content = pictures.content_of(item.value, path.parent)
+  return Picture(f"{row.place}: {item.field}", content, reading.shrinks_pictures)
 
 
-def _check(turns: Sequence[tuple[bool, Sequence[Item]]]) -> None:
-  items = [item for _, each in turns for item in each]
+def _check(turns: Sequence[Turn]) -> None:
+  items = [item for turn in turns for item in turn.items]
   texts = [item for item in items if isinstance(item, str)]
   if (length := sum(map(len, texts))) > MAX_CHARACTERS or len(items) - len(texts) > MAX_PICTURES:
     raise ValueError(
       f"it has {length:,} characters and {len(items) - len(texts):,} pictures; the limits are "
       f"{MAX_CHARACTERS:,} and {MAX_PICTURES:,}"
     )
-  if turns[0][0] or not any(not isinstance(x, str) or x.strip() for x in turns[0][1]):
+  if len(turns) > MAX_TURNS:
+    raise ValueError(f"it has {len(turns):,} turns; the limit is {MAX_TURNS:,}")
+  replies = layouts.replies(turns)
+  opening = [item for turn in turns[: replies[0].start if replies else None] for item in turn.items]
+  if not any(not isinstance(item, str) or item.strip() for item in opening):
     raise ValueError("it has no question")
-  if len(turns) < 2:
-    raise ValueError("it has no turn of the assistant")
+  if not replies:
+    raise ValueError("it has no turn of the assistant to learn")
 
 
 def _episode(
-  prompt: Sequence[Item], reply: Sequence[Item], stated: str | None, words_alone: str | None
+  prompt: Sequence[Item],
+  reply: Sequence[Item],
+  stated: str | None,
+  words_alone: str | None,
+  reading: Reading,
 ) -> Episode:
   given = prompt_parts(x if isinstance(x, str) else Image(x, step=0) for x in prompt)
-  *steps, last = _alternating(x if isinstance(x, str) else Image(x) for x in reply)
-  earlier = [tag for x in steps if isinstance(x, str) for tag in _TAGGED.findall(x)]
-  if stated is None and earlier and not _TAGGED.search(str(last)):
-    stated = earlier[-1]
-  last, answer = _without_answer(str(last), stated)
-  steps = [_plain(x) if isinstance(x, str) else x for x in steps]
+  items = list(_alternating(x if isinstance(x, str) else Image(x) for x in reply))
+  last, answer = reading.split_answer([x for x in items if isinstance(x, str)], stated)
+  last = layouts.without_think_marks(last)
+  answer = _tidy(answer).replace(OPEN_ANSWER, "").replace(CLOSE_ANSWER, "").strip()
+  steps = [layouts.without_think_marks(x) if isinstance(x, str) else x for x in items[:-1]]
   if not (answer or steps or last):
     raise ValueError("it has neither a trace nor an answer")
   trace: list[Part] = [
@@ -112,32 +176,35 @@ def _episode(
     for index, x in enumerate(steps)
   ]
   trace.append(Text((last and _line(last)) + verdict(answer, tags=True), generated=True))
-  thoughts = _without_answer(_tidy(words_alone), answer)[0] if words_alone else None
-  if thoughts is None:
+  if words_alone:
+    thoughts = layouts.without_think_marks(reading.split_answer([_tidy(words_alone)], answer)[0])
+  else:
     thoughts = "\n".join(filter(None, [*(x for x in steps if isinstance(x, str)), last]))
   notes = {"words_alone": (thoughts and _line(thoughts)) + verdict(answer, tags=True)}
   return Episode((*given, *trace), prompt_length=len(given), notes=notes, answer_tags=True)
 
 
-def _without_answer(text: str, stated: str | None) -> tuple[str, str]:
-  """The last thought, and the answer: all that follows the thinking, unless less is marked."""
-  if tagged := _TAGGED.findall(text):
-    text, answer = _TAGGED.sub("", text), tagged[-1]
-  elif stated is not None:
-    answer = stated
-  elif found := _STATED.fullmatch(_plain(text)):
-    answer = found[1]
-  else:
-    text, _, answer = text.rpartition("</think>")
-  answer = _tidy(answer if stated is None else stated)
-  return _plain(text), answer.replace(OPEN_ANSWER, "").replace(CLOSE_ANSWER, "").strip()
+def _split_answer(texts: Sequence[str], stated: str | None) -> tuple[str, str]:
+  """Returns the last thought, and the answer: all that follows the thinking, unless less is marked.
+
+  `texts` are the words of a reply, between its pictures.
+  """
+  *earlier, last = texts
+  thought = answers.without_tags(last)
+  if stated is not None:
+    return thought, stated
+  thinking, _, said = last.rpartition("</think>")
+  if not answers.tags(said) and (tags := [tag for text in earlier for tag in answers.tags(text)]):
+    return thought, tags[-1].text
+  # A reply may end with its thinking or with a picture, and have given its answer by then.
+  ending = next((text for text in (said, thinking, *reversed(earlier)) if text.strip()), "")
+  marked = answers.free_answer(layouts.without_think_marks(ending))
+  if marked is None:
+    return answers.without_tags(thinking), said
+  return thought, marked
 
 
-def _plain(text: str) -> str:
-  return "\n".join(filter(None, _THINK.split(text))).strip()
-
-
-def _alternating(items: Iterable[str | Image]) -> Iterator[str | Image]:
+def _alternating(items: Iterable[Any]) -> Iterator[Any]:
   """Words that follow words are joined, and there are words, if only none, round each picture."""
   words = list[str]()
   for item in items:
@@ -165,6 +232,7 @@ def _problem(episode: Episode, name: str, key: str, place: str) -> keys.RowProbl
     id=name,
     task=NAME,
     key=key,
+    prompt_key=key,
     opening_key=key,
     actions=("".join(question),),
     answer=episode.answer or "",

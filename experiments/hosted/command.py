@@ -74,11 +74,11 @@ def hosted(job: HostedJob) -> dict[str, Any]:
     if drawer and draws_search(drawer.method):
       search = workers.in_caller(_search, drawer, picture)
       return planning.converse(job.mode, task, picture, ask, search=search)
-    drawing = workers.in_caller(_drawing, drawer, picture, actions) if drawer else None
+    drawing = workers.in_caller(_drawing, drawer, problem, picture) if drawer else None
     draw = functools.partial(workers.in_caller, drawing) if drawing else None
     if is_planning(task.NAME):
       return planning.converse(job.mode, task, picture, ask, draw)
-    return modes.converse(job.mode, task, picture, actions, ask, draw)
+    return modes.converse(job.mode, task, picture, actions, ask, draw, problem.mission)
 
   with exclusive(out), contextlib.closing(client):
     limit.claim(out, "hosted", settings, _OUTPUTS)
@@ -98,9 +98,9 @@ def hosted(job: HostedJob) -> dict[str, Any]:
   return scores
 
 
-def _drawing(drawer: Model, picture: Frame, actions: Sequence[str]) -> modes.Draw:
+def _drawing(drawer: Model, problem: Problem, picture: Frame) -> modes.Draw:
   """Returns a function that draws where the next action leads. The caller chooses the actions."""
-  episode, count = drawer.prompt(picture, actions), 0
+  episode, count = drawer.prompt(picture, problem.actions, mission=problem.mission), 0
 
   def draw(action: str) -> Step | None:
     nonlocal episode, count
@@ -169,7 +169,7 @@ def _read_inputs(job: HostedJob) -> tuple[list[Problem], str, Model | None]:
     raise ValueError(f"{job.drawer} learned {drawer.method}, and cannot draw")
   for problem in problems:  # Before any request is paid for.
     with files.located(f"problem {problem.id}"):
-      drawer.prompt(problem.frames[0], problem.actions)
+      drawer.prompt(problem.frames[0], problem.actions, mission=problem.mission)
   return problems, frames, drawer
 
 

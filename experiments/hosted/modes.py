@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Collection, Sequence
 
+from mvot_jax.environments import answers
 from mvot_jax.environments.protocol import Frame, TaskText
 from mvot_jax.experiments.hosted.client import Message, user_message
 from mvot_jax.experiments.hosted.markup import plain
@@ -24,19 +25,14 @@ _REQUESTS = {
   ),
 }
 _SPARE_TURNS = 3
-_TAGGED = re.compile(r"<\s*answer\s*>(.*?)<\s*/\s*answer\s*>", re.IGNORECASE | re.DOTALL)
+_ENDING = 2000  # Characters of a reply in which to look for its conclusion.
 _ONE_LETTER = r"([A-D])\b(?!\W*(?:or|and|,|/)\W*[A-D]\b)"
 _LETTER = re.compile(
   r"\W*(?i:boxed\W+)?(?i:(?:the |final )*(?:answer|option|letter)(?: is)?\W*(?:boxed\W+)?)?"
   + _ONE_LETTER
 )
-_STATED = re.compile(
-  r"(?i:(?:answer(?: is\W+|\W*:\W*|\W*\n\W*(?=.\W*$))|\\boxed\W+)(?:option |letter |choice )?\(?)"
-  + _ONE_LETTER,
-  re.MULTILINE,
-)
-_BOXED_LETTER = re.compile(r"(?<=\\boxed\{)\W*[a-d]\W*(?=\})")
-_BETWEEN_BOXES = re.compile(r"\}\s*(or|and|,|/)\s*\\boxed\{")
+_STATED_LETTER = re.compile(rf"\W*(?i:option |letter |choice )?\(?{_ONE_LETTER}")
+_LONE_LETTER = re.compile(r"\W*([A-Da-d])\W*")
 _ALONE = re.compile(r"\A\W*(?i:answer |option )?([A-D])\W*\Z")
 _CONCLUDED = re.compile(
   r"(?i:(?:[.!:]\s+|^)(?:(?:so|thus|therefore|hence),? )?"
@@ -69,10 +65,16 @@ class Conversation:
 
 
 def converse(
-  mode: str, task: TaskText, picture: Frame, actions: Sequence[str], ask: Ask, draw: Draw | None
+  mode: str,
+  task: TaskText,
+  picture: Frame,
+  actions: Sequence[str],
+  ask: Ask,
+  draw: Draw | None,
+  mission: str = "",
 ) -> Conversation:
   """The model gets the prompt, the first picture and, with `draw`, a model's imagined frames."""
-  wording = task.WORDING
+  wording = task.WORDING.with_mission(mission)
   listed = "".join(wording.actions[action] for action in actions)
   prompt = f"{wording.instruction}{task.RULES}\nActions: {listed}\n{wording.before_picture}"
   opening = user_message(prompt, picture, wording.first_caption + _REQUESTS[mode])
@@ -91,7 +93,7 @@ def take_turns(
   for _ in range(turns):
     found.replies.append(reply := ask(messages))
     action = parse_action(reply.finished, task.WORDING.actions)
-    if _TAGGED.search(final_text(reply.finished)) and read_answer(reply.finished):
+    if answers.tags(final_text(reply.finished)) and read_answer(reply.finished):
       action = None
     if action is None or not draw or len(found.actions) == task.MAX_ACTIONS:
       found.answer = read_answer(reply.finished)
@@ -110,10 +112,10 @@ def parse_answer(reply: str) -> str | None:
 
 def _answer_in(passage: str) -> str | None:
   """The last tagged letter; else the last boxed or stated one; else one that ends or opens it."""
-  text = _BOXED_LETTER.sub(lambda match: match[0].upper(), plain(passage))
-  text = _BETWEEN_BOXES.sub(r" \1 ", text).strip()
-  letters = _tagged(text) or _STATED.findall(text) or _ALONE.findall(text)
-  letters = letters or _CHOSEN.findall(text) or _CONCLUDED.findall(text)
+  text = plain(passage).strip()
+  if letter := next(filter(None, map(_letter_of, answers.marks(text))), None):
+    return letter
+  letters = _ALONE.findall(text) or _CHOSEN.findall(text) or _CONCLUDED.findall(text[-_ENDING:])
   if not letters and _LABEL.match(text) and len(labels := _LABEL.findall(text)) == 1:
     letters = labels  # Several would be a list of the options.
   return letters[-1] if letters else None
@@ -131,11 +133,14 @@ def parse_action(reply: str, known: Collection[str]) -> str | None:
     )
     named = (name for name in known if re.match(name.replace(" ", " ?") + r"\b", words))
     found += [(name, match[1] is not None) for name in named]
-  if _tagged(reply) or not found:
+  if any(map(_letter_of, answers.tags(reply))) or not found:
     return None
   return next((name for name, is_alone in found if is_alone), found[-1][0])
 
 
-def _tagged(reply: str) -> list[str]:
-  texts = (text.upper() if len(text.strip(" *.")) == 1 else text for text in _TAGGED.findall(reply))
-  return [match[1] for match in map(_LETTER.match, texts) if match]
+def _letter_of(mark: answers.Mark) -> str | None:
+  """Only tags or a box make an answer of a letter in lower case: `the answer is a hole`."""
+  is_enclosed, text = mark.kind in (answers.Kind.TAG, answers.Kind.BOX), mark.text[:_ENDING]
+  match = _LONE_LETTER.fullmatch(text) if is_enclosed else None
+  match = match or (_LETTER if is_enclosed else _STATED_LETTER).match(text)
+  return match[1].upper() if match else None

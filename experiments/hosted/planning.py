@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 
+from mvot_jax.environments import answers
 from mvot_jax.environments.planning.task import NO_PATH, as_answer
 from mvot_jax.environments.protocol import Frame, TaskText
 from mvot_jax.environments.typed_actions import read_actions
@@ -30,12 +31,7 @@ _SEARCH = (
   "carrying, and a square means to pick up or to drop. If the search ended with no mark for the "
   "start, it found no way."
 )
-_ANSWERS = (
-  r"(?is)<\s*answer\s*>(.*?)<\s*/\s*answer\s*>",
-  r"\\boxed\{([^{}]*)\}",
-  r"(?i)\b(?:answer|plan)(?: is\b:?|\s*:)\s*([^\n]+)",
-  r"(?s)\A(.{1,2000})\Z",
-)
+_LONGEST_BARE_PLAN = 2000
 _NO_PATH = re.compile(
   r"(?i)\W*(?:there(?: is|['\u2019]s) )?no[ _-](?:valid |safe )?(?:path|way|route)"
   r"(?: exists| is possible| to the \w+)?\W*"
@@ -63,12 +59,18 @@ def converse(
 def parse_plan(reply: str, known: Collection[str]) -> str | None:
   """The last tagged plan; else the last boxed or stated one; else a reply that is only a plan."""
   for passage in map(plain, passages(reply)):
-    if not (found := next(filter(None, (re.findall(x, passage) for x in _ANSWERS)), None)):
+    if marks := answers.marks(passage, "answer|plan"):
+      # What a reply calls its plan on the way does not outweigh a box.
+      enclosed = [x for x in marks if x.kind in (answers.Kind.TAG, answers.Kind.BOX)]
+      found = (enclosed or marks)[0].text
+    elif 0 < len(passage) <= _LONGEST_BARE_PLAN:
+      found = passage
+    else:
       continue
-    if _NO_PATH.fullmatch(found[-1]):
+    if _NO_PATH.fullmatch(found):
       return NO_PATH
     try:
-      return as_answer(read_actions(_JOINING_ARROW.sub(", ", found[-1].strip()), known)) or None
+      return as_answer(read_actions(_JOINING_ARROW.sub(", ", found.strip()), known)) or None
     except ValueError:
       continue
   return None

@@ -13,6 +13,7 @@ import mvot_jax
 from mvot_jax import Image, Text
 from mvot_jax.data.streams import streamed_corpus
 from mvot_jax.environments.interleaved import dataset, tables
+from mvot_jax.environments.split_rules import SplitRules
 
 
 def pixels(data):
@@ -229,7 +230,7 @@ def test_files_of_either_kind_go_to_the_splits_that_their_names_give(tmp_path):
   for name in names:
     published.write(numbered([1]), tmp_path / name)
   published.write([{"step": 1}], tmp_path / "run/train.jsonl")
-  found = dataset.find(epath.Path(tmp_path))
+  found = dataset.find(epath.Path(tmp_path), SplitRules.ORIGINAL)
   assert {split: [x.name for x in each] for split, each in found.items()} == {
     "train": ["a.parquet"],
     "test": names[1:3],

@@ -1,0 +1,208 @@
+"""Which split each file of a dataset's folder belongs to.
+
+The words, and the README's `configs`, are those of Hugging Face's `datasets`. Where that library
+would put a file in two splits, or train on one that is plainly a test, the file is held out.
+"""
+
+import collections
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import yaml
+from etils import epath
+
+from mvot_jax.environments import files
+
+OTHER = "other"  # Files of no split, beside some that are named train. They are never trained on.
+_EVAL, _HELD_OUT = "eval", "heldout"  # These are the test, unless another file is.
+_WORDS = {
+  **dict.fromkeys(("train", "training"), "train"),
+  **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+  **dict.fromkeys(("test", "testing"), "test"),
+  **dict.fromkeys(("eval", "evaluation"), _EVAL),
+  **dict.fromkeys(("heldout", "holdout"), _HELD_OUT),
+}
+_WORD_ENDING = re.compile(r"(?:set|data|split|mini)$")
+_UNION_WORDS = {"all", "full", "raw", "combined", "merged", "trainval"}
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\n---", re.DOTALL)
+_MOST_FOLDERS = 3
+
+Splits = dict[str, list[epath.Path]]
+
+
+def files_below(
+  folder: epath.Path, pattern: str, most_folders: int = _MOST_FOLDERS
+) -> list[epath.Path]:
+  """Lists what matches `pattern`, the nearest first. Hidden files and folders are left out."""
+  depths = range(most_folders + 1)
+  found = (path for depth in depths for path in sorted(folder.glob("*/" * depth + pattern)))
+  return [path for path in found if not _is_hidden(names_below(path, folder))]
+
+
+def names_below(path: epath.Path, root: epath.Path) -> Sequence[str]:
+  return path.parts[len(root.parts) :]
+
+
+def divide(paths: Sequence[epath.Path], root: epath.Path) -> Splits:
+  """Returns the files of "train", "validation", "test" and `OTHER`, where there are any."""
+  named = _named_splits(paths, root)
+  if configured := _configured_splits(named, root):
+    held_out = {path: OTHER for path, split in named.items() if is_held_out(split)}
+    named = held_out | configured
+  return _settled({path: named[path] for path in paths if path in named})
+
+
+def divide_pictures(paths: Sequence[epath.Path], root: epath.Path) -> Splits:
+  """Like `divide`, but one `train_station.jpg` among other pictures names no split."""
+  if all(split_in(path.stem) for path in paths):
+    return _settled(_named_splits(paths, root))
+  by_folder = {path: _folder_split(names_below(path, root)[:-1]) for path in paths}
+  return _settled(by_folder)
+
+
+def scored_split(splits: Mapping[str, Any]) -> str:
+  """Returns which split to score a model on. It is "train" only if no file is held out."""
+  return next(split for split in ("test", OTHER, "validation", "train") if split in splits)
+
+
+def is_held_out(split: str | None) -> bool:
+  return split not in (None, "train")
+
+
+def split_of_path(path: epath.Path, root: epath.Path) -> str | None:
+  """Returns what its folders, or else its name, say of a file's split."""
+  return _folder_split(names_below(path, root)[:-1]) or split_in(path.stem)
+
+
+def split_in(name: str) -> str | None:
+  """Returns the split that a name speaks of. Of several, one at either end of the name counts."""
+  splits = [_WORDS.get(_WORD_ENDING.sub("", word)) for word in _words(name)]
+  if not any(splits):
+    return None
+  if is_held_out(splits[0]):
+    return splits[0]
+  return splits[-1] or splits[0] or next(filter(is_held_out, splits), "train")
+
+
+def _is_hidden(names: Sequence[str]) -> bool:
+  *folders, name = names
+  return name.startswith(".") or any(folder.startswith((".", "__")) for folder in folders)
+
+
+def _words(name: str) -> list[str]:
+  """Splits a name into words, less the numbers of a shard."""
+  spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|\d-of-\d", " ", name).lower()
+  return re.findall("[a-z]+", re.sub(r"(h[eo]ld)[-_ ]out", r"\1out", spaced))
+
+
+def _is_only_a_split(name: str) -> bool:
+  return len(_words(name)) == 1 and split_in(name) is not None
+
+
+def _folder_split(folders: Sequence[str]) -> str | None:
+  """The innermost folder that is named after a split counts, or else one that mentions it."""
+  inner_first = list(reversed(folders))
+  ranked = [*filter(_is_only_a_split, inner_first), *inner_first]
+  return next(filter(None, map(split_in, ranked)), None)
+
+
+def _named_splits(paths: Sequence[epath.Path], root: epath.Path) -> dict[epath.Path, str | None]:
+  folders = {path.parent: names_below(path.parent, root) for path in paths}
+  is_divided_by_folder = len(set(map(_folder_split, folders.values())) - {None}) > 1
+  named_within = collections.defaultdict(set)
+  for path in paths:
+    if split := split_in(path.stem):
+      named_within[path.parent].add(split)
+
+  def split_of(path: epath.Path) -> str | None:
+    by_folder, by_name = _folder_split(folders[path.parent]), split_in(path.stem)
+    if not (by_folder and by_name):
+      return by_folder or by_name
+    if is_divided_by_folder or any(map(_is_only_a_split, folders[path.parent])):
+      # train/val.jsonl is held out, but train/iq_test_puzzles.jsonl is not.
+      return by_name if by_folder == "train" and _is_only_a_split(path.stem) else by_folder
+    # A subset's folder, such as iq_test/, may only happen to have the word.
+    is_divided_by_name = _is_only_a_split(path.stem) or len(named_within[path.parent]) > 1
+    return by_name if is_divided_by_name else by_folder
+
+  return {path: split_of(path) for path in paths}
+
+
+def _settled(named: Mapping[epath.Path, str | None]) -> Splits:
+  """Gives a split to the files whose own depends on what the other files are."""
+  present = set(named.values())
+  meanings = {None: OTHER if "train" in present else "train", _EVAL: "test", _HELD_OUT: "test"}
+  if "test" in present:
+    meanings[_HELD_OUT] = OTHER
+    if "validation" not in present:
+      meanings[_EVAL] = "validation"
+  splits: Splits = {}
+  for path, split in named.items():
+    # all.jsonl repeats the training rows, so holding its rows out would leave none.
+    if split is None and "train" in present and _UNION_WORDS & set(_words(path.stem)):
+      continue
+    splits.setdefault(meanings.get(split) or str(split), []).append(path)
+  return splits
+
+
+def _configured_splits(
+  named: Mapping[epath.Path, str | None], root: epath.Path
+) -> dict[epath.Path, str | None]:
+  """The splits that the README gives: those of its default config, or else of all of them."""
+  readme, found = root / "README.md", dict[epath.Path, str | None]()
+  if not named or not readme.exists():
+    return found
+  relative = {path: "/".join(names_below(path, root)) for path in named}
+  with files.located(f"{readme}: configs"):
+    configs = _configs(readme)
+    defaults = [x for x in configs if x.get("default") or x.get("config_name") == "default"]
+    for config in defaults or configs:
+      for split, pattern in _patterns(config):
+        matches = _glob_matcher(f"{config.get('data_dir') or ''}/{pattern}").fullmatch
+        for path in (path for path in named if matches(relative[path])):
+          if not is_held_out(found.get(path)):
+            found[path] = named[path] if split is None else split_in(split)
+  return found
+
+
+def _configs(readme: epath.Path) -> list[Mapping[str, Any]]:
+  front = _FRONT_MATTER.match(readme.read_bytes().decode("utf-8-sig", "replace"))
+  if not front or "configs" not in front[1]:
+    return []
+  try:
+    card = yaml.safe_load(front[1])
+  except yaml.YAMLError as error:
+    raise ValueError(f"invalid YAML: {' '.join(str(error).split())}") from error
+  configs = card.get("configs") if isinstance(card, dict) else None
+  return [config for config in configs or () if isinstance(config, dict)]
+
+
+def _patterns(config: Mapping[str, Any]) -> Iterator[tuple[str | None, str]]:
+  """Yields each pattern after its split's name, which is None if the files' names decide."""
+  entries = config.get("data_files") or "**"
+  if isinstance(entries, dict):
+    entries = [{"split": split, "path": path} for split, path in entries.items()]
+  for entry in _as_list(entries):
+    if isinstance(entry, dict):
+      yield from ((str(entry["split"]), pattern) for pattern in _as_list(entry["path"]))
+    else:
+      yield None, entry
+
+
+def _as_list(value: Any) -> list[Any]:
+  return value if isinstance(value, list) else [value]
+
+
+def _glob_matcher(pattern: str) -> re.Pattern[str]:
+  """`*` stays within a folder, and `**` does not."""
+  wildcards = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+  pattern = "/".join(part for part in pattern.split("/") if part not in ("", "."))
+  pieces = []
+  for index, piece in enumerate(re.split(r"(\*\*/?|[*?]|\[!?[\w-]+\])", pattern)):
+    is_literal = index % 2 == 0
+    pieces.append(re.escape(piece) if is_literal else wildcards.get(piece, piece.replace("!", "^")))
+  try:
+    return re.compile("".join(pieces))
+  except re.error as error:
+    raise ValueError(f"{pattern!r:.80} is no valid pattern") from error
