@@ -33,6 +33,9 @@ from mvot_jax.environments.protocol import Problem
 from mvot_jax.episode import Episode, Image, Latent, Part
 
 Fingerprint = dict[str, str]
+# How an entry starts that depends on the version of Python, and one that depends on a library's.
+CODE, LIBRARY = "code ", "library "
+
 _Children = Iterable[tuple[str, Any]]
 
 _MOST_LISTED = 16  # A larger collection gets one digest for all of its items.
@@ -41,12 +44,7 @@ _NEVER_A_USERS = frozenset({"mvot_jax", "jax", "jaxlib", "optax", *sys.stdlib_mo
 # Whether the compiler emits these depends on line breaks, and on where a module was imported.
 _IGNORED_OPERATIONS = ("NOP", "EXTENDED_ARG", "PUSH_NULL", "NOT_TAKEN")
 _NOT_NARROWED = (Model, Episode, Problem, np.ndarray, jax.Array)
-_CODE = "code "
-
-
-def is_code(entry: str) -> bool:
-  """Returns whether an entry stands for code, whose digest depends on the version of Python."""
-  return entry.startswith(_CODE)
+_MISSING = object()
 
 
 class Fingerprinter:
@@ -67,22 +65,26 @@ class _Walk:
 
   def __init__(self, package: str, known: dict[int, tuple[object, str]]):
     self._package, self._known = package, known
-    self._visited: dict[int, object] = {}
+    self._visited: dict[int, tuple[object, str]] = {}
 
   def entries(self, path: str, value: Any, depth: int) -> Iterator[tuple[str, str]]:
     if (text := self._of_data(value)) is not None:
       yield path, text
       return
-    if id(value) in self._visited or depth > _MOST_DEPTH:
+    if id(value) in self._visited:
+      yield path, self._visited[id(value)][1]
       return
-    if not isinstance(value, tuple):  # Whether equal tuples are one object is up to the compiler.
-      self._visited[id(value)] = value
     text, children = self._opened(value)
-    below = [x for name, child in children for x in self.entries(path + name, child, depth + 1)]
+    self._visited[id(value)] = value, text
+    below = list[tuple[str, str]]()
+    for name, child in children if depth < _MOST_DEPTH else ():
+      below += self.entries(path + name, child, depth + 1)
     if isinstance(value, list | tuple | dict) and len(value) > _MOST_LISTED:
-      yield path, _digest(text, [(name.removeprefix(path), entry) for name, entry in below])
-    else:
-      yield from [(path, text), *below]
+      text, below = _digest(text, [(name.removeprefix(path), entry) for name, entry in below]), []
+      self._visited[id(value)] = value, text
+    if isinstance(value, tuple):  # Whether equal tuples are one object is up to the compiler.
+      self._visited.pop(id(value), None)
+    yield from [(path, text), *below]
 
   def _of_data(self, value: Any) -> str | None:
     """Returns the entry of a value that leads to nothing further, or None."""
@@ -118,18 +120,18 @@ class _Walk:
     if isinstance(value, types.FunctionType):
       return self._of_function(value)
     if isinstance(value, types.MethodType):
-      return "a method", [("", value.__func__), (".self", value.__self__)]
+      return "a method", [("()", value.__func__), (".self", value.__self__)]
     if isinstance(value, functools.partial):
       bound = [*enumerate(value.args), *sorted(value.keywords.items())]
       if _is_ours(value.func):  # Our losses bind what they have computed from the model.
         bound = []
-      return "a partial", [(".func", value.func), *((f".{name}", x) for name, x in bound)]
+      return "a partial", [("()", value.func), *((f".{name}", x) for name, x in bound)]
     if isinstance(value, property | functools.cached_property):
-      return "a property", [(".get", value.fget if isinstance(value, property) else value.func)]
+      return "a property", [("()", value.fget if isinstance(value, property) else value.func)]
     if isinstance(value, types.ModuleType):
       return "a module", _members(value) if self._is_users(value.__name__) else ()
     if isinstance(value, type):
-      return _CODE + _digest(value.__name__), self._of_class(value)
+      return self._of_name(value.__name__, value.__module__), self._of_class(value)
     if isinstance(value, dict):
       items = {self._name_of_key(key): item for key, item in value.items()}
       return _digest(sorted(items)), [(f"[{key}]", items[key]) for key in sorted(items)]
@@ -137,7 +139,12 @@ class _Walk:
       names = [f".{name}" for name in getattr(value, "_fields", ())]
       names = names or [f"[{index}]" for index in range(len(value))]
       return f"{len(value)} items", zip(names, value, strict=True)
-    return _CODE + _digest(type(value).__name__), self._of_instance(value)
+    name = _attribute(value, "__name__") if callable(value) else None  # As `max` and `np.exp` have.
+    name = name if isinstance(name, str) else type(value).__name__
+    return self._of_name(name, type(value).__module__), self._of_instance(value)
+
+  def _of_name(self, name: str, module: str) -> str:
+    return _digest(name) if self._is_users(module) else LIBRARY + _digest(name)
 
   def _name_of_key(self, key: object) -> str:
     return key if isinstance(key, str) and key.isidentifier() else self._of_key(key)
@@ -145,12 +152,15 @@ class _Walk:
   def _of_function(self, function: types.FunctionType) -> tuple[str, _Children]:
     code, enclosed = function.__code__, _enclosed(function)
     if self._is_users(function.__globals__.get("__name__", "")):
-      defaults = [(".defaults", function.__defaults__), (".keywords", function.__kwdefaults__)]
+      arguments = reversed(code.co_varnames[: code.co_argcount])
+      defaults = dict(zip(arguments, reversed(function.__defaults__ or ()), strict=False))
+      defaults |= function.__kwdefaults__ or {}
       used = _used_values(code, function.__globals__, enclosed)
-      return _CODE + _of_code(code), [*(x for x in defaults if x[1]), *used.items()]
-    text = _CODE + _digest(function.__name__, code.co_qualname)
+      used |= {f"({name})": value for name, value in defaults.items()}
+      return CODE + _of_code(code), used.items()
+    text = LIBRARY + _digest(function.__name__, code.co_qualname)
     if hasattr(function, "__wrapped__"):
-      return text, [(".wrapped", function.__wrapped__)]
+      return text, [("()", function.__wrapped__)]
     if _is_ours(function):
       enclosed = {name: x for name, x in enclosed.items() if isinstance(x, numbers.Number)}
     return text, [(f".{name}", value) for name, value in enclosed.items()]
@@ -175,7 +185,7 @@ class _Walk:
     if isinstance(value, types.SimpleNamespace | argparse.Namespace) or module.startswith("optax"):
       return _members(value)
     if (wrapped := _attribute(value, "__wrapped__")) is not None:  # As jax.jit and caches have.
-      return [(".wrapped", wrapped)]
+      return [("()", wrapped)]
     if _is_ours(type(value)):  # It may hold an object of the user's, as a task holds a simulator.
       return [(name, x) for name, x in _members(value) if self._is_users(type(x).__module__)]
     return ()
@@ -198,12 +208,12 @@ def _is_ours(value: object) -> bool:
   return _module_of(value).startswith("mvot_jax.")
 
 
-def _attribute(value: object, name: str) -> Any:
-  """Returns the attribute, or None. Looking it up may run any code of the object's."""
+def _attribute(value: object, name: str, default: object = None) -> Any:
+  """Returns the attribute, or `default`. Looking it up may run any code of the object's."""
   try:
     return getattr(value, name)
   except Exception:
-    return None
+    return default
 
 
 def _members(value: object) -> list[tuple[str, Any]]:
@@ -269,8 +279,8 @@ def _narrowed(path: str, value: Any, following: Sequence[dis.Instruction]) -> tu
   """Follows `args.gamma` or `config["gamma"]`, so that `args.steps` is free to change."""
   if following and following[0].opname in ("LOAD_ATTR", "LOAD_METHOD"):
     name = following[0].argval
-    member = None if isinstance(value, _NOT_NARROWED) else _attribute(value, name)
-    if member is not None and not isinstance(member, types.BuiltinMethodType):
+    member = _MISSING if isinstance(value, _NOT_NARROWED) else _attribute(value, name, _MISSING)
+    if member is not _MISSING and not isinstance(member, types.BuiltinMethodType):
       return _narrowed(f"{path}.{name}", member, following[1:])
   if len(following) > 1 and isinstance(value, dict) and following[0].opname == "LOAD_CONST":
     key, is_lookup = following[0].argval, following[1].opname == "BINARY_SUBSCR"

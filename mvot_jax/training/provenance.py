@@ -7,18 +7,16 @@ refuse to go on with others, and let `mvot compare` tell such runs apart.
 import contextlib
 import dataclasses
 import re
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import optax
 from etils import epath
 
 from mvot_jax import hosts, outputs
 from mvot_jax.api import Model
 from mvot_jax.environments import files, tasks
-from mvot_jax.training.fingerprints import Fingerprint, Fingerprinter, is_code
+from mvot_jax.training.fingerprints import CODE, LIBRARY, Fingerprint, Fingerprinter
 from mvot_jax.weights import tensors
 
 FILE, FORMAT_VERSION = "train.provenance.json", 1
@@ -27,7 +25,8 @@ VARIES = "varies"
 # Only `mvot compare` looks at this part. A resumed run knows its simulator by its behaviour.
 SIMULATOR = "simulator"
 _PLURALS = ("episodes", "validation_episodes", "problems")
-_VERSIONS = f"Python {sys.version_info.major}.{sys.version_info.minor}, optax {optax.__version__}"
+_LIBRARIES = ("mvot-jax", "jax", "optax", "numpy")
+_PLAIN = re.compile(r"[-+.\de]+|True|False|None")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,13 +37,21 @@ class Record:
     parts: The fingerprint of the loss, the optimizer and the like.
     sources: For each call of `fit`, the step at which it began and the fingerprint of its data.
     model: What `about` says of the first model.
-    versions: Of what the digests of code depend on.
+    versions: Of Python and the libraries.
   """
 
   parts: Fingerprint = dataclasses.field(default_factory=dict)
   sources: list[tuple[int, Fingerprint]] = dataclasses.field(default_factory=list)
   model: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-  versions: str = _VERSIONS
+  versions: Mapping[str, str] = dataclasses.field(default_factory=outputs.versions)
+
+  def versions_behind(self, path: str, entry: str) -> str:
+    """Returns the versions that an entry depends on. Under others it cannot be compared."""
+    if entry.startswith(CODE):
+      return self.versions.get("python", "").rpartition(".")[0]
+    if entry.startswith(LIBRARY) or (path.startswith("optimizer") and not _PLAIN.fullmatch(entry)):
+      return " ".join(self.versions.get(name, "") for name in _LIBRARIES)
+    return ""
 
 
 def read(folder: epath.Path) -> Record:
@@ -55,7 +62,7 @@ def read(folder: epath.Path) -> Record:
     stored = files.read_versioned(path, FORMAT_VERSION)
     sources = [(int(step), dict(entries)) for step, entries in stored["sources"]]
     parts, model = dict(stored["parts"]), dict(stored["model"])
-    return Record(parts=parts, sources=sources, model=model, versions=stored["versions"])
+    return Record(parts=parts, sources=sources, model=model, versions=dict(stored["versions"]))
 
 
 def users_code(task: str, method: object, context: object, images: object) -> dict[str, object]:
@@ -143,13 +150,16 @@ class Provenance:
     return {path: entry for fingerprint in each for path, entry in fingerprint.items()}
 
   def _difference(self, before: Fingerprint, now: Fingerprint) -> str | None:
-    changed = changed_paths(before, now, self._stored.versions == _VERSIONS)
-    if not (path := next((x for x in changed if not x.startswith(SIMULATOR)), None)):
+    def counts(path: str) -> bool:
+      then, since = (x.versions_behind(path, before[path]) for x in (self._stored, Record()))
+      return then == since and not path.startswith(SIMULATOR)
+
+    if not (path := next(filter(counts, changed_paths(before, now)), None)):
       return None
-    part, *names = re.split(r"[.\[\]]+", path.rstrip("]"))
+    part, *names = re.findall(r"#?\w+", path)
     cause = f"its {part.replace('_', ' ')} {'have' if part in _PLURALS else 'has'} changed"
     name = next((x for x in reversed(names) if x.isidentifier()), "")
-    if all(re.fullmatch(r"[-+.\de]+|True|False|None", x[path]) for x in (before, now)):
+    if all(_PLAIN.fullmatch(x[path]) for x in (before, now)):
       return f"{cause}: {name or 'a value'} was {before[path]}, and is {now[path]}"
     return f"{cause}, in {name}" if name and part != "optimizer" else cause
 
@@ -161,10 +171,10 @@ class Provenance:
       )
 
 
-def changed_paths(before: Fingerprint, now: Fingerprint, with_code: bool = True) -> list[str]:
+def changed_paths(before: Fingerprint, now: Fingerprint) -> list[str]:
   """Returns where two fingerprints disagree. A path that only one of them has is no evidence."""
   shared = [path for path in before if path in now and VARIES not in (before[path], now[path])]
-  return [x for x in shared if before[x] != now[x] and (with_code or not is_code(before[x]))]
+  return [x for x in shared if before[x] != now[x]]
 
 
 def _varying(entries: Fingerprint) -> Fingerprint:

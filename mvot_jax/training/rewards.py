@@ -1,6 +1,5 @@
 """Rewards: a number for a problem and a trace that the model has sampled."""
 
-import decimal
 import inspect
 import itertools
 import math
@@ -69,7 +68,7 @@ def checked(reward: Reward, problem: Problem, trace: Trace) -> float:
   value = found = reward(problem, trace)
   if hasattr(found, "item") and math.prod(getattr(found, "shape", ())) == 1:
     value = found.item()
-  if not isinstance(value, numbers.Real | decimal.Decimal) or not abs(float(value)) <= _LARGEST:
+  if not isinstance(value, numbers.Real) or not abs(value) <= _LARGEST:
     raise ValueError(
       f"a reward must be one finite number, of size {_LARGEST:g} at most; got {found!r:.60} "
       f"for problem {problem.id}"

@@ -9,6 +9,8 @@ import pytest
 
 import mvot_jax
 from mvot_jax import Trainer
+from mvot_jax.training import provenance
+from mvot_jax.training.trainer import REVISION
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +79,7 @@ def test_training_rounded_weights_is_warned_of():
     Trainer(mvot_jax.load("maze-small", "bfloat16"))
 
 
+@pytest.mark.slow
 def test_a_run_that_samples_its_own_data_resumes_exactly(lake_model, problems, tmp_path):
   asked = []
 
@@ -135,6 +138,43 @@ def test_single_steps_are_logged_saved_and_resumed(model, episodes, tmp_path):
     Trainer(model.with_method(context="full"), out=tmp_path)
   with pytest.raises(FileExistsError, match="its base is"):
     Trainer(jax.tree.map(lambda x: 2 * x, model), out=tmp_path)
+
+
+def test_another_rate_optimizer_or_list_resumes_only_if_that_is_meant(model, episodes, tmp_path):
+  def make(optimizer, **options):
+    return Trainer(model, two_terms, optimizer, tmp_path, batch_size=2, **options)
+
+  make(optax.adamw(1e-3), settings={"note": 1}).fit(episodes, 1)
+  with pytest.raises(FileExistsError, match=r"step_size was -0\.001, and is -0\.01"):
+    make(optax.adamw(1e-2), settings={"note": 1})
+  with pytest.raises(FileExistsError, match="its optimizer has changed"):
+    make(optax.lamb(1e-3), settings={"note": 1})
+  same = make(optax.adamw(1e-3), settings={"note": 1})
+  with pytest.raises(FileExistsError, match="its episodes have changed"):
+    same.fit(episodes[1:], 2)
+  assert same.steps_done == 1
+  with pytest.raises(FileExistsError, match="its optimizer is"):  # It could not take the state.
+    make(optax.sgd(1e-3), accept_changes=True)
+  make(optax.adamw(1e-2), accept_changes=True).fit(episodes[1:], 2)
+  with pytest.warns(UserWarning, match="has 2 steps already"):
+    make(optax.adamw(1e-2)).fit(episodes[1:], 2)
+
+
+def test_a_run_from_before_the_distances_were_scaled_keeps_its_loss(model, episodes, tmp_path):
+  raw = mvot_jax.mvot_loss(model, raw_distances=True)
+  Trainer(model, raw, out=tmp_path).save()
+  with pytest.raises(FileExistsError, match="its loss is"):
+    Trainer(model, out=tmp_path)
+  record = json.loads((path := tmp_path / "train.settings.json").read_text())
+  del record["settings"][REVISION]  # As 0.2 wrote it, with no provenance.
+  path.write_text(json.dumps(record))
+  (tmp_path / provenance.FILE).unlink()
+  for loss in (None, mvot_jax.mvot_loss(model), raw):
+    trainer = Trainer(model, loss, out=tmp_path)
+    trainer.save()
+    _, used = trainer._stepper.constants
+    assert used.func == raw.func
+    np.testing.assert_allclose(used.args[0], raw.args[0], rtol=1e-6)
 
 
 def test_a_list_is_gone_through_once_in_each_epoch(model, episodes):

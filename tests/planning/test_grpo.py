@@ -1,8 +1,10 @@
 import json
 import math
 import shutil
+import signal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -10,7 +12,7 @@ import pytest
 import mvot_jax
 from mvot_jax import Text
 from mvot_jax.environments.tasks import get_task
-from mvot_jax.training import rewards
+from mvot_jax.training import grpo, on_policy, rewards
 
 TASK = get_task("frozenlake-plan")
 LAKE = TASK.problem(TASK.from_layout({"size": 3, "lake": ["FFH", "FSF", "FFG"]}))
@@ -86,21 +88,79 @@ def test_advantages_are_standard_scores():
   assert mvot_jax.group_advantages([0.1] * 3).tolist() == [0, 0, 0]
 
 
-@pytest.mark.parametrize("temperature", [0.5, 2.0])
-def test_the_first_ratio_is_one_even_with_dropout(model, temperature, one_device):
-  adapted = moved(model.with_lora(2, dropout=0.5), 0.2)
-  trainer = mvot_jax.GRPOTrainer(adapted, goes_down, temperature=temperature, kl=0.1, clip=1e-3)
+@pytest.mark.parametrize(
+  "group",
+  [
+    [0.1 + 0.2, 0.3, 0.3, 0.3],
+    [0.1 + 0.2 - 0.3, 0, 0, 0],
+    [np.float32(1000.1), 1000.1],
+    [(0.1 + 0.2) * 1e18, 3e17],
+  ],
+)
+def test_rewards_that_differ_by_rounding_have_no_advantage(group):
+  assert not mvot_jax.group_advantages(group).any()
+
+
+def test_a_small_real_difference_keeps_its_sign():
+  assert mvot_jax.group_advantages([1e6, 1e6 + 1]) == pytest.approx([-1, 1], abs=1e-3)
+  assert mvot_jax.group_advantages([0, 2e-6]) == pytest.approx([-1 / 101, 1 / 101])
+
+
+@pytest.mark.parametrize(
+  "value", [jnp.float32(1), jnp.bfloat16(1), jnp.array(True), np.array(1), np.ones(1), np.int8(1)]
+)
+def test_a_reward_may_be_an_array_of_one_number(value):
+  found = rewards.checked(lambda *_: value, LAKE, None)
+  assert found == 1 and type(found) is float
+
+
+@pytest.mark.parametrize(
+  "value", [None, "1", [1], np.ones(2), jnp.array(np.nan), 1j, 1e39, 10**400]
+)
+def test_other_rewards_are_refused(value):
+  with pytest.raises(ValueError, match="a reward must be one finite number"):
+    rewards.checked(lambda *_: value, LAKE, None)
+
+
+def test_too_many_rollouts_are_refused_at_once(model):
+  with pytest.raises(ValueError, match="a step may have 65,536 rollouts"):
+    mvot_jax.GRPOTrainer(model, goes_down, batch_size=17, samples=4096)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("temperature", "dtype"), [(0.5, "float32"), (2.0, "bfloat16")])
+def test_the_first_ratio_is_one_even_with_dropout(model, temperature, dtype, tmp_path):
+  model.save(tmp_path)
+  base = mvot_jax.load(tmp_path, dtype)
+  adapted = moved(base.with_lora(2, dropout=0.5), 0.2)
+  trainer = mvot_jax.GRPOTrainer(adapted, goes_down, temperature=temperature, kl=0.1, clip=0)
   figures = trainer.step([LAKE])
-  assert figures["ratio"] == pytest.approx(1, abs=1e-5)
-  assert figures["clipped"] == 0 and abs(figures["kl"]) < 1e-6
-  np.testing.assert_array_equal(weights(trainer.model.without_lora()), weights(model))
+  assert figures["ratio"] == 1 and figures["clipped"] == 0 and abs(figures["kl"]) < 1e-6
+  np.testing.assert_array_equal(weights(trainer.model.without_lora()), weights(base))
 
 
-def test_equal_rewards_change_nothing_and_are_counted(model, tmp_path):
+def test_rollouts_are_the_same_however_many_a_call_samples(model, monkeypatch):
+  def sampled():
+    trainer = mvot_jax.GRPOTrainer(model, goes_down, samples=32)
+    batches = trainer._rollouts(model, [LAKE, LAKE], 0)
+    return jax.tree.leaves(batches)
+
+  whole = sampled()
+  monkeypatch.setattr(grpo, "_ROLLOUTS_IN_A_CALL", 16)
+  assert all(np.array_equal(a, b) for a, b in zip(whole, sampled(), strict=True))
+
+
+def test_equal_rewards_change_nothing_and_are_counted(model, tmp_path, capsys, monkeypatch):
+  monkeypatch.setattr(on_policy, "_QUIET_SECONDS", 0)
   trainer = mvot_jax.GRPOTrainer(model, lambda *_: 0.0, out=tmp_path, batch_size=3, mesh="data=1")
   np.testing.assert_array_equal(weights(trainer.fit([LAKE], 1)), weights(model))
   line = json.loads((tmp_path / "train.jsonl").read_text())
   assert (line["equal_groups"], line["gradient_norm"]) == (pytest.approx(3), 0)
+  assert line["ratio"] == 1
+  shown = capsys.readouterr().err
+  assert "reward=0.0000" in shown and "rollouts:" in shown and "loss=" not in shown
+  with pytest.raises(FileExistsError, match="its reward has changed"):
+    mvot_jax.GRPOTrainer(model, lambda *_: 1.0, out=tmp_path, batch_size=3)
 
 
 @pytest.mark.parametrize("reward", [1.0, -2.0])
@@ -116,6 +176,7 @@ def test_a_rollout_that_is_cut_off_earns_nothing(model, reward):
   assert figures["reward"] == pytest.approx(finished if reward > 0 else reward, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_it_learns_and_resumes_exactly(model, tmp_path):
   def trainer(out):
     settings = {"batch_size": 2, "updates": 2, "save_every": 3, "log_every": 1, "mesh": "data=1"}
@@ -137,6 +198,31 @@ def test_it_learns_and_resumes_exactly(model, tmp_path):
   np.testing.assert_array_equal(weights(resumed.fit([LAKE], 20)), weights(whole))
 
 
+@pytest.mark.slow
+def test_sigterm_within_a_set_or_a_step_changes_no_weight(model, tmp_path, monkeypatch):
+  def trainer(out):
+    settings = {"batch_size": 2, "updates": 3, "log_every": 1}
+    return mvot_jax.GRPOTrainer(model, goes_down, optax.adam(1e-2), tmp_path / out, **settings)
+
+  def terminate_after(last):
+    return lambda step, _: signal.raise_signal(signal.SIGTERM) if step == last else None
+
+  whole = trainer("whole").fit([LAKE], 7)
+  assert [line["ratio"] == 1 for line in whole.history] == [True, False, False] * 2 + [True]
+  trainer("broken").fit([LAKE], 1)
+  for last in (3, 5):
+    with pytest.raises(InterruptedError, match=f"saved step {last};"):
+      trainer("broken").fit([LAKE], 7, on_log=terminate_after(last))
+  judged = []
+  with monkeypatch.context() as patch, pytest.raises(InterruptedError, match="saved step 5;"):
+    patch.setattr(rewards, "checked", lambda *_: judged.append(signal.raise_signal(signal.SIGTERM)))
+    trainer("broken").fit([LAKE], 7)
+  resumed = trainer("broken").fit([LAKE], 7)
+  assert len(judged) == 1 and resumed.history == whole.history
+  np.testing.assert_array_equal(weights(resumed), weights(whole))
+
+
+@pytest.mark.slow
 def test_a_mesh_makes_the_same_step(model):
   trainers = [
     mvot_jax.GRPOTrainer(model, goes_down, optax.sgd(0.1), kl=0.1, samples=24, **options)
@@ -161,7 +247,7 @@ def test_a_mesh_makes_the_same_step(model):
     ("", "none", -5),
   ],
 )
-def test_vprls_reward(model, given, sampled, reward):
+def test_the_progress_reward(model, given, sampled, reward):
   words = TASK.WORDING.actions | {
     "end": "The answer is the moves above.",
     "none": "The answer is no path.",
@@ -175,7 +261,8 @@ def test_vprls_reward(model, given, sampled, reward):
   assert rewards.progress(LAKE, trace) == pytest.approx(reward)
 
 
-def test_vprls_recipe_runs_and_repeats_from_its_flags(mvot, mvot_error, tmp_path, one_device):
+@pytest.mark.slow
+def test_the_recipe_runs_and_repeats_from_its_flags(mvot, mvot_error, tmp_path, few_samples):
   new = {"task": "frozenlake-plan", "width": 8, "layers": 1, "heads": 1, "validation_rows": 2}
   mvot("train", random_walks=True, steps=1, sizes=3, out=tmp_path / "walker", **new)
   flags = {"model": tmp_path / "walker", "objective": "grpo", "steps": 1, "samples": 2}
@@ -193,8 +280,9 @@ def test_vprls_recipe_runs_and_repeats_from_its_flags(mvot, mvot_error, tmp_path
   assert not (tmp_path / "c/train.settings.json").exists()
 
 
+@pytest.mark.slow
 def test_chameleon_makes_a_step_through_an_adapter(hub_model, lakes):
   model = hub_model.with_lora(2).with_method("direct")
   trainer = mvot_jax.GRPOTrainer(model, "correct", samples=2, kl=0.1, mesh="data=1")
   figures = trainer.step(lakes[:1])
-  assert figures["ratio"] == pytest.approx(1, abs=1e-4) and figures["reward"] == 0
+  assert figures["ratio"] == 1 and figures["reward"] == 0
