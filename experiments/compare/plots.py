@@ -7,12 +7,12 @@ import statistics
 import textwrap
 from collections.abc import Iterator, Sequence
 
-import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mvot_jax.experiments.compare.groups import Group
 from mvot_jax.experiments.compare.tables import commonest
+from mvot_jax.experiments.report.escapes import for_plots, printable
 
 _MARKS, _DASHES, _GREYS = "os^Dvx*P", ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1))), ("0", "0.5")
 _AXES = {
@@ -33,16 +33,10 @@ _PANELS_IN_A_ROW, _PANEL_WIDTH, _LABEL_WIDTH = 3, 3.6, 48
 
 def plots(groups: Sequence[Group]) -> Iterator[tuple[str, str, Figure]]:
   """The name, the title and the figure of each that the runs have figures for."""
-  with matplotlib.rc_context({"text.parse_math": False}):  # A label may hold dollar signs.
-    drawn = [("accuracy", "Test accuracy", _accuracies(groups))]
-    for name, (x, y) in _CURVES.items():
-      drawn.append(
-        (
-          name,
-          f"{_AXES[y].partition(',')[0].capitalize()} against {_AXES[x]}",
-          _curves(groups, x, y),
-        )
-      )
+  drawn = [("accuracy", "Test accuracy", _accuracies(groups))]
+  for name, (x, y) in _CURVES.items():
+    title = f"{_AXES[y].partition(',')[0].capitalize()} against {_AXES[x]}"
+    drawn.append((name, title, _curves(groups, x, y)))
   return ((name, title, figure) for name, title, figure in drawn if figure)
 
 
@@ -62,10 +56,8 @@ def _accuracies(groups: Sequence[Group]) -> Figure | None:
       axes.plot(mean.value, row, "o", color="0", markersize=4, label="mean")
       if floor := commonest(group):
         axes.plot(floor.value, row, "x", color="0.45", label="commonest answer")
-    axes.set_yticks(
-      range(len(own)), [textwrap.fill(group.label, _LABEL_WIDTH) for group in own], fontsize=8
-    )
-    axes.set(title=task, xlim=(0, 1.02), ylim=(len(own) - 0.5, -0.5))
+    axes.set_yticks(range(len(own)), [_label(group) for group in own], fontsize=8)
+    axes.set(title=for_plots(task), xlim=(0, 1.02), ylim=(len(own) - 0.5, -0.5))
   panels[-1].set_xlabel("test accuracy, free-running")
   return _finished(figure, columns=4)
 
@@ -89,15 +81,19 @@ def _curves(groups: Sequence[Group], x: str, y: str) -> Figure | None:
       style = {"marker": mark, "linestyle": dashes, "color": grey, "markerfacecolor": "none"}
       axes.plot(
         *points,
-        label=textwrap.fill(group.label, _LABEL_WIDTH),
+        label=_label(group),
         linewidth=1.2,
         markersize=5,
         **style,
       )
-    axes.set(title=task, xlabel=_AXES[x], ylabel=_AXES[y])
+    axes.set(title=for_plots(task), xlabel=_AXES[x], ylabel=_AXES[y])
     axes.set_xlim(left=0)
     axes.set(**({"ylim": (0, 1.03)} if y == "validation_accuracy" else {"yscale": _scale(axes)}))
   return _finished(figure, columns)
+
+
+def _label(group: Group) -> str:
+  return "\n".join(map(for_plots, textwrap.wrap(printable(group.label), _LABEL_WIDTH)))
 
 
 def _points(group: Group, x: str, y: str) -> list[tuple[float, float]]:

@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 from mvot_jax.experiments.probe import arms, statistics
 from mvot_jax.experiments.probe.tables import Series
+from mvot_jax.experiments.report.escapes import for_plots
 from mvot_jax.experiments.report.figures import with_legend, with_panels
 from mvot_jax.experiments.report.table import Share
 
@@ -29,7 +30,7 @@ def by_depth(series: Sequence[Series]) -> Figure:
       fmt=_MARKERS[index % len(_MARKERS)] + ("--" if controls else "-"),
       color=f"C{colours.index((each.model, method))}",
       elinewidth=0.7,
-      label=f"{model}{each.label}".replace("$", r"\$").lstrip("_"),
+      label=for_plots(f"{model}{each.label}"),
     )
   depths = sorted({depth for each in shown for depth in each.by_depth()})
   axes.set(xlabel="depth", ylabel="accuracy", xticks=depths, ylim=(-0.03, 1.03))

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from mvot_jax.experiments.report import figures
+from mvot_jax.experiments.report.escapes import for_plots
 
 
 def draw_by_length(runs: Mapping[str, Sequence[Mapping[str, Any]]]) -> bytes:
@@ -17,7 +18,7 @@ def draw_by_length(runs: Mapping[str, Sequence[Mapping[str, Any]]]) -> bytes:
   lengths = list(map(int, first))
   for (label, seeds), marker in zip(runs.items(), itertools.cycle("os^D"), strict=False):
     shares = 100 * np.array([[x["shortest"] for x in run["by_length"].values()] for run in seeds])
-    axes.plot(lengths, shares.mean(axis=0), marker=marker, label=label)
+    axes.plot(lengths, shares.mean(axis=0), marker=marker, label=for_plots(label))
     axes.fill_between(lengths, shares.min(axis=0), shares.max(axis=0), alpha=0.2)
   rule = [100 * each["towards_goal"] for each in first.values()]
   axes.plot(lengths, rule, "--", color="grey", label="walking towards the goal")

@@ -7,6 +7,8 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
+from mvot_jax.experiments.report.escapes import for_plots
+
 _PANELS = {
   "Loss": {"cross_entropy": "cross-entropy", "discrepancy": "token discrepancy"},
   "Wholly right, teacher-forced": {"words_right": "words", "frames_right": "frames"},
@@ -33,7 +35,7 @@ def draw_curves(history: Sequence[Mapping[str, Any]]) -> bytes:
       for key, style, split in ((name, "-", "train"), (f"validation_{name}", "o", "validation")):
         if points := [(line["step"], line[key]) for line in history if key in line]:
           steps, values = zip(*points, strict=True)
-          axes.plot(steps, values, style, color=f"C{index}", label=f"{label}, {split}")
+          axes.plot(steps, values, style, color=f"C{index}", label=for_plots(f"{label}, {split}"))
     axes.set(
       title=title,
       xlabel="step",

@@ -7,15 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from etils import epath
 
+from mvot_jax.experiments.report.escapes import for_csv, for_latex, for_markdown, printable
 from mvot_jax.scoring.intervals import wilson_interval
 
-_MARKDOWN_ESCAPES = str.maketrans({"|": r"\|", "<": "&lt;"})
-_LATEX_ESCAPES = {ord(character): f"\\{character}" for character in "%&#_${}"} | {
-  ord(character): f"\\text{name}{{}}"
-  for character, name in zip(
-    "\\~^<>", ("backslash", "asciitilde", "asciicircum", "less", "greater"), strict=True
-  )
-}
+_MOST_DIGITS = 9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,17 +25,25 @@ class Share:
     return cls(successes / count, wilson_interval(successes, count))
 
   def __str__(self) -> str:
-    value, *ends = (f"{100 * each:.1f}" for each in (self.value, *(self.interval or ())))
-    return f"{value} ({ends[0]} to {ends[1]})" if ends else value
+    """Takes more digits where fewer would show both ends of the interval as one number."""
+    if not self.interval:
+      return self._shown(self.value, 0)
+    for more in range(_MOST_DIGITS):
+      value, low, high = (self._shown(each, more) for each in (self.value, *self.interval))
+      if float(low) != float(high):
+        break
+    return f"{value} ({low} to {high})"
+
+  def _shown(self, number: float, more_digits: int) -> str:
+    return f"{100 * number:.{1 + more_digits}f}"
 
 
 @dataclasses.dataclass(frozen=True)
 class Mean(Share):
   """A number of any kind, which is shown as it is."""
 
-  def __str__(self) -> str:
-    value, *ends = (f"{each:.3g}" for each in (self.value, *(self.interval or ())))
-    return f"{value} ({ends[0]} to {ends[1]})" if ends else value
+  def _shown(self, number: float, more_digits: int) -> str:
+    return f"{number:.{3 + more_digits}g}"
 
 
 class PValue(float):
@@ -63,24 +66,25 @@ class Table:
     return _columns(self.rows)
 
   def texts(self) -> list[list[str]]:
-    return [[_text(row.get(column)) for column in self.columns] for row in self.rows]
+    return [[printable(_text(row.get(column))) for column in self.columns] for row in self.rows]
 
   def as_csv(self) -> str:
     """Every figure is a plain number, and an interval is two more columns."""
     rows, text = [dict(_flat(row)) for row in self.rows], io.StringIO()
     names = (f"{column}{end}" for column in self.columns for end in ("", " low", " high"))
     writer = csv.DictWriter(text, [name for name in names if name in _columns(rows)])
-    writer.writeheader()
+    writer.writerow({name: for_csv(name) for name in writer.fieldnames})
     writer.writerows(rows)
     return text.getvalue()
 
   def as_latex(self) -> str:
-    head, *body = (" & ".join(map(_latex, row)) + r" \\" for row in (self.columns, *self.texts()))
+    rows = (self.columns, *self.texts())
+    head, *body = (" & ".join(map(for_latex, row)) + r" \\" for row in rows)
     aligned = "".join("l" if self.is_label(column) else "r" for column in self.columns)
     lines = [
       r"% Needs \usepackage{booktabs,graphicx}.",
       r"\begin{table}",
-      rf"\caption{{{_latex(self.title)}. {_latex(self.note)}}}",
+      rf"\caption{{{for_latex(self.title)}. {for_latex(self.note)}}}",
       r"\centering\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
       *(rf"\begin{{tabular}}{{{aligned}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule"),
       r"\end{tabular}}",
@@ -90,9 +94,7 @@ class Table:
 
   def as_markdown(self) -> str:
     rows = (self.columns, ["---"] * len(self.columns), *self.texts())
-    return "".join(
-      f"| {' | '.join(cell.translate(_MARKDOWN_ESCAPES) for cell in row)} |\n" for row in rows
-    )
+    return "".join(f"| {' | '.join(map(for_markdown, row))} |\n" for row in rows)
 
   def write(self, folder: epath.Path) -> None:
     texts = {"csv": self.as_csv(), "tex": self.as_latex(), "md": self.as_markdown()}
@@ -115,8 +117,8 @@ def _text(value: Value) -> str:
 
 def _flat(row: Row) -> Iterable[tuple[str, object]]:
   for column, value in row.items():
-    if isinstance(value, str) and value.startswith(("=", "+", "-", "@")):
-      value = f"'{value}"  # Or a spreadsheet would run a model's name as a formula.
+    if isinstance(value, str):
+      value = for_csv(value)
     if not isinstance(value, Share):
       yield (
         column,
@@ -127,7 +129,3 @@ def _flat(row: Row) -> Iterable[tuple[str, object]]:
     yield column, round(value.value, digits)
     for end, bound in zip(("low", "high"), value.interval or (), strict=False):
       yield f"{column} {end}", round(bound, digits)
-
-
-def _latex(text: str) -> str:
-  return text.translate(_LATEX_ESCAPES).replace(r"L\_D", "$L_D$")
