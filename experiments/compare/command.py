@@ -9,11 +9,13 @@ from etils import epath
 from mvot_jax import outputs
 from mvot_jax.environments import files
 from mvot_jax.experiments.compare import tables
-from mvot_jax.experiments.compare.groups import USUAL_METRICS, Group, grouped, score
+from mvot_jax.experiments.compare.grouping import grouped
+from mvot_jax.experiments.compare.groups import USUAL_METRICS, Group, score
 from mvot_jax.experiments.compare.page import FIGURES, REPORT, write_page
 from mvot_jax.experiments.compare.plots import NAMES
 from mvot_jax.experiments.compare.runs import Run, read_runs
 from mvot_jax.experiments.jobs import REQUIRED, Job, Listed, Location, read_list, to_path
+from mvot_jax.experiments.report.escapes import printable
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
 
@@ -42,6 +44,7 @@ def compare(job: CompareJob) -> epath.Path:
   found = [run for folder in job.runs for run in read_runs(to_path(folder))]
   runs = list({_resolved(run.place): run for run in found}.values())
   known = {name.removeprefix("evaluate ") for run in runs for name in run.settings}
+  known |= {name for run in runs for name, _ in run.contents}
   if unknown := [name for name in read_list(job.ignore) if name not in known]:
     raise ValueError(f"--ignore names {unknown[0]!r}, which is no setting of these runs")
   groups, metrics = grouped(runs, read_list(job.ignore)), _metrics(job, runs)
@@ -57,7 +60,12 @@ def compare(job: CompareJob) -> epath.Path:
     write_page(out, f"A comparison of {len(runs)} run{'s' * (len(runs) > 1)}", about, shown, groups)
   print(*(table.as_markdown() for table in (means, differences) if table.rows), sep="\n")
   for run in (run for run in runs if not run.scores):
-    print(f"{run.place} has not been evaluated, so only its curves are shown.")
+    print(f"{printable(run.place)} has not been evaluated, so only its curves are shown.")
+  if causes := sorted({cause for group in groups for cause in group.differs_in}):
+    print(
+      f"Some runs with the same settings differ in their {' and '.join(causes)}, and so are in "
+      f"different groups. If only their seeds made that so, give --ignore={','.join(causes)}."
+    )
   print(f"The report is {out / REPORT}")
   return out / REPORT
 

@@ -1,17 +1,15 @@
 """Runs that differ only in their seed, and the means and differences of their scores."""
 
+import collections
 import dataclasses
-import os
-import re
 import statistics
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mvot_jax.experiments.compare.runs import Run
 from mvot_jax.experiments.report.table import Mean, Share
-from mvot_jax.experiments.run import RunJob
-from mvot_jax.scoring.intervals import t_interval, wilson_interval
-from mvot_jax.training.config import FREE_SETTINGS
+from mvot_jax.scoring import intervals
+from mvot_jax.scoring.intervals import Interval
 
 SHARES = {
   "accuracy": "Accuracy",
@@ -21,15 +19,21 @@ SHARES = {
   "exact_frames": "Exact frames",
 }
 USUAL_METRICS = {**SHARES, "pixel_error": "Pixel error"}
-_NO_SETTINGS = (*FREE_SETTINGS, "seed", "out", "logger", "task", "test_count", "scorer")
-_MOST_NAMED = 4  # Settings in a label.
+_OF_PROBLEMS = ("accuracy", "reached", "shortest")  # The other shares are of frames.
 
 
 @dataclasses.dataclass(frozen=True)
 class Group:
+  """Runs that are seeds of one experiment.
+
+  Attributes:
+    differs_in: What sets it apart from another group with the same settings, such as "data".
+  """
+
   task: str
   label: str
   runs: Sequence[Run]
+  differs_in: Sequence[str] = ()
 
   def values(self, metric: str) -> dict[str, float]:
     """By seed."""
@@ -40,93 +44,81 @@ class Group:
     """Its interval covers both the luck of the seeds and that of the test problems."""
     if not (values := list(self.values(metric).values())):
       return None
-    mean, intervals = statistics.fmean(values), [t_interval(values)] if len(values) > 1 else []
-    if metric == "accuracy":
-      count = min(run.scores["count"] for run in self.runs if run.scores)
-      intervals.append(wilson_interval(round(mean * count), count))
-    ends = [min(1, max(0, x)) if metric in SHARES else x for each in intervals for x in each]
-    return _kind(metric)(mean, (min(ends), max(ends)) if ends else None)
+    mean, found = statistics.fmean(values), [intervals.t_interval(values)]
+    count = _fewest_problems(list(_by_seed(self.runs, metric).values()), metric)
+    if metric in _OF_PROBLEMS:
+      found.append(intervals.wilson_interval(round(mean * count), count))
+    elif metric in SHARES and len(values) > 1:
+      found.append(intervals.unseen_interval(mean, count, 0, 1))
+    return _with_interval(metric, mean, found, least=0)
 
   def minus(self, other: "Group", metric: str) -> tuple[Share, str] | None:
     """The difference, and what was paired for it: seeds, or with one run each, problems."""
-    ours, theirs, kind = self.values(metric), other.values(metric), _kind(metric)
+    ours, theirs = _by_seed(self.runs, metric), _by_seed(other.runs, metric)
     if not (ours and theirs):
       return None
-    gaps, pairs = [ours[seed] - theirs[seed] for seed in ours if seed in theirs], "seeds"
-    if len(gaps) < 2:
-      a, b = (next(run for run in group.runs if run.scores) for group in (self, other))
-      is_paired = metric == "accuracy" and len(ours) == len(theirs) == 1
-      is_paired &= bool(a.problems) and (a.problems, len(a.right)) == (b.problems, len(b.right))
-      gaps = [float(x - y) for x, y in zip(a.right, b.right, strict=True)] if is_paired else []
-      pairs = "problems"
-    if len(gaps) < 2:
-      return kind(statistics.fmean(ours.values()) - statistics.fmean(theirs.values())), "none"
-    low, high = t_interval(gaps)
-    interval = (max(low, -1), min(high, 1)) if metric in SHARES else (low, high)
-    return kind(statistics.fmean(gaps), interval), f"{len(gaps)} {pairs}"
+    pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
+    if len(pairs) > 1:
+      return _over_seeds(pairs, metric), f"{len(pairs)} seeds"
+    a, b = (statistics.fmean(group.values(metric).values()) for group in (self, other))
+    if metric == "accuracy" and len(ours) == len(theirs) == 1:
+      gaps = _gaps_by_problem(list(zip(ours.values(), theirs.values(), strict=True)))
+      if gaps:
+        return Share(a - b, intervals.paired_interval(gaps)), f"{len(gaps)} problems"
+    return _with_interval(metric, a - b, [], least=-1), "none"
+
+
+def _by_seed(runs: Sequence[Run], metric: str) -> dict[str, Run]:
+  return {run.seed: run for run in runs if score(run.scores, metric) is not None}
+
+
+def _over_seeds(pairs: Sequence[tuple[Run, Run]], metric: str) -> Share:
+  """Seeds that happen to agree say nothing of other problems, so their luck is covered too."""
+  ours, theirs = ([pair[side] for pair in pairs] for side in (0, 1))
+  a, b = ([score(run.scores, metric) or 0 for run in runs] for runs in (ours, theirs))
+  gaps = [x - y for x, y in zip(a, b, strict=True)]
+  gap, found = statistics.fmean(gaps), [intervals.t_interval(gaps)]
+  count, other_count = _fewest_problems(ours, metric), _fewest_problems(theirs, metric)
+  if metric == "accuracy" and (by_problem := _gaps_by_problem(pairs)):
+    found.append(intervals.paired_interval(by_problem))
+  elif metric in _OF_PROBLEMS:
+    shares = statistics.fmean(a), count, statistics.fmean(b), other_count
+    found.append(intervals.unpaired_interval(*shares))
+  elif metric in SHARES:
+    found.append(intervals.unseen_interval(gap, min(count, other_count), -1, 1))
+  return _with_interval(metric, gap, found, least=-1)
+
+
+def _gaps_by_problem(pairs: Sequence[tuple[Run, Run]]) -> list[float]:
+  """Returns each problem's mean gap, if the runs of every pair had the same problems.
+
+  A problem that several pairs were tested on counts once.
+  """
+  gaps = collections.defaultdict[tuple[str, int], list[int]](list)
+  for a, b in pairs:
+    if not (a.problems and a.right) or (a.problems, len(a.right)) != (b.problems, len(b.right)):
+      return []
+    for index, (x, y) in enumerate(zip(a.right, b.right, strict=True)):
+      gaps[a.problems, index].append(x - y)
+  return [statistics.fmean(each) for each in gaps.values()]
+
+
+def _fewest_problems(runs: Sequence[Run], metric: str) -> int:
+  """Returns how many problems the smallest test set has that the score is about."""
+  counted = "solvable" if metric in ("reached", "shortest") else "count"
+  return min(run.scores.get(counted) or run.scores["count"] for run in runs)
+
+
+def _with_interval(
+  metric: str, value: float, found: Sequence[Interval | None], least: float
+) -> Share:
+  interval = intervals.span(found)
+  if metric not in SHARES:
+    return Mean(value, interval)
+  return Share(value, interval and (max(interval[0], least), min(interval[1], 1)))
 
 
 def score(scores: Mapping[str, Any], metric: str) -> float | None:
   """A field of `metrics.json`, or one of a scorer's means."""
   value = scores.get(metric, scores.get("scores", {}).get(metric))
   return value if isinstance(value, int | float) else None
-
-
-def grouped(runs: Sequence[Run], ignored: Collection[str] = ()) -> list[Group]:
-  """Task by task, in the order given. A label has the settings in which a group stands out."""
-  groups = []
-  for task in dict.fromkeys(run.task for run in runs):
-    own = [run for run in runs if run.task == task]
-    names = dict.fromkeys(name for run in own for name in run.settings)
-    kept = [x for x in names if x.removeprefix("evaluate ") not in (*_NO_SETTINGS, *ignored)]
-    members: dict[tuple[str, ...], list[Run]] = {}
-    for run in own:
-      key = run.label, *(run.settings.get(name, _USUAL.get(name, "")) for name in kept)
-      members.setdefault(key, []).append(run)
-    settings = [dict(zip(kept, key[1:], strict=True)) for key in members]
-    pairs = list(zip(members.values(), settings, strict=True))
-    unnamed = [each for group, each in pairs if not group[0].label]
-    labels = [group[0].label or _label(group, each, unnamed) for group, each in pairs]
-    for label, group in zip(labels, members.values(), strict=True):
-      for place, part in _without_repeats(group).items():
-        place = place or part[0].place * (labels.count(label) > 1)
-        groups.append(Group(task, f"{label} ({place})" if place else label, part))
-  return groups
-
-
-def _kind(metric: str) -> type[Share]:
-  return Share if metric in SHARES else Mean
-
-
-def _usual(field: dataclasses.Field[Any]) -> str:
-  usual = field.metadata.get("usual", field.default)
-  return "" if usual is None else str(usual)
-
-
-# A run that is older than a flag had its default.
-_USUAL = {field.name: _usual(field) for field in dataclasses.fields(RunJob)}
-
-
-def _label(runs: Sequence[Run], own: Mapping[str, str], all_of: Sequence[Mapping[str, str]]) -> str:
-  """The method, and the other settings that not every group of that method shares."""
-  method = runs[0].settings.get("method") or runs[0].settings.get("model", "run")
-  alike = [each for each in all_of if each.get("method") == own.get("method")]
-  varying = [name for name in own if any(each[name] != own[name] for each in alike)]
-  named = [f"{x}={os.path.basename(own[x])}" for x in varying if own[x] != _USUAL.get(x, "")]
-  if len(named) > _MOST_NAMED:
-    return os.path.basename(os.path.abspath(runs[0].place))
-  return ", ".join([method, *named])
-
-
-def _without_repeats(runs: Sequence[Run]) -> dict[str, list[Run]]:
-  """Runs with the same flags and seed are no further seeds. Their folders tell them apart."""
-  namings: list[Callable[[str], str]] = [
-    lambda _: "",
-    os.path.dirname,
-    lambda place: re.sub(r"\d+$", "*", place),
-    lambda place: place,
-  ]
-  for named in namings:
-    if len({(named(run.place), run.seed) for run in runs}) == len(runs):
-      break
-  return {x: [run for run in runs if named(run.place) == x] for x in (named(r.place) for r in runs)}

@@ -10,14 +10,23 @@ from etils import epath
 from mvot_jax import outputs
 from mvot_jax.environments import files
 from mvot_jax.experiments import launch_record
+from mvot_jax.experiments.compare import contents
 from mvot_jax.experiments.study import folder as study
 from mvot_jax.scoring import metrics
-from mvot_jax.training import log
+from mvot_jax.training import log, provenance
+from mvot_jax.training.trainer import MODEL, REVISION
+from mvot_jax.weights import store
 
 _METRICS, _PREDICTIONS = "metrics.json", "predictions.jsonl"
 _DEPTH = 4  # Of folders that hold only other runs.
 # Digests that change with the seed, where no flags are at hand to say more.
 _BY_SEED = ("simulator", "base", outputs.CONTENTS)
+_SIZES = {
+  "width": "hidden_size",
+  "layers": "num_hidden_layers",
+  "heads": "num_attention_heads",
+  "window": "window",
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,6 +37,7 @@ class Run:
     place: Where it was found.
     label: What a study calls it; else its settings name it.
     settings: Those of its training and its evaluation, as text.
+    contents: Digests of what those settings only name, as far as it has recorded them.
     scores: Its `metrics.json`; empty if it has not been evaluated.
     history: Its training log.
     right: For each test problem whether the answer was right, if that is stored.
@@ -39,6 +49,7 @@ class Run:
   seed: str
   label: str = ""
   settings: Mapping[str, str] = dataclasses.field(default_factory=dict)
+  contents: Mapping[tuple[str, str], str] = dataclasses.field(default_factory=dict)
   scores: Mapping[str, Any] = dataclasses.field(default_factory=dict)
   history: Sequence[Mapping[str, Any]] = ()
   right: Sequence[bool] = ()
@@ -97,7 +108,10 @@ def _of_a_run(folder: epath.Path) -> Iterator[Run]:
   scores = files.read_versioned(folder / _METRICS, metrics.FORMAT_VERSION) if has_scores else {}
   asked = launch_record.read(folder, "evaluate") or launch_record.read(folder, "hosted")
   trained = _training_folder(folder, asked.get("model", ""))
-  settings = _training_settings(trained) if trained else {}
+  history = log.whole_lines(trained) if trained else []
+  settings, digests = _training(trained, history) if trained else ({}, {})
+  # A run's own test problems follow from its seed, unless they are the test split of stored data.
+  has_test_file = bool(asked.get("data")) or ("data", outputs.CONTENTS) in digests
   seed = settings.get("seed", "")
   if scores.get("sampling") or not trained:  # Else the evaluation's seed changes nothing.
     seed = "/".join(filter(None, [seed, asked.get("seed", "")]))
@@ -106,20 +120,22 @@ def _of_a_run(folder: epath.Path) -> Iterator[Run]:
     for name, value in asked.items()
     if name not in ("out", "seed") and not (trained and name == "model")
   }
-  history = log.whole_lines(trained) if trained else []
   for task, each in scores.get("by_task", {"": scores}).items():
     own = folder / task if task else folder
     if each and not 0 <= each["accuracy"] <= 1 <= each["count"]:
       raise ValueError(f"its {_METRICS} has no accuracy")
+    tested = _stored(own, "evaluate") or _stored(own, "hosted")
+    of_test = contents.of_an_evaluation(tested, each.get("count", 0), has_test_file, not trained)
     yield Run(
       place=str(own),
       task=task or each.get("task") or settings.get("task", "").rpartition(":")[2] or "unnamed",
       seed=seed,
       settings={**settings, **({"method": each["method"]} if "method" in each else {})},
+      contents=digests | of_test,
       scores=each,
       history=history,
       right=_right(own),
-      problems=_stored(own, "evaluate").get("data") or _stored(own, "hosted").get("data", ""),
+      problems=tested.get("data", ""),
     )
 
 
@@ -129,12 +145,35 @@ def _training_folder(folder: epath.Path, model: str) -> epath.Path | None:
   return next((each for each in (folder, *named) if (each / log.FILE).exists()), None)
 
 
-def _training_settings(folder: epath.Path) -> dict[str, str]:
-  """The flags of a command's run, or else what a `Trainer` knows its run by."""
+def _training(
+  folder: epath.Path, history: Sequence[Mapping[str, Any]]
+) -> tuple[dict[str, str], contents.Contents]:
+  """The flags of a command's run, or else what a `Trainer` knows its run by; and their contents."""
+  stored, record = _stored(folder, "train"), provenance.read(folder)
+  digests = contents.of_the_provenance(record, stored.get("base"))
   if flags := launch_record.read(folder, "run") or launch_record.read(folder, "train"):
-    return flags
-  stored = {name: x for name, x in _stored(folder, "train").items() if name not in _BY_SEED}
-  return {name: str(value) for name, value in (stored.pop("settings", {}) | stored).items()}
+    if "discrepancy_weight" in flags:
+      flags.setdefault("raw_distances", "True")  # As every run had before there was such a flag.
+    # The flags say all that there is to say of a command's optimizer.
+    digests = {key: digest for key, digest in digests.items() if key[0] != "optimizer"}
+    return flags, digests | contents.of_a_command(flags, stored)
+  own = {name: x for name, x in stored.items() if name not in (*_BY_SEED, REVISION)}
+  if isinstance(own.get("method"), list):
+    own["method"], own["context"] = own["method"]
+  made = {**_sizes(folder, record), "steps": history[-1]["step"] if history else 0}
+  return {name: str(x) for name, x in (own.pop("settings", {}) | made | own).items()}, digests
+
+
+def _sizes(folder: epath.Path, record: provenance.Record) -> dict[str, Any]:
+  """Of a `Trainer`'s model. A run with no provenance has them only in its saved model."""
+  known = dict(record.model)
+  if not known and (index := folder / MODEL / store.INDEX).exists():
+    known = files.read_json(index)
+    known["lora_rank"] = known.get("lora", {}).get("rank")
+    if (adapter := folder / MODEL / "adapter_config.json").exists():
+      known["lora_rank"] = files.read_json(adapter).get("r")
+  sizes = {name: known.get("transformer", {}).get(key) for name, key in _SIZES.items()}
+  return {name: x for name, x in (sizes | {"lora_rank": known.get("lora_rank")}).items() if x}
 
 
 def _stored(folder: epath.Path, command: str) -> dict[str, Any]:

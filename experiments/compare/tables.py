@@ -22,8 +22,8 @@ def means(groups: Sequence[Group], metrics: Metrics) -> Table:
     if group.values("accuracy")
   ]
   note = (
-    "Shares are in per cent. Brackets hold the 95% t interval over seeds. That of accuracy is "
-    "widened to cover the Wilson interval over one run's test problems."
+    "Shares are in per cent. Brackets hold the 95% t interval over seeds. That of a share is "
+    "widened to cover the luck of one run's test problems."
   )
   return Table("means", "Means over seeds", note, rows)
 
@@ -43,8 +43,9 @@ def differences(pairs: Sequence[tuple[Group, Group]], metrics: Metrics) -> Table
     if (found := group.minus(baseline, metric))
   ]
   note = (
-    "Differences of shares are in points, with a 95% paired t interval. An interval over problems "
-    "is for those two models only, and says nothing of other seeds."
+    "Differences of shares are in points, with a 95% interval. One over seeds covers the luck of "
+    "the test problems too. One over problems is for those two models only, and says nothing of "
+    "other seeds."
   )
   return Table("differences", "Paired differences", note, rows)
 
