@@ -105,7 +105,9 @@ def room_corpus():
 
 @pytest.fixture(scope="session")
 def room_model(room_corpus):
-  return small_model.for_corpus(room_corpus, TrainConfig(width=16, layers=2, heads=2))
+  with pytest.MonkeyPatch.context() as patch:
+    patch.setattr(small_model, "_SAMPLED_PROBLEMS", 500)  # Enough to see every kind of cell.
+    return small_model.for_corpus(room_corpus, TrainConfig(width=16, layers=2, heads=2))
 
 
 @pytest.fixture

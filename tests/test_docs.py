@@ -132,10 +132,9 @@ def test_the_readmes_commands_make_its_pictures(tmp_path, monkeypatch, index, pi
   assert looks_the_same(tmp_path / "trace.png", ROOT / "docs" / picture)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", WITH_PYTHON, ids=lambda page: page.name)
-def test_a_pages_python_prints_what_it_shows(
-  page, fixtures, tmp_path, monkeypatch, capsys, one_device
-):
+def test_a_pages_python_prints_what_it_shows(page, fixtures, tmp_path, monkeypatch, capsys):
   """A text block that follows a Python block is the start of its output."""
   monkeypatch.chdir(tmp_path)
   Path("DIR").symlink_to(fixtures / "v1/tfds")

@@ -13,7 +13,7 @@ NEW = TINY | {"width": 8, "layers": 1, "heads": 2, "sizes": [3]}
 
 
 @pytest.fixture
-def run(tmp_path, one_device):
+def run(tmp_path):
   """Returns what the notebook printed, and the kinds of all that it showed."""
 
   def execute(name, **settings):
@@ -31,6 +31,7 @@ def run(tmp_path, one_device):
   return execute
 
 
+@pytest.mark.slow
 def test_watch_and_train(run, tmp_path):
   printed, shown = run("watch_and_train", TRAINING=NEW)
   assert "The answer was A, and is now" in printed and "is now A" not in printed
@@ -38,6 +39,7 @@ def test_watch_and_train(run, tmp_path):
   assert (tmp_path / "out/run/model/mvot.json").exists()
 
 
+@pytest.mark.slow
 def test_anole_lora_tpu(run, chameleon, tmp_path):
   settings = {"MODEL": str(chameleon / "hub"), "DATA": {"count": 10, "sizes": [3]}}
   with pytest.raises(nbclient.exceptions.CellExecutionError, match="has no TPU"):
@@ -48,6 +50,7 @@ def test_anole_lora_tpu(run, chameleon, tmp_path):
   assert shown == ["image/png"]
 
 
+@pytest.mark.slow
 def test_own_task_and_probe(run, server):
   probe = {"model": "mock", "base_url": server.url, "depths": [1], "count": 1}
   printed, shown = run("own_task_and_probe", TRAINING=NEW, PROBE=probe)
@@ -55,6 +58,7 @@ def test_own_task_and_probe(run, server):
   assert shown[-2:] == ["image/png", "text/html"]
 
 
+@pytest.mark.slow
 def test_plan_in_pictures(run):
   rewarded = {"steps": 1, "test_count": 1, "batch_size": 1, "samples": 2, "sizes": [3]}
   printed, shown = run("plan_in_pictures", SIZE=4, WALKS=NEW | {"heads": 1}, GRPO=rewarded)

@@ -8,6 +8,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 import mvot_jax
 from mvot_jax.sequences import methods
 
@@ -124,6 +126,7 @@ def test_every_public_name_loads():
   assert [getattr(mvot_jax, name).__name__ for name in mvot_jax.__all__] == mvot_jax.__all__
 
 
+@pytest.mark.slow
 def test_a_wheel_holds_one_package_and_runs_from_another_folder(tmp_path):
   skipped = shutil.ignore_patterns(".*", "runs", "tests", "build", "*.egg-info", "__pycache__")
   shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=skipped)

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import numpy as np
 import optax
+import pytest
 
 from mvot_jax.experiments import presets
 from mvot_jax.model import sharding
@@ -23,6 +24,7 @@ def step(model, batch):
   return model.with_params(optax.tree.add_scale(model.params, -0.1, jax.grad(loss)(model.params)))
 
 
+@pytest.mark.slow
 def test_it_compiles_sharded_with_no_weights_as_constants():
   recipe = dataclasses.replace(presets.for_chameleon("anole-7b"), train_head=False)
   mesh = sharding.make_mesh("fsdp=2,tensor=2")
@@ -40,6 +42,7 @@ def test_it_compiles_sharded_with_no_weights_as_constants():
   assert jax.tree.structure(traced.out_info) == jax.tree.structure(model)
 
 
+@pytest.mark.slow
 def test_new_weights_cause_no_new_compilation(hub_model, lakes):
   model = hub_model.with_task("frozenlake").with_lora(2).with_remat().with_mesh("fsdp=2,tensor=2")
   batch, compiled = model.pack([model.episode(problem) for problem in lakes[:2]]), []

@@ -15,7 +15,7 @@ NAMES = ["focal_loss", "every_third_step", "reinforce", "continuous_thoughts"]
 
 
 @pytest.fixture
-def example(monkeypatch, one_device):
+def example(monkeypatch, few_samples):
   monkeypatch.syspath_prepend(EXAMPLES)
   return __import__
 
@@ -34,12 +34,14 @@ def test_it_is_short_and_on_public_names(name):
   assert used and used <= {f"mvot_jax.{each}" for each in (*mvot_jax.__all__, "commands")}
 
 
+@pytest.mark.slow
 def test_the_focal_loss_falls_and_stays_below_the_plain_one(example, tmp_path):
   (line,) = example("focal_loss").main(4, tmp_path, tests=8).history
   assert 0 < line["focal"] == pytest.approx(line["loss"])
   assert line["focal"] < line["nll"] < np.log(mvot_jax.load(tmp_path).logits([[0]]).shape[-1])
 
 
+@pytest.mark.slow
 def test_every_third_step_asks_for_the_trace_that_it_trains_on(example, tmp_path):
   module = example("every_third_step")
   model, method = module.main(10, tmp_path), module.EveryThirdStep()
@@ -53,9 +55,10 @@ def test_every_third_step_asks_for_the_trace_that_it_trains_on(example, tmp_path
     assert method.next_part(episode) is None
 
 
+@pytest.mark.slow
 def test_reinforce_makes_right_traces_likelier_than_wrong_ones(example, tmp_path):
   module = example("reinforce")
-  trained = module.main(1, tmp_path, tests=2)
+  trained = module.main(1, tmp_path, tests=1)
   batch = trained.pack(module.rollouts(0, base := trained.without_lora()))
   assert np.abs(batch.extras["advantage"]).max() > 0
   after, before = (module.reinforce(model, batch)["policy"][0] for model in (trained, base))

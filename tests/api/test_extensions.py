@@ -63,8 +63,9 @@ def problems():
   return mvot_jax.draw_problems("frozenlake", 8, sizes=[3])
 
 
+@pytest.mark.slow
 def test_all_of_them_train_and_score_from_the_command_line(
-  mvot, mvot_error, own, tmp_path, one_device
+  mvot, mvot_error, own, tmp_path, few_samples
 ):
   model = {
     "method": f"{own}:Sketch",

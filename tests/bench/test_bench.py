@@ -38,7 +38,8 @@ def test_packed_rows_have_the_loss_of_the_peers_rows_padded_or_not():
   assert sum(unpadded.check()) < sum(before) and ours.check() < loss
 
 
-def test_the_command_times_traces_beside_the_peer(mvot, mvot_error, tmp_path, one_device):
+@pytest.mark.slow
+def test_the_command_times_traces_beside_the_peer(mvot, mvot_error, tmp_path):
   flags = {"model": "frozenlake-small", "preset": "tiny", "repeats": 2, "out": tmp_path}
   assert "x the peer" in mvot("bench", **flags)
   results = json.loads((tmp_path / "bench.json").read_text())

@@ -14,6 +14,12 @@ SETTINGS = RowSettings(
 )
 
 
+@pytest.fixture(autouse=True)
+def small_pools(monkeypatch):
+  """A pool's frames are encoded together. Batches 15 and 16 still lie in different pools."""
+  monkeypatch.setattr("mvot_jax.data.batches._POOL_BATCHES", 2)
+
+
 @pytest.fixture(scope="module")
 def processor(hub_model):
   return hub_model.with_task("minibehavior").processor

@@ -151,6 +151,8 @@ def test_whole_traces_are_padded_to_a_few_lengths(room_model, room_corpus):
   assert np.concatenate([batch.weights.ravel() > 0 for batch in pool]).mean() > 0.55
 
 
+@pytest.mark.usefixtures("few_samples")
+@pytest.mark.slow
 def test_a_baseline_trains_and_is_scored_without_frames(mvot, mvot_error, tmp_path):
   sizes = {"sizes": 3, "width": 32, "layers": 1, "heads": 2, "broad_share": 0, "mesh": "data=1"}
   mvot("run", method="direct", steps=60, test_count=16, out=tmp_path, **sizes)

@@ -41,6 +41,7 @@ def test_packed_rows_have_the_loss_and_gradients_of_separate_rows(
   rng = np.random.default_rng(0)
   params = jax.tree.map(lambda x: x + rng.normal(0, 0.2, x.shape).astype("f"), params)
   distances = codebook_distances(processor.images.codebook)
+  distances /= distances.mean()
 
   pairs = [pair for problem in problems for pair in separate_rows(processor, problem)]
   assert len(pairs) == sum(2 * len(problem.executed) + 1 for problem in problems)

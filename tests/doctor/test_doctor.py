@@ -43,6 +43,7 @@ assert commands.doctor(commands.DoctorJob(out="out", attention="blocked"))["pass
 """
 
 
+@pytest.mark.slow
 def test_it_passes_with_no_network_and_no_optional_library(tmp_path):
   environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
   done = subprocess.run(

@@ -8,6 +8,7 @@ from mvot_jax.environments.simulation import simulate
 from mvot_jax.environments.tasks import get_task
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
   ("task", "sizes", "mean_actions", "answers"),
   [

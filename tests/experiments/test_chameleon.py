@@ -88,6 +88,7 @@ def saved_steps(out):
   return [int(path.name) for path in (out / "checkpoints/steps").iterdir() if path.name.isdigit()]
 
 
+@pytest.mark.slow
 def test_lora_lowers_the_loss_and_peft_reads_it(unbroken, chameleon, hub_model, peer_logits):
   assert losses(unbroken)[-1] < losses(unbroken)[0] - 0.5
   saved = safetensors.numpy.load_file(unbroken / "model/adapter_model.safetensors")
@@ -103,6 +104,7 @@ def test_lora_lowers_the_loss_and_peft_reads_it(unbroken, chameleon, hub_model, 
   )
 
 
+@pytest.mark.slow
 def test_evaluate_and_solve_run_on_the_adapter(mvot, mvot_error, unbroken, data, tmp_path):
   mvot("evaluate", model=unbroken / "model", data=data, out=tmp_path)
   assert json.loads((tmp_path / "metrics.json").read_text())["count"] == 1
@@ -112,12 +114,14 @@ def test_evaluate_and_solve_run_on_the_adapter(mvot, mvot_error, unbroken, data,
   assert (tmp_path / "trace.png").exists()
 
 
+@pytest.mark.slow
 def test_full_fine_tuning_changes_every_weight(mvot, flags, hub_model, tmp_path):
   mvot("train", **flags | {"steps": 1, "mesh": "data=1"}, full_finetune=True, out=tmp_path)
   before, after = (m.origin.checkpoint.tensors for m in (hub_model, mvot_jax.load(tmp_path)))
   assert all(0 < np.abs(after[name] - before[name].astype("f")).max() < 0.01 for name in before)
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_same_losses(flags, unbroken, tmp_path):
   with socket.create_server(("127.0.0.1", 0)) as free:
     address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -135,6 +139,7 @@ def test_two_processes_give_the_same_losses(flags, unbroken, tmp_path):
   )
 
 
+@pytest.mark.slow
 def test_a_run_survives_sigkill_in_a_save_a_full_disk_and_sigterm(mvot, flags, unbroken, tmp_path):
   """It starts on eight devices, and ends on one."""
   process = start(flags, 8, mesh="fsdp=4,tensor=2", out=tmp_path)
@@ -160,6 +165,7 @@ def test_a_run_survives_sigkill_in_a_save_a_full_disk_and_sigterm(mvot, flags, u
   np.testing.assert_allclose(losses(tmp_path), losses(unbroken), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_stops_the_run(flags, tmp_path, capsys, monkeypatch):
   batch = Batches.__getitem__
 
@@ -173,6 +179,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(flags, tmp_path, capsys, monkey
   assert saved_steps(tmp_path) == [1] and not (tmp_path / "model").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the TPU compiler")
 def test_7b_training_and_decoding_compile_and_fit_on_a_v5e_8():
   command = [sys.executable, "-c", MAIN, "plan", "--topology=v5e-8", "--decode"]

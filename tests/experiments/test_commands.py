@@ -1,6 +1,10 @@
 import json
+import os
 import re
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from gymnasium_episodes import write_episodes
@@ -10,7 +14,7 @@ import mvot_jax
 from mvot_jax.experiments import cli
 
 TINY = {"width": 16, "layers": 1, "heads": 2}
-pytestmark = pytest.mark.usefixtures("one_device")
+pytestmark = pytest.mark.usefixtures("few_samples")
 
 
 @pytest.fixture
@@ -28,8 +32,14 @@ def contents(folder):
   return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_run_learns_small_lakes_from_scratch(mvot, tmp_path, optimized):
-  mvot("run", sizes=3, steps=600, broad_share=0, ending_share=0.4, test_count=100, out=tmp_path)
+@pytest.mark.slow
+def test_run_learns_small_lakes_from_scratch(tmp_path):
+  """As a user runs it: on two devices, and with none of the tests' settings for the compiler."""
+  environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
+  del environment["XLA_FLAGS"], environment["JAX_DISABLE_MOST_OPTIMIZATIONS"]
+  flags = ["--sizes=3", "--steps=300", "--broad_share=0", "--test_count=100", f"--out={tmp_path}"]
+  mvot = Path(sys.executable).with_name("mvot")
+  subprocess.run([mvot, "run", *flags], env=environment, check=True)
   scores = json.loads((tmp_path / "metrics.json").read_text())
   assert scores["accuracy"] > scores["majority_class_accuracy"] + 0.25
   assert scores["v_acc"] > 0.75

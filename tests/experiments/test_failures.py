@@ -47,7 +47,7 @@ def test_a_size_that_no_machine_holds_is_refused_at_once(mvot_error, tmp_path, f
   )
 
 
-def test_the_largest_seed_and_a_checkpoint_that_never_comes_work(mvot, tmp_path, one_device):
+def test_the_largest_seed_and_a_checkpoint_that_never_comes_work(mvot, tmp_path, few_samples):
   tiny = {"sizes": 3, "width": 8, "layers": 1, "heads": 2, "validation_rows": 2, "steps": 1}
   never = {"save_every": sys.maxsize, "log_every": sys.maxsize, "max_codes": sys.maxsize}
   mvot("train", task="frozenlake", seed=2**128, out=tmp_path, **tiny, **never)
@@ -96,6 +96,7 @@ sys.exit(cli.main())
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seconds", [0.3, 3])
 def test_ctrl_c_ends_an_evaluation_cleanly(mvot, fixtures, tmp_path, seconds):
   """With no compile cache, so that it comes while XLA's threads are at work."""

@@ -21,7 +21,7 @@ def written(trace):
   return repr([[(step.text, step.codes.tolist()) for step in trace.steps], trace.ending])
 
 
-def test_samples_differ_and_do_not_depend_on_the_batch(lake_model, lakes, one_device):
+def test_samples_differ_and_do_not_depend_on_the_batch(lake_model, lakes):
   first, second = [problem for problem in lakes if 2 < len(problem.executed) < 8][:2]
   found = list(map(written, lake_model.solve_all([first, second], samples=4, **SAMPLING)))
   assert len(set(found)) == 8
@@ -70,9 +70,7 @@ def test_rows_come_back_whole_from_one_array(width):
   )
 
 
-def test_samplers_that_take_turns_give_the_traces_of_one(
-  lake_model, lakes, monkeypatch, one_device
-):
+def test_samplers_that_take_turns_give_the_traces_of_one(lake_model, lakes, monkeypatch):
   problems, counts = [problem for problem in lakes if len(problem.executed) < 4][:3], []
 
   def counted(samplers, *others):

@@ -71,7 +71,8 @@ def test_reading_our_art(name):
   problems = sampling.draw_split(get_task(name), "train", 60, seed=0)
   check_true_frames_pass_and_frozen_ones_fail(problems)
   seen = [cells.features(frame, p.size) for p in problems for frame in p.frames]
-  tiles = np.unique(np.concatenate(seen), axis=0).reshape(-1, 256, 3)
+  distinct = {tile.tobytes(): tile for frame in seen for tile in frame}
+  tiles = np.reshape(list(distinct.values()), (-1, 256, 3))
   assert all(differs(tiles, tile).sum() == len(tiles) - 1 for tile in tiles)
 
 

@@ -39,6 +39,7 @@ def folder(photos, tmp_path_factory):
   return out
 
 
+@pytest.mark.slow
 def test_it_learns_and_says_how_well(folder, photos, mvot, tmp_path):
   scores = json.loads((folder / "metrics.json").read_text())
   assert scores["pictures"] == "unseen" and scores["psnr"] > 20 and scores["codes_used"] >= 4
@@ -49,6 +50,7 @@ def test_it_learns_and_says_how_well(folder, photos, mvot, tmp_path):
   assert f"PSNR {10 * np.log10(255**2 / np.mean((made - true) ** 2)):.1f} dB" in printed
 
 
+@pytest.mark.slow
 def test_a_broken_run_resumes_to_the_same_weights(folder, photos, tmp_path, monkeypatch, capsys):
   def stop(self, step):
     return step == 70
@@ -83,7 +85,8 @@ def test_its_products_are_convolutions():
   np.testing.assert_allclose(found, wanted, atol=1e-5)
 
 
-@pytest.mark.usefixtures("one_device")
+@pytest.mark.slow
+@pytest.mark.usefixtures("few_samples")
 def test_a_reasoner_keeps_its_tokenizer_in_its_own_folder(folder, mvot, tmp_path):
   copy = shutil.copytree(folder, tmp_path / "vq")
   tiny = {"width": 8, "layers": 1, "heads": 2, "sizes": 3, "validation_rows": 2}

@@ -17,7 +17,7 @@ from mvot_jax.sequences.rows import make_row
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.weights import tensors
 
-pytestmark = pytest.mark.usefixtures("one_device")
+pytestmark = pytest.mark.usefixtures("few_samples")
 COUPLED = {"window": 1, "coupled_steps": True, "number_steps": False}
 TINY = {"task": "frozenlake", "sizes": 3, "width": 8, "layers": 1, "heads": 2, "batch_size": 1}
 

@@ -75,7 +75,8 @@ def test_an_odd_vocabulary_loads_on_a_mesh(tmp_path):
   assert_close(mvot_jax.load(tmp_path, mesh="fsdp=2,tensor=2").logits(ids), logits_of(peer, ids))
 
 
-def test_an_adapter_trains_further_and_solves_and_exports(mvot, one_device, tmp_path):
+@pytest.mark.slow
+def test_an_adapter_trains_further_and_solves_and_exports(mvot, tmp_path):
   given, data, run, merged = (tmp_path / name for name in ("given", "data", "run", "merged"))
   before, ids = save_adapter(ALL_AT_ONCE, HUB, given), every_token(512)
   (wording := tmp_path / "wording.json").write_text('{"instruction": "<latent>zigzag"}')
