@@ -2,7 +2,9 @@ PYTHON ?= python3
 PYTHON312 ?= python3.12
 BIN := .venv/bin
 NEWEST := .venv-newest
-PYTEST := -m pytest -q --numprocesses=2 --dist=loadscope --no-loadscope-reorder
+PYTEST := -m pytest -q --numprocesses=2 --dist=worksteal
+# As pip would, but on every core. Like pip, it passes over files written for a newer Python.
+COMPILE_BYTECODE := -m compileall -qq -j 0
 # Tests start many processes. Without bytecode, each would compile JAX and PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -36,6 +38,7 @@ $(BIN)/python:
 
 .venv/installed-test: setup.py | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[test]"
+	$(BIN)/python $(COMPILE_BYTECODE) .venv/lib || true
 	touch $@ .venv/installed
 
 # conda-forge also has setup.py's PyTorch without CUDA, which saves pip several GB.
@@ -51,4 +54,5 @@ $(NEWEST)/bin/python:
 
 $(NEWEST)/installed: setup.py | $(NEWEST)/bin/python
 	$(NEWEST)/bin/python -m pip install --quiet --no-compile --editable ".[test]" "jax==0.11.*"
+	$(NEWEST)/bin/python $(COMPILE_BYTECODE) $(NEWEST)/lib || true
 	touch $@
