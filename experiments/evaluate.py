@@ -2,7 +2,8 @@
 
 import dataclasses
 import statistics
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
@@ -11,7 +12,8 @@ from mvot_jax import hosts, outputs
 from mvot_jax.api import Model
 from mvot_jax.environments import datasets, files, plugins, tasks
 from mvot_jax.environments.interleaved import task as traces
-from mvot_jax.environments.protocol import VSP, Problem
+from mvot_jax.environments.protocol import VSP
+from mvot_jax.environments.split_rules import SplitRules
 from mvot_jax.experiments import launch_record
 from mvot_jax.experiments.jobs import REQUIRED, Location, to_path
 from mvot_jax.experiments.model_flags import InferenceFlags, inference_settings
@@ -19,11 +21,14 @@ from mvot_jax.experiments.report.page import render_mixture, render_report
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.scoring import metrics, plans
+from mvot_jax.scoring import metrics, plans, unseen
 from mvot_jax.scoring.evaluate import results_of
 from mvot_jax.scoring.progress import Progress
+from mvot_jax.scoring.scorer_trial import try_scorer
+from mvot_jax.weights import store
 
 _METRICS, _PREDICTIONS, _REPORT = _OUTPUTS = ("metrics.json", "predictions.jsonl", "report.html")
+_SPLIT_RULES = "split_rules"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,6 +49,8 @@ class EvaluateJob(InferenceFlags, ScorerFlag):
   out: Location = option(REQUIRED, "The folder for scores, predictions and the report.")
   frames: str = option("", "given, drawn or gymnasium. By default the model's kind.")
   test_count: int = option(0, "If above 0, only the first so many problems.", at_least=0)
+  include_trained: bool = option(False, "Also score the problems that the model was trained on.")
+  skip_broken: bool = option(False, "Count the rows that cannot be read, and go on.")
 
 
 def evaluate(job: EvaluateJob) -> dict[str, Any]:
@@ -52,15 +59,29 @@ def evaluate(job: EvaluateJob) -> dict[str, Any]:
   with exclusive(out := to_path(job.out)):
     frames = job.frames or datasets.frames_for(job.data, job.index().get("frames"))
     task = job.named_task() if job.task or "tasks" not in job.index() else None
-    problems = datasets.read_problems(job.data, frames=frames, task=task, count=job.test_count)
-    model = job.load_for(datasets.only_task(problems) or "")
-    frames = frames or datasets.default_frames(problems)
+    problems = datasets.each_problem(
+      job.data, frames=frames, task=task, skip_broken=job.skip_broken, rules=_split_rules(out)
+    )
+    record = None if job.include_trained else store.read_data_record(job.index())
+    chosen = unseen.select(problems, record, job.test_count)
+    for flaw in chosen.broken:
+      print(f"Skipped: {flaw}", file=sys.stderr)
+    model = job.load_for(datasets.only_task(chosen.problems) or "")
+    frames = frames or datasets.default_frames(chosen.problems)
     model = model.with_mesh(job.mesh) if job.mesh and not model.origin else model
     scores = evaluate_into(
-      out, model, problems, frames, job.over(DecodeConfig()), job.scorer, job, job.data
+      out, model, chosen, frames, job.over(DecodeConfig()), job.scorer, job, job.data
     )
     launch_record.record(out, job)
   return scores
+
+
+def _split_rules(out: epath.Path) -> SplitRules:
+  """Returns the rules to read the data by. An earlier release's results keep their own rows."""
+  settings = outputs.recorded(out, "evaluate")
+  if settings and _SPLIT_RULES not in settings and any((out / x).exists() for x in _OUTPUTS):
+    return SplitRules.ORIGINAL
+  return SplitRules.DISJOINT
 
 
 def check_free(out: epath.Path) -> None:
@@ -70,13 +91,14 @@ def check_free(out: epath.Path) -> None:
 def evaluate_into(
   out: epath.Path,
   model: Model,
-  problems: Sequence[Problem],
+  chosen: unseen.Selection,
   frames: str,
   config: DecodeConfig,
   scorer: str = "",
   flags: InferenceFlags | None = None,
   data: Location = "",
 ) -> dict[str, Any]:
+  problems = chosen.problems
   settings = {
     **inference_settings(model, config, flags),
     "data": outputs.digest_problems(problems),
@@ -87,10 +109,13 @@ def evaluate_into(
   progress = Progress(folder := out / f"unfinished-{outputs.digest(settings, *code)}")
   settings["scorer"] = scorer.rpartition(":")[2]  # The traces do not depend on it.
   settings.setdefault("replaced", None)
+  if (rules := _split_rules(out)) != SplitRules.ORIGINAL:
+    settings[_SPLIT_RULES] = int(rules)
   outputs.check_free(out, "evaluate", settings, _OUTPUTS)
+  try_scorer(own_scorer := _scorer(scorer), model, problems)
   if folder.exists() and hosts.is_first():
     print(f"Going on from the traces in {folder}", flush=True)
-  results = results_of(model, problems, config, progress, _scorer(scorer))
+  results = results_of(model, problems, config, progress, own_scorer)
   scores = {
     "task": model.task,
     "method": model.method,
@@ -98,7 +123,10 @@ def evaluate_into(
     "frames": frames,
     "sampling": config.sampling(),
     **metrics.summarize(results),
+    **unseen.summarize(model, results, chosen.left_out),
   }
+  if chosen.broken:
+    scores["skipped"] = len(chosen.broken)
   if not hosts.is_first():
     return scores
   outputs.claim(out, "evaluate", settings, _OUTPUTS)
@@ -108,7 +136,8 @@ def evaluate_into(
   name = (
     files.absolute(to_path(data)).name if data and tasks.is_of_files(model.task) else model.task
   )
-  (out / _REPORT).write_text(render_report({**scores, "task": name}, results, model.history))
+  shown = {**scores, "task": name, "notes": unseen.in_words(scores)}
+  (out / _REPORT).write_text(render_report(shown, results, model.history))
   progress.delete()
   _print_summary(scores, name)
   print(f"The report is {out / _REPORT}")
@@ -164,7 +193,7 @@ def _print_summary(scores: Mapping[str, Any], name: str) -> None:
       f", V-Acc {scores['v_acc']:.3f}, V-Red {scores['v_red']:.3f}, "
       f"V-Steps {scores['v_steps']:.2f}, V-Ratio {scores['v_ratio']:.3f}"
     )
-  print(line)
+  print(line, *unseen.in_words(scores), sep="\n")
   if "shortest" in scores:
     print(*plans.in_words(scores), sep="\n")
   else:
@@ -173,8 +202,6 @@ def _print_summary(scores: Mapping[str, Any], name: str) -> None:
     print("These pictures were drawn from VSP's tables, so this is not VSP's own test.")
   if scores.get("benchmark") == VSP and "shortest" not in scores:
     print("VSP's walk goes on through the goal, where ours stops; that costs 11 of its 500.")
-  if seen := scores.get("in_train_split"):
-    print(f"Unless it was trained with --hold_out, the model may have met {seen} of these layouts.")
   shown = {"correct", *plans.RATES} if "shortest" in scores else {"correct"}
   if own := [f"{name} {mean:.4g}" for name, mean in scores["scores"].items() if name not in shown]:
     whose = "The means" if scores["task"] == traces.NAME else "The scorer's means"

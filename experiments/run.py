@@ -2,19 +2,23 @@
 
 import dataclasses
 import gc
+from collections.abc import Sequence
 from typing import Any
 
-from mvot_jax.api import load
+from etils import epath
+
+from mvot_jax.api import Model, load
 from mvot_jax.environments.tasks import TASKS
 from mvot_jax.experiments import evaluate
 from mvot_jax.experiments.jobs import Location
-from mvot_jax.experiments.recipes import run_folder
-from mvot_jax.experiments.training_data import Source
+from mvot_jax.experiments.training_data import Source, run_folder
 from mvot_jax.experiments.training_flags import TrainingFlags
 from mvot_jax.experiments.training_setup import Setup, set_up
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
 from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.scoring import unseen
+from mvot_jax.scoring.scorer_trial import try_scorer
 from mvot_jax.training.new_tokenizers import grid_sizes
 from mvot_jax.training.trainer import MODEL
 
@@ -45,20 +49,39 @@ def run(job: RunJob) -> dict[str, Any]:
     gc.collect()  # Frees the base model's memory for the trained one.
     model = load(out / MODEL, config.weights_dtype(), mesh=job.mesh or "", **job.replacements())
     model = model.with_mesh(config.mesh) if config.mesh and not model.origin else model
-    scores = {}
+    if len(sources) == 1:
+      return _evaluate(job, model, sources[0], out)
+    return evaluate.summarize_into(out, model, _evaluate_parts(job, model, sources, out))
+
+
+def _evaluate(job: RunJob, model: Model, source: Source, folder: epath.Path) -> dict[str, Any]:
+  chosen = unseen.select(source.tests(job.test_count), model.data_record)
+  own, frames = model.with_task(source.corpus.task), source.corpus.frames
+  return evaluate.evaluate_into(
+    folder, own, chosen, frames, DecodeConfig(), job.scorer, data=job.data or source.name
+  )
+
+
+def _evaluate_parts(
+  job: RunJob, model: Model, sources: Sequence[Source], out: epath.Path
+) -> dict[str, dict[str, Any]]:
+  """Scores each part of a mixture. In a run that an earlier release began, all tests may leak."""
+  scores, refusals = {}, []
+  for source in sources:
+    try:
+      scores[source.name] = _evaluate(job, model, source, out / source.name)
+    except unseen.NoneLeftError as error:
+      refusals.append(error)
+      print(f"{source.name} has no score, because the model was trained on all of its tests.")
+  if not scores:
+    raise refusals[0]
+  return scores
+
+
+def _try_scorer(job: RunJob, sources: Sequence[Source], model: Model) -> None:
+  if scorer := job.read_scorer():
     for source in sources:
-      folder, corpus = out / source.name if len(sources) > 1 else out, source.corpus
-      own, problems = model.with_task(corpus.task), source.tests(job.test_count)
-      scores[source.name] = evaluate.evaluate_into(
-        folder,
-        own,
-        problems,
-        corpus.frames,
-        DecodeConfig(),
-        job.scorer,
-        data=job.data or source.name,
-      )
-    return evaluate.summarize_into(out, model, scores) if len(sources) > 1 else scores[source.name]
+      try_scorer(scorer, model.with_task(source.corpus.task), source.tests(job.test_count))
 
 
 def _check_before_training(job: RunJob, setup: Setup, source: Source) -> None:
@@ -67,6 +90,8 @@ def _check_before_training(job: RunJob, setup: Setup, source: Source) -> None:
     where = job.data or job.task or source.name
     advice = "give more problems or a test file, or use mvot train"
     raise ValueError(f"{where}: no problem is in the test split; {advice}")
+  if setup.base and (record := setup.base.data_record) and record.trained_on:
+    unseen.select(source.tests(job.test_count), record)  # Raises if it was trained on them all.
   if callable(train):
     return
   sizes = set(grid_sizes(train, setup.config))

@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from etils import epath
 
 from mvot_jax.data.corpus import Corpus
+from mvot_jax.data.held_out import HeldOut, with_rows
 from mvot_jax.data.sources import (
   fresh_corpus,
   generated_corpus,
@@ -19,19 +20,23 @@ from mvot_jax.data.sources import (
   with_restarts,
   with_short_lists,
 )
-from mvot_jax.data.streams import streamed_corpus
-from mvot_jax.environments import datasets, paper, recorded, sampling, tasks
+from mvot_jax.data.streams import StreamedData
+from mvot_jax.environments import datasets, files, paper, recorded, sampling, tasks
 from mvot_jax.environments.interleaved import task as traces
 from mvot_jax.environments.protocol import Problem, Task
+from mvot_jax.environments.split_rules import SplitRules
 from mvot_jax.environments.tasks import get_task, get_text, is_planning, task_name
 from mvot_jax.episode import sides
 from mvot_jax.experiments import presets
 from mvot_jax.experiments.jobs import Listed, read_list, read_numbers, to_path
 from mvot_jax.experiments.training_flags import TrainingFlags
 from mvot_jax.sequences import methods
+from mvot_jax.training import runs
 from mvot_jax.training.config import TrainConfig
+from mvot_jax.weights.data_record import DataRecord
 
 _GENERATED_PROBLEMS = 5000  # For epochs of a task that the paper lacks.
+_UNTRAINED = ("validation", "test")
 _OF_ONE_SOURCE = (
   "data",
   "frames",
@@ -53,6 +58,13 @@ class Found:
   frames: str | None
   splits: Mapping[str, Sequence[Problem]]
   streamed: Mapping[str, Sequence[epath.Path]]
+  rules: SplitRules = SplitRules.DISJOINT
+
+  @functools.cached_property
+  def rows(self) -> StreamedData:
+    """Its interleaved dataset, which is opened once."""
+    needs_tests = self.job.command() == "run"
+    return StreamedData(self.streamed, needs_tests, self.job.skip_broken, self.rules)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +72,11 @@ class Source:
   name: str
   corpus: Corpus
   tests: Callable[[int], Sequence[Problem]]  # Up to so many.
+
+
+def run_folder(job: TrainingFlags, names: Iterable[str]) -> epath.Path:
+  """Returns the folder of the run on the sources that have these names."""
+  return to_path(getattr(job, "out", "") or f"runs/{'+'.join(names)}")
 
 
 def mixed_jobs(job: TrainingFlags) -> dict[str, tuple[TrainingFlags, float]]:
@@ -87,7 +104,7 @@ def mixed_jobs(job: TrainingFlags) -> dict[str, tuple[TrainingFlags, float]]:
 
 def _weighted(item: str) -> tuple[str, float]:
   what, has_weight, text = item.rpartition("=")
-  if not has_weight or to_path(item).exists():
+  if not has_weight or tasks.ends_in_option(item) or to_path(item).exists():
     return item, 1.0
   if not re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*", text) or not 0 < float(text) < math.inf:
     raise ValueError(f"in --mix, the weight of {what} must be a number above 0; got {text!r:.40}")
@@ -95,26 +112,92 @@ def _weighted(item: str) -> tuple[str, float]:
 
 
 def find(job: TrainingFlags, index: Mapping[str, Any], default_task: str) -> Found:
-  """`index` is that of the model to go on from."""
+  """Finds the job's one source, by the split rules of its run. `index` is the base model's."""
+  # With no --out the folder is named after the task, which only the data may tell.
+  likely = task_name(job.task) if job.task else index.get("task", "")
+  found = _find(job, index, default_task, runs.split_rules(run_folder(job, [likely])))
+  if (rules := runs.split_rules(run_folder(job, [found.task]))) != found.rules:
+    return _find(job, index, default_task, rules)
+  return found
+
+
+def find_parts(job: TrainingFlags) -> tuple[dict[str, Found], list[float]]:
+  """Returns the parts of `--mix` by their names, and their weights."""
+  jobs = mixed_jobs(job)
+  rules = runs.split_rules(run_folder(job, jobs))
+  found = {name: _find(part, {}, "", rules) for name, (part, _) in jobs.items()}
+  return found, [weight for _, weight in jobs.values()]
+
+
+def _find(
+  job: TrainingFlags, index: Mapping[str, Any], default_task: str, rules: SplitRules
+) -> Found:
   own = None if job.data and "tasks" in index else index.get("task")
   name = task_name(job.task) if job.task else own or None
   frames = _art(job) or job.frames or index.get("frames") or None
-  streamed = datasets.interleaved_files(job.data, frames) if job.data else {}
+  streamed = datasets.interleaved_files(job.data, frames, rules) if job.data else {}
   if streamed and name not in (None, traces.NAME):
     raise ValueError(f"{job.data}: holds interleaved traces, but the task is {name}")
-  is_stored = job.data and not streamed
-  splits = datasets.read_splits(job.data, frames=frames, task=name) if is_stored else {}
+  splits = {}
+  if job.data and not streamed:
+    splits = datasets.read_splits(
+      job.data, frames=frames, task=name, skip_broken=job.skip_broken, rules=rules
+    )
   if public := next((problem.benchmark for problem in _all(splits) if problem.benchmark), None):
     raise ValueError(f"{public} is a test set: give it to mvot evaluate, and here as --hold_out")
   name = traces.NAME if streamed else name
-  name = get_text(name or datasets.only_task(_all(splits)) or default_task).NAME
+  name = get_text(name or datasets.only_task(_all(splits)) or default_task, rules).NAME
   share = presets.broad_share(name) if job.broad_share is None else job.broad_share
   job = dataclasses.replace(job, task=job.task or name, broad_share=share)
-  return Found(job, name, frames, splits, streamed)
+  return Found(job, name, frames, splits, streamed, rules)
 
 
 def read_source(name: str, found: Found, config: TrainConfig, is_mixed: bool) -> Source:
-  job, held_out = found.job, _held_out(found, is_mixed)
+  """Returns the source of a run that has only one."""
+  return _source(name, found, config, _hold_out(found, is_mixed), HeldOut())
+
+
+def read_parts(parts: Mapping[str, Found], config: TrainConfig) -> list[Source]:
+  """Returns the sources of a mixture. None trains on the tests or the validation of any."""
+  first = next(iter(parts.values()))
+  hold_out = _hold_out(first, is_mixed=True)
+  if first.rules == SplitRules.ORIGINAL:
+    return [_source(name, found, config, hold_out, HeldOut()) for name, found in parts.items()]
+  others = _kept_by_any(list(parts.values()), hold_out)
+  stored = [found.splits.get(split, ()) for found in parts.values() for split in _UNTRAINED]
+  sources = []
+  for name, found in parts.items():
+    # A simulator is told which problems not to draw. Files are read, and then checked.
+    spared = [] if found.job.data else [x for each in stored for x in each if x.task == found.task]
+    sources.append(_source(name, found, config, [*hold_out, *spared], others))
+  return sources
+
+
+def _kept_by_any(parts: Sequence[Found], hold_out: Sequence[Problem]) -> HeldOut:
+  """Returns what the parts of a mixture, and `--hold_out`, keep out of training."""
+  formats = {each.task for each in parts} | {problem.task for problem in hold_out}
+  has_both = {recorded.NAME, traces.NAME} <= formats  # Each has keys of its own for a prompt.
+
+  def of_splits(splits: Mapping[str, Sequence[Problem]]) -> HeldOut:
+    return HeldOut.of_splits(
+      {split: with_rows(splits[split]) if has_both else splits[split] for split in _UNTRAINED}
+    )
+
+  kept = [of_splits({"test": hold_out, "validation": ()})]
+  for found in parts:
+    if found.streamed:
+      kept.append(found.rows.held_out())
+    elif found.job.data:
+      kept.append(of_splits(found.splits))
+    else:
+      kept.append(HeldOut.of_simulator(found.task))
+  return HeldOut.of_all(kept).in_either_format() if has_both else HeldOut.of_all(kept)
+
+
+def _source(
+  name: str, found: Found, config: TrainConfig, held_out: Sequence[Problem], others: HeldOut
+) -> Source:
+  job = found.job
   if job.random_walks and (job.data or config.epochs or not is_planning(found.task)):
     raise ValueError("--random_walks is for fresh problems of a planning task")
   is_stored = job.data or config.epochs or not config.sample_branches
@@ -128,16 +211,19 @@ def read_source(name: str, found: Found, config: TrainConfig, is_mixed: bool) ->
   if job.data and job.sizes:
     raise ValueError("--sizes is for generated problems; --data brings its own sizes")
   if found.streamed:
-    keys, needs_tests = {problem.key for problem in held_out}, job.command() == "run"
-    return Source(
-      name, *streamed_corpus(found.streamed, config.seed, keys, needs_tests, job.skip_broken)
-    )
+    keys = {problem.key for problem in held_out}
+    corpus = found.rows.corpus(config.seed, keys, others, _data_name(job))
+    return Source(name, corpus, found.rows.tests(config.seed))
   if job.data:
     tests = functools.partial(sampling.spread, found.splits["test"])
-    return Source(name, _stored(found, config, held_out), tests)
+    return Source(name, _stored(found, config, held_out, others), tests)
   corpus = _generated(found, config, held_out, sizes := read_numbers(job.sizes))
+  task = get_task(found.task, found.rules)
+  if found.rules == SplitRules.ORIGINAL and tasks.keeps_a_total(found.task):
+    # Its tests and its training share seeds, so no problem is certain to be unseen.
+    corpus = dataclasses.replace(corpus, record=lambda: DataRecord.unknown([found.task]))
   if job.curriculum:
-    order = sorted(sampling.size_weights(get_task(found.task), sizes), key=sides)
+    order = sorted(sampling.size_weights(task, sizes), key=sides)
     rows = job.curriculum * config.batch_size * config.accumulate
     stages = [
       (_generated(found, config, held_out, order[:count], validation_count=0), count * rows)
@@ -147,37 +233,52 @@ def read_source(name: str, found: Found, config: TrainConfig, is_mixed: bool) ->
     corpus = dataclasses.replace(corpus, curriculum=stages, identity=identity)
 
   def drawn(count: int) -> list[Problem]:
-    problems = sampling.draw_split(
-      get_task(found.task), "test", count, config.seed, sizes, at_most=True
-    )
+    problems = sampling.draw_split(task, "test", count, config.seed, sizes, at_most=True)
     return [problem.with_frames(corpus.frames) for problem in problems]
 
   return Source(name, corpus, drawn)
 
 
-def _held_out(found: Found, is_mixed: bool) -> list[Problem]:
+def _hold_out(found: Found, is_mixed: bool) -> list[Problem]:
+  """Returns the problems that `--hold_out` names."""
   if not (given := found.job.hold_out):
     return []
   paths = [given] if to_path(given).exists() else str(given).split(",")
   kind = "given" if tasks.is_of_files(found.task) else "drawn"
   options: dict[str, Any] = {} if is_mixed else {"frames": kind, "task": found.task}
+  options |= {"skip_broken": found.job.skip_broken, "rules": found.rules}
   return [x for at in paths for x in _all(datasets.read_splits(at, **options))]
 
 
-def _stored(found: Found, config: TrainConfig, held_out: Sequence[Problem]) -> Corpus:
+def _data_name(job: TrainingFlags) -> str:
+  """Returns the name alone, since a model that is shared should not give away paths."""
+  return files.absolute(to_path(job.data)).name
+
+
+def _stored(
+  found: Found, config: TrainConfig, held_out: Sequence[Problem], others: HeldOut
+) -> Corpus:
   problems = _all(found.splits)
   lacks_steps = found.task == recorded.NAME and not any(p.executed for p in problems)
   if lacks_steps and methods.needs_steps(config.method):
     raise ValueError(f"{found.job.data}: no problem has `steps`; give them, or use --method=direct")
   frames = found.frames or datasets.default_frames(problems)
-  return stored_corpus(get_text(found.task), found.splits, frames, held_out)
+  splits = dict(found.splits)
+  if found.rules != SplitRules.ORIGINAL:  # Its own files, too, may have a problem in two splits.
+    kept = HeldOut.of_all([HeldOut.of_splits(splits), others])
+    splits["train"] = [x for x in splits["train"] if not kept.bars_training(x)]
+    splits["validation"] = [x for x in splits["validation"] if not kept.shows_test(x)]
+    if found.splits["train"] and not splits["train"]:
+      raise ValueError(f"{found.job.data}: every training problem is also a test, or is held out")
+  text = get_text(found.task, found.rules)
+  return stored_corpus(text, splits, frames, held_out, _data_name(found.job))
 
 
 def _generated(
   found: Found, config: TrainConfig, held_out: Sequence[Problem], sizes: Sequence[Any], **fresh: Any
 ) -> Corpus:
   job, name, frames = found.job, found.task, found.frames
-  task = get_task(name)
+  task = get_task(name, found.rules)
   if frames not in (None, "drawn", *datasets.ARTS):
     raise ValueError(f"generated problems have drawn frames; for {frames!r} ones, give --data")
   if config.epochs or not config.sample_branches:

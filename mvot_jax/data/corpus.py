@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mvot_jax.environments.protocol import Problem, Wording
+from mvot_jax.weights.data_record import DataRecord
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,7 @@ class Corpus:
     train: A fixed list, a function that draws a fresh problem, or a `Stream`.
     validation: May be empty; then the last checkpoint is the model.
     identity: JSON that tells this corpus from another, when a run resumes.
+    record: Returns what a model is to remember of it. A stream's grows as its rows are drawn.
     parts: The corpora that it is a mixture of, if it is one.
     curriculum: Easier corpora to start on, each with the training row at which it ends.
     report: What was read, for the user.
@@ -52,6 +54,7 @@ class Corpus:
   train: Sequence[Problem] | Callable[[np.random.Generator], Problem]
   validation: Sequence[Problem]
   identity: Mapping[str, Any]
+  record: Callable[[], DataRecord] = DataRecord
   parts: Sequence["Corpus"] = ()
   curriculum: Sequence[tuple["Corpus", int]] = ()
   report: str = ""

@@ -1,6 +1,8 @@
 """Several corpora as one, each with its share of the problems."""
 
+import functools
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -34,6 +36,7 @@ def mixture(parts: Sequence[Corpus], weights: Sequence[float]) -> Corpus:
     train=Stream(read=read, most_held=max(32, round(min(held)))),
     validation=[problem for part in parts for problem in part.validation],
     identity={"mix": [[x.task, x.identity] for x in parts], "shares": shares.round(6).tolist()},
+    record=lambda: functools.reduce(operator.or_, (part.record() for part in parts)),
     parts=parts,
     report="\n".join(part.report for part in parts if part.report),
   )

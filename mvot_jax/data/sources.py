@@ -12,6 +12,8 @@ from mvot_jax.data.corpus import Corpus
 from mvot_jax.environments import datasets, grid, sampling, tasks
 from mvot_jax.environments.protocol import Problem, Task, TaskText
 from mvot_jax.environments.simulation import simulate
+from mvot_jax.episode import size_name
+from mvot_jax.weights.data_record import FRESH, LISTED, DataRecord, DataSource, Hashes
 
 _VALIDATION_PROBLEMS = 200
 _PATIENCE = 1000
@@ -35,16 +37,27 @@ def fresh_corpus(
     if broad_share + unusual_share > 1:
       raise ValueError("broad_share and unusual_share add up to more than 1")
   keys = {problem.key for problem in held_out}
+  weights = sampling.size_weights(task, sizes)
   draw = functools.partial(
     sampling.draw_for_training,
     task,
-    weights=sampling.size_weights(task, sizes),
+    weights=weights,
     broad_share=broad_share,
     held_out=keys,
     broad_answers=broad_answers,
     unusual_share=unusual_share,
   )
   validation = sampling.draw_split(task, "validation", validation_count, seed, sizes, at_most=True)
+  spared = [x for x in held_out if x.task == task.NAME and sampling.split_of(x) == "train"]
+  # MathWorld's sizes are depths, which its problems do not state.
+  are_grid_sizes = bool(validation) and all(problem.size in weights for problem in validation)
+  source = DataSource(
+    task=task.NAME,
+    kind=FRESH,
+    held_out=("the validation and test splits, by hash", *_in_words({}, keys)),
+    sizes=tuple(map(size_name, weights)) if are_grid_sizes else (),
+    spared=Hashes.of(spared),
+  )
   return Corpus(
     task=task.NAME,
     wording=task.WORDING,
@@ -61,6 +74,7 @@ def fresh_corpus(
       "unusual_share": unusual_share,
       "hold_out": outputs.digest(*sorted(keys)) if keys else None,
     },
+    record=lambda: DataRecord((source,)),
   )
 
 
@@ -69,7 +83,9 @@ def stored_corpus(
   splits: Mapping[str, Sequence[Problem]],
   frames: str,
   held_out: Sequence[Problem] = (),
+  name: str = "",
 ) -> Corpus:
+  """Returns a corpus of the train split, less `held_out`. `name` is for the model's record."""
   keys = {problem.key for problem in held_out}
   train = [problem for problem in splits["train"] if problem.key not in keys]
   if not train:
@@ -77,6 +93,14 @@ def stored_corpus(
   sizes = {problem.size for problem in train}
   validation = [p for p in splits["validation"] if p.key not in keys and p.size in sizes]
   longest = max(max(len(p.actions), len(p.executed)) for split in splits.values() for p in split)
+  source = DataSource(
+    task=task.NAME,
+    kind=LISTED,
+    name=name,
+    digest=outputs.digest_problems(train),
+    rows=len(train),
+    held_out=_in_words(splits, keys),
+  )
   return Corpus(
     task=task.NAME,
     wording=task.WORDING,
@@ -85,10 +109,19 @@ def stored_corpus(
     train=train,
     validation=validation,
     identity={
-      "data": outputs.digest_problems(train),
+      "data": source.digest,
       outputs.CONTENTS: outputs.digest_contents([*train, *validation], frames),
     },
+    record=functools.cache(lambda: DataRecord((source,), Hashes.of(train))),
   )
+
+
+def _in_words(splits: Mapping[str, Sequence[Problem]], held_out: set[str]) -> tuple[str, ...]:
+  """Says what was kept out of training."""
+  words = [f"{len(each)} {split} problems" for split, each in splits.items() if split != "train"]
+  if held_out:
+    words.append(f"{len(held_out)} problems of other data")
+  return tuple(words)
 
 
 def generated_corpus(
@@ -161,7 +194,7 @@ def with_restarts(corpus: Corpus, task: Task, share: float, held_out: Sequence[P
     problem = next(corpus.shuffled(rng))
     if rng.random() >= share:
       return problem
-    first = task.from_layout(problem.layout or {})
+    first = task.from_layout(problem.stored_layout)
     states = itertools.accumulate(problem.executed, task.step, initial=first)
     starts = [x for x in states if not task.is_over(x) and task.caption(x) == problem.captions[0]]
     actions = problem.actions[rng.integers(len(problem.actions)) :]

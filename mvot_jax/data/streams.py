@@ -10,13 +10,16 @@ from etils import epath
 
 from mvot_jax import outputs
 from mvot_jax.data.corpus import Corpus, Stream
+from mvot_jax.data.held_out import Check, HeldOut, never, shows_one_of
 from mvot_jax.environments.interleaved import task
 from mvot_jax.environments.interleaved.dataset import Dataset
 from mvot_jax.environments.protocol import Problem
-from mvot_jax.environments.sampling import split_of
+from mvot_jax.environments.split_rules import SplitRules
+from mvot_jax.weights.data_record import LISTED, DataRecord, DataSource, Hashes, hashes_of
 
 _HELD_BYTES, _HELD_ROWS = 2**27, (32, 2000)
 _VALIDATION_PROBLEMS = 200
+_SEARCHED_BYTES, _SEARCHED_ROWS = 2**28, 20_000  # The most to read through before a run starts.
 
 Tests = Callable[[int], list[Problem]]  # Up to so many test problems.
 
@@ -27,62 +30,153 @@ def streamed_corpus(
   held_out: Collection[str] = (),
   needs_tests: bool = False,
   skip_broken: bool = False,
+  rules: SplitRules = SplitRules.DISJOINT,
 ) -> tuple[Corpus, Tests]:
-  """Every row of the train files is trained on, unless it is also one of another split.
+  """Returns the corpus and the tests of a dataset that is trained on alone."""
+  data = StreamedData(splits, needs_tests, skip_broken, rules)
+  return data.corpus(seed, held_out, HeldOut()), data.tests(seed)
 
-  If tests are needed and have no files, they are a tenth of the rows, chosen by hash.
+
+class StreamedData:
+  """The splits of an interleaved dataset.
+
+  Every row of the train files is trained on, unless it shows a prompt of another split. If tests
+  are needed and have no files, they are a tenth of the rows, chosen by hash.
   """
-  if "train" not in splits:
-    raise ValueError(f"{next(iter(splits.values()))[0].parent}: has no train files")
-  data = {split: Dataset(paths, skip_broken) for split, paths in splits.items()}
-  train, cuts_tests = data["train"], needs_tests and "test" not in data
-  keys, broken = set(held_out), list[str]()
-  for problem in (x for split in data if split != "train" for x in data[split].in_order()):
-    keys.add(problem.key)
-    broken += [f"Skipped: {problem.place}: {problem.flaw}"] * bool(problem.flaw)
 
-  def is_cut(problem: Problem) -> bool:
-    return cuts_tests and not problem.flaw and split_of(problem) == "test"
+  def __init__(
+    self,
+    splits: Mapping[str, Sequence[epath.Path]],
+    needs_tests: bool,
+    skip_broken: bool,
+    rules: SplitRules,
+  ):
+    if "train" not in splits:
+      raise ValueError(f"{next(iter(splits.values()))[0].parent}: has no train files")
+    self._data = {split: Dataset(paths, skip_broken, rules) for split, paths in splits.items()}
+    self._train, self._rules = self._data["train"], rules
+    self._cuts_tests = needs_tests and "test" not in self._data
+    self._test_keys, self._validation_keys, self._broken = set[str](), set[str](), list[str]()
+    for split in (split for split in self._data if split != "train"):
+      held = self._validation_keys if split == "validation" else self._test_keys
+      for problem in self._data[split].in_order():
+        held.add(problem.key)
+        if problem.flaw:
+          self._broken.append(f"Skipped: {problem.place}: {problem.flaw}")
 
-  def read(_: np.random.Generator, first: int) -> Iterator[Problem]:
-    passed = 0
-    for problem in train.shuffled(seed, first):
-      passed = passed + 1 if problem.key in keys or is_cut(problem) else 0
-      if passed > 2 * train.rows:
-        raise ValueError(f"{train.paths[0]}: every row is also a test, or is held out")
-      if not passed:
-        yield problem
+  def held_out(self) -> HeldOut:
+    """Returns what the other parts of a mixture must keep out of training."""
+    in_files = HeldOut(shows_one_of(self._test_keys), shows_one_of(self._validation_keys))
+    return HeldOut.of_all([in_files, HeldOut(self._cut_tests())])
 
-  def tests(count: int) -> list[Problem]:
-    drawn = _sound(data.get("test", train), seed)
-    return list(itertools.islice(drawn if "test" in data else filter(is_cut, drawn), count))
+  def tests(self, seed: int) -> Tests:
+    @functools.cache
+    def tests(count: int) -> list[Problem]:
+      if "test" in self._data:
+        return list(itertools.islice(_sound(self._data["test"], seed), count))
+      drawn = _sound(self._train, seed) if self._cuts_tests else ()
+      return list(itertools.islice(filter(self._train.is_cut_test, drawn), count))
 
-  validation = list[Problem]()
-  if held := data.get("validation"):
-    count = min(_VALIDATION_PROBLEMS, _most_held(held))
-    validation += itertools.islice(_sound(held, seed), count)
-  lines = [f"Read for {split}: {each.describe()}" for split, each in data.items()]
-  lines += ["A tenth of the rows, chosen by hash, is kept for the test."] * cuts_tests
-  lines += ["A training row that is also in another split is left out."] * bool(keys)
-  corpus = Corpus(
-    task=task.NAME,
-    wording=task.WORDING,
-    max_actions=task.MAX_ACTIONS,
-    frames="given",
-    train=Stream(read=read, rows=train.rows, most_held=_most_held(train)),
-    validation=validation,
-    identity={
-      "data": {split: each.digest() for split, each in data.items()},
-      "hold_out": outputs.digest(*sorted(held_out)) if held_out else None,
-      "cuts_tests": cuts_tests,
-    },
-    report="\n".join(lines + broken),
-  )
-  if not (sample := corpus.sample(seed, _HELD_ROWS[1])):
-    first = next(corpus.shuffled(np.random.default_rng(seed)))
-    raise ValueError(f"no row can be read, such as {first.place}: {first.flaw}")
-  longest = max(task.MAX_ACTIONS, *(len(problem.executed) for problem in sample))
-  return dataclasses.replace(corpus, max_actions=longest), functools.cache(tests)
+    return tests
+
+  def corpus(self, seed: int, held_out: Collection[str], others: HeldOut, name: str = "") -> Corpus:
+    """Returns the rows to train on.
+
+    Args:
+      seed: Seeds their order.
+      held_out: The keys of more problems to leave out.
+      others: What the other parts of a mixture keep for themselves.
+      name: Of the dataset, for the model's record.
+    """
+    train, is_barred = self._train, self._barred(held_out, others)
+    drawn = set[bytes]()
+
+    def read(_: np.random.Generator, first: int) -> Iterator[Problem]:
+      passed = 0
+      for problem, row in train.shuffled_rows(seed, first):
+        passed = passed + 1 if is_barred(problem) else 0
+        if passed > 2 * train.rows:
+          raise ValueError(f"{train.paths[0]}: every row is also a test, or is held out")
+        if not passed:
+          drawn.update(hashes_of(x) for x in row if x is problem or not is_barred(x))
+          yield problem
+
+    digests = {split: each.digest() for split, each in self._data.items()}
+    source = DataSource(
+      task=task.NAME,
+      kind=LISTED,
+      name=name,
+      digest=digests["train"],
+      rows=train.rows,
+      held_out=self._held_out_in_words(held_out),
+    )
+    corpus = Corpus(
+      task=task.NAME,
+      wording=task.WORDING,
+      max_actions=task.MAX_ACTIONS,
+      frames="given",
+      train=Stream(read=read, rows=train.rows, most_held=_most_held(train)),
+      validation=self._validation(seed, held_out, others),
+      identity={
+        "data": digests,
+        "hold_out": outputs.digest(*sorted(held_out)) if held_out else None,
+        "cuts_tests": self._cuts_tests,
+      },
+      # A copy, because another thread draws the rows.
+      record=lambda: DataRecord((source,), Hashes.from_bytes(b"".join(drawn.copy()))),
+      report=self._report(held_out),
+    )
+    if not (sample := corpus.sample(seed, _HELD_ROWS[1])):
+      first = next(corpus.shuffled(np.random.default_rng(seed)))
+      raise ValueError(f"no row can be read, such as {first.place}: {first.flaw}")
+    longest = max(task.MAX_ACTIONS, *(len(problem.executed) for problem in sample))
+    return dataclasses.replace(corpus, max_actions=longest)
+
+  def _barred(self, held_out: Collection[str], others: HeldOut) -> Check:
+    """Returns the check for a row that must not be trained on."""
+    held, train = {*held_out, *self._test_keys, *self._validation_keys}, self._train
+    if self._rules == SplitRules.ORIGINAL:
+      return lambda x: x.key in held or (self._cuts_tests and train.is_cut_test(x))
+    own = HeldOut(train.shows_cut_test if self._cuts_tests else never, shows_one_of(held))
+    return HeldOut.of_all([own, others]).bars_training
+
+  def _cut_tests(self) -> Check:
+    """Returns the check for the tests that are cut by hash.
+
+    A large dataset would take too long to search for them. Every row that has a test's hash is
+    then taken for one of its tests.
+    """
+    train = self._train
+    if not self._cuts_tests:
+      return never
+    if train.rows > _SEARCHED_ROWS or train.rows * train.row_bytes > _SEARCHED_BYTES:
+      return lambda problem: problem.task == task.NAME and train.shows_cut_test(problem)
+    return shows_one_of({x.key for x in train.in_order() if train.is_cut_test(x)})
+
+  def _validation(self, seed: int, held_out: Collection[str], others: HeldOut) -> list[Problem]:
+    if not (data := self._data.get("validation")):
+      return []
+    drawn = _sound(data, seed)
+    if self._rules != SplitRules.ORIGINAL:  # No test may help to choose the checkpoint.
+      is_test = shows_one_of({*held_out, *self._test_keys})
+      drawn = (x for x in drawn if not (is_test(x) or others.shows_test(x)))
+    return list(itertools.islice(drawn, min(_VALIDATION_PROBLEMS, _most_held(data))))
+
+  def _held_out_in_words(self, held_out: Collection[str]) -> tuple[str, ...]:
+    words = [f"{each.rows} {split} rows" for split, each in self._data.items() if split != "train"]
+    if self._cuts_tests:
+      words.append("a tenth of the rows, by hash")
+    if held_out:
+      words.append(f"{len(held_out)} problems of other data")
+    return tuple(words)
+
+  def _report(self, held_out: Collection[str]) -> str:
+    lines = [f"Read for {split}: {each.describe()}" for split, each in self._data.items()]
+    if self._cuts_tests:
+      lines.append("A tenth of the rows, chosen by hash, is kept for the test.")
+    if held_out or self._test_keys or self._validation_keys:
+      lines.append("A training row that is also in another split is left out.")
+    return "\n".join(lines + self._broken)
 
 
 def _sound(data: Dataset, seed: int) -> Iterator[Problem]:

@@ -18,7 +18,7 @@ from mvot_jax.environments.sampling import spread
 from mvot_jax.episode import Episode, Image
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.trace import Step, Trace
-from mvot_jax.scoring import metrics, plans
+from mvot_jax.scoring import metrics, plans, unseen
 from mvot_jax.scoring.cell_reader import CellReader
 from mvot_jax.scoring.frames import Verdict, judge, squared_error
 from mvot_jax.scoring.likeness import likeness
@@ -36,23 +36,34 @@ _VSP_ART = ". VSP is drawn by Gymnasium 1.3 or older, so train with --art=gymnas
 
 
 def evaluate(
-  model: Model, problems: Sequence[Problem], *, scorer: Scorer | str | None = None, **sampling: Any
+  model: Model,
+  problems: Sequence[Problem],
+  *,
+  scorer: Scorer | str | None = None,
+  include_trained: bool = False,
+  **sampling: Any,
 ) -> dict[str, Any]:
   """Lets the model reason freely, and returns the scores that `metrics.json` holds.
+
+  Problems that the model is known to have been trained on are left out, and counted as "left_out".
+  "unseen" has the scores on the problems that it cannot have met.
 
   Args:
     model: The model to score.
     problems: Of one task, which may be any of a mixture's.
     scorer: `(problem, trace) -> {name: number}`. The mean of each is under "scores". If it gives
       `correct`, as 0 or 1, that decides the accuracy in place of an exact match.
+    include_trained: Scores the model's own training problems too.
     sampling: As for `Model.solve`, such as `temperature` and `seed`.
   """
   if not problems:
     raise ValueError("evaluate needs one or more problems")
   task = datasets.only_task(problems) if len(model.tasks) > 1 else model.task
   model, scorer = model.with_task(task or problems[0].task), plugins.resolve(scorer, "scorer")
-  problems = [problem.with_frames(model.frames) for problem in problems]
-  return metrics.summarize(results_of(model, problems, DecodeConfig(**sampling), scorer=scorer))
+  chosen = unseen.select(problems, None if include_trained else model.data_record)
+  problems = [problem.with_frames(model.frames) for problem in chosen.problems]
+  results = results_of(model, problems, DecodeConfig(**sampling), scorer=scorer)
+  return metrics.summarize(results) | unseen.summarize(model, results, chosen.left_out)
 
 
 def results_of(
@@ -138,7 +149,7 @@ def _prompts(
 
 
 def _prompt(model: Model, problem: Problem) -> Episode:
-  return model.prompt(given_pictures(problem), problem.actions)
+  return model.prompt(given_pictures(problem), problem.actions, mission=problem.mission)
 
 
 def _reader(model: Model, problems: Sequence[Problem]) -> CellReader | None:

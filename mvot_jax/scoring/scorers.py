@@ -1,11 +1,15 @@
 """Scorers: what counts as right, and whatever else is to be measured of a trace."""
 
+import inspect
 import math
 import numbers
+import traceback
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
+from mvot_jax.environments import bugs
 from mvot_jax.environments.planning import replay
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.environments.tasks import is_planning
@@ -31,11 +35,45 @@ def scores_of(scorer: Scorer | None, problem: Problem, trace: Trace) -> dict[str
     return _by_its_rule(problem, trace)
   if not callable(scorer):
     raise ValueError(f"a scorer is a function of a problem and a trace; got {scorer!r:.60}")
-  if not isinstance(found := scorer(problem, trace), Mapping):
-    raise ValueError(f"a scorer must return {{name: number}}; got {found!r:.60}")
+  try:
+    found = scorer(problem, trace)
+  except (MemoryError, InterruptedError):
+    raise
+  except Exception as error:
+    cause = f"({_place(scorer, error)}): {type(error).__name__}: {error}"
+    raise ValueError(f"problem {problem.id}: a bug in the scorer {cause}") from error
+  if flaw := _flaw(found):
+    raise ValueError(f"problem {problem.id}: the scorer ({_definition(scorer)}) {flaw}")
+  return _by_its_rule(problem, trace) | {str(name): float(value) for name, value in found.items()}
+
+
+def _flaw(found: Any) -> str | None:
+  """Says what is wrong with what a scorer returned."""
+  if not isinstance(found, Mapping):
+    return f"must return {{name: number}}; got {found!r:.60}"
   for name, value in found.items():
     if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
-      raise ValueError(f"problem {problem.id}: the score {name!r} is {value!r:.60}, not a number")
+      return f"gave {value!r:.60} as the score {name!r}, which is not a number"
   if found.get("correct", 0) not in (0, 1):
-    raise ValueError(f"problem {problem.id}: the score 'correct' must be 0 or 1")
-  return _by_its_rule(problem, trace) | {str(name): float(value) for name, value in found.items()}
+    return f"gave {found['correct']!r} as the score 'correct', which must be 0 or 1"
+  return None
+
+
+def _place(scorer: Scorer, error: Exception) -> str:
+  """Returns the last line of the user's code that the error passed through."""
+  lines = [
+    f"{frame.f_code.co_filename}, line {line}"
+    for frame, line in traceback.walk_tb(error.__traceback__)
+    if not frame.f_globals.get("__name__", "").startswith("mvot_jax")
+  ]
+  if not lines:  # It could not even be called, as with the wrong number of parameters.
+    return _definition(scorer)
+  innermost = bugs.place(error)
+  return innermost if innermost in lines else lines[0]
+
+
+def _definition(scorer: Any) -> str:
+  """Returns the file and the line that define a function, a partial or a callable object."""
+  function = inspect.unwrap(getattr(scorer, "func", scorer))
+  code = getattr(function if inspect.isroutine(function) else function.__call__, "__code__", None)
+  return f"{code.co_filename}, line {code.co_firstlineno}" if code else repr(scorer)

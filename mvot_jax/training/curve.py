@@ -29,6 +29,8 @@ class Curve:
 
   def score(self, model: Model) -> dict[str, float]:
     before = time.process_time()
-    accuracy = np.mean([evaluate(model, problems)["accuracy"] for problems in self._problems])
+    # The curve of a model that is trained further must keep all of its validation problems.
+    scores = [evaluate(model, problems, include_trained=True) for problems in self._problems]
+    accuracy = np.mean([each["accuracy"] for each in scores])
     self._start += time.process_time() - before
     return {"validation_accuracy": float(accuracy)}

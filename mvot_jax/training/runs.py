@@ -5,7 +5,9 @@ import dataclasses
 import itertools
 from collections.abc import Callable
 
+import numpy as np
 from etils import epath
+from tqdm.auto import tqdm
 
 from mvot_jax import hosts, outputs
 from mvot_jax.api import Model, load
@@ -26,6 +28,7 @@ from mvot_jax.training import priors, small_model
 from mvot_jax.training.checkpoints import has_checkpoint
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.curve import Curve
+from mvot_jax.training.data_log import record_before_training
 from mvot_jax.training.log import Logger
 from mvot_jax.training.loss import LossConfig, describe, mvot_loss
 from mvot_jax.training.optimizer import make_optimizer
@@ -36,6 +39,7 @@ from mvot_jax.weights import store
 from mvot_jax.weights.origin import read_origin
 
 _CODES = "codes"
+_BATCHES_AHEAD = 16  # A step takes its rows from those of so many batches.
 _SPLIT_RULES = "split_rules"
 
 Observer = Callable[[int, int, Model], None]  # Gets a step, the last step, and the model by then.
@@ -69,12 +73,14 @@ def train(
   tell: Callable[[str], None] = lambda _: None,
   image_tokenizer: ImageTokenizer | None = None,
   logger: Logger | None = None,
+  check: Callable[[Model], None] = lambda _: None,
 ) -> None:
   """Trains a new model, or `base` further. The same call resumes an unfinished run.
 
   `out / "model"` gets the checkpoint with the lowest validation loss. `base` is used up: its
   weights are taken over, not copied. `observe` is called just before each checkpoint is saved,
   and `on_claim` once the folder is known to be this run's. `tell` gets what a user should read.
+  `check` gets the model before the first step, and may stop the run by raising.
   """
   own = store.Replacements(*config.method_and_context(), image_tokenizer)
   settings = {"task": corpus.task, "frames": corpus.frames, **corpus.identity, **config.identity()}
@@ -104,6 +110,8 @@ def train(
     known = priors.with_those_of_training(model.priors or (), config, model.processor, corpus)
     model = dataclasses.replace(model, priors=known)
 
+  check(model)
+
   processor, positions = model.processor, model.network.config.max_position_embeddings
   measured = lengths.check_corpus(corpus, processor, positions)
   images, folder = processor.images, None if callable(corpus.train) else out / _CODES
@@ -118,6 +126,7 @@ def train(
   config = config.with_budget_as_steps(batches.rows_in_an_epoch, batches.tokens_in_a_row)
   validation = batches.validation(config.validation_rows) if config.steps else []
   shared = ("batch_size", "micro_batch", "attention", "seed", "log_every", "save_every")
+  model = _with_data_record(model, corpus)
   model = model.with_remat(donate=True) if config.remat else model
   loss = own_loss or mvot_loss(model, **config.of(LossConfig))
   if scale := describe(loss):
@@ -136,6 +145,10 @@ def train(
     on_claim()
   if is_new:
     store.write(model, start)
+  if trainer.data_log.has_gap:
+    _read_again(corpus, config, trainer)
+    trainer.data_log.has_gap = False
+  trainer.data_log.follow(corpus.record)
   scored = [spread(source.validation, config.curve_problems) for source in corpus.sources]
   curve = Curve(list(filter(None, scored)), trainer.model.history) if any(scored) else None
   causes = _fit(trainer, batches, validation, config, observe, out, curve)
@@ -145,6 +158,25 @@ def train(
       tell(f"{skipped:,} times a row was skipped; {out / SKIPPED} has each cause{cause}")
     else:
       tell(f"{skipped:,} fresh problems did not fit the model and were skipped{cause}")
+
+
+def _with_data_record(model: Model, corpus: Corpus) -> Model:
+  return dataclasses.replace(model, data_record=record_before_training(model) | corpus.record())
+
+
+def _read_again(corpus: Corpus, config: TrainConfig, trainer: Trainer) -> None:
+  """Draws the rows of the steps that an earlier release made, so that a stream records them."""
+  streams = [x.train for x in corpus.sources if isinstance(x.train, Stream)]
+  if not streams:
+    return
+  skipped = sum(line.get("skipped", 0) for line in trainer.model.history)
+  batches = trainer.steps_done * config.accumulate + _BATCHES_AHEAD
+  count = batches * config.batch_size + int(skipped)
+  if not corpus.parts:
+    count = min(count, streams[0].rows)
+  rows = itertools.islice(corpus.shuffled(np.random.default_rng(config.seed)), count)
+  for _ in tqdm(rows, "recording the rows so far", count, leave=False, disable=None):
+    pass
 
 
 def _fit(
@@ -210,6 +242,7 @@ def _damage(folder: epath.Path, own: store.Replacements) -> str | None:
 
 def adapted(base: Model, corpus: Corpus, config: TrainConfig) -> Model:
   """Checks that `base` suits the corpus, and gives it the corpus's task and an adapter."""
+  base = _with_data_record(base, corpus)
   if base.origin is None:
     return _continued(base, corpus, config)
   if base.task:
@@ -240,6 +273,8 @@ def _continued(base: Model, corpus: Corpus, config: TrainConfig) -> Model:
     for frame in (frame for problem in source.sample(0, 1) for frame in problem.frames[:1]):
       base.processor.images.encode_frame(base.processor.fit(frame))
     model = model.with_task(source.task, source.wording)
+  if any(source.frames == "given" for source in corpus.sources):
+    model = dataclasses.replace(model, processor=model.processor.with_inexact_codes())
   model = model.with_method(*config.method_and_context())
   methods.check_can_learn(*((x.processor.method, x.processor.context) for x in (base, model)))
   return dataclasses.replace(model, frames="" if base.processor.templates else corpus.frames)

@@ -39,6 +39,8 @@ def write(network: Network, processor: Processor, folder: epath.Path) -> dict[st
   if isinstance(processor.images, PatchVQ):
     safetensors_files.write(folder / _TILES, {"tiles": processor.images.tiles})
     index["patch_vq"] = processor.images.settings()
+    if processor.images.tolerance is not None:
+      index["cell_tolerance"] = processor.images.tolerance
   if isinstance(processor.images, FittedVQGAN):
     vq_files.write(processor.images, folder)
   if network.adapter:
@@ -80,4 +82,7 @@ def _read_images(folder: epath.Path, index: Mapping[str, Any]) -> FrameTokenizer
   plain = next((x for mark, x in _MARKED_KINDS.items() if settings.pop(mark, False)), PatchVQ)
   kind: Any = LossyVQ if "tint" in settings else plain
   settings["sizes"] = [tuple(x) if isinstance(x, list) else x for x in settings["sizes"]]
-  return kind(safetensors_files.read(folder / _TILES)["tiles"], **settings)
+  images = kind(safetensors_files.read(folder / _TILES)["tiles"], **settings)
+  if "cell_tolerance" in index:
+    images.tolerance = float(index["cell_tolerance"])
+  return images

@@ -1,0 +1,75 @@
+"""What a source keeps for its tests and its validation, so that no source trains on it."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from mvot_jax.environments import recorded
+from mvot_jax.environments.interleaved import keys
+from mvot_jax.environments.interleaved import task as traces
+from mvot_jax.environments.protocol import Problem
+from mvot_jax.environments.sampling import split_of
+
+Check = Callable[[Problem], bool]
+
+
+def never(_: Problem) -> bool:
+  return False
+
+
+class HeldOut(NamedTuple):
+  """Two checks of a problem from any source.
+
+  Attributes:
+    shows_test: Whether it shows a test prompt. Then it is neither trained on nor validated on.
+    shows_validation: Whether it shows a validation prompt. Then it is not trained on.
+  """
+
+  shows_test: Check = never
+  shows_validation: Check = never
+
+  @classmethod
+  def of_splits(cls, splits: Mapping[str, Sequence[Problem]]) -> "HeldOut":
+    tests, validation = ({x.key for x in splits.get(s, ())} for s in ("test", "validation"))
+    return cls(shows_one_of(tests), shows_one_of(validation))
+
+  @classmethod
+  def of_simulator(cls, task: str) -> "HeldOut":
+    """Returns the checks for all the problems that a task's simulator can draw."""
+    return cls(
+      lambda problem: problem.task == task and split_of(problem) == "test",
+      lambda problem: problem.task == task and split_of(problem) == "validation",
+    )
+
+  @classmethod
+  def of_all(cls, parts: Sequence["HeldOut"]) -> "HeldOut":
+    return cls(
+      lambda problem: any(part.shows_test(problem) for part in parts),
+      lambda problem: any(part.shows_validation(problem) for part in parts),
+    )
+
+  def bars_training(self, problem: Problem) -> bool:
+    return self.shows_test(problem) or self.shows_validation(problem)
+
+  def in_either_format(self) -> "HeldOut":
+    """Returns checks that also know a problem of simple JSON Lines as an interleaved row."""
+    return HeldOut(
+      lambda problem: any(map(self.shows_test, with_rows([problem]))),
+      lambda problem: any(map(self.shows_validation, with_rows([problem]))),
+    )
+
+
+def shows_one_of(held: set[str]) -> Check:
+  """Returns a check for the prompts that have these keys."""
+  return lambda problem: not held.isdisjoint(keys.shown_keys(problem))
+
+
+def with_rows(problems: Iterable[Problem]) -> list[Problem]:
+  """Returns the problems, and those of simple JSON Lines once more as interleaved rows."""
+  given = list(problems)
+  return given + [_as_row(problem) for problem in given if problem.task == recorded.NAME]
+
+
+def _as_row(problem: Problem) -> Problem:
+  key = keys.key_of([" ".join(problem.actions), lambda: problem.frames[0]])
+  return dataclasses.replace(problem, task=traces.NAME, key=key)

@@ -1,0 +1,83 @@
+"""Keeping the problems that a model was trained on out of its scores."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from mvot_jax.api import Model
+from mvot_jax.environments.protocol import Problem
+from mvot_jax.scoring import metrics
+from mvot_jax.weights.data_record import DataRecord
+
+
+class NoneLeftError(ValueError):
+  """The model was trained on every problem that it was to be scored on."""
+
+
+class Selection(NamedTuple):
+  """The problems to score, how many were left out as trained on, and each broken row's flaw."""
+
+  problems: list[Problem]
+  left_out: int = 0
+  broken: Sequence[str] = ()
+
+
+def select(problems: Iterable[Problem], record: DataRecord | None, count: int = 0) -> Selection:
+  """Leaves out broken rows, and the problems that `record` lists as trained on.
+
+  A public benchmark stays whole, because only its whole score compares with published ones. With a
+  `count` above 0, reading stops when so many problems are found.
+  """
+  chosen, left_out, broken = list[Problem](), 0, list[str]()
+  for problem in problems:
+    if problem.flaw:
+      broken.append(f"{problem.place}: {problem.flaw}")
+    elif record and not problem.benchmark and record.has_met(problem):
+      left_out += 1
+    else:
+      chosen.append(problem)
+      if len(chosen) == count:
+        break
+  if left_out and not chosen:
+    raise NoneLeftError(
+      f"the model was trained on all {left_out} of these problems, so none is left to score; "
+      "evaluate it on other data, or keep tests out of training with a test file or mvot run; "
+      "to score training problems on purpose, give evaluate --include_trained"
+    )
+  if broken and not chosen:
+    raise ValueError(f"no row can be read, such as {broken[0]}")
+  return Selection(chosen, left_out, broken)
+
+
+def summarize(model: Model, results: Sequence[metrics.Result], left_out: int) -> dict[str, Any]:
+  """Returns how many scored problems the model may have met, and the scores on all the others."""
+  record = model.data_record
+  if record is None:  # Chameleon's own weights have no history, and have met none of our data.
+    record = DataRecord.unknown(model.tasks if model.history or not model.origin else ())
+  known = sum(record.has_met(result.problem) for result in results)
+  unseen = [result for result in results if not record.may_have_met(result.problem)]
+  return {
+    "left_out": left_out,
+    "trained_on": known,
+    "maybe_trained_on": len(results) - len(unseen) - known,
+    "unseen": metrics.scores(unseen) if unseen else None,
+  }
+
+
+def in_words(scores: Mapping[str, Any]) -> list[str]:
+  """Returns the sentences that say what was left out, and what the model may have met."""
+  lines, count = [], scores["count"]
+  if skipped := scores.get("skipped"):
+    lines.append(f"Broken rows that were skipped: {skipped}.")
+  if left_out := scores.get("left_out"):
+    lines.append(
+      f"Scored {count} of {count + left_out} problems; the model was trained on the other "
+      f"{left_out}."
+    )
+  known, maybe = scores.get("trained_on"), scores.get("maybe_trained_on")
+  if known:
+    lines.append(f"The model was trained on {known} of the {count} scored problems.")
+  if maybe:
+    lines.append(f"Training may have met {maybe} of the {count} scored problems.")
+  if (known or maybe) and scores["unseen"]:
+    lines.append(f"Certainly unseen, {metrics.accuracy_in_words(scores['unseen'])}.")
+  return lines
