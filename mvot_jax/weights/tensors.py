@@ -149,6 +149,13 @@ def shapes_of(transformer: Transformer) -> dict[str, tuple[int, ...]]:
 
 
 def without_values(config: TransformerConfig, dtype: DTypeLike) -> Transformer:
+  """Returns a new transformer that has shapes in place of weights."""
+  return nnx.clone(_traced(config, jnp.dtype(dtype)))
+
+
+@functools.lru_cache(maxsize=32)
+def _traced(config: TransformerConfig, dtype: np.dtype) -> Transformer:
+  """Traces the initializers once for each size, since one load asks for the shapes many times."""
   return nnx.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0), dtype=dtype))
 
 
