@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from mvot_jax.environments.planning import drawing
 from mvot_jax.environments.planning.task import PlanningTask
 from mvot_jax.environments.protocol import Problem, Task
 from mvot_jax.environments.simulation import simulate
+from mvot_jax.environments.waiting import with_progress
 from mvot_jax.episode import size_name
 
 _T = TypeVar("_T")
@@ -33,7 +35,8 @@ def split_of_key(key: str) -> str:
 
 def size_weights(task: Task, sizes: Sequence[Any] = ()) -> dict[Any, float]:
   """Equal weights for `sizes`, or the task's own if there are none."""
-  for size in (size for size in sizes if size not in task.SIZE_WEIGHTS):
+  known = [*task.SIZE_WEIGHTS, *getattr(task, "ORIGINAL_SIZES", ())]  # An older model's too.
+  for size in (size for size in sizes if size not in known):
     if getattr(task, "HAS_FIXED_SIZES", False):
       own = ", ".join(map(size_name, task.SIZE_WEIGHTS))
       raise ValueError(f"{task.NAME} has only the grid sizes {own}; got {size}")
@@ -47,6 +50,11 @@ def size_weights(task: Task, sizes: Sequence[Any] = ()) -> dict[Any, float]:
 def check_has_unusual(task: Task) -> None:
   if not hasattr(task, "sample_unusual"):
     raise ValueError(f"only maze and minibehavior have unusual lists; {task.NAME} has none")
+
+
+def _for_split(task: Task, split: str) -> Task:
+  """Returns a task that draws only the starts of that split, if it divides its starts."""
+  return task.for_split(split) if hasattr(task, "for_split") else task
 
 
 def _draw(
@@ -78,6 +86,7 @@ def draw_for_training(
       task, rng, size, broad, lambda key: key not in held_out and split_of_key(key) == "train"
     )
     return task.problem(world)
+  task = _for_split(task, "train")
   for _ in range(_PATIENCE):
     problem = _draw(task, rng, size, broad, unusual, broad_answers if broad else None)
     if split_of(problem) == "train" and problem.key not in held_out:
@@ -105,6 +114,8 @@ def draw_split(
     drawn = drawing.draw_many(task, rng, weights, broad, lambda key: split_of_key(key) == split)
   else:
     drawn = _different(task, rng, split, weights, broad, unusual)
+  if hasattr(task, "for_split"):  # A user's simulator may be slow.
+    drawn = with_progress(itertools.islice(drawn, count), f"drawing {split} problems", count)
   numbered = zip(range(count), drawn, strict=False)
   found = [dataclasses.replace(problem, id=f"{split}-{index}") for index, problem in numbered]
   if len(found) < count and not at_most:
@@ -123,7 +134,7 @@ def _different(
   broad: bool,
   unusual: bool,
 ) -> Iterator[Problem]:
-  keys = set[str]()
+  task, keys = _for_split(task, split), set[str]()
   while weights:
     size, wanted = grid.pick_weighted(rng, weights), None
     for _ in range(_PATIENCE):

@@ -59,18 +59,23 @@ def simulate(task: Task, state: Any, actions: Sequence[str], id: str = "") -> Pr
       break
     states.append(task.step(states[-1], action))
   layout, focus = task.to_layout(state), tuple(filter(None, map(task.focus, states)))
+  has_own_layout = getattr(task, "HAS_OWN_LAYOUT", False)
+  # Unexecuted actions are left out, or a trace could be in training with another tail. With
+  # chance they stay, or luck would decide the split, and one prompt could be in two.
+  known = actions if getattr(task, "HAS_CHANCE", False) else actions[: len(states) - 1]
   return Problem(
     id=id,
     task=task.NAME,
-    # Unexecuted actions are left out, or a trace could be in training with another tail.
-    key=problem_key(task.identity(state), actions[: len(states) - 1]),
+    key=problem_key(task.identity(state), known),
     actions=tuple(actions),
     answer=task.answer(states[-1]),
     frames=LazyFrames(task.render, states, getattr(task, "look", None)),
     captions=tuple(map(task.caption, states)),
     size=layout["size"],
     focus=focus if len(focus) == len(states) else None,
-    layout=layout,
+    layout=layout["state"] if has_own_layout else layout,
+    has_own_layout=has_own_layout,
+    mission=task.mission(state) if hasattr(task, "mission") else "",
     description=task.describe(state),
     other_art={
       art: {"frames": LazyFrames(functools.partial(task.render, art=art), states)}  # type: ignore[call-arg]

@@ -13,6 +13,7 @@ from PIL import Image
 
 from mvot_jax.environments import bugs, fields, files, grid, simulation
 from mvot_jax.environments.protocol import Cell, Focus, Frame, Wording, checked_answer
+from mvot_jax.environments.repeatability import check_is_repeatable
 from mvot_jax.episode import Size
 
 
@@ -88,7 +89,9 @@ class Simulator(abc.ABC):
     return self.State(**parts) if isinstance(parts, dict) else self.State(*parts)
 
 
-class _Sized(NamedTuple):
+class Sized(NamedTuple):
+  """A state of the user's, with the size of its grid."""
+
   size: Size
   state: Any
 
@@ -98,6 +101,7 @@ class SimulatedTask:
 
   RULES = STEERED_ANSWERS = ""
   HAS_FEW_ANSWERS = False
+  HAS_OWN_LAYOUT = True
 
   def __init__(self, simulator: Simulator):
     _check(simulator)
@@ -106,12 +110,19 @@ class SimulatedTask:
       map(grid.read_shape, simulator.sizes), 1
     )
     self.HAS_FIXED_SIZES = any(isinstance(size, tuple) for size in self.SIZE_WEIGHTS)
-    self.SHOWS_GRID = simulator.shows_grid
+    self.SHOWS_GRID, self._is_checked = simulator.shows_grid, False
     self.WORDING = Wording(
       instruction=simulator.instruction.strip() + "\n",
       actions={name: _spaced(sentence) for name, sentence in simulator.actions.items()},
       ending="Action sequence stopped. ",
     )
+
+  def for_split(self, split: str) -> "SimulatedTask":
+    """Returns the task that draws that split's problems. Before the first, it is tried out."""
+    if not self._is_checked:
+      check_is_repeatable(self)
+      self._is_checked = True
+    return self
 
   def sample(
     self,
@@ -119,8 +130,13 @@ class SimulatedTask:
     size: Size,
     broad: bool,
     answers: Mapping[str, float] | None = None,
-  ) -> tuple[_Sized, list[str]]:
-    drawn = self._call("sample", rng, size)
+  ) -> tuple[Sized, list[str]]:
+    return self._sample_from(self._own, rng, size)
+
+  def _sample_from(
+    self, simulator: Simulator, rng: np.random.Generator, size: Size
+  ) -> tuple[Sized, list[str]]:
+    drawn = self._call("sample", rng, size, on=simulator)
     if not (isinstance(drawn, Sequence) and len(drawn) == 2 and isinstance(drawn[1], Iterable)):
       raise ValueError(f"{self.NAME}.sample must return a state and its actions; got {drawn!r:.60}")
     state, actions = drawn[0], list(map(str, drawn[1]))
@@ -130,35 +146,37 @@ class SimulatedTask:
       )
     if self._call("caption", state):
       raise ValueError(f"{self.NAME}.caption must be empty for a first state, which is a picture")
-    return _Sized(size, state), actions
+    return Sized(size, state), actions
 
-  def step(self, state: _Sized, action: str) -> _Sized:
+  def step(self, state: Sized, action: str) -> Sized:
     if (after := self._call("step", copy.deepcopy(state.state), action)) is None:
       raise ValueError(f"{self.NAME}.step must return the next state")
-    return _Sized(state.size, after)
+    return Sized(state.size, after)
 
-  def is_over(self, state: _Sized) -> bool:
+  def is_over(self, state: Sized) -> bool:
     return self._call("is_over", state.state)
 
-  def answer(self, state: _Sized) -> str:
+  def answer(self, state: Sized) -> str:
     return checked_answer(self._call("answer", state.state))
 
-  def render(self, state: _Sized) -> Frame:
+  def render(self, state: Sized) -> Frame:
     picture = self._call("render", state.state)
     with files.within(f"{self.NAME}.render"):
-      return files.as_frame(picture)
+      frame = files.as_frame(picture)
+    # It may draw every state on one canvas.
+    return frame.copy() if frame.flags.writeable else frame
 
   def cells(self, art: str) -> list[Frame]:
     with files.within(f"{self.NAME}.rare_cells"):
       return [files.as_frame(picture) for picture in self._call("rare_cells")]
 
-  def caption(self, state: _Sized) -> str:
+  def caption(self, state: Sized) -> str:
     return _spaced(self._text("caption", state))
 
-  def describe(self, state: _Sized) -> str:
+  def describe(self, state: Sized) -> str:
     return self._text("describe", state)
 
-  def focus(self, state: _Sized) -> Focus | None:
+  def focus(self, state: Sized) -> Focus | None:
     if (cell := self._call("agent", state.state)) is None:
       return None
     try:
@@ -166,28 +184,28 @@ class SimulatedTask:
     except (TypeError, ValueError, LookupError) as error:
       raise ValueError(f"{self.NAME}.agent must return (row, column); got {cell!r:.60}") from error
 
-  def identity(self, state: _Sized) -> str:
+  def identity(self, state: Sized) -> str:
     return json.dumps(self.to_layout(state), sort_keys=True)
 
-  def to_layout(self, state: _Sized) -> dict[str, Any]:
+  def to_layout(self, state: Sized) -> dict[str, Any]:
     return {"size": state.size, "state": self._call("to_json", state.state)}
 
-  def from_layout(self, layout: Mapping[str, Any]) -> _Sized:
+  def from_layout(self, layout: Mapping[str, Any]) -> Sized:
     size, state = grid.read_shape(fields.get(layout, "size")), fields.get(layout, "state")
     if type(self._own).from_json is not Simulator.from_json:
-      return _Sized(size, self._call("from_json", state))
+      return Sized(size, self._call("from_json", state))
     with files.located("the field 'state'"):
-      return _Sized(size, self._own.from_json(state))
+      return Sized(size, self._own.from_json(state))
 
-  def _text(self, method: str, state: _Sized) -> str:
+  def _text(self, method: str, state: Sized) -> str:
     if not isinstance(text := self._call(method, state.state) or "", str):
       raise ValueError(f"{self.NAME}.{method} must return text; got {text!r:.60}")
     return text
 
-  def _call(self, method: str, *arguments: Any) -> Any:
+  def _call(self, method: str, *arguments: Any, on: Simulator | None = None) -> Any:
     """A command shows no traceback, so an error must say where in the user's code it arose."""
     try:
-      return getattr(self._own, method)(*arguments)
+      return getattr(on or self._own, method)(*arguments)
     except MemoryError:
       raise
     except Exception as error:

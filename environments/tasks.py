@@ -1,19 +1,25 @@
 """The tasks by name."""
 
 import re
+import statistics
+from collections.abc import Sequence
 from typing import Any
 
-from mvot_jax.environments import frozenlake, gym_simulator, maze, minibehavior, plugins, recorded
-from mvot_jax.environments.gym_simulator import GymSimulator, GymTask
+from mvot_jax.environments import frozenlake, maze, minibehavior, plugins, recorded
+from mvot_jax.environments.gym import names as gym_names
+from mvot_jax.environments.gym import registry
+from mvot_jax.environments.gym.task import GymTask
+from mvot_jax.environments.gym_simulator import GymSimulator
 from mvot_jax.environments.interleaved import task as traces
 from mvot_jax.environments.mathworld import task as mathworld
 from mvot_jax.environments.planning import task as planning
-from mvot_jax.environments.protocol import Task, TaskText
+from mvot_jax.environments.protocol import Problem, Task, TaskText
 from mvot_jax.environments.simulator import SimulatedTask, Simulator
 from mvot_jax.environments.split_rules import SplitRules
 from mvot_jax.environments.typed_actions import letters
 from mvot_jax.environments.typed_actions import read_action as read_action
 from mvot_jax.environments.typed_actions import read_actions as read_actions
+from mvot_jax.environments.waiting import with_progress
 
 _TASKS = (maze, minibehavior, frozenlake, mathworld, *planning.TASKS)
 _BUILT_IN: dict[str, Any] = {letters(task.NAME): task for task in _TASKS}
@@ -29,9 +35,13 @@ def task_name(given: str) -> str:
   """Reads what a user gave as the task. Only this imports a simulator."""
   if ":" not in given:
     return get_text(given).NAME
-  source, _, env_id = given.partition(":")
-  is_gym = source == gym_simulator.PREFIX
-  simulator = GymSimulator(env_id) if is_gym else _import_simulator(given)
+  source, _, rest = given.partition(":")
+  if source == gym_names.PREFIX:
+    return _add(GymSimulator(*gym_names.read_typed(rest)), given)
+  return _add(_import_simulator(given), given)
+
+
+def _add(simulator: Simulator, given: str) -> str:
   task = GymTask(simulator) if isinstance(simulator, GymSimulator) else SimulatedTask(simulator)
   if letters(task.NAME) in (*_BUILT_IN, recorded.NAME) or task.NAME == traces.NAME:
     raise ValueError(f"{given} takes the name of the built-in task {task.NAME}; choose another")
@@ -42,18 +52,19 @@ def task_name(given: str) -> str:
 def get_task(name: str, rules: SplitRules = SplitRules.DISJOINT) -> Any:
   """Returns a `Task` or a `PlanningTask`, which draws the problems of a run under `rules`."""
   if task := _imported.get(name) or _BUILT_IN.get(letters(name)):
-    return task
+    is_original = rules is SplitRules.ORIGINAL and isinstance(task, GymTask)
+    return task.original if is_original else task
   if _of_files(name):
     raise ValueError("problems from JSON Lines or parquet have no simulator to draw more with")
-  if env_id := gym_simulator.registered_id(name):
-    return _imported[task_name(f"{gym_simulator.PREFIX}:{env_id}")]
+  if found := registry.find(name):
+    return get_task(_add(GymSimulator(*found), name), rules)
   cause = f"unknown task {name!r}" if name else "say which task with --task"
   raise ValueError(f"{cause}; choose from {', '.join(NAMES)}, gym:ID, or give yours as module:name")
 
 
 def ends_in_option(given: str) -> bool:
   """Whether its last `=` sets an option of an environment, and so is no weight in a mixture."""
-  return bool(re.fullmatch(rf"{gym_simulator.PREFIX}:.*:\w+=[^:=]*", given))
+  return bool(re.fullmatch(rf"{gym_names.PREFIX}:.*:\w+=[^:=]*", given))
 
 
 def is_users_own(name: str) -> bool:
@@ -69,6 +80,15 @@ def is_simulated(name: str) -> bool:
 def shows_grid(name: str) -> bool:
   """Whether its pictures are meant to be made of a few kinds of cell."""
   return getattr(_imported.get(name), "SHOWS_GRID", True)
+
+
+def best_possible_accuracy(problems: Sequence[Problem]) -> float | None:
+  """Returns what the likeliest answers would score, if the moves of their task involve chance."""
+  task = _imported.get(problems[0].task)
+  if not (isinstance(task, GymTask) and task.HAS_CHANCE):
+    return None
+  chances = map(task.best_chance, problems)
+  return statistics.fmean(with_progress(chances, "weighing chance", len(problems)))
 
 
 def keeps_a_total(name: str) -> bool:

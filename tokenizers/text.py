@@ -45,9 +45,15 @@ def learn_words(texts: Iterable[str]) -> list[str]:
   counts = collections.Counter(part for text in texts for part in _SENTENCE.findall(text))
   least = max(2, _STOCK_SHARE * counts.total())
   stock = {text for text, count in counts.items() if count >= least and not re.search(r"\d", text)}
+  return sorted({*stock, *learn_single_words(counts.elements()), *string.printable})
+
+
+def learn_single_words(texts: Iterable[str]) -> list[str]:
+  """Returns the commonest words of `texts` and every character, so that new sentences are read."""
+  counts = collections.Counter(texts)
   words = collections.Counter(word for text in counts.elements() for word in _WORD.findall(text))
   common = {gap + word for word, _ in words.most_common(_MAX_WORDS) for gap in ("", " ")}
-  return sorted(stock | common | set("".join(counts)) | set(string.printable))
+  return sorted(common | set("".join(counts)))
 
 
 class PieceTokenizer:

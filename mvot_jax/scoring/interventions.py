@@ -50,7 +50,8 @@ def plan_trials(task: Task, problems: Sequence[Problem], kind: str, count: int) 
 
 def run_trials(model: Model, trials: Sequence[Trial]) -> list[str | None]:
   """Returns the answer that the model gives in each."""
-  prompts = [model.prompt(trial.problem.frames[0], trial.problem.actions) for trial in trials]
+  problems = [trial.problem for trial in trials]
+  prompts = [model.prompt(x.frames[0], x.actions, mission=x.mission) for x in problems]
   hooks = [Hooks(model.processor, edit_hook(model, trial)) for trial in trials]
   traces = dict(model.generate(prompts, edit=lambda index, episode: hooks[index](episode)))
   return [traces[index].answer for index in range(len(trials))]
@@ -75,7 +76,7 @@ def edit_hook(model: Model, trial: Trial) -> EditFrame:
 
 
 def _trials(task: Task, problem: Problem, kind: str, rng: np.random.Generator) -> Iterator[Trial]:
-  first = task.from_layout(problem.layout or {})
+  first = task.from_layout(problem.stored_layout)
   states = list(itertools.accumulate(problem.executed, task.step, initial=first))
   count = len(problem.executed)
   steps = sorted(range(1, count), key=lambda step: abs(2 * step - count))  # The middle first.

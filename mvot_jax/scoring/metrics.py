@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mvot_jax.environments.protocol import Problem
-from mvot_jax.environments.tasks import is_planning
+from mvot_jax.environments.tasks import best_possible_accuracy, is_planning
 from mvot_jax.episode import sides, size_name
 from mvot_jax.sampling.trace import Trace
 from mvot_jax.scoring import plans
@@ -60,10 +60,12 @@ class Result:
 def summarize(results: Sequence[Result]) -> dict[str, Any]:
   sizes = sorted({result.problem.size for result in results if result.problem.size}, key=sides)
   reencoded = [(r.ceiling, len(r.ceiling), len(r.ceiling)) for r in results if r.ceiling]
+  best = best_possible_accuracy([result.problem for result in results])
   return {
     "format_version": FORMAT_VERSION,
     "mode": "free-running",
     **scores(results),
+    **({} if best is None else {"best_possible_accuracy": best}),
     "unanswered": sum(result.trace.answer is None for result in results),
     "refused": sum(result.refusal is not None for result in results),
     "doubtful": sum(bool(result.trace.doubts) for result in results),
@@ -83,6 +85,8 @@ def summarize(results: Sequence[Result]) -> dict[str, Any]:
 def accuracy_in_words(scores: Mapping[str, Any]) -> str:
   low, high = scores["accuracy_interval"]
   interval = f"95% interval {low:.1%} to {high:.1%}"
+  if "best_possible_accuracy" in scores:
+    interval += f"; chance allows about {scores['best_possible_accuracy']:.1%} at best"
   return f"{scores['count']} problems: accuracy {scores['accuracy']:.1%} ({interval})"
 
 

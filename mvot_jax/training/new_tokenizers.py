@@ -10,7 +10,7 @@ import numpy as np
 from mvot_jax.data.corpus import Corpus
 from mvot_jax.environments import files, tasks
 from mvot_jax.environments.planning.task import NO_PATH
-from mvot_jax.environments.protocol import Frame, Problem
+from mvot_jax.environments.protocol import MISSION, Frame, Problem
 from mvot_jax.environments.sampling import spread
 from mvot_jax.environments.waiting import with_progress
 from mvot_jax.episode import Episode, Size
@@ -24,7 +24,12 @@ from mvot_jax.tokenizers.oblong_vq import MosaicVQ, OblongVQ
 from mvot_jax.tokenizers.patch_vq import PatchVQ
 from mvot_jax.tokenizers.patch_vq_training import Art, train_lossy_vq, train_patch_vq
 from mvot_jax.tokenizers.plain import PlainTokenizer
-from mvot_jax.tokenizers.text import learn_pieces, learn_words, sentences_with_cells
+from mvot_jax.tokenizers.text import (
+  learn_pieces,
+  learn_single_words,
+  learn_words,
+  sentences_with_cells,
+)
 from mvot_jax.tokenizers.unpadded_vq import UnpaddedVQ
 from mvot_jax.tokenizers.vqgan import FittedVQGAN
 from mvot_jax.training import tile_pictures
@@ -168,6 +173,7 @@ def pieces(
     traces = (method.episode(true).trace for true in trues)
     return learn_words(words_of(part) for trace in traces for part in trace)
   texts = [template.prompt([action] * template.max_actions) for action in template.wording.actions]
+  texts = [part for text in texts for part in text.partition(MISSION) if part]
   if template.plans:  # The same tokens for every method and corpus, so one can go on as another.
     texts += [SPREAD, *template.wording.actions.values(), template.ending(0, NO_PATH)]
     texts.append(template.ending(0, ""))
@@ -175,6 +181,8 @@ def pieces(
     texts += [words_of(true.parts[-1]), *problem.captions, *_own_words(method.episode(true), true)]
   if not template.is_open:
     whole = sentences_with_cells(texts) if joins_cells else []
+    if template.wording.needs_mission:
+      whole += learn_single_words(problem.mission for problem in problems)
     return learn_pieces(texts, splits_numbers=tasks.keeps_a_total(problems[0].task)) + whole
   free = ([template.prompt(p.actions), *template.steps(p.executed)] for p in problems)
   words = learn_words([*itertools.chain.from_iterable(free), *texts])
