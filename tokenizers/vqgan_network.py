@@ -4,6 +4,7 @@ It computes in the tensors' dtype. In bfloat16 it rounds after each of PyTorch's
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -171,6 +172,11 @@ def _rounded(x: Array, dtype: jnp.dtype) -> Array:
 
 def tensor_shapes(config: VQConfig) -> dict[str, tuple[int, ...]]:
   """Every tensor that the network reads, found by tracing it."""
+  return dict(_traced_shapes(config))
+
+
+@functools.lru_cache(maxsize=32)
+def _traced_shapes(config: VQConfig) -> dict[str, tuple[int, ...]]:
   shapes: dict[str, tuple[int, ...]] = {}
   network = config.network(lambda name, shape: jnp.zeros(shapes.setdefault(name, shape)))
   picture = (1, config.resolution, config.resolution, 3)
