@@ -1,7 +1,7 @@
 """Which preset a training command starts from, and the config that its flags make of it."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,8 +10,7 @@ from etils import epath
 from mvot_jax import outputs
 from mvot_jax.environments import datasets
 from mvot_jax.experiments import presets
-from mvot_jax.experiments.jobs import to_path
-from mvot_jax.experiments.training_data import Found
+from mvot_jax.experiments.training_data import Found, run_folder
 from mvot_jax.experiments.training_flags import TrainingFlags
 from mvot_jax.sequences import methods
 from mvot_jax.training import runs
@@ -21,10 +20,6 @@ from mvot_jax.weights.origin import read_origin
 
 # A window needs our own tile codes, and coupled steps need one token for each action.
 _FLAGS_THAT_RULE_OUT_A_WINDOW = ("tokenizer", "image_tokenizer", "lossy_codes", "wording")
-
-
-def run_folder(job: TrainingFlags, names: Iterable[str]) -> epath.Path:
-  return to_path(getattr(job, "out", "") or f"runs/{'+'.join(names)}")
 
 
 def read_config(

@@ -1,6 +1,7 @@
 """`mvot run`: generates, trains, evaluates and reports."""
 
 import dataclasses
+import functools
 import gc
 from collections.abc import Sequence
 from typing import Any
@@ -43,7 +44,7 @@ def run(job: RunJob) -> dict[str, Any]:
   with exclusive(out := run_folder(job, (x.name for x in sources))):
     if not (out / MODEL).exists():
       evaluate.check_free(out)  # Before training, not after it.
-    setup.train(out)
+    setup.train(out, functools.partial(_try_scorer, job, sources))
     config = setup.config
     del setup
     gc.collect()  # Frees the base model's memory for the trained one.

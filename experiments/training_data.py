@@ -152,9 +152,9 @@ def _find(
   return Found(job, name, frames, splits, streamed, rules)
 
 
-def read_source(name: str, found: Found, config: TrainConfig, is_mixed: bool) -> Source:
+def read_source(name: str, found: Found, config: TrainConfig) -> Source:
   """Returns the source of a run that has only one."""
-  return _source(name, found, config, _hold_out(found, is_mixed), HeldOut())
+  return _source(name, found, config, _hold_out(found, is_mixed=False), HeldOut())
 
 
 def read_parts(parts: Mapping[str, Found], config: TrainConfig) -> list[Source]:

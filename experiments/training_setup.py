@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from etils import epath
@@ -55,7 +55,8 @@ class Setup:
   image_tokenizer: ImageTokenizer | None
   grpo: GRPOConfig | None = None
 
-  def train(self, out: epath.Path) -> None:
+  def train(self, out: epath.Path, check: Callable[[Model], None] = lambda _: None) -> None:
+    """Trains or resumes. `check` gets the model before the first step, and may raise."""
     # The record leaves out what `set_up` would refuse or misread if it were given.
     unused = ["mesh", *_fixed_by_the_model(self.job), *_fixed_by_the_adapter(self.base)]
     unused += ["steps", "epochs"] if self.config.tokens else ["steps"] * bool(self.config.epochs)
@@ -64,6 +65,7 @@ class Setup:
     record = functools.partial(launch_record.record, out, self.job, self.config, unused)
     logger = self._logger(out)
     if self.grpo and self.base:
+      check(self.base)
       reward = self.job.reward or _USUAL_REWARD
       reinforcement.train(
         self.corpus, self.config, self.grpo, reward, out, self.base, record, logger
@@ -78,6 +80,7 @@ class Setup:
       tell=lambda text: print(text, flush=True) if hosts.is_first() else None,
       image_tokenizer=self.image_tokenizer,
       logger=logger,
+      check=check,
     )
 
   def _logger(self, out: epath.Path) -> Logger | None:
@@ -117,7 +120,7 @@ def set_up(job: TrainingFlags, default_task: str = "") -> Setup:
   if (is_planning(task) or (grpo and task in paper.STATISTICS)) and not job.data:
     known = () if "tasks" in index else index.get("patch_vq", {}).get("sizes")
     job = dataclasses.replace(job, sizes=job.sizes or known or "")
-  source = training_data.read_source(task, dataclasses.replace(found, job=job), config, False)
+  source = training_data.read_source(task, dataclasses.replace(found, job=job), config)
   base = _base(job, config)
   corpus = _in_the_words_of(base, source.corpus)
   if job.wording:
@@ -131,15 +134,14 @@ def _set_up_mixture(
   if job.objective == "grpo":
     raise ValueError("grpo takes one task at a time; name it with --task")
   _read_grpo(job, "", "")  # Refuses its flags.
-  jobs = training_data.mixed_jobs(job)
-  found = {name: training_data.find(each, {}, "") for name, (each, _) in jobs.items()}
+  found, weights = training_data.find_parts(job)
   config = recipes.read_config(job, found, index)
   if config.epochs:
     raise ValueError("a mixture has no epochs; give --steps or --tokens")
-  sources = [training_data.read_source(*each, config, True) for each in found.items()]
+  sources = training_data.read_parts(found, config)
   base = _base(job, config)
   parts = [_in_the_words_of(base, source.corpus) for source in sources]
-  corpus = mixture(parts, [weight for _, weight in jobs.values()])
+  corpus = mixture(parts, weights)
   return Setup(job, corpus, config, base, sources, images)
 
 
