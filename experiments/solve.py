@@ -38,7 +38,7 @@ class SolveJob(InferenceFlags):
 
 
 def solve(job: SolveJob) -> Trace:
-  """Prints each step as it is drawn, and saves and returns the trace."""
+  """Prints each step as it is drawn, and saves and returns the trace. A doubt is an error."""
   plans = is_planning(job.named_task() or "")
   if plans and job.actions:
     raise ValueError("a planner finds the moves itself; leave out --actions")
@@ -64,7 +64,9 @@ def solve(job: SolveJob) -> Trace:
   with exclusive(out := to_path(job.out or f"runs/solve-{outputs.digest(settings)[:8]}")):
     outputs.check_free(out, "solve", settings, _OUTPUTS)
     try:
-      trace = model.solve_picture(picture, actions, mission=mission, on_step=_show, **vars(config))
+      trace = model.solve_picture(
+        picture, actions, mission=mission, on_step=_show, check=False, **vars(config)
+      )
     except UnfamiliarPictureError as error:
       raise ValueError(f"{job.image or 'the drawn problem'}: {error}") from error
     if not hosts.is_first():
@@ -74,10 +76,12 @@ def solve(job: SolveJob) -> Trace:
   if (is_free or not trace.steps) and trace.ending.strip() not in ("", verdict(trace.answer)):
     print(trace.ending)
   print(f"The trace is {out / _PICTURE}")
+  if trace.doubts:
+    raise ValueError(f"no answer can be trusted, since {'; and '.join(trace.doubts)}")
   if trace.answer is None:
     raise ValueError("the model reached its limit without giving an answer")
-  for doubt in trace.doubts:
-    print(f"Doubtful: {doubt}.")
+  if trace.status and not trace.replayed:
+    print("The plan was not replayed, since the cells of this picture's art cannot be read.")
   print(f"The {'plan' if trace.plan else 'answer'} is {trace.answer}.")
   return trace
 

@@ -16,6 +16,7 @@ if typing.TYPE_CHECKING:
   from mvot_jax.environments.simulator import Simulator
   from mvot_jax.episode import Episode, Image, Latent, Text
   from mvot_jax.model.attention_maps import Attention
+  from mvot_jax.sampling.doubts import PlanError
   from mvot_jax.sampling.trace import Step, Trace
   from mvot_jax.scoring.evaluate import evaluate
   from mvot_jax.scoring.scorers import exact_match
@@ -47,6 +48,7 @@ __all__ = [
   "Method",
   "Model",
   "Moves",
+  "PlanError",
   "Problem",
   "Replay",
   "Search",
@@ -90,6 +92,7 @@ _MODULES = {
   "Method": "sequences.methods",
   "Model": "api",
   "Moves": "sequences.methods",
+  "PlanError": "sampling.doubts",
   "Problem": "environments.protocol",
   "Replay": "environments.planning.replay",
   "Search": "sequences.methods",

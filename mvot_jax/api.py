@@ -360,8 +360,11 @@ class Model(store.Contents):
     edit: EditFrame | None = None,
     edit_words: EditWords | None = None,
     on_step: Callable[[Step], object] | None = None,
+    check: bool = True,
   ) -> Trace:
     """Reasons from the problem's first frame and its actions, and reads nothing else of it.
+
+    Once the model is done, its trace is checked, and what is wrong with it is put in `doubts`.
 
     Args:
       problem: From `read_problems` or `draw_problems`.
@@ -375,6 +378,7 @@ class Model(store.Contents):
         codes or another step, to replace that frame in the trace and in what the model reads.
       edit_words: Called with the episode so far, after each text. It may return other words.
       on_step: Called with each step as soon as it is drawn, and edited: a way to stream them.
+      check: Whether a planner's trace with doubts raises `PlanError`. An edited one never does.
     """
     return self._for(problem).solve_picture(
       prompts.given_pictures(problem.with_frames(self.frames)),
@@ -389,6 +393,7 @@ class Model(store.Contents):
       edit=edit,
       edit_words=edit_words,
       on_step=on_step,
+      check=check,
     )
 
   def solve_picture(
@@ -401,6 +406,7 @@ class Model(store.Contents):
     edit: EditFrame | None = None,
     edit_words: EditWords | None = None,
     on_step: Callable[[Step], object] | None = None,
+    check: bool = True,
     **sampling: Any,
   ) -> Trace:
     """As `solve`, from a picture (a path, PIL image or uint8 array) and actions like "right,up".
@@ -414,7 +420,11 @@ class Model(store.Contents):
     ((_, trace),) = self.generate([prompt], decoding, edit=lambda _, x: hook(x), **sampling)
     if len(hook.steps) == len(trace.steps):  # Else its method has put in pictures of its own.
       trace = dataclasses.replace(trace, steps=tuple(hook.steps))
-    return doubts.with_flaw(trace, self.processor, self.task)
+    is_edited = bool(edit or edit_words)
+    trace = doubts.with_replay(trace, self.processor, self.frames, is_edited)
+    if check and self.processor.template.plans and trace.doubts and not is_edited:
+      raise doubts.PlanError(trace)
+    return trace
 
   def solve_all(
     self,
@@ -432,7 +442,7 @@ class Model(store.Contents):
 
     A problem's trace n is that of `solve` with `sample=n`, whatever else is in the batch.
     `cache_gib` limits the KV cache on each device, which by default takes half of what is free.
-    `samples` has the limits of `generate`.
+    `samples` has the limits of `generate`. A plan that fails only has `doubts` here.
     """
     if isinstance(problems, Problem):
       raise ValueError("solve_all takes a list of problems; for one, call solve")
@@ -453,7 +463,7 @@ class Model(store.Contents):
       made = model.generate(starts, decoding, samples=samples, cache_gib=cache_gib, **sampling)
       for number, trace in made:
         place = indices[number // samples] * samples + number % samples
-        traces[place] = doubts.with_flaw(trace, model.processor, model.task)
+        traces[place] = doubts.with_replay(trace, model.processor, model.frames)
     return [traces[index] for index in range(len(traces))]
 
   def generate(

@@ -14,6 +14,10 @@ _REDRAWN_IN = (1, 4)
 _INSTALL = "pip install 'mvot-jax[gymnasium]'"
 
 
+def is_installed() -> bool:
+  return all(map(importlib.util.find_spec, ("gymnasium", "pygame")))
+
+
 def headless() -> Any:
   """Or pygame, as it starts, would look for a screen and a sound card, and swallow SIGTERM."""
   drivers = {"SDL_AUDIODRIVER": "dummy", "SDL_VIDEODRIVER": "dummy"}
@@ -34,7 +38,7 @@ def tile(ground: str, facing: str | None) -> Frame:
 @functools.cache
 def _lake_class() -> type:
   os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-  if not all(map(importlib.util.find_spec, ("gymnasium", "pygame"))):
+  if not is_installed():
     raise ValueError(f"Gymnasium's art needs Gymnasium and pygame: {_INSTALL}")
   import gymnasium
   from gymnasium.envs.toy_text.frozen_lake import FrozenLakeEnv

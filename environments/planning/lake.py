@@ -9,6 +9,7 @@ import numpy as np
 
 from mvot_jax.environments import frozenlake, grid
 from mvot_jax.environments.art import search_marks
+from mvot_jax.environments.art.reading import only
 from mvot_jax.environments.planning.world import Look, Moves, Node, World, looks_on, manhattan
 from mvot_jax.environments.protocol import Cell, Frame
 
@@ -35,6 +36,12 @@ class Lake(World):
     holes = (divmod(index, state.size) for index, kind in enumerate(state.lake) if kind == "H")
     goal = divmod(state.lake.index("G"), state.size)
     return cls(size=state.size, start=state.agent, goal=goal, holes=frozenset(holes))
+
+  @classmethod
+  def from_grounds(cls, size: int, start: Cell, grounds: Mapping[Cell, Any]) -> Self:
+    goal = only("goal", [cell for cell, ground in grounds.items() if ground == "G"])
+    holes = frozenset(cell for cell, ground in grounds.items() if ground == "H")
+    return cls(size=size, start=start, goal=goal, holes=holes)
 
   @classmethod
   def looks(cls) -> Iterator[Look]:

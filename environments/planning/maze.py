@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from mvot_jax.environments import grid, maze
 from mvot_jax.environments.art import maze_tiles, search_marks
+from mvot_jax.environments.art.reading import only
 from mvot_jax.environments.planning.world import Look, Moves, Node, World, looks_on, manhattan
 from mvot_jax.environments.protocol import Cell, Frame
 
@@ -43,6 +44,12 @@ class Maze(World):
     if start == goal:
       raise ValueError("the start and the goal must be different cells")
     passages = maze.read_passages(layout["passages"], size)
+    return cls(size=size, start=start, goal=goal, passages=passages)
+
+  @classmethod
+  def from_grounds(cls, size: int, start: Cell, grounds: Mapping[Cell, Any]) -> Self:
+    goal = only("goal", [cell for cell, (_, is_goal) in grounds.items() if is_goal])
+    passages = passages_between({cell: walls for cell, (walls, _) in grounds.items()})
     return cls(size=size, start=start, goal=goal, passages=passages)
 
   @classmethod
@@ -84,6 +91,21 @@ class Maze(World):
   def grounds(self, agent: Node) -> Sequence[tuple[tuple[str, ...], bool]]:
     walls = maze.walls_of(self.size, self.passages)
     return [(sides, cell == self.goal) for cell, sides in walls.items()]
+
+
+def passages_between(walls: Mapping[Cell, Collection[str]]) -> frozenset[maze.Passage]:
+  """Returns the pairs of neighbours of which neither has a wall towards the other.
+
+  A gap in the outer wall leads to no cell, and so is no passage.
+  """
+  return frozenset(
+    (cell, to)
+    for cell in walls
+    for side, opposite in (("down", "up"), ("right", "left"))
+    if (to := grid.moved(cell, side)) in walls
+    and side not in walls[cell]
+    and opposite not in walls[to]
+  )
 
 
 def _perfect(rng: np.random.Generator, size: int, depth_first: float) -> set[maze.Passage]:

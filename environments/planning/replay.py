@@ -34,9 +34,29 @@ def replay(problem: Problem, plan: Sequence[str]) -> Replay:
   world, known = world_of(problem), tasks.get_text(problem.task).WORDING.actions
   if isinstance(plan, str) or plan is None:
     raise ValueError(f"a plan is a list of action names, such as ['up', 'left']; got {plan!r:.60}")
+  return _play(world, [tasks.read_action(action, known) for action in plan])
+
+
+def fault(world: World, plan: Sequence[str] | None) -> str | None:
+  """Says why a plan is no shortest path. A `plan` of None is the claim that there is no path."""
+  played = _play(world, plan or ())
+  shortest = played.distances[0]
+  if plan is None:
+    return None if shortest is None else "the model says that there is no path, but there is one"
+  if not all(played.legal):
+    index = played.legal.index(False)
+    return f"move {index + 1} of the plan, {plan[index]}, is illegal"
+  if not played.reached:
+    return "the plan does not reach the goal"
+  if not played.shortest:
+    return f"the plan has {len(plan)} moves, but a shortest one has {shortest}"
+  return None
+
+
+def _play(world: World, plan: Sequence[str]) -> Replay:
   node, legal, far = world.first, list[bool](), world.search.distances
   distances = [far.get(node)]
-  for action in (tasks.read_action(each, known) for each in plan):
+  for action in plan:
     if world.is_goal(node):
       break
     legal.append(action in world.moves[node])

@@ -14,6 +14,7 @@ import numpy as np
 
 from mvot_jax.environments import fields, grid
 from mvot_jax.environments.art import minibehavior_tiles, search_marks
+from mvot_jax.environments.art.reading import check_first_state, only
 from mvot_jax.environments.planning.world import Look, Moves, Node, World, manhattan
 from mvot_jax.environments.protocol import Cell, Frame
 
@@ -52,6 +53,18 @@ class Room(World):
     )
     if not table or len({start, printer, *table, *walls}) != 2 + len(table) + len(walls):
       raise ValueError("a room needs a table, and its agent, printer, table and walls stand apart")
+    return cls(size=size, start=start, printer=printer, table=table, walls=walls)
+
+  @classmethod
+  def from_grounds(cls, size: int, start: Cell, grounds: Mapping[Cell, Any]) -> Self:
+    def places(kind: str) -> list[Cell]:
+      return [cell for cell, ground in grounds.items() if ground == kind]
+
+    printer = only("printer", places("printer"))
+    check_first_state(places("printer on table"))
+    if not places("table"):
+      raise ValueError("the picture shows no table")
+    table, walls = frozenset(places("table")), frozenset(places("wall"))
     return cls(size=size, start=start, printer=printer, table=table, walls=walls)
 
   @classmethod

@@ -55,6 +55,11 @@ class World(abc.ABC):
 
   @classmethod
   @abc.abstractmethod
+  def from_grounds(cls, size: int, start: Cell, grounds: Mapping[Cell, Any]) -> Self:
+    """Returns the world with these grounds, or raises ValueError if they make no problem."""
+
+  @classmethod
+  @abc.abstractmethod
   def looks(cls) -> Iterator[Look]:
     """Every kind of cell, so that a tokenizer has a code for the rarest too."""
 

@@ -52,7 +52,10 @@ class Trace:
     passes: Forward passes of the transformer that this trace took part in.
     log_probability: Of all that it wrote and drew, at temperature 1: a measure of its confidence.
       It counts a part that an edit then replaced.
-    doubts: Reasons to distrust the answer, such as steps that leave the given list.
+    doubts: Reasons to distrust the answer, such as steps that leave the given list, or a plan
+      that crosses a wall.
+    replayed: Whether the finished trace was held against the task's rules, on the cells of its
+      picture. `solve` and `solve_all` do so for a built-in task in art that they know.
     episode: The prompt and all that followed it, with the very tokens that were sampled.
     token_log_probs: Of each sampled token of `episode`, at the temperature that it was sampled at,
       with guidance but without the cut of `top_p`. Forced markers and edited parts have none.
@@ -64,6 +67,7 @@ class Trace:
   passes: int
   log_probability: float = dataclasses.field(default=0.0, compare=False)
   doubts: tuple[str, ...] = ()
+  replayed: bool = dataclasses.field(default=False, compare=False)
   plan: list[str] | None = dataclasses.field(default=None, hash=False)
   status: str | None = None
   episode: Episode = dataclasses.field(default=Episode(()), compare=False, repr=False)

@@ -293,16 +293,12 @@ def check_can_learn(own: tuple[Method, ContextPolicy], new: tuple[Method, Contex
     raise ValueError(f"a small model keeps its method, {before[0]} with context {before[1]}")
 
 
-def check_can_plan(name: str) -> None:
-  if name == Direct.name:
-    raise ValueError("direct writes no moves; to plan in words alone, use --method=moves")
-
-
 def check_fits_tasks(name: str, task_names: Iterable[str]) -> None:
   """Refuses a built-in method that is made for another kind of task than one of these."""
   for task in task_names:
     if tasks.is_planning(task):
-      check_can_plan(name)
+      if name == Direct.name:
+        raise ValueError("direct writes no moves; to plan in words alone, use --method=moves")
     elif name == Search.name:
       raise ValueError(f"search is for planning tasks, such as maze-plan; {task} is none")
     elif name == Moves.name and task != traces.NAME:  # Interleaved data lists no moves.

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Sequence
 
+from mvot_jax.environments.planning.room import PICK_UP
 from mvot_jax.environments.planning.task import NO_PATH, UNFINISHED, as_answer
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.episode import Episode, Image, Part, Text, sides, verdict
@@ -18,7 +19,7 @@ _FOUND = "the moves above"
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PlanTemplate(Template):
-  """`max_actions` is the longest plan, unless the picture has more cells than that."""
+  """`max_actions` is the longest plan, unless the picture has room for a longer one."""
 
   plans = True
 
@@ -29,7 +30,9 @@ class PlanTemplate(Template):
   def most_steps(self, episode: Episode) -> int:
     first = episode.prompt[-1]
     size = (first.size or 0) if isinstance(first, Image) else 0
-    return max(self.max_actions, math.prod(sides(size)))
+    # A shortest way passes each cell at most once, and once more with the printer in hand.
+    passes = 2 if PICK_UP in self.wording.actions else 1
+    return max(self.max_actions, passes * math.prod(sides(size)))
 
   def start(self, actions: Sequence[str], *pictures: Image) -> Episode:
     return super().start((), *pictures)

@@ -10,11 +10,14 @@ import numpy as np
 import PIL.Image
 from etils import epath
 
-from mvot_jax.environments import files
+from mvot_jax.environments import files, tasks
+from mvot_jax.environments.planning.reading import read_world, with_faint_walls
+from mvot_jax.environments.planning.world import Scene, render
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.episode import Episode, Frame, Image
-from mvot_jax.sequences.processor import Processor
+from mvot_jax.sequences.processor import Codes, Processor
 from mvot_jax.tokenizers.interface import UnfamiliarInputError
+from mvot_jax.tokenizers.patch_vq import PatchVQ
 
 Picture = Frame | PIL.Image.Image | str | os.PathLike[str] | Callable[[], Frame]
 
@@ -38,7 +41,8 @@ def prompt(
     raise ValueError("this model takes one picture; only those of interleaved data take a list")
   needed = len(processor.text.encode(template.prompt(names)))
   _check_room(processor, needed + processor.frame_length * (1 + processor.draws), positions)
-  return template.start(names, image(processor, typing.cast(Picture, picture)))
+  read = _first_frame_to_plan_on if template.plans else image
+  return template.start(names, read(processor, typing.cast(Picture, picture)))
 
 
 def given_pictures(problem: Problem) -> Any:
@@ -50,11 +54,40 @@ def given_pictures(problem: Problem) -> Any:
 
 def image(processor: Processor, picture: Picture) -> Image:
   """A picture that is a function is not kept in memory."""
+  frame = _pixels(picture)
+  return _encoded(processor, picture, frame, processor.images.encode_frame(processor.fit(frame)))
+
+
+def _first_frame_to_plan_on(processor: Processor, picture: Picture) -> Image:
+  """Gives a planner its picture's cells as its training pictures drew them.
+
+  There the outer wall is closed, both cells draw the wall between them, and the flag is under the
+  walker. A picture in other art, or one that shows no problem, keeps its codes.
+  """
+  images = processor.images
+  if not isinstance(images, PatchVQ) or images.keeps_shape:
+    return image(processor, picture)
+  frame = _pixels(picture)
+  codes, crop, size = images.find_grid(processor.fit(frame))
+  kind = tasks.get_task(processor.task).kind
+  try:
+    # The pixels come first, since a lossy code may stand for another kind of cell.
+    world = read_world(kind, crop, [size]) or read_world(kind, images.decode_frame(codes), [size])
+  except ValueError:
+    world = None  # The checks of the finished trace say what is wrong with the picture.
+  if world:
+    world = with_faint_walls(world, crop)
+    codes = images.encode_known_frame(render(Scene(world, world.first)), size)
+  return _encoded(processor, picture, frame, codes)
+
+
+def _pixels(picture: Picture) -> Frame:
   if isinstance(picture, str | os.PathLike):
-    frame = files.read_picture(epath.Path(picture).expanduser())
-  else:
-    frame = files.as_frame(picture() if callable(picture) else picture)
-  codes = processor.images.encode_frame(processor.fit(frame))
+    return files.read_picture(epath.Path(picture).expanduser())
+  return files.as_frame(picture() if callable(picture) else picture)
+
+
+def _encoded(processor: Processor, picture: Picture, frame: Frame, codes: Codes) -> Image:
   size = len(codes) if processor.is_unpadded else None
   return Image(picture if callable(picture) else frame, codes=codes, size=size)
 

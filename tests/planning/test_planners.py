@@ -19,7 +19,7 @@ from mvot_jax.sequences import methods
 
 SEARCHING = {"model": "maze-planner", "objective": "grpo"}
 
-pytestmark = pytest.mark.usefixtures("one_device")
+pytestmark = pytest.mark.usefixtures("few_samples")
 
 
 @pytest.fixture(scope="module")
@@ -59,17 +59,46 @@ def test_solve_plans_from_a_picture(mvot, mvot_error, lakes, tmp_path):
   assert "unlike" in mvot_error("solve", model="maze-planner", image=image, out=tmp_path / "maze")
 
 
-def test_a_picture_with_no_goal_is_doubted(planner, lakes):
+def test_a_picture_with_no_goal_is_an_error(planner, lakes):
   picture, at = lakes[4].frames[0].copy(), lakes[4].layout["lake"].index
   (y, x), (row, column) = (32 * np.array(divmod(at(kind), 5)) for kind in "GH")
   picture[y : y + 32, x : x + 32] = picture[row : row + 32, column : column + 32]
-  assert planner.solve_picture(picture).doubts == ("the picture shows 0 goals, not one",)
+  with pytest.raises(mvot_jax.PlanError, match="0 goals") as raised:
+    planner.solve_picture(picture)
+  assert raised.value.trace.doubts == ("the picture shows 0 goals, not one",)
+
+
+class Hasty(mvot_jax.Search):
+  """Says at once that there is no path."""
+
+  def next_part(self, episode):
+    return None if episode.trace else mvot_jax.Text("The answer is no path.")
+
+
+def test_a_plan_that_fails_is_an_error_but_is_scored_as_it_was_said(
+  planner, lakes, mvot_error, tmp_path
+):
+  hasty, cause = planner.with_method(Hasty()), "says that there is no path, but there is one"
+  assert hasty.solve(lakes[0]).replayed
+  with pytest.raises(mvot_jax.PlanError, match=cause):
+    hasty.solve(lakes[4])
+  for trace in (hasty.solve(lakes[4], check=False), *hasty.solve_all([lakes[4]])):
+    assert trace.answer == "no path" and cause in trace.doubts[0]
+  assert not hasty.solve(lakes[4], edit_words=lambda _: None).doubts
+  scores = mvot_jax.evaluate(hasty, [lakes[0], lakes[4]])
+  assert (scores["accuracy"], scores["no_path_found"], scores["unanswered"]) == (0.5, 1, 0)
+
+  Image.fromarray(lakes[4].frames[0]).save(image := tmp_path / "lake.png")
+  flags = {"model": "frozenlake-planner", "method": f"{__name__}:Hasty", "image": image}
+  assert cause in mvot_error("solve", out=tmp_path, **flags)
+  assert cause in json.loads((tmp_path / "trace.json").read_text())["doubts"][0]
 
 
 def test_a_grid_beyond_the_limit_is_refused(planner, lakes):
-  picture = np.tile(lakes[4].frames[0], (7, 7, 1))
-  with pytest.raises(ValueError, match="square grids of up to 32 cells"):
-    planner.prompt(picture)
+  for times in (7, 13):
+    picture = np.tile(lakes[4].frames[0], (times, times, 1))
+    with pytest.raises(ValueError, match=f"is {5 * times}x{5 * times}.* grids of up to 32 cells"):
+      planner.prompt(picture)
 
 
 def test_a_trace_that_is_cut_off_at_the_goal_is_wrong_and_stays_so(planner, lakes, tmp_path):

@@ -8,8 +8,6 @@ import mvot_jax
 from mvot_jax.model import grid_positions
 from mvot_jax.sequences.rows import make_row
 
-pytestmark = pytest.mark.usefixtures("one_device")
-
 
 @pytest.fixture(scope="module")
 def problems():

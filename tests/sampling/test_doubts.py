@@ -9,8 +9,10 @@ from PIL import Image
 
 import mvot_jax
 from mvot_jax.environments import maze, questions, sampling
+from mvot_jax.environments.art import maze_tiles, minibehavior_tiles
+from mvot_jax.environments.art.canvas import mosaic
 from mvot_jax.environments.tasks import get_task
-from mvot_jax.sampling.doubts import departure
+from mvot_jax.sampling.doubts import departure, with_replay
 from mvot_jax.sampling.trace import Step, Trace
 
 TASKS = ["maze", "frozenlake", "minibehavior"]
@@ -18,6 +20,14 @@ TASKS = ["maze", "frozenlake", "minibehavior"]
 
 def problems(task, count=30, **kind):
   return sampling.draw_split(get_task(task), "test", count, seed=2, **kind)
+
+
+def flaw(task, picture, actions, sizes=()):
+  try:
+    questions.read_problem(task, picture, actions, sizes)
+  except ValueError as error:
+    return str(error)
+  return None
 
 
 def with_two_agents(problem):
@@ -33,9 +43,9 @@ def with_two_agents(problem):
 @pytest.mark.parametrize("task", TASKS)
 def test_generated_questions_have_no_flaw_and_a_second_agent_is_one(task):
   for problem in [*problems(task), *problems(task, broad=True)]:
-    assert questions.flaw(task, problem.frames[0], problem.actions) is None
+    assert flaw(task, problem.frames[0], problem.actions) is None
     if len({focus.agent for focus in problem.focus}) > 1:
-      assert "2 agents" in questions.flaw(task, with_two_agents(problem), problem.actions)
+      assert "2 agents" in flaw(task, with_two_agents(problem), problem.actions)
 
 
 def test_a_flaw_is_what_the_simulator_says_of_the_true_state():
@@ -47,18 +57,18 @@ def test_a_flaw_is_what_the_simulator_says_of_the_true_state():
       wanted = None
     except ValueError as error:
       wanted = str(error)
-    assert questions.flaw("maze", problem.frames[0], actions) == wanted
+    assert flaw("maze", problem.frames[0], actions) == wanted
     found.add(wanted and wanted.split()[2])
   assert found == {None, "goes", "ends"}
 
 
 def test_a_later_frame_is_a_flaw_and_other_art_is_not_judged():
   problem = problems("maze", 1)[0]
-  assert "no first state" in questions.flaw("maze", problem.frames[1], ["up"], [problem.size])
-  assert questions.flaw("maze", 255 - problem.frames[0], ["up"] * 9) is None
+  assert "no first state" in flaw("maze", problem.frames[1], ["up"], [problem.size])
+  assert flaw("maze", 255 - problem.frames[0], ["up"] * 9) is None
   room = problems("minibehavior", 30)
   unfinished = next(p for p in room if p.answer == "A")
-  assert "no option fits" in questions.flaw("minibehavior", unfinished.frames[0], ["up"])
+  assert "no option fits" in flaw("minibehavior", unfinished.frames[0], ["up"])
 
 
 @pytest.mark.parametrize(
@@ -83,7 +93,57 @@ def test_steps_that_leave_the_list(lake_model, task, written, answer, doubt, met
   assert departure(trace, ["up", "left", "down"], template, task) == doubt
 
 
-def test_solve_marks_a_doubtful_answer(mvot, tmp_path):
+def test_a_method_of_ones_own_may_skip_steps_but_not_change_them(lake_model):
+  template = lake_model.processor.template
+  for written, is_doubted in [("", False), ("up down", False), ("down up", True), ("right", True)]:
+    ending = "Hm. " + "".join(template.steps(written.split()))
+    trace = Trace(steps=(), ending=ending, answer="C", passes=0)
+    doubt = departure(trace, ["up", "left", "down"], template, "frozenlake", may_skip=True)
+    assert bool(doubt) == is_doubted
+
+
+def test_a_wall_that_one_cell_draws_stops_a_path_and_a_letter_may_be_missing():
+  tiles = [
+    maze_tiles.tile(("right",), None, "agent", True),
+    maze_tiles.tile((), "B", None, False),
+    maze_tiles.tile((), "D", None, False),
+    maze_tiles.tile((), None, None, False),
+  ]
+  picture = mosaic(tiles, 2)
+  assert questions.read_problem("maze", picture, ["down"], [2]).answer == "D"
+  assert "through a wall" in flaw("maze", picture, ["right"], [2])
+  assert "through a wall" in flaw("maze", picture, ["up"], [2])
+
+
+def test_a_wall_inside_a_room_is_a_flaw():
+  room = problems("minibehavior", 1)[0]
+  picture = room.frames[0].copy()
+  picture[32:64, 32:64] = minibehavior_tiles.tile("wall")
+  assert "none inside: see cell [1, 1]" in flaw("minibehavior", picture, room.actions)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_true_trace_has_no_doubt_but_a_wrong_frame_or_answer_has(task):
+  model = mvot_jax.load(f"{task}-small")
+  images = model.image_tokenizer
+  for problem in problems(task, 6):
+    codes = [images.encode_known_frame(frame, problem.size) for frame in problem.frames]
+    steps = [Step(text="", codes=x, caption="", decode=images.decode_frame) for x in codes]
+    start = model.prompt(problem.frames[0], problem.actions)
+    true = Trace(steps=tuple(steps[1:]), ending="", answer=problem.answer, passes=0, episode=start)
+
+    def doubts(is_edited=False, true=true, **changes):
+      trace = dataclasses.replace(true, **changes)
+      return "; ".join(with_replay(trace, model.processor, "drawn", is_edited).doubts)
+
+    assert doubts() == doubts(is_edited=True, answer="Z") == ""
+    assert "does not lead to Z" in doubts(answer="Z")
+    assert "but the rules allow" in doubts(steps=tuple(steps))
+    if problem.focus[0].agent != problem.focus[1].agent:
+      assert "frame 1 is impossible" in doubts(steps=(steps[0], *steps[2:]))
+
+
+def test_solve_gives_no_answer_that_is_doubtful(mvot_error, tmp_path):
   model, problem = mvot_jax.load("maze-small"), problems("maze", 1, sizes=[5])[0]
   assert model.solve(problem).doubts == ()
   assert "2 agents" in model.solve_picture(with_two_agents(problem), problem.actions).doubts[0]
@@ -91,6 +151,6 @@ def test_solve_marks_a_doubtful_answer(mvot, tmp_path):
   moves = next(n for n, focus in enumerate(problem.focus) if n and focus.agent not in letters)
   Image.fromarray(problem.frames[0]).resize((500, 500)).save(picture := tmp_path / "maze.jpg")
   actions = ",".join(problem.actions[:moves])
-  printed = mvot("solve", model="maze-small", image=picture, actions=actions, out=tmp_path)
-  assert "Doubtful: the path ends at" in printed.splitlines()[-2]
+  error = mvot_error("solve", model="maze-small", image=picture, actions=actions, out=tmp_path)
+  assert "no answer can be trusted, since the path ends at" in error
   assert "has no letter" in json.loads((tmp_path / "trace.json").read_text())["doubts"][0]

@@ -1,0 +1,152 @@
+"""Pictures that people draw otherwise than we do, and the replay of a plan on their cells."""
+
+import dataclasses
+import functools
+import io
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+import mvot_jax
+from mvot_jax.environments import grid, maze
+from mvot_jax.environments.art import frozenlake_tiles, maze_tiles
+from mvot_jax.environments.art.canvas import mosaic
+from mvot_jax.environments.planning import replay
+from mvot_jax.environments.planning.lake import Lake
+from mvot_jax.environments.planning.reading import read_world
+from mvot_jax.environments.planning.room import Room
+from mvot_jax.environments.planning.task import TASKS
+from mvot_jax.environments.planning.world import Scene, render
+from mvot_jax.sequences import drafts
+
+load = functools.cache(mvot_jax.load)
+
+
+def codes_given(model, picture):
+  return model.prompt(picture).prompt[-1].codes
+
+
+def with_fewer_strokes(world, rng):
+  """Draws a maze with gaps in its outer wall, and half of its inner walls in one cell only."""
+  walls = {cell: list(sides) for cell, sides in maze.walls_of(world.size, world.passages).items()}
+  for cell, sides in walls.items():
+    for side in list(sides):
+      beyond = grid.moved(cell, side)
+      is_outer = beyond not in walls
+      can_go = is_outer or grid.move_between(beyond, cell) in walls[beyond]
+      if can_go and rng.random() < (0.2 if is_outer else 0.3):
+        sides.remove(side)
+  tiles = [
+    maze_tiles.planning_tile(tuple(sides), cell == world.goal, cell == world.start)
+    for cell, sides in walls.items()
+  ]
+  return mosaic(tiles, world.size)
+
+
+def as_screenshot(picture):
+  image = Image.fromarray(picture).resize((2 * len(picture),) * 2, Image.Resampling.BICUBIC)
+  ImageOps.expand(image, (30, 9, 12, 20), "white").save(saved := io.BytesIO(), "JPEG", quality=85)
+  return Image.open(saved)
+
+
+@pytest.mark.parametrize("task", TASKS, ids=lambda task: task.NAME)
+def test_a_generated_picture_reads_as_its_world_and_keeps_its_codes(task):
+  model = load(f"{task.NAME}ner")
+  for problem in mvot_jax.draw_problems(task.NAME, 12, seed=3):
+    picture = problem.frames[0]
+    assert read_world(task.kind, picture, [problem.size]) == replay.world_of(problem)
+    assert read_world(task.kind, 255 - picture, [problem.size]) is None
+    codes = model.image_tokenizer.encode_frame(picture)
+    np.testing.assert_array_equal(codes_given(model, picture), codes)
+
+
+@pytest.mark.parametrize(("saved", "count"), [(np.asarray, 20), (as_screenshot, 3)])
+def test_a_maze_with_gaps_and_thin_walls_is_given_as_the_closed_one(saved, count):
+  model, rng = load("maze-planner"), np.random.default_rng(0)
+  for problem in mvot_jax.draw_problems("maze-plan", count, sizes=[4, 5, 6]):
+    picture, clean = with_fewer_strokes(replay.world_of(problem), rng), problem.frames[0]
+    assert not np.array_equal(picture, clean)
+    wanted = model.image_tokenizer.encode_frame(clean)
+    np.testing.assert_array_equal(codes_given(model, saved(picture)), wanted)
+
+
+@pytest.mark.parametrize(("width", "grey"), [(1, 0), (4, 200)], ids=["hairline", "pale"])
+def test_a_faint_line_across_a_passage_is_a_wall(width, grey):
+  model = load("maze-planner")
+  world = replay.world_of(mvot_jax.draw_problems("maze-plan", 1, sizes=[4])[0])
+  for passage in sorted(world.passages)[:6]:
+    first, (row, column) = passage
+    picture = render(Scene(world, world.first)).repeat(2, axis=0).repeat(2, axis=1)
+    height, length = (width, 64) if first[1] == column else (64, width)
+    picture[64 * row : 64 * row + height, 64 * column : 64 * column + length] = grey
+    closed = dataclasses.replace(world, passages=world.passages - {passage})
+    wanted = model.image_tokenizer.encode_frame(render(Scene(closed, closed.first)))
+    np.testing.assert_array_equal(codes_given(model, picture), wanted)
+
+
+@pytest.mark.parametrize("grounds", ["FHFG", "FHSG"], ids=["no flag", "a flag elsewhere"])
+def test_a_lake_starts_where_the_walker_stands(grounds):
+  def draw(grounds):
+    facings = ["down", None, None, None]
+    return mosaic(list(map(frozenlake_tiles.tile, grounds, facings)), 2)
+
+  model = load("frozenlake-planner")
+  wanted = model.image_tokenizer.encode_frame(draw("SHFG"))
+  np.testing.assert_array_equal(codes_given(model, draw(grounds)), wanted)
+
+
+@pytest.mark.parametrize(
+  ("picture", "plan"),
+  [
+    (
+      "maze-gaps-false-no-path.png",
+      "up, up, left, left, left, up, left, down, down, right, down, right, up, right, down, down, "
+      "right",
+    ),
+    ("maze-thin-wall.png", "no path"),  # The thin wall shuts the agent in.
+  ],
+)
+def test_a_maze_with_gaps_or_a_thin_wall_is_solved(fixtures, picture, plan):
+  trace = load("maze-planner").solve_picture(fixtures / "pictures" / picture)
+  assert trace.answer == plan and trace.replayed
+
+
+@pytest.mark.slow
+def test_a_winding_room_is_solved(fixtures, optimized):
+  trace = load("minibehavior-planner").solve_picture(fixtures / "pictures/room9-winding.png")
+  assert len(trace.plan) == 93 and trace.replayed
+
+
+@pytest.mark.parametrize("size", [9, 15])
+def test_the_limits_allow_the_longest_search_in_a_winding_room(size):
+  doors = {(row, size - 1 if row % 4 == 1 else 0) for row in range(size)}
+  walls = frozenset(cell for cell in grid.cells(size) if cell[0] % 2) - doors
+  far_end = size - 1, size - 1 if size % 4 == 1 else 0
+  room = Room(size=size, start=(0, 1), printer=far_end, table=frozenset([(0, 0)]), walls=walls)
+  assert len(room.shortest_plan()) > size**2 + 2
+  processor = load("minibehavior-planner").processor
+  true = processor.episode(TASKS[2].problem(room))
+  texts, parts = drafts.limits(processor.template, processor.method, true.with_trace(()))
+  assert sum(isinstance(part, mvot_jax.Text) for part in true.trace) <= texts
+  assert len(true.parts) <= parts
+
+
+@pytest.mark.parametrize(
+  ("lake", "plan", "fault"),
+  [
+    ("SHFG", "down right", None),
+    ("SHHG", None, None),
+    ("SHFG", None, "the model says that there is no path, but there is one"),
+    ("SHFG", "right down", "move 1 of the plan, right, is illegal"),
+    ("SHHG", "down right", "move 1 of the plan, down, is illegal"),
+    ("SHFG", "down down right", "move 2 of the plan, down, is illegal"),
+    ("SHFG", "down", "the plan does not reach the goal"),
+    ("SHHG", "", "the plan does not reach the goal"),
+    ("SHFG", "down up down right", "the plan has 4 moves, but a shortest one has 2"),
+    ("SHFG", "down right up", "the plan has 3 moves, but a shortest one has 2"),
+  ],
+)
+def test_a_replay_says_why_a_plan_fails(lake, plan, fault):
+  world = Lake.from_layout({"size": 2, "lake": lake})
+  assert replay.fault(world, None if plan is None else plan.split()) == fault
