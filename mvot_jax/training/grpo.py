@@ -203,7 +203,7 @@ class GRPOTrainer:
           starts[first : first + most_starts],
           samples=samples,
           sample=done,
-          edit=self._trainer.check_signal,  # It edits nothing, but is called after every part.
+          edit=self._trainer.heartbeat,  # It edits nothing, but is called after every part.
           max_parts=config.rollout_parts or None,
           temperature=config.temperature,
           seed=seed,

@@ -33,6 +33,7 @@ class OnPolicyTrainer(Trainer):
 
   def __init__(self, *given: Any, reward: Reward, updates: int, temperature: float, **options: Any):
     self._reward, self._updates, self._temperature = reward, updates, temperature
+    self._bar: tqdm | None = None  # The latest of a loop within a step.
     super().__init__(*given, **options)
 
   def fit_rollouts(
@@ -62,18 +63,22 @@ class OnPolicyTrainer(Trainer):
     self._begin({"problems": problems}, steps)
     return self._fit(source, steps, (), True, on_log, on_checkpoint)
 
-  def check_signal(self, *_: object) -> None:
-    """Gives the current step up if SIGTERM has come."""
+  def heartbeat(self, *_: object) -> None:
+    """Gives a sign of life from within a step, and gives the step up if SIGTERM has come."""
+    if self._bar is not None:
+      self._bar.update(0)
     if self._open_checkpoints and self._open_checkpoints.is_signalled:
       raise StepAbandoned
 
   def progress(self, items: Iterable[_Item], total: int, name: str) -> Iterator[_Item]:
     """Yields the items, heeds SIGTERM between them, and shows a bar if they take long."""
     options = {"delay": _QUIET_SECONDS, "mininterval": 2, "disable": not hosts.is_first()}
-    with tqdm(desc=name, total=total, leave=False, **options) as bar:
+    with tqdm(desc=name, total=total, leave=False, miniters=0, **options) as bar:
+      self._bar = bar
       for item in items:
-        self.check_signal()
+        self.heartbeat()
         yield item
+        self._bar = bar
         bar.update()
 
   def _watched(self, parts: Sequence[Any]) -> Iterable[Any]:
