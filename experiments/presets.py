@@ -128,9 +128,9 @@ def for_grpo(preset: TrainConfig) -> TrainConfig:
 
 
 def grpo_for(reward: str, method: str) -> GRPOConfig:
-  """VPRL's recipe rewards one move at a time, from states that random walks have reached."""
-  is_vprls = reward == "progress" and methods.draws_each_move(method)
-  return GRPOConfig(rollout_parts=2, kl=0.15) if is_vprls else GRPOConfig()
+  """With `progress`, one move at a time is rewarded, as in VPRL. The KL weight is our own."""
+  is_stepwise = reward == "progress" and methods.draws_each_move(method)
+  return GRPOConfig(rollout_parts=2, kl=0.15) if is_stepwise else GRPOConfig()
 
 
 def broad_share(task: str) -> float:

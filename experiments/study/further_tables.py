@@ -1,13 +1,13 @@
 """Tables of the experiments that the paper left open."""
 
 import collections
-import statistics
 import string
 from collections.abc import Iterator
 
 import numpy as np
-from scipy import stats
 
+from mvot_jax.experiments.compare.groups import Group
+from mvot_jax.experiments.compare.runs import of_a_cell
 from mvot_jax.experiments.report.table import Row, Share, Table, Value
 from mvot_jax.experiments.study.design import (
   ABLATED,
@@ -36,7 +36,7 @@ def tables(found: Findings) -> list[Table]:
       "discrepancy",
       "What the discrepancy loss adds to accuracy",
       "A seed gives both models the same first weights and batches. The gain is in points, with "
-      "its 95% t interval over seeds.",
+      "a 95% interval over seeds and test problems.",
       [*_discrepancy(found)],
     ),
     Table(
@@ -89,22 +89,24 @@ def _labels(cell: Cell) -> Row:
 
 def _discrepancy(found: Findings) -> Iterator[Row]:
   for task, title in TASKS.items():
-    with_it, without = (found.tests(task, variant) for variant in ABLATED)
-    if not (seeds := sorted(with_it.keys() & without.keys())):
+    tests = {variant: found.tests(task, variant) for variant in ABLATED}
+    if not (seeds := sorted(set.intersection(*map(set, tests.values())))):
       continue
-    a, b = ([tests[seed]["accuracy"] for seed in seeds] for tests in (with_it, without))
-    gains = [x - y for x, y in zip(a, b, strict=True)]
-    gain, interval = statistics.fmean(gains), None
-    if len(gains) > 1:
-      spread = float(stats.t.ppf(0.975, len(gains) - 1) * stats.sem(gains))
-      interval = (gain - spread, gain + spread)
-    listed = [", ".join(str(Share(value)) for value in values) for values in (a, b)]
+    with_it, without = (
+      Group(task, name, [of_a_cell("", task, name, seed, by_seed[seed]) for seed in seeds])
+      for name, by_seed in tests.items()
+    )
+    gain = with_it.minus(without, "accuracy")
     yield {
       "Task": title,
-      "With L_D": listed[0],
-      "Without": listed[1],
-      "Gain": Share(gain, interval),
+      "With L_D": _by_seed(with_it),
+      "Without": _by_seed(without),
+      "Gain": gain and gain[0],
     }
+
+
+def _by_seed(group: Group) -> str:
+  return ", ".join(str(Share(value)) for value in group.values("accuracy").values())
 
 
 def _tokenizers(found: Findings) -> Iterator[Row]:

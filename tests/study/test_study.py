@@ -64,7 +64,12 @@ def test_the_docs_quote_the_tables_of_the_stored_studies(reports):
   for row in rows:
     found = [float(row[f"V-Acc {end}"]) for end in ("low", "high")]
     paired = stats.ttest_rel(scores[row["Loss"]], scores["Without L_D"])
-    assert found == pytest.approx(paired.confidence_interval(), abs=1e-4)
+    # Even seeds that agree may all have missed a kind of problem.
+    count = result(out, "frozenlake/learned-0/test")["count"]
+    missed = stats.binomtest(0, count).proportion_ci(method="wilson").high
+    (low, high), gain = paired.confidence_interval(), float(row["V-Acc"])
+    wanted = min(low, gain - missed * (1 + gain)), max(high, gain + missed * (1 - gain))
+    assert found == pytest.approx(wanted, abs=2e-4)
 
 
 @pytest.mark.parametrize("cell", claims.CELLS, ids=str)

@@ -255,7 +255,7 @@ _TABLES = {
   ),
   "discrepancy_gains": (
     "What the discrepancy loss adds",
-    "Beside the same seeds without it, with 95% t intervals.",
+    "Beside the same seeds without it, with 95% intervals over seeds and test problems.",
     _discrepancy_gains,
   ),
   "longer": (
