@@ -32,7 +32,9 @@ _DOUBT = re.compile(
   r"|(?:\bnot|n['\u2019]t) (?:think|believe|sure|say|mean))\b[^.,;:!?\n]*\Z"
 )
 _DENIAL = re.compile(r"(?i)\W*(?:not|never|neither|no longer)\b")
-_RETRACTION = re.compile(r"(?i)\b(?:wait|actually|mistake|erred|correction)\b|(?:\A|[.!] )\W*no,")
+_RETRACTION = re.compile(
+  r"(?i)\b(?:wait|actually|mistake|erred|correction)\b|(?:\A|[.!] )\W{0,9}no,"
+)
 _REMARK = re.compile(
   r"(?i)(?:(?<=[.!]) |\n) {0,9}(?:(?:I )?hope (?:this|that|it)|(?:please )?let me know|feel free"
   r"|(?:is there|do you need) anything|would you like|if you (?:have|need|want))\b"

@@ -17,7 +17,7 @@ class BrokenRowError(ValueError):
 
   def __str__(self) -> str:
     gap = " " if self.flaw.endswith("?") else "; "
-    return f"{self.flaw}{gap}--skip_broken goes past such rows"
+    return f"{self.flaw}{gap}--skip_broken goes past what cannot be read"
 
 
 @contextlib.contextmanager

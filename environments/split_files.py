@@ -58,6 +58,11 @@ def divide_pictures(paths: Sequence[epath.Path], root: epath.Path) -> Splits:
   if all(split_in(path.stem) for path in paths):
     return _settled(_named_splits(paths, root))
   by_folder = {path: _folder_split(names_below(path, root)[:-1]) for path in paths}
+  unnamed = {
+    names_below(path, root)[0] for path in paths if path.parent != root and not by_folder[path]
+  }
+  if len(unnamed) > 2 and not any(map(is_held_out, by_folder.values())):
+    return {"train": list(paths)}  # The folders are classes, such as bus, car, ship and train.
   return _settled(by_folder)
 
 
@@ -101,10 +106,10 @@ def _is_only_a_split(name: str) -> bool:
 
 
 def _folder_split(folders: Sequence[str]) -> str | None:
-  """The innermost folder that is named after a split counts, or else one that mentions it."""
-  inner_first = list(reversed(folders))
-  ranked = [*filter(_is_only_a_split, inner_first), *inner_first]
-  return next(filter(None, map(split_in, ranked)), None)
+  """A folder that is named after a split counts before one that only mentions it."""
+  named = list(filter(_is_only_a_split, folders)) or folders
+  splits = [split for split in map(split_in, reversed(named)) if split]
+  return next(filter(is_held_out, splits), splits[0] if splits else None)
 
 
 def _named_splits(paths: Sequence[epath.Path], root: epath.Path) -> dict[epath.Path, str | None]:
@@ -159,6 +164,8 @@ def _configured_splits(
     defaults = [x for x in configs if x.get("default") or x.get("config_name") == "default"]
     for config in defaults or configs:
       for split, pattern in _patterns(config):
+        if not isinstance(pattern, str):
+          raise ValueError(f"expected a file's name or a pattern; got {pattern!r:.60}")
         matches = _glob_matcher(f"{config.get('data_dir') or ''}/{pattern}").fullmatch
         for path in (path for path in named if matches(relative[path])):
           if not is_held_out(found.get(path)):

@@ -2,9 +2,13 @@
 
 import contextlib
 import dataclasses
+import errno
+import io
+import os
 import re
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -27,6 +31,7 @@ _REMEDIES = {
   ("dtype", "model"): "load Chameleon weights with --dtype=bfloat16",
   ("mesh",): "spread the model over more devices with --mesh",
 }
+_WRITE_ERRORS = (errno.EFBIG, errno.ENOSPC, errno.EDQUOT)
 _OUT_OF_MEMORY = re.compile(r"(?is)^RESOURCE_EXHAUSTED.*(memory|allocat|hbm)|^CUDA out of memory")
 
 
@@ -38,6 +43,8 @@ def explain(error: Exception, job: object) -> tuple[int, str]:
     return 1, "error: out of memory; choose a smaller model, batch or dataset"
   if _is_out_of_device_memory(error):
     return 1, f"error: out of device memory; {_advice(job)}"
+  if _names_no_file(error) and (path := _file_at_fault(error) or getattr(job, "out", None)):
+    return 1, f"error: {path}: {error}"
   if isinstance(error, ValueError | OSError | FloatingPointError | flags.Error):
     return 1, "error: " + re.sub(r"(\d{40})\d{20,}", r"\1...", str(error))
   # A library says in these that a device, a host or a package failed it.
@@ -60,6 +67,27 @@ def warnings_as_lines() -> Iterator[None]:
   with warnings.catch_warnings(action="always", category=UnknownFieldWarning):
     warnings.showwarning = show
     yield
+
+
+def _names_no_file(error: Exception) -> bool:
+  """Whether a write failed. The system names a file only if it cannot be opened."""
+  if isinstance(error, OSError) and error.filename:
+    return False
+  is_cut_short = any(os.strerror(number) in str(error) for number in _WRITE_ERRORS)
+  return is_cut_short and "/" not in str(error)
+
+
+def _file_at_fault(error: Exception) -> str | None:
+  """Returns the file that the innermost call to have one was writing."""
+  for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+    if frame.f_code.co_name in ("write_bytes", "write_text") and "self" in frame.f_locals:
+      return str(frame.f_locals["self"])
+    for value in frame.f_locals.values():
+      if isinstance(value, io.IOBase) and "r" not in str(getattr(value, "mode", "r")):
+        name = getattr(value, "name", None)
+        if isinstance(name, str) and not name.startswith("<"):  # As in <stdout>.
+          return name
+  return None
 
 
 def _is_out_of_device_memory(error: BaseException | None) -> bool:

@@ -13,7 +13,8 @@ from mvot_jax import outputs
 from mvot_jax.data import pictures
 from mvot_jax.data.pictures import Picture, Pictures
 from mvot_jax.data.streams import streamed_corpus
-from mvot_jax.environments import datasets, files, sampling
+from mvot_jax.environments import broken_rows, datasets, files, sampling, unread_formats
+from mvot_jax.environments.split_rules import SplitRules
 from mvot_jax.environments.tasks import TASKS, get_task, task_name
 from mvot_jax.experiments import launch_record
 from mvot_jax.experiments.jobs import (
@@ -44,6 +45,7 @@ else:
   TrainOverrides = overrides(VQTrainConfig)
 
 _FORMAT_VERSION = 1
+_SPLIT_RULES = "split_rules"
 _METRICS, _SHEET = "metrics.json", "reconstructions.png"
 _OUTPUTS = (vq_files.INDEX, store.INDEX, _METRICS, _SHEET, "checkpoints", log.FILE)
 _PROBLEMS = {"train": 6000, "validation": 100, "test": 600}
@@ -56,6 +58,7 @@ class TokenizerTrainJob(Job, NewOverrides, TrainOverrides):
   task: str = option("", f"{TASKS}.")
   data: Location = option("", "Or a folder of pictures, or any dataset that mvot train takes.")
   out: Location = option(REQUIRED, "The tokenizer's folder.")
+  skip_broken: bool = option(False, "Name the rows or pictures that cannot be read, and go on.")
   sizes: Listed = option("", "Grid sizes of the task's problems, such as 3,4.")
   model: Location = option(
     "", "Chameleon weights, or a tokenizer's folder, to tune and not start anew."
@@ -73,7 +76,8 @@ def tokenizer_train(job: TokenizerTrainJob) -> dict[str, Any]:
   if not (base or job.has("picture_side")):  # The nearest that the patches fill.
     side = sizes.patch * max(1, round(config.picture_side / sizes.patch))
     config = dataclasses.replace(config, picture_side=side)
-  splits = _read_pictures(job, config.seed)
+  rules = _split_rules(to_path(job.out))
+  splits = _read_pictures(job, config.seed, rules)
   firsts = (picture.read() for picture in sampling.spread(splits["train"], _SHAPED_PICTURES))
   shape = letterbox.usual_shape(
     firsts, config.picture_side, base.config.stride if base else sizes.patch
@@ -83,6 +87,8 @@ def tokenizer_train(job: TokenizerTrainJob) -> dict[str, Any]:
     data = Pictures(splits, shape, start.config.stride)
     settings = dataclasses.asdict(config) | {"log_every": None, "save_every": None}
     settings |= {"base": base.digest} if base else dataclasses.asdict(sizes)
+    if rules != SplitRules.ORIGINAL:
+      settings[_SPLIT_RULES] = int(rules)
     outputs.claim(out, vq_files.RUN, settings | {"pictures": data.digest}, _OUTPUTS)
     launch_record.record(out, job if base else dataclasses.replace(job, **vars(sizes)), config)
     held_out = data.unseen["validation"]
@@ -116,25 +122,44 @@ def _base(job: TokenizerTrainJob) -> VQGAN | None:
   )
 
 
-def _read_pictures(job: TokenizerTrainJob, seed: int) -> dict[str, list[Picture]]:
+def _split_rules(out: epath.Path) -> SplitRules:
+  """Returns the rules that the run in `out` began with, or those of a new run."""
+  settings = outputs.recorded(out, vq_files.RUN)
+  if settings and any((out / name).exists() for name in _OUTPUTS):
+    return SplitRules(settings.get(_SPLIT_RULES, SplitRules.ORIGINAL))
+  return SplitRules.DISJOINT
+
+
+def _read_pictures(
+  job: TokenizerTrainJob, seed: int, rules: SplitRules
+) -> dict[str, list[Picture]]:
   if not (job.task or job.data):
     raise ValueError("tokenizer train needs --task or --data")
   if job.data and job.sizes:
     raise ValueError("--sizes is for generated problems; --data brings its own sizes")
   problems: Mapping[str, Sequence[Any]]
   if not job.data:
-    task, sizes = get_task(task_name(job.task)), read_numbers(job.sizes)
+    task, sizes = get_task(task_name(job.task), rules), read_numbers(job.sizes)
     problems = {
       s: sampling.draw_split(task, s, n, seed, sizes, at_most=True) for s, n in _PROBLEMS.items()
     }
-  elif streamed := datasets.interleaved_files(job.data):
-    corpus, tests = streamed_corpus(streamed, seed, needs_tests=True)
-    train, test = corpus.sample(seed, _PROBLEMS["train"]), tests(corpus.at_most(_PROBLEMS["test"]))
+  elif streamed := datasets.interleaved_files(job.data, rules=rules):
+    corpus, tests = streamed_corpus(
+      streamed, seed, needs_tests=True, skip_broken=job.skip_broken, rules=rules
+    )
+    drawn = corpus.shuffled(np.random.default_rng(seed))
+    train = list(broken_rows.skipped(itertools.islice(drawn, corpus.at_most(_PROBLEMS["train"]))))
+    test = tests(corpus.at_most(_PROBLEMS["test"]))
     problems = {"train": train, "validation": corpus.validation, "test": test}
-  elif to_path(job.data).is_dir() and not datasets.has_splits(to_path(job.data)):
-    return _checked(pictures.in_folder(to_path(job.data)), job)
+  elif to_path(job.data).is_dir() and not datasets.has_splits(to_path(job.data), rules):
+    found = pictures.in_folder(to_path(job.data), job.skip_broken, rules)
+    if not any(found.values()):
+      unread_formats.check(to_path(job.data))
+    return _checked(found, job)
   else:
-    problems = datasets.read_splits(job.data, task=job.task or None)
+    problems = datasets.read_splits(
+      job.data, task=job.task or None, skip_broken=job.skip_broken, rules=rules
+    )
   return _checked({split: pictures.of_problems(each) for split, each in problems.items()}, job)
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import json
 from typing import NamedTuple
 
@@ -148,3 +149,10 @@ def write(rows, path, **options):
 def write_set(layout, folder, given=None):
   suffix = "jsonl" if layout in ("inline", "conversations", "steps") else "parquet"
   return write(rows_of(layout, folder, given), folder / f"train-00000-of-00001.{suffix}")
+
+
+def chat(*said, **columns):
+  """A row in which the user and the assistant take turns. A turn may be given as a whole."""
+  roles = itertools.cycle(["user", "assistant"])
+  turns = [x if isinstance(x, dict) else {"role": next(roles), "content": x} for x in said]
+  return {"messages": turns, **columns}

@@ -114,7 +114,7 @@ def _drawing(drawer: Model, problem: Problem, picture: Frame) -> modes.Draw:
 
 def _search(drawer: Model, picture: Frame) -> Frame:
   """The last frame of the drawer's search. Neither its moves nor its answer are passed on."""
-  steps = drawer.solve_picture(picture).steps
+  steps = drawer.solve_picture(picture, check=False).steps
   spreading = list(itertools.takewhile(lambda step: step.text == SPREAD.strip(), steps))
   if not spreading:
     raise RequestFailed("our own model failed to draw a search")

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-import itertools
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -13,9 +13,10 @@ from etils import epath
 from jaxtyping import UInt8
 from tqdm.auto import tqdm
 
-from mvot_jax.environments import files
+from mvot_jax.environments import broken_rows, files, split_files
 from mvot_jax.environments.protocol import Frame, Problem
 from mvot_jax.environments.sampling import SPLITS, split_of_key, spread
+from mvot_jax.environments.split_rules import SplitRules
 from mvot_jax.tokenizers import letterbox
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
@@ -37,19 +38,51 @@ def of_problems(problems: Iterable[Problem]) -> list[Picture]:
   ]
 
 
-def in_folder(folder: epath.Path) -> dict[str, list[Picture]]:
-  """Every picture file below it, split by a hash of its name."""
-  below = (x for depth in range(_MOST_DEPTH) for x in sorted(folder.glob("*/" * depth + "*.*")))
-  splits = {split: list[Picture]() for split in SPLITS}
-  for path in below:
-    names = path.parts[len(folder.parts) :]
-    is_hidden = any(name.startswith((".", "__MACOSX")) for name in names)
-    if path.suffix.lower() in _SUFFIXES and not is_hidden:
-      picture = Picture(functools.partial(files.read_picture, path))
-      splits[split_of_key("/".join(names))].append(picture)
+def in_folder(
+  folder: epath.Path, skip_broken: bool = False, rules: SplitRules = SplitRules.DISJOINT
+) -> dict[str, list[Picture]]:
+  """Returns every picture below it. A split that no folder is named after is cut by hash."""
+  names = {}
+  for path in (
+    x for depth in range(_MOST_DEPTH) for x in sorted(folder.glob("*/" * depth + "*.*"))
+  ):
+    parts = split_files.names_below(path, folder)
+    is_hidden = any(part.startswith((".", "__MACOSX")) for part in parts)
+    if (
+      path.suffix.lower() in _SUFFIXES and not is_hidden and not (skip_broken and _is_broken(path))
+    ):
+      names[path] = "/".join(parts)
+  given = {"train": list(names)}
+  if rules != SplitRules.ORIGINAL:
+    given = split_files.divide_pictures(list(names), folder)
+  others, training = given.pop(split_files.OTHER, []), given.pop("train", [])
+  if others:
+    given.setdefault("test", others)
+  splits = {split: list(given.get(split, ())) for split in SPLITS}
+  for path in training:
+    split = split_of_key(names[path])
+    splits["train" if split in given else split].append(path)
   if not splits["train"]:  # There are only a few.
-    splits = {"train": [*itertools.chain(*splits.values())], "validation": [], "test": []}
-  return splits
+    few = sorted(training, key=lambda path: SPLITS.index(split_of_key(names[path])))
+    splits = {split: given.get(split, []) for split in SPLITS} | {"train": few}
+  return {
+    split: [Picture(functools.partial(_read, path)) for path in paths]
+    for split, paths in splits.items()
+  }
+
+
+def _read(path: epath.Path) -> Frame:
+  with broken_rows.reading(path):
+    return files.decode_picture(files.read_bytes(path), shrink=True)
+
+
+def _is_broken(path: epath.Path) -> bool:
+  try:
+    _read(path)
+  except broken_rows.BrokenRowError as error:
+    print(f"Skipped: {error.flaw}", file=sys.stderr)
+    return True
+  return False
 
 
 class Pictures:
