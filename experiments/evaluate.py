@@ -58,14 +58,7 @@ def evaluate(job: EvaluateJob) -> dict[str, Any]:
   job.connect()
   with exclusive(out := to_path(job.out)):
     frames = job.frames or datasets.frames_for(job.data, job.index().get("frames"))
-    task = job.named_task() if job.task or "tasks" not in job.index() else None
-    problems = datasets.each_problem(
-      job.data, frames=frames, task=task, skip_broken=job.skip_broken, rules=_split_rules(out)
-    )
-    record = None if job.include_trained else store.read_data_record(job.index())
-    chosen = unseen.select(problems, record, job.test_count)
-    for flaw in chosen.broken:
-      print(f"Skipped: {flaw}", file=sys.stderr)
+    chosen = _problems_to_score(job, frames, _split_rules(out))
     model = job.load_for(datasets.only_task(chosen.problems) or "")
     frames = frames or datasets.default_frames(chosen.problems)
     model = model.with_mesh(job.mesh) if job.mesh and not model.origin else model
@@ -74,6 +67,20 @@ def evaluate(job: EvaluateJob) -> dict[str, Any]:
     )
     launch_record.record(out, job)
   return scores
+
+
+def _problems_to_score(job: EvaluateJob, frames: str | None, rules: SplitRules) -> unseen.Selection:
+  task = job.named_task() if job.task or "tasks" not in job.index() else None
+  problems = datasets.each_problem(
+    job.data, frames=frames, task=task, skip_broken=job.skip_broken, rules=rules
+  )
+  record = None if job.include_trained else store.read_data_record(job.index())
+  streamed = datasets.interleaved_files(job.data, rules=rules)
+  paths = streamed[datasets.scored_split(streamed)] if streamed else []
+  chosen = unseen.select(problems, record, job.test_count, unseen.training_rows(paths, record))
+  for flaw in chosen.broken:
+    print(f"Skipped: {flaw}", file=sys.stderr)
+  return chosen
 
 
 def _split_rules(out: epath.Path) -> SplitRules:

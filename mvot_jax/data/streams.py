@@ -108,6 +108,7 @@ class StreamedData:
       name=name,
       digest=digests["train"],
       rows=train.rows,
+      cuts_tests=self._cuts_tests,
       held_out=self._held_out_in_words(held_out),
     )
     corpus = Corpus(

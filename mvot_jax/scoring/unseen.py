@@ -3,7 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from etils import epath
+
 from mvot_jax.api import Model
+from mvot_jax.data.held_out import Check, never
+from mvot_jax.environments.interleaved.dataset import Dataset
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.scoring import metrics
 from mvot_jax.weights.data_record import DataRecord
@@ -21,8 +25,28 @@ class Selection(NamedTuple):
   broken: Sequence[str] = ()
 
 
-def select(problems: Iterable[Problem], record: DataRecord | None, count: int = 0) -> Selection:
-  """Leaves out broken rows, and the problems that `record` lists as trained on.
+def training_rows(paths: Sequence[epath.Path], record: DataRecord | None) -> Check:
+  """Returns a check for the training rows of these files, if they are a model's own train files.
+
+  A short run on a large dataset draws only some of them. The others are left out as well, so that
+  every model of that dataset is scored on the same rows.
+  """
+  if not (paths and record and record.trained_on):
+    return never
+  digest = (data := Dataset(paths, skip_broken=True)).digest()
+  if not (sources := [source for source in record.sources if source.digest == digest]):
+    return never
+  cuts_tests = all(source.cuts_tests for source in sources)
+  return lambda problem: not (cuts_tests and data.is_cut_test(problem))
+
+
+def select(
+  problems: Iterable[Problem],
+  record: DataRecord | None,
+  count: int = 0,
+  is_training_row: Check = never,
+) -> Selection:
+  """Leaves out broken rows, the problems that `record` lists, and any other training rows.
 
   A public benchmark stays whole, because only its whole score compares with published ones. With a
   `count` above 0, reading stops when so many problems are found.
@@ -31,7 +55,7 @@ def select(problems: Iterable[Problem], record: DataRecord | None, count: int = 
   for problem in problems:
     if problem.flaw:
       broken.append(f"{problem.place}: {problem.flaw}")
-    elif record and not problem.benchmark and record.has_met(problem):
+    elif record and not problem.benchmark and (record.has_met(problem) or is_training_row(problem)):
       left_out += 1
     else:
       chosen.append(problem)
@@ -39,7 +63,7 @@ def select(problems: Iterable[Problem], record: DataRecord | None, count: int = 
         break
   if left_out and not chosen:
     raise NoneLeftError(
-      f"the model was trained on all {left_out} of these problems, so none is left to score; "
+      f"all {left_out} problems are from the model's training data, so none is left to score; "
       "evaluate it on other data, or keep tests out of training with a test file or mvot run; "
       "to score training problems on purpose, give evaluate --include_trained"
     )
@@ -70,8 +94,8 @@ def in_words(scores: Mapping[str, Any]) -> list[str]:
     lines.append(f"Broken rows that were skipped: {skipped}.")
   if left_out := scores.get("left_out"):
     lines.append(
-      f"Scored {count} of {count + left_out} problems; the model was trained on the other "
-      f"{left_out}."
+      f"Scored {count} of {count + left_out} problems; the other {left_out} are from the model's "
+      "training data."
     )
   known, maybe = scores.get("trained_on"), scores.get("maybe_trained_on")
   if known:

@@ -6,7 +6,7 @@ from etils import epath
 
 from mvot_jax import hosts
 from mvot_jax.api import Model
-from mvot_jax.environments import files
+from mvot_jax.environments import files, tasks
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.episode import Episode
 from mvot_jax.weights.data_record import NOTE, DataRecord, Hashes
@@ -63,7 +63,8 @@ class DataLog:
     A problem that a command draws afresh has no id. The record names its simulator instead.
     """
     self._is_reported = True
-    self._record |= DataRecord(trained_on=Hashes.of(problem for problem in problems if problem.id))
+    listed = (x for x in problems if x.id or tasks.is_of_files(x.task))
+    self._record |= DataRecord(trained_on=Hashes.of(listed))
 
   def note(self, data: object) -> None:
     """Takes what a step trains on: episodes, or packed batches."""

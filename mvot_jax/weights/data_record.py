@@ -85,6 +85,7 @@ class DataSource:
     name: The name of the file or the folder.
     digest: Changes with its contents.
     rows: How many rows there were to train on.
+    cuts_tests: Of an interleaved dataset, whether a tenth of those rows were kept for the test.
     held_out: What was kept out of training, in words.
     sizes: Of fresh problems, their grid sizes; empty for any.
     spared: Of fresh problems, those of the train split that were held out.
@@ -95,6 +96,7 @@ class DataSource:
   name: str = ""
   digest: str = ""
   rows: int = 0
+  cuts_tests: bool = False
   held_out: tuple[str, ...] = ()
   sizes: tuple[str, ...] = ()
   spared: Hashes = Hashes()
@@ -125,6 +127,7 @@ class DataSource:
       name=str(fields.get("name", "")),
       digest=str(fields.get("digest", "")),
       rows=int(fields.get("rows", 0)),
+      cuts_tests=bool(fields.get("cuts_tests")),
       held_out=tuple(map(str, fields.get("held_out", ()))),
       sizes=tuple(map(str, fields.get("sizes", ()))),
       spared=Hashes.from_text(fields.get("spared", "")),

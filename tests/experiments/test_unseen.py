@@ -62,7 +62,7 @@ def test_evaluate_scores_only_the_rows_that_the_run_held_out(mvot, sums, tmp_pat
   assert 0 < len(tests) < 10
   printed = mvot("evaluate", model=sums / "run", data=sums / "sums.jsonl", out=tmp_path)
   assert answers(tmp_path) == tests
-  sentence = f"Scored {len(tests)} of 40 problems; the model was trained on the other"
+  sentence = f"Scored {len(tests)} of 40 problems; the other {40 - len(tests)} are from the model"
   assert sentence in printed and sentence in (tmp_path / "report.html").read_text()
   scores = metrics(tmp_path)
   assert (scores["count"], scores["left_out"]) == (len(tests), 40 - len(tests))
@@ -85,8 +85,8 @@ def test_with_no_row_left_it_refuses_and_names_the_way_out(mvot, mvot_error, sum
   trained = [n for n in range(40) if str(n + 1) not in answers(sums / "run")][:3]
   flags = {"model": sums / "run", "data": write_sums(tmp_path / "a.jsonl", trained)}
   line = mvot_error("evaluate", **flags, out=tmp_path / "scores")
-  assert "trained on all 3" in line and "--include_trained" in line
-  with pytest.raises(ValueError, match="trained on all 3"):
+  assert "all 3 problems" in line and "--include_trained" in line
+  with pytest.raises(ValueError, match="all 3 problems"):
     mvot_jax.evaluate(mvot_jax.load(sums / "run"), mvot_jax.read_problems(flags["data"]))
   printed = mvot("evaluate", **flags, include_trained=True, out=tmp_path / "scores")
   assert "The model was trained on 3 of the 3 scored problems." in printed
@@ -105,7 +105,7 @@ def test_the_record_carries_over_into_further_training(mvot, mvot_error, sums, t
   write_sums(tmp_path / "train.jsonl", [200])
   write_sums(tmp_path / "test.jsonl", [100])
   line = mvot_error("run", model=tmp_path / "saved", data=tmp_path / ".", out=tmp_path / "again")
-  assert "trained on all 1" in line and not (tmp_path / "again").exists()
+  assert "all 1 problems" in line and not (tmp_path / "again").exists()
 
 
 def test_a_streams_record_has_every_turn_of_the_rows_that_were_drawn_and_no_more(
@@ -119,6 +119,20 @@ def test_a_streams_record_has_every_turn_of_the_rows_that_were_drawn_and_no_more
   met = [x.place for x in mvot_jax.read_problems(data) if record.has_met(x)]
   assert sorted(met) == sorted([*drawn] * 2)
   assert len(json.dumps(record.to_json())) < 1000
+
+
+def test_of_its_own_large_file_only_the_tests_are_left_however_few_rows_were_drawn(
+  tmp_path, monkeypatch
+):
+  monkeypatch.setattr("mvot_jax.data.streams._HELD_ROWS", (8, 8))
+  data = epath.Path(write_sums(tmp_path / "sums.jsonl", range(300)))
+  corpus, tests = streamed_corpus({"train": [data]}, seed=0, needs_tests=True)
+  record = DataRecord.from_json(corpus.record().to_json())
+  copy = epath.Path(shutil.copy(data, tmp_path / "copy.jsonl"))
+  is_training_row = unseen.training_rows([copy], record)
+  chosen = unseen.select(mvot_jax.read_problems(copy), record, 0, is_training_row)
+  assert {x.answer for x in chosen.problems} == {x.answer for x in tests(300)}
+  assert len(record.trained_on) == 8
 
 
 def test_a_stored_datasets_record_lists_its_train_split(mvot, tmp_path):
@@ -216,6 +230,7 @@ def test_a_damaged_record_is_refused(fixtures, tmp_path):
       mvot_jax.load(folder)
 
 
+@pytest.mark.slow
 def test_a_half_done_run_of_0_2_resumes_on_its_rows_and_its_leaked_tests_are_left_out(
   mvot, fixtures, tmp_path
 ):
