@@ -14,6 +14,7 @@ from mvot_jax.experiments.jobs import REQUIRED, Job, kind_of, to_path
 from mvot_jax.options import bounds
 
 _Job = TypeVar("_Job", bound=Job)
+_EARLIER_RUN = re.compile(r"# To repeat this run: mvot (run|train) .*\n# format_version 1\b")
 _TRACEBACK = "traceback", False, "On an error, also print the calls that led to it."
 
 
@@ -77,8 +78,17 @@ def expanded(argv: Sequence[str], within: Sequence[str] = ()) -> Iterator[str]:
     if not name:
       raise ValueError("--flagfile needs a file")
     if name not in within:  # As in absl, a file that includes itself is read once.
-      lines = map(_as_argument, files.read_text(to_path(name)).splitlines())
-      yield from expanded([line for line in lines if line], [*within, name])
+      lines = files.read_text(to_path(name)).splitlines()
+      given = list(filter(None, map(_as_argument, lines)))
+      yield from expanded([*_earlier_defaults(lines, given), *given], [*within, name])
+
+
+def _earlier_defaults(lines: Sequence[str], given: Sequence[str]) -> list[str]:
+  """Returns the flags that a run recorded before version 0.3 needs in order to be repeated."""
+  if not _EARLIER_RUN.match("\n".join(lines[:2])) or "--objective=grpo" in given:
+    return []
+  has_base = any(flag.startswith("--model=") and flag != "--model=" for flag in given)
+  return ["--raw_distances=True"] if has_base else ["--raw_distances=True", "--window=0"]
 
 
 def _as_argument(line: str) -> str:

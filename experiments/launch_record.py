@@ -12,7 +12,7 @@ from mvot_jax.environments import files
 from mvot_jax.environments.tasks import NAMES
 from mvot_jax.experiments.jobs import Job, to_path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # A file of version 1 was written before the present default recipe and loss.
 _OF_ONE_PROCESS = ("coordinator", "num_processes", "process_id")
 _OWN_CODE = ("task", "method", "context", "image_tokenizer", "loss", "scorer", "reward", "logger")
 _PATHS = (

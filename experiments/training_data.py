@@ -219,8 +219,7 @@ def _source(
     return Source(name, _stored(found, config, held_out, others), tests)
   corpus = _generated(found, config, held_out, sizes := read_numbers(job.sizes))
   task = get_task(found.task, found.rules)
-  if found.rules == SplitRules.ORIGINAL and tasks.keeps_a_total(found.task):
-    # Its tests and its training share seeds, so no problem is certain to be unseen.
+  if found.rules == SplitRules.ORIGINAL:  # It counts as any model of an earlier release does.
     corpus = dataclasses.replace(corpus, record=lambda: DataRecord.unknown([found.task]))
   if job.curriculum:
     order = sorted(sampling.size_weights(task, sizes), key=sides)

@@ -13,9 +13,11 @@ from etils import epath
 from PIL import Image
 
 import mvot_jax
+from mvot_jax import commands
 from mvot_jax.data.code_cache import CodeCache
 from mvot_jax.environments.datasets import read_splits
 from mvot_jax.environments.sampling import split_of
+from mvot_jax.experiments import arguments
 from mvot_jax.model import sharding
 from mvot_jax.scoring.progress import Progress
 
@@ -115,6 +117,20 @@ def test_a_stored_run_resumes_from_its_checkpoint(mvot, fixtures, tmp_path):
     assert (out / name).read_bytes() == (stored / name).read_bytes()
 
 
+def test_a_stored_flag_file_keeps_its_recipe_and_its_loss(fixtures, tmp_path):
+  def parsed(text):
+    (tmp_path / "run.flags").write_text(text)
+    job = arguments.parse(commands.RunJob, [f"--flagfile={tmp_path}/run.flags"])
+    return job.window, job.raw_distances
+
+  stored = (fixtures / "v1/run.flags").read_text()
+  assert parsed(stored) == (0, True)
+  assert parsed(stored + "--window=2\n") == (2, True)
+  assert parsed(stored.replace("--model=", "--model=maze-small")) == (None, True)
+  assert parsed(stored.replace("format_version 1", "format_version 2")) == (None, None)
+
+
+@pytest.mark.slow
 def test_a_stored_flag_file_repeats_its_run(fixtures, tmp_path):
   mvot = Path(sys.executable).with_name("mvot")
   flags = [f"--flagfile={fixtures / 'v1/run.flags'}", f"--out={tmp_path}"]

@@ -216,7 +216,8 @@ def write(model: Contents, folder: epath.Path) -> None:
     index["method"] = named
   if model.priors is not None:
     index["priors"] = model.priors
-  if model.data_record is not None:
+  unknown = DataRecord.unknown(processor.templates or [model.task])  # As with no record at all.
+  if model.data_record not in (None, unknown):
     index["data"] = model.data_record.to_json()
   if processor.template.plans:
     index["plans"] = True

@@ -29,7 +29,8 @@ def test_parts_have_their_shares_and_a_stream_misses_no_row_across_pools():
   np.testing.assert_allclose([len(numbers[x]) for x in "abc"], [1536, 512, 256], atol=2)
 
 
-@pytest.mark.usefixtures("one_device")
+@pytest.mark.slow
+@pytest.mark.usefixtures("few_samples")
 def test_one_model_takes_a_task_and_a_file_and_is_scored_on_each(mvot, fixtures, tmp_path):
   mvot("generate", task="maze", sizes=3, count=100, out=tmp_path / "mazes")
   tiny = {"width": 16, "layers": 1, "heads": 2, "validation_rows": 2, "window": 0}

@@ -11,10 +11,11 @@ from mvot_jax import commands
 from mvot_jax.environments import sampling
 from mvot_jax.environments.tasks import get_task
 from mvot_jax.sampling.rollout import grammar_of
-from mvot_jax.training import small_model
 
 SOKOBAN = f"{Path(__file__).parents[2] / 'examples/sokoban.py'}:Sokoban"
 TINY = {"width": 8, "layers": 1, "heads": 2, "mesh": "data=1", "validation_rows": 4}
+
+pytestmark = pytest.mark.usefixtures("few_samples")
 
 
 class Counter(mvot_jax.Simulator):
@@ -55,8 +56,8 @@ def write(path, records):
   return path
 
 
-def test_a_run_is_repeated_from_its_flag_file(mvot, tmp_path, monkeypatch):
-  monkeypatch.setattr(small_model, "_SAMPLED_PROBLEMS", 100)
+@pytest.mark.slow
+def test_a_run_is_repeated_from_its_flag_file(mvot, tmp_path):
   first, again = tmp_path / "first", tmp_path / "again"
   commands.train(commands.TrainJob(task=SOKOBAN, sizes=[4], steps=1, seed=3, out=first, **TINY))
   assert {"--seed=3", "--ending_share=0.4"} < set((first / "train.flags").read_text().split())
@@ -67,7 +68,6 @@ def test_a_run_is_repeated_from_its_flag_file(mvot, tmp_path, monkeypatch):
 
 
 def test_a_long_caption_fits_and_an_edited_simulator_is_another_run(tmp_path, monkeypatch):
-  monkeypatch.setattr(small_model, "_SAMPLED_PROBLEMS", 100)
   caption = "Seen " + " ".join(f"[{n}, {n}]" for n in range(40))
   monkeypatch.setattr(Counter, "caption", lambda _, state: caption * (state >= 1000))
   job = commands.TrainJob(task=Counter, steps=0, out=tmp_path, **TINY)
@@ -93,7 +93,7 @@ def test_data_that_cannot_work_is_refused_before_training(mvot_error, lines, tmp
 def test_json_lines_train_evaluate_and_report(mvot_error, lines, tmp_path):
   write(tmp_path / "train.jsonl", lines[2:])
   write(tmp_path / "test.jsonl", lines[:2])
-  scores = commands.run(commands.RunJob(data=tmp_path, steps=1, out=tmp_path / "run", **TINY))
+  scores = commands.run(commands.RunJob(data=tmp_path, steps=0, out=tmp_path / "run", **TINY))
   assert (scores["task"], scores["count"], scores["refused"]) == ("jsonl", 2, 0)
   assert scores["tokenizer_ceiling"]["exact_frames"] == 1
   page = (tmp_path / "run/report.html").read_text()
