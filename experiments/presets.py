@@ -22,8 +22,9 @@ _WINDOWED = TrainConfig(window=1, coupled_steps=True, number_steps=False, keep_l
 WINDOWED = {
   "frozenlake": dataclasses.replace(_WINDOWED, steps=1200, ending_share=0.4),
   "maze": dataclasses.replace(_WINDOWED, steps=1200, ending_share=0.5),
+  # Its answers are learned late. With the study's 1,400 steps, one seed in three stays under 99%.
   "minibehavior": dataclasses.replace(
-    _WINDOWED, steps=1400, ending_share=0.4, swap_first_frame=0.5
+    _WINDOWED, steps=1800, ending_share=0.4, swap_first_frame=0.5
   ),
 }
 # The shares of unusual and of restarted problems that go with it.
