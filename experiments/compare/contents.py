@@ -49,7 +49,8 @@ def of_an_evaluation(
 
 def of_the_provenance(record: provenance.Record, base: str | None) -> Contents:
   """Returns the fingerprints of the code, the optimizer and the episodes of a run."""
-  found = _as_texts({("model", "start"): record.model.get("start")})
+  model = record.model
+  found = _as_texts({("model", "start"): model.get("start"), ("dtype", ""): model.get("dtype")})
   fingerprints = [record.parts, *(entries for _, entries in record.sources)]
   for index, entries in enumerate(fingerprints):
     for path, entry in entries.items():

@@ -53,6 +53,10 @@ class Fingerprinter:
   def __init__(self) -> None:
     self._known: dict[int, tuple[object, str]] = {}
 
+  def forget_episodes(self) -> None:
+    """Lets go of the episodes and problems that it has read, so that their memory is freed."""
+    self._known = {key: x for key, x in self._known.items() if isinstance(x[0], jax.Array)}
+
   def take(self, name: str, value: object) -> Fingerprint:
     """Returns the fingerprint of `value`, with paths that start with `name`."""
     # The value's own package counts as the user's even if it is installed.
@@ -123,8 +127,8 @@ class _Walk:
       return "a method", [("()", value.__func__), (".self", value.__self__)]
     if isinstance(value, functools.partial):
       bound = [*enumerate(value.args), *sorted(value.keywords.items())]
-      if _is_ours(value.func):  # Our losses bind what they have computed from the model.
-        bound = []
+      if isinstance(value, jax.tree_util.Partial) and _is_ours(value.func):
+        bound = []  # Our losses bind what they compute from the model, which each device rounds.
       return "a partial", [("()", value.func), *((f".{name}", x) for name, x in bound)]
     if isinstance(value, property | functools.cached_property):
       return "a property", [("()", value.fget if isinstance(value, property) else value.func)]
@@ -186,6 +190,8 @@ class _Walk:
       return _members(value)
     if (wrapped := _attribute(value, "__wrapped__")) is not None:  # As jax.jit and caches have.
       return [("()", wrapped)]
+    if not jax.tree_util.all_leaves([value]):  # Such as a model's `params`.
+      return [("()", jax.tree.leaves(value))]
     if _is_ours(type(value)):  # It may hold an object of the user's, as a task holds a simulator.
       return [(name, x) for name, x in _members(value) if self._is_users(type(x).__module__)]
     return ()

@@ -122,6 +122,7 @@ class Provenance:
 
     A trainer that has been given the run's latest data may go on to other data, as in a curriculum.
     """
+    self._taker.forget_episodes()
     found = self._taken(data)
     causes = [self._difference(entries, found) for _, entries in self._sources]
     is_latest = bool(causes) and not causes[-1]

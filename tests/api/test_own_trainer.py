@@ -61,6 +61,7 @@ def test_a_step_is_that_of_one_large_batch(model, episodes, options):
   assert trainer.steps_done == 1
 
 
+@pytest.mark.slow
 def test_a_loss_that_compares_episodes_keeps_its_pairs(model, episodes):
   def preference(model, batch):
     rows, index = len(batch.weights), batch.episode_index

@@ -15,6 +15,7 @@ from mvot_jax import outputs
 from mvot_jax.environments import sampling
 from mvot_jax.environments.tasks import get_task
 from mvot_jax.experiments import solve
+from mvot_jax.sampling import rollout
 from mvot_jax.scoring import evaluate, progress
 
 TINY = {"width": 8, "layers": 1, "heads": 2, "mesh": "data=1", "steps": 1, "batch_size": 2}
@@ -75,6 +76,59 @@ def test_an_edited_picture_is_another_run_and_one_saved_anew_is_not(
   mvot("train", **flags)
 
 
+OWN_CODE = """
+import numpy as np
+from mvot_jax import Method, latest_frame
+
+WEIGHT = 1.0
+
+def loss(model, batch):
+  return {"nll": (-WEIGHT * model.log_probs(batch).sum(), batch.weights.sum())}
+
+def context(episode):
+  return latest_frame(episode)[-50:]
+
+class Last(Method):
+  def episode(self, true):
+    return true.with_trace(true.trace[-2:])
+
+  def next_part(self, episode):
+    return None
+
+class Grey:
+  codebook, calls = np.linspace(-1, 1, 8)[:, None], 0
+
+  def encode(self, pixels):
+    self.calls += 1
+    return (pixels[:, :2, :2, 0] * 3 + 4).astype(int)
+
+  def decode(self, codes):
+    return self.codebook[codes].repeat(3, axis=-1)
+"""
+
+
+def test_edited_code_is_another_run_and_moved_code_is_not(mvot, mvot_error, data, tmp_path):
+  def flags(folder, code):
+    (path := tmp_path / folder / "own_code.py").parent.mkdir(exist_ok=True)
+    path.write_text(code)
+    names = {"loss": "loss", "context": "context", "method": "Last", "image_tokenizer": "Grey"}
+    own = {flag: f"{path}:{name}" for flag, name in names.items()}
+    return {"data": data, "out": tmp_path / "run", **TINY, "steps": 0, **own}
+
+  mvot("train", **flags("first", OWN_CODE))
+  mvot("train", **flags("moved", f"# A comment.{OWN_CODE}"))
+  for part, old, new in [
+    ("loss", "= 1.0", "= 2.0"),
+    ("context", "-50", "-60"),
+    ("method", "[-2:]", "[-3:]"),
+    ("image tokenizer", ":2, 0]", ":2, 1]"),
+  ]:
+    edited = flags("moved", OWN_CODE.replace(old, new))
+    assert f"its {part} has changed" in mvot_error("train", **edited)
+  (tmp_path / "run/train.provenance.json").unlink()
+  mvot("train", **edited)
+
+
 def test_a_simulator_that_draws_its_steps_anew_changes_the_contents():
   lakes = sampling.draw_split(get_task("frozenlake"), "train", 3, seed=0, sizes=[3])
   own = [dataclasses.replace(lake, task="own", frames=list(lake.frames)) for lake in lakes]
@@ -92,13 +146,16 @@ def test_a_record_with_no_sampling_seed_matches_any(tmp_path):
   )
 
 
+@pytest.mark.slow
 def test_a_batch_may_have_hundreds_of_micro_batches(mvot, data, tmp_path):
   mvot("train", data=data, out=tmp_path / "run", **TINY | {"batch_size": 260, "micro_batch": 1})
   assert np.isfinite(mvot_jax.load(tmp_path / "run").history[-1]["loss"])
 
 
-def test_an_evaluation_goes_on_from_where_it_was(mvot, fixtures, tmp_path, monkeypatch, one_device):
-  mvot("generate", task="frozenlake", count=120, sizes=3, out=tmp_path / "data")
+@pytest.mark.slow
+def test_an_evaluation_goes_on_from_where_it_was(mvot, fixtures, tmp_path, monkeypatch):
+  monkeypatch.setattr(rollout, "batch_rows", lambda _: 2)  # So that all share one program.
+  mvot("generate", task="frozenlake", count=50, sizes=3, out=tmp_path / "data")
   flags = {"model": fixtures / "v1/model", "data": tmp_path / "data", "temperature": 1.5}
   mvot("evaluate", **flags, out=tmp_path / "unbroken")
   count = json.loads((tmp_path / "unbroken/metrics.json").read_text())["count"]

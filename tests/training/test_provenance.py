@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -235,6 +236,13 @@ def test_our_losses_are_known_by_their_settings(lake_model, tmp_path):
     resume(tmp_path, make(), make(), "loss")
     with pytest.raises(FileExistsError, match="its loss has changed"):
       resume(tmp_path, make(), make(**{name: 0.1}), "loss")
+
+
+def test_a_bound_reference_model_counts(lake_model, tmp_path):
+  other = jax.tree.map(lambda x: np.asarray(x) + 1, lake_model)
+  for before, now in ((lake_model, other), (lake_model.params, other.params)):
+    with pytest.raises(FileExistsError, match="its loss has changed"):
+      resume(tmp_path, *(jax.tree_util.Partial(episode, x) for x in (before, now)), "loss")
 
 
 def grpo_loss_of(model):

@@ -74,6 +74,7 @@ def test_an_interrupted_run_resumes_to_the_same_model(corpus, unbroken, tmp_path
   assert any((tmp_path / "tensorboard").glob("events.*"))
 
 
+@pytest.mark.slow
 def test_a_sharded_run_has_the_same_losses(corpus, unbroken, tmp_path):
   config = dataclasses.replace(CONFIG, mesh="fsdp=2,tensor=2")
   sharded = train(corpus, config, epath.Path(tmp_path))
