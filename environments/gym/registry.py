@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mvot_jax.environments.gym import names
+from mvot_jax.environments.gym import atari, names
 
 # The packages that register their environments when they are imported, and how their ids look.
 _PACKAGES = {
@@ -32,7 +32,7 @@ def make(env_id: str, options: Mapping[str, Any]) -> Any:
     raise ValueError(f"Gymnasium cannot make {env_id}: {cause}{advice}") from error
   if "rgb_array" not in env.metadata.get("render_modes", ()):
     raise ValueError(f"{env_id} has no rgb_array rendering")
-  return env
+  return atari.with_quick_resets(env)
 
 
 def find(name: str) -> tuple[str, dict[str, Any]] | None:

@@ -1,6 +1,8 @@
 """Users' simulators, and JSON Lines of text and pictures."""
 
+import functools
 import json
+import random
 import unicodedata
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import pytest
 from PIL import Image
 
 import mvot_jax
+from mvot_jax.data.sources import fresh_corpus
 from mvot_jax.environments import datasets, sampling, simulation
 from mvot_jax.environments.simulator import SimulatedTask
 from mvot_jax.environments.tasks import get_task, read_action, task_name
@@ -41,7 +44,7 @@ def test_the_example_follows_sokobans_rules():
   task = get_task(task_name(f"{EXAMPLE}:Sokoban"))
   problems = sampling.draw_split(task, "test", 60, seed=0)
   for problem in problems:
-    room, cells = problem.layout["state"], np.full((problem.size,) * 2, " ")
+    room, cells = problem.layout, np.full((problem.size,) * 2, " ")
     for mark, where in {"#": room["walls"], "$": room["crates"], "@": [room["keeper"]]}.items():
       cells[tuple(np.transpose(where))] = mark
     for move in problem.actions:
@@ -58,7 +61,60 @@ def test_a_module_in_the_working_folder_makes_a_dataset_that_reads_back(
   Path("counting.py").write_text(COUNTER)
   mvot("generate", task="counting:Counter", count=20, out="data")
   for problem in mvot_jax.read_problems("data", task="counting:Counter"):
-    assert problem.answer == str(problem.layout["state"] + 1)
+    assert problem.answer == str(problem.layout + 1)
+  stored = json.loads(Path("data/test.jsonl").read_text().splitlines()[-1])
+  assert stored["layout"] == {"size": 2, "state": problem.layout}
+
+
+def test_the_examples_problems_have_the_digest_that_earlier_runs_stored():
+  corpus = fresh_corpus(get_task(task_name(f"{EXAMPLE}:Sokoban")), 0, [], 0.3, validation_count=40)
+  assert corpus.identity["simulator"] == "82351d6ffb096216"
+
+
+class Dot(mvot_jax.Simulator):
+  name, instruction, actions, sizes, max_actions = "dot", "Walk.", {"on": "On."}, [2], 3
+
+  def sample(self, rng, size):
+    return int(rng.integers(999)), ["on"] * 3
+
+  def step(self, state, action):
+    return state + 1
+
+  def answer(self, state):
+    return state
+
+  def render(self, state):
+    return np.full((8, 8, 3), state % 256, np.uint8)
+
+
+@pytest.mark.parametrize(
+  ("method", "faulty"),
+  [
+    ("sample", lambda chance, rng, size: (chance.randrange(999), ["on"])),
+    ("step", lambda chance, state, action: state + 1 + (chance.random() < 0.05)),
+    ("render", lambda chance, state: np.full((8, 8, 3), chance.randrange(256), np.uint8)),
+    ("answer", lambda chance, state: chance.choice("AB")),
+    ("is_over", lambda chance, state: chance.random() < 0.2),
+  ],
+)
+def test_a_simulator_with_chance_of_its_own_is_refused(method, faulty):
+  simulator = Dot()
+  setattr(simulator, method, functools.partial(faulty, random.Random(0)))
+  with pytest.raises(ValueError, match=f"dot is not repeatable: its .*`{method}`"):
+    sampling.draw_split(SimulatedTask(simulator), "train", 1, seed=0)
+
+
+def test_frames_that_are_drawn_on_one_canvas_stay_apart():
+  class OneCanvas(Dot):
+    canvas = np.zeros((8, 8, 3), np.uint8)
+
+    def render(self, state):
+      self.canvas[:] = state % 256
+      return self.canvas
+
+  (problem,) = sampling.draw_split(SimulatedTask(OneCanvas()), "train", 1, seed=0)
+  shades = [frame[0, 0, 0] for frame in list(problem.frames)]
+  assert shades == [(problem.layout + step) % 256 for step in range(4)]
 
 
 @pytest.mark.parametrize(
