@@ -117,11 +117,15 @@ class SimulatedTask:
       ending="Action sequence stopped. ",
     )
 
-  def for_split(self, split: str) -> "SimulatedTask":
-    """Returns the task that draws that split's problems. Before the first, it is tried out."""
+  def check(self) -> None:
+    """Refuses a simulator whose answers could contradict its pictures. It is tried only once."""
     if not self._is_checked:
       check_is_repeatable(self)
       self._is_checked = True
+
+  def for_split(self, split: str) -> "SimulatedTask":
+    """Returns the task that draws that split's problems."""
+    self.check()
     return self
 
   def sample(

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from mvot_jax.environments.gym import names, registry, traits
+from mvot_jax.environments.gym.lists import SEEDS
 from mvot_jax.environments.gym.player import Play, Player, ignores_its_seed, is_same
 from mvot_jax.environments.gym_simulator import CHANCE, GymSimulator
 from mvot_jax.environments.protocol import Frame
@@ -38,7 +39,7 @@ def check_is_firm(
   """
   player = simulator.player
   twin_of = {a: b for group in twins for a, b in itertools.pairwise(group)}
-  for luck, (seed, moves) in enumerate(trials):
+  for luck, (seed, moves) in enumerate(trials, SEEDS):  # No seed has such luck of its own.
     twin = twin_of.get(seed, seed)
     # A picture may hide part of the state, as CartPole's does its speed. That is not chance.
     starts = [player.after(each, ()).observation for each in (seed, twin)]

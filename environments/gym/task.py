@@ -51,10 +51,13 @@ class GymTask(SimulatedTask):
     """The same environment, with the problems of a run from before version 0.3."""
     return OriginalGymTask(self)
 
-  def for_split(self, split: str) -> "GymTask":
+  def check(self) -> None:
     if not self._is_checked:
       self._check_environment()
-      super().for_split(split)
+    super().check()
+
+  def for_split(self, split: str) -> "GymTask":
+    self.check()
     other = copy.copy(self)  # It shares the environment, and all that is known of it.
     other._split = split  # noqa: SLF001
     return other

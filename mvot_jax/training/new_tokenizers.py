@@ -37,7 +37,7 @@ from mvot_jax.training.config import NewModelConfig
 
 _MOSAIC_SIDE, _MOSAIC_PROBLEMS, _MOSAIC_FRAMES = 128, 200, 16
 _SHAPED_PROBLEMS = 32
-_GRIDLESS_PROBLEMS = 500  # No number of them would show every cell, and they are slow to draw.
+_GRIDLESS_PROBLEMS = 300  # No number of them would show every cell, and they are slow to draw.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +48,8 @@ class Sample:
   @classmethod
   def of(cls, corpus: Corpus, seed: int, most: int) -> "Sample":
     """Draws the problems that a new model learns its tokenizers from."""
+    if tasks.is_simulated(corpus.task):  # A stored dataset of it may be from before such trials.
+      tasks.get_task(corpus.task).check()
     if not (tasks.is_simulated(corpus.task) and callable(corpus.train)):
       return cls(corpus, corpus.sample(seed, most))
     count = most if tasks.shows_grid(corpus.task) else min(most, _GRIDLESS_PROBLEMS)
@@ -137,7 +139,7 @@ def _art(samples: Sequence[Sample]) -> Art:
 
 def _pictures(sample: Sample, stretches: bool, is_lossy: bool) -> Iterator[tuple[Frame, Size]]:
   corpus = sample.corpus
-  if not tasks.shows_grid(corpus.task) or (is_lossy and not tasks.is_planning(corpus.task)):
+  if is_lossy and not (tasks.is_users_own(corpus.task) or tasks.is_planning(corpus.task)):
     pictures = tile_pictures.ends_and_middles(sample.problems)
   else:
     pictures = tile_pictures.every_kind_of_cell(corpus, sample.problems)

@@ -37,9 +37,9 @@ class Game(Line):
   def __init__(self, render_mode, frameskip, repeat_action_probability):
     super().__init__(render_mode)
 
-  def reset(self, **arguments):
+  def reset(self, seed=None, options=None):
     self.loads += 1
-    return super().reset(**arguments)
+    return super().reset(seed)
 
   def clone_state(self, include_rng):
     return self.place
@@ -54,7 +54,7 @@ gymnasium.register("Mockball-v4", Game, kwargs=dict(frameskip=1, repeat_action_p
 class Line(gymnasium.Env):
   """A walk whose goal is 12 steps to the right of its start. It may be given a fault."""
 
-  metadata = {"render_modes": ["rgb_array"], "render_fps": 1}
+  metadata = {"render_modes": ["rgb_array"], "render_fps": 1}  # noqa: RUF012
   action_space, observation_space = gymnasium.spaces.Discrete(2), gymnasium.spaces.Discrete(256)
 
   def __init__(self, render_mode, starts=1, fault=""):
@@ -216,6 +216,8 @@ def test_an_earlier_run_keeps_its_problems_its_wording_and_its_grid():
 def test_an_earlier_dataset_of_a_slippery_lake_opens(fixtures):
   (problem,) = mvot_jax.read_problems(fixtures / "v1/gym_lake")
   assert (problem.layout, problem.answer) == ({"seed": 799622490}, "0, over")
+  with pytest.raises(ValueError, match="involve chance"):
+    mvot_jax.new_model([problem])
 
 
 @pytest.mark.parametrize(

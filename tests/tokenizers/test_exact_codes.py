@@ -14,7 +14,7 @@ from mvot_jax.tokenizers.patch_vq_training import Art, train_patch_vq
 from mvot_jax.training import new_tokenizers
 from mvot_jax.training.config import NewModelConfig
 
-TINY = {"width": 8, "layers": 1, "heads": 2}
+TINY = {"width": 8, "layers": 1, "heads": 1}
 
 
 class Blink(mvot_jax.Simulator):
