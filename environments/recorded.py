@@ -45,7 +45,7 @@ def find(path: epath.Path, rules: SplitRules = SplitRules.DISJOINT) -> split_fil
     return found
   if path.is_dir():
     candidates = discovery.json_files(path)
-    known = [file for file in candidates if any(map(is_record, tables.first_records(file)))]
+    known = [file for file in candidates if any(map(_is_problem, tables.first_records(file)))]
     known += [file for each in found.values() for file in each]
     shards = discovery.with_broken_shards(candidates, known, lambda x: split_files.split_in(x.stem))
     shards = [file for file in shards if file.with_suffix(".jsonl") not in set(shards) - {file}]
@@ -67,6 +67,11 @@ def is_record(record: Any) -> bool:
 
 def sentences(text: str) -> list[str]:
   return [_tidy(part) for part in _SENTENCE_GAP.split(_checked(text)) if part.strip()]
+
+
+def _is_problem(record: Any) -> bool:
+  """Beside pictures, a `prompt` with no answer is only a caption."""
+  return is_record(record) and "answer" in layouts.lowered(record)
 
 
 def _named_after_splits(folder: epath.Path) -> dict[str, epath.Path]:

@@ -146,5 +146,7 @@ def _is_simple(record: layouts.Record) -> bool:
   """Whether it is of our format with one picture, or is meant to be."""
   if {"prompt", "image", "answer"} <= set(record):
     return True
-  has_other_pictures = "images" in record or conventions.names_files(record)
+  # With no answer, an image folder's `prompt` is only a caption.
+  is_image_folder = "answer" in record and conventions.names_files(record)
+  has_other_pictures = "images" in record or is_image_folder
   return layouts.find_layout(record) is layouts.STEPS and not has_other_pictures

@@ -22,6 +22,7 @@ sys.exit(cli.main())
 
 
 @pytest.mark.parametrize("command", ["hosted", "probe"])
+@pytest.mark.slow
 def test_it_stops_and_keeps_the_finished_replies(mvot, server, lakes, tmp_path, command):
   flags = {"model": "m", "base_url": server.url, "out": tmp_path / "out", "timeout": 9999}
   if command == "hosted":

@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 
 import numpy as np
 import published
@@ -7,11 +8,12 @@ import pytest
 from PIL import Image
 
 import mvot_jax
+from mvot_jax.experiments import cli
 
 TINY = {"width": 32, "layers": 2, "heads": 2, "batch_size": 4, "picture_side": 64}
 
 
-@pytest.mark.usefixtures("one_device")
+@pytest.mark.slow
 def test_a_small_set_is_learned_by_heart_and_written_back_in_every_layout(mvot, tmp_path):
   sets = {x: published.write_set(x, tmp_path / x).parent for x in published.LAYOUTS}
   printed = mvot("train", data=sets["zebra"], steps=150, out=tmp_path / "run", **TINY)
@@ -37,7 +39,7 @@ def test_a_small_set_is_learned_by_heart_and_written_back_in_every_layout(mvot, 
   assert np.abs(drawn - np.asarray(Image.open(io.BytesIO(true.drawn[-1])), int)).mean() < 2
 
 
-@pytest.mark.usefixtures("one_device")
+@pytest.mark.slow
 def test_chameleon_takes_smaller_pictures_and_lists_what_it_skips(mvot, chameleon, tmp_path):
   long = published.Example("Why?", [], ["because " * 2000], [], "so")
   rows = published.rows_of("inline", tmp_path, [*published.examples(), long])
@@ -81,3 +83,23 @@ def test_a_stored_model_of_a_mixture_keeps_its_tasks_and_its_tokenizers(fixtures
   )
   assert model.prompt(problem.frames[0], "up").parts[1].codes.tolist() == expected["codes"]
   assert model.with_task("interleaved-data").processor.text.encode("Ünseen ♞") == expected["ids"]
+
+
+def test_a_tokenizer_is_trained_past_a_broken_row(tmp_path, capsys):
+  rows = [*published.rows_of("conversations", tmp_path), {"messages": 3}]
+  data = published.write(rows, tmp_path / "train.jsonl")
+  sizes = ["--picture_side=8", "--patch=4", "--codes=4", "--channels=8", "--steps=0"]
+  command = ["tokenizer", "train", f"--data={data}", f"--out={tmp_path / 'vq'}", *sizes]
+  assert cli.main(command) == 1 and "--skip_broken" in capsys.readouterr().err
+  assert cli.main([*command, "--skip_broken"]) == 0
+  assert f"Skipped: {data}, line 4: " in capsys.readouterr().err
+
+
+def test_a_run_resumes_on_a_copy_of_its_data_and_refuses_other_pictures(mvot, mvot_error, tmp_path):
+  published.write_set("conversations", tmp_path / "set")
+  flags = {"steps": 0, "width": 8, "layers": 1, "heads": 2, "out": tmp_path / "run"}
+  mvot("train", data=tmp_path / "set", **flags)
+  copy = shutil.copytree(tmp_path / "set", tmp_path / "copy", copy_function=shutil.copyfile)
+  mvot("train", data=copy, **flags)
+  (copy / "pictures/1.png").write_bytes(published.picture("gold", 1))
+  assert "holds another run" in mvot_error("train", data=copy, **flags)

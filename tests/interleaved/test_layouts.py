@@ -114,12 +114,26 @@ def changed(**fields):
     ("steps", changed(prompt="x" * 200_001), "the limits are 200,000"),
   ],
 )
-def test_a_bad_row_is_named_with_its_file_and_cause(layout, change, cause, tmp_path, mvot_error):
+def test_a_bad_row_is_named_with_its_file_and_cause(layout, change, cause, tmp_path):
   rows = published.rows_of(layout, tmp_path)
   rows[1] = change(rows[1])
   path = published.write(rows, published.write_set(layout, tmp_path))
-  line = mvot_error("train", data=path, steps=0, out=tmp_path / "run")
+  with pytest.raises(ValueError, match="--skip_broken") as caught:
+    mvot_jax.read_problems(path)
+  line = str(caught.value)
   assert f"{path}, {'row' if path.suffix == '.parquet' else 'line'} 2: " in line and cause in line
+
+
+def test_every_command_that_reads_rows_stops_at_a_bad_one_in_one_line(
+  tmp_path, fixtures, mvot_error
+):
+  rows = published.rows_of("zebra", tmp_path)
+  rows[1]["reasoning_image_2"] = None
+  path = published.write(rows, tmp_path / "train.parquet")
+  for command in ("train", "show", "evaluate"):
+    flags = {"model": fixtures / "v8/model"} if command == "evaluate" else {}
+    line = mvot_error(command, data=path, out=tmp_path / command, **flags)
+    assert f"{path}, row 2: " in line and "--skip_broken" in line
 
 
 def test_a_wrong_column_a_cut_line_and_a_cut_file_are_named(tmp_path):

@@ -160,6 +160,11 @@ def test_one_file_with_rows_of_several_splits_is_refused(name, column, tmp_path)
       datasets.interleaved_files(path)
 
 
+def test_captions_do_not_make_a_dataset_of_a_folder_of_pictures(tmp_path):
+  published.write([{"file_name": "a.png", "prompt": "A cat."}], tmp_path / "metadata.jsonl")
+  assert not datasets.interleaved_files(tmp_path) and not datasets.has_splits(epath.Path(tmp_path))
+
+
 def test_a_folder_of_pictures_keeps_its_test_folder_out_of_training(tmp_path):
   def shades(**options):
     found = pictures.in_folder(epath.Path(tmp_path), **options)
