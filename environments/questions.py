@@ -58,10 +58,10 @@ def read_problem(
   return simulate(rules, read_state(cells, size, agent), actions)
 
 
-def agents_in(task: str, frame: Frame, size: int) -> list[Cell]:
-  """Returns the cells of a frame that show the agent."""
+def shows_agent(task: str, tile: Frame) -> bool:
+  """Returns whether the picture of one cell has the agent on it."""
   reading = _READINGS[task]
-  return [cell for cell, kind in reading.tiles.read(frame, size).items() if reading.has_agent(kind)]
+  return any(map(reading.has_agent, reading.tiles.read(tile, 1).values()))
 
 
 def _maze(cells: _Cells, size: int, agent: Cell) -> maze.State:

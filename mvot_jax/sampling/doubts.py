@@ -1,8 +1,12 @@
 """Checks of a finished trace. The model is done before any of them runs, and sees none of them."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Bool
 
 from mvot_jax.environments import grid, questions, tasks
 from mvot_jax.environments.art import gymnasium_tiles
@@ -17,6 +21,7 @@ from mvot_jax.sampling.trace import Trace
 from mvot_jax.sequences import methods
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.sequences.template import Template
+from mvot_jax.tokenizers.patch_vq import PatchVQ
 
 
 class PlanError(ValueError):
@@ -83,15 +88,23 @@ def _read_question(
 
 def _misplaced_agent(trace: Trace, truth: Problem, processor: Processor) -> str | None:
   """Names the first drawn frame that does not show the agent where the rules put it."""
-  if not methods.draws_each_move(processor.method.name) or not processor.images.sizes:
+  images = processor.images
+  has_cell_codes = isinstance(images, PatchVQ) and not images.keeps_shape
+  if not has_cell_codes or not methods.draws_each_move(processor.method.name):
     return None
-  assert truth.focus and isinstance(truth.size, int)
+  assert truth.focus
   if len(trace.steps) != len(truth.executed):
     return f"the trace has {len(trace.steps)} steps, but the rules allow {len(truth.executed)}"
   for number, (step, focus) in enumerate(zip(trace.steps, truth.focus[1:], strict=True), 1):
-    if questions.agents_in(truth.task, step.image, truth.size) != [focus.agent]:
+    if np.argwhere(_shows_agent(truth.task, images)[step.codes]).tolist() != [list(focus.agent)]:
       return f"frame {number} is impossible: the agent must be at {list(focus.agent)} alone"
   return None
+
+
+@functools.lru_cache(8)
+def _shows_agent(task: str, images: PatchVQ) -> Bool[np.ndarray, " K"]:
+  """Returns whether each code's tile has the agent on it."""
+  return np.array([questions.shows_agent(task, tile) for tile in images.tiles])
 
 
 def _wrong_answer(trace: Trace, truth: Problem) -> str | None:

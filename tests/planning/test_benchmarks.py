@@ -83,8 +83,9 @@ def test_a_model_says_that_it_does_not_know_vsps_art(vsp, mvot_error, tmp_path):
   assert "unlike this model's training pictures" in line and "--art=gymnasium" in line
 
 
+@pytest.mark.slow
 def test_a_model_trained_in_gymnasiums_art_takes_vsps_pictures(
-  vsp, vprl, mvot, tmp_path, one_device
+  vsp, vprl, mvot, tmp_path, few_samples
 ):
   tiny = {"steps": 0, "sizes": 3, "width": 8, "heads": 1, "layers": 1, "out": tmp_path / "run"}
   mvot("train", task="frozenlake-plan", art="gymnasium", hold_out=f"{vsp},{vprl}", **tiny)
@@ -93,7 +94,8 @@ def test_a_model_trained_in_gymnasiums_art_takes_vsps_pictures(
   assert [scores[x] for x in ("benchmark", "frames", "count", "refused")] == ["VSP", "given", 2, 0]
 
 
-def test_the_shipped_planners_solve_vprls_layouts(vprl, mvot, tmp_path, one_device):
+@pytest.mark.slow
+def test_the_shipped_planners_solve_vprls_layouts(vprl, mvot, tmp_path):
   for task, plan in [("frozenlake", 6), ("minibehavior", 5)]:
     printed = mvot("evaluate", model=f"{task}-planner", data=vprl, out=tmp_path / task)
     last = json.loads((tmp_path / task / "predictions.jsonl").read_text().splitlines()[-1])

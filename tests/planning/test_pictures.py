@@ -18,6 +18,7 @@ from mvot_jax.environments.planning.reading import read_world
 from mvot_jax.environments.planning.room import Room
 from mvot_jax.environments.planning.task import TASKS
 from mvot_jax.environments.planning.world import Scene, render
+from mvot_jax.sampling import doubts
 from mvot_jax.sequences import drafts
 
 load = functools.cache(mvot_jax.load)
@@ -110,6 +111,23 @@ def test_a_lake_starts_where_the_walker_stands(grounds):
 def test_a_maze_with_gaps_or_a_thin_wall_is_solved(fixtures, picture, plan):
   trace = load("maze-planner").solve_picture(fixtures / "pictures" / picture)
   assert trace.answer == plan and trace.replayed
+
+
+@pytest.mark.parametrize("art", ["drawn", "gymnasium"])
+def test_a_plan_is_replayed_on_the_pixels_that_a_vqgan_was_given(hub_model, art):
+  model = hub_model.with_task("frozenlake-plan")
+  lake = Lake.from_layout({"size": 3, "lake": "SHF FFF FFG"})
+  picture = render(Scene(lake, lake.first), art)
+
+  def replayed(picture):
+    given = mvot_jax.Image(picture, codes=np.zeros(model.image_tokenizer.shape, int))
+    start = model.processor.template.start((), given)
+    trace = mvot_jax.Trace(steps=(), ending="", answer="x", passes=0, plan=["right"], episode=start)
+    trace = doubts.with_replay(trace, model.processor, art)
+    return trace.replayed, trace.doubts
+
+  assert replayed(picture) == (True, ("move 1 of the plan, right, is illegal",))
+  assert replayed(255 - picture) == (False, ())
 
 
 @pytest.mark.slow

@@ -34,6 +34,7 @@ def lakes():
   return sorted(drawn, key=lambda problem: len(problem.executed))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["frozenlake", "maze", "minibehavior"])
 def test_a_shipped_planner_draws_the_true_search_on_a_grid_larger_than_it_trained_on(
   task, optimized
@@ -163,6 +164,7 @@ def test_no_model_is_given_a_method_that_does_not_fit_its_task(planner, lake_mod
       make()
 
 
+@pytest.mark.slow
 def test_moves_in_words_are_learned_by_heart(lakes, optimized):
   model = mvot_jax.new_model(chosen := lakes[:4], method="moves", width=32, layers=1)
   model = mvot_jax.Trainer(model, batch_size=4).fit(list(map(model.episode, chosen)), 300)

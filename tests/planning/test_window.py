@@ -60,6 +60,7 @@ def test_a_tree_gives_each_target_the_logits_of_its_own_sequence(model, problems
   np.testing.assert_allclose(logits[counts], np.concatenate(wanted), atol=2e-4)
 
 
+@pytest.mark.slow
 def test_the_sampler_agrees_and_a_sample_does_not_depend_on_larger_grids(model, problems):
   starts = [model.prompt(x.frames[0]).then(mvot_jax.Text("Spread. ")) for x in problems]
   sampling = {"max_parts": 1, "temperature": 0.7}

@@ -42,8 +42,9 @@ def test_a_trace_saves_as_its_filmstrip_and_as_an_animation(lake_model, problem,
 
 def test_a_filmstrip_from_generate_starts_with_the_given_picture(lake_model, problem):
   start = lake_model.prompt(problem.frames[0], problem.actions)
-  ((_, trace),) = lake_model.generate([start], max_parts=1)
-  assert not trace.steps and holds(trace.filmstrip(), problem.frames[0])
+  ((_, trace),) = lake_model.generate([start])
+  assert holds(trace.filmstrip(), problem.frames[0])
+  np.testing.assert_array_equal(trace.filmstrip(), lake_model.solve(problem).filmstrip())
   np.testing.assert_array_equal(trace.given, problem.frames[0])
 
 
