@@ -109,6 +109,7 @@ class StreamedData:
       digest=digests["train"],
       rows=train.rows,
       cuts_tests=self._cuts_tests,
+      is_large=_most_held(train) < train.rows,  # Else the first sample draws every row.
       held_out=self._held_out_in_words(held_out),
     )
     corpus = Corpus(

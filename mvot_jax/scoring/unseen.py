@@ -31,10 +31,11 @@ def training_rows(paths: Sequence[epath.Path], record: DataRecord | None) -> Che
   A short run on a large dataset draws only some of them. The others are left out as well, so that
   every model of that dataset is scored on the same rows.
   """
-  if not (paths and record and record.trained_on):
+  large = [source for source in record.sources if source.is_large] if record else []
+  if not (paths and large):
     return never
   digest = (data := Dataset(paths, skip_broken=True)).digest()
-  if not (sources := [source for source in record.sources if source.digest == digest]):
+  if not (sources := [source for source in large if source.digest == digest]):
     return never
   cuts_tests = all(source.cuts_tests for source in sources)
   return lambda problem: not (cuts_tests and data.is_cut_test(problem))

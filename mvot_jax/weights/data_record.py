@@ -86,6 +86,7 @@ class DataSource:
     digest: Changes with its contents.
     rows: How many rows there were to train on.
     cuts_tests: Of an interleaved dataset, whether a tenth of those rows were kept for the test.
+    is_large: Of such a dataset, whether the record may lack rows that training never drew.
     held_out: What was kept out of training, in words.
     sizes: Of fresh problems, their grid sizes; empty for any.
     spared: Of fresh problems, those of the train split that were held out.
@@ -97,6 +98,7 @@ class DataSource:
   digest: str = ""
   rows: int = 0
   cuts_tests: bool = False
+  is_large: bool = False
   held_out: tuple[str, ...] = ()
   sizes: tuple[str, ...] = ()
   spared: Hashes = Hashes()
@@ -128,6 +130,7 @@ class DataSource:
       digest=str(fields.get("digest", "")),
       rows=int(fields.get("rows", 0)),
       cuts_tests=bool(fields.get("cuts_tests")),
+      is_large=bool(fields.get("is_large")),
       held_out=tuple(map(str, fields.get("held_out", ()))),
       sizes=tuple(map(str, fields.get("sizes", ()))),
       spared=Hashes.from_text(fields.get("spared", "")),

@@ -108,6 +108,15 @@ def test_the_record_carries_over_into_further_training(mvot, mvot_error, sums, t
   assert "all 1 problems" in line and not (tmp_path / "again").exists()
 
 
+@pytest.mark.slow
+def test_an_adapter_keeps_its_record_when_it_is_merged(mvot, chameleon, tmp_path):
+  data = write_sums(tmp_path / "sums.jsonl", range(3))
+  mvot("train", model=chameleon / "hub", data=data, steps=0, out=tmp_path / "run")
+  mvot("convert", model=tmp_path / "run", to="hf", out=tmp_path / "merged")
+  record = mvot_jax.load(tmp_path / "merged").data_record
+  assert all(map(record.has_met, mvot_jax.read_problems(data)))
+
+
 def test_a_streams_record_has_every_turn_of_the_rows_that_were_drawn_and_no_more(
   tmp_path, monkeypatch
 ):
@@ -133,6 +142,16 @@ def test_of_its_own_large_file_only_the_tests_are_left_however_few_rows_were_dra
   chosen = unseen.select(mvot_jax.read_problems(copy), record, 0, is_training_row)
   assert {x.answer for x in chosen.problems} == {x.answer for x in tests(300)}
   assert len(record.trained_on) == 8
+
+
+def test_a_row_that_a_small_train_file_shares_with_the_tests_is_still_scored(tmp_path):
+  train = epath.Path(write_sums(tmp_path / "train.jsonl", range(5)))
+  write_sums(tmp_path / "test.jsonl", [3, 9])
+  record = record_of(data=tmp_path, out=tmp_path / "run")
+  chosen = unseen.select(
+    mvot_jax.read_problems(train), record, 0, unseen.training_rows([train], record)
+  )
+  assert [problem.answer for problem in chosen.problems] == ["4"]
 
 
 def test_a_stored_datasets_record_lists_its_train_split(mvot, tmp_path):
