@@ -9,7 +9,7 @@ import pytest
 
 COLAB = Path(__file__).parents[1] / "colab"
 TINY = {"steps": 1, "test_count": 1, "validation_rows": 1, "batch_size": 1, "mesh": "data=1"}
-NEW = TINY | {"width": 8, "layers": 1, "heads": 2, "sizes": [3]}
+NEW = TINY | {"width": 16, "layers": 1, "heads": 1, "sizes": [3]}
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_own_task_and_probe(run, server):
 @pytest.mark.slow
 def test_plan_in_pictures(run):
   rewarded = {"steps": 1, "test_count": 1, "batch_size": 1, "samples": 2, "sizes": [3]}
-  printed, shown = run("plan_in_pictures", SIZE=4, WALKS=NEW | {"heads": 1}, GRPO=rewarded)
+  printed, shown = run("plan_in_pictures", SIZE=4, WALKS=NEW, GRPO=rewarded)
   assert "A shortest path: True" in printed and "After the edit: no_path" in printed
   assert "before GRPO" in printed and shown == ["image/png", "image/gif", "image/png"]
 

@@ -13,7 +13,7 @@ from PIL import Image
 import mvot_jax
 from mvot_jax.experiments import cli
 
-TINY = {"width": 16, "layers": 1, "heads": 2}
+TINY = {"width": 16, "layers": 1, "heads": 1}
 pytestmark = pytest.mark.usefixtures("few_samples")
 
 
@@ -47,6 +47,7 @@ def test_run_learns_small_lakes_from_scratch(tmp_path):
   assert {url[:5] for url in re.findall(r'(?:src|href)="([^"]*)', page)} == {"data:"}
 
 
+@pytest.mark.slow
 def test_an_untrained_model_does_no_better_than_guessing(mvot, mvot_error, tmp_path):
   flags = {"task": "frozenlake", "sizes": 3, "test_count": 30, "out": tmp_path, **TINY}
   mvot("run", steps=0, **flags)
@@ -78,10 +79,12 @@ def test_generate_then_evaluate(mvot, mvot_error, model, tmp_path):
   mvot("evaluate", model=model, data=data, out=out)
 
 
+@pytest.mark.slow
 def test_given_frames_train_a_model_that_remembers_them(mvot, mvot_error, picture, tmp_path):
   write_episodes(tmp_path / "gym", 40, sizes=(3,))
   mvot("train", data=tmp_path / "gym", steps=0, out=tmp_path / "run", **TINY)
-  mvot("evaluate", model=tmp_path / "run/model", data=tmp_path / "gym", out=tmp_path / "run")
+  trained_on = {"data": tmp_path / "gym", "include_trained": True}
+  mvot("evaluate", model=tmp_path / "run/model", out=tmp_path / "run", **trained_on)
   scores = json.loads((tmp_path / "run/metrics.json").read_text())
   assert (scores["frames"], scores["count"], scores["refused"]) == ("given", 40, 0)
   assert scores["tokenizer_ceiling"]["exact_frames"] == 1

@@ -216,6 +216,7 @@ def test_a_run_names_its_priors_logs_its_cost_and_calls_a_logger(mvot, mvot_erro
     "test_count": 1,
   }
   flags |= {
+    "preset": "plain",
     "aimed_heads": False,
     "change_weight": 1,
     "logger": f"{tmp_path}/lines.py:note",
