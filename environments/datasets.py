@@ -197,7 +197,10 @@ def read_splits(
   skip_broken: bool = False,
   rules: SplitRules = SplitRules.DISJOINT,
 ) -> dict[str, list[Problem]]:
-  """Reads every split. The authors' layout has none, so its problems are split by their hash."""
+  """Reads every split. The authors' layout has none, so its problems are split by their hash.
+
+  Files of no split are the test if there is no other. Or else they come as a fourth split, "other".
+  """
   if frames in ARTS:
     drawn = read_splits(path, frames="drawn", task=task, skip_broken=skip_broken, rules=rules)
     return {split: in_art(problems, frames) for split, problems in drawn.items()}
@@ -211,22 +214,22 @@ def read_splits(
   if found := interleaved_files(source, frames, rules):
     data = {s: interleaved.Dataset(found[s], skip_broken, rules) for s in found}
     read = {split: list(broken_rows.skipped(each.in_order())) for split, each in data.items()}
-    return _with_others_as_tests({split: [] for split in SPLITS} | read)
+    return {split: [] for split in SPLITS} | _with_others_as_tests(read)
   found = _recorded_files(source, frames, rules) if source.is_dir() else {}
   if "train" in found or (found and rules != SplitRules.ORIGINAL):
     given = {}
     for split, paths in found.items():
       sound = broken_rows.skipped(recorded.read(paths, skip_broken))
       given[split] = _of_task(list(sound), task, paths[0])
-    return _kept_apart(given)
+    return _kept_apart(_with_others_as_tests(given))
   problems = read_problems(path, frames=frames, task=task, skip_broken=skip_broken, rules=rules)
   return _by_hash(problems)
 
 
 def _with_others_as_tests(splits: dict[str, list[Problem]]) -> dict[str, list[Problem]]:
-  """Files of no split are the test if there is no other."""
-  others = splits.pop(split_files.OTHER, [])
-  return splits | {"test": splits["test"] or others}
+  if "test" in splits:
+    return splits
+  return {"test" if name == split_files.OTHER else name: each for name, each in splits.items()}
 
 
 def _by_hash(problems: Sequence[Problem]) -> dict[str, list[Problem]]:
@@ -235,12 +238,12 @@ def _by_hash(problems: Sequence[Problem]) -> dict[str, list[Problem]]:
 
 def _kept_apart(given: Mapping[str, list[Problem]]) -> dict[str, list[Problem]]:
   """A split with no file is cut from the train file by hash. A problem in two keeps the later."""
-  others = given.get(split_files.OTHER, [])
-  found = _by_hash(given.get("train", [])) | ({"test": others} if others else {}) | dict(given)
+  found = _by_hash(given.get("train", [])) | dict(given)
   splits, taken = {}, set[str]()
-  for split in reversed(SPLITS):
-    splits[split] = [problem for problem in found[split] if problem.key not in taken]
-    taken |= {problem.key for problem in (*splits[split], *others)}
+  for split in ("test", split_files.OTHER, "validation", "train"):
+    if split in found:
+      splits[split] = [problem for problem in found[split] if problem.key not in taken]
+      taken |= {problem.key for problem in splits[split]}
   return splits
 
 

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from etils import epath
@@ -48,7 +48,8 @@ def find(path: epath.Path, rules: SplitRules = SplitRules.DISJOINT) -> split_fil
     known = [file for file in candidates if any(map(_is_problem, tables.first_records(file)))]
     known += [file for each in found.values() for file in each]
     shards = discovery.with_broken_shards(candidates, known, lambda x: split_files.split_in(x.stem))
-    shards = [file for file in shards if file.with_suffix(".jsonl") not in set(shards) - {file}]
+    twins = {file.with_suffix(".json") for file in shards if file.suffix == ".jsonl"}
+    shards = [file for file in shards if file not in twins]  # An array of the same rows.
     found = discovery.without_strangers(split_files.divide(shards, path))
   for file in found.get("train", ()):
     discovery.check_holds_one_split(file, path)
@@ -101,7 +102,7 @@ def _read_file(path: epath.Path, skip_broken: bool) -> Iterator[Problem]:
     with files.within(path):
       layouts.layout_of(firsts[0])
   with fields.noting_unknown(path) as note:
-    for row in tables.all_rows(tables.open_table(path)):
+    for row in _rows(path):
       try:
         with broken_rows.reading(row.place):
           problem = _problem(row, path, note)
@@ -112,6 +113,14 @@ def _read_file(path: epath.Path, skip_broken: bool) -> Iterator[Problem]:
           raise
         problem = broken_rows.as_problem(NAME, row.place, error)
       yield problem
+
+
+def _rows(path: epath.Path) -> Iterable[tables.Row]:
+  """Any record may spread over lines. If the JSON is broken, each line stands or falls alone."""
+  try:
+    return [tables.Row(*record) for record in files.read_records(path)]
+  except ValueError:
+    return tables.all_rows(tables.open_table(path))
 
 
 def _problem(row: tables.Row, path: epath.Path, note: fields.Note) -> Problem:

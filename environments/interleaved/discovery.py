@@ -86,7 +86,7 @@ def _find_in_folder(folder: epath.Path) -> split_files.Splits:
 
 def without_strangers(splits: split_files.Splits) -> split_files.Splits:
   """Drops the files of no split whose rows are plainly something else, such as predictions."""
-  others = splits.pop(split_files.OTHER, [])
+  others = [file for file in splits.pop(split_files.OTHER, []) if file.stat().length]
   if others := [file for file in others if not tables.columns(file) or _has_layout(file)]:
     splits[split_files.OTHER] = others
   return splits

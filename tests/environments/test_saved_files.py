@@ -69,8 +69,13 @@ def test_a_command_prints_the_warning_as_one_line(capsys, tmp_path):
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl", "A.JSON"])
 @pytest.mark.parametrize(
   "text",
-  [json.dumps(RECORDS), json.dumps(RECORDS, indent=2), as_lines(RECORDS)],
-  ids=["array", "indented array", "lines"],
+  [
+    json.dumps(RECORDS),
+    json.dumps(RECORDS, indent=2),
+    as_lines(RECORDS),
+    as_lines(RECORDS[:2]) + json.dumps(RECORDS[2], indent=2),
+  ],
+  ids=["array", "indented array", "lines", "lines, the last one indented"],
 )
 def test_one_array_reads_like_json_lines(tmp_path, name, text):
   wanted = read_problems(saved(tmp_path / "lines.jsonl", as_lines(RECORDS)))

@@ -23,10 +23,18 @@ def test_a_small_set_is_learned_by_heart_and_written_back_in_every_layout(mvot, 
   )
   model = mvot_jax.load(tmp_path / "run")
   for folder in sets.values():
-    scores = mvot_jax.evaluate(model, mvot_jax.read_problems(folder))["scores"]
+    scores = mvot_jax.evaluate(model, mvot_jax.read_problems(folder), include_trained=True)[
+      "scores"
+    ]
     assert [scores[x] for x in ("correct", "same_words", "same_pictures")] == [1, 1, 1]
 
-  mvot("evaluate", model=tmp_path / "run", data=sets["inline"], out=tmp_path / "scores")
+  mvot(
+    "evaluate",
+    model=tmp_path / "run",
+    data=sets["inline"],
+    include_trained=True,
+    out=tmp_path / "scores",
+  )
   page = (tmp_path / "scores/report.html").read_text()
   assert "&lt;b&gt;colour" in page and "<b>colour" not in page
   true, paths = published.examples()[1], [tmp_path / "a.png", tmp_path / "b.jpg"]

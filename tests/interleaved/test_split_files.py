@@ -131,6 +131,7 @@ def test_a_simple_row_that_another_file_repeats_is_not_trained_on(tmp_path):
     [1],
     [4, 5, 6, 7, 8],
   ]
+  assert answers(splits["other"]) == [2, 3]
   assert len(datasets.read_splits(tmp_path, rules=SplitRules.ORIGINAL)["train"]) == 7
 
 
@@ -138,6 +139,7 @@ def test_a_simple_row_that_another_file_repeats_is_not_trained_on(tmp_path):
 def test_other_files_beside_the_splits_are_passed_over(row, tmp_path):
   write_files(row, tmp_path, {"train.jsonl": range(3), "__MACOSX/test.jsonl": [7]})
   published.write([{"id": 1, "predicted": "A"}], tmp_path / "predictions.jsonl")
+  (tmp_path / "rejected.jsonl").touch()
   (tmp_path / "dataset_info.json").write_text(json.dumps({"mine": {"file_name": "train.jsonl"}}))
   assert answers(mvot_jax.read_problems(tmp_path)) == [0, 1, 2]
 
