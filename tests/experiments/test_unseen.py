@@ -81,6 +81,7 @@ def test_a_renamed_shuffled_and_extended_file_with_a_broken_row(mvot, mvot_error
   assert metrics(tmp_path / "scores")["skipped"] == 1
 
 
+@pytest.mark.slow
 def test_with_no_row_left_it_refuses_and_names_the_way_out(mvot, mvot_error, sums, tmp_path):
   trained = [n for n in range(40) if str(n + 1) not in answers(sums / "run")][:3]
   flags = {"model": sums / "run", "data": write_sums(tmp_path / "a.jsonl", trained)}
@@ -191,6 +192,11 @@ def test_after_fresh_problems_every_problem_is_scored_with_the_unseen_figure_bes
   assert mvot_jax.evaluate(lake_model, problems)["maybe_trained_on"] == 3
 
 
+def test_a_selection_of_nothing_is_refused(lakes):
+  with pytest.raises(ValueError, match=r"all 24 problems.*--include_trained"):
+    unseen.select(lakes, DataRecord(trained_on=Hashes.of(lakes)))
+
+
 def test_a_public_benchmark_stays_whole(lakes):
   record = DataRecord(trained_on=Hashes.of(lakes[:5]))
   assert unseen.select(lakes, record).problems == lakes[5:]
@@ -264,6 +270,7 @@ def test_a_half_done_run_of_0_2_resumes_on_its_rows_and_its_leaked_tests_are_lef
   assert answers(out / "a") == {"8"} and metrics(out / "a")["left_out"] == 2
 
 
+@pytest.mark.slow
 def test_a_model_of_0_2_evaluates_again_into_its_old_folder(mvot, fixtures, tmp_path):
   stored = fixtures / "original_splits"
   out = shutil.copytree(stored / "scores", tmp_path / "scores")
