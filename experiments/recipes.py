@@ -12,6 +12,7 @@ from mvot_jax.environments import datasets
 from mvot_jax.experiments import presets
 from mvot_jax.experiments.training_data import Found, run_folder
 from mvot_jax.experiments.training_flags import TrainingFlags
+from mvot_jax.model.grid_positions import LEAST_COUPLED_HEAD_DIM
 from mvot_jax.sequences import methods
 from mvot_jax.training import runs
 from mvot_jax.training.config import TrainConfig
@@ -115,6 +116,8 @@ def _takes_a_window(
   if job.preset == "plain" or job.window == 0 or job.end_rows is False:
     return False
   if any(getattr(job, flag) for flag in _FLAGS_THAT_RULE_OUT_A_WINDOW):
+    return False
+  if (job.width or TrainConfig.width) // (job.heads or TrainConfig.heads) < LEAST_COUPLED_HEAD_DIM:
     return False
   problems = [problem for split in found.splits.values() for problem in split]
   if job.data and (found.frames or datasets.default_frames(problems)) == "given":

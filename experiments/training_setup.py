@@ -108,7 +108,9 @@ def set_up(job: TrainingFlags, default_task: str = "") -> Setup:
   if "," in job.task and not job.mix and not to_path(job.task.rpartition(":")[0] or ",").exists():
     job = dataclasses.replace(job, task="", mix=job.task)
   if job.mix:
-    shares = {name: getattr(job, name) or 0.0 for name in ("unusual_share", "restart_share")}
+    shares: dict[str, Any] = {
+      name: getattr(job, name) or 0.0 for name in ("unusual_share", "restart_share")
+    }
     return _set_up_mixture(dataclasses.replace(job, **shares), index, images)
   found = training_data.find(job, index, default_task)
   config = recipes.read_config(found.job, {found.task: found}, index)

@@ -21,6 +21,7 @@ from mvot_jax.model.config import TransformerConfig
 SPATIAL_PAIRS = 3  # Of a head's channels: the row, the column, and a constant that only cells have.
 # Turns of a step. Together they tell any two steps of a list apart, and neighbours best.
 STEP_ANGLES = 2 * np.pi / np.array([5, 40], np.float32)
+LEAST_COUPLED_HEAD_DIM = 2 * (SPATIAL_PAIRS + len(STEP_ANGLES) + 2)
 _NOWHERE = -1
 _USUAL_KEYS = 64
 
@@ -90,8 +91,10 @@ class CoupledConfig(GridConfig):
   def __post_init__(self) -> None:
     super().__post_init__()
     object.__setattr__(self, "step_tokens", tuple(self.step_tokens))  # JSON has only lists.
-    if self.head_dim < (least := 2 * (SPATIAL_PAIRS + len(STEP_ANGLES) + 2)):
-      raise ValueError(f"coupled_steps needs heads of {least} channels or more: {self.head_dim}")
+    if self.head_dim < LEAST_COUPLED_HEAD_DIM:
+      raise ValueError(
+        f"coupled_steps needs heads of {LEAST_COUPLED_HEAD_DIM} channels or more: {self.head_dim}"
+      )
 
   def time_frequencies(self) -> Float[np.ndarray, " N"]:
     return np.eye(self.head_dim // 2 - SPATIAL_PAIRS, dtype=np.float32)[len(STEP_ANGLES)]

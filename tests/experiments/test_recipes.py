@@ -40,6 +40,8 @@ def test_mvot_has_a_window_and_coupled_steps_by_default(resolve, task):
     {"window": 0},
     {"end_rows": False},
     {"lossy_codes": 64},
+    {"heads": 8},
+    {"width": 16, "heads": 2},
     {"method": "cot"},
     {"method": "interleaved"},
     {"image_tokenizer": "own.py:Tiles"},
