@@ -36,7 +36,6 @@ from mvot_jax.training.config import TrainConfig
 from mvot_jax.weights.data_record import DataRecord
 
 _GENERATED_PROBLEMS = 5000  # For epochs of a task that the paper lacks.
-_UNTRAINED = ("validation", "test")
 _OF_ONE_SOURCE = (
   "data",
   "frames",
@@ -164,11 +163,11 @@ def read_parts(parts: Mapping[str, Found], config: TrainConfig) -> list[Source]:
   if first.rules == SplitRules.ORIGINAL:
     return [_source(name, found, config, hold_out, HeldOut()) for name, found in parts.items()]
   others = _kept_by_any(list(parts.values()), hold_out)
-  stored = [found.splits.get(split, ()) for found in parts.values() for split in _UNTRAINED]
+  stored = [problem for found in parts.values() for problem in _all(_untrained(found.splits))]
   sources = []
   for name, found in parts.items():
     # A simulator is told which problems not to draw. Files are read, and then checked.
-    spared = [] if found.job.data else [x for each in stored for x in each if x.task == found.task]
+    spared = [] if found.job.data else [x for x in stored if x.task == found.task]
     sources.append(_source(name, found, config, [*hold_out, *spared], others))
   return sources
 
@@ -179,11 +178,11 @@ def _kept_by_any(parts: Sequence[Found], hold_out: Sequence[Problem]) -> HeldOut
   has_both = {recorded.NAME, traces.NAME} <= formats  # Each has keys of its own for a prompt.
 
   def of_splits(splits: Mapping[str, Sequence[Problem]]) -> HeldOut:
-    return HeldOut.of_splits(
-      {split: with_rows(splits[split]) if has_both else splits[split] for split in _UNTRAINED}
-    )
+    if has_both:
+      splits = {split: with_rows(problems) for split, problems in _untrained(splits).items()}
+    return HeldOut.of_splits(splits)
 
-  kept = [of_splits({"test": hold_out, "validation": ()})]
+  kept = [of_splits({"test": hold_out})]
   for found in parts:
     if found.streamed:
       kept.append(found.rows.held_out())
@@ -311,6 +310,10 @@ def _read_answers(text: Listed, task: Task) -> dict[str, float] | None:
     wanted = f"{len(letters)} positive whole numbers" if letters else "no weights"
     raise ValueError(f"broad_answers takes {wanted} for {task.NAME}; got {text!r}")
   return dict(zip(letters, map(float, parts), strict=True))
+
+
+def _untrained(splits: Mapping[str, Sequence[Problem]]) -> dict[str, Sequence[Problem]]:
+  return {split: problems for split, problems in splits.items() if split != "train"}
 
 
 def _all(splits: Mapping[str, Sequence[Problem]]) -> list[Problem]:

@@ -9,6 +9,7 @@ from mvot_jax.environments.interleaved import keys
 from mvot_jax.environments.interleaved import task as traces
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.environments.sampling import split_of
+from mvot_jax.environments.split_files import OTHER
 
 Check = Callable[[Problem], bool]
 
@@ -30,7 +31,9 @@ class HeldOut(NamedTuple):
 
   @classmethod
   def of_splits(cls, splits: Mapping[str, Sequence[Problem]]) -> "HeldOut":
-    tests, validation = ({x.key for x in splits.get(s, ())} for s in ("test", "validation"))
+    """Returns the checks for stored problems. Those in files of no split count as tests."""
+    tests = {x.key for split in ("test", OTHER) for x in splits.get(split, ())}
+    validation = {problem.key for problem in splits.get("validation", ())}
     return cls(shows_one_of(tests), shows_one_of(validation))
 
   @classmethod

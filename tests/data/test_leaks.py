@@ -150,6 +150,16 @@ def test_tests_that_are_cut_by_hash_are_kept_out_of_the_other_parts(
   assert tests and not tests & trained and len(tests | trained) == 60
 
 
+def test_a_simple_file_of_no_split_is_kept_out_of_an_interleaved_part(tmp_path):
+  chats = [[Question(f"How many of {n}?", COLOURS[0])] for n in range(12)]
+  for name, rows in {"train": chats[:8], "test": chats[8:9], "heldout": chats[9:10]}.items():
+    write(tmp_path / f"a/{name}.jsonl", list(map(simple_row, rows)))
+  write(tmp_path / "b/train.jsonl", list(map(chat_row, chats[8:])))
+  job = commands.TrainJob(mix=f"{tmp_path}/a,{tmp_path}/b", method="direct", out=tmp_path / "run")
+  trained = set_up(job).sources[1].corpus.sample(0, 4)
+  assert set(map(chat_of, trained)) == set(map(tuple, chats[10:]))
+
+
 def test_a_simulator_and_a_stored_dataset_keep_each_others_tests_out(mvot, tmp_path):
   def prompts(problems):
     return {(x.frames[0].tobytes(), x.executed) for x in problems}
