@@ -199,8 +199,7 @@ class Trainer:
     if not (callable(source) or isinstance(source, Batch)):
       source = list(source)
     draw = source if callable(source) else self._shuffled(source)
-    if not isinstance(validation, Batch | Episode):
-      validation = list(validation)
+    validation = _listed(validation)
     held_out = self._batches(validation, self._batch_size) if validation else []
     self._begin({"episodes": source, "validation_episodes": validation or None}, steps)
     return self._fit(draw, steps, held_out, keep_last, on_log, on_checkpoint)
@@ -276,7 +275,7 @@ class Trainer:
     bar.set_postfix({name: f"{figures[name]:.4f}"}, refresh=False)
 
   def _updated(self, data: Data) -> tuple[TrainState, Figures]:
-    data = data if isinstance(data, Batch | Episode) else list(data)  # type: ignore[assignment]
+    data = _listed(data)
     batches = self._batches(data)
     self.data_log.note(data)
     if self._meter:
@@ -295,8 +294,7 @@ class Trainer:
 
   def _batches(self, data: Data, size: int = 0) -> list[Batch]:
     """Episodes get empty rows beside them, so that the devices can share them evenly."""
-    items: list[Any] = [data] if isinstance(data, Batch | Episode) else list(data)
-    if not items:
+    if not (items := _listed(data)):
       raise ValueError("a step needs one or more episodes")
     if all(isinstance(item, Batch) for item in items):
       return items
@@ -402,6 +400,10 @@ class Trainer:
     if hosts.is_first():
       outputs.claim(out, "train", settings, ())
     hosts.wait_for_all("claimed the folder")
+
+
+def _listed(data: Data) -> list[Any]:
+  return [data] if isinstance(data, Batch | Episode) else list(data)
 
 
 def _begun_with(out: epath.Path) -> dict[str, Any]:
