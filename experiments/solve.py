@@ -12,6 +12,7 @@ from mvot_jax.environments import files, sampling
 from mvot_jax.environments.interleaved import task as traces
 from mvot_jax.environments.mathworld import task as mathworld
 from mvot_jax.environments.protocol import Frame, Problem
+from mvot_jax.environments.split_rules import SplitRules
 from mvot_jax.environments.tasks import get_task, is_planning
 from mvot_jax.episode import size_name, verdict
 from mvot_jax.experiments import launch_record
@@ -129,5 +130,7 @@ def _drawn_problem(model: Model, seed: int) -> Problem:
   has_its_own = model.task == mathworld.NAME or len(model.tasks) > 1
   sizes = () if has_its_own else model.processor.images.sizes
   count = len(sizes) + 3 if is_planning(model.task) else 1  # Or it may be over in one move.
-  drawn = sampling.draw_split(get_task(model.task), "test", count, seed, sizes)
+  # A model from before version 0.3 may be of an environment whose new problems are refused.
+  rules = SplitRules.DISJOINT if model.data_record else SplitRules.ORIGINAL
+  drawn = sampling.draw_split(get_task(model.task, rules), "test", count, seed, sizes)
   return max(drawn, key=lambda problem: len(problem.executed)).with_frames(model.frames)
