@@ -199,7 +199,7 @@ class Trainer:
     if not (callable(source) or isinstance(source, Batch)):
       source = list(source)
     draw = source if callable(source) else self._shuffled(source)
-    validation = _listed(validation)
+    validation = _listed(validation or ())
     held_out = self._batches(validation, self._batch_size) if validation else []
     self._begin({"episodes": source, "validation_episodes": validation or None}, steps)
     return self._fit(draw, steps, held_out, keep_last, on_log, on_checkpoint)
