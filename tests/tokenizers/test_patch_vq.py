@@ -65,7 +65,9 @@ def test_jpeg_and_rescaling_change_no_code(name, options):
     np.testing.assert_array_equal(codes, tokenizer.encode_frame(frame))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+  "name", [*(pytest.param(name, marks=pytest.mark.slow) for name in NAMES[:2]), NAMES[2]]
+)
 def test_other_art_and_other_tasks_are_refused(name, tmp_path):
   write_episodes(tmp_path, 8)
   strangers = [p.frames[0] for other in NAMES if other != name for p in learned(other)[1][:4]]
