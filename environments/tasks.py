@@ -52,8 +52,7 @@ def _add(simulator: Simulator, given: str) -> str:
 def get_task(name: str, rules: SplitRules = SplitRules.DISJOINT) -> Any:
   """Returns a `Task` or a `PlanningTask`, which draws the problems of a run under `rules`."""
   if task := _imported.get(name) or _BUILT_IN.get(letters(name)):
-    is_original = rules is SplitRules.ORIGINAL and isinstance(task, GymTask)
-    return task.original if is_original else task
+    return task.original if isinstance(task, GymTask) and rules is SplitRules.ORIGINAL else task
   if _of_files(name):
     raise ValueError("problems from JSON Lines or parquet have no simulator to draw more with")
   if found := registry.find(name):

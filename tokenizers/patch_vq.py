@@ -95,7 +95,7 @@ class PatchVQ:
 
   def find_grid(self, frame: Frame) -> tuple[Int[np.ndarray, "h w"], Frame, int]:
     """Returns the codes of a square grid, the part of the picture that it fills, and its size."""
-    errors = []
+    errors: list[float] = []
     for crop, sizes in self._crops(frame):
       size, codes, error = self._best_grid(crop, sizes)
       if not errors and error > EXACT_ERROR:

@@ -62,6 +62,7 @@ def is_minigrid(env: Any) -> bool:
 def own_grid(env: Any, picture: Frame) -> Size | None:
   """Returns the rows and columns of cells that the picture shows, if the environment tells."""
   own, (height, width) = env.unwrapped, picture.shape[:2]
+  told: list[Any]
   if is_minigrid(env):  # It may show only what the agent sees.
     told = [(height // own.tile_size, width // own.tile_size)]
   else:
