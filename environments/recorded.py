@@ -18,7 +18,7 @@ from mvot_jax.environments import (
   simulation,
   split_files,
 )
-from mvot_jax.environments.interleaved import discovery, layouts, tables
+from mvot_jax.environments.interleaved import discovery, keys, layouts, tables
 from mvot_jax.environments.protocol import Frame, Problem, Wording, checked_answer
 from mvot_jax.environments.sampling import SPLITS
 from mvot_jax.environments.split_rules import SplitRules
@@ -139,11 +139,14 @@ def _problem(row: tables.Row, path: epath.Path, note: fields.Note) -> Problem:
       words.append(_step_text(_text(step, "text")))
       captions.append(_step_text(_text(step, "caption")) if step.get("caption") else "")
       paths.append(_picture_path(folder, _text(step, "image")))
-  pixels = hashlib.sha256(files.read_picture(paths[0], shrink=True).tobytes()).hexdigest()
-  return Problem(
+  picture = files.read_picture(paths[0], shrink=True)
+  prompt_key = keys.key_of([*" ".join(prompt).split(layouts.IMAGE_MARK), lambda: picture])
+  return keys.RowProblem(
     id=str(record.get("id", f"{path.stem}-{row.number}")),
     task=NAME,
-    key=simulation.problem_key(pixels, prompt),
+    key=simulation.problem_key(hashlib.sha256(picture.tobytes()).hexdigest(), prompt),
+    prompt_key=prompt_key,
+    opening_key=prompt_key,
     actions=tuple(prompt),
     answer=checked_answer(_tidy(_answer(record))),
     frames=simulation.LazyFrames(functools.partial(_read_frame, row.place), paths),

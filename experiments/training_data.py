@@ -10,7 +10,7 @@ from typing import Any
 from etils import epath
 
 from mvot_jax.data.corpus import Corpus
-from mvot_jax.data.held_out import HeldOut, with_rows
+from mvot_jax.data.held_out import HeldOut
 from mvot_jax.data.sources import (
   fresh_corpus,
   generated_corpus,
@@ -153,7 +153,8 @@ def _find(
 
 def read_source(name: str, found: Found, config: TrainConfig) -> Source:
   """Returns the source of a run that has only one."""
-  return _source(name, found, config, _hold_out(found, is_mixed=False), HeldOut())
+  hold_out = _hold_out(found, is_mixed=False)
+  return _source(name, found, config, hold_out, HeldOut.of_splits({"test": hold_out}))
 
 
 def read_parts(parts: Mapping[str, Found], config: TrainConfig) -> list[Source]:
@@ -174,23 +175,15 @@ def read_parts(parts: Mapping[str, Found], config: TrainConfig) -> list[Source]:
 
 def _kept_by_any(parts: Sequence[Found], hold_out: Sequence[Problem]) -> HeldOut:
   """Returns what the parts of a mixture, and `--hold_out`, keep out of training."""
-  formats = {each.task for each in parts} | {problem.task for problem in hold_out}
-  has_both = {recorded.NAME, traces.NAME} <= formats  # Each has keys of its own for a prompt.
-
-  def of_splits(splits: Mapping[str, Sequence[Problem]]) -> HeldOut:
-    if has_both:
-      splits = {split: with_rows(problems) for split, problems in _untrained(splits).items()}
-    return HeldOut.of_splits(splits)
-
-  kept = [of_splits({"test": hold_out})]
+  kept = [HeldOut.of_splits({"test": hold_out})]
   for found in parts:
     if found.streamed:
       kept.append(found.rows.held_out())
     elif found.job.data:
-      kept.append(of_splits(found.splits))
+      kept.append(HeldOut.of_splits(found.splits))
     else:
       kept.append(HeldOut.of_simulator(found.task))
-  return HeldOut.of_all(kept).in_either_format() if has_both else HeldOut.of_all(kept)
+  return HeldOut.of_all(kept)
 
 
 def _source(

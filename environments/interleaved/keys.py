@@ -21,10 +21,11 @@ _LONGEST_EXCERPT = 4  # In given turns.
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RowProblem(Problem):
-  """A problem of an interleaved dataset. It may be a later turn of a chat.
+  """A problem from a row of a user's file. It may be a later turn of a chat.
 
   Attributes:
-    prompt_key: The key of its prompt. `key` is another one only under `SplitRules.ORIGINAL`.
+    prompt_key: The key of its prompt, whatever the file's format. `key` is another one in simple
+      JSON Lines, and under `SplitRules.ORIGINAL`.
     opening_key: The key of the row's first problem. A split by hash keeps a chat whole by it.
     inner_keys: The keys of the other prompts that its own prompt shows.
   """

@@ -1,12 +1,9 @@
 """What a source keeps for its tests and its validation, so that no source trains on it."""
 
-import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from mvot_jax.environments import recorded
 from mvot_jax.environments.interleaved import keys
-from mvot_jax.environments.interleaved import task as traces
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.environments.sampling import split_of
 from mvot_jax.environments.split_files import OTHER
@@ -32,8 +29,8 @@ class HeldOut(NamedTuple):
   @classmethod
   def of_splits(cls, splits: Mapping[str, Sequence[Problem]]) -> "HeldOut":
     """Returns the checks for stored problems. Those in files of no split count as tests."""
-    tests = {x.key for split in ("test", OTHER) for x in splits.get(split, ())}
-    validation = {problem.key for problem in splits.get("validation", ())}
+    tests = {keys.prompt_key(x) for split in ("test", OTHER) for x in splits.get(split, ())}
+    validation = set(map(keys.prompt_key, splits.get("validation", ())))
     return cls(shows_one_of(tests), shows_one_of(validation))
 
   @classmethod
@@ -54,25 +51,7 @@ class HeldOut(NamedTuple):
   def bars_training(self, problem: Problem) -> bool:
     return self.shows_test(problem) or self.shows_validation(problem)
 
-  def in_either_format(self) -> "HeldOut":
-    """Returns checks that also know a problem of simple JSON Lines as an interleaved row."""
-    return HeldOut(
-      lambda problem: any(map(self.shows_test, with_rows([problem]))),
-      lambda problem: any(map(self.shows_validation, with_rows([problem]))),
-    )
-
 
 def shows_one_of(held: set[str]) -> Check:
   """Returns a check for the prompts that have these keys."""
   return lambda problem: not held.isdisjoint(keys.shown_keys(problem))
-
-
-def with_rows(problems: Iterable[Problem]) -> list[Problem]:
-  """Returns the problems, and those of simple JSON Lines once more as interleaved rows."""
-  given = list(problems)
-  return given + [_as_row(problem) for problem in given if problem.task == recorded.NAME]
-
-
-def _as_row(problem: Problem) -> Problem:
-  key = keys.key_of([" ".join(problem.actions), lambda: problem.frames[0]])
-  return dataclasses.replace(problem, task=traces.NAME, key=key)

@@ -15,6 +15,7 @@ from mvot_jax.environments.interleaved import task
 from mvot_jax.environments.interleaved.dataset import Dataset
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.environments.split_rules import SplitRules
+from mvot_jax.environments.tasks import is_of_files
 from mvot_jax.weights.data_record import LISTED, DataRecord, DataSource, Hashes, hashes_of
 
 _HELD_BYTES, _HELD_ROWS = 2**27, (32, 2000)
@@ -96,7 +97,7 @@ class StreamedData:
       for problem, row in train.shuffled_rows(seed, first):
         passed = passed + 1 if is_barred(problem) else 0
         if passed > 2 * train.rows:
-          raise ValueError(f"{train.paths[0]}: every row is also a test, or is held out")
+          raise ValueError(self._why_no_row_is_left())
         if not passed:
           drawn.update(hashes_of(x) for x in row if x is problem or not is_barred(x))
           yield problem
@@ -142,6 +143,12 @@ class StreamedData:
     own = HeldOut(train.shows_cut_test if self._cuts_tests else never, shows_one_of(held))
     return HeldOut.of_all([own, others]).bars_training
 
+  def _why_no_row_is_left(self) -> str:
+    cause = f"{self._train.paths[0]}: every row is also a test, or is held out"
+    if names := [each.paths[0].name for each in self._data.values() if each is not self._train]:
+      cause += f"; no prompt of {' or '.join(names)} is trained on, even as one turn of a chat"
+    return f"{cause}; give training rows that ask other questions"
+
   def _cut_tests(self) -> Check:
     """Returns the check for the tests that are cut by hash.
 
@@ -152,7 +159,7 @@ class StreamedData:
     if not self._cuts_tests:
       return never
     if train.rows > _SEARCHED_ROWS or train.rows * train.row_bytes > _SEARCHED_BYTES:
-      return lambda problem: problem.task == task.NAME and train.shows_cut_test(problem)
+      return lambda problem: is_of_files(problem.task) and train.shows_cut_test(problem)
     return shows_one_of({x.key for x in train.in_order() if train.is_cut_test(x)})
 
   def _validation(self, seed: int, held_out: Collection[str], others: HeldOut) -> list[Problem]:

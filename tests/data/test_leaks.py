@@ -173,3 +173,28 @@ def test_a_simulator_and_a_stored_dataset_keep_each_others_tests_out(mvot, tmp_p
   fresh, stored = (source.corpus for source in setup.sources)
   assert prompts(stored.train) == prompts(mvot_jax.read_problems(data / "train.jsonl")[150:160])
   assert not prompts(fresh.sample(0, 500)) & prompts(mvot_jax.read_problems(data))
+
+
+def test_a_file_of_chats_is_held_out_of_simple_json_lines(tmp_path):
+  chats = [[Question(f"How many of {n}?", COLOURS[0])] for n in range(6)]
+  for name, rows in {"train": chats[:4], "val": chats[4:5], "test": chats[5:]}.items():
+    write(tmp_path / f"a/{name}.jsonl", list(map(simple_row, rows)))
+  write(held := tmp_path / "held.jsonl", [chat_row(chats[0])])
+  job = commands.TrainJob(data=tmp_path / "a", hold_out=str(held), method="direct", out=tmp_path)
+  assert set(map(chat_of, set_up(job).corpus.train)) == set(map(tuple, chats[1:4]))
+
+
+def test_a_line_break_does_not_make_another_prompt_of_a_simple_test(tmp_path):
+  prompts = {"train": ["How many\nof 1?", "Why?"], "val": ["Who?"], "test": ["How many of 1?"]}
+  for name, texts in prompts.items():
+    write(tmp_path / f"a/{name}.jsonl", [simple_row([Question(x, COLOURS[0])]) for x in texts])
+  job = commands.TrainJob(data=tmp_path / "a", method="direct", out=tmp_path)
+  assert [problem.actions for problem in set_up(job).corpus.train] == [("Why?",)]
+
+
+def test_the_refusal_of_a_run_with_no_row_left_names_the_held_out_file(tmp_path):
+  first, second = (Question(f"How many of {n}?", COLOURS[0]) for n in range(2))
+  write(tmp_path / "a/train.jsonl", [chat_row([first, second])])
+  write(tmp_path / "a/source.jsonl", [chat_row([first])])
+  with pytest.raises(ValueError, match=r"no prompt of source\.jsonl is trained on"):
+    set_up(commands.TrainJob(data=tmp_path / "a", out=tmp_path))
