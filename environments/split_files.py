@@ -12,10 +12,11 @@ from typing import Any
 import yaml
 from etils import epath
 
-from mvot_jax.environments import files
+from mvot_jax.environments import fields, files
 
 OTHER = "other"  # Files of no split, beside some that are named train. They are never trained on.
 _EVAL, _HELD_OUT = "eval", "heldout"  # These are the test, unless another file is.
+_UNKNOWN = "unknown"  # A README's split whose name is none of these words.
 _WORDS = {
   **dict.fromkeys(("train", "training"), "train"),
   **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
@@ -159,18 +160,32 @@ def _configured_splits(
   if not named or not readme.exists():
     return found
   relative = {path: "/".join(names_below(path, root)) for path in named}
-  with files.located(f"{readme}: configs"):
+  with files.within(f"{readme}: configs"):
     configs = _configs(readme)
     defaults = [x for x in configs if x.get("default") or x.get("config_name") == "default"]
     for config in defaults or configs:
-      for split, pattern in _patterns(config):
-        if not isinstance(pattern, str):
-          raise ValueError(f"expected a file's name or a pattern; got {pattern!r:.60}")
+      for stated, pattern in _patterns(config):
         matches = _glob_matcher(f"{config.get('data_dir') or ''}/{pattern}").fullmatch
         for path in (path for path in named if matches(relative[path])):
-          if not is_held_out(found.get(path)):
-            found[path] = named[path] if split is None else split_in(split)
-  return found
+          split = named[path] if stated is None else split_in(stated) or _UNKNOWN
+          if not is_held_out(split):
+            split = _plainly_held_out(config, pattern, relative[path]) or split
+          if path not in found or _precedence(split) > _precedence(found[path]):
+            found[path] = split
+  return {path: None if split == _UNKNOWN else split for path, split in found.items()}
+
+
+def _plainly_held_out(config: Mapping[str, Any], pattern: str, path: str) -> str | None:
+  """Returns the split of a config named `test`, or of a `test.jsonl` that a wildcard sweeps up."""
+  *folders, name = path.split("/")
+  swept = [x for x in (*folders, name.partition(".")[0]) if x not in re.split("[/.]", pattern)]
+  names = filter(_is_only_a_split, [str(config.get("config_name")), *swept])
+  return next(filter(is_held_out, map(split_in, names)), None)
+
+
+def _precedence(split: str | None) -> int:
+  """A file that several patterns match goes to a held-out split before it goes to training."""
+  return {None: 0, "train": 1, _UNKNOWN: 2}.get(split, 3)
 
 
 def _configs(readme: epath.Path) -> list[Mapping[str, Any]]:
@@ -182,7 +197,7 @@ def _configs(readme: epath.Path) -> list[Mapping[str, Any]]:
   except yaml.YAMLError as error:
     raise ValueError(f"invalid YAML: {' '.join(str(error).split())}") from error
   configs = card.get("configs") if isinstance(card, dict) else None
-  return [config for config in configs or () if isinstance(config, dict)]
+  return [config for config in _as_list(configs) if isinstance(config, dict)]
 
 
 def _patterns(config: Mapping[str, Any]) -> Iterator[tuple[str | None, str]]:
@@ -191,10 +206,13 @@ def _patterns(config: Mapping[str, Any]) -> Iterator[tuple[str | None, str]]:
   if isinstance(entries, dict):
     entries = [{"split": split, "path": path} for split, path in entries.items()]
   for entry in _as_list(entries):
+    split = None
     if isinstance(entry, dict):
-      yield from ((str(entry["split"]), pattern) for pattern in _as_list(entry["path"]))
-    else:
-      yield None, entry
+      split, entry = str(fields.get(entry, "split")), fields.get(entry, "path")
+    for pattern in _as_list(entry):
+      if not isinstance(pattern, str):
+        raise ValueError(f"expected a file's name or a pattern; got {pattern!r:.60}")
+      yield split, pattern
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -202,13 +220,15 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _glob_matcher(pattern: str) -> re.Pattern[str]:
-  """`*` stays within a folder, and `**` does not."""
+  """`*` stays within a folder, and `**` does not. A folder's name stands for all its files."""
   wildcards = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
   pattern = "/".join(part for part in pattern.split("/") if part not in ("", "."))
   pieces = []
   for index, piece in enumerate(re.split(r"(\*\*/?|[*?]|\[!?[\w-]+\])", pattern)):
     is_literal = index % 2 == 0
     pieces.append(re.escape(piece) if is_literal else wildcards.get(piece, piece.replace("!", "^")))
+  if len(pieces) == 1:
+    pieces.append("(?:/.*)?")
   try:
     return re.compile("".join(pieces))
   except re.error as error:

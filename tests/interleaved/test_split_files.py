@@ -70,6 +70,16 @@ def test_a_file_of_all_rows_is_neither_trained_on_nor_held_out(tmp_path):
       "- {config_name: one, data_dir: x}",
       {"x/a-0.jsonl": "train", "x/b-0.jsonl": "train", "val.jsonl": "other"},
     ),
+    (
+      "- data_files: [{split: challenge, path: c.jsonl}, {split: train, path: '**'}]",
+      {"x/a-0.jsonl": "train", "x/b-0.jsonl": "train", "c.jsonl": "other"}
+      | {"val.jsonl": "validation"},
+    ),
+    (
+      "- {config_name: main, data_files: [c.jsonl, {split: train, path: val.jsonl}]}\n"
+      "- {config_name: test, data_files: [{split: train, path: x/}]}",
+      {"x/a-0.jsonl": "test", "x/b-0.jsonl": "test", "c.jsonl": "other", "val.jsonl": "train"},
+    ),
   ],
 )
 def test_a_readmes_configs_give_the_splits(configs, expected, tmp_path):
