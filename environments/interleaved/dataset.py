@@ -29,7 +29,7 @@ from mvot_jax.environments.split_rules import SplitRules
 
 _WINDOW = 8  # Blocks whose rows are shuffled together.
 _NAMED_FILES = 3
-# How much of a set is searched for pictures that are given by path. A bucket is slow to ask.
+# How much of a set is searched for pictures to read whole. A bucket is slow to ask.
 _SEARCHED_ROWS, _SEARCHED_REMOTE_ROWS, _SEARCHED_BYTES = 20_000, 200, 2**27
 
 
@@ -56,7 +56,8 @@ class Dataset:
     self.paths, self._skip_broken, self._rules = paths, skip_broken, rules
     self._groups, size = list[list[_Block]](), 0
     self._reading = task.reading_for(rules)
-    for table in (tables.open_table(path, self._reading.decodes_json) for path in paths):
+    self._tables = [tables.open_table(path, self._reading.decodes_json) for path in paths]
+    for table in self._tables:
       for index, group in enumerate(table.groups):
         starts, size = range(0, group.rows, step := group.block_rows), size + group.size
         self._groups.append([_Block(table, index, n, min(step, group.rows - n)) for n in starts])
@@ -132,12 +133,16 @@ class Dataset:
     """Tells this data from other data, wherever it lies and whenever it was copied."""
     if self._rules == SplitRules.ORIGINAL:
       return original.digest(self.paths)
-    return digests.of_dataset(self.paths, list(dict.fromkeys(self._picture_paths())))
-
-  def _picture_paths(self) -> Iterator[epath.Path]:
-    """Yields the pictures that the rows give by path. Of a huge set, it yields an even sample."""
-    most_rows = _SEARCHED_REMOTE_ROWS if files.is_remote(self.paths[0]) else _SEARCHED_ROWS
+    is_remote = files.is_remote(self.paths[0])
+    most_rows = _SEARCHED_REMOTE_ROWS if is_remote else _SEARCHED_ROWS
     excess = max(1, self.rows / most_rows, self.rows * self.row_bytes / _SEARCHED_BYTES)
+    found, ends = list(dict.fromkeys(self._picture_paths(excess))), b""
+    if found and excess > 1 and not is_remote:
+      ends = digests.of_picture_ends(self._tables)
+    return digests.of_dataset(self.paths, found, ends)
+
+  def _picture_paths(self, excess: float) -> Iterator[epath.Path]:
+    """Yields the pictures that are given by path, in an even sample of one row in `excess`."""
     groups = list(filter(None, self._groups))
     chosen = groups[:: int(excess)]
     share = min(1, len(groups) / len(chosen) / excess)
