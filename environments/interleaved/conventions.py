@@ -1,6 +1,7 @@
 """What other trainers and libraries mean by a row, rewritten in the plain terms of the layouts."""
 
 import json
+import mimetypes
 import re
 from typing import Any
 
@@ -10,10 +11,12 @@ from mvot_jax.environments.interleaved.layouts import IMAGE_MARK, Record
 
 _FILE_NAME = re.compile(r"(?:(.+)_)?file_name(s?)")
 _THOUGHT_NUMBER = re.compile(r"THOUGHT ?\d{1,9} ?: ?")
+_OTHER_MARK = re.compile(r"(?i)<image|\[reasoning_image")  # Of a form that is unknown here.
 _ROLES = {"developer": "system", "function_call": "assistant", "tool_call": "assistant"}
 _ROLES |= dict.fromkeys(("function", "function_response", "tool_response", "ipython"), "tool")
 # The field by which each trainer keeps a turn out of its loss, and the value that does so.
-_LOSS_SWITCHES = {"weight": False, "loss": False, "train": False, "training": False, "masked": True}
+_LOSS_SWITCHES = dict.fromkeys(("weight", "loss", "loss_mask", "train", "training"), False)
+_LOSS_SWITCHES["masked"] = True
 _TRUTHS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
 
@@ -33,14 +36,24 @@ def names_files(record: Record) -> bool:
 
 
 def _with_named_files(record: Record) -> dict[str, Any]:
-  """In an image folder `file_name` is the column `image`, and `x_file_name` the column `x`."""
+  """In an image folder `file_name` is the column `image`, and `x_file_name` the column `x`.
+
+  Beside the row's own pictures, or as the name of a document, it only says where the row is from.
+  """
   found = dict(record)
   for name, value in record.items():
-    if match := _FILE_NAME.fullmatch(name):
-      column = match[1] or f"image{match[2]}"
-      if pictures.is_empty(found.get(column)):
-        found[column] = value
+    if not (match := _FILE_NAME.fullmatch(name)) or _names_a_document(value):
+      continue
+    rivals = [match[1]] if match[1] else ["image", "images"]
+    if all(pictures.is_empty(record.get(rival)) for rival in rivals):
+      found |= {rival: None for rival in rivals if rival in record}
+      found[match[1] or f"image{match[2]}"] = value
   return found
+
+
+def _names_a_document(value: Any) -> bool:
+  kind = mimetypes.guess_type(value)[0] if isinstance(value, str) else None
+  return bool(kind and kind.startswith(("text/", "application/")))
 
 
 def _as_list_of_objects(value: Any) -> Any:
@@ -58,9 +71,8 @@ def _as_list_of_objects(value: Any) -> Any:
 def _zebra(record: dict[str, Any]) -> Record:
   """Its authors' loader drops the thoughts' numbers, and the pictures that no mark places."""
   trace = fields.get(record, "text reasoning trace", str)
-  marks = layouts.ZEBRA_MARK.findall(f"{record.get('question')} {trace}")
-  if layouts.ZEBRA_MARK.search(trace):  # With none at all, the marks may be of a form unknown here.
-    marked = {name.lower() for name in marks}
+  marked = {x.lower() for x in layouts.ZEBRA_MARK.findall(f"{record.get('question')} {trace}")}
+  if not _OTHER_MARK.search(layouts.ZEBRA_MARK.sub("", trace)):  # Or the layout refuses the row.
     record |= {x: None for x in record if x.startswith("reasoning_image_") and x not in marked}
   return record | {"text reasoning trace": _THOUGHT_NUMBER.sub("", trace)}
 
@@ -106,6 +118,8 @@ def _turn(turn: dict[str, Any], number: int) -> dict[str, Any]:
   if role in ("function_call", "tool_call"):
     parts, calls = [], [*map(_decoded, parts), *calls]
   role = _ROLES.get(role, role)
+  if role in ("tool", "observation"):
+    parts = [_as_json(_without_nulls(x)) if _is_plain_object(x) else x for x in parts]
   if role in layouts.GENERATED_ROLES and not _is_learned(turn):
     role = layouts.UNLEARNED_ROLE
   content = [*parts, *map(_call_in_words, calls)]
@@ -118,6 +132,13 @@ def _parts(content: Any) -> list[Any]:
   if content is None or content != content:
     return []
   return content if isinstance(content, list) else [content]
+
+
+def _is_plain_object(part: Any) -> bool:
+  """Whether it is data, such as a tool's result, and not a part with words or a picture."""
+  if not isinstance(part, dict):
+    return False
+  return not (part.get("type") or part.get("text")) and pictures.is_empty(part)
 
 
 def _is_learned(turn: Record) -> bool:
@@ -141,9 +162,9 @@ def _call_in_words(call: Any) -> str:
 
 
 def _decoded(value: Any) -> Any:
-  """Tools and their arguments are often kept as JSON text."""
+  """Tools and their arguments are often kept as JSON text, in which a null is meant."""
   if not isinstance(value, str):
-    return value
+    return _without_nulls(value)
   try:
     return files.parse_json(value)
   except ValueError:
@@ -151,7 +172,7 @@ def _decoded(value: Any) -> Any:
 
 
 def _as_json(value: Any) -> str:
-  return json.dumps(_without_nulls(value), ensure_ascii=False, default=str)
+  return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _without_nulls(value: Any) -> Any:

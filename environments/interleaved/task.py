@@ -199,7 +199,7 @@ def _split_answer(texts: Sequence[str], stated: str | None) -> tuple[str, str]:
   # A reply may end with its thinking or with a picture, and have given its answer by then.
   ending = next((text for text in (said, thinking, *reversed(earlier)) if text.strip()), "")
   marked = answers.free_answer(layouts.without_think_marks(ending))
-  if marked is None:
+  if marked is None or ending.endswith("</tool_call>"):  # A call's arguments state no answer.
     return answers.without_tags(thinking), said
   return thought, marked
 

@@ -16,7 +16,7 @@ from published import chat
 import mvot_jax
 from mvot_jax import Text
 from mvot_jax.environments import datasets
-from mvot_jax.environments.interleaved import keys
+from mvot_jax.environments.interleaved import dataset, keys
 from mvot_jax.environments.interleaved.dataset import Dataset
 from mvot_jax.environments.split_rules import SplitRules
 
@@ -51,7 +51,9 @@ def turn(role, content, **more):
   return {"role": role, "content": content, **more}
 
 
-@pytest.mark.parametrize("switch", [{"weight": 0}, {"weight": 0.0}, {"loss": False}, {"masked": 1}])
+@pytest.mark.parametrize(
+  "switch", [{"weight": 0}, {"weight": 0.0}, {"loss": False}, {"loss_mask": 0}, {"masked": 1}]
+)
 def test_a_turn_of_weight_0_is_seen_and_not_learned(switch, read):
   wrong, right = turn("assistant", "5", **switch), turn("assistant", "4", weight=1)
   row = chat("2+2?", wrong, turn("user", "No."), right)
@@ -148,6 +150,36 @@ def test_zebras_numbers_and_unmarked_pictures_are_dropped_as_its_authors_drop_th
   (problem,) = read(row, name="a.parquet")
   assert episodes([problem]) == [(["Go.", 1], ["a", 3, "b\n<answer>4</answer>"])]
   assert problem.frames[1].shape == (8, 4096, 3)
+
+
+def test_a_zebra_trace_with_no_mark_at_all_is_one_of_words(read):
+  problems = read(zebra("THOUGHT 0: a", reasoning_image_1=png(2)), name="a.parquet")
+  assert episodes(problems) == [(["Go.", 1], ["a\n<answer>4</answer>"])]
+
+
+@pytest.mark.parametrize(
+  ("columns", "given"),
+  [
+    ({"file_name": "report.pdf"}, []),
+    ({"file_name": "1.png", "images": ["1.png"]}, [1]),
+    ({"file_name": "original.jpg", "images": ["2.png"]}, [2]),
+    ({"file_name": "1.png", "images": []}, [1]),
+  ],
+)
+def test_a_file_name_that_only_says_where_a_row_is_from_adds_no_picture(columns, given, read):
+  for row in (chat("?", "4"), {"prompt": "?", "answer": "4", "images": []}):
+    assert episodes(read(row | columns)) == [(["?", *given], ["<answer>4</answer>"])]
+
+
+def test_a_calls_arguments_and_its_result_are_kept_whole(read):
+  arguments = '{"note": "Answer: 3", "unit": null}'
+  calling = turn(
+    "assistant", None, tool_calls=[{"function": {"name": "f", "arguments": arguments}}]
+  )
+  first, second = read(chat("?", calling, turn("tool", {"rain": 1}), turn("assistant", "Wet.")))
+  call = f'<tool_call>{{"name": "f", "arguments": {arguments}}}</tool_call>'
+  assert first.answer == call
+  assert shown(second.episode.prompt) == [f'?\n{call}\n{{"rain": 1}}']
 
 
 def nested(depth):
@@ -317,6 +349,19 @@ def test_a_sets_digest_covers_its_pictures_and_not_its_place(tmp_path):
   edited.save(copy / "37.bmp")
   assert digest_of(copy) != before
   assert digest_of(copy, SplitRules.ORIGINAL) == digest_of(folder, SplitRules.ORIGINAL)
+
+
+@pytest.mark.parametrize("name", ["train.jsonl", "data/train.parquet"])
+def test_a_huge_sets_digest_covers_each_picture_beyond_its_sample(name, tmp_path, monkeypatch):
+  monkeypatch.setattr(dataset, "_SEARCHED_ROWS", 2)
+  published.write([chat("?", "<image>4", images=[f"{n}.png"]) for n in range(9)], tmp_path / name)
+  for number in range(9):
+    (tmp_path / f"{number}.png").write_bytes(png(100))
+  found = {digest_of(tmp_path), digest_of(tmp_path)}
+  for number in range(9):
+    (tmp_path / f"{number}.png").write_bytes(png(101))
+    found.add(digest_of(tmp_path))
+  assert len(found) == 10
 
 
 def test_a_sets_digest_covers_the_middle_of_a_file(tmp_path):

@@ -99,7 +99,7 @@ def changed(**fields):
   ("layout", "change", "cause"),
   [
     ("zebra", changed(reasoning_image_2=None), "marks the picture reasoning_image_2, which is"),
-    ("zebra", changed(**{"Text Reasoning Trace": "So."}), "the place of reasoning_image_1"),
+    ("zebra", changed(**{"Text Reasoning Trace": "<image 1>"}), "the place of reasoning_image_1"),
     ("zebra", changed(**{"Final Answer": None}), "'final answer' has the wrong type"),
     ("zebra", changed(problem_image_2={"bytes": None, "path": "gone.png"}), "no such picture"),
     ("zebra", changed(problem_image_2={"bytes": b"junk", "path": None}), "problem_image_2: trunc"),
