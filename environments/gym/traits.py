@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from mvot_jax.environments import grid
 from mvot_jax.environments.protocol import Frame
 from mvot_jax.episode import Size
@@ -99,19 +101,17 @@ def minigrid_cells(env: Any, objects: set[tuple[int, int]]) -> Iterator[Frame]:
 
   Random moves seldom bring the agent onto, say, an open purple door.
   """
-  from minigrid.core.grid import Grid
-  from minigrid.core.world_object import WorldObj
-
   own = env.unwrapped
   for (kind, colour), state in itertools.product(sorted(objects), range(3)):
-    thing = WorldObj.decode(kind, colour, state)
+    copies, _ = own.grid.decode(np.tile([kind, colour, state], (3, 3, 1)))  # The smallest grid.
+    thing = copies.get(0, 0)
     looks: list[tuple[int | None, bool]] = [(None, False), (None, own.highlight)]
     if own.agent_pov:  # The agent faces up, and stands on what it carries.
       looks += [(3, own.highlight)] if thing is None or thing.can_pickup() else []
     elif thing is None or thing.can_overlap():
       looks += [(direction, own.highlight) for direction in range(4)]
     for direction, is_lit in looks:
-      yield Grid.render_tile(thing, direction, is_lit, own.tile_size).astype("uint8")
+      yield own.grid.render_tile(thing, direction, is_lit, own.tile_size).astype(np.uint8)
 
 
 def _told_grids(own: Any) -> list[Any]:
