@@ -2,8 +2,6 @@
 
 import functools
 import hashlib
-import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +16,7 @@ from mvot_jax.environments import (
   simulation,
   split_files,
 )
+from mvot_jax.environments.free_text import checked_text, sentences, tidy
 from mvot_jax.environments.interleaved import discovery, keys, layouts, tables
 from mvot_jax.environments.protocol import Frame, Problem, Wording, checked_answer
 from mvot_jax.environments.sampling import SPLITS
@@ -29,9 +28,7 @@ RULES = ""
 MAX_ACTIONS = 32  # Or as many sentences or steps as the training data has.
 
 _DEFAULT_SIZE = 8
-_MAX_CHARACTERS = 20_000
 _FIELDS, _STEP_FIELDS = {"prompt", "image", "steps", "answer", "size"}, {"text", "image", "caption"}
-_SENTENCE_GAP = re.compile(r"(?<=[.?!])\s+|[\r\n]")
 _SPLIT_SPELLINGS = dict.fromkeys(("dev", "val", "valid"), "validation")
 
 
@@ -64,10 +61,6 @@ def read(paths: Sequence[epath.Path], skip_broken: bool = False) -> list[Problem
 def is_record(record: Any) -> bool:
   """Whether it has the prompt that no other layout has."""
   return isinstance(record, dict) and "prompt" in {key.strip().lower() for key in record}
-
-
-def sentences(text: str) -> list[str]:
-  return [_tidy(part) for part in _SENTENCE_GAP.split(_checked(text)) if part.strip()]
 
 
 def _is_problem(record: Any) -> bool:
@@ -148,7 +141,7 @@ def _problem(row: tables.Row, path: epath.Path, note: fields.Note) -> Problem:
     prompt_key=prompt_key,
     opening_key=prompt_key,
     actions=tuple(prompt),
-    answer=checked_answer(_tidy(_answer(record))),
+    answer=checked_answer(tidy(_answer(record))),
     frames=simulation.LazyFrames(functools.partial(_read_frame, row.place), paths),
     captions=("", *(caption and f"{caption} " for caption in captions)),
     size=grid.read_shape(_DEFAULT_SIZE if record.get("size") is None else record["size"]),
@@ -173,7 +166,7 @@ def _lowered(given: Any, known: set[str], note: fields.Note) -> dict[str, Any]:
 def _text(record: Mapping[str, Any], name: str) -> str:
   text = fields.get(record, name, str)
   with files.within(f"the field {name!r}"):
-    return _checked(text)
+    return checked_text(text)
 
 
 def _answer(record: Mapping[str, Any]) -> str:
@@ -183,20 +176,7 @@ def _answer(record: Mapping[str, Any]) -> str:
 def _step_text(text: str) -> str:
   if "The answer is" in text:
     raise ValueError("a step may not say `The answer is`, which ends a trace")
-  return _tidy(text)
-
-
-def _checked(text: Any) -> str:
-  if not isinstance(text, str):
-    raise ValueError(f"expected text in quotes; got {text!r:.60}")
-  if len(text) > _MAX_CHARACTERS:
-    raise ValueError(f"a text has {len(text)} characters; the limit is {_MAX_CHARACTERS}")
-  text.encode()  # JSON can spell half of a surrogate pair, which nothing can store.
-  return text
-
-
-def _tidy(text: str) -> str:
-  return " ".join(unicodedata.normalize("NFC", text).split())
+  return tidy(text)
 
 
 def _picture_path(folder: epath.Path, name: str) -> epath.Path:

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from mvot_jax.environments import recorded, simulation
+from mvot_jax.environments import free_text, simulation
 
 _ARROWS = {"up": "↑⬆⇧⇑▲🔼", "down": "↓⬇⇩⇓▼🔽", "left": "←⬅⇦⇐◀◄⟵", "right": "→➡⮕⇨⇒▶►⟶➔➜"}
 _COMPASS = {"up": "north", "down": "south", "left": "west", "right": "east"}
@@ -31,7 +31,7 @@ def read_action(text: str, known: Collection[str]) -> str:
   A task that lists no actions takes any sentence.
   """
   if not known:
-    return " ".join(recorded.sentences(text))
+    return " ".join(free_text.sentences(text))
   if action := _action(str(text), known):
     return action
   raise _unknown(text, known)
@@ -40,7 +40,7 @@ def read_action(text: str, known: Collection[str]) -> str:
 def read_actions(text: str, known: Collection[str]) -> list[str]:
   """Reads a list such as `right,up`, `Go right. Go up.`, `right right ↑`, `RRU` or `right x2`."""
   if not known:
-    return recorded.sentences(text)
+    return free_text.sentences(text)
   if len(text) > _MAX_CHARACTERS:
     raise ValueError(f"the actions have {len(text)} characters; the limit is {_MAX_CHARACTERS}")
   text = _unnumbered(_GLOSS.sub(_without_gloss, text))
