@@ -5,6 +5,7 @@ would put a file in two splits, or train on one that is plainly a test, the file
 """
 
 import collections
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -28,6 +29,7 @@ _WORD_ENDING = re.compile(r"(?:set|data|split|mini)$")
 _UNION_WORDS = {"all", "full", "raw", "combined", "merged", "trainval"}
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\n---", re.DOTALL)
 _MOST_FOLDERS = 3
+_COMMANDS = ("train", "evaluate", "tokenizer-train", "hosted")  # Those that write JSON Lines.
 
 Splits = dict[str, list[epath.Path]]
 
@@ -35,10 +37,26 @@ Splits = dict[str, list[epath.Path]]
 def files_below(
   folder: epath.Path, pattern: str, most_folders: int = _MOST_FOLDERS
 ) -> list[epath.Path]:
-  """Lists what matches `pattern`, the nearest first. Hidden files and folders are left out."""
+  """Lists what matches `pattern`, the nearest first.
+
+  Hidden files and folders are left out. So are our own results, whose log is a `train.jsonl`.
+  """
   depths = range(most_folders + 1)
   found = (path for depth in depths for path in sorted(folder.glob("*/" * depth + pattern)))
-  return [path for path in found if not _is_hidden(names_below(path, folder))]
+
+  @functools.cache
+  def is_among_results(folders: tuple[str, ...]) -> bool:
+    if not folders:
+      return False
+    records = (folder.joinpath(*folders, f"{command}.settings.json") for command in _COMMANDS)
+    return is_among_results(folders[:-1]) or any(record.exists() for record in records)
+
+  return [
+    path
+    for path in found
+    if not _is_hidden(names := names_below(path, folder))
+    and not is_among_results(tuple(names[:-1]))
+  ]
 
 
 def names_below(path: epath.Path, root: epath.Path) -> Sequence[str]:

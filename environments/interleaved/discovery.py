@@ -47,8 +47,11 @@ def with_broken_shards(
 ) -> list[epath.Path]:
   """Adds the files that look like `known` ones, so that a broken shard is not passed over."""
   sound, folders = set(known), {file.parent for file in known}
+  deepest = max((len(file.parts) for file in known), default=0)
 
   def is_shard(file: epath.Path) -> bool:
+    if len(file.parts) > deepest + 1:
+      return False
     looks_so = file.suffix.lower() != ".json" or names_split(file)
     return bool(looks_so) and (file.parent in folders or not tables.first_records(file))
 

@@ -154,6 +154,21 @@ def test_other_files_beside_the_splits_are_passed_over(row, tmp_path):
   assert answers(mvot_jax.read_problems(tmp_path)) == [0, 1, 2]
 
 
+@pytest.mark.parametrize("row", [chat_row, simple_row])
+def test_results_and_logs_inside_the_datas_folder_are_no_data(row, tmp_path):
+  write_files(row, tmp_path, {"rows.jsonl": range(3)})
+  for name, text in {
+    "run/train.settings.json": "{}",
+    "run/train.jsonl": "",
+    "runs/eval/evaluate.settings.json": "{}",
+    "runs/eval/predictions.jsonl": '{"id": 1}',
+    "logs/old/notes.jsonl": "Not JSON.",
+  }.items():
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text(text)
+  assert answers(mvot_jax.read_problems(tmp_path)) == [0, 1, 2]
+
+
 @pytest.mark.parametrize("name", ["test.csv", "test/0.tar", "test.jsonl.gz", "val/a.jsonl"])
 def test_training_rows_do_not_stand_in_for_a_test_that_cannot_be_read(name, tmp_path):
   write_files(chat_row, tmp_path, {"train.jsonl": range(3)})
