@@ -40,6 +40,7 @@ _Children = Iterable[tuple[str, Any]]
 
 _MOST_LISTED = 16  # A larger collection gets one digest for all of its items.
 _MOST_DEPTH = 64
+_MOST_MAPPED = 4096  # Of an array that is mapped from a file, about this many numbers are read.
 _NEVER_A_USERS = frozenset({"mvot_jax", "jax", "jaxlib", "optax", *sys.stdlib_module_names})
 # Whether the compiler emits these depends on line breaks, and on where a module was imported.
 _IGNORED_OPERATIONS = ("NOP", "EXTENDED_ARG", "PUSH_NULL", "NOT_TAKEN")
@@ -98,8 +99,10 @@ class _Walk:
       value = value.item()
     if value is None or isinstance(value, numbers.Number | range):
       return repr(value)
+    if isinstance(value, os.PathLike):
+      value = os.fspath(value)
     if isinstance(value, str) and re.fullmatch(r"(/[^/\n]+){2,}/?", value):
-      return "a path"  # It changes when the user's files move.
+      return _of_absolute_path(value)
     if isinstance(value, str | bytes):
       return _digest(value)  # It may be a secret, such as the key of a reward's server.
     if isinstance(value, re.Pattern):
@@ -252,7 +255,8 @@ def _of_code(code: types.CodeType) -> str:
   instructions = _instructions(code)
   offsets, listed = [x.offset for x in instructions], []
   for each in instructions:
-    argument = each.argval
+    # `argval` lacks the names of a call's keywords in Python 3.11.
+    argument = code.co_consts[each.arg or 0] if each.opcode in dis.hasconst else each.argval
     if each.opcode in dis.hasjrel:
       argument = int(np.searchsorted(offsets, argument))
     elif isinstance(argument, types.CodeType):
@@ -318,9 +322,17 @@ def _of_part(part: Part) -> tuple[object, ...]:
   return part.generated, part.caption, content is not None and _of_array(content)
 
 
+def _of_absolute_path(path: str) -> str:
+  """Returns the entry of a path. Only a data file's name stays when the user's files move."""
+  is_data = os.path.splitext(path)[1] not in ("", ".py") and not os.path.isdir(path)
+  return _digest(os.path.basename(path)) if is_data else "a path"
+
+
 def _of_array(array: np.ndarray) -> str:
   if array.dtype.hasobject:  # Its bytes are addresses.
     return _digest(array.shape)
+  if isinstance(array, np.memmap) and array.size > _MOST_MAPPED:  # It need not fit in memory.
+    return _digest(array.shape, _of_array(np.asarray(array).flat[:: array.size // _MOST_MAPPED]))
   return _digest(array.shape, array.dtype.str, zlib.crc32(array.tobytes()))
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tracemalloc
 
 import jax
 import numpy as np
@@ -22,13 +23,14 @@ from mvot_jax.training.optimizer import make_optimizer
 from mvot_jax.training.provenance import Provenance
 
 CODE = '''
-import argparse, dataclasses, functools, os, re
+import argparse, dataclasses, functools, os, pathlib, re
 import jax, numpy as np
 
 GAMMA, TABLE, WORDS, PATTERN = 2.0, np.arange(3), {"up", "down", "left"}, re.compile("a+")
 MANY, HERE = list(range(100)), os.path.dirname(__file__)
 args, config = argparse.Namespace(clip=0.2, steps=100), {"kl": 0.1, "epochs": 5}
 calls, cache = 0, {}
+RULES, NAMES = f"{HERE}/rules.json", pathlib.Path(HERE) / "names.txt"
 
 def unused():
   return "unused"
@@ -58,7 +60,7 @@ def reward(problem, trace):
   """A docstring."""
   global calls
   calls += 1
-  cache[problem] = HERE
+  cache[problem] = HERE, RULES, NAMES, dict(least=0)
   values = [helper(x) ** GAMMA + TABLE[0] + MANY[x] for x in (1, 2) if trace in {"a", "b", "c"}]
   if trace in WORDS or PATTERN.match(trace):
     return -1.0
@@ -98,6 +100,9 @@ def resume(folder, before, now, name="reward", **options):
     ("made(3)", "made(4)", "weight was 3"),
     ("max, 13", "max, 14", "was 13"),
     ("max, 13", "min, 13", "in bound"),
+    ("least=0", "most=0", "its reward has changed"),
+    ("rules.json", "other.json", "in RULES"),
+    ("names.txt", "other.txt", "in NAMES"),
   ],
 )
 def test_an_edit_to_anything_that_the_code_reaches_is_refused(tmp_path, old, new, cause):
@@ -124,6 +129,16 @@ def test_an_edit_to_anything_that_the_code_reaches_is_refused(tmp_path, old, new
 def test_a_moved_file_and_an_edit_that_changes_nothing_resume(tmp_path, old, new):
   assert old in CODE
   resume(tmp_path, reward_of(CODE), reward_of(CODE.replace(old, new), "/mnt/b/moved.py"))
+
+
+def test_a_mapped_array_counts_but_is_not_read_into_memory(tmp_path):
+  array = np.memmap(tmp_path / "tokens.bin", np.uint8, "w+", shape=(2**12, 2**12))
+  tracemalloc.start()
+  before = Fingerprinter().take("episodes", array)
+  _, peak = tracemalloc.get_traced_memory()
+  tracemalloc.stop()
+  array[7] = 1
+  assert peak < array.nbytes / 100 and Fingerprinter().take("episodes", array) != before
 
 
 def test_a_fingerprint_gives_no_text_away():
