@@ -7,8 +7,6 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from mvot_jax.environments import bugs
 from mvot_jax.environments.planning import replay
 from mvot_jax.environments.protocol import Problem
@@ -42,9 +40,17 @@ def scores_of(scorer: Scorer | None, problem: Problem, trace: Trace) -> dict[str
   except Exception as error:
     cause = f"({_place(scorer, error)}): {type(error).__name__}: {error}"
     raise ValueError(f"problem {problem.id}: a bug in the scorer {cause}") from error
+  if isinstance(found, Mapping):
+    found = {name: as_scalar(value) for name, value in found.items()}
   if flaw := _flaw(found):
     raise ValueError(f"problem {problem.id}: the scorer ({_definition(scorer)}) {flaw}")
   return _by_its_rule(problem, trace) | {str(name): float(value) for name, value in found.items()}
+
+
+def as_scalar(value: Any) -> Any:
+  """Returns the one number in an array of NumPy, JAX or PyTorch, and anything else as it is."""
+  holds_one = hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1
+  return value.item() if holds_one else value
 
 
 def _flaw(found: Any) -> str | None:
@@ -52,7 +58,7 @@ def _flaw(found: Any) -> str | None:
   if not isinstance(found, Mapping):
     return f"must return {{name: number}}; got {found!r:.60}"
   for name, value in found.items():
-    if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
+    if not isinstance(value, numbers.Real) or not math.isfinite(value):
       return f"gave {value!r:.60} as the score {name!r}, which is not a number"
   if found.get("correct", 0) not in (0, 1):
     return f"gave {found['correct']!r} as the score 'correct', which must be 0 or 1"

@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import math
 import numbers
 import statistics
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from mvot_jax.environments.planning import replay
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.episode import Text
 from mvot_jax.sampling.trace import Trace
+from mvot_jax.scoring.scorers import as_scalar
 
 Reward = Callable[[Problem, Trace], float]
 _CLOSER, _LEGAL, _ILLEGAL = 1.0, 0.0, -5.0
@@ -65,9 +65,8 @@ def resolve(given: Reward | str) -> Reward:
 
 def checked(reward: Reward, problem: Problem, trace: Trace) -> float:
   """Returns the reward as a float. It may be one number in an array of NumPy, JAX or PyTorch."""
-  value = found = reward(problem, trace)
-  if hasattr(found, "item") and math.prod(getattr(found, "shape", ())) == 1:
-    value = found.item()
+  found = reward(problem, trace)
+  value = as_scalar(found)
   if not isinstance(value, numbers.Real) or not abs(value) <= _LARGEST:
     raise ValueError(
       f"a reward must be one finite number, of size {_LARGEST:g} at most; got {found!r:.60} "

@@ -2,10 +2,13 @@
 
 import json
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import mvot_jax
 from mvot_jax.scoring.scorer_trial import true_trace, try_scorer
+from mvot_jax.scoring.scorers import scores_of
 
 SCORERS = """import json
 
@@ -67,3 +70,12 @@ def test_a_planners_scorer_gets_a_plan():
   model = mvot_jax.load("frozenlake-planner")
   try_scorer(lambda _, trace: plans.append(tuple(trace.plan)) or {}, model, problems)
   assert plans == [problem.executed for problem in problems]
+
+
+def test_a_score_may_be_one_number_in_an_array(lake_model, lakes):
+  trace = true_trace(lake_model, lakes[0])
+  arrays = {"correct": jnp.bool(False), "half": jnp.bfloat16(0.5), "two": np.array([2])}
+  assert scores_of(lambda *_: arrays, lakes[0], trace) == {"correct": 0, "half": 0.5, "two": 2}
+  for value in (np.zeros(2), jnp.float32("nan")):
+    with pytest.raises(ValueError, match="not a number"):
+      scores_of(lambda *_, value=value: {"score": value}, lakes[0], trace)
