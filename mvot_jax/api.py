@@ -420,9 +420,8 @@ class Model(store.Contents):
     ((_, trace),) = self.generate([prompt], decoding, edit=lambda _, x: hook(x), **sampling)
     if len(hook.steps) == len(trace.steps):  # Else its method has put in pictures of its own.
       trace = dataclasses.replace(trace, steps=tuple(hook.steps))
-    is_edited = bool(edit or edit_words)
-    trace = doubts.with_replay(trace, self.processor, self.frames, is_edited)
-    if check and self.processor.template.plans and trace.doubts and not is_edited:
+    trace = doubts.with_replay(trace, self.processor, self.frames, hook.has_edited)
+    if check and self.processor.template.plans and trace.doubts and not hook.has_edited:
       raise doubts.PlanError(trace)
     return trace
 

@@ -17,7 +17,7 @@ EditFrame = Callable[[Sequence[Step]], prompts.Picture | Step | None]  # Two axe
 EditWords = Callable[[Episode], str | None]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Hooks:
   """Of one trace. `steps` are the very objects that the hooks were shown."""
 
@@ -26,18 +26,22 @@ class Hooks:
   words: EditWords | None = None
   on_step: Callable[[Step], object] | None = None
   steps: list[Step] = dataclasses.field(default_factory=list)
+  has_edited: bool = False
 
   def __call__(self, episode: Episode) -> Part | None:
     last, decode = episode.parts[-1], self.processor.images.decode_frame
     if isinstance(last, Text) and self.words:
       if not isinstance(words := self.words(episode), str | None):
         raise ValueError(f"edit_words must return words or None; got {words!r:.60}")
-      return None if words is None or words == last.text else Text(words)
+      if words is None or words == last.text:
+        return None
+      self.has_edited = True
+      return Text(words)
     if not isinstance(last, Image):
       return None
     step = steps_of(episode, decode)[-1]
     if self.frame and (given := self.frame((*self.steps, step))) is not None:
-      last = self._replaced(last, given)
+      last, self.has_edited = self._replaced(last, given), True
       step = dataclasses.replace(step, codes=np.array(last.codes), caption=last.caption.strip())
     self.steps.append(step)
     if self.on_step:

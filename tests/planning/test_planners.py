@@ -85,7 +85,10 @@ def test_a_plan_that_fails_is_an_error_but_is_scored_as_it_was_said(
     hasty.solve(lakes[4])
   for trace in (hasty.solve(lakes[4], check=False), *hasty.solve_all([lakes[4]])):
     assert trace.answer == "no path" and cause in trace.doubts[0]
-  assert not hasty.solve(lakes[4], edit_words=lambda _: None).doubts
+  with pytest.raises(mvot_jax.PlanError, match=cause):  # A hook that only looks is no edit.
+    hasty.solve(lakes[4], edit_words=lambda _: None)
+  edited = planner.solve(lakes[4], edit_words=lambda _: "The answer is no path.")
+  assert edited.answer == "no path" and not edited.doubts
   scores = mvot_jax.evaluate(hasty, [lakes[0], lakes[4]])
   assert (scores["accuracy"], scores["no_path_found"], scores["unanswered"]) == (0.5, 1, 0)
 
