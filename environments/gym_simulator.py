@@ -107,6 +107,8 @@ class GymSimulator(Simulator):
   def mission(self, state: Play) -> str:
     """The words for the prompt of a first state. By default, its observation's `mission`."""
     found = state.observation.get("mission") if isinstance(state.observation, Mapping) else None
+    if found is None and traits.is_minigrid(self.player.env):  # A wrapper may have taken it out.
+      found = self.player.read_at_start(state.seed, "mission")
     return found if isinstance(found, str) else ""
 
   def render(self, state: Play) -> Frame:

@@ -59,8 +59,10 @@ def _outcome(state: Play, picture: Frame) -> tuple[int, float, bool, np.ndarray]
 
 def _ways_out(simulator: GymSimulator) -> str:
   env = simulator.player.env
-  parameters = inspect.signature(type(env.unwrapped)).parameters
-  settings = {name: x.default for name, x in parameters.items()} | dict(env.spec.kwargs)
+  settings = dict(env.spec.kwargs)
+  if traits.is_unaltered(env):  # Otherwise its options may not reach the environment's class.
+    parameters = inspect.signature(type(env.unwrapped)).parameters
+    settings = {name: x.default for name, x in parameters.items()} | settings
   firm = {name: value for name, value in traits.FIRM_OPTIONS.items() if settings.get(name)}
   if isinstance(settings.get("frameskip"), tuple):  # Atari then skips a random number of frames.
     firm["frameskip"] = 4

@@ -1,10 +1,11 @@
 """Bringing one environment to any state, by replaying the moves from a seed."""
 
+import contextlib
 import copy
 import functools
 import random
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,13 +42,15 @@ class Player:
     self._at: Play | None = None  # Where the environment stands, if it may go on from there.
     self._lock = threading.RLock()  # Batches are made in a thread of their own.
     self._pictures = dict[Hashable, Frame]()
+    self._pictures_recur = traits.is_drawn_from_observation(env)
+    self._renders_without_trace = traits.renders_without_trace(env)
     self.after = functools.lru_cache(_KEPT_STATES)(self._advance)
     with headless():
       self.picture(self.after(0, ()))
 
   def look(self, state: Play) -> Hashable:
     """Returns a key that two states share only if they have the same picture."""
-    if traits.is_drawn_from_observation(self.env):
+    if self._pictures_recur:
       return int(state.observation), state.moves[-1:]
     return state.seed, state.moves
 
@@ -55,12 +58,12 @@ class Player:
     """Returns what the environment renders first after a reset and the state's moves."""
     with self._lock:
       if (frame := self._pictures.pop(key := self.look(state), None)) is None:
-        if not is_same(self._advance(state.seed, state.moves), state):
+        if not is_same(self._advance(state.seed, state.moves).observation, state.observation):
           raise ignores_its_seed(self.env)
         frame = self._render()
       self._pictures[key] = frame
-      recur = traits.is_drawn_from_observation(self.env)
-      if len(self._pictures) > (_KEPT_BYTES // frame.nbytes if recur else _KEPT_PICTURES):
+      most = _KEPT_BYTES // frame.nbytes if self._pictures_recur else _KEPT_PICTURES
+      if len(self._pictures) > most:
         del self._pictures[next(iter(self._pictures))]  # The one that was used longest ago.
       return frame
 
@@ -71,12 +74,17 @@ class Player:
     """
     with self._lock:
       state = self._reset(seed)
-      if luck is not None:
-        _reseed(self.env.unwrapped, luck)
-      for move in moves:
-        if not state.is_over:
-          state = self._step(state, move)
+      with contextlib.nullcontext() if luck is None else _other_luck(self.env, luck):
+        for move in moves:
+          if not state.is_over:
+            state = self._step(state, move)
       return copy.deepcopy(state)
+
+  def read_at_start(self, seed: int, attribute: str) -> Any:
+    """Returns an attribute of the environment itself, as it is just after a reset."""
+    with self._lock:
+      self._reset(seed)
+      return getattr(self.env.unwrapped, attribute)
 
   def replay_and_render(
     self, seed: int, moves: tuple[str, ...], luck: int | None = None
@@ -111,7 +119,7 @@ class Player:
     return Play(state.seed, (*state.moves, move), total, is_over, observation)
 
   def _render(self) -> Frame:
-    if not traits.renders_without_trace(self.env):
+    if not self._renders_without_trace:
       self._at = None
     try:
       frame = files.as_frame(np.array(self.env.render(), order="C"))
@@ -143,10 +151,20 @@ def ignores_its_seed(env: Any) -> ValueError:
   )
 
 
-def _reseed(env: Any, seed: int) -> None:
-  """Replaces each random generator that the environment holds."""
-  for name, value in list(vars(env).items()):
-    if isinstance(value, np.random.Generator):
-      setattr(env, name, np.random.default_rng(seed))
-    elif isinstance(value, np.random.RandomState | random.Random):
-      setattr(env, name, type(value)(seed))
+@contextlib.contextmanager
+def _other_luck(env: Any, seed: int) -> Iterator[None]:
+  """Seeds the generators of the environment and its wrappers, and for a while the global ones."""
+  for layer in traits.layers(env):
+    for name, value in list(vars(layer).items()):
+      if isinstance(value, np.random.Generator):
+        setattr(layer, name, np.random.default_rng(seed))
+      elif isinstance(value, np.random.RandomState | random.Random):
+        setattr(layer, name, type(value)(seed))
+  numpy_state, python_state = np.random.get_state(), random.getstate()
+  np.random.seed(seed)
+  random.seed(seed)
+  try:
+    yield
+  finally:
+    np.random.set_state(numpy_state)
+    random.setstate(python_state)

@@ -25,6 +25,7 @@ _ACTION_NAMES = {
 _TOY_TEXT = tuple(f"gymnasium.envs.toy_text.{x}" for x in ("cliffwalking", "frozen_lake", "taxi"))
 _GRIDLESS = ("gymnasium.envs.classic_control.", "gymnasium.envs.box2d.", "ale_py.")
 _RENDERS_WITHOUT_TRACE = ("minigrid.", "gymnasium.envs.classic_control.", "ale_py.")
+_USUAL_WRAPPERS = ("TimeLimit", "OrderEnforcing", "SavedStart")
 _GRID_ATTRIBUTES = (("nrow", "ncol"), ("height", "width"))
 _USUAL_CELLS = 8
 _MOST_ASPECT = 2  # Of a cell. Numbers that give longer cells are not those of the picture's grid.
@@ -43,9 +44,19 @@ def action_names(env: Any) -> Sequence[str]:
   return names if len(set(names)) == count else [f"action {n}" for n in range(count)]
 
 
+def layers(env: Any) -> list[Any]:
+  """Returns its wrappers from the outside in, and last the environment itself."""
+  return [env] if env is env.unwrapped else [env, *layers(env.env)]
+
+
+def is_unaltered(env: Any) -> bool:
+  """Returns whether it has no wrapper that could change what is known of its family."""
+  return all(type(wrapper).__name__ in _USUAL_WRAPPERS for wrapper in layers(env)[:-1])
+
+
 def is_drawn_from_observation(env: Any) -> bool:
   """Returns whether its observation and its last move decide its picture."""
-  return _module(env) in _TOY_TEXT
+  return _module(env) in _TOY_TEXT and is_unaltered(env)
 
 
 def is_known_to_be_gridless(env: Any) -> bool:
@@ -54,7 +65,7 @@ def is_known_to_be_gridless(env: Any) -> bool:
 
 def renders_without_trace(env: Any) -> bool:
   """Returns whether rendering is known to change nothing. Taxi's turns the cab, for one."""
-  return _module(env).startswith(_RENDERS_WITHOUT_TRACE)
+  return _module(env).startswith(_RENDERS_WITHOUT_TRACE) and is_unaltered(env)
 
 
 def is_minigrid(env: Any) -> bool:

@@ -10,6 +10,9 @@ import sys
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.envs.toy_text.frozen_lake import FrozenLakeEnv
+from minigrid.envs import FetchEnv
+from minigrid.wrappers import ImgObsWrapper
 
 import mvot_jax
 from mvot_jax.data.sources import fresh_corpus
@@ -79,10 +82,48 @@ class Line(gymnasium.Env):
     return self.place, prize * is_over, is_over, False, {}
 
   def render(self):
-    return np.full((8, 8, 3), self.place, np.uint8)
+    return np.full((8, 8, 3), self.place % 256, np.uint8)
+
+
+class Slips(gymnasium.Wrapper):
+  """It heeds its seed, and slips by a generator that the environment inside does not hold."""
+
+  def __init__(self, env, source):
+    super().__init__(env)
+    self.luck = {"own": random.Random(), "numpy": np.random, "python": random}[source]
+
+  def reset(self, *, seed=None, options=None):
+    self.luck.seed(seed)
+    return super().reset(seed=seed)
+
+  def step(self, action):
+    return super().step(1 - action if self.luck.random() < 0.1 else action)
+
+
+class MovingHole(gymnasium.Wrapper):
+  """The seed decides which cell of the lake is drawn as a hole."""
+
+  def reset(self, *, seed=None, options=None):
+    self.unwrapped.desc[1] = [b"F", b"H"] if seed % 2 else [b"H", b"F"]
+    return super().reset(seed=seed)
+
+
+def slipping_line(render_mode, source):
+  return Slips(Line(render_mode, starts=10**6), source)
+
+
+def wrapped_lake(render_mode, wrapper):
+  return wrapper(FrozenLakeEnv(render_mode, desc=["SF", "FF"], is_slippery=False))
+
+
+def fetch_without_words(render_mode):
+  return ImgObsWrapper(FetchEnv(size=5, numObjs=2, render_mode=render_mode))
 
 
 gymnasium.register("Line-v0", Line)
+gymnasium.register("SlippingLine-v0", slipping_line)
+gymnasium.register("WrappedLake-v0", wrapped_lake)
+gymnasium.register("FetchWithoutWords-v0", fetch_without_words)
 
 
 class WhichRow(mvot_jax.GymSimulator):
@@ -90,6 +131,13 @@ class WhichRow(mvot_jax.GymSimulator):
 
   def answer(self, state):
     return str(state.observation // 12)
+
+
+class Steps(mvot_jax.GymSimulator):
+  env_id = "Line-v0"
+
+  def step(self, state, action):
+    return super().step(state, action)._replace(total_reward=state.total_reward + 1)
 
 
 @pytest.fixture(scope="module")
@@ -172,6 +220,9 @@ def test_a_dataset_needs_no_task_again_and_a_model_keeps_its_shape(mvot, tmp_pat
     ("gym:Line-v0:fault=slips", "involve chance"),
     ("gym:Line-v0:fault=slips_by_its_own_generator", "involve chance"),
     ("gym:Line-v0:fault=draws_a_prize", "involve chance"),
+    ("gym:SlippingLine-v0:source=own", "involve chance"),
+    ("gym:SlippingLine-v0:source=numpy", "involve chance"),
+    ("gym:SlippingLine-v0:source=python", "involve chance"),
     ("gym:Line-v0:fault=starts_anywhere", "ignores its seed"),
     ("gym:Line-v0:fault=remembers", "ignores its seed"),
     ("gym:FrozenLake-v1:map_name=none:is_slippery=false", "ignores its seed"),
@@ -180,6 +231,37 @@ def test_a_dataset_needs_no_task_again_and_a_model_keeps_its_shape(mvot, tmp_pat
 def test_an_environment_that_does_not_suit_is_refused(task, cause):
   with pytest.raises(ValueError, match=cause):
     mvot_jax.draw_problems(task, 1)
+
+
+def test_trying_other_luck_leaves_the_global_generators_as_they_were():
+  player = mvot_jax.GymSimulator("Line-v0").player
+  before = random.getstate(), np.random.get_state()[1].tolist()
+  player.replay(0, ("action 1",), luck=5)
+  assert (random.getstate(), np.random.get_state()[1].tolist()) == before
+
+
+@pytest.mark.parametrize("wrapper", [MovingHole, gymnasium.wrappers.FlattenObservation])
+def test_a_wrapped_lake_is_drawn_as_it_draws_itself(wrapper):
+  class Lake(mvot_jax.GymSimulator):
+    env_id = "WrappedLake-v0"
+
+  player = Lake(options={"wrapper": wrapper}).player
+  for seed in (0, 1):
+    env = wrapped_lake("rgb_array", wrapper)
+    env.reset(seed=seed)
+    np.testing.assert_array_equal(player.picture(player.after(seed, ())), env.render())
+
+
+def test_a_mission_that_a_wrapper_takes_out_is_still_found():
+  simulator, env = mvot_jax.GymSimulator("FetchWithoutWords-v0"), FetchEnv(size=5, numObjs=2)
+  states = [simulator.player.after(seed, ()) for seed in range(4)]
+  expected = [env.reset(seed=seed)[0]["mission"] for seed in range(4)]
+  assert list(map(simulator.mission, states)) == expected
+
+
+def test_a_derived_class_may_count_its_own_rewards():
+  for problem in mvot_jax.draw_problems(Steps, 3):
+    assert problem.answer.startswith(f"{len(problem.executed)},")
 
 
 def test_a_run_on_a_slippery_lake_stops_before_it_begins(mvot_error, tmp_path):
