@@ -42,7 +42,7 @@ def is_at(path: epath.Path) -> bool:
   """Whether it is named as one of their files is, or is a folder that holds any."""
   if not path.is_dir():
     return path.suffix.lower() == ".json"
-  return any(any(path.glob(pattern)) for each in _PATTERNS.values() for pattern in each)
+  return any(any(files.glob(path, pattern)) for each in _PATTERNS.values() for pattern in each)
 
 
 def is_theirs(records: Any) -> bool:
@@ -57,7 +57,7 @@ def _json_files(path: epath.Path, task: str | None) -> list[epath.Path]:
   if not path.is_dir():
     return [path]
   found = {
-    name: sorted(file for pattern in patterns for file in path.glob(pattern))
+    name: sorted(file for pattern in patterns for file in files.glob(path, pattern))
     for name, patterns in _PATTERNS.items()
   }
   every_file = [file for of_task in found.values() for file in of_task]
@@ -65,7 +65,8 @@ def _json_files(path: epath.Path, task: str | None) -> list[epath.Path]:
     raise FileNotFoundError(
       f"{path}: holds no dataset.json, train.jsonl, grid<N>.json or level<N>/data.json"
     )
-  for level in [*path.glob("level*"), *path.glob("frozenlake/level*")] if task != maze.NAME else []:
+  levels = () if task == maze.NAME else ("level*", "frozenlake/level*")
+  for level in (found for pattern in levels for found in files.glob(path, pattern)):
     if level.is_dir() and not (level / "data.json").exists():
       raise FileNotFoundError(f"{level / 'data.json'}: no such file")
   return found.get(task or "") or every_file

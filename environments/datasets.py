@@ -321,9 +321,13 @@ def _recorded_files(path: epath.Path, frames: str | None, rules: SplitRules) -> 
 def _tfds_folder(path: epath.Path, task: str | None) -> epath.Path | None:
   """Finds a prepared dataset in a TFDS data_dir, or in the folder of its name or its version."""
   patterns = ("", "*.*.*/", "mvot_*/*.*.*/") if path.is_dir() else ()
-  found = [file.parent for part in patterns for file in sorted(path.glob(part + _TFDS_INDEX))]
+  found = [
+    file.parent for part in patterns for file in sorted(files.glob(path, part + _TFDS_INDEX))
+  ]
   # Hugging Face's and LLaMA-Factory's folders have an index of the same name.
-  found = [x for x in found if (x / "metadata.json").exists() or any(x.glob("*record-*-of-*"))]
+  found = [
+    x for x in found if (x / "metadata.json").exists() or any(files.glob(x, "*record-*-of-*"))
+  ]
   found = [folder for folder in found if folder.parent.name == f"mvot_{task}"] or found
   if len({folder.parent for folder in found}) > 1:
     raise ValueError(f"{path}: holds several datasets; choose one with --task")

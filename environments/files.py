@@ -1,6 +1,7 @@
 """Reading JSON and pictures, with errors that name the file and the cause."""
 
 import contextlib
+import glob as patterns
 import io
 import json
 import re
@@ -72,6 +73,11 @@ def is_remote(path: object) -> bool:
 def absolute(path: epath.Path) -> epath.Path:
   """`resolve` would take a bucket's path for a relative one."""
   return path if is_remote(path) else path.resolve()
+
+
+def glob(folder: epath.Path, pattern: str) -> Iterator[epath.Path]:
+  """Yields the matches below a folder. `folder.glob` would take a name like lr[1] for a pattern."""
+  return (folder if is_remote(folder) else epath.Path(patterns.escape(str(folder)))).glob(pattern)
 
 
 def read_bytes(path: epath.Path) -> bytes:

@@ -42,7 +42,7 @@ def files_below(
   Hidden files and folders are left out. So are our own results, whose log is a `train.jsonl`.
   """
   depths = range(most_folders + 1)
-  found = (path for depth in depths for path in sorted(folder.glob("*/" * depth + pattern)))
+  found = (path for depth in depths for path in sorted(files.glob(folder, "*/" * depth + pattern)))
 
   @functools.cache
   def is_among_results(folders: tuple[str, ...]) -> bool:

@@ -112,7 +112,9 @@ def _find_original(folder: epath.Path) -> split_files.Splits:
   def names(file: epath.Path) -> Sequence[str]:
     return split_files.names_below(file, folder)
 
-  below = [x for depth in range(4) for x in sorted(folder.glob("*/" * depth + "*.*[tlnTLN]"))]
+  below = [
+    x for depth in range(4) for x in sorted(files.glob(folder, "*/" * depth + "*.*[tlnTLN]"))
+  ]
   below = [x for x in below if not any(name.startswith(".") for name in names(x))]
   near = [x for x in below if x.suffix.lower() in JSON_SUFFIXES and len(names(x)) <= 2]
   known = list(filter(_holds_traces, near))

@@ -18,7 +18,9 @@ _ABOVE_FILES = ("", "*/", "*/*/", f"*/{_SFT}", f"*dataset/*/{_SFT}", f"*/dataset
 
 def test_files(path: epath.Path) -> list[epath.Path]:
   """`path` itself if it is one of theirs, or those below it."""
-  found = {x for above in _ABOVE_FILES for x in path.glob(above + _FILE)} if path.is_dir() else ()
+  found = (
+    {x for above in _ABOVE_FILES for x in files.glob(path, above + _FILE)} if path.is_dir() else ()
+  )
   is_lines = not path.is_dir() and path.suffix.lower() in (".jsonl", ".json", ".ndjson")
   return [file for file in ([path] if is_lines else sorted(found)) if _meta_of(file)]
 

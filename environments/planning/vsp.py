@@ -23,7 +23,7 @@ def levels(path: epath.Path) -> list[epath.Path]:
   """The folders at or below `path` that hold `img` and `table`."""
   if not path.is_dir():
     return []
-  below = (level for above in _ABOVE_LEVELS for level in path.glob(f"{above}level*"))
+  below = (level for above in _ABOVE_LEVELS for level in files.glob(path, f"{above}level*"))
   return sorted(x for x in (path, *below) if (x / "table").is_dir() and (x / "img").is_dir())
 
 
@@ -33,7 +33,7 @@ def task_of(level: epath.Path) -> str:
 
 def read(level: epath.Path, is_redrawn: bool) -> Iterator[Problem]:
   """Unless it `is_redrawn` from its table, a problem has its own picture and no other frame."""
-  listed = (*level.glob("table/*.txt"), *level.glob("img/*.png"))
+  listed = (*files.glob(level, "table/*.txt"), *files.glob(level, "img/*.png"))
   for number in sorted({int(path.stem) for path in listed if path.stem.isdecimal()}):
     table, picture = level / f"table/{number}.txt", level / f"img/{number}.png"
     text, id = files.read_text(table), f"{level.name}/{number}"

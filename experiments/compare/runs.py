@@ -96,7 +96,7 @@ def _found(folder: epath.Path, depth: int) -> Iterator[Run]:
 
 
 def _of_a_study(folder: epath.Path) -> Iterator[Run]:
-  for path in sorted((folder / study.RESULTS).glob("*/*/test.json")):
+  for path in sorted(files.glob(folder / study.RESULTS, "*/*/test.json")):
     variant, _, seed = path.parent.name.rpartition("-")
     with files.located(path):
       record = files.read_versioned(path, study.FORMAT_VERSION)

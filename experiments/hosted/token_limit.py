@@ -47,6 +47,6 @@ class TokenLimit:
 
   def _highest_used(self, out: epath.Path) -> int:
     """Below `last` if the server rejected that as too high."""
-    kept = map(files.read_json, (out / REPLIES).glob("*.json"))
+    kept = map(files.read_json, files.glob(out / REPLIES, "*.json"))
     with files.located(out / REPLIES):
       return max(map(self.of_reply, kept), default=self.last)

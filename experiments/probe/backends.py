@@ -119,7 +119,7 @@ def _from_transformers(flags: BackendFlags, folder: epath.Path) -> ProbedModel:
     backend = TransformersBackend(name, flags.temperature, flags.max_tokens, flags.split_pictures)
   except ImportError as error:
     raise ValueError(f"{flags.model}: {' '.join(str(error).split())}") from error
-  identity = outputs.digest(*map(_sampled, sorted(folder.glob("*.safetensors"))))
+  identity = outputs.digest(*map(_sampled, sorted(files.glob(folder, "*.safetensors"))))
   return ProbedModel(backend, identity, ["paper"] if backend.sees else _TEXT_METHODS)
 
 

@@ -44,7 +44,7 @@ def in_folder(
   """Returns every picture below it. A split that no folder is named after is cut by hash."""
   names = {}
   for path in (
-    x for depth in range(_MOST_DEPTH) for x in sorted(folder.glob("*/" * depth + "*.*"))
+    x for depth in range(_MOST_DEPTH) for x in sorted(files.glob(folder, "*/" * depth + "*.*"))
   ):
     parts = split_files.names_below(path, folder)
     is_hidden = any(part.startswith((".", "__MACOSX")) for part in parts)

@@ -33,7 +33,7 @@ class Progress:
   def read(self, draw: Callable[[np.ndarray], Frame]) -> dict[int, Trace]:
     """By the index of their problems."""
     traces = {}
-    for path in self._folder.glob("*.json"):
+    for path in files.glob(self._folder, "*.json"):
       with files.located(path):
         for record in files.read_versioned(path, _FORMAT_VERSION)["traces"]:
           traces[record["index"]] = _trace(record, draw)

@@ -49,8 +49,11 @@ class Checkpoints:
       hosts.wait_for_all("made the checkpoints' folder")
     self._bin = DriveBin(folder)
     self._bin.discard()
+    # To merge its usual format Orbax globs the folder, and finds nothing in one like runs/lr[1].
+    has_brackets = "[" in str(files.absolute(folder))
     self._manager = ocp.CheckpointManager(
       files.absolute(folder),
+      item_handlers=ocp.StandardCheckpointHandler(use_ocdbt=False) if has_brackets else None,
       options=ocp.CheckpointManagerOptions(
         max_to_keep=1, cleanup_tmp_directories=True, todelete_subdir=self._bin.subfolder
       ),

@@ -24,7 +24,7 @@ class DriveBin:
     """Removes old checkpoints, and any that a killed run left unfinished. Never during a write."""
     if not self.subfolder:
       return
-    for old in [*self._folder.glob(_UNFINISHED), *self._folder.glob(self.subfolder)]:
+    for old in [*files.glob(self._folder, _UNFINISHED), *files.glob(self._folder, self.subfolder)]:
       for parent, _, names in os.walk(old):
         for name in names:
           epath.Path(parent, name).write_bytes(b"")

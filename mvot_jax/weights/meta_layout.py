@@ -39,7 +39,7 @@ _NAMES = {
 
 def find(folder: epath.Path) -> epath.Path | None:
   """Returns the folder of the transformer's files, given that folder or the layout's root."""
-  found = [*folder.glob(_PARAMS), *folder.glob(f"models/*/{_PARAMS}")]
+  found = [*files.glob(folder, _PARAMS), *files.glob(folder, f"models/*/{_PARAMS}")]
   if len(found) > 1:
     raise ValueError(f"{folder} holds several models; name one, such as {found[0].parent}")
   return found[0].parent if found else None
@@ -49,7 +49,7 @@ def read(folder: epath.Path) -> Checkpoint:
   record = files.read_json(folder / _PARAMS)
   with files.located(folder / _PARAMS):
     config = _transformer_config(record | record.get("model", {}))
-  shards = sorted(folder.glob("consolidated*.pth"))
+  shards = sorted(files.glob(folder, "consolidated*.pth"))
   if len(shards) != 1:
     raise ValueError(f"{folder}: needs one consolidated.pth; found {len(shards)}")
   readers = {}

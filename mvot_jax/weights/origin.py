@@ -110,10 +110,10 @@ def _download(source: str, revision: str | None) -> epath.Path:
   """A repository may hold its weights in several formats, so others come only if they must."""
   folder = _snapshot(source, revision, _FIRST_DOWNLOAD)
   is_adapter, more = (folder / adapter_config.FILE).exists(), []
-  if is_adapter and not any(folder.glob("adapter_model*.safetensors")):
+  if is_adapter and not any(files.glob(folder, "adapter_model*.safetensors")):
     more += ["adapter_model.bin"]
   may_be_model = not is_adapter or (folder / hub_layout.CONFIG).exists()
-  if may_be_model and not any(folder.glob("model*.safetensors")):
+  if may_be_model and not any(files.glob(folder, "model*.safetensors")):
     more += _OTHER_WEIGHTS
   return _snapshot(source, revision, _FIRST_DOWNLOAD + more) if more else folder
 
@@ -204,7 +204,9 @@ def _read_vq(source: Source) -> VQWeights:
   if vq_files.holds_tokenizer(path := find_folder(source)):
     return vq_files.read_weights(path)
   found = (
-    [*path.glob("vqgan.ckpt"), *path.glob("tokenizer/vqgan.ckpt")] if path.is_dir() else [path]
+    [*files.glob(path, "vqgan.ckpt"), *files.glob(path, "tokenizer/vqgan.ckpt")]
+    if path.is_dir()
+    else [path]
   )
   return meta_layout.read_vq(found[0]) if found else _read_checkpoint(path).vq
 

@@ -27,7 +27,9 @@ def candidates(folder: epath.Path, names: Iterable[str]) -> list[epath.Path]:
   """The file that counts; or if there are only variants, as model.fp16.safetensors, those."""
   names = list(names)
   for pattern in [*names, *("{}.*.{}".format(*name.rsplit(".", 1)) for name in names)]:
-    if found := sorted(path for path in folder.glob(pattern) if not _SHARD.search(path.name)):
+    if found := sorted(
+      path for path in files.glob(folder, pattern) if not _SHARD.search(path.name)
+    ):
       return found
   return []
 
