@@ -45,6 +45,7 @@ from mvot_jax.training.config import TrainConfig
 
 DATA_PARALLEL = sharding.data_parallel
 FEW_SAMPLES = 200
+MOST_MEMORY_MAPS = 40_000  # Linux allows 65,530 by default.
 
 
 def pytest_collection_finish():
@@ -58,6 +59,14 @@ def one_device():
     patch.setattr(sharding, "data_parallel", lambda _: "data=1")
     patch.setenv("JAX_NUM_CPU_DEVICES", "1")
     yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+  """Drops compiled programs before they use up the process's memory maps, hundreds to a program."""
+  maps = Path("/proc/self/maps")
+  if maps.exists() and maps.read_bytes().count(b"\n") > MOST_MEMORY_MAPS:
+    jax.clear_caches()
 
 
 @pytest.fixture

@@ -38,6 +38,7 @@ def test_a_shipped_model_is_small_and_its_card_has_a_command_that_fits_it(task, 
   assert jobs[-1].steps == model.history[-1]["step"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["maze", "minibehavior"])
 def test_a_shipped_model_follows_unusual_lists(task):
   drawn = sampling.draw_split(get_task(task), "test", 40, seed=11, unusual=True)

@@ -26,7 +26,10 @@ def shaken(model, scale=0.05):
   return model.with_params(optax.apply_updates(model.params, noise))
 
 
-@pytest.fixture(scope="module", params=["small", "small with LoRA", "Chameleon with LoRA"])
+@pytest.fixture(
+  scope="module",
+  params=["small", pytest.param("small with LoRA", marks=pytest.mark.slow), "Chameleon with LoRA"],
+)
 def model(request, lake_model, hub_model):
   if request.param == "small":
     return lake_model
@@ -49,6 +52,7 @@ def test_log_probs_are_the_samplers_own(model, problems, temperature):
   assert not plain[batch.weights == 0].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
   ("method", "context"),
   [("mvot", "full"), ("interleaved", "latest"), ("interleaved", "full"), ("direct", "latest")],

@@ -1,5 +1,6 @@
 """What the benchmark compares must agree. No test here looks at a time."""
 
+import concurrent.futures
 import dataclasses
 import json
 import os
@@ -8,7 +9,17 @@ import numpy as np
 import pytest
 
 from mvot_jax.experiments import presets
-from mvot_jax.experiments.bench import command, frames, launches, peer, training
+from mvot_jax.experiments.bench import (
+  batches,
+  command,
+  comparison,
+  frames,
+  launches,
+  machine,
+  peer,
+  scaling,
+  training,
+)
 from mvot_jax.experiments.bench.comparison import Comparison, Rules
 from mvot_jax.experiments.bench.sizes import PRESETS
 
@@ -25,6 +36,51 @@ def main():
 """
 
 
+class InThisProcess(concurrent.futures.Executor):
+  """Stands in for a contender's process, and keeps its contender apart from the others."""
+
+  def __init__(self, *_):
+    self._contender = None
+
+  def submit(self, function, *arguments):
+    comparison._contender = self._contender
+    future = concurrent.futures.Future()
+    future.set_result(function(*arguments))
+    self._contender = comparison._contender
+    return future
+
+
+@pytest.fixture
+def one_process(monkeypatch):
+  monkeypatch.setattr(concurrent.futures, "ProcessPoolExecutor", InThisProcess)
+
+
+@pytest.fixture(autouse=True)
+def brief_limits(monkeypatch):
+  monkeypatch.setattr(machine, "_STREAMED_BYTES", 2**20)
+  monkeypatch.setattr(machine, "_TRIES", 1)
+
+
+def test_drafts_plain_decoding_and_the_peer_write_the_same_traces(mvot, one_process, tmp_path):
+  printed = mvot("bench", model="frozenlake-small", preset="tiny", repeats=1, out=tmp_path)
+  found = json.loads((tmp_path / "bench.json").read_text())["traces"]["frozenlake-small"]
+  assert found["draft_equals_plain"] and set(found["timings"]) == {"draft", "plain", "peer"}
+  assert found["fewer_passes"] > 3
+  assert f"{found['fewer_passes']:.1f}x fewer passes" in printed
+
+
+def test_a_batch_is_held_against_every_tenth_problem_solved_alone(one_process):
+  found = batches.measure(2, Rules(1, print))
+  assert found["problems"] == {"batched": 2, "one_by_one": 1}
+
+
+def test_scaling_times_a_dataset_and_ten_times_as_much(one_process, monkeypatch):
+  counts = []
+  monkeypatch.setattr(scaling, "results_of", lambda _, problems, __: counts.append(len(problems)))
+  scaling.measure(2, Rules(2, print))
+  assert counts[2:] == [2, 20, 2, 20]  # The first two calls warm up.
+
+
 def test_packed_rows_have_the_loss_of_the_peers_rows_padded_or_not():
   ours = training.Training(TINY, presets.for_chameleon("anole-7b"))
   peer_example, loss = ours.peer_example(), ours.check()
@@ -39,7 +95,16 @@ def test_packed_rows_have_the_loss_of_the_peers_rows_padded_or_not():
 
 
 @pytest.mark.slow
-def test_the_command_times_traces_beside_the_peer(mvot, mvot_error, tmp_path):
+def test_the_command_times_traces_beside_the_peer(mvot, mvot_error, tmp_path, monkeypatch):
+  enter = Comparison.enter
+
+  def with_the_machine_measured_here(self, name, kind, *arguments):
+    """A process of its own would multiply a GiB, eight times over."""
+    if kind == "machine:Machine":
+      return machine.Machine(*arguments).check()
+    return enter(self, name, kind, *arguments)
+
+  monkeypatch.setattr(Comparison, "enter", with_the_machine_measured_here)
   flags = {"model": "frozenlake-small", "preset": "tiny", "repeats": 2, "out": tmp_path}
   assert "x the peer" in mvot("bench", **flags)
   results = json.loads((tmp_path / "bench.json").read_text())

@@ -16,6 +16,8 @@ from mvot_jax.model import kernels, memory
 from mvot_jax.sampling.sampler import Reply
 
 RECIPE = presets.for_chameleon("anole-7b")
+# For a token: seven matrices a layer and the head, the norms, and on average 89 keys and values.
+NUMBERS_READ = 15 * 256**2 + 13 * 256 + 89 * 2 * 2 * 256
 # The small model stands in for the 7B, so that an accelerator's stages run too.
 OFFLINE = """
 import sys
@@ -64,9 +66,7 @@ def test_it_passes_with_no_network_and_no_optional_library(tmp_path):
     / limits["matmul_flops_a_second"]
     / training["devices"]
   )
-  # Seven matrices a layer and the head, the norms, and 89 slots of keys and values on average.
-  numbers = 15 * 256**2 + 13 * 256 + 89 * 2 * 2 * 256
-  assert (decoding["tokens"], decoding["bytes_read"]) == (24, 24 * 2 * numbers)
+  assert (decoding["tokens"], decoding["bytes_read"]) == (24, 24 * 2 * NUMBERS_READ)
 
 
 def sees_one_key_more(q, k, v, mask):
@@ -112,6 +112,12 @@ def test_a_wrong_token_or_a_wrong_probability_is_a_decoding_error():
 
   found = [error([0, 0], 9 / 16), error([0, 1], 3 / 16), error([0, 0], 1 / 16)]
   assert found == pytest.approx([0, np.log(3), np.log(3)])
+
+
+def test_a_decoding_trial_counts_the_bytes_that_it_reads():
+  (check,) = stages.try_large_decoding(SMALL, "float32", figures := {})
+  assert check.passed and figures["fits"]
+  assert (figures["tokens"], figures["bytes_read"]) == (24, 24 * 4 * NUMBERS_READ)
 
 
 def test_a_chip_too_small_for_the_7b_is_told_so_before_any_weight_is_made(monkeypatch, capsys):

@@ -47,6 +47,7 @@ def test_a_size_that_no_machine_holds_is_refused_at_once(mvot_error, tmp_path, f
   )
 
 
+@pytest.mark.slow
 def test_the_largest_seed_and_a_checkpoint_that_never_comes_work(mvot, tmp_path, few_samples):
   tiny = {"sizes": 3, "width": 16, "layers": 1, "heads": 1, "validation_rows": 2, "steps": 1}
   never = {"save_every": sys.maxsize, "log_every": sys.maxsize, "max_codes": sys.maxsize}

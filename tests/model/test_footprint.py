@@ -46,6 +46,12 @@ def test_7b_decoding_lowers_for_a_tpu_and_writes_its_cache_in_place(large):
   assert text.count("tf.aliasing_output") == 2
 
 
+@pytest.mark.parametrize("topology", ["v5e-3", "v4-4", "v9-8", "a100"])
+def test_a_slice_that_does_not_exist_is_refused(topology):
+  with pytest.raises(ValueError, match=f"unknown topology '{topology}'"):
+    chips.tpu_slice(topology)
+
+
 def test_plan_reports_the_micro_batch_and_the_cache_that_fit(chameleon, monkeypatch, capsys):
   """The compiler is a stand-in too: it needs 100 MiB for each row, and for each trace."""
 
