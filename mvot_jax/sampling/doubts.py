@@ -89,8 +89,9 @@ def _read_question(
 def _misplaced_agent(trace: Trace, truth: Problem, processor: Processor) -> str | None:
   """Names the first drawn frame that does not show the agent where the rules put it."""
   images = processor.images
-  has_cell_codes = isinstance(images, PatchVQ) and not images.keeps_shape
-  if not has_cell_codes or not methods.draws_each_move(processor.method.name):
+  if not isinstance(images, PatchVQ) or images.keeps_shape:  # Its codes stand for no cells.
+    return None
+  if not methods.draws_each_move(processor.method.name):
     return None
   assert truth.focus
   if len(trace.steps) != len(truth.executed):

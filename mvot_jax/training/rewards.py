@@ -67,7 +67,8 @@ def checked(reward: Reward, problem: Problem, trace: Trace) -> float:
   """Returns the reward as a float. It may be one number in an array of NumPy, JAX or PyTorch."""
   found = reward(problem, trace)
   value = as_scalar(found)
-  if not isinstance(value, numbers.Real) or not abs(value) <= _LARGEST:
+  is_number = isinstance(value, numbers.Real)
+  if not (is_number and abs(value) <= _LARGEST):
     raise ValueError(
       f"a reward must be one finite number, of size {_LARGEST:g} at most; got {found!r:.60} "
       f"for problem {problem.id}"
