@@ -114,15 +114,21 @@ class GymSimulator(Simulator):
   def render(self, state: Play) -> Frame:
     return self.player.picture(state)
 
+  @property
+  def lists_all_cells(self) -> bool:
+    """Whether `rare_cells` gives every cell that a frame can have."""
+    has_own_pictures = type(self).render is not GymSimulator.render
+    return traits.is_minigrids_own(self.player.env) and not has_own_pictures
+
   def rare_cells(self) -> Iterable[Frame]:
     env = self.player.env
     if not traits.is_minigrid(env) or type(self).render is not GymSimulator.render:
       return ()
-    objects = set[tuple[int, int]]()
+    objects = dict[tuple[int, ...], Any]()
     for seed in range(_SURVEYED_GRIDS):
       self.player.replay(seed, ())
       objects |= traits.minigrid_objects(env)
-    return traits.minigrid_cells(env, objects)
+    return traits.minigrid_cells(env, objects.values())
 
   def to_json(self, state: Play) -> Any:
     return {"seed": state.seed}

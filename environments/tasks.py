@@ -81,6 +81,11 @@ def shows_grid(name: str) -> bool:
   return getattr(_imported.get(name), "SHOWS_GRID", True)
 
 
+def lists_all_cells(name: str) -> bool:
+  """Whether it is an environment whose every cell is known without drawing problems."""
+  return getattr(_imported.get(name), "LISTS_ALL_CELLS", False)
+
+
 def best_possible_accuracy(problems: Sequence[Problem]) -> float | None:
   """Returns what the likeliest answers would score, if the moves of their task involve chance."""
   task = _imported.get(problems[0].task)

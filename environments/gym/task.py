@@ -35,6 +35,7 @@ class GymTask(SimulatedTask):
   def __init__(self, simulator: GymSimulator):
     super().__init__(simulator)
     self.HAS_FIXED_SIZES, self.HAS_CHANCE = True, simulator.chance
+    self.LISTS_ALL_CELLS = simulator.lists_all_cells
     self.ORIGINAL_SIZES = [grid.read_shape(size) for size in simulator.original_sizes]
     self.original_wording, self._split = self.WORDING, "train"
     self._identities = dict[Hashable, str]()

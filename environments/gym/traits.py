@@ -1,7 +1,7 @@
 """What can be read off an environment, or is known of its family, that Gymnasium does not say."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,11 @@ def is_minigrid(env: Any) -> bool:
   return any(kind.__name__ == "MiniGridEnv" for kind in type(env.unwrapped).__mro__)
 
 
+def is_minigrids_own(env: Any) -> bool:
+  """Returns whether it comes with MiniGrid, so that no object can appear during an episode."""
+  return _module(env).startswith("minigrid.") and is_unaltered(env)
+
+
 def own_grid(env: Any, picture: Frame) -> Size | None:
   """Returns the rows and columns of cells that the picture shows, if the environment tells."""
   own, (height, width) = env.unwrapped, picture.shape[:2]
@@ -100,22 +105,24 @@ def original_grid(env: Any, picture: Frame) -> Size:
   return grid.read_shape(told) if told else even_grid(picture)
 
 
-def minigrid_objects(env: Any) -> set[tuple[int, int]]:
-  """Returns the type and the colour of what is in each cell of its grid, and in each box."""
-  cells = env.unwrapped.grid
-  hidden = [thing.contains.encode() for thing in cells.grid if thing and thing.contains]
-  return {(kind, colour) for kind, colour, _ in [*cells.encode().reshape(-1, 3).tolist(), *hidden]}
+def minigrid_objects(env: Any) -> dict[tuple[int, ...], Any]:
+  """Returns by its code each object in its grid or in a box, and each door in all of its states."""
+  things = [thing for thing in env.unwrapped.grid.grid if thing]
+  things += [thing.contains for thing in things if thing.contains]
+  for door in [thing for thing in things if thing.type == "door"]:
+    for is_open, is_locked in [(True, False), (False, False), (False, True)]:
+      things.append(other := copy.copy(door))
+      other.is_open, other.is_locked = is_open, is_locked
+  return {thing.encode(): copy.copy(thing) for thing in things}
 
 
-def minigrid_cells(env: Any, objects: set[tuple[int, int]]) -> Iterator[Frame]:
-  """Yields every way in which MiniGrid may draw these objects, each a type and a colour.
+def minigrid_cells(env: Any, objects: Iterable[Any]) -> Iterator[Frame]:
+  """Yields every way in which MiniGrid may draw these objects, and an empty cell.
 
   Random moves seldom bring the agent onto, say, an open purple door.
   """
   own = env.unwrapped
-  for (kind, colour), state in itertools.product(sorted(objects), range(3)):
-    copies, _ = own.grid.decode(np.tile([kind, colour, state], (3, 3, 1)))  # The smallest grid.
-    thing = copies.get(0, 0)
+  for thing in [None, *objects]:
     looks: list[tuple[int | None, bool]] = [(None, False), (None, own.highlight)]
     if own.agent_pov:  # The agent faces up, and stands on what it carries.
       looks += [(3, own.highlight)] if thing is None or thing.can_pickup() else []

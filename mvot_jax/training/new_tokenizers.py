@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import string
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -37,7 +38,7 @@ from mvot_jax.training.config import NewModelConfig
 
 _MOSAIC_SIDE, _MOSAIC_PROBLEMS, _MOSAIC_FRAMES = 128, 200, 16
 _SHAPED_PROBLEMS = 32
-_GRIDLESS_PROBLEMS = 300  # No number of them would show every cell, and they are slow to draw.
+_FEW_PROBLEMS = 300  # If more would show no more cells, or never all. They may be slow to draw.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +53,8 @@ class Sample:
       tasks.get_task(corpus.task).check()
     if not (tasks.is_simulated(corpus.task) and callable(corpus.train)):
       return cls(corpus, corpus.sample(seed, most))
-    count = most if tasks.shows_grid(corpus.task) else min(most, _GRIDLESS_PROBLEMS)
+    needs_many = tasks.shows_grid(corpus.task) and not tasks.lists_all_cells(corpus.task)
+    count = most if needs_many else min(most, _FEW_PROBLEMS)
     drawn = itertools.islice(corpus.shuffled(np.random.default_rng(seed)), count)
     return cls(corpus, list(with_progress(drawn, "drawing problems", count)))
 
@@ -185,7 +187,9 @@ def pieces(
     whole = sentences_with_cells(texts) if joins_cells else []
     if template.wording.needs_mission:
       whole += learn_single_words(problem.mission for problem in problems)
-    return learn_pieces(texts, splits_numbers=tasks.keeps_a_total(problems[0].task)) + whole
+    if keeps_a_total := tasks.keeps_a_total(problems[0].task):
+      whole += string.printable  # The sample may lack a rare total or ending.
+    return learn_pieces(texts, splits_numbers=keeps_a_total) + whole
   free = ([template.prompt(p.actions), *template.steps(p.executed)] for p in problems)
   words = learn_words([*itertools.chain.from_iterable(free), *texts])
   return sorted({*words, *learn_pieces([template.prompt([""] * template.max_actions)])})

@@ -10,8 +10,10 @@ import sys
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.envs.toy_text.frozen_lake import FrozenLakeEnv
-from minigrid.envs import FetchEnv
+from minigrid.core import constants, world_object
+from minigrid.envs import EmptyEnv, FetchEnv
 from minigrid.wrappers import ImgObsWrapper
 
 import mvot_jax
@@ -196,6 +198,7 @@ def test_a_dataset_needs_no_task_again_and_a_model_keeps_its_shape(mvot, tmp_pat
   assert codes.shape == (4, 13)
   text = model.processor.text
   assert [text.decode([x]) for x in text.encode("Total -803 so far. ")][:2] == ["Total -", "8"]
+  assert text.decode(text.encode(unseen := "Total 1e+12 so far. Over. ")) == unseen
   drawn = model.image_tokenizer.decode_frame(codes)
   assert drawn.shape == (240, 720, 3) and np.abs(drawn - problem.frames[0].astype(int)).mean() < 2
   assert json.loads((tmp_path / "model/mvot.json").read_text())["format_version"] == 8
@@ -408,6 +411,42 @@ def test_minigrid_lists_the_cells_that_random_moves_seldom_show():
   assert {cell.tobytes() for cell in cells.cut(env.render(), 5, 32)} <= listed
 
 
+@pytest.mark.parametrize("options", [{}, {"agent_pov": True}])
+@pytest.mark.parametrize("env_id", ["MiniGrid-ObstructedMaze-1Dlhb-v0", "BabyAI-OpenRedDoor-v0"])
+def test_minigrids_list_of_cells_is_whole(env_id, options):
+  simulator = mvot_jax.GymSimulator(env_id, {"tile_size": 4, **options})
+  listed, rng = {cell.tobytes() for cell in simulator.rare_cells()}, np.random.default_rng(0)
+  env = simulator.player.env
+  for seed in range(1000, 1004):
+    env.reset(seed=seed)
+    for number in rng.integers(6, size=40):
+      assert {cell.tobytes() for cell in cells.cut(env.render(), *simulator.sizes, 4)} <= listed
+      env.step(number)
+  assert simulator.lists_all_cells
+
+
+def test_a_minigrid_may_have_an_object_of_its_own(monkeypatch):
+  class Coin(world_object.WorldObj):
+    def can_overlap(self):
+      return True
+
+    def render(self, picture):
+      picture[:] = (255, 200, 0)
+
+  class Coins(EmptyEnv):
+    def _gen_grid(self, width, height):
+      super()._gen_grid(width, height)
+      self.put_obj(Coin("coin", "yellow"), 2, 2)
+
+  monkeypatch.setitem(constants.OBJECT_TO_IDX, "coin", 11)
+  monkeypatch.setitem(gymnasium.registry, "Coins-v0", EnvSpec("Coins-v0", Coins))
+  simulator = mvot_jax.GymSimulator("Coins-v0", {"size": 5, "tile_size": 4})
+  listed = {cell.tobytes() for cell in simulator.rare_cells()}
+  on_the_coin = simulator.render(simulator.player.after(0, ("forward", "right", "forward")))
+  assert {cell.tobytes() for cell in cells.cut(on_the_coin, 5, 4)} <= listed
+  assert not simulator.lists_all_cells
+
+
 def test_a_frame_does_not_depend_on_the_frames_read_before_it():
   """Taxi's cab keeps the direction that it was last drawn in."""
   moves, numbers = ("east", "pickup", "north", "dropoff"), (2, 4, 1, 5)
@@ -441,7 +480,7 @@ def test_a_slow_simulator_shows_progress_and_one_with_no_grid_gives_a_small_samp
   capsys, monkeypatch
 ):
   monkeypatch.setattr(waiting, "_QUIET_SECONDS", 0)
-  monkeypatch.setattr(new_tokenizers, "_GRIDLESS_PROBLEMS", 7)
+  monkeypatch.setattr(new_tokenizers, "_FEW_PROBLEMS", 7)
   corpus = fresh_corpus(tasks.get_task(tasks.task_name(LINE)), 0, [], 0, validation_count=2)
   assert len(new_tokenizers.Sample.of(corpus, 0, 4000).problems) == 7
   shown = capsys.readouterr().err
