@@ -49,8 +49,8 @@ class PatchVQ:
     error_limit: The largest RMS error that a cell of a familiar picture may have.
     end_rows: Whether a blank closes every row of codes. Without it, the ends of neighbouring rows
       of the largest grid are neighbouring tokens, and a model lets the agent walk off the edge.
-    tolerance: The largest RMS error that a cell may have in training, if its codes were meant to
-      be exact. None if they were not, or if its files do not say.
+    tolerance: The largest RMS error that a cell may have in training, if every kind of cell was
+      given a code. None if not, or if its files do not say.
   """
 
   blank, keeps_shape = BLANK, False

@@ -56,7 +56,8 @@ def train_patch_vq(
       "or give a --tokenizer; for rough pictures, set `shows_grid = False` in your simulator"
     )
   images = kind(learned, sorted(set(sizes), key=sides), _error_limit(error), end_rows)
-  images.tolerance = tolerance if art is Art.DRAWN else None
+  if is_complete:  # Files may be noisy, so training takes whatever `encode` would.
+    images.tolerance = tolerance if art is Art.DRAWN else images.error_limit
   return images
 
 

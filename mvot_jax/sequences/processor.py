@@ -128,11 +128,11 @@ class Processor:
     return self.codes(image, round_trips)
 
   def with_inexact_codes(self) -> "Processor":
-    """Returns one that trains on the nearest codes of any picture, as noisy files need."""
+    """Returns one that trains on noisy files, and of a user's refuses only what `encode` would."""
     if not isinstance(self.images, PatchVQ) or self.images.tolerance is None:
       return self
     images = copy.copy(self.images)
-    images.tolerance = None
+    images.tolerance = images.error_limit if tasks.is_users_own(self.task) else None
     return dataclasses.replace(self, images=images)
 
   def codes(self, image: Image, round_trips: int = 0) -> Codes:

@@ -106,6 +106,8 @@ def image_tokenizer(
     return train_lossy_vq(pictures, sizes, config.lossy_codes, config.end_rows)
   kind = PatchVQ if stretches else OblongVQ
   images = train_patch_vq(pictures, sizes, config.max_codes, config.end_rows, kind, _art(samples))
+  if any(x.corpus.frames == "given" and not tasks.is_users_own(x.corpus.task) for x in samples):
+    images.tolerance = None  # The cells of others' plots do not end between pixels.
   if not config.window:
     return images
   unpadded = UnpaddedVQ(images.tiles, **images.settings())

@@ -24,7 +24,8 @@ def every_kind_of_cell(corpus: Corpus, sampled: Sequence[Problem]) -> Iterator[P
     return itertools.chain(ends_and_middles(sampled), _listed_cells(corpus))
   train = sampled if callable(corpus.train) else corpus.train
   if corpus.frames == "given":  # Noise soon fills a codebook, so these come from many problems.
-    return itertools.chain(ends_and_middles(sampled), _all_frames(train))
+    validation = corpus.validation if tasks.is_users_own(corpus.task) else []
+    return itertools.chain(ends_and_middles(sampled), _all_frames([*train, *validation]))
   return itertools.chain(_all_frames([*train, *corpus.validation]), _listed_cells(corpus))
 
 

@@ -1,9 +1,11 @@
 """A grid's every kind of cell has a code, or training stops."""
 
 import dataclasses
+import json
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import mvot_jax
 from mvot_jax.data.batches import Batches, RowSettings
@@ -95,6 +97,28 @@ def test_training_stops_on_a_cell_with_no_code_also_after_saving(window, tmp_pat
   with pytest.raises(ValueError, match="no image code"):
     Batches(corpus_of(FaintBlink), model.processor, rows, seed=0)[0]
   Batches(stored, model.processor.with_inexact_codes(), rows, seed=0).encode_all()
+
+
+def test_training_on_files_takes_noise_and_stops_on_a_new_kind_of_cell(tmp_path):
+  lines = []
+  for name, colour in {"known": (200, 200, 0), "noisy": (190, 210, 10), "new": (0, 0, 200)}.items():
+    picture = np.full((32, 32, 3), 255, np.uint8)
+    picture[:16, 16:] = colour
+    Image.fromarray(picture).save(tmp_path / f"{name}.png")
+    steps = [{"text": "Go.", "image": f"{name}.png"}]
+    lines.append({"prompt": "Go.", "image": "known.png", "steps": steps, "answer": "A", "size": 2})
+  (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, lines)))
+  known, noisy, new = mvot_jax.read_problems(tmp_path / "rows.jsonl")
+  model = mvot_jax.new_model([known], **TINY)
+  for processor in (model.processor, model.processor.with_inexact_codes()):
+    processor.training_codes(model.episode(noisy).trace[1])
+    with pytest.raises(ValueError, match=r"no image code shows the cell \[0, 1\]"):
+      processor.training_codes(model.episode(new).trace[1])
+  splits = {"train": [known], "validation": [new]}
+  images = tokenizer_of(stored_corpus(tasks.get_text(known.task), splits, "given"))
+  np.testing.assert_array_equal(
+    images.decode_frame(images.encode_frame(new.frames[1])), new.frames[1]
+  )
 
 
 class ListedBlink(Blink):
