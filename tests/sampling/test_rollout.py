@@ -51,6 +51,7 @@ def test_drafts_give_plain_decodings_traces_in_far_fewer_passes(lake_model, lake
     assert 5 * fast.passes < slow.passes
 
 
+@pytest.mark.slow
 def test_a_sampled_trace_depends_on_its_seed_and_not_on_drafts_or_the_batch(lake_model, lakes):
   """There are more problems than rows, so rows are handed on, and the mesh is a real one."""
   sampling = {"temperature": 2.0, "top_p": 0.99, "seed": 7}
