@@ -109,7 +109,8 @@ def test_evaluate_and_solve_run_on_the_adapter(mvot, mvot_error, unbroken, data,
   mvot("evaluate", model=unbroken / "model", data=data, out=tmp_path)
   assert json.loads((tmp_path / "metrics.json").read_text())["count"] == 1
   picture = data / "pictures/test-0.png"
-  line = mvot_error("solve", model=unbroken, image=picture, actions="up", out=tmp_path)
+  actions = ",".join(mvot_jax.read_problems(data)[0].actions)
+  line = mvot_error("solve", model=unbroken, image=picture, actions=actions, out=tmp_path)
   assert "without giving an answer" in line  # Eight steps teach random weights no words.
   assert (tmp_path / "trace.png").exists()
 
