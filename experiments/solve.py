@@ -77,10 +77,11 @@ def solve(job: SolveJob) -> Trace:
   if (is_free or not trace.steps) and trace.ending.strip() not in ("", verdict(trace.answer)):
     print(trace.ending)
   print(f"The trace is {out / _PICTURE}")
+  if trace.answer is None:
+    causes = ["the model reached its limit without giving an answer", *trace.doubts]
+    raise ValueError("; and ".join(causes))
   if trace.doubts:
     raise ValueError(f"no answer can be trusted, since {'; and '.join(trace.doubts)}")
-  if trace.answer is None:
-    raise ValueError("the model reached its limit without giving an answer")
   if trace.status and not trace.replayed:
     print("The plan was not replayed, since the cells of this picture's art cannot be read.")
   print(f"The {'plan' if trace.plan else 'answer'} is {trace.answer}.")
