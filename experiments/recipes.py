@@ -54,6 +54,11 @@ def read_config(
       raise ValueError("adapters and the anole presets need Chameleon weights as --model")
     if not job.has("hide_frames"):
       config = dataclasses.replace(config, hide_frames=methods.hidden_frames(config.method))
+  if job.preset == "plain" and config.window:
+    raise ValueError(
+      f"--preset=plain has no window, but --window={config.window} is given too, perhaps by a "
+      "flag file. Leave out one of them"
+    )
   if config.tokens and (job.has("steps") or job.has("epochs")):
     raise ValueError("--tokens is a budget of its own; leave out --steps and --epochs")
   return dataclasses.replace(config, epochs=0.0) if job.has("steps") else config

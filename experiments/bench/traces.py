@@ -83,7 +83,9 @@ class Traces(Ours):
     ]
 
   def run(self) -> None:
-    self._traces = [self._model.solve(problem, self._decoding) for problem in self._problems]
+    self._traces = [
+      self._model.solve(problem, self._decoding, check=False) for problem in self._problems
+    ]
 
   def passes(self) -> int:
     return sum(trace.passes for trace in self._traces)

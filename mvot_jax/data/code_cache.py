@@ -13,6 +13,7 @@ from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mvot_jax import hosts
+from mvot_jax.environments import files
 from mvot_jax.episode import Frame, Image
 from mvot_jax.model import sharding
 from mvot_jax.sequences.processor import Codes
@@ -125,7 +126,7 @@ def _key(array: np.ndarray) -> bytes:
 
 
 def _read(folder: epath.Path) -> Iterator[tuple[bytes, Codes]]:
-  for path in folder.glob("*.safetensors"):
+  for path in files.glob(folder, "*.safetensors"):
     try:
       stored = safetensors.numpy.load(path.read_bytes())
     except safetensors.SafetensorError:  # A kill cut it short. Its pictures are encoded again.

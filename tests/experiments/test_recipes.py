@@ -56,6 +56,11 @@ def test_one_flag_gives_the_plain_architecture_with_its_own_budget(resolve, task
   assert (job.unusual_share, job.restart_share) == (0, 0)
 
 
+def test_the_plain_preset_never_comes_with_a_window(resolve):
+  with pytest.raises(ValueError, match="--preset=plain has no window, but --window=1"):
+    resolve("maze", preset="plain", window=1)
+
+
 def test_a_flag_changes_its_own_prior_and_no_other(resolve):
   usual, _ = resolve("minibehavior")
   config, job = resolve("minibehavior", aimed_heads=False, coupled_steps=False, restart_share=0.0)
