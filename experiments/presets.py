@@ -20,7 +20,7 @@ _SPARE_BYTES = 2**32
 # The default for MVoT on the paper's tasks. docs/priors.md explains each setting.
 _WINDOWED = TrainConfig(window=1, coupled_steps=True, number_steps=False, keep_last=True)
 WINDOWED = {
-  "frozenlake": dataclasses.replace(_WINDOWED, steps=1200, ending_share=0.4),
+  "frozenlake": dataclasses.replace(_WINDOWED, steps=800, ending_share=0.4),
   "maze": dataclasses.replace(_WINDOWED, steps=1200, ending_share=0.5),
   # Its answers are learned late. With the study's 1,400 steps, one seed in three stays under 99%.
   "minibehavior": dataclasses.replace(

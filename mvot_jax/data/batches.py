@@ -279,7 +279,7 @@ class Batches:
   def _shape_for(self, plans: Sequence[_Plan]) -> TreeShape:
     shape = covering_shape([self._padding.usual, *(plan.sketch.shape() for plan in plans)])
     branches = max(map(self._branches, plans))
-    return dataclasses.replace(shape, **self._padding.lengths(shape), branches=branches)
+    return dataclasses.replace(shape, **self._padding.batch_lengths(shape), branches=branches)
 
   def _branches(self, plan: _Plan) -> int:
     """Rows are split evenly, so nearly all have the most branches or one fewer: two shapes."""

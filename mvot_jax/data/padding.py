@@ -20,12 +20,19 @@ class Padding(Protocol):
   usual: TreeShape  # What every batch has, in the parts that do not vary.
 
   def lengths(self, shape: TreeShape) -> dict[str, int]:
-    """The length that each varying part of a row is padded to."""
+    """Returns the length that each varying part of a row needs. Rows are grouped by these."""
+
+  def batch_lengths(self, shape: TreeShape) -> dict[str, int]:
+    """Returns the lengths of a batch whose rows all fit `shape`."""
 
 
 def padding_for(processor: Processor, surveyed: Sequence[TreeShape]) -> Padding:
   is_free = any(x.is_free_form for x in (processor.template, *processor.templates.values()))
-  return (_ByDoubling if is_free else _ByQuantiles)(processor, surveyed)
+  if is_free:
+    return _ByDoubling(processor, surveyed)
+  if processor.is_unpadded:
+    return _ByNestedQuantiles(processor, surveyed)
+  return _ByQuantiles(processor, surveyed)
 
 
 class _ByQuantiles:
@@ -44,6 +51,25 @@ class _ByQuantiles:
       return next((n for n in offered if n >= needed), rounded_up(needed, 8 * _ROUNDING))
 
     return {part: padded(getattr(shape, part), lengths) for part, lengths in self._lengths.items()}
+
+  def batch_lengths(self, shape: TreeShape) -> dict[str, int]:
+    return self.lengths(shape)
+
+
+class _ByNestedQuantiles(_ByQuantiles):
+  """For frames of several sizes. All the parts of a batch take the same quantile.
+
+  That makes three shapes in place of nine. Compiling the others costs more than their padding.
+  """
+
+  def batch_lengths(self, shape: TreeShape) -> dict[str, int]:
+    needed = self.lengths(shape)
+    for quantile in zip(*self._lengths.values(), strict=True):
+      rounded = (rounded_up(int(length), _ROUNDING) for length in quantile)
+      offered = dict(zip(needed, rounded, strict=True))
+      if all(needed[part] <= offered[part] for part in needed):
+        return offered
+    return {part: max(needed[part], offered[part]) for part in needed}
 
 
 class _ByDoubling:
@@ -65,6 +91,9 @@ class _ByDoubling:
       "stem": stem if self._has_stems or shape.stem > 1 else 1,
       "picture": words + self._frame if self._has_pictures or shape.picture else 0,
     }
+
+  def batch_lengths(self, shape: TreeShape) -> dict[str, int]:
+    return self.lengths(shape)
 
 
 def _doubled(needed: int, least: int) -> int:

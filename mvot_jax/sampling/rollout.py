@@ -22,6 +22,7 @@ from mvot_jax.sequences.processor import Processor, vectors_of, words_of
 from mvot_jax.tokenizers.grammar import Grammar, make_grammar
 
 _CPU_ROWS = 16
+_SHORT_CACHE = 256
 
 
 @dataclasses.dataclass
@@ -213,14 +214,18 @@ def run_all(
 
 
 def _cache_lengths(rollouts: Sequence[Rollout], grammar: Grammar) -> list[int]:
-  """Returns the cache length of each rollout. The samples of a problem share theirs."""
+  """Returns the cache length of each rollout. The samples of a problem share theirs.
+
+  So do all the short ones, since another program would take longer to compile than it saves.
+  """
   lengths = list[int]()
   for rollout in rollouts:
     is_another_sample = rollout.sample > 0 and lengths
     lengths.append(
       lengths[-1] if is_another_sample else cache_length(rollout.expected_slots(grammar))
     )
-  return lengths
+  shortest = max((length for length in lengths if length <= _SHORT_CACHE), default=0)
+  return [max(length, shortest) for length in lengths]
 
 
 def grammar_of(processor: Processor, rollouts: Sequence[Rollout] = ()) -> Grammar:

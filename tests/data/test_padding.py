@@ -1,0 +1,20 @@
+import dataclasses
+import types
+
+import numpy as np
+
+from mvot_jax.data.padding import padding_for
+from mvot_jax.sequences.rows import TreeShape
+
+
+def test_frames_of_several_sizes_make_three_shapes_that_cover_their_rows():
+  template = types.SimpleNamespace(is_free_form=False)
+  processor = types.SimpleNamespace(
+    template=template, templates={}, is_causal=False, is_unpadded=True
+  )
+  lengths = np.random.default_rng(0).integers(1, 100, (300, 3)).tolist()
+  rows = [TreeShape(trunk=a, branches=2, stem=b, words=3, picture=c) for a, b, c in lengths]
+  padding = padding_for(processor, rows)
+  assert len({str(padding.batch_lengths(row)) for row in rows}) == 3
+  for row in [*rows, dataclasses.replace(rows[0], trunk=500)]:
+    assert all(getattr(row, part) <= n for part, n in padding.batch_lengths(row).items())
