@@ -107,6 +107,7 @@ def test_a_cell_trains_once_and_a_lost_result_is_measured_again(mvot, mvot_error
   assert "its tokens is 20000, not 5" in mvot_error("study", **flags | {"tokens": 5})
 
 
+@pytest.mark.slow
 def test_the_measurements_of_a_good_model_say_that_it_is_good(mvot, fixtures, tmp_path, optimized):
   run = tmp_path / "runs/frozenlake/mvot-0"
   flags = {**TINY, "data_share": 0.025, "probed": 12, "out": tmp_path}  # One size of batch.
