@@ -1,5 +1,5 @@
 PYTHON ?= python3
-PYTHON312 ?= python3.12
+PYTHON313 ?= python3.13
 BIN := .venv/bin
 NEWEST := .venv-newest
 PYTEST := -m pytest -q --numprocesses=2 --dist=worksteal
@@ -16,7 +16,7 @@ run: .venv/installed
 test: .venv/installed-test
 	$(BIN)/python $(PYTEST) -m "not slow" $(FLAGS)
 
-test-slow: .venv/installed-test
+test-slow: .venv/installed-compile
 	$(BIN)/python $(PYTEST) -m slow $(FLAGS)
 
 test-newest: $(NEWEST)/installed
@@ -41,18 +41,23 @@ $(BIN)/python:
 	$(BIN)/python $(COMPILE_BYTECODE) .venv/lib || true
 	touch $@ .venv/installed
 
+# XLA's GPU compiler, which the slow tests put the 7B through.
+.venv/installed-compile: .venv/installed-test
+	$(BIN)/python -m pip install --quiet --editable ".[compile]"
+	touch $@
+
 # conda-forge also has setup.py's PyTorch without CUDA, which saves pip several GB.
 $(NEWEST)/bin/python:
-	@if $(PYTHON312) --version > /dev/null 2>&1; then \
-	  $(PYTHON312) -m venv $(NEWEST); \
+	@if $(PYTHON313) --version > /dev/null 2>&1; then \
+	  $(PYTHON313) -m venv $(NEWEST); \
 	elif command -v micromamba > /dev/null; then \
 	  micromamba create --yes --quiet --prefix "$(CURDIR)/$(NEWEST)" --override-channels \
-	    --channel conda-forge python=3.12 pip pytorch-cpu=2.13.0; \
+	    --channel conda-forge python=3.13 pip pytorch-cpu=2.14.1; \
 	else \
-	  echo "test-newest needs Python 3.12: set PYTHON312=PATH, or install micromamba" >&2; exit 1; \
+	  echo "test-newest needs Python 3.13: set PYTHON313=PATH, or install micromamba" >&2; exit 1; \
 	fi
 
 $(NEWEST)/installed: setup.py | $(NEWEST)/bin/python
-	$(NEWEST)/bin/python -m pip install --quiet --no-compile --editable ".[test]" "jax==0.11.*"
+	$(NEWEST)/bin/python -m pip install --quiet --no-compile --editable ".[test,compile]"
 	$(NEWEST)/bin/python $(COMPILE_BYTECODE) $(NEWEST)/lib || true
 	touch $@

@@ -22,7 +22,7 @@ setup(
   long_description_content_type="text/markdown",
   license="Apache-2.0",
   python_requires=">=3.11",
-  classifiers=[f"Programming Language :: Python :: {version}" for version in ("3.11", "3.12")],
+  classifiers=[f"Programming Language :: Python :: 3.{minor}" for minor in (11, 12, 13)],
   packages=sorted({*packages_in("mvot_jax"), *mapped}),
   package_dir={"mvot_jax": "mvot_jax", **{f"mvot_jax.{folder}": folder for folder in FOLDERS}},
   package_data={
@@ -39,7 +39,7 @@ setup(
     "grain>=0.2.19",
     "huggingface-hub>=1",
     "importlib-resources",  # TFDS imports it without asking for it.
-    "jax>=0.10.2,<0.12",
+    "jax>=0.10.2,<0.13",
     "jaxtyping>=0.3",
     "jinja2>=3.1",
     "matplotlib>=3.9",
@@ -61,6 +61,10 @@ setup(
   ],
   extras_require={
     "bench": ["peft", "torch>=2.6"],
+    # XLA's GPU compiler and the assembler that it calls, with none of CUDA's libraries.
+    "compile": [
+      f"{x}; sys_platform == 'linux'" for x in ("jax[cuda12-local]", "nvidia-cuda-nvcc-cu12")
+    ],
     "gcs": [],  # Always installed; the name stays valid.
     "gymnasium": [GYMNASIUM],
     "probe": ["torch>=2.6"],
@@ -76,9 +80,12 @@ setup(
       "peft",
       "pytest",
       "pytest-xdist",
+      "qwix",
       "ruff",
       "setuptools>=70.1",
-      "torch==2.13.0",
+      # The tests run on a CPU. These are the releases that come without CUDA's several GB.
+      "torch==2.13.0; python_version < '3.13'",
+      "torch==2.14.1; python_version >= '3.13'",
     ],
     "wandb": ["wandb>=0.19.10"],
   },

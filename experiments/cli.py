@@ -19,7 +19,7 @@ _COMMANDS = {
   "tokenizer train": "train an image tokenizer on a task or on pictures, or tune Chameleon's",
   "tokenizer roundtrip": "show what a model's image tokenizer does to a picture",
   "convert": "read Chameleon weights, or write any model for transformers",
-  "memory": "compile 7B training and decoding for a TPU, and say whether they fit",
+  "memory": "compile 7B training and decoding for GPUs or a TPU, and say whether they fit",
   "doctor": "check this machine's devices and kernels before a long run",
   "hosted": "put the problems to a model behind an OpenAI-compatible endpoint",
   "compare": "make tables and plots of any runs, with means over seeds and paired differences",
@@ -58,7 +58,7 @@ def _main(argv: Sequence[str]) -> int:
   if command in ("-h", "--help", "help"):
     print(_USAGE)
     return 0
-  host.prepare(offline_tpu=command in ("memory", "plan"))
+  host.prepare(compiles_only=command in ("memory", "plan"))
   from mvot_jax.experiments import arguments, failures
 
   job, shows_calls = None, "--traceback" in given

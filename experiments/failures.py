@@ -29,6 +29,7 @@ _REMEDIES = {
   ("workers",): "lower --workers",
   ("traces",): "lower --traces",
   ("dtype", "model"): "load Chameleon weights with --dtype=bfloat16",
+  ("quantize", "model"): "load them with --quantize=int8",
   ("mesh",): "spread the model over more devices with --mesh",
 }
 _WRITE_ERRORS = (errno.EFBIG, errno.ENOSPC, errno.EDQUOT)
@@ -99,6 +100,7 @@ def _is_out_of_device_memory(error: BaseException | None) -> bool:
 
 def _advice(job: object) -> str:
   in_use = {"remat": True, "dtype": "bfloat16", "branches": 1, "batch_size": 1, "micro_batch": 1}
+  in_use["quantize"] = "int8"
   fields = dataclasses.fields(job) if dataclasses.is_dataclass(job) else ()
   values = {field.name: getattr(job, field.name) for field in fields}
   remedies = [

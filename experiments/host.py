@@ -12,12 +12,13 @@ import time
 from typing import Any
 
 _MAX_CPU_DEVICES = 4
-_OFFLINE_TPU = {
+_NO_ACCELERATOR = {
   "JAX_PLATFORMS": "cpu",
   "TPU_SKIP_MDS_QUERY": "1",
   "TPU_ACCELERATOR_TYPE": "v5litepod-8",  # Any value: unset, these two print harmless errors.
   "TPU_WORKER_HOSTNAMES": "localhost",
 }
+_NVIDIA_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # The second is how WSL shows a GPU.
 # glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD, from malloc.h, and their new values.
 _MALLOC_OPTIONS = {-1: 2**30, -2: 2**26, -3: 2**25}
 _NO_MMAP, _ONE_ARENA = {-4: 0}, {-8: 1}  # M_MMAP_MAX and M_ARENA_MAX.
@@ -26,10 +27,13 @@ _SECONDS_BETWEEN_TRIMS = 3
 _HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
-def prepare(offline_tpu: bool = False) -> None:
-  """Call this before importing NumPy or JAX. With `offline_tpu`, libtpu looks for no TPU."""
-  if offline_tpu:
-    os.environ.update(_OFFLINE_TPU)
+def prepare(compiles_only: bool = False) -> None:
+  """Call this before importing NumPy or JAX. With `compiles_only`, JAX looks for no accelerator."""
+  if compiles_only:
+    os.environ.update(_NO_ACCELERATOR)
+  if not any(map(os.path.exists, _NVIDIA_DEVICES)):
+    # Or the plugin of the extra `compile` would print a traceback for CUDA's missing libraries.
+    os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
   _quiet_failed_saves()
   cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
   os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(cache, "mvot-jax", "compiled"))

@@ -36,13 +36,13 @@ class WeightFlags(Job):
     """What the model was trained on, if it was trained here."""
     return store.read_index(self.model, self.adapter or None) if self.model else {}
 
-  def load(self, dtype: str = "", mesh: str = "") -> Model:
+  def load(self, dtype: str = "", mesh: str = "", quantize: str = "") -> Model:
     if not dtype:
       is_exact = jax.default_backend() == "cpu" or store.is_small(self.index())
       dtype = "float32" if is_exact else "bfloat16"
     adapter, vqgan = self.adapter or None, self.vqgan or None
     options = {"vqgan": vqgan, "mesh": mesh, "vq_dtype": self.vq_dtype, **self.replacements()}
-    return load(self.model, dtype, adapter, **options)
+    return load(self.model, dtype, adapter, quantize=quantize, **options)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,10 +71,12 @@ class MethodFlags(WeightFlags):
 class InferenceFlags(ModelFlags, MethodFlags, DecodeConfig):
   model: Location = option(REQUIRED, "A shipped name such as maze-small, a folder, or a hub id.")
   dtype: str = option("", "float32, or bfloat16: the default for Chameleon on an accelerator.")
+  quantize: str = option("", "int8 or int4, for the matrices of Chameleon's blocks.")
   mesh: str = option("", "Devices, such as fsdp=4,tensor=2. By default all of them.")
 
   def load_for(self, task: str) -> Model:
-    return self.load(self.dtype, self.mesh).with_task(task, self.wording or None)
+    model = self.load(self.dtype, self.mesh, self.quantize)
+    return model.with_task(task, self.wording or None)
 
 
 def inference_settings(

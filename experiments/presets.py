@@ -80,6 +80,9 @@ _ANOLE_7B = TrainConfig(
 _CHAMELEON = {
   "anole-7b": _ANOLE_7B,
   "anole-7b-released": dataclasses.replace(_ANOLE_7B, euclidean=True, label_smoothing=0.1),
+  # Each fits one chip of that size. The whole head, with its optimizer state, would take 5 GiB.
+  "anole-7b-24gb": dataclasses.replace(_ANOLE_7B, image_rows_only=True),
+  "anole-7b-16gb": dataclasses.replace(_ANOLE_7B, image_rows_only=True, quantize="int8"),
 }
 
 

@@ -19,8 +19,11 @@ from mvot_jax.training.optimizer import make_optimizer
 from mvot_jax.training.trainer import MODEL
 from mvot_jax.weights import store
 
-_FOR_THE_TRAINER = ("batch_size", "micro_batch", "attention", "seed", "log_every", "save_every")
-# The training flags that it reads. Those of rows and of the paper's loss mean nothing here.
+_FOR_THE_TRAINER = (
+  *("batch_size", "branches", "micro_batch", "attention"),
+  *("seed", "log_every", "save_every"),
+)
+# The training flags that it reads. The others, as those of the paper's loss, mean nothing here.
 FLAGS = (
   *(x.name for concern in (AdapterConfig, OptimizerConfig) for x in dataclasses.fields(concern)),
   *(*_FOR_THE_TRAINER, "steps", "mesh", "remat", "method", "context"),

@@ -48,7 +48,8 @@ def run(job: RunJob) -> dict[str, Any]:
     config = setup.config
     del setup
     gc.collect()  # Frees the base model's memory for the trained one.
-    model = load(out / MODEL, config.weights_dtype(), mesh=job.mesh or "", **job.replacements())
+    options = {"mesh": job.mesh or "", "quantize": config.quantize, **job.replacements()}
+    model = load(out / MODEL, config.weights_dtype(), **options)
     model = model.with_mesh(config.mesh) if config.mesh and not model.origin else model
     if len(sources) == 1:
       return _evaluate(job, model, sources[0], out)

@@ -29,7 +29,9 @@ class TrainingFlags(ModelFlags, GRPOOverrides, TrainOverrides):
   )
 
   preset: str = option(
-    "", "small, plain (with no window), anole-7b (the default for Chameleon) or anole-7b-released."
+    "",
+    "small, or plain (with no window). For Chameleon: anole-7b (the default), anole-7b-released, "
+    "anole-7b-24gb or anole-7b-16gb.",
   )
   data: Location = option("", "A dataset, the authors' layout, JSON Lines or parquet.")
   mix: Listed = option("", "Tasks and files for one model, each with a weight: maze=3,a.parquet=1.")

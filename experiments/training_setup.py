@@ -40,7 +40,10 @@ _OF_A_NEW_MODEL = (
   "positions",
   *(field.name for field in dataclasses.fields(PriorConfig)),
 )
-_OF_A_NEW_ADAPTER = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "train_head")
+_OF_A_NEW_ADAPTER = (
+  *("lora_rank", "lora_alpha", "lora_dropout", "lora_targets"),
+  *("train_head", "image_rows_only"),
+)
 _NOT_WITH_A_TOKENIZER = ("max_codes", "lossy_codes", "largest_size")
 _USUAL_REWARD = "correct"
 
@@ -160,7 +163,9 @@ def _image_tokenizer(job: TrainingFlags) -> ImageTokenizer | None:
 
 def _base(job: TrainingFlags, config: TrainConfig) -> Model | None:
   _refuse(job, _fixed_by_the_model(job), "is for a new model; --model brings its own")
-  base = job.load(config.weights_dtype(), config.mesh_spec()) if job.model else None
+  base = None
+  if job.model:
+    base = job.load(config.weights_dtype(), config.mesh_spec(), config.quantize)
   _refuse(job, _fixed_by_the_adapter(base), "is for a new adapter; this model has one")
   return base
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -48,6 +48,7 @@ def load(
   vqgan: Source | None = None,
   mesh: str = "",
   vq_dtype: str = "",
+  quantize: str = "",
   method: Method | str | None = None,
   context: ContextPolicy | str | None = None,
   image_tokenizer: ImageTokenizer | str | None = None,
@@ -63,13 +64,15 @@ def load(
     mesh: Where Chameleon's weights go, such as "tensor=4". By default, over all accelerators.
     vq_dtype: Of Chameleon's VQGAN: "bfloat16", as the authors run it, or "float32". By default
       the one that the model was trained with here, or else float32.
+    quantize: "int8" or "int4" rounds the matrices of Chameleon's blocks as they are read. They
+      are then frozen, so train such a model through an adapter.
     method: Replaces the stored method. A model that was saved with your own needs it again,
       since a folder only names your code and never imports it.
     context: Likewise for the context policy.
     image_tokenizer: Likewise for the image tokenizer.
   """
   own = store.Replacements.of(method, context, image_tokenizer)
-  model = Model(**vars(store.read(source, dtype, adapter, vqgan, mesh, vq_dtype, own)))
+  model = Model(**vars(store.read(source, dtype, adapter, vqgan, mesh, vq_dtype, own, quantize)))
   if method:
     methods.check_fits_tasks(model.method, model.tasks)
   return model
@@ -161,7 +164,7 @@ class Model(store.Contents):
     alpha: float | None = None,
     dropout: float = 0.0,
     targets: Sequence[str] = _ATTENTION,
-    train_head: bool = False,
+    train_head: bool | Literal["images"] = False,
     seed: int = 0,
   ) -> "Model":
     """Adds an adapter that changes nothing yet. From then on only the adapter is trainable.
@@ -171,19 +174,28 @@ class Model(store.Contents):
       alpha: An update is scaled by alpha / rank. By default it is twice the rank.
       dropout: On the adapter's input, when a `key` is given.
       targets: The layers that it adapts. The MLP's are gate_proj, up_proj and down_proj.
-      train_head: Whether the whole output head is trained beside it.
+      train_head: Whether the whole output head is trained beside it. With "images", only its rows
+        of image codes are: an eighth of the 7B's.
       seed: Seeds its first values.
     """
     names = targets.replace(",", " ").split() if isinstance(targets, str) else targets
+    if train_head not in (False, True, "images"):
+      raise ValueError(f'train_head must be True, False or "images"; got {train_head!r:.40}')
+    head_rows = range(0)
+    if train_head == "images":
+      if not self.origin:
+        raise ValueError("a small model trains its whole head or none of it, not its image rows")
+      head_rows = range(self.code_ids.start, self.code_ids.stop)
     adapter = LoraConfig(
       rank=rank,
       alpha=2.0 * rank if alpha is None else alpha,
       dropout=dropout,
       targets=tuple(sorted(set(names))),
-      trains_head=train_head,
+      trains_head=bool(train_head) and not head_rows,
+      head_rows=head_rows,
     )
     network = self.network.with_lora(adapter, seed)
-    if train_head:
+    if adapter.trains_head:
       network = network.remembering_head(
         self.origin.head if self.origin and self.loaded_as else None
       )

@@ -17,6 +17,7 @@ from mvot_jax.experiments.bench.comparison import Comparison, Rules, require
 from mvot_jax.experiments.bench.ours import Ours, all_cores_or_one_accelerator
 from mvot_jax.experiments.bench.peer_example import PeerExample
 from mvot_jax.experiments.bench.sizes import Sizes
+from mvot_jax.model import sharding
 from mvot_jax.model.network import Network
 from mvot_jax.sequences.rows import make_row
 from mvot_jax.training.config import TrainConfig
@@ -74,7 +75,7 @@ class Training(Ours):
     transformer = synthetic.transformer(sizes.trained, sizes.dtype, mesh, adapter)
     network = Network.of(transformer, adapter).for_training(sizes.remat, donate=True)
     self._stepper = stepper_of(network, self._processor.images.codebook, self._config, mesh)
-    self._state = self._stepper.first_state()
+    self._state = self._stepper.first_state(sharding.place(network.params, mesh))
     corpus = stored_corpus(maze, {"train": [self._problem], "validation": []}, "drawn")
     settings = RowSettings(
       batch_size=rows, branches=sizes.branches, sample_branches=False, change_weight=1

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import importlib.metadata
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -40,7 +41,10 @@ _Stage = Callable[[stages.Figures], Iterator[Check]]
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DoctorJob(Job):
   out: Location = option(REQUIRED, "The folder for doctor.json.")
-  attention: str = option("auto", "auto checks every kernel; or dense, blocked, splash or cudnn.")
+  attention: str = option(
+    "auto", "auto checks every kernel; or dense, blocked, splash, triton or cudnn."
+  )
+  preset: str = option("anole-7b", "The recipe to try. For small chips, anole-7b-24gb or -16gb.")
   large: bool = option(True, "On an accelerator, also train and decode at the 7B's size.")
 
 
@@ -49,7 +53,7 @@ def doctor(job: DoctorJob) -> dict[str, Any]:
 
   If a check fails, it writes that file and then raises.
   """
-  start, preset = time.perf_counter(), presets.for_chameleon("anole-7b")
+  start, preset = time.perf_counter(), presets.for_chameleon(job.preset)
   recipe = dataclasses.replace(preset, attention=job.attention)
   kernels.for_training(job.attention, jax.devices()[0], recipe.dtype)
   with exclusive(out := to_path(job.out)):
@@ -70,9 +74,12 @@ def doctor(job: DoctorJob) -> dict[str, Any]:
 
 
 def large_workload(recipe: TrainConfig) -> Workload | None:
-  """The 7B with the row that `mvot plan` sizes up. A CPU would take hours over it."""
-  if jax.default_backend() == "cpu":
-    return None
+  """Returns None on a CPU, which would take hours over the 7B."""
+  return None if jax.default_backend() == "cpu" else workload_of_7b(recipe)
+
+
+def workload_of_7b(recipe: TrainConfig) -> Workload:
+  """Returns the 7B with the row that `mvot memory` sizes up."""
   vq = VQConfig()
   template = Template(
     wording=maze.WORDING, max_actions=maze.MAX_ACTIONS, numbered=recipe.number_steps
@@ -90,8 +97,9 @@ def _stages(recipe: TrainConfig, tries_large: bool) -> dict[str, _Stage]:
     "small_decoding": stages.check_small_decoding,
   }
   if tries_large and (large := large_workload(recipe)):
+    found["attention_seconds"] = functools.partial(stages.time_attention, large, recipe)
     found["limits"] = functools.partial(_measure_limits, recipe.dtype)
-    found["large_decoding"] = functools.partial(stages.try_large_decoding, large, recipe.dtype)
+    found["large_decoding"] = functools.partial(stages.try_large_decoding, large, recipe)
     found["large_training"] = functools.partial(stages.try_large_training, large, recipe)
   return found
 
@@ -117,11 +125,22 @@ def _run(name: str, stage: _Stage, record: dict[str, Any]) -> None:
   except Exception as error:  # Whatever a driver or a compiler raises is a finding.
     note(Check(name.replace("_", " "), False, f"raised {bugs.describe(error)}"))
     return
+  if name == "attention_seconds" and figures:
+    print(_attention_times(figures), flush=True)
   if name in _SUMMARIES:
     summary = _SUMMARIES[name](figures, record["limits"]) if figures["fits"] else _no_room(figures)
     print(f"7B {name.removeprefix('large_')}: {summary}", flush=True)
   if figures:
     record[name] = figures
+
+
+def _attention_times(seconds: Mapping[str, float | None]) -> str:
+  times = [
+    f"{name} {1000 * x:.1f} ms" if x else f"{name} does not fit" for name, x in seconds.items()
+  ]
+  fastest = min(seconds, key=lambda name: seconds[name] or math.inf)
+  advice = "" if fastest == [*seconds][-1] else f" Train with --attention={fastest}."
+  return f"One layer's attention, forward and backward: {', '.join(times)}.{advice}"
 
 
 def _training(figures: stages.Figures, limits: Mapping[str, float]) -> str:
@@ -154,7 +173,8 @@ def _peak(figures: stages.Figures) -> str:
 def _no_room(figures: stages.Figures) -> str:
   free = "" if figures["free_bytes"] is None else f", and {figures['free_bytes'] / GIB:.1f} is free"
   least = f"{figures['least_bytes'] / GIB:.1f} GiB on each device before any working memory"
-  return f"does not fit. It needs {least}{free}. Use larger devices, or more of them."
+  advice = "Try --preset=anole-7b-24gb or anole-7b-16gb, or more devices."
+  return f"does not fit. It needs {least}{free}. {advice}"
 
 
 def _machine() -> dict[str, Any]:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import gc
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -15,13 +15,15 @@ from mvot_jax.experiments.doctor import attention
 from mvot_jax.experiments.doctor.check import Check, relative_error, within
 from mvot_jax.experiments.doctor.trials import Decoding, Training
 from mvot_jax.experiments.doctor.workload import SMALL, Workload
-from mvot_jax.model import kernels, memory, sharding
+from mvot_jax.model import kernels, memory, quantization, sharding
 from mvot_jax.sampling.sampler import Reply
-from mvot_jax.sampling.sharded import place_shapes
+from mvot_jax.sampling.sharded import place
 from mvot_jax.training import footprint
 from mvot_jax.training.config import TrainConfig
+from mvot_jax.weights import tensors
 
 Figures = dict[str, Any]
+_Result = TypeVar("_Result")
 # Several times what rounding was measured to cause on a CPU.
 _ATTENTION_TOLERANCE = {"float32": 1e-3, "bfloat16": 3e-2}
 _GRADIENT_TOLERANCE = 1e-1
@@ -29,7 +31,7 @@ _LOGIT_TOLERANCE = {"float32": 1e-3, "bfloat16": 1e-1}
 
 
 def kernels_of(name: str, dtype: str) -> dict[str, kernels.Kernel]:
-  """Those that `--attention=name` can choose. The last is the fastest."""
+  """Those that `--attention=name` can choose. The last is the default."""
   offered = kernels.offered(jax.devices()[0], dtype)
   return {each: kernel for each, kernel in offered.items() if name in ("auto", each)}
 
@@ -44,19 +46,32 @@ def check_attention(name: str) -> Iterator[Check]:
         yield Check(title, False, f"{type(error).__name__}: {error}")
 
 
+def time_attention(workload: Workload, recipe: TrainConfig, figures: Figures) -> Iterator[Check]:
+  """Times each kernel on one layer of the longest row. Dense attention would not fit."""
+  heads = workload.sizes.num_attention_heads
+  for name, kernel in kernels_of(recipe.attention, recipe.dtype).items():
+    if name != "dense":
+      timed = functools.partial(attention.seconds, kernel, recipe.dtype, workload.row, heads)
+      figures[name] = _unless_out_of_memory(timed)
+  return iter(())
+
+
 def check_small_training(recipe: TrainConfig, figures: Figures) -> Iterator[Check]:
-  """Rows this short would get dense attention, so the fastest kernel is asked for by name."""
-  *_, fastest = kernels_of(recipe.attention, recipe.dtype)
+  """Rows this short would get dense attention, so the default kernel is asked for by name."""
+  *_, default = kernels_of(recipe.attention, recipe.dtype)
   # A smaller adapter, with no dropout, compiles much sooner.
   recipe = dataclasses.replace(recipe, lora_targets="k_proj,o_proj", lora_dropout=0.0)
   mesh = sharding.make_mesh(recipe.mesh)
   batch = SMALL.batch(sharding.batch_shards(mesh), SMALL.row.branches)
   plain = dataclasses.replace(recipe, dtype="float32", attention="dense")
   with jax.default_matmul_precision("highest"):
-    expected = Training(SMALL, plain, sharding.make_mesh()).gradients(batch)
-  fast = Training(SMALL, dataclasses.replace(recipe, attention=fastest), mesh)
-  title = f"gradients with {fastest} attention in {recipe.dtype}, against dense in float32"
+    exact = Training(SMALL, plain, sharding.make_mesh())
+    expected, expected_of_log_probs = exact.gradients(batch), exact.log_prob_gradients(batch)
+  fast = Training(SMALL, dataclasses.replace(recipe, attention=default), mesh)
+  title = f"gradients with {default} attention in {recipe.dtype}, against dense in float32"
   yield within(title, relative_error(fast.gradients(batch), expected), _GRADIENT_TOLERANCE)
+  error = relative_error(fast.log_prob_gradients(batch), expected_of_log_probs)
+  yield within("gradients of log_probs, as GRPO takes them", error, _GRADIENT_TOLERANCE)
   figures |= fast.measure(batch) | _devices(mesh)
   yield _loss_falls("small", figures["losses"])
 
@@ -75,10 +90,17 @@ def check_small_decoding(figures: Figures) -> Iterator[Check]:
   figures |= rounded.measure() | _devices(mesh)
 
 
-def try_large_decoding(workload: Workload, dtype: str, figures: Figures) -> Iterator[Check]:
-  mesh = _decoding_mesh(workload)
-  weights = memory.bytes_on_a_device(place_shapes(workload.sizes, dtype, mesh).weights)
-  figures |= _if_it_fits(weights, mesh, lambda: Decoding(workload, dtype, mesh, "plain").measure())
+def try_large_decoding(
+  workload: Workload, recipe: TrainConfig, figures: Figures
+) -> Iterator[Check]:
+  mesh, scheme = _decoding_mesh(workload), quantization.scheme_named(recipe.quantize)
+  shapes = tensors.without_values(workload.sizes, recipe.dtype, scheme)
+  weights = memory.bytes_on_a_device(place(shapes, mesh).weights)
+
+  def measure() -> Figures:
+    return Decoding(workload, recipe.dtype, mesh, "plain", scheme).measure()
+
+  figures |= _if_it_fits(weights, mesh, measure)
   if figures["fits"]:
     nll = np.max(figures["surprises"]) / figures["tokens"]
     # The likeliest code is at least as likely as an even guess.
@@ -113,13 +135,18 @@ def _if_it_fits(least: int, mesh: Mesh, measure: Callable[[], Figures]) -> Figur
   gc.collect()  # Modules refer to each other, and would keep the last trial's weights.
   free = memory.free_bytes(mesh)
   room = {"least_bytes": least, "free_bytes": free}
+  if (free is None or least <= free) and (found := _unless_out_of_memory(measure)):
+    return {"fits": True, **room, **found, **_devices(mesh)}
+  return {"fits": False, **room}
+
+
+def _unless_out_of_memory(measure: Callable[[], _Result]) -> _Result | None:
   try:
-    if free is None or least <= free:
-      return {"fits": True, **room, **measure(), **_devices(mesh)}
+    return measure()
   except (RuntimeError, ValueError) as error:
     if not memory.has_run_out(error):
       raise
-  return {"fits": False, **room}
+    return None
 
 
 def _decoding_mesh(workload: Workload) -> Mesh:

@@ -11,8 +11,9 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
+from mvot_jax.api import Model
 from mvot_jax.experiments.doctor.workload import Workload
-from mvot_jax.model import sharding
+from mvot_jax.model import quantization, sharding
 from mvot_jax.model.network import Network
 from mvot_jax.model.transformer import Transformer
 from mvot_jax.sampling import cache
@@ -34,23 +35,31 @@ _uncached = nnx.jit(Transformer.__call__)
 
 class Training:
   def __init__(self, workload: Workload, config: TrainConfig, mesh: Mesh):
-    self._workload, self._mesh, adapter = workload, mesh, config.lora()
-    transformer = workload.transformer(config.dtype, mesh, adapter)
+    self._workload, self._mesh = workload, mesh
+    adapter = config.lora(workload.vocabulary.codes)
+    scheme = quantization.scheme_named(config.quantize)
+    transformer = workload.transformer(config.dtype, mesh, adapter, scheme)
     network = Network.of(transformer, adapter).for_training(config.remat, donate=True)
+    self._params = sharding.place(network.params, mesh)
     codebook = np.random.default_rng(0).random((workload.num_codes, _CODE_CHANNELS))
     self._stepper = stepper_of(network, codebook.astype(np.float32), config, mesh)
 
   def gradients(self, batch: Batch) -> list[np.ndarray]:
-    stepper = self._stepper
-    placed = jax.tree.map(lambda x: sharding.put(x, self._mesh, "batch"), batch)
+    stepper, seeds = self._stepper, np.zeros(2, np.uint32)
     with jax.set_mesh(self._mesh):
-      seeds = np.zeros(2, np.uint32)
-      found, _ = stepper.gradients(stepper.params, stepper.constants, placed, seeds, None)
+      found, _ = stepper.gradients(
+        self._params, stepper.constants, self._placed(batch), seeds, None
+      )
+    return jax.device_get(jax.tree.leaves(found))
+
+  def log_prob_gradients(self, batch: Batch) -> list[np.ndarray]:
+    with jax.set_mesh(self._mesh):
+      found = _log_prob_gradients(self._stepper.model(self._params), self._placed(batch))
     return jax.device_get(jax.tree.leaves(found))
 
   def measure(self, batch: Batch) -> dict[str, Any]:
     """Every step has the same batch and the same dropout, so the loss must fall."""
-    state = self._stepper.first_state()
+    state = self._stepper.first_state(self._params)
 
     def step() -> float:
       nonlocal state
@@ -67,12 +76,28 @@ class Training:
       "model_flops": len(batch.tokens) * row_flops(self._workload.sizes, batch.shape, False),
     }
 
+  def _placed(self, batch: Batch) -> Batch:
+    return jax.tree.map(lambda x: sharding.put(x, self._mesh, "batch"), batch)
+
+
+@jax.jit
+def _log_prob_gradients(model: Model, batch: Batch) -> nnx.State:
+  return jax.grad(lambda params: model.with_params(params).log_probs(batch).mean())(model.params)
+
 
 class Decoding:
   """One sequence. Its context is read once, and then stays in the cache."""
 
-  def __init__(self, workload: Workload, dtype: str, mesh: Mesh, decoding: str):
-    self._model, self._written = place(workload.transformer(dtype, mesh), mesh), workload.written
+  def __init__(
+    self,
+    workload: Workload,
+    dtype: str,
+    mesh: Mesh,
+    decoding: str,
+    scheme: quantization.Scheme | None = None,
+  ):
+    self._model = place(workload.transformer(dtype, mesh, scheme=scheme), mesh)
+    self._written = workload.written
     self.context = workload.codes(workload.row.trunk + workload.row.stem).tolist()
     grammar = make_grammar(workload.vocabulary, workload.row.stem, workload.row.words)
     slots = len(self.context) + workload.written

@@ -7,9 +7,10 @@ import zlib
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
-from mvot_jax.model import lora, sharding
+from mvot_jax.model import lora, quantization, sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.transformer import Transformer
@@ -58,21 +59,28 @@ class Workload:
       episode_index=np.indices(places, np.int32)[0],
     )
 
-  def transformer(self, dtype: str, mesh: Mesh, adapter: LoraConfig | None = None) -> Transformer:
+  def transformer(
+    self,
+    dtype: str,
+    mesh: Mesh,
+    adapter: LoraConfig | None = None,
+    scheme: quantization.Scheme | None = None,
+  ) -> Transformer:
     """Each weight is drawn on its devices. Its values depend on neither `dtype` nor the mesh."""
-    built = tensors.without_values(self.sizes, dtype)
-    if adapter:
-      lora.add_lora(built, adapter)
+    built = tensors.without_values(self.sizes, dtype, scheme)
+    quantized = tensors.quantized_layers(built)
     for path, weight in tensors.by_kind(built):
       if weight.ndim == 1 or path[-1] in ("scale", "bias"):
         norm = np.full(weight.shape, path[-1] == "scale", weight.dtype)
         weight.set_value(sharding.put(norm, mesh, *weight.axes))
-        continue
-      deviation = 1.0 if path[-1] == "embedding" else weight.shape[0] ** -0.5
-      deviation *= _ADAPTER_SCALE if path[-1] == "lora_B" else 1
-      seed = np.uint32(zlib.crc32(repr(path).encode()))
-      layout = sharding.named(mesh, weight.shape, *weight.axes)
-      weight.set_value(_drawn(seed, deviation, weight.shape, weight.dtype, layout))
+      elif path in quantized:
+        quantized[path].set_weights(_random(path, weight, dtype, mesh))
+      else:
+        weight.set_value(_random(path, weight, dtype, mesh))
+    if adapter:
+      lora.add_lora(built, adapter)
+      for path, weight in tensors.by_kind(built, nnx.PathContains("lora_B")):
+        weight.set_value(_ADAPTER_SCALE * _random(path, weight, "float32", mesh))
     return built
 
 
@@ -89,6 +97,15 @@ SMALL = Workload(
   row=TreeShape(trunk=50, branches=2, stem=27, words=6, picture=33),
   written=24,
 )
+
+
+def _random(path: tuple[object, ...], like: nnx.Variable, dtype: str, mesh: Mesh) -> jax.Array:
+  deviation = 1.0 if path[-1] == "embedding" else like.shape[0] ** -0.5
+  seed, layout = (
+    np.uint32(zlib.crc32(repr(path).encode())),
+    sharding.named(mesh, like.shape, *like.axes),
+  )
+  return _drawn(seed, deviation, like.shape, jnp.dtype(dtype), layout)
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "dtype", "layout"))

@@ -51,7 +51,7 @@ class CellModel:
     base = None
     if self._scale.model:
       flags = WeightFlags(model=self._scale.model)
-      base = flags.load(self.config.weights_dtype(), self.config.mesh_spec())
+      base = flags.load(self.config.weights_dtype(), self.config.mesh_spec(), self.config.quantize)
     train(stored_corpus(self.task, self.splits, "drawn"), self.config, self._run, base, observe)
 
   @functools.cached_property

@@ -23,6 +23,7 @@ from mvot_jax.sequences.rows import (
   TreeShape,
   covering_shape,
   make_row,
+  split_steps,
   steps_of,
   without_words,
 )
@@ -180,9 +181,7 @@ class Batches:
     """The steps of each row that an episode makes in an epoch; None for a random choice."""
     if self._settings.sample_branches or self._processor.is_causal:
       return [None]
-    steps = len(steps_of(episode))
-    rows = -(-steps // self._settings.branches)
-    return [range(row * steps // rows, (row + 1) * steps // rows) for row in range(rows)]
+    return split_steps(len(steps_of(episode)), self._settings.branches)
 
   def _plans(self, first: int, count: int, skipped: list[str] | None = None) -> list[_Plan]:
     rng, trips = np.random.default_rng([self._seed, 0, first]), self._settings.round_trips

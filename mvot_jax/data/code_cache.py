@@ -20,7 +20,7 @@ from mvot_jax.sequences.processor import Codes
 from mvot_jax.tokenizers.vqgan import VQGAN, decode_codes, encode_pixels
 
 _FORMAT_VERSION = 1
-_PICTURES_ON_A_DEVICE = 4  # Each takes about 1 GiB in Chameleon's VQGAN.
+PICTURES_ON_A_DEVICE = 4  # Each takes about 1 GiB in Chameleon's VQGAN.
 
 
 class CodeCache:
@@ -38,9 +38,11 @@ class CodeCache:
     fit: Callable[[Frame], Frame] = np.asarray,
   ):
     self._fit = fit
-    self._vqgan, self._count = vqgan, _PICTURES_ON_A_DEVICE * mesh.size
+    self._vqgan, self._count = vqgan, PICTURES_ON_A_DEVICE * mesh.size
     self._layout = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-    self._weights = {name: sharding.put(np.asarray(w), mesh) for name, w in vqgan.weights.items()}
+    # Hosts can share out only what is on the host. A single one keeps the copy that it has.
+    weights = jax.device_get(vqgan.weights) if jax.process_count() > 1 else vqgan.weights
+    self._weights = {name: sharding.put(weight, mesh) for name, weight in weights.items()}
     self._folder = folder / f"v{_FORMAT_VERSION}-{vqgan.digest}" if folder else None
     self._known = dict(_read(self._folder)) if self._folder else {}
     self._keys = weakref.WeakKeyDictionary[Any, bytes]()

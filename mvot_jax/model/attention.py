@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mvot_jax.model import grid_positions, kernels, tiled
+from mvot_jax.model import grid_positions, tiled
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.grid_positions import Coordinates, GridConfig
-from mvot_jax.model.kernels import Kernel, Mask, by_size
+from mvot_jax.model.kernels import PORTABLE, Kernel, Mask, WithRanges
 from mvot_jax.sequences.rows import TreeShape
 
 Heads = Float[Array, "B T H C"]
@@ -21,7 +21,7 @@ Attend = Callable[[int, Heads, Heads, Heads], Heads]
 
 
 def causal(
-  layer: int, q: Heads, k: Heads, v: Heads, kernel: Kernel = by_size, sees: Mask | None = None
+  layer: int, q: Heads, k: Heads, v: Heads, kernel: Kernel = PORTABLE, sees: Mask | None = None
 ) -> Heads:
   mask = jnp.tri(q.shape[1], k.shape[1], k.shape[1] - q.shape[1], bool)[None]
   return _attend(kernel, q, k, v, mask if sees is None else mask & sees)
@@ -74,24 +74,28 @@ class TreeAttention:
   forks: Int[Array, "B R"]  # How much of the trunk each branch sees.
   stem_lengths: Int[Array, "B R"]
   leaves_lengths: Int[Array, "B R"]  # Up to the last token of either leaf.
-  kernel: Kernel = by_size
+  kernel: Kernel = PORTABLE
   window: tuple[Coordinates, GridConfig] | None = None
 
   def __call__(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
     shape = self.shape
     scores = shape.leaves * (shape.trunk + shape.stem + shape.leaves)
-    in_place = self.window is None and kernels.is_blocked(self.kernel, scores)
-    return self._in_place(q, k, v) if in_place else self._by_branch(layer, q, k, v)
+    if self.kernel.with_ranges and self.window is None and scores > self.kernel.dense_scores:
+      return self._in_place(self.kernel.with_ranges, q, k, v)
+    return self._by_branch(layer, q, k, v)
 
-  def _in_place(self, q: Heads, k: Heads, v: Heads) -> Heads:
+  def range_mask(self, queries: int) -> tiled.RangeMask:
+    """Returns what each of the row's last `queries` tokens sees."""
+    return tiled.RangeMask(*(x[:, -queries:].mT for x in self._ranges()))
+
+  def _in_place(self, attend: WithRanges, q: Heads, k: Heads, v: Heads) -> Heads:
     """Tiles are read from the row as it lies, so the trunk is not copied for each branch."""
     shape = self.shape
     leaves = [shape.leaves] * shape.branches
     keys = tiled.Tiling.of([shape.trunk, *[shape.stem] * shape.branches, *leaves])
     queries = tiled.Tiling.of(leaves) if q.shape[1] < k.shape[1] else keys
-    mask = tiled.RangeMask(*(x[:, -q.shape[1] :].mT for x in self._ranges()))
     k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
-    return kernels.in_tiles(queries, keys, q, k, v, mask)
+    return attend(queries, keys, q, k, v, self.range_mask(q.shape[1]))
 
   def _ranges(self) -> tuple[Int[Array, "B N 3"], Int[Array, "B N 3"]]:
     """The starts and stops of what each token sees: of the trunk, of its stem, and of its own."""

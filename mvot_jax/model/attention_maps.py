@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from mvot_jax.model import grid_positions, kernels
+from mvot_jax.model import grid_positions, kernels, profiles
 from mvot_jax.model.attention import Heads
 from mvot_jax.model.grid_positions import GridConfig
 from mvot_jax.model.network import Network
@@ -78,9 +78,9 @@ def _weights(
     q, k, v = (jnp.repeat(x.swapaxes(1, 2), q.shape[2] // x.shape[2], axis=1) for x in (q, k, v))
     scores = jnp.einsum("htc,hsc->hts", q[0], k[0], preferred_element_type=jnp.float32)
     found.append(jax.nn.softmax(scores * q.shape[-1] ** -0.5, where=mask))
-    return kernels.by_size(q, k, v, mask[None]).swapaxes(1, 2)
+    return kernels.PORTABLE(q, k, v, mask[None]).swapaxes(1, 2)
 
-  with jax.default_matmul_precision("highest"):
+  with profiles.exact_products(network.dtype):
     network.transformer().hidden(tokens, positions, attend, scan=False, vectors=vectors)
   return found[layer]
 

@@ -5,19 +5,32 @@ The backward pass computes each chunk again. On a CPU, that is faster than keepi
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from mvot_jax.model import cpu, dropout, sharding, tiled
+from mvot_jax.model import dropout, profiles, sharding, tiled
 
-_LONG_ROW, _CHUNK = 2048, 768  # Tokens.
+_LONG_ROW = 4096  # Tokens.
 
 
-def pays(length: int) -> bool:
-  return length > _LONG_ROW and cpu.is_the_device()
+class Chunked(NamedTuple):
+  """Which steps of a block go a chunk at a time."""
+
+  heads: bool = False  # Those before attention.
+  output: bool = False  # Those after it.
+
+
+def for_row(length: int, is_rematerialized: bool) -> Chunked:
+  """A block that is computed again anyway saves most of its MLP's memory at no further cost."""
+  profile = profiles.current()
+  if length > profile.long_row:
+    return Chunked(heads=True, output=True)
+  # Chunks need whole weights, and the `tensor` axis divides the MLP's memory already.
+  is_split = jax.sharding.get_abstract_mesh().shape.get("tensor", 1) > 1
+  return Chunked(output=is_rematerialized and length > _LONG_ROW and not is_split)
 
 
 def keeping_only_attention(mix: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
@@ -28,7 +41,7 @@ def keeping_only_attention(mix: Callable[..., jax.Array]) -> Callable[..., jax.A
 def apply(method: Callable[..., Any], module: nnx.Module, *inputs: Any) -> Any:
   """Returns `method(module, *inputs)`. All the arrays start with the axes [B, T]."""
   rows, length = inputs[0].shape[:2]
-  fewest = math.ceil(length / _CHUNK)
+  fewest = math.ceil(length / profiles.current().token_chunk)
   count = next((n for n in range(fewest, 2 * fewest) if length % n == 0), fewest)
   graph, weights = nnx.split(module)
 

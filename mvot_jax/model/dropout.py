@@ -1,6 +1,5 @@
 """Dropout whose mask is a hash of a key and of each value's index."""
 
-import math
 from typing import TypeVar
 
 import jax
@@ -18,12 +17,15 @@ class DropoutKey(nnx.Variable):
 
 def dropped(x: Array, key: UInt32[Array, " 2"], rate: float) -> Array:
   """With MurmurHash3's mixing. JAX's own generator took a tenth of a step on a CPU."""
-  bits = jnp.arange(math.prod(x.shape), dtype=jnp.uint32).reshape(x.shape)
+  width = x.shape[-1]
+  starts = jnp.arange(0, x.size, width, dtype=jnp.uint32).reshape(*x.shape[:-1], 1)
+  # Every array of x's size depends on the key. Or a scan over layers would store it for them all.
+  bits = (starts + (key[0] & 0)) + jnp.arange(width, dtype=jnp.uint32)
   for word in key:
     bits ^= word
     bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
     bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
-  return jnp.where(bits < np.uint32(rate * 2**32), 0, x / (1 - rate))
+  return x / (1 - rate) * (bits >= np.uint32(rate * 2**32))
 
 
 def with_other_masks(module: _Module, number: UInt32[Array, ""]) -> _Module:

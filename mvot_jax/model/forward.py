@@ -1,6 +1,7 @@
 """A network's differentiable outputs for a batch. Only a row's leaves get any."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,15 +13,16 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from mvot_jax import hosts
-from mvot_jax.model import cpu, lora, sharding
+from mvot_jax.model import lora, profiles, sharding
 from mvot_jax.model.attention import TreeAttention, in_tree
 from mvot_jax.model.chunks import mapped_in_chunks, summed_in_chunks
 from mvot_jax.model.grid_positions import GridConfig
 from mvot_jax.model.network import Network
 from mvot_jax.sequences.batch import Batch
+from mvot_jax.sequences.rows import TreeShape
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 
-_CHUNK_LOGITS, _LEAST_CHUNK = 2**22, 512  # Of each row: logits, and positions.
+_CHUNK_LOGITS = 2**22  # Of each row.
 
 OnLogits = Callable[[Float[Array, "B T V"], Int[Array, "B T"]], Any]
 
@@ -49,6 +51,9 @@ def hidden(network: Network, batch: Batch, key: Array | None) -> Float[Array, "B
     lora.start_dropout(transformer, key)
   forks, stems, leaves = map(jnp.asarray, (batch.forks, batch.stem_lengths, batch.leaf_lengths))
   tokens, positions, window = jnp.asarray(batch.tokens), jnp.asarray(batch.positions), None
+  if extra := -tokens.shape[1] % profiles.current().row_multiple:
+    tokens, positions = (_with_longer_trunk(x, shape, extra) for x in (tokens, positions))
+    shape = dataclasses.replace(shape, trunk=shape.trunk + extra)
   if isinstance(network.config, GridConfig):
     window = (positions := in_tree(tokens, positions, shape, network.config)), network.config
   attend = TreeAttention(shape, forks, stems, leaves, network.kernel, window)
@@ -105,7 +110,7 @@ def log_probs(
     chosen = jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
     return chosen - jax.nn.logsumexp(jnp.where(allowed, logits, -jnp.inf), axis=-1)
 
-  with jax.default_matmul_precision("highest"):  # As the sampler has it.
+  with profiles.exact_products(network.dtype):  # As the sampler has it.
     return jnp.where(batch.weights != 0, map_logits(network, of_targets, batch, key), 0)
 
 
@@ -122,13 +127,19 @@ def causal_logits(network: Network, ids: Int[np.ndarray, "B T"]) -> Float[Array,
     raise ValueError(f"expected ids [B, T], T <= {positions}; got {ids.shape}")
   if ids.min() < 0 or ids.max() >= size:
     raise ValueError(f"token ids run from 0 to {size - 1}")
-  with jax.default_matmul_precision("highest"):  # Else accelerators round float32 down.
+  with profiles.exact_products(network.dtype):
     return _causal_logits(network, ids)
 
 
 @jax.jit
 def _causal_logits(network: Network, ids: Int[Array, "B T"]) -> Float[Array, "B T V"]:
   return network.transformer()(ids)
+
+
+def _with_longer_trunk(x: Int[Array, "B N"], shape: TreeShape, extra: int) -> Int[Array, "B M"]:
+  """No branch sees the added places. Padding a row once spares every layer its own copies."""
+  trunk, branches = jnp.split(x, [shape.trunk], axis=1)
+  return jnp.concatenate([jnp.pad(trunk, [(0, 0), (0, extra)]), branches], axis=1)
 
 
 def _head(network: Network) -> tuple[Callable[[nnx.State, Array], Array], nnx.State]:
@@ -147,8 +158,7 @@ def _for_each_token(found: Any, targets: Array) -> Any:
 
 
 def _chunk(network: Network) -> int:
-  least = _LEAST_CHUNK // 2 if cpu.is_the_device() else _LEAST_CHUNK
-  return max(least, _CHUNK_LOGITS // network.config.vocab_size)
+  return max(profiles.current().logits_chunk, _CHUNK_LOGITS // network.config.vocab_size)
 
 
 def _on_its_mesh(network: Network) -> contextlib.AbstractContextManager[Any]:

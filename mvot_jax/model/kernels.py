@@ -1,9 +1,8 @@
-"""Masked attention, four ways with one result. All but `dense` never store the score matrix."""
+"""Masked attention, five ways with one result. All but `dense` never store the score matrix."""
 
+import dataclasses
 import functools
-import re
 from collections.abc import Callable
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +10,16 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
-from mvot_jax.model import sharding, tiled
+from mvot_jax.model import profiles, sharding, tiled, triton_attention
 
 ByHead = Float[Array, "B H T C"]
 Mask = Bool[Array | np.ndarray, "#B T S"]  # Every query must see at least one key.
-Kernel = Callable[[ByHead, ByHead, ByHead, Mask], ByHead]  # With as many key heads as query heads.
+# Both kinds have as many key heads as query heads.
+WithMask = Callable[[ByHead, ByHead, ByHead, Mask], ByHead]
+WithRanges = Callable[[tiled.Tiling, tiled.Tiling, Array, Array, Array, tiled.RangeMask], Array]
 
 _DENSE_SCORES = 2**18  # A head with no more scores than this is faster in one piece.
 _SPLASH_BLOCK = 256
-_CUDNN_CAPABILITY = 8  # Ampere.
 _CUDNN_HEAD_SIZES = range(8, 129, 8)
 
 
@@ -73,9 +73,26 @@ def in_tiles(
   queries: tiled.Tiling, keys: tiled.Tiling, q: Array, k: Array, v: Array, mask: tiled.Mask
 ) -> tiled.Queries:
   """`tiled.attend`, on each device's rows and heads."""
-  axes = [("batch", None, "heads")] * 3 + [("batch",)]
-  attend = functools.partial(tiled.attend, queries, keys)
-  return sharding.on_each_device(attend, (q, k, v, mask), axes)
+  return _on_rows_and_heads(functools.partial(tiled.attend, queries, keys), q, k, v, mask)
+
+
+def triton(
+  queries: tiled.Tiling,
+  keys: tiled.Tiling,
+  q: Array,
+  k: Array,
+  v: Array,
+  mask: tiled.RangeMask,
+  interpret: bool = False,
+) -> tiled.Queries:
+  """Our fused kernel for NVIDIA GPUs. Heads of a size that it does not take go to `in_tiles`."""
+  if not triton_attention.takes(q):
+    return in_tiles(queries, keys, q, k, v, mask)
+
+  def attend(q: Array, k: Array, v: Array, mask: tiled.RangeMask) -> Array:
+    return triton_attention.attend(q, k, v, mask.starts, mask.stops, interpret)
+
+  return _on_rows_and_heads(attend, q, k, v, mask)
 
 
 def splash(q: ByHead, k: ByHead, v: ByHead, mask: Mask, interpret: bool = False) -> ByHead:
@@ -97,67 +114,73 @@ def splash(q: ByHead, k: ByHead, v: ByHead, mask: Mask, interpret: bool = False)
 
 
 def cudnn(q: ByHead, k: ByHead, v: ByHead, mask: Mask, interpret: bool = False) -> ByHead:
-  """NVIDIA's fused kernel, for bfloat16. `interpret` puts XLA's attention in its place."""
-  from jax._src.cudnn import fused_attention_stablehlo  # noqa: PLC2701  JAX has no public way.
-
+  """NVIDIA's fused kernel, which skips no tile. `interpret` puts XLA's attention in its place."""
   if q.shape[-1] not in _CUDNN_HEAD_SIZES:
     raise ValueError(f"cuDNN takes no heads of size {q.shape[-1]}; use --attention=blocked")
 
   def attend(q: Array, k: Array, v: Array, mask: Array) -> Array:
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    # Without this, jax 0.10.2 has cuDNN compute a gradient for the mask. Later ones never ask.
-    with mock.patch.object(
-      fused_attention_stablehlo, "should_export_dbias", lambda *_: False, create=True
-    ):
-      mixed = jax.nn.dot_product_attention(
-        q, k, v, mask=mask[:, None], implementation="xla" if interpret else "cudnn"
-      )
+    mixed = jax.nn.dot_product_attention(
+      q, k, v, mask=mask[:, None], implementation="xla" if interpret else "cudnn"
+    )
     return mixed.swapaxes(1, 2)
 
   return _fused(attend, (8, 8), q, k, v, mask)
 
 
-def by_size(q: ByHead, k: ByHead, v: ByHead, mask: Mask, large: Kernel = blocked) -> ByHead:
-  if q.shape[2] * k.shape[2] <= _DENSE_SCORES:
-    return dense(q, k, v, mask)
-  is_refused = large is cudnn and q.shape[-1] not in _CUDNN_HEAD_SIZES
-  return (blocked if is_refused else large)(q, k, v, mask)
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+  """A way to attend. Calling it attends under a mask.
+
+  Attributes:
+    with_mask: Takes any mask.
+    with_ranges: Takes a whole prefix tree as it lies, with each query's ranges of keys.
+    dense_scores: A head with no more scores than this gets `dense` attention instead.
+  """
+
+  with_mask: WithMask
+  with_ranges: WithRanges | None = None
+  dense_scores: int = 0
+
+  def __call__(self, q: ByHead, k: ByHead, v: ByHead, mask: Mask) -> ByHead:
+    is_short = q.shape[2] * k.shape[2] <= self.dense_scores
+    return (dense if is_short else self.with_mask)(q, k, v, mask)
+
+  def for_long_rows(self) -> "Kernel":
+    return dataclasses.replace(self, dense_scores=_DENSE_SCORES)
 
 
-def is_blocked(kernel: Kernel, scores: int) -> bool:
-  """Whether this kernel comes down to `blocked` for a head with so many scores."""
-  goes_by_size = kernel in (by_size, _by_size_with(blocked))
-  return kernel is blocked or (goes_by_size and scores > _DENSE_SCORES)
+KERNELS = {
+  "dense": Kernel(dense),
+  "blocked": Kernel(blocked, in_tiles),
+  "splash": Kernel(splash),
+  "cudnn": Kernel(cudnn),
+  "triton": Kernel(blocked, triton),  # A window is no set of ranges.
+}
+PORTABLE = KERNELS["blocked"].for_long_rows()
 
 
 def offered(device: jax.Device, dtype: DTypeLike) -> dict[str, Kernel]:
-  """The kernels that run on this device in this type. The last is the fastest for long rows."""
-  kernels: dict[str, Kernel] = {"dense": dense, "blocked": blocked}
-  if device.platform == "tpu":
-    kernels["splash"] = splash
-  if _cuda_capability(device) >= _CUDNN_CAPABILITY and jnp.dtype(dtype) == jnp.bfloat16:
-    kernels["cudnn"] = cudnn
-  return kernels
+  """Returns the kernels that run on this device in this type. The last is the default."""
+  fused = profiles.for_device(device).fused_kernels
+  names = [name for name, dtypes in fused.items() if jnp.dtype(dtype).name in dtypes]
+  return {name: KERNELS[name] for name in ("dense", "blocked", *names)}
 
 
 def for_training(name: str, device: jax.Device, dtype: DTypeLike) -> Kernel:
-  """Returns the kernel of that name. "auto" is dense for short rows, else the device's best."""
+  """Returns the kernel of that name. "auto" is dense for short rows, else the device's default."""
   kernels = offered(device, dtype)
-  kernels["auto"] = _by_size_with([*kernels.values()][-1])
+  kernels["auto"] = [*kernels.values()][-1].for_long_rows()
   if name not in kernels:
     raise ValueError(f"no attention {name!r} for this device and dtype; use {', '.join(kernels)}")
   return kernels[name]
 
 
-@functools.cache  # A new function each time would compile anew.
-def _by_size_with(large: Kernel) -> Kernel:
-  return functools.partial(by_size, large=large)
-
-
-def _cuda_capability(device: jax.Device) -> int:
-  """The major version, or 0 for other devices. AMD's GPUs give a name there, such as gfx942."""
-  version = re.fullmatch(r"(\d+)\.\d+\w?", str(getattr(device, "compute_capability", "")))
-  return int(version[1]) if version else 0
+def _on_rows_and_heads(
+  attend: Callable[..., Array], q: Array, k: Array, v: Array, mask: tiled.Mask
+) -> tiled.Queries:
+  axes = [("batch", None, "heads")] * 3 + [("batch",)]
+  return sharding.on_each_device(attend, (q, k, v, mask), axes)
 
 
 def _fused(

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from mvot_jax.model import cpu
+from mvot_jax.model import profiles
 from mvot_jax.model.dropout import DropoutKey, dropped
 from mvot_jax.model.transformer import Transformer
 
@@ -33,6 +33,8 @@ class LoraConfig:
 
   Every layer still gets factors of that rank, so that layers can be stacked. The rows and columns
   that it lacks are zero in both factors, where no gradient reaches them.
+
+  `head_rows` are the tokens whose rows of the head are trained, where the whole head is not.
   """
 
   rank: int
@@ -42,6 +44,7 @@ class LoraConfig:
   trains_head: bool
   by_layer: tuple[LayerLora, ...] = ()
   dora: bool = False
+  head_rows: range = range(0)
 
   def __post_init__(self) -> None:
     if not self.targets or set(self.targets) - set(TARGETS):
@@ -98,8 +101,21 @@ class LoraLinear(nnx.Module):
     if self.key is not None and self.dropout:
       kept = dropped(x, self.key[...], self.dropout)
     down, up, scale = (part[...].astype(x.dtype) for part in (self.lora_A, self.lora_B, self.scale))
-    y = self.base(x) + cpu.linear(scale * cpu.linear(kept, down), up)
+    y = self.base(x) + profiles.linear(scale * profiles.linear(kept, down), up)
     return y if self.gain is None else (y * self.gain[...]).astype(y.dtype)
+
+
+class HeadRows(nnx.Module):
+  """A frozen head, of which a run of tokens' rows is replaced by rows that train in float32."""
+
+  def __init__(self, base: nnx.Linear, tokens: range):
+    self.base, self.first = base, tokens.start
+    rows = base.kernel[:, tokens.start : tokens.stop].T.astype(jnp.float32)
+    self.rows = nnx.LoRAParam(rows, axes=base.kernel.axes[::-1])
+
+  def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... V"]:
+    own = profiles.linear(x, self.rows[...].T.astype(x.dtype))
+    return jax.lax.dynamic_update_slice_in_dim(self.base(x), own, self.first, axis=-1)
 
 
 def add_lora(transformer: Transformer, config: LoraConfig, seed: int = 0) -> None:
@@ -111,11 +127,17 @@ def add_lora(transformer: Transformer, config: LoraConfig, seed: int = 0) -> Non
     for target in sorted(config.targets):
       owner, scale = getattr(layer, TARGETS[target]), scales.get((index, target), 0.0)
       setattr(owner, target, LoraLinear(getattr(owner, target), config, scale, rng))
+  if config.head_rows:
+    transformer.lm_head = HeadRows(transformer.lm_head, config.head_rows)  # type: ignore[assignment]
 
 
 def without_lora(transformer: Transformer) -> Transformer:
   """Shares the base's weights."""
-  return nnx.recursive_map(lambda _, x: x.base if isinstance(x, LoraLinear) else x, transformer)
+
+  def unwrapped(_: object, module: nnx.Module) -> nnx.Module:
+    return module.base if isinstance(module, LoraLinear | HeadRows) else module
+
+  return nnx.recursive_map(unwrapped, transformer)
 
 
 def module_name(layer: int, target: str) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,7 +11,14 @@ from jax.sharding import Mesh
 
 GIB, _MIB = 2**30, 2**20
 _USABLE = 0.9  # Of what is free; the allocator cannot fill every gap.
-_GRADIENT_COPIES = 4  # A batch's, their sum, and the latest and the best weights.
+_GRADIENT_COPIES = 4  # A batch's and their sum, with room for the optimizer's new state.
+
+
+class Footprint(NamedTuple):
+  """What a network takes on a device, in bytes: throughout, and more while it runs."""
+
+  weights: int
+  working: int
 
 
 def free_bytes(mesh: Mesh) -> int | None:
@@ -32,25 +39,18 @@ def peak_bytes(mesh: Mesh) -> int | None:
 
 def bytes_on_a_device(tree: Any) -> int:
   """Of arrays, or of shapes that have a layout."""
-  leaves = jax.tree.leaves(tree)
-  return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
+  bits = (
+    math.prod(x.sharding.shard_shape(x.shape)) * jax.dtypes.itemsize_bits(x.dtype)
+    for x in jax.tree.leaves(tree)
+  )
+  return sum(bits) // 8
 
 
-def compiled_use(program: jax.stages.Lowered) -> Any:
-  """The compiler's `memory_analysis`, or None if it found no room."""
-  try:
-    return program.compile().memory_analysis()
-  except jax.errors.JaxRuntimeError as error:
-    if has_run_out(error):
-      return None
-    raise
-
-
-def rows_that_fit(one_row: Any, free: int) -> int:
-  """On a device, by the compiler's `memory_analysis` of the gradient of one. At least one."""
-  room = _USABLE * free - _GRADIENT_COPIES * one_row.output_size_in_bytes
+def rows_that_fit(scratch: int, gradient: int, free: int) -> int:
+  """Returns how many rows fit on a device, given the bytes that one needs. It is at least one."""
+  room = _USABLE * free - _GRADIENT_COPIES * gradient
   # Hosts may tune kernels differently, but must split a batch alike.
-  return _least_of_all_hosts(np.clip(room // max(1, one_row.temp_size_in_bytes), 1, 2**30))
+  return _least_of_all_hosts(np.clip(room // max(1, scratch), 1, 2**30))
 
 
 def has_run_out(error: Exception) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from mvot_jax.model import kernels, lora, sharding
+from mvot_jax.model import kernels, lora, quantization, sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.transformer import Transformer, stack_layers
@@ -31,7 +31,7 @@ class Network:
   mesh: Mesh | None = dataclasses.field(
     default=None, metadata=_STATIC
   )  # None until its weights are laid out.
-  kernel: kernels.Kernel = dataclasses.field(default=kernels.by_size, metadata=_STATIC)
+  kernel: kernels.Kernel = dataclasses.field(default=kernels.PORTABLE, metadata=_STATIC)
   # Fetches the base's own head, if the adapter trains another.
   base_head: Callable[[], Any] | None = dataclasses.field(default=None, metadata=_STATIC)
 
@@ -51,6 +51,10 @@ class Network:
       adapter=adapter,
       mesh=mesh,
     )
+
+  @property
+  def is_quantized(self) -> bool:
+    return bool(nnx.filter_state(self.frozen, quantization.Steps))
 
   def transformer(self) -> Transformer:
     """A new module that shares the arrays. Changing it leaves this network as it is."""

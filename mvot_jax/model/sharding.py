@@ -75,7 +75,20 @@ def tensor_parallel(key_value_heads: int, devices: Sequence[jax.Device] | None =
   if devices[0].platform == "cpu" and jax.process_count() == 1:
     return ""
   slices = collections.Counter(map(_slice, devices)).values()
-  return f"tensor={math.gcd(key_value_heads, *slices)},{'data' if len(slices) > 1 else 'fsdp'}=all"
+  return f"tensor={math.gcd(key_value_heads, *slices)},data=all"
+
+
+def without_fsdp(mesh: Mesh, key_value_heads: int) -> Mesh:
+  """Returns the same devices as a mesh for decoding, where `fsdp` would gather for every token.
+
+  Its devices go to `tensor` as far as the heads and the slices allow, and the rest to `data`.
+  """
+  fsdp, tensor = mesh.shape["fsdp"], mesh.shape["tensor"]
+  if fsdp == 1:
+    return mesh
+  slices = collections.Counter(map(_slice, mesh.devices.flat)).values()
+  tensor *= math.gcd(fsdp, *(max(1, size // tensor) for size in (key_value_heads, *slices)))
+  return Mesh(mesh.devices.reshape(-1, 1, tensor), _MESH_AXES, axis_types=mesh.axis_types)
 
 
 def data_parallel(batch_size: int) -> str:

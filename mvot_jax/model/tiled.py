@@ -16,7 +16,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
-from mvot_jax.model.cpu import row_sums, stored
+from mvot_jax.model import profiles
 
 Queries = Float[Array, "B Q H C"]
 Keys = Float[Array, "B K H C"]
@@ -122,16 +122,18 @@ def attend(queries: Tiling, keys: Tiling, q: Queries, k: Keys, v: Keys, mask: Ma
 def _forward(
   queries: Tiling, keys: Tiling, q: Queries, k: Keys, v: Keys, mask: Mask
 ) -> tuple[Queries, Any]:
+  device = profiles.current()
+
   def add_queries(own: Tile, over_keys: Callable[..., Any], found: Any) -> Any:
     scaled = own.of(q).swapaxes(0, 1) * q.shape[-1] ** -0.5
 
     def add_keys(seen: Tile, sums: Any) -> Any:
-      (peak, total, mixed), bias = sums, stored(_bias(mask, own, seen))
+      (peak, total, mixed), bias = sums, device.materialize(_bias(mask, own, seen))
       scores = _dot("htc,hsc->hts", scaled, seen.of(k).swapaxes(0, 1)) + bias
       new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
       weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
       mixed = fade * mixed + _dot("hts,hsc->htc", weights, seen.of(v).swapaxes(0, 1))
-      return new_peak, fade * total + row_sums(weights), mixed
+      return new_peak, fade * total + device.row_sums(weights), mixed
 
     zeros = jnp.zeros((*scaled.shape[:2], 1))
     peak, total, mixed = over_keys(add_keys, (zeros + _MASKED / 2, zeros, jnp.zeros(scaled.shape)))
@@ -149,7 +151,8 @@ def _forward(
 def _backward(queries: Tiling, keys: Tiling, saved: Any, d_output: Queries) -> tuple[Any, ...]:
   """Scores lie keys first, so that no product has a transposed left operand."""
   q, k, v, mask, is_open, output, log_total = saved
-  mean, scale = row_sums(d_output.astype(jnp.float32) * output)[..., 0].mT, q.shape[-1] ** -0.5
+  device, scale = profiles.current(), q.shape[-1] ** -0.5
+  mean = device.row_sums(d_output.astype(jnp.float32) * output)[..., 0].mT
 
   def add_keys(own: Tile, over_queries: Callable[..., Any], found: Any) -> Any:
     scaled, values = own.of(k).swapaxes(0, 1) * scale, own.of(v).swapaxes(0, 1)
@@ -157,7 +160,7 @@ def _backward(queries: Tiling, keys: Tiling, saved: Any, d_output: Queries) -> t
 
     def add_queries(seer: Tile, sums: Any) -> Any:
       asked, d_mixed = (seer.of(x).swapaxes(0, 1) for x in (q, d_output))
-      scores = _dot("hsc,htc->hst", scaled, asked) + stored(_bias(mask, seer, own).T)
+      scores = _dot("hsc,htc->hst", scaled, asked) + device.materialize(_bias(mask, seer, own).T)
       weights = jnp.exp(scores - seer.of(log_total, 2)[:, None])
       d_scores = weights * (_dot("hsc,htc->hst", values, d_mixed) - seer.of(mean, 2)[:, None])
       return (

@@ -14,8 +14,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from mvot_jax.model import attention, blockwise, cpu, grid_positions, sharding
+from mvot_jax.model import attention, blockwise, grid_positions, profiles, sharding
 from mvot_jax.model.attention import Attend, Heads
+from mvot_jax.model.blockwise import Chunked
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.grid_positions import Coordinates, GridConfig
 
@@ -63,13 +64,14 @@ class Transformer(nnx.Module):
     stands for the nth of a row's `vectors`.
     """
     x = sharding.constrain(self._embedded(tokens, vectors), "batch", None, None)
-    rotation = cpu.stored(_rotation(positions, self.config))
-    in_chunks = scan and blockwise.pays(x.shape[1])
+    rotation = profiles.current().materialize(_rotation(positions, self.config))
+    is_scanned = scan and isinstance(self.layers, _Block)
+    chunked = blockwise.for_row(x.shape[1], is_scanned) if scan else Chunked()
     if isinstance(self.layers, _Block) and scan:
-      return _scanned(self.layers, x, rotation, attend, in_chunks)[:, skip:]
+      return _scanned(self.layers, x, rotation, attend, chunked)[:, skip:]
     for index in range(self.config.num_hidden_layers):
       layer, is_last = self._layer(index, x), index == self.config.num_hidden_layers - 1
-      x = layer(x, rotation, functools.partial(attend, index), skip if is_last else 0, in_chunks)
+      x = layer(x, rotation, functools.partial(attend, index), skip if is_last else 0, chunked)
       x = sharding.constrain(x, "batch", None, None)
     return x
 
@@ -125,13 +127,13 @@ _stacked = jax.jit(jnp.stack)
 
 
 def _scanned(
-  layers: "_Block", x: Hidden, rotation: Rotation, attend: Attend, in_chunks: bool
+  layers: "_Block", x: Hidden, rotation: Rotation, attend: Attend, chunked: Chunked
 ) -> Hidden:
   graph, stacked = nnx.split(layers)
 
   @jax.checkpoint
   def block(x: Hidden, weights: nnx.State) -> tuple[Hidden, None]:
-    x = nnx.merge(graph, weights)(x, rotation, functools.partial(attend, 0), 0, in_chunks)
+    x = nnx.merge(graph, weights)(x, rotation, functools.partial(attend, 0), 0, chunked)
     return sharding.constrain(x, "batch", None, None), None
 
   return jax.lax.scan(block, x, stacked)[0]
@@ -146,17 +148,17 @@ class _Block(nnx.Module):
     self.mlp = _Mlp(config, rngs, dtype)
 
   def __call__(
-    self, x: Hidden, rotation: Rotation, attend: Callable[..., Heads], skip: int, in_chunks: bool
+    self, x: Hidden, rotation: Rotation, attend: Callable[..., Heads], skip: int, chunked: Chunked
   ) -> Hidden:
-    if not in_chunks:
-      return self._output(x[:, skip:], attend(*self._heads(x, rotation, skip)))
-
     @blockwise.keeping_only_attention
-    def mixed(x: Hidden) -> Heads:
+    def mixed_from_chunks(x: Hidden) -> Heads:
       q, k, v = blockwise.apply(_Block._heads, self, x, rotation)
       return attend(q[:, skip:], k, v)
 
-    return blockwise.apply(_Block._output, self, x[:, skip:], mixed(x))
+    mixed = mixed_from_chunks(x) if chunked.heads else attend(*self._heads(x, rotation, skip))
+    if chunked.output:
+      return blockwise.apply(_Block._output, self, x[:, skip:], mixed)
+    return self._output(x[:, skip:], mixed)
 
   def _heads(self, x: Hidden, rotation: Rotation, skip: int = 0) -> tuple[Heads, Heads, Heads]:
     return self.self_attn.heads(x if self.swin_norm else self.input_layernorm(x), rotation, skip)
@@ -201,7 +203,8 @@ class _HeadNorm(nnx.Module):
 
   def __call__(self, x: Heads) -> Heads:
     wide = x.astype(jnp.float32)
-    normed = _unit_rms(wide - cpu.spread(_means(wide), wide), _QK_NORM_EPS).astype(x.dtype)
+    centred = wide - profiles.current().spread(_means(wide), wide)
+    normed = _unit_rms(centred, _QK_NORM_EPS).astype(x.dtype)
     return normed * self.scale[...] + self.bias[...]
 
 
@@ -216,11 +219,11 @@ class _RMSNorm(nnx.Module):
 
 
 def _unit_rms(x: Array, epsilon: float) -> Array:
-  return x * cpu.spread(jax.lax.rsqrt(_means(x * x) + epsilon), x)
+  return x * profiles.current().spread(jax.lax.rsqrt(_means(x * x) + epsilon), x)
 
 
 def _means(x: Array) -> Array:
-  return cpu.row_sums(x) / x.shape[-1]
+  return profiles.current().row_sums(x) / x.shape[-1]
 
 
 class _Mlp(nnx.Module):
@@ -259,7 +262,7 @@ def _linear(rngs: nnx.Rngs, dtype: DTypeLike, **sizes: int) -> nnx.Linear:
     size_in,
     size_out,
     use_bias=False,
-    dot_general=cpu.linear,
+    dot_general=profiles.linear,
     kernel_metadata={"axes": tuple(sizes)},
     param_dtype=dtype,
     rngs=rngs,

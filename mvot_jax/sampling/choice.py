@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
-from mvot_jax.model import cpu
+from mvot_jax.model import profiles
 
 
 def choose(
@@ -16,7 +16,7 @@ def choose(
 ) -> Int[Array, "B T"]:
   """Each place has its own random key, so a token does not depend on the pass that chose it."""
   if not temperature:
-    return cpu.argmax(logits)
+    return profiles.current().argmax(logits)
   logits = (logits - logits.max(axis=-1, keepdims=True)) / temperature
   if top_p < 1:
     logits = _nucleus(logits, top_p)
@@ -29,8 +29,9 @@ def choose(
 
 
 def log_probs_of(chosen: Int[Array, "B T"], logits: Float[Array, "B T V"]) -> Float[Array, "B T"]:
-  below_peak = logits - cpu.stored(logits.max(axis=-1, keepdims=True))
-  total = cpu.row_sums(jnp.exp(below_peak))
+  device = profiles.current()
+  below_peak = logits - device.materialize(logits.max(axis=-1, keepdims=True))
+  total = device.row_sums(jnp.exp(below_peak))
   return (jnp.take_along_axis(below_peak, chosen[..., None], axis=-1) - jnp.log(total))[..., 0]
 
 

@@ -5,57 +5,81 @@ import dataclasses
 import jax
 import numpy as np
 
-from mvot_jax.model import memory, sharding
+from mvot_jax.model import memory, profiles, sharding
 from mvot_jax.model.chips import Chips
-from mvot_jax.model.config import TransformerConfig
 from mvot_jax.sampling import cache, passes
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.sharded import ShardedWeights, place_shapes
+from mvot_jax.sampling.sharded import ShardedWeights
 from mvot_jax.sampling.speculative import idle_rows, packed
 from mvot_jax.tokenizers.grammar import Grammar
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecodingMemory:
-  """Sizes are bytes on each chip. `working` is None if the compiler found no room."""
+  """Sizes are bytes on each chip. `working` is None if the compiler found no room.
+
+  Attributes:
+    weights: The transformer's and the VQGAN's.
+    training_state: What a trainer keeps on the chip meanwhile, if there is one.
+    scratch: What the loop needs while it runs.
+    working: That, or what the VQGAN needs to draw a frame, whichever is more.
+    program: The text of the compiled loop.
+  """
 
   traces: int
   slots: int
   weights: int
+  training_state: int
   cache: int
+  scratch: int | None
   working: int | None
   capacity: int
+  program: str = dataclasses.field(repr=False)
+
+  @property
+  def total(self) -> int | None:
+    if self.working is None:
+      return None
+    return self.weights + self.training_state + self.cache + self.working
 
   @property
   def fits(self) -> bool:
-    return self.working is not None and self.weights + self.cache + self.working <= self.capacity
+    return self.total is not None and self.total <= self.capacity
 
 
 def measure(
-  chips: Chips, sizes: TransformerConfig, dtype: str, grammar: Grammar, config: DecodeConfig
+  chips: Chips,
+  model: ShardedWeights,
+  grammar: Grammar,
+  config: DecodeConfig,
+  vqgan: memory.Footprint,
+  training_state: int = 0,
 ) -> DecodingMemory:
-  """For as many traces as an evaluation decodes at once, each of the model's full length."""
-  spec = sharding.tensor_parallel(sizes.num_key_value_heads, chips.devices)
-  model = place_shapes(sizes, dtype, sharding.make_mesh(spec, chips.devices))
-  weights, slots = memory.bytes_on_a_device(model.weights), sizes.max_position_embeddings
-  traces = cache.traces_that_fit(model, config, chips.capacity - weights)
-  traces = min(traces, cache.MOST_TRACES)
-  use = memory.compiled_use(traced(model, grammar, config, traces, slots).lower())
+  """Compiles for as many traces as a sampler would take on, each of the model's full length."""
+  weights = memory.bytes_on_a_device(model.weights) + vqgan.weights
+  slots = model.config.max_position_embeddings
+  traces = cache.traces_that_fit(model, config, chips.capacity - weights - training_state)
+  traces = min(traces, profiles.for_mesh(model.mesh).most_traces)
+  traces += -traces % sharding.batch_shards(model.mesh)
+  with jax.set_mesh(model.mesh):
+    loop = chips.compile(traced(model, grammar, config, traces, slots))
   return DecodingMemory(
     traces=traces,
     slots=slots,
     weights=weights,
+    training_state=training_state,
     cache=memory.bytes_on_a_device(cache.cache_shapes(model, traces * config.sequences(), slots)),
-    # The new cache takes the old one's place.
-    working=use and use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes,
+    scratch=loop.working if loop else None,
+    working=max(loop.working, vqgan.working) if loop else None,
     capacity=chips.capacity,
+    program=loop.text if loop else "",
   )
 
 
 def traced(
   model: ShardedWeights, grammar: Grammar, config: DecodeConfig, traces: int, slots: int
 ) -> jax.stages.Traced:
-  """The program that a `Sampler` runs."""
+  """Returns the program that a `Sampler` runs."""
   sequences = traces * config.sequences()
   small = [grammar.candidates, grammar.kinds, np.float32(config.guidance)]
   tables, rows = sharding.place(

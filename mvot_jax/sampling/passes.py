@@ -2,26 +2,30 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+import numpy as np
+from jaxtyping import Array, Float, Int
 
-from mvot_jax.model import cpu, sharding
+from mvot_jax.model import profiles, sharding
 from mvot_jax.model.attention import in_sequence
+from mvot_jax.model.transformer import Transformer
 from mvot_jax.sampling.cache import Cache, CachedAttention, layout
 from mvot_jax.sampling.choice import choose, log_probs_of
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.sharded import ShardedWeights, Skeleton
 from mvot_jax.sampling.speculative import Rows, Values, advance, packed, unpacked
-from mvot_jax.sampling.widths import best_width, fixed_cost, ladder
+from mvot_jax.sampling.widths import best_width, ladder
 from mvot_jax.tokenizers.grammar import CODE, TEXT, Grammar
 
 _WAITING_SHARE = 0.25  # The loop returns for new work once this share of its rows has finished.
+_CHOSEN_TOKENS = 512  # The most whose logits are computed at once, over all rows.
 
 _Carry = tuple[Cache, Rows]
+_Choices = tuple[Int[Array, "B T"], Float[Array, "2 B T"]]  # As `advance` takes them.
 _Tables = Sequence[Array]  # A grammar's candidates and kinds, and the scale of guidance.
 
 
@@ -30,6 +34,8 @@ class Loop:
   """All that the compiled program depends on, other than the shapes of its arguments."""
 
   skeleton: Skeleton
+  dtype: np.dtype
+  profile: profiles.DeviceProfile
   cache_layout: jax.sharding.NamedSharding
   widths: tuple[int, ...]
   overhead: int
@@ -44,12 +50,14 @@ class Loop:
 
 def loop_for(model: ShardedWeights, grammar: Grammar, config: DecodeConfig, sequences: int) -> Loop:
   mesh, drafts = model.mesh, config.decoding == "draft"
-  is_brief = sequences == 1 and model.is_tiny
+  is_brief, profile = sequences == 1 and model.is_tiny, profiles.for_mesh(mesh)
   return Loop(
     skeleton=model.skeleton,
+    dtype=model.dtype,
+    profile=profile,
     cache_layout=layout(model, sequences),
     widths=ladder(len(grammar.picture) - len(grammar.words), drafts, is_brief),
-    overhead=fixed_cost(mesh.devices.flat[0].platform) * sharding.batch_shards(mesh),
+    overhead=profile.pass_cost * sharding.batch_shards(mesh),
     stop=grammar.stop,
     pad=grammar.pad,
     drafts=drafts,
@@ -67,12 +75,14 @@ def compiled(loop: Loop) -> jax.stages.Wrapped:
   It returns the cache and the packed rows.
   """
   mesh: Any = loop.cache_layout.mesh
-  everywhere = sharding.named(mesh, ())
+  everywhere, options = sharding.named(mesh, ()), dict(loop.profile.compiler_options)
+  if loop.is_tiny:
+    options |= loop.profile.tiny_decoding_options
   return jax.jit(
     functools.partial(_run, loop),
     donate_argnums=2,
     out_shardings=(loop.cache_layout, everywhere),
-    compiler_options=cpu.compiler_options(mesh, loop.is_tiny),
+    compiler_options=options,
   )
 
 
@@ -99,7 +109,7 @@ def _run(
       carry = jax.lax.while_loop(functools.partial(suits, width), one_pass, carry)
     return carry
 
-  with jax.default_matmul_precision("highest"):  # Else accelerators round float32 by the width.
+  with profiles.exact_products(loop.dtype):  # Or the rounding would depend on the width.
     cache, rows = jax.lax.while_loop(goes_on, each_width, (cache, rows))
   return cache, packed(rows)
 
@@ -107,11 +117,10 @@ def _run(
 def _pass(
   loop: Loop, weights: Sequence[Array], tables: _Tables, width: int, carry: _Carry
 ) -> _Carry:
-  (cache, rows), (candidates, kinds, guidance) = carry, tables
+  (cache, rows), candidates = carry, tables[0]
   transformer = loop.skeleton.filled(weights)
   positions = jnp.asarray(rows.read[:, None] + jnp.arange(width))
   tokens = jnp.take_along_axis(rows.tokens, positions, axis=1, mode="clip")
-  places = jnp.clip(positions + 1 + rows.place_offset[:, None], 0, len(kinds) - 1)
   vectors, (at, window) = (
     rows.vectors,
     in_sequence(jnp.asarray(rows.tokens), transformer.config, positions),
@@ -121,21 +130,66 @@ def _pass(
     tokens = jnp.stack([tokens, wordless], axis=1).reshape(-1, width)
     shared = positions, vectors, at, window
     positions, vectors, at, window = jax.tree.map(lambda x: jnp.repeat(x, 2, axis=0), shared)
-  attend = CachedAttention(cache, positions, window)
+  attend = CachedAttention(loop.profile.cache, cache, positions, window)
   hidden = transformer.hidden(tokens, at, attend, scan=False, vectors=vectors)
-  logits = transformer.logits(hidden)
   if rows.hidden is not None:  # A row is active until the pass that reads its last token.
     last = jnp.clip(rows.settled - 1 - rows.read, 0, width - 1)
     found = hidden[:: 1 + loop.is_guided][jnp.arange(len(last)), last].astype(jnp.float32)
     rows = rows._replace(hidden=jnp.where(rows.is_active[:, None], found, rows.hidden))
+  decide = functools.partial(_decide, loop, transformer, tables, rows)
+  if loop.is_tiny or width == 1:
+    choices = decide(hidden, jnp.arange(width)[None])
+  else:
+    choices = _where_needed(loop, decide, rows, hidden)
+  return attend.cache, advance(rows, *choices, loop.stop, loop.drafts)
+
+
+def _decide(
+  loop: Loop,
+  transformer: Transformer,
+  tables: _Tables,
+  rows: Rows,
+  hidden: Float[Array, "sequences T D"],
+  offsets: Int[Array, "#B T"],
+) -> _Choices:
+  """Chooses the tokens that follow those at `offsets` in the pass, whose states are `hidden`."""
+  candidates, kinds, guidance = tables
+  places = jnp.clip(offsets + 1 + (rows.read + rows.place_offset)[:, None], 0, len(kinds) - 1)
+  logits = transformer.logits(hidden)
   if loop.is_guided:
     conditional, unconditional = logits.reshape(-1, 2, *logits.shape[1:]).swapaxes(0, 1)
     scale = guidance * (kinds[places] == CODE)[..., None]
     logits = conditional + scale * (conditional - unconditional)
-  logits = cpu.stored(jnp.where(candidates[kinds[places]], logits, -jnp.inf))
+  logits = loop.profile.materialize(jnp.where(candidates[kinds[places]], logits, -jnp.inf))
   chosen = choose(logits, jnp.asarray(rows.keys), places, loop.temperature, loop.top_p)
   plain = tempered = log_probs_of(chosen, logits)
   if loop.temperature not in (0, 1):
     tempered = log_probs_of(chosen, logits / loop.temperature)
-  both = jnp.stack([plain, tempered])
-  return attend.cache, advance(rows, chosen, both, loop.stop, loop.drafts)
+  return chosen, jnp.stack([plain, tempered])
+
+
+def _where_needed(
+  loop: Loop,
+  decide: Callable[[Array, Array], _Choices],
+  rows: Rows,
+  hidden: Float[Array, "sequences T D"],
+) -> _Choices:
+  """Decides from each row's last settled token on, a chunk at a time. A prefill needs no logits."""
+  count, width = len(rows.read), hidden.shape[1]
+  first = rows.settled - 1 - rows.read
+  most = jnp.minimum(width - first, rows.limit - rows.settled if loop.drafts else 1)
+  needed = jnp.max(most * rows.is_active)
+  size = min(width, max(1, _CHOSEN_TOKENS // count)) if loop.drafts else 1
+
+  def add_chunk(number: Array, found: _Choices) -> _Choices:
+    offsets = first[:, None] + number * size + jnp.arange(size)
+    at = jnp.repeat(offsets, len(hidden) // count, axis=0)[..., None]
+    chosen, log_probs = decide(jnp.take_along_axis(hidden, at, axis=1, mode="clip"), offsets)
+    each = jnp.arange(count)[:, None]
+    return (
+      found[0].at[each, offsets].set(chosen, mode="drop"),
+      found[1].at[:, each, offsets].set(log_probs, mode="drop"),
+    )
+
+  nothing = jnp.zeros((count, width), jnp.int32), jnp.zeros((2, count, width), jnp.float32)
+  return jax.lax.fori_loop(0, -(-needed // size), add_chunk, nothing)

@@ -6,11 +6,10 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-import jax
 import numpy as np
 
 from mvot_jax.episode import Episode, Image, Latent, Part, Text
-from mvot_jax.model import memory, sharding
+from mvot_jax.model import memory, profiles, sharding
 from mvot_jax.sampling import cache
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler, cache_length, take_turns
@@ -21,7 +20,6 @@ from mvot_jax.sequences import drafts
 from mvot_jax.sequences.processor import Processor, vectors_of, words_of
 from mvot_jax.tokenizers.grammar import Grammar, make_grammar
 
-_CPU_ROWS = 16
 _SHORT_CACHE = 256
 
 
@@ -238,5 +236,4 @@ def grammar_of(processor: Processor, rollouts: Sequence[Rollout] = ()) -> Gramma
 
 def batch_rows(rollouts: int) -> int:
   """A power of two, so that datasets of many sizes share a compiled program."""
-  most = _CPU_ROWS if jax.default_backend() == "cpu" else cache.MOST_TRACES
-  return min(most, 2 ** (rollouts - 1).bit_length())
+  return min(profiles.current().most_traces, 2 ** (rollouts - 1).bit_length())

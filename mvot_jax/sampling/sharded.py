@@ -10,15 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.typing import DTypeLike
 
-from mvot_jax.model import sharding
+from mvot_jax.model import profiles, sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.network import Network
 from mvot_jax.model.transformer import Transformer
 
-# Smaller models stay in the cache, and larger ones fit in memory only once.
-_PANELLED_BYTES = range(2**24, 2**32)
 _FEW_WEIGHTS = 2**20
 _PANEL = 256  # Outputs. Narrower panels are slow for more than one token.
 
@@ -57,27 +54,22 @@ def for_sampling(network: Network, rows: int) -> ShardedWeights:
   """A network that has no mesh yet goes to the one that shares out a batch of `rows`."""
   if jax.default_backend() == "cpu" and jax.process_count() == 1:
     rows = math.gcd(rows, max(1, jax.device_count() // 2))  # The rollouts need a core too.
-  mesh = network.mesh or sharding.make_mesh(sharding.data_parallel(rows))
+  mesh = sampling_mesh(network) or sharding.make_mesh(sharding.data_parallel(rows))
   if mesh not in network.derived:
     network.derived[mesh] = place(network.transformer(), mesh)
   return network.derived[mesh]
 
 
+def sampling_mesh(network: Network) -> jax.sharding.Mesh | None:
+  """Returns the network's devices, arranged so that a pass need not gather any weight."""
+  return network.mesh and sharding.without_fsdp(network.mesh, network.config.num_key_value_heads)
+
+
 def place(transformer: Transformer, mesh: jax.sharding.Mesh) -> ShardedWeights:
+  """Works on shapes as well as on arrays, to compile for devices that are not here."""
   sizes = [x.size * x.dtype.itemsize for x in jax.tree.leaves(nnx.state(transformer))]
-  if mesh.devices.flat[0].platform == "cpu" and sum(sizes) in _PANELLED_BYTES:
+  if sum(sizes) in profiles.for_mesh(mesh).panelled_bytes:
     transformer = _in_panels(transformer)
-  return _placed(transformer, mesh)
-
-
-def place_shapes(
-  config: TransformerConfig, dtype: DTypeLike, mesh: jax.sharding.Mesh
-) -> ShardedWeights:
-  """With shapes in place of weights, to compile for devices that are not here."""
-  return _placed(nnx.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0), dtype=dtype)), mesh)
-
-
-def _placed(transformer: Transformer, mesh: jax.sharding.Mesh) -> ShardedWeights:
   graph, params = nnx.split(transformer)
   weights, tree = jax.tree.flatten(sharding.place(params, mesh))
   return ShardedWeights(
@@ -93,7 +85,9 @@ class _PanelLinear(nnx.Module):
   """Cut into panels of a few outputs, which the CPU's matmul reads from memory in order."""
 
   def __init__(self, linear: nnx.Linear):
-    panels = einops.rearrange(linear.kernel[...], "i (n p) -> n i p", p=_PANEL)
+    cut = functools.partial(einops.rearrange, pattern="i (n p) -> n i p", p=_PANEL)
+    kernel = linear.kernel.get_value()
+    panels = cut(kernel) if isinstance(kernel, jax.Array) else jax.eval_shape(cut, kernel)
     self.kernel = nnx.Param(panels, axes=(*linear.kernel.axes[::-1], None))
 
   def __call__(self, x: jax.Array) -> jax.Array:

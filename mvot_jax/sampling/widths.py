@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from mvot_jax.model.kv_cache import WIDEST_PASS
 from mvot_jax.sampling.speculative import Rows, Values
 
-_LONG_LADDER = (1, 8, 16, 32, 256)
+_LONG_LADDER = (1, 8, 16, 32, WIDEST_PASS)
 _CACHE_COST = 8  # In tokens: each further row has a cache of its own to read.
 _PACKING_COST = 12  # In tokens: for a product with more than one, a CPU lays the weights out anew.
 _SWAYED = 0.01  # The share of choices that a wrong token further back changes.
@@ -27,11 +28,6 @@ def ladder(frame_tokens: int, drafts: bool, is_brief: bool = False) -> tuple[int
   if not drafts:
     return 1, whole
   return (1, half) if is_brief else (1, quarter, whole)
-
-
-def fixed_cost(platform: str) -> int:
-  """What a pass costs however narrow it is, in tokens: about a device's FLOPs for a byte read."""
-  return 12 if platform == "cpu" else 200
 
 
 def best_width(rows: Rows, widths: tuple[int, ...], overhead: int) -> Int[Array, ""]:

@@ -53,27 +53,41 @@ class Batch:
 def pack(
   processor: Processor, episodes: Sequence[Episode], positions: int, count: int = 0
 ) -> Batch:
-  """Lengths are rounded up to one of few, since each shape compiles once."""
+  """Returns a batch with a row for each episode, and empty rows up to `count`."""
   if isinstance(episodes, Episode) or not (episodes := list(episodes)):
     raise ValueError("pack takes a list of one or more episodes")
   if odd := [each for each in episodes if not isinstance(each, Episode)]:
     advice = "give model.episode(problem) or trace.episode"
     raise ValueError(f"expected episodes, but got a {type(odd[0]).__name__}; {advice}")
   rows = [make_row(processor, episode, codes=processor.training_codes) for episode in episodes]
+  return pack_rows(rows, [x.extras for x in episodes], processor.vocabulary, positions, count)
+
+
+def pack_rows(
+  rows: Sequence[Row],
+  extras: Sequence[Mapping[str, np.ndarray]],
+  vocabulary: Vocabulary,
+  positions: int,
+  count: int = 0,
+) -> Batch:
+  """As `pack`, for rows that are made already, each with its extras."""
   for index, row in enumerate(rows):
     if (needed := row.positions()) > positions:
       raise ValueError(f"episode {index} needs {needed} positions; the model has {positions}")
-  tight = covering_shape([row.shape() for row in rows])
-  shape = TreeShape(
+  batch = pad(rows, bucketed(covering_shape([row.shape() for row in rows])), vocabulary, count)
+  names = sorted({name for each in extras for name in each})
+  return dataclasses.replace(batch, extras={name: _extra(name, extras, batch) for name in names})
+
+
+def bucketed(tight: TreeShape) -> TreeShape:
+  """Rounds each length up to one of few, since each shape compiles once."""
+  return TreeShape(
     trunk=_bucket(tight.trunk, 32),
     branches=_bucket(tight.branches, 1),
     stem=rounded_up(tight.stem, 16),
     words=_bucket(tight.words, 8),
     picture=rounded_up(tight.picture, 16),
   )
-  batch = pad(rows, shape, processor.vocabulary, count)
-  names = sorted({name for episode in episodes for name in episode.extras})
-  return dataclasses.replace(batch, extras={name: _extra(name, episodes, batch) for name in names})
 
 
 def pad(rows: Sequence[Row], shape: TreeShape, vocabulary: Vocabulary, count: int = 0) -> Batch:
@@ -137,12 +151,14 @@ def _vector_tables(rows: Sequence[Row], count: int) -> Float[np.ndarray, "B M D"
   return tables
 
 
-def _extra(name: str, episodes: Sequence[Episode], batch: Batch) -> Float[np.ndarray, "B L"]:
+def _extra(
+  name: str, extras: Sequence[Mapping[str, np.ndarray]], batch: Batch
+) -> Float[np.ndarray, "B L"]:
   laid_out = np.zeros(batch.weights.shape, np.float32)
-  for index, episode in enumerate(episodes):
-    if name not in episode.extras:
+  for index, own in enumerate(extras):
+    if name not in own:
       raise ValueError(f"episode {index} lacks the extra {name!r}, which others have")
-    values, is_sampled = episode.extras[name], batch.weights[index] > 0
+    values, is_sampled = own[name], batch.weights[index] > 0
     if values.shape not in ((), (is_sampled.sum(),)):
       raise ValueError(
         f"episode {index}: {name} must be one number, or one for each of its "

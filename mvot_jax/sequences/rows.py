@@ -101,6 +101,24 @@ def steps_of(episode: Episode) -> list[list[int]]:
   return steps
 
 
+def split_steps(count: int, most: int) -> list[range]:
+  """Shares `count` steps out evenly among the fewest rows that have at most `most` branches."""
+  rows = -(-count // most)
+  return [range(row * count // rows, (row + 1) * count // rows) for row in range(rows)]
+
+
+def make_rows(
+  processor: Processor, episode: Episode, branches: int, codes: Callable[[Image, int], Codes]
+) -> list[Row]:
+  """Returns rows of at most so many branches, which together have each of its targets once."""
+  count = len(steps_of(episode))
+  if count <= branches or _is_one_leaf(processor, episode):
+    return [make_row(processor, episode, codes=codes)]
+  return [
+    make_row(processor, episode, steps, codes=codes) for steps in split_steps(count, branches)
+  ]
+
+
 def make_row(
   processor: Processor,
   episode: Episode,
@@ -115,7 +133,7 @@ def make_row(
   the model reads has made its `round_trips` through the tokenizer; one that it must draw is clean.
   """
   turns, sep, encode = steps_of(episode), processor.vocabulary.sep, codes or processor.codes
-  is_causal = processor.is_causal and contexts.is_causal(processor.context, episode)
+  is_causal = _is_one_leaf(processor, episode)
   if not turns:
     return Row([processor.vocabulary.bos], [Branch(1, ())])
 
@@ -154,6 +172,10 @@ def make_row(
   chosen = turns if steps is None else [turns[step] for step in steps]
   trunk = _trunk(processor, episode.before(max(chosen)[0]), worn)
   return Row(trunk, list(map(branch, chosen)), vectors_of(episode))
+
+
+def _is_one_leaf(processor: Processor, episode: Episode) -> bool:
+  return processor.is_causal and contexts.is_causal(processor.context, episode)
 
 
 def _trunk(processor: Processor, episode: Episode, encode: Encode) -> list[int]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from mvot_jax.data.batches import RowSettings
 from mvot_jax.environments import grid, plugins
-from mvot_jax.model import sharding
+from mvot_jax.model import quantization, sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.grid_positions import CoupledConfig, GridConfig
 from mvot_jax.model.lora import LoraConfig
@@ -126,19 +126,26 @@ class AdapterConfig(Options):
   lora_dropout: float = option(0.1, "Dropout on its input.", at_least=0)
   lora_targets: str = option("q_proj,k_proj,v_proj,o_proj", "The layers that it adapts.")
   train_head: bool = option(True, "Train the whole output head beside it.")
+  image_rows_only: bool = option(False, "Of Chameleon's head, train only the rows of image codes.")
   dtype: str = option("float32", "Of the frozen weights under an adapter: float32 or bfloat16.")
+  quantize: str = option("", "int8 or int4, for the frozen matrices of Chameleon's blocks.")
 
   def __post_init__(self) -> None:
     super().__post_init__()
     self.lora()
+    if quantization.scheme_named(self.quantize) and self.full_finetune:
+      raise ValueError("quantize is for Chameleon's weights under an adapter, not full_finetune")
 
-  def lora(self) -> LoraConfig:
+  def lora(self, codes: slice = slice(0, 0)) -> LoraConfig:
+    """`codes` are the tokens of the model's image codes."""
+    trains_rows = self.train_head and self.image_rows_only
     return LoraConfig(
       rank=self.lora_rank,
       alpha=self.lora_alpha,
       dropout=self.lora_dropout,
       targets=tuple(sorted(set(self.lora_targets.replace(",", " ").split()))),
-      trains_head=self.train_head,
+      trains_head=self.train_head and not trains_rows,
+      head_rows=range(codes.start, codes.stop) if trains_rows else range(0),
     )
 
   def weights_dtype(self) -> str:
@@ -163,7 +170,7 @@ class LoopConfig(Options):
   mesh: str = option("", "Devices, such as fsdp=4,tensor=2. By default they share the batch.")
   micro_batch: int = option(0, "The most rows on a device at once; 0 for all that fit.", at_least=0)
   remat: bool = option(False, "Scan the layers, and compute each again in the backward pass.")
-  attention: str = option("auto", "auto, dense, blocked, splash (TPU) or cudnn (NVIDIA).")
+  attention: str = option("auto", "auto, dense, blocked, splash (TPU), triton or cudnn (NVIDIA).")
   validation_rows: int = option(256, "The most validation problems at a checkpoint.", at_least=1)
   log_every: int = option(50, "Steps between lines of train.jsonl.", at_least=1)
   save_every: int = option(500, "Steps between checkpoints, each validated.", at_least=1)

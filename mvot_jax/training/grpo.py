@@ -9,17 +9,20 @@ from typing import Any
 import jax
 import numpy as np
 import optax
+from flax import nnx
 
 from mvot_jax.api import Model
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.episode import Episode, Latent, Text
+from mvot_jax.model import sharding
 from mvot_jax.options import Options, option
+from mvot_jax.sampling import sharded
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.trace import Trace
-from mvot_jax.sequences.batch import Batch
+from mvot_jax.sequences.batch import Batch, pack_rows
 from mvot_jax.sequences.methods import draws_search
 from mvot_jax.training import rewards
-from mvot_jax.training.grpo_loss import group_advantages, grpo_loss
+from mvot_jax.training.grpo_loss import as_rows, group_advantages, grpo_loss
 from mvot_jax.training.on_policy import OnPolicyTrainer
 from mvot_jax.training.rewards import Reward
 from mvot_jax.training.trainer import OnLog
@@ -65,6 +68,8 @@ class GRPOTrainer:
     updates: How many steps of `fit` learn from the same rollouts. With 1, nothing is clipped.
     rollout_parts: With 0 a rollout is a whole trace. Otherwise it starts before a random text of
       the problem's own trace, and has this many generated parts: 2 are a move and its frame.
+    branches: The most steps of a rollout in one training row. It bounds the memory that a row
+      needs, and does not change the gradient.
     seed: Seeds the order of a list, and the rollouts.
     options: For the `Trainer`: `mesh`, `micro_batch`, `attention`, `log_every`, `save_every`,
       `settings`, `logger` and `accept_changes`.
@@ -84,6 +89,7 @@ class GRPOTrainer:
     kl: float = 0.0,
     updates: int = 1,
     rollout_parts: int = 0,
+    branches: int = 4,
     seed: int = 0,
     **options: Any,
   ):
@@ -96,6 +102,10 @@ class GRPOTrainer:
       rollout_parts=rollout_parts,
     )
     self._check_size(batch_size)
+    if branches < 1:
+      raise ValueError(f"branches must be 1 or more; got {branches}")
+    self._branches = branches
+    self._sampling_base: nnx.State | None = None  # The frozen weights, laid out for sampling.
     self._reward, self._batch_size, self._seed = rewards.resolve(reward), batch_size, seed
     if self._reward is rewards.progress and rollout_parts and draws_search(model.method):
       raise ValueError("progress rewards moves, and a ring of a search is none; use whole rollouts")
@@ -175,7 +185,7 @@ class GRPOTrainer:
     model = model if model.task else model.with_task(problems[0].task)
     progress = self._trainer.progress
     starts = [self._start(model, x, rng) for x in progress(problems, len(problems), "prompts")]
-    traces = self._sampled(model, starts, seed=int(rng.integers(2**32)))
+    traces = self._sampled(self._for_sampling(model), starts, seed=int(rng.integers(2**32)))
     groups, scored = collections.defaultdict[int, dict[int, Trace]](dict), {}
     for index, sample, trace in progress(traces, len(problems) * samples, "rollouts"):
       groups[index][sample] = trace
@@ -183,11 +193,28 @@ class GRPOTrainer:
         group = [trace for _, trace in sorted(groups.pop(index).items())]
         scored[index] = self._scored(problems[index], group, len(problems))
     episodes = [episode for index in sorted(scored) for episode in scored[index]]
-    rows = _ROWS + -_ROWS % jax.device_count()
-    episodes.sort(key=lambda episode: len(episode.parts))  # So that a batch has little padding.
-    episodes += [episodes[-1].with_extras(count=0)] * (-len(episodes) % rows)
-    parts = [episodes[start : start + rows] for start in range(0, len(episodes), rows)]
-    return [model.pack(part) for part in progress(parts, len(parts), "batches")]
+    rows = [row for episode in episodes for row in as_rows(model, episode, self._branches)]
+    # Like rows go together, so that a batch has little padding.
+    rows.sort(key=lambda row: (len(row[0].branches), len(row[0].trunk)))
+    size = rows_in_a_batch(jax.device_count())
+    rows += [(rows[-1][0], rows[-1][1] | {"count": np.zeros(())})] * (-len(rows) % size)
+    parts = [rows[start : start + size] for start in range(0, len(rows), size)]
+    vocabulary, positions = model.processor.vocabulary, model.network.config.max_position_embeddings
+    return [
+      pack_rows([row for row, _ in part], [extras for _, extras in part], vocabulary, positions)
+      for part in progress(parts, len(parts), "batches")
+    ]
+
+  def _for_sampling(self, model: Model) -> Model:
+    """Returns the model on its mesh for sampling. Its frozen weights move there only once."""
+    network, mesh = model.network, sharded.sampling_mesh(model.network)
+    if mesh is None or mesh == network.mesh:
+      return model
+    if self._sampling_base is None:
+      self._sampling_base = sharding.place(network.frozen, mesh)
+    params = sharding.place(network.params, mesh)
+    moved = dataclasses.replace(network, params=params, frozen=self._sampling_base, mesh=mesh)
+    return dataclasses.replace(model, network=moved)
 
   def _sampled(
     self, model: Model, starts: Sequence[Episode], seed: int
@@ -249,6 +276,10 @@ class GRPOTrainer:
     if any(getattr(part, "cut_off", False) for part in generated):
       return True
     return trace.answer is None and not 0 < self._config.rollout_parts <= len(generated)
+
+
+def rows_in_a_batch(devices: int) -> int:
+  return _ROWS + -_ROWS % devices
 
 
 def _tokens(trace: Trace) -> Hashable:

@@ -9,7 +9,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from mvot_jax.api import Model
-from mvot_jax.sequences.batch import Batch, Values
+from mvot_jax.episode import Episode
+from mvot_jax.sequences.batch import Batch, Values, pad
+from mvot_jax.sequences.rows import Row, make_rows
 from mvot_jax.training.stepper import Loss
 
 _LOGGED = ("reward", "cut_off", "equal_groups")
@@ -71,6 +73,20 @@ def grpo_loss(
 
   # Under an adapter, only the adapter's first weights are kept twice.
   return jax.tree_util.Partial(grpo, model.params if kl else None)
+
+
+def as_rows(model: Model, episode: Episode, branches: int) -> list[tuple[Row, dict[str, Any]]]:
+  """Cuts a rollout into rows of at most so many branches, each with its extras.
+
+  A row counts for its share of the rollout's sampled tokens. So the mean of the rows' means is the
+  rollout's own mean, and the gradient is that of one long row.
+  """
+  processor = model.processor
+  rows = make_rows(processor, episode, branches, processor.training_codes)
+  tokens = [np.count_nonzero(pad([row], row.shape(), processor.vocabulary).weights) for row in rows]
+  shares = np.array(tokens, np.float32) / max(sum(tokens), 1)
+  counts = episode.extras["count"] * shares
+  return [(row, {**episode.extras, "count": n}) for row, n in zip(rows, counts, strict=True)]
 
 
 def _ratio(log_probs: Array, others: Values) -> Array:

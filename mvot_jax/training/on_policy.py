@@ -56,7 +56,7 @@ class OnPolicyTrainer(Trainer):
       if sampled_at == step:
         batches[:] = sample(step, model)
       else:
-        again = sample(sampled_at, self._with(self._state.best_params))
+        again = sample(sampled_at, self._with(self._stepper.best_params(self._state)))
         batches[:] = self._with_old_log_probs(again)
       return batches
 
@@ -100,8 +100,8 @@ class OnPolicyTrainer(Trainer):
 
   def _with_old_log_probs(self, batches: Sequence[Batch]) -> list[Batch]:
     """Adds the training pass's own values at the weights that sampled, and not the sampler's."""
-    found = []
+    found, sampler = [], self._stepper.best_params(self._state)
     for batch in self._watched(batches):
-      old = self._stepper.log_probs(self._state.best_params, batch, self._temperature)
+      old = self._stepper.log_probs(sampler, batch, self._temperature)
       found.append(dataclasses.replace(batch, extras={**batch.extras, "old_log_probs": old}))
     return found

@@ -145,6 +145,7 @@ def train(
     on_claim()
   if is_new:
     store.write(model, start)
+  del model  # Or its first weights would stay on the devices throughout.
   if trainer.data_log.has_gap:
     _read_again(corpus, config, trainer)
     trainer.data_log.has_gap = False
@@ -288,6 +289,6 @@ def with_adapter(model: Model, config: TrainConfig) -> Model:
     alpha=config.lora_alpha,
     dropout=config.lora_dropout,
     targets=config.lora_targets,
-    train_head=config.train_head,
+    train_head="images" if config.train_head and config.image_rows_only else config.train_head,
     seed=config.seed,
   )

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mvot_jax.api import Model
+from mvot_jax.model import profiles
 from mvot_jax.sequences.batch import Batch
 from mvot_jax.training.flops import row_flops
 
@@ -50,7 +51,8 @@ class Meter:
 @functools.cache
 def matmul_peak(device: jax.Device, dtype: np.dtype) -> float:
   """FLOPs a second in one large product, at best."""
-  side = 768 if device.platform == "cpu" else 8192
-  x = jax.device_put(np.ones((side, side), dtype), device)
+  profile = profiles.for_device(device)
+  side = profile.matmul_side
+  x = jax.device_put(np.ones((side, side), profile.operand_dtype(dtype)), device)
   times = timeit.repeat(lambda: jnp.matmul(x, x).block_until_ready(), number=1, repeat=_TRIES)
   return 2 * side**3 / min(times)

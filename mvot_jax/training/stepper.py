@@ -14,7 +14,7 @@ from flax import nnx
 
 from mvot_jax import hosts
 from mvot_jax.api import Model
-from mvot_jax.model import cpu, memory, sharding
+from mvot_jax.model import memory, profiles, sharding
 from mvot_jax.sequences.batch import Batch
 from mvot_jax.sequences.rows import TreeShape
 from mvot_jax.training.checkpoints import TrainState
@@ -40,24 +40,24 @@ class Stepper:
     micro_batch: int = 0,
     group_size: int = 1,
   ):
-    """The model is on its mesh already."""
+    """The model is on its mesh already. Its trainable weights are not kept here."""
     assert model.network.mesh is not None
     self.mesh = mesh = model.network.mesh
-    self.params = model.network.params
+    self.param_shapes = sharding.place(jax.eval_shape(lambda x: x, model.network.params), mesh)
     self._seed, self._optimizer, self._group_size = seed, optimizer, group_size
     # As a pytree, the loss has its arrays passed in, and not compiled in.
     is_pytree = not jax.tree_util.all_leaves([loss])
     bound = sharding.place(loss if is_pytree else jax.tree_util.Partial(loss), mesh)
     self.constants = _with_params(model, nnx.State({})), bound
-    self.optimizer_shapes = sharding.place(jax.eval_shape(optimizer.init, self.params), mesh)
-    self._layout = jax.tree.map(lambda x: x.sharding, (self.params, self.optimizer_shapes))
+    self.optimizer_shapes = sharding.place(jax.eval_shape(optimizer.init, self.param_shapes), mesh)
+    self._layout = jax.tree.map(lambda x: x.sharding, (self.param_shapes, self.optimizer_shapes))
     everywhere = sharding.named(mesh, ())
     # Apart, because each shape of batch compiles anew, and the optimizer need not.
     differentiated = jax.grad(_loss_of, has_aux=True)
     self.gradients = jax.jit(
       differentiated,
       out_shardings=(self._layout[0], everywhere),
-      compiler_options=cpu.compiler_options(mesh),
+      compiler_options=dict(profiles.for_mesh(mesh).compiler_options),
     )
     self.update = jax.jit(self._updated, out_shardings=(*self._layout, everywhere))
     self._measure = jax.jit(_loss_of, out_shardings=everywhere)
@@ -65,11 +65,11 @@ class Stepper:
     self._micro_batch, self._rows_that_fit = micro_batch, dict[TreeShape, int]()
     self._in_flight: collections.deque[Figures] = collections.deque()
 
-  def first_state(self) -> TrainState:
+  def first_state(self, params: nnx.State) -> TrainState:
     return TrainState(
-      params=self.params,
-      optimizer=jax.jit(self._optimizer.init, out_shardings=self._layout[1])(self.params),
-      best_params=self.params,
+      params=params,
+      optimizer=jax.jit(self._optimizer.init, out_shardings=self._layout[1])(params),
+      best_params=_off_the_chip(params),
       best_loss=self._scalar(np.inf),
     )
 
@@ -83,7 +83,7 @@ class Stepper:
     micro_batches = [
       (rows, np.array([(self._seed + index * _SEED_STRIDE) % 2**32, number], np.uint32))
       for number, batch in watch(list(batches))
-      for index, rows in enumerate(self._micro_batches(batch))
+      for index, rows in enumerate(self._micro_batches(state.params, batch))
     ]
     total, figures, counts = None, [], self._counts(state.params, micro_batches, watch)
     for rows, seeds in watch(micro_batches):
@@ -98,7 +98,7 @@ class Stepper:
 
   def validate(self, state: TrainState, batches: Sequence[Batch]) -> dict[str, float]:
     """The figures of all the batches as one, with no dropout."""
-    parts = [(rows, None) for batch in batches for rows in self._micro_batches(batch)]
+    parts = [(rows, None) for batch in batches for rows in self._micro_batches(state.params, batch)]
     counts = self._counts(state.params, parts)
     with jax.set_mesh(self.mesh):
       found = (self._measure(state.params, self.constants, *part, counts) for part in parts)
@@ -107,7 +107,7 @@ class Stepper:
   def log_probs(self, params: nnx.State, batch: Batch, temperature: float) -> np.ndarray:
     """Returns `Model.log_probs` on the host, computed in the micro-batches of a step."""
     found = np.zeros(batch.weights.shape, np.float32)
-    for rows in self._micro_batch_rows(batch):
+    for rows in self._micro_batch_rows(params, batch):
       placed = self._placed(batch, rows)
       with jax.set_mesh(self.mesh):
         found[rows] = hosts.gather(_log_probs(params, self.constants[0], placed, temperature))
@@ -116,15 +116,28 @@ class Stepper:
   def with_best(self, state: TrainState, loss: float) -> TrainState:
     if loss > np.asarray(state.best_loss):
       return state
-    return dataclasses.replace(state, best_params=state.params, best_loss=self._scalar(loss))
+    best = _off_the_chip(state.params)
+    return dataclasses.replace(state, best_params=best, best_loss=self._scalar(loss))
+
+  def best_params(self, state: TrainState) -> nnx.State:
+    """Returns the state's best weights, on the devices."""
+    return sharding.place(state.best_params, self.mesh)
+
+  def traced_gradients(self, batch: Batch) -> jax.stages.Traced:
+    """Returns the program for one of a step's several micro-batches, given as shapes."""
+    seeds = sharding.place(jax.ShapeDtypeStruct((2,), np.uint32), self.mesh)
+    arguments = self.param_shapes, self.constants, batch, seeds
+    with jax.set_mesh(self.mesh):
+      counts = sharding.place(jax.eval_shape(_counts_of, *arguments), self.mesh)
+      return self.gradients.trace(*arguments, counts)
 
   def model(self, params: nnx.State) -> Model:
     return _with_params(self.constants[0], params)
 
-  def _micro_batches(self, batch: Batch) -> list[Batch]:
-    return [self._placed(batch, rows) for rows in self._micro_batch_rows(batch)]
+  def _micro_batches(self, params: nnx.State, batch: Batch) -> list[Batch]:
+    return [self._placed(batch, rows) for rows in self._micro_batch_rows(params, batch)]
 
-  def _micro_batch_rows(self, batch: Batch) -> list[np.ndarray]:
+  def _micro_batch_rows(self, params: nnx.State, batch: Batch) -> list[np.ndarray]:
     """Takes every nth group, so that each row stays on the device, and the host, that made it."""
     rows, size, shards = len(batch.tokens), self._group_size, sharding.batch_shards(self.mesh)
     if rows % size:
@@ -134,22 +147,23 @@ class Stepper:
     most = (
       self._micro_batch // size
       if self._micro_batch
-      else own > 1 and self._fitting(batch, groups[::own].ravel())
+      else own > 1 and self._fitting(params, batch, groups[::own].ravel())
     )
     count = next(n for n in range(1, own + 1) if own % n == 0 and own // n <= max(most, 1))
     return [groups[index::count].ravel() for index in range(count)]
 
-  def _fitting(self, batch: Batch, rows: np.ndarray) -> int:
+  def _fitting(self, params: nnx.State, batch: Batch, rows: np.ndarray) -> int:
     """How many groups fit on a device, by what the compiler needs for these, which are one each."""
     if self._free_bytes is None:
       return len(batch.tokens)
     if batch.shape not in self._rows_that_fit:
       one_each, seeds = self._placed(batch, rows), np.zeros(2, np.uint32)
-      counts = self._counts(self.params, [(one_each, seeds)] * 2)
+      counts = self._counts(params, [(one_each, seeds)] * 2)
       with jax.set_mesh(self.mesh):
-        lowered = self.gradients.lower(self.params, self.constants, one_each, seeds, counts)
-      use = lowered.compile().memory_analysis()
-      self._rows_that_fit[batch.shape] = memory.rows_that_fit(use, self._free_bytes)
+        lowered = self.gradients.lower(params, self.constants, one_each, seeds, counts)
+      use: Any = lowered.compile().memory_analysis()
+      needed = use.temp_size_in_bytes, use.output_size_in_bytes
+      self._rows_that_fit[batch.shape] = memory.rows_that_fit(*needed, self._free_bytes)
     return self._rows_that_fit[batch.shape]
 
   @functools.cached_property
@@ -192,6 +206,11 @@ class Stepper:
 def means(figures: Sequence[Figures]) -> dict[str, float]:
   by_name = _by_name(jax.device_get(figures))
   return {name: float(np.mean(values)) for name, values in by_name.items()}
+
+
+def _off_the_chip(params: nnx.State) -> nnx.State:
+  """Returns a copy on the host. With several hosts they stay, since each chip has only a share."""
+  return jax.device_get(params) if jax.process_count() == 1 else params
 
 
 def _with_params(model: Model, params: nnx.State) -> Model:

@@ -74,7 +74,7 @@ class Trainer:
     group_size: How many adjacent episodes stay together when a step is cut into micro-batches. The
       loss sees one micro-batch at a time, so a loss that compares rows, as DPO's does, needs this.
     mesh: Devices, such as "fsdp=4,tensor=2". By default the model's, or those that share a batch.
-    attention: The kernel: auto, dense, blocked, splash (TPU) or cudnn (NVIDIA).
+    attention: The kernel: auto, dense, blocked, splash (TPU), triton or cudnn (NVIDIA).
     seed: Seeds the order of a list, and `batch.key`.
     log_every: Steps between the lines of the log.
     save_every: Steps between checkpoints.
@@ -127,7 +127,7 @@ class Trainer:
       devices = sharding.make_mesh(mesh or sharding.data_parallel(batch_size))
     placed = dataclasses.replace(model, network=model.network.for_training().on(devices, attention))
     self._stepper = Stepper(placed, loss, optimizer, seed, micro_batch, group_size)
-    self.steps_done, self._state = 0, self._stepper.first_state()
+    self.steps_done, self._state = 0, self._stepper.first_state(placed.network.params)
     self._pending: list[Figures] = []  # Left on the device, so that the host can run ahead.
     with self._holding_the_folder():
       if self._out:
@@ -253,7 +253,7 @@ class Trainer:
           if must_stop and step < steps:
             raise _stopped(step)
       has_best = held_out and not keep_last and math.isfinite(np.asarray(self._state.best_loss))
-      model = self._with(self._state.best_params if has_best else self._state.params)
+      model = self._with(self._stepper.best_params(self._state) if has_best else self._state.params)
       if self._out:
         store.write(model, self._out / MODEL)
     return model
@@ -416,6 +416,8 @@ def _checked_parts(model: Model, loss: Any, optimizer: Any) -> tuple[Loss, Any]:
     raise ValueError("a loss is a function of the model and a batch, such as mvot_loss(model)")
   if optimizer is not None and not hasattr(optimizer, "update"):
     raise ValueError("an optimizer is an optax transformation, such as optax.adamw(1e-3)")
+  if not model.network.adapter and model.network.is_quantized:
+    raise ValueError("quantized weights cannot be trained; add an adapter with model.with_lora()")
   if not model.network.adapter and model.network.dtype != np.float32:
     advice = "load it in float32, or train an adapter"
     warnings.warn(f"small updates vanish in {model.network.dtype}; {advice}", stacklevel=3)

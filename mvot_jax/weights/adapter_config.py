@@ -127,6 +127,8 @@ def write(
     record["target_modules"] = list(own)
     record["rank_pattern"] = {name: each.rank for name, each in own.items()}
     record["alpha_pattern"] = {name: each.alpha for name, each in own.items()}
+  if config.head_rows:
+    record["trainable_token_indices"] = {HEAD: list(config.head_rows)}
   optional = {"use_dora": config.dora, "revision": revision}
   files.write_json(folder / FILE, record | {key: v for key, v in optional.items() if v})
 

@@ -11,7 +11,7 @@ from mvot_jax.weights.lora_math import Factors
 from mvot_jax.weights.tensors import LazyTensors
 
 _Reader = Callable[[], np.ndarray]
-_ROWS = "{}.trainable_tokens_delta"  # Despite the name, they replace the table's rows.
+ROWS = "{}.trainable_tokens_delta"  # Despite the name, they replace the table's rows.
 _TOKEN_AXES = {f"{EMBEDDINGS}.lora_embedding_A": -1, f"{HEAD}.lora_B.weight": 0}
 
 
@@ -53,6 +53,19 @@ def row_shapes(
   return shapes
 
 
+def image_rows(stored: LazyTensors, settings: AdapterConfig, base: Checkpoint) -> range:
+  """Returns the tokens whose rows of the head it trains, if they are a run of one for each code.
+
+  Such rows stay apart from the base's head, so that they can be trained further on their own.
+  """
+  indices = settings.token_indices(HEAD)
+  tokens = range(first := min(indices, default=0), first + base.vq.config.num_embeddings)
+  has_more = settings.token_indices(EMBEDDINGS) or _own_table(HEAD, stored, settings, base)
+  if indices != list(tokens) or tokens.stop > base.config.vocab_size or has_more:
+    return range(0)
+  return tokens
+
+
 def folded(
   stored: LazyTensors, settings: AdapterConfig, base: Checkpoint, size: int
 ) -> dict[str, _Reader]:
@@ -92,4 +105,4 @@ def _own_table(
 def _rows_name(table: str, stored: LazyTensors, settings: AdapterConfig) -> str:
   """A tied head shares the embeddings' rows, and PEFT does not always save them twice."""
   is_shared = settings.tied and settings.token_indices(table) == settings.token_indices(EMBEDDINGS)
-  return _ROWS.format(EMBEDDINGS if is_shared and _ROWS.format(table) not in stored else table)
+  return ROWS.format(EMBEDDINGS if is_shared and ROWS.format(table) not in stored else table)

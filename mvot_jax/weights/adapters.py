@@ -1,8 +1,8 @@
 """Adapters in PEFT's format.
 
-LoRA on the blocks stays apart from the base, and can be trained further. All else that an adapter
-does, such as new tokens, LoRA on the head or a trained norm, is folded into whole tensors that
-replace the base's.
+LoRA on the blocks and the head's image rows stay apart from the base, and can be trained further.
+All else that an adapter does, such as new tokens, LoRA on the head or a trained norm, is folded
+into whole tensors that replace the base's.
 """
 
 import dataclasses
@@ -39,6 +39,8 @@ _PREFIX = "base_model.model."
 _UNUSED = re.compile(r"\.(original_module|modules_to_save|trainable_tokens_original)\b")
 _INFIXES = re.compile(r"\.(base_layer|token_adapter)\b|(?<=lora_magnitude_vector)\.weight")
 
+_HEAD_WEIGHT, _HEAD_ROWS = f"{HEAD}.weight", f"{HEAD}.rows.weight"
+
 _Shapes = dict[str, tuple[int, ...]]
 
 
@@ -47,6 +49,7 @@ class Adapter:
   config: LoraConfig | None = None  # None if it has no LoRA on the blocks.
   factors: Mapping[str, Factors] = dataclasses.field(default_factory=dict)  # By module.
   replaced: LazyTensors = dataclasses.field(default_factory=lambda: LazyTensors({}))
+  head_rows: np.ndarray | None = None  # The values of the config's.
   vocab_size: int = 0
   tokenizer_json: str = ""  # Only if it has other tokens than the base.
   pictures: PictureSettings | None = None  # Likewise.
@@ -57,7 +60,8 @@ class Adapter:
     """The same LoRA in every layer, and perhaps a new head."""
     is_even = self.config is not None and not self.config.by_layer and not self.config.dora
     has_own_inputs = bool(self.tokenizer_json or self.pictures)
-    return is_even and not has_own_inputs and set(self.replaced) <= {f"{HEAD}.weight"}
+    has_plain_head = set(self.replaced) <= {_HEAD_WEIGHT} and self.head_rows is None
+    return is_even and not has_own_inputs and has_plain_head
 
   def frozen(self, base: Checkpoint) -> Checkpoint:
     """What lies under the LoRA on the blocks."""
@@ -78,6 +82,8 @@ class Adapter:
 
     def read(name: str) -> np.ndarray:
       weight = tensors.checked(name, frozen.tensors[name], shapes[name]).astype(np.float32)
+      if name == _HEAD_WEIGHT:
+        weight = self.with_head_rows(weight)
       factors = self.factors.get(name.removesuffix(".weight"))
       return factors.merged(weight) if factors else weight
 
@@ -113,9 +119,12 @@ class Adapter:
     layers = range(frozen.config.num_hidden_layers)
     modules = [lora.module_name(layer, target) for layer in layers for target in config.targets]
     parts = ("lora_A", "lora_B", *["gain"] * config.dora)
-    return LazyTensors(
-      {f"{m}.{part}.weight": functools.partial(read, m, part) for m in modules for part in parts}
-    )
+    readers: dict[str, Callable[[], np.ndarray]] = {
+      f"{m}.{part}.weight": functools.partial(read, m, part) for m in modules for part in parts
+    }
+    if (rows := self.head_rows) is not None:
+      readers[_HEAD_ROWS] = lambda: rows
+    return LazyTensors(readers)
 
   def trained(self, config: LoraConfig, values: LazyTensors, frozen: Checkpoint) -> "Adapter":
     """Takes a transformer's `layer_tensors`, and its head if that was trained."""
@@ -127,9 +136,27 @@ class Adapter:
       if config.dora:
         weight, gain = frozen.tensors[f"{module}.weight"], values[f"{module}.gain.weight"]
         factors[module] = factors[module].with_gain(weight, gain)
-    head = {name: read for name, read in values.readers.items() if name.startswith(HEAD)}
-    replaced = LazyTensors(self.replaced.readers | head)
-    return dataclasses.replace(self, config=config, factors=factors, replaced=replaced)
+    head = {name: read for name, read in values.readers.items() if name == _HEAD_WEIGHT}
+    replaced, rows = LazyTensors(self.replaced.readers | head), values.get(_HEAD_ROWS)
+    made = dataclasses.replace(
+      self, config=config, factors=factors, replaced=replaced, head_rows=rows
+    )
+    if rows is None or not (frozen.tied or set(replaced) & {f"{x}.weight" for x in TABLES}):
+      return made
+    # PEFT cannot keep the rows apart from a head that is tied or replaced, so it gets all of it.
+    whole = made.with_head_rows(frozen.tensors[_HEAD_WEIGHT].astype(np.float32))
+    return dataclasses.replace(
+      made,
+      config=dataclasses.replace(config, head_rows=range(0), trains_head=True),
+      replaced=LazyTensors(replaced.readers | {_HEAD_WEIGHT: lambda: whole}),
+      head_rows=None,
+    )
+
+  def with_head_rows(self, head: np.ndarray) -> np.ndarray:
+    """Writes its rows, if it has any, into `head`, and returns that."""
+    if self.config and self.head_rows is not None:
+      head[self.config.head_rows] = self.head_rows
+    return head
 
 
 def read(folder: epath.Path, base: Checkpoint) -> Adapter:
@@ -169,6 +196,8 @@ def write(
     stored[f"{module}.base_layer.weight" if is_wrapped else name] = adapter.replaced[name]
   for module, factors in adapter.factors.items():
     stored |= factors.tensors(module)
+  if adapter.head_rows is not None:
+    stored[adapter_tables.ROWS.format(f"{HEAD}.token_adapter")] = adapter.head_rows
   folder.mkdir(parents=True, exist_ok=True)
   path = folder / weight_files.ADAPTER[0]
   safetensors_files.write(path, {_PREFIX + name: tensor for name, tensor in stored.items()})
@@ -201,14 +230,19 @@ def _fitted(
     name: reader for name, reader in stored.readers.items() if name in shapes
   }
   replaced |= adapter_tables.folded(stored, settings, base, size)
-  config = None
+  config, head_rows = None, None
   if layers:
+    if tokens := adapter_tables.image_rows(stored, settings, base):
+      head_rows = stored[adapter_tables.ROWS.format(HEAD)].astype(np.float32)
+      del replaced[_HEAD_WEIGHT]
     dropout, count = float(settings.record.get("lora_dropout") or 0), base.config.num_hidden_layers
-    config = LoraConfig.of(layers, count, dropout, f"{HEAD}.weight" in replaced, settings.is_dora)
+    config = LoraConfig.of(layers, count, dropout, _HEAD_WEIGHT in replaced, settings.is_dora)
+    config = dataclasses.replace(config, head_rows=tokens)
   return Adapter(
     config=config,
     factors={m: Factors.read(stored, m, each.alpha / each.rank) for m, each in blocks.items()},
     replaced=LazyTensors(replaced),
+    head_rows=head_rows,
     vocab_size=size,
   )
 

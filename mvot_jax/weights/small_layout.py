@@ -45,6 +45,7 @@ def write(network: Network, processor: Processor, folder: epath.Path) -> dict[st
     vq_files.write(processor.images, folder)
   if network.adapter:
     index["lora"] = dataclasses.asdict(network.adapter)
+    del index["lora"]["head_rows"]  # Only Chameleon's adapters have any.
   if isinstance(processor.text, BPETokenizer):
     return index | {"bpe": json.loads(processor.text.backend.to_str())}
   assert isinstance(processor.text, PieceTokenizer)

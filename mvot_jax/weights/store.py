@@ -12,7 +12,7 @@ from mvot_jax import hosts, outputs
 from mvot_jax.environments import files, plugins
 from mvot_jax.environments.interleaved import task as traces
 from mvot_jax.environments.protocol import Wording
-from mvot_jax.model import lora, sharding
+from mvot_jax.model import lora, quantization, sharding
 from mvot_jax.model.network import Network
 from mvot_jax.sequences import contexts, methods
 from mvot_jax.sequences.processor import Processor
@@ -93,15 +93,19 @@ def read(
   mesh: str = "",
   vq_dtype: str = "",
   own: Replacements = Replacements(),
+  quantize: str = "",
 ) -> Contents:
   check_dtype(dtype)
+  quantization.scheme_named(quantize)  # Before any download.
   if is_small(index := read_index(source)):
     if adapter or vqgan or vq_dtype:
       raise ValueError(f"{source} is a small model, which takes no adapter and no VQGAN")
+    if quantize:
+      raise ValueError(f"{source} is a small model; quantize is for Chameleon's weights")
     return _read_small(find_folder(source), index, dtype, own)
   origin, index = _read_origin(source, adapter, vqgan, vq_dtype)
   with files.located(source):
-    return _read_chameleon(origin, index, dtype, mesh, own)
+    return _read_chameleon(origin, index, dtype, mesh, own, quantize)
 
 
 def read_processor(
@@ -307,14 +311,17 @@ def _read_small(
 
 
 def _read_chameleon(
-  origin: Origin, index: Mapping[str, Any], dtype: str, spec: str, own: Replacements
+  origin: Origin, index: Mapping[str, Any], dtype: str, spec: str, own: Replacements, quantize: str
 ) -> Contents:
   checkpoint, adapter = origin.frozen(), origin.adapter
   config, vq_dtype = checkpoint.config, index.get("vq_dtype")
   processor = _chameleons_processor(checkpoint, index, own)
   fingerprint = f"{origin.fingerprint()} {dtype}" + f", VQGAN in {vq_dtype}" * ("vq_dtype" in index)
+  if quantize:
+    fingerprint += f", quantized to {quantize}"
   mesh = sharding.make_mesh(spec or sharding.tensor_parallel(config.num_key_value_heads))
-  transformer = tensors.from_tensors(config, checkpoint.tensors, dtype, mesh)
+  scheme = quantization.scheme_named(quantize)
+  transformer = tensors.from_tensors(config, checkpoint.tensors, dtype, mesh, scheme)
   if adapter and adapter.config:
     lora.add_lora(transformer, adapter.config)
     tensors.assign(transformer, adapter.layer_tensors(checkpoint), mesh, lora.ADAPTER_WEIGHTS)

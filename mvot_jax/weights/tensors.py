@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from mvot_jax import hosts
-from mvot_jax.model import sharding
+from mvot_jax.model import quantization, sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.transformer import Transformer
 
@@ -40,10 +40,18 @@ class LazyTensors(Mapping[str, np.ndarray]):
 
 
 def to_tensors(transformer: Transformer, which: nnx.filterlib.Filter = nnx.Param) -> LazyTensors:
-  """On several hosts, all must read the same tensors in the same order."""
+  """On several hosts, all must read the same tensors in the same order.
+
+  A quantized layer gives the weights that it computes with, in the model's type.
+  """
+  quantized = quantized_layers(transformer)
 
   def read(path: _Path, param: nnx.Variable, layer: int | None) -> np.ndarray:
-    value = hosts.gather(param[...] if layer is None else param[layer])
+    if path in quantized:
+      dtype = transformer.embed_tokens.embedding.dtype
+      value = hosts.gather(quantized[path].weights(layer).astype(dtype))
+    else:
+      value = hosts.gather(param[...] if layer is None else param[layer])
     # safetensors writes a transposed view's memory as it lies, so make it contiguous.
     return np.ascontiguousarray(_turned(path, value))
 
@@ -62,8 +70,10 @@ def from_tensors(
   tensors: Mapping[str, np.ndarray],
   dtype: DTypeLike = jnp.float32,
   mesh: Mesh | None = None,
+  scheme: quantization.Scheme | None = None,
 ) -> Transformer:
-  transformer = without_values(config, dtype)
+  """With a `scheme`, the blocks' matrices are quantized one by one as they are read."""
+  transformer = without_values(config, dtype, scheme)
   assign(transformer, tensors, mesh)
   return transformer
 
@@ -77,11 +87,24 @@ def assign(
   """Sets the selected weights. Each tensor goes to its devices before the next is read."""
   params = {_name(path): (path, param) for path, param in by_kind(transformer, which)}
   check_names(params, tensors)
+  quantized = quantized_layers(transformer)
   for name, (path, param) in params.items():
     value = _turned(path, checked(name, tensors[name], _stored_shape(path, param)))
-    value = np.ascontiguousarray(value, param.dtype)
+    value = np.ascontiguousarray(value, None if path in quantized else param.dtype)
     placed = jax.device_put(value) if mesh is None else sharding.put(value, mesh, *param.axes)
-    param.set_value(placed.block_until_ready())
+    if path in quantized:
+      quantized[path].set_weights(placed)
+    else:
+      param.set_value(placed.block_until_ready())
+
+
+def quantized_layers(transformer: Transformer) -> dict[_Path, quantization.QuantizedLinear]:
+  """Returns each by the path of its kernel."""
+  return {
+    (*path, "kernel"): module
+    for path, module in nnx.iter_modules(transformer)
+    if isinstance(module, quantization.QuantizedLinear)
+  }
 
 
 def by_kind(
@@ -118,7 +141,9 @@ def checksums(transformer: Transformer) -> dict[str, int]:
 
 @jax.jit
 def _checksum(weight: jax.Array) -> jax.Array:
-  bits = jax.lax.bitcast_convert_type(weight, f"uint{8 * weight.dtype.itemsize}").astype(jnp.uint32)
+  if jnp.issubdtype(weight.dtype, jnp.floating):
+    weight = jax.lax.bitcast_convert_type(weight, f"uint{8 * weight.dtype.itemsize}")
+  bits = weight.astype(jnp.uint32)
   for axis in range(bits.ndim):  # Or it would not notice values that change places.
     bits = (bits ^ (bits >> 15)) * (2 * jax.lax.broadcasted_iota(jnp.uint32, bits.shape, axis) + 3)
   return bits.sum()
@@ -148,9 +173,14 @@ def shapes_of(transformer: Transformer) -> dict[str, tuple[int, ...]]:
   return {_name(path): _stored_shape(path, param) for path, param in params}
 
 
-def without_values(config: TransformerConfig, dtype: DTypeLike) -> Transformer:
+def without_values(
+  config: TransformerConfig, dtype: DTypeLike, scheme: quantization.Scheme | None = None
+) -> Transformer:
   """Returns a new transformer that has shapes in place of weights."""
-  return nnx.clone(_traced(config, jnp.dtype(dtype)))
+  transformer = nnx.clone(_traced(config, jnp.dtype(dtype)))
+  if scheme:
+    quantization.make_room(transformer.layers, scheme)
+  return transformer
 
 
 @functools.lru_cache(maxsize=32)

@@ -1,3 +1,5 @@
+import dataclasses
+import functools
 import json
 import os
 import subprocess
@@ -12,12 +14,13 @@ from mvot_jax.experiments import presets
 from mvot_jax.experiments.doctor import command as doctor
 from mvot_jax.experiments.doctor import stages
 from mvot_jax.experiments.doctor.workload import SMALL
-from mvot_jax.model import kernels, memory
+from mvot_jax.model import kernels, memory, profiles
 from mvot_jax.sampling.sampler import Reply
 
 RECIPE = presets.for_chameleon("anole-7b")
 # For a token: seven matrices a layer and the head, the norms, and on average 89 keys and values.
 NUMBERS_READ = 15 * 256**2 + 13 * 256 + 89 * 2 * 2 * 256
+SAVED_BY_INT8 = 14 * (256**2 - 4 * 256)  # Bytes. Each output has a step in float32.
 # The small model stands in for the 7B, so that an accelerator's stages run too.
 OFFLINE = """
 import sys
@@ -37,7 +40,7 @@ from mvot_jax.experiments.doctor import command as doctor
 import dataclasses
 
 recipe = dataclasses.replace(
-  presets.for_chameleon("anole-7b"), lora_targets="k_proj,o_proj", lora_dropout=0.0
+  presets.for_chameleon("anole-7b-16gb"), lora_targets="k_proj,o_proj", lora_dropout=0.0
 )
 presets.for_chameleon, doctor.large_workload = lambda _: recipe, lambda _: SMALL
 machine._STREAMED_BYTES, machine._TRIES = 2**20, 1
@@ -56,7 +59,8 @@ def test_it_passes_with_no_network_and_no_optional_library(tmp_path):
   assert "utilisation" in done.stdout and "bandwidth share" in done.stdout
   record = json.loads((tmp_path / "out/doctor.json").read_text())
   assert record["format_version"] == 1 and record["versions"]["jax"] == jax.__version__
-  assert [check["passed"] for check in record["checks"]] == [True] * 8
+  assert [check["passed"] for check in record["checks"]] == [True] * 9
+  assert list(record["attention_seconds"]) == ["blocked"]
   training, decoding, limits = (
     record[key] for key in ("large_training", "large_decoding", "limits")
   )
@@ -66,7 +70,10 @@ def test_it_passes_with_no_network_and_no_optional_library(tmp_path):
     / limits["matmul_flops_a_second"]
     / training["devices"]
   )
-  assert (decoding["tokens"], decoding["bytes_read"]) == (24, 24 * 2 * NUMBERS_READ)
+  assert (decoding["tokens"], decoding["bytes_read"]) == (
+    24,
+    24 * (2 * NUMBERS_READ - SAVED_BY_INT8),
+  )
 
 
 def sees_one_key_more(q, k, v, mask):
@@ -89,10 +96,20 @@ def is_missing(q, k, v, mask):
   "wrong", [sees_one_key_more, gives_keys_no_gradient, gives_nan, is_missing]
 )
 def test_a_wrong_kernel_fails(mvot_error, monkeypatch, tmp_path, wrong):
-  monkeypatch.setattr(kernels, "blocked", wrong)
+  monkeypatch.setitem(kernels.KERNELS, "blocked", kernels.Kernel(wrong))
   assert "blocked attention in bfloat16" in mvot_error("doctor", attention="blocked", out=tmp_path)
   record = json.loads((tmp_path / "doctor.json").read_text())
   assert [record["passed"], *(check["passed"] for check in record["checks"])] == [False] * 3
+
+
+def test_it_times_every_kernel_that_the_device_offers_and_names_a_faster_one(monkeypatch, capsys):
+  times = {kernels.KERNELS[x]: s for x, s in (("blocked", 0.3), ("cudnn", 0.01), ("triton", 0.02))}
+  monkeypatch.setattr(profiles, "CPU", profiles.GPU)
+  monkeypatch.setattr(stages.attention, "seconds", lambda kernel, *_: times[kernel])
+  stage = functools.partial(stages.time_attention, SMALL, RECIPE)
+  doctor._run("attention_seconds", stage, record := {"checks": []})
+  assert record["attention_seconds"] == {"blocked": 0.3, "cudnn": 0.01, "triton": 0.02}
+  assert "triton 20.0 ms. Train with --attention=cudnn." in capsys.readouterr().out
 
 
 def test_a_stage_that_raises_fails_and_is_recorded(mvot_error, monkeypatch, tmp_path):
@@ -115,7 +132,8 @@ def test_a_wrong_token_or_a_wrong_probability_is_a_decoding_error():
 
 
 def test_a_decoding_trial_counts_the_bytes_that_it_reads():
-  (check,) = stages.try_large_decoding(SMALL, "float32", figures := {})
+  recipe = dataclasses.replace(RECIPE, dtype="float32")
+  (check,) = stages.try_large_decoding(SMALL, recipe, figures := {})
   assert check.passed and figures["fits"]
   assert (figures["tokens"], figures["bytes_read"]) == (24, 24 * 4 * NUMBERS_READ)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import pytest
 
 from mvot_jax.experiments import host
-from mvot_jax.model import kernels, memory, sharding
+from mvot_jax.model import kernels, memory, profiles, sharding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,7 @@ def test_a_mesh_spans_slices_and_only_its_first_axis_crosses_them(devices, spec)
 
 @pytest.mark.parametrize(
   ("devices", "shape"),
-  [(gpus(1, 8), (1, 1, 8)), (gpus(3, 4), (3, 1, 4)), (gpus(1, 6), (1, 3, 2)), (tpus(2), (2, 1, 8))],
+  [(gpus(1, 8), (1, 1, 8)), (gpus(3, 4), (3, 1, 4)), (gpus(1, 6), (3, 1, 2)), (tpus(2), (2, 1, 8))],
 )
 def test_decoding_splits_a_layer_within_a_slice_only(devices, shape):
   assert sharding.make_mesh(sharding.tensor_parallel(32, devices), devices).devices.shape == shape
@@ -60,9 +60,9 @@ def test_decoding_splits_a_layer_within_a_slice_only(devices, shape):
 @pytest.mark.parametrize(
   ("kind", "capability", "dtype", "fastest"),
   [
-    ("NVIDIA A100-SXM4-40GB", "8.0", "bfloat16", "cudnn"),
-    ("GRID A100D-40C", "8.0", jnp.bfloat16, "cudnn"),
-    ("Graphics Device", "12.0", "bfloat16", "cudnn"),
+    ("NVIDIA A100-SXM4-40GB", "8.0", "bfloat16", "triton"),
+    ("GRID A100D-40C", "8.0", jnp.bfloat16, "triton"),
+    ("Graphics Device", "12.0", "bfloat16", "triton"),
     ("NVIDIA H100", "9.0", "float32", "blocked"),
     ("NVIDIA TITAN RTX", "7.5", "bfloat16", "blocked"),
     ("AMD Instinct MI300X", "gfx942", "bfloat16", "blocked"),
@@ -70,7 +70,31 @@ def test_decoding_splits_a_layer_within_a_slice_only(devices, shape):
 )
 def test_the_kernel_follows_compute_capability_and_not_the_name(kind, capability, dtype, fastest):
   device = Device(device_kind=kind, compute_capability=capability)
-  assert kernels.for_training("auto", device, dtype).keywords["large"] is getattr(kernels, fastest)
+  assert kernels.for_training("auto", device, dtype) == kernels.KERNELS[fastest].for_long_rows()
+
+
+@pytest.mark.parametrize(
+  ("capability", "dtype"), [("7.5", "float16"), ("8.9", "bfloat16"), ("6.0", "bfloat16")]
+)
+def test_a_gpu_with_only_float16_tensor_cores_multiplies_in_float16(capability, dtype):
+  profile = profiles.for_device(Device(compute_capability=capability))
+  assert (profile.operand_dtype("bfloat16"), profile.operand_dtype("float32")) == (dtype, "float32")
+
+
+@pytest.mark.parametrize(
+  ("devices", "spec", "shape"),
+  [
+    (gpus(1, 8), "fsdp=all", (1, 1, 8)),
+    (gpus(1, 8), "data=2,fsdp=2,tensor=2", (2, 1, 4)),
+    (gpus(2, 8), "fsdp=all", (2, 1, 8)),
+    (gpus(1, 6), "fsdp=all", (3, 1, 2)),
+    (gpus(1, 8), "data=4,tensor=2", (4, 1, 2)),
+  ],
+)
+def test_a_training_mesh_samples_with_no_fsdp_on_the_same_devices(devices, spec, shape):
+  mesh = sharding.make_mesh(spec, devices)
+  sampling = sharding.without_fsdp(mesh, 32)
+  assert sampling.devices.shape == shape and list(sampling.devices.flat) == list(mesh.devices.flat)
 
 
 def test_peak_memory_is_that_of_the_fullest_device():

@@ -1,6 +1,9 @@
-"""`mvot plan` with simulated devices in place of a TPU's, and the 7B's programs lowered for one."""
+"""`mvot memory` with simulated devices for chips, and the 7B's programs lowered for a TPU."""
 
 import dataclasses
+import importlib.util
+import json
+import re
 
 import jax
 import numpy as np
@@ -8,65 +11,117 @@ import pytest
 
 from mvot_jax import commands
 from mvot_jax.experiments import presets
-from mvot_jax.experiments.doctor import command as doctor
-from mvot_jax.model import chips, kernels, memory, sharding
+from mvot_jax.experiments.doctor.command import workload_of_7b
+from mvot_jax.model import chips, profiles, sharding
 from mvot_jax.sampling import footprint as decoding
+from mvot_jax.sampling import sharded
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.sharded import place_shapes
 from mvot_jax.tokenizers.grammar import make_grammar
 from mvot_jax.training import footprint
+from mvot_jax.training.grpo import GRPOConfig
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs simulated devices")
 RECIPE, MIB = presets.for_chameleon("anole-7b"), 2**20
+LARGE = workload_of_7b(RECIPE)
+ONE_LAYER = dataclasses.replace(LARGE.sizes, num_hidden_layers=1)
 
 
 @pytest.fixture
-def large(monkeypatch):
-  with monkeypatch.context() as patch:
-    patch.setattr(jax, "default_backend", lambda: "tpu")
-    return doctor.large_workload(RECIPE)
+def tpu_forms(monkeypatch):
+  monkeypatch.setattr(profiles, "CPU", profiles.TPU)
 
 
-def test_the_7b_step_lowers_for_a_tpu(large, monkeypatch):
-  monkeypatch.setattr(kernels, "offered", lambda *_: {"splash": kernels.splash})
-  mesh = sharding.make_mesh("fsdp=4")
-  sizes = dataclasses.replace(large.sizes, num_hidden_layers=2)  # They are scanned.
-  stepper = footprint.stepper_for(sizes, large.num_codes, RECIPE, mesh)
+@pytest.mark.parametrize(
+  ("preset", "spec", "grpo"),
+  [("anole-7b", "fsdp=4", None), ("anole-7b-16gb", "", None), ("anole-7b", "", GRPOConfig(kl=0.1))],
+  ids=["the paper's", "int8 on one chip", "grpo"],
+)
+def test_the_7b_step_lowers_for_a_tpu_and_asks_its_kernel_for_no_float32(
+  tpu_forms, preset, spec, grpo
+):
+  mesh, recipe = sharding.make_mesh(spec), presets.for_chameleon(preset)
+  stepper = footprint.stepper_for(ONE_LAYER, LARGE.num_codes, recipe, mesh, grpo)
+  traced = stepper.traced_gradients(
+    footprint.batch_shapes(LARGE.row, mesh.size, mesh, ("advantage",))
+  )
   with jax.set_mesh(mesh):
-    batch, seeds = footprint.batch_shapes(large.row, 4, mesh), np.zeros(2, np.uint32)
-    traced = stepper.gradients.trace(stepper.params, stepper.constants, batch, seeds)
-    assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
+  assert "tpu_custom_call" in text and ("4096x11008xi8>" in text) == bool(recipe.quantize)
+  kernels = str(traced.jaxpr)  # The lowered text has them as bytecode.
+  assert "splash_mha" in kernels and "HIGHEST" not in kernels + text
 
 
-def test_7b_decoding_lowers_for_a_tpu_and_writes_its_cache_in_place(large):
-  sizes = dataclasses.replace(large.sizes, num_hidden_layers=1)
-  model = place_shapes(sizes, "bfloat16", sharding.make_mesh("tensor=4"))
-  traced = decoding.traced(model, make_grammar(large.vocabulary, 1024, 24), DecodeConfig(), 8, 4096)
+def test_a_float32_models_log_probs_keep_their_precision(lake_model, lakes):
+  batch = lake_model.pack([lake_model.episode(lakes[0])])
+  assert "HIGHEST" in str(jax.make_jaxpr(lambda model: model.log_probs(batch))(lake_model))
+
+
+def test_7b_decoding_lowers_for_a_tpu_and_writes_one_slice_a_row_in_place(tpu_forms):
+  network = footprint.network_shapes(ONE_LAYER, LARGE.num_codes, RECIPE)
+  model = sharded.place(network.transformer(), sharding.make_mesh("tensor=4"))
+  traced = decoding.traced(model, make_grammar(LARGE.vocabulary, 1024, 24), DecodeConfig(), 8, 4096)
   text = traced.lower(lowering_platforms=("tpu",)).as_text()
   assert text.count("tf.aliasing_output") == 2
+  indices = re.findall(r"\}\) : \(tensor<8x8x4352x128xbf16>, tensor<(\w+)>", text)
+  assert set(indices) == {"8x3xi32"}
+  assert not re.search(r"x(4096|4352)xf32>.*\n.*exponential", text)  # No scores of all slots.
+  assert max(map(int, re.findall(r"tensor<8x(\d+)x65536xf32>", text))) == 64  # Not all 256 places.
 
 
-@pytest.mark.parametrize("topology", ["v5e-3", "v4-4", "v9-8", "a100"])
-def test_a_slice_that_does_not_exist_is_refused(topology):
+@pytest.mark.parametrize("topology", ["v5e-3", "v4-4", "v9-8", "a100", "h100x0", "t4x"])
+def test_chips_that_do_not_exist_are_refused(topology):
   with pytest.raises(ValueError, match=f"unknown topology '{topology}'"):
-    chips.tpu_slice(topology)
+    chips.named(topology)
 
 
-def test_plan_reports_the_micro_batch_and_the_cache_that_fit(chameleon, monkeypatch, capsys):
-  """The compiler is a stand-in too: it needs 100 MiB for each row, and for each trace."""
+@pytest.mark.parametrize(("topology", "advice"), [("l4", r"'\.\[compile\]'"), ("v5e-1", "tpu")])
+def test_a_missing_compiler_is_named(monkeypatch, topology, advice):
+  monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
+  with pytest.raises(ValueError, match=f"pip install .*{advice}"):
+    chips.named(topology)
 
-  def compiled_use(program):
-    given = jax.tree.leaves(program.args_info)
+
+@pytest.mark.parametrize(
+  ("flags", "cause"),
+  [
+    ({"objective": "dpo"}, "unknown objective"),
+    ({"kl": 0.1}, "--kl is for --objective=grpo"),
+    ({"quantize": "int3"}, "quantize must be int8 or int4"),
+    ({"quantize": "int8", "full_finetune": True}, "under an adapter"),
+    ({"topology": "h100x1000"}, "at most 64 GPUs"),
+  ],
+)
+def test_bad_flags_are_refused_before_anything_is_written(mvot_error, tmp_path, flags, cause):
+  assert cause in mvot_error("memory", **{"topology": "l4", "out": tmp_path / "out"} | flags)
+  assert not (tmp_path / "out").exists()
+
+
+class StandIn(chips.Chips):
+  """Its compiler needs 100 MiB for each row, and for each trace."""
+
+  def compile(self, traced):
+    given = jax.tree.leaves(traced.args_info)
     rows = [x.shape[0] for x in given if x.dtype == np.int32 and len(x.shape) == 2]
-    sizes = {"temp": 100 * MIB * max(rows, default=0), "output": 0, "alias": 0}
-    return type("Use", (), {f"{name}_size_in_bytes": size for name, size in sizes.items()})
+    return chips.Program(100 * MIB * max(rows, default=0), 0, f"{rows}")
 
-  monkeypatch.setattr(memory, "compiled_use", compiled_use)
-  monkeypatch.setattr(chips, "tpu_slice", lambda _: chips.Chips(jax.devices()[:1], 400 * MIB))
-  small = {"lora_targets": "o_proj", "branches": 1, "attention": "dense", "decode": True}
-  found = commands.plan(commands.PlanJob(topology="v6e-1", model=chameleon / "hub", **small))
+
+def test_it_reports_the_micro_batch_and_the_cache_that_fit(
+  chameleon, monkeypatch, capsys, tmp_path
+):
+  monkeypatch.setattr(chips, "named", lambda _: StandIn(jax.devices()[:1], 400 * MIB))
+  small = {"lora_targets": "o_proj", "branches": 1, "attention": "dense", "out": tmp_path}
+  job = commands.PlanJob(topology="v6e-1", model=chameleon / "hub", decode=True, **small)
+  found = commands.plan(job)
   # Three rows fit, and two divide the batch.
   assert (found.micro_batch, found.working, found.fits) == (2, 200 * MIB, True)
   assert found.decoding.cache <= 200 * MIB and not found.decoding.fits
   printed = capsys.readouterr().out
-  assert "Micro-batch: 2 rows" in printed and printed.endswith("lower --cache_gib, or add chips.\n")
+  assert "Micro-batch: 2 rows" in printed and "lower --cache_gib, or add chips.\n" in printed
+  record = json.loads((tmp_path / "memory.json").read_text())
+  training, loop = record["training"], record["decoding"]
+  assert not record["fits"] and training["total"] == training["weights"] + training["working"]
+  assert loop["total"] == loop["weights"] + loop["working"] + loop["cache"]
+  assert (tmp_path / "decoding.hlo").read_text() == found.decoding.program
+  commands.memory(dataclasses.replace(job, decode=False))
+  assert json.loads((tmp_path / "memory.json").read_text())["fits"]
+  assert [path.name for path in tmp_path.glob("*.hlo")] == ["training.hlo"]

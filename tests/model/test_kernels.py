@@ -1,14 +1,19 @@
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import test_util
-from jax._src.cudnn import fused_attention_stablehlo
 
-from mvot_jax.model import kernels, sharding
+from mvot_jax.experiments import presets
+from mvot_jax.experiments.doctor import attention as doctor_attention
+from mvot_jax.experiments.doctor.command import workload_of_7b
+from mvot_jax.model import kernels, sharding, triton_attention
+from mvot_jax.model.attention import TreeAttention
+from mvot_jax.sequences.rows import TreeShape
+
+TRITON = kernels.Kernel(kernels.blocked, functools.partial(kernels.triton, interpret=True))
 
 
 def obvious(q, k, v, mask):
@@ -21,16 +26,16 @@ def compare(kernel, mesh, dtype, tolerance):
   q, k, v, weights = (rng.normal(size=(2, 2, n, 16)).astype(dtype) for n in (261, 301, 301, 261))
   mask = np.tri(261, 301, 40, bool) & (rng.random((2, 1, 301)) < 0.7) | (np.arange(301) == 0)
 
-  def output_and_gradients(attend, *qkv):
-    output, pull_back = jax.vjp(lambda *qkv: attend(*qkv, jnp.asarray(mask)), *qkv)
+  def output_and_gradients(attend, mask, *qkv):
+    output, pull_back = jax.vjp(lambda *qkv: attend(*qkv, mask), *qkv)
     return output, *pull_back(weights.astype(output.dtype))
 
   with jax.default_matmul_precision("highest"):
     expected = jax.jit(output_and_gradients, static_argnums=0)(
-      obvious, *(x.astype("f") for x in (q, k, v))
+      obvious, mask, *(x.astype("f") for x in (q, k, v))
     )
   with jax.set_mesh(sharding.make_mesh(mesh)):
-    actual = jax.jit(output_and_gradients, static_argnums=0)(kernel, q, k, v)
+    actual = jax.jit(output_and_gradients, static_argnums=0)(kernel, mask, q, k, v)
   for got, want in zip(actual, expected, strict=True):
     np.testing.assert_allclose(np.asarray(got, "f"), want, atol=tolerance)
 
@@ -50,11 +55,71 @@ def test_outputs_and_gradients_match_obvious_attention(kernel):
   compare(kernel, "fsdp=2,tensor=2", np.float32, 2e-5)
 
 
+def test_splash_interpreted_matches_obvious_attention_in_bfloat16():
+  compare(functools.partial(kernels.splash, interpret=True), "data=1", jnp.bfloat16, 0.06)
+
+
 @pytest.mark.skipif(jax.default_backend() == "cpu", reason="needs a GPU or a TPU")
-def test_the_fused_kernel_on_its_own_device():
-  compare(
-    kernels.splash if jax.default_backend() == "tpu" else kernels.cudnn, "", jnp.bfloat16, 0.1
+def test_each_kernel_on_its_own_device():
+  for name, kernel in kernels.offered(jax.devices()[0], "bfloat16").items():
+    assert doctor_attention.error(kernel, "bfloat16") < 3e-2, name
+
+
+def test_triton_interpreted_is_as_close_to_the_formula_as_blocked_in_bfloat16():
+  errors = [doctor_attention.error(x, "bfloat16") for x in (TRITON, kernels.KERNELS["blocked"])]
+  print("The relative errors of triton and of blocked:", errors)
+  assert errors[0] <= errors[1] < 2e-2
+
+
+@pytest.mark.parametrize(("seed", "mesh"), [(0, "data=1"), (1, "fsdp=2,tensor=2")])
+def test_triton_interpreted_matches_dense_attention_on_random_trees(seed, mesh):
+  rng = np.random.default_rng(seed)
+  trunk, stem, words, picture = rng.integers(20, 200, 4).tolist()
+  shape = TreeShape(trunk=trunk, branches=3, stem=stem, words=words, picture=picture)
+  forks = rng.integers(1, trunk + 1, (2, 3))
+  stems, leaves = (rng.integers(0, most + 1, (2, 3)) for most in (stem, shape.leaves))
+  stems[0, 0], stems[1, 2], leaves[0, 1], leaves[1, 2] = 0, stem, 0, shape.leaves
+  length = shape.context + 3 * shape.leaves
+  q, k, v, weights = (
+    rng.normal(size=(2, length, n, 16)).astype(jnp.bfloat16) for n in (4, 2, 2, 4)
   )
+
+  @functools.partial(jax.jit, static_argnums=(0, 1))
+  def output_and_gradients(kernel, dtype):
+    attend = TreeAttention(shape, *map(jnp.asarray, (forks, stems, leaves)), kernel)
+    output, pull_back = jax.vjp(functools.partial(attend, 0), *(x.astype(dtype) for x in (q, k, v)))
+    return output, *pull_back(weights.astype(dtype))
+
+  expected = output_and_gradients(kernels.KERNELS["dense"], "float32")
+  with jax.set_mesh(sharding.make_mesh(mesh)):
+    found = output_and_gradients(TRITON, "bfloat16")
+  for got, want in zip(found, expected, strict=True):
+    errors, sizes = np.abs(np.asarray(got, "f") - want), np.abs(want)
+    assert (errors < 0.03 * (1 + sizes.max(axis=-1, keepdims=True))).all()
+    assert errors.mean() < 0.01 * sizes.mean()
+
+
+def test_triton_never_touches_a_masked_tile():
+  q, kv = np.ones((1, 64, 1, 16), jnp.bfloat16), np.ones((1, 192, 1, 16), jnp.bfloat16)
+  kv[:, 64:128] = np.nan
+  starts, stops = (np.tile(np.array(x)[:, None], (1, 1, 64)) for x in ([0, 130], [64, 140]))
+
+  def total(*qkv):
+    return triton_attention.attend(*qkv, starts, stops, interpret=True).astype("f").sum()
+
+  gradients = jax.jit(jax.grad(total, (0, 1, 2)))(q, kv, kv)
+  assert all(np.isfinite(np.asarray(gradient, "f")).all() for gradient in gradients)
+
+
+def test_triton_skips_most_tiles_of_the_7bs_longest_row():
+  shape = workload_of_7b(presets.for_chameleon("anole-7b")).row
+  length = shape.context + shape.branches * shape.leaves
+  full = (np.full((1, shape.branches), n) for n in (shape.trunk, shape.stem, shape.leaves))
+  mask = jax.jit(lambda *x: TreeAttention(shape, *x).range_mask(length))(*full)
+  skipped = 1 - triton_attention.open_share(*mask, length)
+  print(f"It skips {skipped:.1%} of the tiles.")
+  masked = 1 - np.sum(np.subtract(mask.stops, mask.starts)) / length**2
+  assert masked - 0.03 < skipped < masked and skipped > 0.7
 
 
 def test_blocked_attention_never_holds_the_score_matrix():
@@ -64,7 +129,7 @@ def test_blocked_attention_never_holds_the_score_matrix():
     gradient = jax.jit(jax.grad(lambda *inputs: kernel(*inputs).sum(), (0, 1, 2)))
     return gradient.lower(x, x, x, mask).compile().memory_analysis().temp_size_in_bytes
 
-  assert scratch(kernels.by_size) < 8 * 2048 * 2048 * 4 / 2 < scratch(kernels.dense)
+  assert scratch(kernels.PORTABLE) < 8 * 2048 * 2048 * 4 / 2 < scratch(kernels.dense)
 
 
 def test_blocked_attention_never_touches_a_masked_tile():
@@ -76,23 +141,17 @@ def test_blocked_attention_never_touches_a_masked_tile():
   assert all(np.isfinite(gradient).all() for gradient in gradients(q, kv, kv))
 
 
-def test_cudnn_is_not_asked_for_the_masks_gradient(monkeypatch):
-  """Lowered for a GPU, not run."""
-  monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
-  x = jax.ShapeDtypeStruct((1, 2, 64, 128), jnp.bfloat16)
-  gradient = jax.jit(jax.grad(lambda *inputs: kernels.cudnn(*inputs).astype("f").sum(), (0, 1, 2)))
-  traced = gradient.trace(x, x, x, jax.ShapeDtypeStruct((1, 64, 64), bool))
-  text = traced.lower(lowering_platforms=("cuda",)).as_text()
-  (call,) = re.findall(r"fmhaScaleBiasSoftmaxBackward.* : \((.*)\) -> \((.*)\)", text)
-  assert ["1x1x64x64" in types for types in call] == [True, False]
+def test_heads_that_a_fused_kernel_does_not_take_get_blocked_attention_or_an_error():
+  shape, ones = TreeShape(trunk=8, branches=1, stem=2, words=2, picture=4), jnp.ones((1, 1), int)
+  x = jax.ShapeDtypeStruct((1, 16, 1, 12), jnp.bfloat16)
 
+  def traced(name):
+    attend = TreeAttention(shape, ones, ones, ones, kernels.KERNELS[name])
+    return str(jax.make_jaxpr(functools.partial(attend, 0))(x, x, x))
 
-def test_heads_that_cudnn_refuses_get_blocked_attention():
-  x, mask = jax.ShapeDtypeStruct((1, 1, 600, 12), jnp.bfloat16), np.ones((1, 600, 600), bool)
-  auto = functools.partial(kernels.by_size, large=kernels.cudnn)
-  assert jax.eval_shape(auto, x, x, x, mask).shape == x.shape
+  assert "pallas_call" not in traced("triton")
   with pytest.raises(ValueError, match="--attention=blocked"):
-    jax.eval_shape(kernels.cudnn, x, x, x, mask)
+    traced("cudnn")
 
 
 def test_dense_attention_has_derivatives_in_both_modes_and_of_second_order():

@@ -1,5 +1,7 @@
 """The forms that long rows take on a CPU, against the plain ones."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,13 +9,14 @@ import pytest
 import scipy.stats
 from flax import nnx
 
-from mvot_jax.model import blockwise, cpu, dropout, kernels, lora, sharding, tiled
+from mvot_jax.model import blockwise, dropout, kernels, lora, profiles, sharding, tiled
 from mvot_jax.model.attention import TreeAttention
 from mvot_jax.model.config import TransformerConfig
-from mvot_jax.model.transformer import Transformer
+from mvot_jax.model.transformer import Transformer, stack_layers
 from mvot_jax.sequences.rows import TreeShape
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these forms are a CPU's")
+SHORT_CHUNKS = dataclasses.replace(profiles.CPU, long_row=8, token_chunk=8)
 SIZES = TransformerConfig(
   vocab_size=20,
   hidden_size=16,
@@ -49,10 +52,10 @@ def test_attention_in_place_matches_attention_by_branch(monkeypatch, seed, mesh)
     return output, pull_back(weights)
 
   compiled = jax.jit(output_and_gradients, static_argnums=0)
-  expected = compiled(kernels.dense)
+  expected = compiled(kernels.KERNELS["dense"])
   monkeypatch.delattr(TreeAttention, "_by_branch")
   with jax.set_mesh(sharding.make_mesh(mesh)):
-    assert_close(compiled(kernels.blocked), expected)
+    assert_close(compiled(kernels.KERNELS["blocked"]), expected)
 
 
 def loss_and_gradients(transformer, tokens, mesh="data=1"):
@@ -70,10 +73,20 @@ def test_a_row_in_chunks_has_the_gradients_of_a_whole_one(monkeypatch, length, m
   transformer = Transformer(SIZES, rngs=nnx.Rngs(0))
   tokens = np.random.default_rng(0).integers(20, size=(2, length))
   expected = loss_and_gradients(transformer, tokens)
-  monkeypatch.setattr(blockwise, "_LONG_ROW", 8)
-  monkeypatch.setattr(blockwise, "_CHUNK", 8)
-  assert blockwise.pays(length)
+  monkeypatch.setattr(profiles, "CPU", SHORT_CHUNKS)
+  assert blockwise.for_row(length, is_rematerialized=False) == (True, True)
   assert_close(loss_and_gradients(transformer, tokens, mesh), expected)
+
+
+def test_an_accelerators_chunks_of_a_rematerialized_block_change_no_gradient(monkeypatch):
+  transformer = Transformer(SIZES, rngs=nnx.Rngs(0))
+  stack_layers(transformer)
+  tokens = np.random.default_rng(0).integers(20, size=(2, 23))
+  expected = loss_and_gradients(transformer, tokens)
+  monkeypatch.setattr(profiles, "CPU", dataclasses.replace(profiles.PLAIN, token_chunk=8))
+  monkeypatch.setattr(blockwise, "_LONG_ROW", 8)
+  assert blockwise.for_row(23, is_rematerialized=True) == (False, True)
+  assert_close(loss_and_gradients(transformer, tokens, "fsdp=2"), expected)
 
 
 def test_each_chunk_and_row_has_a_dropout_mask_of_its_own(monkeypatch):
@@ -84,7 +97,7 @@ def test_each_chunk_and_row_has_a_dropout_mask_of_its_own(monkeypatch):
     def __call__(self, x):
       return dropout.dropped(x, self.key[...], 0.5)
 
-  monkeypatch.setattr(blockwise, "_CHUNK", 8)
+  monkeypatch.setattr(profiles, "CPU", SHORT_CHUNKS)
   x = jnp.ones((2, 24, 16))
   output, pull_back = jax.vjp(lambda x: blockwise.apply(Dropping.__call__, Dropping(), x), x)
   assert len(np.unique(output.reshape(6, -1), axis=0)) == 6
@@ -101,19 +114,17 @@ def test_dropout_is_unbiased_and_independent_between_places_and_keys():
     assert scipy.stats.pearsonr(first.ravel() * 1.0, other.ravel() * 1.0).pvalue > 1e-3
 
 
-def test_the_cpus_forms_change_no_derivative_in_either_mode(monkeypatch):
+def test_the_cpus_forms_change_no_derivative_in_either_mode():
   x, kernel = np.random.default_rng(0).normal(size=(2, 3, 5, 5)).astype("f")
 
-  def derivatives():
+  def derivatives(forms):
     def function(x, kernel):
-      y = cpu.stored(jnp.tanh(cpu.linear(x, kernel)))
-      return jnp.sin(y * cpu.spread(cpu.row_sums(y * y), y)).sum()
+      y = forms.materialize(jnp.tanh(forms.linear(x, kernel)))
+      return jnp.sin(y * forms.spread(forms.row_sums(y * y), y)).sum()
 
     return jax.jit(jax.vmap(jax.hessian(function, (0, 1))))(x, kernel)
 
-  found = derivatives()
-  monkeypatch.setattr(cpu, "is_the_device", lambda: False)
-  assert_close(found, derivatives(), 1e-4)
+  assert_close(derivatives(profiles.CPU), derivatives(profiles.PLAIN), 1e-4)
 
 
 def test_dropout_keys_have_32_bits_whatever_jaxs_default():

@@ -4,6 +4,7 @@ import shutil
 import signal
 
 import jax
+import jax.flatten_util
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -12,7 +13,10 @@ import pytest
 import mvot_jax
 from mvot_jax import Text
 from mvot_jax.environments.tasks import get_task
+from mvot_jax.sampling import sharded
+from mvot_jax.sequences.batch import pack_rows
 from mvot_jax.training import grpo, on_policy, rewards
+from mvot_jax.training.grpo_loss import as_rows
 
 TASK = get_task("frozenlake-plan")
 LAKE = TASK.problem(TASK.from_layout({"size": 3, "lake": ["FFH", "FSF", "FFG"]}))
@@ -79,6 +83,40 @@ def test_the_loss_matches_a_slow_and_obvious_one(model):
       ids.append(token)
   assert 0 < terms["clipped"][0] < terms["clipped"][1]
   assert sum(w * x / n for x, n, w in terms.values()) == pytest.approx(total, abs=1e-5)
+
+
+def test_rows_of_few_branches_have_the_gradient_of_whole_rollouts(lake_model, lakes):
+  problems = [problem for problem in lakes if 3 < len(problem.executed) < 7][:2]
+  loss, lake_model = mvot_jax.grpo_loss(lake_model, kl=0.3), moved(lake_model, 0.1)
+  episodes = [
+    lake_model.episode(problem).with_extras(advantage=advantage, count=count)
+    for problem, advantage, count in zip(problems, (1.0, -0.5), (1, 3), strict=True)
+  ]
+  rows, extras = zip(*(x for each in episodes for x in as_rows(lake_model, each, 2)), strict=True)
+  cut = pack_rows(rows, extras, lake_model.processor.vocabulary, 4096)
+
+  @jax.jit
+  def gradient(batch):
+    def total(params):
+      return sum(w * x / n for x, n, w in loss(lake_model.with_params(params), batch).values())
+
+    return jax.flatten_util.ravel_pytree(jax.grad(total)(lake_model.params))[0]
+
+  expected = gradient(lake_model.pack(episodes))
+  assert cut.shape.branches == 2 and len(rows) >= 6 and np.abs(expected).max() > 1e-2
+  np.testing.assert_allclose(gradient(cut), expected, atol=1e-4 * np.abs(expected).max())
+
+
+def test_the_base_moves_to_the_samplers_mesh_only_once(model):
+  trainer = mvot_jax.GRPOTrainer(model.with_lora(2), goes_down, mesh="fsdp=4")
+  first, second = (trainer._for_sampling(trainer.model).network for _ in range(2))
+  assert dict(first.mesh.shape) == {"data": 2, "fsdp": 1, "tensor": 2}
+  sampled = sharded.for_sampling(second, 1).weights
+
+  def addresses(tree):
+    return {x.addressable_shards[0].data.unsafe_buffer_pointer() for x in jax.tree.leaves(tree)}
+
+  assert addresses(first.frozen) <= addresses(sampled)
 
 
 def test_advantages_are_standard_scores():

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -7,10 +9,10 @@ from flax import nnx
 from scipy import special
 
 from mvot_jax.experiments.bench import synthetic
-from mvot_jax.model import sharding
+from mvot_jax.model import kv_cache, profiles, sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.lora import LoraConfig
-from mvot_jax.sampling import sharded, widths
+from mvot_jax.sampling import passes, sharded, widths
 from mvot_jax.sampling.choice import choose, log_probs_of
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.sampler import Request, Sampler
@@ -57,14 +59,23 @@ def continue_slowly(forward, context, places, guidance):
 
 
 @pytest.mark.parametrize(
-  ("decoding", "has_panels", "guidance"),
-  [("draft", True, 0), ("plain", False, 0), ("draft", False, 2)],
+  ("decoding", "profile", "guidance", "is_tiny"),
+  [
+    ("draft", dataclasses.replace(profiles.CPU, panelled_bytes=range(2**40)), 0, True),
+    ("plain", profiles.CPU, 0, False),
+    ("draft", profiles.CPU, 2, False),
+    ("draft", profiles.PLAIN, 0, False),
+  ],
+  ids=["drafts and panels", "plain", "guided", "an accelerator's forms"],
 )
 def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
-  transformer, monkeypatch, decoding, has_panels, guidance
+  transformer, monkeypatch, decoding, profile, guidance, is_tiny
 ):
   """Contexts share prefixes, fork, shrink, outgrow the cache and then the model's positions."""
-  monkeypatch.setattr(sharded, "_PANELLED_BYTES", range(2**40 * has_panels))
+  monkeypatch.setattr(profiles, "CPU", profile)
+  monkeypatch.setattr(sharded.ShardedWeights, "is_tiny", is_tiny)
+  monkeypatch.setattr(passes, "_CHOSEN_TOKENS", 20)
+  monkeypatch.setattr(kv_cache, "_BLOCKS", (64,))
   monkeypatch.setattr(sharded, "_PANEL", 8)
   forward, lengths = jax.jit(lambda ids: transformer(ids)), []
 
@@ -96,6 +107,33 @@ def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
   )
   assert sorted(sampler.run(map(client, range(11)))) == [(seed, seed) for seed in range(11)]
   assert len(lengths) == 55 and max(lengths) > 230
+
+
+@pytest.mark.parametrize("width", [1, 40])
+@pytest.mark.parametrize(
+  ("form", "has_window"),
+  [(kv_cache.SlicedCache(), True), (kv_cache.TritonCache(interpret=True), False)],
+  ids=["sliced", "triton interpreted"],
+)
+def test_an_accelerators_cache_equals_a_cpus_and_reads_no_unfilled_block(form, has_window, width):
+  rng, slots = np.random.default_rng(width), 384
+
+  def random(*shape):
+    return rng.normal(size=shape).astype(jax.numpy.bfloat16)
+
+  keys, values = random(2, 2, 2, slots + kv_cache.WIDEST_PASS, 16)
+  new = random(2, width, 4, 16), *random(2, 2, width, 2, 16)
+  positions = np.array([[3], [slots - 20]]) + np.arange(width)  # The second runs past the end.
+  is_within = positions < slots
+  window = (rng.random((2, width, slots)) < 0.5) | (np.arange(slots) == 0) if has_window else None
+  cpus = keys[:, :, :slots].mT, values[:, :, :slots]
+  cpus, expected = jax.jit(kv_cache.ScatteredCache().attend)(cpus, *new, positions, window)
+  keys[:, :, 512:] = values[:, :, 512:] = np.nan
+  with jax.set_mesh(sharding.make_mesh("data=2,tensor=2")):
+    written, found = jax.jit(form.attend)((keys, values), *new, positions, window)
+  np.testing.assert_array_equal(np.asarray(written[0])[:, :, :slots].mT, cpus[0])
+  np.testing.assert_array_equal(np.asarray(written[1])[:, :, :slots], cpus[1])
+  np.testing.assert_allclose(*(np.asarray(x, "f")[is_within] for x in (found, expected)), atol=0.02)
 
 
 def drafted(draft, **changes):
@@ -162,7 +200,7 @@ def test_passes_narrow_while_a_draft_is_wrong_and_widen_when_it_is_right_again()
   ladder, rows, taken = widths.ladder(1026, True), drafted([5] * 1024), []
   one_pass = jax.jit(advance, static_argnums=(3, 4))
   for token in [6] * 40 + [5] * 20:
-    taken.append(int(widths.best_width(rows, ladder, widths.fixed_cost("cpu"))))
+    taken.append(int(widths.best_width(rows, ladder, profiles.CPU.pass_cost)))
     chosen = np.full((1, taken[-1]), token)
     rows = one_pass(
       rows._replace(tokens=drafted([5] * 1024).tokens),

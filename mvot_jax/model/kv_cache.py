@@ -1,0 +1,156 @@
+"""One layer's KV cache, in the forms that suit a CPU and an accelerator.
+
+A token's keys and values go to the slot of its position, and it attends to the slots up to that
+one. So going back to an earlier position drops a branch, or a rejected draft, with nothing to
+erase.
+
+Shapes: B rows, T new tokens, H heads, G key/value heads, S slots, C channels.
+"""
+
+import dataclasses
+import functools
+from typing import Protocol
+
+import einops
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from mvot_jax.model import cpu_forms, sharding, triton_attention
+
+Heads = Float[Array, "B T H C"]
+Layer = tuple[Array, Array]  # Its keys and its values. Each starts with the axes [B, G].
+Positions = Int[Array, "B T"]  # Each row's are consecutive.
+Window = Bool[Array, "B T S"]  # What a windowed model leaves in view.
+
+WIDEST_PASS = 256  # In tokens.
+_BLOCKS = (512, 256, 128)  # Slots that are read at once. The first that divides the cache serves.
+_MASKED = -1e30
+
+_product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
+
+
+class CacheForm(Protocol):
+  def shapes(self, slots: int, channels: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Returns the last two axes of the keys, and those of the values."""
+
+  def attend(
+    self, layer: Layer, q: Heads, k: Heads, v: Heads, positions: Positions, window: Window | None
+  ) -> tuple[Layer, Heads]:
+    """Returns the cache with `k` and `v` in it, and the output of attention over it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ScatteredCache:
+  """A CPU's form. Keys lie as their product reads them, and a pass reads all of a row's slots."""
+
+  def shapes(self, slots: int, channels: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    return (channels, slots), (slots, channels)
+
+  def attend(
+    self, layer: Layer, q: Heads, k: Heads, v: Heads, positions: Positions, window: Window | None
+  ) -> tuple[Layer, Heads]:
+    def write(keys: Array, values: Array, at: Array, k: Array, v: Array) -> Layer:
+      return keys.at[:, at].set(k.T, mode="drop"), values.at[at].set(v, mode="drop")
+
+    # Head by head, because XLA copies the whole cache for a scatter that has only one index.
+    at = jnp.repeat(positions[:, None], k.shape[2], axis=1)
+    keys, values = jax.vmap(jax.vmap(write))(*layer, at, k.swapaxes(1, 2), v.swapaxes(1, 2))
+    is_seen = jnp.arange(values.shape[2]) <= positions[..., None]
+    is_seen &= True if window is None else window
+    sees = jnp.tile(is_seen, (1, q.shape[2] // k.shape[2], 1))[:, None]
+    scores = jnp.where(sees, _product(_grouped(q, k.shape[2]), keys), _MASKED)
+    weights = jnp.exp(scores - cpu_forms.materialize(scores.max(axis=-1, keepdims=True)))
+    mixed = _product(weights.astype(v.dtype), values) / cpu_forms.row_sums(weights)
+    return (keys, values), _ungrouped(mixed.astype(v.dtype), q.shape[1])
+
+
+@dataclasses.dataclass(frozen=True)
+class SlicedCache:
+  """An accelerator's form. A pass writes one slice of each row, and reads only the filled blocks.
+
+  There is room for a whole pass after the last slot, so that no slice has to be cut short.
+  """
+
+  def shapes(self, slots: int, channels: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    return (slots + WIDEST_PASS, channels), (slots + WIDEST_PASS, channels)
+
+  def attend(
+    self, layer: Layer, q: Heads, k: Heads, v: Heads, positions: Positions, window: Window | None
+  ) -> tuple[Layer, Heads]:
+    def own_share(
+      layer: Layer, q: Array, new: Layer, places: tuple[Positions, Window | None]
+    ) -> tuple[Layer, Array]:
+      keys, values = (_written(old, x, places[0][:, 0]) for old, x in zip(layer, new, strict=True))
+      mixed = self.read(keys, values, einops.rearrange(q, "b g t r c -> b t (g r) c"), *places)
+      return (keys, values), einops.rearrange(mixed, "b t (g r) c -> b g t r c", g=q.shape[1])
+
+    # With the key/value heads second in every array, each device gets the same ones of all.
+    by_group = einops.rearrange(q, "b t (g r) c -> b g t r c", g=k.shape[2])
+    arguments = layer, by_group, (k.swapaxes(1, 2), v.swapaxes(1, 2)), (positions, window)
+    axes = [("batch", "heads")] * 3 + [("batch",)]
+    layer, mixed = sharding.on_each_device(own_share, arguments, axes)
+    return layer, einops.rearrange(mixed, "b g t r c -> b t (g r) c")
+
+  def read(
+    self, keys: Array, values: Array, q: Heads, positions: Positions, window: Window | None
+  ) -> Heads:
+    """Returns attention over the blocks up to the last position of any row."""
+    queries, slots = _grouped(q, keys.shape[1]), keys.shape[2]
+    size = next((size for size in _BLOCKS if slots % size == 0), slots)
+    if window is not None:
+      window = jnp.pad(window, [(0, 0), (0, 0), (0, slots - window.shape[2])])
+
+    def add_block(number: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+      def block(x: Array) -> Array:
+        return jax.lax.dynamic_slice_in_dim(x, number * size, size, axis=2)
+
+      is_seen = number * size + jnp.arange(size) <= positions[..., None]
+      is_seen &= True if window is None else block(window)
+      sees = jnp.tile(is_seen, (1, q.shape[2] // keys.shape[1], 1))[:, None]
+      scores = jnp.where(sees, _product(queries, block(keys).mT), _MASKED)
+      peak, total, mixed = sums
+      new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
+      weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+      mixed = fade * mixed + _product(weights.astype(q.dtype), block(values))
+      return new_peak, fade * total + weights.sum(axis=-1, keepdims=True), mixed
+
+    zeros = jnp.zeros((*queries.shape[:3], 1), jnp.float32)
+    first = zeros + _MASKED / 2, zeros, jnp.zeros(queries.shape, jnp.float32)
+    _, total, mixed = jax.lax.fori_loop(0, positions.max() // size + 1, add_block, first)
+    return _ungrouped((mixed / total).astype(q.dtype), q.shape[1])
+
+
+@dataclasses.dataclass(frozen=True)
+class TritonCache(SlicedCache):
+  """A GPU's form. A kernel reads each row's own filled slots where they lie."""
+
+  interpret: bool = False
+
+  def read(
+    self, keys: Array, values: Array, q: Heads, positions: Positions, window: Window | None
+  ) -> Heads:
+    if window is None and triton_attention.takes(q):
+      return triton_attention.attend_to_cache(q, keys, values, positions, self.interpret)
+    return super().read(keys, values, q, positions, window)
+
+
+def _written(
+  cache: Float[Array, "B G S C"], new: Float[Array, "B G T C"], starts: Int[Array, " B"]
+) -> Float[Array, "B G S C"]:
+  # The index names the first head too. XLA's GPU compiler would transpose the whole cache to bring
+  # the indexed axes to its front.
+  corners = jnp.stack([jnp.arange(len(starts)), jnp.zeros_like(starts), starts], axis=1)
+  axes = jax.lax.ScatterDimensionNumbers(
+    update_window_dims=(1, 2, 3), inserted_window_dims=(0,), scatter_dims_to_operand_dims=(0, 1, 2)
+  )
+  return jax.lax.scatter(cache, corners, new, axes, indices_are_sorted=True, unique_indices=True)
+
+
+def _grouped(q: Heads, groups: int) -> Float[Array, "B G N C"]:
+  """Returns the scaled queries that share each key/value head."""
+  return einops.rearrange(q * q.shape[-1] ** -0.5, "b t (g r) c -> b g (r t) c", g=groups)
+
+
+def _ungrouped(mixed: Float[Array, "B G N C"], tokens: int) -> Heads:
+  return einops.rearrange(mixed, "b g (r t) c -> b t (g r) c", t=tokens)
