@@ -2,7 +2,7 @@
 
 It needs 15 GB of disk and of memory. Run it from the repository root:
 
-  python benchmarks/load_memory.py runs/random-7b
+  python benchmarks/load_memory.py runs/random-7b [int8 | int4]
 """
 
 import dataclasses
@@ -20,22 +20,29 @@ from mvot_jax.weights import hub_layout, tensors
 
 _LOAD = """
 import sys, mvot_jax
-model = mvot_jax.load(sys.argv[1], "bfloat16")
-print(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])
+from mvot_jax.model.memory import bytes_on_a_device
+model = mvot_jax.load(sys.argv[1], "bfloat16", quantize=sys.argv[2])
+peak = next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1]
+print(bytes_on_a_device(model), int(peak) * 1024)
 """
 
 
-def main(folder: epath.Path) -> None:
+def write_checkpoint(folder: epath.Path) -> None:
   config, noise = TransformerConfig(), np.random.default_rng(0).normal(0, 0.02, 2**20 + 7)
   draw = functools.partial(np.resize, noise.astype(ml_dtypes.bfloat16))
   shapes = tensors.tensor_shapes(config)
   weights = tensors.LazyTensors({name: functools.partial(draw, s) for name, s in shapes.items()})
   small = hub_layout.read(epath.Path("tests/fixtures/chameleon/hub"))  # Lends its tokenizers.
   hub_layout.write(dataclasses.replace(small, config=config, tensors=weights), folder)
-  peak = int(subprocess.check_output([sys.executable, "-c", _LOAD, folder])) * 1024
-  size = 2 * sum(int(np.prod(shape)) for shape in shapes.values())
-  print(json.dumps({"model_gb": round(size / 1e9, 2), "peak_gb": round(peak / 1e9, 2)}))
+
+
+def main(folder: str, quantize: str = "") -> None:
+  if not hub_layout.holds_checkpoint(epath.Path(folder)):
+    write_checkpoint(epath.Path(folder))
+  printed = subprocess.check_output([sys.executable, "-c", _LOAD, folder, quantize])
+  size, peak = (round(int(figure) / 1e9, 2) for figure in printed.split())
+  print(json.dumps({"model_gb": size, "peak_gb": peak}))
 
 
 if __name__ == "__main__":
-  main(epath.Path(sys.argv[1]))
+  main(*sys.argv[1:])

@@ -152,6 +152,8 @@ class _Setting:
     sampler, copies = self._sampler(), 0
     if sampler.mesh != self._stepper.mesh:
       copies += bytes_on_a_device(sampler.weights)
+    elif self.config.weights_dtype() == "bfloat16":  # It has the trained head in that type too.
+      copies += bytes_on_a_device(self._stepper.param_shapes.get("lm_head")) // 2
     if self.grpo and self.grpo.updates > 1:
       copies += bytes_on_a_device(self._stepper.param_shapes)
     return copies

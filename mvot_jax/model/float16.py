@@ -11,13 +11,17 @@ from jaxtyping import Array, Float
 
 _PEAK = 2.0**14  # What the largest value of a row becomes. float16 ends just below 2**16.
 _LEAST_PEAK = 1e-30
+_TILE = 8  # Rows, for the tensor cores.
 
 
 def linear(x: Float[Array, "... I"], kernel: Float[Array, "I O"]) -> Float[Array, "... O"]:
   """Returns `x @ kernel`, for a kernel in bfloat16 or float16. Other types take the plain form."""
   if x.dtype != jnp.bfloat16 or kernel.dtype.itemsize != 2:
     return x @ kernel
-  return _linear(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
+  rows = x.reshape(-1, x.shape[-1])
+  # For a single row, XLA would first copy the whole kernel in float32.
+  padded = jnp.pad(rows, [(0, -len(rows) % _TILE), (0, 0)])
+  return _linear(padded, kernel)[: len(rows)].reshape(*x.shape[:-1], -1)
 
 
 @jax.custom_vjp

@@ -96,6 +96,10 @@ class SlicedCache:
     self, keys: Array, values: Array, q: Heads, positions: Positions, window: Window | None
   ) -> Heads:
     """Returns attention over the blocks up to the last position of any row."""
+    # For a single query, XLA's GPU compiler would transpose the whole cache into and out of a loop.
+    if q.shape[1] == 1:
+      q, positions, window = jax.tree.map(lambda x: x.repeat(2, axis=1), (q, positions, window))
+      return SlicedCache.read(self, keys, values, q, positions, window)[:, :1]
     queries, slots = _grouped(q, keys.shape[1]), keys.shape[2]
     size = next((size for size in _BLOCKS if slots % size == 0), slots)
     if window is not None:
@@ -108,7 +112,8 @@ class SlicedCache:
       is_seen = number * size + jnp.arange(size) <= positions[..., None]
       is_seen &= True if window is None else block(window)
       sees = jnp.tile(is_seen, (1, q.shape[2] // keys.shape[1], 1))[:, None]
-      scores = jnp.where(sees, _product(queries, block(keys).mT), _MASKED)
+      scores = jnp.einsum("bgnc,bgsc->bgns", queries, block(keys), preferred_element_type="float32")
+      scores = jnp.where(sees, scores, _MASKED)
       peak, total, mixed = sums
       new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
       weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import einops
 import jax
@@ -71,14 +72,23 @@ def place(transformer: Transformer, mesh: jax.sharding.Mesh) -> ShardedWeights:
   if sum(sizes) in profiles.for_mesh(mesh).panelled_bytes:
     transformer = _in_panels(transformer)
   graph, params = nnx.split(transformer)
+  dtype = transformer.embed_tokens.embedding.dtype
+  # A head trains in float32, and each pass would round all of it again.
+  params["lm_head"] = jax.tree.map(functools.partial(_rounded, dtype), params["lm_head"])
   weights, tree = jax.tree.flatten(sharding.place(params, mesh))
   return ShardedWeights(
     skeleton=Skeleton(graph, tree),
     weights=weights,
     mesh=mesh,
     config=transformer.config,
-    dtype=transformer.embed_tokens.embedding.dtype,
+    dtype=dtype,
   )
+
+
+def _rounded(dtype: np.dtype, weight: Any) -> Any:
+  if isinstance(weight, jax.ShapeDtypeStruct):
+    return jax.ShapeDtypeStruct(weight.shape, dtype)
+  return weight if weight.dtype == dtype else weight.astype(dtype)
 
 
 class _PanelLinear(nnx.Module):

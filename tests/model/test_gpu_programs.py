@@ -118,7 +118,8 @@ def test_decoding_on_an_h100_copies_neither_its_cache_nor_its_weights(monkeypatc
 def test_decoding_on_a_t4_widens_one_layers_weights_at_a_time(monkeypatch):
   program, _ = decoding_loop(monkeypatch, "t4", "anole-7b-16gb", rows=1)
   of_the_cache = [x for x in written(program.text) if 4352 in x.shape]
-  assert of_the_cache and all("scatter" in x.line for x in of_the_cache)
+  assert len(of_the_cache) == 8 and all("scatter" in x.line for x in of_the_cache)
+  assert not [x.line for x in written(program.text) if x.dtype == "f32" and x.shape[0] == 4096]
   assert program.working < 0.75 * GIB  # The head in float16 takes half a GiB.
 
 
