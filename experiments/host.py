@@ -9,6 +9,7 @@ import platform
 import sys
 import threading
 import time
+import types
 from typing import Any
 
 _MAX_CPU_DEVICES = 4
@@ -18,7 +19,6 @@ _NO_ACCELERATOR = {
   "TPU_ACCELERATOR_TYPE": "v5litepod-8",  # Any value: unset, these two print harmless errors.
   "TPU_WORKER_HOSTNAMES": "localhost",
 }
-_NVIDIA_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # The second is how WSL shows a GPU.
 # glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD, from malloc.h, and their new values.
 _MALLOC_OPTIONS = {-1: 2**30, -2: 2**26, -3: 2**25}
 _NO_MMAP, _ONE_ARENA = {-4: 0}, {-8: 1}  # M_MMAP_MAX and M_ARENA_MAX.
@@ -31,9 +31,7 @@ def prepare(compiles_only: bool = False) -> None:
   """Call this before importing NumPy or JAX. With `compiles_only`, JAX looks for no accelerator."""
   if compiles_only:
     os.environ.update(_NO_ACCELERATOR)
-  if not any(map(os.path.exists, _NVIDIA_DEVICES)):
-    # Or the plugin of the extra `compile` would print a traceback for CUDA's missing libraries.
-    os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
+  _quiet_cuda_with_no_driver(needs_compiler=compiles_only)
   _quiet_failed_saves()
   cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
   os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(cache, "mvot-jax", "compiled"))
@@ -109,6 +107,18 @@ def _tune_malloc(options: dict[int, int]) -> None:
   if _HAS_GLIBC:
     for parameter, value in options.items():
       ctypes.CDLL(None).mallopt(parameter, value)
+
+
+def _quiet_cuda_with_no_driver(needs_compiler: bool) -> None:
+  """Keeps JAX's CUDA plugin, which the extra `compile` installs, from complaining at every start."""
+  try:
+    ctypes.CDLL("libcuda.so.1")
+  except OSError:
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("jax_cuda12_plugin", None)  # Its kernels, which now cannot be imported.
+    logging.getLogger("jax_plugins").setLevel(logging.ERROR)
+    if not needs_compiler:
+      modules.setdefault("jax_plugins.xla_cuda12", types.SimpleNamespace(initialize=lambda: None))
 
 
 def _quiet_failed_saves() -> None:

@@ -176,7 +176,7 @@ def _tokens(shape: TreeShape) -> int:
 
 
 def _show_training(found: TrainingMemory, config: TrainConfig) -> None:
-  print(f"Rows: each of {found.shape.branches} branches and {_tokens(found.shape)} tokens")
+  print(f"The longest row: {_tokens(found.shape):,} tokens, with --branches={config.branches}")
   print(f"Micro-batch: {_counted(found.micro_batch, 'row')} on a chip at once")
   if config.epochs:
     print(f"Model FLOPs in an optimizer step: {found.flops:.3g}")

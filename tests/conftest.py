@@ -29,7 +29,7 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a 
   XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false"  # It then compiles three times as fast.
 os.environ.setdefault("XLA_FLAGS", XLA_FLAGS)
 # The first command would tune the allocator and the garbage collector anyway.
-host.prepare()
+host.prepare(compiles_only=os.environ["JAX_PLATFORMS"] == "cpu")
 
 import jax
 import pytest
@@ -44,6 +44,7 @@ from mvot_jax.model import sharding
 from mvot_jax.training import small_model
 from mvot_jax.training.config import TrainConfig
 
+jax.devices()  # This loads the GPU compiler, if it is installed, before a command can bar it.
 DATA_PARALLEL = sharding.data_parallel
 FEW_SAMPLES = 200
 MOST_MEMORY_MAPS = 40_000  # Linux allows 65,530 by default.

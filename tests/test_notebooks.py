@@ -1,6 +1,8 @@
 """Each notebook runs top to bottom in a real kernel, with small settings after its own."""
 
 import json
+import sys
+import types
 from pathlib import Path
 
 import nbclient
@@ -45,9 +47,40 @@ def test_anole_lora_tpu(run, chameleon, tmp_path):
   with pytest.raises(nbclient.exceptions.CellExecutionError, match="has no TPU"):
     run("anole_lora_tpu", **settings)
   training = TINY | {"accumulate": 1, "branches": 1, "round_trips": 0}
-  _, shown = run("anole_lora_tpu", TRAINING=training, NEEDS_TPU=False, **settings)
+  training["preset"] = "anole-7b-16gb"
+  printed, shown = run("anole_lora_tpu", TRAINING=training, NEEDS_TPU=False, **settings)
   assert json.loads((tmp_path / "out/model/adapter_config.json").read_text())["r"] == 8
-  assert shown == ["image/png"]
+  assert shown == ["image/png"] and "rounded to int8" in printed
+
+
+@pytest.mark.parametrize(
+  ("platform", "gib", "chips", "preset", "branches"),
+  [
+    ("gpu", 13.1, 1, "anole-7b-16gb", 2),
+    ("tpu", 15.75, 1, "anole-7b-16gb", 2),
+    ("gpu", 19.8, 1, "anole-7b-24gb", 4),
+    ("gpu", 35.4, 1, "anole-7b", 4),
+    ("tpu", 31.2, 1, "anole-7b", 4),
+    ("tpu", 15.75, 8, "anole-7b", 4),
+  ],
+  ids=["T4", "v5e-1", "L4", "A100", "v6e-1", "v5e-8"],
+)
+def test_the_anole_notebook_picks_a_setting_for_its_runtime(
+  monkeypatch, capsys, platform, gib, chips, preset, branches
+):
+  cells = nbformat.read(COLAB / "anole_lora_tpu.ipynb", as_version=4).cells
+  (source,) = (cell.source for cell in cells if "def choose(" in cell.source)
+  device = types.SimpleNamespace(
+    platform=platform, device_kind="chip", memory_stats=lambda: {"bytes_limit": gib * 2**30}
+  )
+  runtime = types.SimpleNamespace(device_count=lambda: chips, devices=lambda: [device])
+  with monkeypatch.context() as patch:
+    patch.setitem(sys.modules, "jax", runtime)
+    exec(source, names := {"NEEDS_TPU": True, "TRAINING": {}})
+  found = names["setting"]
+  assert (found["preset"], found["branches"]) == (preset, branches)
+  assert found["branches"] * found["batch_size"] * found["accumulate"] == 128
+  assert ("in: nothing." in capsys.readouterr().out) == (preset == "anole-7b")
 
 
 @pytest.mark.slow

@@ -136,18 +136,14 @@ def named(topology: str) -> Chips:
 def _gpus(gpu: _Gpu, count: int) -> Chips:
   if count > _MOST_GPUS:
     raise ValueError(f"a topology has at most {_MOST_GPUS} GPUs; got {count:,}")
-  if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
-    raise ValueError(
-      "this needs the GPU compiler, which the extra `compile` installs on Linux: pip install '.[compile]'"
-    )
   try:
     topology = topologies.get_topology_desc(
       platform="cuda", target_config=gpu.target_config(), topology=f"1x1x{count}"
     )
-  except (NotImplementedError, RuntimeError) as error:
+  except RuntimeError as error:  # That JAX does not know the platform is one, too.
     raise ValueError(
-      f"JAX's CUDA plugin did not start ({error}). With no GPU, set JAX_PLATFORMS=cpu before "
-      "importing JAX; and the plugin must have jax's own version, as the extra `compile` has it"
+      "this needs the GPU compiler, which the extra `compile` installs on Linux: pip install "
+      "'.[compile]'. From Python, on a machine with no GPU, also set JAX_PLATFORMS=cpu"
     ) from error
   # Autotuning would run kernels.
   options = {"xla_gpu_autotune_level": 0}

@@ -110,13 +110,18 @@ def quantized_layers(transformer: Transformer) -> dict[_Path, quantization.Quant
 def by_kind(
   transformer: Transformer, which: nnx.filterlib.Filter = nnx.Param
 ) -> list[tuple[_Path, nnx.Variable]]:
-  """Every layer's `down_proj`, then every `gate_proj`, and so on.
+  """Returns the two tables, then every layer's `down_proj`, then every `gate_proj`, and so on.
 
-  A GPU's allocator moves nothing. Weights made in this order leave one large gap when they are
-  stacked, which the next stack can use, and not many small ones.
+  The tables need the most memory to read, so they come while the model is still empty. And a GPU's
+  allocator moves nothing: weights made in this order leave one large gap when they are stacked,
+  which the next stack can use, and not many small ones.
   """
-  params = nnx.to_flat_state(nnx.state(transformer, which))
-  return sorted(params, key=lambda item: [part for part in item[0] if isinstance(part, str)])
+
+  def order(item: tuple[_Path, nnx.Variable]) -> tuple[bool, list[str]]:
+    path = item[0]
+    return path[0] == "layers", [part for part in path if isinstance(part, str)]
+
+  return sorted(nnx.to_flat_state(nnx.state(transformer, which)), key=order)
 
 
 def fingerprint(tensors: Mapping[str, np.ndarray], names: Iterable[str] | None = None) -> str:

@@ -8,6 +8,7 @@ import re
 import jax
 import numpy as np
 import pytest
+from jax._src import xla_bridge
 
 from mvot_jax import commands
 from mvot_jax.experiments import presets
@@ -77,6 +78,7 @@ def test_chips_that_do_not_exist_are_refused(topology):
 @pytest.mark.parametrize(("topology", "advice"), [("l4", r"'\.\[compile\]'"), ("v5e-1", "tpu")])
 def test_a_missing_compiler_is_named(monkeypatch, topology, advice):
   monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
+  monkeypatch.setattr(xla_bridge, "_topology_factories", {})
   with pytest.raises(ValueError, match=f"pip install .*{advice}"):
     chips.named(topology)
 

@@ -19,7 +19,7 @@ from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.tokenizers.grammar import make_grammar
 from mvot_jax.training import footprint
 
-pytest.importorskip("jax_cuda12_plugin", reason="needs the extra `compile`")
+pytest.importorskip("jax_plugins.xla_cuda12", reason="needs the extra `compile`")
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimized")]
 LARGE = workload_of_7b(presets.for_chameleon("anole-7b"))
 TWO_LAYERS = dataclasses.replace(LARGE.sizes, num_hidden_layers=2)
