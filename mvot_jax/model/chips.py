@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -104,7 +105,9 @@ class Chips:
   def compile(self, traced: jax.stages.Traced) -> Program | None:
     """Returns None if the compiler found no room."""
     try:
-      compiled = traced.lower().compile(dict(self.compiler_options))
+      with warnings.catch_warnings():  # With no device, JAX cannot load a program that it kept.
+        warnings.filterwarnings("ignore", "Error reading persistent compilation cache")
+        compiled = traced.lower().compile(dict(self.compiler_options))
     except jax.errors.JaxRuntimeError as error:
       if has_run_out(error):
         return None

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.transformer import Transformer
 
 _Path = tuple[Any, ...]
+_LARGEST_MATRIX = 2**26  # Weights. Of the 7B, only the two tables have more.
 
 
 class LazyTensors(Mapping[str, np.ndarray]):
@@ -146,11 +148,25 @@ def checksums(transformer: Transformer) -> dict[str, int]:
 
 @jax.jit
 def _checksum(weight: jax.Array) -> jax.Array:
+  """Takes a table a block of rows at a time. A CPU would store all of it in 32 bits."""
   if jnp.issubdtype(weight.dtype, jnp.floating):
     weight = jax.lax.bitcast_convert_type(weight, f"uint{8 * weight.dtype.itemsize}")
-  bits = weight.astype(jnp.uint32)
+  if weight.size <= _LARGEST_MATRIX:
+    return _checksum_of_rows(weight, jnp.uint32(0))
+  rows = math.gcd(len(weight), 64)
+  firsts = jnp.arange(0, len(weight), rows, dtype=jnp.uint32)
+
+  def of_block(first: jax.Array) -> jax.Array:
+    return _checksum_of_rows(jax.lax.dynamic_slice_in_dim(weight, first, rows), first)
+
+  return jax.lax.map(of_block, firsts).sum()
+
+
+def _checksum_of_rows(rows: jax.Array, first: jax.Array) -> jax.Array:
+  bits = rows.astype(jnp.uint32)
   for axis in range(bits.ndim):  # Or it would not notice values that change places.
-    bits = (bits ^ (bits >> 15)) * (2 * jax.lax.broadcasted_iota(jnp.uint32, bits.shape, axis) + 3)
+    index = jax.lax.broadcasted_iota(jnp.uint32, bits.shape, axis) + (first if axis == 0 else 0)
+    bits = (bits ^ (bits >> 15)) * (2 * index + 3)
   return bits.sum()
 
 

@@ -201,3 +201,10 @@ def test_settings_that_we_would_misread_are_refused(chameleon, tmp_path, file, c
   (tmp_path / file).write_text(json.dumps(json.loads((tmp_path / file).read_text()) | change))
   with pytest.raises(ValueError, match=cause):
     mvot_jax.load(tmp_path / "hub", adapter=tmp_path / "lora")
+
+
+def test_a_tables_checksum_is_the_same_in_blocks(monkeypatch):
+  table = np.random.default_rng(0).normal(size=(192, 5)).astype("f")
+  whole = tensors._checksum(table)
+  monkeypatch.setattr(tensors, "_LARGEST_MATRIX", 0)
+  assert tensors._checksum.__wrapped__(table) == whole != tensors._checksum(table[::-1])
