@@ -1,6 +1,7 @@
 PYTHON ?= python3
 PYTHON313 ?= python3.13
 BIN := .venv/bin
+GPU_COMPILER := .venv/compile
 NEWEST := .venv-newest
 PYTEST := -m pytest -q --numprocesses=2 --dist=worksteal
 # As pip would, but on every core. Like pip, it passes over files written for a newer Python.
@@ -17,7 +18,7 @@ test: .venv/installed-test
 	$(BIN)/python $(PYTEST) -m "not slow" $(FLAGS)
 
 test-slow: .venv/installed-compile
-	$(BIN)/python $(PYTEST) -m slow $(FLAGS)
+	PYTHONPATH="$$(echo "$(CURDIR)"/$(GPU_COMPILER)/lib/*/site-packages)" $(BIN)/python $(PYTEST) -m slow $(FLAGS)
 
 test-newest: $(NEWEST)/installed
 	$(NEWEST)/bin/python $(PYTEST) $(FLAGS)
@@ -41,9 +42,9 @@ $(BIN)/python:
 	$(BIN)/python $(COMPILE_BYTECODE) .venv/lib || true
 	touch $@ .venv/installed
 
-# XLA's GPU compiler, which the slow tests put the 7B through.
+# XLA's GPU compiler, for the slow tests. It lies apart, since JAX complains of it with no GPU.
 .venv/installed-compile: .venv/installed-test
-	$(BIN)/python -m pip install --quiet --editable ".[compile]"
+	$(BIN)/python -m pip install --quiet --prefix $(GPU_COMPILER) "mvot-jax[compile]"
 	touch $@
 
 # conda-forge also has setup.py's PyTorch without CUDA, which saves pip several GB.
