@@ -110,7 +110,7 @@ def _tune_malloc(options: dict[int, int]) -> None:
 
 
 def _quiet_cuda_with_no_driver(needs_compiler: bool) -> None:
-  """Keeps JAX's CUDA plugin, which the extra `compile` installs, from complaining at every start."""
+  """Keeps JAX's CUDA plugin, which the extra `compile` installs, from complaining at each start."""
   try:
     ctypes.CDLL("libcuda.so.1")
   except OSError:

@@ -104,6 +104,10 @@ class _Setting:
       raise ValueError(f"memory needs a task with fixed sentences, which {task.NAME} is not")
     if (config.method, config.context) != (preset.method, preset.context) or config.loss:
       raise ValueError("memory sizes up only the preset's method, context and loss")
+    if config.attention == "cudnn":
+      raise ValueError("cuDNN's attention cannot be compiled with no GPU; leave out --attention")
+    if job.model and store.is_small(store.read_index(job.model)):
+      raise ValueError(f"{job.model} is a small model, which fits any chip; give Chameleon's")
     self._chips = chips.named(job.topology)
     self._sizes, self._vq = TransformerConfig(), VQConfig()
     if job.model:

@@ -9,9 +9,11 @@ from mvot_jax import hosts, outputs
 from mvot_jax.api import Model, load
 from mvot_jax.environments.tasks import TASKS, task_name
 from mvot_jax.experiments.jobs import REQUIRED, Job, Location
+from mvot_jax.model import sharding
 from mvot_jax.options import option
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.weights import store
+from mvot_jax.weights.origin import read_origin
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,11 +74,23 @@ class InferenceFlags(ModelFlags, MethodFlags, DecodeConfig):
   model: Location = option(REQUIRED, "A shipped name such as maze-small, a folder, or a hub id.")
   dtype: str = option("", "float32, or bfloat16: the default for Chameleon on an accelerator.")
   quantize: str = option("", "int8 or int4, for the matrices of Chameleon's blocks.")
-  mesh: str = option("", "Devices, such as fsdp=4,tensor=2. By default all of them.")
+  mesh: str = option("", "Devices, such as data=2,tensor=4. By default all of them.")
 
   def load_for(self, task: str) -> Model:
-    model = self.load(self.dtype, self.mesh, self.quantize)
+    mesh = decoding_mesh(self.mesh, self.model, self.adapter or None, self.vqgan or None)
+    model = self.load(self.dtype, mesh, self.quantize)
     return model.with_task(task, self.wording or None)
+
+
+def decoding_mesh(
+  spec: str, model: Location, adapter: Location | None = None, vqgan: Location | None = None
+) -> str:
+  """Returns the mesh that a model on `spec` would sample on, so that it is loaded only once."""
+  if "fsdp" not in spec or store.is_small(index := store.read_index(model, adapter)):
+    return spec
+  sizes = read_origin(model, adapter, vqgan or index.get("vqgan")).checkpoint.config
+  mesh = sharding.without_fsdp(sharding.make_mesh(spec), sizes.num_key_value_heads)
+  return ",".join(f"{axis}={size}" for axis, size in mesh.shape.items())
 
 
 def inference_settings(

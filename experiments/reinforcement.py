@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from etils import epath
 
-from mvot_jax import hosts
+from mvot_jax import hosts, outputs
 from mvot_jax.api import Model
 from mvot_jax.data.corpus import Corpus
 from mvot_jax.environments.protocol import Problem
@@ -45,6 +45,9 @@ def train(
   for problem in corpus.validation:  # Before the folder is taken.
     model.processor.images.check_size(problem.size)
   settings = {"frames": corpus.frames, **corpus.identity, **config.identity()}
+  # Here it changes no gradient, so a run may resume with another value.
+  begun = outputs.recorded(out, "train").get("settings", {})
+  settings["branches"] = begun.get("branches", config.branches)
   trainer = GRPOTrainer(
     model.with_remat(donate=True) if config.remat else model,
     reward,

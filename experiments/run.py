@@ -12,6 +12,7 @@ from mvot_jax.api import Model, load
 from mvot_jax.environments.tasks import TASKS
 from mvot_jax.experiments import evaluate
 from mvot_jax.experiments.jobs import Location
+from mvot_jax.experiments.model_flags import decoding_mesh
 from mvot_jax.experiments.training_data import Source, run_folder
 from mvot_jax.experiments.training_flags import TrainingFlags
 from mvot_jax.experiments.training_setup import Setup, set_up
@@ -48,7 +49,8 @@ def run(job: RunJob) -> dict[str, Any]:
     config = setup.config
     del setup
     gc.collect()  # Frees the base model's memory for the trained one.
-    options = {"mesh": job.mesh or "", "quantize": config.quantize, **job.replacements()}
+    mesh = decoding_mesh(job.mesh or "", out / MODEL)
+    options = {"mesh": mesh, "quantize": config.quantize, **job.replacements()}
     model = load(out / MODEL, config.weights_dtype(), **options)
     model = model.with_mesh(config.mesh) if config.mesh and not model.origin else model
     if len(sources) == 1:

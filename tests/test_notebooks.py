@@ -66,7 +66,7 @@ def test_anole_lora_tpu(run, chameleon, tmp_path):
   ids=["T4", "v5e-1", "L4", "A100", "v6e-1", "v5e-8"],
 )
 def test_the_anole_notebook_picks_a_setting_for_its_runtime(
-  monkeypatch, capsys, platform, gib, chips, preset, branches
+  monkeypatch, capsys, tmp_path, platform, gib, chips, preset, branches
 ):
   cells = nbformat.read(COLAB / "anole_lora_tpu.ipynb", as_version=4).cells
   (source,) = (cell.source for cell in cells if "def choose(" in cell.source)
@@ -74,13 +74,21 @@ def test_the_anole_notebook_picks_a_setting_for_its_runtime(
     platform=platform, device_kind="chip", memory_stats=lambda: {"bytes_limit": gib * 2**30}
   )
   runtime = types.SimpleNamespace(device_count=lambda: chips, devices=lambda: [device])
-  with monkeypatch.context() as patch:
-    patch.setitem(sys.modules, "jax", runtime)
-    exec(source, names := {"NEEDS_TPU": True, "TRAINING": {}})
-  found = names["setting"]
+
+  def setting():
+    with monkeypatch.context() as patch:
+      patch.setitem(sys.modules, "jax", runtime)
+      exec(source, names := {"NEEDS_TPU": True, "TRAINING": {}, "OUT": tmp_path})
+    return names["setting"]
+
+  found = setting()
   assert (found["preset"], found["branches"]) == (preset, branches)
   assert found["branches"] * found["batch_size"] * found["accumulate"] == 128
   assert ("in: nothing." in capsys.readouterr().out) == (preset == "anole-7b")
+  begun = {"branches": 1, "batch_size": 2, "accumulate": 3}  # On another chip.
+  stored = {"settings": begun | {"image_rows_only": True, "quantize": ""}}
+  (tmp_path / "train.settings.json").write_text(json.dumps(stored))
+  assert setting() == begun | {"preset": "anole-7b-24gb"}
 
 
 @pytest.mark.slow

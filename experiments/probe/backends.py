@@ -32,6 +32,7 @@ _SAMPLES, _SAMPLE_BYTES = 512, 4096
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BackendFlags(WeightFlags):
   model: Location = option(REQUIRED, "A server's name for it, a hub id, or a folder.")
+  quantize: str = option("", "int8 or int4, for the matrices of Chameleon's blocks.")
   base_url: str = option("", f"An OpenAI-compatible endpoint. Its key is read from {KEY_VARIABLE}.")
   temperature: float = option(0.0, "0 takes the likeliest token.", at_least=0)
   max_tokens: int = option(2048, "The most tokens in one reply, reasoning included.", at_least=1)
@@ -95,7 +96,7 @@ def _is_ours(folder: epath.Path) -> bool:
 
 
 def _ours(flags: BackendFlags) -> ProbedModel:
-  model, methods = flags.load(), [*_TEXT_METHODS, "vis_mm", "voi"]
+  model, methods = flags.load(quantize=flags.quantize), [*_TEXT_METHODS, "vis_mm", "voi"]
   if not model.processor.sees_prompt:
     methods = ["drawn_mm" if model.processor.draws else "words_mm"]
   elif model.origin is None:
@@ -108,8 +109,8 @@ def _ours(flags: BackendFlags) -> ProbedModel:
 
 
 def _from_transformers(flags: BackendFlags, folder: epath.Path) -> ProbedModel:
-  if flags.adapter or flags.vqgan:
-    raise ValueError("--adapter and --vqgan are for Chameleon weights")
+  if flags.adapter or flags.vqgan or flags.quantize:
+    raise ValueError("--quantize, --adapter and --vqgan are for Chameleon weights")
   if not importlib.util.find_spec("torch"):
     raise ValueError(f"{flags.model} needs PyTorch: install the extra `probe`, or give --base_url")
   from mvot_jax.experiments.probe.torch_backend import TransformersBackend

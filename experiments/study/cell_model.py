@@ -106,5 +106,5 @@ class CellModel:
   def _model_in(self, path: epath.Path) -> Model:
     if path not in self._loaded:
       self._loaded.clear()  # Two 7B models may not fit.
-      self._loaded[path] = WeightFlags(model=path).load()
+      self._loaded[path] = WeightFlags(model=path).load(quantize=self.config.quantize)
     return self._loaded[path]

@@ -24,7 +24,7 @@ Positions = Int[Array, "B T"]  # Each row's are consecutive.
 Window = Bool[Array, "B T S"]  # What a windowed model leaves in view.
 
 WIDEST_PASS = 256  # In tokens.
-_BLOCKS = (512, 256, 128)  # Slots that are read at once. The first that divides the cache serves.
+_BLOCK = 1024  # Slots that are read at once. A GPU waits for its host after each turn of a loop.
 _MASKED = -1e30
 
 _product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
@@ -95,21 +95,24 @@ class SlicedCache:
   def read(
     self, keys: Array, values: Array, q: Heads, positions: Positions, window: Window | None
   ) -> Heads:
-    """Returns attention over the blocks up to the last position of any row."""
-    # For a single query, XLA's GPU compiler would transpose the whole cache into and out of a loop.
+    """Returns attention over the blocks up to any row's last position. A short cache is one."""
+    # For one query, XLA's GPU compiler would transpose the whole cache into and out of a loop.
     if q.shape[1] == 1:
       q, positions, window = jax.tree.map(lambda x: x.repeat(2, axis=1), (q, positions, window))
       return SlicedCache.read(self, keys, values, q, positions, window)[:, :1]
     queries, slots = _grouped(q, keys.shape[1]), keys.shape[2]
-    size = next((size for size in _BLOCKS if slots % size == 0), slots)
+    size = _BLOCK if slots > 2 * _BLOCK else slots
     if window is not None:
       window = jnp.pad(window, [(0, 0), (0, 0), (0, slots - window.shape[2])])
 
-    def add_block(number: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
-      def block(x: Array) -> Array:
-        return jax.lax.dynamic_slice_in_dim(x, number * size, size, axis=2)
+    def add_block(number: Array | int, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+      start = jnp.minimum(number * size, slots - size)  # The last block may overlap its neighbour.
 
-      is_seen = number * size + jnp.arange(size) <= positions[..., None]
+      def block(x: Array) -> Array:
+        return jax.lax.dynamic_slice_in_dim(x, start, size, axis=2)
+
+      at = start + jnp.arange(size)
+      is_seen = (at >= number * size) & (at <= positions[..., None])
       is_seen &= True if window is None else block(window)
       sees = jnp.tile(is_seen, (1, q.shape[2] // keys.shape[1], 1))[:, None]
       scores = jnp.einsum("bgnc,bgsc->bgns", queries, block(keys), preferred_element_type="float32")
@@ -122,7 +125,10 @@ class SlicedCache:
 
     zeros = jnp.zeros((*queries.shape[:3], 1), jnp.float32)
     first = zeros + _MASKED / 2, zeros, jnp.zeros(queries.shape, jnp.float32)
-    _, total, mixed = jax.lax.fori_loop(0, positions.max() // size + 1, add_block, first)
+    if size == slots:
+      _, total, mixed = add_block(0, first)
+    else:
+      _, total, mixed = jax.lax.fori_loop(0, positions.max() // size + 1, add_block, first)
     return _ungrouped((mixed / total).astype(q.dtype), q.shape[1])
 
 

@@ -26,6 +26,7 @@ Edges = Int[Array, "B R Q"]
 
 TILE = 64  # Tokens. With heads of 128 channels, larger tiles outgrow an L4's shared memory.
 _LEAST_TILE = 16  # Triton multiplies nothing smaller.
+_SPLITS = 8
 _HEAD_SIZES = (16, 32, 64, 128)
 _MASKED = -1e30
 
@@ -56,22 +57,33 @@ def attend_to_cache(
   positions: Int[Array, "B Q"],
   interpret: bool = False,
 ) -> Queries:
-  """Returns attention of each query over the slots up to its position. It has no gradient."""
-  tile = _LEAST_TILE if q.shape[1] <= _LEAST_TILE else TILE
-  stops = positions[:, None] + 1
-  ranges = _padded_ranges(jnp.zeros_like(stops), stops, tile)
-  _, groups, slots, channels = keys.shape
+  """Returns attention of each query over the slots up to its position. It has no gradient.
+
+  One tile of queries would leave most of a GPU idle, so several programs then share its keys, as
+  in Flash-Decoding (Dao et al., 2023).
+  """
+  tile, splits = (_LEAST_TILE, _SPLITS) if q.shape[1] <= _LEAST_TILE else (TILE, 1)
+  rows, groups, slots, channels = keys.shape
   sharers = q.shape[2] // groups
   spec = pl.BlockSpec(
     (None, None, slots, channels), lambda _, head, row: (row, jax.lax.div(head, sharers), 0, 0)
   )
+  # Each split gets the queries again, as a tile of its own.
+  queries = jnp.tile(_padded(q, tile), (1, splits, 1, 1))
+  stops = positions[:, None] + 1
+  starts, stops = (jnp.tile(x, splits) for x in _padded_ranges(stops * 0, stops, tile))
   # A row's open tiles are its first ones, so they need no sorting.
-  ends = ranges[1].reshape(len(q), -1, tile)
-  counts = jnp.stack([ends.min(axis=-1) // TILE, -(-ends.max(axis=-1) // TILE)], axis=-1)
-  order = jnp.broadcast_to(jnp.arange(slots // TILE), (*counts.shape[:2], slots // TILE))
-  partners = _Partners(order, counts)
-  output, _ = _forward(_padded(q, tile), keys, values, spec, ranges, partners, tile, interpret)
-  return output[:, : q.shape[1]]
+  ends = stops.reshape(rows, -1, tile)
+  whole, opened = ends.min(axis=-1) // TILE, -(-ends.max(axis=-1) // TILE)
+  share = -(-opened // splits)
+  first = share * (jnp.arange(ends.shape[1]) % splits)
+  counts = jnp.stack([jnp.clip(x - first, 0, share) for x in (whole, opened)], axis=-1)
+  partners = _Partners(first[..., None] + jnp.arange(slots // TILE), counts)
+  output, logs = _forward(queries, keys, values, spec, (starts, stops), partners, tile, interpret)
+  if splits > 1:
+    weights = jax.nn.softmax(logs.mT.reshape(rows, splits, tile, -1, 1), axis=1)
+    output = jnp.sum(weights * output.reshape(rows, splits, tile, -1, channels), axis=1)
+  return output[:, : q.shape[1]].astype(q.dtype)
 
 
 def open_share(starts: Edges, stops: Edges, keys: int) -> Float[Array, ""]:
@@ -185,6 +197,7 @@ def _forward_kernel(
   zeros = jnp.zeros(q.shape[:1], jnp.float32)
   sums = zeros + _MASKED / 2, zeros, jnp.zeros(q.shape, jnp.float32)
   peak, total, mixed = _over_partners(order, counts, add_keys, sums)
+  total = jnp.maximum(total, 1.0)  # It is less only in a split that has none of a query's keys.
   output[...] = (mixed / total[:, None]).astype(output.dtype)
   log[...] = peak + jnp.log(total)
 

@@ -282,7 +282,13 @@ def _continued(base: Model, corpus: Corpus, config: TrainConfig) -> Model:
 
 
 def with_adapter(model: Model, config: TrainConfig) -> Model:
-  if model.network.adapter or config.full_finetune:
+  adapter = model.network.adapter
+  if adapter and adapter.trains_head and config.image_rows_only:
+    raise ValueError(
+      "this model's adapter trains the whole head, so it cannot go on with only the image rows. "
+      "Merge it first with mvot convert, or give --preset=anole-7b"
+    )
+  if adapter or config.full_finetune:
     return model
   return model.with_lora(
     config.lora_rank,

@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import pytest
 
 from mvot_jax.experiments import host
+from mvot_jax.experiments.model_flags import InferenceFlags
 from mvot_jax.model import kernels, memory, profiles, sharding
+from mvot_jax.sampling import sharded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +97,12 @@ def test_a_training_mesh_samples_with_no_fsdp_on_the_same_devices(devices, spec,
   mesh = sharding.make_mesh(spec, devices)
   sampling = sharding.without_fsdp(mesh, 32)
   assert sampling.devices.shape == shape and list(sampling.devices.flat) == list(mesh.devices.flat)
+
+
+def test_a_command_that_only_samples_holds_the_weights_once_on_an_fsdp_mesh(chameleon):
+  model = InferenceFlags(model=chameleon / "hub", mesh="fsdp=2,tensor=2").load_for("maze")
+  assert dict(model.network.mesh.shape) == {"data": 1, "fsdp": 1, "tensor": 4}
+  assert sharded.sampling_mesh(model.network) == model.network.mesh
 
 
 def test_peak_memory_is_that_of_the_fullest_device():

@@ -87,6 +87,8 @@ def test_a_missing_compiler_is_named(monkeypatch, topology, advice):
   ("flags", "cause"),
   [
     ({"objective": "dpo"}, "unknown objective"),
+    ({"attention": "cudnn"}, "cannot be compiled with no GPU"),
+    ({"model": "maze-small"}, "is a small model"),
     ({"kl": 0.1}, "--kl is for --objective=grpo"),
     ({"quantize": "int3"}, "quantize must be int8 or int4"),
     ({"quantize": "int8", "full_finetune": True}, "under an adapter"),

@@ -83,7 +83,7 @@ def memory_of(mvot, tmp_path):
 
 def test_the_24gb_preset_fits_an_l4_with_our_kernel_and_no_mask(memory_of):
   record, arrays = memory_of("anole-7b-24gb", "l4")
-  assert record["fits"] and 13.5 * GIB < record["training"]["weights"]
+  assert record["fits"] and record["training"]["weights"] > 13.5 * GIB
   assert record["training"]["tokens"] == 10259 and record["training"]["total"] < 19 * GIB
   assert len({x.line for x in arrays if "xla.gpu.triton" in x.line}) == 4  # One is the repeat.
   assert not [x.line for x in arrays if sum(size >= 10259 for size in x.shape) > 1]
@@ -128,6 +128,8 @@ def test_grpo_on_eight_gpus_gathers_no_weight_while_it_samples(monkeypatch):
   arrays = written(program.text)
   moved = [x for x in arrays if re.match("all-gather|all-to-all|collective-permute", x.opcode)]
   assert any(x.opcode.startswith("all-reduce") for x in arrays)
+  if jax.__version_info__ >= (0, 12):  # Before that, XLA copied each layer out of the stack.
+    assert not [x.line for x in arrays if x.shape[-2:] == (4096, 11008 // 8) and "slice" in x.line]
   assert (
     max((math.prod(x.shape) for x in moved), default=0) < 4096 * 512 / 8
   )  # Of a matrix's share.

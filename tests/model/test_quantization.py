@@ -11,8 +11,11 @@ import qwix
 from flax import nnx
 
 import mvot_jax
+from mvot_jax.experiments import presets
 from mvot_jax.model import float16, memory, profiles, quantization
+from mvot_jax.training import runs
 
+SMALL_CHIP = presets.for_chameleon("anole-7b-16gb")
 IDS = np.random.default_rng(0).integers(448, size=(2, 24))
 
 
@@ -110,6 +113,8 @@ def test_what_cannot_be_quantized_or_trained_is_refused(chameleon, lake_model):
     mvot_jax.Trainer(mvot_jax.load(chameleon / "hub", quantize="int8"))
   with pytest.raises(ValueError, match="multiple of 32, and one has 40"):
     quantized(np.ones((40, 2), "f"), "int4")
+  with pytest.raises(ValueError, match="adapter trains the whole head"):
+    runs.with_adapter(mvot_jax.load(chameleon / "hub").with_lora(train_head=True), SMALL_CHIP)
   with pytest.raises(ValueError, match="not its image rows"):
     lake_model.with_lora(train_head="images")
 

@@ -307,7 +307,7 @@ def test_the_recipe_runs_and_repeats_from_its_flags(mvot, mvot_error, tmp_path, 
   flags |= {"batch_size": 1, "full_finetune": False, "optimizer": "adamw", "out": tmp_path / "a"}
   mvot("train", reward="progress", **flags)
   shutil.rmtree(tmp_path / "a/model")
-  mvot("train", reward="progress", **flags)
+  mvot("train", reward="progress", branches=3, **flags)
   mvot("train", flagfile=tmp_path / "a/train.flags", out=tmp_path / "b")
   first, second = (mvot_jax.load(tmp_path / name) for name in "ab")
   assert first.history == second.history and "kl" in first.history[0] and first.network.adapter

@@ -75,7 +75,7 @@ def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
   monkeypatch.setattr(profiles, "CPU", profile)
   monkeypatch.setattr(sharded.ShardedWeights, "is_tiny", is_tiny)
   monkeypatch.setattr(passes, "_CHOSEN_TOKENS", 20)
-  monkeypatch.setattr(kv_cache, "_BLOCKS", (64,))
+  monkeypatch.setattr(kv_cache, "_BLOCK", 96)
   monkeypatch.setattr(sharded, "_PANEL", 8)
   forward, lengths = jax.jit(lambda ids: transformer(ids)), []
 
@@ -115,7 +115,10 @@ def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
   [(kv_cache.SlicedCache(), True), (kv_cache.TritonCache(interpret=True), False)],
   ids=["sliced", "triton interpreted"],
 )
-def test_an_accelerators_cache_equals_a_cpus_and_reads_no_unfilled_block(form, has_window, width):
+def test_an_accelerators_cache_equals_a_cpus_and_reads_no_unfilled_block(
+  monkeypatch, form, has_window, width
+):
+  monkeypatch.setattr(kv_cache, "_BLOCK", 128)
   rng, slots = np.random.default_rng(width), 384
 
   def random(*shape):
