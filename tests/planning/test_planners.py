@@ -189,7 +189,7 @@ def test_moves_in_words_are_learned_by_heart(lakes, optimized):
     ({"model": "maze-small", "objective": "grpo", "reward": "luck"}, "unknown reward"),
     ({"model": "maze-small", "objective": "grpo", "reward": "math:sqrt"}, "a problem and a trace"),
     (SEARCHING | {"reward": "progress", "rollout_parts": 2}, "use whole rollouts"),
-    ({"model": "maze-small", "objective": "grpo", "branches": 3}, "--branches has no effect"),
+    ({"model": "maze-small", "objective": "grpo", "round_trips": 3}, "--round_trips has no effect"),
   ],
 )
 def test_flags_that_do_not_fit_are_refused(mvot_error, tmp_path, flags, cause):
