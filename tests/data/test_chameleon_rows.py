@@ -94,8 +94,7 @@ def test_chunks_and_scanned_layers_change_no_loss(
     return value, gradients["embed_tokens"], gradients["lm_head"]
 
   expected = loss_and_gradient(hub_model)
-  monkeypatch.setattr(forward, "_CHUNK_LOGITS", 0)
-  monkeypatch.setattr(forward, "_LEAST_CHUNK", 20)
+  monkeypatch.setattr(forward, "_chunk", lambda _: 20)
   assert batch.targets.shape[1] > 40
   found = loss_and_gradient(hub_model.with_remat())
   for got, want in zip(*map(jax.tree.leaves, (found, expected)), strict=True):

@@ -58,7 +58,7 @@ def test_one_flag_gives_the_plain_architecture_with_its_own_budget(resolve, task
 
 def test_the_plain_preset_never_comes_with_a_window(resolve):
   with pytest.raises(ValueError, match="--preset=plain has no window, but --window=1"):
-    resolve("maze", preset="plain", window=1)
+    resolve("frozenlake", preset="plain", window=1)
 
 
 def test_a_flag_changes_its_own_prior_and_no_other(resolve):

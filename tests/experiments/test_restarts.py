@@ -200,6 +200,7 @@ def test_an_unfinished_evaluation_keeps_each_traces_episode(lake_model, lakes, t
 def test_solve_draws_stories_of_every_depth():
   images = type("Images", (), {"sizes": (4,)})
   processor = type("Processor", (), {"images": images})
-  model = type("Model", (), {"task": "mathworld", "frames": "drawn", "processor": processor})
+  fields = {"task": "mathworld", "frames": "drawn", "processor": processor, "data_record": None}
+  model = type("Model", (), fields)
   depths = {len(solve._drawn_problem(model, seed).actions) - 1 for seed in range(40)}
   assert depths == set(range(1, 7))

@@ -57,15 +57,18 @@ def relative_error(found, wanted):
 
 
 @pytest.mark.parametrize("cut", ["accumulated", "into micro-batches"])
-def test_the_gradient_and_the_figures_are_the_whole_batchs(make, batches, expected, cut):
+def test_the_gradient_and_the_figures_are_the_whole_batchs(
+  make, batches, expected, cut, room_model
+):
   whole, parts = batches
   made, given = (
     (make(), parts) if cut == "accumulated" else (make("data=2", micro_batch=1), [whole])
   )
-  state, figures = made.step(made.first_state(), enumerate(given))
+  first = made.first_state(sharding.place(room_model.params, made.mesh))
+  state, figures = made.step(first, enumerate(given))
   print(f"relative error {relative_error(state.optimizer, expected[0]):.1e}")
   assert relative_error(state.optimizer, expected[0]) < 1e-5
-  validated = made.validate(made.first_state(), given)
+  validated = made.validate(first, given)
   for name, value in expected[1].items():
     np.testing.assert_allclose([figures[name], validated[name]], value, rtol=1e-5)
 
@@ -75,18 +78,18 @@ def test_the_parts_differ_enough_for_a_mean_of_means_to_be_wrong(batches):
   assert max(weights) > 3 * min(weights)
 
 
-def test_a_micro_batch_keeps_each_row_on_its_device(make, batches):
+def test_a_micro_batch_keeps_each_row_on_its_device(make, batches, room_model):
   numbered = dataclasses.replace(batches[0], forks=np.arange(8)[:, None])
-  found = make("data=2", micro_batch=3)._micro_batches(numbered)
+  found = make("data=2", micro_batch=3)._micro_batches(room_model.params, numbered)
   shards = [[s.data.ravel().tolist() for s in part.forks.addressable_shards] for part in found]
   assert shards == [[[0, 2], [4, 6]], [[1, 3], [5, 7]]]
 
 
-def test_micro_batches_grow_with_the_devices_memory(make, batches, monkeypatch):
+def test_micro_batches_grow_with_the_devices_memory(make, batches, monkeypatch, room_model):
   def stepper_with(free):
     monkeypatch.setattr(memory, "free_bytes", lambda _: free)
     made = make()
-    return made, len(made._micro_batches(batches[0])[0].tokens)
+    return made, len(made._micro_batches(room_model.params, batches[0])[0].tokens)
 
   roomy, rows = stepper_with(2**40)
   one_row = 2**40 // roomy._rows_that_fit[batches[0].shape]
