@@ -239,14 +239,15 @@ def test_it_learns_and_resumes_exactly(model, tmp_path):
 @pytest.mark.slow
 def test_sigterm_within_a_set_or_a_step_changes_no_weight(model, tmp_path, monkeypatch):
   def trainer(out):
-    settings = {"batch_size": 2, "updates": 3, "log_every": 1}
+    settings = {"batch_size": 2, "samples": 32, "updates": 3, "log_every": 1}
     return mvot_jax.GRPOTrainer(model, goes_down, optax.adam(1e-2), tmp_path / out, **settings)
 
   def terminate_after(last):
     return lambda step, _: signal.raise_signal(signal.SIGTERM) if step == last else None
 
   whole = trainer("whole").fit([LAKE], 7)
-  assert [line["ratio"] == 1 for line in whole.history] == [True, False, False] * 2 + [True]
+  has_moved = [abs(line["ratio"] - 1) > 1e-5 for line in whole.history]
+  assert has_moved == [False, True, True] * 2 + [False]
   trainer("broken").fit([LAKE], 1)
   for last in (3, 5):
     with pytest.raises(InterruptedError, match=f"saved step {last};"):
