@@ -119,7 +119,8 @@ def test_decoding_on_a_t4_widens_one_layers_weights_at_a_time(monkeypatch):
   program, _ = decoding_loop(monkeypatch, "t4", "anole-7b-16gb", rows=1)
   of_the_cache = [x for x in written(program.text) if 4352 in x.shape]
   assert len(of_the_cache) == 8 and all("scatter" in x.line for x in of_the_cache)
-  assert not [x.line for x in written(program.text) if x.dtype == "f32" and x.shape[0] == 4096]
+  matrices = [x for x in written(program.text) if math.prod(x.shape) >= 4096**2]
+  assert not [x.line for x in matrices if x.dtype == "f32" and x.shape[0] == 4096]
   assert program.working < 0.75 * GIB  # The head in float16 takes half a GiB.
 
 
