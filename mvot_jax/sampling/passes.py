@@ -23,6 +23,7 @@ from mvot_jax.tokenizers.grammar import CODE, TEXT, Grammar
 
 _WAITING_SHARE = 0.25  # The loop returns for new work once this share of its rows has finished.
 _CHOSEN_TOKENS = 512  # The most whose logits are computed at once, over all rows.
+_FEW_TOKENS = 32
 
 _Carry = tuple[Cache, Rows]
 _Choices = tuple[Int[Array, "B T"], Float[Array, "2 B T"]]  # As `advance` takes them.
@@ -137,7 +138,8 @@ def _pass(
     found = hidden[:: 1 + loop.is_guided][jnp.arange(len(last)), last].astype(jnp.float32)
     rows = rows._replace(hidden=jnp.where(rows.is_active[:, None], found, rows.hidden))
   decide = functools.partial(_decide, loop, transformer, tables, rows)
-  if loop.is_tiny or width == 1:
+  is_narrow = loop.drafts and len(rows.read) * width <= _FEW_TOKENS  # A loop would cost more.
+  if loop.is_tiny or width == 1 or is_narrow:
     choices = decide(hidden, jnp.arange(width)[None])
   else:
     choices = _where_needed(loop, decide, rows, hidden)

@@ -58,7 +58,7 @@ def test_steps_match_a_slow_count(coupled, lakes):
   tokens = processor.context_tokens(processor.episode(problem))
   step, expected, has_begun = 0, [], False
   for token in tokens:
-    words = processor.text.decode([token]) if processor.vocabulary.is_text(token) else ""
+    words = processor.text.decode([token]) if processor.vocabulary.text_mask()[token] else ""
     step += words.startswith(("Go ", "First picture"))
     if token == processor.vocabulary.begin_image and not has_begun:
       step, has_begun = 0, True
