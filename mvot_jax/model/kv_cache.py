@@ -14,6 +14,7 @@ from typing import Protocol
 import einops
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mvot_jax.model import cpu_forms, sharding, triton_attention
@@ -21,7 +22,7 @@ from mvot_jax.model import cpu_forms, sharding, triton_attention
 Heads = Float[Array, "B T H C"]
 Layer = tuple[Array, Array]  # Its keys and its values. Each starts with the axes [B, G].
 Positions = Int[Array, "B T"]  # Each row's are consecutive.
-Window = Bool[Array, "B T S"]  # What a windowed model leaves in view.
+Window = Bool[Array | np.ndarray, "B T S"]  # What a windowed model leaves in view.
 
 WIDEST_PASS = 256  # In tokens.
 _BLOCK = 1024  # Slots that are read at once. A GPU waits for its host after each turn of a loop.
@@ -108,7 +109,7 @@ class SlicedCache:
     def add_block(number: Array | int, sums: tuple[Array, ...]) -> tuple[Array, ...]:
       start = jnp.minimum(number * size, slots - size)  # The last block may overlap its neighbour.
 
-      def block(x: Array) -> Array:
+      def block(x: Array | np.ndarray) -> Array:
         return jax.lax.dynamic_slice_in_dim(x, start, size, axis=2)
 
       at = start + jnp.arange(size)
