@@ -71,6 +71,7 @@ def test_triton_interpreted_is_as_close_to_the_formula_as_blocked_in_bfloat16():
   assert errors[0] <= errors[1] < 2e-2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "mesh"), [(0, "data=1"), (1, "fsdp=2,tensor=2")])
 def test_triton_interpreted_matches_dense_attention_on_random_trees(seed, mesh):
   rng = np.random.default_rng(seed)

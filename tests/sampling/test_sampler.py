@@ -63,8 +63,8 @@ def continue_slowly(forward, context, places, guidance):
   [
     ("draft", dataclasses.replace(profiles.CPU, panelled_bytes=range(2**40)), 0, True),
     ("plain", profiles.CPU, 0, False),
-    ("draft", profiles.CPU, 2, False),
-    ("draft", profiles.PLAIN, 0, False),
+    pytest.param("draft", profiles.CPU, 2, False, marks=pytest.mark.slow),
+    pytest.param("draft", profiles.PLAIN, 0, False, marks=pytest.mark.slow),
   ],
   ids=["drafts and panels", "plain", "guided", "an accelerator's forms"],
 )
