@@ -12,7 +12,7 @@ from mvot_jax.environments import files
 from mvot_jax.environments.tasks import get_task, task_name
 from mvot_jax.experiments import presets
 from mvot_jax.experiments.jobs import REQUIRED, Job, Location, to_path
-from mvot_jax.experiments.training_flags import GRPOOverrides, TrainOverrides
+from mvot_jax.experiments.training_flags import GRPOOverrides, TrainOverrides, check_objective
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.model import chips, sharding
 from mvot_jax.model.config import TransformerConfig
@@ -23,7 +23,6 @@ from mvot_jax.sampling import sharded
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.footprint import DecodingMemory
 from mvot_jax.sequences.batch import bucketed
-from mvot_jax.sequences.rows import TreeShape
 from mvot_jax.sequences.template import Template
 from mvot_jax.tokenizers.grammar import make_grammar
 from mvot_jax.tokenizers.vqgan_network import VQConfig
@@ -164,23 +163,16 @@ class _Setting:
 
 
 def _read_grpo(job: MemoryJob) -> GRPOConfig | None:
-  if job.objective not in ("supervised", "grpo"):
-    raise ValueError(f"unknown objective {job.objective!r}; choose from supervised, grpo")
-  if job.objective == "grpo":
-    if job.cache_gib:
-      raise ValueError("--cache_gib has no effect with --objective=grpo")
-    return job.over(GRPOConfig())
-  if given := [x.name for x in dataclasses.fields(GRPOConfig) if job.has(x.name)]:
-    raise ValueError(f"--{given[0]} is for --objective=grpo")
-  return None
-
-
-def _tokens(shape: TreeShape) -> int:
-  return shape.context + shape.branches * shape.leaves
+  check_objective(job.objective, job.has)
+  if job.objective != "grpo":
+    return None
+  if job.cache_gib:
+    raise ValueError("--cache_gib has no effect with --objective=grpo")
+  return job.over(GRPOConfig())
 
 
 def _show_training(found: TrainingMemory, config: TrainConfig) -> None:
-  print(f"The longest row: {_tokens(found.shape):,} tokens, with --branches={config.branches}")
+  print(f"The longest row: {found.shape.length:,} tokens, with --branches={config.branches}")
   print(f"Micro-batch: {_counted(found.micro_batch, 'row')} on a chip at once")
   if config.epochs:
     print(f"Model FLOPs in an optimizer step: {found.flops:.3g}")
@@ -220,7 +212,7 @@ def _write(out: epath.Path, job: MemoryJob, found: TrainingMemory) -> None:
     "chips": found.chips,
     "capacity": found.capacity,
     "fits": found.fits and (found.decoding is None or found.decoding.fits),
-    "training": _figures(found) | {"tokens": _tokens(found.shape), "rows": found.micro_batch},
+    "training": _figures(found) | {"tokens": found.shape.length, "rows": found.micro_batch},
     "decoding": None,
   }
   (out / _TRAINING).write_text(found.program)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from mvot_jax.experiments.jobs import Listed, Location, overrides
@@ -68,3 +68,12 @@ class TrainingFlags(ModelFlags, GRPOOverrides, TrainOverrides):
   def replacements(self) -> dict[str, Any]:
     """A built-in method is what the model is to learn, not something that it needs to open."""
     return {kind: name for kind, name in super().replacements().items() if ":" in (name or "")}
+
+
+def check_objective(objective: str, is_given: Callable[[str], bool]) -> None:
+  """Refuses an unknown objective, and GRPO's flags with any other."""
+  if objective not in ("supervised", "grpo"):
+    raise ValueError(f"unknown objective {objective!r}; choose from supervised, grpo")
+  given = [x.name for x in dataclasses.fields(GRPOConfig) if is_given(x.name)]
+  if given and objective != "grpo":
+    raise ValueError(f"--{given[0]} is for --objective=grpo")

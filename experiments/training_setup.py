@@ -16,7 +16,7 @@ from mvot_jax.environments.tasks import is_planning
 from mvot_jax.experiments import launch_record, presets, recipes, reinforcement, training_data
 from mvot_jax.experiments.jobs import to_path
 from mvot_jax.experiments.training_data import Source
-from mvot_jax.experiments.training_flags import TrainingFlags
+from mvot_jax.experiments.training_flags import TrainingFlags, check_objective
 from mvot_jax.sequences import methods
 from mvot_jax.sequences.template import read_wording
 from mvot_jax.tokenizers.interface import ImageTokenizer
@@ -177,10 +177,8 @@ def _in_the_words_of(base: Model | None, corpus: Corpus) -> Corpus:
 
 
 def _read_grpo(job: TrainingFlags, task: str, method: str) -> GRPOConfig | None:
-  if job.objective not in ("supervised", "grpo"):
-    raise ValueError(f"unknown objective {job.objective!r}; choose from supervised, grpo")
+  check_objective(job.objective, job.has)
   if job.objective != "grpo":
-    _refuse(job, [x.name for x in dataclasses.fields(GRPOConfig)], "is for --objective=grpo")
     if job.reward:
       raise ValueError("--reward is for --objective=grpo")
     return None

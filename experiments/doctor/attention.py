@@ -23,8 +23,7 @@ _TIMED_RUNS = 3
 def error(kernel: Kernel, dtype: str) -> float:
   """Returns the error of the output and the three gradients, with a row on each device."""
   mesh, rng = sharding.make_mesh("data=all"), np.random.default_rng(0)
-  length = _SHAPE.context + _SHAPE.branches * _SHAPE.leaves
-  k, v = rng.normal(size=(2, mesh.size, length, _HEADS, _CHANNELS)).astype(dtype)
+  k, v = rng.normal(size=(2, mesh.size, _SHAPE.length, _HEADS, _CHANNELS)).astype(dtype)
   # As in a last layer, only the leaves have queries.
   q, d_output = rng.normal(size=(2, *k[:, _SHAPE.context :].shape)).astype(dtype)
   forks = rng.integers(1, _SHAPE.trunk + 1, (mesh.size, _SHAPE.branches), np.int32)
@@ -36,8 +35,8 @@ def error(kernel: Kernel, dtype: str) -> float:
 
 def seconds(kernel: Kernel, dtype: str, shape: TreeShape, heads: int) -> float:
   """Returns the time of one layer's forward and backward pass over one row, on one device."""
-  mesh, length = sharding.make_mesh(), shape.context + shape.branches * shape.leaves
-  x = jax.random.normal(jax.random.key(0), (1, length, heads, _CHANNELS), dtype)
+  mesh = sharding.make_mesh()
+  x = jax.random.normal(jax.random.key(0), (1, shape.length, heads, _CHANNELS), dtype)
   forks = jnp.full((1, shape.branches), shape.trunk)
 
   def run() -> None:
@@ -51,8 +50,8 @@ def seconds(kernel: Kernel, dtype: str, shape: TreeShape, heads: int) -> float:
 def _output_and_gradients(
   kernel: Kernel, shape: TreeShape, q: Array, k: Array, v: Array, forks: Array, d_output: Array
 ) -> list[Array]:
-  lengths = (jnp.full(forks.shape, length) for length in (shape.stem, shape.leaves))
-  attend = TreeAttention(shape, forks, next(lengths), next(lengths), kernel)
+  stems, leaves = (jnp.full(forks.shape, length) for length in (shape.stem, shape.leaves))
+  attend = TreeAttention(shape, forks, stems, leaves, kernel)
   output, pull_back = jax.vjp(functools.partial(attend, 0), q, k, v)
   return [output, *pull_back(d_output)]
 

@@ -17,6 +17,7 @@ from mvot_jax.model.transformer import Transformer
 from mvot_jax.sequences.batch import Batch
 from mvot_jax.sequences.rows import TreeShape
 from mvot_jax.tokenizers.vocabulary import Vocabulary
+from mvot_jax.training import footprint
 from mvot_jax.weights import tensors
 
 _ADAPTER_SCALE = 0.01  # Of B. At zero, where training starts it, A would have no gradient to check.
@@ -32,7 +33,7 @@ class Workload:
 
   @property
   def vocabulary(self) -> Vocabulary:
-    return dataclasses.replace(Vocabulary.small(self.num_codes, 0), size=self.sizes.vocab_size)
+    return footprint.vocabulary_for(self.sizes, self.num_codes)
 
   def codes(self, *shape: int) -> np.ndarray:
     span = self.vocabulary.codes
@@ -101,10 +102,8 @@ SMALL = Workload(
 
 def _random(path: tuple[object, ...], like: nnx.Variable, dtype: str, mesh: Mesh) -> jax.Array:
   deviation = 1.0 if path[-1] == "embedding" else like.shape[0] ** -0.5
-  seed, layout = (
-    np.uint32(zlib.crc32(repr(path).encode())),
-    sharding.named(mesh, like.shape, *like.axes),
-  )
+  seed = np.uint32(zlib.crc32(repr(path).encode()))
+  layout = sharding.named(mesh, like.shape, *like.axes)
   return _drawn(seed, deviation, like.shape, jnp.dtype(dtype), layout)
 
 

@@ -43,6 +43,10 @@ class TreeShape:
   def leaves(self) -> int:
     return self.words + self.picture
 
+  @property
+  def length(self) -> int:
+    return self.context + self.branches * self.leaves
+
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
