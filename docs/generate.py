@@ -191,10 +191,7 @@ def command_table() -> str:
   found = {each.name: each.node for each in definitions("commands")}
   lines = ["| Call | What it does and returns |", "|---|---|"]
   for name in sorted(name for name in found if name.islower()):
-    if isinstance(node := found[name], ast.Assign):
-      text = f"Another name for `commands.{ast.unparse(node.value)}`."
-    else:
-      text = " ".join(ast.get_docstring(node).split())
+    text = " ".join(ast.get_docstring(found[name]).split())
     job = f"{name.title().replace('_', '')}Job"
     assert job in found
     lines.append(f"| `commands.{name}(commands.{job}(...))` | {text} |")

@@ -58,12 +58,12 @@ def _main(argv: Sequence[str]) -> int:
   if command in ("-h", "--help", "help"):
     print(_USAGE)
     return 0
-  host.prepare(compiles_only=command in ("memory", "plan"))
+  host.prepare(compiles_only=command == "memory")
   from mvot_jax.experiments import arguments, failures
 
   job, shows_calls = None, "--traceback" in given
   try:
-    if command not in (*_COMMANDS, "plan"):
+    if command not in _COMMANDS:
       raise ValueError(f"unknown command {command!r}; choose from {', '.join(_COMMANDS)}")
     given = list(arguments.expanded(given))
     shows_calls = arguments.wants_traceback(given)

@@ -58,11 +58,6 @@ class MemoryJob(Job, GRPOOverrides, TrainOverrides):
   cache_gib: float = option(0.0, "KV cache on each chip; 0 for half of what is free.", at_least=0)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PlanJob(MemoryJob):
-  """`MemoryJob`, under the command's former name."""
-
-
 def memory(job: MemoryJob) -> TrainingMemory:
   """Compiles a training step, and returns the memory of each chip and whether it `fits`.
 
@@ -86,9 +81,6 @@ def memory(job: MemoryJob) -> TrainingMemory:
       _write(out, job, found)
       print(f"The figures are in {out / _FILE}")
   return found
-
-
-plan = memory
 
 
 class _Setting:

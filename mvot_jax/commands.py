@@ -20,7 +20,7 @@ if typing.TYPE_CHECKING:
   from mvot_jax.experiments.evaluate import EvaluateJob, evaluate
   from mvot_jax.experiments.generate import GenerateJob, generate
   from mvot_jax.experiments.hosted.command import HostedJob, hosted
-  from mvot_jax.experiments.memory import MemoryJob, PlanJob, memory, plan
+  from mvot_jax.experiments.memory import MemoryJob, memory
   from mvot_jax.experiments.probe.command import ProbeJob, probe
   from mvot_jax.experiments.run import RunJob, run
   from mvot_jax.experiments.show import ShowJob, show
@@ -39,7 +39,6 @@ __all__ = [
   "GenerateJob",
   "HostedJob",
   "MemoryJob",
-  "PlanJob",
   "ProbeJob",
   "RunJob",
   "ShowJob",
@@ -56,7 +55,6 @@ __all__ = [
   "generate",
   "hosted",
   "memory",
-  "plan",
   "probe",
   "run",
   "show",
@@ -67,14 +65,13 @@ __all__ = [
   "train",
 ]
 _PACKAGES = ("bench", "compare", "doctor", "hosted", "probe", "study")
-_RENAMED = {"plan": "memory"}
 
 
 def __getattr__(name: str) -> typing.Any:
   if name not in __all__:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
   command = re.sub("(?<=.)(?=[A-Z])", "_", name.removesuffix("Job")).lower()
-  module = f"{command}.command" if command in _PACKAGES else _RENAMED.get(command, command)
+  module = f"{command}.command" if command in _PACKAGES else command
   return getattr(importlib.import_module(f"mvot_jax.experiments.{module}"), name)
 
 

@@ -183,7 +183,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(flags, tmp_path, capsys, monkey
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the TPU compiler")
 def test_7b_training_and_decoding_compile_and_fit_on_a_v5e_8():
-  command = [sys.executable, "-c", MAIN, "plan", "--topology=v5e-8", "--decode"]
+  command = [sys.executable, "-c", MAIN, "memory", "--topology=v5e-8", "--decode"]
   done = subprocess.run(command, capture_output=True, text=True)
   assert done.stdout.count("It fits.\n") == 2, done.stderr
 

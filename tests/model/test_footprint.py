@@ -114,8 +114,8 @@ def test_it_reports_the_micro_batch_and_the_cache_that_fit(
 ):
   monkeypatch.setattr(chips, "named", lambda _: StandIn(jax.devices()[:1], 400 * MIB))
   small = {"lora_targets": "o_proj", "branches": 1, "attention": "dense", "out": tmp_path}
-  job = commands.PlanJob(topology="v6e-1", model=chameleon / "hub", decode=True, **small)
-  found = commands.plan(job)
+  job = commands.MemoryJob(topology="v6e-1", model=chameleon / "hub", decode=True, **small)
+  found = commands.memory(job)
   # Three rows fit, and two divide the batch.
   assert (found.micro_batch, found.working, found.fits) == (2, 200 * MIB, True)
   assert found.decoding.cache <= 200 * MIB and not found.decoding.fits
