@@ -11,15 +11,13 @@ from unittest import mock
 import jax
 
 from mvot_jax.experiments import presets
-from mvot_jax.experiments.doctor import command as doctor
-from mvot_jax.experiments.doctor.workload import Workload
+from mvot_jax.experiments.diagnostics.memory import trace_decoding_loop
+from mvot_jax.experiments.diagnostics.workloads import Workload, resident_bytes
 from mvot_jax.model import memory, profiles, sharding
 from mvot_jax.model.memory import GIB
 from mvot_jax.sampling import cache, sharded
-from mvot_jax.sampling import footprint as decoding
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.tokenizers.grammar import make_grammar
-from mvot_jax.training import footprint
 from mvot_jax.training.config import TrainConfig
 
 CAPACITY = int(15.75 * GIB)  # Of a v5e chip.
@@ -28,21 +26,21 @@ SETTINGS = {"anole-7b": 8, "anole-7b-16gb": 1}  # With their chips.
 
 def lower_training(large: Workload, recipe: TrainConfig, chips: int) -> None:
   mesh = sharding.make_mesh(f"fsdp={chips}")
-  stepper = footprint.stepper_for(large.sizes, large.num_codes, recipe, mesh)
-  traced = stepper.traced_gradients(footprint.batch_shapes(large.row, chips, mesh))
+  stepper = large.abstract_stepper(recipe, mesh)
+  traced = stepper.traced_gradients(large.abstract_batch(chips, mesh))
   with jax.set_mesh(mesh):
     traced.lower(lowering_platforms=("tpu",))
-  weights, state = footprint.held_bytes(stepper)
+  weights, state = resident_bytes(stepper)
   print(f"  Training lowers. Weights {weights / GIB:.2f} GiB, training state {state / GIB:.2f} GiB")
 
 
 def lower_decoding(large: Workload, recipe: TrainConfig, chips: int) -> None:
-  network = footprint.network_shapes(large.sizes, large.num_codes, recipe)
+  network = large.abstract_network(recipe)
   model = sharded.place(network.transformer(), sharding.make_mesh(f"tensor={chips}"))
   weights, slots = memory.bytes_on_a_device(model.weights), large.sizes.max_position_embeddings
   traces = cache.traces_that_fit(model, config := DecodeConfig(), CAPACITY - weights)
   grammar = make_grammar(large.vocabulary, large.row.picture - 1, large.row.words)
-  decoding.traced(model, grammar, config, traces, slots).lower(lowering_platforms=("tpu",))
+  trace_decoding_loop(model, grammar, config, traces, slots).lower(lowering_platforms=("tpu",))
   held = memory.bytes_on_a_device(cache.cache_shapes(model, traces, slots))
   print(
     f"  Decoding lowers. Weights {weights / GIB:.2f} GiB, "
@@ -56,7 +54,7 @@ def main() -> None:
   jax.config.update("jax_num_cpu_devices", max(SETTINGS.values()))
   for preset, chips in SETTINGS.items():
     recipe = presets.for_chameleon(preset)
-    large = doctor.workload_of_7b(recipe)
+    large = Workload().with_longest_row(recipe)
     print(f"{preset} on a v5e-{chips}:")
     lower_training(large, recipe, chips)
     lower_decoding(large, recipe, chips)

@@ -13,14 +13,14 @@ import re
 import typing
 
 if typing.TYPE_CHECKING:
-  from mvot_jax.experiments.bench.command import BenchJob, bench
   from mvot_jax.experiments.compare.command import CompareJob, compare
   from mvot_jax.experiments.convert import ConvertJob, convert
-  from mvot_jax.experiments.doctor.command import DoctorJob, doctor
+  from mvot_jax.experiments.diagnostics.bench import BenchJob, bench
+  from mvot_jax.experiments.diagnostics.doctor import DoctorJob, doctor
+  from mvot_jax.experiments.diagnostics.memory import MemoryJob, memory
   from mvot_jax.experiments.evaluate import EvaluateJob, evaluate
   from mvot_jax.experiments.generate import GenerateJob, generate
   from mvot_jax.experiments.hosted.command import HostedJob, hosted
-  from mvot_jax.experiments.memory import MemoryJob, memory
   from mvot_jax.experiments.probe.command import ProbeJob, probe
   from mvot_jax.experiments.run import RunJob, run
   from mvot_jax.experiments.show import ShowJob, show
@@ -64,7 +64,8 @@ __all__ = [
   "tokenizer_train",
   "train",
 ]
-_PACKAGES = ("bench", "compare", "doctor", "hosted", "probe", "study")
+_PACKAGES = ("compare", "hosted", "probe", "study")
+_DIAGNOSTICS = ("bench", "doctor", "memory")
 
 
 def __getattr__(name: str) -> typing.Any:
@@ -72,6 +73,8 @@ def __getattr__(name: str) -> typing.Any:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
   command = re.sub("(?<=.)(?=[A-Z])", "_", name.removesuffix("Job")).lower()
   module = f"{command}.command" if command in _PACKAGES else command
+  if command in _DIAGNOSTICS:
+    module = f"diagnostics.{command}"
   return getattr(importlib.import_module(f"mvot_jax.experiments.{module}"), name)
 
 

@@ -8,10 +8,9 @@ import optax
 import pytest
 
 from mvot_jax.experiments import presets
+from mvot_jax.experiments.diagnostics.workloads import Workload
 from mvot_jax.model import sharding
-from mvot_jax.model.config import TransformerConfig
 from mvot_jax.sequences.rows import TreeShape
-from mvot_jax.training import footprint
 
 
 def step(model, batch):
@@ -28,11 +27,11 @@ def step(model, batch):
 def test_it_compiles_sharded_with_no_weights_as_constants():
   recipe = dataclasses.replace(presets.for_chameleon("anole-7b"), train_head=False)
   mesh = sharding.make_mesh("fsdp=2,tensor=2")
-  network = footprint.network_shapes(TransformerConfig(), 8192, recipe)
+  workload = Workload(row=TreeShape(trunk=1200, branches=2, stem=1040, words=16, picture=1040))
+  network = workload.abstract_network(recipe)
   network = jax.eval_shape(lambda x: x.for_training(remat=True), network).on(mesh)
-  model = footprint.without_tokenizers(network, num_codes=8192)
-  shape = TreeShape(trunk=1200, branches=2, stem=1040, words=16, picture=1040)
-  traced = jax.jit(step).trace(model, footprint.batch_shapes(shape, 2, mesh))
+  model = workload.model_without_tokenizers(network)
+  traced = jax.jit(step).trace(model, workload.abstract_batch(2, mesh))
   lowered, weights = traced.lower(), sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(model))
   constants = sum(np.asarray(x).nbytes for x in traced.jaxpr.consts)
   use = lowered.compile().memory_analysis()

@@ -10,19 +10,18 @@ import jax
 import pytest
 
 from mvot_jax.experiments import presets
-from mvot_jax.experiments.doctor.command import workload_of_7b
+from mvot_jax.experiments.diagnostics.memory import trace_decoding_loop
+from mvot_jax.experiments.diagnostics.workloads import Workload
 from mvot_jax.model import chips, memory, sharding
 from mvot_jax.model.memory import GIB
 from mvot_jax.sampling import cache, passes, sharded
-from mvot_jax.sampling import footprint as decoding
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.tokenizers.grammar import make_grammar
-from mvot_jax.training import footprint
 
 pytest.importorskip("jax_plugins.xla_cuda12", reason="needs the extra `compile`")
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimized")]
-LARGE = workload_of_7b(presets.for_chameleon("anole-7b"))
-TWO_LAYERS = dataclasses.replace(LARGE.sizes, num_hidden_layers=2)
+LARGE = Workload().with_longest_row(presets.for_chameleon("anole-7b"))
+TWO_LAYERS = dataclasses.replace(LARGE, sizes=dataclasses.replace(LARGE.sizes, num_hidden_layers=2))
 VIEWS = {
   "parameter",
   "get-tuple-element",
@@ -59,7 +58,7 @@ def written(program):
 def decoding_loop(monkeypatch, topology, preset, rows, is_grpo=False):
   monkeypatch.setattr(passes, "ladder", lambda *_: (1, 256))  # Each width compiles all layers.
   devices = chips.named(topology)
-  network = footprint.network_shapes(TWO_LAYERS, LARGE.num_codes, presets.for_chameleon(preset))
+  network = TWO_LAYERS.abstract_network(presets.for_chameleon(preset))
   network = jax.eval_shape(lambda x: x.for_training(remat=is_grpo), network)
   model = sharded.for_sampling(network.on(sharding.make_mesh("fsdp=all", devices.devices)), rows)
   grammar, config = (
@@ -67,7 +66,7 @@ def decoding_loop(monkeypatch, topology, preset, rows, is_grpo=False):
     DecodeConfig(temperature=is_grpo * 1.0),
   )
   with jax.set_mesh(model.mesh):
-    program = devices.compile(decoding.traced(model, grammar, config, rows, 4096))
+    program = devices.compile(trace_decoding_loop(model, grammar, config, rows, 4096))
   return program, cache.cache_shapes(model, rows, 4096)
 
 

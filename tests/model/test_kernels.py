@@ -7,8 +7,8 @@ import pytest
 from jax import test_util
 
 from mvot_jax.experiments import presets
-from mvot_jax.experiments.doctor import attention as doctor_attention
-from mvot_jax.experiments.doctor.command import workload_of_7b
+from mvot_jax.experiments.diagnostics.doctor import attention_error
+from mvot_jax.experiments.diagnostics.workloads import Workload
 from mvot_jax.model import kernels, sharding, triton_attention
 from mvot_jax.model.attention import TreeAttention
 from mvot_jax.sequences.rows import TreeShape
@@ -62,11 +62,11 @@ def test_splash_interpreted_matches_obvious_attention_in_bfloat16():
 @pytest.mark.skipif(jax.default_backend() == "cpu", reason="needs a GPU or a TPU")
 def test_each_kernel_on_its_own_device():
   for name, kernel in kernels.offered(jax.devices()[0], "bfloat16").items():
-    assert doctor_attention.error(kernel, "bfloat16") < 3e-2, name
+    assert attention_error(kernel, "bfloat16") < 3e-2, name
 
 
 def test_triton_interpreted_is_as_close_to_the_formula_as_blocked_in_bfloat16():
-  errors = [doctor_attention.error(x, "bfloat16") for x in (TRITON, kernels.KERNELS["blocked"])]
+  errors = [attention_error(x, "bfloat16") for x in (TRITON, kernels.KERNELS["blocked"])]
   print("The relative errors of triton and of blocked:", errors)
   assert errors[0] <= errors[1] < 2e-2
 
@@ -113,7 +113,7 @@ def test_triton_never_touches_a_masked_tile():
 
 
 def test_triton_skips_most_tiles_of_the_7bs_longest_row():
-  shape = workload_of_7b(presets.for_chameleon("anole-7b")).row
+  shape = Workload().with_longest_row(presets.for_chameleon("anole-7b")).row
   length = shape.context + shape.branches * shape.leaves
   full = (np.full((1, shape.branches), n) for n in (shape.trunk, shape.stem, shape.leaves))
   mask = jax.jit(lambda *x: TreeAttention(shape, *x).range_mask(length))(*full)

@@ -8,7 +8,7 @@ import transformers
 from flax import nnx
 from scipy import special
 
-from mvot_jax.experiments.bench import synthetic
+from mvot_jax.experiments.diagnostics.workloads import Workload
 from mvot_jax.model import kv_cache, profiles, sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.lora import LoraConfig
@@ -37,7 +37,8 @@ ADAPTER = LoraConfig(rank=2, alpha=2, dropout=0, targets=("q_proj", "up_proj"), 
 
 @pytest.fixture(scope="module")
 def transformer():
-  return synthetic.transformer(CONFIG, "float32", sharding.make_mesh(), ADAPTER)
+  workload = Workload(sizes=CONFIG, matches_peer=True)
+  return workload.random_transformer("float32", sharding.make_mesh(), ADAPTER)
 
 
 def continue_slowly(forward, context, places, guidance):

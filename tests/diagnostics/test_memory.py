@@ -12,19 +12,18 @@ from jax._src import xla_bridge
 
 from mvot_jax import commands
 from mvot_jax.experiments import presets
-from mvot_jax.experiments.doctor.command import workload_of_7b
+from mvot_jax.experiments.diagnostics.memory import trace_decoding_loop
+from mvot_jax.experiments.diagnostics.workloads import Workload
 from mvot_jax.model import chips, profiles, sharding
-from mvot_jax.sampling import footprint as decoding
 from mvot_jax.sampling import sharded
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.tokenizers.grammar import make_grammar
-from mvot_jax.training import footprint
 from mvot_jax.training.grpo import GRPOConfig
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs simulated devices")
 RECIPE, MIB = presets.for_chameleon("anole-7b"), 2**20
-LARGE = workload_of_7b(RECIPE)
-ONE_LAYER = dataclasses.replace(LARGE.sizes, num_hidden_layers=1)
+LARGE = Workload().with_longest_row(RECIPE)
+ONE_LAYER = dataclasses.replace(LARGE, sizes=dataclasses.replace(LARGE.sizes, num_hidden_layers=1))
 
 
 @pytest.fixture
@@ -41,10 +40,8 @@ def test_the_7b_step_lowers_for_a_tpu_and_asks_its_kernel_for_no_float32(
   tpu_forms, preset, spec, grpo
 ):
   mesh, recipe = sharding.make_mesh(spec), presets.for_chameleon(preset)
-  stepper = footprint.stepper_for(ONE_LAYER, LARGE.num_codes, recipe, mesh, grpo)
-  traced = stepper.traced_gradients(
-    footprint.batch_shapes(LARGE.row, mesh.size, mesh, ("advantage",))
-  )
+  stepper = ONE_LAYER.abstract_stepper(recipe, mesh, grpo)
+  traced = stepper.traced_gradients(LARGE.abstract_batch(mesh.size, mesh, ("advantage",)))
   with jax.set_mesh(mesh):
     text = traced.lower(lowering_platforms=("tpu",)).as_text()
   assert "tpu_custom_call" in text and ("4096x11008xi8>" in text) == bool(recipe.quantize)
@@ -58,9 +55,11 @@ def test_a_float32_models_log_probs_keep_their_precision(lake_model, lakes):
 
 
 def test_7b_decoding_lowers_for_a_tpu_and_writes_one_slice_a_row_in_place(tpu_forms):
-  network = footprint.network_shapes(ONE_LAYER, LARGE.num_codes, RECIPE)
+  network = ONE_LAYER.abstract_network(RECIPE)
   model = sharded.place(network.transformer(), sharding.make_mesh("tensor=4"))
-  traced = decoding.traced(model, make_grammar(LARGE.vocabulary, 1024, 24), DecodeConfig(), 8, 4096)
+  traced = trace_decoding_loop(
+    model, make_grammar(LARGE.vocabulary, 1024, 24), DecodeConfig(), 8, 4096
+  )
   text = traced.lower(lowering_platforms=("tpu",)).as_text()
   assert text.count("tf.aliasing_output") == 2
   indices = re.findall(r"\}\) : \(tensor<8x8x4352x128xbf16>, tensor<(\w+)>", text)
@@ -129,3 +128,19 @@ def test_it_reports_the_micro_batch_and_the_cache_that_fit(
   commands.memory(dataclasses.replace(job, decode=False))
   assert json.loads((tmp_path / "memory.json").read_text())["fits"]
   assert [path.name for path in tmp_path.glob("*.hlo")] == ["training.hlo"]
+
+
+def test_grpo_compiles_each_program_once(chameleon, monkeypatch):
+  compiled = []
+
+  class Counting(StandIn):
+    def compile(self, traced):
+      compiled.append(traced.fun_name)
+      return super().compile(traced)
+
+  monkeypatch.setattr(chips, "named", lambda _: Counting(jax.devices()[:1], 400 * MIB))
+  small = {"lora_targets": "o_proj", "branches": 1, "attention": "dense", "micro_batch": 1}
+  job = commands.MemoryJob(topology="v6e-1", model=chameleon / "hub", objective="grpo", **small)
+  assert commands.memory(job).decoding.training_state > 0
+  # They are the VQGAN's encoder and decoder, the gradient, the update and the decoding loop.
+  assert len(compiled) == len(set(compiled)) == 5

@@ -8,22 +8,12 @@ import os
 import numpy as np
 import pytest
 
-from mvot_jax.experiments import presets
-from mvot_jax.experiments.bench import (
-  batches,
-  command,
-  comparison,
-  frames,
-  launches,
-  machine,
-  peer,
-  scaling,
-  training,
-)
-from mvot_jax.experiments.bench.comparison import Comparison, Rules
-from mvot_jax.experiments.bench.sizes import PRESETS
+from mvot_jax.experiments.diagnostics import comparison, contenders, peer, workloads
+from mvot_jax.experiments.diagnostics.bench import BenchJob, Benchmark
+from mvot_jax.experiments.diagnostics.comparison import Comparison
+from mvot_jax.sampling.sampler import Reply
 
-TINY = PRESETS["tiny"]
+TINY = contenders.PRESETS["tiny"]
 OTHER_CHECKOUT = """
 import os, pathlib, sys
 
@@ -57,8 +47,14 @@ def one_process(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def brief_limits(monkeypatch):
-  monkeypatch.setattr(machine, "_STREAMED_BYTES", 2**20)
-  monkeypatch.setattr(machine, "_TRIES", 1)
+  monkeypatch.setattr(workloads, "_STREAMED_BYTES", 2**20)
+  monkeypatch.setattr(workloads, "_MATMUL_TRIES", 1)
+
+
+@pytest.fixture
+def tiny(monkeypatch):
+  monkeypatch.setitem(contenders.PRESETS, "tiny", dataclasses.replace(TINY, problems=2))
+  return BenchJob(preset="tiny", out="unused")
 
 
 def test_drafts_plain_decoding_and_the_peer_write_the_same_traces(mvot, one_process, tmp_path):
@@ -69,42 +65,44 @@ def test_drafts_plain_decoding_and_the_peer_write_the_same_traces(mvot, one_proc
   assert f"{found['fewer_passes']:.1f}x fewer passes" in printed
 
 
-def test_a_batch_is_held_against_every_tenth_problem_solved_alone(one_process):
-  found = batches.measure(2, Rules(1, print))
-  assert found["problems"] == {"batched": 2, "one_by_one": 1}
+def test_a_batch_is_held_against_every_tenth_problem_solved_alone(one_process, tiny):
+  found = Benchmark(tiny, 1, {}).measure_batches()["batches"]
+  assert found["problems"] == {"batched": 20, "one_by_one": 2}
 
 
-def test_scaling_times_a_dataset_and_ten_times_as_much(one_process, monkeypatch):
+def test_scaling_times_a_dataset_and_ten_times_as_much(one_process, tiny, monkeypatch):
   counts = []
-  monkeypatch.setattr(scaling, "results_of", lambda _, problems, __: counts.append(len(problems)))
-  scaling.measure(2, Rules(2, print))
+  monkeypatch.setattr(
+    contenders, "results_of", lambda _, problems, __: counts.append(len(problems))
+  )
+  Benchmark(tiny, 2, {}).measure_scaling()
   assert counts[2:] == [2, 20, 2, 20]  # The first two calls warm up.
 
 
 def test_packed_rows_have_the_loss_of_the_peers_rows_padded_or_not():
-  ours = training.Training(TINY, presets.for_chameleon("anole-7b"))
-  peer_example, loss = ours.peer_example(), ours.check()
-  unpadded, padded = (peer.Training(TINY, peer_example, is_padded) for is_padded in (False, True))
-  before = unpadded.check()
+  ours = contenders.LoraTraining(TINY)
+  peer_example, loss = ours.peer_example(), ours.warm_up()
+  unpadded, padded = (peer.PeerTraining(peer_example, is_padded) for is_padded in (False, True))
+  before = unpadded.warm_up()
   assert len(before) == 2 * TINY.actions + 1
   assert sum(before) == pytest.approx(loss, abs=1e-4)
-  np.testing.assert_allclose(padded.check(), before[:3], atol=1e-5)
+  np.testing.assert_allclose(padded.warm_up(), before[:3], atol=1e-5)
   unpadded.run()
   ours.run()
-  assert sum(unpadded.check()) < sum(before) and ours.check() < loss
+  assert sum(unpadded.warm_up()) < sum(before) and ours.warm_up() < loss
 
 
 @pytest.mark.slow
 def test_the_command_times_traces_beside_the_peer(mvot, mvot_error, tmp_path, monkeypatch):
-  enter = Comparison.enter
+  add = Comparison.add
 
   def with_the_machine_measured_here(self, name, kind, *arguments):
     """A process of its own would multiply a GiB, eight times over."""
-    if kind == "machine:Machine":
-      return machine.Machine(*arguments).check()
-    return enter(self, name, kind, *arguments)
+    if kind == "contenders:MachineLimits":
+      return contenders.MachineLimits(*arguments).run()
+    return add(self, name, kind, *arguments)
 
-  monkeypatch.setattr(Comparison, "enter", with_the_machine_measured_here)
+  monkeypatch.setattr(Comparison, "add", with_the_machine_measured_here)
   flags = {"model": "frozenlake-small", "preset": "tiny", "repeats": 2, "out": tmp_path}
   assert "x the peer" in mvot("bench", **flags)
   results = json.loads((tmp_path / "bench.json").read_text())
@@ -123,25 +121,25 @@ def test_the_baseline_runs_its_own_code_with_no_compiled_programs(tmp_path):
   for folder in package, package.parent:
     (folder / "__init__.py").touch()
   (package / "cli.py").write_text(OTHER_CHECKOUT)
-  run = launches.Run({**os.environ, "PYTHONPATH": str(tmp_path)}, ["--steps=2"])
+  run = comparison.RunCommand({**os.environ, "PYTHONPATH": str(tmp_path)}, ["--steps=2"])
   for _ in range(2):
     run.run()
-  assert run.accuracy() == [0.25, 0.25] and len(run.cpu_seconds()) == 2
+  assert run.accuracy == [0.25, 0.25] and len(run.cpu_seconds) == 2
   with pytest.raises(OSError, match="mvot run ended with status 1: no such flag"):
-    run.check()
+    run.warm_up()
 
 
-def test_contenders_that_disagree_are_not_timed(monkeypatch):
+def test_contenders_that_disagree_are_not_timed(tiny, monkeypatch):
   replies = iter([[3, 7], [3, 8]])
-  monkeypatch.setattr(Comparison, "enter", lambda *_: frames.Reply(next(replies), False, 1))
+  monkeypatch.setattr(Comparison, "add", lambda *_: Reply(next(replies), False, 1))
   with pytest.raises(FloatingPointError, match="other tokens from draft_2_percent_wrong"):
-    frames.measure(TINY, Rules(1, print), bandwidth=1)
+    Benchmark(tiny, 1, {}).measure_frames()
 
 
 def test_a_synthetic_draft_is_wrong_in_the_stated_share_of_codes():
-  sizes = dataclasses.replace(TINY, frame_side=32)
-  true = [3, *np.random.default_rng(0).integers(5, 5 + sizes.num_codes, 1024).tolist()]
-  drafts = [frames.Frame(sizes, true, share)._request.draft for share in (0.02, 1.0)]
+  preset = dataclasses.replace(TINY, decoded=dataclasses.replace(TINY.decoded, frame_side=32))
+  true = [3, *np.random.default_rng(0).integers(5, 5 + TINY.decoded.num_codes, 1024).tolist()]
+  drafts = [contenders.FrameDecoding(preset, true, x)._trial.request.draft for x in (0.02, 1.0)]
   assert [np.count_nonzero(np.subtract(draft, true)) for draft in drafts] == [21, 1024]
 
 
@@ -166,10 +164,10 @@ def test_bad_flags(mvot_error, tmp_path, flags, cause):
 def test_a_baseline_may_join_a_folder_but_not_replace_another(
   mvot, mvot_error, tmp_path, monkeypatch
 ):
-  monkeypatch.setattr(Comparison, "enter", lambda *_: {})
-  monkeypatch.setattr(command, "summary", lambda _: [])
-  monkeypatch.setattr(command.scaling, "measure", lambda *_: {})
-  monkeypatch.setattr(launches, "measure_run", lambda x, *_: {"baseline": x, "cpu_time_ratio": 1})
+  monkeypatch.setattr(Comparison, "add", lambda *_: {})
+  timing = {"median_seconds": 1, "spread": 0, "compile_seconds": 0, "peak_bytes": 1}
+  monkeypatch.setattr(Comparison, "time", lambda _: {"ours": timing, "baseline": timing})
+  monkeypatch.setattr(Comparison, "get", lambda *_: [1.0])
   for name in "ab":
     (tmp_path / name / "mvot_jax").mkdir(parents=True)
     (tmp_path / name / "mvot_jax/__init__.py").touch()

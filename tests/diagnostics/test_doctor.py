@@ -1,5 +1,4 @@
 import dataclasses
-import functools
 import json
 import os
 import subprocess
@@ -11,9 +10,8 @@ import numpy as np
 import pytest
 
 from mvot_jax.experiments import presets
-from mvot_jax.experiments.doctor import command as doctor
-from mvot_jax.experiments.doctor import stages
-from mvot_jax.experiments.doctor.workload import SMALL
+from mvot_jax.experiments.diagnostics import doctor
+from mvot_jax.experiments.diagnostics.doctor import SMALL, Checkup
 from mvot_jax.model import kernels, memory, profiles
 from mvot_jax.sampling.sampler import Reply
 
@@ -33,17 +31,15 @@ def refuse(event, _):
 
 sys.addaudithook(refuse)
 from mvot_jax import commands
-from mvot_jax.experiments.bench import machine
-from mvot_jax.experiments.doctor.workload import SMALL
 from mvot_jax.experiments import presets
-from mvot_jax.experiments.doctor import command as doctor
+from mvot_jax.experiments.diagnostics import doctor, workloads
 import dataclasses
 
 recipe = dataclasses.replace(
   presets.for_chameleon("anole-7b-16gb"), lora_targets="k_proj,o_proj", lora_dropout=0.0
 )
-presets.for_chameleon, doctor.large_workload = lambda _: recipe, lambda _: SMALL
-machine._STREAMED_BYTES, machine._TRIES = 2**20, 1
+presets.for_chameleon, doctor.large_workload = lambda _: recipe, lambda _: doctor.SMALL
+workloads._STREAMED_BYTES, workloads._MATMUL_TRIES = 2**20, 1
 assert commands.doctor(commands.DoctorJob(out="out", attention="blocked"))["passed"]
 """
 
@@ -76,6 +72,13 @@ def test_it_passes_with_no_network_and_no_optional_library(tmp_path):
   )
 
 
+def run_stage(name, workload, recipe=RECIPE):
+  record = {"checks": [], "limits": {"matmul_flops_a_second": 1, "memory_bytes_a_second": 1}}
+  checkup = Checkup(recipe, record)
+  checkup.run_stage(name, checkup.stages(workload)[name])
+  return record
+
+
 def sees_one_key_more(q, k, v, mask):
   return kernels.dense(q, k, v, mask | jnp.roll(mask, 1, axis=-1))
 
@@ -105,16 +108,15 @@ def test_a_wrong_kernel_fails(mvot_error, monkeypatch, tmp_path, wrong):
 def test_it_times_every_kernel_that_the_device_offers_and_names_a_faster_one(monkeypatch, capsys):
   times = {kernels.KERNELS[x]: s for x, s in (("blocked", 0.3), ("cudnn", 0.01), ("triton", 0.02))}
   monkeypatch.setattr(profiles, "CPU", profiles.GPU)
-  monkeypatch.setattr(stages.attention, "seconds", lambda kernel, *_: times[kernel])
-  stage = functools.partial(stages.time_attention, SMALL, RECIPE)
-  doctor._run("attention_seconds", stage, record := {"checks": []})
+  monkeypatch.setattr(doctor, "_attention_seconds", lambda kernel, *_: times[kernel])
+  record = run_stage("attention_seconds", SMALL)
   assert record["attention_seconds"] == {"blocked": 0.3, "cudnn": 0.01, "triton": 0.02}
   assert "triton 20.0 ms. Train with --attention=cudnn." in capsys.readouterr().out
 
 
 def test_a_stage_that_raises_fails_and_is_recorded(mvot_error, monkeypatch, tmp_path):
-  monkeypatch.setattr(stages, "check_attention", lambda _: iter(()))
-  monkeypatch.setattr(stages, "Training", lambda *_: is_missing(*[None] * 4))
+  monkeypatch.setattr(Checkup, "check_attention", lambda _: {})
+  monkeypatch.setattr(doctor, "TrainingTrial", lambda *_: is_missing(*[None] * 4))
   assert "failed: small training" in mvot_error("doctor", out=tmp_path)
   assert "cuDNN is not detected" in (tmp_path / "doctor.json").read_text()
 
@@ -125,7 +127,7 @@ def test_a_wrong_token_or_a_wrong_probability_is_a_decoding_error():
 
   def error(tokens, probability):
     reply = Reply([first + token for token in tokens], False, 2, np.log(probability))
-    return stages._decoding_error(reply, logits)
+    return doctor._decoding_error(reply, logits)
 
   found = [error([0, 0], 9 / 16), error([0, 1], 3 / 16), error([0, 0], 1 / 16)]
   assert found == pytest.approx([0, np.log(3), np.log(3)])
@@ -133,36 +135,37 @@ def test_a_wrong_token_or_a_wrong_probability_is_a_decoding_error():
 
 def test_a_decoding_trial_counts_the_bytes_that_it_reads():
   recipe = dataclasses.replace(RECIPE, dtype="float32")
-  (check,) = stages.try_large_decoding(SMALL, recipe, figures := {})
-  assert check.passed and figures["fits"]
-  assert (figures["tokens"], figures["bytes_read"]) == (24, 24 * 4 * NUMBERS_READ)
+  record = run_stage("large_decoding", SMALL, recipe)
+  (check,), metrics = record["checks"], record["large_decoding"]
+  assert check["passed"] and metrics["fits"]
+  assert (metrics["tokens"], metrics["bytes_read"]) == (24, 24 * 4 * NUMBERS_READ)
 
 
 def test_a_chip_too_small_for_the_7b_is_told_so_before_any_weight_is_made(monkeypatch, capsys):
   monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
   monkeypatch.setattr(memory, "free_bytes", lambda _: 11 * 2**30)
   large = doctor.large_workload(RECIPE)
-  assert large.batch(1, 4).tokens.shape == (1, 10259)
-  record = {"checks": [], "limits": {}}
-  doctor._run("large_decoding", doctor._stages(RECIPE, True)["large_decoding"], record)
+  assert large.random_batch(1, large.row).tokens.shape == (1, 10259)
+  record = run_stage("large_decoding", large)
   assert "7B decoding: does not fit. It needs 13.1 GiB on each device" in capsys.readouterr().out
   assert not record["checks"] and not record["large_decoding"]["fits"]
 
 
 def test_a_row_that_runs_out_of_memory_is_tried_with_one_branch(monkeypatch):
-  class Training:
+  class Trial:
     def __init__(self, *_):
-      pass
+      self.losses = iter([2.0, 2.0, 2.0, 2.1])
 
-    def measure(self, batch):
+    def step(self, batch):
       if batch.shape.branches > 1:
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-      return {"losses": [2.0, 2.1], "branches": 1}
+      return next(self.losses)
 
-  monkeypatch.setattr(stages, "Training", Training)
-  (check,) = stages.try_large_training(SMALL, RECIPE, figures := {})
-  assert figures["fits"] and figures["branches"] == 1
-  assert not check.passed  # Its loss rose.
+  monkeypatch.setattr(doctor, "TrainingTrial", Trial)
+  record = run_stage("large_training", SMALL)
+  (check,), metrics = record["checks"], record["large_training"]
+  assert metrics["fits"] and metrics["branches"] == 1
+  assert not check["passed"]  # Its loss rose.
 
 
 def test_it_keeps_a_file_that_is_not_its_own_and_names_a_kernel_that_is_not_here(

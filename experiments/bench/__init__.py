@@ -1,1 +1,0 @@
-"""Measuring speed, beside PyTorch's transformers and PEFT."""

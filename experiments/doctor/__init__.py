@@ -1,1 +1,0 @@
-"""What `mvot doctor` runs: checks of this machine's arithmetic, and a trial of its speed."""
