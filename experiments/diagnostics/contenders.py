@@ -275,7 +275,7 @@ class TraceDecoding(_JaxContender):
       problems = mvot_jax.read_problems(data, frames=model.frames or None, task=model.task)
       self._problems = (spread(problems, count) * count)[:count]
     else:
-      sizes = model.processor.images.sizes
+      sizes: Any = model.processor.images.sizes
       self._problems = mvot_jax.draw_problems(model.task, count, split="test", sizes=sizes)
 
   def warm_up(self) -> list[Any]:
