@@ -1,6 +1,31 @@
-"""Sizes of the transformer, under the names of Hugging Face's `ChameleonConfig`."""
+"""The transformer's sizes, under the names of Hugging Face's `ChameleonConfig`, and its positions.
+
+A config says which position each token has, how that rotates its query and its key, and which keys
+are in its window.
+"""
+
+from __future__ import annotations
 
 import dataclasses
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from etils import epy
+
+with epy.lazy_imports():  # The benchmark's PyTorch process reads sizes, and must not load JAX.
+  import jax
+  import jax.numpy as jnp
+
+if TYPE_CHECKING:
+  from jaxtyping import Array, Bool, Float, Int
+
+SPATIAL_PAIRS = 3  # Of a head's channels: the row, the column, and a constant that only cells have.
+# Turns of a step. Together they tell any two steps of a list apart, and neighbours best.
+STEP_ANGLES = 2 * np.pi / np.array([5, 40], np.float32)
+LEAST_COUPLED_HEAD_DIM = 2 * (SPATIAL_PAIRS + len(STEP_ANGLES) + 2)
+_NOWHERE = -1
+_USUAL_KEYS = 64
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,3 +55,180 @@ class TransformerConfig:
   @property
   def head_dim(self) -> int:
     return self.hidden_size // self.num_attention_heads
+
+  @property
+  def has_window(self) -> bool:
+    """True if cells have 2D positions and see only their neighbours."""
+    return False
+
+  @property
+  def has_coupled_steps(self) -> bool:
+    """True if an action of the list and its step of the trace share a position."""
+    return False
+
+  def positions(self, tokens: Int[Array, "*B T"]) -> Array:
+    """Returns the position of each token of causal sequences."""
+    return jnp.broadcast_to(jnp.arange(tokens.shape[-1]), tokens.shape)
+
+  def window_mask(self, queries: Array, keys: Array) -> Bool[Array, "*B T S"] | None:
+    """Returns the keys in each query's window, given their positions, or None with no window.
+
+    The causal mask comes on top of it.
+    """
+    return None
+
+  def positions_and_window(
+    self, tokens: Int[Array, "B S"], indices: Int[Array, "B T"]
+  ) -> tuple[Array, Bool[Array, "B T S"] | None]:
+    """Returns the positions of the tokens at `indices`, and their window over all the tokens."""
+    return indices, None
+
+  def rope_frequencies(self) -> Float[Array, " C/2"]:
+    """Returns the angle by which each pair of a head's channels turns from token to token."""
+    return self.rope_theta ** (-jnp.arange(0, self.head_dim, 2) / self.head_dim)
+
+  def rotation(self, positions: Array) -> tuple[Float[Array, "B T 1 C/2"], ...]:
+    """Returns RoPE's cosines and sines for the queries, and then those for the keys."""
+    angles = positions[:, :, None, None] * self.rope_frequencies()
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    return cos, sin, cos, sin
+
+
+class Fields(NamedTuple):
+  """The last axis of a `GridConfig`'s positions."""
+
+  index: Array  # type: ignore[assignment]
+  time: Array  # Counts the tokens that are no codes, so a whole frame has one time.
+  row: Array
+  column: Array
+  next_row: Array
+  next_column: Array
+  step: Array  # Counts actions: in the list, and then anew from the first frame on.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GridConfig(TransformerConfig):
+  """A transformer with relative 2D positions and a window, which runs on grids of any size.
+
+  A cell's key is rotated by its row and column, and a query that draws by those of the cell that it
+  predicts. That query sees the text, and the cells near its own in earlier frames. Any other query
+  sees everything, but not where cells lie. Nothing in either depends on the size of the grid.
+
+  Each row of a frame must end in the first code. A token's position is a vector of `Fields`.
+
+  Attributes:
+    window: How many cells away a query that draws may look.
+  """
+
+  window: int
+  first_code: int
+  num_codes: int
+  begin_image: int
+
+  def __post_init__(self) -> None:
+    super().__post_init__()
+    if self.head_dim <= 2 * SPATIAL_PAIRS:
+      raise ValueError(f"a window needs heads of 8 channels or more; these have {self.head_dim}")
+
+  @property
+  def has_window(self) -> bool:
+    return True
+
+  @property
+  def cell_angle(self) -> float:
+    """Between neighbours. The window makes one whole turn."""
+    return 2 * math.pi / (2 * self.window + 1)
+
+  def time_frequencies(self) -> Float[np.ndarray, " N"]:
+    count = self.head_dim // 2 - SPATIAL_PAIRS
+    return self.rope_theta ** (-np.arange(count, dtype=np.float32) / count)
+
+  def step_frequencies(self) -> Float[np.ndarray, " N"]:
+    return np.zeros_like(self.time_frequencies())
+
+  def opens_step(self, tokens: Int[Array, "*B T"]) -> Bool[Array, "*B T"]:
+    return jnp.zeros(tokens.shape, bool)
+
+  def positions(self, tokens: Int[Array, "*B T"]) -> Array:
+    index = jnp.broadcast_to(jnp.arange(tokens.shape[-1]), tokens.shape)
+    is_code = (tokens >= self.first_code) & (tokens < self.first_code + self.num_codes)
+    begins, ends_row = tokens == self.begin_image, tokens == self.first_code
+
+    def latest(where: Array, values: Array) -> Array:
+      return jax.lax.cummax(jnp.where(where, values, 0), axis=tokens.ndim - 1)
+
+    rows = jnp.cumsum(ends_row, axis=-1)
+    following = rows - latest(begins, rows), index - latest(begins | ends_row, index)
+    own = (jnp.where(is_code, jnp.roll(x, 1, axis=-1), _NOWHERE) for x in following)
+    predicted = (jnp.where(is_code | begins, x, _NOWHERE) for x in following)
+    steps = jnp.cumsum(self.opens_step(tokens), axis=-1)
+    steps -= latest(begins & (jnp.cumsum(begins, axis=-1) == 1), steps)
+    return jnp.stack([index, jnp.cumsum(~is_code, axis=-1), *own, *predicted, steps], axis=-1)
+
+  def window_mask(self, queries: Array, keys: Array) -> Bool[Array, "*B T S"]:
+    q, k = _fields(queries[..., :, None, :]), _fields(keys[..., None, :, :])
+    distance = jnp.maximum(abs(q.next_row - k.row), abs(q.next_column - k.column))
+    is_near = (distance <= self.window) & (k.time < q.time)
+    return (q.next_row == _NOWHERE) | (k.row == _NOWHERE) | is_near
+
+  def rotation(self, positions: Array) -> tuple[Float[Array, "B T 1 C/2"], ...]:
+    found = _fields(positions[:, :, None, None])
+    in_time = found.time * self.time_frequencies() + found.step * self.step_frequencies()
+
+    def turned(row: Array, column: Array, scale: Array | float) -> tuple[Array, Array]:
+      in_space = jnp.concatenate([row, column, 0 * row], axis=-1) * self.cell_angle
+      angles = jnp.concatenate([in_space, in_time], axis=-1)
+      lengths = scale * ((row != _NOWHERE) | (np.arange(self.head_dim // 2) >= SPATIAL_PAIRS))
+      return lengths * jnp.cos(angles), lengths * jnp.sin(angles)
+
+    # Scalable softmax (Nakanishi, 2025): or one cell would be lost among a thousand.
+    sharpness = jnp.maximum(1, jnp.log(found.index + 1) / math.log(_USUAL_KEYS))
+    scale = jnp.where(found.next_row == _NOWHERE, sharpness, 1)
+    return *turned(found.next_row, found.next_column, scale), *turned(found.row, found.column, 1)
+
+  def positions_and_window(
+    self, tokens: Int[Array, "B S"], indices: Int[Array, "B T"]
+  ) -> tuple[Array, Bool[Array, "B T S"]]:
+    keys = self.positions(tokens)
+    queries = jnp.take_along_axis(keys, indices[..., None], axis=1, mode="clip")
+    return queries, self.window_mask(queries, keys)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CoupledConfig(GridConfig):
+  """A grid transformer with position coupling (Cho et al., 2024), for lists of any length.
+
+  The nth action of the list and the nth step of the trace have the same position, so the next
+  action always lies one step ahead. Among the pairs of channels after the spatial ones, two turn
+  with the step, one with each token, and the rest not at all.
+
+  Attributes:
+    step_tokens: The actions, and the token that ends the list.
+  """
+
+  step_tokens: tuple[int, ...]
+
+  def __post_init__(self) -> None:
+    super().__post_init__()
+    object.__setattr__(self, "step_tokens", tuple(self.step_tokens))  # JSON has only lists.
+    if self.head_dim < LEAST_COUPLED_HEAD_DIM:
+      raise ValueError(
+        f"coupled_steps needs heads of {LEAST_COUPLED_HEAD_DIM} channels or more: {self.head_dim}"
+      )
+
+  @property
+  def has_coupled_steps(self) -> bool:
+    return True
+
+  def time_frequencies(self) -> Float[np.ndarray, " N"]:
+    return np.eye(self.head_dim // 2 - SPATIAL_PAIRS, dtype=np.float32)[len(STEP_ANGLES)]
+
+  def step_frequencies(self) -> Float[np.ndarray, " N"]:
+    return np.pad(STEP_ANGLES, (0, self.head_dim // 2 - SPATIAL_PAIRS - len(STEP_ANGLES)))
+
+  def opens_step(self, tokens: Int[Array, "*B T"]) -> Bool[Array, "*B T"]:
+    return jnp.isin(tokens, np.array(self.step_tokens))
+
+
+def _fields(at: Array) -> Fields:
+  return Fields(*jnp.moveaxis(at, -1, 0))

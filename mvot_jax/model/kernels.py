@@ -10,13 +10,17 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
-from mvot_jax.model import profiles, sharding, tiled, triton_attention
+from mvot_jax.model import flash_attention, hardware, sharding, triton_attention
+from mvot_jax.model.ops import MASKED, Heads
 
 ByHead = Float[Array, "B H T C"]
 Mask = Bool[Array | np.ndarray, "#B T S"]  # Every query must see at least one key.
 # Both kinds have as many key heads as query heads.
 WithMask = Callable[[ByHead, ByHead, ByHead, Mask], ByHead]
-WithRanges = Callable[[tiled.Tiling, tiled.Tiling, Array, Array, Array, tiled.RangeMask], Array]
+WithRanges = Callable[
+  [flash_attention.Tiling, flash_attention.Tiling, Array, Array, Array, flash_attention.RangeMask],
+  Array,
+]
 
 _DENSE_SCORES = 2**18  # A head with no more scores than this is faster in one piece.
 _SPLASH_BLOCK = 256
@@ -26,7 +30,7 @@ _CUDNN_HEAD_SIZES = range(8, 129, 8)
 def dense(q: ByHead, k: ByHead, v: ByHead, mask: Mask) -> ByHead:
   """`jax.nn.dot_product_attention`, written out: this form trains much faster on a CPU."""
   # Or XLA would work the mask out again for each head.
-  bias = jax.lax.optimization_barrier(jnp.where(mask, 0, -1e30))
+  bias = jax.lax.optimization_barrier(jnp.where(mask, 0, MASKED))
   return _biased(q * q.shape[-1] ** -0.5, k, v, bias[:, None])
 
 
@@ -62,34 +66,39 @@ def _biased_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tupl
 
 def blocked(q: ByHead, k: ByHead, v: ByHead, mask: Mask) -> ByHead:
   """One tile of scores at a time, on any device. Tiles that are wholly masked cost nothing."""
-  sees = tiled.AnyMask(jnp.broadcast_to(mask, (len(q), *mask.shape[1:])))
-  queries, keys = (tiled.Tiling.of([x.shape[2]]) for x in (q, k))
+  sees = flash_attention.AnyMask(jnp.broadcast_to(mask, (len(q), *mask.shape[1:])))
+  queries, keys = (flash_attention.Tiling.of([x.shape[2]]) for x in (q, k))
   return in_tiles(
     queries, keys, q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), sees
   ).swapaxes(1, 2)
 
 
 def in_tiles(
-  queries: tiled.Tiling, keys: tiled.Tiling, q: Array, k: Array, v: Array, mask: tiled.Mask
-) -> tiled.Queries:
-  """`tiled.attend`, on each device's rows and heads."""
-  return _on_rows_and_heads(functools.partial(tiled.attend, queries, keys), q, k, v, mask)
-
-
-def triton(
-  queries: tiled.Tiling,
-  keys: tiled.Tiling,
+  queries: flash_attention.Tiling,
+  keys: flash_attention.Tiling,
   q: Array,
   k: Array,
   v: Array,
-  mask: tiled.RangeMask,
+  mask: flash_attention.Mask,
+) -> flash_attention.Queries:
+  """`flash_attention.attend`, on each device's rows and heads."""
+  return _on_rows_and_heads(functools.partial(flash_attention.attend, queries, keys), q, k, v, mask)
+
+
+def triton(
+  queries: flash_attention.Tiling,
+  keys: flash_attention.Tiling,
+  q: Array,
+  k: Array,
+  v: Array,
+  mask: flash_attention.RangeMask,
   interpret: bool = False,
-) -> tiled.Queries:
+) -> flash_attention.Queries:
   """Our fused kernel for NVIDIA GPUs. Heads of a size that it does not take go to `in_tiles`."""
   if not triton_attention.takes(q):
     return in_tiles(queries, keys, q, k, v, mask)
 
-  def attend(q: Array, k: Array, v: Array, mask: tiled.RangeMask) -> Array:
+  def attend(q: Array, k: Array, v: Array, mask: flash_attention.RangeMask) -> Array:
     return triton_attention.attend(q, k, v, mask.starts, mask.stops, interpret)
 
   return _on_rows_and_heads(attend, q, k, v, mask)
@@ -142,9 +151,17 @@ class Kernel:
   with_ranges: WithRanges | None = None
   dense_scores: int = 0
 
-  def __call__(self, q: ByHead, k: ByHead, v: ByHead, mask: Mask) -> ByHead:
-    is_short = q.shape[2] * k.shape[2] <= self.dense_scores
-    return (dense if is_short else self.with_mask)(q, k, v, mask)
+  def __call__(self, q: Heads, k: Heads, v: Heads, mask: Mask) -> Heads:
+    """Returns attention under the mask. Several query heads may share a key/value head."""
+    k, v = (jnp.repeat(x.swapaxes(1, 2), q.shape[2] // x.shape[2], axis=1) for x in (k, v))
+    is_short = q.shape[1] * k.shape[2] <= self.dense_scores
+    attend = dense if is_short else self.with_mask
+    return attend(q.swapaxes(1, 2), k, v, mask).swapaxes(1, 2)
+
+  def causal(self, q: Heads, k: Heads, v: Heads, window: Mask | None = None) -> Heads:
+    """Returns causal attention. Where `q` is shorter than `k`, it holds the last tokens."""
+    mask = jnp.tri(q.shape[1], k.shape[1], k.shape[1] - q.shape[1], bool)[None]
+    return self(q, k, v, mask if window is None else mask & window)
 
   def for_long_rows(self) -> "Kernel":
     return dataclasses.replace(self, dense_scores=_DENSE_SCORES)
@@ -162,7 +179,7 @@ PORTABLE = KERNELS["blocked"].for_long_rows()
 
 def offered(device: jax.Device, dtype: DTypeLike) -> dict[str, Kernel]:
   """Returns the kernels that run on this device in this type. The last is the default."""
-  fused = profiles.for_device(device).fused_kernels
+  fused = hardware.device_profile(device).fused_kernels
   names = [name for name, dtypes in fused.items() if jnp.dtype(dtype).name in dtypes]
   return {name: KERNELS[name] for name in ("dense", "blocked", *names)}
 
@@ -177,8 +194,8 @@ def for_training(name: str, device: jax.Device, dtype: DTypeLike) -> Kernel:
 
 
 def _on_rows_and_heads(
-  attend: Callable[..., Array], q: Array, k: Array, v: Array, mask: tiled.Mask
-) -> tiled.Queries:
+  attend: Callable[..., Array], q: Array, k: Array, v: Array, mask: flash_attention.Mask
+) -> flash_attention.Queries:
   axes = [("batch", None, "heads")] * 3 + [("batch",)]
   return sharding.on_each_device(attend, (q, k, v, mask), axes)
 

@@ -10,8 +10,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from mvot_jax.model import profiles
-from mvot_jax.model.dropout import DropoutKey, dropped
+from mvot_jax.model import hardware
+from mvot_jax.model.ops import DropoutKey, dropped
 from mvot_jax.model.transformer import Transformer
 
 TARGETS = {
@@ -101,7 +101,7 @@ class LoraLinear(nnx.Module):
     if self.key is not None and self.dropout:
       kept = dropped(x, self.key[...], self.dropout)
     down, up, scale = (part[...].astype(x.dtype) for part in (self.lora_A, self.lora_B, self.scale))
-    y = self.base(x) + profiles.linear(scale * profiles.linear(kept, down), up)
+    y = self.base(x) + hardware.linear(scale * hardware.linear(kept, down), up)
     return y if self.gain is None else (y * self.gain[...]).astype(y.dtype)
 
 
@@ -114,7 +114,7 @@ class HeadRows(nnx.Module):
     self.rows = nnx.LoRAParam(rows, axes=base.kernel.axes[::-1])
 
   def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... V"]:
-    own = profiles.linear(x, self.rows[...].T.astype(x.dtype))
+    own = hardware.linear(x, self.rows[...].T.astype(x.dtype))
     return jax.lax.dynamic_update_slice_in_dim(self.base(x), own, self.first, axis=-1)
 
 

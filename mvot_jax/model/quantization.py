@@ -9,7 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from mvot_jax.model import profiles
+from mvot_jax.model import hardware
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,9 +63,9 @@ class QuantizedLinear(nnx.Module):
     self.shares = shares if scheme.group else nnx.data(None)
 
   def __call__(self, x: Float[Array, "... I"]) -> Float[Array, "... O"]:
-    dtype = profiles.current().operand_dtype(x.dtype)
+    dtype = hardware.current_profile().operand_dtype(x.dtype)
     kernel = _in_steps(self.kernel[...], self._shares(), dtype)
-    return (profiles.linear(x, kernel) * self.steps[...]).astype(x.dtype)
+    return (hardware.linear(x, kernel) * self.steps[...]).astype(x.dtype)
 
   def set_weights(self, weights: Float[Array, "I O"]) -> None:
     """Quantizes them on the devices that they are on."""

@@ -5,7 +5,9 @@ its logical `axes`; `sharding.py` alone maps them to devices.
 """
 
 import functools
+import math
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +16,14 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from mvot_jax.model import attention, blockwise, grid_positions, profiles, sharding
-from mvot_jax.model.attention import Attend, Heads
-from mvot_jax.model.blockwise import Chunked
+from mvot_jax.model import flash_attention, hardware, kernels, ops, sharding
 from mvot_jax.model.config import TransformerConfig
-from mvot_jax.model.grid_positions import Coordinates, GridConfig
+from mvot_jax.model.ops import Heads
 
 Hidden = Float[Array, "B T D"]
 Rotation = tuple[Float[Array, "B T 1 C/2"], ...]  # The queries' cosines and sines, then the keys'.
+# (layer, q, k, v) -> output. Where q is shorter than k, it holds the last tokens.
+Attend = Callable[[int, Heads, Heads, Heads], Heads]
 
 _QK_NORM_EPS = 1e-5  # Fixed in Chameleon, whatever `rms_norm_eps` says.
 
@@ -42,16 +44,19 @@ class Transformer(nnx.Module):
     self.lm_head = _linear(rngs, dtype, embed=config.hidden_size, vocab=config.vocab_size)
 
   def __call__(self, tokens: Int[Array, "B T"]) -> Float[Array, "B T V"]:
-    """Causal logits, with none masked."""
-    positions, sees = attention.in_sequence(tokens, self.config)
-    return self.logits(
-      self.hidden(tokens, positions, functools.partial(attention.causal, sees=sees))
-    )
+    """Returns the logits of causal sequences, with none masked."""
+    positions = self.config.positions(tokens)
+    window = self.config.window_mask(positions, positions)
+
+    def attend(layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
+      return kernels.PORTABLE.causal(q, k, v, window)
+
+    return self.logits(self.hidden(tokens, positions, attend))
 
   def hidden(
     self,
     tokens: Int[Array, "B T"],
-    positions: Int[Array, "B T"] | Coordinates,
+    positions: Array,
     attend: Attend,
     skip: int = 0,
     scan: bool = True,
@@ -64,9 +69,9 @@ class Transformer(nnx.Module):
     stands for the nth of a row's `vectors`.
     """
     x = sharding.constrain(self._embedded(tokens, vectors), "batch", None, None)
-    rotation = profiles.current().materialize(_rotation(positions, self.config))
+    rotation = hardware.current_profile().materialize(self.config.rotation(positions))
     is_scanned = scan and isinstance(self.layers, _Block)
-    chunked = blockwise.for_row(x.shape[1], is_scanned) if scan else Chunked()
+    chunked = _choose_chunking(x.shape[1], is_scanned) if scan else Chunked()
     if isinstance(self.layers, _Block) and scan:
       return _scanned(self.layers, x, rotation, attend, chunked)[:, skip:]
     for index in range(self.config.num_hidden_layers):
@@ -127,7 +132,7 @@ _stacked = jax.jit(jnp.stack)
 
 
 def _scanned(
-  layers: "_Block", x: Hidden, rotation: Rotation, attend: Attend, chunked: Chunked
+  layers: "_Block", x: Hidden, rotation: Rotation, attend: Attend, chunked: "Chunked"
 ) -> Hidden:
   graph, stacked = nnx.split(layers)
 
@@ -148,16 +153,16 @@ class _Block(nnx.Module):
     self.mlp = _Mlp(config, rngs, dtype)
 
   def __call__(
-    self, x: Hidden, rotation: Rotation, attend: Callable[..., Heads], skip: int, chunked: Chunked
+    self, x: Hidden, rotation: Rotation, attend: Callable[..., Heads], skip: int, chunked: "Chunked"
   ) -> Hidden:
-    @blockwise.keeping_only_attention
+    @_save_only_attention
     def mixed_from_chunks(x: Hidden) -> Heads:
-      q, k, v = blockwise.apply(_Block._heads, self, x, rotation)
+      q, k, v = _apply_in_chunks(_Block._heads, self, x, rotation)
       return attend(q[:, skip:], k, v)
 
     mixed = mixed_from_chunks(x) if chunked.heads else attend(*self._heads(x, rotation, skip))
     if chunked.output:
-      return blockwise.apply(_Block._output, self, x[:, skip:], mixed)
+      return _apply_in_chunks(_Block._output, self, x[:, skip:], mixed)
     return self._output(x[:, skip:], mixed)
 
   def _heads(self, x: Hidden, rotation: Rotation, skip: int = 0) -> tuple[Heads, Heads, Heads]:
@@ -203,7 +208,7 @@ class _HeadNorm(nnx.Module):
 
   def __call__(self, x: Heads) -> Heads:
     wide = x.astype(jnp.float32)
-    centred = wide - profiles.current().spread(_means(wide), wide)
+    centred = wide - hardware.current_profile().spread(_means(wide), wide)
     normed = _unit_rms(centred, _QK_NORM_EPS).astype(x.dtype)
     return normed * self.scale[...] + self.bias[...]
 
@@ -219,11 +224,11 @@ class _RMSNorm(nnx.Module):
 
 
 def _unit_rms(x: Array, epsilon: float) -> Array:
-  return x * profiles.current().spread(jax.lax.rsqrt(_means(x * x) + epsilon), x)
+  return x * hardware.current_profile().spread(jax.lax.rsqrt(_means(x * x) + epsilon), x)
 
 
 def _means(x: Array) -> Array:
-  return profiles.current().row_sums(x) / x.shape[-1]
+  return hardware.current_profile().row_sums(x) / x.shape[-1]
 
 
 class _Mlp(nnx.Module):
@@ -235,17 +240,6 @@ class _Mlp(nnx.Module):
 
   def __call__(self, x: Hidden) -> Hidden:
     return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
-
-
-def rope_frequencies(config: TransformerConfig) -> Float[Array, " C/2"]:
-  return config.rope_theta ** (-jnp.arange(0, config.head_dim, 2) / config.head_dim)
-
-
-def _rotation(positions: Int[Array, "B T"] | Coordinates, config: TransformerConfig) -> Rotation:
-  if isinstance(config, GridConfig):
-    return grid_positions.rotations(positions, config)
-  angles = positions[:, :, None, None] * rope_frequencies(config)
-  return (jnp.cos(angles), jnp.sin(angles)) * 2
 
 
 def _rotate(x: Heads, cos: Array, sin: Array) -> Heads:
@@ -262,8 +256,65 @@ def _linear(rngs: nnx.Rngs, dtype: DTypeLike, **sizes: int) -> nnx.Linear:
     size_in,
     size_out,
     use_bias=False,
-    dot_general=profiles.linear,
+    dot_general=hardware.linear,
     kernel_metadata={"axes": tuple(sizes)},
     param_dtype=dtype,
     rngs=rngs,
   )
+
+
+# The steps of a block that treat each token alone can go a chunk at a time (Liu and Abbeel, 2023).
+# The backward pass computes each chunk again. On a CPU, that is faster than keeping its results.
+
+
+_LONG_ROW = 4096  # Tokens.
+
+
+class Chunked(NamedTuple):
+  """Which steps of a block go a chunk at a time."""
+
+  heads: bool = False  # Those before attention.
+  output: bool = False  # Those after it.
+
+
+def _choose_chunking(length: int, is_rematerialized: bool) -> Chunked:
+  """A block that is computed again anyway saves most of its MLP's memory at no further cost."""
+  profile = hardware.current_profile()
+  if length > profile.long_row:
+    return Chunked(heads=True, output=True)
+  # Chunks need whole weights, and the `tensor` axis divides the MLP's memory already.
+  is_split = jax.sharding.get_abstract_mesh().shape.get("tensor", 1) > 1
+  return Chunked(output=is_rematerialized and length > _LONG_ROW and not is_split)
+
+
+def _save_only_attention(mix: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+  """The backward pass makes the queries, keys and values again. It saves a third of the memory."""
+  return jax.checkpoint(
+    mix, policy=jax.checkpoint_policies.save_only_these_names(flash_attention.OUTPUTS)
+  )
+
+
+def _apply_in_chunks(method: Callable[..., Any], module: nnx.Module, *inputs: Any) -> Any:
+  """Returns `method(module, *inputs)`. All the arrays start with the axes [B, T]."""
+  rows, length = inputs[0].shape[:2]
+  fewest = math.ceil(length / hardware.current_profile().token_chunk)
+  count = next((n for n in range(fewest, 2 * fewest) if length % n == 0), fewest)
+  graph, weights = nnx.split(module)
+
+  def cut(x: jax.Array) -> jax.Array:
+    padded = jnp.pad(x, [(0, 0), (0, -length % count), *[(0, 0)] * (x.ndim - 2)])
+    return padded.reshape(len(x) * count, 1, -1, *x.shape[2:])
+
+  def joined(x: jax.Array) -> jax.Array:
+    return x.reshape(len(x) // count, -1, *x.shape[3:])[:, :length]
+
+  def own_rows(inputs: Any, numbers: jax.Array, weights: nnx.State) -> Any:
+    @jax.checkpoint
+    def chunk(parts: Any) -> Any:
+      return method(ops.with_other_masks(nnx.merge(graph, weights), parts[1]), *parts[0])
+
+    return jax.tree.map(joined, jax.lax.map(chunk, (jax.tree.map(cut, inputs), numbers.ravel())))
+
+  # Each device by itself, or they would add up the weights' gradients after every chunk.
+  numbers = jnp.arange(rows * count, dtype=jnp.uint32).reshape(rows, count)
+  return sharding.on_each_device(own_rows, (inputs, numbers, weights), [("batch",), ("batch",), ()])

@@ -16,6 +16,8 @@ import jax.numpy as jnp
 from etils import epy
 from jaxtyping import Array, Bool, Float, Int
 
+from mvot_jax.model.ops import MASKED
+
 with epy.lazy_imports():  # They take half a second, and a CPU never needs them.
   from jax.experimental import pallas as pl
   from jax.experimental.pallas import triton
@@ -28,7 +30,6 @@ TILE = 64  # Tokens. With heads of 128 channels, larger tiles outgrow an L4's sh
 _LEAST_TILE = 16  # Triton multiplies nothing smaller.
 _SPLITS = 8
 _HEAD_SIZES = (16, 32, 64, 128)
-_MASKED = -1e30
 
 
 class _Partners(NamedTuple):
@@ -84,12 +85,6 @@ def attend_to_cache(
     weights = jax.nn.softmax(logs.mT.reshape(rows, splits, tile, -1, 1), axis=1)
     output = jnp.sum(weights * output.reshape(rows, splits, tile, -1, channels), axis=1)
   return output[:, : q.shape[1]].astype(q.dtype)
-
-
-def open_share(starts: Edges, stops: Edges, keys: int) -> Float[Array, ""]:
-  """Returns the share of the tiles that `attend` computes."""
-  is_open, _ = _tiles(*_padded_ranges(starts, stops, TILE), keys + -keys % TILE)
-  return is_open.mean()
 
 
 def _padded(x: Array, tile: int) -> Array:
@@ -188,14 +183,14 @@ def _forward_kernel(
     peak, total, mixed = sums
     scores = _dot(queries, k[_tile_from(first), :].T) * scale
     if not is_whole:
-      scores = jnp.where(_sees(starts, stops, slice(None), first), scores, _MASKED)
+      scores = jnp.where(_sees(starts, stops, slice(None), first), scores, MASKED)
     new_peak = jnp.maximum(peak, scores.max(axis=1))
     weights, fade = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
     mixed = fade[:, None] * mixed + _dot(weights.astype(v.dtype), v[_tile_from(first), :])
     return new_peak, fade * total + weights.sum(axis=1), mixed
 
   zeros = jnp.zeros(q.shape[:1], jnp.float32)
-  sums = zeros + _MASKED / 2, zeros, jnp.zeros(q.shape, jnp.float32)
+  sums = zeros + MASKED / 2, zeros, jnp.zeros(q.shape, jnp.float32)
   peak, total, mixed = _over_partners(order, counts, add_keys, sums)
   total = jnp.maximum(total, 1.0)  # It is less only in a split that has none of a query's keys.
   output[...] = (mixed / total[:, None]).astype(output.dtype)
@@ -211,7 +206,7 @@ def _d_queries_kernel(order: Any, counts: Any, *references: Any) -> None:
     keys, values = k[_tile_from(first), :], v[_tile_from(first), :]
     scores = _dot(queries, keys.T) * scale
     if not is_whole:
-      scores = jnp.where(_sees(starts, stops, slice(None), first), scores, _MASKED)
+      scores = jnp.where(_sees(starts, stops, slice(None), first), scores, MASKED)
     d_scores = jnp.exp(scores - logs) * (_dot(d_mixed, values.T) - means)
     return total + _dot(d_scores.astype(keys.dtype), keys)
 
@@ -230,7 +225,7 @@ def _d_keys_kernel(order: Any, counts: Any, *references: Any) -> None:
     queries, d_mixed = q[tile, :], d_output[tile, :]
     scores = _dot(keys, queries.T) * scale
     if not is_whole:
-      scores = jnp.where(_sees(starts, stops, tile, first_key, keys_first=True), scores, _MASKED)
+      scores = jnp.where(_sees(starts, stops, tile, first_key, keys_first=True), scores, MASKED)
     weights = jnp.exp(scores - log_total[tile][None])
     d_scores = weights * (_dot(values, d_mixed.T) - mean[tile][None])
     return (

@@ -10,9 +10,9 @@ import numpy as np
 
 from mvot_jax import hosts
 from mvot_jax.model import sharding
-from mvot_jax.sampling import cache, passes
+from mvot_jax.sampling import decode_loop, kv_cache
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.sharded import ShardedWeights
+from mvot_jax.sampling.decode_loop import ShardedWeights
 from mvot_jax.sampling.speculative import FIRST_HITS, idle_rows, packed, unpacked
 from mvot_jax.sequences.processor import shared_prefix
 from mvot_jax.tokenizers.grammar import Grammar
@@ -61,9 +61,9 @@ class Sampler:
     tables = grammar.candidates, grammar.kinds, np.array(config.guidance, np.float32)
     self._tables = [sharding.put(table, mesh) for table in tables]
     self._sequences = count * config.sequences()
-    loop = passes.loop_for(model, grammar, config, self._sequences)
-    self._loop, self._rows = passes.compiled(loop), idle_rows(count, 0)
-    self._cache: cache.Cache = []
+    loop = decode_loop.loop_for(model, grammar, config, self._sequences)
+    self._loop, self._rows = decode_loop.compiled(loop), idle_rows(count, 0)
+    self._cache: kv_cache.Cache = []
     self._asked = dict[int, Request]()  # By row.
     self._running: jax.Array | None = None
     self._reserve(slots)
@@ -172,7 +172,7 @@ class Sampler:
       read=np.zeros_like(rows.read),
     )
     self._cache = []  # The old one goes first: both might not fit.
-    self._cache = cache.empty_cache(self._model, self._sequences, slots)
+    self._cache = self._model.cache_spec.allocate(self._sequences, slots)
 
 
 def take_turns(

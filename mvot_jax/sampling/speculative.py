@@ -6,14 +6,19 @@ tokens    [ read | unread | draft | anything ]
                  ^read    ^settled ^drafted
 """
 
+import collections
 import functools
 import math
+import re
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from mvot_jax.sampling.kv_cache import WIDEST_PASS
+from mvot_jax.sequences.processor import Codes
 
 _MEMORY = 0.85  # What a pass leaves of the counts of hits and misses.
 _SURE = math.log(0.5)  # A choice that is likelier than this outweighs the draft.
@@ -148,3 +153,88 @@ def _redrafted(
   turned = jnp.cumsum(turns, axis=1)
   stays = (jnp.take_along_axis(if_chosen - turned, last_certain, axis=1) + turned) % 2 == 1
   return jnp.where(jnp.pad(stays[:, :-1], [(0, 0), (1, 0)], constant_values=True), chosen, fallback)
+
+
+# How many tokens of each sequence the next pass should read.
+
+
+_LONG_LADDER = (1, 8, 16, 32, WIDEST_PASS)
+_CACHE_COST = 8  # In tokens: each further row has a cache of its own to read.
+_PACKING_COST = 12  # In tokens: for a product with more than one, a CPU lays the weights out anew.
+_SWAYED = 0.01  # The share of choices that a wrong token further back changes.
+_WORDS = 8  # Room for a step's words beside its frame.
+
+
+def ladder(frame_tokens: int, drafts: bool, is_brief: bool = False) -> tuple[int, ...]:
+  """The widths on offer. They are few, because each compiles the whole model again.
+
+  Work that `is_brief` takes less time than compiling one more would.
+  """
+  step = frame_tokens + _WORDS
+  if step > _LONG_LADDER[-1]:
+    return _LONG_LADDER if drafts else (1, _LONG_LADDER[-1])
+  quarter, half, whole = (8 * math.ceil(step * share / 8) for share in (0.25, 0.5, 1))
+  if not drafts:
+    return 1, whole
+  return (1, half) if is_brief else (1, quarter, whole)
+
+
+def best_width(rows: Rows, widths: tuple[int, ...], overhead: int) -> Int[Array, ""]:
+  """Returns the width that is expected to move the batch on by the most tokens for its cost."""
+  offered = np.array(widths)[:, None]
+  unread = jnp.minimum(rows.settled - rows.read, offered)
+  checked = jnp.clip(rows.drafted - rows.settled, 0, offered - unread)
+  wrong = 1 - rows.hits / (rows.hits + rows.misses + 1e-6)
+  # A pass also mends the draft past its first wrong token, except where two wrong ones adjoin.
+  accepted = (_run_length(wrong, checked) + _run_length(wrong**2 + _SWAYED, checked)) / 2
+  gains = jnp.sum((unread + accepted) * rows.is_active, axis=1)
+  tokens = len(rows.read) * offered[:, 0]
+  costs = overhead + _CACHE_COST * (len(rows.read) - 1) + _PACKING_COST * (tokens > 1) + tokens
+  return jnp.array(widths)[jnp.argmax(gains / costs)]
+
+
+def _run_length(wrong: Values, checked: Int[Array, "W B"]) -> Float[Array, "W B"]:
+  """How many of the checked tokens come before the first wrong one, on average."""
+  chance = jnp.clip(1 - wrong, 0, 0.999)
+  return chance * (1 - chance**checked) / (1 - chance)
+
+
+_MOST_CODES = 2**14  # Kept for each sentence, so that a look-up takes less time than a pass.
+_MOST_SENTENCES = 256  # Free text hardly ever repeats.
+_STEP_NUMBER = re.compile(r"\d+")
+
+
+class Transitions:
+  """Retrieval-based drafts (He et al., 2024): a frame changes as it did after the same words.
+
+  It holds only what the model drew during this call. A draft changes no token, only the time.
+  """
+
+  def __init__(self) -> None:
+    # For some words and a shape, [2, N, L]: frames before, and the frames that followed them.
+    self._seen = collections.OrderedDict[tuple[str, tuple[int, ...]], np.ndarray]()
+
+  def draft(self, words: str, last: Codes) -> Codes:
+    """Repeats the transition whose changed codes were most like those of `last`."""
+    if (seen := self._seen.get(_key(words, last))) is None:
+      return last
+    before, after = seen
+    is_same, has_changed = before == last.ravel(), before != after
+    hits, changes = (is_same & has_changed).sum(axis=1), has_changed.sum(axis=1)
+    # What stayed as it was breaks ties, such as between a move and a wall that stops it.
+    scores = np.where(2 * hits > changes, hits / np.maximum(changes, 1), 0) * last.size
+    best = np.argmax(scores + is_same.mean(axis=1))
+    if not scores[best]:
+      return last
+    return np.where(is_same[best], after[best], last.ravel()).reshape(last.shape)
+
+  def add(self, words: str, last: Codes, drawn: Codes) -> None:
+    new, key = np.stack([last, drawn]).reshape(2, 1, -1).astype(np.int32), _key(words, last)
+    seen = np.concatenate([new, self._seen.pop(key, new[:, :0])], axis=1)
+    self._seen[key] = seen[:, : max(1, _MOST_CODES // last.size)]
+    if len(self._seen) > _MOST_SENTENCES:
+      self._seen.popitem(last=False)
+
+
+def _key(words: str, last: Codes) -> tuple[str, tuple[int, ...]]:
+  return _STEP_NUMBER.sub("", words), last.shape

@@ -12,8 +12,8 @@ import pytest
 
 from mvot_jax.experiments import host
 from mvot_jax.experiments.model_flags import InferenceFlags
-from mvot_jax.model import kernels, memory, profiles, sharding
-from mvot_jax.sampling import sharded
+from mvot_jax.model import hardware, kernels, sharding
+from mvot_jax.sampling import decode_loop
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +79,7 @@ def test_the_kernel_follows_compute_capability_and_not_the_name(kind, capability
   ("capability", "dtype"), [("7.5", "float16"), ("8.9", "bfloat16"), ("6.0", "bfloat16")]
 )
 def test_a_gpu_with_only_float16_tensor_cores_multiplies_in_float16(capability, dtype):
-  profile = profiles.for_device(Device(compute_capability=capability))
+  profile = hardware.device_profile(Device(compute_capability=capability))
   assert (profile.operand_dtype("bfloat16"), profile.operand_dtype("float32")) == (dtype, "float32")
 
 
@@ -102,7 +102,7 @@ def test_a_training_mesh_samples_with_no_fsdp_on_the_same_devices(devices, spec,
 def test_a_command_that_only_samples_holds_the_weights_once_on_an_fsdp_mesh(chameleon):
   model = InferenceFlags(model=chameleon / "hub", mesh="fsdp=2,tensor=2").load_for("maze")
   assert dict(model.network.mesh.shape) == {"data": 1, "fsdp": 1, "tensor": 4}
-  assert sharded.sampling_mesh(model.network) == model.network.mesh
+  assert decode_loop.sampling_mesh(model.network) == model.network.mesh
 
 
 def test_peak_memory_is_that_of_the_fullest_device():
@@ -110,7 +110,7 @@ def test_peak_memory_is_that_of_the_fullest_device():
     return type("Device", (), {"memory_stats": lambda _: stats})()
 
   devices = [device(peak_bytes_in_use=5), device(peak_bytes_in_use=4, peak_bytes_reserved=3)]
-  assert memory.peak_bytes(type("Mesh", (), {"local_devices": devices})) == 7
+  assert hardware.peak_bytes(type("Mesh", (), {"local_devices": devices})) == 7
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ import pytest
 
 from mvot_jax.experiments import presets
 from mvot_jax.experiments.doctor.command import workload_of_7b
-from mvot_jax.model import chips, memory, sharding
-from mvot_jax.model.memory import GIB
-from mvot_jax.sampling import cache, passes, sharded
+from mvot_jax.model import hardware, sharding
+from mvot_jax.model.hardware import GIB
+from mvot_jax.sampling import decode_loop
 from mvot_jax.sampling import footprint as decoding
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.tokenizers.grammar import make_grammar
@@ -57,18 +57,20 @@ def written(program):
 
 
 def decoding_loop(monkeypatch, topology, preset, rows, is_grpo=False):
-  monkeypatch.setattr(passes, "ladder", lambda *_: (1, 256))  # Each width compiles all layers.
-  devices = chips.named(topology)
+  monkeypatch.setattr(decode_loop, "ladder", lambda *_: (1, 256))  # Each width compiles all layers.
+  devices = hardware.named_chips(topology)
   network = footprint.network_shapes(TWO_LAYERS, LARGE.num_codes, presets.for_chameleon(preset))
   network = jax.eval_shape(lambda x: x.for_training(remat=is_grpo), network)
-  model = sharded.for_sampling(network.on(sharding.make_mesh("fsdp=all", devices.devices)), rows)
+  model = decode_loop.for_sampling(
+    network.on(sharding.make_mesh("fsdp=all", devices.devices)), rows
+  )
   grammar, config = (
     make_grammar(LARGE.vocabulary, 1024, 24),
     DecodeConfig(temperature=is_grpo * 1.0),
   )
   with jax.set_mesh(model.mesh):
     program = devices.compile(decoding.traced(model, grammar, config, rows, 4096))
-  return program, cache.cache_shapes(model, rows, 4096)
+  return program, model.cache_spec.shapes(rows, 4096)
 
 
 @pytest.fixture
@@ -112,7 +114,7 @@ def test_decoding_on_an_h100_copies_neither_its_cache_nor_its_weights(monkeypatc
   assert not [x.line for x in arrays if "concatenate" in x.line and x.shape[0] == 4096]
   assert max(math.prod(x.shape) for x in arrays if x.shape[-1] == 65536) == 512 * 65536
   # Against the cache of six layers. The scratch is that of one, however many there are.
-  assert program.working < 0.1 * 3 * memory.bytes_on_a_device(layers)
+  assert program.working < 0.1 * 3 * hardware.bytes_on_a_device(layers)
 
 
 def test_decoding_on_a_t4_widens_one_layers_weights_at_a_time(monkeypatch):

@@ -10,7 +10,7 @@ from mvot_jax.experiments import presets
 from mvot_jax.experiments.doctor import attention as doctor_attention
 from mvot_jax.experiments.doctor.command import workload_of_7b
 from mvot_jax.model import kernels, sharding, triton_attention
-from mvot_jax.model.attention import TreeAttention
+from mvot_jax.model.tree_mask import TreeAttention
 from mvot_jax.sequences.rows import TreeShape
 
 TRITON = kernels.Kernel(kernels.blocked, functools.partial(kernels.triton, interpret=True))
@@ -117,20 +117,23 @@ def test_triton_skips_most_tiles_of_the_7bs_longest_row():
   length = shape.context + shape.branches * shape.leaves
   full = (np.full((1, shape.branches), n) for n in (shape.trunk, shape.stem, shape.leaves))
   mask = jax.jit(lambda *x: TreeAttention(shape, *x).range_mask(length))(*full)
-  skipped = 1 - triton_attention.open_share(*mask, length)
+  tile = triton_attention.TILE
+  padded = triton_attention._padded_ranges(*mask, tile)
+  is_open, _ = triton_attention._tiles(*padded, length + -length % tile)
+  skipped = 1 - is_open.mean()
   print(f"It skips {skipped:.1%} of the tiles.")
   masked = 1 - np.sum(np.subtract(mask.stops, mask.starts)) / length**2
   assert masked - 0.03 < skipped < masked and skipped > 0.7
 
 
 def test_blocked_attention_never_holds_the_score_matrix():
-  x, mask = jax.ShapeDtypeStruct((1, 8, 2048, 16), "f"), jax.ShapeDtypeStruct((1, 2048, 2048), bool)
+  x, mask = jax.ShapeDtypeStruct((1, 2048, 8, 16), "f"), jax.ShapeDtypeStruct((1, 2048, 2048), bool)
 
   def scratch(kernel):
     gradient = jax.jit(jax.grad(lambda *inputs: kernel(*inputs).sum(), (0, 1, 2)))
     return gradient.lower(x, x, x, mask).compile().memory_analysis().temp_size_in_bytes
 
-  assert scratch(kernels.PORTABLE) < 8 * 2048 * 2048 * 4 / 2 < scratch(kernels.dense)
+  assert scratch(kernels.PORTABLE) < 8 * 2048 * 2048 * 4 / 2 < scratch(kernels.KERNELS["dense"])
 
 
 def test_blocked_attention_never_touches_a_masked_tile():

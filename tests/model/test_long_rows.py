@@ -9,14 +9,14 @@ import pytest
 import scipy.stats
 from flax import nnx
 
-from mvot_jax.model import blockwise, dropout, kernels, lora, profiles, sharding, tiled
-from mvot_jax.model.attention import TreeAttention
+from mvot_jax.model import flash_attention, hardware, kernels, lora, ops, sharding
 from mvot_jax.model.config import TransformerConfig
-from mvot_jax.model.transformer import Transformer, stack_layers
+from mvot_jax.model.transformer import Transformer, _apply_in_chunks, _choose_chunking, stack_layers
+from mvot_jax.model.tree_mask import TreeAttention
 from mvot_jax.sequences.rows import TreeShape
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these forms are a CPU's")
-SHORT_CHUNKS = dataclasses.replace(profiles.CPU, long_row=8, token_chunk=8)
+SHORT_CHUNKS = dataclasses.replace(hardware.CPU, long_row=8, token_chunk=8)
 SIZES = TransformerConfig(
   vocab_size=20,
   hidden_size=16,
@@ -34,7 +34,7 @@ def assert_close(actual, expected, tolerance=2e-5):
 
 @pytest.mark.parametrize(("seed", "mesh"), [(0, "data=1"), (1, "data=1"), (2, "fsdp=2,tensor=2")])
 def test_attention_in_place_matches_attention_by_branch(monkeypatch, seed, mesh):
-  monkeypatch.setattr(tiled, "_MOST_TOKENS", 16)
+  monkeypatch.setattr(flash_attention, "_MOST_TOKENS", 16)
   rng = np.random.default_rng(seed)
   trunk, stem, words, picture = rng.integers(3, 40, 4).tolist()
   shape = TreeShape(trunk=trunk, branches=3, stem=stem, words=words, picture=picture)
@@ -53,7 +53,7 @@ def test_attention_in_place_matches_attention_by_branch(monkeypatch, seed, mesh)
 
   compiled = jax.jit(output_and_gradients, static_argnums=0)
   expected = compiled(kernels.KERNELS["dense"])
-  monkeypatch.delattr(TreeAttention, "_by_branch")
+  monkeypatch.delattr(TreeAttention, "_attend_by_branch")
   with jax.set_mesh(sharding.make_mesh(mesh)):
     assert_close(compiled(kernels.KERNELS["blocked"]), expected)
 
@@ -73,8 +73,8 @@ def test_a_row_in_chunks_has_the_gradients_of_a_whole_one(monkeypatch, length, m
   transformer = Transformer(SIZES, rngs=nnx.Rngs(0))
   tokens = np.random.default_rng(0).integers(20, size=(2, length))
   expected = loss_and_gradients(transformer, tokens)
-  monkeypatch.setattr(profiles, "CPU", SHORT_CHUNKS)
-  assert blockwise.for_row(length, is_rematerialized=False) == (True, True)
+  monkeypatch.setattr(hardware, "CPU", SHORT_CHUNKS)
+  assert _choose_chunking(length, is_rematerialized=False) == (True, True)
   assert_close(loss_and_gradients(transformer, tokens, mesh), expected)
 
 
@@ -83,30 +83,30 @@ def test_an_accelerators_chunks_of_a_rematerialized_block_change_no_gradient(mon
   stack_layers(transformer)
   tokens = np.random.default_rng(0).integers(20, size=(2, 23))
   expected = loss_and_gradients(transformer, tokens)
-  monkeypatch.setattr(profiles, "CPU", dataclasses.replace(profiles.PLAIN, token_chunk=8))
-  monkeypatch.setattr(blockwise, "_LONG_ROW", 8)
-  assert blockwise.for_row(23, is_rematerialized=True) == (False, True)
+  monkeypatch.setattr(hardware, "CPU", dataclasses.replace(hardware.PLAIN, token_chunk=8))
+  monkeypatch.setattr("mvot_jax.model.transformer._LONG_ROW", 8)
+  assert _choose_chunking(23, is_rematerialized=True) == (False, True)
   assert_close(loss_and_gradients(transformer, tokens, "fsdp=2"), expected)
 
 
 def test_each_chunk_and_row_has_a_dropout_mask_of_its_own(monkeypatch):
   class Dropping(nnx.Module):
     def __init__(self):
-      self.key = dropout.DropoutKey(jnp.array([1, 2], jnp.uint32))
+      self.key = ops.DropoutKey(jnp.array([1, 2], jnp.uint32))
 
     def __call__(self, x):
-      return dropout.dropped(x, self.key[...], 0.5)
+      return ops.dropped(x, self.key[...], 0.5)
 
-  monkeypatch.setattr(profiles, "CPU", SHORT_CHUNKS)
+  monkeypatch.setattr(hardware, "CPU", SHORT_CHUNKS)
   x = jnp.ones((2, 24, 16))
-  output, pull_back = jax.vjp(lambda x: blockwise.apply(Dropping.__call__, Dropping(), x), x)
+  output, pull_back = jax.vjp(lambda x: _apply_in_chunks(Dropping.__call__, Dropping(), x), x)
   assert len(np.unique(output.reshape(6, -1), axis=0)) == 6
   np.testing.assert_array_equal(pull_back(x)[0], output)  # The same masks going backward.
 
 
 def test_dropout_is_unbiased_and_independent_between_places_and_keys():
   keys = np.array([[7, 9], [7, 10], [8, 9]], np.uint32)
-  found = np.array([dropout.dropped(jnp.ones((512, 256)), key, 0.1) for key in keys])
+  found = np.array([ops.dropped(jnp.ones((512, 256)), key, 0.1) for key in keys])
   np.testing.assert_allclose(np.unique(found), [0, 1 / 0.9], rtol=1e-6)
   first, *others = gone = found == 0
   assert scipy.stats.binomtest(gone.sum(), gone.size, 0.1).pvalue > 1e-3
@@ -124,7 +124,7 @@ def test_the_cpus_forms_change_no_derivative_in_either_mode():
 
     return jax.jit(jax.vmap(jax.hessian(function, (0, 1))))(x, kernel)
 
-  assert_close(derivatives(profiles.CPU), derivatives(profiles.PLAIN), 1e-4)
+  assert_close(derivatives(hardware.CPU), derivatives(hardware.PLAIN), 1e-4)
 
 
 def test_dropout_keys_have_32_bits_whatever_jaxs_default():
@@ -134,5 +134,5 @@ def test_dropout_keys_have_32_bits_whatever_jaxs_default():
   lora.add_lora(transformer, config)
   with jax.enable_x64(True):
     lora.start_dropout(transformer, jax.random.key(0))
-    found = dropout.dropped(jnp.ones(10_000), projections.q_proj.key[...], 0.5)
+    found = ops.dropped(jnp.ones(10_000), projections.q_proj.key[...], 0.5)
   assert np.mean(np.asarray(found) == 0) == pytest.approx(0.5, abs=0.02)

@@ -12,7 +12,7 @@ from flax import nnx
 
 import mvot_jax
 from mvot_jax.experiments import presets
-from mvot_jax.model import float16, memory, profiles, quantization
+from mvot_jax.model import hardware, ops, quantization
 from mvot_jax.training import runs
 
 SMALL_CHIP = presets.for_chameleon("anole-7b-16gb")
@@ -61,7 +61,7 @@ def test_logits_and_adapter_gradients_equal_those_of_the_dequantized_weights(
   np.testing.assert_allclose(model.logits(IDS), plain.logits(IDS), atol=1e-4, rtol=0)
   assert 1e-3 < np.abs(plain.logits(IDS) - hub_model.logits(IDS)).mean() < 0.5
   assert model.fingerprint != hub_model.fingerprint
-  assert memory.bytes_on_a_device(model) < most_bytes * memory.bytes_on_a_device(plain)
+  assert hardware.bytes_on_a_device(model) < most_bytes * hardware.bytes_on_a_device(plain)
 
   @jax.jit
   def gradient(model, batch):
@@ -126,7 +126,7 @@ def test_float16_products_are_as_exact_as_bfloat16s_at_any_size_of_activation(si
   d_output[0] *= 1e-8  # Rows differ, too.
   d_output = (d_output.astype(float) / size**2).astype(jnp.bfloat16)
   kernel = (0.02 * rng.normal(size=(64, 64))).astype(jnp.bfloat16)
-  output, pull_back = jax.vjp(float16.linear, x, kernel)
+  output, pull_back = jax.vjp(ops.float16_linear, x, kernel)
   x, kernel, wide = (each.astype(float) for each in (x, kernel, d_output))
   expected = x @ kernel, wide @ kernel.T, x.reshape(-1, 64).T @ wide.reshape(-1, 64)
   for got, want in zip((output, *pull_back(d_output)), expected, strict=True):
@@ -142,8 +142,7 @@ def test_a_gpus_forms_give_a_cpus_log_probs(chameleon, lakes, monkeypatch, profi
   batch = model.pack([model.episode(min(lakes, key=lambda x: abs(len(x.executed) - 1)))])
   assert batch.tokens.shape[1] % 64
   expected = jax.jit(lambda model: model.log_probs(batch))(model)
-  monkeypatch.setattr(profiles, "CPU", getattr(profiles, profile))
-  monkeypatch.setitem(profiles._BY_DEVICE_KIND, "cpu", profiles.CPU)
+  monkeypatch.setattr(hardware, "CPU", getattr(profiles, profile))
   found = jax.jit(lambda model: model.log_probs(batch))(model)
   assert np.abs(found - expected).mean() < 0.01 * np.abs(expected).mean()
 

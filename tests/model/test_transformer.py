@@ -14,8 +14,8 @@ from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.transformer import Transformer, stack_layers
 from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.sampling.decode_loop import place
 from mvot_jax.sampling.sampler import Request, Sampler
-from mvot_jax.sampling.sharded import place
 from mvot_jax.tokenizers.grammar import make_grammar
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.weights.tensors import from_tensors, tensor_shapes, to_tensors

@@ -1,7 +1,6 @@
 """Many traces at once: independent samples, and as many rows as there is memory for."""
 
 import dataclasses
-import types
 
 import jax
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 
 from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
-from mvot_jax.sampling import cache, rollout
+from mvot_jax.sampling import kv_cache, rollout
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.sampler import take_turns
 from mvot_jax.sampling.speculative import idle_rows, packed, unpacked
@@ -45,9 +44,9 @@ def test_the_7b_cache_follows_free_memory(mesh, free_gib, cache_gib, rows):
     num_attention_heads=32,
     num_key_value_heads=32,
   )
-  model = types.SimpleNamespace(config=config, mesh=sharding.make_mesh(mesh), dtype=np.dtype("f2"))
+  spec = kv_cache.CacheSpec(config, sharding.make_mesh(mesh), np.dtype("f2"))
   free = free_gib and free_gib * 2**30
-  assert cache.traces_that_fit(model, DecodeConfig(cache_gib=cache_gib), free) == rows
+  assert spec.traces_that_fit(DecodeConfig(cache_gib=cache_gib), free) == rows
 
 
 def test_the_caches_size_changes_no_result():

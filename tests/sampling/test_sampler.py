@@ -9,15 +9,14 @@ from flax import nnx
 from scipy import special
 
 from mvot_jax.experiments.bench import synthetic
-from mvot_jax.model import kv_cache, profiles, sharding
+from mvot_jax.model import hardware, sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.lora import LoraConfig
-from mvot_jax.sampling import passes, sharded, widths
-from mvot_jax.sampling.choice import choose, log_probs_of
+from mvot_jax.sampling import decode_loop, kv_cache, speculative
 from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.sampling.decode_loop import choose, log_probs_of
 from mvot_jax.sampling.sampler import Request, Sampler
-from mvot_jax.sampling.speculative import FIRST_HITS, advance, idle_rows
-from mvot_jax.sampling.transitions import Transitions
+from mvot_jax.sampling.speculative import FIRST_HITS, Transitions, advance, idle_rows
 from mvot_jax.tokenizers.grammar import CODE, make_grammar
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 
@@ -61,10 +60,10 @@ def continue_slowly(forward, context, places, guidance):
 @pytest.mark.parametrize(
   ("decoding", "profile", "guidance", "is_tiny"),
   [
-    ("draft", dataclasses.replace(profiles.CPU, panelled_bytes=range(2**40)), 0, True),
-    ("plain", profiles.CPU, 0, False),
-    pytest.param("draft", profiles.CPU, 2, False, marks=pytest.mark.slow),
-    pytest.param("draft", profiles.PLAIN, 0, False, marks=pytest.mark.slow),
+    ("draft", dataclasses.replace(hardware.CPU, panelled_bytes=range(2**40)), 0, True),
+    ("plain", hardware.CPU, 0, False),
+    pytest.param("draft", hardware.CPU, 2, False, marks=pytest.mark.slow),
+    pytest.param("draft", hardware.PLAIN, 0, False, marks=pytest.mark.slow),
   ],
   ids=["drafts and panels", "plain", "guided", "an accelerator's forms"],
 )
@@ -72,11 +71,11 @@ def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
   transformer, monkeypatch, decoding, profile, guidance, is_tiny
 ):
   """Contexts share prefixes, fork, shrink, outgrow the cache and then the model's positions."""
-  monkeypatch.setattr(profiles, "CPU", profile)
-  monkeypatch.setattr(sharded.ShardedWeights, "is_tiny", is_tiny)
-  monkeypatch.setattr(passes, "_CHOSEN_TOKENS", 20)
+  monkeypatch.setattr(hardware, "CPU", profile)
+  monkeypatch.setattr(decode_loop.ShardedWeights, "is_tiny", is_tiny)
+  monkeypatch.setattr(decode_loop, "_CHOSEN_TOKENS", 20)
   monkeypatch.setattr(kv_cache, "_BLOCK", 96)
-  monkeypatch.setattr(sharded, "_PANEL", 8)
+  monkeypatch.setattr(decode_loop, "_PANEL", 8)
   forward, lengths = jax.jit(lambda ids: transformer(ids)), []
 
   def client(seed):
@@ -96,7 +95,7 @@ def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
       lengths.append(len(context))
     return seed
 
-  model = sharded.place(transformer, sharding.make_mesh("data=2"))
+  model = decode_loop.place(transformer, sharding.make_mesh("data=2"))
   assert isinstance(transformer.lm_head, nnx.Linear)
   sampler = Sampler(
     model,
@@ -200,10 +199,10 @@ def test_wide_passes_do_not_spoil_a_draft(width):
 
 
 def test_passes_narrow_while_a_draft_is_wrong_and_widen_when_it_is_right_again():
-  ladder, rows, taken = widths.ladder(1026, True), drafted([5] * 1024), []
+  ladder, rows, taken = speculative.ladder(1026, True), drafted([5] * 1024), []
   one_pass = jax.jit(advance, static_argnums=(3, 4))
   for token in [6] * 40 + [5] * 20:
-    taken.append(int(widths.best_width(rows, ladder, profiles.CPU.pass_cost)))
+    taken.append(int(speculative.best_width(rows, ladder, hardware.CPU.pass_cost)))
     chosen = np.full((1, taken[-1]), token)
     rows = one_pass(
       rows._replace(tokens=drafted([5] * 1024).tokens),
@@ -235,7 +234,7 @@ def test_the_samples_of_a_prompt_read_it_once(transformer):
   def client(prompt):
     return (yield Request(context=contexts[prompt], places=GRAMMAR.picture[:1]))
 
-  model = sharded.place(transformer, sharding.make_mesh("data=1"))
+  model = decode_loop.place(transformer, sharding.make_mesh("data=1"))
   sampler = Sampler(model, GRAMMAR, DecodeConfig(decoding="plain"), count=2, slots=256)
   replies = dict(sampler.run(map(client, prompts), prompts))
   assert [replies[n].passes > 1 for n in range(6)] == [True, False, False] * 2

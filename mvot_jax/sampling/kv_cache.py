@@ -1,4 +1,4 @@
-"""One layer's KV cache, in the forms that suit a CPU and an accelerator.
+"""The KV cache: how much of it fits, and its forms for a CPU and for an accelerator.
 
 A token's keys and values go to the slot of its position, and it attends to the slots up to that
 one. So going back to an earlier position drops a branch, or a rejected draft, with nothing to
@@ -9,7 +9,8 @@ Shapes: B rows, T new tokens, H heads, G key/value heads, S slots, C channels.
 
 import dataclasses
 import functools
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import einops
 import jax
@@ -17,16 +18,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from mvot_jax.model import cpu_forms, sharding, triton_attention
+from mvot_jax.model import hardware, ops, sharding, triton_attention
+from mvot_jax.model.config import TransformerConfig
+from mvot_jax.model.ops import MASKED, Heads
+from mvot_jax.sampling.config import DecodeConfig
 
-Heads = Float[Array, "B T H C"]
 Layer = tuple[Array, Array]  # Its keys and its values. Each starts with the axes [B, G].
+Cache = list[Layer]
 Positions = Int[Array, "B T"]  # Each row's are consecutive.
 Window = Bool[Array | np.ndarray, "B T S"]  # What a windowed model leaves in view.
 
 WIDEST_PASS = 256  # In tokens.
 _BLOCK = 1024  # Slots that are read at once. A GPU waits for its host after each turn of a loop.
-_MASKED = -1e30
+_CPU_BYTES = 2**32  # The 7B's cache takes up to 2 GiB for one trace.
+_SHARE = 0.5  # Of free memory. A pass's activations and logits, and the VQGAN, need the rest.
 
 _product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
 
@@ -60,9 +65,9 @@ class ScatteredCache:
     is_seen = jnp.arange(values.shape[2]) <= positions[..., None]
     is_seen &= True if window is None else window
     sees = jnp.tile(is_seen, (1, q.shape[2] // k.shape[2], 1))[:, None]
-    scores = jnp.where(sees, _product(_grouped(q, k.shape[2]), keys), _MASKED)
-    weights = jnp.exp(scores - cpu_forms.materialize(scores.max(axis=-1, keepdims=True)))
-    mixed = _product(weights.astype(v.dtype), values) / cpu_forms.row_sums(weights)
+    scores = jnp.where(sees, _product(_grouped(q, k.shape[2]), keys), MASKED)
+    weights = jnp.exp(scores - ops.cpu_materialize(scores.max(axis=-1, keepdims=True)))
+    mixed = _product(weights.astype(v.dtype), values) / ops.cpu_row_sums(weights)
     return (keys, values), _ungrouped(mixed.astype(v.dtype), q.shape[1])
 
 
@@ -117,7 +122,7 @@ class SlicedCache:
       is_seen &= True if window is None else block(window)
       sees = jnp.tile(is_seen, (1, q.shape[2] // keys.shape[1], 1))[:, None]
       scores = jnp.einsum("bgnc,bgsc->bgns", queries, block(keys), preferred_element_type="float32")
-      scores = jnp.where(sees, scores, _MASKED)
+      scores = jnp.where(sees, scores, MASKED)
       peak, total, mixed = sums
       new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
       weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
@@ -125,7 +130,7 @@ class SlicedCache:
       return new_peak, fade * total + weights.sum(axis=-1, keepdims=True), mixed
 
     zeros = jnp.zeros((*queries.shape[:3], 1), jnp.float32)
-    first = zeros + _MASKED / 2, zeros, jnp.zeros(queries.shape, jnp.float32)
+    first = zeros + MASKED / 2, zeros, jnp.zeros(queries.shape, jnp.float32)
     if size == slots:
       _, total, mixed = add_block(0, first)
     else:
@@ -166,3 +171,75 @@ def _grouped(q: Heads, groups: int) -> Float[Array, "B G N C"]:
 
 def _ungrouped(mixed: Float[Array, "B G N C"], tokens: int) -> Heads:
   return einops.rearrange(mixed, "b g (r t) c -> b t (g r) c", t=tokens)
+
+
+FORMS: dict[str, CacheForm] = {
+  "scattered": ScatteredCache(),
+  "sliced": SlicedCache(),
+  "triton": TritonCache(),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheSpec:
+  """The size and the layout of a model's KV cache on a mesh."""
+
+  config: TransformerConfig
+  mesh: jax.sharding.Mesh
+  dtype: np.dtype
+
+  def layout(self, rows: int) -> jax.sharding.NamedSharding:
+    """Returns the sharding of each layer's keys and values."""
+    return sharding.named(self.mesh, (rows, self.config.num_key_value_heads), "batch", "heads")
+
+  def slot_bytes(self) -> int:
+    """Returns the bytes that one token's keys and values take, on all devices together."""
+    config = self.config
+    channels = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    return channels * self.dtype.itemsize
+
+  def traces_that_fit(self, decoding: DecodeConfig, free: int | None) -> int:
+    """Returns how many traces fit in `free` bytes a device. Each batch shard gets at least one.
+
+    They count at the model's full length, since a cache grows when a trace runs on.
+    """
+    room = _CPU_BYTES if free is None else _SHARE * free
+    if decoding.cache_gib:
+      room = decoding.cache_gib * hardware.GIB
+    shards = sharding.batch_shards(self.mesh)
+    one_each = self.shapes(shards * decoding.sequences(), self.config.max_position_embeddings)
+    return shards * max(1, int(room // hardware.bytes_on_a_device(one_each)))
+
+  def shapes(self, rows: int, slots: int) -> Cache:
+    """Returns a cache with sharded shapes in place of arrays."""
+    form = FORMS[hardware.mesh_profile(self.mesh).cache_form]
+    leading, layout = (rows, self.config.num_key_value_heads), self.layout(rows)
+    layer: Any = tuple(
+      jax.ShapeDtypeStruct((*leading, *last), self.dtype, sharding=layout)
+      for last in form.shapes(slots, self.config.head_dim)
+    )
+    return [layer] * self.config.num_hidden_layers
+
+  def allocate(self, rows: int, slots: int) -> Cache:
+    """Returns an empty cache, made on the devices: tens of GiB would take seconds to send there."""
+    keys, values = self.shapes(rows, slots)[0]
+    return _zeros(keys, values, self.config.num_hidden_layers)()
+
+
+@functools.lru_cache(maxsize=32)
+def _zeros(keys: Any, values: Any, layers: int) -> Callable[[], Cache]:
+  def zeros() -> Cache:
+    return [(jnp.zeros(keys.shape, keys.dtype), jnp.zeros(values.shape, keys.dtype))] * layers
+
+  return jax.jit(zeros, out_shardings=keys.sharding)
+
+
+class CachedAttention:
+  """The `attend` of one pass. Afterwards, `cache` has the pass's keys and values in it."""
+
+  def __init__(self, form: CacheForm, cache: Cache, positions: Positions, window: Window | None):
+    self.cache, self._form, self._places = list(cache), form, (positions, window)
+
+  def __call__(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
+    self.cache[layer], mixed = self._form.attend(self.cache[layer], q, k, v, *self._places)
+    return mixed

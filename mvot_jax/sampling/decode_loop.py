@@ -1,25 +1,139 @@
-"""The loop of forward passes, as one program that stays on the device."""
+"""The loop of forward passes, as one program that stays on the device, and the weights it reads."""
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import einops
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from flax import nnx
+from jaxtyping import Array, Float, Int, UInt32
 
-from mvot_jax.model import profiles, sharding
-from mvot_jax.model.attention import in_sequence
+from mvot_jax.model import hardware, sharding
+from mvot_jax.model.config import TransformerConfig
+from mvot_jax.model.network import Network
 from mvot_jax.model.transformer import Transformer
-from mvot_jax.sampling.cache import Cache, CachedAttention, layout
-from mvot_jax.sampling.choice import choose, log_probs_of
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.sharded import ShardedWeights, Skeleton
-from mvot_jax.sampling.speculative import Rows, Values, advance, packed, unpacked
-from mvot_jax.sampling.widths import best_width, ladder
+from mvot_jax.sampling.kv_cache import FORMS, Cache, CachedAttention, CacheSpec
+from mvot_jax.sampling.speculative import (
+  Rows,
+  Values,
+  advance,
+  best_width,
+  ladder,
+  packed,
+  unpacked,
+)
 from mvot_jax.tokenizers.grammar import CODE, TEXT, Grammar
+
+_FEW_WEIGHTS = 2**20
+_PANEL = 256  # Outputs. Narrower panels are slow for more than one token.
+
+
+@dataclasses.dataclass(frozen=True)
+class Skeleton:
+  """A transformer without its weights. Equal ones share compiled programs."""
+
+  graph: nnx.GraphDef[Transformer]
+  tree: jax.tree_util.PyTreeDef
+
+  def __hash__(self) -> int:
+    return hash(self.tree.num_leaves)  # Hashing the graph takes longer than several passes.
+
+  def filled(self, weights: Sequence[jax.Array]) -> Transformer:
+    return nnx.merge(self.graph, jax.tree.unflatten(self.tree, weights))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ShardedWeights:
+  """The weights are a flat list, since taking a module apart costs as much as many small passes."""
+
+  skeleton: Skeleton
+  weights: Sequence[jax.Array]
+  mesh: jax.sharding.Mesh
+  config: TransformerConfig
+  dtype: np.dtype
+
+  @property
+  def cache_spec(self) -> CacheSpec:
+    """The size and the layout of this model's KV cache."""
+    return CacheSpec(self.config, self.mesh, self.dtype)
+
+  @functools.cached_property
+  def is_tiny(self) -> bool:
+    """Whether the host's work on a token is as much as the device's."""
+    return sum(x.size for x in self.weights) < _FEW_WEIGHTS
+
+
+def for_sampling(network: Network, rows: int) -> ShardedWeights:
+  """A network that has no mesh yet goes to the one that shares out a batch of `rows`."""
+  if jax.default_backend() == "cpu" and jax.process_count() == 1:
+    rows = math.gcd(rows, max(1, jax.device_count() // 2))  # The rollouts need a core too.
+  mesh = sampling_mesh(network) or sharding.make_mesh(sharding.data_parallel(rows))
+  if mesh not in network.derived:
+    network.derived[mesh] = place(network.transformer(), mesh)
+  return network.derived[mesh]
+
+
+def sampling_mesh(network: Network) -> jax.sharding.Mesh | None:
+  """Returns the network's devices, arranged so that a pass need not gather any weight."""
+  return network.mesh and sharding.without_fsdp(network.mesh, network.config.num_key_value_heads)
+
+
+def place(transformer: Transformer, mesh: jax.sharding.Mesh) -> ShardedWeights:
+  """Works on shapes as well as on arrays, to compile for devices that are not here."""
+  sizes = [x.size * x.dtype.itemsize for x in jax.tree.leaves(nnx.state(transformer))]
+  if sum(sizes) in hardware.mesh_profile(mesh).panelled_bytes:
+    transformer = _in_panels(transformer)
+  graph, params = nnx.split(transformer)
+  dtype = transformer.embed_tokens.embedding.dtype
+  # A head trains in float32, and each pass would round all of it again.
+  params["lm_head"] = jax.tree.map(functools.partial(_rounded, dtype), params["lm_head"])
+  weights, tree = jax.tree.flatten(sharding.place(params, mesh))
+  return ShardedWeights(
+    skeleton=Skeleton(graph, tree),
+    weights=weights,
+    mesh=mesh,
+    config=transformer.config,
+    dtype=dtype,
+  )
+
+
+def _rounded(dtype: np.dtype, weight: Any) -> Any:
+  if isinstance(weight, jax.ShapeDtypeStruct):
+    return jax.ShapeDtypeStruct(weight.shape, dtype)
+  return weight if weight.dtype == dtype else weight.astype(dtype)
+
+
+class _PanelLinear(nnx.Module):
+  """Cut into panels of a few outputs, which the CPU's matmul reads from memory in order."""
+
+  def __init__(self, linear: nnx.Linear):
+    cut = functools.partial(einops.rearrange, pattern="i (n p) -> n i p", p=_PANEL)
+    kernel = linear.kernel.get_value()
+    panels = cut(kernel) if isinstance(kernel, jax.Array) else jax.eval_shape(cut, kernel)
+    self.kernel = nnx.Param(panels, axes=(*linear.kernel.axes[::-1], None))
+
+  def __call__(self, x: jax.Array) -> jax.Array:
+    tokens, panels = x.reshape(-1, x.shape[-1]), self.kernel[...]
+    each = jnp.broadcast_to(tokens, (len(panels), *tokens.shape)) @ panels
+    return each.swapaxes(0, 1).reshape(*x.shape[:-1], -1)
+
+
+def _in_panels(transformer: Transformer) -> Transformer:
+  def cut(_: object, node: nnx.Module) -> nnx.Module:
+    fits = isinstance(node, nnx.Linear) and node.kernel.shape[-1] % _PANEL == 0
+    return _PanelLinear(node) if fits else node  # type: ignore[arg-type]
+
+  return nnx.recursive_map(cut, transformer)
+
+
+# The loop.
+
 
 _WAITING_SHARE = 0.25  # The loop returns for new work once this share of its rows has finished.
 _CHOSEN_TOKENS = 512  # The most whose logits are computed at once, over all rows.
@@ -36,7 +150,7 @@ class Loop:
 
   skeleton: Skeleton
   dtype: np.dtype
-  profile: profiles.DeviceProfile
+  profile: hardware.DeviceProfile
   cache_layout: jax.sharding.NamedSharding
   widths: tuple[int, ...]
   overhead: int
@@ -51,12 +165,12 @@ class Loop:
 
 def loop_for(model: ShardedWeights, grammar: Grammar, config: DecodeConfig, sequences: int) -> Loop:
   mesh, drafts = model.mesh, config.decoding == "draft"
-  is_brief, profile = sequences == 1 and model.is_tiny, profiles.for_mesh(mesh)
+  is_brief, profile = sequences == 1 and model.is_tiny, hardware.mesh_profile(mesh)
   return Loop(
     skeleton=model.skeleton,
     dtype=model.dtype,
     profile=profile,
-    cache_layout=layout(model, sequences),
+    cache_layout=model.cache_spec.layout(sequences),
     widths=ladder(len(grammar.picture) - len(grammar.words), drafts, is_brief),
     overhead=profile.pass_cost * sharding.batch_shards(mesh),
     stop=grammar.stop,
@@ -110,7 +224,7 @@ def _run(
       carry = jax.lax.while_loop(functools.partial(suits, width), one_pass, carry)
     return carry
 
-  with profiles.exact_products(loop.dtype):  # Or the rounding would depend on the width.
+  with hardware.exact_products(loop.dtype):  # Or the rounding would depend on the width.
     cache, rows = jax.lax.while_loop(goes_on, each_width, (cache, rows))
   return cache, packed(rows)
 
@@ -124,14 +238,14 @@ def _pass(
   tokens = jnp.take_along_axis(rows.tokens, positions, axis=1, mode="clip")
   vectors, (at, window) = (
     rows.vectors,
-    in_sequence(jnp.asarray(rows.tokens), transformer.config, positions),
+    transformer.config.positions_and_window(jnp.asarray(rows.tokens), positions),
   )
   if loop.is_guided:  # Each row is followed by its twin with no text, so that they share a device.
     wordless = jnp.where(candidates[TEXT, tokens] & (tokens != loop.stop), loop.pad, tokens)
     tokens = jnp.stack([tokens, wordless], axis=1).reshape(-1, width)
     shared = positions, vectors, at, window
     positions, vectors, at, window = jax.tree.map(lambda x: jnp.repeat(x, 2, axis=0), shared)
-  attend = CachedAttention(loop.profile.cache, cache, positions, window)
+  attend = CachedAttention(FORMS[loop.profile.cache_form], cache, positions, window)
   hidden = transformer.hidden(tokens, at, attend, scan=False, vectors=vectors)
   if rows.hidden is not None:  # A row is active until the pass that reads its last token.
     last = jnp.clip(rows.settled - 1 - rows.read, 0, width - 1)
@@ -195,3 +309,43 @@ def _where_needed(
 
   nothing = jnp.zeros((count, width), jnp.int32), jnp.zeros((2, count, width), jnp.float32)
   return jax.lax.fori_loop(0, -(-needed // size), add_chunk, nothing)
+
+
+# From logits to tokens.
+
+
+def choose(
+  logits: Float[Array, "B T V"],
+  keys: UInt32[Array, "B 2"],
+  places: Int[Array, "B T"],
+  temperature: float,
+  top_p: float,
+) -> Int[Array, "B T"]:
+  """Each place has its own random key, so a token does not depend on the pass that chose it."""
+  if not temperature:
+    return hardware.current_profile().argmax(logits)
+  logits = (logits - logits.max(axis=-1, keepdims=True)) / temperature
+  if top_p < 1:
+    logits = _nucleus(logits, top_p)
+
+  def draw(key: Array, place: Array, logits: Array) -> Array:
+    key = jax.random.wrap_key_data(key, impl="threefry2x32")
+    return jax.random.categorical(jax.random.fold_in(key, place), logits)
+
+  return jax.vmap(jax.vmap(draw, (None, 0, 0)))(keys, places, logits)
+
+
+def log_probs_of(chosen: Int[Array, "B T"], logits: Float[Array, "B T V"]) -> Float[Array, "B T"]:
+  device = hardware.current_profile()
+  below_peak = logits - device.materialize(logits.max(axis=-1, keepdims=True))
+  total = device.row_sums(jnp.exp(below_peak))
+  return (jnp.take_along_axis(below_peak, chosen[..., None], axis=-1) - jnp.log(total))[..., 0]
+
+
+def _nucleus(logits: Float[Array, "... V"], top_p: float) -> Float[Array, "... V"]:
+  """Keeps the fewest tokens that together have probability `top_p` (Holtzman et al., 2020)."""
+  ranked = jnp.sort(logits, descending=True)
+  chances = jax.nn.softmax(ranked)
+  is_kept = jnp.cumsum(chances, axis=-1) - chances < top_p
+  least = jnp.min(ranked, axis=-1, where=is_kept, initial=jnp.inf, keepdims=True)
+  return jnp.where(logits >= least, logits, -jnp.inf)

@@ -16,14 +16,14 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
-from mvot_jax.model import profiles
+from mvot_jax.model import hardware
+from mvot_jax.model.ops import MASKED
 
 Queries = Float[Array, "B Q H C"]
 Keys = Float[Array, "B K H C"]
 
 OUTPUTS = "attention"  # Their name, for a policy of `jax.checkpoint`.
 _MOST_TOKENS = 256  # In a tile.
-_MASKED = -1e30
 _slice = functools.partial(jax.lax.dynamic_slice, allow_negative_indices=False)
 
 
@@ -122,7 +122,7 @@ def attend(queries: Tiling, keys: Tiling, q: Queries, k: Keys, v: Keys, mask: Ma
 def _forward(
   queries: Tiling, keys: Tiling, q: Queries, k: Keys, v: Keys, mask: Mask
 ) -> tuple[Queries, Any]:
-  device = profiles.current()
+  device = hardware.current_profile()
 
   def add_queries(own: Tile, over_keys: Callable[..., Any], found: Any) -> Any:
     scaled = own.of(q).swapaxes(0, 1) * q.shape[-1] ** -0.5
@@ -136,7 +136,7 @@ def _forward(
       return new_peak, fade * total + device.row_sums(weights), mixed
 
     zeros = jnp.zeros((*scaled.shape[:2], 1))
-    peak, total, mixed = over_keys(add_keys, (zeros + _MASKED / 2, zeros, jnp.zeros(scaled.shape)))
+    peak, total, mixed = over_keys(add_keys, (zeros + MASKED / 2, zeros, jnp.zeros(scaled.shape)))
     total = jnp.where(own.owns[:, None], total, 1)
     log_total = own.owns * (peak + jnp.log(total))[..., 0]
     return own.add(found[0], (mixed / total).swapaxes(0, 1)), own.add(found[1], log_total, 2)
@@ -151,7 +151,7 @@ def _forward(
 def _backward(queries: Tiling, keys: Tiling, saved: Any, d_output: Queries) -> tuple[Any, ...]:
   """Scores lie keys first, so that no product has a transposed left operand."""
   q, k, v, mask, is_open, output, log_total = saved
-  device, scale = profiles.current(), q.shape[-1] ** -0.5
+  device, scale = hardware.current_profile(), q.shape[-1] ** -0.5
   mean = device.row_sums(d_output.astype(jnp.float32) * output)[..., 0].mT
 
   def add_keys(own: Tile, over_queries: Callable[..., Any], found: Any) -> Any:
@@ -203,7 +203,7 @@ def _each_open_tile(
 
 def _bias(mask: Mask, queries: Tile, keys: Tile) -> Float[Array, "T S"]:
   sees = mask.within(queries, keys) & queries.owns[:, None] & keys.owns
-  return jnp.where(sees, 0, _MASKED)
+  return jnp.where(sees, 0, MASKED)
 
 
 def _dot(spec: str, a: Array, b: Array) -> Array:
