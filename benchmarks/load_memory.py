@@ -20,7 +20,7 @@ from mvot_jax.weights import hub_layout, tensors
 
 _LOAD = """
 import sys, mvot_jax
-from mvot_jax.model.memory import bytes_on_a_device
+from mvot_jax.model.hardware import bytes_on_a_device
 model = mvot_jax.load(sys.argv[1], "bfloat16", quantize=sys.argv[2])
 peak = next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1]
 print(bytes_on_a_device(model), int(peak) * 1024)

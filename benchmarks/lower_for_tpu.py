@@ -13,9 +13,9 @@ import jax
 from mvot_jax.experiments import presets
 from mvot_jax.experiments.doctor import command as doctor
 from mvot_jax.experiments.doctor.workload import Workload
-from mvot_jax.model import memory, profiles, sharding
-from mvot_jax.model.memory import GIB
-from mvot_jax.sampling import cache, sharded
+from mvot_jax.model import hardware, sharding
+from mvot_jax.model.hardware import GIB
+from mvot_jax.sampling import decode_loop
 from mvot_jax.sampling import footprint as decoding
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.tokenizers.grammar import make_grammar
@@ -38,19 +38,19 @@ def lower_training(large: Workload, recipe: TrainConfig, chips: int) -> None:
 
 def lower_decoding(large: Workload, recipe: TrainConfig, chips: int) -> None:
   network = footprint.network_shapes(large.sizes, large.num_codes, recipe)
-  model = sharded.place(network.transformer(), sharding.make_mesh(f"tensor={chips}"))
-  weights, slots = memory.bytes_on_a_device(model.weights), large.sizes.max_position_embeddings
-  traces = cache.traces_that_fit(model, config := DecodeConfig(), CAPACITY - weights)
+  model = decode_loop.place(network.transformer(), sharding.make_mesh(f"tensor={chips}"))
+  weights, slots = hardware.bytes_on_a_device(model.weights), large.sizes.max_position_embeddings
+  traces = model.cache_spec.traces_that_fit(config := DecodeConfig(), CAPACITY - weights)
   grammar = make_grammar(large.vocabulary, large.row.picture - 1, large.row.words)
   decoding.traced(model, grammar, config, traces, slots).lower(lowering_platforms=("tpu",))
-  held = memory.bytes_on_a_device(cache.cache_shapes(model, traces, slots))
+  held = hardware.bytes_on_a_device(model.cache_spec.shapes(traces, slots))
   print(
     f"  Decoding lowers. Weights {weights / GIB:.2f} GiB, "
     f"KV cache {held / GIB:.2f} GiB for {traces} traces of {slots} tokens"
   )
 
 
-@mock.patch.object(profiles, "CPU", profiles.TPU)
+@mock.patch.object(hardware, "CPU", hardware.TPU)
 def main() -> None:
   jax.config.update("jax_platforms", "cpu")
   jax.config.update("jax_num_cpu_devices", max(SETTINGS.values()))

@@ -14,12 +14,12 @@ from mvot_jax.experiments import presets
 from mvot_jax.experiments.jobs import REQUIRED, Job, Location, to_path
 from mvot_jax.experiments.training_flags import GRPOOverrides, TrainOverrides, check_objective
 from mvot_jax.folder_lock import exclusive
-from mvot_jax.model import chips, sharding
+from mvot_jax.model import hardware, sharding
 from mvot_jax.model.config import TransformerConfig
-from mvot_jax.model.memory import GIB, bytes_on_a_device
+from mvot_jax.model.hardware import GIB, bytes_on_a_device
 from mvot_jax.options import option
+from mvot_jax.sampling import decode_loop
 from mvot_jax.sampling import footprint as decoding_footprint
-from mvot_jax.sampling import sharded
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.footprint import DecodingMemory
 from mvot_jax.sequences.batch import bucketed
@@ -107,7 +107,7 @@ class _Setting:
       raise ValueError("cuDNN's attention cannot be compiled with no GPU; leave out --attention")
     if job.model and store.is_small(store.read_index(job.model)):
       raise ValueError(f"{job.model} is a small model, which fits any chip; give Chameleon's")
-    self._chips = chips.named(job.topology)
+    self._chips = hardware.named_chips(job.topology)
     self._sizes, self._vq = TransformerConfig(), VQConfig()
     if job.model:
       checkpoint = read_origin(job.model, None, None).checkpoint
@@ -142,13 +142,13 @@ class _Setting:
       held -= bytes_on_a_device(model.weights)
     return decoding_footprint.measure(self._chips, model, grammar, config, vqgan, held)
 
-  def _sampler(self) -> sharded.ShardedWeights:
+  def _sampler(self) -> decode_loop.ShardedWeights:
     """Returns the weights that draw GRPO's rollouts, or else those that an evaluation loads."""
     if self.grpo:
-      return sharded.for_sampling(self._stepper.model(self._stepper.param_shapes).network, 1)
+      return decode_loop.for_sampling(self._stepper.model(self._stepper.param_shapes).network, 1)
     spec = sharding.tensor_parallel(self._sizes.num_key_value_heads, self._chips.devices)
     network = footprint.network_shapes(self._sizes, self._vq.num_embeddings, self.config)
-    return sharded.place(network.transformer(), sharding.make_mesh(spec, self._chips.devices))
+    return decode_loop.place(network.transformer(), sharding.make_mesh(spec, self._chips.devices))
 
   def _grpo_copies(self) -> int:
     """Returns the bytes of the sampler's own layout, and of the weights that last sampled."""

@@ -12,7 +12,7 @@ from mvot_jax.environments import datasets
 from mvot_jax.experiments import presets
 from mvot_jax.experiments.training_data import Found, run_folder
 from mvot_jax.experiments.training_flags import TrainingFlags
-from mvot_jax.model.grid_positions import LEAST_COUPLED_HEAD_DIM
+from mvot_jax.model.config import LEAST_COUPLED_HEAD_DIM
 from mvot_jax.sequences import methods
 from mvot_jax.training import runs
 from mvot_jax.training.config import TrainConfig

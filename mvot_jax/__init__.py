@@ -15,7 +15,7 @@ if typing.TYPE_CHECKING:
   from mvot_jax.environments.protocol import Problem
   from mvot_jax.environments.simulator import Simulator
   from mvot_jax.episode import Episode, Image, Latent, Text
-  from mvot_jax.model.attention_maps import Attention
+  from mvot_jax.model.network import Attention
   from mvot_jax.sampling.doubts import PlanError
   from mvot_jax.sampling.trace import Step, Trace
   from mvot_jax.scoring.evaluate import evaluate
@@ -77,7 +77,7 @@ __all__ = [
   "token_discrepancy_loss",
 ]
 _MODULES = {
-  "Attention": "model.attention_maps",
+  "Attention": "model.network",
   "Batch": "sequences.batch",
   "CoT": "sequences.methods",
   "Direct": "sequences.methods",

@@ -14,11 +14,10 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from mvot_jax.environments import plugins, tasks
 from mvot_jax.environments.protocol import Problem, Wording
 from mvot_jax.episode import Episode, Image, Part, Text
-from mvot_jax.model import attention_maps, forward, sharding
-from mvot_jax.model.attention_maps import Attention
-from mvot_jax.model.forward import OnLogits
+from mvot_jax.model import sharding
 from mvot_jax.model.lora import LoraConfig
-from mvot_jax.sampling import doubts, edits, rollout, sharded
+from mvot_jax.model.network import Attention, OnLogits, check_batch
+from mvot_jax.sampling import decode_loop, doubts, edits, rollout
 from mvot_jax.sampling.config import DecodeConfig, check_samples
 from mvot_jax.sampling.edits import EditFrame, EditWords
 from mvot_jax.sampling.trace import Step, Trace
@@ -301,7 +300,7 @@ class Model(store.Contents):
     """Returns the vectors that the model reads for a picture, one for each of its codes."""
     if not isinstance(image, Image):
       raise ValueError(f"expected an Image, a part of an episode; got {type(image).__name__}")
-    return forward.embeddings(self.network)[self.code_ids][self.processor.codes(image)]
+    return self.network.embeddings()[self.code_ids][self.processor.codes(image)]
 
   def pack(self, episodes: Sequence[Episode]) -> Batch:
     """Lays episodes out as arrays, one in each row."""
@@ -318,13 +317,11 @@ class Model(store.Contents):
     """
     if not isinstance(temperature, jax.Array) and not temperature > 0:
       raise ValueError(f"temperature must be above 0; got {temperature}")
-    return forward.log_probs(
-      self.network, self.processor.vocabulary, forward.checked(batch), temperature, key
-    )
+    return self.network.log_probs(self.processor.vocabulary, check_batch(batch), temperature, key)
 
   def hidden(self, batch: Batch, *, key: Array | None = None) -> Float[Array, "B L D"]:
     """Returns the last layer's state at each place that predicts a target, before the last norm."""
-    return forward.hidden(self.network, forward.checked(batch), key)
+    return self.network.hidden(check_batch(batch), key)
 
   def map_logits(self, fn: OnLogits, batch: Batch, *, key: Array | None = None) -> Any:
     """Returns `fn(logits, targets)`: an array or a pytree, with numbers for each token.
@@ -332,7 +329,7 @@ class Model(store.Contents):
     `fn` gets the whole vocabulary for a chunk of places, as [B, T, V] and [B, T], so that all of
     the logits are never in memory at once.
     """
-    return forward.map_logits(self.network, fn, forward.checked(batch), key)
+    return self.network.map_logits(fn, check_batch(batch), key)
 
   def sum_logits(
     self, fn: OnLogits, batch: Batch, weights: Mapping[str, ArrayLike], *, key: Array | None = None
@@ -342,11 +339,11 @@ class Model(store.Contents):
     `fn` returns named numbers. This returns the sum of `numbers[name] * weights[name]` over the
     names in `weights`, and the numbers themselves, which have no gradient.
     """
-    return forward.sum_logits(self.network, fn, forward.checked(batch), dict(weights), key)
+    return self.network.sum_logits(fn, check_batch(batch), dict(weights), key)
 
   def logits(self, input_ids: Int[ArrayLike, "B T"]) -> Float[Array, "B T V"]:
     """Returns causal logits [B, T, V] for token ids [B, T]. Those of codes are not masked."""
-    return forward.causal_logits(self.network, np.asarray(input_ids))
+    return self.network.causal_logits(np.asarray(input_ids))
 
   def attention(self, episode: Episode, layer: int = 0) -> Attention:
     """Returns one layer's attention over the episode, [heads, T, T], and the tokens' labels."""
@@ -355,7 +352,7 @@ class Model(store.Contents):
     if not episode.parts[-1].generated:  # A row ends with what is generated.
       episode = episode.then(Text(generated=True))
     row = make_row(self.processor, episode)
-    return attention_maps.attention(self.network, self.processor, row, layer)
+    return self.network.attention_map(self.processor, row, layer)
 
   # Sampling
 
@@ -514,7 +511,7 @@ class Model(store.Contents):
       for first, episode in enumerate(episodes)
       for n, index in enumerate(range(first * samples, (first + 1) * samples))
     ]
-    weights = sharded.for_sampling(self.network, rollout.batch_rows(len(rollouts) or 1))
+    weights = decode_loop.for_sampling(self.network, rollout.batch_rows(len(rollouts) or 1))
     made = rollout.run_all(weights, rollouts, config) if rollouts else ()
     return (
       (index, doubts.with_departure(trace, self.processor, self.task)) for index, trace in made

@@ -11,9 +11,9 @@ from mvot_jax.experiments.bench.ours import Ours
 from mvot_jax.experiments.bench.sizes import Sizes
 from mvot_jax.model import sharding
 from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.sampling.decode_loop import place
 from mvot_jax.sampling.rollout import grammar_of
 from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler
-from mvot_jax.sampling.sharded import place
 from mvot_jax.weights.tensors import tensor_shapes
 
 # A real VQGAN changes so many of the codes in a move on FrozenLake, and on MiniBehavior.

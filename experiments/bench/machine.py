@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from mvot_jax.experiments.bench.ours import Ours, all_cores_or_one_accelerator
-from mvot_jax.model import profiles, sharding
+from mvot_jax.model import hardware, sharding
 
 _TRIES = 8
 _STREAMED_BYTES = 2**30  # Far more than any cache holds.
@@ -29,7 +29,7 @@ def limits(dtype: str) -> dict[str, float]:
   meshes = {sharding.make_mesh(), all_cores_or_one_accelerator(64)}
   # An accelerator reads those bytes in about the time that a call takes, so calls are queued.
   side, queued = (1024, 1) if jax.default_backend() == "cpu" else (8192, 32)
-  dtype = profiles.current().operand_dtype(dtype).name
+  dtype = hardware.current_profile().operand_dtype(dtype).name
   rows = _STREAMED_BYTES // jnp.dtype(dtype).itemsize // 4096
   product = functools.partial(_least_seconds, meshes, dtype)
   return {

@@ -13,9 +13,9 @@ from mvot_jax.environments.tasks import get_task
 from mvot_jax.experiments.bench.comparison import Comparison, Rules, require
 from mvot_jax.experiments.bench.ours import Ours
 from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.sampling.decode_loop import for_sampling
 from mvot_jax.sampling.rollout import Rollout, grammar_of
 from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler
-from mvot_jax.sampling.sharded import for_sampling
 from mvot_jax.sampling.trace import Trace
 from mvot_jax.weights import tensors
 

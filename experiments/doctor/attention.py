@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from mvot_jax.experiments.doctor.check import relative_error
-from mvot_jax.model import profiles, sharding
-from mvot_jax.model.attention import TreeAttention
+from mvot_jax.model import hardware, sharding
 from mvot_jax.model.kernels import Kernel
+from mvot_jax.model.tree_mask import TreeAttention
 from mvot_jax.sequences.rows import TreeShape
 
 _HEADS, _CHANNELS = 2, 128  # The 7B's size of head.
@@ -28,7 +28,7 @@ def error(kernel: Kernel, dtype: str) -> float:
   q, d_output = rng.normal(size=(2, *k[:, _SHAPE.context :].shape)).astype(dtype)
   forks = rng.integers(1, _SHAPE.trunk + 1, (mesh.size, _SHAPE.branches), np.int32)
   placed = [sharding.put(x, mesh, "batch") for x in (q, k, v, forks, d_output)]
-  with jax.set_mesh(mesh), profiles.exact_products(dtype):
+  with jax.set_mesh(mesh), hardware.exact_products(dtype):
     found = jax.device_get(_output_and_gradients(kernel, _SHAPE, *placed))
   return relative_error(found, _by_formula(q, k, v, _leaf_mask(forks), d_output))
 

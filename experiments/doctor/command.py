@@ -23,7 +23,7 @@ from mvot_jax.experiments.jobs import REQUIRED, Job, Location, to_path
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.model import kernels
 from mvot_jax.model.config import TransformerConfig
-from mvot_jax.model.memory import GIB
+from mvot_jax.model.hardware import GIB
 from mvot_jax.options import option
 from mvot_jax.sequences.template import Template
 from mvot_jax.tokenizers.vqgan_network import VQConfig

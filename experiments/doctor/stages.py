@@ -15,9 +15,9 @@ from mvot_jax.experiments.doctor import attention
 from mvot_jax.experiments.doctor.check import Check, relative_error, within
 from mvot_jax.experiments.doctor.trials import Decoding, Training
 from mvot_jax.experiments.doctor.workload import SMALL, Workload
-from mvot_jax.model import kernels, memory, quantization, sharding
+from mvot_jax.model import hardware, kernels, quantization, sharding
+from mvot_jax.sampling.decode_loop import place
 from mvot_jax.sampling.sampler import Reply
-from mvot_jax.sampling.sharded import place
 from mvot_jax.training import footprint
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.weights import tensors
@@ -95,7 +95,7 @@ def try_large_decoding(
 ) -> Iterator[Check]:
   mesh, scheme = _decoding_mesh(workload), quantization.scheme_named(recipe.quantize)
   shapes = tensors.without_values(workload.sizes, recipe.dtype, scheme)
-  weights = memory.bytes_on_a_device(place(shapes, mesh).weights)
+  weights = hardware.bytes_on_a_device(place(shapes, mesh).weights)
 
   def measure() -> Figures:
     return Decoding(workload, recipe.dtype, mesh, "plain", scheme).measure()
@@ -133,7 +133,7 @@ def try_large_training(
 def _if_it_fits(least: int, mesh: Mesh, measure: Callable[[], Figures]) -> Figures:
   """`least` is what it needs on a device before any working memory."""
   gc.collect()  # Modules refer to each other, and would keep the last trial's weights.
-  free = memory.free_bytes(mesh)
+  free = hardware.free_bytes(mesh)
   room = {"least_bytes": least, "free_bytes": free}
   if (free is None or least <= free) and (found := _unless_out_of_memory(measure)):
     return {"fits": True, **room, **found, **_devices(mesh)}
@@ -144,7 +144,7 @@ def _unless_out_of_memory(measure: Callable[[], _Result]) -> _Result | None:
   try:
     return measure()
   except (RuntimeError, ValueError) as error:
-    if not memory.has_run_out(error):
+    if not hardware.has_run_out(error):
       raise
     return None
 
@@ -154,7 +154,7 @@ def _decoding_mesh(workload: Workload) -> Mesh:
 
 
 def _devices(mesh: Mesh) -> Figures:
-  return {"mesh": dict(mesh.shape), "devices": mesh.size, "peak_bytes": memory.peak_bytes(mesh)}
+  return {"mesh": dict(mesh.shape), "devices": mesh.size, "peak_bytes": hardware.peak_bytes(mesh)}
 
 
 def _loss_falls(model: str, losses: list[float]) -> Check:

@@ -16,10 +16,9 @@ from mvot_jax.experiments.doctor.workload import Workload
 from mvot_jax.model import quantization, sharding
 from mvot_jax.model.network import Network
 from mvot_jax.model.transformer import Transformer
-from mvot_jax.sampling import cache
 from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.sampling.decode_loop import place
 from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler
-from mvot_jax.sampling.sharded import place
 from mvot_jax.sequences.batch import Batch
 from mvot_jax.tokenizers.grammar import make_grammar
 from mvot_jax.training.config import TrainConfig
@@ -124,7 +123,7 @@ class Decoding:
     model, tokens = self._model, len(replies[-1].tokens)
     embeddings = model.skeleton.filled(model.weights).embed_tokens.embedding.nbytes
     weights = sum(weight.nbytes for weight in model.weights) - embeddings
-    cached = cache.slot_bytes(model) * (len(self.context) + tokens // 2)
+    cached = model.cache_spec.slot_bytes() * (len(self.context) + tokens // 2)
     return {
       **seconds,
       "surprises": [-reply.log_probability for reply in replies],

@@ -9,7 +9,7 @@ from mvot_jax.api import Model
 from mvot_jax.environments import files
 from mvot_jax.experiments.hosted.replies import Reply, RequestFailed
 from mvot_jax.experiments.probe.prompts import Part, Prompt
-from mvot_jax.sampling import sampler, sharded
+from mvot_jax.sampling import decode_loop, sampler
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sequences.methods import alone
 from mvot_jax.tokenizers.grammar import make_grammar
@@ -28,7 +28,7 @@ class JaxBackend:
     )
     config = DecodeConfig(temperature=temperature)
     self._sampler = sampler.Sampler(
-      sharded.for_sampling(model.network, rows=1), self._grammar, config, 1, 1
+      decode_loop.for_sampling(model.network, rows=1), self._grammar, config, 1, 1
     )
 
   def reply(self, prompt: Prompt) -> Reply:

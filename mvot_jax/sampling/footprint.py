@@ -5,11 +5,11 @@ import dataclasses
 import jax
 import numpy as np
 
-from mvot_jax.model import memory, profiles, sharding
-from mvot_jax.model.chips import Chips
-from mvot_jax.sampling import cache, passes
+from mvot_jax.model import hardware, sharding
+from mvot_jax.model.hardware import Chips
+from mvot_jax.sampling import decode_loop
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.sharded import ShardedWeights
+from mvot_jax.sampling.decode_loop import ShardedWeights
 from mvot_jax.sampling.speculative import idle_rows, packed
 from mvot_jax.tokenizers.grammar import Grammar
 
@@ -52,14 +52,14 @@ def measure(
   model: ShardedWeights,
   grammar: Grammar,
   config: DecodeConfig,
-  vqgan: memory.Footprint,
+  vqgan: hardware.Footprint,
   training_state: int = 0,
 ) -> DecodingMemory:
   """Compiles for as many traces as a sampler would take on, each of the model's full length."""
-  weights = memory.bytes_on_a_device(model.weights) + vqgan.weights
+  weights = hardware.bytes_on_a_device(model.weights) + vqgan.weights
   slots = model.config.max_position_embeddings
-  traces = cache.traces_that_fit(model, config, chips.capacity - weights - training_state)
-  traces = min(traces, profiles.for_mesh(model.mesh).most_traces)
+  traces = model.cache_spec.traces_that_fit(config, chips.capacity - weights - training_state)
+  traces = min(traces, hardware.mesh_profile(model.mesh).most_traces)
   traces += -traces % sharding.batch_shards(model.mesh)
   with jax.set_mesh(model.mesh):
     loop = chips.compile(traced(model, grammar, config, traces, slots))
@@ -68,7 +68,7 @@ def measure(
     slots=slots,
     weights=weights,
     training_state=training_state,
-    cache=memory.bytes_on_a_device(cache.cache_shapes(model, traces * config.sequences(), slots)),
+    cache=hardware.bytes_on_a_device(model.cache_spec.shapes(traces * config.sequences(), slots)),
     scratch=loop.working if loop else None,
     working=max(loop.working, vqgan.working) if loop else None,
     capacity=chips.capacity,
@@ -85,6 +85,6 @@ def traced(
   tables, rows = sharding.place(
     jax.eval_shape(lambda x: x, (small, packed(idle_rows(traces, slots)))), model.mesh
   )
-  loop = passes.compiled(passes.loop_for(model, grammar, config, sequences))
+  loop = decode_loop.compiled(decode_loop.loop_for(model, grammar, config, sequences))
   with jax.set_mesh(model.mesh):
-    return loop.trace(model.weights, tables, cache.cache_shapes(model, sequences, slots), rows)
+    return loop.trace(model.weights, tables, model.cache_spec.shapes(sequences, slots), rows)

@@ -9,13 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from mvot_jax.episode import Episode, Image, Latent, Part, Text
-from mvot_jax.model import memory, profiles, sharding
-from mvot_jax.sampling import cache
+from mvot_jax.model import hardware, sharding
 from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.sampling.decode_loop import ShardedWeights
 from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler, cache_length, take_turns
-from mvot_jax.sampling.sharded import ShardedWeights
+from mvot_jax.sampling.speculative import Transitions
 from mvot_jax.sampling.trace import Trace, steps_of
-from mvot_jax.sampling.transitions import Transitions
 from mvot_jax.sequences import drafts
 from mvot_jax.sequences.processor import Processor, vectors_of, words_of
 from mvot_jax.tokenizers.grammar import Grammar, make_grammar
@@ -192,7 +191,7 @@ def run_all(
   """Yields each rollout's index and trace. The longest start first, so the batch ends together."""
   order = sorted(range(len(rollouts)), key=lambda index: -len(rollouts[index].episode.actions))
   shards = sharding.batch_shards(model.mesh)  # Rows that they do not divide would be on all.
-  fitting = cache.traces_that_fit(model, config, memory.free_bytes(model.mesh))
+  fitting = model.cache_spec.traces_that_fit(config, hardware.free_bytes(model.mesh))
   rows = -(-min(batch_rows(len(rollouts)), fitting) // shards) * shards
   grammar = grammar_of(rollouts[0].processor, rollouts)
   slots = _cache_lengths(rollouts, grammar).__getitem__
@@ -236,4 +235,4 @@ def grammar_of(processor: Processor, rollouts: Sequence[Rollout] = ()) -> Gramma
 
 def batch_rows(rollouts: int) -> int:
   """A power of two, so that datasets of many sizes share a compiled program."""
-  return min(profiles.current().most_traces, 2 ** (rollouts - 1).bit_length())
+  return min(hardware.current_profile().most_traces, 2 ** (rollouts - 1).bit_length())

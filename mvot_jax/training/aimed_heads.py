@@ -6,9 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from mvot_jax.episode import Episode, Image
-from mvot_jax.model.config import TransformerConfig
-from mvot_jax.model.grid_positions import SPATIAL_PAIRS, CoupledConfig, GridConfig
-from mvot_jax.model.transformer import rope_frequencies
+from mvot_jax.model.config import SPATIAL_PAIRS, CoupledConfig, GridConfig, TransformerConfig
 from mvot_jax.sequences.processor import Processor
 
 _FAST_FREQUENCY = 0.02  # RoPE channels that turn faster than this can tell near positions apart.
@@ -93,7 +91,7 @@ def _aim_heads(
 
   A neighbour that matters only in rare steps, such as a move into the border, is else found late.
   """
-  frequencies = np.asarray(rope_frequencies(config))
+  frequencies = np.asarray(config.rope_frequencies())
   for (layer, head), distance in zip(heads, distances, strict=False):
     _aim(tensors, layer, head, frequencies, distance)
 

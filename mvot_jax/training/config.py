@@ -8,8 +8,7 @@ from typing import Any
 from mvot_jax.data.batches import RowSettings
 from mvot_jax.environments import grid, plugins
 from mvot_jax.model import quantization, sharding
-from mvot_jax.model.config import TransformerConfig
-from mvot_jax.model.grid_positions import CoupledConfig, GridConfig
+from mvot_jax.model.config import CoupledConfig, GridConfig, TransformerConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.options import Options, option
 from mvot_jax.sequences import contexts, methods

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from mvot_jax.api import Model
-from mvot_jax.model import memory, quantization, sharding
-from mvot_jax.model.chips import Chips, Program
+from mvot_jax.model import hardware, quantization, sharding
 from mvot_jax.model.config import TransformerConfig
+from mvot_jax.model.hardware import Chips, Program
 from mvot_jax.model.network import Network
 from mvot_jax.sampling.footprint import DecodingMemory
 from mvot_jax.sequences.batch import Batch
@@ -88,7 +88,7 @@ def measure(
   stepper: Stepper,
   shape: TreeShape,
   config: TrainConfig,
-  vq: memory.Footprint,
+  vq: hardware.Footprint,
   copies: int = 0,
   extras: tuple[str, ...] = (),
 ) -> TrainingMemory:
@@ -108,8 +108,8 @@ def measure(
 
   most, params = config.micro_batch or 1, stepper.param_shapes
   if not config.micro_batch and own > 1 and (one_row := gradient_of(1)):
-    free = chips.capacity - weights - copies - memory.bytes_on_a_device(stepper.optimizer_shapes)
-    most = memory.rows_that_fit(one_row.scratch, one_row.outputs, free)
+    free = chips.capacity - weights - copies - hardware.bytes_on_a_device(stepper.optimizer_shapes)
+    most = hardware.rows_that_fit(one_row.scratch, one_row.outputs, free)
   rows = max(n for n in range(1, min(most, own) + 1) if own % n == 0)
   gradient = gradient_of(rows)
   update = chips.compile(stepper.update.trace(params, stepper.optimizer_shapes, params))
@@ -128,7 +128,7 @@ def measure(
   )
 
 
-def measure_vqgan(chips: Chips, config: VQConfig, pictures: int) -> memory.Footprint:
+def measure_vqgan(chips: Chips, config: VQConfig, pictures: int) -> hardware.Footprint:
   """Compiles its encoder and its decoder for one chip, in float32, and for so many pictures."""
   mesh = sharding.make_mesh("", chips.devices[:1])
   shapes = vqgan_network.tensor_shapes(config)
@@ -141,7 +141,7 @@ def measure_vqgan(chips: Chips, config: VQConfig, pictures: int) -> memory.Footp
     chips.compile(vqgan.decode_codes.trace(config, weights, codes)),
   ]
   working = max(program.working if program else chips.capacity for program in programs)
-  return memory.Footprint(memory.bytes_on_a_device(weights), working)
+  return hardware.Footprint(hardware.bytes_on_a_device(weights), working)
 
 
 def stepper_for(
@@ -199,7 +199,7 @@ def held_bytes(stepper: Stepper) -> tuple[int, int]:
   state = [stepper.optimizer_shapes, params]  # The moments, and the summed gradients.
   if len({device.process_index for device in stepper.mesh.devices.flat}) > 1:
     state.append(params)  # The best weights, which a single host keeps in its own memory.
-  return memory.bytes_on_a_device((params, stepper.constants)), memory.bytes_on_a_device(state)
+  return hardware.bytes_on_a_device((params, stepper.constants)), hardware.bytes_on_a_device(state)
 
 
 def batch_shapes(

@@ -16,7 +16,7 @@ from mvot_jax.environments.protocol import Problem
 from mvot_jax.episode import Episode, Latent, Text
 from mvot_jax.model import sharding
 from mvot_jax.options import Options, option
-from mvot_jax.sampling import sharded
+from mvot_jax.sampling import decode_loop
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.trace import Trace
 from mvot_jax.sequences.batch import Batch, pack_rows
@@ -207,7 +207,7 @@ class GRPOTrainer:
 
   def _for_sampling(self, model: Model) -> Model:
     """Returns the model on its mesh for sampling. Its frozen weights move there only once."""
-    network, mesh = model.network, sharded.sampling_mesh(model.network)
+    network, mesh = model.network, decode_loop.sampling_mesh(model.network)
     if mesh is None or mesh == network.mesh:
       return model
     if self._sampling_base is None:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mvot_jax.api import Model
-from mvot_jax.model import profiles
+from mvot_jax.model import hardware
 from mvot_jax.options import Options, option
 from mvot_jax.sequences.batch import Batch
 from mvot_jax.training.stepper import Loss
@@ -134,7 +134,7 @@ def token_discrepancy_loss(
   """
   logits = image_logits.astype(jnp.float32)
   odds = jnp.exp(logits - jax.lax.stop_gradient(logits).max(axis=-1, keepdims=True))
-  row_sums = profiles.current().row_sums
+  row_sums = hardware.current_profile().row_sums
   expected = (row_sums(odds * jnp.asarray(distances)[codes]) / row_sums(odds))[..., 0]
   return expected if per_token else jnp.mean(expected)
 
@@ -193,7 +193,7 @@ def _cross_entropy(logits: Array, targets: Array) -> tuple[Array, Bool[Array, ".
   is_own = targets[..., None] == jnp.arange(logits.shape[-1])
   rival = jnp.where(is_own, -jnp.inf, jax.lax.stop_gradient(logits)).max(axis=-1, keepdims=True)
   peak = jax.lax.stop_gradient(jnp.maximum(own, rival))
-  total = profiles.current().row_sums(jnp.exp(logits - peak))
+  total = hardware.current_profile().row_sums(jnp.exp(logits - peak))
   return (jnp.log(total) + (peak - own))[..., 0], (own > rival)[..., 0]
 
 

@@ -2,7 +2,6 @@
 
 from mvot_jax.data.corpus import Corpus
 from mvot_jax.model.config import TransformerConfig
-from mvot_jax.model.grid_positions import CoupledConfig, GridConfig
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.training.config import NewModelConfig, TrainConfig
 
@@ -15,8 +14,8 @@ def of_a_new_model(
     "aimed_heads": config.aimed_heads,
     "codebook_embeddings": config.codebook_embeddings,
     "coordinate_tokens": config.coordinate_tokens,
-    "coupled_steps": isinstance(shape, CoupledConfig),
-    "window": isinstance(shape, GridConfig),
+    "coupled_steps": shape.has_coupled_steps,
+    "window": shape.has_window,
     "end_rows": getattr(processor.images, "end_rows", False),
   }
   return with_those_of_words(tuple(name for name, is_on in given.items() if is_on), processor)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mvot_jax.api import Model
-from mvot_jax.model import profiles
+from mvot_jax.model import hardware
 from mvot_jax.sequences.batch import Batch
 from mvot_jax.training.flops import row_flops
 
@@ -51,7 +51,7 @@ class Meter:
 @functools.cache
 def matmul_peak(device: jax.Device, dtype: np.dtype) -> float:
   """FLOPs a second in one large product, at best."""
-  profile = profiles.for_device(device)
+  profile = hardware.device_profile(device)
   side = profile.matmul_side
   x = jax.device_put(np.ones((side, side), profile.operand_dtype(dtype)), device)
   times = timeit.repeat(lambda: jnp.matmul(x, x).block_until_ready(), number=1, repeat=_TRIES)

@@ -14,7 +14,7 @@ from flax import nnx
 
 from mvot_jax import hosts
 from mvot_jax.api import Model
-from mvot_jax.model import memory, profiles, sharding
+from mvot_jax.model import hardware, sharding
 from mvot_jax.sequences.batch import Batch
 from mvot_jax.sequences.rows import TreeShape
 from mvot_jax.training.checkpoints import TrainState
@@ -57,7 +57,7 @@ class Stepper:
     self.gradients = jax.jit(
       differentiated,
       out_shardings=(self._layout[0], everywhere),
-      compiler_options=dict(profiles.for_mesh(mesh).compiler_options),
+      compiler_options=dict(hardware.mesh_profile(mesh).compiler_options),
     )
     self.update = jax.jit(self._updated, out_shardings=(*self._layout, everywhere))
     self._measure = jax.jit(_loss_of, out_shardings=everywhere)
@@ -163,13 +163,13 @@ class Stepper:
         lowered = self.gradients.lower(params, self.constants, one_each, seeds, counts)
       use: Any = lowered.compile().memory_analysis()
       needed = use.temp_size_in_bytes, use.output_size_in_bytes
-      self._rows_that_fit[batch.shape] = memory.rows_that_fit(*needed, self._free_bytes)
+      self._rows_that_fit[batch.shape] = hardware.rows_that_fit(*needed, self._free_bytes)
     return self._rows_that_fit[batch.shape]
 
   @functools.cached_property
   def _free_bytes(self) -> int | None:
     """Before the first step, with the weights and the optimizer in place."""
-    return memory.free_bytes(self.mesh)
+    return hardware.free_bytes(self.mesh)
 
   def _counts(
     self, params: nnx.State, parts: Sequence[tuple[Batch, Any]], watch: Watch = iter

@@ -8,7 +8,6 @@ from etils import epath
 
 from mvot_jax import outputs
 from mvot_jax.environments import files
-from mvot_jax.model.grid_positions import GridConfig
 from mvot_jax.tokenizers.chameleon_text import ChameleonText, token_names
 from mvot_jax.tokenizers.vqgan_network import VQConfig
 from mvot_jax.weights import adapter_config, hub_layout, store, tensors
@@ -36,7 +35,7 @@ def export(
     model = store.read(source, dtype or "float32", adapter, vqgan, vq_dtype=vq_dtype, own=own)
     if for_transformers and model.network.adapter:
       raise ValueError(f"{source} is a small model with an adapter, which transformers cannot read")
-    if for_transformers and isinstance(model.network.config, GridConfig):
+    if for_transformers and model.network.config.has_window:
       raise ValueError(
         f"{source} has a window and 2D positions, which transformers cannot run; "
         "train it with --preset=plain"

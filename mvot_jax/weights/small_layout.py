@@ -8,8 +8,7 @@ from typing import Any
 from etils import epath
 
 from mvot_jax.model import lora
-from mvot_jax.model.config import TransformerConfig
-from mvot_jax.model.grid_positions import CoupledConfig, GridConfig
+from mvot_jax.model.config import CoupledConfig, GridConfig, TransformerConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.network import Network
 from mvot_jax.sequences.processor import Processor

@@ -11,7 +11,6 @@ import pytest
 
 import mvot_jax
 from mvot_jax.data.batches import Batches, RowSettings
-from mvot_jax.model import forward
 from mvot_jax.sequences.batch import pad
 from mvot_jax.sequences.rows import make_row
 
@@ -94,7 +93,7 @@ def test_chunks_and_scanned_layers_change_no_loss(
     return value, gradients["embed_tokens"], gradients["lm_head"]
 
   expected = loss_and_gradient(hub_model)
-  monkeypatch.setattr(forward, "_chunk", lambda _: 20)
+  monkeypatch.setattr("mvot_jax.model.network._chunk", lambda _: 20)
   assert batch.targets.shape[1] > 40
   found = loss_and_gradient(hub_model.with_remat())
   for got, want in zip(*map(jax.tree.leaves, (found, expected)), strict=True):

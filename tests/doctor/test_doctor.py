@@ -14,7 +14,7 @@ from mvot_jax.experiments import presets
 from mvot_jax.experiments.doctor import command as doctor
 from mvot_jax.experiments.doctor import stages
 from mvot_jax.experiments.doctor.workload import SMALL
-from mvot_jax.model import kernels, memory, profiles
+from mvot_jax.model import hardware, kernels
 from mvot_jax.sampling.sampler import Reply
 
 RECIPE = presets.for_chameleon("anole-7b")
@@ -104,7 +104,7 @@ def test_a_wrong_kernel_fails(mvot_error, monkeypatch, tmp_path, wrong):
 
 def test_it_times_every_kernel_that_the_device_offers_and_names_a_faster_one(monkeypatch, capsys):
   times = {kernels.KERNELS[x]: s for x, s in (("blocked", 0.3), ("cudnn", 0.01), ("triton", 0.02))}
-  monkeypatch.setattr(profiles, "CPU", profiles.GPU)
+  monkeypatch.setattr(hardware, "CPU", hardware.GPU)
   monkeypatch.setattr(stages.attention, "seconds", lambda kernel, *_: times[kernel])
   stage = functools.partial(stages.time_attention, SMALL, RECIPE)
   doctor._run("attention_seconds", stage, record := {"checks": []})
@@ -140,7 +140,7 @@ def test_a_decoding_trial_counts_the_bytes_that_it_reads():
 
 def test_a_chip_too_small_for_the_7b_is_told_so_before_any_weight_is_made(monkeypatch, capsys):
   monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-  monkeypatch.setattr(memory, "free_bytes", lambda _: 11 * 2**30)
+  monkeypatch.setattr(hardware, "free_bytes", lambda _: 11 * 2**30)
   large = doctor.large_workload(RECIPE)
   assert large.batch(1, 4).tokens.shape == (1, 10259)
   record = {"checks": [], "limits": {}}

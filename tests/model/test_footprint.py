@@ -13,9 +13,9 @@ from jax._src import xla_bridge
 from mvot_jax import commands
 from mvot_jax.experiments import presets
 from mvot_jax.experiments.doctor.command import workload_of_7b
-from mvot_jax.model import chips, profiles, sharding
+from mvot_jax.model import hardware, sharding
+from mvot_jax.sampling import decode_loop
 from mvot_jax.sampling import footprint as decoding
-from mvot_jax.sampling import sharded
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.tokenizers.grammar import make_grammar
 from mvot_jax.training import footprint
@@ -29,7 +29,7 @@ ONE_LAYER = dataclasses.replace(LARGE.sizes, num_hidden_layers=1)
 
 @pytest.fixture
 def tpu_forms(monkeypatch):
-  monkeypatch.setattr(profiles, "CPU", profiles.TPU)
+  monkeypatch.setattr(hardware, "CPU", hardware.TPU)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_a_float32_models_log_probs_keep_their_precision(lake_model, lakes):
 
 def test_7b_decoding_lowers_for_a_tpu_and_writes_one_slice_a_row_in_place(tpu_forms):
   network = footprint.network_shapes(ONE_LAYER, LARGE.num_codes, RECIPE)
-  model = sharded.place(network.transformer(), sharding.make_mesh("tensor=4"))
+  model = decode_loop.place(network.transformer(), sharding.make_mesh("tensor=4"))
   traced = decoding.traced(model, make_grammar(LARGE.vocabulary, 1024, 24), DecodeConfig(), 8, 4096)
   text = traced.lower(lowering_platforms=("tpu",)).as_text()
   assert text.count("tf.aliasing_output") == 2
@@ -72,7 +72,7 @@ def test_7b_decoding_lowers_for_a_tpu_and_writes_one_slice_a_row_in_place(tpu_fo
 @pytest.mark.parametrize("topology", ["v5e-3", "v4-4", "v9-8", "a100", "h100x0", "t4x"])
 def test_chips_that_do_not_exist_are_refused(topology):
   with pytest.raises(ValueError, match=f"unknown topology '{topology}'"):
-    chips.named(topology)
+    hardware.named_chips(topology)
 
 
 @pytest.mark.parametrize(("topology", "advice"), [("l4", r"'\.\[compile\]'"), ("v5e-1", "tpu")])
@@ -80,7 +80,7 @@ def test_a_missing_compiler_is_named(monkeypatch, topology, advice):
   monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
   monkeypatch.setattr(xla_bridge, "_topology_factories", {})
   with pytest.raises(ValueError, match=f"pip install .*{advice}"):
-    chips.named(topology)
+    hardware.named_chips(topology)
 
 
 @pytest.mark.parametrize(
@@ -100,19 +100,19 @@ def test_bad_flags_are_refused_before_anything_is_written(mvot_error, tmp_path, 
   assert not (tmp_path / "out").exists()
 
 
-class StandIn(chips.Chips):
+class StandIn(hardware.Chips):
   """Its compiler needs 100 MiB for each row, and for each trace."""
 
   def compile(self, traced):
     given = jax.tree.leaves(traced.args_info)
     rows = [x.shape[0] for x in given if x.dtype == np.int32 and len(x.shape) == 2]
-    return chips.Program(100 * MIB * max(rows, default=0), 0, f"{rows}")
+    return hardware.Program(100 * MIB * max(rows, default=0), 0, f"{rows}")
 
 
 def test_it_reports_the_micro_batch_and_the_cache_that_fit(
   chameleon, monkeypatch, capsys, tmp_path
 ):
-  monkeypatch.setattr(chips, "named", lambda _: StandIn(jax.devices()[:1], 400 * MIB))
+  monkeypatch.setattr(hardware, "named_chips", lambda _: StandIn(jax.devices()[:1], 400 * MIB))
   small = {"lora_targets": "o_proj", "branches": 1, "attention": "dense", "out": tmp_path}
   job = commands.PlanJob(topology="v6e-1", model=chameleon / "hub", decode=True, **small)
   found = commands.plan(job)

@@ -13,7 +13,7 @@ import pytest
 import mvot_jax
 from mvot_jax import Text
 from mvot_jax.environments.tasks import get_task
-from mvot_jax.sampling import sharded
+from mvot_jax.sampling import decode_loop
 from mvot_jax.sequences.batch import pack_rows
 from mvot_jax.training import grpo, on_policy, rewards
 from mvot_jax.training.grpo_loss import as_rows
@@ -111,7 +111,7 @@ def test_the_base_moves_to_the_samplers_mesh_only_once(model):
   trainer = mvot_jax.GRPOTrainer(model.with_lora(2), goes_down, mesh="fsdp=4")
   first, second = (trainer._for_sampling(trainer.model).network for _ in range(2))
   assert dict(first.mesh.shape) == {"data": 2, "fsdp": 1, "tensor": 2}
-  sampled = sharded.for_sampling(second, 1).weights
+  sampled = decode_loop.for_sampling(second, 1).weights
 
   def addresses(tree):
     return {x.addressable_shards[0].data.unsafe_buffer_pointer() for x in jax.tree.leaves(tree)}

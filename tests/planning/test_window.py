@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import mvot_jax
-from mvot_jax.model import grid_positions
 from mvot_jax.sequences.rows import make_row
 
 
@@ -37,7 +36,7 @@ def test_coordinates_match_a_slow_walk_over_the_tokens(model, problems):
     else:
       time, place = time + 1, (0, 0) if token == config.begin_image else (-1, -1)
     expected.append([index, time, *own, *place, 0])
-  np.testing.assert_array_equal(grid_positions.coordinates(np.array(tokens), config), expected)
+  np.testing.assert_array_equal(config.positions(np.array(tokens)), expected)
 
 
 @pytest.mark.parametrize("context", ["recent", "latest"])

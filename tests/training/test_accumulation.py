@@ -8,7 +8,7 @@ import optax
 import pytest
 
 from mvot_jax import mvot_loss
-from mvot_jax.model import memory, sharding
+from mvot_jax.model import hardware, sharding
 from mvot_jax.sequences.batch import pad
 from mvot_jax.sequences.rows import covering_shape, make_row
 from mvot_jax.training.stepper import Stepper
@@ -87,7 +87,7 @@ def test_a_micro_batch_keeps_each_row_on_its_device(make, batches, room_model):
 
 def test_micro_batches_grow_with_the_devices_memory(make, batches, monkeypatch, room_model):
   def stepper_with(free):
-    monkeypatch.setattr(memory, "free_bytes", lambda _: free)
+    monkeypatch.setattr(hardware, "free_bytes", lambda _: free)
     made = make()
     return made, len(made._micro_batches(room_model.params, batches[0])[0].tokens)
 
@@ -102,6 +102,6 @@ def test_free_memory_is_that_of_the_fullest_device():
     return type("Device", (), {"memory_stats": lambda _: stats})()
 
   assert (
-    memory.free_bytes(type("Mesh", (), {"local_devices": [device(14), device(15)]})) == 25 << 30
+    hardware.free_bytes(type("Mesh", (), {"local_devices": [device(14), device(15)]})) == 25 << 30
   )
-  assert memory.free_bytes(sharding.make_mesh("data=1")) is None
+  assert hardware.free_bytes(sharding.make_mesh("data=1")) is None

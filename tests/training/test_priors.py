@@ -12,7 +12,6 @@ from mvot_jax import commands
 from mvot_jax.data.batches import Batches
 from mvot_jax.environments import sampling
 from mvot_jax.experiments.training_setup import set_up
-from mvot_jax.model import grid_positions
 from mvot_jax.sequences.rows import make_row
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.weights import tensors
@@ -63,7 +62,7 @@ def test_steps_match_a_slow_count(coupled, lakes):
     if token == processor.vocabulary.begin_image and not has_begun:
       step, has_begun = 0, True
     expected.append(step)
-  found = grid_positions.coordinates(np.array(tokens), coupled.network.config)[:, -1]
+  found = coupled.network.config.positions(np.array(tokens))[:, -1]
   np.testing.assert_array_equal(found, expected)
   assert (max(expected), expected[-1]) == (len(problem.actions) + 1, len(problem.executed))
 
