@@ -1,1 +1,1 @@
-"""The Chameleon transformer, its attention patterns and its sharding."""
+"""The transformer, its attention kernels, its adapters and its layout on devices."""

@@ -20,17 +20,17 @@ with epy.lazy_imports():  # The benchmark's PyTorch process reads sizes, and mus
 if TYPE_CHECKING:
   from jaxtyping import Array, Bool, Float, Int
 
-SPATIAL_PAIRS = 3  # Of a head's channels: the row, the column, and a constant that only cells have.
-# Turns of a step. Together they tell any two steps of a list apart, and neighbours best.
+SPATIAL_PAIRS = 3  # Pairs of channels for the row, the column, and a constant that marks cells.
+# The angles by which a step turns two pairs. They tell any two steps apart, and neighbours best.
 STEP_ANGLES = 2 * np.pi / np.array([5, 40], np.float32)
 LEAST_COUPLED_HEAD_DIM = 2 * (SPATIAL_PAIRS + len(STEP_ANGLES) + 2)
-_NOWHERE = -1
+_NO_CELL = -1
 _USUAL_KEYS = 64
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TransformerConfig:
-  """The defaults are those of Chameleon and Anole 7B."""
+  """A transformer's sizes, with 1D positions. The defaults are Chameleon's and Anole 7B's."""
 
   vocab_size: int = 65536
   hidden_size: int = 4096
@@ -54,6 +54,7 @@ class TransformerConfig:
 
   @property
   def head_dim(self) -> int:
+    """The number of channels in one attention head."""
     return self.hidden_size // self.num_attention_heads
 
   @property
@@ -94,14 +95,14 @@ class TransformerConfig:
     return cos, sin, cos, sin
 
 
-class Fields(NamedTuple):
+class GridPosition(NamedTuple):
   """The last axis of a `GridConfig`'s positions."""
 
   index: Array  # type: ignore[assignment]
-  time: Array  # Counts the tokens that are no codes, so a whole frame has one time.
+  time: Array  # Counts the tokens that are not codes, so a whole frame has one time.
   row: Array
   column: Array
-  next_row: Array
+  next_row: Array  # The row of the cell that this token predicts.
   next_column: Array
   step: Array  # Counts actions: in the list, and then anew from the first frame on.
 
@@ -114,7 +115,7 @@ class GridConfig(TransformerConfig):
   predicts. That query sees the text, and the cells near its own in earlier frames. Any other query
   sees everything, but not where cells lie. Nothing in either depends on the size of the grid.
 
-  Each row of a frame must end in the first code. A token's position is a vector of `Fields`.
+  Each row of a frame must end in the first code. A token's position is a `GridPosition` vector.
 
   Attributes:
     window: How many cells away a query that draws may look.
@@ -136,17 +137,20 @@ class GridConfig(TransformerConfig):
 
   @property
   def cell_angle(self) -> float:
-    """Between neighbours. The window makes one whole turn."""
+    """The angle between neighbouring cells, such that the window makes one whole turn."""
     return 2 * math.pi / (2 * self.window + 1)
 
   def time_frequencies(self) -> Float[np.ndarray, " N"]:
+    """Returns the angle by which each non-spatial pair of channels turns per unit of time."""
     count = self.head_dim // 2 - SPATIAL_PAIRS
     return self.rope_theta ** (-np.arange(count, dtype=np.float32) / count)
 
   def step_frequencies(self) -> Float[np.ndarray, " N"]:
+    """Returns the angle by which each non-spatial pair of channels turns per step."""
     return np.zeros_like(self.time_frequencies())
 
   def opens_step(self, tokens: Int[Array, "*B T"]) -> Bool[Array, "*B T"]:
+    """Returns which tokens begin a new step."""
     return jnp.zeros(tokens.shape, bool)
 
   def positions(self, tokens: Int[Array, "*B T"]) -> Array:
@@ -155,36 +159,37 @@ class GridConfig(TransformerConfig):
     begins, ends_row = tokens == self.begin_image, tokens == self.first_code
 
     def latest(where: Array, values: Array) -> Array:
+      """Returns the rising `values` as they were at the last token where `where` held."""
       return jax.lax.cummax(jnp.where(where, values, 0), axis=tokens.ndim - 1)
 
     rows = jnp.cumsum(ends_row, axis=-1)
-    following = rows - latest(begins, rows), index - latest(begins | ends_row, index)
-    own = (jnp.where(is_code, jnp.roll(x, 1, axis=-1), _NOWHERE) for x in following)
-    predicted = (jnp.where(is_code | begins, x, _NOWHERE) for x in following)
+    next_cell = rows - latest(begins, rows), index - latest(begins | ends_row, index)
+    cell = (jnp.where(is_code, jnp.roll(x, 1, axis=-1), _NO_CELL) for x in next_cell)
+    predicted = (jnp.where(is_code | begins, x, _NO_CELL) for x in next_cell)
     steps = jnp.cumsum(self.opens_step(tokens), axis=-1)
     steps -= latest(begins & (jnp.cumsum(begins, axis=-1) == 1), steps)
-    return jnp.stack([index, jnp.cumsum(~is_code, axis=-1), *own, *predicted, steps], axis=-1)
+    return jnp.stack([index, jnp.cumsum(~is_code, axis=-1), *cell, *predicted, steps], axis=-1)
 
   def window_mask(self, queries: Array, keys: Array) -> Bool[Array, "*B T S"]:
-    q, k = _fields(queries[..., :, None, :]), _fields(keys[..., None, :, :])
+    q, k = _unpack_positions(queries[..., :, None, :]), _unpack_positions(keys[..., None, :, :])
     distance = jnp.maximum(abs(q.next_row - k.row), abs(q.next_column - k.column))
     is_near = (distance <= self.window) & (k.time < q.time)
-    return (q.next_row == _NOWHERE) | (k.row == _NOWHERE) | is_near
+    return (q.next_row == _NO_CELL) | (k.row == _NO_CELL) | is_near
 
   def rotation(self, positions: Array) -> tuple[Float[Array, "B T 1 C/2"], ...]:
-    found = _fields(positions[:, :, None, None])
-    in_time = found.time * self.time_frequencies() + found.step * self.step_frequencies()
+    at = _unpack_positions(positions[:, :, None, None])
+    in_time = at.time * self.time_frequencies() + at.step * self.step_frequencies()
 
-    def turned(row: Array, column: Array, scale: Array | float) -> tuple[Array, Array]:
+    def cos_and_sin(row: Array, column: Array, scale: Array | float) -> tuple[Array, Array]:
       in_space = jnp.concatenate([row, column, 0 * row], axis=-1) * self.cell_angle
       angles = jnp.concatenate([in_space, in_time], axis=-1)
-      lengths = scale * ((row != _NOWHERE) | (np.arange(self.head_dim // 2) >= SPATIAL_PAIRS))
+      lengths = scale * ((row != _NO_CELL) | (np.arange(self.head_dim // 2) >= SPATIAL_PAIRS))
       return lengths * jnp.cos(angles), lengths * jnp.sin(angles)
 
-    # Scalable softmax (Nakanishi, 2025): or one cell would be lost among a thousand.
-    sharpness = jnp.maximum(1, jnp.log(found.index + 1) / math.log(_USUAL_KEYS))
-    scale = jnp.where(found.next_row == _NOWHERE, sharpness, 1)
-    return *turned(found.next_row, found.next_column, scale), *turned(found.row, found.column, 1)
+    # Scalable softmax (Nakanishi, 2025) keeps one cell from being lost among a thousand.
+    sharpness = jnp.maximum(1, jnp.log(at.index + 1) / math.log(_USUAL_KEYS))
+    scale = jnp.where(at.next_row == _NO_CELL, sharpness, 1)
+    return *cos_and_sin(at.next_row, at.next_column, scale), *cos_and_sin(at.row, at.column, 1)
 
   def positions_and_window(
     self, tokens: Int[Array, "B S"], indices: Int[Array, "B T"]
@@ -230,5 +235,5 @@ class CoupledConfig(GridConfig):
     return jnp.isin(tokens, np.array(self.step_tokens))
 
 
-def _fields(at: Array) -> Fields:
-  return Fields(*jnp.moveaxis(at, -1, 0))
+def _unpack_positions(positions: Array) -> GridPosition:
+  return GridPosition(*jnp.moveaxis(positions, -1, 0))

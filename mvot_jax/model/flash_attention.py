@@ -22,47 +22,52 @@ from mvot_jax.model.ops import MASKED
 Queries = Float[Array, "B Q H C"]
 Keys = Float[Array, "B K H C"]
 
-OUTPUTS = "attention"  # Their name, for a policy of `jax.checkpoint`.
-_MOST_TOKENS = 256  # In a tile.
+OUTPUTS = "attention"  # The name by which a policy of `jax.checkpoint` can save the outputs.
+_MAX_TILE = 256  # In tokens.
 _slice = functools.partial(jax.lax.dynamic_slice, allow_negative_indices=False)
 
 
 class Tile(NamedTuple):
-  """`size` tokens of a row. Those that it does not own belong to a neighbour."""
+  """A run of `size` tokens of a row. Those that it does not own belong to a neighbouring tile."""
 
   row: Array
   start: Array
   size: int
-  owns: Bool[Array, " T"]
+  is_owned: Bool[Array, " T"]
 
-  def of(self, x: Array, axis: int = 1) -> Array:
+  def read(self, x: Array, axis: int = 1) -> Array:
+    """Returns this tile of `x`, whose tokens lie along `axis`."""
     shape = [1, *x.shape[1:axis], self.size, *x.shape[axis + 1 :]]
     return _slice(x, self._corner(x, axis), shape)[0]
 
-  def add(self, x: Array, part: Array, axis: int = 1) -> Array:
-    whole = (self.of(x, axis) + part.astype(x.dtype))[None]
+  def add_to(self, x: Array, part: Array, axis: int = 1) -> Array:
+    """Returns `x` with `part` added to this tile of it."""
+    whole = (self.read(x, axis) + part.astype(x.dtype))[None]
     return jax.lax.dynamic_update_slice(
       x, whole, self._corner(x, axis), allow_negative_indices=False
     )
 
   def _corner(self, x: Array, axis: int) -> list[Any]:
+    """Returns the index in `x` of this tile's first element."""
     return [self.row, *[0] * (axis - 1), self.start, *[0] * (x.ndim - axis - 1)]
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-  """Tiles of one size. None owns tokens of two stretches, which would see different keys."""
+  """A row cut into tiles of one size. No tile owns tokens of two segments, whose keys differ."""
 
   size: int
   edges: tuple[int, ...]
 
   @classmethod
-  def of(cls, stretches: Sequence[int]) -> "Tiling":
-    def cost(size: int) -> int:
-      return sum(math.ceil(length / size) for length in stretches) * (size + 32)
+  def from_segments(cls, segments: Sequence[int]) -> "Tiling":
+    """Returns the tiling that covers segments of these lengths with the least work."""
 
-    size = min(sum(stretches), min(range(_MOST_TOKENS, 0, -16), key=cost))
-    ends = np.cumsum([0, *stretches]).tolist()
+    def cost(size: int) -> int:
+      return sum(math.ceil(length / size) for length in segments) * (size + 32)
+
+    size = min(sum(segments), min(range(_MAX_TILE, 0, -16), key=cost))
+    ends = np.cumsum([0, *segments]).tolist()
     starts = (at for start, end in itertools.pairwise(ends) for at in range(start, end, size))
     return cls(size, (*starts, ends[-1]))
 
@@ -70,12 +75,14 @@ class Tiling:
     return len(self.edges) - 1
 
   def tile(self, row: Array, number: Array) -> Tile:
+    """Returns the tile of this number in a row. The last one is moved back to fit."""
     first, end = _slice(jnp.array(self.edges), [number], [2])
     start = jnp.minimum(first, self.edges[-1] - self.size)
     at = start + jnp.arange(self.size)
     return Tile(row, start, self.size, (at >= first) & (at < end))
 
-  def any(self, x: Bool[Array, "B Q ..."]) -> Bool[Array, "B M ..."]:
+  def any_per_tile(self, x: Bool[Array, "B Q ..."]) -> Bool[Array, "B M ..."]:
+    """Reduces the second axis from tokens to tiles, with a logical or."""
     edges = np.array(self.edges)[:, None]
     return x[:, np.minimum(edges[:-1] + np.arange(self.size), edges[1:] - 1)].any(axis=2)
 
@@ -83,127 +90,155 @@ class Tiling:
 class Mask(Protocol):
   """A pytree that says which keys each query sees. Every query must see at least one."""
 
-  def open_tiles(self, queries: Tiling, keys: Tiling) -> Bool[Array, "B M N"]: ...
+  def open_tiles(self, queries: Tiling, keys: Tiling) -> Bool[Array, "B M N"]:
+    """Returns the pairs of tiles in which some query sees some key."""
 
-  def within(self, queries: Tile, keys: Tile) -> Bool[Array, "T S"]: ...
+  def tile_mask(self, queries: Tile, keys: Tile) -> Bool[Array, "T S"]:
+    """Returns the mask between a tile of queries and a tile of keys."""
 
 
-class AnyMask(NamedTuple):
-  sees: Bool[Array, "B Q K"]
+class DenseMask(NamedTuple):
+  """A mask with a boolean for each pair of a query and a key."""
+
+  visible: Bool[Array, "B Q K"]
 
   def open_tiles(self, queries: Tiling, keys: Tiling) -> Bool[Array, "B M N"]:
-    return keys.any(queries.any(self.sees).mT).mT
+    return keys.any_per_tile(queries.any_per_tile(self.visible).mT).mT
 
-  def within(self, queries: Tile, keys: Tile) -> Bool[Array, "T S"]:
-    return _slice(self.sees, [keys.row, queries.start, keys.start], [1, queries.size, keys.size])[0]
+  def tile_mask(self, queries: Tile, keys: Tile) -> Bool[Array, "T S"]:
+    return _slice(
+      self.visible, [keys.row, queries.start, keys.start], [1, queries.size, keys.size]
+    )[0]
 
 
 class RangeMask(NamedTuple):
-  """Each query sees R ranges of keys. It takes no memory for each pair."""
+  """A mask in which each query sees R ranges of keys. It takes no memory for each pair."""
 
   starts: Int[Array, "B R Q"]
   stops: Int[Array, "B R Q"]
 
   def open_tiles(self, queries: Tiling, keys: Tiling) -> Bool[Array, "B M N"]:
     starts, stops, edges = self.starts[..., None], self.stops[..., None], np.array(keys.edges)
-    return queries.any(jnp.any(jnp.maximum(starts, edges[:-1]) < jnp.minimum(stops, edges[1:]), 1))
+    overlaps = jnp.maximum(starts, edges[:-1]) < jnp.minimum(stops, edges[1:])
+    return queries.any_per_tile(jnp.any(overlaps, axis=1))
 
-  def within(self, queries: Tile, keys: Tile) -> Bool[Array, "T S"]:
+  def tile_mask(self, queries: Tile, keys: Tile) -> Bool[Array, "T S"]:
     at = keys.start + jnp.arange(keys.size)
-    ranges = zip(*(queries.of(x, 2)[..., None] for x in self), strict=True)
+    ranges = zip(*(queries.read(x, 2)[..., None] for x in self), strict=True)
     return functools.reduce(jnp.logical_or, ((at >= start) & (at < stop) for start, stop in ranges))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def attend(queries: Tiling, keys: Tiling, q: Queries, k: Keys, v: Keys, mask: Mask) -> Queries:
+  """Returns attention under the mask, over the given tilings of the queries and the keys."""
   return _forward(queries, keys, q, k, v, mask)[0]
 
 
 def _forward(
   queries: Tiling, keys: Tiling, q: Queries, k: Keys, v: Keys, mask: Mask
 ) -> tuple[Queries, Any]:
-  device = hardware.current_profile()
+  """Returns the output by an online softmax, and the residuals for the backward pass."""
+  profile = hardware.current_profile()
 
-  def add_queries(own: Tile, over_keys: Callable[..., Any], found: Any) -> Any:
-    scaled = own.of(q).swapaxes(0, 1) * q.shape[-1] ** -0.5
+  def visit_queries(query_block: Tile, over_keys: Callable[..., Any], results: Any) -> Any:
+    q_tile = query_block.read(q).swapaxes(0, 1) * q.shape[-1] ** -0.5
 
-    def add_keys(seen: Tile, sums: Any) -> Any:
-      (peak, total, mixed), bias = sums, device.materialize(_bias(mask, own, seen))
-      scores = _dot("htc,hsc->hts", scaled, seen.of(k).swapaxes(0, 1)) + bias
-      new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
-      weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-      mixed = fade * mixed + _dot("hts,hsc->htc", weights, seen.of(v).swapaxes(0, 1))
-      return new_peak, fade * total + device.row_sums(weights), mixed
+    def add_keys(key_block: Tile, carry: Any) -> Any:
+      row_max, row_sum, acc = carry
+      bias = profile.materialize(_tile_bias(mask, query_block, key_block))
+      scores = _dot("htc,hsc->hts", q_tile, key_block.read(k).swapaxes(0, 1)) + bias
+      new_max = jnp.maximum(row_max, scores.max(axis=-1, keepdims=True))
+      weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
+      acc = rescale * acc + _dot("hts,hsc->htc", weights, key_block.read(v).swapaxes(0, 1))
+      return new_max, rescale * row_sum + profile.row_sums(weights), acc
 
-    zeros = jnp.zeros((*scaled.shape[:2], 1))
-    peak, total, mixed = over_keys(add_keys, (zeros + MASKED / 2, zeros, jnp.zeros(scaled.shape)))
-    total = jnp.where(own.owns[:, None], total, 1)
-    log_total = own.owns * (peak + jnp.log(total))[..., 0]
-    return own.add(found[0], (mixed / total).swapaxes(0, 1)), own.add(found[1], log_total, 2)
+    zeros = jnp.zeros((*q_tile.shape[:2], 1))
+    initial = zeros + MASKED / 2, zeros, jnp.zeros(q_tile.shape)
+    row_max, row_sum, acc = over_keys(add_keys, initial)
+    row_sum = jnp.where(query_block.is_owned[:, None], row_sum, 1)
+    tile_logsumexp = query_block.is_owned * (row_max + jnp.log(row_sum))[..., 0]
+    out, logsumexp = results
+    out = query_block.add_to(out, (acc / row_sum).swapaxes(0, 1))
+    return out, query_block.add_to(logsumexp, tile_logsumexp, axis=2)
 
-  is_open, (rows, length, heads, _) = mask.open_tiles(queries, keys), q.shape
+  is_open = mask.open_tiles(queries, keys)
+  rows, length, heads, _ = q.shape
   zeros = jnp.zeros(q.shape, v.dtype), jnp.zeros((rows, heads, length))
-  found = _each_open_tile(is_open, queries, keys, add_queries, zeros)
-  output, log_total = (checkpoint_name(x, OUTPUTS) for x in found)
-  return output, (q, k, v, mask, is_open, output, log_total)
+  results = _loop_over_open_tiles(is_open, queries, keys, visit_queries, zeros)
+  out, logsumexp = (checkpoint_name(x, OUTPUTS) for x in results)
+  return out, (q, k, v, mask, is_open, out, logsumexp)
 
 
-def _backward(queries: Tiling, keys: Tiling, saved: Any, d_output: Queries) -> tuple[Any, ...]:
-  """Scores lie keys first, so that no product has a transposed left operand."""
-  q, k, v, mask, is_open, output, log_total = saved
-  device, scale = hardware.current_profile(), q.shape[-1] ** -0.5
-  mean = device.row_sums(d_output.astype(jnp.float32) * output)[..., 0].mT
+def _backward(queries: Tiling, keys: Tiling, residuals: Any, d_out: Queries) -> tuple[Any, ...]:
+  """Returns the gradients. Scores lie keys first, so no product has a transposed left operand."""
+  q, k, v, mask, is_open, out, logsumexp = residuals
+  profile, scale = hardware.current_profile(), q.shape[-1] ** -0.5
+  delta = profile.row_sums(d_out.astype(jnp.float32) * out)[..., 0].mT
 
-  def add_keys(own: Tile, over_queries: Callable[..., Any], found: Any) -> Any:
-    scaled, values = own.of(k).swapaxes(0, 1) * scale, own.of(v).swapaxes(0, 1)
-    columns = jax.lax.optimization_barrier(scaled.mT)
+  def visit_keys(key_block: Tile, over_queries: Callable[..., Any], gradients: Any) -> Any:
+    k_tile = key_block.read(k).swapaxes(0, 1) * scale
+    v_tile = key_block.read(v).swapaxes(0, 1)
+    k_transposed = jax.lax.optimization_barrier(k_tile.mT)
 
-    def add_queries(seer: Tile, sums: Any) -> Any:
-      asked, d_mixed = (seer.of(x).swapaxes(0, 1) for x in (q, d_output))
-      scores = _dot("hsc,htc->hst", scaled, asked) + device.materialize(_bias(mask, seer, own).T)
-      weights = jnp.exp(scores - seer.of(log_total, 2)[:, None])
-      d_scores = weights * (_dot("hsc,htc->hst", values, d_mixed) - seer.of(mean, 2)[:, None])
+    def add_queries(query_block: Tile, carry: Any) -> Any:
+      d_q, d_k_tile, d_v_tile = carry
+      q_tile, d_out_tile = (query_block.read(x).swapaxes(0, 1) for x in (q, d_out))
+      scores = _dot("hsc,htc->hst", k_tile, q_tile)
+      scores += profile.materialize(_tile_bias(mask, query_block, key_block).T)
+      weights = jnp.exp(scores - query_block.read(logsumexp, axis=2)[:, None])
+      d_weights = _dot("hsc,htc->hst", v_tile, d_out_tile)
+      d_scores = weights * (d_weights - query_block.read(delta, axis=2)[:, None])
       return (
-        seer.add(sums[0], _dot("hcs,hst->hct", columns, d_scores), 3),
-        sums[1] + _dot("hst,htc->hsc", d_scores, asked),
-        sums[2] + _dot("hst,htc->hsc", weights, d_mixed),
+        query_block.add_to(d_q, _dot("hcs,hst->hct", k_transposed, d_scores), axis=3),
+        d_k_tile + _dot("hst,htc->hsc", d_scores, q_tile),
+        d_v_tile + _dot("hst,htc->hsc", weights, d_out_tile),
       )
 
-    d_q, d_k, d_v = over_queries(add_queries, (found[0], *[jnp.zeros(scaled.shape)] * 2))
-    return d_q, own.add(found[1], scale * d_k.swapaxes(0, 1)), own.add(found[2], d_v.swapaxes(0, 1))
+    d_q, d_k, d_v = gradients
+    zeros = jnp.zeros(k_tile.shape)
+    d_q, d_k_tile, d_v_tile = over_queries(add_queries, (d_q, zeros, zeros))
+    d_k = key_block.add_to(d_k, scale * d_k_tile.swapaxes(0, 1))
+    return d_q, d_k, key_block.add_to(d_v, d_v_tile.swapaxes(0, 1))
 
   zeros = jnp.zeros(jnp.moveaxis(q, 1, 3).shape), jnp.zeros_like(k), jnp.zeros_like(v)
-  d_q, d_k, d_v = _each_open_tile(is_open.mT, keys, queries, add_keys, zeros)
+  d_q, d_k, d_v = _loop_over_open_tiles(is_open.mT, keys, queries, visit_keys, zeros)
   return jnp.moveaxis(d_q, 3, 1).astype(q.dtype), d_k, d_v, None
 
 
 attend.defvjp(_forward, _backward)
 
 
-def _each_open_tile(
-  is_open: Bool[Array, "B M N"], outer: Tiling, inner: Tiling, visit: Callable[..., Any], found: Any
+def _loop_over_open_tiles(
+  is_open: Bool[Array, "B M N"],
+  outer: Tiling,
+  inner: Tiling,
+  visit: Callable[..., Any],
+  results: Any,
 ) -> Any:
-  """Calls `visit(tile, loop, found)`, where `loop(add, sums)` runs over the tile's partners."""
-  partners, counts = jnp.argsort(~is_open, axis=-1), is_open.sum(axis=-1)
+  """Calls `visit(tile, loop, results)` for each outer tile.
 
-  def one(index: Array, found: Any) -> Any:
+  `loop(add, carry)` calls `add(inner tile, carry)` for each inner tile that is open to it.
+  """
+  inner_tiles, counts = jnp.argsort(~is_open, axis=-1), is_open.sum(axis=-1)
+
+  def visit_tile(index: Array, results: Any) -> Any:
     row, number = jnp.divmod(index, len(outer))
-    own = partners[row, number]
+    order = inner_tiles[row, number]
 
-    def loop(add: Callable[[Tile, Any], Any], sums: Any) -> Any:
-      def step(nth: Array, sums: Any) -> Any:
-        return add(inner.tile(row, own[nth]), sums)
+    def loop(add: Callable[[Tile, Any], Any], carry: Any) -> Any:
+      def step(nth: Array, carry: Any) -> Any:
+        return add(inner.tile(row, order[nth]), carry)
 
-      return jax.lax.fori_loop(0, counts[row, number], step, sums)
+      return jax.lax.fori_loop(0, counts[row, number], step, carry)
 
-    return visit(outer.tile(row, number), loop, found)
+    return visit(outer.tile(row, number), loop, results)
 
-  return jax.lax.fori_loop(0, counts.size, one, found)
+  return jax.lax.fori_loop(0, counts.size, visit_tile, results)
 
 
-def _bias(mask: Mask, queries: Tile, keys: Tile) -> Float[Array, "T S"]:
-  sees = mask.within(queries, keys) & queries.owns[:, None] & keys.owns
-  return jnp.where(sees, 0, MASKED)
+def _tile_bias(mask: Mask, queries: Tile, keys: Tile) -> Float[Array, "T S"]:
+  visible = mask.tile_mask(queries, keys) & queries.is_owned[:, None] & keys.is_owned
+  return jnp.where(visible, 0, MASKED)
 
 
 def _dot(spec: str, a: Array, b: Array) -> Array:

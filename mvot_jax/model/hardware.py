@@ -29,14 +29,14 @@ _VOLTA = 7  # The first with float16 tensor cores.
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class DeviceProfile:
-  """What differs between devices. The defaults are the plain forms, which suit an accelerator.
+  """The constants and operations for one kind of device. The defaults suit an accelerator.
 
   Attributes:
     linear: `x @ kernel`.
     row_sums: The sum over the last axis, which it keeps.
     spread: Broadcasts a column to the shape of its second argument, or leaves that to the caller.
     materialize: Keeps XLA from computing a value anew for each of its readers.
-    argmax: Over the last axis.
+    argmax: The argmax of the last axis.
     half_dtype: The 16-bit type in which it multiplies matrices.
     fused_kernels: The attention kernels that it has beside `dense` and `blocked`, best last, each
       with the types that it takes.
@@ -47,17 +47,17 @@ class DeviceProfile:
     logits_chunk: The fewest positions whose logits are computed at once in training.
     pass_cost: What a decoding pass costs however narrow it is, in tokens. That is about the
       device's FLOPs for each byte that it reads.
-    most_traces: How many traces are decoded at once, if they fit.
+    max_traces: How many traces are decoded at once, if they fit.
     panelled_bytes: The sizes of model whose matrices are cut into panels for decoding.
     matmul_side: The side of a product that is large enough to reach the device's peak.
-    compiler_options: For the training step and the decoding loop.
-    tiny_decoding_options: Further ones, for decoding with a tiny model.
+    compiler_options: XLA's options for the training step and the decoding loop.
+    tiny_decoding_options: Further options, for decoding with a tiny model.
   """
 
   linear: Callable[[Array, Array], Array] = jnp.matmul
   row_sums: Callable[[Array], Array] = lambda x: x.sum(axis=-1, keepdims=True)
   spread: Callable[[Array, Array], Array] = lambda column, like: column
-  materialize: Callable[[Any], Any] = lambda found: found
+  materialize: Callable[[Any], Any] = lambda value: value
   argmax: Callable[[Array], Array] = lambda x: x.argmax(axis=-1)
   half_dtype: DTypeLike = jnp.bfloat16
   fused_kernels: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
@@ -67,7 +67,7 @@ class DeviceProfile:
   token_chunk: int = 3072
   logits_chunk: int = 512
   pass_cost: int = 200
-  most_traces: int = 64
+  max_traces: int = 64
   panelled_bytes: range = range(0)
   matmul_side: int = 8192
   compiler_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -103,7 +103,7 @@ CPU = DeviceProfile(
   token_chunk=768,
   logits_chunk=256,
   pass_cost=12,
-  most_traces=16,
+  max_traces=16,
   # Smaller models stay in the processor's cache, and larger ones fit in memory only once.
   panelled_bytes=range(2**24, 2**32),
   matmul_side=768,
@@ -128,6 +128,7 @@ def device_profile(device: jax.Device) -> DeviceProfile:
 
 
 def mesh_profile(mesh: jax.sharding.Mesh) -> DeviceProfile:
+  """Returns the profile that suits a mesh's devices."""
   return device_profile(mesh.devices.flat[0])
 
 
@@ -172,35 +173,38 @@ def _select_profile(platform: str, major_capability: int) -> DeviceProfile:
 # How much memory the accelerators have left, and what fits in it.
 
 
-_USABLE = 0.9  # Of what is free; the allocator cannot fill every gap.
+_USABLE = 0.9  # The share of free memory to use. The allocator cannot fill every gap.
 _GRADIENT_COPIES = 4  # A batch's and their sum, with room for the optimizer's new state.
 
 
 class Footprint(NamedTuple):
-  """What a network takes on a device, in bytes: throughout, and more while it runs."""
+  """The bytes that a network takes on a device: its weights, and more while it runs."""
 
   weights: int
   working: int
 
 
 def free_bytes(mesh: Mesh) -> int | None:
-  """On the fullest device, so that all hosts plan alike. None for CPUs, which do not tell."""
+  """Returns the free memory of the fullest device of all hosts. CPUs do not tell, and give None."""
   stats = [device.memory_stats() or {} for device in mesh.local_devices]
   if not all("bytes_limit" in each for each in stats):
     return None
-  own = min(each["bytes_limit"] - each["bytes_in_use"] for each in stats) // _MIB
-  return _least_of_all_hosts(own) * _MIB
+  free_mib = min(each["bytes_limit"] - each["bytes_in_use"] for each in stats) // _MIB
+  return _min_over_hosts(free_mib) * _MIB
 
 
 def peak_bytes(mesh: Mesh) -> int | None:
-  """Since the process began, on the fullest device. A TPU counts programs' scratch space apart."""
+  """Returns the most memory that any local device has held since the process began.
+
+  A TPU counts its programs' scratch space apart, so that is added.
+  """
   stats = [device.memory_stats() or {} for device in mesh.local_devices]
   peaks = (each.get("peak_bytes_in_use", 0) + each.get("peak_bytes_reserved", 0) for each in stats)
   return max(peaks) or None
 
 
 def bytes_on_a_device(tree: Any) -> int:
-  """Of arrays, or of shapes that have a layout."""
+  """Returns the bytes that a pytree of arrays, or of sharded shapes, takes on one device."""
   bits = (
     math.prod(x.sharding.shard_shape(x.shape)) * jax.dtypes.itemsize_bits(x.dtype)
     for x in jax.tree.leaves(tree)
@@ -212,27 +216,27 @@ def rows_that_fit(scratch: int, gradient: int, free: int) -> int:
   """Returns how many rows fit on a device, given the bytes that one needs. It is at least one."""
   room = _USABLE * free - _GRADIENT_COPIES * gradient
   # Hosts may tune kernels differently, but must split a batch alike.
-  return _least_of_all_hosts(np.clip(room // max(1, scratch), 1, 2**30))
+  return _min_over_hosts(np.clip(room // max(1, scratch), 1, 2**30))
 
 
-def has_run_out(error: Exception) -> bool:
-  """A GPU's autotuner reports it under another status."""
+def is_out_of_memory(error: Exception) -> bool:
+  """Returns whether an error reports a lack of memory, as XLA or a GPU's autotuner words it."""
   return bool(re.search("RESOURCE_EXHAUSTED|(?i:out of memory)", str(error)))
 
 
-def _least_of_all_hosts(value: float) -> int:
+def _min_over_hosts(value: float) -> int:
   return int(multihost_utils.process_allgather(np.int32(value)).min())
 
 
 # GPUs and TPU slices as their compilers describe them, with no device at hand.
 
 
-GPU_SHARE = 0.9  # Of a GPU's memory, which our commands let JAX take.
-_MOST_GPUS = 64
+GPU_SHARE = 0.9  # The share of a GPU's memory that our commands let JAX take.
+_MAX_GPUS = 64
 _TPU_MEMORY = {"v4": 32 * GIB, "v5e": 16 * GIB, "v5p": 95 * GIB, "v6e": 32 * GIB}
 _TPU_RESERVED = GIB // 4  # The runtime keeps this much of a v5e chip for itself.
 # One chip, as Colab lends, is taken from the smallest slice that the compiler describes.
-_FLAT_SLICES = {
+_2D_SLICES = {
   1: "2x2",
   4: "2x2",
   8: "2x4",
@@ -242,17 +246,17 @@ _FLAT_SLICES = {
   128: "8x16",
   256: "16x16",
 }
-# These go by their cores, of which a chip has two.
-_SOLID_SLICES = {8: "2x2x1", 16: "2x2x2", 32: "2x2x4", 64: "2x4x4", 128: "4x4x4"}
+# These slices are named by their number of cores, of which a chip has two.
+_3D_SLICES = {8: "2x2x1", 16: "2x2x2", 32: "2x2x4", 64: "2x4x4", 128: "4x4x4"}
 
 
-class _Gpu(NamedTuple):
-  """The figures of a data sheet. Its memory is what CUDA reports, which is less than the label."""
+class _GpuSpec(NamedTuple):
+  """A GPU's data sheet. Its memory is what CUDA reports, which is less than the label says."""
 
   name: str
   capability: tuple[int, int]
   memory_gib: float
-  gigabytes_a_second: int
+  gigabytes_per_second: int
   cores: int
   lanes: int  # For float32, in each core.
   gigahertz: float
@@ -262,12 +266,12 @@ class _Gpu(NamedTuple):
 
   def target_config(self) -> str:
     """Returns XLA's `GpuTargetConfigProto`, as text."""
-    figures = {
+    fields = {
       "core_count": self.cores,
       "fpus_per_core": self.lanes,
       "clock_rate_ghz": self.gigahertz,
       "device_memory_size": int(self.memory_gib * GIB),
-      "memory_bandwidth": self.gigabytes_a_second * 10**9,
+      "memory_bandwidth": self.gigabytes_per_second * 10**9,
       "l2_cache_size": self.l2_mib * _MIB,
       "threads_per_warp": 32,
       "threads_per_block_limit": 1024,
@@ -281,7 +285,7 @@ class _Gpu(NamedTuple):
       "block_dim_limit_y": 2**16 - 1,
       "block_dim_limit_z": 2**16 - 1,
     }
-    device = " ".join(f"{name}: {value}" for name, value in figures.items())
+    device = " ".join(f"{name}: {value}" for name, value in fields.items())
     capability = "cuda_compute_capability {{ major: {} minor: {} }}".format(*self.capability)
     return (
       f'platform_name: "CUDA" device_description_str: "{self.name}" '
@@ -291,10 +295,10 @@ class _Gpu(NamedTuple):
 
 
 _GPUS = {
-  "h100": _Gpu("NVIDIA H100 80GB HBM3", (9, 0), 79.1, 3352, 132, 128, 1.98, 2048, 227, 50),
-  "a100-40": _Gpu("NVIDIA A100-SXM4-40GB", (8, 0), 39.4, 1555, 108, 64, 1.41, 2048, 163, 40),
-  "l4": _Gpu("NVIDIA L4", (8, 9), 22.0, 300, 58, 128, 2.04, 1536, 99, 48),
-  "t4": _Gpu("Tesla T4", (7, 5), 14.7, 320, 40, 64, 1.59, 1024, 64, 4),
+  "h100": _GpuSpec("NVIDIA H100 80GB HBM3", (9, 0), 79.1, 3352, 132, 128, 1.98, 2048, 227, 50),
+  "a100-40": _GpuSpec("NVIDIA A100-SXM4-40GB", (8, 0), 39.4, 1555, 108, 64, 1.41, 2048, 163, 40),
+  "l4": _GpuSpec("NVIDIA L4", (8, 9), 22.0, 300, 58, 128, 2.04, 1536, 99, 48),
+  "t4": _GpuSpec("Tesla T4", (7, 5), 14.7, 320, 40, 64, 1.59, 1024, 64, 4),
 }
 
 
@@ -302,28 +306,31 @@ class Program(NamedTuple):
   """A compiled program. Sizes are bytes on each chip."""
 
   scratch: int
-  outputs: int  # Those that take no argument's place.
+  outputs: int  # The outputs that reuse no argument's memory.
   text: str
 
   @property
   def working(self) -> int:
+    """The bytes that the program needs beside its arguments."""
     return self.scratch + self.outputs
 
 
 @dataclasses.dataclass(frozen=True)
 class Chips:
+  """Devices that programs can be compiled for, but not run on."""
+
   devices: Sequence[jax.Device]
   capacity: int  # Bytes on each.
   compiler_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
   def compile(self, traced: jax.stages.Traced) -> Program | None:
-    """Returns None if the compiler found no room."""
+    """Compiles a program for these chips. It returns None if the compiler found no room."""
     try:
       with warnings.catch_warnings():  # With no device, JAX cannot load a program that it kept.
         warnings.filterwarnings("ignore", "Error reading persistent compilation cache")
         compiled = traced.lower().compile(dict(self.compiler_options))
     except jax.errors.JaxRuntimeError as error:
-      if has_run_out(error):
+      if is_out_of_memory(error):
         return None
       raise
     use: Any = compiled.memory_analysis()
@@ -335,9 +342,9 @@ def named_chips(topology: str) -> Chips:
   """Returns the chips of a name such as "l4", "h100x8" or "v5e-8"."""
   name = topology.lower().replace("litepod", "e")
   if match := re.fullmatch(rf"({'|'.join(_GPUS)})(?:x([1-9]\d*))?", name):
-    return _gpus(_GPUS[match[1]], int(match[2] or 1))
+    return _describe_gpus(_GPUS[match[1]], int(match[2] or 1))
   match = re.fullmatch(rf"({'|'.join(_TPU_MEMORY)})-(\d+)", name)
-  slices = _FLAT_SLICES if match and match[1].endswith("e") else _SOLID_SLICES
+  slices = _2D_SLICES if match and match[1].endswith("e") else _3D_SLICES
   if not match or int(match[2]) not in slices:
     raise ValueError(
       f"unknown topology {topology!r:.40}; name a GPU ({', '.join(_GPUS)}), several such as "
@@ -345,19 +352,19 @@ def named_chips(topology: str) -> Chips:
     )
   if not importlib.util.find_spec("libtpu"):
     raise ValueError("this needs the TPU compiler: pip install 'jax[tpu]'")
-  shape = slices[count := int(match[2])]
-  devices = topologies.get_topology_desc(f"{match[1]}:{shape}", "tpu").devices
+  count = int(match[2])
+  devices = topologies.get_topology_desc(f"{match[1]}:{slices[count]}", "tpu").devices
   return Chips(devices[:count], _TPU_MEMORY[match[1]] - _TPU_RESERVED)
 
 
-def _gpus(gpu: _Gpu, count: int) -> Chips:
-  if count > _MOST_GPUS:
-    raise ValueError(f"a topology has at most {_MOST_GPUS} GPUs; got {count:,}")
+def _describe_gpus(gpu: _GpuSpec, count: int) -> Chips:
+  if count > _MAX_GPUS:
+    raise ValueError(f"a topology has at most {_MAX_GPUS} GPUs; got {count:,}")
   try:
     topology = topologies.get_topology_desc(
       platform="cuda", target_config=gpu.target_config(), topology=f"1x1x{count}"
     )
-  except RuntimeError as error:  # That JAX does not know the platform is one, too.
+  except RuntimeError as error:  # JAX also raises this when it does not know the platform.
     raise ValueError(
       "this needs the GPU compiler, which the extra `compile` installs on Linux: pip install "
       "'.[compile]'. From Python, on a machine with no GPU, also set JAX_PLATFORMS=cpu"

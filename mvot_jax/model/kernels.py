@@ -28,52 +28,60 @@ _CUDNN_HEAD_SIZES = range(8, 129, 8)
 
 
 def dense(q: ByHead, k: ByHead, v: ByHead, mask: Mask) -> ByHead:
-  """`jax.nn.dot_product_attention`, written out: this form trains much faster on a CPU."""
-  # Or XLA would work the mask out again for each head.
+  """Attends with the whole score matrix. On a CPU it trains much faster than JAX's own form."""
+  # The barrier keeps XLA from computing the mask again for each head.
   bias = jax.lax.optimization_barrier(jnp.where(mask, 0, MASKED))
-  return _biased(q * q.shape[-1] ** -0.5, k, v, bias[:, None])
+  return _attend_with_bias(q * q.shape[-1] ** -0.5, k, v, bias[:, None])
 
 
-def _weights(q: ByHead, k: ByHead, bias: Array) -> Float[Array, "B H T S"]:
+def _exp_scores(q: ByHead, k: ByHead, bias: Array) -> Float[Array, "B H T S"]:
+  """Returns the numerators of the softmax, shifted so that each query's largest is 1."""
   scores = jnp.einsum("bhtc,bhsc->bhts", q, k, preferred_element_type=jnp.float32) + bias
   return jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
 
 
 @jax.custom_jvp
-def _biased(q: ByHead, k: ByHead, v: ByHead, bias: Array) -> ByHead:
-  weights = _weights(q, k, bias)
+def _attend_with_bias(q: ByHead, k: ByHead, v: ByHead, bias: Array) -> ByHead:
+  weights = _exp_scores(q, k, bias)
   return (weights.astype(v.dtype) @ v / weights.sum(axis=-1, keepdims=True)).astype(v.dtype)
 
 
-@_biased.defjvp
-def _biased_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[ByHead, ByHead]:
-  """XLA's fast CPU matmul takes no transposed left operand, so none may arise going backward."""
-  (q, k, v, bias), (d_q, d_k, d_v, _), keep = primals, tangents, jax.lax.optimization_barrier
+@_attend_with_bias.defjvp
+def _attend_with_bias_jvp(
+  primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[ByHead, ByHead]:
+  """Returns the output and its tangent, in a form whose transpose is fast on a CPU.
+
+  XLA's fast CPU matmul takes no transposed left operand, so none may arise going backward.
+  """
+  q, k, v, bias = primals
+  d_q, d_k, d_v, _ = tangents
+  barrier = jax.lax.optimization_barrier
   product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
-  weights = _weights(q, k, bias)
-  rounded, total = weights.astype(v.dtype), weights.sum(axis=-1, keepdims=True)
+  weights = _exp_scores(q, k, bias)
+  rounded = weights.astype(v.dtype)
+  total = weights.sum(axis=-1, keepdims=True)
   output = rounded @ v / total
   d_scores = product("bhtc,bhsc->bhts", d_q, k) + product(
-    "bhct,bhcs->bhts", keep(q.mT), keep(d_k.mT)
+    "bhct,bhcs->bhts", barrier(q.mT), barrier(d_k.mT)
   )
   d_weights = weights * d_scores
-  d_mixed = (
-    d_weights.astype(v.dtype) @ v + keep(product("bhcs,bhts->bhct", keep(d_v.mT), rounded)).mT
+  d_numerator = (
+    d_weights.astype(v.dtype) @ v + barrier(product("bhcs,bhts->bhct", barrier(d_v.mT), rounded)).mT
   )
-  d_output = (d_mixed - output * d_weights.sum(axis=-1, keepdims=True)) / total
+  d_output = (d_numerator - output * d_weights.sum(axis=-1, keepdims=True)) / total
   return output.astype(v.dtype), d_output.astype(v.dtype)
 
 
 def blocked(q: ByHead, k: ByHead, v: ByHead, mask: Mask) -> ByHead:
-  """One tile of scores at a time, on any device. Tiles that are wholly masked cost nothing."""
-  sees = flash_attention.AnyMask(jnp.broadcast_to(mask, (len(q), *mask.shape[1:])))
-  queries, keys = (flash_attention.Tiling.of([x.shape[2]]) for x in (q, k))
-  return in_tiles(
-    queries, keys, q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), sees
-  ).swapaxes(1, 2)
+  """Attends one tile of scores at a time, on any device. Wholly masked tiles cost nothing."""
+  tile_mask = flash_attention.DenseMask(jnp.broadcast_to(mask, (len(q), *mask.shape[1:])))
+  queries, keys = (flash_attention.Tiling.from_segments([x.shape[2]]) for x in (q, k))
+  q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+  return blocked_tiles(queries, keys, q, k, v, tile_mask).swapaxes(1, 2)
 
 
-def in_tiles(
+def blocked_tiles(
   queries: flash_attention.Tiling,
   keys: flash_attention.Tiling,
   q: Array,
@@ -81,8 +89,8 @@ def in_tiles(
   v: Array,
   mask: flash_attention.Mask,
 ) -> flash_attention.Queries:
-  """`flash_attention.attend`, on each device's rows and heads."""
-  return _on_rows_and_heads(functools.partial(flash_attention.attend, queries, keys), q, k, v, mask)
+  """Runs `flash_attention.attend` over the given tilings, on each device's rows and heads."""
+  return _on_each_device(functools.partial(flash_attention.attend, queries, keys), q, k, v, mask)
 
 
 def triton(
@@ -94,18 +102,18 @@ def triton(
   mask: flash_attention.RangeMask,
   interpret: bool = False,
 ) -> flash_attention.Queries:
-  """Our fused kernel for NVIDIA GPUs. Heads of a size that it does not take go to `in_tiles`."""
-  if not triton_attention.takes(q):
-    return in_tiles(queries, keys, q, k, v, mask)
+  """Attends with our kernel for NVIDIA GPUs, or with `blocked_tiles` if it cannot take `q`."""
+  if not triton_attention.supports(q):
+    return blocked_tiles(queries, keys, q, k, v, mask)
 
   def attend(q: Array, k: Array, v: Array, mask: flash_attention.RangeMask) -> Array:
     return triton_attention.attend(q, k, v, mask.starts, mask.stops, interpret)
 
-  return _on_rows_and_heads(attend, q, k, v, mask)
+  return _on_each_device(attend, q, k, v, mask)
 
 
 def splash(q: ByHead, k: ByHead, v: ByHead, mask: Mask, interpret: bool = False) -> ByHead:
-  """The TPU's fused kernel, which also skips blocks that are wholly masked."""
+  """Attends with the TPU's fused kernel, which also skips blocks that are wholly masked."""
   from jax.experimental.pallas.ops.tpu import splash_attention
 
   names = ["q", "kv", "q_dkv", "kv_dkv", "q_dq", "kv_dq"]
@@ -119,27 +127,27 @@ def splash(q: ByHead, k: ByHead, v: ByHead, mask: Mask, interpret: bool = False)
     kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=True)
     return kernel(q * q.shape[-1] ** -0.5, k, v)  # type: ignore[return-value]
 
-  return _fused(jax.vmap(one_row), (_SPLASH_BLOCK, _SPLASH_BLOCK), q, k, v, mask)
+  return _run_fused(jax.vmap(one_row), (_SPLASH_BLOCK, _SPLASH_BLOCK), q, k, v, mask)
 
 
 def cudnn(q: ByHead, k: ByHead, v: ByHead, mask: Mask, interpret: bool = False) -> ByHead:
-  """NVIDIA's fused kernel, which skips no tile. `interpret` puts XLA's attention in its place."""
+  """Attends with NVIDIA's fused kernel, which skips no tile. `interpret` uses XLA's instead."""
   if q.shape[-1] not in _CUDNN_HEAD_SIZES:
     raise ValueError(f"cuDNN takes no heads of size {q.shape[-1]}; use --attention=blocked")
 
   def attend(q: Array, k: Array, v: Array, mask: Array) -> Array:
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    mixed = jax.nn.dot_product_attention(
+    out = jax.nn.dot_product_attention(
       q, k, v, mask=mask[:, None], implementation="xla" if interpret else "cudnn"
     )
-    return mixed.swapaxes(1, 2)
+    return out.swapaxes(1, 2)
 
-  return _fused(attend, (8, 8), q, k, v, mask)
+  return _run_fused(attend, (8, 8), q, k, v, mask)
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-  """A way to attend. Calling it attends under a mask.
+  """An implementation of masked attention.
 
   Attributes:
     with_mask: Takes any mask.
@@ -164,63 +172,64 @@ class Kernel:
     return self(q, k, v, mask if window is None else mask & window)
 
   def for_long_rows(self) -> "Kernel":
+    """Returns a kernel that is this one for long rows, and `dense` for short ones."""
     return dataclasses.replace(self, dense_scores=_DENSE_SCORES)
 
 
 KERNELS = {
   "dense": Kernel(dense),
-  "blocked": Kernel(blocked, in_tiles),
+  "blocked": Kernel(blocked, blocked_tiles),
   "splash": Kernel(splash),
   "cudnn": Kernel(cudnn),
-  "triton": Kernel(blocked, triton),  # A window is no set of ranges.
+  "triton": Kernel(blocked, triton),  # A window cannot be written as ranges.
 }
 PORTABLE = KERNELS["blocked"].for_long_rows()
 
 
-def offered(device: jax.Device, dtype: DTypeLike) -> dict[str, Kernel]:
+def available_kernels(device: jax.Device, dtype: DTypeLike) -> dict[str, Kernel]:
   """Returns the kernels that run on this device in this type. The last is the default."""
   fused = hardware.device_profile(device).fused_kernels
   names = [name for name, dtypes in fused.items() if jnp.dtype(dtype).name in dtypes]
   return {name: KERNELS[name] for name in ("dense", "blocked", *names)}
 
 
-def for_training(name: str, device: jax.Device, dtype: DTypeLike) -> Kernel:
+def choose_kernel(name: str, device: jax.Device, dtype: DTypeLike) -> Kernel:
   """Returns the kernel of that name. "auto" is dense for short rows, else the device's default."""
-  kernels = offered(device, dtype)
+  kernels = available_kernels(device, dtype)
   kernels["auto"] = [*kernels.values()][-1].for_long_rows()
   if name not in kernels:
     raise ValueError(f"no attention {name!r} for this device and dtype; use {', '.join(kernels)}")
   return kernels[name]
 
 
-def _on_rows_and_heads(
+def _on_each_device(
   attend: Callable[..., Array], q: Array, k: Array, v: Array, mask: flash_attention.Mask
 ) -> flash_attention.Queries:
+  """Calls `attend` on each device's share of the rows and the heads."""
   axes = [("batch", None, "heads")] * 3 + [("batch",)]
   return sharding.on_each_device(attend, (q, k, v, mask), axes)
 
 
-def _fused(
+def _run_fused(
   kernel: Callable[..., Array], block: tuple[int, int], q: ByHead, k: ByHead, v: ByHead, mask: Mask
 ) -> ByHead:
-  """A fused kernel needs whole blocks, and to be told how rows and heads are shared out."""
+  """Pads the inputs to whole blocks, and runs a fused kernel on each device's rows and heads."""
   length = q.shape[2]
-  q, k, v, mask = _padded(q, k, v, mask, *block)
+  q, k, v, mask = _pad_to_blocks(q, k, v, mask, *block)
   mask = jnp.broadcast_to(mask, (len(q), *mask.shape[1:]))
   heads = ("batch", "heads")
-  return sharding.on_each_device(kernel, (q, k, v, mask), (heads, heads, heads, ("batch",)))[
-    :, :, :length
-  ]
+  out = sharding.on_each_device(kernel, (q, k, v, mask), (heads, heads, heads, ("batch",)))
+  return out[:, :, :length]
 
 
-def _padded(
+def _pad_to_blocks(
   q: ByHead, k: ByHead, v: ByHead, mask: Mask, query_block: int, key_block: int
 ) -> tuple[ByHead, ByHead, ByHead, Array]:
   queries, keys = -q.shape[2] % query_block, -k.shape[2] % key_block
 
-  def longer(x: ByHead, extra: int) -> ByHead:
+  def pad(x: ByHead, extra: int) -> ByHead:
     return jnp.pad(x, [(0, 0), (0, 0), (0, extra), (0, 0)])
 
   # An added query repeats the last one's view; with none it would divide by zero.
   mask = jnp.pad(jnp.pad(mask, [(0, 0), (0, queries), (0, 0)], "edge"), [(0, 0), (0, 0), (0, keys)])
-  return longer(q, queries), longer(k, keys), longer(v, keys), mask
+  return pad(q, queries), pad(k, keys), pad(v, keys), mask

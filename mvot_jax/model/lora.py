@@ -11,7 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from mvot_jax.model import hardware
-from mvot_jax.model.ops import DropoutKey, dropped
+from mvot_jax.model.ops import DropoutKey, dropout
 from mvot_jax.model.transformer import Transformer
 
 TARGETS = {
@@ -21,6 +21,8 @@ TARGETS = {
 
 
 class LayerLora(NamedTuple):
+  """The rank and the alpha of one adapted projection."""
+
   layer: int
   target: str
   rank: int
@@ -29,10 +31,11 @@ class LayerLora(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LoraConfig:
-  """Where layers differ, `by_layer` lists those that are adapted, and `rank` is their largest.
+  """The settings of an adapter.
 
-  Every layer still gets factors of that rank, so that layers can be stacked. The rows and columns
-  that it lacks are zero in both factors, where no gradient reaches them.
+  Where layers differ, `by_layer` lists those that are adapted, and `rank` is their largest. Every
+  layer still gets factors of that rank, so that layers can be stacked. The rows and columns that it
+  lacks are zero in both factors, where no gradient reaches them.
 
   `head_rows` are the tokens whose rows of the head are trained, where the whole head is not.
   """
@@ -53,18 +56,20 @@ class LoraConfig:
       raise ValueError(f"LoRA needs a rank of 1 or more and a dropout below 1; got {self}")
 
   @classmethod
-  def of(
+  def from_layers(
     cls, layers: Sequence[LayerLora], num_layers: int, dropout: float, trains_head: bool, dora: bool
   ) -> "LoraConfig":
+    """Returns the config that adapts these projections. It lists them only if they differ."""
     rank, alpha = max((each.rank, each.alpha) for each in layers)
     targets = tuple(sorted({each.target for each in layers}))
-    even = cls(
+    uniform = cls(
       rank=rank, alpha=alpha, dropout=dropout, targets=targets, trains_head=trains_head, dora=dora
     )
-    is_even = set(even.layers(num_layers)) == set(layers)
-    return even if is_even else dataclasses.replace(even, by_layer=tuple(layers))
+    is_uniform = set(uniform.layers(num_layers)) == set(layers)
+    return uniform if is_uniform else dataclasses.replace(uniform, by_layer=tuple(layers))
 
   def layers(self, num_layers: int) -> Sequence[LayerLora]:
+    """Returns every adapted projection of a model with this many layers."""
     return self.by_layer or [
       LayerLora(layer, target, self.rank, self.alpha)
       for layer in range(num_layers)
@@ -73,18 +78,18 @@ class LoraConfig:
 
 
 class Scale(nnx.Variable):
-  """alpha / rank. It is an array because stacked layers may differ in it."""
+  """LoRA's alpha / rank. It is an array because stacked layers may differ in it."""
 
 
 class Gain(nnx.Variable):
-  """What DoRA multiplies each output by. Training leaves it as it was loaded."""
+  """The factor by which DoRA multiplies each output. Training leaves it as it was loaded."""
 
 
 ADAPTER_WEIGHTS = (nnx.LoRAParam, Gain)
 
 
 class LoraLinear(nnx.Module):
-  """W x + (alpha / rank) B A dropout(x). `nnx.LoRA` has neither the scale nor the dropout."""
+  """The layer W x + (alpha / rank) B A dropout(x). `nnx.LoRA` has no scale and no dropout."""
 
   def __init__(self, base: nnx.Linear, config: LoraConfig, scale: float, rng: np.random.Generator):
     self.base, self.dropout = base, config.dropout
@@ -99,7 +104,7 @@ class LoraLinear(nnx.Module):
   def __call__(self, x: Float[Array, "... I"]) -> Float[Array, "... O"]:
     kept = x
     if self.key is not None and self.dropout:
-      kept = dropped(x, self.key[...], self.dropout)
+      kept = dropout(x, self.key[...], self.dropout)
     down, up, scale = (part[...].astype(x.dtype) for part in (self.lora_A, self.lora_B, self.scale))
     y = self.base(x) + hardware.linear(scale * hardware.linear(kept, down), up)
     return y if self.gain is None else (y * self.gain[...]).astype(y.dtype)
@@ -114,8 +119,8 @@ class HeadRows(nnx.Module):
     self.rows = nnx.LoRAParam(rows, axes=base.kernel.axes[::-1])
 
   def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... V"]:
-    own = hardware.linear(x, self.rows[...].T.astype(x.dtype))
-    return jax.lax.dynamic_update_slice_in_dim(self.base(x), own, self.first, axis=-1)
+    trained = hardware.linear(x, self.rows[...].T.astype(x.dtype))
+    return jax.lax.dynamic_update_slice_in_dim(self.base(x), trained, self.first, axis=-1)
 
 
 def add_lora(transformer: Transformer, config: LoraConfig, seed: int = 0) -> None:
@@ -125,28 +130,30 @@ def add_lora(transformer: Transformer, config: LoraConfig, seed: int = 0) -> Non
   scales = {(each.layer, each.target): each.alpha / each.rank for each in adapted}
   for index, layer in enumerate(transformer.layers):
     for target in sorted(config.targets):
-      owner, scale = getattr(layer, TARGETS[target]), scales.get((index, target), 0.0)
+      owner = getattr(layer, TARGETS[target])
+      scale = scales.get((index, target), 0.0)
       setattr(owner, target, LoraLinear(getattr(owner, target), config, scale, rng))
   if config.head_rows:
     transformer.lm_head = HeadRows(transformer.lm_head, config.head_rows)  # type: ignore[assignment]
 
 
 def without_lora(transformer: Transformer) -> Transformer:
-  """Shares the base's weights."""
+  """Returns the base transformer, which shares its weights with the adapted one."""
 
-  def unwrapped(_: object, module: nnx.Module) -> nnx.Module:
+  def unwrap(_: object, module: nnx.Module) -> nnx.Module:
     return module.base if isinstance(module, LoraLinear | HeadRows) else module
 
-  return nnx.recursive_map(unwrapped, transformer)
+  return nnx.recursive_map(unwrap, transformer)
 
 
 def module_name(layer: int, target: str) -> str:
-  """As Hugging Face's model names it."""
+  """Returns the name that Hugging Face's model gives a projection."""
   return f"model.layers.{layer}.{TARGETS[target]}.{target}"
 
 
 def start_dropout(transformer: Transformer, key: Array) -> None:
-  for index, wrapper in enumerate(_wrappers(transformer)):
+  """Gives every adapted layer a dropout key derived from `key`, in place."""
+  for index, wrapper in enumerate(_lora_layers(transformer)):
     shape = *wrapper.lora_A.shape[:-2], 2  # Stacked layers have a key each.
     bits = jax.random.bits(jax.random.fold_in(key, index), shape, jnp.uint32)
     wrapper.key = DropoutKey(bits, axes=(None,))
@@ -159,5 +166,5 @@ def trained_weights(config: LoraConfig | None) -> nnx.filterlib.Filter:
   return (nnx.LoRAParam, nnx.PathContains("lm_head")) if config.trains_head else nnx.LoRAParam
 
 
-def _wrappers(transformer: Transformer) -> Iterator[LoraLinear]:
+def _lora_layers(transformer: Transformer) -> Iterator[LoraLinear]:
   return (module for _, module in nnx.iter_modules(transformer) if isinstance(module, LoraLinear))

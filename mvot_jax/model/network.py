@@ -17,7 +17,7 @@ from mvot_jax import hosts
 from mvot_jax.model import hardware, kernels, lora, quantization, sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.lora import LoraConfig
-from mvot_jax.model.ops import Heads, mapped_in_chunks, summed_in_chunks
+from mvot_jax.model.ops import Heads, map_in_chunks, sum_in_chunks
 from mvot_jax.model.transformer import Transformer, stack_layers
 from mvot_jax.model.tree_mask import TreeAttention, TreeMask, tree_positions
 from mvot_jax.sequences.batch import Batch, pad
@@ -26,7 +26,7 @@ from mvot_jax.sequences.rows import Row, TreeShape
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 
 _STATIC = {"static": True}
-_CHUNK_LOGITS = 2**22  # Of each row.
+_CHUNK_LOGITS = 2**22  # The logits of each row that are computed at once.
 
 OnLogits = Callable[[Float[Array, "B T V"], Int[Array, "B T"]], Any]
 
@@ -43,13 +43,13 @@ class Attention(NamedTuple):
   labels: list[str]
 
 
-def _compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-  """`jax.jit`, unless the caller is under it already: each level would trace the model again."""
+def _jit_once(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+  """Applies `jax.jit` unless the caller is being traced: each level would trace the model again."""
   jitted = jax.jit(function, **options)
 
   def call(*arguments: Any) -> Any:
-    is_staged = isinstance(jax.lax.iota(jnp.int32, 1), jax.core.Tracer)
-    return (function if is_staged else jitted)(*arguments)
+    is_tracing = isinstance(jax.lax.iota(jnp.int32, 1), jax.core.Tracer)
+    return (function if is_tracing else jitted)(*arguments)
 
   return call
 
@@ -57,69 +57,78 @@ def _compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Network:
+  """A transformer as an immutable pytree, with its trainable `params` apart from the rest."""
+
   params: nnx.State
   frozen: nnx.State
   graph: nnx.GraphDef[Transformer] = dataclasses.field(metadata=_STATIC)
   config: TransformerConfig = dataclasses.field(metadata=_STATIC)
   dtype: np.dtype = dataclasses.field(metadata=_STATIC)
   adapter: LoraConfig | None = dataclasses.field(default=None, metadata=_STATIC)
-  mesh: Mesh | None = dataclasses.field(
-    default=None, metadata=_STATIC
-  )  # None until its weights are laid out.
+  # The mesh is None until the weights are laid out.
+  mesh: Mesh | None = dataclasses.field(default=None, metadata=_STATIC)
   kernel: kernels.Kernel = dataclasses.field(default=kernels.PORTABLE, metadata=_STATIC)
   # Fetches the base's own head, if the adapter trains another.
   base_head: Callable[[], Any] | None = dataclasses.field(default=None, metadata=_STATIC)
 
   @classmethod
-  def of(
+  def from_transformer(
     cls, transformer: Transformer, adapter: LoraConfig | None = None, mesh: Mesh | None = None
   ) -> "Network":
-    graph = nnx.graphdef(transformer)
+    """Returns the network that holds a transformer's weights."""
     params, frozen = nnx.state(transformer, lora.trained_weights(adapter), ...)
-    sizes, dtype = transformer.config, transformer.embed_tokens.embedding.dtype
     return cls(
       params=params,
       frozen=frozen,
-      graph=graph,
-      config=sizes,
-      dtype=dtype,
+      graph=nnx.graphdef(transformer),
+      config=transformer.config,
+      dtype=transformer.embed_tokens.embedding.dtype,
       adapter=adapter,
       mesh=mesh,
     )
 
   @property
   def is_quantized(self) -> bool:
+    """True if the frozen layers hold integer weights."""
     return bool(nnx.filter_state(self.frozen, quantization.Steps))
 
   def transformer(self) -> Transformer:
-    """A new module that shares the arrays. Changing it leaves this network as it is."""
+    """Returns a new module that shares the arrays. Changing it leaves this network as it is."""
     return nnx.merge(self.graph, self.params, self.frozen, copy=True)
 
   def with_params(self, params: nnx.State) -> "Network":
+    """Returns this network with other trainable weights."""
     return dataclasses.replace(self, params=params)
 
   def with_lora(self, adapter: LoraConfig, seed: int = 0) -> "Network":
+    """Returns this network with a new adapter, and with its base frozen."""
     if self.adapter:
       raise ValueError("this model has an adapter already; call without_lora first")
-    if not isinstance((transformer := self.transformer()).layers, nnx.List):
+    transformer = self.transformer()
+    if not isinstance(transformer.layers, nnx.List):
       raise ValueError("call with_lora before with_remat")
     lora.add_lora(transformer, adapter, seed)
-    return self._of(transformer, adapter)
+    return self._with_transformer(transformer, adapter)
 
-  def remembering_head(self, fetch: Callable[[], Any] | None) -> "Network":
-    """With no way to fetch it again, the head stays in memory."""
-    head = None if fetch else self.transformer().lm_head.kernel.get_value()
-    return dataclasses.replace(self, base_head=fetch or (lambda: head))
+  def with_base_head(self, fetch: Callable[[], Any] | None) -> "Network":
+    """Returns a network that can restore its present head, by `fetch` or else from memory."""
+    if fetch:
+      return dataclasses.replace(self, base_head=fetch)
+    head = self.transformer().lm_head.kernel.get_value()
+    return dataclasses.replace(self, base_head=lambda: head)
 
   def without_lora(self, head: Any = None) -> "Network":
-    """`head` is the base's own, if the adapter has another."""
+    """Returns the base network. `head` is the base's own head, if the adapter has another."""
     transformer = lora.without_lora(self.transformer())
     if head is not None:
       transformer.lm_head.kernel.set_value(jnp.asarray(head, self.dtype))
-    return self._of(transformer, None)
+    return self._with_transformer(transformer, None)
 
   def for_training(self, remat: bool = False, donate: bool = False) -> "Network":
-    """With `donate`, the arrays that it replaces are deleted."""
+    """Returns this network prepared for training, with a trainable head in float32.
+
+    `remat` stacks the layers, and `donate` deletes the arrays that are replaced.
+    """
     transformer = self.transformer()
     head = transformer.lm_head
     if self.adapter and self.adapter.trains_head and head.kernel.dtype != jnp.float32:
@@ -130,92 +139,103 @@ class Network:
         rounded.delete()
     if remat and isinstance(transformer.layers, nnx.List):
       stack_layers(transformer, donate)
-    made = Network.of(transformer, self.adapter, self.mesh)
-    return dataclasses.replace(made, kernel=self.kernel, base_head=self.base_head)
+    network = Network.from_transformer(transformer, self.adapter, self.mesh)
+    return dataclasses.replace(network, kernel=self.kernel, base_head=self.base_head)
 
-  def on(self, mesh: Mesh, attention: str = "auto") -> "Network":
-    """Works on shapes as well as on arrays."""
-    kernel = kernels.for_training(attention, mesh.devices.flat[0], self.dtype)
+  def on_mesh(self, mesh: Mesh, attention: str = "auto") -> "Network":
+    """Returns this network sharded over a mesh. It works on shapes as well as on arrays."""
+    kernel = kernels.choose_kernel(attention, mesh.devices.flat[0], self.dtype)
     return dataclasses.replace(sharding.place(self, mesh), mesh=mesh, kernel=kernel)
 
   @functools.cached_property
   def derived(self) -> dict[Any, Any]:
-    """What others have computed from these weights. A network with other weights starts anew."""
+    """A cache for values computed from these weights. A network with other weights starts anew."""
     return {}
 
-  @_compiled
+  @_jit_once
   def hidden(self, batch: Batch, key: Array | None) -> Float[Array, "B L D"]:
+    """Returns the last block's states for the leaves of a batch. A `key` turns dropout on."""
     transformer, shape = self.transformer(), batch.shape
     if key is not None:
       lora.start_dropout(transformer, key)
     forks, stems, leaves = map(jnp.asarray, (batch.forks, batch.stem_lengths, batch.leaf_lengths))
     tokens, positions = jnp.asarray(batch.tokens), jnp.asarray(batch.positions)
     if extra := -tokens.shape[1] % hardware.current_profile().row_multiple:
-      tokens, positions = (_with_longer_trunk(x, shape, extra) for x in (tokens, positions))
+      tokens, positions = (_pad_trunk(x, shape, extra) for x in (tokens, positions))
       shape = dataclasses.replace(shape, trunk=shape.trunk + extra)
     positions = tree_positions(self.config, tokens, positions, shape)
     window = (self.config, positions) if self.config.has_window else None
     attend = TreeAttention(shape, forks, stems, leaves, self.kernel, window)
-    with _on_its_mesh(self):
+    with _mesh_context(self):
       return transformer.hidden(tokens, positions, attend, shape.context, vectors=batch.vectors)
 
   def map_logits(self, function: OnLogits, batch: Batch, key: Array | None) -> Any:
-    @_compiled
+    """Returns `function(logits, targets)` for the leaves, computed a chunk at a time."""
+
+    @_jit_once
     def mapped(network: Network, batch: Batch, key: Array | None) -> Any:
-      logits, head = _head(network)
+      logits, head = _split_head(network)
 
       def chunk(states: Array, targets: Array) -> Any:
-        return _for_each_token(function(logits(head, states), targets), targets)
+        return _check_per_token(function(logits(head, states), targets), targets)
 
-      with _on_its_mesh(network):
-        return mapped_in_chunks(
-          chunk, network.hidden(batch, key), jnp.asarray(batch.targets), _chunk(network)
-        )
+      with _mesh_context(network):
+        states = network.hidden(batch, key)
+        return map_in_chunks(chunk, states, jnp.asarray(batch.targets), _logits_chunk(network))
 
     return mapped(self, batch, key)
 
   def sum_logits(
     self, function: OnLogits, batch: Batch, weights: dict[str, Any], key: Array | None
   ) -> tuple[Float[Array, ""], Any]:
-    @_compiled
+    """Returns the weighted sum of `function`'s named outputs, and also the outputs themselves."""
+
+    @_jit_once
     def summed(network: Network, batch: Batch, weights: dict[str, Array], key: Array | None) -> Any:
-      logits, head = _head(network)
+      logits, head = _split_head(network)
 
       def chunk(head: nnx.State, states: Array, labels: Any) -> tuple[Array, Any]:
         targets, weights = labels
-        found = _for_each_token(function(logits(head, states), targets), targets)
-        total = sum((jnp.sum(found[name] * weights[name]) for name in weights), jnp.zeros(()))
-        return total, jax.lax.stop_gradient(found)
+        outputs = _check_per_token(function(logits(head, states), targets), targets)
+        total = sum((jnp.sum(outputs[name] * weights[name]) for name in weights), jnp.zeros(()))
+        return total, jax.lax.stop_gradient(outputs)
 
       labels = jnp.asarray(batch.targets), jax.lax.stop_gradient(weights)
-      with _on_its_mesh(network):
-        return summed_in_chunks(chunk, head, network.hidden(batch, key), labels, _chunk(network))
+      with _mesh_context(network):
+        states = network.hidden(batch, key)
+        return sum_in_chunks(chunk, head, states, labels, _logits_chunk(network))
 
     return summed(self, batch, weights, key)
 
-  @functools.partial(_compiled, static_argnums=1)
+  @functools.partial(_jit_once, static_argnums=1)
   def log_probs(
     self, vocabulary: Vocabulary, batch: Batch, temperature: float, key: Array | None
   ) -> Float[Array, "B L"]:
-    """Among the tokens that the grammar allows: codes where the target is one, and else text."""
+    """Returns each target's log probability among the tokens that the grammar allows.
 
-    def of_targets(logits: Array, targets: Array) -> Array:
-      ids, logits = jnp.arange(vocabulary.size), logits / temperature
+    Those are the codes where the target is a code, and text elsewhere.
+    """
+
+    def target_log_probs(logits: Array, targets: Array) -> Array:
+      ids = jnp.arange(vocabulary.size)
+      logits = logits / temperature
       is_text = vocabulary.is_text(ids) | (ids == vocabulary.sep)
       allowed = jnp.where(vocabulary.is_code(targets)[..., None], vocabulary.is_code(ids), is_text)
       chosen = jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
       return chosen - jax.nn.logsumexp(jnp.where(allowed, logits, -jnp.inf), axis=-1)
 
-    with hardware.exact_products(self.dtype):  # As the sampler has it.
-      return jnp.where(batch.weights != 0, self.map_logits(of_targets, batch, key), 0)
+    with hardware.exact_products(self.dtype):  # The sampler rounds the same way.
+      return jnp.where(batch.weights != 0, self.map_logits(target_log_probs, batch, key), 0)
 
   def embeddings(self) -> Float[np.ndarray, "V D"]:
+    """Returns the table of token embeddings on the host, in float32."""
     if "embeddings" not in self.derived:
       table = self.transformer().embed_tokens.embedding.get_value()
       self.derived["embeddings"] = hosts.gather(table).astype(np.float32)
     return self.derived["embeddings"]
 
   def causal_logits(self, ids: Int[np.ndarray, "B T"]) -> Float[Array, "B T V"]:
+    """Returns the logits of plain causal sequences."""
     positions, size = self.config.max_position_embeddings, self.config.vocab_size
     if ids.ndim != 2 or not 0 < ids.shape[1] <= positions:
       raise ValueError(f"expected ids [B, T], T <= {positions}; got {ids.shape}")
@@ -232,16 +252,19 @@ class Network:
     batch = pad([row], row.shape(), processor.vocabulary)
     indices = _reading_order(row, batch.shape)
     weights = _attention_weights(self, batch, indices, layer % layers)
-    labels = [_label(processor, token) for token in batch.tokens[0, indices].tolist()]
+    labels = [_token_label(processor, token) for token in batch.tokens[0, indices].tolist()]
     return Attention(np.asarray(weights), labels)
 
-  def _of(self, transformer: Transformer, adapter: LoraConfig | None) -> "Network":
-    made = dataclasses.replace(Network.of(transformer, adapter, self.mesh), kernel=self.kernel)
-    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(made))
-    return sharding.place(made, self.mesh) if self.mesh and not is_traced else made
+  def _with_transformer(self, transformer: Transformer, adapter: LoraConfig | None) -> "Network":
+    """Returns a network for another transformer, with this one's mesh and kernel."""
+    network = Network.from_transformer(transformer, adapter, self.mesh)
+    network = dataclasses.replace(network, kernel=self.kernel)
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(network))
+    return sharding.place(network, self.mesh) if self.mesh and not is_traced else network
 
 
 def check_batch(batch: Batch) -> Batch:
+  """Returns `batch`, or raises an error that says how to make one."""
   if not isinstance(batch, Batch):
     raise ValueError(f"expected a Batch, from model.pack(episodes); got {type(batch).__name__}")
   return batch
@@ -252,13 +275,14 @@ def _causal_logits(network: Network, ids: Int[Array, "B T"]) -> Float[Array, "B 
   return network.transformer()(ids)
 
 
-def _with_longer_trunk(x: Int[Array, "B N"], shape: TreeShape, extra: int) -> Int[Array, "B M"]:
-  """No branch sees the added places. Padding a row once spares every layer its own copies."""
+def _pad_trunk(x: Int[Array, "B N"], shape: TreeShape, extra: int) -> Int[Array, "B M"]:
+  """Adds positions that no branch sees. Padding a row once spares every layer its own copies."""
   trunk, branches = jnp.split(x, [shape.trunk], axis=1)
   return jnp.concatenate([jnp.pad(trunk, [(0, 0), (0, extra)]), branches], axis=1)
 
 
-def _head(network: Network) -> tuple[Callable[[nnx.State, Array], Array], nnx.State]:
+def _split_head(network: Network) -> tuple[Callable[[nnx.State, Array], Array], nnx.State]:
+  """Returns a function from the head's weights and hidden states to logits, and those weights."""
   graph, head = nnx.split(network.transformer().head())
 
   def logits(head: nnx.State, states: Array) -> Array:
@@ -267,18 +291,21 @@ def _head(network: Network) -> tuple[Callable[[nnx.State, Array], Array], nnx.St
   return logits, head
 
 
-def _for_each_token(found: Any, targets: Array) -> Any:
-  if odd := [jnp.shape(x) for x in jax.tree.leaves(found) if jnp.shape(x)[:2] != targets.shape]:
-    raise ValueError(f"a function of logits must give numbers for each token; got shape {odd[0]}")
-  return found
+def _check_per_token(outputs: Any, targets: Array) -> Any:
+  """Returns the outputs of a user's function, after checking that each has the targets' axes."""
+  for shape in map(jnp.shape, jax.tree.leaves(outputs)):
+    if shape[:2] != targets.shape:
+      raise ValueError(f"a function of logits must give numbers for each token; got shape {shape}")
+  return outputs
 
 
-def _chunk(network: Network) -> int:
+def _logits_chunk(network: Network) -> int:
+  """Returns how many positions get their logits at once."""
   return max(hardware.current_profile().logits_chunk, _CHUNK_LOGITS // network.config.vocab_size)
 
 
-def _on_its_mesh(network: Network) -> contextlib.AbstractContextManager[Any]:
-  """So that a user's own jitted step is sharded as ours is, with no `jax.set_mesh`."""
+def _mesh_context(network: Network) -> contextlib.AbstractContextManager[Any]:
+  """Enters the network's mesh, so that a user's jitted step is sharded with no `jax.set_mesh`."""
   if network.mesh is None or network.mesh.size == 1 or not jax.sharding.get_abstract_mesh().empty:
     return contextlib.nullcontext()
   return jax.sharding.use_abstract_mesh(network.mesh.abstract_mesh)
@@ -323,7 +350,7 @@ def _reading_order(row: Row, shape: TreeShape) -> Int[np.ndarray, " T"]:
   return np.array(indices)
 
 
-def _label(processor: Processor, token: int) -> str:
+def _token_label(processor: Processor, token: int) -> str:
   vocabulary = processor.vocabulary
   for name in ("bos", "sep", "begin_image", "end_image"):
     if token == getattr(vocabulary, name):

@@ -33,23 +33,29 @@ def make_mesh(spec: str = "", devices: Sequence[jax.Device] | None = None) -> Me
   devices = devices or jax.devices()
   sizes = dict.fromkeys(_MESH_AXES, 1)
   for part in sorted(filter(None, spec.replace(" ", "").split(",")), key=lambda p: "all" in p):
-    if not (match := re.fullmatch(rf"({'|'.join(_MESH_AXES)})=([1-9]\d*|all)", part)):
+    match = re.fullmatch(rf"({'|'.join(_MESH_AXES)})=([1-9]\d*|all)", part)
+    if not match:
       raise ValueError(f"mesh {spec!r} is not like fsdp=4,tensor=2; axes: {', '.join(_MESH_AXES)}")
     rest = max(1, len(devices) // math.prod(sizes.values()))
     sizes[match[1]] = rest if match[2] == "all" else int(match[2])
   count = math.prod(sizes.values())
   if count > len(devices) or (count < len(devices) and jax.process_count() > 1):
     raise ValueError(f"mesh {spec!r} needs {count} devices; found {len(devices)}")
-  grid = _arranged(devices[:count], tuple(sizes.values()))
+  grid = _arrange_devices(devices[:count], tuple(sizes.values()))
   return Mesh(grid, _MESH_AXES, axis_types=(AxisType.Auto,) * len(sizes))
 
 
-def _arranged(devices: Sequence[jax.Device], shape: tuple[int, ...]) -> np.ndarray:
-  """The first axes cross the slow network between slices. The last, which talk most, do not."""
+def _arrange_devices(devices: Sequence[jax.Device], shape: tuple[int, ...]) -> np.ndarray:
+  """Returns the devices as a grid in which only the first axes cross between slices.
+
+  The network between slices is slow, and the last axes communicate most.
+  """
   if devices[0].platform != "tpu":
-    ordered = sorted(devices, key=lambda device: (_slice(device), device.process_index, device.id))
+    ordered = sorted(
+      devices, key=lambda device: (_slice_index(device), device.process_index, device.id)
+    )
     return np.array(ordered).reshape(shape)
-  slices = len(set(map(_slice, devices)))
+  slices = len(set(map(_slice_index, devices)))
   if slices == 1:
     return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
   across: list[int] = []
@@ -61,20 +67,20 @@ def _arranged(devices: Sequence[jax.Device], shape: tuple[int, ...]) -> np.ndarr
   )
 
 
-def _slice(device: jax.Device) -> int:
-  """Devices with fast links between them share a number: a TPU slice, or the GPUs of a host."""
+def _slice_index(device: jax.Device) -> int:
+  """Returns the number that devices with fast links share: a TPU slice, or the GPUs of a host."""
   return getattr(device, "slice_index", 0)
 
 
 def tensor_parallel(key_value_heads: int, devices: Sequence[jax.Device] | None = None) -> str:
-  """The mesh for decoding a large model: each accelerator of a slice takes a share of every layer.
+  """Returns the mesh spec for decoding, which splits every layer among a slice's accelerators.
 
   Each slice has a whole model, since weights could not cross the network for every token.
   """
   devices = devices or jax.devices()
   if devices[0].platform == "cpu" and jax.process_count() == 1:
     return ""
-  slices = collections.Counter(map(_slice, devices)).values()
+  slices = collections.Counter(map(_slice_index, devices)).values()
   return f"tensor={math.gcd(key_value_heads, *slices)},data=all"
 
 
@@ -86,23 +92,26 @@ def without_fsdp(mesh: Mesh, key_value_heads: int) -> Mesh:
   fsdp, tensor = mesh.shape["fsdp"], mesh.shape["tensor"]
   if fsdp == 1:
     return mesh
-  slices = collections.Counter(map(_slice, mesh.devices.flat)).values()
+  slices = collections.Counter(map(_slice_index, mesh.devices.flat)).values()
   tensor *= math.gcd(fsdp, *(max(1, size // tensor) for size in (key_value_heads, *slices)))
   return Mesh(mesh.devices.reshape(-1, 1, tensor), _MESH_AXES, axis_types=mesh.axis_types)
 
 
 def data_parallel(batch_size: int) -> str:
-  """The mesh in which as many devices as can share a batch evenly do."""
-  is_alone = jax.process_count() == 1  # Several hosts must all take part.
-  return f"data={math.gcd(batch_size, jax.device_count()) if is_alone else 'all'}"
+  """Returns the mesh spec with the most devices that can share a batch evenly."""
+  if jax.process_count() > 1:  # Several hosts must all take part.
+    return "data=all"
+  return f"data={math.gcd(batch_size, jax.device_count())}"
 
 
-def named(mesh: Mesh, shape: tuple[int, ...], *axes: str | None) -> NamedSharding:
-  return NamedSharding(mesh, _spec(mesh, shape, axes))
+def named_sharding(mesh: Mesh, shape: tuple[int, ...], *axes: str | None) -> NamedSharding:
+  """Returns the sharding of an array with this shape and these logical axes."""
+  return NamedSharding(mesh, _partition_spec(mesh, shape, axes))
 
 
 def put(x: jax.Array | np.ndarray, mesh: Mesh, *axes: str | None) -> jax.Array:
-  layout = named(mesh, x.shape, *axes)
+  """Puts an array on the mesh, sharded by its logical axes."""
+  layout = named_sharding(mesh, x.shape, *axes)
   if isinstance(x, jax.Array):
     return jax.device_put(x, layout)
   # device_put would first gather every host's copy, to compare them.
@@ -110,6 +119,7 @@ def put(x: jax.Array | np.ndarray, mesh: Mesh, *axes: str | None) -> jax.Array:
 
 
 def batch_shards(mesh: Mesh) -> int:
+  """Returns the number of parts that the mesh splits a batch into."""
   return mesh.shape["data"] * mesh.shape["fsdp"]
 
 
@@ -122,7 +132,7 @@ def place(tree: _Tree, mesh: Mesh) -> _Tree:
   def place_array(x: Any, axes: tuple[str | None, ...]) -> Any:
     axes = (None,) * (x.ndim - len(axes)) + axes  # Stacked layers have a leading axis.
     if isinstance(x, jax.ShapeDtypeStruct):
-      return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=named(mesh, x.shape, *axes))
+      return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=named_sharding(mesh, x.shape, *axes))
     return put(x, mesh, *axes)
 
   def place_node(node: Any) -> Any:
@@ -132,9 +142,11 @@ def place(tree: _Tree, mesh: Mesh) -> _Tree:
   return jax.tree.map(place_node, tree, is_leaf=lambda node: isinstance(node, nnx.Variable))
 
 
-def own_rows(mesh: Mesh, count: int) -> set[int]:
-  """The rows of a batch that this host's devices hold."""
-  shares = named(mesh, (count,), "batch").addressable_devices_indices_map((count,)).values()
+def local_rows(mesh: Mesh, count: int) -> set[int]:
+  """Returns the rows of a batch that this host's devices hold."""
+  shares = (
+    named_sharding(mesh, (count,), "batch").addressable_devices_indices_map((count,)).values()
+  )
   return {row for share in shares if share for row in range(count)[share[0]]}
 
 
@@ -148,24 +160,30 @@ def on_each_device(
   if mesh.empty:
     return function(*arguments)
   shapes = (jax.tree.leaves(x)[0].shape for x in arguments)  # A pytree's arrays are shared alike.
-  specs = tuple(_spec(mesh, shape, names) for shape, names in zip(shapes, axes, strict=True))
+  specs = tuple(
+    _partition_spec(mesh, shape, names) for shape, names in zip(shapes, axes, strict=True)
+  )
   return jax.shard_map(function, in_specs=specs, out_specs=specs[0], check_vma=False)(*arguments)
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
   """Pins an activation's layout under `jax.set_mesh`, and does nothing outside one."""
   mesh = jax.sharding.get_abstract_mesh()
-  return x if mesh.empty else jax.lax.with_sharding_constraint(x, _spec(mesh, x.shape, axes))
+  return (
+    x if mesh.empty else jax.lax.with_sharding_constraint(x, _partition_spec(mesh, x.shape, axes))
+  )
 
 
-def _spec(
+def _partition_spec(
   mesh: Mesh | jax.sharding.AbstractMesh, shape: tuple[int, ...], axes: tuple[str | None, ...]
 ) -> PartitionSpec:
-  """An axis that the devices do not divide, such as an odd vocabulary, stays whole."""
+  """Maps logical axes to the mesh's. An axis that the devices do not divide stays whole."""
 
   def rule(size: int, axis: str | None) -> str | tuple[str, ...] | None:
     names = _RULES[axis] or ()
-    devices = math.prod(mesh.shape[name] for name in ([names] if isinstance(names, str) else names))
+    if isinstance(names, str):
+      names = (names,)
+    devices = math.prod(mesh.shape[name] for name in names)
     return None if size % devices else _RULES[axis]
 
   return PartitionSpec(*map(rule, shape, axes))

@@ -26,9 +26,19 @@ Rotation = tuple[Float[Array, "B T 1 C/2"], ...]  # The queries' cosines and sin
 Attend = Callable[[int, Heads, Heads, Heads], Heads]
 
 _QK_NORM_EPS = 1e-5  # Fixed in Chameleon, whatever `rms_norm_eps` says.
+_LONG_ROW = 4096  # In tokens.
+
+
+class _Chunking(NamedTuple):
+  """The steps of a block that go a chunk of tokens at a time."""
+
+  before_attention: bool = False
+  after_attention: bool = False
 
 
 class Transformer(nnx.Module):
+  """A decoder-only transformer. The caller supplies attention, so it can be cached or masked."""
+
   def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs, dtype: DTypeLike = jnp.float32):
     self.config = config
     self.embed_tokens = nnx.Embed(
@@ -68,42 +78,46 @@ class Transformer(nnx.Module):
     something for each layer, such as a cache, needs `scan=False`. The token `vocab_size + n`
     stands for the nth of a row's `vectors`.
     """
-    x = sharding.constrain(self._embedded(tokens, vectors), "batch", None, None)
+    x = sharding.constrain(self._embed(tokens, vectors), "batch", None, None)
     rotation = hardware.current_profile().materialize(self.config.rotation(positions))
     is_scanned = scan and isinstance(self.layers, _Block)
-    chunked = _choose_chunking(x.shape[1], is_scanned) if scan else Chunked()
+    chunking = _choose_chunking(x.shape[1], is_scanned) if scan else _Chunking()
     if isinstance(self.layers, _Block) and scan:
-      return _scanned(self.layers, x, rotation, attend, chunked)[:, skip:]
+      return _scan_layers(self.layers, x, rotation, attend, chunking)[:, skip:]
     for index in range(self.config.num_hidden_layers):
-      layer, is_last = self._layer(index, x), index == self.config.num_hidden_layers - 1
-      x = layer(x, rotation, functools.partial(attend, index), skip if is_last else 0, chunked)
+      layer = self._get_layer(index, x)
+      is_last = index == self.config.num_hidden_layers - 1
+      x = layer(x, rotation, functools.partial(attend, index), skip if is_last else 0, chunking)
       x = sharding.constrain(x, "batch", None, None)
     return x
 
-  def _embedded(
+  def _embed(
     self, tokens: Int[Array, "B T"], vectors: Float[Array | np.ndarray, "B M D"] | None
   ) -> Hidden:
+    """Returns the tokens' embeddings, or for ids beyond the vocabulary, their `vectors`."""
     if vectors is None:
       return self.embed_tokens(tokens)
-    if (found := vectors.shape[-1]) != (width := self.config.hidden_size):
-      raise ValueError(f"latent vectors must be {width} wide; got {found}")
+    width = self.config.hidden_size
+    if vectors.shape[-1] != width:
+      raise ValueError(f"latent vectors must be {width} wide; got {vectors.shape[-1]}")
     at = (tokens - self.config.vocab_size)[..., None]
     x = self.embed_tokens(jnp.minimum(tokens, self.config.vocab_size - 1))
     return jnp.where(at < 0, x, jnp.take_along_axis(vectors, at, 1, "clip").astype(x.dtype))
 
-  def _layer(self, index: int, x: Hidden) -> "_Block":
+  def _get_layer(self, index: int, x: Hidden) -> "_Block":
     if not isinstance(self.layers, _Block):
       return self.layers[index]
-    # Tied to the layer's input, or XLA could cut out all layers at once and hold the model twice.
+    # The index is tied to `x`, so that XLA cannot slice all layers at once and double the model.
     at, _ = jax.lax.optimization_barrier((jnp.uint32(index), x))
     graph, stacked = nnx.split(self.layers)
     return nnx.merge(graph, jax.tree.map(lambda weights: weights[at], stacked))
 
   def logits(self, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
+    """Returns the float32 logits of the last block's hidden states."""
     return self.head()(hidden)
 
   def head(self) -> nnx.Sequential:
-    """The layers from hidden states to logits, as a module that shares their weights."""
+    """Returns the layers from hidden states to logits, as a module that shares their weights."""
     return nnx.Sequential(self.norm, self.lm_head, _to_float32)
 
 
@@ -121,24 +135,26 @@ def stack_layers(transformer: Transformer, donate: bool = False) -> None:
   states = [nnx.to_flat_state(nnx.state(layer)) for layer in transformer.layers]
   for entries in zip(*states, strict=True):
     weights = [weight for _, weight in entries]
-    stacked = _stacked([weight.get_value() for weight in weights])
-    for weight in weights if donate else ():
-      weight.get_value().delete()
+    stacked = _stack([weight.get_value() for weight in weights])
+    if donate:
+      for weight in weights:
+        weight.get_value().delete()
     weights[0].set_value(stacked)
   transformer.layers = first  # type: ignore[assignment]
 
 
-_stacked = jax.jit(jnp.stack)
+_stack = jax.jit(jnp.stack)
 
 
-def _scanned(
-  layers: "_Block", x: Hidden, rotation: Rotation, attend: Attend, chunked: "Chunked"
+def _scan_layers(
+  layers: "_Block", x: Hidden, rotation: Rotation, attend: Attend, chunking: _Chunking
 ) -> Hidden:
+  """Runs stacked layers in a scan. The backward pass computes each block again."""
   graph, stacked = nnx.split(layers)
 
   @jax.checkpoint
   def block(x: Hidden, weights: nnx.State) -> tuple[Hidden, None]:
-    x = nnx.merge(graph, weights)(x, rotation, functools.partial(attend, 0), 0, chunked)
+    x = nnx.merge(graph, weights)(x, rotation, functools.partial(attend, 0), 0, chunking)
     return sharding.constrain(x, "batch", None, None), None
 
   return jax.lax.scan(block, x, stacked)[0]
@@ -153,23 +169,38 @@ class _Block(nnx.Module):
     self.mlp = _Mlp(config, rngs, dtype)
 
   def __call__(
-    self, x: Hidden, rotation: Rotation, attend: Callable[..., Heads], skip: int, chunked: "Chunked"
+    self,
+    x: Hidden,
+    rotation: Rotation,
+    attend: Callable[..., Heads],
+    skip: int,
+    chunking: _Chunking,
   ) -> Hidden:
-    @_save_only_attention
-    def mixed_from_chunks(x: Hidden) -> Heads:
-      q, k, v = _apply_in_chunks(_Block._heads, self, x, rotation)
+    # Computing the queries, keys and values again going backward saves a third of the memory.
+    policy = jax.checkpoint_policies.save_only_these_names(flash_attention.OUTPUTS)
+
+    @functools.partial(jax.checkpoint, policy=policy)
+    def attend_in_chunks(x: Hidden) -> Heads:
+      q, k, v = _apply_in_chunks(_Block._before_attention, self, x, rotation)
       return attend(q[:, skip:], k, v)
 
-    mixed = mixed_from_chunks(x) if chunked.heads else attend(*self._heads(x, rotation, skip))
-    if chunked.output:
-      return _apply_in_chunks(_Block._output, self, x[:, skip:], mixed)
-    return self._output(x[:, skip:], mixed)
+    if chunking.before_attention:
+      heads = attend_in_chunks(x)
+    else:
+      heads = attend(*self._before_attention(x, rotation, skip))
+    if chunking.after_attention:
+      return _apply_in_chunks(_Block._after_attention, self, x[:, skip:], heads)
+    return self._after_attention(x[:, skip:], heads)
 
-  def _heads(self, x: Hidden, rotation: Rotation, skip: int = 0) -> tuple[Heads, Heads, Heads]:
-    return self.self_attn.heads(x if self.swin_norm else self.input_layernorm(x), rotation, skip)
+  def _before_attention(
+    self, x: Hidden, rotation: Rotation, skip: int = 0
+  ) -> tuple[Heads, Heads, Heads]:
+    """Returns the queries, keys and values of the block's input."""
+    return self.self_attn.qkv(x if self.swin_norm else self.input_layernorm(x), rotation, skip)
 
-  def _output(self, x: Hidden, mixed: Heads) -> Hidden:
-    attended = self.self_attn.o_proj(mixed.reshape(x.shape))
+  def _after_attention(self, x: Hidden, heads: Heads) -> Hidden:
+    """Adds attention's output and then the MLP's to the residual stream."""
+    attended = self.self_attn.o_proj(heads.reshape(x.shape))
     if self.swin_norm:
       x += self.input_layernorm(attended)
       return x + self.post_attention_layernorm(self.mlp(x))
@@ -188,15 +219,15 @@ class _Attention(nnx.Module):
     self.q_norm = _HeadNorm(config.num_attention_heads, config.head_dim, dtype)
     self.k_norm = _HeadNorm(config.num_key_value_heads, config.head_dim, dtype)
 
-  def heads(self, x: Hidden, rotation: Rotation, skip: int) -> tuple[Heads, Heads, Heads]:
-    """The queries, keys and values."""
+  def qkv(self, x: Hidden, rotation: Rotation, skip: int) -> tuple[Heads, Heads, Heads]:
+    """Returns the queries, keys and values. The first `skip` tokens get no query."""
 
     def split(y: Hidden) -> Heads:
       return y.reshape(*y.shape[:2], -1, self.head_dim)
 
-    cos, sin, *of_keys = rotation
+    cos, sin, *key_rotation = rotation
     q = _rotate(self.q_norm(split(self.q_proj(x[:, skip:]))), cos[:, skip:], sin[:, skip:])
-    return q, _rotate(self.k_norm(split(self.k_proj(x))), *of_keys), split(self.v_proj(x))
+    return q, _rotate(self.k_norm(split(self.k_proj(x))), *key_rotation), split(self.v_proj(x))
 
 
 class _HeadNorm(nnx.Module):
@@ -208,8 +239,8 @@ class _HeadNorm(nnx.Module):
 
   def __call__(self, x: Heads) -> Heads:
     wide = x.astype(jnp.float32)
-    centred = wide - hardware.current_profile().spread(_means(wide), wide)
-    normed = _unit_rms(centred, _QK_NORM_EPS).astype(x.dtype)
+    centred = wide - hardware.current_profile().spread(_row_means(wide), wide)
+    normed = _rms_normalize(centred, _QK_NORM_EPS).astype(x.dtype)
     return normed * self.scale[...] + self.bias[...]
 
 
@@ -219,15 +250,15 @@ class _RMSNorm(nnx.Module):
     self.scale = nnx.Param(jnp.ones(config.hidden_size, dtype), axes=(None,))
 
   def __call__(self, x: Hidden) -> Hidden:
-    normed = _unit_rms(x.astype(jnp.float32), self.epsilon) * self.scale[...]
+    normed = _rms_normalize(x.astype(jnp.float32), self.epsilon) * self.scale[...]
     return normed.astype(jnp.result_type(x, self.scale[...]))
 
 
-def _unit_rms(x: Array, epsilon: float) -> Array:
-  return x * hardware.current_profile().spread(jax.lax.rsqrt(_means(x * x) + epsilon), x)
+def _rms_normalize(x: Array, epsilon: float) -> Array:
+  return x * hardware.current_profile().spread(jax.lax.rsqrt(_row_means(x * x) + epsilon), x)
 
 
-def _means(x: Array) -> Array:
+def _row_means(x: Array) -> Array:
   return hardware.current_profile().row_sums(x) / x.shape[-1]
 
 
@@ -243,14 +274,14 @@ class _Mlp(nnx.Module):
 
 
 def _rotate(x: Heads, cos: Array, sin: Array) -> Heads:
-  """RoPE in Hugging Face's order, which pairs channel i with channel i + C/2."""
+  """Applies RoPE in Hugging Face's order, which pairs channel i with channel i + C/2."""
   first, second = jnp.split(x, 2, axis=-1)
   rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
   return rotated.astype(x.dtype)
 
 
 def _linear(rngs: nnx.Rngs, dtype: DTypeLike, **sizes: int) -> nnx.Linear:
-  """A layer without bias, given the input's logical axis and size and then the output's."""
+  """Returns a layer without bias, given the input's logical axis and size and then the output's."""
   size_in, size_out = sizes.values()
   return nnx.Linear(
     size_in,
@@ -267,35 +298,21 @@ def _linear(rngs: nnx.Rngs, dtype: DTypeLike, **sizes: int) -> nnx.Linear:
 # The backward pass computes each chunk again. On a CPU, that is faster than keeping its results.
 
 
-_LONG_ROW = 4096  # Tokens.
+def _choose_chunking(length: int, is_rematerialized: bool) -> _Chunking:
+  """Returns the steps of a block that should be chunked for a row of this length.
 
-
-class Chunked(NamedTuple):
-  """Which steps of a block go a chunk at a time."""
-
-  heads: bool = False  # Those before attention.
-  output: bool = False  # Those after it.
-
-
-def _choose_chunking(length: int, is_rematerialized: bool) -> Chunked:
-  """A block that is computed again anyway saves most of its MLP's memory at no further cost."""
+  A block that is computed again anyway saves most of its MLP's memory at no further cost.
+  """
   profile = hardware.current_profile()
   if length > profile.long_row:
-    return Chunked(heads=True, output=True)
+    return _Chunking(before_attention=True, after_attention=True)
   # Chunks need whole weights, and the `tensor` axis divides the MLP's memory already.
   is_split = jax.sharding.get_abstract_mesh().shape.get("tensor", 1) > 1
-  return Chunked(output=is_rematerialized and length > _LONG_ROW and not is_split)
-
-
-def _save_only_attention(mix: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-  """The backward pass makes the queries, keys and values again. It saves a third of the memory."""
-  return jax.checkpoint(
-    mix, policy=jax.checkpoint_policies.save_only_these_names(flash_attention.OUTPUTS)
-  )
+  return _Chunking(after_attention=is_rematerialized and length > _LONG_ROW and not is_split)
 
 
 def _apply_in_chunks(method: Callable[..., Any], module: nnx.Module, *inputs: Any) -> Any:
-  """Returns `method(module, *inputs)`. All the arrays start with the axes [B, T]."""
+  """Returns `method(module, *inputs)`, a chunk of tokens at a time. Arrays start with [B, T]."""
   rows, length = inputs[0].shape[:2]
   fewest = math.ceil(length / hardware.current_profile().token_chunk)
   count = next((n for n in range(fewest, 2 * fewest) if length % n == 0), fewest)
@@ -305,16 +322,19 @@ def _apply_in_chunks(method: Callable[..., Any], module: nnx.Module, *inputs: An
     padded = jnp.pad(x, [(0, 0), (0, -length % count), *[(0, 0)] * (x.ndim - 2)])
     return padded.reshape(len(x) * count, 1, -1, *x.shape[2:])
 
-  def joined(x: jax.Array) -> jax.Array:
+  def join(x: jax.Array) -> jax.Array:
     return x.reshape(len(x) // count, -1, *x.shape[3:])[:, :length]
 
-  def own_rows(inputs: Any, numbers: jax.Array, weights: nnx.State) -> Any:
+  def on_local_rows(inputs: Any, numbers: jax.Array, weights: nnx.State) -> Any:
     @jax.checkpoint
-    def chunk(parts: Any) -> Any:
-      return method(ops.with_other_masks(nnx.merge(graph, weights), parts[1]), *parts[0])
+    def chunk(pair: Any) -> Any:
+      arguments, number = pair
+      return method(ops.fold_in_dropout(nnx.merge(graph, weights), number), *arguments)
 
-    return jax.tree.map(joined, jax.lax.map(chunk, (jax.tree.map(cut, inputs), numbers.ravel())))
+    return jax.tree.map(join, jax.lax.map(chunk, (jax.tree.map(cut, inputs), numbers.ravel())))
 
-  # Each device by itself, or they would add up the weights' gradients after every chunk.
+  # Each device works alone, so that the weights' gradients are not summed after every chunk.
   numbers = jnp.arange(rows * count, dtype=jnp.uint32).reshape(rows, count)
-  return sharding.on_each_device(own_rows, (inputs, numbers, weights), [("batch",), ("batch",), ()])
+  return sharding.on_each_device(
+    on_local_rows, (inputs, numbers, weights), [("batch",), ("batch",), ()]
+  )

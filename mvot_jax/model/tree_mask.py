@@ -102,8 +102,8 @@ class TreeAttention(TreeMask):
     """Attends over tiles of the row as it lies, so the trunk is not copied for each branch."""
     shape = self.shape
     leaves = [shape.leaves] * shape.branches
-    keys = Tiling.of([shape.trunk, *[shape.stem] * shape.branches, *leaves])
-    queries = Tiling.of(leaves) if q.shape[1] < k.shape[1] else keys
+    keys = Tiling.from_segments([shape.trunk, *[shape.stem] * shape.branches, *leaves])
+    queries = Tiling.from_segments(leaves) if q.shape[1] < k.shape[1] else keys
     k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     return attend(queries, keys, q, k, v, self.range_mask(q.shape[1]))
 

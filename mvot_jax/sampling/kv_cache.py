@@ -31,12 +31,14 @@ Window = Bool[Array | np.ndarray, "B T S"]  # What a windowed model leaves in vi
 WIDEST_PASS = 256  # In tokens.
 _BLOCK = 1024  # Slots that are read at once. A GPU waits for its host after each turn of a loop.
 _CPU_BYTES = 2**32  # The 7B's cache takes up to 2 GiB for one trace.
-_SHARE = 0.5  # Of free memory. A pass's activations and logits, and the VQGAN, need the rest.
+_FREE_SHARE = 0.5  # Activations, logits and the VQGAN need the rest of the free memory.
 
 _product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
 
 
 class CacheForm(Protocol):
+  """A way to lay out, write and read one layer's cache."""
+
   def shapes(self, slots: int, channels: int) -> tuple[tuple[int, int], tuple[int, int]]:
     """Returns the last two axes of the keys, and those of the values."""
 
@@ -48,7 +50,7 @@ class CacheForm(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class ScatteredCache:
-  """A CPU's form. Keys lie as their product reads them, and a pass reads all of a row's slots."""
+  """The cache form for a CPU. Keys are stored transposed, and a pass reads all of a row's slots."""
 
   def shapes(self, slots: int, channels: int) -> tuple[tuple[int, int], tuple[int, int]]:
     return (channels, slots), (slots, channels)
@@ -59,21 +61,22 @@ class ScatteredCache:
     def write(keys: Array, values: Array, at: Array, k: Array, v: Array) -> Layer:
       return keys.at[:, at].set(k.T, mode="drop"), values.at[at].set(v, mode="drop")
 
-    # Head by head, because XLA copies the whole cache for a scatter that has only one index.
+    # The write goes head by head: XLA copies the whole cache for a scatter with one index.
     at = jnp.repeat(positions[:, None], k.shape[2], axis=1)
     keys, values = jax.vmap(jax.vmap(write))(*layer, at, k.swapaxes(1, 2), v.swapaxes(1, 2))
-    is_seen = jnp.arange(values.shape[2]) <= positions[..., None]
-    is_seen &= True if window is None else window
-    sees = jnp.tile(is_seen, (1, q.shape[2] // k.shape[2], 1))[:, None]
-    scores = jnp.where(sees, _product(_grouped(q, k.shape[2]), keys), MASKED)
+    visible = jnp.arange(values.shape[2]) <= positions[..., None]
+    if window is not None:
+      visible &= window
+    mask = jnp.tile(visible, (1, q.shape[2] // k.shape[2], 1))[:, None]
+    scores = jnp.where(mask, _product(_group_queries(q, k.shape[2]), keys), MASKED)
     weights = jnp.exp(scores - ops.cpu_materialize(scores.max(axis=-1, keepdims=True)))
-    mixed = _product(weights.astype(v.dtype), values) / ops.cpu_row_sums(weights)
-    return (keys, values), _ungrouped(mixed.astype(v.dtype), q.shape[1])
+    out = _product(weights.astype(v.dtype), values) / ops.cpu_row_sums(weights)
+    return (keys, values), _ungroup_heads(out.astype(v.dtype), q.shape[1])
 
 
 @dataclasses.dataclass(frozen=True)
 class SlicedCache:
-  """An accelerator's form. A pass writes one slice of each row, and reads only the filled blocks.
+  """The cache form for an accelerator. A pass writes slices, and reads only filled blocks.
 
   There is room for a whole pass after the last slot, so that no slice has to be cut short.
   """
@@ -84,19 +87,20 @@ class SlicedCache:
   def attend(
     self, layer: Layer, q: Heads, k: Heads, v: Heads, positions: Positions, window: Window | None
   ) -> tuple[Layer, Heads]:
-    def own_share(
-      layer: Layer, q: Array, new: Layer, places: tuple[Positions, Window | None]
+    def attend_on_device(
+      layer: Layer, q: Array, new: Layer, view: tuple[Positions, Window | None]
     ) -> tuple[Layer, Array]:
-      keys, values = (_written(old, x, places[0][:, 0]) for old, x in zip(layer, new, strict=True))
-      mixed = self.read(keys, values, einops.rearrange(q, "b g t r c -> b t (g r) c"), *places)
-      return (keys, values), einops.rearrange(mixed, "b t (g r) c -> b g t r c", g=q.shape[1])
+      starts = view[0][:, 0]
+      keys, values = (_write_slices(old, x, starts) for old, x in zip(layer, new, strict=True))
+      out = self.read(keys, values, einops.rearrange(q, "b g t r c -> b t (g r) c"), *view)
+      return (keys, values), einops.rearrange(out, "b t (g r) c -> b g t r c", g=q.shape[1])
 
     # With the key/value heads second in every array, each device gets the same ones of all.
     by_group = einops.rearrange(q, "b t (g r) c -> b g t r c", g=k.shape[2])
     arguments = layer, by_group, (k.swapaxes(1, 2), v.swapaxes(1, 2)), (positions, window)
     axes = [("batch", "heads")] * 3 + [("batch",)]
-    layer, mixed = sharding.on_each_device(own_share, arguments, axes)
-    return layer, einops.rearrange(mixed, "b g t r c -> b t (g r) c")
+    layer, out = sharding.on_each_device(attend_on_device, arguments, axes)
+    return layer, einops.rearrange(out, "b g t r c -> b t (g r) c")
 
   def read(
     self, keys: Array, values: Array, q: Heads, positions: Positions, window: Window | None
@@ -106,55 +110,57 @@ class SlicedCache:
     if q.shape[1] == 1:
       q, positions, window = jax.tree.map(lambda x: x.repeat(2, axis=1), (q, positions, window))
       return SlicedCache.read(self, keys, values, q, positions, window)[:, :1]
-    queries, slots = _grouped(q, keys.shape[1]), keys.shape[2]
+    queries, slots = _group_queries(q, keys.shape[1]), keys.shape[2]
     size = _BLOCK if slots > 2 * _BLOCK else slots
     if window is not None:
       window = jnp.pad(window, [(0, 0), (0, 0), (0, slots - window.shape[2])])
 
-    def add_block(number: Array | int, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+    def add_block(number: Array | int, carry: tuple[Array, ...]) -> tuple[Array, ...]:
       start = jnp.minimum(number * size, slots - size)  # The last block may overlap its neighbour.
 
       def block(x: Array | np.ndarray) -> Array:
         return jax.lax.dynamic_slice_in_dim(x, start, size, axis=2)
 
       at = start + jnp.arange(size)
-      is_seen = (at >= number * size) & (at <= positions[..., None])
-      is_seen &= True if window is None else block(window)
-      sees = jnp.tile(is_seen, (1, q.shape[2] // keys.shape[1], 1))[:, None]
+      visible = (at >= number * size) & (at <= positions[..., None])
+      if window is not None:
+        visible &= block(window)
+      mask = jnp.tile(visible, (1, q.shape[2] // keys.shape[1], 1))[:, None]
       scores = jnp.einsum("bgnc,bgsc->bgns", queries, block(keys), preferred_element_type="float32")
-      scores = jnp.where(sees, scores, MASKED)
-      peak, total, mixed = sums
-      new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
-      weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-      mixed = fade * mixed + _product(weights.astype(q.dtype), block(values))
-      return new_peak, fade * total + weights.sum(axis=-1, keepdims=True), mixed
+      scores = jnp.where(mask, scores, MASKED)
+      row_max, row_sum, out = carry
+      new_max = jnp.maximum(row_max, scores.max(axis=-1, keepdims=True))
+      weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
+      out = rescale * out + _product(weights.astype(q.dtype), block(values))
+      return new_max, rescale * row_sum + weights.sum(axis=-1, keepdims=True), out
 
     zeros = jnp.zeros((*queries.shape[:3], 1), jnp.float32)
-    first = zeros + MASKED / 2, zeros, jnp.zeros(queries.shape, jnp.float32)
+    initial = zeros + MASKED / 2, zeros, jnp.zeros(queries.shape, jnp.float32)
     if size == slots:
-      _, total, mixed = add_block(0, first)
+      _, row_sum, out = add_block(0, initial)
     else:
-      _, total, mixed = jax.lax.fori_loop(0, positions.max() // size + 1, add_block, first)
-    return _ungrouped((mixed / total).astype(q.dtype), q.shape[1])
+      _, row_sum, out = jax.lax.fori_loop(0, positions.max() // size + 1, add_block, initial)
+    return _ungroup_heads((out / row_sum).astype(q.dtype), q.shape[1])
 
 
 @dataclasses.dataclass(frozen=True)
 class TritonCache(SlicedCache):
-  """A GPU's form. A kernel reads each row's own filled slots where they lie."""
+  """The cache form for a GPU, whose kernel reads each row's own filled slots in place."""
 
   interpret: bool = False
 
   def read(
     self, keys: Array, values: Array, q: Heads, positions: Positions, window: Window | None
   ) -> Heads:
-    if window is None and triton_attention.takes(q):
+    if window is None and triton_attention.supports(q):
       return triton_attention.attend_to_cache(q, keys, values, positions, self.interpret)
     return super().read(keys, values, q, positions, window)
 
 
-def _written(
+def _write_slices(
   cache: Float[Array, "B G S C"], new: Float[Array, "B G T C"], starts: Int[Array, " B"]
 ) -> Float[Array, "B G S C"]:
+  """Returns the cache with each row's new keys or values written from its slot in `starts` on."""
   # The index names the first head too. XLA's GPU compiler would transpose the whole cache to bring
   # the indexed axes to its front.
   corners = jnp.stack([jnp.arange(len(starts)), jnp.zeros_like(starts), starts], axis=1)
@@ -164,13 +170,14 @@ def _written(
   return jax.lax.scatter(cache, corners, new, axes, indices_are_sorted=True, unique_indices=True)
 
 
-def _grouped(q: Heads, groups: int) -> Float[Array, "B G N C"]:
+def _group_queries(q: Heads, groups: int) -> Float[Array, "B G N C"]:
   """Returns the scaled queries that share each key/value head."""
   return einops.rearrange(q * q.shape[-1] ** -0.5, "b t (g r) c -> b g (r t) c", g=groups)
 
 
-def _ungrouped(mixed: Float[Array, "B G N C"], tokens: int) -> Heads:
-  return einops.rearrange(mixed, "b g (r t) c -> b t (g r) c", t=tokens)
+def _ungroup_heads(out: Float[Array, "B G N C"], tokens: int) -> Heads:
+  """Undoes the layout of `_group_queries`."""
+  return einops.rearrange(out, "b g (r t) c -> b t (g r) c", t=tokens)
 
 
 FORMS: dict[str, CacheForm] = {
@@ -190,7 +197,9 @@ class CacheSpec:
 
   def layout(self, rows: int) -> jax.sharding.NamedSharding:
     """Returns the sharding of each layer's keys and values."""
-    return sharding.named(self.mesh, (rows, self.config.num_key_value_heads), "batch", "heads")
+    return sharding.named_sharding(
+      self.mesh, (rows, self.config.num_key_value_heads), "batch", "heads"
+    )
 
   def slot_bytes(self) -> int:
     """Returns the bytes that one token's keys and values take, on all devices together."""
@@ -203,7 +212,7 @@ class CacheSpec:
 
     They count at the model's full length, since a cache grows when a trace runs on.
     """
-    room = _CPU_BYTES if free is None else _SHARE * free
+    room = _CPU_BYTES if free is None else _FREE_SHARE * free
     if decoding.cache_gib:
       room = decoding.cache_gib * hardware.GIB
     shards = sharding.batch_shards(self.mesh)
@@ -223,11 +232,13 @@ class CacheSpec:
   def allocate(self, rows: int, slots: int) -> Cache:
     """Returns an empty cache, made on the devices: tens of GiB would take seconds to send there."""
     keys, values = self.shapes(rows, slots)[0]
-    return _zeros(keys, values, self.config.num_hidden_layers)()
+    return _jit_zeros(keys, values, self.config.num_hidden_layers)()
 
 
 @functools.lru_cache(maxsize=32)
-def _zeros(keys: Any, values: Any, layers: int) -> Callable[[], Cache]:
+def _jit_zeros(keys: Any, values: Any, layers: int) -> Callable[[], Cache]:
+  """Returns a program that makes a cache of zeros with these sharded shapes."""
+
   def zeros() -> Cache:
     return [(jnp.zeros(keys.shape, keys.dtype), jnp.zeros(values.shape, keys.dtype))] * layers
 
@@ -235,11 +246,12 @@ def _zeros(keys: Any, values: Any, layers: int) -> Callable[[], Cache]:
 
 
 class CachedAttention:
-  """The `attend` of one pass. Afterwards, `cache` has the pass's keys and values in it."""
+  """The `attend` function of one pass. Afterwards, `cache` holds that pass's keys and values."""
 
   def __init__(self, form: CacheForm, cache: Cache, positions: Positions, window: Window | None):
-    self.cache, self._form, self._places = list(cache), form, (positions, window)
+    self.cache = list(cache)
+    self._attend = functools.partial(form.attend, positions=positions, window=window)
 
   def __call__(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
-    self.cache[layer], mixed = self._form.attend(self.cache[layer], q, k, v, *self._places)
-    return mixed
+    self.cache[layer], out = self._attend(self.cache[layer], q, k, v)
+    return out

@@ -13,7 +13,7 @@ from mvot_jax.model import sharding
 from mvot_jax.sampling import decode_loop, kv_cache
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.decode_loop import ShardedWeights
-from mvot_jax.sampling.speculative import FIRST_HITS, idle_rows, packed, unpacked
+from mvot_jax.sampling.speculative import FIRST_HITS, idle_state, pack_state, unpack_state
 from mvot_jax.sequences.processor import shared_prefix
 from mvot_jax.tokenizers.grammar import Grammar
 
@@ -22,16 +22,20 @@ _Result = TypeVar("_Result")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Request:
+  """A client's request that the sampler continue a context."""
+
   context: Sequence[int]
-  places: range  # In the grammar.
+  grammar_states: range  # The indices into `Grammar.kinds` that the reply runs through.
   draft: Sequence[int] = ()  # A guess at the reply. It changes the time taken and nothing else.
   sample: int = 0  # Requests that differ only in this get independent replies.
-  vectors: Sequence[np.ndarray] | None = None  # For latent ids. If set, the reply has `hidden`.
+  vectors: Sequence[np.ndarray] | None = None  # What latent ids stand for. It asks for `hidden`.
 
 
 class Reply(NamedTuple):
+  """The continuation that the sampler wrote for a request."""
+
   tokens: list[int]
-  has_stopped: bool  # False if it ran out of places, or the model out of positions.
+  has_stopped: bool  # False if it ran out of grammar states, or the model out of positions.
   passes: int
   log_probability: float = 0.0
   token_log_probs: Sequence[float] = ()  # At the sampling temperature, the stop's included.
@@ -42,12 +46,12 @@ Client = Generator[Request, Reply, _Result]  # A rollout, as the sampler sees it
 
 
 def cache_length(slots: int) -> int:
-  """Rounds up to one of few lengths, since each compiles once."""
+  """Rounds a number of slots up to one of few cache lengths, since each compiles once."""
   return slots + -slots % max(128, 2 ** slots.bit_length() // 16)
 
 
 class Sampler:
-  """Continues `count` sequences at once, from a KV cache that keeps the prefix which still holds.
+  """A decoder of `count` sequences at once, whose KV cache keeps the prefix that still holds.
 
   A client's contexts share their trunk, so only what follows the trunk is ever read again.
   """
@@ -55,16 +59,17 @@ class Sampler:
   def __init__(
     self, model: ShardedWeights, grammar: Grammar, config: DecodeConfig, count: int, slots: int
   ):
-    """`slots` is a guess at the longest sequence. A longer one costs a new compilation."""
-    self._model, self._config, mesh = model, config, model.mesh
-    self._stop, self._drafts = grammar.stop, config.decoding == "draft"
+    """Makes a sampler for sequences of about `slots` tokens. A longer one costs a compilation."""
+    self._model, self._config = model, config
+    self._stop = grammar.stop
     tables = grammar.candidates, grammar.kinds, np.array(config.guidance, np.float32)
-    self._tables = [sharding.put(table, mesh) for table in tables]
+    self._tables = [sharding.put(table, model.mesh) for table in tables]
     self._sequences = count * config.sequences()
-    loop = decode_loop.loop_for(model, grammar, config, self._sequences)
-    self._loop, self._rows = decode_loop.compiled(loop), idle_rows(count, 0)
+    loop = decode_loop.make_loop(model, grammar, config, self._sequences)
+    self._loop = decode_loop.jit_loop(loop)
+    self._state = idle_state(count, 0)
     self._cache: kv_cache.Cache = []
-    self._asked = dict[int, Request]()  # By row.
+    self._requests: dict[int, Request] = {}  # The request that each row is working on.
     self._running: jax.Array | None = None
     self._reserve(slots)
 
@@ -81,95 +86,107 @@ class Sampler:
   def serve(self, queue: "_Queue[_Result]") -> list[tuple[int, _Result]]:
     """Waits for the running passes, gives each idle row its next request, and starts more."""
     if self._running is not None:
-      self._rows = unpacked(hosts.gather(self._running).copy(), self._rows.vectors)
+      self._state = unpack_state(hosts.gather(self._running).copy(), self._state.vectors)
     finished = []
-    for row in np.flatnonzero(~self._rows.is_active).tolist():
-      while not self._rows.is_active[row] and (number := queue.client_of((self, row))) is not None:
-        asked = self._asked.pop(row, None)
+    for row in np.flatnonzero(~self._state.is_active).tolist():
+      while not self._state.is_active[row]:
+        number = queue.assign_client((self, row))
+        if number is None:
+          break
+        answered = self._requests.pop(row, None)
+        reply: Any = None if answered is None else self._make_reply(row, answered)
         try:
-          reply: Any = asked and self._reply(row, asked)
-          self._asked[row] = queue.clients[number].send(reply)
-          self._start(row, self._asked[row])
+          self._requests[row] = queue.clients[number].send(reply)
+          self._start_request(row, self._requests[row])
         except StopIteration as ended:
           finished.append((queue.finish((self, row)), ended.value))
-    self._running = self._launch() if self._asked else None
+    self._running = self._launch() if self._requests else None
     return finished
 
-  def _start(self, row: int, request: Request) -> None:
+  def _start_request(self, row: int, request: Request) -> None:
+    """Loads a request into a row, and keeps the part of the row's cache that still holds."""
     start = len(request.context)
-    limit = min(start + len(request.places), self._model.config.max_position_embeddings)
-    self._rows.passes[row] = self._rows.log_probability[row] = 0
+    limit = min(start + len(request.grammar_states), self._model.config.max_position_embeddings)
+    self._state.passes[row] = self._state.log_probability[row] = 0
     if start >= limit:
-      self._rows.settled[row] = self._rows.read[row] = 0
+      self._state.committed[row] = self._state.cached[row] = 0
       return
     self._reserve(limit)
     if request.vectors is not None:
       self._set_vectors(row, request.vectors)
-    rows, draft = self._rows, request.draft if self._drafts else ()
+    state = self._state
+    draft = request.draft if self._config.decoding == "draft" else ()
     tokens = np.array([*request.context, *draft][:limit], np.int32)
-    kept = min(rows.read[row], start - 1)
-    rows.read[row] = shared_prefix(rows.tokens[row, :kept].tolist(), request.context)
-    rows.tokens[row, : len(tokens)] = tokens
-    rows.first_draft[row] = rows.tokens[row]
-    rows.settled[row], rows.drafted[row], rows.limit[row] = start, len(tokens), limit
-    rows.place_offset[row] = request.places.start - start
-    rows.is_active[row], rows.hits[row], rows.misses[row] = True, FIRST_HITS, 1
-    if self._config.temperature:  # From the context, so that the batch and the row do not matter.
+    reusable = min(state.cached[row], start - 1)
+    state.cached[row] = shared_prefix(state.tokens[row, :reusable].tolist(), request.context)
+    state.tokens[row, : len(tokens)] = tokens
+    state.first_draft[row] = state.tokens[row]
+    state.committed[row], state.draft_end[row], state.limit[row] = start, len(tokens), limit
+    state.grammar_offset[row] = request.grammar_states.start - start
+    state.is_active[row] = True
+    state.hits[row], state.misses[row] = FIRST_HITS, 1
+    if self._config.temperature:
+      # The key comes from the context, so that the batch and the row do not matter.
       entropy = [self._config.seed, zlib.crc32(tokens[:start].data)]
-      branch = [sample] if (sample := self._config.sample + request.sample) else []
-      rows.keys[row] = np.random.SeedSequence(entropy, spawn_key=branch).generate_state(2)
+      sample = self._config.sample + request.sample
+      seeds = np.random.SeedSequence(entropy, spawn_key=[sample] if sample else [])
+      state.keys[row] = seeds.generate_state(2)
 
-  def _reply(self, row: int, request: Request) -> Reply:
-    rows = self._rows
-    span = row, slice(len(request.context), rows.settled[row])
-    tokens, hidden = (
-      rows.tokens[span].tolist(),
-      None if rows.hidden is None else np.array(rows.hidden[row]),
-    )
+  def _make_reply(self, row: int, request: Request) -> Reply:
+    state = self._state
+    span = row, slice(len(request.context), state.committed[row])
+    tokens = state.tokens[span].tolist()
     has_stopped = tokens[-1:] == [self._stop]
-    written = tokens[:-1] if has_stopped else tokens
-    scores = float(rows.log_probability[row]), rows.token_log_probs[span].tolist()
-    return Reply(written, has_stopped, int(rows.passes[row]), *scores, hidden)
+    return Reply(
+      tokens=tokens[:-1] if has_stopped else tokens,
+      has_stopped=has_stopped,
+      passes=int(state.passes[row]),
+      log_probability=float(state.log_probability[row]),
+      token_log_probs=state.token_log_probs[span].tolist(),
+      hidden=None if state.hidden is None else np.array(state.hidden[row]),
+    )
 
   def _set_vectors(self, row: int, vectors: Sequence[np.ndarray]) -> None:
-    """The same id may have stood for another vector, so the cache ends where one has changed."""
-    rows, sizes = self._rows, self._model.config
-    if odd := [len(vector) for vector in vectors if len(vector) != sizes.hidden_size]:
-      raise ValueError(
-        f"latent vectors must be {sizes.hidden_size} wide, as the model is; got {odd[0]}"
-      )
-    if rows.vectors is None:
-      hidden = np.zeros((len(rows.read), sizes.hidden_size), np.float32)
-      rows = rows._replace(vectors=hidden[:, None][:, :0], hidden=hidden)
-    assert rows.vectors is not None
-    if (missing := cache_length(len(vectors) + 1) - rows.vectors.shape[1]) > 0:
-      rows = rows._replace(vectors=np.pad(rows.vectors, [(0, 0), (0, missing), (0, 0)]))
-    table = np.asarray(rows.vectors)[row]
+    """Stores a row's latent vectors, and ends its cache at the first id whose vector changed."""
+    state, width = self._state, self._model.config.hidden_size
+    for vector in vectors:
+      if len(vector) != width:
+        raise ValueError(f"latent vectors must be {width} wide, as the model is; got {len(vector)}")
+    if state.vectors is None:
+      hidden = np.zeros((len(state.cached), width), np.float32)
+      state = state._replace(vectors=hidden[:, None][:, :0], hidden=hidden)
+    assert state.vectors is not None
+    missing = cache_length(len(vectors) + 1) - state.vectors.shape[1]
+    if missing > 0:
+      state = state._replace(vectors=np.pad(state.vectors, [(0, 0), (0, missing), (0, 0)]))
+    table = np.asarray(state.vectors)[row]
     same = shared_prefix(table[: len(vectors)].tolist(), [vector.tolist() for vector in vectors])
-    is_stale = rows.tokens[row, : rows.read[row]] >= sizes.vocab_size + same
-    rows.read[row] = np.argmax(np.append(is_stale, True))
-    table[: len(vectors)], self._rows = vectors or 0, rows
+    is_stale = state.tokens[row, : state.cached[row]] >= self._model.config.vocab_size + same
+    state.cached[row] = np.argmax(np.append(is_stale, True))
+    if vectors:
+      table[: len(vectors)] = vectors
+    self._state = state
 
   def _launch(self) -> jax.Array:
     """Starts passes that go on until some rows finish, and does not wait for them."""
-    weights, rows = self._model.weights, (packed(self._rows), self._rows.vectors)
+    state = pack_state(self._state), self._state.vectors
     with jax.set_mesh(self._model.mesh):
-      self._cache, running = self._loop(weights, self._tables, self._cache, *rows)
+      self._cache, running = self._loop(self._model.weights, self._tables, self._cache, *state)
     return jax.copy_to_host_async(running)
 
   def _reserve(self, slots: int) -> None:
     """Makes a larger, empty cache if needed."""
-    rows, config = self._rows, self._model.config
-    slots = min(slots, config.max_position_embeddings)
-    if slots <= rows.tokens.shape[1]:
+    state = self._state
+    slots = min(slots, self._model.config.max_position_embeddings)
+    if slots <= state.tokens.shape[1]:
       return
     slots = cache_length(slots)
-    more = [(0, 0), (0, slots - rows.tokens.shape[1])]
-    self._rows = rows._replace(
-      tokens=np.pad(rows.tokens, more),
-      first_draft=np.pad(rows.first_draft, more),
-      token_log_probs=np.pad(rows.token_log_probs, more),
-      read=np.zeros_like(rows.read),
+    more = [(0, 0), (0, slots - state.tokens.shape[1])]
+    self._state = state._replace(
+      tokens=np.pad(state.tokens, more),
+      first_draft=np.pad(state.first_draft, more),
+      token_log_probs=np.pad(state.token_log_probs, more),
+      cached=np.zeros_like(state.cached),
     )
     self._cache = []  # The old one goes first: both might not fit.
     self._cache = self._model.cache_spec.allocate(self._sequences, slots)
@@ -180,7 +197,7 @@ def take_turns(
   clients: Iterable[Client[_Result]],
   prompts: Sequence[int] | None = None,
 ) -> Iterator[tuple[int, _Result]]:
-  """As `Sampler.run`. The host attends to one sampler's clients while another's passes run."""
+  """Answers clients as `Sampler.run` does, serving one sampler while another's passes run."""
   queue = _Queue(clients, prompts)
   while queue.unfinished:
     for sampler in samplers:
@@ -188,26 +205,32 @@ def take_turns(
 
 
 class _Queue(Generic[_Result]):
-  """Hands clients out to rows."""
+  """The clients that wait for a row, in one line for each prompt."""
 
   def __init__(self, clients: Iterable[Client[_Result]], prompts: Sequence[int] | None):
-    self.clients, alike = list(clients), dict[int, list[int]]()
+    self.clients = list(clients)
     self.unfinished = len(self.clients)
+    by_prompt: dict[int, list[int]] = {}
     for number in range(len(self.clients)):
-      alike.setdefault(prompts[number] if prompts else number, []).append(number)
-    self._unstarted = iter(alike.values())
-    self._lines, self._served = dict[Hashable, list[int]](), dict[Hashable, int]()
+      by_prompt.setdefault(prompts[number] if prompts else number, []).append(number)
+    self._unstarted = iter(by_prompt.values())
+    self._lines: dict[Hashable, list[int]] = {}  # The line that each row takes clients from.
+    self._serving: dict[Hashable, int] = {}
 
-  def client_of(self, row: Hashable) -> int | None:
-    """A row with none takes the next of its prompt, of a new prompt, or of the longest line."""
-    if row not in self._served:
-      lines = self._lines
-      line = lines.get(row) or next(self._unstarted, []) or max(lines.values(), key=len)
+  def assign_client(self, row: Hashable) -> int | None:
+    """Returns the number of a row's client, or None if there is none left for it.
+
+    A free row takes the next client of its own prompt, of a new prompt, or of the longest line.
+    """
+    if row not in self._serving:
+      line = self._lines.get(row) or next(self._unstarted, []) or max(self._lines.values(), key=len)
       if not line:
         return None
-      lines[row], self._served[row] = line, line.pop(0)
-    return self._served[row]
+      self._lines[row] = line
+      self._serving[row] = line.pop(0)
+    return self._serving[row]
 
   def finish(self, row: Hashable) -> int:
+    """Frees a row, and returns the number of the client that it served."""
     self.unfinished -= 1
-    return self._served.pop(row)
+    return self._serving.pop(row)

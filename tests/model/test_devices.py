@@ -72,7 +72,7 @@ def test_decoding_splits_a_layer_within_a_slice_only(devices, shape):
 )
 def test_the_kernel_follows_compute_capability_and_not_the_name(kind, capability, dtype, fastest):
   device = Device(device_kind=kind, compute_capability=capability)
-  assert kernels.for_training("auto", device, dtype) == kernels.KERNELS[fastest].for_long_rows()
+  assert kernels.choose_kernel("auto", device, dtype) == kernels.KERNELS[fastest].for_long_rows()
 
 
 @pytest.mark.parametrize(
@@ -103,6 +103,26 @@ def test_a_command_that_only_samples_holds_the_weights_once_on_an_fsdp_mesh(cham
   model = InferenceFlags(model=chameleon / "hub", mesh="fsdp=2,tensor=2").load_for("maze")
   assert dict(model.network.mesh.shape) == {"data": 1, "fsdp": 1, "tensor": 4}
   assert decode_loop.sampling_mesh(model.network) == model.network.mesh
+
+
+@pytest.mark.parametrize(
+  ("kind", "platform", "profile"),
+  [
+    ("NVIDIA L4", "gpu", hardware.GPU),
+    ("Tesla T4", "gpu", hardware.FLOAT16_GPU),
+    ("TPU v5 lite", "tpu", hardware.TPU),
+  ],
+)
+def test_code_traced_for_a_device_that_is_not_here_gets_its_profile(kind, platform, profile):
+  device = jax.sharding.AbstractDevice(device_kind=kind, num_cores=None, platform=platform)
+  mesh = jax.sharding.AbstractMesh((1,), ("data",), abstract_device=device)
+  with jax.sharding.use_abstract_mesh(mesh):
+    assert hardware.current_profile() is profile
+
+
+def test_a_config_loads_without_jax_as_the_benchmarks_peer_needs():
+  code = "import sys, mvot_jax.model.config; assert 'jax' not in sys.modules"
+  subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_peak_memory_is_that_of_the_fullest_device():

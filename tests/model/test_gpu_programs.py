@@ -57,12 +57,14 @@ def written(program):
 
 
 def decoding_loop(monkeypatch, topology, preset, rows, is_grpo=False):
-  monkeypatch.setattr(decode_loop, "ladder", lambda *_: (1, 256))  # Each width compiles all layers.
+  monkeypatch.setattr(
+    decode_loop, "pass_widths", lambda *_: (1, 256)
+  )  # Each width compiles all layers.
   devices = hardware.named_chips(topology)
   network = footprint.network_shapes(TWO_LAYERS, LARGE.num_codes, presets.for_chameleon(preset))
   network = jax.eval_shape(lambda x: x.for_training(remat=is_grpo), network)
-  model = decode_loop.for_sampling(
-    network.on(sharding.make_mesh("fsdp=all", devices.devices)), rows
+  model = decode_loop.sampling_weights(
+    network.on_mesh(sharding.make_mesh("fsdp=all", devices.devices)), rows
   )
   grammar, config = (
     make_grammar(LARGE.vocabulary, 1024, 24),

@@ -10,7 +10,7 @@ from mvot_jax.experiments import presets
 from mvot_jax.experiments.doctor import attention as doctor_attention
 from mvot_jax.experiments.doctor.command import workload_of_7b
 from mvot_jax.model import kernels, sharding, triton_attention
-from mvot_jax.model.tree_mask import TreeAttention
+from mvot_jax.model.tree_mask import TreeAttention, TreeMask
 from mvot_jax.sequences.rows import TreeShape
 
 TRITON = kernels.Kernel(kernels.blocked, functools.partial(kernels.triton, interpret=True))
@@ -61,7 +61,7 @@ def test_splash_interpreted_matches_obvious_attention_in_bfloat16():
 
 @pytest.mark.skipif(jax.default_backend() == "cpu", reason="needs a GPU or a TPU")
 def test_each_kernel_on_its_own_device():
-  for name, kernel in kernels.offered(jax.devices()[0], "bfloat16").items():
+  for name, kernel in kernels.available_kernels(jax.devices()[0], "bfloat16").items():
     assert doctor_attention.error(kernel, "bfloat16") < 3e-2, name
 
 
@@ -100,6 +100,29 @@ def test_triton_interpreted_matches_dense_attention_on_random_trees(seed, mesh):
     assert errors.mean() < 0.01 * sizes.mean()
 
 
+def test_every_form_of_the_tree_mask_shows_a_token_its_ancestors():
+  shape = TreeShape(trunk=5, branches=2, stem=3, words=2, picture=4)
+  forks, stem_lengths, leaf_lengths = [2, 5], [0, 2], [6, 3]
+  expected = np.tri(shape.length, dtype=bool)
+  expected[shape.trunk :, 1:] = False  # Padding sees the first key alone.
+  own_keys = []
+  for branch in range(2):
+    stem = shape.trunk + branch * shape.stem + np.arange(shape.stem)
+    leaves = shape.context + branch * shape.leaves + np.arange(shape.leaves)
+    own_keys.append((stem, leaves, [*range(shape.trunk), *stem, *leaves]))
+    for leaf in np.split(leaves[: leaf_lengths[branch]], [shape.words]):
+      path = [*range(forks[branch]), *stem[: stem_lengths[branch]], *leaf]
+      for depth, token in enumerate(path):
+        expected[token, path[: depth + 1]] = True
+
+  mask = TreeMask(shape, *jnp.array([[forks], [stem_lengths], [leaf_lengths]]))
+  np.testing.assert_array_equal(jax.jit(mask.dense_mask)(np.arange(shape.length))[0], expected)
+  of_stems, of_leaves = jax.jit(lambda: (mask.branch_mask("stem"), mask.branch_mask("leaves")))()
+  for branch, (stem, leaves, keys) in enumerate(own_keys):
+    np.testing.assert_array_equal(of_stems[branch], expected[stem][:, keys[: -shape.leaves]])
+    np.testing.assert_array_equal(of_leaves[branch], expected[leaves][:, keys])
+
+
 def test_triton_never_touches_a_masked_tile():
   q, kv = np.ones((1, 64, 1, 16), jnp.bfloat16), np.ones((1, 192, 1, 16), jnp.bfloat16)
   kv[:, 64:128] = np.nan
@@ -118,8 +141,8 @@ def test_triton_skips_most_tiles_of_the_7bs_longest_row():
   full = (np.full((1, shape.branches), n) for n in (shape.trunk, shape.stem, shape.leaves))
   mask = jax.jit(lambda *x: TreeAttention(shape, *x).range_mask(length))(*full)
   tile = triton_attention.TILE
-  padded = triton_attention._padded_ranges(*mask, tile)
-  is_open, _ = triton_attention._tiles(*padded, length + -length % tile)
+  padded = triton_attention._pad_ranges(*mask, tile)
+  is_open, _ = triton_attention._classify_tiles(*padded, length + -length % tile)
   skipped = 1 - is_open.mean()
   print(f"It skips {skipped:.1%} of the tiles.")
   masked = 1 - np.sum(np.subtract(mask.stops, mask.starts)) / length**2

@@ -34,7 +34,7 @@ def assert_close(actual, expected, tolerance=2e-5):
 
 @pytest.mark.parametrize(("seed", "mesh"), [(0, "data=1"), (1, "data=1"), (2, "fsdp=2,tensor=2")])
 def test_attention_in_place_matches_attention_by_branch(monkeypatch, seed, mesh):
-  monkeypatch.setattr(flash_attention, "_MOST_TOKENS", 16)
+  monkeypatch.setattr(flash_attention, "_MAX_TILE", 16)
   rng = np.random.default_rng(seed)
   trunk, stem, words, picture = rng.integers(3, 40, 4).tolist()
   shape = TreeShape(trunk=trunk, branches=3, stem=stem, words=words, picture=picture)
@@ -95,7 +95,7 @@ def test_each_chunk_and_row_has_a_dropout_mask_of_its_own(monkeypatch):
       self.key = ops.DropoutKey(jnp.array([1, 2], jnp.uint32))
 
     def __call__(self, x):
-      return ops.dropped(x, self.key[...], 0.5)
+      return ops.dropout(x, self.key[...], 0.5)
 
   monkeypatch.setattr(hardware, "CPU", SHORT_CHUNKS)
   x = jnp.ones((2, 24, 16))
@@ -106,7 +106,7 @@ def test_each_chunk_and_row_has_a_dropout_mask_of_its_own(monkeypatch):
 
 def test_dropout_is_unbiased_and_independent_between_places_and_keys():
   keys = np.array([[7, 9], [7, 10], [8, 9]], np.uint32)
-  found = np.array([ops.dropped(jnp.ones((512, 256)), key, 0.1) for key in keys])
+  found = np.array([ops.dropout(jnp.ones((512, 256)), key, 0.1) for key in keys])
   np.testing.assert_allclose(np.unique(found), [0, 1 / 0.9], rtol=1e-6)
   first, *others = gone = found == 0
   assert scipy.stats.binomtest(gone.sum(), gone.size, 0.1).pvalue > 1e-3
@@ -134,5 +134,5 @@ def test_dropout_keys_have_32_bits_whatever_jaxs_default():
   lora.add_lora(transformer, config)
   with jax.enable_x64(True):
     lora.start_dropout(transformer, jax.random.key(0))
-    found = ops.dropped(jnp.ones(10_000), projections.q_proj.key[...], 0.5)
+    found = ops.dropout(jnp.ones(10_000), projections.q_proj.key[...], 0.5)
   assert np.mean(np.asarray(found) == 0) == pytest.approx(0.5, abs=0.02)

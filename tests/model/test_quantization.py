@@ -142,7 +142,7 @@ def test_a_gpus_forms_give_a_cpus_log_probs(chameleon, lakes, monkeypatch, profi
   batch = model.pack([model.episode(min(lakes, key=lambda x: abs(len(x.executed) - 1)))])
   assert batch.tokens.shape[1] % 64
   expected = jax.jit(lambda model: model.log_probs(batch))(model)
-  monkeypatch.setattr(hardware, "CPU", getattr(profiles, profile))
+  monkeypatch.setattr(hardware, "CPU", getattr(hardware, profile))
   found = jax.jit(lambda model: model.log_probs(batch))(model)
   assert np.abs(found - expected).mean() < 0.01 * np.abs(expected).mean()
 

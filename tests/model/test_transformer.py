@@ -14,7 +14,7 @@ from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.transformer import Transformer, stack_layers
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.decode_loop import place
+from mvot_jax.sampling.decode_loop import place_weights
 from mvot_jax.sampling.sampler import Request, Sampler
 from mvot_jax.tokenizers.grammar import make_grammar
 from mvot_jax.tokenizers.vocabulary import Vocabulary
@@ -103,10 +103,10 @@ def test_stacked_layers_decode_what_the_separate_ones_predict(hub):
   transformer, (ids, *_) = from_tensors(config, tensors), expected["input_ids"]
   stack_layers(transformer)
   vocabulary = dataclasses.replace(Vocabulary.small(32, 0), size=config.vocab_size)
-  model, grammar = place(transformer, sharding.make_mesh()), make_grammar(vocabulary, 6, 1)
+  model, grammar = place_weights(transformer, sharding.make_mesh()), make_grammar(vocabulary, 6, 1)
 
   def ask():
-    return (yield Request(context=ids.tolist(), places=range(1, 7)))
+    return (yield Request(context=ids.tolist(), grammar_states=range(1, 7)))
 
   ((_, reply),) = Sampler(model, grammar, DecodeConfig(decoding="plain"), 1, 64).run([ask()])
   logits = forward(from_tensors(config, tensors), np.array([[*ids, *reply.tokens]]))

@@ -11,7 +11,7 @@ from mvot_jax.model.config import TransformerConfig
 from mvot_jax.sampling import kv_cache, rollout
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.sampler import take_turns
-from mvot_jax.sampling.speculative import idle_rows, packed, unpacked
+from mvot_jax.sampling.speculative import idle_state, pack_state, unpack_state
 
 SAMPLING = {"temperature": 2.0, "seed": 3}
 
@@ -56,16 +56,16 @@ def test_the_caches_size_changes_no_result():
 @pytest.mark.parametrize("width", [0, 6])
 def test_rows_come_back_whole_from_one_array(width):
   rng = np.random.default_rng(width)
-  rows = idle_rows(3, 5)
+  rows = idle_state(3, 5)
   if width:
     rows = rows._replace(vectors=np.ones((3, 2, width), "f"), hidden=np.ones((3, width), "f"))
   rows = jax.tree.map(
     lambda x: (rng.random(x.shape) * 99 * (x.dtype != bool)).astype(x.dtype), rows
   )
   rows.is_active[1] = True
-  on_device = jax.jit(lambda table, vectors: packed(unpacked(table, vectors)))
+  on_device = jax.jit(lambda table, vectors: pack_state(unpack_state(table, vectors)))
   np.testing.assert_equal(
-    unpacked(np.array(on_device(packed(rows), rows.vectors)), rows.vectors), rows
+    unpack_state(np.array(on_device(pack_state(rows), rows.vectors)), rows.vectors), rows
   )
 
 

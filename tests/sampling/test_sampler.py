@@ -14,9 +14,9 @@ from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.sampling import decode_loop, kv_cache, speculative
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.decode_loop import choose, log_probs_of
+from mvot_jax.sampling.decode_loop import chosen_log_probs, sample_tokens
 from mvot_jax.sampling.sampler import Request, Sampler
-from mvot_jax.sampling.speculative import FIRST_HITS, Transitions, advance, idle_rows
+from mvot_jax.sampling.speculative import FIRST_HITS, Transitions, advance, idle_state
 from mvot_jax.tokenizers.grammar import CODE, make_grammar
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 
@@ -73,7 +73,7 @@ def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
   """Contexts share prefixes, fork, shrink, outgrow the cache and then the model's positions."""
   monkeypatch.setattr(hardware, "CPU", profile)
   monkeypatch.setattr(decode_loop.ShardedWeights, "is_tiny", is_tiny)
-  monkeypatch.setattr(decode_loop, "_CHOSEN_TOKENS", 20)
+  monkeypatch.setattr(decode_loop, "_MAX_LOGIT_TOKENS", 20)
   monkeypatch.setattr(kv_cache, "_BLOCK", 96)
   monkeypatch.setattr(decode_loop, "_PANEL", 8)
   forward, lengths = jax.jit(lambda ids: transformer(ids)), []
@@ -88,14 +88,14 @@ def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
       draft = np.array([*expected[0], GRAMMAR.stop, 5, 6])[: rng.integers(40)]
       noise = rng.integers(VOCABULARY.size, size=len(draft))
       draft = np.where(rng.random(len(draft)) < rng.choice([0, 0.1, 1]), noise, draft)
-      reply = yield Request(context=context, places=places, draft=draft.tolist())
+      reply = yield Request(context=context, grammar_states=places, draft=draft.tolist())
       assert list(reply[:2]) == expected
       assert reply.log_probability == pytest.approx(sum(scores), abs=1e-3)
       np.testing.assert_allclose(reply.token_log_probs, scores, atol=1e-3)
       lengths.append(len(context))
     return seed
 
-  model = decode_loop.place(transformer, sharding.make_mesh("data=2"))
+  model = decode_loop.place_weights(transformer, sharding.make_mesh("data=2"))
   assert isinstance(transformer.lm_head, nnx.Linear)
   sampler = Sampler(
     model,
@@ -139,9 +139,9 @@ def test_an_accelerators_cache_equals_a_cpus_and_reads_no_unfilled_block(
 
 
 def drafted(draft, **changes):
-  rows = idle_rows(1, 2048)
+  rows = idle_state(1, 2048)
   rows.tokens[0, 1 : 1 + len(draft)] = rows.first_draft[0, 1 : 1 + len(draft)] = draft
-  values = {"settled": 1, "drafted": 1 + len(draft), "limit": 2000, "is_active": True}
+  values = {"committed": 1, "draft_end": 1 + len(draft), "limit": 2000, "is_active": True}
   for name, value in (values | {"hits": FIRST_HITS} | changes).items():
     getattr(rows, name)[0] = value
   return rows
@@ -151,9 +151,9 @@ def test_one_pass_redrafts_scattered_changes_but_not_the_noise_after_them():
   rows, chosen = drafted([5] * 8), np.array([[5, 6, 9, 5, 7, 8, 5, 5]])
   scores = np.stack([np.where(chosen == 8, -0.1, -1.0)] * 2)
   after = advance(rows, chosen, scores, stop=2, drafts=True)
-  assert (after.settled, after.read) == (3, 2)
+  assert (after.committed, after.cached) == (3, 2)
   assert after.tokens[0, 1:9].tolist() == [5, 6, 5, 5, 7, 8, 5, 5]
-  assert advance(rows, chosen, scores, stop=2, drafts=False).settled == 2
+  assert advance(rows, chosen, scores, stop=2, drafts=False).committed == 2
 
 
 def test_greedy_choices_and_their_scores_equal_numpys_with_ties_and_masks():
@@ -161,10 +161,10 @@ def test_greedy_choices_and_their_scores_equal_numpys_with_ties_and_masks():
   logits = rng.integers(-3, 3, (3, 20, 70)).astype(np.float32)
   logits[rng.random(logits.shape) < 0.5] = -np.inf
   logits[0, 0, 9] = np.nan
-  chosen = jax.jit(lambda x: choose(x, None, None, 0, 1))(logits)
+  chosen = jax.jit(lambda x: sample_tokens(x, None, None, 0, 1))(logits)
   np.testing.assert_array_equal(chosen, logits.argmax(axis=-1))
   expected = logits.max(axis=-1) - np.log(np.exp(logits).sum(axis=-1))
-  np.testing.assert_allclose(log_probs_of(chosen, logits), expected, atol=1e-5)
+  np.testing.assert_allclose(chosen_log_probs(chosen, logits), expected, atol=1e-5)
 
 
 def test_a_new_draft_is_that_of_a_walk_from_token_to_token():
@@ -189,7 +189,7 @@ def test_wide_passes_do_not_spoil_a_draft(width):
   true[0] = 0
   rows = drafted(np.where(rng.random(1024) < 0.25, 5001, true[1:1025]), limit=1025)
   while rows.is_active[0]:
-    at = int(rows.read[0]) + np.arange(width)
+    at = int(rows.cached[0]) + np.arange(width)
     read = np.asarray(rows.tokens)[0, at]
     is_off = (read != true[at]) | (is_swayed[at] & (np.cumsum(read != true[at]) > 0))
     chosen = np.where(is_off, 5002 + (31 * read + at) % 5000, true[at + 1])[None]
@@ -199,7 +199,7 @@ def test_wide_passes_do_not_spoil_a_draft(width):
 
 
 def test_passes_narrow_while_a_draft_is_wrong_and_widen_when_it_is_right_again():
-  ladder, rows, taken = speculative.ladder(1026, True), drafted([5] * 1024), []
+  ladder, rows, taken = speculative.pass_widths(1026, True), drafted([5] * 1024), []
   one_pass = jax.jit(advance, static_argnums=(3, 4))
   for token in [6] * 40 + [5] * 20:
     taken.append(int(speculative.best_width(rows, ladder, hardware.CPU.pass_cost)))
@@ -219,7 +219,7 @@ def test_samples_follow_the_distribution_that_transformers_gives():
   warpers = [transformers.TemperatureLogitsWarper(0.7), transformers.TopPLogitsWarper(0.8)]
   expected = transformers.LogitsProcessorList(warpers)(None, torch.tensor(logits)).softmax(-1)[0]
   places, keys = np.arange(20_000)[None], np.ones((1, 2), np.uint32)
-  tokens = jax.jit(choose, static_argnums=(3, 4))(
+  tokens = jax.jit(sample_tokens, static_argnums=(3, 4))(
     logits[None, places[0] * 0], keys, places, 0.7, 0.8
   )
   shares = np.bincount(tokens[0], minlength=12) / places.size
@@ -232,9 +232,9 @@ def test_the_samples_of_a_prompt_read_it_once(transformer):
   contexts = np.random.default_rng(0).integers(VOCABULARY.size, size=(2, 200)).tolist()
 
   def client(prompt):
-    return (yield Request(context=contexts[prompt], places=GRAMMAR.picture[:1]))
+    return (yield Request(context=contexts[prompt], grammar_states=GRAMMAR.picture[:1]))
 
-  model = decode_loop.place(transformer, sharding.make_mesh("data=1"))
+  model = decode_loop.place_weights(transformer, sharding.make_mesh("data=1"))
   sampler = Sampler(model, GRAMMAR, DecodeConfig(decoding="plain"), count=2, slots=256)
   replies = dict(sampler.run(map(client, prompts), prompts))
   assert [replies[n].passes > 1 for n in range(6)] == [True, False, False] * 2
