@@ -38,7 +38,7 @@ def lower_training(large: Workload, recipe: TrainConfig, chips: int) -> None:
 
 def lower_decoding(large: Workload, recipe: TrainConfig, chips: int) -> None:
   network = footprint.network_shapes(large.sizes, large.num_codes, recipe)
-  model = decode_loop.place(network.transformer(), sharding.make_mesh(f"tensor={chips}"))
+  model = decode_loop.place_weights(network.transformer(), sharding.make_mesh(f"tensor={chips}"))
   weights, slots = hardware.bytes_on_a_device(model.weights), large.sizes.max_position_embeddings
   traces = model.cache_spec.traces_that_fit(config := DecodeConfig(), CAPACITY - weights)
   grammar = make_grammar(large.vocabulary, large.row.picture - 1, large.row.words)

@@ -145,10 +145,14 @@ class _Setting:
   def _sampler(self) -> decode_loop.ShardedWeights:
     """Returns the weights that draw GRPO's rollouts, or else those that an evaluation loads."""
     if self.grpo:
-      return decode_loop.for_sampling(self._stepper.model(self._stepper.param_shapes).network, 1)
+      return decode_loop.sampling_weights(
+        self._stepper.model(self._stepper.param_shapes).network, 1
+      )
     spec = sharding.tensor_parallel(self._sizes.num_key_value_heads, self._chips.devices)
     network = footprint.network_shapes(self._sizes, self._vq.num_embeddings, self.config)
-    return decode_loop.place(network.transformer(), sharding.make_mesh(spec, self._chips.devices))
+    return decode_loop.place_weights(
+      network.transformer(), sharding.make_mesh(spec, self._chips.devices)
+    )
 
   def _grpo_copies(self) -> int:
     """Returns the bytes of the sampler's own layout, and of the weights that last sampled."""

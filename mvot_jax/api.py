@@ -195,9 +195,7 @@ class Model(store.Contents):
     )
     network = self.network.with_lora(adapter, seed)
     if adapter.trains_head:
-      network = network.remembering_head(
-        self.origin.head if self.origin and self.loaded_as else None
-      )
+      network = network.with_base_head(self.origin.head if self.origin and self.loaded_as else None)
     return dataclasses.replace(self, network=network, loaded_as="")
 
   def without_lora(self) -> "Model":
@@ -216,7 +214,9 @@ class Model(store.Contents):
 
   def with_mesh(self, mesh: str, attention: str = "auto") -> "Model":
     """Shards the weights over devices such as "fsdp=4,tensor=2". `attention` names a kernel."""
-    return dataclasses.replace(self, network=self.network.on(sharding.make_mesh(mesh), attention))
+    return dataclasses.replace(
+      self, network=self.network.on_mesh(sharding.make_mesh(mesh), attention)
+    )
 
   def with_remat(self, donate: bool = False) -> "Model":
     """Stacks the layers, and computes each again in the backward pass, as a large model needs.
@@ -511,7 +511,7 @@ class Model(store.Contents):
       for first, episode in enumerate(episodes)
       for n, index in enumerate(range(first * samples, (first + 1) * samples))
     ]
-    weights = decode_loop.for_sampling(self.network, rollout.batch_rows(len(rollouts) or 1))
+    weights = decode_loop.sampling_weights(self.network, rollout.batch_rows(len(rollouts) or 1))
     made = rollout.run_all(weights, rollouts, config) if rollouts else ()
     return (
       (index, doubts.with_departure(trace, self.processor, self.task)) for index, trace in made

@@ -11,7 +11,7 @@ from mvot_jax.experiments.bench.ours import Ours
 from mvot_jax.experiments.bench.sizes import Sizes
 from mvot_jax.model import sharding
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.decode_loop import place
+from mvot_jax.sampling.decode_loop import place_weights
 from mvot_jax.sampling.rollout import grammar_of
 from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler
 from mvot_jax.weights.tensors import tensor_shapes
@@ -65,13 +65,13 @@ class Frame(Ours):
       draft[wrong] = vocabulary.first_code + others % sizes.num_codes
     self._request = Request(
       context=[*context, vocabulary.sep],
-      places=range(1 + codes),
+      grammar_states=range(1 + codes),
       draft=draft.tolist(),
     )
     mesh = sharding.make_mesh()
-    model = place(synthetic.transformer(sizes.decoded, sizes.dtype, mesh), mesh)
+    model = place_weights(synthetic.transformer(sizes.decoded, sizes.dtype, mesh), mesh)
     config = DecodeConfig(decoding="draft" if true else "plain")
-    slots = len(self._request.context) + len(self._request.places)
+    slots = len(self._request.context) + len(self._request.grammar_states)
     self._sampler = Sampler(model, grammar_of(processor), config, 1, slots)
 
   def check(self) -> Reply:
@@ -89,7 +89,7 @@ class Frame(Ours):
 
   def facts(self) -> dict[str, int]:
     """Each token must read every weight but the embeddings, and the keys and values so far."""
-    config, tokens = self._sizes.decoded, len(self._request.places)
+    config, tokens = self._sizes.decoded, len(self._request.grammar_states)
     counts = {name: math.prod(shape) for name, shape in tensor_shapes(config).items()}
     weights = sum(count for name, count in counts.items() if "embed" not in name)
     slot = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim

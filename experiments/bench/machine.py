@@ -50,7 +50,7 @@ def _least_seconds(
 
   best = math.inf
   for mesh in meshes:
-    x = jnp.ones(shared, dtype, device=sharding.named(mesh, shared, "batch"))
-    y = jnp.ones(whole, dtype, device=sharding.named(mesh, whole))
+    x = jnp.ones(shared, dtype, device=sharding.named_sharding(mesh, shared, "batch"))
+    y = jnp.ones(whole, dtype, device=sharding.named_sharding(mesh, whole))
     best = min(best, *timeit.repeat(functools.partial(multiply, x, y), number=1, repeat=_TRIES))
   return best / queued

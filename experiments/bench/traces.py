@@ -13,7 +13,7 @@ from mvot_jax.environments.tasks import get_task
 from mvot_jax.experiments.bench.comparison import Comparison, Rules, require
 from mvot_jax.experiments.bench.ours import Ours
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.decode_loop import for_sampling
+from mvot_jax.sampling.decode_loop import sampling_weights
 from mvot_jax.sampling.rollout import Rollout, grammar_of
 from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler
 from mvot_jax.sampling.trace import Trace
@@ -113,8 +113,8 @@ class Traces(Ours):
         return
 
     prompts = (model.prompt(problem.frames[0], problem.actions) for problem in self._problems)
-    sampler = Sampler(for_sampling(model.network, rows=1), grammar, DecodeConfig(), 1, slots=1)
+    sampler = Sampler(sampling_weights(model.network, rows=1), grammar, DecodeConfig(), 1, slots=1)
     list(sampler.run(overheard(Rollout(model.processor, each).run(grammar)) for each in prompts))
     weights = dict(tensors.to_tensors(model.network.transformer()))
-    requests = [(request.context, request.places) for request, _ in log]
+    requests = [(request.context, request.grammar_states) for request, _ in log]
     return (model.network.config, weights, grammar, requests), [r.tokens for _, r in log]

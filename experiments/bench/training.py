@@ -73,7 +73,7 @@ class Training(Ours):
     self._config = dataclasses.replace(recipe, steps=1000, dtype=sizes.dtype, remat=sizes.remat)
     mesh, adapter = all_cores_or_one_accelerator(rows), self._config.lora()
     transformer = synthetic.transformer(sizes.trained, sizes.dtype, mesh, adapter)
-    network = Network.of(transformer, adapter).for_training(sizes.remat, donate=True)
+    network = Network.from_transformer(transformer, adapter).for_training(sizes.remat, donate=True)
     self._stepper = stepper_of(network, self._processor.images.codebook, self._config, mesh)
     self._state = self._stepper.first_state(sharding.place(network.params, mesh))
     corpus = stored_corpus(maze, {"train": [self._problem], "validation": []}, "drawn")

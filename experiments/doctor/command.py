@@ -55,7 +55,7 @@ def doctor(job: DoctorJob) -> dict[str, Any]:
   """
   start, preset = time.perf_counter(), presets.for_chameleon(job.preset)
   recipe = dataclasses.replace(preset, attention=job.attention)
-  kernels.for_training(job.attention, jax.devices()[0], recipe.dtype)
+  kernels.choose_kernel(job.attention, jax.devices()[0], recipe.dtype)
   with exclusive(out := to_path(job.out)):
     outputs.claim(out, "doctor", {}, [_FILE])
     record = {"format_version": FORMAT_VERSION, "passed": False, **_machine(), "checks": []}

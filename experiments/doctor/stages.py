@@ -16,7 +16,7 @@ from mvot_jax.experiments.doctor.check import Check, relative_error, within
 from mvot_jax.experiments.doctor.trials import Decoding, Training
 from mvot_jax.experiments.doctor.workload import SMALL, Workload
 from mvot_jax.model import hardware, kernels, quantization, sharding
-from mvot_jax.sampling.decode_loop import place
+from mvot_jax.sampling.decode_loop import place_weights
 from mvot_jax.sampling.sampler import Reply
 from mvot_jax.training import footprint
 from mvot_jax.training.config import TrainConfig
@@ -32,7 +32,7 @@ _LOGIT_TOLERANCE = {"float32": 1e-3, "bfloat16": 1e-1}
 
 def kernels_of(name: str, dtype: str) -> dict[str, kernels.Kernel]:
   """Those that `--attention=name` can choose. The last is the default."""
-  offered = kernels.offered(jax.devices()[0], dtype)
+  offered = kernels.available_kernels(jax.devices()[0], dtype)
   return {each: kernel for each, kernel in offered.items() if name in ("auto", each)}
 
 
@@ -95,7 +95,7 @@ def try_large_decoding(
 ) -> Iterator[Check]:
   mesh, scheme = _decoding_mesh(workload), quantization.scheme_named(recipe.quantize)
   shapes = tensors.without_values(workload.sizes, recipe.dtype, scheme)
-  weights = hardware.bytes_on_a_device(place(shapes, mesh).weights)
+  weights = hardware.bytes_on_a_device(place_weights(shapes, mesh).weights)
 
   def measure() -> Figures:
     return Decoding(workload, recipe.dtype, mesh, "plain", scheme).measure()
@@ -144,7 +144,7 @@ def _unless_out_of_memory(measure: Callable[[], _Result]) -> _Result | None:
   try:
     return measure()
   except (RuntimeError, ValueError) as error:
-    if not hardware.has_run_out(error):
+    if not hardware.is_out_of_memory(error):
       raise
     return None
 

@@ -17,7 +17,7 @@ from mvot_jax.model import quantization, sharding
 from mvot_jax.model.network import Network
 from mvot_jax.model.transformer import Transformer
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.decode_loop import place
+from mvot_jax.sampling.decode_loop import place_weights
 from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler
 from mvot_jax.sequences.batch import Batch
 from mvot_jax.tokenizers.grammar import make_grammar
@@ -38,7 +38,7 @@ class Training:
     adapter = config.lora(workload.vocabulary.codes)
     scheme = quantization.scheme_named(config.quantize)
     transformer = workload.transformer(config.dtype, mesh, adapter, scheme)
-    network = Network.of(transformer, adapter).for_training(config.remat, donate=True)
+    network = Network.from_transformer(transformer, adapter).for_training(config.remat, donate=True)
     self._params = sharding.place(network.params, mesh)
     codebook = np.random.default_rng(0).random((workload.num_codes, _CODE_CHANNELS))
     self._stepper = stepper_of(network, codebook.astype(np.float32), config, mesh)
@@ -95,7 +95,7 @@ class Decoding:
     decoding: str,
     scheme: quantization.Scheme | None = None,
   ):
-    self._model = place(workload.transformer(dtype, mesh, scheme=scheme), mesh)
+    self._model = place_weights(workload.transformer(dtype, mesh, scheme=scheme), mesh)
     self._written = workload.written
     self.context = workload.codes(workload.row.trunk + workload.row.stem).tolist()
     grammar = make_grammar(workload.vocabulary, workload.row.stem, workload.row.words)
@@ -104,14 +104,16 @@ class Decoding:
 
   def write(self, draft: Sequence[int] = ()) -> Reply:
     def ask() -> Client[Reply]:
-      return (yield Request(context=self.context, places=range(1, 1 + self._written), draft=draft))
+      return (
+        yield Request(context=self.context, grammar_states=range(1, 1 + self._written), draft=draft)
+      )
 
     ((_, reply),) = self._sampler.run([ask()])
     return reply
 
   def logits(self, tokens: Sequence[int]) -> np.ndarray:
     """For each of `tokens`, with no cache."""
-    transformer = self._model.skeleton.filled(self._model.weights)
+    transformer = self._model.skeleton.with_weights(self._model.weights)
     ids = jnp.array([[*self.context, *tokens[:-1]]])
     with jax.default_matmul_precision("highest"):
       logits = _uncached(transformer, ids)
@@ -121,7 +123,7 @@ class Decoding:
     """Each token must read every weight but the embeddings, and the keys and values so far."""
     replies, seconds = _timed(self.write)
     model, tokens = self._model, len(replies[-1].tokens)
-    embeddings = model.skeleton.filled(model.weights).embed_tokens.embedding.nbytes
+    embeddings = model.skeleton.with_weights(model.weights).embed_tokens.embedding.nbytes
     weights = sum(weight.nbytes for weight in model.weights) - embeddings
     cached = model.cache_spec.slot_bytes() * (len(self.context) + tokens // 2)
     return {

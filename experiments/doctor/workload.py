@@ -103,7 +103,7 @@ SMALL = Workload(
 def _random(path: tuple[object, ...], like: nnx.Variable, dtype: str, mesh: Mesh) -> jax.Array:
   deviation = 1.0 if path[-1] == "embedding" else like.shape[0] ** -0.5
   seed = np.uint32(zlib.crc32(repr(path).encode()))
-  layout = sharding.named(mesh, like.shape, *like.axes)
+  layout = sharding.named_sharding(mesh, like.shape, *like.axes)
   return _drawn(seed, deviation, like.shape, jnp.dtype(dtype), layout)
 
 

@@ -28,7 +28,7 @@ class JaxBackend:
     )
     config = DecodeConfig(temperature=temperature)
     self._sampler = sampler.Sampler(
-      decode_loop.for_sampling(model.network, rows=1), self._grammar, config, 1, 1
+      decode_loop.sampling_weights(model.network, rows=1), self._grammar, config, 1, 1
     )
 
   def reply(self, prompt: Prompt) -> Reply:
@@ -41,7 +41,7 @@ class JaxBackend:
 
     def client() -> sampler.Client[sampler.Reply]:
       places = grammar.picture if draws else grammar.words
-      return (yield sampler.Request(context=context, places=places, sample=prompt.sample))
+      return (yield sampler.Request(context=context, grammar_states=places, sample=prompt.sample))
 
     ((_, found),) = self._sampler.run([client()])
     if not found.passes:

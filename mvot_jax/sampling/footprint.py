@@ -10,7 +10,7 @@ from mvot_jax.model.hardware import Chips
 from mvot_jax.sampling import decode_loop
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.decode_loop import ShardedWeights
-from mvot_jax.sampling.speculative import idle_rows, packed
+from mvot_jax.sampling.speculative import idle_state, pack_state
 from mvot_jax.tokenizers.grammar import Grammar
 
 
@@ -59,7 +59,7 @@ def measure(
   weights = hardware.bytes_on_a_device(model.weights) + vqgan.weights
   slots = model.config.max_position_embeddings
   traces = model.cache_spec.traces_that_fit(config, chips.capacity - weights - training_state)
-  traces = min(traces, hardware.mesh_profile(model.mesh).most_traces)
+  traces = min(traces, hardware.mesh_profile(model.mesh).max_traces)
   traces += -traces % sharding.batch_shards(model.mesh)
   with jax.set_mesh(model.mesh):
     loop = chips.compile(traced(model, grammar, config, traces, slots))
@@ -83,8 +83,8 @@ def traced(
   sequences = traces * config.sequences()
   small = [grammar.candidates, grammar.kinds, np.float32(config.guidance)]
   tables, rows = sharding.place(
-    jax.eval_shape(lambda x: x, (small, packed(idle_rows(traces, slots)))), model.mesh
+    jax.eval_shape(lambda x: x, (small, pack_state(idle_state(traces, slots)))), model.mesh
   )
-  loop = decode_loop.compiled(decode_loop.loop_for(model, grammar, config, sequences))
+  loop = decode_loop.jit_loop(decode_loop.make_loop(model, grammar, config, sequences))
   with jax.set_mesh(model.mesh):
     return loop.trace(model.weights, tables, model.cache_spec.shapes(sequences, slots), rows)

@@ -156,7 +156,7 @@ class Rollout:
     so_far = range(vocabulary.size + len(known), vocabulary.size + len(vectors))
     reply = yield Request(
       context=[*self.processor.context_tokens(self.episode), vocabulary.sep, *so_far],
-      places=places,
+      grammar_states=places,
       draft=draft,
       sample=self.sample,
       vectors=vectors if vectors or latent is not None else None,
@@ -235,4 +235,4 @@ def grammar_of(processor: Processor, rollouts: Sequence[Rollout] = ()) -> Gramma
 
 def batch_rows(rollouts: int) -> int:
   """A power of two, so that datasets of many sizes share a compiled program."""
-  return min(hardware.current_profile().most_traces, 2 ** (rollouts - 1).bit_length())
+  return min(hardware.current_profile().max_traces, 2 ** (rollouts - 1).bit_length())

@@ -157,7 +157,7 @@ def stepper_for(
   if grpo is None:
     codebook = jax.ShapeDtypeStruct((num_codes, _CODE_CHANNELS), np.float32)
     return stepper_of(network, codebook, config, mesh)
-  model = without_tokenizers(network.on(mesh, config.attention), num_codes)
+  model = without_tokenizers(network.on_mesh(mesh, config.attention), num_codes)
   loss = grpo_loss(model, clip=grpo.clip, kl=grpo.kl, temperature=grpo.temperature)
   return Stepper(model, loss, make_optimizer(config, max(config.steps, 1)), config.seed)
 
@@ -165,7 +165,7 @@ def stepper_for(
 def network_shapes(sizes: TransformerConfig, num_codes: int, config: TrainConfig) -> Network:
   """Returns the network as `load` would give it after training, with shapes for weights."""
   scheme = quantization.scheme_named(config.quantize)
-  base = Network.of(tensors.without_values(sizes, config.weights_dtype(), scheme))
+  base = Network.from_transformer(tensors.without_values(sizes, config.weights_dtype(), scheme))
   if config.full_finetune:
     return base
   adapter = config.lora(vocabulary_for(sizes, num_codes).codes)
@@ -176,7 +176,7 @@ def stepper_of(
   network: Network, codebook: Any, config: TrainConfig, mesh: jax.sharding.Mesh
 ) -> Stepper:
   """The trainer's own, for weights that come with no tokenizers."""
-  model = without_tokenizers(network.on(mesh, config.attention), len(codebook))
+  model = without_tokenizers(network.on_mesh(mesh, config.attention), len(codebook))
   loss = for_codebook(codebook, VQConfig().side ** 2, config)
   return Stepper(model, loss, make_optimizer(config, max(config.steps, 1)), config.seed)
 
@@ -207,7 +207,7 @@ def batch_shapes(
 ) -> Batch:
   def array(length: int, dtype: type = np.int32) -> Any:
     return jax.ShapeDtypeStruct(
-      (rows, length), dtype, sharding=sharding.named(mesh, (rows,), "batch")
+      (rows, length), dtype, sharding=sharding.named_sharding(mesh, (rows,), "batch")
     )
 
   targets = shape.branches * shape.leaves

@@ -118,7 +118,7 @@ def train(
   cache = None
   if isinstance(images, VQGAN) and model.origin:  # A small model's is quicker one by one.
     cache = CodeCache(images, mesh, folder, processor.fit)
-  own_rows = sharding.own_rows(mesh, config.batch_size)
+  own_rows = sharding.local_rows(mesh, config.batch_size)
   batches = Batches(corpus, processor, config, config.seed, own_rows, cache, positions)
   tell(summarize(corpus, measured, model))
   if not cache:

@@ -114,7 +114,7 @@ def for_corpus(
     task=corpus.task,
     frames=corpus.frames,
     priors=priors.of_a_new_model(config, shape, processor),
-    network=Network.of(from_tensors(shape, weights)),
+    network=Network.from_transformer(from_tensors(shape, weights)),
     processor=processor,
   )
 

@@ -51,7 +51,7 @@ class Stepper:
     self.constants = _with_params(model, nnx.State({})), bound
     self.optimizer_shapes = sharding.place(jax.eval_shape(optimizer.init, self.param_shapes), mesh)
     self._layout = jax.tree.map(lambda x: x.sharding, (self.param_shapes, self.optimizer_shapes))
-    everywhere = sharding.named(mesh, ())
+    everywhere = sharding.named_sharding(mesh, ())
     # Apart, because each shape of batch compiles anew, and the optimizer need not.
     differentiated = jax.grad(_loss_of, has_aux=True)
     self.gradients = jax.jit(

@@ -125,7 +125,9 @@ class Trainer:
     devices = model.network.mesh
     if mesh or not devices:
       devices = sharding.make_mesh(mesh or sharding.data_parallel(batch_size))
-    placed = dataclasses.replace(model, network=model.network.for_training().on(devices, attention))
+    placed = dataclasses.replace(
+      model, network=model.network.for_training().on_mesh(devices, attention)
+    )
     self._stepper = Stepper(placed, loss, optimizer, seed, micro_batch, group_size)
     self.steps_done, self._state = 0, self._stepper.first_state(placed.network.params)
     self._pending: list[Figures] = []  # Left on the device, so that the host can run ahead.

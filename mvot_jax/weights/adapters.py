@@ -236,7 +236,9 @@ def _fitted(
       head_rows = stored[adapter_tables.ROWS.format(HEAD)].astype(np.float32)
       del replaced[_HEAD_WEIGHT]
     dropout, count = float(settings.record.get("lora_dropout") or 0), base.config.num_hidden_layers
-    config = LoraConfig.of(layers, count, dropout, _HEAD_WEIGHT in replaced, settings.is_dora)
+    config = LoraConfig.from_layers(
+      layers, count, dropout, _HEAD_WEIGHT in replaced, settings.is_dora
+    )
     config = dataclasses.replace(config, head_rows=tokens)
   return Adapter(
     config=config,

@@ -60,7 +60,7 @@ def read_network(weights: tensors.LazyTensors, index: Mapping[str, Any], dtype: 
     adapter = LoraConfig(**stored | {"targets": tuple(stored["targets"]), "by_layer": ()})
     lora.add_lora(transformer, adapter)
   tensors.assign(transformer, weights, None)
-  return Network.of(transformer, adapter)
+  return Network.from_transformer(transformer, adapter)
 
 
 def read_tokenizers(

@@ -331,7 +331,9 @@ def _read_chameleon(
     history=index.get("history", ()),
     priors=_priors(index),
     data_record=read_data_record(index),
-    network=Network.of(transformer, adapter.config if adapter else None).on(mesh),
+    network=Network.from_transformer(transformer, adapter.config if adapter else None).on_mesh(
+      mesh
+    ),
     processor=processor,
     origin=dataclasses.replace(origin, checksums=tensors.checksums(transformer)),
     loaded_as=fingerprint,

@@ -200,7 +200,7 @@ def without_values(
   """Returns a new transformer that has shapes in place of weights."""
   transformer = nnx.clone(_traced(config, jnp.dtype(dtype)))
   if scheme:
-    quantization.make_room(transformer.layers, scheme)
+    quantization.insert_quantized_layers(transformer.layers, scheme)
   return transformer
 
 

@@ -29,7 +29,7 @@ def test_it_compiles_sharded_with_no_weights_as_constants():
   recipe = dataclasses.replace(presets.for_chameleon("anole-7b"), train_head=False)
   mesh = sharding.make_mesh("fsdp=2,tensor=2")
   network = footprint.network_shapes(TransformerConfig(), 8192, recipe)
-  network = jax.eval_shape(lambda x: x.for_training(remat=True), network).on(mesh)
+  network = jax.eval_shape(lambda x: x.for_training(remat=True), network).on_mesh(mesh)
   model = footprint.without_tokenizers(network, num_codes=8192)
   shape = TreeShape(trunk=1200, branches=2, stem=1040, words=16, picture=1040)
   traced = jax.jit(step).trace(model, footprint.batch_shapes(shape, 2, mesh))

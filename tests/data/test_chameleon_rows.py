@@ -93,7 +93,7 @@ def test_chunks_and_scanned_layers_change_no_loss(
     return value, gradients["embed_tokens"], gradients["lm_head"]
 
   expected = loss_and_gradient(hub_model)
-  monkeypatch.setattr("mvot_jax.model.network._chunk", lambda _: 20)
+  monkeypatch.setattr("mvot_jax.model.network._logits_chunk", lambda _: 20)
   assert batch.targets.shape[1] > 40
   found = loss_and_gradient(hub_model.with_remat())
   for got, want in zip(*map(jax.tree.leaves, (found, expected)), strict=True):

@@ -88,7 +88,7 @@ def test_decoding_meets_only_contexts_that_training_taught(processor_and_problem
         tokens = []
         while (token := taught.pop((*request.context, *tokens))) != processor.vocabulary.sep:
           tokens.append(token)
-        assert len(tokens) < len(request.places)
+        assert len(tokens) < len(request.grammar_states)
         request = client.send(Reply(tokens, True, 1))
     trace = finished.value.value
     assert trace.answer == problem.answer and not taught

@@ -59,7 +59,7 @@ def test_a_float32_models_log_probs_keep_their_precision(lake_model, lakes):
 
 def test_7b_decoding_lowers_for_a_tpu_and_writes_one_slice_a_row_in_place(tpu_forms):
   network = footprint.network_shapes(ONE_LAYER, LARGE.num_codes, RECIPE)
-  model = decode_loop.place(network.transformer(), sharding.make_mesh("tensor=4"))
+  model = decode_loop.place_weights(network.transformer(), sharding.make_mesh("tensor=4"))
   traced = decoding.traced(model, make_grammar(LARGE.vocabulary, 1024, 24), DecodeConfig(), 8, 4096)
   text = traced.lower(lowering_platforms=("tpu",)).as_text()
   assert text.count("tf.aliasing_output") == 2

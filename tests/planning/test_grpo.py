@@ -111,7 +111,7 @@ def test_the_base_moves_to_the_samplers_mesh_only_once(model):
   trainer = mvot_jax.GRPOTrainer(model.with_lora(2), goes_down, mesh="fsdp=4")
   first, second = (trainer._for_sampling(trainer.model).network for _ in range(2))
   assert dict(first.mesh.shape) == {"data": 2, "fsdp": 1, "tensor": 2}
-  sampled = decode_loop.for_sampling(second, 1).weights
+  sampled = decode_loop.sampling_weights(second, 1).weights
 
   def addresses(tree):
     return {x.addressable_shards[0].data.unsafe_buffer_pointer() for x in jax.tree.leaves(tree)}

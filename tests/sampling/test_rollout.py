@@ -75,7 +75,7 @@ def test_solving_reads_nothing_but_the_first_frame_and_the_actions(lake_model, l
 
 def test_a_trace_that_never_ends_stops_without_an_answer(lake_model, lakes):
   words = lake_model.processor.text.encode("Go up. ")
-  trace = drive(lake_model, lakes[0], lambda r: words if r.places.start else r.draft[:-1])
+  trace = drive(lake_model, lakes[0], lambda r: words if r.grammar_states.start else r.draft[:-1])
   assert (trace.answer, len(trace.steps)) == (None, len(lakes[0].actions) + 2)
 
 
