@@ -25,9 +25,9 @@ from mvot_jax.experiments.diagnostics.workloads import DecodingTrial, TrainingTr
 from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.sampling.decode_loop import sampling_weights
 from mvot_jax.sampling.rollout import Rollout, grammar_of
 from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler
-from mvot_jax.sampling.sharded import for_sampling
 from mvot_jax.scoring.evaluate import results_of
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.sequences.rows import make_row
@@ -247,7 +247,7 @@ class FrameDecoding(_JaxContender):
     wrong = 1 + rng.permutation(codes)[: math.ceil(wrong_share * codes)]
     shifted = draft[wrong] - vocabulary.first_code + rng.integers(1, workload.num_codes, len(wrong))
     draft[wrong] = vocabulary.first_code + shifted % workload.num_codes
-    request = Request(context=context, places=range(1 + codes), draft=draft.tolist())
+    request = Request(context=context, grammar_states=range(1 + codes), draft=draft.tolist())
     mesh = sharding.make_mesh()
     transformer = workload.random_transformer(preset.dtype, mesh)
     decoding = "draft" if true_tokens else "plain"
@@ -312,14 +312,14 @@ class TraceDecoding(_JaxContender):
         request = next(client)
         while True:
           reply = yield request
-          requests.append((request.context, request.places))
+          requests.append((request.context, request.grammar_states))
           replies.append(reply.tokens)
           request = client.send(reply)
       except StopIteration:
         return
 
     prompts = (model.prompt(problem.frames[0], problem.actions) for problem in self._problems)
-    sampler = Sampler(for_sampling(model.network, rows=1), grammar, DecodeConfig(), 1, slots=1)
+    sampler = Sampler(sampling_weights(model.network, rows=1), grammar, DecodeConfig(), 1, slots=1)
     list(sampler.run(record(Rollout(model.processor, each).run(grammar)) for each in prompts))
     weights = dict(tensors.to_tensors(model.network.transformer()))
     return (model.network.config, weights, grammar, requests), replies

@@ -28,12 +28,12 @@ from mvot_jax.experiments.diagnostics import workloads
 from mvot_jax.experiments.diagnostics.workloads import DecodingTrial, TrainingTrial, Workload
 from mvot_jax.experiments.jobs import REQUIRED, Job, Location, to_path
 from mvot_jax.folder_lock import exclusive
-from mvot_jax.model import kernels, memory, profiles, quantization, sharding
-from mvot_jax.model.attention import TreeAttention
+from mvot_jax.model import hardware, kernels, quantization, sharding
 from mvot_jax.model.config import TransformerConfig
-from mvot_jax.model.memory import GIB
+from mvot_jax.model.hardware import GIB
+from mvot_jax.model.tree_mask import TreeAttention
 from mvot_jax.options import option
-from mvot_jax.sampling import sharded
+from mvot_jax.sampling import decode_loop
 from mvot_jax.sampling.sampler import Reply, Request
 from mvot_jax.sequences.rows import TreeShape
 from mvot_jax.training.config import TrainConfig
@@ -88,7 +88,7 @@ def doctor(job: DoctorJob) -> dict[str, Any]:
   """
   start = time.perf_counter()
   recipe = dataclasses.replace(presets.for_chameleon(job.preset), attention=job.attention)
-  kernels.for_training(job.attention, jax.devices()[0], recipe.dtype)  # This refuses a bad name.
+  kernels.choose_kernel(job.attention, jax.devices()[0], recipe.dtype)  # This refuses a bad name.
   out = to_path(job.out)
   with exclusive(out):
     outputs.claim(out, "doctor", {}, [_FILE])
@@ -244,7 +244,7 @@ class Checkup:
     dtype, quantize = self._recipe.dtype, self._recipe.quantize
     mesh = workload.decoding_mesh()
     shapes = tensors.without_values(workload.sizes, dtype, quantization.scheme_named(quantize))
-    weights = memory.bytes_on_a_device(sharded.place(shapes, mesh).weights)
+    weights = hardware.bytes_on_a_device(decode_loop.place_weights(shapes, mesh).weights)
 
     def measure() -> _Json:
       return _time_decoding(_make_decoding_trial(workload, dtype, "plain", quantize))
@@ -285,7 +285,7 @@ class Checkup:
 
   def _kernels(self, dtype: str) -> dict[str, kernels.Kernel]:
     """Returns the kernels that --attention can choose on this device. The last is the default."""
-    offered = kernels.offered(jax.devices()[0], dtype)
+    offered = kernels.available_kernels(jax.devices()[0], dtype)
     return {name: offered[name] for name in offered if self._recipe.attention in ("auto", name)}
 
   def _add_check(self, name: str, passed: object, detail: str) -> None:
@@ -311,7 +311,7 @@ def _relative_error(actual: Sequence[ArrayLike], expected: Sequence[ArrayLike]) 
 def _measure_if_it_fits(least_bytes: int, mesh: Mesh, measure: Callable[[], _Json]) -> _Json:
   """Returns whether a trial fits, with its metrics if so. `least_bytes` excludes working memory."""
   gc.collect()  # Modules refer to each other, and would keep the last trial's weights.
-  free = memory.free_bytes(mesh)
+  free = hardware.free_bytes(mesh)
   room = {"least_bytes": least_bytes, "free_bytes": free}
   metrics = _unless_out_of_memory(measure) if free is None or least_bytes <= free else None
   if metrics is None:
@@ -324,13 +324,13 @@ def _unless_out_of_memory(measure: Callable[[], Any]) -> Any:
   try:
     return measure()
   except (RuntimeError, ValueError) as error:
-    if not memory.has_run_out(error):
+    if not hardware.is_out_of_memory(error):
       raise
     return None
 
 
 def _describe_mesh(mesh: Mesh) -> _Json:
-  return {"mesh": dict(mesh.shape), "devices": mesh.size, "peak_bytes": memory.peak_bytes(mesh)}
+  return {"mesh": dict(mesh.shape), "devices": mesh.size, "peak_bytes": hardware.peak_bytes(mesh)}
 
 
 def _describe_speed(metrics: _Json, share: str) -> str:
@@ -386,7 +386,7 @@ def _make_decoding_trial(
   mesh = workload.decoding_mesh()
   context = workload.random_codes(workload.row.trunk + workload.row.stem).tolist()
   end = min(workload.frame_side**2, 1 + _MOST_DECODED_CODES)
-  request = Request(context=context, places=range(1, end))
+  request = Request(context=context, grammar_states=range(1, end))
   transformer = workload.random_transformer(dtype, mesh, quantize=quantize)
   return DecodingTrial(transformer, mesh, workload.grammar, request, decoding)
 
@@ -409,7 +409,7 @@ def _forward(transformer: Callable[[Array], Array], ids: Array) -> Array:
 
 def _uncached_logits(trial: DecodingTrial, tokens: Sequence[int]) -> np.ndarray:
   """Returns the logits that predict each token of a reply, from one pass with no KV cache."""
-  transformer = trial.model.skeleton.filled(trial.model.weights)
+  transformer = trial.model.skeleton.with_weights(trial.model.weights)
   with jax.default_matmul_precision("highest"):
     logits = _forward(transformer, jnp.array([[*trial.request.context, *tokens[:-1]]]))
   return np.asarray(logits)[0, -len(tokens) :]
@@ -438,7 +438,7 @@ def attention_error(kernel: kernels.Kernel, dtype: str) -> float:
   q, d_output = rng.normal(size=(2, *k[:, shape.context :].shape)).astype(dtype)
   forks = rng.integers(1, shape.trunk + 1, (mesh.size, shape.branches), np.int32)
   placed = [sharding.put(x, mesh, "batch") for x in (q, k, v, forks, d_output)]
-  with jax.set_mesh(mesh), profiles.exact_products(dtype):
+  with jax.set_mesh(mesh), hardware.exact_products(dtype):
     actual = jax.device_get(_kernel_attention(kernel, shape, *placed))
   return _relative_error(actual, _reference_attention(q, k, v, _leaf_mask(shape, forks), d_output))
 

@@ -17,11 +17,11 @@ from mvot_jax.experiments.diagnostics.workloads import Workload, resident_bytes
 from mvot_jax.experiments.jobs import REQUIRED, Job, Location, to_path
 from mvot_jax.experiments.training_flags import GRPOOverrides, TrainOverrides, check_objective
 from mvot_jax.folder_lock import exclusive
-from mvot_jax.model import chips, profiles, sharding
+from mvot_jax.model import hardware, sharding
 from mvot_jax.model.config import TransformerConfig
-from mvot_jax.model.memory import GIB, Footprint, bytes_on_a_device, rows_that_fit
+from mvot_jax.model.hardware import GIB, Footprint, bytes_on_a_device, rows_that_fit
 from mvot_jax.options import option
-from mvot_jax.sampling import cache, passes, sharded, speculative
+from mvot_jax.sampling import decode_loop, speculative
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sequences.batch import bucketed
 from mvot_jax.sequences.rows import TreeShape
@@ -165,7 +165,7 @@ class _MemoryEstimator:
       sizes, self._vq = checkpoint.config, checkpoint.vq.config
     workload = Workload(sizes=sizes, num_codes=self._vq.num_embeddings, frame_side=self._vq.side)
     self._workload = workload.with_longest_row(recipe, job.task)
-    self._chips = chips.named(job.topology)
+    self._chips = hardware.named_chips(job.topology)
     mesh = sharding.make_mesh(recipe.mesh or "fsdp=all", self._chips.devices)
     self._stepper = self._workload.abstract_stepper(recipe, mesh, self.grpo)
 
@@ -189,7 +189,7 @@ class _MemoryEstimator:
     chip_rows = recipe.batch_size // shards
 
     @functools.cache
-    def compile_gradient(rows: int) -> chips.Program | None:
+    def compile_gradient(rows: int) -> hardware.Program | None:
       with jax.set_mesh(mesh):
         batch = workload.abstract_batch(rows * shards, mesh, extras)
         return self._chips.compile(stepper.traced_gradients(batch))
@@ -227,8 +227,8 @@ class _MemoryEstimator:
       state -= bytes_on_a_device(model.weights)
     weights = bytes_on_a_device(model.weights) + vq.weights
     slots = model.config.max_position_embeddings
-    traces = cache.traces_that_fit(model, config, self._chips.capacity - weights - state)
-    traces = min(traces, profiles.for_mesh(model.mesh).most_traces)
+    traces = model.cache_spec.traces_that_fit(config, self._chips.capacity - weights - state)
+    traces = min(traces, hardware.mesh_profile(model.mesh).max_traces)
     traces += -traces % sharding.batch_shards(model.mesh)
     with jax.set_mesh(model.mesh):
       traced = trace_decoding_loop(model, self._workload.grammar, config, traces, slots)
@@ -238,7 +238,7 @@ class _MemoryEstimator:
       slots=slots,
       weights=weights,
       training_state=state,
-      cache=bytes_on_a_device(cache.cache_shapes(model, traces * config.sequences(), slots)),
+      cache=bytes_on_a_device(model.cache_spec.shapes(traces * config.sequences(), slots)),
       scratch=loop.working if loop else None,
       working=max(loop.working, vq.working) if loop else None,
       capacity=self._chips.capacity,
@@ -265,12 +265,14 @@ class _MemoryEstimator:
     return Footprint(bytes_on_a_device(weights), working)
 
   @functools.cached_property
-  def _sampling_weights(self) -> sharded.ShardedWeights:
+  def _sampling_weights(self) -> decode_loop.ShardedWeights:
     """The weights that draw GRPO's rollouts, or else those that an evaluation loads."""
     if self.grpo:
-      return sharded.for_sampling(self._stepper.model(self._stepper.param_shapes).network, 1)
+      return decode_loop.sampling_weights(
+        self._stepper.model(self._stepper.param_shapes).network, 1
+      )
     transformer = self._workload.abstract_network(self.recipe).transformer()
-    return sharded.place(transformer, self._workload.decoding_mesh(self._chips.devices))
+    return decode_loop.place_weights(transformer, self._workload.decoding_mesh(self._chips.devices))
 
   def _grpo_copy_bytes(self) -> int:
     """Returns the bytes of GRPO's copies: the sampler's layout, and the weights that sampled."""
@@ -287,16 +289,16 @@ class _MemoryEstimator:
 
 
 def trace_decoding_loop(
-  model: sharded.ShardedWeights, grammar: Grammar, config: DecodeConfig, traces: int, slots: int
+  model: decode_loop.ShardedWeights, grammar: Grammar, config: DecodeConfig, traces: int, slots: int
 ) -> jax.stages.Traced:
   """Returns the program that a `Sampler` runs, traced on shapes."""
   sequences = traces * config.sequences()
   tables = [grammar.candidates, grammar.kinds, np.float32(config.guidance)]
-  rows = speculative.packed(speculative.idle_rows(traces, slots))
+  rows = speculative.pack_state(speculative.idle_state(traces, slots))
   tables, rows = sharding.place(jax.eval_shape(lambda x: x, (tables, rows)), model.mesh)
-  loop = passes.compiled(passes.loop_for(model, grammar, config, sequences))
+  loop = decode_loop.jit_loop(decode_loop.make_loop(model, grammar, config, sequences))
   with jax.set_mesh(model.mesh):
-    return loop.trace(model.weights, tables, cache.cache_shapes(model, sequences, slots), rows)
+    return loop.trace(model.weights, tables, model.cache_spec.shapes(sequences, slots), rows)
 
 
 def _print_training(result: TrainingMemory, recipe: TrainConfig) -> None:

@@ -16,12 +16,12 @@ from jax.sharding import Mesh, NamedSharding
 import mvot_jax
 from mvot_jax.environments.tasks import get_task, task_name
 from mvot_jax.experiments.diagnostics.peer_inputs import CODE_CHANNELS, random_tensor
-from mvot_jax.model import lora, profiles, quantization, sharding
+from mvot_jax.model import hardware, lora, quantization, sharding
 from mvot_jax.model.config import TransformerConfig
-from mvot_jax.model.memory import bytes_on_a_device
+from mvot_jax.model.hardware import bytes_on_a_device
 from mvot_jax.model.network import Network
 from mvot_jax.model.transformer import Transformer
-from mvot_jax.sampling import cache, sharded
+from mvot_jax.sampling import decode_loop
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler
 from mvot_jax.sequences.processor import Processor
@@ -124,7 +124,7 @@ class Workload:
     """Returns the shapes of a batch on a mesh. `extras` name further arrays that a loss reads."""
     batch = self.random_batch(rows, self.row)
     batch = dataclasses.replace(batch, extras=dict.fromkeys(extras, batch.weights))
-    layout = sharding.named(mesh, (rows,), "batch")
+    layout = sharding.named_sharding(mesh, (rows,), "batch")
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout), batch)
 
   def random_transformer(
@@ -139,7 +139,9 @@ class Workload:
   def abstract_network(self, recipe: TrainConfig) -> Network:
     """Returns the network as `load` would give it after training, with shapes for weights."""
     scheme = quantization.scheme_named(recipe.quantize)
-    base = Network.of(tensors.without_values(self.sizes, recipe.weights_dtype(), scheme))
+    base = Network.from_transformer(
+      tensors.without_values(self.sizes, recipe.weights_dtype(), scheme)
+    )
     if recipe.full_finetune:
       return base
     return jax.eval_shape(lambda x: x.with_lora(recipe.lora(self.vocabulary.codes)), base)
@@ -150,7 +152,7 @@ class Workload:
     """Returns the trainer's stepper, with shapes for weights."""
     network = jax.eval_shape(lambda x: x.for_training(recipe.remat), self.abstract_network(recipe))
     codebook = jax.ShapeDtypeStruct((self.num_codes, CODE_CHANNELS), np.float32)
-    return self.make_stepper(network.on(mesh, recipe.attention), codebook, recipe, grpo)
+    return self.make_stepper(network.on_mesh(mesh, recipe.attention), codebook, recipe, grpo)
 
   def make_stepper(
     self, network: Network, codebook: Any, recipe: TrainConfig, grpo: GRPOConfig | None = None
@@ -202,7 +204,7 @@ def _draw_weights_on_devices(
   def draw(path: tuple[object, ...], weight: nnx.Variable, dtype: str) -> jax.Array:
     deviation = 1.0 if path[-1] == "embedding" else weight.shape[0] ** -0.5
     seed = np.uint32(zlib.crc32(repr(path).encode()))
-    layout = sharding.named(mesh, weight.shape, *weight.axes)
+    layout = sharding.named_sharding(mesh, weight.shape, *weight.axes)
     return _draw_uniform(seed, deviation, weight.shape, jnp.dtype(dtype), layout)
 
   quantized = tensors.quantized_layers(transformer)
@@ -235,9 +237,9 @@ class TrainingTrial:
   def __init__(self, workload: Workload, recipe: TrainConfig, mesh: Mesh):
     adapter = recipe.lora(workload.vocabulary.codes)
     transformer = workload.random_transformer(recipe.dtype, mesh, adapter, recipe.quantize)
-    network = Network.of(transformer, adapter).for_training(recipe.remat, donate=True)
+    network = Network.from_transformer(transformer, adapter).for_training(recipe.remat, donate=True)
     codebook = random_tensor("codebook", (workload.num_codes, CODE_CHANNELS))
-    self.stepper = workload.make_stepper(network.on(mesh, recipe.attention), codebook, recipe)
+    self.stepper = workload.make_stepper(network.on_mesh(mesh, recipe.attention), codebook, recipe)
     self.state = self.stepper.first_state(sharding.place(network.params, mesh))
 
   def step(self, batch: mvot_jax.Batch) -> float:
@@ -252,9 +254,9 @@ class DecodingTrial:
   def __init__(
     self, transformer: Transformer, mesh: Mesh, grammar: Grammar, request: Request, decoding: str
   ):
-    self.model = sharded.place(transformer, mesh)
+    self.model = decode_loop.place_weights(transformer, mesh)
     self.request = request
-    slots = len(request.context) + len(request.places)
+    slots = len(request.context) + len(request.grammar_states)
     self._sampler = Sampler(self.model, grammar, DecodeConfig(decoding=decoding), 1, slots)
 
   def decode(self) -> Reply:
@@ -271,10 +273,10 @@ class DecodingTrial:
 
     Each token reads every weight but the embeddings, and the keys and values so far.
     """
-    model, tokens = self.model, len(self.request.places)
-    embeddings = model.skeleton.filled(model.weights).embed_tokens.embedding.nbytes
+    model, tokens = self.model, len(self.request.grammar_states)
+    embeddings = model.skeleton.with_weights(model.weights).embed_tokens.embedding.nbytes
     weights = sum(weight.nbytes for weight in model.weights) - embeddings
-    cached = cache.slot_bytes(model) * (len(self.request.context) + tokens // 2)
+    cached = model.cache_spec.slot_bytes() * (len(self.request.context) + tokens // 2)
     return tokens * (weights + cached)
 
 
@@ -295,7 +297,7 @@ def peer_mesh(rows: int) -> Mesh:
 
 def measure_limits(dtype: str) -> dict[str, float]:
   """Returns the peak matmul FLOP/s and memory bandwidth of one accelerator, or of all cores."""
-  dtype = profiles.current().operand_dtype(dtype).name
+  dtype = hardware.current_profile().operand_dtype(dtype).name
 
   def best_seconds(left: tuple[int, ...], right: tuple[int, ...], queued: int) -> float:
     def multiply(x: jax.Array, y: jax.Array) -> None:
@@ -303,8 +305,8 @@ def measure_limits(dtype: str) -> dict[str, float]:
 
     seconds = []
     for mesh in {sharding.make_mesh(), peer_mesh(64)}:
-      x = jnp.ones(left, dtype, device=sharding.named(mesh, left, "batch"))
-      y = jnp.ones(right, dtype, device=sharding.named(mesh, right))
+      x = jnp.ones(left, dtype, device=sharding.named_sharding(mesh, left, "batch"))
+      y = jnp.ones(right, dtype, device=sharding.named_sharding(mesh, right))
       seconds += time_calls(functools.partial(multiply, x, y), _MATMUL_TRIES)[1]
     return min(seconds) / queued
 

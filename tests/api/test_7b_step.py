@@ -29,7 +29,7 @@ def test_it_compiles_sharded_with_no_weights_as_constants():
   mesh = sharding.make_mesh("fsdp=2,tensor=2")
   workload = Workload(row=TreeShape(trunk=1200, branches=2, stem=1040, words=16, picture=1040))
   network = workload.abstract_network(recipe)
-  network = jax.eval_shape(lambda x: x.for_training(remat=True), network).on(mesh)
+  network = jax.eval_shape(lambda x: x.for_training(remat=True), network).on_mesh(mesh)
   model = workload.model_without_tokenizers(network)
   traced = jax.jit(step).trace(model, workload.abstract_batch(2, mesh))
   lowered, weights = traced.lower(), sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(model))

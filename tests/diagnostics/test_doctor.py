@@ -12,7 +12,7 @@ import pytest
 from mvot_jax.experiments import presets
 from mvot_jax.experiments.diagnostics import doctor
 from mvot_jax.experiments.diagnostics.doctor import SMALL, Checkup
-from mvot_jax.model import kernels, memory, profiles
+from mvot_jax.model import hardware, kernels
 from mvot_jax.sampling.sampler import Reply
 
 RECIPE = presets.for_chameleon("anole-7b")
@@ -107,7 +107,7 @@ def test_a_wrong_kernel_fails(mvot_error, monkeypatch, tmp_path, wrong):
 
 def test_it_times_every_kernel_that_the_device_offers_and_names_a_faster_one(monkeypatch, capsys):
   times = {kernels.KERNELS[x]: s for x, s in (("blocked", 0.3), ("cudnn", 0.01), ("triton", 0.02))}
-  monkeypatch.setattr(profiles, "CPU", profiles.GPU)
+  monkeypatch.setattr(hardware, "CPU", hardware.GPU)
   monkeypatch.setattr(doctor, "_attention_seconds", lambda kernel, *_: times[kernel])
   record = run_stage("attention_seconds", SMALL)
   assert record["attention_seconds"] == {"blocked": 0.3, "cudnn": 0.01, "triton": 0.02}
@@ -143,7 +143,7 @@ def test_a_decoding_trial_counts_the_bytes_that_it_reads():
 
 def test_a_chip_too_small_for_the_7b_is_told_so_before_any_weight_is_made(monkeypatch, capsys):
   monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-  monkeypatch.setattr(memory, "free_bytes", lambda _: 11 * 2**30)
+  monkeypatch.setattr(hardware, "free_bytes", lambda _: 11 * 2**30)
   large = doctor.large_workload(RECIPE)
   assert large.random_batch(1, large.row).tokens.shape == (1, 10259)
   record = run_stage("large_decoding", large)

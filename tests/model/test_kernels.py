@@ -10,7 +10,7 @@ from mvot_jax.experiments import presets
 from mvot_jax.experiments.diagnostics.doctor import attention_error
 from mvot_jax.experiments.diagnostics.workloads import Workload
 from mvot_jax.model import kernels, sharding, triton_attention
-from mvot_jax.model.attention import TreeAttention
+from mvot_jax.model.tree_mask import TreeAttention
 from mvot_jax.sequences.rows import TreeShape
 
 TRITON = kernels.Kernel(kernels.blocked, functools.partial(kernels.triton, interpret=True))
@@ -61,7 +61,7 @@ def test_splash_interpreted_matches_obvious_attention_in_bfloat16():
 
 @pytest.mark.skipif(jax.default_backend() == "cpu", reason="needs a GPU or a TPU")
 def test_each_kernel_on_its_own_device():
-  for name, kernel in kernels.offered(jax.devices()[0], "bfloat16").items():
+  for name, kernel in kernels.available_kernels(jax.devices()[0], "bfloat16").items():
     assert attention_error(kernel, "bfloat16") < 3e-2, name
 
 

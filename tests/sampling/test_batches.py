@@ -1,7 +1,6 @@
 """Many traces at once: independent samples, and as many rows as there is memory for."""
 
 import dataclasses
-import types
 
 import jax
 import numpy as np
@@ -9,10 +8,10 @@ import pytest
 
 from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
-from mvot_jax.sampling import cache, rollout
+from mvot_jax.sampling import kv_cache, rollout
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.sampler import take_turns
-from mvot_jax.sampling.speculative import idle_rows, packed, unpacked
+from mvot_jax.sampling.speculative import idle_state, pack_state, unpack_state
 
 SAMPLING = {"temperature": 2.0, "seed": 3}
 
@@ -45,9 +44,9 @@ def test_the_7b_cache_follows_free_memory(mesh, free_gib, cache_gib, rows):
     num_attention_heads=32,
     num_key_value_heads=32,
   )
-  model = types.SimpleNamespace(config=config, mesh=sharding.make_mesh(mesh), dtype=np.dtype("f2"))
+  spec = kv_cache.CacheSpec(config, sharding.make_mesh(mesh), np.dtype("f2"))
   free = free_gib and free_gib * 2**30
-  assert cache.traces_that_fit(model, DecodeConfig(cache_gib=cache_gib), free) == rows
+  assert spec.traces_that_fit(DecodeConfig(cache_gib=cache_gib), free) == rows
 
 
 def test_the_caches_size_changes_no_result():
@@ -57,16 +56,16 @@ def test_the_caches_size_changes_no_result():
 @pytest.mark.parametrize("width", [0, 6])
 def test_rows_come_back_whole_from_one_array(width):
   rng = np.random.default_rng(width)
-  rows = idle_rows(3, 5)
+  rows = idle_state(3, 5)
   if width:
     rows = rows._replace(vectors=np.ones((3, 2, width), "f"), hidden=np.ones((3, width), "f"))
   rows = jax.tree.map(
     lambda x: (rng.random(x.shape) * 99 * (x.dtype != bool)).astype(x.dtype), rows
   )
   rows.is_active[1] = True
-  on_device = jax.jit(lambda table, vectors: packed(unpacked(table, vectors)))
+  on_device = jax.jit(lambda table, vectors: pack_state(unpack_state(table, vectors)))
   np.testing.assert_equal(
-    unpacked(np.array(on_device(packed(rows), rows.vectors)), rows.vectors), rows
+    unpack_state(np.array(on_device(pack_state(rows), rows.vectors)), rows.vectors), rows
   )
 
 

@@ -1,0 +1,257 @@
+"""The KV cache: how much of it fits, and its forms for a CPU and for an accelerator.
+
+A token's keys and values go to the slot of its position, and it attends to the slots up to that
+one. So going back to an earlier position drops a branch, or a rejected draft, with nothing to
+erase.
+
+Shapes: B rows, T new tokens, H heads, G key/value heads, S slots, C channels.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import einops
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from mvot_jax.model import hardware, ops, sharding, triton_attention
+from mvot_jax.model.config import TransformerConfig
+from mvot_jax.model.ops import MASKED, Heads
+from mvot_jax.sampling.config import DecodeConfig
+
+Layer = tuple[Array, Array]  # Its keys and its values. Each starts with the axes [B, G].
+Cache = list[Layer]
+Positions = Int[Array, "B T"]  # Each row's are consecutive.
+Window = Bool[Array | np.ndarray, "B T S"]  # What a windowed model leaves in view.
+
+WIDEST_PASS = 256  # In tokens.
+_BLOCK = 1024  # Slots that are read at once. A GPU waits for its host after each turn of a loop.
+_CPU_BYTES = 2**32  # The 7B's cache takes up to 2 GiB for one trace.
+_FREE_SHARE = 0.5  # Activations, logits and the VQGAN need the rest of the free memory.
+
+_product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
+
+
+class CacheForm(Protocol):
+  """A way to lay out, write and read one layer's cache."""
+
+  def shapes(self, slots: int, channels: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Returns the last two axes of the keys, and those of the values."""
+
+  def attend(
+    self, layer: Layer, q: Heads, k: Heads, v: Heads, positions: Positions, window: Window | None
+  ) -> tuple[Layer, Heads]:
+    """Returns the cache with `k` and `v` in it, and the output of attention over it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ScatteredCache:
+  """The cache form for a CPU. Keys are stored transposed, and a pass reads all of a row's slots."""
+
+  def shapes(self, slots: int, channels: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    return (channels, slots), (slots, channels)
+
+  def attend(
+    self, layer: Layer, q: Heads, k: Heads, v: Heads, positions: Positions, window: Window | None
+  ) -> tuple[Layer, Heads]:
+    def write(keys: Array, values: Array, at: Array, k: Array, v: Array) -> Layer:
+      return keys.at[:, at].set(k.T, mode="drop"), values.at[at].set(v, mode="drop")
+
+    # The write goes head by head: XLA copies the whole cache for a scatter with one index.
+    at = jnp.repeat(positions[:, None], k.shape[2], axis=1)
+    keys, values = jax.vmap(jax.vmap(write))(*layer, at, k.swapaxes(1, 2), v.swapaxes(1, 2))
+    visible = jnp.arange(values.shape[2]) <= positions[..., None]
+    if window is not None:
+      visible &= window
+    mask = jnp.tile(visible, (1, q.shape[2] // k.shape[2], 1))[:, None]
+    scores = jnp.where(mask, _product(_group_queries(q, k.shape[2]), keys), MASKED)
+    weights = jnp.exp(scores - ops.cpu_materialize(scores.max(axis=-1, keepdims=True)))
+    out = _product(weights.astype(v.dtype), values) / ops.cpu_row_sums(weights)
+    return (keys, values), _ungroup_heads(out.astype(v.dtype), q.shape[1])
+
+
+@dataclasses.dataclass(frozen=True)
+class SlicedCache:
+  """The cache form for an accelerator. A pass writes slices, and reads only filled blocks.
+
+  There is room for a whole pass after the last slot, so that no slice has to be cut short.
+  """
+
+  def shapes(self, slots: int, channels: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    return (slots + WIDEST_PASS, channels), (slots + WIDEST_PASS, channels)
+
+  def attend(
+    self, layer: Layer, q: Heads, k: Heads, v: Heads, positions: Positions, window: Window | None
+  ) -> tuple[Layer, Heads]:
+    def attend_on_device(
+      layer: Layer, q: Array, new: Layer, view: tuple[Positions, Window | None]
+    ) -> tuple[Layer, Array]:
+      starts = view[0][:, 0]
+      keys, values = (_write_slices(old, x, starts) for old, x in zip(layer, new, strict=True))
+      out = self.read(keys, values, einops.rearrange(q, "b g t r c -> b t (g r) c"), *view)
+      return (keys, values), einops.rearrange(out, "b t (g r) c -> b g t r c", g=q.shape[1])
+
+    # With the key/value heads second in every array, each device gets the same ones of all.
+    by_group = einops.rearrange(q, "b t (g r) c -> b g t r c", g=k.shape[2])
+    arguments = layer, by_group, (k.swapaxes(1, 2), v.swapaxes(1, 2)), (positions, window)
+    axes = [("batch", "heads")] * 3 + [("batch",)]
+    layer, out = sharding.on_each_device(attend_on_device, arguments, axes)
+    return layer, einops.rearrange(out, "b g t r c -> b t (g r) c")
+
+  def read(
+    self, keys: Array, values: Array, q: Heads, positions: Positions, window: Window | None
+  ) -> Heads:
+    """Returns attention over the blocks up to any row's last position. A short cache is one."""
+    # For one query, XLA's GPU compiler would transpose the whole cache into and out of a loop.
+    if q.shape[1] == 1:
+      q, positions, window = jax.tree.map(lambda x: x.repeat(2, axis=1), (q, positions, window))
+      return SlicedCache.read(self, keys, values, q, positions, window)[:, :1]
+    queries, slots = _group_queries(q, keys.shape[1]), keys.shape[2]
+    size = _BLOCK if slots > 2 * _BLOCK else slots
+    if window is not None:
+      window = jnp.pad(window, [(0, 0), (0, 0), (0, slots - window.shape[2])])
+
+    def add_block(number: Array | int, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+      start = jnp.minimum(number * size, slots - size)  # The last block may overlap its neighbour.
+
+      def block(x: Array | np.ndarray) -> Array:
+        return jax.lax.dynamic_slice_in_dim(x, start, size, axis=2)
+
+      at = start + jnp.arange(size)
+      visible = (at >= number * size) & (at <= positions[..., None])
+      if window is not None:
+        visible &= block(window)
+      mask = jnp.tile(visible, (1, q.shape[2] // keys.shape[1], 1))[:, None]
+      scores = jnp.einsum("bgnc,bgsc->bgns", queries, block(keys), preferred_element_type="float32")
+      scores = jnp.where(mask, scores, MASKED)
+      row_max, row_sum, out = carry
+      new_max = jnp.maximum(row_max, scores.max(axis=-1, keepdims=True))
+      weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
+      out = rescale * out + _product(weights.astype(q.dtype), block(values))
+      return new_max, rescale * row_sum + weights.sum(axis=-1, keepdims=True), out
+
+    zeros = jnp.zeros((*queries.shape[:3], 1), jnp.float32)
+    initial = zeros + MASKED / 2, zeros, jnp.zeros(queries.shape, jnp.float32)
+    if size == slots:
+      _, row_sum, out = add_block(0, initial)
+    else:
+      _, row_sum, out = jax.lax.fori_loop(0, positions.max() // size + 1, add_block, initial)
+    return _ungroup_heads((out / row_sum).astype(q.dtype), q.shape[1])
+
+
+@dataclasses.dataclass(frozen=True)
+class TritonCache(SlicedCache):
+  """The cache form for a GPU, whose kernel reads each row's own filled slots in place."""
+
+  interpret: bool = False
+
+  def read(
+    self, keys: Array, values: Array, q: Heads, positions: Positions, window: Window | None
+  ) -> Heads:
+    if window is None and triton_attention.supports(q):
+      return triton_attention.attend_to_cache(q, keys, values, positions, self.interpret)
+    return super().read(keys, values, q, positions, window)
+
+
+def _write_slices(
+  cache: Float[Array, "B G S C"], new: Float[Array, "B G T C"], starts: Int[Array, " B"]
+) -> Float[Array, "B G S C"]:
+  """Returns the cache with each row's new keys or values written from its slot in `starts` on."""
+  # The index names the first head too. XLA's GPU compiler would transpose the whole cache to bring
+  # the indexed axes to its front.
+  corners = jnp.stack([jnp.arange(len(starts)), jnp.zeros_like(starts), starts], axis=1)
+  axes = jax.lax.ScatterDimensionNumbers(
+    update_window_dims=(1, 2, 3), inserted_window_dims=(0,), scatter_dims_to_operand_dims=(0, 1, 2)
+  )
+  return jax.lax.scatter(cache, corners, new, axes, indices_are_sorted=True, unique_indices=True)
+
+
+def _group_queries(q: Heads, groups: int) -> Float[Array, "B G N C"]:
+  """Returns the scaled queries that share each key/value head."""
+  return einops.rearrange(q * q.shape[-1] ** -0.5, "b t (g r) c -> b g (r t) c", g=groups)
+
+
+def _ungroup_heads(out: Float[Array, "B G N C"], tokens: int) -> Heads:
+  """Undoes the layout of `_group_queries`."""
+  return einops.rearrange(out, "b g (r t) c -> b t (g r) c", t=tokens)
+
+
+FORMS: dict[str, CacheForm] = {
+  "scattered": ScatteredCache(),
+  "sliced": SlicedCache(),
+  "triton": TritonCache(),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheSpec:
+  """The size and the layout of a model's KV cache on a mesh."""
+
+  config: TransformerConfig
+  mesh: jax.sharding.Mesh
+  dtype: np.dtype
+
+  def layout(self, rows: int) -> jax.sharding.NamedSharding:
+    """Returns the sharding of each layer's keys and values."""
+    return sharding.named_sharding(
+      self.mesh, (rows, self.config.num_key_value_heads), "batch", "heads"
+    )
+
+  def slot_bytes(self) -> int:
+    """Returns the bytes that one token's keys and values take, on all devices together."""
+    config = self.config
+    channels = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    return channels * self.dtype.itemsize
+
+  def traces_that_fit(self, decoding: DecodeConfig, free: int | None) -> int:
+    """Returns how many traces fit in `free` bytes a device. Each batch shard gets at least one.
+
+    They count at the model's full length, since a cache grows when a trace runs on.
+    """
+    room = _CPU_BYTES if free is None else _FREE_SHARE * free
+    if decoding.cache_gib:
+      room = decoding.cache_gib * hardware.GIB
+    shards = sharding.batch_shards(self.mesh)
+    one_each = self.shapes(shards * decoding.sequences(), self.config.max_position_embeddings)
+    return shards * max(1, int(room // hardware.bytes_on_a_device(one_each)))
+
+  def shapes(self, rows: int, slots: int) -> Cache:
+    """Returns a cache with sharded shapes in place of arrays."""
+    form = FORMS[hardware.mesh_profile(self.mesh).cache_form]
+    leading, layout = (rows, self.config.num_key_value_heads), self.layout(rows)
+    layer: Any = tuple(
+      jax.ShapeDtypeStruct((*leading, *last), self.dtype, sharding=layout)
+      for last in form.shapes(slots, self.config.head_dim)
+    )
+    return [layer] * self.config.num_hidden_layers
+
+  def allocate(self, rows: int, slots: int) -> Cache:
+    """Returns an empty cache, made on the devices: tens of GiB would take seconds to send there."""
+    keys, values = self.shapes(rows, slots)[0]
+    return _jit_zeros(keys, values, self.config.num_hidden_layers)()
+
+
+@functools.lru_cache(maxsize=32)
+def _jit_zeros(keys: Any, values: Any, layers: int) -> Callable[[], Cache]:
+  """Returns a program that makes a cache of zeros with these sharded shapes."""
+
+  def zeros() -> Cache:
+    return [(jnp.zeros(keys.shape, keys.dtype), jnp.zeros(values.shape, keys.dtype))] * layers
+
+  return jax.jit(zeros, out_shardings=keys.sharding)
+
+
+class CachedAttention:
+  """The `attend` function of one pass. Afterwards, `cache` holds that pass's keys and values."""
+
+  def __init__(self, form: CacheForm, cache: Cache, positions: Positions, window: Window | None):
+    self.cache = list(cache)
+    self._attend = functools.partial(form.attend, positions=positions, window=window)
+
+  def __call__(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
+    self.cache[layer], out = self._attend(self.cache[layer], q, k, v)
+    return out
