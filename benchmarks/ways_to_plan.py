@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from mvot_jax import commands
-from mvot_jax.experiments.report.by_length import draw_by_length
+from mvot_jax.experiments.report.page import plot_by_length
 
 TASK, SIZES, SEEDS, TOKENS = "frozenlake-plan", [3, 4, 5, 6], (0, 1, 2), 2_000_000
 WAYS = {"moves": "moves in words", "mvot": "a frame after each move", "search": "a drawn search"}
@@ -32,7 +32,7 @@ def main(out: Path) -> None:
     job = commands.GenerateJob(task=TASK, sizes=SIZES, count=6000, seed=1, out=out / "data")
     commands.generate(job)
   runs = {way: [scores_of(out, method, seed) for seed in SEEDS] for method, way in WAYS.items()}
-  (out / "by_length.png").write_bytes(draw_by_length(runs))
+  (out / "by_length.png").write_bytes(plot_by_length(runs).files["png"])
   print(f"| way | shortest, by seed | {' | '.join(RATES)} |")
   for way, seeds in runs.items():
     each = (

@@ -15,7 +15,7 @@ from mvot_jax.environments.protocol import Problem, Task
 from mvot_jax.environments.tasks import TASKS, get_task, is_planning, task_name
 from mvot_jax.experiments import launch_record
 from mvot_jax.experiments.jobs import REQUIRED, Job, Listed, Location, read_numbers, to_path
-from mvot_jax.experiments.report.dataset_statistics import beside_the_paper
+from mvot_jax.experiments.report.published import dataset_statistics
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
 
@@ -55,7 +55,7 @@ def generate(job: GenerateJob) -> epath.Path:
     splits, out = _write_tfds(task, out) if job.tfds else (_write(task, out, job), out)
     launch_record.record(out, job)
   if is_the_papers:
-    for name, ours, theirs in [("", "ours", "the paper's"), *beside_the_paper(splits)]:
+    for name, ours, theirs in [("", "ours", "the paper's"), *dataset_statistics(splits)]:
       print(f"{name:26}{ours:28}{theirs}")
   else:
     for split, problems in splits.items():

@@ -14,8 +14,8 @@ from mvot_jax.environments import datasets
 from mvot_jax.environments.interleaved.dataset import Dataset
 from mvot_jax.environments.protocol import Problem
 from mvot_jax.experiments.jobs import Location, to_path
-from mvot_jax.experiments.report.html import render
-from mvot_jax.experiments.report.parts import shown_parts
+from mvot_jax.experiments.report.page import describe_parts
+from mvot_jax.experiments.report.writer import render
 from mvot_jax.experiments.training_flags import TrainingFlags
 from mvot_jax.experiments.training_setup import Setup, set_up
 from mvot_jax.folder_lock import exclusive
@@ -55,8 +55,7 @@ def show(job: ShowJob) -> epath.Path:
     print(summary := summarize(corpus, measured, model))
     names = {"method": model.method, "context": contexts.name_of(model.processor.context)}
     page = render(
-      __package__ + ".report",
-      "show.html.jinja",
+      "report/show",
       scores={"task": " and ".join(source.name for source in setup.sources), **names},
       summary=summary,
       positions=positions,
@@ -80,5 +79,5 @@ def _example(model: Model, problem: Problem) -> dict[str, Any]:
   found = {"id": problem.id or problem.task, "place": problem.place, "flaw": problem.flaw}
   if problem.flaw:
     return found | {"parts": []}
-  parts = shown_parts(model.processor.episode(problem).parts, model.processor)
+  parts = describe_parts(model.processor.episode(problem).parts, model.processor)
   return found | {"parts": parts, "needed": lengths.measured(problem, model.processor).positions}

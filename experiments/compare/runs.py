@@ -1,7 +1,14 @@
-"""Reading what runs, evaluations and studies have left in their folders."""
+"""Reading what runs, evaluations and studies have left in their folders.
+
+A run's settings only name some things: the data at a path, a model's weights, the user's code. Its
+*contents* are digests of those, each keyed by the flag that `--ignore` knows it by and by a name of
+its own. Digests that follow from the seed, such as those of generated problems, are left out.
+"""
 
 import dataclasses
+import json
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,22 +17,30 @@ from etils import epath
 from mvot_jax import outputs
 from mvot_jax.environments import files
 from mvot_jax.experiments import launch_record
-from mvot_jax.experiments.compare import contents
-from mvot_jax.experiments.study import folder as study
 from mvot_jax.scoring import metrics
 from mvot_jax.training import log, provenance
 from mvot_jax.training.trainer import MODEL, REVISION
 from mvot_jax.weights import store
 
+Contents = dict[tuple[str, str], str]
+
 _METRICS, _PREDICTIONS = "metrics.json", "predictions.jsonl"
-_DEPTH = 4  # Of folders that hold only other runs.
-# Digests that change with the seed, where no flags are at hand to say more.
-_BY_SEED = ("simulator", "base", outputs.CONTENTS)
+_MAX_DEPTH = 4  # Folders are searched for runs down to this depth.
+# These digests in a `Trainer`'s settings may change with the seed.
+_SEEDED_DIGESTS = ("simulator", "base", outputs.CONTENTS)
 _SIZES = {
   "width": "hidden_size",
   "layers": "num_hidden_layers",
   "heads": "num_attention_heads",
   "window": "window",
+}
+# For each flag that names a file, the stored settings that tell what it held.
+_FILE_DIGESTS = {
+  "data": ("data", outputs.CONTENTS),
+  "model": ("base",),
+  "hold_out": ("hold_out",),
+  "wording": ("wording",),
+  "tokenizer": ("image_tokenizer",),
 }
 
 
@@ -34,8 +49,8 @@ class Run:
   """One model on one task.
 
   Attributes:
-    place: Where it was found.
-    label: What a study calls it; else its settings name it.
+    folder: Where it was found.
+    label: Its name in a study. Any other run is named by its settings.
     settings: Those of its training and its evaluation, as text.
     contents: Digests of what those settings only name, as far as it has recorded them.
     scores: Its `metrics.json`; empty if it has not been evaluated.
@@ -44,7 +59,7 @@ class Run:
     problems: A digest of the test problems.
   """
 
-  place: str
+  folder: str
   task: str
   seed: str
   label: str = ""
@@ -57,21 +72,24 @@ class Run:
 
 
 def read_runs(path: epath.Path) -> list[Run]:
-  """Of a run, an evaluation, a study, or a folder of those."""
+  """Reads the runs in the folder of a run, an evaluation or a study, or in a folder of those."""
   if not path.exists():
     raise FileNotFoundError(f"{path}: no such folder")
   if path.name in (_METRICS, log.FILE, "model"):
     path = path.parent
-  if not path.is_dir() or not (runs := list(_found(path, _DEPTH))):
+  runs = list(_find_runs(path, _MAX_DEPTH)) if path.is_dir() else []
+  if not runs:
     raise ValueError(f"{path} holds no run: it has no {_METRICS} of a model, and no {log.FILE}")
   return runs
 
 
-def of_a_cell(place: str, task: str, variant: str, seed: object, record: study.Record) -> Run:
-  """From a study's `test.json`."""
+def run_from_cell(
+  folder: str, task: str, variant: str, seed: object, record: Mapping[str, Any]
+) -> Run:
+  """Returns the run that a study's `test.json` describes."""
   answers, predicted = (record.get(key, "").split() for key in ("answers", "predicted"))
   return Run(
-    place=place,
+    folder=folder,
     task=task,
     seed=str(seed),
     label=variant,
@@ -82,38 +100,39 @@ def of_a_cell(place: str, task: str, variant: str, seed: object, record: study.R
   )
 
 
-def _found(folder: epath.Path, depth: int) -> Iterator[Run]:
+def _find_runs(folder: epath.Path, depth: int) -> Iterator[Run]:
   if (folder / "study.settings.json").exists():
-    yield from _of_a_study(folder)
+    yield from _read_study(folder)
   elif (folder / "vq.json").exists():
     return  # A tokenizer has files of the same names.
   elif (folder / _METRICS).exists() or (folder / log.FILE).exists():
     with files.located(folder):
-      yield from _of_a_run(folder)
+      yield from _read_run(folder)
   elif depth:
     for child in sorted(x for x in folder.iterdir() if x.is_dir()):
-      yield from _found(child, depth - 1)
+      yield from _find_runs(child, depth - 1)
 
 
-def _of_a_study(folder: epath.Path) -> Iterator[Run]:
-  for path in sorted(files.glob(folder / study.RESULTS, "*/*/test.json")):
+def _read_study(folder: epath.Path) -> Iterator[Run]:
+  for path in sorted(files.glob(folder / "results", "*/*/test.json")):
     variant, _, seed = path.parent.name.rpartition("-")
     with files.located(path):
-      record = files.read_versioned(path, study.FORMAT_VERSION)
-      yield of_a_cell(str(path.parent), path.parent.parent.name, variant, seed, record)
+      record = files.read_versioned(path, metrics.FORMAT_VERSION)
+      yield run_from_cell(str(path.parent), path.parent.parent.name, variant, seed, record)
 
 
-def _of_a_run(folder: epath.Path) -> Iterator[Run]:
+def _read_run(folder: epath.Path) -> Iterator[Run]:
+  """Yields one run for each task that the folder's model was scored on."""
   has_scores = (folder / _METRICS).exists()
   scores = files.read_versioned(folder / _METRICS, metrics.FORMAT_VERSION) if has_scores else {}
   asked = launch_record.read(folder, "evaluate") or launch_record.read(folder, "hosted")
-  trained = _training_folder(folder, asked.get("model", ""))
+  trained = _find_training_folder(folder, asked.get("model", ""))
   history = log.whole_lines(trained) if trained else []
-  settings, digests = _training(trained, history) if trained else ({}, {})
+  settings, digests = _read_training(trained, history) if trained else ({}, {})
   # A run's own test problems follow from its seed, unless they are the test split of stored data.
   has_test_file = bool(asked.get("data")) or ("data", outputs.CONTENTS) in digests
   seed = settings.get("seed", "")
-  if scores.get("sampling") or not trained:  # Else the evaluation's seed changes nothing.
+  if scores.get("sampling") or not trained:  # Only then does the evaluation's seed matter.
     seed = "/".join(filter(None, [seed, asked.get("seed", "")]))
   settings |= {
     name if not trained else f"evaluate {name}": value
@@ -124,64 +143,115 @@ def _of_a_run(folder: epath.Path) -> Iterator[Run]:
     own = folder / task if task else folder
     if each and not 0 <= each["accuracy"] <= 1 <= each["count"]:
       raise ValueError(f"its {_METRICS} has no accuracy")
-    tested = _stored(own, "evaluate") or _stored(own, "hosted")
-    of_test = contents.of_an_evaluation(tested, each.get("count", 0), has_test_file, not trained)
+    tested = _read_settings(own, "evaluate") or _read_settings(own, "hosted")
+    test_digests = _evaluation_contents(tested, each.get("count", 0), has_test_file, not trained)
     yield Run(
-      place=str(own),
+      folder=str(own),
       task=task or each.get("task") or settings.get("task", "").rpartition(":")[2] or "unnamed",
       seed=seed,
       settings={**settings, **({"method": each["method"]} if "method" in each else {})},
-      contents=digests | of_test,
+      contents=digests | test_digests,
       scores=each,
       history=history,
-      right=_right(own),
+      right=_read_correctness(own),
       problems=tested.get("data", ""),
     )
 
 
-def _training_folder(folder: epath.Path, model: str) -> epath.Path | None:
-  """Its own, or that of the model which it evaluated."""
+def _find_training_folder(folder: epath.Path, model: str) -> epath.Path | None:
+  """Returns the folder with the training log: this one, or that of the evaluated model.
+
+  An evaluation takes its flags and its seed from that folder, if it is still there.
+  """
   named = [epath.Path(model), epath.Path(model).parent] if os.sep in model else []
   return next((each for each in (folder, *named) if (each / log.FILE).exists()), None)
 
 
-def _training(
+def _read_training(
   folder: epath.Path, history: Sequence[Mapping[str, Any]]
-) -> tuple[dict[str, str], contents.Contents]:
-  """The flags of a command's run, or else what a `Trainer` knows its run by; and their contents."""
-  stored, record = _stored(folder, "train"), provenance.read(folder)
-  digests = contents.of_the_provenance(record, stored.get("base"))
+) -> tuple[dict[str, str], Contents]:
+  """Returns a run's settings and their contents. A command's settings are its flags."""
+  stored = _read_settings(folder, "train")
+  record = provenance.read(folder)
+  digests = _provenance_contents(record, stored.get("base"))
   if flags := launch_record.read(folder, "run") or launch_record.read(folder, "train"):
     if "discrepancy_weight" in flags:
-      flags.setdefault("raw_distances", "True")  # As every run had before there was such a flag.
+      flags.setdefault("raw_distances", "True")  # Runs from before this flag had raw distances.
     # The flags say all that there is to say of a command's optimizer.
     digests = {key: digest for key, digest in digests.items() if key[0] != "optimizer"}
-    return flags, digests | contents.of_a_command(flags, stored)
-  own = {name: x for name, x in stored.items() if name not in (*_BY_SEED, REVISION)}
+    return flags, digests | _command_contents(flags, stored)
+  own = {name: x for name, x in stored.items() if name not in (*_SEEDED_DIGESTS, REVISION)}
   if isinstance(own.get("method"), list):
     own["method"], own["context"] = own["method"]
-  made = {**_sizes(folder, record), "steps": history[-1]["step"] if history else 0}
+  made = {**_read_model_sizes(folder, record), "steps": history[-1]["step"] if history else 0}
   return {name: str(x) for name, x in (own.pop("settings", {}) | made | own).items()}, digests
 
 
-def _sizes(folder: epath.Path, record: provenance.Record) -> dict[str, Any]:
-  """Of a `Trainer`'s model. A run with no provenance has them only in its saved model."""
+def _read_model_sizes(folder: epath.Path, record: provenance.Record) -> dict[str, Any]:
+  """Returns the sizes of a `Trainer`'s model, from its provenance or else its saved model."""
   known = dict(record.model)
-  if not known and (index := folder / MODEL / store.INDEX).exists():
+  index, adapter = folder / MODEL / store.INDEX, folder / MODEL / "adapter_config.json"
+  if not known and index.exists():
     known = files.read_json(index)
     known["lora_rank"] = known.get("lora", {}).get("rank")
-    if (adapter := folder / MODEL / "adapter_config.json").exists():
+    if adapter.exists():
       known["lora_rank"] = files.read_json(adapter).get("r")
   sizes = {name: known.get("transformer", {}).get(key) for name, key in _SIZES.items()}
   return {name: x for name, x in (sizes | {"lora_rank": known.get("lora_rank")}).items() if x}
 
 
-def _stored(folder: epath.Path, command: str) -> dict[str, Any]:
+def _read_settings(folder: epath.Path, command: str) -> dict[str, Any]:
   path = folder / f"{command}.settings.json"
   return files.read_versioned(path, outputs.FORMAT_VERSION)["settings"] if path.exists() else {}
 
 
-def _right(folder: epath.Path) -> list[bool]:
+def _read_correctness(folder: epath.Path) -> list[bool]:
+  """Returns whether each stored prediction was right."""
   path = folder / _PREDICTIONS
   lines = [line for _, line in files.read_json_lines(path)] if path.exists() else []
   return [bool(x.get("scores", {}).get("correct", x["predicted"] == x["answer"])) for x in lines]
+
+
+def _command_contents(flags: Mapping[str, str], stored: Mapping[str, Any]) -> Contents:
+  """Returns the contents of the files that a command trained on."""
+  stored = {**stored.get("settings", {}), **stored}  # GRPO's are nested.
+  found = {(flag, x): stored.get(x) for flag, names in _FILE_DIGESTS.items() for x in names}
+  if stored.get("settings") and not stored.get("full_finetune"):
+    del found["model", "base"]  # Its adapter is seeded. The provenance has the frozen weights.
+  found = {key: value for key, value in found.items() if flags.get(key[0])}
+  for index, (_, part) in enumerate(stored.get("mix", ())):
+    if "simulator" not in part:
+      found |= {("mix", f"{index} {name}"): part.get(name) for name in _FILE_DIGESTS["data"]}
+  return _to_json_values(found)
+
+
+def _evaluation_contents(
+  stored: Mapping[str, Any], count: int, with_data: bool, with_model: bool
+) -> Contents:
+  """Returns the contents of what was evaluated. Test sets of other sizes cannot be compared."""
+  found = {("model", "evaluated"): stored.get("model")} if with_model else {}
+  if with_data:
+    found |= {
+      ("data", f"{name} of {count} tests"): stored.get(name) for name in _FILE_DIGESTS["data"]
+    }
+  return _to_json_values(found)
+
+
+def _provenance_contents(record: provenance.Record, base: str | None) -> Contents:
+  """Returns the fingerprints of the code, the optimizer and the episodes of a run."""
+  model = record.model
+  found = _to_json_values(
+    {("model", "start"): model.get("start"), ("dtype", ""): model.get("dtype")}
+  )
+  fingerprints = [record.parts, *(entries for _, entries in record.sources)]
+  for index, entries in enumerate(fingerprints):
+    for path, entry in entries.items():
+      names = re.findall(r"\w+", path)
+      if entry in (provenance.VARIES, base) or "seed" in names[-1].lower():
+        continue
+      found[names[0], f"{index} {path} {record.versions_behind(path, entry)}"] = entry
+  return found
+
+
+def _to_json_values(found: Mapping[tuple[str, str], Any]) -> Contents:
+  return {key: json.dumps(value, sort_keys=True) for key, value in found.items() if value}

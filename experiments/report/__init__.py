@@ -1,1 +1,1 @@
-"""Pages and pictures that show what a model thought."""
+"""Tables, plots and pages, and the report of a run."""

@@ -1,23 +1,31 @@
-"""The command: running the cells that are missing, and then the report."""
+"""`mvot study`: runs the cells that are missing, side by side, and then writes the report."""
 
+import concurrent.futures
 import dataclasses
+import functools
+import multiprocessing
+import os
+import signal
+import threading
+import time
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
+import jax
 from etils import epath
 
 from mvot_jax import hosts, outputs
-from mvot_jax.experiments import launch_record
+from mvot_jax.experiments import host, launch_record
 from mvot_jax.experiments.jobs import REQUIRED, Job, Listed, Location, overrides, to_path
-from mvot_jax.experiments.study import data, workers
-from mvot_jax.experiments.study.claims import design as claims
-from mvot_jax.experiments.study.claims.study import ClaimsStudy
-from mvot_jax.experiments.study.design import Cell, Design, Scale, preset
-from mvot_jax.experiments.study.equal_budgets import EqualBudgets
-from mvot_jax.experiments.study.folder import OUTPUTS, REPORT, Folder
+from mvot_jax.experiments.report.writer import REPORT
+from mvot_jax.experiments.study import measurements
+from mvot_jax.experiments.study.designs import DESIGNS, Cell, Design, Scale
+from mvot_jax.experiments.study.report import write_report
+from mvot_jax.experiments.study.results import OUTPUTS, Study
+from mvot_jax.experiments.train import TrainJob
 from mvot_jax.folder_lock import exclusive
 from mvot_jax.options import option
-from mvot_jax.training.config import TrainConfig
 from mvot_jax.weights import store
 
 if typing.TYPE_CHECKING:
@@ -27,27 +35,14 @@ else:
 
 _BATCHING = ("batch_size", "accumulate", "branches")
 _SCALES_DISTANCES = "scales_distances"
-_CLAIMS = Design(claims.CELLS, Scale(probed=100))
-
-
-class Study(typing.Protocol):
-  def missing(self, cell: Cell) -> Sequence[str]:
-    """The measurements that the cell still lacks."""
-
-  def prepare(self, cells: Sequence[Cell]) -> None:
-    """Makes what these cells share, other than their datasets."""
-
-  def complete(self, cell: Cell) -> None:
-    """Trains or resumes, and measures. It may run in another process."""
-
-  def finish(self) -> None:
-    """Takes the measurements that need several cells."""
-
-  def write_report(self, preset: str, left: Sequence[Cell]) -> None: ...
+_MAX_WORKERS = 8  # Each takes up to 2 GB.
+_Item = TypeVar("_Item")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StudyJob(Job, ScaleOverrides):
+  """The flags of `mvot study`."""
+
   out: Location = option(REQUIRED, "The study's folder.")
   preset: str = option("quick", "claims, quick, small or anole-7b. It sets the other defaults.")
   cells: Listed = option("*", "Run only these now, such as maze/*,*/cot-0. Empty for the report.")
@@ -64,69 +59,117 @@ def study(job: StudyJob) -> epath.Path:
 
   With several workers, a script must guard it with `__main__`.
   """
-  folder = Folder(to_path(job.out))
-  design = _read_design(job, outputs.recorded(folder.root, "study"))
-  chosen = design.matching(str(job.cells))
-  kind = ClaimsStudy if job.preset == "claims" else EqualBudgets
-  plan: Study = kind(design, folder)
+  out = to_path(job.out)
+  design = read_design(job, outputs.recorded(out, "study"))
+  selected = design.select_cells(str(job.cells))
+  current = Study(design, out)
   hosts.connect(job.coordinator, 1, 0)
-  with exclusive(folder.root):
-    cells = [cell for cell in chosen if plan.missing(cell)]
+  with exclusive(out):
+    cells = [cell for cell in selected if current.missing_measurements(cell)]
     if cells and design.scale.model:
       store.read_index(design.scale.model)  # A misspelt name must not claim the folder.
-    batching = {name: design.batching.get(name) for name in _BATCHING}
-    settings = {"preset": job.preset, **dataclasses.asdict(design.scale), **batching}
-    if design.scale.model:
-      settings[_SCALES_DISTANCES] = not design.batching.get("raw_distances")
-    _claim(folder, settings)
+    _claim_folder(current, job.preset)
     if cells:
-      launch_record.record(folder.root, job, design.scale, [] if design.scale.model else ["model"])
-    _complete(job, plan, design, folder, cells)
+      launch_record.record(out, job, design.scale, [] if design.scale.model else ["model"])
+    _run_cells(job, current, cells)
     if hosts.is_first():
-      _report(plan, design, folder, job.preset)
-  return folder.root / REPORT
+      left = [cell for cell in design.cells if current.missing_measurements(cell)]
+      write_report(current, job.preset, left)
+      if left:
+        print(f"{len(left)} of {len(design.cells)} cells are still to run.")
+      print(f"The report is {out / REPORT}")
+  return out / REPORT
 
 
-def _complete(
-  job: StudyJob, plan: Study, design: Design, folder: Folder, cells: Sequence[Cell]
-) -> None:
-  for task in dict.fromkeys(cell.task for cell in cells):
-    data.prepare(folder, task, design.scale.data_share)
-  plan.prepare(cells)
-  needs_every_device = design.scale.model or job.coordinator
-  count = job.workers or (1 if needs_every_device else workers.default_count())
-  done = workers.run(plan.complete, cells, count)
-  for number, (cell, seconds) in enumerate(done, 1):
-    accuracy = (folder.read(cell, "test") or {})["accuracy"]
-    print(f"{number} of {len(cells)}: {cell}, accuracy {accuracy:.1%}, {seconds:.0f} s", flush=True)
-  plan.finish()
-
-
-def _read_design(job: StudyJob, begun: Mapping[str, object]) -> Design:
-  """`begun` holds the settings of the study in the folder, whose cells must share one loss."""
-  design = _CLAIMS if job.preset == "claims" else preset(job.preset)
+def read_design(job: StudyJob, recorded: Mapping[str, object]) -> Design:
+  """Returns the preset with the job's flags over it. `recorded` are the folder's settings."""
+  if job.preset not in DESIGNS:
+    raise ValueError(f"unknown preset {job.preset!r}; choose from {', '.join(DESIGNS)}")
+  design = DESIGNS[job.preset]
   if job.has("model") and not design.scale.model:
-    raise ValueError(f"--model is for --preset=anole-7b; {job.preset} trains from scratch")
+    pretrained = " or ".join(name for name, each in DESIGNS.items() if each.scale.model)
+    raise ValueError(f"--model is for --preset={pretrained}; {job.preset} trains from scratch")
   if job.workers > 1 and job.coordinator:
     raise ValueError("several hosts train one cell together; leave out --workers")
   given = {name: getattr(job, name) for name in (*_BATCHING, "mesh") if getattr(job, name)}
-  if design.scale.model and begun and not begun.get(_SCALES_DISTANCES):
+  # All cells must share one loss, so a study that began with raw distances keeps them.
+  if design.scale.model and recorded and not recorded.get(_SCALES_DISTANCES):
     given["raw_distances"] = True
-  design = Design(design.cells, job.over(design.scale), given)
-  TrainConfig(**given)  # Checks the values.
-  return design
+  TrainJob(**given, out=job.out)  # This checks the values.
+  return dataclasses.replace(design, scale=job.over(design.scale), user_flags=given)
 
 
-def _claim(folder: Folder, settings: dict[str, object]) -> None:
-  outputs.check_free(folder.root, "study", settings, OUTPUTS)
+def _claim_folder(current: Study, preset: str) -> None:
+  """Records the study's settings in its folder, and raises if that holds another study."""
+  scale, given = current.design.scale, current.design.user_flags
+  settings = {"preset": preset, **dataclasses.asdict(scale), **{x: given.get(x) for x in _BATCHING}}
+  if scale.model:
+    settings[_SCALES_DISTANCES] = not given.get("raw_distances")
+  outputs.check_free(current.root, "study", settings, OUTPUTS)
   hosts.wait_for_all("checked the folder")
   if hosts.is_first():
-    outputs.claim(folder.root, "study", settings, OUTPUTS)
+    outputs.claim(current.root, "study", settings, OUTPUTS)
 
 
-def _report(plan: Study, design: Design, folder: Folder, name: str) -> None:
-  left = [cell for cell in design.cells if plan.missing(cell)]
-  plan.write_report(name, left)
-  if left:
-    print(f"{len(left)} of {len(design.cells)} cells are still to run.")
-  print(f"The report is {folder.root / REPORT}")
+def _run_cells(job: StudyJob, current: Study, cells: Sequence[Cell]) -> None:
+  measurements.prepare_data(current, cells)
+  needs_every_device = current.design.scale.model or job.coordinator
+  workers = 1
+  # Small models train faster on a core each than on all cores in turn.
+  if not needs_every_device and jax.default_backend() == "cpu":
+    workers = min(len(host.cores()), _MAX_WORKERS)
+  work = functools.partial(measurements.run_cell, current)
+  for number, (cell, seconds) in enumerate(run_in_workers(work, cells, job.workers or workers), 1):
+    accuracy = current.read(cell, "test")["accuracy"]
+    print(f"{number} of {len(cells)}: {cell}, accuracy {accuracy:.1%}, {seconds:.0f} s", flush=True)
+  measurements.find_example(current)
+
+
+def run_in_workers(
+  work: Callable[[_Item], None], items: Sequence[_Item], count: int
+) -> Iterator[tuple[_Item, float]]:
+  """Calls `work` in `count` processes, and yields each finished item with its seconds."""
+  if count == 1 or len(items) <= 1:
+    yield from ((item, _time_call(work, item)) for item in items)
+    return
+  context = multiprocessing.get_context("spawn")
+  cores = host.cores()
+  free_cores = context.SimpleQueue()
+  for index in range(count):
+    free_cores.put(cores[index % len(cores)])
+  pool = concurrent.futures.ProcessPoolExecutor(count, context, _start_worker, (free_cores,))
+  try:
+    # The workers inherit this and ignore Ctrl-C, since this process stops them.
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    futures = {pool.submit(_time_call, work, item): item for item in items}
+    signal.signal(signal.SIGINT, handler)
+    yield from ((futures[f], f.result()) for f in concurrent.futures.as_completed(futures))
+  except concurrent.futures.BrokenExecutor:
+    raise OSError("a worker was killed; if memory ran out, lower --workers") from None
+  except BaseException:
+    for child in multiprocessing.active_children():
+      child.kill()  # Its last checkpoint is whole.
+    raise
+  finally:
+    pool.shutdown(cancel_futures=True)
+
+
+def _time_call(work: Callable[[_Item], None], item: _Item) -> float:
+  start = time.monotonic()
+  work(item)
+  jax.clear_caches()  # Every cell's compiled programs would otherwise stay in memory.
+  return time.monotonic() - start
+
+
+def _start_worker(free_cores: Any) -> None:
+  host.prepare_worker(free_cores.get())
+  jax.config.update("jax_num_cpu_devices", 1)
+  threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+  """Ends this worker with its parent, or it would write to a folder that a new run resumes in."""
+  parent = multiprocessing.parent_process()
+  assert parent
+  parent.join()
+  os._exit(1)

@@ -1,93 +1,268 @@
-"""What is measured of each cell. Each measurement is stored as it finishes."""
+"""Running a study's cell: training it as a user would, and storing each measurement of it."""
 
-import dataclasses
-import itertools
-from collections.abc import Callable, Sequence
+import collections
+import functools
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from etils import epath
 
-from mvot_jax.environments.protocol import Frame
-from mvot_jax.episode import sides
-from mvot_jax.experiments.study import data, records
-from mvot_jax.experiments.study.cell_model import CellModel
-from mvot_jax.experiments.study.design import ABLATED, PICTURED, Cell, Design
-from mvot_jax.experiments.study.folder import Folder, Record
-from mvot_jax.experiments.study.sheets import draw_sheet
+import mvot_jax
+from mvot_jax import hosts
+from mvot_jax.environments import datasets, paper
+from mvot_jax.environments.protocol import Problem
+from mvot_jax.environments.sampling import SPLITS, spread
+from mvot_jax.environments.simulation import simulate
+from mvot_jax.environments.tasks import get_task
+from mvot_jax.episode import Frame, sides
+from mvot_jax.experiments.model_flags import WeightFlags
+from mvot_jax.experiments.report import published
+from mvot_jax.experiments.study import analyses, designs
+from mvot_jax.experiments.study.designs import Cell
+from mvot_jax.experiments.study.results import DATA, RUNS, TOKENIZER, Record, Study
+from mvot_jax.experiments.tokenizer_train import TokenizerTrainJob, tokenizer_train
+from mvot_jax.experiments.train import TrainJob, train
+from mvot_jax.experiments.training_setup import set_up
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.scoring import embeddings, metrics
+from mvot_jax.scoring import interventions, metrics
 from mvot_jax.scoring.evaluate import evaluate_teacher_forced, results_of
 from mvot_jax.scoring.metrics import Result
+from mvot_jax.training import log, runs
+from mvot_jax.weights import store
 
-_GUIDANCE = (0.0, 0.25, 0.5, 1.0, 3.0)
-_NEIGHBOURS = (1, 2, 5, 10, 20, 50)
-_SHOWN_STEPS, _SHOWN_TRIPS = 6, 10
+Splits = Mapping[str, Sequence[Problem]]
+Measurement = tuple[Record, Frame | None]
+
+EXAMPLE_TASK = "frozenlake"
+_MODEL, _SNAPSHOTS = "model", "steps"
+_MAX_SNAPSHOTS = 8  # The 7B's take 1 GB each.
+_NARROW_QUANTILE = 0.8  # Narrow training stops at this quantile of the lists' lengths.
+_GUIDANCE_SCALES = (0.0, 0.25, 0.5, 1.0, 3.0)
+_NEIGHBOUR_COUNTS = (1, 2, 5, 10, 20, 50)
+_SHOWN_STEPS, _SHOWN_ROUND_TRIPS = 6, 10
+_MAX_DRAWS_PER_LONG_LIST = 2000
+_CURVE_KEYS = ("step", "tokens", "cpu_seconds", "validation_loss", "validation_accuracy")
 _ANSWER_KEYS = ("accuracy", "accuracy_interval", "majority_class_accuracy")
 
-_Found = tuple[Record, Frame | None]
+
+def prepare_data(study: Study, cells: Sequence[Cell]) -> None:
+  """Writes the datasets and trains the tokenizer that these cells share, unless that is done."""
+  data, share = study.root / DATA, study.design.scale.data_share
+  for cell in cells:
+    folder = data / cell.task
+    if hosts.is_first() and not datasets.holds_dataset(folder):
+      # With a share of 1, this is what `mvot generate --paper` writes.
+      drawn = {split: paper.draw_split(get_task(cell.task), split, share=share) for split in SPLITS}
+      datasets.write_dataset(folder, drawn, seed=0)
+    own = CellRun(study, cell).dataset
+    if hosts.is_first() and not datasets.holds_dataset(own):
+      datasets.write_dataset(own, narrow_splits(_read_splits(folder)), seed=0)
+    hosts.wait_for_all("drew a dataset")
+    if not study.read(cell.task, "data"):
+      splits = _read_splits(folder)
+      statistics = list(published.dataset_statistics(splits))
+      layouts = " ".join(label_layouts(splits))
+      study.write(cell.task, "data", {"statistics": statistics, "layouts": layouts})
+  needs_tokenizer = any(study.design.variants[cell.variant].has_learned_codes for cell in cells)
+  if needs_tokenizer and not (study.read(TOKENIZER, "data") and (data / TOKENIZER).exists()):
+    start = time.process_time()
+    flags = dict[str, Any](designs.TOKENIZER_FLAGS)
+    flags["steps"] = max(1, round(flags["steps"] * share))
+    scores = tokenizer_train(TokenizerTrainJob(**flags, out=data / TOKENIZER))
+    study.write(TOKENIZER, "data", scores | {"cpu_seconds": round(time.process_time() - start, 1)})
 
 
-def missing(design: Design, folder: Folder, cell: Cell) -> list[str]:
-  return [name for name in _wanted(design, cell) if not folder.read(cell, name)]
+@functools.cache
+def _read_splits(folder: epath.Path) -> Splits:
+  return {split: mvot_jax.read_problems(folder / f"{split}.jsonl") for split in SPLITS}
 
 
-def complete(design: Design, folder: Folder, cell: Cell) -> None:
-  """Trains the cell's model, or resumes, and takes the measurements that it lacks."""
-  trained = CellModel(design, folder, cell)
-  trained.train(keeps_snapshots="curve" in _wanted(design, cell))
-  for name in missing(design, folder, cell):
-    folder.write(cell, name, *_MEASUREMENTS[name](trained))
-
-
-def _wanted(design: Design, cell: Cell) -> list[str]:
-  """The test needs every seed; the rest take the first."""
-  variant, is_guided = cell.variant, Cell(cell.task, "guided", 0) in design.cells
-  further = {
-    "validation": variant in ("mvot", "cot"),
-    "causes": variant == "cot",
-    "frames": variant in PICTURED,
-    "embeddings": variant in PICTURED,
-    "edits": variant == "mvot",
-    "guidance": variant == "guided" or (variant == "mvot" and is_guided),
-    "curve": variant in ABLATED and cell.task == "maze",
+def narrow_splits(splits: Splits) -> Splits:
+  """Removes the largest grids and the longest lists from all but the test split."""
+  size = max(problem.size or 0 for problem in splits["train"])
+  longest = math.ceil(np.quantile([len(p.actions) for p in splits["train"]], _NARROW_QUANTILE))
+  kept = {
+    split: [p for p in splits[split] if p.size != size and len(p.actions) <= longest]
+    for split in ("train", "validation")
   }
-  return ["test", *(name for name, is_wanted in further.items() if is_wanted and not cell.seed)]
+  return {**splits, **kept}
 
 
-def _test(trained: CellModel) -> _Found:
-  results, train = trained.test, trained.splits["train"]
-  groups = {
-    name: metrics.scores(members)
-    for name, holds in data.groups(train).items()
-    if (members := [result for result in results if holds(result.problem)])
+def label_layouts(splits: Splits) -> list[str]:
+  """Labels each test problem by its size and whether training has its layout: "3seen" or "3new"."""
+  known = set(map(paper.scenery, splits["train"]))
+  return [f"{p.size}{'seen' if paper.scenery(p) in known else 'new'}" for p in splits["test"]]
+
+
+def novelty_tests(problems: Sequence[Problem]) -> dict[str, Callable[[Problem], bool]]:
+  """Returns tests of whether a problem is larger or longer than all these training problems."""
+  sizes = {problem.size for problem in problems}
+  longest = max(len(problem.actions) for problem in problems)
+  return {
+    "within": lambda p: p.size in sizes and len(p.actions) <= longest,
+    "larger": lambda p: p.size not in sizes and len(p.actions) <= longest,
+    "longer": lambda p: p.size in sizes and len(p.actions) > longest,
+    "larger_and_longer": lambda p: p.size not in sizes and len(p.actions) > longest,
   }
-  training = trained.choice | {
-    "problems": len(train),
-    "largest_grid": max(problem.size or 0 for problem in train),
-    "longest_list": max(len(problem.actions) for problem in train),
-    "config": dataclasses.asdict(trained.config),
-  }
-  record = {"priors": trained.model.priors, "groups": groups, "training": training}
-  return metrics.summarize(results) | record | records.attempts(results), None
 
 
-def _validation(trained: CellModel) -> _Found:
-  return records.attempts(trained.validation()), None
+class CellRun:
+  """A cell's folder, data and model. Each costly thing is made once, when it is first needed."""
+
+  def __init__(self, study: Study, cell: Cell):
+    self.study, self.cell = study, cell
+    self.variant = study.design.variants[cell.variant]
+    self.flags = study.design.train_flags(cell)
+    self.probe_count = study.design.scale.probed
+    self.folder = study.root / RUNS / str(cell)
+    name = f"{cell.task}-narrow" if self.variant.data == "narrow" else cell.task
+    self.dataset = study.root / DATA / name
+
+  def train_job(self) -> TrainJob:
+    """Returns the `mvot train` that makes the cell's model."""
+    paths: dict[str, Any] = {"out": self.folder}
+    if self.variant.data != "fresh":
+      paths |= {"data": self.dataset, "frames": "drawn"}
+    if self.variant.has_learned_codes:
+      paths["tokenizer"] = self.study.root / DATA / TOKENIZER
+    return TrainJob(**self.flags, **paths)
+
+  @functools.cached_property
+  def model(self) -> mvot_jax.Model:
+    """The trained model."""
+    return WeightFlags(model=self.folder / _MODEL).load()
+
+  @functools.cached_property
+  def test_problems(self) -> Sequence[Problem]:
+    """The problems that the cell is scored on."""
+    problems = _read_splits(self.dataset)["test"]
+    count = min(self.variant.test_count or len(problems), len(problems))
+    if not self.variant.has_learned_codes:
+      return spread(problems, count)
+    # The paper's test split has too few problems of the sizes and lengths that these cells learn.
+    sizes, longest = self.flags["sizes"], self.flags["longest_list"]
+    drawn = mvot_jax.draw_problems(self.cell.task, 4 * count, split="test", sizes=sizes)
+    return [problem for problem in drawn if len(problem.actions) <= longest][:count]
+
+  @functools.cached_property
+  def test_results(self) -> list[Result]:
+    """The model's free-running results on the test problems."""
+    return results_of(self.model, self.test_problems, DecodeConfig())
+
+  def sample_problems(self, split: str) -> Sequence[Problem]:
+    """Returns the few problems of a split that a measurement other than the test takes."""
+    return spread(_read_splits(self.dataset)[split], self.probe_count)
 
 
-def _causes(trained: CellModel) -> _Found:
-  return records.causes_of(trained.model, trained.test), None
+def run_cell(study: Study, cell: Cell) -> None:
+  """Trains a cell's model or resumes, and takes the measurements that it lacks.
+
+  Each record has the CPU time that it took. That of the test includes the training.
+  """
+  run = CellRun(study, cell)
+  missing = study.missing_measurements(cell)
+  start = time.process_time()
+  if "test" in missing:  # A resumed run has spent time already.
+    start -= max((line.get("cpu_seconds", 0) for line in log.whole_lines(run.folder)), default=0)
+  if not store.holds_model(run.folder / _MODEL):
+    if "curve" in missing:
+      _train_with_snapshots(run.train_job(), run.folder)
+    else:
+      train(run.train_job())
+  for name in missing:
+    record, image = _MEASUREMENTS[name](run)
+    study.write(cell, name, {**record, "cpu_seconds": round(time.process_time() - start, 1)}, image)
+    start = time.process_time()
 
 
-def _frames(trained: CellModel) -> _Found:
-  """Every model of a task draws the same problem, chosen without regard to how they do."""
-  model, images = trained.model, trained.model.processor.images
-  problem = min(
-    trained.splits["test"],
-    key=lambda p: (abs(len(p.executed) - _SHOWN_STEPS), -sides(p.size or 0)[0]),
+def _train_with_snapshots(job: TrainJob, folder: epath.Path) -> None:
+  """Trains as `mvot train` does, and also keeps the models of some evenly spaced checkpoints."""
+  setup = set_up(job)
+
+  def save_snapshot(step: int, last: int, model: mvot_jax.Model) -> None:
+    every = setup.config.save_every * math.ceil(last / (setup.config.save_every * _MAX_SNAPSHOTS))
+    if step == last or step % every == 0:
+      store.write(model, folder / _SNAPSHOTS / str(step))
+
+  runs.train(
+    setup.corpus,
+    setup.config,
+    folder,
+    setup.base,
+    save_snapshot,
+    image_tokenizer=setup.image_tokenizer,
   )
-  *forced, shown = evaluate_teacher_forced(model, [*trained.probed("test"), problem])
-  free = next(result for result in trained.test if result.problem is problem)
+
+
+def _evaluate(model: mvot_jax.Model, problems: Sequence[Problem], **sampling: Any) -> Record:
+  return mvot_jax.evaluate(model, problems, include_trained=True, **sampling)
+
+
+def _answer_words(results: Sequence[Result]) -> dict[str, str]:
+  """Returns the true answers, the model's and their log-probabilities, as a word per problem."""
+  given = (result.trace.answer or "" for result in results)
+  return {
+    "answers": " ".join(result.problem.answer for result in results),
+    "predicted": " ".join(answer if answer.isalnum() else "-" for answer in given),
+    "log_probabilities": " ".join(f"{result.trace.log_probability:.3g}" for result in results),
+  }
+
+
+def _frame_scores(results: Sequence[Result]) -> Record:
+  """Returns the scores of teacher-forced results, which have no answers."""
+  scores = {key: value for key, value in metrics.scores(results).items() if key not in _ANSWER_KEYS}
+  return {"mode": "teacher-forced", **scores}
+
+
+def _measure_test(run: CellRun) -> Measurement:
+  """Scores the test problems, and records how the model was trained."""
+  results, model = run.test_results, run.model
+  lines = (line for line in model.history if "validation_loss" in line)
+  curve = [{key: line[key] for key in _CURVE_KEYS if key in line} for line in lines]
+  training: dict[str, Any] = {"flags": run.flags, "curve": curve}
+  record = {"task": run.cell.task, "method": model.method, "priors": model.priors}
+  groups = {}
+  if run.variant.data != "fresh":
+    problems = _read_splits(run.dataset)["train"]
+    training["problems"] = len(problems)
+    training["largest_grid"] = max(problem.size or 0 for problem in problems)
+    training["longest_list"] = max(len(problem.actions) for problem in problems)
+    for name, is_member in novelty_tests(problems).items():
+      if members := [result for result in results if is_member(result.problem)]:
+        groups[name] = metrics.scores(members)
+  scores = metrics.summarize(results) | _answer_words(results)
+  return {**record, **scores, "groups": groups, "training": training}, None
+
+
+def _measure_validation(run: CellRun) -> Measurement:
+  """Records the answers on the validation split, on which the ensemble is calibrated."""
+  problems = _read_splits(run.dataset)["validation"]
+  return _answer_words(results_of(run.model, problems, DecodeConfig())), None
+
+
+def _measure_causes(run: CellRun) -> Measurement:
+  """Counts CoT's errors by their cause."""
+  wrong = [result for result in run.test_results if not result.is_correct]
+  template = run.model.processor.template
+  causes = collections.Counter(analyses.classify_error(template, result) for result in wrong)
+  holes = sum(map(analyses.misplaces_holes, wrong))
+  return {"errors": len(wrong), "causes": causes, "misplaced_holes": holes}, None
+
+
+def _measure_frames(run: CellRun) -> Measurement:
+  """Scores teacher-forced frames, and draws one problem's beside the true ones.
+
+  Every model of a task draws the same problem, chosen without regard to how they do.
+  """
+  images = run.model.processor.images
+  problem = min(
+    run.test_problems, key=lambda p: (abs(len(p.executed) - _SHOWN_STEPS), -sides(p.size or 0)[0])
+  )
+  *forced, shown = evaluate_teacher_forced(run.model, [*run.sample_problems("test"), problem])
+  free = next(result for result in run.test_results if result.problem is problem)
   codes = [images.encode_known_frame(frame, problem.size) for frame in problem.frames]
   rows = {
     "True": list(problem.frames),
@@ -95,64 +270,139 @@ def _frames(trained: CellModel) -> _Found:
     "Teacher-forced": [problem.frames[0], *(step.image for step in shown.trace.steps)],
     "Free-running": [problem.frames[0], *(step.image for step in free.trace.steps)],
   }
-  return _forced_scores(forced), draw_sheet(rows, ["given", *problem.executed])
+  return _frame_scores(forced), analyses.draw_sheet(rows, ["given", *problem.executed])
 
 
-def _forced_scores(results: Sequence[Result]) -> dict[str, Any]:
-  scores = {key: value for key, value in metrics.scores(results).items() if key not in _ANSWER_KEYS}
-  return {"mode": "teacher-forced", **scores}
-
-
-def _curve(trained: CellModel) -> _Found:
-  problems, points = trained.probed("validation"), []
-  for step, model in trained.snapshots():
-    free = metrics.scores(results_of(model, problems, DecodeConfig()))
-    forced = _forced_scores(evaluate_teacher_forced(model, problems))
-    points.append({"step": step, "free": free, "forced": forced})
-    del model  # Before the next one loads.
+def _measure_curve(run: CellRun) -> Measurement:
+  """Scores the frames of each snapshot, free-running and teacher-forced (Figure 5)."""
+  vars(run).pop("model", None)  # Two 7B models may not fit in memory.
+  problems = run.sample_problems("validation")
+  points = []
+  for path in sorted((run.folder / _SNAPSHOTS).iterdir(), key=lambda path: int(path.name)):
+    model = WeightFlags(model=path).load()
+    forced = _frame_scores(evaluate_teacher_forced(model, problems))
+    points.append({"step": int(path.name), "free": _evaluate(model, problems), "forced": forced})
+    del model
   return {"points": points}, None
 
 
-def _embeddings(trained: CellModel) -> _Found:
-  images, learned = trained.model.processor.images, embeddings.code_embeddings(trained.model)
-  counts = [count for count in _NEIGHBOURS if count < len(learned)]
-  problem = max(trained.splits["test"], key=lambda problem: problem.size or 0)
-  codes = images.encode_known_frame(problem.frames[0], problem.size)
-  swapped = [embeddings.neighbours(space, 1)[codes, 0] for space in (learned, images.codebook)]
-  swapped = [np.where(codes == images.blank, codes, each) for each in swapped]
-  *_, worn = itertools.accumulate(
-    range(_SHOWN_TRIPS), lambda codes, _: images.round_trip(codes), initial=codes
-  )
-  frames = [problem.frames[0], *map(images.decode_frame, [codes, *swapped, worn])]
-  titles = ["given", "tokenizer's copy", "embedding swap", "codebook swap", "10 round trips"]
+def _measure_embeddings(run: CellRun) -> Measurement:
+  """Compares each code's neighbours in the embeddings and the codebook (Figures 6 and 9)."""
+  processor = run.model.processor
+  images = processor.images
+  learned = analyses.code_embeddings(run.model)
+  counts = [count for count in _NEIGHBOUR_COUNTS if count < len(learned)]
+  overlap = analyses.neighbour_overlaps(learned, images.codebook, counts)
+  problem = max(run.test_problems, key=lambda problem: problem.size or 0)
+  codes = images.encode_known_frame(processor.fit(problem.frames[0]), problem.size)
+  shown = {"tokenizer's copy": codes}
+  for title, vectors in (("embedding swap", learned), ("codebook swap", images.codebook)):
+    swapped = analyses.nearest_neighbours(vectors, 1)[codes, 0]
+    shown[title] = np.where(codes == images.blank, codes, swapped)
+  for _ in range(_SHOWN_ROUND_TRIPS):
+    codes = images.round_trip(codes)
+  shown[f"{_SHOWN_ROUND_TRIPS} round trips"] = codes
+  frames = [problem.frames[0], *map(images.decode_frame, shown.values())]
+  sheet = analyses.draw_sheet({"": frames}, ["given", *shown])
+  return {"codes": len(learned), "neighbours": counts, "overlap": overlap}, sheet
+
+
+def _measure_edits(run: CellRun) -> Measurement:
+  """Counts how the answers change when one frame is edited, for each kind of edit."""
+  problems = run.test_problems
+  predicted = run.study.read(run.cell, "test")["predicted"].split()
+  unedited = dict(zip((problem.id for problem in problems), predicted, strict=True))
+  record = {}
+  for kind in interventions.KINDS:
+    trials = interventions.plan_trials(get_task(run.cell.task), problems, kind, run.probe_count)
+    edited = list(zip(trials, interventions.run_trials(run.model, trials), strict=True))
+    moved = [(trial, answer) for trial, answer in edited if trial.moves_an_object]
+    record[kind] = {
+      "count": len(trials),
+      "unedited": _count_outcomes([(trial, unedited[trial.problem.id]) for trial in trials]),
+      "edited": _count_outcomes(edited),
+      "object_moved": {"count": len(moved), **_count_outcomes(moved)},
+    }
+  return record, None
+
+
+def _count_outcomes(pairs: Sequence[tuple[interventions.Trial, str | None]]) -> Record:
+  """Counts the answers that are the true one, and those that follow from the edit."""
   return {
-    "codes": len(learned),
-    "neighbours": counts,
-    "overlap": embeddings.overlaps(learned, images.codebook, counts),
-  }, draw_sheet({"": frames}, titles)
+    "true": sum(answer == trial.problem.answer for trial, answer in pairs),
+    "follows": sum(answer is not None and answer == trial.expected for trial, answer in pairs),
+  }
 
 
-def _edits(trained: CellModel) -> _Found:
-  predicted, count = records.attempts(trained.test)["predicted"], len(trained.probed("test"))
-  return records.edits(trained.model, trained.splits["test"], predicted, count), None
+def _measure_guidance(run: CellRun) -> Measurement:
+  """Scores every scale of guidance. All are reported, so none is chosen on the test split."""
+  problems = run.sample_problems("test")
+  scores = [_evaluate(run.model, problems, guidance=scale) for scale in _GUIDANCE_SCALES]
+  return {"scales": _GUIDANCE_SCALES, "scores": scores}, None
 
 
-def _guidance(trained: CellModel) -> _Found:
-  """Every scale is reported, so none is chosen on the test split."""
-  problems = trained.probed("test")
-  results = (
-    results_of(trained.model, problems, DecodeConfig(guidance=scale)) for scale in _GUIDANCE
+def _measure_larger(run: CellRun) -> Measurement:
+  """Scores grids one size larger than any in training."""
+  task, size = run.cell.task, max(published.SIZES[run.cell.task]) + 1
+  problems = mvot_jax.draw_problems(
+    task, run.probe_count, split="test", seed=run.cell.seed, sizes=[size]
   )
-  return {"scales": _GUIDANCE, "scores": list(map(metrics.scores, results))}, None
+  return {"size": size, **_evaluate(run.model, problems)}, None
 
 
-_MEASUREMENTS: dict[str, Callable[[CellModel], _Found]] = {
-  "test": _test,
-  "validation": _validation,
-  "causes": _causes,
-  "frames": _frames,
-  "embeddings": _embeddings,
-  "edits": _edits,
-  "guidance": _guidance,
-  "curve": _curve,
+def _measure_longer(run: CellRun) -> Measurement:
+  """Scores problems whose episodes last for a whole list that is longer than any in training."""
+  task = get_task(run.cell.task)
+  rng = np.random.default_rng(0)
+  wanted = 3 * run.probe_count
+  problems: dict[str, Problem] = {}
+  for _ in range(wanted * _MAX_DRAWS_PER_LONG_LIST):
+    state, actions = task.sample(rng, int(rng.choice(published.SIZES[run.cell.task])), True, None)
+    if len(actions) == designs.LONG_LIST:
+      problem = simulate(task, state, actions)
+      if len(problem.executed) == designs.LONG_LIST:
+        problems[problem.key] = problem
+    if len(problems) == wanted:
+      break
+  return {"actions": designs.LONG_LIST, **_evaluate(run.model, list(problems.values()))}, None
+
+
+_MEASUREMENTS: dict[str, Callable[[CellRun], Measurement]] = {
+  "test": _measure_test,
+  "validation": _measure_validation,
+  "causes": _measure_causes,
+  "frames": _measure_frames,
+  "curve": _measure_curve,
+  "embeddings": _measure_embeddings,
+  "edits": _measure_edits,
+  "guidance": _measure_guidance,
+  "larger": _measure_larger,
+  "longer": _measure_longer,
 }
+
+
+def find_example(study: Study) -> None:
+  """Stores a problem that CoT gets wrong and MVoT gets right (Figure 10), once both are done."""
+  cells = [Cell(EXAMPLE_TASK, variant, 0) for variant in ("cot", "mvot")]
+  if study.read(EXAMPLE_TASK, "example") or not all(study.read(cell, "test") for cell in cells):
+    return
+  cot, mvot = (CellRun(study, cell) for cell in cells)
+  if not all(store.holds_model(run.folder / _MODEL) for run in (cot, mvot)):
+    return
+  cot_errors, mvot_errors = _wrong_ids(cot), _wrong_ids(mvot)
+  problems = [problem for problem in mvot.test_problems if problem.id in cot_errors - mvot_errors]
+  if not problems:
+    return
+  problem = min(problems, key=lambda problem: abs(len(problem.executed) - _SHOWN_STEPS))
+  true = analyses.true_chain(cot.model.processor.template, problem)
+  record = {"id": problem.id, "true": true, "cot": cot.model.solve(problem).ending}
+  del cot  # Two 7B models may not fit in memory.
+  study.write(EXAMPLE_TASK, "example", record, mvot.model.solve(problem).filmstrip())
+
+
+def _wrong_ids(run: CellRun) -> set[str]:
+  """Returns the ids of the test problems whose stored answer is wrong."""
+  predicted = run.study.read(run.cell, "test")["predicted"].split()
+  return {
+    p.id for p, answer in zip(run.test_problems, predicted, strict=True) if answer != p.answer
+  }

@@ -13,8 +13,8 @@ from scipy import stats
 import mvot_jax
 from mvot_jax import commands, outputs
 from mvot_jax.experiments import cli
-from mvot_jax.experiments.compare import page
-from mvot_jax.experiments.compare.grouping import grouped
+from mvot_jax.experiments.compare import command
+from mvot_jax.experiments.compare.groups import group_runs
 from mvot_jax.experiments.compare.runs import read_runs
 from mvot_jax.scoring.intervals import paired_interval
 from mvot_jax.training import provenance
@@ -51,7 +51,7 @@ def compare(tmp_path, monkeypatch):
   def run(*runs, with_plots=False, **flags):
     with monkeypatch.context() as patch:
       if not with_plots:
-        patch.setattr(page, "plots", lambda _: [])
+        patch.setattr(command, "plot_groups", lambda _: [])
       report = commands.compare(commands.CompareJob(runs=runs, out=tmp_path / "out", **flags))
     paths = Path(report).parent.glob("*.csv")
     return {path.stem: list(csv.DictReader(path.read_text().splitlines())) for path in paths}
@@ -140,7 +140,7 @@ def test_seeds_on_other_problems_are_widened_as_unpaired_shares(make, compare, t
 
 
 def sizes_of_groups(folder, ignored=()):
-  return [len(group.runs) for group in grouped(read_runs(epath.Path(folder)), ignored)]
+  return [len(group.runs) for group in group_runs(read_runs(epath.Path(folder)), ignored)]
 
 
 @pytest.mark.parametrize(
@@ -191,7 +191,7 @@ def test_trainers_are_grouped_by_their_sizes_and_rates(lakes, tmp_path):
   save("a", 0)
   save("b", 1, is_old=True)
   save("c", 2, width=16, is_old=True)
-  groups = grouped(read_runs(epath.Path(tmp_path)))
+  groups = group_runs(read_runs(epath.Path(tmp_path)))
   assert [(x.label, len(x.runs)) for x in groups] == [("mvot, width=8", 2), ("mvot, width=16", 1)]
   save("d", 3, rate=1e-2)
   assert sizes_of_groups(tmp_path) == [1, 1, 1, 1]  # The old run might have had either rate.

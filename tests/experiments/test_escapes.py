@@ -9,9 +9,8 @@ from xml.etree import ElementTree
 import markdown_it
 import pytest
 
-from mvot_jax.experiments.report import escapes
-from mvot_jax.experiments.report.curves import draw_curves
-from mvot_jax.experiments.report.table import Table
+from mvot_jax.experiments.report.page import plot_curves
+from mvot_jax.experiments.report.table import Table, escape_markdown
 
 NAMES = [
   *("![x](x.png)", "[a](b)", "*a* **b** _c_ __d__", "`a`", "~~a~~", "a|b", "a\\|b", "a\\"),
@@ -32,8 +31,8 @@ def test_markdown_renders_a_name_as_it_is(name):
 
 
 def test_markdown_leaves_usual_names_alone_and_makes_no_links():
-  assert escapes.for_markdown("L_D, change_weight=3.0 (a-1)") == "L_D, change_weight=3.0 (a-1)"
-  assert escapes.for_markdown("gs://a www.b c@d") == r"gs\://a www\.b c\@d"
+  assert escape_markdown("L_D, change_weight=3.0 (a-1)") == "L_D, change_weight=3.0 (a-1)"
+  assert escape_markdown("gs://a www.b c@d") == r"gs\://a www\.b c\@d"
 
 
 @pytest.mark.parametrize(
@@ -62,6 +61,7 @@ def test_line_breaks_and_stray_bytes_are_spelled_out():
 
 
 def test_a_plot_shows_the_names_of_a_users_terms():
-  svg = draw_curves([{"step": 1, "loss": 1.0, r"$\nonsense$": 1.0, "_hidden\x01": 2.0}]).decode()
+  plot = plot_curves([{"step": 1, "loss": 1.0, r"$\nonsense$": 1.0, "_hidden\x01": 2.0}])
+  svg = plot.files["svg"].decode()
   ElementTree.fromstring(svg)
   assert "nonsense" in svg and "_hidden" in svg

@@ -9,7 +9,7 @@ from mvot_jax.environments import files
 from mvot_jax.experiments import presets, recipes, training_data
 from mvot_jax.experiments.jobs import to_path
 from mvot_jax.experiments.study import command as study
-from mvot_jax.experiments.study.design import Cell
+from mvot_jax.experiments.study.designs import Cell
 
 PLAIN_STEPS = {"frozenlake": 2000, "maze": 9000, "minibehavior": 2500}
 
@@ -94,5 +94,6 @@ def test_only_the_released_codes_preset_keeps_raw_distances():
   ("begun", "scales"), [({}, True), ({"scales_distances": True}, True), ({"tokens": 0}, False)]
 )
 def test_the_cells_of_a_7b_study_share_the_loss_that_it_began_with(begun, scales):
-  design = study._read_design(commands.StudyJob(preset="anole-7b", out="unused"), begun)
-  assert design.config(Cell("maze", "mvot", 0)).scales_distances == scales
+  design = study.read_design(commands.StudyJob(preset="anole-7b", out="unused"), begun)
+  job = commands.TrainJob(**design.train_flags(Cell("maze", "mvot", 0)), out="unused")
+  assert job.over(presets.for_chameleon(job.preset)).scales_distances == scales

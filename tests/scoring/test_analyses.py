@@ -7,8 +7,9 @@ from scipy.spatial import distance
 from mvot_jax.environments import frozenlake, sampling
 from mvot_jax.environments.simulation import simulate
 from mvot_jax.environments.tasks import get_task
+from mvot_jax.experiments.study import analyses
 from mvot_jax.sampling.trace import Trace
-from mvot_jax.scoring import causes, embeddings, ensemble, interventions
+from mvot_jax.scoring import interventions
 from mvot_jax.scoring.evaluate import evaluate_teacher_forced
 from mvot_jax.scoring.metrics import Result
 from mvot_jax.sequences.template import Template
@@ -30,11 +31,11 @@ LAKE = frozenlake.from_layout({"size": 3, "lake": "SFGFFHFFF"})
 def test_a_chain_of_thought_is_blamed_on_its_first_wrong_sentence(old, new, cause):
   problem = simulate(frozenlake, LAKE, ["right", "right"])
   template = Template(wording=frozenlake.WORDING, max_actions=9, numbered=True)
-  written = causes.true_chain(template, problem).replace(old, new) if old else new
+  written = analyses.true_chain(template, problem).replace(old, new) if old else new
   trace = Trace(steps=(), ending=written, answer="C", passes=0)
   result = Result(problem=problem, trace=trace, verdicts=(), ceiling=())
-  assert causes.cause(template, result) == cause
-  assert causes.misplaces_holes(result) == (old == "[[1, 2]]")
+  assert analyses.classify_error(template, result) == cause
+  assert analyses.misplaces_holes(result) == (old == "[[1, 2]]")
 
 
 def test_overlaps_are_those_of_sets_of_nearest_neighbours():
@@ -45,7 +46,7 @@ def test_overlaps_are_those_of_sets_of_nearest_neighbours():
     np.mean([len(set(p[:k]) & set(q[:k])) / k for p, q in zip(*ranked, strict=True)])
     for k in (1, 7, 29)
   ]
-  assert embeddings.overlaps(a, b, (1, 7, 29)) == pytest.approx(expected)
+  assert analyses.neighbour_overlaps(a, b, (1, 7, 29)) == pytest.approx(expected)
   assert expected[0] < expected[2] == 1
 
 
@@ -55,14 +56,14 @@ def test_the_ensemble_beats_both_models_though_their_probabilities_differ_in_sca
   def attempts(scale):
     doubt = rng.normal(size=2000)
     is_right = rng.random(2000) > 1 / (1 + np.exp(-3 * doubt + 1))
-    return ensemble.Attempts(is_right, -scale * np.exp(doubt))
+    return analyses.Attempts(is_right, -scale * np.exp(doubt))
 
   validations, tests = ((attempts(100), attempts(0.01)) for _ in range(2))
-  chosen = ensemble.by_confidence(validations, tests)
+  chosen = analyses.score_ensemble(validations, tests)
   assert chosen.mean() > max(test.is_right.mean() for test in tests) + 0.1
   assert chosen.mean() < (tests[0].is_right | tests[1].is_right).mean() - 0.02
-  always_right = ensemble.Attempts(np.ones(9, bool), np.zeros(9))
-  assert ensemble.chance_right(always_right, np.zeros(1)) > 0.99
+  always_right = analyses.Attempts(np.ones(9, bool), np.zeros(9))
+  assert analyses.calibrate(always_right, np.zeros(1)) > 0.99
 
 
 @pytest.mark.parametrize("name", ["maze", "minibehavior", "frozenlake"])

@@ -1,6 +1,6 @@
 import numpy as np
 
-from mvot_jax.experiments.study.sheets import draw_sheet
+from mvot_jax.experiments.study.analyses import draw_sheet
 
 
 def test_a_sheet_has_a_row_for_each_label_and_a_column_for_each_title():

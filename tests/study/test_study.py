@@ -1,7 +1,9 @@
 import csv
+import dataclasses
 import json
 import multiprocessing
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -9,11 +11,14 @@ import pytest
 from scipy import stats
 
 from mvot_jax import commands
+from mvot_jax.experiments.report import published
 from mvot_jax.experiments.report.table import Share, Table
-from mvot_jax.experiments.study import data, design, workers
-from mvot_jax.experiments.study.claims import design as claims
+from mvot_jax.experiments.study import measurements
+from mvot_jax.experiments.study.command import run_in_workers
+from mvot_jax.experiments.study.designs import DESIGNS, Scale
 
 ROOT = Path(__file__).parents[2]
+CLAIMS = DESIGNS["claims"]
 TINY = {"preset": "quick", "tokens": 20_000, "data_share": 0.006, "probed": 6, "workers": 1}
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -40,8 +45,10 @@ def test_the_stored_study_gives_its_report(reports):
   record = result(out, "frozenlake/cot-0/test")
   pairs = list(zip(record["answers"].split(), record["predicted"].split(), strict=True))
   right = stats.binomtest(sum(a == b for a, b in pairs), len(pairs))
-  (row,) = [row for row in table(out, "table2") if row["Method"] == "CoT"]
-  found = [float(row[f"FrozenLake{end}"]) for end in ("", " low", " high")]
+  (row,) = [
+    row for row in table(out, "table2") if (row["Task"], row["Method"]) == ("FrozenLake", "CoT")
+  ]
+  found = [float(row[f"Accuracy{end}"]) for end in ("", " low", " high")]
   assert len(pairs) == 1664
   assert found == pytest.approx([right.statistic, *right.proportion_ci(method="wilson")], abs=1e-4)
   for number in (2, 3, 4, 15, 16):
@@ -51,19 +58,28 @@ def test_the_stored_study_gives_its_report(reports):
   assert 'src="http' not in (out / "report.html").read_text()
 
 
+def markdown_rows(text):
+  head, _, *body = (line.strip("| ").split(" | ") for line in text.splitlines())
+  return [dict(zip(head, cells, strict=True)) for cells in body]
+
+
 def test_the_docs_quote_the_tables_of_the_stored_studies(reports):
   docs, out = (ROOT / "docs/study_results.md").read_text(), reports / "claims"
-  quoted = [path for path in reports.glob("*/*.md") if path.read_text() in docs]
-  assert len(quoted) == docs.count("\n| --- |") > 8
+  stored = [markdown_rows(path.read_text()) for path in out.glob("*.md")]
+  quoted = list(map(markdown_rows, re.findall(r"(?:^\|.*\n)+", docs, re.MULTILINE)))
+  assert len(quoted) == 4
+  for rows in quoted:  # Each is some rows and columns of one stored table.
+    assert any(all(any(x.items() <= y.items() for y in whole) for x in rows) for whole in stored)
   scores = {
     variant.label: [result(out, f"frozenlake/{name}-{seed}/test")["v_acc"] for seed in range(8)]
-    for name, variant in claims.DISCREPANCY.items()
+    for name, variant in CLAIMS.variants.items()
+    if name in CLAIMS.ablations["discrepancy"].variants
   }
   rows = table(out, "discrepancy_gains")
   assert len(rows) == 3
   for row in rows:
     found = [float(row[f"V-Acc {end}"]) for end in ("low", "high")]
-    paired = stats.ttest_rel(scores[row["Loss"]], scores["Without L_D"])
+    paired = stats.ttest_rel(scores[row["Method"]], scores["Without L_D"])
     # Even seeds that agree may all have missed a kind of problem.
     count = result(out, "frozenlake/learned-0/test")["count"]
     missed = stats.binomtest(0, count).proportion_ci(method="wilson").high
@@ -72,17 +88,20 @@ def test_the_docs_quote_the_tables_of_the_stored_studies(reports):
     assert found == pytest.approx(wanted, abs=2e-4)
 
 
-@pytest.mark.parametrize("cell", claims.CELLS, ids=str)
+@pytest.mark.parametrize("cell", CLAIMS.cells, ids=str)
 def test_the_stored_claims_were_trained_as_the_preset_says(cell):
   stored = result(ROOT / "studies/claims", f"{cell}/test")["training"]["flags"]
   stored = {"preset": "plain", "raw_distances": True} | stored  # Version 0.2 had no other.
-  flags = json.loads(json.dumps(claims.flags_of(cell)))
-  assert {key: stored[key] for key in stored.keys() - {"save_every", "curve_problems"}} == flags
+  flags = json.loads(json.dumps(CLAIMS.train_flags(cell)))
+  for key in ("save_every", "curve_problems"):  # These cannot change the model.
+    del stored[key], flags[key]
+  assert stored == flags
 
 
 def test_a_cell_of_the_claims_trains_and_is_measured(mvot, tmp_path):
   mvot("study", **TINY | {"preset": "claims", "tokens": 300}, cells="maze/direct-0", out=tmp_path)
-  record, (row,) = result(tmp_path, "maze/direct-0/test"), table(tmp_path, "table2")
+  record = result(tmp_path, "maze/direct-0/test")
+  (row,) = [row for row in table(tmp_path, "table2") if row["Accuracy"]]
   pairs = zip(record["answers"].split(), record["predicted"].split(), strict=True)
   assert float(row["Accuracy"]) == pytest.approx(
     sum(a == b for a, b in pairs) / record["count"], abs=1e-4
@@ -97,12 +116,14 @@ def test_a_cell_trains_once_and_a_lost_result_is_measured_again(mvot, mvot_error
     result(tmp_path, "frozenlake/direct-0/test"),
     tmp_path / "runs/frozenlake/direct-0/model/model.safetensors",
   )
-  assert (first["count"], first["training"]["config"]["method"]) == (12, "direct")
+  assert (first["count"], first["training"]["flags"]["method"]) == (12, "direct")
   trained_at = weights.stat().st_mtime_ns
   assert "1 of 1" not in mvot("study", **flags)
   (tmp_path / "results/frozenlake/direct-0/test.json").unlink()
   mvot("study", **flags)
-  assert result(tmp_path, "frozenlake/direct-0/test") == first
+  assert (
+    result(tmp_path, "frozenlake/direct-0/test") | {"cpu_seconds": first["cpu_seconds"]} == first
+  )
   assert weights.stat().st_mtime_ns == trained_at
   assert "its tokens is 20000, not 5" in mvot_error("study", **flags | {"tokens": 5})
 
@@ -113,8 +134,6 @@ def test_the_measurements_of_a_good_model_say_that_it_is_good(mvot, fixtures, tm
   flags = {**TINY, "data_share": 0.025, "probed": 12, "out": tmp_path}  # One size of batch.
   mvot("study", cells="", **flags)
   shutil.copytree(fixtures / "v1/model", run / "model")
-  steps = json.loads((run / "model/mvot.json").read_text())["history"][-1]["step"]
-  shutil.copytree(run / "model", run / f"steps/{steps}")
   mvot("study", cells="frozenlake/mvot-0", **flags)
   assert result(tmp_path, "frozenlake/mvot-0/test")["accuracy"] > 0.9
   assert result(tmp_path, "frozenlake/mvot-0/frames")["v_acc"] > 0.9
@@ -125,13 +144,16 @@ def test_the_measurements_of_a_good_model_say_that_it_is_good(mvot, fixtures, tm
 
 
 def test_narrow_training_leaves_larger_and_longer_problems_for_the_test(lakes):
-  splits = data.narrowed(dict.fromkeys(("train", "validation", "test"), lakes))
-  groups, longest = data.groups(splits["train"]), max(len(p.actions) for p in splits["train"])
+  splits = measurements.narrow_splits(dict.fromkeys(("train", "validation", "test"), lakes))
+  groups, longest = (
+    measurements.novelty_tests(splits["train"]),
+    max(len(p.actions) for p in splits["train"]),
+  )
   assert splits["test"] == lakes and splits["validation"] == splits["train"]
   assert [p for p in lakes if groups["within"](p)] == splits["train"]
   assert {p.size for p in lakes if groups["larger"](p)} == {6}
   assert min(len(p.actions) for p in lakes if groups["longer"](p)) > longest
-  kinds = data.layouts(splits)
+  kinds = measurements.label_layouts(splits)
   assert [p for p, kind in zip(lakes, kinds, strict=True) if kind == f"{p.size}seen"] == splits[
     "train"
   ]
@@ -139,18 +161,35 @@ def test_narrow_training_leaves_larger_and_longer_problems_for_the_test(lakes):
 
 @pytest.mark.parametrize("name", ["quick", "small", "anole-7b"])
 def test_every_method_of_a_task_has_the_same_budget(name):
-  study = design.preset(name)
-  configs = {cell: study.config(cell) for cell in study.cells}
-  compared = [c for cell, c in configs.items() if cell.variant in design.BASELINES + design.ABLATED]
-  assert len({(config.tokens, config.epochs) for config in compared}) == 1
-  assert len({(c.method, c.discrepancy_weight) for c in compared}) == 6
+  design = DESIGNS[name]
+  compared = [design.train_flags(x) for x in design.cells if x.variant in published.ACCURACY]
+  assert len({(x.get("tokens"), x["epochs"]) for x in compared}) == 1
+  assert len({(x.get("method"), x.get("discrepancy_weight")) for x in compared}) == 6
   assert len(compared) == (30 if name == "small" else 18)
+
+
+@pytest.mark.slow
+def test_a_new_design_is_only_data(mvot, monkeypatch, tmp_path):
+  quick = DESIGNS["quick"]
+  design = dataclasses.replace(
+    quick,
+    scale=Scale(tokens=2000, data_share=0.02, probed=2),
+    shared_flags={**quick.shared_flags, "width": 8, "heads": 2, "layers": 1, "validation_rows": 2},
+    variants={"narrow_mvot": quick.variants["narrow_mvot"]},
+    measurements={"embeddings": "*", "curve": "*"},
+    ablations={},
+  )
+  monkeypatch.setitem(DESIGNS, "own", design)
+  assert "still to run" not in mvot("study", preset="own", out=tmp_path, workers=1)
+  assert table(tmp_path, "generalization")[0]["Trained up to"].startswith("grid 5")
+  figures = {path.stem.split("_")[0] for path in (tmp_path / "figures").iterdir()}
+  assert figures == {"figure5", "figure6", "figure9"}
 
 
 def test_workers_pass_an_error_on_and_stop(tmp_path):
   jobs = [tmp_path / "a", tmp_path / "b", tmp_path / "absent/c"]
   with pytest.raises(FileNotFoundError, match="absent"):
-    list(workers.run(os.mkdir, jobs, 2))
+    list(run_in_workers(os.mkdir, jobs, 2))
   assert jobs[0].exists() and not multiprocessing.active_children()
 
 

@@ -3,6 +3,16 @@
 Tasks come in the order Maze, MiniBehavior, FrozenLake, and grid sizes smallest first.
 """
 
+import collections
+import statistics
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from mvot_jax.environments import paper
+from mvot_jax.environments.protocol import Problem
+
+TASKS = {"maze": "Maze", "minibehavior": "MiniBehavior", "frozenlake": "FrozenLake"}
+SIZES = {"maze": (3, 4, 5, 6), "minibehavior": (7, 8, 9, 10), "frozenlake": (3, 4, 5, 6)}
+
 # Table 2.
 ACCURACY = {
   "direct": (0.7171, 0.7250, 0.7788),
@@ -81,3 +91,40 @@ VISUAL_BY_SIZE = {
   ),
 }
 OVERLAP = {10: 0.1, 50: 0.2}  # Section 5.2, roughly: shared neighbours among the nearest k.
+
+
+def dataset_statistics(splits: Mapping[str, Sequence[Problem]]) -> Iterator[tuple[str, str, str]]:
+  """Yields each statistic of Tables 1 and 5 to 7: its name, our value and the paper's."""
+  problems = [*splits["train"], *splits["test"]]
+  theirs = paper.STATISTICS[problems[0].task]
+  sizes = sorted({p.size or 0 for p in problems})
+  for split in ("train", "test"):
+    own = splits[split]
+    yield f"{split} problems", str(len(own)), str(sum(theirs.by_size[split]))
+    yield (
+      f"  of sizes {_join(sizes)}",
+      _join_counts(p.size for p in own),
+      _join(theirs.by_size[split]),
+    )
+    yield (
+      "  by answer, A first",
+      _join_counts(p.answer for p in own),
+      _join(theirs.by_answer[split]),
+    )
+  for name, lists in (("listed", "actions"), ("executed", "executed")):
+    mean = statistics.mean(len(getattr(problem, lists)) for problem in problems)
+    yield f"mean actions {name}", f"{mean:.2f}", str(theirs.mean_actions)
+  entities = (statistics.mean(paper.entities(p) for p in problems if p.size == n) for n in sizes)
+  yield (
+    "mean entities by size",
+    _join(round(n, 2) for n in entities),
+    _join(theirs.mean_entities),
+  )
+
+
+def _join_counts(values: Iterable[object]) -> str:
+  return _join(count for _, count in sorted(collections.Counter(values).items()))
+
+
+def _join(values: Iterable[object]) -> str:
+  return ", ".join(map(str, values))
