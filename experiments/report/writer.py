@@ -61,12 +61,12 @@ def new_figure(panels: int, height: float = 3.6) -> tuple[Figure, list[Axes]]:
 
 def add_legend(figure: Figure, columns: int = 3, **style: Any) -> Figure:
   """Adds one legend below all panels, which names each kind of mark once."""
-  marks = {}
+  marks: dict[str, Any] = {}
   for axes in figure.axes:
     handles, labels = axes.get_legend_handles_labels()
     marks.update(zip(labels, handles, strict=True))
   figure.legend(
-    marks.values(), marks, loc="outside lower center", ncols=columns, frameon=False, **style
+    marks.values(), marks.keys(), loc="outside lower center", ncols=columns, frameon=False, **style
   )
   return figure
 

@@ -36,7 +36,9 @@ _PLOT_FORMATS = ("pdf", "svg", "png")
 
 def write_report(study: Study, preset: str, left: Sequence[Cell]) -> None:
   """Writes the page, the tables and the plots. `left` are the cells that are still to run."""
-  tables = [Table(name, *texts, list(rows(study))) for name, (*texts, rows) in _TABLES.items()]
+  tables = []
+  for name, (title, note, make_rows) in _TABLES.items():
+    tables.append(Table(name, title, note, list(make_rows(study))))
   tables += _ablation_tables(study)
   groups = [seeds.to_group() for seeds in study.records("test")]
   tables += per_run_tables(groups, {x: USUAL_METRICS[x] for x in ("accuracy", "v_acc")})
@@ -51,12 +53,11 @@ def write_report(study: Study, preset: str, left: Sequence[Cell]) -> None:
     quotes[f"For {example['id']}, CoT wrote:"] = example["cot"]
     quotes["The true chain is:"] = example["true"]
   tables = [_drop_empty_columns(table) for table in tables if table.rows]
-  texts = {
-    "title": f"MVoT study: {preset}",
-    "paragraphs": _introduce(study, left),
-    "quotes": quotes,
-  }
-  write_page(study.root, "report/tables", tables, plots, **texts)
+  title = f"MVoT study: {preset}"
+  paragraphs = _introduce(study, left)
+  write_page(
+    study.root, "report/tables", tables, plots, title=title, paragraphs=paragraphs, quotes=quotes
+  )
 
 
 def _introduce(study: Study, left: Sequence[Cell]) -> list[str]:
@@ -321,7 +322,7 @@ def _cost_rows(study: Study) -> Iterator[Row]:
     cells = [x for x in study.design.cells if x.variant == name and study.read(x, "test")]
     records = [study.read(cell, x) for cell in cells for x in study.design.measurement_names(cell)]
     if seconds := sum(record.get("cpu_seconds", 0) for record in records):
-      row = {"Variant": variant.label, "--cells": f"'*/{name}-*'", "Models": len(cells)}
+      row: Row = {"Variant": variant.label, "--cells": f"'*/{name}-*'", "Models": len(cells)}
       yield {**row, "CPU-hours": Mean(round(seconds / 3600, 2))}
 
 
