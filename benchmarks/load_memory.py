@@ -15,8 +15,9 @@ import ml_dtypes
 import numpy as np
 from etils import epath
 
+from mvot_jax.backbones import chameleon_hub
+from mvot_jax.checkpoints import tensors
 from mvot_jax.model.config import TransformerConfig
-from mvot_jax.weights import hub_layout, tensors
 
 _LOAD = """
 import sys, mvot_jax
@@ -32,12 +33,12 @@ def write_checkpoint(folder: epath.Path) -> None:
   draw = functools.partial(np.resize, noise.astype(ml_dtypes.bfloat16))
   shapes = tensors.tensor_shapes(config)
   weights = tensors.LazyTensors({name: functools.partial(draw, s) for name, s in shapes.items()})
-  small = hub_layout.read(epath.Path("tests/fixtures/chameleon/hub"))  # Lends its tokenizers.
-  hub_layout.write(dataclasses.replace(small, config=config, tensors=weights), folder)
+  small = chameleon_hub.read(epath.Path("tests/fixtures/chameleon/hub"))  # Lends its tokenizers.
+  chameleon_hub.write(dataclasses.replace(small, config=config, tensors=weights), folder)
 
 
 def main(folder: str, quantize: str = "") -> None:
-  if not hub_layout.holds_checkpoint(epath.Path(folder)):
+  if not chameleon_hub.holds_checkpoint(epath.Path(folder)):
     write_checkpoint(epath.Path(folder))
   printed = subprocess.check_output([sys.executable, "-c", _LOAD, folder, quantize])
   size, peak = (round(int(figure) / 1e9, 2) for figure in printed.split())

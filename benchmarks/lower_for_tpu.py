@@ -10,14 +10,14 @@ from unittest import mock
 
 import jax
 
-from mvot_jax.experiments import presets
+from mvot_jax.experiments import recipes
 from mvot_jax.experiments.diagnostics.memory import trace_decoding_loop
 from mvot_jax.experiments.diagnostics.workloads import Workload, resident_bytes
 from mvot_jax.model import hardware, sharding
 from mvot_jax.model.hardware import GIB
 from mvot_jax.sampling import decode_loop
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.tokenizers.grammar import make_grammar
+from mvot_jax.tokenizers.vocabulary import CodeByCode, make_grammar
 from mvot_jax.training.config import TrainConfig
 
 CAPACITY = int(15.75 * GIB)  # Of a v5e chip.
@@ -39,7 +39,7 @@ def lower_decoding(large: Workload, recipe: TrainConfig, chips: int) -> None:
   model = decode_loop.place_weights(network.transformer(), sharding.make_mesh(f"tensor={chips}"))
   weights, slots = hardware.bytes_on_a_device(model.weights), large.sizes.max_position_embeddings
   traces = model.cache_spec.traces_that_fit(config := DecodeConfig(), CAPACITY - weights)
-  grammar = make_grammar(large.vocabulary, large.row.picture - 1, large.row.words)
+  grammar = make_grammar(CodeByCode(large.vocabulary), large.row.picture - 1, large.row.words)
   trace_decoding_loop(model, grammar, config, traces, slots).lower(lowering_platforms=("tpu",))
   held = hardware.bytes_on_a_device(model.cache_spec.shapes(traces, slots))
   print(
@@ -53,7 +53,7 @@ def main() -> None:
   jax.config.update("jax_platforms", "cpu")
   jax.config.update("jax_num_cpu_devices", max(SETTINGS.values()))
   for preset, chips in SETTINGS.items():
-    recipe = presets.for_chameleon(preset)
+    recipe = recipes.for_chameleon(preset)
     large = Workload().with_longest_row(recipe)
     print(f"{preset} on a v5e-{chips}:")
     lower_training(large, recipe, chips)

@@ -9,7 +9,7 @@ import argparse
 
 from etils import epath
 
-from mvot_jax.environments import datasets
+from mvot_jax.environments.formats import datasets
 
 if __name__ == "__main__":
   parser = argparse.ArgumentParser(description=__doc__)

@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mvot_jax.environments.files import whole_number
-from mvot_jax.environments.protocol import Cell
-from mvot_jax.episode import Size
+from mvot_jax.episode import Cell, Size
+from mvot_jax.io.files import whole_number
 
 _T = TypeVar("_T")
 

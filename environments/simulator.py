@@ -1,48 +1,32 @@
-"""The class that users derive their own tasks from, and its adapter to the `Task` protocol."""
+"""Tasks in which the prompt lists the actions, and the trace follows them to an answer."""
 
 import abc
+import collections
 import copy
-import dataclasses
-import json
+import itertools
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+import statistics
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from mvot_jax.environments import bugs, fields, files, grid, simulation
-from mvot_jax.environments.protocol import Cell, Focus, Frame, Wording, checked_answer
-from mvot_jax.environments.repeatability import check_is_repeatable
-from mvot_jax.episode import Size
+from mvot_jax.environments import grid, typed_actions
+from mvot_jax.environments.game import PATIENCE, Game, GameTask, Variety, with_space
+from mvot_jax.episode import Episode, Size, verdict
+from mvot_jax.io import fields, files
+from mvot_jax.splits import problem_key
+from mvot_jax.task import MAX_ACTIONS, Problem, Reasoning, Task, checked_answer
+
+_LISTED_ANSWERS = 6
 
 
-class Simulator(abc.ABC):
-  """A task of your own, as functions of a state.
-
-  Attributes:
-    name: Letters, digits, hyphens and underscores. Models and datasets remember it.
-    instruction: What the prompt says before it lists the actions.
-    actions: Each action's name, and its sentence in prompts and traces.
-    sizes: The grid sizes that `sample` draws, each a side or a pair of rows and columns. A picture
-      is cut into that many cells.
-    max_actions: The longest list that `sample` returns.
-    State: The states' class, if that is a dataclass or a named tuple. `from_json` needs it.
-    shows_grid: Whether a picture is made of a few kinds of cell. A small model then has an exact
-      code for each. If not, its codes only come near the pictures.
-  """
-
-  name: str
-  instruction: str
-  actions: Mapping[str, str]
-  sizes: Sequence[Size]
-  max_actions: int
-  State: Any = None
-  shows_grid: bool = True
+class Simulator(Game):
+  """A task of your own, as functions of a state. A problem asks where a list of actions leads."""
 
   @abc.abstractmethod
   def sample(self, rng: np.random.Generator, size: Any) -> tuple[Any, Sequence[str]]:
-    """Draws a first state and a list of actions. All chance must come from `rng`."""
+    """Draws a first state and a list of actions. All randomness must come from `rng`."""
 
   @abc.abstractmethod
   def step(self, state: Any, action: str) -> Any:
@@ -50,206 +34,234 @@ class Simulator(abc.ABC):
 
   @abc.abstractmethod
   def answer(self, state: Any) -> str:
-    """The answer for a last state."""
-
-  @abc.abstractmethod
-  def render(self, state: Any) -> Frame | Image.Image:
-    """A picture that the grid's cells tile, each best 16 pixels a side or more."""
+    """Returns the answer for a last state."""
 
   def is_over(self, state: Any) -> bool:
-    """Whether the remaining actions are left unexecuted."""
+    """Returns whether the remaining actions are left unexecuted."""
     return False
 
   def caption(self, state: Any) -> str:
-    """Words for what the picture cannot show. It must be empty for a first state."""
+    """Returns words for what the image cannot show. They must be empty for a first state."""
     return ""
 
-  def agent(self, state: Any) -> Cell | None:
-    """The (row, column) that acts. The CoT baselines need it."""
+
+class ListTask(Task):
+  """The words of a task whose prompt lists its actions, with no simulator.
+
+  Attributes:
+    early_answers: The answers that an episode can have if it ends before its list does. None
+      means any.
+  """
+
+  kind = "list"
+  early_answers: Collection[str] | None = None
+
+  def read_actions(self, actions: str | Sequence[str]) -> list[str]:
+    if isinstance(actions, str):
+      names = typed_actions.read_actions(actions, self.wording.actions)
+    else:
+      names = [typed_actions.read_action(action, self.wording.actions) for action in actions]
+    self._check_length(names)
+    return names
+
+  def max_steps(self, episode: Episode) -> int:
+    return len(episode.actions) if self.wording.actions else self.max_actions
+
+  def draft_text(self, step: int, actions: Sequence[str]) -> str:
+    if step < len(actions):
+      return self.step_text(step, actions[step])
+    return self.ending_text(step, "A")
+
+  def check_method(self, method: Reasoning) -> None:
+    super().check_method(method)
+    if method.style == "moves":
+      raise ValueError(
+        f"{self.name} gives its moves in the prompt, so the method moves would only copy them; "
+        "choose a planning task, such as maze-plan, or a baseline that draws nothing: direct or cot"
+      )
+
+  def true_episode(self, problem: Problem) -> Episode:
+    self._check_length(problem.actions)
+    return super().true_episode(problem)
+
+  def find_departure(
+    self, actions: Sequence[str], steps: Sequence[str], ending: str, answer: str | None, skips: bool
+  ) -> str | None:
+    sentences = {name: text.strip() for name, text in self.wording.actions.items()}
+    is_only_an_answer = not steps and ending.strip() == verdict(answer)
+    if not sentences or not all(sentences.values()) or is_only_an_answer:
+      return None
+    find = re.compile("|".join(map(re.escape, sorted(sentences.values(), key=len)[::-1]))).findall
+    if skips:
+      listed = (sentences[action] for action in actions)
+      # Each search of `listed` goes on from the last, so the order is checked too.
+      if all(sentence in listed for sentence in find(" ".join([*steps, ending]))):
+        return None
+    written = [text for step in steps for text in find(step) or [step]] + find(ending)
+    for number, (own, action) in enumerate(zip(written, actions, strict=False), 1):
+      if own != sentences[action]:
+        return f"step {number} says {own!r}, but the list says {sentences[action]!r}"
+    may_be_short = answer is None or self.early_answers is None or answer in self.early_answers
+    if len(written) > len(actions) or (len(written) < len(actions) and not may_be_short):
+      return f"the trace has {len(written)} steps, but the list has {len(actions)}"
     return None
 
-  def describe(self, state: Any) -> str:
-    """The layout in words, which the CoT baseline writes first."""
-    return ""
-
-  def rare_cells(self) -> Iterable[Frame | Image.Image]:
-    """Pictures of single cells that a few thousand problems may never show, to give them codes."""
-    return ()
-
-  def to_json(self, state: Any) -> Any:
-    """A first state as datasets store it. Its hash also decides the split."""
-    record = dataclasses.asdict(state) if dataclasses.is_dataclass(state) else state  # type: ignore[arg-type]
-    return json.loads(json.dumps(record, default=_plain))
-
-  def from_json(self, record: Any) -> Any:
-    """Inverts `to_json`. By default every list becomes a tuple."""
-    parts = _with_tuples(record)
-    if self.State is None:
-      return parts
-    return self.State(**parts) if isinstance(parts, dict) else self.State(*parts)
+  def _check_length(self, actions: Sequence[str]) -> None:
+    if not 1 <= len(actions) <= self.max_actions:
+      raise ValueError(
+        f"the list has {len(actions)} actions; this model supports 1 to {self.max_actions}"
+      )
 
 
-class Sized(NamedTuple):
-  """A state of the user's, with the size of its grid."""
+class SimulatorTask(GameTask, ListTask):
+  """The task of a `Simulator`.
 
-  size: Size
-  state: Any
+  Attributes:
+    is_pure: Whether the simulator's `step` leaves its argument unchanged, and so needs no copy.
+    is_random: Whether the same actions from the same state may end in two ways.
+    has_few_answers: Whether a dataset keeps the mix of answers when some run out of new problems.
+  """
 
+  is_pure = False
+  is_random = False
+  has_few_answers = False
 
-class SimulatedTask:
-  """A `Task` made of a user's `Simulator`."""
+  def sample(self, rng: np.random.Generator, size: Size, variety: Variety) -> tuple[Any, list[str]]:
+    """Draws a first state and a list of actions."""
+    return self._checked_sample(self.game, rng, size)
 
-  RULES = STEERED_ANSWERS = ""
-  HAS_FEW_ANSWERS = False
-  HAS_OWN_LAYOUT = True
+  def step(self, state: Any, action: str) -> Any:
+    """Returns the next state, or raises ValueError if the rules forbid the action."""
+    after = self.call("step", state if self.is_pure else copy.deepcopy(state), action)
+    if after is None:
+      raise ValueError(f"{self.name}.step must return the next state")
+    return after
 
-  def __init__(self, simulator: Simulator):
-    _check(simulator)
-    self._own, self.NAME, self.MAX_ACTIONS = simulator, simulator.name, simulator.max_actions
-    self.SIZE_WEIGHTS: Mapping[Size, float] = dict.fromkeys(
-      map(grid.read_shape, simulator.sizes), 1
+  def is_over(self, state: Any) -> bool:
+    """Returns whether the remaining actions are left unexecuted."""
+    return self.call("is_over", state)
+
+  def answer(self, state: Any) -> str:
+    """Returns the answer for a last state, or raises ValueError if none describes it."""
+    return checked_answer(self.call("answer", state))
+
+  def caption(self, state: Any) -> str:
+    """Returns the words that follow a state's frame."""
+    return with_space(self.call_for_text("caption", state))
+
+  def first_state(self, problem: Problem) -> Any:
+    """Returns the state that a problem starts in."""
+    return self.read_layout(self.stored_layout(problem))[0]
+
+  def simulate(
+    self, state: Any, actions: Sequence[str], id: str = "", size: Size | None = None
+  ) -> Problem:
+    """Runs `actions` until they run out or the episode ends. A built-in state has its `size`."""
+    if len(actions) > MAX_ACTIONS:
+      raise ValueError(f"{len(actions)} actions are more than the limit of {MAX_ACTIONS}")
+    size, states = size or state.size, [state]
+    for action in actions:
+      if self.is_over(states[-1]):
+        break
+      states.append(self.step(states[-1], action))
+    # Unexecuted actions are left out, or a trace could be in training with another tail. With
+    # random moves they stay, or luck would decide the split, and one prompt could be in two.
+    known = actions if self.is_random else actions[: len(states) - 1]
+    return Problem(
+      id=id,
+      key=problem_key(self.identity(state, size), known),
+      actions=tuple(actions),
+      answer=self.answer(states[-1]),
+      captions=tuple(map(self.caption, states)),
+      **self.problem_fields(states, size),
     )
-    self.HAS_FIXED_SIZES = any(isinstance(size, tuple) for size in self.SIZE_WEIGHTS)
-    self.SHOWS_GRID, self._is_checked = simulator.shows_grid, False
-    self.WORDING = Wording(
-      instruction=simulator.instruction.strip() + "\n",
-      actions={name: _spaced(sentence) for name, sentence in simulator.actions.items()},
-      ending="Action sequence stopped. ",
-    )
 
-  def check(self) -> None:
-    """Refuses a simulator whose answers could contradict its pictures. It is tried only once."""
-    if not self._is_checked:
-      check_is_repeatable(self)
-      self._is_checked = True
+  def from_record(self, record: Mapping[str, Any]) -> Problem:
+    listed = fields.get(record, "actions", list)
+    actions = [typed_actions.read_action(each, self.wording.actions) for each in listed]
+    layout = fields.get(record, "layout", dict)
+    with files.located("layout"):
+      state, size = self.read_layout(layout)
+    problem = self.simulate(state, actions, str(fields.get(record, "id")), size)
+    stated = str(fields.get(record, "answer")).strip()
+    if problem.answer.casefold() not in (stated.casefold(), str(files.whole_number(stated))):
+      raise ValueError(f"the answer is {record['answer']!r}, but the actions give {problem.answer}")
+    return problem
 
-  def for_split(self, split: str) -> "SimulatedTask":
-    """Returns the task that draws that split's problems."""
+  def for_split(self, split: str) -> "SimulatorTask":
+    """Returns the task that draws that split's problems, once it has been checked."""
     self.check()
     return self
 
-  def sample(
-    self,
-    rng: np.random.Generator,
-    size: Size,
-    broad: bool,
-    answers: Mapping[str, float] | None = None,
-  ) -> tuple[Sized, list[str]]:
-    return self._sample_from(self._own, rng, size)
+  def draw(self, rng: np.random.Generator, size: Size, variety: Variety) -> Problem:
+    return self.simulate(*self.sample(rng, size, variety), size=size)
 
-  def _sample_from(
-    self, simulator: Simulator, rng: np.random.Generator, size: Size
-  ) -> tuple[Sized, list[str]]:
-    drawn = self._call("sample", rng, size, on=simulator)
-    if not (isinstance(drawn, Sequence) and len(drawn) == 2 and isinstance(drawn[1], Iterable)):
-      raise ValueError(f"{self.NAME}.sample must return a state and its actions; got {drawn!r:.60}")
-    state, actions = drawn[0], list(map(str, drawn[1]))
-    if not 1 <= len(actions) <= self.MAX_ACTIONS or set(actions) - set(self.WORDING.actions):
-      raise ValueError(
-        f"{self.NAME}.sample must list 1 to {self.MAX_ACTIONS} of its actions; got {actions}"
-      )
-    if self._call("caption", state):
-      raise ValueError(f"{self.NAME}.caption must be empty for a first state, which is a picture")
-    return Sized(size, state), actions
+  def draw_for_training(
+    self, rng: np.random.Generator, size: Size, variety: Variety, held_out: Collection[str]
+  ) -> Problem:
+    task = self.for_split("train")
+    for _ in range(PATIENCE):
+      problem = task.draw(rng, size, variety)
+      if problem.split == "train" and problem.key not in held_out:
+        return problem
+    raise ValueError(f"{self.name} has too few different problems of size {size} to train on")
 
-  def step(self, state: Sized, action: str) -> Sized:
-    if (after := self._call("step", copy.deepcopy(state.state), action)) is None:
-      raise ValueError(f"{self.NAME}.step must return the next state")
-    return Sized(state.size, after)
+  def draw_distinct(
+    self, rng: np.random.Generator, split: str, weights: Mapping[Size, float], variety: Variety
+  ) -> Iterator[Problem]:
+    task, keys, weights = self.for_split(split), set[str](), dict(weights)
+    while weights:
+      size, wanted = grid.pick_weighted(rng, weights), None
+      for _ in range(PATIENCE):
+        problem = task.draw(rng, size, variety)
+        # Some answers repeat sooner than others, so a redraw must keep the first draw's answer.
+        if wanted is None or not self.has_few_answers:
+          wanted = problem.answer
+        if problem.answer == wanted and problem.key not in keys and problem.split == split:
+          keys.add(problem.key)
+          yield problem
+          break
+      else:
+        del weights[size]
 
-  def is_over(self, state: Sized) -> bool:
-    return self._call("is_over", state.state)
+  def restart(self, problem: Problem, rng: np.random.Generator) -> Problem | None:
+    """Returns a problem that starts where this one ended, and goes through part of its list again.
 
-  def answer(self, state: Sized) -> str:
-    return checked_answer(self._call("answer", state.state))
-
-  def render(self, state: Sized) -> Frame:
-    picture = self._call("render", state.state)
-    with files.within(f"{self.NAME}.render"):
-      frame = files.as_frame(picture)
-    # It may draw every state on one canvas.
-    return frame.copy() if frame.flags.writeable else frame
-
-  def cells(self, art: str) -> list[Frame]:
-    with files.within(f"{self.NAME}.rare_cells"):
-      return [files.as_frame(picture) for picture in self._call("rare_cells")]
-
-  def caption(self, state: Sized) -> str:
-    return _spaced(self._text("caption", state))
-
-  def describe(self, state: Sized) -> str:
-    return self._text("describe", state)
-
-  def focus(self, state: Sized) -> Focus | None:
-    if (cell := self._call("agent", state.state)) is None:
+    A generator's lists follow a plan, so most actions never meet the states that come late in it.
+    None means that the rules forbid an action, or that no answer fits.
+    """
+    states = itertools.accumulate(problem.executed, self.step, initial=self.first_state(problem))
+    starts = [x for x in states if not self.is_over(x) and self.caption(x) == problem.captions[0]]
+    actions = problem.actions[rng.integers(len(problem.actions)) :]
+    try:
+      return self.simulate(grid.pick(rng, starts[-2:]), actions, size=problem.size)
+    except ValueError:
       return None
-    try:
-      return Focus((int(cell[0]), int(cell[1])))
-    except (TypeError, ValueError, LookupError) as error:
-      raise ValueError(f"{self.NAME}.agent must return (row, column); got {cell!r:.60}") from error
 
-  def identity(self, state: Sized) -> str:
-    return json.dumps(self.to_layout(state), sort_keys=True)
+  def describe_problems(self, problems: Sequence[Problem]) -> str:
+    listed = statistics.mean(len(problem.actions) for problem in problems)
+    executed = statistics.mean(len(problem.executed) for problem in problems)
+    counts = collections.Counter(problem.answer for problem in problems)
+    commonest = sorted(counts.most_common(_LISTED_ANSWERS))
+    answers = ", ".join(f"{answer} {count}" for answer, count in commonest)
+    if len(counts) > len(commonest):
+      answers += f" and {len(counts) - len(commonest)} others"
+    return (
+      f"{len(problems)} problems, {listed:.2f} actions listed and {executed:.2f} executed, "
+      f"answers {answers}"
+    )
 
-  def to_layout(self, state: Sized) -> dict[str, Any]:
-    return {"size": state.size, "state": self._call("to_json", state.state)}
-
-  def from_layout(self, layout: Mapping[str, Any]) -> Sized:
-    size, state = grid.read_shape(fields.get(layout, "size")), fields.get(layout, "state")
-    if type(self._own).from_json is not Simulator.from_json:
-      return Sized(size, self._call("from_json", state))
-    with files.located("the field 'state'"):
-      return Sized(size, self._own.from_json(state))
-
-  def _text(self, method: str, state: Sized) -> str:
-    if not isinstance(text := self._call(method, state.state) or "", str):
-      raise ValueError(f"{self.NAME}.{method} must return text; got {text!r:.60}")
-    return text
-
-  def _call(self, method: str, *arguments: Any, on: Simulator | None = None) -> Any:
-    """A command shows no traceback, so an error must say where in the user's code it arose."""
-    try:
-      return getattr(on or self._own, method)(*arguments)
-    except MemoryError:
-      raise
-    except Exception as error:
-      is_refusal = isinstance(error, ValueError | OSError)  # As of a move that the rules forbid.
-      culprit = f"{'' if is_refusal else 'a bug in '}{self.NAME}.{method}"
-      raise ValueError(f"{culprit} {bugs.describe(error)}") from error
-
-
-def _check(simulator: Simulator) -> None:
-  kind = type(simulator).__name__
-  for field in ("name", "instruction", "actions", "sizes", "max_actions"):
-    if not getattr(simulator, field, None):
-      raise ValueError(f"{kind} must set `{field}`")
-  if not isinstance(simulator.name, str) or not isinstance(simulator.instruction, str):
-    raise ValueError(f"{kind}.name and instruction must be text")
-  if not re.fullmatch(r"[\w-]+", simulator.name):
-    raise ValueError(f"{kind}.name may hold only letters, digits, hyphens and underscores")
-  if not isinstance(simulator.sizes, Collection) or not isinstance(simulator.max_actions, int):
-    raise ValueError(f"{kind}.sizes must be a list of numbers, and max_actions one number")
-  if not isinstance(simulator.actions, Mapping) or not all(
-    isinstance(text, str) for pair in simulator.actions.items() for text in pair
-  ):
-    raise ValueError(f"{kind}.actions must map names to sentences, as in {{'up': 'Go up.'}}")
-  if simulator.max_actions > simulation.MAX_ACTIONS:
-    raise ValueError(f"{kind}.max_actions is over the limit of {simulation.MAX_ACTIONS}")
-
-
-def _spaced(text: str) -> str:
-  return f"{text.strip()} " if text else ""
-
-
-def _plain(value: Any) -> Any:
-  if isinstance(value, set | frozenset):
-    return sorted(value)
-  if isinstance(value, np.ndarray | np.generic):
-    return value.tolist()
-  raise ValueError(f"a state holds a {type(value).__name__}; override to_json and from_json")
-
-
-def _with_tuples(value: Any) -> Any:
-  if isinstance(value, dict):
-    return {key: _with_tuples(each) for key, each in value.items()}
-  return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
+  def _checked_sample(
+    self, simulator: Simulator, rng: np.random.Generator, size: Size
+  ) -> tuple[Any, list[str]]:
+    """Calls a simulator's `sample`, and checks what it returns."""
+    drawn = self.guard("sample", simulator.sample, rng, size)
+    if not (isinstance(drawn, Sequence) and len(drawn) == 2 and isinstance(drawn[1], Iterable)):
+      raise ValueError(f"{self.name}.sample must return a state and its actions; got {drawn!r:.60}")
+    state, actions = drawn[0], list(map(str, drawn[1]))
+    most = self.game.max_actions
+    if not 1 <= len(actions) <= most or set(actions) - set(self.wording.actions):
+      raise ValueError(f"{self.name}.sample must list 1 to {most} of its actions; got {actions}")
+    if self.call("caption", state):
+      raise ValueError(f"{self.name}.caption must be empty for a first state, which is a picture")
+    return state, actions

@@ -1,10 +1,15 @@
-"""Actions as people type them. Every word, number and symbol is read, or refused by name."""
+"""Actions, free text and wordings as people type them. Every word is read, or refused by name."""
 
+import dataclasses
 import re
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
-from mvot_jax.environments import free_text, simulation
+from etils import epath
+
+from mvot_jax.io import files
+from mvot_jax.task import MAX_ACTIONS, Wording
 
 _ARROWS = {"up": "↑⬆⇧⇑▲🔼", "down": "↓⬇⇩⇓▼🔽", "left": "←⬅⇦⇐◀◄⟵", "right": "→➡⮕⇨⇒▶►⟶➔➜"}
 _COMPASS = {"up": "north", "down": "south", "left": "west", "right": "east"}
@@ -22,7 +27,7 @@ _COUNT = re.compile(
   rf"(?:(?<![a-z])x|[*\u00d7]) ?(?P<after>\d{{1,9}})\b|\b(?P<word>once|twice|thrice)\b"
   rf"|\b(?P<either>\d{{1,9}}|{'|'.join(_NUMBERS)}) ?(?:(?:times?|steps?|cells?)\b|{_SIGN}(?![a-z]))"
 )
-_MAX_CHARACTERS = 100 * simulation.MAX_ACTIONS
+_MAX_CHARACTERS = 100 * MAX_ACTIONS
 
 
 def read_action(text: str, known: Collection[str]) -> str:
@@ -31,7 +36,7 @@ def read_action(text: str, known: Collection[str]) -> str:
   A task that lists no actions takes any sentence.
   """
   if not known:
-    return " ".join(free_text.sentences(text))
+    return " ".join(sentences(text))
   if action := _action(str(text), known):
     return action
   raise _unknown(text, known)
@@ -40,7 +45,7 @@ def read_action(text: str, known: Collection[str]) -> str:
 def read_actions(text: str, known: Collection[str]) -> list[str]:
   """Reads a list such as `right,up`, `Go right. Go up.`, `right right ↑`, `RRU` or `right x2`."""
   if not known:
-    return free_text.sentences(text)
+    return sentences(text)
   if len(text) > _MAX_CHARACTERS:
     raise ValueError(f"the actions have {len(text)} characters; the limit is {_MAX_CHARACTERS}")
   text = _unnumbered(_GLOSS.sub(_without_gloss, text))
@@ -58,10 +63,8 @@ def read_actions(text: str, known: Collection[str]) -> list[str]:
       if not items and _VERBS & set(re.findall(r"\w+", phrase)):
         raise _unknown(phrase.strip(), known)
       for action, count in _counted(items, phrase):
-        if not 0 < count <= simulation.MAX_ACTIONS - len(actions):
-          raise ValueError(
-            f"a list has 1 to {simulation.MAX_ACTIONS} actions; got {action} x{count}"
-          )
+        if not 0 < count <= MAX_ACTIONS - len(actions):
+          raise ValueError(f"a list has 1 to {MAX_ACTIONS} actions; got {action} x{count}")
         actions += [action] * count
   return actions
 
@@ -173,3 +176,37 @@ def _counted(items: Sequence[str | re.Match[str]], phrase: str) -> Iterator[tupl
     if isinstance(item, str):
       number = count[count.lastgroup or 0] if (count := counts.get(at - side)) else "1"
       yield item, _TIMES.get(number) or int(number)
+
+
+_MAX_TEXT_CHARACTERS = 20_000
+_SENTENCE_GAP = re.compile(r"(?<=[.?!])\s+|[\r\n]")
+
+
+def sentences(text: str) -> list[str]:
+  return [tidy(part) for part in _SENTENCE_GAP.split(checked_text(text)) if part.strip()]
+
+
+def checked_text(text: Any) -> str:
+  if not isinstance(text, str):
+    raise ValueError(f"expected text in quotes; got {text!r:.60}")
+  if len(text) > _MAX_TEXT_CHARACTERS:
+    raise ValueError(f"a text has {len(text)} characters; the limit is {_MAX_TEXT_CHARACTERS}")
+  text.encode()  # JSON can spell half of a surrogate pair, which nothing can store.
+  return text
+
+
+def tidy(text: str) -> str:
+  return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def read_wording(path: epath.Path, defaults: Wording) -> Wording:
+  """Returns `defaults` with the fields that a JSON file names replaced."""
+  record, fields = files.read_json(path), [field.name for field in dataclasses.fields(Wording)]
+  with files.located(path):
+    if unknown := set(record.keys()) - set(fields):
+      raise ValueError(f"unknown field {min(unknown)!r}; choose from {', '.join(fields)}")
+    given = record.pop("actions", {})
+    if not all(isinstance(text, str) for text in [*record.values(), *given.values()]):
+      raise ValueError("every wording must be a string")
+    actions = {read_action(name, defaults.actions): text for name, text in given.items()}
+    return dataclasses.replace(defaults, **record, actions={**defaults.actions, **actions})

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from absl import flags
 
-from mvot_jax.environments import files
 from mvot_jax.experiments.jobs import REQUIRED, Job, kind_of, to_path
+from mvot_jax.io import files
 from mvot_jax.options import bounds
 
 _Job = TypeVar("_Job", bound=Job)

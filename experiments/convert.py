@@ -4,13 +4,13 @@ import dataclasses
 
 from etils import epath
 
+from mvot_jax.checkpoints.store import Replacements, export
 from mvot_jax.experiments import launch_record
-from mvot_jax.experiments.jobs import REQUIRED, Location, to_path
+from mvot_jax.experiments.jobs import REQUIRED, to_path
 from mvot_jax.experiments.model_flags import MethodFlags
-from mvot_jax.folder_lock import exclusive
+from mvot_jax.io.files import Location
+from mvot_jax.io.outputs import exclusive
 from mvot_jax.options import option
-from mvot_jax.weights.export import export
-from mvot_jax.weights.store import Replacements
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,9 +26,8 @@ def convert(job: ConvertJob) -> epath.Path:
   if job.to not in ("mvot", "hf"):
     raise ValueError(f"--to must be mvot or hf; got {job.to!r}")
   with exclusive(out := to_path(job.out)):
-    sources = job.model, job.adapter or None, job.vqgan or None
     own = Replacements.of(*job.replacements().values())
-    export(*sources, out, job.to == "hf", job.dtype, job.vq_dtype, own)
+    export(job.model_files(), out, job.to == "hf", job.dtype, own)
     launch_record.record(out, job)
   print(f"Wrote {out}")
   return out

@@ -8,24 +8,26 @@ from typing import Any
 
 from etils import epath
 
-from mvot_jax import hosts, outputs
 from mvot_jax.api import Model
-from mvot_jax.environments import datasets, files, plugins, tasks
-from mvot_jax.environments.interleaved import task as traces
-from mvot_jax.environments.protocol import VSP
-from mvot_jax.environments.split_rules import SplitRules
+from mvot_jax.checkpoints import store
+from mvot_jax.data.problems import digest_contents, digest_problems
+from mvot_jax.environments.formats import datasets
+from mvot_jax.environments.formats.split_files import scored_split
 from mvot_jax.experiments import launch_record
-from mvot_jax.experiments.jobs import REQUIRED, Location, to_path
-from mvot_jax.experiments.model_flags import InferenceFlags, inference_settings
+from mvot_jax.experiments.jobs import REQUIRED, to_path
+from mvot_jax.experiments.model_flags import InferenceFlags, inference_settings, on_mesh
 from mvot_jax.experiments.report.page import render_mixture, render_report
-from mvot_jax.folder_lock import exclusive
+from mvot_jax.io import files, hosts, outputs, plugins
+from mvot_jax.io.files import Location
+from mvot_jax.io.outputs import exclusive
 from mvot_jax.options import option
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.scoring import metrics, plans, unseen
+from mvot_jax.scoring import metrics, unseen
 from mvot_jax.scoring.evaluate import results_of
 from mvot_jax.scoring.progress import Progress
-from mvot_jax.scoring.scorer_trial import try_scorer
-from mvot_jax.weights import store
+from mvot_jax.scoring.scorers import try_scorer
+from mvot_jax.splits import SplitRules
+from mvot_jax.task import Task
 
 _METRICS, _PREDICTIONS, _REPORT = _OUTPUTS = ("metrics.json", "predictions.jsonl", "report.html")
 _SPLIT_RULES = "split_rules"
@@ -59,9 +61,9 @@ def evaluate(job: EvaluateJob) -> dict[str, Any]:
   with exclusive(out := to_path(job.out)):
     frames = job.frames or datasets.frames_for(job.data, job.index().get("frames"))
     chosen = _problems_to_score(job, frames, _split_rules(out))
-    model = job.load_for(datasets.only_task(chosen.problems) or "")
-    frames = frames or datasets.default_frames(chosen.problems)
-    model = model.with_mesh(job.mesh) if job.mesh and not model.origin else model
+    model = job.load_for(datasets.only_task(chosen.problems))
+    frames = frames or chosen.problems[0].art
+    model = on_mesh(model, job.mesh)
     scores = evaluate_into(
       out, model, chosen, frames, job.over(DecodeConfig()), job.scorer, job, job.data
     )
@@ -70,13 +72,13 @@ def evaluate(job: EvaluateJob) -> dict[str, Any]:
 
 
 def _problems_to_score(job: EvaluateJob, frames: str | None, rules: SplitRules) -> unseen.Selection:
-  task = job.named_task() if job.task or "tasks" not in job.index() else None
+  task = job.task or store.only_task_name(job.index())
   problems = datasets.each_problem(
     job.data, frames=frames, task=task, skip_broken=job.skip_broken, rules=rules
   )
   record = None if job.include_trained else store.read_data_record(job.index())
   streamed = datasets.interleaved_files(job.data, rules=rules)
-  paths = streamed[datasets.scored_split(streamed)] if streamed else []
+  paths = streamed[scored_split(streamed)] if streamed else []
   chosen = unseen.select(problems, record, job.test_count, unseen.training_rows(paths, record))
   for flaw in chosen.broken:
     print(f"Skipped: {flaw}", file=sys.stderr)
@@ -108,9 +110,9 @@ def evaluate_into(
   problems = chosen.problems
   settings = {
     **inference_settings(model, config, flags),
-    "data": outputs.digest_problems(problems),
+    "data": digest_problems(problems),
     "frames": frames,
-    outputs.CONTENTS: outputs.digest_contents(problems, frames),
+    outputs.CONTENTS: digest_contents(problems, frames),
   }
   code = [plugins.source_text(x) for x in (flags.replacements() if flags else {}).values() if x]
   progress = Progress(folder := out / f"unfinished-{outputs.digest(settings, *code)}")
@@ -140,13 +142,12 @@ def evaluate_into(
   files.write_json_lines(out / _PREDICTIONS, map(_prediction, results))
   files.write_json(out / _METRICS, scores)
   # The task of a user's file is only the name of its format.
-  name = (
-    files.absolute(to_path(data)).name if data and tasks.is_of_files(model.task) else model.task
-  )
+  task = problems[0].definition
+  name = files.absolute(to_path(data)).name if data and not task.splits_by_hash() else model.task
   shown = {**scores, "task": name, "notes": unseen.in_words(scores)}
   (out / _REPORT).write_text(render_report(shown, results, model.history))
   progress.delete()
-  _print_summary(scores, name)
+  _print_summary(scores, name, task)
   print(f"The report is {out / _REPORT}")
   return scores
 
@@ -193,26 +194,18 @@ def _prediction(result: metrics.Result) -> dict[str, Any]:
   }
 
 
-def _print_summary(scores: Mapping[str, Any], name: str) -> None:
+def _print_summary(scores: Mapping[str, Any], name: str, task: Task) -> None:
   line = f"{name}, free-running, {metrics.accuracy_in_words(scores)}"
   if scores["v_acc"] is not None:
     line += (
       f", V-Acc {scores['v_acc']:.3f}, V-Red {scores['v_red']:.3f}, "
       f"V-Steps {scores['v_steps']:.2f}, V-Ratio {scores['v_ratio']:.3f}"
     )
-  print(line, *unseen.in_words(scores), sep="\n")
-  if "shortest" in scores:
-    print(*plans.in_words(scores), sep="\n")
-  else:
-    print(f"Always giving the commonest answer scores {scores['majority_class_accuracy']:.1%}.")
-  if scores.get("benchmark") == VSP and scores["frames"] != "given":
-    print("These pictures were drawn from VSP's tables, so this is not VSP's own test.")
-  if scores.get("benchmark") == VSP and "shortest" not in scores:
-    print("VSP's walk goes on through the goal, where ours stops; that costs 11 of its 500.")
-  shown = {"correct", *plans.RATES} if "shortest" in scores else {"correct"}
-  if own := [f"{name} {mean:.4g}" for name, mean in scores["scores"].items() if name not in shown]:
-    whose = "The means" if scores["task"] == traces.NAME else "The scorer's means"
-    print(f"{whose}: {', '.join(own)}.")
+  print(line, *unseen.in_words(scores), *task.describe_metrics(scores), sep="\n")
+  # A task's own scores are among the metrics already.
+  means = {key: x for key, x in scores["scores"].items() if key != "correct" and key not in scores}
+  if means:
+    print(f"The means: {', '.join(f'{key} {mean:.4g}' for key, mean in means.items())}.")
   if scores["doubtful"]:
     print(f"In {scores['doubtful']} traces the steps leave the given list; see {_PREDICTIONS}.")
   if scores["refused"]:

@@ -15,8 +15,8 @@ from typing import Any
 
 from absl import flags
 
-from mvot_jax.environments import bugs
-from mvot_jax.environments.fields import UnknownFieldWarning
+from mvot_jax.io import plugins
+from mvot_jax.io.fields import UnknownFieldWarning
 
 BUG = 70  # EX_SOFTWARE in sysexits.h.
 # Each remedy follows the flags that a job must have for it. The first ones change no result.
@@ -50,7 +50,7 @@ def explain(error: Exception, job: object) -> tuple[int, str]:
     return 1, "error: " + re.sub(r"(\d{40})\d{20,}", r"\1...", str(error))
   # A library says in these that a device, a host or a package failed it.
   kind = "failed" if isinstance(error, RuntimeError | ImportError) else "a bug"
-  return BUG, f"{kind} {bugs.describe(error)}; --traceback shows the calls"
+  return BUG, f"{kind} {plugins.describe_error(error)}; --traceback shows the calls"
 
 
 @contextlib.contextmanager

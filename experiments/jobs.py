@@ -11,13 +11,15 @@ from typing import Any, ClassVar, TypeVar
 
 from etils import epath
 
-from mvot_jax.options import check_bounds, check_numbers
+from mvot_jax.environments.game import Game
+from mvot_jax.io import plugins
+from mvot_jax.io.files import Location
+from mvot_jax.options import Options, check_bounds, check_numbers, flag_fields
 
 REQUIRED = "(required)"
-Location = str | os.PathLike[str]  # A path, which may be in a bucket.
 Listed = str | Sequence[int] | Sequence[str]  # Such as "3,4" or [3, 4].
 
-_Config = TypeVar("_Config")
+_Config = TypeVar("_Config", bound=Options)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,6 +42,8 @@ class Job:
         object.__setattr__(self, field.name, _joined(value))
       elif inspect.isclass(value) or inspect.isfunction(value):  # A user's own.
         object.__setattr__(self, field.name, f"{value.__module__}:{value.__name__}")
+      elif isinstance(value, Game):
+        object.__setattr__(self, field.name, plugins.name_of_instance(value))
       _check_type(field, getattr(self, field.name))
       if field.default == REQUIRED and value in (REQUIRED, ""):
         raise ValueError(f"{self.command()} needs --{field.name}")
@@ -56,9 +60,8 @@ class Job:
 
   def over(self, preset: _Config) -> _Config:
     """Returns `preset`, with those of its fields replaced that this job sets."""
-    names = (field.name for field in dataclasses.fields(preset))  # type: ignore[arg-type]
-    given = {name: getattr(self, name) for name in names if self.has(name)}
-    return dataclasses.replace(preset, **given)  # type: ignore[type-var]
+    given = {name: getattr(self, name) for name in preset.flags() if self.has(name)}
+    return preset.with_flags(**given)
 
 
 def _joined(values: Sequence[object]) -> str:
@@ -88,7 +91,7 @@ def overrides(config: type) -> Any:
       field.type | None,  # type: ignore[operator]
       dataclasses.field(default=None, metadata={**field.metadata, "usual": field.default}),
     )
-    for field in dataclasses.fields(config)
+    for field in flag_fields(config)
   ]
   return dataclasses.make_dataclass(
     f"{config.__name__}Overrides", fields, frozen=True, kw_only=True

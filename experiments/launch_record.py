@@ -7,10 +7,10 @@ from collections.abc import Collection
 import jax
 from etils import epath
 
-from mvot_jax import hosts, outputs
-from mvot_jax.environments import files
-from mvot_jax.environments.tasks import NAMES
+from mvot_jax.environments.registry import BUILT_IN
 from mvot_jax.experiments.jobs import Job, to_path
+from mvot_jax.io import files, hosts, outputs
+from mvot_jax.options import Options
 
 FORMAT_VERSION = 2  # A file of version 1 was written before the present default recipe and loss.
 _OF_ONE_PROCESS = ("coordinator", "num_processes", "process_id")
@@ -30,14 +30,14 @@ _PATHS = (
 
 
 def record(
-  out: epath.Path, job: Job, resolved: object = None, without: Collection[str] = ()
+  out: epath.Path, job: Job, resolved: Options | None = None, without: Collection[str] = ()
 ) -> None:
   """`resolved` is the job's preset with its overrides. Its fields in `without` played no part."""
   if not hosts.is_first():
     return
   values = dataclasses.asdict(job) | {"out": out}
-  if dataclasses.is_dataclass(resolved) and not isinstance(resolved, type):
-    values |= {k: v for k, v in dataclasses.asdict(resolved).items() if k not in without}
+  if resolved:
+    values |= {k: v for k, v in resolved.flags().items() if k not in without}
   paths = [name for name in _PATHS if not (name == "model" and values.get("base_url"))]
   values |= {name: _absolute(str(values[name])) for name in paths if values.get(name)}
   if values.get("hold_out"):
@@ -77,7 +77,7 @@ def _file_name(command: str) -> str:
 def _absolute_part(item: str) -> str:
   """Of a mixture: a path or a simulator's file, and what follows it."""
   found = re.fullmatch(r"(.*?)((?::\w+)?(?:=[\d. ]+)?)", item.strip())
-  return _absolute(found[1]) + found[2] if found and found[1] not in NAMES else item
+  return _absolute(found[1]) + found[2] if found and found[1] not in BUILT_IN else item
 
 
 def _absolute(name: str) -> str:

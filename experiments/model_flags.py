@@ -5,15 +5,17 @@ from typing import Any
 
 import jax
 
-from mvot_jax import hosts, outputs
 from mvot_jax.api import Model, load
-from mvot_jax.environments.tasks import TASKS, task_name
-from mvot_jax.experiments.jobs import REQUIRED, Job, Location
+from mvot_jax.backbones.base import ModelFiles
+from mvot_jax.checkpoints import store
+from mvot_jax.environments.registry import TASK_HELP, TaskLike, resolve_task, stored_task
+from mvot_jax.experiments.jobs import REQUIRED, Job
+from mvot_jax.io import hosts, outputs
+from mvot_jax.io.files import Location
 from mvot_jax.model import sharding
 from mvot_jax.options import option
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.weights import store
-from mvot_jax.weights.origin import read_origin
+from mvot_jax.task import Task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,13 +36,17 @@ class WeightFlags(Job):
     """The user's objects to open the model with, as far as this job has their flags."""
     return {name: getattr(self, name, None) or None for name in store.Replacements._fields}
 
+  def model_files(self) -> ModelFiles:
+    """Returns where the flags say that the model is."""
+    return ModelFiles(self.model, self.adapter or None, self.vqgan or None, self.vq_dtype)
+
   def index(self) -> dict[str, Any]:
     """What the model was trained on, if it was trained here."""
     return store.read_index(self.model, self.adapter or None) if self.model else {}
 
   def load(self, dtype: str = "", mesh: str = "", quantize: str = "") -> Model:
     if not dtype:
-      is_exact = jax.default_backend() == "cpu" or store.is_small(self.index())
+      is_exact = jax.default_backend() == "cpu" or not store.is_pretrained(self.index())
       dtype = "float32" if is_exact else "bfloat16"
     adapter, vqgan = self.adapter or None, self.vqgan or None
     options = {"vqgan": vqgan, "mesh": mesh, "vq_dtype": self.vq_dtype, **self.replacements()}
@@ -49,7 +55,7 @@ class WeightFlags(Job):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelFlags(WeightFlags):
-  task: str = option("", f"{TASKS}. By default the model's or the data's.")
+  task: str = option("", f"{TASK_HELP}. By default the model's or the data's.")
   wording: Location = option("", "A JSON file that replaces the prompt's wording.")
   coordinator: str = option("", "For several hosts: auto (a TPU pod or Slurm), or HOST:PORT.")
   num_processes: int = option(1, "With HOST:PORT, how many processes take part.")
@@ -58,9 +64,12 @@ class ModelFlags(WeightFlags):
   def connect(self) -> None:
     hosts.connect(self.coordinator, self.num_processes, self.process_id)
 
-  def named_task(self) -> str | None:
-    """The one that is given, or else the model's."""
-    return task_name(self.task) if self.task else self.index().get("task") or None
+  def named_task(self) -> Task:
+    """Returns the task that is given, or else the model's own."""
+    index = self.index()
+    if self.task or not index.get("task"):
+      return resolve_task(self.task)
+    return stored_task(index["task"], index["tasks"][index["task"]])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,21 +85,24 @@ class InferenceFlags(ModelFlags, MethodFlags, DecodeConfig):
   quantize: str = option("", "int8 or int4, for the matrices of Chameleon's blocks.")
   mesh: str = option("", "Devices, such as data=2,tensor=4. By default all of them.")
 
-  def load_for(self, task: str) -> Model:
-    mesh = decoding_mesh(self.mesh, self.model, self.adapter or None, self.vqgan or None)
+  def load_for(self, task: TaskLike) -> Model:
+    mesh = decoding_mesh(self.mesh, self.model_files())
     model = self.load(self.dtype, mesh, self.quantize)
     return model.with_task(task, self.wording or None)
 
 
-def decoding_mesh(
-  spec: str, model: Location, adapter: Location | None = None, vqgan: Location | None = None
-) -> str:
+def decoding_mesh(spec: str, where: ModelFiles) -> str:
   """Returns the mesh that a model on `spec` would sample on, so that it is loaded only once."""
-  if "fsdp" not in spec or store.is_small(index := store.read_index(model, adapter)):
+  if "fsdp" not in spec or not store.is_pretrained(store.read_index(where.source, where.adapter)):
     return spec
-  sizes = read_origin(model, adapter, vqgan or index.get("vqgan")).checkpoint.config
+  sizes = store.read_config(where)
   mesh = sharding.without_fsdp(sharding.make_mesh(spec), sizes.num_key_value_heads)
   return ",".join(f"{axis}={size}" for axis, size in mesh.shape.items())
+
+
+def on_mesh(model: Model, spec: str) -> Model:
+  """Returns a small model on a mesh. A pretrained one was sharded as it was read."""
+  return model.with_mesh(spec) if spec and not model.backbone.is_pretrained else model
 
 
 def inference_settings(
@@ -102,7 +114,7 @@ def inference_settings(
   }
   return {
     "model": model.fingerprint,
-    "wording": outputs.digest(dataclasses.asdict(model.processor.template)),
+    "wording": outputs.digest(model.processor.task.words_to_json()),
     "sampling": config.sampling(),
     **({"replaced": replaced} if replaced else {}),  # Folders are named by a digest of these.
   }

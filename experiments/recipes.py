@@ -1,142 +1,240 @@
-"""Which preset a training command starts from, and the config that its flags make of it."""
+"""The settings that a training command starts from: a task's defaults, or a preset for Anole-7B."""
 
-import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 from etils import epath
 
-from mvot_jax import outputs
-from mvot_jax.environments import datasets
-from mvot_jax.experiments import presets
+from mvot_jax.backbones.base import Index
+from mvot_jax.checkpoints import store
+from mvot_jax.checkpoints.tensors import tensor_shapes
 from mvot_jax.experiments.training_data import Found, run_folder
 from mvot_jax.experiments.training_flags import TrainingFlags
-from mvot_jax.model.config import LEAST_COUPLED_HEAD_DIM
+from mvot_jax.io import outputs
+from mvot_jax.model.config import LEAST_COUPLED_HEAD_DIM, TransformerConfig
 from mvot_jax.sequences import methods
+from mvot_jax.sequences.methods import Method
 from mvot_jax.training import runs
-from mvot_jax.training.config import TrainConfig
-from mvot_jax.weights import store
-from mvot_jax.weights.origin import read_origin
+from mvot_jax.training.config import MethodConfig, NewModelConfig, TrainConfig
+from mvot_jax.training.grpo import GRPOConfig
 
-# A window needs our own tile codes, and coupled steps need one token for each action.
-_FLAGS_THAT_RULE_OUT_A_WINDOW = ("tokenizer", "image_tokenizer", "lossy_codes", "wording")
+ANOLE = "leloy/Anole-7b-v0.1-hf"
+FROM_SCRATCH = ("", "small", "plain")  # The names of the presets that need no pretrained weights.
+EPOCHS = 40  # The paper's, for every method.
+_SPARE_BYTES = 2**32
+# Stored data has no broad problems to make its rare steps common, so it gets at least these.
+_STEPS_ON_STORED_DATA = 3500
+# With learned codes, one move changes a dozen of them, each in a way that depends on its position.
+_STEPS_ON_LEARNED_CODES = 7000
+_SMALL_GRPO: dict[str, Any] = {
+  "steps": 1500,
+  "batch_size": 16,
+  "learning_rate": 2e-3,
+  "embedding_rate": 5e-4,
+  "norm_rate": 3e-3,
+}
+_ANOLE_7B = TrainConfig.from_flags(
+  epochs=EPOCHS,
+  seed=42,
+  # 8 x 4 rows of up to 4 branches, each two of the authors' rows: at most their batch of 256.
+  batch_size=8,
+  accumulate=4,
+  branches=4,
+  sample_branches=False,
+  change_weight=1.0,
+  number_steps=False,
+  round_trips=10,
+  optimizer="adamw",
+  learning_rate=2e-4,
+  full_finetune=False,
+  dtype="bfloat16",
+  remat=True,
+  mesh="fsdp=all",
+  log_every=1,
+  save_every=100,
+  validation_rows=64,
+)
+_CHAMELEON = {
+  "anole-7b": _ANOLE_7B,
+  "anole-7b-released": _ANOLE_7B.with_flags(euclidean=True, label_smoothing=0.1),
+  # Each fits one chip of that size. The whole head, with its optimizer state, would take 5 GiB.
+  "anole-7b-24gb": _ANOLE_7B.with_flags(image_rows_only=True),
+  "anole-7b-16gb": _ANOLE_7B.with_flags(image_rows_only=True, quantize="int8"),
+}
 
 
-def read_config(
-  job: TrainingFlags, by_name: Mapping[str, Found], index: Mapping[str, Any]
-) -> TrainConfig:
+def read_config(job: TrainingFlags, by_name: Mapping[str, Found], index: Index) -> TrainConfig:
   """Returns the preset for these sources of problems, with the job's flags over it.
 
   `index` is that of the model to go on from, if there is one.
   """
   found, out = list(by_name.values()), run_folder(job, by_name)
-  is_chameleon = bool(job.model) and not store.is_small(index)
-  is_grpo = job.objective == "grpo"
-  method, context = _method_and_context(job, [each.task for each in found], index)
-  if is_chameleon:
-    preset = presets.for_chameleon(job.preset or "anole-7b")
-    preset = preset if job.preset else _fitted(preset, job, out)
+  reasoning, method = _choose_method(job, found, index, out)
+  if store.is_pretrained(index) or (job.model and not index):
+    preset = for_chameleon(job.preset or "anole-7b")
+    preset = preset if job.preset else _fit_to_device(preset, job, out)
   else:
-    preset = _for_a_small_model(job, found, method, context, out)
+    preset = _for_small_model(job, found, method, reasoning.context, out)
   if job.mix or found[0].streamed:
-    preset = dataclasses.replace(preset, sample_branches=True)
-  if job.mix and preset.epochs:
-    preset = dataclasses.replace(preset, epochs=0.0)
-  if is_grpo:
-    preset = dataclasses.replace(presets.for_grpo(preset), sample_branches=True)
+    preset = preset.with_flags(sample_branches=True)
+  if job.mix:
+    preset = preset.with_flags(epochs=0.0)
+  if job.objective == "grpo":
+    preset = for_grpo(preset).with_flags(sample_branches=True)
   if runs.began_before_0_3(out):
-    preset = dataclasses.replace(preset, raw_distances=True)
-  config = job.over(dataclasses.replace(preset, method=method, context=context))
-  if not is_chameleon:
-    is_tuned_as_chameleon = job.adapter or not (config.full_finetune or is_grpo)
-    if job.preset not in presets.FROM_SCRATCH or is_tuned_as_chameleon:
-      raise ValueError("adapters and the anole presets need Chameleon weights as --model")
-    if not job.has("hide_frames"):
-      config = dataclasses.replace(config, hide_frames=methods.hidden_frames(config.method))
-  if job.preset == "plain" and config.window:
+    preset = preset.with_flags(raw_distances=True)
+  config = job.over(preset.with_flags(**reasoning.flags()))
+  if job.preset == "plain" and config.new_model.window:
     raise ValueError(
-      f"--preset=plain has no window, but --window={config.window} is given too, perhaps by a "
-      "flag file. Leave out one of them"
+      f"--preset=plain has no window, but --window={config.new_model.window} is given too, perhaps "
+      "by a flag file. Leave out one of them"
     )
-  if config.tokens and (job.has("steps") or job.has("epochs")):
+  if config.supervised.tokens and (job.has("steps") or job.has("epochs")):
     raise ValueError("--tokens is a budget of its own; leave out --steps and --epochs")
-  return dataclasses.replace(config, epochs=0.0) if job.has("steps") else config
+  return config.with_flags(epochs=0.0) if job.has("steps") else config
 
 
-def with_rare_problems(found: Found, config: TrainConfig) -> TrainingFlags:
-  """Returns the job with its shares of unusual and of restarted problems filled in."""
-  job, unusual, restarted = found.job, 0.0, 0.0
-  is_fresh = not (job.data or config.epochs) and config.sample_branches
-  out = run_folder(job, [found.task])
-  if is_fresh and _takes_a_window(job, found, config.method, config.context, out):
-    unusual, restarted = presets.rare_problems(found.task)
-    unusual = min(unusual, max(0.0, 1 - (job.broad_share or 0.0)))
-  return dataclasses.replace(
-    job,
-    unusual_share=job.unusual_share if job.has("unusual_share") else unusual,
-    restart_share=job.restart_share if job.has("restart_share") else restarted,
-  )
+def rare_problem_shares(found: Found, config: TrainConfig, index: Index) -> dict[str, Any]:
+  """Returns the shares of unusual and of restarted problems: the job's, or else the task's."""
+  job, defaults = found.job, found.task.defaults
+  shares, out = {"unusual_share": 0.0, "restart_share": 0.0}, run_folder(job, [found.task.name])
+  reasoning, method = _choose_method(job, [found], index, out)
+  is_fresh = not (job.data or config.supervised.epochs) and config.rows.sample_branches
+  if is_fresh and _takes_a_window(job, found, method, reasoning.context, out):
+    room = max(0.0, 1 - (job.broad_share or 0.0))
+    shares["unusual_share"] = min(defaults.unusual_share, room)
+    shares["restart_share"] = defaults.restart_share
+  return shares | {name: getattr(job, name) for name in shares if job.has(name)}
 
 
-def _method_and_context(
-  job: TrainingFlags, tasks: Sequence[str], index: Mapping[str, Any]
-) -> tuple[str, str]:
-  method, context = store.read_method(index)
-  if missing := store.missing_objects(index).keys() - job.replacements().keys():
-    raise ValueError(store.what_is_missing(index, min(missing)))
-  if not index.get("task"):
-    method = _shared([presets.method_for(x, not job.random_walks) for x in tasks], method)
-    context = _shared([presets.context_for(x, job.method or method) for x in tasks], context)
-  methods.check_fits_tasks(job.method or method, tasks)
-  return job.method or method, job.context or context
+def for_chameleon(name: str) -> TrainConfig:
+  """Returns the preset of that name for Chameleon's weights."""
+  if name not in _CHAMELEON:
+    raise ValueError(
+      f"unknown preset {name!r} for Chameleon; choose from {', '.join(_CHAMELEON)}, "
+      "or without its weights from small, plain"
+    )
+  return _CHAMELEON[name]
+
+
+def for_grpo(preset: TrainConfig) -> TrainConfig:
+  """Returns a preset with GRPO's budget and rates. A step's batch then counts problems."""
+  if preset.optimization.optimizer == "adamw":
+    return preset.with_flags(steps=1000, epochs=0.0, learning_rate=2e-5)
+  return preset.with_flags(**_SMALL_GRPO)
+
+
+def grpo_for(reward: str, method: Method) -> GRPOConfig:
+  """Returns GRPO's settings. `progress` rewards one move at a time, as in VPRL."""
+  is_stepwise = reward == "progress" and method.draws_each_move
+  return GRPOConfig(rollout_parts=2, kl=0.15) if is_stepwise else GRPOConfig()
+
+
+def fitted(preset: TrainConfig, sizes: TransformerConfig, platform: str, rows: int) -> TrainConfig:
+  """Returns a preset with bfloat16 and remat only where the device or `rows` at once need them."""
+  weights = sum(map(math.prod, tensor_shapes(sizes).values()))
+  dtype = "float32" if platform == "cpu" and 4 * weights <= _SPARE_BYTES else preset.tuning.dtype
+  # Roughly what the backward pass keeps of a token, and a row as long as the authors' longest two.
+  kept = sizes.num_hidden_layers * (16 * sizes.hidden_size + 4 * sizes.intermediate_size)
+  tokens = rows * 2 * sizes.max_position_embeddings
+  needed = tokens * kept * (4 if dtype == "float32" else 2)
+  return preset.with_flags(dtype=dtype, remat=needed > _SPARE_BYTES)
+
+
+def _choose_method(
+  job: TrainingFlags, found: Sequence[Found], index: Index, out: epath.Path
+) -> tuple[MethodConfig, Method]:
+  """Returns the names of the run's method and context, and the method whose defaults apply."""
+  if index:
+    store.check_has_objects(index, job.replacements())
+  tasks, usual = [each.task for each in found], MethodConfig()
+  if index.get("task"):
+    name, context = job.method or index["method"]["name"], job.context or index["method"]["context"]
+  else:
+    names = [usual.method if job.random_walks else task.defaults.method for task in tasks]
+    name, context = job.method or _shared(names, usual.method), job.context
+  method, _ = MethodConfig(method=name).resolve()
+  methods.check_fits_tasks(method, tasks)
+  if not method.is_built_in and runs.began_before_0_3(out):
+    method = methods.Direct()  # A user's method then inherited no defaults, and this one has none.
+  context = context or _shared([method.default_context(task) for task in tasks], usual.context)
+  return MethodConfig(method=name, context=context), method
 
 
 def _shared(choices: Sequence[str], usual: str) -> str:
+  """Returns the choice that all parts of a mixture agree on, or else the usual one."""
   return choices[0] if len(set(choices)) == 1 else usual
 
 
-def _for_a_small_model(
-  job: TrainingFlags, found: Sequence[Found], method: str, context: str, out: epath.Path
+def _for_small_model(
+  job: TrainingFlags, found: Sequence[Found], method: Method, context: str, out: epath.Path
 ) -> TrainConfig:
-  if _takes_a_window(job, found[0], method, context, out):
-    return presets.windowed(found[0].task, bool(job.data), context)
-  each = [presets.for_small(x.task, bool(x.job.data), method) for x in found]
-  preset = presets.for_mixture(each, [x.task for x in found]) if job.mix else each[0]
+  """Returns the settings for a model that is trained here from scratch."""
+  is_tuned = job.adapter or (job.full_finetune is False and job.objective != "grpo")
+  if job.preset not in FROM_SCRATCH or is_tuned:
+    raise ValueError("adapters and the anole presets need Chameleon weights as --model")
+  flags = _task_flags(job, found[0], method, context, out)
+  if job.mix:
+    steps = sum(_task_flags(job, each, method, context, out)["steps"] for each in found)
+    # With a window no task's frames are padded to another's, but it needs square grids. Each task
+    # has too few validation rows to tell the late checkpoints apart.
+    window = int(all(each.task.is_built_in for each in found))
+    flags = {"steps": steps, "window": window, "ending_share": 0.2, "keep_last": True}
   if job.tokenizer or (job.mix and (job.image_tokenizer or job.lossy_codes)):
-    preset = presets.for_learned_codes(preset)
+    flags |= {"steps": max(flags["steps"], _STEPS_ON_LEARNED_CODES), "window": 0}
   if job.preset == "plain":
-    preset = dataclasses.replace(preset, window=0)
-  return preset
+    flags["window"] = 0
+  name = job.method or method.name
+  hidden = {"method": name, "hide_frames": method.hidden_frames} if method.hidden_frames else {}
+  return TrainConfig.from_flags(**flags, **hidden)
+
+
+def _task_flags(
+  job: TrainingFlags, found: Found, method: Method, context: str, out: epath.Path
+) -> dict[str, Any]:
+  """Returns one task's default flags for a method."""
+  defaults = found.task.defaults
+  flags = dict(defaults.flags)
+  if defaults.window_flags and _takes_a_window(job, found, method, context, out):
+    flags = dict(defaults.window_flags)
+    if context != "latest":  # With every frame in view, the first one must be the true one.
+      flags.pop("swap_first_frame", None)
+  elif method.style == "search":
+    flags |= defaults.search_flags
+  if found.job.data:
+    flags["steps"] = max(flags["steps"], _STEPS_ON_STORED_DATA)
+  return flags
 
 
 def _takes_a_window(
-  job: TrainingFlags, found: Found, method: str, context: str, out: epath.Path
+  job: TrainingFlags, found: Found, method: Method, context: str, out: epath.Path
 ) -> bool:
-  """Whether the run is a new MVoT model of one of the paper's tasks, and no flag rules that out."""
-  if found.task not in presets.WINDOWED or job.model or job.mix:
+  """Returns whether a new MVoT model gets its task's recipe with a window and coupled steps."""
+  if not found.task.defaults.window_flags or job.model or job.mix:
     return False
-  if not methods.draws_each_move(method) or context not in ("latest", "full"):
+  if not method.draws_each_move or context not in ("latest", "full"):
     return False
   if job.preset == "plain" or job.window == 0 or job.end_rows is False:
     return False
-  if any(getattr(job, flag) for flag in _FLAGS_THAT_RULE_OUT_A_WINDOW):
+  # That recipe is for exact tile codes, and for one token for each action.
+  if job.tokenizer or job.image_tokenizer or job.lossy_codes or job.wording:
     return False
-  if (job.width or TrainConfig.width) // (job.heads or TrainConfig.heads) < LEAST_COUPLED_HEAD_DIM:
+  head_dim = (job.width or NewModelConfig.width) // (job.heads or NewModelConfig.heads)
+  if head_dim < LEAST_COUPLED_HEAD_DIM:
     return False
-  problems = [problem for split in found.splits.values() for problem in split]
-  if job.data and (found.frames or datasets.default_frames(problems)) == "given":
-    return False  # Other people's plots need not have one cell to a tile.
+  if found.art == "given":  # Other people's plots need not have one cell to a tile.
+    return False
   return not runs.began_before_0_3(out)
 
 
-def _fitted(preset: TrainConfig, job: TrainingFlags, out: epath.Path) -> TrainConfig:
-  """A run that has begun keeps what it began with, also on another device."""
+def _fit_to_device(preset: TrainConfig, job: TrainingFlags, out: epath.Path) -> TrainConfig:
+  """Returns the preset `fitted` to this device. A run that has begun keeps what it began with."""
   begun = outputs.recorded(out, "train")
   if kept := {name: begun[name] for name in ("dtype", "remat") if name in begun}:
-    return dataclasses.replace(preset, **kept)
-  sizes = read_origin(job.model, job.adapter or None, job.vqgan or None).checkpoint.config
+    return preset.with_flags(**kept)
   platform = jax.default_backend()
   # An accelerator cuts a batch into as many parts as it must.
-  rows = job.micro_batch or (job.batch_size or preset.batch_size if platform == "cpu" else 1)
-  return presets.fitted(preset, sizes, platform, rows)
+  rows = (job.batch_size or preset.rows.batch_size) if platform == "cpu" else 1
+  return fitted(preset, store.read_config(job.model_files()), platform, job.micro_batch or rows)

@@ -1,29 +1,26 @@
 """`mvot show`: the first examples, as the model of the same flags will see them in training."""
 
 import dataclasses
-import itertools
 from typing import Any
 
-import numpy as np
 from etils import epath
 
-from mvot_jax import outputs
 from mvot_jax.api import Model
+from mvot_jax.checkpoints.store import Replacements
 from mvot_jax.data import lengths
-from mvot_jax.environments import datasets
-from mvot_jax.environments.interleaved.dataset import Dataset
-from mvot_jax.environments.protocol import Problem
-from mvot_jax.experiments.jobs import Location, to_path
+from mvot_jax.experiments.jobs import to_path
 from mvot_jax.experiments.report.page import describe_parts
 from mvot_jax.experiments.report.writer import render
 from mvot_jax.experiments.training_flags import TrainingFlags
-from mvot_jax.experiments.training_setup import Setup, set_up
-from mvot_jax.folder_lock import exclusive
+from mvot_jax.experiments.training_setup import set_up
+from mvot_jax.io import outputs
+from mvot_jax.io.files import Location
+from mvot_jax.io.outputs import exclusive
 from mvot_jax.options import option
 from mvot_jax.sequences import contexts
-from mvot_jax.training import runs, small_model
+from mvot_jax.task import Problem
+from mvot_jax.training import new_model, runs
 from mvot_jax.training.summary import summarize
-from mvot_jax.weights.store import Replacements
 
 _REPORT = "report.html"
 
@@ -44,35 +41,29 @@ def show(job: ShowJob) -> epath.Path:
   settings = dataclasses.asdict(dataclasses.replace(job, out=""))
   with exclusive(out := to_path(job.out or f"runs/show-{outputs.digest(settings)[:8]}")):
     outputs.check_free(out, "show", {}, [_REPORT])  # A page of examples may replace another.
-    corpus, config = setup.corpus, setup.config
+    source, config = setup.source, setup.config
     if setup.base:
-      model = runs.adapted(setup.base, corpus, config)
+      model = runs.adapted(setup.base, source, config)
     else:
-      own = Replacements(*config.method_and_context(), setup.image_tokenizer)
-      model = small_model.for_corpus(corpus, config, own)
+      own = Replacements(*config.reasoning.resolve(), setup.image_tokenizer)
+      model = new_model.for_source(source, config, own)
     positions = model.network.config.max_position_embeddings
-    measured = lengths.of_a_sample(corpus, model.processor)
-    print(summary := summarize(corpus, measured, model))
+    measured = lengths.of_a_sample(source, model.processor)
+    print(summary := summarize(source, measured, model))
     names = {"method": model.method, "context": contexts.name_of(model.processor.context)}
     page = render(
       "report/show",
-      scores={"task": " and ".join(source.name for source in setup.sources), **names},
+      scores={"task": " and ".join(part.name for part in source.parts), **names},
       summary=summary,
       positions=positions,
-      examples=[_example(model, problem) for problem in _first_problems(setup, job.count)],
+      examples=[
+        _example(model, problem) for problem in source.first_problems(config.seed, job.count)
+      ],
     )
     outputs.claim(out, "show", {}, [_REPORT])
     (out / _REPORT).write_text(page)
   print(f"The page is {out / _REPORT}")
   return out / _REPORT
-
-
-def _first_problems(setup: Setup, count: int) -> list[Problem]:
-  job, corpus = setup.job, setup.corpus
-  if job.data and (found := datasets.interleaved_files(job.data)):
-    return list(itertools.islice(Dataset(found["train"], job.skip_broken).in_order(), count))
-  drawn = corpus.shuffled(np.random.default_rng(setup.config.seed))
-  return list(itertools.islice(drawn if callable(corpus.train) else corpus.train, count))
 
 
 def _example(model: Model, problem: Problem) -> dict[str, Any]:

@@ -2,26 +2,27 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Iterator
 from typing import Any
 
 from etils import epath
 
-from mvot_jax import hosts, outputs
 from mvot_jax.api import Model
-from mvot_jax.environments import files, sampling
-from mvot_jax.environments.interleaved import task as traces
-from mvot_jax.environments.mathworld import task as mathworld
-from mvot_jax.environments.protocol import Frame, Problem
-from mvot_jax.environments.split_rules import SplitRules
-from mvot_jax.environments.tasks import get_task, is_planning
-from mvot_jax.episode import size_name, verdict
+from mvot_jax.environments import game
+from mvot_jax.environments.registry import resolve_game_task, resolve_task
+from mvot_jax.episode import Frame, size_name, verdict
 from mvot_jax.experiments import launch_record
-from mvot_jax.experiments.jobs import Listed, Location, to_path
+from mvot_jax.experiments.jobs import Listed, to_path
 from mvot_jax.experiments.model_flags import InferenceFlags, inference_settings
-from mvot_jax.folder_lock import exclusive
+from mvot_jax.io import files, hosts, image_files, outputs
+from mvot_jax.io.files import Location
+from mvot_jax.io.outputs import exclusive
 from mvot_jax.options import option
 from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.sampling.doubts import with_puzzle_replay
 from mvot_jax.sampling.trace import Step, Trace
+from mvot_jax.splits import SplitRules
+from mvot_jax.task import Problem, Task
 from mvot_jax.tokenizers.interface import UnfamiliarPictureError
 
 _FORMAT_VERSION = 1
@@ -40,22 +41,22 @@ class SolveJob(InferenceFlags):
 
 def solve(job: SolveJob) -> Trace:
   """Prints each step as it is drawn, and saves and returns the trace. A doubt is an error."""
-  plans = is_planning(job.named_task() or "")
-  if plans and job.actions:
-    raise ValueError("a planner finds the moves itself; leave out --actions")
-  is_free = job.named_task() == traces.NAME
-  if is_free and not job.actions:
-    raise ValueError("this model needs its question as --actions, and any pictures as --image")
-  if bool(job.image) != bool(job.actions) and not (plans or is_free):
-    missing = "actions" if job.image else "image"
-    raise ValueError(f"solve needs --{missing}; with neither --image nor --actions it draws both")
-  is_list = is_free and not (job.image and to_path(job.image).exists())
-  paths = str(job.image).split(",") if is_list else [job.image]
-  given = [files.read_picture(to_path(path)) for path in paths if path]
+  task = job.named_task()
+  given = _read_images(job, task)
   job.connect()
-  model, config = job.load_for(job.named_task() or ""), job.over(DecodeConfig())
-  pictures, actions, mission = _question(job, model, given)
-  picture, pixels = pictures if is_free else pictures[0], (x.tobytes() for x in pictures)
+  model, config = job.load_for(task), job.over(DecodeConfig())
+  task, problem = model.processor.task, None
+  if job.mission and not (given and task.wording.needs_mission):
+    raise ValueError("--mission goes with --image, for a task whose problems each have a mission")
+  if given or job.actions:
+    actions, mission = task.read_actions(str(job.actions)), job.mission
+  else:
+    problem = _draw_problem(job, model)
+    given, actions = [problem.frames[0]], list(problem.actions)
+    mission = problem.mission if task.wording.needs_mission else ""
+    if hosts.is_first():
+      print(*_describe_problem(problem, mission), sep="\n", flush=True)
+  picture, pixels = given if task.is_free_form else given[0], (x.tobytes() for x in given)
   settings = {
     **inference_settings(model, config, job),
     "image": hashlib.sha256(b"".join(pixels)).hexdigest()[:16],
@@ -70,11 +71,16 @@ def solve(job: SolveJob) -> Trace:
       )
     except UnfamiliarPictureError as error:
       raise ValueError(f"{job.image or 'the drawn problem'}: {error}") from error
+    if problem:
+      trace = with_puzzle_replay(trace, problem)
     if not hosts.is_first():
       return trace
     _save(out, trace, settings)
     launch_record.record(out, job)
-  if (is_free or not trace.steps) and trace.ending.strip() not in ("", verdict(trace.answer)):
+  if (task.is_free_form or not trace.steps) and trace.ending.strip() not in (
+    "",
+    verdict(trace.answer),
+  ):
     print(trace.ending)
   print(f"The trace is {out / _PICTURE}")
   if trace.answer is None:
@@ -88,27 +94,33 @@ def solve(job: SolveJob) -> Trace:
   return trace
 
 
-def _question(
-  job: SolveJob, model: Model, given: list[Frame]
-) -> tuple[list[Frame], list[str], str]:
-  """Returns the pictures, the actions and the mission."""
-  template = model.processor.template
-  if job.mission and not (given and template.wording.needs_mission):
-    raise ValueError("--mission goes with --image, for a task whose problems each have a mission")
-  if given or job.actions:
-    return given, template.read_actions(str(job.actions)) if job.actions else [], job.mission
-  problem = _drawn_problem(model, job.seed)
-  mission = problem.mission if template.wording.needs_mission else ""
-  if hosts.is_first():
-    if model.processor.template.is_open:
-      print(f"A {model.task} problem: {' '.join(problem.actions)}")
-    else:
-      listed = f": {', '.join(problem.actions)}" if problem.actions else ""
-      print(f"A {size_name(problem.size or 1)} {model.task} problem{listed}")
-    if mission:
-      print(f"Its mission: {mission}")
-    print(f"Its true answer, which the model is not shown: {problem.answer}", flush=True)
-  return [problem.frames[0]], list(problem.actions), mission
+def _read_images(job: SolveJob, task: Task) -> list[Frame]:
+  """Checks that the flags ask a whole question of this task, and reads its images."""
+  paths = [job.image]
+  if task.is_free_form:
+    if not job.actions:
+      raise ValueError("this model needs its question as --actions, and any pictures as --image")
+    if not (job.image and to_path(job.image).exists()):
+      paths = list(str(job.image).split(","))
+  elif not task.lists_actions:
+    if job.actions:
+      raise ValueError("a planner finds the moves itself; leave out --actions")
+  elif bool(job.image) != bool(job.actions):
+    missing = "actions" if job.image else "image"
+    raise ValueError(f"solve needs --{missing}; with neither --image nor --actions it draws both")
+  return [image_files.read_picture(to_path(path)) for path in paths if path]
+
+
+def _describe_problem(problem: Problem, mission: str) -> Iterator[str]:
+  """Yields the lines that present a drawn problem."""
+  if problem.definition.wording.actions:
+    listed = f": {', '.join(problem.actions)}" if problem.actions else ""
+    yield f"A {size_name(problem.size or 1)} {problem.task} problem{listed}"
+  else:
+    yield f"A {problem.task} problem: {' '.join(problem.actions)}"
+  if mission:
+    yield f"Its mission: {mission}"
+  yield f"Its true answer, which the model is not shown: {problem.answer}"
 
 
 def _show(step: Step) -> None:
@@ -123,15 +135,14 @@ def _save(out: epath.Path, trace: Trace, settings: dict[str, Any]) -> None:
   files.write_json(out / _RECORD, {"format_version": _FORMAT_VERSION, **trace.record()})
 
 
-def _drawn_problem(model: Model, seed: int) -> Problem:
-  """One from the test split, of a size that the model knows."""
+def _draw_problem(job: SolveJob, model: Model) -> Problem:
+  """Draws a problem of the test split, of a size that the model knows."""
   if model.frames == "given":
     raise ValueError("this model was trained on given pictures, so it needs --image and --actions")
-  # A story's size is its depth, which has nothing to do with the cells of its pictures.
-  has_its_own = model.task == mathworld.NAME or len(model.tasks) > 1
-  sizes = () if has_its_own else model.processor.images.sizes
-  count = len(sizes) + 3 if is_planning(model.task) else 1  # Or it may be over in one move.
   # A model from before version 0.3 may be of an environment whose new problems are refused.
   rules = SplitRules.DISJOINT if model.data_record else SplitRules.ORIGINAL
-  drawn = sampling.draw_split(get_task(model.task, rules), "test", count, seed, sizes)
+  task = resolve_game_task(resolve_task(job.task or model.task).under(rules))
+  sizes = model.processor.images.sizes if task.has_grid_sizes and len(model.tasks) == 1 else ()
+  count = 1 if task.lists_actions else len(sizes) + 3  # A single plan might have only one move.
+  drawn = game.draw_split(task, "test", count, job.seed, sizes)
   return max(drawn, key=lambda problem: len(problem.executed)).with_frames(model.frames)

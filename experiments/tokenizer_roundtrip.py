@@ -2,19 +2,17 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable
 
-from mvot_jax import outputs
-from mvot_jax.environments import files
-from mvot_jax.environments.protocol import Frame
-from mvot_jax.experiments.jobs import REQUIRED, Location, to_path
+from mvot_jax.checkpoints import store, vq_files
+from mvot_jax.experiments.jobs import REQUIRED, to_path
 from mvot_jax.experiments.model_flags import MethodFlags, WeightFlags
-from mvot_jax.folder_lock import exclusive
+from mvot_jax.io import image_files, outputs
+from mvot_jax.io.files import Location
+from mvot_jax.io.outputs import exclusive
 from mvot_jax.options import option
 from mvot_jax.tokenizers import cells, letterbox
-from mvot_jax.tokenizers.interface import FrameTokenizer, UnfamiliarPictureError
-from mvot_jax.tokenizers.patch_vq import PatchVQ
-from mvot_jax.weights import store, vq_files
+from mvot_jax.tokenizers.codec import FrameCodec
+from mvot_jax.tokenizers.interface import UnfamiliarPictureError
 
 _PICTURE = "roundtrip.png"
 _RUN = "tokenizer-roundtrip"
@@ -31,23 +29,20 @@ class TokenizerRoundtripJob(MethodFlags):
 
 def tokenizer_roundtrip(job: TokenizerRoundtripJob) -> float:
   """Encodes and decodes a picture, saves the reconstruction, and returns its PSNR in dB."""
-  picture = files.read_picture(to_path(job.image))
-  images, fit = open_tokenizer(job)
+  picture = image_files.read_picture(to_path(job.image))
+  images = open_tokenizer(job)
   try:
-    codes = images.encode_frame(fit(picture))
+    codes = images.encode_frame(picture)
   except UnfamiliarPictureError as error:
-    assert isinstance(images, PatchVQ)
-    codes = images.encode_unfamiliar(fit(picture))
+    codes = images.pad(images.quantizer.encode_nearest(images.resize(picture)))
     print(f"mvot solve would refuse it: {error}.")
-  decoded = images.decode_frame(codes)
-  if hasattr(images, "picture_shape"):
-    decoded = letterbox.without_bars(decoded, picture)
-  elif images.sizes and not images.keeps_shape:
-    picture = cells.trim_margin(fit(picture))
+  decoded = images.resize.without_bars(images.decode_frame(codes), picture)
+  if images.quantizer.is_square:
+    picture = cells.trim_margin(images.resize(picture))
   settings = {"reconstruction": hashlib.sha256(decoded.tobytes()).hexdigest()[:16]}
   with exclusive(out := to_path(job.out or f"runs/roundtrip-{outputs.digest(settings)[:8]}")):
     outputs.claim(out, _RUN, settings, [_PICTURE])
-    (out / _PICTURE).write_bytes(files.png_bytes(decoded))
+    (out / _PICTURE).write_bytes(image_files.png_bytes(decoded))
   ratio = letterbox.psnr(decoded, letterbox.resized_like(picture, decoded))
   at_full_size = letterbox.psnr(picture, letterbox.resized_like(decoded, picture))
   line = (
@@ -60,13 +55,11 @@ def tokenizer_roundtrip(job: TokenizerRoundtripJob) -> float:
   return ratio
 
 
-def open_tokenizer(flags: WeightFlags) -> tuple[FrameTokenizer, Callable[[Frame], Frame]]:
-  """A tokenizer's or a model's, and what is done to a picture before it."""
+def open_tokenizer(flags: WeightFlags) -> FrameCodec:
+  """Returns the image tokenizer in a tokenizer's folder, or that of a model."""
   folder = to_path(flags.model)
   is_tokenizer = vq_files.holds_tokenizer(folder) and not store.holds_model(folder)
   if is_tokenizer or vq_files.is_unfinished(folder):
-    return vq_files.read(folder), lambda frame: frame
+    return vq_files.read(folder)
   own = store.Replacements.of(*flags.replacements().values())
-  sources = flags.model, flags.adapter or None, flags.vqgan or None
-  processor = store.read_processor(*sources, flags.vq_dtype, own)
-  return processor.images, processor.fit
+  return store.read_processor(flags.model_files(), own).images

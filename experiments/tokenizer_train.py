@@ -9,33 +9,28 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from mvot_jax import outputs
+from mvot_jax.checkpoints import folders, vq_files
 from mvot_jax.data import pictures
 from mvot_jax.data.pictures import Picture, Pictures
-from mvot_jax.data.streams import streamed_corpus
-from mvot_jax.environments import broken_rows, datasets, files, sampling, unread_formats
-from mvot_jax.environments.split_rules import SplitRules
-from mvot_jax.environments.tasks import TASKS, get_task, task_name
+from mvot_jax.data.streams import StreamedData
+from mvot_jax.environments import game
+from mvot_jax.environments.formats import broken_rows, datasets, split_files
+from mvot_jax.environments.registry import TASK_HELP, resolve_game_task, resolve_task
 from mvot_jax.experiments import launch_record
-from mvot_jax.experiments.jobs import (
-  REQUIRED,
-  Job,
-  Listed,
-  Location,
-  overrides,
-  read_numbers,
-  to_path,
-)
+from mvot_jax.experiments.jobs import REQUIRED, Job, Listed, overrides, read_numbers, to_path
 from mvot_jax.experiments.model_flags import WeightFlags
 from mvot_jax.experiments.tokenizer_roundtrip import open_tokenizer
-from mvot_jax.folder_lock import exclusive
+from mvot_jax.io import files, image_files, outputs
+from mvot_jax.io.files import Location
+from mvot_jax.io.outputs import exclusive
 from mvot_jax.options import option
 from mvot_jax.scoring import reconstruction
+from mvot_jax.splits import SplitRules, spread
 from mvot_jax.tokenizers import letterbox
-from mvot_jax.tokenizers.vqgan import VQGAN, FittedVQGAN
+from mvot_jax.tokenizers.codec import FrameCodec
+from mvot_jax.tokenizers.vqgan import VQGAN, vqgan_digest, vqgan_of
 from mvot_jax.training import log, vq_training
 from mvot_jax.training.vq_training import NewVQConfig, VQTrainConfig
-from mvot_jax.weights import store, vq_files
 
 if typing.TYPE_CHECKING:
   NewOverrides = NewVQConfig
@@ -47,7 +42,7 @@ else:
 _FORMAT_VERSION = 1
 _SPLIT_RULES = "split_rules"
 _METRICS, _SHEET = "metrics.json", "reconstructions.png"
-_OUTPUTS = (vq_files.INDEX, store.INDEX, _METRICS, _SHEET, "checkpoints", log.FILE)
+_OUTPUTS = (vq_files.INDEX, folders.INDEX, _METRICS, _SHEET, "checkpoints", log.FILE)
 _PROBLEMS = {"train": 6000, "validation": 100, "test": 600}
 _SHAPED_PICTURES = 32
 _SHEET_ROWS, _SHEET_COLUMNS, _SHEET_SIDE, _GAP = 2, 6, 192, 6
@@ -55,7 +50,7 @@ _SHEET_ROWS, _SHEET_COLUMNS, _SHEET_SIDE, _GAP = 2, 6, 192, 6
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TokenizerTrainJob(Job, NewOverrides, TrainOverrides):
-  task: str = option("", f"{TASKS}.")
+  task: str = option("", f"{TASK_HELP}.")
   data: Location = option("", "Or a folder of pictures, or any dataset that mvot train takes.")
   out: Location = option(REQUIRED, "The tokenizer's folder.")
   skip_broken: bool = option(False, "Name the rows or pictures that cannot be read, and go on.")
@@ -70,7 +65,10 @@ def tokenizer_train(job: TokenizerTrainJob) -> dict[str, Any]:
   """Trains an image tokenizer or resumes, and returns its scores on unseen pictures."""
   base = _base(job)
   tuning = base and VQTrainConfig(
-    picture_side=max(base.shape) * base.config.stride, steps=1000, batch_size=4, learning_rate=2e-5
+    picture_side=max(base.largest) * vqgan_of(base).config.stride,
+    steps=1000,
+    batch_size=4,
+    learning_rate=2e-5,
   )
   config, sizes = job.over(tuning or VQTrainConfig()), job.over(NewVQConfig())
   if not (base or job.has("picture_side")):  # The nearest that the patches fill.
@@ -78,15 +76,19 @@ def tokenizer_train(job: TokenizerTrainJob) -> dict[str, Any]:
     config = dataclasses.replace(config, picture_side=side)
   rules = _split_rules(to_path(job.out))
   splits = _read_pictures(job, config.seed, rules)
-  firsts = (picture.read() for picture in sampling.spread(splits["train"], _SHAPED_PICTURES))
+  firsts = (picture.read() for picture in spread(splits["train"], _SHAPED_PICTURES))
   shape = letterbox.usual_shape(
-    firsts, config.picture_side, base.config.stride if base else sizes.patch
+    firsts, config.picture_side, vqgan_of(base).config.stride if base else sizes.patch
   )
-  start = base.fitted_to(shape) if base else vq_training.new_tokenizer(sizes, shape, config.seed)
+  start = (
+    vqgan_of(base).letterboxed(shape)
+    if base
+    else vq_training.new_tokenizer(sizes, shape, config.seed)
+  )
   with exclusive(out := to_path(job.out)):
-    data = Pictures(splits, shape, start.config.stride)
+    data = Pictures(splits, shape, vqgan_of(start).config.stride)
     settings = dataclasses.asdict(config) | {"log_every": None, "save_every": None}
-    settings |= {"base": base.digest} if base else dataclasses.asdict(sizes)
+    settings |= {"base": vqgan_digest(base)} if base else dataclasses.asdict(sizes)
     if rules != SplitRules.ORIGINAL:
       settings[_SPLIT_RULES] = int(rules)
     outputs.claim(out, vq_files.RUN, settings | {"pictures": data.digest}, _OUTPUTS)
@@ -99,7 +101,7 @@ def tokenizer_train(job: TokenizerTrainJob) -> dict[str, Any]:
       flush=True,
     )
 
-    def validate(vq: FittedVQGAN) -> dict[str, float]:
+    def validate(vq: FrameCodec) -> dict[str, float]:
       return reconstruction.scores(vq, held_out) if held_out else {}
 
     trained = vq_training.train(start, base is None, data.draw, validate, config, out)
@@ -107,18 +109,17 @@ def tokenizer_train(job: TokenizerTrainJob) -> dict[str, Any]:
     return _report(trained, data.unseen["test"], splits["train"], out)
 
 
-def _base(job: TokenizerTrainJob) -> VQGAN | None:
+def _base(job: TokenizerTrainJob) -> FrameCodec | None:
   if not job.model:
     return None
   if given := [field.name for field in dataclasses.fields(NewVQConfig) if job.has(field.name)]:
     raise ValueError(f"--{given[0]} is for a new tokenizer; --model brings its own")
-  base, _ = open_tokenizer(WeightFlags(model=job.model, vqgan=job.vqgan))
-  if not isinstance(base, VQGAN):
+  codec = open_tokenizer(WeightFlags(model=job.model, vqgan=job.vqgan))
+  if codec.kind != VQGAN.kind:
     raise ValueError(f"{job.model} has a code for each kind of cell, and no network to tune")
-  return (
-    VQGAN(base.config, base.weights, base.recipe, resizing=base.resizing)
-    if base.dtype != "float32"
-    else base
+  vq = vqgan_of(codec)
+  return dataclasses.replace(
+    codec, quantizer=VQGAN(vq.config, vq.weights, vq.recipe, resizing=vq.resizing)
   )
 
 
@@ -139,22 +140,20 @@ def _read_pictures(
     raise ValueError("--sizes is for generated problems; --data brings its own sizes")
   problems: Mapping[str, Sequence[Any]]
   if not job.data:
-    task, sizes = get_task(task_name(job.task), rules), read_numbers(job.sizes)
+    task, sizes = resolve_game_task(resolve_task(job.task).under(rules)), read_numbers(job.sizes)
     problems = {
-      s: sampling.draw_split(task, s, n, seed, sizes, at_most=True) for s, n in _PROBLEMS.items()
+      s: game.draw_split(task, s, n, seed, sizes, at_most=True) for s, n in _PROBLEMS.items()
     }
   elif streamed := datasets.interleaved_files(job.data, rules=rules):
-    corpus, tests = streamed_corpus(
-      streamed, seed, needs_tests=True, skip_broken=job.skip_broken, rules=rules
-    )
-    drawn = corpus.shuffled(np.random.default_rng(seed))
-    train = list(broken_rows.skipped(itertools.islice(drawn, corpus.at_most(_PROBLEMS["train"]))))
-    test = tests(corpus.at_most(_PROBLEMS["test"]))
-    problems = {"train": train, "validation": corpus.validation, "test": test}
+    source = StreamedData(streamed, True, job.skip_broken, rules).source(seed)
+    drawn = source.read(np.random.default_rng(seed))
+    train = list(broken_rows.skipped(itertools.islice(drawn, source.at_most(_PROBLEMS["train"]))))
+    test = source.tests(source.at_most(_PROBLEMS["test"]))
+    problems = {"train": train, "validation": source.validation, "test": test}
   elif to_path(job.data).is_dir() and not datasets.has_splits(to_path(job.data), rules):
     found = pictures.in_folder(to_path(job.data), job.skip_broken, rules)
     if not any(found.values()):
-      unread_formats.check(to_path(job.data))
+      split_files.check_format(to_path(job.data))
     return _checked(found, job)
   else:
     problems = datasets.read_splits(
@@ -170,13 +169,13 @@ def _checked(splits: dict[str, list[Picture]], job: TokenizerTrainJob) -> dict[s
 
 
 def _report(
-  vq: FittedVQGAN, unseen: Sequence[Picture], train: Sequence[Picture], out: epath.Path
+  vq: FrameCodec, unseen: Sequence[Picture], train: Sequence[Picture], out: epath.Path
 ) -> dict[str, Any]:
-  scored, kind = (unseen, "unseen") if unseen else (sampling.spread(train, 100), "training")
+  scored, kind = (unseen, "unseen") if unseen else (spread(train, 100), "training")
   scores = reconstruction.scores(vq, scored, is_full=True)
   scores = {"format_version": _FORMAT_VERSION, "pictures": kind, **scores}
   files.write_json(out / _METRICS, scores)
-  (out / _SHEET).write_bytes(files.png_bytes(_sheet(vq, scored)))
+  (out / _SHEET).write_bytes(image_files.png_bytes(_sheet(vq, scored)))
   print(
     f"{scores['count']:,} {kind} pictures: PSNR {scores['psnr']:.1f} dB, and "
     f"{scores['psnr_at_full_size']:.1f} dB at their own size. They use {scores['codes_used']:,} of "
@@ -188,11 +187,11 @@ def _report(
   return scores
 
 
-def _sheet(vq: FittedVQGAN, shown: Sequence[Picture]) -> np.ndarray:
+def _sheet(vq: FrameCodec, shown: Sequence[Picture]) -> np.ndarray:
   """Each picture, above what its codes decode to."""
-  height, width = letterbox.scaled(letterbox.blank(vq.picture_shape), (_SHEET_SIDE,) * 2).shape[:2]
+  height, width = letterbox.scaled(letterbox.blank(vq.largest), (_SHEET_SIDE,) * 2).shape[:2]
   down, across = height + _GAP, width + _GAP
-  trips = list(reconstruction.round_trips(vq, sampling.spread(shown, _SHEET_ROWS * _SHEET_COLUMNS)))
+  trips = list(reconstruction.round_trips(vq, spread(shown, _SHEET_ROWS * _SHEET_COLUMNS)))
   rows = -(-len(trips) // _SHEET_COLUMNS)
   sheet = letterbox.blank((rows * (2 * down + 2 * _GAP), min(len(trips), _SHEET_COLUMNS) * across))
   for (index, trip), below in itertools.product(enumerate(trips), (0, 1)):

@@ -4,10 +4,11 @@ import dataclasses
 
 from etils import epath
 
-from mvot_jax.experiments.jobs import REQUIRED, Location, to_path
+from mvot_jax.experiments.jobs import REQUIRED, to_path
 from mvot_jax.experiments.training_flags import TrainingFlags
 from mvot_jax.experiments.training_setup import set_up
-from mvot_jax.folder_lock import exclusive
+from mvot_jax.io.files import Location
+from mvot_jax.io.outputs import exclusive
 from mvot_jax.options import option
 from mvot_jax.training.trainer import MODEL
 

@@ -5,22 +5,45 @@ import typing
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from mvot_jax.experiments.jobs import Listed, Location, overrides
+from mvot_jax.experiments.jobs import Listed, overrides
 from mvot_jax.experiments.model_flags import ModelFlags
+from mvot_jax.io.files import Location
 from mvot_jax.options import option
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.grpo import GRPOConfig
 
 if typing.TYPE_CHECKING:
-  TrainOverrides = TrainConfig
   GRPOOverrides = GRPOConfig
+
+  class TrainOverrides:
+    def __getattr__(self, flag: str) -> Any: ...
+
 else:
   TrainOverrides = overrides(TrainConfig)
   GRPOOverrides = overrides(GRPOConfig)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TrainingFlags(ModelFlags, GRPOOverrides, TrainOverrides):
+class SourceFlags:
+  """The flags that describe one task or dataset, and so no mixture."""
+
+  data: Location = option("", "A dataset, the authors' layout, JSON Lines or parquet.")
+  frames: str = option("", "given (the pictures on disk, the default if there are any) or drawn.")
+  sizes: Listed = option(
+    "", "Grid sizes of generated problems, such as 3,4; for mathworld, depths."
+  )
+  broad_answers: Listed = option("", "How often each answer is among those, A first: 2,3,1,4.")
+  curriculum: int = option(
+    0, "Start on the smallest grids, and add a size every so many steps.", at_least=0
+  )
+  art: str = option("", "gymnasium draws lakes as the installed Gymnasium does. By default, ours.")
+  random_walks: bool = option(
+    False, "Teach a planner legal moves at random, and no solver's plans."
+  )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainingFlags(ModelFlags, SourceFlags, GRPOOverrides, TrainOverrides):
   """A training setting that is None takes the preset's value."""
 
   MAIN_FLAGS: ClassVar[Sequence[str]] = (
@@ -33,16 +56,10 @@ class TrainingFlags(ModelFlags, GRPOOverrides, TrainOverrides):
     "small, or plain (with no window). For Chameleon: anole-7b (the default), anole-7b-released, "
     "anole-7b-24gb or anole-7b-16gb.",
   )
-  data: Location = option("", "A dataset, the authors' layout, JSON Lines or parquet.")
   mix: Listed = option("", "Tasks and files for one model, each with a weight: maze=3,a.parquet=1.")
   tokenizer: Location = option("", "A trained image tokenizer's folder, for a new model.")
   skip_broken: bool = option(False, "List an interleaved dataset's broken rows, and go on.")
-  frames: str = option("", "given (the pictures on disk, the default if there are any) or drawn.")
-  sizes: Listed = option(
-    "", "Grid sizes of generated problems, such as 3,4; for mathworld, depths."
-  )
   broad_share: float | None = option(None, "Share of fresh problems that are long or odd (0.3).")
-  broad_answers: Listed = option("", "How often each answer is among those, A first: 2,3,1,4.")
   unusual_share: float | None = option(
     None, "Share that step back in a maze, or handle the printer anywhere.", at_least=0
   )
@@ -50,14 +67,7 @@ class TrainingFlags(ModelFlags, GRPOOverrides, TrainOverrides):
     None, "Share that start where an episode ended.", at_least=0, at_most=1
   )
   longest_list: int = option(0, "Train on no fresh problem with more actions.", at_least=0)
-  curriculum: int = option(
-    0, "Start on the smallest grids, and add a size every so many steps.", at_least=0
-  )
   hold_out: Location = option("", "Data or benchmarks, with commas, that training must not meet.")
-  art: str = option("", "gymnasium draws lakes as the installed Gymnasium does. By default, ours.")
-  random_walks: bool = option(
-    False, "Teach a planner legal moves at random, and no solver's plans."
-  )
   logger: str = option(
     "", "Also log to wandb, or to your function of a step and its figures: file.py:name."
   )
@@ -66,7 +76,7 @@ class TrainingFlags(ModelFlags, GRPOOverrides, TrainOverrides):
   reward: str = option("", "For grpo: correct (the default), progress, or yours as file.py:name.")
 
   def replacements(self) -> dict[str, Any]:
-    """A built-in method is what the model is to learn, not something that it needs to open."""
+    # A built-in method is what the model is to learn, not something that it needs to open.
     return {kind: name for kind, name in super().replacements().items() if ":" in (name or "")}
 
 

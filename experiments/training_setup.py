@@ -1,96 +1,130 @@
-"""From the flags of `train` and `run` to a corpus, a config and a base model."""
+"""From the flags of `train` and `run` to a source, a config, a base model and training."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable
 
+import numpy as np
 from etils import epath
 
-from mvot_jax import hosts, outputs
 from mvot_jax.api import Model
-from mvot_jax.data.corpus import Corpus
-from mvot_jax.data.mixture import mixture
-from mvot_jax.environments import files, paper, plugins
-from mvot_jax.environments.tasks import is_planning
-from mvot_jax.experiments import launch_record, presets, recipes, reinforcement, training_data
+from mvot_jax.backbones.base import Index
+from mvot_jax.checkpoints import store
+from mvot_jax.checkpoints.vq_files import load_tokenizer
+from mvot_jax.data.batches import BatchSettings, RowSettings
+from mvot_jax.data.source import Mixture, Source
+from mvot_jax.environments.registry import PAPER_TASKS
+from mvot_jax.environments.typed_actions import read_wording
+from mvot_jax.experiments import launch_record, recipes, training_data
 from mvot_jax.experiments.jobs import to_path
-from mvot_jax.experiments.training_data import Source
+from mvot_jax.experiments.training_data import Found
 from mvot_jax.experiments.training_flags import TrainingFlags, check_objective
-from mvot_jax.sequences import methods
-from mvot_jax.sequences.template import read_wording
+from mvot_jax.io import files, hosts, outputs, plugins
+from mvot_jax.options import flag_names
+from mvot_jax.task import Problem
 from mvot_jax.tokenizers.interface import ImageTokenizer
 from mvot_jax.training import rewards, runs
-from mvot_jax.training.config import PriorConfig, TrainConfig
-from mvot_jax.training.grpo import GRPOConfig
+from mvot_jax.training.config import (
+  AdapterConfig,
+  InputConfig,
+  NewModelConfig,
+  SupervisedConfig,
+  TileConfig,
+  TrainConfig,
+)
+from mvot_jax.training.grpo import GRPOConfig, GRPOTrainer
 from mvot_jax.training.log import Logger
+from mvot_jax.training.optimizer import make_optimizer
+from mvot_jax.training.trainer import MODEL
 from mvot_jax.training.wandb_logger import WandbLogger
-from mvot_jax.weights import store
-from mvot_jax.weights.vq_files import load_tokenizer
 
-_OF_A_NEW_MODEL = (
-  "width",
-  "layers",
-  "heads",
-  "max_codes",
-  "lossy_codes",
-  "largest_size",
-  "end_rows",
-  "window",
-  "positions",
-  *(field.name for field in dataclasses.fields(PriorConfig)),
-)
-_OF_A_NEW_ADAPTER = (
-  *("lora_rank", "lora_alpha", "lora_dropout", "lora_targets"),
-  *("train_head", "image_rows_only"),
-)
-_NOT_WITH_A_TOKENIZER = ("max_codes", "lossy_codes", "largest_size")
 _USUAL_REWARD = "correct"
 
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
+  """All that a training command has read and checked before it takes its folder."""
+
   job: TrainingFlags
-  corpus: Corpus
+  source: Source
   config: TrainConfig
   base: Model | None
-  sources: Sequence[Source]
   image_tokenizer: ImageTokenizer | None
   grpo: GRPOConfig | None = None
 
-  def train(self, out: epath.Path, check: Callable[[Model], None] = lambda _: None) -> None:
+  def train(
+    self,
+    out: epath.Path,
+    check: Callable[[Model], None] = lambda _: None,
+    observe: runs.Observer | None = None,
+  ) -> None:
     """Trains or resumes. `check` gets the model before the first step, and may raise."""
-    # The record leaves out what `set_up` would refuse or misread if it were given.
-    unused = ["mesh", *_fixed_by_the_model(self.job), *_fixed_by_the_adapter(self.base)]
-    unused += ["steps", "epochs"] if self.config.tokens else ["steps"] * bool(self.config.epochs)
-    unused += _not_for_grpo() if self.grpo else []
-    unused += _NOT_WITH_A_TOKENIZER if self.job.tokenizer else []
-    record = functools.partial(launch_record.record, out, self.job, self.config, unused)
-    logger = self._logger(out)
     if self.grpo and self.base:
       check(self.base)
-      reward = self.job.reward or _USUAL_REWARD
-      reinforcement.train(
-        self.corpus, self.config, self.grpo, reward, out, self.base, record, logger
-      )
+      self._train_by_grpo(self.base, self.grpo, out)
       return
     runs.train(
-      self.corpus,
+      self.source,
       self.config,
       out,
       self.base,
-      on_claim=record,
+      observe,
+      on_claim=lambda: self._record_flags(out),
       tell=lambda text: print(text, flush=True) if hosts.is_first() else None,
       image_tokenizer=self.image_tokenizer,
-      logger=logger,
+      logger=self._logger(out),
       check=check,
     )
 
+  def _train_by_grpo(self, base: Model, grpo: GRPOConfig, out: epath.Path) -> None:
+    """Runs a `GRPOTrainer`. `out / "model"` gets the last step's weights."""
+    source, config, size = self.source, self.config, self.config.rows.batch_size
+    model = runs.with_adapter(runs.adapted(base, source, config), config)
+    for problem in source.validation:  # This comes before the folder is taken.
+      model.processor.images.check_size(problem.size)
+    settings = {"frames": source.art, **source.identity, **config.identity()}
+    # Here `branches` changes no gradient, so a run may resume with another value.
+    begun = outputs.recorded(out, "train").get("settings", {})
+    settings["branches"] = begun.get("branches", config.rows.branches)
+    trainer = GRPOTrainer(
+      model.with_remat(donate=True) if config.loop.remat else model,
+      self.job.reward or _USUAL_REWARD,
+      make_optimizer(config.optimization, config.loop.steps),
+      out,
+      logger=self._logger(out),
+      settings=settings | runs.split_settings(out),
+      branches=config.rows.branches,
+      **runs.trainer_options(config),
+      **grpo.flags(),
+    )
+    self._record_flags(out)
+
+    def problems(step: int) -> list[Problem]:
+      drawn = source.read(np.random.default_rng([config.seed, 2, step]), step * size)
+      return list(itertools.islice((problem for problem in drawn if not problem.flaw), size))
+
+    if trainer.steps_done < config.loop.steps:
+      trainer.fit(problems, config.loop.steps)
+    elif not store.holds_model(out / MODEL):
+      trainer.save()
+
+  def _record_flags(self, out: epath.Path) -> None:
+    """Writes the flag file, without what `set_up` would refuse or misread if it were given."""
+    unused, budget = (
+      ["mesh", *_unused_flags(self.job, self.job.index(), self.base)],
+      self.config.supervised,
+    )
+    if budget.tokens:
+      unused += ["steps", "epochs"]
+    elif budget.epochs:
+      unused.append("steps")
+    launch_record.record(out, self.job, self.config, unused)
+
   def _logger(self, out: epath.Path) -> Logger | None:
     if self.job.logger == "wandb":
-      settings = {**dataclasses.asdict(self.job), **dataclasses.asdict(self.config)}
+      settings = {**dataclasses.asdict(self.job), **self.config.flags()}
       same_run = outputs.digest(
-        str(files.absolute(out)), self.corpus.identity, self.config.identity()
+        str(files.absolute(out)), self.source.identity, self.config.identity()
       )
       return WandbLogger(name=out.name, config=settings, id=same_run, resume="allow")
     if (logger := plugins.resolve(self.job.logger, "logger")) and not callable(logger):
@@ -99,114 +133,132 @@ class Setup:
 
 
 def set_up(job: TrainingFlags, default_task: str = "") -> Setup:
-  is_anole = job.preset not in presets.FROM_SCRATCH
-  if is_anole:
-    presets.for_chameleon(job.preset)  # A misspelt name must not start a download.
-  if is_anole and not job.model:
-    job = dataclasses.replace(job, model=presets.ANOLE)
-    index = {}  # Nor may bad data.
-  else:
-    index = job.index()
+  """Reads the data and the base model that the flags name, and settles every setting."""
+  if job.preset not in recipes.FROM_SCRATCH:
+    recipes.for_chameleon(job.preset)  # A misspelt name must not start a download.
+  index = job.index()  # Bad data must not start one either, so Anole is named only after this.
+  if job.preset not in recipes.FROM_SCRATCH and not job.model:
+    job = dataclasses.replace(job, model=recipes.ANOLE)
+  _check_objective(job)
+  _refuse(job, _unused_flags(job, index))
   images = _image_tokenizer(job)
   if "," in job.task and not job.mix and not to_path(job.task.rpartition(":")[0] or ",").exists():
     job = dataclasses.replace(job, task="", mix=job.task)
   if job.mix:
-    shares: dict[str, Any] = {
-      name: getattr(job, name) or 0.0 for name in ("unusual_share", "restart_share")
-    }
-    return _set_up_mixture(dataclasses.replace(job, **shares), index, images)
+    return _set_up_mixture(job, index, images)
   found = training_data.find(job, index, default_task)
-  config = recipes.read_config(found.job, {found.task: found}, index)
-  job, task = recipes.with_rare_problems(found, config), found.task
-  if grpo := _read_grpo(job, task, config.method):
-    is_stepwise = grpo.rollout_parts and methods.draws_each_move(config.method)
-    walks = bool(is_stepwise and is_planning(task) and not job.data)
-    job = dataclasses.replace(job, random_walks=job.random_walks or walks, **vars(grpo))
-  if (is_planning(task) or (grpo and task in paper.STATISTICS)) and not job.data:
-    known = () if "tasks" in index else index.get("patch_vq", {}).get("sizes")
-    job = dataclasses.replace(job, sizes=job.sizes or known or "")
-  source = training_data.read_source(task, dataclasses.replace(found, job=job), config)
-  base = _base(job, config)
-  corpus = _in_the_words_of(base, source.corpus)
+  config = recipes.read_config(found.job, {found.task.name: found}, index)
+  job = dataclasses.replace(found.job, **recipes.rare_problem_shares(found, config, index))
+  grpo = None
+  if job.objective == "grpo":
+    job, grpo = _with_grpo(job, found, config)
+  if not (job.data or job.sizes) and (
+    found.task.has_progress or (grpo and found.task.name in PAPER_TASKS)
+  ):
+    job = dataclasses.replace(job, sizes=_known_sizes(index))
+  source = training_data.read_source(found.task.name, dataclasses.replace(found, job=job), config)
+  base = _load_base(job, config)
+  source = _in_the_words_of(base, source)
   if job.wording:
-    corpus = dataclasses.replace(corpus, wording=read_wording(to_path(job.wording), corpus.wording))
-  return Setup(job, corpus, config, base, [source], images, grpo)
+    wording = read_wording(to_path(job.wording), source.task.wording)
+    source = dataclasses.replace(source, task=source.task.with_words(wording=wording))
+  return Setup(job, source, config, base, images, grpo)
 
 
-def _set_up_mixture(
-  job: TrainingFlags, index: Mapping[str, Any], images: ImageTokenizer | None
-) -> Setup:
+def _set_up_mixture(job: TrainingFlags, index: Index, images: ImageTokenizer | None) -> Setup:
   if job.objective == "grpo":
     raise ValueError("grpo takes one task at a time; name it with --task")
-  _read_grpo(job, "", "")  # Refuses its flags.
+  job = dataclasses.replace(
+    job, unusual_share=job.unusual_share or 0.0, restart_share=job.restart_share or 0.0
+  )
   found, weights = training_data.find_parts(job)
   config = recipes.read_config(job, found, index)
-  if config.epochs:
+  if config.supervised.epochs:
     raise ValueError("a mixture has no epochs; give --steps or --tokens")
-  sources = training_data.read_parts(found, config)
-  base = _base(job, config)
-  parts = [_in_the_words_of(base, source.corpus) for source in sources]
-  corpus = mixture(parts, weights)
-  return Setup(job, corpus, config, base, sources, images)
+  parts = training_data.read_parts(found, config)
+  base = _load_base(job, config)
+  source = Mixture.of([_in_the_words_of(base, part) for part in parts], weights)
+  return Setup(job, source, config, base, images)
+
+
+def _unused_flags(job: TrainingFlags, index: Index, base: Model | None = None) -> dict[str, str]:
+  """Returns the flags of each section of settings that this run does not use, with the reason."""
+  unused: dict[str, str] = {}
+  if job.objective == "grpo":
+    supervised = set(flag_names(SupervisedConfig, RowSettings, InputConfig))
+    names = sorted(supervised - set(flag_names(BatchSettings)))
+    unused |= dict.fromkeys(names, "has no effect with --objective=grpo")
+  if job.tokenizer:
+    unused |= dict.fromkeys(flag_names(TileConfig), "has no effect with --tokenizer")
+  if job.model:
+    sections: list[type] = [NewModelConfig, TileConfig]
+    if index and not store.is_pretrained(index):
+      sections.append(InputConfig)
+    unused |= dict.fromkeys(flag_names(*sections), "is for a new model; --model brings its own")
+  if base and base.network.adapter:
+    unused |= dict.fromkeys(flag_names(AdapterConfig), "is for a new adapter; this model has one")
+  return unused
+
+
+def _refuse(job: TrainingFlags, unused: dict[str, str]) -> None:
+  """Refuses the first of these flags that the job gives."""
+  for name, reason in unused.items():
+    if job.has(name):
+      raise ValueError(f"--{name} {reason}")
 
 
 def _image_tokenizer(job: TrainingFlags) -> ImageTokenizer | None:
+  """Returns the image tokenizer that the flags give a new model, if any."""
   if not job.tokenizer:
     return plugins.resolve(job.image_tokenizer, "image tokenizer") or None
   if job.model:
     raise ValueError("--tokenizer is for a new model; Chameleon takes a tuned one as --vqgan")
   if job.image_tokenizer:
     raise ValueError("choose one of --tokenizer and --image_tokenizer")
-  _refuse(job, _NOT_WITH_A_TOKENIZER, "has no effect with --tokenizer")
   return load_tokenizer(job.tokenizer)
 
 
-def _base(job: TrainingFlags, config: TrainConfig) -> Model | None:
-  _refuse(job, _fixed_by_the_model(job), "is for a new model; --model brings its own")
-  base = None
-  if job.model:
-    base = job.load(config.weights_dtype(), config.mesh_spec(), config.quantize)
-  _refuse(job, _fixed_by_the_adapter(base), "is for a new adapter; this model has one")
+def _load_base(job: TrainingFlags, config: TrainConfig) -> Model | None:
+  if not job.model:
+    return None
+  base = job.load(config.tuning.weights_dtype, config.mesh_spec, config.tuning.quantize)
+  _refuse(job, _unused_flags(job, job.index(), base))
   return base
 
 
-def _in_the_words_of(base: Model | None, corpus: Corpus) -> Corpus:
+def _in_the_words_of(base: Model | None, source: Source) -> Source:
+  """Returns the source in the wording that the base model has for its task."""
   if not (base and base.task):
-    return corpus
-  return dataclasses.replace(corpus, wording=base.processor.for_task(corpus.task).template.wording)
+    return source
+  wording = base.processor.for_task(source.task.name).task.wording
+  return dataclasses.replace(source, task=source.task.with_words(wording=wording))
 
 
-def _read_grpo(job: TrainingFlags, task: str, method: str) -> GRPOConfig | None:
+def _known_sizes(index: Index) -> list[int]:
+  """Returns the square grid sizes that a model of one task was trained on, if it has tile codes."""
+  sizes = index["images"].get("sizes", []) if store.only_task_name(index) else []
+  return sizes if all(isinstance(size, int) for size in sizes) else []
+
+
+def _check_objective(job: TrainingFlags) -> None:
+  """Refuses flags that belong to another objective than the job's."""
   check_objective(job.objective, job.has)
   if job.objective != "grpo":
     if job.reward:
       raise ValueError("--reward is for --objective=grpo")
-    return None
-  if job.curriculum:
+  elif job.curriculum:
     raise ValueError("--curriculum has no effect with --objective=grpo")
-  if not job.model:
+  elif not (job.model or job.mix):
     raise ValueError("grpo needs a --model to start from, such as one trained with --random_walks")
-  _refuse(job, _not_for_grpo(), "has no effect with --objective=grpo")
-  if rewards.resolve(job.reward or _USUAL_REWARD) is rewards.progress and not is_planning(task):
-    raise ValueError(f"the progress reward is for planning tasks, not for {task}")
-  return job.over(presets.grpo_for(job.reward, method))
 
 
-def _not_for_grpo() -> list[str]:
-  return [x.name for x in dataclasses.fields(TrainConfig) if x.name not in reinforcement.FLAGS]
-
-
-def _fixed_by_the_model(job: TrainingFlags) -> Sequence[str]:
-  if not job.model:
-    return ()
-  of_a_small_one = ("number_steps", "picture_side") if store.is_small(job.index()) else ()
-  return (*_OF_A_NEW_MODEL, *of_a_small_one)
-
-
-def _fixed_by_the_adapter(base: Model | None) -> Sequence[str]:
-  return _OF_A_NEW_ADAPTER if base and base.network.adapter else ()
-
-
-def _refuse(job: TrainingFlags, names: Sequence[str], cause: str) -> None:
-  if given := [name for name in names if job.has(name)]:
-    raise ValueError(f"--{given[0]} {cause}")
+def _with_grpo(
+  job: TrainingFlags, found: Found, config: TrainConfig
+) -> tuple[TrainingFlags, GRPOConfig]:
+  """Returns GRPO's settings, and the job with them. Single moves start from random walks."""
+  task, (method, _) = found.task, config.reasoning.resolve()
+  if rewards.resolve(job.reward or _USUAL_REWARD) is rewards.progress and not task.has_progress:
+    raise ValueError(f"the progress reward is for planning tasks, not for {task.name}")
+  grpo = job.over(recipes.grpo_for(job.reward, method))
+  walks = bool(grpo.rollout_parts) and method.draws_each_move and task.has_progress and not job.data
+  return dataclasses.replace(job, random_walks=job.random_walks or walks, **grpo.flags()), grpo

@@ -11,9 +11,14 @@ import numpy as np
 from etils import epath
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from mvot_jax.environments import plugins, tasks
-from mvot_jax.environments.protocol import Problem, Wording
+from mvot_jax.backbones.base import ModelFiles
+from mvot_jax.checkpoints import store, tensors
+from mvot_jax.checkpoints.data_record import NOTE, hashes_of
+from mvot_jax.environments.registry import TaskLike, resolve_task
+from mvot_jax.environments.typed_actions import read_wording
 from mvot_jax.episode import Episode, Image, Part, Text
+from mvot_jax.io import plugins
+from mvot_jax.io.files import Location
 from mvot_jax.model import sharding
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.network import Attention, OnLogits, check_batch
@@ -28,23 +33,19 @@ from mvot_jax.sequences.contexts import ContextPolicy
 from mvot_jax.sequences.methods import Method
 from mvot_jax.sequences.prompts import Picture
 from mvot_jax.sequences.rows import make_row
-from mvot_jax.sequences.template import read_wording
-from mvot_jax.sequences.templates import template_for
+from mvot_jax.task import Problem, Wording
 from mvot_jax.tokenizers.interface import ImageTokenizer
-from mvot_jax.tokenizers.plain import PlainTokenizer
-from mvot_jax.weights import data_record, store, tensors
-from mvot_jax.weights.origin import Source
 
 Params = Any  # A pytree of arrays.
 _ATTENTION = ("k_proj", "o_proj", "q_proj", "v_proj")
 
 
 def load(
-  source: Source,
+  source: Location,
   dtype: str = "float32",
-  adapter: Source | None = None,
+  adapter: Location | None = None,
   *,
-  vqgan: Source | None = None,
+  vqgan: Location | None = None,
   mesh: str = "",
   vq_dtype: str = "",
   quantize: str = "",
@@ -71,9 +72,10 @@ def load(
     image_tokenizer: Likewise for the image tokenizer.
   """
   own = store.Replacements.of(method, context, image_tokenizer)
-  model = Model(**vars(store.read(source, dtype, adapter, vqgan, mesh, vq_dtype, own, quantize)))
+  where = ModelFiles(source, adapter, vqgan, vq_dtype)
+  model = Model(**vars(store.read(where, dtype, mesh, quantize, own)))
   if method:
-    methods.check_fits_tasks(model.method, model.tasks)
+    methods.check_fits_tasks(model.processor.method, model.processor.tasks.values())
   return model
 
 
@@ -88,15 +90,13 @@ class _Static:
 
 
 @jax.tree_util.register_pytree_with_keys_class
-@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Model(store.Contents):
   """A transformer with its tokenizers, wording and method. `load` and `new_model` make one.
 
   It is immutable, and a pytree whose leaves are its weights: pass it into `jax.jit` as an argument.
 
   Attributes:
-    task: The name of the task that it was trained on; empty for weights from elsewhere. Of a
-      mixture's `tasks`, the one that it is set up for.
     frames: The pictures that it was trained on: "drawn" or "given"; empty for a mixture.
     history: Its training log.
     priors: The names of the priors that it was given; None if its files do not say.
@@ -104,15 +104,23 @@ class Model(store.Contents):
   """
 
   def tree_flatten_with_keys(self) -> tuple[list[Any], _Static]:
-    fields = self.task, self.frames, self.processor, self.origin
+    fields = self.frames, self.processor, self.backbone
     static = _Static(fields, self.history, self.priors, self.data_record)
     return [(jax.tree_util.GetAttrKey("network"), self.network)], static
 
   @classmethod
   def tree_unflatten(cls, static: _Static, children: Sequence[Any]) -> "Model":
-    named = dict(zip(("task", "frames", "processor", "origin"), static.fields, strict=True))
+    named = dict(zip(("frames", "processor", "backbone"), static.fields, strict=True))
     named |= {name: getattr(static, name) for name in ("history", "priors", "data_record")}
     return cls(network=children[0], **named)
+
+  def __repr__(self) -> str:
+    return f"Model(task={self.task!r}, frames={self.frames!r})"
+
+  @property
+  def task(self) -> str:
+    """The name of the task that it is set up for; empty for weights from elsewhere."""
+    return self.processor.task_name
 
   @property
   def method(self) -> str:
@@ -122,13 +130,12 @@ class Model(store.Contents):
   @property
   def tasks(self) -> tuple[str, ...]:
     """The names of all the tasks that it was trained on."""
-    return tuple(self.processor.templates or filter(None, [self.task]))
+    return tuple(self.processor.tasks)
 
   @property
   def image_tokenizer(self) -> ImageTokenizer:
     """What turns its pictures into codes."""
-    images = self.processor.images
-    return images.own if isinstance(images, PlainTokenizer) else images
+    return self.processor.images.as_image_tokenizer()
 
   @property
   def code_ids(self) -> slice:
@@ -182,7 +189,7 @@ class Model(store.Contents):
       raise ValueError(f'train_head must be True, False or "images"; got {train_head!r:.40}')
     head_rows = range(0)
     if train_head == "images":
-      if not self.origin:
+      if not self.backbone.is_pretrained:
         raise ValueError("a small model trains its whole head or none of it, not its image rows")
       head_rows = range(self.code_ids.start, self.code_ids.stop)
     adapter = LoraConfig(
@@ -195,7 +202,7 @@ class Model(store.Contents):
     )
     network = self.network.with_lora(adapter, seed)
     if adapter.trains_head:
-      network = network.with_base_head(self.origin.head if self.origin and self.loaded_as else None)
+      network = network.with_base_head(self.backbone.base_head() if self.loaded_as else None)
     return dataclasses.replace(self, network=network, loaded_as="")
 
   def without_lora(self) -> "Model":
@@ -205,12 +212,11 @@ class Model(store.Contents):
     """
     if not self.network.adapter:
       return self
-    origin, fetch = self.origin, self.network.base_head
-    if origin and origin.adapter and origin.adapter.config:
-      fetch = (origin := origin.without_adapter()).head
+    backbone = self.backbone.without_adapter()
+    fetch = self.network.base_head if backbone is self.backbone else backbone.base_head()
     head = fetch() if fetch and self.network.adapter.trains_head else None
     network = self.network.without_lora(head)
-    return dataclasses.replace(self, network=network, origin=origin, loaded_as="")
+    return dataclasses.replace(self, network=network, backbone=backbone, loaded_as="")
 
   def with_mesh(self, mesh: str, attention: str = "auto") -> "Model":
     """Shards the weights over devices such as "fsdp=4,tensor=2". `attention` names a kernel."""
@@ -239,24 +245,24 @@ class Model(store.Contents):
 
   # Episodes
 
-  def with_task(self, task: str, wording: Source | Wording | None = None) -> "Model":
+  def with_task(self, task: TaskLike, wording: Location | Wording | None = None) -> "Model":
     """Returns the model set up for a task, with the fields of a JSON file over its wording."""
-    name = task if task in self.tasks else tasks.task_name(task)
-    if self.task and name not in self.tasks:
-      raise ValueError(f"the model is for {' and '.join(self.tasks)}, but the task is {name}")
-    template = (processor := self.processor.for_task(name)).template
-    if self.task and wording is None:
-      return (
-        self if name == self.task else dataclasses.replace(self, task=name, processor=processor)
-      )
-    if not self.task:
-      methods.check_fits_tasks(self.method, [name])
-      text = tasks.get_text(name)
-      template = template_for(name, text.WORDING, text.MAX_ACTIONS, numbered=False)
-    if wording is not None and not isinstance(wording, Wording):
-      wording = read_wording(epath.Path(wording).expanduser(), template.wording)
-    template = dataclasses.replace(template, wording=wording or template.wording)
-    return dataclasses.replace(self, task=name, processor=processor.with_template(name, template))
+    is_own = isinstance(task, str) and task in self.tasks
+    given = self.processor.tasks[str(task)] if is_own else resolve_task(task)
+    if self.task and given.name not in self.tasks:
+      raise ValueError(f"the model is for {' and '.join(self.tasks)}, but the task is {given.name}")
+    if given.name == self.task and wording is None:
+      return self
+    if self.task:
+      processor = self.processor.for_task(given.name)
+    else:
+      methods.check_fits_tasks(self.processor.method, [given])
+      processor = self.processor.with_tasks([given])
+    if wording is not None:
+      if not isinstance(wording, Wording):
+        wording = read_wording(epath.Path(wording).expanduser(), processor.task.wording)
+      processor = processor.with_tasks([processor.task.with_words(wording=wording)])
+    return dataclasses.replace(self, processor=processor)
 
   def with_method(
     self, method: Method | str | None = None, context: ContextPolicy | str | None = None
@@ -267,15 +273,15 @@ class Model(store.Contents):
       plugins.resolve(context, "context") or self.processor.context,
     )
     if method.name != self.method:
-      methods.check_fits_tasks(method.name, self.tasks)
+      methods.check_fits_tasks(method, self.processor.tasks.values())
     processor = dataclasses.replace(self.processor, method=method, context=context)
     return dataclasses.replace(self, processor=processor)
 
   def episode(self, problem: Problem) -> Episode:
     """Returns the problem's true trace, as the model's method trains on it."""
-    processor = self._for(problem).with_task(problem.task).processor
+    processor = self._set_up_for(problem).with_task(problem.definition).processor
     episode = processor.episode(problem.with_frames(self.frames))
-    notes = {**episode.notes, data_record.NOTE: data_record.hashes_of(problem)}  # For a `Trainer`.
+    notes = {**episode.notes, NOTE: hashes_of(problem)}  # For a `Trainer`.
     return dataclasses.replace(episode, notes=notes)
 
   def prompt(
@@ -389,7 +395,7 @@ class Model(store.Contents):
       on_step: Called with each step as soon as it is drawn, and edited: a way to stream them.
       check: Whether a planner's trace with doubts raises `PlanError`. An edited one never does.
     """
-    return self._for(problem).solve_picture(
+    trace = self._set_up_for(problem).solve_picture(
       prompts.given_pictures(problem.with_frames(self.frames)),
       problem.actions,
       decoding,
@@ -404,6 +410,11 @@ class Model(store.Contents):
       on_step=on_step,
       check=check,
     )
+    if not (edit or edit_words):
+      trace = doubts.with_puzzle_replay(trace, problem)
+      if check and trace.plan is not None and trace.doubts:
+        raise doubts.PlanError(trace)
+    return trace
 
   def solve_picture(
     self,
@@ -430,7 +441,7 @@ class Model(store.Contents):
     if len(hook.steps) == len(trace.steps):  # Else its method has put in pictures of its own.
       trace = dataclasses.replace(trace, steps=tuple(hook.steps))
     trace = doubts.with_replay(trace, self.processor, self.frames, hook.has_edited)
-    if check and self.processor.template.plans and trace.doubts and not hook.has_edited:
+    if check and trace.plan is not None and trace.doubts and not hook.has_edited:
       raise doubts.PlanError(trace)
     return trace
 
@@ -462,16 +473,17 @@ class Model(store.Contents):
       "seed": seed,
       "guidance": guidance,
     }
-    first = self._for(problems[0]) if problems else self
-    names = [self._for(x).task if self.task else first.task for x in problems]
+    first = self._set_up_for(problems[0]) if problems else self
+    names = [self._set_up_for(x).task if self.task else first.task for x in problems]
     for model in map(first.with_task, dict.fromkeys(names)):
       indices = [index for index, name in enumerate(names) if name == model.task]
       own = (problems[index].with_frames(self.frames) for index in indices)
       starts = [model.prompt(prompts.given_pictures(x), x.actions, mission=x.mission) for x in own]
       made = model.generate(starts, decoding, samples=samples, cache_gib=cache_gib, **sampling)
       for number, trace in made:
-        place = indices[number // samples] * samples + number % samples
-        traces[place] = doubts.with_replay(trace, model.processor, model.frames)
+        index, sample = indices[number // samples], number % samples
+        trace = doubts.with_replay(trace, model.processor, model.frames)
+        traces[index * samples + sample] = doubts.with_puzzle_replay(trace, problems[index])
     return [traces[index] for index in range(len(traces))]
 
   def generate(
@@ -503,21 +515,23 @@ class Model(store.Contents):
       raise ValueError(f"guidance is for frames, and a {self.method} model draws none")
     if episodes and not self.task:
       raise ValueError("these weights name no task; call with_task first")
-    is_rigid = self.processor.template.plans and not config.temperature
+    # With no list to follow, a greedy model that meets a context again goes round for ever.
+    stops_loops = not (self.processor.task.lists_actions or config.temperature)
     rollouts = [
       rollout.Rollout(
-        self.processor, episode, n, edit and functools.partial(edit, index), max_parts, is_rigid
+        self.processor, episode, n, edit and functools.partial(edit, index), max_parts, stops_loops
       )
       for first, episode in enumerate(episodes)
       for n, index in enumerate(range(first * samples, (first + 1) * samples))
     ]
     weights = decode_loop.sampling_weights(self.network, rollout.batch_rows(len(rollouts) or 1))
     made = rollout.run_all(weights, rollouts, config) if rollouts else ()
-    return (
-      (index, doubts.with_departure(trace, self.processor, self.task)) for index, trace in made
-    )
+    return ((index, doubts.with_departure(trace, self.processor)) for index, trace in made)
 
-  def _for(self, problem: Problem) -> "Model":
+  def _set_up_for(self, problem: Problem) -> "Model":
+    """Returns the model set up for a problem's task, unless it was trained on others only."""
     if not isinstance(problem, Problem):
       raise ValueError(f"expected a Problem; got {type(problem).__name__}")
-    return self.with_task(problem.task) if problem.task in self.tasks or not self.task else self
+    if self.task and problem.task not in self.tasks:
+      return self
+    return self.with_task(problem.definition)

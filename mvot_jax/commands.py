@@ -8,11 +8,9 @@ A call prints what its command prints, and raises ValueError or OSError where th
 Each loads on first use, and so needs only its own libraries.
 """
 
-import importlib
-import re
-import typing
+from etils import epy
 
-if typing.TYPE_CHECKING:
+with epy.lazy_api_imports(globals()):
   from mvot_jax.experiments.compare.command import CompareJob, compare
   from mvot_jax.experiments.convert import ConvertJob, convert
   from mvot_jax.experiments.diagnostics.bench import BenchJob, bench
@@ -30,53 +28,4 @@ if typing.TYPE_CHECKING:
   from mvot_jax.experiments.tokenizer_train import TokenizerTrainJob, tokenizer_train
   from mvot_jax.experiments.train import TrainJob, train
 
-__all__ = [
-  "BenchJob",
-  "CompareJob",
-  "ConvertJob",
-  "DoctorJob",
-  "EvaluateJob",
-  "GenerateJob",
-  "HostedJob",
-  "MemoryJob",
-  "ProbeJob",
-  "RunJob",
-  "ShowJob",
-  "SolveJob",
-  "StudyJob",
-  "TokenizerRoundtripJob",
-  "TokenizerTrainJob",
-  "TrainJob",
-  "bench",
-  "compare",
-  "convert",
-  "doctor",
-  "evaluate",
-  "generate",
-  "hosted",
-  "memory",
-  "probe",
-  "run",
-  "show",
-  "solve",
-  "study",
-  "tokenizer_roundtrip",
-  "tokenizer_train",
-  "train",
-]
-_PACKAGES = ("compare", "hosted", "probe", "study")
-_DIAGNOSTICS = ("bench", "doctor", "memory")
-
-
-def __getattr__(name: str) -> typing.Any:
-  if name not in __all__:
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-  command = re.sub("(?<=.)(?=[A-Z])", "_", name.removesuffix("Job")).lower()
-  module = f"{command}.command" if command in _PACKAGES else command
-  if command in _DIAGNOSTICS:
-    module = f"diagnostics.{command}"
-  return getattr(importlib.import_module(f"mvot_jax.experiments.{module}"), name)
-
-
-def __dir__() -> list[str]:
-  return __all__
+__all__ = sorted(name for name in __dir__() if name != "epy" and not name.startswith("_"))  # type: ignore[name-defined]

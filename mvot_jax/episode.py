@@ -3,14 +3,15 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, overload
 
 import numpy as np
 from jaxtyping import Float, Int, UInt8
 from numpy.typing import ArrayLike
 
 Frame = UInt8[np.ndarray, "H W 3"]
+Cell = tuple[int, int]  # (row, column), from the top left.
 Size = int | tuple[int, int]  # Of a grid: the cells along a side, or its rows and columns.
 
 _ANSWER = re.compile(r"The answer is (.+?)\.(?:\s|$)")
@@ -191,3 +192,47 @@ def _read_only(values: Any, dtype: type | None = None) -> np.ndarray:
   array = np.array(values, dtype)
   array.flags.writeable = False
   return array
+
+
+def words_of(part: Part) -> str:
+  """Returns a text's words or an image's caption. Latent vectors have none."""
+  if isinstance(part, Text):
+    return part.text
+  return part.caption if isinstance(part, Image) else ""
+
+
+class LazyFrames(Sequence[Frame]):
+  """Frames that are made on demand from states or paths, so that a dataset holds no pixels.
+
+  `frame_key` may tell which sources have the same frame without drawing: it gives them equal keys.
+  """
+
+  def __init__(
+    self,
+    make: Callable[[Any], Frame],
+    sources: Sequence[Any],
+    frame_key: Callable[[Any], Hashable] | None = None,
+  ):
+    self._make, self._sources, self._frame_key = make, sources, frame_key
+
+  def unseen(self, seen: set[Hashable]) -> Iterator[Frame]:
+    """Yields the frames, except those whose key is in `seen`, and adds their keys to it."""
+    for source in self._sources:
+      if self._frame_key:
+        key = self._frame_key(source)
+        if key in seen:
+          continue
+        seen.add(key)
+      yield self._make(source)
+
+  def __len__(self) -> int:
+    return len(self._sources)
+
+  @overload
+  def __getitem__(self, index: int) -> Frame: ...
+  @overload
+  def __getitem__(self, index: slice) -> Sequence[Frame]: ...
+  def __getitem__(self, index: int | slice) -> Frame | Sequence[Frame]:
+    if isinstance(index, slice):
+      return LazyFrames(self._make, self._sources[index], self._frame_key)
+    return self._make(self._sources[index])

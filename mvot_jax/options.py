@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from typing import Any
+from typing import Any, Self
 
 _MOST = 10**9  # Fits the int32 and float32 in which devices count.
 # These stay on the host, and for most a huge value is a way to say "no limit".
@@ -35,10 +35,45 @@ def check_bounds(config: Any) -> None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-  """A base for settings that combine by inheritance. Each `__post_init__` calls the next."""
+  """A base for settings. A field is an `option`, or a section that holds further `Options`."""
 
   def __post_init__(self) -> None:
     check_bounds(self)
+
+  def flags(self) -> dict[str, Any]:
+    """Returns the value of each option by its flag's name, through all sections."""
+    values: dict[str, Any] = {}
+    for name, value in vars(self).items():
+      values |= value.flags() if isinstance(value, Options) else {name: value}
+    return values
+
+  def with_flags(self, **values: Any) -> Self:
+    """Returns the settings with some options replaced, in whichever section they are."""
+    changes = {}
+    for name, own in vars(self).items():
+      if not isinstance(own, Options):
+        continue
+      if names := [flag for flag in own.flags() if flag in values]:
+        changes[name] = own.with_flags(**{flag: values.pop(flag) for flag in names})
+    return dataclasses.replace(self, **changes, **values)
+
+
+def section(kind: type[Options]) -> Any:
+  """Returns a field that holds a section of settings."""
+  return dataclasses.field(default_factory=kind)
+
+
+def flag_fields(kind: Any) -> list[dataclasses.Field[Any]]:
+  """Returns the field of each option of a class of settings, through all sections."""
+  fields = []
+  for field in dataclasses.fields(kind):
+    fields += flag_fields(field.type) if dataclasses.is_dataclass(field.type) else [field]
+  return fields
+
+
+def flag_names(*kinds: Any) -> list[str]:
+  """Returns the names of the options of some classes of settings."""
+  return [field.name for kind in kinds for field in flag_fields(kind)]
 
 
 def check_numbers(name: str, text: str) -> None:

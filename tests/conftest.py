@@ -36,12 +36,13 @@ import pytest
 from mock_endpoint import server  # noqa: F401
 
 import mvot_jax
-from mvot_jax.data.sources import fresh_corpus
-from mvot_jax.environments import sampling
-from mvot_jax.environments.tasks import get_task
+from mvot_jax.data.problems import fresh_source
+from mvot_jax.environments import game
+from mvot_jax.environments.registry import resolve_task
 from mvot_jax.experiments import cli
+from mvot_jax.io import plugins
 from mvot_jax.model import sharding
-from mvot_jax.training import small_model
+from mvot_jax.training import new_model
 from mvot_jax.training.config import TrainConfig
 
 jax.devices()  # This loads the GPU compiler, if it is installed, before a command can bar it.
@@ -81,7 +82,7 @@ def all_devices(monkeypatch):
 @pytest.fixture
 def few_samples(monkeypatch):
   """Learns a new model's tokenizers from few problems, for tests that are not about them."""
-  monkeypatch.setattr(small_model, "_SAMPLED_PROBLEMS", FEW_SAMPLES)
+  monkeypatch.setattr(new_model, "_SAMPLED_PROBLEMS", FEW_SAMPLES)
 
 
 @pytest.fixture(scope="session")
@@ -105,20 +106,20 @@ def lake_model(fixtures):
 
 @pytest.fixture(scope="session")
 def lakes():
-  return sampling.draw_split(get_task("frozenlake"), "test", 24, seed=5)
+  return game.draw_split(resolve_task("frozenlake"), "test", 24, seed=5)
 
 
 @pytest.fixture(scope="session")
 def room_corpus():
   """MiniBehavior has captions, so it exercises every part of a row."""
-  return fresh_corpus(get_task("minibehavior"), seed=0, sizes=[7], broad_share=0.3)
+  return fresh_source(resolve_task("minibehavior"), seed=0, sizes=[7], broad_share=0.3)
 
 
 @pytest.fixture(scope="session")
 def room_model(room_corpus):
   with pytest.MonkeyPatch.context() as patch:
-    patch.setattr(small_model, "_SAMPLED_PROBLEMS", 500)  # Enough to see every kind of cell.
-    return small_model.for_corpus(room_corpus, TrainConfig(width=16, layers=2, heads=2))
+    patch.setattr(new_model, "_SAMPLED_PROBLEMS", 500)  # Enough to see every kind of cell.
+    return new_model.for_source(room_corpus, TrainConfig.from_flags(width=16, layers=2, heads=2))
 
 
 @pytest.fixture
@@ -144,8 +145,9 @@ def mvot(capsys):
 
 
 @pytest.fixture
-def mvot_error(capsys):
+def mvot_error(capsys, monkeypatch):
   """Runs a command that must fail with one line, and returns that line."""
+  monkeypatch.setattr(plugins, "_QUIET_SECONDS", 3600)  # A busy machine would show a progress bar.
 
   def run(command, **flags):
     capsys.readouterr()

@@ -15,13 +15,15 @@ from PIL import Image
 
 import mvot_jax
 from mvot_jax import commands
-from mvot_jax.environments import files, maze, tasks
+from mvot_jax.checkpoints import safetensors_files
+from mvot_jax.environments import typed_actions
 from mvot_jax.environments.mathworld.authors_files import read_stories
+from mvot_jax.environments.maze.rules import TASK as MAZE
+from mvot_jax.environments.typed_actions import read_wording
 from mvot_jax.experiments.arguments import parse
 from mvot_jax.experiments.hosted import modes
 from mvot_jax.experiments.probe import parsing, transcripts
-from mvot_jax.sequences.template import read_wording
-from mvot_jax.weights import safetensors_files
+from mvot_jax.io import image_files
 
 ROUNDS = 200
 ODD_VALUES = [
@@ -101,7 +103,7 @@ def test_the_authors_lakes(tmp_path):
   fuzz(next(tmp_path.rglob("data.json")), lambda: read_and_draw(tmp_path), or_names=tmp_path.name)
 
 
-MAZE = {
+MAZE_RECORD = {
   **{"path_id": 0, "grid_num": 2, "maze_info": "TTFFTFFF", "file_prefix": "maze/a"},
   **{"path_locs": [[0, 0], [1, 0]], "action_list": ["down-1"]},
   "candidate_locs": [[1, 0], [0, 0], [0, 1], [1, 1]],
@@ -119,10 +121,10 @@ WORDS = {"instruction": "Go: ", "actions": {"up": "Up. "}}
 @pytest.mark.parametrize(
   ("name", "record", "read"),
   [
-    ("grid2.json", [MAZE], lambda path: read_and_draw(path, "drawn")),
+    ("grid2.json", [MAZE_RECORD], lambda path: read_and_draw(path, "drawn")),
     ("own.jsonl", LINE, read_and_draw),
     ("stories.jsonl", STORY, read_stories),
-    ("wording.json", WORDS, lambda path: read_wording(path, maze.WORDING)),
+    ("wording.json", WORDS, lambda path: read_wording(path, MAZE.wording)),
   ],
 )
 def test_other_json(tmp_path, name, record, read):
@@ -134,7 +136,7 @@ def test_other_json(tmp_path, name, record, read):
 @pytest.mark.parametrize("kind", ["png", "jpg", "gif", "webp", "bmp", "tiff"])
 def test_pictures(tmp_path, lakes, kind):
   Image.fromarray(lakes[0].frames[0]).resize((24, 24)).save(path := tmp_path / f"a.{kind}")
-  fuzz(path, lambda: files.read_picture(epath.Path(path)))
+  fuzz(path, lambda: image_files.read_picture(epath.Path(path)))
 
 
 def test_flag_files(tmp_path):
@@ -168,9 +170,11 @@ def test_replies_of_any_scraps_parse_to_something_storable():
     answer = mvot_jax.Episode([mvot_jax.Text(reply, generated=True)]).answer
     assert answer is None or answer in reply
     assert modes.parse_answer(reply) in (None, *"ABCD")
-    assert modes.parse_action(reply, maze.WORDING.actions) in (None, *maze.WORDING.actions)
+    assert modes.parse_action(reply, MAZE.wording.actions) in (None, *MAZE.wording.actions)
     with contextlib.suppress(ValueError):
-      assert set(tasks.read_actions(reply, maze.WORDING.actions)) <= set(maze.WORDING.actions)
+      assert set(typed_actions.read_actions(reply, MAZE.wording.actions)) <= set(
+        MAZE.wording.actions
+      )
     parsed += state is not None
   assert parsed > 100
 

@@ -8,7 +8,7 @@ import pytest
 from etils import epath
 
 import mvot_jax
-from mvot_jax.environments import files
+from mvot_jax.io import files
 from mvot_jax.training.checkpoints import Checkpoints, TrainState
 
 

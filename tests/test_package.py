@@ -29,8 +29,8 @@ def test_hugging_faces_tokenizers_is_not_shadowed_in_the_repository_root():
 
 def test_environments_and_tokenizers_import_neither_jax_nor_each_other(tmp_path):
   for module, other in [
-    ("environments.datasets", "tokenizers"),
-    ("tokenizers.patch_vq_training", "environments"),
+    ("environments.formats.datasets", "tokenizers"),
+    ("tokenizers.tile_training", "environments"),
   ]:
     loaded = python(
       "-c", f"import sys, mvot_jax.{module}; print(*sys.modules)", cwd=tmp_path
@@ -58,9 +58,12 @@ def imports():
 
 
 LAYERS = [
-  *("episode options", "environments tokenizers", "hosts", "folder_lock outputs", "sequences"),
-  *("model", "sampling", "weights", "data", "api", "scoring", "training", "experiments commands"),
+  *("episode options splits intervals", "io", "task", "environments tokenizers", "sequences"),
+  *("model", "sampling", "checkpoints backbones", "data", "api", "scoring", "training"),
+  "experiments commands",
 ]
+# These import each other's modules, though in no circle.
+PAIRS = [{"checkpoints", "backbones"}, {"experiments", "commands"}]
 
 
 def test_imports_run_one_way():
@@ -69,7 +72,7 @@ def test_imports_run_one_way():
   assert len(graph) > 100
   for module, used in graph.items():
     for other in used if module else ():
-      is_beside = module[0] == other[0] or {module[0], other[0]} == {"experiments", "commands"}
+      is_beside = module[0] == other[0] or {module[0], other[0]} in PAIRS
       assert is_beside or level[module[0]] > level[other[0]], (module, other)
   graphlib.TopologicalSorter(graph).prepare()  # Raises if modules import each other in a circle.
 
@@ -84,6 +87,9 @@ def test_no_other_file_tells_the_methods_apart():
   for path in (x for x in paths if not {"study", "probe", "hosted"} & set(x.parts[-3:-1])):
     for node in ast.walk(ast.parse(path.read_text())):
       is_type_test = isinstance(node, ast.Call) and getattr(node.func, "id", "") == "isinstance"
+      # A style is a trait that any method declares, though two are spelled as methods' names.
+      if isinstance(node, ast.Compare) and getattr(node.left, "attr", "") == "style":
+        continue
       if is_type_test or isinstance(node, ast.Compare | ast.Match):
         found += [path.name] * bool(names & set(re.findall(r"\w+", ast.unparse(node))))
   assert set(found) == {"methods.py", "convert.py"}  # There, "mvot" is a format: --to=mvot.

@@ -14,13 +14,15 @@ import numpy as np
 import pytest
 
 import mvot_jax
+from mvot_jax.backbones import scratch_weights
 from mvot_jax.data.batches import Batches, RowSettings
-from mvot_jax.data.corpus import Corpus
-from mvot_jax.environments import sampling
-from mvot_jax.environments.tasks import get_task
-from mvot_jax.tokenizers.patch_vq import PatchVQ
-from mvot_jax.tokenizers.patch_vq_training import train_patch_vq
-from mvot_jax.training import first_weights, new_tokenizers, small_model, tile_pictures
+from mvot_jax.data.source import Listed
+from mvot_jax.environments import game
+from mvot_jax.environments.registry import resolve_task
+from mvot_jax.task import Task, ends_and_middles
+from mvot_jax.tokenizers.tile_training import learn_tiles
+from mvot_jax.tokenizers.tiles import Tiles
+from mvot_jax.training import new_model, new_tokenizers
 from mvot_jax.training.config import TrainConfig
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -37,19 +39,19 @@ MODELS = ["frozenlake-small", "maze-small", "minibehavior-small", "v4/words", "v
 
 @functools.cache
 def problems(task, split):
-  return sampling.draw_split(get_task(task), split, 12, seed=0, sizes=[SIZES[task]])
+  return game.draw_split(resolve_task(task), split, 12, seed=0, sizes=[SIZES[task]])
 
 
 def digest(*arrays):
   return zlib.crc32(json.dumps([np.asarray(array).tolist() for array in arrays]).encode())
 
 
-def sorted_patch_vq(*arguments):
+def sorted_tiles(*arguments):
   """The machine's rounding orders the codes of mirror-image cells."""
-  learned = train_patch_vq(*arguments)
+  learned = learn_tiles(*arguments)
   blank, *tiles = learned.tiles
   tiles = np.stack([blank, *sorted(tiles, key=np.ndarray.tobytes)])
-  return PatchVQ(tiles, learned.sizes, learned.error_limit, learned.end_rows)
+  return Tiles(tiles, learned.sizes, learned.error_limit)
 
 
 def random_code_vectors(codebook, width, rng):
@@ -57,22 +59,20 @@ def random_code_vectors(codebook, width, rng):
   return rng.normal(size=(len(codebook), width))
 
 
-def few_frames(corpus, sampled):
+def few_frames(task, sampled, stored, validation):
   """The pins' codes are those of three frames of each problem, and of no other cell."""
-  return tile_pictures.ends_and_middles(sampled)
+  return ends_and_middles(sampled)
 
 
-@mock.patch.object(tile_pictures, "every_kind_of_cell", few_frames)
-@mock.patch.object(new_tokenizers, "train_patch_vq", sorted_patch_vq)
-@mock.patch.object(first_weights, "_code_vectors", random_code_vectors)
+@mock.patch.object(Task, "tile_examples", few_frames)
+@mock.patch.object(new_tokenizers, "learn_tiles", sorted_tiles)
+@mock.patch.object(scratch_weights, "_code_vectors", random_code_vectors)
 def training(name):
   """The first batch of a new model, and that model's losses on it."""
   task, method, context = name.split()
-  rules = {"wording": get_task(task).WORDING, "max_actions": get_task(task).MAX_ACTIONS}
-  train = problems(task, "train")
-  corpus = Corpus(task=task, frames="drawn", train=train, validation=(), identity={}, **rules)
-  config = TrainConfig(method=method, context=context, width=16, layers=1, heads=2)
-  model = small_model.for_corpus(corpus, config)
+  corpus = Listed(task=resolve_task(task), stored=problems(task, "train"))
+  config = TrainConfig.from_flags(method=method, context=context, width=16, layers=1, heads=2)
+  model = new_model.for_source(corpus, config)
   rows = RowSettings(batch_size=2, branches=2, sample_branches=True, change_weight=10)
   batch = Batches(corpus, model.processor, rows, seed=0)[0]
   terms = jax.jit(mvot_jax.mvot_loss(model, raw_distances=True))(model, batch)

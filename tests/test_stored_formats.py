@@ -15,18 +15,22 @@ from PIL import Image
 import mvot_jax
 from mvot_jax import commands
 from mvot_jax.data.code_cache import CodeCache
-from mvot_jax.environments.datasets import read_splits
-from mvot_jax.environments.sampling import split_of
+from mvot_jax.environments.formats.datasets import read_splits
+from mvot_jax.environments.registry import BUILT_IN
 from mvot_jax.experiments import arguments
 from mvot_jax.model import sharding
 from mvot_jax.scoring.progress import Progress
+
+FIXTURES = Path(__file__).parent / "fixtures"
+MODELS = sorted(str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.rglob("mvot.json"))
+EVERY_THIRD_STEP = f"{FIXTURES.parents[1]}/examples/every_third_step.py:EveryThirdStep"
 
 
 @pytest.mark.parametrize("task", ["maze", "minibehavior", "frozenlake"])
 @pytest.mark.parametrize("kind", ["", "-plan"])
 def test_a_stored_dataset_keeps_its_splits_and_its_art(fixtures, task, kind):
   folder = fixtures / "v1" / f"{task}{kind}"
-  assert all(split_of(problem) == split for split, (problem,) in read_splits(folder).items())
+  assert all(problem.split == split for split, (problem,) in read_splits(folder).items())
   (problem,) = mvot_jax.read_problems(folder)
   # Pillow's releases may shade an edge a little differently.
   stored = np.asarray(Image.open(folder / "pictures/test-0.png"), int)
@@ -38,6 +42,7 @@ def test_a_stored_dataset_keeps_its_splits_and_its_art(fixtures, task, kind):
   [
     ("v2/model", None, "cot", [-0.76227, -0.69597, 0.3163, -0.5621]),
     ("v3/model", None, "mvot", [0.96107, 1.35505, -0.70758, 0.79612]),
+    ("v11/model", None, "mvot", [0.10844, -0.68373, -0.46437, 0.13585]),
     ("chameleon/hub", "v1/adapter", "mvot", [0.24663, 0.7279, 1.30979, 2.28447]),
   ],
 )
@@ -45,6 +50,50 @@ def test_a_stored_model_keeps_its_logits(fixtures, model, adapter, method, logit
   model = mvot_jax.load(fixtures / model, adapter=adapter and fixtures / adapter)
   assert model.method == method
   np.testing.assert_allclose(model.logits([range(12)])[0, -1, :4], logits, atol=1e-4)
+
+
+def described(model):
+  """Returns all that a model's index decides, as plain values."""
+  processor = model.processor
+  return {
+    "task": model.task,
+    "tasks": {name: (task.kind, task.words_to_json()) for name, task in processor.tasks.items()},
+    "frames": model.frames,
+    "method": (model.method, processor.context),
+    "images": processor.images.to_json(),
+    "text": getattr(processor.text, "pieces", None),
+    "longest_text": processor.longest_text,
+    "vocabulary": processor.vocabulary,
+    "transformer": model.network.config,
+    "history": list(model.history),
+    "priors": model.priors,
+    "data": model.data_record,
+  }
+
+
+def problem_for(model):
+  """Returns a problem whose frames the model can read. One of interleaved data reads any."""
+  task, sizes = BUILT_IN.get(model.task), model.processor.images.sizes
+  if task is None:
+    return mvot_jax.draw_problems("frozenlake", 1)[0]
+  return mvot_jax.draw_problems(task, 1, sizes=sizes[:1] if task.has_grid_sizes else ())[0]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_stored_model_is_the_same_once_it_is_saved_in_the_newest_format(name, tmp_path):
+  method = EVERY_THIRD_STEP if name == "v6/model" else None
+  if name.endswith("adapter"):
+    stored = mvot_jax.load(FIXTURES / "chameleon/hub", adapter=FIXTURES / name)
+  else:
+    stored = mvot_jax.load(FIXTURES / name, method=method)
+  stored.save(tmp_path)
+  assert json.loads((tmp_path / "mvot.json").read_text())["format_version"] == 11
+  again, problem = mvot_jax.load(tmp_path, method=method), problem_for(stored)
+  np.testing.assert_array_equal(again.logits([range(12)]), stored.logits([range(12)]))
+  image = mvot_jax.Image(problem.frames[1], size=problem.size)
+  found, wanted = (model.processor.codes(image) for model in (again, stored))
+  np.testing.assert_array_equal(found, wanted)
+  assert described(again) == described(stored)
 
 
 def test_a_stored_adapter_keeps_its_new_tokens_and_its_vqgans_dtype(fixtures):
@@ -57,8 +106,7 @@ def test_a_stored_adapter_keeps_its_new_tokens_and_its_vqgans_dtype(fixtures):
 def test_a_stored_small_model_keeps_its_adapter_and_names_its_method(fixtures):
   with pytest.raises(ValueError, match="names the method EveryThirdStep"):
     mvot_jax.load(fixtures / "v6/model")
-  method = f"{fixtures.parents[1]}/examples/every_third_step.py:EveryThirdStep"
-  model = mvot_jax.load(fixtures / "v6/model", method=method)
+  model = mvot_jax.load(fixtures / "v6/model", method=EVERY_THIRD_STEP)
   found = [each.logits([range(12)])[0, -1, :4] for each in (model, model.without_lora())]
   wanted = [[0.94494, 0.37654, 0.37023, -0.62315], [1.30993, 1.1671, 0.23305, -0.90539]]
   np.testing.assert_allclose(found, wanted, atol=1e-4)
@@ -84,7 +132,9 @@ def test_a_stored_model_knows_what_it_was_trained_on(fixtures):
 
 def test_stored_codes_are_found_with_no_encoding(fixtures, hub_model):
   vqgan, frame = hub_model.image_tokenizer, np.arange(48 * 48 * 3).astype(np.uint8)
-  cache = CodeCache(vqgan, sharding.make_mesh(), epath.Path(fixtures / "v1/codes"))
+  cache = CodeCache(
+    hub_model.processor.images, sharding.make_mesh(), epath.Path(fixtures / "v1/codes")
+  )
   image = mvot_jax.Image(frame := frame.reshape(48, 48, 3))
   np.testing.assert_array_equal(cache.codes(image, 0), vqgan.encode_frame(frame))
   assert cache.codes(image, 1).shape == cache.codes(image, 0).shape
@@ -113,8 +163,9 @@ def test_a_stored_run_resumes_from_its_checkpoint(mvot, fixtures, tmp_path):
   out = shutil.copytree(stored, tmp_path / "run", ignore=shutil.ignore_patterns("model"))
   sizes = {"sizes": 3, "width": 8, "layers": 1, "heads": 2, "mesh": "data=1", "validation_rows": 4}
   mvot("train", task="frozenlake", steps=2, out=out, **sizes)
-  for name in ("model/model.safetensors", "model/mvot.json", "train.jsonl"):
+  for name in ("model/model.safetensors", "model/patch_vq.safetensors", "train.jsonl"):
     assert (out / name).read_bytes() == (stored / name).read_bytes()
+  assert described(mvot_jax.load(out)) == described(mvot_jax.load(stored))
 
 
 def test_a_stored_flag_file_keeps_its_recipe_and_its_loss(fixtures, tmp_path):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from transformers import PreTrainedTokenizerFast
 
-from mvot_jax.tokenizers.bpe import parse_tokenizer
+from mvot_jax.tokenizers.text import parse_tokenizer
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 
 # By name, because the ids in config.json are partly wrong: its bos is the padding token.

@@ -6,9 +6,6 @@ from typing import Protocol
 import numpy as np
 from jaxtyping import Float, Int
 
-from mvot_jax.episode import Frame as Frame
-from mvot_jax.episode import Size
-
 
 class UnfamiliarInputError(ValueError):
   """A small model has no tokens for this picture or text."""
@@ -30,43 +27,6 @@ class ImageTokenizer(Protocol):
 
   def decode(self, codes: Int[np.ndarray, "B h w"]) -> Float[np.ndarray, "B H W 3"]:
     """Turns codes back into such pixels."""
-
-
-class FrameTokenizer(ImageTokenizer, Protocol):
-  """An image tokenizer as the library's own layers use it."""
-
-  @property
-  def shape(self) -> tuple[int, int]:
-    """Rows and columns of codes in a frame, at the most in training."""
-
-  def shape_for(self, size: Size | None) -> tuple[int, int]:
-    """Those of a grid of this size. For most tokenizers that is `shape`, whatever the size."""
-
-  @property
-  def sizes(self) -> Sequence[Size]:
-    """The grid sizes that it knows; none if it takes any picture."""
-
-  @property
-  def keeps_shape(self) -> bool:
-    """Whether it takes an oblong picture as it is. If not, a user's is stretched to a square."""
-
-  @property
-  def blank(self) -> int | None:
-    """The code that pads a frame and shows nothing, if it has one."""
-
-  def encode_frame(self, frame: Frame) -> Int[np.ndarray, "h w"]:
-    """Encodes a picture to reason from, or raises `UnfamiliarPictureError`."""
-
-  def encode_known_frame(self, frame: Frame, size: Size | None) -> Int[np.ndarray, "h w"]:
-    """Encodes a dataset's picture, unchecked. `size` is its cells along a side, if known."""
-
-  def decode_frame(self, codes: Int[np.ndarray, "h w"]) -> Frame: ...
-
-  def round_trip(self, codes: Int[np.ndarray, "h w"]) -> Int[np.ndarray, "h w"]:
-    """Decodes to pixels and encodes again."""
-
-  def check_size(self, size: Size | None) -> None:
-    """Raises ValueError if it cannot encode a grid of this size."""
 
 
 class TextTokenizer(Protocol):

@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Float
 from PIL import Image
 
+from mvot_jax.episode import Frame
 from mvot_jax.tokenizers import cells
-from mvot_jax.tokenizers.interface import Frame
 
 _Box = tuple[int, int, int, int]  # Left, top, right and bottom, which may lie outside the picture.
 _Codebook = Float[np.ndarray, "K D"]

@@ -1,7 +1,9 @@
-"""The joint vocabulary: where text, image codes and the special tokens sit."""
+"""The joint vocabulary, how a frame is spelled in it, and which tokens may follow which."""
 
 import dataclasses
-from typing import Any
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -53,5 +55,80 @@ class Vocabulary:
   def text_mask(self) -> Bool[np.ndarray, " V"]:
     return self.is_text(np.arange(self.size))
 
-  def frame_tokens(self, codes: Int[np.ndarray, "h w"]) -> list[int]:
-    return [self.begin_image, *(codes.ravel() + self.first_code).tolist(), self.end_image]
+
+BEGIN, CODE, END, TEXT = range(4)  # The kinds of token that a position may take.
+
+
+class ImageFormat(Protocol):
+  """How a frame is spelled in tokens. No other code knows."""
+
+  @property
+  def vocabulary(self) -> Vocabulary: ...
+
+  def tokens(self, codes: Int[np.ndarray, "h w"]) -> list[int]:
+    """Spells a frame."""
+
+  def codes(self, tokens: Sequence[int], shape: tuple[int, int]) -> Int[np.ndarray, "h w"]:
+    """Inverts `tokens`. Any tokens after the frame are ignored."""
+
+  def slots(self, codes: int) -> list[int]:
+    """Returns the kind of each token in a frame of so many codes. Only the codes are sampled."""
+
+
+@dataclasses.dataclass(frozen=True)
+class CodeByCode:
+  """Chameleon's `ImageFormat`: a marker, the codes row by row, and another marker."""
+
+  vocabulary: Vocabulary
+
+  def tokens(self, codes: Int[np.ndarray, "h w"]) -> list[int]:
+    ids = (codes.ravel() + self.vocabulary.first_code).tolist()
+    return [self.vocabulary.begin_image, *ids, self.vocabulary.end_image]
+
+  def codes(self, tokens: Sequence[int], shape: tuple[int, int]) -> Int[np.ndarray, "h w"]:
+    return np.reshape(tokens[1 : 1 + math.prod(shape)], shape) - self.vocabulary.first_code
+
+  def slots(self, codes: int) -> list[int]:
+    return [BEGIN, *[CODE] * codes, END]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Grammar:
+  """The tokens that sampling allows. A part runs through a range of states, or stops early."""
+
+  candidates: Bool[np.ndarray, "K V"]  # The tokens of each kind.
+  kinds: Int[np.ndarray, " N"]  # The kind of each state.
+  stop: int
+  pad: int
+  words: range
+  pictures: Mapping[int, range]  # By its number of codes: a frame, then its caption.
+
+  @property
+  def picture(self) -> range:
+    """The states of the largest frame."""
+    return self.pictures[max(self.pictures)]
+
+
+def make_grammar(
+  image_format: ImageFormat, frame_codes: int, text_tokens: int, others: Collection[int] = ()
+) -> Grammar:
+  """Returns the grammar of words and frames. `others` count the codes in frames of other shapes."""
+  vocabulary = image_format.vocabulary
+  candidates = np.zeros((4, vocabulary.size), bool)
+  candidates[BEGIN, vocabulary.begin_image] = candidates[END, vocabulary.end_image] = True
+  candidates[CODE, vocabulary.codes] = True
+  candidates[TEXT] = vocabulary.text_mask()
+  candidates[TEXT, vocabulary.sep] = True
+  kinds, pictures = list[int](), {}
+  for codes in sorted({frame_codes, *others}):  # So that a state does not depend on larger frames.
+    start = len(kinds)
+    kinds += [*image_format.slots(codes), *[TEXT] * (text_tokens + 1)]
+    pictures[codes] = range(start, len(kinds))
+  return Grammar(
+    candidates=candidates,
+    kinds=np.array(kinds, np.int32),
+    stop=vocabulary.sep,
+    pad=vocabulary.pad,
+    words=pictures[min(pictures)][-text_tokens - 1 :],
+    pictures=pictures,
+  )

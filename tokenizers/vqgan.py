@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,10 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, UInt8
 from PIL import Image
 
-from mvot_jax.episode import Size
+from mvot_jax.episode import Frame
 from mvot_jax.tokenizers import letterbox
-from mvot_jax.tokenizers.interface import Frame, checked_codes, checked_pixels
+from mvot_jax.tokenizers.codec import FrameCodec, Letterbox, Quantizer
+from mvot_jax.tokenizers.interface import checked_codes, checked_pixels
 from mvot_jax.tokenizers.vqgan_network import CODEBOOK, VQConfig
 
 # What each recipe multiplies a grey level by, before it takes away 1. Hugging Face's is rounded.
@@ -37,14 +39,17 @@ class Resizing:
     return cls(side, side)
 
 
-class VQGAN:
-  """An `ImageTokenizer` for any picture. Its methods run on one device of each host.
+class VQGAN(Quantizer):
+  """A quantizer for any image, and an `ImageTokenizer`. It runs on one device of each host.
 
   To spread a batch over devices, call `encode_pixels` and `decode_codes` with its `config` and
   `weights`, between its `frame_pixels`, `to_frames` and `picture_pixels`.
+
+  Attributes:
+    resizing: The checkpoint's own preprocessing. With None, an image is taken as it comes.
   """
 
-  sizes, blank, keeps_shape = (), None, False
+  kind = "vqgan"
 
   def __init__(
     self,
@@ -54,17 +59,34 @@ class VQGAN:
     dtype: str = "float32",
     resizing: Resizing | None = None,
   ):
-    self.config, self.recipe, self.dtype = config, recipe, dtype
-    self.resizing = resizing or Resizing.to(config.resolution)
-    side = self.resizing.crop // config.stride
-    self.shape = (side, side)
+    self.config, self.recipe, self.dtype, self.resizing = config, recipe, dtype, resizing
     self.codebook = np.asarray(tensors[CODEBOOK], np.float32)
     self.weights: Weights = jax.device_put({name: t.astype(dtype) for name, t in tensors.items()})
 
+  @property
+  def side(self) -> int:
+    """The pixels along a side of the images that its checkpoint was made for."""
+    return self.resizing.crop if self.resizing else self.config.resolution
+
+  def codec(self) -> FrameCodec:
+    """Returns the codec with the checkpoint's own preprocessing."""
+    return FrameCodec(self, (self.side // self.config.stride,) * 2)
+
+  def letterboxed(self, shape: letterbox.Shape) -> FrameCodec:
+    """Returns a codec that scales an image into `shape`, and neither stretches nor crops it."""
+    (height, width), stride = shape, self.config.stride
+    if min(height, width) < 1 or height % stride or width % stride:
+      raise ValueError(
+        f"a picture's sides must be multiples of {stride} pixels; got {height} x {width}"
+      )
+    vqgan = VQGAN(self.config, self.weights, self.recipe, self.dtype)
+    return FrameCodec(vqgan, (height // stride, width // stride), Letterbox((height, width)))
+
   @functools.cached_property
   def digest(self) -> str:
-    """Covers all that decides a picture's codes: the weights, the picture settings, the dtype."""
-    settings = self.config, self.recipe, self.resizing, _STRETCHED_SIDE, self.dtype
+    """A digest of all that decides an image's codes: the weights, the settings and the dtype."""
+    resizing = self.resizing or Resizing.to(self.side)
+    settings = self.config, self.recipe, resizing, _STRETCHED_SIDE, self.dtype
     digest = hashlib.sha256(json.dumps(settings, default=vars).encode())
     for name in sorted(self.weights):
       digest.update(np.asarray(self.weights[name]).tobytes())
@@ -77,23 +99,26 @@ class VQGAN:
     codes = checked_codes(codes, len(self.codebook))
     return np.asarray(decode_codes(self.config, self.weights, codes))
 
-  def frame_pixels(self, frame: Frame) -> Float[np.ndarray, "S S 3"]:
-    """What the encoder takes for a task's frame."""
-    stretched = Image.fromarray(frame).resize((_STRETCHED_SIDE, _STRETCHED_SIDE))
-    return self.picture_pixels(np.asarray(stretched))
+  def frame_pixels(self, frame: Frame) -> Float[np.ndarray, "H W 3"]:
+    """Returns what the encoder takes for a task's frame."""
+    if self.resizing:
+      frame = np.asarray(Image.fromarray(frame).resize((_STRETCHED_SIDE, _STRETCHED_SIDE)))
+    return self.picture_pixels(frame)
 
-  def picture_pixels(self, picture: Frame) -> Float[np.ndarray, "S S 3"]:
-    """What the encoder takes for a picture that the decoder drew."""
-    return preprocess(picture, self.resizing, self.recipe)
+  def picture_pixels(self, picture: Frame) -> Float[np.ndarray, "H W 3"]:
+    """Returns what the encoder takes for an image that the decoder drew."""
+    if self.resizing:
+      return preprocess(picture, self.resizing, self.recipe)
+    return to_pixels(picture, self.recipe)
 
   def to_frames(self, pixels: Float[np.ndarray, "*B H W 3"]) -> UInt8[np.ndarray, "*B H W 3"]:
+    """Converts the decoder's output to uint8. Chameleon's own code truncates, and ours rounds."""
+    if not self.resizing:
+      pixels = pixels + PIXEL_SCALES[self.recipe] / 2
     return np.clip((pixels + 1) / PIXEL_SCALES[self.recipe], 0, 255).astype(np.uint8)
 
-  def encode_frame(self, frame: Frame) -> Int[np.ndarray, "h w"]:
-    return self.encode(self.frame_pixels(frame)[None])[0]
-
-  def encode_known_frame(self, frame: Frame, size: Size | None) -> Int[np.ndarray, "h w"]:
-    return self.encode_frame(frame)
+  def encode_frame(self, image: Frame) -> Int[np.ndarray, "h w"]:
+    return self.encode(self.frame_pixels(image)[None])[0]
 
   def decode_frame(self, codes: Int[np.ndarray, "h w"]) -> Frame:
     return self.to_frames(self.decode(codes[None])[0])
@@ -101,49 +126,23 @@ class VQGAN:
   def round_trip(self, codes: Int[np.ndarray, "h w"]) -> Int[np.ndarray, "h w"]:
     return self.encode(self.picture_pixels(self.decode_frame(codes))[None])[0]
 
-  def shape_for(self, size: Size | None) -> tuple[int, int]:
-    return self.shape
+  def to_json(self) -> dict[str, Any]:
+    return {"dtype": self.dtype}
 
-  def check_size(self, size: Size | None) -> None:
-    """It knows nothing of grids, so any will do."""
-
-  def fitted_to(self, shape: letterbox.Shape) -> "FittedVQGAN":
-    return FittedVQGAN(self.config, self.weights, self.recipe, self.dtype, shape)
+  def as_image_tokenizer(self) -> "VQGAN":
+    return self
 
 
-class FittedVQGAN(VQGAN):
-  """A VQGAN that scales a picture into `picture_shape`, and neither stretches nor crops it."""
+def vqgan_of(codec: FrameCodec) -> VQGAN:
+  """Returns the quantizer of a codec whose `kind` is a VQGAN's."""
+  assert isinstance(codec.base_quantizer, VQGAN)
+  return codec.base_quantizer
 
-  keeps_shape = True
 
-  def __init__(
-    self,
-    config: VQConfig,
-    tensors: Mapping[str, np.ndarray | Array],
-    recipe: str,
-    dtype: str,
-    picture_shape: letterbox.Shape,
-  ):
-    super().__init__(config, tensors, recipe, dtype)
-    height, width = self.picture_shape = picture_shape
-    if min(height, width) < 1 or height % config.stride or width % config.stride:
-      raise ValueError(
-        f"a picture's sides must be multiples of {config.stride} pixels; got {height} x {width}"
-      )
-    self.shape = height // config.stride, width // config.stride
-
-  @functools.cached_property
-  def digest(self) -> str:
-    return f"{super().digest}-{self.shape[0]}x{self.shape[1]}"
-
-  def frame_pixels(self, frame: Frame) -> Float[np.ndarray, "H W 3"]:
-    return self.picture_pixels(frame)
-
-  def picture_pixels(self, picture: Frame) -> Float[np.ndarray, "H W 3"]:
-    return to_pixels(letterbox.fitted(picture, self.picture_shape), self.recipe)
-
-  def to_frames(self, pixels: Float[np.ndarray, "*B H W 3"]) -> UInt8[np.ndarray, "*B H W 3"]:
-    return super().to_frames(pixels + PIXEL_SCALES[self.recipe] / 2)  # Rounds.
+def vqgan_digest(codec: FrameCodec) -> str:
+  """Returns a digest of all that decides the codes of a VQGAN's codec."""
+  digest = vqgan_of(codec).digest
+  return "{}-{}x{}".format(digest, *codec.largest) if codec.keeps_shape else digest
 
 
 @functools.partial(jax.jit, static_argnums=0)

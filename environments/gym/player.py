@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mvot_jax.environments import bugs, files
-from mvot_jax.environments.art.gymnasium_tiles import headless
+from mvot_jax.environments.art import headless
 from mvot_jax.environments.gym import traits
-from mvot_jax.environments.protocol import Frame
+from mvot_jax.episode import Frame
+from mvot_jax.io import image_files, plugins
 
 _KEPT_STATES, _KEPT_PICTURES = 256, 32
 _KEPT_BYTES = 2**27  # Of pictures that recur, whose rendering would be half of training.
@@ -108,13 +108,17 @@ class Player:
     try:
       return Play(seed, observation=self.env.reset(seed=seed)[0])
     except Exception as error:
-      raise ValueError(f"{self.env.spec.id} does not reset {bugs.describe(error)}") from error
+      raise ValueError(
+        f"{self.env.spec.id} does not reset {plugins.describe_error(error)}"
+      ) from error
 
   def _step(self, state: Play, move: str) -> Play:
     try:
       observation, reward, terminated, truncated, _ = self.env.step(self.numbers[move])
     except Exception as error:
-      raise ValueError(f"{self.env.spec.id} does not step {bugs.describe(error)}") from error
+      raise ValueError(
+        f"{self.env.spec.id} does not step {plugins.describe_error(error)}"
+      ) from error
     total, is_over = state.total_reward + float(reward), bool(terminated or truncated)
     return Play(state.seed, (*state.moves, move), total, is_over, observation)
 
@@ -122,7 +126,7 @@ class Player:
     if not self._renders_without_trace:
       self._at = None
     try:
-      frame = files.as_frame(np.array(self.env.render(), order="C"))
+      frame = image_files.as_frame(np.array(self.env.render(), order="C"))
     except Exception as error:  # Most often a missing library, which Gymnasium names.
       raise ValueError(f"{self.env.spec.id} does not render: {error}") from error
     frame.flags.writeable = False

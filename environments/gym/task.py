@@ -5,21 +5,36 @@ import copy
 import dataclasses
 import functools
 import hashlib
+import inspect
 import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import statistics
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from mvot_jax.environments import grid
-from mvot_jax.environments.gym import chance, lists
-from mvot_jax.environments.gym_simulator import GymSimulator
-from mvot_jax.environments.protocol import MISSION, Problem
-from mvot_jax.environments.sampling import SPLITS, split_of, split_of_key
-from mvot_jax.environments.simulation import simulate
-from mvot_jax.environments.simulator import SimulatedTask, Sized
-from mvot_jax.episode import Size
+from mvot_jax.environments.game import FEW_PROBLEMS, Variety
+from mvot_jax.environments.gym import registry, traits
+from mvot_jax.environments.gym.player import Play, Player, ignores_its_seed, is_same
+from mvot_jax.environments.gym.simulator import (
+  CHANCE,
+  ROUTE_SEEDS,
+  ROUTE_SHARE,
+  SEEDS,
+  GymSimulator,
+  find_routes,
+  random_moves,
+  with_detours,
+)
+from mvot_jax.environments.simulator import SimulatorTask
+from mvot_jax.episode import Frame, LazyFrames, Size
+from mvot_jax.io.plugins import with_progress
+from mvot_jax.splits import SPLITS, SplitRules, split_of_key
+from mvot_jax.task import MISSION, Problem
 
+Trial = tuple[int, tuple[str, ...]]  # A seed and its moves.
+_REPEATED_TRIALS = 12
 _SURVEYED_SEEDS = 64
 _MANY_STARTS = 32  # Among those seeds. With fewer, a tenth of the starts would be no fair test.
 _LISTS_FOR_A_START = 50  # The most that are tried, of which one in ten is a test.
@@ -27,30 +42,37 @@ _KEPT_IDENTITIES = 2**14
 _PLAYS_OF_A_PROBLEM = 100
 
 
-class GymTask(SimulatedTask):
-  """Each seed belongs to one split, and so does each first picture, if there are many."""
+class GymTask(SimulatorTask):
+  """An environment's task. Each seed is of one split, as is each first frame if many differ."""
 
-  _own: GymSimulator
+  game: GymSimulator
+  counts_in_captions = True
 
   def __init__(self, simulator: GymSimulator):
     super().__init__(simulator)
-    self.HAS_FIXED_SIZES, self.HAS_CHANCE = True, simulator.chance
-    self.LISTS_ALL_CELLS = simulator.lists_all_cells
-    self.ORIGINAL_SIZES = [grid.read_shape(size) for size in simulator.original_sizes]
-    self.original_wording, self._split = self.WORDING, "train"
+    self.has_fixed_sizes, self.is_random = True, simulator.chance
+    self.is_pure = type(simulator).step is GymSimulator.step
+    self.original_sizes = [grid.read_shape(size) for size in simulator.original_sizes]
+    self.original_wording, self._split = self.wording, "train"
     self._identities = dict[Hashable, str]()
     self._routes = dict[Hashable, list[tuple[str, ...]]]()
     self._route_seeds = dict[str, list[int]]()
     self._best_chances = dict[Hashable, float]()
     self._common_mission = self._find_common_mission()
-    if self._common_mission != "" and not self.WORDING.needs_mission:
-      instruction = f"Mission: {self._common_mission or MISSION}\n{self.WORDING.instruction}"
-      self.WORDING = dataclasses.replace(self.WORDING, instruction=instruction)
+    if self._common_mission != "" and not self.wording.needs_mission:
+      instruction = f"Mission: {self._common_mission or MISSION}\n{self.wording.instruction}"
+      self.wording = dataclasses.replace(self.wording, instruction=instruction)
 
-  @functools.cached_property
-  def original(self) -> "GymTask":
-    """The same environment, with the problems of a run from before version 0.3."""
-    return OriginalGymTask(self)
+  def under(self, rules: SplitRules) -> "GymTask":
+    return OriginalGymTask(self) if rules is SplitRules.ORIGINAL else self
+
+  def splits_by_hash(self, rules: SplitRules = SplitRules.DISJOINT) -> bool:
+    return rules is not SplitRules.ORIGINAL
+
+  def problems_to_survey(self, most: int) -> int:
+    return (
+      min(most, FEW_PROBLEMS) if self.game.lists_all_cells else super().problems_to_survey(most)
+    )
 
   def check(self) -> None:
     if not self._is_checked:
@@ -64,92 +86,101 @@ class GymTask(SimulatedTask):
     return other
 
   def sample(
-    self,
-    rng: np.random.Generator,
-    size: Size,
-    broad: bool,
-    answers: Mapping[str, float] | None = None,
-  ) -> tuple[Sized, list[str]]:
+    self, rng: np.random.Generator, size: Size, variety: Variety
+  ) -> tuple[Play, list[str]]:
     """Keeps a start while it tries lists for the split, since a start is slow to find."""
     seed, route = self._draw_start(rng)
-    own = self._own.with_lists(lambda rng: (seed, self._draw_moves(rng, route)))
+    own = self.game.with_lists(lambda rng: (seed, self._draw_moves(rng, route)))
     for _ in range(_LISTS_FOR_A_START):
-      drawn = self._sample_from(own, rng, size)
-      if split_of(simulate(self, *drawn)) == self._split:
+      drawn = self._checked_sample(own, rng, size)
+      if self.simulate(*drawn, size=size).split == self._split:
         break
     return drawn
 
-  def step(self, state: Sized, action: str) -> Sized:
-    if type(self._own).step is GymSimulator.step:  # It changes no state, so it needs no copy.
-      return Sized(state.size, self._own.step(state.state, action))
-    return super().step(state, action)
+  def problem_fields(self, states: Sequence[Play], size: Size) -> dict[str, Any]:
+    frames = LazyFrames(self.render, states, self.frame_key)
+    own = {"frames": frames, "mission": self.mission(states[0])}
+    return super().problem_fields(states, size) | own
 
-  def identity(self, state: Sized) -> str:
-    """Seeds with the same first picture are one problem, or tests would occur in training."""
-    if (identity := self._identities.get(key := self.look(state))) is None:
+  def summarize(
+    self, problems: Sequence[Problem], scores: Sequence[Mapping[str, float]]
+  ) -> dict[str, Any]:
+    if not self.is_random:
+      return {}
+    chances = with_progress(map(self.best_chance, problems), "weighing chance", len(problems))
+    return {"best_possible_accuracy": statistics.fmean(chances)}
+
+  def identity(self, state: Play, size: Size = 0) -> str:
+    # Seeds with the same first frame are one problem, or tests would occur in training.
+    if (identity := self._identities.get(key := self.frame_key(state))) is None:
       identity = hashlib.sha256(self.render(state).tobytes()).hexdigest()
       if len(self._identities) >= _KEPT_IDENTITIES:
         self._identities.clear()
       self._identities[key] = identity
     return identity
 
-  def look(self, state: Sized) -> Hashable:
+  def frame_key(self, state: Play) -> Hashable:
     """Returns a key that two states share only if they have the same picture."""
-    if type(self._own).render is GymSimulator.render:
-      return self._own.player.look(state.state)
-    return state.state.seed, state.state.moves
+    if type(self.game).render is GymSimulator.render:
+      return self.game.player.look(state)
+    return state.seed, state.moves
 
-  def mission(self, state: Sized) -> str:
-    mission = self._text("mission", state)
-    if not self.WORDING.needs_mission and mission != self._common_mission:
+  def mission(self, state: Play) -> str:
+    """Returns the words that a first state adds to the prompt."""
+    mission = self.call_for_text("mission", state)
+    if not self.wording.needs_mission and mission != self._common_mission:
       raise ValueError(
-        f"seed {state.state.seed} of {self.NAME} has the rare mission {mission!r:.60}; derive a "
+        f"seed {state.seed} of {self.name} has the rare mission {mission!r:.60}; derive a "
         f"class from GymSimulator whose `instruction` has {MISSION} in it"
       )
     return mission
 
   def best_chance(self, problem: Problem) -> float:
     """Returns how often the likeliest answer is right, from many plays of the problem's list."""
-    start = self.from_layout(problem.stored_layout)
+    start = self.first_state(problem)
     if (key := (self._start_key(start), problem.actions)) not in self._best_chances:
-      seeds = itertools.cycle(self._starts.get(key[0], [start.state.seed]))
-      rng = np.random.default_rng([start.state.seed, len(problem.actions)])
+      seeds = itertools.cycle(self._starts.get(key[0], [start.seed]))
+      rng = np.random.default_rng([start.seed, len(problem.actions)])
       answers = collections.Counter[str]()
-      for luck in rng.integers(lists.SEEDS, size=_PLAYS_OF_A_PROBLEM).tolist():
-        last = self._own.player.replay(next(seeds), problem.actions, luck)
-        answers[self.answer(Sized(start.size, last))] += 1
+      for luck in rng.integers(SEEDS, size=_PLAYS_OF_A_PROBLEM).tolist():
+        last = self.game.player.replay(next(seeds), problem.actions, luck)
+        answers[self.answer(last)] += 1
       self._best_chances[key] = max(answers.values()) / answers.total()
     return self._best_chances[key]
 
+  def _check_other_size(self, size: Any) -> None:
+    if size not in self.original_sizes:  # An older model has those.
+      super()._check_other_size(size)
+
   def _check_environment(self) -> None:
-    rng, own = np.random.default_rng(0), self._own
+    rng, own = np.random.default_rng(0), self.game
     trials = [
       (seed, tuple(rng.choice(list(own.actions), own.max_actions).tolist()))
       for seed in range(_SURVEYED_SEEDS)
     ]
-    chance.check_heeds_its_seed(own, trials)
-    if not self.HAS_CHANCE:
+    _check_heeds_its_seed(own, trials)
+    if not self.is_random:
       twins = list(self._starts.values())
-      chance.check_is_firm(own, trials, twins)
+      _check_is_firm(own, trials, twins)
       # Chance may lie only in the last step, as in a random prize at the goal.
       ends = (
         (seed, x) for seed in self._seeds_for_routes("train") for x in self._routes_from(seed)
       )
-      chance.check_is_firm(own, ends, twins)
+      _check_is_firm(own, ends, twins)
 
   def _find_common_mission(self) -> str | None:
     """Returns the mission that every seed has, which may be empty, or None if they differ."""
-    missions = (self._text("mission", self._start(seed)) for seed in range(_SURVEYED_SEEDS))
+    missions = (self.call_for_text("mission", self._start(seed)) for seed in range(_SURVEYED_SEEDS))
     if not (first := next(missions)):
       return ""
     return first if all(mission == first for mission in missions) else None
 
-  def _start(self, seed: int) -> Sized:
-    return Sized(next(iter(self.SIZE_WEIGHTS)), self._own.player.after(seed, ()))
+  def _start(self, seed: int) -> Play:
+    return self.game.player.after(seed, ())
 
-  def _start_key(self, start: Sized) -> tuple[str, str]:
+  def _start_key(self, start: Play) -> tuple[str, str]:
     """Returns all that a model is shown of a start."""
-    return self.identity(start), self._text("mission", start)
+    return self.identity(start), self.call_for_text("mission", start)
 
   @functools.cached_property
   def _starts(self) -> dict[tuple[str, str], list[int]]:
@@ -170,22 +201,22 @@ class GymTask(SimulatedTask):
   def _draw_start(self, rng: np.random.Generator) -> tuple[int, Sequence[str]]:
     """Returns a seed of the split, and perhaps a route from there."""
     # With chance, a route ends well only by the luck of its own seed, which a model cannot know.
-    may_have_route = not (self.HAS_CHANCE and self._has_many_starts)
+    may_have_route = not (self.is_random and self._has_many_starts)
     route: Sequence[str] = ()
-    if may_have_route and rng.random() < lists.ROUTE_SHARE:
+    if may_have_route and rng.random() < ROUTE_SHARE:
       seed = grid.pick(rng, self._seeds_for_routes(self._split))
       if routes := self._routes_from(seed):
         route = grid.pick(rng, routes)
-        if not self.HAS_CHANCE:
+        if not self.is_random:
           return seed, route
-    seeds = (int(rng.integers(lists.SEEDS)) for _ in itertools.count())
+    seeds = (int(rng.integers(SEEDS)) for _ in itertools.count())
     return next(self._of_split(seeds, self._split)), route
 
   def _draw_moves(self, rng: np.random.Generator, route: Sequence[str]) -> list[str]:
-    names = list(self.WORDING.actions)
+    names = list(self.wording.actions)
     if route:
-      return lists.with_detours(rng, route, names, self.MAX_ACTIONS)
-    return lists.random_moves(rng, names, self.MAX_ACTIONS)
+      return with_detours(rng, route, names, self.game.max_actions)
+    return random_moves(rng, names, self.game.max_actions)
 
   def _of_split(self, seeds: Iterator[int], split: str) -> Iterator[int]:
     return (seed for seed in seeds if self._split_of_seed(seed) == split)
@@ -193,15 +224,15 @@ class GymTask(SimulatedTask):
   def _seeds_for_routes(self, split: str) -> list[int]:
     if split not in self._route_seeds:
       seeds = self._of_split(itertools.count(), split)
-      self._route_seeds[split] = list(itertools.islice(seeds, lists.ROUTE_SEEDS))
+      self._route_seeds[split] = list(itertools.islice(seeds, ROUTE_SEEDS))
     return self._route_seeds[split]
 
   def _routes_from(self, seed: int) -> list[tuple[str, ...]]:
     """Searches once for each start. Its first seed does that, so that no order of draws matters."""
     twins = self._starts.get(self._start_key(self._start(seed)), [seed])
     if (first := twins[0]) not in self._routes:
-      own, start = self._own, self._start(first).state
-      self._routes[first] = lists.routes(start, own.step, list(own.actions), own.max_actions)
+      own, start = self.game, self._start(first)
+      self._routes[first] = find_routes(start, own.step, list(own.actions), own.max_actions)
     return self._routes[first]
 
 
@@ -210,38 +241,93 @@ class OriginalGymTask(GymTask):
 
   def __init__(self, task: GymTask):
     vars(self).update(vars(task))
-    self.WORDING, self.HAS_CHANCE = task.original_wording, False
-    self.SIZE_WEIGHTS = dict.fromkeys(task.ORIGINAL_SIZES, 1)
-    self._own = self._own.with_lists(self._draw_list)
+    self.wording, self.is_random = task.original_wording, False
+    self.sizes = dict.fromkeys(task.original_sizes, 1)
+    self.game = self.game.with_lists(self._draw_list)
 
   def for_split(self, split: str) -> GymTask:
     return self
 
   def sample(
-    self,
-    rng: np.random.Generator,
-    size: Size,
-    broad: bool,
-    answers: Mapping[str, float] | None = None,
-  ) -> tuple[Sized, list[str]]:
-    return self._sample_from(self._own, rng, size)
+    self, rng: np.random.Generator, size: Size, variety: Variety
+  ) -> tuple[Play, list[str]]:
+    return self._checked_sample(self.game, rng, size)
 
-  def mission(self, state: Sized) -> str:
+  def mission(self, state: Play) -> str:
     return ""
 
   def _draw_list(self, rng: np.random.Generator) -> tuple[int, list[str]]:
-    names, length = list(self.WORDING.actions), int(rng.integers(1, self.MAX_ACTIONS + 1))
-    if self._all_routes and rng.random() < lists.ROUTE_SHARE:
+    names, length = list(self.wording.actions), int(rng.integers(1, self.game.max_actions + 1))
+    if self._all_routes and rng.random() < ROUTE_SHARE:
       seed, route = grid.pick(rng, self._all_routes)
-      return seed, lists.with_detours(rng, route, names, self.MAX_ACTIONS)
+      return seed, with_detours(rng, route, names, self.game.max_actions)
     habits = rng.dirichlet(np.ones(len(names)))
-    return int(rng.integers(lists.SEEDS)), rng.choice(names, length, p=habits).tolist()
+    return int(rng.integers(SEEDS)), rng.choice(names, length, p=habits).tolist()
 
   @functools.cached_property
   def _all_routes(self) -> list[tuple[int, Any]]:
-    own, names = self._own, list(self.WORDING.actions)
+    own, names = self.game, list(self.wording.actions)
     return [
       (seed, route)
-      for seed in range(lists.ROUTE_SEEDS)
-      for route in lists.routes(own.player.after(seed, ()), own.step, names, own.max_actions)
+      for seed in range(ROUTE_SEEDS)
+      for route in find_routes(own.player.after(seed, ()), own.step, names, own.max_actions)
     ]
+
+
+def _check_heeds_its_seed(simulator: GymSimulator, trials: Sequence[Trial]) -> None:
+  """Plays some trials here, and again in the reverse order on an environment that is made anew."""
+  player = simulator.player
+  other = Player(registry.make(simulator.env_id, simulator.options), player.numbers)
+  plays = [(seed, x) for seed, moves in trials[:_REPEATED_TRIALS] for x in ((), moves)]
+  firsts = [player.replay_and_render(*play) for play in plays]
+  for play, first in zip(plays[::-1], firsts[::-1], strict=True):
+    if not is_same(first, other.replay_and_render(*play)):
+      raise ignores_its_seed(player.env)
+
+
+def _check_is_firm(
+  simulator: GymSimulator, trials: Iterable[Trial], twins: Sequence[Sequence[int]]
+) -> None:
+  """Refuses an environment in which the same moves from the same start can end in two ways.
+
+  Args:
+    simulator: Its environment must heed its seed.
+    trials: Each is played with its own luck and with another's, and from a twin of its seed.
+    twins: Groups of seeds that have the same first picture.
+  """
+  player = simulator.player
+  twin_of = {a: b for group in twins for a, b in itertools.pairwise(group)}
+  for luck, (seed, moves) in enumerate(trials, SEEDS):  # No seed has such luck of its own.
+    twin = twin_of.get(seed, seed)
+    # A picture may hide part of the state, as CartPole's does its speed. That is not chance.
+    starts = [player.after(each, ()).observation for each in (seed, twin)]
+    if traits.is_minigrid(player.env) or not is_same(*starts):
+      twin = seed
+    own = player.replay_and_render(seed, moves)
+    if not is_same(_outcome(*own), _outcome(*player.replay_and_render(twin, moves, luck))):
+      raise ValueError(
+        f"the moves of {simulator.env_id} involve chance, so a picture and a list do not decide "
+        f"the answer; {_ways_out(simulator)}"
+      )
+
+
+def _outcome(state: Play, picture: Frame) -> tuple[int, float, bool, np.ndarray]:
+  return len(state.moves), state.total_reward, state.is_over, picture
+
+
+def _ways_out(simulator: GymSimulator) -> str:
+  env = simulator.player.env
+  settings = dict(env.spec.kwargs)
+  if traits.is_unaltered(env):  # Otherwise its options may not reach the environment's class.
+    parameters = inspect.signature(type(env.unwrapped)).parameters
+    settings = {name: x.default for name, x in parameters.items()} | settings
+  firm = {name: value for name, value in traits.FIRM_OPTIONS.items() if settings.get(name)}
+  if isinstance(settings.get("frameskip"), tuple):  # Atari then skips a random number of frames.
+    firm["frameskip"] = 4
+  if type(simulator) is GymSimulator:
+    take_out = f"give --task={registry.typed(simulator.env_id, {**simulator.options, **firm})}"
+    keep = f"add :{CHANCE}=true to the task"
+  else:
+    take_out, keep = f"put {firm} in its `options`", f"set `{CHANCE} = True`"
+  keep += " to keep the chance, and be told the best possible accuracy"
+  return f"{take_out} for firm moves, or {keep}" if firm else keep

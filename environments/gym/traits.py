@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from mvot_jax.environments import grid
-from mvot_jax.environments.protocol import Frame
-from mvot_jax.episode import Size
+from mvot_jax.episode import Frame, Size
 
 # The options that bring chance into the moves, each with the value that takes it out.
 FIRM_OPTIONS = {

@@ -5,9 +5,9 @@ import mimetypes
 import re
 from typing import Any
 
-from mvot_jax.environments import fields, files
 from mvot_jax.environments.interleaved import layouts, pictures
 from mvot_jax.environments.interleaved.layouts import IMAGE_MARK, Record
+from mvot_jax.io import fields, files
 
 _FILE_NAME = re.compile(r"(?:(.+)_)?file_name(s?)")
 _THOUGHT_NUMBER = re.compile(r"THOUGHT ?\d{1,9} ?: ?")

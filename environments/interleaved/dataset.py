@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from mvot_jax.environments import broken_rows, files
+from mvot_jax.environments.formats import broken_rows
 from mvot_jax.environments.interleaved import (
   digests,
   keys,
@@ -22,10 +22,9 @@ from mvot_jax.environments.interleaved import (
   tables,
   task,
 )
-from mvot_jax.environments.interleaved.discovery import find as find
-from mvot_jax.environments.protocol import Problem
-from mvot_jax.environments.sampling import split_of_key
-from mvot_jax.environments.split_rules import SplitRules
+from mvot_jax.io import files
+from mvot_jax.splits import SplitRules, split_of_key
+from mvot_jax.task import Problem
 
 _WINDOW = 8  # Blocks whose rows are shuffled together.
 _NAMED_FILES = 3
@@ -102,7 +101,7 @@ class Dataset:
     if problem.flaw or self.is_cut_test(problem) or self._rules == SplitRules.ORIGINAL:
       return self.is_cut_test(problem)
     # A later question is a test only if it also opens a chat. `Why?` may follow in thousands.
-    inner = keys.shown_keys(problem) - {keys.opening_key(problem)}
+    inner = problem.shown_keys - {keys.opening_key(problem)}
     return any(split_of_key(x) == "test" and keys.words_key(x) in self._openings for x in inner)
 
   @functools.cached_property
@@ -188,7 +187,7 @@ class Dataset:
     except broken_rows.BrokenRowError as error:
       if not self._skip_broken:
         raise
-      return [broken_rows.as_problem(task.NAME, row.place, error)]
+      return [broken_rows.as_problem(task.TASK, row.place, error)]
     if self._rules == SplitRules.ORIGINAL:
       return task.with_todays_keys(problems, row, path)
     return problems

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 
 from etils import epath
 
-from mvot_jax.environments import fields, files, split_files
+from mvot_jax.environments.formats import split_files
 from mvot_jax.environments.interleaved import conventions, layouts, original, tables
-from mvot_jax.environments.split_rules import SplitRules
+from mvot_jax.io import fields, files
+from mvot_jax.splits import SplitRules
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _SAVED_STATE = "state.json"  # What `save_to_disk` lists a split's files in.

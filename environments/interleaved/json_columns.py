@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from mvot_jax.environments import files
+from mvot_jax.io import files
 
 _JSON = "arrow.json"
 

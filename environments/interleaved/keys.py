@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from mvot_jax.environments.interleaved import layouts
 from mvot_jax.environments.interleaved.layouts import Speaker, Turn
-from mvot_jax.environments.protocol import Frame, Problem
+from mvot_jax.episode import Frame
+from mvot_jax.task import Problem
 
 _HALF = 16  # A key's first half is of the words alone, so it is known with no picture decoded.
 _LONGEST_EXCERPT = 4  # In given turns.
@@ -24,15 +25,23 @@ class RowProblem(Problem):
   """A problem from a row of a user's file. It may be a later turn of a chat.
 
   Attributes:
-    prompt_key: The key of its prompt, whatever the file's format. `key` is another one in simple
+    question_key: The key of its prompt, whatever the file's format. `key` is another one in simple
       JSON Lines, and under `SplitRules.ORIGINAL`.
     opening_key: The key of the row's first problem. A split by hash keeps a chat whole by it.
     inner_keys: The keys of the other prompts that its own prompt shows.
   """
 
-  prompt_key: str = dataclasses.field(repr=False, compare=False)
+  question_key: str = dataclasses.field(repr=False, compare=False)
   opening_key: str = dataclasses.field(repr=False, compare=False)
   inner_keys: frozenset[str] = dataclasses.field(default=frozenset(), repr=False, compare=False)
+
+  @property
+  def prompt_key(self) -> str:
+    return self.question_key
+
+  @property
+  def shown_keys(self) -> frozenset[str]:
+    return self.inner_keys | {self.key, self.question_key}
 
 
 class Keys(NamedTuple):
@@ -43,17 +52,6 @@ class Keys(NamedTuple):
 class _Given(NamedTuple):
   words: str
   pictures: str
-
-
-def shown_keys(problem: Problem) -> frozenset[str]:
-  """Returns the key of every prompt that training on this problem shows to a model."""
-  inner = problem.inner_keys if isinstance(problem, RowProblem) else frozenset()
-  return inner | {problem.key, prompt_key(problem)}
-
-
-def prompt_key(problem: Problem) -> str:
-  """Returns the key of the problem's own prompt, whichever rules it was read under."""
-  return problem.prompt_key if isinstance(problem, RowProblem) else problem.key
 
 
 def key_of(items: Sequence[Any]) -> str:

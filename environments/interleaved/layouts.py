@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mvot_jax.environments import fields, files
 from mvot_jax.environments.interleaved import pictures
+from mvot_jax.io import fields, files
 
 IMAGE_MARK = "<image>"
 ZEBRA_MARK = re.compile(r"<image_start>\s*\[?(\w+)\]?\s*<image_end>")

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from etils import epath
 
-from mvot_jax.environments import split_files
+from mvot_jax.environments.formats import split_files
 from mvot_jax.environments.interleaved import keys, layouts
 from mvot_jax.environments.interleaved.pictures import Picture
 

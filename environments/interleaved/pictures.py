@@ -8,8 +8,9 @@ from typing import Any
 
 from etils import epath
 
-from mvot_jax.environments import broken_rows, files
-from mvot_jax.environments.protocol import Frame
+from mvot_jax.environments.formats import broken_rows
+from mvot_jax.episode import Frame
+from mvot_jax.io import files, image_files
 
 _DATA_URL = re.compile(r"data:[\w/+.;=-]*?base64,")
 _LONGEST_PATH = 1024
@@ -26,8 +27,8 @@ class Picture:
   def __call__(self) -> Frame:
     with broken_rows.reading(self.place):
       if isinstance(self.content, bytes):
-        return files.decode_picture(self.content, shrink=self.shrinks)
-      return files.read_picture(self.content, shrink=self.shrinks)
+        return image_files.decode_picture(self.content, shrink=self.shrinks)
+      return image_files.read_picture(self.content, shrink=self.shrinks)
 
 
 def is_empty(value: Any) -> bool:

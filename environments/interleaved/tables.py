@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 
 from etils import epath
 
-from mvot_jax.environments import files
 from mvot_jax.environments.interleaved import json_columns
+from mvot_jax.io import files
 
 BLOCK_BYTES = 2**24  # Rows are read and shuffled in blocks of about this size.
 _BLOCK_ROWS = 1024

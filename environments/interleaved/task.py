@@ -8,23 +8,76 @@ from typing import Any
 
 from etils import epath
 
-from mvot_jax.environments import answers, broken_rows, files
+from mvot_jax.environments import answers
+from mvot_jax.environments.formats import broken_rows
 from mvot_jax.environments.interleaved import conventions, keys, layouts, original, pictures
 from mvot_jax.environments.interleaved.layouts import Conversation, Layout, Record, Speaker, Turn
 from mvot_jax.environments.interleaved.pictures import Picture
 from mvot_jax.environments.interleaved.tables import Row
-from mvot_jax.environments.protocol import Wording
-from mvot_jax.environments.simulation import LazyFrames
-from mvot_jax.environments.split_rules import SplitRules
-from mvot_jax.episode import CLOSE_ANSWER, OPEN_ANSWER, Episode, Image, Part, Text, verdict
+from mvot_jax.episode import (
+  CLOSE_ANSWER,
+  OPEN_ANSWER,
+  Episode,
+  Image,
+  LazyFrames,
+  Part,
+  Text,
+  verdict,
+)
+from mvot_jax.io import files
+from mvot_jax.splits import SplitRules
+from mvot_jax.task import Problem, Task, Wording
 
-NAME = "interleaved-data"
-WORDING = Wording(instruction="", actions={}, ending="", before_picture="")
-RULES = ""
-MAX_ACTIONS = 32  # Pictures in a trace, or as many as the training data is seen to have.
 MAX_CHARACTERS, MAX_PICTURES, MAX_TURNS = 200_000, 1000, 1000  # Of a row.
 
+_USUAL_IMAGES = 2
+
 Item = str | Picture
+
+
+class TraceTask(Task):
+  """The task of interleaved data, whose problems bring their whole episode with them.
+
+  `max_actions` is the most images that a trace may have. A prompt's one action is its text.
+  """
+
+  kind = "trace"
+  is_free_form = True
+
+  def read_actions(self, actions: str | Sequence[str]) -> list[str]:
+    question = actions if isinstance(actions, str) else " ".join(actions)
+    if len(question) > MAX_CHARACTERS:
+      raise ValueError(
+        f"the question has {len(question)} characters; the limit is {MAX_CHARACTERS}"
+      )
+    return [question]
+
+  def max_steps(self, episode: Episode) -> int:
+    return self.max_actions
+
+  def draft_text(self, step: int, actions: Sequence[str]) -> str:
+    return "\n" if step < _USUAL_IMAGES else verdict("", tags=True)
+
+  def prompt(self, actions: Sequence[str], *images: Image) -> Episode:
+    given = [dataclasses.replace(image, step=0) for image in images]
+    parts = prompt_parts(layouts.with_pictures(" ".join(actions), given))
+    return self._with_instruction(Episode(tuple(parts), answer_tags=True))
+
+  def true_episode(self, problem: Problem) -> Episode:
+    if problem.flaw or problem.episode is None:
+      raise ValueError(problem.flaw or f"problem {problem.id} has no episode")
+    return self._with_instruction(problem.episode)
+
+  def _with_instruction(self, episode: Episode) -> Episode:
+    first, *rest = episode.parts
+    assert isinstance(first, Text)
+    return dataclasses.replace(episode, parts=(Text(self.wording.instruction + first.text), *rest))
+
+
+# A model takes 32 images in a trace, or as many as its training data is seen to have.
+TASK = TraceTask(
+  "interleaved-data", Wording(instruction="", actions={}, ending="", before_picture=""), 32
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -106,7 +159,7 @@ def with_todays_keys(
   if len(todays) != len(problems):  # A turn that was learned then is only history now.
     todays = [todays[-1]] * len(problems)
   return [
-    dataclasses.replace(old, prompt_key=new.key, inner_keys=keys.shown_keys(new))
+    dataclasses.replace(old, question_key=new.key, inner_keys=new.shown_keys)
     for old, new in zip(problems, todays, strict=True)
   ]
 
@@ -230,9 +283,10 @@ def _problem(episode: Episode, name: str, key: str, place: str) -> keys.RowProbl
   question = (x.text if isinstance(x, Text) else layouts.IMAGE_MARK for x in episode.prompt)
   return keys.RowProblem(
     id=name,
-    task=NAME,
+    definition=TASK,
+    art="given",
     key=key,
-    prompt_key=key,
+    question_key=key,
     opening_key=key,
     actions=("".join(question),),
     answer=episode.answer or "",

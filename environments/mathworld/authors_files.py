@@ -7,9 +7,9 @@ from typing import Any
 
 from etils import epath
 
-from mvot_jax.environments import files
 from mvot_jax.environments.mathworld import sentences
 from mvot_jax.environments.mathworld.stories import MAX_DEPTH, Story
+from mvot_jax.io import files
 
 
 def read_stories(path: epath.Path) -> list[Story]:

@@ -5,9 +5,9 @@ import functools
 
 import numpy as np
 
-from mvot_jax.environments.art.canvas import CELL_PIXELS, Canvas, mosaic
+from mvot_jax.environments.art import CELL_PIXELS, Canvas, mosaic
 from mvot_jax.environments.mathworld.generator import MOST_HELD, NAMES
-from mvot_jax.environments.protocol import Frame
+from mvot_jax.episode import Frame
 
 SIZE = 4
 _BEADS_IN_A_CELL = 10

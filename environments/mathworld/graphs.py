@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from mvot_jax.environments.mathworld.stories import State, Story, Transfer
-from mvot_jax.environments.protocol import Frame
+from mvot_jax.episode import Frame
 
 _WIDTH, _STEP_HEIGHT = 512, 224
 _BOX_WIDTH, _BOX_HEIGHT = 168, 84

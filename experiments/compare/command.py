@@ -12,14 +12,14 @@ from collections.abc import Mapping, Sequence
 from etils import epath
 from matplotlib.figure import Figure
 
-from mvot_jax import outputs
-from mvot_jax.environments import files
 from mvot_jax.experiments.compare.groups import USUAL_METRICS, Group, group_runs, read_score
 from mvot_jax.experiments.compare.runs import Run, read_runs
-from mvot_jax.experiments.jobs import REQUIRED, Job, Listed, Location, read_list, to_path
+from mvot_jax.experiments.jobs import REQUIRED, Job, Listed, read_list, to_path
 from mvot_jax.experiments.report.table import Row, Table, escape_plot_text, escape_unprintable
 from mvot_jax.experiments.report.writer import FIGURES, REPORT, Plot, add_legend, write_page
-from mvot_jax.folder_lock import exclusive
+from mvot_jax.io import files, outputs
+from mvot_jax.io.files import Location
+from mvot_jax.io.outputs import exclusive
 from mvot_jax.options import option
 
 Columns = Mapping[str, str]  # The heading of each metric's column.

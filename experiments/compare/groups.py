@@ -19,11 +19,11 @@ import statistics
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from mvot_jax import intervals
 from mvot_jax.experiments.compare.runs import Run
 from mvot_jax.experiments.report.table import Mean, Share
 from mvot_jax.experiments.run import RunJob
-from mvot_jax.scoring import intervals
-from mvot_jax.scoring.intervals import Interval
+from mvot_jax.intervals import Interval
 from mvot_jax.training.config import FREE_SETTINGS
 
 SHARES = {

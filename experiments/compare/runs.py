@@ -14,13 +14,12 @@ from typing import Any
 
 from etils import epath
 
-from mvot_jax import outputs
-from mvot_jax.environments import files
+from mvot_jax.checkpoints import folders
 from mvot_jax.experiments import launch_record
+from mvot_jax.io import files, outputs
 from mvot_jax.scoring import metrics
 from mvot_jax.training import log, provenance
 from mvot_jax.training.trainer import MODEL, REVISION
-from mvot_jax.weights import store
 
 Contents = dict[tuple[str, str], str]
 
@@ -190,7 +189,7 @@ def _read_training(
 def _read_model_sizes(folder: epath.Path, record: provenance.Record) -> dict[str, Any]:
   """Returns the sizes of a `Trainer`'s model, from its provenance or else its saved model."""
   known = dict(record.model)
-  index, adapter = folder / MODEL / store.INDEX, folder / MODEL / "adapter_config.json"
+  index, adapter = folder / MODEL / folders.INDEX, folder / MODEL / "adapter_config.json"
   if not known and index.exists():
     known = files.read_json(index)
     known["lora_rank"] = known.get("lora", {}).get("rank")

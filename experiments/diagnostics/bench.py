@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 
 import mvot_jax
-from mvot_jax import outputs
-from mvot_jax.environments import files
-from mvot_jax.environments.tasks import get_task, task_name
+from mvot_jax.checkpoints import folders, store
+from mvot_jax.environments.registry import resolve_game_task
 from mvot_jax.experiments import launch_record
 from mvot_jax.experiments.diagnostics.comparison import Comparison, require
 from mvot_jax.experiments.diagnostics.contenders import PRESETS
-from mvot_jax.experiments.jobs import REQUIRED, Listed, Location, read_list, to_path
+from mvot_jax.experiments.jobs import REQUIRED, Listed, read_list, to_path
 from mvot_jax.experiments.model_flags import MethodFlags
-from mvot_jax.folder_lock import exclusive
+from mvot_jax.io import files, outputs
+from mvot_jax.io.files import Location
+from mvot_jax.io.outputs import exclusive
 from mvot_jax.options import option
-from mvot_jax.weights import origin, store
 
 _FORMAT_VERSION = 1
 _FILE = "bench.json"
@@ -53,7 +53,7 @@ class BenchJob(MethodFlags):
 
   def is_small(self) -> bool:
     """Returns whether --model is a small model, and not Chameleon."""
-    return store.is_small(self.index())
+    return bool(self.model) and not store.is_pretrained(self.index())
 
   def dtype(self) -> str:
     """Returns the type that --model runs in."""
@@ -114,7 +114,7 @@ def _choose_parts(job: BenchJob) -> list[str]:
   if job.baseline and not (to_path(job.baseline) / "mvot_jax" / "__init__.py").exists():
     raise ValueError(f"{job.baseline} is no checkout of this library: it has no mvot_jax/")
   if job.model:
-    get_task(task_name(job.task or job.index().get("task", "")))
+    resolve_game_task(job.task or job.index().get("task", ""))
     if "traces" not in parts:
       raise ValueError("--model is for the part traces")
   elif job.task or job.data or job.wording or job.adapter or job.vqgan:
@@ -132,7 +132,7 @@ def _baseline_path(job: BenchJob) -> str:
 
 def _jobs_by_model(job: BenchJob) -> list[BenchJob]:
   """Returns a copy of the job for each model whose traces are timed."""
-  names = [job.model] if job.model else origin.shipped_models()
+  names = [job.model] if job.model else folders.shipped_models()
   return [dataclasses.replace(job, model=name) for name in names]
 
 

@@ -19,8 +19,8 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from mvot_jax.environments import files
 from mvot_jax.experiments import host
+from mvot_jax.io import files
 
 _MVOT = "import sys; from mvot_jax.experiments.cli import main; sys.exit(main())"
 

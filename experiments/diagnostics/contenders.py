@@ -12,12 +12,10 @@ import jax
 import numpy as np
 
 import mvot_jax
+from mvot_jax.checkpoints import tensors
 from mvot_jax.data.batches import Batches, RowSettings
-from mvot_jax.data.sources import stored_corpus
-from mvot_jax.environments import maze
-from mvot_jax.environments.protocol import Wording
-from mvot_jax.environments.sampling import spread
-from mvot_jax.experiments import host, presets
+from mvot_jax.data.problems import listed_source
+from mvot_jax.experiments import host, recipes
 from mvot_jax.experiments.diagnostics import workloads
 from mvot_jax.experiments.diagnostics.comparison import Contender
 from mvot_jax.experiments.diagnostics.peer_inputs import CODE_CHANNELS, PeerExample, random_tensor
@@ -31,10 +29,11 @@ from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler
 from mvot_jax.scoring.evaluate import results_of
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.sequences.rows import make_row
-from mvot_jax.sequences.template import Template
+from mvot_jax.splits import spread
+from mvot_jax.task import Wording
+from mvot_jax.tokenizers.codec import FrameCodec, Quantizer
 from mvot_jax.tokenizers.text import PieceTokenizer
 from mvot_jax.training.flops import row_flops
-from mvot_jax.weights import tensors
 
 _TIMED_BATCHES = 32  # They time the input pipeline alone.
 _WARM_UP_PROBLEMS = 16
@@ -94,36 +93,38 @@ PRESETS = {
 }
 
 
-class _RandomCodes:
-  """A stand-in for the image tokenizer, with as much of it as training needs."""
+class _RandomCodes(Quantizer):
+  """A stand-in for Chameleon's VQGAN, whose random codes depend only on the image's pixels."""
 
   def __init__(self, workload: Workload):
     self.shape = (workload.frame_side, workload.frame_side)
     self.codebook = random_tensor("codebook", (workload.num_codes, CODE_CHANNELS))
 
-  def shape_for(self, size: int | None) -> tuple[int, int]:
-    """Returns the rows and columns of a frame's codes, which are the same for every grid."""
-    return self.shape
-
-  def encode_known_frame(self, frame: np.ndarray, size: int | None) -> np.ndarray:
-    """Returns random codes that depend only on the frame's pixels."""
-    rng = np.random.default_rng(zlib.crc32(frame.tobytes()))
+  def encode_frame(self, image: np.ndarray) -> np.ndarray:
+    rng = np.random.default_rng(zlib.crc32(image.tobytes()))
     return rng.integers(len(self.codebook), size=self.shape)
+
+  def decode_frame(self, codes: np.ndarray) -> np.ndarray:
+    raise ValueError("random codes show nothing")
+
+  def to_json(self) -> dict[str, Any]:
+    return {}
 
 
 def _make_maze(preset: BenchPreset, workload: Workload) -> tuple[mvot_jax.Problem, Processor]:
   """Returns a maze, and stand-ins for Chameleon's tokenizers that give a token for each word."""
   problems = mvot_jax.draw_problems("maze", 100, sizes=[5])
   problem = next(each for each in problems if len(each.actions) == preset.actions)
-  actions, instruction = maze.WORDING.actions, "Walk " * preset.instruction_tokens
+  actions, instruction = problem.definition.wording.actions, "Walk " * preset.instruction_tokens
   wording = Wording(instruction=instruction, actions=actions, ending="Done. ", before_picture="")
   pieces = ["Walk ", "Go", "Done", "The", ". ", "."]
   pieces += [f" {word}" for word in (*actions, "answer", "is", *"ABCD")]
-  images: Any = _RandomCodes(workload)
+  codes = _RandomCodes(workload)
   return problem, Processor(
-    template=Template(wording=wording, max_actions=preset.actions, numbered=False),
+    tasks={"maze": problem.definition.with_words(wording=wording, max_actions=preset.actions)},
+    task_name="maze",
     text=PieceTokenizer(pieces, workload.vocabulary.codes.stop),
-    images=images,
+    images=FrameCodec(codes, codes.shape),
     vocabulary=workload.vocabulary,
   )
 
@@ -164,15 +165,17 @@ class LoraTraining(_JaxContender):
     host.return_freed_memory()
     self._preset = preset
     self._problem, self._processor = _make_maze(preset, preset.trained)
-    recipe = presets.for_chameleon("anole-7b")
-    self._recipe = dataclasses.replace(recipe, steps=1000, dtype=preset.dtype, remat=preset.remat)
+    recipe = recipes.for_chameleon("anole-7b")
+    self._recipe = recipe.with_flags(steps=1000, dtype=preset.dtype, remat=preset.remat)
     rows = math.ceil((preset.actions + 1) / preset.branches)
     self._trial = TrainingTrial(preset.trained, self._recipe, workloads.peer_mesh(rows))
-    corpus = stored_corpus(maze, {"train": [self._problem], "validation": []}, "drawn")
+    source = listed_source(
+      self._problem.definition, {"train": [self._problem], "validation": []}, "drawn"
+    )
     settings = RowSettings(
       batch_size=rows, branches=preset.branches, sample_branches=False, change_weight=1
     )
-    batches = Batches(corpus, self._processor, settings, seed=0)
+    batches = Batches(source, self._processor, settings, seed=0)
     start = time.perf_counter()
     self._batch, *_ = [batches[number] for number in range(_TIMED_BATCHES)]
     self._input_seconds = (time.perf_counter() - start) / _TIMED_BATCHES
@@ -188,7 +191,7 @@ class LoraTraining(_JaxContender):
 
   def peer_example(self) -> PeerExample:
     """Returns the same example and recipe in the form that the peer trains on."""
-    vocabulary, adapter = self._processor.vocabulary, self._recipe.lora()
+    vocabulary, adapter = self._processor.vocabulary, self._recipe.adapter.lora()
     row = make_row(self._processor, self._processor.episode(self._problem))
     rows = []
     for branch in row.branches:
@@ -210,7 +213,7 @@ class LoraTraining(_JaxContender):
         "target_modules": list(adapter.targets),
         "modules_to_save": ["lm_head"],
       },
-      learning_rate=self._recipe.learning_rate,
+      learning_rate=self._recipe.optimization.learning_rate,
     )
 
   def count_work(self) -> dict[str, Any]:

@@ -21,13 +21,15 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool, Int
 
 import mvot_jax
-from mvot_jax import outputs
-from mvot_jax.environments import bugs, files
-from mvot_jax.experiments import presets
+from mvot_jax.checkpoints import tensors
+from mvot_jax.experiments import recipes
 from mvot_jax.experiments.diagnostics import workloads
 from mvot_jax.experiments.diagnostics.workloads import DecodingTrial, TrainingTrial, Workload
-from mvot_jax.experiments.jobs import REQUIRED, Job, Location, to_path
-from mvot_jax.folder_lock import exclusive
+from mvot_jax.experiments.jobs import REQUIRED, Job, to_path
+from mvot_jax.io import files, outputs
+from mvot_jax.io.files import Location
+from mvot_jax.io.outputs import exclusive
+from mvot_jax.io.plugins import describe_error
 from mvot_jax.model import hardware, kernels, quantization, sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.hardware import GIB
@@ -38,7 +40,6 @@ from mvot_jax.sampling.sampler import Reply, Request
 from mvot_jax.sequences.rows import TreeShape
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.flops import row_flops
-from mvot_jax.weights import tensors
 
 FORMAT_VERSION = 1
 _FILE = "doctor.json"
@@ -87,8 +88,10 @@ def doctor(job: DoctorJob) -> dict[str, Any]:
   If a check fails, it writes that file and then raises.
   """
   start = time.perf_counter()
-  recipe = dataclasses.replace(presets.for_chameleon(job.preset), attention=job.attention)
-  kernels.choose_kernel(job.attention, jax.devices()[0], recipe.dtype)  # This refuses a bad name.
+  recipe = recipes.for_chameleon(job.preset).with_flags(attention=job.attention)
+  kernels.choose_kernel(
+    job.attention, jax.devices()[0], recipe.tuning.dtype
+  )  # This refuses a bad name.
   out = to_path(job.out)
   with exclusive(out):
     outputs.claim(out, "doctor", {}, [_FILE])
@@ -167,7 +170,7 @@ class Checkup:
       if metrics := stage():
         self._record[name] = metrics
     except Exception as error:  # Whatever a driver or a compiler raises is a finding.
-      self._add_check(name.replace("_", " "), False, f"raised {bugs.describe(error)}")
+      self._add_check(name.replace("_", " "), False, f"raised {describe_error(error)}")
 
   def check_attention(self) -> _Json:
     """Compares each kernel, in each type, with the formula in float64."""
@@ -183,17 +186,17 @@ class Checkup:
   def check_small_training(self) -> _Json:
     """Compares the default kernel's gradients with dense attention's, and takes a few steps."""
     # Rows this short would get dense attention, so the default kernel is asked for by name.
-    *_, default = self._kernels(self._recipe.dtype)
+    *_, default = self._kernels(self._recipe.tuning.dtype)
     # A smaller adapter, with no dropout, compiles much sooner.
-    recipe = dataclasses.replace(self._recipe, lora_targets="k_proj,o_proj", lora_dropout=0.0)
-    mesh = sharding.make_mesh(recipe.mesh)
+    recipe = self._recipe.with_flags(lora_targets="k_proj,o_proj", lora_dropout=0.0)
+    mesh = sharding.make_mesh(recipe.loop.mesh)
     batch = SMALL.random_batch(sharding.batch_shards(mesh), SMALL.row)
-    plain = dataclasses.replace(recipe, dtype="float32", attention="dense")
+    plain = recipe.with_flags(dtype="float32", attention="dense")
     with jax.default_matmul_precision("highest"):
       expected = _gradients(TrainingTrial(SMALL, plain, sharding.make_mesh()), batch)
-    trial = TrainingTrial(SMALL, dataclasses.replace(recipe, attention=default), mesh)
+    trial = TrainingTrial(SMALL, recipe.with_flags(attention=default), mesh)
     titles = (
-      f"gradients with {default} attention in {recipe.dtype}, against dense in float32",
+      f"gradients with {default} attention in {recipe.tuning.dtype}, against dense in float32",
       "gradients of log_probs, as GRPO takes them",
     )
     for title, actual, exact in zip(titles, _gradients(trial, batch), expected, strict=True):
@@ -217,7 +220,7 @@ class Checkup:
 
   def time_attention(self, workload: Workload) -> _Json:
     """Times each kernel on a layer of the longest row, and names any that beats the default."""
-    dtype = self._recipe.dtype
+    dtype = self._recipe.tuning.dtype
     seconds = {
       name: _unless_out_of_memory(functools.partial(_attention_seconds, kernel, dtype, workload))
       for name, kernel in self._kernels(dtype).items()
@@ -232,7 +235,7 @@ class Checkup:
 
   def measure_limits(self) -> _Json:
     """Measures one device's peak speeds, which the 7B's are compared with."""
-    limits = workloads.measure_limits(self._recipe.dtype)
+    limits = workloads.measure_limits(self._recipe.tuning.dtype)
     tflops = limits["matmul_flops_a_second"] / 1e12
     gigabytes = limits["memory_bytes_a_second"] / 1e9
     print(f"One device multiplies at {tflops:.3g} TFLOP/s, and reads {gigabytes:.0f} GB/s.")
@@ -241,7 +244,7 @@ class Checkup:
 
   def try_large_decoding(self, workload: Workload) -> _Json:
     """Times plain decoding of one sequence, if the model fits."""
-    dtype, quantize = self._recipe.dtype, self._recipe.quantize
+    dtype, quantize = self._recipe.tuning.dtype, self._recipe.tuning.quantize
     mesh = workload.decoding_mesh()
     shapes = tensors.without_values(workload.sizes, dtype, quantization.scheme_named(quantize))
     weights = hardware.bytes_on_a_device(decode_loop.place_weights(shapes, mesh).weights)
@@ -264,7 +267,7 @@ class Checkup:
 
   def try_large_training(self, workload: Workload) -> _Json:
     """Times steps with a row on each device: the longest that fits, or one of a single branch."""
-    mesh = sharding.make_mesh(self._recipe.mesh)
+    mesh = sharding.make_mesh(self._recipe.loop.mesh)
     resident = sum(workloads.resident_bytes(workload.abstract_stepper(self._recipe, mesh)))
 
     def measure(shape: TreeShape) -> _Json:
@@ -286,7 +289,9 @@ class Checkup:
   def _kernels(self, dtype: str) -> dict[str, kernels.Kernel]:
     """Returns the kernels that --attention can choose on this device. The last is the default."""
     offered = kernels.available_kernels(jax.devices()[0], dtype)
-    return {name: offered[name] for name in offered if self._recipe.attention in ("auto", name)}
+    return {
+      name: offered[name] for name in offered if self._recipe.loop.attention in ("auto", name)
+    }
 
   def _add_check(self, name: str, passed: object, detail: str) -> None:
     self._record["checks"].append({"name": name, "passed": bool(passed), "detail": detail})

@@ -9,14 +9,17 @@ import jax
 import numpy as np
 from etils import epath
 
-from mvot_jax import outputs
+from mvot_jax.backbones.base import ModelFiles
+from mvot_jax.backbones.chameleon import Chameleon
+from mvot_jax.checkpoints import store
 from mvot_jax.data.code_cache import PICTURES_ON_A_DEVICE
-from mvot_jax.environments import files
-from mvot_jax.experiments import presets
+from mvot_jax.experiments import recipes
 from mvot_jax.experiments.diagnostics.workloads import Workload, resident_bytes
-from mvot_jax.experiments.jobs import REQUIRED, Job, Location, to_path
+from mvot_jax.experiments.jobs import REQUIRED, Job, to_path
 from mvot_jax.experiments.training_flags import GRPOOverrides, TrainOverrides, check_objective
-from mvot_jax.folder_lock import exclusive
+from mvot_jax.io import files, outputs
+from mvot_jax.io.files import Location
+from mvot_jax.io.outputs import exclusive
 from mvot_jax.model import hardware, sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.hardware import GIB, Footprint, bytes_on_a_device, rows_that_fit
@@ -26,11 +29,10 @@ from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sequences.batch import bucketed
 from mvot_jax.sequences.rows import TreeShape
 from mvot_jax.tokenizers import vqgan, vqgan_network
-from mvot_jax.tokenizers.grammar import Grammar
+from mvot_jax.tokenizers.vocabulary import Grammar
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.flops import row_flops
 from mvot_jax.training.grpo import GRPOConfig, rows_in_a_batch
-from mvot_jax.weights import origin, store
 
 FORMAT_VERSION = 1
 _FILE, _TRAINING, _DECODING = _OUTPUTS = "memory.json", "training.hlo", "decoding.hlo"
@@ -145,28 +147,32 @@ class _MemoryEstimator:
   """A job's model, row and chips, with shapes in place of all weights."""
 
   def __init__(self, job: MemoryJob):
-    preset = presets.for_chameleon(job.preset)
+    preset = recipes.for_chameleon(job.preset)
     check_objective(job.objective, job.has)
     self.grpo = job.over(GRPOConfig()) if job.objective == "grpo" else None
     if self.grpo and job.cache_gib:
       raise ValueError("--cache_gib has no effect with --objective=grpo")
     self._cache_gib = job.cache_gib
-    self.recipe = recipe = job.over(presets.for_grpo(preset) if self.grpo else preset)
-    store.check_dtype(recipe.dtype)
-    if (recipe.method, recipe.context) != (preset.method, preset.context) or recipe.loss:
+    self.recipe = recipe = job.over(recipes.for_grpo(preset) if self.grpo else preset)
+    store.check_dtype(recipe.tuning.dtype)
+    if (recipe.reasoning.method, recipe.reasoning.context) != (
+      preset.reasoning.method,
+      preset.reasoning.context,
+    ) or recipe.supervised.loss:
       raise ValueError("memory sizes up only the preset's method, context and loss")
-    if recipe.attention == "cudnn":
+    if recipe.loop.attention == "cudnn":
       raise ValueError("cuDNN's attention cannot be compiled with no GPU; leave out --attention")
     sizes, self._vq = TransformerConfig(), vqgan_network.VQConfig()
     if job.model:
-      if store.is_small(store.read_index(job.model)):
+      backbone, _ = store.open_backbone(ModelFiles(job.model))
+      if not isinstance(backbone, Chameleon):
         raise ValueError(f"{job.model} is a small model, which fits any chip; give Chameleon's")
-      checkpoint = origin.read_origin(job.model, None, None).checkpoint
+      checkpoint = backbone.checkpoint
       sizes, self._vq = checkpoint.config, checkpoint.vq.config
     workload = Workload(sizes=sizes, num_codes=self._vq.num_embeddings, frame_side=self._vq.side)
     self._workload = workload.with_longest_row(recipe, job.task)
     self._chips = hardware.named_chips(job.topology)
-    mesh = sharding.make_mesh(recipe.mesh or "fsdp=all", self._chips.devices)
+    mesh = sharding.make_mesh(recipe.loop.mesh or "fsdp=all", self._chips.devices)
     self._stepper = self._workload.abstract_stepper(recipe, mesh, self.grpo)
 
   def compile_training(self) -> TrainingMemory:
@@ -178,15 +184,15 @@ class _MemoryEstimator:
       extras = ("advantage", "count")
       workload = dataclasses.replace(workload, row=bucketed(workload.row))
       batch_size = rows_in_a_batch(len(self._chips.devices))
-      recipe = dataclasses.replace(recipe, batch_size=batch_size, accumulate=1)
+      recipe = recipe.with_flags(batch_size=batch_size, accumulate=1)
     vq = self._vqgan_for_one_image if self.grpo else self._compile_vqgan(PICTURES_ON_A_DEVICE)
     copies = self._grpo_copy_bytes()
     weights, state = resident_bytes(stepper)
     weights += vq.weights
     shards = sharding.batch_shards(mesh)
-    if recipe.batch_size % shards:
+    if recipe.rows.batch_size % shards:
       shards = 1  # Every chip then computes the whole batch.
-    chip_rows = recipe.batch_size // shards
+    chip_rows = recipe.rows.batch_size // shards
 
     @functools.cache
     def compile_gradient(rows: int) -> hardware.Program | None:
@@ -194,20 +200,20 @@ class _MemoryEstimator:
         batch = workload.abstract_batch(rows * shards, mesh, extras)
         return self._chips.compile(stepper.traced_gradients(batch))
 
-    most = recipe.micro_batch or 1
-    one_row = compile_gradient(1) if not recipe.micro_batch and chip_rows > 1 else None
+    most = recipe.loop.micro_batch or 1
+    one_row = compile_gradient(1) if not recipe.loop.micro_batch and chip_rows > 1 else None
     if one_row:
       free = self._chips.capacity - weights - copies - bytes_on_a_device(stepper.optimizer_shapes)
       most = rows_that_fit(one_row.scratch, one_row.outputs, free)
     rows = max(n for n in range(1, min(most, chip_rows) + 1) if chip_rows % n == 0)
     gradient = compile_gradient(rows)
     update = self._chips.compile(stepper.update.trace(params, stepper.optimizer_shapes, params))
-    flops = row_flops(workload.sizes, workload.row, recipe.full_finetune)
+    flops = row_flops(workload.sizes, workload.row, recipe.tuning.full_finetune)
     return TrainingMemory(
       chips=mesh.size,
       shape=workload.row,
       micro_batch=rows,
-      flops=recipe.batch_size * recipe.accumulate * flops,
+      flops=recipe.rows.batch_size * recipe.supervised.accumulate * flops,
       weights=weights,
       training_state=state + copies,
       scratch=gradient.working if gradient else None,
@@ -281,7 +287,9 @@ class _MemoryEstimator:
     copies = 0
     if self._sampling_weights.mesh != self._stepper.mesh:
       copies += bytes_on_a_device(self._sampling_weights.weights)
-    elif self.recipe.weights_dtype() == "bfloat16":  # The sampler rounds the trained head to it.
+    elif (
+      self.recipe.tuning.weights_dtype == "bfloat16"
+    ):  # The sampler rounds the trained head to it.
       copies += bytes_on_a_device(self._stepper.param_shapes.get("lm_head")) // 2
     if self.grpo.updates > 1:
       copies += bytes_on_a_device(self._stepper.param_shapes)
@@ -302,14 +310,16 @@ def trace_decoding_loop(
 
 
 def _print_training(result: TrainingMemory, recipe: TrainConfig) -> None:
-  print(f"The longest row: {result.shape.length:,} tokens, with --branches={recipe.branches}")
+  print(f"The longest row: {result.shape.length:,} tokens, with --branches={recipe.rows.branches}")
   print(f"Micro-batch: {_plural(result.micro_batch, 'row')} on a chip at once")
-  if recipe.epochs:
+  if recipe.supervised.epochs:
     print(f"Model FLOPs in an optimizer step: {result.flops:.3g}")
   remedies = ["lower --micro_batch"] if result.micro_batch > 1 else []
-  if recipe.train_head and not (recipe.image_rows_only or recipe.full_finetune):
+  if recipe.adapter.train_head and not (
+    recipe.adapter.image_rows_only or recipe.tuning.full_finetune
+  ):
     remedies.append("give --image_rows_only")
-  if not (recipe.quantize or recipe.full_finetune):
+  if not (recipe.tuning.quantize or recipe.tuning.full_finetune):
     remedies.append("give --quantize=int8")
   _print_memory(result, [*remedies, "lower --branches"])
 

@@ -19,7 +19,7 @@ from mvot_jax.experiments.diagnostics.peer_inputs import (
   random_tensor,
 )
 from mvot_jax.model.config import TransformerConfig
-from mvot_jax.tokenizers.grammar import Grammar
+from mvot_jax.tokenizers.vocabulary import Grammar
 
 _UNUSED_VQ = {"base_channels": 32, "channel_multiplier": [1], "num_embeddings": 4}
 _TIMED_PADDED_ROWS = 3  # Padded rows all have one shape and one cost, so a few stand for the rest.

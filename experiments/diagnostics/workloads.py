@@ -14,7 +14,8 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
 import mvot_jax
-from mvot_jax.environments.tasks import get_task, task_name
+from mvot_jax.checkpoints import tensors
+from mvot_jax.environments.registry import resolve_task
 from mvot_jax.experiments.diagnostics.peer_inputs import CODE_CHANNELS, random_tensor
 from mvot_jax.model import hardware, lora, quantization, sharding
 from mvot_jax.model.config import TransformerConfig
@@ -26,16 +27,13 @@ from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.sequences.rows import TreeShape
-from mvot_jax.sequences.template import Template
-from mvot_jax.tokenizers.grammar import Grammar, make_grammar
-from mvot_jax.tokenizers.vocabulary import Vocabulary
+from mvot_jax.tokenizers.vocabulary import CodeByCode, Grammar, Vocabulary, make_grammar
 from mvot_jax.tokenizers.vqgan_network import VQConfig
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.grpo import GRPOConfig
 from mvot_jax.training.loss import for_codebook
 from mvot_jax.training.optimizer import make_optimizer
 from mvot_jax.training.stepper import Stepper, means
-from mvot_jax.weights import tensors
 
 _ADAPTER_SCALE = 0.01  # Of B. At zero, where training starts it, A would have no gradient to check.
 _BFLOAT16_BITS = jnp.finfo(jnp.bfloat16).nexp, jnp.finfo(jnp.bfloat16).nmant
@@ -68,29 +66,28 @@ class Workload:
   @property
   def grammar(self) -> Grammar:
     """The tokens that decoding allows at each position of a frame and of a step's words."""
-    return make_grammar(self.vocabulary, self.frame_side**2, self.row.words)
+    return make_grammar(CodeByCode(self.vocabulary), self.frame_side**2, self.row.words)
 
   def with_longest_row(self, recipe: TrainConfig, task: str = "maze") -> "Workload":
     """Returns this workload with a row that holds any of the task's problems.
 
     The bound needs no tokenizer, since no text has more tokens than bytes.
     """
-    game = get_task(task_name(task))
-    wording, steps = game.WORDING, game.MAX_ACTIONS
+    words = resolve_task(task).with_words(numbered=recipe.inputs.number_steps)
+    wording, steps = words.wording, words.max_actions
     if not wording.actions:
-      raise ValueError(f"memory needs a task with fixed sentences, which {game.NAME} is not")
-    template = Template(wording=wording, max_actions=steps, numbered=recipe.number_steps)
+      raise ValueError(f"memory needs a task with fixed sentences, which {words.name} is not")
     actions = [max(wording.actions, key=lambda name: len(wording.actions[name]))] * steps
-    prompt = len((template.prompt(actions) + wording.after_picture).encode())
-    words = len(template.steps(actions)[-1].encode())
+    prompt = len((words.prompt_text(actions) + wording.after_picture).encode())
+    step = len(words.step_texts(actions)[-1].encode())
     caption = len(wording.first_caption.encode())
-    frame = self.frame_side**2 + 2  # A marker stands on each side of the codes.
+    frame = len(CodeByCode(self.vocabulary).slots(self.frame_side**2))
     row = TreeShape(
-      trunk=1 + prompt + frame + caption + steps * (words + caption),
-      branches=recipe.branches,
+      trunk=1 + prompt + frame + caption + steps * (step + caption),
+      branches=recipe.rows.branches,
       stem=frame + caption + 1,
-      words=len(template.ending(steps, "A").encode()) + 2,
-      picture=words + frame + caption + 2,
+      words=len(words.ending_text(steps, "A").encode()) + 2,
+      picture=step + frame + caption + 2,
     )
     return dataclasses.replace(self, row=row)
 
@@ -138,21 +135,23 @@ class Workload:
 
   def abstract_network(self, recipe: TrainConfig) -> Network:
     """Returns the network as `load` would give it after training, with shapes for weights."""
-    scheme = quantization.scheme_named(recipe.quantize)
+    scheme = quantization.scheme_named(recipe.tuning.quantize)
     base = Network.from_transformer(
-      tensors.without_values(self.sizes, recipe.weights_dtype(), scheme)
+      tensors.without_values(self.sizes, recipe.tuning.weights_dtype, scheme)
     )
-    if recipe.full_finetune:
+    if recipe.tuning.full_finetune:
       return base
-    return jax.eval_shape(lambda x: x.with_lora(recipe.lora(self.vocabulary.codes)), base)
+    return jax.eval_shape(lambda x: x.with_lora(recipe.adapter.lora(self.vocabulary.codes)), base)
 
   def abstract_stepper(
     self, recipe: TrainConfig, mesh: Mesh, grpo: GRPOConfig | None = None
   ) -> Stepper:
     """Returns the trainer's stepper, with shapes for weights."""
-    network = jax.eval_shape(lambda x: x.for_training(recipe.remat), self.abstract_network(recipe))
+    network = jax.eval_shape(
+      lambda x: x.for_training(recipe.loop.remat), self.abstract_network(recipe)
+    )
     codebook = jax.ShapeDtypeStruct((self.num_codes, CODE_CHANNELS), np.float32)
-    return self.make_stepper(network.on_mesh(mesh, recipe.attention), codebook, recipe, grpo)
+    return self.make_stepper(network.on_mesh(mesh, recipe.loop.attention), codebook, recipe, grpo)
 
   def make_stepper(
     self, network: Network, codebook: Any, recipe: TrainConfig, grpo: GRPOConfig | None = None
@@ -162,14 +161,16 @@ class Workload:
     if grpo:
       loss = mvot_jax.grpo_loss(model, clip=grpo.clip, kl=grpo.kl, temperature=grpo.temperature)
     else:
-      loss = for_codebook(codebook, VQConfig().side ** 2, recipe)
-    return Stepper(model, loss, make_optimizer(recipe, max(recipe.steps, 1)), recipe.seed)
+      loss = for_codebook(codebook, VQConfig().side ** 2, recipe.supervised.paper_loss)
+    return Stepper(
+      model, loss, make_optimizer(recipe.optimization, max(recipe.loop.steps, 1)), recipe.seed
+    )
 
   def model_without_tokenizers(self, network: Network) -> mvot_jax.Model:
     """Returns a model that takes batches, but no episodes."""
     absent: Any = None
-    processor = Processor(template=absent, text=absent, images=absent, vocabulary=self.vocabulary)
-    return mvot_jax.Model(task="", frames="", network=network, processor=processor)
+    processor = Processor(text=absent, images=absent, vocabulary=self.vocabulary)
+    return mvot_jax.Model(frames="", network=network, processor=processor)
 
   def decoding_mesh(self, devices: Sequence[jax.Device] | None = None) -> Mesh:
     """Returns the mesh that an evaluation decodes on: the heads are split over the devices."""
@@ -235,11 +236,17 @@ class TrainingTrial:
   """The trainer's own step, on a workload with random weights."""
 
   def __init__(self, workload: Workload, recipe: TrainConfig, mesh: Mesh):
-    adapter = recipe.lora(workload.vocabulary.codes)
-    transformer = workload.random_transformer(recipe.dtype, mesh, adapter, recipe.quantize)
-    network = Network.from_transformer(transformer, adapter).for_training(recipe.remat, donate=True)
+    adapter = recipe.adapter.lora(workload.vocabulary.codes)
+    transformer = workload.random_transformer(
+      recipe.tuning.dtype, mesh, adapter, recipe.tuning.quantize
+    )
+    network = Network.from_transformer(transformer, adapter).for_training(
+      recipe.loop.remat, donate=True
+    )
     codebook = random_tensor("codebook", (workload.num_codes, CODE_CHANNELS))
-    self.stepper = workload.make_stepper(network.on_mesh(mesh, recipe.attention), codebook, recipe)
+    self.stepper = workload.make_stepper(
+      network.on_mesh(mesh, recipe.loop.attention), codebook, recipe
+    )
     self.state = self.stepper.first_state(sharding.place(network.params, mesh))
 
   def step(self, batch: mvot_jax.Batch) -> float:

@@ -11,13 +11,13 @@ from typing import Any
 import openai
 from etils import epath
 
-from mvot_jax.environments import files
-from mvot_jax.environments.protocol import Frame
+from mvot_jax.episode import Frame
 from mvot_jax.experiments.hosted import completions
 from mvot_jax.experiments.hosted.dialect import Dialect
 from mvot_jax.experiments.hosted.replies import Reply, ReplyCache, RequestFailed
 from mvot_jax.experiments.hosted.token_limit import TokenLimit
-from mvot_jax.options import check_bounds, option
+from mvot_jax.io import image_files
+from mvot_jax.options import Options, option
 
 KEY_VARIABLE = "OPENAI_API_KEY"  # Never a flag: those end up in shell histories and flag files.
 _OPENAI = "https://api.openai.com/v1"
@@ -29,7 +29,7 @@ Message = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ClientConfig:
+class ClientConfig(Options):
   base_url: str = option(_OPENAI, f"The endpoint. Its key is read from {KEY_VARIABLE}.")
   temperature: float = option(0.0, "Of the hosted model.", at_least=0)
   max_tokens: int = option(800, "The most tokens in one reply, reasoning included.", at_least=1)
@@ -40,7 +40,7 @@ class ClientConfig:
   concurrency: int = option(4, "Requests under way at once.", at_least=1)
 
   def __post_init__(self) -> None:
-    check_bounds(self)
+    super().__post_init__()
     url = urllib.parse.urlsplit(self.base_url)
     if "@" in url.netloc or url.query:
       raise ValueError(f"base_url is recorded, so it may hold no key or query; use {KEY_VARIABLE}")
@@ -52,7 +52,7 @@ def user_message(*parts: str | Frame) -> Message:
   def encoded(part: str | Frame) -> dict[str, Any]:
     if isinstance(part, str):
       return {"type": "text", "text": part}
-    data = base64.b64encode(files.png_bytes(part)).decode()
+    data = base64.b64encode(image_files.png_bytes(part)).decode()
     return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
 
   return {"role": "user", "content": [encoded(part) for part in parts]}

@@ -8,27 +8,26 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from mvot_jax import outputs
+from mvot_jax import splits
 from mvot_jax.api import Model, load
-from mvot_jax.environments import datasets, files, sampling
-from mvot_jax.environments.protocol import Frame, Problem
-from mvot_jax.environments.tasks import get_text, is_planning, task_name
-from mvot_jax.episode import Text
+from mvot_jax.checkpoints import store
+from mvot_jax.data.problems import digest_contents, digest_problems
+from mvot_jax.environments.formats import datasets
+from mvot_jax.episode import Frame, Text
 from mvot_jax.experiments import launch_record
 from mvot_jax.experiments.hosted import asking, modes, planning, scoring
 from mvot_jax.experiments.hosted.client import Client, ClientConfig
 from mvot_jax.experiments.hosted.replies import DEFAULT_TEMPERATURE, RequestFailed
 from mvot_jax.experiments.hosted.token_limit import REPLIES, TokenLimit
 from mvot_jax.experiments.hosted.workers import Workers
-from mvot_jax.experiments.jobs import REQUIRED, Job, Location, to_path
-from mvot_jax.folder_lock import exclusive
+from mvot_jax.experiments.jobs import REQUIRED, Job, to_path
+from mvot_jax.io import files, outputs
+from mvot_jax.io.files import Location
+from mvot_jax.io.outputs import exclusive
 from mvot_jax.options import option
 from mvot_jax.sampling.trace import Step
-from mvot_jax.scoring import plans
-from mvot_jax.scoring.metrics import accuracy_in_words
-from mvot_jax.sequences.methods import draws_search
-from mvot_jax.sequences.plan_template import SPREAD
-from mvot_jax.weights import store
+from mvot_jax.scoring.metrics import accuracy_in_words, describe_benchmark
+from mvot_jax.task import Problem, Task
 
 _METRICS, _PREDICTIONS = "metrics.json", "predictions.jsonl"
 _OUTPUTS = (_METRICS, _PREDICTIONS, REPLIES)
@@ -59,24 +58,24 @@ def hosted(job: HostedJob) -> dict[str, Any]:
   limit = TokenLimit.of(out, "hosted", job.max_tokens)
   client, workers = Client(job.model, job, out / REPLIES, limit), Workers(job.concurrency)
   problems, frames, drawer = _read_inputs(job)
-  task = get_text(problems[0].task)
+  task = problems[0].definition
   settings = {
     **{name: getattr(job, name) for name in ("base_url", "temperature", "model", "mode")},
     "drawer": drawer and drawer.fingerprint,
-    "data": outputs.digest_problems(problems),
-    outputs.CONTENTS: outputs.digest_contents(problems, frames),
+    "data": digest_problems(problems),
+    outputs.CONTENTS: digest_contents(problems, frames),
   }
   samples = _samples(problems) if job.temperature else {}
 
   def converse(problem: Problem) -> modes.Conversation:
     picture, actions = problem.frames[0], problem.actions
     ask = functools.partial(client.reply, sample=samples.get(id(problem), 0))
-    if drawer and draws_search(drawer.method):
+    if drawer and drawer.processor.method.style == "search":
       search = workers.in_caller(_search, drawer, picture)
       return planning.converse(job.mode, task, picture, ask, search=search)
     drawing = workers.in_caller(_drawing, drawer, problem, picture) if drawer else None
     draw = functools.partial(workers.in_caller, drawing) if drawing else None
-    if is_planning(task.NAME):
+    if not task.lists_actions:
       return planning.converse(job.mode, task, picture, ask, draw)
     return modes.converse(job.mode, task, picture, actions, ask, draw, problem.mission)
 
@@ -85,15 +84,16 @@ def hosted(job: HostedJob) -> dict[str, Any]:
     launch_record.record(out, job)
     outcomes = asking.ask_all(problems, converse, workers)
     scores = {
-      "task": task.NAME,
+      "task": task.name,
       "model": job.model,
       "mode": job.mode,
+      "frames": frames,
       **scoring.summarize(outcomes),
     }
     if scores["count"]:  # Else the folder stays free, for the same command with a typo mended.
       files.write_json_lines(out / _PREDICTIONS, map(_prediction, outcomes))
       files.write_json(out / _METRICS, scores)
-      print(*_summary(scores, limit), sep="\n")
+      print(*_summary(scores, task, limit), sep="\n")
   asking.raise_failures(outcomes)
   return scores
 
@@ -104,7 +104,7 @@ def _drawing(drawer: Model, problem: Problem, picture: Frame) -> modes.Draw:
 
   def draw(action: str) -> Step | None:
     nonlocal episode, count
-    words = Text(drawer.processor.template.step(count, action))
+    words = Text(drawer.processor.task.step_text(count, action))
     ((_, trace),) = drawer.generate([episode.then(words)], max_parts=1)
     episode, count = trace.episode, count + 1
     return trace.steps[-1] if len(trace.steps) == count else None
@@ -115,7 +115,8 @@ def _drawing(drawer: Model, problem: Problem, picture: Frame) -> modes.Draw:
 def _search(drawer: Model, picture: Frame) -> Frame:
   """The last frame of the drawer's search. Neither its moves nor its answer are passed on."""
   steps = drawer.solve_picture(picture, check=False).steps
-  spreading = list(itertools.takewhile(lambda step: step.text == SPREAD.strip(), steps))
+  moves_in = drawer.processor.task.moves_in
+  spreading = list(itertools.takewhile(lambda step: not moves_in(step.text), steps))
   if not spreading:
     raise RequestFailed("our own model failed to draw a search")
   return spreading[-1].image
@@ -130,7 +131,7 @@ def _samples(problems: Sequence[Problem]) -> dict[int, int]:
   return samples
 
 
-def _summary(scores: dict[str, Any], limit: TokenLimit) -> list[str]:
+def _summary(scores: dict[str, Any], task: Task, limit: TokenLimit) -> list[str]:
   notes = {
     "cut_off": f"{scores['cut_off']} of those were cut off; {limit.advice}",
     "refused": f"{scores['refused']} of those were refused",
@@ -140,7 +141,7 @@ def _summary(scores: dict[str, Any], limit: TokenLimit) -> list[str]:
     f"{scores['task']}, {scores['mode']}, {accuracy_in_words(scores)}; "
     f"{scores['unanswered']} gave no answer, and count as wrong",
     *(note for key, note in notes.items() if scores[key]),
-    *(plans.in_words(scores) if "shortest" in scores else ()),
+    *(task.describe_metrics(scores) if "shortest" in scores else ()),
   ]
 
 
@@ -152,18 +153,17 @@ def _read_inputs(job: HostedJob) -> tuple[list[Problem], str, Model | None]:
   is_plugin = job.mode == "plugin"
   index = store.read_index(job.drawer) if job.drawer else {"frames": "drawn"}
   frames = job.frames or datasets.frames_for(job.data, index.get("frames") if is_plugin else None)
-  task = task_name(job.task) if job.task else index.get("task") or None
-  problems = datasets.read_problems(job.data, frames=frames, task=task)
-  task = datasets.only_task(problems) or ""
-  has_letters = get_text(task).WORDING.actions and {p.answer for p in problems} <= set("ABCD")
-  if not has_letters and not is_planning(task):
+  problems = datasets.read_problems(job.data, frames=frames, task=job.task or index.get("task"))
+  task = datasets.only_task(problems)
+  has_letters = task.wording.actions and {p.answer for p in problems} <= set("ABCD")
+  if task.lists_actions and not has_letters:
     raise ValueError("hosted needs a planning task, or fixed actions and answers from A to D")
-  plans.of_benchmark(problems)  # Before any request is paid for.
-  problems = sampling.spread(problems, job.count or len(problems))
-  frames = frames or datasets.default_frames(problems)
+  describe_benchmark(problems)  # Before any request is paid for.
+  problems = splits.spread(problems, job.count or len(problems))
+  frames = frames or problems[0].art
   if job.mode != "plugin":
     return problems, frames, None
-  shipped = task.replace("-plan", "-planner") if is_planning(task) else f"{task}-small"
+  shipped = f"{task.name}ner" if task.name.endswith("-plan") else f"{task.name}-small"
   drawer = load(job.drawer or shipped).with_task(task)
   if not drawer.processor.draws:
     raise ValueError(f"{job.drawer} learned {drawer.method}, and cannot draw")
@@ -175,6 +175,7 @@ def _read_inputs(job: HostedJob) -> tuple[list[Problem], str, Model | None]:
 
 def _prediction(outcome: asking.Outcome[Problem, modes.Conversation]) -> dict[str, Any]:
   said = outcome.conversation or modes.Conversation()
+  _, plan, status = outcome.problem.definition.outcome_of(said.answer)
   reasoning = [reply.reasoning for reply in said.replies]
   return {
     "id": outcome.problem.id,
@@ -184,6 +185,6 @@ def _prediction(outcome: asking.Outcome[Problem, modes.Conversation]) -> dict[st
     "replies": [reply.text for reply in said.replies],
     "actions": said.actions,
     **({"reasoning": reasoning} if any(reasoning) else {}),
-    **(scoring.plan_of(said.answer) if is_planning(outcome.problem.task) else {}),
+    **({"plan": plan, "status": status} if status else {}),
     **({said.fault: True} if said.fault else {}),
   }

@@ -5,12 +5,13 @@ import re
 from collections.abc import Callable, Collection, Sequence
 
 from mvot_jax.environments import answers
-from mvot_jax.environments.protocol import Frame, TaskText
+from mvot_jax.episode import Frame
 from mvot_jax.experiments.hosted.client import Message, user_message
 from mvot_jax.experiments.hosted.markup import plain
 from mvot_jax.experiments.hosted.reasoning import final_text, passages
 from mvot_jax.experiments.hosted.replies import Reply, RequestFailed
 from mvot_jax.sampling.trace import Step
+from mvot_jax.task import Task
 
 MODES = ("direct", "cot", "plugin")
 _ANSWER_FORM = "its letter between <ANSWER> and </ANSWER>"
@@ -66,7 +67,7 @@ class Conversation:
 
 def converse(
   mode: str,
-  task: TaskText,
+  task: Task,
   picture: Frame,
   actions: Sequence[str],
   ask: Ask,
@@ -74,16 +75,16 @@ def converse(
   mission: str = "",
 ) -> Conversation:
   """The model gets the prompt, the first picture and, with `draw`, a model's imagined frames."""
-  wording = task.WORDING.with_mission(mission)
+  wording = task.wording.with_mission(mission)
   listed = "".join(wording.actions[action] for action in actions)
-  prompt = f"{wording.instruction}{task.RULES}\nActions: {listed}\n{wording.before_picture}"
+  prompt = f"{wording.instruction}{task.rules}\nActions: {listed}\n{wording.before_picture}"
   opening = user_message(prompt, picture, wording.first_caption + _REQUESTS[mode])
   return take_turns(opening, task, len(actions) + _SPARE_TURNS, ask, draw, parse_answer)
 
 
 def take_turns(
   opening: Message,
-  task: TaskText,
+  task: Task,
   turns: int,
   ask: Ask,
   draw: Draw | None,
@@ -92,10 +93,10 @@ def take_turns(
   messages, found = [opening], Conversation()
   for _ in range(turns):
     found.replies.append(reply := ask(messages))
-    action = parse_action(reply.finished, task.WORDING.actions)
+    action = parse_action(reply.finished, task.wording.actions)
     if answers.tags(final_text(reply.finished)) and read_answer(reply.finished):
       action = None
-    if action is None or not draw or len(found.actions) == task.MAX_ACTIONS:
+    if action is None or not draw or len(found.actions) == task.max_actions:
       found.answer = read_answer(reply.finished)
       break
     if (step := draw(action)) is None:

@@ -4,13 +4,14 @@ import re
 from collections.abc import Collection
 
 from mvot_jax.environments import answers
-from mvot_jax.environments.planning.task import NO_PATH, as_answer
-from mvot_jax.environments.protocol import Frame, TaskText
+from mvot_jax.environments.plan_task import NO_PATH, as_answer
 from mvot_jax.environments.typed_actions import read_actions
+from mvot_jax.episode import Frame
 from mvot_jax.experiments.hosted import modes
 from mvot_jax.experiments.hosted.client import user_message
 from mvot_jax.experiments.hosted.markup import plain
 from mvot_jax.experiments.hosted.reasoning import passages
+from mvot_jax.task import Task
 
 _FORM = (
   "the whole list of actions, with commas, between <ANSWER> and </ANSWER>; "
@@ -41,18 +42,18 @@ _JOINING_ARROW = re.compile(r"(?<=\w)\s*(?:\u2192|-+>|\\(?:to|rightarrow)\b)\s*(
 
 def converse(
   mode: str,
-  task: TaskText,
+  task: Task,
   picture: Frame,
   ask: modes.Ask,
   draw: modes.Draw | None = None,
   search: Frame | None = None,
 ) -> modes.Conversation:
   """In plugin mode it gets the last frame of a `search`, or else has each action drawn."""
-  known = task.WORDING.actions
-  prompt = f"{task.WORDING.instruction}{task.RULES}\nThe actions are: {', '.join(known)}.\n"
+  known = task.wording.actions
+  prompt = f"{task.wording.instruction}{task.rules}\nThe actions are: {', '.join(known)}.\n"
   rest = [_REQUESTS[mode]] if search is None else [_SEARCH, search, _REQUESTS["cot"]]
   opening = user_message(prompt, picture, *rest)
-  turns = task.MAX_ACTIONS + 1
+  turns = task.max_actions + 1
   return modes.take_turns(opening, task, turns, ask, draw, lambda x: parse_plan(x, known))
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from etils import epath
 
-from mvot_jax.environments import files
 from mvot_jax.experiments.hosted.reasoning import passages
 from mvot_jax.experiments.hosted.token_limit import TokenLimit
+from mvot_jax.io import files
 
 FORMAT_VERSION = 2
 DEFAULT_TEMPERATURE = "The server rejected --temperature, so the model sampled at its own default."

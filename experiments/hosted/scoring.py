@@ -4,32 +4,24 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
-from mvot_jax.environments.planning import replay
-from mvot_jax.environments.planning.task import NO_PATH
-from mvot_jax.environments.protocol import Problem
-from mvot_jax.environments.tasks import is_planning
 from mvot_jax.experiments.hosted.asking import Outcome
 from mvot_jax.experiments.hosted.modes import Conversation
-from mvot_jax.scoring import plans
-from mvot_jax.scoring.intervals import wilson_interval
-from mvot_jax.sequences.plan_template import CUT_OFF, PLANNED
+from mvot_jax.intervals import wilson_interval
+from mvot_jax.scoring.metrics import describe_benchmark
+from mvot_jax.task import Problem
 
 FORMAT_VERSION = 1
 
 
 def summarize(outcomes: Sequence[Outcome[Problem, Conversation]]) -> dict[str, Any]:
   """A failed request is left out. A reply that is cut off, refused or has no answer is wrong."""
-  answers = [(o.problem, o.conversation.answer) for o in outcomes if o.conversation]
-  played = [
-    plans.Played(problem, replay.scores(problem, plan_of(given)["plan"], given))
-    for problem, given in answers
-    if is_planning(problem.task)
-  ]
+  answered = [outcome for outcome in outcomes if outcome.conversation]
+  task, problems = outcomes[0].problem.definition, [outcome.problem for outcome in answered]
+  answers = [outcome.conversation.answer for outcome in answered if outcome.conversation]
+  scores = [task.score(x, task.outcome_of(y)) for x, y in zip(problems, answers, strict=True)]
   talks = [outcome.conversation for outcome in outcomes if outcome.conversation]
   faults = collections.Counter(talk.fault for talk in talks if talk.answer is None)
-  right = (
-    sum(x.scores["correct"] for x in played) if played else sum(x.answer == y for x, y in answers)
-  )
+  right = sum(each["correct"] for each in scores)
   return {
     "format_version": FORMAT_VERSION,
     "count": len(answers),
@@ -40,13 +32,6 @@ def summarize(outcomes: Sequence[Outcome[Problem, Conversation]]) -> dict[str, A
     "refused": faults["refused"],
     "failed": len(outcomes) - len(answers),
     "default_temperature": any(r.has_default_temperature for t in talks for r in t.replies),
-    **plans.of_benchmark([outcome.problem for outcome in outcomes]),
-    **(plans.summarize(played) if played else {}),
+    **describe_benchmark([outcome.problem for outcome in outcomes]),
+    **(task.mean_scores(scores) | task.summarize(problems, scores) if scores else {}),
   }
-
-
-def plan_of(answer: str | None) -> dict[str, Any]:
-  """The `plan` and the `status` of a planning problem's answer."""
-  if answer is None or answer == NO_PATH:
-    return {"plan": [], "status": "no_path" if answer else CUT_OFF}
-  return {"plan": answer.split(", "), "status": PLANNED}

@@ -6,8 +6,7 @@ from typing import Any
 
 from etils import epath
 
-from mvot_jax import outputs
-from mvot_jax.environments import files
+from mvot_jax.io import files, outputs
 
 REPLIES = "replies"
 

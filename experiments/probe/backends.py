@@ -8,13 +8,11 @@ from collections.abc import Sequence
 
 from etils import epath
 
-from mvot_jax import outputs
-from mvot_jax.environments import files
-from mvot_jax.environments.mathworld import task as mathworld
+from mvot_jax.checkpoints import folders, store
 from mvot_jax.experiments.hosted.client import KEY_VARIABLE, Client, ClientConfig
 from mvot_jax.experiments.hosted.replies import Reply, ReplyCache
 from mvot_jax.experiments.hosted.token_limit import TokenLimit
-from mvot_jax.experiments.jobs import REQUIRED, Location
+from mvot_jax.experiments.jobs import REQUIRED
 from mvot_jax.experiments.model_flags import WeightFlags
 from mvot_jax.experiments.probe import arms
 from mvot_jax.experiments.probe.arms import Arm
@@ -22,8 +20,9 @@ from mvot_jax.experiments.probe.dialogue import Backend
 from mvot_jax.experiments.probe.endpoint import Endpoint, chat_messages
 from mvot_jax.experiments.probe.jax_backend import JaxBackend
 from mvot_jax.experiments.probe.prompts import Prompt
+from mvot_jax.io import files, outputs
+from mvot_jax.io.files import Location
 from mvot_jax.options import option
-from mvot_jax.weights import origin, store
 
 _TEXT_METHODS = ("cot", "text_mm")
 _SAMPLES, _SAMPLE_BYTES = 512, 4096
@@ -68,7 +67,7 @@ def open_model(
     stack.callback(client.close)
     return ProbedModel(Endpoint(client), f"served {flags.model}", _TEXT_METHODS, flags.concurrency)
   try:
-    folder = origin.find_folder(flags.model)
+    folder = folders.find_folder(flags.model)
   except FileNotFoundError as error:
     raise FileNotFoundError(f"{error}. A hosted model needs --base_url") from error
   probed = _ours(flags) if _is_ours(folder) else _from_transformers(flags, folder)
@@ -99,10 +98,10 @@ def _ours(flags: BackendFlags) -> ProbedModel:
   model, methods = flags.load(quantize=flags.quantize), [*_TEXT_METHODS, "vis_mm", "voi"]
   if not model.processor.sees_prompt:
     methods = ["drawn_mm" if model.processor.draws else "words_mm"]
-  elif model.origin is None:
+  elif not model.backbone.is_pretrained:
     raise ValueError(
       f"{flags.model} is a small model that cannot take a story one sentence at a time; "
-      f"train one with mvot train --task={mathworld.NAME}"
+      "train one with mvot train --task=mathworld"
     )
   backend = JaxBackend(model, flags.temperature, flags.max_tokens)
   return ProbedModel(backend, model.fingerprint, methods)

@@ -9,8 +9,6 @@ from typing import Any
 
 from etils import epath
 
-from mvot_jax import outputs
-from mvot_jax.environments import files
 from mvot_jax.environments.mathworld.authors_files import read_stories
 from mvot_jax.environments.mathworld.stories import MAX_DEPTH, Story
 from mvot_jax.environments.mathworld.task import draw_test_stories
@@ -18,12 +16,14 @@ from mvot_jax.experiments import launch_record
 from mvot_jax.experiments.hosted import asking
 from mvot_jax.experiments.hosted.token_limit import REPLIES, TokenLimit
 from mvot_jax.experiments.hosted.workers import Workers
-from mvot_jax.experiments.jobs import REQUIRED, Listed, Location, read_list, read_numbers, to_path
+from mvot_jax.experiments.jobs import REQUIRED, Listed, read_list, read_numbers, to_path
 from mvot_jax.experiments.probe import arms, page, statistics, tables, transcripts
 from mvot_jax.experiments.probe.backends import BackendFlags, open_model
 from mvot_jax.experiments.probe.dialogue import Examiner
 from mvot_jax.experiments.probe.transcripts import Transcript
-from mvot_jax.folder_lock import exclusive
+from mvot_jax.io import files, outputs
+from mvot_jax.io.files import Location
+from mvot_jax.io.outputs import exclusive
 from mvot_jax.options import option
 
 _RESULTS, _TRANSCRIPTS = "results.jsonl", "transcripts.jsonl"

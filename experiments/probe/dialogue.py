@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from mvot_jax.environments import files
 from mvot_jax.environments.mathworld import board, task
 from mvot_jax.environments.mathworld.stories import State, Story
 from mvot_jax.experiments.hosted.replies import Reply
@@ -14,6 +13,7 @@ from mvot_jax.experiments.probe import arms, parsing, prompts
 from mvot_jax.experiments.probe.arms import Arm
 from mvot_jax.experiments.probe.prompts import Part, Prompt
 from mvot_jax.experiments.probe.transcripts import Transcript, Turn
+from mvot_jax.io import image_files
 
 ERRORS = ("format", "person", "sign", "unchanged", "arithmetic", "carried", "cut_off", "refused")
 _SILENCE = "(no answer)"  # Servers reject an empty reply in the history.
@@ -74,7 +74,7 @@ class Examiner:
       judged["error"] = reply.fault or judged["error"]
     return Turn(
       prompt=prompt.text,
-      pictures=[self.keep(files.png_bytes(picture)) for picture in prompt.pictures],
+      pictures=[self.keep(image_files.png_bytes(picture)) for picture in prompt.pictures],
       reply=reply.text,
       drawing=self.keep(reply.drawing) if reply.drawing else None,
       is_truncated=reply.is_truncated,
@@ -116,7 +116,7 @@ class _TrainedSpeech:
 
   def hear(self, reply: Reply) -> _Said | None:
     if reply.drawing:
-      self._carried = files.decode_picture(reply.drawing)
+      self._carried = image_files.decode_picture(reply.drawing)
       found = board.read(self._carried)
     else:
       self._carried = self._carried if self._draws else reply.text
@@ -127,7 +127,7 @@ class _TrainedSpeech:
 
   def put_right(self, true: State) -> None:
     holding = task.Holding(true.agent, true.quantity)
-    self._carried = task.render(holding) if self._draws else f" {task.describe(holding)}"
+    self._carried = board.draw(*holding) if self._draws else f" {task.TASK.game.caption(holding)}"
     self.state = holding._asdict()
 
 

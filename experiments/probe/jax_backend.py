@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from mvot_jax.api import Model
-from mvot_jax.environments import files
 from mvot_jax.experiments.hosted.replies import Reply, RequestFailed
 from mvot_jax.experiments.probe.prompts import Part, Prompt
+from mvot_jax.io import image_files
 from mvot_jax.sampling import decode_loop, sampler
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sequences.methods import alone
-from mvot_jax.tokenizers.grammar import make_grammar
 from mvot_jax.tokenizers.interface import UnfamiliarInputError
+from mvot_jax.tokenizers.vocabulary import make_grammar
 
 _STATE_TOKENS = 24  # Ample for "Mira has 123."
 
@@ -24,7 +24,7 @@ class JaxBackend:
     self._is_streamed = not processor.sees_prompt
     tokens = min(max_tokens, _STATE_TOKENS) if self._is_streamed else max_tokens
     self._grammar = make_grammar(
-      processor.vocabulary, math.prod(processor.images.shape), tokens - 1
+      model.processor.image_format, math.prod(processor.images.shape), tokens - 1
     )
     config = DecodeConfig(temperature=temperature)
     self._sampler = sampler.Sampler(
@@ -49,7 +49,7 @@ class JaxBackend:
     frame, drawing = found.tokens[: grammar.words.start * draws], None
     if draws:
       codes = np.reshape(frame[1:-1], processor.images.shape) - processor.vocabulary.first_code
-      drawing = files.png_bytes(processor.images.decode_frame(codes))
+      drawing = image_files.png_bytes(processor.images.decode_frame(codes))
     text = processor.text.decode(found.tokens[len(frame) :])
     return Reply(text, not found.has_stopped, len(context), drawing)
 
@@ -67,5 +67,5 @@ class JaxBackend:
       if isinstance(part, str):
         tokens += processor.text.encode(alone(part) if self._is_streamed else part)
       else:
-        tokens += processor.vocabulary.frame_tokens(processor.images.encode_frame(part))
+        tokens += processor.image_format.tokens(processor.images.encode_frame(part))
     return tokens

@@ -9,7 +9,7 @@ import numpy as np
 
 from mvot_jax.environments.mathworld import graphs
 from mvot_jax.environments.mathworld.stories import Story
-from mvot_jax.environments.protocol import Frame
+from mvot_jax.episode import Frame
 from mvot_jax.experiments.probe.arms import Arm
 
 Part = str | Frame

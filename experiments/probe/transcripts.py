@@ -7,9 +7,9 @@ from typing import Any
 
 from etils import epath
 
-from mvot_jax.environments import files
 from mvot_jax.experiments.hosted.reasoning import final_text
 from mvot_jax.experiments.probe.parsing import Number
+from mvot_jax.io import files
 
 FORMAT_VERSION = 2
 _RESULTS_VERSION = 1

@@ -2,19 +2,20 @@
 
 import io
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL.Image
 from matplotlib.ticker import MaxNLocator
 
-from mvot_jax.environments.sampling import spread
-from mvot_jax.episode import Episode, Frame, Image, Latent, Part
+from mvot_jax.environments.plan_task import BASELINES
+from mvot_jax.episode import Episode, Frame, Image, Latent, Part, words_of
 from mvot_jax.experiments.report.table import Row, Share, Table, escape_plot_text
 from mvot_jax.experiments.report.writer import Plot, add_legend, data_url, new_figure, render
 from mvot_jax.scoring.metrics import Result
-from mvot_jax.sequences.processor import Processor, words_of
+from mvot_jax.sequences.processor import Processor
+from mvot_jax.splits import spread
 from mvot_jax.tokenizers.cells import trim_margin
 
 Scores = Mapping[str, Any]  # What `metrics.json` holds.
@@ -60,22 +61,17 @@ def render_report(scores: Scores, results: Sequence[Result], history: History) -
       "Right answer despite a wrong frame": [r for r in right if r.first_wrong_frame],
     }
   values: dict[str, Any] = {"scores": scores, "curves": plot_curves(history)}
-  if results[0].problem.episode:
-    template, describe = "report/traces", _describe_trace
-    values["table"] = _trace_table(scores)
-  elif "shortest" in scores:
-    template, describe = "report/plans", _describe_plan
-    values["table"] = _plan_table(scores)
-    values["by_length"] = plot_by_length({"model": [scores]})
-  else:
-    template, describe = "report/report", _describe_frames
-    values["table"] = _frame_table(scores)
-    values["draws"] = any(result.has_frames or result.trace.steps for result in results)
+  page = _PAGES[results[0].problem.definition.kind]
+  values |= page.values(scores, results)
   sections = [
-    {"title": title, "count": len(group), "examples": list(map(describe, _pick_examples(group)))}
+    {
+      "title": title,
+      "count": len(group),
+      "examples": list(map(page.describe, _pick_examples(group))),
+    }
     for title, group in groups.items()
   ]
-  return render(template, sections=sections, **values)
+  return render(page.template, sections=sections, **values)
 
 
 def render_mixture(scores: Scores, history: History) -> str:
@@ -127,13 +123,16 @@ def _frame_table(scores: Scores) -> Table:
 
 def _plan_table(scores: Scores) -> Table:
   rows: list[Row] = []
-  baseline = {"Walking towards the goal": scores["towards_goal"]}
+  baseline = {label: scores[key] for key, label in BASELINES.items() if key in scores}
   for name, each in (_scores_by_grid(scores) | baseline).items():
     shares = {column: _read_share(each, key) for key, column in _PLAN_COLUMNS.items()}
-    rows.append({"Grid": name, "Problems": each.get("count"), **shares})
+    exact = each.get("exact_frames")
+    frames = {"Exact frames ↑": None if exact is None else Share(exact)}
+    rows.append({"Grid": name, "Problems": each.get("count"), **shares, **frames})
   note = (
     "In per cent, with 95% intervals. Reached and shortest are shares of the problems that have a "
-    "path, and the last column is a share of those that have none."
+    "path, and no path found is a share of those that have none. A frame is exact if it shows what "
+    "the model's own moves lead to."
   )
   return Table("scores", "Scores", note, rows)
 
@@ -185,8 +184,9 @@ def plot_by_length(runs: Mapping[str, Sequence[Scores]]) -> Plot:
     shares = 100 * np.array([[x["shortest"] for x in run["by_length"].values()] for run in seeds])
     axes.plot(lengths, shares.mean(axis=0), marker=marker, label=escape_plot_text(label))
     axes.fill_between(lengths, shares.min(axis=0), shares.max(axis=0), alpha=0.2)
-  baseline = [100 * each["towards_goal"] for each in first.values()]
-  axes.plot(lengths, baseline, "--", color="grey", label="walking towards the goal")
+  for key, label in BASELINES.items():
+    if baseline := [100 * each[key] for each in first.values() if key in each]:
+      axes.plot(lengths, baseline, "--", color="grey", label=label.lower())
   axes.set(xlabel="moves in a shortest path", ylabel="shortest paths found, %", ylim=(-3, 103))
   axes.xaxis.set_major_locator(MaxNLocator(integer=True))
   return Plot.from_figure("by_length", "Shortest paths by length", add_legend(figure), ["png"])
@@ -209,7 +209,7 @@ def _describe_trace(result: Result) -> dict[str, Any]:
 
 
 def _describe_plan(result: Result) -> dict[str, Any]:
-  """Returns the template's values for a plan's frames, which have no one true counterpart."""
+  """Returns the template's values for a plan's frames, or for an even sample of them."""
   steps = spread(result.trace.steps[::-1], _FRAMES_PER_PLAN)[::-1]
   columns = [{"step": step, "imagined": _frame_url(step.image)} for step in steps]
   return {"result": result, "first": _frame_url(result.problem.frames[0]), "columns": columns}
@@ -233,6 +233,32 @@ def _describe_frames(result: Result) -> dict[str, Any]:
   first = problem.frames[0]
   is_wide = first.shape[1] >= 2 * first.shape[0]
   return {"result": result, "first": _frame_url(first), "columns": columns, "is_wide": is_wide}
+
+
+class _Page(NamedTuple):
+  """The report of one kind of task: its template, that template's values, and each example's."""
+
+  template: str
+  values: Callable[[Scores, Sequence[Result]], dict[str, Any]]
+  describe: Callable[[Result], dict[str, Any]]
+
+
+def _list_values(scores: Scores, results: Sequence[Result]) -> dict[str, Any]:
+  draws = any(result.has_frames or result.trace.steps for result in results)
+  return {"table": _frame_table(scores), "draws": draws}
+
+
+def _plan_values(scores: Scores, results: Sequence[Result]) -> dict[str, Any]:
+  return {"table": _plan_table(scores), "by_length": plot_by_length({"model": [scores]})}
+
+
+_PAGES = {
+  "list": _Page("report/report", _list_values, _describe_frames),
+  "plan": _Page("report/plans", _plan_values, _describe_plan),
+  "trace": _Page(
+    "report/traces", lambda scores, _: {"table": _trace_table(scores)}, _describe_trace
+  ),
+}
 
 
 def describe_parts(

@@ -7,8 +7,8 @@ import collections
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from mvot_jax.environments import paper
-from mvot_jax.environments.protocol import Problem
+from mvot_jax.environments.registry import PAPER_TASKS
+from mvot_jax.task import Problem
 
 TASKS = {"maze": "Maze", "minibehavior": "MiniBehavior", "frozenlake": "FrozenLake"}
 SIZES = {"maze": (3, 4, 5, 6), "minibehavior": (7, 8, 9, 10), "frozenlake": (3, 4, 5, 6)}
@@ -96,7 +96,8 @@ OVERLAP = {10: 0.1, 50: 0.2}  # Section 5.2, roughly: shared neighbours among th
 def dataset_statistics(splits: Mapping[str, Sequence[Problem]]) -> Iterator[tuple[str, str, str]]:
   """Yields each statistic of Tables 1 and 5 to 7: its name, our value and the paper's."""
   problems = [*splits["train"], *splits["test"]]
-  theirs = paper.STATISTICS[problems[0].task]
+  task = PAPER_TASKS[problems[0].task]
+  theirs = task.statistics
   sizes = sorted({p.size or 0 for p in problems})
   for split in ("train", "test"):
     own = splits[split]
@@ -114,7 +115,9 @@ def dataset_statistics(splits: Mapping[str, Sequence[Problem]]) -> Iterator[tupl
   for name, lists in (("listed", "actions"), ("executed", "executed")):
     mean = statistics.mean(len(getattr(problem, lists)) for problem in problems)
     yield f"mean actions {name}", f"{mean:.2f}", str(theirs.mean_actions)
-  entities = (statistics.mean(paper.entities(p) for p in problems if p.size == n) for n in sizes)
+  entities = (
+    statistics.mean(task.count_entities(p) for p in problems if p.size == n) for n in sizes
+  )
   yield (
     "mean entities by size",
     _join(round(n, 2) for n in entities),

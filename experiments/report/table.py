@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from etils import epath
 
-from mvot_jax.scoring.intervals import wilson_interval
+from mvot_jax.intervals import wilson_interval
 
 _MAX_EXTRA_DIGITS = 9
 # Line breaks, other control characters, and the bytes of a file's name that are not UTF-8.

@@ -11,10 +11,10 @@ from PIL import Image, ImageDraw, ImageFont
 from scipy import optimize, special
 
 import mvot_jax
-from mvot_jax import hosts
 from mvot_jax.episode import Frame
+from mvot_jax.io import hosts
 from mvot_jax.scoring.metrics import Result
-from mvot_jax.sequences.template import Template
+from mvot_jax.task import Task
 
 CAUSES = ("layout", "position", "step", "answer", "endless")
 _SENTENCE_END = re.compile(r"(?<=\.) ")
@@ -23,7 +23,7 @@ _RIDGE = 0.01  # Keeps the fit finite for a model that was always right.
 _SIDE, _GAP, _LABEL_WIDTH = 120, 6, 170
 
 
-def classify_error(template: Template, result: Result) -> str:
+def classify_error(task: Task, result: Result) -> str:
   """Returns which of `CAUSES` describes the first wrong sentence of a chain of thought.
 
   "layout" misreads the first image, "position" loses the agent on the way, "step" takes the wrong
@@ -32,7 +32,7 @@ def classify_error(template: Template, result: Result) -> str:
   """
   if not result.trace.ending:
     return "endless"
-  true = _split_sentences(true_chain(template, result.problem))
+  true = _split_sentences(true_chain(task, result.problem))
   written = _split_sentences(result.trace.ending)
   pairs = enumerate(itertools.zip_longest(true, written))
   first = next((index for index, (a, b) in pairs if a != b), len(true))
@@ -43,10 +43,10 @@ def classify_error(template: Template, result: Result) -> str:
   return "position" if true[first].startswith("The agent is at") else "step"
 
 
-def true_chain(template: Template, problem: mvot_jax.Problem) -> str:
+def true_chain(task: Task, problem: mvot_jax.Problem) -> str:
   """Returns the chain of thought that CoT should write."""
   method = mvot_jax.CoT()
-  return method.ending(method.episode(template.true_episode(problem)))
+  return method.ending(method.episode(task.true_episode(problem)))
 
 
 def misplaces_holes(result: Result) -> bool:

@@ -15,18 +15,19 @@ from typing import Any, TypeVar
 import jax
 from etils import epath
 
-from mvot_jax import hosts, outputs
+from mvot_jax.checkpoints import store
 from mvot_jax.experiments import host, launch_record
-from mvot_jax.experiments.jobs import REQUIRED, Job, Listed, Location, overrides, to_path
+from mvot_jax.experiments.jobs import REQUIRED, Job, Listed, overrides, to_path
 from mvot_jax.experiments.report.writer import REPORT
 from mvot_jax.experiments.study import measurements
 from mvot_jax.experiments.study.designs import DESIGNS, Cell, Design, Scale
 from mvot_jax.experiments.study.report import write_report
 from mvot_jax.experiments.study.results import OUTPUTS, Study
 from mvot_jax.experiments.train import TrainJob
-from mvot_jax.folder_lock import exclusive
+from mvot_jax.io import hosts, outputs
+from mvot_jax.io.files import Location
+from mvot_jax.io.outputs import exclusive
 from mvot_jax.options import option
-from mvot_jax.weights import store
 
 if typing.TYPE_CHECKING:
   ScaleOverrides = Scale

@@ -9,9 +9,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from mvot_jax.experiments import presets
+from mvot_jax.experiments import recipes
 from mvot_jax.experiments.report.published import ACCURACY, TASKS
-from mvot_jax.options import check_bounds, option
+from mvot_jax.options import Options, option
 
 Flags = Mapping[str, Any]
 Data = Literal["fresh", "paper", "narrow"]
@@ -79,7 +79,7 @@ class Ablation:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Scale:
+class Scale(Options):
   """The settings of a design that the flags of `mvot study` may replace."""
 
   model: str = option("", "Chameleon weights to tune. Else small models train from scratch.")
@@ -88,7 +88,7 @@ class Scale:
   probed: int = option(200, "Problems in each measurement other than the test.", at_least=1)
 
   def __post_init__(self) -> None:
-    check_bounds(self)
+    super().__post_init__()
     if self.data_share > 1:
       raise ValueError(f"data_share must be at most 1; got {self.data_share}")
 
@@ -344,8 +344,8 @@ _DISCREPANCY = Ablation(
 # The VQGAN is lossy already, and the paper's recipe has round trips.
 _ANOLE_7B = Design(
   about="Every method tunes the same pretrained model by the paper's recipe.",
-  scale=Scale(model=presets.ANOLE, probed=800),
-  shared_flags={"preset": "anole-7b", "epochs": presets.EPOCHS},
+  scale=Scale(model=recipes.ANOLE, probed=800),
+  shared_flags={"preset": "anole-7b", "epochs": recipes.EPOCHS},
   variants={
     **_TABLE_2,
     "no_round_trips": _equal_variant("MVoT without round trips", round_trips=0),
@@ -367,7 +367,7 @@ _NARROW = {**_LAKE, "data": "narrow", "largest_size": 6}
 _QUICK = Design(
   about="This is a trial of the whole pipeline, whose small models have barely begun to learn.",
   scale=Scale(tokens=250_000, data_share=0.06, probed=16),
-  shared_flags={"preset": "plain", "raw_distances": True, "epochs": presets.EPOCHS},
+  shared_flags={"preset": "plain", "raw_distances": True, "epochs": recipes.EPOCHS},
   # On a short budget, frames are learned long before the answer unless the ending comes up more.
   task_flags={task: {"ending_share": 0.8 if task == "maze" else 0.4} for task in TASKS},
   variants={

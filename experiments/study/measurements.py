@@ -11,12 +11,10 @@ import numpy as np
 from etils import epath
 
 import mvot_jax
-from mvot_jax import hosts
-from mvot_jax.environments import datasets, paper
-from mvot_jax.environments.protocol import Problem
-from mvot_jax.environments.sampling import SPLITS, spread
-from mvot_jax.environments.simulation import simulate
-from mvot_jax.environments.tasks import get_task
+from mvot_jax.checkpoints import store
+from mvot_jax.environments.formats import datasets
+from mvot_jax.environments.game import Variety
+from mvot_jax.environments.registry import PAPER_TASKS
 from mvot_jax.episode import Frame, sides
 from mvot_jax.experiments.model_flags import WeightFlags
 from mvot_jax.experiments.report import published
@@ -26,12 +24,15 @@ from mvot_jax.experiments.study.results import DATA, RUNS, TOKENIZER, Record, St
 from mvot_jax.experiments.tokenizer_train import TokenizerTrainJob, tokenizer_train
 from mvot_jax.experiments.train import TrainJob, train
 from mvot_jax.experiments.training_setup import set_up
+from mvot_jax.io import hosts
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.scoring import interventions, metrics
 from mvot_jax.scoring.evaluate import evaluate_teacher_forced, results_of
 from mvot_jax.scoring.metrics import Result
-from mvot_jax.training import log, runs
-from mvot_jax.weights import store
+from mvot_jax.splits import SPLITS, spread
+from mvot_jax.task import Problem
+from mvot_jax.tokenizers.codec import BLANK
+from mvot_jax.training import log
 
 Splits = Mapping[str, Sequence[Problem]]
 Measurement = tuple[Record, Frame | None]
@@ -55,7 +56,9 @@ def prepare_data(study: Study, cells: Sequence[Cell]) -> None:
     folder = data / cell.task
     if hosts.is_first() and not datasets.holds_dataset(folder):
       # With a share of 1, this is what `mvot generate --paper` writes.
-      drawn = {split: paper.draw_split(get_task(cell.task), split, share=share) for split in SPLITS}
+      drawn = {
+        split: PAPER_TASKS[cell.task].draw_paper_split(split, share=share) for split in SPLITS
+      }
       datasets.write_dataset(folder, drawn, seed=0)
     own = CellRun(study, cell).dataset
     if hosts.is_first() and not datasets.holds_dataset(own):
@@ -93,8 +96,9 @@ def narrow_splits(splits: Splits) -> Splits:
 
 def label_layouts(splits: Splits) -> list[str]:
   """Labels each test problem by its size and whether training has its layout: "3seen" or "3new"."""
-  known = set(map(paper.scenery, splits["train"]))
-  return [f"{p.size}{'seen' if paper.scenery(p) in known else 'new'}" for p in splits["test"]]
+  scenery = PAPER_TASKS[splits["test"][0].task].scenery
+  known = set(map(scenery, splits["train"]))
+  return [f"{p.size}{'seen' if scenery(p) in known else 'new'}" for p in splits["test"]]
 
 
 def novelty_tests(problems: Sequence[Problem]) -> dict[str, Callable[[Problem], bool]]:
@@ -183,18 +187,13 @@ def _train_with_snapshots(job: TrainJob, folder: epath.Path) -> None:
   setup = set_up(job)
 
   def save_snapshot(step: int, last: int, model: mvot_jax.Model) -> None:
-    every = setup.config.save_every * math.ceil(last / (setup.config.save_every * _MAX_SNAPSHOTS))
+    every = setup.config.loop.save_every * math.ceil(
+      last / (setup.config.loop.save_every * _MAX_SNAPSHOTS)
+    )
     if step == last or step % every == 0:
       store.write(model, folder / _SNAPSHOTS / str(step))
 
-  runs.train(
-    setup.corpus,
-    setup.config,
-    folder,
-    setup.base,
-    save_snapshot,
-    image_tokenizer=setup.image_tokenizer,
-  )
+  setup.train(folder, observe=save_snapshot)
 
 
 def _evaluate(model: mvot_jax.Model, problems: Sequence[Problem], **sampling: Any) -> Record:
@@ -246,8 +245,8 @@ def _measure_validation(run: CellRun) -> Measurement:
 def _measure_causes(run: CellRun) -> Measurement:
   """Counts CoT's errors by their cause."""
   wrong = [result for result in run.test_results if not result.is_correct]
-  template = run.model.processor.template
-  causes = collections.Counter(analyses.classify_error(template, result) for result in wrong)
+  task = run.model.processor.task
+  causes = collections.Counter(analyses.classify_error(task, result) for result in wrong)
   holes = sum(map(analyses.misplaces_holes, wrong))
   return {"errors": len(wrong), "causes": causes, "misplaced_holes": holes}, None
 
@@ -294,11 +293,11 @@ def _measure_embeddings(run: CellRun) -> Measurement:
   counts = [count for count in _NEIGHBOUR_COUNTS if count < len(learned)]
   overlap = analyses.neighbour_overlaps(learned, images.codebook, counts)
   problem = max(run.test_problems, key=lambda problem: problem.size or 0)
-  codes = images.encode_known_frame(processor.fit(problem.frames[0]), problem.size)
+  codes = images.encode_known_frame(problem.frames[0], problem.size)
   shown = {"tokenizer's copy": codes}
   for title, vectors in (("embedding swap", learned), ("codebook swap", images.codebook)):
     swapped = analyses.nearest_neighbours(vectors, 1)[codes, 0]
-    shown[title] = np.where(codes == images.blank, codes, swapped)
+    shown[title] = np.where(images.quantizer.has_blank & (codes == BLANK), codes, swapped)
   for _ in range(_SHOWN_ROUND_TRIPS):
     codes = images.round_trip(codes)
   shown[f"{_SHOWN_ROUND_TRIPS} round trips"] = codes
@@ -314,7 +313,7 @@ def _measure_edits(run: CellRun) -> Measurement:
   unedited = dict(zip((problem.id for problem in problems), predicted, strict=True))
   record = {}
   for kind in interventions.KINDS:
-    trials = interventions.plan_trials(get_task(run.cell.task), problems, kind, run.probe_count)
+    trials = interventions.plan_trials(PAPER_TASKS[run.cell.task], problems, kind, run.probe_count)
     edited = list(zip(trials, interventions.run_trials(run.model, trials), strict=True))
     moved = [(trial, answer) for trial, answer in edited if trial.moves_an_object]
     record[kind] = {
@@ -352,14 +351,16 @@ def _measure_larger(run: CellRun) -> Measurement:
 
 def _measure_longer(run: CellRun) -> Measurement:
   """Scores problems whose episodes last for a whole list that is longer than any in training."""
-  task = get_task(run.cell.task)
+  task = PAPER_TASKS[run.cell.task]
   rng = np.random.default_rng(0)
   wanted = 3 * run.probe_count
   problems: dict[str, Problem] = {}
   for _ in range(wanted * _MAX_DRAWS_PER_LONG_LIST):
-    state, actions = task.sample(rng, int(rng.choice(published.SIZES[run.cell.task])), True, None)
+    state, actions = task.sample(
+      rng, int(rng.choice(published.SIZES[run.cell.task])), Variety(broad=True)
+    )
     if len(actions) == designs.LONG_LIST:
-      problem = simulate(task, state, actions)
+      problem = task.simulate(state, actions)
       if len(problem.executed) == designs.LONG_LIST:
         problems[problem.key] = problem
     if len(problems) == wanted:
@@ -394,7 +395,7 @@ def find_example(study: Study) -> None:
   if not problems:
     return
   problem = min(problems, key=lambda problem: abs(len(problem.executed) - _SHOWN_STEPS))
-  true = analyses.true_chain(cot.model.processor.template, problem)
+  true = analyses.true_chain(cot.model.processor.task, problem)
   record = {"id": problem.id, "true": true, "cot": cot.model.solve(problem).ending}
   del cot  # Two 7B models may not fit in memory.
   study.write(EXAMPLE_TASK, "example", record, mvot.model.solve(problem).filmstrip())

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mvot_jax.environments.sampling import spread
 from mvot_jax.experiments.compare.command import per_run_tables, plot_groups
 from mvot_jax.experiments.compare.groups import USUAL_METRICS, Group
 from mvot_jax.experiments.report import published
@@ -19,6 +18,7 @@ from mvot_jax.experiments.study.designs import Cell
 from mvot_jax.experiments.study.measurements import EXAMPLE_TASK
 from mvot_jax.experiments.study.results import TOKENIZER, Record, Seeds, Study
 from mvot_jax.scoring.interventions import KINDS
+from mvot_jax.splits import spread
 
 _PAPER = "Paper (7B)"
 _VISUAL = {"V-Acc": "v_acc", "V-Red": "v_red_episodes", "V-Steps": "v_steps", "V-Ratio": "v_ratio"}

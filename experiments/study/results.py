@@ -6,14 +6,13 @@ from typing import Any
 
 from etils import epath
 
-from mvot_jax import hosts
-from mvot_jax.environments import files
 from mvot_jax.episode import Frame
 from mvot_jax.experiments.compare.groups import Group
 from mvot_jax.experiments.compare.runs import run_from_cell
 from mvot_jax.experiments.report.published import TASKS
 from mvot_jax.experiments.report.writer import FIGURES, REPORT
 from mvot_jax.experiments.study.designs import Cell, Design
+from mvot_jax.io import files, hosts, image_files
 
 FORMAT_VERSION = 1
 DATA, RUNS, RESULTS = "data", "runs", "results"
@@ -47,7 +46,7 @@ class Study:
     if hosts.is_first():
       self.path(owner, name).parent.mkdir(parents=True, exist_ok=True)
       if image is not None:
-        self.path(owner, name, "png").write_bytes(files.png_bytes(image))
+        self.path(owner, name, "png").write_bytes(image_files.png_bytes(image))
       files.write_json(self.path(owner, name), {**record, "format_version": FORMAT_VERSION})
     hosts.wait_for_all(f"wrote {name}")
 

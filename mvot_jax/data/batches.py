@@ -11,13 +11,12 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from mvot_jax.data.code_cache import CodeCache
-from mvot_jax.data.corpus import Corpus, Stream
 from mvot_jax.data.padding import padding_for
-from mvot_jax.environments.sampling import spread
+from mvot_jax.data.source import Source
 from mvot_jax.episode import Episode, Image, Text
 from mvot_jax.options import Options, option
 from mvot_jax.sequences.batch import Batch, pad
-from mvot_jax.sequences.processor import Codes, Processor
+from mvot_jax.sequences.processor import Processor
 from mvot_jax.sequences.rows import (
   Row,
   TreeShape,
@@ -27,16 +26,25 @@ from mvot_jax.sequences.rows import (
   steps_of,
   without_words,
 )
+from mvot_jax.splits import spread
+from mvot_jax.tokenizers.codec import Codes
 
 _POOL_BATCHES = 16  # Rows are drawn for this many batches at once, and grouped by shape.
 _SURVEYED_ROWS = 512
-_SKIPPED_FOR_A_ROW = 100  # The most, in a stream. Fresh problems may have one.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RowSettings(Options):
+class BatchSettings(Options):
+  """The size of a batch, for any objective."""
+
   batch_size: int = option(8, "Rows (trunks) in a batch.", at_least=1, at_most=2**20)
   branches: int = option(2, "Steps of the trace that a row teaches.", at_least=1, at_most=10**4)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RowSettings(BatchSettings):
+  """How supervised training makes a row of an episode."""
+
   sample_branches: bool = option(True, "Pick a row's branches at random; else use all of --data's.")
   ending_share: float = option(0.0, "Chance that one such pick is made the ending.", at_least=0)
   hide_frames: float = option(0.0, "For interleaved: share of rows with no frames.", at_least=0)
@@ -85,7 +93,7 @@ class Batches:
 
   def __init__(
     self,
-    corpus: Corpus,
+    source: Source,
     processor: Processor,
     settings: RowSettings,
     seed: int,
@@ -94,32 +102,32 @@ class Batches:
     positions: float = math.inf,
   ):
     self._cache, self._positions, self.skipped = cache, positions, dict[int, list[str]]()
-    self._corpus, self._processor, self._settings, self._seed = corpus, processor, settings, seed
+    self._source, self._processor, self._settings, self._seed = source, processor, settings, seed
     self._own_rows = range(settings.batch_size) if own_rows is None else own_rows
     # If every frame of a pool is encoded here anyway, each row need be built only once.
     self._encodes_pools = not cache and len(self._own_rows) == settings.batch_size
-    if callable(corpus.train) and not settings.sample_branches:
+    if not source.stored and not settings.sample_branches:
       raise ValueError("fresh, mixed and streamed problems need sample_branches")
     if settings.swap_first_frame and (
-      processor.is_causal or not processor.draws or processor.template.is_free_form
+      processor.is_causal or not processor.draws or processor.has_free_form
     ):
       raise ValueError(
         "swap_first_frame is for a method that draws states, and sees only the latest"
       )
-    self._episodes = [] if callable(corpus.train) else list(map(processor.episode, corpus.train))
+    self._episodes = list(map(processor.episode, source.stored))
     self._parts = [(episode, steps) for episode in self._episodes for steps in self._split(episode)]
     self._pool = functools.lru_cache(1)(self._make_pool)
     self._epoch_order = functools.lru_cache(2)(
       lambda epoch: np.random.default_rng([seed, 1, epoch]).permutation(len(self._parts))
     )
-    surveyed = [plan.sketch for plan in self._plans(0, corpus.at_most(_SURVEYED_ROWS))]
+    surveyed = [plan.sketch for plan in self._plans(0, source.at_most(_SURVEYED_ROWS))]
     self.tokens_in_a_row = float(np.mean([row.tokens() for row in surveyed]))
     self._padding = padding_for(processor, [row.shape() for row in surveyed])
 
   @property
   def rows_in_an_epoch(self) -> int:
     """Zero for fresh problems."""
-    return self._corpus.train.rows if isinstance(self._corpus.train, Stream) else len(self._parts)
+    return self._source.streamed_rows or len(self._parts)
 
   def __getitem__(self, index: int) -> Batch:
     pool, place = divmod(index, _POOL_BATCHES)
@@ -153,7 +161,7 @@ class Batches:
     """Rows of the validation problems, with clean frames, in batches of one shape."""
     rng, size = np.random.default_rng(0), self._settings.batch_size
     plans = []
-    for problem in spread(self._corpus.validation, max_rows):
+    for problem in spread(self._source.validation, max_rows):
       with contextlib.suppress(ValueError):  # A fresh one. Stored ones have been checked.
         plans.append(self._plan(self._processor.episode(problem), None, rng, max_round_trips=0))
     if not plans:  # Small data may have none. The last checkpoint is then the model.
@@ -186,7 +194,7 @@ class Batches:
   def _plans(self, first: int, count: int, skipped: list[str] | None = None) -> list[_Plan]:
     rng, trips = np.random.default_rng([self._seed, 0, first]), self._settings.round_trips
     encodes = self._encodes_pools and skipped is not None
-    if callable(self._corpus.train):
+    if not self._source.stored:
       return self._fresh_plans(first, count, rng, skipped, encodes)
     places = (divmod(index, len(self._parts)) for index in range(first, first + count))
     parts = (self._parts[self._epoch_order(epoch)[at]] for epoch, at in places)
@@ -197,9 +205,9 @@ class Batches:
   ) -> list[_Plan]:
     """With no list for what is skipped, as in the survey before step 1, it may give up."""
     plans: list[_Plan] = []
-    corpus = self._corpus if skipped is None else self._corpus.at_row(first)
-    problems, causes = corpus.shuffled(rng, first), [] if skipped is None else skipped
-    most = count * (_SKIPPED_FOR_A_ROW if isinstance(self._corpus.train, Stream) else 1)
+    source = self._source if skipped is None else self._source.at_row(first)
+    problems, causes = source.read(rng, first), [] if skipped is None else skipped
+    most = count * self._source.max_skips_per_row
     while len(plans) < count:
       problem = next(problems)
       try:

@@ -12,12 +12,11 @@ import safetensors.numpy
 from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from mvot_jax import hosts
-from mvot_jax.environments import files
-from mvot_jax.episode import Frame, Image
+from mvot_jax.episode import Image
+from mvot_jax.io import files, hosts
 from mvot_jax.model import sharding
-from mvot_jax.sequences.processor import Codes
-from mvot_jax.tokenizers.vqgan import VQGAN, decode_codes, encode_pixels
+from mvot_jax.tokenizers.codec import Codes, FrameCodec
+from mvot_jax.tokenizers.vqgan import decode_codes, encode_pixels, vqgan_digest, vqgan_of
 
 _FORMAT_VERSION = 1
 PICTURES_ON_A_DEVICE = 4  # Each takes about 1 GiB in Chameleon's VQGAN.
@@ -30,20 +29,14 @@ class CodeCache:
   all of them run the same programs. With no folder, only the latest request is kept.
   """
 
-  def __init__(
-    self,
-    vqgan: VQGAN,
-    mesh: Mesh,
-    folder: epath.Path | None,
-    fit: Callable[[Frame], Frame] = np.asarray,
-  ):
-    self._fit = fit
-    self._vqgan, self._count = vqgan, PICTURES_ON_A_DEVICE * mesh.size
+  def __init__(self, codec: FrameCodec, mesh: Mesh, folder: epath.Path | None):
+    self._vqgan = vqgan = vqgan_of(codec)
+    self._resize, self._count = codec.resize, PICTURES_ON_A_DEVICE * mesh.size
     self._layout = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
     # Hosts can share out only what is on the host. A single one keeps the copy that it has.
     weights = jax.device_get(vqgan.weights) if jax.process_count() > 1 else vqgan.weights
     self._weights = {name: sharding.put(weight, mesh) for name, weight in weights.items()}
-    self._folder = folder / f"v{_FORMAT_VERSION}-{vqgan.digest}" if folder else None
+    self._folder = folder / f"v{_FORMAT_VERSION}-{vqgan_digest(codec)}" if folder else None
     self._known = dict(_read(self._folder)) if self._folder else {}
     self._keys = weakref.WeakKeyDictionary[Any, bytes]()
 
@@ -66,7 +59,7 @@ class CodeCache:
       trips[key], images[key] = max(round_trips, trips.get(key, 0)), image
 
     def pixels(key: bytes) -> np.ndarray:
-      return self._vqgan.frame_pixels(self._fit(images[key].pixels))
+      return self._vqgan.frame_pixels(self._resize(images[key].pixels))
 
     self._add(list(trips), lambda keys: self._spread(lambda row: pixels(keys[row])))
     while trips:
@@ -76,7 +69,7 @@ class CodeCache:
 
   def _key_of(self, image: Image) -> bytes:
     if image.source is None or image.source not in self._keys:
-      self._keys[image.source] = _key(self._fit(image.pixels))
+      self._keys[image.source] = _key(self._resize.reshape(image.pixels))
     return self._keys[image.source]
 
   def _after_a_round_trip(self, trips: dict[bytes, int]) -> dict[bytes, int]:

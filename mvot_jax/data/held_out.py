@@ -3,10 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from mvot_jax.environments.interleaved import keys
-from mvot_jax.environments.protocol import Problem
-from mvot_jax.environments.sampling import split_of
-from mvot_jax.environments.split_files import OTHER
+from mvot_jax.environments.formats.split_files import OTHER
+from mvot_jax.task import Problem
 
 Check = Callable[[Problem], bool]
 
@@ -29,16 +27,16 @@ class HeldOut(NamedTuple):
   @classmethod
   def of_splits(cls, splits: Mapping[str, Sequence[Problem]]) -> "HeldOut":
     """Returns the checks for stored problems. Those in files of no split count as tests."""
-    tests = {keys.prompt_key(x) for split in ("test", OTHER) for x in splits.get(split, ())}
-    validation = set(map(keys.prompt_key, splits.get("validation", ())))
+    tests = {x.prompt_key for split in ("test", OTHER) for x in splits.get(split, ())}
+    validation = {problem.prompt_key for problem in splits.get("validation", ())}
     return cls(shows_one_of(tests), shows_one_of(validation))
 
   @classmethod
   def of_simulator(cls, task: str) -> "HeldOut":
     """Returns the checks for all the problems that a task's simulator can draw."""
     return cls(
-      lambda problem: problem.task == task and split_of(problem) == "test",
-      lambda problem: problem.task == task and split_of(problem) == "validation",
+      lambda problem: problem.task == task and problem.split == "test",
+      lambda problem: problem.task == task and problem.split == "validation",
     )
 
   @classmethod
@@ -54,4 +52,4 @@ class HeldOut(NamedTuple):
 
 def shows_one_of(held: set[str]) -> Check:
   """Returns a check for the prompts that have these keys."""
-  return lambda problem: not held.isdisjoint(keys.shown_keys(problem))
+  return lambda problem: not held.isdisjoint(problem.shown_keys)

@@ -1,18 +1,16 @@
 """Refusing sequences that exceed a model's positions, before any device memory is taken."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from mvot_jax.data.corpus import Corpus
-from mvot_jax.environments import tasks
-from mvot_jax.environments.protocol import Problem
-from mvot_jax.episode import Image
-from mvot_jax.sequences import contexts, methods
-from mvot_jax.sequences.processor import Processor, words_of
+from mvot_jax.data.source import Source
+from mvot_jax.episode import Image, words_of
+from mvot_jax.sequences import contexts
+from mvot_jax.sequences.processor import Processor
 from mvot_jax.sequences.rows import make_row, steps_of
+from mvot_jax.task import Problem
 
-_MEASURED_PROBLEMS, _MEASURED_TEXTS = 200, 2000
+_MEASURED_PROBLEMS = 200
 SHORTENING = (
   "--context=latest and a smaller --picture_side shorten a row, and a new model takes more "
   "--positions"
@@ -26,14 +24,14 @@ class Length(NamedTuple):
   place: str
 
 
-def check_corpus(corpus: Corpus, processor: Processor, positions: int) -> list[Length]:
+def check_source(source: Source, processor: Processor, positions: int) -> list[Length]:
   """Returns the lengths of the stored training problems, or of some fresh ones.
 
   A stored problem that is too long is refused. A fresh one is skipped when it comes up.
   """
-  stored = [] if callable(corpus.train) else [*corpus.train, *corpus.validation]
-  if processor.context is contexts.full_history and not processor.template.is_free_form:
-    steps = max((len(problem.executed) for problem in stored), default=corpus.max_actions)
+  stored = [*source.stored, *source.validation] if source.stored else []
+  if processor.context is contexts.full_history and not processor.has_free_form:
+    steps = max((len(problem.executed) for problem in stored), default=source.task.max_actions)
     if (needed := (steps + 1) * processor.frame_length) > positions:
       raise ValueError(
         f"the full history of {steps} steps needs over {needed} positions, and the model has "
@@ -43,9 +41,9 @@ def check_corpus(corpus: Corpus, processor: Processor, positions: int) -> list[L
   for problem, (_, _, needed, _) in zip(stored, lengths, strict=True):
     if needed > positions:
       raise ValueError(f"problem {problem.id} needs {needed} positions; the model has {positions}")
-  if not callable(corpus.train):
-    return lengths[: len(corpus.train)]
-  lengths = of_a_sample(corpus, processor)
+  if source.stored:
+    return lengths[: len(source.stored)]
+  lengths = of_a_sample(source, processor)
   least = min(lengths, key=lambda length: length.positions)
   if least.place and least.positions > positions:
     raise ValueError(
@@ -55,9 +53,9 @@ def check_corpus(corpus: Corpus, processor: Processor, positions: int) -> list[L
   return lengths
 
 
-def of_a_sample(corpus: Corpus, processor: Processor) -> list[Length]:
+def of_a_sample(source: Source, processor: Processor) -> list[Length]:
   lengths, cause = [], None
-  for problem in corpus.sample(0, _MEASURED_PROBLEMS):
+  for problem in source.sample(0, _MEASURED_PROBLEMS):
     try:
       lengths.append(measured(problem, processor))
     except ValueError as error:  # Training skips it, and names the cause.
@@ -67,19 +65,12 @@ def of_a_sample(corpus: Corpus, processor: Processor) -> list[Length]:
   return lengths
 
 
-def with_longest_text(processor: Processor, corpus: Corpus) -> Processor:
+def with_longest_text(processor: Processor, source: Source) -> Processor:
   """Measures how much a model may have to write at a stretch, unless its wording tells."""
-  is_own = any(tasks.is_users_own(source.task) for source in corpus.sources)
-  if not is_own and not methods.is_users_own(processor.method):
+  if processor.method.is_built_in and all(part.task.is_built_in for part in source.parts):
     return processor
-
-  def problems(source: Corpus) -> Sequence[Problem]:
-    if tasks.is_of_files(source.task):  # One step may be far longer than the rest.
-      return source.sample(0, _MEASURED_TEXTS) if callable(source.train) else source.train
-    return source.sample(0, _MEASURED_PROBLEMS)
-
-  drawn = (x for source in corpus.sources for x in (*problems(source), *source.validation))
-  trues = (processor.for_task(x.task).template.true_episode(x) for x in drawn)
+  drawn = (x for part in source.parts for x in (*part.sample_for_lengths(), *part.validation))
+  trues = (processor.for_task(x.task).task.true_episode(x) for x in drawn)
   episodes = map(processor.method.episode, trues)
   texts = (words_of(part) for episode in episodes for part in episode.trace)
   longest = max(map(len, map(processor.text.encode, texts)))

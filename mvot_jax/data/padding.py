@@ -27,10 +27,9 @@ class Padding(Protocol):
 
 
 def padding_for(processor: Processor, surveyed: Sequence[TreeShape]) -> Padding:
-  is_free = any(x.is_free_form for x in (processor.template, *processor.templates.values()))
-  if is_free:
+  if processor.has_free_form:
     return _ByDoubling(processor, surveyed)
-  if processor.is_unpadded:
+  if processor.images.is_unpadded:
     return _ByNestedQuantiles(processor, surveyed)
   return _ByQuantiles(processor, surveyed)
 
@@ -38,8 +37,8 @@ def padding_for(processor: Processor, surveyed: Sequence[TreeShape]) -> Padding:
 class _ByQuantiles:
   def __init__(self, processor: Processor, surveyed: Sequence[TreeShape]):
     varying = ["words", "trunk"] if processor.is_causal else ["trunk"]
-    varying += ["stem", "picture"] * processor.is_unpadded
-    quantiles = _FRAME_QUANTILES if processor.is_unpadded else _QUANTILES
+    varying += ["stem", "picture"] * processor.images.is_unpadded
+    quantiles = _FRAME_QUANTILES if processor.images.is_unpadded else _QUANTILES
     self.usual = dataclasses.replace(covering_shape(surveyed), **dict.fromkeys(varying, 0))
     self._lengths = {
       part: np.quantile([getattr(shape, part) for shape in surveyed], quantiles) for part in varying

@@ -13,10 +13,11 @@ from etils import epath
 from jaxtyping import UInt8
 from tqdm.auto import tqdm
 
-from mvot_jax.environments import broken_rows, files, split_files
-from mvot_jax.environments.protocol import Frame, Problem
-from mvot_jax.environments.sampling import SPLITS, split_of_key, spread
-from mvot_jax.environments.split_rules import SplitRules
+from mvot_jax.environments.formats import broken_rows, split_files
+from mvot_jax.episode import Frame
+from mvot_jax.io import files, image_files
+from mvot_jax.splits import SPLITS, SplitRules, split_of_key, spread
+from mvot_jax.task import Problem
 from mvot_jax.tokenizers import letterbox
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
@@ -73,7 +74,7 @@ def in_folder(
 
 def _read(path: epath.Path) -> Frame:
   with broken_rows.reading(path):
-    return files.decode_picture(files.read_bytes(path), shrink=True)
+    return image_files.decode_picture(files.read_bytes(path), shrink=True)
 
 
 def _is_broken(path: epath.Path) -> bool:

@@ -1,4 +1,4 @@
-"""A corpus from an interleaved dataset, which is read as training goes."""
+"""A source from an interleaved dataset, which is read as training goes."""
 
 import dataclasses
 import functools
@@ -8,34 +8,19 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 import numpy as np
 from etils import epath
 
-from mvot_jax import outputs
-from mvot_jax.data.corpus import Corpus, Stream
+from mvot_jax.checkpoints.data_record import LISTED, DataRecord, DataSource, Hashes, hashes_of
 from mvot_jax.data.held_out import Check, HeldOut, never, shows_one_of
+from mvot_jax.data.source import Streamed
 from mvot_jax.environments.interleaved import task
 from mvot_jax.environments.interleaved.dataset import Dataset
-from mvot_jax.environments.protocol import Problem
-from mvot_jax.environments.split_rules import SplitRules
-from mvot_jax.environments.tasks import is_of_files
-from mvot_jax.weights.data_record import LISTED, DataRecord, DataSource, Hashes, hashes_of
+from mvot_jax.environments.interleaved.keys import RowProblem
+from mvot_jax.io import outputs
+from mvot_jax.splits import SplitRules
+from mvot_jax.task import Problem
 
 _HELD_BYTES, _HELD_ROWS = 2**27, (32, 2000)
 _VALIDATION_PROBLEMS = 200
 _SEARCHED_BYTES, _SEARCHED_ROWS = 2**28, 20_000  # The most to read through before a run starts.
-
-Tests = Callable[[int], list[Problem]]  # Up to so many test problems.
-
-
-def streamed_corpus(
-  splits: Mapping[str, Sequence[epath.Path]],
-  seed: int,
-  held_out: Collection[str] = (),
-  needs_tests: bool = False,
-  skip_broken: bool = False,
-  rules: SplitRules = SplitRules.DISJOINT,
-) -> tuple[Corpus, Tests]:
-  """Returns the corpus and the tests of a dataset that is trained on alone."""
-  data = StreamedData(splits, needs_tests, skip_broken, rules)
-  return data.corpus(seed, held_out, HeldOut()), data.tests(seed)
 
 
 class StreamedData:
@@ -48,9 +33,9 @@ class StreamedData:
   def __init__(
     self,
     splits: Mapping[str, Sequence[epath.Path]],
-    needs_tests: bool,
-    skip_broken: bool,
-    rules: SplitRules,
+    needs_tests: bool = False,
+    skip_broken: bool = False,
+    rules: SplitRules = SplitRules.DISJOINT,
   ):
     if "train" not in splits:
       raise ValueError(f"{next(iter(splits.values()))[0].parent}: has no train files")
@@ -70,7 +55,9 @@ class StreamedData:
     in_files = HeldOut(shows_one_of(self._test_keys), shows_one_of(self._validation_keys))
     return HeldOut.of_all([in_files, HeldOut(self._cut_tests())])
 
-  def tests(self, seed: int) -> Tests:
+  def _tests(self, seed: int) -> Callable[[int], list[Problem]]:
+    """Returns a function that gives up to so many test problems."""
+
     @functools.cache
     def tests(count: int) -> list[Problem]:
       if "test" in self._data:
@@ -80,7 +67,9 @@ class StreamedData:
 
     return tests
 
-  def corpus(self, seed: int, held_out: Collection[str], others: HeldOut, name: str = "") -> Corpus:
+  def source(
+    self, seed: int, held_out: Collection[str] = (), others: HeldOut = HeldOut(), name: str = ""
+  ) -> Streamed:
     """Returns the rows to train on.
 
     Args:
@@ -92,7 +81,7 @@ class StreamedData:
     train, is_barred = self._train, self._barred(held_out, others)
     drawn = set[bytes]()
 
-    def read(_: np.random.Generator, first: int) -> Iterator[Problem]:
+    def read_from(first: int) -> Iterator[Problem]:
       passed = 0
       for problem, row in train.shuffled_rows(seed, first):
         passed = passed + 1 if is_barred(problem) else 0
@@ -103,8 +92,8 @@ class StreamedData:
           yield problem
 
     digests = {split: each.digest() for split, each in self._data.items()}
-    source = DataSource(
-      task=task.NAME,
+    origin = DataSource(
+      task=task.TASK.name,
       kind=LISTED,
       name=name,
       digest=digests["train"],
@@ -113,12 +102,14 @@ class StreamedData:
       is_large=_most_held(train) < train.rows,  # Else the first sample draws every row.
       held_out=self._held_out_in_words(held_out),
     )
-    corpus = Corpus(
-      task=task.NAME,
-      wording=task.WORDING,
-      max_actions=task.MAX_ACTIONS,
-      frames="given",
-      train=Stream(read=read, rows=train.rows, most_held=_most_held(train)),
+    source = Streamed(
+      task=task.TASK,
+      art="given",
+      read_from=read_from,
+      in_order=train.in_order,
+      rows=train.rows,
+      max_held=_most_held(train),
+      tests=self._tests(seed),
       validation=self._validation(seed, held_out, others),
       identity={
         "data": digests,
@@ -126,14 +117,14 @@ class StreamedData:
         "cuts_tests": self._cuts_tests,
       },
       # A copy, because another thread draws the rows.
-      record=lambda: DataRecord((source,), Hashes.from_bytes(b"".join(drawn.copy()))),
+      record=lambda: DataRecord((origin,), Hashes.from_bytes(b"".join(drawn.copy()))),
       report=self._report(held_out),
     )
-    if not (sample := corpus.sample(seed, _HELD_ROWS[1])):
-      first = next(corpus.shuffled(np.random.default_rng(seed)))
+    if not (sample := source.sample(seed, _HELD_ROWS[1])):
+      first = next(read_from(0))
       raise ValueError(f"no row can be read, such as {first.place}: {first.flaw}")
-    longest = max(task.MAX_ACTIONS, *(len(problem.executed) for problem in sample))
-    return dataclasses.replace(corpus, max_actions=longest)
+    longest = max(task.TASK.max_actions, *(len(problem.executed) for problem in sample))
+    return dataclasses.replace(source, task=task.TASK.with_words(max_actions=longest))
 
   def _barred(self, held_out: Collection[str], others: HeldOut) -> Check:
     """Returns the check for a row that must not be trained on."""
@@ -159,7 +150,7 @@ class StreamedData:
     if not self._cuts_tests:
       return never
     if train.rows > _SEARCHED_ROWS or train.rows * train.row_bytes > _SEARCHED_BYTES:
-      return lambda problem: is_of_files(problem.task) and train.shows_cut_test(problem)
+      return lambda problem: isinstance(problem, RowProblem) and train.shows_cut_test(problem)
     return shows_one_of({x.key for x in train.in_order() if train.is_cut_test(x)})
 
   def _validation(self, seed: int, held_out: Collection[str], others: HeldOut) -> list[Problem]:

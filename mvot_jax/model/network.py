@@ -13,7 +13,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from mvot_jax import hosts
+from mvot_jax.io import hosts
 from mvot_jax.model import hardware, kernels, lora, quantization, sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.lora import LoraConfig

@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 
-from mvot_jax.options import check_bounds, option
+from mvot_jax.options import Options, option
 
 _LEAST = 1e-6  # Far from where float32 would turn a forbidden token's logit into NaN.
 # Every rollout of a call is set up before the first one runs.
@@ -11,7 +11,7 @@ _MOST_SAMPLES, _MOST_TRACES = 2**16, 10**6
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DecodeConfig:
+class DecodeConfig(Options):
   decoding: str = option("draft", "draft, or plain: the same tokens, one in each pass.")
   temperature: float = option(0.0, "0 takes the likeliest token; more samples.", at_least=0)
   top_p: float = option(1.0, "Sample among the likeliest tokens that hold this much probability.")
@@ -21,7 +21,7 @@ class DecodeConfig:
   guidance: float = option(0.0, "Push frames this far from those drawn with no text.", at_least=0)
 
   def __post_init__(self) -> None:
-    check_bounds(self)
+    super().__post_init__()
     if self.decoding not in ("draft", "plain"):
       raise ValueError(f"unknown decoding {self.decoding!r}; choose from draft, plain")
     if not _LEAST <= self.top_p <= 1:

@@ -28,7 +28,7 @@ from mvot_jax.sampling.speculative import (
   pass_widths,
   unpack_state,
 )
-from mvot_jax.tokenizers.grammar import CODE, TEXT, Grammar
+from mvot_jax.tokenizers.vocabulary import CODE, TEXT, Grammar
 
 _FEW_WEIGHTS = 2**20
 _PANEL = 256  # In outputs. Narrower panels are slow for more than one token.
@@ -122,15 +122,18 @@ class _PanelLinear(nnx.Module):
   """A linear layer cut into panels of a few outputs, which a CPU reads from memory in order."""
 
   def __init__(self, linear: nnx.Linear):
-    cut = functools.partial(einops.rearrange, pattern="i (n p) -> n i p", p=_PANEL)
+    # Stacked layers have a leading axis, which is sliced off before a layer is called.
+    cut = functools.partial(einops.rearrange, pattern="... i (n p) -> ... n i p", p=_PANEL)
     kernel = linear.kernel.get_value()
     panels = cut(kernel) if isinstance(kernel, jax.Array) else jax.eval_shape(cut, kernel)
     self.kernel = nnx.Param(panels, axes=(*linear.kernel.axes[::-1], None))
+    self.bias = nnx.data(linear.bias)
 
   def __call__(self, x: jax.Array) -> jax.Array:
     tokens, panels = x.reshape(-1, x.shape[-1]), self.kernel[...]
     outputs = jnp.broadcast_to(tokens, (len(panels), *tokens.shape)) @ panels
-    return outputs.swapaxes(0, 1).reshape(*x.shape[:-1], -1)
+    outputs = outputs.swapaxes(0, 1).reshape(*x.shape[:-1], -1)
+    return outputs if self.bias is None else outputs + self.bias[...]
 
 
 def _cut_into_panels(transformer: Transformer) -> Transformer:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from mvot_jax.environments.protocol import Frame
+from mvot_jax.episode import Frame
 
 Panel = tuple[Frame, str]  # A frame, and the words above it.
 

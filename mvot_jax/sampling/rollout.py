@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from mvot_jax.episode import Episode, Image, Latent, Part, Text
+from mvot_jax.episode import Episode, Image, Latent, Part, Text, words_of
 from mvot_jax.model import hardware, sharding
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.decode_loop import ShardedWeights
@@ -16,8 +16,8 @@ from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler, cache_len
 from mvot_jax.sampling.speculative import Transitions
 from mvot_jax.sampling.trace import Trace, steps_of
 from mvot_jax.sequences import drafts
-from mvot_jax.sequences.processor import Processor, vectors_of, words_of
-from mvot_jax.tokenizers.grammar import Grammar, make_grammar
+from mvot_jax.sequences.processor import Processor, vectors_of
+from mvot_jax.tokenizers.vocabulary import CODE, Grammar, make_grammar
 
 _SHORT_CACHE = 256
 
@@ -50,8 +50,8 @@ class Rollout:
 
   def run(self, grammar: Grammar, transitions: Transitions | None = None) -> Client[Trace]:
     """Asks the sampler for each part that the method wants next."""
-    method, template, log_probs = self.processor.method, self.processor.template, list[float]()
-    texts, most = drafts.limits(template, method, self.episode)
+    method, task, log_probs = self.processor.method, self.processor.task, list[float]()
+    texts, most = drafts.limits(task, method, self.episode)
     parts, contexts = most if self.max_parts is None else self.max_parts, set[int]()
     while texts and parts and len(self.episode.parts) < most:
       if (wanted := method.next_part(self.episode)) is None:
@@ -65,7 +65,7 @@ class Rollout:
         if (context := hash(tuple(self.processor.context_tokens(self.episode)))) in contexts:
           break
         contexts.add(context)
-      draft = drafts.drafted(template, self.episode, wanted)
+      draft = drafts.drafted(task, self.episode, wanted)
       if transitions and draft is not wanted and isinstance(draft, Image):
         part, scores = yield from self._draw(draft, grammar, transitions)
       else:
@@ -78,17 +78,15 @@ class Rollout:
         part, contexts = self._given(edited), set()
       self.episode = self.episode.then(part)
       texts, parts = texts - isinstance(part, Text), 0 if is_cut_off else parts - 1
-    trace = Trace(
+    return Trace(
       steps=steps_of(self.episode, self.processor.images.decode_frame),
       ending=method.ending(self.episode),
-      answer=self.episode.answer,
       passes=self._passes,
       log_probability=self._log_probability,
       episode=self.episode,
       token_log_probs=np.array(log_probs, np.float32),
+      **task.parse(self.episode)._asdict(),
     )
-    plan = template.plan_of(self.episode)
-    return dataclasses.replace(trace, **plan._asdict()) if plan else trace
 
   def frame_codes(self) -> int:
     """How many codes its last picture has, and so those that it will draw."""
@@ -98,7 +96,7 @@ class Rollout:
   def expected_slots(self, grammar: Grammar) -> int:
     """The most tokens that it will need in the cache, if the model keeps to its drafts."""
     processor = self.processor
-    guess = drafts.expected(processor.template, processor.method, self.episode)
+    guess = drafts.expected(processor.task, processor.method, self.episode)
     turns = [(i, part) for i, part in enumerate(guess.parts) if part.generated][: self.max_parts]
     seen = (processor.context_tokens(guess.before(i), processor.blank) for i, _ in turns[-2:])
     places = (self._places(part, grammar) for _, part in turns[-2:])  # The last two see the most.
@@ -127,11 +125,13 @@ class Rollout:
     if isinstance(draft, Text):
       return Text(processor.text.decode(ids), generated=True, ids=ids, cut_off=cut_off), scores
     shape, images = processor.shape_of(draft), processor.images
-    length = math.prod(shape) + 2
-    scores = [*scores[1 : length - 1], *scores[length:]]  # The two markers were forced.
+    slots = processor.image_format.slots(math.prod(shape))
+    length = len(slots)
+    drawn = (score for score, slot in zip(scores, slots, strict=False) if slot == CODE)
+    scores = [*drawn, *scores[length:]]  # The frame's other tokens were forced.
     if cut_off:
       return Image(generated=True, ids=ids, cut_off=True), scores
-    codes = np.reshape(ids[1 : length - 1], shape) - processor.vocabulary.first_code
+    codes = processor.image_format.codes(ids, shape)
     pixels, caption = (
       functools.partial(images.decode_frame, codes),
       processor.text.decode(ids[length:]),
@@ -168,16 +168,13 @@ class Rollout:
   def _places(self, part: Part, grammar: Grammar) -> range:
     if isinstance(part, Latent):
       return range(len(part.vectors))
-    words = grammar.words[: self.processor.max_tokens(self._steps()) + 1]
+    steps = self.processor.task.steps_in_a_response(self.episode)
+    words = grammar.words[: self.processor.max_tokens(steps) + 1]
     if isinstance(part, Text):
       return words
     if (codes := math.prod(self.processor.shape_of(part))) not in grammar.pictures:
       raise ValueError("a picture to be drawn must have the size of the one before")
     return grammar.pictures[codes]
-
-  def _steps(self) -> int:
-    template = self.processor.template
-    return template.most_steps(self.episode) if template.plans else len(self.episode.actions)
 
   def _given(self, part: Part) -> Part:
     if isinstance(part, Image) and part.codes is None and not part.cut_off:
@@ -227,10 +224,10 @@ def _cache_lengths(rollouts: Sequence[Rollout], grammar: Grammar) -> list[int]:
 
 def grammar_of(processor: Processor, rollouts: Sequence[Rollout] = ()) -> Grammar:
   """With the frames of every size up to theirs, so that other sets of sizes share a program."""
-  longest = processor.max_tokens(processor.template.max_actions)
-  most = max((each.frame_codes() for each in rollouts), default=processor.frame_length - 2)
+  longest = processor.max_tokens(processor.task.max_actions)
+  most = max((each.frame_codes() for each in rollouts), default=math.prod(processor.images.shape))
   shapes = (math.prod(processor.images.shape_for(size)) for size in range(2, math.isqrt(most) + 1))
-  return make_grammar(processor.vocabulary, most, longest, [x for x in shapes if x < most])
+  return make_grammar(processor.image_format, most, longest, [x for x in shapes if x < most])
 
 
 def batch_rows(rollouts: int) -> int:

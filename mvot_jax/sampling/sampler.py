@@ -8,14 +8,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from mvot_jax import hosts
+from mvot_jax.io import hosts
 from mvot_jax.model import sharding
 from mvot_jax.sampling import decode_loop, kv_cache
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.decode_loop import ShardedWeights
 from mvot_jax.sampling.speculative import FIRST_HITS, idle_state, pack_state, unpack_state
 from mvot_jax.sequences.processor import shared_prefix
-from mvot_jax.tokenizers.grammar import Grammar
+from mvot_jax.tokenizers.vocabulary import Grammar
 
 _Result = TypeVar("_Result")
 

@@ -18,7 +18,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from mvot_jax.sampling.kv_cache import WIDEST_PASS
-from mvot_jax.sequences.processor import Codes
+from mvot_jax.tokenizers.codec import Codes
 
 _DECAY = 0.85  # What a pass leaves of the counts of hits and misses.
 _CONFIDENT = math.log(0.5)  # A choice that is likelier than this outweighs the draft.

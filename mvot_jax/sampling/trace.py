@@ -9,10 +9,10 @@ import numpy as np
 from etils import epath
 from jaxtyping import Float, Int
 
-from mvot_jax.environments import files
-from mvot_jax.environments.protocol import Frame
-from mvot_jax.episode import Episode, Image, Text
+from mvot_jax.episode import Episode, Frame, Image, Text
+from mvot_jax.io import image_files
 from mvot_jax.sampling.filmstrip import Panel, draw_filmstrip, gif_bytes
+from mvot_jax.task import Outcome
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -36,7 +36,7 @@ class Step:
     return self.decode(self.codes)
 
   def _repr_png_(self) -> bytes:
-    return files.png_bytes(draw_filmstrip([_panel(self)], ""))
+    return image_files.png_bytes(draw_filmstrip([_panel(self)], ""))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,6 +76,11 @@ class Trace:
   )
 
   @property
+  def outcome(self) -> Outcome:
+    """The answer, the plan and the status, which are what a task scores."""
+    return Outcome(self.answer, self.plan, self.status)
+
+  @property
   def given(self) -> Frame | None:
     """The first picture of the prompt, if it has one."""
     return next(self._given_pictures(), None)
@@ -95,7 +100,7 @@ class Trace:
     target.write_bytes(data)
 
   def _repr_png_(self) -> bytes:
-    return files.png_bytes(self.filmstrip())
+    return image_files.png_bytes(self.filmstrip())
 
   def record(self) -> dict[str, Any]:
     """What `trace.json` holds."""

@@ -11,28 +11,24 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from mvot_jax.api import Model
-from mvot_jax.environments import datasets, plugins
-from mvot_jax.environments.planning import vsp
-from mvot_jax.environments.protocol import VSP, Problem
-from mvot_jax.environments.sampling import spread
+from mvot_jax.environments.formats import datasets
 from mvot_jax.episode import Episode, Image
+from mvot_jax.io import plugins
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.trace import Step, Trace
-from mvot_jax.scoring import metrics, plans, unseen
-from mvot_jax.scoring.cell_reader import CellReader
-from mvot_jax.scoring.frames import Verdict, judge, squared_error
-from mvot_jax.scoring.likeness import likeness
+from mvot_jax.scoring import metrics, unseen
+from mvot_jax.scoring.frames import CellReader, Verdict, judge, likeness, squared_error
 from mvot_jax.scoring.metrics import Result
 from mvot_jax.scoring.progress import Progress
 from mvot_jax.scoring.scorers import Scorer, scores_of
-from mvot_jax.sequences.plan_template import CUT_OFF
 from mvot_jax.sequences.prompts import given_pictures
+from mvot_jax.splits import spread
+from mvot_jax.task import Problem
 from mvot_jax.tokenizers.interface import UnfamiliarInputError
-from mvot_jax.tokenizers.vqgan import FittedVQGAN
+from mvot_jax.tokenizers.vqgan import VQGAN
 
 _NO_TRACE = Trace(steps=(), ending="", answer=None, passes=0)
 _FIRST_LOOK = 12  # If so many problems from all over the data are refused, no more are tried.
-_VSP_ART = ". VSP is drawn by Gymnasium 1.3 or older, so train with --art=gymnasium"
 
 
 def evaluate(
@@ -59,7 +55,7 @@ def evaluate(
   if not problems:
     raise ValueError("evaluate needs one or more problems")
   task = datasets.only_task(problems) if len(model.tasks) > 1 else model.task
-  model, scorer = model.with_task(task or problems[0].task), plugins.resolve(scorer, "scorer")
+  model, scorer = model.with_task(task or problems[0].definition), plugins.resolve(scorer, "scorer")
   chosen = unseen.select(problems, None if include_trained else model.data_record)
   problems = [problem.with_frames(model.frames) for problem in chosen.problems]
   results = results_of(model, problems, DecodeConfig(**sampling), scorer=scorer)
@@ -78,7 +74,7 @@ def results_of(
   An unfamiliar picture or prompt counts as a wrong answer; if most are so, that is an error.
   """
   kept = progress.read(model.processor.images.decode_frame) if progress else {}
-  plans.of_benchmark(problems)  # Before the work, not after it.
+  metrics.describe_benchmark(problems)  # Before the work, not after it.
   prompts, refusals = _prompts(model, problems, kept)
   judged = functools.partial(_judged, model, _reader(model, problems), scorer or None)
   results = {i: judged(problems[i], _NO_TRACE, cause) for i, cause in refusals.items()}
@@ -143,8 +139,9 @@ def _prompts(
   if 2 * len(refusals) > tried:
     index, cause = next(iter(refusals.items()))
     more = f"{len(refusals) - 1} more" + ", all that were tried" * (tried < len(problems))
-    advice = _VSP_ART if problems[index].benchmark == VSP else ""
-    raise ValueError(f"problem {problems[index].id} and {more}: {cause}{advice}")
+    if advice := problems[index].definition.art_advice:
+      cause += f". {advice}"
+    raise ValueError(f"problem {problems[index].id} and {more}: {cause}")
   return prompts, refusals
 
 
@@ -154,7 +151,8 @@ def _prompt(model: Model, problem: Problem) -> Episode:
 
 def _reader(model: Model, problems: Sequence[Problem]) -> CellReader | None:
   """A trained tokenizer's pictures are too small to hold against the true ones pixel by pixel."""
-  return CellReader(problems) if isinstance(model.processor.images, FittedVQGAN) else None
+  images = model.processor.images
+  return CellReader(problems) if images.kind == VQGAN.kind and images.keeps_shape else None
 
 
 def _judged(
@@ -165,10 +163,11 @@ def _judged(
   trace: Trace,
   refusal: str | None = None,
 ) -> Result:
-  if problem.benchmark == VSP and problem.actions:
-    trace = dataclasses.replace(trace, answer=vsp.IS_SAFE.get(trace.answer or ""))
-  if refusal and model.processor.template.plans:
-    trace = dataclasses.replace(trace, plan=[], status=CUT_OFF)
+  """Scores a trace, and judges the frames that it drew."""
+  processor, images = model.processor, model.processor.images
+  task = problem.definition.with_words_of(processor.task)
+  outcome = task.parse(trace.episode) if refusal else trace.outcome
+  trace = dataclasses.replace(trace, **task.benchmark_outcome(outcome)._asdict())
   scores = scores_of(scorer, problem, trace)
   if problem.episode:
     scores = likeness(model.processor, model.episode(problem), trace.episode) | scores
@@ -181,15 +180,16 @@ def _judged(
     ceiling=(),
     has_frames=False,
   )
-  if problem.size is None or not (steps := _drawn_steps(model, problem)):
+  if problem.size is None or not processor.draws:
     return result
-  processor, images = model.processor, model.processor.images
-  true, size = [processor.fit(problem.frames[step]) for step in (0, *steps)], problem.size
-  focus = problem.focus and tuple(problem.focus[step] for step in (0, *steps))
-  shown = dataclasses.replace(problem, focus=focus)
+  reference = task.reference(problem, trace.episode, processor.method)
+  if reference is None:
+    return result
+  true, size = list(map(images.resize.reshape, reference.frames)), problem.size
+  shown = dataclasses.replace(problem, focus=reference.focus)
 
   def judged(codes: Sequence[np.ndarray]) -> list[Verdict]:
-    frames = [processor.without_bars(images.decode_frame(each), true[0]) for each in codes]
+    frames = [images.resize.without_bars(images.decode_frame(each), true[0]) for each in codes]
     verdicts = judge(shown, true, reader.redrawn(frames, true, problem) if reader else frames)
     errors = map(squared_error, frames, true[1:])
     return [dataclasses.replace(v, squared_error=e) for v, e in zip(verdicts, errors, strict=True)]
@@ -200,15 +200,5 @@ def _judged(
   if len(codes) != len(drawn) or not all(map(np.array_equal, codes, drawn)):
     verdicts = judged(drawn)
   return dataclasses.replace(
-    result, verdicts=verdicts, ceiling=ceiling, has_frames=True, drawn_steps=steps
+    result, verdicts=verdicts, ceiling=ceiling, has_frames=True, drawn_steps=reference.steps
   )
-
-
-def _drawn_steps(model: Model, problem: Problem) -> list[int]:
-  """Which of the true frames its method draws. None count if it draws other pictures too."""
-  processor = model.processor
-  if not processor.draws or processor.template.plans:  # Another plan may be as good.
-    return []
-  parts = processor.method.episode(processor.template.true_episode(problem)).parts
-  steps = [part.step or 0 for part in parts if isinstance(part, Image) and part.generated]
-  return steps if all(steps) else []

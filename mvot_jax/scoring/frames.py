@@ -5,16 +5,20 @@ FrozenLake. Comparing with the true picture works for any art, and true frames a
 """
 
 import dataclasses
-from collections.abc import Sequence
+import statistics
+from collections.abc import Iterable, Sequence
 
+import einops
 import numpy as np
+import PIL.Image
 from jaxtyping import Bool, Float
-from PIL import Image
 
-from mvot_jax.environments.protocol import Frame, Problem
-from mvot_jax.episode import sides
-from mvot_jax.scoring.cell_reader import whole_grid
-from mvot_jax.tokenizers import cells
+from mvot_jax.episode import Episode, Frame, Image, Text, sides
+from mvot_jax.sequences.processor import Processor
+from mvot_jax.splits import spread
+from mvot_jax.task import Problem
+from mvot_jax.tokenizers import cells, letterbox
+from mvot_jax.tokenizers.tiles import nearest_code
 
 # A cell differs if over 2% of its pixels are off by a fifth of the range. That lets JPEG noise
 # through, and tells apart any two cells of our art.
@@ -81,7 +85,80 @@ def _cells(frame: Frame, problem: Problem) -> Float[np.ndarray, "R C P 3"]:
 def squared_error(imagined: Frame, true: Frame) -> float:
   """The mean over pixels that run from 0 to 1, with both pictures at one size."""
   a, b = (
-    np.asarray(Image.fromarray(x).resize(_COMPARED_SIZE, Image.Resampling.BOX), np.float32)
+    np.asarray(PIL.Image.fromarray(x).resize(_COMPARED_SIZE, PIL.Image.Resampling.BOX), np.float32)
     for x in (imagined, true)
   )
   return float(np.mean((a - b) ** 2)) / 255**2
+
+
+_PIXELS = 8  # Along a side of a cell, as it is compared.
+_PROBLEMS, _MOST_CELLS = 200, 4096
+
+
+class CellReader:
+  """Reads a small or blurred image, taking each cell for the nearest cell of the true images."""
+
+  def __init__(self, problems: Sequence[Problem]):
+    shown = ((x, frame) for x in spread(problems, _PROBLEMS) if x.size for frame in x.frames)
+    self._known = dict[bytes, None]()
+    for problem, frame in shown:
+      if len(self._known) < _MOST_CELLS:
+        self._known |= _distinct([frame], problem)
+
+  def redrawn(
+    self, frames: Sequence[Frame], true: Sequence[Frame], problem: Problem
+  ) -> list[Frame]:
+    """Each frame, made of true cells. `true` are the problem's own, which may have rare ones."""
+    side, size = cells.FEATURE_PIXELS, problem.size or 1
+    known = self._known | _distinct(true, problem)
+    tiles = np.frombuffer(b"".join(known), np.uint8).reshape(-1, side, side, 3)
+    coarse = einops.reduce(
+      cells.to_float(tiles), "n (h y) (w x) c -> n (h w c)", "mean", h=_PIXELS, w=_PIXELS
+    )
+
+    def redrawn(frame: Frame) -> Frame:
+      seen = cells.to_float(cells.cut(whole_grid(frame, problem), size, _PIXELS))
+      nearest = tiles[nearest_code(seen.reshape(len(seen), -1), coarse)[0]]
+      return einops.rearrange(nearest, "(h w) y x c -> (h y) (w x) c", h=sides(size)[0])
+
+    return list(map(redrawn, frames))
+
+  def shows(self, frame: Frame, true: Frame, problem: Problem) -> bool:
+    """Whether every cell of the frame is read as the true one."""
+    (read,), size = self.redrawn([frame], [true], problem), problem.size or 1
+    a, b = (cells.cut(x, size, cells.FEATURE_PIXELS) for x in (read, whole_grid(true, problem)))
+    return np.array_equal(a, b)
+
+
+def whole_grid(frame: Frame, problem: Problem) -> Frame:
+  """The part that the cells tile. Only a built-in task's plots may have a margin."""
+  return cells.trim_margin(frame) if problem.definition.has_margins else frame
+
+
+def _distinct(frames: Iterable[Frame], problem: Problem) -> dict[bytes, None]:
+  cut = (cells.cut(whole_grid(x, problem), problem.size or 1, cells.FEATURE_PIXELS) for x in frames)
+  return dict.fromkeys(cell.tobytes() for each in cut for cell in each)
+
+
+def likeness(processor: Processor, true: Episode, made: Episode) -> dict[str, float]:
+  """Pictures are paired in order. `picture_psnr` is left out if there is no pair."""
+  (words, pictures), (own_words, own_pictures) = _generated(true), _generated(made)
+  scores = {"same_words": float(words == own_words)}
+  if not processor.draws:
+    return scores
+  pairs = list(zip(pictures, own_pictures, strict=False))
+  are_same = (np.array_equal(processor.codes(a), processor.codes(b)) for a, b in pairs)
+  scores["same_pictures"] = float(len(pictures) == len(own_pictures) and all(are_same))
+  ratios = [_psnr(processor, a.pixels, b.pixels) for a, b in pairs]
+  return scores | ({"picture_psnr": statistics.fmean(ratios)} if ratios else {})
+
+
+def _generated(episode: Episode) -> tuple[list[str], list[Image]]:
+  parts = [part for part in episode.trace if part.generated]
+  pictures = [part for part in parts if isinstance(part, Image) and not part.cut_off]
+  return [part.text for part in parts if isinstance(part, Text)], pictures
+
+
+def _psnr(processor: Processor, true: np.ndarray, drawn: np.ndarray) -> float:
+  drawn = processor.images.resize.without_bars(drawn, true)
+  return letterbox.psnr(drawn, letterbox.resized_like(true, drawn))

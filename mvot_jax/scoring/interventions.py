@@ -11,10 +11,13 @@ from typing import Any
 import numpy as np
 
 from mvot_jax.api import Model
-from mvot_jax.environments.protocol import Frame, Problem, Task
+from mvot_jax.environments.simulator import SimulatorTask
+from mvot_jax.episode import Frame
 from mvot_jax.sampling.edits import EditFrame, Hooks
 from mvot_jax.sampling.trace import Step
 from mvot_jax.scoring.frames import differing_cells
+from mvot_jax.task import Problem
+from mvot_jax.tokenizers.codec import BLANK
 
 KINDS = ("replace", "freeze", "blank")
 _MOST_STATES = 200  # To choose a replacement from.
@@ -40,7 +43,9 @@ class Trial:
   moves_an_object: bool = False
 
 
-def plan_trials(task: Task, problems: Sequence[Problem], kind: str, count: int) -> list[Trial]:
+def plan_trials(
+  task: SimulatorTask, problems: Sequence[Problem], kind: str, count: int
+) -> list[Trial]:
   """Returns a trial for each of up to `count` problems, among those that allow one."""
   rng = np.random.default_rng(0)
   shuffled = (problems[index] for index in rng.permutation(len(problems)))
@@ -68,15 +73,17 @@ def edit_hook(model: Model, trial: Trial) -> EditFrame:
       return steps[-2].codes if len(steps) > 1 else first
     if trial.kind == "replace":
       return trial.picture
-    if images.blank is not None:
-      return np.full_like(steps[-1].codes, images.blank)
+    if images.quantizer.has_blank:
+      return np.full_like(steps[-1].codes, BLANK)
     return images.encode_known_frame(np.full_like(first, _GREY), None)
 
   return edit
 
 
-def _trials(task: Task, problem: Problem, kind: str, rng: np.random.Generator) -> Iterator[Trial]:
-  first = task.from_layout(problem.stored_layout)
+def _trials(
+  task: SimulatorTask, problem: Problem, kind: str, rng: np.random.Generator
+) -> Iterator[Trial]:
+  first = task.first_state(problem)
   states = list(itertools.accumulate(problem.executed, task.step, initial=first))
   count = len(problem.executed)
   steps = sorted(range(1, count), key=lambda step: abs(2 * step - count))  # The middle first.
@@ -96,12 +103,12 @@ def _trials(task: Task, problem: Problem, kind: str, rng: np.random.Generator) -
         yield Trial(kind, problem, step, expected, task.render(shown), moves_more)
 
 
-def _reachable(task: Task, first: Any) -> Iterator[Any]:
+def _reachable(task: SimulatorTask, first: Any) -> Iterator[Any]:
   """The states in which an episode goes on, nearest first."""
   queue, seen = [first], {first}
   for state in queue:
     yield state
-    for action in task.WORDING.actions:
+    for action in task.wording.actions:
       try:
         after = _step(task, state, action)
       except ValueError:
@@ -111,7 +118,7 @@ def _reachable(task: Task, first: Any) -> Iterator[Any]:
         queue.append(after)
 
 
-def _step(task: Task, state: Any, action: str) -> Any:
+def _step(task: SimulatorTask, state: Any, action: str) -> Any:
   """Refuses a step back onto the agent's trail, which a model need not have met in training."""
   after = task.step(state, action)
   if (focus := task.focus(after)) and focus.agent in focus.trail:
@@ -119,7 +126,7 @@ def _step(task: Task, state: Any, action: str) -> Any:
   return after
 
 
-def _answer(task: Task, state: Any, actions: Sequence[str]) -> str | None:
+def _answer(task: SimulatorTask, state: Any, actions: Sequence[str]) -> str | None:
   """None if the rules forbid an action, or no option fits the end."""
   try:
     for action in actions:
@@ -131,7 +138,7 @@ def _answer(task: Task, state: Any, actions: Sequence[str]) -> str | None:
     return None
 
 
-def _moves_an_object(task: Task, problem: Problem, shown: Any, true: Any) -> bool:
+def _moves_an_object(task: SimulatorTask, problem: Problem, shown: Any, true: Any) -> bool:
   wrong = differing_cells(task.render(shown), task.render(true), problem)
   for focus in filter(None, map(task.focus, (shown, true))):
     for cell in (focus.agent, *focus.trail):

@@ -7,13 +7,11 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mvot_jax.environments.protocol import Problem
-from mvot_jax.environments.tasks import best_possible_accuracy, is_planning
 from mvot_jax.episode import sides, size_name
+from mvot_jax.intervals import wilson_interval
 from mvot_jax.sampling.trace import Trace
-from mvot_jax.scoring import plans
 from mvot_jax.scoring.frames import Verdict
-from mvot_jax.scoring.intervals import wilson_interval
+from mvot_jax.task import Problem
 
 FORMAT_VERSION = 1
 
@@ -60,12 +58,11 @@ class Result:
 def summarize(results: Sequence[Result]) -> dict[str, Any]:
   sizes = sorted({result.problem.size for result in results if result.problem.size}, key=sides)
   reencoded = [(r.ceiling, len(r.ceiling), len(r.ceiling)) for r in results if r.ceiling]
-  best = best_possible_accuracy([result.problem for result in results])
+  problems = [result.problem for result in results]
   return {
     "format_version": FORMAT_VERSION,
     "mode": "free-running",
     **scores(results),
-    **({} if best is None else {"best_possible_accuracy": best}),
     "unanswered": sum(result.trace.answer is None for result in results),
     "refused": sum(result.refusal is not None for result in results),
     "doubtful": sum(bool(result.trace.doubts) for result in results),
@@ -77,8 +74,8 @@ def summarize(results: Sequence[Result]) -> dict[str, Any]:
       for size in sizes
     },
     "tokenizer_ceiling": _visual_scores(reencoded),
-    **plans.of_benchmark([result.problem for result in results]),
-    **(plans.summarize(played) if (played := _played(results)) else {}),
+    **describe_benchmark(problems),
+    **problems[0].definition.summarize(problems, [result.scores for result in results]),
   }
 
 
@@ -104,12 +101,18 @@ def scores(results: Sequence[Result]) -> dict[str, Any]:
     "accuracy_interval": wilson_interval(correct, len(results)),
     "majority_class_accuracy": max(answers.values()) / len(results),
     **_visual_scores(traces),
-    **(plans.rates(played) if (played := _played(results)) else {}),
+    **results[0].problem.definition.mean_scores([result.scores for result in results]),
   }
 
 
-def _played(results: Sequence[Result]) -> list[plans.Played]:
-  return [plans.Played(r.problem, r.scores) for r in results if is_planning(r.problem.task)]
+def describe_benchmark(problems: Sequence[Problem]) -> dict[str, Any]:
+  """Returns the problems' benchmark, and how many of its layouts training may draw unless told."""
+  if len({problem.benchmark for problem in problems}) > 1:
+    raise ValueError("the data holds both VSP and VPRL, whose rules differ; name the folder of one")
+  if not problems[0].benchmark:
+    return {}
+  in_train = sum(problem.split == "train" for problem in problems)
+  return {"benchmark": problems[0].benchmark, "in_train_split": in_train}
 
 
 def _mean_scores(results: Sequence[Result]) -> dict[str, float]:

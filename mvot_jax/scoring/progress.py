@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from mvot_jax import hosts
-from mvot_jax.environments import files
-from mvot_jax.environments.protocol import Frame
-from mvot_jax.episode import Episode, Image, Latent, Part, Text
+from mvot_jax.episode import Episode, Frame, Image, Latent, Part, Text
+from mvot_jax.io import files, hosts
 from mvot_jax.sampling.trace import Step, Trace
 
 _FORMAT_VERSION = 1

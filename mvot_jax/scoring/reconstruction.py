@@ -1,6 +1,7 @@
 """What a trained image tokenizer does to pictures."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,10 +9,11 @@ import einops
 import numpy as np
 
 from mvot_jax.data.pictures import Picture
-from mvot_jax.environments.protocol import Frame
-from mvot_jax.scoring.cell_reader import CellReader
+from mvot_jax.episode import Frame
+from mvot_jax.scoring.frames import CellReader
 from mvot_jax.tokenizers import letterbox
-from mvot_jax.tokenizers.vqgan import FittedVQGAN
+from mvot_jax.tokenizers.codec import FrameCodec
+from mvot_jax.tokenizers.vqgan import vqgan_of
 
 _BATCH_PIXELS = 2**18
 _FLICKER_PROBLEMS = 100
@@ -23,22 +25,23 @@ class RoundTrip(NamedTuple):
   decoded: Frame  # Without the bars.
 
 
-def round_trips(vq: FittedVQGAN, pictures: Sequence[Picture]) -> Iterator[RoundTrip]:
-  size = max(1, _BATCH_PIXELS // (vq.picture_shape[0] * vq.picture_shape[1]))
+def round_trips(codec: FrameCodec, pictures: Sequence[Picture]) -> Iterator[RoundTrip]:
+  vq = vqgan_of(codec)
+  size = max(1, _BATCH_PIXELS // (math.prod(codec.shape) * vq.config.stride**2))
   for start in range(0, len(pictures), size := min(size, len(pictures)) or 1):
     frames = [picture.read() for picture in pictures[start : start + size]]
     whole = itertools.islice(itertools.cycle(frames), size)  # One shape compiles once.
-    codes = vq.encode(np.stack(list(map(vq.frame_pixels, whole))))
+    codes = vq.encode(np.stack([vq.frame_pixels(codec.resize(frame)) for frame in whole]))
     for frame, own, decoded in zip(frames, codes, vq.to_frames(vq.decode(codes)), strict=False):
       yield RoundTrip(frame, own, letterbox.without_bars(decoded, frame))
 
 
-def scores(vq: FittedVQGAN, pictures: Sequence[Picture], is_full: bool = False) -> dict[str, Any]:
+def scores(codec: FrameCodec, pictures: Sequence[Picture], is_full: bool = False) -> dict[str, Any]:
   """The PSNR of the mean error, and how much of the codebook is used. In full, also the rest."""
   problems = [x.problem for x in pictures if x.problem and x.problem.size] if is_full else []
-  reader, counts = CellReader(problems), np.zeros(len(vq.codebook))
+  reader, counts = CellReader(problems), np.zeros(len(codec.codebook))
   ratios, full_ratios, readable = list[float](), list[float](), list[bool]()
-  for picture, (frame, codes, decoded) in zip(pictures, round_trips(vq, pictures), strict=True):
+  for picture, (frame, codes, decoded) in zip(pictures, round_trips(codec, pictures), strict=True):
     counts += np.bincount(codes.ravel(), minlength=len(counts))
     ratios.append(letterbox.psnr(decoded, letterbox.resized_like(frame, decoded)))
     if is_full:
@@ -57,7 +60,7 @@ def scores(vq: FittedVQGAN, pictures: Sequence[Picture], is_full: bool = False) 
     "count": len(pictures),
     "psnr_at_full_size": _of_the_mean_error(full_ratios),
     "readable": float(np.mean(readable)) if readable else None,
-    "flicker": _flicker(vq, pictures),
+    "flicker": _flicker(codec, pictures),
   }
 
 
@@ -65,12 +68,13 @@ def _of_the_mean_error(ratios: Sequence[float]) -> float:
   return float(-10 * np.log10(np.mean(10 ** (-np.array(ratios) / 10))))
 
 
-def _flicker(vq: FittedVQGAN, pictures: Sequence[Picture]) -> float | None:
+def _flicker(codec: FrameCodec, pictures: Sequence[Picture]) -> float | None:
   """Of the patches that a problem's first and last frames share, those whose code differs."""
   problems = {id(x.problem): x.problem for x in pictures if x.problem and len(x.problem.frames) > 1}
+  vq = vqgan_of(codec)
   changed, side = list[bool](), vq.config.stride
   for problem in itertools.islice(problems.values(), _FLICKER_PROBLEMS):
-    pixels = np.stack([vq.frame_pixels(problem.frames[index]) for index in (0, -1)])
+    pixels = np.stack([vq.frame_pixels(codec.resize(problem.frames[index])) for index in (0, -1)])
     is_same = einops.reduce(pixels[0] == pixels[1], "(h y) (w x) c -> h w", "min", y=side, x=side)
     changed += np.not_equal(*vq.encode(pixels))[is_same].tolist()
   return float(np.mean(changed)) if changed else None

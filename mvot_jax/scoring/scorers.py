@@ -1,17 +1,21 @@
 """Scorers: what counts as right, and whatever else is to be measured of a trace."""
 
+import dataclasses
 import inspect
 import math
 import numbers
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from mvot_jax.environments import bugs
-from mvot_jax.environments.planning import replay
-from mvot_jax.environments.protocol import Problem
-from mvot_jax.environments.tasks import is_planning
-from mvot_jax.sampling.trace import Trace
+import numpy as np
+
+from mvot_jax.api import Model
+from mvot_jax.episode import Image, Latent
+from mvot_jax.io import plugins
+from mvot_jax.sampling.trace import Trace, steps_of
+from mvot_jax.splits import spread
+from mvot_jax.task import Problem
 
 Scorer = Callable[[Problem, Trace], Mapping[str, float]]
 
@@ -21,16 +25,10 @@ def exact_match(problem: Problem, trace: Trace) -> dict[str, float]:
   return {"correct": float(trace.answer == problem.answer)}
 
 
-def _by_its_rule(problem: Problem, trace: Trace) -> dict[str, float]:
-  if is_planning(problem.task):
-    return replay.scores(problem, trace.plan or (), trace.answer)
-  return exact_match(problem, trace)
-
-
 def scores_of(scorer: Scorer | None, problem: Problem, trace: Trace) -> dict[str, float]:
   """A scorer's own `correct`, if it gives one, decides the accuracy."""
   if scorer is None:
-    return _by_its_rule(problem, trace)
+    return problem.definition.score(problem, trace.outcome)
   if not callable(scorer):
     raise ValueError(f"a scorer is a function of a problem and a trace; got {scorer!r:.60}")
   try:
@@ -44,7 +42,9 @@ def scores_of(scorer: Scorer | None, problem: Problem, trace: Trace) -> dict[str
     found = {name: as_scalar(value) for name, value in found.items()}
   if flaw := _flaw(found):
     raise ValueError(f"problem {problem.id}: the scorer ({_definition(scorer)}) {flaw}")
-  return _by_its_rule(problem, trace) | {str(name): float(value) for name, value in found.items()}
+  return problem.definition.score(problem, trace.outcome) | {
+    str(name): float(value) for name, value in found.items()
+  }
 
 
 def as_scalar(value: Any) -> Any:
@@ -74,7 +74,7 @@ def _place(scorer: Scorer, error: Exception) -> str:
   ]
   if not lines:  # It could not even be called, as with the wrong number of parameters.
     return _definition(scorer)
-  innermost = bugs.place(error)
+  innermost = plugins.locate_error(error)
   return innermost if innermost in lines else lines[0]
 
 
@@ -83,3 +83,45 @@ def _definition(scorer: Any) -> str:
   function = inspect.unwrap(getattr(scorer, "func", scorer))
   code = getattr(function if inspect.isroutine(function) else function.__call__, "__code__", None)
   return f"{code.co_filename}, line {code.co_firstlineno}" if code else repr(scorer)
+
+
+_PROBLEMS = 8
+_LOG_PROBABILITY = -0.01  # Of each token. A scorer may divide by such figures, so none is 0.
+
+
+def try_scorer(scorer: Scorer | None, model: Model, problems: Sequence[Problem]) -> None:
+  """Raises ValueError if the scorer fails on what a perfect model would make of some problems.
+
+  An untrained model's own traces would not do: a sound scorer may count on an answer.
+  """
+  if scorer is None:
+    return
+  for problem in spread(problems, _PROBLEMS):
+    try:
+      trace = true_trace(model, problem)
+    except ValueError:  # The model cannot read or write this one, and evaluation says so.
+      continue
+    scores_of(scorer, problem, trace)
+
+
+def true_trace(model: Model, problem: Problem) -> Trace:
+  """Returns the trace of a model that makes no mistake, with all that a sampled one has."""
+  processor, episode = model.processor, model.episode(problem)
+  parts, tokens = [], 0
+  for part in episode.parts:
+    if isinstance(part, Image):
+      part = dataclasses.replace(part, codes=processor.codes(part))
+    if part.generated and not isinstance(part, Latent):
+      ids = tuple(processor.tokens([part], episode))
+      part, tokens = dataclasses.replace(part, ids=ids), tokens + len(ids)
+    parts.append(part)
+  episode = dataclasses.replace(episode, parts=tuple(parts))
+  return Trace(
+    steps=steps_of(episode, processor.images.decode_frame),
+    ending=processor.method.ending(episode),
+    passes=tokens,
+    log_probability=tokens * _LOG_PROBABILITY,
+    episode=episode,
+    token_log_probs=np.full(tokens, _LOG_PROBABILITY, np.float32),
+    **processor.task.parse(episode)._asdict(),
+  )

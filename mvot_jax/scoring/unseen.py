@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from mvot_jax.api import Model
+from mvot_jax.checkpoints.data_record import DataRecord
 from mvot_jax.data.held_out import Check, never
 from mvot_jax.environments.interleaved.dataset import Dataset
-from mvot_jax.environments.protocol import Problem
 from mvot_jax.scoring import metrics
-from mvot_jax.weights.data_record import DataRecord
+from mvot_jax.task import Problem
 
 
 class NoneLeftError(ValueError):
@@ -77,7 +77,8 @@ def summarize(model: Model, results: Sequence[metrics.Result], left_out: int) ->
   """Returns how many scored problems the model may have met, and the scores on all the others."""
   record = model.data_record
   if record is None:  # Chameleon's own weights have no history, and have met none of our data.
-    record = DataRecord.unknown(model.tasks if model.history or not model.origin else ())
+    is_untouched = model.backbone.is_pretrained and not model.history
+    record = DataRecord.unknown(() if is_untouched else model.tasks)
   known = sum(record.has_met(result.problem) for result in results)
   unseen = [result for result in results if not record.may_have_met(result.problem)]
   return {

@@ -6,17 +6,14 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from mvot_jax.environments import tasks
-from mvot_jax.environments.interleaved import task as traces
 from mvot_jax.episode import Episode, Image, Part, Text, verdict
 from mvot_jax.sequences import contexts
 from mvot_jax.sequences.contexts import ContextPolicy
+from mvot_jax.task import Task
 
 _SPARE_STEPS = 2  # Allowed beyond the listed actions, so that the limit never prompts an answer.
 _LAYOUT_CELLS = 12  # About the most that a layout lists.
 _STATE_TOKENS = 24  # Ample for "Mira has 123."
-# Interleaved is tested with no frames. A model from scratch cannot do that unless it has practised.
-_HIDDEN_FRAMES = 0.5
 
 
 class Lengths(NamedTuple):
@@ -33,12 +30,38 @@ class Method(abc.ABC):
 
   Attributes:
     name: Names it in results and in a saved model. By default, the name of the class.
+    style: What its trace holds: "steps", a "search" and then steps, the "moves" in one text, or
+      the "answer" alone.
+    draws_states: Whether it draws the whole state after a step. A planner then needs only its last
+      frame in view, and MVoT's recipe and rewards for single moves apply.
+    needs_steps: Whether it has nothing to learn from problems that give only an answer.
+    hidden_frames: The share of a small model's rows that it practises on with no frames.
   """
 
   name: str
+  style = "steps"
+  draws_states = False
+  needs_steps = False
+  hidden_frames = 0.0
 
   def __init_subclass__(cls) -> None:
     cls.name = vars(cls).get("name", cls.__name__)
+
+  @property
+  def is_built_in(self) -> bool:
+    """True if it is one of ours. A user's may write anything, so its texts must be measured."""
+    return self.name in BUILT_IN
+
+  @property
+  def draws_each_move(self) -> bool:
+    """True if its frames are the states that its moves lead to, and nothing else."""
+    return self.draws_states and self.style == "steps"
+
+  def default_context(self, task: Task) -> str:
+    """Returns the name of the context policy that a command trains it with on a task."""
+    suits = {"recent": self.draws_states, "full": self.draws_states}
+    suits["step"] = self.is_built_in and self.needs_steps
+    return task.defaults.context if suits.get(task.defaults.context) else "latest"
 
   @abc.abstractmethod
   def episode(self, true: Episode) -> Episode:
@@ -73,7 +96,11 @@ class Method(abc.ABC):
     return 4 * (steps + _SPARE_STEPS)
 
 
-class _Stepwise(Method):
+class Stepwise(Method):
+  """A method that writes step by step between frames, and not one response."""
+
+  needs_steps = True
+
   def max_texts(self, steps: int) -> int:
     return steps + _SPARE_STEPS + 1
 
@@ -82,10 +109,11 @@ class _Stepwise(Method):
     return super().ending(episode.before(-1) if is_unfinished else episode)
 
 
-class MVoT(_Stepwise):
+class MVoT(Stepwise):
   """Writes each step, and draws the state that it leads to."""
 
   name = "mvot"
+  draws_states = True
 
   def episode(self, true: Episode) -> Episode:
     return true
@@ -97,9 +125,10 @@ class MVoT(_Stepwise):
 
 
 class Search(MVoT):
-  """Plans by drawing a wave of arrows that spreads from the goal, and then the walk along them."""
+  """Plans by drawing a puzzle's thoughts, such as a search from the goal, and then its moves."""
 
   name = "search"
+  style = "search"
 
   def episode(self, true: Episode) -> Episode:
     if "search" not in true.notes:
@@ -110,10 +139,11 @@ class Search(MVoT):
     return super().max_texts(2 * steps)
 
 
-class Interleaved(_Stepwise):
+class Interleaved(Stepwise):
   """Trains with the true pictures in view but no loss on them, and so writes the steps alone."""
 
   name = "interleaved"
+  hidden_frames = 0.5  # It is tested with none, which a model from scratch must practise.
 
   def episode(self, true: Episode) -> Episode:
     parts = list[Part]()
@@ -135,6 +165,7 @@ class Direct(Method):
   """Gives the answer at once."""
 
   name = "direct"
+  style = "answer"
 
   def episode(self, true: Episode) -> Episode:
     return true.with_trace([Text(verdict(true.answer, true.answer_tags), generated=True)])
@@ -147,6 +178,8 @@ class Moves(Direct):
   """Plans in words: it writes the moves and the answer in one response, and draws nothing."""
 
   name = "moves"
+  style = "moves"
+  needs_steps = True
 
   def episode(self, true: Episode) -> Episode:
     words = "".join(part.text for part in true.trace if isinstance(part, Text))
@@ -160,6 +193,8 @@ class CoT(Direct):
   """Describes the layout, and then gives the agent's cell after each step, all in one response."""
 
   name = "cot"
+  style = "steps"
+  needs_steps = True
 
   def episode(self, true: Episode) -> Episode:
     if "words_alone" in true.notes:
@@ -198,7 +233,9 @@ class _Streamed(Method):
   """
 
   def __init__(self, method: Method):
-    self.name, self._draws = method.name, isinstance(method, MVoT)
+    self.name, self._draws = method.name, method.draws_states
+    self.draws_states, self.needs_steps = method.draws_states, method.needs_steps
+    self.hidden_frames = method.hidden_frames
 
   def episode(self, true: Episode) -> Episode:
     if not true.notes.get("captions_are_states"):
@@ -281,11 +318,6 @@ def resolve(method: str | Method, context: str | ContextPolicy) -> tuple[Method,
   return _Streamed(method), policy
 
 
-def is_users_own(method: Method) -> bool:
-  """Then it may write anything, and what it writes must be measured."""
-  return method.name not in BUILT_IN
-
-
 def check_can_learn(own: tuple[Method, ContextPolicy], new: tuple[Method, ContextPolicy]) -> None:
   """A small model has no tokens for the words of another built-in method."""
   before, after = ((method.name, contexts.name_of(policy)) for method, policy in (own, new))
@@ -293,54 +325,11 @@ def check_can_learn(own: tuple[Method, ContextPolicy], new: tuple[Method, Contex
     raise ValueError(f"a small model keeps its method, {before[0]} with context {before[1]}")
 
 
-def check_fits_tasks(name: str, task_names: Iterable[str]) -> None:
+def check_fits_tasks(method: Method, tasks: Iterable[Task]) -> None:
   """Refuses a built-in method that is made for another kind of task than one of these."""
-  for task in task_names:
-    if tasks.is_planning(task):
-      if name == Direct.name:
-        raise ValueError("direct writes no moves; to plan in words alone, use --method=moves")
-    elif name == Search.name:
-      raise ValueError(f"search is for planning tasks, such as maze-plan; {task} is none")
-    elif name == Moves.name and task != traces.NAME:  # Interleaved data lists no moves.
-      raise ValueError(
-        f"{task} gives its moves in the prompt, so the method moves would only copy them; choose "
-        "a planning task, such as maze-plan, or a baseline that draws nothing: direct or cot"
-      )
-
-
-def draws_each_move(name: str) -> bool:
-  return name == MVoT.name
-
-
-def draws_search(name: str) -> bool:
-  return name == Search.name
-
-
-def draws_whole_state(name: str) -> bool:
-  """Then a planner needs nothing but its last frame."""
-  return name in (MVoT.name, Search.name)
-
-
-def check_hiding(name: str, hides_frames: bool, hides_words: bool) -> None:
-  if hides_frames and name in BUILT_IN and name != Interleaved.name:
-    raise ValueError("hide_frames is for --method=interleaved")
-  if hides_words and name in BUILT_IN and not draws_whole_state(name):
-    raise ValueError("hide_words is for --method=mvot")
-
-
-def hidden_frames(name: str) -> float:
-  """The share of a small model's rows that it should practise on with no frames."""
-  return _HIDDEN_FRAMES if name == Interleaved.name else 0.0
-
-
-def takes_steps(name: str) -> bool:
-  """Whether a built-in one writes step by step between frames, and not one response."""
-  return issubclass(BUILT_IN[name], _Stepwise)
-
-
-def needs_steps(name: str) -> bool:
-  """Whether it has nothing to learn from problems that give only an answer."""
-  return name in BUILT_IN and name != Direct.name
+  if method.is_built_in:
+    for task in tasks:
+      task.check_method(method)
 
 
 def alone(sentence: str) -> str:

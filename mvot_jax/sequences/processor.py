@@ -1,6 +1,5 @@
 """Everything that stands between a problem and its tokens."""
 
-import copy
 import dataclasses
 import functools
 import itertools
@@ -11,81 +10,86 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
-from mvot_jax.environments import files, tasks
-from mvot_jax.environments.protocol import Problem
-from mvot_jax.episode import Episode, Frame, Image, Latent, Part, Text
+from mvot_jax.environments.simulator import ListTask
+from mvot_jax.episode import Episode, Image, Latent, Text, words_of
 from mvot_jax.sequences import contexts, drafts
 from mvot_jax.sequences.contexts import ContextPolicy, Separator
-from mvot_jax.sequences.methods import Lengths, Method, MVoT, is_users_own, position
-from mvot_jax.sequences.template import Template
-from mvot_jax.tokenizers import letterbox
-from mvot_jax.tokenizers.interface import FrameTokenizer, TextTokenizer, checked_codes
-from mvot_jax.tokenizers.patch_vq import PatchVQ
-from mvot_jax.tokenizers.vocabulary import Vocabulary
+from mvot_jax.sequences.methods import Lengths, Method, MVoT, position
+from mvot_jax.task import Problem, Task, Wording
+from mvot_jax.tokenizers.codec import Codes, FrameCodec
+from mvot_jax.tokenizers.interface import TextTokenizer, checked_codes
+from mvot_jax.tokenizers.vocabulary import CodeByCode, ImageFormat, Vocabulary
 
-_STEP_TOKENS = 256  # Of a step's words, where neither a task's sentences nor its data tell.
+_STEP_TOKENS = 256  # For a step's words, where neither a task's sentences nor its data tell.
 _MIN_TEXT_TOKENS = 24
+_NO_TASK = ListTask("", Wording(instruction="", actions={}, ending=""), max_actions=0)
 
-Codes = Int[np.ndarray, "h w"]
 Encode = Callable[[Image], Codes]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Processor:
-  template: Template
+  """A model's tasks, tokenizers, method and context policy.
+
+  Attributes:
+    tasks: By name, the tasks that the model was trained on, in its own words.
+    task_name: The one of them that it is set up for. Weights from elsewhere have none.
+    longest_text: In tokens, where the wording does not tell: for users' own tasks and methods.
+  """
+
+  tasks: Mapping[str, Task] = dataclasses.field(default_factory=dict)
+  task_name: str = ""
   text: TextTokenizer
-  images: FrameTokenizer
+  images: FrameCodec
   vocabulary: Vocabulary
   method: Method = dataclasses.field(default_factory=MVoT)
   context: ContextPolicy = contexts.latest_frame
-  longest_text: int = 0  # In tokens, where the wording does not tell: for users' own tasks.
-  task: str = ""
-  templates: Mapping[str, Template] = dataclasses.field(
-    default_factory=dict
-  )  # Of a mixture's tasks.
-  # For as long as a picture's source lives, its codes after 0, 1, ... round trips.
+  longest_text: int = 0
+  # For as long as an image's source lives, its codes after 0, 1, ... round trips.
   _known: weakref.WeakKeyDictionary[Any, list[Codes]] = dataclasses.field(
     default_factory=weakref.WeakKeyDictionary, init=False
   )
+  _by_task: dict[str, "Processor"] = dataclasses.field(default_factory=dict, init=False)
 
-  _others: dict[str, "Processor"] = dataclasses.field(default_factory=dict, init=False)
+  @property
+  def task(self) -> Task:
+    """The task that it is set up for."""
+    return self.tasks.get(self.task_name, _NO_TASK)
 
-  def for_task(self, task: str) -> "Processor":
-    """Itself, unless that is another task of its mixture."""
-    if task == self.task or task not in self.templates:
-      return self
-    if task not in self._others:
-      self._others[task] = dataclasses.replace(self, task=task, template=self.templates[task])
-    return self._others[task]
-
-  def with_template(self, task: str, template: Template) -> "Processor":
-    templates = {**self.templates, task: template} if self.templates else {}
-    return dataclasses.replace(self, task=task, template=template, templates=templates)
-
-  def fit(self, frame: Frame) -> Frame:
-    """A picture as the image tokenizer is to get it."""
-    return files.squared(frame) if self._stretches else frame
-
-  def without_bars(self, decoded: Frame, true: Frame) -> Frame:
-    """The part of a decoded picture that stands for `true`."""
-    has_bars = hasattr(self.images, "picture_shape")
-    return letterbox.without_bars(decoded, true) if has_bars else decoded
+  @property
+  def has_free_form(self) -> bool:
+    """True if one of its tasks has texts and images of any length and number."""
+    return any(task.is_free_form for task in self.tasks.values())
 
   @functools.cached_property
-  def _stretches(self) -> bool:
-    names = self.templates or filter(None, [self.task])
-    return any(map(tasks.is_users_own, names)) and not self.images.keeps_shape
+  def image_format(self) -> ImageFormat:
+    """How its frames are spelled."""
+    return CodeByCode(self.vocabulary)
+
+  def for_task(self, name: str) -> "Processor":
+    """Returns the processor set up for one of its tasks, or itself if it has none of that name."""
+    if name == self.task_name or name not in self.tasks:
+      return self
+    if name not in self._by_task:
+      self._by_task[name] = dataclasses.replace(self, task_name=name)
+    return self._by_task[name]
+
+  def with_tasks(self, tasks: Sequence[Task]) -> "Processor":
+    """Returns a processor that has these tasks beside its others, and is set up for the first."""
+    by_name = {**self.tasks, **{task.name: task for task in tasks}}
+    images = self.images.stretching(not all(task.has_margins for task in by_name.values()))
+    return dataclasses.replace(self, tasks=by_name, task_name=tasks[0].name, images=images)
 
   def episode(self, problem: Problem) -> Episode:
     """The problem's true trace, as the method trains on it."""
     if (other := self.for_task(problem.task)) is not self:
       return other.episode(problem)
-    episode = self.method.episode(self.template.true_episode(problem))
+    episode = self.method.episode(self.task.true_episode(problem))
     if not isinstance(episode, Episode):
       raise ValueError(f"{self.method.name}.episode must return an Episode; got {episode!r:.60}")
-    if is_users_own(self.method):
+    if not self.method.is_built_in:
       self._check_can_be_sampled(episode)
     return episode
 
@@ -116,31 +120,26 @@ class Processor:
       elif isinstance(item, Text):
         ids += self._spelled(item.text, item.ids)
       else:
-        frame = self.vocabulary.frame_tokens((encode or self.codes)(item))
+        frame = self.image_format.tokens((encode or self.codes)(item))
         ids += [*frame, *self._spelled(item.caption, item.ids and item.ids[len(frame) :])]
     return ids
 
   def training_codes(self, image: Image, round_trips: int = 0) -> Codes:
-    """As `codes`, but refuses a picture that exact tile codes cannot reconstruct."""
-    if isinstance(self.images, PatchVQ) and image.codes is None and image.source not in self._known:
-      codes = self.images.encode_known_frame(self.fit(image.pixels), image.size, exactly=True)
-      self._known[image.source] = [codes]
-    return self.codes(image, round_trips)
+    """Returns what `codes` does, but refuses an image that exact tile codes cannot reconstruct."""
+    return self.codes(image, round_trips, exactly=True)
 
-  def with_inexact_codes(self) -> "Processor":
+  def for_noisy_files(self) -> "Processor":
     """Returns one that trains on noisy files, and of a user's refuses only what `encode` would."""
-    if not isinstance(self.images, PatchVQ) or self.images.tolerance is None:
-      return self
-    images = copy.copy(self.images)
-    images.tolerance = images.error_limit if tasks.is_users_own(self.task) else None
-    return dataclasses.replace(self, images=images)
+    quantizer = self.images.quantizer.for_noisy_files(checks_cells=not self.task.has_margins)
+    return dataclasses.replace(self, images=dataclasses.replace(self.images, quantizer=quantizer))
 
-  def codes(self, image: Image, round_trips: int = 0) -> Codes:
+  def codes(self, image: Image, round_trips: int = 0, exactly: bool = False) -> Codes:
+    """Returns an image's codes after so many round trips through the tokenizer."""
     known = self._known.get(image.source) if image.codes is None and image.source else None
     if image.codes is not None:
       known = [self.checked(image.codes)]
     elif known is None:
-      codes = self.images.encode_known_frame(self.fit(image.pixels), image.size)
+      codes = self.images.encode_known_frame(image.pixels, image.size, exactly)
       known = self._known[image.source] = [codes]
     while len(known) <= round_trips:
       known.append(self.images.round_trip(known[-1]))
@@ -163,19 +162,14 @@ class Processor:
     return self.images.shape_for(image.size if image.codes is None else len(image.codes))
 
   @property
-  def is_unpadded(self) -> bool:
-    """Whether a frame has only as many codes as its own grid needs."""
-    return self.images.shape_for(2) != self.images.shape_for(3)
-
-  @property
   def frame_length(self) -> int:
-    """The codes and the two markers of the largest frame in training."""
-    return math.prod(self.images.shape) + 2
+    """The tokens of the largest frame in training."""
+    return len(self.image_format.slots(math.prod(self.images.shape)))
 
   def max_tokens(self, actions: int) -> int:
     """The most tokens of text in one generated part, for a list of so many actions."""
     lengths = self._lengths._replace(actions=actions)
-    measured = self.longest_text or _STEP_TOKENS * is_users_own(self.method)
+    measured = self.longest_text or (0 if self.method.is_built_in else _STEP_TOKENS)
     return max(_MIN_TEXT_TOKENS, self.method.max_tokens(lengths), 2 * measured)
 
   @functools.cached_property
@@ -192,14 +186,14 @@ class Processor:
 
   @functools.cached_property
   def _typical(self) -> Episode:
-    return drafts.typical(self.template, self.method, "Go.")
+    return drafts.typical(self.task, self.method, "Go.")
 
   @functools.cached_property
   def _lengths(self) -> Lengths:
-    if self.template.is_open:
+    if not self.task.wording.actions:
       return Lengths(_STEP_TOKENS, caption=0, cell=0, actions=0)
-    wording, encode = self.template.wording, self.text.encode
-    sentences = [self.template.ending(0, "A"), *wording.actions.values()]
+    wording, encode = self.task.wording, self.text.encode
+    sentences = [self.task.ending_text(0, "A"), *wording.actions.values()]
     longest, caption = max(len(encode(each)) for each in sentences), wording.first_caption
     try:
       cell = len(encode(position((1, 1)) + caption))
@@ -213,11 +207,11 @@ class Processor:
     needs = {
       "max_texts": (
         sum(isinstance(part, Text) for part in generated),
-        drafts.limits(self.template, self.method, episode)[0],
+        drafts.limits(self.task, self.method, episode)[0],
       ),
       "max_tokens": (
         max((len(self.text.encode(words_of(x))) for x in generated), default=0),
-        self.max_tokens(self.template.most_steps(episode)),
+        self.max_tokens(self.task.max_steps(episode)),
       ),
     }
     for name, (needed, allowed) in needs.items():
@@ -228,10 +222,6 @@ class Processor:
 
   def _spelled(self, text: str, ids: Sequence[int] | None) -> Sequence[int]:
     return ids if ids and self.text.decode(ids) == text else self.text.encode(text)
-
-
-def words_of(part: Part) -> str:
-  return part.text if isinstance(part, Text) else part.caption if isinstance(part, Image) else ""
 
 
 def vectors_of(episode: Episode) -> list[Float[np.ndarray, " D"]]:

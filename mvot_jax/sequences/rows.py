@@ -17,7 +17,8 @@ import numpy as np
 
 from mvot_jax.episode import Episode, Image, Latent, Text
 from mvot_jax.sequences import contexts
-from mvot_jax.sequences.processor import Codes, Encode, Processor, shared_prefix, vectors_of
+from mvot_jax.sequences.processor import Encode, Processor, shared_prefix, vectors_of
+from mvot_jax.tokenizers.codec import Codes
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 
 
@@ -202,7 +203,7 @@ def _target(
   weights = [change_weight] * len(tokens)
   earlier = (each for each in episode.parts[:index][::-1] if isinstance(each, Image))
   if isinstance(part, Image) and change_weight != 1 and (last := next(earlier, None)):
-    pairs = zip(processor.vocabulary.frame_tokens(encode(last)), tokens, strict=False)
+    pairs = zip(processor.image_format.tokens(encode(last)), tokens, strict=False)
     frame = [1.0 if before == after else change_weight for before, after in pairs]
     weights[: len(frame)] = frame
   if part.cut_off:

@@ -15,8 +15,7 @@ from flax import nnx
 from jax.experimental import multihost_utils
 from jaxtyping import Array, Float
 
-from mvot_jax import hosts
-from mvot_jax.environments import files
+from mvot_jax.io import files, hosts
 from mvot_jax.training.drive_bin import DriveBin
 
 FORMAT_VERSION = 1

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from mvot_jax.api import Model
-from mvot_jax.environments.protocol import Problem
 from mvot_jax.scoring.evaluate import evaluate
 from mvot_jax.sequences.batch import Batch
+from mvot_jax.task import Problem
 
 
 class Curve:

@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterable
 
 from etils import epath
 
-from mvot_jax import hosts
 from mvot_jax.api import Model
-from mvot_jax.environments import files, tasks
-from mvot_jax.environments.protocol import Problem
+from mvot_jax.checkpoints.data_record import NOTE, DataRecord, Hashes
 from mvot_jax.episode import Episode
-from mvot_jax.weights.data_record import NOTE, DataRecord, Hashes
+from mvot_jax.io import files, hosts
+from mvot_jax.task import Problem
 
 FILE, FORMAT_VERSION = "data.json", 1
 
@@ -63,7 +62,7 @@ class DataLog:
     A problem that a command draws afresh has no id. The record names its simulator instead.
     """
     self._is_reported = True
-    listed = (x for x in problems if x.id or tasks.is_of_files(x.task))
+    listed = (x for x in problems if x.id or not x.definition.splits_by_hash())
     self._record |= DataRecord(trained_on=Hashes.of(listed))
 
   def note(self, data: object) -> None:

@@ -4,7 +4,7 @@ import os
 
 from etils import epath
 
-from mvot_jax.environments import files
+from mvot_jax.io import files
 
 _SET_ASIDE = "discarded"
 _ROOTS = {"MyDrive", "My Drive", "Shareddrives", "Shared drives", ".shortcut-targets-by-id"}

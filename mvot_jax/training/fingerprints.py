@@ -29,8 +29,8 @@ import jax
 import numpy as np
 
 from mvot_jax.api import Model
-from mvot_jax.environments.protocol import Problem
 from mvot_jax.episode import Episode, Image, Latent, Part
+from mvot_jax.task import Problem
 
 Fingerprint = dict[str, str]
 # How an entry starts that depends on the version of Python, and one that depends on a library's.

@@ -3,9 +3,9 @@
 import functools
 import math
 
+from mvot_jax.checkpoints.tensors import tensor_shapes
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.sequences.rows import TreeShape
-from mvot_jax.weights.tensors import tensor_shapes
 
 
 def row_flops(sizes: TransformerConfig, shape: TreeShape, trains_blocks: bool) -> float:

@@ -12,7 +12,6 @@ import optax
 from flax import nnx
 
 from mvot_jax.api import Model
-from mvot_jax.environments.protocol import Problem
 from mvot_jax.episode import Episode, Latent, Text
 from mvot_jax.model import sharding
 from mvot_jax.options import Options, option
@@ -20,7 +19,7 @@ from mvot_jax.sampling import decode_loop
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.trace import Trace
 from mvot_jax.sequences.batch import Batch, pack_rows
-from mvot_jax.sequences.methods import draws_search
+from mvot_jax.task import Problem
 from mvot_jax.training import rewards
 from mvot_jax.training.grpo_loss import as_rows, group_advantages, grpo_loss
 from mvot_jax.training.on_policy import OnPolicyTrainer
@@ -107,7 +106,8 @@ class GRPOTrainer:
     self._branches = branches
     self._sampling_base: nnx.State | None = None  # The frozen weights, laid out for sampling.
     self._reward, self._batch_size, self._seed = rewards.resolve(reward), batch_size, seed
-    if self._reward is rewards.progress and rollout_parts and draws_search(model.method):
+    draws_search = model.processor.method.style == "search"
+    if self._reward is rewards.progress and rollout_parts and draws_search:
       raise ValueError("progress rewards moves, and a ring of a search is none; use whole rollouts")
     name = getattr(self._reward, "__name__", type(self._reward).__name__)
     options["settings"] = {**(options.get("settings") or {}), **vars(self._config), "reward": name}
@@ -182,7 +182,7 @@ class GRPOTrainer:
     self._check_size(len(problems))
     self._trainer.data_log.report(problems)
     rng, samples = np.random.default_rng([self._seed, 1, step]), self._config.samples
-    model = model if model.task else model.with_task(problems[0].task)
+    model = model if model.task else model.with_task(problems[0].definition)
     progress = self._trainer.progress
     starts = [self._start(model, x, rng) for x in progress(problems, len(problems), "prompts")]
     traces = self._sampled(self._for_sampling(model), starts, seed=int(rng.integers(2**32)))

@@ -6,8 +6,7 @@ from typing import Any
 
 from etils import epath
 
-from mvot_jax import hosts
-from mvot_jax.environments import files
+from mvot_jax.io import files, hosts
 
 FILE, TENSORBOARD = "train.jsonl", "tensorboard"
 _OF_SPEED = ("tokens_a_second", "flop_utilisation")

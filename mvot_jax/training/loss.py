@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -66,7 +67,9 @@ def mvot_loss(
     euclidean=euclidean,
     label_smoothing=label_smoothing,
   )
-  return for_codebook(model.image_tokenizer.codebook, model.processor.frame_length - 2, config)
+  return for_codebook(
+    model.image_tokenizer.codebook, math.prod(model.processor.images.shape), config
+  )
 
 
 def for_codebook(codebook: Any, frame_codes: int, config: LossConfig) -> Loss:

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 from tqdm.auto import tqdm
 
-from mvot_jax import hosts
 from mvot_jax.api import Model
+from mvot_jax.io import hosts
 from mvot_jax.model import sharding
 from mvot_jax.sequences.batch import Batch
 from mvot_jax.training.rewards import Reward

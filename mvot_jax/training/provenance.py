@@ -4,7 +4,6 @@ A run's settings name these at best. Their fingerprints, kept beside the setting
 refuse to go on with others, and let `mvot compare` tell such runs apart.
 """
 
-import contextlib
 import dataclasses
 import re
 from collections.abc import Mapping
@@ -13,11 +12,12 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from mvot_jax import hosts, outputs
 from mvot_jax.api import Model
-from mvot_jax.environments import files, tasks
+from mvot_jax.checkpoints import tensors
+from mvot_jax.environments.game import GameTask
+from mvot_jax.io import files, hosts, outputs
+from mvot_jax.task import Task
 from mvot_jax.training.fingerprints import CODE, LIBRARY, Fingerprint, Fingerprinter
-from mvot_jax.weights import tensors
 
 FILE, FORMAT_VERSION = "train.provenance.json", 1
 # The entry of a value that the run itself changes, such as a cache or a counter. It matches any.
@@ -65,12 +65,11 @@ def read(folder: epath.Path) -> Record:
     return Record(parts=parts, sources=sources, model=model, versions=dict(stored["versions"]))
 
 
-def users_code(task: str, method: object, context: object, images: object) -> dict[str, object]:
+def users_code(task: Task, method: object, context: object, images: object) -> dict[str, object]:
   """Returns by name the parts of a model that may be the user's own."""
   parts = {"method": method, "context": context, "image_tokenizer": images}
-  if task and tasks.is_users_own(task):
-    with contextlib.suppress(ValueError):  # It is a task of files, or has not been imported.
-      parts[SIMULATOR] = tasks.get_task(task)
+  if isinstance(task, GameTask) and not task.is_built_in:
+    parts[SIMULATOR] = task.game
   return parts
 
 
@@ -81,7 +80,7 @@ def about(model: Model) -> dict[str, Any]:
     "lora_rank": model.network.adapter.rank if model.network.adapter else None,
     "dtype": np.dtype(model.network.dtype).name,
     # An adapter's first weights follow from a seed, and so do those of a new model.
-    "start": _frozen_weights(model) if model.history or model.origin else None,
+    "start": _frozen_weights(model) if model.history or model.backbone.is_pretrained else None,
   }
 
 

@@ -1,49 +1,26 @@
 """Rewards: a number for a problem and a trace that the model has sampled."""
 
 import inspect
-import itertools
 import numbers
-import statistics
 from collections.abc import Callable
 
-from mvot_jax.environments import plugins, tasks
-from mvot_jax.environments.planning import replay
-from mvot_jax.environments.protocol import Problem
-from mvot_jax.episode import Text
+from mvot_jax.io import plugins
 from mvot_jax.sampling.trace import Trace
 from mvot_jax.scoring.scorers import as_scalar
+from mvot_jax.task import Problem
 
 Reward = Callable[[Problem, Trace], float]
-_CLOSER, _LEGAL, _ILLEGAL = 1.0, 0.0, -5.0
 _LARGEST = 1e30  # The log sums rewards in float32.
 
 
 def correct(problem: Problem, trace: Trace) -> float:
-  """1 for the right answer, or for a shortest plan."""
-  if tasks.is_planning(problem.task):
-    return replay.scores(problem, trace.plan or (), trace.answer)["correct"]
-  return float(trace.answer == problem.answer)
+  """Returns 1 for what the task scores as right, such as the true answer, and else 0."""
+  return problem.definition.score(problem, trace.outcome)["correct"]
 
 
 def progress(problem: Problem, trace: Trace) -> float:
-  """VPRL's values for each sampled move, as a mean, so that a longer way earns less.
-
-  An ending counts as one more move, which is legal and the best if it is true.
-  """
-  played = replay.replay(problem, plan := trace.plan or ())
-  pairs = zip(played.legal, itertools.pairwise(played.distances), strict=True)
-  moves = [
-    _ILLEGAL if not legal else _CLOSER if before and after == before - 1 else _LEGAL
-    for legal, (before, after) in pairs
-  ]
-  moves += [_ILLEGAL] * (len(plan) - len(moves) if played.reached else 0)
-  sentences = tasks.get_text(problem.task).WORDING.actions.values()
-  given = (part.text for part in trace.episode.trace if type(part) is Text and not part.generated)
-  moves = moves[sum(text in sentences for text in given) :]
-  if trace.answer is not None:
-    is_true = played.distances[0] is None if trace.status == "no_path" else played.reached
-    moves.append(_CLOSER if is_true else _ILLEGAL)
-  return statistics.fmean(moves or [_ILLEGAL])
+  """Returns the mean over a planner's sampled moves: 1 if closer, 0 if legal, and -5 if not."""
+  return problem.definition.progress(problem, trace.outcome, trace.episode)
 
 
 BUILT_IN: dict[str, Reward] = {"correct": correct, "progress": progress}

@@ -1,42 +1,41 @@
-"""A command's training run: from a corpus and a config to a folder, by way of a `Trainer`."""
+"""A command's training run: from a source and a config to a folder, by way of a `Trainer`."""
 
 import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from etils import epath
 from tqdm.auto import tqdm
 
-from mvot_jax import hosts, outputs
 from mvot_jax.api import Model, load
+from mvot_jax.backbones.base import ModelFiles
+from mvot_jax.checkpoints import store
 from mvot_jax.data import lengths
 from mvot_jax.data.batches import Batches
 from mvot_jax.data.code_cache import CodeCache
-from mvot_jax.data.corpus import Corpus, Stream
-from mvot_jax.environments import plugins
-from mvot_jax.environments.sampling import spread
-from mvot_jax.environments.split_rules import SplitRules
+from mvot_jax.data.source import Source, tasks_of
+from mvot_jax.io import hosts, outputs, plugins
 from mvot_jax.model import sharding
 from mvot_jax.sequences import methods
 from mvot_jax.sequences.batch import Batch
+from mvot_jax.splits import SplitRules, spread
+from mvot_jax.tokenizers.codec import codebook_digest
 from mvot_jax.tokenizers.interface import ImageTokenizer
-from mvot_jax.tokenizers.plain import PlainTokenizer
-from mvot_jax.tokenizers.vqgan import VQGAN
-from mvot_jax.training import priors, small_model
+from mvot_jax.tokenizers.vqgan import VQGAN, vqgan_of
+from mvot_jax.training import new_model
 from mvot_jax.training.checkpoints import has_checkpoint
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.curve import Curve
 from mvot_jax.training.data_log import record_before_training
 from mvot_jax.training.log import Logger
-from mvot_jax.training.loss import LossConfig, describe, mvot_loss
+from mvot_jax.training.loss import describe, mvot_loss
 from mvot_jax.training.optimizer import make_optimizer
 from mvot_jax.training.provenance import Provenance, users_code
 from mvot_jax.training.summary import SKIPPED, summarize
 from mvot_jax.training.trainer import CHECKPOINTS, MODEL, OUTPUTS, Trainer, WholeSettings
-from mvot_jax.weights import store
-from mvot_jax.weights.origin import read_origin
 
 _CODES = "codes"
 _BATCHES_AHEAD = 16  # A step takes its rows from those of so many batches.
@@ -64,7 +63,7 @@ def split_settings(out: epath.Path) -> dict[str, int]:
 
 
 def train(
-  corpus: Corpus,
+  source: Source,
   config: TrainConfig,
   out: epath.Path,
   base: Model | None = None,
@@ -82,64 +81,69 @@ def train(
   and `on_claim` once the folder is known to be this run's. `tell` gets what a user should read.
   `check` gets the model before the first step, and may stop the run by raising.
   """
-  own = store.Replacements(*config.method_and_context(), image_tokenizer)
-  settings = {"task": corpus.task, "frames": corpus.frames, **corpus.identity, **config.identity()}
-  settings |= {"base": base and base.fingerprint, "wording": dataclasses.asdict(corpus.wording)}
+  own = store.Replacements(*config.reasoning.resolve(), image_tokenizer)
+  settings = {
+    "task": source.task.name,
+    "frames": source.art,
+    **source.identity,
+    **config.identity(),
+  }
+  settings |= {
+    "base": base and base.fingerprint,
+    "wording": dataclasses.asdict(source.task.wording),
+  }
   settings |= split_settings(out)
   if image_tokenizer is not None:
-    settings["image_tokenizer"] = PlainTokenizer(image_tokenizer, (0, 0)).settings()["codebook"]
+    settings["image_tokenizer"] = codebook_digest(image_tokenizer)
   outputs.check_free(out, "train", settings, OUTPUTS)
-  own_loss = plugins.resolve(config.loss, "loss") or None
-  code = Provenance(out, users_code(corpus.task, *own) | {"loss": own_loss})
+  own_loss = plugins.resolve(config.supervised.loss, "loss") or None
+  code = Provenance(out, users_code(source.task, *own) | {"loss": own_loss})
   if store.holds_model(out / MODEL) or has_checkpoint(out / CHECKPOINTS / "steps"):
     code.check()
   if store.holds_model(out / MODEL):
-    if not (damage := _damage(out / MODEL, own)):
+    if not (damage := _damage(out / MODEL)):
       return
     if not has_checkpoint(out / CHECKPOINTS / "steps"):
       raise ValueError(f"{damage}; with no checkpoint left, delete {out / MODEL} to train again")
     tell(f"The model is damaged, and will be rebuilt from the checkpoint: {damage}")
-  mesh = sharding.make_mesh(config.mesh_spec())
+  mesh = sharding.make_mesh(config.mesh_spec)
   start = out / CHECKPOINTS / "start"  # A resumed run must have the very same tokenizers.
   if is_new := base is None and not store.holds_model(start):
-    model = small_model.for_corpus(corpus, config, own)
+    model = new_model.for_source(source, config, own)
   else:
-    model = adapted(base or load(start, **own._asdict()), corpus, config)
-  model = dataclasses.replace(model, processor=lengths.with_longest_text(model.processor, corpus))
-  if model.origin or model.priors is not None:  # An older small model's are not known.
-    known = priors.with_those_of_training(model.priors or (), config, model.processor, corpus)
-    model = dataclasses.replace(model, priors=known)
+    model = adapted(base or load(start, **own._asdict()), source, config)
+  model = dataclasses.replace(model, processor=lengths.with_longest_text(model.processor, source))
+  model = new_model.with_training_priors(model, config, source)
 
   check(model)
 
   processor, positions = model.processor, model.network.config.max_position_embeddings
-  measured = lengths.check_corpus(corpus, processor, positions)
-  images, folder = processor.images, None if callable(corpus.train) else out / _CODES
+  measured = lengths.check_source(source, processor, positions)
   cache = None
-  if isinstance(images, VQGAN) and model.origin:  # A small model's is quicker one by one.
-    cache = CodeCache(images, mesh, folder, processor.fit)
-  own_rows = sharding.local_rows(mesh, config.batch_size)
-  batches = Batches(corpus, processor, config, config.seed, own_rows, cache, positions)
-  tell(summarize(corpus, measured, model))
+  if (
+    processor.images.kind == VQGAN.kind and model.backbone.is_pretrained
+  ):  # A small model's is quicker one by one.
+    cache = CodeCache(processor.images, mesh, out / _CODES if source.stored else None)
+  own_rows = sharding.local_rows(mesh, config.rows.batch_size)
+  batches = Batches(source, processor, config.rows, config.seed, own_rows, cache, positions)
+  tell(summarize(source, measured, model))
   if not cache:
     batches.encode_all()
   config = config.with_budget_as_steps(batches.rows_in_an_epoch, batches.tokens_in_a_row)
-  validation = batches.validation(config.validation_rows) if config.steps else []
-  shared = ("batch_size", "micro_batch", "attention", "seed", "log_every", "save_every")
-  model = _with_data_record(model, corpus)
-  model = model.with_remat(donate=True) if config.remat else model
-  loss = own_loss or mvot_loss(model, **config.of(LossConfig))
+  validation = batches.validation(config.supervised.validation_rows) if config.loop.steps else []
+  model = _with_data_record(model, source)
+  model = model.with_remat(donate=True) if config.loop.remat else model
+  loss = own_loss or mvot_loss(model, **config.supervised.paper_loss.flags())
   if scale := describe(loss):
     tell(scale)
   trainer = Trainer(
     model,
     loss,
-    make_optimizer(config, config.steps),
+    make_optimizer(config.optimization, config.loop.steps),
     out,
-    mesh=config.mesh_spec(),
     settings=WholeSettings(settings, code),
     logger=logger,
-    **{name: getattr(config, name) for name in shared},
+    **trainer_options(config),
   )
   if hosts.is_first():
     on_claim()
@@ -147,35 +151,41 @@ def train(
     store.write(model, start)
   del model  # Or its first weights would stay on the devices throughout.
   if trainer.data_log.has_gap:
-    _read_again(corpus, config, trainer)
+    _read_again(source, config, trainer)
     trainer.data_log.has_gap = False
-  trainer.data_log.follow(corpus.record)
-  scored = [spread(source.validation, config.curve_problems) for source in corpus.sources]
+  trainer.data_log.follow(source.record)
+  scored = [spread(part.validation, config.supervised.curve_problems) for part in source.parts]
   curve = Curve(list(filter(None, scored)), trainer.model.history) if any(scored) else None
   causes = _fit(trainer, batches, validation, config, observe, out, curve)
   if skipped := sum(line.get("skipped", 0) for line in trainer.model.history):
     cause = next((f", such as: {cause}" for cause in causes), "")
-    if isinstance(corpus.train, Stream):
-      tell(f"{skipped:,} times a row was skipped; {out / SKIPPED} has each cause{cause}")
-    else:
-      tell(f"{skipped:,} fresh problems did not fit the model and were skipped{cause}")
+    tell(source.describe_skips(skipped, out / SKIPPED) + cause)
 
 
-def _with_data_record(model: Model, corpus: Corpus) -> Model:
-  return dataclasses.replace(model, data_record=record_before_training(model) | corpus.record())
+def trainer_options(config: TrainConfig) -> dict[str, Any]:
+  """Returns the arguments that `Trainer` and `GRPOTrainer` take from a command's settings."""
+  loop = config.loop.flags()
+  del loop["steps"], loop["remat"]
+  return loop | {
+    "mesh": config.mesh_spec,
+    "batch_size": config.rows.batch_size,
+    "seed": config.seed,
+  }
 
 
-def _read_again(corpus: Corpus, config: TrainConfig, trainer: Trainer) -> None:
+def _with_data_record(model: Model, source: Source) -> Model:
+  return dataclasses.replace(model, data_record=record_before_training(model) | source.record())
+
+
+def _read_again(source: Source, config: TrainConfig, trainer: Trainer) -> None:
   """Draws the rows of the steps that an earlier release made, so that a stream records them."""
-  streams = [x.train for x in corpus.sources if isinstance(x.train, Stream)]
-  if not streams:
+  if not any(part.streamed_rows for part in source.parts):
     return
   skipped = sum(line.get("skipped", 0) for line in trainer.model.history)
-  batches = trainer.steps_done * config.accumulate + _BATCHES_AHEAD
-  count = batches * config.batch_size + int(skipped)
-  if not corpus.parts:
-    count = min(count, streams[0].rows)
-  rows = itertools.islice(corpus.shuffled(np.random.default_rng(config.seed)), count)
+  batches = trainer.steps_done * config.supervised.accumulate + _BATCHES_AHEAD
+  count = batches * config.rows.batch_size + int(skipped)
+  count = min(count, source.streamed_rows or count)
+  rows = itertools.islice(source.read(np.random.default_rng(config.seed)), count)
   for _ in tqdm(rows, "recording the rows so far", count, leave=False, disable=None):
     pass
 
@@ -192,12 +202,12 @@ def _fit(
   """Returns the different causes for which problems were skipped."""
   listed = out / SKIPPED
   causes = dict.fromkeys(listed.read_text().splitlines() if listed.exists() else ())
-  logged = trainer.steps_done * config.accumulate
-  stream = batches.stream(range(logged, config.steps * config.accumulate))
+  logged = trainer.steps_done * config.supervised.accumulate
+  stream = batches.stream(range(logged, config.loop.steps * config.supervised.accumulate))
 
   def skipped(step: int) -> dict[str, float]:
     nonlocal logged
-    since, logged = logged, step * config.accumulate
+    since, logged = logged, step * config.supervised.accumulate
     new = [cause for number in range(since, logged) for cause in batches.skipped.pop(number, ())]
     known = len(causes)
     causes.update(dict.fromkeys(" ".join(cause.splitlines()) for cause in new))
@@ -205,8 +215,8 @@ def _fit(
       listed.write_text("".join(f"{cause}\n" for cause in causes))
     return {"skipped": len(new)} if new else {}
 
-  def source(_: int, model: Model) -> list[Batch]:
-    drawn = [batch for _, batch in itertools.islice(stream, config.accumulate)]
+  def draw(_: int, model: Model) -> list[Batch]:
+    drawn = [batch for _, batch in itertools.islice(stream, config.supervised.accumulate)]
     if curve:
       curve.count(drawn, model.processor.vocabulary.pad)
     return drawn
@@ -214,87 +224,80 @@ def _fit(
   def on_log(step: int, _: object) -> dict[str, float]:
     if not curve:
       return skipped(step)
-    is_checkpoint = step % config.save_every == 0 or step == config.steps
+    is_checkpoint = step % config.loop.save_every == 0 or step == config.loop.steps
     return skipped(step) | curve.cost() | (curve.score(trainer.model) if is_checkpoint else {})
 
   with contextlib.closing(stream):
     trainer.fit(
-      source,
-      config.steps,
+      draw,
+      config.loop.steps,
       validation=validation,
-      keep_last=config.keep_last,
+      keep_last=config.supervised.keep_last,
       on_log=on_log,
-      on_checkpoint=lambda step, model: observe and observe(step, config.steps, model),
+      on_checkpoint=lambda step, model: observe and observe(step, config.loop.steps, model),
     )
   return list(causes)
 
 
-def _damage(folder: epath.Path, own: store.Replacements) -> str | None:
-  """Why a saved model does not open. Chameleon's weights are too large to load a second time."""
+def _damage(folder: epath.Path) -> str | None:
+  """Says why a saved model does not open, or returns None if it does."""
   try:
-    if store.is_small(index := store.read_index(folder)):
-      store.read(folder, own=own)
-    else:
-      read_origin(folder, None, index.get("vqgan"))
+    backbone, index = store.open_backbone(ModelFiles(folder))
+    backbone.check_files(index)
   except (ValueError, OSError) as error:
     return str(error)
   return None
 
 
-def adapted(base: Model, corpus: Corpus, config: TrainConfig) -> Model:
-  """Checks that `base` suits the corpus, and gives it the corpus's task and an adapter."""
-  base = _with_data_record(base, corpus)
-  if base.origin is None:
-    return _continued(base, corpus, config)
+def adapted(base: Model, source: Source, config: TrainConfig) -> Model:
+  """Checks that `base` suits the source, and gives it the source's tasks and an adapter."""
+  base = _with_data_record(base, source)
+  if not base.backbone.is_pretrained:
+    return _continued(base, source, config)
   if base.task:
-    for source in corpus.sources:
-      base.with_task(source.task)  # Raises if it is for another.
-  processor = base.with_method(*config.method_and_context()).processor
-  templates = {**processor.templates, **small_model.templates_of(corpus, config.number_steps)}
-  images, is_free = processor.images, any(each.is_free_form for each in templates.values())
-  if isinstance(images, VQGAN) and (config.picture_side or (is_free and not images.keeps_shape)):
-    images = images.fitted_to((side := config.picture_side or images.resizing.crop, side))
-  processor = dataclasses.replace(
-    processor,
-    task=corpus.task,
-    template=templates[corpus.task],
-    templates=templates if len(templates) > 1 else {},
-    images=images,
-  )
-  model = dataclasses.replace(base, task=corpus.task, frames=corpus.frames, processor=processor)
-  if model.network.adapter and config.full_finetune:
+    for part in source.parts:
+      base.with_task(part.task)  # Raises if it is for another.
+  processor = base.with_method(*config.reasoning.resolve()).processor
+  processor = processor.with_tasks(tasks_of(source, config.inputs.number_steps))
+  images, side = processor.images, config.inputs.picture_side
+  if images.kind == VQGAN.kind and (side or (processor.has_free_form and not images.keeps_shape)):
+    vqgan = vqgan_of(images)
+    processor = dataclasses.replace(processor, images=vqgan.letterboxed((side or vqgan.side,) * 2))
+  model = dataclasses.replace(base, frames=source.art, processor=processor)
+  if model.network.adapter and config.tuning.full_finetune:
     raise ValueError("to fine-tune an adapted model in full, merge it first with mvot convert")
   return with_adapter(model, config)
 
 
-def _continued(base: Model, corpus: Corpus, config: TrainConfig) -> Model:
-  """A small model keeps its tokenizers, which may not take the corpus's pictures."""
+def _continued(base: Model, source: Source, config: TrainConfig) -> Model:
+  """Sets a small model up for more training. Its tokenizers stay, and must take the new images."""
   model = base
-  for source in corpus.sources[::-1]:
-    for frame in (frame for problem in source.sample(0, 1) for frame in problem.frames[:1]):
-      base.processor.images.encode_frame(base.processor.fit(frame))
-    model = model.with_task(source.task, source.wording)
-  if any(source.frames == "given" for source in corpus.sources):
-    model = dataclasses.replace(model, processor=model.processor.with_inexact_codes())
-  model = model.with_method(*config.method_and_context())
+  for part in source.parts[::-1]:
+    for frame in (frame for problem in part.sample(0, 1) for frame in problem.frames[:1]):
+      base.processor.images.encode_frame(frame)
+    model = model.with_task(part.task, part.task.wording)
+  if any(part.art == "given" for part in source.parts):
+    model = dataclasses.replace(model, processor=model.processor.for_noisy_files())
+  model = model.with_method(*config.reasoning.resolve())
   methods.check_can_learn(*((x.processor.method, x.processor.context) for x in (base, model)))
-  return dataclasses.replace(model, frames="" if base.processor.templates else corpus.frames)
+  return dataclasses.replace(model, frames="" if len(base.tasks) > 1 else source.art)
 
 
 def with_adapter(model: Model, config: TrainConfig) -> Model:
-  adapter = model.network.adapter
-  if adapter and adapter.trains_head and config.image_rows_only:
+  """Returns the model with a new adapter, unless it has one or is to be trained in full."""
+  adapter, new = model.network.adapter, config.adapter
+  if adapter and adapter.trains_head and new.image_rows_only:
     raise ValueError(
       "this model's adapter trains the whole head, so it cannot go on with only the image rows. "
       "Merge it first with mvot convert, or give --preset=anole-7b"
     )
-  if adapter or config.full_finetune:
+  if adapter or config.tuning.full_finetune:
     return model
   return model.with_lora(
-    config.lora_rank,
-    alpha=config.lora_alpha,
-    dropout=config.lora_dropout,
-    targets=config.lora_targets,
-    train_head="images" if config.train_head and config.image_rows_only else config.train_head,
+    new.lora_rank,
+    alpha=new.lora_alpha,
+    dropout=new.lora_dropout,
+    targets=new.lora_targets,
+    train_head="images" if new.train_head and new.image_rows_only else new.train_head,
     seed=config.seed,
   )

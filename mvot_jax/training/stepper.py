@@ -12,8 +12,8 @@ import numpy as np
 import optax
 from flax import nnx
 
-from mvot_jax import hosts
 from mvot_jax.api import Model
+from mvot_jax.io import hosts
 from mvot_jax.model import hardware, sharding
 from mvot_jax.sequences.batch import Batch
 from mvot_jax.sequences.rows import TreeShape

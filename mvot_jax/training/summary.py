@@ -7,28 +7,26 @@ import numpy as np
 from flax import nnx
 
 from mvot_jax.api import Model
-from mvot_jax.data.corpus import Corpus, Stream
 from mvot_jax.data.lengths import SHORTENING, Length
+from mvot_jax.data.source import Source
 
 SKIPPED = "skipped.txt"
 _NAMED_ROWS = 5
 
 
-def summarize(corpus: Corpus, lengths: Sequence[Length], model: Model) -> str:
+def summarize(source: Source, lengths: Sequence[Length], model: Model) -> str:
   """`lengths` are those of the training examples, or of the first fresh ones."""
   steps, network = [length.steps for length in lengths], model.network
   pictures = sum(length.pictures for length in lengths)
   counts = f"{len(lengths):,} examples with {sum(steps):,} steps and {pictures:,} pictures"
-  data = f"fresh problems, measured on {counts}" if callable(corpus.train) else counts
-  if isinstance(corpus.train, Stream):
-    data = f"{'a mixture' if corpus.parts else 'a stream'}, measured on {counts}"
+  data = source.describe(counts)
   positions = _range([length.positions for length in lengths])
   too_long = _too_long(lengths, network.config.max_position_embeddings)
-  report = f"{corpus.report}\n" if corpus.report else ""
+  report = f"{source.report}\n" if source.report else ""
   trained = _count(model.params)
   weights = _count(nnx.state(network.transformer(), nnx.Param))
   return (
-    f"{report}Data: {data}; {len(corpus.validation):,} more examples for validation.\n"
+    f"{report}Data: {data}; {len(source.validation):,} more examples for validation.\n"
     f"Lengths: {_range(steps)} steps; {positions} tokens in the longest context, of the "
     f"model's {network.config.max_position_embeddings:,} positions.\n{too_long}"
     f"Weights: {trained:,} trainable of {weights:,} ({trained / weights:.1%})."

@@ -13,9 +13,11 @@ import optax
 from etils import epath
 from tqdm.auto import tqdm
 
-from mvot_jax import folder_lock, hosts, outputs
 from mvot_jax.api import Model
+from mvot_jax.checkpoints import folders, store
 from mvot_jax.episode import Episode
+from mvot_jax.io import hosts, outputs
+from mvot_jax.io.outputs import exclusive
 from mvot_jax.model import sharding
 from mvot_jax.sequences import contexts
 from mvot_jax.sequences.batch import Batch, pack
@@ -27,10 +29,9 @@ from mvot_jax.training.loss import as_begun, mvot_loss
 from mvot_jax.training.provenance import Provenance
 from mvot_jax.training.speed import Meter
 from mvot_jax.training.stepper import Figures, Loss, Stepper, means
-from mvot_jax.weights import store
 
 MODEL, CHECKPOINTS = "model", "checkpoints"
-OUTPUTS = (MODEL, CHECKPOINTS, log.FILE, log.TENSORBOARD, store.INDEX)
+OUTPUTS = (MODEL, CHECKPOINTS, log.FILE, log.TENSORBOARD, folders.INDEX)
 # The settings of a run that 0.2 began lack this one. Its default loss had distances in raw units.
 REVISION = "revision"
 _CHANGEABLE = ("loss", "seed", "batch_size", "settings")
@@ -38,7 +39,7 @@ _LEARNING_RATE = 1e-3
 
 OnLog = Callable[[int, dict[str, float]], Mapping[str, float] | None]
 Data = Sequence[Episode] | Batch | Sequence[Batch]
-Source = Sequence[Episode] | Callable[[int, Model], Data]
+Episodes = Sequence[Episode] | Callable[[int, Model], Data]
 
 
 class WholeSettings(dict[str, Any]):
@@ -178,7 +179,7 @@ class Trainer:
 
   def fit(
     self,
-    source: Source,
+    source: Episodes,
     steps: int,
     *,
     validation: Data = (),
@@ -347,7 +348,7 @@ class Trainer:
     return Checkpoints(self._out / CHECKPOINTS / "steps") if self._out else contextlib.nullcontext()
 
   def _holding_the_folder(self) -> contextlib.AbstractContextManager[None]:
-    return folder_lock.exclusive(self._out, again=True) if self._out else contextlib.nullcontext()
+    return exclusive(self._out, again=True) if self._out else contextlib.nullcontext()
 
   def _identity(
     self, model: Model, loss: Loss, given: Mapping[str, Any] | None, begun: Mapping[str, Any]
@@ -358,7 +359,7 @@ class Trainer:
     own = {
       "base": model.fingerprint,
       "method": [model.method, contexts.name_of(processor.context)],
-      "wording": outputs.digest(dataclasses.asdict(processor.template)),
+      "wording": outputs.digest(processor.task.words_to_json()),
       "loss": getattr(function, "__name__", None),
       "optimizer": outputs.digest(*by_name(self._state)),
       "seed": self._seed,
@@ -376,7 +377,7 @@ class Trainer:
     if not self._out:
       return None
     method, context = model.processor.method, model.processor.context
-    parts = provenance.users_code(model.task, method, context, model.image_tokenizer)
+    parts = provenance.users_code(model.processor.task, method, context, model.image_tokenizer)
     parts |= {"loss": loss, "optimizer": optimizer} | self._further_parts()
     return Provenance(self._out, parts, accept_changes)
 

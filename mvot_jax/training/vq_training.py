@@ -22,9 +22,10 @@ from tqdm.auto import tqdm
 
 from mvot_jax.model import sharding
 from mvot_jax.options import Options, option
+from mvot_jax.tokenizers.codec import FrameCodec
 from mvot_jax.tokenizers.letterbox import Shape
 from mvot_jax.tokenizers.patch_vqgan import PatchVQConfig
-from mvot_jax.tokenizers.vqgan import FittedVQGAN, Weights, to_pixels
+from mvot_jax.tokenizers.vqgan import VQGAN, Weights, to_pixels, vqgan_of
 from mvot_jax.tokenizers.vqgan_network import CODEBOOK, VQConfig, nearest_codes, tensor_shapes
 from mvot_jax.training.checkpoints import Checkpoints, TrainState
 from mvot_jax.training.log import Log
@@ -65,7 +66,7 @@ class VQTrainConfig(Options):
   save_every: int = option(500, "Steps between checkpoints, each validated.", at_least=1)
 
 
-def new_tokenizer(sizes: NewVQConfig, shape: Shape, seed: int) -> FittedVQGAN:
+def new_tokenizer(sizes: NewVQConfig, shape: Shape, seed: int) -> FrameCodec:
   config = PatchVQConfig.of(sizes.patch, sizes.codes, sizes.channels, sizes.encoder_kernel)
   rng, tensors = np.random.default_rng(seed), {}
   for name, extent in tensor_shapes(config).items():
@@ -74,21 +75,22 @@ def new_tokenizer(sizes: NewVQConfig, shape: Shape, seed: int) -> FittedVQGAN:
     else:
       scale = 0.1 if name.endswith(("conv2.weight", "decoder.conv_out.weight")) else 1
       tensors[name] = rng.normal(size=extent) * scale / math.prod(extent[1:]) ** 0.5
-  return FittedVQGAN(config, tensors, "meta", "float32", shape)
+  return VQGAN(config, tensors, "meta").letterboxed(shape)
 
 
 def train(
-  start: FittedVQGAN,
+  codec: FrameCodec,
   is_new: bool,
   draw: Callable[[np.random.Generator, int], Pictures],
-  validate: Callable[[FittedVQGAN], dict[str, float]],
+  validate: Callable[[FrameCodec], dict[str, float]],
   config: VQTrainConfig,
   out: epath.Path,
-) -> FittedVQGAN:
+) -> FrameCodec:
   """Trains or resumes, and returns the last step's tokenizer.
 
   One that is not new keeps its codebook, so that a model which knows its codes can go on with it.
   """
+  start = vqgan_of(codec)
   mesh = sharding.make_mesh(sharding.data_parallel(config.batch_size))
   optimizer = _optimizer(config, is_new)
   update = jax.jit(functools.partial(_step, start.config, optimizer, is_new))
@@ -98,9 +100,9 @@ def train(
   unused: Any = sharding.put(np.zeros((), np.float32), mesh)
   state = TrainState(params=weights, optimizer=rest, best_params=unused, best_loss=unused)
 
-  def current() -> FittedVQGAN:
+  def current() -> FrameCodec:
     tensors = jax.device_get(state.params)
-    return FittedVQGAN(start.config, tensors, start.recipe, "float32", start.picture_shape)
+    return dataclasses.replace(codec, quantizer=VQGAN(start.config, tensors, start.recipe))
 
   with Checkpoints(out / "checkpoints") as checkpoints:
     done, state = checkpoints.restore(state)

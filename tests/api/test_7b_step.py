@@ -1,13 +1,11 @@
 """A user's own jitted step at the 7B's shape, on four devices, with shapes in place of weights."""
 
-import dataclasses
-
 import jax
 import numpy as np
 import optax
 import pytest
 
-from mvot_jax.experiments import presets
+from mvot_jax.experiments import recipes
 from mvot_jax.experiments.diagnostics.workloads import Workload
 from mvot_jax.model import sharding
 from mvot_jax.sequences.rows import TreeShape
@@ -25,7 +23,7 @@ def step(model, batch):
 
 @pytest.mark.slow
 def test_it_compiles_sharded_with_no_weights_as_constants():
-  recipe = dataclasses.replace(presets.for_chameleon("anole-7b"), train_head=False)
+  recipe = recipes.for_chameleon("anole-7b").with_flags(train_head=False)
   mesh = sharding.make_mesh("fsdp=2,tensor=2")
   workload = Workload(row=TreeShape(trunk=1200, branches=2, stem=1040, words=16, picture=1040))
   network = workload.abstract_network(recipe)

@@ -10,6 +10,7 @@ import pytest
 
 import mvot_jax
 from mvot_jax import Latent, Text
+from mvot_jax.training import vq_training
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TINY = {"width": 16, "layers": 1, "heads": 2}
@@ -119,6 +120,46 @@ def test_a_saved_model_names_them_and_never_imports_them(own, problems, tmp_path
   (tmp_path / "mvot.json").write_text(json.dumps(index))
   with pytest.raises(ValueError, match="no method's name"):
     mvot_jax.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+  ("kind", "settings", "shape", "side"),
+  [
+    ("user's", {"window": 1}, (3, 4), 96),
+    ("user's", {"picture_side": 48}, (3, 3), 96),
+    ("user's", {"picture_side": 48, "window": 1}, (3, 4), 96),
+    ("trained", {"window": 1}, (4, 5), 16),
+  ],
+  ids=str,
+)
+def test_another_image_tokenizer_trains_and_loads_with_a_window_or_a_side(
+  own, problems, tmp_path, kind, settings, shape, side
+):
+  if kind == "trained":
+    sizes = vq_training.NewVQConfig(patch=4, codes=8, channels=8)
+    tokenizer, given = vq_training.new_tokenizer(sizes, (16, 16), 0), {}
+  else:
+    tokenizer = runpy.run_path(str(own))["Greys"]()
+    given = {"image_tokenizer": tokenizer}
+  new = mvot_jax.new_model(problems, image_tokenizer=tokenizer, **settings, **TINY)
+  episodes = [new.episode(problems[0])]
+  trained = mvot_jax.Trainer(new, batch_size=1).fit(episodes, 1)
+  assert trained.fingerprint != new.fingerprint
+  trained.save(tmp_path)
+  loaded = mvot_jax.load(tmp_path, **given)
+  assert loaded.network.config.has_window == ("window" in settings)
+  found, wanted = (x.log_probs(x.pack([x.episode(problems[0])])) for x in (loaded, trained))
+  np.testing.assert_array_equal(found, wanted)
+
+  frame, images = problems[0].frames[0], loaded.processor.images
+  codes = loaded.prompt(frame, "up").parts[1].codes
+  assert codes.shape == shape
+  if "picture_side" in settings:
+    assert images.resize(frame).shape == (48, 48, 3)
+  pixels = images.resize(frame)[None] / 127.5 - 1
+  copy = (tokenizer.decode(tokenizer.encode(pixels))[0].clip(-1, 1) + 1) * 127.5
+  assert copy.shape == (side, side, 3)
+  np.testing.assert_allclose(images.decode_frame(codes), copy, atol=1)
 
 
 def test_a_users_context_is_the_same_in_training_and_in_sampling(lake_model, own, problems):

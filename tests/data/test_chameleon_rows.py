@@ -1,6 +1,5 @@
 """Rows under a BPE, whose tokens depend on what follows, and a tokenizer that loses detail."""
 
-import dataclasses
 import json
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from sources import listed
 
 import mvot_jax
 from mvot_jax.data.batches import Batches, RowSettings
@@ -27,14 +27,14 @@ def test_each_path_of_the_tree_is_a_separately_tokenized_row(processor, room_cor
   problem = next(p for p in room_corpus.validation if "up" in p.executed)
   episode, count = processor.episode(problem), len(problem.frames)
   trips = [2, *(step % 3 for step in range(count - 1))]
-  sentences = [processor.template.wording.actions[action] for action in problem.actions]
+  sentences = [processor.task.wording.actions[action] for action in problem.actions]
   assert "Go north. " in sentences
 
   def picture(index, round_trips):
     codes = processor.images.encode_frame(problem.frames[index])
     for _ in range(round_trips):
       codes = processor.images.round_trip(codes)
-    return processor.vocabulary.frame_tokens(codes)
+    return processor.image_format.tokens(codes)
 
   def tokens(*parts):
     return [
@@ -58,12 +58,12 @@ def test_each_path_of_the_tree_is_a_separately_tokenized_row(processor, room_cor
 
 
 def test_a_host_encodes_its_own_rows_only_and_each_frame_once(processor, room_corpus, monkeypatch):
-  corpus = dataclasses.replace(room_corpus, train=room_corpus.validation[:8])
+  corpus = listed(room_corpus, room_corpus.validation[:8])
   settings = RowSettings(
     batch_size=4, branches=1, sample_branches=True, change_weight=1, round_trips=2
   )
-  calls, encode = [], processor.images.encode
-  monkeypatch.setattr(processor.images, "encode", lambda x: calls.append(1) or encode(x))
+  calls, encode = [], processor.images.quantizer.encode
+  monkeypatch.setattr(processor.images.quantizer, "encode", lambda x: calls.append(1) or encode(x))
   whole, half = (Batches(corpus, processor, settings, 0, rows) for rows in (None, {2, 3}))
   assert not calls
   mine = half[0]

@@ -3,6 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 from etils import epath
+from sources import listed
 
 from mvot_jax.data import code_cache
 from mvot_jax.data.batches import Batches, RowSettings
@@ -27,7 +28,7 @@ def processor(hub_model):
 
 @pytest.fixture(scope="module")
 def corpus(room_corpus):
-  return dataclasses.replace(room_corpus, train=room_corpus.validation[:6])
+  return listed(room_corpus, room_corpus.validation[:6])
 
 
 @pytest.fixture
@@ -79,7 +80,8 @@ def test_codes_are_reused_for_the_same_picture_and_tokenizer_only(
   assert calls == at_first
   assert_same(again, first)
 
-  flipped = [dataclasses.replace(p, frames=[x[::-1] for x in p.frames]) for p in corpus.train]
-  assert encodes(corpus=dataclasses.replace(corpus, train=flipped))[1]
-  other = VQGAN(processor.images.config, processor.images.weights, "meta")
+  flipped = [dataclasses.replace(p, frames=[x[::-1] for x in p.frames]) for p in corpus.stored]
+  assert encodes(corpus=listed(corpus, flipped))[1]
+  vqgan = processor.images.quantizer
+  other = VQGAN(vqgan.config, vqgan.weights, "meta", resizing=vqgan.resizing).codec()
   assert encodes(processor=dataclasses.replace(processor, images=other))[1]

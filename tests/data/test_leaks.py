@@ -15,8 +15,8 @@ from PIL import Image
 import mvot_jax
 from mvot_jax import commands
 from mvot_jax.data import streams
-from mvot_jax.environments.split_rules import SplitRules
 from mvot_jax.experiments.training_setup import set_up
+from mvot_jax.splits import SplitRules
 
 SEEDS = range(40)
 COLOURS = [(200, 0, 0), (0, 0, 200)]
@@ -109,9 +109,9 @@ def random_run(seed, folder, rules):
   kind = commands.RunJob if rng.random() < 0.7 else commands.TrainJob
   setup = set_up(kind(**data, method="direct", seed=seed, out=folder / "run"))
   forbidden = {prompt for chats in held for chat in chats for prompt in prompts_of(chat)}
-  for source in setup.sources:
-    forbidden |= set(map(chat_of, [*source.tests(100), *source.corpus.validation]))
-  drawn = itertools.islice(setup.corpus.shuffled(rng), 200 * len(paths))
+  for source in setup.source.parts:
+    forbidden |= set(map(chat_of, [*source.tests(100), *source.validation]))
+  drawn = itertools.islice(setup.source.read(rng), 200 * len(paths))
   different = {(problem.place, problem.id, problem.key): problem for problem in drawn}
   shown = {prompt for problem in different.values() for prompt in prompts_of(chat_of(problem))}
   return shown, forbidden, [chat for chats in train for chat in chats]
@@ -144,8 +144,8 @@ def test_tests_that_are_cut_by_hash_are_kept_out_of_the_other_parts(
   write(tmp_path / "b/train.jsonl", rows[:60])
   write(tmp_path / "b/test.jsonl", rows[60:])
   setup = set_up(commands.RunJob(mix=f"{tmp_path}/a,{tmp_path}/b", out=tmp_path / "run"))
-  tests = set(map(chat_of, setup.sources[0].tests(100)))
-  drawn = itertools.islice(setup.corpus.shuffled(np.random.default_rng(0)), 240)
+  tests = set(map(chat_of, setup.source.parts[0].tests(100)))
+  drawn = itertools.islice(setup.source.read(np.random.default_rng(0)), 240)
   trained = set(map(chat_of, drawn))
   assert tests and not tests & trained and len(tests | trained) == 60
 
@@ -156,7 +156,7 @@ def test_a_simple_file_of_no_split_is_kept_out_of_an_interleaved_part(tmp_path):
     write(tmp_path / f"a/{name}.jsonl", list(map(simple_row, rows)))
   write(tmp_path / "b/train.jsonl", list(map(chat_row, chats[8:])))
   job = commands.TrainJob(mix=f"{tmp_path}/a,{tmp_path}/b", method="direct", out=tmp_path / "run")
-  trained = set_up(job).sources[1].corpus.sample(0, 4)
+  trained = set_up(job).source.parts[1].sample(0, 4)
   assert set(map(chat_of, trained)) == set(map(tuple, chats[10:]))
 
 
@@ -170,8 +170,8 @@ def test_a_simulator_and_a_stored_dataset_keep_each_others_tests_out(mvot, tmp_p
   (data / "train.jsonl").write_text(train + test)
   (data / "test.jsonl").write_text("".join(train.splitlines(keepends=True)[:150]))
   setup = set_up(commands.RunJob(mix=f"frozenlake,{data}", out=tmp_path / "run"))
-  fresh, stored = (source.corpus for source in setup.sources)
-  assert prompts(stored.train) == prompts(mvot_jax.read_problems(data / "train.jsonl")[150:160])
+  fresh, stored = setup.source.parts
+  assert prompts(stored.stored) == prompts(mvot_jax.read_problems(data / "train.jsonl")[150:160])
   assert not prompts(fresh.sample(0, 500)) & prompts(mvot_jax.read_problems(data))
 
 
@@ -181,7 +181,7 @@ def test_a_file_of_chats_is_held_out_of_simple_json_lines(tmp_path):
     write(tmp_path / f"a/{name}.jsonl", list(map(simple_row, rows)))
   write(held := tmp_path / "held.jsonl", [chat_row(chats[0])])
   job = commands.TrainJob(data=tmp_path / "a", hold_out=str(held), method="direct", out=tmp_path)
-  assert set(map(chat_of, set_up(job).corpus.train)) == set(map(tuple, chats[1:4]))
+  assert set(map(chat_of, set_up(job).source.stored)) == set(map(tuple, chats[1:4]))
 
 
 def test_a_line_break_does_not_make_another_prompt_of_a_simple_test(tmp_path):
@@ -189,7 +189,7 @@ def test_a_line_break_does_not_make_another_prompt_of_a_simple_test(tmp_path):
   for name, texts in prompts.items():
     write(tmp_path / f"a/{name}.jsonl", [simple_row([Question(x, COLOURS[0])]) for x in texts])
   job = commands.TrainJob(data=tmp_path / "a", method="direct", out=tmp_path)
-  assert [problem.actions for problem in set_up(job).corpus.train] == [("Why?",)]
+  assert [problem.actions for problem in set_up(job).source.stored] == [("Why?",)]
 
 
 def test_the_refusal_of_a_run_with_no_row_left_names_the_held_out_file(tmp_path):

@@ -4,18 +4,17 @@ import shutil
 
 import numpy as np
 import pytest
+from sources import listed
 
 import mvot_jax
 from mvot_jax.data import batches as batching
 from mvot_jax.data.batches import Batches, RowSettings
-from mvot_jax.environments import frozenlake
-from mvot_jax.environments.simulation import simulate
+from mvot_jax.data.source import Listed
+from mvot_jax.environments.frozenlake.rules import TASK as FROZENLAKE
 from mvot_jax.sampling import rollout
 from mvot_jax.sampling.sampler import Reply
 from mvot_jax.sequences import methods
 from mvot_jax.sequences.rows import make_row, without_words
-from mvot_jax.sequences.template import Template
-from mvot_jax.tokenizers.text import PieceTokenizer
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.training import new_tokenizers
 from mvot_jax.training.config import TrainConfig
@@ -29,9 +28,11 @@ METHODS = [
 def processor_for(method, model, problems):
   """With the words that this method writes."""
   processor = model.with_method(*method).processor
-  pieces = new_tokenizers.pieces(processor.template, processor.method, True, problems)
-  vocabulary = Vocabulary.small(processor.vocabulary.num_codes, len(pieces))
-  text = PieceTokenizer(pieces, vocabulary.codes.stop)
+  task = processor.task
+  sample = new_tokenizers.Sample(Listed(task=task, stored=problems), task, problems)
+  count, make_text = new_tokenizers.learn_text([sample], processor.method, processor.context, False)
+  vocabulary = Vocabulary.small(processor.vocabulary.num_codes, count)
+  text = make_text(vocabulary.codes.stop)
   return dataclasses.replace(processor, text=text, vocabulary=vocabulary)
 
 
@@ -45,16 +46,15 @@ def targets(row):
 
 
 def test_the_responses_of_the_papers_example_lake():
-  start = frozenlake.from_layout({"size": 3, "lake": "FHFHFGFSF"})
-  problem = simulate(frozenlake, start, ["right", "up"])
-  template = Template(wording=frozenlake.WORDING, max_actions=9, numbered=False)
+  start = FROZENLAKE.game.from_json({"size": 3, "lake": "FHFHFGFSF"})
+  problem = FROZENLAKE.simulate(start, ["right", "up"])
   walk = (
     "The agent is at [2, 1]. Go right. The agent is at [2, 2]. Go up. The agent is at [1, 2]. "
     "Action sequence stopped. The answer is A."
   )
 
   def response(method):
-    (only,) = method.episode(template.true_episode(problem)).trace
+    (only,) = method.episode(FROZENLAKE.true_episode(problem)).trace
     return only.text
 
   assert response(methods.Direct()) == "The answer is A."
@@ -93,7 +93,7 @@ def test_decoding_meets_only_contexts_that_training_taught(processor_and_problem
     trace = finished.value.value
     assert trace.answer == problem.answer and not taught
     assert len(trace.steps) == (method[0] == "mvot") * len(problem.executed)
-    assert (processor.template.steps(problem.actions)[0] in trace.ending) == (
+    assert (processor.task.step_texts(problem.actions)[0] in trace.ending) == (
       method[0] not in ("direct", "mvot")
     )
 
@@ -133,9 +133,13 @@ def test_rows_without_words_teach_the_same_codes_in_the_contexts_that_guidance_a
 def test_a_budget_of_tokens_is_the_same_for_every_method(room_model, room_corpus, method):
   processor = processor_for(method, room_model, room_corpus.validation)
   settings = RowSettings(batch_size=8, branches=2, sample_branches=True, change_weight=1)
-  corpus = dataclasses.replace(room_corpus, train=room_corpus.validation)
+  corpus = listed(room_corpus, room_corpus.validation)
   batches = Batches(corpus, processor, settings, 0)
-  steps = TrainConfig(tokens=60_000).with_budget_as_steps(0, batches.tokens_in_a_row).steps
+  steps = (
+    TrainConfig.from_flags(tokens=60_000)
+    .with_budget_as_steps(0, batches.tokens_in_a_row)
+    .loop.steps
+  )
   read = sum(np.sum(batches[step].tokens != processor.vocabulary.pad) for step in range(steps))
   assert read == pytest.approx(60_000, rel=0.06)
 
@@ -143,9 +147,7 @@ def test_a_budget_of_tokens_is_the_same_for_every_method(room_model, room_corpus
 def test_whole_traces_are_padded_to_a_few_lengths(room_model, room_corpus):
   processor = processor_for(("mvot", "full"), room_model, room_corpus.validation)
   settings = RowSettings(batch_size=4, branches=2, sample_branches=True, change_weight=1)
-  batches = Batches(
-    dataclasses.replace(room_corpus, train=room_corpus.validation), processor, settings, 0
-  )
+  batches = Batches(listed(room_corpus, room_corpus.validation), processor, settings, 0)
   pool = [batches[number] for number in range(16)]
   assert len({batch.shape for batch in pool}) <= 4
   assert np.concatenate([batch.weights.ravel() > 0 for batch in pool]).mean() > 0.55

@@ -7,21 +7,20 @@ import numpy as np
 import pytest
 
 import mvot_jax
-from mvot_jax.data.corpus import Corpus, Stream
-from mvot_jax.data.mixture import mixture
+from mvot_jax.data.source import Mixture, Streamed
 
 
 def counting(task):
-  def read(_, first):
+  def read(first=0):
     return (types.SimpleNamespace(task=task, number=n) for n in itertools.count(first))
 
-  rest = {"wording": None, "max_actions": 1, "frames": "", "validation": [], "identity": {}}
-  return Corpus(task=task, train=Stream(read=read, most_held=9), **rest)
+  named = types.SimpleNamespace(name=task)
+  return Streamed(task=named, read_from=read, in_order=read, rows=9, max_held=9)
 
 
 def test_parts_have_their_shares_and_a_stream_misses_no_row_across_pools():
-  corpus, rng = mixture([counting(x) for x in "abc"], [3, 1, 0.5]), np.random.default_rng(0)
-  pools = (itertools.islice(corpus.shuffled(rng, first), 128) for first in range(0, 2304, 128))
+  corpus, rng = Mixture.of([counting(x) for x in "abc"], [3, 1, 0.5]), np.random.default_rng(0)
+  pools = (itertools.islice(corpus.read(rng, first), 128) for first in range(0, 2304, 128))
   numbers = collections.defaultdict(list)
   for problem in itertools.chain.from_iterable(pools):
     numbers[problem.task].append(problem.number)

@@ -8,10 +8,8 @@ from mvot_jax.sequences.rows import TreeShape
 
 
 def test_frames_of_several_sizes_make_three_shapes_that_cover_their_rows():
-  template = types.SimpleNamespace(is_free_form=False)
-  processor = types.SimpleNamespace(
-    template=template, templates={}, is_causal=False, is_unpadded=True
-  )
+  images = types.SimpleNamespace(is_unpadded=True)
+  processor = types.SimpleNamespace(has_free_form=False, is_causal=False, images=images)
   lengths = np.random.default_rng(0).integers(1, 100, (300, 3)).tolist()
   rows = [TreeShape(trunk=a, branches=2, stem=b, words=3, picture=c) for a, b, c in lengths]
   padding = padding_for(processor, rows)

@@ -5,24 +5,26 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from sources import listed
 
 from mvot_jax import codebook_distances, mvot_loss
 from mvot_jax.data.batches import Batches, RowSettings
 from mvot_jax.sequences.batch import pad
 from mvot_jax.sequences.rows import covering_shape, make_row, steps_of
+from mvot_jax.tokenizers.vocabulary import CodeByCode
 
 
 def separate_rows(processor, problem):
   """The authors' 2n + 1 rows, as (context, target), built from text and pictures the slow way."""
-  text, vocabulary, template = processor.text.encode, processor.vocabulary, processor.template
+  text, vocabulary, task = processor.text.encode, processor.vocabulary, processor.task
 
   def picture(k):
-    return vocabulary.frame_tokens(processor.images.encode_frame(problem.frames[k]))
+    return CodeByCode(vocabulary).tokens(processor.images.encode_frame(problem.frames[k]))
 
   n = len(problem.executed)
-  words = [*template.steps(problem.executed), template.ending(n, problem.answer)]
+  words = [*task.step_texts(problem.executed), task.ending_text(n, problem.answer)]
   for k in range(n + 1):
-    context = [vocabulary.bos, *text(template.prompt(problem.actions))]
+    context = [vocabulary.bos, *text(task.prompt_text(problem.actions))]
     for seen in range(k + 1):
       context += text(words[seen - 1]) if seen else []
       context += picture(seen) if seen in (0, k) else []
@@ -103,7 +105,7 @@ def test_a_batch_depends_on_its_step_alone(room_model, room_corpus):
 
 def test_without_sampling_an_epoch_teaches_every_step_once(room_model, room_corpus):
   problems = room_corpus.validation[:5]
-  corpus = dataclasses.replace(room_corpus, train=problems)
+  corpus = listed(room_corpus, problems)
   settings = RowSettings(batch_size=1, branches=3, sample_branches=False, change_weight=1)
   processor, epoch = (
     room_model.processor,
@@ -121,7 +123,7 @@ def _targets(row):
 
 
 def test_few_branches_are_padding_and_shapes_are_few(room_model, room_corpus):
-  corpus = dataclasses.replace(room_corpus, train=room_corpus.validation)
+  corpus = listed(room_corpus, room_corpus.validation)
   settings = RowSettings(batch_size=8, branches=4, sample_branches=False, change_weight=1)
   batches = Batches(corpus, room_model.processor, settings, seed=0)
   pool = [batches[number] for number in range(16)]

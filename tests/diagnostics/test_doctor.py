@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import os
 import subprocess
@@ -9,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from mvot_jax.experiments import presets
+from mvot_jax.experiments import recipes
 from mvot_jax.experiments.diagnostics import doctor
 from mvot_jax.experiments.diagnostics.doctor import SMALL, Checkup
 from mvot_jax.model import hardware, kernels
 from mvot_jax.sampling.sampler import Reply
 
-RECIPE = presets.for_chameleon("anole-7b")
+RECIPE = recipes.for_chameleon("anole-7b")
 # For a token: seven matrices a layer and the head, the norms, and on average 89 keys and values.
 NUMBERS_READ = 15 * 256**2 + 13 * 256 + 89 * 2 * 2 * 256
 SAVED_BY_INT8 = 14 * (256**2 - 4 * 256)  # Bytes. Each output has a step in float32.
@@ -134,7 +133,7 @@ def test_a_wrong_token_or_a_wrong_probability_is_a_decoding_error():
 
 
 def test_a_decoding_trial_counts_the_bytes_that_it_reads():
-  recipe = dataclasses.replace(RECIPE, dtype="float32")
+  recipe = RECIPE.with_flags(dtype="float32")
   record = run_stage("large_decoding", SMALL, recipe)
   (check,), metrics = record["checks"], record["large_decoding"]
   assert check["passed"] and metrics["fits"]

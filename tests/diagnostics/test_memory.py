@@ -11,17 +11,17 @@ import pytest
 from jax._src import xla_bridge
 
 from mvot_jax import commands
-from mvot_jax.experiments import presets
+from mvot_jax.experiments import recipes
 from mvot_jax.experiments.diagnostics.memory import trace_decoding_loop
 from mvot_jax.experiments.diagnostics.workloads import Workload
 from mvot_jax.model import hardware, sharding
 from mvot_jax.sampling import decode_loop
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.tokenizers.grammar import make_grammar
+from mvot_jax.tokenizers.vocabulary import CodeByCode, make_grammar
 from mvot_jax.training.grpo import GRPOConfig
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs simulated devices")
-RECIPE, MIB = presets.for_chameleon("anole-7b"), 2**20
+RECIPE, MIB = recipes.for_chameleon("anole-7b"), 2**20
 LARGE = Workload().with_longest_row(RECIPE)
 ONE_LAYER = dataclasses.replace(LARGE, sizes=dataclasses.replace(LARGE.sizes, num_hidden_layers=1))
 
@@ -39,12 +39,12 @@ def tpu_forms(monkeypatch):
 def test_the_7b_step_lowers_for_a_tpu_and_asks_its_kernel_for_no_float32(
   tpu_forms, preset, spec, grpo
 ):
-  mesh, recipe = sharding.make_mesh(spec), presets.for_chameleon(preset)
+  mesh, recipe = sharding.make_mesh(spec), recipes.for_chameleon(preset)
   stepper = ONE_LAYER.abstract_stepper(recipe, mesh, grpo)
   traced = stepper.traced_gradients(LARGE.abstract_batch(mesh.size, mesh, ("advantage",)))
   with jax.set_mesh(mesh):
     text = traced.lower(lowering_platforms=("tpu",)).as_text()
-  assert "tpu_custom_call" in text and ("4096x11008xi8>" in text) == bool(recipe.quantize)
+  assert "tpu_custom_call" in text and ("4096x11008xi8>" in text) == bool(recipe.tuning.quantize)
   kernels = str(traced.jaxpr)  # The lowered text has them as bytecode.
   assert "splash_mha" in kernels and "HIGHEST" not in kernels + text
 
@@ -58,7 +58,7 @@ def test_7b_decoding_lowers_for_a_tpu_and_writes_one_slice_a_row_in_place(tpu_fo
   network = ONE_LAYER.abstract_network(RECIPE)
   model = decode_loop.place_weights(network.transformer(), sharding.make_mesh("tensor=4"))
   traced = trace_decoding_loop(
-    model, make_grammar(LARGE.vocabulary, 1024, 24), DecodeConfig(), 8, 4096
+    model, make_grammar(CodeByCode(LARGE.vocabulary), 1024, 24), DecodeConfig(), 8, 4096
   )
   text = traced.lower(lowering_platforms=("tpu",)).as_text()
   assert text.count("tf.aliasing_output") == 2

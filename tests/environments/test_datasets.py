@@ -7,8 +7,10 @@ from gymnasium_episodes import write_episodes
 from PIL import Image
 
 from mvot_jax import read_problems
-from mvot_jax.environments import datasets, files, sampling
-from mvot_jax.environments.tasks import get_task
+from mvot_jax.environments import game
+from mvot_jax.environments.formats import datasets
+from mvot_jax.environments.registry import resolve_task
+from mvot_jax.io import image_files
 
 # The paper's Maze example, with walls of our own.
 MAZE = {
@@ -30,7 +32,7 @@ def write_maze(root, encoding="utf-8", **changes):
 
 @pytest.mark.parametrize("name", ["maze", "minibehavior", "frozenlake"])
 def test_our_dataset_round_trips(name, tmp_path):
-  splits = sampling.draw_dataset(get_task(name), 20, seed=0)
+  splits = game.draw_dataset(resolve_task(name), 20, seed=0)
   datasets.write_dataset(epath.Path(tmp_path), splits, seed=0)
   assert datasets.read_splits(tmp_path) == splits
   assert read_problems(tmp_path) == splits["test"]
@@ -111,11 +113,11 @@ def test_missing_and_truncated_frames(tmp_path):
 def test_pictures_are_read_upright_over_white_and_within_the_limit(tmp_path):
   path = epath.Path(tmp_path / "picture.png")
   Image.fromarray(np.array([[[9, 9, 9, 255], [0, 0, 0, 0]]], np.uint8)).save(path)
-  assert files.read_picture(path).tolist() == [[[9, 9, 9], [255, 255, 255]]]
+  assert image_files.read_picture(path).tolist() == [[[9, 9, 9], [255, 255, 255]]]
   sideways = Image.Exif()
   sideways[0x0112] = 6
   Image.new("RGB", (4, 2)).save(path, exif=sideways)
-  assert files.read_picture(path).shape == (4, 2, 3)
+  assert image_files.read_picture(path).shape == (4, 2, 3)
   Image.new("1", (5000, 2)).save(path)
   with pytest.raises(ValueError, match="over the limit"):
-    files.read_picture(path)
+    image_files.read_picture(path)

@@ -15,18 +15,20 @@ from gymnasium.envs.toy_text.frozen_lake import FrozenLakeEnv
 from minigrid.core import constants, world_object
 from minigrid.envs import EmptyEnv, FetchEnv
 from minigrid.wrappers import ImgObsWrapper
+from sources import fresh_problems
 
 import mvot_jax
-from mvot_jax.data.sources import fresh_corpus
-from mvot_jax.environments import sampling, tasks, waiting
-from mvot_jax.environments.gym import names, registry
-from mvot_jax.environments.split_rules import SplitRules
+from mvot_jax.data.problems import fresh_source
+from mvot_jax.environments import game
+from mvot_jax.environments.gym import registry
+from mvot_jax.environments.registry import resolve_task, task_named
 from mvot_jax.experiments import training_data
 from mvot_jax.experiments.run import RunJob
+from mvot_jax.io import plugins
 from mvot_jax.sampling.trace import Trace
 from mvot_jax.scoring import evaluate, metrics
+from mvot_jax.splits import SPLITS, SplitRules
 from mvot_jax.tokenizers import cells
-from mvot_jax.training import new_tokenizers
 
 CLIFF, FETCH, LINE = "gym:CliffWalking-v1", "gym:MiniGrid-Fetch-5x5-N2-v0", "gym:Line-v0"
 MOVES = ["up", "right", "down", "left"]
@@ -173,8 +175,7 @@ def test_a_problem_is_what_gymnasium_makes_of_its_moves(walks):
 
 def test_lists_reach_the_goal_and_no_seed_brings_a_test_list_into_training(walks):
   assert any(problem.answer.endswith(", over") for problem in walks)
-  task, rng = tasks.get_task("gym-CliffWalking-v1"), np.random.default_rng(0)
-  drawn = {sampling.draw_for_training(task, rng, task.SIZE_WEIGHTS, 0).executed for _ in range(800)}
+  drawn = {x.executed for x in fresh_problems(resolve_task("gym-CliffWalking-v1"), 800)}
   assert (
     len(shortest := {x.executed for x in walks if len(x.executed) <= 3}) and not drawn & shortest
   )
@@ -190,7 +191,6 @@ def test_a_user_asks_another_question():
 
 def test_a_dataset_needs_no_task_again_and_a_model_keeps_its_shape(mvot, tmp_path, walks):
   mvot("generate", task=CLIFF, count=10, out=tmp_path)
-  tasks._imported.clear()
   (problem,) = mvot_jax.read_problems(tmp_path)
   mvot_jax.new_model(walks[:12], width=8, layers=1, heads=2).save(tmp_path / "model")
   model = mvot_jax.load(tmp_path / "model")
@@ -201,7 +201,7 @@ def test_a_dataset_needs_no_task_again_and_a_model_keeps_its_shape(mvot, tmp_pat
   assert text.decode(text.encode(unseen := "Total 1e+12 so far. Over. ")) == unseen
   drawn = model.image_tokenizer.decode_frame(codes)
   assert drawn.shape == (240, 720, 3) and np.abs(drawn - problem.frames[0].astype(int)).mean() < 2
-  assert json.loads((tmp_path / "model/mvot.json").read_text())["format_version"] == 8
+  assert json.loads((tmp_path / "model/mvot.json").read_text())["format_version"] == 11
 
 
 @pytest.mark.parametrize(
@@ -274,28 +274,27 @@ def test_a_run_on_a_slippery_lake_stops_before_it_begins(mvot_error, tmp_path):
 
 @pytest.mark.parametrize(("task", "has_many_starts"), [(LINE, False), (f"{LINE}:starts=200", True)])
 def test_no_seed_is_in_two_splits_nor_any_of_many_first_pictures(task, has_many_starts):
-  task = tasks.get_task(tasks.task_name(task))
-  splits = [sampling.draw_split(task, split, 40, seed=0) for split in sampling.SPLITS]
-  rng = np.random.default_rng(0)
-  splits[0] += [sampling.draw_for_training(task, rng, task.SIZE_WEIGHTS, 0) for _ in range(100)]
+  task = resolve_task(task)
+  splits = [game.draw_split(task, split, 40, seed=0) for split in SPLITS]
+  splits[0] += fresh_problems(task, 100)
   for one, other in itertools.combinations(splits, 2):
     assert not {x.layout["seed"] for x in one} & {x.layout["seed"] for x in other}
     pictures = [{x.frames[0].tobytes() for x in each} for each in (one, other)]
     assert pictures[0].isdisjoint(pictures[1]) == has_many_starts
-  for split, problems in zip(sampling.SPLITS, splits, strict=True):
-    assert {sampling.split_of(problem) for problem in problems} == {split}
+  for split, problems in zip(SPLITS, splits, strict=True):
+    assert {problem.split for problem in problems} == {split}
     assert any(problem.answer == "1, over" for problem in problems)
 
 
 def test_an_earlier_run_keeps_its_problems_its_wording_and_its_grid():
   """The values are those of release 0.2."""
-  lake = tasks.get_task(tasks.task_name("gym:FrozenLake-v1"), SplitRules.ORIGINAL)
-  corpus = fresh_corpus(lake, 0, [], 0.3, validation_count=0)
+  lake = resolve_task("gym:FrozenLake-v1").under(SplitRules.ORIGINAL)
+  corpus = fresh_source(lake, 0, [], 0.3, validation_count=0)
   drawn = [(x.layout["seed"], "".join(a[0] for a in x.actions)) for x in corpus.sample(0, 3)]
   assert drawn == [(13, "ld"), (1566581935, "ldludlllldddluudddll"), (666239354, "dddduddl")]
-  fetch = tasks.get_task(tasks.task_name(f"{FETCH}:agent_pov=true"), SplitRules.ORIGINAL)
-  assert "Mission" not in fetch.WORDING.instruction and list(fetch.SIZE_WEIGHTS) == [5]
-  assert sampling.size_weights(tasks.get_task(fetch.NAME), [5]) == {5: 1}
+  fetch = resolve_task(f"{FETCH}:agent_pov=true").under(SplitRules.ORIGINAL)
+  assert "Mission" not in fetch.wording.instruction and list(fetch.sizes) == [5]
+  assert resolve_task(fetch.name).size_weights([5]) == {5: 1}
 
 
 def test_an_earlier_dataset_of_a_slippery_lake_opens(fixtures):
@@ -314,11 +313,11 @@ def test_an_earlier_dataset_of_a_slippery_lake_opens(fixtures):
   ],
 )
 def test_options_come_back_from_a_stored_name(typed, options):
-  assert names.read_typed(f"package:Some-v0:{typed}") == ("package:Some-v0", options)
-  name = names.stored("package:Some-v0", options)
+  assert registry.read_typed(f"package:Some-v0:{typed}") == ("package:Some-v0", options)
+  name = registry.stored("package:Some-v0", options)
   assert re.fullmatch(r"gym-Some-v0--[\w-]+", name)
-  assert names.read_stored(name.partition("--")[2]) == options
-  assert shlex.quote(again := names.typed("Some-v0", options)) == again and "," not in again
+  assert registry.read_stored(name.partition("--")[2]) == options
+  assert shlex.quote(again := registry.typed("Some-v0", options)) == again and "," not in again
 
 
 def test_options_survive_a_mixture_a_flag_file_and_a_stored_dataset(mvot, tmp_path):
@@ -327,7 +326,6 @@ def test_options_survive_a_mixture_a_flag_file_and_a_stored_dataset(mvot, tmp_pa
   assert weights == {"gym-Line-v0--starts-3": 1, "gym-Line-v0--starts-4": 2, "maze": 3}
   mvot("generate", task="gym:FrozenLake-v1:is_slippery=false:desc=SF/HG", count=10, out=tmp_path)
   mvot("generate", flagfile=tmp_path / "generate.flags", out=tmp_path / "again")
-  tasks._imported.clear()
   (problem,) = mvot_jax.read_problems(tmp_path / "again")
   assert (problem.task, problem.size) == ("gym-FrozenLake-v1--desc-SF-HG--is_slippery-false", 2)
 
@@ -337,7 +335,7 @@ def test_a_stored_name_imports_no_module(tmp_path, monkeypatch):
   (tmp_path / "planted.py").write_text("raise SystemExit('imported')")
   for name in ["gym-planted:Line-v0", "gym-planted", "gym-Line-v0--id-planted", "gym-"]:
     with pytest.raises(ValueError, match=r"unknown task|cannot make"):
-      tasks.get_task(name)
+      task_named(name)
 
 
 def best_chance(table, moves):
@@ -383,8 +381,8 @@ def test_the_mission_is_in_the_prompt_of_training_and_of_inference():
     assert len(model.processor.text.encode(mission)) == len(mission.split())
   with pytest.raises(ValueError, match="has a mission; give it as --mission"):
     model.prompt(problem.frames[0], "left")
-  rooms = tasks.get_task(tasks.task_name("gym:MiniGrid-Empty-5x5-v0"))
-  assert rooms.WORDING.instruction.startswith("Mission: get to the green goal square\n")
+  rooms = resolve_task("gym:MiniGrid-Empty-5x5-v0")
+  assert rooms.wording.instruction.startswith("Mission: get to the green goal square\n")
 
 
 @pytest.mark.parametrize(
@@ -467,7 +465,7 @@ def test_an_installed_atari_game_is_found_by_any_id_and_starts_from_a_saved_stat
     assert registry.find("gym-Mockball-v4") == ("Mockball-v4", {})
     del sys.modules["ale_py"], gymnasium.registry["Mockball-v4"]
     problems = mvot_jax.draw_problems("gym:Mockball-v4", 5)
-    assert tasks.get_task("gym-Mockball-v4")._own.player.env.unwrapped.loads == 1
+    assert problems[0].definition.game.player.env.unwrapped.loads == 1
     for problem in problems:
       numbers = [int(move[-1]) for move in problem.executed]
       np.testing.assert_array_equal(problem.frames[-1], replayed("Mockball-v4", 0, numbers)[0])
@@ -479,10 +477,10 @@ def test_an_installed_atari_game_is_found_by_any_id_and_starts_from_a_saved_stat
 def test_a_slow_simulator_shows_progress_and_one_with_no_grid_gives_a_small_sample(
   capsys, monkeypatch
 ):
-  monkeypatch.setattr(waiting, "_QUIET_SECONDS", 0)
-  monkeypatch.setattr(new_tokenizers, "_FEW_PROBLEMS", 7)
-  corpus = fresh_corpus(tasks.get_task(tasks.task_name(LINE)), 0, [], 0, validation_count=2)
-  assert len(new_tokenizers.Sample.of(corpus, 0, 4000).problems) == 7
+  monkeypatch.setattr(plugins, "_QUIET_SECONDS", 0)
+  monkeypatch.setattr(game, "FEW_PROBLEMS", 7)
+  corpus = fresh_source(resolve_task(LINE), 0, [], 0, validation_count=2)
+  assert len(corpus.sample_for_tokenizers(0, 4000)) == 7
   shown = capsys.readouterr().err
   assert "drawing validation problems" in shown and "drawing problems" in shown
 

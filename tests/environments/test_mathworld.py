@@ -6,11 +6,9 @@ import numpy as np
 import pytest
 from etils import epath
 
-from mvot_jax.environments import sampling
 from mvot_jax.environments.mathworld import board, generator, graphs, sentences, task
 from mvot_jax.environments.mathworld.authors_files import read_stories
 from mvot_jax.environments.mathworld.stories import State
-from mvot_jax.environments.simulation import simulate
 
 LINE = {
   "body": "Zoë has 9 kilograms of flour. Then Olu got 4 more kilograms of flour from Zoë. "
@@ -39,8 +37,8 @@ def test_every_state_follows_from_the_sentences(depth):
     totals = [state.quantity for state in story.states]
     assert totals == ledger(story) and len(totals) == depth + 1 and min(totals) >= 2
     assert sentences.read_opening(story.opening) == story.first
-    problem = simulate(task, task.Holding(), story.sentences)
-    assert problem.answer == str(totals[-1]) and sampling.split_of(problem) == "test"
+    problem = task.TASK.simulate(task.Holding(), story.sentences)
+    assert problem.answer == str(totals[-1]) and problem.split == "test"
     assert [board.read(frame) for frame in problem.frames[1:3]] == [
       (story.first.agent, total) for total in totals[:2]
     ]

@@ -1,9 +1,12 @@
+import dataclasses
+import json
+
 import numpy as np
 import pytest
 
 import mvot_jax
-from mvot_jax.environments import files
 from mvot_jax.scoring.frames import judge
+from mvot_jax.tokenizers.codec import Stretch
 
 TINY = {"width": 8, "layers": 1, "heads": 2}
 
@@ -52,11 +55,9 @@ def test_a_new_model_gives_back_each_picture_in_its_own_shape(task, tmp_path):
 def test_a_model_of_square_tiles_still_stretches(tmp_path):
   """As every model did that an earlier release stored."""
   problems = mvot_jax.draw_problems(WideCells, 30)
-  squared = [
-    mvot_jax.Problem(**vars(x) | {"frames": list(map(files.squared, x.frames))}) for x in problems
-  ]
+  squared = [dataclasses.replace(x, frames=list(map(Stretch(), x.frames))) for x in problems]
   mvot_jax.new_model(squared, **TINY).save(tmp_path)
   model = mvot_jax.load(tmp_path)
   found, wanted = (model.pack([model.episode(x[0])]).tokens for x in (problems, squared))
   np.testing.assert_array_equal(found, wanted)
-  assert '"format_version": 1' in (tmp_path / "mvot.json").read_text()
+  assert json.loads((tmp_path / "mvot.json").read_text())["images"]["resize"] == {"kind": "stretch"}

@@ -11,11 +11,14 @@ import pytest
 from PIL import Image
 
 import mvot_jax
-from mvot_jax.data.sources import fresh_corpus
-from mvot_jax.environments import datasets, sampling, simulation
-from mvot_jax.environments.simulator import SimulatedTask
-from mvot_jax.environments.tasks import get_task, read_action, task_name
-from mvot_jax.scoring.cell_reader import whole_grid
+from mvot_jax.data.problems import fresh_source
+from mvot_jax.environments import game
+from mvot_jax.environments.formats import datasets
+from mvot_jax.environments.registry import resolve_task
+from mvot_jax.environments.simulator import SimulatorTask
+from mvot_jax.environments.typed_actions import read_action
+from mvot_jax.scoring.frames import whole_grid
+from mvot_jax.task import MAX_ACTIONS
 from mvot_jax.tokenizers import cells
 
 EXAMPLE = Path(__file__).parents[2] / "examples/sokoban.py"
@@ -41,8 +44,8 @@ def push(rows, move):
 
 
 def test_the_example_follows_sokobans_rules():
-  task = get_task(task_name(f"{EXAMPLE}:Sokoban"))
-  problems = sampling.draw_split(task, "test", 60, seed=0)
+  task = resolve_task(f"{EXAMPLE}:Sokoban")
+  problems = game.draw_split(task, "test", 60, seed=0)
   for problem in problems:
     room, cells = problem.layout, np.full((problem.size,) * 2, " ")
     for mark, where in {"#": room["walls"], "$": room["crates"], "@": [room["keeper"]]}.items():
@@ -67,7 +70,7 @@ def test_a_module_in_the_working_folder_makes_a_dataset_that_reads_back(
 
 
 def test_the_examples_problems_have_the_digest_that_earlier_runs_stored():
-  corpus = fresh_corpus(get_task(task_name(f"{EXAMPLE}:Sokoban")), 0, [], 0.3, validation_count=40)
+  corpus = fresh_source(resolve_task(f"{EXAMPLE}:Sokoban"), 0, [], 0.3, validation_count=40)
   assert corpus.identity["simulator"] == "82351d6ffb096216"
 
 
@@ -101,7 +104,7 @@ def test_a_simulator_with_chance_of_its_own_is_refused(method, faulty):
   simulator = Dot()
   setattr(simulator, method, functools.partial(faulty, random.Random(0)))
   with pytest.raises(ValueError, match=f"dot is not repeatable: its .*`{method}`"):
-    sampling.draw_split(SimulatedTask(simulator), "train", 1, seed=0)
+    game.draw_split(SimulatorTask(simulator), "train", 1, seed=0)
 
 
 def test_frames_that_are_drawn_on_one_canvas_stay_apart():
@@ -112,7 +115,7 @@ def test_frames_that_are_drawn_on_one_canvas_stay_apart():
       self.canvas[:] = state % 256
       return self.canvas
 
-  (problem,) = sampling.draw_split(SimulatedTask(OneCanvas()), "train", 1, seed=0)
+  (problem,) = game.draw_split(SimulatorTask(OneCanvas()), "train", 1, seed=0)
   shades = [frame[0, 0, 0] for frame in list(problem.frames)]
   assert shades == [(problem.layout + step) % 256 for step in range(4)]
 
@@ -121,7 +124,7 @@ def test_frames_that_are_drawn_on_one_canvas_stay_apart():
   ("old", "new", "cause"),
   [
     ("def step", "def stop", "Counter must define step"),
-    ("class Counter", "class Other", "no mvot_jax.Simulator named 'Counter'"),
+    ("class Counter", "class Other", "no mvot_jax.Simulator or Puzzle named 'Counter'"),
     ("import numpy", "import nympy", "cannot import the task"),
     ('"counter"', '"maze"', "name of the built-in task"),
     ('["add"]', '["subtract"]', "must list 1 to 3 of its actions"),
@@ -158,8 +161,8 @@ def test_a_step_may_change_its_state_and_an_oblong_picture_keeps_its_margin():
       picture[:8, 32 * state[0] + 8 : 32 * state[0] + 16] = 0
       return picture[::-1]
 
-  task = SimulatedTask(Walk())
-  problem = simulation.simulate(task, *task.sample(np.random.default_rng(0), 3, False))
+  task = SimulatorTask(Walk())
+  problem = task.simulate(*task.sample(np.random.default_rng(0), 3, game.Variety()), size=3)
   darkest = [cells.features(whole_grid(f, problem), 3).sum(axis=1).argmin() for f in problem.frames]
   assert darkest == [6, 7, 8]
 
@@ -223,7 +226,7 @@ def test_json_lines_as_they_are_saved(record, tmp_path, saved):
     ({"answer": "Left. Then right"}, "an answer is one line"),
     ({"steps": [{"text": "Go."}]}, "the field 'image' is missing"),
     ({"prompt": "a" * 20_001}, "the limit is 20000"),
-    ({"prompt": "Go. " * (simulation.MAX_ACTIONS + 1)}, "1 to 1000 sentences"),
+    ({"prompt": "Go. " * (MAX_ACTIONS + 1)}, "1 to 1000 sentences"),
     ({"size": 33}, "from 2 to 32"),
   ],
 )

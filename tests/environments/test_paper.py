@@ -7,27 +7,30 @@ import pytest
 import tensorflow_datasets as tfds
 
 import mvot_jax
-from mvot_jax.environments import datasets, maze, paper, sampling
+from mvot_jax.environments import paper_task, simulator
+from mvot_jax.environments.formats import datasets
+from mvot_jax.environments.maze.rules import TASK as MAZE
+from mvot_jax.environments.registry import PAPER_TASKS
 
 
 def test_larger_mazes_make_up_for_the_small_ones_that_a_split_lacks(monkeypatch):
-  wanted = dataclasses.replace(paper.STATISTICS["maze"], by_size={"test": (78, 3, 2, 1)})
-  monkeypatch.setitem(paper.STATISTICS, "maze", wanted)
-  monkeypatch.setattr(sampling, "_PATIENCE", 300)
-  problems = paper.draw_split(maze, "test")
+  wanted = dataclasses.replace(MAZE.statistics, by_size={"test": (78, 3, 2, 1)})
+  monkeypatch.setattr(MAZE, "statistics", wanted)
+  monkeypatch.setattr(simulator, "PATIENCE", 300)
+  problems = MAZE.draw_paper_split("test")
   counts = collections.Counter(problem.size for problem in problems)
   assert len({problem.key for problem in problems}) == len({p.id for p in problems}) == 84
   assert counts[3] < 78 and (counts[3] + counts[4], counts[5], counts[6]) == (81, 2, 1)
-  assert {sampling.split_of(problem) for problem in problems} == {"test"}
+  assert {problem.split for problem in problems} == {"test"}
 
 
 def test_tfds_holds_the_same_problems_and_frames_as_our_format(
   mvot, mvot_error, tmp_path, monkeypatch
 ):
   few = {"train": (3, 2, 2, 2), "test": (1, 1, 1, 1)}
-  for name, statistics in paper.STATISTICS.items():
-    monkeypatch.setitem(paper.STATISTICS, name, dataclasses.replace(statistics, by_size=few))
-  monkeypatch.setattr(paper, "_VALIDATION_PROBLEMS", 2)
+  for task in PAPER_TASKS.values():
+    monkeypatch.setattr(task, "statistics", dataclasses.replace(task.statistics, by_size=few))
+  monkeypatch.setattr(paper_task, "_VALIDATION_PROBLEMS", 2)
   monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("used the network"))
   printed = mvot("generate", task="frozenlake", paper=True, out=tmp_path / "own")
   assert "3, 2, 2, 2" in printed and "3043, 2377, 1426" in printed

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from mvot_jax.environments import files
+from mvot_jax.io import image_files
 
 RAMP = np.arange(256).reshape(16, 16)
 
@@ -36,7 +36,7 @@ def pgm(white):
   ids=range(8),
 )
 def test_a_deep_ramp_is_the_ramp(data):
-  np.testing.assert_allclose(files.decode_picture(data), np.dstack([RAMP] * 3), atol=1)
+  np.testing.assert_allclose(image_files.decode_picture(data), np.dstack([RAMP] * 3), atol=1)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_a_deep_ramp_is_the_ramp(data):
 )
 def test_a_deep_picture_with_no_clear_white_is_refused(levels):
   with pytest.raises(ValueError, match="unclear which one is white; save it with 8 bits"):
-    files.decode_picture(saved(levels, "TIFF"))
+    image_files.decode_picture(saved(levels, "TIFF"))
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "TIFF"])
@@ -64,7 +64,7 @@ def test_a_picture_is_turned_as_pillow_turns_it(kind, orientation):
     np.random.default_rng(0).integers(256, size=(3, 5, 3), dtype=np.uint8), kind, exif=exif
   )
   upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
-  np.testing.assert_array_equal(files.decode_picture(data), upright)
+  np.testing.assert_array_equal(image_files.decode_picture(data), upright)
 
 
 @pytest.mark.parametrize("tag", [0x010F, 0x011A, 0x0128, 0x8769, 0x8825])
@@ -73,16 +73,16 @@ def test_an_exif_field_of_the_wrong_type_does_no_harm(tag):
     entries = struct.pack("<HHIIHHI4s", 0x0112, 3, 1, 6, tag, kind, 1, b"\x08\0\0\0")
     exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + entries + bytes(4)
     data = saved(np.zeros((2, 4, 3), np.uint8), "JPEG", exif=exif)
-    assert files.decode_picture(data).shape == (4, 2, 3)
+    assert image_files.decode_picture(data).shape == (4, 2, 3)
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG"])
 def test_a_large_picture_is_scaled_down_if_that_is_asked(kind):
   halves = np.repeat(np.array([[0, 255]] * 16, np.uint8), 8192, axis=1)
-  frame = files.decode_picture(saved(halves, kind), shrink=True)
+  frame = image_files.decode_picture(saved(halves, kind), shrink=True)
   assert frame.shape == (4, 4096, 3) and frame[0, [2000, 2100], 0].tolist() == [0, 255]
 
 
 def test_a_picture_too_large_to_scale_is_refused_by_its_header():
   with pytest.raises(ValueError, match="over the limit of 170,000,000 pixels"):
-    files.decode_picture(b"P5 13100 13100 255\n", shrink=True)
+    image_files.decode_picture(b"P5 13100 13100 255\n", shrink=True)

@@ -11,9 +11,9 @@ from gymnasium_episodes import write_episodes
 from PIL import Image
 
 from mvot_jax import read_problems
-from mvot_jax.environments import datasets
-from mvot_jax.environments.fields import UnknownFieldWarning
+from mvot_jax.environments.formats import datasets
 from mvot_jax.experiments import cli
+from mvot_jax.io.fields import UnknownFieldWarning
 
 STEP = {"text": "Go.", "image": "0.png"}
 RECORDS = [{"prompt": f"{n}?", "image": "0.png", "steps": [STEP], "answer": "A"} for n in range(3)]

@@ -4,21 +4,26 @@ import gymnasium
 import numpy as np
 import pytest
 
-from mvot_jax.environments import frozenlake, grid, maze, minibehavior
-from mvot_jax.environments.simulation import simulate
-from mvot_jax.environments.tasks import get_task, read_action, read_actions
+from mvot_jax.environments import grid
+from mvot_jax.environments.frozenlake.rules import TASK as FROZENLAKE
+from mvot_jax.environments.game import Variety
+from mvot_jax.environments.maze.rules import TASK as MAZE
+from mvot_jax.environments.maze.rules import State as MazeState
+from mvot_jax.environments.minibehavior.rules import TASK as MINIBEHAVIOR
+from mvot_jax.environments.registry import resolve_task
+from mvot_jax.environments.typed_actions import read_action, read_actions
 
-TASKS = (maze, minibehavior, frozenlake)
+TASKS = (MAZE, MINIBEHAVIOR, FROZENLAKE)
 
 
 def samples(task, count):
-  rng, sizes = np.random.default_rng(0), itertools.cycle(task.SIZE_WEIGHTS)
-  return [task.sample(rng, next(sizes), broad=rng.random() < 0.5) for _ in range(count)]
+  rng, sizes = np.random.default_rng(0), itertools.cycle(task.sizes)
+  return [task.sample(rng, next(sizes), Variety(broad=rng.random() < 0.5)) for _ in range(count)]
 
 
 def test_frozenlake_steps_as_gymnasium_does():
   bumps = 0
-  for state, actions in samples(frozenlake, 150):
+  for state, actions in samples(FROZENLAKE, 150):
     rows = np.array(list(state.lake), "c").reshape(state.size, state.size)
     env = gymnasium.make("FrozenLake-v1", desc=rows, is_slippery=False)
     cells, ended, reward = [env.reset()[0]], False, 0
@@ -28,40 +33,50 @@ def test_frozenlake_steps_as_gymnasium_does():
       cells.append(cell)
       if ended:
         break
-    problem = simulate(frozenlake, state, actions)
+    problem = FROZENLAKE.simulate(state, actions)
     assert [focus.agent for focus in problem.focus] == [divmod(c, state.size) for c in cells]
     assert problem.answer == ("A" if reward else "B" if ended else "C")
   assert bumps > 50
 
 
 def test_mazes_are_perfect_and_the_answer_is_the_net_displacement():
-  for state, actions in samples(maze, 200):
+  for state, actions in samples(MAZE, 200):
     reached = {state.path[0]}
     for _ in range(state.size**2):
       reached |= {cell for pair in state.passages if reached & set(pair) for cell in pair}
     assert len(reached) == state.size**2 == len(state.passages) + 1
     end = np.add(state.path[0], np.sum([grid.MOVES[action] for action in actions], axis=0))
-    assert state.letters["ABCD".index(simulate(maze, state, actions).answer)] == tuple(end)
+    assert state.letters["ABCD".index(MAZE.simulate(state, actions).answer)] == tuple(end)
     assert state.path[0] not in state.letters
 
 
 def test_broad_mazes_have_every_path_length():
   rng = np.random.default_rng(0)
-  assert {len(maze.sample(rng, 6, broad=True)[1]) for _ in range(1000)} == set(range(1, 36))
+  assert {len(MAZE.sample(rng, 6, Variety(broad=True))[1]) for _ in range(1000)} == set(
+    range(1, 36)
+  )
 
 
 def test_large_mazes_stay_within_the_action_limit():
   rng = np.random.default_rng(0)
-  assert max(len(maze.sample(rng, 9, broad=False)[1]) for _ in range(100)) <= maze.MAX_ACTIONS
+  assert (
+    max(len(MAZE.sample(rng, 9, Variety(broad=False))[1]) for _ in range(100)) <= MAZE.max_actions
+  )
 
 
 def test_states_in_words():
-  lake = frozenlake.step(frozenlake.from_layout({"size": 2, "lake": "HSGF"}), "down")
-  assert frozenlake.describe(lake) == "Gift: [[1, 0]]. Holes: [[0, 0]]. The agent is at [1, 1]."
-  room = minibehavior.from_layout(PAPER_ROOM | {"table": None})
-  assert minibehavior.describe(room) == "Printer: [8, 3]. Table: missing. The agent is at [7, 2]."
-  state = maze.State(3, frozenset(), ((0, 0), (0, 1), (1, 1), (2, 2)), ((1, 0), (2, 0)))
-  assert maze.describe(state).endswith("C is at [1, 1]. D is at [2, 2]. The agent is at [2, 0].")
+  lake = FROZENLAKE.step(FROZENLAKE.game.from_json({"size": 2, "lake": "HSGF"}), "down")
+  assert (
+    FROZENLAKE.game.describe(lake) == "Gift: [[1, 0]]. Holes: [[0, 0]]. The agent is at [1, 1]."
+  )
+  room = MINIBEHAVIOR.game.from_json(PAPER_ROOM | {"table": None})
+  assert (
+    MINIBEHAVIOR.game.describe(room) == "Printer: [8, 3]. Table: missing. The agent is at [7, 2]."
+  )
+  state = MazeState(3, frozenset(), ((0, 0), (0, 1), (1, 1), (2, 2)), ((1, 0), (2, 0)))
+  assert MAZE.game.describe(state).endswith(
+    "C is at [1, 1]. D is at [2, 2]. The agent is at [2, 0]."
+  )
 
 
 PAPER_ROOM = {"size": 10, "agent": [7, 2], "printer": [8, 3], "table": [6, 5]}
@@ -80,7 +95,7 @@ PAPER_ACTIONS = ["up", "up", "right", "down", "down", "pick up", "right", "drop"
   ],
 )
 def test_minibehavior_on_the_papers_example(change, answer, executed):
-  problem = simulate(minibehavior, minibehavior.from_layout(PAPER_ROOM | change), PAPER_ACTIONS)
+  problem = MINIBEHAVIOR.simulate(MINIBEHAVIOR.game.from_json(PAPER_ROOM | change), PAPER_ACTIONS)
   assert (problem.answer, len(problem.executed)) == (answer, executed)
   if answer == "A":
     assert problem.focus[-1].agent == (7, 4)
@@ -91,15 +106,15 @@ def test_minibehavior_on_the_papers_example(change, answer, executed):
   ("agent", "move"), [([1, 1], "up"), ([8, 8], "right"), ([7, 4], "right"), ([7, 3], "down")]
 )
 def test_wall_table_and_printer_block_moves(agent, move):
-  state = minibehavior.step(minibehavior.from_layout(PAPER_ROOM | {"agent": agent}), move)
+  state = MINIBEHAVIOR.step(MINIBEHAVIOR.game.from_json(PAPER_ROOM | {"agent": agent}), move)
   assert (list(state.agent), state.facing) == (agent, move)
 
 
 @pytest.mark.parametrize("task", TASKS)
 def test_layouts_round_trip_and_frames_change_where_the_agent_is(task):
   for state, actions in samples(task, 20):
-    assert task.from_layout(task.to_layout(state)) == state
-    problem = simulate(task, state, actions)
+    assert task.game.from_json(task.game.to_json(state)) == state
+    problem = task.simulate(state, actions)
     for step, (before, after) in enumerate(itertools.pairwise(problem.focus), 1):
       if before.agent != after.agent:
         changed = problem.frames[step] != problem.frames[step - 1]
@@ -108,7 +123,7 @@ def test_layouts_round_trip_and_frames_change_where_the_agent_is(task):
 
 
 def test_action_spellings():
-  known = minibehavior.WORDING.actions
+  known = MINIBEHAVIOR.wording.actions
   assert {read_action(s, known) for s in ("Go up.", "UP", "up-1", " go_up ", "\ufeffup")} == {"up"}
   assert {read_action(s, known) for s in ("Pick up.", "pick_up", "PICKUP")} == {"pick up"}
   assert read_actions("Go right. Pick up.\r\nleft-1, DROP;", known) == read_actions(
@@ -119,4 +134,4 @@ def test_action_spellings():
       read_action(text, known)
   with pytest.raises(ValueError, match="unknown action '↘'"):
     read_actions("right,↘,up", known)
-  assert get_task("Frozen-Lake") is frozenlake
+  assert resolve_task("Frozen-Lake") is FROZENLAKE

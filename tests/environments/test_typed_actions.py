@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from mvot_jax.environments.tasks import get_task
+from mvot_jax.environments.registry import resolve_task
 from mvot_jax.environments.typed_actions import read_actions
 
-MOVES, ROOM = (get_task(name).WORDING.actions for name in ("maze", "minibehavior"))
+MOVES, ROOM = (resolve_task(name).wording.actions for name in ("maze", "minibehavior"))
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ import safetensors.numpy
 
 import mvot_jax
 from mvot_jax.data.batches import Batches
-from mvot_jax.experiments import cli, presets
+from mvot_jax.experiments import cli, recipes
 from mvot_jax.model.config import TransformerConfig
 
 STEPS = 8
@@ -118,7 +118,7 @@ def test_evaluate_and_solve_run_on_the_adapter(mvot, mvot_error, unbroken, data,
 @pytest.mark.slow
 def test_full_fine_tuning_changes_every_weight(mvot, flags, hub_model, tmp_path):
   mvot("train", **flags | {"steps": 1, "mesh": "data=1"}, full_finetune=True, out=tmp_path)
-  before, after = (m.origin.checkpoint.tensors for m in (hub_model, mvot_jax.load(tmp_path)))
+  before, after = (m.backbone.checkpoint.tensors for m in (hub_model, mvot_jax.load(tmp_path)))
   assert all(0 < np.abs(after[name] - before[name].astype("f")).max() < 0.01 for name in before)
 
 
@@ -203,5 +203,5 @@ def test_dtype_and_remat_follow_the_device_and_the_size(width, layers, platform,
     hidden_size=width, intermediate_size=3 * width, num_hidden_layers=layers
   )
   rows = 8 if platform == "cpu" else 1
-  config = presets.fitted(presets.for_chameleon("anole-7b"), sizes, platform, rows)
-  assert (config.dtype, config.remat) == expected
+  config = recipes.fitted(recipes.for_chameleon("anole-7b"), sizes, platform, rows)
+  assert (config.tuning.dtype, config.loop.remat) == expected

@@ -11,12 +11,13 @@ from etils import epath
 from scipy import stats
 
 import mvot_jax
-from mvot_jax import commands, outputs
+from mvot_jax import commands
 from mvot_jax.experiments import cli
 from mvot_jax.experiments.compare import command
 from mvot_jax.experiments.compare.groups import group_runs
 from mvot_jax.experiments.compare.runs import read_runs
-from mvot_jax.scoring.intervals import paired_interval
+from mvot_jax.intervals import paired_interval
+from mvot_jax.io import outputs
 from mvot_jax.training import provenance
 
 ROOT = Path(__file__).parents[2]

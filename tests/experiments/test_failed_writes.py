@@ -6,8 +6,8 @@ import types
 import pytest
 from etils import epath
 
-from mvot_jax.environments import files
 from mvot_jax.experiments import failures
+from mvot_jax.io import files
 
 FULL = "/dev/full"  # Every write to it finds no space.
 

@@ -10,7 +10,7 @@ import jax
 import pytest
 
 from mvot_jax import commands
-from mvot_jax.environments import maze
+from mvot_jax.environments.maze.rules import TASK as MAZE
 from mvot_jax.experiments import cli, failures
 from mvot_jax.experiments.arguments import parse
 from mvot_jax.experiments.jobs import REQUIRED, kind_of
@@ -59,7 +59,7 @@ def test_a_bug_met_while_reading_is_not_called_bad_data(fixtures, monkeypatch, c
   def step(state, action):
     return state.no_such_part
 
-  monkeypatch.setattr(maze, "step", step)
+  monkeypatch.setattr(MAZE.game, "step", step)
   line = ["evaluate", "--model=maze-small", f"--data={fixtures}/v1/maze", f"--out={tmp_path}"]
   assert cli.main(line) == 70
   (message,) = capsys.readouterr().err.splitlines()

@@ -14,9 +14,10 @@ from etils import epath
 from fsspec.implementations.memory import MemoryFileSystem
 from PIL import Image
 
-from mvot_jax import commands, folder_lock
-from mvot_jax.experiments import cli, presets
+from mvot_jax import commands
+from mvot_jax.experiments import cli, recipes
 from mvot_jax.experiments.arguments import parse
+from mvot_jax.io import outputs
 
 TABLE_2 = Path(__file__).parents[2] / "experiments/table2"
 
@@ -24,11 +25,12 @@ TABLE_2 = Path(__file__).parents[2] / "experiments/table2"
 @pytest.mark.parametrize("method", ["direct", "cot", "cot_no_layout", "interleaved", "mvot"])
 def test_an_anole_row_has_the_papers_settings(method):
   job = parse(commands.RunJob, [f"--flagfile={TABLE_2}/anole_{method}.flags"])
-  config = job.over(presets.for_chameleon(job.preset))
-  assert (config.method, config.seed, config.epochs, config.learning_rate) == (method, 42, 40, 2e-4)
-  rows = config.batch_size * config.accumulate
+  config = job.over(recipes.for_chameleon(job.preset))
+  assert (config.reasoning.method, config.seed) == (method, 42)
+  assert (config.supervised.epochs, config.optimization.learning_rate) == (40, 2e-4)
+  rows = config.rows.batch_size * config.supervised.accumulate
   if method in ("interleaved", "mvot"):  # Table 8: batch x accumulation x GPUs.
-    assert rows * 2 * config.branches == 4 * 2 * 32
+    assert rows * 2 * config.rows.branches == 4 * 2 * 32
   else:
     assert rows == 4 * 4 * 8
 
@@ -84,7 +86,7 @@ def test_each_command_is_a_call_and_its_help_is_short_and_its_own(capsys, comman
 def test_a_folder_is_held_until_its_run_dies(mvot, mvot_error, tmp_path):
   code = f"""
 from etils import epath
-from mvot_jax.folder_lock import exclusive
+from mvot_jax.io.outputs import exclusive
 with exclusive(epath.Path({str(tmp_path)!r})):
   print(flush=True)
   input()
@@ -122,7 +124,7 @@ class Bucket(MemoryFileSystem):
 def bucket(monkeypatch):
   files = Bucket()
   monkeypatch.setattr(epath.backend.fsspec_backend, "_get_filesystem", lambda name: files)
-  monkeypatch.setattr(folder_lock, "_HEARTBEAT_SECONDS", 0.01)
+  monkeypatch.setattr(outputs, "_HEARTBEAT_SECONDS", 0.01)
   yield files
   Bucket.store.clear()
 
@@ -149,15 +151,15 @@ def test_a_bucket_is_held_while_its_lease_is_renewed(bucket, monkeypatch):
     while lease.read_text() in (before, ""):
       pass
 
-  with folder_lock.exclusive(folder), monkeypatch.context() as patch:
-    patch.setattr(folder_lock, "time", types.SimpleNamespace(sleep=wait_for_a_beat))
+  with outputs.exclusive(folder), monkeypatch.context() as patch:
+    patch.setattr(outputs, "time", types.SimpleNamespace(sleep=wait_for_a_beat))
     with (
       pytest.raises(FileExistsError, match="another run is writing"),
       contextlib.ExitStack() as s,
     ):
-      s.enter_context(folder_lock.exclusive(folder))
+      s.enter_context(outputs.exclusive(folder))
   assert not lease.exists()
-  monkeypatch.setattr(folder_lock, "_HEARTBEAT_SECONDS", 1)
-  with pytest.raises(OSError, match="another run took over"), folder_lock.exclusive(folder):
+  monkeypatch.setattr(outputs, "_HEARTBEAT_SECONDS", 1)
+  with pytest.raises(OSError, match="another run took over"), outputs.exclusive(folder):
     lease.write_text("another's")
   assert lease.exists()

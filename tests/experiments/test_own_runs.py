@@ -8,8 +8,8 @@ from PIL import Image
 
 import mvot_jax
 from mvot_jax import commands
-from mvot_jax.environments import sampling
-from mvot_jax.environments.tasks import get_task
+from mvot_jax.environments import game
+from mvot_jax.environments.registry import resolve_task
 from mvot_jax.sampling.rollout import grammar_of
 
 SOKOBAN = f"{Path(__file__).parents[2] / 'examples/sokoban.py'}:Sokoban"
@@ -38,7 +38,7 @@ class Counter(mvot_jax.Simulator):
 def lines(tmp_path):
   """Small lakes, as someone with no simulator would hold them."""
   records = []
-  for problem in sampling.draw_split(get_task("frozenlake"), "train", 40, seed=0, sizes=[3]):
+  for problem in game.draw_split(resolve_task("frozenlake"), "train", 40, seed=0, sizes=[3]):
     names = [f"{problem.id}-{index}.png" for index in range(len(problem.frames))]
     for name, frame in zip(names, problem.frames, strict=True):
       Image.fromarray(frame).save(tmp_path / name)

@@ -5,11 +5,11 @@ import dataclasses
 import pytest
 
 from mvot_jax import commands
-from mvot_jax.environments import files
-from mvot_jax.experiments import presets, recipes, training_data
+from mvot_jax.experiments import recipes, training_data
 from mvot_jax.experiments.jobs import to_path
 from mvot_jax.experiments.study import command as study
 from mvot_jax.experiments.study.designs import Cell
+from mvot_jax.io import files
 
 PLAIN_STEPS = {"frozenlake": 2000, "maze": 9000, "minibehavior": 2500}
 
@@ -18,8 +18,8 @@ PLAIN_STEPS = {"frozenlake": 2000, "maze": 9000, "minibehavior": 2500}
 def resolve(tmp_path):
   def resolved(task, **flags):
     found = training_data.find(commands.RunJob(task=task, out=tmp_path, **flags), {}, "")
-    config = recipes.read_config(found.job, {found.task: found}, {})
-    return config, recipes.with_rare_problems(found, config)
+    config = recipes.read_config(found.job, {found.task.name: found}, {})
+    return config, dataclasses.replace(found.job, **recipes.rare_problem_shares(found, config, {}))
 
   return resolved
 
@@ -27,8 +27,12 @@ def resolve(tmp_path):
 @pytest.mark.parametrize("task", PLAIN_STEPS)
 def test_mvot_has_a_window_and_coupled_steps_by_default(resolve, task):
   config, job = resolve(task)
-  assert (config.window, config.coupled_steps, config.number_steps) == (1, True, False)
-  assert config.scales_distances and config.steps < PLAIN_STEPS[task]
+  assert (config.new_model.window, config.new_model.coupled_steps, config.inputs.number_steps) == (
+    1,
+    True,
+    False,
+  )
+  assert config.supervised.paper_loss.scales_distances and config.loop.steps < PLAIN_STEPS[task]
   assert bool(job.unusual_share and job.restart_share) == (task == "minibehavior")
 
 
@@ -51,8 +55,12 @@ def test_mvot_has_a_window_and_coupled_steps_by_default(resolve, task):
 )
 def test_one_flag_gives_the_plain_architecture_with_its_own_budget(resolve, task, flags):
   config, job = resolve(task, **flags)
-  assert (config.window, config.coupled_steps, config.number_steps) == (0, False, True)
-  assert (config.steps, config.swap_first_frame) == (PLAIN_STEPS[task], 0)
+  assert (config.new_model.window, config.new_model.coupled_steps, config.inputs.number_steps) == (
+    0,
+    False,
+    True,
+  )
+  assert (config.loop.steps, config.rows.swap_first_frame) == (PLAIN_STEPS[task], 0)
   assert (job.unusual_share, job.restart_share) == (0, 0)
 
 
@@ -64,16 +72,16 @@ def test_the_plain_preset_never_comes_with_a_window(resolve):
 def test_a_flag_changes_its_own_prior_and_no_other(resolve):
   usual, _ = resolve("minibehavior")
   config, job = resolve("minibehavior", aimed_heads=False, coupled_steps=False, restart_share=0.0)
-  assert config == dataclasses.replace(usual, aimed_heads=False, coupled_steps=False)
+  assert config == usual.with_flags(aimed_heads=False, coupled_steps=False)
   assert (job.unusual_share, job.restart_share) == (0.2, 0)
 
 
 def test_the_recipe_leaves_out_what_other_flags_would_refuse(resolve):
-  assert resolve("minibehavior", context="full")[0].swap_first_frame == 0
+  assert resolve("minibehavior", context="full")[0].rows.swap_first_frame == 0
   assert resolve("minibehavior", broad_share=1.0)[1].unusual_share == 0
   for flags in ({"epochs": 1.0}, {"sample_branches": False}):
     config, job = resolve("minibehavior", **flags)
-    assert (config.window, job.unusual_share, job.restart_share) == (1, 0, 0)
+    assert (config.new_model.window, job.unusual_share, job.restart_share) == (1, 0, 0)
 
 
 def test_a_run_of_version_0_2_keeps_its_recipe_and_its_loss(resolve, tmp_path):
@@ -81,13 +89,17 @@ def test_a_run_of_version_0_2_keeps_its_recipe_and_its_loss(resolve, tmp_path):
   files.write_json(to_path(tmp_path / "train.settings.json"), record)
   (tmp_path / "checkpoints").mkdir()
   config, job = resolve("minibehavior")
-  assert (config.window, config.steps, config.raw_distances) == (0, 2500, True)
+  assert (
+    config.new_model.window,
+    config.loop.steps,
+    config.supervised.paper_loss.raw_distances,
+  ) == (0, 2500, True)
   assert (job.unusual_share, job.restart_share) == (0, 0)
 
 
 def test_only_the_released_codes_preset_keeps_raw_distances():
-  assert presets.for_chameleon("anole-7b").scales_distances
-  assert not presets.for_chameleon("anole-7b-released").scales_distances
+  assert recipes.for_chameleon("anole-7b").supervised.paper_loss.scales_distances
+  assert not recipes.for_chameleon("anole-7b-released").supervised.paper_loss.scales_distances
 
 
 @pytest.mark.parametrize(
@@ -96,4 +108,6 @@ def test_only_the_released_codes_preset_keeps_raw_distances():
 def test_the_cells_of_a_7b_study_share_the_loss_that_it_began_with(begun, scales):
   design = study.read_design(commands.StudyJob(preset="anole-7b", out="unused"), begun)
   job = commands.TrainJob(**design.train_flags(Cell("maze", "mvot", 0)), out="unused")
-  assert job.over(presets.for_chameleon(job.preset)).scales_distances == scales
+  assert (
+    job.over(recipes.for_chameleon(job.preset)).supervised.paper_loss.scales_distances == scales
+  )

@@ -1,5 +1,6 @@
 """Starting a command again, after its data or its folder has met with something."""
 
+import copy
 import dataclasses
 import json
 import shutil
@@ -11,10 +12,11 @@ from etils import epath
 from PIL import Image
 
 import mvot_jax
-from mvot_jax import outputs
-from mvot_jax.environments import sampling
-from mvot_jax.environments.tasks import get_task
+from mvot_jax.data import problems
+from mvot_jax.environments import game
+from mvot_jax.environments.registry import resolve_task
 from mvot_jax.experiments import solve
+from mvot_jax.io import outputs
 from mvot_jax.sampling import rollout
 from mvot_jax.scoring import evaluate, progress
 
@@ -25,7 +27,7 @@ TINY = {"width": 8, "layers": 1, "heads": 2, "mesh": "data=1", "steps": 1, "batc
 def data(tmp_path):
   """Three problems of two steps each."""
   (folder := tmp_path / "data").mkdir()
-  lakes = sampling.draw_split(get_task("frozenlake"), "train", 40, seed=0, sizes=[3])
+  lakes = game.draw_split(resolve_task("frozenlake"), "train", 40, seed=0, sizes=[3])
   records = []
   for n, problem in enumerate([lake for lake in lakes if len(lake.executed) > 1][:3]):
     for index in range(3):
@@ -130,10 +132,12 @@ def test_edited_code_is_another_run_and_moved_code_is_not(mvot, mvot_error, data
 
 
 def test_a_simulator_that_draws_its_steps_anew_changes_the_contents():
-  lakes = sampling.draw_split(get_task("frozenlake"), "train", 3, seed=0, sizes=[3])
-  own = [dataclasses.replace(lake, task="own", frames=list(lake.frames)) for lake in lakes]
+  lakes = game.draw_split(resolve_task("frozenlake"), "train", 3, seed=0, sizes=[3])
+  task = copy.copy(lakes[0].definition)
+  task.name, task.is_built_in = "own", False
+  own = [dataclasses.replace(lake, definition=task, frames=list(lake.frames)) for lake in lakes]
   redrawn = [dataclasses.replace(p, frames=[*p.frames[:-1], 255 - p.frames[-1]]) for p in own]
-  assert outputs.digest_contents(own, "drawn") != outputs.digest_contents(redrawn, "drawn")
+  assert problems.digest_contents(own, "drawn") != problems.digest_contents(redrawn, "drawn")
 
 
 def test_a_record_with_no_sampling_seed_matches_any(tmp_path):
@@ -202,5 +206,6 @@ def test_solve_draws_stories_of_every_depth():
   processor = type("Processor", (), {"images": images})
   fields = {"task": "mathworld", "frames": "drawn", "processor": processor, "data_record": None}
   model = type("Model", (), fields)
-  depths = {len(solve._drawn_problem(model, seed).actions) - 1 for seed in range(40)}
+  jobs = [solve.SolveJob(model="unused", seed=seed) for seed in range(40)]
+  depths = {len(solve._draw_problem(job, model).actions) - 1 for job in jobs}
   assert depths == set(range(1, 7))

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import mvot_jax
-from mvot_jax.scoring.scorer_trial import true_trace, try_scorer
-from mvot_jax.scoring.scorers import scores_of
+from mvot_jax.scoring.scorers import scores_of, true_trace, try_scorer
 
 SCORERS = """import json
 

@@ -12,15 +12,16 @@ from etils import epath
 
 import mvot_jax
 from mvot_jax import commands
-from mvot_jax.data.sources import fresh_corpus
-from mvot_jax.data.streams import streamed_corpus
-from mvot_jax.environments import datasets, sampling
-from mvot_jax.environments.tasks import get_task
+from mvot_jax.checkpoints.data_record import DataRecord, Hashes
+from mvot_jax.data.problems import fresh_source
+from mvot_jax.data.streams import StreamedData
+from mvot_jax.environments import game
+from mvot_jax.environments.formats import benchmarks, datasets
+from mvot_jax.environments.registry import resolve_task
 from mvot_jax.experiments.training_setup import set_up
 from mvot_jax.scoring import unseen
 from mvot_jax.training import runs
 from mvot_jax.training.data_log import DataLog
-from mvot_jax.weights.data_record import DataRecord, Hashes
 
 TINY = {"width": 8, "layers": 1, "heads": 2, "batch_size": 4, "picture_side": 16, "mesh": "data=1"}
 
@@ -45,7 +46,7 @@ def metrics(folder):
 
 
 def record_of(**flags):
-  return set_up(commands.RunJob(method="direct", **flags)).corpus.record()
+  return set_up(commands.RunJob(method="direct", **flags)).source.record()
 
 
 @pytest.fixture(scope="module")
@@ -123,8 +124,8 @@ def test_a_streams_record_has_every_turn_of_the_rows_that_were_drawn_and_no_more
 ):
   monkeypatch.setattr("mvot_jax.data.streams._HELD_ROWS", (8, 8))
   data = write_sums(tmp_path / "chats.jsonl", range(300), turns=2)
-  corpus, _ = streamed_corpus({"train": [epath.Path(data)]}, seed=0)
-  drawn = {x.place for x in itertools.islice(corpus.shuffled(np.random.default_rng(0)), 20)}
+  corpus = StreamedData({"train": [epath.Path(data)]}).source(seed=0)
+  drawn = {x.place for x in itertools.islice(corpus.read(np.random.default_rng(0)), 20)}
   record = corpus.record()
   met = [x.place for x in mvot_jax.read_problems(data) if record.has_met(x)]
   assert sorted(met) == sorted([*drawn] * 2)
@@ -136,12 +137,12 @@ def test_of_its_own_large_file_only_the_tests_are_left_however_few_rows_were_dra
 ):
   monkeypatch.setattr("mvot_jax.data.streams._HELD_ROWS", (8, 8))
   data = epath.Path(write_sums(tmp_path / "sums.jsonl", range(300)))
-  corpus, tests = streamed_corpus({"train": [data]}, seed=0, needs_tests=True)
+  corpus = StreamedData({"train": [data]}, needs_tests=True).source(seed=0)
   record = DataRecord.from_json(corpus.record().to_json())
   copy = epath.Path(shutil.copy(data, tmp_path / "copy.jsonl"))
   is_training_row = unseen.training_rows([copy], record)
   chosen = unseen.select(mvot_jax.read_problems(copy), record, 0, is_training_row)
-  assert {x.answer for x in chosen.problems} == {x.answer for x in tests(300)}
+  assert {x.answer for x in chosen.problems} == {x.answer for x in corpus.tests(300)}
   assert len(record.trained_on) == 8
 
 
@@ -171,11 +172,11 @@ def test_of_the_authors_layout_the_train_split_is_left_out(authors_samples, tmp_
 
 
 def test_after_fresh_problems_every_problem_is_scored_with_the_unseen_figure_beside(lake_model):
-  lake = get_task("frozenlake")
-  held, possible = sampling.draw_split(lake, "train", 2, seed=0, sizes=[3])
-  (larger,) = sampling.draw_split(lake, "train", 1, seed=0, sizes=[4])
-  (test,) = sampling.draw_split(lake, "test", 1, seed=0, sizes=[3])
-  record = fresh_corpus(lake, 0, [3], 0.0, [held], validation_count=2).record()
+  lake = resolve_task("frozenlake")
+  held, possible = game.draw_split(lake, "train", 2, seed=0, sizes=[3])
+  (larger,) = game.draw_split(lake, "train", 1, seed=0, sizes=[4])
+  (test,) = game.draw_split(lake, "test", 1, seed=0, sizes=[3])
+  record = fresh_source(lake, 0, [3], 0.0, [held], validation_count=2).record()
   record = DataRecord.from_json(json.loads(json.dumps(record.to_json())))
   problems = [held, possible, larger, test]
   assert [record.may_have_met(problem) for problem in problems] == [False, True, False, False]
@@ -200,7 +201,7 @@ def test_a_selection_of_nothing_is_refused(lakes):
 def test_a_public_benchmark_stays_whole(lakes):
   record = DataRecord(trained_on=Hashes.of(lakes[:5]))
   assert unseen.select(lakes, record).problems == lakes[5:]
-  public = [dataclasses.replace(problem, benchmark="VSP") for problem in lakes]
+  public = [dataclasses.replace(problem, definition=benchmarks._VSP_SAFETY) for problem in lakes]
   assert unseen.select(public, record) == (public, 0, [])
 
 

@@ -12,7 +12,7 @@ from etils import epath
 from mock_endpoint import completion
 from PIL import Image
 
-from mvot_jax.environments import datasets
+from mvot_jax.environments.formats import datasets
 from mvot_jax.experiments.hosted.modes import parse_action, parse_answer
 
 

@@ -9,7 +9,7 @@ import threading
 import pytest
 from etils import epath
 
-from mvot_jax.environments import datasets
+from mvot_jax.environments.formats import datasets
 from mvot_jax.experiments.hosted.workers import Workers
 
 # A shell starts its background jobs with SIGINT ignored, and Python would inherit that.

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from etils import epath
 
-from mvot_jax.environments import frozenlake
+from mvot_jax.environments.frozenlake.rules import TASK as FROZENLAKE
 from mvot_jax.experiments.hosted import command, modes
 from mvot_jax.experiments.hosted.client import Client, ClientConfig
 from mvot_jax.experiments.hosted.replies import Reply
@@ -65,5 +65,5 @@ def test_the_server_takes_a_drawing_in_a_later_turn(base_url, lake_model, lakes,
     return client.reply(messages) if len(messages) > 1 else Reply("Action: up")
 
   draw = command._drawing(lake_model, picture, actions)
-  found = modes.converse("plugin", frozenlake, picture, actions, ask, draw)
+  found = modes.converse("plugin", FROZENLAKE, picture, actions, ask, draw)
   assert found.actions[0] == "up" and found.replies[1].text.strip()

@@ -15,10 +15,10 @@ from published import chat
 
 import mvot_jax
 from mvot_jax import Text
-from mvot_jax.environments import datasets
-from mvot_jax.environments.interleaved import dataset, keys
+from mvot_jax.environments.formats import datasets
+from mvot_jax.environments.interleaved import dataset
 from mvot_jax.environments.interleaved.dataset import Dataset
-from mvot_jax.environments.split_rules import SplitRules
+from mvot_jax.splits import SplitRules
 
 
 def png(shade, size=(4, 4), kind="PNG"):
@@ -316,7 +316,7 @@ def test_a_folder_that_save_to_disk_wrote_is_read_without_its_cache(tmp_path):
 )
 def test_a_test_prompt_is_found_in_any_turn_that_shows_it(train, is_shown, read):
   held = {problem.key for problem in read(chat("Test?", "x", "Why?", "y", image="1.png"))}
-  assert [not held.isdisjoint(keys.shown_keys(problem)) for problem in read(train)] == is_shown
+  assert [not held.isdisjoint(problem.shown_keys) for problem in read(train)] == is_shown
 
 
 def test_tests_cut_by_hash_are_whole_chats_that_no_other_chat_asks_later(tmp_path):

@@ -11,9 +11,9 @@ from PIL import Image as PILImage
 
 import mvot_jax
 from mvot_jax import Image, Text
-from mvot_jax.data.streams import streamed_corpus
-from mvot_jax.environments.interleaved import dataset, tables
-from mvot_jax.environments.split_rules import SplitRules
+from mvot_jax.data.streams import StreamedData
+from mvot_jax.environments.interleaved import dataset, discovery, tables
+from mvot_jax.splits import SplitRules
 
 
 def pixels(data):
@@ -165,7 +165,7 @@ def test_a_stream_has_each_row_once_an_epoch_from_wherever_it_starts(suffix, tmp
   for shard, numbers in enumerate([range(47), range(47, 47), range(47, 130)]):
     if numbers:
       published.write(numbered(numbers), tmp_path / f"train-{shard}.{suffix}", **options)
-  paths = dataset.find(epath.Path(tmp_path))["train"]
+  paths = discovery.find(epath.Path(tmp_path))["train"]
 
   def answers(first, count):
     stream = dataset.Dataset(paths).shuffled(seed=1, first=first)
@@ -189,10 +189,10 @@ def test_a_stream_reads_only_the_blocks_that_it_needs(tmp_path, monkeypatch):
 
 def test_no_test_row_is_trained_on(tmp_path):
   def splits(needs_tests):
-    files = dataset.find(epath.Path(tmp_path))
-    corpus, tests = streamed_corpus(files, 0, needs_tests=needs_tests)
-    train = itertools.islice(corpus.shuffled(np.random.default_rng(0)), 200)
-    return ({int(problem.answer) for problem in each} for each in (train, tests(100)))
+    files = discovery.find(epath.Path(tmp_path))
+    corpus = StreamedData(files, needs_tests).source(0)
+    train = itertools.islice(corpus.read(np.random.default_rng(0)), 200)
+    return ({int(problem.answer) for problem in each} for each in (train, corpus.tests(100)))
 
   published.write(numbered(range(100)), tmp_path / "data/train-00000-of-00001.parquet")
   assert list(splits(False)) == [set(range(100)), set()]
@@ -244,7 +244,7 @@ def test_files_of_either_kind_go_to_the_splits_that_their_names_give(tmp_path):
   for name in names:
     published.write(numbered([1]), tmp_path / name)
   published.write([{"step": 1}], tmp_path / "run/train.jsonl")
-  found = dataset.find(epath.Path(tmp_path), SplitRules.ORIGINAL)
+  found = discovery.find(epath.Path(tmp_path), SplitRules.ORIGINAL)
   assert {split: [x.name for x in each] for split, each in found.items()} == {
     "train": ["a.parquet"],
     "test": names[1:3],

@@ -10,8 +10,8 @@ from PIL import Image
 
 import mvot_jax
 from mvot_jax.data import pictures
-from mvot_jax.environments import datasets, split_files
-from mvot_jax.environments.split_rules import SplitRules
+from mvot_jax.environments.formats import datasets, split_files
+from mvot_jax.splits import SplitRules
 
 
 def divided(names, root):

@@ -151,7 +151,7 @@ def test_a_users_share_of_the_gpu_is_kept(monkeypatch, given, expected):
 def test_hosts_that_work_together_use_no_compile_cache(tmp_path, is_joined):
   with socket.create_server(("127.0.0.1", 0)) as free:
     address = f"127.0.0.1:{free.getsockname()[1]}" * is_joined
-  code = f"import jax, mvot_jax.hosts as h; h.connect({address!r}, 1, 0); jax.numpy.sin(1.0)"
+  code = f"import jax, mvot_jax.io.hosts as h; h.connect({address!r}, 1, 0); jax.numpy.sin(1.0)"
   cache = {
     "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",

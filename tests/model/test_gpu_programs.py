@@ -9,18 +9,18 @@ from typing import NamedTuple
 import jax
 import pytest
 
-from mvot_jax.experiments import presets
+from mvot_jax.experiments import recipes
 from mvot_jax.experiments.diagnostics.memory import trace_decoding_loop
 from mvot_jax.experiments.diagnostics.workloads import Workload
 from mvot_jax.model import hardware, sharding
 from mvot_jax.model.hardware import GIB
 from mvot_jax.sampling import decode_loop
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.tokenizers.grammar import make_grammar
+from mvot_jax.tokenizers.vocabulary import CodeByCode, make_grammar
 
 pytest.importorskip("jax_plugins.xla_cuda12", reason="needs the extra `compile`")
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimized")]
-LARGE = Workload().with_longest_row(presets.for_chameleon("anole-7b"))
+LARGE = Workload().with_longest_row(recipes.for_chameleon("anole-7b"))
 TWO_LAYERS = dataclasses.replace(LARGE, sizes=dataclasses.replace(LARGE.sizes, num_hidden_layers=2))
 VIEWS = {
   "parameter",
@@ -56,15 +56,17 @@ def written(program):
 
 
 def decoding_loop(monkeypatch, topology, preset, rows, is_grpo=False):
-  monkeypatch.setattr(decode_loop, "ladder", lambda *_: (1, 256))  # Each width compiles all layers.
+  monkeypatch.setattr(
+    decode_loop, "pass_widths", lambda *_: (1, 256)
+  )  # Each width compiles all layers.
   devices = hardware.named_chips(topology)
-  network = TWO_LAYERS.abstract_network(presets.for_chameleon(preset))
+  network = TWO_LAYERS.abstract_network(recipes.for_chameleon(preset))
   network = jax.eval_shape(lambda x: x.for_training(remat=is_grpo), network)
   model = decode_loop.sampling_weights(
     network.on_mesh(sharding.make_mesh("fsdp=all", devices.devices)), rows
   )
   grammar, config = (
-    make_grammar(LARGE.vocabulary, 1024, 24),
+    make_grammar(CodeByCode(LARGE.vocabulary), 1024, 24),
     DecodeConfig(temperature=is_grpo * 1.0),
   )
   with jax.set_mesh(model.mesh):

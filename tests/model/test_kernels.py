@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from jax import test_util
 
-from mvot_jax.experiments import presets
+from mvot_jax.experiments import recipes
 from mvot_jax.experiments.diagnostics.doctor import attention_error
 from mvot_jax.experiments.diagnostics.workloads import Workload
 from mvot_jax.model import kernels, sharding, triton_attention
-from mvot_jax.model.tree_mask import TreeAttention
+from mvot_jax.model.tree_mask import TreeAttention, TreeMask
 from mvot_jax.sequences.rows import TreeShape
 
 TRITON = kernels.Kernel(kernels.blocked, functools.partial(kernels.triton, interpret=True))
@@ -100,6 +100,29 @@ def test_triton_interpreted_matches_dense_attention_on_random_trees(seed, mesh):
     assert errors.mean() < 0.01 * sizes.mean()
 
 
+def test_every_form_of_the_tree_mask_shows_a_token_its_ancestors():
+  shape = TreeShape(trunk=5, branches=2, stem=3, words=2, picture=4)
+  forks, stem_lengths, leaf_lengths = [2, 5], [0, 2], [6, 3]
+  expected = np.tri(shape.length, dtype=bool)
+  expected[shape.trunk :, 1:] = False  # Padding sees the first key alone.
+  own_keys = []
+  for branch in range(2):
+    stem = shape.trunk + branch * shape.stem + np.arange(shape.stem)
+    leaves = shape.context + branch * shape.leaves + np.arange(shape.leaves)
+    own_keys.append((stem, leaves, [*range(shape.trunk), *stem, *leaves]))
+    for leaf in np.split(leaves[: leaf_lengths[branch]], [shape.words]):
+      path = [*range(forks[branch]), *stem[: stem_lengths[branch]], *leaf]
+      for depth, token in enumerate(path):
+        expected[token, path[: depth + 1]] = True
+
+  mask = TreeMask(shape, *jnp.array([[forks], [stem_lengths], [leaf_lengths]]))
+  np.testing.assert_array_equal(jax.jit(mask.dense_mask)(np.arange(shape.length))[0], expected)
+  of_stems, of_leaves = jax.jit(lambda: (mask.branch_mask("stem"), mask.branch_mask("leaves")))()
+  for branch, (stem, leaves, keys) in enumerate(own_keys):
+    np.testing.assert_array_equal(of_stems[branch], expected[stem][:, keys[: -shape.leaves]])
+    np.testing.assert_array_equal(of_leaves[branch], expected[leaves][:, keys])
+
+
 def test_triton_never_touches_a_masked_tile():
   q, kv = np.ones((1, 64, 1, 16), jnp.bfloat16), np.ones((1, 192, 1, 16), jnp.bfloat16)
   kv[:, 64:128] = np.nan
@@ -113,24 +136,27 @@ def test_triton_never_touches_a_masked_tile():
 
 
 def test_triton_skips_most_tiles_of_the_7bs_longest_row():
-  shape = Workload().with_longest_row(presets.for_chameleon("anole-7b")).row
+  shape = Workload().with_longest_row(recipes.for_chameleon("anole-7b")).row
   length = shape.context + shape.branches * shape.leaves
   full = (np.full((1, shape.branches), n) for n in (shape.trunk, shape.stem, shape.leaves))
   mask = jax.jit(lambda *x: TreeAttention(shape, *x).range_mask(length))(*full)
-  skipped = 1 - triton_attention.open_share(*mask, length)
+  tile = triton_attention.TILE
+  padded = triton_attention._pad_ranges(*mask, tile)
+  is_open, _ = triton_attention._classify_tiles(*padded, length + -length % tile)
+  skipped = 1 - is_open.mean()
   print(f"It skips {skipped:.1%} of the tiles.")
   masked = 1 - np.sum(np.subtract(mask.stops, mask.starts)) / length**2
   assert masked - 0.03 < skipped < masked and skipped > 0.7
 
 
 def test_blocked_attention_never_holds_the_score_matrix():
-  x, mask = jax.ShapeDtypeStruct((1, 8, 2048, 16), "f"), jax.ShapeDtypeStruct((1, 2048, 2048), bool)
+  x, mask = jax.ShapeDtypeStruct((1, 2048, 8, 16), "f"), jax.ShapeDtypeStruct((1, 2048, 2048), bool)
 
   def scratch(kernel):
     gradient = jax.jit(jax.grad(lambda *inputs: kernel(*inputs).sum(), (0, 1, 2)))
     return gradient.lower(x, x, x, mask).compile().memory_analysis().temp_size_in_bytes
 
-  assert scratch(kernels.PORTABLE) < 8 * 2048 * 2048 * 4 / 2 < scratch(kernels.dense)
+  assert scratch(kernels.PORTABLE) < 8 * 2048 * 2048 * 4 / 2 < scratch(kernels.KERNELS["dense"])
 
 
 def test_blocked_attention_never_touches_a_masked_tile():

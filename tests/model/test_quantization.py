@@ -11,11 +11,11 @@ import qwix
 from flax import nnx
 
 import mvot_jax
-from mvot_jax.experiments import presets
+from mvot_jax.experiments import recipes
 from mvot_jax.model import hardware, ops, quantization
 from mvot_jax.training import runs
 
-SMALL_CHIP = presets.for_chameleon("anole-7b-16gb")
+SMALL_CHIP = recipes.for_chameleon("anole-7b-16gb")
 IDS = np.random.default_rng(0).integers(448, size=(2, 24))
 
 

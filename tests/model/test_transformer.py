@@ -10,15 +10,14 @@ import torch
 import transformers
 from flax import nnx
 
+from mvot_jax.checkpoints.tensors import from_tensors, tensor_shapes, to_tensors
 from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.transformer import Transformer, stack_layers
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.decode_loop import place_weights
 from mvot_jax.sampling.sampler import Request, Sampler
-from mvot_jax.tokenizers.grammar import make_grammar
-from mvot_jax.tokenizers.vocabulary import Vocabulary
-from mvot_jax.weights.tensors import from_tensors, tensor_shapes, to_tensors
+from mvot_jax.tokenizers.vocabulary import CodeByCode, Vocabulary, make_grammar
 
 FIELDS = [field.name for field in dataclasses.fields(TransformerConfig)]
 forward = nnx.jit(Transformer.__call__)
@@ -103,7 +102,10 @@ def test_stacked_layers_decode_what_the_separate_ones_predict(hub):
   transformer, (ids, *_) = from_tensors(config, tensors), expected["input_ids"]
   stack_layers(transformer)
   vocabulary = dataclasses.replace(Vocabulary.small(32, 0), size=config.vocab_size)
-  model, grammar = place_weights(transformer, sharding.make_mesh()), make_grammar(vocabulary, 6, 1)
+  model, grammar = (
+    place_weights(transformer, sharding.make_mesh()),
+    make_grammar(CodeByCode(vocabulary), 6, 1),
+  )
 
   def ask():
     return (yield Request(context=ids.tolist(), grammar_states=range(1, 7)))

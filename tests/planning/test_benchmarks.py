@@ -9,7 +9,6 @@ import pytest
 from PIL import Image
 
 import mvot_jax
-from mvot_jax.environments.planning import replay
 from mvot_jax.scoring.scorers import scores_of
 
 LAKES = [["SFH", "FGF", "FFF"], ["GHS", "FHF", "FFF"]]
@@ -125,7 +124,7 @@ def test_bad_benchmarks_are_named(vsp, vprl, mvot_error, tmp_path):
 
 def test_the_real_vsp(real):
   lakes = mvot_jax.read_problems(real / "vsp/task-main")
-  reached = [mvot_jax.replay(lake, replay.towards_goal(lake)).reached for lake in lakes]
+  reached = [mvot_jax.replay(lake, lake.definition.baseline_plan(lake)).reached for lake in lakes]
   assert (len(lakes), sum(reached)) == (600, 485)
   redrawn = mvot_jax.read_problems(real / "vsp/task-main", frames="gymnasium")
   for lake, ours in zip(lakes[::50], redrawn[::50], strict=True):

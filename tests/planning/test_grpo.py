@@ -12,21 +12,21 @@ import pytest
 
 import mvot_jax
 from mvot_jax import Text
-from mvot_jax.environments.tasks import get_task
+from mvot_jax.environments.registry import resolve_task
 from mvot_jax.sampling import decode_loop
 from mvot_jax.sequences.batch import pack_rows
 from mvot_jax.training import grpo, on_policy, rewards
 from mvot_jax.training.grpo_loss import as_rows
 
-TASK = get_task("frozenlake-plan")
-LAKE = TASK.problem(TASK.from_layout({"size": 3, "lake": ["FFH", "FSF", "FFG"]}))
+TASK = resolve_task("frozenlake-plan")
+LAKE = TASK.problem(TASK.game.from_json({"size": 3, "lake": ["FFH", "FSF", "FFG"]}), 3)
 
 
 @pytest.fixture(scope="module")
 def model():
   """It writes a move or two at random, says that there is no path, or stops with no answer."""
   new = mvot_jax.new_model([LAKE], method="moves", width=16, layers=1, heads=2)
-  texts = [*TASK.WORDING.actions.values(), "Go up. Go left. "]
+  texts = [*TASK.wording.actions.values(), "Go up. Go left. "]
   texts = [f"{text}The answer is the moves above." for text in texts] + ["The answer is no path."]
   texts.append("Spread. ")
   episodes = [new.episode(LAKE).with_trace([Text(text, generated=True)]) for text in texts]
@@ -287,7 +287,7 @@ def test_a_mesh_makes_the_same_step(model):
   ],
 )
 def test_the_progress_reward(model, given, sampled, reward):
-  words = TASK.WORDING.actions | {
+  words = TASK.wording.actions | {
     "end": "The answer is the moves above.",
     "none": "The answer is no path.",
   }
@@ -295,7 +295,7 @@ def test_the_progress_reward(model, given, sampled, reward):
     Text(words[x], generated=True) for x in sampled.split()
   ]
   episode = model.episode(LAKE).with_trace(parts)
-  plan = model.processor.template.plan_of(episode)._asdict()
+  plan = model.processor.task.parse(episode)._asdict()
   trace = mvot_jax.Trace(steps=(), ending="", passes=0, episode=episode, **plan)
   assert rewards.progress(LAKE, trace) == pytest.approx(reward)
 

@@ -9,18 +9,21 @@ import pytest
 from PIL import Image, ImageOps
 
 import mvot_jax
-from mvot_jax.environments import grid, maze
-from mvot_jax.environments.art import frozenlake_tiles, maze_tiles
-from mvot_jax.environments.art.canvas import mosaic
-from mvot_jax.environments.planning import replay
-from mvot_jax.environments.planning.lake import Lake
-from mvot_jax.environments.planning.reading import read_world
-from mvot_jax.environments.planning.room import Room
-from mvot_jax.environments.planning.task import TASKS
-from mvot_jax.environments.planning.world import Scene, render
+from mvot_jax.environments import grid
+from mvot_jax.environments.art import mosaic
+from mvot_jax.environments.frozenlake.art import tile
+from mvot_jax.environments.frozenlake.planning import Lake
+from mvot_jax.environments.grid_world import Scene, read_world, render
+from mvot_jax.environments.maze.art import planning_tile
+from mvot_jax.environments.maze.rules import walls_of
+from mvot_jax.environments.minibehavior.planning import Room
+from mvot_jax.environments.plan_task import as_answer
+from mvot_jax.environments.registry import resolve_task
 from mvot_jax.sampling import doubts
 from mvot_jax.sequences import drafts
+from mvot_jax.task import Outcome
 
+LAKES, MAZES, ROOMS = (resolve_task(f"{x}-plan") for x in ("frozenlake", "maze", "minibehavior"))
 load = functools.cache(mvot_jax.load)
 
 
@@ -30,7 +33,7 @@ def codes_given(model, picture):
 
 def with_fewer_strokes(world, rng):
   """Draws a maze with gaps in its outer wall, and half of its inner walls in one cell only."""
-  walls = {cell: list(sides) for cell, sides in maze.walls_of(world.size, world.passages).items()}
+  walls = {cell: list(sides) for cell, sides in walls_of(world.size, world.passages).items()}
   for cell, sides in walls.items():
     for side in list(sides):
       beyond = grid.moved(cell, side)
@@ -39,7 +42,7 @@ def with_fewer_strokes(world, rng):
       if can_go and rng.random() < (0.2 if is_outer else 0.3):
         sides.remove(side)
   tiles = [
-    maze_tiles.planning_tile(tuple(sides), cell == world.goal, cell == world.start)
+    planning_tile(tuple(sides), cell == world.goal, cell == world.start)
     for cell, sides in walls.items()
   ]
   return mosaic(tiles, world.size)
@@ -51,13 +54,13 @@ def as_screenshot(picture):
   return Image.open(saved)
 
 
-@pytest.mark.parametrize("task", TASKS, ids=lambda task: task.NAME)
+@pytest.mark.parametrize("task", [LAKES, MAZES, ROOMS], ids=lambda task: task.name)
 def test_a_generated_picture_reads_as_its_world_and_keeps_its_codes(task):
-  model = load(f"{task.NAME}ner")
-  for problem in mvot_jax.draw_problems(task.NAME, 12, seed=3):
+  model = load(f"{task.name}ner")
+  for problem in mvot_jax.draw_problems(task.name, 12, seed=3):
     picture = problem.frames[0]
-    assert read_world(task.kind, picture, [problem.size]) == replay.world_of(problem)
-    assert read_world(task.kind, 255 - picture, [problem.size]) is None
+    assert read_world(task.game.world, picture, [problem.size]) == problem.states[0].world
+    assert read_world(task.game.world, 255 - picture, [problem.size]) is None
     codes = model.image_tokenizer.encode_frame(picture)
     np.testing.assert_array_equal(codes_given(model, picture), codes)
 
@@ -66,7 +69,7 @@ def test_a_generated_picture_reads_as_its_world_and_keeps_its_codes(task):
 def test_a_maze_with_gaps_and_thin_walls_is_given_as_the_closed_one(saved, count):
   model, rng = load("maze-planner"), np.random.default_rng(0)
   for problem in mvot_jax.draw_problems("maze-plan", count, sizes=[4, 5, 6]):
-    picture, clean = with_fewer_strokes(replay.world_of(problem), rng), problem.frames[0]
+    picture, clean = with_fewer_strokes(problem.states[0].world, rng), problem.frames[0]
     assert not np.array_equal(picture, clean)
     wanted = model.image_tokenizer.encode_frame(clean)
     np.testing.assert_array_equal(codes_given(model, saved(picture)), wanted)
@@ -75,7 +78,7 @@ def test_a_maze_with_gaps_and_thin_walls_is_given_as_the_closed_one(saved, count
 @pytest.mark.parametrize(("width", "grey"), [(1, 0), (4, 200)], ids=["hairline", "pale"])
 def test_a_faint_line_across_a_passage_is_a_wall(width, grey):
   model = load("maze-planner")
-  world = replay.world_of(mvot_jax.draw_problems("maze-plan", 1, sizes=[4])[0])
+  world = mvot_jax.draw_problems(MAZES, 1, sizes=[4])[0].states[0].world
   for passage in sorted(world.passages)[:6]:
     first, (row, column) = passage
     picture = render(Scene(world, world.first)).repeat(2, axis=0).repeat(2, axis=1)
@@ -90,7 +93,7 @@ def test_a_faint_line_across_a_passage_is_a_wall(width, grey):
 def test_a_lake_starts_where_the_walker_stands(grounds):
   def draw(grounds):
     facings = ["down", None, None, None]
-    return mosaic(list(map(frozenlake_tiles.tile, grounds, facings)), 2)
+    return mosaic(list(map(tile, grounds, facings)), 2)
 
   model = load("frozenlake-planner")
   wanted = model.image_tokenizer.encode_frame(draw("SHFG"))
@@ -120,8 +123,8 @@ def test_a_plan_is_replayed_on_the_pixels_that_a_vqgan_was_given(hub_model, art)
   picture = render(Scene(lake, lake.first), art)
 
   def replayed(picture):
-    given = mvot_jax.Image(picture, codes=np.zeros(model.image_tokenizer.shape, int))
-    start = model.processor.template.start((), given)
+    given = mvot_jax.Image(picture, codes=np.zeros(model.processor.images.shape, int))
+    start = model.processor.task.prompt((), given)
     trace = mvot_jax.Trace(steps=(), ending="", answer="x", passes=0, plan=["right"], episode=start)
     trace = doubts.with_replay(trace, model.processor, art)
     return trace.replayed, trace.doubts
@@ -142,10 +145,10 @@ def test_the_limits_allow_the_longest_search_in_a_winding_room(size):
   walls = frozenset(cell for cell in grid.cells(size) if cell[0] % 2) - doors
   far_end = size - 1, size - 1 if size % 4 == 1 else 0
   room = Room(size=size, start=(0, 1), printer=far_end, table=frozenset([(0, 0)]), walls=walls)
-  assert len(room.shortest_plan()) > size**2 + 2
+  assert len(room.shortest_plan(room.first)) > size**2 + 2
   processor = load("minibehavior-planner").processor
-  true = processor.episode(TASKS[2].problem(room))
-  texts, parts = drafts.limits(processor.template, processor.method, true.with_trace(()))
+  true = processor.episode(ROOMS.problem_in(room))
+  texts, parts = drafts.limits(processor.task, processor.method, true.with_trace(()))
   assert sum(isinstance(part, mvot_jax.Text) for part in true.trace) <= texts
   assert len(true.parts) <= parts
 
@@ -166,5 +169,6 @@ def test_the_limits_allow_the_longest_search_in_a_winding_room(size):
   ],
 )
 def test_a_replay_says_why_a_plan_fails(lake, plan, fault):
-  world = Lake.from_layout({"size": 2, "lake": lake})
-  assert replay.fault(world, None if plan is None else plan.split()) == fault
+  problem = LAKES.problem_in(Lake.from_layout({"size": 2, "lake": lake}))
+  moves = None if plan is None else plan.split()
+  assert LAKES.find_fault(problem, Outcome(as_answer(moves), moves), None) == fault

@@ -11,8 +11,8 @@ from etils import epath
 from PIL import Image
 
 import mvot_jax
-from mvot_jax.environments import datasets
-from mvot_jax.environments.tasks import get_task
+from mvot_jax.environments.formats import datasets
+from mvot_jax.environments.registry import resolve_task
 from mvot_jax.experiments.hosted.planning import parse_plan
 from mvot_jax.scoring.progress import Progress
 from mvot_jax.sequences import methods
@@ -142,16 +142,16 @@ def test_each_way_to_plan_has_the_same_prompt_and_plan(planner, hub_model, lakes
     model = model.with_task("frozenlake-plan").with_method(method, "latest")
     episode = model.episode(lakes[3])
     assert sum(isinstance(part, mvot_jax.Image) for part in episode.trace) == frames
-    assert model.processor.template.plan_of(episode).plan == list(lakes[3].executed)
+    assert model.processor.task.parse(episode).plan == list(lakes[3].executed)
     assert episode.actions == () and "Go " not in episode.prompt[0].text
     assert model.pack([episode]).weights.any()
 
 
-@pytest.mark.parametrize("task", ["maze", "mathworld", "gym-CliffWalking-v1", "recorded"])
+@pytest.mark.parametrize("task", ["maze", "mathworld", "gym-CliffWalking-v1", "jsonl"])
 def test_the_method_moves_is_refused_where_the_moves_are_given(task):
-  methods.check_fits_tasks("moves", ["maze-plan"])
+  methods.check_fits_tasks(methods.Moves(), [resolve_task("maze-plan")])
   with pytest.raises(ValueError, match=f"{task} gives its moves in the prompt"):
-    methods.check_fits_tasks("moves", ["maze-plan", task])
+    methods.check_fits_tasks(methods.Moves(), [resolve_task("maze-plan"), resolve_task(task)])
 
 
 def test_no_model_is_given_a_method_that_does_not_fit_its_task(planner, lake_model, hub_model):
@@ -217,7 +217,7 @@ def test_flags_that_do_not_fit_are_refused(mvot_error, tmp_path, flags, cause):
   ],
 )
 def test_a_hosted_models_plan_is_read(reply, plan):
-  assert parse_plan(reply, get_task("frozenlake-plan").WORDING.actions) == plan
+  assert parse_plan(reply, resolve_task("frozenlake-plan").wording.actions) == plan
 
 
 @pytest.mark.parametrize("mode", ["direct", "plugin"])

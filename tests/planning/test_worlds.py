@@ -10,31 +10,38 @@ import pytest
 from etils import epath
 
 import mvot_jax
-from mvot_jax.data.sources import fresh_corpus, with_random_walks
-from mvot_jax.environments import datasets, frozenlake, maze, sampling
-from mvot_jax.environments.planning import replay
-from mvot_jax.environments.planning.drawing import needs_detour
-from mvot_jax.environments.tasks import get_task
+from mvot_jax.data.problems import fresh_source, with_random_walks
+from mvot_jax.environments import game
+from mvot_jax.environments.formats import datasets
+from mvot_jax.environments.frozenlake.rules import TASK as FROZENLAKE
+from mvot_jax.environments.grid_puzzle import needs_detour
+from mvot_jax.environments.maze.rules import read_passages
+from mvot_jax.environments.registry import resolve_task
+from mvot_jax.task import Outcome
 
 TASKS = ["frozenlake-plan", "maze-plan", "minibehavior-plan"]
 MOVES = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
 
 
 def lake(*rows):
-  task = get_task("frozenlake-plan")
-  return task.problem(task.from_layout({"size": len(rows), "lake": rows}))
+  task = resolve_task("frozenlake-plan")
+  return task.problem(task.game.from_json({"size": len(rows), "lake": rows}), len(rows))
+
+
+def scores(problem, plan, answer):
+  return problem.definition.score(problem, Outcome(answer, plan))
 
 
 def on_a_lake(layout):
   def after(state):
-    moved = (frozenlake.step(state, move) for move in MOVES)
-    return [each for each in moved if frozenlake.answer(each) != "B"]
+    moved = (FROZENLAKE.step(state, move) for move in MOVES)
+    return [each for each in moved if FROZENLAKE.answer(each) != "B"]
 
-  return frozenlake.from_layout(layout), after, lambda state: frozenlake.answer(state) == "A"
+  return FROZENLAKE.game.from_json(layout), after, lambda state: FROZENLAKE.answer(state) == "A"
 
 
 def in_a_maze(layout):
-  passages = maze.read_passages(layout["passages"], layout["size"])
+  passages = read_passages(layout["passages"], layout["size"])
 
   def after(cell):
     return [other for pair in passages if cell in pair for other in pair]
@@ -59,7 +66,7 @@ def in_a_room(layout):
 )
 @pytest.mark.parametrize("broad", [False, True])
 def test_a_plan_is_as_short_as_a_forward_search_finds(task, rules, broad):
-  problems = sampling.draw_split(get_task(task), "test", 60, 1, [5, 6], broad)
+  problems = game.draw_split(resolve_task(task), "test", 60, 1, [5, 6], broad)
   for problem in problems:
     first, after, is_done = rules(problem.layout)
     ring, seen, length = {first}, set(), 0
@@ -101,12 +108,12 @@ def test_a_replay_reaches_the_goal_when_gymnasium_does():
   ],
 )
 def test_any_shortest_path_counts_and_nothing_else(plan, answer, expected):
-  assert replay.scores(lake("SFH", "FGF", "FFF"), plan.split(), answer) == expected
+  assert scores(lake("SFH", "FGF", "FFF"), plan.split(), answer) == expected
 
 
 def test_no_path_must_be_said():
   closed = lake("SHF", "HFF", "FFG")
-  assert [replay.scores(closed, [], x)["correct"] for x in ("no path", None, "")] == [1, 0, 0]
+  assert [scores(closed, [], x)["correct"] for x in ("no path", None, "")] == [1, 0, 0]
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -114,16 +121,18 @@ def test_a_test_set_is_even_over_lengths_and_half_of_it_needs_a_detour(task):
   problems = mvot_jax.draw_problems(task, 130, split="test", sizes=[6])
   lengths = collections.Counter(len(problem.executed) for problem in problems)
   assert max(lengths) == 12 and len(lengths) >= 12 and np.ptp(list(lengths.values())) <= 1
-  assert sum(needs_detour(replay.world_of(problem)) for problem in problems) >= 65
+  assert sum(needs_detour(problem.states[0].world) for problem in problems) >= 65
   assert len({problem.key for problem in problems}) == 130
-  assert np.mean([replay.replay(x, replay.towards_goal(x)).reached for x in problems]) < 0.45
+  assert (
+    np.mean([mvot_jax.replay(x, x.definition.baseline_plan(x)).reached for x in problems]) < 0.45
+  )
 
 
 def test_training_meets_no_map_of_another_split_or_that_is_held_out():
   held_out = mvot_jax.draw_problems("frozenlake-plan", 150, sizes=[3])
   test = mvot_jax.draw_problems("frozenlake-plan", 80, split="test", sizes=[3])
-  corpus = fresh_corpus(get_task("frozenlake-plan"), 0, [3], 0.3, held_out)
-  met = itertools.islice(corpus.shuffled(np.random.default_rng(0)), 400)
+  corpus = fresh_source(resolve_task("frozenlake-plan"), 0, [3], 0.3, held_out)
+  met = itertools.islice(corpus.read(np.random.default_rng(0)), 400)
 
   def maps(problems):
     return {problem.layout["lake"].replace("S", "F") for problem in problems}
@@ -133,9 +142,9 @@ def test_training_meets_no_map_of_another_split_or_that_is_held_out():
 
 @pytest.mark.parametrize("task", TASKS)
 def test_every_cell_of_a_search_is_among_the_tokenizers(task):
-  tiles = [tile.tobytes() for tile in get_task(task).cells("drawn")]
+  tiles = [tile.tobytes() for tile in resolve_task(task).listed_cells("drawn")]
   assert len(set(tiles)) == len(tiles)
-  for problem in sampling.draw_split(get_task(task), "test", 40, 2, [5], broad=True):
+  for problem in game.draw_split(resolve_task(task), "test", 40, 2, [5], broad=True):
     for frame in (*problem.frames, *problem.search_frames):
       cells = frame.reshape(5, 32, 5, 32, 3).swapaxes(1, 2).reshape(25, -1)
       assert {cell.tobytes() for cell in cells} <= set(tiles)
@@ -143,10 +152,10 @@ def test_every_cell_of_a_search_is_among_the_tokenizers(task):
 
 def test_random_walks_do_not_favour_the_goal():
   """Training takes as many steps from each walk, so each walk has the same weight here."""
-  corpus = with_random_walks(fresh_corpus(get_task("frozenlake-plan"), 0, [4], 0.0))
+  corpus = with_random_walks(fresh_source(resolve_task("frozenlake-plan"), 0, [4], 0.0))
   taken = chance = 0
-  for walk in itertools.islice(corpus.shuffled(np.random.default_rng(0)), 1000):
-    world, played = replay.world_of(walk), mvot_jax.replay(walk, walk.executed)
+  for walk in itertools.islice(corpus.read(np.random.default_rng(0)), 1000):
+    world, played = walk.states[0].world, mvot_jax.replay(walk, walk.executed)
     assert all(played.legal) and walk.search_frames is None
     weight = 1 / (len(walk.executed) + played.reached)
     for focus, before, after in zip(

@@ -10,18 +10,17 @@ import torch
 import transformers
 
 import mvot_jax
-from mvot_jax.data.sources import fresh_corpus
-from mvot_jax.environments import files
+from mvot_jax.data.problems import fresh_source
 from mvot_jax.environments.mathworld import task as mathworld
-from mvot_jax.environments.simulation import simulate
 from mvot_jax.experiments.hosted.replies import Reply, RequestFailed
 from mvot_jax.experiments.probe import jax_backend
 from mvot_jax.experiments.probe.arms import read_arm
 from mvot_jax.experiments.probe.dialogue import Examiner
 from mvot_jax.experiments.probe.prompts import Prompt
 from mvot_jax.experiments.probe.torch_backend import TransformersBackend
+from mvot_jax.io import image_files
 from mvot_jax.sequences.rows import make_row
-from mvot_jax.training import small_model
+from mvot_jax.training import new_model
 from mvot_jax.training.config import TrainConfig
 
 TEMPLATE = "<s>{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
@@ -111,17 +110,22 @@ def test_a_trained_model_carries_the_state_alike_in_solve_and_in_the_probe(
   mvot("probe", model=folder, depths=2, count=6, out=tmp_path)
   results = map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines())
   stories, model = mathworld.draw_test_stories(2, 6, seed=0), mvot_jax.load(folder)
-  empty = mathworld.render(mathworld.Holding())
+  empty = mathworld.TASK.render(mathworld.Holding())
   answers = [int(model.solve_picture(empty, story.sentences).answer) for story in stories]
   assert [line["predicted"] for line in results] == answers
   assert sum(answer == story.answer for answer, story in zip(answers, stories, strict=True)) >= 4
 
 
 def test_chameleon_writes_its_likeliest_text_after_a_picture(hub_model):
-  processor, picture = hub_model.processor, mathworld.render(mathworld.Holding("Mira", 7))
+  processor, picture = hub_model.processor, mathworld.TASK.render(mathworld.Holding("Mira", 7))
   backend = jax_backend.JaxBackend(hub_model, 0.0, 2)
   words, frame = processor.vocabulary, processor.images.encode_frame(picture)
-  ids = [words.bos, *words.frame_tokens(frame), *processor.text.encode("How many?"), words.sep]
+  ids = [
+    words.bos,
+    *processor.image_format.tokens(frame),
+    *processor.text.encode("How many?"),
+    words.sep,
+  ]
   allowed, start = words.text_mask() | (np.arange(words.size) == words.sep), len(ids)
   for _ in range(2):
     logits = hub_model.logits([ids + [0] * (start + 1 - len(ids))])[0, len(ids) - 1]
@@ -134,20 +138,20 @@ def test_chameleon_writes_its_likeliest_text_after_a_picture(hub_model):
 @pytest.mark.parametrize(("method", "arm"), [("mvot", "drawn_mm"), ("cot", "words_mm")])
 def test_a_small_model_is_probed_in_the_very_contexts_that_it_trains_on(method, arm, monkeypatch):
   """And those hold one sentence and one state."""
-  monkeypatch.setattr(small_model, "_SAMPLED_PROBLEMS", 200)
-  config = TrainConfig(
+  monkeypatch.setattr(new_model, "_SAMPLED_PROBLEMS", 200)
+  config = TrainConfig.from_flags(
     method=method, context="step", number_steps=False, width=8, layers=1, heads=2
   )
-  model = small_model.for_corpus(fresh_corpus(mathworld, 0, [3], 0), config)
+  model = new_model.for_source(fresh_source(mathworld.TASK, 0, [3], 0), config)
   (story,), processor = mathworld.draw_test_stories(3, 1, seed=0), model.processor
-  problem, contexts = simulate(mathworld, mathworld.Holding(), story.sentences), []
+  problem, contexts = mathworld.TASK.simulate(mathworld.Holding(), story.sentences), []
   backend = jax_backend.JaxBackend(model, 0.0, 8)
 
   class Perfect:
     def reply(self, prompt):
       contexts.append(backend._context(prompt))
       if method == "mvot":
-        return Reply("", drawing=files.png_bytes(problem.frames[len(contexts)]))
+        return Reply("", drawing=image_files.png_bytes(problem.frames[len(contexts)]))
       return Reply(f" {problem.captions[len(contexts)].strip()}")
 
   assert (

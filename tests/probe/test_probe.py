@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from mock_endpoint import completion
 
-from mvot_jax.environments import files
 from mvot_jax.environments.mathworld import graphs
 from mvot_jax.environments.mathworld.task import draw_test_stories
 from mvot_jax.experiments import cli
 from mvot_jax.experiments.hosted.client import Client
+from mvot_jax.io import image_files
 
 
 def text_of(request):
@@ -24,7 +24,7 @@ def text_of(request):
 
 def pictures_of(request):
   urls = re.findall(r"base64,([^\"]+)", json.dumps(request))
-  return [files.decode_picture(base64.b64decode(url)) for url in urls]
+  return [image_files.decode_picture(base64.b64decode(url)) for url in urls]
 
 
 def change(sentence, agent):
@@ -146,7 +146,7 @@ def test_pictures_blanks_and_the_oracle(mvot, server, flags):
   switches = [(row["Method"][:8], row["Depth 2"]) for row in table(flags["out"], "table1")[-2:]]
   assert switches == [("oracle (", "0.75"), ("fallback", "0.75")]
   turn = lines(flags["out"], "transcripts")[4]["turns"][1]
-  assert np.ptp(files.decode_picture((flags["out"] / turn["pictures"][0]).read_bytes())) == 0
+  assert np.ptp(image_files.decode_picture((flags["out"] / turn["pictures"][0]).read_bytes())) == 0
   assert (flags["out"] / "figure3.png").exists()
 
 

@@ -8,26 +8,33 @@ import pytest
 from PIL import Image
 
 import mvot_jax
-from mvot_jax.environments import maze, questions, sampling
-from mvot_jax.environments.art import maze_tiles, minibehavior_tiles
-from mvot_jax.environments.art.canvas import mosaic
-from mvot_jax.environments.tasks import get_task
-from mvot_jax.sampling.doubts import departure, with_replay
+from mvot_jax.environments import game
+from mvot_jax.environments.art import mosaic
+from mvot_jax.environments.maze import art
+from mvot_jax.environments.maze.rules import TASK as MAZE
+from mvot_jax.environments.minibehavior.art import tile
+from mvot_jax.environments.registry import resolve_task
+from mvot_jax.sampling.doubts import with_replay
 from mvot_jax.sampling.trace import Step, Trace
 
 TASKS = ["maze", "frozenlake", "minibehavior"]
 
 
 def problems(task, count=30, **kind):
-  return sampling.draw_split(get_task(task), "test", count, seed=2, **kind)
+  return game.draw_split(resolve_task(task), "test", count, seed=2, **kind)
 
 
 def flaw(task, picture, actions, sizes=()):
   try:
-    questions.read_problem(task, picture, actions, sizes)
+    resolve_task(task).read_problem(picture, actions, sizes, "drawn")
   except ValueError as error:
     return str(error)
   return None
+
+
+def departure(trace, task, may_skip=False):
+  steps = [step.text for step in trace.steps]
+  return task.find_departure(["up", "left", "down"], steps, trace.ending, trace.answer, may_skip)
 
 
 def with_two_agents(problem):
@@ -51,9 +58,9 @@ def test_generated_questions_have_no_flaw_and_a_second_agent_is_one(task):
 def test_a_flaw_is_what_the_simulator_says_of_the_true_state():
   rng, found = np.random.default_rng(0), set()
   for problem in problems("maze", 60):
-    actions = [*problem.actions[:-1], rng.choice(list(maze.WORDING.actions))][: rng.integers(1, 12)]
+    actions = [*problem.actions[:-1], rng.choice(list(MAZE.wording.actions))][: rng.integers(1, 12)]
     try:
-      sampling.simulate(maze, maze.from_layout(problem.layout), actions)
+      MAZE.simulate(MAZE.game.from_json(problem.layout), actions)
       wanted = None
     except ValueError as error:
       wanted = str(error)
@@ -84,33 +91,33 @@ def test_a_later_frame_is_a_flaw_and_other_art_is_not_judged():
 )
 @pytest.mark.parametrize("method", ["mvot", "cot"])
 def test_steps_that_leave_the_list(lake_model, task, written, answer, doubt, method):
-  template = lake_model.processor.template
-  words = template.steps(written.split())
+  task = resolve_task(task).with_words_of(lake_model.processor.task)
+  words = task.step_texts(written.split())
   steps = [Step(text=text.strip(), codes=None, caption="", decode=None) for text in words]
   trace = Trace(steps=tuple(steps), ending="", answer=answer, passes=0)
   if method == "cot":
     trace = dataclasses.replace(trace, steps=(), ending="The agent is at [0, 0]. ".join(words))
-  assert departure(trace, ["up", "left", "down"], template, task) == doubt
+  assert departure(trace, task) == doubt
 
 
 def test_a_method_of_ones_own_may_skip_steps_but_not_change_them(lake_model):
-  template = lake_model.processor.template
+  task = lake_model.processor.task
   for written, is_doubted in [("", False), ("up down", False), ("down up", True), ("right", True)]:
-    ending = "Hm. " + "".join(template.steps(written.split()))
+    ending = "Hm. " + "".join(task.step_texts(written.split()))
     trace = Trace(steps=(), ending=ending, answer="C", passes=0)
-    doubt = departure(trace, ["up", "left", "down"], template, "frozenlake", may_skip=True)
+    doubt = departure(trace, task, may_skip=True)
     assert bool(doubt) == is_doubted
 
 
 def test_a_wall_that_one_cell_draws_stops_a_path_and_a_letter_may_be_missing():
   tiles = [
-    maze_tiles.tile(("right",), None, "agent", True),
-    maze_tiles.tile((), "B", None, False),
-    maze_tiles.tile((), "D", None, False),
-    maze_tiles.tile((), None, None, False),
+    art.tile(("right",), None, "agent", True),
+    art.tile((), "B", None, False),
+    art.tile((), "D", None, False),
+    art.tile((), None, None, False),
   ]
   picture = mosaic(tiles, 2)
-  assert questions.read_problem("maze", picture, ["down"], [2]).answer == "D"
+  assert MAZE.read_problem(picture, ["down"], [2], "drawn").answer == "D"
   assert "through a wall" in flaw("maze", picture, ["right"], [2])
   assert "through a wall" in flaw("maze", picture, ["up"], [2])
 
@@ -118,7 +125,7 @@ def test_a_wall_that_one_cell_draws_stops_a_path_and_a_letter_may_be_missing():
 def test_a_wall_inside_a_room_is_a_flaw():
   room = problems("minibehavior", 1)[0]
   picture = room.frames[0].copy()
-  picture[32:64, 32:64] = minibehavior_tiles.tile("wall")
+  picture[32:64, 32:64] = tile("wall")
   assert "none inside: see cell [1, 1]" in flaw("minibehavior", picture, room.actions)
 
 

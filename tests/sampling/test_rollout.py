@@ -3,8 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from mvot_jax.environments import frozenlake
-from mvot_jax.environments.simulation import simulate
+from mvot_jax.environments.frozenlake.rules import TASK as FROZENLAKE
 from mvot_jax.sampling import rollout
 from mvot_jax.sampling.sampler import Reply
 from mvot_jax.sequences.rows import make_row
@@ -100,9 +99,9 @@ def test_bad_arguments(lake_model, lakes):
 
 def test_the_model_reasons_on_from_an_edited_frame(lake_model):
   """On this lake, two moves right reach the gift; from the row below, they end in the hole."""
-  start = frozenlake.from_layout({"size": 3, "lake": "SFGFFHFFF"})
-  problem = simulate(frozenlake, start, ["right", "right"])
-  lower = simulate(frozenlake, start, ["down", "right", "right"])
+  start = FROZENLAKE.game.from_json({"size": 3, "lake": "SFGFFHFFF"})
+  problem = FROZENLAKE.simulate(start, ["right", "right"])
+  lower = FROZENLAKE.simulate(start, ["down", "right", "right"])
   assert lake_model.solve(problem, edit=lambda _: None).answer == "A"
   moved = lake_model.solve(problem, edit=lambda steps: lower.frames[2] if len(steps) == 1 else None)
   assert moved.answer == "B"

@@ -9,19 +9,19 @@ from flax import nnx
 from scipy import special
 
 from mvot_jax.experiments.diagnostics.workloads import Workload
-from mvot_jax.model import hardware, kv_cache, sharding
+from mvot_jax.model import hardware, sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.lora import LoraConfig
-from mvot_jax.sampling import decode_loop, speculative
+from mvot_jax.model.transformer import stack_layers
+from mvot_jax.sampling import decode_loop, kv_cache, speculative
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.decode_loop import choose, log_probs_of
+from mvot_jax.sampling.decode_loop import chosen_log_probs, sample_tokens
 from mvot_jax.sampling.sampler import Request, Sampler
 from mvot_jax.sampling.speculative import FIRST_HITS, Transitions, advance, idle_state
-from mvot_jax.tokenizers.grammar import CODE, make_grammar
-from mvot_jax.tokenizers.vocabulary import Vocabulary
+from mvot_jax.tokenizers.vocabulary import CODE, CodeByCode, Vocabulary, make_grammar
 
 VOCABULARY = Vocabulary.small(num_codes=12, num_pieces=3)
-GRAMMAR = make_grammar(VOCABULARY, frame_codes=20, text_tokens=4)
+GRAMMAR = make_grammar(CodeByCode(VOCABULARY), frame_codes=20, text_tokens=4)
 CONFIG = TransformerConfig(
   vocab_size=VOCABULARY.size,
   hidden_size=16,
@@ -74,7 +74,7 @@ def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
   """Contexts share prefixes, fork, shrink, outgrow the cache and then the model's positions."""
   monkeypatch.setattr(hardware, "CPU", profile)
   monkeypatch.setattr(decode_loop.ShardedWeights, "is_tiny", is_tiny)
-  monkeypatch.setattr(decode_loop, "_CHOSEN_TOKENS", 20)
+  monkeypatch.setattr(decode_loop, "_MAX_LOGIT_TOKENS", 20)
   monkeypatch.setattr(kv_cache, "_BLOCK", 96)
   monkeypatch.setattr(decode_loop, "_PANEL", 8)
   forward, lengths = jax.jit(lambda ids: transformer(ids)), []
@@ -107,6 +107,28 @@ def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
   )
   assert sorted(sampler.run(map(client, range(11)))) == [(seed, seed) for seed in range(11)]
   assert len(lengths) == 55 and max(lengths) > 230
+
+
+def test_stacked_layers_are_cut_into_panels(transformer, monkeypatch):
+  profile = dataclasses.replace(hardware.CPU, panelled_bytes=range(2**40))
+  monkeypatch.setattr(hardware, "CPU", profile)
+  monkeypatch.setattr(decode_loop, "_PANEL", 8)
+  stack_layers(stacked := nnx.clone(transformer))
+  placed = decode_loop.place_weights(stacked, sharding.make_mesh())
+  panelled = placed.skeleton.with_weights(placed.weights)
+  assert panelled.layers.mlp.gate_proj.kernel.shape == (2, 4, 16, 8)
+  ids = np.arange(12)[None]
+  found, wanted = (nnx.jit(lambda x: x(ids))(each) for each in (panelled, transformer))
+  np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
+def test_a_layer_in_panels_keeps_its_bias(monkeypatch):
+  monkeypatch.setattr(decode_loop, "_PANEL", 8)
+  axes = {"axes": ("embed", "mlp")}
+  bias = nnx.initializers.normal(1.0)
+  linear = nnx.Linear(4, 16, bias_init=bias, kernel_metadata=axes, rngs=nnx.Rngs(0))
+  x = np.random.default_rng(0).normal(size=(2, 3, 4)).astype(np.float32)
+  np.testing.assert_allclose(decode_loop._PanelLinear(linear)(x), linear(x), atol=1e-5)
 
 
 @pytest.mark.parametrize("width", [1, 40])
@@ -142,7 +164,7 @@ def test_an_accelerators_cache_equals_a_cpus_and_reads_no_unfilled_block(
 def drafted(draft, **changes):
   rows = idle_state(1, 2048)
   rows.tokens[0, 1 : 1 + len(draft)] = rows.first_draft[0, 1 : 1 + len(draft)] = draft
-  values = {"settled": 1, "drafted": 1 + len(draft), "limit": 2000, "is_active": True}
+  values = {"committed": 1, "draft_end": 1 + len(draft), "limit": 2000, "is_active": True}
   for name, value in (values | {"hits": FIRST_HITS} | changes).items():
     getattr(rows, name)[0] = value
   return rows
@@ -152,9 +174,9 @@ def test_one_pass_redrafts_scattered_changes_but_not_the_noise_after_them():
   rows, chosen = drafted([5] * 8), np.array([[5, 6, 9, 5, 7, 8, 5, 5]])
   scores = np.stack([np.where(chosen == 8, -0.1, -1.0)] * 2)
   after = advance(rows, chosen, scores, stop=2, drafts=True)
-  assert (after.settled, after.read) == (3, 2)
+  assert (after.committed, after.cached) == (3, 2)
   assert after.tokens[0, 1:9].tolist() == [5, 6, 5, 5, 7, 8, 5, 5]
-  assert advance(rows, chosen, scores, stop=2, drafts=False).settled == 2
+  assert advance(rows, chosen, scores, stop=2, drafts=False).committed == 2
 
 
 def test_greedy_choices_and_their_scores_equal_numpys_with_ties_and_masks():
@@ -162,10 +184,10 @@ def test_greedy_choices_and_their_scores_equal_numpys_with_ties_and_masks():
   logits = rng.integers(-3, 3, (3, 20, 70)).astype(np.float32)
   logits[rng.random(logits.shape) < 0.5] = -np.inf
   logits[0, 0, 9] = np.nan
-  chosen = jax.jit(lambda x: choose(x, None, None, 0, 1))(logits)
+  chosen = jax.jit(lambda x: sample_tokens(x, None, None, 0, 1))(logits)
   np.testing.assert_array_equal(chosen, logits.argmax(axis=-1))
   expected = logits.max(axis=-1) - np.log(np.exp(logits).sum(axis=-1))
-  np.testing.assert_allclose(log_probs_of(chosen, logits), expected, atol=1e-5)
+  np.testing.assert_allclose(chosen_log_probs(chosen, logits), expected, atol=1e-5)
 
 
 def test_a_new_draft_is_that_of_a_walk_from_token_to_token():
@@ -190,7 +212,7 @@ def test_wide_passes_do_not_spoil_a_draft(width):
   true[0] = 0
   rows = drafted(np.where(rng.random(1024) < 0.25, 5001, true[1:1025]), limit=1025)
   while rows.is_active[0]:
-    at = int(rows.read[0]) + np.arange(width)
+    at = int(rows.cached[0]) + np.arange(width)
     read = np.asarray(rows.tokens)[0, at]
     is_off = (read != true[at]) | (is_swayed[at] & (np.cumsum(read != true[at]) > 0))
     chosen = np.where(is_off, 5002 + (31 * read + at) % 5000, true[at + 1])[None]
@@ -200,7 +222,7 @@ def test_wide_passes_do_not_spoil_a_draft(width):
 
 
 def test_passes_narrow_while_a_draft_is_wrong_and_widen_when_it_is_right_again():
-  ladder, rows, taken = speculative.ladder(1026, True), drafted([5] * 1024), []
+  ladder, rows, taken = speculative.pass_widths(1026, True), drafted([5] * 1024), []
   one_pass = jax.jit(advance, static_argnums=(3, 4))
   for token in [6] * 40 + [5] * 20:
     taken.append(int(speculative.best_width(rows, ladder, hardware.CPU.pass_cost)))
@@ -220,7 +242,7 @@ def test_samples_follow_the_distribution_that_transformers_gives():
   warpers = [transformers.TemperatureLogitsWarper(0.7), transformers.TopPLogitsWarper(0.8)]
   expected = transformers.LogitsProcessorList(warpers)(None, torch.tensor(logits)).softmax(-1)[0]
   places, keys = np.arange(20_000)[None], np.ones((1, 2), np.uint32)
-  tokens = jax.jit(choose, static_argnums=(3, 4))(
+  tokens = jax.jit(sample_tokens, static_argnums=(3, 4))(
     logits[None, places[0] * 0], keys, places, 0.7, 0.8
   )
   shares = np.bincount(tokens[0], minlength=12) / places.size

@@ -4,17 +4,16 @@ import numpy as np
 import pytest
 from scipy.spatial import distance
 
-from mvot_jax.environments import frozenlake, sampling
-from mvot_jax.environments.simulation import simulate
-from mvot_jax.environments.tasks import get_task
+from mvot_jax.environments import game
+from mvot_jax.environments.frozenlake.rules import TASK as FROZENLAKE
+from mvot_jax.environments.registry import resolve_task
 from mvot_jax.experiments.study import analyses
 from mvot_jax.sampling.trace import Trace
 from mvot_jax.scoring import interventions
 from mvot_jax.scoring.evaluate import evaluate_teacher_forced
 from mvot_jax.scoring.metrics import Result
-from mvot_jax.sequences.template import Template
 
-LAKE = frozenlake.from_layout({"size": 3, "lake": "SFGFFHFFF"})
+LAKE = FROZENLAKE.game.from_json({"size": 3, "lake": "SFGFFHFFF"})
 
 
 @pytest.mark.parametrize(
@@ -29,12 +28,12 @@ LAKE = frozenlake.from_layout({"size": 3, "lake": "SFGFFHFFF"})
   ],
 )
 def test_a_chain_of_thought_is_blamed_on_its_first_wrong_sentence(old, new, cause):
-  problem = simulate(frozenlake, LAKE, ["right", "right"])
-  template = Template(wording=frozenlake.WORDING, max_actions=9, numbered=True)
-  written = analyses.true_chain(template, problem).replace(old, new) if old else new
+  problem = FROZENLAKE.simulate(LAKE, ["right", "right"])
+  task = FROZENLAKE.with_words(max_actions=9, numbered=True)
+  written = analyses.true_chain(task, problem).replace(old, new) if old else new
   trace = Trace(steps=(), ending=written, answer="C", passes=0)
   result = Result(problem=problem, trace=trace, verdicts=(), ceiling=())
-  assert analyses.classify_error(template, result) == cause
+  assert analyses.classify_error(task, result) == cause
   assert analyses.misplaces_holes(result) == (old == "[[1, 2]]")
 
 
@@ -68,20 +67,20 @@ def test_the_ensemble_beats_both_models_though_their_probabilities_differ_in_sca
 
 @pytest.mark.parametrize("name", ["maze", "minibehavior", "frozenlake"])
 def test_a_frozen_frame_is_expected_to_end_as_the_list_without_that_action_does(name):
-  task = get_task(name)
-  problems = sampling.draw_split(task, "test", 60, seed=0)
+  task = resolve_task(name)
+  problems = game.draw_split(task, "test", 60, seed=0)
   trials = interventions.plan_trials(task, problems, "freeze", 5)
   assert trials
   for trial in trials:
     problem, step = trial.problem, trial.step
     shorter = problem.actions[: step - 1] + problem.actions[step:]
-    assert simulate(task, task.from_layout(problem.layout), shorter).answer == trial.expected
+    assert task.simulate(task.game.from_json(problem.layout), shorter).answer == trial.expected
     assert trial.expected != problem.answer and 0 < step < len(problem.executed)
 
 
 def test_a_model_that_reads_its_frames_follows_each_edit_through_solve(lake_model, lakes):
   for kind in ("replace", "freeze"):
-    trials = interventions.plan_trials(frozenlake, lakes, kind, 8)
+    trials = interventions.plan_trials(FROZENLAKE, lakes, kind, 8)
     hooks = [interventions.edit_hook(lake_model, trial) for trial in trials]
     traces = [lake_model.solve(t.problem, edit=hook) for t, hook in zip(trials, hooks, strict=True)]
     assert sum(x.answer == t.expected for x, t in zip(traces, trials, strict=True)) >= 6
@@ -89,8 +88,8 @@ def test_a_model_that_reads_its_frames_follows_each_edit_through_solve(lake_mode
 
 def test_teacher_forcing_scores_what_was_drawn_from_the_true_frame_before(lake_model):
   """The "true" frames jump to the bottom row, where no action leads."""
-  problem = simulate(frozenlake, LAKE, ["right", "right"])
-  below = simulate(frozenlake, LAKE, ["down", "down", "right", "right"])
+  problem = FROZENLAKE.simulate(LAKE, ["right", "right"])
+  below = FROZENLAKE.simulate(LAKE, ["down", "down", "right", "right"])
   jumped = dataclasses.replace(
     problem,
     frames=[problem.frames[0], *below.frames[3:]],

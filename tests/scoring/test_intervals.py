@@ -5,8 +5,8 @@ import itertools
 import pytest
 from scipy import optimize, stats
 
+from mvot_jax import intervals
 from mvot_jax.experiments.report.table import Mean, Share
-from mvot_jax.scoring import intervals
 
 
 def gaps(wins, losses, count):

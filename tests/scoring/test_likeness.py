@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mvot_jax.scoring.likeness import likeness
+from mvot_jax.scoring.frames import likeness
 
 
 def test_words_and_pictures_are_compared_apart(lake_model, lakes):

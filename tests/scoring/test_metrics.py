@@ -6,17 +6,18 @@ import scipy.stats
 from gymnasium_episodes import write_episodes
 
 from mvot_jax import Step, Trace, read_problems
-from mvot_jax.environments import frozenlake, sampling
-from mvot_jax.environments.simulation import simulate
-from mvot_jax.environments.tasks import get_task
+from mvot_jax.environments import game
+from mvot_jax.environments.frozenlake.rules import TASK as FROZENLAKE
+from mvot_jax.environments.registry import resolve_task
 from mvot_jax.experiments.report.page import render_report
+from mvot_jax.intervals import wilson_interval
 from mvot_jax.scoring.frames import differs, judge
-from mvot_jax.scoring.metrics import Result, summarize, wilson_interval
+from mvot_jax.scoring.metrics import Result, summarize
 from mvot_jax.tokenizers import cells
 
 
 def lake(actions, tiles="SFFFFFFFG", id=""):
-  return simulate(frozenlake, frozenlake.from_layout({"size": 3, "lake": tiles}), actions, id)
+  return FROZENLAKE.simulate(FROZENLAKE.game.from_json({"size": 3, "lake": tiles}), actions, id)
 
 
 def result(problem, frames, answer, text=""):
@@ -68,7 +69,7 @@ def check_true_frames_pass_and_frozen_ones_fail(problems):
 
 @pytest.mark.parametrize("name", ["maze", "minibehavior", "frozenlake"])
 def test_reading_our_art(name):
-  problems = sampling.draw_split(get_task(name), "train", 60, seed=0)
+  problems = game.draw_split(resolve_task(name), "train", 60, seed=0)
   check_true_frames_pass_and_frozen_ones_fail(problems)
   seen = [cells.features(frame, p.size) for p in problems for frame in p.frames]
   distinct = {tile.tobytes(): tile for frame in seen for tile in frame}

@@ -6,15 +6,16 @@ import json
 import numpy as np
 import pytest
 from PIL import Image
+from sources import fresh_problems
 
 import mvot_jax
 from mvot_jax.data.batches import Batches, RowSettings
-from mvot_jax.data.sources import fresh_corpus, stored_corpus
-from mvot_jax.environments import sampling, tasks
-from mvot_jax.tokenizers import cells, patch_vq_training
-from mvot_jax.tokenizers.patch_vq_training import Art, train_patch_vq
+from mvot_jax.data.problems import fresh_source, listed_source
+from mvot_jax.environments import registry
+from mvot_jax.tokenizers import cells, tile_training
+from mvot_jax.tokenizers.tile_training import Art, learn_tiles
 from mvot_jax.training import new_tokenizers
-from mvot_jax.training.config import NewModelConfig
+from mvot_jax.training.config import TrainConfig
 
 TINY = {"width": 8, "layers": 1, "heads": 1}
 
@@ -61,13 +62,12 @@ def without_the_mark(problems):
 
 
 def tokenizer_of(corpus, count=20, **settings):
-  sample = new_tokenizers.Sample.of(corpus, 0, count)
-  return new_tokenizers.image_tokenizer([sample], NewModelConfig(**settings), None)
+  sample = new_tokenizers.Sample(corpus, corpus.task, corpus.sample_for_tokenizers(0, count))
+  return new_tokenizers.make_codec([sample], TrainConfig.from_flags(**settings), None)
 
 
 def corpus_of(task):
-  name = tasks.task_name(f"{__name__}:{task.__name__}")
-  return fresh_corpus(tasks.get_task(name), 0, [], 0, validation_count=0)
+  return fresh_source(registry.resolve_task(task), 0, [], 0, validation_count=0)
 
 
 @pytest.mark.parametrize("task", [Blink, FaintBlink])
@@ -76,7 +76,7 @@ def test_a_cell_that_shows_at_one_step_has_a_code(task, frames):
   problems = (corpus := corpus_of(task)).sample(1, 8)
   if frames == "drawn":  # Only the last of the stored problems shows it, and the sample is of one.
     splits = {"train": [*without_the_mark(problems[1:]), problems[0]], "validation": []}
-    corpus = stored_corpus(tasks.get_task(task.name), splits, frames)
+    corpus = listed_source(corpus.task, splits, frames)
   images = tokenizer_of(corpus, count=1)
   for frame in (frame for problem in problems for frame in problem.frames):
     np.testing.assert_array_equal(images.decode_frame(images.encode_frame(frame)), frame)
@@ -90,13 +90,13 @@ def test_training_stops_on_a_cell_with_no_code_also_after_saving(window, tmp_pat
   row, column = divmod(problems[0].layout[0] % 4, 2)
   with pytest.raises(ValueError, match=rf"no image code shows the cell \[{row}, {column}\].*rare_"):
     model.pack([model.episode(problems[0])])
-  stored = stored_corpus(tasks.get_task("faint"), {"train": problems, "validation": []}, "drawn")
+  stored = listed_source(problems[0].definition, {"train": problems, "validation": []}, "drawn")
   rows = RowSettings(batch_size=1, branches=5)
   with pytest.raises(ValueError, match="no image code"):
     Batches(stored, model.processor, rows, seed=0).encode_all()
   with pytest.raises(ValueError, match="no image code"):
     Batches(corpus_of(FaintBlink), model.processor, rows, seed=0)[0]
-  Batches(stored, model.processor.with_inexact_codes(), rows, seed=0).encode_all()
+  Batches(stored, model.processor.for_noisy_files(), rows, seed=0).encode_all()
 
 
 def test_training_on_files_takes_noise_and_stops_on_a_new_kind_of_cell(tmp_path):
@@ -110,12 +110,12 @@ def test_training_on_files_takes_noise_and_stops_on_a_new_kind_of_cell(tmp_path)
   (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, lines)))
   known, noisy, new = mvot_jax.read_problems(tmp_path / "rows.jsonl")
   model = mvot_jax.new_model([known], **TINY)
-  for processor in (model.processor, model.processor.with_inexact_codes()):
+  for processor in (model.processor, model.processor.for_noisy_files()):
     processor.training_codes(model.episode(noisy).trace[1])
     with pytest.raises(ValueError, match=r"no image code shows the cell \[0, 1\]"):
       processor.training_codes(model.episode(new).trace[1])
   splits = {"train": [known], "validation": [new]}
-  images = tokenizer_of(stored_corpus(tasks.get_text(known.task), splits, "given"))
+  images = tokenizer_of(listed_source(known.definition, splits, "given"))
   np.testing.assert_array_equal(
     images.decode_frame(images.encode_frame(new.frames[1])), new.frames[1]
   )
@@ -143,7 +143,7 @@ class RoughShades(Shades):
 def test_too_few_codes_are_refused_unless_they_are_meant_to_be_rough():
   with pytest.raises(ValueError, match=r"more kinds of cell than 8 .* raise --max_codes"):
     tokenizer_of(corpus_of(Shades), max_codes=8)
-  photographs = dataclasses.replace(corpus_of(Shades), frames="given")
+  photographs = dataclasses.replace(corpus_of(Shades), art="given")
   for images in [
     tokenizer_of(corpus_of(RoughShades), max_codes=8),
     tokenizer_of(corpus_of(Shades), lossy_codes=8),
@@ -154,10 +154,10 @@ def test_too_few_codes_are_refused_unless_they_are_meant_to_be_rough():
 
 
 def test_a_cell_that_comes_late_among_noisy_pictures_has_a_code(monkeypatch):
-  monkeypatch.setattr(patch_vq_training, "_MAX_DISTINCT_CELLS", 20)
+  monkeypatch.setattr(tile_training, "_MAX_DISTINCT_CELLS", 20)
   frames = list(np.random.default_rng(0).integers(100, 104, (30, 32, 32, 3), np.uint8))
   frames[-1][:16, :16] = 255
-  images = train_patch_vq([(frame, 2) for frame in frames], [2], art=Art.GIVEN)
+  images = learn_tiles([(frame, 2) for frame in frames], [2], art=Art.GIVEN).codec()
   decoded = images.decode_frame(images.encode_known_frame(frames[-1], 2))
   assert len(images.codebook) == 3 and (decoded[:16, :16] == 255).all()
 
@@ -166,12 +166,11 @@ def test_a_cell_that_comes_late_among_noisy_pictures_has_a_code(monkeypatch):
   ("name", "count"), [("maze", 357), ("frozenlake", 17), ("minibehavior", 10)]
 )
 def test_a_built_in_task_lists_every_cell_that_it_draws(name, count):
-  task, rng = tasks.get_task(name), np.random.default_rng(0)
-  listed = {cell.tobytes() for cell in task.cells("drawn")}
-  unusual = 0.3 if hasattr(task, "sample_unusual") else 0
-  for _ in range(60):
-    x = sampling.draw_for_training(task, rng, task.SIZE_WEIGHTS, 0.3, unusual_share=unusual)
+  task = registry.resolve_task(name)
+  listed = {cell.tobytes() for cell in task.listed_cells("drawn")}
+  unusual = 0.3 if task.has_unusual else 0
+  for x in fresh_problems(task, 60, broad_share=0.3, unusual_share=unusual):
     assert {c.tobytes() for frame in x.frames for c in cells.cut(frame, x.size, 32)} <= listed
   assert len(listed) == count
-  images = tokenizer_of(fresh_corpus(task, 0, [], 0.3, validation_count=0), count=1)
-  assert {tile.tobytes() for tile in images.tiles[1:]} == listed
+  images = tokenizer_of(fresh_source(task, 0, [], 0.3, validation_count=0), count=1)
+  assert {tile.tobytes() for tile in images.quantizer.tiles[1:]} == listed

@@ -5,19 +5,19 @@ import pytest
 from etils import epath
 
 import mvot_jax
-from mvot_jax.data.sources import stored_corpus
-from mvot_jax.environments import frozenlake
+from mvot_jax.checkpoints import store
+from mvot_jax.data.problems import listed_source
+from mvot_jax.environments.frozenlake.rules import TASK as FROZENLAKE
 from mvot_jax.scoring.frames import judge
 from mvot_jax.training.config import TrainConfig
-from mvot_jax.training.small_model import for_corpus
-from mvot_jax.weights import store
+from mvot_jax.training.new_model import for_source
 
 
 @pytest.fixture(scope="module")
 def model(lakes):
-  corpus = stored_corpus(frozenlake, {"train": lakes, "validation": []}, "drawn")
-  return for_corpus(
-    corpus, TrainConfig(width=16, layers=1, heads=2, lossy_codes=128, largest_size=7)
+  corpus = listed_source(FROZENLAKE, {"train": lakes, "validation": []}, "drawn")
+  return for_source(
+    corpus, TrainConfig.from_flags(width=16, layers=1, heads=2, lossy_codes=128, largest_size=7)
   )
 
 
@@ -45,7 +45,7 @@ def test_a_round_trip_is_a_decoding_and_an_encoding_and_it_drifts(model, lakes):
 
 def test_a_stored_model_encodes_alike_and_has_room_for_larger_grids(model, lakes, tmp_path):
   store.write(model, epath.Path(tmp_path))
-  assert json.loads((tmp_path / "mvot.json").read_text())["format_version"] == 3
+  assert json.loads((tmp_path / "mvot.json").read_text())["format_version"] == 11
   images, frame = mvot_jax.load(tmp_path).image_tokenizer, lakes[0].frames[0]
   np.testing.assert_array_equal(
     images.encode_frame(frame), model.image_tokenizer.encode_frame(frame)

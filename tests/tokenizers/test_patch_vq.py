@@ -8,26 +8,26 @@ from gymnasium_episodes import write_episodes
 from PIL import Image
 
 from mvot_jax import read_problems
-from mvot_jax.environments import sampling
-from mvot_jax.environments.tasks import get_task
+from mvot_jax.environments import game
+from mvot_jax.environments.registry import resolve_task
 from mvot_jax.tokenizers import cells
 from mvot_jax.tokenizers.interface import UnfamiliarPictureError
-from mvot_jax.tokenizers.patch_vq import nearest_code
-from mvot_jax.tokenizers.patch_vq_training import train_patch_vq
+from mvot_jax.tokenizers.tile_training import learn_tiles
+from mvot_jax.tokenizers.tiles import nearest_code
 
 NAMES = ("maze", "minibehavior", "frozenlake")
 
 
 def learn(problems, restyle=lambda frame: frame):
   pictures = ((restyle(frame), p.size) for p in problems for frame in p.frames)
-  return train_patch_vq(pictures, [problem.size for problem in problems])
+  return learn_tiles(pictures, [problem.size for problem in problems]).codec()
 
 
 @functools.cache
 def learned(name):
-  task = get_task(name)
-  tokenizer = learn(sampling.draw_split(task, "train", 1500 if name == "maze" else 200, seed=0))
-  return tokenizer, sampling.draw_split(task, "test", 12, seed=0)
+  task = resolve_task(name)
+  tokenizer = learn(game.draw_split(task, "train", 1500 if name == "maze" else 200, seed=0))
+  return tokenizer, game.draw_split(task, "test", 12, seed=0)
 
 
 def resaved(frame, side=None, **options):
@@ -80,15 +80,15 @@ def test_other_art_and_other_tasks_are_refused(name, tmp_path):
 
 
 def test_a_grid_that_is_too_large_is_named():
-  (problem,) = sampling.draw_split(get_task("frozenlake"), "train", 1, seed=0, sizes=[8])
+  (problem,) = game.draw_split(resolve_task("frozenlake"), "train", 1, seed=0, sizes=[8])
   with pytest.raises(ValueError, match="the grid is 8x8; this model supports sizes 3, 4, 5, 6"):
     learned("frozenlake")[0].encode_frame(problem.frames[0])
 
 
 def test_it_learns_noisy_pictures_of_one_size_whatever_the_grid():
-  task, restyle = get_task("frozenlake"), functools.partial(resaved, side=250)
-  tokenizer = learn(sampling.draw_split(task, "train", 60, seed=0), restyle)
-  for problem in sampling.draw_split(task, "test", 8, seed=0):
+  task, restyle = resolve_task("frozenlake"), functools.partial(resaved, side=250)
+  tokenizer = learn(game.draw_split(task, "train", 60, seed=0), restyle)
+  for problem in game.draw_split(task, "test", 8, seed=0):
     decoded = tokenizer.decode_frame(tokenizer.encode_frame(restyle(problem.frames[0])))
     difference = cells.features(decoded, problem.size) - cells.features(
       problem.frames[0], problem.size

@@ -7,15 +7,15 @@ import pytest
 from PIL import Image, ImageDraw, ImageOps
 
 import mvot_jax
-from mvot_jax.environments import sampling
-from mvot_jax.environments.tasks import get_task
+from mvot_jax.environments import game
+from mvot_jax.environments.registry import resolve_task
 from mvot_jax.tokenizers.interface import UnfamiliarPictureError
 
 
 @pytest.fixture(scope="module", params=["frozenlake", "maze", "minibehavior"])
 def pictures(request):
   tokenizer = mvot_jax.load(f"{request.param}-small").image_tokenizer
-  frames = [p.frames[0] for p in sampling.draw_split(get_task(request.param), "test", 3, seed=4)]
+  frames = [p.frames[0] for p in game.draw_split(resolve_task(request.param), "test", 3, seed=4)]
   return tokenizer, [(Image.fromarray(frame), tokenizer.encode_frame(frame)) for frame in frames]
 
 

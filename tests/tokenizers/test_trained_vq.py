@@ -9,7 +9,7 @@ from PIL import Image
 
 import mvot_jax
 from mvot_jax.experiments import cli
-from mvot_jax.scoring.cell_reader import CellReader
+from mvot_jax.scoring.frames import CellReader
 from mvot_jax.tokenizers import letterbox
 from mvot_jax.training import vq_training
 
@@ -68,7 +68,7 @@ def test_a_broken_run_resumes_to_the_same_weights(folder, photos, tmp_path, monk
 @pytest.mark.parametrize(("kernel", "spreads"), [(1, False), (3, True)])
 def test_only_a_wider_encoder_lets_a_change_reach_other_patches(kernel, spreads):
   sizes = vq_training.NewVQConfig(patch=4, codes=8, channels=8, encoder_kernel=kernel)
-  vq = vq_training.new_tokenizer(sizes, (16, 20), 0)
+  vq = vq_training.new_tokenizer(sizes, (16, 20), 0).quantizer
   pixels = np.random.default_rng(0).uniform(-1, 1, (1, 16, 20, 3)).repeat(2, 0).astype("f")
   pixels[1, 4:8, 8:12] = 0
   before, after = vq.config.network(lambda name, _: vq.weights[name]).latents(pixels)
@@ -77,7 +77,9 @@ def test_only_a_wider_encoder_lets_a_change_reach_other_patches(kernel, spreads)
 
 
 def test_its_products_are_convolutions():
-  vq = vq_training.new_tokenizer(vq_training.NewVQConfig(patch=2, codes=4, channels=6), (8, 8), 0)
+  vq = vq_training.new_tokenizer(
+    vq_training.NewVQConfig(patch=2, codes=4, channels=6), (8, 8), 0
+  ).quantizer
   x = np.random.default_rng(0).normal(size=(2, 4, 5, 32)).astype("f")
   found = vq.config.network(lambda name, _: vq.weights[name])._conv("decoder.conv_in", x, 6, 3)
   kernel = torch.tensor(np.array(vq.weights["decoder.conv_in.weight"]))

@@ -10,6 +10,7 @@ from transformers.models.chameleon import modeling_chameleon
 import mvot_jax
 from mvot_jax.model import sharding
 from mvot_jax.tokenizers.chameleon_text import code_name
+from mvot_jax.tokenizers.vocabulary import CodeByCode
 from mvot_jax.tokenizers.vqgan import VQGAN, Resizing, encode_pixels, preprocess
 from mvot_jax.tokenizers.vqgan_network import Network, VQConfig, nearest_codes, tensor_shapes
 
@@ -66,14 +67,14 @@ def test_rows_are_encoded_as_the_reference_encodes_them(hub_model, expected):
     row = [vocabulary.bos]
     for turn in (str(prompt), str(answer)):
       before, has_picture, after = turn.partition("<image>")
-      picture = vocabulary.frame_tokens(codes) if has_picture else []
+      picture = CodeByCode(vocabulary).tokens(codes) if has_picture else []
       row += [*text.encode(before), *picture, *text.encode(after), vocabulary.sep]
     assert row == ids.tolist()
   assert code_name(127) == "IMGIMGBCHZ"
 
 
 def rebuilt(model, recipe="hf", dtype="float32", **tensors):
-  vq = model.origin.checkpoint.vq
+  vq = model.backbone.checkpoint.vq
   return VQGAN(vq.config, vq.read() | tensors, recipe, dtype)
 
 
@@ -93,7 +94,7 @@ def test_a_sharded_batch_gets_the_references_codes(hub_model, expected):
 
 
 def test_bfloat16_follows_transformers_in_bfloat16(hub_model):
-  vq = hub_model.origin.checkpoint.vq
+  vq = hub_model.backbone.checkpoint.vq
   config = modeling_chameleon.ChameleonVQVAEConfig(**json.loads(json.dumps(vars(vq.config))))
   peer = modeling_chameleon.ChameleonVQVAE(config).eval()
   peer.load_state_dict({name: torch.tensor(vq.tensors[name]) for name in peer.state_dict()})

@@ -1,6 +1,5 @@
 """Each prior can be left out, does what its name says, and is named in the results."""
 
-import dataclasses
 import json
 
 import jax
@@ -9,12 +8,12 @@ import pytest
 
 import mvot_jax
 from mvot_jax import commands
+from mvot_jax.checkpoints import tensors
 from mvot_jax.data.batches import Batches
-from mvot_jax.environments import sampling
 from mvot_jax.experiments.training_setup import set_up
 from mvot_jax.sequences.rows import make_row
+from mvot_jax.tokenizers.vocabulary import CodeByCode
 from mvot_jax.training.config import TrainConfig
-from mvot_jax.weights import tensors
 
 pytestmark = pytest.mark.usefixtures("few_samples")
 COUPLED = {"window": 1, "coupled_steps": True, "number_steps": False}
@@ -145,8 +144,8 @@ def test_a_curriculum_adds_sizes_and_no_list_is_longer_than_asked(monkeypatch):
     task="frozenlake", sizes="3,4,5", curriculum=16, batch_size=2, longest_list=3, out="unused"
   )
   setup, seen = set_up(job), []
-  processor = mvot_jax.new_model(setup.corpus.sample(0, 60), width=8, layers=1, heads=2).processor
-  batches = Batches(setup.corpus, processor, setup.config, 0)
+  processor = mvot_jax.new_model(setup.source.sample(0, 60), width=8, layers=1, heads=2).processor
+  batches = Batches(setup.source, processor, setup.config.rows, 0)
   episode = type(processor).episode
   monkeypatch.setattr(
     type(processor), "episode", lambda own, x: (seen.append(x), episode(own, x))[1]
@@ -160,7 +159,7 @@ def test_a_curriculum_adds_sizes_and_no_list_is_longer_than_asked(monkeypatch):
 
 def test_a_swapped_first_frame_changes_no_target_and_never_the_first_step(room_corpus, room_model):
   def rows(share):
-    settings = TrainConfig(swap_first_frame=share, branches=1, batch_size=1)
+    settings = TrainConfig.from_flags(swap_first_frame=share, branches=1, batch_size=1).rows
     batches, vocabulary = (
       Batches(room_corpus, room_model.processor, settings, 0),
       room_model.processor.vocabulary,
@@ -169,7 +168,9 @@ def test_a_swapped_first_frame_changes_no_target_and_never_the_first_step(room_c
       true = [part for part in plan.episode.parts if isinstance(part, mvot_jax.Image)]
       is_given = true[0].source.args == (0,)
       start = plan.sketch.trunk.index(vocabulary.begin_image)
-      frames = [vocabulary.frame_tokens(room_model.processor.codes(each)) for each in true[1:]]
+      frames = [
+        CodeByCode(vocabulary).tokens(room_model.processor.codes(each)) for each in true[1:]
+      ]
       yield plan.steps == [0], is_given, plan.sketch.trunk[start:][: len(frames[0])] in frames
 
   assert all(is_given for _, is_given, _ in rows(0.0))
@@ -183,14 +184,14 @@ def test_a_swapped_first_frame_changes_no_target_and_never_the_first_step(room_c
     Batches(
       room_corpus,
       room_model.with_method(context="full").processor,
-      TrainConfig(swap_first_frame=0.5),
+      TrainConfig.from_flags(swap_first_frame=0.5).rows,
       0,
     )
 
 
 def test_restarts_reach_a_printer_on_the_table_and_stay_in_the_train_split():
   job = commands.TrainJob(task="minibehavior", sizes="7", restart_share=1.0, out="unused")
-  problems = set_up(job).corpus.sample(0, 100)
+  problems = set_up(job).source.sample(0, 100)
   late = [
     x
     for x in problems
@@ -199,7 +200,7 @@ def test_restarts_reach_a_printer_on_the_table_and_stay_in_the_train_split():
     and str(x.layout["printer"]) in x.description.split("Table")[1]
   ]
   assert sum(problem.answer == "C" for problem in late) >= 5
-  assert set(map(sampling.split_of, problems)) == {"train"}
+  assert {problem.split for problem in problems} == {"train"}
 
 
 def test_a_run_names_its_priors_logs_its_cost_and_calls_a_logger(mvot, mvot_error, tmp_path):
@@ -247,5 +248,5 @@ def test_a_newer_setting_at_its_default_leaves_a_stored_run_resumable():
     "curve_problems",
   }
   identity = TrainConfig().identity()
-  assert newer < {field.name for field in dataclasses.fields(TrainConfig)}
+  assert newer < set(TrainConfig().flags())
   assert not any(identity.get(name) or identity.get(f"no{name}") for name in newer)

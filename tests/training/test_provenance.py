@@ -15,7 +15,7 @@ from etils import epath
 
 import mvot_jax
 from mvot_jax import Episode, Image, Text
-from mvot_jax.environments import plugins
+from mvot_jax.io import plugins
 from mvot_jax.training import provenance
 from mvot_jax.training.config import OptimizerConfig
 from mvot_jax.training.fingerprints import Fingerprinter

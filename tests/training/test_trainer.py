@@ -10,15 +10,16 @@ from etils import epath
 
 from mvot_jax import load
 from mvot_jax.data.batches import Batches
-from mvot_jax.data.sources import stored_corpus
-from mvot_jax.environments import frozenlake, sampling
+from mvot_jax.data.problems import listed_source
+from mvot_jax.environments import game
+from mvot_jax.environments.frozenlake.rules import TASK as FROZENLAKE
 from mvot_jax.sequences.rows import make_row
 from mvot_jax.training import runs, speed
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.optimizer import _stacked_muon
 from mvot_jax.training.stepper import Stepper
 
-CONFIG = TrainConfig(
+CONFIG = TrainConfig.from_flags(
   steps=6, width=16, layers=1, heads=2, batch_size=4, log_every=1, save_every=2, mesh="data=1"
 )
 
@@ -30,9 +31,9 @@ def train(corpus, config, out):
 
 @pytest.fixture(scope="module")
 def corpus():
-  splits = sampling.draw_dataset(frozenlake, 300, seed=0, sizes=[3])
+  splits = game.draw_dataset(FROZENLAKE, 300, seed=0, sizes=[3])
   splits["train"] = [problem for problem in splits["train"] if len(problem.actions) == 2]
-  return stored_corpus(frozenlake, splits, "drawn")
+  return listed_source(FROZENLAKE, splits, "drawn")
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +77,7 @@ def test_an_interrupted_run_resumes_to_the_same_model(corpus, unbroken, tmp_path
 
 @pytest.mark.slow
 def test_a_sharded_run_has_the_same_losses(corpus, unbroken, tmp_path):
-  config = dataclasses.replace(CONFIG, mesh="fsdp=2,tensor=2")
+  config = CONFIG.with_flags(mesh="fsdp=2,tensor=2")
   sharded = train(corpus, config, epath.Path(tmp_path))
   np.testing.assert_allclose(losses(sharded), losses(unbroken), atol=1e-4)
 
@@ -99,7 +100,7 @@ def test_the_host_stays_within_a_few_batches_of_the_devices(corpus, tmp_path, mo
 
   monkeypatch.setattr(Stepper, "__init__", watched)
   monkeypatch.setattr(jax, "block_until_ready", awaited.append)
-  config = dataclasses.replace(CONFIG, steps=40, log_every=50, save_every=50)
+  config = CONFIG.with_flags(steps=40, log_every=50, save_every=50)
   train(dataclasses.replace(corpus, validation=[]), config, epath.Path(tmp_path))
   assert ahead == [0, 1, 2, 3, *[4] * 36]
   assert all(own is theirs for own, theirs in zip(launched[:36], awaited, strict=True))

@@ -24,7 +24,7 @@ from adapter_logits import (
 from etils import epath
 
 import mvot_jax
-from mvot_jax.weights import store
+from mvot_jax.checkpoints import store
 
 IDS = every_token(448)
 ALL_AT_ONCE = Kind(
@@ -96,7 +96,7 @@ def test_an_adapter_trains_further_and_solves_and_exports(mvot, tmp_path):
   for name in (name for name in was if ".layers." in name and ".lora_" in name):
     assert now[name].shape == was[name].shape and 0 < np.abs(now[name] - was[name]).max() < 0.01
   assert model.image_tokenizer.dtype == "bfloat16"
-  assert model.processor.text.encode(model.processor.template.wording.instruction) == [448, 450]
+  assert model.processor.text.encode(model.processor.task.wording.instruction) == [448, 450]
 
   mvot("convert", model=run, to="hf", out=merged)
   assert_close(logits_of(open_peer(merged), ids), logits)

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 import mvot_jax
-from mvot_jax.weights.origin import find_folder
+from mvot_jax.checkpoints.folders import find_folder
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def test_a_hub_id_in_metas_layout_converts_like_its_folder(hub, mvot, chameleon,
   mvot("convert", model=chameleon / "native", out="from_folder")
   for name in ("model-00001.safetensors", "config.json", "tokenizer.json"):
     assert len({(tmp_path / out / name).read_bytes() for out in ("from_hub", "from_folder")}) == 1
-  assert mvot_jax.load(chameleon / "hub", vqgan="GAIR/Anole-7b-v0.1").origin.vqgan
+  assert mvot_jax.load(chameleon / "hub", vqgan="GAIR/Anole-7b-v0.1").backbone.vqgan
 
 
 def test_an_adapters_bin_and_its_bases_revision_are_downloaded(hub, chameleon, tmp_path):

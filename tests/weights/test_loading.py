@@ -12,10 +12,11 @@ import torch
 from etils import epath
 
 import mvot_jax
+from mvot_jax.backbones import chameleon_hub
+from mvot_jax.checkpoints import tensors, torch_files
 from mvot_jax.sequences.batch import pad
 from mvot_jax.sequences.rows import Branch, Leaf, Row
 from mvot_jax.tokenizers import vqgan_network
-from mvot_jax.weights import hub_layout, tensors, torch_files
 
 
 def edit_hub(chameleon, folder, change):
@@ -64,7 +65,7 @@ def test_the_released_codes_losses(chameleon):
 
 
 def test_the_7b_has_exactly_the_manifests_tensors(chameleon):
-  config, vq = hub_layout.read_configs(json.loads((chameleon / "config-7b.json").read_text()))
+  config, vq = chameleon_hub.read_configs(json.loads((chameleon / "config-7b.json").read_text()))
   shapes = tensors.tensor_shapes(config)
   shapes |= {f"model.vqmodel.{n}": shape for n, shape in vqgan_network.tensor_shapes(vq).items()}
   manifest = json.loads((chameleon / "manifest-7b.json").read_text())

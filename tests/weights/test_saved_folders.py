@@ -14,7 +14,7 @@ from etils import epath
 from PIL import Image
 
 import mvot_jax
-from mvot_jax.weights import store
+from mvot_jax.checkpoints import store
 
 IDS = every_token(448)
 PICTURE = np.random.default_rng(0).integers(256, size=(50, 50, 3), dtype=np.uint8)
@@ -174,6 +174,7 @@ def test_picture_settings_beside_an_adapter_count_and_are_saved(tmp_path):
   save_processor(adapter, size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16})
   model = mvot_jax.load(HUB, adapter=adapter)
   assert_pictures_as_in(adapter, model)
-  assert model.image_tokenizer.encode_frame(PICTURE).shape == model.image_tokenizer.shape == (4, 4)
+  codes = model.image_tokenizer.encode_frame(PICTURE)
+  assert codes.shape == model.processor.images.shape == (4, 4)
   store.write(model, epath.Path(tmp_path / "saved"))
   assert_pictures_as_in(adapter, mvot_jax.load(tmp_path / "saved"))

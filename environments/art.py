@@ -1,0 +1,167 @@
+"""What the built-in games draw with: cells, search marks, and a reader of the cells in an image."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, TypeVar
+from unittest import mock
+
+import numpy as np
+from jaxtyping import UInt8
+from PIL import Image, ImageDraw, ImageFont
+
+from mvot_jax.environments import grid
+from mvot_jax.episode import Cell, Frame
+
+CELL_PIXELS = 32
+_OVERSAMPLING = 4  # Pillow does not smooth edges, so draw large and shrink.
+
+Point = tuple[float, float]
+
+
+class Canvas:
+  """One cell, in coordinates (x, y) from 0 to 32."""
+
+  def __init__(self, background: str | Frame):
+    """The background is a colour, or a cell of any size to draw on."""
+    if isinstance(background, str):
+      self._image = Image.new("RGB", (CELL_PIXELS * _OVERSAMPLING,) * 2, background)
+    else:
+      self._image = Image.fromarray(background.repeat(_OVERSAMPLING, 0).repeat(_OVERSAMPLING, 1))
+    self._draw, self._scale = ImageDraw.Draw(self._image), self._image.width / CELL_PIXELS
+
+  def box(self, corner: Point, opposite: Point, colour: str) -> None:
+    xs, ys = (sorted(axis) for axis in zip(*self._scaled([corner, opposite]), strict=True))
+    self._draw.rectangle((xs[0], ys[0], xs[1] - 1, ys[1] - 1), colour)
+
+  def disc(self, centre: Point, radius: float, colour: str) -> None:
+    x, y = centre
+    self._draw.ellipse(self._scaled([(x - radius, y - radius), (x + radius, y + radius)]), colour)
+
+  def polygon(self, points: Sequence[Point], colour: str) -> None:
+    self._draw.polygon(self._scaled(points), colour)
+
+  def line(self, points: Sequence[Point], width: float, colour: str) -> None:
+    self._draw.line(self._scaled(points), colour, round(width * self._scale), joint="curve")
+
+  def text(self, centre: Point, text: str, height: int, colour: str) -> None:
+    font = ImageFont.load_default(height * self._scale)
+    self._draw.text(self._scaled([centre])[0], text, colour, font, anchor="mm")
+
+  def pixels(self) -> Frame:
+    return np.asarray(self._image.reduce(_OVERSAMPLING))
+
+  def _scaled(self, points: Sequence[Point]) -> list[Point]:
+    return [(x * self._scale, y * self._scale) for x, y in points]
+
+
+def turned(points: Sequence[Point], direction: str) -> list[Point]:
+  """Turns a shape that points right about the cell's centre."""
+  for _ in range(["right", "down", "left", "up"].index(direction)):
+    points = [(CELL_PIXELS - y, x) for x, y in points]
+  return list(points)
+
+
+def mosaic(tiles: Sequence[Frame], size: int) -> Frame:
+  """Lays out tiles row by row."""
+  side = len(tiles[0])
+  blocks = np.concatenate(tiles).reshape(size, size, side, side * 3)
+  return blocks.swapaxes(1, 2).reshape(size * side, size * side, 3)
+
+
+_Kind = TypeVar("_Kind")
+
+_PIXELS = 16  # Cells are compared at this size.
+_MOST_ERROR = 20  # RMS grey levels. A tile with another mark on it is further off.
+_REMEMBERED_CELLS = 4096
+
+
+class TileReader(Generic[_Kind]):
+  """Tells which of some kinds of cell each cell of a picture shows."""
+
+  def __init__(self, kinds: Iterable[_Kind], draw: Callable[[_Kind], Frame]):
+    self._kinds, self._draw = list(kinds), draw
+    self._kind_of = functools.lru_cache(_REMEMBERED_CELLS)(self._nearest_kind)
+
+  def read(self, picture: Frame, size: int) -> dict[Cell, _Kind]:
+    """Returns the kind of each cell, row by row, but leaves out those that are like no tile."""
+    kinds = (self._kind_of(cell.tobytes()) for cell in cut_cells(picture, size))
+    found = zip(grid.cells(size), kinds, strict=True)
+    return {cell: kind for cell, kind in found if kind is not None}
+
+  def read_grid(self, picture: Frame, sizes: Sequence[int]) -> tuple[int, dict[Cell, _Kind]] | None:
+    """Returns the size at which most cells are known, and those cells. None means other art."""
+    fits = {}
+    for size in sorted(sizes, key=lambda size: len(picture) % size > 0):
+      fits[size] = self.read(picture, size)
+      if len(fits[size]) == size**2:
+        break
+    size = max(fits, key=lambda size: len(fits[size]) / size**2)
+    return (size, fits[size]) if 2 * len(fits[size]) > size**2 else None
+
+  @functools.cached_property
+  def _tiles(self) -> np.ndarray:
+    return np.array([cut_cells(self._draw(kind), 1).ravel() for kind in self._kinds], np.float32)
+
+  def _nearest_kind(self, pixels: bytes) -> _Kind | None:
+    errors = np.mean(np.square(self._tiles - np.frombuffer(pixels, np.uint8)), axis=1)
+    return self._kinds[errors.argmin()] if errors.min() < _MOST_ERROR**2 else None
+
+
+def cut_cells(picture: Frame, size: int) -> UInt8[np.ndarray, "N P P 3"]:
+  """Returns the cells row by row, each scaled to 16 pixels a side."""
+  small = np.asarray(Image.fromarray(picture).resize((size * _PIXELS,) * 2, Image.Resampling.BOX))
+  return small.reshape(size, _PIXELS, size, -1).swapaxes(1, 2).reshape(-1, _PIXELS, _PIXELS, 3)
+
+
+def only_cell(name: str, places: Sequence[Cell]) -> Cell:
+  """Returns the one place of something that a picture must show once."""
+  if len(places) != 1:
+    raise ValueError(f"the picture shows {len(places)} {name}s, not one")
+  return places[0]
+
+
+def check_first_state(odd_cells: Sequence[Cell]) -> None:
+  """Refuses a picture with cells that no first frame has."""
+  if odd_cells:
+    raise ValueError(f"the picture is no first state: see cell {list(odd_cells[0])}")
+
+
+FRONT, WALKED = "front", "walked"
+_GLOW, _GLOW_SHARE = np.array([255, 190, 20]), 0.45
+_BLUE, _RED, _CYAN, _GREEN = "#1646c8", "#e0241c", "#38c8ff", "#5ce05c"
+_HEAD: list[Point] = [(21, 8), (29.5, 16), (21, 24)]
+_RIM: list[Point] = [(19, 4), (30, 14), (30, 18), (19, 28)]  # Sets the head off from the agent.
+_ARROW: list[Point] = [(7, 13.5), (18, 13.5), (18, 8), (28, 16), (18, 24), (18, 18.5), (7, 18.5)]
+_SQUARE: list[Point] = [(7, 7), (25, 7), (25, 25), (7, 25)]
+
+
+def with_arrow(tile: Frame, move: str | None, shade: str, has_agent: bool) -> Frame:
+  canvas = Canvas(_shaded(tile, shade))
+  if move and has_agent:
+    canvas.polygon(turned(_RIM, move), "white")
+  if move:
+    shape = _HEAD if has_agent else _ARROW
+    canvas.polygon(turned(shape, move), _RED if shade == WALKED else _BLUE)
+  return canvas.pixels()
+
+
+def with_two_marks(tile: Frame, actions: Sequence[str | None], shade: str) -> Frame:
+  """One for each part of a job, in opposite corners. An action that is no move is a square."""
+  canvas = Canvas(_shaded(tile, shade))
+  for action, colour, corner in zip(actions, (_CYAN, _GREEN), (-1, 13), strict=True):
+    if action:
+      shape = turned(_ARROW, action) if action in ("up", "down", "left", "right") else _SQUARE
+      canvas.polygon([(corner + 0.62 * x, corner + 0.62 * y) for x, y in shape], colour)
+  return canvas.pixels()
+
+
+def _shaded(tile: Frame, shade: str) -> Frame:
+  share = _GLOW_SHARE * (shade == FRONT)
+  return np.rint((1 - share) * tile + share * _GLOW).astype(np.uint8)
+
+
+def headless() -> Any:
+  """Returns a context in which pygame looks for no screen or sound card, and leaves SIGTERM be."""
+  drivers = {"SDL_AUDIODRIVER": "dummy", "SDL_VIDEODRIVER": "dummy"}
+  return mock.patch.dict(os.environ, drivers, SDL_NO_SIGNAL_HANDLERS="1")

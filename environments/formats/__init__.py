@@ -1,0 +1,1 @@
+"""The dataset formats that can be read, other than interleaved data."""

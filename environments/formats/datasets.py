@@ -1,0 +1,340 @@
+"""Our dataset format, and one way in for it, the authors' layout and plain JSON Lines."""
+
+import dataclasses
+import itertools
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from mvot_jax.environments.formats import authors, benchmarks, broken_rows, jsonl, split_files
+from mvot_jax.environments.interleaved import dataset as interleaved
+from mvot_jax.environments.interleaved import discovery, layouts, tables
+from mvot_jax.environments.registry import TaskLike, resolve_game_task, resolve_task, task_named
+from mvot_jax.io import fields, files, image_files
+from mvot_jax.splits import SPLITS, SplitRules
+from mvot_jax.task import Problem, Task
+
+FORMAT_VERSION = 1
+ARTS = ("gymnasium",)  # Beside our own, and the images in files.
+FRAME_KINDS = ("drawn", "given", *ARTS)
+_INDEX, _TFDS_INDEX = "dataset.json", "dataset_info.json"
+_PICTURES = "pictures"
+OUTPUTS = (_INDEX, _PICTURES, *(f"{split}.jsonl" for split in SPLITS))
+_PICTURE_COUNT = 20
+_FIELDS = ("id", "layout", "actions", "answer")
+
+
+def write_dataset(folder: epath.Path, splits: Mapping[str, Sequence[Problem]], seed: int) -> None:
+  """Stores first states and actions, and a few first frames to try `mvot solve` on."""
+  _check_storable(splits["test"][0])
+  (folder / _PICTURES).mkdir(parents=True, exist_ok=True)
+  for split, problems in splits.items():
+    files.write_json_lines(folder / f"{split}.jsonl", map(_to_record, problems))
+  for problem in splits["test"][:_PICTURE_COUNT]:
+    (folder / _PICTURES / f"{problem.id}.png").write_bytes(image_files.png_bytes(problem.frames[0]))
+  index = {
+    "format_version": FORMAT_VERSION,
+    "task": splits["test"][0].task,
+    "seed": seed,
+    "counts": {split: len(problems) for split, problems in splits.items()},
+  }
+  files.write_json(folder / _INDEX, index)
+
+
+def _to_record(problem: Problem) -> dict[str, Any]:
+  layout = problem.definition.stored_layout(problem)
+  return {"id": problem.id, "layout": layout, "actions": problem.actions, "answer": problem.answer}
+
+
+def _check_storable(problem: Problem) -> None:
+  """Refuses a game whose first state does not survive being stored."""
+  last, record = problem.frames[-1], json.loads(json.dumps(_to_record(problem)))
+  with files.within("a stored first state does not come back; define to_json and from_json"):
+    again = resolve_game_task(problem.definition).from_record(record)
+    if not np.array_equal(again.frames[-1], last):
+      raise ValueError("its last frame differs")
+
+
+def holds_dataset(folder: epath.Path) -> bool:
+  return (folder / _INDEX).exists()
+
+
+def has_splits(folder: epath.Path, rules: SplitRules = SplitRules.DISJOINT) -> bool:
+  """Whether it is one of our datasets, or has a train file."""
+  is_ours = _our_folder(folder) or _tfds_folder(folder, None)
+  return bool(is_ours) or "train" in _recorded_files(folder, None, rules)
+
+
+def read_problems(
+  path: str | os.PathLike[str],
+  *,
+  frames: str | None = None,
+  task: TaskLike | None = None,
+  count: int = 0,
+  skip_broken: bool = False,
+  rules: SplitRules = SplitRules.DISJOINT,
+) -> list[Problem]:
+  """Reads the test split of a dataset, or all of a benchmark, the authors' layout or one file.
+
+  Args:
+    path: A folder, one of the authors' JSON files, or one of our splits, such as `train.jsonl`.
+      A folder may be one of our TFDS datasets. It may be VSP's, and a file VPRL's. Any other JSON
+      or parquet file holds text and pictures. Where no file is named as the test, those
+      of no split are read; or else the validation files; or else all rows.
+    frames: "given" for the pictures on disk, "drawn" for our art, or "gymnasium" for lakes in
+      that library's. By default `Problem.frames` are the pictures if there are any, and a model
+      reads the kind that it was trained on. VSP's own pictures are redrawn only if you ask.
+    task: Which task to take from a folder that holds several. Data of another task is an error.
+      A dataset of your own simulator or puzzle needs it, as for `draw_problems`.
+    count: If above 0, only the first so many. Of an interleaved dataset no more are then read.
+    skip_broken: Whether to leave out a row that cannot be read, and name it on standard error.
+    rules: Which rules tell the splits. A run stores those that it began with.
+  """
+  if count < 0:
+    raise ValueError(f"count must be 0 or more; got {count}")
+  found = each_problem(path, frames=frames, task=task, skip_broken=skip_broken, rules=rules)
+  return _of_task(list(itertools.islice(broken_rows.skipped(found), count or None)), None, path)
+
+
+def each_problem(
+  path: str | os.PathLike[str],
+  *,
+  frames: str | None = None,
+  task: TaskLike | None = None,
+  skip_broken: bool = False,
+  rules: SplitRules = SplitRules.DISJOINT,
+) -> Iterator[Problem]:
+  """Returns what `read_problems` does, but reads an interleaved dataset only as far as it is asked.
+
+  With `skip_broken`, a row that cannot be read comes as a problem with a `flaw`.
+  """
+  art, frames = (frames, "drawn") if frames in ARTS else (None, frames)
+  source, own = _checked(path, frames), resolve_task(task) if task else None
+  name = own.name if own else None
+  if folder := _our_folder(source):
+    file = source if _is_split(source) else folder / "test.jsonl"
+    problems = _read_split(folder, file, frames, own)
+  elif folder := _tfds_folder(source, name):
+    problems = _read_tfds(folder, "test", frames)
+  elif splits := interleaved_files(source, frames, rules):
+    rows = interleaved.Dataset(_files_to_score(source, splits), skip_broken, rules).in_order()
+    return itertools.chain(_of_task([next(rows)], name, path), rows)
+  elif public := benchmarks.read(source, name, frames):
+    problems = public
+  elif splits := _recorded_files(source, frames, rules):
+    problems = jsonl.read(_files_to_score(source, splits), skip_broken)
+  else:
+    problems = _read_authors_layout(source, name, frames)
+  if frames == "given":
+    problems = [dataclasses.replace(problem, other_art={}) for problem in problems]
+  problems = _of_task(problems, name, path)
+  return iter(in_art(problems, art) if art else problems)
+
+
+def _files_to_score(source: epath.Path, splits: split_files.Splits) -> list[epath.Path]:
+  if (split := split_files.scored_split(splits)) == "train" and source.is_dir():
+    split_files.check_no_test_is_missed(source, splits[split])
+  return splits[split]
+
+
+def _read_authors_layout(source: epath.Path, task: str | None, frames: str | None) -> list[Problem]:
+  """Reads the last format that `source` may be in. If it is not, says what it is instead."""
+  if not authors.is_at(source):
+    split_files.check_format(source)
+    for file in discovery.json_files(source) if source.is_dir() else ():
+      if file.suffix.lower() != ".json" or split_files.split_of_path(file, source):
+        for row in itertools.islice(tables.all_rows(tables.open_table(file)), 1):
+          with files.within(row.place):
+            layouts.layout_of(row.record())
+  return authors.read(source, task, frames)
+
+
+def interleaved_files(
+  path: str | os.PathLike[str], frames: str | None = None, rules: SplitRules = SplitRules.DISJOINT
+) -> dict[str, list[epath.Path]]:
+  """The files of each split, if it is an interleaved dataset."""
+  source = _checked(path, frames)
+  found = {} if _our_folder(source) else discovery.find(source, rules)
+  if found and frames not in (None, "given"):
+    raise ValueError(f"{path}: there is no simulator to draw these problems' frames with")
+  return found
+
+
+def in_art(problems: Sequence[Problem], art: str) -> list[Problem]:
+  if odd := next((problem.task for problem in problems if art not in problem.other_art), None):
+    raise ValueError(f"{art} draws only frozenlake and frozenlake-plan, not {odd}")
+  return [problem.with_frames(art) for problem in problems]
+
+
+def frames_for(path: str | os.PathLike[str], trained_on: str | None) -> str | None:
+  """The kind that a model gets unless it is told otherwise. VSP's test is its own pictures."""
+  return None if benchmarks.vsp_levels(epath.Path(path).expanduser()) else trained_on or None
+
+
+def read_splits(
+  path: str | os.PathLike[str],
+  *,
+  frames: str | None = None,
+  task: TaskLike | None = None,
+  skip_broken: bool = False,
+  rules: SplitRules = SplitRules.DISJOINT,
+) -> dict[str, list[Problem]]:
+  """Reads every split. The authors' layout has none, so its problems are split by their hash.
+
+  Files of no split are the test if there is no other. Or else they come as a fourth split, "other".
+  """
+  if frames in ARTS:
+    drawn = read_splits(path, frames="drawn", task=task, skip_broken=skip_broken, rules=rules)
+    return {split: in_art(problems, frames) for split, problems in drawn.items()}
+  source, task = _checked(path, frames), resolve_task(task) if task else None
+  name = task.name if task else None
+  if folder := _our_folder(source):
+    if _is_split(source):
+      raise ValueError(f"{path} is one split; training needs the dataset's folder")
+    return {s: read_problems(folder / f"{s}.jsonl", frames=frames, task=task) for s in SPLITS}
+  if folder := _tfds_folder(source, name):
+    return {split: _of_task(_read_tfds(folder, split, frames), name, path) for split in SPLITS}
+  if found := interleaved_files(source, frames, rules):
+    data = {s: interleaved.Dataset(found[s], skip_broken, rules) for s in found}
+    read = {split: list(broken_rows.skipped(each.in_order())) for split, each in data.items()}
+    return {split: [] for split in SPLITS} | _with_others_as_tests(read)
+  found = _recorded_files(source, frames, rules) if source.is_dir() else {}
+  if "train" in found or (found and rules != SplitRules.ORIGINAL):
+    given = {}
+    for split, paths in found.items():
+      sound = broken_rows.skipped(jsonl.read(paths, skip_broken))
+      given[split] = _of_task(list(sound), name, paths[0])
+    return _kept_apart(_with_others_as_tests(given))
+  problems = read_problems(path, frames=frames, task=task, skip_broken=skip_broken, rules=rules)
+  return _by_hash(problems)
+
+
+def _with_others_as_tests(splits: dict[str, list[Problem]]) -> dict[str, list[Problem]]:
+  if "test" in splits:
+    return splits
+  return {"test" if name == split_files.OTHER else name: each for name, each in splits.items()}
+
+
+def _by_hash(problems: Sequence[Problem]) -> dict[str, list[Problem]]:
+  return {split: [p for p in problems if p.split == split] for split in SPLITS}
+
+
+def _kept_apart(given: Mapping[str, list[Problem]]) -> dict[str, list[Problem]]:
+  """A split with no file is cut from the train file by hash. A problem in two keeps the later."""
+  found = _by_hash(given.get("train", [])) | dict(given)
+  splits, taken = {}, set[str]()
+  for split in ("test", split_files.OTHER, "validation", "train"):
+    if split in found:
+      splits[split] = [problem for problem in found[split] if problem.key not in taken]
+      taken |= {problem.key for problem in splits[split]}
+  return splits
+
+
+def only_task(problems: Sequence[Problem]) -> Task:
+  """Returns the one task of some problems, or refuses problems of several."""
+  names = {problem.task for problem in problems}
+  if len(names) > 1:
+    raise ValueError(f"the data holds {' and '.join(sorted(names))}; choose one with --task")
+  return problems[0].definition
+
+
+def _checked(path: str | os.PathLike[str], frames: str | None) -> epath.Path:
+  if frames not in (None, *FRAME_KINDS):
+    raise ValueError(f"frames must be {' or '.join(FRAME_KINDS)}; got {frames!r}")
+  if not (found := epath.Path(path).expanduser()).exists():
+    raise FileNotFoundError(f"{path}: no such file or folder")
+  return found
+
+
+def _of_task(problems: list[Problem], task: str | None, path: object) -> list[Problem]:
+  if not problems:
+    raise ValueError(f"{path}: holds no problems")
+  if task and (other := next((p.task for p in problems if p.task != task), None)):
+    raise ValueError(f"{path}: holds {other} problems, but the task is {task}")
+  return problems
+
+
+def _our_folder(path: epath.Path) -> epath.Path | None:
+  if path.is_dir():
+    return path if _holds_index(path) else None
+  is_ours = path.name == _INDEX or _is_split(path)
+  return path.parent if is_ours and _holds_index(path.parent) else None
+
+
+def _is_split(path: epath.Path) -> bool:
+  suffix = path.suffix.lower()
+  return not path.is_dir() and (suffix == ".jsonl" or (suffix == ".json" and path.stem in SPLITS))
+
+
+def _holds_index(folder: epath.Path) -> bool:
+  """A user's array of problems may have the name of our index."""
+  return holds_dataset(folder) and not isinstance(files.read_json(folder / _INDEX), list)
+
+
+def _recorded_files(path: epath.Path, frames: str | None, rules: SplitRules) -> split_files.Splits:
+  found = jsonl.find(path, rules)
+  if found and frames == "drawn":
+    raise ValueError(f"{path}: there is no simulator to draw these problems' frames with")
+  return found
+
+
+def _tfds_folder(path: epath.Path, task: str | None) -> epath.Path | None:
+  """Finds a prepared dataset in a TFDS data_dir, or in the folder of its name or its version."""
+  patterns = ("", "*.*.*/", "mvot_*/*.*.*/") if path.is_dir() else ()
+  found = [
+    file.parent for part in patterns for file in sorted(files.glob(path, part + _TFDS_INDEX))
+  ]
+  # Hugging Face's and LLaMA-Factory's folders have an index of the same name.
+  found = [
+    x for x in found if (x / "metadata.json").exists() or any(files.glob(x, "*record-*-of-*"))
+  ]
+  found = [folder for folder in found if folder.parent.name == f"mvot_{task}"] or found
+  if len({folder.parent for folder in found}) > 1:
+    raise ValueError(f"{path}: holds several datasets; choose one with --task")
+  return found[-1] if found else None
+
+
+def _read_tfds(folder: epath.Path, split: str, frames: str | None) -> list[Problem]:
+  from mvot_jax.environments.formats import tfds  # TFDS is slow to import.
+
+  _check_drawn(folder, frames)
+  if not (folder / "metadata.json").exists():
+    raise ValueError(
+      f"{folder}: it has no metadata.json, so it is a TFDS dataset that mvot did not write; "
+      "convert it to parquet or JSON Lines"
+    )
+  index = files.read_versioned(folder / "metadata.json", tfds.FORMAT_VERSION)
+  with files.within(f"{folder}, {split} split"):
+    task = resolve_game_task(task_named(fields.get(index, "task", str)))
+    return [task.from_record(record) for record in tfds.read_records(folder, split)]
+
+
+def _read_split(
+  folder: epath.Path, path: epath.Path, frames: str | None, own: Task | None
+) -> list[Problem]:
+  _check_drawn(folder, frames)
+  index = files.read_versioned(folder / _INDEX, FORMAT_VERSION)
+  with files.within(folder / _INDEX):
+    task = resolve_game_task(task_named(fields.get(index, "task", str), own))
+    count = files.whole_number(fields.get(index, "counts", dict).get(path.stem, 0))
+    if count is None:
+      raise ValueError("the counts must be whole numbers")
+  problems = []
+  with fields.noting_unknown(path) as note:
+    for where, _, record in files.read_records(path):
+      with files.within(where):
+        problems.append(task.from_record(fields.as_object(record, _FIELDS)))
+      note(record, _FIELDS)
+      note(record["layout"], task.stored_layout(problems[-1]))
+  if len(problems) < count:
+    raise ValueError(f"{path}: truncated: has {len(problems)} of the {count} problems in {_INDEX}")
+  return problems
+
+
+def _check_drawn(folder: epath.Path, frames: str | None) -> None:
+  if frames == "given":
+    raise ValueError(f"{folder}: this dataset has no given pictures; it needs --frames=drawn")

@@ -1,0 +1,1 @@
+"""FrozenLake: its rules, its planning task and its art."""

@@ -1,0 +1,114 @@
+"""A lake to cross. A move into a hole ends the episode, and one into the border does nothing."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from mvot_jax.environments import grid
+from mvot_jax.environments.art import only_cell, with_arrow
+from mvot_jax.environments.frozenlake.art import TILES, has_gymnasium
+from mvot_jax.environments.frozenlake.rules import FrozenLake
+from mvot_jax.environments.grid_puzzle import DIRECTIONS, GridPlanTask, GridPuzzle
+from mvot_jax.environments.grid_world import Look, Moves, Node, World, looks_on, manhattan
+from mvot_jax.episode import Cell, Frame
+from mvot_jax.task import Problem
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Lake(World):
+  """Ice with holes in it, and a gift."""
+
+  goal: Cell
+  holes: frozenset[Cell]
+
+  @classmethod
+  def random(cls, rng: np.random.Generator, size: int, broad: bool) -> Self:
+    cells, share = grid.cells(size), rng.uniform(0, 0.5) if broad else rng.uniform(0.15, 0.35)
+    goal = grid.pick(rng, cells)
+    holes = {cell for cell, draw in zip(cells, rng.random(size**2), strict=True) if draw < share}
+    return cls(size=size, start=goal, goal=goal, holes=frozenset(holes - {goal}))
+
+  @classmethod
+  def from_layout(cls, layout: Mapping[str, Any]) -> Self:
+    state = FrozenLake().from_json(layout)
+    if state.lake.count("G") != 1:
+      raise ValueError(f"a lake to plan on must have one G: {state.lake!r:.80}")
+    holes = (divmod(index, state.size) for index, kind in enumerate(state.lake) if kind == "H")
+    goal = divmod(state.lake.index("G"), state.size)
+    return cls(size=state.size, start=state.agent, goal=goal, holes=frozenset(holes))
+
+  @classmethod
+  def from_grounds(cls, size: int, start: Cell, grounds: Mapping[Cell, Any]) -> Self:
+    goal = only_cell("goal", [cell for cell, ground in grounds.items() if ground == "G"])
+    holes = frozenset(cell for cell, ground in grounds.items() if ground == "H")
+    return cls(size=size, start=start, goal=goal, holes=holes)
+
+  @classmethod
+  def looks(cls) -> Iterator[Look]:
+    yield Look("H", (None,))
+    for ground in "FSG":
+      yield from looks_on(ground, () if ground == "G" else list(grid.MOVES))
+
+  @staticmethod
+  @functools.cache
+  def tile(look: Look, art: str) -> Frame:
+    has_agent = look.agent is not None
+    plain = TILES[art](look.ground, "down" if has_agent else None)
+    return with_arrow(plain, look.marks[0], look.shade, has_agent)
+
+  def to_layout(self) -> dict[str, Any]:
+    return {"size": self.size, "lake": "".join(self.grounds(self.first))}
+
+  def identity(self) -> str:
+    return "".join(self.grounds(self.first)).replace("S", "F")
+
+  def describe(self) -> str:
+    return FrozenLake().describe(FrozenLake().from_json(self.to_layout()))
+
+  def legal_moves(self) -> Moves:
+    ice = [cell for cell in grid.cells(self.size) if cell not in self.holes]
+    is_ice = set(ice).__contains__
+    moves = {(x, 0): {move: (to, 0) for move, to in grid.neighbours(x) if is_ice(to)} for x in ice}
+    return moves | {(self.goal, 0): {}}
+
+  def is_goal(self, node: Node) -> bool:
+    return node[0] == self.goal
+
+  def is_fatal(self, node: Node, action: str) -> bool:
+    return grid.moved(node[0], action) in self.holes
+
+  def estimate(self, node: Node) -> int:
+    return manhattan(node[0], self.goal)
+
+  def grounds(self, agent: Node) -> Sequence[str]:
+    kinds = {**dict.fromkeys(self.holes, "H"), self.start: "S", self.goal: "G"}
+    return [kinds.get(cell, "F") for cell in grid.cells(self.size)]
+
+
+class LakePuzzle(GridPuzzle):
+  name = "frozenlake-plan"
+  instruction = "Find a shortest way over the ice to the gift, or say that there is no path."
+  sizes = range(3, 9)
+  world = Lake
+
+
+class LakePlanTask(GridPlanTask):
+  rules = (
+    f"{DIRECTIONS}The walker never slips. It must stay on the lake and out of the holes, which "
+    "are the dark blue pools."
+  )
+  arts = tuple(TILES)
+  least_detour = 4
+
+  def read_problem(
+    self, image: Frame, actions: Sequence[str], sizes: Sequence[int], art: str
+  ) -> Problem | None:
+    if art == "gymnasium" and not has_gymnasium():
+      return None
+    return super().read_problem(image, actions, sizes, art)
+
+
+TASK = LakePlanTask(LakePuzzle())

@@ -1,0 +1,287 @@
+"""The built-in planning tasks: puzzles on a `World`, whose thoughts are a search from the goal."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mvot_jax.environments import grid
+from mvot_jax.environments.art import CELL_PIXELS
+from mvot_jax.environments.game import Variety
+from mvot_jax.environments.grid_world import Scene, World, read_world, render
+from mvot_jax.environments.puzzle import Ending, Puzzle, Solution
+from mvot_jax.environments.puzzle_task import PLANNER_FLAGS, PuzzleProblem, PuzzleTask
+from mvot_jax.episode import Cell, Episode, Frame, Image, Size, sides
+from mvot_jax.splits import split_of_key
+from mvot_jax.task import Defaults, GridImage, Problem
+
+DIRECTIONS = "Up, down, left and right are directions in the picture, and a move is one cell. "
+_SPREAD = "Spread. "  # The words before each ring of a search.
+_DETOUR_SHARE = 0.56  # In a set of problems. It stays above half when small grids run out.
+_DETOUR_CHANCE = 0.8  # In training, where the length allows one.
+_PATIENCE, _TRAINING_PATIENCE = 2000, 20  # Maps drawn in search of one kind of problem.
+_MOST_CELLS = 64 * _PATIENCE  # In those maps. A large maze has no long path without a detour.
+
+_Wanted = tuple[int | None, bool] | None  # A plan's length, and whether it is a detour; or any.
+
+
+class GridPuzzle(Puzzle):
+  """A puzzle whose state is a `Scene` of one kind of `world`."""
+
+  world: type[World]
+  actions = grid.MOVE_SENTENCES
+  max_actions = 64  # A larger grid has room for more.
+  must_be_shortest = True
+
+  def sample(self, rng: np.random.Generator, size: int) -> Scene:
+    while not (world := find_world(self.world, rng, size, None, lambda _: True, _PATIENCE)):
+      pass
+    return Scene(world, world.first)
+
+  def step(self, state: Scene, action: str) -> Scene:
+    return Scene(state.world, state.world.moves[state.agent].get(action, state.agent))
+
+  def is_goal(self, state: Scene) -> bool:
+    return state.world.is_goal(state.agent)
+
+  def render(self, state: Scene, art: str = "drawn") -> Frame:
+    return render(state, art)
+
+  def solve(self, state: Scene) -> Sequence[str] | None:
+    return state.world.shortest_plan(state.agent)
+
+  def thoughts(self, state: Scene) -> list[tuple[str, Scene]]:
+    return [(_SPREAD, state._replace(rings=n)) for n in range(1, _count_rings(state) + 1)]
+
+  def split_key(self, state: Scene) -> str:
+    return state.world.identity()
+
+  def agent(self, state: Scene) -> Cell:
+    return state.agent[0]
+
+  def describe(self, state: Scene) -> str:
+    return state.world.describe()
+
+  def to_json(self, state: Scene) -> dict[str, Any]:
+    return state.world.to_layout()
+
+  def from_json(self, record: Mapping[str, Any]) -> Scene:
+    world = self.world.from_layout(record)
+    return Scene(world, world.first)
+
+
+class GridPlanTask(PuzzleTask):
+  """The task of a `GridPuzzle`. Its problems spread evenly over lengths, and most need a detour.
+
+  Left to chance, paths are short and straight, and walking towards the goal solves four in five.
+
+  Attributes:
+    least_length: The shortest plan that is drawn.
+    least_detour: The shortest plan that can be longer than it would be with nothing in the way.
+  """
+
+  least_length = 1
+  least_detour: int
+  is_built_in = has_margins = True
+  baseline = "towards_goal"
+  # The steps of a search are local, so it can use a window. Other methods must see the whole grid.
+  defaults = Defaults(
+    method="search", context="recent", flags=PLANNER_FLAGS, search_flags={"window": 1}
+  )
+
+  def max_steps(self, episode: Episode) -> int:
+    first = episode.prompt[-1]
+    size = first.size if isinstance(first, Image) else None
+    # A shortest way passes each cell at most once in each part of the job.
+    return max(self.max_actions, self.game.world.PARTS * math.prod(sides(size or 0)))
+
+  def stock_texts(self) -> list[str]:
+    return [*super().stock_texts(), _SPREAD]
+
+  def render(self, state: Scene, art: str = "drawn") -> Frame:
+    return render(state, art)
+
+  def frame_after_thoughts(self, states: Sequence[Scene], art: str) -> Frame:
+    walked = tuple(state.agent[0] for state in states[:-1])
+    return render(states[-1]._replace(rings=_count_rings(states[0]), walked=walked), art)
+
+  def listed_cells(self, art: str) -> Iterator[Frame]:
+    return (self.game.world.tile(look, art) for look in self.game.world.looks())
+
+  def tile_examples(
+    self, sampled: Sequence[Problem], stored: Sequence[Problem], validation: Sequence[Problem]
+  ) -> Iterator[GridImage]:
+    return ((cell, 1) for cell in self.listed_cells(sampled[0].art))
+
+  def identity(self, state: Scene, size: Size) -> str:
+    return state.world.identity()
+
+  def is_fatal(self, state: Scene, action: str) -> bool:
+    return state.world.is_fatal(state.agent, action)
+
+  def legal_actions(self, state: Scene) -> list[str]:
+    return list(state.world.moves[state.agent])
+
+  def solve(self, state: Scene) -> Solution:
+    plan = self.game.solve(state)  # The world caches its own search.
+    return Solution(Ending.NO_PATH) if plan is None else Solution(Ending.SOLVED, tuple(plan))
+
+  def distance(self, state: Scene) -> int | None:
+    return state.world.routes.distances.get(state.agent)
+
+  def problem_in(self, world: World, id: str = "") -> PuzzleProblem:
+    """Returns the problem that starts where a world's agent stands."""
+    return self.problem(Scene(world, world.first), world.size, id)
+
+  def _is_short_enough(self, plan: Sequence[str]) -> bool:
+    return True
+
+  def _longest_walk(self, size: int) -> int:
+    return 2 * size
+
+  # Drawing problems
+
+  def draw_for_training(
+    self, rng: np.random.Generator, size: Any, variety: Variety, held_out: Collection[str]
+  ) -> Problem:
+    def allows(key: str) -> bool:
+      return key not in held_out and split_of_key(key) == "train"
+
+    for _ in range(_PATIENCE):
+      length = grid.pick(rng, self._lengths(size))
+      detour = bool(length and length >= self.least_detour and rng.random() < _DETOUR_CHANCE)
+      wanted = None if variety.broad else (length, detour)
+      if world := find_world(self.game.world, rng, size, wanted, allows, _TRAINING_PATIENCE):
+        return self.problem_in(world)
+    raise ValueError(f"{self.name} has too few different problems of size {size} to train on")
+
+  def draw_distinct(
+    self, rng: np.random.Generator, split: str, weights: Mapping[Any, float], variety: Variety
+  ) -> Iterator[Problem]:
+    # It takes the sizes in turn, and each size's lengths in turn.
+    keys, used_up, detours = set[str](), set[tuple[int, _Wanted]](), 0
+    lengths_to_come: dict[int, list[int | None]] = {size: [] for size in weights}
+
+    def allows(key: str) -> bool:
+      return key not in keys and split_of_key(key) == split
+
+    def next_world(size: int) -> World | None:
+      lengths, to_come = self._lengths(size), lengths_to_come[size]
+      patience = min(_PATIENCE, _MOST_CELLS // size**2)
+      for _ in range(2 * len(lengths)):
+        if not to_come:
+          to_come += [lengths[index] for index in rng.permutation(len(lengths))]
+        length, is_due = to_come.pop(), detours < _DETOUR_SHARE * (len(keys) + len(lengths))
+        for detour in (is_due, not is_due) if length and length >= self.least_detour else (False,):
+          wanted = None if variety.broad else (length, detour)
+          if (size, wanted) in used_up:
+            continue
+          if world := find_world(self.game.world, rng, size, wanted, allows, patience):
+            return world
+          used_up.add((size, wanted))
+      return None
+
+    sizes = sorted(weights)
+    while sizes:
+      for size in list(sizes):
+        if world := next_world(size):
+          keys.add(world.identity())
+          detours += int(needs_detour(world))
+          yield self.problem_in(world)
+        else:
+          sizes.remove(size)
+
+  def describe_problems(self, problems: Sequence[Any]) -> str:
+    lengths = [len(problem.executed) for problem in problems if problem.executed]
+    return (
+      f"{len(problems)} problems, {len(problems) - len(lengths)} with no path and "
+      f"{_count_detours(problems)} with a detour; shortest paths of {min(lengths, default=0)} to "
+      f"{max(lengths, default=0)} moves"
+    )
+
+  def _lengths(self, size: int) -> list[int | None]:
+    """Returns the plan lengths to draw. None stands for no path."""
+    return [None, *range(self.least_length, 2 * size + 1)]
+
+  # Scoring
+
+  def baseline_plan(self, problem: PuzzleProblem) -> list[str]:
+    """Returns the plan that always takes the first legal action which looks like a step closer."""
+    world, node, plan = problem.states[0].world, problem.states[0].agent, []
+    while closer := [
+      move for move, to in world.moves[node].items() if world.estimate(to) < world.estimate(node)
+    ]:
+      plan.append(closer[0])
+      node = world.moves[node][closer[0]]
+    return plan
+
+  def summarize(
+    self, problems: Sequence[Any], scores: Sequence[Mapping[str, float]]
+  ) -> dict[str, Any]:
+    return super().summarize(problems, scores) | {"detours": _count_detours(problems)}
+
+  # Reading an image
+
+  def read_problem(
+    self, image: Frame, actions: Sequence[str], sizes: Sequence[int], art: str
+  ) -> Problem | None:
+    likely = min(max(len(image) // CELL_PIXELS, 2), grid.MAX_SIZE)
+    sizes = sizes or [likely, *self.game.sizes]
+    world = read_world(self.game.world, image, sizes, art if art in self.arts else "drawn")
+    return self.problem_in(world.with_faint_walls(image)) if world else None
+
+  def redraw(self, crop: Frame, decoded: Frame, size: int) -> Frame | None:
+    # In training the outer wall is closed, both cells draw the wall between them, and the flag is
+    # under the walker. The pixels come first, since a lossy code may stand for another cell.
+    kind = self.game.world
+    try:
+      world = read_world(kind, crop, [size]) or read_world(kind, decoded, [size])
+    except ValueError:
+      return None  # The checks of the finished trace say what is wrong with the image.
+    return render(Scene(world.with_faint_walls(crop), world.first)) if world else None
+
+
+def needs_detour(world: World) -> bool:
+  """Returns whether the shortest plan is longer than it would be with nothing in the way."""
+  return world.routes.distances.get(world.first, 0) > world.estimate(world.first)
+
+
+def find_world(
+  kind: type[World],
+  rng: np.random.Generator,
+  size: int,
+  wanted: _Wanted,
+  allows: Callable[[str], bool],
+  patience: int,
+) -> World | None:
+  """Draws up to `patience` maps in search of an allowed one with a start whose plan is as wanted.
+
+  If any plan will do, the map has any share of obstacles.
+  """
+  length, detour = wanted or (None, False)
+  if length and not detour and length > 2 * (size - 1) * kind.PARTS:
+    return None
+  for _ in range(patience):
+    world = kind.random(rng, size, broad=wanted is None)
+    if not allows(world.identity()):
+      continue
+    starts = [node for node in world.moves if node[1] == 0 and not world.is_goal(node)]
+    if wanted:
+      starts = [node for node in starts if world.routes.distances.get(node) == length]
+    if length:
+      starts = [node for node in starts if (length > world.estimate(node)) == detour]
+    if starts:
+      return dataclasses.replace(world, start=grid.pick(rng, starts)[0])
+  return None
+
+
+def _count_rings(start: Scene) -> int:
+  """Returns how far the search spreads. With no way through, its last ring has nothing new."""
+  distances = start.world.routes.distances
+  return distances.get(start.agent) or max(distances.values(), default=0) + 1
+
+
+def _count_detours(problems: Sequence[PuzzleProblem]) -> int:
+  return sum(needs_detour(problem.states[0].world) for problem in problems)

@@ -1,0 +1,1 @@
+"""Maze: its rules, its planning task and its art."""

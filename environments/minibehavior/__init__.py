@@ -1,0 +1,1 @@
+"""MiniBehavior: its rules, its planning task and its art."""

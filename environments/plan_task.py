@@ -1,0 +1,112 @@
+"""Tasks in which the prompt lists no actions, and the trace has to find them: words and metrics."""
+
+import dataclasses
+import functools
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mvot_jax.episode import Episode, Image, Part, Text, verdict
+from mvot_jax.intervals import wilson_interval
+from mvot_jax.task import Outcome, Problem, Reasoning, Task
+
+NO_PATH = "no path"
+UNFINISHED = "unfinished"  # The answer of a random walk that has not reached the goal.
+RATES = ("reached", "shortest", "illegal", "no_path_found")
+# The rules with no search that a planner's metrics stand beside, by their keys.
+BASELINES = {"towards_goal": "Walking towards the goal", "random_moves": "Moving at random"}
+_FOUND = "the moves above"
+
+
+class PlanTask(Task):
+  """The words of a planning task, with no puzzle."""
+
+  kind = "plan"
+  lists_actions = False
+
+  def read_actions(self, actions: str | Sequence[str]) -> list[str]:
+    if any(str(action).strip() for action in actions):
+      raise ValueError("this model finds the moves itself, so it takes no list of actions")
+    return []
+
+  def max_steps(self, episode: Episode) -> int:
+    return 2 * self.max_actions  # A plan may take a detour.
+
+  def steps_in_a_response(self, episode: Episode) -> int:
+    return self.max_steps(episode)
+
+  def draft_text(self, step: int, actions: Sequence[str]) -> str:
+    # Nothing tells the moves. Two of any kind are enough to show what a method asks for.
+    if step < 2:
+      return next(iter(self.wording.actions.values()))
+    return self.ending_text(step, "")
+
+  def check_method(self, method: Reasoning) -> None:
+    if method.style == "answer":
+      raise ValueError("direct writes no moves; to plan in words alone, use --method=moves")
+
+  def prompt_text(self, actions: Sequence[str]) -> str:
+    return self.wording.instruction + self.wording.before_picture
+
+  def step_text(self, index: int, action: str) -> str:
+    return self.wording.actions[action]
+
+  def ending_text(self, steps_taken: int, answer: str) -> str:
+    if answer == UNFINISHED:
+      return ""
+    return self.wording.ending + verdict(NO_PATH if answer == NO_PATH else _FOUND)
+
+  def stock_texts(self) -> list[str]:
+    # Every method and source then has the same tokens, so that one can go on as another.
+    endings = [self.ending_text(0, NO_PATH), self.ending_text(0, "")]
+    return [*super().stock_texts(), *self.wording.actions.values(), *endings]
+
+  def prompt(self, actions: Sequence[str], *images: Image) -> Episode:
+    return super().prompt((), *images)
+
+  def true_episode(self, problem: Problem) -> Episode:
+    true = super().true_episode(problem)
+    if problem.answer == UNFINISHED:  # A random walk is broken off, and has no ending to learn.
+      return true.before(-1).then(Text())
+    if not problem.has_search:
+      return true
+    search = functools.partial(self._search_parts, problem)
+    return dataclasses.replace(true, notes={**true.notes, "search": search})
+
+  def parse(self, episode: Episode) -> Outcome:
+    if episode.answer == NO_PATH:
+      return Outcome(NO_PATH, [], "no_path")
+    texts = (part.text for part in episode.trace if isinstance(part, Text))
+    moves = [move for text in texts for move in self.moves_in(text)]
+    if episode.answer is None:
+      return Outcome(None, moves, "cut_off")
+    return Outcome(as_answer(moves), moves, "planned")
+
+  def outcome_of(self, answer: str | None) -> Outcome:
+    if answer is None:
+      return Outcome(None, [], "cut_off")
+    if answer == NO_PATH:
+      return Outcome(NO_PATH, [], "no_path")
+    return Outcome(answer, answer.split(", "), "planned")
+
+  def mean_scores(self, scores: Sequence[Mapping[str, float]]) -> dict[str, Any]:
+    # Each rate is over the problems that it applies to: the first two, those that have a path.
+    found: dict[str, Any] = {}
+    for name in RATES:
+      values = [each[name] for each in scores if name in each]
+      found[name] = statistics.fmean(values) if values else None
+      found[f"{name}_interval"] = wilson_interval(sum(values), len(values)) if values else None
+    return found
+
+  def _search_parts(self, problem: Problem) -> list[Part]:
+    """Returns the words and the frame of each thought, and then of each move."""
+    frames, parts = problem.search_frames or (), list[Part]()
+    for index, words in enumerate([*problem.thoughts, *self.step_texts(problem.executed)]):
+      source = functools.partial(frames.__getitem__, index)
+      parts += [Text(words, generated=True), Image(source, generated=True, size=problem.size)]
+    return parts
+
+
+def as_answer(plan: Sequence[str] | None) -> str:
+  """Returns a plan as a problem's answer. None is the claim that there is no path."""
+  return NO_PATH if plan is None else ", ".join(plan)

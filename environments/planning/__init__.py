@@ -1,1 +1,0 @@
-"""Planning: a picture goes in, and a list of moves comes out."""

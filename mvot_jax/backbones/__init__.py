@@ -1,0 +1,1 @@
+"""The families of transformer weights: trained here from scratch, or Chameleon's."""

@@ -1,0 +1,141 @@
+"""Small models that are trained here from scratch. `mvot.json` holds their sizes and their text."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from typing import Any, Self
+
+from etils import epath
+
+from mvot_jax.backbones import chameleon_hub
+from mvot_jax.backbones.base import Backbone, Index, ModelFiles, Tokenizers, Weights
+from mvot_jax.checkpoints import folders, safetensors_files, tensors, vq_files
+from mvot_jax.io import files
+from mvot_jax.model import lora
+from mvot_jax.model.config import CoupledConfig, GridConfig, TransformerConfig
+from mvot_jax.model.lora import LoraConfig
+from mvot_jax.model.network import Network
+from mvot_jax.sequences.processor import Processor
+from mvot_jax.tokenizers.codec import FrameCodec
+from mvot_jax.tokenizers.interface import TextTokenizer
+from mvot_jax.tokenizers.text import BPETokenizer, PieceTokenizer, parse_tokenizer
+from mvot_jax.tokenizers.tiles import Tiles
+from mvot_jax.tokenizers.vocabulary import Vocabulary
+from mvot_jax.tokenizers.vqgan import VQGAN
+from mvot_jax.tokenizers.vqgan_network import VQConfig
+
+WEIGHTS, _TILES = "model.safetensors", "patch_vq.safetensors"
+_CONFIGS = {"rope": TransformerConfig, "window": GridConfig, "coupled": CoupledConfig}
+
+
+@dataclasses.dataclass(frozen=True)
+class Scratch(Backbone):
+  """The backbone of a small model. A new one has no `folder`."""
+
+  name = "scratch"
+  is_pretrained = False
+  folder: epath.Path = dataclasses.field(default_factory=epath.Path, compare=False)
+
+  @classmethod
+  def open(cls, where: ModelFiles, index: Index) -> Self:
+    if where.adapter or where.vqgan or where.vq_dtype:
+      raise ValueError(f"{where.source} is a small model, which takes no adapter and no VQGAN")
+    return cls(folders.find_folder(where.source))
+
+  def read_config(self, index: Index) -> TransformerConfig:
+    return _CONFIGS[index["positions"]](**index["transformer"])
+
+  def read_tokenizers(self, index: Index) -> Tokenizers:
+    vocabulary, stored = Vocabulary(**index["vocabulary"]), index["text"]
+    text: TextTokenizer
+    if stored["kind"] == "bpe":
+      text = BPETokenizer(parse_tokenizer(json.dumps(stored["bpe"])), vocabulary.codes.stop)
+    else:
+      text = PieceTokenizer(stored["pieces"], vocabulary.codes.stop)
+    return Tokenizers(text, self._read_images(index["images"]), vocabulary)
+
+  def read_weights(self, index: Index, dtype: str, mesh: str, quantize: str) -> Weights:
+    if quantize:
+      raise ValueError("it is a small model; quantize is for Chameleon's weights")
+    weights = safetensors_files.read(self.folder / WEIGHTS)
+    transformer, adapter = tensors.without_values(self.read_config(index), dtype), None
+    if stored := index.get("lora"):
+      adapter = LoraConfig(**stored | {"targets": tuple(stored["targets"]), "by_layer": ()})
+      lora.add_lora(transformer, adapter)
+    tensors.assign(transformer, weights, None)
+    network = Network.from_transformer(transformer, adapter)
+    return Weights(network, f"{tensors.fingerprint(weights)} {dtype}", self)
+
+  def check_files(self, index: Index) -> None:
+    with files.located(self.folder):
+      self.read_tokenizers(index)
+      self.read_weights(index, "float32", "", "")
+
+  def write(
+    self,
+    network: Network,
+    processor: Processor,
+    folder: epath.Path,
+    write_base: Callable[[epath.Path], None],
+  ) -> dict[str, Any]:
+    safetensors_files.write(folder / WEIGHTS, tensors.to_tensors(network.transformer()))
+    images, text = processor.images, processor.text
+    if isinstance(images.quantizer, Tiles):
+      safetensors_files.write(folder / _TILES, {"tiles": images.quantizer.tiles})
+    elif images.kind == VQGAN.kind:
+      vq_files.write(images, folder)
+    index: dict[str, Any] = {
+      "positions": next(name for name, kind in _CONFIGS.items() if type(network.config) is kind),
+      "transformer": dataclasses.asdict(network.config),
+      "vocabulary": dataclasses.asdict(processor.vocabulary),
+    }
+    if network.adapter:
+      index["lora"] = dataclasses.asdict(network.adapter)
+      del index["lora"]["head_rows"]  # Only Chameleon's adapters have any.
+    if isinstance(text, BPETokenizer):
+      return index | {"text": {"kind": "bpe", "bpe": json.loads(text.backend.to_str())}}
+    assert isinstance(text, PieceTokenizer)
+    return index | {"text": {"kind": "pieces", "pieces": text.pieces}}
+
+  def export(
+    self,
+    index: Index,
+    folder: epath.Path,
+    dtype: str,
+    for_transformers: bool,
+    read_processor: Callable[[], Processor],
+  ) -> dict[str, Any]:
+    processor = read_processor()
+    network = self.read_weights(index, dtype or "float32", "", "").network
+    if for_transformers and network.adapter:
+      raise ValueError("it is a small model with an adapter, which transformers cannot read")
+    if for_transformers and network.config.has_window:
+      raise ValueError(
+        "it has a window and 2D positions, which transformers cannot run; "
+        "train it with --preset=plain"
+      )
+    folder.mkdir(parents=True, exist_ok=True)
+    own = self.write(network, processor, folder, lambda _: None)
+    if for_transformers:
+      _write_hub_config(network, processor.vocabulary, folder)
+    return {**index, **own, "images": processor.images.to_json()}
+
+  def _read_images(self, record: Index) -> FrameCodec | None:
+    if record["kind"] == Tiles.kind:
+      tiles = Tiles.from_json(safetensors_files.read(self.folder / _TILES)["tiles"], record)
+      return FrameCodec.from_json(tiles, tiles.largest, record)
+    if record["kind"] == VQGAN.kind:
+      trained = vq_files.read(self.folder)
+      return FrameCodec.from_json(trained.quantizer, trained.largest, record)
+    return None
+
+
+def _write_hub_config(network: Network, vocabulary: Vocabulary, folder: epath.Path) -> None:
+  """Adds a config.json. transformers has no tile codes, so it makes a tiny unused VQGAN instead."""
+  from mvot_jax.tokenizers.chameleon_text import token_names  # transformers is slow to import.
+
+  unused = VQConfig(
+    num_embeddings=vocabulary.num_codes, base_channels=32, channel_multiplier=(1,), num_res_blocks=1
+  )
+  names = token_names(vocabulary) | {"<image>": vocabulary.pad}
+  chameleon_hub.write_config(folder, network.config, unused, names, network.dtype.name)

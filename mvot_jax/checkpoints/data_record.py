@@ -1,0 +1,176 @@
+"""What a model was trained on, so that an evaluation can tell its training problems from others."""
+
+import base64
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mvot_jax.episode import size_name
+from mvot_jax.splits import SplitRules
+from mvot_jax.task import Problem
+
+LISTED, FRESH, UNKNOWN = _KINDS = ("listed", "fresh", "unknown")
+NOTE = "hashes"  # The note of an episode that says which problem it is.
+_HASH_BYTES = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Hashes:
+  """A set of problems, in eight bytes each: sorted hashes of their tasks and keys."""
+
+  packed: bytes = dataclasses.field(default=b"", repr=False)
+
+  @classmethod
+  def of(cls, problems: Iterable[Problem]) -> "Hashes":
+    """Returns the set of these problems, and of any earlier turns that their prompts show."""
+    return cls.from_bytes(b"".join(hashes_of(problem) for problem in problems))
+
+  @classmethod
+  def from_bytes(cls, hashes: bytes) -> "Hashes":
+    """Takes hashes in any order, and with repeats."""
+    return cls(np.unique(np.frombuffer(hashes, "<u8")).tobytes())
+
+  @classmethod
+  def from_text(cls, text: str) -> "Hashes":
+    return cls.from_bytes(base64.b64decode(text, validate=True))
+
+  def to_text(self) -> str:
+    return base64.b64encode(self.packed).decode()
+
+  def __len__(self) -> int:
+    return len(self.packed) // _HASH_BYTES
+
+  def __contains__(self, problem: Problem) -> bool:
+    (wanted,) = np.frombuffer(_hash(problem.task, problem.prompt_key), "<u8")
+    place = self._numbers.searchsorted(wanted)
+    return bool(place < len(self) and self._numbers[place] == wanted)
+
+  def __or__(self, other: "Hashes") -> "Hashes":
+    if not (self and other):
+      return self or other
+    places = self._numbers.searchsorted(other._numbers)
+    is_new = self._numbers[np.minimum(places, len(self) - 1)] != other._numbers
+    if not is_new.any():
+      return self
+    return Hashes(np.insert(self._numbers, places[is_new], other._numbers[is_new]).tobytes())
+
+  @functools.cached_property
+  def _numbers(self) -> np.ndarray:
+    return np.frombuffer(self.packed, "<u8")
+
+
+def hashes_of(problem: Problem) -> bytes:
+  """Returns the hash of each prompt that training on this problem shows to a model."""
+  return b"".join(_hash(problem.task, key) for key in problem.shown_keys)
+
+
+def _hash(task: str, key: str) -> bytes:
+  return hashlib.sha256(f"{task}\n{key}".encode()).digest()[:_HASH_BYTES]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataSource:
+  """One place that training problems came from.
+
+  Attributes:
+    task: The name of their task.
+    kind: "listed" if the record lists each problem that was trained on; "fresh" for a simulator's,
+      which may be any of the train split; "unknown" if nothing was recorded of them.
+    name: The name of the file or the folder.
+    digest: Changes with its contents.
+    rows: How many rows there were to train on.
+    cuts_tests: Of an interleaved dataset, whether a tenth of those rows were kept for the test.
+    is_large: Of such a dataset, whether the record may lack rows that training never drew.
+    held_out: What was kept out of training, in words.
+    sizes: Of fresh problems, their grid sizes; empty for any.
+    spared: Of fresh problems, those of the train split that were held out.
+  """
+
+  task: str
+  kind: str
+  name: str = ""
+  digest: str = ""
+  rows: int = 0
+  cuts_tests: bool = False
+  is_large: bool = False
+  held_out: tuple[str, ...] = ()
+  sizes: tuple[str, ...] = ()
+  spared: Hashes = Hashes()
+
+  def may_hold(self, problem: Problem) -> bool:
+    """Returns whether the problem may have come from here, though the record does not list it."""
+    if self.kind == LISTED or problem.task != self.task:
+      return False
+    rules = SplitRules.ORIGINAL if self.kind == UNKNOWN else SplitRules.DISJOINT
+    if not problem.definition.splits_by_hash(rules):  # Any row of a file can be a training row.
+      return True
+    if self.sizes and problem.size and size_name(problem.size) not in self.sizes:
+      return False
+    return problem.split == "train" and problem not in self.spared
+
+  def to_json(self) -> dict[str, Any]:
+    fields = vars(self) | {"spared": self.spared.to_text()}
+    return {name: value for name, value in fields.items() if value}
+
+  @classmethod
+  def from_json(cls, fields: Mapping[str, Any]) -> "DataSource":
+    if fields["kind"] not in _KINDS:
+      raise ValueError(f"a source of data is {' or '.join(_KINDS)}; got {fields['kind']!r:.40}")
+    return cls(
+      task=str(fields["task"]),
+      kind=fields["kind"],
+      name=str(fields.get("name", "")),
+      digest=str(fields.get("digest", "")),
+      rows=int(fields.get("rows", 0)),
+      cuts_tests=bool(fields.get("cuts_tests")),
+      is_large=bool(fields.get("is_large")),
+      held_out=tuple(map(str, fields.get("held_out", ()))),
+      sizes=tuple(map(str, fields.get("sizes", ()))),
+      spared=Hashes.from_text(fields.get("spared", "")),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class DataRecord:
+  """The data of all the training that a model has had. Join two with `|`.
+
+  A problem is known by its contents, so it makes no difference what file it comes from later.
+
+  Attributes:
+    sources: Where the problems came from.
+    trained_on: The problems that are known to have been trained on. Of a stream, those are the rows
+      that training drew, so the record does not grow with the rows that it never reached.
+  """
+
+  sources: tuple[DataSource, ...] = ()
+  trained_on: Hashes = Hashes()
+
+  @classmethod
+  def unknown(cls, names: Iterable[str]) -> "DataRecord":
+    """Returns the record of training on these tasks, on problems that nobody noted."""
+    return cls(tuple(DataSource(task=name, kind=UNKNOWN) for name in names))
+
+  def __or__(self, other: "DataRecord") -> "DataRecord":
+    sources = tuple(dict.fromkeys((*self.sources, *other.sources)))
+    return DataRecord(sources, self.trained_on | other.trained_on)
+
+  def has_met(self, problem: Problem) -> bool:
+    """Returns whether the model is known to have been trained on this problem."""
+    return problem in self.trained_on
+
+  def may_have_met(self, problem: Problem) -> bool:
+    """Returns whether training on this problem cannot be ruled out."""
+    return self.has_met(problem) or any(source.may_hold(problem) for source in self.sources)
+
+  def to_json(self) -> dict[str, Any]:
+    sources = [source.to_json() for source in self.sources]
+    return {"sources": sources, "trained_on": self.trained_on.to_text()}
+
+  @classmethod
+  def from_json(cls, fields: Mapping[str, Any]) -> "DataRecord":
+    sources = tuple(map(DataSource.from_json, fields["sources"]))
+    return cls(sources, Hashes.from_text(fields["trained_on"]))

@@ -1,0 +1,92 @@
+"""Finding a model's folder: on disk, in a run, among the shipped ones, or on the hub."""
+
+import re
+from typing import Any
+
+from etils import epath
+
+from mvot_jax.backbones import chameleon_hub, chameleon_meta
+from mvot_jax.checkpoints import adapter_config, weight_files
+from mvot_jax.io import files
+from mvot_jax.io.files import Location
+
+INDEX = "mvot.json"
+_SHIPPED = epath.Path(__file__).parents[1] / "shipped"
+_NEW_MODELS_START = "checkpoints/start"  # In a run that trains from scratch.
+_MARKS = (INDEX, chameleon_hub.CONFIG, adapter_config.FILE)
+_FIRST_DOWNLOAD = ["*.json", "*.safetensors"]
+_OTHER_WEIGHTS = ["pytorch_model*.bin", "*consolidated*.pth", "*vqgan.ckpt", "*vqgan.yaml"]
+
+
+def find_downloaded(name: str, revision: str | None) -> epath.Path:
+  """Returns a folder, or the copy of a hub id that is on this machine already."""
+  path = epath.Path(name).expanduser()
+  return (
+    path if path.exists() else _snapshot(name, revision, _FIRST_DOWNLOAD, local_files_only=True)
+  )
+
+
+def shipped_models() -> list[str]:
+  return sorted(path.name for path in _SHIPPED.iterdir() if (path / INDEX).exists())
+
+
+def find_folder(source: Location, revision: str | None = None) -> epath.Path:
+  """Returns a model's folder, that of a run's model or a shipped one, or a hub id's download."""
+  folder = epath.Path(source).expanduser()
+  is_shipped = str(source).lower() in (shipped := shipped_models())
+  if folder.exists():
+    found = folder / "model" if (folder / "model").is_dir() and not _has_weights(folder) else folder
+    # A folder of results may have a shipped model's name, as after --out=maze-small.
+    if not is_shipped or _is_model(found) or (folder / _NEW_MODELS_START).exists():
+      return found
+  if is_shipped:
+    return _SHIPPED / str(source).lower()
+  if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)) or folder.parent.exists():
+    raise FileNotFoundError(f"{source}: no such model folder; shipped are {', '.join(shipped)}")
+  return _download(str(source), revision)
+
+
+def find_model(source: Location) -> epath.Path:
+  """As `find_folder`, but the folder must hold a model or an adapter."""
+  if _is_model(folder := find_folder(source)):
+    return folder
+  if not folder.is_dir():
+    raise NotADirectoryError(f"{folder}: not a model folder, but a file; give the folder it is in")
+  if (folder / "train.settings.json").exists():
+    raise FileNotFoundError(f"{folder}: its training is unfinished; run that command again")
+  raise FileNotFoundError(f"{folder}: not a model folder: no {', '.join(_MARKS)} or params.json")
+
+
+def _is_model(folder: epath.Path) -> bool:
+  return folder.is_dir() and (
+    any((folder / name).exists() for name in _MARKS) or bool(chameleon_meta.find(folder))
+  )
+
+
+def _has_weights(folder: epath.Path) -> bool:
+  return bool(weight_files.candidates(folder, weight_files.MODEL + weight_files.ADAPTER))
+
+
+def _download(source: str, revision: str | None) -> epath.Path:
+  """A repository may hold its weights in several formats, so others come only if they must."""
+  folder = _snapshot(source, revision, _FIRST_DOWNLOAD)
+  is_adapter, more = (folder / adapter_config.FILE).exists(), []
+  if is_adapter and not any(files.glob(folder, "adapter_model*.safetensors")):
+    more += ["adapter_model.bin"]
+  may_be_model = not is_adapter or (folder / chameleon_hub.CONFIG).exists()
+  if may_be_model and not any(files.glob(folder, "model*.safetensors")):
+    more += _OTHER_WEIGHTS
+  return _snapshot(source, revision, _FIRST_DOWNLOAD + more) if more else folder
+
+
+def _snapshot(source: str, revision: str | None, patterns: list[str], **options: Any) -> epath.Path:
+  import huggingface_hub
+
+  try:
+    found = huggingface_hub.snapshot_download(
+      source, revision=revision, allow_patterns=patterns, **options
+    )
+    return epath.Path(found)
+  except Exception as error:  # The hub's and its HTTP client's errors share no base class.
+    cause = str(error).strip().partition("\n")[0]
+    raise FileNotFoundError(f"{source}: no such model folder, and the hub says: {cause}") from error

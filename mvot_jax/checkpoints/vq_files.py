@@ -1,0 +1,70 @@
+"""A trained image tokenizer on disk: in a folder of its own, or in that of a small model."""
+
+import dataclasses
+import os
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from mvot_jax.backbones.chameleon_checkpoint import VQWeights
+from mvot_jax.checkpoints import safetensors_files
+from mvot_jax.io import files, hosts
+from mvot_jax.tokenizers.codec import FrameCodec
+from mvot_jax.tokenizers.interface import ImageTokenizer
+from mvot_jax.tokenizers.patch_vqgan import PatchVQConfig
+from mvot_jax.tokenizers.vqgan import VQGAN, vqgan_of
+from mvot_jax.tokenizers.vqgan_network import VQConfig
+
+FORMAT_VERSION = 1
+INDEX, WEIGHTS = "vq.json", "vq.safetensors"
+RUN = "tokenizer-train"  # The name that its training's records have.
+
+
+def load_tokenizer(folder: str | os.PathLike[str]) -> ImageTokenizer:
+  """Opens what `mvot tokenizer train` wrote. `new_model` takes it, and stores it with the model."""
+  return read(epath.Path(folder).expanduser())
+
+
+def holds_tokenizer(folder: epath.Path) -> bool:
+  return folder.is_dir() and (folder / INDEX).exists()
+
+
+def is_unfinished(folder: epath.Path) -> bool:
+  has_run = folder.is_dir() and (folder / f"{RUN}.settings.json").exists()
+  return has_run and not holds_tokenizer(folder)
+
+
+def read(folder: epath.Path) -> FrameCodec:
+  if is_unfinished(folder):
+    raise FileNotFoundError(f"{folder}: its training is unfinished; run that command again")
+  if not holds_tokenizer(folder):
+    raise FileNotFoundError(f"{folder}: not a tokenizer's folder; mvot tokenizer train makes one")
+  index, stored = files.read_versioned(folder / INDEX, FORMAT_VERSION), read_weights(folder)
+  with files.located(folder):
+    height, width = index["picture_shape"]
+    return VQGAN(stored.config, stored.read(), index["recipe"]).letterboxed((height, width))
+
+
+def read_weights(folder: epath.Path) -> VQWeights:
+  index = files.read_versioned(folder / INDEX, FORMAT_VERSION)
+  with files.located(folder / INDEX):
+    sizes: dict[str, Any] = {
+      name: tuple(x) if isinstance(x, list) else x for name, x in index["config"].items()
+    }
+    config = (PatchVQConfig if "patch" in sizes else VQConfig)(**sizes)
+  return VQWeights(config=config, tensors=safetensors_files.read(folder / WEIGHTS))
+
+
+def write(codec: FrameCodec, folder: epath.Path) -> None:
+  """Saves a letterboxed VQGAN. The index comes last, so that a folder which has it is whole."""
+  vq = vqgan_of(codec)
+  safetensors_files.write(folder / WEIGHTS, {name: np.asarray(x) for name, x in vq.weights.items()})
+  index = {
+    "format_version": FORMAT_VERSION,
+    "config": dataclasses.asdict(vq.config),
+    "recipe": vq.recipe,
+    "picture_shape": [count * vq.config.stride for count in codec.largest],
+  }
+  if hosts.is_first():
+    files.write_json(folder / INDEX, index)

@@ -1,0 +1,237 @@
+"""Sources of listed and of generated problems, and the digests by which a run knows them."""
+
+import concurrent.futures
+import dataclasses
+import functools
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from mvot_jax.checkpoints.data_record import FRESH, LISTED, DataRecord, DataSource, Hashes
+from mvot_jax.data.source import Generated, Listed, Source
+from mvot_jax.environments import grid
+from mvot_jax.environments.formats import datasets
+from mvot_jax.environments.game import GameTask, Variety, check_has_unusual, draw_split
+from mvot_jax.environments.puzzle_task import PuzzleTask
+from mvot_jax.environments.simulator import SimulatorTask
+from mvot_jax.episode import Frame, size_name
+from mvot_jax.io import outputs
+from mvot_jax.splits import spread
+from mvot_jax.task import Problem, Task
+from mvot_jax.tokenizers.codec import Stretch
+
+_VALIDATION_PROBLEMS = 200
+_PATIENCE = 1000
+
+
+def fresh_source(
+  task: GameTask,
+  seed: int,
+  sizes: Sequence[int],
+  broad_share: float,
+  held_out: Sequence[Problem] = (),
+  broad_answers: Mapping[str, float] | None = None,
+  unusual_share: float = 0.0,
+  validation_count: int = _VALIDATION_PROBLEMS,
+) -> Generated:
+  """Draws new problems for every step, a share of them broad, and never one of `held_out`."""
+  if not 0 <= broad_share <= 1:
+    raise ValueError(f"broad_share must be from 0 to 1; got {broad_share}")
+  if unusual_share:
+    check_has_unusual(task)
+    if broad_share + unusual_share > 1:
+      raise ValueError("broad_share and unusual_share add up to more than 1")
+  keys, weights = {problem.key for problem in held_out}, task.size_weights(sizes)
+
+  def draw(rng: np.random.Generator) -> Problem:
+    size, luck = grid.pick_weighted(rng, weights), rng.random()
+    broad, unusual = luck < broad_share, luck >= 1 - unusual_share
+    variety = Variety(broad=broad, unusual=unusual, answers=broad_answers if broad else None)
+    return task.draw_for_training(rng, size, variety, keys)
+
+  validation = draw_split(task, "validation", validation_count, seed, sizes, at_most=True)
+  origin = DataSource(
+    task=task.name,
+    kind=FRESH,
+    held_out=("the validation and test splits, by hash", *_describe_held_out({}, keys)),
+    sizes=tuple(map(size_name, weights)) if validation and task.has_grid_sizes else (),
+    spared=Hashes.of(x for x in held_out if x.task == task.name and x.split == "train"),
+  )
+  return Generated(
+    task=task,
+    draw=draw,
+    validation=[problem for problem in validation if problem.key not in keys],
+    identity={
+      "data": None,
+      "simulator": _digest_behaviour(task, validation),
+      "sizes": sorted(sizes),
+      "broad_share": broad_share,
+      "broad_answers": broad_answers,
+      "unusual_share": unusual_share,
+      "hold_out": outputs.digest(*sorted(keys)) if keys else None,
+    },
+    record=lambda: DataRecord((origin,)),
+  )
+
+
+def listed_source(
+  task: Task,
+  splits: Mapping[str, Sequence[Problem]],
+  art: str = "drawn",
+  held_out: Sequence[Problem] = (),
+  name: str = "",
+) -> Listed:
+  """Returns a source of the train split, less `held_out`. `name` is for the model's record."""
+  keys = {problem.key for problem in held_out}
+  train = [x for x in splits["train"] if not keys or keys.isdisjoint(x.shown_keys)]
+  if not train:
+    raise ValueError("no problem of the data is in the train split; give more problems")
+  sizes = {problem.size for problem in train}
+  validation = [p for p in splits["validation"] if p.key not in keys and p.size in sizes]
+  longest = max(max(len(p.actions), len(p.executed)) for split in splits.values() for p in split)
+  origin = DataSource(
+    task=task.name,
+    kind=LISTED,
+    name=name,
+    digest=digest_problems(train),
+    rows=len(train),
+    held_out=_describe_held_out(splits, keys),
+  )
+  return Listed(
+    task=task.with_words(max_actions=max(task.max_actions, longest)),
+    art=art,
+    stored=train,
+    validation=validation,
+    identity={"data": origin.digest, outputs.CONTENTS: digest_contents([*train, *validation], art)},
+    record=functools.cache(lambda: DataRecord((origin,), Hashes.of(train))),
+  )
+
+
+def fixed_source(
+  task: GameTask, count: int, seed: int, sizes: Sequence[int], held_out: Sequence[Problem] = ()
+) -> Source:
+  """Draws a fixed set of up to `count` problems in the paper's mix, for training by epochs."""
+  counts = {"train": count, "validation": _VALIDATION_PROBLEMS}
+  splits = {s: draw_split(task, s, n, seed, sizes, at_most=True) for s, n in counts.items()}
+  source = listed_source(task, splits, "drawn", held_out)
+  return source.with_identity(simulator=_digest_behaviour(task, splits["train"]))
+
+
+def in_art(source: Source, art: str) -> Source:
+  """Returns a source of the same problems in another art."""
+  validation, stored = datasets.in_art(source.validation, art), datasets.in_art(source.stored, art)
+  source = dataclasses.replace(source, art=art, validation=validation, stored=stored)
+  if not isinstance(source, Generated):
+    return source
+  draw = source.draw
+  return dataclasses.replace(source, draw=lambda rng: draw(rng).with_frames(art))
+
+
+def with_random_walks(source: Source) -> Source:
+  """Returns a source in which legal moves at random take the place of the solver's plans."""
+  task = source.task
+  if not isinstance(task, PuzzleTask):
+    raise ValueError("--random_walks is for fresh problems of a planning task")
+
+  def walks(problems: Iterable[Problem], rng: np.random.Generator) -> Iterator[Problem]:
+    return filter(None, (task.random_walk(problem, rng) for problem in problems))
+
+  validation = list(walks(source.validation, np.random.default_rng(0)))
+  walking = _redrawn(source, lambda rng: next(walks(source.read(rng), rng)), validation)
+  return walking.with_identity(random_walks=True)
+
+
+def with_short_lists(source: Source, most: int) -> Source:
+  """Returns a source of problems with at most so many actions. The model still takes more."""
+  task = _task_with_lists(source, "longest_list")
+
+  def draw(rng: np.random.Generator) -> Problem:
+    for problem in itertools.islice(source.read(rng), _PATIENCE):
+      if len(problem.actions) <= most:
+        return problem
+    raise ValueError(f"next to no {task.name} problem has a list of {most} actions or fewer")
+
+  validation = [problem for problem in source.validation if len(problem.actions) <= most]
+  return _redrawn(source, draw, validation).with_identity(longest_list=most)
+
+
+def with_restarts(source: Source, share: float, held_out: Sequence[Problem]) -> Source:
+  """Returns a source in which a share of the problems start where an episode ended."""
+  task, keys = _task_with_lists(source, "restart_share"), {problem.key for problem in held_out}
+
+  def draw(rng: np.random.Generator) -> Problem:
+    problem = next(source.read(rng))
+    again = task.restart(problem, rng) if rng.random() < share else None
+    return again if again and again.split == "train" and again.key not in keys else problem
+
+  return _redrawn(source, draw, source.validation).with_identity(restart_share=share)
+
+
+def _redrawn(
+  source: Source, draw: Callable[[np.random.Generator], Problem], validation: Sequence[Problem]
+) -> Generated:
+  """Returns a generated source with another way to draw its problems."""
+  assert isinstance(source, Generated)
+  return dataclasses.replace(source, draw=draw, validation=validation)
+
+
+def _task_with_lists(source: Source, flag: str) -> SimulatorTask:
+  if not isinstance(source.task, SimulatorTask):
+    raise ValueError(f"--{flag} is for fresh problems with lists of actions")
+  return source.task
+
+
+def _describe_held_out(splits: Mapping[str, Sequence[Problem]], keys: set[str]) -> tuple[str, ...]:
+  """Says what was kept out of training."""
+  words = [f"{len(each)} {split} problems" for split, each in splits.items() if split != "train"]
+  if keys:
+    words.append(f"{len(keys)} problems of other data")
+  return tuple(words)
+
+
+def _digest_behaviour(task: Task, problems: Sequence[Problem]) -> str | None:
+  """Returns a digest that keeps an edited game from passing for the one that a run began with."""
+  if task.is_built_in:
+    return None
+  ends = [dataclasses.replace(problem, frames=problem.frames[-1:]) for problem in problems]
+  texts = [[problem.answer, problem.captions, problem.description] for problem in problems]
+  return outputs.digest(digest_problems(ends), texts, task.max_actions)
+
+
+def digest_problems(problems: Sequence[Problem]) -> str:
+  """Returns a digest of every problem, and of enough frames to tell one art from another."""
+  firsts = (_as_first_stored(p, frame) for p in spread(problems, 32) for frame in p.frames[:1])
+  pictures = [hashlib.sha256(frame.tobytes()).hexdigest() for frame in firsts]
+  return outputs.digest(
+    pictures, *([p.id, p.definition.stored_layout(p) or _contents(p), p.actions] for p in problems)
+  )
+
+
+def digest_contents(problems: Sequence[Problem], frames: str) -> str:
+  """Returns a digest of every text, and of every pixel that was "given".
+
+  Drawn frames follow from the layout, but a user may edit how their simulator draws: so it covers
+  the frames of some such problems too.
+  """
+  sampled = {p.id for p in spread(problems, 32) if not p.definition.is_built_in}
+
+  def of_problem(problem: Problem) -> str:
+    covered = problem.frames if frames == "given" or problem.id in sampled else ()
+    pictures = (_as_first_stored(problem, frame) for frame in covered)
+    pixels = [[frame.shape, hashlib.sha256(frame.tobytes()).hexdigest()] for frame in pictures]
+    return outputs.digest(problem.actions, _contents(problem), pixels)
+
+  with concurrent.futures.ThreadPoolExecutor() as pool:  # Pillow decodes in parallel.
+    return outputs.digest(*pool.map(of_problem, problems))
+
+
+def _as_first_stored(problem: Problem, frame: Frame) -> Frame:
+  """Returns the pixels by which stored runs know a frame: a user's oblong one is stretched."""
+  return frame if problem.definition.has_margins or problem.episode else Stretch()(frame)
+
+
+def _contents(problem: Problem) -> list[object]:
+  """Returns all that decides the trace of a problem with no layout."""
+  return [problem.key, problem.step_words, problem.captions, problem.answer, problem.size]

@@ -1,0 +1,1 @@
+"""Files, output folders, users' code and other hosts."""

@@ -1,0 +1,191 @@
+"""Reading and writing text and JSON, with errors that name the file and the cause."""
+
+import contextlib
+import glob as patterns
+import io
+import json
+import os
+import re
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from etils import epath
+
+from mvot_jax.io import fields, plugins
+
+Location = str | os.PathLike[str]  # A path, which may be in a bucket.
+
+_MAX_NESTING = 100
+_TOO_DEEP = "the JSON is nested too deeply"
+_NOT_UTF8 = "not UTF-8 text; if it is UTF-16 or in a Windows code page, save it again as UTF-8"
+_NOT_SPACE = re.compile(r"\S")
+
+
+@contextlib.contextmanager
+def within(where: object) -> Iterator[None]:
+  """Says where bad data is. Only a ValueError is bad data: any other error passes, as a bug."""
+  try:
+    yield
+  except json.JSONDecodeError as error:
+    raise ValueError(f"{where}: truncated or invalid JSON: {error}") from error
+  except UnicodeDecodeError as error:
+    raise ValueError(f"{where}: {_NOT_UTF8}") from error
+  except ValueError as error:
+    raise ValueError(f"{where}: {error}") from error
+
+
+@contextlib.contextmanager
+def located(where: object) -> Iterator[None]:
+  """`within`, for a few lines that take a record apart with no checks of their own.
+
+  There a TypeError is most likely the record's fault. It may be a bug, so its place is given too.
+  """
+  with within(where):
+    try:
+      yield
+    except (KeyError, TypeError, IndexError, AttributeError, RecursionError) as error:
+      is_missing = isinstance(error, KeyError)
+      cause = f"the field {error} is missing" if is_missing else "a field has the wrong type"
+      raise ValueError(f"{cause}, or else this is a bug {plugins.describe_error(error)}") from error
+
+
+def is_remote(path: object) -> bool:
+  """Whether it is in a bucket, such as gs://."""
+  return "://" in str(path)
+
+
+def absolute(path: epath.Path) -> epath.Path:
+  """`resolve` would take a bucket's path for a relative one."""
+  return path if is_remote(path) else path.resolve()
+
+
+def glob(folder: epath.Path, pattern: str) -> Iterator[epath.Path]:
+  """Yields the matches below a folder. `folder.glob` would take a name like lr[1] for a pattern."""
+  return (folder if is_remote(folder) else epath.Path(patterns.escape(str(folder)))).glob(pattern)
+
+
+def read_bytes(path: epath.Path) -> bytes:
+  if not path.exists():
+    raise FileNotFoundError(f"{path}: no such file")
+  return path.read_bytes()
+
+
+def read_text(path: epath.Path) -> str:
+  with within(path):
+    text = read_bytes(path).decode("utf-8-sig")
+    if "\0" in text[:2]:  # UTF-16 with no byte-order mark is valid UTF-8, half of it zeros.
+      raise ValueError(_NOT_UTF8)
+  return text
+
+
+def read_json(path: epath.Path) -> Any:
+  with _parsing(path):
+    return json.loads(read_bytes(path))
+
+
+def parse_json(text: str, checks_nesting: bool = True) -> Any:
+  try:
+    value = json.loads(text)
+  except RecursionError:
+    raise ValueError(_TOO_DEEP) from None
+  if checks_nesting:
+    check_nesting(value)
+  return value
+
+
+def check_nesting(value: Any) -> None:
+  """Refuses lists and objects so deep that printing or comparing them could exhaust the stack."""
+  level = [value]
+  for _ in range(_MAX_NESTING):
+    containers = [item for item in level if isinstance(item, dict | list)]
+    if not containers:
+      return
+    level = [x for each in containers for x in (each.values() if isinstance(each, dict) else each)]
+  raise ValueError(f"{_TOO_DEEP}; the limit is {_MAX_NESTING} levels")
+
+
+def read_optional_json(path: epath.Path) -> Any:
+  """A missing file reads as an empty object."""
+  return read_json(path) if path.exists() else {}
+
+
+def read_versioned(path: epath.Path, newest_version: int) -> dict[str, Any]:
+  record = read_json(path)
+  with within(path):
+    record = fields.as_object(record, ["format_version"])
+    check_version(fields.get(record, "format_version"), newest_version)
+  return record
+
+
+def check_version(version: Any, newest_version: int) -> None:
+  if not isinstance(version, int | float):
+    raise ValueError(f"format_version must be a number; got {version!r:.40}")
+  if version > newest_version:
+    raise ValueError(f"format version {version} needs a newer mvot-jax")
+
+
+def read_records(path: epath.Path) -> Iterator[tuple[str, int, Any]]:
+  """Reads JSON Lines, or one JSON array. A record may spread over several lines.
+
+  Yields each record after its place, for messages, and its number: its line, or in an array the
+  line that it would have in JSON Lines.
+  """
+  text, decoder = io.StringIO(read_text(path), newline=None).read(), json.JSONDecoder()
+  start = number = 0
+  line, following = 1, _after_space(text, 0)
+  while following < len(text):
+    line, start = line + text.count("\n", start, following), following
+    with _parsing(where := f"{path}, line {line}"):
+      record, end = decoder.raw_decode(text, start)
+    following = _after_space(text, end)
+    if isinstance(record, list) and not number and following == len(text):
+      yield from ((f"{path}, item {n}", n, item) for n, item in enumerate(record, 1))
+    else:
+      yield where, (number := max(line, number + 1)), record
+
+
+def read_json_lines(path: epath.Path) -> Iterator[tuple[int, Any]]:
+  """Yields each record with its number."""
+  return ((number, record) for _, number, record in read_records(path))
+
+
+def _after_space(text: str, start: int) -> int:
+  return found.start() if (found := _NOT_SPACE.search(text, start)) else len(text)
+
+
+@contextlib.contextmanager
+def _parsing(where: object) -> Iterator[None]:
+  with within(where):
+    try:
+      yield
+    except RecursionError:
+      raise ValueError(_TOO_DEEP) from None
+
+
+def whole_number(value: Any) -> int | None:
+  """Reads 3, and the 3.0 or "3" that a data frame or a spreadsheet makes of it."""
+  match = re.fullmatch(r"\s*([+-]?\d{1,15})(?:\.0*)?\s*", str(value))
+  return int(match[1]) if match else None
+
+
+def write_json(path: epath.Path, record: Any) -> None:
+  _write_whole(path, json.dumps(record, indent=2) + "\n")
+
+
+def write_json_lines(path: epath.Path, records: Any) -> None:
+  _write_whole(path, "".join(json.dumps(record) + "\n" for record in records))
+
+
+def _write_whole(path: epath.Path, text: str) -> None:
+  """An interrupted write leaves the old file, and two threads' writes do not mix."""
+  if is_remote(path):  # An upload shows whole or not at all.
+    path.write_text(text)
+    return
+  partial = path.parent / f"{path.name}.{threading.get_ident()}.partial"
+  try:
+    partial.write_text(text)
+  except OSError as error:  # Such as a full disk.
+    partial.unlink(missing_ok=True)
+    raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+  partial.replace(path)

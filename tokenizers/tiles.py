@@ -1,0 +1,289 @@
+"""Tile codes: one code for each cell of an image, from a codebook of images of cells."""
+
+import contextlib
+import copy
+import math
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import einops
+import numpy as np
+from jaxtyping import Float, Int, UInt8
+
+from mvot_jax.episode import Frame, Size, sides, size_name
+from mvot_jax.tokenizers import cells, screenshots
+from mvot_jax.tokenizers.codec import BLANK, Codes, FoundGrid, FrameCodec, Padding, Quantizer
+from mvot_jax.tokenizers.interface import UnfamiliarPictureError
+
+GRID_SIZES = range(2, 33)
+TINT = 0.08  # The most that `TintedTiles` adds to a colour channel, of a range of 2.
+_EXACT_ERROR = 0.01  # Below it, an image is made of the very tiles.
+_MAX_REMEMBERED_CELLS = 4096
+_LARGEST_SCREENSHOT = 16  # In cells. Searching for a grid takes time by the square of its size.
+_CROP = "crop it to the whole grid and nothing else"
+
+
+class MissingCodeError(ValueError):
+  """A frame to train on has a cell that tile codes were meant to show exactly, and cannot."""
+
+
+def nearest_code(
+  latents: Float[np.ndarray, "N D"], codebook: Float[np.ndarray, "K D"]
+) -> tuple[Int[np.ndarray, " N"], Float[np.ndarray, " N"]]:
+  """Returns the closest row of `codebook` for each latent, and the RMS difference from it."""
+  codes = np.argmax(2 * latents @ codebook.T - np.sum(codebook**2, axis=1), axis=1)
+  return codes, np.sqrt(np.mean((latents - codebook[codes]) ** 2, axis=1))
+
+
+class Tiles(Quantizer):
+  """A quantizer for images of grids. It finds a grid's size from the pixels.
+
+  Attributes:
+    tiles: The image of each code. The first is the blank.
+    error_limit: The largest RMS error that a cell of a familiar image may have.
+    is_square: Whether its grids are square, and may be found within a margin or a screenshot.
+      Otherwise the cells tile the whole image, and may be oblong.
+    tolerance: The largest RMS error that a cell may have in training, if every kind of cell was
+      given a code. None if not, or if its files do not say.
+    takes_any_size: Whether it takes grids of other sizes than those it was trained on.
+  """
+
+  kind = "tiles"
+  has_blank = True
+
+  def __init__(
+    self,
+    tiles: UInt8[np.ndarray, "K P P 3"],
+    sizes: Sequence[Any],
+    error_limit: float,
+    is_square: bool = True,
+    tolerance: float | None = None,
+  ):
+    self.tiles, self.sizes, self.codebook = tiles, tuple(sizes), cells.tile_features(tiles)
+    self.error_limit, self.tolerance = error_limit, tolerance
+    self.is_square, self.keeps_shape, self.takes_any_size = is_square, not is_square, False
+    self._remembered: dict[bytes, int] = {}
+
+  @staticmethod
+  def from_json(tiles: UInt8[np.ndarray, "K P P 3"], record: Mapping[str, Any]) -> "Tiles":
+    """Inverts `to_json`."""
+    sizes: list[Any] = [tuple(size) if isinstance(size, list) else size for size in record["sizes"]]
+    limit = math.inf if record["error_limit"] is None else record["error_limit"]
+    if "tint" in record:
+      return TintedTiles(tiles, sizes, limit, record["tint"])
+    tolerance = None if record["tolerance"] is None else float(record["tolerance"])
+    return Tiles(tiles, sizes, limit, record["is_square"], tolerance)
+
+  @property
+  def largest(self) -> tuple[int, int]:
+    """The most rows, and the most columns, of any of its `sizes`."""
+    rows, columns = map(max, zip(*map(sides, self.sizes), strict=True))
+    return rows, columns
+
+  def to_json(self) -> dict[str, Any]:
+    return {
+      "sizes": self.sizes,
+      "error_limit": None if self.error_limit == math.inf else self.error_limit,
+      "is_square": self.is_square,
+      "tolerance": self.tolerance,
+    }
+
+  def codec(self, end_rows: bool = True) -> FrameCodec:
+    """Returns the codec that pads every frame to the largest grid."""
+    return FrameCodec(self, self.largest, padding=Padding(to_largest=True, end_rows=end_rows))
+
+  def with_blank(self) -> Self:
+    other = copy.copy(self)
+    other.takes_any_size = self.is_square
+    return other
+
+  def for_noisy_files(self, checks_cells: bool) -> Self:
+    other = copy.copy(self)
+    other.tolerance = self.error_limit if checks_cells and self.tolerance is not None else None
+    return other
+
+  def decode_frame(self, codes: Codes) -> Frame:
+    return einops.rearrange(self.tiles[codes], "h w y x c -> (h y) (w x) c")
+
+  def encode_frame(self, image: Frame) -> Codes:
+    if found := self.find_grid(image):
+      return found.codes
+    size, codes, error = self._best_grid(image, self.sizes)
+    if error > self.error_limit:
+      raise UnfamiliarPictureError(
+        f"{self._describe_error(error)}; it must show the whole grid and nothing else"
+      )
+    return codes.reshape(sides(size))
+
+  def find_grid(self, image: Frame) -> FoundGrid | None:
+    if not self.is_square:
+      return None
+    errors: list[float] = []
+    for crop, sizes in self._crops(image):
+      size, codes, error = self._best_grid(crop, sizes)
+      if not errors and error > _EXACT_ERROR:
+        self._check_not_too_large(image)
+      errors.append(error)
+      if error > self.error_limit:
+        continue
+      if len(set(codes)) == 1:
+        raise self._refusal("the picture is blank: all of its cells look the same")
+      if not screenshots.has_margin(crop, size, self.codebook[codes]):
+        return FoundGrid(codes.reshape(size, size), crop, size)
+    raise self._refusal(self._diagnose(cells.trim_margin(image), min(errors)))
+
+  def encode_grid(self, image: Frame, size: Size, exactly: bool = False) -> Codes:
+    self.check_size(size)
+    image = cells.trim_margin(image) if self.is_square else image
+    return self._known_codes(image, size, exactly).reshape(sides(size))
+
+  def encode_nearest(self, image: Frame) -> Codes:
+    size, codes, _ = self._best_grid(image, self.sizes)
+    return codes.reshape(sides(size))
+
+  def round_trip(self, codes: Codes) -> Codes:
+    return codes  # Each tile is its own nearest code.
+
+  def check_size(self, size: Size) -> None:
+    if size not in (GRID_SIZES if self.takes_any_size else self.sizes):
+      raise ValueError(self._describe_unsupported(size))
+
+  def _crops(self, image: Frame) -> Iterator[tuple[Frame, Sequence[Any]]]:
+    """Yields where the grid may be, with the sizes that it may have there. The search is last."""
+    sizes: Sequence[Any] = GRID_SIZES if self.takes_any_size else self.sizes
+    yield cells.trim_margin(image), sizes
+    yield cells.without_margin(image), sizes
+    if self.takes_any_size:
+      sizes = [size for size in sizes if size <= _LARGEST_SCREENSHOT]
+    for crop, size in screenshots.grids(image, sizes, self.codebook[BLANK + 1 :]):
+      yield crop, [size]
+
+  def _check_not_too_large(self, image: Frame) -> None:
+    """Refuses a grid beyond `GRID_SIZES`, whose cells could blur into fewer ones."""
+    inner = cells.without_margin(image)
+    for crop in [image] if inner is image else [image, inner]:
+      size = screenshots.likely_size_above(crop, GRID_SIZES[-1], self.codebook[BLANK + 1 :])
+      if size is None:
+        continue
+      codes, errors = self._quantize(crop, size)
+      if errors.max() <= self.error_limit and len(set(codes)) > 1:
+        raise self._refusal(self._describe_unsupported(size))
+
+  def _known_codes(self, image: Frame, size: Any, exactly: bool) -> np.ndarray:
+    """Returns each cell's code. Looking up the cells that training repeats is ten times faster."""
+    (height, width), extra = np.divmod(image.shape[:2], sides(size))
+    keys = [] if extra.any() else [x.tobytes() for x in cells.cut(image, size, (height, width))]
+    if keys:
+      with contextlib.suppress(KeyError):
+        return np.array([self._remembered[key] for key in keys])
+    codes, missing = self._quantize(image, size)[0], self._cell_without_code(image, size)
+    if missing and exactly:
+      raise MissingCodeError(
+        f"no image code shows the cell {missing} of a frame, so the model would learn wrong "
+        "pictures; train a new model on a dataset that has such frames, as from mvot generate, "
+        "list the cell in your simulator's `rare_cells`, or give a --tokenizer"
+      )
+    if keys and not missing and len(self._remembered) < _MAX_REMEMBERED_CELLS:
+      self._remembered.update(zip(keys, codes.tolist(), strict=True))
+    return codes
+
+  def _cell_without_code(self, image: Frame, size: Any) -> list[int] | None:
+    """Returns the row and column of a cell that the codes were meant to show, and do not."""
+    if self.tolerance is None:
+      return None
+    tiles = cells.cut(image, size, self.tiles.shape[1:3])  # As they were scaled for learning.
+    _, errors = nearest_code(cells.tile_features(tiles), self.codebook[BLANK + 1 :])
+    if errors.max() <= self.tolerance:
+      return None
+    return list(divmod(int(errors.argmax()), sides(size)[1]))
+
+  def _quantize(self, image: Frame, size: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the nearest code of each cell, and its error."""
+    codes, errors = nearest_code(cells.features(image, size), self.codebook[BLANK + 1 :])
+    return codes + BLANK + 1, errors
+
+  def _best_grid(self, image: Frame, sizes: Sequence[Any]) -> tuple[Any, np.ndarray, float]:
+    """Returns the size whose worst cell is reconstructed best, its codes, and that cell's error."""
+    fits = {}
+    # Most images are at the scale of the tiles, so that size is tried first.
+    for size in sorted(sizes, key=lambda size: sides(size)[0] * self.tiles.shape[1] != len(image)):
+      fits[size] = self._quantize(image, size)
+      error, is_to_scale = fits[size][1].max(), len(image) // self.tiles.shape[1] == size
+      if not error or (self.takes_any_size and is_to_scale and error < _EXACT_ERROR):
+        break
+    size = min(fits, key=lambda size: fits[size][1].max())
+    return size, fits[size][0], float(fits[size][1].max())
+
+  def _diagnose(self, image: Frame, error: float) -> str:
+    """Says why no grid was found in an image."""
+    if error <= self.error_limit:
+      return f"the picture has a margin that could be taken for cells; {_CROP}"
+    size, codes, best_error = self._best_grid(image, GRID_SIZES)
+    has_margin = screenshots.has_margin(image, size, self.codebook[codes])
+    if best_error <= self.error_limit and not has_margin:
+      return self._describe_unsupported(size)
+    return (
+      f"{self._describe_error(error)}; if it is a screenshot, {_CROP}; "
+      "or else use a model trained on this task and art"
+    )
+
+  def _describe_error(self, error: float) -> str:
+    return (
+      f"the picture is unlike this model's training pictures (reconstruction error {error:.2f}, "
+      f"limit {self.error_limit:.2f})"
+    )
+
+  def _describe_unsupported(self, size: Size) -> str:
+    if self.takes_any_size:
+      return f"the grid is {size_name(size)}, which this model does not support"
+    known = ", ".join(size_name(x) if isinstance(x, tuple) else str(x) for x in self.sizes)
+    return f"the grid is {size_name(size)}; this model supports sizes {known}"
+
+  def _refusal(self, cause: str) -> UnfamiliarPictureError:
+    if self.takes_any_size:
+      cause += (
+        f". This model takes square grids of up to {GRID_SIZES[-1]} cells a side, with about 32 "
+        "pixels or more to a cell"
+      )
+    return UnfamiliarPictureError(cause)
+
+
+class TintedTiles(Tiles):
+  """Tiles with a VQGAN's habits: many near-duplicate codes, and round trips that drift.
+
+  The encoder adds a tint to each cell, which the cells around it decide in no orderly way. So one
+  kind of cell takes many codes, a change disturbs its neighbours' codes, and a decoded image, being
+  tinted, encodes to other codes again. Rare cells that look alike may be mistaken for each other.
+  """
+
+  def __init__(
+    self, tiles: UInt8[np.ndarray, "K P P 3"], sizes: Sequence[int], error_limit: float, tint: float
+  ):
+    super().__init__(tiles, sizes, error_limit)
+    self.tint = tint
+
+  def to_json(self) -> dict[str, Any]:
+    return super().to_json() | {"tint": self.tint}
+
+  def round_trip(self, codes: Codes) -> Codes:
+    return self._nearest(self.codebook[codes.ravel()], len(codes))[0].reshape(codes.shape)
+
+  def _known_codes(self, image: Frame, size: int, exactly: bool) -> np.ndarray:
+    return self._quantize(image, size)[0]  # A code depends on the cells around, so none is kept.
+
+  def _quantize(self, image: Frame, size: int) -> tuple[np.ndarray, np.ndarray]:
+    return self._nearest(cells.features(image, size), size)
+
+  def _nearest(self, latents: Float[np.ndarray, "N D"], size: int) -> tuple[np.ndarray, np.ndarray]:
+    shifts = np.tile(self.tint * _hash_neighbourhoods(latents, size), latents.shape[1] // 3)
+    codes, errors = nearest_code(latents + shifts, self.codebook[BLANK + 1 :])
+    return codes + BLANK + 1, errors
+
+
+def _hash_neighbourhoods(latents: Float[np.ndarray, "N D"], size: int) -> Float[np.ndarray, "N 3"]:
+  """Returns three numbers in [-1, 1] for each cell, from a hash of the 3 x 3 cells around it."""
+  hashes = np.array([zlib.crc32(latent.tobytes()) for latent in latents], "<u4")
+  around = np.lib.stride_tricks.sliding_window_view(np.pad(hashes.reshape(size, size), 1), (3, 3))
+  mixed = np.array([zlib.crc32(window.tobytes()) for window in around.reshape(-1, 9)], "<u4")
+  return cells.to_float(mixed.view(np.uint8).reshape(-1, 4)[:, :3])
