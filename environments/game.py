@@ -227,6 +227,13 @@ class GameTask(Task):
   ) -> Iterator[Problem]:
     """Yields different problems of one split, until no new one is to be found."""
 
+  def draw_example(self, seed: int, sizes: Sequence[Size]) -> Problem:
+    """Draws a test problem to show to a user."""
+    return draw_split(self, "test", 1, seed, sizes)[0]
+
+  def users_code(self) -> dict[str, object]:
+    return {} if self.is_built_in else {"simulator": self.game}
+
   def splits_by_hash(self, rules: SplitRules = SplitRules.DISJOINT) -> bool:
     return True
 

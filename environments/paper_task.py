@@ -43,6 +43,10 @@ class PaperTask(SimulatorTask):
   def __init__(self, simulator: Simulator, size_weights: Sequence[float]):
     super().__init__(simulator)
     self.sizes = dict(zip(self.sizes, size_weights, strict=True))
+    self.epoch_size = sum(self.statistics.by_size["train"])
+
+  def sizes_to_go_on_with(self, trained: Sequence[int], objective: str) -> Sequence[int]:
+    return trained if objective == "grpo" else ()
 
   def sample(self, rng: np.random.Generator, size: Size, variety: Variety) -> tuple[Any, list[str]]:
     return self.game.sample(rng, size, variety)

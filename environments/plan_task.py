@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from mvot_jax.episode import Episode, Image, Part, Text, verdict
@@ -29,6 +29,11 @@ class PlanTask(Task):
       raise ValueError("this model finds the moves itself, so it takes no list of actions")
     return []
 
+  def image_paths(self, image: str, actions: str) -> list[str]:
+    if actions:
+      raise ValueError("a planner finds the moves itself; leave out --actions")
+    return [image] if image else []
+
   def max_steps(self, episode: Episode) -> int:
     return 2 * self.max_actions  # A plan may take a detour.
 
@@ -44,6 +49,16 @@ class PlanTask(Task):
   def check_method(self, method: Reasoning) -> None:
     if method.style == "answer":
       raise ValueError("direct writes no moves; to plan in words alone, use --method=moves")
+
+  def check_has_lists(self, flag: str) -> None:
+    raise ValueError(f"--{flag} is for lists of set actions, and {self.name} lists none")
+
+  def is_stuck(self, context: Callable[[], Hashable], earlier: set[Hashable]) -> bool:
+    # With no list to follow, the same context always leads to the same move.
+    current = context()
+    is_repeated = current in earlier
+    earlier.add(current)
+    return is_repeated
 
   def prompt_text(self, actions: Sequence[str]) -> str:
     return self.wording.instruction + self.wording.before_picture

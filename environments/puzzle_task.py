@@ -10,7 +10,7 @@ import numpy as np
 import PIL.Image
 
 from mvot_jax.environments import grid, typed_actions
-from mvot_jax.environments.game import PATIENCE, Game, GameTask, Variety, with_space
+from mvot_jax.environments.game import PATIENCE, Game, GameTask, Variety, draw_split, with_space
 from mvot_jax.environments.plan_task import BASELINES, NO_PATH, UNFINISHED, PlanTask, as_answer
 from mvot_jax.environments.puzzle import (
   MAX_SEARCHED_STATES,
@@ -338,6 +338,13 @@ class PuzzleTask(GameTask, PlanTask):
           break
       else:
         del weights[size]
+
+  def draw_example(self, seed: int, sizes: Sequence[Size]) -> Problem:
+    drawn = draw_split(self, "test", len(sizes) + 3, seed, sizes)  # One might have a single move.
+    return max(drawn, key=lambda problem: len(problem.executed))
+
+  def sizes_to_go_on_with(self, trained: Sequence[int], objective: str) -> Sequence[int]:
+    return trained
 
   def describe_problems(self, problems: Sequence[Problem]) -> str:
     lengths = [len(problem.executed) for problem in problems if problem.executed]

@@ -16,7 +16,15 @@ from mvot_jax.environments.game import PATIENCE, Game, GameTask, Variety, with_s
 from mvot_jax.episode import Episode, Size, verdict
 from mvot_jax.io import fields, files
 from mvot_jax.splits import problem_key
-from mvot_jax.task import MAX_ACTIONS, Problem, Reasoning, Task, checked_answer
+from mvot_jax.task import (
+  MAX_ACTIONS,
+  GridImage,
+  Problem,
+  Reasoning,
+  Task,
+  checked_answer,
+  ends_and_middles,
+)
 
 _LISTED_ANSWERS = 6
 
@@ -237,6 +245,13 @@ class SimulatorTask(GameTask, ListTask):
       return self.simulate(grid.pick(rng, starts[-2:]), actions, size=problem.size)
     except ValueError:
       return None
+
+  def common_tile_examples(
+    self, sampled: Sequence[Problem], stored: Sequence[Problem], validation: Sequence[Problem]
+  ) -> Iterator[GridImage]:
+    if self.is_built_in:
+      return ends_and_middles(sampled)
+    return super().common_tile_examples(sampled, stored, validation)
 
   def describe_problems(self, problems: Sequence[Problem]) -> str:
     listed = statistics.mean(len(problem.actions) for problem in problems)

@@ -77,10 +77,10 @@ def read_config(job: TrainingFlags, by_name: Mapping[str, Found], index: Index) 
     preset = preset if job.preset else _fit_to_device(preset, job, out)
   else:
     preset = _for_small_model(job, found, method, reasoning.context, out)
-  if job.mix or found[0].streamed:
-    preset = preset.with_flags(sample_branches=True)
   if job.mix:
-    preset = preset.with_flags(epochs=0.0)
+    preset = preset.with_flags(sample_branches=True, epochs=0.0)
+  elif found[0].streamed:
+    preset = preset.with_flags(sample_branches=True)
   if job.objective == "grpo":
     preset = for_grpo(preset).with_flags(sample_branches=True)
   if runs.began_before_0_3(out):
@@ -102,7 +102,7 @@ def rare_problem_shares(found: Found, config: TrainConfig, index: Index) -> dict
   shares, out = {"unusual_share": 0.0, "restart_share": 0.0}, run_folder(job, [found.task.name])
   reasoning, method = _choose_method(job, [found], index, out)
   is_fresh = not (job.data or config.supervised.epochs) and config.rows.sample_branches
-  if is_fresh and _takes_a_window(job, found, method, reasoning.context, out):
+  if is_fresh and _takes_a_window(found, method, reasoning.context, out):
     room = max(0.0, 1 - (job.broad_share or 0.0))
     shares["unusual_share"] = min(defaults.unusual_share, room)
     shares["restart_share"] = defaults.restart_share
@@ -175,14 +175,13 @@ def _for_small_model(
   is_tuned = job.adapter or (job.full_finetune is False and job.objective != "grpo")
   if job.preset not in FROM_SCRATCH or is_tuned:
     raise ValueError("adapters and the anole presets need Chameleon weights as --model")
-  flags = _task_flags(job, found[0], method, context, out)
   if job.mix:
-    steps = sum(_task_flags(job, each, method, context, out)["steps"] for each in found)
-    # With a window no task's frames are padded to another's, but it needs square grids. Each task
-    # has too few validation rows to tell the late checkpoints apart.
-    window = int(all(each.task.is_built_in for each in found))
-    flags = {"steps": steps, "window": window, "ending_share": 0.2, "keep_last": True}
-  if job.tokenizer or (job.mix and (job.image_tokenizer or job.lossy_codes)):
+    flags = _mixture_flags(found, method)
+    has_learned_codes = bool(job.tokenizer or job.image_tokenizer or job.lossy_codes)
+  else:
+    flags = _task_flags(found[0], method, context, _takes_a_window(found[0], method, context, out))
+    has_learned_codes = bool(job.tokenizer)
+  if has_learned_codes:
     flags |= {"steps": max(flags["steps"], _STEPS_ON_LEARNED_CODES), "window": 0}
   if job.preset == "plain":
     flags["window"] = 0
@@ -191,13 +190,20 @@ def _for_small_model(
   return TrainConfig.from_flags(**flags, **hidden)
 
 
-def _task_flags(
-  job: TrainingFlags, found: Found, method: Method, context: str, out: epath.Path
-) -> dict[str, Any]:
+def _mixture_flags(found: Sequence[Found], method: Method) -> dict[str, Any]:
+  """Returns the default flags of a mixture, which gets as many steps as its parts would."""
+  steps = sum(_task_flags(each, method, "", has_window=False)["steps"] for each in found)
+  # With a window no task's frames are padded to another's, but it needs square grids. Each task
+  # has too few validation rows to tell the late checkpoints apart.
+  window = int(all(each.task.has_margins for each in found))
+  return {"steps": steps, "window": window, "ending_share": 0.2, "keep_last": True}
+
+
+def _task_flags(found: Found, method: Method, context: str, has_window: bool) -> dict[str, Any]:
   """Returns one task's default flags for a method."""
   defaults = found.task.defaults
   flags = dict(defaults.flags)
-  if defaults.window_flags and _takes_a_window(job, found, method, context, out):
+  if defaults.window_flags and has_window:
     flags = dict(defaults.window_flags)
     if context != "latest":  # With every frame in view, the first one must be the true one.
       flags.pop("swap_first_frame", None)
@@ -208,11 +214,10 @@ def _task_flags(
   return flags
 
 
-def _takes_a_window(
-  job: TrainingFlags, found: Found, method: Method, context: str, out: epath.Path
-) -> bool:
+def _takes_a_window(found: Found, method: Method, context: str, out: epath.Path) -> bool:
   """Returns whether a new MVoT model gets its task's recipe with a window and coupled steps."""
-  if not found.task.defaults.window_flags or job.model or job.mix:
+  job = found.job
+  if not found.task.defaults.window_flags or job.model:
     return False
   if not method.draws_each_move or context not in ("latest", "full"):
     return False

@@ -8,9 +8,8 @@ from typing import Any
 from etils import epath
 
 from mvot_jax.api import Model
-from mvot_jax.environments import game
 from mvot_jax.environments.registry import resolve_game_task, resolve_task
-from mvot_jax.episode import Frame, size_name, verdict
+from mvot_jax.episode import size_name, verdict
 from mvot_jax.experiments import launch_record
 from mvot_jax.experiments.jobs import Listed, to_path
 from mvot_jax.experiments.model_flags import InferenceFlags, inference_settings
@@ -22,7 +21,7 @@ from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.doubts import with_puzzle_replay
 from mvot_jax.sampling.trace import Step, Trace
 from mvot_jax.splits import SplitRules
-from mvot_jax.task import Problem, Task
+from mvot_jax.task import Problem
 from mvot_jax.tokenizers.interface import UnfamiliarPictureError
 
 _FORMAT_VERSION = 1
@@ -42,7 +41,8 @@ class SolveJob(InferenceFlags):
 def solve(job: SolveJob) -> Trace:
   """Prints each step as it is drawn, and saves and returns the trace. A doubt is an error."""
   task = job.named_task()
-  given = _read_images(job, task)
+  paths = task.image_paths(str(job.image), str(job.actions or ""))
+  given = [image_files.read_picture(to_path(path)) for path in paths]
   job.connect()
   model, config = job.load_for(task), job.over(DecodeConfig())
   task, problem = model.processor.task, None
@@ -56,7 +56,8 @@ def solve(job: SolveJob) -> Trace:
     mission = problem.mission if task.wording.needs_mission else ""
     if hosts.is_first():
       print(*_describe_problem(problem, mission), sep="\n", flush=True)
-  picture, pixels = given if task.is_free_form else given[0], (x.tobytes() for x in given)
+  picture = given[0] if len(given) == 1 else given
+  pixels = (frame.tobytes() for frame in given)
   settings = {
     **inference_settings(model, config, job),
     "image": hashlib.sha256(b"".join(pixels)).hexdigest()[:16],
@@ -77,10 +78,8 @@ def solve(job: SolveJob) -> Trace:
       return trace
     _save(out, trace, settings)
     launch_record.record(out, job)
-  if (task.is_free_form or not trace.steps) and trace.ending.strip() not in (
-    "",
-    verdict(trace.answer),
-  ):
+  usual_endings = verdict(trace.answer), task.ending_text(len(trace.steps), trace.answer or "")
+  if trace.ending.strip() not in ("", *usual_endings):
     print(trace.ending)
   print(f"The trace is {out / _PICTURE}")
   if trace.answer is None:
@@ -92,23 +91,6 @@ def solve(job: SolveJob) -> Trace:
     print("The plan was not replayed, since the cells of this picture's art cannot be read.")
   print(f"The {'plan' if trace.plan else 'answer'} is {trace.answer}.")
   return trace
-
-
-def _read_images(job: SolveJob, task: Task) -> list[Frame]:
-  """Checks that the flags ask a whole question of this task, and reads its images."""
-  paths = [job.image]
-  if task.is_free_form:
-    if not job.actions:
-      raise ValueError("this model needs its question as --actions, and any pictures as --image")
-    if not (job.image and to_path(job.image).exists()):
-      paths = list(str(job.image).split(","))
-  elif not task.lists_actions:
-    if job.actions:
-      raise ValueError("a planner finds the moves itself; leave out --actions")
-  elif bool(job.image) != bool(job.actions):
-    missing = "actions" if job.image else "image"
-    raise ValueError(f"solve needs --{missing}; with neither --image nor --actions it draws both")
-  return [image_files.read_picture(to_path(path)) for path in paths if path]
 
 
 def _describe_problem(problem: Problem, mission: str) -> Iterator[str]:
@@ -143,6 +125,4 @@ def _draw_problem(job: SolveJob, model: Model) -> Problem:
   rules = SplitRules.DISJOINT if model.data_record else SplitRules.ORIGINAL
   task = resolve_game_task(resolve_task(job.task or model.task).under(rules))
   sizes = model.processor.images.sizes if task.has_grid_sizes and len(model.tasks) == 1 else ()
-  count = 1 if task.lists_actions else len(sizes) + 3  # A single plan might have only one move.
-  drawn = game.draw_split(task, "test", count, job.seed, sizes)
-  return max(drawn, key=lambda problem: len(problem.executed)).with_frames(model.frames)
+  return task.draw_example(job.seed, sizes).with_frames(model.frames)

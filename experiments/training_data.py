@@ -31,8 +31,6 @@ from mvot_jax.task import Problem, Task
 from mvot_jax.training import runs
 from mvot_jax.training.config import TrainConfig
 
-_GENERATED_PROBLEMS = 5000  # For epochs of a task that the paper lacks.
-
 
 @dataclasses.dataclass(frozen=True)
 class Found:
@@ -270,9 +268,7 @@ def _generated(
   if art not in ("drawn", *datasets.ARTS):
     raise ValueError(f"generated problems have drawn frames; for {art!r} ones, give --data")
   if config.supervised.epochs or not config.rows.sample_branches:
-    paper = registry.PAPER_TASKS.get(task.name)
-    count = sum(paper.statistics.by_size["train"]) if paper else _GENERATED_PROBLEMS
-    source = sources.fixed_source(task, count, config.seed, sizes, held_out)
+    source = sources.fixed_source(task, task.epoch_size, config.seed, sizes, held_out)
   else:
     answers, broad = _read_answers(job.broad_answers, task), job.broad_share or 0.0
     source = sources.fresh_source(

@@ -13,7 +13,6 @@ from mvot_jax.checkpoints import store
 from mvot_jax.checkpoints.vq_files import load_tokenizer
 from mvot_jax.data.batches import BatchSettings, RowSettings
 from mvot_jax.data.source import Mixture, Source
-from mvot_jax.environments.registry import PAPER_TASKS
 from mvot_jax.environments.typed_actions import read_wording
 from mvot_jax.experiments import launch_record, recipes, training_data
 from mvot_jax.experiments.jobs import to_path
@@ -139,11 +138,11 @@ def set_up(job: TrainingFlags, default_task: str = "") -> Setup:
   index = job.index()  # Bad data must not start one either, so Anole is named only after this.
   if job.preset not in recipes.FROM_SCRATCH and not job.model:
     job = dataclasses.replace(job, model=recipes.ANOLE)
+  if "," in job.task and not job.mix and not to_path(job.task.rpartition(":")[0] or ",").exists():
+    job = dataclasses.replace(job, task="", mix=job.task)
   _check_objective(job)
   _refuse(job, _unused_flags(job, index))
   images = _image_tokenizer(job)
-  if "," in job.task and not job.mix and not to_path(job.task.rpartition(":")[0] or ",").exists():
-    job = dataclasses.replace(job, task="", mix=job.task)
   if job.mix:
     return _set_up_mixture(job, index, images)
   found = training_data.find(job, index, default_task)
@@ -152,10 +151,9 @@ def set_up(job: TrainingFlags, default_task: str = "") -> Setup:
   grpo = None
   if job.objective == "grpo":
     job, grpo = _with_grpo(job, found, config)
-  if not (job.data or job.sizes) and (
-    found.task.has_progress or (grpo and found.task.name in PAPER_TASKS)
-  ):
-    job = dataclasses.replace(job, sizes=_known_sizes(index))
+  if not (job.data or job.sizes):
+    sizes = found.task.sizes_to_go_on_with(_known_sizes(index), job.objective)
+    job = dataclasses.replace(job, sizes=list(sizes) or job.sizes)
   source = training_data.read_source(found.task.name, dataclasses.replace(found, job=job), config)
   base = _load_base(job, config)
   source = _in_the_words_of(base, source)
@@ -166,8 +164,6 @@ def set_up(job: TrainingFlags, default_task: str = "") -> Setup:
 
 
 def _set_up_mixture(job: TrainingFlags, index: Index, images: ImageTokenizer | None) -> Setup:
-  if job.objective == "grpo":
-    raise ValueError("grpo takes one task at a time; name it with --task")
   job = dataclasses.replace(
     job, unusual_share=job.unusual_share or 0.0, restart_share=job.restart_share or 0.0
   )
@@ -248,7 +244,9 @@ def _check_objective(job: TrainingFlags) -> None:
       raise ValueError("--reward is for --objective=grpo")
   elif job.curriculum:
     raise ValueError("--curriculum has no effect with --objective=grpo")
-  elif not (job.model or job.mix):
+  elif job.mix:
+    raise ValueError("grpo takes one task at a time; name it with --task")
+  elif not job.model:
     raise ValueError("grpo needs a --model to start from, such as one trained with --random_walks")
 
 
@@ -257,8 +255,10 @@ def _with_grpo(
 ) -> tuple[TrainingFlags, GRPOConfig]:
   """Returns GRPO's settings, and the job with them. Single moves start from random walks."""
   task, (method, _) = found.task, config.reasoning.resolve()
-  if rewards.resolve(job.reward or _USUAL_REWARD) is rewards.progress and not task.has_progress:
+  reward = rewards.resolve(job.reward or _USUAL_REWARD)
+  grpo, walks = job.over(recipes.grpo_for(job.reward, method)), False
+  if task.has_progress:
+    walks = bool(grpo.rollout_parts) and method.draws_each_move and not job.data
+  elif reward is rewards.progress:
     raise ValueError(f"the progress reward is for planning tasks, not for {task.name}")
-  grpo = job.over(recipes.grpo_for(job.reward, method))
-  walks = bool(grpo.rollout_parts) and method.draws_each_move and task.has_progress and not job.data
   return dataclasses.replace(job, random_walks=job.random_walks or walks, **grpo.flags()), grpo

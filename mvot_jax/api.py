@@ -396,7 +396,7 @@ class Model(store.Contents):
       check: Whether a planner's trace with doubts raises `PlanError`. An edited one never does.
     """
     trace = self._set_up_for(problem).solve_picture(
-      prompts.given_pictures(problem.with_frames(self.frames)),
+      problem.with_frames(self.frames).given_images,
       problem.actions,
       decoding,
       mission=problem.mission,
@@ -478,7 +478,7 @@ class Model(store.Contents):
     for model in map(first.with_task, dict.fromkeys(names)):
       indices = [index for index, name in enumerate(names) if name == model.task]
       own = (problems[index].with_frames(self.frames) for index in indices)
-      starts = [model.prompt(prompts.given_pictures(x), x.actions, mission=x.mission) for x in own]
+      starts = [model.prompt(x.given_images, x.actions, mission=x.mission) for x in own]
       made = model.generate(starts, decoding, samples=samples, cache_gib=cache_gib, **sampling)
       for number, trace in made:
         index, sample = indices[number // samples], number % samples
@@ -515,11 +515,10 @@ class Model(store.Contents):
       raise ValueError(f"guidance is for frames, and a {self.method} model draws none")
     if episodes and not self.task:
       raise ValueError("these weights name no task; call with_task first")
-    # With no list to follow, a greedy model that meets a context again goes round for ever.
-    stops_loops = not (self.processor.task.lists_actions or config.temperature)
+    is_greedy = not config.temperature
     rollouts = [
       rollout.Rollout(
-        self.processor, episode, n, edit and functools.partial(edit, index), max_parts, stops_loops
+        self.processor, episode, n, edit and functools.partial(edit, index), max_parts, is_greedy
       )
       for first, episode in enumerate(episodes)
       for n, index in enumerate(range(first * samples, (first + 1) * samples))

@@ -10,8 +10,10 @@ import copy
 import dataclasses
 import functools
 import re
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
+
+import numpy as np
 
 from mvot_jax.episode import Cell, Episode, Frame, Image, LazyFrames, Part, Size, Text, verdict
 from mvot_jax.io.plugins import with_progress
@@ -114,6 +116,11 @@ class Problem:
   def executed(self) -> tuple[str, ...]:
     """The actions that ran before the episode ended."""
     return self.actions[: len(self.frames) - 1] if self.step_words is None else self.step_words
+
+  @property
+  def given_images(self) -> Any:
+    """All that a model sees of it beside its actions: images that are drawn on demand."""
+    return self.definition.given_images(self)
 
   @property
   def benchmark(self) -> str:
@@ -238,6 +245,7 @@ class Task(abc.ABC):
       cells tile the whole image.
     counts_in_captions: Whether its texts hold running totals, to be spelled digit by digit.
     has_progress: Whether it can tell how far a state is from a goal, as the progress reward needs.
+    epoch_size: How many problems are generated for a run that trains in epochs.
   """
 
   kind: ClassVar[str]
@@ -253,6 +261,7 @@ class Task(abc.ABC):
   has_margins = False
   counts_in_captions = False
   has_progress = False
+  epoch_size = 5000
 
   def __init__(self, name: str, wording: Wording, max_actions: int, numbered: bool = False):
     self.name, self.wording, self.max_actions, self.numbered = name, wording, max_actions, numbered
@@ -293,6 +302,17 @@ class Task(abc.ABC):
   def read_actions(self, actions: str | Sequence[str]) -> list[str]:
     """Returns the prompt's actions from what a user typed, or raises ValueError."""
 
+  def image_paths(self, image: str, actions: str) -> list[str]:
+    """Returns the files that `--image` names, or refuses flags that ask no whole question."""
+    if bool(image) != bool(actions):
+      missing = "actions" if image else "image"
+      raise ValueError(f"solve needs --{missing}; with neither --image nor --actions it draws both")
+    return [image] if image else []
+
+  def given_images(self, problem: Problem) -> Any:
+    """Returns the image of a problem's prompt, or a list of its images, as functions."""
+    return functools.partial(problem.frames.__getitem__, 0)
+
   @abc.abstractmethod
   def max_steps(self, episode: Episode) -> int:
     """Returns the most steps that a trace from this prompt may need."""
@@ -309,6 +329,16 @@ class Task(abc.ABC):
     """Refuses a built-in method that is made for another kind of task."""
     if method.style == "search":
       raise ValueError(f"search is for planning tasks, such as maze-plan; {self.name} is none")
+
+  def check_has_lists(self, flag: str) -> None:  # noqa: B027
+    """Refuses a flag that works on a prompt's list of actions, if the prompts have none."""
+
+  def check_frames_are_states(self, flag: str) -> None:  # noqa: B027
+    """Refuses a flag that takes any frame for a first one, if the frames are no states."""
+
+  def is_stuck(self, context: Callable[[], Hashable], earlier: set[Hashable]) -> bool:
+    """Returns whether a greedy trace would now go round for ever. It may add to `earlier`."""
+    return False
 
   def prompt_text(self, actions: Sequence[str]) -> str:
     """Returns the text before the first frame."""
@@ -465,6 +495,12 @@ class Task(abc.ABC):
       yield from _distinct_frames([*train, *validation])
       yield from ((cell, 1) for cell in self.listed_cells(sampled[0].art))
 
+  def common_tile_examples(
+    self, sampled: Sequence[Problem], stored: Sequence[Problem], validation: Sequence[Problem]
+  ) -> Iterator[GridImage]:
+    """Yields the images that lossy codes are learned from, which may leave out the rare cells."""
+    return self.tile_examples(sampled, stored, validation)
+
   def listed_cells(self, art: str) -> Iterable[Frame]:
     """Returns images of single cells that a sample of problems may lack."""
     return ()
@@ -477,6 +513,22 @@ class Task(abc.ABC):
 
   def check(self) -> None:  # noqa: B027
     """Refuses a simulator that does not repeat itself."""
+
+  def users_code(self) -> dict[str, object]:
+    """Returns by name the objects of the user's that make its problems, and that may be edited."""
+    return {}
+
+  def sizes_to_go_on_with(self, trained: Sequence[int], objective: str) -> Sequence[int]:
+    """Returns the grid sizes on which a trained model goes on. Empty means the task's own mix."""
+    return ()
+
+  def random_walk(self, problem: Problem, rng: np.random.Generator) -> Problem | None:
+    """Returns a problem with the same start, and with random legal moves as its trace."""
+    raise ValueError("--random_walks is for fresh problems of a planning task")
+
+  def restart(self, problem: Problem, rng: np.random.Generator) -> Problem | None:
+    """Returns a problem that starts where this one ended, or None."""
+    return None
 
   def splits_by_hash(self, rules: SplitRules = SplitRules.DISJOINT) -> bool:
     """Returns whether only problems whose `split` is train can have been trained on."""

@@ -98,6 +98,8 @@ class Dataset:
 
   def shows_cut_test(self, problem: Problem) -> bool:
     """Whether training on it would show a model one of those tests."""
+    if not isinstance(problem, keys.RowProblem):  # In a mixture, it may be another part's.
+      return False
     if problem.flaw or self.is_cut_test(problem) or self._rules == SplitRules.ORIGINAL:
       return self.is_cut_test(problem)
     # A later question is a test only if it also opens a chat. `Why?` may follow in thousands.

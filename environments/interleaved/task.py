@@ -52,6 +52,20 @@ class TraceTask(Task):
       )
     return [question]
 
+  def image_paths(self, image: str, actions: str) -> list[str]:
+    if not actions:
+      raise ValueError("this model needs its question as --actions, and any pictures as --image")
+    if image and epath.Path(image).expanduser().exists():  # A file's name may hold a comma.
+      return [image]
+    return [path for path in image.split(",") if path]
+
+  def given_images(self, problem: Problem) -> Any:
+    prompt = problem.episode.prompt if problem.episode else ()
+    return [part.source for part in prompt if isinstance(part, Image)]
+
+  def check_frames_are_states(self, flag: str) -> None:
+    raise ValueError(f"{flag} is for a method that draws states, and sees only the latest")
+
   def max_steps(self, episode: Episode) -> int:
     return self.max_actions
 

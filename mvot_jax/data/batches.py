@@ -108,12 +108,13 @@ class Batches:
     self._encodes_pools = not cache and len(self._own_rows) == settings.batch_size
     if not source.stored and not settings.sample_branches:
       raise ValueError("fresh, mixed and streamed problems need sample_branches")
-    if settings.swap_first_frame and (
-      processor.is_causal or not processor.draws or processor.has_free_form
-    ):
-      raise ValueError(
-        "swap_first_frame is for a method that draws states, and sees only the latest"
-      )
+    if settings.swap_first_frame:
+      for task in processor.tasks.values():
+        task.check_frames_are_states("swap_first_frame")
+      if processor.is_causal or not processor.draws:
+        raise ValueError(
+          "swap_first_frame is for a method that draws states, and sees only the latest"
+        )
     self._episodes = list(map(processor.episode, source.stored))
     self._parts = [(episode, steps) for episode in self._episodes for steps in self._split(episode)]
     self._pool = functools.lru_cache(1)(self._make_pool)

@@ -14,8 +14,6 @@ from mvot_jax.data.source import Generated, Listed, Source
 from mvot_jax.environments import grid
 from mvot_jax.environments.formats import datasets
 from mvot_jax.environments.game import GameTask, Variety, check_has_unusual, draw_split
-from mvot_jax.environments.puzzle_task import PuzzleTask
-from mvot_jax.environments.simulator import SimulatorTask
 from mvot_jax.episode import Frame, size_name
 from mvot_jax.io import outputs
 from mvot_jax.splits import spread
@@ -132,8 +130,6 @@ def in_art(source: Source, art: str) -> Source:
 def with_random_walks(source: Source) -> Source:
   """Returns a source in which legal moves at random take the place of the solver's plans."""
   task = source.task
-  if not isinstance(task, PuzzleTask):
-    raise ValueError("--random_walks is for fresh problems of a planning task")
 
   def walks(problems: Iterable[Problem], rng: np.random.Generator) -> Iterator[Problem]:
     return filter(None, (task.random_walk(problem, rng) for problem in problems))
@@ -145,7 +141,8 @@ def with_random_walks(source: Source) -> Source:
 
 def with_short_lists(source: Source, most: int) -> Source:
   """Returns a source of problems with at most so many actions. The model still takes more."""
-  task = _task_with_lists(source, "longest_list")
+  task = source.task
+  task.check_has_lists("longest_list")
 
   def draw(rng: np.random.Generator) -> Problem:
     for problem in itertools.islice(source.read(rng), _PATIENCE):
@@ -159,7 +156,8 @@ def with_short_lists(source: Source, most: int) -> Source:
 
 def with_restarts(source: Source, share: float, held_out: Sequence[Problem]) -> Source:
   """Returns a source in which a share of the problems start where an episode ended."""
-  task, keys = _task_with_lists(source, "restart_share"), {problem.key for problem in held_out}
+  task, keys = source.task, {problem.key for problem in held_out}
+  task.check_has_lists("restart_share")
 
   def draw(rng: np.random.Generator) -> Problem:
     problem = next(source.read(rng))
@@ -177,12 +175,6 @@ def _redrawn(
   return dataclasses.replace(source, draw=draw, validation=validation)
 
 
-def _task_with_lists(source: Source, flag: str) -> SimulatorTask:
-  if not isinstance(source.task, SimulatorTask):
-    raise ValueError(f"--{flag} is for fresh problems with lists of actions")
-  return source.task
-
-
 def _describe_held_out(splits: Mapping[str, Sequence[Problem]], keys: set[str]) -> tuple[str, ...]:
   """Says what was kept out of training."""
   words = [f"{len(each)} {split} problems" for split, each in splits.items() if split != "train"]
@@ -193,7 +185,7 @@ def _describe_held_out(splits: Mapping[str, Sequence[Problem]], keys: set[str]) 
 
 def _digest_behaviour(task: Task, problems: Sequence[Problem]) -> str | None:
   """Returns a digest that keeps an edited game from passing for the one that a run began with."""
-  if task.is_built_in:
+  if not task.users_code():
     return None
   ends = [dataclasses.replace(problem, frames=problem.frames[-1:]) for problem in problems]
   texts = [[problem.answer, problem.captions, problem.description] for problem in problems]
@@ -215,7 +207,7 @@ def digest_contents(problems: Sequence[Problem], frames: str) -> str:
   Drawn frames follow from the layout, but a user may edit how their simulator draws: so it covers
   the frames of some such problems too.
   """
-  sampled = {p.id for p in spread(problems, 32) if not p.definition.is_built_in}
+  sampled = {p.id for p in spread(problems, 32) if p.definition.users_code()}
 
   def of_problem(problem: Problem) -> str:
     covered = problem.frames if frames == "given" or problem.id in sampled else ()

@@ -13,7 +13,6 @@ from mvot_jax.data.held_out import Check, HeldOut, never, shows_one_of
 from mvot_jax.data.source import Streamed
 from mvot_jax.environments.interleaved import task
 from mvot_jax.environments.interleaved.dataset import Dataset
-from mvot_jax.environments.interleaved.keys import RowProblem
 from mvot_jax.io import outputs
 from mvot_jax.splits import SplitRules
 from mvot_jax.task import Problem
@@ -150,7 +149,7 @@ class StreamedData:
     if not self._cuts_tests:
       return never
     if train.rows > _SEARCHED_ROWS or train.rows * train.row_bytes > _SEARCHED_BYTES:
-      return lambda problem: isinstance(problem, RowProblem) and train.shows_cut_test(problem)
+      return train.shows_cut_test
     return shows_one_of({x.key for x in train.in_order() if train.is_cut_test(x)})
 
   def _validation(self, seed: int, held_out: Collection[str], others: HeldOut) -> list[Problem]:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -30,8 +30,7 @@ class Rollout:
     sample: Which of the seed's independent samples to draw.
     edit: Called after each generated part. It may return a part to be given in its place.
     max_parts: If set, it stops after generating this many.
-    stops_in_a_loop: Whether it ends, with no answer, when it is to write in a context that it has
-      had before. A greedy planner would go round that loop until its limit.
+    is_greedy: Whether it samples at temperature 0. It then ends with no answer if it is stuck.
   """
 
   processor: Processor
@@ -39,7 +38,7 @@ class Rollout:
   sample: int = 0
   edit: Callable[[Episode], Part | None] | None = None
   max_parts: int | None = None
-  stops_in_a_loop: bool = False
+  is_greedy: bool = False
   _passes: int = dataclasses.field(default=0, init=False)
   _log_probability: float = dataclasses.field(default=0.0, init=False)
 
@@ -52,7 +51,7 @@ class Rollout:
     """Asks the sampler for each part that the method wants next."""
     method, task, log_probs = self.processor.method, self.processor.task, list[float]()
     texts, most = drafts.limits(task, method, self.episode)
-    parts, contexts = most if self.max_parts is None else self.max_parts, set[int]()
+    parts, contexts = most if self.max_parts is None else self.max_parts, set[Hashable]()
     while texts and parts and len(self.episode.parts) < most:
       if (wanted := method.next_part(self.episode)) is None:
         break
@@ -61,10 +60,8 @@ class Rollout:
       if not wanted.generated:
         self.episode = self.episode.then(self._given(wanted))
         continue
-      if self.stops_in_a_loop and isinstance(wanted, Text):
-        if (context := hash(tuple(self.processor.context_tokens(self.episode)))) in contexts:
-          break
-        contexts.add(context)
+      if self.is_greedy and isinstance(wanted, Text) and task.is_stuck(self._context, contexts):
+        break
       draft = drafts.drafted(task, self.episode, wanted)
       if transitions and draft is not wanted and isinstance(draft, Image):
         part, scores = yield from self._draw(draft, grammar, transitions)
@@ -87,6 +84,10 @@ class Rollout:
       token_log_probs=np.array(log_probs, np.float32),
       **task.parse(self.episode)._asdict(),
     )
+
+  def _context(self) -> int:
+    """Returns a hash of the tokens that the model reads next."""
+    return hash(tuple(self.processor.context_tokens(self.episode)))
 
   def frame_codes(self) -> int:
     """How many codes its last picture has, and so those that it will draw."""

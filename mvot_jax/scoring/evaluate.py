@@ -21,7 +21,6 @@ from mvot_jax.scoring.frames import CellReader, Verdict, judge, likeness, square
 from mvot_jax.scoring.metrics import Result
 from mvot_jax.scoring.progress import Progress
 from mvot_jax.scoring.scorers import Scorer, scores_of
-from mvot_jax.sequences.prompts import given_pictures
 from mvot_jax.splits import spread
 from mvot_jax.task import Problem
 from mvot_jax.tokenizers.interface import UnfamiliarInputError
@@ -146,7 +145,7 @@ def _prompts(
 
 
 def _prompt(model: Model, problem: Problem) -> Episode:
-  return model.prompt(given_pictures(problem), problem.actions, mission=problem.mission)
+  return model.prompt(problem.given_images, problem.actions, mission=problem.mission)
 
 
 def _reader(model: Model, problems: Sequence[Problem]) -> CellReader | None:

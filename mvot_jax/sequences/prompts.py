@@ -1,6 +1,5 @@
 """From a picture and a list of actions, as users give them, to a checked prompt."""
 
-import functools
 import os
 import typing
 from collections.abc import Callable, Sequence
@@ -13,7 +12,6 @@ from etils import epath
 from mvot_jax.episode import Episode, Frame, Image
 from mvot_jax.io import image_files
 from mvot_jax.sequences.processor import Processor
-from mvot_jax.task import Problem
 from mvot_jax.tokenizers.codec import Codes
 from mvot_jax.tokenizers.interface import UnfamiliarInputError
 
@@ -40,13 +38,6 @@ def prompt(
   needed, frames = len(processor.text.encode(task.prompt_text(names))), 2 if processor.draws else 1
   _check_room(processor, needed + frames * processor.frame_length, positions)
   return task.prompt(names, _first_frame(processor, typing.cast(Picture, picture)))
-
-
-def given_pictures(problem: Problem) -> Any:
-  """All that a model gets to see of a problem, beside its actions. None is kept in memory."""
-  if problem.episode is None:
-    return functools.partial(problem.frames.__getitem__, 0)
-  return [part.source for part in problem.episode.prompt if isinstance(part, Image)]
 
 
 def image(processor: Processor, picture: Picture) -> Image:

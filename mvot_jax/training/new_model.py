@@ -127,8 +127,9 @@ def _step_tokens(tasks: Iterable[Task], text: TextTokenizer) -> list[int]:
   """Returns the tokens that open a step: each action's, and the one that ends the list."""
   tokens = set[int]()
   for task in tasks:
+    task.check_has_lists("coupled_steps")
     actions = [text.encode(words) for words in task.wording.actions.values()]
-    if not (task.lists_actions and actions) or any(len(ids) != 1 for ids in actions):
+    if not actions or any(len(ids) != 1 for ids in actions):
       raise ValueError("coupled_steps is for lists of set actions, each worded as one sentence")
     tokens.update(*actions, text.encode(task.wording.before_picture)[:1])
   return sorted(tokens)

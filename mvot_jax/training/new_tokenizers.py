@@ -14,7 +14,7 @@ from mvot_jax.sequences import contexts, drafts
 from mvot_jax.sequences.contexts import ContextPolicy
 from mvot_jax.sequences.methods import Method
 from mvot_jax.splits import spread
-from mvot_jax.task import GridImage, Problem, Task, ends_and_middles
+from mvot_jax.task import GridImage, Problem, Task
 from mvot_jax.tokenizers import cells, letterbox, text
 from mvot_jax.tokenizers.codec import FrameCodec, Letterbox, Resize, Stretch, UserQuantizer
 from mvot_jax.tokenizers.interface import ImageTokenizer, TextTokenizer
@@ -108,10 +108,8 @@ def _learn_cells(
 
   def examples(sample: Sample) -> Iterator[GridImage]:
     source, task = sample.source, sample.task
-    if config.tiles.lossy_codes and task.is_built_in and task.lists_actions:
-      found = ends_and_middles(sample.problems)  # Tints go to the cells that are common.
-    else:
-      found = task.tile_examples(sample.problems, source.stored, source.validation)
+    find = task.common_tile_examples if config.tiles.lossy_codes else task.tile_examples
+    found = find(sample.problems, source.stored, source.validation)
     return ((sample.squared(frame) if is_square else frame, size) for frame, size in found)
 
   images = _in_turn([examples(sample) for sample in samples])

@@ -14,7 +14,6 @@ from etils import epath
 
 from mvot_jax.api import Model
 from mvot_jax.checkpoints import tensors
-from mvot_jax.environments.game import GameTask
 from mvot_jax.io import files, hosts, outputs
 from mvot_jax.task import Task
 from mvot_jax.training.fingerprints import CODE, LIBRARY, Fingerprint, Fingerprinter
@@ -67,10 +66,7 @@ def read(folder: epath.Path) -> Record:
 
 def users_code(task: Task, method: object, context: object, images: object) -> dict[str, object]:
   """Returns by name the parts of a model that may be the user's own."""
-  parts = {"method": method, "context": context, "image_tokenizer": images}
-  if isinstance(task, GameTask) and not task.is_built_in:
-    parts[SIMULATOR] = task.game
-  return parts
+  return {"method": method, "context": context, "image_tokenizer": images, **task.users_code()}
 
 
 def about(model: Model) -> dict[str, Any]:
