@@ -23,7 +23,7 @@ from mvot_jax.options import option
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.scoring import unseen
 from mvot_jax.scoring.scorers import try_scorer
-from mvot_jax.training.new_tokenizers import grid_sizes
+from mvot_jax.training.new_model import grid_sizes
 from mvot_jax.training.trainer import MODEL
 
 

@@ -20,7 +20,7 @@ from mvot_jax.options import option
 from mvot_jax.sequences import contexts
 from mvot_jax.task import Problem
 from mvot_jax.training import new_model, runs
-from mvot_jax.training.summary import summarize
+from mvot_jax.training.runs import summarize
 
 _REPORT = "report.html"
 

@@ -22,7 +22,7 @@ from mvot_jax.io import files, hosts, outputs, plugins
 from mvot_jax.options import flag_names
 from mvot_jax.task import Problem
 from mvot_jax.tokenizers.interface import ImageTokenizer
-from mvot_jax.training import rewards, runs
+from mvot_jax.training import grpo_objective, runs
 from mvot_jax.training.config import (
   AdapterConfig,
   InputConfig,
@@ -32,10 +32,9 @@ from mvot_jax.training.config import (
   TrainConfig,
 )
 from mvot_jax.training.grpo import GRPOConfig, GRPOTrainer
-from mvot_jax.training.log import Logger
-from mvot_jax.training.optimizer import make_optimizer
+from mvot_jax.training.log import Logger, WandbLogger
+from mvot_jax.training.stepper import make_optimizer
 from mvot_jax.training.trainer import MODEL
-from mvot_jax.training.wandb_logger import WandbLogger
 
 _USUAL_REWARD = "correct"
 
@@ -255,10 +254,10 @@ def _with_grpo(
 ) -> tuple[TrainingFlags, GRPOConfig]:
   """Returns GRPO's settings, and the job with them. Single moves start from random walks."""
   task, (method, _) = found.task, config.reasoning.resolve()
-  reward = rewards.resolve(job.reward or _USUAL_REWARD)
+  reward = grpo_objective.resolve_reward(job.reward or _USUAL_REWARD)
   grpo, walks = job.over(recipes.grpo_for(job.reward, method)), False
   if task.has_progress:
     walks = bool(grpo.rollout_parts) and method.draws_each_move and not job.data
-  elif reward is rewards.progress:
+  elif reward is grpo_objective.progress:
     raise ValueError(f"the progress reward is for planning tasks, not for {task.name}")
   return dataclasses.replace(job, random_walks=job.random_walks or walks, **grpo.flags()), grpo

@@ -27,10 +27,10 @@ with epy.lazy_api_imports(globals()):
   from mvot_jax.task import Problem
   from mvot_jax.tokenizers.interface import ImageTokenizer
   from mvot_jax.training.grpo import GRPOTrainer
-  from mvot_jax.training.grpo_loss import group_advantages, grpo_loss
+  from mvot_jax.training.grpo_objective import group_advantages, grpo_loss
+  from mvot_jax.training.log import WandbLogger
   from mvot_jax.training.loss import codebook_distances, mvot_loss, token_discrepancy_loss
   from mvot_jax.training.new_model import new_model
   from mvot_jax.training.trainer import Trainer
-  from mvot_jax.training.wandb_logger import WandbLogger
 
 __all__ = sorted(name for name in __dir__() if name != "epy" and not name.startswith("_"))  # type: ignore[name-defined]

@@ -24,8 +24,12 @@ with epy.lazy_api_imports(globals()):
   from mvot_jax.experiments.show import ShowJob, show
   from mvot_jax.experiments.solve import SolveJob, solve
   from mvot_jax.experiments.study.command import StudyJob, study
-  from mvot_jax.experiments.tokenizer_roundtrip import TokenizerRoundtripJob, tokenizer_roundtrip
-  from mvot_jax.experiments.tokenizer_train import TokenizerTrainJob, tokenizer_train
+  from mvot_jax.experiments.tokenizer import (
+    TokenizerRoundtripJob,
+    TokenizerTrainJob,
+    tokenizer_roundtrip,
+    tokenizer_train,
+  )
   from mvot_jax.experiments.train import TrainJob, train
 
 __all__ = sorted(name for name in __dir__() if name != "epy" and not name.startswith("_"))  # type: ignore[name-defined]

@@ -22,7 +22,7 @@ from mvot_jax.environments.registry import resolve_task
 from mvot_jax.task import Task, ends_and_middles
 from mvot_jax.tokenizers.tile_training import learn_tiles
 from mvot_jax.tokenizers.tiles import Tiles
-from mvot_jax.training import new_model, new_tokenizers
+from mvot_jax.training import new_model
 from mvot_jax.training.config import TrainConfig
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -65,7 +65,7 @@ def few_frames(task, sampled, stored, validation):
 
 
 @mock.patch.object(Task, "tile_examples", few_frames)
-@mock.patch.object(new_tokenizers, "learn_tiles", sorted_tiles)
+@mock.patch.object(new_model, "learn_tiles", sorted_tiles)
 @mock.patch.object(scratch_weights, "_code_vectors", random_code_vectors)
 def training(name):
   """The first batch of a new model, and that model's losses on it."""

@@ -33,7 +33,7 @@ from mvot_jax.splits import spread
 from mvot_jax.task import Wording
 from mvot_jax.tokenizers.codec import FrameCodec, Quantizer
 from mvot_jax.tokenizers.text import PieceTokenizer
-from mvot_jax.training.flops import row_flops
+from mvot_jax.training.log import row_flops
 
 _TIMED_BATCHES = 32  # They time the input pipeline alone.
 _WARM_UP_PROBLEMS = 16

@@ -39,7 +39,7 @@ from mvot_jax.sampling import decode_loop
 from mvot_jax.sampling.sampler import Reply, Request
 from mvot_jax.sequences.rows import TreeShape
 from mvot_jax.training.config import TrainConfig
-from mvot_jax.training.flops import row_flops
+from mvot_jax.training.log import row_flops
 
 FORMAT_VERSION = 1
 _FILE = "doctor.json"

@@ -31,8 +31,8 @@ from mvot_jax.sequences.rows import TreeShape
 from mvot_jax.tokenizers import vqgan, vqgan_network
 from mvot_jax.tokenizers.vocabulary import Grammar
 from mvot_jax.training.config import TrainConfig
-from mvot_jax.training.flops import row_flops
 from mvot_jax.training.grpo import GRPOConfig, rows_in_a_batch
+from mvot_jax.training.log import row_flops
 
 FORMAT_VERSION = 1
 _FILE, _TRAINING, _DECODING = _OUTPUTS = "memory.json", "training.hlo", "decoding.hlo"

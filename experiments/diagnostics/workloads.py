@@ -32,8 +32,7 @@ from mvot_jax.tokenizers.vqgan_network import VQConfig
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.grpo import GRPOConfig
 from mvot_jax.training.loss import for_codebook
-from mvot_jax.training.optimizer import make_optimizer
-from mvot_jax.training.stepper import Stepper, means
+from mvot_jax.training.stepper import Stepper, make_optimizer, means
 
 _ADAPTER_SCALE = 0.01  # Of B. At zero, where training starts it, A would have no gradient to check.
 _BFLOAT16_BITS = jnp.finfo(jnp.bfloat16).nexp, jnp.finfo(jnp.bfloat16).nmant

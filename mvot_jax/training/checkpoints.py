@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -16,7 +17,6 @@ from jax.experimental import multihost_utils
 from jaxtyping import Array, Float
 
 from mvot_jax.io import files, hosts
-from mvot_jax.training.drive_bin import DriveBin
 
 FORMAT_VERSION = 1
 
@@ -124,3 +124,28 @@ def latest_step(folder: epath.Path) -> int:
 def by_name(state: TrainState) -> dict[str, Any]:
   leaves = jax.tree.leaves_with_path(state)
   return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+
+
+_SET_ASIDE = "discarded"
+_ROOTS = {"MyDrive", "My Drive", "Shareddrives", "Shared drives", ".shortcut-targets-by-id"}
+_UNFINISHED = "*.orbax-checkpoint-tmp*"
+
+
+class DriveBin:
+  """Of one folder of checkpoints. It does nothing off Drive, where a file may have hard links."""
+
+  def __init__(self, folder: epath.Path):
+    self._folder = folder
+    is_on_drive = _ROOTS & {*epath.Path(os.path.realpath(folder)).parts}
+    # Orbax's `todelete_subdir`: it moves old checkpoints there, and leaves them to us.
+    self.subfolder = _SET_ASIDE if is_on_drive and not files.is_remote(folder) else None
+
+  def discard(self) -> None:
+    """Removes old checkpoints, and any that a killed run left unfinished. Never during a write."""
+    if not self.subfolder:
+      return
+    for old in [*files.glob(self._folder, _UNFINISHED), *files.glob(self._folder, self.subfolder)]:
+      for parent, _, names in os.walk(old):
+        for name in names:
+          epath.Path(parent, name).write_bytes(b"")
+      old.rmtree()

@@ -3,16 +3,18 @@
 import collections
 import dataclasses
 import os
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 import optax
 from flax import nnx
+from tqdm.auto import tqdm
 
 from mvot_jax.api import Model
 from mvot_jax.episode import Episode, Latent, Text
+from mvot_jax.io import hosts
 from mvot_jax.model import sharding
 from mvot_jax.options import Options, option
 from mvot_jax.sampling import decode_loop
@@ -20,11 +22,9 @@ from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.trace import Trace
 from mvot_jax.sequences.batch import Batch, pack_rows
 from mvot_jax.task import Problem
-from mvot_jax.training import rewards
-from mvot_jax.training.grpo_loss import as_rows, group_advantages, grpo_loss
-from mvot_jax.training.on_policy import OnPolicyTrainer
-from mvot_jax.training.rewards import Reward
-from mvot_jax.training.trainer import OnLog
+from mvot_jax.training import grpo_objective
+from mvot_jax.training.grpo_objective import Reward, as_rows, group_advantages, grpo_loss
+from mvot_jax.training.trainer import OnLog, StepAbandoned, Trainer
 
 _ROWS = 16  # In each batch of a step, so that any number of rollouts shares one program.
 _MOST_ROLLOUTS = 2**16  # In a step, whose batches are all in memory at once.
@@ -105,9 +105,13 @@ class GRPOTrainer:
       raise ValueError(f"branches must be 1 or more; got {branches}")
     self._branches = branches
     self._sampling_base: nnx.State | None = None  # The frozen weights, laid out for sampling.
-    self._reward, self._batch_size, self._seed = rewards.resolve(reward), batch_size, seed
+    self._reward, self._batch_size, self._seed = (
+      grpo_objective.resolve_reward(reward),
+      batch_size,
+      seed,
+    )
     draws_search = model.processor.method.style == "search"
-    if self._reward is rewards.progress and rollout_parts and draws_search:
+    if self._reward is grpo_objective.progress and rollout_parts and draws_search:
       raise ValueError("progress rewards moves, and a ring of a search is none; use whole rollouts")
     name = getattr(self._reward, "__name__", type(self._reward).__name__)
     options["settings"] = {**(options.get("settings") or {}), **vars(self._config), "reward": name}
@@ -252,7 +256,7 @@ class GRPOTrainer:
     keys = [_tokens(trace) for trace in group]
     different = dict(zip(keys, group, strict=True))
     earned = {
-      key: rewards.checked(self._reward, problem, trace)
+      key: grpo_objective.compute_reward(self._reward, problem, trace)
       for key, trace in self._trainer.progress(different.items(), len(different), "rewards")
       if not self._is_cut_off(trace)
     }
@@ -285,3 +289,96 @@ def rows_in_a_batch(devices: int) -> int:
 def _tokens(trace: Trace) -> Hashable:
   parts = (part for part in trace.episode.trace if part.generated)
   return tuple(part.vectors.tobytes() if isinstance(part, Latent) else part.ids for part in parts)
+
+
+_Item = TypeVar("_Item")
+_QUIET_SECONDS = 5  # A loop within a step gets a progress bar once it has taken this long.
+
+
+class OnPolicyTrainer(Trainer):
+  """A `Trainer` that can stop within a step, and resume within a set of updates.
+
+  Rollouts follow from a step and the weights that sampled them. So a checkpoint holds those
+  weights, and a run that resumes within a set samples the very same rollouts again. They take the
+  place of the state's `best_params`, and their step that of its `best_loss`.
+
+  Args:
+    reward: Part of what the run is known by.
+    updates: How many steps learn from the same rollouts.
+    temperature: Of the rollouts.
+  """
+
+  def __init__(self, *given: Any, reward: Reward, updates: int, temperature: float, **options: Any):
+    self._reward, self._updates, self._temperature = reward, updates, temperature
+    self._bar: tqdm | None = None  # The latest of a loop within a step.
+    super().__init__(*given, **options)
+
+  def fit_rollouts(
+    self,
+    sample: Callable[[int, Model], list[Batch]],
+    problems: object,
+    steps: int,
+    on_log: OnLog | None,
+    on_checkpoint: Callable[[int, Model], object] | None,
+  ) -> Model:
+    """Trains as `fit` does. `sample` rolls a step's share of `problems` out with a model."""
+    batches = list[Batch]()
+
+    def source(step: int, model: Model) -> list[Batch]:
+      if batches and step % self._updates:
+        if "old_log_probs" not in batches[0].extras:
+          batches[:] = self._with_old_log_probs(batches)
+        return batches
+      sampled_at = self._keep_sampler(step)
+      if sampled_at == step:
+        batches[:] = sample(step, model)
+      else:
+        again = sample(sampled_at, self._with(self._stepper.best_params(self._state)))
+        batches[:] = self._with_old_log_probs(again)
+      return batches
+
+    self._begin({"problems": problems}, steps)
+    return self._fit(source, steps, (), True, on_log, on_checkpoint)
+
+  def heartbeat(self, *_: object) -> None:
+    """Gives a sign of life from within a step, and gives the step up if SIGTERM has come."""
+    if self._bar is not None:
+      self._bar.update(0)
+    if self._open_checkpoints and self._open_checkpoints.is_signalled:
+      raise StepAbandoned
+
+  def progress(self, items: Iterable[_Item], total: int, name: str) -> Iterator[_Item]:
+    """Yields the items, heeds SIGTERM between them, and shows a bar if they take long."""
+    options = {"delay": _QUIET_SECONDS, "mininterval": 2, "disable": not hosts.is_first()}
+    with tqdm(desc=name, total=total, leave=False, miniters=0, **options) as bar:
+      self._bar = bar
+      for item in items:
+        self.heartbeat()
+        yield item
+        self._bar = bar
+        bar.update()
+
+  def _watched(self, parts: Sequence[Any]) -> Iterable[Any]:
+    return self.progress(parts, len(parts), "learning")
+
+  def _further_parts(self) -> dict[str, object]:
+    return {"reward": self._reward}
+
+  def _keep_sampler(self, step: int) -> int:
+    """Returns the step whose weights sample for this one: an earlier one of its set, or itself."""
+    kept = float(np.asarray(self._state.best_loss))
+    if step - step % self._updates <= kept < step:
+      return int(kept)
+    if self._updates > 1:
+      number = sharding.put(np.array(step, np.float32), self._stepper.mesh)
+      params = self._state.params
+      self._state = dataclasses.replace(self._state, best_params=params, best_loss=number)
+    return step
+
+  def _with_old_log_probs(self, batches: Sequence[Batch]) -> list[Batch]:
+    """Adds the training pass's own values at the weights that sampled, and not the sampler's."""
+    found, sampler = [], self._stepper.best_params(self._state)
+    for batch in self._watched(batches):
+      old = self._stepper.log_probs(sampler, batch, self._temperature)
+      found.append(dataclasses.replace(batch, extras={**batch.extras, "old_log_probs": old}))
+    return found

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,7 +15,8 @@ from mvot_jax.api import Model
 from mvot_jax.model import hardware
 from mvot_jax.options import Options, option
 from mvot_jax.sequences.batch import Batch
-from mvot_jax.training.stepper import Loss
+
+Loss = Callable[[Model, Batch], Mapping[str, tuple[Any, ...]]]  # Each a (sum, count[, weight]).
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -3,11 +3,14 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from etils import epath
+from flax import nnx
 from tqdm.auto import tqdm
 
 from mvot_jax.api import Model, load
@@ -16,25 +19,25 @@ from mvot_jax.checkpoints import store
 from mvot_jax.data import lengths
 from mvot_jax.data.batches import Batches
 from mvot_jax.data.code_cache import CodeCache
+from mvot_jax.data.lengths import SHORTENING, Length
 from mvot_jax.data.source import Source, tasks_of
 from mvot_jax.io import hosts, outputs, plugins
 from mvot_jax.model import sharding
+from mvot_jax.scoring.evaluate import evaluate
 from mvot_jax.sequences import methods
 from mvot_jax.sequences.batch import Batch
 from mvot_jax.splits import SplitRules, spread
+from mvot_jax.task import Problem
 from mvot_jax.tokenizers.codec import codebook_digest
 from mvot_jax.tokenizers.interface import ImageTokenizer
 from mvot_jax.tokenizers.vqgan import VQGAN, vqgan_of
 from mvot_jax.training import new_model
 from mvot_jax.training.checkpoints import has_checkpoint
 from mvot_jax.training.config import TrainConfig
-from mvot_jax.training.curve import Curve
-from mvot_jax.training.data_log import record_before_training
-from mvot_jax.training.log import Logger
+from mvot_jax.training.log import Logger, record_before_training
 from mvot_jax.training.loss import describe, mvot_loss
-from mvot_jax.training.optimizer import make_optimizer
 from mvot_jax.training.provenance import Provenance, users_code
-from mvot_jax.training.summary import SKIPPED, summarize
+from mvot_jax.training.stepper import make_optimizer
 from mvot_jax.training.trainer import CHECKPOINTS, MODEL, OUTPUTS, Trainer, WholeSettings
 
 _CODES = "codes"
@@ -301,3 +304,67 @@ def with_adapter(model: Model, config: TrainConfig) -> Model:
     train_head="images" if new.train_head and new.image_rows_only else new.train_head,
     seed=config.seed,
   )
+
+
+class Curve:
+  """Counts what training costs, from where `history` ends. The scoring itself is left out."""
+
+  def __init__(self, problems: Sequence[Sequence[Problem]], history: Sequence[Mapping[str, Any]]):
+    """`problems` has a list for each task."""
+    last = {key: value for line in history for key, value in line.items()}
+    self._problems, self._tokens = problems, last.get("tokens", 0)
+    self._start = time.process_time() - last.get("cpu_seconds", 0)
+
+  def count(self, batches: Sequence[Batch], pad: int) -> None:
+    self._tokens += sum(int(np.count_nonzero(batch.tokens != pad)) for batch in batches)
+
+  def cost(self) -> dict[str, float]:
+    return {"tokens": self._tokens, "cpu_seconds": round(time.process_time() - self._start, 2)}
+
+  def score(self, model: Model) -> dict[str, float]:
+    before = time.process_time()
+    # The curve of a model that is trained further must keep all of its validation problems.
+    scores = [evaluate(model, problems, include_trained=True) for problems in self._problems]
+    accuracy = np.mean([each["accuracy"] for each in scores])
+    self._start += time.process_time() - before
+    return {"validation_accuracy": float(accuracy)}
+
+
+SKIPPED = "skipped.txt"
+_NAMED_ROWS = 5
+
+
+def summarize(source: Source, lengths: Sequence[Length], model: Model) -> str:
+  """`lengths` are those of the training examples, or of the first fresh ones."""
+  steps, network = [length.steps for length in lengths], model.network
+  pictures = sum(length.pictures for length in lengths)
+  counts = f"{len(lengths):,} examples with {sum(steps):,} steps and {pictures:,} pictures"
+  data = source.describe(counts)
+  positions = _range([length.positions for length in lengths])
+  too_long = _too_long(lengths, network.config.max_position_embeddings)
+  report = f"{source.report}\n" if source.report else ""
+  trained = _count(model.params)
+  weights = _count(nnx.state(network.transformer(), nnx.Param))
+  return (
+    f"{report}Data: {data}; {len(source.validation):,} more examples for validation.\n"
+    f"Lengths: {_range(steps)} steps; {positions} tokens in the longest context, of the "
+    f"model's {network.config.max_position_embeddings:,} positions.\n{too_long}"
+    f"Weights: {trained:,} trainable of {weights:,} ({trained / weights:.1%})."
+  )
+
+
+def _too_long(lengths: Sequence[Length], positions: int) -> str:
+  if not (rows := [length for length in lengths if length.place]):
+    return ""
+  over = [f"  {x.place} needs {x.positions:,}\n" for x in rows if x.positions > positions]
+  found = f"Too long: {len(over):,} of the {len(rows):,} rows measured."
+  fate = f"Any step that does not fit is skipped, and its row is listed in {SKIPPED}"
+  return f"{found} {fate}{f'; {SHORTENING}' * bool(over)}.\n{''.join(over[:_NAMED_ROWS])}"
+
+
+def _range(values: Sequence[int]) -> str:
+  return f"{min(values):,} to {max(values):,} (median {np.median(values):,.0f})"
+
+
+def _count(state: nnx.State) -> int:
+  return sum(weight.size for weight in jax.tree.leaves(state))

@@ -24,11 +24,10 @@ from mvot_jax.sequences.batch import Batch, pack
 from mvot_jax.training import log, provenance
 from mvot_jax.training.checkpoints import Checkpoints, TrainState, by_name, latest_step
 from mvot_jax.training.config import LoopConfig
-from mvot_jax.training.data_log import DataLog
-from mvot_jax.training.loss import as_begun, mvot_loss
+from mvot_jax.training.log import DataLog, Meter
+from mvot_jax.training.loss import Loss, as_begun, mvot_loss
 from mvot_jax.training.provenance import Provenance
-from mvot_jax.training.speed import Meter
-from mvot_jax.training.stepper import Figures, Loss, Stepper, means
+from mvot_jax.training.stepper import Figures, Stepper, means
 
 MODEL, CHECKPOINTS = "model", "checkpoints"
 OUTPUTS = (MODEL, CHECKPOINTS, log.FILE, log.TENSORBOARD, folders.INDEX)

@@ -16,7 +16,7 @@ from mvot_jax.sampling.sampler import Reply
 from mvot_jax.sequences import methods
 from mvot_jax.sequences.rows import make_row, without_words
 from mvot_jax.tokenizers.vocabulary import Vocabulary
-from mvot_jax.training import new_tokenizers
+from mvot_jax.training import new_model
 from mvot_jax.training.config import TrainConfig
 
 METHODS = [
@@ -29,8 +29,8 @@ def processor_for(method, model, problems):
   """With the words that this method writes."""
   processor = model.with_method(*method).processor
   task = processor.task
-  sample = new_tokenizers.Sample(Listed(task=task, stored=problems), task, problems)
-  count, make_text = new_tokenizers.learn_text([sample], processor.method, processor.context, False)
+  sample = new_model.Sample(Listed(task=task, stored=problems), task, problems)
+  count, make_text = new_model.learn_text([sample], processor.method, processor.context, False)
   vocabulary = Vocabulary.small(processor.vocabulary.num_codes, count)
   text = make_text(vocabulary.codes.stop)
   return dataclasses.replace(processor, text=text, vocabulary=vocabulary)

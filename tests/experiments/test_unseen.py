@@ -21,7 +21,7 @@ from mvot_jax.environments.registry import resolve_task
 from mvot_jax.experiments.training_setup import set_up
 from mvot_jax.scoring import unseen
 from mvot_jax.training import runs
-from mvot_jax.training.data_log import DataLog
+from mvot_jax.training.log import DataLog
 
 TINY = {"width": 8, "layers": 1, "heads": 2, "batch_size": 4, "picture_side": 16, "mesh": "data=1"}
 

@@ -15,8 +15,8 @@ from mvot_jax import Text
 from mvot_jax.environments.registry import resolve_task
 from mvot_jax.sampling import decode_loop
 from mvot_jax.sequences.batch import pack_rows
-from mvot_jax.training import grpo, on_policy, rewards
-from mvot_jax.training.grpo_loss import as_rows
+from mvot_jax.training import grpo, grpo_objective
+from mvot_jax.training.grpo_objective import as_rows
 
 TASK = resolve_task("frozenlake-plan")
 LAKE = TASK.problem(TASK.game.from_json({"size": 3, "lake": ["FFH", "FSF", "FFG"]}), 3)
@@ -148,7 +148,7 @@ def test_a_small_real_difference_keeps_its_sign():
   "value", [jnp.float32(1), jnp.bfloat16(1), jnp.array(True), np.array(1), np.ones(1), np.int8(1)]
 )
 def test_a_reward_may_be_an_array_of_one_number(value):
-  found = rewards.checked(lambda *_: value, LAKE, None)
+  found = grpo_objective.compute_reward(lambda *_: value, LAKE, None)
   assert found == 1 and type(found) is float
 
 
@@ -157,7 +157,7 @@ def test_a_reward_may_be_an_array_of_one_number(value):
 )
 def test_other_rewards_are_refused(value):
   with pytest.raises(ValueError, match="a reward must be one finite number"):
-    rewards.checked(lambda *_: value, LAKE, None)
+    grpo_objective.compute_reward(lambda *_: value, LAKE, None)
 
 
 def test_too_many_rollouts_are_refused_at_once(model):
@@ -189,7 +189,7 @@ def test_rollouts_are_the_same_however_many_a_call_samples(model, monkeypatch):
 
 
 def test_equal_rewards_change_nothing_and_are_counted(model, tmp_path, capsys, monkeypatch):
-  monkeypatch.setattr(on_policy, "_QUIET_SECONDS", 0)
+  monkeypatch.setattr(grpo, "_QUIET_SECONDS", 0)
   trainer = mvot_jax.GRPOTrainer(model, lambda *_: 0.0, out=tmp_path, batch_size=3, mesh="data=1")
   np.testing.assert_array_equal(weights(trainer.fit([LAKE], 1)), weights(model))
   line = json.loads((tmp_path / "train.jsonl").read_text())
@@ -254,7 +254,11 @@ def test_sigterm_within_a_set_or_a_step_changes_no_weight(model, tmp_path, monke
       trainer("broken").fit([LAKE], 7, on_log=terminate_after(last))
   judged = []
   with monkeypatch.context() as patch, pytest.raises(InterruptedError, match="saved step 5;"):
-    patch.setattr(rewards, "checked", lambda *_: judged.append(signal.raise_signal(signal.SIGTERM)))
+    patch.setattr(
+      grpo_objective,
+      "compute_reward",
+      lambda *_: judged.append(signal.raise_signal(signal.SIGTERM)),
+    )
     trainer("broken").fit([LAKE], 7)
   resumed = trainer("broken").fit([LAKE], 7)
   assert len(judged) == 1 and resumed.history == whole.history
@@ -297,7 +301,7 @@ def test_the_progress_reward(model, given, sampled, reward):
   episode = model.episode(LAKE).with_trace(parts)
   plan = model.processor.task.parse(episode)._asdict()
   trace = mvot_jax.Trace(steps=(), ending="", passes=0, episode=episode, **plan)
-  assert rewards.progress(LAKE, trace) == pytest.approx(reward)
+  assert grpo_objective.progress(LAKE, trace) == pytest.approx(reward)
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from mvot_jax.data.problems import fresh_source, listed_source
 from mvot_jax.environments import registry
 from mvot_jax.tokenizers import cells, tile_training
 from mvot_jax.tokenizers.tile_training import Art, learn_tiles
-from mvot_jax.training import new_tokenizers
+from mvot_jax.training import new_model
 from mvot_jax.training.config import TrainConfig
 
 TINY = {"width": 8, "layers": 1, "heads": 1}
@@ -62,8 +62,8 @@ def without_the_mark(problems):
 
 
 def tokenizer_of(corpus, count=20, **settings):
-  sample = new_tokenizers.Sample(corpus, corpus.task, corpus.sample_for_tokenizers(0, count))
-  return new_tokenizers.make_codec([sample], TrainConfig.from_flags(**settings), None)
+  sample = new_model.Sample(corpus, corpus.task, corpus.sample_for_tokenizers(0, count))
+  return new_model.make_codec([sample], TrainConfig.from_flags(**settings), None)
 
 
 def corpus_of(task):

@@ -19,8 +19,8 @@ from mvot_jax.io import plugins
 from mvot_jax.training import provenance
 from mvot_jax.training.config import OptimizerConfig
 from mvot_jax.training.fingerprints import Fingerprinter
-from mvot_jax.training.optimizer import make_optimizer
 from mvot_jax.training.provenance import Provenance
+from mvot_jax.training.stepper import make_optimizer
 
 CODE = '''
 import argparse, dataclasses, functools, os, pathlib, re
@@ -151,8 +151,8 @@ def test_another_process_with_another_hash_seed_resumes(tmp_path):
   Provenance(epath.Path(tmp_path), {"reward": reward_of(CODE), "optimizer": muon()}).write({})
   check = """
 from etils import epath
-from mvot_jax.training import config, optimizer, provenance
-muon = optimizer.make_optimizer(config.OptimizerConfig(), 100)
+from mvot_jax.training import config, provenance, stepper
+muon = stepper.make_optimizer(config.OptimizerConfig(), 100)
 provenance.Provenance(epath.Path("."), {"reward": reward, "optimizer": muon}).check()
 """
   (tmp_path / "script.py").write_text(CODE + check)

@@ -14,10 +14,9 @@ from mvot_jax.data.problems import listed_source
 from mvot_jax.environments import game
 from mvot_jax.environments.frozenlake.rules import TASK as FROZENLAKE
 from mvot_jax.sequences.rows import make_row
-from mvot_jax.training import runs, speed
+from mvot_jax.training import log, runs
 from mvot_jax.training.config import TrainConfig
-from mvot_jax.training.optimizer import _stacked_muon
-from mvot_jax.training.stepper import Stepper
+from mvot_jax.training.stepper import Stepper, _stacked_muon
 
 CONFIG = TrainConfig.from_flags(
   steps=6, width=16, layers=1, heads=2, batch_size=4, log_every=1, save_every=2, mesh="data=1"
@@ -132,9 +131,9 @@ def test_stacked_muon_gives_the_updates_of_plain_muon():
 def test_speed_counts_no_padding(lake_model, lakes, monkeypatch):
   model = lake_model.with_mesh("data=1")
   episodes = [model.episode(problem) for problem in lakes[:2]]
-  monkeypatch.setattr(speed, "matmul_peak", lambda *_: 1e9)
-  monkeypatch.setattr(speed, "time", types.SimpleNamespace(perf_counter=iter([0, 2, 6]).__next__))
-  meter, batch = speed.Meter(model), model.pack(episodes)
+  monkeypatch.setattr(log, "matmul_peak", lambda *_: 1e9)
+  monkeypatch.setattr(log, "time", types.SimpleNamespace(perf_counter=iter([0, 2, 6]).__next__))
+  meter, batch = log.Meter(model), model.pack(episodes)
   meter.count([batch])
   found, tokens = meter.read(), sum(make_row(model.processor, x).tokens() for x in episodes)
   assert found["tokens_a_second"] == tokens / 2 and tokens < batch.tokens.size

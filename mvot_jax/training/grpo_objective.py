@@ -1,6 +1,8 @@
-"""The objective of group relative policy optimization (Shao et al., DeepSeekMath, 2024)."""
+"""The objective of GRPO (Shao et al., DeepSeekMath, 2024): rewards, advantages and the loss."""
 
-from collections.abc import Sequence
+import inspect
+import numbers
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,9 +12,13 @@ from jaxtyping import Array, Float
 
 from mvot_jax.api import Model
 from mvot_jax.episode import Episode
+from mvot_jax.io import plugins
+from mvot_jax.sampling.trace import Trace
+from mvot_jax.scoring.scorers import as_scalar
 from mvot_jax.sequences.batch import Batch, Values, pad
 from mvot_jax.sequences.rows import Row, make_rows
-from mvot_jax.training.stepper import Loss
+from mvot_jax.task import Problem
+from mvot_jax.training.loss import Loss
 
 _LOGGED = ("reward", "cut_off", "equal_groups")
 _MOST_LOG_RATIO = 20.0  # Keeps exp finite.
@@ -91,3 +97,47 @@ def as_rows(model: Model, episode: Episode, branches: int) -> list[tuple[Row, di
 
 def _ratio(log_probs: Array, others: Values) -> Array:
   return jnp.exp(jnp.clip(log_probs - others, -_MOST_LOG_RATIO, _MOST_LOG_RATIO))
+
+
+Reward = Callable[[Problem, Trace], float]
+_LARGEST = 1e30  # The log sums rewards in float32.
+
+
+def correct(problem: Problem, trace: Trace) -> float:
+  """Returns 1 for what the task scores as right, such as the true answer, and else 0."""
+  return problem.definition.score(problem, trace.outcome)["correct"]
+
+
+def progress(problem: Problem, trace: Trace) -> float:
+  """Returns the mean over a planner's sampled moves: 1 if closer, 0 if legal, and -5 if not."""
+  return problem.definition.progress(problem, trace.outcome, trace.episode)
+
+
+BUILT_IN: dict[str, Reward] = {"correct": correct, "progress": progress}
+
+
+def resolve_reward(given: Reward | str) -> Reward:
+  found = plugins.resolve(given, "reward")
+  if not callable(reward := BUILT_IN.get(found, found) if isinstance(found, str) else found):
+    raise ValueError(
+      f"unknown reward {given!r:.60}; choose from {', '.join(BUILT_IN)}, or give a function of a "
+      "problem and a trace, as file.py:name"
+    )
+  try:
+    inspect.signature(reward).bind(None, None)
+  except TypeError as error:
+    raise ValueError(f"a reward takes a problem and a trace: {error}") from error
+  return reward
+
+
+def compute_reward(reward: Reward, problem: Problem, trace: Trace) -> float:
+  """Returns the reward as a float. It may be one number in an array of NumPy, JAX or PyTorch."""
+  found = reward(problem, trace)
+  value = as_scalar(found)
+  is_number = isinstance(value, numbers.Real)
+  if not (is_number and abs(value) <= _LARGEST):
+    raise ValueError(
+      f"a reward must be one finite number, of size {_LARGEST:g} at most; got {found!r:.60} "
+      f"for problem {problem.id}"
+    )
+  return float(value)
