@@ -17,12 +17,12 @@ import mvot_jax
 from mvot_jax import commands
 from mvot_jax.checkpoints import safetensors_files
 from mvot_jax.environments import typed_actions
-from mvot_jax.environments.mathworld.authors_files import read_stories
+from mvot_jax.environments.mathworld.stories import read_stories
 from mvot_jax.environments.maze.rules import TASK as MAZE
 from mvot_jax.environments.typed_actions import read_wording
 from mvot_jax.experiments.arguments import parse
-from mvot_jax.experiments.hosted import modes
-from mvot_jax.experiments.probe import parsing, transcripts
+from mvot_jax.experiments.hosted import modes, parsing
+from mvot_jax.experiments.probe import dialogue
 from mvot_jax.io import image_files
 
 ROUNDS = 200
@@ -156,7 +156,7 @@ def test_a_models_index(fixtures, tmp_path):
 
 def test_transcripts(fixtures, tmp_path):
   path = epath.Path(shutil.copy(fixtures / "v1/probe/transcripts.jsonl", tmp_path))
-  fuzz(path, lambda: [each.result() for each in transcripts.read(path)])
+  fuzz(path, lambda: [each.result() for each in dialogue.read(path)])
 
 
 def test_replies_of_any_scraps_parse_to_something_storable():

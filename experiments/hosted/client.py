@@ -12,10 +12,7 @@ import openai
 from etils import epath
 
 from mvot_jax.episode import Frame
-from mvot_jax.experiments.hosted import completions
-from mvot_jax.experiments.hosted.dialect import Dialect
-from mvot_jax.experiments.hosted.replies import Reply, ReplyCache, RequestFailed
-from mvot_jax.experiments.hosted.token_limit import TokenLimit
+from mvot_jax.experiments.hosted.replies import Reply, ReplyCache, RequestFailed, TokenLimit
 from mvot_jax.io import image_files
 from mvot_jax.options import Options, option
 
@@ -117,7 +114,7 @@ class Client:
   def _ask(self, asked: Mapping[str, Any], max_tokens: int, needs_text: bool) -> Reply:
     path = "/chat/completions" if "messages" in asked else "/completions"
     try:
-      reply = completions.read(self._post(path, asked, max_tokens), max_tokens, needs_text)
+      reply = read(self._post(path, asked, max_tokens), max_tokens, needs_text)
     except RequestFailed as error:
       raise RequestFailed(self._cause(str(error))) from None
     except openai.APITimeoutError:
@@ -172,3 +169,110 @@ class Client:
     """Some servers quote the key back. One too short to be a secret would garble the text."""
     text = text.replace(self._key, "[key]") if len(self._key) >= 8 else text
     return text.encode(errors="replace").decode()
+
+
+_LIMIT = re.compile(r"max[_ -]?(?:completion[_ ]?)?tokens", re.IGNORECASE)
+_BAD_VALUE = re.compile(
+  r"too (?:large|big|high|small|low|many)|at (?:most|least)|exceed|maximum|minimum|range|between"
+  r"|(?:less|greater|more) than|[<>]=",
+  re.IGNORECASE,
+)
+_BAD_NAME = re.compile(
+  r"unsupported|(?:not|n't) (?:support|permitted|allowed)|unknown|unrecogni[sz]ed|deprecated",
+  re.IGNORECASE,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dialect:
+  limit_name: str = "max_tokens"
+  takes_temperature: bool = True
+
+  def body(self, asked: Mapping[str, Any], temperature: float, max_tokens: int) -> dict[str, Any]:
+    sampling = {"temperature": temperature} if self.takes_temperature else {}
+    return {**asked, **sampling, self.limit_name: max_tokens}
+
+  def after(self, complaint: str, body: Mapping[str, Any]) -> "Dialect | None":
+    """The dialect to try next; None if the server objects to something else.
+
+    A value out of range is the user's to mend. Under another name a limit might just be ignored.
+    """
+    is_bad_value = _BAD_VALUE.search(complaint) and not _BAD_NAME.search(complaint)
+    can_rename = "max_tokens" in body and "messages" in body  # /completions has no other name.
+    if can_rename and _LIMIT.search(complaint) and not is_bad_value:
+      return dataclasses.replace(self, limit_name="max_completion_tokens")
+    if "temperature" in complaint.lower() and self.takes_temperature:
+      return None if is_bad_value and body["temperature"] else Dialect(self.limit_name, False)
+    return None
+
+
+# Finish reasons. Gateways pass on those of the model's own maker.
+_FINISHED = ("stop", "eos", "eos_token", "end_turn", "stop_sequence")
+_CUT_OFF = (
+  *("length", "max_tokens", "max_output_tokens", "max_completion_tokens", "model_length"),
+  "model_context_window_exceeded",
+)
+_REFUSED = (
+  *("content_filter", "content_filtered", "refusal", "safety", "recitation", "sensitive"),
+  *("prohibited_content", "blocklist", "guardrail_intervened"),
+)
+_BROKEN_OFF = ("abort", "error", "insufficient_system_resource")
+_REASONING_FIELDS = (
+  *("reasoning_content", "reasoning", "reasoning_text", "reasoning_details"),
+  *("thinking", "thinking_blocks"),
+)
+_TEXT_KEYS = ("text", "thinking", "reasoning", "refusal", "summary", "content", "value")
+
+
+def read(completion: Mapping[str, Any], max_tokens: int, needs_text: bool) -> Reply:
+  """Raises `RequestFailed` for a reply that says nothing about the model."""
+  if not completion.get("choices"):
+    raise RequestFailed(
+      f"the server's reply has no choices: {completion.get('error') or completion}"
+    )
+  choice, usage = completion["choices"][0], completion.get("usage") or {}
+  message = choice.get("message") or {"content": choice.get("text")}
+  reason = str(choice.get("finish_reason") or "").lower()
+  if reason in _BROKEN_OFF:
+    raise RequestFailed(f"the server broke off its reply: {reason}")
+  text, thought, refusal = _read_content(message.get("content"))
+  thought = next(filter(None, (_text(message.get(f)) for f in _REASONING_FIELDS)), "") + thought
+  refusal += _text(message.get("refusal"))
+  is_refusal = bool(refusal.strip()) or reason in _REFUSED
+  is_cut_off = reason in _CUT_OFF or (not reason and usage.get("completion_tokens") == max_tokens)
+  is_explained = is_refusal or is_cut_off or (reason in _FINISHED and not needs_text)
+  if not (text.strip() or thought.strip() or is_explained):
+    raise RequestFailed("the reply was empty")
+  tokens = usage.get("prompt_tokens")
+  return Reply(
+    "\n".join(filter(None, (text, refusal))),
+    is_truncated=is_cut_off and not is_refusal,
+    prompt_tokens=tokens if type(tokens) is int else None,
+    reasoning=thought,
+    is_refusal=is_refusal,
+  )
+
+
+def _read_content(content: Any) -> tuple[str, str, str]:
+  """Returns the last text after any reasoning, all that led up to it, and any refusal."""
+  text, thought, pending, refusal = "", "", "", ""
+  for part in content if isinstance(content, list) else [content]:
+    fields = part if isinstance(part, dict) else {}
+    kind = str(fields.get("type"))
+    if kind == "refusal":
+      refusal += _text(part)
+    elif fields.get("thought") or kind not in ("text", "output_text", "None"):
+      pending += _text(part)
+    elif pending and _text(part).strip():
+      text, thought, pending = _text(part), thought + text + pending, ""
+    else:
+      text += _text(part)
+  return text, thought + pending, refusal
+
+
+def _text(value: Any) -> str:
+  if isinstance(value, list):
+    return "".join(map(_text, value))
+  if isinstance(value, dict):
+    return "".join(_text(value.get(key)) for key in _TEXT_KEYS)
+  return value if isinstance(value, str) else ""

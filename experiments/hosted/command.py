@@ -15,12 +15,18 @@ from mvot_jax.data.problems import digest_contents, digest_problems
 from mvot_jax.environments.formats import datasets
 from mvot_jax.episode import Frame, Text
 from mvot_jax.experiments import launch_record
-from mvot_jax.experiments.hosted import asking, modes, planning, scoring
+from mvot_jax.experiments.hosted import modes
 from mvot_jax.experiments.hosted.client import Client, ClientConfig
-from mvot_jax.experiments.hosted.replies import DEFAULT_TEMPERATURE, RequestFailed
-from mvot_jax.experiments.hosted.token_limit import REPLIES, TokenLimit
-from mvot_jax.experiments.hosted.workers import Workers
+from mvot_jax.experiments.hosted.modes import Conversation
+from mvot_jax.experiments.hosted.replies import (
+  DEFAULT_TEMPERATURE,
+  REPLIES,
+  RequestFailed,
+  TokenLimit,
+)
+from mvot_jax.experiments.hosted.workers import Outcome, Workers, ask_all, raise_failures
 from mvot_jax.experiments.jobs import REQUIRED, Job, to_path
+from mvot_jax.intervals import wilson_interval
 from mvot_jax.io import files, outputs
 from mvot_jax.io.files import Location
 from mvot_jax.io.outputs import exclusive
@@ -72,29 +78,29 @@ def hosted(job: HostedJob) -> dict[str, Any]:
     ask = functools.partial(client.reply, sample=samples.get(id(problem), 0))
     if drawer and drawer.processor.method.style == "search":
       search = workers.in_caller(_search, drawer, picture)
-      return planning.converse(job.mode, task, picture, ask, search=search)
+      return modes.converse_about_plan(job.mode, task, picture, ask, search=search)
     drawing = workers.in_caller(_drawing, drawer, problem, picture) if drawer else None
     draw = functools.partial(workers.in_caller, drawing) if drawing else None
     if not task.lists_actions:
-      return planning.converse(job.mode, task, picture, ask, draw)
+      return modes.converse_about_plan(job.mode, task, picture, ask, draw)
     return modes.converse(job.mode, task, picture, actions, ask, draw, problem.mission)
 
   with exclusive(out), contextlib.closing(client):
     limit.claim(out, "hosted", settings, _OUTPUTS)
     launch_record.record(out, job)
-    outcomes = asking.ask_all(problems, converse, workers)
+    outcomes = ask_all(problems, converse, workers)
     scores = {
       "task": task.name,
       "model": job.model,
       "mode": job.mode,
       "frames": frames,
-      **scoring.summarize(outcomes),
+      **summarize(outcomes),
     }
     if scores["count"]:  # Else the folder stays free, for the same command with a typo mended.
       files.write_json_lines(out / _PREDICTIONS, map(_prediction, outcomes))
       files.write_json(out / _METRICS, scores)
       print(*_summary(scores, task, limit), sep="\n")
-  asking.raise_failures(outcomes)
+  raise_failures(outcomes)
   return scores
 
 
@@ -173,7 +179,7 @@ def _read_inputs(job: HostedJob) -> tuple[list[Problem], str, Model | None]:
   return problems, frames, drawer
 
 
-def _prediction(outcome: asking.Outcome[Problem, modes.Conversation]) -> dict[str, Any]:
+def _prediction(outcome: Outcome[Problem, modes.Conversation]) -> dict[str, Any]:
   said = outcome.conversation or modes.Conversation()
   _, plan, status = outcome.problem.definition.outcome_of(said.answer)
   reasoning = [reply.reasoning for reply in said.replies]
@@ -187,4 +193,31 @@ def _prediction(outcome: asking.Outcome[Problem, modes.Conversation]) -> dict[st
     **({"reasoning": reasoning} if any(reasoning) else {}),
     **({"plan": plan, "status": status} if status else {}),
     **({said.fault: True} if said.fault else {}),
+  }
+
+
+FORMAT_VERSION = 1
+
+
+def summarize(outcomes: Sequence[Outcome[Problem, Conversation]]) -> dict[str, Any]:
+  """A failed request is left out. A reply that is cut off, refused or has no answer is wrong."""
+  answered = [outcome for outcome in outcomes if outcome.conversation]
+  task, problems = outcomes[0].problem.definition, [outcome.problem for outcome in answered]
+  answers = [outcome.conversation.answer for outcome in answered if outcome.conversation]
+  scores = [task.score(x, task.outcome_of(y)) for x, y in zip(problems, answers, strict=True)]
+  talks = [outcome.conversation for outcome in outcomes if outcome.conversation]
+  faults = collections.Counter(talk.fault for talk in talks if talk.answer is None)
+  right = sum(each["correct"] for each in scores)
+  return {
+    "format_version": FORMAT_VERSION,
+    "count": len(answers),
+    "accuracy": right / len(answers) if answers else None,
+    "accuracy_interval": wilson_interval(right, len(answers)) if answers else None,
+    "unanswered": faults.total(),
+    "cut_off": faults["cut_off"],
+    "refused": faults["refused"],
+    "failed": len(outcomes) - len(answers),
+    "default_temperature": any(r.has_default_temperature for t in talks for r in t.replies),
+    **describe_benchmark([outcome.problem for outcome in outcomes]),
+    **(task.mean_scores(scores) | task.summarize(problems, scores) if scores else {}),
   }

@@ -4,25 +4,36 @@ import contextlib
 import dataclasses
 import hashlib
 import importlib.util
+import math
+import threading
 from collections.abc import Sequence
 
+import numpy as np
 from etils import epath
 
+from mvot_jax.api import Model
 from mvot_jax.checkpoints import folders, store
-from mvot_jax.experiments.hosted.client import KEY_VARIABLE, Client, ClientConfig
-from mvot_jax.experiments.hosted.replies import Reply, ReplyCache
-from mvot_jax.experiments.hosted.token_limit import TokenLimit
+from mvot_jax.experiments.hosted.client import (
+  KEY_VARIABLE,
+  Client,
+  ClientConfig,
+  Message,
+  user_message,
+)
+from mvot_jax.experiments.hosted.replies import Reply, ReplyCache, RequestFailed, TokenLimit
 from mvot_jax.experiments.jobs import REQUIRED
 from mvot_jax.experiments.model_flags import WeightFlags
-from mvot_jax.experiments.probe import arms
-from mvot_jax.experiments.probe.arms import Arm
+from mvot_jax.experiments.probe import prompts
 from mvot_jax.experiments.probe.dialogue import Backend
-from mvot_jax.experiments.probe.endpoint import Endpoint, chat_messages
-from mvot_jax.experiments.probe.jax_backend import JaxBackend
-from mvot_jax.experiments.probe.prompts import Prompt
-from mvot_jax.io import files, outputs
+from mvot_jax.experiments.probe.prompts import Arm, Part, Prompt
+from mvot_jax.io import files, image_files, outputs
 from mvot_jax.io.files import Location
 from mvot_jax.options import option
+from mvot_jax.sampling import decode_loop, sampler
+from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.sequences.methods import alone
+from mvot_jax.tokenizers.interface import UnfamiliarInputError
+from mvot_jax.tokenizers.vocabulary import make_grammar
 
 _TEXT_METHODS = ("cot", "text_mm")
 _SAMPLES, _SAMPLE_BYTES = 512, 4096
@@ -50,9 +61,9 @@ class ProbedModel:
 
   def check(self, arm: Arm) -> None:
     own = self.default_methods[0]
-    if own in arms.TRAINED and arm.method != own:
+    if own in prompts.TRAINED and arm.method != own:
       raise ValueError(f"this small model reads no instructions, so its only method is {own}")
-    if own not in arms.TRAINED and arm.method in arms.TRAINED:
+    if own not in prompts.TRAINED and arm.method in prompts.TRAINED:
       raise ValueError(f"{arm.method} is for a model from mvot train --task=mathworld")
     if isinstance(self.backend, Endpoint) and arm.shows_pictures and "raw" in arm.controls:
       raise ValueError(f"{arm} needs a local model: a server takes pictures only in a chat")
@@ -131,3 +142,117 @@ def _sampled(weights: epath.Path) -> str:
       file.seek(sample * length // _SAMPLES)
       digest.update(file.read(_SAMPLE_BYTES))
   return digest.hexdigest()
+
+
+_MOST_CHARACTERS_A_TOKEN = 8
+
+
+class Endpoint:
+  def __init__(self, client: Client):
+    self._client, self._checking, self._is_checked = client, threading.Lock(), False
+
+  def reply(self, prompt: Prompt) -> Reply:
+    if prompt.is_raw:
+      return self._client.complete(prompt.text, prompt.sample)
+    if not prompt.pictures:
+      return self._client.chat(chat_messages(prompt), sample=prompt.sample)
+    try:
+      reply = self._client.chat(chat_messages(prompt), sample=prompt.sample)
+    except RequestFailed as error:
+      if not error.is_refusal or self._is_checked:
+        raise
+      cause = f"a request with a picture failed, so {self._client.model} may be text-only: {error}"
+      raise RequestFailed(cause) from None
+    with self._checking:
+      if not self._is_checked and self._was_blind(prompt, reply):
+        self._client.forget(chat_messages(prompt), prompt.sample)
+        cause = f"the server drops pictures unseen, so {self._client.model} must be text-only"
+        raise RequestFailed(cause, is_fatal=True)
+      self._is_checked |= not reply.is_refusal
+    return reply
+
+  def _was_blind(self, prompt: Prompt, reply: Reply) -> bool:
+    """Some servers drop pictures in silence. Then the prompt has as many tokens without them."""
+    if (reply.prompt_tokens or 0) * _MOST_CHARACTERS_A_TOKEN < len(prompt.text):
+      return False  # This server does not count.
+
+    def count(suffix: str) -> int | None:
+      history = [([Prompt(parts).text], said) for parts, said in prompt.history]
+      text_only = Prompt([Prompt(prompt.parts).text + suffix], history)
+      return self._client.chat(chat_messages(text_only), max_tokens=1).prompt_tokens
+
+    try:
+      return count("") == reply.prompt_tokens != count(" Be brief, please.")
+    except RequestFailed as error:
+      if not error.is_refusal:
+        raise
+      return False  # Some reasoning models take no limit as low as one token.
+
+
+def chat_messages(prompt: Prompt) -> list[Message]:
+  messages: list[Message] = []
+  for parts, reply in prompt.history:
+    messages += [_message(parts), {"role": "assistant", "content": reply}]
+  return [*messages, _message(prompt.parts)]
+
+
+def _message(parts: Sequence[Part]) -> Message:
+  """Text-only servers may take nothing but a string."""
+  prompt = Prompt(parts)
+  return user_message(*parts) if prompt.pictures else {"role": "user", "content": prompt.text}
+
+
+_STATE_TOKENS = 24  # Ample for "Mira has 123."
+
+
+class JaxBackend:
+  def __init__(self, model: Model, temperature: float, max_tokens: int):
+    self._processor = processor = model.processor
+    self._is_streamed = not processor.sees_prompt
+    tokens = min(max_tokens, _STATE_TOKENS) if self._is_streamed else max_tokens
+    self._grammar = make_grammar(
+      model.processor.image_format, math.prod(processor.images.shape), tokens - 1
+    )
+    config = DecodeConfig(temperature=temperature)
+    self._sampler = sampler.Sampler(
+      decode_loop.sampling_weights(model.network, rows=1), self._grammar, config, 1, 1
+    )
+
+  def reply(self, prompt: Prompt) -> Reply:
+    processor, grammar = self._processor, self._grammar
+    draws = self._is_streamed and processor.draws
+    try:
+      context = self._context(prompt)
+    except UnfamiliarInputError as error:
+      raise RequestFailed(str(error)) from error
+
+    def client() -> sampler.Client[sampler.Reply]:
+      places = grammar.picture if draws else grammar.words
+      return (yield sampler.Request(context=context, grammar_states=places, sample=prompt.sample))
+
+    ((_, found),) = self._sampler.run([client()])
+    if not found.passes:
+      raise RequestFailed(f"a prompt of {len(context)} tokens fills the model's context")
+    frame, drawing = found.tokens[: grammar.words.start * draws], None
+    if draws:
+      codes = np.reshape(frame[1:-1], processor.images.shape) - processor.vocabulary.first_code
+      drawing = image_files.png_bytes(processor.images.decode_frame(codes))
+    text = processor.text.decode(found.tokens[len(frame) :])
+    return Reply(text, not found.has_stopped, len(context), drawing)
+
+  def _context(self, prompt: Prompt) -> list[int]:
+    """Chameleon's only template is the separator that closes each turn."""
+    bos, sep = self._processor.vocabulary.bos, self._processor.vocabulary.sep
+    if prompt.is_raw:
+      return [bos, *self._tokens(prompt.flat)]
+    turns = [*(turn for parts, reply in prompt.history for turn in (parts, [reply])), prompt.parts]
+    return [bos, *(token for turn in turns for token in (*self._tokens(turn), sep))]
+
+  def _tokens(self, parts: Sequence[Part]) -> list[int]:
+    processor, tokens = self._processor, list[int]()
+    for part in parts:
+      if isinstance(part, str):
+        tokens += processor.text.encode(alone(part) if self._is_streamed else part)
+      else:
+        tokens += processor.image_format.tokens(processor.images.encode_frame(part))
+    return tokens

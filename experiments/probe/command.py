@@ -9,25 +9,23 @@ from typing import Any
 
 from etils import epath
 
-from mvot_jax.environments.mathworld.authors_files import read_stories
-from mvot_jax.environments.mathworld.stories import MAX_DEPTH, Story
+from mvot_jax.environments.mathworld.stories import MAX_DEPTH, Story, read_stories
 from mvot_jax.environments.mathworld.task import draw_test_stories
 from mvot_jax.experiments import launch_record
-from mvot_jax.experiments.hosted import asking
-from mvot_jax.experiments.hosted.token_limit import REPLIES, TokenLimit
+from mvot_jax.experiments.hosted import workers
+from mvot_jax.experiments.hosted.replies import REPLIES, TokenLimit
 from mvot_jax.experiments.hosted.workers import Workers
 from mvot_jax.experiments.jobs import REQUIRED, Listed, read_list, read_numbers, to_path
-from mvot_jax.experiments.probe import arms, page, statistics, tables, transcripts
+from mvot_jax.experiments.probe import dialogue, prompts, report
 from mvot_jax.experiments.probe.backends import BackendFlags, open_model
-from mvot_jax.experiments.probe.dialogue import Examiner
-from mvot_jax.experiments.probe.transcripts import Transcript
+from mvot_jax.experiments.probe.dialogue import Examiner, Transcript
 from mvot_jax.io import files, outputs
 from mvot_jax.io.files import Location
 from mvot_jax.io.outputs import exclusive
 from mvot_jax.options import option
 
 _RESULTS, _TRANSCRIPTS = "results.jsonl", "transcripts.jsonl"
-_OUTPUTS = (_RESULTS, _TRANSCRIPTS, REPLIES, page.REPORT, page.PICTURES, "table1.csv")
+_OUTPUTS = (_RESULTS, _TRANSCRIPTS, REPLIES, report.REPORT, report.PICTURES, "table1.csv")
 _DECODING = ("temperature", "max_tokens", "split_pictures")
 _PAPERS_DEPTHS = range(1, 7)
 _MAX_COUNT = 10_000
@@ -55,35 +53,35 @@ def probe(job: ProbeJob) -> list[dict[str, Any]]:
   A folder gathers all that one model was ever asked.
   """
   stories, source = _read_stories(job)
-  chosen = arms.read_arms(read_list(job.methods))
+  chosen = prompts.read_arms(read_list(job.methods))
   settings = source | {name: getattr(job, name) for name in _DECODING}
   settings |= {outputs.SAMPLING_SEED: job.seed} if job.temperature else {}
   others = [_compared(to_path(f.strip()), settings) for f in str(job.compare).split(",") if f]
   with exclusive(out := to_path(job.out)), contextlib.ExitStack() as connection:
     limit = TokenLimit.of(out, "probe", job.max_tokens)
     probed = open_model(job, out / REPLIES, limit, connection)
-    chosen = chosen or arms.read_arms(probed.default_methods)
+    chosen = chosen or prompts.read_arms(probed.default_methods)
     for arm in chosen:
       probed.check(arm)
     limit.claim(out, "probe", {"model": probed.identity, **settings}, _OUTPUTS)
     launch_record.record(out, dataclasses.replace(job, methods=list(map(str, chosen))))
 
-    stored = transcripts.read(out / _TRANSCRIPTS) if (out / _TRANSCRIPTS).exists() else []
+    stored = dialogue.read(out / _TRANSCRIPTS) if (out / _TRANSCRIPTS).exists() else []
     done = {(each.method, each.id): each for each in stored}
     settled = {key for key, each in done.items() if _is_settled(each)}
-    asked = [(arm, story) for arm in chosen if arm.method != arms.ORACLE for story in stories]
+    asked = [(arm, story) for arm in chosen if arm.method != prompts.ORACLE for story in stories]
     asked = [(arm, story) for arm, story in asked if (str(arm), story.id) not in settled]
     wanted = len({*done, *((str(arm), story.id) for arm, story in asked)})
     name = stored[0].model if stored else str(job.model)
     keep = functools.cache(functools.partial(_keep, out))
     examiner = Examiner(name, probed.backend, keep, job.seed if job.temperature else None)
 
-    def examine(pair: tuple[arms.Arm, Story]) -> None:
+    def examine(pair: tuple[prompts.Arm, Story]) -> None:
       transcript = examiner.examine(*pair)
       done[transcript.method, transcript.id] = transcript
 
     try:
-      outcomes = asking.ask_all(
+      outcomes = workers.ask_all(
         asked,
         examine,
         Workers(probed.concurrency),
@@ -91,11 +89,11 @@ def probe(job: ProbeJob) -> list[dict[str, Any]]:
       )
     finally:  # After Ctrl-C too.
       connection.close()  # Stories under way ask no more.
-      finished, lists_oracle = list(done.copy().values()), arms.Arm(arms.ORACLE) in chosen
+      finished, lists_oracle = list(done.copy().values()), prompts.Arm(prompts.ORACLE) in chosen
       _sort(finished, [*dict.fromkeys(each.method for each in stored), *map(str, chosen)])
       missing = wanted - len(finished)
       results = _write(out, finished, others, missing, lists_oracle, limit) if finished else []
-  asking.raise_failures(outcomes)
+  workers.raise_failures(outcomes)
   return results
 
 
@@ -121,15 +119,15 @@ def _read_stories(job: ProbeJob) -> tuple[list[Story], dict[str, Any]]:
 
 
 def _compared(folder: epath.Path, settings: dict[str, Any]) -> list[Transcript]:
-  found = transcripts.read(folder / _TRANSCRIPTS)
+  found = dialogue.read(folder / _TRANSCRIPTS)
   if cause := outputs.difference(folder, "probe", settings):
     print(f"Note that {folder} differs from this run: {cause}")
   return found
 
 
 def _keep(out: epath.Path, png: bytes) -> str:
-  name = f"{page.PICTURES}/{hashlib.sha256(png).hexdigest()[:16]}.png"
-  (out / page.PICTURES).mkdir(exist_ok=True)
+  name = f"{report.PICTURES}/{hashlib.sha256(png).hexdigest()[:16]}.png"
+  (out / report.PICTURES).mkdir(exist_ok=True)
   (out / name).write_bytes(png)
   return name
 
@@ -146,17 +144,17 @@ def _write(
   lists_oracle: bool,
   limit: TokenLimit,
 ) -> list[dict[str, Any]]:
-  transcripts.write(out / _TRANSCRIPTS, done)
+  dialogue.write(out / _TRANSCRIPTS, done)
   text, vision = ([each for each in done if each.method == m] for m in ("text_mm", "vis_mm"))
   if (out / _RESULTS).exists():
     lines = files.read_json_lines(out / _RESULTS)
-    lists_oracle |= any(line["method"] == arms.ORACLE for _, line in lines)
-  switched = statistics.switched(arms.ORACLE, text, vision) if lists_oracle else []
+    lists_oracle |= any(line["method"] == prompts.ORACLE for _, line in lines)
+  switched = report.switched(prompts.ORACLE, text, vision) if lists_oracle else []
   results = [each.result() for each in (*done, *switched)]
   files.write_json_lines(out / _RESULTS, results)
-  series = tables.gather([done, *others])
-  notes = page.notes(done, others, limit)
-  page.write_report(out, series, done, failed, notes)
-  print(tables.accuracy(series).as_markdown(), end="")
-  print(*notes, f"The report is {out / page.REPORT}", sep="\n")
+  series = report.gather([done, *others])
+  notes = report.notes(done, others, limit)
+  report.write_report(out, series, done, failed, notes)
+  print(report.accuracy(series).as_markdown(), end="")
+  print(*notes, f"The report is {out / report.REPORT}", sep="\n")
   return results

@@ -2,18 +2,135 @@
 
 import dataclasses
 import re
+import typing
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
-from mvot_jax.environments.mathworld import board, task
+from etils import epath
+
+from mvot_jax.environments.mathworld import task
 from mvot_jax.environments.mathworld.stories import State, Story
+from mvot_jax.experiments.hosted import parsing
+from mvot_jax.experiments.hosted.parsing import Number, final_text
 from mvot_jax.experiments.hosted.replies import Reply
-from mvot_jax.experiments.probe import arms, parsing, prompts
-from mvot_jax.experiments.probe.arms import Arm
-from mvot_jax.experiments.probe.prompts import Part, Prompt
-from mvot_jax.experiments.probe.transcripts import Transcript, Turn
-from mvot_jax.io import image_files
+from mvot_jax.experiments.probe import prompts
+from mvot_jax.experiments.probe.prompts import Arm, Part, Prompt
+from mvot_jax.io import files, image_files
+
+FORMAT_VERSION = 2
+_RESULTS_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Turn:
+  """One request.
+
+  Attributes:
+    prompt: Its text. With full history, the earlier turns came before it.
+    pictures: The files of the pictures that went with it.
+    drawing: The file of the picture that the model replied with, if any.
+    expected: The true quantity after this step.
+    predicted: The reply's quantity; None if the reply could not be parsed.
+    error: None if those agree; else one of `dialogue.ERRORS`.
+    is_whole: Whether every key of the state is right. None where no state was asked for.
+    reasoning: What a server gave apart from `reply`. None in turns from version 1.
+    has_default_temperature: Whether the server rejected ours.
+  """
+
+  prompt: str
+  pictures: Sequence[str]
+  reply: str
+  drawing: str | None
+  is_truncated: bool
+  expected: int
+  predicted: Number | None
+  error: str | None
+  is_whole: bool | None
+  reasoning: str | None = None
+  has_default_temperature: bool = False
+
+  @property
+  def is_outdated(self) -> bool:
+    """Version 1 knew only <think>, and showed even that to the model again."""
+    return self.reasoning is None and final_text(self.reply) != self.reply
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Transcript:
+  model: str
+  method: str  # With its controls.
+  id: str
+  depth: int
+  story: str
+  turns: Sequence[Turn]
+
+  @property
+  def is_right(self) -> bool:
+    return self.turns[-1].error is None
+
+  @property
+  def is_stepwise(self) -> bool:
+    return len(self.turns) > 1
+
+  @property
+  def first_wrong_step(self) -> int | None:
+    """From 0, the opening sentence. None for a method that takes no steps."""
+    wrong = (step for step, turn in enumerate(self.turns) if turn.error)
+    return next(wrong, None) if self.is_stepwise else None
+
+  def result(self) -> dict[str, Any]:
+    """Its line of results.jsonl."""
+    refused = sum(turn.error == "refused" for turn in self.turns)
+    return {
+      "method": self.method,
+      "depth": self.depth,
+      "answer": self.turns[-1].expected,
+      "predicted": self.turns[-1].predicted,
+      "id": self.id,
+      "first_wrong_step": self.first_wrong_step,
+      "first_error": next((turn.error for turn in self.turns if turn.error), None),
+      "unparseable": sum(turn.predicted is None for turn in self.turns),
+      "truncated": sum(turn.is_truncated for turn in self.turns),
+      **({"refused": refused} if refused else {}),
+      "format_version": _RESULTS_VERSION,
+    }
+
+
+def write(path: epath.Path, transcripts: Iterable[Transcript]) -> None:
+  version = {"format_version": FORMAT_VERSION}
+  files.write_json_lines(path, (dataclasses.asdict(each) | version for each in transcripts))
+
+
+def read(path: epath.Path) -> list[Transcript]:
+  transcripts = []
+  for number, record in files.read_json_lines(path):
+    with files.located(f"{path}, line {number}"):
+      files.check_version(record.pop("format_version"), FORMAT_VERSION)
+      turns = [_without_cut_off_answer(Turn(**turn)) for turn in record["turns"]]
+      transcripts.append(Transcript(**record | {"turns": turns}))
+      _check_types(transcripts[-1])
+      for turn in turns:
+        _check_types(turn)
+      if len(turns) not in (1, max(transcripts[-1].depth, 0) + 1):
+        raise ValueError(f"{len(turns)} turns do not suit its depth")
+  return transcripts
+
+
+def _without_cut_off_answer(turn: Turn) -> Turn:
+  """Version 1 read an answer out of a reply that was cut off."""
+  if not turn.is_truncated or turn.drawing:
+    return turn
+  is_whole = None if turn.is_whole is None else False
+  return dataclasses.replace(turn, predicted=None, error="cut_off", is_whole=is_whole)
+
+
+def _check_types(part: Transcript | Turn) -> None:
+  for field in dataclasses.fields(part):
+    kind: Any = list if typing.get_origin(field.type) is Sequence else field.type
+    if not isinstance(getattr(part, field.name), kind):
+      raise ValueError(f"the field {field.name!r} has the wrong type")
+
 
 ERRORS = ("format", "person", "sign", "unchanged", "arithmetic", "carried", "cut_off", "refused")
 _SILENCE = "(no answer)"  # Servers reject an empty reply in the history.
@@ -34,7 +151,7 @@ class Examiner:
   seed: int | None = None  # None for a model that does not sample.
 
   def examine(self, arm: Arm, story: Story) -> Transcript:
-    turns = self._whole(arm, story) if arm.method in arms.WHOLE else self._stepwise(arm, story)
+    turns = self._whole(arm, story) if arm.method in prompts.WHOLE else self._stepwise(arm, story)
     text = " ".join([*story.sentences, story.question])
     return Transcript(
       model=self.model, method=str(arm), id=story.id, depth=story.depth, story=text, turns=turns
@@ -50,7 +167,7 @@ class Examiner:
 
   def _stepwise(self, arm: Arm, story: Story) -> list[Turn]:
     """After a reply that cannot be parsed, the model gets its last state that could be."""
-    speech = _TrainedSpeech(arm) if arm.method in arms.TRAINED else _JsonSpeech(arm)
+    speech = _TrainedSpeech(arm) if arm.method in prompts.TRAINED else _JsonSpeech(arm)
     turns, history, states = list[Turn](), list[tuple[Sequence[Part], str]](), story.states
     for number, true in enumerate(states):
       if number and "true_state" in arm.controls:
@@ -108,7 +225,7 @@ class _TrainedSpeech:
 
   def __init__(self, arm: Arm):
     self._draws = arm.method == "drawn_mm"
-    self._carried: Part = board.draw("", 0) if self._draws else ""
+    self._carried: Part = task.draw("", 0) if self._draws else ""
     self.state: _Said = {}
 
   def prompt(self, story: Story, number: int) -> list[Part]:
@@ -117,7 +234,7 @@ class _TrainedSpeech:
   def hear(self, reply: Reply) -> _Said | None:
     if reply.drawing:
       self._carried = image_files.decode_picture(reply.drawing)
-      found = board.read(self._carried)
+      found = task.read(self._carried)
     else:
       self._carried = self._carried if self._draws else reply.text
       match = re.fullmatch(r" ?(\w+) has (\d{1,9})\.", reply.said)
@@ -127,7 +244,7 @@ class _TrainedSpeech:
 
   def put_right(self, true: State) -> None:
     holding = task.Holding(true.agent, true.quantity)
-    self._carried = board.draw(*holding) if self._draws else f" {task.TASK.game.caption(holding)}"
+    self._carried = task.draw(*holding) if self._draws else f" {task.TASK.game.caption(holding)}"
     self.state = holding._asdict()
 
 

@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from mvot_jax.experiments.hosted import reasoning
+from mvot_jax.experiments.hosted import parsing
 from mvot_jax.experiments.hosted.replies import Reply, RequestFailed
 from mvot_jax.experiments.probe.prompts import Part, Prompt
 
@@ -34,7 +34,7 @@ class TransformersBackend:
     self._tokenizer = tokenizer = self._processor.tokenizer if self.sees else self._processor
     added = tokenizer.added_tokens_decoder
     special = {*tokenizer.all_special_ids, *(id_ for id_, token in added.items() if token.special)}
-    self._skipped = {id_ for id_ in special if not reasoning.is_mark(tokenizer.decode([id_]))}
+    self._skipped = {id_ for id_ in special if not parsing.is_mark(tokenizer.decode([id_]))}
     has_gpu = torch.cuda.is_available()
     dtype = "auto" if has_gpu else torch.float32
     model: Any = kind.from_pretrained(name, dtype=dtype, use_safetensors=True)
@@ -57,7 +57,7 @@ class TransformersBackend:
     written = self._model.generate(**inputs, max_new_tokens=room, **settings)[0, length:].tolist()
     stops = torch.tensor(self._model.generation_config.eos_token_id or []).reshape(-1).tolist()
     is_truncated = len(written) == room and written[-1] not in stops
-    opened = reasoning.left_open(self._tokenizer.decode(inputs["input_ids"][0, -_MARK_TOKENS:]))
+    opened = parsing.left_open(self._tokenizer.decode(inputs["input_ids"][0, -_MARK_TOKENS:]))
     text = self._tokenizer.decode([token for token in written if token not in self._skipped])
     return Reply(opened + text, is_truncated, length)
 

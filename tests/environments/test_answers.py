@@ -3,8 +3,7 @@
 import pytest
 
 from mvot_jax.environments import answers
-from mvot_jax.experiments.hosted.modes import parse_answer
-from mvot_jax.experiments.hosted.planning import parse_plan
+from mvot_jax.experiments.hosted.modes import parse_answer, parse_plan
 
 
 @pytest.mark.parametrize(

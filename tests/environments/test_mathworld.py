@@ -6,9 +6,15 @@ import numpy as np
 import pytest
 from etils import epath
 
-from mvot_jax.environments.mathworld import board, generator, graphs, sentences, task
-from mvot_jax.environments.mathworld.authors_files import read_stories
-from mvot_jax.environments.mathworld.stories import State
+from mvot_jax.environments.mathworld import task
+from mvot_jax.environments.mathworld.stories import (
+  MOST_HELD,
+  NAMES,
+  State,
+  read_opening,
+  read_stories,
+)
+from mvot_jax.experiments.probe import prompts
 
 LINE = {
   "body": "Zoë has 9 kilograms of flour. Then Olu got 4 more kilograms of flour from Zoë. "
@@ -36,10 +42,10 @@ def test_every_state_follows_from_the_sentences(depth):
   for story in task.draw_test_stories(depth, 40, seed=3):
     totals = [state.quantity for state in story.states]
     assert totals == ledger(story) and len(totals) == depth + 1 and min(totals) >= 2
-    assert sentences.read_opening(story.opening) == story.first
+    assert read_opening(story.opening) == story.first
     problem = task.TASK.simulate(task.Holding(), story.sentences)
     assert problem.answer == str(totals[-1]) and problem.split == "test"
-    assert [board.read(frame) for frame in problem.frames[1:3]] == [
+    assert [task.read(frame) for frame in problem.frames[1:3]] == [
       (story.first.agent, total) for total in totals[:2]
     ]
 
@@ -56,16 +62,16 @@ def test_each_form_goes_both_ways_and_a_seed_fixes_the_stories():
 
 
 def test_the_board_reads_back_and_a_mixed_up_one_does_not():
-  for index, quantity in enumerate(range(0, generator.MOST_HELD + 1, 3)):
-    agent = generator.NAMES[index % len(generator.NAMES)]
-    assert board.read(board.draw(agent, quantity)) == (agent, quantity)
-  assert board.read(np.roll(board.draw("Mira", 7), 32, axis=1)) is None
+  for index, quantity in enumerate(range(0, MOST_HELD + 1, 3)):
+    agent = NAMES[index % len(NAMES)]
+    assert task.read(task.draw(agent, quantity)) == (agent, quantity)
+  assert task.read(np.roll(task.draw("Mira", 7), 32, axis=1)) is None
 
 
 def test_a_step_picture_gives_no_quantity_away():
   (story,) = task.draw_test_stories(2, 1, seed=0)
   richer = State(story.first.agent, 99, *[*vars(story.first).values()][2:])
-  for draw in (graphs.signed_step, graphs.named_step):
+  for draw in (prompts.signed_step, prompts.named_step):
     pictures = [draw(first, story.transfers[0]) for first in (story.first, richer)]
     np.testing.assert_array_equal(*pictures)
     assert (pictures[0] != draw(story.first, story.transfers[1])).any()

@@ -6,11 +6,10 @@ import pytest
 from etils import epath
 from mock_endpoint import KEY, completion
 
-from mvot_jax.experiments.hosted import modes
+from mvot_jax.experiments.hosted import modes, parsing
 from mvot_jax.experiments.hosted.client import Client, ClientConfig
-from mvot_jax.experiments.hosted.reasoning import final_text
+from mvot_jax.experiments.hosted.parsing import final_text
 from mvot_jax.experiments.hosted.replies import RequestFailed
-from mvot_jax.experiments.probe import parsing
 
 HARMONY = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"
 MARKS = [

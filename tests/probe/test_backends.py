@@ -13,10 +13,9 @@ import mvot_jax
 from mvot_jax.data.problems import fresh_source
 from mvot_jax.environments.mathworld import task as mathworld
 from mvot_jax.experiments.hosted.replies import Reply, RequestFailed
-from mvot_jax.experiments.probe import jax_backend
-from mvot_jax.experiments.probe.arms import read_arm
+from mvot_jax.experiments.probe import backends
 from mvot_jax.experiments.probe.dialogue import Examiner
-from mvot_jax.experiments.probe.prompts import Prompt
+from mvot_jax.experiments.probe.prompts import Prompt, read_arm
 from mvot_jax.experiments.probe.torch_backend import TransformersBackend
 from mvot_jax.io import image_files
 from mvot_jax.sequences.rows import make_row
@@ -118,7 +117,7 @@ def test_a_trained_model_carries_the_state_alike_in_solve_and_in_the_probe(
 
 def test_chameleon_writes_its_likeliest_text_after_a_picture(hub_model):
   processor, picture = hub_model.processor, mathworld.TASK.render(mathworld.Holding("Mira", 7))
-  backend = jax_backend.JaxBackend(hub_model, 0.0, 2)
+  backend = backends.JaxBackend(hub_model, 0.0, 2)
   words, frame = processor.vocabulary, processor.images.encode_frame(picture)
   ids = [
     words.bos,
@@ -145,7 +144,7 @@ def test_a_small_model_is_probed_in_the_very_contexts_that_it_trains_on(method, 
   model = new_model.for_source(fresh_source(mathworld.TASK, 0, [3], 0), config)
   (story,), processor = mathworld.draw_test_stories(3, 1, seed=0), model.processor
   problem, contexts = mathworld.TASK.simulate(mathworld.Holding(), story.sentences), []
-  backend = jax_backend.JaxBackend(model, 0.0, 8)
+  backend = backends.JaxBackend(model, 0.0, 8)
 
   class Perfect:
     def reply(self, prompt):
@@ -170,7 +169,7 @@ def test_a_small_model_is_probed_in_the_very_contexts_that_it_trains_on(method, 
 @pytest.mark.parametrize("kind", ["jax", "torch"])
 def test_a_sample_is_repeatable_and_differs_from_the_others(kind, hub_model, llama):
   if kind == "jax":
-    backend = jax_backend.JaxBackend(hub_model, 5.0, 6)
+    backend = backends.JaxBackend(hub_model, 5.0, 6)
   else:
     backend = TransformersBackend(str(llama), 5.0, 6, False)
   texts = [backend.reply(Prompt(["How many?"], sample=sample)).text for sample in (0, 1, 2, 1)]

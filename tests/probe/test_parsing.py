@@ -1,7 +1,7 @@
 import pytest
 
-from mvot_jax.experiments.probe.parsing import parse_number, parse_state
-from mvot_jax.experiments.probe.statistics import Paired, holm
+from mvot_jax.experiments.hosted.parsing import parse_number, parse_state
+from mvot_jax.experiments.probe.report import Paired, holm
 
 MIRA = {"agent": "Mira", "quantity": 9, "entity": "cups", "attribute": "", "unit": ""}
 

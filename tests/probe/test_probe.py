@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from mock_endpoint import completion
 
-from mvot_jax.environments.mathworld import graphs
 from mvot_jax.environments.mathworld.task import draw_test_stories
 from mvot_jax.experiments import cli
 from mvot_jax.experiments.hosted.client import Client
+from mvot_jax.experiments.probe import prompts
 from mvot_jax.io import image_files
 
 
@@ -118,7 +118,7 @@ def test_an_error_at_step_two_is_reported_there(mvot, server, flags):
 def test_pictures_blanks_and_the_oracle(mvot, server, flags):
   stories = draw_test_stories(2, 4, seed=0)
   seen = {
-    graphs.signed_step(story.first, transfer).tobytes(): transfer.change
+    prompts.signed_step(story.first, transfer).tobytes(): transfer.change
     for story in stories[1:3]
     for transfer in story.transfers
   }
