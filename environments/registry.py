@@ -8,7 +8,7 @@ from mvot_jax.environments.formats import jsonl
 from mvot_jax.environments.frozenlake import planning as lake_planning
 from mvot_jax.environments.frozenlake import rules as frozenlake
 from mvot_jax.environments.game import Game, GameTask, draw_split
-from mvot_jax.environments.gym import registry as gym_registry
+from mvot_jax.environments.gym import envs
 from mvot_jax.environments.gym.simulator import GymSimulator
 from mvot_jax.environments.gym.task import GymTask
 from mvot_jax.environments.interleaved import task as interleaved
@@ -58,8 +58,8 @@ def resolve_task(given: TaskLike) -> Task:
   if ":" not in given:
     return task_named(given)
   source, _, rest = given.partition(":")
-  if source == gym_registry.PREFIX:
-    return GymTask(GymSimulator(*gym_registry.read_typed(rest)))
+  if source == envs.PREFIX:
+    return GymTask(GymSimulator(*envs.parse_typed_name(rest)))
   source, name = given.rsplit(":", 1)
   refusal = f"{source} has no mvot_jax.Simulator or Puzzle named {name!r}"
   return _task_of_game(plugins.find(given, "task"), refusal)
@@ -81,7 +81,7 @@ def task_named(name: str, own: Task | None = None) -> Task:
     return interleaved.TASK
   if task := _BY_LETTERS.get(letters(name)):
     return task
-  if found := gym_registry.find(name):
+  if found := envs.find_stored_name(name):
     return GymTask(GymSimulator(*found))
   cause = f"unknown task {name!r}" if name else "say which task with --task"
   choices = ", ".join(BUILT_IN)
@@ -99,7 +99,7 @@ def stored_task(name: str, record: Mapping[str, Any]) -> Task:
 
 def ends_in_option(given: str) -> bool:
   """Returns whether the last `=` sets an environment's option, and so is no weight in a mixture."""
-  return bool(re.fullmatch(rf"{gym_registry.PREFIX}:.*:\w+=[^:=]*", given))
+  return bool(re.fullmatch(rf"{envs.PREFIX}:.*:\w+=[^:=]*", given))
 
 
 def draw_problems(

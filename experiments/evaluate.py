@@ -59,7 +59,7 @@ def evaluate(job: EvaluateJob) -> dict[str, Any]:
   """Evaluates free-running, and returns what metrics.json holds."""
   job.connect()
   with exclusive(out := to_path(job.out)):
-    frames = job.frames or datasets.frames_for(job.data, job.index().get("frames"))
+    frames = job.frames or datasets.default_frames(job.data, job.index().get("frames"))
     chosen = _problems_to_score(job, frames, _split_rules(out))
     model = job.load_for(datasets.only_task(chosen.problems))
     frames = frames or chosen.problems[0].art
@@ -73,7 +73,7 @@ def evaluate(job: EvaluateJob) -> dict[str, Any]:
 
 def _problems_to_score(job: EvaluateJob, frames: str | None, rules: SplitRules) -> unseen.Selection:
   task = job.task or store.only_task_name(job.index())
-  problems = datasets.each_problem(
+  problems = datasets.iter_problems(
     job.data, frames=frames, task=task, skip_broken=job.skip_broken, rules=rules
   )
   record = None if job.include_trained else store.read_data_record(job.index())

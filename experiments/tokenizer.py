@@ -15,7 +15,7 @@ from mvot_jax.data import pictures
 from mvot_jax.data.pictures import Picture, Pictures
 from mvot_jax.data.streams import StreamedData
 from mvot_jax.environments import game
-from mvot_jax.environments.formats import broken_rows, datasets, split_files
+from mvot_jax.environments.formats import datasets, split_files, tables
 from mvot_jax.environments.registry import TASK_HELP, resolve_game_task, resolve_task
 from mvot_jax.experiments import launch_record
 from mvot_jax.experiments.jobs import REQUIRED, Job, Listed, overrides, read_numbers, to_path
@@ -148,7 +148,7 @@ def _read_pictures(
   elif streamed := datasets.interleaved_files(job.data, rules=rules):
     source = StreamedData(streamed, True, job.skip_broken, rules).source(seed)
     drawn = source.read(np.random.default_rng(seed))
-    train = list(broken_rows.skipped(itertools.islice(drawn, source.at_most(_PROBLEMS["train"]))))
+    train = list(tables.drop_broken(itertools.islice(drawn, source.at_most(_PROBLEMS["train"]))))
     test = source.tests(source.at_most(_PROBLEMS["test"]))
     problems = {"train": train, "validation": source.validation, "test": test}
   elif to_path(job.data).is_dir() and not datasets.has_splits(to_path(job.data), rules):

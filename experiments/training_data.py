@@ -13,8 +13,7 @@ from mvot_jax.backbones.base import Index
 from mvot_jax.checkpoints import store
 from mvot_jax.checkpoints.data_record import DataRecord
 from mvot_jax.data import problems as sources
-from mvot_jax.data.held_out import HeldOut
-from mvot_jax.data.source import Generated, Source
+from mvot_jax.data.source import Generated, HeldOut, Source
 from mvot_jax.data.streams import StreamedData
 from mvot_jax.environments import registry
 from mvot_jax.environments.formats import datasets
@@ -145,7 +144,7 @@ def _find(
 def read_source(name: str, found: Found, config: TrainConfig) -> Source:
   """Returns the source of a run that has only one."""
   hold_out = _hold_out(found, is_mixed=False)
-  return _source(name, found, config, hold_out, HeldOut.of_splits({"test": hold_out}))
+  return _source(name, found, config, hold_out, HeldOut.from_splits({"test": hold_out}))
 
 
 def read_parts(parts: Mapping[str, Found], config: TrainConfig) -> list[Source]:
@@ -166,15 +165,15 @@ def read_parts(parts: Mapping[str, Found], config: TrainConfig) -> list[Source]:
 
 def _kept_by_any(parts: Sequence[Found], hold_out: Sequence[Problem]) -> HeldOut:
   """Returns what the parts of a mixture, and `--hold_out`, keep out of training."""
-  kept = [HeldOut.of_splits({"test": hold_out})]
+  kept = [HeldOut.from_splits({"test": hold_out})]
   for found in parts:
     if found.streamed:
       kept.append(found.rows.held_out())
     elif found.job.data:
-      kept.append(HeldOut.of_splits(found.splits))
+      kept.append(HeldOut.from_splits(found.splits))
     else:
-      kept.append(HeldOut.of_simulator(found.task.name))
-  return HeldOut.of_all(kept)
+      kept.append(HeldOut.from_simulator(found.task.name))
+  return HeldOut.union(kept)
 
 
 def _source(
@@ -251,7 +250,7 @@ def _stored(
     raise ValueError(f"{found.job.data}: no problem has `steps`; give them, or use --method=direct")
   splits = dict(found.splits)
   if found.rules != SplitRules.ORIGINAL:  # Its own files, too, may have a problem in two splits.
-    kept = HeldOut.of_all([HeldOut.of_splits(splits), others])
+    kept = HeldOut.union([HeldOut.from_splits(splits), others])
     splits["train"] = [x for x in splits["train"] if not kept.bars_training(x)]
     splits["validation"] = [x for x in splits["validation"] if not kept.shows_test(x)]
     if found.splits["train"] and not splits["train"]:

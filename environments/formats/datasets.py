@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from mvot_jax.environments.formats import authors, benchmarks, broken_rows, jsonl, split_files
+from mvot_jax.environments.formats import benchmarks, jsonl, split_files, tables
 from mvot_jax.environments.interleaved import dataset as interleaved
-from mvot_jax.environments.interleaved import discovery, layouts, tables
+from mvot_jax.environments.interleaved import discovery, layouts
 from mvot_jax.environments.registry import TaskLike, resolve_game_task, resolve_task, task_named
 from mvot_jax.io import fields, files, image_files
 from mvot_jax.splits import SPLITS, SplitRules
@@ -96,11 +96,11 @@ def read_problems(
   """
   if count < 0:
     raise ValueError(f"count must be 0 or more; got {count}")
-  found = each_problem(path, frames=frames, task=task, skip_broken=skip_broken, rules=rules)
-  return _of_task(list(itertools.islice(broken_rows.skipped(found), count or None)), None, path)
+  found = iter_problems(path, frames=frames, task=task, skip_broken=skip_broken, rules=rules)
+  return _of_task(list(itertools.islice(tables.drop_broken(found), count or None)), None, path)
 
 
-def each_problem(
+def iter_problems(
   path: str | os.PathLike[str],
   *,
   frames: str | None = None,
@@ -132,7 +132,7 @@ def each_problem(
   if frames == "given":
     problems = [dataclasses.replace(problem, other_art={}) for problem in problems]
   problems = _of_task(problems, name, path)
-  return iter(in_art(problems, art) if art else problems)
+  return iter(with_art(problems, art) if art else problems)
 
 
 def _files_to_score(source: epath.Path, splits: split_files.Splits) -> list[epath.Path]:
@@ -143,14 +143,14 @@ def _files_to_score(source: epath.Path, splits: split_files.Splits) -> list[epat
 
 def _read_authors_layout(source: epath.Path, task: str | None, frames: str | None) -> list[Problem]:
   """Reads the last format that `source` may be in. If it is not, says what it is instead."""
-  if not authors.is_at(source):
+  if not benchmarks.has_authors_files(source):
     split_files.check_format(source)
     for file in discovery.json_files(source) if source.is_dir() else ():
       if file.suffix.lower() != ".json" or split_files.split_of_path(file, source):
         for row in itertools.islice(tables.all_rows(tables.open_table(file)), 1):
           with files.within(row.place):
             layouts.layout_of(row.record())
-  return authors.read(source, task, frames)
+  return benchmarks.read_authors(source, task, frames)
 
 
 def interleaved_files(
@@ -164,13 +164,13 @@ def interleaved_files(
   return found
 
 
-def in_art(problems: Sequence[Problem], art: str) -> list[Problem]:
+def with_art(problems: Sequence[Problem], art: str) -> list[Problem]:
   if odd := next((problem.task for problem in problems if art not in problem.other_art), None):
     raise ValueError(f"{art} draws only frozenlake and frozenlake-plan, not {odd}")
   return [problem.with_frames(art) for problem in problems]
 
 
-def frames_for(path: str | os.PathLike[str], trained_on: str | None) -> str | None:
+def default_frames(path: str | os.PathLike[str], trained_on: str | None) -> str | None:
   """The kind that a model gets unless it is told otherwise. VSP's test is its own pictures."""
   return None if benchmarks.vsp_levels(epath.Path(path).expanduser()) else trained_on or None
 
@@ -189,7 +189,7 @@ def read_splits(
   """
   if frames in ARTS:
     drawn = read_splits(path, frames="drawn", task=task, skip_broken=skip_broken, rules=rules)
-    return {split: in_art(problems, frames) for split, problems in drawn.items()}
+    return {split: with_art(problems, frames) for split, problems in drawn.items()}
   source, task = _checked(path, frames), resolve_task(task) if task else None
   name = task.name if task else None
   if folder := _our_folder(source):
@@ -200,13 +200,13 @@ def read_splits(
     return {split: _of_task(_read_tfds(folder, split, frames), name, path) for split in SPLITS}
   if found := interleaved_files(source, frames, rules):
     data = {s: interleaved.Dataset(found[s], skip_broken, rules) for s in found}
-    read = {split: list(broken_rows.skipped(each.in_order())) for split, each in data.items()}
+    read = {split: list(tables.drop_broken(each.in_order())) for split, each in data.items()}
     return {split: [] for split in SPLITS} | _with_others_as_tests(read)
   found = _recorded_files(source, frames, rules) if source.is_dir() else {}
   if "train" in found or (found and rules != SplitRules.ORIGINAL):
     given = {}
     for split, paths in found.items():
-      sound = broken_rows.skipped(jsonl.read(paths, skip_broken))
+      sound = tables.drop_broken(jsonl.read(paths, skip_broken))
       given[split] = _of_task(list(sound), name, paths[0])
     return _kept_apart(_with_others_as_tests(given))
   problems = read_problems(path, frames=frames, task=task, skip_broken=skip_broken, rules=rules)

@@ -9,8 +9,8 @@ from etils import epath
 
 from mvot_jax import episode, splits, task
 from mvot_jax.environments import grid
-from mvot_jax.environments.formats import authors, broken_rows, split_files
-from mvot_jax.environments.interleaved import discovery, keys, layouts, tables
+from mvot_jax.environments.formats import benchmarks, split_files, tables
+from mvot_jax.environments.interleaved import discovery, keys, layouts
 from mvot_jax.environments.simulator import ListTask
 from mvot_jax.environments.typed_actions import checked_text, sentences, tidy
 from mvot_jax.episode import Frame
@@ -80,7 +80,7 @@ def _may_hold_records(path: epath.Path) -> bool:
   except ValueError:  # JSON Lines; or this names what is wrong.
     return bool(tables.first_records(path) or list(files.read_records(path)))
   first = records[0] if isinstance(records, list) and records else records
-  return is_record(first) or not authors.is_theirs(records)
+  return is_record(first) or not benchmarks.is_authors_json(records)
 
 
 def _read_file(path: epath.Path, skip_broken: bool) -> Iterator[Problem]:
@@ -91,14 +91,14 @@ def _read_file(path: epath.Path, skip_broken: bool) -> Iterator[Problem]:
   with fields.noting_unknown(path) as note:
     for row in _rows(path):
       try:
-        with broken_rows.reading(row.place):
+        with tables.report_broken_row(row.place):
           problem = _problem(row, path, note)
         if skip_broken:  # Else a damaged picture is found only when it is too late to skip it.
           list(problem.frames)
-      except broken_rows.BrokenRowError as error:
+      except tables.BrokenRowError as error:
         if not skip_broken:
           raise
-        problem = broken_rows.as_problem(TASK, row.place, error)
+        problem = tables.broken_problem(TASK, row.place, error)
       yield problem
 
 
@@ -145,7 +145,7 @@ def _problem(row: tables.Row, path: epath.Path, note: fields.Note) -> Problem:
 
 
 def _read_frame(place: str, path: epath.Path) -> Frame:
-  with broken_rows.reading(place):
+  with tables.report_broken_row(place):
     return image_files.read_picture(path, shrink=True)
 
 

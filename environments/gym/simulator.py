@@ -1,25 +1,39 @@
 """Any Gymnasium environment that renders to arrays and has discrete actions, as a simulator."""
 
 import collections
+import contextlib
 import copy
+import functools
 import pickle
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+import random
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from mvot_jax.environments import grid
-from mvot_jax.environments.gym import registry, traits
-from mvot_jax.environments.gym.player import Play, Player
+from mvot_jax.environments.art import headless
+from mvot_jax.environments.gym import envs
 from mvot_jax.environments.simulator import Simulator
 from mvot_jax.episode import Frame, Size
-from mvot_jax.io import files
+from mvot_jax.io import files, image_files, plugins
 
 CHANCE = "chance"  # The one option that is ours, and not the environment's.
 _MOST_ACTIONS = 256
 _SURVEYED_GRIDS = 200
 
 DrawList = Callable[[np.random.Generator], tuple[int, list[str]]]  # Gives a seed and its moves.
+
+
+class Play(NamedTuple):
+  """A state. The environment itself is brought there by replaying the moves from the seed."""
+
+  seed: int
+  moves: tuple[str, ...] = ()
+  total_reward: float = 0.0
+  is_over: bool = False
+  observation: Any = None
 
 
 class GymSimulator(Simulator):
@@ -47,17 +61,17 @@ class GymSimulator(Simulator):
     if not hasattr(self, "name"):
       # A subclass may ask another question, so its models must not pass for those of gym:ID.
       is_derived = type(self) is not GymSimulator
-      self.name = type(self).__name__ if is_derived else registry.stored(self.env_id, given)
+      self.name = type(self).__name__ if is_derived else envs.stored_name(self.env_id, given)
     self.options = {option: value for option, value in given.items() if option != CHANCE}
     self.chance = _asks_for_chance(given) or self.chance
-    env = registry.make(self.env_id, self.options)
+    env = envs.make(self.env_id, self.options)
     space = env.action_space
     if type(space).__name__ != "Discrete" or space.n > _MOST_ACTIONS:
       raise ValueError(
         f"{self.env_id} needs up to {_MOST_ACTIONS} discrete actions; it has {space}"
       )
     if not hasattr(self, "actions"):
-      self.actions = {name: f"{name.capitalize()}." for name in traits.action_names(env)}
+      self.actions = {name: f"{name.capitalize()}." for name in envs.action_names(env)}
     if len(self.actions) != space.n:
       raise ValueError(
         f"{self.env_id} has {space.n} actions, but `actions` has {len(self.actions)}"
@@ -68,14 +82,14 @@ class GymSimulator(Simulator):
 
   def _read_grid(self, env: Any) -> None:
     first = self.player.picture(self.player.after(0, ()))
-    own_grid, has_sizes = traits.own_grid(env, first), hasattr(self, "sizes")
-    shows_grid = bool(own_grid or has_sizes) and not traits.is_known_to_be_gridless(env)
+    own_grid, has_sizes = envs.own_grid(env, first), hasattr(self, "sizes")
+    shows_grid = bool(own_grid or has_sizes) and not envs.is_known_to_be_gridless(env)
     self.shows_grid = self.shows_grid and shows_grid
     self.original_sizes: Sequence[Size] = (
-      self.sizes if has_sizes else [traits.original_grid(env, first)]
+      self.sizes if has_sizes else [envs.original_grid(env, first)]
     )
     if not has_sizes:
-      self.sizes = [own_grid or traits.even_grid(first)]
+      self.sizes = [own_grid or envs.even_grid(first)]
 
   def with_lists(self, draw_list: DrawList) -> Self:
     """Returns a copy whose `sample` takes its seed and its moves from a function of the `rng`."""
@@ -109,7 +123,7 @@ class GymSimulator(Simulator):
   def mission(self, state: Play) -> str:
     """The words for the prompt of a first state. By default, its observation's `mission`."""
     found = state.observation.get("mission") if isinstance(state.observation, Mapping) else None
-    if found is None and traits.is_minigrid(self.player.env):  # A wrapper may have taken it out.
+    if found is None and envs.is_minigrid(self.player.env):  # A wrapper may have taken it out.
       found = self.player.read_at_start(state.seed, "mission")
     return found if isinstance(found, str) else ""
 
@@ -120,17 +134,17 @@ class GymSimulator(Simulator):
   def lists_all_cells(self) -> bool:
     """Whether `rare_cells` gives every cell that a frame can have."""
     has_own_pictures = type(self).render is not GymSimulator.render
-    return traits.is_minigrids_own(self.player.env) and not has_own_pictures
+    return envs.is_minigrids_own(self.player.env) and not has_own_pictures
 
   def rare_cells(self) -> Iterable[Frame]:
     env = self.player.env
-    if not traits.is_minigrid(env) or type(self).render is not GymSimulator.render:
+    if not envs.is_minigrid(env) or type(self).render is not GymSimulator.render:
       return ()
     objects = dict[tuple[int, ...], Any]()
     for seed in range(_SURVEYED_GRIDS):
       self.player.replay(seed, ())
-      objects |= traits.minigrid_objects(env)
-    return traits.minigrid_cells(env, objects.values())
+      objects |= envs.minigrid_objects(env)
+    return envs.minigrid_cells(env, objects.values())
 
   def to_json(self, state: Play) -> Any:
     return {"seed": state.seed}
@@ -142,10 +156,10 @@ class GymSimulator(Simulator):
 
 
 def _asks_for_chance(options: Mapping[str, Any]) -> bool:
-  for option in (CHANCE, *traits.FIRM_OPTIONS):
+  for option in (CHANCE, *envs.FIRM_OPTIONS):
     if not isinstance(options.get(option, False), int | float):  # Any word would count as true.
       raise ValueError(f"{option} must be true, false or a number; got {options[option]!r:.40}")
-  return any(options.get(option) for option in (CHANCE, *traits.FIRM_OPTIONS))
+  return any(options.get(option) for option in (CHANCE, *envs.FIRM_OPTIONS))
 
 
 def _rounded(reward: float) -> str:
@@ -189,3 +203,152 @@ def find_routes(
         if len(after.moves) < most:
           queue.append(after)
   return list(endings.values())
+
+
+_KEPT_STATES, _KEPT_PICTURES = 256, 32
+_KEPT_BYTES = 2**27  # Of pictures that recur, whose rendering would be half of training.
+
+
+class Player:
+  """Gives the state and the picture after any moves, whatever it was asked for before.
+
+  Args:
+    env: A Gymnasium environment, which nothing else may use.
+    numbers: Each move's action in it.
+  """
+
+  def __init__(self, env: Any, numbers: Mapping[str, int]):
+    self.env, self.numbers = env, numbers
+    self._at: Play | None = None  # Where the environment stands, if it may go on from there.
+    self._lock = threading.RLock()  # Batches are made in a thread of their own.
+    self._pictures = dict[Hashable, Frame]()
+    self._pictures_recur = envs.is_drawn_from_observation(env)
+    self._renders_without_trace = envs.renders_without_trace(env)
+    self.after = functools.lru_cache(_KEPT_STATES)(self._advance)
+    with headless():
+      self.picture(self.after(0, ()))
+
+  def look(self, state: Play) -> Hashable:
+    """Returns a key that two states share only if they have the same picture."""
+    if self._pictures_recur:
+      return int(state.observation), state.moves[-1:]
+    return state.seed, state.moves
+
+  def picture(self, state: Play) -> Frame:
+    """Returns what the environment renders first after a reset and the state's moves."""
+    with self._lock:
+      if (frame := self._pictures.pop(key := self.look(state), None)) is None:
+        if not is_same(self._advance(state.seed, state.moves).observation, state.observation):
+          raise ignores_its_seed(self.env)
+        frame = self._render()
+      self._pictures[key] = frame
+      most = _KEPT_BYTES // frame.nbytes if self._pictures_recur else _KEPT_PICTURES
+      if len(self._pictures) > most:
+        del self._pictures[next(iter(self._pictures))]  # The one that was used longest ago.
+      return frame
+
+  def replay(self, seed: int, moves: tuple[str, ...], luck: int | None = None) -> Play:
+    """Plays from a reset until the moves or the episode end. It uses nothing that was kept.
+
+    With `luck`, whatever the environment draws after its reset comes from that other seed.
+    """
+    with self._lock:
+      state = self._reset(seed)
+      with contextlib.nullcontext() if luck is None else _other_luck(self.env, luck):
+        for move in moves:
+          if not state.is_over:
+            state = self._step(state, move)
+      return copy.deepcopy(state)
+
+  def read_at_start(self, seed: int, attribute: str) -> Any:
+    """Returns an attribute of the environment itself, as it is just after a reset."""
+    with self._lock:
+      self._reset(seed)
+      return getattr(self.env.unwrapped, attribute)
+
+  def replay_and_render(
+    self, seed: int, moves: tuple[str, ...], luck: int | None = None
+  ) -> tuple[Play, Frame]:
+    """Returns the last state of `replay`, and its picture."""
+    with self._lock:
+      return self.replay(seed, moves, luck), self._render()
+
+  def _advance(self, seed: int, moves: tuple[str, ...]) -> Play:
+    with self._lock:
+      state, self._at = self._at, None  # It stays so if a step fails.
+      if state is None or state.seed != seed or moves[: len(state.moves)] != state.moves:
+        state = self._reset(seed)
+      for move in moves[len(state.moves) :]:
+        state = self._step(state, move)
+      self._at = state
+      return state._replace(observation=copy.deepcopy(state.observation))
+
+  def _reset(self, seed: int) -> Play:
+    self._at = None
+    try:
+      return Play(seed, observation=self.env.reset(seed=seed)[0])
+    except Exception as error:
+      raise ValueError(
+        f"{self.env.spec.id} does not reset {plugins.describe_error(error)}"
+      ) from error
+
+  def _step(self, state: Play, move: str) -> Play:
+    try:
+      observation, reward, terminated, truncated, _ = self.env.step(self.numbers[move])
+    except Exception as error:
+      raise ValueError(
+        f"{self.env.spec.id} does not step {plugins.describe_error(error)}"
+      ) from error
+    total, is_over = state.total_reward + float(reward), bool(terminated or truncated)
+    return Play(state.seed, (*state.moves, move), total, is_over, observation)
+
+  def _render(self) -> Frame:
+    if not self._renders_without_trace:
+      self._at = None
+    try:
+      frame = image_files.as_frame(np.array(self.env.render(), order="C"))
+    except Exception as error:  # Most often a missing library, which Gymnasium names.
+      raise ValueError(f"{self.env.spec.id} does not render: {error}") from error
+    frame.flags.writeable = False
+    return frame
+
+
+def is_same(a: Any, b: Any) -> bool:
+  """Returns whether two states, observations or pictures are equal, at any depth.
+
+  An object of a class that is not known here may not say, and counts as equal.
+  """
+  if isinstance(a, Mapping):
+    return a.keys() == b.keys() and all(is_same(a[key], b[key]) for key in a)
+  if isinstance(a, tuple | list):
+    return len(a) == len(b) and all(map(is_same, a, b))
+  if isinstance(a, np.ndarray) and a.dtype != object:
+    return np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
+  return not isinstance(a, int | float | str | np.generic) or a == b or (a != a and b != b)
+
+
+def ignores_its_seed(env: Any) -> ValueError:
+  return ValueError(
+    f"{env.spec.id} ignores its seed: the same seed and moves gave two results, so answers would "
+    "contradict their pictures. Its `reset` must call super().reset(seed=seed), all of its chance "
+    "must come from self.np_random, and nothing may carry over from one episode to the next"
+  )
+
+
+@contextlib.contextmanager
+def _other_luck(env: Any, seed: int) -> Iterator[None]:
+  """Seeds the generators of the environment and its wrappers, and for a while the global ones."""
+  for layer in envs.layers(env):
+    for name, value in list(vars(layer).items()):
+      if isinstance(value, np.random.Generator):
+        setattr(layer, name, np.random.default_rng(seed))
+      elif isinstance(value, np.random.RandomState | random.Random):
+        setattr(layer, name, type(value)(seed))
+  numpy_state, python_state = np.random.get_state(), random.getstate()
+  np.random.seed(seed)
+  random.seed(seed)
+  try:
+    yield
+  finally:
+    np.random.set_state(numpy_state)
+    random.setstate(python_state)

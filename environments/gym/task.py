@@ -15,15 +15,18 @@ import numpy as np
 
 from mvot_jax.environments import grid
 from mvot_jax.environments.game import FEW_PROBLEMS, Variety
-from mvot_jax.environments.gym import registry, traits
-from mvot_jax.environments.gym.player import Play, Player, ignores_its_seed, is_same
+from mvot_jax.environments.gym import envs
 from mvot_jax.environments.gym.simulator import (
   CHANCE,
   ROUTE_SEEDS,
   ROUTE_SHARE,
   SEEDS,
   GymSimulator,
+  Play,
+  Player,
   find_routes,
+  ignores_its_seed,
+  is_same,
   random_moves,
   with_detours,
 )
@@ -277,7 +280,7 @@ class OriginalGymTask(GymTask):
 def _check_heeds_its_seed(simulator: GymSimulator, trials: Sequence[Trial]) -> None:
   """Plays some trials here, and again in the reverse order on an environment that is made anew."""
   player = simulator.player
-  other = Player(registry.make(simulator.env_id, simulator.options), player.numbers)
+  other = Player(envs.make(simulator.env_id, simulator.options), player.numbers)
   plays = [(seed, x) for seed, moves in trials[:_REPEATED_TRIALS] for x in ((), moves)]
   firsts = [player.replay_and_render(*play) for play in plays]
   for play, first in zip(plays[::-1], firsts[::-1], strict=True):
@@ -301,7 +304,7 @@ def _check_is_firm(
     twin = twin_of.get(seed, seed)
     # A picture may hide part of the state, as CartPole's does its speed. That is not chance.
     starts = [player.after(each, ()).observation for each in (seed, twin)]
-    if traits.is_minigrid(player.env) or not is_same(*starts):
+    if envs.is_minigrid(player.env) or not is_same(*starts):
       twin = seed
     own = player.replay_and_render(seed, moves)
     if not is_same(_outcome(*own), _outcome(*player.replay_and_render(twin, moves, luck))):
@@ -318,14 +321,14 @@ def _outcome(state: Play, picture: Frame) -> tuple[int, float, bool, np.ndarray]
 def _ways_out(simulator: GymSimulator) -> str:
   env = simulator.player.env
   settings = dict(env.spec.kwargs)
-  if traits.is_unaltered(env):  # Otherwise its options may not reach the environment's class.
+  if envs.is_unaltered(env):  # Otherwise its options may not reach the environment's class.
     parameters = inspect.signature(type(env.unwrapped)).parameters
     settings = {name: x.default for name, x in parameters.items()} | settings
-  firm = {name: value for name, value in traits.FIRM_OPTIONS.items() if settings.get(name)}
+  firm = {name: value for name, value in envs.FIRM_OPTIONS.items() if settings.get(name)}
   if isinstance(settings.get("frameskip"), tuple):  # Atari then skips a random number of frames.
     firm["frameskip"] = 4
   if type(simulator) is GymSimulator:
-    take_out = f"give --task={registry.typed(simulator.env_id, {**simulator.options, **firm})}"
+    take_out = f"give --task={envs.typed_name(simulator.env_id, {**simulator.options, **firm})}"
     keep = f"add :{CHANCE}=true to the task"
   else:
     take_out, keep = f"put {firm} in its `options`", f"set `{CHANCE} = True`"

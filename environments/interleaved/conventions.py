@@ -5,7 +5,7 @@ import mimetypes
 import re
 from typing import Any
 
-from mvot_jax.environments.interleaved import layouts, pictures
+from mvot_jax.environments.interleaved import layouts
 from mvot_jax.environments.interleaved.layouts import IMAGE_MARK, Record
 from mvot_jax.io import fields, files
 
@@ -45,7 +45,7 @@ def _with_named_files(record: Record) -> dict[str, Any]:
     if not (match := _FILE_NAME.fullmatch(name)) or _names_a_document(value):
       continue
     rivals = [match[1]] if match[1] else ["image", "images"]
-    if all(pictures.is_empty(record.get(rival)) for rival in rivals):
+    if all(layouts.is_empty(record.get(rival)) for rival in rivals):
       found |= {rival: None for rival in rivals if rival in record}
       found[match[1] or f"image{match[2]}"] = value
   return found
@@ -138,12 +138,12 @@ def _is_plain_object(part: Any) -> bool:
   """Whether it is data, such as a tool's result, and not a part with words or a picture."""
   if not isinstance(part, dict):
     return False
-  return not (part.get("type") or part.get("text")) and pictures.is_empty(part)
+  return not (part.get("type") or part.get("text")) and layouts.is_empty(part)
 
 
 def _is_learned(turn: Record) -> bool:
   for name, switches_off in _LOSS_SWITCHES.items():
-    if pictures.is_empty(value := turn.get(name)):
+    if layouts.is_empty(value := turn.get(name)):
       continue
     if (truth := _TRUTHS.get(str(value).strip().lower())) is None:
       raise ValueError(f"a turn is learned or not, so {name!r} must be 0 or 1; got {value!r:.40}")
@@ -187,7 +187,7 @@ def _marks_repeat_parts(turns: list[dict[str, Any]], listed: int) -> bool:
   parts = [part for turn in turns for part in turn["content"]]
   shown = [part for part in parts if layouts.is_picture_part(part)]
   marks = sum(_text_of(part).count(IMAGE_MARK) for part in parts)
-  empty = sum(map(pictures.is_empty, shown))
+  empty = sum(map(layouts.is_empty, shown))
   return listed < marks + empty or listed == marks == len(shown)
 
 

@@ -1,27 +1,24 @@
 """A set's rows, in an order that depends on the seed and the position alone."""
 
 import bisect
+import concurrent.futures
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import itertools
 import math
+import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from etils import epath
+from tqdm.auto import tqdm
 
-from mvot_jax.environments.formats import broken_rows
-from mvot_jax.environments.interleaved import (
-  digests,
-  keys,
-  layouts,
-  original,
-  pictures,
-  tables,
-  task,
-)
+from mvot_jax.environments.formats import tables
+from mvot_jax.environments.interleaved import keys, layouts, task
 from mvot_jax.io import files
 from mvot_jax.splits import SplitRules, split_of_key
 from mvot_jax.task import Problem
@@ -133,14 +130,14 @@ class Dataset:
   def digest(self) -> str:
     """Tells this data from other data, wherever it lies and whenever it was copied."""
     if self._rules == SplitRules.ORIGINAL:
-      return original.digest(self.paths)
+      return _original_digest(self.paths)
     is_remote = files.is_remote(self.paths[0])
     most_rows = _SEARCHED_REMOTE_ROWS if is_remote else _SEARCHED_ROWS
     excess = max(1, self.rows / most_rows, self.rows * self.row_bytes / _SEARCHED_BYTES)
     found, ends = list(dict.fromkeys(self._picture_paths(excess))), b""
     if found and excess > 1 and not is_remote:
-      ends = digests.of_picture_ends(self._tables)
-    return digests.of_dataset(self.paths, found, ends)
+      ends = _digest_image_ends(self._tables)
+    return _digest_dataset(self.paths, found, ends)
 
   def _picture_paths(self, excess: float) -> Iterator[epath.Path]:
     """Yields the pictures that are given by path, in an even sample of one row in `excess`."""
@@ -153,9 +150,7 @@ class Dataset:
         with contextlib.suppress(ValueError):
           turns = task.conversation_of(row.record(), self._reading).turns
           for item in (x for turn in turns for x in turn.items if not isinstance(x, str)):
-            if isinstance(
-              content := pictures.content_of(item.value, table.path.parent), epath.Path
-            ):
+            if isinstance(content := layouts.content_of(item.value, table.path.parent), epath.Path):
               yield content
 
   def _plan_windows(self, seed: int, epoch: int) -> tuple[list[list[_Block]], list[int]]:
@@ -186,10 +181,114 @@ class Dataset:
       if self._skip_broken:  # Else a damaged picture is found only when it is too late to skip it.
         for _ in problems[-1].frames:
           pass
-    except broken_rows.BrokenRowError as error:
+    except tables.BrokenRowError as error:
       if not self._skip_broken:
         raise
-      return [broken_rows.as_problem(task.TASK, row.place, error)]
+      return [tables.broken_problem(task.TASK, row.place, error)]
     if self._rules == SplitRules.ORIGINAL:
       return task.with_todays_keys(problems, row, path)
     return problems
+
+
+_TABLE_BYTES, _PICTURE_BYTES = 2**29, 2**28  # The most that is read of each kind of file.
+_LEAST_BYTES, _PIECES, _READ_BYTES = 2**12, 16, 2**20
+_THREADS, _FILES_AT_ONCE = 8, 256
+_PICTURE_SUFFIX = re.compile(r"(?i)\.(?:png|jpe?g|webp|gif|bmp|tiff?|p[bgp]m|avif)")
+
+
+def _digest_dataset(
+  paths: Sequence[epath.Path], pictures: Sequence[epath.Path], picture_ends: bytes = b""
+) -> str:
+  """Covers the files of rows, the pictures, and what `_digest_image_ends` returned.
+
+  A file of JSON is always covered whole, since opening it reads all of it anyway.
+  """
+  columnar = [path for path in paths if tables.is_columnar(path)]
+  whole = (_of_file(1, x, x.stat().length) for x in paths if not tables.is_columnar(x))
+  parts = [*whole, _of_files(columnar, _TABLE_BYTES), _of_files(pictures, _PICTURE_BYTES)]
+  return hashlib.sha256(b"".join([*parts, picture_ends])).hexdigest()[:16]
+
+
+def _digest_image_ends(local_tables: Sequence[tables.Table]) -> bytes:
+  """Covers the size and the last bytes of every picture that any row names.
+
+  This is many times quicker than reading each row by its layout and each picture whole.
+  """
+  digest, places = hashlib.sha256(), _named_pictures(local_tables)
+  progress = tqdm(places, "checking the pictures", unit="", leave=False, delay=2, disable=None)
+  waiting = iter(progress)
+  with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
+    while some := list(itertools.islice(waiting, _THREADS * _FILES_AT_ONCE)):
+      shares = (some[start::_THREADS] for start in range(_THREADS))
+      digest.update(b"".join(pool.map(lambda share: b"".join(map(_end_of, share)), shares)))
+  return digest.digest()
+
+
+def _named_pictures(local_tables: Sequence[tables.Table]) -> Iterator[tuple[str, str]]:
+  """Yields each text that ends like a picture's name, after the folder of its table."""
+  for table in local_tables:
+    folder = os.fspath(table.path.parent)
+    for row in tables.all_rows(table):
+      with contextlib.suppress(ValueError):  # A broken row is reported when it is read.
+        yield from ((folder, name) for name in _picture_names(row.record()))
+
+
+def _picture_names(record: Any) -> Iterator[str]:
+  waiting = [record]
+  while waiting:
+    if isinstance(value := waiting.pop(), dict):
+      waiting += value.values()
+    elif isinstance(value, list):
+      waiting += value
+    elif isinstance(value, str) and _PICTURE_SUFFIX.fullmatch(
+      name := value.strip(), name.rfind(".")
+    ):
+      yield name.removeprefix("file://").replace("\\", "/")
+
+
+def _end_of(place: tuple[str, str]) -> bytes:
+  folder, name = place
+  for base in (folder, os.path.dirname(folder)):  # As in `layouts.content_of`.
+    if os.path.isfile(path := os.path.join(base, name)):
+      with open(path, "rb", buffering=0) as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - _LEAST_BYTES))
+        return b"%d:%b" % (size, file.read(_LEAST_BYTES))
+  return b""
+
+
+def _of_files(paths: Sequence[epath.Path], most_bytes: int) -> bytes:
+  """Covers every byte if there are at most so many, or else each file's size and a share of it."""
+  sizes = [path.stat().length for path in paths]
+  share = min(1, most_bytes / max(1, sum(sizes)))
+  with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:  # For slow disks and buckets.
+    return b"".join(pool.map(functools.partial(_of_file, share), paths, sizes))
+
+
+def _of_file(share: float, path: epath.Path, size: int) -> bytes:
+  digest, count = hashlib.sha256(str(size).encode()), max(_LEAST_BYTES, int(share * size))
+  with path.open("rb") as file:
+    if count >= size:
+      while piece := file.read(_READ_BYTES):
+        digest.update(piece)
+    else:
+      # The last piece ends the file. There a PNG has a checksum, and parquet its index.
+      pieces = _PIECES if count > _READ_BYTES else 2
+      length = count // pieces
+      for index in range(pieces):
+        file.seek((size - length) * index // (pieces - 1))
+        digest.update(file.read(length))
+  return digest.digest()
+
+
+_DIGESTED_BYTES = 2**20  # At each end of a file.
+
+
+def _original_digest(paths: Sequence[epath.Path]) -> str:
+  found = hashlib.sha256()
+  for path in paths:
+    with path.open("rb") as file:
+      found.update(str(size := path.stat().length).encode() + file.read(_DIGESTED_BYTES))
+      file.seek(max(0, size - _DIGESTED_BYTES))
+      found.update(file.read())
+  return found.hexdigest()[:16]

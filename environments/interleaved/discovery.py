@@ -1,11 +1,12 @@
 """Finding the files of an interleaved dataset, and telling them from whatever lies beside them."""
 
+import re
 from collections.abc import Callable, Sequence
 
 from etils import epath
 
-from mvot_jax.environments.formats import split_files
-from mvot_jax.environments.interleaved import conventions, layouts, original, tables
+from mvot_jax.environments.formats import split_files, tables
+from mvot_jax.environments.interleaved import conventions, layouts
 from mvot_jax.io import fields, files
 from mvot_jax.splits import SplitRules
 
@@ -120,10 +121,10 @@ def _find_original(folder: epath.Path) -> split_files.Splits:
   near = [x for x in below if x.suffix.lower() in JSON_SUFFIXES and len(names(x)) <= 2]
   known = list(filter(_holds_traces, near))
   found = [x for x in below if x.suffix.lower() == ".parquet" and not x.is_dir()]
-  found += with_broken_shards(near, known, lambda file: original.split_of(file, folder))
+  found += with_broken_shards(near, known, lambda file: _original_split_of(file, folder))
   splits: split_files.Splits = {}
   for file in found:
-    splits.setdefault(original.split_of(file, folder) or "train", []).append(file)
+    splits.setdefault(_original_split_of(file, folder) or "train", []).append(file)
   return splits
 
 
@@ -131,7 +132,7 @@ def _has_splits_of_another_format(folder: epath.Path) -> bool:
   named = [
     file
     for file in split_files.files_below(folder, "*.*[lnLN]", most_folders=0)
-    if file.suffix.lower() in JSON_SUFFIXES and file.stem.lower() in original.SPLIT_WORDS
+    if file.suffix.lower() in JSON_SUFFIXES and file.stem.lower() in SPLIT_WORDS
     if not file.is_dir()
   ]
   return not any(map(_holds_traces, named)) and any(map(tables.first_records, named))
@@ -156,3 +157,15 @@ def _is_simple(record: layouts.Record) -> bool:
   is_image_folder = "answer" in record and conventions.names_files(record)
   has_other_pictures = "images" in record or is_image_folder
   return layouts.find_layout(record) is layouts.STEPS and not has_other_pictures
+
+
+SPLIT_WORDS = {"train": "train"} | dict.fromkeys(("test", "testing", "testmini"), "test")
+
+
+SPLIT_WORDS |= dict.fromkeys(("validation", "val", "valid", "dev", "eval"), "validation")
+
+
+def _original_split_of(file: epath.Path, root: epath.Path) -> str | None:
+  *folders, name = (part.lower() for part in split_files.names_below(file, root))
+  words = [*folders, *re.findall("[a-z]+", name)]
+  return next((SPLIT_WORDS[word] for word in words[::-1] if word in SPLIT_WORDS), None)

@@ -1,5 +1,7 @@
 """The published layouts. Each turns a record into a conversation; docs/interleaved.md has them."""
 
+import base64
+import binascii
 import dataclasses
 import enum
 import itertools
@@ -7,7 +9,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mvot_jax.environments.interleaved import pictures
+from etils import epath
+
 from mvot_jax.io import fields, files
 
 IMAGE_MARK = "<image>"
@@ -105,7 +108,7 @@ def _zebra(record: Record) -> Conversation:
 
   def items(field: str) -> Iterator[Item]:
     for index, piece in enumerate(ZEBRA_MARK.split(_text(record, field))):
-      if index % 2 and pictures.is_empty(record.get(piece := piece.lower())):
+      if index % 2 and is_empty(record.get(piece := piece.lower())):
         raise ValueError(f"{field!r} marks the picture {piece}, which is missing")
       unused.pop(piece, None)
       yield Stored(piece, record[piece]) if index % 2 else piece
@@ -121,7 +124,7 @@ def _zebra(record: Record) -> Conversation:
 
 
 def _thinkmorph(record: Record) -> Conversation:
-  if pictures.is_empty(fields.get(record, "problem_image_0")):
+  if is_empty(fields.get(record, "problem_image_0")):
     raise ValueError("the picture problem_image_0 is missing")
   given = [Stored(name, record[name]) for name in _numbered(record, "problem_image_")]
   thoughts, drawn = _numbered(record, "rea?soning_thought_"), _numbered(record, "reasoning_image_")
@@ -175,7 +178,7 @@ class ListedPictures:
     self._field = "image" if record.get("images") is None and "image" in record else "images"
     self._all = pictures_in(record, self._field) if record.get(self._field) else []
     self._placed = set[int]()
-    self.count = sum(not pictures.is_empty(picture.value) for picture in self._all)
+    self.count = sum(not is_empty(picture.value) for picture in self._all)
 
   def take(self, index: Any = None) -> Stored:
     index = len(self._placed) if index is None else index
@@ -187,7 +190,7 @@ class ListedPictures:
   def unplaced(self, inline: int) -> list[Stored]:
     """With no marks at all, they belong to the question, unless they repeat those in the turns."""
     left = [x for n, x in enumerate(self._all) if n not in self._placed]
-    left = [x for x in left if not pictures.is_empty(x.value)]
+    left = [x for x in left if not is_empty(x.value)]
     if not self._placed and inline in (0, len(left)):
       return [] if inline else left
     if left:
@@ -250,9 +253,7 @@ def _turn(turn: Record, where: str, listed: ListedPictures) -> Turn:
     if isinstance(part, str):
       part = {"type": "text", "text": part}
     if is_picture_part(part):
-      items.append(
-        listed.take(part.get("index")) if pictures.is_empty(part) else Stored(where, part)
-      )
+      items.append(listed.take(part.get("index")) if is_empty(part) else Stored(where, part))
     elif _kind_of(part) in ("text", "input_text", "output_text"):
       first, *rest = _text(part, "text").split(IMAGE_MARK)
       items += [first, *(item for text in rest for item in (listed.take(), text))]
@@ -280,7 +281,7 @@ def _steps(record: Record) -> Conversation:
 
 
 def _any_pictures(record: Record) -> list[Stored]:
-  names = (name for name in ("image", "images") if not pictures.is_empty(record.get(name)))
+  names = (name for name in ("image", "images") if not is_empty(record.get(name)))
   return [picture for name in names for picture in pictures_in(record, name)]
 
 
@@ -295,7 +296,7 @@ def with_pictures(question: str, given: Sequence[Any]) -> list[Any]:
 
 def _numbered(record: Record, start: str) -> list[str]:
   names = (name for name in record if re.fullmatch(rf"{start}\d{{1,9}}", name))
-  return sorted((name for name in names if not pictures.is_empty(record[name])), key=_number)
+  return sorted((name for name in names if not is_empty(record[name])), key=_number)
 
 
 def _number(name: str) -> int:
@@ -321,13 +322,11 @@ def _text(record: Record, name: str) -> str:
 
 
 def _optional_answer(record: Record) -> str | None:
-  return (
-    None if pictures.is_empty(record.get("answer")) else fields.text_or_number(record, "answer")
-  )
+  return None if is_empty(record.get("answer")) else fields.text_or_number(record, "answer")
 
 
 def _optional_text(record: Record, name: str) -> str:
-  return "" if pictures.is_empty(record.get(name)) else _text(record, name)
+  return "" if is_empty(record.get(name)) else _text(record, name)
 
 
 LAYOUTS = (
@@ -363,3 +362,46 @@ LAYOUTS = (
     "steps", "prompt, images, steps and answer", "prompt", "images?|steps|answer", _steps
   ),
 )
+
+
+_DATA_URL = re.compile(r"data:[\w/+.;=-]*?base64,")
+
+
+_LONGEST_PATH = 1024
+
+
+_BASE64_STARTS = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR")  # Of PNG, JPEG, GIF and WebP.
+
+
+_INNER_FIELDS = ("bytes", "path", "image", "image_url", "url")
+
+
+def is_empty(value: Any) -> bool:
+  """As a column is, in a row that has fewer pictures than others."""
+  if isinstance(value, dict):
+    return all(is_empty(value.get(name)) for name in _INNER_FIELDS)
+  return value is None or value != value or value in ("", b"", [])
+
+
+def content_of(value: Any, folder: epath.Path) -> bytes | epath.Path:
+  """Takes bytes, base64, a path, or an object that holds one of those."""
+  if is_empty(value):
+    raise ValueError("the picture is missing")
+  if isinstance(value, dict):
+    return content_of(next(x for x in map(value.get, _INNER_FIELDS) if not is_empty(x)), folder)
+  if isinstance(value, bytes):
+    return value
+  if not isinstance(value, str):
+    raise ValueError(f"expected a picture's bytes or path; got {value!r:.60}")
+  start = _DATA_URL.match(value := value.strip())
+  if start or value.startswith(_BASE64_STARTS) or len(value) > _LONGEST_PATH:
+    try:
+      return base64.b64decode(value[start.end() if start else 0 :])
+    except (binascii.Error, ValueError) as error:
+      raise ValueError(f"the picture is truncated or invalid base64: {error}") from error
+  if files.is_remote(name := value.removeprefix("file://").replace("\\", "/")):
+    raise ValueError(f"{name:.80} is a URL, and none is fetched; download it, and give its path")
+  for base in (folder, folder.parent):  # A set's shards often lie in a subfolder.
+    if (path := base / name).exists() and not path.is_dir():
+      return path
+  raise ValueError(f"{folder / name}: no such picture")

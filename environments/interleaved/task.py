@@ -1,7 +1,10 @@
 """A row of an interleaved dataset as problems, whose traces have words round each picture."""
 
 import dataclasses
+import hashlib
+import json
 import operator
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -9,28 +12,42 @@ from typing import Any
 from etils import epath
 
 from mvot_jax.environments import answers
-from mvot_jax.environments.formats import broken_rows
-from mvot_jax.environments.interleaved import conventions, keys, layouts, original, pictures
+from mvot_jax.environments.formats import tables
+from mvot_jax.environments.formats.tables import Row
+from mvot_jax.environments.interleaved import conventions, keys, layouts
 from mvot_jax.environments.interleaved.layouts import Conversation, Layout, Record, Speaker, Turn
-from mvot_jax.environments.interleaved.pictures import Picture
-from mvot_jax.environments.interleaved.tables import Row
 from mvot_jax.episode import (
   CLOSE_ANSWER,
   OPEN_ANSWER,
   Episode,
+  Frame,
   Image,
   LazyFrames,
   Part,
   Text,
   verdict,
 )
-from mvot_jax.io import files
+from mvot_jax.io import files, image_files
 from mvot_jax.splits import SplitRules
 from mvot_jax.task import Problem, Task, Wording
 
 MAX_CHARACTERS, MAX_PICTURES, MAX_TURNS = 200_000, 1000, 1000  # Of a row.
 
 _USUAL_IMAGES = 2
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Picture:
+  place: str
+  content: bytes | epath.Path
+  shrinks: bool = True  # Whether one that is over the limit is scaled down, or refused.
+
+  def __call__(self) -> Frame:
+    with tables.report_broken_row(self.place):
+      if isinstance(self.content, bytes):
+        return image_files.decode_picture(self.content, shrink=self.shrinks)
+      return image_files.read_picture(self.content, shrink=self.shrinks)
+
 
 Item = str | Picture
 
@@ -117,9 +134,9 @@ class Reading:
 def reading_for(rules: SplitRules) -> Reading:
   if rules == SplitRules.ORIGINAL:
     return Reading(
-      prepared=original.prepared,
-      split_answer=original.split_answer,
-      row_keys=original.row_keys,
+      prepared=_original_prepared,
+      split_answer=_original_split_answer,
+      row_keys=_original_row_keys,
       decodes_json=False,
       shrinks_pictures=False,
     )
@@ -137,7 +154,7 @@ def conversation_of(stored: Any, reading: Reading) -> Conversation:
 
 def problems_of(row: Row, path: epath.Path, reading: Reading) -> list[keys.RowProblem]:
   """Returns one for each turn of the assistant, which is given all that came before it."""
-  with broken_rows.reading(row.place):
+  with tables.report_broken_row(row.place):
     conversation = conversation_of(stored := row.record(), reading)
     turns = [
       Turn(turn.speaker, [_read(item, row, path, reading) for item in _joined(turn.items)])
@@ -168,7 +185,7 @@ def with_todays_keys(
   """Adds to problems of `SplitRules.ORIGINAL` the keys by which tests are now compared."""
   try:
     todays = problems_of(row, path, reading_for(SplitRules.DISJOINT))
-  except broken_rows.BrokenRowError:
+  except tables.BrokenRowError:
     return list(problems)
   if len(todays) != len(problems):  # A turn that was learned then is only history now.
     todays = [todays[-1]] * len(problems)
@@ -199,7 +216,7 @@ def _read(item: layouts.Item, row: Row, path: epath.Path, reading: Reading) -> I
     item.encode()  # JSON can spell half of a surrogate pair, which nothing can store.
     return item
   with files.within(item.field):
-    content = pictures.content_of(item.value, path.parent)
+    content = layouts.content_of(item.value, path.parent)
   return Picture(f"{row.place}: {item.field}", content, reading.shrinks_pictures)
 
 
@@ -310,3 +327,35 @@ def _problem(episode: Episode, name: str, key: str, place: str) -> keys.RowProbl
     episode=episode,
     place=place,
   )
+
+
+_TAGGED = re.compile("<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
+
+
+_STATED = re.compile(r"(?is).*(?:the (?:final )?answer is|answer\**:)[:*\s]*([^\n]+?)[*.\s]*")
+
+
+def _original_prepared(layout: layouts.Layout, record: layouts.Record) -> layouts.Record:
+  return {**record, "answer": None, "num_input_images": None} if layout is layouts.BAGEL else record
+
+
+def _original_split_answer(texts: Sequence[str], stated: str | None) -> tuple[str, str]:
+  *earlier, text = texts
+  if tagged := _TAGGED.findall(text):
+    return _TAGGED.sub("", text), tagged[-1] if stated is None else stated
+  if stated is not None:
+    return text, stated
+  if tagged := [tag for each in earlier for tag in _TAGGED.findall(each)]:
+    return text, tagged[-1]
+  if found := _STATED.fullmatch(layouts.without_think_marks(text)):
+    return text, found[1]
+  thought, _, answer = text.rpartition("</think>")
+  return thought, answer
+
+
+def _original_row_keys(turns: Sequence[layouts.Turn]) -> list[keys.Keys]:
+  """All of a row's problems have one key, made of all of its given turns."""
+  given = [item for turn in turns if turn.speaker != layouts.Speaker.MODEL for item in turn.items]
+  parts = [keys.pixel_digest(x()) if isinstance(x, Picture) else x.split() for x in given]
+  key = hashlib.sha256(json.dumps(list(filter(None, parts))).encode()).hexdigest()[:32]
+  return [keys.Keys(key, frozenset())] * len(layouts.replies(turns))

@@ -158,7 +158,9 @@ def _read_inputs(job: HostedJob) -> tuple[list[Problem], str, Model | None]:
     raise ValueError("--drawer is for --mode=plugin")
   is_plugin = job.mode == "plugin"
   index = store.read_index(job.drawer) if job.drawer else {"frames": "drawn"}
-  frames = job.frames or datasets.frames_for(job.data, index.get("frames") if is_plugin else None)
+  frames = job.frames or datasets.default_frames(
+    job.data, index.get("frames") if is_plugin else None
+  )
   problems = datasets.read_problems(job.data, frames=frames, task=job.task or index.get("task"))
   task = datasets.only_task(problems)
   has_letters = task.wording.actions and {p.answer for p in problems} <= set("ABCD")

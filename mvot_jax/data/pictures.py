@@ -13,7 +13,7 @@ from etils import epath
 from jaxtyping import UInt8
 from tqdm.auto import tqdm
 
-from mvot_jax.environments.formats import broken_rows, split_files
+from mvot_jax.environments.formats import split_files, tables
 from mvot_jax.episode import Frame
 from mvot_jax.io import files, image_files
 from mvot_jax.splits import SPLITS, SplitRules, split_of_key, spread
@@ -73,14 +73,14 @@ def in_folder(
 
 
 def _read(path: epath.Path) -> Frame:
-  with broken_rows.reading(path):
+  with tables.report_broken_row(path):
     return image_files.decode_picture(files.read_bytes(path), shrink=True)
 
 
 def _is_broken(path: epath.Path) -> bool:
   try:
     _read(path)
-  except broken_rows.BrokenRowError as error:
+  except tables.BrokenRowError as error:
     print(f"Skipped: {error.flaw}", file=sys.stderr)
     return True
   return False

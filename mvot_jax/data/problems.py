@@ -119,7 +119,8 @@ def fixed_source(
 
 def in_art(source: Source, art: str) -> Source:
   """Returns a source of the same problems in another art."""
-  validation, stored = datasets.in_art(source.validation, art), datasets.in_art(source.stored, art)
+  validation = datasets.with_art(source.validation, art)
+  stored = datasets.with_art(source.stored, art)
   source = dataclasses.replace(source, art=art, validation=validation, stored=stored)
   if not isinstance(source, Generated):
     return source

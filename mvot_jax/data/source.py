@@ -6,11 +6,12 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from mvot_jax.checkpoints.data_record import DataRecord
+from mvot_jax.environments.formats.split_files import OTHER
 from mvot_jax.io.plugins import with_progress
 from mvot_jax.task import Problem, Task
 
@@ -239,3 +240,56 @@ def tasks_of(source: Source, numbered: bool) -> list[Task]:
   by_length = sorted((part.task for part in source.parts), key=lambda task: task.max_actions)
   longest = {task.name: task.with_words(numbered=numbered) for task in by_length}
   return [longest[name] for name in dict.fromkeys(part.task.name for part in source.parts)]
+
+
+Check = Callable[[Problem], bool]
+
+
+def never(_: Problem) -> bool:
+  """Returns False: the check that no problem passes."""
+  return False
+
+
+class HeldOut(NamedTuple):
+  """The prompts that a source keeps for tests and validation, as checks of any source's problems.
+
+  Attributes:
+    shows_test: Whether a problem shows a test prompt, and so is for neither training nor
+      validation.
+    shows_validation: Whether a problem shows a validation prompt, and so is not for training.
+  """
+
+  shows_test: Check = never
+  shows_validation: Check = never
+
+  @classmethod
+  def from_splits(cls, splits: Mapping[str, Sequence[Problem]]) -> "HeldOut":
+    """Returns the checks for stored problems. Those in files of no split count as tests."""
+    tests = {x.prompt_key for split in ("test", OTHER) for x in splits.get(split, ())}
+    validation = {problem.prompt_key for problem in splits.get("validation", ())}
+    return cls(shows_one_of(tests), shows_one_of(validation))
+
+  @classmethod
+  def from_simulator(cls, task: str) -> "HeldOut":
+    """Returns the checks for all the problems that a task's simulator can draw."""
+    return cls(
+      lambda problem: problem.task == task and problem.split == "test",
+      lambda problem: problem.task == task and problem.split == "validation",
+    )
+
+  @classmethod
+  def union(cls, parts: Sequence["HeldOut"]) -> "HeldOut":
+    """Returns the checks for all that any of `parts` holds out."""
+    return cls(
+      lambda problem: any(part.shows_test(problem) for part in parts),
+      lambda problem: any(part.shows_validation(problem) for part in parts),
+    )
+
+  def bars_training(self, problem: Problem) -> bool:
+    """Returns whether a problem must not be trained on."""
+    return self.shows_test(problem) or self.shows_validation(problem)
+
+
+def shows_one_of(held: set[str]) -> Check:
+  """Returns a check for the prompts that have these keys."""
+  return lambda problem: not held.isdisjoint(problem.shown_keys)

@@ -9,8 +9,7 @@ import numpy as np
 from etils import epath
 
 from mvot_jax.checkpoints.data_record import LISTED, DataRecord, DataSource, Hashes, hashes_of
-from mvot_jax.data.held_out import Check, HeldOut, never, shows_one_of
-from mvot_jax.data.source import Streamed
+from mvot_jax.data.source import Check, HeldOut, Streamed, never, shows_one_of
 from mvot_jax.environments.interleaved import task
 from mvot_jax.environments.interleaved.dataset import Dataset
 from mvot_jax.io import outputs
@@ -52,7 +51,7 @@ class StreamedData:
   def held_out(self) -> HeldOut:
     """Returns what the other parts of a mixture must keep out of training."""
     in_files = HeldOut(shows_one_of(self._test_keys), shows_one_of(self._validation_keys))
-    return HeldOut.of_all([in_files, HeldOut(self._cut_tests())])
+    return HeldOut.union([in_files, HeldOut(self._cut_tests())])
 
   def _tests(self, seed: int) -> Callable[[int], list[Problem]]:
     """Returns a function that gives up to so many test problems."""
@@ -131,7 +130,7 @@ class StreamedData:
     if self._rules == SplitRules.ORIGINAL:
       return lambda x: x.key in held or (self._cuts_tests and train.is_cut_test(x))
     own = HeldOut(train.shows_cut_test if self._cuts_tests else never, shows_one_of(held))
-    return HeldOut.of_all([own, others]).bars_training
+    return HeldOut.union([own, others]).bars_training
 
   def _why_no_row_is_left(self) -> str:
     cause = f"{self._train.paths[0]}: every row is also a test, or is held out"

@@ -7,7 +7,7 @@ from etils import epath
 
 from mvot_jax.api import Model
 from mvot_jax.checkpoints.data_record import DataRecord
-from mvot_jax.data.held_out import Check, never
+from mvot_jax.data.source import Check, never
 from mvot_jax.environments.interleaved.dataset import Dataset
 from mvot_jax.scoring import metrics
 from mvot_jax.task import Problem

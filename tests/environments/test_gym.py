@@ -20,7 +20,7 @@ from sources import fresh_problems
 import mvot_jax
 from mvot_jax.data.problems import fresh_source
 from mvot_jax.environments import game
-from mvot_jax.environments.gym import registry
+from mvot_jax.environments.gym import envs
 from mvot_jax.environments.registry import resolve_task, task_named
 from mvot_jax.experiments import training_data
 from mvot_jax.experiments.run import RunJob
@@ -313,11 +313,11 @@ def test_an_earlier_dataset_of_a_slippery_lake_opens(fixtures):
   ],
 )
 def test_options_come_back_from_a_stored_name(typed, options):
-  assert registry.read_typed(f"package:Some-v0:{typed}") == ("package:Some-v0", options)
-  name = registry.stored("package:Some-v0", options)
+  assert envs.parse_typed_name(f"package:Some-v0:{typed}") == ("package:Some-v0", options)
+  name = envs.stored_name("package:Some-v0", options)
   assert re.fullmatch(r"gym-Some-v0--[\w-]+", name)
-  assert registry.read_stored(name.partition("--")[2]) == options
-  assert shlex.quote(again := registry.typed("Some-v0", options)) == again and "," not in again
+  assert envs.parse_stored_options(name.partition("--")[2]) == options
+  assert shlex.quote(again := envs.typed_name("Some-v0", options)) == again and "," not in again
 
 
 def test_options_survive_a_mixture_a_flag_file_and_a_stored_dataset(mvot, tmp_path):
@@ -462,7 +462,7 @@ def test_an_installed_atari_game_is_found_by_any_id_and_starts_from_a_saved_stat
   monkeypatch.delitem(sys.modules, "ale_py", raising=False)
   (tmp_path / "ale_py.py").write_text(MOCK_ATARI.format(module=__name__))
   try:
-    assert registry.find("gym-Mockball-v4") == ("Mockball-v4", {})
+    assert envs.find_stored_name("gym-Mockball-v4") == ("Mockball-v4", {})
     del sys.modules["ale_py"], gymnasium.registry["Mockball-v4"]
     problems = mvot_jax.draw_problems("gym:Mockball-v4", 5)
     assert problems[0].definition.game.player.env.unwrapped.loads == 1

@@ -12,7 +12,8 @@ from PIL import Image as PILImage
 import mvot_jax
 from mvot_jax import Image, Text
 from mvot_jax.data.streams import StreamedData
-from mvot_jax.environments.interleaved import dataset, discovery, tables
+from mvot_jax.environments.formats import tables
+from mvot_jax.environments.interleaved import dataset, discovery
 from mvot_jax.splits import SplitRules
 
 

@@ -9,17 +9,19 @@ Neither form has a comma, a space or a character that a shell reads. The stored 
 folder's name. It can spell only numbers and plain words, and so no path and no module to import.
 """
 
+import copy
 import importlib
 import importlib.util
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from mvot_jax.environments.gym import traits
+from mvot_jax.environments import grid
+from mvot_jax.episode import Frame, Size
 
 PREFIX = "gym"
 _CONSTANTS = {"true": True, "false": False, "none": None}
@@ -28,7 +30,7 @@ _STORED_NUMBER = re.compile(r"m?\d+(p\d+)?")  # With m for minus, and p for the 
 _LONGEST_NAME = 200
 
 
-def read_typed(text: str) -> tuple[str, dict[str, Any]]:
+def parse_typed_name(text: str) -> tuple[str, dict[str, Any]]:
   """Returns the id and the options of what follows `gym:`."""
   env_id, *items = re.split(r":(?=[^:]*=)", text)
   if re.search(r"[=?&,\s]", env_id):
@@ -45,19 +47,21 @@ def read_typed(text: str) -> tuple[str, dict[str, Any]]:
   return env_id, options
 
 
-def typed(env_id: str, options: Mapping[str, Any]) -> str:
+def typed_name(env_id: str, options: Mapping[str, Any]) -> str:
   """Returns what a user types as the task."""
   items = (f"{option}={'/'.join(_words(value))}" for option, value in options.items())
   return ":".join([PREFIX, env_id, *items])
 
 
-def stored(env_id: str, options: Mapping[str, Any]) -> str:
+def stored_name(env_id: str, options: Mapping[str, Any]) -> str:
   """Returns the name that models and datasets remember."""
   name = f"{PREFIX}-" + re.sub(r"[^\w-]", "_", env_id.rpartition(":")[2])
   for option, value in sorted(options.items()):
     item = "-".join([option, *map(_stored_word, _words(value))])
     name += f"--{item}"
-    if not re.fullmatch(r"\w+(-\w+)+", item) or _words(read_stored(item)[option]) != _words(value):
+    if not re.fullmatch(r"\w+(-\w+)+", item) or _words(
+      parse_stored_options(item)[option]
+    ) != _words(value):
       raise ValueError(
         f"the option {option} must be true, false, none, a number, a plain word, or a list of them "
         "such as SFF/FHG; for any other, derive a class from GymSimulator and set its `options`"
@@ -70,7 +74,7 @@ def stored(env_id: str, options: Mapping[str, Any]) -> str:
   return name
 
 
-def read_stored(text: str) -> dict[str, Any]:
+def parse_stored_options(text: str) -> dict[str, Any]:
   """Returns the options in a stored name, from what follows the id and its two hyphens."""
   options = {}
   for item in filter(None, text.split("--")):
@@ -131,14 +135,14 @@ def make(env_id: str, options: Mapping[str, Any]) -> Any:
   return with_quick_resets(env)
 
 
-def find(name: str) -> tuple[str, dict[str, Any]] | None:
+def find_stored_name(name: str) -> tuple[str, dict[str, Any]] | None:
   """Returns the id and the options that a task's stored name stands for, if it is such a name."""
   if not re.fullmatch(rf"{PREFIX}-[\w-]+", name):
     return None
   start, _, options = name.partition("--")
   for env_id in _ids(start.removeprefix(f"{PREFIX}-")):
-    if stored(env_id, {}) == start:
-      return env_id, read_stored(options)
+    if stored_name(env_id, {}) == start:
+      return env_id, parse_stored_options(options)
   return None
 
 
@@ -171,7 +175,7 @@ def with_quick_resets(env: Any) -> Any:
   is_firm = (
     settings.get("repeat_action_probability") == 0 and type(settings.get("frameskip")) is int
   )
-  has_other_state = env.spec.max_episode_steps or not traits.is_unaltered(env)  # In a wrapper.
+  has_other_state = env.spec.max_episode_steps or not is_unaltered(env)  # In a wrapper.
   if is_firm and hasattr(env.unwrapped, "clone_state") and not has_other_state:
     return SavedStart(env)
   return env
@@ -201,3 +205,139 @@ class SavedStart:
   def render(self) -> Any:
     """The emulator does not restore its screen, which shows the last game until the next move."""
     return self.env.render() if self._has_moved else self._first_picture
+
+
+# The options that bring chance into the moves, each with the value that takes it out.
+FIRM_OPTIONS = {
+  "is_slippery": False,
+  "is_rainy": False,
+  "fickle_passenger": False,
+  "repeat_action_probability": 0,
+}
+_ACTION_NAMES = {
+  "CliffWalking": ("up", "right", "down", "left"),
+  "FrozenLake": ("left", "down", "right", "up"),
+  "Taxi": ("south", "north", "east", "west", "pickup", "dropoff"),
+}
+_TOY_TEXT = tuple(f"gymnasium.envs.toy_text.{x}" for x in ("cliffwalking", "frozen_lake", "taxi"))
+_GRIDLESS = ("gymnasium.envs.classic_control.", "gymnasium.envs.box2d.", "ale_py.")
+_RENDERS_WITHOUT_TRACE = ("minigrid.", "gymnasium.envs.classic_control.", "ale_py.")
+_USUAL_WRAPPERS = ("TimeLimit", "OrderEnforcing", "SavedStart")
+_GRID_ATTRIBUTES = (("nrow", "ncol"), ("height", "width"))
+_USUAL_CELLS = 8
+_MOST_ASPECT = 2  # Of a cell. Numbers that give longer cells are not those of the picture's grid.
+
+
+def action_names(env: Any) -> Sequence[str]:
+  """Returns a name for each action, since Gymnasium only numbers them."""
+  own, count = env.unwrapped, env.action_space.n
+  names: Sequence[str] = next(
+    (names for start, names in _ACTION_NAMES.items() if env.spec.name.startswith(start)), ()
+  )
+  if hasattr(own, "get_action_meanings"):
+    names = [name.lower() for name in own.get_action_meanings()]
+  elif hasattr(getattr(own, "actions", None), "__members__"):
+    names = [name.lower() for name in own.actions.__members__][:count]
+  return names if len(set(names)) == count else [f"action {n}" for n in range(count)]
+
+
+def layers(env: Any) -> list[Any]:
+  """Returns its wrappers from the outside in, and last the environment itself."""
+  return [env] if env is env.unwrapped else [env, *layers(env.env)]
+
+
+def is_unaltered(env: Any) -> bool:
+  """Returns whether it has no wrapper that could change what is known of its family."""
+  return all(type(wrapper).__name__ in _USUAL_WRAPPERS for wrapper in layers(env)[:-1])
+
+
+def is_drawn_from_observation(env: Any) -> bool:
+  """Returns whether its observation and its last move decide its picture."""
+  return _module(env) in _TOY_TEXT and is_unaltered(env)
+
+
+def is_known_to_be_gridless(env: Any) -> bool:
+  return _module(env).startswith(_GRIDLESS)
+
+
+def renders_without_trace(env: Any) -> bool:
+  """Returns whether rendering is known to change nothing. Taxi's turns the cab, for one."""
+  return _module(env).startswith(_RENDERS_WITHOUT_TRACE) and is_unaltered(env)
+
+
+def is_minigrid(env: Any) -> bool:
+  return any(kind.__name__ == "MiniGridEnv" for kind in type(env.unwrapped).__mro__)
+
+
+def is_minigrids_own(env: Any) -> bool:
+  """Returns whether it comes with MiniGrid, so that no object can appear during an episode."""
+  return _module(env).startswith("minigrid.") and is_unaltered(env)
+
+
+def own_grid(env: Any, picture: Frame) -> Size | None:
+  """Returns the rows and columns of cells that the picture shows, if the environment tells."""
+  own, (height, width) = env.unwrapped, picture.shape[:2]
+  told: list[Any]
+  if is_minigrid(env):  # It may show only what the agent sees.
+    told = [(height // own.tile_size, width // own.tile_size)]
+  else:
+    told = [*_told_grids(own), getattr(getattr(own, "desc", None), "shape", ())]
+    told += [(getattr(own, name, 0),) * 2 for name in ("size", "grid_size")]
+  for rows, columns in filter(_is_grid, told):
+    aspect = (height / rows) / (width / columns)
+    if 1 / _MOST_ASPECT <= aspect <= _MOST_ASPECT or not (height % rows or width % columns):
+      return grid.read_shape((rows, columns))
+  return None
+
+
+def even_grid(picture: Frame) -> Size:
+  """Returns a grid of cells that are about square, for a picture that shows none."""
+  longest = max(picture.shape[:2])
+  return grid.read_shape([max(1, round(_USUAL_CELLS * n / longest)) for n in picture.shape[:2]])
+
+
+def original_grid(env: Any, picture: Frame) -> Size:
+  """Returns the grid of the runs and the models from before version 0.3."""
+  told = next(filter(_is_grid, _told_grids(env.unwrapped)), None)
+  return grid.read_shape(told) if told else even_grid(picture)
+
+
+def minigrid_objects(env: Any) -> dict[tuple[int, ...], Any]:
+  """Returns by its code each object in its grid or in a box, and each door in all of its states."""
+  things = [thing for thing in env.unwrapped.grid.grid if thing]
+  things += [thing.contains for thing in things if thing.contains]
+  for door in [thing for thing in things if thing.type == "door"]:
+    for is_open, is_locked in [(True, False), (False, False), (False, True)]:
+      things.append(other := copy.copy(door))
+      other.is_open, other.is_locked = is_open, is_locked
+  return {thing.encode(): copy.copy(thing) for thing in things}
+
+
+def minigrid_cells(env: Any, objects: Iterable[Any]) -> Iterator[Frame]:
+  """Yields every way in which MiniGrid may draw these objects, and an empty cell.
+
+  Random moves seldom bring the agent onto, say, an open purple door.
+  """
+  own = env.unwrapped
+  for thing in [None, *objects]:
+    looks: list[tuple[int | None, bool]] = [(None, False), (None, own.highlight)]
+    if own.agent_pov:  # The agent faces up, and stands on what it carries.
+      looks += [(3, own.highlight)] if thing is None or thing.can_pickup() else []
+    elif thing is None or thing.can_overlap():
+      looks += [(direction, own.highlight) for direction in range(4)]
+    for direction, is_lit in looks:
+      yield own.grid.render_tile(thing, direction, is_lit, own.tile_size).astype(np.uint8)
+
+
+def _told_grids(own: Any) -> list[Any]:
+  pairs = [tuple(getattr(own, name, 0) for name in pair) for pair in _GRID_ATTRIBUTES]
+  return [getattr(own, "shape", ()), *pairs]
+
+
+def _is_grid(pair: Any) -> bool:
+  is_pair = isinstance(pair, Sequence) and len(pair) == 2
+  return is_pair and all(isinstance(n, int) and 2 <= n <= grid.MAX_SIZE for n in pair)
+
+
+def _module(env: Any) -> str:
+  return type(env.unwrapped).__module__

@@ -1,16 +1,18 @@
 """The rows of a parquet, Arrow or JSON file, in groups that can each be read on their own."""
 
 import contextlib
+import functools
 import io
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from etils import epath
 
-from mvot_jax.environments.interleaved import json_columns
 from mvot_jax.io import files
+from mvot_jax.task import Problem, Task
 
 BLOCK_BYTES = 2**24  # Rows are read and shuffled in blocks of about this size.
 _BLOCK_ROWS = 1024
@@ -129,7 +131,7 @@ class _Parquet:
       first = next(file.iter_batches(1, use_threads=False), None)
       least = 0 if first is None else first.nbytes
       self.groups = [Group(x.num_rows, max(x.total_byte_size, x.num_rows * least)) for x in stored]
-      self._decode = json_columns.decoder(file.schema_arrow) if decodes_json else None
+      self._decode = _json_decoder(file.schema_arrow) if decodes_json else None
 
   def rows(self, group: int) -> Iterator[Row]:
     number = sum(each.rows for each in self.groups[:group])
@@ -149,7 +151,7 @@ class _Arrow:
     self.path = path
     with _opened_arrow(path) as (schema, batches):
       self.groups = [Group(batch.num_rows, batch.get_total_buffer_size()) for batch in batches]
-      self._decode = json_columns.decoder(schema) if decodes_json else None
+      self._decode = _json_decoder(schema) if decodes_json else None
 
   def rows(self, group: int) -> Iterator[Row]:
     number = sum(each.rows for each in self.groups[:group])
@@ -242,3 +244,91 @@ class _Whole:
 
   def rows(self, group: int) -> Iterator[Row]:
     return iter(self._rows)
+
+
+_JSON = "arrow.json"
+
+Decoder = Callable[[Any], Any]
+
+
+def _json_decoder(struct: Iterable[Any]) -> Decoder | None:
+  """Returns what decodes the JSON at any depth of a schema's rows, or None if they have none."""
+  found = {field.name: decode for field in struct if (decode := _field_decoder(field))}
+  return functools.partial(_decode_fields, found) if found else None
+
+
+def _field_decoder(field: Any) -> Decoder | None:
+  import pyarrow  # Slow to import.
+
+  # A pyarrow that does not know the type keeps its name among the field's metadata.
+  unknown = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode(errors="replace")
+  if getattr(field.type, "extension_name", unknown) == _JSON:
+    return _decode_value
+  if pyarrow.types.is_struct(field.type):
+    return _json_decoder(field.type)
+  if hasattr(field.type, "value_field") and (decode := _field_decoder(field.type.value_field)):
+    return lambda items: items and [decode(item) for item in items]
+  return None
+
+
+def _decode_fields(decoders: Mapping[str, Decoder], record: dict[str, Any] | None) -> Any:
+  if record is None:
+    return None
+  return record | {name: decode(record[name]) for name, decode in decoders.items()}
+
+
+def _decode_value(text: str | None) -> Any:
+  """A number keeps its spelling, so that the answer 4.50 does not become 4.5."""
+  value = None if text is None else files.parse_json(text)
+  return text.strip() if text and isinstance(value, int | float) else value
+
+
+class BrokenRowError(ValueError):
+  """One row cannot be read, though the rest of its file may be."""
+
+  def __init__(self, flaw: str):
+    super().__init__(flaw)
+    self.flaw = flaw  # The row's place, and what is wrong with it.
+
+  def __str__(self) -> str:
+    gap = " " if self.flaw.endswith("?") else "; "
+    return f"{self.flaw}{gap}--skip_broken goes past what cannot be read"
+
+
+@contextlib.contextmanager
+def report_broken_row(place: object) -> Iterator[None]:
+  """Turns the bad data that is met inside into a `BrokenRowError` that names `place`."""
+  try:
+    with files.within(place):
+      yield
+  except ValueError as error:
+    if isinstance(error.__cause__, BrokenRowError):  # It has its place already.
+      raise BrokenRowError(error.__cause__.flaw) from error
+    raise BrokenRowError(str(error)) from error
+
+
+def broken_problem(task: Task, place: str, error: BrokenRowError) -> Problem:
+  """Returns what stands in for a broken row, so that those who skip it can count and name it."""
+  flaw = error.flaw.removeprefix(f"{place}: ")
+  return Problem(
+    id=place,
+    definition=task,
+    art="given",
+    key=place,
+    step_words=(),
+    place=place,
+    flaw=flaw,
+    actions=("",),
+    answer="",
+    frames=(),
+    captions=(),
+  )
+
+
+def drop_broken(problems: Iterable[Problem]) -> Iterator[Problem]:
+  """Yields the sound problems, and names the others on standard error."""
+  for problem in problems:
+    if problem.flaw:
+      print(f"Skipped: {problem.place}: {problem.flaw}", file=sys.stderr)
+    else:
+      yield problem
