@@ -5,7 +5,7 @@ import dataclasses
 from etils import epath
 
 from mvot_jax.checkpoints.store import Replacements, export
-from mvot_jax.experiments import launch_record
+from mvot_jax.experiments import jobs
 from mvot_jax.experiments.jobs import REQUIRED, to_path
 from mvot_jax.experiments.model_flags import MethodFlags
 from mvot_jax.io.files import Location
@@ -28,6 +28,6 @@ def convert(job: ConvertJob) -> epath.Path:
   with exclusive(out := to_path(job.out)):
     own = Replacements.of(*job.replacements().values())
     export(job.model_files(), out, job.to == "hf", job.dtype, own)
-    launch_record.record(out, job)
+    jobs.write_flag_file(out, job)
   print(f"Wrote {out}")
   return out

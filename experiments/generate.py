@@ -8,7 +8,7 @@ from mvot_jax.environments import game
 from mvot_jax.environments.formats import datasets
 from mvot_jax.environments.game import GameTask
 from mvot_jax.environments.registry import PAPER_TASKS, TASK_HELP, resolve_game_task
-from mvot_jax.experiments import launch_record
+from mvot_jax.experiments import jobs
 from mvot_jax.experiments.jobs import REQUIRED, Job, Listed, read_numbers, to_path
 from mvot_jax.experiments.report.published import dataset_statistics
 from mvot_jax.io import outputs
@@ -52,7 +52,7 @@ def generate(job: GenerateJob) -> epath.Path:
     job = dataclasses.replace(job, count=_COUNT)
   with exclusive(out := to_path(job.out)):
     splits, out = _write_tfds(task, out) if job.tfds else (_write(task, out, job), out)
-    launch_record.record(out, job)
+    jobs.write_flag_file(out, job)
   if is_the_papers:
     for name, ours, theirs in [("", "ours", "the paper's"), *dataset_statistics(splits)]:
       print(f"{name:26}{ours:28}{theirs}")

@@ -17,7 +17,7 @@ from mvot_jax.data.streams import StreamedData
 from mvot_jax.environments import game
 from mvot_jax.environments.formats import datasets, split_files, tables
 from mvot_jax.environments.registry import TASK_HELP, resolve_game_task, resolve_task
-from mvot_jax.experiments import launch_record
+from mvot_jax.experiments import jobs
 from mvot_jax.experiments.jobs import REQUIRED, Job, Listed, overrides, read_numbers, to_path
 from mvot_jax.experiments.model_flags import MethodFlags, WeightFlags
 from mvot_jax.io import files, image_files, outputs
@@ -93,7 +93,7 @@ def tokenizer_train(job: TokenizerTrainJob) -> dict[str, Any]:
     if rules != SplitRules.ORIGINAL:
       settings[_SPLIT_RULES] = int(rules)
     outputs.claim(out, vq_files.RUN, settings | {"pictures": data.digest}, _OUTPUTS)
-    launch_record.record(out, job if base else dataclasses.replace(job, **vars(sizes)), config)
+    jobs.write_flag_file(out, job if base else dataclasses.replace(job, **vars(sizes)), config)
     held_out = data.unseen["validation"]
     print(
       f"Data: {data.count:,} pictures, each fitted into {shape[0]} x {shape[1]} pixels, or "

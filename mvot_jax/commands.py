@@ -16,13 +16,10 @@ with epy.lazy_api_imports(globals()):
   from mvot_jax.experiments.diagnostics.bench import BenchJob, bench
   from mvot_jax.experiments.diagnostics.doctor import DoctorJob, doctor
   from mvot_jax.experiments.diagnostics.memory import MemoryJob, memory
-  from mvot_jax.experiments.evaluate import EvaluateJob, evaluate
   from mvot_jax.experiments.generate import GenerateJob, generate
   from mvot_jax.experiments.hosted.command import HostedJob, hosted
+  from mvot_jax.experiments.inference import EvaluateJob, SolveJob, evaluate, solve
   from mvot_jax.experiments.probe.command import ProbeJob, probe
-  from mvot_jax.experiments.run import RunJob, run
-  from mvot_jax.experiments.show import ShowJob, show
-  from mvot_jax.experiments.solve import SolveJob, solve
   from mvot_jax.experiments.study.command import StudyJob, study
   from mvot_jax.experiments.tokenizer import (
     TokenizerRoundtripJob,
@@ -30,6 +27,6 @@ with epy.lazy_api_imports(globals()):
     tokenizer_roundtrip,
     tokenizer_train,
   )
-  from mvot_jax.experiments.train import TrainJob, train
+  from mvot_jax.experiments.train import RunJob, ShowJob, TrainJob, run, show, train
 
 __all__ = sorted(name for name in __dir__() if name != "epy" and not name.startswith("_"))  # type: ignore[name-defined]

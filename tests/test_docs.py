@@ -15,7 +15,7 @@ from PIL import Image
 import mvot_jax
 from mvot_jax import commands
 from mvot_jax.experiments import cli
-from mvot_jax.experiments.arguments import parse
+from mvot_jax.experiments.jobs import parse
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("mvot_jax/shipped/*/*.md")]

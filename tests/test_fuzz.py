@@ -20,8 +20,8 @@ from mvot_jax.environments import typed_actions
 from mvot_jax.environments.mathworld.stories import read_stories
 from mvot_jax.environments.maze.rules import TASK as MAZE
 from mvot_jax.environments.typed_actions import read_wording
-from mvot_jax.experiments.arguments import parse
 from mvot_jax.experiments.hosted import modes, parsing
+from mvot_jax.experiments.jobs import parse
 from mvot_jax.experiments.probe import dialogue
 from mvot_jax.io import image_files
 

@@ -7,7 +7,7 @@ import mvot_jax
 from mvot_jax.checkpoints.folders import find_folder
 from mvot_jax.environments import game
 from mvot_jax.environments.registry import resolve_task
-from mvot_jax.experiments.arguments import parse
+from mvot_jax.experiments.jobs import parse
 from mvot_jax.experiments.train import TrainJob
 
 TASKS = ["frozenlake", "maze", "minibehavior"]

@@ -17,7 +17,7 @@ from mvot_jax import commands
 from mvot_jax.data.code_cache import CodeCache
 from mvot_jax.environments.formats.datasets import read_splits
 from mvot_jax.environments.registry import BUILT_IN
-from mvot_jax.experiments import arguments
+from mvot_jax.experiments import jobs
 from mvot_jax.model import sharding
 from mvot_jax.scoring.progress import Progress
 
@@ -171,7 +171,7 @@ def test_a_stored_run_resumes_from_its_checkpoint(mvot, fixtures, tmp_path):
 def test_a_stored_flag_file_keeps_its_recipe_and_its_loss(fixtures, tmp_path):
   def parsed(text):
     (tmp_path / "run.flags").write_text(text)
-    job = arguments.parse(commands.RunJob, [f"--flagfile={tmp_path}/run.flags"])
+    job = jobs.parse(commands.RunJob, [f"--flagfile={tmp_path}/run.flags"])
     return job.window, job.raw_distances
 
   stored = (fixtures / "v1/run.flags").read_text()

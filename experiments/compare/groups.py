@@ -22,7 +22,7 @@ from typing import Any
 from mvot_jax import intervals
 from mvot_jax.experiments.compare.runs import Run
 from mvot_jax.experiments.report.table import Mean, Share
-from mvot_jax.experiments.run import RunJob
+from mvot_jax.experiments.train import RunJob
 from mvot_jax.intervals import Interval
 from mvot_jax.training.config import FREE_SETTINGS
 

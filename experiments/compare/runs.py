@@ -15,7 +15,7 @@ from typing import Any
 from etils import epath
 
 from mvot_jax.checkpoints import folders
-from mvot_jax.experiments import launch_record
+from mvot_jax.experiments import jobs
 from mvot_jax.io import files, outputs
 from mvot_jax.scoring import metrics
 from mvot_jax.training import log, provenance
@@ -124,7 +124,7 @@ def _read_run(folder: epath.Path) -> Iterator[Run]:
   """Yields one run for each task that the folder's model was scored on."""
   has_scores = (folder / _METRICS).exists()
   scores = files.read_versioned(folder / _METRICS, metrics.FORMAT_VERSION) if has_scores else {}
-  asked = launch_record.read(folder, "evaluate") or launch_record.read(folder, "hosted")
+  asked = jobs.read_flag_file(folder, "evaluate") or jobs.read_flag_file(folder, "hosted")
   trained = _find_training_folder(folder, asked.get("model", ""))
   history = log.whole_lines(trained) if trained else []
   settings, digests = _read_training(trained, history) if trained else ({}, {})
@@ -173,7 +173,7 @@ def _read_training(
   stored = _read_settings(folder, "train")
   record = provenance.read(folder)
   digests = _provenance_contents(record, stored.get("base"))
-  if flags := launch_record.read(folder, "run") or launch_record.read(folder, "train"):
+  if flags := jobs.read_flag_file(folder, "run") or jobs.read_flag_file(folder, "train"):
     if "discrepancy_weight" in flags:
       flags.setdefault("raw_distances", "True")  # Runs from before this flag had raw distances.
     # The flags say all that there is to say of a command's optimizer.

@@ -13,7 +13,7 @@ import numpy as np
 import mvot_jax
 from mvot_jax.checkpoints import folders, store
 from mvot_jax.environments.registry import resolve_game_task
-from mvot_jax.experiments import launch_record
+from mvot_jax.experiments import jobs
 from mvot_jax.experiments.diagnostics.comparison import Comparison, require
 from mvot_jax.experiments.diagnostics.contenders import PRESETS
 from mvot_jax.experiments.jobs import REQUIRED, Listed, read_list, to_path
@@ -91,7 +91,7 @@ def bench(job: BenchJob) -> dict[str, Any]:
       if part not in results:
         results |= getattr(benchmark, f"measure_{part}")()
         outputs.claim(out, "bench", settings, [_FILE])
-        launch_record.record(out, job)
+        jobs.write_flag_file(out, job)
         files.write_json(out / _FILE, results)
       print(*_summarize(part, results[part]), sep="\n", flush=True)
   print(f"The raw times are in {out / _FILE}")

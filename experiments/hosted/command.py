@@ -14,7 +14,7 @@ from mvot_jax.checkpoints import store
 from mvot_jax.data.problems import digest_contents, digest_problems
 from mvot_jax.environments.formats import datasets
 from mvot_jax.episode import Frame, Text
-from mvot_jax.experiments import launch_record
+from mvot_jax.experiments import jobs
 from mvot_jax.experiments.hosted import modes
 from mvot_jax.experiments.hosted.client import Client, ClientConfig
 from mvot_jax.experiments.hosted.modes import Conversation
@@ -87,7 +87,7 @@ def hosted(job: HostedJob) -> dict[str, Any]:
 
   with exclusive(out), contextlib.closing(client):
     limit.claim(out, "hosted", settings, _OUTPUTS)
-    launch_record.record(out, job)
+    jobs.write_flag_file(out, job)
     outcomes = ask_all(problems, converse, workers)
     scores = {
       "task": task.name,

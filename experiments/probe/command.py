@@ -11,7 +11,7 @@ from etils import epath
 
 from mvot_jax.environments.mathworld.stories import MAX_DEPTH, Story, read_stories
 from mvot_jax.environments.mathworld.task import draw_test_stories
-from mvot_jax.experiments import launch_record
+from mvot_jax.experiments import jobs
 from mvot_jax.experiments.hosted import workers
 from mvot_jax.experiments.hosted.replies import REPLIES, TokenLimit
 from mvot_jax.experiments.hosted.workers import Workers
@@ -64,7 +64,7 @@ def probe(job: ProbeJob) -> list[dict[str, Any]]:
     for arm in chosen:
       probed.check(arm)
     limit.claim(out, "probe", {"model": probed.identity, **settings}, _OUTPUTS)
-    launch_record.record(out, dataclasses.replace(job, methods=list(map(str, chosen))))
+    jobs.write_flag_file(out, dataclasses.replace(job, methods=list(map(str, chosen))))
 
     stored = dialogue.read(out / _TRANSCRIPTS) if (out / _TRANSCRIPTS).exists() else []
     done = {(each.method, each.id): each for each in stored}

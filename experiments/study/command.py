@@ -16,7 +16,7 @@ import jax
 from etils import epath
 
 from mvot_jax.checkpoints import store
-from mvot_jax.experiments import host, launch_record
+from mvot_jax.experiments import host, jobs
 from mvot_jax.experiments.jobs import REQUIRED, Job, Listed, overrides, to_path
 from mvot_jax.experiments.report.writer import REPORT
 from mvot_jax.experiments.study import measurements
@@ -71,7 +71,7 @@ def study(job: StudyJob) -> epath.Path:
       store.read_index(design.scale.model)  # A misspelt name must not claim the folder.
     _claim_folder(current, job.preset)
     if cells:
-      launch_record.record(out, job, design.scale, [] if design.scale.model else ["model"])
+      jobs.write_flag_file(out, job, design.scale, [] if design.scale.model else ["model"])
     _run_cells(job, current, cells)
     if hosts.is_first():
       left = [cell for cell in design.cells if current.missing_measurements(cell)]

@@ -22,8 +22,7 @@ from mvot_jax.experiments.study import analyses, designs
 from mvot_jax.experiments.study.designs import Cell
 from mvot_jax.experiments.study.results import DATA, RUNS, TOKENIZER, Record, Study
 from mvot_jax.experiments.tokenizer import TokenizerTrainJob, tokenizer_train
-from mvot_jax.experiments.train import TrainJob, train
-from mvot_jax.experiments.training_setup import set_up
+from mvot_jax.experiments.train import TrainJob, set_up, train
 from mvot_jax.io import hosts
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.scoring import interventions, metrics

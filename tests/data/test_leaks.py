@@ -15,7 +15,7 @@ from PIL import Image
 import mvot_jax
 from mvot_jax import commands
 from mvot_jax.data import streams
-from mvot_jax.experiments.training_setup import set_up
+from mvot_jax.experiments.train import set_up
 from mvot_jax.splits import SplitRules
 
 SEEDS = range(40)

@@ -23,7 +23,7 @@ from mvot_jax.environments import game
 from mvot_jax.environments.gym import envs
 from mvot_jax.environments.registry import resolve_task, task_named
 from mvot_jax.experiments import training_data
-from mvot_jax.experiments.run import RunJob
+from mvot_jax.experiments.train import RunJob
 from mvot_jax.io import plugins
 from mvot_jax.sampling.trace import Trace
 from mvot_jax.scoring import evaluate, metrics

@@ -6,7 +6,7 @@ import types
 import pytest
 from etils import epath
 
-from mvot_jax.experiments import failures
+from mvot_jax.experiments import cli
 from mvot_jax.io import files
 
 FULL = "/dev/full"  # Every write to it finds no space.
@@ -25,13 +25,13 @@ def append(path):
 def test_a_write_that_fails_names_its_file(write):
   with pytest.raises(OSError, match="No space") as caught:
     write(FULL)
-  status, message = failures.explain(caught.value, None)
+  status, message = cli.explain_error(caught.value, None)
   assert status == 1 and message.startswith(f"error: {FULL}: ")
 
 
 def test_a_librarys_failed_write_names_the_runs_folder():
   error, job = RuntimeError(os.strerror(errno.EFBIG)), types.SimpleNamespace(out="runs/a")
-  assert failures.explain(error, job) == (1, "error: runs/a: File too large")
+  assert cli.explain_error(error, job) == (1, "error: runs/a: File too large")
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_part_of_the_new(tmp_path, monkeypatch):

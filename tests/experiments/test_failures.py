@@ -11,9 +11,8 @@ import pytest
 
 from mvot_jax import commands
 from mvot_jax.environments.maze.rules import TASK as MAZE
-from mvot_jax.experiments import cli, failures
-from mvot_jax.experiments.arguments import parse
-from mvot_jax.experiments.jobs import REQUIRED, kind_of
+from mvot_jax.experiments import cli
+from mvot_jax.experiments.jobs import REQUIRED, kind_of, parse
 
 JOBS = [getattr(commands, name) for name in commands.__all__ if name.endswith("Job")]
 each_job = pytest.mark.parametrize("kind", JOBS, ids=lambda kind: kind.command())
@@ -72,7 +71,7 @@ def test_a_bug_met_while_reading_is_not_called_bad_data(fixtures, monkeypatch, c
 @each_job
 def test_advice_on_a_full_device_names_only_the_commands_own_flags(kind):
   error = jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes")
-  status, message = failures.explain(error, parse(kind, required(kind)))
+  status, message = cli.explain_error(error, parse(kind, required(kind)))
   named = set(re.findall(r"--(\w+)", message))
   assert status == 1 and "out of device memory" in message
   assert named <= {field.name for field in dataclasses.fields(kind)}

@@ -6,7 +6,7 @@ import pytest
 
 PROGRAM = """
 import contextlib, gc, signal, sys, time
-from mvot_jax.experiments import interrupts
+from mvot_jax.experiments import cli
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def press(*_):
@@ -16,7 +16,7 @@ class Finalized:
   __del__ = press
 
 def command():
-  with interrupts.unwinding():
+  with cli.unwind_on_ctrl_c():
     try:
       {dropped}
       for _ in range(2000):
@@ -26,7 +26,7 @@ def command():
       print("cleaned up")
   return 0
 
-sys.exit(interrupts.run_as_console(command))
+sys.exit(cli.run_as_console(command))
 """
 DROPS = [
   "with contextlib.suppress(BaseException): press()",

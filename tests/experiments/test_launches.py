@@ -16,7 +16,7 @@ from PIL import Image
 
 from mvot_jax import commands
 from mvot_jax.experiments import cli, recipes
-from mvot_jax.experiments.arguments import parse
+from mvot_jax.experiments.jobs import parse
 from mvot_jax.io import outputs
 
 TABLE_2 = Path(__file__).parents[2] / "experiments/table2"

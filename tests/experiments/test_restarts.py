@@ -15,7 +15,7 @@ import mvot_jax
 from mvot_jax.data import problems
 from mvot_jax.environments import game
 from mvot_jax.environments.registry import resolve_task
-from mvot_jax.experiments import solve
+from mvot_jax.experiments import inference
 from mvot_jax.io import outputs
 from mvot_jax.sampling import rollout
 from mvot_jax.scoring import evaluate, progress
@@ -206,6 +206,6 @@ def test_solve_draws_stories_of_every_depth():
   processor = type("Processor", (), {"images": images})
   fields = {"task": "mathworld", "frames": "drawn", "processor": processor, "data_record": None}
   model = type("Model", (), fields)
-  jobs = [solve.SolveJob(model="unused", seed=seed) for seed in range(40)]
-  depths = {len(solve._draw_problem(job, model).actions) - 1 for job in jobs}
+  jobs = [inference.SolveJob(model="unused", seed=seed) for seed in range(40)]
+  depths = {len(inference._draw_problem(job, model).actions) - 1 for job in jobs}
   assert depths == set(range(1, 7))

@@ -18,7 +18,7 @@ from mvot_jax.data.streams import StreamedData
 from mvot_jax.environments import game
 from mvot_jax.environments.formats import benchmarks, datasets
 from mvot_jax.environments.registry import resolve_task
-from mvot_jax.experiments.training_setup import set_up
+from mvot_jax.experiments.train import set_up
 from mvot_jax.scoring import unseen
 from mvot_jax.training import runs
 from mvot_jax.training.log import DataLog

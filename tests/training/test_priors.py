@@ -10,7 +10,7 @@ import mvot_jax
 from mvot_jax import commands
 from mvot_jax.checkpoints import tensors
 from mvot_jax.data.batches import Batches
-from mvot_jax.experiments.training_setup import set_up
+from mvot_jax.experiments.train import set_up
 from mvot_jax.sequences.rows import make_row
 from mvot_jax.tokenizers.vocabulary import CodeByCode
 from mvot_jax.training.config import TrainConfig
