@@ -26,7 +26,7 @@ def convert(job: ConvertJob) -> epath.Path:
   if job.to not in ("mvot", "hf"):
     raise ValueError(f"--to must be mvot or hf; got {job.to!r}")
   with exclusive(out := to_path(job.out)):
-    own = Replacements.of(*job.replacements().values())
+    own = Replacements.resolve(*job.replacements().values())
     export(job.model_files(), out, job.to == "hf", job.dtype, own)
     jobs.write_flag_file(out, job)
   print(f"Wrote {out}")

@@ -33,7 +33,7 @@ from mvot_jax.scoring.progress import Progress
 from mvot_jax.scoring.scorers import try_scorer
 from mvot_jax.splits import SplitRules
 from mvot_jax.task import Problem, Task
-from mvot_jax.tokenizers.interface import UnfamiliarPictureError
+from mvot_jax.tokenizers.codec import UnfamiliarPictureError
 
 _METRICS, _PREDICTIONS, _REPORT = _OUTPUTS = ("metrics.json", "predictions.jsonl", "report.html")
 _SPLIT_RULES = "split_rules"

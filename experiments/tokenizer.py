@@ -26,9 +26,8 @@ from mvot_jax.io.outputs import exclusive
 from mvot_jax.options import option
 from mvot_jax.scoring import reconstruction
 from mvot_jax.splits import SplitRules, spread
-from mvot_jax.tokenizers import cells, letterbox
-from mvot_jax.tokenizers.codec import FrameCodec
-from mvot_jax.tokenizers.interface import UnfamiliarPictureError
+from mvot_jax.tokenizers import image_ops
+from mvot_jax.tokenizers.codec import FrameCodec, UnfamiliarPictureError
 from mvot_jax.tokenizers.vqgan import VQGAN, vqgan_digest, vqgan_of
 from mvot_jax.training import log, vq_training
 from mvot_jax.training.vq_training import NewVQConfig, VQTrainConfig
@@ -78,7 +77,7 @@ def tokenizer_train(job: TokenizerTrainJob) -> dict[str, Any]:
   rules = _split_rules(to_path(job.out))
   splits = _read_pictures(job, config.seed, rules)
   firsts = (picture.read() for picture in spread(splits["train"], _SHAPED_PICTURES))
-  shape = letterbox.usual_shape(
+  shape = image_ops.median_shape(
     firsts, config.picture_side, vqgan_of(base).config.stride if base else sizes.patch
   )
   start = (
@@ -116,7 +115,7 @@ def _base(job: TokenizerTrainJob) -> FrameCodec | None:
   if given := [field.name for field in dataclasses.fields(NewVQConfig) if job.has(field.name)]:
     raise ValueError(f"--{given[0]} is for a new tokenizer; --model brings its own")
   codec = open_tokenizer(WeightFlags(model=job.model, vqgan=job.vqgan))
-  if codec.kind != VQGAN.kind:
+  if not codec.is_neural:
     raise ValueError(f"{job.model} has a code for each kind of cell, and no network to tune")
   vq = vqgan_of(codec)
   return dataclasses.replace(
@@ -190,16 +189,20 @@ def _report(
 
 def _sheet(vq: FrameCodec, shown: Sequence[Picture]) -> np.ndarray:
   """Each picture, above what its codes decode to."""
-  height, width = letterbox.scaled(letterbox.blank(vq.largest), (_SHEET_SIDE,) * 2).shape[:2]
+  height, width = image_ops.scale_to_fit(
+    image_ops.white_image(vq.largest), (_SHEET_SIDE,) * 2
+  ).shape[:2]
   down, across = height + _GAP, width + _GAP
   trips = list(reconstruction.round_trips(vq, spread(shown, _SHEET_ROWS * _SHEET_COLUMNS)))
   rows = -(-len(trips) // _SHEET_COLUMNS)
-  sheet = letterbox.blank((rows * (2 * down + 2 * _GAP), min(len(trips), _SHEET_COLUMNS) * across))
+  sheet = image_ops.white_image(
+    (rows * (2 * down + 2 * _GAP), min(len(trips), _SHEET_COLUMNS) * across)
+  )
   for (index, trip), below in itertools.product(enumerate(trips), (0, 1)):
     row, column = divmod(index, _SHEET_COLUMNS)
     top, left = row * (2 * down + 2 * _GAP) + below * down, column * across
     frame = trip.decoded if below else trip.original
-    sheet[top : top + height, left : left + width] = letterbox.fitted(frame, (height, width))
+    sheet[top : top + height, left : left + width] = image_ops.letterbox(frame, (height, width))
   return sheet
 
 
@@ -227,13 +230,13 @@ def tokenizer_roundtrip(job: TokenizerRoundtripJob) -> float:
     print(f"mvot solve would refuse it: {error}.")
   decoded = images.resize.without_bars(images.decode_frame(codes), picture)
   if images.quantizer.is_square:
-    picture = cells.trim_margin(images.resize(picture))
+    picture = image_ops.trim_margin(images.resize(picture))
   settings = {"reconstruction": hashlib.sha256(decoded.tobytes()).hexdigest()[:16]}
   with exclusive(out := to_path(job.out or f"runs/roundtrip-{outputs.digest(settings)[:8]}")):
     outputs.claim(out, _RUN, settings, [_PICTURE])
     (out / _PICTURE).write_bytes(image_files.png_bytes(decoded))
-  ratio = letterbox.psnr(decoded, letterbox.resized_like(picture, decoded))
-  at_full_size = letterbox.psnr(picture, letterbox.resized_like(decoded, picture))
+  ratio = image_ops.psnr(decoded, image_ops.resize_like(picture, decoded))
+  at_full_size = image_ops.psnr(picture, image_ops.resize_like(decoded, picture))
   line = (
     f"PSNR {ratio:.1f} dB at the reconstruction's {decoded.shape[0]} x {decoded.shape[1]} pixels"
   )
@@ -250,5 +253,5 @@ def open_tokenizer(flags: WeightFlags) -> FrameCodec:
   is_tokenizer = vq_files.holds_tokenizer(folder) and not store.holds_model(folder)
   if is_tokenizer or vq_files.is_unfinished(folder):
     return vq_files.read(folder)
-  own = store.Replacements.of(*flags.replacements().values())
+  own = store.Replacements.resolve(*flags.replacements().values())
   return store.read_processor(flags.model_files(), own).images

@@ -36,7 +36,7 @@ from mvot_jax.scoring import unseen
 from mvot_jax.scoring.scorers import try_scorer
 from mvot_jax.sequences import contexts
 from mvot_jax.task import Problem
-from mvot_jax.tokenizers.interface import ImageTokenizer
+from mvot_jax.tokenizers.codec import ImageTokenizer
 from mvot_jax.training import grpo_objective, new_model, runs
 from mvot_jax.training.config import (
   AdapterConfig,

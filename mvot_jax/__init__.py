@@ -25,7 +25,7 @@ with epy.lazy_api_imports(globals()):
   from mvot_jax.sequences.contexts import Separator, full_history, latest_frame, recent_step
   from mvot_jax.sequences.methods import CoT, Direct, Interleaved, Method, Moves, MVoT, Search
   from mvot_jax.task import Problem
-  from mvot_jax.tokenizers.interface import ImageTokenizer
+  from mvot_jax.tokenizers.codec import ImageTokenizer
   from mvot_jax.training.grpo import GRPOTrainer
   from mvot_jax.training.grpo_objective import group_advantages, grpo_loss
   from mvot_jax.training.log import WandbLogger

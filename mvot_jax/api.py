@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from mvot_jax.backbones.base import ModelFiles
 from mvot_jax.checkpoints import store, tensors
-from mvot_jax.checkpoints.data_record import NOTE, hashes_of
+from mvot_jax.checkpoints.data_record import NOTE, problem_hashes
 from mvot_jax.environments.registry import TaskLike, resolve_task
 from mvot_jax.environments.typed_actions import read_wording
 from mvot_jax.episode import Episode, Image, Part, Text
@@ -34,7 +34,7 @@ from mvot_jax.sequences.methods import Method
 from mvot_jax.sequences.prompts import Picture
 from mvot_jax.sequences.rows import make_row
 from mvot_jax.task import Problem, Wording
-from mvot_jax.tokenizers.interface import ImageTokenizer
+from mvot_jax.tokenizers.codec import ImageTokenizer
 
 Params = Any  # A pytree of arrays.
 _ATTENTION = ("k_proj", "o_proj", "q_proj", "v_proj")
@@ -71,7 +71,7 @@ def load(
     context: Likewise for the context policy.
     image_tokenizer: Likewise for the image tokenizer.
   """
-  own = store.Replacements.of(method, context, image_tokenizer)
+  own = store.Replacements.resolve(method, context, image_tokenizer)
   where = ModelFiles(source, adapter, vqgan, vq_dtype)
   model = Model(**vars(store.read(where, dtype, mesh, quantize, own)))
   if method:
@@ -281,7 +281,7 @@ class Model(store.Contents):
     """Returns the problem's true trace, as the model's method trains on it."""
     processor = self._set_up_for(problem).with_task(problem.definition).processor
     episode = processor.episode(problem.with_frames(self.frames))
-    notes = {**episode.notes, NOTE: hashes_of(problem)}  # For a `Trainer`.
+    notes = {**episode.notes, NOTE: problem_hashes(problem)}  # For a `Trainer`.
     return dataclasses.replace(episode, notes=notes)
 
   def prompt(

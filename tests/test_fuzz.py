@@ -15,7 +15,7 @@ from PIL import Image
 
 import mvot_jax
 from mvot_jax import commands
-from mvot_jax.checkpoints import safetensors_files
+from mvot_jax.checkpoints import weight_files
 from mvot_jax.environments import typed_actions
 from mvot_jax.environments.mathworld.stories import read_stories
 from mvot_jax.environments.maze.rules import TASK as MAZE
@@ -146,7 +146,7 @@ def test_flag_files(tmp_path):
 
 def test_weights(fixtures, tmp_path):
   path = epath.Path(shutil.copy(fixtures / "v2/model/model.safetensors", tmp_path))
-  fuzz(path, lambda: dict(safetensors_files.read(path)))
+  fuzz(path, lambda: dict(weight_files.read_safetensors(path)))
 
 
 def test_a_models_index(fixtures, tmp_path):

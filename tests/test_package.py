@@ -30,7 +30,7 @@ def test_hugging_faces_tokenizers_is_not_shadowed_in_the_repository_root():
 def test_environments_and_tokenizers_import_neither_jax_nor_each_other(tmp_path):
   for module, other in [
     ("environments.formats.datasets", "tokenizers"),
-    ("tokenizers.tile_training", "environments"),
+    ("tokenizers.tiles", "environments"),
   ]:
     loaded = python(
       "-c", f"import sys, mvot_jax.{module}; print(*sys.modules)", cwd=tmp_path

@@ -20,8 +20,7 @@ from mvot_jax.data.source import Listed
 from mvot_jax.environments import game
 from mvot_jax.environments.registry import resolve_task
 from mvot_jax.task import Task, ends_and_middles
-from mvot_jax.tokenizers.tile_training import learn_tiles
-from mvot_jax.tokenizers.tiles import Tiles
+from mvot_jax.tokenizers.tiles import Tiles, learn_tiles
 from mvot_jax.training import new_model
 from mvot_jax.training.config import TrainConfig
 

@@ -9,16 +9,51 @@ import abc
 import dataclasses
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 from jaxtyping import Float, Int
 from PIL import Image
 
 from mvot_jax.episode import Frame, Size, sides
-from mvot_jax.tokenizers import cells, letterbox
-from mvot_jax.tokenizers.interface import ImageTokenizer, checked_codes, checked_pixels
-from mvot_jax.tokenizers.letterbox import Shape
+from mvot_jax.tokenizers import image_ops
+from mvot_jax.tokenizers.image_ops import Shape
+from mvot_jax.tokenizers.text import UnfamiliarInputError
+
+
+class UnfamiliarPictureError(UnfamiliarInputError):
+  """The codes of a picture would not say what it shows."""
+
+
+class ImageTokenizer(Protocol):
+  """Pixels to codebook indices and back. Any object with these three members will do."""
+
+  @property
+  def codebook(self) -> Float[np.ndarray, "K D"]:
+    """[K, D]: a vector for each code. The discrepancy loss measures distances between them."""
+
+  def encode(self, pixels: Float[np.ndarray, "B H W 3"]) -> Int[np.ndarray, "B h w"]:
+    """Turns pixels [B, H, W, 3] in [-1, 1] into codes [B, h, w], of one shape for any picture."""
+
+  def decode(self, codes: Int[np.ndarray, "B h w"]) -> Float[np.ndarray, "B H W 3"]:
+    """Turns codes back into such pixels."""
+
+
+def check_pixels(pixels: Float[np.ndarray, "B H W 3"]) -> Float[np.ndarray, "B H W 3"]:
+  pixels = np.asarray(pixels)
+  if pixels.ndim != 4 or pixels.shape[-1] != 3 or np.issubdtype(pixels.dtype, np.integer):
+    raise ValueError(f"expected floats [B, H, W, 3] in [-1, 1]; got {pixels.dtype}{pixels.shape}")
+  return pixels.astype(np.float32)
+
+
+def check_codes(codes: Int[np.ndarray, "B h w"], count: int) -> Int[np.ndarray, "B h w"]:
+  codes = np.asarray(codes)
+  if codes.ndim != 3 or not np.issubdtype(codes.dtype, np.integer):
+    raise ValueError(f"expected integer codes [B, h, w]; got {codes.dtype}{codes.shape}")
+  if codes.min() < 0 or codes.max() >= count:
+    raise ValueError(f"codes run from 0 to {count - 1}; got {codes.min()} to {codes.max()}")
+  return codes
+
 
 Codes = Int[np.ndarray, "h w"]
 BLANK = 0  # The code that pads a frame and shows nothing, if a quantizer has one.
@@ -63,10 +98,10 @@ class Letterbox(Resize):
   shape: Shape
 
   def __call__(self, image: Frame) -> Frame:
-    return letterbox.fitted(image, self.shape)
+    return image_ops.letterbox(image, self.shape)
 
   def without_bars(self, decoded: Frame, original: Frame) -> Frame:
-    return letterbox.without_bars(decoded, original)
+    return image_ops.without_bars(decoded, original)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -102,6 +137,7 @@ class Quantizer(abc.ABC):
     has_blank: Whether its first code is `BLANK`.
     keeps_shape: Whether it takes an oblong image as it is.
     is_square: Whether each of its codes is a cell of a square grid.
+    is_neural: Whether it is a network of ours, which runs on a device and can be tuned.
   """
 
   kind: ClassVar[str]
@@ -110,6 +146,7 @@ class Quantizer(abc.ABC):
   has_blank = False
   keeps_shape = False
   is_square = False
+  is_neural = False
 
   @abc.abstractmethod
   def encode_frame(self, image: Frame) -> Codes:
@@ -167,17 +204,17 @@ class UserQuantizer(Quantizer):
   def measure(cls, own: ImageTokenizer, image: Frame) -> "UserQuantizer":
     """Returns the quantizer with the shape of one image's codes."""
     count = len(_checked_codebook(own))
-    _, rows, columns = checked_codes(own.encode(cells.to_float(image)[None]), count).shape
+    _, rows, columns = check_codes(own.encode(image_ops.to_float(image)[None]), count).shape
     return cls(own, (rows, columns))
 
   def encode_frame(self, image: Frame) -> Codes:
-    codes = checked_codes(self.own.encode(cells.to_float(image)[None]), len(self.codebook))[0]
+    codes = check_codes(self.own.encode(image_ops.to_float(image)[None]), len(self.codebook))[0]
     if codes.shape != self.shape:
       raise ValueError(f"every picture must give codes of shape {self.shape}; got {codes.shape}")
     return codes
 
   def decode_frame(self, codes: Codes) -> Frame:
-    return cells.to_uint8(np.asarray(self.own.decode(codes[None]))[0])
+    return image_ops.to_uint8(np.asarray(self.own.decode(codes[None]))[0])
 
   def to_json(self) -> dict[str, Any]:
     # A folder only names a user's code. The digest tells whether it is given the same again.
@@ -238,7 +275,7 @@ class FrameCodec:
   def to_json(self) -> dict[str, Any]:
     """Returns the settings that a model's index stores."""
     return {
-      "kind": self.kind,
+      "kind": self.base_quantizer.kind,
       **self.quantizer.to_json(),
       "shape": self.largest,
       "resize": {"kind": self.resize.kind, **vars(self.resize)},
@@ -251,9 +288,9 @@ class FrameCodec:
     return self.quantizer.inner if isinstance(self.quantizer, _WithBlank) else self.quantizer
 
   @property
-  def kind(self) -> str:
-    """The kind of its quantizer: "tiles", "vqgan" or "user"."""
-    return self.base_quantizer.kind
+  def is_neural(self) -> bool:
+    """True if its quantizer is a VQGAN, which runs on a device and can be tuned."""
+    return self.base_quantizer.is_neural
 
   @property
   def codebook(self) -> Float[np.ndarray, "K D"]:
@@ -285,7 +322,7 @@ class FrameCodec:
     rows, columns = sides(size) if size and self.is_unpadded else self.largest
     return rows, columns + int(self.padding.end_rows)
 
-  def stretching(self, stretches: bool) -> Self:
+  def with_stretching(self, stretches: bool) -> Self:
     """Returns a codec that does or does not stretch images, unless this one keeps their shape."""
     resize = Stretch() if stretches else Resize()
     if self.keeps_shape or resize == self.resize:
@@ -304,12 +341,14 @@ class FrameCodec:
 
   def encode(self, pixels: Float[np.ndarray, "B H W 3"]) -> Int[np.ndarray, "B h w"]:
     """Turns pixels in [-1, 1] into codes."""
-    return np.stack([self.encode_frame(image) for image in cells.to_uint8(checked_pixels(pixels))])
+    return np.stack(
+      [self.encode_frame(image) for image in image_ops.to_uint8(check_pixels(pixels))]
+    )
 
   def decode(self, codes: Int[np.ndarray, "B h w"]) -> Float[np.ndarray, "B H W 3"]:
     """Turns codes back into such pixels."""
-    grids = self._unpad(checked_codes(codes, len(self.codebook)))
-    return cells.to_float(np.stack([self.quantizer.decode_frame(grid) for grid in grids]))
+    grids = self._unpad(check_codes(codes, len(self.codebook)))
+    return image_ops.to_float(np.stack([self.quantizer.decode_frame(grid) for grid in grids]))
 
   def encode_frame(self, image: Frame) -> Codes:
     """Encodes an image to reason from, or raises `UnfamiliarPictureError`."""

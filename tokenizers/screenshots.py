@@ -12,7 +12,7 @@ from jaxtyping import Float
 from PIL import Image
 
 from mvot_jax.episode import Frame
-from mvot_jax.tokenizers import cells
+from mvot_jax.tokenizers import image_ops
 
 _Box = tuple[int, int, int, int]  # Left, top, right and bottom, which may lie outside the picture.
 _Codebook = Float[np.ndarray, "K D"]
@@ -46,7 +46,7 @@ def grids(frame: Frame, sizes: Sequence[int], codebook: _Codebook) -> Iterator[t
 def has_margin(frame: Frame, size: int, tiles: Float[np.ndarray, "N D"]) -> bool:
   """Whether a side's cells are plain though their `tiles` are not: a margin, taken for floor."""
   seen, drawn = (
-    x.reshape(size, size, -1, 3).var(axis=2) for x in (cells.features(frame, size), tiles)
+    x.reshape(size, size, -1, 3).var(axis=2) for x in (image_ops.cell_features(frame, size), tiles)
   )
   return any(10 * seen[side].mean() + 1e-4 < drawn[side].mean() for side in _SIDES)
 
@@ -60,7 +60,7 @@ def likely_size_above(frame: Frame, size: int, codebook: _Codebook) -> int | Non
     probes = []
     for index in np.linspace(0, count - 1, _PROBES).round():
       box = np.rint(np.outer([index, index + 1], [width, height])).ravel()
-      probes.append(cells.features(np.asarray(picture.crop(tuple(box))), 1))
+      probes.append(image_ops.cell_features(np.asarray(picture.crop(tuple(box))), 1))
     misfits[count] = _mean_distance(np.concatenate(probes), codebook)
   return min(misfits, key=misfits.__getitem__, default=None)
 
@@ -69,7 +69,9 @@ def _rough_boxes(frame: Frame) -> list[_Box]:
   layer = found = [(0, 0, frame.shape[1], frame.shape[0])]
   for _ in range(_LAYERS):
     inner = dict.fromkeys(each for box in layer for each in _peeled(frame, box))
-    layer = [box for box in inner if box not in found and min(_extent(box)) >= cells.FEATURE_PIXELS]
+    layer = [
+      box for box in inner if box not in found and min(_extent(box)) >= image_ops.FEATURE_PIXELS
+    ]
     found = found + layer
   return found
 
@@ -118,7 +120,7 @@ def _aligned(
 
 
 def _misfit(frame: Frame, box: _Box, size: int, codebook: _Codebook) -> float:
-  return _mean_distance(cells.features(_crop(frame, box), size), codebook)
+  return _mean_distance(image_ops.cell_features(_crop(frame, box), size), codebook)
 
 
 def _mean_distance(latents: Float[np.ndarray, "N D"], codebook: _Codebook) -> float:
@@ -140,7 +142,7 @@ def _goes_on(frame: Frame, box: _Box, size: int, codebook: _Codebook) -> bool:
   across, down = (round(length / size) for length in _extent(box))
   wider = box[0] - across, box[1] - down, box[2] + across, box[3] + down
   latents, shown = (
-    cells.features(np.asarray(Image.fromarray(x).crop(wider)), size + 2).reshape(
+    image_ops.cell_features(np.asarray(Image.fromarray(x).crop(wider)), size + 2).reshape(
       size + 2, size + 2, -1
     )
     for x in (frame, np.full_like(frame, 255))

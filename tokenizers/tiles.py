@@ -2,9 +2,10 @@
 
 import contextlib
 import copy
+import enum
 import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import einops
@@ -12,9 +13,16 @@ import numpy as np
 from jaxtyping import Float, Int, UInt8
 
 from mvot_jax.episode import Frame, Size, sides, size_name
-from mvot_jax.tokenizers import cells, screenshots
-from mvot_jax.tokenizers.codec import BLANK, Codes, FoundGrid, FrameCodec, Padding, Quantizer
-from mvot_jax.tokenizers.interface import UnfamiliarPictureError
+from mvot_jax.tokenizers import image_ops, screenshots
+from mvot_jax.tokenizers.codec import (
+  BLANK,
+  Codes,
+  FoundGrid,
+  FrameCodec,
+  Padding,
+  Quantizer,
+  UnfamiliarPictureError,
+)
 
 GRID_SIZES = range(2, 33)
 TINT = 0.08  # The most that `TintedTiles` adds to a colour channel, of a range of 2.
@@ -60,7 +68,7 @@ class Tiles(Quantizer):
     is_square: bool = True,
     tolerance: float | None = None,
   ):
-    self.tiles, self.sizes, self.codebook = tiles, tuple(sizes), cells.tile_features(tiles)
+    self.tiles, self.sizes, self.codebook = tiles, tuple(sizes), image_ops.tile_features(tiles)
     self.error_limit, self.tolerance = error_limit, tolerance
     self.is_square, self.keeps_shape, self.takes_any_size = is_square, not is_square, False
     self._remembered: dict[bytes, int] = {}
@@ -131,11 +139,11 @@ class Tiles(Quantizer):
         raise self._refusal("the picture is blank: all of its cells look the same")
       if not screenshots.has_margin(crop, size, self.codebook[codes]):
         return FoundGrid(codes.reshape(size, size), crop, size)
-    raise self._refusal(self._diagnose(cells.trim_margin(image), min(errors)))
+    raise self._refusal(self._diagnose(image_ops.trim_margin(image), min(errors)))
 
   def encode_grid(self, image: Frame, size: Size, exactly: bool = False) -> Codes:
     self.check_size(size)
-    image = cells.trim_margin(image) if self.is_square else image
+    image = image_ops.trim_margin(image) if self.is_square else image
     return self._known_codes(image, size, exactly).reshape(sides(size))
 
   def encode_nearest(self, image: Frame) -> Codes:
@@ -152,8 +160,8 @@ class Tiles(Quantizer):
   def _crops(self, image: Frame) -> Iterator[tuple[Frame, Sequence[Any]]]:
     """Yields where the grid may be, with the sizes that it may have there. The search is last."""
     sizes: Sequence[Any] = GRID_SIZES if self.takes_any_size else self.sizes
-    yield cells.trim_margin(image), sizes
-    yield cells.without_margin(image), sizes
+    yield image_ops.trim_margin(image), sizes
+    yield image_ops.without_margin(image), sizes
     if self.takes_any_size:
       sizes = [size for size in sizes if size <= _LARGEST_SCREENSHOT]
     for crop, size in screenshots.grids(image, sizes, self.codebook[BLANK + 1 :]):
@@ -161,7 +169,7 @@ class Tiles(Quantizer):
 
   def _check_not_too_large(self, image: Frame) -> None:
     """Refuses a grid beyond `GRID_SIZES`, whose cells could blur into fewer ones."""
-    inner = cells.without_margin(image)
+    inner = image_ops.without_margin(image)
     for crop in [image] if inner is image else [image, inner]:
       size = screenshots.likely_size_above(crop, GRID_SIZES[-1], self.codebook[BLANK + 1 :])
       if size is None:
@@ -173,7 +181,11 @@ class Tiles(Quantizer):
   def _known_codes(self, image: Frame, size: Any, exactly: bool) -> np.ndarray:
     """Returns each cell's code. Looking up the cells that training repeats is ten times faster."""
     (height, width), extra = np.divmod(image.shape[:2], sides(size))
-    keys = [] if extra.any() else [x.tobytes() for x in cells.cut(image, size, (height, width))]
+    keys = (
+      []
+      if extra.any()
+      else [x.tobytes() for x in image_ops.cut_cells(image, size, (height, width))]
+    )
     if keys:
       with contextlib.suppress(KeyError):
         return np.array([self._remembered[key] for key in keys])
@@ -192,15 +204,17 @@ class Tiles(Quantizer):
     """Returns the row and column of a cell that the codes were meant to show, and do not."""
     if self.tolerance is None:
       return None
-    tiles = cells.cut(image, size, self.tiles.shape[1:3])  # As they were scaled for learning.
-    _, errors = nearest_code(cells.tile_features(tiles), self.codebook[BLANK + 1 :])
+    tiles = image_ops.cut_cells(
+      image, size, self.tiles.shape[1:3]
+    )  # As they were scaled for learning.
+    _, errors = nearest_code(image_ops.tile_features(tiles), self.codebook[BLANK + 1 :])
     if errors.max() <= self.tolerance:
       return None
     return list(divmod(int(errors.argmax()), sides(size)[1]))
 
   def _quantize(self, image: Frame, size: Any) -> tuple[np.ndarray, np.ndarray]:
     """Returns the nearest code of each cell, and its error."""
-    codes, errors = nearest_code(cells.features(image, size), self.codebook[BLANK + 1 :])
+    codes, errors = nearest_code(image_ops.cell_features(image, size), self.codebook[BLANK + 1 :])
     return codes + BLANK + 1, errors
 
   def _best_grid(self, image: Frame, sizes: Sequence[Any]) -> tuple[Any, np.ndarray, float]:
@@ -273,7 +287,7 @@ class TintedTiles(Tiles):
     return self._quantize(image, size)[0]  # A code depends on the cells around, so none is kept.
 
   def _quantize(self, image: Frame, size: int) -> tuple[np.ndarray, np.ndarray]:
-    return self._nearest(cells.features(image, size), size)
+    return self._nearest(image_ops.cell_features(image, size), size)
 
   def _nearest(self, latents: Float[np.ndarray, "N D"], size: int) -> tuple[np.ndarray, np.ndarray]:
     shifts = np.tile(self.tint * _hash_neighbourhoods(latents, size), latents.shape[1] // 3)
@@ -286,4 +300,170 @@ def _hash_neighbourhoods(latents: Float[np.ndarray, "N D"], size: int) -> Float[
   hashes = np.array([zlib.crc32(latent.tobytes()) for latent in latents], "<u4")
   around = np.lib.stride_tricks.sliding_window_view(np.pad(hashes.reshape(size, size), 1), (3, 3))
   mixed = np.array([zlib.crc32(window.tobytes()) for window in around.reshape(-1, 9)], "<u4")
-  return cells.to_float(mixed.view(np.uint8).reshape(-1, 4)[:, :3])
+  return image_ops.to_float(mixed.view(np.uint8).reshape(-1, 4)[:, :3])
+
+
+_MAX_TILE_PIXELS = 64
+_MAX_DISTINCT_CELLS = 12_000  # Bounds time and memory on noisy pictures, where no cell repeats.
+_SAME_CELL_ERROR = 0.04  # Above the noise of a good JPEG, below the smallest mark of our art.
+_SAME_CLEAN_CELL_ERROR = 0.004  # Half a grey level, which float32 can still tell apart.
+_LLOYD_ROUNDS = 4
+_MIN_ERROR_LIMIT = 0.17  # Clean art has no error at all, yet rescaled JPEGs of it must pass.
+_BLANK_GREY = 128
+_TINTED_CELLS_A_CODE = 16
+
+
+class Art(enum.Enum):
+  """What kind of pictures the codes are for, which decides how faithful they must be."""
+
+  GRIDLESS = enum.auto()  # Their cells need not repeat, so the codes only come near them.
+  GIVEN = enum.auto()  # Files of a grid. Each kind of cell gets a code, while there are any left.
+  DRAWN = enum.auto()  # A simulator's grid. Each kind of cell must get a code.
+
+
+def learn_tiles(
+  pictures: Iterable[tuple[Frame, Size]],
+  sizes: Sequence[Size],
+  max_codes: int = 1024,
+  is_square: bool = True,
+  art: Art = Art.GRIDLESS,
+) -> Tiles:
+  """Learns from pictures, each with the size of its grid."""
+  pictures = _whole_grids(pictures, not is_square)
+  tiles, counts, are_aligned = _distinct_cells(pictures, not is_square)
+  latents = image_ops.tile_features(tiles)
+  is_clean = art is Art.DRAWN and are_aligned and len(tiles) < max_codes
+  same_error = _SAME_CLEAN_CELL_ERROR if is_clean else _SAME_CELL_ERROR
+  centres = _farthest_points(latents, int(counts.argmax()), max_codes - 1, same_error)
+  learned, error = _clustered(tiles, counts, latents, centres)
+  tolerance, is_complete = 2 * max(same_error, error), False
+  if art is not Art.GRIDLESS and error <= 2 * _SAME_CELL_ERROR:
+    learned, is_complete = _with_missing_cells(learned, pictures, tolerance, max_codes)
+  if art is Art.DRAWN and not is_complete:
+    raise MissingCodeError(
+      f"the frames have more kinds of cell than {max_codes:,} image codes can show, so the model "
+      "would learn wrong pictures; raise --max_codes, draw each thing the same way in every cell, "
+      "or give a --tokenizer; for rough pictures, set `shows_grid = False` in your simulator"
+    )
+  found = Tiles(learned, sorted(set(sizes), key=sides), _error_limit(error), is_square)
+  if is_complete:  # Files may be noisy, so training takes whatever `encode` would.
+    found.tolerance = tolerance if art is Art.DRAWN else found.error_limit
+  return found
+
+
+def learn_tinted_tiles(
+  pictures: Iterable[tuple[Frame, Size]], sizes: Sequence[Any], codes: int
+) -> TintedTiles:
+  """Learns `codes` tiles: up to half are different cells, and the rest are tints of them."""
+  rng = np.random.default_rng(0)
+  tiles, counts, _ = _distinct_cells(_whole_grids(pictures))
+  distinct = _farthest_points(
+    image_ops.tile_features(tiles), int(counts.argmax()), (codes - 1) // 2
+  )
+  chances = np.sqrt(counts) / np.sqrt(counts).sum()
+  copies = tiles[rng.choice(len(tiles), _TINTED_CELLS_A_CODE * codes, p=chances)]
+  tints = rng.uniform(-TINT, TINT, (len(copies), 1, 1, 3)).astype(np.float32)
+  tiles = np.concatenate([image_ops.to_uint8(image_ops.to_float(copies) + tints), tiles])
+  latents = image_ops.tile_features(tiles)
+  centres = np.concatenate([distinct, latents[: codes - 1 - len(distinct)]])
+  learned, error = _clustered(tiles, np.ones(len(tiles)), latents, centres)
+  return TintedTiles(learned, sorted(set(sizes)), _error_limit(error) + TINT, TINT)
+
+
+def _error_limit(error: float) -> float:
+  """Returns the error that a familiar cell may have, given the worst in learning."""
+  return max(_MIN_ERROR_LIMIT, 2 * error)
+
+
+def _whole_grids(
+  pictures: Iterable[tuple[Frame, Size]], keeps_shape: bool = False
+) -> Iterator[tuple[Frame, Size]]:
+  return (
+    (frame if keeps_shape else image_ops.trim_margin(frame), size) for frame, size in pictures
+  )
+
+
+def _with_missing_cells(
+  tiles: UInt8[np.ndarray, "K P P 3"],
+  pictures: Iterable[tuple[Frame, Size]],
+  tolerance: float,
+  max_codes: int,
+) -> tuple[UInt8[np.ndarray, "L P P 3"], bool]:
+  """Adds each cell of `pictures` that no tile is near. Also returns whether all had room."""
+  codebook = image_ops.tile_features(tiles[BLANK + 1 :])
+  for frame, size in pictures:
+    found = image_ops.cut_cells(frame, size, tiles.shape[1:3])
+    latents = image_ops.tile_features(found)
+    while (errors := nearest_code(latents, codebook)[1]).max() > tolerance:
+      if len(tiles) >= max_codes:
+        return tiles, False
+      worst = [errors.argmax()]
+      tiles = np.concatenate([tiles, found[worst]])
+      codebook = np.concatenate([codebook, latents[worst]])
+  return tiles, True
+
+
+def _clustered(
+  tiles: UInt8[np.ndarray, "N P P 3"], counts: np.ndarray, latents: np.ndarray, centres: np.ndarray
+) -> tuple[UInt8[np.ndarray, "K P P 3"], float]:
+  """Returns the tile of each code, the blank first, and the error of the worst-served cell."""
+  for _ in range(_LLOYD_ROUNDS):
+    codes, _ = nearest_code(latents, centres)
+    centres = _means(latents, counts, codes)
+  codes, errors = nearest_code(latents, centres)
+  learned = np.rint(_means(tiles, counts, codes)).astype(np.uint8)
+  blank = np.full_like(learned[:1], _BLANK_GREY)
+  return np.concatenate([blank, learned]), float(errors.max())
+
+
+def _distinct_cells(
+  pictures: Iterable[tuple[Frame, Size]], keeps_shape: bool = False
+) -> tuple[UInt8[np.ndarray, "N P P 3"], np.ndarray, bool]:
+  """Returns the different cells, how often each occurs, and whether all end between pixels.
+
+  It takes no more pictures once it has very many cells.
+  """
+  counts: dict[bytes, int] = {}
+  pixels: Size = 0
+  are_aligned = True
+  for frame, size in pictures:
+    (height, width), (rows, columns) = frame.shape[:2], sides(size)
+    are_aligned &= height % rows == 0 and width % columns == 0
+    pixels = pixels or _tile_shape(frame, size, keeps_shape)
+    for cell in image_ops.cut_cells(frame, size, pixels):
+      key = cell.tobytes()
+      counts[key] = counts.get(key, 0) + 1
+    if len(counts) >= _MAX_DISTINCT_CELLS:
+      break
+  tiles = np.frombuffer(b"".join(counts), np.uint8).reshape(-1, *sides(pixels), 3)
+  return tiles, np.array(list(counts.values())), are_aligned
+
+
+def _tile_shape(frame: Frame, size: Size, keeps_shape: bool) -> Size:
+  cell = np.divide(frame.shape[:2], sides(size))
+  if not keeps_shape:
+    return int(np.clip(cell[0], image_ops.FEATURE_PIXELS, _MAX_TILE_PIXELS))
+  scale = np.clip(cell.max(), image_ops.FEATURE_PIXELS, _MAX_TILE_PIXELS) / cell.max()
+  height, width = (max(1, round(length * scale)) for length in cell)
+  return height, width
+
+
+def _farthest_points(
+  latents: Float[np.ndarray, "N D"], first: int, limit: int, same_error: float = _SAME_CELL_ERROR
+) -> Float[np.ndarray, "K D"]:
+  """Adds the worst-served cell until all are served well. Rare cells matter most: the agent's."""
+  norms, chosen = np.sum(latents**2, axis=1), [first]
+  distances = np.full(len(latents), np.inf)
+  while len(chosen) < limit:
+    last = chosen[-1]
+    distances = np.minimum(distances, norms - 2 * (latents @ latents[last]) + norms[last])
+    if distances.max() <= same_error**2 * latents.shape[1]:
+      break
+    chosen.append(int(distances.argmax()))
+  return latents[chosen]
+
+
+def _means(values: np.ndarray, counts: np.ndarray, codes: np.ndarray) -> np.ndarray:
+  groups = (codes == code for code in np.unique(codes))
+  means = [np.average(values[group], axis=0, weights=counts[group]) for group in groups]
+  return np.array(means, np.float32)

@@ -101,12 +101,12 @@ class Grammar:
   stop: int
   pad: int
   words: range
-  pictures: Mapping[int, range]  # By its number of codes: a frame, then its caption.
+  frames: Mapping[int, range]  # By its number of codes: a frame, then its caption.
 
   @property
-  def picture(self) -> range:
+  def largest_frame(self) -> range:
     """The states of the largest frame."""
-    return self.pictures[max(self.pictures)]
+    return self.frames[max(self.frames)]
 
 
 def make_grammar(
@@ -119,16 +119,16 @@ def make_grammar(
   candidates[CODE, vocabulary.codes] = True
   candidates[TEXT] = vocabulary.text_mask()
   candidates[TEXT, vocabulary.sep] = True
-  kinds, pictures = list[int](), {}
+  kinds, frames = list[int](), {}
   for codes in sorted({frame_codes, *others}):  # So that a state does not depend on larger frames.
     start = len(kinds)
     kinds += [*image_format.slots(codes), *[TEXT] * (text_tokens + 1)]
-    pictures[codes] = range(start, len(kinds))
+    frames[codes] = range(start, len(kinds))
   return Grammar(
     candidates=candidates,
     kinds=np.array(kinds, np.int32),
     stop=vocabulary.sep,
     pad=vocabulary.pad,
-    words=pictures[min(pictures)][-text_tokens - 1 :],
-    pictures=pictures,
+    words=frames[min(frames)][-text_tokens - 1 :],
+    frames=frames,
   )

@@ -14,9 +14,8 @@ from jaxtyping import Array, ArrayLike, Float, Int, UInt8
 from PIL import Image
 
 from mvot_jax.episode import Frame
-from mvot_jax.tokenizers import letterbox
-from mvot_jax.tokenizers.codec import FrameCodec, Letterbox, Quantizer
-from mvot_jax.tokenizers.interface import checked_codes, checked_pixels
+from mvot_jax.tokenizers import image_ops
+from mvot_jax.tokenizers.codec import FrameCodec, Letterbox, Quantizer, check_codes, check_pixels
 from mvot_jax.tokenizers.vqgan_network import CODEBOOK, VQConfig
 
 # What each recipe multiplies a grey level by, before it takes away 1. Hugging Face's is rounded.
@@ -50,6 +49,7 @@ class VQGAN(Quantizer):
   """
 
   kind = "vqgan"
+  is_neural = True
 
   def __init__(
     self,
@@ -72,7 +72,7 @@ class VQGAN(Quantizer):
     """Returns the codec with the checkpoint's own preprocessing."""
     return FrameCodec(self, (self.side // self.config.stride,) * 2)
 
-  def letterboxed(self, shape: letterbox.Shape) -> FrameCodec:
+  def letterboxed(self, shape: image_ops.Shape) -> FrameCodec:
     """Returns a codec that scales an image into `shape`, and neither stretches nor crops it."""
     (height, width), stride = shape, self.config.stride
     if min(height, width) < 1 or height % stride or width % stride:
@@ -93,10 +93,10 @@ class VQGAN(Quantizer):
     return digest.hexdigest()[:16]
 
   def encode(self, pixels: Float[np.ndarray, "B H W 3"]) -> Int[np.ndarray, "B h w"]:
-    return np.asarray(encode_pixels(self.config, self.weights, checked_pixels(pixels)))
+    return np.asarray(encode_pixels(self.config, self.weights, check_pixels(pixels)))
 
   def decode(self, codes: Int[np.ndarray, "B h w"]) -> Float[np.ndarray, "B H W 3"]:
-    codes = checked_codes(codes, len(self.codebook))
+    codes = check_codes(codes, len(self.codebook))
     return np.asarray(decode_codes(self.config, self.weights, codes))
 
   def frame_pixels(self, frame: Frame) -> Float[np.ndarray, "H W 3"]:

@@ -246,7 +246,9 @@ class Checkup:
     """Times plain decoding of one sequence, if the model fits."""
     dtype, quantize = self._recipe.tuning.dtype, self._recipe.tuning.quantize
     mesh = workload.decoding_mesh()
-    shapes = tensors.without_values(workload.sizes, dtype, quantization.scheme_named(quantize))
+    shapes = tensors.abstract_transformer(
+      workload.sizes, dtype, quantization.scheme_named(quantize)
+    )
     weights = hardware.bytes_on_a_device(decode_loop.place_weights(shapes, mesh).weights)
 
     def measure() -> _Json:

@@ -127,7 +127,9 @@ class Workload:
     self, dtype: str, mesh: Mesh, adapter: lora.LoraConfig | None = None, quantize: str = ""
   ) -> Transformer:
     """Returns a transformer with random weights. The adapter's are too, so that checks cover it."""
-    transformer = tensors.without_values(self.sizes, dtype, quantization.scheme_named(quantize))
+    transformer = tensors.abstract_transformer(
+      self.sizes, dtype, quantization.scheme_named(quantize)
+    )
     fill = _draw_weights_on_host if self.matches_peer else _draw_weights_on_devices
     fill(transformer, dtype, mesh, adapter)
     return transformer
@@ -136,7 +138,7 @@ class Workload:
     """Returns the network as `load` would give it after training, with shapes for weights."""
     scheme = quantization.scheme_named(recipe.tuning.quantize)
     base = Network.from_transformer(
-      tensors.without_values(self.sizes, recipe.tuning.weights_dtype, scheme)
+      tensors.abstract_transformer(self.sizes, recipe.tuning.weights_dtype, scheme)
     )
     if recipe.tuning.full_finetune:
       return base
@@ -191,7 +193,7 @@ def _draw_weights_on_host(
 ) -> None:
   if adapter:
     lora.add_lora(transformer, adapter)
-  shapes = tensors.shapes_of(transformer)
+  shapes = tensors.param_shapes(transformer)
   readers = {name: functools.partial(random_tensor, name, shape) for name, shape in shapes.items()}
   tensors.assign(transformer, tensors.LazyTensors(readers), mesh, nnx.Param)
 
@@ -208,7 +210,7 @@ def _draw_weights_on_devices(
     return _draw_uniform(seed, deviation, weight.shape, jnp.dtype(dtype), layout)
 
   quantized = tensors.quantized_layers(transformer)
-  for path, weight in tensors.by_kind(transformer):
+  for path, weight in tensors.params_in_load_order(transformer):
     if weight.ndim == 1 or path[-1] in ("scale", "bias"):
       norm = np.full(weight.shape, path[-1] == "scale", weight.dtype)
       weight.set_value(sharding.put(norm, mesh, *weight.axes))
@@ -218,7 +220,7 @@ def _draw_weights_on_devices(
       weight.set_value(draw(path, weight, dtype))
   if adapter:
     lora.add_lora(transformer, adapter)
-    for path, weight in tensors.by_kind(transformer, nnx.PathContains("lora_B")):
+    for path, weight in tensors.params_in_load_order(transformer, nnx.PathContains("lora_B")):
       weight.set_value(_ADAPTER_SCALE * draw(path, weight, "float32"))
 
 

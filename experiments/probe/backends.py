@@ -32,7 +32,7 @@ from mvot_jax.options import option
 from mvot_jax.sampling import decode_loop, sampler
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sequences.methods import alone
-from mvot_jax.tokenizers.interface import UnfamiliarInputError
+from mvot_jax.tokenizers.text import UnfamiliarInputError
 from mvot_jax.tokenizers.vocabulary import make_grammar
 
 _TEXT_METHODS = ("cot", "text_mm")
@@ -227,7 +227,7 @@ class JaxBackend:
       raise RequestFailed(str(error)) from error
 
     def client() -> sampler.Client[sampler.Reply]:
-      places = grammar.picture if draws else grammar.words
+      places = grammar.largest_frame if draws else grammar.words
       return (yield sampler.Request(context=context, grammar_states=places, sample=prompt.sample))
 
     ((_, found),) = self._sampler.run([client()])

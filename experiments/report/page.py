@@ -16,7 +16,7 @@ from mvot_jax.experiments.report.writer import Plot, add_legend, data_url, new_f
 from mvot_jax.scoring.metrics import Result
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.splits import spread
-from mvot_jax.tokenizers.cells import trim_margin
+from mvot_jax.tokenizers.image_ops import trim_margin
 
 Scores = Mapping[str, Any]  # What `metrics.json` holds.
 History = Sequence[Mapping[str, Any]]  # The lines of a training log.

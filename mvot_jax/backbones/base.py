@@ -12,7 +12,7 @@ from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.network import Network
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.tokenizers.codec import FrameCodec
-from mvot_jax.tokenizers.interface import TextTokenizer
+from mvot_jax.tokenizers.text import TextTokenizer
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 
 Index = Mapping[str, Any]  # What `mvot.json` holds, in the newest format.

@@ -10,7 +10,7 @@ from etils import epath
 
 from mvot_jax.backbones import chameleon_hub, chameleon_meta
 from mvot_jax.backbones.base import Backbone, Index, ModelFiles, Tokenizers, Weights
-from mvot_jax.backbones.chameleon_checkpoint import Checkpoint, VQWeights
+from mvot_jax.backbones.chameleon_hub import Checkpoint, VQWeights
 from mvot_jax.checkpoints import adapter_config, adapters, tensors, vq_files
 from mvot_jax.checkpoints.adapters import Adapter
 from mvot_jax.checkpoints.folders import INDEX, find_downloaded, find_folder, find_model
@@ -22,6 +22,7 @@ from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.network import Network
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.tokenizers.codec import FrameCodec, Letterbox
+from mvot_jax.tokenizers.text import ChameleonText
 from mvot_jax.tokenizers.vqgan import VQGAN, Resizing
 
 OWN_BASE = "base"  # The folder beside an adapter whose base no other folder holds.
@@ -165,8 +166,6 @@ class Chameleon(Backbone):
 
 
 def _read_text(checkpoint: Checkpoint) -> Any:
-  from mvot_jax.tokenizers.chameleon_text import ChameleonText  # transformers is slow to import.
-
   return ChameleonText(checkpoint.tokenizer_json, checkpoint.config.vocab_size)
 
 
@@ -262,7 +261,7 @@ def _checked_weights(checkpoint: Checkpoint, dtype: str) -> LazyTensors:
   _read_text(checkpoint).vocabulary(checkpoint.vq.config.num_embeddings)
 
   def read(name: str) -> np.ndarray:
-    tensor = tensors.checked(name, weights[name], shapes[name])
+    tensor = tensors.check_tensor(name, weights[name], shapes[name])
     return tensor.astype(dtype) if dtype else tensor
 
   return LazyTensors({name: functools.partial(read, name) for name in shapes})

@@ -1,30 +1,197 @@
-"""Hugging Face's layout: config.json, tokenizer.json and the weights, whole or in shards."""
+"""A Chameleon checkpoint, and its files in Hugging Face's layout."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from etils import epath
+from PIL import Image
 
-from mvot_jax.backbones import chameleon_checkpoint, tokenizer_files
-from mvot_jax.backbones.chameleon_checkpoint import (
-  VQ_PREFIX,
-  Checkpoint,
-  PictureSettings,
-  VQWeights,
-  split_vq,
-)
-from mvot_jax.checkpoints import safetensors_files, weight_files
-from mvot_jax.checkpoints.tensors import LazyTensors
-from mvot_jax.io import files, hosts
+from mvot_jax.checkpoints import weight_files
+from mvot_jax.checkpoints.tensors import LazyTensors, check_names, check_tensor
+from mvot_jax.checkpoints.tensors import fingerprint as fingerprint_of
+from mvot_jax.io import files, hosts, outputs
 from mvot_jax.model.config import TransformerConfig
+from mvot_jax.tokenizers import vqgan_network
+from mvot_jax.tokenizers.vqgan import PIXEL_SCALES, Resizing
 from mvot_jax.tokenizers.vqgan_network import VQConfig
+
+_IMAGE_FILES = _PROCESSOR, _PREPROCESSOR = "processor_config.json", "preprocessor_config.json"
+
+
+class PictureSettings(NamedTuple):
+  recipe: str  # Of `PIXEL_SCALES`.
+  resizing: Resizing | None = None  # If not to the VQGAN's own resolution.
+
+
+def read_image_settings(folder: epath.Path, vq: VQConfig) -> PictureSettings | None:
+  for name in _IMAGE_FILES:  # transformers 5 saves the first, and reads it first.
+    record = files.read_optional_json(folder / name)
+    with files.located(folder / name):
+      if record := record.get("image_processor") if name == _PROCESSOR else record:
+        given = {key: value for key, value in record.items() if value is not None}
+        resizing = _resizing(given, vq)
+        is_own = resizing == Resizing.to(vq.resolution)
+        return PictureSettings(_recipe(given), None if is_own else resizing)
+  return None
+
+
+def write_image_settings(folder: epath.Path, settings: PictureSettings, vq: VQConfig) -> None:
+  resizing = settings.resizing or Resizing.to(vq.resolution)
+  record = {
+    "image_processor_type": "ChameleonImageProcessor",
+    "size": {"shortest_edge": resizing.short_side},
+    "crop_size": {"height": resizing.crop, "width": resizing.crop},
+    "resample": int(resizing.resample),
+    "rescale_factor": PIXEL_SCALES[settings.recipe],
+  }
+  files.write_json(folder / _PREPROCESSOR, record)
+
+
+def _recipe(record: Mapping[str, Any]) -> str:
+  factor = record.get("rescale_factor", PIXEL_SCALES["hf"]) if record.get("do_rescale", True) else 1
+  mean, std = (np.asarray(record.get(key, 1), float) for key in ("image_mean", "image_std"))
+  if record.get("do_normalize", True) and np.allclose(mean, std):
+    for recipe, scale in PIXEL_SCALES.items():
+      if np.allclose(factor, scale * std):
+        return recipe
+  raise ValueError(
+    "it normalizes pixels as neither Hugging Face's nor Meta's Chameleon does; "
+    "see its rescale_factor, image_mean, image_std, do_rescale and do_normalize"
+  )
+
+
+def _resizing(record: Mapping[str, Any], vq: VQConfig) -> Resizing:
+  if not record.get("do_resize", True):
+    raise ValueError("do_resize is false, but every picture must give the same number of codes")
+  short_side = _side(record, "size", vq.resolution)
+  is_cropped = record.get("do_center_crop", True)
+  crop = _side(record, "crop_size", vq.resolution) if is_cropped else short_side
+  if not 0 < crop <= short_side or crop % vq.stride:
+    raise ValueError(
+      f"crop_size must be a multiple of {vq.stride}, and at most size, {short_side}; got {crop}"
+    )
+  return Resizing(
+    short_side, crop, Image.Resampling(record.get("resample", Image.Resampling.LANCZOS))
+  )
+
+
+def _side(record: Mapping[str, Any], key: str, default: int) -> int:
+  """Frames are square by then, so a short side is the same as a height and a width."""
+  size = record.get(key, default)
+  if isinstance(size, dict):
+    size = [length for length in size.values() if length is not None]
+  if len(sides := set(np.ravel(size).tolist())) != 1:
+    raise ValueError(f"{key} is {record[key]}, but pictures must be square")
+  return int(sides.pop())
+
+
+VQ_PREFIX = "model.vqmodel."
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VQWeights:
+  config: VQConfig
+  tensors: LazyTensors  # Without `VQ_PREFIX`.
+
+  def read(self) -> dict[str, np.ndarray]:
+    if not any(name.startswith("decoder.") for name in self.tensors):
+      raise ValueError(
+        "the checkpoint has no VQ decoder, so it cannot draw; give --vqgan Meta's vqgan.ckpt, "
+        "or a checkpoint that has one"
+      )
+    shapes = vqgan_network.tensor_shapes(self.config)
+    check_names(*({VQ_PREFIX + name: 0 for name in of} for of in (shapes, self.tensors)))
+    return {n: check_tensor(VQ_PREFIX + n, self.tensors[n], s) for n, s in shapes.items()}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+  """Tensors have Hugging Face's names and channel order, and are read on demand."""
+
+  config: TransformerConfig
+  tensors: LazyTensors
+  vq: VQWeights
+  tokenizer_json: str
+  pictures: PictureSettings
+  tied: bool = False  # Its `tie_word_embeddings`. `tensors` has the head all the same.
+
+  def with_vq(self, other: VQWeights) -> "Checkpoint":
+    """Takes another VQGAN, which must give the codes that the transformer knows."""
+    name = "quantize.embedding.weight"
+    if name in self.vq.tensors and name in other.tensors:
+      own, theirs = (vq.tensors[name].astype(np.float32) for vq in (self.vq, other))
+      if own.shape != theirs.shape or not np.allclose(own, theirs, rtol=0.01, atol=1e-4):
+        raise ValueError("--vqgan has another codebook than the model's, so its pictures differ")
+    return dataclasses.replace(self, vq=other)
+
+  def fingerprint(self) -> str:
+    """Leaves out most of the blocks, which are slow to read. Anole differs only in its head."""
+    names = [name for name in self.tensors if ".layers." not in name or ".layers.0." in name]
+    weights = fingerprint_of(self.tensors, names) + fingerprint_of(self.vq.tensors)
+    resizing = self.pictures.resizing
+    return weights + (outputs.digest(vars(resizing))[:8] if resizing else "")
+
+
+def split_vq(stored: LazyTensors) -> tuple[LazyTensors, LazyTensors]:
+  """The transformer's tensors, and the VQGAN's without their prefix."""
+  rest = dict(stored.readers)
+  vq = {n.removeprefix(VQ_PREFIX): rest.pop(n) for n in stored if n.startswith(VQ_PREFIX)}
+  return LazyTensors(rest), LazyTensors(vq)
+
+
+_TOKENIZER, _TOKENIZER_CONFIG, _ADDED = _TOKENIZER_FILES = (
+  "tokenizer.json",
+  "tokenizer_config.json",
+  "added_tokens.json",
+)
+_PLAIN_TOKEN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+
+
+def read_tokenizer(folder: epath.Path, default: str = "") -> str:
+  """Returns its tokenizer.json, or else `default`, with the tokens that its other files add."""
+  path = folder / _TOKENIZER
+  text = default if default and not path.exists() else files.read_text(path)
+  listed = _listed_tokens(folder)
+  with files.located(path):
+    count = max(token_ids(text).values()) + 1
+  if not (added := sorted(index for index in listed if index >= count)):
+    return text
+  if added != list(range(count, count + len(added))):
+    raise ValueError(f"{folder}: the ids of its added tokens do not follow on from {count - 1}")
+  record = json.loads(text)
+  record["added_tokens"] += [_PLAIN_TOKEN | listed[index] | {"id": index} for index in added]
+  return json.dumps(record)
+
+
+def write_tokenizer(tokenizer_json: str, folder: epath.Path) -> None:
+  (folder / _TOKENIZER).write_text(tokenizer_json)
+  special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"}
+  special |= {"sep_token": "<reserved08706>", "tokenizer_class": "PreTrainedTokenizerFast"}
+  files.write_json(folder / _TOKENIZER_CONFIG, special)
+
+
+def token_ids(tokenizer_json: str) -> dict[str, int]:
+  record = json.loads(tokenizer_json)
+  return record["model"]["vocab"] | {t["content"]: t["id"] for t in record["added_tokens"]}
+
+
+def _listed_tokens(folder: epath.Path) -> dict[int, dict[str, Any]]:
+  """A slow tokenizer keeps its added tokens only here."""
+  added = files.read_optional_json(folder / _ADDED)
+  config = files.read_optional_json(folder / _TOKENIZER_CONFIG)
+  with files.located(folder / _ADDED):
+    tokens = {int(index): {"content": name} for name, index in added.items()}
+  with files.located(folder / _TOKENIZER_CONFIG):
+    return tokens | {int(i): dict(t) for i, t in config.get("added_tokens_decoder", {}).items()}
+
 
 _Config = TypeVar("_Config", TransformerConfig, VQConfig)
 
 CONFIG, _INDEX = "config.json", "model.safetensors.index.json"
-OUTPUTS = (CONFIG, *weight_files.MODEL, *tokenizer_files.FILES, *chameleon_checkpoint.FILES)
+OUTPUTS = (CONFIG, *weight_files.MODEL, *_TOKENIZER_FILES, *_IMAGE_FILES)
 _TIED = ("model.embed_tokens.weight", "lm_head.weight")
 _SHARD_BYTES = 2**28  # A shard is in memory twice while it is written.
 _FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "rope_scaling": None}
@@ -32,7 +199,9 @@ _FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "rop
 
 def holds_checkpoint(folder: epath.Path) -> bool:
   """An adapter's folder and Meta's layout may have a config.json too, but not the weights."""
-  return (folder / CONFIG).exists() and bool(weight_files.candidates(folder, weight_files.MODEL))
+  return (folder / CONFIG).exists() and bool(
+    weight_files.find_weight_files(folder, weight_files.MODEL)
+  )
 
 
 def read(folder: epath.Path) -> Checkpoint:
@@ -50,8 +219,8 @@ def read(folder: epath.Path) -> Checkpoint:
     config=config,
     tensors=LazyTensors(readers),
     vq=VQWeights(config=vq_config, tensors=vq),
-    tokenizer_json=tokenizer_files.read(folder),
-    pictures=chameleon_checkpoint.read(folder, vq_config) or PictureSettings("hf"),
+    tokenizer_json=read_tokenizer(folder),
+    pictures=read_image_settings(folder, vq_config) or PictureSettings("hf"),
     tied=tied,
   )
 
@@ -72,13 +241,13 @@ def read_configs(record: Mapping[str, Any]) -> tuple[TransformerConfig, VQConfig
 
 
 def write(checkpoint: Checkpoint, folder: epath.Path) -> None:
-  ids = tokenizer_files.token_ids(checkpoint.tokenizer_json)
+  ids = token_ids(checkpoint.tokenizer_json)
   vq = {VQ_PREFIX + name: reader for name, reader in checkpoint.vq.tensors.readers.items()}
   tensors = LazyTensors(checkpoint.tensors.readers | vq)
   _write_weights(folder, tensors, checkpoint.config, checkpoint.vq.config, ids)
   if hosts.is_first():
-    tokenizer_files.write(checkpoint.tokenizer_json, folder)
-    chameleon_checkpoint.write(folder, checkpoint.pictures, checkpoint.vq.config)
+    write_tokenizer(checkpoint.tokenizer_json, folder)
+    write_image_settings(folder, checkpoint.pictures, checkpoint.vq.config)
 
 
 def _write_weights(
@@ -98,7 +267,7 @@ def _write_weights(
     total, dtypes[name] = total + shard[name].nbytes, shard[name].dtype.name
     if count == len(tensors) or sum(t.nbytes for t in shard.values()) >= _SHARD_BYTES:
       file = f"model-{len(set(places.values())) + 1:05}.safetensors"
-      safetensors_files.write(folder / file, shard)
+      weight_files.write_safetensors(folder / file, shard)
       places, shard = places | dict.fromkeys(shard, file), {}
   if hosts.is_first():
     files.write_json(folder / _INDEX, {"metadata": {"total_size": total}, "weight_map": places})

@@ -10,11 +10,12 @@ import tokenizers
 import yaml
 from etils import epath
 
-from mvot_jax.backbones.chameleon_checkpoint import Checkpoint, PictureSettings, VQWeights
+from mvot_jax.backbones.chameleon_hub import Checkpoint, PictureSettings, VQWeights
 from mvot_jax.checkpoints import weight_files
 from mvot_jax.checkpoints.tensors import LazyTensors
 from mvot_jax.io import files
 from mvot_jax.model.config import TransformerConfig
+from mvot_jax.tokenizers.text import parse_tokenizer
 from mvot_jax.tokenizers.vqgan_network import VQConfig
 
 _PARAMS = "params.json"
@@ -137,8 +138,6 @@ def _converted(name: str, read: Callable[[], np.ndarray], config: TransformerCon
 
 def _hub_tokenizer(path: epath.Path) -> str:
   """Hugging Face's copy has another name for the picture placeholder, and adds <s> itself."""
-  from mvot_jax.tokenizers.text import parse_tokenizer  # transformers is slow to import.
-
   tokenizer = parse_tokenizer(files.read_text(path).replace("<reserved08707>", "<image>"))
   start = [("<s>", tokenizer.token_to_id("<s>"))]
   tokenizer.post_processor = tokenizers.processors.TemplateProcessing(

@@ -9,7 +9,7 @@ from etils import epath
 
 from mvot_jax.backbones import chameleon_hub
 from mvot_jax.backbones.base import Backbone, Index, ModelFiles, Tokenizers, Weights
-from mvot_jax.checkpoints import folders, safetensors_files, tensors, vq_files
+from mvot_jax.checkpoints import folders, tensors, vq_files, weight_files
 from mvot_jax.io import files
 from mvot_jax.model import lora
 from mvot_jax.model.config import CoupledConfig, GridConfig, TransformerConfig
@@ -17,8 +17,13 @@ from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.network import Network
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.tokenizers.codec import FrameCodec
-from mvot_jax.tokenizers.interface import TextTokenizer
-from mvot_jax.tokenizers.text import BPETokenizer, PieceTokenizer, parse_tokenizer
+from mvot_jax.tokenizers.text import (
+  BPETokenizer,
+  PieceTokenizer,
+  TextTokenizer,
+  parse_tokenizer,
+  token_names,
+)
 from mvot_jax.tokenizers.tiles import Tiles
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.tokenizers.vqgan import VQGAN
@@ -57,8 +62,8 @@ class Scratch(Backbone):
   def read_weights(self, index: Index, dtype: str, mesh: str, quantize: str) -> Weights:
     if quantize:
       raise ValueError("it is a small model; quantize is for Chameleon's weights")
-    weights = safetensors_files.read(self.folder / WEIGHTS)
-    transformer, adapter = tensors.without_values(self.read_config(index), dtype), None
+    weights = weight_files.read_safetensors(self.folder / WEIGHTS)
+    transformer, adapter = tensors.abstract_transformer(self.read_config(index), dtype), None
     if stored := index.get("lora"):
       adapter = LoraConfig(**stored | {"targets": tuple(stored["targets"]), "by_layer": ()})
       lora.add_lora(transformer, adapter)
@@ -78,11 +83,11 @@ class Scratch(Backbone):
     folder: epath.Path,
     write_base: Callable[[epath.Path], None],
   ) -> dict[str, Any]:
-    safetensors_files.write(folder / WEIGHTS, tensors.to_tensors(network.transformer()))
+    weight_files.write_safetensors(folder / WEIGHTS, tensors.to_tensors(network.transformer()))
     images, text = processor.images, processor.text
     if isinstance(images.quantizer, Tiles):
-      safetensors_files.write(folder / _TILES, {"tiles": images.quantizer.tiles})
-    elif images.kind == VQGAN.kind:
+      weight_files.write_safetensors(folder / _TILES, {"tiles": images.quantizer.tiles})
+    elif images.is_neural:
       vq_files.write(images, folder)
     index: dict[str, Any] = {
       "positions": next(name for name, kind in _CONFIGS.items() if type(network.config) is kind),
@@ -122,7 +127,7 @@ class Scratch(Backbone):
 
   def _read_images(self, record: Index) -> FrameCodec | None:
     if record["kind"] == Tiles.kind:
-      tiles = Tiles.from_json(safetensors_files.read(self.folder / _TILES)["tiles"], record)
+      tiles = Tiles.from_json(weight_files.read_safetensors(self.folder / _TILES)["tiles"], record)
       return FrameCodec.from_json(tiles, tiles.largest, record)
     if record["kind"] == VQGAN.kind:
       trained = vq_files.read(self.folder)
@@ -132,8 +137,6 @@ class Scratch(Backbone):
 
 def _write_hub_config(network: Network, vocabulary: Vocabulary, folder: epath.Path) -> None:
   """Adds a config.json. transformers has no tile codes, so it makes a tiny unused VQGAN instead."""
-  from mvot_jax.tokenizers.chameleon_text import token_names  # transformers is slow to import.
-
   unused = VQConfig(
     num_embeddings=vocabulary.num_codes, base_channels=32, channel_multiplier=(1,), num_res_blocks=1
   )

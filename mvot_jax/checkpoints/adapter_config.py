@@ -7,7 +7,7 @@ from typing import Any
 
 from etils import epath
 
-from mvot_jax.checkpoints.weight_files import unwrapped
+from mvot_jax.checkpoints.weight_files import strip_wrappers
 from mvot_jax.io import files
 from mvot_jax.model.lora import LoraConfig, module_name
 
@@ -59,7 +59,7 @@ class AdapterConfig:
   def saves(self, name: str) -> bool:
     """Whether a module or a tensor is within one of `modules_to_save`."""
     saved = _listed(self.record.get("modules_to_save"))
-    return any(f".{unwrapped(module)}." in f".{name}." for module in saved)
+    return any(f".{strip_wrappers(module)}." in f".{name}." for module in saved)
 
   def token_indices(self, table: str) -> list[int]:
     """The rows of the embeddings or the head that were trained on their own."""
@@ -85,7 +85,7 @@ class AdapterConfig:
       is_all = targets.lower() == "all-linear"
       return module not in TABLES if is_all else _matches(targets, module)
     # A full name counts whatever layers_to_transform says.
-    return module in map(unwrapped, targets) or (
+    return module in map(strip_wrappers, targets) or (
       _matches(targets, module) and self._is_in_layers(module)
     )
 
@@ -136,9 +136,9 @@ def write(
 def _matches(given: str | Iterable[str], module: str) -> bool:
   """A text is a regular expression for the whole name, and a list holds the ends of names."""
   if not isinstance(given, str):
-    return any(f".{module}".endswith(f".{unwrapped(end)}") for end in given)
+    return any(f".{module}".endswith(f".{strip_wrappers(end)}") for end in given)
   try:
-    return bool(re.fullmatch(unwrapped(given), module))
+    return bool(re.fullmatch(strip_wrappers(given), module))
   except re.error as error:
     raise ValueError(f"{given!r} is not a regular expression: {error}") from error
 

@@ -25,9 +25,9 @@ class Hashes:
   packed: bytes = dataclasses.field(default=b"", repr=False)
 
   @classmethod
-  def of(cls, problems: Iterable[Problem]) -> "Hashes":
+  def from_problems(cls, problems: Iterable[Problem]) -> "Hashes":
     """Returns the set of these problems, and of any earlier turns that their prompts show."""
-    return cls.from_bytes(b"".join(hashes_of(problem) for problem in problems))
+    return cls.from_bytes(b"".join(problem_hashes(problem) for problem in problems))
 
   @classmethod
   def from_bytes(cls, hashes: bytes) -> "Hashes":
@@ -63,7 +63,7 @@ class Hashes:
     return np.frombuffer(self.packed, "<u8")
 
 
-def hashes_of(problem: Problem) -> bytes:
+def problem_hashes(problem: Problem) -> bytes:
   """Returns the hash of each prompt that training on this problem shows to a model."""
   return b"".join(_hash(problem.task, key) for key in problem.shown_keys)
 

@@ -64,7 +64,7 @@ def _is_model(folder: epath.Path) -> bool:
 
 
 def _has_weights(folder: epath.Path) -> bool:
-  return bool(weight_files.candidates(folder, weight_files.MODEL + weight_files.ADAPTER))
+  return bool(weight_files.find_weight_files(folder, weight_files.MODEL + weight_files.ADAPTER))
 
 
 def _download(source: str, revision: str | None) -> epath.Path:

@@ -23,8 +23,14 @@ from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.network import Network
 from mvot_jax.sequences import contexts, methods
 from mvot_jax.sequences.processor import Processor
-from mvot_jax.tokenizers.codec import FrameCodec, Padding, Resize, UserQuantizer, codebook_digest
-from mvot_jax.tokenizers.interface import ImageTokenizer
+from mvot_jax.tokenizers.codec import (
+  FrameCodec,
+  ImageTokenizer,
+  Padding,
+  Resize,
+  UserQuantizer,
+  codebook_digest,
+)
 
 BACKBONES: dict[str, type[Backbone]] = {each.name: each for each in (scratch.Scratch, Chameleon)}
 _DTYPES = ("float32", "bfloat16")
@@ -55,7 +61,7 @@ class Replacements(NamedTuple):
   image_tokenizer: ImageTokenizer | None = None
 
   @classmethod
-  def of(cls, *given: Any) -> "Replacements":
+  def resolve(cls, *given: Any) -> "Replacements":
     """Each may also be a class, or `file.py:Name`."""
     kinds = (kind.replace("_", " ") for kind in cls._fields)
     return cls(*(plugins.resolve(x, kind) or None for x, kind in zip(given, kinds, strict=True)))

@@ -75,7 +75,7 @@ def from_tensors(
   scheme: quantization.Scheme | None = None,
 ) -> Transformer:
   """With a `scheme`, the blocks' matrices are quantized one by one as they are read."""
-  transformer = without_values(config, dtype, scheme)
+  transformer = abstract_transformer(config, dtype, scheme)
   assign(transformer, tensors, mesh)
   return transformer
 
@@ -87,11 +87,11 @@ def assign(
   which: nnx.filterlib.Filter = nnx.Param,
 ) -> None:
   """Sets the selected weights. Each tensor goes to its devices before the next is read."""
-  params = {_name(path): (path, param) for path, param in by_kind(transformer, which)}
+  params = {_name(path): (path, param) for path, param in params_in_load_order(transformer, which)}
   check_names(params, tensors)
   quantized = quantized_layers(transformer)
   for name, (path, param) in params.items():
-    value = _turned(path, checked(name, tensors[name], _stored_shape(path, param)))
+    value = _turned(path, check_tensor(name, tensors[name], _stored_shape(path, param)))
     value = np.ascontiguousarray(value, None if path in quantized else param.dtype)
     placed = jax.device_put(value) if mesh is None else sharding.put(value, mesh, *param.axes)
     if path in quantized:
@@ -109,7 +109,7 @@ def quantized_layers(transformer: Transformer) -> dict[_Path, quantization.Quant
   }
 
 
-def by_kind(
+def params_in_load_order(
   transformer: Transformer, which: nnx.filterlib.Filter = nnx.Param
 ) -> list[tuple[_Path, nnx.Variable]]:
   """Returns the two tables, then every layer's `down_proj`, then every `gate_proj`, and so on.
@@ -177,7 +177,7 @@ def check_names(wanted: Mapping[str, Any], found: Mapping[str, Any]) -> None:
     raise ValueError(f"the model has no place for the tensor {min(extra)}")
 
 
-def checked(name: str, tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def check_tensor(name: str, tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
   if tensor.shape != shape:
     raise ValueError(f"the tensor {name} has shape {tensor.shape}; the config needs {shape}")
   if not jnp.issubdtype(tensor.dtype, jnp.floating):
@@ -186,15 +186,15 @@ def checked(name: str, tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray
 
 
 def tensor_shapes(config: TransformerConfig) -> dict[str, tuple[int, ...]]:
-  return shapes_of(without_values(config, jnp.float32))
+  return param_shapes(abstract_transformer(config, jnp.float32))
 
 
-def shapes_of(transformer: Transformer) -> dict[str, tuple[int, ...]]:
+def param_shapes(transformer: Transformer) -> dict[str, tuple[int, ...]]:
   params = nnx.to_flat_state(nnx.state(transformer, nnx.Param))
   return {_name(path): _stored_shape(path, param) for path, param in params}
 
 
-def without_values(
+def abstract_transformer(
   config: TransformerConfig, dtype: DTypeLike, scheme: quantization.Scheme | None = None
 ) -> Transformer:
   """Returns a new transformer that has shapes in place of weights."""

@@ -7,14 +7,12 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from mvot_jax.backbones.chameleon_checkpoint import VQWeights
-from mvot_jax.checkpoints import safetensors_files
+from mvot_jax.backbones.chameleon_hub import VQWeights
+from mvot_jax.checkpoints import weight_files
 from mvot_jax.io import files, hosts
-from mvot_jax.tokenizers.codec import FrameCodec
-from mvot_jax.tokenizers.interface import ImageTokenizer
-from mvot_jax.tokenizers.patch_vqgan import PatchVQConfig
+from mvot_jax.tokenizers.codec import FrameCodec, ImageTokenizer
 from mvot_jax.tokenizers.vqgan import VQGAN, vqgan_of
-from mvot_jax.tokenizers.vqgan_network import VQConfig
+from mvot_jax.tokenizers.vqgan_network import PatchVQConfig, VQConfig
 
 FORMAT_VERSION = 1
 INDEX, WEIGHTS = "vq.json", "vq.safetensors"
@@ -53,13 +51,15 @@ def read_weights(folder: epath.Path) -> VQWeights:
       name: tuple(x) if isinstance(x, list) else x for name, x in index["config"].items()
     }
     config = (PatchVQConfig if "patch" in sizes else VQConfig)(**sizes)
-  return VQWeights(config=config, tensors=safetensors_files.read(folder / WEIGHTS))
+  return VQWeights(config=config, tensors=weight_files.read_safetensors(folder / WEIGHTS))
 
 
 def write(codec: FrameCodec, folder: epath.Path) -> None:
   """Saves a letterboxed VQGAN. The index comes last, so that a folder which has it is whole."""
   vq = vqgan_of(codec)
-  safetensors_files.write(folder / WEIGHTS, {name: np.asarray(x) for name, x in vq.weights.items()})
+  weight_files.write_safetensors(
+    folder / WEIGHTS, {name: np.asarray(x) for name, x in vq.weights.items()}
+  )
   index = {
     "format_version": FORMAT_VERSION,
     "config": dataclasses.asdict(vq.config),

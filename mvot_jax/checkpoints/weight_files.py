@@ -1,14 +1,23 @@
 """Which of a folder's files hold its weights, by the rules of transformers and PEFT."""
 
+import collections
+import dataclasses
+import functools
+import json
+import pickle
 import re
-from collections.abc import Callable, Iterable
+import zipfile
+from collections.abc import Callable, Iterable, Mapping
+from typing import IO, Any
 
+import ml_dtypes
 import numpy as np
+import safetensors.numpy
 from etils import epath
+from ml_dtypes import bfloat16
 
-from mvot_jax.checkpoints import safetensors_files, torch_files
 from mvot_jax.checkpoints.tensors import LazyTensors
-from mvot_jax.io import files
+from mvot_jax.io import files, hosts
 
 # The first that exists counts, so an index that an earlier save left behind does not.
 MODEL = (
@@ -23,7 +32,7 @@ _SHARD = re.compile(r"-\d+-of-\d+\.")
 _WRAPPERS = re.compile(r"\b(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\\?\.")
 
 
-def candidates(folder: epath.Path, names: Iterable[str]) -> list[epath.Path]:
+def find_weight_files(folder: epath.Path, names: Iterable[str]) -> list[epath.Path]:
   """The file that counts; or if there are only variants, as model.fp16.safetensors, those."""
   names = list(names)
   for pattern in [*names, *("{}.*.{}".format(*name.rsplit(".", 1)) for name in names)]:
@@ -35,7 +44,7 @@ def candidates(folder: epath.Path, names: Iterable[str]) -> list[epath.Path]:
 
 
 def read(folder: epath.Path, names: tuple[str, ...]) -> LazyTensors:
-  found = candidates(folder, names)
+  found = find_weight_files(folder, names)
   if not found:
     raise FileNotFoundError(f"{folder}: no weights: it has no {' or '.join(names)}")
   if len(found) > 1:
@@ -53,15 +62,15 @@ def read_files(paths: Iterable[epath.Path]) -> LazyTensors:
   readers: dict[str, Callable[[], np.ndarray]] = {}
   for path in paths:
     _check_downloaded(path)
-    stored = (safetensors_files if path.suffix == ".safetensors" else torch_files).read(path)
+    stored = read_safetensors(path) if path.suffix == ".safetensors" else read_torch_archive(path)
     for name, reader in stored.readers.items():
-      if unwrapped(name) in readers:
-        raise ValueError(f"{path}: the tensor {unwrapped(name)} is stored twice")
-      readers[unwrapped(name)] = reader
+      if strip_wrappers(name) in readers:
+        raise ValueError(f"{path}: the tensor {strip_wrappers(name)} is stored twice")
+      readers[strip_wrappers(name)] = reader
   return LazyTensors(readers)
 
 
-def unwrapped(name: str) -> str:
+def strip_wrappers(name: str) -> str:
   """Takes a name, or a regular expression for names."""
   return _WRAPPERS.sub("", name)
 
@@ -72,3 +81,132 @@ def _check_downloaded(path: epath.Path) -> None:
   with path.open("rb") as file:
     if b"git-lfs" in file.read(32):
       raise ValueError(f"{path} is a Git LFS pointer, not the weights; run git lfs pull")
+
+
+_SAFETENSORS_DTYPES = {
+  "BF16": bfloat16,
+  "F16": "<f2",
+  "F32": "<f4",
+  "F64": "<f8",
+  "I64": "<i8",
+  "U8": "u1",
+}
+_MAX_HEADER_BYTES = 10**8  # The format's own limit.
+
+
+def read_safetensors(path: epath.Path) -> LazyTensors:
+  if not path.exists():
+    raise FileNotFoundError(f"{path}: no such file")
+  readers, length = {}, path.stat().length
+  try:
+    with path.open("rb") as file:
+      size = int.from_bytes(file.read(8), "little")
+      header = json.loads(file.read(min(size, _MAX_HEADER_BYTES)))
+    header.pop("__metadata__", None)
+    for name, entry in header.items():
+      start, stop = (8 + size + offset for offset in entry["data_offsets"])
+      if not start <= stop <= length:
+        raise ValueError(f"{name} lies past its end")
+      dtype = np.dtype(_SAFETENSORS_DTYPES[entry["dtype"]])
+      readers[name] = functools.partial(_read_one, path, start, stop, dtype, entry["shape"])
+  except (ValueError, KeyError, TypeError, AttributeError) as error:
+    raise ValueError(f"{path}: truncated, or not a safetensors file of floats: {error}") from error
+  return LazyTensors(readers)
+
+
+def write_safetensors(path: epath.Path, tensors: Mapping[str, np.ndarray]) -> None:
+  whole = {name: np.ascontiguousarray(tensors[name]) for name in tensors}
+  if hosts.is_first():
+    path.write_bytes(safetensors.numpy.save(whole, {"format": "pt"}))
+
+
+def _read_one(
+  path: epath.Path, start: int, stop: int, dtype: np.dtype, shape: list[int]
+) -> np.ndarray:
+  with path.open("rb") as file:
+    file.seek(start)
+    return np.frombuffer(file.read(stop - start), dtype).reshape(shape)
+
+
+_TORCH_DTYPES = {
+  "BFloat16Storage": ml_dtypes.bfloat16,
+  "HalfStorage": np.float16,
+  "FloatStorage": np.float32,
+  "DoubleStorage": np.float64,
+  "LongStorage": np.int64,
+  "IntStorage": np.int32,
+  "ByteStorage": np.uint8,
+  "BoolStorage": np.bool_,
+}
+# A training checkpoint, as vqgan.ckpt is, also records its trainer's objects. They are skipped.
+_IGNORED = re.compile(
+  r"(pytorch_lightning|lightning|omegaconf|argparse|typing|numpy|_codecs)\..*"
+  r"|collections\.defaultdict|(builtins|__builtin__)\.(dict|list|int|long)"
+)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Tensor:
+  path: epath.Path
+  member: str
+  dtype: np.dtype
+  offset: int
+  shape: tuple[int, ...]
+  strides: tuple[int, ...]
+
+  def read(self) -> np.ndarray:
+    size = self.dtype.itemsize
+    span = 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+    try:
+      with self.path.open("rb") as file, zipfile.ZipFile(file).open(self.member) as data:
+        data.seek(self.offset * size)
+        values = data.read(span * size)
+      # NumPy checks that the view stays within the bytes.
+      return np.ndarray(self.shape, self.dtype, values, strides=[s * size for s in self.strides])
+    except (zipfile.BadZipFile, KeyError, TypeError, ValueError) as error:
+      raise ValueError(f"{self.path}: {self.member} is damaged: {error}") from error
+
+
+class _Ignored:
+  """Takes whatever a pickle gives to an object, a list or a dict, and keeps none of it."""
+
+  def __init__(self, *_: Any, **__: Any): ...
+
+  __setstate__ = __setitem__ = append = extend = __init__
+
+
+class _IndexReader(pickle.Unpickler):
+  def __init__(self, file: IO[bytes], path: epath.Path, folder: str):
+    super().__init__(file)
+    self._path, self._folder = path, folder
+
+  def find_class(self, module: str, name: str) -> Any:
+    if module == "torch" and name in _TORCH_DTYPES:
+      return name
+    if (module, name) == ("collections", "OrderedDict"):
+      return collections.OrderedDict
+    if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
+      return lambda storage, *view: _Tensor(self._path, *storage, *view[:3])
+    if (module, name) == ("torch._utils", "_rebuild_parameter"):
+      return lambda tensor, *_: tensor
+    if _IGNORED.fullmatch(f"{module}.{name}"):
+      return _Ignored
+    raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which is refused")
+
+  def persistent_load(self, reference: Any) -> tuple[str, np.dtype]:
+    _, storage_type, key, *_ = reference
+    return f"{self._folder}data/{key}", np.dtype(_TORCH_DTYPES[storage_type])
+
+
+def read_torch_archive(path: epath.Path) -> LazyTensors:
+  """Returns the tensors of a state dict, or of a checkpoint's `state_dict`."""
+  try:
+    with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+      member = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+      index = _IndexReader(archive.open(member), path, member.removesuffix("data.pkl")).load()
+      entries = index.get("state_dict", index).items()
+  except (zipfile.BadZipFile, StopIteration) as error:
+    raise ValueError(f"{path}: truncated, or not a PyTorch zip archive") from error
+  except (pickle.UnpicklingError, EOFError, KeyError, TypeError, AttributeError) as error:
+    raise ValueError(f"{path}: not plain tensors: {error}") from error
+  return LazyTensors({name: value.read for name, value in entries if isinstance(value, _Tensor)})

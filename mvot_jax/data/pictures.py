@@ -18,7 +18,7 @@ from mvot_jax.episode import Frame
 from mvot_jax.io import files, image_files
 from mvot_jax.splits import SPLITS, SplitRules, split_of_key, spread
 from mvot_jax.task import Problem
-from mvot_jax.tokenizers import letterbox
+from mvot_jax.tokenizers import image_ops
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 _KEPT_BYTES = 2**30
@@ -93,7 +93,7 @@ class Pictures:
     unseen: For validation and for the test, pictures that differ from every one in training.
   """
 
-  def __init__(self, splits: Mapping[str, Sequence[Picture]], shape: letterbox.Shape, patch: int):
+  def __init__(self, splits: Mapping[str, Sequence[Picture]], shape: image_ops.Shape, patch: int):
     self._train, self._shape = splits["train"], shape
     self._kept = functools.lru_cache(_KEPT_BYTES // (3 * shape[0] * shape[1]))(self._of_training)
     indices = tqdm(range(len(self._train)), "reading", leave=False, disable=None)
@@ -113,7 +113,7 @@ class Pictures:
     return np.stack(list(map(self._kept, rng.choice(self.count, count, p=self._chances).tolist())))
 
   def fitted(self, picture: Picture) -> Frame:
-    return letterbox.fitted(picture.read(), self._shape)
+    return image_ops.letterbox(picture.read(), self._shape)
 
   def _of_training(self, index: int) -> Frame:
     return self.fitted(self._train[index])

@@ -55,7 +55,7 @@ def fresh_source(
     kind=FRESH,
     held_out=("the validation and test splits, by hash", *_describe_held_out({}, keys)),
     sizes=tuple(map(size_name, weights)) if validation and task.has_grid_sizes else (),
-    spared=Hashes.of(x for x in held_out if x.task == task.name and x.split == "train"),
+    spared=Hashes.from_problems(x for x in held_out if x.task == task.name and x.split == "train"),
   )
   return Generated(
     task=task,
@@ -103,7 +103,7 @@ def listed_source(
     stored=train,
     validation=validation,
     identity={"data": origin.digest, outputs.CONTENTS: digest_contents([*train, *validation], art)},
-    record=functools.cache(lambda: DataRecord((origin,), Hashes.of(train))),
+    record=functools.cache(lambda: DataRecord((origin,), Hashes.from_problems(train))),
   )
 
 

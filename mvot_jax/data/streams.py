@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 import numpy as np
 from etils import epath
 
-from mvot_jax.checkpoints.data_record import LISTED, DataRecord, DataSource, Hashes, hashes_of
+from mvot_jax.checkpoints.data_record import LISTED, DataRecord, DataSource, Hashes, problem_hashes
 from mvot_jax.data.source import Check, HeldOut, Streamed, never, shows_one_of
 from mvot_jax.environments.interleaved import task
 from mvot_jax.environments.interleaved.dataset import Dataset
@@ -86,7 +86,7 @@ class StreamedData:
         if passed > 2 * train.rows:
           raise ValueError(self._why_no_row_is_left())
         if not passed:
-          drawn.update(hashes_of(x) for x in row if x is problem or not is_barred(x))
+          drawn.update(problem_hashes(x) for x in row if x is problem or not is_barred(x))
           yield problem
 
     digests = {split: each.digest() for split, each in self._data.items()}

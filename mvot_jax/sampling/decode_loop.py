@@ -184,7 +184,7 @@ def make_loop(
     dtype=model.dtype,
     profile=profile,
     cache_layout=model.cache_spec.layout(sequences),
-    widths=pass_widths(len(grammar.picture) - len(grammar.words), drafts, is_brief),
+    widths=pass_widths(len(grammar.largest_frame) - len(grammar.words), drafts, is_brief),
     overhead=profile.pass_cost * sharding.batch_shards(model.mesh),
     stop=grammar.stop,
     pad=grammar.pad,

@@ -143,7 +143,9 @@ class Rollout:
     """Each vector is the last layer's state after the one before. No token is chosen."""
     vectors = list[np.ndarray]()
     for _ in range(count):
-      reply = yield from self._ask(grammar.picture[:1], (), vectors)  # A marker: it has no choice.
+      reply = yield from self._ask(
+        grammar.largest_frame[:1], (), vectors
+      )  # A marker: it has no choice.
       if reply.hidden is None or not reply.passes:
         return Text(generated=True, cut_off=True)
       vectors.append(reply.hidden)
@@ -173,9 +175,9 @@ class Rollout:
     words = grammar.words[: self.processor.max_tokens(steps) + 1]
     if isinstance(part, Text):
       return words
-    if (codes := math.prod(self.processor.shape_of(part))) not in grammar.pictures:
+    if (codes := math.prod(self.processor.shape_of(part))) not in grammar.frames:
       raise ValueError("a picture to be drawn must have the size of the one before")
-    return grammar.pictures[codes]
+    return grammar.frames[codes]
 
   def _given(self, part: Part) -> Part:
     if isinstance(part, Image) and part.codes is None and not part.cut_off:

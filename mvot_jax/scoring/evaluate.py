@@ -23,8 +23,7 @@ from mvot_jax.scoring.progress import Progress
 from mvot_jax.scoring.scorers import Scorer, scores_of
 from mvot_jax.splits import spread
 from mvot_jax.task import Problem
-from mvot_jax.tokenizers.interface import UnfamiliarInputError
-from mvot_jax.tokenizers.vqgan import VQGAN
+from mvot_jax.tokenizers.text import UnfamiliarInputError
 
 _NO_TRACE = Trace(steps=(), ending="", answer=None, passes=0)
 _FIRST_LOOK = 12  # If so many problems from all over the data are refused, no more are tried.
@@ -151,7 +150,7 @@ def _prompt(model: Model, problem: Problem) -> Episode:
 def _reader(model: Model, problems: Sequence[Problem]) -> CellReader | None:
   """A trained tokenizer's pictures are too small to hold against the true ones pixel by pixel."""
   images = model.processor.images
-  return CellReader(problems) if images.kind == VQGAN.kind and images.keeps_shape else None
+  return CellReader(problems) if images.is_neural and images.keeps_shape else None
 
 
 def _judged(

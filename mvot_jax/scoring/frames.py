@@ -17,7 +17,7 @@ from mvot_jax.episode import Episode, Frame, Image, Text, sides
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.splits import spread
 from mvot_jax.task import Problem
-from mvot_jax.tokenizers import cells, letterbox
+from mvot_jax.tokenizers import image_ops
 from mvot_jax.tokenizers.tiles import nearest_code
 
 # A cell differs if over 2% of its pixels are off by a fifth of the range. That lets JPEG noise
@@ -79,7 +79,7 @@ def differing_cells(a: Frame, b: Frame, problem: Problem) -> Bool[np.ndarray, "R
 
 def _cells(frame: Frame, problem: Problem) -> Float[np.ndarray, "R C P 3"]:
   size = problem.size or 1
-  return cells.features(whole_grid(frame, problem), size).reshape(*sides(size), -1, 3)
+  return image_ops.cell_features(whole_grid(frame, problem), size).reshape(*sides(size), -1, 3)
 
 
 def squared_error(imagined: Frame, true: Frame) -> float:
@@ -109,15 +109,15 @@ class CellReader:
     self, frames: Sequence[Frame], true: Sequence[Frame], problem: Problem
   ) -> list[Frame]:
     """Each frame, made of true cells. `true` are the problem's own, which may have rare ones."""
-    side, size = cells.FEATURE_PIXELS, problem.size or 1
+    side, size = image_ops.FEATURE_PIXELS, problem.size or 1
     known = self._known | _distinct(true, problem)
     tiles = np.frombuffer(b"".join(known), np.uint8).reshape(-1, side, side, 3)
     coarse = einops.reduce(
-      cells.to_float(tiles), "n (h y) (w x) c -> n (h w c)", "mean", h=_PIXELS, w=_PIXELS
+      image_ops.to_float(tiles), "n (h y) (w x) c -> n (h w c)", "mean", h=_PIXELS, w=_PIXELS
     )
 
     def redrawn(frame: Frame) -> Frame:
-      seen = cells.to_float(cells.cut(whole_grid(frame, problem), size, _PIXELS))
+      seen = image_ops.to_float(image_ops.cut_cells(whole_grid(frame, problem), size, _PIXELS))
       nearest = tiles[nearest_code(seen.reshape(len(seen), -1), coarse)[0]]
       return einops.rearrange(nearest, "(h w) y x c -> (h y) (w x) c", h=sides(size)[0])
 
@@ -126,17 +126,23 @@ class CellReader:
   def shows(self, frame: Frame, true: Frame, problem: Problem) -> bool:
     """Whether every cell of the frame is read as the true one."""
     (read,), size = self.redrawn([frame], [true], problem), problem.size or 1
-    a, b = (cells.cut(x, size, cells.FEATURE_PIXELS) for x in (read, whole_grid(true, problem)))
+    a, b = (
+      image_ops.cut_cells(x, size, image_ops.FEATURE_PIXELS)
+      for x in (read, whole_grid(true, problem))
+    )
     return np.array_equal(a, b)
 
 
 def whole_grid(frame: Frame, problem: Problem) -> Frame:
   """The part that the cells tile. Only a built-in task's plots may have a margin."""
-  return cells.trim_margin(frame) if problem.definition.has_margins else frame
+  return image_ops.trim_margin(frame) if problem.definition.has_margins else frame
 
 
 def _distinct(frames: Iterable[Frame], problem: Problem) -> dict[bytes, None]:
-  cut = (cells.cut(whole_grid(x, problem), problem.size or 1, cells.FEATURE_PIXELS) for x in frames)
+  cut = (
+    image_ops.cut_cells(whole_grid(x, problem), problem.size or 1, image_ops.FEATURE_PIXELS)
+    for x in frames
+  )
   return dict.fromkeys(cell.tobytes() for each in cut for cell in each)
 
 
@@ -161,4 +167,4 @@ def _generated(episode: Episode) -> tuple[list[str], list[Image]]:
 
 def _psnr(processor: Processor, true: np.ndarray, drawn: np.ndarray) -> float:
   drawn = processor.images.resize.without_bars(drawn, true)
-  return letterbox.psnr(drawn, letterbox.resized_like(true, drawn))
+  return image_ops.psnr(drawn, image_ops.resize_like(true, drawn))

@@ -11,7 +11,7 @@ import numpy as np
 from mvot_jax.data.pictures import Picture
 from mvot_jax.episode import Frame
 from mvot_jax.scoring.frames import CellReader
-from mvot_jax.tokenizers import letterbox
+from mvot_jax.tokenizers import image_ops
 from mvot_jax.tokenizers.codec import FrameCodec
 from mvot_jax.tokenizers.vqgan import vqgan_of
 
@@ -33,7 +33,7 @@ def round_trips(codec: FrameCodec, pictures: Sequence[Picture]) -> Iterator[Roun
     whole = itertools.islice(itertools.cycle(frames), size)  # One shape compiles once.
     codes = vq.encode(np.stack([vq.frame_pixels(codec.resize(frame)) for frame in whole]))
     for frame, own, decoded in zip(frames, codes, vq.to_frames(vq.decode(codes)), strict=False):
-      yield RoundTrip(frame, own, letterbox.without_bars(decoded, frame))
+      yield RoundTrip(frame, own, image_ops.without_bars(decoded, frame))
 
 
 def scores(codec: FrameCodec, pictures: Sequence[Picture], is_full: bool = False) -> dict[str, Any]:
@@ -43,9 +43,9 @@ def scores(codec: FrameCodec, pictures: Sequence[Picture], is_full: bool = False
   ratios, full_ratios, readable = list[float](), list[float](), list[bool]()
   for picture, (frame, codes, decoded) in zip(pictures, round_trips(codec, pictures), strict=True):
     counts += np.bincount(codes.ravel(), minlength=len(counts))
-    ratios.append(letterbox.psnr(decoded, letterbox.resized_like(frame, decoded)))
+    ratios.append(image_ops.psnr(decoded, image_ops.resize_like(frame, decoded)))
     if is_full:
-      full_ratios.append(letterbox.psnr(frame, letterbox.resized_like(decoded, frame)))
+      full_ratios.append(image_ops.psnr(frame, image_ops.resize_like(decoded, frame)))
     if problems and picture.problem:
       readable.append(reader.shows(decoded, frame, picture.problem))
   shares = counts[counts > 0] / counts.sum()

@@ -18,8 +18,8 @@ from mvot_jax.sequences import contexts, drafts
 from mvot_jax.sequences.contexts import ContextPolicy, Separator
 from mvot_jax.sequences.methods import Lengths, Method, MVoT, position
 from mvot_jax.task import Problem, Task, Wording
-from mvot_jax.tokenizers.codec import Codes, FrameCodec
-from mvot_jax.tokenizers.interface import TextTokenizer, checked_codes
+from mvot_jax.tokenizers.codec import Codes, FrameCodec, check_codes
+from mvot_jax.tokenizers.text import TextTokenizer
 from mvot_jax.tokenizers.vocabulary import CodeByCode, ImageFormat, Vocabulary
 
 _STEP_TOKENS = 256  # For a step's words, where neither a task's sentences nor its data tell.
@@ -79,7 +79,7 @@ class Processor:
   def with_tasks(self, tasks: Sequence[Task]) -> "Processor":
     """Returns a processor that has these tasks beside its others, and is set up for the first."""
     by_name = {**self.tasks, **{task.name: task for task in tasks}}
-    images = self.images.stretching(not all(task.has_margins for task in by_name.values()))
+    images = self.images.with_stretching(not all(task.has_margins for task in by_name.values()))
     return dataclasses.replace(self, tasks=by_name, task_name=tasks[0].name, images=images)
 
   def episode(self, problem: Problem) -> Episode:
@@ -152,7 +152,7 @@ class Processor:
     # Every context checks its frames, so the usual case takes one reduction.
     if codes.dtype == np.int64 and codes.view(np.uint64).max() < count:
       return codes
-    return checked_codes(codes[None], count)[0].astype(int)
+    return check_codes(codes[None], count)[0].astype(int)
 
   def blank(self, image: Image, *_: object) -> Codes:
     """Stands in for a picture's codes, where only lengths matter."""

@@ -13,7 +13,7 @@ from mvot_jax.episode import Episode, Frame, Image
 from mvot_jax.io import image_files
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.tokenizers.codec import Codes
-from mvot_jax.tokenizers.interface import UnfamiliarInputError
+from mvot_jax.tokenizers.text import UnfamiliarInputError
 
 Picture = Frame | PIL.Image.Image | str | os.PathLike[str] | Callable[[], Frame]
 

@@ -228,7 +228,7 @@ class DataLog:
     """
     self._is_reported = True
     listed = (x for x in problems if x.id or not x.definition.splits_by_hash())
-    self._record |= DataRecord(trained_on=Hashes.of(listed))
+    self._record |= DataRecord(trained_on=Hashes.from_problems(listed))
 
   def note(self, data: object) -> None:
     """Takes what a step trains on: episodes, or packed batches."""

@@ -24,10 +24,17 @@ from mvot_jax.sequences.methods import Method
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.splits import spread
 from mvot_jax.task import GridImage, Problem, Task
-from mvot_jax.tokenizers import cells, letterbox, text
-from mvot_jax.tokenizers.codec import FrameCodec, Letterbox, Resize, Stretch, UserQuantizer
-from mvot_jax.tokenizers.interface import ImageTokenizer, TextTokenizer
-from mvot_jax.tokenizers.tile_training import Art, learn_tiles, learn_tinted_tiles
+from mvot_jax.tokenizers import image_ops, text
+from mvot_jax.tokenizers.codec import (
+  FrameCodec,
+  ImageTokenizer,
+  Letterbox,
+  Resize,
+  Stretch,
+  UserQuantizer,
+)
+from mvot_jax.tokenizers.text import TextTokenizer
+from mvot_jax.tokenizers.tiles import Art, learn_tiles, learn_tinted_tiles
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.training.config import InputConfig, NewModelConfig, TileConfig, TrainConfig
 
@@ -66,7 +73,7 @@ def new_model(
       listed_source(train[0].definition, {"train": train, "validation": []}, train[0].art)
     )
   source = Mixture.of(parts, [1] * len(parts)) if len(parts) > 1 else parts[0]
-  own = Replacements.of(method, context, image_tokenizer)
+  own = Replacements.resolve(method, context, image_tokenizer)
   model = for_source(source, TrainConfig.from_flags(**settings), own)
   return dataclasses.replace(model, processor=lengths.with_longest_text(model.processor, source))
 
@@ -218,7 +225,7 @@ def _users_codec(own: ImageTokenizer, samples: Sequence[Sample], side: int) -> F
   if sample is None:
     raise ValueError("the data has no picture for the image tokenizer")
   frames = sample.first_frames()
-  resize = Letterbox(letterbox.usual_shape(frames, side, 1)) if side else Resize()
+  resize = Letterbox(image_ops.median_shape(frames, side, 1)) if side else Resize()
   quantizer = UserQuantizer.measure(own, resize(frames[0]) if side else sample.squared(frames[0]))
   return FrameCodec(quantizer, quantizer.shape, resize)
 
@@ -250,14 +257,17 @@ def _learn_cells(
 
 def _learn_mosaic(samples: Sequence[Sample], side: int, max_codes: int) -> FrameCodec:
   """Learns tiles for images that show no grid. Any image is letterboxed, and none is refused."""
-  firsts, stride = [x for sample in samples for x in sample.first_frames()], cells.FEATURE_PIXELS
-  resize = Letterbox(letterbox.usual_shape(firsts, side, stride))
+  firsts, stride = (
+    [x for sample in samples for x in sample.first_frames()],
+    image_ops.FEATURE_PIXELS,
+  )
+  resize = Letterbox(image_ops.median_shape(firsts, side, stride))
   size = resize.shape[0] // stride, resize.shape[1] // stride
   problems = (spread(each.problems, _MOSAIC_PROBLEMS) for each in samples)
   frames = _in_turn(
     [(x for p in each for x in spread(p.frames, _MOSAIC_FRAMES)) for each in problems]
   )
-  white = letterbox.blank(
+  white = image_ops.white_image(
     resize.shape
   )  # The bars, and something to learn from if there is no image.
   images = ((image, size) for image in itertools.chain([white], map(resize, frames)))

@@ -28,9 +28,8 @@ from mvot_jax.sequences import methods
 from mvot_jax.sequences.batch import Batch
 from mvot_jax.splits import SplitRules, spread
 from mvot_jax.task import Problem
-from mvot_jax.tokenizers.codec import codebook_digest
-from mvot_jax.tokenizers.interface import ImageTokenizer
-from mvot_jax.tokenizers.vqgan import VQGAN, vqgan_of
+from mvot_jax.tokenizers.codec import ImageTokenizer, codebook_digest
+from mvot_jax.tokenizers.vqgan import vqgan_of
 from mvot_jax.training import new_model
 from mvot_jax.training.checkpoints import has_checkpoint
 from mvot_jax.training.config import TrainConfig
@@ -123,9 +122,8 @@ def train(
   processor, positions = model.processor, model.network.config.max_position_embeddings
   measured = lengths.check_source(source, processor, positions)
   cache = None
-  if (
-    processor.images.kind == VQGAN.kind and model.backbone.is_pretrained
-  ):  # A small model's is quicker one by one.
+  # A small model's is quicker one by one.
+  if processor.images.is_neural and model.backbone.is_pretrained:
     cache = CodeCache(processor.images, mesh, out / _CODES if source.stored else None)
   own_rows = sharding.local_rows(mesh, config.rows.batch_size)
   batches = Batches(source, processor, config.rows, config.seed, own_rows, cache, positions)
@@ -263,7 +261,7 @@ def adapted(base: Model, source: Source, config: TrainConfig) -> Model:
   processor = base.with_method(*config.reasoning.resolve()).processor
   processor = processor.with_tasks(tasks_of(source, config.inputs.number_steps))
   images, side = processor.images, config.inputs.picture_side
-  if images.kind == VQGAN.kind and (side or (processor.has_free_form and not images.keeps_shape)):
+  if images.is_neural and (side or (processor.has_free_form and not images.keeps_shape)):
     vqgan = vqgan_of(images)
     processor = dataclasses.replace(processor, images=vqgan.letterboxed((side or vqgan.side,) * 2))
   model = dataclasses.replace(base, frames=source.art, processor=processor)

@@ -23,10 +23,15 @@ from tqdm.auto import tqdm
 from mvot_jax.model import sharding
 from mvot_jax.options import Options, option
 from mvot_jax.tokenizers.codec import FrameCodec
-from mvot_jax.tokenizers.letterbox import Shape
-from mvot_jax.tokenizers.patch_vqgan import PatchVQConfig
+from mvot_jax.tokenizers.image_ops import Shape
 from mvot_jax.tokenizers.vqgan import VQGAN, Weights, to_pixels, vqgan_of
-from mvot_jax.tokenizers.vqgan_network import CODEBOOK, VQConfig, nearest_codes, tensor_shapes
+from mvot_jax.tokenizers.vqgan_network import (
+  CODEBOOK,
+  PatchVQConfig,
+  VQConfig,
+  nearest_codes,
+  tensor_shapes,
+)
 from mvot_jax.training.checkpoints import Checkpoints, TrainState
 from mvot_jax.training.log import Log
 from mvot_jax.training.stepper import means
@@ -67,7 +72,7 @@ class VQTrainConfig(Options):
 
 
 def new_tokenizer(sizes: NewVQConfig, shape: Shape, seed: int) -> FrameCodec:
-  config = PatchVQConfig.of(sizes.patch, sizes.codes, sizes.channels, sizes.encoder_kernel)
+  config = PatchVQConfig.create(sizes.patch, sizes.codes, sizes.channels, sizes.encoder_kernel)
   rng, tensors = np.random.default_rng(seed), {}
   for name, extent in tensor_shapes(config).items():
     if len(extent) == 1:

@@ -28,7 +28,7 @@ from mvot_jax.io import plugins
 from mvot_jax.sampling.trace import Trace
 from mvot_jax.scoring import evaluate, metrics
 from mvot_jax.splits import SPLITS, SplitRules
-from mvot_jax.tokenizers import cells
+from mvot_jax.tokenizers import image_ops
 
 CLIFF, FETCH, LINE = "gym:CliffWalking-v1", "gym:MiniGrid-Fetch-5x5-N2-v0", "gym:Line-v0"
 MOVES = ["up", "right", "down", "left"]
@@ -406,7 +406,7 @@ def test_minigrid_lists_the_cells_that_random_moves_seldom_show():
   env = simulator.player.env.unwrapped
   door = next(thing for thing in env.grid.grid if thing and thing.type == "door")
   door.is_open, env.agent_pos = True, divmod(env.grid.grid.index(door), 5)[::-1]
-  assert {cell.tobytes() for cell in cells.cut(env.render(), 5, 32)} <= listed
+  assert {cell.tobytes() for cell in image_ops.cut_cells(env.render(), 5, 32)} <= listed
 
 
 @pytest.mark.parametrize("options", [{}, {"agent_pov": True}])
@@ -418,7 +418,9 @@ def test_minigrids_list_of_cells_is_whole(env_id, options):
   for seed in range(1000, 1004):
     env.reset(seed=seed)
     for number in rng.integers(6, size=40):
-      assert {cell.tobytes() for cell in cells.cut(env.render(), *simulator.sizes, 4)} <= listed
+      assert {
+        cell.tobytes() for cell in image_ops.cut_cells(env.render(), *simulator.sizes, 4)
+      } <= listed
       env.step(number)
   assert simulator.lists_all_cells
 
@@ -441,7 +443,7 @@ def test_a_minigrid_may_have_an_object_of_its_own(monkeypatch):
   simulator = mvot_jax.GymSimulator("Coins-v0", {"size": 5, "tile_size": 4})
   listed = {cell.tobytes() for cell in simulator.rare_cells()}
   on_the_coin = simulator.render(simulator.player.after(0, ("forward", "right", "forward")))
-  assert {cell.tobytes() for cell in cells.cut(on_the_coin, 5, 4)} <= listed
+  assert {cell.tobytes() for cell in image_ops.cut_cells(on_the_coin, 5, 4)} <= listed
   assert not simulator.lists_all_cells
 
 

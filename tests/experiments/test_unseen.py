@@ -195,11 +195,11 @@ def test_after_fresh_problems_every_problem_is_scored_with_the_unseen_figure_bes
 
 def test_a_selection_of_nothing_is_refused(lakes):
   with pytest.raises(ValueError, match=r"all 24 problems.*--include_trained"):
-    unseen.select(lakes, DataRecord(trained_on=Hashes.of(lakes)))
+    unseen.select(lakes, DataRecord(trained_on=Hashes.from_problems(lakes)))
 
 
 def test_a_public_benchmark_stays_whole(lakes):
-  record = DataRecord(trained_on=Hashes.of(lakes[:5]))
+  record = DataRecord(trained_on=Hashes.from_problems(lakes[:5]))
   assert unseen.select(lakes, record).problems == lakes[5:]
   public = [dataclasses.replace(problem, definition=benchmarks._VSP_SAFETY) for problem in lakes]
   assert unseen.select(public, record) == (public, 0, [])
@@ -209,7 +209,7 @@ def test_sets_of_hashes_join_as_sets_do(lakes):
   rng = np.random.default_rng(0)
   for _ in range(20):
     a, b = (set(rng.choice(len(lakes), rng.integers(12)).tolist()) for _ in range(2))
-    joined = Hashes.of(lakes[n] for n in a) | Hashes.of(lakes[n] for n in b)
+    joined = Hashes.from_problems(lakes[n] for n in a) | Hashes.from_problems(lakes[n] for n in b)
     assert {n for n, problem in enumerate(lakes) if problem in joined} == a | b
     assert len(joined) == len(a | b)
 

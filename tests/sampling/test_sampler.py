@@ -84,7 +84,7 @@ def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
     for _ in range(3 * seed % 11):
       new = rng.integers(VOCABULARY.size, size=rng.integers(1, 100)).tolist()
       context = context[: rng.integers(2 * len(context) // 3, len(context) + 1)] + new
-      places = GRAMMAR.picture if rng.random() < 0.7 else GRAMMAR.words
+      places = GRAMMAR.largest_frame if rng.random() < 0.7 else GRAMMAR.words
       *expected, scores = continue_slowly(forward, context, places, guidance)
       draft = np.array([*expected[0], GRAMMAR.stop, 5, 6])[: rng.integers(40)]
       noise = rng.integers(VOCABULARY.size, size=len(draft))
@@ -255,7 +255,7 @@ def test_the_samples_of_a_prompt_read_it_once(transformer):
   contexts = np.random.default_rng(0).integers(VOCABULARY.size, size=(2, 200)).tolist()
 
   def client(prompt):
-    return (yield Request(context=contexts[prompt], grammar_states=GRAMMAR.picture[:1]))
+    return (yield Request(context=contexts[prompt], grammar_states=GRAMMAR.largest_frame[:1]))
 
   model = decode_loop.place_weights(transformer, sharding.make_mesh("data=1"))
   sampler = Sampler(model, GRAMMAR, DecodeConfig(decoding="plain"), count=2, slots=256)

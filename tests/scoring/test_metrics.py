@@ -13,7 +13,7 @@ from mvot_jax.experiments.report.page import render_report
 from mvot_jax.intervals import wilson_interval
 from mvot_jax.scoring.frames import differs, judge
 from mvot_jax.scoring.metrics import Result, summarize
-from mvot_jax.tokenizers import cells
+from mvot_jax.tokenizers import image_ops
 
 
 def lake(actions, tiles="SFFFFFFFG", id=""):
@@ -71,7 +71,7 @@ def check_true_frames_pass_and_frozen_ones_fail(problems):
 def test_reading_our_art(name):
   problems = game.draw_split(resolve_task(name), "train", 60, seed=0)
   check_true_frames_pass_and_frozen_ones_fail(problems)
-  seen = [cells.features(frame, p.size) for p in problems for frame in p.frames]
+  seen = [image_ops.cell_features(frame, p.size) for p in problems for frame in p.frames]
   distinct = {tile.tobytes(): tile for frame in seen for tile in frame}
   tiles = np.reshape(list(distinct.values()), (-1, 256, 3))
   assert all(differs(tiles, tile).sum() == len(tiles) - 1 for tile in tiles)

@@ -12,8 +12,8 @@ import mvot_jax
 from mvot_jax.data.batches import Batches, RowSettings
 from mvot_jax.data.problems import fresh_source, listed_source
 from mvot_jax.environments import registry
-from mvot_jax.tokenizers import cells, tile_training
-from mvot_jax.tokenizers.tile_training import Art, learn_tiles
+from mvot_jax.tokenizers import image_ops, tiles
+from mvot_jax.tokenizers.tiles import Art, learn_tiles
 from mvot_jax.training import new_model
 from mvot_jax.training.config import TrainConfig
 
@@ -154,7 +154,7 @@ def test_too_few_codes_are_refused_unless_they_are_meant_to_be_rough():
 
 
 def test_a_cell_that_comes_late_among_noisy_pictures_has_a_code(monkeypatch):
-  monkeypatch.setattr(tile_training, "_MAX_DISTINCT_CELLS", 20)
+  monkeypatch.setattr(tiles, "_MAX_DISTINCT_CELLS", 20)
   frames = list(np.random.default_rng(0).integers(100, 104, (30, 32, 32, 3), np.uint8))
   frames[-1][:16, :16] = 255
   images = learn_tiles([(frame, 2) for frame in frames], [2], art=Art.GIVEN).codec()
@@ -170,7 +170,9 @@ def test_a_built_in_task_lists_every_cell_that_it_draws(name, count):
   listed = {cell.tobytes() for cell in task.listed_cells("drawn")}
   unusual = 0.3 if task.has_unusual else 0
   for x in fresh_problems(task, 60, broad_share=0.3, unusual_share=unusual):
-    assert {c.tobytes() for frame in x.frames for c in cells.cut(frame, x.size, 32)} <= listed
+    assert {
+      c.tobytes() for frame in x.frames for c in image_ops.cut_cells(frame, x.size, 32)
+    } <= listed
   assert len(listed) == count
   images = tokenizer_of(fresh_source(task, 0, [], 0.3, validation_count=0), count=1)
   assert {tile.tobytes() for tile in images.quantizer.tiles[1:]} == listed

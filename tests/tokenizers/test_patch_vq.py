@@ -10,10 +10,9 @@ from PIL import Image
 from mvot_jax import read_problems
 from mvot_jax.environments import game
 from mvot_jax.environments.registry import resolve_task
-from mvot_jax.tokenizers import cells
-from mvot_jax.tokenizers.interface import UnfamiliarPictureError
-from mvot_jax.tokenizers.tile_training import learn_tiles
-from mvot_jax.tokenizers.tiles import nearest_code
+from mvot_jax.tokenizers import image_ops
+from mvot_jax.tokenizers.codec import UnfamiliarPictureError
+from mvot_jax.tokenizers.tiles import learn_tiles, nearest_code
 
 NAMES = ("maze", "minibehavior", "frozenlake")
 
@@ -49,7 +48,7 @@ def test_nearest_code_matches_scipy():
 def test_unseen_frames_come_back_exactly_with_their_size_found_from_pixels(name):
   tokenizer, problems = learned(name)
   for problem in problems:
-    pixels = cells.to_float(np.stack(list(problem.frames)))
+    pixels = image_ops.to_float(np.stack(list(problem.frames)))
     codes = tokenizer.encode(pixels)
     np.testing.assert_array_equal(tokenizer.decode(codes), pixels)
     for frame, expected in zip(problem.frames, codes, strict=True):
@@ -90,7 +89,7 @@ def test_it_learns_noisy_pictures_of_one_size_whatever_the_grid():
   tokenizer = learn(game.draw_split(task, "train", 60, seed=0), restyle)
   for problem in game.draw_split(task, "test", 8, seed=0):
     decoded = tokenizer.decode_frame(tokenizer.encode_frame(restyle(problem.frames[0])))
-    difference = cells.features(decoded, problem.size) - cells.features(
+    difference = image_ops.cell_features(decoded, problem.size) - image_ops.cell_features(
       problem.frames[0], problem.size
     )
     assert np.sqrt(np.mean(difference**2, axis=1)).max() < 0.12
@@ -110,7 +109,7 @@ def test_a_stretched_picture_keeps_its_content_and_a_framed_one_loses_its_frame(
   for frame in (problem.frames[0] for problem in problems):
     stretched = np.asarray(Image.fromarray(frame).resize((640, 512)))
     framed = np.pad(frame, [(25, 25), (25, 25), (0, 0)], constant_values=255)
-    assert cells.trim_margin(stretched).shape == stretched.shape
+    assert image_ops.trim_margin(stretched).shape == stretched.shape
     for picture in (stretched, framed):
       np.testing.assert_array_equal(tokenizer.encode_frame(picture), tokenizer.encode_frame(frame))
 

@@ -10,7 +10,7 @@ from PIL import Image
 import mvot_jax
 from mvot_jax.experiments import cli
 from mvot_jax.scoring.frames import CellReader
-from mvot_jax.tokenizers import letterbox
+from mvot_jax.tokenizers import image_ops
 from mvot_jax.training import vq_training
 
 SMALL = {"picture_side": 24, "patch": 4, "codes": 32, "channels": 16, "batch_size": 8}
@@ -121,7 +121,7 @@ def test_a_small_picture_is_read_as_its_own_state_and_as_no_other(lakes):
   reader = CellReader(lakes)
   for problem in lakes:
     first, last = problem.frames[0], problem.frames[-1]
-    small = letterbox.scaled(last, (70, 70))
+    small = image_ops.scale_to_fit(last, (70, 70))
     assert reader.shows(small, last, problem)
     assert reader.shows(small, first, problem) == np.array_equal(first, last)
 

@@ -9,7 +9,7 @@ from transformers.models.chameleon import modeling_chameleon
 
 import mvot_jax
 from mvot_jax.model import sharding
-from mvot_jax.tokenizers.chameleon_text import code_name
+from mvot_jax.tokenizers.text import code_name
 from mvot_jax.tokenizers.vocabulary import CodeByCode
 from mvot_jax.tokenizers.vqgan import VQGAN, Resizing, encode_pixels, preprocess
 from mvot_jax.tokenizers.vqgan_network import Network, VQConfig, nearest_codes, tensor_shapes

@@ -13,7 +13,7 @@ from etils import epath
 
 import mvot_jax
 from mvot_jax.backbones import chameleon_hub
-from mvot_jax.checkpoints import tensors, torch_files
+from mvot_jax.checkpoints import tensors, weight_files
 from mvot_jax.sequences.batch import pad
 from mvot_jax.sequences.rows import Branch, Leaf, Row
 from mvot_jax.tokenizers import vqgan_network
@@ -116,7 +116,7 @@ def test_torch_views_are_read_exactly(tmp_path):
   whole = torch.randn(6, 8)
   saved = {"turned": whole.T, "part": whole[2:5, 1::2], "half": whole.bfloat16(), "none": None}
   torch.save({"state_dict": saved, "epoch": 3}, tmp_path / "views.pth")
-  read = torch_files.read(epath.Path(tmp_path / "views.pth"))
+  read = weight_files.read_torch_archive(epath.Path(tmp_path / "views.pth"))
   assert set(read) == {"turned", "part", "half"}
   for name, tensor in read.items():
     np.testing.assert_array_equal(tensor.astype("f"), saved[name].float())
@@ -129,7 +129,7 @@ def test_pickled_code_is_refused_and_not_run(tmp_path):
 
   torch.save({"weight": MakesAFolder()}, tmp_path / "code.pth")
   with pytest.raises(ValueError, match="mkdir, which is refused"):
-    torch_files.read(epath.Path(tmp_path / "code.pth"))
+    weight_files.read_torch_archive(epath.Path(tmp_path / "code.pth"))
   assert not (tmp_path / "made").exists()
 
 
@@ -183,7 +183,9 @@ def test_a_trainers_objects_in_a_checkpoint_are_skipped(tmp_path):
     "seen": collections.defaultdict(list, a=[1]),
   }
   torch.save({"state_dict": {"weight": torch.ones(2)}, **extras}, tmp_path / "vqgan.ckpt")
-  assert torch_files.read(epath.Path(tmp_path / "vqgan.ckpt"))["weight"].tolist() == [1, 1]
+  assert weight_files.read_torch_archive(epath.Path(tmp_path / "vqgan.ckpt"))[
+    "weight"
+  ].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize(
