@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from mvot_jax.episode import Episode, Image, Part, Text, verdict
+from mvot_jax.episode import Episode, Image, Part, Text, format_answer
 from mvot_jax.intervals import wilson_interval
 from mvot_jax.task import Outcome, Problem, Reasoning, Task
 
@@ -69,7 +69,7 @@ class PlanTask(Task):
   def ending_text(self, steps_taken: int, answer: str) -> str:
     if answer == UNFINISHED:
       return ""
-    return self.wording.ending + verdict(NO_PATH if answer == NO_PATH else _FOUND)
+    return self.wording.ending + format_answer(NO_PATH if answer == NO_PATH else _FOUND)
 
   def stock_texts(self) -> list[str]:
     # Every method and source then has the same tokens, so that one can go on as another.

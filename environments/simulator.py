@@ -13,7 +13,7 @@ import numpy as np
 
 from mvot_jax.environments import grid, typed_actions
 from mvot_jax.environments.game import PATIENCE, Game, GameTask, Variety, with_space
-from mvot_jax.episode import Episode, Size, verdict
+from mvot_jax.episode import Episode, Size, format_answer
 from mvot_jax.io import fields, files
 from mvot_jax.splits import problem_key
 from mvot_jax.task import (
@@ -96,7 +96,7 @@ class ListTask(Task):
     self, actions: Sequence[str], steps: Sequence[str], ending: str, answer: str | None, skips: bool
   ) -> str | None:
     sentences = {name: text.strip() for name, text in self.wording.actions.items()}
-    is_only_an_answer = not steps and ending.strip() == verdict(answer)
+    is_only_an_answer = not steps and ending.strip() == format_answer(answer)
     if not sentences or not all(sentences.values()) or is_only_an_answer:
       return None
     find = re.compile("|".join(map(re.escape, sorted(sentences.values(), key=len)[::-1]))).findall

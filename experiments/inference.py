@@ -15,7 +15,7 @@ from mvot_jax.data.problems import digest_contents, digest_problems
 from mvot_jax.environments.formats import datasets
 from mvot_jax.environments.formats.split_files import scored_split
 from mvot_jax.environments.registry import resolve_game_task, resolve_task
-from mvot_jax.episode import size_name, verdict
+from mvot_jax.episode import format_answer, size_name
 from mvot_jax.experiments import jobs
 from mvot_jax.experiments.jobs import REQUIRED, Listed, to_path
 from mvot_jax.experiments.model_flags import InferenceFlags, inference_settings, on_mesh
@@ -25,10 +25,10 @@ from mvot_jax.io.files import Location
 from mvot_jax.io.outputs import exclusive
 from mvot_jax.options import option
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.doubts import with_puzzle_replay
+from mvot_jax.sampling.doubts import check_against_puzzle
 from mvot_jax.sampling.trace import Step, Trace
 from mvot_jax.scoring import metrics, unseen
-from mvot_jax.scoring.evaluate import results_of
+from mvot_jax.scoring.evaluate import evaluate_problems
 from mvot_jax.scoring.progress import Progress
 from mvot_jax.scoring.scorers import try_scorer
 from mvot_jax.splits import SplitRules
@@ -85,7 +85,9 @@ def _problems_to_score(job: EvaluateJob, frames: str | None, rules: SplitRules) 
   record = None if job.include_trained else store.read_data_record(job.index())
   streamed = datasets.interleaved_files(job.data, rules=rules)
   paths = streamed[scored_split(streamed)] if streamed else []
-  chosen = unseen.select(problems, record, job.test_count, unseen.training_rows(paths, record))
+  chosen = unseen.select_unseen(
+    problems, record, job.test_count, unseen.training_row_check(paths, record)
+  )
   for flaw in chosen.broken:
     print(f"Skipped: {flaw}", file=sys.stderr)
   return chosen
@@ -130,7 +132,7 @@ def evaluate_into(
   try_scorer(own_scorer := _scorer(scorer), model, problems)
   if folder.exists() and hosts.is_first():
     print(f"Going on from the traces in {folder}", flush=True)
-  results = results_of(model, problems, config, progress, own_scorer)
+  results = evaluate_problems(model, problems, config, progress, own_scorer)
   scores = {
     "task": model.task,
     "method": model.method,
@@ -138,7 +140,7 @@ def evaluate_into(
     "frames": frames,
     "sampling": config.sampling(),
     **metrics.summarize(results),
-    **unseen.summarize(model, results, chosen.left_out),
+    **unseen.summarize_unseen(model, results, chosen.left_out),
   }
   if chosen.broken:
     scores["skipped"] = len(chosen.broken)
@@ -150,7 +152,7 @@ def evaluate_into(
   # The task of a user's file is only the name of its format.
   task = problems[0].definition
   name = files.absolute(to_path(data)).name if data and not task.splits_by_hash() else model.task
-  shown = {**scores, "task": name, "notes": unseen.in_words(scores)}
+  shown = {**scores, "task": name, "notes": unseen.describe_unseen(scores)}
   (out / _REPORT).write_text(render_report(shown, results, model.history))
   progress.delete()
   _print_summary(scores, name, task)
@@ -201,13 +203,13 @@ def _prediction(result: metrics.Result) -> dict[str, Any]:
 
 
 def _print_summary(scores: Mapping[str, Any], name: str, task: Task) -> None:
-  line = f"{name}, free-running, {metrics.accuracy_in_words(scores)}"
+  line = f"{name}, free-running, {metrics.describe_accuracy(scores)}"
   if scores["v_acc"] is not None:
     line += (
       f", V-Acc {scores['v_acc']:.3f}, V-Red {scores['v_red']:.3f}, "
       f"V-Steps {scores['v_steps']:.2f}, V-Ratio {scores['v_ratio']:.3f}"
     )
-  print(line, *unseen.in_words(scores), *task.describe_metrics(scores), sep="\n")
+  print(line, *unseen.describe_unseen(scores), *task.describe_metrics(scores), sep="\n")
   # A task's own scores are among the metrics already.
   means = {key: x for key, x in scores["scores"].items() if key != "correct" and key not in scores}
   if means:
@@ -270,12 +272,15 @@ def solve(job: SolveJob) -> Trace:
     except UnfamiliarPictureError as error:
       raise ValueError(f"{job.image or 'the drawn problem'}: {error}") from error
     if problem:
-      trace = with_puzzle_replay(trace, problem)
+      trace = check_against_puzzle(trace, problem)
     if not hosts.is_first():
       return trace
     _save(out, trace, settings)
     jobs.write_flag_file(out, job)
-  usual_endings = verdict(trace.answer), task.ending_text(len(trace.steps), trace.answer or "")
+  usual_endings = (
+    format_answer(trace.answer),
+    task.ending_text(len(trace.steps), trace.answer or ""),
+  )
   if trace.ending.strip() not in ("", *usual_endings):
     print(trace.ending)
   print(f"The trace is {out / _PICTURE}")

@@ -12,7 +12,7 @@ from etils import epath
 
 from mvot_jax.checkpoints import folders, store, vq_files
 from mvot_jax.data import pictures
-from mvot_jax.data.pictures import Picture, Pictures
+from mvot_jax.data.pictures import LazyImage, TrainingImages
 from mvot_jax.data.streams import StreamedData
 from mvot_jax.environments import game
 from mvot_jax.environments.formats import datasets, split_files, tables
@@ -86,7 +86,7 @@ def tokenizer_train(job: TokenizerTrainJob) -> dict[str, Any]:
     else vq_training.new_tokenizer(sizes, shape, config.seed)
   )
   with exclusive(out := to_path(job.out)):
-    data = Pictures(splits, shape, vqgan_of(start).config.stride)
+    data = TrainingImages(splits, shape, vqgan_of(start).config.stride)
     settings = dataclasses.asdict(config) | {"log_every": None, "save_every": None}
     settings |= {"base": vqgan_digest(base)} if base else dataclasses.asdict(sizes)
     if rules != SplitRules.ORIGINAL:
@@ -102,7 +102,7 @@ def tokenizer_train(job: TokenizerTrainJob) -> dict[str, Any]:
     )
 
     def validate(vq: FrameCodec) -> dict[str, float]:
-      return reconstruction.scores(vq, held_out) if held_out else {}
+      return reconstruction.reconstruction_metrics(vq, held_out) if held_out else {}
 
     trained = vq_training.train(start, base is None, data.draw, validate, config, out)
     vq_files.write(trained, out)
@@ -133,7 +133,7 @@ def _split_rules(out: epath.Path) -> SplitRules:
 
 def _read_pictures(
   job: TokenizerTrainJob, seed: int, rules: SplitRules
-) -> dict[str, list[Picture]]:
+) -> dict[str, list[LazyImage]]:
   if not (job.task or job.data):
     raise ValueError("tokenizer train needs --task or --data")
   if job.data and job.sizes:
@@ -147,11 +147,13 @@ def _read_pictures(
   elif streamed := datasets.interleaved_files(job.data, rules=rules):
     source = StreamedData(streamed, True, job.skip_broken, rules).source(seed)
     drawn = source.read(np.random.default_rng(seed))
-    train = list(tables.drop_broken(itertools.islice(drawn, source.at_most(_PROBLEMS["train"]))))
-    test = source.tests(source.at_most(_PROBLEMS["test"]))
+    train = list(
+      tables.drop_broken(itertools.islice(drawn, source.limit_count(_PROBLEMS["train"])))
+    )
+    test = source.tests(source.limit_count(_PROBLEMS["test"]))
     problems = {"train": train, "validation": source.validation, "test": test}
   elif to_path(job.data).is_dir() and not datasets.has_splits(to_path(job.data), rules):
-    found = pictures.in_folder(to_path(job.data), job.skip_broken, rules)
+    found = pictures.images_in_folder(to_path(job.data), job.skip_broken, rules)
     if not any(found.values()):
       split_files.check_format(to_path(job.data))
     return _checked(found, job)
@@ -159,20 +161,24 @@ def _read_pictures(
     problems = datasets.read_splits(
       job.data, task=job.task or None, skip_broken=job.skip_broken, rules=rules
     )
-  return _checked({split: pictures.of_problems(each) for split, each in problems.items()}, job)
+  return _checked(
+    {split: pictures.images_in_problems(each) for split, each in problems.items()}, job
+  )
 
 
-def _checked(splits: dict[str, list[Picture]], job: TokenizerTrainJob) -> dict[str, list[Picture]]:
+def _checked(
+  splits: dict[str, list[LazyImage]], job: TokenizerTrainJob
+) -> dict[str, list[LazyImage]]:
   if not splits["train"]:
     raise ValueError(f"{job.data or job.task}: holds no pictures to train on")
   return splits
 
 
 def _report(
-  vq: FrameCodec, unseen: Sequence[Picture], train: Sequence[Picture], out: epath.Path
+  vq: FrameCodec, unseen: Sequence[LazyImage], train: Sequence[LazyImage], out: epath.Path
 ) -> dict[str, Any]:
   scored, kind = (unseen, "unseen") if unseen else (spread(train, 100), "training")
-  scores = reconstruction.scores(vq, scored, is_full=True)
+  scores = reconstruction.reconstruction_metrics(vq, scored, is_full=True)
   scores = {"format_version": _FORMAT_VERSION, "pictures": kind, **scores}
   files.write_json(out / _METRICS, scores)
   (out / _SHEET).write_bytes(image_files.png_bytes(_sheet(vq, scored)))
@@ -187,7 +193,7 @@ def _report(
   return scores
 
 
-def _sheet(vq: FrameCodec, shown: Sequence[Picture]) -> np.ndarray:
+def _sheet(vq: FrameCodec, shown: Sequence[LazyImage]) -> np.ndarray:
   """Each picture, above what its codes decode to."""
   height, width = image_ops.scale_to_fit(
     image_ops.white_image(vq.largest), (_SHEET_SIDE,) * 2

@@ -102,7 +102,7 @@ def run(job: RunJob) -> dict[str, Any]:
 
 
 def _evaluate(job: RunJob, model: Model, source: Source, folder: epath.Path) -> dict[str, Any]:
-  chosen = unseen.select(source.tests(job.test_count), model.data_record)
+  chosen = unseen.select_unseen(source.tests(job.test_count), model.data_record)
   own, frames = model.with_task(source.task), source.art
   return inference.evaluate_into(
     folder, own, chosen, frames, DecodeConfig(), job.scorer, data=job.data or source.name
@@ -137,7 +137,9 @@ def _check_before_training(job: RunJob, setup: Setup, source: Source) -> None:
     advice = "give more problems or a test file, or use mvot train"
     raise ValueError(f"{where}: no problem is in the test split; {advice}")
   if setup.base and (record := setup.base.data_record) and record.trained_on:
-    unseen.select(source.tests(job.test_count), record)  # Raises if it was trained on them all.
+    unseen.select_unseen(
+      source.tests(job.test_count), record
+    )  # Raises if it was trained on them all.
   if not source.stored:
     return
   sizes = set(grid_sizes(source.stored, setup.config.tiles.largest_size))
@@ -177,9 +179,9 @@ def show(job: ShowJob) -> epath.Path:
       own = Replacements(*config.reasoning.resolve(), setup.image_tokenizer)
       model = new_model.for_source(source, config, own)
     positions = model.network.config.max_position_embeddings
-    measured = lengths.of_a_sample(source, model.processor)
+    measured = lengths.measure_sample(source, model.processor)
     print(summary := summarize(source, measured, model))
-    names = {"method": model.method, "context": contexts.name_of(model.processor.context)}
+    names = {"method": model.method, "context": contexts.policy_name(model.processor.context)}
     page = render(
       "report/show",
       scores={"task": " and ".join(part.name for part in source.parts), **names},
@@ -200,7 +202,10 @@ def _example(model: Model, problem: Problem) -> dict[str, Any]:
   if problem.flaw:
     return found | {"parts": []}
   parts = describe_parts(model.processor.episode(problem).parts, model.processor)
-  return found | {"parts": parts, "needed": lengths.measured(problem, model.processor).positions}
+  return found | {
+    "parts": parts,
+    "needed": lengths.measure_problem(problem, model.processor).positions,
+  }
 
 
 _USUAL_REWARD = "correct"
@@ -339,7 +344,7 @@ def _set_up_mixture(job: TrainingFlags, index: Index, images: ImageTokenizer | N
     raise ValueError("a mixture has no epochs; give --steps or --tokens")
   parts = training_data.read_parts(found, config)
   base = _load_base(job, config)
-  source = Mixture.of([_in_the_words_of(base, part) for part in parts], weights)
+  source = Mixture.from_weights([_in_the_words_of(base, part) for part in parts], weights)
   return Setup(job, source, config, base, images)
 
 

@@ -279,7 +279,7 @@ def _generated(
     source = sources.with_short_lists(source, job.longest_list)
   if job.random_walks:
     source = sources.with_random_walks(source)
-  return source if art == "drawn" else sources.in_art(source, art)
+  return source if art == "drawn" else sources.with_art(source, art)
 
 
 def _art(job: TrainingFlags) -> str:

@@ -31,7 +31,7 @@ from mvot_jax.sequences import methods, prompts
 from mvot_jax.sequences.batch import Batch
 from mvot_jax.sequences.contexts import ContextPolicy
 from mvot_jax.sequences.methods import Method
-from mvot_jax.sequences.prompts import Picture
+from mvot_jax.sequences.prompts import ImageLike
 from mvot_jax.sequences.rows import make_row
 from mvot_jax.task import Problem, Wording
 from mvot_jax.tokenizers.codec import ImageTokenizer
@@ -286,7 +286,7 @@ class Model(store.Contents):
 
   def prompt(
     self,
-    picture: Picture | Sequence[Picture],
+    picture: ImageLike | Sequence[ImageLike],
     actions: str | Sequence[str] = (),
     *,
     mission: str = "",
@@ -300,7 +300,7 @@ class Model(store.Contents):
     if not self.task:
       raise ValueError("these weights name no task; call with_task first")
     positions = self.network.config.max_position_embeddings
-    return prompts.prompt(self.processor, picture, actions, positions, mission)
+    return prompts.make_prompt(self.processor, picture, actions, positions, mission)
 
   def embed(self, image: Image) -> Float[np.ndarray, "h w D"]:
     """Returns the vectors that the model reads for a picture, one for each of its codes."""
@@ -411,14 +411,14 @@ class Model(store.Contents):
       check=check,
     )
     if not (edit or edit_words):
-      trace = doubts.with_puzzle_replay(trace, problem)
+      trace = doubts.check_against_puzzle(trace, problem)
       if check and trace.plan is not None and trace.doubts:
         raise doubts.PlanError(trace)
     return trace
 
   def solve_picture(
     self,
-    picture: Picture | Sequence[Picture],
+    picture: ImageLike | Sequence[ImageLike],
     actions: str | Sequence[str] = (),
     decoding: str = "draft",
     *,
@@ -440,7 +440,7 @@ class Model(store.Contents):
     ((_, trace),) = self.generate([prompt], decoding, edit=lambda _, x: hook(x), **sampling)
     if len(hook.steps) == len(trace.steps):  # Else its method has put in pictures of its own.
       trace = dataclasses.replace(trace, steps=tuple(hook.steps))
-    trace = doubts.with_replay(trace, self.processor, self.frames, hook.has_edited)
+    trace = doubts.check_against_image(trace, self.processor, self.frames, hook.has_edited)
     if check and trace.plan is not None and trace.doubts and not hook.has_edited:
       raise doubts.PlanError(trace)
     return trace
@@ -482,8 +482,8 @@ class Model(store.Contents):
       made = model.generate(starts, decoding, samples=samples, cache_gib=cache_gib, **sampling)
       for number, trace in made:
         index, sample = indices[number // samples], number % samples
-        trace = doubts.with_replay(trace, model.processor, model.frames)
-        traces[index * samples + sample] = doubts.with_puzzle_replay(trace, problems[index])
+        trace = doubts.check_against_image(trace, model.processor, model.frames)
+        traces[index * samples + sample] = doubts.check_against_puzzle(trace, problems[index])
     return [traces[index] for index in range(len(traces))]
 
   def generate(
@@ -525,7 +525,7 @@ class Model(store.Contents):
     ]
     weights = decode_loop.sampling_weights(self.network, rollout.batch_rows(len(rollouts) or 1))
     made = rollout.run_all(weights, rollouts, config) if rollouts else ()
-    return ((index, doubts.with_departure(trace, self.processor)) for index, trace in made)
+    return ((index, doubts.check_follows_actions(trace, self.processor)) for index, trace in made)
 
   def _set_up_for(self, problem: Problem) -> "Model":
     """Returns the model set up for a problem's task, unless it was trained on others only."""

@@ -176,7 +176,7 @@ class Episode:
     )
 
 
-def verdict(answer: str | None, tags: bool = False) -> str:
+def format_answer(answer: str | None, tags: bool = False) -> str:
   return f"{OPEN_ANSWER}{answer}{CLOSE_ANSWER}" if tags else f"The answer is {answer}."
 
 
@@ -215,7 +215,7 @@ class LazyFrames(Sequence[Frame]):
   ):
     self._make, self._sources, self._frame_key = make, sources, frame_key
 
-  def unseen(self, seen: set[Hashable]) -> Iterator[Frame]:
+  def skip_seen(self, seen: set[Hashable]) -> Iterator[Frame]:
     """Yields the frames, except those whose key is in `seen`, and adds their keys to it."""
     for source in self._sources:
       if self._frame_key:

@@ -15,7 +15,17 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from mvot_jax.episode import Cell, Episode, Frame, Image, LazyFrames, Part, Size, Text, verdict
+from mvot_jax.episode import (
+  Cell,
+  Episode,
+  Frame,
+  Image,
+  LazyFrames,
+  Part,
+  Size,
+  Text,
+  format_answer,
+)
 from mvot_jax.io.plugins import with_progress
 from mvot_jax.splits import SplitRules, split_of_key
 
@@ -356,7 +366,7 @@ class Task(abc.ABC):
 
   def ending_text(self, steps_taken: int, answer: str) -> str:
     """Returns a trace's last words."""
-    return self._number(steps_taken) + self.wording.ending + verdict(answer)
+    return self._number(steps_taken) + self.wording.ending + format_answer(answer)
 
   def stock_texts(self) -> list[str]:
     """Returns texts that a new model must be able to spell, whichever problems it learns from."""
@@ -560,5 +570,5 @@ def _distinct_frames(problems: Sequence[Problem]) -> Iterator[GridImage]:
   seen = set[Hashable]()
   for problem in with_progress(problems, "learning the cells", len(problems)):
     for frames in (problem.frames, (problem.search_frames or ())[: len(problem.thoughts)]):
-      for frame in frames.unseen(seen) if isinstance(frames, LazyFrames) else frames:
+      for frame in frames.skip_seen(seen) if isinstance(frames, LazyFrames) else frames:
         yield frame, problem.size or 1

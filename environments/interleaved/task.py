@@ -25,7 +25,7 @@ from mvot_jax.episode import (
   LazyFrames,
   Part,
   Text,
-  verdict,
+  format_answer,
 )
 from mvot_jax.io import files, image_files
 from mvot_jax.splits import SplitRules
@@ -87,7 +87,7 @@ class TraceTask(Task):
     return self.max_actions
 
   def draft_text(self, step: int, actions: Sequence[str]) -> str:
-    return "\n" if step < _USUAL_IMAGES else verdict("", tags=True)
+    return "\n" if step < _USUAL_IMAGES else format_answer("", tags=True)
 
   def prompt(self, actions: Sequence[str], *images: Image) -> Episode:
     given = [dataclasses.replace(image, step=0) for image in images]
@@ -259,12 +259,12 @@ def _episode(
     else Image(x.source, generated=True, step=(index + 1) // 2)
     for index, x in enumerate(steps)
   ]
-  trace.append(Text((last and _line(last)) + verdict(answer, tags=True), generated=True))
+  trace.append(Text((last and _line(last)) + format_answer(answer, tags=True), generated=True))
   if words_alone:
     thoughts = layouts.without_think_marks(reading.split_answer([_tidy(words_alone)], answer)[0])
   else:
     thoughts = "\n".join(filter(None, [*(x for x in steps if isinstance(x, str)), last]))
-  notes = {"words_alone": (thoughts and _line(thoughts)) + verdict(answer, tags=True)}
+  notes = {"words_alone": (thoughts and _line(thoughts)) + format_answer(answer, tags=True)}
   return Episode((*given, *trace), prompt_length=len(given), notes=notes, answer_tags=True)
 
 

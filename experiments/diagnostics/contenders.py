@@ -24,9 +24,9 @@ from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.decode_loop import sampling_weights
-from mvot_jax.sampling.rollout import Rollout, grammar_of
+from mvot_jax.sampling.rollout import Rollout, build_grammar
 from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler
-from mvot_jax.scoring.evaluate import results_of
+from mvot_jax.scoring.evaluate import evaluate_problems
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.sequences.rows import make_row
 from mvot_jax.splits import spread
@@ -254,7 +254,7 @@ class FrameDecoding(_JaxContender):
     mesh = sharding.make_mesh()
     transformer = workload.random_transformer(preset.dtype, mesh)
     decoding = "draft" if true_tokens else "plain"
-    self._trial = DecodingTrial(transformer, mesh, grammar_of(processor), request, decoding)
+    self._trial = DecodingTrial(transformer, mesh, build_grammar(processor), request, decoding)
 
   def run(self) -> Reply:
     reply = self._trial.decode()
@@ -307,7 +307,7 @@ class TraceDecoding(_JaxContender):
 
   def record_requests(self) -> tuple[tuple[Any, ...], list[list[int]]]:
     """Returns the arguments of `PeerDecoding`, and our reply to each request among them."""
-    model, grammar = self._model, grammar_of(self._model.processor)
+    model, grammar = self._model, build_grammar(self._model.processor)
     requests, replies = [], []
 
     def record(client: Client[mvot_jax.Trace]) -> Client[None]:
@@ -362,7 +362,7 @@ class DatasetEvaluation(_DatasetContender):
     # A problem of each length compiles the same programs as all of them do.
     by_length = {len(problem.actions): problem for problem in self._problems}
     problems = [*by_length.values(), *self._problems[:_WARM_UP_PROBLEMS]]
-    results_of(self._model, problems, DecodeConfig())
+    evaluate_problems(self._model, problems, DecodeConfig())
 
   def run(self) -> None:
-    results_of(self._model, self._problems, DecodeConfig())
+    evaluate_problems(self._model, self._problems, DecodeConfig())

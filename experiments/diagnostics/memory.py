@@ -26,7 +26,7 @@ from mvot_jax.model.hardware import GIB, Footprint, bytes_on_a_device, rows_that
 from mvot_jax.options import option
 from mvot_jax.sampling import decode_loop, speculative
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sequences.batch import bucketed
+from mvot_jax.sequences.batch import bucket_shape
 from mvot_jax.sequences.rows import TreeShape
 from mvot_jax.tokenizers import vqgan, vqgan_network
 from mvot_jax.tokenizers.vocabulary import Grammar
@@ -182,7 +182,7 @@ class _MemoryEstimator:
     extras: tuple[str, ...] = ()
     if self.grpo:
       extras = ("advantage", "count")
-      workload = dataclasses.replace(workload, row=bucketed(workload.row))
+      workload = dataclasses.replace(workload, row=bucket_shape(workload.row))
       batch_size = rows_in_a_batch(len(self._chips.devices))
       recipe = recipe.with_flags(batch_size=batch_size, accumulate=1)
     vq = self._vqgan_for_one_image if self.grpo else self._compile_vqgan(PICTURES_ON_A_DEVICE)

@@ -32,7 +32,7 @@ from mvot_jax.io.files import Location
 from mvot_jax.io.outputs import exclusive
 from mvot_jax.options import option
 from mvot_jax.sampling.trace import Step
-from mvot_jax.scoring.metrics import accuracy_in_words, describe_benchmark
+from mvot_jax.scoring.metrics import describe_accuracy, describe_benchmark
 from mvot_jax.task import Problem, Task
 
 _METRICS, _PREDICTIONS = "metrics.json", "predictions.jsonl"
@@ -144,7 +144,7 @@ def _summary(scores: dict[str, Any], task: Task, limit: TokenLimit) -> list[str]
     "default_temperature": DEFAULT_TEMPERATURE,
   }
   return [
-    f"{scores['task']}, {scores['mode']}, {accuracy_in_words(scores)}; "
+    f"{scores['task']}, {scores['mode']}, {describe_accuracy(scores)}; "
     f"{scores['unanswered']} gave no answer, and count as wrong",
     *(note for key, note in notes.items() if scores[key]),
     *(task.describe_metrics(scores) if "shortest" in scores else ()),

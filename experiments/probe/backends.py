@@ -31,7 +31,7 @@ from mvot_jax.io.files import Location
 from mvot_jax.options import option
 from mvot_jax.sampling import decode_loop, sampler
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sequences.methods import alone
+from mvot_jax.sequences.methods import streamed_sentence
 from mvot_jax.tokenizers.text import UnfamiliarInputError
 from mvot_jax.tokenizers.vocabulary import make_grammar
 
@@ -252,7 +252,7 @@ class JaxBackend:
     processor, tokens = self._processor, list[int]()
     for part in parts:
       if isinstance(part, str):
-        tokens += processor.text.encode(alone(part) if self._is_streamed else part)
+        tokens += processor.text.encode(streamed_sentence(part) if self._is_streamed else part)
       else:
         tokens += processor.image_format.tokens(processor.images.encode_frame(part))
     return tokens

@@ -26,7 +26,7 @@ from mvot_jax.experiments.train import TrainJob, set_up, train
 from mvot_jax.io import hosts
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.scoring import interventions, metrics
-from mvot_jax.scoring.evaluate import evaluate_teacher_forced, results_of
+from mvot_jax.scoring.evaluate import evaluate_problems, evaluate_teacher_forced
 from mvot_jax.scoring.metrics import Result
 from mvot_jax.splits import SPLITS, spread
 from mvot_jax.task import Problem
@@ -153,7 +153,7 @@ class CellRun:
   @functools.cached_property
   def test_results(self) -> list[Result]:
     """The model's free-running results on the test problems."""
-    return results_of(self.model, self.test_problems, DecodeConfig())
+    return evaluate_problems(self.model, self.test_problems, DecodeConfig())
 
   def sample_problems(self, split: str) -> Sequence[Problem]:
     """Returns the few problems of a split that a measurement other than the test takes."""
@@ -211,7 +211,9 @@ def _answer_words(results: Sequence[Result]) -> dict[str, str]:
 
 def _frame_scores(results: Sequence[Result]) -> Record:
   """Returns the scores of teacher-forced results, which have no answers."""
-  scores = {key: value for key, value in metrics.scores(results).items() if key not in _ANSWER_KEYS}
+  scores = {
+    key: value for key, value in metrics.group_metrics(results).items() if key not in _ANSWER_KEYS
+  }
   return {"mode": "teacher-forced", **scores}
 
 
@@ -230,7 +232,7 @@ def _measure_test(run: CellRun) -> Measurement:
     training["longest_list"] = max(len(problem.actions) for problem in problems)
     for name, is_member in novelty_tests(problems).items():
       if members := [result for result in results if is_member(result.problem)]:
-        groups[name] = metrics.scores(members)
+        groups[name] = metrics.group_metrics(members)
   scores = metrics.summarize(results) | _answer_words(results)
   return {**record, **scores, "groups": groups, "training": training}, None
 
@@ -238,7 +240,7 @@ def _measure_test(run: CellRun) -> Measurement:
 def _measure_validation(run: CellRun) -> Measurement:
   """Records the answers on the validation split, on which the ensemble is calibrated."""
   problems = _read_splits(run.dataset)["validation"]
-  return _answer_words(results_of(run.model, problems, DecodeConfig())), None
+  return _answer_words(evaluate_problems(run.model, problems, DecodeConfig())), None
 
 
 def _measure_causes(run: CellRun) -> Measurement:

@@ -143,7 +143,7 @@ def _useful_distances(processor: Processor, typical: Episode) -> list[int]:
   """How far back lie the last token and, for a code being drawn, its cell and neighbours before."""
   columns = processor.images.shape[1]
   drawn = [i for i, part in enumerate(typical.parts) if isinstance(part, Image) and part.generated]
-  seen = processor.context_tokens(typical.before(drawn[0]), processor.blank) if drawn else []
+  seen = processor.context_tokens(typical.before(drawn[0]), processor.blank_codes) if drawn else []
   if processor.vocabulary.begin_image not in seen:  # It reads the first frame, and its last words.
     return [1, columns, 2, 2 * columns, 3, 4]
   same = seen[::-1].index(processor.vocabulary.begin_image) + 1

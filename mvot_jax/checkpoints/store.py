@@ -213,7 +213,7 @@ def write(model: Contents, folder: epath.Path) -> None:
     "task": processor.task_name,
     "tasks": {x.name: {"kind": x.kind, **x.words_to_json()} for x in processor.tasks.values()},
     "frames": model.frames,
-    "method": {"name": processor.method.name, "context": contexts.name_of(processor.context)},
+    "method": {"name": processor.method.name, "context": contexts.policy_name(processor.context)},
     "images": processor.images.to_json(),
     "longest_text": processor.longest_text,
     "history": model.history,

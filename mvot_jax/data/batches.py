@@ -21,9 +21,9 @@ from mvot_jax.sequences.rows import (
   Row,
   TreeShape,
   covering_shape,
+  group_steps,
   make_row,
   split_steps,
-  steps_of,
   without_words,
 )
 from mvot_jax.splits import spread
@@ -121,12 +121,12 @@ class Batches:
     self._epoch_order = functools.lru_cache(2)(
       lambda epoch: np.random.default_rng([seed, 1, epoch]).permutation(len(self._parts))
     )
-    surveyed = [plan.sketch for plan in self._plans(0, source.at_most(_SURVEYED_ROWS))]
-    self.tokens_in_a_row = float(np.mean([row.tokens() for row in surveyed]))
+    surveyed = [plan.sketch for plan in self._plans(0, source.limit_count(_SURVEYED_ROWS))]
+    self.tokens_per_row = float(np.mean([row.count_tokens() for row in surveyed]))
     self._padding = padding_for(processor, [row.shape() for row in surveyed])
 
   @property
-  def rows_in_an_epoch(self) -> int:
+  def rows_per_epoch(self) -> int:
     """Zero for fresh problems."""
     return self._source.streamed_rows or len(self._parts)
 
@@ -179,7 +179,7 @@ class Batches:
 
     def note(image: Image, round_trips: int) -> Codes:
       wanted.append((image, round_trips))
-      return self._processor.blank(image)
+      return self._processor.blank_codes(image)
 
     for plan in plans:
       weight = self._settings.change_weight
@@ -190,7 +190,7 @@ class Batches:
     """The steps of each row that an episode makes in an epoch; None for a random choice."""
     if self._settings.sample_branches or self._processor.is_causal:
       return [None]
-    return split_steps(len(steps_of(episode)), self._settings.branches)
+    return split_steps(len(group_steps(episode)), self._settings.branches)
 
   def _plans(self, first: int, count: int, skipped: list[str] | None = None) -> list[_Plan]:
     rng, trips = np.random.default_rng([self._seed, 0, first]), self._settings.round_trips
@@ -206,7 +206,7 @@ class Batches:
   ) -> list[_Plan]:
     """With no list for what is skipped, as in the survey before step 1, it may give up."""
     plans: list[_Plan] = []
-    source = self._source if skipped is None else self._source.at_row(first)
+    source = self._source if skipped is None else self._source.stage_at_row(first)
     problems, causes = source.read(rng, first), [] if skipped is None else skipped
     most = count * self._source.max_skips_per_row
     while len(plans) < count:
@@ -233,7 +233,7 @@ class Batches:
     max_round_trips: int,
     encodes: bool = False,
   ) -> _Plan:
-    if not (count := len(steps_of(episode))):
+    if not (count := len(group_steps(episode))):
       raise ValueError(f"{self._processor.method.name} generates nothing, so has nothing to learn")
     steps = steps or self._sampled_steps(count, rng)
     trips = rng.integers(max_round_trips + 1, size=count).tolist() if max_round_trips else None
@@ -243,10 +243,10 @@ class Batches:
       episode = _with_another_first_frame(episode, rng)
     shows_words = not _happens(self._settings.hide_words, rng)
     weight, codes = (
-      (self._settings.change_weight, self._codes) if encodes else (1, self._processor.blank)
+      (self._settings.change_weight, self._codes) if encodes else (1, self._processor.blank_codes)
     )
     sketch = make_row(self._processor, episode, steps, weight, trips, codes)
-    if (needed := sketch.positions()) > self._positions:
+    if (needed := sketch.count_positions()) > self._positions:
       raise ValueError(f"a row needs {needed} positions; the model has {self._positions}")
     return _Plan(episode, steps, trips, shows_words, sketch, encodes)
 

@@ -7,11 +7,11 @@ from mvot_jax.data.source import Source
 from mvot_jax.episode import Image, words_of
 from mvot_jax.sequences import contexts
 from mvot_jax.sequences.processor import Processor
-from mvot_jax.sequences.rows import make_row, steps_of
+from mvot_jax.sequences.rows import group_steps, make_row
 from mvot_jax.task import Problem
 
 _MEASURED_PROBLEMS = 200
-SHORTENING = (
+SHORTENING_ADVICE = (
   "--context=latest and a smaller --picture_side shorten a row, and a new model takes more "
   "--positions"
 )
@@ -19,7 +19,7 @@ SHORTENING = (
 
 class Length(NamedTuple):
   steps: int
-  pictures: int
+  images: int
   positions: int  # Without padding, which nothing attends to and which may lie past the limit.
   place: str
 
@@ -37,27 +37,27 @@ def check_source(source: Source, processor: Processor, positions: int) -> list[L
         f"the full history of {steps} steps needs over {needed} positions, and the model has "
         f"{positions}; use --context=latest"
       )
-  lengths = [measured(problem, processor) for problem in stored]
+  lengths = [measure_problem(problem, processor) for problem in stored]
   for problem, (_, _, needed, _) in zip(stored, lengths, strict=True):
     if needed > positions:
       raise ValueError(f"problem {problem.id} needs {needed} positions; the model has {positions}")
   if source.stored:
     return lengths[: len(source.stored)]
-  lengths = of_a_sample(source, processor)
+  lengths = measure_sample(source, processor)
   least = min(lengths, key=lambda length: length.positions)
   if least.place and least.positions > positions:
     raise ValueError(
       f"every row is too long: {least.place} needs {least.positions:,} positions, and the model "
-      f"has {positions:,}; {SHORTENING}"
+      f"has {positions:,}; {SHORTENING_ADVICE}"
     )
   return lengths
 
 
-def of_a_sample(source: Source, processor: Processor) -> list[Length]:
+def measure_sample(source: Source, processor: Processor) -> list[Length]:
   lengths, cause = [], None
   for problem in source.sample(0, _MEASURED_PROBLEMS):
     try:
-      lengths.append(measured(problem, processor))
+      lengths.append(measure_problem(problem, processor))
     except ValueError as error:  # Training skips it, and names the cause.
       cause = error
   if not lengths:
@@ -77,12 +77,12 @@ def with_longest_text(processor: Processor, source: Source) -> Processor:
   return dataclasses.replace(processor, longest_text=longest)
 
 
-def measured(problem: Problem, processor: Processor) -> Length:
+def measure_problem(problem: Problem, processor: Processor) -> Length:
   episode = processor.episode(problem)
-  steps = range(len(steps_of(episode)))
+  steps = range(len(group_steps(episode)))
   # After a prompt, the last picture and the ending see the most.
   row = make_row(
-    processor, episode, steps[-2:] if processor.sees_prompt else steps, codes=processor.blank
+    processor, episode, steps[-2:] if processor.sees_prompt else steps, codes=processor.blank_codes
   )
   pictures = {part.source for part in episode.parts if isinstance(part, Image)}
-  return Length(len(problem.executed), len(pictures), row.positions(), problem.place)
+  return Length(len(problem.executed), len(pictures), row.count_positions(), problem.place)

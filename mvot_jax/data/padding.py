@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from mvot_jax.sequences.batch import rounded_up
+from mvot_jax.sequences.batch import round_up
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.sequences.rows import TreeShape, covering_shape
 
@@ -46,8 +46,8 @@ class _ByQuantiles:
 
   def lengths(self, shape: TreeShape) -> dict[str, int]:
     def padded(needed: int, lengths: np.ndarray) -> int:
-      offered = (rounded_up(int(length), _ROUNDING) for length in lengths)
-      return next((n for n in offered if n >= needed), rounded_up(needed, 8 * _ROUNDING))
+      offered = (round_up(int(length), _ROUNDING) for length in lengths)
+      return next((n for n in offered if n >= needed), round_up(needed, 8 * _ROUNDING))
 
     return {part: padded(getattr(shape, part), lengths) for part, lengths in self._lengths.items()}
 
@@ -64,7 +64,7 @@ class _ByNestedQuantiles(_ByQuantiles):
   def batch_lengths(self, shape: TreeShape) -> dict[str, int]:
     needed = self.lengths(shape)
     for quantile in zip(*self._lengths.values(), strict=True):
-      rounded = (rounded_up(int(length), _ROUNDING) for length in quantile)
+      rounded = (round_up(int(length), _ROUNDING) for length in quantile)
       offered = dict(zip(needed, rounded, strict=True))
       if all(needed[part] <= offered[part] for part in needed):
         return offered
@@ -77,7 +77,7 @@ class _ByDoubling:
   def __init__(self, processor: Processor, surveyed: Sequence[TreeShape]):
     most = covering_shape(surveyed)
     self.usual = TreeShape(trunk=0, branches=most.branches, stem=0, words=0, picture=0)
-    self._frame = rounded_up(processor.frame_length + 2, _ROUNDING)
+    self._frame = round_up(processor.frame_length + 2, _ROUNDING)
     self._has_stems, self._has_pictures = most.stem > 1, most.picture > 0
 
   def lengths(self, shape: TreeShape) -> dict[str, int]:

@@ -26,22 +26,22 @@ _HELD_OUT = {"validation": 256, "test": 2000}
 _MOST_DEPTH = 6
 
 
-class Picture(NamedTuple):
+class LazyImage(NamedTuple):
   read: Callable[[], Frame]
   problem: Problem | None = None
 
 
-def of_problems(problems: Iterable[Problem]) -> list[Picture]:
+def images_in_problems(problems: Iterable[Problem]) -> list[LazyImage]:
   return [
-    Picture(functools.partial(problem.frames.__getitem__, index), problem)
+    LazyImage(functools.partial(problem.frames.__getitem__, index), problem)
     for problem in problems
     for index in range(len(problem.frames))
   ]
 
 
-def in_folder(
+def images_in_folder(
   folder: epath.Path, skip_broken: bool = False, rules: SplitRules = SplitRules.DISJOINT
-) -> dict[str, list[Picture]]:
+) -> dict[str, list[LazyImage]]:
   """Returns every picture below it. A split that no folder is named after is cut by hash."""
   names = {}
   for path in (
@@ -67,7 +67,7 @@ def in_folder(
     few = sorted(training, key=lambda path: SPLITS.index(split_of_key(names[path])))
     splits = {split: given.get(split, []) for split in SPLITS} | {"train": few}
   return {
-    split: [Picture(functools.partial(_read, path)) for path in paths]
+    split: [LazyImage(functools.partial(_read, path)) for path in paths]
     for split, paths in splits.items()
   }
 
@@ -86,14 +86,14 @@ def _is_broken(path: epath.Path) -> bool:
   return False
 
 
-class Pictures:
+class TrainingImages:
   """Reads them all once, so that a bad file stops a run before it starts.
 
   Attributes:
     unseen: For validation and for the test, pictures that differ from every one in training.
   """
 
-  def __init__(self, splits: Mapping[str, Sequence[Picture]], shape: image_ops.Shape, patch: int):
+  def __init__(self, splits: Mapping[str, Sequence[LazyImage]], shape: image_ops.Shape, patch: int):
     self._train, self._shape = splits["train"], shape
     self._kept = functools.lru_cache(_KEPT_BYTES // (3 * shape[0] * shape[1]))(self._of_training)
     indices = tqdm(range(len(self._train)), "reading", leave=False, disable=None)
@@ -102,7 +102,7 @@ class Pictures:
     rarity = np.sum(1 / counts[kinds].reshape(patches.shape), axis=1)
     self._chances, self.count = rarity / rarity.sum(), len(patches)
     self.digest, seen = hashlib.sha256(patches.tobytes()).hexdigest()[:16], set(map(bytes, patches))
-    self.unseen = dict[str, list[Picture]]()
+    self.unseen = dict[str, list[LazyImage]]()
     for split, most in _HELD_OUT.items():
       some = spread(splits[split], 2 * most)
       different = {bytes(_patch_hashes(self.fitted(x), patch)): x for x in some}
@@ -112,7 +112,7 @@ class Pictures:
     """Each different patch gets about the same share: the rare ones often matter most."""
     return np.stack(list(map(self._kept, rng.choice(self.count, count, p=self._chances).tolist())))
 
-  def fitted(self, picture: Picture) -> Frame:
+  def fitted(self, picture: LazyImage) -> Frame:
     return image_ops.letterbox(picture.read(), self._shape)
 
   def _of_training(self, index: int) -> Frame:

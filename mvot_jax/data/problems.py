@@ -117,7 +117,7 @@ def fixed_source(
   return source.with_identity(simulator=_digest_behaviour(task, splits["train"]))
 
 
-def in_art(source: Source, art: str) -> Source:
+def with_art(source: Source, art: str) -> Source:
   """Returns a source of the same problems in another art."""
   validation = datasets.with_art(source.validation, art)
   stored = datasets.with_art(source.stored, art)

@@ -67,17 +67,17 @@ class Source(abc.ABC):
     """The rows in an epoch, if they are read as training goes, and else 0."""
     return 0
 
-  def at_row(self, row: int) -> "Source":
+  def stage_at_row(self, row: int) -> "Source":
     """Returns what training draws from by that row."""
     return self
 
-  def at_most(self, count: int) -> int:
+  def limit_count(self, count: int) -> int:
     """Returns `count`, or the most problems that may be in memory at once if that is less."""
     return count
 
   def sample(self, seed: int, count: int) -> list[Problem]:
     """Returns up to `count` sound training problems of each part."""
-    drawn = itertools.islice(self.read(np.random.default_rng(seed)), self.at_most(count))
+    drawn = itertools.islice(self.read(np.random.default_rng(seed)), self.limit_count(count))
     return [problem for problem in drawn if not problem.flaw]
 
   def sample_for_tokenizers(self, seed: int, most: int) -> list[Problem]:
@@ -128,7 +128,7 @@ class Generated(Source):
   def read(self, rng: np.random.Generator, first: int = 0) -> Iterator[Problem]:
     return map(self.draw, itertools.repeat(rng))
 
-  def at_row(self, row: int) -> Source:
+  def stage_at_row(self, row: int) -> Source:
     return next((stage for stage, end in self.curriculum if row < end), self)
 
   def sample_for_tokenizers(self, seed: int, most: int) -> list[Problem]:
@@ -147,7 +147,7 @@ class _Endless(Source):
   max_skips_per_row = 100
   max_held: int
 
-  def at_most(self, count: int) -> int:
+  def limit_count(self, count: int) -> int:
     return min(count, self.max_held)
 
   def describe_skips(self, count: int, log: object) -> str:
@@ -193,13 +193,15 @@ class Mixture(_Endless):
   turns: Sequence[int]
 
   @classmethod
-  def of(cls, sources: Sequence[Source], weights: Sequence[float]) -> "Mixture":
+  def from_weights(cls, sources: Sequence[Source], weights: Sequence[float]) -> "Mixture":
     """Returns the mixture in which each source has its weight's share of the problems."""
     shares = np.array(weights) / sum(weights)
     if shares.min() < 1 / _PERIOD:
       raise ValueError(f"each weight must be at least 1/{_PERIOD} of their sum")
     due = [((n + 0.5) / share, index) for index, share in enumerate(shares) for n in range(_PERIOD)]
-    held = (each.at_most(_MAX_HELD) / share for each, share in zip(sources, shares, strict=True))
+    held = (
+      each.limit_count(_MAX_HELD) / share for each, share in zip(sources, shares, strict=True)
+    )
     parts = [[each.task.name, each.identity] for each in sources]
     return cls(
       task=sources[0].task,
@@ -235,7 +237,7 @@ class Mixture(_Endless):
     return f"a mixture, measured on {counts}"
 
 
-def tasks_of(source: Source, numbered: bool) -> list[Task]:
+def source_tasks(source: Source, numbered: bool) -> list[Task]:
   """Returns a source's tasks. Two parts of one task share the one that takes the longer lists."""
   by_length = sorted((part.task for part in source.parts), key=lambda task: task.max_actions)
   longest = {task.name: task.with_words(numbered=numbered) for task in by_length}

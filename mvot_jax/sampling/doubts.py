@@ -28,7 +28,7 @@ class PlanError(ValueError):
     return f"{'; '.join(self.trace.doubts)}. Pass check=False to get the trace all the same"
 
 
-def with_departure(trace: Trace, processor: Processor) -> Trace:
+def check_follows_actions(trace: Trace, processor: Processor) -> Trace:
   """Returns the trace with a doubt if its steps leave the listed actions."""
   steps, skips = [step.text for step in trace.steps], not processor.method.is_built_in
   actions, task = trace.episode.actions, processor.task
@@ -36,7 +36,9 @@ def with_departure(trace: Trace, processor: Processor) -> Trace:
   return dataclasses.replace(trace, doubts=(doubt,) if doubt else ())
 
 
-def with_replay(trace: Trace, processor: Processor, art: str, is_edited: bool = False) -> Trace:
+def check_against_image(
+  trace: Trace, processor: Processor, art: str, is_edited: bool = False
+) -> Trace:
   """Holds a trace against its task's rules, on the cells of its image, if those can be read.
 
   An edited trace no longer follows from its image, so only its question is checked.
@@ -57,7 +59,7 @@ def with_replay(trace: Trace, processor: Processor, art: str, is_edited: bool = 
   return dataclasses.replace(trace, doubts=(fault,) if fault else (), replayed=True)
 
 
-def with_puzzle_replay(trace: Trace, problem: Problem) -> Trace:
+def check_against_puzzle(trace: Trace, problem: Problem) -> Trace:
   """Plays a finished plan in the puzzle that drew its problem, if its image could not be read."""
   is_unchecked = trace.plan is not None and trace.answer is not None and not trace.replayed
   if not is_unchecked or trace.doubts or problem.art != "drawn":

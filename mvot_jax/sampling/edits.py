@@ -9,11 +9,11 @@ import numpy as np
 import PIL.Image
 
 from mvot_jax.episode import Episode, Image, Part, Text
-from mvot_jax.sampling.trace import Step, steps_of
+from mvot_jax.sampling.trace import Step, collect_steps
 from mvot_jax.sequences import prompts
 from mvot_jax.sequences.processor import Processor
 
-EditFrame = Callable[[Sequence[Step]], prompts.Picture | Step | None]  # Two axes mean codes.
+EditFrame = Callable[[Sequence[Step]], prompts.ImageLike | Step | None]  # Two axes mean codes.
 EditWords = Callable[[Episode], str | None]
 
 
@@ -39,7 +39,7 @@ class Hooks:
       return Text(words)
     if not isinstance(last, Image):
       return None
-    step = steps_of(episode, decode)[-1]
+    step = collect_steps(episode, decode)[-1]
     if self.frame and (given := self.frame((*self.steps, step))) is not None:
       last, self.has_edited = self._replaced(last, given), True
       step = dataclasses.replace(step, codes=np.array(last.codes), caption=last.caption.strip())
@@ -48,7 +48,7 @@ class Hooks:
       self.on_step(step)
     return last
 
-  def _replaced(self, drawn: Image, given: prompts.Picture | Step) -> Image:
+  def _replaced(self, drawn: Image, given: prompts.ImageLike | Step) -> Image:
     caption = drawn.caption
     if isinstance(given, Step):
       if given.caption != caption.strip():  # Keep the space that ends a caption.
@@ -59,6 +59,6 @@ class Hooks:
       or isinstance(given, str | os.PathLike | PIL.Image.Image)
       or np.ndim(given) != 2
     ):
-      return dataclasses.replace(prompts.image(self.processor, given), caption=caption)
-    codes = self.processor.checked(given)
+      return dataclasses.replace(prompts.encode_image(self.processor, given), caption=caption)
+    codes = self.processor.check_codes(given)
     return Image(functools.partial(self.processor.images.decode_frame, codes), caption, codes=codes)

@@ -14,9 +14,9 @@ from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.decode_loop import ShardedWeights
 from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler, cache_length, take_turns
 from mvot_jax.sampling.speculative import Transitions
-from mvot_jax.sampling.trace import Trace, steps_of
+from mvot_jax.sampling.trace import Trace, collect_steps
 from mvot_jax.sequences import drafts
-from mvot_jax.sequences.processor import Processor, vectors_of
+from mvot_jax.sequences.processor import Processor, latent_vectors
 from mvot_jax.tokenizers.vocabulary import CODE, Grammar, make_grammar
 
 _SHORT_CACHE = 256
@@ -50,7 +50,7 @@ class Rollout:
   def run(self, grammar: Grammar, transitions: Transitions | None = None) -> Client[Trace]:
     """Asks the sampler for each part that the method wants next."""
     method, task, log_probs = self.processor.method, self.processor.task, list[float]()
-    texts, most = drafts.limits(task, method, self.episode)
+    texts, most = drafts.rollout_limits(task, method, self.episode)
     parts, contexts = most if self.max_parts is None else self.max_parts, set[Hashable]()
     while texts and parts and len(self.episode.parts) < most:
       if (wanted := method.next_part(self.episode)) is None:
@@ -62,7 +62,7 @@ class Rollout:
         continue
       if self.is_greedy and isinstance(wanted, Text) and task.is_stuck(self._context, contexts):
         break
-      draft = drafts.drafted(task, self.episode, wanted)
+      draft = drafts.draft_part(task, self.episode, wanted)
       if transitions and draft is not wanted and isinstance(draft, Image):
         part, scores = yield from self._draw(draft, grammar, transitions)
       else:
@@ -76,7 +76,7 @@ class Rollout:
       self.episode = self.episode.then(part)
       texts, parts = texts - isinstance(part, Text), 0 if is_cut_off else parts - 1
     return Trace(
-      steps=steps_of(self.episode, self.processor.images.decode_frame),
+      steps=collect_steps(self.episode, self.processor.images.decode_frame),
       ending=method.ending(self.episode),
       passes=self._passes,
       log_probability=self._log_probability,
@@ -92,14 +92,14 @@ class Rollout:
   def frame_codes(self) -> int:
     """How many codes its last picture has, and so those that it will draw."""
     last = next((x for x in self.episode.parts[::-1] if isinstance(x, Image)), Image())
-    return math.prod(self.processor.shape_of(last))
+    return math.prod(self.processor.code_shape(last))
 
   def expected_slots(self, grammar: Grammar) -> int:
     """The most tokens that it will need in the cache, if the model keeps to its drafts."""
     processor = self.processor
-    guess = drafts.expected(processor.task, processor.method, self.episode)
+    guess = drafts.expected_episode(processor.task, processor.method, self.episode)
     turns = [(i, part) for i, part in enumerate(guess.parts) if part.generated][: self.max_parts]
-    seen = (processor.context_tokens(guess.before(i), processor.blank) for i, _ in turns[-2:])
+    seen = (processor.context_tokens(guess.before(i), processor.blank_codes) for i, _ in turns[-2:])
     places = (self._places(part, grammar) for _, part in turns[-2:])  # The last two see the most.
     return max(map(len, seen), default=0) + 1 + max(map(len, places), default=0)
 
@@ -125,7 +125,7 @@ class Rollout:
     ids, scores, cut_off = tuple(reply.tokens), reply.token_log_probs, not reply.has_stopped
     if isinstance(draft, Text):
       return Text(processor.text.decode(ids), generated=True, ids=ids, cut_off=cut_off), scores
-    shape, images = processor.shape_of(draft), processor.images
+    shape, images = processor.code_shape(draft), processor.images
     slots = processor.image_format.slots(math.prod(shape))
     length = len(slots)
     drawn = (score for score, slot in zip(scores, slots, strict=False) if slot == CODE)
@@ -154,7 +154,7 @@ class Rollout:
   def _ask(
     self, places: range, draft: Sequence[int], latent: Sequence[np.ndarray] | None = None
   ) -> Client[Reply]:
-    vocabulary, known = self.processor.vocabulary, vectors_of(self.episode)
+    vocabulary, known = self.processor.vocabulary, latent_vectors(self.episode)
     vectors = [*known, *(latent or ())]
     so_far = range(vocabulary.size + len(known), vocabulary.size + len(vectors))
     reply = yield Request(
@@ -175,7 +175,7 @@ class Rollout:
     words = grammar.words[: self.processor.max_tokens(steps) + 1]
     if isinstance(part, Text):
       return words
-    if (codes := math.prod(self.processor.shape_of(part))) not in grammar.frames:
+    if (codes := math.prod(self.processor.code_shape(part))) not in grammar.frames:
       raise ValueError("a picture to be drawn must have the size of the one before")
     return grammar.frames[codes]
 
@@ -193,13 +193,13 @@ def run_all(
   shards = sharding.batch_shards(model.mesh)  # Rows that they do not divide would be on all.
   fitting = model.cache_spec.traces_that_fit(config, hardware.free_bytes(model.mesh))
   rows = -(-min(batch_rows(len(rollouts)), fitting) // shards) * shards
-  grammar = grammar_of(rollouts[0].processor, rollouts)
+  grammar = build_grammar(rollouts[0].processor, rollouts)
   slots = _cache_lengths(rollouts, grammar).__getitem__
   transitions = Transitions() if config.decoding == "draft" else None
   # Or one long problem would make all the others attend over its longer cache.
   for length, members in itertools.groupby(sorted(order, key=slots, reverse=True), slots):
     group = list(members)
-    own = grammar_of(rollouts[0].processor, [rollouts[index] for index in group])
+    own = build_grammar(rollouts[0].processor, [rollouts[index] for index in group])
     takes_two = model.is_tiny and min(len(group), fitting) >= 2 * rows
     samplers = [Sampler(model, own, config, rows, length) for _ in range(1 + takes_two)]
     clients = (rollouts[index].run(own, transitions) for index in group)
@@ -225,7 +225,7 @@ def _cache_lengths(rollouts: Sequence[Rollout], grammar: Grammar) -> list[int]:
   return [max(length, shortest) for length in lengths]
 
 
-def grammar_of(processor: Processor, rollouts: Sequence[Rollout] = ()) -> Grammar:
+def build_grammar(processor: Processor, rollouts: Sequence[Rollout] = ()) -> Grammar:
   """With the frames of every size up to theirs, so that other sets of sizes share a program."""
   longest = processor.max_tokens(processor.task.max_actions)
   most = max((each.frame_codes() for each in rollouts), default=math.prod(processor.images.shape))

@@ -14,7 +14,7 @@ from mvot_jax.sampling import decode_loop, kv_cache
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.decode_loop import ShardedWeights
 from mvot_jax.sampling.speculative import FIRST_HITS, idle_state, pack_state, unpack_state
-from mvot_jax.sequences.processor import shared_prefix
+from mvot_jax.sequences.processor import shared_prefix_length
 from mvot_jax.tokenizers.vocabulary import Grammar
 
 _Result = TypeVar("_Result")
@@ -118,7 +118,7 @@ class Sampler:
     draft = request.draft if self._config.decoding == "draft" else ()
     tokens = np.array([*request.context, *draft][:limit], np.int32)
     reusable = min(state.cached[row], start - 1)
-    state.cached[row] = shared_prefix(state.tokens[row, :reusable].tolist(), request.context)
+    state.cached[row] = shared_prefix_length(state.tokens[row, :reusable].tolist(), request.context)
     state.tokens[row, : len(tokens)] = tokens
     state.first_draft[row] = state.tokens[row]
     state.committed[row], state.draft_end[row], state.limit[row] = start, len(tokens), limit
@@ -160,7 +160,9 @@ class Sampler:
     if missing > 0:
       state = state._replace(vectors=np.pad(state.vectors, [(0, 0), (0, missing), (0, 0)]))
     table = np.asarray(state.vectors)[row]
-    same = shared_prefix(table[: len(vectors)].tolist(), [vector.tolist() for vector in vectors])
+    same = shared_prefix_length(
+      table[: len(vectors)].tolist(), [vector.tolist() for vector in vectors]
+    )
     is_stale = state.tokens[row, : state.cached[row]] >= self._model.config.vocab_size + same
     state.cached[row] = np.argmax(np.append(is_stale, True))
     if vectors:

@@ -126,7 +126,7 @@ class Trace:
     return f"{words}{', but it is doubtful' * bool(self.doubts)}."
 
 
-def steps_of(episode: Episode, decode: Callable[[np.ndarray], Frame]) -> tuple[Step, ...]:
+def collect_steps(episode: Episode, decode: Callable[[np.ndarray], Frame]) -> tuple[Step, ...]:
   """Each picture of the trace, with the words since the last. One that opens it may be given."""
   steps, words = [], ""
   for index, part in enumerate(episode.trace):

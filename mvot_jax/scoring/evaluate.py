@@ -17,10 +17,16 @@ from mvot_jax.io import plugins
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.trace import Step, Trace
 from mvot_jax.scoring import metrics, unseen
-from mvot_jax.scoring.frames import CellReader, Verdict, judge, likeness, squared_error
+from mvot_jax.scoring.frames import (
+  CellReader,
+  Verdict,
+  compare_episodes,
+  judge_frames,
+  squared_error,
+)
 from mvot_jax.scoring.metrics import Result
 from mvot_jax.scoring.progress import Progress
-from mvot_jax.scoring.scorers import Scorer, scores_of
+from mvot_jax.scoring.scorers import Scorer, score_trace
 from mvot_jax.splits import spread
 from mvot_jax.task import Problem
 from mvot_jax.tokenizers.text import UnfamiliarInputError
@@ -54,13 +60,13 @@ def evaluate(
     raise ValueError("evaluate needs one or more problems")
   task = datasets.only_task(problems) if len(model.tasks) > 1 else model.task
   model, scorer = model.with_task(task or problems[0].definition), plugins.resolve(scorer, "scorer")
-  chosen = unseen.select(problems, None if include_trained else model.data_record)
+  chosen = unseen.select_unseen(problems, None if include_trained else model.data_record)
   problems = [problem.with_frames(model.frames) for problem in chosen.problems]
-  results = results_of(model, problems, DecodeConfig(**sampling), scorer=scorer)
-  return metrics.summarize(results) | unseen.summarize(model, results, chosen.left_out)
+  results = evaluate_problems(model, problems, DecodeConfig(**sampling), scorer=scorer)
+  return metrics.summarize(results) | unseen.summarize_unseen(model, results, chosen.left_out)
 
 
-def results_of(
+def evaluate_problems(
   model: Model,
   problems: Sequence[Problem],
   config: DecodeConfig,
@@ -74,7 +80,7 @@ def results_of(
   kept = progress.read(model.processor.images.decode_frame) if progress else {}
   metrics.describe_benchmark(problems)  # Before the work, not after it.
   prompts, refusals = _prompts(model, problems, kept)
-  judged = functools.partial(_judged, model, _reader(model, problems), scorer or None)
+  judged = functools.partial(_score_problem, model, _reader(model, problems), scorer or None)
   results = {i: judged(problems[i], _NO_TRACE, cause) for i, cause in refusals.items()}
   asked = sorted(prompts)
   made = model.generate([prompts[index] for index in asked], **vars(config))
@@ -93,7 +99,7 @@ def evaluate_teacher_forced(model: Model, problems: Sequence[Problem]) -> list[R
   No answer is asked for, so only the frames' scores mean anything.
   """
   starts = [
-    (number, _prompt(model, problem).with_trace(episode.before(index).trace))
+    (number, _make_prompt(model, problem).with_trace(episode.before(index).trace))
     for number, problem in enumerate(problems)
     for episode in [model.episode(problem)]
     for index, part in enumerate(episode.parts)
@@ -109,7 +115,7 @@ def evaluate_teacher_forced(model: Model, problems: Sequence[Problem]) -> list[R
       drawn[number].append(traces[index].steps[-1])
   reader = _reader(model, problems)
   return [
-    _judged(model, reader, None, problem, dataclasses.replace(_NO_TRACE, steps=tuple(steps)))
+    _score_problem(model, reader, None, problem, dataclasses.replace(_NO_TRACE, steps=tuple(steps)))
     for problem, steps in zip(problems, drawn, strict=True)
   ]
 
@@ -126,7 +132,7 @@ def _prompts(
       continue
     try:
       model.processor.images.check_size(problems[index].size)
-      prompts[index] = _prompt(model, problems[index])
+      prompts[index] = _make_prompt(model, problems[index])
     except UnfamiliarInputError as error:
       refusals[index] = str(error)
     except ValueError as error:
@@ -143,7 +149,7 @@ def _prompts(
   return prompts, refusals
 
 
-def _prompt(model: Model, problem: Problem) -> Episode:
+def _make_prompt(model: Model, problem: Problem) -> Episode:
   return model.prompt(problem.given_images, problem.actions, mission=problem.mission)
 
 
@@ -153,7 +159,7 @@ def _reader(model: Model, problems: Sequence[Problem]) -> CellReader | None:
   return CellReader(problems) if images.is_neural and images.keeps_shape else None
 
 
-def _judged(
+def _score_problem(
   model: Model,
   reader: CellReader | None,
   scorer: Scorer | None,
@@ -166,9 +172,9 @@ def _judged(
   task = problem.definition.with_words_of(processor.task)
   outcome = task.parse(trace.episode) if refusal else trace.outcome
   trace = dataclasses.replace(trace, **task.benchmark_outcome(outcome)._asdict())
-  scores = scores_of(scorer, problem, trace)
+  scores = score_trace(scorer, problem, trace)
   if problem.episode:
-    scores = likeness(model.processor, model.episode(problem), trace.episode) | scores
+    scores = compare_episodes(model.processor, model.episode(problem), trace.episode) | scores
   result = Result(
     problem=problem,
     trace=trace,
@@ -188,7 +194,7 @@ def _judged(
 
   def judged(codes: Sequence[np.ndarray]) -> list[Verdict]:
     frames = [images.resize.without_bars(images.decode_frame(each), true[0]) for each in codes]
-    verdicts = judge(shown, true, reader.redrawn(frames, true, problem) if reader else frames)
+    verdicts = judge_frames(shown, true, reader.redraw(frames, true, problem) if reader else frames)
     errors = map(squared_error, frames, true[1:])
     return [dataclasses.replace(v, squared_error=e) for v, e in zip(verdicts, errors, strict=True)]
 

@@ -35,7 +35,9 @@ class Verdict:
   squared_error: float = 0.0  # Of its pixels.
 
 
-def judge(problem: Problem, true: Sequence[Frame], imagined: Sequence[Frame]) -> list[Verdict]:
+def judge_frames(
+  problem: Problem, true: Sequence[Frame], imagined: Sequence[Frame]
+) -> list[Verdict]:
   """Judges each imagined frame that has a true one. `true` starts with the given frame."""
   focus = problem.focus
   if problem.size is None:
@@ -44,9 +46,9 @@ def judge(problem: Problem, true: Sequence[Frame], imagined: Sequence[Frame]) ->
   verdicts = []
   for step, frame in enumerate(imagined[: len(true) - 1], 1):
     seen = _cells(frame, problem)
-    wrong = differs(seen, truth[step])
+    wrong = cells_differ(seen, truth[step])
     if focus is None:  # With no agent, the step shows in whichever cells it changes.
-      changed = differs(truth[step], truth[step - 1])
+      changed = cells_differ(truth[step], truth[step - 1])
       verdicts.append(
         Verdict(not wrong[changed].any(), bool(wrong[~changed].any()), not wrong.any())
       )
@@ -56,7 +58,7 @@ def judge(problem: Problem, true: Sequence[Frame], imagined: Sequence[Frame]) ->
       # A faint mark may pass the tolerance, so the cell must also look more arrived at than not.
       now, before = (np.sum((seen[agent] - truth[k][agent]) ** 2) for k in (step, step - 1))
       wrong[agent] |= before < now
-      if not differs(truth[step][agent], truth[step - 1][agent]):
+      if not cells_differ(truth[step][agent], truth[step - 1][agent]):
         # Some art hides a fallen agent. Then only its absence elsewhere shows the move.
         wrong[agent] = wrong.any()
     elsewhere = wrong.copy()
@@ -66,7 +68,7 @@ def judge(problem: Problem, true: Sequence[Frame], imagined: Sequence[Frame]) ->
   return verdicts
 
 
-def differs(
+def cells_differ(
   a: Float[np.ndarray, "... P 3"], b: Float[np.ndarray, "... P 3"]
 ) -> Bool[np.ndarray, "..."]:
   red, green, blue = np.moveaxis(np.abs(a - b) > _PIXEL_TOLERANCE, -1, 0)  # Faster than `any`.
@@ -74,12 +76,12 @@ def differs(
 
 
 def differing_cells(a: Frame, b: Frame, problem: Problem) -> Bool[np.ndarray, "R C"]:
-  return differs(_cells(a, problem), _cells(b, problem))
+  return cells_differ(_cells(a, problem), _cells(b, problem))
 
 
 def _cells(frame: Frame, problem: Problem) -> Float[np.ndarray, "R C P 3"]:
   size = problem.size or 1
-  return image_ops.cell_features(whole_grid(frame, problem), size).reshape(*sides(size), -1, 3)
+  return image_ops.cell_features(crop_to_grid(frame, problem), size).reshape(*sides(size), -1, 3)
 
 
 def squared_error(imagined: Frame, true: Frame) -> float:
@@ -105,9 +107,7 @@ class CellReader:
       if len(self._known) < _MOST_CELLS:
         self._known |= _distinct([frame], problem)
 
-  def redrawn(
-    self, frames: Sequence[Frame], true: Sequence[Frame], problem: Problem
-  ) -> list[Frame]:
+  def redraw(self, frames: Sequence[Frame], true: Sequence[Frame], problem: Problem) -> list[Frame]:
     """Each frame, made of true cells. `true` are the problem's own, which may have rare ones."""
     side, size = image_ops.FEATURE_PIXELS, problem.size or 1
     known = self._known | _distinct(true, problem)
@@ -117,36 +117,36 @@ class CellReader:
     )
 
     def redrawn(frame: Frame) -> Frame:
-      seen = image_ops.to_float(image_ops.cut_cells(whole_grid(frame, problem), size, _PIXELS))
+      seen = image_ops.to_float(image_ops.cut_cells(crop_to_grid(frame, problem), size, _PIXELS))
       nearest = tiles[nearest_code(seen.reshape(len(seen), -1), coarse)[0]]
       return einops.rearrange(nearest, "(h w) y x c -> (h y) (w x) c", h=sides(size)[0])
 
     return list(map(redrawn, frames))
 
-  def shows(self, frame: Frame, true: Frame, problem: Problem) -> bool:
+  def reads_as(self, frame: Frame, true: Frame, problem: Problem) -> bool:
     """Whether every cell of the frame is read as the true one."""
-    (read,), size = self.redrawn([frame], [true], problem), problem.size or 1
+    (read,), size = self.redraw([frame], [true], problem), problem.size or 1
     a, b = (
       image_ops.cut_cells(x, size, image_ops.FEATURE_PIXELS)
-      for x in (read, whole_grid(true, problem))
+      for x in (read, crop_to_grid(true, problem))
     )
     return np.array_equal(a, b)
 
 
-def whole_grid(frame: Frame, problem: Problem) -> Frame:
+def crop_to_grid(frame: Frame, problem: Problem) -> Frame:
   """The part that the cells tile. Only a built-in task's plots may have a margin."""
   return image_ops.trim_margin(frame) if problem.definition.has_margins else frame
 
 
 def _distinct(frames: Iterable[Frame], problem: Problem) -> dict[bytes, None]:
   cut = (
-    image_ops.cut_cells(whole_grid(x, problem), problem.size or 1, image_ops.FEATURE_PIXELS)
+    image_ops.cut_cells(crop_to_grid(x, problem), problem.size or 1, image_ops.FEATURE_PIXELS)
     for x in frames
   )
   return dict.fromkeys(cell.tobytes() for each in cut for cell in each)
 
 
-def likeness(processor: Processor, true: Episode, made: Episode) -> dict[str, float]:
+def compare_episodes(processor: Processor, true: Episode, made: Episode) -> dict[str, float]:
   """Pictures are paired in order. `picture_psnr` is left out if there is no pair."""
   (words, pictures), (own_words, own_pictures) = _generated(true), _generated(made)
   scores = {"same_words": float(words == own_words)}

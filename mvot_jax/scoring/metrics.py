@@ -62,13 +62,13 @@ def summarize(results: Sequence[Result]) -> dict[str, Any]:
   return {
     "format_version": FORMAT_VERSION,
     "mode": "free-running",
-    **scores(results),
+    **group_metrics(results),
     "unanswered": sum(result.trace.answer is None for result in results),
     "refused": sum(result.refusal is not None for result in results),
     "doubtful": sum(bool(result.trace.doubts) for result in results),
     "scores": _mean_scores(results),
     "by_size": {
-      (size_name(size) if isinstance(size, tuple) else str(size)): scores(
+      (size_name(size) if isinstance(size, tuple) else str(size)): group_metrics(
         [result for result in results if result.problem.size == size]
       )
       for size in sizes
@@ -79,7 +79,7 @@ def summarize(results: Sequence[Result]) -> dict[str, Any]:
   }
 
 
-def accuracy_in_words(scores: Mapping[str, Any]) -> str:
+def describe_accuracy(scores: Mapping[str, Any]) -> str:
   low, high = scores["accuracy_interval"]
   interval = f"95% interval {low:.1%} to {high:.1%}"
   if "best_possible_accuracy" in scores:
@@ -87,7 +87,7 @@ def accuracy_in_words(scores: Mapping[str, Any]) -> str:
   return f"{scores['count']} problems: accuracy {scores['accuracy']:.1%} ({interval})"
 
 
-def scores(results: Sequence[Result]) -> dict[str, Any]:
+def group_metrics(results: Sequence[Result]) -> dict[str, Any]:
   answers = collections.Counter(result.problem.answer for result in results)
   correct = sum(result.is_correct for result in results)
   traces = [

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import einops
 import numpy as np
 
-from mvot_jax.data.pictures import Picture
+from mvot_jax.data.pictures import LazyImage
 from mvot_jax.episode import Frame
 from mvot_jax.scoring.frames import CellReader
 from mvot_jax.tokenizers import image_ops
@@ -25,7 +25,7 @@ class RoundTrip(NamedTuple):
   decoded: Frame  # Without the bars.
 
 
-def round_trips(codec: FrameCodec, pictures: Sequence[Picture]) -> Iterator[RoundTrip]:
+def round_trips(codec: FrameCodec, pictures: Sequence[LazyImage]) -> Iterator[RoundTrip]:
   vq = vqgan_of(codec)
   size = max(1, _BATCH_PIXELS // (math.prod(codec.shape) * vq.config.stride**2))
   for start in range(0, len(pictures), size := min(size, len(pictures)) or 1):
@@ -36,7 +36,9 @@ def round_trips(codec: FrameCodec, pictures: Sequence[Picture]) -> Iterator[Roun
       yield RoundTrip(frame, own, image_ops.without_bars(decoded, frame))
 
 
-def scores(codec: FrameCodec, pictures: Sequence[Picture], is_full: bool = False) -> dict[str, Any]:
+def reconstruction_metrics(
+  codec: FrameCodec, pictures: Sequence[LazyImage], is_full: bool = False
+) -> dict[str, Any]:
   """The PSNR of the mean error, and how much of the codebook is used. In full, also the rest."""
   problems = [x.problem for x in pictures if x.problem and x.problem.size] if is_full else []
   reader, counts = CellReader(problems), np.zeros(len(codec.codebook))
@@ -47,7 +49,7 @@ def scores(codec: FrameCodec, pictures: Sequence[Picture], is_full: bool = False
     if is_full:
       full_ratios.append(image_ops.psnr(frame, image_ops.resize_like(decoded, frame)))
     if problems and picture.problem:
-      readable.append(reader.shows(decoded, frame, picture.problem))
+      readable.append(reader.reads_as(decoded, frame, picture.problem))
   shares = counts[counts > 0] / counts.sum()
   found = {
     "psnr": _of_the_mean_error(ratios),
@@ -68,7 +70,7 @@ def _of_the_mean_error(ratios: Sequence[float]) -> float:
   return float(-10 * np.log10(np.mean(10 ** (-np.array(ratios) / 10))))
 
 
-def _flicker(codec: FrameCodec, pictures: Sequence[Picture]) -> float | None:
+def _flicker(codec: FrameCodec, pictures: Sequence[LazyImage]) -> float | None:
   """Of the patches that a problem's first and last frames share, those whose code differs."""
   problems = {id(x.problem): x.problem for x in pictures if x.problem and len(x.problem.frames) > 1}
   vq = vqgan_of(codec)

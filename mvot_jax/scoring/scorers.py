@@ -13,7 +13,7 @@ import numpy as np
 from mvot_jax.api import Model
 from mvot_jax.episode import Image, Latent
 from mvot_jax.io import plugins
-from mvot_jax.sampling.trace import Trace, steps_of
+from mvot_jax.sampling.trace import Trace, collect_steps
 from mvot_jax.splits import spread
 from mvot_jax.task import Problem
 
@@ -25,7 +25,7 @@ def exact_match(problem: Problem, trace: Trace) -> dict[str, float]:
   return {"correct": float(trace.answer == problem.answer)}
 
 
-def scores_of(scorer: Scorer | None, problem: Problem, trace: Trace) -> dict[str, float]:
+def score_trace(scorer: Scorer | None, problem: Problem, trace: Trace) -> dict[str, float]:
   """A scorer's own `correct`, if it gives one, decides the accuracy."""
   if scorer is None:
     return problem.definition.score(problem, trace.outcome)
@@ -101,7 +101,7 @@ def try_scorer(scorer: Scorer | None, model: Model, problems: Sequence[Problem])
       trace = true_trace(model, problem)
     except ValueError:  # The model cannot read or write this one, and evaluation says so.
       continue
-    scores_of(scorer, problem, trace)
+    score_trace(scorer, problem, trace)
 
 
 def true_trace(model: Model, problem: Problem) -> Trace:
@@ -117,7 +117,7 @@ def true_trace(model: Model, problem: Problem) -> Trace:
     parts.append(part)
   episode = dataclasses.replace(episode, parts=tuple(parts))
   return Trace(
-    steps=steps_of(episode, processor.images.decode_frame),
+    steps=collect_steps(episode, processor.images.decode_frame),
     ending=processor.method.ending(episode),
     passes=tokens,
     log_probability=tokens * _LOG_PROBABILITY,

@@ -25,7 +25,7 @@ class Selection(NamedTuple):
   broken: Sequence[str] = ()
 
 
-def training_rows(paths: Sequence[epath.Path], record: DataRecord | None) -> Check:
+def training_row_check(paths: Sequence[epath.Path], record: DataRecord | None) -> Check:
   """Returns a check for the training rows of these files, if they are a model's own train files.
 
   A short run on a large dataset draws only some of them. The others are left out as well, so that
@@ -41,7 +41,7 @@ def training_rows(paths: Sequence[epath.Path], record: DataRecord | None) -> Che
   return lambda problem: not (cuts_tests and data.is_cut_test(problem))
 
 
-def select(
+def select_unseen(
   problems: Iterable[Problem],
   record: DataRecord | None,
   count: int = 0,
@@ -73,7 +73,9 @@ def select(
   return Selection(chosen, left_out, broken)
 
 
-def summarize(model: Model, results: Sequence[metrics.Result], left_out: int) -> dict[str, Any]:
+def summarize_unseen(
+  model: Model, results: Sequence[metrics.Result], left_out: int
+) -> dict[str, Any]:
   """Returns how many scored problems the model may have met, and the scores on all the others."""
   record = model.data_record
   if record is None:  # Chameleon's own weights have no history, and have met none of our data.
@@ -85,11 +87,11 @@ def summarize(model: Model, results: Sequence[metrics.Result], left_out: int) ->
     "left_out": left_out,
     "trained_on": known,
     "maybe_trained_on": len(results) - len(unseen) - known,
-    "unseen": metrics.scores(unseen) if unseen else None,
+    "unseen": metrics.group_metrics(unseen) if unseen else None,
   }
 
 
-def in_words(scores: Mapping[str, Any]) -> list[str]:
+def describe_unseen(scores: Mapping[str, Any]) -> list[str]:
   """Returns the sentences that say what was left out, and what the model may have met."""
   lines, count = [], scores["count"]
   if skipped := scores.get("skipped"):
@@ -105,5 +107,5 @@ def in_words(scores: Mapping[str, Any]) -> list[str]:
   if maybe:
     lines.append(f"Training may have met {maybe} of the {count} scored problems.")
   if (known or maybe) and scores["unseen"]:
-    lines.append(f"Certainly unseen, {metrics.accuracy_in_words(scores['unseen'])}.")
+    lines.append(f"Certainly unseen, {metrics.describe_accuracy(scores['unseen'])}.")
   return lines

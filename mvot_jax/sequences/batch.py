@@ -72,21 +72,21 @@ def pack_rows(
 ) -> Batch:
   """As `pack`, for rows that are made already, each with its extras."""
   for index, row in enumerate(rows):
-    if (needed := row.positions()) > positions:
+    if (needed := row.count_positions()) > positions:
       raise ValueError(f"episode {index} needs {needed} positions; the model has {positions}")
-  batch = pad(rows, bucketed(covering_shape([row.shape() for row in rows])), vocabulary, count)
+  batch = pad(rows, bucket_shape(covering_shape([row.shape() for row in rows])), vocabulary, count)
   names = sorted({name for each in extras for name in each})
   return dataclasses.replace(batch, extras={name: _extra(name, extras, batch) for name in names})
 
 
-def bucketed(tight: TreeShape) -> TreeShape:
+def bucket_shape(tight: TreeShape) -> TreeShape:
   """Rounds each length up to one of few, since each shape compiles once."""
   return TreeShape(
     trunk=_bucket(tight.trunk, 32),
     branches=_bucket(tight.branches, 1),
-    stem=rounded_up(tight.stem, 16),
+    stem=round_up(tight.stem, 16),
     words=_bucket(tight.words, 8),
-    picture=rounded_up(tight.picture, 16),
+    picture=round_up(tight.picture, 16),
   )
 
 
@@ -170,8 +170,8 @@ def _extra(
 
 def _bucket(length: int, least: int) -> int:
   """Rounds up to a power of two, or to halfway between two."""
-  return rounded_up(max(length, least), max(least, 2 ** length.bit_length() // 4))
+  return round_up(max(length, least), max(least, 2 ** length.bit_length() // 4))
 
 
-def rounded_up(value: int, multiple: int) -> int:
+def round_up(value: int, multiple: int) -> int:
   return -(-value // multiple) * multiple

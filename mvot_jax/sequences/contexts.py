@@ -12,11 +12,11 @@ class Separator:
   """In a context, the token that also opens and closes each generated part."""
 
 
-Seen = Sequence[Part | Separator]  # Each is tokenized on its own.
-ContextPolicy = Callable[[Episode], Seen]
+Context = Sequence[Part | Separator]  # Each is tokenized on its own.
+ContextPolicy = Callable[[Episode], Context]
 
 
-def latest_frame(episode: Episode) -> Seen:
+def latest_frame(episode: Episode) -> Context:
   """The released code's context: the prompt, all the words, and of later pictures the last."""
   parts, seen, words = episode.parts, list[Part](), ""
   last = next((i for i in reversed(range(len(parts))) if type(parts[i]) is not Text), 0)
@@ -32,17 +32,17 @@ def latest_frame(episode: Episode) -> Seen:
   return [*seen, Text(words)] if words else seen
 
 
-def full_history(episode: Episode) -> Seen:
+def full_history(episode: Episode) -> Context:
   """Everything, just as it was generated, so that an episode is one causal sequence."""
   return [*episode.prompt, *(item for part in episode.trace for item in (Separator(), part))]
 
 
-def last_state(episode: Episode) -> Seen:
+def last_state(episode: Episode) -> Context:
   """The latest action, and then the state before it. Not even the prompt is kept."""
   return episode.trace[:-3:-1]
 
 
-def recent_step(episode: Episode) -> Seen:
+def recent_step(episode: Episode) -> Context:
   """The last picture, the words that led to it, and what has followed it."""
   parts = episode.parts
   last = next((i for i in reversed(range(len(parts))) if type(parts[i]) is Image), 0)
@@ -57,12 +57,12 @@ BUILT_IN: dict[str, ContextPolicy] = {
 }
 
 
-def name_of(policy: ContextPolicy) -> str:
+def policy_name(policy: ContextPolicy) -> str:
   own = getattr(policy, "__name__", type(policy).__name__)
   return next((name for name, built_in in BUILT_IN.items() if policy is built_in), own)
 
 
-def seen_by(policy: ContextPolicy, episode: Episode) -> list[Part | Separator]:
+def apply_policy(policy: ContextPolicy, episode: Episode) -> list[Part | Separator]:
   if not isinstance(seen := policy(episode), Iterable) or isinstance(seen, str):
     raise ValueError(f"a context policy must return a list of parts; got {seen!r:.60}")
   return list(seen)
@@ -70,7 +70,7 @@ def seen_by(policy: ContextPolicy, episode: Episode) -> list[Part | Separator]:
 
 def sees_prompt(policy: ContextPolicy, episode: Episode) -> bool:
   """Whether the last part is generated with the prompt's first words in view."""
-  first, seen = episode.parts[0], seen_by(policy, episode.before(-1))
+  first, seen = episode.parts[0], apply_policy(policy, episode.before(-1))
   words = first.text if isinstance(first, Text) else ""
   return any(isinstance(item, Text) and item.text.startswith(words) for item in seen)
 
@@ -78,7 +78,7 @@ def sees_prompt(policy: ContextPolicy, episode: Episode) -> bool:
 def is_causal(policy: ContextPolicy, episode: Episode) -> bool:
   """Whether each generated part sees the one before it, and that one's context, unchanged."""
   turns = (index for index, part in enumerate(episode.parts) if part.generated)
-  contexts = ((index, seen_by(policy, episode.before(index))) for index in turns)
+  contexts = ((index, apply_policy(policy, episode.before(index))) for index in turns)
   return all(
     later[: len(seen) + 2] == [*seen, Separator(), episode.parts[index]]
     for (index, seen), (_, later) in itertools.pairwise(contexts)

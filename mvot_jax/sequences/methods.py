@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from mvot_jax.episode import Episode, Image, Part, Text, verdict
+from mvot_jax.episode import Episode, Image, Part, Text, format_answer
 from mvot_jax.sequences import contexts
 from mvot_jax.sequences.contexts import ContextPolicy
 from mvot_jax.task import Task
@@ -168,7 +168,7 @@ class Direct(Method):
   style = "answer"
 
   def episode(self, true: Episode) -> Episode:
-    return true.with_trace([Text(verdict(true.answer, true.answer_tags), generated=True)])
+    return true.with_trace([Text(format_answer(true.answer, true.answer_tags), generated=True)])
 
   def next_part(self, episode: Episode) -> Part | None:
     return None if episode.trace else Text(generated=True)
@@ -201,7 +201,7 @@ class CoT(Direct):
       return true.with_trace([Text(true.notes["words_alone"], generated=True)])
     if "cells" not in true.notes:
       raise ValueError(f"{self.name} needs the agent's cell at each step, which this task lacks")
-    steps = zip(_steps(true), map(position, true.notes["cells"][1:]), strict=True)
+    steps = zip(_steps(true), map(describe_cell, true.notes["cells"][1:]), strict=True)
     walk = "".join(words.text + cell + picture.caption for (words, picture), cell in steps)
     response = self._opening(true) + walk + super().ending(true)
     return true.with_trace([Text(response, generated=True)])
@@ -223,7 +223,7 @@ class CoTNoLayout(CoT):
     return super().max_tokens(lengths) - 2 * _LAYOUT_CELLS * lengths.cell
 
   def _opening(self, true: Episode) -> str:
-    return position(true.notes["cells"][0])
+    return describe_cell(true.notes["cells"][0])
 
 
 class _Streamed(Method):
@@ -242,11 +242,11 @@ class _Streamed(Method):
       raise ValueError("--context=step is for a task whose captions say its whole state: mathworld")
     parts = [self._first_state(true)]
     for action, (_, picture) in zip(true.actions, _steps(true), strict=True):
-      written = Text(alone(picture.caption), generated=True)
+      written = Text(streamed_sentence(picture.caption), generated=True)
       state = dataclasses.replace(picture, caption="") if self._draws else written
-      parts += [Text(alone(action)), state]
-    question = Text(alone(true.notes["question"]))
-    return true.with_trace([*parts, question, Text(verdict(true.answer), generated=True)])
+      parts += [Text(streamed_sentence(action)), state]
+    question = Text(streamed_sentence(true.notes["question"]))
+    return true.with_trace([*parts, question, Text(format_answer(true.answer), generated=True)])
 
   def next_part(self, episode: Episode) -> Part | None:
     trace, given = episode.trace, [*episode.actions, episode.notes["question"]]
@@ -254,7 +254,7 @@ class _Streamed(Method):
     if not trace:
       return self._first_state(episode)
     if is_state:
-      return Text(alone(given[count])) if count < len(given) else None
+      return Text(streamed_sentence(given[count])) if count < len(given) else None
     if count == len(given):
       return Text(generated=True)
     draft = "".join(_closed_words(trace[-2:-1]))
@@ -297,7 +297,7 @@ def resolve(method: str | Method, context: str | ContextPolicy) -> tuple[Method,
   is_built_in = type(method) is BUILT_IN.get(method.name)
   if method.name in BUILT_IN and not is_built_in:
     raise ValueError(f"{method.name} is the name of a built-in method; choose another")
-  if contexts.BUILT_IN.get(name := contexts.name_of(policy), policy) is not policy:
+  if contexts.BUILT_IN.get(name := contexts.policy_name(policy), policy) is not policy:
     raise ValueError(f"{name} is the name of a built-in context; choose another")
   if (
     policy in (contexts.full_history, contexts.recent_step)
@@ -320,7 +320,7 @@ def resolve(method: str | Method, context: str | ContextPolicy) -> tuple[Method,
 
 def check_can_learn(own: tuple[Method, ContextPolicy], new: tuple[Method, ContextPolicy]) -> None:
   """A small model has no tokens for the words of another built-in method."""
-  before, after = ((method.name, contexts.name_of(policy)) for method, policy in (own, new))
+  before, after = ((method.name, contexts.policy_name(policy)) for method, policy in (own, new))
   if before != after and after[0] in BUILT_IN and after[1] in contexts.BUILT_IN:
     raise ValueError(f"a small model keeps its method, {before[0]} with context {before[1]}")
 
@@ -332,12 +332,12 @@ def check_fits_tasks(method: Method, tasks: Iterable[Task]) -> None:
       task.check_method(method)
 
 
-def alone(sentence: str) -> str:
+def streamed_sentence(sentence: str) -> str:
   """A streamed sentence. The space makes a name the same token at its start as within it."""
   return f" {sentence.strip()}" if sentence else ""
 
 
-def position(cell: tuple[int, int]) -> str:
+def describe_cell(cell: tuple[int, int]) -> str:
   return f"The agent is at {list(cell)}. "
 
 

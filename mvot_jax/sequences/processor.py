@@ -16,7 +16,7 @@ from mvot_jax.environments.simulator import ListTask
 from mvot_jax.episode import Episode, Image, Latent, Text, words_of
 from mvot_jax.sequences import contexts, drafts
 from mvot_jax.sequences.contexts import ContextPolicy, Separator
-from mvot_jax.sequences.methods import Lengths, Method, MVoT, position
+from mvot_jax.sequences.methods import Lengths, Method, MVoT, describe_cell
 from mvot_jax.task import Problem, Task, Wording
 from mvot_jax.tokenizers.codec import Codes, FrameCodec, check_codes
 from mvot_jax.tokenizers.text import TextTokenizer
@@ -97,11 +97,11 @@ class Processor:
     """What the model reads before the part that follows `episode`, in training and in sampling."""
     return [
       self.vocabulary.bos,
-      *self.tokens(contexts.seen_by(self.context, episode), episode, encode),
+      *self.tokens(contexts.apply_policy(self.context, episode), episode, encode),
     ]
 
   def tokens(
-    self, items: contexts.Seen, episode: Episode, encode: Encode | None = None
+    self, items: contexts.Context, episode: Episode, encode: Encode | None = None
   ) -> list[int]:
     """The ids of some of an episode's parts. Its nth latent vector is `vocabulary.size + n`."""
     ids = list[int]()
@@ -111,7 +111,9 @@ class Processor:
       elif isinstance(item, Latent):
         if item not in episode.parts:
           raise ValueError("a context policy must return the episode's own Latent, not a copy")
-        first = self.vocabulary.size + len(vectors_of(episode.before(episode.parts.index(item))))
+        first = self.vocabulary.size + len(
+          latent_vectors(episode.before(episode.parts.index(item)))
+        )
         ids += range(first, first + len(item.vectors))
       elif not isinstance(item, Text | Image):
         raise ValueError(f"a context policy must return parts and separators; got {item!r:.60}")
@@ -137,7 +139,7 @@ class Processor:
     """Returns an image's codes after so many round trips through the tokenizer."""
     known = self._known.get(image.source) if image.codes is None and image.source else None
     if image.codes is not None:
-      known = [self.checked(image.codes)]
+      known = [self.check_codes(image.codes)]
     elif known is None:
       codes = self.images.encode_known_frame(image.pixels, image.size, exactly)
       known = self._known[image.source] = [codes]
@@ -145,7 +147,7 @@ class Processor:
       known.append(self.images.round_trip(known[-1]))
     return known[round_trips]
 
-  def checked(self, codes: Codes) -> Codes:
+  def check_codes(self, codes: Codes) -> Codes:
     codes, count = np.asarray(codes), self.vocabulary.num_codes
     if codes.shape != (shape := self.images.shape_for(len(codes) if codes.ndim else None)):
       raise ValueError(f"codes must have shape {shape}; got {codes.shape}")
@@ -154,11 +156,11 @@ class Processor:
       return codes
     return check_codes(codes[None], count)[0].astype(int)
 
-  def blank(self, image: Image, *_: object) -> Codes:
+  def blank_codes(self, image: Image, *_: object) -> Codes:
     """Stands in for a picture's codes, where only lengths matter."""
-    return np.zeros(self.shape_of(image), np.int32)
+    return np.zeros(self.code_shape(image), np.int32)
 
-  def shape_of(self, image: Image) -> tuple[int, int]:
+  def code_shape(self, image: Image) -> tuple[int, int]:
     return self.images.shape_for(image.size if image.codes is None else len(image.codes))
 
   @property
@@ -186,7 +188,7 @@ class Processor:
 
   @functools.cached_property
   def _typical(self) -> Episode:
-    return drafts.typical(self.task, self.method, "Go.")
+    return drafts.typical_episode(self.task, self.method, "Go.")
 
   @functools.cached_property
   def _lengths(self) -> Lengths:
@@ -196,7 +198,7 @@ class Processor:
     sentences = [self.task.ending_text(0, "A"), *wording.actions.values()]
     longest, caption = max(len(encode(each)) for each in sentences), wording.first_caption
     try:
-      cell = len(encode(position((1, 1)) + caption))
+      cell = len(encode(describe_cell((1, 1)) + caption))
     except ValueError:  # A small model that never learned to write cells cannot spell one.
       cell = 0
     return Lengths(longest, len(encode(caption)), cell, actions=0)
@@ -207,7 +209,7 @@ class Processor:
     needs = {
       "max_texts": (
         sum(isinstance(part, Text) for part in generated),
-        drafts.limits(self.task, self.method, episode)[0],
+        drafts.rollout_limits(self.task, self.method, episode)[0],
       ),
       "max_tokens": (
         max((len(self.text.encode(words_of(x))) for x in generated), default=0),
@@ -224,10 +226,10 @@ class Processor:
     return ids if ids and self.text.decode(ids) == text else self.text.encode(text)
 
 
-def vectors_of(episode: Episode) -> list[Float[np.ndarray, " D"]]:
+def latent_vectors(episode: Episode) -> list[Float[np.ndarray, " D"]]:
   return [vector for part in episode.parts if isinstance(part, Latent) for vector in part.vectors]
 
 
-def shared_prefix(a: Sequence[object], b: Sequence[object]) -> int:
+def shared_prefix_length(a: Sequence[object], b: Sequence[object]) -> int:
   differences = itertools.compress(itertools.count(), map(operator.ne, a, b))
   return next(differences, min(len(a), len(b)))

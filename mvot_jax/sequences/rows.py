@@ -17,7 +17,7 @@ import numpy as np
 
 from mvot_jax.episode import Episode, Image, Latent, Text
 from mvot_jax.sequences import contexts
-from mvot_jax.sequences.processor import Encode, Processor, shared_prefix, vectors_of
+from mvot_jax.sequences.processor import Encode, Processor, latent_vectors, shared_prefix_length
 from mvot_jax.tokenizers.codec import Codes
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 
@@ -69,12 +69,12 @@ class Row:
   branches: Sequence[Branch]
   vectors: Sequence[np.ndarray] = ()  # What the ids beyond the vocabulary stand for.
 
-  def tokens(self) -> int:
+  def count_tokens(self) -> int:
     """How many the model reads, without padding."""
     parts = ((b.stem, b.words.weights, b.picture.weights) for b in self.branches)
     return len(self.trunk) + sum(len(part) for branch in parts for part in branch)
 
-  def positions(self) -> int:
+  def count_positions(self) -> int:
     """The length of its longest path from the start of the trunk to the end of a leaf."""
     return max(
       branch.fork + len(branch.stem) + max(len(branch.words.weights), len(branch.picture.weights))
@@ -92,7 +92,7 @@ class Row:
     )
 
 
-def steps_of(episode: Episode) -> list[list[int]]:
+def group_steps(episode: Episode) -> list[list[int]]:
   """The indices of the generated parts, grouped as branches: words with the picture after them."""
   steps, parts = list[list[int]](), episode.parts
   for index, part in enumerate(parts):
@@ -116,7 +116,7 @@ def make_rows(
   processor: Processor, episode: Episode, branches: int, codes: Callable[[Image, int], Codes]
 ) -> list[Row]:
   """Returns rows of at most so many branches, which together have each of its targets once."""
-  count = len(steps_of(episode))
+  count = len(group_steps(episode))
   if count <= branches or _is_one_leaf(processor, episode):
     return [make_row(processor, episode, codes=codes)]
   return [
@@ -137,7 +137,7 @@ def make_row(
   Words, and codes that differ from the previous frame's, have weight `change_weight`. A frame that
   the model reads has made its `round_trips` through the tokenizer; one that it must draw is clean.
   """
-  turns, sep, encode = steps_of(episode), processor.vocabulary.sep, codes or processor.codes
+  turns, sep, encode = group_steps(episode), processor.vocabulary.sep, codes or processor.codes
   is_causal = _is_one_leaf(processor, episode)
   if not turns:
     return Row([processor.vocabulary.bos], [Branch(1, ())])
@@ -160,8 +160,8 @@ def make_row(
 
   def branch(indices: Sequence[int]) -> Branch:
     seen = list(map(context, indices))
-    shared = shared_prefix(seen[0], seen[-1])
-    fork, leaves = shared_prefix(trunk, seen[0][:shared]), {}
+    shared = shared_prefix_length(seen[0], seen[-1])
+    fork, leaves = shared_prefix_length(trunk, seen[0][:shared]), {}
     for index, tokens in zip(indices, seen, strict=True):
       name = "words" if isinstance(episode.parts[index], Text) else "picture"
       leaves[name] = leaf(index, tokens[shared:])
@@ -173,10 +173,10 @@ def make_row(
     for index in later:  # Its context is the chain so far, and perhaps some given parts.
       more = leaf(index, context(index)[len(trunk) + len(chain.weights) :])
       chain = Leaf([*chain.tokens[:-1], *more.tokens], [*chain.weights, *more.weights])
-    return Row(trunk, [Branch(len(trunk), (), chain)], vectors_of(episode))
+    return Row(trunk, [Branch(len(trunk), (), chain)], latent_vectors(episode))
   chosen = turns if steps is None else [turns[step] for step in steps]
   trunk = _trunk(processor, episode.before(max(chosen)[0]), worn)
-  return Row(trunk, list(map(branch, chosen)), vectors_of(episode))
+  return Row(trunk, list(map(branch, chosen)), latent_vectors(episode))
 
 
 def _is_one_leaf(processor: Processor, episode: Episode) -> bool:
@@ -185,7 +185,7 @@ def _is_one_leaf(processor: Processor, episode: Episode) -> bool:
 
 def _trunk(processor: Processor, episode: Episode, encode: Encode) -> list[int]:
   """What earlier steps may share with the next one: its context, up to the first later picture."""
-  seen = contexts.seen_by(processor.context, episode) if processor.sees_prompt else ()
+  seen = contexts.apply_policy(processor.context, episode) if processor.sees_prompt else ()
   pictures = [index for index, item in enumerate(seen) if isinstance(item, Image | Latent)]
   given = sum(not isinstance(part, Text) for part in episode.prompt)
   end = next(iter(pictures[given:]), len(seen))

@@ -260,10 +260,10 @@ class TrainConfig(Options):
     """The devices to train on. By default they share the batch."""
     return self.loop.mesh or sharding.data_parallel(self.rows.batch_size)
 
-  def with_budget_as_steps(self, rows_in_an_epoch: int, tokens_in_a_row: float) -> Self:
+  def with_budget_as_steps(self, rows_per_epoch: int, tokens_per_row: float) -> Self:
     """Returns the config with the steps that its tokens or its epochs come to, if it has either."""
     budget = self.supervised
-    rows = budget.tokens / tokens_in_a_row or budget.epochs * rows_in_an_epoch
+    rows = budget.tokens / tokens_per_row or budget.epochs * rows_per_epoch
     steps = math.ceil(rows / (self.rows.batch_size * budget.accumulate))
     return self.with_flags(steps=steps) if rows else self
 

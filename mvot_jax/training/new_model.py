@@ -14,7 +14,7 @@ from mvot_jax.checkpoints.store import Replacements
 from mvot_jax.checkpoints.tensors import from_tensors
 from mvot_jax.data import lengths
 from mvot_jax.data.problems import listed_source
-from mvot_jax.data.source import Mixture, Source, tasks_of
+from mvot_jax.data.source import Mixture, Source, source_tasks
 from mvot_jax.episode import Episode, Frame, Size, words_of
 from mvot_jax.model.network import Network
 from mvot_jax.options import flag_names
@@ -72,7 +72,7 @@ def new_model(
     parts.append(
       listed_source(train[0].definition, {"train": train, "validation": []}, train[0].art)
     )
-  source = Mixture.of(parts, [1] * len(parts)) if len(parts) > 1 else parts[0]
+  source = Mixture.from_weights(parts, [1] * len(parts)) if len(parts) > 1 else parts[0]
   own = Replacements.resolve(method, context, image_tokenizer)
   model = for_source(source, TrainConfig.from_flags(**settings), own)
   return dataclasses.replace(model, processor=lengths.with_longest_text(model.processor, source))
@@ -82,7 +82,7 @@ def for_source(source: Source, config: TrainConfig, own: Replacements = Replacem
   """Returns an untrained model for a source. A user's `own` objects go before the config's."""
   method, context = config.reasoning.resolve()
   method, context = methods.resolve(own.method or method, own.context or context)
-  tasks = {task.name: task for task in tasks_of(source, config.inputs.number_steps)}
+  tasks = {task.name: task for task in source_tasks(source, config.inputs.number_steps)}
   methods.check_fits_tasks(method, tasks.values())
   samples = []
   for part in source.parts:
@@ -126,7 +126,7 @@ def with_training_priors(model: Model, config: TrainConfig, source: Source) -> M
     model.priors or (),
     number_steps=processor.task.numbered,
     swap_first_frame=bool(rows.swap_first_frame),
-    curriculum=source.at_row(0) is not source,
+    curriculum=source.stage_at_row(0) is not source,
     change_weight=rows.change_weight != 1 and processor.draws,
     ending_share=bool(rows.ending_share) and rows.sample_branches and not processor.is_causal,
   )
@@ -178,7 +178,9 @@ class Sample:
 
   def typical_episode(self, method: Method) -> Episode:
     """Returns an episode with no pixels that shows what the method asks for."""
-    return drafts.typical(self.task, method, "".join(self.problems[0].executed[:1]) or "Go.")
+    return drafts.typical_episode(
+      self.task, method, "".join(self.problems[0].executed[:1]) or "Go."
+    )
 
 
 def grid_sizes(problems: Sequence[Problem], largest_size: int) -> list[Size]:

@@ -19,8 +19,8 @@ from mvot_jax.checkpoints import store
 from mvot_jax.data import lengths
 from mvot_jax.data.batches import Batches
 from mvot_jax.data.code_cache import CodeCache
-from mvot_jax.data.lengths import SHORTENING, Length
-from mvot_jax.data.source import Source, tasks_of
+from mvot_jax.data.lengths import SHORTENING_ADVICE, Length
+from mvot_jax.data.source import Source, source_tasks
 from mvot_jax.io import hosts, outputs, plugins
 from mvot_jax.model import sharding
 from mvot_jax.scoring.evaluate import evaluate
@@ -130,7 +130,7 @@ def train(
   tell(summarize(source, measured, model))
   if not cache:
     batches.encode_all()
-  config = config.with_budget_as_steps(batches.rows_in_an_epoch, batches.tokens_in_a_row)
+  config = config.with_budget_as_steps(batches.rows_per_epoch, batches.tokens_per_row)
   validation = batches.validation(config.supervised.validation_rows) if config.loop.steps else []
   model = _with_data_record(model, source)
   model = model.with_remat(donate=True) if config.loop.remat else model
@@ -259,7 +259,7 @@ def adapted(base: Model, source: Source, config: TrainConfig) -> Model:
     for part in source.parts:
       base.with_task(part.task)  # Raises if it is for another.
   processor = base.with_method(*config.reasoning.resolve()).processor
-  processor = processor.with_tasks(tasks_of(source, config.inputs.number_steps))
+  processor = processor.with_tasks(source_tasks(source, config.inputs.number_steps))
   images, side = processor.images, config.inputs.picture_side
   if images.is_neural and (side or (processor.has_free_form and not images.keeps_shape)):
     vqgan = vqgan_of(images)
@@ -335,7 +335,7 @@ _NAMED_ROWS = 5
 def summarize(source: Source, lengths: Sequence[Length], model: Model) -> str:
   """`lengths` are those of the training examples, or of the first fresh ones."""
   steps, network = [length.steps for length in lengths], model.network
-  pictures = sum(length.pictures for length in lengths)
+  pictures = sum(length.images for length in lengths)
   counts = f"{len(lengths):,} examples with {sum(steps):,} steps and {pictures:,} pictures"
   data = source.describe(counts)
   positions = _range([length.positions for length in lengths])
@@ -357,7 +357,7 @@ def _too_long(lengths: Sequence[Length], positions: int) -> str:
   over = [f"  {x.place} needs {x.positions:,}\n" for x in rows if x.positions > positions]
   found = f"Too long: {len(over):,} of the {len(rows):,} rows measured."
   fate = f"Any step that does not fit is skipped, and its row is listed in {SKIPPED}"
-  return f"{found} {fate}{f'; {SHORTENING}' * bool(over)}.\n{''.join(over[:_NAMED_ROWS])}"
+  return f"{found} {fate}{f'; {SHORTENING_ADVICE}' * bool(over)}.\n{''.join(over[:_NAMED_ROWS])}"
 
 
 def _range(values: Sequence[int]) -> str:

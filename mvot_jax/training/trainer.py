@@ -357,7 +357,7 @@ class Trainer:
     function, processor = getattr(loss, "func", loss), model.processor
     own = {
       "base": model.fingerprint,
-      "method": [model.method, contexts.name_of(processor.context)],
+      "method": [model.method, contexts.policy_name(processor.context)],
       "wording": outputs.digest(processor.task.words_to_json()),
       "loss": getattr(function, "__name__", None),
       "optimizer": outputs.digest(*by_name(self._state)),

@@ -81,7 +81,9 @@ def test_decoding_meets_only_contexts_that_training_taught(processor_and_problem
     lessons = list(targets(make_row(processor, episode)))
     taught = dict(lessons)
     assert len(taught) == len(lessons)
-    client = rollout.Rollout(processor, episode.with_trace(())).run(rollout.grammar_of(processor))
+    client = rollout.Rollout(processor, episode.with_trace(())).run(
+      rollout.build_grammar(processor)
+    )
     with pytest.raises(StopIteration) as finished:
       request = next(client)
       while True:
@@ -136,9 +138,7 @@ def test_a_budget_of_tokens_is_the_same_for_every_method(room_model, room_corpus
   corpus = listed(room_corpus, room_corpus.validation)
   batches = Batches(corpus, processor, settings, 0)
   steps = (
-    TrainConfig.from_flags(tokens=60_000)
-    .with_budget_as_steps(0, batches.tokens_in_a_row)
-    .loop.steps
+    TrainConfig.from_flags(tokens=60_000).with_budget_as_steps(0, batches.tokens_per_row).loop.steps
   )
   read = sum(np.sum(batches[step].tokens != processor.vocabulary.pad) for step in range(steps))
   assert read == pytest.approx(60_000, rel=0.06)

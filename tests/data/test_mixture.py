@@ -19,7 +19,10 @@ def counting(task):
 
 
 def test_parts_have_their_shares_and_a_stream_misses_no_row_across_pools():
-  corpus, rng = Mixture.of([counting(x) for x in "abc"], [3, 1, 0.5]), np.random.default_rng(0)
+  corpus, rng = (
+    Mixture.from_weights([counting(x) for x in "abc"], [3, 1, 0.5]),
+    np.random.default_rng(0),
+  )
   pools = (itertools.islice(corpus.read(rng, first), 128) for first in range(0, 2304, 128))
   numbers = collections.defaultdict(list)
   for problem in itertools.chain.from_iterable(pools):

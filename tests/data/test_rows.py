@@ -10,7 +10,7 @@ from sources import listed
 from mvot_jax import codebook_distances, mvot_loss
 from mvot_jax.data.batches import Batches, RowSettings
 from mvot_jax.sequences.batch import pad
-from mvot_jax.sequences.rows import covering_shape, make_row, steps_of
+from mvot_jax.sequences.rows import covering_shape, group_steps, make_row
 from mvot_jax.tokenizers.vocabulary import CodeByCode
 
 
@@ -139,6 +139,6 @@ def test_ending_share_puts_the_ending_in_rows(room_model, room_corpus):
     )
     plans = Batches(room_corpus, room_model.processor, settings, seed=0)._plans(0, 100)
     assert all(len(set(plan.steps)) == 2 for plan in plans)
-    return np.mean([len(steps_of(plan.episode)) - 1 in plan.steps for plan in plans])
+    return np.mean([len(group_steps(plan.episode)) - 1 in plan.steps for plan in plans])
 
   assert share_with_ending(0) < 0.5 and share_with_ending(1) == 1

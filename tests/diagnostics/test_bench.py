@@ -73,7 +73,7 @@ def test_a_batch_is_held_against_every_tenth_problem_solved_alone(one_process, t
 def test_scaling_times_a_dataset_and_ten_times_as_much(one_process, tiny, monkeypatch):
   counts = []
   monkeypatch.setattr(
-    contenders, "results_of", lambda _, problems, __: counts.append(len(problems))
+    contenders, "evaluate_problems", lambda _, problems, __: counts.append(len(problems))
   )
   Benchmark(tiny, 2, {}).measure_scaling()
   assert counts[2:] == [2, 20, 2, 20]  # The first two calls warm up.

@@ -364,7 +364,7 @@ def test_whoever_asks_for_chance_is_told_the_best_possible_accuracy(walks):
 
   found = scores(problems)
   assert exact < 0.85 and found["best_possible_accuracy"] == pytest.approx(exact, abs=0.025)
-  assert "chance allows about" in metrics.accuracy_in_words(found)
+  assert "chance allows about" in metrics.describe_accuracy(found)
   assert "best_possible_accuracy" not in scores(walks)
   # Luck has no say in the split, or one prompt could be in two.
   assert all(x.key.endswith(" " + ",".join(x.actions)) for x in problems)
@@ -376,7 +376,7 @@ def test_the_mission_is_in_the_prompt_of_training_and_of_inference():
   env = gymnasium.make(FETCH.removeprefix("gym:"))
   for problem in problems:
     mission = env.reset(seed=problem.layout["seed"])[0]["mission"]
-    trained, asked = model.episode(problem).parts[0], evaluate._prompt(model, problem).parts[0]
+    trained, asked = model.episode(problem).parts[0], evaluate._make_prompt(model, problem).parts[0]
     assert trained.text.startswith(f"Mission: {mission}\n") and asked.text == trained.text
     assert len(model.processor.text.encode(mission)) == len(mission.split())
   with pytest.raises(ValueError, match="has a mission; give it as --mission"):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mvot_jax
-from mvot_jax.scoring.frames import judge
+from mvot_jax.scoring.frames import judge_frames
 from mvot_jax.tokenizers.codec import Stretch
 
 TINY = {"width": 8, "layers": 1, "heads": 2}
@@ -48,8 +48,8 @@ def test_a_new_model_gives_back_each_picture_in_its_own_shape(task, tmp_path):
     codes = model.prompt(problem.frames[0], "on").parts[1].codes
     np.testing.assert_array_equal(model.image_tokenizer.decode_frame(codes), problem.frames[0])
     true = list(problem.frames)
-    assert all(verdict.exact for verdict in judge(problem, true, true[1:]))
-    assert not any(verdict.agent_right for verdict in judge(problem, true, true))
+    assert all(verdict.exact for verdict in judge_frames(problem, true, true[1:]))
+    assert not any(verdict.agent_right for verdict in judge_frames(problem, true, true))
 
 
 def test_a_model_of_square_tiles_still_stretches(tmp_path):

@@ -17,7 +17,7 @@ from mvot_jax.environments.formats import datasets
 from mvot_jax.environments.registry import resolve_task
 from mvot_jax.environments.simulator import SimulatorTask
 from mvot_jax.environments.typed_actions import read_action
-from mvot_jax.scoring.frames import whole_grid
+from mvot_jax.scoring.frames import crop_to_grid
 from mvot_jax.task import MAX_ACTIONS
 from mvot_jax.tokenizers import image_ops
 
@@ -164,7 +164,8 @@ def test_a_step_may_change_its_state_and_an_oblong_picture_keeps_its_margin():
   task = SimulatorTask(Walk())
   problem = task.simulate(*task.sample(np.random.default_rng(0), 3, game.Variety()), size=3)
   darkest = [
-    image_ops.cell_features(whole_grid(f, problem), 3).sum(axis=1).argmin() for f in problem.frames
+    image_ops.cell_features(crop_to_grid(f, problem), 3).sum(axis=1).argmin()
+    for f in problem.frames
   ]
   assert darkest == [6, 7, 8]
 

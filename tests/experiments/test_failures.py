@@ -84,14 +84,14 @@ import os, signal, sys, threading
 from mvot_jax.scoring import evaluate
 from mvot_jax.experiments import cli
 signal.signal(signal.SIGINT, signal.default_int_handler)
-run = evaluate.results_of
+run = evaluate.evaluate_problems
 
 def interrupted(*arguments):
   threading.Timer({seconds}, os.kill, [os.getpid(), signal.SIGINT]).start()
   while True:
     run(*arguments[:3])
 
-evaluate.results_of = interrupted
+evaluate.evaluate_problems = interrupted
 sys.exit(cli.main())
 """
 

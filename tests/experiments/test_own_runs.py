@@ -10,7 +10,7 @@ import mvot_jax
 from mvot_jax import commands
 from mvot_jax.environments import game
 from mvot_jax.environments.registry import resolve_task
-from mvot_jax.sampling.rollout import grammar_of
+from mvot_jax.sampling.rollout import build_grammar
 
 SOKOBAN = f"{Path(__file__).parents[2] / 'examples/sokoban.py'}:Sokoban"
 TINY = {"width": 8, "layers": 1, "heads": 2, "mesh": "data=1", "validation_rows": 4}
@@ -72,7 +72,7 @@ def test_a_long_caption_fits_and_an_edited_simulator_is_another_run(tmp_path, mo
   monkeypatch.setattr(Counter, "caption", lambda _, state: caption * (state >= 1000))
   job = commands.TrainJob(task=Counter, steps=0, out=tmp_path, **TINY)
   processor = mvot_jax.load(commands.train(job)).processor
-  assert len(grammar_of(processor).words) > len(processor.text.encode(f"{caption} ")) > 80
+  assert len(build_grammar(processor).words) > len(processor.text.encode(f"{caption} ")) > 80
   monkeypatch.setattr(Counter, "answer", lambda _, state: state % 3)
   with pytest.raises(FileExistsError, match="its simulator is"):
     commands.train(job)

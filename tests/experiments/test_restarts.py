@@ -163,7 +163,7 @@ def test_an_evaluation_goes_on_from_where_it_was(mvot, fixtures, tmp_path, monke
   flags = {"model": fixtures / "v1/model", "data": tmp_path / "data", "temperature": 1.5}
   mvot("evaluate", **flags, out=tmp_path / "unbroken")
   count = json.loads((tmp_path / "unbroken/metrics.json").read_text())["count"]
-  judged, judge, generate, asked = [], evaluate._judged, mvot_jax.Model.generate, []
+  judged, judge, generate, asked = [], evaluate._score_problem, mvot_jax.Model.generate, []
 
   def killed_at_the_fifth(*arguments):
     judged.append(1)
@@ -177,7 +177,7 @@ def test_an_evaluation_goes_on_from_where_it_was(mvot, fixtures, tmp_path, monke
 
   monkeypatch.setattr(progress, "_SECONDS_BETWEEN_WRITES", -1)
   monkeypatch.setattr(progress.Progress, "close", lambda _: None)  # A kill gives no such chance.
-  monkeypatch.setattr(evaluate, "_judged", killed_at_the_fifth)
+  monkeypatch.setattr(evaluate, "_score_problem", killed_at_the_fifth)
   monkeypatch.setattr(mvot_jax.Model, "generate", counted)
   with pytest.raises(SystemExit):
     mvot("evaluate", **flags, out=tmp_path / "killed")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mvot_jax
-from mvot_jax.scoring.scorers import scores_of, true_trace, try_scorer
+from mvot_jax.scoring.scorers import score_trace, true_trace, try_scorer
 
 SCORERS = """import json
 
@@ -74,7 +74,7 @@ def test_a_planners_scorer_gets_a_plan():
 def test_a_score_may_be_one_number_in_an_array(lake_model, lakes):
   trace = true_trace(lake_model, lakes[0])
   arrays = {"correct": jnp.bool(False), "half": jnp.bfloat16(0.5), "two": np.array([2])}
-  assert scores_of(lambda *_: arrays, lakes[0], trace) == {"correct": 0, "half": 0.5, "two": 2}
+  assert score_trace(lambda *_: arrays, lakes[0], trace) == {"correct": 0, "half": 0.5, "two": 2}
   for value in (np.zeros(2), jnp.float32("nan")):
     with pytest.raises(ValueError, match="not a number"):
-      scores_of(lambda *_, value=value: {"score": value}, lakes[0], trace)
+      score_trace(lambda *_, value=value: {"score": value}, lakes[0], trace)

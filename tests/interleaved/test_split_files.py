@@ -194,7 +194,7 @@ def test_captions_do_not_make_a_dataset_of_a_folder_of_pictures(tmp_path):
 
 def test_a_folder_of_pictures_keeps_its_test_folder_out_of_training(tmp_path):
   def shades(**options):
-    found = pictures.in_folder(epath.Path(tmp_path), **options)
+    found = pictures.images_in_folder(epath.Path(tmp_path), **options)
     return {split: {int(x.read()[0, 0, 0]) for x in each} for split, each in found.items()}
 
   for shade in range(40):

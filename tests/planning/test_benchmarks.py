@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import mvot_jax
-from mvot_jax.scoring.scorers import scores_of
+from mvot_jax.scoring.scorers import score_trace
 
 LAKES = [["SFH", "FGF", "FFF"], ["GHS", "FHF", "FFF"]]
 ROOM = {"level": 5, "start_pos": [2, 4], "printer_pos": [1, 1], "table_pos": [[3, 1], [3, 2]]}
@@ -67,7 +67,7 @@ def test_vsp_is_read_from_any_of_its_folders_with_its_own_pictures(vsp):
 def test_each_benchmark_has_its_own_rule(vsp, vprl):
   trace = mvot_jax.Trace(steps=(), ending="", answer="x", passes=0, plan=["up", "right", "down"])
   firsts = (mvot_jax.read_problems(path, task="frozenlake-plan")[0] for path in (vsp, vprl))
-  assert [scores_of(None, problem, trace)["correct"] for problem in firsts] == [1, 0]
+  assert [score_trace(None, problem, trace)["correct"] for problem in firsts] == [1, 0]
 
 
 def test_vsps_given_moves_go_on_through_the_goal(vsp, mvot, tmp_path):

@@ -126,7 +126,7 @@ def test_a_plan_is_replayed_on_the_pixels_that_a_vqgan_was_given(hub_model, art)
     given = mvot_jax.Image(picture, codes=np.zeros(model.processor.images.shape, int))
     start = model.processor.task.prompt((), given)
     trace = mvot_jax.Trace(steps=(), ending="", answer="x", passes=0, plan=["right"], episode=start)
-    trace = doubts.with_replay(trace, model.processor, art)
+    trace = doubts.check_against_image(trace, model.processor, art)
     return trace.replayed, trace.doubts
 
   assert replayed(picture) == (True, ("move 1 of the plan, right, is illegal",))
@@ -148,7 +148,7 @@ def test_the_limits_allow_the_longest_search_in_a_winding_room(size):
   assert len(room.shortest_plan(room.first)) > size**2 + 2
   processor = load("minibehavior-planner").processor
   true = processor.episode(ROOMS.problem_in(room))
-  texts, parts = drafts.limits(processor.task, processor.method, true.with_trace(()))
+  texts, parts = drafts.rollout_limits(processor.task, processor.method, true.with_trace(()))
   assert sum(isinstance(part, mvot_jax.Text) for part in true.trace) <= texts
   assert len(true.parts) <= parts
 

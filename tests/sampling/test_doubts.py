@@ -14,7 +14,7 @@ from mvot_jax.environments.maze import art
 from mvot_jax.environments.maze.rules import TASK as MAZE
 from mvot_jax.environments.minibehavior.art import tile
 from mvot_jax.environments.registry import resolve_task
-from mvot_jax.sampling.doubts import with_replay
+from mvot_jax.sampling.doubts import check_against_image
 from mvot_jax.sampling.trace import Step, Trace
 
 TASKS = ["maze", "frozenlake", "minibehavior"]
@@ -141,7 +141,7 @@ def test_a_true_trace_has_no_doubt_but_a_wrong_frame_or_answer_has(task):
 
     def doubts(is_edited=False, true=true, **changes):
       trace = dataclasses.replace(true, **changes)
-      return "; ".join(with_replay(trace, model.processor, "drawn", is_edited).doubts)
+      return "; ".join(check_against_image(trace, model.processor, "drawn", is_edited).doubts)
 
     assert doubts() == doubts(is_edited=True, answer="Z") == ""
     assert "does not lead to Z" in doubts(answer="Z")

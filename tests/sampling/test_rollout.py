@@ -12,7 +12,7 @@ from mvot_jax.sequences.rows import make_row
 def drive(model, problem, answer):
   """Runs the loop of thought with `answer(request)` in place of a transformer."""
   prompt = model.prompt(problem.frames[0], problem.actions)
-  client = rollout.Rollout(model.processor, prompt).run(rollout.grammar_of(model.processor))
+  client = rollout.Rollout(model.processor, prompt).run(rollout.build_grammar(model.processor))
   try:
     request = next(client)
     while True:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mvot_jax.scoring.frames import likeness
+from mvot_jax.scoring.frames import compare_episodes
 
 
 def test_words_and_pictures_are_compared_apart(lake_model, lakes):
@@ -13,7 +13,7 @@ def test_words_and_pictures_are_compared_apart(lake_model, lakes):
   one_step = true.with_trace([words, picture])
 
   def scores(*parts):
-    return likeness(processor, one_step, true.with_trace(parts))
+    return compare_episodes(processor, one_step, true.with_trace(parts))
 
   error = np.mean((picture.pixels.astype(float) - next_picture.pixels) ** 2)
   assert scores(words, next_picture) == {

@@ -11,7 +11,7 @@ from mvot_jax.environments.frozenlake.rules import TASK as FROZENLAKE
 from mvot_jax.environments.registry import resolve_task
 from mvot_jax.experiments.report.page import render_report
 from mvot_jax.intervals import wilson_interval
-from mvot_jax.scoring.frames import differs, judge
+from mvot_jax.scoring.frames import cells_differ, judge_frames
 from mvot_jax.scoring.metrics import Result, summarize
 from mvot_jax.tokenizers import image_ops
 
@@ -25,8 +25,8 @@ def result(problem, frames, answer, text=""):
   return Result(
     problem=problem,
     trace=Trace(steps=steps, ending="", answer=answer, passes=0),
-    verdicts=judge(problem, problem.frames, frames),
-    ceiling=judge(problem, problem.frames, problem.frames[1:]),
+    verdicts=judge_frames(problem, problem.frames, frames),
+    ceiling=judge_frames(problem, problem.frames, problem.frames[1:]),
   )
 
 
@@ -61,9 +61,9 @@ def test_scores_of_traces_with_known_faults():
 def check_true_frames_pass_and_frozen_ones_fail(problems):
   for problem in problems:
     frames = list(problem.frames)
-    assert all(verdict.exact for verdict in judge(problem, frames, frames[1:]))
+    assert all(verdict.exact for verdict in judge_frames(problem, frames, frames[1:]))
     moves = [a.agent != b.agent for a, b in itertools.pairwise(problem.focus)]
-    lagging = judge(problem, frames, frames[:-1])
+    lagging = judge_frames(problem, frames, frames[:-1])
     assert not any(verdict.agent_right for verdict in itertools.compress(lagging, moves))
 
 
@@ -74,7 +74,7 @@ def test_reading_our_art(name):
   seen = [image_ops.cell_features(frame, p.size) for p in problems for frame in p.frames]
   distinct = {tile.tobytes(): tile for frame in seen for tile in frame}
   tiles = np.reshape(list(distinct.values()), (-1, 256, 3))
-  assert all(differs(tiles, tile).sum() == len(tiles) - 1 for tile in tiles)
+  assert all(cells_differ(tiles, tile).sum() == len(tiles) - 1 for tile in tiles)
 
 
 def test_reading_gymnasiums_art(tmp_path):

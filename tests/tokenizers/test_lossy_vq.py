@@ -8,7 +8,7 @@ import mvot_jax
 from mvot_jax.checkpoints import store
 from mvot_jax.data.problems import listed_source
 from mvot_jax.environments.frozenlake.rules import TASK as FROZENLAKE
-from mvot_jax.scoring.frames import judge
+from mvot_jax.scoring.frames import judge_frames
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.new_model import for_source
 
@@ -29,7 +29,7 @@ def test_one_kind_of_cell_takes_many_codes_that_all_look_like_it(model, lakes):
     ice |= {code for code, kind in zip(cells, problem.layout["lake"], strict=True) if kind == "F"}
     copies = [images.decode_frame(each) for each in codes[1:]]
     assert not np.array_equal(copies[0], problem.frames[1])
-    verdicts += judge(problem, list(problem.frames), copies)
+    verdicts += judge_frames(problem, list(problem.frames), copies)
   assert len(ice) > 20
   assert np.mean([verdict.exact for verdict in verdicts]) > 0.95
 

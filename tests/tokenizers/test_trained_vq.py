@@ -122,8 +122,8 @@ def test_a_small_picture_is_read_as_its_own_state_and_as_no_other(lakes):
   for problem in lakes:
     first, last = problem.frames[0], problem.frames[-1]
     small = image_ops.scale_to_fit(last, (70, 70))
-    assert reader.shows(small, last, problem)
-    assert reader.shows(small, first, problem) == np.array_equal(first, last)
+    assert reader.reads_as(small, last, problem)
+    assert reader.reads_as(small, first, problem) == np.array_equal(first, last)
 
 
 def test_a_twin_code_moves_to_a_rare_latent_and_no_other_does():

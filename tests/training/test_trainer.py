@@ -135,7 +135,7 @@ def test_speed_counts_no_padding(lake_model, lakes, monkeypatch):
   monkeypatch.setattr(log, "time", types.SimpleNamespace(perf_counter=iter([0, 2, 6]).__next__))
   meter, batch = log.Meter(model), model.pack(episodes)
   meter.count([batch])
-  found, tokens = meter.read(), sum(make_row(model.processor, x).tokens() for x in episodes)
+  found, tokens = meter.read(), sum(make_row(model.processor, x).count_tokens() for x in episodes)
   assert found["tokens_a_second"] == tokens / 2 and tokens < batch.tokens.size
   weights = sum(x.size for x in jax.tree.leaves(model.params))
   assert 0.5 < found["flop_utilisation"] * 2e9 / (6 * weights * tokens) < 3  # The rule of thumb.
