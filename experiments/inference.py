@@ -24,13 +24,20 @@ from mvot_jax.io import files, hosts, image_files, outputs, plugins
 from mvot_jax.io.files import Location
 from mvot_jax.io.outputs import exclusive
 from mvot_jax.options import option
+from mvot_jax.sampling.checks import check_against_puzzle
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.doubts import check_against_puzzle
 from mvot_jax.sampling.trace import Step, Trace
-from mvot_jax.scoring import metrics, unseen
-from mvot_jax.scoring.evaluate import evaluate_problems
-from mvot_jax.scoring.progress import Progress
-from mvot_jax.scoring.scorers import try_scorer
+from mvot_jax.scoring import metrics
+from mvot_jax.scoring.evaluate import (
+  Progress,
+  Selection,
+  describe_unseen,
+  evaluate_problems,
+  select_unseen,
+  summarize_unseen,
+  training_row_check,
+)
+from mvot_jax.scoring.metrics import try_scorer
 from mvot_jax.splits import SplitRules
 from mvot_jax.task import Problem, Task
 from mvot_jax.tokenizers.codec import UnfamiliarPictureError
@@ -77,7 +84,7 @@ def evaluate(job: EvaluateJob) -> dict[str, Any]:
   return scores
 
 
-def _problems_to_score(job: EvaluateJob, frames: str | None, rules: SplitRules) -> unseen.Selection:
+def _problems_to_score(job: EvaluateJob, frames: str | None, rules: SplitRules) -> Selection:
   task = job.task or store.only_task_name(job.index())
   problems = datasets.iter_problems(
     job.data, frames=frames, task=task, skip_broken=job.skip_broken, rules=rules
@@ -85,9 +92,7 @@ def _problems_to_score(job: EvaluateJob, frames: str | None, rules: SplitRules) 
   record = None if job.include_trained else store.read_data_record(job.index())
   streamed = datasets.interleaved_files(job.data, rules=rules)
   paths = streamed[scored_split(streamed)] if streamed else []
-  chosen = unseen.select_unseen(
-    problems, record, job.test_count, unseen.training_row_check(paths, record)
-  )
+  chosen = select_unseen(problems, record, job.test_count, training_row_check(paths, record))
   for flaw in chosen.broken:
     print(f"Skipped: {flaw}", file=sys.stderr)
   return chosen
@@ -108,7 +113,7 @@ def check_free(out: epath.Path) -> None:
 def evaluate_into(
   out: epath.Path,
   model: Model,
-  chosen: unseen.Selection,
+  chosen: Selection,
   frames: str,
   config: DecodeConfig,
   scorer: str = "",
@@ -140,7 +145,7 @@ def evaluate_into(
     "frames": frames,
     "sampling": config.sampling(),
     **metrics.summarize(results),
-    **unseen.summarize_unseen(model, results, chosen.left_out),
+    **summarize_unseen(model, results, chosen.left_out),
   }
   if chosen.broken:
     scores["skipped"] = len(chosen.broken)
@@ -152,7 +157,7 @@ def evaluate_into(
   # The task of a user's file is only the name of its format.
   task = problems[0].definition
   name = files.absolute(to_path(data)).name if data and not task.splits_by_hash() else model.task
-  shown = {**scores, "task": name, "notes": unseen.describe_unseen(scores)}
+  shown = {**scores, "task": name, "notes": describe_unseen(scores)}
   (out / _REPORT).write_text(render_report(shown, results, model.history))
   progress.delete()
   _print_summary(scores, name, task)
@@ -209,7 +214,7 @@ def _print_summary(scores: Mapping[str, Any], name: str, task: Task) -> None:
       f", V-Acc {scores['v_acc']:.3f}, V-Red {scores['v_red']:.3f}, "
       f"V-Steps {scores['v_steps']:.2f}, V-Ratio {scores['v_ratio']:.3f}"
     )
-  print(line, *unseen.describe_unseen(scores), *task.describe_metrics(scores), sep="\n")
+  print(line, *describe_unseen(scores), *task.describe_metrics(scores), sep="\n")
   # A task's own scores are among the metrics already.
   means = {key: x for key, x in scores["scores"].items() if key != "correct" and key not in scores}
   if means:

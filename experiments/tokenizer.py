@@ -11,8 +11,6 @@ import numpy as np
 from etils import epath
 
 from mvot_jax.checkpoints import folders, store, vq_files
-from mvot_jax.data import pictures
-from mvot_jax.data.pictures import LazyImage, TrainingImages
 from mvot_jax.data.streams import StreamedData
 from mvot_jax.environments import game
 from mvot_jax.environments.formats import datasets, split_files, tables
@@ -24,12 +22,12 @@ from mvot_jax.io import files, image_files, outputs
 from mvot_jax.io.files import Location
 from mvot_jax.io.outputs import exclusive
 from mvot_jax.options import option
-from mvot_jax.scoring import reconstruction
 from mvot_jax.splits import SplitRules, spread
 from mvot_jax.tokenizers import image_ops
 from mvot_jax.tokenizers.codec import FrameCodec, UnfamiliarPictureError
 from mvot_jax.tokenizers.vqgan import VQGAN, vqgan_digest, vqgan_of
-from mvot_jax.training import log, vq_training
+from mvot_jax.training import log, vq_images, vq_training
+from mvot_jax.training.vq_images import LazyImage, TrainingImages
 from mvot_jax.training.vq_training import NewVQConfig, VQTrainConfig
 
 if typing.TYPE_CHECKING:
@@ -102,7 +100,7 @@ def tokenizer_train(job: TokenizerTrainJob) -> dict[str, Any]:
     )
 
     def validate(vq: FrameCodec) -> dict[str, float]:
-      return reconstruction.reconstruction_metrics(vq, held_out) if held_out else {}
+      return vq_images.reconstruction_metrics(vq, held_out) if held_out else {}
 
     trained = vq_training.train(start, base is None, data.draw, validate, config, out)
     vq_files.write(trained, out)
@@ -153,7 +151,7 @@ def _read_pictures(
     test = source.tests(source.limit_count(_PROBLEMS["test"]))
     problems = {"train": train, "validation": source.validation, "test": test}
   elif to_path(job.data).is_dir() and not datasets.has_splits(to_path(job.data), rules):
-    found = pictures.images_in_folder(to_path(job.data), job.skip_broken, rules)
+    found = vq_images.images_in_folder(to_path(job.data), job.skip_broken, rules)
     if not any(found.values()):
       split_files.check_format(to_path(job.data))
     return _checked(found, job)
@@ -162,7 +160,7 @@ def _read_pictures(
       job.data, task=job.task or None, skip_broken=job.skip_broken, rules=rules
     )
   return _checked(
-    {split: pictures.images_in_problems(each) for split, each in problems.items()}, job
+    {split: vq_images.images_in_problems(each) for split, each in problems.items()}, job
   )
 
 
@@ -178,7 +176,7 @@ def _report(
   vq: FrameCodec, unseen: Sequence[LazyImage], train: Sequence[LazyImage], out: epath.Path
 ) -> dict[str, Any]:
   scored, kind = (unseen, "unseen") if unseen else (spread(train, 100), "training")
-  scores = reconstruction.reconstruction_metrics(vq, scored, is_full=True)
+  scores = vq_images.reconstruction_metrics(vq, scored, is_full=True)
   scores = {"format_version": _FORMAT_VERSION, "pictures": kind, **scores}
   files.write_json(out / _METRICS, scores)
   (out / _SHEET).write_bytes(image_files.png_bytes(_sheet(vq, scored)))
@@ -199,7 +197,7 @@ def _sheet(vq: FrameCodec, shown: Sequence[LazyImage]) -> np.ndarray:
     image_ops.white_image(vq.largest), (_SHEET_SIDE,) * 2
   ).shape[:2]
   down, across = height + _GAP, width + _GAP
-  trips = list(reconstruction.round_trips(vq, spread(shown, _SHEET_ROWS * _SHEET_COLUMNS)))
+  trips = list(vq_images.round_trips(vq, spread(shown, _SHEET_ROWS * _SHEET_COLUMNS)))
   rows = -(-len(trips) // _SHEET_COLUMNS)
   sheet = image_ops.white_image(
     (rows * (2 * down + 2 * _GAP), min(len(trips), _SHEET_COLUMNS) * across)

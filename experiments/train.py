@@ -32,8 +32,8 @@ from mvot_jax.io.files import Location
 from mvot_jax.io.outputs import exclusive
 from mvot_jax.options import flag_names, option
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.scoring import unseen
-from mvot_jax.scoring.scorers import try_scorer
+from mvot_jax.scoring import evaluate
+from mvot_jax.scoring.metrics import try_scorer
 from mvot_jax.sequences import contexts
 from mvot_jax.task import Problem
 from mvot_jax.tokenizers.codec import ImageTokenizer
@@ -102,7 +102,7 @@ def run(job: RunJob) -> dict[str, Any]:
 
 
 def _evaluate(job: RunJob, model: Model, source: Source, folder: epath.Path) -> dict[str, Any]:
-  chosen = unseen.select_unseen(source.tests(job.test_count), model.data_record)
+  chosen = evaluate.select_unseen(source.tests(job.test_count), model.data_record)
   own, frames = model.with_task(source.task), source.art
   return inference.evaluate_into(
     folder, own, chosen, frames, DecodeConfig(), job.scorer, data=job.data or source.name
@@ -117,7 +117,7 @@ def _evaluate_parts(
   for source in sources:
     try:
       scores[source.name] = _evaluate(job, model, source, out / source.name)
-    except unseen.NoneLeftError as error:
+    except evaluate.NoneLeftError as error:
       refusals.append(error)
       print(f"{source.name} has no score, because the model was trained on all of its tests.")
   if not scores:
@@ -137,7 +137,7 @@ def _check_before_training(job: RunJob, setup: Setup, source: Source) -> None:
     advice = "give more problems or a test file, or use mvot train"
     raise ValueError(f"{where}: no problem is in the test split; {advice}")
   if setup.base and (record := setup.base.data_record) and record.trained_on:
-    unseen.select_unseen(
+    evaluate.select_unseen(
       source.tests(job.test_count), record
     )  # Raises if it was trained on them all.
   if not source.stored:

@@ -17,10 +17,10 @@ with epy.lazy_api_imports(globals()):
   from mvot_jax.environments.simulator import Simulator
   from mvot_jax.episode import Episode, Image, Latent, Text
   from mvot_jax.model.network import Attention
-  from mvot_jax.sampling.doubts import PlanError
+  from mvot_jax.sampling.checks import PlanError
   from mvot_jax.sampling.trace import Step, Trace
   from mvot_jax.scoring.evaluate import evaluate
-  from mvot_jax.scoring.scorers import exact_match
+  from mvot_jax.scoring.metrics import exact_match
   from mvot_jax.sequences.batch import Batch
   from mvot_jax.sequences.contexts import Separator, full_history, latest_frame, recent_step
   from mvot_jax.sequences.methods import CoT, Direct, Interleaved, Method, Moves, MVoT, Search

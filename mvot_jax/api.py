@@ -22,16 +22,16 @@ from mvot_jax.io.files import Location
 from mvot_jax.model import sharding
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.network import Attention, OnLogits, check_batch
-from mvot_jax.sampling import decode_loop, doubts, edits, rollout
+from mvot_jax.sampling import checks, decode_loop, rollout
 from mvot_jax.sampling.config import DecodeConfig, check_samples
-from mvot_jax.sampling.edits import EditFrame, EditWords
+from mvot_jax.sampling.rollout import EditFrame, EditWords
 from mvot_jax.sampling.trace import Step, Trace
 from mvot_jax.sequences import batch as batches
-from mvot_jax.sequences import methods, prompts
+from mvot_jax.sequences import methods
 from mvot_jax.sequences.batch import Batch
 from mvot_jax.sequences.contexts import ContextPolicy
 from mvot_jax.sequences.methods import Method
-from mvot_jax.sequences.prompts import ImageLike
+from mvot_jax.sequences.processor import ImageLike, make_prompt
 from mvot_jax.sequences.rows import make_row
 from mvot_jax.task import Problem, Wording
 from mvot_jax.tokenizers.codec import ImageTokenizer
@@ -300,7 +300,7 @@ class Model(store.Contents):
     if not self.task:
       raise ValueError("these weights name no task; call with_task first")
     positions = self.network.config.max_position_embeddings
-    return prompts.make_prompt(self.processor, picture, actions, positions, mission)
+    return make_prompt(self.processor, picture, actions, positions, mission)
 
   def embed(self, image: Image) -> Float[np.ndarray, "h w D"]:
     """Returns the vectors that the model reads for a picture, one for each of its codes."""
@@ -411,9 +411,9 @@ class Model(store.Contents):
       check=check,
     )
     if not (edit or edit_words):
-      trace = doubts.check_against_puzzle(trace, problem)
+      trace = checks.check_against_puzzle(trace, problem)
       if check and trace.plan is not None and trace.doubts:
-        raise doubts.PlanError(trace)
+        raise checks.PlanError(trace)
     return trace
 
   def solve_picture(
@@ -436,13 +436,13 @@ class Model(store.Contents):
     prompt = self.prompt(picture, actions, mission=mission)
     if edit and not self.processor.draws:
       raise ValueError(f"a {self.method} model draws no frame to edit")
-    hook = edits.Hooks(self.processor, edit, edit_words, on_step)
+    hook = rollout.Hooks(self.processor, edit, edit_words, on_step)
     ((_, trace),) = self.generate([prompt], decoding, edit=lambda _, x: hook(x), **sampling)
     if len(hook.steps) == len(trace.steps):  # Else its method has put in pictures of its own.
       trace = dataclasses.replace(trace, steps=tuple(hook.steps))
-    trace = doubts.check_against_image(trace, self.processor, self.frames, hook.has_edited)
+    trace = checks.check_against_image(trace, self.processor, self.frames, hook.has_edited)
     if check and trace.plan is not None and trace.doubts and not hook.has_edited:
-      raise doubts.PlanError(trace)
+      raise checks.PlanError(trace)
     return trace
 
   def solve_all(
@@ -482,8 +482,8 @@ class Model(store.Contents):
       made = model.generate(starts, decoding, samples=samples, cache_gib=cache_gib, **sampling)
       for number, trace in made:
         index, sample = indices[number // samples], number % samples
-        trace = doubts.check_against_image(trace, model.processor, model.frames)
-        traces[index * samples + sample] = doubts.check_against_puzzle(trace, problems[index])
+        trace = checks.check_against_image(trace, model.processor, model.frames)
+        traces[index * samples + sample] = checks.check_against_puzzle(trace, problems[index])
     return [traces[index] for index in range(len(traces))]
 
   def generate(
@@ -525,7 +525,7 @@ class Model(store.Contents):
     ]
     weights = decode_loop.sampling_weights(self.network, rollout.batch_rows(len(rollouts) or 1))
     made = rollout.run_all(weights, rollouts, config) if rollouts else ()
-    return ((index, doubts.check_follows_actions(trace, self.processor)) for index, trace in made)
+    return ((index, checks.check_follows_actions(trace, self.processor)) for index, trace in made)
 
   def _set_up_for(self, problem: Problem) -> "Model":
     """Returns the model set up for a problem's task, unless it was trained on others only."""

@@ -19,7 +19,7 @@ from mvot_jax.environments.formats.datasets import read_splits
 from mvot_jax.environments.registry import BUILT_IN
 from mvot_jax.experiments import jobs
 from mvot_jax.model import sharding
-from mvot_jax.scoring.progress import Progress
+from mvot_jax.scoring.evaluate import Progress
 
 FIXTURES = Path(__file__).parent / "fixtures"
 MODELS = sorted(str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.rglob("mvot.json"))

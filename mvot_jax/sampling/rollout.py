@@ -4,9 +4,11 @@ import dataclasses
 import functools
 import itertools
 import math
+import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
+import PIL.Image
 
 from mvot_jax.episode import Episode, Image, Latent, Part, Text, words_of
 from mvot_jax.model import hardware, sharding
@@ -14,9 +16,9 @@ from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.decode_loop import ShardedWeights
 from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler, cache_length, take_turns
 from mvot_jax.sampling.speculative import Transitions
-from mvot_jax.sampling.trace import Trace, collect_steps
-from mvot_jax.sequences import drafts
-from mvot_jax.sequences.processor import Processor, latent_vectors
+from mvot_jax.sampling.trace import Step, Trace, collect_steps
+from mvot_jax.sequences import methods
+from mvot_jax.sequences.processor import ImageLike, Processor, encode_image, latent_vectors
 from mvot_jax.tokenizers.vocabulary import CODE, Grammar, make_grammar
 
 _SHORT_CACHE = 256
@@ -50,7 +52,7 @@ class Rollout:
   def run(self, grammar: Grammar, transitions: Transitions | None = None) -> Client[Trace]:
     """Asks the sampler for each part that the method wants next."""
     method, task, log_probs = self.processor.method, self.processor.task, list[float]()
-    texts, most = drafts.rollout_limits(task, method, self.episode)
+    texts, most = methods.rollout_limits(task, method, self.episode)
     parts, contexts = most if self.max_parts is None else self.max_parts, set[Hashable]()
     while texts and parts and len(self.episode.parts) < most:
       if (wanted := method.next_part(self.episode)) is None:
@@ -62,7 +64,7 @@ class Rollout:
         continue
       if self.is_greedy and isinstance(wanted, Text) and task.is_stuck(self._context, contexts):
         break
-      draft = drafts.draft_part(task, self.episode, wanted)
+      draft = methods.draft_part(task, self.episode, wanted)
       if transitions and draft is not wanted and isinstance(draft, Image):
         part, scores = yield from self._draw(draft, grammar, transitions)
       else:
@@ -97,7 +99,7 @@ class Rollout:
   def expected_slots(self, grammar: Grammar) -> int:
     """The most tokens that it will need in the cache, if the model keeps to its drafts."""
     processor = self.processor
-    guess = drafts.expected_episode(processor.task, processor.method, self.episode)
+    guess = methods.expected_episode(processor.task, processor.method, self.episode)
     turns = [(i, part) for i, part in enumerate(guess.parts) if part.generated][: self.max_parts]
     seen = (processor.context_tokens(guess.before(i), processor.blank_codes) for i, _ in turns[-2:])
     places = (self._places(part, grammar) for _, part in turns[-2:])  # The last two see the most.
@@ -236,3 +238,54 @@ def build_grammar(processor: Processor, rollouts: Sequence[Rollout] = ()) -> Gra
 def batch_rows(rollouts: int) -> int:
   """A power of two, so that datasets of many sizes share a compiled program."""
   return min(hardware.current_profile().max_traces, 2 ** (rollouts - 1).bit_length())
+
+
+EditFrame = Callable[[Sequence[Step]], ImageLike | Step | None]  # Two axes mean codes.
+EditWords = Callable[[Episode], str | None]
+
+
+@dataclasses.dataclass
+class Hooks:
+  """Of one trace. `steps` are the very objects that the hooks were shown."""
+
+  processor: Processor
+  frame: EditFrame | None = None
+  words: EditWords | None = None
+  on_step: Callable[[Step], object] | None = None
+  steps: list[Step] = dataclasses.field(default_factory=list)
+  has_edited: bool = False
+
+  def __call__(self, episode: Episode) -> Part | None:
+    last, decode = episode.parts[-1], self.processor.images.decode_frame
+    if isinstance(last, Text) and self.words:
+      if not isinstance(words := self.words(episode), str | None):
+        raise ValueError(f"edit_words must return words or None; got {words!r:.60}")
+      if words is None or words == last.text:
+        return None
+      self.has_edited = True
+      return Text(words)
+    if not isinstance(last, Image):
+      return None
+    step = collect_steps(episode, decode)[-1]
+    if self.frame and (given := self.frame((*self.steps, step))) is not None:
+      last, self.has_edited = self._replaced(last, given), True
+      step = dataclasses.replace(step, codes=np.array(last.codes), caption=last.caption.strip())
+    self.steps.append(step)
+    if self.on_step:
+      self.on_step(step)
+    return last
+
+  def _replaced(self, drawn: Image, given: ImageLike | Step) -> Image:
+    caption = drawn.caption
+    if isinstance(given, Step):
+      if given.caption != caption.strip():  # Keep the space that ends a caption.
+        caption = given.caption + caption[len(caption.rstrip()) :]
+      given = given.codes
+    if (
+      callable(given)
+      or isinstance(given, str | os.PathLike | PIL.Image.Image)
+      or np.ndim(given) != 2
+    ):
+      return dataclasses.replace(encode_image(self.processor, given), caption=caption)
+    codes = self.processor.check_codes(given)
+    return Image(functools.partial(self.processor.images.decode_frame, codes), caption, codes=codes)

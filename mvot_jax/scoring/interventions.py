@@ -13,7 +13,7 @@ import numpy as np
 from mvot_jax.api import Model
 from mvot_jax.environments.simulator import SimulatorTask
 from mvot_jax.episode import Frame
-from mvot_jax.sampling.edits import EditFrame, Hooks
+from mvot_jax.sampling.rollout import EditFrame, Hooks
 from mvot_jax.sampling.trace import Step
 from mvot_jax.scoring.frames import differing_cells
 from mvot_jax.task import Problem

@@ -14,7 +14,7 @@ from mvot_jax.api import Model
 from mvot_jax.episode import Episode
 from mvot_jax.io import plugins
 from mvot_jax.sampling.trace import Trace
-from mvot_jax.scoring.scorers import as_scalar
+from mvot_jax.scoring.metrics import as_scalar
 from mvot_jax.sequences.batch import Batch, Values, pad
 from mvot_jax.sequences.rows import Row, make_rows
 from mvot_jax.task import Problem

@@ -18,7 +18,7 @@ from mvot_jax.data.source import Mixture, Source, source_tasks
 from mvot_jax.episode import Episode, Frame, Size, words_of
 from mvot_jax.model.network import Network
 from mvot_jax.options import flag_names
-from mvot_jax.sequences import contexts, drafts, methods
+from mvot_jax.sequences import contexts, methods
 from mvot_jax.sequences.contexts import ContextPolicy
 from mvot_jax.sequences.methods import Method
 from mvot_jax.sequences.processor import Processor
@@ -178,7 +178,7 @@ class Sample:
 
   def typical_episode(self, method: Method) -> Episode:
     """Returns an episode with no pixels that shows what the method asks for."""
-    return drafts.typical_episode(
+    return methods.typical_episode(
       self.task, method, "".join(self.problems[0].executed[:1]) or "Go."
     )
 

@@ -3,7 +3,7 @@ import types
 
 import numpy as np
 
-from mvot_jax.data.padding import padding_for
+from mvot_jax.data.batches import padding_for
 from mvot_jax.sequences.rows import TreeShape
 
 

@@ -18,7 +18,7 @@ from mvot_jax.environments.registry import resolve_task
 from mvot_jax.experiments import inference
 from mvot_jax.io import outputs
 from mvot_jax.sampling import rollout
-from mvot_jax.scoring import evaluate, progress
+from mvot_jax.scoring import evaluate
 
 TINY = {"width": 8, "layers": 1, "heads": 2, "mesh": "data=1", "steps": 1, "batch_size": 2}
 
@@ -175,8 +175,8 @@ def test_an_evaluation_goes_on_from_where_it_was(mvot, fixtures, tmp_path, monke
     asked.append(len(prompts))
     return generate(model, prompts, **more)
 
-  monkeypatch.setattr(progress, "_SECONDS_BETWEEN_WRITES", -1)
-  monkeypatch.setattr(progress.Progress, "close", lambda _: None)  # A kill gives no such chance.
+  monkeypatch.setattr(evaluate, "_SECONDS_BETWEEN_WRITES", -1)
+  monkeypatch.setattr(evaluate.Progress, "close", lambda _: None)  # A kill gives no such chance.
   monkeypatch.setattr(evaluate, "_score_problem", killed_at_the_fifth)
   monkeypatch.setattr(mvot_jax.Model, "generate", counted)
   with pytest.raises(SystemExit):
@@ -191,7 +191,7 @@ def test_an_evaluation_goes_on_from_where_it_was(mvot, fixtures, tmp_path, monke
 
 
 def test_an_unfinished_evaluation_keeps_each_traces_episode(lake_model, lakes, tmp_path):
-  trace, kept = lake_model.solve(lakes[0], temperature=2.0), progress.Progress(epath.Path(tmp_path))
+  trace, kept = lake_model.solve(lakes[0], temperature=2.0), evaluate.Progress(epath.Path(tmp_path))
   kept.add(0, trace)
   kept.close()
   again = kept.read(lake_model.processor.images.decode_frame)[0]

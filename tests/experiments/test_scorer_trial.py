@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mvot_jax
-from mvot_jax.scoring.scorers import score_trace, true_trace, try_scorer
+from mvot_jax.scoring.metrics import score_trace, true_trace, try_scorer
 
 SCORERS = """import json
 

@@ -19,7 +19,7 @@ from mvot_jax.environments import game
 from mvot_jax.environments.formats import benchmarks, datasets
 from mvot_jax.environments.registry import resolve_task
 from mvot_jax.experiments.train import set_up
-from mvot_jax.scoring import unseen
+from mvot_jax.scoring import evaluate
 from mvot_jax.training import runs
 from mvot_jax.training.log import DataLog
 
@@ -100,10 +100,10 @@ def test_the_record_carries_over_into_further_training(mvot, mvot_error, sums, t
   mvot("train", model=sums / "run", data=more, steps=0, out=tmp_path / "run")
   jax.tree.map(lambda x: x, mvot_jax.load(tmp_path / "run")).save(tmp_path / "saved")
   problems = mvot_jax.read_problems(write_sums(tmp_path / "all.jsonl", [*range(40), 100, 109]))
-  chosen = unseen.select_unseen(problems, mvot_jax.load(tmp_path / "saved").data_record)
+  chosen = evaluate.select_unseen(problems, mvot_jax.load(tmp_path / "saved").data_record)
   assert {problem.answer for problem in chosen.problems} == answers(sums / "run")
   assert (
-    len(unseen.select_unseen(problems, mvot_jax.load(sums / "run").data_record, 2).problems) == 2
+    len(evaluate.select_unseen(problems, mvot_jax.load(sums / "run").data_record, 2).problems) == 2
   )
 
   write_sums(tmp_path / "train.jsonl", [200])
@@ -142,8 +142,8 @@ def test_of_its_own_large_file_only_the_tests_are_left_however_few_rows_were_dra
   corpus = StreamedData({"train": [data]}, needs_tests=True).source(seed=0)
   record = DataRecord.from_json(corpus.record().to_json())
   copy = epath.Path(shutil.copy(data, tmp_path / "copy.jsonl"))
-  is_training_row = unseen.training_row_check([copy], record)
-  chosen = unseen.select_unseen(mvot_jax.read_problems(copy), record, 0, is_training_row)
+  is_training_row = evaluate.training_row_check([copy], record)
+  chosen = evaluate.select_unseen(mvot_jax.read_problems(copy), record, 0, is_training_row)
   assert {x.answer for x in chosen.problems} == {x.answer for x in corpus.tests(300)}
   assert len(record.trained_on) == 8
 
@@ -152,8 +152,8 @@ def test_a_row_that_a_small_train_file_shares_with_the_tests_is_still_scored(tmp
   train = epath.Path(write_sums(tmp_path / "train.jsonl", range(5)))
   write_sums(tmp_path / "test.jsonl", [3, 9])
   record = record_of(data=tmp_path, out=tmp_path / "run")
-  chosen = unseen.select_unseen(
-    mvot_jax.read_problems(train), record, 0, unseen.training_row_check([train], record)
+  chosen = evaluate.select_unseen(
+    mvot_jax.read_problems(train), record, 0, evaluate.training_row_check([train], record)
   )
   assert [problem.answer for problem in chosen.problems] == ["4"]
 
@@ -167,7 +167,7 @@ def test_a_stored_datasets_record_lists_its_train_split(mvot, tmp_path):
 
 def test_of_the_authors_layout_the_train_split_is_left_out(authors_samples, tmp_path):
   data = authors_samples / "frozenlake"
-  chosen = unseen.select_unseen(mvot_jax.read_problems(data), record_of(data=data, out=tmp_path))
+  chosen = evaluate.select_unseen(mvot_jax.read_problems(data), record_of(data=data, out=tmp_path))
   trained = datasets.read_splits(data)["train"]
   assert chosen.left_out == len(trained) == 12 - len(chosen.problems) > 0
   assert {x.id for x in chosen.problems}.isdisjoint(x.id for x in trained)
@@ -190,21 +190,21 @@ def test_after_fresh_problems_every_problem_is_scored_with_the_unseen_figure_bes
   scores = mvot_jax.evaluate(model, problems, scorer=scorer)
   assert (scores["count"], scores["accuracy"], scores["maybe_trained_on"]) == (4, 3 / 4, 1)
   assert (scores["unseen"]["count"], scores["unseen"]["accuracy"]) == (3, 2 / 3)
-  assert "Certainly unseen, 3 problems: accuracy 66.7%" in unseen.describe_unseen(scores)[-1]
+  assert "Certainly unseen, 3 problems: accuracy 66.7%" in evaluate.describe_unseen(scores)[-1]
   # The stored model has no record, so only the hash can clear a problem.
   assert mvot_jax.evaluate(lake_model, problems)["maybe_trained_on"] == 3
 
 
 def test_a_selection_of_nothing_is_refused(lakes):
   with pytest.raises(ValueError, match=r"all 24 problems.*--include_trained"):
-    unseen.select_unseen(lakes, DataRecord(trained_on=Hashes.from_problems(lakes)))
+    evaluate.select_unseen(lakes, DataRecord(trained_on=Hashes.from_problems(lakes)))
 
 
 def test_a_public_benchmark_stays_whole(lakes):
   record = DataRecord(trained_on=Hashes.from_problems(lakes[:5]))
-  assert unseen.select_unseen(lakes, record).problems == lakes[5:]
+  assert evaluate.select_unseen(lakes, record).problems == lakes[5:]
   public = [dataclasses.replace(problem, definition=benchmarks._VSP_SAFETY) for problem in lakes]
-  assert unseen.select_unseen(public, record) == (public, 0, [])
+  assert evaluate.select_unseen(public, record) == (public, 0, [])
 
 
 def test_sets_of_hashes_join_as_sets_do(lakes):

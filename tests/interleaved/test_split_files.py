@@ -9,9 +9,9 @@ from etils import epath
 from PIL import Image
 
 import mvot_jax
-from mvot_jax.data import pictures
 from mvot_jax.environments.formats import datasets, split_files
 from mvot_jax.splits import SplitRules
+from mvot_jax.training import vq_images
 
 
 def divided(names, root):
@@ -194,7 +194,7 @@ def test_captions_do_not_make_a_dataset_of_a_folder_of_pictures(tmp_path):
 
 def test_a_folder_of_pictures_keeps_its_test_folder_out_of_training(tmp_path):
   def shades(**options):
-    found = pictures.images_in_folder(epath.Path(tmp_path), **options)
+    found = vq_images.images_in_folder(epath.Path(tmp_path), **options)
     return {split: {int(x.read()[0, 0, 0]) for x in each} for split, each in found.items()}
 
   for shade in range(40):

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import mvot_jax
-from mvot_jax.scoring.scorers import score_trace
+from mvot_jax.scoring.metrics import score_trace
 
 LAKES = [["SFH", "FGF", "FFF"], ["GHS", "FHF", "FFF"]]
 ROOM = {"level": 5, "start_pos": [2, 4], "printer_pos": [1, 1], "table_pos": [[3, 1], [3, 2]]}

@@ -19,8 +19,8 @@ from mvot_jax.environments.maze.rules import walls_of
 from mvot_jax.environments.minibehavior.planning import Room
 from mvot_jax.environments.plan_task import as_answer
 from mvot_jax.environments.registry import resolve_task
-from mvot_jax.sampling import doubts
-from mvot_jax.sequences import drafts
+from mvot_jax.sampling import checks
+from mvot_jax.sequences import methods
 from mvot_jax.task import Outcome
 
 LAKES, MAZES, ROOMS = (resolve_task(f"{x}-plan") for x in ("frozenlake", "maze", "minibehavior"))
@@ -126,7 +126,7 @@ def test_a_plan_is_replayed_on_the_pixels_that_a_vqgan_was_given(hub_model, art)
     given = mvot_jax.Image(picture, codes=np.zeros(model.processor.images.shape, int))
     start = model.processor.task.prompt((), given)
     trace = mvot_jax.Trace(steps=(), ending="", answer="x", passes=0, plan=["right"], episode=start)
-    trace = doubts.check_against_image(trace, model.processor, art)
+    trace = checks.check_against_image(trace, model.processor, art)
     return trace.replayed, trace.doubts
 
   assert replayed(picture) == (True, ("move 1 of the plan, right, is illegal",))
@@ -148,7 +148,7 @@ def test_the_limits_allow_the_longest_search_in_a_winding_room(size):
   assert len(room.shortest_plan(room.first)) > size**2 + 2
   processor = load("minibehavior-planner").processor
   true = processor.episode(ROOMS.problem_in(room))
-  texts, parts = drafts.rollout_limits(processor.task, processor.method, true.with_trace(()))
+  texts, parts = methods.rollout_limits(processor.task, processor.method, true.with_trace(()))
   assert sum(isinstance(part, mvot_jax.Text) for part in true.trace) <= texts
   assert len(true.parts) <= parts
 

@@ -14,7 +14,7 @@ import mvot_jax
 from mvot_jax.environments.formats import datasets
 from mvot_jax.environments.registry import resolve_task
 from mvot_jax.experiments.hosted.modes import parse_plan
-from mvot_jax.scoring.progress import Progress
+from mvot_jax.scoring.evaluate import Progress
 from mvot_jax.sequences import methods
 
 SEARCHING = {"model": "maze-planner", "objective": "grpo"}

@@ -14,7 +14,7 @@ from mvot_jax.environments.maze import art
 from mvot_jax.environments.maze.rules import TASK as MAZE
 from mvot_jax.environments.minibehavior.art import tile
 from mvot_jax.environments.registry import resolve_task
-from mvot_jax.sampling.doubts import check_against_image
+from mvot_jax.sampling.checks import check_against_image
 from mvot_jax.sampling.trace import Step, Trace
 
 TASKS = ["maze", "frozenlake", "minibehavior"]
