@@ -121,7 +121,7 @@ class PuzzleTask(GameTask, PlanTask):
     super().__init__(puzzle)
     self.must_be_shortest = puzzle.must_be_shortest
     if not self.is_built_in:
-      # Only with every frame in view do the thoughts stay so while the model moves.
+      # The thoughts must stay in view while the model moves, and so must every frame.
       thinks = type(puzzle).thoughts is not Puzzle.thoughts
       method, context = ("search", "full") if thinks else ("mvot", "recent")
       self.defaults = Defaults(method=method, context=context, flags=PLANNER_FLAGS)
@@ -462,13 +462,14 @@ class PuzzleTask(GameTask, PlanTask):
   def reference(self, problem: Problem, sampled: Episode, method: Reasoning) -> Reference | None:
     # Another plan may be as good as the solver's, so frames are held against the model's own moves.
     assert isinstance(problem, PuzzleProblem)
-    drawn = [x for x in sampled.trace if isinstance(x, Image) and x.codes is not None]
+    trace = sampled.trace
+    drawn = [at for at, x in enumerate(trace) if isinstance(x, Image) and x.codes is not None]
     if problem.art == "given" or not drawn:
       return None
     thinks = method.style == "search"
     thoughts = len(problem.thoughts) if thinks else 0
     states, frames, moves = [problem.states[0]], [problem.frames[0]], list[str]()
-    for part in sampled.trace[: sampled.trace.index(drawn[-1]) + 1]:
+    for part in trace[: drawn[-1] + 1]:
       if isinstance(part, Text):
         moves += self.moves_in(part.text)
       elif moves:
