@@ -20,10 +20,10 @@ Point = tuple[float, float]
 
 
 class Canvas:
-  """One cell, in coordinates (x, y) from 0 to 32."""
+  """One cell to draw shapes on, in coordinates (x, y) from 0 to 32."""
 
   def __init__(self, background: str | Frame):
-    """The background is a colour, or a cell of any size to draw on."""
+    """Starts from a background, which is a colour or the image of a cell of any size."""
     if isinstance(background, str):
       self._image = Image.new("RGB", (CELL_PIXELS * _OVERSAMPLING,) * 2, background)
     else:
@@ -63,7 +63,7 @@ def turned(points: Sequence[Point], direction: str) -> list[Point]:
 
 
 def mosaic(tiles: Sequence[Frame], size: int) -> Frame:
-  """Lays out tiles row by row."""
+  """Joins tiles, which are given row by row, into the image of a square grid."""
   side = len(tiles[0])
   blocks = np.concatenate(tiles).reshape(size, size, side, side * 3)
   return blocks.swapaxes(1, 2).reshape(size * side, size * side, 3)
@@ -72,28 +72,28 @@ def mosaic(tiles: Sequence[Frame], size: int) -> Frame:
 _Kind = TypeVar("_Kind")
 
 _PIXELS = 16  # Cells are compared at this size.
-_MOST_ERROR = 20  # RMS grey levels. A tile with another mark on it is further off.
-_REMEMBERED_CELLS = 4096
+_MAX_ERROR = 20  # RMS grey levels. A tile with another mark on it is further off.
+_CACHED_CELLS = 4096
 
 
 class TileReader(Generic[_Kind]):
-  """Tells which of some kinds of cell each cell of a picture shows."""
+  """A classifier of an image's cells, which takes each for the nearest of some known tiles."""
 
   def __init__(self, kinds: Iterable[_Kind], draw: Callable[[_Kind], Frame]):
     self._kinds, self._draw = list(kinds), draw
-    self._kind_of = functools.lru_cache(_REMEMBERED_CELLS)(self._nearest_kind)
+    self._kind_of = functools.lru_cache(_CACHED_CELLS)(self._nearest_kind)
 
-  def read(self, picture: Frame, size: int) -> dict[Cell, _Kind]:
+  def read(self, image: Frame, size: int) -> dict[Cell, _Kind]:
     """Returns the kind of each cell, row by row, but leaves out those that are like no tile."""
-    kinds = (self._kind_of(cell.tobytes()) for cell in cut_cells(picture, size))
+    kinds = (self._kind_of(cell.tobytes()) for cell in cut_cells(image, size))
     found = zip(grid.cells(size), kinds, strict=True)
     return {cell: kind for cell, kind in found if kind is not None}
 
-  def read_grid(self, picture: Frame, sizes: Sequence[int]) -> tuple[int, dict[Cell, _Kind]] | None:
+  def read_grid(self, image: Frame, sizes: Sequence[int]) -> tuple[int, dict[Cell, _Kind]] | None:
     """Returns the size at which most cells are known, and those cells. None means other art."""
     fits = {}
-    for size in sorted(sizes, key=lambda size: len(picture) % size > 0):
-      fits[size] = self.read(picture, size)
+    for size in sorted(sizes, key=lambda size: len(image) % size > 0):
+      fits[size] = self.read(image, size)
       if len(fits[size]) == size**2:
         break
     size = max(fits, key=lambda size: len(fits[size]) / size**2)
@@ -105,24 +105,24 @@ class TileReader(Generic[_Kind]):
 
   def _nearest_kind(self, pixels: bytes) -> _Kind | None:
     errors = np.mean(np.square(self._tiles - np.frombuffer(pixels, np.uint8)), axis=1)
-    return self._kinds[errors.argmin()] if errors.min() < _MOST_ERROR**2 else None
+    return self._kinds[errors.argmin()] if errors.min() < _MAX_ERROR**2 else None
 
 
-def cut_cells(picture: Frame, size: int) -> UInt8[np.ndarray, "N P P 3"]:
+def cut_cells(image: Frame, size: int) -> UInt8[np.ndarray, "N P P 3"]:
   """Returns the cells row by row, each scaled to 16 pixels a side."""
-  small = np.asarray(Image.fromarray(picture).resize((size * _PIXELS,) * 2, Image.Resampling.BOX))
+  small = np.asarray(Image.fromarray(image).resize((size * _PIXELS,) * 2, Image.Resampling.BOX))
   return small.reshape(size, _PIXELS, size, -1).swapaxes(1, 2).reshape(-1, _PIXELS, _PIXELS, 3)
 
 
-def only_cell(name: str, places: Sequence[Cell]) -> Cell:
-  """Returns the one place of something that a picture must show once."""
-  if len(places) != 1:
-    raise ValueError(f"the picture shows {len(places)} {name}s, not one")
-  return places[0]
+def only_cell(name: str, found: Sequence[Cell]) -> Cell:
+  """Returns the one cell of something that an image must show once, or raises ValueError."""
+  if len(found) != 1:
+    raise ValueError(f"the picture shows {len(found)} {name}s, not one")
+  return found[0]
 
 
 def check_first_state(odd_cells: Sequence[Cell]) -> None:
-  """Refuses a picture with cells that no first frame has."""
+  """Refuses an image with cells that no first frame has."""
   if odd_cells:
     raise ValueError(f"the picture is no first state: see cell {list(odd_cells[0])}")
 
@@ -137,6 +137,7 @@ _SQUARE: list[Point] = [(7, 7), (25, 7), (25, 25), (7, 25)]
 
 
 def with_arrow(tile: Frame, move: str | None, shade: str, has_agent: bool) -> Frame:
+  """Draws a search's arrow on a tile, or only the arrow's head where the agent stands."""
   canvas = Canvas(_shaded(tile, shade))
   if move and has_agent:
     canvas.polygon(turned(_RIM, move), "white")
@@ -147,7 +148,7 @@ def with_arrow(tile: Frame, move: str | None, shade: str, has_agent: bool) -> Fr
 
 
 def with_two_marks(tile: Frame, actions: Sequence[str | None], shade: str) -> Frame:
-  """One for each part of a job, in opposite corners. An action that is no move is a square."""
+  """Draws two actions in opposite corners of a tile: an arrow for a move, or else a square."""
   canvas = Canvas(_shaded(tile, shade))
   for action, colour, corner in zip(actions, (_CYAN, _GREEN), (-1, 13), strict=True):
     if action:
@@ -157,7 +158,8 @@ def with_two_marks(tile: Frame, actions: Sequence[str | None], shade: str) -> Fr
 
 
 def _shaded(tile: Frame, shade: str) -> Frame:
-  share = _GLOW_SHARE * (shade == FRONT)
+  """Returns a tile with a glow if it is on the front of the search."""
+  share = _GLOW_SHARE if shade == FRONT else 0.0
   return np.rint((1 - share) * tile + share * _GLOW).astype(np.uint8)
 
 

@@ -261,7 +261,7 @@ class GameTask(Task):
       if culprit := next(_differences(first, second, trial < _TRIALS_OF_EVERY_FRAME), None):
         raise ValueError(
           f"{self.name} is not repeatable: its {culprit} gave two results for the same input, so "
-          "answers would contradict their pictures. All chance must come from the `rng` of "
+          "answers would contradict their pictures. All randomness must come from the `rng` of "
           "`sample`, and all that changes must be kept in the state"
         )
     self._is_checked = True

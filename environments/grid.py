@@ -18,29 +18,34 @@ MOVE_SENTENCES = {move: f"Go {move}. " for move in MOVES}
 
 
 def moved(cell: Cell, move: str) -> Cell:
+  """Returns the cell that a move leads to, which may lie outside the grid."""
   d_row, d_col = MOVES[move]
   return cell[0] + d_row, cell[1] + d_col
 
 
 def inside(cell: Cell, size: int) -> bool:
+  """Returns whether a cell lies on a square grid."""
   return 0 <= cell[0] < size and 0 <= cell[1] < size
 
 
 def cells(size: int) -> list[Cell]:
+  """Returns the cells of a square grid, row by row."""
   return [(row, col) for row in range(size) for col in range(size)]
 
 
 @functools.lru_cache(4096)  # Drawing fresh problems is part of every training step.
 def neighbours(cell: Cell) -> Sequence[tuple[str, Cell]]:
+  """Returns each move with the cell that it leads to."""
   return tuple((move, (cell[0] + dr, cell[1] + dc)) for move, (dr, dc) in MOVES.items())
 
 
 def move_between(cell: Cell, neighbour: Cell) -> str:
+  """Returns the move that leads from a cell to its neighbour."""
   return next(move for move, other in neighbours(cell) if other == neighbour)
 
 
 def pick(rng: np.random.Generator, options: Sequence[_T]) -> _T:
-  """Like `rng.choice`, but several times faster and keeps tuples as they are."""
+  """Picks an option at random, faster than `rng.choice`, which also turns tuples into arrays."""
   return options[int(rng.random() * len(options))]
 
 
@@ -88,13 +93,14 @@ def wander(
 
 
 def read_size(value: Any) -> int:
+  """Parses the side of a square grid."""
   if (size := whole_number(value)) is None or not 2 <= size <= MAX_SIZE:
     raise ValueError(f"grid size {value!r:.40} is not a whole number from 2 to {MAX_SIZE}")
   return size
 
 
 def read_shape(value: Any) -> Size:
-  """Takes a side, or rows and columns: `[4, 12]` or `4x12`."""
+  """Parses a grid's size, which is a side, or rows and columns as in `[4, 12]` or `4x12`."""
   pair = value.lower().split("x") if isinstance(value, str) else value
   if not isinstance(pair, list | tuple) or len(pair) != 2:
     return read_size(value)
@@ -105,6 +111,7 @@ def read_shape(value: Any) -> Size:
 
 
 def read_cell(value: Any, size: int) -> Cell:
+  """Parses a `[row, column]` that must lie on the grid."""
   match list(map(whole_number, value)) if isinstance(value, list | tuple) else None:
     case [int(row), int(col)] if inside((row, col), size):
       return row, col

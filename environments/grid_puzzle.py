@@ -19,10 +19,11 @@ from mvot_jax.task import Defaults, GridImage, Problem
 
 DIRECTIONS = "Up, down, left and right are directions in the picture, and a move is one cell. "
 _SPREAD = "Spread. "  # The words before each ring of a search.
-_DETOUR_SHARE = 0.56  # In a set of problems. It stays above half when small grids run out.
-_DETOUR_CHANCE = 0.8  # In training, where the length allows one.
-_PATIENCE, _TRAINING_PATIENCE = 2000, 20  # Maps drawn in search of one kind of problem.
-_MOST_CELLS = 64 * _PATIENCE  # In those maps. A large maze has no long path without a detour.
+# The share of problems that need a detour. In a set it stays above half when small grids run out.
+_DETOUR_SHARE, _TRAINING_DETOUR_SHARE = 0.56, 0.8
+_PATIENCE, _TRAINING_PATIENCE = 2000, 20  # How many maps are drawn in search of one problem.
+# Large maps get fewer draws, since a large maze has no long path without a detour.
+_MAX_DRAWN_CELLS = 64 * _PATIENCE
 
 _Wanted = tuple[int | None, bool] | None  # A plan's length, and whether it is a detour; or any.
 
@@ -75,7 +76,7 @@ class GridPuzzle(Puzzle):
 class GridPlanTask(PuzzleTask):
   """The task of a `GridPuzzle`. Its problems spread evenly over lengths, and most need a detour.
 
-  Left to chance, paths are short and straight, and walking towards the goal solves four in five.
+  On random maps, paths are short and straight, and walking towards the goal solves four in five.
 
   Attributes:
     least_length: The shortest plan that is drawn.
@@ -94,8 +95,8 @@ class GridPlanTask(PuzzleTask):
   def max_steps(self, episode: Episode) -> int:
     first = episode.prompt[-1]
     size = first.size if isinstance(first, Image) else None
-    # A shortest way passes each cell at most once in each part of the job.
-    return max(self.max_actions, self.game.world.PARTS * math.prod(sides(size or 0)))
+    # A shortest way passes each cell at most once in each stage of the job.
+    return max(self.max_actions, self.game.world.STAGES * math.prod(sides(size or 0)))
 
   def stock_texts(self) -> list[str]:
     return [*super().stock_texts(), _SPREAD]
@@ -108,7 +109,7 @@ class GridPlanTask(PuzzleTask):
     return render(states[-1]._replace(rings=_count_rings(states[0]), walked=walked), art)
 
   def listed_cells(self, art: str) -> Iterator[Frame]:
-    return (self.game.world.tile(look, art) for look in self.game.world.looks())
+    return (self.game.world.tile(view, art) for view in self.game.world.cell_views())
 
   def tile_examples(
     self, sampled: Sequence[Problem], stored: Sequence[Problem], validation: Sequence[Problem]
@@ -151,7 +152,9 @@ class GridPlanTask(PuzzleTask):
 
     for _ in range(_PATIENCE):
       length = grid.pick(rng, self._lengths(size))
-      detour = bool(length and length >= self.least_detour and rng.random() < _DETOUR_CHANCE)
+      detour = bool(
+        length and length >= self.least_detour and rng.random() < _TRAINING_DETOUR_SHARE
+      )
       wanted = None if variety.broad else (length, detour)
       if world := find_world(self.game.world, rng, size, wanted, allows, _TRAINING_PATIENCE):
         return self.problem_in(world)
@@ -169,7 +172,7 @@ class GridPlanTask(PuzzleTask):
 
     def next_world(size: int) -> World | None:
       lengths, to_come = self._lengths(size), lengths_to_come[size]
-      patience = min(_PATIENCE, _MOST_CELLS // size**2)
+      patience = min(_PATIENCE, _MAX_DRAWN_CELLS // size**2)
       for _ in range(2 * len(lengths)):
         if not to_come:
           to_come += [lengths[index] for index in rng.permutation(len(lengths))]
@@ -211,7 +214,9 @@ class GridPlanTask(PuzzleTask):
     """Returns the plan that always takes the first legal action which looks like a step closer."""
     world, node, plan = problem.states[0].world, problem.states[0].agent, []
     while closer := [
-      move for move, to in world.moves[node].items() if world.estimate(to) < world.estimate(node)
+      move
+      for move, to in world.moves[node].items()
+      if world.lower_bound(to) < world.lower_bound(node)
     ]:
       plan.append(closer[0])
       node = world.moves[node][closer[0]]
@@ -245,7 +250,7 @@ class GridPlanTask(PuzzleTask):
 
 def needs_detour(world: World) -> bool:
   """Returns whether the shortest plan is longer than it would be with nothing in the way."""
-  return world.routes.distances.get(world.first, 0) > world.estimate(world.first)
+  return world.routes.distances.get(world.first, 0) > world.lower_bound(world.first)
 
 
 def find_world(
@@ -261,7 +266,7 @@ def find_world(
   If any plan will do, the map has any share of obstacles.
   """
   length, detour = wanted or (None, False)
-  if length and not detour and length > 2 * (size - 1) * kind.PARTS:
+  if length and not detour and length > 2 * (size - 1) * kind.STAGES:
     return None
   for _ in range(patience):
     world = kind.random(rng, size, broad=wanted is None)
@@ -271,7 +276,7 @@ def find_world(
     if wanted:
       starts = [node for node in starts if world.routes.distances.get(node) == length]
     if length:
-      starts = [node for node in starts if (length > world.estimate(node)) == detour]
+      starts = [node for node in starts if (length > world.lower_bound(node)) == detour]
     if starts:
       return dataclasses.replace(world, start=grid.pick(rng, starts)[0])
   return None

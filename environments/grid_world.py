@@ -20,17 +20,17 @@ from mvot_jax.environments.art import (
 )
 from mvot_jax.episode import Cell, Frame
 
-Node = tuple[Cell, int]  # Where the agent stands, and how many parts of its job are done.
+Node = tuple[Cell, int]  # Where the agent stands, and how many stages of its job are done.
 Moves = Mapping[Node, Mapping[str, Node]]
 
 
-class Look(NamedTuple):
+class CellView(NamedTuple):
   """All that one cell shows."""
 
   ground: Any
-  marks: tuple[str | None, ...]  # For each part of the job, the action that the search found.
+  marks: tuple[str | None, ...]  # For each stage of the job, the action that the search found.
   shade: str = ""
-  agent: int | None = None  # If it stands here, how many parts of its job are done.
+  agent: int | None = None  # If it stands here, how many stages of its job are done.
 
 
 class Routes(NamedTuple):
@@ -44,7 +44,7 @@ class Routes(NamedTuple):
 class World(abc.ABC):
   """A grid with an agent and a goal."""
 
-  PARTS: ClassVar[int] = 1  # How many parts the agent's job has.
+  STAGES: ClassVar[int] = 1  # The stages of the agent's job, such as fetching and carrying.
 
   size: int
   start: Cell
@@ -61,17 +61,17 @@ class World(abc.ABC):
 
   @classmethod
   @abc.abstractmethod
-  def from_grounds(cls, size: int, start: Cell, grounds: Mapping[Cell, Any]) -> Self:
-    """Returns the world with these grounds, or raises ValueError if they make no problem."""
+  def from_terrain(cls, size: int, start: Cell, terrain: Mapping[Cell, Any]) -> Self:
+    """Returns the world with this terrain, or raises ValueError if it makes no problem."""
 
   @classmethod
   @abc.abstractmethod
-  def looks(cls) -> Iterator[Look]:
+  def cell_views(cls) -> Iterator[CellView]:
     """Yields every kind of cell, so that a tokenizer has a code for the rarest too."""
 
   @staticmethod
   @abc.abstractmethod
-  def tile(look: Look, art: str) -> Frame:
+  def tile(view: CellView, art: str) -> Frame:
     """Draws one cell."""
 
   @abc.abstractmethod
@@ -95,11 +95,11 @@ class World(abc.ABC):
     """Returns whether the job is done. A goal has no legal moves."""
 
   @abc.abstractmethod
-  def estimate(self, node: Node) -> int:
+  def lower_bound(self, node: Node) -> int:
     """Returns how many actions the job would take from a node with nothing in the way."""
 
   @abc.abstractmethod
-  def grounds(self, agent: Node) -> Sequence[Any]:
+  def terrain(self, agent: Node) -> Sequence[Any]:
     """Returns what lies in each cell, row by row."""
 
   def is_fatal(self, node: Node, action: str) -> bool:
@@ -167,28 +167,30 @@ def render(scene: Scene, art: str = "drawn") -> Frame:
   """Draws a scene."""
   world, (agent, done), rings, walked = scene
   marks, shades = dict[Cell, list[str | None]](), {}
-  for (cell, part), action in world.routes.best.items() if rings else ():
-    if (distance := world.routes.distances[cell, part]) > rings:
+  for (cell, stage), action in world.routes.best.items() if rings else ():
+    if (distance := world.routes.distances[cell, stage]) > rings:
       break
-    marks.setdefault(cell, [None] * world.PARTS)[part] = action
+    marks.setdefault(cell, [None] * world.STAGES)[stage] = action
     if distance == rings and not walked:
       shades[cell] = FRONT
-  if world.PARTS == 1:  # In a job of several parts, the way may cross itself.
+  if world.STAGES == 1:  # In a job of several stages, the way may cross itself.
     shades |= dict.fromkeys(walked, WALKED)
-  unmarked = (None,) * world.PARTS
-  looks = (
-    Look(ground, tuple(marks.get(at, unmarked)), shades.get(at, ""), done if at == agent else None)
-    for at, ground in zip(grid.cells(world.size), world.grounds(scene.agent), strict=True)
+  unmarked = (None,) * world.STAGES
+  views = (
+    CellView(
+      ground, tuple(marks.get(at, unmarked)), shades.get(at, ""), done if at == agent else None
+    )
+    for at, ground in zip(grid.cells(world.size), world.terrain(scene.agent), strict=True)
   )
-  return mosaic([world.tile(look, art) for look in looks], world.size)
+  return mosaic([world.tile(view, art) for view in views], world.size)
 
 
-def looks_on(ground: Any, arrows: Sequence[str]) -> Iterator[Look]:
-  """Yields the looks of a cell that the agent may enter, in a job of one part."""
-  yield from (Look(ground, (None,), "", agent) for agent in (None, 0))
+def views_of_free_cell(ground: Any, arrows: Sequence[str]) -> Iterator[CellView]:
+  """Yields the views of a cell that the agent may enter, in a job of one stage."""
+  yield from (CellView(ground, (None,), "", agent) for agent in (None, 0))
   for arrow in arrows:
-    yield Look(ground, (arrow,), WALKED)
-    yield from (Look(ground, (arrow,), shade, at) for shade in ("", FRONT) for at in (None, 0))
+    yield CellView(ground, (arrow,), WALKED)
+    yield from (CellView(ground, (arrow,), shade, at) for shade in ("", FRONT) for at in (None, 0))
 
 
 def manhattan(a: Cell, b: Cell) -> int:
@@ -206,18 +208,18 @@ def read_world(
   found = _reader(kind, art).read_grid(image, sizes)
   if found is None:
     return None
-  size, looks = found
-  if len(looks) < size**2:
+  size, views = found
+  if len(views) < size**2:
     return None
-  check_first_state([cell for cell, look in looks.items() if any(look.marks)])
-  start = only_cell("agent", [cell for cell, look in looks.items() if look.agent is not None])
-  check_first_state([start] if looks[start].agent else [])  # It has begun its job.
-  world = kind.from_grounds(size, start, {cell: look.ground for cell, look in looks.items()})
+  check_first_state([cell for cell, view in views.items() if any(view.marks)])
+  start = only_cell("agent", [cell for cell, view in views.items() if view.agent is not None])
+  check_first_state([start] if views[start].agent else [])  # It has begun its job.
+  world = kind.from_terrain(size, start, {cell: view.ground for cell, view in views.items()})
   if world.is_goal(world.first):
     raise ValueError("the agent already stands on the goal")
   return world
 
 
 @functools.cache
-def _reader(kind: type[World], art: str) -> TileReader[Look]:
-  return TileReader(kind.looks(), lambda look: kind.tile(look, art))
+def _reader(kind: type[World], art: str) -> TileReader[CellView]:
+  return TileReader(kind.cell_views(), lambda view: kind.tile(view, art))

@@ -16,16 +16,17 @@ _NAVY, _ORANGE = "#1b2340", "#ff9a1f"
 @functools.cache
 def tile(ground: str, facing: str | None) -> Frame:
   """Draws a cell of the lake, with the penguin if it has a way to face."""
-  canvas = _ice()
-  {"S": _flag, "H": _hole, "G": _gift}.get(ground, lambda _: None)(canvas)
+  canvas = _draw_ice()
+  if draw := {"S": _draw_flag, "H": _draw_hole, "G": _draw_gift}.get(ground):
+    draw(canvas)
   if facing and ground == "H":
-    _splash(canvas)
+    _draw_splash(canvas)
   elif facing:
-    _penguin(canvas, facing)
+    _draw_penguin(canvas, facing)
   return canvas.pixels()
 
 
-def _ice() -> Canvas:
+def _draw_ice() -> Canvas:
   canvas = Canvas("#9cc3de")
   canvas.box((0.5, 0.5), (31.5, 31.5), "#dceefa")
   for x, y, length in [(3, 10, 7), (6, 12, 4), (19, 29, 9), (23, 9, 5), (3, 27, 4)]:
@@ -37,7 +38,7 @@ def _ice() -> Canvas:
   return canvas
 
 
-def _hole(canvas: Canvas) -> None:
+def _draw_hole(canvas: Canvas) -> None:
   angles = np.linspace(0, 2 * np.pi, 14, endpoint=False)
   radii = np.resize([14.0, 11.5, 13.0, 11.0, 13.5], 14)
   for scale, colour in [(1.0, "white"), (0.87, "#2a7ab8"), (0.62, "#17568f")]:
@@ -47,7 +48,7 @@ def _hole(canvas: Canvas) -> None:
     canvas.line([(x, y), (x + 2, y - 1), (x + 4, y), (x + 6, y - 1)], 0.75, "#8fd0f5")
 
 
-def _splash(canvas: Canvas) -> None:
+def _draw_splash(canvas: Canvas) -> None:
   canvas.disc((16, 18), 7, "#d8f1ff")
   canvas.disc((16, 19), 5, _NAVY)
   for x, lean in [(13.5, -3), (18.5, 3)]:
@@ -55,7 +56,7 @@ def _splash(canvas: Canvas) -> None:
     canvas.polygon([(x + lean, 12), (x + lean - 3.5, 6.5), (x + lean + 3.5, 6.5)], _ORANGE)
 
 
-def _gift(canvas: Canvas) -> None:
+def _draw_gift(canvas: Canvas) -> None:
   canvas.box((4, 13), (28, 29), "#c62f4a")
   canvas.box((2.5, 9), (29.5, 14), "#e84a64")
   for centre in [(7, 18), (11, 24), (21, 18), (25, 24)]:
@@ -65,12 +66,12 @@ def _gift(canvas: Canvas) -> None:
   canvas.polygon([(16, 9), (23, 2.5), (23.5, 9)], "#f5b800")
 
 
-def _flag(canvas: Canvas) -> None:
+def _draw_flag(canvas: Canvas) -> None:
   canvas.line([(4.5, 4), (4.5, 27)], 1.5, "#7a5230")
   canvas.polygon([(5, 3.5), (16, 7.5), (5, 12)], "#1f9d55")
 
 
-def _penguin(canvas: Canvas, facing: str) -> None:
+def _draw_penguin(canvas: Canvas, facing: str) -> None:
   lean = {"left": -1, "right": 1}.get(facing, 0)
   for x in (12.5, 19.5):
     canvas.disc((x + 1.5 * lean, 27.5), 2.2, _ORANGE)
@@ -102,9 +103,9 @@ def gymnasium_tile(ground: str, facing: str | None) -> Frame:
   lake = _lake_class()("rgb_array", [f"{ground}S"], is_slippery=False)
   lake.s, lake.lastaction = (0, _ACTIONS.index(facing)) if facing else (1, None)
   with headless():
-    picture = lake.render()
+    image = lake.render()
   lake.close()
-  return picture[:, : len(picture)].copy()
+  return image[:, : len(image)].copy()
 
 
 @functools.cache

@@ -12,7 +12,14 @@ from mvot_jax.environments.art import only_cell, with_arrow
 from mvot_jax.environments.frozenlake.art import TILES, has_gymnasium
 from mvot_jax.environments.frozenlake.rules import FrozenLake
 from mvot_jax.environments.grid_puzzle import DIRECTIONS, GridPlanTask, GridPuzzle
-from mvot_jax.environments.grid_world import Look, Moves, Node, World, looks_on, manhattan
+from mvot_jax.environments.grid_world import (
+  CellView,
+  Moves,
+  Node,
+  World,
+  manhattan,
+  views_of_free_cell,
+)
 from mvot_jax.episode import Cell, Frame
 from mvot_jax.task import Problem
 
@@ -41,29 +48,29 @@ class Lake(World):
     return cls(size=state.size, start=state.agent, goal=goal, holes=frozenset(holes))
 
   @classmethod
-  def from_grounds(cls, size: int, start: Cell, grounds: Mapping[Cell, Any]) -> Self:
-    goal = only_cell("goal", [cell for cell, ground in grounds.items() if ground == "G"])
-    holes = frozenset(cell for cell, ground in grounds.items() if ground == "H")
+  def from_terrain(cls, size: int, start: Cell, terrain: Mapping[Cell, Any]) -> Self:
+    goal = only_cell("goal", [cell for cell, ground in terrain.items() if ground == "G"])
+    holes = frozenset(cell for cell, ground in terrain.items() if ground == "H")
     return cls(size=size, start=start, goal=goal, holes=holes)
 
   @classmethod
-  def looks(cls) -> Iterator[Look]:
-    yield Look("H", (None,))
+  def cell_views(cls) -> Iterator[CellView]:
+    yield CellView("H", (None,))
     for ground in "FSG":
-      yield from looks_on(ground, () if ground == "G" else list(grid.MOVES))
+      yield from views_of_free_cell(ground, () if ground == "G" else list(grid.MOVES))
 
   @staticmethod
   @functools.cache
-  def tile(look: Look, art: str) -> Frame:
-    has_agent = look.agent is not None
-    plain = TILES[art](look.ground, "down" if has_agent else None)
-    return with_arrow(plain, look.marks[0], look.shade, has_agent)
+  def tile(view: CellView, art: str) -> Frame:
+    has_agent = view.agent is not None
+    plain = TILES[art](view.ground, "down" if has_agent else None)
+    return with_arrow(plain, view.marks[0], view.shade, has_agent)
 
   def to_layout(self) -> dict[str, Any]:
-    return {"size": self.size, "lake": "".join(self.grounds(self.first))}
+    return {"size": self.size, "lake": "".join(self.terrain(self.first))}
 
   def identity(self) -> str:
-    return "".join(self.grounds(self.first)).replace("S", "F")
+    return "".join(self.terrain(self.first)).replace("S", "F")
 
   def describe(self) -> str:
     return FrozenLake().describe(FrozenLake().from_json(self.to_layout()))
@@ -80,10 +87,10 @@ class Lake(World):
   def is_fatal(self, node: Node, action: str) -> bool:
     return grid.moved(node[0], action) in self.holes
 
-  def estimate(self, node: Node) -> int:
+  def lower_bound(self, node: Node) -> int:
     return manhattan(node[0], self.goal)
 
-  def grounds(self, agent: Node) -> Sequence[str]:
+  def terrain(self, agent: Node) -> Sequence[str]:
     kinds = {**dict.fromkeys(self.holes, "H"), self.start: "S", self.goal: "G"}
     return [kinds.get(cell, "F") for cell in grid.cells(self.size)]
 

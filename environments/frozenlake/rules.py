@@ -26,6 +26,8 @@ _MEAN_WANDER = {"A": 3.4, "B": 3.4, "C": 5.2}  # Tuned to the paper's 6.56 actio
 
 @dataclasses.dataclass(frozen=True)
 class State:
+  """A lake, with the walker on it."""
+
   size: int
   lake: str  # Row by row: S start, F ice, H hole, G gift.
   agent: Cell

@@ -41,6 +41,7 @@ def tile(walls: tuple[str, ...], letter: str | None, mark: str | None, is_start:
 
 
 def planning_tile(walls: tuple[str, ...], is_goal: bool, has_agent: bool) -> Frame:
+  """Draws a cell of a planning maze, before the search marks it."""
   canvas = Canvas(tile(walls, None, None, False))
   if is_goal:
     canvas.box((6, 6), (26, 26), "#1f9d55")

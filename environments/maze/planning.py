@@ -11,12 +11,19 @@ import numpy as np
 from mvot_jax.environments import grid
 from mvot_jax.environments.art import cut_cells, only_cell, with_arrow
 from mvot_jax.environments.grid_puzzle import DIRECTIONS, GridPlanTask, GridPuzzle
-from mvot_jax.environments.grid_world import Look, Moves, Node, World, looks_on, manhattan
+from mvot_jax.environments.grid_world import (
+  CellView,
+  Moves,
+  Node,
+  World,
+  manhattan,
+  views_of_free_cell,
+)
 from mvot_jax.environments.maze import rules
 from mvot_jax.environments.maze.art import planning_tile
 from mvot_jax.episode import Cell, Frame
 
-_OPENED_CHANCE, _CLOSED_CHANCE = 0.4, 0.3  # That a perfect maze loses some walls, or gains some.
+_OPENED_SHARE, _CLOSED_SHARE = 0.4, 0.3  # The perfect mazes that lose some walls, or gain some.
 # In grey levels, over the two rows of a cut cell that meet at an edge. The line between two open
 # cells has about 13, and the half of a wall that one cell draws has 220.
 _LEAST_WALL_INK = 40
@@ -38,9 +45,9 @@ class Labyrinth(World):
       passages = set(itertools.compress(pairs, is_open))
     else:
       passages = _carve_perfect_maze(rng, size, depth_first=grid.pick(rng, (1.0, 1.0, 0.7, 0.0)))
-      if rng.random() < _OPENED_CHANCE:
+      if rng.random() < _OPENED_SHARE:
         passages |= {grid.pick(rng, pairs) for _ in range(size**2 // 4)}
-      if rng.random() < _CLOSED_CHANCE:
+      if rng.random() < _CLOSED_SHARE:
         passages -= {grid.pick(rng, pairs) for _ in range(size)}
     goal = grid.pick(rng, grid.cells(size))
     return cls(size=size, start=goal, goal=goal, passages=frozenset(passages))
@@ -55,23 +62,25 @@ class Labyrinth(World):
     return cls(size=size, start=start, goal=goal, passages=passages)
 
   @classmethod
-  def from_grounds(cls, size: int, start: Cell, grounds: Mapping[Cell, Any]) -> Self:
-    goal = only_cell("goal", [cell for cell, (_, is_goal) in grounds.items() if is_goal])
-    passages = rules.passages_between({cell: walls for cell, (walls, _) in grounds.items()})
+  def from_terrain(cls, size: int, start: Cell, terrain: Mapping[Cell, Any]) -> Self:
+    goal = only_cell("goal", [cell for cell, (_, is_goal) in terrain.items() if is_goal])
+    passages = rules.passages_between({cell: walls for cell, (walls, _) in terrain.items()})
     return cls(size=size, start=start, goal=goal, passages=passages)
 
   @classmethod
-  def looks(cls) -> Iterator[Look]:
+  def cell_views(cls) -> Iterator[CellView]:
     for walls in (x for count in range(5) for x in itertools.combinations(grid.MOVES, count)):
-      yield from looks_on((walls, False), [side for side in grid.MOVES if side not in walls])
-      yield from looks_on((walls, True), ())
+      yield from views_of_free_cell(
+        (walls, False), [side for side in grid.MOVES if side not in walls]
+      )
+      yield from views_of_free_cell((walls, True), ())
 
   @staticmethod
   @functools.cache
-  def tile(look: Look, art: str) -> Frame:
-    (walls, is_goal), has_agent = look.ground, look.agent is not None
+  def tile(view: CellView, art: str) -> Frame:
+    (walls, is_goal), has_agent = view.ground, view.agent is not None
     plain = planning_tile(walls, is_goal, has_agent)
-    return with_arrow(plain, look.marks[0], look.shade, has_agent)
+    return with_arrow(plain, view.marks[0], view.shade, has_agent)
 
   def to_layout(self) -> dict[str, Any]:
     flags = rules.passage_flags(self.passages, self.size)
@@ -106,10 +115,10 @@ class Labyrinth(World):
   def is_goal(self, node: Node) -> bool:
     return node[0] == self.goal
 
-  def estimate(self, node: Node) -> int:
+  def lower_bound(self, node: Node) -> int:
     return manhattan(node[0], self.goal)
 
-  def grounds(self, agent: Node) -> Sequence[tuple[tuple[str, ...], bool]]:
+  def terrain(self, agent: Node) -> Sequence[tuple[tuple[str, ...], bool]]:
     walls = rules.walls_of(self.size, self.passages)
     return [(sides, cell == self.goal) for cell, sides in walls.items()]
 

@@ -29,6 +29,8 @@ Passage = tuple[Cell, Cell]  # Two neighbours with no wall between, in sorted or
 
 @dataclasses.dataclass(frozen=True)
 class State:
+  """A maze, with the path walked so far."""
+
   size: int
   passages: frozenset[Passage]
   letters: tuple[Cell, ...]  # Where A, B, C and D stand.

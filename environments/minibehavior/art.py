@@ -19,21 +19,21 @@ def tile(ground: str, thing: str | None = None) -> Frame:
   canvas = Canvas(edge)
   canvas.box((1, 1), (31, 31), fill)
   if thing in ("printer off", "printer on"):
-    _printer(canvas, switched_on=thing == "printer on")
+    _draw_printer(canvas, switched_on=thing == "printer on")
   elif thing:
     canvas.polygon(turned([(5, 5), (28, 16), (5, 27)], thing), "#f0281e")
   return canvas.pixels()
 
 
 def with_load(agent: Frame) -> Frame:
-  """The agent with the printer in hand, where no caption says so."""
+  """Draws the printer in the agent's hands, for a task that has no caption to say so."""
   canvas = Canvas(agent)
   canvas.box((4, 17), (16, 28), "white")
   canvas.box((6, 22), (14, 24), "#30333a")
   return canvas.pixels()
 
 
-def _printer(canvas: Canvas, switched_on: bool) -> None:
+def _draw_printer(canvas: Canvas, switched_on: bool) -> None:
   canvas.box((9, 4), (23, 12), "#c8ccd4")
   canvas.box((3, 11), (29, 24), "white")
   canvas.box((7, 19), (25, 21), "#30333a")

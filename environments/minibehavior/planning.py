@@ -15,7 +15,7 @@ import numpy as np
 from mvot_jax.environments import grid
 from mvot_jax.environments.art import FRONT, check_first_state, only_cell, with_two_marks
 from mvot_jax.environments.grid_puzzle import DIRECTIONS, GridPlanTask, GridPuzzle
-from mvot_jax.environments.grid_world import Look, Moves, Node, World, manhattan
+from mvot_jax.environments.grid_world import CellView, Moves, Node, World, manhattan
 from mvot_jax.environments.minibehavior.art import tile, with_load
 from mvot_jax.episode import Cell, Frame
 from mvot_jax.io import fields
@@ -23,14 +23,14 @@ from mvot_jax.io import fields
 PICK_UP, DROP = "pick up", "drop"
 _FETCHING, _CARRYING, _DONE = range(3)
 _TABLE_ROWS, _TABLE_COLUMNS = 2, 3
-_WALLED_CHANCE = 0.6  # With no walls there is always a way, and seldom a detour.
+_WALLED_PROBABILITY = 0.6  # With no walls there is always a way, and seldom a detour.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Room(World):
   """A floor with a printer, a table and perhaps walls."""
 
-  PARTS = 2
+  STAGES = 2
 
   printer: Cell
   table: frozenset[Cell]
@@ -43,7 +43,9 @@ class Room(World):
     table = frozenset(itertools.product(range(top, top + rows), range(left, left + columns)))
     floor = [cell for cell in grid.cells(size) if cell not in table]
     printer = grid.pick(rng, floor)
-    share = rng.uniform(0.05, 0.4 if broad else 0.3) * (rng.random() < _WALLED_CHANCE)
+    share = rng.uniform(0.05, 0.4 if broad else 0.3)
+    if rng.random() >= _WALLED_PROBABILITY:
+      share = 0.0
     walls = frozenset(itertools.compress(floor, rng.random(len(floor)) < share)) - {printer}
     return cls(size=size, start=printer, printer=printer, table=table, walls=walls)
 
@@ -60,35 +62,36 @@ class Room(World):
     return cls(size=size, start=start, printer=printer, table=table, walls=walls)
 
   @classmethod
-  def from_grounds(cls, size: int, start: Cell, grounds: Mapping[Cell, Any]) -> Self:
-    def places(kind: str) -> list[Cell]:
-      return [cell for cell, ground in grounds.items() if ground == kind]
+  def from_terrain(cls, size: int, start: Cell, terrain: Mapping[Cell, Any]) -> Self:
+    def cells_of(kind: str) -> list[Cell]:
+      return [cell for cell, ground in terrain.items() if ground == kind]
 
-    printer = only_cell("printer", places("printer"))
-    check_first_state(places("printer on table"))
-    if not places("table"):
+    printer = only_cell("printer", cells_of("printer"))
+    check_first_state(cells_of("printer on table"))
+    if not cells_of("table"):
       raise ValueError("the picture shows no table")
-    table, walls = frozenset(places("table")), frozenset(places("wall"))
+    table, walls = frozenset(cells_of("table")), frozenset(cells_of("wall"))
     return cls(size=size, start=start, printer=printer, table=table, walls=walls)
 
   @classmethod
-  def looks(cls) -> Iterator[Look]:
-    yield from (Look(ground, (None, None)) for ground in ("wall", "table", "printer on table"))
+  def cell_views(cls) -> Iterator[CellView]:
+    yield from (CellView(ground, (None, None)) for ground in ("wall", "table", "printer on table"))
     for carry, shade in itertools.product((None, *grid.MOVES, DROP), ("", FRONT)):
-      if carry or not shade:
-        yield Look("printer", (None, carry), shade)
-      for fetch in (None, *grid.MOVES, PICK_UP) if carry else [None] * (not shade):
+      if shade and not carry:  # The search's front has at least one mark.
+        continue
+      yield CellView("printer", (None, carry), shade)
+      for fetch in (None, *grid.MOVES, PICK_UP) if carry else (None,):
         agents = (None, _FETCHING) if shade else (None, _FETCHING, _CARRYING)
-        yield from (Look("floor", (fetch, carry), shade, agent) for agent in agents)
+        yield from (CellView("floor", (fetch, carry), shade, agent) for agent in agents)
 
   @staticmethod
   @functools.cache
-  def tile(look: Look, art: str) -> Frame:
-    agent = None if look.agent is None else "right"
+  def tile(view: CellView, art: str) -> Frame:
+    agent = None if view.agent is None else "right"
     things = {"printer": ("floor", "printer off"), "printer on table": ("table", "printer off")}
-    plain = tile(*things.get(look.ground, (look.ground, agent)))
-    plain = with_load(plain) if look.agent == _CARRYING else plain
-    return with_two_marks(plain, look.marks, look.shade)
+    plain = tile(*things.get(view.ground, (view.ground, agent)))
+    plain = with_load(plain) if view.agent == _CARRYING else plain
+    return with_two_marks(plain, view.marks, view.shade)
 
   def to_layout(self) -> dict[str, Any]:
     return {
@@ -103,32 +106,34 @@ class Room(World):
     return f"{self.size} {self.printer} {sorted(self.table)} {sorted(self.walls)}"
 
   def describe(self) -> str:
-    places = "Printer: {printer}. Table: {table}. Walls: {walls}. The agent is at {agent}."
-    return places.format(**self.to_layout())
+    template = "Printer: {printer}. Table: {table}. Walls: {walls}. The agent is at {agent}."
+    return template.format(**self.to_layout())
 
   def legal_moves(self) -> Moves:
     floor, moves = set(grid.cells(self.size)) - self.table - self.walls, {}
-    for part, deed, objects in (
+    for stage, interaction, objects in (
       (_FETCHING, PICK_UP, [self.printer]),
       (_CARRYING, DROP, self.table),
     ):
-      free, beside = floor - {self.printer} if part == _FETCHING else floor, self._beside(objects)
+      free, beside = floor - {self.printer} if stage == _FETCHING else floor, self._beside(objects)
       for cell in sorted(free):
-        ways = {deed: (cell, part + 1)} if cell in beside else {}
-        moves[cell, part] = ways | {x: (to, part) for x, to in grid.neighbours(cell) if to in free}
+        ways = {interaction: (cell, stage + 1)} if cell in beside else {}
+        moves[cell, stage] = ways | {
+          x: (to, stage) for x, to in grid.neighbours(cell) if to in free
+        }
     return moves | {(cell, _DONE): {} for cell in sorted(floor & self._beside(self.table))}
 
   def is_goal(self, node: Node) -> bool:
     return node[1] == _DONE
 
-  def estimate(self, node: Node) -> int:
-    cell, part = node
-    if part == _FETCHING:
-      ways = (manhattan(cell, x) + self.estimate((x, _CARRYING)) for x in self._places_to_pick)
+  def lower_bound(self, node: Node) -> int:
+    cell, stage = node
+    if stage == _FETCHING:
+      ways = (manhattan(cell, x) + self.lower_bound((x, _CARRYING)) for x in self._pick_up_cells)
       return 1 + min(ways, default=0)
-    return 0 if part == _DONE else min(manhattan(cell, each) for each in self.table)
+    return 0 if stage == _DONE else min(manhattan(cell, each) for each in self.table)
 
-  def grounds(self, agent: Node) -> Sequence[str]:
+  def terrain(self, agent: Node) -> Sequence[str]:
     kinds = dict.fromkeys(self.walls, "wall") | dict.fromkeys(self.table, "table")
     if agent[1] == _FETCHING:
       kinds[self.printer] = "printer"
@@ -137,7 +142,7 @@ class Room(World):
     return [kinds.get(cell, "floor") for cell in grid.cells(self.size)]
 
   @functools.cached_property
-  def _places_to_pick(self) -> set[Cell]:
+  def _pick_up_cells(self) -> set[Cell]:
     return self._beside([self.printer]) - self.table - self.walls
 
   def _beside(self, cells: Collection[Cell]) -> set[Cell]:

@@ -25,15 +25,17 @@ from mvot_jax.task import Defaults, Problem
 
 _ANSWER_WEIGHTS = {"A": 3321, "B": 1092, "C": 1456, "D": 531}  # The paper's train set.
 _UNUSUAL_ANSWER_WEIGHTS = {"A": 2, "B": 3, "C": 3, "D": 2}
-_DEEDS = ("pick up", "drop", "toggle")  # The actions that are no moves.
+_INTERACTIONS = ("pick up", "drop", "toggle")  # The actions that are no moves.
 _PRINTERS = ("printer off", "printer on")
 _EMPTY_HANDED = "Carrying objects: None. "
 _TABLE_ROWS, _TABLE_COLS = 2, 3
-_DETOUR_CHANCE = 0.15
+_DETOUR_PROBABILITY = 0.15
 
 
 @dataclasses.dataclass(frozen=True)
 class State:
+  """A room, with the agent, the printer and the table."""
+
   size: int
   agent: Cell
   printer: Cell | None  # None while carried, or if missing.
@@ -225,10 +227,10 @@ def _sample_planned(
     if not 0 < len(actions) <= _GAME.max_actions:
       continue
     if broad and wanted in "BC":
-      actions = _slip(rng, actions)
+      actions = _omit_one_action(rng, actions)
     elif wanted != "A":
       state = _spoil(rng, state, wanted)
-    if _outcome(state, actions, allow_blocked=broad) == wanted:
+    if _answer_of(state, actions, allow_blocked=broad) == wanted:
       return state, actions
 
 
@@ -243,7 +245,7 @@ def _sample_unusual(rng: np.random.Generator, size: int) -> tuple[State, list[st
       actions = _rearrange(rng, state, actions)
     if (
       0 < len(actions) <= _GAME.max_actions
-      and _outcome(state, actions, allow_blocked=True) == wanted
+      and _answer_of(state, actions, allow_blocked=True) == wanted
     ):
       return state, actions
 
@@ -251,20 +253,24 @@ def _sample_unusual(rng: np.random.Generator, size: int) -> tuple[State, list[st
 def _rearrange(rng: np.random.Generator, state: State, actions: list[str]) -> list[str]:
   """Changes a list at a random point: it moves, cuts, inserts or continues."""
   at, kind = int(rng.integers(len(actions) + 1)), rng.random()
-  deeds = [index for index, action in enumerate(actions) if action not in grid.MOVES]
-  if kind < 0.3 and deeds:  # One of them comes elsewhere.
-    index = grid.pick(rng, deeds)
+  interactions = [index for index, action in enumerate(actions) if action not in grid.MOVES]
+  if kind < 0.3 and interactions:  # Moves one interaction to another point.
+    index = grid.pick(rng, interactions)
     rest = actions[:index] + actions[index + 1 :]
     return [*rest[:at], actions[index], *rest[at:]]
   if kind < 0.4:
     return actions[:at]
   if kind < 0.7:
-    return [*actions[:at], grid.pick(rng, [*_DEEDS, *_GAME.actions]), *actions[at:]]
+    return [*actions[:at], grid.pick(rng, [*_INTERACTIONS, *_GAME.actions]), *actions[at:]]
   # It goes on at random from there, mostly with actions that work.
   actions = actions[:at]
   state = functools.reduce(_GAME.step, actions, state)
   for _ in range(rng.integers(1, 9)):
-    working = [deed for deed in _DEEDS if not _GAME.is_over(_GAME.step(state, deed))]
+    working = [
+      interaction
+      for interaction in _INTERACTIONS
+      if not _GAME.is_over(_GAME.step(state, interaction))
+    ]
     options = working if working and rng.random() < 0.6 else list(_GAME.actions)
     actions.append(grid.pick(rng, options))
     state = _GAME.step(state, actions[-1])
@@ -276,9 +282,9 @@ def _plan(rng: np.random.Generator, state: State, broad: bool) -> list[str]:
   assert state.printer
   actions: list[str] = []
   cell, free = state.agent, {cell for cell in _floor(state.size) if _is_free(state, cell)}
-  for objects, deeds in (([state.printer], ["pick up"]), (state.table, ["drop", "toggle"])):
+  for objects, interactions in (([state.printer], ["pick up"]), (state.table, ["drop", "toggle"])):
     count = int(rng.integers(10) if broad else rng.integers(1, 3))
-    if not broad and rng.random() >= _DETOUR_CHANCE:
+    if not broad and rng.random() >= _DETOUR_PROBABILITY:
       count = 0
     blocked = set(grid.cells(state.size)) - free if broad else ()
     detour, cell = grid.wander(rng, cell, free, blocked, count)
@@ -286,7 +292,7 @@ def _plan(rng: np.random.Generator, state: State, broad: bool) -> list[str]:
     if not (found := grid.route(rng, cell, beside, free)):
       return []
     moves, cell = found
-    actions += detour + moves + deeds
+    actions += detour + moves + interactions
     free.add(state.printer)
   return actions
 
@@ -305,13 +311,13 @@ def _spoil(rng: np.random.Generator, state: State, wanted: str) -> State:
   return state if clashes else dataclasses.replace(state, table=table)
 
 
-def _slip(rng: np.random.Generator, actions: list[str]) -> list[str]:
+def _omit_one_action(rng: np.random.Generator, actions: list[str]) -> list[str]:
   """Leaves out one action, which makes near misses and empty-handed drops."""
   index = rng.integers(len(actions))
   return actions[:index] + actions[index + 1 :]
 
 
-def _outcome(state: State, actions: list[str], allow_blocked: bool) -> str | None:
+def _answer_of(state: State, actions: list[str], allow_blocked: bool) -> str | None:
   """Returns a list's answer, or None if it has none or has a blocked move that is not allowed."""
   for action in actions:
     before, state = state, _GAME.step(state, action)
