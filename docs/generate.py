@@ -19,6 +19,7 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
 import mvot_jax
+from mvot_jax import commands
 
 DOCS = Path(__file__).parent
 WIDTH = 100
@@ -38,11 +39,11 @@ COMMANDS = """\
 Each function takes a job, which is a frozen dataclass whose fields are the command's flags.
 `mvot COMMAND --helpfull` lists them, and [Commands](commands.md) explains them."""
 SECTIONS = {  # The modules whose names each one holds.
-  "Models": ("api", "training.small_model", "model"),
-  "Problems and tasks": ("environments",),
+  "Models": ("api", "training.new_model", "model"),
+  "Problems and tasks": ("environments", "task"),
   "Episodes and batches": ("episode", "sequences.batch"),
   "Traces and scores": ("sampling", "scoring"),
-  "Methods, contexts and tokenizers": ("sequences", "tokenizers", "weights"),
+  "Methods, contexts and tokenizers": ("sequences", "tokenizers", "checkpoints"),
   "Training": ("training",),
 }
 MADE_BY_THE_LIBRARY = ("Attention", "Batch", "Model", "Problem", "Replay", "Step", "Trace")
@@ -84,7 +85,7 @@ def reference() -> str:
 def definitions(front: str) -> list[Definition]:
   """Those of the names in a module's `__all__`, by module and then in the order of the source."""
   tree, found = parsed(front), []
-  public = ast.literal_eval(constants_of(tree)["__all__"])
+  public = commands.__all__ if front == "commands" else mvot_jax.__all__
   for source in (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)):
     module = parsed(path := source.module.removeprefix("mvot_jax."))
     for node in module.body:
