@@ -86,7 +86,8 @@ def definitions(front: str) -> list[Definition]:
   """Those of the names in a module's `__all__`, by module and then in the order of the source."""
   tree, found = parsed(front), []
   public = commands.__all__ if front == "commands" else mvot_jax.__all__
-  for source in (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)):
+  imports = (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
+  for source in (node for node in imports if node.module.startswith("mvot_jax.")):
     module = parsed(path := source.module.removeprefix("mvot_jax."))
     for node in module.body:
       name = getattr(node.targets[0] if isinstance(node, ast.Assign) else node, "id", None)
