@@ -18,10 +18,15 @@ from mvot_jax.experiments import cli
 from mvot_jax.experiments.jobs import parse
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("mvot_jax/shipped/*/*.md")]
+DOCS = ROOT / "docs"
+MANUAL = sorted(DOCS.rglob("*.md"))
+PAGES = [ROOT / "README.md", *MANUAL, *sorted(ROOT.glob("mvot_jax/shipped/*/*.md"))]
 JOBS = [getattr(commands, name) for name in commands.__all__ if name.endswith("Job")]
 WITH_PYTHON = [page for page in PAGES[1:] if "```python" in page.read_text()]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def page_id(page):
+  return str(page.relative_to(ROOT))
 
 
 def blocks(page, language):
@@ -35,7 +40,7 @@ def looks_the_same(made, shown):
 
 @pytest.fixture(scope="module")
 def generator():
-  return types.SimpleNamespace(**runpy.run_path(str(ROOT / "docs/generate.py")))
+  return types.SimpleNamespace(**runpy.run_path(str(DOCS / "generate.py")))
 
 
 def command_lines(page):
@@ -44,7 +49,7 @@ def command_lines(page):
   return [shlex.split(line) for line in found if "..." not in line]
 
 
-@each_page
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
 def test_commands_parse_and_flags_exist(page, tmp_path, monkeypatch):
   monkeypatch.chdir(tmp_path)
   for folder in ("examples", "experiments"):
@@ -60,7 +65,7 @@ def test_commands_parse_and_flags_exist(page, tmp_path, monkeypatch):
   assert set(re.findall(r"[` \[]--([a-z_]+)", prose)) <= known
 
 
-@each_page
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=page_id)
 def test_links_and_names_lead_somewhere(page):
   text = page.read_text()
   for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
@@ -77,14 +82,15 @@ def test_links_and_names_lead_somewhere(page):
   assert set(re.findall(r"\bmvot_jax\.(\w+)", text)) <= {*mvot_jax.__all__, "commands", "__all__"}
 
 
-def test_the_readme_lists_every_page():
-  listed = set(re.findall(r"\(docs/(\w+\.md)\)", (ROOT / "README.md").read_text()))
-  assert listed == {page.name for page in ROOT.glob("docs/*.md")}
+def test_the_contents_list_every_page():
+  assert "(docs/README.md)" in (ROOT / "README.md").read_text()
+  listed = re.findall(r"\((\w+/\w+\.md)\)", (DOCS / "README.md").read_text())
+  assert {DOCS / path for path in listed} == set(MANUAL) - {DOCS / "README.md"}
 
 
 def test_the_reference_is_current(generator):
   """If it is not, run `python docs/generate.py`."""
-  assert (ROOT / "docs/reference.md").read_text() == generator.reference()
+  assert (DOCS / "reference/api.md").read_text() == generator.reference()
 
 
 def test_the_reference_has_every_public_name_and_no_private_one(generator):
@@ -97,15 +103,16 @@ def test_the_reference_has_every_public_name_and_no_private_one(generator):
 def test_the_worked_episode_is_current(generator, tmp_path):
   """If it is not, run `python docs/generate.py`, and read the page's prose again."""
   runs, mask = generator.layout()
-  assert generator.TABLE.search((ROOT / "docs/episode.md").read_text())[0] == generator.table(runs)
-  assert Image.open(ROOT / "docs/episode_mask.png").info["Comment"] == generator.digest(runs, mask)
+  folder = DOCS / "tutorial"
+  assert generator.TABLE.search((folder / "episode.md").read_text())[0] == generator.table(runs)
+  assert Image.open(folder / "episode_mask.png").info["Comment"] == generator.digest(runs, mask)
   model, problem = generator.worked_example()
   model.solve(problem).save(tmp_path / "frames.png")
-  assert looks_the_same(tmp_path / "frames.png", ROOT / "docs/episode_frames.png")
+  assert looks_the_same(tmp_path / "frames.png", folder / "episode_frames.png")
 
 
 def test_the_map_has_every_equation_table_and_figure():
-  first, second = (ROOT / "docs/paper_map.md").read_text().split("\n## ")[1:]
+  first, second = (DOCS / "reference/papers.md").read_text().split("\n## ")[1:]
   for part, counts in [(first, (5, 16, 10)), (second, (0, 1, 5))]:
     rows = re.findall(r"^\| (?:Equation|Table|Figure).*", part, re.MULTILINE)
     assert [row for row in rows if not re.search(r"`[\w/]+\.py:\w+`", row)] == []
@@ -129,11 +136,11 @@ def test_the_readmes_commands_make_its_pictures(tmp_path, monkeypatch, index, pi
   monkeypatch.chdir(ROOT)
   found = re.findall(r"`mvot (.*)` makes this picture", (ROOT / "README.md").read_text())
   assert cli.main([*found[index].split(), f"--out={tmp_path}"]) == 0
-  assert looks_the_same(tmp_path / "trace.png", ROOT / "docs" / picture)
+  assert looks_the_same(tmp_path / "trace.png", DOCS / picture)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", WITH_PYTHON, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_PYTHON, ids=page_id)
 def test_a_pages_python_prints_what_it_shows(page, fixtures, tmp_path, monkeypatch, capsys):
   """A text block that follows a Python block is the start of its output."""
   monkeypatch.chdir(tmp_path)
@@ -152,9 +159,9 @@ def test_the_manuals_json_is_read(tmp_path, monkeypatch):
   Path("a").mkdir()
   for name in ("a/0.png", "a/1.png"):
     Image.new("RGB", (48, 48)).save(name)
-  Path("own.jsonl").write_text(*blocks(ROOT / "docs/own_tasks.md", "json"))
+  Path("own.jsonl").write_text(*blocks(DOCS / "how_to/own_task.md", "json"))
   assert mvot_jax.read_problems("own.jsonl")[0].executed == ("Go right.",)
-  Path("wording.json").write_text(*blocks(ROOT / "docs/anole.md", "json"))
+  Path("wording.json").write_text(*blocks(DOCS / "how_to/anole.md", "json"))
   model = mvot_jax.load("maze-small").with_task("maze", "wording.json")
   (problem,) = mvot_jax.draw_problems("maze", 1)
   assert model.episode(problem).parts[0].text.startswith("Text before the list of actions: ")
