@@ -1,7 +1,7 @@
 """Writes the generated parts of the manual: `python docs/generate.py`.
 
-Those are reference.md, and the table and pictures of episode.md. The reference is read from the
-source with `ast`, so that every version of Python and of the libraries gives the same text.
+Those are reference/api.md, and the table and pictures of tutorial/episode.md. The reference is read
+from the source with `ast`, so that every version of Python and of the libraries gives the same text.
 """
 
 import ast
@@ -32,7 +32,7 @@ OPENING = """\
 <!-- Written by docs/generate.py from the docstrings. Edit those, and run it again. -->
 
 These are the public names of `mvot_jax` and `mvot_jax.commands`. A name or a member that is not on
-this page is private, and may change. [The Python guide](api.md) shows them in use, and
+this page is private, and may change. [The tutorial](../tutorial/python.md) shows them in use, and
 [the glossary](glossary.md) explains the terms. In an array's shape, B counts the rows of a batch, T
 tokens, V the vocabulary, K codes, and D the width of a vector."""
 COMMANDS = """\
@@ -315,12 +315,12 @@ def draw_mask(runs: list[list[Token]], mask: np.ndarray, path: Path) -> None:
 
 
 def main() -> None:
-  (DOCS / "reference.md").write_text(reference())
-  (runs, mask), page = layout(), DOCS / "episode.md"
+  (DOCS / "reference/api.md").write_text(reference())
+  (runs, mask), page = layout(), DOCS / "tutorial/episode.md"
   page.write_text(TABLE.sub(lambda _: table(runs), page.read_text()))
-  draw_mask(runs, mask, DOCS / "episode_mask.png")
+  draw_mask(runs, mask, DOCS / "tutorial/episode_mask.png")
   model, problem = worked_example()
-  model.solve(problem).save(DOCS / "episode_frames.png")
+  model.solve(problem).save(DOCS / "tutorial/episode_frames.png")
 
 
 if __name__ == "__main__":
