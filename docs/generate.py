@@ -1,7 +1,7 @@
 """Writes the generated parts of the manual: `python docs/generate.py`.
 
 Those are reference/api.md, and the table and pictures of tutorial/episode.md. The reference is read
-from the source with `ast`, so that every version of Python and of the libraries gives the same text.
+from the source with `ast`, so that all versions of Python and of the libraries give the same text.
 """
 
 import ast
