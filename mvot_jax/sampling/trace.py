@@ -20,6 +20,8 @@ from mvot_jax.episode import Episode, Frame, Image, Text
 from mvot_jax.io import image_files
 from mvot_jax.task import Outcome
 
+Panel = tuple[Frame, str]  # A frame, and the words above it.
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Step:
@@ -150,8 +152,6 @@ def collect_steps(episode: Episode, decode: Callable[[np.ndarray], Frame]) -> tu
 def _panel(step: Step) -> Panel:
   return step.image, f"{step.text} {step.caption}"
 
-
-Panel = tuple[Frame, str]  # A frame, and the words above it.
 
 _SIDE, _GAP, _TEXT_HEIGHT, _COLUMNS = 192, 12, 42, 8
 _LARGE_FRAME = 512  # In pixels. A drawn frame beyond it has too many cells for the usual side.
