@@ -131,7 +131,7 @@ def _try_scorer(job: RunJob, sources: Sequence[Source], model: Model) -> None:
       try_scorer(scorer, model.with_task(source.task), source.tests(job.test_count))
 
 
-def _check_before_training(job: RunJob, setup: Setup, source: Source) -> None:
+def _check_before_training(job: RunJob, setup: "Setup", source: Source) -> None:
   if not (problems := source.tests(job.test_count if source.stored else 1)):
     where = job.data or job.task or source.name
     advice = "give more problems or a test file, or use mvot train"

@@ -73,7 +73,7 @@ def evaluate_problems(
   model: Model,
   problems: Sequence[Problem],
   config: DecodeConfig,
-  progress: Progress | None = None,
+  progress: "Progress | None" = None,
   scorer: Any = None,
 ) -> list[Result]:
   """Returns a result for each problem, in order. Traces that `progress` has are not made again.

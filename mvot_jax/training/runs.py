@@ -198,7 +198,7 @@ def _fit(
   config: TrainConfig,
   observe: Observer | None,
   out: epath.Path,
-  curve: Curve | None,
+  curve: "Curve | None",
 ) -> list[str]:
   """Returns the different causes for which problems were skipped."""
   listed = out / SKIPPED
