@@ -1,4 +1,7 @@
-"""The VSP and VPRL benchmarks as their authors ship them, each with its own rule for scoring."""
+"""Published data as its authors ship it: the VSP and VPRL benchmarks, and MVoT's own release.
+
+Each benchmark has its own rule for scoring, which its task holds.
+"""
 
 import dataclasses
 import functools
@@ -21,16 +24,33 @@ from mvot_jax.episode import LazyFrames
 from mvot_jax.io import fields, files, image_files
 from mvot_jax.task import Outcome, Problem
 
-_GROUNDS = {"@": "S", "*": "G", "#": "H", "_": "F"}
-_TASKS = (f"{above}{task}/maps/" for above in ("", "*/", "*/*/") for task in ("task-main", "task4"))
-_ABOVE_LEVELS = ("", "maps/", *_TASKS)
-_FILE = "test_dataset.jsonl"
+_VSP_CELLS = {"@": "S", "*": "G", "#": "H", "_": "F"}
+_VSP_TASK_FOLDERS = (
+  f"{above}{task}/maps/" for above in ("", "*/", "*/*/") for task in ("task-main", "task4")
+)
+_VSP_PARENTS = ("", "maps/", *_VSP_TASK_FOLDERS)
+_VPRL_FILE = "test_dataset.jsonl"
 _SFT = "tokenized_dataset/SFT/"
-_ABOVE_FILES = ("", "*/", "*/*/", f"*/{_SFT}", f"*dataset/*/{_SFT}", f"*/dataset/*/{_SFT}")
+_VPRL_PARENTS = ("", "*/", "*/*/", f"*/{_SFT}", f"*dataset/*/{_SFT}", f"*/dataset/*/{_SFT}")
 _VSP_ART = "VSP is drawn by Gymnasium 1.3 or older, so train with --art=gymnasium"
 _VPRL_RULE = (
   "By VPRL's rule, only a shortest path counts; its layouts were drawn here, as it has no pictures."
 )
+
+# The rest describe the files of the MVoT authors' release.
+_AUTHORS_PATTERNS = {
+  MAZE.name: ("grid*.json", "maze/grid*.json"),
+  LAKE.name: ("data.json", "level*/data.json", "frozenlake/level*/data.json"),
+}
+_GYM_ACTIONS = {"0": "left", "1": "down", "2": "right", "3": "up"}
+_GYM_ENDINGS = {"success": "A", "terminated": "B", "truncated": "C"}
+_MAZE_FIELDS = {"path_id", "grid_num", "maze_info", "file_prefix"}
+_MAZE_FIELDS |= {"path_locs", "candidate_locs", "action_list"}
+_LAKE_COLUMNS = ("data_id", "actions", "additional_actions", "states", "exec_states")
+_LAKE_FIELDS = {"env_desc", "rewards", *_LAKE_COLUMNS}
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg")
+# A problem, the folder of its images, and their names without a suffix.
+_AuthorsProblem = tuple[Problem, epath.Path, list[str]]
 
 
 def _notes_on_vsp_art(metrics: Mapping[str, Any]) -> list[str]:
@@ -67,6 +87,8 @@ class _VSPSafety(FrozenLakeTask):
 
 
 class _VPRLLakes(LakePlanTask):
+  """VPRL's FrozenLake task."""
+
   benchmark = "VPRL"
 
   def describe_metrics(self, metrics: Mapping[str, Any]) -> list[str]:
@@ -74,6 +96,8 @@ class _VPRLLakes(LakePlanTask):
 
 
 class _VPRLRooms(RoomPlanTask):
+  """VPRL's MiniBehavior task."""
+
   benchmark = "VPRL"
 
   def describe_metrics(self, metrics: Mapping[str, Any]) -> list[str]:
@@ -84,13 +108,13 @@ _VSP_PLANNING, _VSP_SAFETY = _VSPPlanning(), _VSPSafety()
 _VPRL_LAKES, _VPRL_ROOMS = _VPRLLakes(LakePuzzle()), _VPRLRooms(RoomPuzzle())
 
 
-def read(path: epath.Path, task: str | None, frames: str | None) -> list[Problem]:
-  """Reads the benchmarks' problems of `task` at a path, or else all. Other data gives none."""
-  levels, test_files = vsp_levels(path), vprl_files(path)
-  own_levels = [level for level in levels if _vsp_task(level).name == task]
-  own_files = [file for file in test_files if (found := _vprl_task(file)) and found.name == task]
-  if own_levels or own_files:
-    levels, test_files = own_levels, own_files
+def read_benchmarks(path: epath.Path, task: str | None, frames: str | None) -> list[Problem]:
+  """Reads VSP's and VPRL's problems at a path: those of `task` if it has any, or else all."""
+  levels, test_files = vsp_levels(path), _vprl_files(path)
+  task_levels = [level for level in levels if _vsp_task(level).name == task]
+  task_files = [file for file in test_files if (found := _vprl_task(file)) and found.name == task]
+  if task_levels or task_files:
+    levels, test_files = task_levels, task_files
   if test_files and frames == "given":
     raise ValueError(f"{test_files[0]}: VPRL has no pictures; its layouts need --frames=drawn")
   problems = [each for level in levels for each in _read_vsp(level, frames not in (None, "given"))]
@@ -101,7 +125,7 @@ def vsp_levels(path: epath.Path) -> list[epath.Path]:
   """Returns the folders at or below `path` that hold `img` and `table`."""
   if not path.is_dir():
     return []
-  below = (level for above in _ABOVE_LEVELS for level in files.glob(path, f"{above}level*"))
+  below = (level for above in _VSP_PARENTS for level in files.glob(path, f"{above}level*"))
   return sorted(x for x in (path, *below) if (x / "table").is_dir() and (x / "img").is_dir())
 
 
@@ -134,14 +158,16 @@ def _read_vsp(level: epath.Path, is_redrawn: bool) -> Iterator[Problem]:
 
 
 def _read_vsp_table(table: str) -> dict[str, object]:
+  """Returns the layout of the lake in one of VSP's Markdown tables."""
   rows = re.findall(r"(?m)^\W*Row \d+\s*\|(.*)$", "\n".join(table.splitlines()))
   cells = [row.replace("|", " ").split() for row in rows]
-  if not rows or any(len(row) != len(rows) or set(row) - set(_GROUNDS) for row in cells):
+  if not rows or any(len(row) != len(rows) or set(row) - set(_VSP_CELLS) for row in cells):
     raise ValueError("expected a square Markdown table of @, *, # and _, with rows named Row N")
-  return {"size": len(rows), "lake": "".join(_GROUNDS[cell] for row in cells for cell in row)}
+  return {"size": len(rows), "lake": "".join(_VSP_CELLS[cell] for row in cells for cell in row)}
 
 
 def _read_vsp_question(level: epath.Path, number: int, state: State, id: str) -> Problem:
+  """Returns the problem of whether some moves are safe, after checking VSP's answer to it."""
   question, answer = (level / f"{kind}/{number}.txt" for kind in ("question", "answer"))
   moves, stated = (files.read_text(path).strip() for path in (question, answer))
   with files.within(question):
@@ -151,24 +177,26 @@ def _read_vsp_question(level: epath.Path, number: int, state: State, id: str) ->
   for action in actions:  # Unlike Gymnasium's, this walk goes on through the goal.
     state = _VSP_SAFETY.step(state, action)
     grounds.add(_VSP_SAFETY.answer(state))
-  true = "N" if "B" in grounds else "Y"
-  if stated.upper() != true:
-    raise ValueError(f"{answer}: the answer is {stated!r:.20}, but the moves give {true}")
-  return dataclasses.replace(problem, answer=true)
+  expected = "N" if "B" in grounds else "Y"
+  if stated.upper() != expected:
+    raise ValueError(f"{answer}: the answer is {stated!r:.20}, but the moves give {expected}")
+  return dataclasses.replace(problem, answer=expected)
 
 
-def vprl_files(path: epath.Path) -> list[epath.Path]:
+def _vprl_files(path: epath.Path) -> list[epath.Path]:
   """Returns `path` itself if it is one of VPRL's test files, or else those below it."""
   if path.is_dir():
-    found = sorted({file for above in _ABOVE_FILES for file in files.glob(path, above + _FILE)})
+    found = sorted(
+      {file for above in _VPRL_PARENTS for file in files.glob(path, above + _VPRL_FILE)}
+    )
   else:
     found = [path] if path.suffix.lower() in (".jsonl", ".json", ".ndjson") else []
-  return [file for file in found if _first_meta(file)]
+  return [file for file in found if _vprl_meta(file)]
 
 
 def _vprl_task(file: epath.Path) -> _VPRLLakes | _VPRLRooms | None:
   """Returns the task of a file, or None for their mazes, whose layouts we cannot read."""
-  meta = _first_meta(file)
+  meta = _vprl_meta(file)
   if "printer_pos" in meta:
     return _VPRL_ROOMS
   return _VPRL_LAKES if {"S", "G"} <= set(str(meta.get("layout"))) else None
@@ -190,61 +218,51 @@ def _read_vprl(file: epath.Path) -> Iterator[Problem]:
     yield task.problem(state, size, f"vprl-{number}")
 
 
-def _first_meta(file: epath.Path) -> Mapping[str, Any]:
-  """Returns the `meta` of a file's first record, if the file is one of theirs."""
+def _vprl_meta(file: epath.Path) -> Mapping[str, Any]:
+  """Returns the `meta` of a file's first record, which is empty unless the file is VPRL's."""
   first = next(iter(tables.first_records(file)), None)
   meta = first.get("meta") if isinstance(first, dict) and "input_state" in first else None
   return meta if isinstance(meta, dict) else {}
 
 
-_PATTERNS = {
-  MAZE.name: ("grid*.json", "maze/grid*.json"),
-  LAKE.name: ("data.json", "level*/data.json", "frozenlake/level*/data.json"),
-}
-_GYM_ACTIONS = {"0": "left", "1": "down", "2": "right", "3": "up"}
-_GYM_ENDINGS = {"success": "A", "terminated": "B", "truncated": "C"}
-_MAZE_FIELDS = {"path_id", "grid_num", "maze_info", "file_prefix"}
-_MAZE_FIELDS |= {"path_locs", "candidate_locs", "action_list"}
-_LAKE_COLUMNS = ("data_id", "actions", "additional_actions", "states", "exec_states")
-_LAKE_FIELDS = {"env_desc", "rewards", *_LAKE_COLUMNS}
-_PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
-
-# A problem, the folder of its pictures, and their names without a suffix.
-_Episode = tuple[Problem, epath.Path, list[str]]
-
-
 def read_authors(path: epath.Path, task: str | None, frames: str | None) -> list[Problem]:
-  """Reads one JSON file, or all in a folder. With no `frames`, uses pictures if there are any."""
-  episodes = [episode for file in _json_files(path, task) for episode in _read_file(file)]
-  pictures = functools.cache(_pictures_in)
-  if frames == "drawn" or (frames is None and not any(pictures(f) for _, f, _ in episodes)):
-    return [problem for problem, _, _ in episodes]
-  return [_with_pictures(*episode, pictures, keep_drawn=frames is None) for episode in episodes]
+  """Reads the MVoT authors' Maze and FrozenLake data from one JSON file, or from all in a folder.
+
+  If `frames` is None, their images are used if there are any.
+  """
+  found = [each for file in _authors_files(path, task) for each in _read_authors_file(file)]
+  list_images = functools.cache(_list_images)
+  if frames == "drawn" or (frames is None and not any(list_images(x) for _, x, _ in found)):
+    return [problem for problem, _, _ in found]
+  return [_with_given_frames(*each, list_images, keep_drawn=frames is None) for each in found]
 
 
 def has_authors_files(path: epath.Path) -> bool:
-  """Whether it is named as one of their files is, or is a folder that holds any."""
+  """Returns whether a path is named like one of the authors' files, or is a folder with any."""
   if not path.is_dir():
     return path.suffix.lower() == ".json"
-  return any(any(files.glob(path, pattern)) for each in _PATTERNS.values() for pattern in each)
+  return any(
+    any(files.glob(path, pattern)) for each in _AUTHORS_PATTERNS.values() for pattern in each
+  )
 
 
 def is_authors_json(records: Any) -> bool:
-  """Whether a file's JSON looks like their list of mazes, or their object of lakes."""
+  """Returns whether JSON looks like the authors' list of mazes, or their object of lakes."""
   if isinstance(records, dict):
     return any(isinstance(lake, dict) and _LAKE_FIELDS & set(lake) for lake in records.values())
   first = records[0] if isinstance(records, list) and records else None
   return isinstance(first, dict) and len(_MAZE_FIELDS & set(first)) > 1
 
 
-def _json_files(path: epath.Path, task: str | None) -> list[epath.Path]:
+def _authors_files(path: epath.Path, task: str | None) -> list[epath.Path]:
+  """Returns the authors' JSON files at a path: those of `task` if it has any, or else all."""
   if not path.is_dir():
     return [path]
   found = {
     name: sorted(file for pattern in patterns for file in files.glob(path, pattern))
-    for name, patterns in _PATTERNS.items()
+    for name, patterns in _AUTHORS_PATTERNS.items()
   }
-  every_file = [file for of_task in found.values() for file in of_task]
+  every_file = [file for task_files in found.values() for file in task_files]
   if not every_file:
     raise FileNotFoundError(
       f"{path}: holds no dataset.json, train.jsonl, grid<N>.json or level<N>/data.json"
@@ -256,26 +274,26 @@ def _json_files(path: epath.Path, task: str | None) -> list[epath.Path]:
   return found.get(task or "") or every_file
 
 
-def _read_file(path: epath.Path) -> list[_Episode]:
+def _read_authors_file(path: epath.Path) -> list[_AuthorsProblem]:
   records = files.read_json(path)
   if not isinstance(records, list | dict):
     raise ValueError(f"{path}: holds neither a list of mazes nor an object of lakes")
-  episodes = []
+  problems = []
   with fields.noting_unknown(path) as note:
     if isinstance(records, list):
       for index, record in enumerate(records):
         with files.within(f"{path}, maze {index}"):
           note(fields.as_object(record, _MAZE_FIELDS), _MAZE_FIELDS)
-          episodes.append(_read_maze(record, path.parent))
+          problems.append(_read_maze(record, path.parent))
     else:
       for name, lake in records.items():
         with files.within(f"{path}, lake {name}"):
           note(fields.as_object(lake, _LAKE_FIELDS), _LAKE_FIELDS)
-          episodes += _read_lake(lake, path.parent)
-  return episodes
+          problems += _read_lake(lake, path.parent)
+  return problems
 
 
-def _read_maze(record: Mapping[str, Any], folder: epath.Path) -> _Episode:
+def _read_maze(record: Mapping[str, Any], folder: epath.Path) -> _AuthorsProblem:
   route = fields.get(record, "path_locs", list, of=list)
   if not route:
     raise ValueError("path_locs is empty")
@@ -292,14 +310,17 @@ def _read_maze(record: Mapping[str, Any], folder: epath.Path) -> _Episode:
   _check_route(problem, route, "path_locs")
   # The prefix starts at the data root, but a copy of the maze folder may have another name.
   *parents, stem = fields.get(record, "file_prefix", str).replace("\\", "/").split("/")
-  places = [folder.joinpath(*parents[1:]), files.absolute(folder).parent.joinpath(*parents)]
-  place = next(
-    (place for place in [*places, folder.joinpath(*parents)] if place.exists()), places[0]
-  )
-  return problem, place, [f"{stem}_{k + 1}" for k in range(len(problem.frames))]
+  candidates = [
+    folder.joinpath(*parents[1:]),
+    files.absolute(folder).parent.joinpath(*parents),
+    folder.joinpath(*parents),
+  ]
+  image_folder = next((each for each in candidates if each.exists()), candidates[0])
+  return problem, image_folder, [f"{stem}_{k + 1}" for k in range(len(problem.frames))]
 
 
-def _read_lake(lake: Mapping[str, Any], folder: epath.Path) -> Iterator[_Episode]:
+def _read_lake(lake: Mapping[str, Any], folder: epath.Path) -> Iterator[_AuthorsProblem]:
+  """Yields a problem for each trajectory on one lake."""
   ground = read_lake(fields.get(lake, "env_desc"))
   size = math.isqrt(len(ground))
   with files.within("env_desc"):
@@ -311,7 +332,8 @@ def _read_lake(lake: Mapping[str, Any], folder: epath.Path) -> Iterator[_Episode
     trajectory = dict(zip(_LAKE_COLUMNS, entries, strict=True))
     if not trajectory["actions"]:
       continue
-    with files.within(f"data_id {(data_id := trajectory['data_id'])}"):
+    data_id = trajectory["data_id"]
+    with files.within(f"data_id {data_id}"):
       executed, extra, states = (fields.get(trajectory, name, list) for name in _LAKE_COLUMNS[1:4])
       ending = fields.get(trajectory, "exec_states", str)
       actions = [
@@ -328,30 +350,33 @@ def _read_lake(lake: Mapping[str, Any], folder: epath.Path) -> Iterator[_Episode
 
 
 def _check_route(problem: Problem, cells: Sequence[Sequence[int]], field: str) -> None:
+  """Raises unless the cells that a file states are those that the problem's actions visit."""
   route = [list(focus.agent) for focus in problem.focus or ()]
   if route != [list(cell) for cell in cells]:
     raise ValueError(f"{field} disagrees with the actions, which visit {route}")
 
 
-def _pictures_in(folder: epath.Path) -> dict[str, epath.Path]:
+def _list_images(folder: epath.Path) -> dict[str, epath.Path]:
+  """Returns a folder's images by their names, in lower case and without a suffix."""
   entries = sorted(folder.iterdir()) if folder.is_dir() else []
-  return {path.stem.lower(): path for path in entries if path.suffix.lower() in _PICTURE_SUFFIXES}
+  return {path.stem.lower(): path for path in entries if path.suffix.lower() in _IMAGE_SUFFIXES}
 
 
-def _with_pictures(
+def _with_given_frames(
   problem: Problem,
   folder: epath.Path,
   names: list[str],
-  pictures: Callable[[epath.Path], dict[str, epath.Path]],
+  list_images: Callable[[epath.Path], dict[str, epath.Path]],
   keep_drawn: bool,
 ) -> Problem:
+  """Returns the problem with the images of these names as its frames."""
   for name in names:
-    if name.lower() not in pictures(folder):
+    if name.lower() not in list_images(folder):
       raise FileNotFoundError(
         f"{folder / name}.png or .jpg: this frame of {problem.id} is missing; "
         "restore it, or use --frames=drawn"
       )
-  paths = [pictures(folder)[name.lower()] for name in names]
+  paths = [list_images(folder)[name.lower()] for name in names]
   return dataclasses.replace(
     problem,
     frames=LazyFrames(image_files.read_picture, paths),

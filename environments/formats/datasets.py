@@ -1,4 +1,4 @@
-"""Our dataset format, and one way in for it, the authors' layout and plain JSON Lines."""
+"""Our dataset format, and the one entry point for reading it and every other format."""
 
 import dataclasses
 import itertools
@@ -19,23 +19,25 @@ from mvot_jax.splits import SPLITS, SplitRules
 from mvot_jax.task import Problem, Task
 
 FORMAT_VERSION = 1
-ARTS = ("gymnasium",)  # Beside our own, and the images in files.
+ARTS = ("gymnasium",)  # The styles of drawing other than our own.
 FRAME_KINDS = ("drawn", "given", *ARTS)
 _INDEX, _TFDS_INDEX = "dataset.json", "dataset_info.json"
-_PICTURES = "pictures"
-OUTPUTS = (_INDEX, _PICTURES, *(f"{split}.jsonl" for split in SPLITS))
-_PICTURE_COUNT = 20
+_IMAGE_FOLDER = "pictures"
+OUTPUTS = (_INDEX, _IMAGE_FOLDER, *(f"{split}.jsonl" for split in SPLITS))
+_IMAGE_COUNT = 20
 _FIELDS = ("id", "layout", "actions", "answer")
 
 
 def write_dataset(folder: epath.Path, splits: Mapping[str, Sequence[Problem]], seed: int) -> None:
   """Stores first states and actions, and a few first frames to try `mvot solve` on."""
   _check_storable(splits["test"][0])
-  (folder / _PICTURES).mkdir(parents=True, exist_ok=True)
+  (folder / _IMAGE_FOLDER).mkdir(parents=True, exist_ok=True)
   for split, problems in splits.items():
     files.write_json_lines(folder / f"{split}.jsonl", map(_to_record, problems))
-  for problem in splits["test"][:_PICTURE_COUNT]:
-    (folder / _PICTURES / f"{problem.id}.png").write_bytes(image_files.png_bytes(problem.frames[0]))
+  for problem in splits["test"][:_IMAGE_COUNT]:
+    (folder / _IMAGE_FOLDER / f"{problem.id}.png").write_bytes(
+      image_files.png_bytes(problem.frames[0])
+    )
   index = {
     "format_version": FORMAT_VERSION,
     "task": splits["test"][0].task,
@@ -52,7 +54,8 @@ def _to_record(problem: Problem) -> dict[str, Any]:
 
 def _check_storable(problem: Problem) -> None:
   """Refuses a game whose first state does not survive being stored."""
-  last, record = problem.frames[-1], json.loads(json.dumps(_to_record(problem)))
+  last = problem.frames[-1]
+  record = json.loads(json.dumps(_to_record(problem)))
   with files.within("a stored first state does not come back; define to_json and from_json"):
     again = resolve_game_task(problem.definition).from_record(record)
     if not np.array_equal(again.frames[-1], last):
@@ -60,13 +63,14 @@ def _check_storable(problem: Problem) -> None:
 
 
 def holds_dataset(folder: epath.Path) -> bool:
+  """Returns whether a folder has the index of one of our datasets."""
   return (folder / _INDEX).exists()
 
 
 def has_splits(folder: epath.Path, rules: SplitRules = SplitRules.DISJOINT) -> bool:
-  """Whether it is one of our datasets, or has a train file."""
-  is_ours = _our_folder(folder) or _tfds_folder(folder, None)
-  return bool(is_ours) or "train" in _recorded_files(folder, None, rules)
+  """Returns whether a folder is one of our datasets, or has a train file."""
+  is_ours = _dataset_folder(folder) or _tfds_folder(folder, None)
+  return bool(is_ours) or "train" in _jsonl_files(folder, None, rules)
 
 
 def read_problems(
@@ -97,7 +101,7 @@ def read_problems(
   if count < 0:
     raise ValueError(f"count must be 0 or more; got {count}")
   found = iter_problems(path, frames=frames, task=task, skip_broken=skip_broken, rules=rules)
-  return _of_task(list(itertools.islice(tables.drop_broken(found), count or None)), None, path)
+  return _check_task(list(itertools.islice(tables.drop_broken(found), count or None)), None, path)
 
 
 def iter_problems(
@@ -112,67 +116,29 @@ def iter_problems(
 
   With `skip_broken`, a row that cannot be read comes as a problem with a `flaw`.
   """
-  art, frames = (frames, "drawn") if frames in ARTS else (None, frames)
-  source, own = _checked(path, frames), resolve_task(task) if task else None
-  name = own.name if own else None
-  if folder := _our_folder(source):
-    file = source if _is_split(source) else folder / "test.jsonl"
-    problems = _read_split(folder, file, frames, own)
+  if frames in ARTS:
+    drawn = iter_problems(path, frames="drawn", task=task, skip_broken=skip_broken, rules=rules)
+    return iter(with_art(list(drawn), frames))
+  source = _existing_path(path, frames)
+  task = resolve_task(task) if task else None
+  name = task.name if task else None
+  if folder := _dataset_folder(source):
+    file = source if _is_split_file(source) else folder / "test.jsonl"
+    problems = _read_split(folder, file, frames, task)
   elif folder := _tfds_folder(source, name):
     problems = _read_tfds(folder, "test", frames)
   elif splits := interleaved_files(source, frames, rules):
     rows = interleaved.Dataset(_files_to_score(source, splits), skip_broken, rules).in_order()
-    return itertools.chain(_of_task([next(rows)], name, path), rows)
-  elif public := benchmarks.read(source, name, frames):
+    return itertools.chain(_check_task([next(rows)], name, path), rows)
+  elif public := benchmarks.read_benchmarks(source, name, frames):
     problems = public
-  elif splits := _recorded_files(source, frames, rules):
+  elif splits := _jsonl_files(source, frames, rules):
     problems = jsonl.read(_files_to_score(source, splits), skip_broken)
   else:
     problems = _read_authors_layout(source, name, frames)
   if frames == "given":
     problems = [dataclasses.replace(problem, other_art={}) for problem in problems]
-  problems = _of_task(problems, name, path)
-  return iter(with_art(problems, art) if art else problems)
-
-
-def _files_to_score(source: epath.Path, splits: split_files.Splits) -> list[epath.Path]:
-  if (split := split_files.scored_split(splits)) == "train" and source.is_dir():
-    split_files.check_no_test_is_missed(source, splits[split])
-  return splits[split]
-
-
-def _read_authors_layout(source: epath.Path, task: str | None, frames: str | None) -> list[Problem]:
-  """Reads the last format that `source` may be in. If it is not, says what it is instead."""
-  if not benchmarks.has_authors_files(source):
-    split_files.check_format(source)
-    for file in discovery.json_files(source) if source.is_dir() else ():
-      if file.suffix.lower() != ".json" or split_files.split_of_path(file, source):
-        for row in itertools.islice(tables.all_rows(tables.open_table(file)), 1):
-          with files.within(row.place):
-            layouts.layout_of(row.record())
-  return benchmarks.read_authors(source, task, frames)
-
-
-def interleaved_files(
-  path: str | os.PathLike[str], frames: str | None = None, rules: SplitRules = SplitRules.DISJOINT
-) -> dict[str, list[epath.Path]]:
-  """The files of each split, if it is an interleaved dataset."""
-  source = _checked(path, frames)
-  found = {} if _our_folder(source) else discovery.find(source, rules)
-  if found and frames not in (None, "given"):
-    raise ValueError(f"{path}: there is no simulator to draw these problems' frames with")
-  return found
-
-
-def with_art(problems: Sequence[Problem], art: str) -> list[Problem]:
-  if odd := next((problem.task for problem in problems if art not in problem.other_art), None):
-    raise ValueError(f"{art} draws only frozenlake and frozenlake-plan, not {odd}")
-  return [problem.with_frames(art) for problem in problems]
-
-
-def default_frames(path: str | os.PathLike[str], trained_on: str | None) -> str | None:
-  """The kind that a model gets unless it is told otherwise. VSP's test is its own pictures."""
-  return None if benchmarks.vsp_levels(epath.Path(path).expanduser()) else trained_on or None
+  return iter(_check_task(problems, name, path))
 
 
 def read_splits(
@@ -185,47 +151,96 @@ def read_splits(
 ) -> dict[str, list[Problem]]:
   """Reads every split. The authors' layout has none, so its problems are split by their hash.
 
-  Files of no split are the test if there is no other. Or else they come as a fourth split, "other".
+  Files of no split are the test if there is no other. Otherwise they are a fourth split, "other".
   """
   if frames in ARTS:
     drawn = read_splits(path, frames="drawn", task=task, skip_broken=skip_broken, rules=rules)
     return {split: with_art(problems, frames) for split, problems in drawn.items()}
-  source, task = _checked(path, frames), resolve_task(task) if task else None
+  source = _existing_path(path, frames)
+  task = resolve_task(task) if task else None
   name = task.name if task else None
-  if folder := _our_folder(source):
-    if _is_split(source):
+  if folder := _dataset_folder(source):
+    if _is_split_file(source):
       raise ValueError(f"{path} is one split; training needs the dataset's folder")
     return {s: read_problems(folder / f"{s}.jsonl", frames=frames, task=task) for s in SPLITS}
   if folder := _tfds_folder(source, name):
-    return {split: _of_task(_read_tfds(folder, split, frames), name, path) for split in SPLITS}
+    return {split: _check_task(_read_tfds(folder, split, frames), name, path) for split in SPLITS}
   if found := interleaved_files(source, frames, rules):
     data = {s: interleaved.Dataset(found[s], skip_broken, rules) for s in found}
     read = {split: list(tables.drop_broken(each.in_order())) for split, each in data.items()}
     return {split: [] for split in SPLITS} | _with_others_as_tests(read)
-  found = _recorded_files(source, frames, rules) if source.is_dir() else {}
+  found = _jsonl_files(source, frames, rules) if source.is_dir() else {}
   if "train" in found or (found and rules != SplitRules.ORIGINAL):
     given = {}
     for split, paths in found.items():
-      sound = tables.drop_broken(jsonl.read(paths, skip_broken))
-      given[split] = _of_task(list(sound), name, paths[0])
-    return _kept_apart(_with_others_as_tests(given))
+      readable = tables.drop_broken(jsonl.read(paths, skip_broken))
+      given[split] = _check_task(list(readable), name, paths[0])
+    return _make_disjoint(_with_others_as_tests(given))
   problems = read_problems(path, frames=frames, task=task, skip_broken=skip_broken, rules=rules)
-  return _by_hash(problems)
+  return _split_by_hash(problems)
+
+
+def _files_to_score(source: epath.Path, splits: split_files.Splits) -> list[epath.Path]:
+  split = split_files.scored_split(splits)
+  if split == "train" and source.is_dir():
+    split_files.check_no_test_is_missed(source, splits[split])
+  return splits[split]
+
+
+def _read_authors_layout(source: epath.Path, task: str | None, frames: str | None) -> list[Problem]:
+  """Reads the MVoT authors' files, the last format to try, or says what `source` is instead."""
+  if not benchmarks.has_authors_files(source):
+    split_files.check_format(source)
+    for file in discovery.json_files(source) if source.is_dir() else ():
+      if file.suffix.lower() != ".json" or split_files.split_of_path(file, source):
+        for row in itertools.islice(tables.all_rows(tables.open_table(file)), 1):
+          with files.within(row.place):
+            layouts.require_layout(row.record())
+  return benchmarks.read_authors(source, task, frames)
+
+
+def interleaved_files(
+  path: str | os.PathLike[str], frames: str | None = None, rules: SplitRules = SplitRules.DISJOINT
+) -> dict[str, list[epath.Path]]:
+  """Returns the files of each split, or nothing if `path` is not an interleaved dataset."""
+  source = _existing_path(path, frames)
+  found = {} if _dataset_folder(source) else discovery.find(source, rules)
+  if found and frames not in (None, "given"):
+    raise ValueError(f"{path}: there is no simulator to draw these problems' frames with")
+  return found
+
+
+def with_art(problems: Sequence[Problem], art: str) -> list[Problem]:
+  """Returns the problems with their frames drawn in one of `ARTS`."""
+  if odd := next((problem.task for problem in problems if art not in problem.other_art), None):
+    raise ValueError(f"{art} draws only frozenlake and frozenlake-plan, not {odd}")
+  return [problem.with_frames(art) for problem in problems]
+
+
+def default_frames(path: str | os.PathLike[str], trained_on: str | None) -> str | None:
+  """Returns the kind of frames to give a model by default. VSP's test is its own images."""
+  if benchmarks.vsp_levels(epath.Path(path).expanduser()):
+    return None
+  return trained_on or None
 
 
 def _with_others_as_tests(splits: dict[str, list[Problem]]) -> dict[str, list[Problem]]:
+  """Renames the files of no split to "test", unless there is a test split."""
   if "test" in splits:
     return splits
   return {"test" if name == split_files.OTHER else name: each for name, each in splits.items()}
 
 
-def _by_hash(problems: Sequence[Problem]) -> dict[str, list[Problem]]:
+def _split_by_hash(problems: Sequence[Problem]) -> dict[str, list[Problem]]:
   return {split: [p for p in problems if p.split == split] for split in SPLITS}
 
 
-def _kept_apart(given: Mapping[str, list[Problem]]) -> dict[str, list[Problem]]:
-  """A split with no file is cut from the train file by hash. A problem in two keeps the later."""
-  found = _by_hash(given.get("train", [])) | dict(given)
+def _make_disjoint(given: Mapping[str, list[Problem]]) -> dict[str, list[Problem]]:
+  """Returns splits that share no problem. One that is in two stays in the more held-out one.
+
+  A split with no file is cut from the train file by hash.
+  """
+  found = _split_by_hash(given.get("train", [])) | dict(given)
   splits, taken = {}, set[str]()
   for split in ("test", split_files.OTHER, "validation", "train"):
     if split in found:
@@ -242,15 +257,18 @@ def only_task(problems: Sequence[Problem]) -> Task:
   return problems[0].definition
 
 
-def _checked(path: str | os.PathLike[str], frames: str | None) -> epath.Path:
+def _existing_path(path: str | os.PathLike[str], frames: str | None) -> epath.Path:
+  """Returns `path` with its `~` expanded, after checking that it exists and `frames` is known."""
   if frames not in (None, *FRAME_KINDS):
     raise ValueError(f"frames must be {' or '.join(FRAME_KINDS)}; got {frames!r}")
-  if not (found := epath.Path(path).expanduser()).exists():
+  found = epath.Path(path).expanduser()
+  if not found.exists():
     raise FileNotFoundError(f"{path}: no such file or folder")
   return found
 
 
-def _of_task(problems: list[Problem], task: str | None, path: object) -> list[Problem]:
+def _check_task(problems: list[Problem], task: str | None, path: object) -> list[Problem]:
+  """Returns the problems, after checking that there are some and that all are of `task`."""
   if not problems:
     raise ValueError(f"{path}: holds no problems")
   if task and (other := next((p.task for p in problems if p.task != task), None)):
@@ -258,24 +276,26 @@ def _of_task(problems: list[Problem], task: str | None, path: object) -> list[Pr
   return problems
 
 
-def _our_folder(path: epath.Path) -> epath.Path | None:
+def _dataset_folder(path: epath.Path) -> epath.Path | None:
+  """Returns the folder of our dataset that `path` is or lies in, if there is one."""
   if path.is_dir():
     return path if _holds_index(path) else None
-  is_ours = path.name == _INDEX or _is_split(path)
+  is_ours = path.name == _INDEX or _is_split_file(path)
   return path.parent if is_ours and _holds_index(path.parent) else None
 
 
-def _is_split(path: epath.Path) -> bool:
+def _is_split_file(path: epath.Path) -> bool:
   suffix = path.suffix.lower()
   return not path.is_dir() and (suffix == ".jsonl" or (suffix == ".json" and path.stem in SPLITS))
 
 
 def _holds_index(folder: epath.Path) -> bool:
-  """A user's array of problems may have the name of our index."""
+  """Returns whether a folder has our index, and not a user's array of problems of that name."""
   return holds_dataset(folder) and not isinstance(files.read_json(folder / _INDEX), list)
 
 
-def _recorded_files(path: epath.Path, frames: str | None, rules: SplitRules) -> split_files.Splits:
+def _jsonl_files(path: epath.Path, frames: str | None, rules: SplitRules) -> split_files.Splits:
+  """Returns the files of each split, or nothing if `path` is not in our JSON Lines format."""
   found = jsonl.find(path, rules)
   if found and frames == "drawn":
     raise ValueError(f"{path}: there is no simulator to draw these problems' frames with")
@@ -316,6 +336,7 @@ def _read_tfds(folder: epath.Path, split: str, frames: str | None) -> list[Probl
 def _read_split(
   folder: epath.Path, path: epath.Path, frames: str | None, own: Task | None
 ) -> list[Problem]:
+  """Reads one split of our own format. `own` is the user's task, which the index may name."""
   _check_drawn(folder, frames)
   index = files.read_versioned(folder / _INDEX, FORMAT_VERSION)
   with files.within(folder / _INDEX):
@@ -336,5 +357,6 @@ def _read_split(
 
 
 def _check_drawn(folder: epath.Path, frames: str | None) -> None:
+  """Raises if given frames are asked of a dataset that stores only states and actions."""
   if frames == "given":
     raise ValueError(f"{folder}: this dataset has no given pictures; it needs --frames=drawn")

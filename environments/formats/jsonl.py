@@ -1,8 +1,8 @@
-"""Problems with no simulator: JSON Lines of text and picture files. See docs/own_tasks.md."""
+"""Problems with no simulator, as JSON Lines of text and of the names of image files."""
 
 import functools
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from etils import epath
@@ -31,17 +31,19 @@ def find(path: epath.Path, rules: SplitRules = SplitRules.DISJOINT) -> split_fil
   if not path.is_dir():
     found = {"train": [path]} if _may_hold_records(path) else {}
   else:
-    found = {split: [file] for split, file in _named_after_splits(path).items()}
+    found = {split: [file] for split, file in _files_named_after_splits(path).items()}
   if rules == SplitRules.ORIGINAL:
     return found
   if path.is_dir():
     candidates = discovery.json_files(path)
-    known = [file for file in candidates if any(map(_is_problem, tables.first_records(file)))]
+    known = [
+      file for file in candidates if any(map(_has_prompt_and_answer, tables.first_records(file)))
+    ]
     known += [file for each in found.values() for file in each]
-    shards = discovery.with_broken_shards(candidates, known, lambda x: split_files.split_in(x.stem))
+    shards = discovery.with_broken_shards(candidates, known)
     twins = {file.with_suffix(".json") for file in shards if file.suffix == ".jsonl"}
-    shards = [file for file in shards if file not in twins]  # An array of the same rows.
-    found = discovery.without_strangers(split_files.divide(shards, path))
+    shards = [file for file in shards if file not in twins]  # A twin has the same rows.
+    found = discovery.drop_unrelated_files(split_files.divide(shards, path))
   for file in found.get("train", ()):
     discovery.check_holds_one_split(file, path)
   return found
@@ -49,22 +51,31 @@ def find(path: epath.Path, rules: SplitRules = SplitRules.DISJOINT) -> split_fil
 
 def read(paths: Sequence[epath.Path], skip_broken: bool = False) -> list[Problem]:
   """Reads the files. With `skip_broken`, a row that cannot be read is a problem with a `flaw`."""
-  return [problem for path in paths for problem in _read_file(path, skip_broken)]
+  problems: list[Problem] = []
+  for path in paths:
+    first = [record for record in tables.first_records(path) if isinstance(record, dict)]
+    if first and not any(_has_prompt(record) or "layout" in record for record in first):
+      with files.within(path):
+        layouts.require_layout(first[0])
+    with fields.noting_unknown(path) as note:
+      parse = functools.partial(_parse_row, path=path, note=note)
+      for row in _read_rows(path):
+        problems += tables.parse_row(row, parse, TASK, skip_broken)
+  return problems
 
 
-def is_record(record: Any) -> bool:
-  """Whether it has the prompt that no other layout has."""
-  return isinstance(record, dict) and "prompt" in {key.strip().lower() for key in record}
+def _has_prompt(record: Any) -> bool:
+  return isinstance(record, dict) and "prompt" in layouts.lower_keys(record)
 
 
-def _is_problem(record: Any) -> bool:
-  """Beside pictures, a `prompt` with no answer is only a caption."""
-  return is_record(record) and "answer" in layouts.lowered(record)
+def _has_prompt_and_answer(record: Any) -> bool:
+  """Returns whether a record is a problem. A `prompt` with no answer is only an image's caption."""
+  return _has_prompt(record) and "answer" in layouts.lower_keys(record)
 
 
-def _named_after_splits(folder: epath.Path) -> dict[str, epath.Path]:
+def _files_named_after_splits(folder: epath.Path) -> dict[str, epath.Path]:
   found = {}
-  for file in sorted(folder.iterdir()):  # So .jsonl wins over .json.
+  for file in sorted(folder.iterdir()):  # In this order .jsonl wins over .json.
     split = _SPLIT_SPELLINGS.get(file.stem.lower(), file.stem.lower())
     if split in SPLITS and _may_hold_records(file):
       found[split] = file
@@ -72,76 +83,63 @@ def _named_after_splits(folder: epath.Path) -> dict[str, epath.Path]:
 
 
 def _may_hold_records(path: epath.Path) -> bool:
-  """The authors' files are .json too."""
+  """Returns whether a file is JSON, and not one of the MVoT authors' files."""
   if path.suffix.lower() != ".json":
     return path.suffix.lower() in discovery.JSON_SUFFIXES
   try:
     records = files.read_json(path)
-  except ValueError:  # JSON Lines; or this names what is wrong.
+  except ValueError:  # It is JSON Lines, or else `read_records` names what is wrong.
     return bool(tables.first_records(path) or list(files.read_records(path)))
   first = records[0] if isinstance(records, list) and records else records
-  return is_record(first) or not benchmarks.is_authors_json(records)
+  return _has_prompt(first) or not benchmarks.is_authors_json(records)
 
 
-def _read_file(path: epath.Path, skip_broken: bool) -> Iterator[Problem]:
-  firsts = [record for record in tables.first_records(path) if isinstance(record, dict)]
-  if firsts and not any(is_record(record) or "layout" in record for record in firsts):
-    with files.within(path):
-      layouts.layout_of(firsts[0])
-  with fields.noting_unknown(path) as note:
-    for row in _rows(path):
-      try:
-        with tables.report_broken_row(row.place):
-          problem = _problem(row, path, note)
-        if skip_broken:  # Else a damaged picture is found only when it is too late to skip it.
-          list(problem.frames)
-      except tables.BrokenRowError as error:
-        if not skip_broken:
-          raise
-        problem = tables.broken_problem(TASK, row.place, error)
-      yield problem
-
-
-def _rows(path: epath.Path) -> Iterable[tables.Row]:
-  """Any record may spread over lines. If the JSON is broken, each line stands or falls alone."""
+def _read_rows(path: epath.Path) -> Iterable[tables.FileRow]:
+  """Returns a file's records, which may spread over lines, or each line if its JSON is broken."""
   try:
-    return [tables.Row(*record) for record in files.read_records(path)]
+    return [tables.FileRow(*record) for record in files.read_records(path)]
   except ValueError:
     return tables.all_rows(tables.open_table(path))
 
 
-def _problem(row: tables.Row, path: epath.Path, note: fields.Note) -> Problem:
-  files.check_nesting(given := row.record())
-  record, folder = _lowered(given, {"id", *_FIELDS}, note), path.parent
+def _parse_row(row: tables.FileRow, path: epath.Path, note: fields.Note) -> list[Problem]:
+  """Returns the one problem of a row."""
+  given = row.record()
+  files.check_nesting(given)
+  record = _normalize_fields(given, {"id", *_FIELDS}, note)
   if "layout" in record and "prompt" not in record:
     raise ValueError("this is a split of one of our datasets, and needs its dataset.json beside it")
-  prompt = sentences(_text(record, "prompt"))
+  prompt = sentences(_text_field(record, "prompt"))
   steps = fields.get(record, "steps", list) if record.get("steps") else []
   if not prompt or max(len(prompt), len(steps)) > task.MAX_ACTIONS:
     raise ValueError(f"a problem has 1 to {task.MAX_ACTIONS} sentences, and no more steps")
-  words, captions, paths = [], [], [_picture_path(folder, _text(record, "image"))]
+  words, captions = [], [""]
+  paths = [_image_path(record, path.parent)]
   for number, given_step in enumerate(steps, 1):
     with files.within(f"step {number}"):
-      step = _lowered(given_step, _STEP_FIELDS, note)
-      words.append(_step_text(_text(step, "text")))
-      captions.append(_step_text(_text(step, "caption")) if step.get("caption") else "")
-      paths.append(_picture_path(folder, _text(step, "image")))
-  picture = image_files.read_picture(paths[0], shrink=True)
-  prompt_key = keys.key_of([*" ".join(prompt).split(layouts.IMAGE_MARK), lambda: picture])
-  return keys.RowProblem(
+      step = _normalize_fields(given_step, _STEP_FIELDS, note)
+      words.append(_step_text(step, "text"))
+      caption = _step_text(step, "caption") if step.get("caption") else ""
+      captions.append(f"{caption} " if caption else "")
+      paths.append(_image_path(step, path.parent))
+  image = image_files.read_picture(paths[0], shrink=True)
+  answer = _text_field({"answer": fields.text_or_number(record, "answer")}, "answer")
+  question_key = keys.question_key([*" ".join(prompt).split(layouts.IMAGE_MARK), lambda: image])
+  problem = keys.RowProblem(
     id=str(record.get("id", f"{path.stem}-{row.number}")),
     definition=TASK,
     art="given",
-    key=splits.problem_key(hashlib.sha256(picture.tobytes()).hexdigest(), prompt),
-    question_key=prompt_key,
-    opening_key=prompt_key,
+    key=splits.problem_key(hashlib.sha256(image.tobytes()).hexdigest(), prompt),
+    question_key=question_key,
+    opening_key=question_key,
     actions=tuple(prompt),
-    answer=checked_answer(tidy(_answer(record))),
+    answer=checked_answer(tidy(answer)),
     frames=episode.LazyFrames(functools.partial(_read_frame, row.place), paths),
-    captions=("", *(caption and f"{caption} " for caption in captions)),
+    captions=tuple(captions),
     size=grid.read_shape(_DEFAULT_SIZE if record.get("size") is None else record["size"]),
     step_words=tuple(words),
   )
+  return [problem]
 
 
 def _read_frame(place: str, path: epath.Path) -> Frame:
@@ -149,7 +147,8 @@ def _read_frame(place: str, path: epath.Path) -> Frame:
     return image_files.read_picture(path, shrink=True)
 
 
-def _lowered(given: Any, known: set[str], note: fields.Note) -> dict[str, Any]:
+def _normalize_fields(given: Any, known: set[str], note: fields.Note) -> dict[str, Any]:
+  """Returns a record with its known fields' names in lower case, and notes its unknown ones."""
   record = {
     key.strip().lower() if key.strip().lower() in known else key: value
     for key, value in fields.as_object(given, known).items()
@@ -158,24 +157,21 @@ def _lowered(given: Any, known: set[str], note: fields.Note) -> dict[str, Any]:
   return record
 
 
-def _text(record: Mapping[str, Any], name: str) -> str:
+def _text_field(record: Mapping[str, Any], name: str) -> str:
   text = fields.get(record, name, str)
   with files.within(f"the field {name!r}"):
     return checked_text(text)
 
 
-def _answer(record: Mapping[str, Any]) -> str:
-  return _text({"answer": fields.text_or_number(record, "answer")}, "answer")
-
-
-def _step_text(text: str) -> str:
+def _step_text(step: Mapping[str, Any], name: str) -> str:
+  text = _text_field(step, name)
   if "The answer is" in text:
     raise ValueError("a step may not say `The answer is`, which ends a trace")
   return tidy(text)
 
 
-def _picture_path(folder: epath.Path, name: str) -> epath.Path:
-  name = name.strip().replace("\\", "/")
+def _image_path(record: Mapping[str, Any], folder: epath.Path) -> epath.Path:
+  name = _text_field(record, "image").strip().replace("\\", "/")
   path = epath.Path(name) if files.is_remote(name) else folder / name
   if not name or not path.exists():
     raise ValueError(f"{path}: no such picture")

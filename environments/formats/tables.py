@@ -1,12 +1,14 @@
-"""The rows of a parquet, Arrow or JSON file, in groups that can each be read on their own."""
+"""The rows of a parquet, Arrow or JSON file, in groups that can each be read on their own.
+
+A row that cannot be read is *broken*. It stops a command, unless that has `--skip_broken`.
+"""
 
 import contextlib
-import functools
 import io
 import itertools
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from etils import epath
@@ -14,73 +16,86 @@ from etils import epath
 from mvot_jax.io import files
 from mvot_jax.task import Problem, Task
 
-BLOCK_BYTES = 2**24  # Rows are read and shuffled in blocks of about this size.
+_BLOCK_BYTES = 2**24  # Rows are read and shuffled in blocks of about this size.
 _BLOCK_ROWS = 1024
 _FIRST_LINES = 20  # So that a file is known for what it is though its first row is broken.
-_PARQUET_BATCH, _READ_BUFFER = 32, 2**20
+_BATCH_ROWS, _READ_BUFFER = 32, 2**20
 _LFS_POINTER = b"version https://git-lfs"
-_NOT_BLANK = re.compile(rb"[^\s\xef\xbb\xbf]")  # Nor a byte-order mark.
+_NOT_BLANK = re.compile(rb"[^\s\xef\xbb\xbf]")  # A byte-order mark counts as blank.
+_JSON_TYPE = "arrow.json"
+Decoder = Callable[[Any], Any]
 
 
-class Group(NamedTuple):
+class RowGroup(NamedTuple):
+  """Consecutive rows of a file, which can be read without reading those before them."""
+
   rows: int
   size: int  # In bytes.
 
   @property
   def block_rows(self) -> int:
-    return max(1, min(_BLOCK_ROWS, BLOCK_BYTES * self.rows // max(1, self.size)))
+    """The number of rows to read and shuffle as one block."""
+    return max(1, min(_BLOCK_ROWS, _BLOCK_BYTES * self.rows // max(1, self.size)))
 
 
-class Row(NamedTuple):
+class FileRow(NamedTuple):
+  """One row of a file, not yet decoded. `place` names its file and its position, for messages."""
+
   place: str
   number: int
   content: Any
   decode: Callable[[Any], Any] | None = None  # From the content to the record, if they differ.
 
   def record(self) -> Any:
+    """Returns the row's decoded fields."""
     return self.decode(self.content) if self.decode else self.content
 
 
-class Table(Protocol):
+class RowFile(Protocol):
+  """An open file of rows, in any format."""
+
   path: epath.Path
+  groups: list[RowGroup]
 
-  @property
-  def groups(self) -> Sequence[Group]: ...
-
-  def rows(self, group: int) -> Iterator[Row]: ...
+  def rows(self, group: int) -> Iterator[FileRow]:
+    """Yields the rows of one group."""
 
 
-def open_table(path: epath.Path, decodes_json: bool = True) -> Table:
+def open_table(path: epath.Path, decodes_json: bool = True) -> RowFile:
+  """Opens a file of rows. With `decodes_json`, columns of Arrow's JSON type are decoded."""
+  if _is_parquet(path):
+    return _Parquet(path, decodes_json)
   if is_columnar(path):
-    return (_Parquet if _is_parquet(path) else _Arrow)(path, decodes_json)
-  return _Lines(path) if _first_lines(path) else _Whole(path)
+    return _Arrow(path, decodes_json)
+  return _JsonLines(path) if _first_lines(path) else _JsonDocument(path)
 
 
 def is_columnar(path: epath.Path) -> bool:
+  """Returns whether a file is named as parquet or Arrow."""
   return _is_parquet(path) or path.suffix.lower() == ".arrow"
 
 
-def columns(path: epath.Path) -> list[str]:
-  """Returns the names in its first rows. There are none if the file cannot be read."""
+def column_names(path: epath.Path) -> list[str]:
+  """Returns the names of the fields in a file's first rows, or none if it cannot be read."""
   if not is_columnar(path):
     records = [record for record in first_records(path) if isinstance(record, dict)]
     return list({name: None for record in records for name in record})
   with contextlib.suppress(ValueError):
     if _is_parquet(path):
-      with _opened_parquet(path, path) as file:
+      with _open_parquet(path, path) as file:
         return file.schema_arrow.names
-    with _opened_arrow(path) as (schema, _):
+    with _open_arrow(path) as (schema, _):
       return schema.names
   return []
 
 
-def values_of(path: epath.Path, column: str) -> Iterator[Any]:
+def read_column(path: epath.Path, column: str) -> Iterator[Any]:
   """Yields one column of every row that can be read."""
   if _is_parquet(path):
-    with _opened_parquet(path, path) as file:
+    with _open_parquet(path, path) as file:
       yield from file.read([column]).column(column).to_pylist()
   elif is_columnar(path):
-    with _opened_arrow(path) as (_, batches):
+    with _open_arrow(path) as (_, batches):
       for batch in batches:
         yield from batch.column(column).to_pylist()
   else:
@@ -90,26 +105,29 @@ def values_of(path: epath.Path, column: str) -> Iterator[Any]:
           yield record.get(column)
 
 
-def all_rows(table: Table) -> Iterator[Row]:
+def all_rows(table: RowFile) -> Iterator[FileRow]:
+  """Yields every row of a file, in order."""
   return itertools.chain.from_iterable(map(table.rows, range(len(table.groups))))
 
 
 def first_records(path: epath.Path) -> list[Any]:
-  """Of a JSON file. Those that cannot be read are left for the reader to report."""
+  """Returns the first records of a JSON file. Broken ones are left for the reader to report."""
   with contextlib.suppress(ValueError):
-    return _first_lines(path) or [x for _, _, x in itertools.islice(files.read_records(path), 1)]
+    if records := _first_lines(path):
+      return records
+    return [record for _, _, record in itertools.islice(files.read_records(path), 1)]
   return []
 
 
 def _first_lines(path: epath.Path) -> list[Any]:
-  """The first lines that are whole objects. An array's items may be too, so it has none."""
+  """Returns the first lines that are whole objects, or none if the file is a JSON array."""
   records = []
   with path.open("rb") as file:
-    for number, line in enumerate(itertools.islice(filter(_is_row, file), _FIRST_LINES)):
-      if not number and line.decode("utf-8-sig", "replace").strip()[:1] == "[":
+    for index, line in enumerate(itertools.islice(filter(_is_row, file), _FIRST_LINES)):
+      if index == 0 and line.decode("utf-8-sig", "replace").strip().startswith("["):
         break
       with contextlib.suppress(ValueError):
-        if not number or not line[:2].isspace():
+        if index == 0 or not line[:2].isspace():  # An indented line is part of a larger record.
           records.append(_parse_line(line))
   return [record for record in records if isinstance(record, dict)]
 
@@ -123,64 +141,68 @@ def _is_parquet(path: epath.Path) -> bool:
 
 
 class _Parquet:
+  """A parquet file, in its own row groups."""
+
   def __init__(self, path: epath.Path, decodes_json: bool):
     self.path = path
-    with _opened_parquet(path, path) as file:
+    with _open_parquet(path, path) as file:
       stored = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
       # A value that repeats is stored once, so the first row may be far larger than the mean.
       first = next(file.iter_batches(1, use_threads=False), None)
-      least = 0 if first is None else first.nbytes
-      self.groups = [Group(x.num_rows, max(x.total_byte_size, x.num_rows * least)) for x in stored]
+      row_bytes = 0 if first is None else first.nbytes
+      self.groups = [
+        RowGroup(x.num_rows, max(x.total_byte_size, x.num_rows * row_bytes)) for x in stored
+      ]
       self._decode = _json_decoder(file.schema_arrow) if decodes_json else None
 
-  def rows(self, group: int) -> Iterator[Row]:
+  def rows(self, group: int) -> Iterator[FileRow]:
     number = sum(each.rows for each in self.groups[:group])
-    size = min(_PARQUET_BATCH, self.groups[group].block_rows)
+    size = min(_BATCH_ROWS, self.groups[group].block_rows)
     where = f"{self.path}, rows {number + 1} to {number + self.groups[group].rows}"
-    with _opened_parquet(self.path, where) as file:
+    with _open_parquet(self.path, where) as file:
       for batch in file.iter_batches(size, [group], use_threads=False):
         for record in batch.to_pylist():
           number += 1
-          yield Row(f"{self.path}, row {number}", number, record, self._decode)
+          yield FileRow(f"{self.path}, row {number}", number, record, self._decode)
 
 
 class _Arrow:
-  """A file that `save_to_disk` wrote. Each of its batches is a group."""
+  """An Arrow file, as `save_to_disk` writes it. Each of its batches is a group."""
 
   def __init__(self, path: epath.Path, decodes_json: bool):
     self.path = path
-    with _opened_arrow(path) as (schema, batches):
-      self.groups = [Group(batch.num_rows, batch.get_total_buffer_size()) for batch in batches]
+    with _open_arrow(path) as (schema, batches):
+      self.groups = [RowGroup(batch.num_rows, batch.get_total_buffer_size()) for batch in batches]
       self._decode = _json_decoder(schema) if decodes_json else None
 
-  def rows(self, group: int) -> Iterator[Row]:
+  def rows(self, group: int) -> Iterator[FileRow]:
     number = sum(each.rows for each in self.groups[:group])
-    with _opened_arrow(self.path) as (_, batches):
+    with _open_arrow(self.path) as (_, batches):
       for batch in itertools.islice(batches, group, group + 1):
-        batch.validate(full=True)  # Or damaged offsets would be followed.
-        for start in range(0, batch.num_rows, _PARQUET_BATCH):
-          for record in batch.slice(start, _PARQUET_BATCH).to_pylist():
+        batch.validate(full=True)  # Otherwise damaged offsets would be followed.
+        for start in range(0, batch.num_rows, _BATCH_ROWS):
+          for record in batch.slice(start, _BATCH_ROWS).to_pylist():
             number += 1
-            yield Row(f"{self.path}, row {number}", number, record, self._decode)
+            yield FileRow(f"{self.path}, row {number}", number, record, self._decode)
 
 
 @contextlib.contextmanager
-def _opened_parquet(path: epath.Path, where: object) -> Iterator[Any]:
+def _open_parquet(path: epath.Path, where: object) -> Iterator[Any]:
   import pyarrow.parquet  # Slow to import.
 
-  with path.open("rb") as stream, _naming_damage(path, where, "a parquet"):
-    # Buffered, or a column of a row group would be read whole, and it may hold gigabytes.
+  with path.open("rb") as stream, _report_damage(path, where, "a parquet"):
+    # Without a buffer, a column of a row group would be read whole, and it may hold gigabytes.
     yield pyarrow.parquet.ParquetFile(stream, buffer_size=_READ_BUFFER, pre_buffer=False)
 
 
 @contextlib.contextmanager
-def _opened_arrow(path: epath.Path) -> Iterator[tuple[Any, Iterator[Any]]]:
+def _open_arrow(path: epath.Path) -> Iterator[tuple[Any, Iterator[Any]]]:
   """Yields the schema and the batches. A local file is mapped, so passing a batch is free."""
   import pyarrow.ipc
 
   with (
     path.open("rb") if files.is_remote(path) else pyarrow.memory_map(str(path)) as stream,
-    _naming_damage(path, path, "an Arrow"),
+    _report_damage(path, path, "an Arrow"),
   ):
     has_index = stream.read(6) == b"ARROW1"
     stream.seek(0)
@@ -193,7 +215,8 @@ def _opened_arrow(path: epath.Path) -> Iterator[tuple[Any, Iterator[Any]]]:
 
 
 @contextlib.contextmanager
-def _naming_damage(path: epath.Path, where: object, kind: str) -> Iterator[None]:
+def _report_damage(path: epath.Path, where: object, kind: str) -> Iterator[None]:
+  """Turns pyarrow's errors into a `ValueError` that says the file at `where` is damaged."""
   import pyarrow
 
   try:
@@ -206,63 +229,74 @@ def _naming_damage(path: epath.Path, where: object, kind: str) -> Iterator[None]
     raise ValueError(f"{where}: truncated, or not {kind} file: {cause}") from error
 
 
-class _Lines:
-  """One pass finds where each group starts."""
+class _JsonLines:
+  """A JSON Lines file. One pass over it finds where each group starts."""
 
   def __init__(self, path: epath.Path):
-    self.path, self.groups, self._starts = path, list[Group](), [(0, 1)]
+    self.path = path
+    self.groups: list[RowGroup] = []
+    self._starts = [(0, 1)]  # The byte offset and the line number of each group.
     rows = offset = 0
     with io.BufferedReader(path.open("rb"), _READ_BUFFER) as file:  # type: ignore[type-var]
       for number, line in enumerate(file, 1):
-        rows, offset = rows + _is_row(line), offset + len(line)
-        if (size := offset - self._starts[-1][0]) >= BLOCK_BYTES or rows == _BLOCK_ROWS:
-          self.groups.append(Group(rows, size))
+        if _is_row(line):
+          rows += 1
+        offset += len(line)
+        size = offset - self._starts[-1][0]
+        if size >= _BLOCK_BYTES or rows == _BLOCK_ROWS:
+          self.groups.append(RowGroup(rows, size))
           self._starts.append((offset, number + 1))
           rows = 0
-    self.groups.append(Group(rows, offset - self._starts[-1][0]))
+    self.groups.append(RowGroup(rows, offset - self._starts[-1][0]))
 
-  def rows(self, group: int) -> Iterator[Row]:
+  def rows(self, group: int) -> Iterator[FileRow]:
     offset, first = self._starts[group]
     with self.path.open("rb") as file:
       file.seek(offset)
       lines = file.read(self.groups[group].size).split(b"\n")
     for number, line in enumerate(lines, first):
       if _is_row(line):
-        yield Row(f"{self.path}, line {number}", number, line, _parse_line)
+        yield FileRow(f"{self.path}, line {number}", number, line, _parse_line)
 
 
 def _is_row(line: bytes) -> bool:
   return _NOT_BLANK.search(line) is not None
 
 
-class _Whole:
+class _JsonDocument:
   """A JSON array, or records that spread over several lines."""
 
   def __init__(self, path: epath.Path):
-    self.path, self._rows = path, [Row(*each) for each in files.read_records(path)]
-    self.groups = [Group(len(self._rows), path.stat().length)]
+    self.path = path
+    self._rows = [FileRow(*each) for each in files.read_records(path)]
+    self.groups = [RowGroup(len(self._rows), path.stat().length)]
 
-  def rows(self, group: int) -> Iterator[Row]:
+  def rows(self, group: int) -> Iterator[FileRow]:
     return iter(self._rows)
 
 
-_JSON = "arrow.json"
-
-Decoder = Callable[[Any], Any]
-
-
 def _json_decoder(struct: Iterable[Any]) -> Decoder | None:
-  """Returns what decodes the JSON at any depth of a schema's rows, or None if they have none."""
-  found = {field.name: decode for field in struct if (decode := _field_decoder(field))}
-  return functools.partial(_decode_fields, found) if found else None
+  """Returns a function that decodes the JSON at any depth of a schema's rows, if they have any.
+
+  `datasets` stores values of mixed kinds in the Arrow type `arrow.json`.
+  """
+  decoders = {field.name: decode for field in struct if (decode := _field_decoder(field))}
+
+  def decode_fields(record: dict[str, Any] | None) -> Any:
+    if record is None:
+      return None
+    return record | {name: decode(record[name]) for name, decode in decoders.items()}
+
+  return decode_fields if decoders else None
 
 
 def _field_decoder(field: Any) -> Decoder | None:
+  """Returns a function that decodes the JSON within one field, if it has any."""
   import pyarrow  # Slow to import.
 
   # A pyarrow that does not know the type keeps its name among the field's metadata.
   unknown = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode(errors="replace")
-  if getattr(field.type, "extension_name", unknown) == _JSON:
+  if getattr(field.type, "extension_name", unknown) == _JSON_TYPE:
     return _decode_value
   if pyarrow.types.is_struct(field.type):
     return _json_decoder(field.type)
@@ -271,20 +305,14 @@ def _field_decoder(field: Any) -> Decoder | None:
   return None
 
 
-def _decode_fields(decoders: Mapping[str, Decoder], record: dict[str, Any] | None) -> Any:
-  if record is None:
-    return None
-  return record | {name: decode(record[name]) for name, decode in decoders.items()}
-
-
 def _decode_value(text: str | None) -> Any:
-  """A number keeps its spelling, so that the answer 4.50 does not become 4.5."""
+  """Decodes JSON text. A number keeps its spelling, so that the answer 4.50 does not become 4.5."""
   value = None if text is None else files.parse_json(text)
   return text.strip() if text and isinstance(value, int | float) else value
 
 
 class BrokenRowError(ValueError):
-  """One row cannot be read, though the rest of its file may be."""
+  """The error for one row that cannot be read, though the rest of its file may be readable."""
 
   def __init__(self, flaw: str):
     super().__init__(flaw)
@@ -307,26 +335,42 @@ def report_broken_row(place: object) -> Iterator[None]:
     raise BrokenRowError(str(error)) from error
 
 
-def broken_problem(task: Task, place: str, error: BrokenRowError) -> Problem:
-  """Returns what stands in for a broken row, so that those who skip it can count and name it."""
-  flaw = error.flaw.removeprefix(f"{place}: ")
-  return Problem(
-    id=place,
+def parse_row(
+  row: FileRow, parse: Callable[[FileRow], Sequence[Problem]], task: Task, skip_broken: bool
+) -> Sequence[Problem]:
+  """Returns the problems that `parse` finds in a row.
+
+  With `skip_broken`, a broken row gives one problem with a `flaw`, so that it can be counted.
+  """
+  try:
+    with report_broken_row(row.place):
+      problems = parse(row)
+    if skip_broken:  # Otherwise a damaged image is found only when it is too late to skip it.
+      for _ in problems[-1].frames:
+        pass
+    return problems
+  except BrokenRowError as error:
+    if not skip_broken:
+      raise
+    flaw = error.flaw.removeprefix(f"{row.place}: ")
+  placeholder = Problem(
+    id=row.place,
     definition=task,
     art="given",
-    key=place,
+    key=row.place,
     step_words=(),
-    place=place,
+    place=row.place,
     flaw=flaw,
     actions=("",),
     answer="",
     frames=(),
     captions=(),
   )
+  return [placeholder]
 
 
 def drop_broken(problems: Iterable[Problem]) -> Iterator[Problem]:
-  """Yields the sound problems, and names the others on standard error."""
+  """Yields the problems that could be read, and names the others on standard error."""
   for problem in problems:
     if problem.flaw:
       print(f"Skipped: {problem.place}: {problem.flaw}", file=sys.stderr)

@@ -25,6 +25,8 @@ def _check_array_record() -> None:
 
 
 class _Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
+  """The base of the builders, which generates the problems of one `TASK`."""
+
   VERSION = tfds.core.Version(f"{FORMAT_VERSION}.0.0")
   TASK: str
 
@@ -71,22 +73,28 @@ class _Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type
 
 
 class MvotMaze(_Builder):
+  """The paper-size Maze dataset."""
+
   TASK = "maze"
 
 
 class MvotMinibehavior(_Builder):
+  """The paper-size MiniBehavior dataset."""
+
   TASK = "minibehavior"
 
 
 class MvotFrozenlake(_Builder):
+  """The paper-size FrozenLake dataset."""
+
   TASK = "frozenlake"
 
 
 BUILDERS = {builder.TASK: builder for builder in (MvotMaze, MvotMinibehavior, MvotFrozenlake)}
 
 
-class _Unread(tfds.decode.SkipDecoding):
-  """TFDS can skip a sequence only with TensorFlow."""
+class _SkipSequence(tfds.decode.SkipDecoding):
+  """A decoder that skips a sequence, which TFDS's own can do only with TensorFlow."""
 
   def decode_batch_example_np(self, serialized_example: Any) -> None:
     return None
@@ -95,7 +103,7 @@ class _Unread(tfds.decode.SkipDecoding):
 def read_records(folder: epath.Path, split: str) -> Iterator[dict[str, Any]]:
   """Yields a prepared split as the lines of our own format. Its frames are left unread."""
   _check_array_record()
-  decoders = {"frames": _Unread()}
+  decoders = {"frames": _SkipSequence()}
   try:
     source = tfds.builder_from_directory(folder).as_data_source(split, decoders=decoders)
     for record in source:
@@ -105,5 +113,5 @@ def read_records(folder: epath.Path, split: str) -> Iterator[dict[str, Any]]:
         "actions": [action.decode() for action in record["actions"]],
         "answer": record["answer"].decode(),
       }
-  except RuntimeError as error:  # ArrayRecord's only kind.
+  except RuntimeError as error:  # ArrayRecord raises no other kind.
     raise ValueError(f"a file is missing, truncated or damaged: {error}") from error

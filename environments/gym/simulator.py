@@ -1,10 +1,8 @@
 """Any Gymnasium environment that renders to arrays and has discrete actions, as a simulator."""
 
-import collections
 import contextlib
 import copy
 import functools
-import pickle
 import random
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -12,7 +10,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from mvot_jax.environments import grid
 from mvot_jax.environments.art import headless
 from mvot_jax.environments.gym import envs
 from mvot_jax.environments.simulator import Simulator
@@ -20,14 +17,17 @@ from mvot_jax.episode import Frame, Size
 from mvot_jax.io import files, image_files, plugins
 
 CHANCE = "chance"  # The one option that is ours, and not the environment's.
-_MOST_ACTIONS = 256
+_MAX_ACTIONS = 256
 _SURVEYED_GRIDS = 200
+NUM_SEEDS = 2**31
+_CACHED_STATES, _CACHED_FRAMES = 256, 32
+_CACHED_BYTES = 2**27  # This is for frames that recur, whose rendering would be half of training.
 
 DrawList = Callable[[np.random.Generator], tuple[int, list[str]]]  # Gives a seed and its moves.
 
 
-class Play(NamedTuple):
-  """A state. The environment itself is brought there by replaying the moves from the seed."""
+class GymState(NamedTuple):
+  """A state of an environment, which is brought there by replaying the moves from the seed."""
 
   seed: int
   moves: tuple[str, ...] = ()
@@ -57,19 +57,18 @@ class GymSimulator(Simulator):
   max_actions = 20
 
   def __init__(self, env_id: str = "", options: Mapping[str, Any] | None = None) -> None:
-    self.env_id, given = env_id or self.env_id, {**self.options, **(options or {})}
+    self.env_id = env_id or self.env_id
+    given = {**self.options, **(options or {})}
     if not hasattr(self, "name"):
       # A subclass may ask another question, so its models must not pass for those of gym:ID.
       is_derived = type(self) is not GymSimulator
       self.name = type(self).__name__ if is_derived else envs.stored_name(self.env_id, given)
     self.options = {option: value for option, value in given.items() if option != CHANCE}
-    self.chance = _asks_for_chance(given) or self.chance
+    self.chance = _options_are_random(given) or self.chance
     env = envs.make(self.env_id, self.options)
     space = env.action_space
-    if type(space).__name__ != "Discrete" or space.n > _MOST_ACTIONS:
-      raise ValueError(
-        f"{self.env_id} needs up to {_MOST_ACTIONS} discrete actions; it has {space}"
-      )
+    if type(space).__name__ != "Discrete" or space.n > _MAX_ACTIONS:
+      raise ValueError(f"{self.env_id} needs up to {_MAX_ACTIONS} discrete actions; it has {space}")
     if not hasattr(self, "actions"):
       self.actions = {name: f"{name.capitalize()}." for name in envs.action_names(env)}
     if len(self.actions) != space.n:
@@ -81,15 +80,17 @@ class GymSimulator(Simulator):
     self._read_grid(env)
 
   def _read_grid(self, env: Any) -> None:
-    first = self.player.picture(self.player.after(0, ()))
-    own_grid, has_sizes = envs.own_grid(env, first), hasattr(self, "sizes")
-    shows_grid = bool(own_grid or has_sizes) and not envs.is_known_to_be_gridless(env)
+    """Sets `sizes`, `original_sizes` and `shows_grid` from the environment's first frame."""
+    first = self.player.frame(self.player.state_after(0, ()))
+    reported_grid = envs.reported_grid(env, first)
+    has_sizes = hasattr(self, "sizes")
+    shows_grid = bool(reported_grid or has_sizes) and not envs.is_known_to_be_gridless(env)
     self.shows_grid = self.shows_grid and shows_grid
     self.original_sizes: Sequence[Size] = (
       self.sizes if has_sizes else [envs.original_grid(env, first)]
     )
     if not has_sizes:
-      self.sizes = [own_grid or envs.even_grid(first)]
+      self.sizes = [reported_grid or envs.even_grid(first)]
 
   def with_lists(self, draw_list: DrawList) -> Self:
     """Returns a copy whose `sample` takes its seed and its moves from a function of the `rng`."""
@@ -97,44 +98,44 @@ class GymSimulator(Simulator):
     other._draw_list = draw_list  # noqa: SLF001
     return other
 
-  def sample(self, rng: np.random.Generator, size: Size) -> tuple[Play, list[str]]:
+  def sample(self, rng: np.random.Generator, size: Size) -> tuple[GymState, list[str]]:
     if self._draw_list:
       seed, moves = self._draw_list(rng)
     else:
-      seed = int(rng.integers(SEEDS))
+      seed = int(rng.integers(NUM_SEEDS))
       moves = random_moves(rng, list(self.actions), self.max_actions)
-    return self.player.after(seed, ()), moves
+    return self.player.state_after(seed, ()), moves
 
-  def step(self, state: Play, action: str) -> Play:
-    return self.player.after(state.seed, (*state.moves, action))
+  def step(self, state: GymState, action: str) -> GymState:
+    return self.player.state_after(state.seed, (*state.moves, action))
 
-  def is_over(self, state: Play) -> bool:
+  def is_over(self, state: GymState) -> bool:
     return state.is_over
 
-  def answer(self, state: Play) -> str:
-    return f"{_rounded(state.total_reward)}, {'over' if state.is_over else 'not over'}"
+  def answer(self, state: GymState) -> str:
+    return f"{_format_reward(state.total_reward)}, {'over' if state.is_over else 'not over'}"
 
-  def caption(self, state: Play) -> str:
-    """The total reward so far, and whether the episode is over, which no picture need show."""
+  def caption(self, state: GymState) -> str:
+    """Returns the total reward so far and whether the episode is over, which no frame need show."""
     if not state.moves:
       return ""
-    return f"Total {_rounded(state.total_reward)} so far.{' Over.' if state.is_over else ''}"
+    return f"Total {_format_reward(state.total_reward)} so far.{' Over.' if state.is_over else ''}"
 
-  def mission(self, state: Play) -> str:
-    """The words for the prompt of a first state. By default, its observation's `mission`."""
+  def mission(self, state: GymState) -> str:
+    """Returns the words for a first state's prompt. By default, its observation's `mission`."""
     found = state.observation.get("mission") if isinstance(state.observation, Mapping) else None
     if found is None and envs.is_minigrid(self.player.env):  # A wrapper may have taken it out.
       found = self.player.read_at_start(state.seed, "mission")
     return found if isinstance(found, str) else ""
 
-  def render(self, state: Play) -> Frame:
-    return self.player.picture(state)
+  def render(self, state: GymState) -> Frame:
+    return self.player.frame(state)
 
   @property
   def lists_all_cells(self) -> bool:
-    """Whether `rare_cells` gives every cell that a frame can have."""
-    has_own_pictures = type(self).render is not GymSimulator.render
-    return envs.is_minigrids_own(self.player.env) and not has_own_pictures
+    """True if `rare_cells` gives every cell that a frame can have."""
+    overrides_render = type(self).render is not GymSimulator.render
+    return envs.is_builtin_minigrid(self.player.env) and not overrides_render
 
   def rare_cells(self) -> Iterable[Frame]:
     env = self.player.env
@@ -146,71 +147,36 @@ class GymSimulator(Simulator):
       objects |= envs.minigrid_objects(env)
     return envs.minigrid_cells(env, objects.values())
 
-  def to_json(self, state: Play) -> Any:
+  def to_json(self, state: GymState) -> Any:
     return {"seed": state.seed}
 
-  def from_json(self, record: Any) -> Play:
+  def from_json(self, record: Any) -> GymState:
     if (seed := files.whole_number(record["seed"])) is None or seed < 0:
       raise ValueError(f"the seed must be a whole number, 0 or more; got {record['seed']!r:.40}")
-    return self.player.after(seed, ())
+    return self.player.state_after(seed, ())
 
 
-def _asks_for_chance(options: Mapping[str, Any]) -> bool:
-  for option in (CHANCE, *envs.FIRM_OPTIONS):
+def _options_are_random(options: Mapping[str, Any]) -> bool:
+  """Returns whether any option asks for random moves."""
+  for option in (CHANCE, *envs.DETERMINISTIC_OPTIONS):
     if not isinstance(options.get(option, False), int | float):  # Any word would count as true.
       raise ValueError(f"{option} must be true, false or a number; got {options[option]!r:.40}")
-  return any(options.get(option) for option in (CHANCE, *envs.FIRM_OPTIONS))
+  return any(options.get(option) for option in (CHANCE, *envs.DETERMINISTIC_OPTIONS))
 
 
-def _rounded(reward: float) -> str:
+def _format_reward(reward: float) -> str:
+  """Returns a reward to three decimals. Adding 0 turns -0.0 into 0.0."""
   return f"{round(reward, 3) + 0:.10g}"
 
 
-SEEDS = 2**31
-ROUTE_SHARE, ROUTE_SEEDS = 0.4, 16
-_SEARCHED_STATES = 100
-
-
-def random_moves(rng: np.random.Generator, names: Sequence[str], most: int) -> list[str]:
-  """Returns 1 to `most` moves, of which some are favoured: an even walk stays near its start."""
-  length = int(rng.integers(1, most + 1))
+def random_moves(rng: np.random.Generator, names: Sequence[str], max_moves: int) -> list[str]:
+  """Returns 1 to `max_moves` moves, with some favoured, since an even walk stays near its start."""
+  length = int(rng.integers(1, max_moves + 1))
   return rng.choice(names, length, p=rng.dirichlet(np.ones(len(names)))).tolist()
 
 
-def with_detours(
-  rng: np.random.Generator, route: Sequence[str], names: Sequence[str], most: int
-) -> list[str]:
-  """Returns the route with random moves put in, up to `most` in all."""
-  moves = list(route)
-  for _ in range(rng.integers(most - len(route) + 1)):
-    moves.insert(rng.integers(len(moves) + 1), grid.pick(rng, names))
-  return moves
-
-
-def find_routes(
-  start: Play, step: Callable[[Play, str], Play], names: Sequence[str], most: int
-) -> list[tuple[str, ...]]:
-  """Returns lists that end the episode, which chance may never find: one for each total reward."""
-  queue, seen = collections.deque([start]), set[bytes]()
-  endings = dict[float, tuple[str, ...]]()
-  while queue and len(seen) < _SEARCHED_STATES:
-    state = queue.popleft()
-    for after in (step(state, name) for name in names):
-      if after.is_over:
-        endings.setdefault(after.total_reward, after.moves)
-      elif (key := pickle.dumps(after.observation)) not in seen:
-        seen.add(key)
-        if len(after.moves) < most:
-          queue.append(after)
-  return list(endings.values())
-
-
-_KEPT_STATES, _KEPT_PICTURES = 256, 32
-_KEPT_BYTES = 2**27  # Of pictures that recur, whose rendering would be half of training.
-
-
 class Player:
-  """Gives the state and the picture after any moves, whatever it was asked for before.
+  """The driver of one environment, which gives the state and the frame after any moves.
 
   Args:
     env: A Gymnasium environment, which nothing else may use.
@@ -219,42 +185,46 @@ class Player:
 
   def __init__(self, env: Any, numbers: Mapping[str, int]):
     self.env, self.numbers = env, numbers
-    self._at: Play | None = None  # Where the environment stands, if it may go on from there.
+    self._current: GymState | None = (
+      None  # Where the environment stands, if it may go on from there.
+    )
     self._lock = threading.RLock()  # Batches are made in a thread of their own.
-    self._pictures = dict[Hashable, Frame]()
-    self._pictures_recur = envs.is_drawn_from_observation(env)
-    self._renders_without_trace = envs.renders_without_trace(env)
-    self.after = functools.lru_cache(_KEPT_STATES)(self._advance)
+    self._frames = dict[Hashable, Frame]()
+    self._frames_recur = envs.is_drawn_from_observation(env)
+    self._renders_without_side_effects = envs.renders_without_side_effects(env)
+    self.state_after = functools.lru_cache(_CACHED_STATES)(self._advance)
     with headless():
-      self.picture(self.after(0, ()))
+      self.frame(self.state_after(0, ()))
 
-  def look(self, state: Play) -> Hashable:
-    """Returns a key that two states share only if they have the same picture."""
-    if self._pictures_recur:
+  def frame_key(self, state: GymState) -> Hashable:
+    """Returns a key that two states share only if they have the same frame."""
+    if self._frames_recur:
       return int(state.observation), state.moves[-1:]
     return state.seed, state.moves
 
-  def picture(self, state: Play) -> Frame:
+  def frame(self, state: GymState) -> Frame:
     """Returns what the environment renders first after a reset and the state's moves."""
+    key = self.frame_key(state)
     with self._lock:
-      if (frame := self._pictures.pop(key := self.look(state), None)) is None:
+      frame = self._frames.pop(key, None)
+      if frame is None:
         if not is_same(self._advance(state.seed, state.moves).observation, state.observation):
-          raise ignores_its_seed(self.env)
+          raise ignored_seed_error(self.env)
         frame = self._render()
-      self._pictures[key] = frame
-      most = _KEPT_BYTES // frame.nbytes if self._pictures_recur else _KEPT_PICTURES
-      if len(self._pictures) > most:
-        del self._pictures[next(iter(self._pictures))]  # The one that was used longest ago.
+      self._frames[key] = frame
+      max_frames = _CACHED_BYTES // frame.nbytes if self._frames_recur else _CACHED_FRAMES
+      if len(self._frames) > max_frames:
+        del self._frames[next(iter(self._frames))]  # This one was used longest ago.
       return frame
 
-  def replay(self, seed: int, moves: tuple[str, ...], luck: int | None = None) -> Play:
-    """Plays from a reset until the moves or the episode end. It uses nothing that was kept.
+  def replay(self, seed: int, moves: tuple[str, ...], noise_seed: int | None = None) -> GymState:
+    """Plays from a reset until the moves or the episode end. It uses no cache.
 
-    With `luck`, whatever the environment draws after its reset comes from that other seed.
+    With `noise_seed`, whatever the environment draws after its reset comes from that other seed.
     """
     with self._lock:
       state = self._reset(seed)
-      with contextlib.nullcontext() if luck is None else _other_luck(self.env, luck):
+      with contextlib.nullcontext() if noise_seed is None else _reseed(self.env, noise_seed):
         for move in moves:
           if not state.is_over:
             state = self._step(state, move)
@@ -267,44 +237,47 @@ class Player:
       return getattr(self.env.unwrapped, attribute)
 
   def replay_and_render(
-    self, seed: int, moves: tuple[str, ...], luck: int | None = None
-  ) -> tuple[Play, Frame]:
-    """Returns the last state of `replay`, and its picture."""
+    self, seed: int, moves: tuple[str, ...], noise_seed: int | None = None
+  ) -> tuple[GymState, Frame]:
+    """Returns the last state of `replay`, and its frame."""
     with self._lock:
-      return self.replay(seed, moves, luck), self._render()
+      return self.replay(seed, moves, noise_seed), self._render()
 
-  def _advance(self, seed: int, moves: tuple[str, ...]) -> Play:
+  def _advance(self, seed: int, moves: tuple[str, ...]) -> GymState:
+    """Brings the environment to a state, from where it stands if that is on the way."""
     with self._lock:
-      state, self._at = self._at, None  # It stays so if a step fails.
+      state = self._current
+      self._current = None  # It stays None if a step fails.
       if state is None or state.seed != seed or moves[: len(state.moves)] != state.moves:
         state = self._reset(seed)
       for move in moves[len(state.moves) :]:
         state = self._step(state, move)
-      self._at = state
+      self._current = state
       return state._replace(observation=copy.deepcopy(state.observation))
 
-  def _reset(self, seed: int) -> Play:
-    self._at = None
+  def _reset(self, seed: int) -> GymState:
+    self._current = None
     try:
-      return Play(seed, observation=self.env.reset(seed=seed)[0])
+      return GymState(seed, observation=self.env.reset(seed=seed)[0])
     except Exception as error:
       raise ValueError(
         f"{self.env.spec.id} does not reset {plugins.describe_error(error)}"
       ) from error
 
-  def _step(self, state: Play, move: str) -> Play:
+  def _step(self, state: GymState, move: str) -> GymState:
     try:
       observation, reward, terminated, truncated, _ = self.env.step(self.numbers[move])
     except Exception as error:
       raise ValueError(
         f"{self.env.spec.id} does not step {plugins.describe_error(error)}"
       ) from error
-    total, is_over = state.total_reward + float(reward), bool(terminated or truncated)
-    return Play(state.seed, (*state.moves, move), total, is_over, observation)
+    total = state.total_reward + float(reward)
+    is_over = bool(terminated or truncated)
+    return GymState(state.seed, (*state.moves, move), total, is_over, observation)
 
   def _render(self) -> Frame:
-    if not self._renders_without_trace:
-      self._at = None
+    if not self._renders_without_side_effects:
+      self._current = None
     try:
       frame = image_files.as_frame(np.array(self.env.render(), order="C"))
     except Exception as error:  # Most often a missing library, which Gymnasium names.
@@ -314,9 +287,9 @@ class Player:
 
 
 def is_same(a: Any, b: Any) -> bool:
-  """Returns whether two states, observations or pictures are equal, at any depth.
+  """Returns whether two states, observations or frames are equal, at any depth.
 
-  An object of a class that is not known here may not say, and counts as equal.
+  Objects of other classes may not be comparable, and count as equal.
   """
   if isinstance(a, Mapping):
     return a.keys() == b.keys() and all(is_same(a[key], b[key]) for key in a)
@@ -327,7 +300,8 @@ def is_same(a: Any, b: Any) -> bool:
   return not isinstance(a, int | float | str | np.generic) or a == b or (a != a and b != b)
 
 
-def ignores_its_seed(env: Any) -> ValueError:
+def ignored_seed_error(env: Any) -> ValueError:
+  """Returns the error for an environment in which one seed and its moves give two results."""
   return ValueError(
     f"{env.spec.id} ignores its seed: the same seed and moves gave two results, so answers would "
     "contradict their pictures. Its `reset` must call super().reset(seed=seed), all of its chance "
@@ -336,9 +310,9 @@ def ignores_its_seed(env: Any) -> ValueError:
 
 
 @contextlib.contextmanager
-def _other_luck(env: Any, seed: int) -> Iterator[None]:
+def _reseed(env: Any, seed: int) -> Iterator[None]:
   """Seeds the generators of the environment and its wrappers, and for a while the global ones."""
-  for layer in envs.layers(env):
+  for layer in envs.wrapper_chain(env):
     for name, value in list(vars(layer).items()):
       if isinstance(value, np.random.Generator):
         setattr(layer, name, np.random.default_rng(seed))

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import inspect
 import itertools
+import pickle
 import statistics
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,17 +19,13 @@ from mvot_jax.environments.game import FEW_PROBLEMS, Variety
 from mvot_jax.environments.gym import envs
 from mvot_jax.environments.gym.simulator import (
   CHANCE,
-  ROUTE_SEEDS,
-  ROUTE_SHARE,
-  SEEDS,
+  NUM_SEEDS,
   GymSimulator,
-  Play,
+  GymState,
   Player,
-  find_routes,
-  ignores_its_seed,
+  ignored_seed_error,
   is_same,
   random_moves,
-  with_detours,
 )
 from mvot_jax.environments.simulator import SimulatorTask
 from mvot_jax.episode import Frame, LazyFrames, Size
@@ -39,10 +36,14 @@ from mvot_jax.task import MISSION, Problem
 Trial = tuple[int, tuple[str, ...]]  # A seed and its moves.
 _REPEATED_TRIALS = 12
 _SURVEYED_SEEDS = 64
-_MANY_STARTS = 32  # Among those seeds. With fewer, a tenth of the starts would be no fair test.
-_LISTS_FOR_A_START = 50  # The most that are tried, of which one in ten is a test.
-_KEPT_IDENTITIES = 2**14
-_PLAYS_OF_A_PROBLEM = 100
+_MANY_STARTS = 32  # With fewer among those seeds, a tenth of the starts would be no fair test.
+_LISTS_PER_START = 50  # The most that are tried, of which one in ten is a test.
+_CACHED_IDENTITIES = 2**14
+_PLAYS_PER_PROBLEM = 100
+# A route is a list of moves that ends the episode, which random moves may never do.
+_ROUTE_SHARE = 0.4  # So many of the problems follow a route.
+_ROUTE_SEEDS = 16
+_SEARCHED_STATES = 100
 
 
 class GymTask(SimulatorTask):
@@ -53,14 +54,16 @@ class GymTask(SimulatorTask):
 
   def __init__(self, simulator: GymSimulator):
     super().__init__(simulator)
-    self.has_fixed_sizes, self.is_random = True, simulator.chance
+    self.has_fixed_sizes = True
+    self.is_random = simulator.chance
     self.is_pure = type(simulator).step is GymSimulator.step
     self.original_sizes = [grid.read_shape(size) for size in simulator.original_sizes]
-    self.original_wording, self._split = self.wording, "train"
+    self.original_wording = self.wording
+    self._split = "train"
     self._identities = dict[Hashable, str]()
     self._routes = dict[Hashable, list[tuple[str, ...]]]()
     self._route_seeds = dict[str, list[int]]()
-    self._best_chances = dict[Hashable, float]()
+    self._best_accuracies = dict[Hashable, float]()
     self._common_mission = self._find_common_mission()
     if self._common_mission != "" and not self.wording.needs_mission:
       instruction = f"Mission: {self._common_mission or MISSION}\n{self.wording.instruction}"
@@ -90,45 +93,47 @@ class GymTask(SimulatorTask):
 
   def sample(
     self, rng: np.random.Generator, size: Size, variety: Variety
-  ) -> tuple[Play, list[str]]:
-    """Keeps a start while it tries lists for the split, since a start is slow to find."""
+  ) -> tuple[GymState, list[str]]:
+    """Draws a start, and then lists until one is in the split, since a start is slow to find."""
     seed, route = self._draw_start(rng)
-    own = self.game.with_lists(lambda rng: (seed, self._draw_moves(rng, route)))
-    for _ in range(_LISTS_FOR_A_START):
-      drawn = self._checked_sample(own, rng, size)
+    game = self.game.with_lists(lambda rng: (seed, self._draw_moves(rng, route)))
+    for _ in range(_LISTS_PER_START):
+      drawn = self._checked_sample(game, rng, size)
       if self.simulate(*drawn, size=size).split == self._split:
         break
     return drawn
 
-  def problem_fields(self, states: Sequence[Play], size: Size) -> dict[str, Any]:
+  def problem_fields(self, states: Sequence[GymState], size: Size) -> dict[str, Any]:
     frames = LazyFrames(self.render, states, self.frame_key)
-    own = {"frames": frames, "mission": self.mission(states[0])}
-    return super().problem_fields(states, size) | own
+    mission = self.mission(states[0])
+    return super().problem_fields(states, size) | {"frames": frames, "mission": mission}
 
   def summarize(
     self, problems: Sequence[Problem], scores: Sequence[Mapping[str, float]]
   ) -> dict[str, Any]:
     if not self.is_random:
       return {}
-    chances = with_progress(map(self.best_chance, problems), "weighing chance", len(problems))
-    return {"best_possible_accuracy": statistics.fmean(chances)}
+    best = with_progress(map(self.best_accuracy, problems), "weighing chance", len(problems))
+    return {"best_possible_accuracy": statistics.fmean(best)}
 
-  def identity(self, state: Play, size: Size = 0) -> str:
+  def identity(self, state: GymState, size: Size = 0) -> str:
     # Seeds with the same first frame are one problem, or tests would occur in training.
-    if (identity := self._identities.get(key := self.frame_key(state))) is None:
+    key = self.frame_key(state)
+    identity = self._identities.get(key)
+    if identity is None:
       identity = hashlib.sha256(self.render(state).tobytes()).hexdigest()
-      if len(self._identities) >= _KEPT_IDENTITIES:
+      if len(self._identities) >= _CACHED_IDENTITIES:
         self._identities.clear()
       self._identities[key] = identity
     return identity
 
-  def frame_key(self, state: Play) -> Hashable:
-    """Returns a key that two states share only if they have the same picture."""
+  def frame_key(self, state: GymState) -> Hashable:
+    """Returns a key that two states share only if they have the same frame."""
     if type(self.game).render is GymSimulator.render:
-      return self.game.player.look(state)
+      return self.game.player.frame_key(state)
     return state.seed, state.moves
 
-  def mission(self, state: Play) -> str:
+  def mission(self, state: GymState) -> str:
     """Returns the words that a first state adds to the prompt."""
     mission = self.call_for_text("mission", state)
     if not self.wording.needs_mission and mission != self._common_mission:
@@ -138,104 +143,111 @@ class GymTask(SimulatorTask):
       )
     return mission
 
-  def best_chance(self, problem: Problem) -> float:
+  def best_accuracy(self, problem: Problem) -> float:
     """Returns how often the likeliest answer is right, from many plays of the problem's list."""
     start = self.first_state(problem)
-    if (key := (self._start_key(start), problem.actions)) not in self._best_chances:
-      seeds = itertools.cycle(self._starts.get(key[0], [start.seed]))
+    key = (self._start_key(start), problem.actions)
+    if key not in self._best_accuracies:
+      seeds = itertools.cycle(self._seeds_by_start.get(key[0], [start.seed]))
       rng = np.random.default_rng([start.seed, len(problem.actions)])
       answers = collections.Counter[str]()
-      for luck in rng.integers(SEEDS, size=_PLAYS_OF_A_PROBLEM).tolist():
-        last = self.game.player.replay(next(seeds), problem.actions, luck)
+      for noise_seed in rng.integers(NUM_SEEDS, size=_PLAYS_PER_PROBLEM).tolist():
+        last = self.game.player.replay(next(seeds), problem.actions, noise_seed)
         answers[self.answer(last)] += 1
-      self._best_chances[key] = max(answers.values()) / answers.total()
-    return self._best_chances[key]
+      self._best_accuracies[key] = max(answers.values()) / answers.total()
+    return self._best_accuracies[key]
 
   def _check_other_size(self, size: Any) -> None:
-    if size not in self.original_sizes:  # An older model has those.
+    if size not in self.original_sizes:  # A model from before version 0.3 has those.
       super()._check_other_size(size)
 
   def _check_environment(self) -> None:
-    rng, own = np.random.default_rng(0), self.game
+    """Raises if the environment ignores its seed, or is random without having said so."""
+    rng = np.random.default_rng(0)
     trials = [
-      (seed, tuple(rng.choice(list(own.actions), own.max_actions).tolist()))
+      (seed, tuple(rng.choice(list(self.game.actions), self.game.max_actions).tolist()))
       for seed in range(_SURVEYED_SEEDS)
     ]
-    _check_heeds_its_seed(own, trials)
+    _check_respects_seed(self.game, trials)
     if not self.is_random:
-      twins = list(self._starts.values())
-      _check_is_firm(own, trials, twins)
-      # Chance may lie only in the last step, as in a random prize at the goal.
+      twins = list(self._seeds_by_start.values())
+      _check_is_deterministic(self.game, trials, twins)
+      # The randomness may lie only in the last step, as in a random prize at the goal.
       ends = (
         (seed, x) for seed in self._seeds_for_routes("train") for x in self._routes_from(seed)
       )
-      _check_is_firm(own, ends, twins)
+      _check_is_deterministic(self.game, ends, twins)
 
   def _find_common_mission(self) -> str | None:
     """Returns the mission that every seed has, which may be empty, or None if they differ."""
-    missions = (self.call_for_text("mission", self._start(seed)) for seed in range(_SURVEYED_SEEDS))
+    missions = (
+      self.call_for_text("mission", self._first_state(seed)) for seed in range(_SURVEYED_SEEDS)
+    )
     if not (first := next(missions)):
       return ""
     return first if all(mission == first for mission in missions) else None
 
-  def _start(self, seed: int) -> Play:
-    return self.game.player.after(seed, ())
+  def _first_state(self, seed: int) -> GymState:
+    return self.game.player.state_after(seed, ())
 
-  def _start_key(self, start: Play) -> tuple[str, str]:
+  def _start_key(self, start: GymState) -> tuple[str, str]:
     """Returns all that a model is shown of a start."""
     return self.identity(start), self.call_for_text("mission", start)
 
   @functools.cached_property
-  def _starts(self) -> dict[tuple[str, str], list[int]]:
+  def _seeds_by_start(self) -> dict[tuple[str, str], list[int]]:
     """The first seeds, grouped by what a model is shown of them."""
     groups = collections.defaultdict(list)
     for seed in range(_SURVEYED_SEEDS):
-      groups[self._start_key(self._start(seed))].append(seed)
+      groups[self._start_key(self._first_state(seed))].append(seed)
     return dict(groups)
 
   @functools.cached_property
   def _has_many_starts(self) -> bool:
-    pictures = {picture for picture, _ in self._starts}
-    return len(pictures) >= _MANY_STARTS and set(map(split_of_key, pictures)) == set(SPLITS)
+    """True if the first frames differ enough to be divided among the splits."""
+    frames = {frame for frame, _ in self._seeds_by_start}
+    return len(frames) >= _MANY_STARTS and set(map(split_of_key, frames)) == set(SPLITS)
 
   def _split_of_seed(self, seed: int) -> str:
-    return split_of_key(self.identity(self._start(seed)) if self._has_many_starts else str(seed))
+    return split_of_key(
+      self.identity(self._first_state(seed)) if self._has_many_starts else str(seed)
+    )
 
   def _draw_start(self, rng: np.random.Generator) -> tuple[int, Sequence[str]]:
     """Returns a seed of the split, and perhaps a route from there."""
-    # With chance, a route ends well only by the luck of its own seed, which a model cannot know.
+    # With random moves, a route ends well only for its own seed, which a model cannot know.
     may_have_route = not (self.is_random and self._has_many_starts)
     route: Sequence[str] = ()
-    if may_have_route and rng.random() < ROUTE_SHARE:
+    if may_have_route and rng.random() < _ROUTE_SHARE:
       seed = grid.pick(rng, self._seeds_for_routes(self._split))
       if routes := self._routes_from(seed):
         route = grid.pick(rng, routes)
         if not self.is_random:
           return seed, route
-    seeds = (int(rng.integers(SEEDS)) for _ in itertools.count())
-    return next(self._of_split(seeds, self._split)), route
+    seeds = (int(rng.integers(NUM_SEEDS)) for _ in itertools.count())
+    return next(self._seeds_in_split(seeds, self._split)), route
 
   def _draw_moves(self, rng: np.random.Generator, route: Sequence[str]) -> list[str]:
     names = list(self.wording.actions)
     if route:
-      return with_detours(rng, route, names, self.game.max_actions)
+      return _with_detours(rng, route, names, self.game.max_actions)
     return random_moves(rng, names, self.game.max_actions)
 
-  def _of_split(self, seeds: Iterator[int], split: str) -> Iterator[int]:
+  def _seeds_in_split(self, seeds: Iterator[int], split: str) -> Iterator[int]:
     return (seed for seed in seeds if self._split_of_seed(seed) == split)
 
   def _seeds_for_routes(self, split: str) -> list[int]:
+    """Returns the first few seeds of a split, from which routes are searched for."""
     if split not in self._route_seeds:
-      seeds = self._of_split(itertools.count(), split)
-      self._route_seeds[split] = list(itertools.islice(seeds, ROUTE_SEEDS))
+      seeds = self._seeds_in_split(itertools.count(), split)
+      self._route_seeds[split] = list(itertools.islice(seeds, _ROUTE_SEEDS))
     return self._route_seeds[split]
 
   def _routes_from(self, seed: int) -> list[tuple[str, ...]]:
-    """Searches once for each start. Its first seed does that, so that no order of draws matters."""
-    twins = self._starts.get(self._start_key(self._start(seed)), [seed])
-    if (first := twins[0]) not in self._routes:
-      own, start = self.game, self._start(first)
-      self._routes[first] = find_routes(start, own.step, list(own.actions), own.max_actions)
+    """Returns a start's routes, searched from its first seed so that no order of draws matters."""
+    first = self._seeds_by_start.get(self._start_key(self._first_state(seed)), [seed])[0]
+    if first not in self._routes:
+      self._routes[first] = _find_routes(self.game, first)
     return self._routes[first]
 
 
@@ -244,7 +256,8 @@ class OriginalGymTask(GymTask):
 
   def __init__(self, task: GymTask):
     vars(self).update(vars(task))
-    self.wording, self.is_random = task.original_wording, False
+    self.wording = task.original_wording
+    self.is_random = False
     self.sizes = dict.fromkeys(task.original_sizes, 1)
     self.game = self.game.with_lists(self._draw_list)
 
@@ -253,84 +266,114 @@ class OriginalGymTask(GymTask):
 
   def sample(
     self, rng: np.random.Generator, size: Size, variety: Variety
-  ) -> tuple[Play, list[str]]:
+  ) -> tuple[GymState, list[str]]:
     return self._checked_sample(self.game, rng, size)
 
-  def mission(self, state: Play) -> str:
+  def mission(self, state: GymState) -> str:
     return ""
 
   def _draw_list(self, rng: np.random.Generator) -> tuple[int, list[str]]:
-    names, length = list(self.wording.actions), int(rng.integers(1, self.game.max_actions + 1))
-    if self._all_routes and rng.random() < ROUTE_SHARE:
+    names = list(self.wording.actions)
+    length = int(rng.integers(1, self.game.max_actions + 1))
+    if self._all_routes and rng.random() < _ROUTE_SHARE:
       seed, route = grid.pick(rng, self._all_routes)
-      return seed, with_detours(rng, route, names, self.game.max_actions)
-    habits = rng.dirichlet(np.ones(len(names)))
-    return int(rng.integers(SEEDS)), rng.choice(names, length, p=habits).tolist()
+      return seed, _with_detours(rng, route, names, self.game.max_actions)
+    weights = rng.dirichlet(np.ones(len(names)))
+    return int(rng.integers(NUM_SEEDS)), rng.choice(names, length, p=weights).tolist()
 
   @functools.cached_property
-  def _all_routes(self) -> list[tuple[int, Any]]:
-    own, names = self.game, list(self.wording.actions)
-    return [
-      (seed, route)
-      for seed in range(ROUTE_SEEDS)
-      for route in find_routes(own.player.after(seed, ()), own.step, names, own.max_actions)
-    ]
+  def _all_routes(self) -> list[Trial]:
+    return [(seed, x) for seed in range(_ROUTE_SEEDS) for x in _find_routes(self.game, seed)]
 
 
-def _check_heeds_its_seed(simulator: GymSimulator, trials: Sequence[Trial]) -> None:
-  """Plays some trials here, and again in the reverse order on an environment that is made anew."""
+def _find_routes(simulator: GymSimulator, seed: int) -> list[tuple[str, ...]]:
+  """Returns a route from a seed's start for each total reward, by breadth-first search."""
+  queue = collections.deque([simulator.player.state_after(seed, ())])
+  seen = set[bytes]()
+  routes = dict[float, tuple[str, ...]]()
+  while queue and len(seen) < _SEARCHED_STATES:
+    state = queue.popleft()
+    for after in (simulator.step(state, name) for name in simulator.actions):
+      if after.is_over:
+        routes.setdefault(after.total_reward, after.moves)
+      elif (key := pickle.dumps(after.observation)) not in seen:
+        seen.add(key)
+        if len(after.moves) < simulator.max_actions:
+          queue.append(after)
+  return list(routes.values())
+
+
+def _with_detours(
+  rng: np.random.Generator, route: Sequence[str], names: Sequence[str], max_moves: int
+) -> list[str]:
+  """Returns the route with random moves put in, up to `max_moves` in all."""
+  moves = list(route)
+  for _ in range(rng.integers(max_moves - len(route) + 1)):
+    moves.insert(rng.integers(len(moves) + 1), grid.pick(rng, names))
+  return moves
+
+
+def _check_respects_seed(simulator: GymSimulator, trials: Sequence[Trial]) -> None:
+  """Raises unless some trials end alike when replayed in reverse order on a new environment."""
   player = simulator.player
   other = Player(envs.make(simulator.env_id, simulator.options), player.numbers)
   plays = [(seed, x) for seed, moves in trials[:_REPEATED_TRIALS] for x in ((), moves)]
   firsts = [player.replay_and_render(*play) for play in plays]
   for play, first in zip(plays[::-1], firsts[::-1], strict=True):
     if not is_same(first, other.replay_and_render(*play)):
-      raise ignores_its_seed(player.env)
+      raise ignored_seed_error(player.env)
 
 
-def _check_is_firm(
+def _check_is_deterministic(
   simulator: GymSimulator, trials: Iterable[Trial], twins: Sequence[Sequence[int]]
 ) -> None:
   """Refuses an environment in which the same moves from the same start can end in two ways.
 
   Args:
-    simulator: Its environment must heed its seed.
-    trials: Each is played with its own luck and with another's, and from a twin of its seed.
-    twins: Groups of seeds that have the same first picture.
+    simulator: Its environment must respect its seed.
+    trials: Each is played as it is, and again with other noise from a twin of its seed.
+    twins: Groups of seeds that have the same first frame.
   """
   player = simulator.player
   twin_of = {a: b for group in twins for a, b in itertools.pairwise(group)}
-  for luck, (seed, moves) in enumerate(trials, SEEDS):  # No seed has such luck of its own.
+  for noise_seed, (seed, moves) in enumerate(trials, NUM_SEEDS):  # No reset uses these seeds.
     twin = twin_of.get(seed, seed)
-    # A picture may hide part of the state, as CartPole's does its speed. That is not chance.
-    starts = [player.after(each, ()).observation for each in (seed, twin)]
+    # A frame may hide part of the state, as CartPole's does its speed. That is not random.
+    starts = [player.state_after(each, ()).observation for each in (seed, twin)]
     if envs.is_minigrid(player.env) or not is_same(*starts):
       twin = seed
-    own = player.replay_and_render(seed, moves)
-    if not is_same(_outcome(*own), _outcome(*player.replay_and_render(twin, moves, luck))):
+    first = player.replay_and_render(seed, moves)
+    if not is_same(_outcome(*first), _outcome(*player.replay_and_render(twin, moves, noise_seed))):
       raise ValueError(
         f"the moves of {simulator.env_id} involve chance, so a picture and a list do not decide "
-        f"the answer; {_ways_out(simulator)}"
+        f"the answer; {_randomness_advice(simulator)}"
       )
 
 
-def _outcome(state: Play, picture: Frame) -> tuple[int, float, bool, np.ndarray]:
-  return len(state.moves), state.total_reward, state.is_over, picture
+def _outcome(state: GymState, frame: Frame) -> tuple[int, float, bool, np.ndarray]:
+  """Returns what must be equal when two plays of one problem end."""
+  return len(state.moves), state.total_reward, state.is_over, frame
 
 
-def _ways_out(simulator: GymSimulator) -> str:
+def _randomness_advice(simulator: GymSimulator) -> str:
+  """Returns how to make an environment's moves deterministic, or to keep them random."""
   env = simulator.player.env
   settings = dict(env.spec.kwargs)
-  if envs.is_unaltered(env):  # Otherwise its options may not reach the environment's class.
+  if envs.has_only_usual_wrappers(
+    env
+  ):  # Otherwise its options may not reach the environment's class.
     parameters = inspect.signature(type(env.unwrapped)).parameters
     settings = {name: x.default for name, x in parameters.items()} | settings
-  firm = {name: value for name, value in envs.FIRM_OPTIONS.items() if settings.get(name)}
+  changes = {
+    name: value for name, value in envs.DETERMINISTIC_OPTIONS.items() if settings.get(name)
+  }
   if isinstance(settings.get("frameskip"), tuple):  # Atari then skips a random number of frames.
-    firm["frameskip"] = 4
+    changes["frameskip"] = 4
   if type(simulator) is GymSimulator:
-    take_out = f"give --task={envs.typed_name(simulator.env_id, {**simulator.options, **firm})}"
+    take_out = f"give --task={envs.typed_name(simulator.env_id, {**simulator.options, **changes})}"
     keep = f"add :{CHANCE}=true to the task"
   else:
-    take_out, keep = f"put {firm} in its `options`", f"set `{CHANCE} = True`"
+    take_out = f"put {changes} in its `options`"
+    keep = f"set `{CHANCE} = True`"
   keep += " to keep the chance, and be told the best possible accuracy"
-  return f"{take_out} for firm moves, or {keep}" if firm else keep
+  return f"{take_out} for firm moves, or {keep}" if changes else keep

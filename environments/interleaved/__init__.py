@@ -1,1 +1,1 @@
-"""Datasets of interleaved words and pictures, read as they are published, in a stream."""
+"""Datasets of interleaved text and images, read as they are published, in a stream."""

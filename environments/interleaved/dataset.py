@@ -1,4 +1,4 @@
-"""A set's rows, in an order that depends on the seed and the position alone."""
+"""The rows of an interleaved dataset, in order or shuffled, and the digest that identifies them."""
 
 import bisect
 import concurrent.futures
@@ -10,7 +10,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,24 +23,32 @@ from mvot_jax.io import files
 from mvot_jax.splits import SplitRules, split_of_key
 from mvot_jax.task import Problem
 
-_WINDOW = 8  # Blocks whose rows are shuffled together.
+_WINDOW_BLOCKS = 8  # Blocks whose rows are shuffled together.
 _NAMED_FILES = 3
-# How much of a set is searched for pictures to read whole. A bucket is slow to ask.
+# How much of a set is searched for images to digest whole. A bucket is slow to read.
 _SEARCHED_ROWS, _SEARCHED_REMOTE_ROWS, _SEARCHED_BYTES = 20_000, 200, 2**27
+_TABLE_BYTES, _IMAGE_BYTES = 2**29, 2**28  # The most that is read of each kind of file.
+_MIN_BYTES, _PIECES, _READ_BYTES = 2**12, 16, 2**20
+_THREADS, _FILES_AT_ONCE = 8, 256
+_IMAGE_SUFFIX = re.compile(r"(?i)\.(?:png|jpe?g|webp|gif|bmp|tiff?|p[bgp]m|avif)")
+_ORIGINAL_END_BYTES = 2**20  # `SplitRules.ORIGINAL` digests so much of each end of a file.
 
 
 @dataclasses.dataclass(frozen=True)
 class _Block:
-  table: tables.Table
+  """Consecutive rows within one group of a file, which are read at once."""
+
+  table: tables.RowFile
   group: int
   start: int
   rows: int
 
 
 class Dataset:
-  """Holds two windows of blocks at the most, however many rows the files have.
+  """The rows of some files, as problems, in an order that depends on a seed and a position alone.
 
-  With `skip_broken`, a row that cannot be read comes as a problem with a `flaw`.
+  It holds at most two windows of blocks in memory, however many rows the files have. With
+  `skip_broken`, a row that cannot be read comes as a problem with a `flaw`.
   """
 
   def __init__(
@@ -50,28 +58,30 @@ class Dataset:
     rules: SplitRules = SplitRules.DISJOINT,
   ):
     self.paths, self._skip_broken, self._rules = paths, skip_broken, rules
-    self._groups, size = list[list[_Block]](), 0
-    self._reading = task.reading_for(rules)
-    self._tables = [tables.open_table(path, self._reading.decodes_json) for path in paths]
+    decodes_json = rules != SplitRules.ORIGINAL
+    self._tables = [tables.open_table(path, decodes_json) for path in paths]
+    self._groups: list[list[_Block]] = []
     for table in self._tables:
       for index, group in enumerate(table.groups):
-        starts, size = range(0, group.rows, step := group.block_rows), size + group.size
+        step = group.block_rows
+        starts = range(0, group.rows, step)
         self._groups.append([_Block(table, index, n, min(step, group.rows - n)) for n in starts])
     self.rows = sum(block.rows for blocks in self._groups for block in blocks)
     if not self.rows:
       raise ValueError(f"{paths[0]}: holds no rows")
-    self.row_bytes = size // self.rows
-    self._cursor: tuple[Any, Iterator[tables.Row]] = None, iter(())
-    self._read = functools.lru_cache(2 * _WINDOW)(self._read_block)
+    self.row_bytes = sum(x.size for table in self._tables for x in table.groups) // self.rows
+    self._cursor: tuple[Any, Iterator[tables.FileRow]] = None, iter(())
+    self._cached_block = functools.lru_cache(2 * _WINDOW_BLOCKS)(self._read_block)
     self._windows = functools.lru_cache(2)(self._plan_windows)
 
   def in_order(self) -> Iterator[Problem]:
+    """Yields every problem, in the order of the files."""
     for block in itertools.chain.from_iterable(self._groups):
       for problems in self._read_block(block):
         yield from problems()
 
   def shuffled(self, seed: int, first: int = 0) -> Iterator[Problem]:
-    """One problem of each row, from that position on, epoch after epoch."""
+    """Yields one problem of each shuffled row, from position `first` on, epoch after epoch."""
     return (problem for problem, _ in self.shuffled_rows(seed, first))
 
   def shuffled_rows(self, seed: int, first: int = 0) -> Iterator[tuple[Problem, Sequence[Problem]]]:
@@ -80,21 +90,21 @@ class Dataset:
     for epoch in itertools.count(start):
       windows, ends = self._windows(seed, epoch)
       for index in range(bisect.bisect_right(ends, position), len(windows)):
-        rows = [row for block in windows[index] for row in self._read(block)]
+        rows = [row for block in windows[index] for row in self._cached_block(block)]
         rng = np.random.default_rng([seed, epoch, index])
         picks = zip(rng.permutation(len(rows)), rng.random(len(rows)), strict=True)
-        for row, turn in itertools.islice(picks, position - ends[index] + len(rows), None):
+        for row, fraction in itertools.islice(picks, position - ends[index] + len(rows), None):
           problems = rows[row]()
-          yield problems[int(turn * len(problems))], problems
+          yield problems[int(fraction * len(problems))], problems
         position = ends[index]
       position = 0
 
   def is_cut_test(self, problem: Problem) -> bool:
-    """Whether it is among the tenth of the rows that are the tests where no file holds any."""
+    """Returns whether a problem is in the tenth of the rows that is cut off as tests, by hash."""
     return not problem.flaw and split_of_key(keys.opening_key(problem)) == "test"
 
   def shows_cut_test(self, problem: Problem) -> bool:
-    """Whether training on it would show a model one of those tests."""
+    """Returns whether training on a problem would show a model one of the cut tests."""
     if not isinstance(problem, keys.RowProblem):  # In a mixture, it may be another part's.
       return False
     if problem.flaw or self.is_cut_test(problem) or self._rules == SplitRules.ORIGINAL:
@@ -105,168 +115,160 @@ class Dataset:
 
   @functools.cached_property
   def _openings(self) -> set[str]:
-    """The words that open each row. This reads every row, but only sets of chats come to ask."""
+    """The keys of the words that open each row. Only chats need them, since every row is read."""
     found = set()
     for blocks in filter(None, self._groups):
       for row in blocks[0].table.rows(blocks[0].group):
         with contextlib.suppress(ValueError):
-          found.add(keys.opening_words_key(task.conversation_of(row.record(), self._reading).turns))
+          found.add(keys.opening_words_key(task.read_conversation(row.record(), self._rules).turns))
     return found
 
   def describe(self) -> str:
-    layout, unread = "", []
-    for row in itertools.islice(self._rows_of(next(filter(None, self._groups))[0]), 20):
-      try:
-        found = layouts.layout_of(record := row.record())
-      except ValueError:
-        continue
-      layout, unread = f", in the {found.name} layout", found.unread(record)
-      break
-    more = f" These columns are not read: {', '.join(unread):.300}." if unread else ""
-    names, others = [x.name for x in self.paths[:_NAMED_FILES]], len(self.paths) - _NAMED_FILES
-    where = ", ".join(names) + f" and {others} more" * (others > 0)
-    return f"{self.rows:,} row{'s' * (self.rows > 1)} from {where}{layout}.{more}"
+    """Returns a sentence on the rows, their files and their layout, and names unread columns."""
+    text = f"{self.rows:,} {'rows' if self.rows > 1 else 'row'} from "
+    text += ", ".join(path.name for path in self.paths[:_NAMED_FILES])
+    if len(self.paths) > _NAMED_FILES:
+      text += f" and {len(self.paths) - _NAMED_FILES} more"
+    first_block = next(filter(None, self._groups))[0]
+    for row in self._read_rows(first_block)[:20]:
+      with contextlib.suppress(ValueError):
+        layout = layouts.require_layout(row.record())
+        text += f", in the {layout.name} layout."
+        if unread := layout.unread_fields(row.record()):
+          text += f" These columns are not read: {', '.join(unread):.300}."
+        return text
+    return f"{text}."
 
   def digest(self) -> str:
-    """Tells this data from other data, wherever it lies and whenever it was copied."""
+    """Returns a hash of the data's bytes, which neither its location nor its dates change."""
     if self._rules == SplitRules.ORIGINAL:
       return _original_digest(self.paths)
     is_remote = files.is_remote(self.paths[0])
-    most_rows = _SEARCHED_REMOTE_ROWS if is_remote else _SEARCHED_ROWS
-    excess = max(1, self.rows / most_rows, self.rows * self.row_bytes / _SEARCHED_BYTES)
-    found, ends = list(dict.fromkeys(self._picture_paths(excess))), b""
-    if found and excess > 1 and not is_remote:
-      ends = _digest_image_ends(self._tables)
-    return _digest_dataset(self.paths, found, ends)
+    max_rows = _SEARCHED_REMOTE_ROWS if is_remote else _SEARCHED_ROWS
+    stride = max(1, self.rows / max_rows, self.rows * self.row_bytes / _SEARCHED_BYTES)
+    images = list(dict.fromkeys(self._sample_image_paths(stride)))
+    # A JSON file is covered whole, since opening it reads all of it anyway.
+    parts = [_digest_file(1, x, x.stat().length) for x in self.paths if not tables.is_columnar(x)]
+    parts.append(_digest_files(list(filter(tables.is_columnar, self.paths)), _TABLE_BYTES))
+    parts.append(_digest_files(images, _IMAGE_BYTES))
+    if images and stride > 1 and not is_remote:
+      parts.append(_digest_image_ends(self._tables))
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
-  def _picture_paths(self, excess: float) -> Iterator[epath.Path]:
-    """Yields the pictures that are given by path, in an even sample of one row in `excess`."""
+  def _sample_image_paths(self, stride: float) -> Iterator[epath.Path]:
+    """Yields the images that are given by path, in an even sample of one row in `stride`."""
     groups = list(filter(None, self._groups))
-    chosen = groups[:: int(excess)]
-    share = min(1, len(groups) / len(chosen) / excess)
+    chosen = groups[:: int(stride)]
+    share = min(1, len(groups) / len(chosen) / stride)
     for blocks in chosen:
-      table, count = blocks[0].table, math.ceil(share * sum(block.rows for block in blocks))
+      table = blocks[0].table
+      count = math.ceil(share * sum(block.rows for block in blocks))
       for row in itertools.islice(table.rows(blocks[0].group), count):
         with contextlib.suppress(ValueError):
-          turns = task.conversation_of(row.record(), self._reading).turns
-          for item in (x for turn in turns for x in turn.items if not isinstance(x, str)):
-            if isinstance(content := layouts.content_of(item.value, table.path.parent), epath.Path):
-              yield content
+          turns = task.read_conversation(row.record(), self._rules).turns
+          images = (x for turn in turns for x in turn.items if not isinstance(x, str))
+          contents = (layouts.resolve_image(image.value, table.path.parent) for image in images)
+          yield from (content for content in contents if isinstance(content, epath.Path))
 
   def _plan_windows(self, seed: int, epoch: int) -> tuple[list[list[_Block]], list[int]]:
-    """A group's blocks stay in order, since it can only be read from its start."""
+    """Returns an epoch's windows of blocks, and the position at which each window ends.
+
+    A group's blocks stay in order, since it can only be read from its start.
+    """
     order = np.random.default_rng([seed, epoch]).permutation(len(self._groups))
     blocks = [block for index in order for block in self._groups[index]]
-    windows = [blocks[start : start + _WINDOW] for start in range(0, len(blocks), _WINDOW)]
+    windows = [
+      blocks[start : start + _WINDOW_BLOCKS] for start in range(0, len(blocks), _WINDOW_BLOCKS)
+    ]
     return windows, list(itertools.accumulate(sum(x.rows for x in each) for each in windows))
 
-  def _read_block(self, block: _Block) -> list[Any]:
-    """For each row, a function that gives its problems."""
-    parse = functools.partial(self._problems, block.table.path)
-    return [functools.cache(functools.partial(parse, row)) for row in self._rows_of(block)]
+  def _read_block(self, block: _Block) -> list[Callable[[], Sequence[Problem]]]:
+    """Returns a function for each row of a block, which parses it once and gives its problems."""
+    parse = functools.partial(self._parse_row, block.table.path)
+    return [functools.cache(functools.partial(parse, row)) for row in self._read_rows(block)]
 
-  def _rows_of(self, block: _Block) -> list[tables.Row]:
-    at, rows = self._cursor
-    if at != (block.table, block.group, block.start):
+  def _read_rows(self, block: _Block) -> list[tables.FileRow]:
+    """Reads a block's rows, and goes on from the last read if that ended where this starts."""
+    position, rows = self._cursor
+    if position != (block.table, block.group, block.start):
       rows = itertools.islice(block.table.rows(block.group), block.start, None)
     self._cursor = None, iter(())
-    if len(found := list(itertools.islice(rows, block.rows))) < block.rows:
+    found = list(itertools.islice(rows, block.rows))
+    if len(found) < block.rows:
       raise ValueError(f"{block.table.path}: it has changed since it was opened")
     self._cursor = (block.table, block.group, block.start + block.rows), rows
     return found
 
-  def _problems(self, path: epath.Path, row: tables.Row) -> Sequence[Problem]:
-    try:
-      problems = task.problems_of(row, path, self._reading)
-      if self._skip_broken:  # Else a damaged picture is found only when it is too late to skip it.
-        for _ in problems[-1].frames:
-          pass
-    except tables.BrokenRowError as error:
-      if not self._skip_broken:
-        raise
-      return [tables.broken_problem(task.TASK, row.place, error)]
-    if self._rules == SplitRules.ORIGINAL:
-      return task.with_todays_keys(problems, row, path)
+  def _parse_row(self, path: epath.Path, row: tables.FileRow) -> Sequence[Problem]:
+    parse = functools.partial(task.parse_row, path=path, rules=self._rules)
+    problems = tables.parse_row(row, parse, task.TASK, self._skip_broken)
+    if self._rules == SplitRules.ORIGINAL and not problems[0].flaw:
+      return task.with_current_keys(problems, row, path)
     return problems
 
 
-_TABLE_BYTES, _PICTURE_BYTES = 2**29, 2**28  # The most that is read of each kind of file.
-_LEAST_BYTES, _PIECES, _READ_BYTES = 2**12, 16, 2**20
-_THREADS, _FILES_AT_ONCE = 8, 256
-_PICTURE_SUFFIX = re.compile(r"(?i)\.(?:png|jpe?g|webp|gif|bmp|tiff?|p[bgp]m|avif)")
+def _digest_image_ends(local_tables: Sequence[tables.RowFile]) -> bytes:
+  """Hashes the size and the last bytes of every image that any row names.
 
-
-def _digest_dataset(
-  paths: Sequence[epath.Path], pictures: Sequence[epath.Path], picture_ends: bytes = b""
-) -> str:
-  """Covers the files of rows, the pictures, and what `_digest_image_ends` returned.
-
-  A file of JSON is always covered whole, since opening it reads all of it anyway.
+  This is many times quicker than reading each row by its layout and each image whole.
   """
-  columnar = [path for path in paths if tables.is_columnar(path)]
-  whole = (_of_file(1, x, x.stat().length) for x in paths if not tables.is_columnar(x))
-  parts = [*whole, _of_files(columnar, _TABLE_BYTES), _of_files(pictures, _PICTURE_BYTES)]
-  return hashlib.sha256(b"".join([*parts, picture_ends])).hexdigest()[:16]
-
-
-def _digest_image_ends(local_tables: Sequence[tables.Table]) -> bytes:
-  """Covers the size and the last bytes of every picture that any row names.
-
-  This is many times quicker than reading each row by its layout and each picture whole.
-  """
-  digest, places = hashlib.sha256(), _named_pictures(local_tables)
-  progress = tqdm(places, "checking the pictures", unit="", leave=False, delay=2, disable=None)
-  waiting = iter(progress)
+  digest = hashlib.sha256()
+  images = _named_images(local_tables)
+  pending = iter(tqdm(images, "checking the pictures", unit="", leave=False, delay=2, disable=None))
   with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
-    while some := list(itertools.islice(waiting, _THREADS * _FILES_AT_ONCE)):
-      shares = (some[start::_THREADS] for start in range(_THREADS))
-      digest.update(b"".join(pool.map(lambda share: b"".join(map(_end_of, share)), shares)))
+    while batch := list(itertools.islice(pending, _THREADS * _FILES_AT_ONCE)):
+      shares = (batch[start::_THREADS] for start in range(_THREADS))
+      ends = pool.map(lambda share: b"".join(_read_file_end(*image) for image in share), shares)
+      digest.update(b"".join(ends))
   return digest.digest()
 
 
-def _named_pictures(local_tables: Sequence[tables.Table]) -> Iterator[tuple[str, str]]:
-  """Yields each text that ends like a picture's name, after the folder of its table."""
+def _named_images(local_tables: Sequence[tables.RowFile]) -> Iterator[tuple[str, str]]:
+  """Yields a file's folder with each text in its rows that ends like an image's name."""
   for table in local_tables:
     folder = os.fspath(table.path.parent)
     for row in tables.all_rows(table):
       with contextlib.suppress(ValueError):  # A broken row is reported when it is read.
-        yield from ((folder, name) for name in _picture_names(row.record()))
+        yield from ((folder, name) for name in _image_names(row.record()))
 
 
-def _picture_names(record: Any) -> Iterator[str]:
+def _image_names(record: Any) -> Iterator[str]:
   waiting = [record]
   while waiting:
-    if isinstance(value := waiting.pop(), dict):
+    value = waiting.pop()
+    if isinstance(value, dict):
       waiting += value.values()
     elif isinstance(value, list):
       waiting += value
-    elif isinstance(value, str) and _PICTURE_SUFFIX.fullmatch(
-      name := value.strip(), name.rfind(".")
-    ):
-      yield name.removeprefix("file://").replace("\\", "/")
+    elif isinstance(value, str):
+      name = value.strip()
+      if _IMAGE_SUFFIX.fullmatch(name, name.rfind(".")):
+        yield name.removeprefix("file://").replace("\\", "/")
 
 
-def _end_of(place: tuple[str, str]) -> bytes:
-  folder, name = place
-  for base in (folder, os.path.dirname(folder)):  # As in `layouts.content_of`.
+def _read_file_end(folder: str, name: str) -> bytes:
+  """Returns the size and the last bytes of an image's file, or nothing if it is missing."""
+  for base in (folder, os.path.dirname(folder)):  # `layouts.resolve_image` looks in both.
     if os.path.isfile(path := os.path.join(base, name)):
       with open(path, "rb", buffering=0) as file:
         size = file.seek(0, os.SEEK_END)
-        file.seek(max(0, size - _LEAST_BYTES))
-        return b"%d:%b" % (size, file.read(_LEAST_BYTES))
+        file.seek(max(0, size - _MIN_BYTES))
+        return b"%d:%b" % (size, file.read(_MIN_BYTES))
   return b""
 
 
-def _of_files(paths: Sequence[epath.Path], most_bytes: int) -> bytes:
-  """Covers every byte if there are at most so many, or else each file's size and a share of it."""
+def _digest_files(paths: Sequence[epath.Path], max_bytes: int) -> bytes:
+  """Hashes the files whole if they fit in `max_bytes`, or else an equal share of each."""
   sizes = [path.stat().length for path in paths]
-  share = min(1, most_bytes / max(1, sum(sizes)))
+  share = min(1, max_bytes / max(1, sum(sizes)))
   with concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:  # For slow disks and buckets.
-    return b"".join(pool.map(functools.partial(_of_file, share), paths, sizes))
+    return b"".join(pool.map(functools.partial(_digest_file, share), paths, sizes))
 
 
-def _of_file(share: float, path: epath.Path, size: int) -> bytes:
-  digest, count = hashlib.sha256(str(size).encode()), max(_LEAST_BYTES, int(share * size))
+def _digest_file(share: float, path: epath.Path, size: int) -> bytes:
+  """Hashes a file's size, and `share` of its bytes in evenly spread pieces."""
+  digest = hashlib.sha256(str(size).encode())
+  count = max(_MIN_BYTES, int(share * size))
   with path.open("rb") as file:
     if count >= size:
       while piece := file.read(_READ_BYTES):
@@ -281,14 +283,13 @@ def _of_file(share: float, path: epath.Path, size: int) -> bytes:
   return digest.digest()
 
 
-_DIGESTED_BYTES = 2**20  # At each end of a file.
-
-
 def _original_digest(paths: Sequence[epath.Path]) -> str:
-  found = hashlib.sha256()
+  """Hashes each file's size and ends, for `SplitRules.ORIGINAL`. Resumed runs need it unchanged."""
+  digest = hashlib.sha256()
   for path in paths:
+    size = path.stat().length
     with path.open("rb") as file:
-      found.update(str(size := path.stat().length).encode() + file.read(_DIGESTED_BYTES))
-      file.seek(max(0, size - _DIGESTED_BYTES))
-      found.update(file.read())
-  return found.hexdigest()[:16]
+      digest.update(str(size).encode() + file.read(_ORIGINAL_END_BYTES))
+      file.seek(max(0, size - _ORIGINAL_END_BYTES))
+      digest.update(file.read())
+  return digest.hexdigest()[:16]

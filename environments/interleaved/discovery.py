@@ -11,7 +11,9 @@ from mvot_jax.io import fields, files
 from mvot_jax.splits import SplitRules
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_SAVED_STATE = "state.json"  # What `save_to_disk` lists a split's files in.
+_SAVED_STATE = "state.json"  # `save_to_disk` lists a split's files in it.
+_ORIGINAL_SPLIT_WORDS = {"train": "train"} | dict.fromkeys(("test", "testing", "testmini"), "test")
+_ORIGINAL_SPLIT_WORDS |= dict.fromkeys(("validation", "val", "valid", "dev", "eval"), "validation")
 
 
 def find(path: epath.Path, rules: SplitRules = SplitRules.DISJOINT) -> split_files.Splits:
@@ -45,31 +47,35 @@ def json_files(folder: epath.Path) -> list[epath.Path]:
 def with_broken_shards(
   candidates: Sequence[epath.Path],
   known: Sequence[epath.Path],
-  names_split: Callable[[epath.Path], object],
+  names_split: Callable[[epath.Path], object] = lambda file: split_files.split_in_name(file.stem),
 ) -> list[epath.Path]:
-  """Adds the files that look like `known` ones, so that a broken shard is not passed over."""
-  sound, folders = set(known), {file.parent for file in known}
-  deepest = max((len(file.parts) for file in known), default=0)
+  """Returns the candidates that are `known` or look like those, so as to miss no broken shard."""
+  if not known:
+    return []
+  known_files = set(known)
+  folders = {file.parent for file in known}
+  deepest = max(len(file.parts) for file in known)
 
   def is_shard(file: epath.Path) -> bool:
-    if len(file.parts) > deepest + 1:
+    if len(file.parts) > deepest + 1 or (file.suffix.lower() == ".json" and not names_split(file)):
       return False
-    looks_so = file.suffix.lower() != ".json" or names_split(file)
-    return bool(looks_so) and (file.parent in folders or not tables.first_records(file))
+    return file.parent in folders or not tables.first_records(file)
 
-  return [file for file in candidates if sound and (file in sound or is_shard(file))]
+  return [file for file in candidates if file in known_files or is_shard(file)]
 
 
 def check_holds_one_split(file: epath.Path, root: epath.Path) -> None:
   """Raises if no name says that `file` is for training, and some of its rows say they are tests."""
-  if split_files.split_in(file.stem) or (file != root and split_files.split_of_path(file, root)):
+  if split_files.split_in_name(file.stem) or (
+    file != root and split_files.split_of_path(file, root)
+  ):
     return
-  columns = {name.strip().lower(): name for name in tables.columns(file)}
+  columns = {name.strip().lower(): name for name in tables.column_names(file)}
   for column in (columns[name] for name in ("split", "file_name") if name in columns):
-    is_path = column.strip().lower() == "file_name"
-    values = {str(value) for value in tables.values_of(file, column)}
-    names = {value.rpartition("/")[0] for value in values} if is_path else values
-    splits = set(map(split_files.split_in, names))
+    names = {str(value) for value in tables.read_column(file, column)}
+    if column.strip().lower() == "file_name":
+      names = {name.rpartition("/")[0] for name in names}
+    splits = set(map(split_files.split_in_name, names))
     if "train" in splits and any(map(split_files.is_held_out, splits)):
       raise ValueError(
         f"{file}: its column {column!r} says that some rows are for training and others are held "
@@ -78,6 +84,7 @@ def check_holds_one_split(file: epath.Path, root: epath.Path) -> None:
 
 
 def _find_in_folder(folder: epath.Path) -> split_files.Splits:
+  """Returns each split's parquet, Arrow and JSON files."""
   below = split_files.files_below(folder, "*.*[twTW]")
   found = [file for file in below if tables.is_columnar(file) and not file.is_dir()]
   saved = {parent: _saved_files(parent) for parent in {file.parent for file in found}}
@@ -85,14 +92,14 @@ def _find_in_folder(folder: epath.Path) -> split_files.Splits:
   candidates = json_files(folder)
   if any(map(_holds_traces, candidates)):
     known = [file for file in candidates if _has_layout(file)]
-    found += with_broken_shards(candidates, known, lambda file: split_files.split_in(file.stem))
-  return without_strangers(split_files.divide(found, folder))
+    found += with_broken_shards(candidates, known)
+  return drop_unrelated_files(split_files.divide(found, folder))
 
 
-def without_strangers(splits: split_files.Splits) -> split_files.Splits:
+def drop_unrelated_files(splits: split_files.Splits) -> split_files.Splits:
   """Drops the files of no split whose rows are plainly something else, such as predictions."""
   others = [file for file in splits.pop(split_files.OTHER, []) if file.stat().length]
-  if others := [file for file in others if not tables.columns(file) or _has_layout(file)]:
+  if others := [file for file in others if not tables.column_names(file) or _has_layout(file)]:
     splits[split_files.OTHER] = others
   return splits
 
@@ -111,61 +118,56 @@ def _saved_files(folder: epath.Path) -> list[str]:
 
 
 def _find_original(folder: epath.Path) -> split_files.Splits:
+  """Finds each split's files under `SplitRules.ORIGINAL`. Resumed runs need it unchanged."""
+
   def names(file: epath.Path) -> Sequence[str]:
     return split_files.names_below(file, folder)
 
-  below = [
-    x for depth in range(4) for x in sorted(files.glob(folder, "*/" * depth + "*.*[tlnTLN]"))
-  ]
+  def find_split(file: epath.Path) -> str | None:
+    *folders, name = (part.lower() for part in names(file))
+    words = [*folders, *re.findall("[a-z]+", name)]
+    return next(filter(None, map(_ORIGINAL_SPLIT_WORDS.get, reversed(words))), None)
+
+  patterns = ("*/" * depth + "*.*[tlnTLN]" for depth in range(4))
+  below = [file for pattern in patterns for file in sorted(files.glob(folder, pattern))]
   below = [x for x in below if not any(name.startswith(".") for name in names(x))]
   near = [x for x in below if x.suffix.lower() in JSON_SUFFIXES and len(names(x)) <= 2]
-  known = list(filter(_holds_traces, near))
   found = [x for x in below if x.suffix.lower() == ".parquet" and not x.is_dir()]
-  found += with_broken_shards(near, known, lambda file: _original_split_of(file, folder))
+  found += with_broken_shards(near, list(filter(_holds_traces, near)), find_split)
   splits: split_files.Splits = {}
   for file in found:
-    splits.setdefault(_original_split_of(file, folder) or "train", []).append(file)
+    splits.setdefault(find_split(file) or "train", []).append(file)
   return splits
 
 
 def _has_splits_of_another_format(folder: epath.Path) -> bool:
+  """Returns whether the JSON files that are named after splits hold rows, but no traces."""
   named = [
     file
-    for file in split_files.files_below(folder, "*.*[lnLN]", most_folders=0)
-    if file.suffix.lower() in JSON_SUFFIXES and file.stem.lower() in SPLIT_WORDS
+    for file in split_files.files_below(folder, "*.*[lnLN]", max_depth=0)
+    if file.suffix.lower() in JSON_SUFFIXES and file.stem.lower() in _ORIGINAL_SPLIT_WORDS
     if not file.is_dir()
   ]
   return not any(map(_holds_traces, named)) and any(map(tables.first_records, named))
 
 
 def _has_layout(file: epath.Path) -> bool:
-  return layouts.find_layout(dict.fromkeys(tables.columns(file))) is not None
+  return layouts.find_layout(dict.fromkeys(tables.column_names(file))) is not None
 
 
 def _holds_traces(path: epath.Path) -> bool:
+  """Returns whether a file is JSON in one of the layouts, and not our simple JSON Lines format."""
   if path.suffix.lower() not in JSON_SUFFIXES or path.is_dir():
     return False
-  records = [layouts.lowered(x) for x in tables.first_records(path) if isinstance(x, dict)]
-  return any(map(layouts.find_layout, records)) and not all(map(_is_simple, records))
+  records = [layouts.lower_keys(x) for x in tables.first_records(path) if isinstance(x, dict)]
+  return any(map(layouts.find_layout, records)) and not all(map(_is_simple_jsonl, records))
 
 
-def _is_simple(record: layouts.Record) -> bool:
-  """Whether it is of our format with one picture, or is meant to be."""
+def _is_simple_jsonl(record: layouts.Record) -> bool:
+  """Returns whether a record is in our JSON Lines format with one image, or is meant to be."""
   if {"prompt", "image", "answer"} <= set(record):
     return True
   # With no answer, an image folder's `prompt` is only a caption.
-  is_image_folder = "answer" in record and conventions.names_files(record)
-  has_other_pictures = "images" in record or is_image_folder
-  return layouts.find_layout(record) is layouts.STEPS and not has_other_pictures
-
-
-SPLIT_WORDS = {"train": "train"} | dict.fromkeys(("test", "testing", "testmini"), "test")
-
-
-SPLIT_WORDS |= dict.fromkeys(("validation", "val", "valid", "dev", "eval"), "validation")
-
-
-def _original_split_of(file: epath.Path, root: epath.Path) -> str | None:
-  *folders, name = (part.lower() for part in split_files.names_below(file, root))
-  words = [*folders, *re.findall("[a-z]+", name)]
-  return next((SPLIT_WORDS[word] for word in words[::-1] if word in SPLIT_WORDS), None)
+  is_image_folder = "answer" in record and conventions.is_image_folder_row(record)
+  has_other_images = "images" in record or is_image_folder
+  return layouts.find_layout(record) is layouts.STEPS and not has_other_images

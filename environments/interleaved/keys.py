@@ -1,7 +1,7 @@
 """The keys that tell whether two prompts are the same, or one is shown within another.
 
-A key covers the words and the pixels that a prompt gives. Spacing and the place of a picture among
-the words do not count. Nor do earlier replies, which another chat may word in another way.
+A key covers a prompt's words and its pixels. Spacing and the position of an image among
+the words do not count, and neither do earlier replies, which another chat may word differently.
 Models store these keys, so how they are made must not change.
 """
 
@@ -16,8 +16,8 @@ from mvot_jax.environments.interleaved.layouts import Speaker, Turn
 from mvot_jax.episode import Frame
 from mvot_jax.task import Problem
 
-_HALF = 16  # A key's first half is of the words alone, so it is known with no picture decoded.
-_LONGEST_EXCERPT = 4  # In given turns.
+_HALF_KEY = 16  # A key's first half covers the words alone, so it needs no image to be decoded.
+_MAX_EXCERPT_TURNS = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,19 +44,21 @@ class RowProblem(Problem):
     return self.inner_keys | {self.key, self.question_key}
 
 
-class Keys(NamedTuple):
+class PromptKeys(NamedTuple):
+  """A prompt's own key, and the keys of the other prompts that it shows."""
+
   own: str
   inner: frozenset[str]
 
 
-class _Given(NamedTuple):
+class _TurnContent(NamedTuple):
   words: str
-  pictures: str
+  image_digests: str
 
 
-def key_of(items: Sequence[Any]) -> str:
+def question_key(items: Sequence[Any]) -> str:
   """Returns the key of one question, given as words and as functions that return pixels."""
-  return _key([_given(Turn(Speaker.USER, items))])
+  return _prompt_key([_turn_content(Turn(Speaker.USER, items))])
 
 
 def opening_key(problem: Problem) -> str:
@@ -64,57 +66,65 @@ def opening_key(problem: Problem) -> str:
   return problem.opening_key if isinstance(problem, RowProblem) else problem.key
 
 
-def row_keys(turns: Sequence[Turn]) -> list[Keys]:
-  """Returns the keys of each reply's prompt. A picture among the turns' items gives its pixels.
+def row_keys(turns: Sequence[Turn]) -> list[PromptKeys]:
+  """Returns the keys of each reply's prompt. Each image in `turns` is a function that gives pixels.
 
   A prompt shows every earlier prompt of its chat. It also shows each question, and each short run
   of questions, as if a chat began there, with the system prompt or without it.
   """
-  starts = {reply.start for reply in layouts.replies(turns)}
-  system, asked, shown, found = list[_Given](), list[_Given](), set[str](), []
-  for index, turn in enumerate(turns[: max(starts) + 1]):
-    if index in starts:
-      own = _key([*system, *asked])
-      found.append(Keys(own, frozenset(shown - {own})))
+  reply_starts = {reply.start for reply in layouts.reply_ranges(turns)}
+  system: list[_TurnContent] = []
+  questions: list[_TurnContent] = []
+  shown: set[str] = set()
+  found = []
+  for index, turn in enumerate(turns[: max(reply_starts) + 1]):
+    if index in reply_starts:
+      own = _prompt_key([*system, *questions])
+      found.append(PromptKeys(own, frozenset(shown - {own})))
       shown.add(own)
     elif turn.speaker in (Speaker.SYSTEM, Speaker.USER):
-      if not any(given := _given(turn)):
+      content = _turn_content(turn)
+      if not (content.words or content.image_digests):
         continue
-      if turn.speaker == Speaker.SYSTEM and not asked:
-        system.append(given)
+      if turn.speaker == Speaker.SYSTEM and not questions:
+        system.append(content)
         continue
-      asked.append(given)
-      for count in {*range(1, min(_LONGEST_EXCERPT, len(asked))), _LONGEST_EXCERPT, len(asked)}:
-        shown |= {_key(asked[-count:]), _key([*system, *asked[-count:]])}
+      questions.append(content)
+      for count in {*range(1, _MAX_EXCERPT_TURNS + 1), len(questions)}:
+        excerpt = questions[-count:]
+        shown |= {_prompt_key(excerpt), _prompt_key([*system, *excerpt])}
   return found
 
 
 def opening_words_key(turns: Sequence[Turn]) -> str:
-  """Returns the `words_key` of a row's first problem, and decodes no picture."""
-  before = turns[: next((reply.start for reply in layouts.replies(turns)), 0)]
-  return words_key(_key([_Given(_words(x), "") for x in before if x.speaker != Speaker.HISTORY]))
+  """Returns the `words_key` of a row's first problem, and decodes no image."""
+  first_reply = next((reply.start for reply in layouts.reply_ranges(turns)), 0)
+  given = [turn for turn in turns[:first_reply] if turn.speaker != Speaker.HISTORY]
+  return words_key(_prompt_key([_TurnContent(_normalized_words(turn), "") for turn in given]))
 
 
 def words_key(key: str) -> str:
   """Returns the part of a key that prompts with the same words share."""
-  return key[:_HALF]
+  return key[:_HALF_KEY]
 
 
 def pixel_digest(frame: Frame) -> str:
+  """Returns a hash of an image's shape and pixels."""
   return hashlib.sha256(repr(frame.shape).encode() + frame.tobytes()).hexdigest()
 
 
-def _given(turn: Turn) -> _Given:
+def _turn_content(turn: Turn) -> _TurnContent:
   frames = (item() for item in turn.items if not isinstance(item, str))
-  return _Given(_words(turn), "".join(map(pixel_digest, frames)))
+  return _TurnContent(_normalized_words(turn), "".join(map(pixel_digest, frames)))
 
 
-def _words(turn: Turn) -> str:
+def _normalized_words(turn: Turn) -> str:
   text = " ".join(item for item in turn.items if isinstance(item, str))
   return " ".join(unicodedata.normalize("NFC", text).split())
 
 
-def _key(prompt: Sequence[_Given]) -> str:
-  words = " ".join(given.words for given in prompt if given.words)
-  pictures = "".join(given.pictures for given in prompt)
-  return "".join(hashlib.sha256(x.encode()).hexdigest()[:_HALF] for x in (words, pictures))
+def _prompt_key(prompt: Sequence[_TurnContent]) -> str:
+  """Returns a hash of a prompt's words, followed by one of its images."""
+  words = " ".join(turn.words for turn in prompt if turn.words)
+  images = "".join(turn.image_digests for turn in prompt)
+  return "".join(hashlib.sha256(x.encode()).hexdigest()[:_HALF_KEY] for x in (words, images))

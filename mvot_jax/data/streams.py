@@ -40,7 +40,8 @@ class StreamedData:
     self._data = {split: Dataset(paths, skip_broken, rules) for split, paths in splits.items()}
     self._train, self._rules = self._data["train"], rules
     self._cuts_tests = needs_tests and "test" not in self._data
-    self._test_keys, self._validation_keys, self._broken = set[str](), set[str](), list[str]()
+    self._test_keys, self._validation_keys = set[str](), set[str]()
+    self._broken: list[str] = []
     for split in (split for split in self._data if split != "train"):
       held = self._validation_keys if split == "validation" else self._test_keys
       for problem in self._data[split].in_order():
@@ -51,16 +52,16 @@ class StreamedData:
   def held_out(self) -> HeldOut:
     """Returns what the other parts of a mixture must keep out of training."""
     in_files = HeldOut(shows_one_of(self._test_keys), shows_one_of(self._validation_keys))
-    return HeldOut.union([in_files, HeldOut(self._cut_tests())])
+    return HeldOut.union([in_files, HeldOut(self._cut_test_check())])
 
-  def _tests(self, seed: int) -> Callable[[int], list[Problem]]:
+  def _test_sampler(self, seed: int) -> Callable[[int], list[Problem]]:
     """Returns a function that gives up to so many test problems."""
 
     @functools.cache
     def tests(count: int) -> list[Problem]:
       if "test" in self._data:
-        return list(itertools.islice(_sound(self._data["test"], seed), count))
-      drawn = _sound(self._train, seed) if self._cuts_tests else ()
+        return list(itertools.islice(_readable_problems(self._data["test"], seed), count))
+      drawn = _readable_problems(self._train, seed) if self._cuts_tests else ()
       return list(itertools.islice(filter(self._train.is_cut_test, drawn), count))
 
     return tests
@@ -74,18 +75,21 @@ class StreamedData:
       seed: Seeds their order.
       held_out: The keys of more problems to leave out.
       others: What the other parts of a mixture keep for themselves.
-      name: Of the dataset, for the model's record.
+      name: The dataset's name, for the model's record.
     """
-    train, is_barred = self._train, self._barred(held_out, others)
-    drawn = set[bytes]()
+    train = self._train
+    is_barred = self._barred_check(held_out, others)
+    drawn = set[bytes]()  # The hashes of the problems that training has met.
 
     def read_from(first: int) -> Iterator[Problem]:
-      passed = 0
+      barred_in_a_row = 0
       for problem, row in train.shuffled_rows(seed, first):
-        passed = passed + 1 if is_barred(problem) else 0
-        if passed > 2 * train.rows:
-          raise ValueError(self._why_no_row_is_left())
-        if not passed:
+        if is_barred(problem):
+          barred_in_a_row += 1
+          if barred_in_a_row > 2 * train.rows:
+            raise ValueError(self._why_no_row_is_left())
+        else:
+          barred_in_a_row = 0
           drawn.update(problem_hashes(x) for x in row if x is problem or not is_barred(x))
           yield problem
 
@@ -97,8 +101,8 @@ class StreamedData:
       digest=digests["train"],
       rows=train.rows,
       cuts_tests=self._cuts_tests,
-      is_large=_most_held(train) < train.rows,  # Else the first sample draws every row.
-      held_out=self._held_out_in_words(held_out),
+      is_large=_max_held(train) < train.rows,  # Otherwise the first sample draws every row.
+      held_out=self._describe_held_out(held_out),
     )
     source = Streamed(
       task=task.TASK,
@@ -106,15 +110,15 @@ class StreamedData:
       read_from=read_from,
       in_order=train.in_order,
       rows=train.rows,
-      max_held=_most_held(train),
-      tests=self._tests(seed),
-      validation=self._validation(seed, held_out, others),
+      max_held=_max_held(train),
+      tests=self._test_sampler(seed),
+      validation=self._validation_problems(seed, held_out, others),
       identity={
         "data": digests,
         "hold_out": outputs.digest(*sorted(held_out)) if held_out else None,
         "cuts_tests": self._cuts_tests,
       },
-      # A copy, because another thread draws the rows.
+      # The set is copied because another thread draws the rows.
       record=lambda: DataRecord((origin,), Hashes.from_bytes(b"".join(drawn.copy()))),
       report=self._report(held_out),
     )
@@ -124,12 +128,12 @@ class StreamedData:
     longest = max(task.TASK.max_actions, *(len(problem.executed) for problem in sample))
     return dataclasses.replace(source, task=task.TASK.with_words(max_actions=longest))
 
-  def _barred(self, held_out: Collection[str], others: HeldOut) -> Check:
+  def _barred_check(self, held_out: Collection[str], others: HeldOut) -> Check:
     """Returns the check for a row that must not be trained on."""
-    held, train = {*held_out, *self._test_keys, *self._validation_keys}, self._train
+    held = {*held_out, *self._test_keys, *self._validation_keys}
     if self._rules == SplitRules.ORIGINAL:
-      return lambda x: x.key in held or (self._cuts_tests and train.is_cut_test(x))
-    own = HeldOut(train.shows_cut_test if self._cuts_tests else never, shows_one_of(held))
+      return lambda x: x.key in held or (self._cuts_tests and self._train.is_cut_test(x))
+    own = HeldOut(self._train.shows_cut_test if self._cuts_tests else never, shows_one_of(held))
     return HeldOut.union([own, others]).bars_training
 
   def _why_no_row_is_left(self) -> str:
@@ -138,7 +142,7 @@ class StreamedData:
       cause += f"; no prompt of {' or '.join(names)} is trained on, even as one turn of a chat"
     return f"{cause}; give training rows that ask other questions"
 
-  def _cut_tests(self) -> Check:
+  def _cut_test_check(self) -> Check:
     """Returns the check for the tests that are cut by hash.
 
     A large dataset would take too long to search for them. Every row that has a test's hash is
@@ -151,16 +155,20 @@ class StreamedData:
       return train.shows_cut_test
     return shows_one_of({x.key for x in train.in_order() if train.is_cut_test(x)})
 
-  def _validation(self, seed: int, held_out: Collection[str], others: HeldOut) -> list[Problem]:
+  def _validation_problems(
+    self, seed: int, held_out: Collection[str], others: HeldOut
+  ) -> list[Problem]:
+    """Returns a sample of the validation files, without the problems that show a test."""
     if not (data := self._data.get("validation")):
       return []
-    drawn = _sound(data, seed)
+    drawn = _readable_problems(data, seed)
     if self._rules != SplitRules.ORIGINAL:  # No test may help to choose the checkpoint.
       is_test = shows_one_of({*held_out, *self._test_keys})
       drawn = (x for x in drawn if not (is_test(x) or others.shows_test(x)))
-    return list(itertools.islice(drawn, min(_VALIDATION_PROBLEMS, _most_held(data))))
+    return list(itertools.islice(drawn, min(_VALIDATION_PROBLEMS, _max_held(data))))
 
-  def _held_out_in_words(self, held_out: Collection[str]) -> tuple[str, ...]:
+  def _describe_held_out(self, held_out: Collection[str]) -> tuple[str, ...]:
+    """Returns a phrase for each thing that is kept out of training, for the model's record."""
     words = [f"{each.rows} {split} rows" for split, each in self._data.items() if split != "train"]
     if self._cuts_tests:
       words.append("a tenth of the rows, by hash")
@@ -169,6 +177,7 @@ class StreamedData:
     return tuple(words)
 
   def _report(self, held_out: Collection[str]) -> str:
+    """Returns lines that tell the user what was read and what is left out."""
     lines = [f"Read for {split}: {each.describe()}" for split, each in self._data.items()]
     if self._cuts_tests:
       lines.append("A tenth of the rows, chosen by hash, is kept for the test.")
@@ -177,9 +186,11 @@ class StreamedData:
     return "\n".join(lines + self._broken)
 
 
-def _sound(data: Dataset, seed: int) -> Iterator[Problem]:
+def _readable_problems(data: Dataset, seed: int) -> Iterator[Problem]:
+  """Yields one shuffled epoch, without its broken rows."""
   return (x for x in itertools.islice(data.shuffled(seed), data.rows) if not x.flaw)
 
 
-def _most_held(data: Dataset) -> int:
+def _max_held(data: Dataset) -> int:
+  """Returns how many of a dataset's problems may be in memory at once."""
   return min(data.rows, int(np.clip(_HELD_BYTES // max(1, data.row_bytes), *_HELD_ROWS)))

@@ -60,7 +60,7 @@ def images_in_folder(
       names[path] = "/".join(parts)
   given = {"train": list(names)}
   if rules != SplitRules.ORIGINAL:
-    given = split_files.divide_pictures(list(names), folder)
+    given = split_files.divide_images(list(names), folder)
   others, training = given.pop(split_files.OTHER, []), given.pop("train", [])
   if others:
     given.setdefault("test", others)

@@ -239,7 +239,7 @@ def test_an_environment_that_does_not_suit_is_refused(task, cause):
 def test_trying_other_luck_leaves_the_global_generators_as_they_were():
   player = mvot_jax.GymSimulator("Line-v0").player
   before = random.getstate(), np.random.get_state()[1].tolist()
-  player.replay(0, ("action 1",), luck=5)
+  player.replay(0, ("action 1",), noise_seed=5)
   assert (random.getstate(), np.random.get_state()[1].tolist()) == before
 
 
@@ -252,12 +252,12 @@ def test_a_wrapped_lake_is_drawn_as_it_draws_itself(wrapper):
   for seed in (0, 1):
     env = wrapped_lake("rgb_array", wrapper)
     env.reset(seed=seed)
-    np.testing.assert_array_equal(player.picture(player.after(seed, ())), env.render())
+    np.testing.assert_array_equal(player.frame(player.state_after(seed, ())), env.render())
 
 
 def test_a_mission_that_a_wrapper_takes_out_is_still_found():
   simulator, env = mvot_jax.GymSimulator("FetchWithoutWords-v0"), FetchEnv(size=5, numObjs=2)
-  states = [simulator.player.after(seed, ()) for seed in range(4)]
+  states = [simulator.player.state_after(seed, ()) for seed in range(4)]
   expected = [env.reset(seed=seed)[0]["mission"] for seed in range(4)]
   assert list(map(simulator.mission, states)) == expected
 
@@ -442,7 +442,7 @@ def test_a_minigrid_may_have_an_object_of_its_own(monkeypatch):
   monkeypatch.setitem(gymnasium.registry, "Coins-v0", EnvSpec("Coins-v0", Coins))
   simulator = mvot_jax.GymSimulator("Coins-v0", {"size": 5, "tile_size": 4})
   listed = {cell.tobytes() for cell in simulator.rare_cells()}
-  on_the_coin = simulator.render(simulator.player.after(0, ("forward", "right", "forward")))
+  on_the_coin = simulator.render(simulator.player.state_after(0, ("forward", "right", "forward")))
   assert {cell.tobytes() for cell in image_ops.cut_cells(on_the_coin, 5, 4)} <= listed
   assert not simulator.lists_all_cells
 
@@ -454,7 +454,9 @@ def test_a_frame_does_not_depend_on_the_frames_read_before_it():
   for order in (range(5), range(4, -1, -1), (1, 4, 2, 0, 3)):
     player = mvot_jax.GymSimulator("Taxi-v4").player
     for step in order:
-      np.testing.assert_array_equal(player.picture(player.after(3, moves[:step])), expected[step])
+      np.testing.assert_array_equal(
+        player.frame(player.state_after(3, moves[:step])), expected[step]
+      )
 
 
 def test_an_installed_atari_game_is_found_by_any_id_and_starts_from_a_saved_state(
