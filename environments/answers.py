@@ -9,9 +9,10 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_MOST_STATEMENTS = 20  # Only the last ones are looked at.
-_CONTEXT = 60  # Characters before a statement that may deny it.
-_SHORT_WORDS, _LONGEST_REMARK = 3, 200
+_MAX_MARKS = 20  # Only this many of the last boxes, and of the last statements, are looked at.
+_CONTEXT = 60  # This many characters before a statement may deny it.
+_SHORT_WORDS = 3
+_LONGEST_REMARK = 200
 
 _TAG = re.compile(r"<\s{0,9}(/?)\s{0,9}answer\s{0,9}>", re.IGNORECASE)
 _BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox|framebox) ?\{)|\\.|[{}]", re.DOTALL)
@@ -54,7 +55,9 @@ _WRAPPERS = (
 )
 
 
-class Kind(enum.Enum):
+class _Kind(enum.Enum):
+  """A way to mark an answer."""
+
   TAG = enum.auto()
   BOX = enum.auto()
   LABEL = enum.auto()  # Answer: 4
@@ -63,108 +66,119 @@ class Kind(enum.Enum):
 
 
 class Mark(NamedTuple):
-  """A place where a reply gives an answer. Of words, `text` is all the rest of their line."""
+  """A span where a reply gives an answer. After words, `text` is all the rest of their line."""
 
-  kind: Kind
+  kind: _Kind
   text: str
   start: int
   end: int
 
+  @property
+  def is_enclosed(self) -> bool:
+    """True if tags or a box show where the answer ends."""
+    return self.kind in (_Kind.TAG, _Kind.BOX)
 
-def marks(reply: str, nouns: str = "answer") -> list[Mark]:
-  """Returns the likeliest first: the tags, last to first, and then the others, last to first.
+
+def find_marks(reply: str, nouns: str = "answer") -> list[Mark]:
+  """Returns a reply's marks, the likeliest first: tags and then the others, each last to first.
 
   Args:
     reply: The text, without its private reasoning.
     nouns: What a reply may call its answer, as a pattern such as "answer|plan".
   """
-  boxes = _boxes(reply)
+  boxes = _find_boxes(reply)
   statements = [
     mark
-    for mark in _statements(reply, nouns)
+    for mark in _find_statements(reply, nouns)
     if not any(mark.start <= box.start < mark.end for box in boxes)
   ]
   others = sorted([*boxes, *statements], key=lambda mark: mark.start)
-  return [*reversed(tags(reply)), *reversed(others)]
+  return [*reversed(find_tags(reply)), *reversed(others)]
 
 
-def tags(reply: str) -> list[Mark]:
+def find_tags(reply: str) -> list[Mark]:
   """Returns each pair of answer tags, in order."""
-  found, opening = [], None
+  found = []
+  opening = None
   for tag in _TAG.finditer(reply):
     if not tag[1]:
       opening = tag
     elif opening:
-      found.append(Mark(Kind.TAG, reply[opening.end() : tag.start()], opening.start(), tag.end()))
+      found.append(Mark(_Kind.TAG, reply[opening.end() : tag.start()], opening.start(), tag.end()))
       opening = None
   return found
 
 
-def without_tags(reply: str) -> str:
+def remove_tags(reply: str) -> str:
   """Removes each pair of answer tags, with what is between them."""
-  edges = [0, *(edge for tag in tags(reply) for edge in (tag.start, tag.end)), len(reply)]
+  edges = [0, *(edge for tag in find_tags(reply) for edge in (tag.start, tag.end)), len(reply)]
   return "".join(reply[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
 
 
-def free_answer(reply: str) -> str | None:
+def read_free_answer(reply: str) -> str | None:
   """Returns an answer that may be any text, or None if the reply does not clearly mark one."""
-  mark = next((mark for mark in marks(reply) if mark.kind != Kind.FIELD), None)
+  mark = next((mark for mark in find_marks(reply) if mark.kind != _Kind.FIELD), None)
   if mark is None:
     return None
-  if mark.kind == Kind.TAG:
-    return _unwrapped(mark.text) if r"\boxed" in mark.text else mark.text.strip()
-  if mark.kind == Kind.BOX:
-    return _unwrapped(mark.text) or None
-  return _stated_answer(mark, reply)
+  if mark.kind == _Kind.TAG:
+    return _unwrap(mark.text) if r"\boxed" in mark.text else mark.text.strip()
+  if mark.kind == _Kind.BOX:
+    return _unwrap(mark.text) or None
+  return _read_stated_answer(mark, reply)
 
 
-def _boxes(reply: str) -> list[Mark]:
-  """The outermost boxes. Those that only `and`, `or` or a comma parts are one answer."""
-  found, depth, opening = list[Mark](), 0, None
+def _find_boxes(reply: str) -> list[Mark]:
+  """Returns the outermost boxes. Those with only `and`, `or` or a comma between become one."""
+  found = []
+  opening = None
+  depth = 0
   for brace in _BRACE.finditer(reply):
     if opening is None:
       if brace["box"]:
         opening, depth = brace, 1
     elif brace["box"] or brace[0] == "{":
       depth += 1
-    elif brace[0] == "}" and not (depth := depth - 1):
-      box = Mark(Kind.BOX, reply[opening.end() : brace.start()], opening.start(), brace.end())
-      found.append(box)
-      opening = None
-  joined = list[Mark]()
-  for box in found[-_MOST_STATEMENTS:]:
+    elif brace[0] == "}":
+      depth -= 1
+      if depth == 0:
+        text = reply[opening.end() : brace.start()]
+        found.append(Mark(_Kind.BOX, text, opening.start(), brace.end()))
+        opening = None
+  joined: list[Mark] = []
+  for box in found[-_MAX_MARKS:]:
     if joined and (link := _BETWEEN_BOXES.fullmatch(reply, joined[-1].end, box.start)):
-      first, gap = joined.pop(), ", " if link[1] == "," else f" {link[1]} "
-      box = Mark(
-        Kind.BOX, _unwrapped(first.text) + gap + _unwrapped(box.text), first.start, box.end
-      )
-    joined.append(box)
+      separator = ", " if link[1] == "," else f" {link[1]} "
+      text = _unwrap(joined[-1].text) + separator + _unwrap(box.text)
+      joined[-1] = Mark(_Kind.BOX, text, joined[-1].start, box.end)
+    else:
+      joined.append(box)
   return joined
 
 
-def _statements(reply: str, nouns: str) -> Iterator[Mark]:
+def _find_statements(reply: str, nouns: str) -> Iterator[Mark]:
+  """Yields the answers that are given in words, such as `Answer: 4` or `the answer is 4`."""
   matches = list(re.finditer(_STATEMENT.format(nouns=nouns), reply))
-  for match in matches[-_MOST_STATEMENTS:]:
+  for match in matches[-_MAX_MARKS:]:
     before = reply[max(0, match.start() - _CONTEXT) : match.start()]
     if _VERB.search(before) or (match["heading"] is not None and not _HEADING.search(before)):
       continue
     # The marks that close a bold `**Answer:**` are no part of the answer.
     rest = re.sub(r"\A[*_]{1,3}(?=\s)", "", reply[match.end() :]).lstrip()
     line = rest.partition("\n")[0]
-    kind = Kind.SENTENCE if match["sentence"] else Kind.FIELD if match["field"] else Kind.LABEL
-    if kind == Kind.SENTENCE and not _is_asserted(before, line):
-      continue
+    kind = _Kind.FIELD if match["field"] else _Kind.LABEL
+    if match["sentence"]:
+      kind = _Kind.SENTENCE
+      if not _SUBJECT.search(before) or _DOUBT.search(before) or _DENIAL.match(line):
+        continue  # The sentence only supposes or denies an answer.
     if line:
       yield Mark(kind, line, match.start(), len(reply) - len(rest) + len(line))
 
 
-def _is_asserted(before: str, after: str) -> bool:
-  """Whether `answer is`, between these words, neither denies nor supposes."""
-  return bool(_SUBJECT.search(before)) and not _DOUBT.search(before) and not _DENIAL.match(after)
+def _read_stated_answer(mark: Mark, reply: str) -> str | None:
+  """Returns the answer that a statement gives, or None if its end is unclear or it is taken back.
 
-
-def _stated_answer(mark: Mark, reply: str) -> str | None:
-  """Cuts what follows the answer only if that is a closing remark, or the answer is short."""
+  What follows the answer is cut only if that is a closing remark, or if the answer is short.
+  """
   rest = (mark.text + reply[mark.end :]).rstrip()
   if remark := _REMARK.search(rest, max(0, len(rest) - _LONGEST_REMARK)):
     rest = rest[: remark.start()].rstrip()
@@ -174,13 +188,14 @@ def _stated_answer(mark: Mark, reply: str) -> str | None:
   clause = _first_clause(line)
   if _RETRACTION.search(rest[len(clause) :]):
     return None
-  answer = _bare(clause)
-  if not _is_short(answer, mark.kind):
-    answer = "" if later_lines else _bare(line)
+  answer = _strip_decoration(clause)
+  if not _is_short_answer(answer, mark.kind):
+    answer = "" if later_lines else _strip_decoration(line)
   return answer if answer and not answer.endswith((":", "?")) else None
 
 
 def _first_clause(line: str) -> str:
+  """Returns a line up to the end of its first sentence, or up to a word such as `because`."""
   for end in _CLAUSE_END.finditer(line, 0, _LONGEST_REMARK):
     if not end[0].startswith("."):
       return line[: end.start()]
@@ -190,38 +205,38 @@ def _first_clause(line: str) -> str:
   return line
 
 
-def _is_short(answer: str, kind: Kind) -> bool:
-  """In `The answer is hard. Let me see.` a word in lower case is no answer."""
+def _is_short_answer(answer: str, kind: _Kind) -> bool:
+  """Returns whether a few words can stand alone as an answer, as `hard` in a sentence cannot."""
   if len(answer.split()) > _SHORT_WORDS:
     return False
   is_plain_word = re.match(r"(?!(?:yes|no|true|false)\Z)[a-z]{2}", answer)
-  return kind == Kind.LABEL or not is_plain_word
+  return kind == _Kind.LABEL or not is_plain_word
 
 
-def _bare(words: str) -> str:
+def _strip_decoration(words: str) -> str:
   """Takes off the full stop and the emphasis, but leaves `U.S.`, `1, 2, ...` and `C*` whole."""
   words = words.strip()
-  if words.count("**") % 2:  # As in `**The answer is 4.**`
+  if words.count("**") % 2:  # The bold began earlier, as in `**The answer is 4.**`
     words = re.sub(r"\*\*(\.?)\Z", r"\1", words)
   for _ in range(2):  # The full stop may be outside the emphasis or inside.
     if not _ABBREVIATION.search(words[-_CONTEXT:]):
       words = words.removesuffix(".")
-    words = _unwrapped(words)
+    words = _unwrap(words)
   return words
 
 
-def _unwrapped(text: str) -> str:
-  """Takes off the Markdown and LaTeX that enclose all of it."""
+def _unwrap(text: str) -> str:
+  """Takes off the Markdown and LaTeX that enclose the whole text."""
   text = text.strip()
   for opening, closing in _WRAPPERS * 2:
     inner = text[len(opening) : -len(closing)]
-    if inner and text == opening + inner + closing and _is_whole(inner, closing):
+    if inner and text == opening + inner + closing and _stays_open(inner, closing):
       text = inner.strip()
   return text
 
 
-def _is_whole(inner: str, closing: str) -> bool:
-  """Whether the wrapper does not close early, as the first one of `$a$ or $b$` does."""
+def _stays_open(inner: str, closing: str) -> bool:
+  """Returns whether a wrapper stays open over all of `inner`, unlike that of `$a$ or $b$`."""
   if closing != "}":
     return closing not in inner
   depth = 0

@@ -27,7 +27,9 @@ _COUNT = re.compile(
   rf"(?:(?<![a-z])x|[*\u00d7]) ?(?P<after>\d{{1,9}})\b|\b(?P<word>once|twice|thrice)\b"
   rf"|\b(?P<either>\d{{1,9}}|{'|'.join(_NUMBERS)}) ?(?:(?:times?|steps?|cells?)\b|{_SIGN}(?![a-z]))"
 )
+_SENTENCE_GAP = re.compile(r"(?<=[.?!])\s+|[\r\n]")
 _MAX_CHARACTERS = 100 * MAX_ACTIONS
+_MAX_TEXT_CHARACTERS = 20_000
 
 
 def read_action(text: str, known: Collection[str]) -> str:
@@ -36,157 +38,46 @@ def read_action(text: str, known: Collection[str]) -> str:
   A task that lists no actions takes any sentence.
   """
   if not known:
-    return " ".join(sentences(text))
-  if action := _action(str(text), known):
+    return " ".join(split_sentences(text))
+  if action := _match_action(str(text), known):
     return action
-  raise _unknown(text, known)
+  raise _unknown_action_error(text, known)
 
 
 def read_actions(text: str, known: Collection[str]) -> list[str]:
   """Reads a list such as `right,up`, `Go right. Go up.`, `right right ↑`, `RRU` or `right x2`."""
   if not known:
-    return sentences(text)
+    return split_sentences(text)
   if len(text) > _MAX_CHARACTERS:
     raise ValueError(f"the actions have {len(text)} characters; the limit is {_MAX_CHARACTERS}")
-  text = _unnumbered(_GLOSS.sub(_without_gloss, text))
+  text = _remove_numbering(_GLOSS.sub(_remove_gloss, text))
   if _may_be_joined_by_arrows(text):
     raise ValueError("an arrow is a move to the right; between actions, write commas instead")
   if re.fullmatch(r"[\s,^v<>]+", text) and not set(_CARETS) & set(known):
     text = ",".join(_CARETS[mark] for mark in re.findall(r"[\^v<>]", text))
   actions: list[str] = []
   for part in re.split(r"[,;.\r\n\u3001\u3002\uff0c]", text):
-    if action := _action(part, known):
+    if action := _match_action(part, known):
       actions.append(action)
       continue
     for phrase in re.split(r"\b(?:then|and)\b|(?<=\w)\s*-+>\s*(?=\w)", part.casefold()):
-      items = list(_items(phrase, known))
+      items = list(_split_phrase(phrase, known))
       if not items and _VERBS & set(re.findall(r"\w+", phrase)):
-        raise _unknown(phrase.strip(), known)
-      for action, count in _counted(items, phrase):
+        raise _unknown_action_error(phrase.strip(), known)
+      for action, count in _apply_counts(items, phrase):
         if not 0 < count <= MAX_ACTIONS - len(actions):
           raise ValueError(f"a list has 1 to {MAX_ACTIONS} actions; got {action} x{count}")
         actions += [action] * count
   return actions
 
 
-def letters(text: str) -> str:
-  return re.sub(r"[\W_]", "", text.casefold())
+def split_sentences(text: str) -> list[str]:
+  """Checks a text, and splits it into normalized sentences."""
+  return [normalize_text(part) for part in _SENTENCE_GAP.split(check_text(text)) if part.strip()]
 
 
-def _unknown(text: object, known: Collection[str]) -> ValueError:
-  return ValueError(f"unknown action {text!r:.60}; choose from {', '.join(known)}")
-
-
-def _action(text: str, known: Collection[str]) -> str | None:
-  if text in known:
-    return text
-  given = text.strip().casefold()
-  spellings = {letters(given), letters(re.sub(r"^\W*go\b|-1\W*$", "", given.replace("_", " ")))}
-  sentences = known if isinstance(known, Mapping) else {}
-  for matches in (
-    [name for name in known if name.casefold() == given],
-    [name for name in known if _spells(given, spellings, name)],
-    [name for name in sentences if _spells(given, {letters(given)}, sentences[name])],
-  ):
-    if len(matches) == 1:
-      return matches[0]
-  move = _SHORT.get("".join(mark for mark in given if mark.isalnum() or _is_symbol(mark)))
-  return move if move in known else None
-
-
-def _spells(given: str, spellings: set[str], words: str) -> bool:
-  """Punctuation may differ, but an arrow or another symbol that `words` lacks means something."""
-  return letters(words) in spellings - {""} and all(m in words for m in given if _is_symbol(m))
-
-
-def _is_symbol(mark: str) -> bool:
-  return unicodedata.category(mark)[0] == "S" and mark not in "`|"
-
-
-def _without_gloss(match: re.Match[str]) -> str:
-  """`right (→)` is one move."""
-  first, second = (word.casefold() for word in match.groups())
-  is_gloss = first != second and _SHORT.get(first, first) == _SHORT.get(second, second)
-  return match[1] if is_gloss else match[0]
-
-
-def _may_be_joined_by_arrows(text: str) -> bool:
-  """As in `up → up → left`: several arrows, all to the right, and all between words."""
-  parts = re.split(f"[{_ARROWS['right']}]", text)
-  is_listed = re.search(rf"[,;]\s*{_ANY_ARROW}\ufe0f?\s*[,;]", text)
-  are_words = all(re.search(r"[^\W\d]", part) and not re.search(_ANY_ARROW, part) for part in parts)
-  return len(parts) > 2 and are_words and not is_listed
-
-
-def _unnumbered(text: str) -> str:
-  """Takes the numbers off `1. right 2. up`."""
-  marker = re.compile(r"(?i)(?<![^\s,;(])(?:step )?(\d{1,4})[.):](?=\s*[^\s\d])")
-  numbers = [int(number) for number in marker.findall(text)]
-  is_numbered = marker.match(text.lstrip("( \n")) and numbers == list(range(1, len(numbers) + 1))
-  return marker.sub(",", text) if is_numbered else text
-
-
-def _items(phrase: str, known: Collection[str]) -> Iterator[str | re.Match[str]]:
-  """Yields its actions, and its counts as they match `_COUNT`."""
-  start = 0
-  if _COUNT.search(phrase) and (run := re.search(r"(?<![a-z])[udlr]{2,}(?![a-wyz])", phrase)):
-    raise ValueError(f"cannot tell what {run[0]!r:.60} repeats; write as in `up x2, left`")
-  for count in _COUNT.finditer(phrase):
-    yield from _actions_in(phrase[start : count.start()], known)
-    yield count
-    start = count.end()
-  yield from _actions_in(phrase[start:], known)
-
-
-def _actions_in(text: str, known: Collection[str]) -> Iterator[str]:
-  """Takes the longest run of words that is an action, so that `pick up` is not `up`."""
-  text = re.sub(_ANY_ARROW, r" \g<0> ", text)
-  if all(re.fullmatch(r"[\w ]+", name) for name in known):  # Else these may be part of a name.
-    text = re.sub(r"[/|]|-(?![\d>])", " ", text)
-  words = [word for word in text.split() if word.strip(_DECORATION) or word in known]
-  sentences = known.values() if isinstance(known, Mapping) else ()
-  longest = max(len(each.replace("_", " ").split()) for each in (*known, *sentences))
-  while words:
-    runs = ((n, _action(" ".join(words[:n]), known)) for n in range(longest, 0, -1))
-    length, action = next((run for run in runs if run[1]), (1, None))
-    bare = "" if any(map(_is_symbol, words[0])) else letters(words[0])
-    if action:
-      yield action
-    elif re.fullmatch("[udlr]+", bare) and set(_ARROWS) <= set(known):
-      yield from (_SHORT[initial] for initial in bare)
-    elif re.search(r"\d", bare) or bare in _NUMBERS:
-      raise ValueError(f"{_unknown(words[0], known)}; to repeat one, add x2 or `2 times`")
-    elif bare not in _FILLERS:
-      raise _unknown(words[0], known)
-    del words[:length]
-
-
-def _counted(items: Sequence[str | re.Match[str]], phrase: str) -> Iterator[tuple[str, int]]:
-  """`2 times` may precede or follow its action. The phrase's first or last item says which."""
-  counts = {at: item for at, item in enumerate(items) if not isinstance(item, str)}
-  follow = len(items) - 1 in counts or not any(count["either"] for count in counts.values())
-  side = 1 if 0 in counts else -1 if follow else 0
-  is_of_a_group = any(
-    re.search(r"[)\]]\s*$", phrase[: count.start()]) or re.match(r"\s*[(\[]", phrase[count.end() :])
-    for count in counts.values()
-  )
-  if is_of_a_group or any(at + side in counts or not 0 <= at + side < len(items) for at in counts):
-    raise ValueError(f"cannot tell what {phrase.strip()!r:.60} repeats; write as in `up x2, left`")
-  for at, item in enumerate(items):
-    if isinstance(item, str):
-      number = count[count.lastgroup or 0] if (count := counts.get(at - side)) else "1"
-      yield item, _TIMES.get(number) or int(number)
-
-
-_MAX_TEXT_CHARACTERS = 20_000
-_SENTENCE_GAP = re.compile(r"(?<=[.?!])\s+|[\r\n]")
-
-
-def sentences(text: str) -> list[str]:
-  return [tidy(part) for part in _SENTENCE_GAP.split(checked_text(text)) if part.strip()]
-
-
-def checked_text(text: Any) -> str:
+def check_text(text: Any) -> str:
+  """Returns the text, or raises ValueError if it is no string, is too long or cannot be stored."""
   if not isinstance(text, str):
     raise ValueError(f"expected text in quotes; got {text!r:.60}")
   if len(text) > _MAX_TEXT_CHARACTERS:
@@ -195,13 +86,15 @@ def checked_text(text: Any) -> str:
   return text
 
 
-def tidy(text: str) -> str:
+def normalize_text(text: str) -> str:
+  """Returns the text in composed Unicode, with one space between words."""
   return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def read_wording(path: epath.Path, defaults: Wording) -> Wording:
   """Returns `defaults` with the fields that a JSON file names replaced."""
-  record, fields = files.read_json(path), [field.name for field in dataclasses.fields(Wording)]
+  record = files.read_json(path)
+  fields = [field.name for field in dataclasses.fields(Wording)]
   with files.located(path):
     if unknown := set(record.keys()) - set(fields):
       raise ValueError(f"unknown field {min(unknown)!r}; choose from {', '.join(fields)}")
@@ -210,3 +103,132 @@ def read_wording(path: epath.Path, defaults: Wording) -> Wording:
       raise ValueError("every wording must be a string")
     actions = {read_action(name, defaults.actions): text for name, text in given.items()}
     return dataclasses.replace(defaults, **record, actions={**defaults.actions, **actions})
+
+
+def normalize_name(text: str) -> str:
+  """Returns only a name's letters and digits, in lower case, for comparing spellings."""
+  return re.sub(r"[\W_]", "", text.casefold())
+
+
+def _unknown_action_error(text: object, known: Collection[str]) -> ValueError:
+  return ValueError(f"unknown action {text!r:.60}; choose from {', '.join(known)}")
+
+
+def _unclear_count_error(text: str) -> ValueError:
+  return ValueError(f"cannot tell what {text!r:.60} repeats; write as in `up x2, left`")
+
+
+def _match_action(text: str, known: Collection[str]) -> str | None:
+  """Returns the one action that all of a text spells, by its name or its sentence, or None."""
+  if text in known:
+    return text
+  given = text.strip().casefold()
+  spellings = {
+    normalize_name(given),
+    normalize_name(re.sub(r"^\W*go\b|-1\W*$", "", given.replace("_", " "))),
+  }
+  sentences = known if isinstance(known, Mapping) else {}
+  for matches in (
+    [name for name in known if name.casefold() == given],
+    [name for name in known if _spells(given, spellings, name)],
+    [name for name in sentences if _spells(given, {normalize_name(given)}, sentences[name])],
+  ):
+    if len(matches) == 1:
+      return matches[0]
+  move = _SHORT.get("".join(mark for mark in given if mark.isalnum() or _is_symbol(mark)))
+  return move if move in known else None
+
+
+def _spells(given: str, spellings: set[str], words: str) -> bool:
+  """Returns whether a typed text spells `words`. Its punctuation may differ, but not its symbols."""
+  return normalize_name(words) in spellings - {""} and all(
+    m in words for m in given if _is_symbol(m)
+  )
+
+
+def _is_symbol(mark: str) -> bool:
+  return unicodedata.category(mark)[0] == "S" and mark not in "`|"
+
+
+def _remove_gloss(match: re.Match[str]) -> str:
+  """Replaces a move that is given twice over, as in `right (→)`, with its first spelling."""
+  first, second = (word.casefold() for word in match.groups())
+  is_gloss = first != second and _SHORT.get(first, first) == _SHORT.get(second, second)
+  return match[1] if is_gloss else match[0]
+
+
+def _may_be_joined_by_arrows(text: str) -> bool:
+  """Returns whether several right arrows all lie between words, as in `up → up → left`."""
+  parts = re.split(f"[{_ARROWS['right']}]", text)
+  is_listed = re.search(rf"[,;]\s*{_ANY_ARROW}\ufe0f?\s*[,;]", text)
+  are_words = all(re.search(r"[^\W\d]", part) and not re.search(_ANY_ARROW, part) for part in parts)
+  return len(parts) > 2 and are_words and not is_listed
+
+
+def _remove_numbering(text: str) -> str:
+  """Takes the numbers off `1. right 2. up`."""
+  marker = re.compile(r"(?i)(?<![^\s,;(])(?:step )?(\d{1,4})[.):](?=\s*[^\s\d])")
+  numbers = [int(number) for number in marker.findall(text)]
+  is_numbered = marker.match(text.lstrip("( \n")) and numbers == list(range(1, len(numbers) + 1))
+  return marker.sub(",", text) if is_numbered else text
+
+
+def _split_phrase(phrase: str, known: Collection[str]) -> Iterator[str | re.Match[str]]:
+  """Yields a phrase's actions and its counts, in order. A count is a match of `_COUNT`."""
+  initials = re.search(r"(?<![a-z])[udlr]{2,}(?![a-wyz])", phrase)
+  if initials and _COUNT.search(phrase):
+    raise _unclear_count_error(initials[0])
+  start = 0
+  for count in _COUNT.finditer(phrase):
+    yield from _scan_actions(phrase[start : count.start()], known)
+    yield count
+    start = count.end()
+  yield from _scan_actions(phrase[start:], known)
+
+
+def _scan_actions(text: str, known: Collection[str]) -> Iterator[str]:
+  """Yields the actions in a text. The longest match wins, so that `pick up` is not `up`."""
+  text = re.sub(_ANY_ARROW, r" \g<0> ", text)
+  if all(re.fullmatch(r"[\w ]+", name) for name in known):  # Or these marks may be in a name.
+    text = re.sub(r"[/|]|-(?![\d>])", " ", text)
+  words = [word for word in text.split() if word.strip(_DECORATION) or word in known]
+  sentences = known.values() if isinstance(known, Mapping) else ()
+  longest = max(len(each.replace("_", " ").split()) for each in (*known, *sentences))
+  while words:
+    runs = ((n, _match_action(" ".join(words[:n]), known)) for n in range(longest, 0, -1))
+    length, action = next((run for run in runs if run[1]), (1, None))
+    bare = "" if any(map(_is_symbol, words[0])) else normalize_name(words[0])
+    if action:
+      yield action
+    elif re.fullmatch("[udlr]+", bare) and set(_ARROWS) <= set(known):
+      yield from (_SHORT[initial] for initial in bare)
+    elif re.search(r"\d", bare) or bare in _NUMBERS:
+      error = _unknown_action_error(words[0], known)
+      raise ValueError(f"{error}; to repeat one, add x2 or `2 times`")
+    elif bare not in _FILLERS:
+      raise _unknown_action_error(words[0], known)
+    del words[:length]
+
+
+def _apply_counts(items: Sequence[str | re.Match[str]], phrase: str) -> Iterator[tuple[str, int]]:
+  """Yields each action with the number of times that it is to be taken.
+
+  `2 times` may precede or follow its action. The phrase's first or last item says which.
+  """
+  counts = {index: item for index, item in enumerate(items) if not isinstance(item, str)}
+  if 0 in counts:
+    offset = 1  # This leads from a count to its action.
+  elif len(items) - 1 in counts or not any(count["either"] for count in counts.values()):
+    offset = -1
+  else:
+    raise _unclear_count_error(phrase.strip())
+  for index, count in counts.items():
+    before, after = phrase[: count.start()], phrase[count.end() :]
+    repeats_a_group = re.search(r"[)\]]\s*$", before) or re.match(r"\s*[(\[]", after)
+    if repeats_a_group or index + offset in counts or not 0 <= index + offset < len(items):
+      raise _unclear_count_error(phrase.strip())
+  for index, item in enumerate(items):
+    if isinstance(item, str):
+      match = counts.get(index - offset)
+      number = match[match.lastgroup or 0] if match else "1"
+      yield item, _TIMES.get(number) or int(number)

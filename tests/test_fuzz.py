@@ -20,7 +20,7 @@ from mvot_jax.environments import typed_actions
 from mvot_jax.environments.mathworld.stories import read_stories
 from mvot_jax.environments.maze.rules import TASK as MAZE
 from mvot_jax.environments.typed_actions import read_wording
-from mvot_jax.experiments.hosted import modes, parsing
+from mvot_jax.experiments.hosted import parsing
 from mvot_jax.experiments.jobs import parse
 from mvot_jax.experiments.probe import dialogue
 from mvot_jax.io import image_files
@@ -156,7 +156,7 @@ def test_a_models_index(fixtures, tmp_path):
 
 def test_transcripts(fixtures, tmp_path):
   path = epath.Path(shutil.copy(fixtures / "v1/probe/transcripts.jsonl", tmp_path))
-  fuzz(path, lambda: [each.result() for each in dialogue.read(path)])
+  fuzz(path, lambda: [each.result_record() for each in dialogue.read_transcripts(path)])
 
 
 def test_replies_of_any_scraps_parse_to_something_storable():
@@ -169,8 +169,8 @@ def test_replies_of_any_scraps_parse_to_something_storable():
     assert state is None or tuple(state) == parsing.KEYS
     answer = mvot_jax.Episode([mvot_jax.Text(reply, generated=True)]).answer
     assert answer is None or answer in reply
-    assert modes.parse_answer(reply) in (None, *"ABCD")
-    assert modes.parse_action(reply, MAZE.wording.actions) in (None, *MAZE.wording.actions)
+    assert parsing.parse_answer(reply) in (None, *"ABCD")
+    assert parsing.parse_action(reply, MAZE.wording.actions) in (None, *MAZE.wording.actions)
     with contextlib.suppress(ValueError):
       assert set(typed_actions.read_actions(reply, MAZE.wording.actions)) <= set(
         MAZE.wording.actions

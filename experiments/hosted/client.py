@@ -1,4 +1,4 @@
-"""Requests to an OpenAI-compatible endpoint. No reply is ever paid for twice."""
+"""Requests to an OpenAI-compatible endpoint, and the many shapes in which servers reply."""
 
 import base64
 import dataclasses
@@ -16,19 +16,50 @@ from mvot_jax.experiments.hosted.replies import Reply, ReplyCache, RequestFailed
 from mvot_jax.io import image_files
 from mvot_jax.options import Options, option
 
-KEY_VARIABLE = "OPENAI_API_KEY"  # Never a flag: those end up in shell histories and flag files.
+KEY_VARIABLE = "OPENAI_API_KEY"  # A flag would put the key in shell histories and flag files.
 _OPENAI = "https://api.openai.com/v1"
-_OBJECTIONS = (400, 415, 422, 500)
+_OBJECTIONS = (400, 415, 422, 500)  # Servers reject a request's contents with these statuses.
 _LIMIT_REACHED = "output limit was reached"  # OpenAI's error for a cut-off with no text yet.
-_LONGEST_CAUSE = 300
+_MAX_CAUSE_CHARACTERS = 300
+
+# Servers word their complaints about a parameter in many ways.
+_LIMIT = re.compile(r"max[_ -]?(?:completion[_ ]?)?tokens", re.IGNORECASE)
+_BAD_VALUE = re.compile(
+  r"too (?:large|big|high|small|low|many)|at (?:most|least)|exceed|maximum|minimum|range|between"
+  r"|(?:less|greater|more) than|[<>]=",
+  re.IGNORECASE,
+)
+_BAD_NAME = re.compile(
+  r"unsupported|(?:not|n't) (?:support|permitted|allowed)|unknown|unrecogni[sz]ed|deprecated",
+  re.IGNORECASE,
+)
+
+# These are finish reasons. Gateways pass on those of the model's own maker.
+_FINISHED = ("stop", "eos", "eos_token", "end_turn", "stop_sequence")
+_CUT_OFF = (
+  *("length", "max_tokens", "max_output_tokens", "max_completion_tokens", "model_length"),
+  "model_context_window_exceeded",
+)
+_REFUSED = (
+  *("content_filter", "content_filtered", "refusal", "safety", "recitation", "sensitive"),
+  *("prohibited_content", "blocklist", "guardrail_intervened"),
+)
+_BROKEN_OFF = ("abort", "error", "insufficient_system_resource")
+_REASONING_FIELDS = (
+  *("reasoning_content", "reasoning", "reasoning_text", "reasoning_details"),
+  *("thinking", "thinking_blocks"),
+)
+_TEXT_KEYS = ("text", "thinking", "reasoning", "refusal", "summary", "content", "value")
 
 Message = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ClientConfig(Options):
+  """The endpoint, and the settings of each request to it."""
+
   base_url: str = option(_OPENAI, f"The endpoint. Its key is read from {KEY_VARIABLE}.")
-  temperature: float = option(0.0, "Of the hosted model.", at_least=0)
+  temperature: float = option(0.0, "The hosted model's sampling temperature.", at_least=0)
   max_tokens: int = option(800, "The most tokens in one reply, reasoning included.", at_least=1)
   timeout: float = option(120.0, "Seconds to wait for one reply.", at_least=0.001)
   retries: int = option(
@@ -46,24 +77,27 @@ class ClientConfig(Options):
 
 
 def user_message(*parts: str | Frame) -> Message:
-  def encoded(part: str | Frame) -> dict[str, Any]:
+  """Returns a user's chat message that holds these texts and images."""
+  content: list[dict[str, Any]] = []
+  for part in parts:
     if isinstance(part, str):
-      return {"type": "text", "text": part}
-    data = base64.b64encode(image_files.png_bytes(part)).decode()
-    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
-
-  return {"role": "user", "content": [encoded(part) for part in parts]}
+      content.append({"type": "text", "text": part})
+    else:
+      data = base64.b64encode(image_files.png_bytes(part)).decode()
+      content.append({"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}})
+  return {"role": "user", "content": content}
 
 
 class Client:
-  """Safe to call from several threads."""
+  """A thread-safe client that caches every reply. A request with none raises `RequestFailed`."""
 
   def __init__(
     self, model: str, config: ClientConfig, cache: epath.Path, limit: TokenLimit | None = None
   ):
+    self.model, self._config = model, config
     self._limit = limit or TokenLimit(config.max_tokens, config.max_tokens, config.max_tokens)
-    self.model, self._config, self._cache = model, config, ReplyCache(cache, self._limit)
-    self._dialects = {"/chat/completions": Dialect(), "/completions": Dialect()}
+    self._cache = ReplyCache(cache, self._limit)
+    self._dialects = {"/chat/completions": _Dialect(), "/completions": _Dialect()}
     self._key = os.environ.get(KEY_VARIABLE, "").strip()
     if not self._key and config.base_url == _OPENAI:
       raise ValueError(f"set {KEY_VARIABLE}, or give the --base_url of a server that needs no key")
@@ -76,124 +110,118 @@ class Client:
       max_retries=config.retries,
     )
 
-  def reply(self, messages: Sequence[Message], sample: int = 0) -> Reply:
-    """Raises `RequestFailed` if there is none, or an empty one with no cause."""
-    return self._cached({"messages": messages}, None, sample, needs_text=True)
-
-  def chat(
-    self, messages: Sequence[Message], max_tokens: int | None = None, sample: int = 0
+  def reply(
+    self,
+    prompt: Sequence[Message] | str,
+    sample: int = 0,
+    max_tokens: int | None = None,
+    allow_empty: bool = False,
   ) -> Reply:
-    """Here a model may say nothing, if the server reports that it finished."""
-    return self._cached({"messages": messages}, max_tokens, sample, needs_text=False)
+    """Returns the model's reply to a chat, or its continuation of a text with no chat template.
 
-  def complete(self, prompt: str, sample: int = 0) -> Reply:
-    """Continues a text, with no chat template."""
-    return self._cached({"prompt": prompt}, None, sample, needs_text=False)
+    With `allow_empty`, the model may say nothing if the server reports that it finished.
+    """
+    return self._cache.get(
+      self._cache_key(prompt, max_tokens),
+      lambda: self._ask(self._request(prompt), max_tokens or self._limit.current, allow_empty),
+      sample,
+    )
 
   def forget(self, messages: Sequence[Message], sample: int = 0) -> None:
-    """Drops a kept reply that turned out not to answer these messages."""
-    self._cache.forget(self._request({"messages": messages}), sample)
+    """Drops a cached reply that turned out not to answer these messages."""
+    self._cache.forget(self._cache_key(messages), sample)
 
   def close(self) -> None:
     """Makes every later request, and retry, fail at once."""
     self._openai.close()
 
-  def _cached(
-    self, asked: Mapping[str, Any], max_tokens: int | None, sample: int, needs_text: bool
-  ) -> Reply:
-    def ask() -> Reply:
-      return self._ask({"model": self.model, **asked}, max_tokens or self._limit.now, needs_text)
+  def _request(self, prompt: Sequence[Message] | str) -> dict[str, Any]:
+    """Returns the fields of a request that every server spells alike."""
+    return {"model": self.model, "prompt" if isinstance(prompt, str) else "messages": prompt}
 
-    return self._cache.get(self._request(asked, max_tokens), ask, sample)
+  def _cache_key(
+    self, prompt: Sequence[Message] | str, max_tokens: int | None = None
+  ) -> dict[str, Any]:
+    """Returns the request in the default dialect, which names its reply for any server."""
+    limit = max_tokens or self._limit.first
+    return self._request(prompt) | {"temperature": self._config.temperature, "max_tokens": limit}
 
-  def _request(self, asked: Mapping[str, Any], max_tokens: int | None = None) -> dict[str, Any]:
-    """What names a reply, whatever the server's dialect."""
-    request = {"model": self.model, **asked, "temperature": self._config.temperature}
-    return request | {"max_tokens": max_tokens or self._limit.first}
-
-  def _ask(self, asked: Mapping[str, Any], max_tokens: int, needs_text: bool) -> Reply:
-    path = "/chat/completions" if "messages" in asked else "/completions"
+  def _ask(self, request: Mapping[str, Any], max_tokens: int, allow_empty: bool) -> Reply:
+    """Asks the server, and turns each kind of error into a reply or a `RequestFailed`."""
+    path = "/chat/completions" if "messages" in request else "/completions"
     try:
-      reply = read(self._post(path, asked, max_tokens), max_tokens, needs_text)
+      reply = _read_completion(self._post(path, request, max_tokens), max_tokens, allow_empty)
     except RequestFailed as error:
-      raise RequestFailed(self._cause(str(error))) from None
+      raise RequestFailed(self._format_cause(str(error))) from None
     except openai.APITimeoutError:
       raise RequestFailed(f"no reply within {self._config.timeout:g} s") from None
     except openai.APIConnectionError:
       raise RequestFailed(f"cannot reach {self._config.base_url}", is_fatal=True) from None
     except openai.APIStatusError as error:
-      if error.code == "content_filter":  # Azure's, on the prompt.
+      if error.code == "content_filter":  # Azure's filter refused the prompt.
         reply = Reply(error.message, is_refusal=True)
       elif error.status_code == 400 and _LIMIT_REACHED in error.message:
         reply = Reply("", is_truncated=True)
       else:
-        raise self._failure(error) from None
+        raise self._failure_from_status(error) from None
     except (openai.APIError, ValueError, AttributeError, TypeError, LookupError, RecursionError):
       raise RequestFailed("the server's reply is not a chat completion") from None
     return dataclasses.replace(
       reply,
-      text=self._storable(reply.text),
-      reasoning=self._storable(reply.reasoning),
+      text=self._sanitize(reply.text),
+      reasoning=self._sanitize(reply.reasoning),
       has_default_temperature=not self._dialects[path].takes_temperature,
     )
 
-  def _post(self, path: str, asked: Mapping[str, Any], max_tokens: int) -> Any:
-    """Returns plain JSON: the library's types do not hold what other servers send."""
+  def _post(self, path: str, request: Mapping[str, Any], max_tokens: int) -> Any:
+    """Posts the request in one dialect after another, until the server takes it.
+
+    Returns plain JSON, because the library's types do not hold what other servers send.
+    """
     dialect = self._dialects[path]
     while True:
-      body = dialect.body(asked, self._config.temperature, max_tokens)
+      sampling = {"temperature": self._config.temperature} if dialect.takes_temperature else {}
+      body = {**request, **sampling, dialect.limit_name: max_tokens}
       try:
         completion = self._openai.post(path, body=body, cast_to=object)
       except openai.APIStatusError as error:
         complaint = f"{error.message} {error.body}"
         is_objection = error.status_code in _OBJECTIONS and _LIMIT_REACHED not in complaint
-        if not (is_objection and (other := dialect.after(complaint, body))):
+        adapted = dialect.adapt(complaint, body) if is_objection else None
+        if adapted is None:
           raise
-        dialect = other
+        dialect = adapted
       else:
-        if dialect != Dialect():  # Only now is it known to be what the server wanted.
+        if dialect != _Dialect():  # Only now is it known to be what the server wanted.
           self._dialects[path] = dialect
         return completion
 
-  def _failure(self, error: openai.APIStatusError) -> RequestFailed:
-    cause = self._cause(error.message)
+  def _failure_from_status(self, error: openai.APIStatusError) -> RequestFailed:
+    cause = self._format_cause(error.message)
     if error.status_code in (401, 403):
       return RequestFailed(f"the server refused the key in {KEY_VARIABLE}: {cause}", is_fatal=True)
     is_refusal = error.status_code in _OBJECTIONS
     return RequestFailed(cause, is_fatal=error.status_code == 404, is_refusal=is_refusal)
 
-  def _cause(self, text: str) -> str:
-    return " ".join(self._storable(text).split())[:_LONGEST_CAUSE]
+  def _format_cause(self, text: str) -> str:
+    return " ".join(self._sanitize(text).split())[:_MAX_CAUSE_CHARACTERS]
 
-  def _storable(self, text: str) -> str:
-    """Some servers quote the key back. One too short to be a secret would garble the text."""
-    text = text.replace(self._key, "[key]") if len(self._key) >= 8 else text
+  def _sanitize(self, text: str) -> str:
+    """Returns a server's text as valid Unicode, without the key that some servers quote back."""
+    if len(self._key) >= 8:  # A shorter key is no secret, and hiding it would garble the text.
+      text = text.replace(self._key, "[key]")
     return text.encode(errors="replace").decode()
 
 
-_LIMIT = re.compile(r"max[_ -]?(?:completion[_ ]?)?tokens", re.IGNORECASE)
-_BAD_VALUE = re.compile(
-  r"too (?:large|big|high|small|low|many)|at (?:most|least)|exceed|maximum|minimum|range|between"
-  r"|(?:less|greater|more) than|[<>]=",
-  re.IGNORECASE,
-)
-_BAD_NAME = re.compile(
-  r"unsupported|(?:not|n't) (?:support|permitted|allowed)|unknown|unrecogni[sz]ed|deprecated",
-  re.IGNORECASE,
-)
-
-
 @dataclasses.dataclass(frozen=True)
-class Dialect:
+class _Dialect:
+  """The parameters that a server takes. Reasoning models reject `max_tokens` or a temperature."""
+
   limit_name: str = "max_tokens"
   takes_temperature: bool = True
 
-  def body(self, asked: Mapping[str, Any], temperature: float, max_tokens: int) -> dict[str, Any]:
-    sampling = {"temperature": temperature} if self.takes_temperature else {}
-    return {**asked, **sampling, self.limit_name: max_tokens}
-
-  def after(self, complaint: str, body: Mapping[str, Any]) -> "Dialect | None":
-    """The dialect to try next; None if the server objects to something else.
+  def adapt(self, complaint: str, body: Mapping[str, Any]) -> "_Dialect | None":
+    """Returns the dialect to try after a complaint, or None if no other dialect would help.
 
     A value out of range is the user's to mend. Under another name a limit might just be ignored.
     """
@@ -202,77 +230,64 @@ class Dialect:
     if can_rename and _LIMIT.search(complaint) and not is_bad_value:
       return dataclasses.replace(self, limit_name="max_completion_tokens")
     if "temperature" in complaint.lower() and self.takes_temperature:
-      return None if is_bad_value and body["temperature"] else Dialect(self.limit_name, False)
+      return None if is_bad_value and body["temperature"] else _Dialect(self.limit_name, False)
     return None
 
 
-# Finish reasons. Gateways pass on those of the model's own maker.
-_FINISHED = ("stop", "eos", "eos_token", "end_turn", "stop_sequence")
-_CUT_OFF = (
-  *("length", "max_tokens", "max_output_tokens", "max_completion_tokens", "model_length"),
-  "model_context_window_exceeded",
-)
-_REFUSED = (
-  *("content_filter", "content_filtered", "refusal", "safety", "recitation", "sensitive"),
-  *("prohibited_content", "blocklist", "guardrail_intervened"),
-)
-_BROKEN_OFF = ("abort", "error", "insufficient_system_resource")
-_REASONING_FIELDS = (
-  *("reasoning_content", "reasoning", "reasoning_text", "reasoning_details"),
-  *("thinking", "thinking_blocks"),
-)
-_TEXT_KEYS = ("text", "thinking", "reasoning", "refusal", "summary", "content", "value")
-
-
-def read(completion: Mapping[str, Any], max_tokens: int, needs_text: bool) -> Reply:
-  """Raises `RequestFailed` for a reply that says nothing about the model."""
+def _read_completion(completion: Mapping[str, Any], max_tokens: int, allow_empty: bool) -> Reply:
+  """Returns the reply in a server's JSON, or raises `RequestFailed` if the model gave none."""
   if not completion.get("choices"):
     raise RequestFailed(
       f"the server's reply has no choices: {completion.get('error') or completion}"
     )
-  choice, usage = completion["choices"][0], completion.get("usage") or {}
+  choice = completion["choices"][0]
+  usage = completion.get("usage") or {}
   message = choice.get("message") or {"content": choice.get("text")}
   reason = str(choice.get("finish_reason") or "").lower()
   if reason in _BROKEN_OFF:
     raise RequestFailed(f"the server broke off its reply: {reason}")
-  text, thought, refusal = _read_content(message.get("content"))
-  thought = next(filter(None, (_text(message.get(f)) for f in _REASONING_FIELDS)), "") + thought
-  refusal += _text(message.get("refusal"))
+  text, reasoning, refusal = _split_content(message.get("content"))
+  reasoning_fields = (_gather_text(message.get(field)) for field in _REASONING_FIELDS)
+  reasoning = next(filter(None, reasoning_fields), "") + reasoning
+  refusal += _gather_text(message.get("refusal"))
   is_refusal = bool(refusal.strip()) or reason in _REFUSED
   is_cut_off = reason in _CUT_OFF or (not reason and usage.get("completion_tokens") == max_tokens)
-  is_explained = is_refusal or is_cut_off or (reason in _FINISHED and not needs_text)
-  if not (text.strip() or thought.strip() or is_explained):
+  may_be_empty = is_refusal or is_cut_off or (reason in _FINISHED and allow_empty)
+  if not (text.strip() or reasoning.strip() or may_be_empty):
     raise RequestFailed("the reply was empty")
   tokens = usage.get("prompt_tokens")
   return Reply(
     "\n".join(filter(None, (text, refusal))),
     is_truncated=is_cut_off and not is_refusal,
     prompt_tokens=tokens if type(tokens) is int else None,
-    reasoning=thought,
+    reasoning=reasoning,
     is_refusal=is_refusal,
   )
 
 
-def _read_content(content: Any) -> tuple[str, str, str]:
-  """Returns the last text after any reasoning, all that led up to it, and any refusal."""
-  text, thought, pending, refusal = "", "", "", ""
+def _split_content(content: Any) -> tuple[str, str, str]:
+  """Splits a message's content into its last text, the reasoning round that, and any refusal."""
+  text = reasoning = refusal = ""
+  later_reasoning = ""  # The reasoning since `text`. More text after it makes `text` a draft.
   for part in content if isinstance(content, list) else [content]:
     fields = part if isinstance(part, dict) else {}
-    kind = str(fields.get("type"))
+    kind, words = str(fields.get("type")), _gather_text(part)
     if kind == "refusal":
-      refusal += _text(part)
+      refusal += words
     elif fields.get("thought") or kind not in ("text", "output_text", "None"):
-      pending += _text(part)
-    elif pending and _text(part).strip():
-      text, thought, pending = _text(part), thought + text + pending, ""
+      later_reasoning += words
+    elif later_reasoning and words.strip():
+      reasoning += text + later_reasoning
+      text, later_reasoning = words, ""
     else:
-      text += _text(part)
-  return text, thought + pending, refusal
+      text += words
+  return text, reasoning + later_reasoning, refusal
 
 
-def _text(value: Any) -> str:
+def _gather_text(value: Any) -> str:
+  """Joins all the text in a JSON value, however deep it lies."""
   if isinstance(value, list):
-    return "".join(map(_text, value))
+    return "".join(map(_gather_text, value))
   if isinstance(value, dict):
-    return "".join(_text(value.get(key)) for key in _TEXT_KEYS)
+    return "".join(_gather_text(value.get(key)) for key in _TEXT_KEYS)
   return value if isinstance(value, str) else ""

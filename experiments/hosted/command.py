@@ -14,33 +14,34 @@ from mvot_jax.checkpoints import store
 from mvot_jax.data.problems import digest_contents, digest_problems
 from mvot_jax.environments.formats import datasets
 from mvot_jax.episode import Frame, Text
-from mvot_jax.experiments import jobs
 from mvot_jax.experiments.hosted import modes
 from mvot_jax.experiments.hosted.client import Client, ClientConfig
 from mvot_jax.experiments.hosted.modes import Conversation
 from mvot_jax.experiments.hosted.replies import (
-  DEFAULT_TEMPERATURE,
   REPLIES,
+  TEMPERATURE_WARNING,
   RequestFailed,
   TokenLimit,
 )
-from mvot_jax.experiments.hosted.workers import Outcome, Workers, ask_all, raise_failures
-from mvot_jax.experiments.jobs import REQUIRED, Job, to_path
+from mvot_jax.experiments.hosted.workers import Workers, ask_all, raise_failures
+from mvot_jax.experiments.jobs import REQUIRED, Job, to_path, write_flag_file
 from mvot_jax.intervals import wilson_interval
 from mvot_jax.io import files, outputs
 from mvot_jax.io.files import Location
-from mvot_jax.io.outputs import exclusive
 from mvot_jax.options import option
 from mvot_jax.sampling.trace import Step
 from mvot_jax.scoring.metrics import describe_accuracy, describe_benchmark
 from mvot_jax.task import Problem, Task
 
+FORMAT_VERSION = 1
 _METRICS, _PREDICTIONS = "metrics.json", "predictions.jsonl"
 _OUTPUTS = (_METRICS, _PREDICTIONS, REPLIES)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HostedJob(Job, ClientConfig):
+  """The flags of `mvot hosted`."""
+
   model: str = option(REQUIRED, "The hosted model's name, such as gpt-4o.")
   data: Location = option(
     REQUIRED, "A dataset (its test split) or the authors' layout (all of it)."
@@ -61,165 +62,177 @@ def hosted(job: HostedJob) -> dict[str, Any]:
   If requests failed, it writes that file and then raises.
   """
   out = to_path(job.out)
-  limit = TokenLimit.of(out, "hosted", job.max_tokens)
-  client, workers = Client(job.model, job, out / REPLIES, limit), Workers(job.concurrency)
-  problems, frames, drawer = _read_inputs(job)
+  limit = TokenLimit.read(out, "hosted", job.max_tokens)
+  client = Client(job.model, job, out / REPLIES, limit)
+  workers = Workers(job.concurrency)
+  problems, frames = _read_problems(job)
+  ask_about = _choose_question(problems)
+  describe_benchmark(problems)  # This checks the problems before any request is paid for.
+  problems = splits.spread(problems, job.count or len(problems))
   task = problems[0].definition
+  frames = frames or problems[0].art
+  drawer = _load_drawer(job, task, problems) if job.mode == "plugin" else None
   settings = {
     **{name: getattr(job, name) for name in ("base_url", "temperature", "model", "mode")},
     "drawer": drawer and drawer.fingerprint,
     "data": digest_problems(problems),
     outputs.CONTENTS: digest_contents(problems, frames),
   }
-  samples = _samples(problems) if job.temperature else {}
+  samples = _number_copies(problems) if job.temperature else {}
 
-  def converse(problem: Problem) -> modes.Conversation:
-    picture, actions = problem.frames[0], problem.actions
+  def converse(problem: Problem) -> Conversation:
     ask = functools.partial(client.reply, sample=samples.get(id(problem), 0))
-    if drawer and drawer.processor.method.style == "search":
-      search = workers.in_caller(_search, drawer, picture)
-      return modes.converse_about_plan(job.mode, task, picture, ask, search=search)
-    drawing = workers.in_caller(_drawing, drawer, problem, picture) if drawer else None
-    draw = functools.partial(workers.in_caller, drawing) if drawing else None
-    if not task.lists_actions:
-      return modes.converse_about_plan(job.mode, task, picture, ask, draw)
-    return modes.converse(job.mode, task, picture, actions, ask, draw, problem.mission)
+    if not drawer:
+      return ask_about(job.mode, task, problem, ask, None)
+    if drawer.processor.method.style == "search":
+      search = workers.run_in_caller(_draw_search, drawer, problem)
+      return modes.ask_for_plan(job.mode, task, problem, ask, None, search)
+    draw = workers.run_in_caller(_start_drawing, drawer, problem)
+    return ask_about(job.mode, task, problem, ask, functools.partial(workers.run_in_caller, draw))
 
-  with exclusive(out), contextlib.closing(client):
-    limit.claim(out, "hosted", settings, _OUTPUTS)
-    jobs.write_flag_file(out, job)
+  with outputs.exclusive(out), contextlib.closing(client):
+    limit.claim_folder(out, "hosted", settings, _OUTPUTS)
+    write_flag_file(out, job)
     outcomes = ask_all(problems, converse, workers)
-    scores = {
-      "task": task.name,
-      "model": job.model,
-      "mode": job.mode,
-      "frames": frames,
-      **summarize(outcomes),
-    }
-    if scores["count"]:  # Else the folder stays free, for the same command with a typo mended.
-      files.write_json_lines(out / _PREDICTIONS, map(_prediction, outcomes))
-      files.write_json(out / _METRICS, scores)
-      print(*_summary(scores, task, limit), sep="\n")
+    metrics = {"task": task.name, "model": job.model, "mode": job.mode, "frames": frames}
+    metrics |= _compute_metrics(task, problems, outcomes)
+    # If every request failed, the folder stays free for the same command with a typo mended.
+    if metrics["count"]:
+      files.write_json_lines(out / _PREDICTIONS, map(_prediction_record, problems, outcomes))
+      files.write_json(out / _METRICS, metrics)
+      _print_summary(metrics, task, limit)
   raise_failures(outcomes)
-  return scores
+  return metrics
 
 
-def _drawing(drawer: Model, problem: Problem, picture: Frame) -> modes.Draw:
+def _read_problems(job: HostedJob) -> tuple[list[Problem], str | None]:
+  """Checks the mode, and returns the problems with the kind of frames that was chosen for them."""
+  if job.mode not in modes.MODES:
+    raise ValueError(f"unknown mode {job.mode!r}; choose from {', '.join(modes.MODES)}")
+  if job.drawer and job.mode != "plugin":
+    raise ValueError("--drawer is for --mode=plugin")
+  index = store.read_index(job.drawer) if job.drawer else {"frames": "drawn"}
+  drawer_frames = index.get("frames") if job.mode == "plugin" else None
+  frames = job.frames or datasets.default_frames(job.data, drawer_frames)
+  return datasets.read_problems(job.data, frames=frames, task=job.task or index.get("task")), frames
+
+
+def _choose_question(problems: Sequence[Problem]) -> modes.Converse:
+  """Returns the function that asks for these problems' kind of answer: a plan or a letter."""
+  task = datasets.only_task(problems)
+  if not task.lists_actions:
+    return modes.ask_for_plan
+  if task.wording.actions and {problem.answer for problem in problems} <= set("ABCD"):
+    return modes.ask_for_letter
+  raise ValueError("hosted needs a planning task, or fixed actions and answers from A to D")
+
+
+def _load_drawer(job: HostedJob, task: Task, problems: Sequence[Problem]) -> Model:
+  """Loads our model that draws, and checks each problem on it before any request is paid for."""
+  shipped = f"{task.name}ner" if task.name.endswith("-plan") else f"{task.name}-small"
+  drawer = load(job.drawer or shipped).with_task(task)
+  if not drawer.processor.draws:
+    raise ValueError(f"{job.drawer} learned {drawer.method}, and cannot draw")
+  for problem in problems:
+    with files.located(f"problem {problem.id}"):
+      drawer.prompt(problem.frames[0], problem.actions, mission=problem.mission)
+  return drawer
+
+
+def _number_copies(problems: Sequence[Problem]) -> dict[int, int]:
+  """Numbers the copies of each problem from 0, so that each copy is sampled anew."""
+  counters = collections.defaultdict[str, Any](itertools.count)
+  # The keys are Python's ids, because the problems' own may recur.
+  return {id(problem): next(counters[problem.key]) for problem in problems}
+
+
+def _start_drawing(drawer: Model, problem: Problem) -> modes.Draw:
   """Returns a function that draws where the next action leads. The caller chooses the actions."""
-  episode, count = drawer.prompt(picture, problem.actions, mission=problem.mission), 0
+  episode = drawer.prompt(problem.frames[0], problem.actions, mission=problem.mission)
+  count = 0
 
   def draw(action: str) -> Step | None:
     nonlocal episode, count
     words = Text(drawer.processor.task.step_text(count, action))
     ((_, trace),) = drawer.generate([episode.then(words)], max_parts=1)
-    episode, count = trace.episode, count + 1
+    episode = trace.episode
+    count += 1
     return trace.steps[-1] if len(trace.steps) == count else None
 
   return draw
 
 
-def _search(drawer: Model, picture: Frame) -> Frame:
-  """The last frame of the drawer's search. Neither its moves nor its answer are passed on."""
-  steps = drawer.solve_picture(picture, check=False).steps
+def _draw_search(drawer: Model, problem: Problem) -> Frame:
+  """Returns the last frame of the drawer's search, which comes before any of its moves."""
+  steps = drawer.solve_picture(problem.frames[0], check=False).steps
   moves_in = drawer.processor.task.moves_in
-  spreading = list(itertools.takewhile(lambda step: not moves_in(step.text), steps))
-  if not spreading:
+  search = list(itertools.takewhile(lambda step: not moves_in(step.text), steps))
+  if not search:
     raise RequestFailed("our own model failed to draw a search")
-  return spreading[-1].image
+  return search[-1].image
 
 
-def _samples(problems: Sequence[Problem]) -> dict[int, int]:
-  """Numbers the copies of each problem, so that each is sampled anew. By `id`, as ids may recur."""
-  seen, samples = collections.Counter[str](), {}
-  for problem in problems:
-    samples[id(problem)] = seen[problem.key]
-    seen[problem.key] += 1
-  return samples
-
-
-def _summary(scores: dict[str, Any], task: Task, limit: TokenLimit) -> list[str]:
-  notes = {
-    "cut_off": f"{scores['cut_off']} of those were cut off; {limit.advice}",
-    "refused": f"{scores['refused']} of those were refused",
-    "default_temperature": DEFAULT_TEMPERATURE,
-  }
-  return [
-    f"{scores['task']}, {scores['mode']}, {describe_accuracy(scores)}; "
-    f"{scores['unanswered']} gave no answer, and count as wrong",
-    *(note for key, note in notes.items() if scores[key]),
-    *(task.describe_metrics(scores) if "shortest" in scores else ()),
-  ]
-
-
-def _read_inputs(job: HostedJob) -> tuple[list[Problem], str, Model | None]:
-  if job.mode not in modes.MODES:
-    raise ValueError(f"unknown mode {job.mode!r}; choose from {', '.join(modes.MODES)}")
-  if job.drawer and job.mode != "plugin":
-    raise ValueError("--drawer is for --mode=plugin")
-  is_plugin = job.mode == "plugin"
-  index = store.read_index(job.drawer) if job.drawer else {"frames": "drawn"}
-  frames = job.frames or datasets.default_frames(
-    job.data, index.get("frames") if is_plugin else None
-  )
-  problems = datasets.read_problems(job.data, frames=frames, task=job.task or index.get("task"))
-  task = datasets.only_task(problems)
-  has_letters = task.wording.actions and {p.answer for p in problems} <= set("ABCD")
-  if task.lists_actions and not has_letters:
-    raise ValueError("hosted needs a planning task, or fixed actions and answers from A to D")
-  describe_benchmark(problems)  # Before any request is paid for.
-  problems = splits.spread(problems, job.count or len(problems))
-  frames = frames or problems[0].art
-  if job.mode != "plugin":
-    return problems, frames, None
-  shipped = f"{task.name}ner" if task.name.endswith("-plan") else f"{task.name}-small"
-  drawer = load(job.drawer or shipped).with_task(task)
-  if not drawer.processor.draws:
-    raise ValueError(f"{job.drawer} learned {drawer.method}, and cannot draw")
-  for problem in problems:  # Before any request is paid for.
-    with files.located(f"problem {problem.id}"):
-      drawer.prompt(problem.frames[0], problem.actions, mission=problem.mission)
-  return problems, frames, drawer
-
-
-def _prediction(outcome: Outcome[Problem, modes.Conversation]) -> dict[str, Any]:
-  said = outcome.conversation or modes.Conversation()
-  _, plan, status = outcome.problem.definition.outcome_of(said.answer)
-  reasoning = [reply.reasoning for reply in said.replies]
-  return {
-    "id": outcome.problem.id,
-    "answer": outcome.problem.answer,
-    "predicted": said.answer,
-    "failure": outcome.failure,
-    "replies": [reply.text for reply in said.replies],
-    "actions": said.actions,
-    **({"reasoning": reasoning} if any(reasoning) else {}),
-    **({"plan": plan, "status": status} if status else {}),
-    **({said.fault: True} if said.fault else {}),
-  }
-
-
-FORMAT_VERSION = 1
-
-
-def summarize(outcomes: Sequence[Outcome[Problem, Conversation]]) -> dict[str, Any]:
-  """A failed request is left out. A reply that is cut off, refused or has no answer is wrong."""
-  answered = [outcome for outcome in outcomes if outcome.conversation]
-  task, problems = outcomes[0].problem.definition, [outcome.problem for outcome in answered]
-  answers = [outcome.conversation.answer for outcome in answered if outcome.conversation]
-  scores = [task.score(x, task.outcome_of(y)) for x, y in zip(problems, answers, strict=True)]
-  talks = [outcome.conversation for outcome in outcomes if outcome.conversation]
-  faults = collections.Counter(talk.fault for talk in talks if talk.answer is None)
-  right = sum(each["correct"] for each in scores)
-  return {
+def _compute_metrics(
+  task: Task, problems: Sequence[Problem], outcomes: Sequence[Conversation | RequestFailed]
+) -> dict[str, Any]:
+  """Scores the problems that got a reply. One that is cut off, refused or no answer is wrong."""
+  asked, conversations, scores = [], [], []
+  for problem, outcome in zip(problems, outcomes, strict=True):
+    if isinstance(outcome, Conversation):
+      asked.append(problem)
+      conversations.append(outcome)
+      scores.append(task.score(problem, task.outcome_of(outcome.answer)))
+  faults = collections.Counter(each.fault for each in conversations if each.answer is None)
+  replies = [reply for each in conversations for reply in each.replies]
+  correct = sum(each["correct"] for each in scores)
+  metrics = {
     "format_version": FORMAT_VERSION,
-    "count": len(answers),
-    "accuracy": right / len(answers) if answers else None,
-    "accuracy_interval": wilson_interval(right, len(answers)) if answers else None,
+    "count": len(asked),
+    "accuracy": correct / len(asked) if asked else None,
+    "accuracy_interval": wilson_interval(correct, len(asked)) if asked else None,
     "unanswered": faults.total(),
     "cut_off": faults["cut_off"],
     "refused": faults["refused"],
-    "failed": len(outcomes) - len(answers),
-    "default_temperature": any(r.has_default_temperature for t in talks for r in t.replies),
-    **describe_benchmark([outcome.problem for outcome in outcomes]),
-    **(task.mean_scores(scores) | task.summarize(problems, scores) if scores else {}),
+    "failed": len(problems) - len(asked),
+    "default_temperature": any(reply.has_default_temperature for reply in replies),
+    **describe_benchmark(problems),
   }
+  if asked:
+    metrics |= task.mean_scores(scores) | task.summarize(asked, scores)
+  return metrics
+
+
+def _prediction_record(problem: Problem, outcome: Conversation | RequestFailed) -> dict[str, Any]:
+  """Returns a problem's line of predictions.jsonl."""
+  conversation = outcome if isinstance(outcome, Conversation) else Conversation()
+  record: dict[str, Any] = {
+    "id": problem.id,
+    "answer": problem.answer,
+    "predicted": conversation.answer,
+    "failure": str(outcome) if isinstance(outcome, RequestFailed) else None,
+    "replies": [reply.text for reply in conversation.replies],
+    "actions": conversation.actions,
+  }
+  if any(reply.reasoning for reply in conversation.replies):
+    record["reasoning"] = [reply.reasoning for reply in conversation.replies]
+  _, plan, status = problem.definition.outcome_of(conversation.answer)
+  if status:
+    record |= {"plan": plan, "status": status}
+  if conversation.fault:
+    record[conversation.fault] = True
+  return record
+
+
+def _print_summary(metrics: dict[str, Any], task: Task, limit: TokenLimit) -> None:
+  print(
+    f"{metrics['task']}, {metrics['mode']}, {describe_accuracy(metrics)}; "
+    f"{metrics['unanswered']} gave no answer, and count as wrong"
+  )
+  if metrics["cut_off"]:
+    print(f"{metrics['cut_off']} of those were cut off; {limit.advice}")
+  if metrics["refused"]:
+    print(f"{metrics['refused']} of those were refused")
+  if metrics["default_temperature"]:
+    print(TEMPERATURE_WARNING)
+  if "shortest" in metrics:
+    print(*task.describe_metrics(metrics), sep="\n")

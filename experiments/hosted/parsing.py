@@ -1,10 +1,21 @@
-"""Telling a model's private reasoning from what it says, by the marks that models put round it."""
+"""Reading replies as models really write them. Nothing in a reply is evaluated.
+
+The first part separates a model's private reasoning from what it says, and removes markup. The
+second reads a letter, a plan or an action for `mvot hosted`, and the third a number or a state for
+`mvot probe`.
+"""
 
 import contextlib
 import json
 import re
+from collections.abc import Collection
 from typing import Any
 
+from mvot_jax.environments import answers
+from mvot_jax.environments.plan_task import NO_PATH, as_answer
+from mvot_jax.environments.typed_actions import read_actions
+
+# Models put these marks round their reasoning.
 _NAMES = (
   r"(?:\w+:|inner_|internal_|chain_of_)?"
   r"(think(?:ing)?|thoughts?|reasoning|reason|reflection|scratch_?pad|analysis|monologue)"
@@ -42,57 +53,7 @@ _HARMONY_END = re.compile(r"<\|(?:return|end)\|>.*", re.DOTALL)
 _WIDE = str.maketrans("\uff5c\u2581", "|_")  # As DeepSeek spells its special tokens.
 _HARMONY_TOKENS = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>")
 
-
-def final_text(reply: str) -> str:
-  """The last words outside all reasoning."""
-  return passages(reply)[0]
-
-
-def passages(reply: str) -> list[str]:
-  """The texts outside all reasoning, the last first. A reply with no marks comes back as it is.
-
-  A block that never closes runs to the end. A closing mark alone closes a block that the chat
-  template opened, so all before it is reasoning.
-  """
-  marked = _BARE_HARMONY.sub("<analysis>", _GRANITE.sub(r"\1</thought>", reply))
-  marked = _FENCED.sub("<think></think>", marked.translate(_WIDE))
-  if not _MARK.search(marked):
-    return [reply]
-  said = [_HARMONY_END.sub("", text).strip() for text in _outside(marked)]
-  return [text for text in reversed(said) if text] or [""]
-
-
-def is_mark(token: str) -> bool:
-  """Whether `final_text` needs this special token, which a tokenizer would drop."""
-  return token in _HARMONY_TOKENS or bool(_MARK.fullmatch(token.translate(_WIDE)))
-
-
-def left_open(prompt: str) -> str:
-  """The opening mark that a chat template ends with, if it does."""
-  last = [*_MARK.finditer(prompt)][-1:]
-  return "".join(mark[0] for mark in last if mark["opening"] and not prompt[mark.end() :].strip())
-
-
-def _outside(reply: str) -> list[str]:
-  texts, start = list[str](), 0
-  marks = _MARK.finditer(reply)
-  for mark in marks:
-    if not mark["opening"]:
-      texts, start = [], mark.end()
-      continue
-    texts.append(reply[start : mark.start()])
-    closing = (m for m in marks if not m["opening"] and _kind(m) in ("", _kind(mark)))
-    if (end := next(closing, None)) is None:
-      return texts
-    start = end.end()
-  return [*texts, reply[start:]]
-
-
-def _kind(mark: re.Match[str]) -> str:
-  """A block of another kind may lie within a block. Models do close <think> with </thinking>."""
-  return next(filter(None, mark.groups()[1:]), "").lower()[:2]
-
-
+# These patterns, with their replacements, remove LaTeX, Markdown and HTML.
 _STYLES = r"text(?:bf|it|rm|sf|tt|normal)?|math(?:bf|it|rm|sf|tt)|boldsymbol|bm|mbox|emph|underline"
 _REWRITES = (
   (r"<\|begin_of_box\|>(.{0,200}?)<\|end_of_box\|>", r"\\boxed{\1}"),  # GLM.
@@ -108,15 +69,172 @@ _REWRITES = (
   (r"(?<![\w*])(\*{1,3}|_{1,3}|`)(?=\S)([^\n*_`]{1,200}?)\1(?![\w*])", r"\2"),
   (rf"\\(?:{_STYLES})\s*\{{([^{{}}]*)\}}", r"\1"),
 )
-_DEEPEST = 4
+_MAX_MARKUP_DEPTH = 4
 
 
-def plain(text: str) -> str:
-  r"""Takes off styles and the marks of mathematics. Every kind of box becomes `\boxed{...}`."""
-  for _ in range(_DEEPEST):
+def split_passages(reply: str) -> list[str]:
+  """Returns the texts outside all reasoning, the last first. A reply with no marks is one text.
+
+  A block that never closes runs to the end. A closing mark alone closes a block that the chat
+  template opened, so all before it is reasoning.
+  """
+  marked = _BARE_HARMONY.sub("<analysis>", _GRANITE.sub(r"\1</thought>", reply))
+  marked = _FENCED.sub("<think></think>", marked.translate(_WIDE))
+  if not _MARK.search(marked):
+    return [reply]
+  texts = [_HARMONY_END.sub("", text).strip() for text in _texts_outside_blocks(marked)]
+  return [text for text in reversed(texts) if text] or [""]
+
+
+def final_text(reply: str) -> str:
+  """Returns the last text outside all reasoning."""
+  return split_passages(reply)[0]
+
+
+def remove_reasoning(reply: str) -> str:
+  """Returns all the texts outside reasoning, in order, each on a new line."""
+  return "\n".join(reversed(split_passages(reply)))
+
+
+def is_reasoning_mark(token: str) -> bool:
+  """Returns whether a special token marks reasoning, so that decoding must keep it."""
+  return token in _HARMONY_TOKENS or bool(_MARK.fullmatch(token.translate(_WIDE)))
+
+
+def find_open_mark(prompt: str) -> str:
+  """Returns the mark with which a chat template opens reasoning at a prompt's end, or ""."""
+  marks = list(_MARK.finditer(prompt))
+  if marks and marks[-1]["opening"] and not prompt[marks[-1].end() :].strip():
+    return marks[-1][0]
+  return ""
+
+
+def _texts_outside_blocks(reply: str) -> list[str]:
+  texts: list[str] = []
+  start = 0
+  marks = _MARK.finditer(reply)
+  for mark in marks:
+    if not mark["opening"]:
+      texts, start = [], mark.end()
+      continue
+    texts.append(reply[start : mark.start()])
+    # A block of another kind may lie within this one, so its closing mark is passed over.
+    closings = (m for m in marks if not m["opening"] and _block_kind(m) in ("", _block_kind(mark)))
+    if (end := next(closings, None)) is None:
+      return texts
+    start = end.end()
+  return [*texts, reply[start:]]
+
+
+def _block_kind(mark: re.Match[str]) -> str:
+  """Returns the first two letters of a mark's name, since models close <think> with </thinking>."""
+  return next(filter(None, mark.groups()[1:]), "").lower()[:2]
+
+
+def _remove_markup(text: str) -> str:
+  r"""Removes styles and the marks of mathematics, and turns each kind of box into `\boxed{}`."""
+  for _ in range(_MAX_MARKUP_DEPTH):
     for pattern, replacement in _REWRITES:
       text = re.sub(pattern, replacement, text, flags=re.MULTILINE)
   return text
+
+
+_ENDING = 2000  # Characters of a reply in which to look for its conclusion.
+_ONE_LETTER = r"([A-D])\b(?!\W*(?:or|and|,|/)\W*[A-D]\b)"
+_LETTER = re.compile(
+  r"\W*(?i:boxed\W+)?(?i:(?:the |final )*(?:answer|option|letter)(?: is)?\W*(?:boxed\W+)?)?"
+  + _ONE_LETTER
+)
+_STATED_LETTER = re.compile(rf"\W*(?i:option |letter |choice )?\(?{_ONE_LETTER}")
+_LONE_LETTER = re.compile(r"\W*([A-Da-d])\W*")
+_ALONE = re.compile(r"\A\W*(?i:answer |option )?([A-D])\W*\Z")
+_CONCLUDED = re.compile(
+  r"(?i:(?:[.!:]\s+|^)(?:(?:so|thus|therefore|hence),? )?"
+  r"(?:(?:it|that)(?: is|['\u2019]s| must be) |I (?:choose|pick) )|\n\n)"
+  r"(?i:option )?\(?([A-D])\)?(?:,? (?:since|because) [^\n.]*)?[.!]?\s*\Z",
+  re.MULTILINE,
+)
+_CHOSEN = re.compile(rf"(?i:(?:correct|right) (?:option|choice|letter) is\W+){_ONE_LETTER}")
+_LABEL = re.compile(r"^\(?([A-D])[.):] ", re.MULTILINE)
+_ACTION = re.compile(
+  r"(?=(^[^\w\n]*)?\baction(?: ?\d+)?[*` ]*:\W*(.{0,200}))", re.IGNORECASE | re.MULTILINE
+)
+_LONGEST_BARE_PLAN = 2000
+_NO_PATH = re.compile(
+  r"(?i)\W*(?:there(?: is|['\u2019]s) )?no[ _-](?:valid |safe )?(?:path|way|route)"
+  r"(?: exists| is possible| to the \w+)?\W*"
+)
+_JOINING_ARROW = re.compile(r"(?<=\w)\s*(?:\u2192|-+>|\\(?:to|rightarrow)\b)\s*(?=\w)")
+
+
+def parse_answer(reply: str) -> str | None:
+  """Returns the letter from A to D that a reply chooses, or None.
+
+  A tagged letter outweighs a boxed or stated one, and that outweighs one that ends or opens it.
+  """
+  for passage in split_passages(reply):
+    text = _remove_markup(passage).strip()
+    for mark in answers.find_marks(text):
+      if letter := _read_letter(mark):
+        return letter
+    letters = _ALONE.findall(text) or _CHOSEN.findall(text) or _CONCLUDED.findall(text[-_ENDING:])
+    if letters:
+      return letters[-1]
+    labels = _LABEL.findall(text)
+    if _LABEL.match(text) and len(labels) == 1:  # Several would be a list of the options.
+      return labels[0]
+  return None
+
+
+def parse_plan(reply: str, known: Collection[str]) -> str | None:
+  """Returns the plan that a reply gives, spelled as a problem's answer is, or None.
+
+  A tagged plan outweighs a boxed one, and that a stated one. A reply may also be only a plan.
+  """
+  for passage in map(_remove_markup, split_passages(reply)):
+    if marks := answers.find_marks(passage, "answer|plan"):
+      enclosed = [mark for mark in marks if mark.is_enclosed]
+      text = (enclosed or marks)[0].text
+    elif 0 < len(passage) <= _LONGEST_BARE_PLAN:
+      text = passage
+    else:
+      continue
+    if _NO_PATH.fullmatch(text):
+      return NO_PATH
+    with contextlib.suppress(ValueError):
+      return as_answer(read_actions(_JOINING_ARROW.sub(", ", text.strip()), known)) or None
+  return None
+
+
+def parse_action(reply: str, known: Collection[str]) -> str | None:
+  """Returns the action that a reply asks to have drawn, or None.
+
+  That is the first on a line of its own, since the model was to stop there, or else the last.
+  Only a tagged answer outweighs it, because reasoning often says what the answer would be.
+  """
+  text = _remove_markup(remove_reasoning(reply))
+  if any(map(_read_letter, answers.find_tags(text))):
+    return None
+  last = None
+  for match in _ACTION.finditer(text):
+    words = " ".join(re.findall(r"[a-z]+", match[2].lower()))
+    words = re.sub(r"^(?:boxed )?(?:go |move )?", "", words)
+    for name in known:
+      if re.match(name.replace(" ", " ?") + r"\b", words):
+        if match[1] is not None:  # It starts its line.
+          return name
+        last = name
+  return last
+
+
+def _read_letter(mark: answers.Mark) -> str | None:
+  """Returns the letter that a marked answer starts with, or None."""
+  text = mark.text[:_ENDING]
+  if mark.is_enclosed:  # Only here may it be in lower case, or `the answer is a hole` would be A.
+    match = _LONE_LETTER.fullmatch(text) or _LETTER.match(text)
+  else:
+    match = _STATED_LETTER.match(text)
+  return match[1].upper() if match else None
 
 
 KEYS = ("agent", "quantity", "entity", "attribute", "unit")
@@ -145,73 +263,73 @@ _LONGEST_VALUE = 60
 _COMMENT = re.compile(r"(?<=[\s,])(?://|#).*")
 
 
+def parse_number(reply: str) -> Number | None:
+  """Returns a reply's last boxed number, else its last stated one, else its last number."""
+  text = _TAGGED.sub(r"\\boxed{\1}", _remove_markup(remove_reasoning(reply)))
+  for answer in [*_BOXED.findall(text)[::-1], *_STATED.findall(text)[::-1]]:
+    if result := re.search(_NUMBER, answer.rpartition("=")[2]):
+      return _read_number(result[0])
+  numbers = _ANY_NUMBER.findall(text)  # The paper always takes the last of these.
+  return _read_number(numbers[-1]) if numbers else None
+
+
 def parse_state(reply: str, agent: str = "") -> dict[str, Any] | None:
-  """The last object with a quantity; of several people's, the last that may be `agent`'s.
+  """Returns a reply's last JSON object with a quantity, preferring one that may be `agent`'s.
 
   If that object is cut short or holds no plain number, the reply has no state. An earlier one is
   most often the model's copy of its input, and gets no second chance.
   """
-  text = _flattened(_said(reply))
-  found = [(_fields(match[1]), bool(match[2])) for match in _OBJECT.finditer(text)]
+  text = _flatten_objects(_remove_markup(remove_reasoning(reply)))
+  found = [(_read_fields(match[1]), bool(match[2])) for match in _OBJECT.finditer(text)]
   found = [(fields, is_closed) for fields, is_closed in found if "quantity" in fields]
-  own = [each for each in found if each[0].get("agent", agent).casefold() == agent.casefold()]
   if not found:
     return None
-  fields, is_closed = (own if agent and own else found)[-1]
-  if not is_closed or not (match := _QUANTITY.fullmatch(fields["quantity"])):
+  own = [each for each in found if each[0].get("agent", agent).casefold() == agent.casefold()]
+  fields, is_closed = own[-1] if agent and own else found[-1]
+  quantity = _QUANTITY.fullmatch(fields["quantity"])
+  if not (is_closed and quantity):
     return None
   # Only these keys pass on, and with no other number, so that a state cannot carry the story along.
   texts = {key: fields.get(key, "")[:_LONGEST_VALUE] for key in KEYS}
   texts = {key: "" if re.search(r"\b\d+\b", text) else text for key, text in texts.items()}
-  return texts | {"quantity": _read(match[1])}
+  return texts | {"quantity": _read_number(quantity[1])}
 
 
-def parse_number(reply: str) -> Number | None:
-  """The last boxed number; else the last stated answer; else, as in the paper, the last number."""
-  text = _TAGGED.sub(r"\\boxed{\1}", _said(reply))
-  for answer in [*_BOXED.findall(text)[::-1], *_STATED.findall(text)[::-1]]:
-    if result := re.search(_NUMBER, answer.rpartition("=")[2]):
-      return _read(result[0])
-  numbers = _ANY_NUMBER.findall(text)
-  return _read(numbers[-1]) if numbers else None
-
-
-def _said(reply: str) -> str:
-  return plain("\n".join(reversed(passages(reply))))
-
-
-def _flattened(text: str) -> str:
+def _flatten_objects(text: str) -> str:
   """Rewrites each valid state that has objects within it, such as `"agent": {"name": "Mira"}`."""
-  parts, done = [], 0
+  parts, copied = [], 0
   for start in (match.start() for match in re.finditer(r'\{\s*"', text)):
     with contextlib.suppress(ValueError, RecursionError):
       state, end = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode(text, start)
-      if start >= done and "quantity" in map(str.lower, state):
-        parts += [text[done:start], json.dumps({k: _words(v) for k, v in state.items()})]
-        done = end
-  return "".join(parts) + text[done:]
+      if start >= copied and "quantity" in map(str.lower, state):
+        parts += [text[copied:start], json.dumps({k: _join_leaves(v) for k, v in state.items()})]
+        copied = end
+  return "".join(parts) + text[copied:]
 
 
-def _words(value: Any) -> str:
+def _join_leaves(value: Any) -> str:
+  """Returns all the values within a JSON value as one text, with no braces."""
   if isinstance(value, dict | list):
-    return " ".join(map(_words, value.values() if isinstance(value, dict) else value))
+    return " ".join(map(_join_leaves, value.values() if isinstance(value, dict) else value))
   return re.sub("[{}]", "", str(value))
 
 
-def _fields(inside: str) -> dict[str, str]:
+def _read_fields(inside: str) -> dict[str, str]:
+  """Returns the fields between a pair of braces as text, even if they are not valid JSON."""
   try:
     pairs = json.loads(f"{{{inside}}}", parse_int=str, parse_float=str).items()
   except (ValueError, RecursionError):
     found = _FIELD.findall(_COMMENT.sub("", inside))
     pairs = ((key, value.strip(f" \r\\{_QUOTES}")) for key, value in found)
-  texts = {key.lower(): " ".join(str(value).split()) for key, value in pairs}
-  return {key: "" if text in ("None", "null") else _storable(text) for key, text in texts.items()}
+  fields = {}
+  for key, value in pairs:
+    # JSON can spell half of a surrogate pair, which nothing can store.
+    text = " ".join(str(value).split()).encode(errors="replace").decode()
+    fields[key.lower()] = "" if text in ("None", "null") else text
+  return fields
 
 
-def _storable(text: str) -> str:
-  return text.encode(errors="replace").decode()
-
-
-def _read(digits: str) -> Number:
+def _read_number(digits: str) -> Number:
+  """Returns the number that digits spell, as an int if that is exact."""
   value = float(digits.replace(",", "").replace("\u2212", "-"))
   return int(value) if value.is_integer() and abs(value) < 2**53 else min(max(value, -1e300), 1e300)

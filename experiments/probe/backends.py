@@ -1,4 +1,4 @@
-"""Opening the model that `--model` names, behind the probe's protocol."""
+"""The models that the probe can ask: a server's, one of ours in JAX, or one in PyTorch."""
 
 import contextlib
 import dataclasses
@@ -23,9 +23,8 @@ from mvot_jax.experiments.hosted.client import (
 from mvot_jax.experiments.hosted.replies import Reply, ReplyCache, RequestFailed, TokenLimit
 from mvot_jax.experiments.jobs import REQUIRED
 from mvot_jax.experiments.model_flags import WeightFlags
-from mvot_jax.experiments.probe import prompts
 from mvot_jax.experiments.probe.dialogue import Backend
-from mvot_jax.experiments.probe.prompts import Arm, Part, Prompt
+from mvot_jax.experiments.probe.prompts import TRAINED, Arm, Part, Prompt
 from mvot_jax.io import files, image_files, outputs
 from mvot_jax.io.files import Location
 from mvot_jax.options import option
@@ -36,11 +35,15 @@ from mvot_jax.tokenizers.text import UnfamiliarInputError
 from mvot_jax.tokenizers.vocabulary import make_grammar
 
 _TEXT_METHODS = ("cot", "text_mm")
-_SAMPLES, _SAMPLE_BYTES = 512, 4096
+_HASHED_BLOCKS, _BLOCK_BYTES = 512, 4096
+_MAX_CHARACTERS_PER_TOKEN = 8
+_MAX_STATE_TOKENS = 24  # This is ample for "Mira has 123."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BackendFlags(WeightFlags):
+  """The flags that name the probed model, and say how it decodes."""
+
   model: Location = option(REQUIRED, "A server's name for it, a hub id, or a folder.")
   quantize: str = option("", "int8 or int4, for the matrices of Chameleon's blocks.")
   base_url: str = option("", f"An OpenAI-compatible endpoint. Its key is read from {KEY_VARIABLE}.")
@@ -54,62 +57,57 @@ class BackendFlags(WeightFlags):
 
 @dataclasses.dataclass(frozen=True)
 class ProbedModel:
+  """An open model, with what the command must know about it."""
+
   backend: Backend
-  identity: str  # Tells it from another model in the same folder.
+  identity: str  # It stops a folder from mixing the replies of two models.
   default_methods: Sequence[str]
   concurrency: int = 1
 
-  def check(self, arm: Arm) -> None:
+  def check_arm(self, arm: Arm) -> None:
+    """Raises ValueError if the model cannot be asked in this arm."""
     own = self.default_methods[0]
-    if own in prompts.TRAINED and arm.method != own:
+    if own in TRAINED and arm.method != own:
       raise ValueError(f"this small model reads no instructions, so its only method is {own}")
-    if own not in prompts.TRAINED and arm.method in prompts.TRAINED:
+    if own not in TRAINED and arm.method in TRAINED:
       raise ValueError(f"{arm.method} is for a model from mvot train --task=mathworld")
-    if isinstance(self.backend, Endpoint) and arm.shows_pictures and "raw" in arm.controls:
+    if isinstance(self.backend, ServerBackend) and arm.shows_images and arm.is_raw:
       raise ValueError(f"{arm} needs a local model: a server takes pictures only in a chat")
 
 
 def open_model(
   flags: BackendFlags, cache: epath.Path, limit: TokenLimit, stack: contextlib.ExitStack
 ) -> ProbedModel:
-  """A server if there is a `base_url`; else JAX for our models and Chameleon, or PyTorch."""
+  """Opens the model that the flags name, with its replies cached. `stack` closes any connection."""
   if flags.base_url:
     client = Client(str(flags.model), flags.over(ClientConfig()), cache, limit)
     stack.callback(client.close)
-    return ProbedModel(Endpoint(client), f"served {flags.model}", _TEXT_METHODS, flags.concurrency)
+    identity = f"served {flags.model}"
+    return ProbedModel(ServerBackend(client), identity, _TEXT_METHODS, flags.concurrency)
   try:
     folder = folders.find_folder(flags.model)
   except FileNotFoundError as error:
     raise FileNotFoundError(f"{error}. A hosted model needs --base_url") from error
-  probed = _ours(flags) if _is_ours(folder) else _from_transformers(flags, folder)
-  backend = _Remembered(probed.backend, ReplyCache(cache, limit))
+  probed = _open_in_jax(flags) if _runs_in_jax(folder) else _open_in_torch(flags, folder)
+  backend = _CachedBackend(probed.backend, ReplyCache(cache, limit))
   return dataclasses.replace(probed, backend=backend)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Remembered:
-  """The folder belongs to one model and its settings, so the prompt alone names a reply."""
-
-  backend: Backend
-  cache: ReplyCache
-
-  def reply(self, prompt: Prompt) -> Reply:
-    request = {"messages": chat_messages(prompt), "is_raw": prompt.is_raw}
-    return self.cache.get(request, lambda: self.backend.reply(prompt), prompt.sample)
-
-
-def _is_ours(folder: epath.Path) -> bool:
+def _runs_in_jax(folder: epath.Path) -> bool:
+  """Returns False only for a `transformers` model other than Chameleon."""
   if store.holds_model(folder) or not (folder / "config.json").exists():
     return True
   with files.located(folder / "config.json"):
     return files.read_json(folder / "config.json").get("model_type") == "chameleon"
 
 
-def _ours(flags: BackendFlags) -> ProbedModel:
-  model, methods = flags.load(quantize=flags.quantize), [*_TEXT_METHODS, "vis_mm", "voi"]
+def _open_in_jax(flags: BackendFlags) -> ProbedModel:
+  model = flags.load(quantize=flags.quantize)
   if not model.processor.sees_prompt:
     methods = ["drawn_mm" if model.processor.draws else "words_mm"]
-  elif not model.backbone.is_pretrained:
+  elif model.backbone.is_pretrained:
+    methods = [*_TEXT_METHODS, "vis_mm", "voi"]
+  else:
     raise ValueError(
       f"{flags.model} is a small model that cannot take a story one sentence at a time; "
       "train one with mvot train --task=mathworld"
@@ -118,7 +116,7 @@ def _ours(flags: BackendFlags) -> ProbedModel:
   return ProbedModel(backend, model.fingerprint, methods)
 
 
-def _from_transformers(flags: BackendFlags, folder: epath.Path) -> ProbedModel:
+def _open_in_torch(flags: BackendFlags, folder: epath.Path) -> ProbedModel:
   if flags.adapter or flags.vqgan or flags.quantize:
     raise ValueError("--quantize, --adapter and --vqgan are for Chameleon weights")
   if not importlib.util.find_spec("torch"):
@@ -130,129 +128,141 @@ def _from_transformers(flags: BackendFlags, folder: epath.Path) -> ProbedModel:
     backend = TransformersBackend(name, flags.temperature, flags.max_tokens, flags.split_pictures)
   except ImportError as error:
     raise ValueError(f"{flags.model}: {' '.join(str(error).split())}") from error
-  identity = outputs.digest(*map(_sampled, sorted(files.glob(folder, "*.safetensors"))))
-  return ProbedModel(backend, identity, ["paper"] if backend.sees else _TEXT_METHODS)
+  identity = outputs.digest(*map(_hash_sparsely, sorted(files.glob(folder, "*.safetensors"))))
+  return ProbedModel(backend, identity, ["paper"] if backend.takes_images else _TEXT_METHODS)
 
 
-def _sampled(weights: epath.Path) -> str:
-  """Tells retrained weights apart without reading gigabytes."""
-  digest, length = hashlib.sha256(), weights.stat().length
+def _hash_sparsely(weights: epath.Path) -> str:
+  """Hashes evenly spaced blocks of a file, to tell weights apart without reading gigabytes."""
+  digest = hashlib.sha256()
+  length = weights.stat().length
   with weights.open("rb") as file:
-    for sample in range(_SAMPLES):
-      file.seek(sample * length // _SAMPLES)
-      digest.update(file.read(_SAMPLE_BYTES))
+    for block in range(_HASHED_BLOCKS):
+      file.seek(block * length // _HASHED_BLOCKS)
+      digest.update(file.read(_BLOCK_BYTES))
   return digest.hexdigest()
 
 
-_MOST_CHARACTERS_A_TOKEN = 8
+@dataclasses.dataclass(frozen=True)
+class _CachedBackend:
+  """A local model with a cache. A folder belongs to one model, so the prompt alone is the key."""
+
+  backend: Backend
+  cache: ReplyCache
+
+  def reply(self, prompt: Prompt) -> Reply:
+    request = {"messages": _chat_messages(prompt), "is_raw": prompt.is_raw}
+    return self.cache.get(request, lambda: self.backend.reply(prompt), prompt.sample)
 
 
-class Endpoint:
+class ServerBackend(Backend):
+  """A model behind an OpenAI-compatible server, which must prove once that it sees images."""
+
   def __init__(self, client: Client):
-    self._client, self._checking, self._is_checked = client, threading.Lock(), False
+    self._client = client
+    self._sees_images = False  # It turns true at the first reply that passes the check.
+    self._check_lock = threading.Lock()
 
   def reply(self, prompt: Prompt) -> Reply:
     if prompt.is_raw:
-      return self._client.complete(prompt.text, prompt.sample)
-    if not prompt.pictures:
-      return self._client.chat(chat_messages(prompt), sample=prompt.sample)
+      return self._client.reply(prompt.text, prompt.sample, allow_empty=True)
+    messages = _chat_messages(prompt)
     try:
-      reply = self._client.chat(chat_messages(prompt), sample=prompt.sample)
+      reply = self._client.reply(messages, prompt.sample, allow_empty=True)
     except RequestFailed as error:
-      if not error.is_refusal or self._is_checked:
+      if not prompt.images or not error.is_refusal or self._sees_images:
         raise
       cause = f"a request with a picture failed, so {self._client.model} may be text-only: {error}"
       raise RequestFailed(cause) from None
-    with self._checking:
-      if not self._is_checked and self._was_blind(prompt, reply):
-        self._client.forget(chat_messages(prompt), prompt.sample)
-        cause = f"the server drops pictures unseen, so {self._client.model} must be text-only"
-        raise RequestFailed(cause, is_fatal=True)
-      self._is_checked |= not reply.is_refusal
+    if prompt.images:
+      with self._check_lock:
+        if not self._sees_images and self._has_dropped_images(prompt, reply):
+          self._client.forget(messages, prompt.sample)
+          cause = f"the server drops pictures unseen, so {self._client.model} must be text-only"
+          raise RequestFailed(cause, is_fatal=True)
+        if not reply.is_refusal:
+          self._sees_images = True
     return reply
 
-  def _was_blind(self, prompt: Prompt, reply: Reply) -> bool:
-    """Some servers drop pictures in silence. Then the prompt has as many tokens without them."""
-    if (reply.prompt_tokens or 0) * _MOST_CHARACTERS_A_TOKEN < len(prompt.text):
-      return False  # This server does not count.
+  def _has_dropped_images(self, prompt: Prompt, reply: Reply) -> bool:
+    """Returns whether the server counts as many tokens in the prompt without its images."""
+    if (reply.prompt_tokens or 0) * _MAX_CHARACTERS_PER_TOKEN < len(prompt.text):
+      return False  # This server does not count tokens.
 
-    def count(suffix: str) -> int | None:
+    def count_text_tokens(suffix: str) -> int | None:
       history = [([Prompt(parts).text], said) for parts, said in prompt.history]
-      text_only = Prompt([Prompt(prompt.parts).text + suffix], history)
-      return self._client.chat(chat_messages(text_only), max_tokens=1).prompt_tokens
+      messages = _chat_messages(Prompt([Prompt(prompt.parts).text + suffix], history))
+      return self._client.reply(messages, max_tokens=1, allow_empty=True).prompt_tokens
 
     try:
-      return count("") == reply.prompt_tokens != count(" Be brief, please.")
+      # The longer text rules out a server that gives the same count for every prompt.
+      return count_text_tokens("") == reply.prompt_tokens != count_text_tokens(" Be brief, please.")
     except RequestFailed as error:
       if not error.is_refusal:
         raise
       return False  # Some reasoning models take no limit as low as one token.
 
 
-def chat_messages(prompt: Prompt) -> list[Message]:
-  messages: list[Message] = []
-  for parts, reply in prompt.history:
-    messages += [_message(parts), {"role": "assistant", "content": reply}]
-  return [*messages, _message(prompt.parts)]
+def _chat_messages(prompt: Prompt) -> list[Message]:
+  """Returns a prompt as chat messages. Text alone is a string, as text-only servers require."""
+  messages = []
+  for role, parts in prompt.turns:
+    turn = Prompt(parts)
+    messages.append(user_message(*parts) if turn.images else {"role": role, "content": turn.text})
+  return messages
 
 
-def _message(parts: Sequence[Part]) -> Message:
-  """Text-only servers may take nothing but a string."""
-  prompt = Prompt(parts)
-  return user_message(*parts) if prompt.pictures else {"role": "user", "content": prompt.text}
+class JaxBackend(Backend):
+  """One of our own models: Chameleon, or a small one that was trained on mathworld."""
 
-
-_STATE_TOKENS = 24  # Ample for "Mira has 123."
-
-
-class JaxBackend:
   def __init__(self, model: Model, temperature: float, max_tokens: int):
     self._processor = processor = model.processor
-    self._is_streamed = not processor.sees_prompt
-    tokens = min(max_tokens, _STATE_TOKENS) if self._is_streamed else max_tokens
-    self._grammar = make_grammar(
-      model.processor.image_format, math.prod(processor.images.shape), tokens - 1
-    )
+    if not processor.sees_prompt:
+      max_tokens = min(max_tokens, _MAX_STATE_TOKENS)
+    codes = math.prod(processor.images.shape)
+    self._grammar = make_grammar(processor.image_format, codes, max_tokens - 1)
+    weights = decode_loop.sampling_weights(model.network, rows=1)
     config = DecodeConfig(temperature=temperature)
-    self._sampler = sampler.Sampler(
-      decode_loop.sampling_weights(model.network, rows=1), self._grammar, config, 1, 1
-    )
+    self._sampler = sampler.Sampler(weights, self._grammar, config, 1, 1)
 
   def reply(self, prompt: Prompt) -> Reply:
     processor, grammar = self._processor, self._grammar
-    draws = self._is_streamed and processor.draws
+    draws = processor.draws and not processor.sees_prompt
     try:
-      context = self._context(prompt)
+      context = self._encode_prompt(prompt)
     except UnfamiliarInputError as error:
       raise RequestFailed(str(error)) from error
 
     def client() -> sampler.Client[sampler.Reply]:
-      places = grammar.largest_frame if draws else grammar.words
-      return (yield sampler.Request(context=context, grammar_states=places, sample=prompt.sample))
+      states = grammar.largest_frame if draws else grammar.words
+      return (yield sampler.Request(context=context, grammar_states=states, sample=prompt.sample))
 
-    ((_, found),) = self._sampler.run([client()])
-    if not found.passes:
+    ((_, sampled),) = self._sampler.run([client()])
+    if not sampled.passes:
       raise RequestFailed(f"a prompt of {len(context)} tokens fills the model's context")
-    frame, drawing = found.tokens[: grammar.words.start * draws], None
+    words, drawing = sampled.tokens, None
     if draws:
+      frame, words = words[: grammar.words.start], words[grammar.words.start :]
       codes = np.reshape(frame[1:-1], processor.images.shape) - processor.vocabulary.first_code
       drawing = image_files.png_bytes(processor.images.decode_frame(codes))
-    text = processor.text.decode(found.tokens[len(frame) :])
-    return Reply(text, not found.has_stopped, len(context), drawing)
+    return Reply(processor.text.decode(words), not sampled.has_stopped, len(context), drawing)
 
-  def _context(self, prompt: Prompt) -> list[int]:
-    """Chameleon's only template is the separator that closes each turn."""
-    bos, sep = self._processor.vocabulary.bos, self._processor.vocabulary.sep
+  def _encode_prompt(self, prompt: Prompt) -> list[int]:
+    """Returns a prompt's tokens. Chameleon's only template is the separator after each turn."""
+    vocabulary = self._processor.vocabulary
     if prompt.is_raw:
-      return [bos, *self._tokens(prompt.flat)]
-    turns = [*(turn for parts, reply in prompt.history for turn in (parts, [reply])), prompt.parts]
-    return [bos, *(token for turn in turns for token in (*self._tokens(turn), sep))]
+      return [vocabulary.bos, *self._encode_parts(prompt.all_parts)]
+    tokens = [vocabulary.bos]
+    for _, parts in prompt.turns:
+      tokens += [*self._encode_parts(parts), vocabulary.sep]
+    return tokens
 
-  def _tokens(self, parts: Sequence[Part]) -> list[int]:
-    processor, tokens = self._processor, list[int]()
+  def _encode_parts(self, parts: Sequence[Part]) -> list[int]:
+    processor = self._processor
+    tokens: list[int] = []
     for part in parts:
       if isinstance(part, str):
-        tokens += processor.text.encode(streamed_sentence(part) if self._is_streamed else part)
+        tokens += processor.text.encode(part if processor.sees_prompt else streamed_sentence(part))
       else:
         tokens += processor.image_format.tokens(processor.images.encode_frame(part))
     return tokens

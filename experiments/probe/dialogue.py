@@ -1,4 +1,7 @@
-"""Putting one story to a model. The truth judges each reply, and only `+true_state` is shown it."""
+"""Putting one story to a model, and the transcript of what was asked, replied and judged.
+
+The true state judges each reply, and only the control `+true_state` shows it to the model.
+"""
 
 import dataclasses
 import re
@@ -9,10 +12,9 @@ from typing import Any, Protocol
 
 from etils import epath
 
-from mvot_jax.environments.mathworld import task
+from mvot_jax.environments.mathworld import task as mathworld
 from mvot_jax.environments.mathworld.stories import State, Story
 from mvot_jax.experiments.hosted import parsing
-from mvot_jax.experiments.hosted.parsing import Number, final_text
 from mvot_jax.experiments.hosted.replies import Reply
 from mvot_jax.experiments.probe import prompts
 from mvot_jax.experiments.probe.prompts import Arm, Part, Prompt
@@ -20,22 +22,33 @@ from mvot_jax.io import files, image_files
 
 FORMAT_VERSION = 2
 _RESULTS_VERSION = 1
+ERRORS = ("format", "person", "sign", "unchanged", "arithmetic", "carried", "cut_off", "refused")
+_NO_ANSWER = "(no answer)"  # Servers reject an empty reply in the history.
+
+_ParsedState = Mapping[str, Any]  # A state as the model gave it.
+
+
+class Backend(Protocol):
+  """A model that the probe can ask."""
+
+  def reply(self, prompt: Prompt) -> Reply:
+    """Returns what the model wrote or drew, or raises `RequestFailed`."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Turn:
-  """One request.
+  """One request, its reply and the verdict on it.
 
   Attributes:
-    prompt: Its text. With full history, the earlier turns came before it.
-    pictures: The files of the pictures that went with it.
-    drawing: The file of the picture that the model replied with, if any.
+    prompt: The request's text. With full history, the earlier turns came before it.
+    pictures: The files of the images that went with it.
+    drawing: The file of the frame that the model replied with, if any.
     expected: The true quantity after this step.
-    predicted: The reply's quantity; None if the reply could not be parsed.
-    error: None if those agree; else one of `dialogue.ERRORS`.
-    is_whole: Whether every key of the state is right. None where no state was asked for.
-    reasoning: What a server gave apart from `reply`. None in turns from version 1.
-    has_default_temperature: Whether the server rejected ours.
+    predicted: The reply's quantity, or None if the reply could not be parsed.
+    error: None if those two agree, and otherwise one of `ERRORS`.
+    is_whole: Whether every key of the state is right, or None if no state was asked for.
+    reasoning: What a server gave apart from `reply`. It is None in turns of version 1.
+    has_default_temperature: Whether the server rejected our temperature.
   """
 
   prompt: str
@@ -44,7 +57,7 @@ class Turn:
   drawing: str | None
   is_truncated: bool
   expected: int
-  predicted: Number | None
+  predicted: parsing.Number | None
   error: str | None
   is_whole: bool | None
   reasoning: str | None = None
@@ -52,14 +65,16 @@ class Turn:
 
   @property
   def is_outdated(self) -> bool:
-    """Version 1 knew only <think>, and showed even that to the model again."""
-    return self.reasoning is None and final_text(self.reply) != self.reply
+    """True if version 1 judged a reply with reasoning, which it could mistake for the answer."""
+    return self.reasoning is None and parsing.final_text(self.reply) != self.reply
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Transcript:
+  """All the turns of one story in one arm."""
+
   model: str
-  method: str  # With its controls.
+  method: str  # The arm's name, with its controls.
   id: str
   depth: int
   story: str
@@ -67,20 +82,22 @@ class Transcript:
 
   @property
   def is_right(self) -> bool:
+    """True if the last reply has the right quantity."""
     return self.turns[-1].error is None
 
   @property
   def is_stepwise(self) -> bool:
+    """True if the story came one sentence at a time."""
     return len(self.turns) > 1
 
   @property
   def first_wrong_step(self) -> int | None:
-    """From 0, the opening sentence. None for a method that takes no steps."""
+    """The first step with an error, where the opening is 0, or None if no step has one."""
     wrong = (step for step, turn in enumerate(self.turns) if turn.error)
     return next(wrong, None) if self.is_stepwise else None
 
-  def result(self) -> dict[str, Any]:
-    """Its line of results.jsonl."""
+  def result_record(self) -> dict[str, Any]:
+    """Returns the story's line of results.jsonl."""
     refused = sum(turn.error == "refused" for turn in self.turns)
     return {
       "method": self.method,
@@ -97,181 +114,196 @@ class Transcript:
     }
 
 
-def write(path: epath.Path, transcripts: Iterable[Transcript]) -> None:
+@dataclasses.dataclass(frozen=True)
+class Examiner:
+  """A questioner that puts stories to one model and judges its replies."""
+
+  model: str
+  backend: Backend
+  save_png: Callable[[bytes], str]  # Stores a PNG, and returns its file's name.
+  seed: int | None = None  # It is None for a model that does not sample.
+
+  def examine(self, arm: Arm, story: Story) -> Transcript:
+    """Puts a story to the model in the arm's way, and returns the transcript."""
+    ask = self._ask_at_once if arm.method in prompts.WHOLE else self._ask_step_by_step
+    return Transcript(
+      model=self.model,
+      method=str(arm),
+      id=story.id,
+      depth=story.depth,
+      story=story.text,
+      turns=ask(arm, story),
+    )
+
+  def _ask_at_once(self, arm: Arm, story: Story) -> list[Turn]:
+    parts = prompts.story_prompt(arm, story)
+    reply = self.backend.reply(Prompt(parts, (), arm.is_raw, self._sample_id(story, 0)))
+    number = parsing.parse_number(reply.scored_text)
+    error = None if number == story.answer else "arithmetic"
+    return [self._make_turn(parts, reply, story.answer, number, error, is_whole=None)]
+
+  def _ask_step_by_step(self, arm: Arm, story: Story) -> list[Turn]:
+    memory = _TrainedMemory(arm) if arm.method in prompts.TRAINED else _JsonMemory(arm)
+    states = story.states
+    turns = []
+    history: list[tuple[Sequence[Part], str]] = []
+    for step, true in enumerate(states):
+      if step > 0 and "true_state" in arm.controls:
+        memory.set_true_state(states[step - 1])
+      parts = memory.make_prompt(story, step)
+      shown_quantity = memory.state.get("quantity")
+      sample = self._sample_id(story, step)
+      reply = self.backend.reply(Prompt(parts, tuple(history), arm.is_raw, sample))
+      if parsed := memory.read_reply(reply):
+        change = story.transfers[step - 1].change if step > 0 else None
+        error = _classify_error(parsed, true, shown_quantity, change)
+        is_whole = all(_is_same_word(parsed[key], getattr(true, key)) for key in parsed)
+        turn = self._make_turn(parts, reply, true.quantity, parsed["quantity"], error, is_whole)
+      else:
+        turn = self._make_turn(parts, reply, true.quantity, None, None, is_whole=False)
+      turns.append(turn)
+      if "history" in arm.controls:
+        history.append((parts, reply.visible_text or _NO_ANSWER))
+    return turns
+
+  def _sample_id(self, story: Story, step: int) -> int:
+    """Returns a step's `Prompt.sample`, which all arms share so that their results are paired."""
+    return 0 if self.seed is None else zlib.crc32(f"{self.seed} {story.id} {step}".encode())
+
+  def _make_turn(
+    self,
+    parts: Sequence[Part],
+    reply: Reply,
+    expected: int,
+    predicted: parsing.Number | None,
+    error: str | None,
+    is_whole: bool | None,
+  ) -> Turn:
+    """Saves a turn's images and returns its record. With no prediction, the reply is the error."""
+    if predicted is None:
+      error = reply.fault or "format"
+    prompt = Prompt(parts)
+    return Turn(
+      prompt=prompt.text,
+      pictures=[self.save_png(image_files.png_bytes(image)) for image in prompt.images],
+      reply=reply.text,
+      drawing=self.save_png(reply.drawing) if reply.drawing else None,
+      is_truncated=reply.is_truncated,
+      expected=expected,
+      predicted=predicted,
+      error=error,
+      is_whole=is_whole,
+      reasoning=reply.reasoning,
+      has_default_temperature=reply.has_default_temperature,
+    )
+
+
+class _JsonMemory:
+  """The paper's way to carry a state between steps: the last JSON object that could be parsed."""
+
+  def __init__(self, arm: Arm):
+    self._arm = arm
+    self.state: _ParsedState = {}
+
+  def make_prompt(self, story: Story, step: int) -> list[Part]:
+    return prompts.step_prompt(self._arm, story, step, self.state)
+
+  def read_reply(self, reply: Reply) -> _ParsedState | None:
+    """Returns the state in a reply, if any, and carries it on."""
+    parsed = parsing.parse_state(reply.scored_text, self.state.get("agent", ""))
+    self.state = parsed or self.state
+    return parsed
+
+  def set_true_state(self, true: State) -> None:
+    self.state = dataclasses.asdict(true)
+
+
+class _TrainedMemory:
+  """A small model's way to carry a state: the very words or frame that it made, parsed or not."""
+
+  def __init__(self, arm: Arm):
+    self._draws = arm.method == "drawn_mm"
+    self._carried: Part = mathworld.draw_board("", 0) if self._draws else ""
+    self.state: _ParsedState = {}
+
+  def make_prompt(self, story: Story, step: int) -> list[Part]:
+    return [story.sentences[step], self._carried]
+
+  def read_reply(self, reply: Reply) -> _ParsedState | None:
+    """Returns the state in a reply, if any, and carries the reply on."""
+    if reply.drawing:
+      self._carried = image_files.decode_picture(reply.drawing)
+      holding = mathworld.read_board(self._carried)
+    else:
+      if not self._draws:
+        self._carried = reply.text
+      match = re.fullmatch(r" ?(\w+) has (\d{1,9})\.", reply.visible_text)
+      holding = mathworld.Holding(match[1], int(match[2])) if match else None
+    self.state = holding._asdict() if holding else {}
+    return self.state or None
+
+  def set_true_state(self, true: State) -> None:
+    holding = mathworld.Holding(true.agent, true.quantity)
+    game = mathworld.TASK.game
+    self._carried = game.render(holding) if self._draws else f" {game.caption(holding)}"
+    self.state = holding._asdict()
+
+
+def _classify_error(
+  parsed: _ParsedState, true: State, shown_quantity: Any, change: int | None
+) -> str | None:
+  """Returns the kind of a step's error, or None. As in the paper, only the quantity can be wrong."""
+  if parsed["quantity"] == true.quantity:
+    return None
+  if not _is_same_word(parsed["agent"], true.agent):
+    return "person"
+  if shown_quantity is None or change is None:
+    return "arithmetic"
+  kinds = {
+    shown_quantity - change: "sign",
+    shown_quantity: "unchanged",
+    shown_quantity + change: "carried",
+  }
+  return kinds.get(parsed["quantity"], "arithmetic")
+
+
+def _is_same_word(parsed: object, true: object) -> bool:
+  """Returns whether two values are equal but for their case and a plural's s."""
+  return str(parsed).casefold().removesuffix("s") == str(true).casefold().removesuffix("s")
+
+
+def write_transcripts(path: epath.Path, transcripts: Iterable[Transcript]) -> None:
+  """Writes transcripts as JSON Lines."""
   version = {"format_version": FORMAT_VERSION}
   files.write_json_lines(path, (dataclasses.asdict(each) | version for each in transcripts))
 
 
-def read(path: epath.Path) -> list[Transcript]:
+def read_transcripts(path: epath.Path) -> list[Transcript]:
+  """Reads and checks transcripts of any version."""
   transcripts = []
   for number, record in files.read_json_lines(path):
     with files.located(f"{path}, line {number}"):
       files.check_version(record.pop("format_version"), FORMAT_VERSION)
-      turns = [_without_cut_off_answer(Turn(**turn)) for turn in record["turns"]]
-      transcripts.append(Transcript(**record | {"turns": turns}))
-      _check_types(transcripts[-1])
-      for turn in turns:
-        _check_types(turn)
-      if len(turns) not in (1, max(transcripts[-1].depth, 0) + 1):
+      turns = [_drop_cut_off_answer(Turn(**turn)) for turn in record["turns"]]
+      transcript = Transcript(**record | {"turns": turns})
+      for part in (transcript, *turns):
+        _check_field_types(part)
+      if len(turns) not in (1, max(transcript.depth, 0) + 1):
         raise ValueError(f"{len(turns)} turns do not suit its depth")
+      transcripts.append(transcript)
   return transcripts
 
 
-def _without_cut_off_answer(turn: Turn) -> Turn:
-  """Version 1 read an answer out of a reply that was cut off."""
+def _drop_cut_off_answer(turn: Turn) -> Turn:
+  """Removes the answer that version 1 read out of a reply that was cut off."""
   if not turn.is_truncated or turn.drawing:
     return turn
   is_whole = None if turn.is_whole is None else False
   return dataclasses.replace(turn, predicted=None, error="cut_off", is_whole=is_whole)
 
 
-def _check_types(part: Transcript | Turn) -> None:
+def _check_field_types(part: Any) -> None:
   for field in dataclasses.fields(part):
     kind: Any = list if typing.get_origin(field.type) is Sequence else field.type
     if not isinstance(getattr(part, field.name), kind):
       raise ValueError(f"the field {field.name!r} has the wrong type")
-
-
-ERRORS = ("format", "person", "sign", "unchanged", "arithmetic", "carried", "cut_off", "refused")
-_SILENCE = "(no answer)"  # Servers reject an empty reply in the history.
-
-_Said = Mapping[str, Any]  # A state as the model gave it.
-
-
-class Backend(Protocol):
-  def reply(self, prompt: Prompt) -> Reply:
-    """Returns what the model wrote or drew, or raises `RequestFailed`."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Examiner:
-  model: str
-  backend: Backend
-  keep: Callable[[bytes], str]  # Stores a PNG, and returns its file's name.
-  seed: int | None = None  # None for a model that does not sample.
-
-  def examine(self, arm: Arm, story: Story) -> Transcript:
-    turns = self._whole(arm, story) if arm.method in prompts.WHOLE else self._stepwise(arm, story)
-    text = " ".join([*story.sentences, story.question])
-    return Transcript(
-      model=self.model, method=str(arm), id=story.id, depth=story.depth, story=text, turns=turns
-    )
-
-  def _whole(self, arm: Arm, story: Story) -> list[Turn]:
-    parts = prompts.whole(arm, story)
-    reply = self.backend.reply(Prompt(parts, (), "raw" in arm.controls, self._sample(story, 0)))
-    number = parsing.parse_number(reply.finished)
-    error = "format" if number is None else None if number == story.answer else "arithmetic"
-    judged = {"expected": story.answer, "predicted": number, "error": error, "is_whole": None}
-    return [self._turn(parts, reply, **judged)]
-
-  def _stepwise(self, arm: Arm, story: Story) -> list[Turn]:
-    """After a reply that cannot be parsed, the model gets its last state that could be."""
-    speech = _TrainedSpeech(arm) if arm.method in prompts.TRAINED else _JsonSpeech(arm)
-    turns, history, states = list[Turn](), list[tuple[Sequence[Part], str]](), story.states
-    for number, true in enumerate(states):
-      if number and "true_state" in arm.controls:
-        speech.put_right(states[number - 1])
-      parts, shown = speech.prompt(story, number), speech.state
-      sample = self._sample(story, number)
-      reply = self.backend.reply(Prompt(parts, tuple(history), "raw" in arm.controls, sample))
-      said = speech.hear(reply)
-      change = story.transfers[number - 1].change if number else None
-      turns.append(self._turn(parts, reply, **_judged(said, true, shown, change)))
-      history += [(parts, reply.said or _SILENCE)] if "history" in arm.controls else []
-    return turns
-
-  def _sample(self, story: Story, step: int) -> int:
-    """Steps with the same prompt are sampled apart. Methods are paired, so they share a sample."""
-    return 0 if self.seed is None else zlib.crc32(f"{self.seed} {story.id} {step}".encode())
-
-  def _turn(self, parts: Sequence[Part], reply: Reply, **judged: Any) -> Turn:
-    prompt = Prompt(parts)
-    if judged["predicted"] is None:
-      judged["error"] = reply.fault or judged["error"]
-    return Turn(
-      prompt=prompt.text,
-      pictures=[self.keep(image_files.png_bytes(picture)) for picture in prompt.pictures],
-      reply=reply.text,
-      drawing=self.keep(reply.drawing) if reply.drawing else None,
-      is_truncated=reply.is_truncated,
-      reasoning=reply.reasoning,
-      has_default_temperature=reply.has_default_temperature,
-      **judged,
-    )
-
-
-class _JsonSpeech:
-  """The paper's way to carry a state."""
-
-  def __init__(self, arm: Arm):
-    self._arm = arm
-    self.state: _Said = {}
-
-  def prompt(self, story: Story, number: int) -> list[Part]:
-    return prompts.step(self._arm, story, number, self.state)
-
-  def hear(self, reply: Reply) -> _Said | None:
-    said = parsing.parse_state(reply.finished, self.state.get("agent", ""))
-    self.state = said or self.state
-    return said
-
-  def put_right(self, true: State) -> None:
-    self.state = dataclasses.asdict(true)
-
-
-class _TrainedSpeech:
-  """A small model gets back the very words or drawing that it made, parsed or not."""
-
-  def __init__(self, arm: Arm):
-    self._draws = arm.method == "drawn_mm"
-    self._carried: Part = task.draw("", 0) if self._draws else ""
-    self.state: _Said = {}
-
-  def prompt(self, story: Story, number: int) -> list[Part]:
-    return [story.sentences[number], self._carried]
-
-  def hear(self, reply: Reply) -> _Said | None:
-    if reply.drawing:
-      self._carried = image_files.decode_picture(reply.drawing)
-      found = task.read(self._carried)
-    else:
-      self._carried = self._carried if self._draws else reply.text
-      match = re.fullmatch(r" ?(\w+) has (\d{1,9})\.", reply.said)
-      found = (match[1], int(match[2])) if match else None
-    self.state = {"agent": found[0], "quantity": found[1]} if found else {}
-    return self.state or None
-
-  def put_right(self, true: State) -> None:
-    holding = task.Holding(true.agent, true.quantity)
-    self._carried = task.draw(*holding) if self._draws else f" {task.TASK.game.caption(holding)}"
-    self.state = holding._asdict()
-
-
-def _judged(said: _Said | None, true: State, shown: _Said, change: int | None) -> dict[str, Any]:
-  is_whole = said is not None and all(_same(said[key], getattr(true, key)) for key in said)
-  return {
-    "expected": true.quantity,
-    "predicted": said["quantity"] if said else None,
-    "error": _error(said, true, shown.get("quantity"), change),
-    "is_whole": is_whole,
-  }
-
-
-def _error(said: _Said | None, true: State, before: Any, change: int | None) -> str | None:
-  """As in the paper, only the quantity decides whether a step is right."""
-  if said is None:
-    return "format"
-  if said["quantity"] == true.quantity:
-    return None
-  if not _same(said["agent"], true.agent):
-    return "person"
-  if before is None or change is None:
-    return "arithmetic"
-  kinds = {before - change: "sign", before: "unchanged", before + change: "carried"}
-  return kinds.get(said["quantity"], "arithmetic")
-
-
-def _same(said: object, true: object) -> bool:
-  """A singular passes for its plural."""
-  return str(said).casefold().removesuffix("s") == str(true).casefold().removesuffix("s")

@@ -1,4 +1,7 @@
-"""Table 1 of "Beyond Pattern Recognition: Probing Mental Representations of LMs"."""
+"""The probe's report: the paper's Table 1 and Figures 2 and 3, and paired tests between arms.
+
+Every share has a 95% Wilson interval.
+"""
 
 import collections
 import dataclasses
@@ -9,15 +12,29 @@ import numpy as np
 from etils import epath
 from scipy import stats
 
-from mvot_jax.experiments.hosted.replies import DEFAULT_TEMPERATURE, TokenLimit
-from mvot_jax.experiments.probe import prompts
-from mvot_jax.experiments.probe.dialogue import ERRORS, Transcript, Turn
-from mvot_jax.experiments.probe.prompts import ORACLE
+from mvot_jax.experiments.hosted.replies import TEMPERATURE_WARNING, TokenLimit
+from mvot_jax.experiments.probe.dialogue import ERRORS, Transcript
+from mvot_jax.experiments.probe.prompts import ORACLE, TRAINED
 from mvot_jax.experiments.report import writer
 from mvot_jax.experiments.report.table import PValue, Row, Share, Table, Value, escape_plot_text
 from mvot_jax.experiments.report.writer import Plot, add_legend, new_figure
 
-ACCURACY = {  # Percent right at depths 1 to 6.
+_SWITCHES = (ORACLE, "fallback")  # These are computed from text_mm and vis_mm, and never asked.
+_MARKERS = "osD^v<>"
+# These pairs of methods differ in one thing, as a method and each of its controls also do.
+_CONTRASTS = {
+  ("cot", "text_mm"): "whole story or one sentence at a time",
+  ("cot", "voi"): "modality, whole story",
+  ("voi", "vis_mm"): "whole picture or one at a time",
+  ("text_mm", "vis_mm"): "the paper's: modality and sign at once",
+  ("text_mm", "vis_named"): "modality, sign left to infer",
+  ("text_signed", "vis_mm"): "modality, sign given",
+  ("text_mm", "text_signed"): "sign, in text",
+  ("vis_named", "vis_mm"): "sign, in pictures",
+  ("words_mm", "drawn_mm"): "state in words or drawn",
+}
+# Table 1 of "Beyond Pattern Recognition: Probing Mental Representations of LMs".
+_PUBLISHED = {  # Percent right at depths 1 to 6.
   ("Llama 3.2 3B", "cot"): (94, 93, 91, 81, 70, 64),
   ("Llama 3.2 3B", "text_mm"): (48, 23, 13, 8, 7, 5),
   ("Llama 3.3 70B", "cot"): (96, 95, 97, 97, 93, 91),
@@ -35,75 +52,6 @@ ACCURACY = {  # Percent right at depths 1 to 6.
 }
 
 
-FALLBACK = "fallback"
-
-
-@dataclasses.dataclass(frozen=True)
-class Paired:
-  """How many stories both arms got right, each alone, and neither."""
-
-  both: int
-  first: int
-  second: int
-  neither: int
-
-  @property
-  def p_value(self) -> float:
-    """McNemar's exact test, two-sided."""
-    differing = self.first + self.second
-    return float(stats.binomtest(self.first, differing).pvalue) if differing else 1.0
-
-
-def pairs(a: Sequence[Transcript], b: Sequence[Transcript]) -> list[tuple[Transcript, Transcript]]:
-  others = {(each.id, each.story): each for each in b}
-  return [(each, others[key]) for each in a if (key := (each.id, each.story)) in others]
-
-
-def paired(a: Sequence[Transcript], b: Sequence[Transcript]) -> Paired:
-  counts = collections.Counter((x.is_right, y.is_right) for x, y in pairs(a, b))
-  return Paired(*(counts[x, y] for x in (True, False) for y in (True, False)))
-
-
-def holm(p_values: Sequence[float]) -> list[float]:
-  """Adjusts for making several tests (Holm, 1979)."""
-  order = np.argsort(p_values)
-  scaled = np.maximum.accumulate(np.take(p_values, order) * np.arange(len(order), 0, -1))
-  return np.minimum(scaled, 1)[np.argsort(order)].tolist()
-
-
-def switched(
-  kind: str, text: Sequence[Transcript], vision: Sequence[Transcript]
-) -> list[Transcript]:
-  """Takes each step from the vision run where the text run's is wrong (the oracle) or unparsed.
-
-  The runs are independent, so this is their union. Only the oracle needs the truth to choose.
-  """
-
-  def is_kept(turn: Turn) -> bool:
-    return turn.error is None if kind == ORACLE else turn.predicted is not None
-
-  def merged(a: Transcript, b: Transcript) -> Transcript:
-    turns = [x if is_kept(x) else y for x, y in zip(a.turns, b.turns, strict=True)]
-    return dataclasses.replace(a, method=kind, turns=turns)
-
-  return [merged(a, b) for a, b in pairs(text, vision)]
-
-
-# Pairs that differ in one thing, beside those that a control makes.
-_CONTRASTS = {
-  ("cot", "text_mm"): "whole story or one sentence at a time",
-  ("cot", "voi"): "modality, whole story",
-  ("voi", "vis_mm"): "whole picture or one at a time",
-  ("text_mm", "vis_mm"): "the paper's: modality and sign at once",
-  ("text_mm", "vis_named"): "modality, sign left to infer",
-  ("text_signed", "vis_mm"): "modality, sign given",
-  ("text_mm", "text_signed"): "sign, in text",
-  ("vis_named", "vis_mm"): "sign, in pictures",
-  ("words_mm", "drawn_mm"): "state in words or drawn",
-}
-_SWITCHES = (prompts.ORACLE, FALLBACK)
-
-
 @dataclasses.dataclass(frozen=True)
 class Series:
   """One model's transcripts in one arm."""
@@ -114,120 +62,190 @@ class Series:
 
   @property
   def label(self) -> str:
-    if self.method == prompts.ORACLE:
+    """The arm's name, with a warning if it had help from the truth."""
+    if self.method == ORACLE:
       return "oracle (chosen with the truth)"
-    return self.method + " (teacher-forced)" * ("true_state" in self.method)
+    return f"{self.method} (teacher-forced)" if "true_state" in self.method else self.method
+
+  @property
+  def name_cells(self) -> dict[str, Value]:
+    """The cells that start its row in a table."""
+    return {"Model": self.model, "Method": self.label}
 
   def by_depth(self) -> dict[int, list[Transcript]]:
+    """Returns the transcripts of each depth, in rising order of depth."""
     depths = sorted({each.depth for each in self.transcripts})
     return {depth: [each for each in self.transcripts if each.depth == depth] for depth in depths}
 
-  def names(self) -> dict[str, Value]:
-    return {"Model": self.model, "Method": self.label}
+
+def write_report(
+  out: epath.Path,
+  own: Sequence[Transcript],
+  others: Sequence[Sequence[Transcript]],
+  failed: int,
+  limit: TokenLimit,
+) -> None:
+  """Writes the page with its tables and plots, and prints the accuracy.
+
+  The runs in `others` join the tables and plots, but only the transcripts of `own` are shown.
+  """
+  series = _group_into_series([own, *others])
+  asked = [each for each in series if each.method not in _SWITCHES]
+  stepwise = [each for each in asked if each.transcripts[0].is_stepwise]
+  tables = [
+    accuracy_table(series),
+    _outcomes_table(asked),
+    _paired_table(asked),
+    _errors_table(stepwise),
+    _steps_table(stepwise),
+    _compounding_table(asked),
+    _published_table(),
+  ]
+  tables = [table for table in tables if table.rows]
+  plots = list(filter(None, [plot_by_depth(series), plot_switch_by_step(series)]))
+  warnings = _list_warnings(own, others, limit)
+  model = own[0].model
+  shown = [each for each in asked if each.model == model]
+  values = {"model": model, "asked": shown, "failed": failed, "notes": warnings}
+  writer.write_page(out, "probe/probe", tables, plots, "", **values)
+  print(tables[0].as_markdown(), end="")
+  print(*warnings, f"The report is {out / writer.REPORT}", sep="\n")
 
 
-def gather(runs: Sequence[Sequence[Transcript]]) -> list[Series]:
-  """Adds the switches to each run that has both `text_mm` and `vis_mm`."""
+def _group_into_series(runs: Sequence[Sequence[Transcript]]) -> list[Series]:
+  """Returns a series for each arm of each run, and for the switches of a run that allows them."""
   series: list[Series] = []
   for number, run in enumerate(filter(None, runs), 1):
-    is_twin = any(each.model == run[0].model for each in series)
+    model = run[0].model
+    if any(each.model == model for each in series):
+      model += f" ({number})"
     groups = collections.defaultdict[str, list[Transcript]](list)
     for each in run:
       groups[each.method].append(each)
-    for kind in _SWITCHES:
-      groups[kind] = switched(kind, groups["text_mm"], groups["vis_mm"])
-    model = run[0].model + f" ({number})" * is_twin
+    for switch in _SWITCHES:
+      groups[switch] = apply_switch(switch, run)
     series += [Series(model, method, group) for method, group in groups.items() if group]
   return series
 
 
-def all_tables(series: Sequence[Series]) -> list[Table]:
-  asked = [each for each in series if each.method not in _SWITCHES]
-  made = [
-    accuracy(series),
-    *(f(asked) for f in (_outcomes, _paired, _errors, _steps, _compounding)),
-  ]
-  return [table for table in (*made, _published()) if table.rows]
+def apply_switch(switch: str, run: Sequence[Transcript]) -> list[Transcript]:
+  """Returns the stories of `text_mm`, with each failed step replaced by that of `vis_mm`.
+
+  The oracle uses the truth, and replaces wrong steps. The fallback replaces only unparsed ones.
+  The two arms ran independently, so the result is their union.
+  """
+  text, vision = ([each for each in run if each.method == m] for m in ("text_mm", "vis_mm"))
+  switched = []
+  for first, second in _pair_by_story(text, vision):
+    turns = []
+    for own, other in zip(first.turns, second.turns, strict=True):
+      is_kept = own.error is None if switch == ORACLE else own.predicted is not None
+      turns.append(own if is_kept else other)
+    switched.append(dataclasses.replace(first, method=switch, turns=turns))
+  return switched
 
 
-def accuracy(series: Sequence[Series]) -> Table:
+def _pair_by_story(
+  first: Sequence[Transcript], second: Sequence[Transcript]
+) -> list[tuple[Transcript, Transcript]]:
+  by_story = {(each.id, each.story): each for each in second}
+  return [(t, by_story[t.id, t.story]) for t in first if (t.id, t.story) in by_story]
+
+
+def _list_warnings(
+  own: Sequence[Transcript], others: Sequence[Sequence[Transcript]], limit: TokenLimit
+) -> list[str]:
+  """Returns the warnings that a reader of the accuracy needs, such as of cut-off replies."""
+  turns = [turn for each in own for turn in each.turns]
+  warnings = []
+  if count := sum(turn.error == "cut_off" for turn in turns):
+    cut_off = f"{count} of {len(turns)} replies were cut off, and are not right; {limit.advice}."
+    warnings.append(cut_off)
+  if count := sum(turn.error == "refused" for turn in turns):
+    warnings.append(f"{count} of {len(turns)} replies were refused, and are not right.")
+  if any(turn.has_default_temperature for turn in turns):
+    warnings.append(TEMPERATURE_WARNING)
+  transcripts = itertools.chain(own, *others)
+  if count := sum(any(turn.is_outdated for turn in each.turns) for each in transcripts):
+    warnings.append(
+      f"{count} stories are from a release that could take reasoning for an answer; "
+      "their own command scores them anew."
+    )
+  return warnings
+
+
+def _share_true(flags: Iterable[bool | None]) -> Share | None:
+  """Returns the share of true flags among those that are not None, if there are any."""
+  known = [flag for flag in flags if flag is not None]
+  return Share.of(sum(known), len(known)) if known else None
+
+
+def accuracy_table(series: Sequence[Series]) -> Table:
+  """Returns each series' accuracy at each depth (Table 1)."""
   depths = sorted({depth for each in series for depth in each.by_depth()})
-
-  def row(each: Series) -> Row:
+  rows = []
+  for each in series:
     groups = each.by_depth()
-    shares = {f"Depth {d}": share(t.is_right for t in groups.get(d, ())) for d in depths}
-    return {**each.names(), **shares, "Fewest stories": min(map(len, groups.values()))}
-
+    shares = {f"Depth {d}": _share_true(t.is_right for t in groups.get(d, ())) for d in depths}
+    rows.append(each.name_cells | shares | {"Fewest stories": min(map(len, groups.values()))})
   note = (
     "Percent right, with 95% intervals. A last reply that is unparseable, cut off or refused is "
     "not right; a failed request is left out. Where text_mm's step is wrong, the oracle takes "
     "vis_mm's; the fallback does so only where it gives no state."
   )
-  return Table("table1", "Table 1: accuracy by depth", note, list(map(row, series)))
+  return Table("table1", "Table 1: accuracy by depth", note, rows)
 
 
-def share(flags: Iterable[bool | None]) -> Share | None:
-  known = [flag for flag in flags if flag is not None]
-  return Share.of(sum(known), len(known)) if known else None
-
-
-def _outcomes(series: Sequence[Series]) -> Table:
-  def row(each: Series) -> Row:
-    last = [t.turns[-1] for t in each.transcripts]
-    turns = [turn for t in each.transcripts for turn in t.turns]
+def _outcomes_table(series: Sequence[Series]) -> Table:
+  """Returns how many last replies were right, wrong, unparseable, cut off or refused."""
+  rows = []
+  for each in series:
+    stories = each.transcripts
+    last = [t.turns[-1] for t in stories]
     parsed = [turn for turn in last if turn.predicted is not None]
-    right = sum(turn.error is None for turn in last)
-    return each.names() | {
-      "Right": right,
-      "Wrong": len(parsed) - right,
-      "Unparseable": sum(turn.error == "format" for turn in last),
-      "Cut off": sum(turn.error == "cut_off" for turn in last),
-      "Refused": sum(turn.error == "refused" for turn in last),
-      "Right, if parsed": share(turn.error is None for turn in parsed),
-      "Whole state right": share(turn.is_whole for turn in last),
-      "Every step right": share(
-        t.first_wrong_step is None for t in each.transcripts if t.is_stepwise
-      ),
-      "Replies truncated": share(turn.is_truncated for turn in turns),
+    errors = collections.Counter(turn.error for turn in last)
+    cells: dict[str, Value] = {
+      "Right": errors[None],
+      "Wrong": len(parsed) - errors[None],
+      "Unparseable": errors["format"],
+      "Cut off": errors["cut_off"],
+      "Refused": errors["refused"],
+      "Right, if parsed": _share_true(turn.error is None for turn in parsed),
+      "Whole state right": _share_true(turn.is_whole for turn in last),
+      "Every step right": _share_true(t.first_wrong_step is None for t in stories if t.is_stepwise),
+      "Replies truncated": _share_true(turn.is_truncated for t in stories for turn in t.turns),
     }
-
+    rows.append(each.name_cells | cells)
   note = "Stories of all depths, by their last reply. The last column counts every reply."
-  return Table("outcomes", "Wrong, or unparseable", note, list(map(row, series)))
+  return Table("outcomes", "Wrong, or unparseable", note, rows)
 
 
-def _contrasts(series: Sequence[Series]) -> Iterator[tuple[Series, Series, str]]:
-  for a, b in itertools.permutations(series, 2):
-    cause = _CONTRASTS.get((a.method, b.method))
-    if a.model == b.model and b.method.rpartition("+")[0] == a.method:
-      yield a, b, f"the control {b.method.rpartition('+')[2]}"
-    elif cause and (a.model == b.model or a.method in prompts.TRAINED):
-      yield a, b, cause
-    elif a.method == b.method and series.index(a) < series.index(b):
-      yield a, b, "the model"
-
-
-def _paired(series: Sequence[Series]) -> Table:
-  has_several = len({each.model for each in series}) > 1
-  found = [
-    (a, b, cause, paired(a.transcripts, b.transcripts))
-    for a, b, cause in _contrasts(series)
-    if pairs(a.transcripts, b.transcripts)
-  ]
-  adjusted = holm([counts.p_value for *_, counts in found]) if found else []
-  rows: list[Row] = [
-    {
-      "A": f"{a.model}: " * has_several + a.method,
-      "B": f"{b.model}: " * has_several + b.method,
-      "Differ in": cause,
-      "Both right": counts.both,
-      "Only A": counts.first,
-      "Only B": counts.second,
-      "Neither": counts.neither,
-      "p": PValue(counts.p_value),
-      "p, Holm": PValue(holm),
-    }
-    for (a, b, cause, counts), holm in zip(found, adjusted, strict=True)
-  ]
+def _paired_table(series: Sequence[Series]) -> Table:
+  """Returns a paired test for every two series that differ in one thing."""
+  has_several_models = len({each.model for each in series}) > 1
+  rows: list[dict[str, Value]] = []
+  p_values = []
+  for a, b, difference in _find_contrasts(series):
+    pairs = _pair_by_story(a.transcripts, b.transcripts)
+    if not pairs:
+      continue
+    counts = collections.Counter((x.is_right, y.is_right) for x, y in pairs)
+    p_values.append(mcnemar_p_value(counts[True, False], counts[False, True]))
+    rows.append(
+      {
+        "A": f"{a.model}: {a.method}" if has_several_models else a.method,
+        "B": f"{b.model}: {b.method}" if has_several_models else b.method,
+        "Differ in": difference,
+        "Both right": counts[True, True],
+        "Only A": counts[True, False],
+        "Only B": counts[False, True],
+        "Neither": counts[False, False],
+        "p": PValue(p_values[-1]),
+      }
+    )
+  if rows:
+    for row, adjusted in zip(rows, holm_adjust(p_values), strict=True):
+      row["p, Holm"] = PValue(adjusted)
   note = (
     "McNemar's exact test on the stories that both arms finished, of all depths. Only a gap at one "
     "level of sign is evidence about vision."
@@ -235,117 +253,108 @@ def _paired(series: Sequence[Series]) -> Table:
   return Table("paired", "Paired tests", note, rows)
 
 
-def _errors(series: Sequence[Series]) -> Table:
-  def row(each: Series) -> Row:
-    counts = collections.Counter(turn.error for t in each.transcripts for turn in t.turns)
-    return each.names() | {"Steps": counts.total()} | {kind: counts[kind] for kind in ERRORS}
+def _find_contrasts(series: Sequence[Series]) -> Iterator[tuple[Series, Series, str]]:
+  """Yields every two series that differ in one thing, and the words for that thing."""
+  for a, b in itertools.permutations(series, 2):
+    difference = _CONTRASTS.get((a.method, b.method))
+    without_control, _, control = b.method.rpartition("+")
+    if a.model == b.model and without_control == a.method:
+      yield a, b, f"the control {control}"
+    elif difference and (a.model == b.model or a.method in TRAINED):
+      yield a, b, difference
+    elif a.method == b.method and series.index(a) < series.index(b):
+      yield a, b, "the model"
 
+
+def mcnemar_p_value(only_first: int, only_second: int) -> float:
+  """Returns McNemar's exact two-sided p-value, from the stories that only one arm got right."""
+  differing = only_first + only_second
+  return float(stats.binomtest(only_first, differing).pvalue) if differing else 1.0
+
+
+def holm_adjust(p_values: Sequence[float]) -> list[float]:
+  """Adjusts p-values for making several tests (Holm, 1979)."""
+  order = np.argsort(p_values)
+  scaled = np.maximum.accumulate(np.take(p_values, order) * np.arange(len(order), 0, -1))
+  return np.minimum(scaled, 1)[np.argsort(order)].tolist()
+
+
+def _errors_table(series: Sequence[Series]) -> Table:
+  """Returns how many steps had each kind of error."""
+  rows = []
+  for each in series:
+    counts = collections.Counter(turn.error for t in each.transcripts for turn in t.turns)
+    by_kind = {kind: counts[kind] for kind in ERRORS}
+    rows.append(each.name_cells | {"Steps": counts.total()} | by_kind)
   note = (
     "Wrong steps. format: no state parsed. person: another person's state. sign: the change "
     "reversed. unchanged: the change ignored. carried: a right update of a wrong state. "
     "cut_off: the token limit ended the reply. refused: the model or a content filter declined."
   )
-  return Table("errors", "Kinds of error", note, list(map(row, _stepwise(series))))
+  return Table("errors", "Kinds of error", note, rows)
 
 
-def _steps(series: Sequence[Series]) -> Table:
-  rows: list[Row] = []
-  for each in _stepwise(series):
+def _steps_table(series: Sequence[Series]) -> Table:
+  """Returns the metrics of each step, over all the stories that reach it."""
+  rows = []
+  for each in series:
     for step in range(max(each.by_depth()) + 1):
       stories = [t for t in each.transcripts if t.depth >= step]
       turns = [t.turns[step] for t in stories]
-      figures: Row = {
+      cells: dict[str, Value] = {
         "Step": step,
         "Stories": len(stories),
         "First wrong here": sum(t.first_wrong_step == step for t in stories),
-        "Right": share(turn.error is None for turn in turns),
-        "Parsed": share(turn.predicted is not None for turn in turns),
-        "Right, if parsed": share(t.error is None for t in turns if t.predicted is not None),
-        "Truncated": share(turn.is_truncated for turn in turns),
+        "Right": _share_true(turn.error is None for turn in turns),
+        "Parsed": _share_true(turn.predicted is not None for turn in turns),
+        "Right, if parsed": _share_true(t.error is None for t in turns if t.predicted is not None),
+        "Truncated": _share_true(turn.is_truncated for turn in turns),
       }
-      rows.append({**each.names(), **figures})
+      rows.append(each.name_cells | cells)
   return Table("steps", "Step by step", "Step 0 is the opening sentence.", rows)
 
 
-def _compounding(series: Sequence[Series]) -> Table:
+def _compounding_table(series: Sequence[Series]) -> Table:
+  """Returns the accuracy that teacher-forced steps predict, beside the free-running one."""
+  by_name = {(each.model, each.method): each.by_depth() for each in series}
   rows: list[Row] = []
   for forced in (each for each in series if each.method.endswith("+true_state")):
-    name = (forced.model, forced.method.removesuffix("+true_state"))
-    free = next((each.by_depth() for each in series if (each.model, each.method) == name), {})
+    method = forced.method.removesuffix("+true_state")
+    free = by_name.get((forced.model, method), {})
     # Each depth has its own rates: longer stories reach larger totals, where steps are harder.
     for depth, group in forced.by_depth().items():
-      opening = share(t.turns[0].error is None for t in group)
-      update = share(turn.error is None for t in group for turn in t.turns[1:])
+      opening = _share_true(t.turns[0].error is None for t in group)
+      update = _share_true(turn.error is None for t in group for turn in t.turns[1:])
       assert opening and update
-      unbroken = share(t.first_wrong_step is None for t in free.get(depth, ()))
+      all_right = _share_true(t.first_wrong_step is None for t in free.get(depth, ()))
       rows.append(
         {
-          "Model": name[0],
-          "Method": name[1],
+          "Model": forced.model,
+          "Method": method,
           "Depth": depth,
           "One update, teacher-forced": update,
           "Predicted": Share(opening.value * update.value**depth),
-          "Every step right, free-running": unbroken,
+          "Every step right, free-running": all_right,
         }
       )
   note = "Predicted is the chance of no error, if steps failed independently at that depth's rates."
   return Table("compounding", "Single-step errors and accumulated ones", note, rows)
 
 
-def _published() -> Table:
+def _published_table() -> Table:
+  """Returns the accuracies that the paper reports."""
   rows: list[Row] = [
     {"Model": model, "Method": method, **{f"Depth {d}": x for d, x in enumerate(percents, 1)}}
-    for (model, method), percents in ACCURACY.items()
+    for (model, method), percents in _PUBLISHED.items()
   ]
   note = "Percent right, as Miller and Shridhar report it, with their own problems and prompts."
   return Table("table1_paper", "The paper's Table 1", note, rows)
 
 
-def _stepwise(series: Sequence[Series]) -> list[Series]:
-  return [each for each in series if each.transcripts[0].is_stepwise]
-
-
-REPORT, PICTURES = writer.REPORT, "pictures"
-_MARKERS = "osD^v<>"
-
-
-def notes(
-  own: Sequence[Transcript], others: Sequence[Sequence[Transcript]], limit: TokenLimit
-) -> list[str]:
-  """Returns the warnings that a reader of the accuracy needs, such as of cut-off replies."""
-  turns = [turn for each in own for turn in each.turns]
-  cut_off, refused = (sum(turn.error == kind for turn in turns) for kind in ("cut_off", "refused"))
-  outdated = sum(any(t.is_outdated for t in each.turns) for run in (own, *others) for each in run)
-  counted = {
-    f"{cut_off} of {len(turns)} replies were cut off, and are not right; {limit.advice}.": cut_off,
-    f"{refused} of {len(turns)} replies were refused, and are not right.": refused,
-    DEFAULT_TEMPERATURE: any(turn.has_default_temperature for turn in turns),
-    f"{outdated} stories are from a release that could take reasoning for an answer; "
-    "their own command scores them anew.": outdated,
-  }
-  return [note for note, count in counted.items() if count]
-
-
-def write_report(
-  out: epath.Path,
-  series: Sequence[Series],
-  own: Sequence[Transcript],
-  failed: int,
-  notes: Sequence[str],
-) -> None:
-  """Writes the page, its tables and its plots. Only the transcripts of `own` are shown."""
-  plots = list(filter(None, [plot_by_depth(series), plot_switch_by_step(series)]))
-  model = own[0].model
-  methods = {each.method for each in own}
-  asked = [each for each in series if each.model == model and each.method in methods]
-  values = {"model": model, "asked": asked, "failed": failed, "notes": notes}
-  writer.write_page(out, "probe/probe", all_tables(series), plots, "", **values)
-
-
 def plot_by_depth(series: Sequence[Series]) -> Plot:
   """Plots accuracy against depth (Figure 2). Controls are dashed, in their method's colour."""
   figure, (axes,) = new_figure(1, height=4.8)
-  shown = [each for each in series if each.method not in (prompts.ORACLE, FALLBACK)]
+  shown = [each for each in series if each.method not in _SWITCHES]
   colours = list(dict.fromkeys((each.model, each.method.split("+")[0]) for each in shown))
   has_several_models = len({each.model for each in shown}) > 1
   for index, each in enumerate(shown):
@@ -373,12 +382,12 @@ def plot_switch_by_step(series: Sequence[Series]) -> Plot | None:
 
   It shows the first model that has both arms, at its greatest depth.
   """
-  oracle = next((each for each in series if each.method == prompts.ORACLE), None)
+  oracle = next((each for each in series if each.method == ORACLE), None)
   if not oracle:
     return None
   depth, switched = max(oracle.by_depth().items())
   own = {each.method: each.transcripts for each in series if each.model == oracle.model}
-  text, vision = ([t for t, _ in pairs(own[m], switched)] for m in ("text_mm", "vis_mm"))
+  text, vision = ([t for t, _ in _pair_by_story(own[m], switched)] for m in ("text_mm", "vis_mm"))
   steps, count = np.arange(depth + 1), len(switched)
 
   def count_right(group: Sequence[Transcript]) -> tuple[np.ndarray, np.ndarray]:

@@ -3,7 +3,7 @@
 import pytest
 
 from mvot_jax.environments import answers
-from mvot_jax.experiments.hosted.modes import parse_answer, parse_plan
+from mvot_jax.experiments.hosted.parsing import parse_answer, parse_plan
 
 
 @pytest.mark.parametrize(

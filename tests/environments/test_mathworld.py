@@ -8,7 +8,7 @@ from etils import epath
 
 from mvot_jax.environments.mathworld import task
 from mvot_jax.environments.mathworld.stories import (
-  MOST_HELD,
+  MAX_QUANTITY,
   NAMES,
   State,
   read_opening,
@@ -45,7 +45,7 @@ def test_every_state_follows_from_the_sentences(depth):
     assert read_opening(story.opening) == story.first
     problem = task.TASK.simulate(task.Holding(), story.sentences)
     assert problem.answer == str(totals[-1]) and problem.split == "test"
-    assert [task.read(frame) for frame in problem.frames[1:3]] == [
+    assert [task.read_board(frame) for frame in problem.frames[1:3]] == [
       (story.first.agent, total) for total in totals[:2]
     ]
 
@@ -62,16 +62,16 @@ def test_each_form_goes_both_ways_and_a_seed_fixes_the_stories():
 
 
 def test_the_board_reads_back_and_a_mixed_up_one_does_not():
-  for index, quantity in enumerate(range(0, MOST_HELD + 1, 3)):
+  for index, quantity in enumerate(range(0, MAX_QUANTITY + 1, 3)):
     agent = NAMES[index % len(NAMES)]
-    assert task.read(task.draw(agent, quantity)) == (agent, quantity)
-  assert task.read(np.roll(task.draw("Mira", 7), 32, axis=1)) is None
+    assert task.read_board(task.draw_board(agent, quantity)) == (agent, quantity)
+  assert task.read_board(np.roll(task.draw_board("Mira", 7), 32, axis=1)) is None
 
 
 def test_a_step_picture_gives_no_quantity_away():
   (story,) = task.draw_test_stories(2, 1, seed=0)
   richer = State(story.first.agent, 99, *[*vars(story.first).values()][2:])
-  for draw in (prompts.signed_step, prompts.named_step):
+  for draw in (prompts.draw_signed_step, prompts.draw_named_step):
     pictures = [draw(first, story.transfers[0]) for first in (story.first, richer)]
     np.testing.assert_array_equal(*pictures)
     assert (pictures[0] != draw(story.first, story.transfers[1])).any()

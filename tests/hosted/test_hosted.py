@@ -13,7 +13,7 @@ from mock_endpoint import completion
 from PIL import Image
 
 from mvot_jax.environments.formats import datasets
-from mvot_jax.experiments.hosted.modes import parse_action, parse_answer
+from mvot_jax.experiments.hosted.parsing import parse_action, parse_answer
 
 
 @pytest.fixture

@@ -62,7 +62,7 @@ def test_a_drawing_runs_where_ctrl_c_reaches_it_and_leaves_no_worker_behind():
 
   def work(number):
     threads.add(threading.current_thread())
-    workers.in_caller(draw, number)
+    workers.run_in_caller(draw, number)
 
   with pytest.raises(KeyboardInterrupt):
     workers.map(work, range(9), lambda: None)

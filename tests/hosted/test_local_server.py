@@ -59,11 +59,12 @@ def test_a_mode_completes(mvot, base_url, fixtures, tmp_path, mode):
 def test_the_server_takes_a_drawing_in_a_later_turn(base_url, lake_model, lakes, tmp_path):
   """A small model seldom names an action, so its first turn is written for it."""
   config = ClientConfig(base_url=base_url, max_tokens=8, timeout=900)
-  client, picture, actions = Client(MODEL, config, epath.Path(tmp_path)), lakes[0].frames[0], ["up"]
+  client, problem = Client(MODEL, config, epath.Path(tmp_path)), lakes[0]
+  first = problem.actions[0]
 
   def ask(messages):
-    return client.reply(messages) if len(messages) > 1 else Reply("Action: up")
+    return client.reply(messages) if len(messages) > 1 else Reply(f"Action: {first}")
 
-  draw = command._drawing(lake_model, picture, actions)
-  found = modes.converse("plugin", FROZENLAKE, picture, actions, ask, draw)
-  assert found.actions[0] == "up" and found.replies[1].text.strip()
+  draw = command._start_drawing(lake_model, problem)
+  found = modes.ask_for_letter("plugin", FROZENLAKE, problem, ask, draw)
+  assert found.actions[0] == first and found.replies[1].text.strip()

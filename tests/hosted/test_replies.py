@@ -6,7 +6,7 @@ import pytest
 from etils import epath
 from mock_endpoint import KEY, completion
 
-from mvot_jax.experiments.hosted import modes, parsing
+from mvot_jax.experiments.hosted import parsing
 from mvot_jax.experiments.hosted.client import Client, ClientConfig
 from mvot_jax.experiments.hosted.parsing import final_text
 from mvot_jax.experiments.hosted.replies import RequestFailed
@@ -68,9 +68,9 @@ def test_an_answer_outside_the_reasoning_is_not_lost_to_a_closing_remark():
   def reply(answer, remark="Let me know if you need 1 more."):
     return f"{answer}\n<reasoning>The answer is A, or 7.</reasoning>\n{remark}"
 
-  assert modes.parse_answer(reply("<ANSWER>B</ANSWER>")) == "B"
-  assert modes.parse_answer(reply("The answer is C.", "No, I erred. It is B.")) == "B"
-  assert modes.parse_action(reply("Action: up"), ["up"]) == "up"
+  assert parsing.parse_answer(reply("<ANSWER>B</ANSWER>")) == "B"
+  assert parsing.parse_answer(reply("The answer is C.", "No, I erred. It is B.")) == "B"
+  assert parsing.parse_action(reply("Action: up"), ["up"]) == "up"
   assert parsing.parse_number(reply("Answer: 12")) == 12
   assert parsing.parse_state(reply('{"agent": "Al", "quantity": 12}'))["quantity"] == 12
 
@@ -101,7 +101,7 @@ def test_a_reply_that_version_1_kept_serves_every_sample(server, tmp_path):
   client.reply([])
   (path,) = tmp_path.iterdir()
   path.write_text(json.dumps({"format_version": 1, "text": "<think>A</think>B"}))
-  assert client.reply([], sample=7).said == "B" and len(server.requests) == 1
+  assert client.reply([], sample=7).visible_text == "B" and len(server.requests) == 1
 
 
 def part(kind, value):
@@ -140,7 +140,7 @@ def part(kind, value):
 def test_shapes_of_a_reply(server, ask, body, said, fault, kept):
   server.respond = lambda _: body
   reply = ask()
-  assert (reply.said, reply.fault, reply.reasoning + reply.text) == (said, fault, kept)
+  assert (reply.visible_text, reply.fault, reply.reasoning + reply.text) == (said, fault, kept)
   assert ask() == reply and len(server.requests) == 1
 
 

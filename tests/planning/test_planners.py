@@ -13,7 +13,7 @@ from PIL import Image
 import mvot_jax
 from mvot_jax.environments.formats import datasets
 from mvot_jax.environments.registry import resolve_task
-from mvot_jax.experiments.hosted.modes import parse_plan
+from mvot_jax.experiments.hosted.parsing import parse_plan
 from mvot_jax.scoring.evaluate import Progress
 from mvot_jax.sequences import methods
 

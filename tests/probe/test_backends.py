@@ -48,7 +48,9 @@ def llama(tmp_path_factory):
 def test_a_prompt_has_one_start_token_with_or_without_the_template(llama):
   backend = TransformersBackend(str(llama), 0.0, 3, False)
   prompts = [Prompt(["b"], [(["a"], "r")], is_raw) for is_raw in (False, True)]
-  assert [backend._processor.decode(backend._inputs(p)["input_ids"][0]) for p in prompts] == [
+  assert [
+    backend._processor.decode(backend._encode_prompt(p)["input_ids"][0]) for p in prompts
+  ] == [
     "<s>[user]a[assistant]r[user]b[assistant]",
     "<s>a\nr\n\nb",
   ]
@@ -80,7 +82,7 @@ def test_reasoning_that_special_tokens_mark_is_not_said(
   monkeypatch.setattr(
     backend._model, "generate", lambda input_ids, **_: torch.cat([input_ids, ids], 1)
   )
-  assert backend.reply(Prompt(["How many?"])).said == said
+  assert backend.reply(Prompt(["How many?"])).visible_text == said
 
 
 def test_a_local_model_writes_on_under_a_higher_limit(mvot, llama, tmp_path):
@@ -148,7 +150,7 @@ def test_a_small_model_is_probed_in_the_very_contexts_that_it_trains_on(method, 
 
   class Perfect:
     def reply(self, prompt):
-      contexts.append(backend._context(prompt))
+      contexts.append(backend._encode_prompt(prompt))
       if method == "mvot":
         return Reply("", drawing=image_files.png_bytes(problem.frames[len(contexts)]))
       return Reply(f" {problem.captions[len(contexts)].strip()}")

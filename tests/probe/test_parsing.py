@@ -1,7 +1,7 @@
 import pytest
 
 from mvot_jax.experiments.hosted.parsing import parse_number, parse_state
-from mvot_jax.experiments.probe.report import Paired, holm
+from mvot_jax.experiments.probe.report import holm_adjust, mcnemar_p_value
 
 MIRA = {"agent": "Mira", "quantity": 9, "entity": "cups", "attribute": "", "unit": ""}
 
@@ -95,6 +95,6 @@ def test_numbers_as_models_write_them(reply, number):
 
 
 def test_the_tests_agree_with_values_worked_out_by_hand():
-  assert Paired(both=50, first=1, second=9, neither=3).p_value == pytest.approx(2 * 11 / 1024)
-  assert Paired(both=5, first=0, second=0, neither=0).p_value == 1
-  assert holm([0.04, 0.01, 0.03, 0.6]) == pytest.approx([0.09, 0.04, 0.09, 0.6])
+  assert mcnemar_p_value(only_first=1, only_second=9) == pytest.approx(2 * 11 / 1024)
+  assert mcnemar_p_value(only_first=0, only_second=0) == 1
+  assert holm_adjust([0.04, 0.01, 0.03, 0.6]) == pytest.approx([0.09, 0.04, 0.09, 0.6])

@@ -118,7 +118,7 @@ def test_an_error_at_step_two_is_reported_there(mvot, server, flags):
 def test_pictures_blanks_and_the_oracle(mvot, server, flags):
   stories = draw_test_stories(2, 4, seed=0)
   seen = {
-    prompts.signed_step(story.first, transfer).tobytes(): transfer.change
+    prompts.draw_signed_step(story.first, transfer).tobytes(): transfer.change
     for story in stories[1:3]
     for transfer in story.transfers
   }
