@@ -22,7 +22,7 @@ from mvot_jax.environments.plan_task import PlanTask
 from mvot_jax.environments.puzzle import Puzzle
 from mvot_jax.environments.puzzle_task import PuzzleTask
 from mvot_jax.environments.simulator import ListTask, Simulator, SimulatorTask
-from mvot_jax.environments.typed_actions import letters
+from mvot_jax.environments.typed_actions import normalize_name
 from mvot_jax.io import plugins
 from mvot_jax.splits import SPLITS
 from mvot_jax.task import Problem, Task, Wording
@@ -39,7 +39,7 @@ _PLANNING = (lake_planning.TASK, maze_planning.TASK, room_planning.TASK)
 BUILT_IN: dict[str, GameTask] = {
   task.name: task for task in (*PAPER_TASKS.values(), mathworld.TASK, *_PLANNING)
 }
-_BY_LETTERS = {letters(task.name): task for task in (*BUILT_IN.values(), jsonl.TASK)}
+_BY_LETTERS = {normalize_name(task.name): task for task in (*BUILT_IN.values(), jsonl.TASK)}
 _TASK_CLASSES = {GymSimulator: GymTask, Simulator: SimulatorTask, Puzzle: PuzzleTask}
 _WORDS_CLASSES = {each.kind: each for each in (ListTask, PlanTask, interleaved.TraceTask)}
 
@@ -79,7 +79,7 @@ def task_named(name: str, own: Task | None = None) -> Task:
     return own
   if name == interleaved.TASK.name:
     return interleaved.TASK
-  if task := _BY_LETTERS.get(letters(name)):
+  if task := _BY_LETTERS.get(normalize_name(name)):
     return task
   if found := envs.find_stored_name(name):
     return GymTask(GymSimulator(*found))
@@ -127,7 +127,7 @@ def _task_of_game(game: Any, refusal: str) -> Task:
   if task_class is None:
     raise ValueError(refusal)
   task = task_class(plugins.instance(game))
-  if letters(task.name) in _BY_LETTERS or task.name == interleaved.TASK.name:
+  if normalize_name(task.name) in _BY_LETTERS or task.name == interleaved.TASK.name:
     raise ValueError(
       f"{kind.__name__} takes the name of the built-in task {task.name}; choose another"
     )

@@ -140,7 +140,7 @@ def _match_action(text: str, known: Collection[str]) -> str | None:
 
 
 def _spells(given: str, spellings: set[str], words: str) -> bool:
-  """Returns whether a typed text spells `words`. Its punctuation may differ, but not its symbols."""
+  """Returns whether a typed text spells `words`. Punctuation may differ, but not symbols."""
   return normalize_name(words) in spellings - {""} and all(
     m in words for m in given if _is_symbol(m)
   )

@@ -12,7 +12,7 @@ from mvot_jax.environments import grid
 from mvot_jax.environments.formats import benchmarks, split_files, tables
 from mvot_jax.environments.interleaved import discovery, keys, layouts
 from mvot_jax.environments.simulator import ListTask
-from mvot_jax.environments.typed_actions import checked_text, sentences, tidy
+from mvot_jax.environments.typed_actions import check_text, normalize_text, split_sentences
 from mvot_jax.episode import Frame
 from mvot_jax.io import fields, files, image_files
 from mvot_jax.splits import SPLITS, SplitRules
@@ -109,7 +109,7 @@ def _parse_row(row: tables.FileRow, path: epath.Path, note: fields.Note) -> list
   record = _normalize_fields(given, {"id", *_FIELDS}, note)
   if "layout" in record and "prompt" not in record:
     raise ValueError("this is a split of one of our datasets, and needs its dataset.json beside it")
-  prompt = sentences(_text_field(record, "prompt"))
+  prompt = split_sentences(_text_field(record, "prompt"))
   steps = fields.get(record, "steps", list) if record.get("steps") else []
   if not prompt or max(len(prompt), len(steps)) > task.MAX_ACTIONS:
     raise ValueError(f"a problem has 1 to {task.MAX_ACTIONS} sentences, and no more steps")
@@ -133,7 +133,7 @@ def _parse_row(row: tables.FileRow, path: epath.Path, note: fields.Note) -> list
     question_key=question_key,
     opening_key=question_key,
     actions=tuple(prompt),
-    answer=checked_answer(tidy(answer)),
+    answer=checked_answer(normalize_text(answer)),
     frames=episode.LazyFrames(functools.partial(_read_frame, row.place), paths),
     captions=tuple(captions),
     size=grid.read_shape(_DEFAULT_SIZE if record.get("size") is None else record["size"]),
@@ -160,14 +160,14 @@ def _normalize_fields(given: Any, known: set[str], note: fields.Note) -> dict[st
 def _text_field(record: Mapping[str, Any], name: str) -> str:
   text = fields.get(record, name, str)
   with files.within(f"the field {name!r}"):
-    return checked_text(text)
+    return check_text(text)
 
 
 def _step_text(step: Mapping[str, Any], name: str) -> str:
   text = _text_field(step, name)
   if "The answer is" in text:
     raise ValueError("a step may not say `The answer is`, which ends a trace")
-  return tidy(text)
+  return normalize_text(text)
 
 
 def _image_path(record: Mapping[str, Any], folder: epath.Path) -> epath.Path:

@@ -254,18 +254,18 @@ def _split_answer(texts: Sequence[str], stated: str | None) -> tuple[str, str]:
   `texts` are the words of a reply, between its images.
   """
   *earlier, last = texts
-  thought = answers.without_tags(last)
+  thought = answers.remove_tags(last)
   if stated is not None:
     return thought, stated
   thinking, _, said = last.rpartition("</think>")
-  earlier_tags = [tag for text in earlier for tag in answers.tags(text)]
-  if earlier_tags and not answers.tags(said):
+  earlier_tags = [tag for text in earlier for tag in answers.find_tags(text)]
+  if earlier_tags and not answers.find_tags(said):
     return thought, earlier_tags[-1].text
   # A reply may end with its thinking or with an image, and have given its answer by then.
   ending = next((text for text in (said, thinking, *reversed(earlier)) if text.strip()), "")
-  marked = answers.free_answer(layouts.without_think_marks(ending))
+  marked = answers.read_free_answer(layouts.without_think_marks(ending))
   if marked is None or ending.endswith("</tool_call>"):  # A call's arguments state no answer.
-    return answers.without_tags(thinking), said
+    return answers.remove_tags(thinking), said
   return thought, marked
 
 

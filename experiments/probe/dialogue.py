@@ -252,7 +252,7 @@ class _TrainedMemory:
 def _classify_error(
   parsed: _ParsedState, true: State, shown_quantity: Any, change: int | None
 ) -> str | None:
-  """Returns the kind of a step's error, or None. As in the paper, only the quantity can be wrong."""
+  """Returns the kind of a step's error, or None. As in the paper, only the quantity counts."""
   if parsed["quantity"] == true.quantity:
     return None
   if not _is_same_word(parsed["agent"], true.agent):

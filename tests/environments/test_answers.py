@@ -58,7 +58,7 @@ from mvot_jax.experiments.hosted.parsing import parse_answer, parse_plan
   ],
 )
 def test_a_free_answer(reply, answer):
-  assert answers.free_answer(reply) == answer
+  assert answers.read_free_answer(reply) == answer
 
 
 @pytest.mark.parametrize(
@@ -85,5 +85,5 @@ def test_a_hosted_models_plan_is_found_by_the_same_rules():
 def test_a_reply_of_very_many_scraps_is_read(scrap):
   """In quadratic time this would not end."""
   reply = "Answer: " + scrap * (400_000 // len(scrap)) + "\nx\n<answer>B</answer>"
-  assert answers.free_answer(reply) == "B"
-  assert answers.free_answer(reply.removesuffix("</answer>")) != "B"
+  assert answers.read_free_answer(reply) == "B"
+  assert answers.read_free_answer(reply.removesuffix("</answer>")) != "B"
