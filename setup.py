@@ -9,6 +9,7 @@ GYMNASIUM = "gymnasium[toy-text]>=1.0,<1.4"  # VSP's pictures are in its art, wh
 
 
 def packages_in(folder: str) -> list[str]:
+  """Returns the names of the packages in a top-level folder."""
   return find_namespace_packages(include=[folder, f"{folder}.*"], exclude=["*__pycache__"])
 
 
@@ -65,7 +66,6 @@ setup(
     "compile": [
       f"{x}; sys_platform == 'linux'" for x in ("jax[cuda12-local]", "nvidia-cuda-nvcc-cu12")
     ],
-    "gcs": [],  # Always installed; the name stays valid.
     "gymnasium": [GYMNASIUM],
     "probe": ["torch>=2.6"],
     "test": [
