@@ -69,9 +69,8 @@ _REMEDIES = {
   ("mesh",): "spread the model over more devices with --mesh",
 }
 # A flag that has this value already can save nothing more.
-_LEANEST = dict(
-  remat=True, dtype="bfloat16", quantize="int8", branches=1, batch_size=1, micro_batch=1
-)
+_LEANEST = {"remat": True, "dtype": "bfloat16", "quantize": "int8"}
+_LEANEST |= dict.fromkeys(("branches", "batch_size", "micro_batch"), 1)
 
 _RETRY_SECONDS = 0.1
 _ctrl_c_pressed = threading.Event()

@@ -1,4 +1,4 @@
-"""`mvot convert`: Chameleon weights in, or our models out."""
+"""`mvot convert`: rewrites a model's weights, for this package or for transformers."""
 
 import dataclasses
 
@@ -15,6 +15,8 @@ from mvot_jax.options import option
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ConvertJob(MethodFlags):
+  """The flags of `mvot convert`."""
+
   model: Location = option(REQUIRED, "A folder, ours or Chameleon's, or a hub id.")
   out: Location = option(REQUIRED, "An empty folder.")
   to: str = option("mvot", "mvot, or hf for transformers. They differ only for small models.")
@@ -25,7 +27,8 @@ def convert(job: ConvertJob) -> epath.Path:
   """Writes the weights in Hugging Face's layout, and returns their folder."""
   if job.to not in ("mvot", "hf"):
     raise ValueError(f"--to must be mvot or hf; got {job.to!r}")
-  with exclusive(out := to_path(job.out)):
+  out = to_path(job.out)
+  with exclusive(out):
     own = Replacements.resolve(*job.replacements().values())
     export(job.model_files(), out, job.to == "hf", job.dtype, own)
     jobs.write_flag_file(out, job)

@@ -18,16 +18,18 @@ from mvot_jax.options import option
 from mvot_jax.splits import SPLITS
 from mvot_jax.task import Problem
 
-_COUNT = 5000
+_DEFAULT_COUNT = 5000
 _Splits = dict[str, list[Problem]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GenerateJob(Job):
+  """The flags of `mvot generate`."""
+
   task: str = option(REQUIRED, f"{TASK_HELP}.")
   out: Location = option(REQUIRED, "The dataset's folder.")
   count: int | None = option(
-    None, f"Problems in all ({_COUNT}): 80% train, 10% validation, 10% test.", at_most=10**6
+    None, f"Problems in all ({_DEFAULT_COUNT}): 80% train, 10% validation, 10% test.", at_most=10**6
   )
   seed: int = option(0, "The same seed gives the same dataset.", at_least=0)
   sizes: Listed = option(
@@ -41,19 +43,24 @@ class GenerateJob(Job):
 
 def generate(job: GenerateJob) -> epath.Path:
   """Writes a dataset, and returns its folder."""
-  task, is_the_papers = resolve_game_task(job.task), job.paper or job.tfds
+  task = resolve_game_task(job.task)
+  is_paper_dataset = job.paper or job.tfds
   if job.unusual:
     game.check_has_unusual(task)
     if job.broad:
       raise ValueError("choose one of --broad and --unusual")
-  if is_the_papers:
-    _check_for_the_paper(job, task)
+  if is_paper_dataset:
+    _check_paper_flags(job, task)
   elif job.count is None:
-    job = dataclasses.replace(job, count=_COUNT)
-  with exclusive(out := to_path(job.out)):
-    splits, out = _write_tfds(task, out) if job.tfds else (_write(task, out, job), out)
+    job = dataclasses.replace(job, count=_DEFAULT_COUNT)
+  out = to_path(job.out)
+  with exclusive(out):
+    if job.tfds:
+      splits, out = _write_tfds(task, out)
+    else:
+      splits = _write_dataset(task, out, job)
     jobs.write_flag_file(out, job)
-  if is_the_papers:
+  if is_paper_dataset:
     for name, ours, theirs in [("", "ours", "the paper's"), *dataset_statistics(splits)]:
       print(f"{name:26}{ours:28}{theirs}")
   else:
@@ -63,7 +70,8 @@ def generate(job: GenerateJob) -> epath.Path:
   return out
 
 
-def _check_for_the_paper(job: GenerateJob, task: GameTask) -> None:
+def _check_paper_flags(job: GenerateJob, task: GameTask) -> None:
+  """Refuses the flags that would make the dataset differ from the paper's."""
   if task.name not in PAPER_TASKS:
     raise ValueError(f"--paper and --tfds are for {', '.join(PAPER_TASKS)}")
   changes = {"count": job.has("count"), "sizes": job.sizes, "broad": job.broad}
@@ -74,8 +82,10 @@ def _check_for_the_paper(job: GenerateJob, task: GameTask) -> None:
     )
 
 
-def _write(task: GameTask, out: epath.Path, job: GenerateJob) -> _Splits:
-  sizes, count = read_numbers(job.sizes), _COUNT if job.count is None else job.count
+def _write_dataset(task: GameTask, out: epath.Path, job: GenerateJob) -> _Splits:
+  """Draws a dataset, writes it to `out`, and returns its splits."""
+  sizes = read_numbers(job.sizes)
+  count = _DEFAULT_COUNT if job.count is None else job.count
   settings = dataclasses.asdict(job) | {"task": task.name, "sizes": sizes, "count": count}
   del settings["out"]
   outputs.check_free(out, "generate", settings, datasets.OUTPUTS)
@@ -90,6 +100,7 @@ def _write(task: GameTask, out: epath.Path, job: GenerateJob) -> _Splits:
 
 
 def _write_tfds(task: GameTask, data_dir: epath.Path) -> tuple[_Splits, epath.Path]:
+  """Writes the paper's dataset with TFDS, and returns its splits and its folder."""
   from mvot_jax.environments.formats.tfds import BUILDERS  # TFDS is slow to import.
 
   builder = BUILDERS[task.name](data_dir=data_dir)

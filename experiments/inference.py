@@ -1,4 +1,4 @@
-"""`mvot evaluate`: free-running evaluation, with scores and a report."""
+"""`mvot evaluate` and `mvot solve`: a trained model reasons about a dataset, or one problem."""
 
 import dataclasses
 import hashlib
@@ -18,8 +18,7 @@ from mvot_jax.environments.registry import resolve_game_task, resolve_task
 from mvot_jax.episode import format_answer, size_name
 from mvot_jax.experiments import jobs
 from mvot_jax.experiments.jobs import REQUIRED, Listed, to_path
-from mvot_jax.experiments.model_flags import InferenceFlags, inference_settings, on_mesh
-from mvot_jax.experiments.report.page import render_mixture, render_report
+from mvot_jax.experiments.model_flags import InferenceFlags, shard_small_model
 from mvot_jax.io import files, hosts, image_files, outputs, plugins
 from mvot_jax.io.files import Location
 from mvot_jax.io.outputs import exclusive
@@ -42,20 +41,27 @@ from mvot_jax.splits import SplitRules
 from mvot_jax.task import Problem, Task
 from mvot_jax.tokenizers.codec import UnfamiliarPictureError
 
-_METRICS, _PREDICTIONS, _REPORT = _OUTPUTS = ("metrics.json", "predictions.jsonl", "report.html")
+_METRICS, _PREDICTIONS, _REPORT = EVALUATION_FILES = (
+  "metrics.json",
+  "predictions.jsonl",
+  "report.html",
+)
+_TRACE_FORMAT_VERSION = 1
+_FILMSTRIP, _ANIMATION, _RECORD = _TRACE_FILES = ("trace.png", "trace.gif", "trace.json")
 _SPLIT_RULES = "split_rules"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ScorerFlag:
-  scorer: str = option("", "Your own function of a problem and its trace, as file.py:name.")
+  """The `--scorer` flag, which `evaluate` and `run` share."""
 
-  def read_scorer(self) -> Any:
-    return _scorer(self.scorer)
+  scorer: str = option("", "Your own function of a problem and its trace, as file.py:name.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EvaluateJob(InferenceFlags, ScorerFlag):
+  """The flags of `mvot evaluate`."""
+
   MAIN_FLAGS = ("model", "data", "out", "task", "frames", "temperature", "seed", "mesh")
 
   data: Location = option(
@@ -71,20 +77,20 @@ class EvaluateJob(InferenceFlags, ScorerFlag):
 def evaluate(job: EvaluateJob) -> dict[str, Any]:
   """Evaluates free-running, and returns what metrics.json holds."""
   job.connect()
-  with exclusive(out := to_path(job.out)):
+  out = to_path(job.out)
+  with exclusive(out):
     frames = job.frames or datasets.default_frames(job.data, job.index().get("frames"))
-    chosen = _problems_to_score(job, frames, _split_rules(out))
-    model = job.load_for(datasets.only_task(chosen.problems))
-    frames = frames or chosen.problems[0].art
-    model = on_mesh(model, job.mesh)
-    scores = evaluate_into(
-      out, model, chosen, frames, job.over(DecodeConfig()), job.scorer, job, job.data
-    )
+    selection = _select_problems(job, frames, _split_rules(out))
+    model = job.load_for(datasets.only_task(selection.problems))
+    frames = frames or selection.problems[0].art
+    model = shard_small_model(model, job.mesh)
+    scores = evaluate_and_save(out, model, selection, frames, job.scorer, job.data, job)
     jobs.write_flag_file(out, job)
   return scores
 
 
-def _problems_to_score(job: EvaluateJob, frames: str | None, rules: SplitRules) -> Selection:
+def _select_problems(job: EvaluateJob, frames: str | None, rules: SplitRules) -> Selection:
+  """Reads the problems to score, by default without those that the model was trained on."""
   task = job.task or store.only_task_name(job.index())
   problems = datasets.iter_problems(
     job.data, frames=frames, task=task, skip_broken=job.skip_broken, rules=rules
@@ -92,52 +98,59 @@ def _problems_to_score(job: EvaluateJob, frames: str | None, rules: SplitRules) 
   record = None if job.include_trained else store.read_data_record(job.index())
   streamed = datasets.interleaved_files(job.data, rules=rules)
   paths = streamed[scored_split(streamed)] if streamed else []
-  chosen = select_unseen(problems, record, job.test_count, training_row_check(paths, record))
-  for flaw in chosen.broken:
+  selection = select_unseen(problems, record, job.test_count, training_row_check(paths, record))
+  for flaw in selection.broken:
     print(f"Skipped: {flaw}", file=sys.stderr)
-  return chosen
+  return selection
 
 
 def _split_rules(out: epath.Path) -> SplitRules:
   """Returns the rules to read the data by. An earlier release's results keep their own rows."""
   settings = outputs.recorded(out, "evaluate")
-  if settings and _SPLIT_RULES not in settings and any((out / x).exists() for x in _OUTPUTS):
+  if (
+    settings and _SPLIT_RULES not in settings and any((out / x).exists() for x in EVALUATION_FILES)
+  ):
     return SplitRules.ORIGINAL
   return SplitRules.DISJOINT
 
 
-def check_free(out: epath.Path) -> None:
-  outputs.check_free(out, "evaluate", None, _OUTPUTS)
-
-
-def evaluate_into(
+def evaluate_and_save(
   out: epath.Path,
   model: Model,
-  chosen: Selection,
+  selection: Selection,
   frames: str,
-  config: DecodeConfig,
-  scorer: str = "",
+  scorer_name: str,
+  data: Location,
   flags: InferenceFlags | None = None,
-  data: Location = "",
 ) -> dict[str, Any]:
-  problems = chosen.problems
+  """Scores the selected problems, writes the results to `out`, and returns the metrics.
+
+  An interrupted call continues from its finished traces. With no `flags`, sampling is the default.
+  """
+  from mvot_jax.experiments.report import page  # `mvot solve` needs no Matplotlib.
+
+  problems = selection.problems
+  config = flags.over(DecodeConfig()) if flags else DecodeConfig()
+  own_objects = flags.replacements() if flags else {}
   settings = {
-    **inference_settings(model, config, flags),
+    **_trace_settings(model, config, own_objects),
     "data": digest_problems(problems),
     "frames": frames,
     outputs.CONTENTS: digest_contents(problems, frames),
   }
-  code = [plugins.source_text(x) for x in (flags.replacements() if flags else {}).values() if x]
-  progress = Progress(folder := out / f"unfinished-{outputs.digest(settings, *code)}")
-  settings["scorer"] = scorer.rpartition(":")[2]  # The traces do not depend on it.
+  code = [plugins.source_text(name) for name in own_objects.values() if name]
+  unfinished = out / f"unfinished-{outputs.digest(settings, *code)}"
+  progress = Progress(unfinished)
+  settings["scorer"] = scorer_name.rpartition(":")[2]  # The traces do not depend on it.
   settings.setdefault("replaced", None)
   if (rules := _split_rules(out)) != SplitRules.ORIGINAL:
     settings[_SPLIT_RULES] = int(rules)
-  outputs.check_free(out, "evaluate", settings, _OUTPUTS)
-  try_scorer(own_scorer := _scorer(scorer), model, problems)
-  if folder.exists() and hosts.is_first():
-    print(f"Going on from the traces in {folder}", flush=True)
-  results = evaluate_problems(model, problems, config, progress, own_scorer)
+  outputs.check_free(out, "evaluate", settings, EVALUATION_FILES)
+  scorer = load_scorer(scorer_name)
+  try_scorer(scorer, model, problems)
+  if unfinished.exists():
+    hosts.print_on_first(f"Going on from the traces in {unfinished}")
+  results = evaluate_problems(model, problems, config, progress, scorer)
   scores = {
     "task": model.task,
     "method": model.method,
@@ -145,30 +158,47 @@ def evaluate_into(
     "frames": frames,
     "sampling": config.sampling(),
     **metrics.summarize(results),
-    **summarize_unseen(model, results, chosen.left_out),
+    **summarize_unseen(model, results, selection.left_out),
   }
-  if chosen.broken:
-    scores["skipped"] = len(chosen.broken)
+  if selection.broken:
+    scores["skipped"] = len(selection.broken)
   if not hosts.is_first():
     return scores
-  outputs.claim(out, "evaluate", settings, _OUTPUTS)
-  files.write_json_lines(out / _PREDICTIONS, map(_prediction, results))
+  outputs.claim(out, "evaluate", settings, EVALUATION_FILES)
+  files.write_json_lines(out / _PREDICTIONS, map(_prediction_record, results))
   files.write_json(out / _METRICS, scores)
-  # The task of a user's file is only the name of its format.
+  # The task of a user's file is only the name of its format, so the report takes the file's name.
   task = problems[0].definition
   name = files.absolute(to_path(data)).name if data and not task.splits_by_hash() else model.task
   shown = {**scores, "task": name, "notes": describe_unseen(scores)}
-  (out / _REPORT).write_text(render_report(shown, results, model.history))
+  (out / _REPORT).write_text(page.render_report(shown, results, model.history))
   progress.delete()
   _print_summary(scores, name, task)
   print(f"The report is {out / _REPORT}")
   return scores
 
 
-def summarize_into(
+def _trace_settings(
+  model: Model, config: DecodeConfig, own_objects: Mapping[str, str | None]
+) -> dict[str, Any]:
+  """Returns everything that decides a trace, other than its problem."""
+  settings: dict[str, Any] = {
+    "model": model.fingerprint,
+    "wording": outputs.digest(model.processor.task.words_to_json()),
+    "sampling": config.sampling(),
+  }
+  replaced = {kind: name.rpartition(":")[2] for kind, name in own_objects.items() if name}
+  if replaced:  # Folders are named by a digest of the settings, which an empty entry would change.
+    settings["replaced"] = replaced
+  return settings
+
+
+def save_mixture_summary(
   out: epath.Path, model: Model, by_task: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, Any]:
-  """The scores of a mixture, whose parts each have a folder of their own."""
+  """Writes and returns the metrics of a mixture, given those of its parts."""
+  from mvot_jax.experiments.report import page
+
   scores = {
     "format_version": metrics.FORMAT_VERSION,
     "method": model.method,
@@ -179,20 +209,25 @@ def summarize_into(
   }
   if hosts.is_first():
     files.write_json(out / _METRICS, scores)
-    (out / _REPORT).write_text(render_mixture(scores, model.history))
+    (out / _REPORT).write_text(page.render_mixture(scores, model.history))
     print(f"The mean of the {len(by_task)} accuracies is {scores['accuracy']:.1%}.")
     print(f"The report is {out / _REPORT}")
   return scores
 
 
-def _scorer(name: str) -> Any:
-  if name and not callable(scorer := plugins.resolve(name, "scorer")):
+def load_scorer(name: str) -> Any:
+  """Returns the user's scoring function that `file.py:name` names, or None for no name."""
+  if not name:
+    return None
+  scorer = plugins.resolve(name, "scorer")
+  if not callable(scorer):
     raise ValueError(f"a scorer is a function, named as file.py:name; got {name!r}")
-  return scorer if name else None
+  return scorer
 
 
-def _prediction(result: metrics.Result) -> dict[str, Any]:
-  return {
+def _prediction_record(result: metrics.Result) -> dict[str, Any]:
+  """Returns a result's line of predictions.jsonl."""
+  record = {
     "id": result.problem.id,
     "answer": result.problem.answer,
     "predicted": result.trace.answer,
@@ -203,8 +238,10 @@ def _prediction(result: metrics.Result) -> dict[str, Any]:
     "refusal": result.refusal,
     "doubts": result.trace.doubts,
     "scores": result.scores,
-    **({"plan": result.trace.plan, "status": result.trace.status} if result.trace.status else {}),
   }
+  if result.trace.status:
+    record |= {"plan": result.trace.plan, "status": result.trace.status}
+  return record
 
 
 def _print_summary(scores: Mapping[str, Any], name: str, task: Task) -> None:
@@ -228,12 +265,10 @@ def _print_summary(scores: Mapping[str, Any], name: str, task: Task) -> None:
     )
 
 
-_TRACE_FORMAT_VERSION = 1
-_PICTURE, _ANIMATION, _RECORD = _TRACE_OUTPUTS = ("trace.png", "trace.gif", "trace.json")
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SolveJob(InferenceFlags):
+  """The flags of `mvot solve`."""
+
   MAIN_FLAGS = ("model", "image", "actions", "out", "task", "temperature", "seed")
 
   image: Location = option("", "A picture of the first state. By default, --seed draws a problem.")
@@ -246,33 +281,35 @@ def solve(job: SolveJob) -> Trace:
   """Prints each step as it is drawn, and saves and returns the trace. A doubt is an error."""
   task = job.named_task()
   paths = task.image_paths(str(job.image), str(job.actions or ""))
-  given = [image_files.read_picture(to_path(path)) for path in paths]
+  images = [image_files.read_picture(to_path(path)) for path in paths]
   job.connect()
-  model, config = job.load_for(task), job.over(DecodeConfig())
-  task, problem = model.processor.task, None
-  if job.mission and not (given and task.wording.needs_mission):
+  model = job.load_for(task)
+  task = model.processor.task
+  if job.mission and not (images and task.wording.needs_mission):
     raise ValueError("--mission goes with --image, for a task whose problems each have a mission")
-  if given or job.actions:
+  problem = None
+  if images or job.actions:
     actions, mission = task.read_actions(str(job.actions)), job.mission
   else:
     problem = _draw_problem(job, model)
-    given, actions = [problem.frames[0]], list(problem.actions)
+    images, actions = [problem.frames[0]], list(problem.actions)
     mission = problem.mission if task.wording.needs_mission else ""
-    if hosts.is_first():
-      print(*_describe_problem(problem, mission), sep="\n", flush=True)
-  picture = given[0] if len(given) == 1 else given
-  pixels = (frame.tobytes() for frame in given)
+    hosts.print_on_first("\n".join(_describe_problem(problem, mission)))
+  config = job.over(DecodeConfig())
   settings = {
-    **inference_settings(model, config, job),
-    "image": hashlib.sha256(b"".join(pixels)).hexdigest()[:16],
+    **_trace_settings(model, config, job.replacements()),
+    "image": hashlib.sha256(b"".join(image.tobytes() for image in images)).hexdigest()[:16],
     "actions": actions,
-    **({"mission": mission} if mission else {}),
   }
-  with exclusive(out := to_path(job.out or f"runs/solve-{outputs.digest(settings)[:8]}")):
-    outputs.check_free(out, "solve", settings, _TRACE_OUTPUTS)
+  if mission:
+    settings["mission"] = mission
+  out = to_path(job.out or f"runs/solve-{outputs.digest(settings)[:8]}")
+  with exclusive(out):
+    outputs.check_free(out, "solve", settings, _TRACE_FILES)
+    shown = images[0] if len(images) == 1 else images
     try:
       trace = model.solve_picture(
-        picture, actions, mission=mission, on_step=_show, check=False, **vars(config)
+        shown, actions, mission=mission, on_step=_print_step, check=False, **vars(config)
       )
     except UnfamiliarPictureError as error:
       raise ValueError(f"{job.image or 'the drawn problem'}: {error}") from error
@@ -280,15 +317,21 @@ def solve(job: SolveJob) -> Trace:
       trace = check_against_puzzle(trace, problem)
     if not hosts.is_first():
       return trace
-    _save(out, trace, settings)
+    outputs.claim(out, "solve", settings, _TRACE_FILES)
+    trace.save(out / _FILMSTRIP)
+    trace.save(out / _ANIMATION)
+    files.write_json(out / _RECORD, {"format_version": _TRACE_FORMAT_VERSION, **trace.record()})
     jobs.write_flag_file(out, job)
-  usual_endings = (
-    format_answer(trace.answer),
-    task.ending_text(len(trace.steps), trace.answer or ""),
-  )
-  if trace.ending.strip() not in ("", *usual_endings):
+  _print_answer(trace, task, out)
+  return trace
+
+
+def _print_answer(trace: Trace, task: Task, out: epath.Path) -> None:
+  """Prints how a trace ended, or raises if it has no answer that can be trusted."""
+  task_ending = task.ending_text(len(trace.steps), trace.answer or "")
+  if trace.ending.strip() not in ("", format_answer(trace.answer), task_ending):
     print(trace.ending)
-  print(f"The trace is {out / _PICTURE}")
+  print(f"The trace is {out / _FILMSTRIP}")
   if trace.answer is None:
     causes = ["the model reached its limit without giving an answer", *trace.doubts]
     raise ValueError("; and ".join(causes))
@@ -297,7 +340,6 @@ def solve(job: SolveJob) -> Trace:
   if trace.status and not trace.replayed:
     print("The plan was not replayed, since the cells of this picture's art cannot be read.")
   print(f"The {'plan' if trace.plan else 'answer'} is {trace.answer}.")
-  return trace
 
 
 def _describe_problem(problem: Problem, mission: str) -> Iterator[str]:
@@ -312,16 +354,8 @@ def _describe_problem(problem: Problem, mission: str) -> Iterator[str]:
   yield f"Its true answer, which the model is not shown: {problem.answer}"
 
 
-def _show(step: Step) -> None:
-  if hosts.is_first():
-    print(f"{step.text} {step.caption}".strip(), flush=True)
-
-
-def _save(out: epath.Path, trace: Trace, settings: dict[str, Any]) -> None:
-  outputs.claim(out, "solve", settings, _TRACE_OUTPUTS)
-  trace.save(out / _PICTURE)
-  trace.save(out / _ANIMATION)
-  files.write_json(out / _RECORD, {"format_version": _TRACE_FORMAT_VERSION, **trace.record()})
+def _print_step(step: Step) -> None:
+  hosts.print_on_first(f"{step.text} {step.caption}".strip())
 
 
 def _draw_problem(job: SolveJob, model: Model) -> Problem:

@@ -1,4 +1,8 @@
-"""A command's settings as one dataclass, which flags and Python callers fill in alike."""
+"""A command's settings: as a dataclass, as command-line flags, and as a file that repeats a run.
+
+Flags and Python callers fill in the same dataclass. Each command defines its absl flags only when
+it parses them, so importing defines none.
+"""
 
 import dataclasses
 import inspect
@@ -24,14 +28,27 @@ from mvot_jax.options import Options, bounds, check_bounds, check_numbers, flag_
 REQUIRED = "(required)"
 Listed = str | Sequence[int] | Sequence[str]  # Such as "3,4" or [3, 4].
 
+_FLAG_FILE_VERSION = 2  # Version 1 was written before the present default recipe and loss.
+_VERSION_1_HEADER = re.compile(r"# To repeat this run: mvot (run|train) .*\n# format_version 1\b")
+_PER_PROCESS_FLAGS = ("coordinator", "num_processes", "process_id")
+_CODE_FLAGS = ("task", "method", "context", "image_tokenizer", "loss", "scorer", "reward", "logger")
+_PATH_FLAGS = (
+  *("model", "adapter", "vqgan", "drawer", "tokenizer"),
+  *("data", "hold_out", "wording", "image", "out"),
+)
+
 _Config = TypeVar("_Config", bound=Options)
+_Job = TypeVar("_Job", bound="Job")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Job:
-  """Put it first among the bases. It keeps paths and lists as their flags' text."""
+  """The base of every command's settings. It must come first among a job's base classes.
 
-  MAIN_FLAGS: ClassVar[Sequence[str]] = ()  # If any, `--help` only names the others.
+  Paths, lists and a user's objects are kept as the text that their flags would have.
+  """
+
+  MAIN_FLAGS: ClassVar[Sequence[str]] = ()  # If there are any, `--help` only names the others.
   ARGUMENTS: ClassVar[str] = ""  # The field, if any, that is a list of paths and has no flag.
 
   def __post_init__(self) -> None:
@@ -41,139 +58,166 @@ class Job:
         paths = [value] if isinstance(value, str | os.PathLike) else value
         object.__setattr__(self, field.name, tuple(map(os.fspath, paths)))
         continue
-      if isinstance(value, os.PathLike):
-        object.__setattr__(self, field.name, os.fspath(value))
-      elif isinstance(value, list | tuple | range):
-        object.__setattr__(self, field.name, _joined(value))
-      elif inspect.isclass(value) or inspect.isfunction(value):  # A user's own.
-        object.__setattr__(self, field.name, f"{value.__module__}:{value.__name__}")
-      elif isinstance(value, Game):
-        object.__setattr__(self, field.name, plugins.name_of_instance(value))
+      object.__setattr__(self, field.name, _as_flag_value(value))
       _check_type(field, getattr(self, field.name))
       if field.default == REQUIRED and value in (REQUIRED, ""):
         raise ValueError(f"{self.command()} needs --{field.name}")
     check_bounds(self)
-    getattr(super(), "__post_init__", lambda: None)()
+    getattr(super(), "__post_init__", lambda: None)()  # A later base may have checks of its own.
 
   @classmethod
   def command(cls) -> str:
+    """Returns the command's name, such as "tokenizer train" for `TokenizerTrainJob`."""
     return " ".join(re.findall("[A-Z][a-z]*", cls.__name__)[:-1]).lower()
 
   def has(self, name: str) -> bool:
-    """Whether one of its `overrides` is set."""
+    """Returns whether the job gives a value for a flag that is None by default."""
     return getattr(self, name) is not None
 
   def over(self, preset: _Config) -> _Config:
-    """Returns `preset`, with those of its fields replaced that this job sets."""
+    """Returns `preset`, with the job's value for each option that the job gives."""
     given = {name: getattr(self, name) for name in preset.flags() if self.has(name)}
     return preset.with_flags(**given)
 
 
-def _joined(values: Sequence[object]) -> str:
-  texts = list(map(str, values))
-  are_sentences = all(text.endswith((" ", "?", "!", ".")) and " " in text for text in texts)
-  return (" " if are_sentences else ",").join(texts)
+def _as_flag_value(value: Any) -> Any:
+  """Returns the text of a path, a list or a user's object, and any other value as it is."""
+  if isinstance(value, os.PathLike):
+    return os.fspath(value)
+  if isinstance(value, list | tuple | range):
+    texts = list(map(str, value))
+    are_sentences = all(text.endswith((" ", "?", "!", ".")) and " " in text for text in texts)
+    return (" " if are_sentences else ",").join(texts)
+  if inspect.isclass(value) or inspect.isfunction(value):
+    return f"{value.__module__}:{value.__name__}"
+  if isinstance(value, Game):
+    return plugins.name_of_instance(value)
+  return value
 
 
 def _check_type(field: dataclasses.Field[Any], value: object) -> None:
-  kind = kind_of(field)
-  wanted = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)
+  kind = flag_type(field)
+  accepted = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)
   is_one_of_a_list = field.type == Listed and isinstance(value, int)
-  if not (isinstance(value, wanted) or value is field.default or is_one_of_a_list):
+  if not (isinstance(value, accepted) or value is field.default or is_one_of_a_list):
     raise ValueError(f"{field.name} must be of type {kind.__name__}; got {value!r}")
 
 
-def kind_of(field: dataclasses.Field[Any]) -> Any:
-  """bool, int, float or str: its type as a flag."""
+def flag_type(field: dataclasses.Field[Any]) -> Any:
+  """Returns the type that a field has as a flag: bool, int, float or str."""
   return next(iter(typing.get_args(field.type)), field.type)
 
 
 def overrides(config: type) -> Any:
-  """A base class with the fields of `config`, each None unless it is to replace a preset's."""
-  fields = [
-    (
-      field.name,
-      field.type | None,  # type: ignore[operator]
-      dataclasses.field(default=None, metadata={**field.metadata, "usual": field.default}),
-    )
-    for field in flag_fields(config)
-  ]
-  return dataclasses.make_dataclass(
-    f"{config.__name__}Overrides", fields, frozen=True, kw_only=True
-  )
+  """Returns a base class for jobs that has each option of `config`, with None as its default."""
+  fields = []
+  for field in flag_fields(config):
+    optional = dataclasses.field(default=None, metadata={**field.metadata, "usual": field.default})
+    fields.append((field.name, field.type | None, optional))  # type: ignore[operator]
+  name = f"{config.__name__}Overrides"
+  return dataclasses.make_dataclass(name, fields, frozen=True, kw_only=True)
 
 
 def to_path(location: Location) -> epath.Path:
+  """Returns a flag's value as a path, with `~` expanded."""
   return epath.Path(location).expanduser()
 
 
 def read_list(text: Listed) -> list[str]:
+  """Splits a flag's value at commas and spaces."""
   return str(text).replace(",", " ").split()
 
 
 def read_numbers(text: Listed, name: str = "sizes") -> list[int]:
+  """Returns the distinct whole numbers in the value of the flag `name`, sorted."""
   if not all(part.isdecimal() for part in read_list(text)):
     raise ValueError(f"{name} must be whole numbers such as 3,4; got {text!r}")
   check_numbers(name, str(text))
   return sorted(set(map(int, read_list(text))))
 
 
-_Job = TypeVar("_Job", bound=Job)
-_EARLIER_RUN = re.compile(r"# To repeat this run: mvot (run|train) .*\n# format_version 1\b")
-_TRACEBACK = "traceback", False, "On an error, also print the calls that led to it."
+def parse(kind: type[_Job], argv: Sequence[str]) -> _Job:
+  """Returns the job that a command line describes, or prints its help and exits."""
+  fields = [field for field in dataclasses.fields(kind) if field.name != kind.ARGUMENTS]
+  if {"-h", "--help", "--helpfull"} & set(argv):
+    print(_help_text(kind, fields, is_full="--helpfull" in argv))
+    sys.exit(0)
+  values = _console_flags()
+  for field in fields:
+    if flag_type(field) in (int, float):
+      flags.DEFINE(_NumberParser(field), field.name, None, field.metadata["help"], values)
+    else:
+      define: Any = flags.DEFINE_bool if flag_type(field) is bool else flags.DEFINE_string
+      define(field.name, field.default, field.metadata["help"], flag_values=values)
+  _, *positional = values([kind.command(), *expand_flag_files(argv)])
+  given = {field.name: values[field.name].value for field in fields if values[field.name].present}
+  if positional:
+    if not kind.ARGUMENTS:
+      raise ValueError(
+        f"unexpected argument {positional[0]!r}; write --flag=value, and quote spaces"
+      )
+    given[kind.ARGUMENTS] = positional
+  return kind(**given)
 
 
-class _Number(flags.ArgumentParser):
-  """Names the limits, where absl would only say that `1e999` is no integer."""
+def wants_traceback(argv: Sequence[str]) -> bool:
+  """Returns whether a command line turns `--traceback` on."""
+  values = _console_flags()
+  values(["mvot", *argv], known_only=True)
+  return values.traceback
+
+
+def _console_flags() -> flags.FlagValues:
+  """Returns the flags of the console script itself, which are no part of any job."""
+  values = flags.FlagValues()
+  flags.DEFINE_bool("traceback", False, "On an error, also print the calls that led to it.", values)
+  return values
+
+
+class _NumberParser(flags.ArgumentParser):
+  """A parser whose error names the flag's limits. absl's only says that `1e999` is no integer."""
 
   def __init__(self, field: dataclasses.Field[Any]):
-    self._field, self._is_whole = field, kind_of(field) is int
+    self._field = field
 
   def parse(self, argument: Any) -> Any:
+    is_whole = flag_type(self._field) is int
     try:
-      return (flags.IntegerParser() if self._is_whole else flags.FloatParser()).parse(argument)
+      return (flags.IntegerParser() if is_whole else flags.FloatParser()).parse(argument)
     except ValueError:
       least, most = bounds(self._field)
-      kind = "a whole number, in digits," if self._is_whole else "a number"
+      kind = "a whole number, in digits," if is_whole else "a number"
       start = "up" if self._field.metadata.get("at_least") is None else f"from {least}"
       raise ValueError(f"must be {kind} {start} to {most:,}") from None
 
 
-def parse(kind: type[_Job], argv: Sequence[str]) -> _Job:
-  if {"-h", "--help", "--helpfull"} & set(argv):
-    print(_help(kind, is_full="--helpfull" in argv))
-    sys.exit(0)
-  values, fields = _common_flags(), _flagged(kind)
-  for field in fields:
-    if kind_of(field) in (int, float):
-      flags.DEFINE(_Number(field), field.name, None, field.metadata["help"], values)
-    else:
-      define: Any = flags.DEFINE_bool if kind_of(field) is bool else flags.DEFINE_string
-      define(field.name, field.default, field.metadata["help"], flag_values=values)
-  stray = values([kind.command(), *expand_flag_files(argv)])[1:]
-  if stray and not kind.ARGUMENTS:
-    raise ValueError(f"unexpected argument {stray[0]!r}; write --flag=value, and quote spaces")
-  given = {f.name: values[f.name].value for f in fields if values[f.name].present}
-  return kind(**given, **({kind.ARGUMENTS: stray} if stray else {}))
+def _help_text(kind: type[Job], fields: Sequence[dataclasses.Field[Any]], is_full: bool) -> str:
+  """Returns the text of `--help`, or with `is_full` that of `--helpfull`."""
+  by_name = {field.name: field for field in fields}
+  names = sorted(by_name, key=lambda name: by_name[name].default != REQUIRED)
+  main = kind.MAIN_FLAGS or names
+  others = [name for name in names if name not in main]
+  command = kind.command()
+  if kind.ARGUMENTS:
+    command += f" {kind.ARGUMENTS[:-1].upper()}..."
+  lines = [f"usage: mvot {command} [--flag=value ...] [--flagfile=FILE] [--traceback]", ""]
+  for name in [*main, *others] if is_full else main:
+    default = by_name[name].metadata.get("usual", by_name[name].default)
+    flag = f"--{name}={'' if default is None else default}"
+    lines.append(f"  {flag:22} {by_name[name].metadata['help']}")
+  if any("usual" in field.metadata for field in fields):
+    lines.append("  A task or preset may have other defaults than these.")
+  if others and not is_full:
+    listed = textwrap.fill(" ".join(f"--{name}" for name in others), 120)
+    lines += ["", "--helpfull explains these too:", textwrap.indent(listed, "  ")]
+  return "\n".join(lines)
 
 
-def _flagged(kind: type[Job]) -> list[dataclasses.Field[Any]]:
-  return [field for field in dataclasses.fields(kind) if field.name != kind.ARGUMENTS]
+def expand_flag_files(argv: Sequence[str], open_files: Sequence[str] = ()) -> Iterator[str]:
+  """Yields the arguments, with each `--flagfile` replaced by the flags in its file.
 
-
-def wants_traceback(argv: Sequence[str]) -> bool:
-  (values := _common_flags())(["mvot", *argv], known_only=True)
-  return values.traceback
-
-
-def _common_flags() -> flags.FlagValues:
-  """Those of the console script, which are no part of a job or of its record."""
-  flags.DEFINE_bool(*_TRACEBACK, flag_values=(values := flags.FlagValues()))
-  return values
-
-
-def expand_flag_files(argv: Sequence[str], within: Sequence[str] = ()) -> Iterator[str]:
-  """Reads flag files here, since absl takes a byte-order mark or a shell's quotes for text."""
+  absl could do this, but it takes a byte-order mark or a shell's quotes for part of a value.
+  """
   arguments = iter(argv)
   for argument in arguments:
     if not (match := re.fullmatch(r"--?flagfile(?:=(.*))?", argument)):
@@ -182,120 +226,89 @@ def expand_flag_files(argv: Sequence[str], within: Sequence[str] = ()) -> Iterat
     name = match[1] or next(arguments, "")
     if not name:
       raise ValueError("--flagfile needs a file")
-    if name not in within:  # As in absl, a file that includes itself is read once.
+    if name not in open_files:  # As in absl, a file that includes itself is read once.
       lines = files.read_text(to_path(name)).splitlines()
-      given = list(filter(None, map(_as_argument, lines)))
-      yield from expand_flag_files([*_earlier_defaults(lines, given), *given], [*within, name])
+      given = list(filter(None, map(_line_to_argument, lines)))
+      yield from expand_flag_files(
+        [*_version_1_defaults(lines, given), *given], [*open_files, name]
+      )
 
 
-def _earlier_defaults(lines: Sequence[str], given: Sequence[str]) -> list[str]:
-  """Returns the flags that a run recorded before version 0.3 needs in order to be repeated."""
-  if not _EARLIER_RUN.match("\n".join(lines[:2])) or "--objective=grpo" in given:
-    return []
-  has_base = any(flag.startswith("--model=") and flag != "--model=" for flag in given)
-  return ["--raw_distances=True"] if has_base else ["--raw_distances=True", "--window=0"]
-
-
-def _as_argument(line: str) -> str:
-  """Also takes a line that was copied from a shell script."""
+def _line_to_argument(line: str) -> str:
+  """Returns the argument on a line of a flag file, which may be copied from a shell script."""
   line = line.strip().removesuffix(" \\").strip()
   if line.startswith(("#", "//")):
     return ""
   return re.sub(r"""^(--\w+)(?:=| +)(["']?)(.*)\2$""", r"\1=\3", line)
 
 
-def _help(kind: type[Job], is_full: bool) -> str:
-  fields = {field.name: field for field in _flagged(kind)}
-  names = sorted(fields, key=lambda name: fields[name].default != REQUIRED)
-  others = [name for name in names if name not in (kind.MAIN_FLAGS or names)]
-  command = (
-    f"{kind.command()} {kind.ARGUMENTS[:-1].upper()}..." if kind.ARGUMENTS else kind.command()
-  )
-  lines = [f"usage: mvot {command} [--flag=value ...] [--flagfile=FILE] [--traceback]", ""]
-  for name in [*(kind.MAIN_FLAGS or names), *(others if is_full else [])]:
-    default = fields[name].metadata.get("usual", fields[name].default)
-    default = "" if default is None else default
-    lines.append(f"  {f'--{name}={default}':22} {fields[name].metadata['help']}")
-  if any("usual" in field.metadata for field in fields.values()):
-    lines.append("  A task or preset may have other defaults than these.")
-  if others and not is_full:
-    listed = " ".join(f"--{name}" for name in others)
-    lines += [
-      "",
-      "--helpfull explains these too:",
-      textwrap.indent(textwrap.fill(listed, 120), "  "),
-    ]
-  return "\n".join(lines)
-
-
-FORMAT_VERSION = 2  # A file of version 1 was written before the present default recipe and loss.
-_OF_ONE_PROCESS = ("coordinator", "num_processes", "process_id")
-_OWN_CODE = ("task", "method", "context", "image_tokenizer", "loss", "scorer", "reward", "logger")
-_PATHS = (
-  "model",
-  "adapter",
-  "vqgan",
-  "drawer",
-  "data",
-  "hold_out",
-  "wording",
-  "image",
-  "out",
-  "tokenizer",
-)
+def _version_1_defaults(lines: Sequence[str], given: Sequence[str]) -> list[str]:
+  """Returns the flags that a run recorded before version 0.3 needs in order to be repeated."""
+  if not _VERSION_1_HEADER.match("\n".join(lines[:2])) or "--objective=grpo" in given:
+    return []
+  has_base = any(flag.startswith("--model=") and flag != "--model=" for flag in given)
+  return ["--raw_distances=True"] if has_base else ["--raw_distances=True", "--window=0"]
 
 
 def write_flag_file(
   out: epath.Path, job: Job, resolved: Options | None = None, without: Collection[str] = ()
 ) -> None:
-  """`resolved` is the job's preset with its overrides. Its fields in `without` played no part."""
+  """Writes `<command>.flags`, a flag file that repeats the run from any working directory.
+
+  `resolved` is the job's preset with its overrides. Its options in `without` are left out.
+  """
   if not hosts.is_first():
     return
   values = dataclasses.asdict(job) | {"out": out}
   if resolved:
-    values |= {k: v for k, v in resolved.flags().items() if k not in without}
-  paths = [name for name in _PATHS if not (name == "model" and values.get("base_url"))]
-  values |= {name: _absolute(str(values[name])) for name in paths if values.get(name)}
-  if values.get("hold_out"):
-    values["hold_out"] = ",".join(map(_absolute, values["hold_out"].split(",")))
-  for flag in _OWN_CODE:
-    source, _, own = (values.get(flag) or "").rpartition(":")
-    if source.endswith(".py"):
-      values[flag] = f"{_absolute(source)}:{own}"
-  if values.get("mix"):
-    values["mix"] = ",".join(map(_absolute_part, values["mix"].split(",")))
-  name = _file_name(job.command())
+    values |= {flag: value for flag, value in resolved.flags().items() if flag not in without}
+  _make_paths_absolute(values)
+  path = _flag_file(out, job.command())
   lines = [
-    f"# To repeat this run: mvot {job.command()} --flagfile={name} --out=NEW_FOLDER",
-    f"# format_version {FORMAT_VERSION}",
+    f"# To repeat this run: mvot {job.command()} --flagfile={path.name} --out=NEW_FOLDER",
+    f"# format_version {_FLAG_FILE_VERSION}",
     *(f"# {library} {version}" for library, version in outputs.versions().items()),
     f"# devices {jax.device_count()} x {jax.devices()[0].device_kind}",
-    *(
-      f"--{flag}={' '.join(str(value).splitlines())}"
-      for flag, value in values.items()
-      if value is not None and flag not in _OF_ONE_PROCESS
-    ),
   ]
-  (out / name).write_text("\n".join(lines) + "\n")
+  for flag, value in values.items():
+    if value is not None and flag not in _PER_PROCESS_FLAGS:
+      lines.append(f"--{flag}={' '.join(str(value).splitlines())}")
+  path.write_text("\n".join(lines) + "\n")
 
 
 def read_flag_file(out: epath.Path, command: str) -> dict[str, str]:
-  """The flags that a command recorded there, if it did."""
-  path = out / _file_name(command)
+  """Returns the flags that a command recorded in a folder, or none if it recorded none."""
+  path = _flag_file(out, command)
   lines = files.read_text(path).splitlines() if path.exists() else []
   return dict(line[2:].partition("=")[::2] for line in lines if line.startswith("--"))
 
 
-def _file_name(command: str) -> str:
-  return f"{command.replace(' ', '-')}.flags"
+def _flag_file(out: epath.Path, command: str) -> epath.Path:
+  return out / f"{command.replace(' ', '-')}.flags"
 
 
-def _absolute_part(item: str) -> str:
-  """Of a mixture: a path or a simulator's file, and what follows it."""
-  found = re.fullmatch(r"(.*?)((?::\w+)?(?:=[\d. ]+)?)", item.strip())
-  return _absolute(found[1]) + found[2] if found and found[1] not in BUILT_IN else item
+def _make_paths_absolute(values: dict[str, Any]) -> None:
+  """Makes each local path among the flags' values absolute, in place."""
+  for flag in _PATH_FLAGS:
+    is_hosted_model = flag == "model" and values.get("base_url")
+    if values.get(flag) and not is_hosted_model:
+      values[flag] = _absolute_if_local(str(values[flag]))
+  for flag in _CODE_FLAGS:
+    source, _, name = (values.get(flag) or "").rpartition(":")
+    if source.endswith(".py"):
+      values[flag] = f"{_absolute_if_local(source)}:{name}"
+  if values.get("hold_out"):
+    values["hold_out"] = ",".join(map(_absolute_if_local, values["hold_out"].split(",")))
+  if values.get("mix"):
+    values["mix"] = ",".join(map(_absolute_mix_item, values["mix"].split(",")))
 
 
-def _absolute(name: str) -> str:
-  """A hub id, a shipped name and a bucket's path stay as they are."""
+def _absolute_mix_item(item: str) -> str:
+  """Returns an item of `--mix`, such as `a.py:Game=2`, with its path made absolute."""
+  match = re.fullmatch(r"(.*?)((?::\w+)?(?:=[\d. ]+)?)", item.strip())
+  return _absolute_if_local(match[1]) + match[2] if match and match[1] not in BUILT_IN else item
+
+
+def _absolute_if_local(name: str) -> str:
+  """Returns a local path as an absolute one, and a hub id or a shipped name as it is."""
   return str(files.absolute(to_path(name))) if to_path(name).exists() else name

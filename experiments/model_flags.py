@@ -10,7 +10,7 @@ from mvot_jax.backbones.base import ModelFiles
 from mvot_jax.checkpoints import store
 from mvot_jax.environments.registry import TASK_HELP, TaskLike, resolve_task, stored_task
 from mvot_jax.experiments.jobs import REQUIRED, Job
-from mvot_jax.io import hosts, outputs
+from mvot_jax.io import hosts
 from mvot_jax.io.files import Location
 from mvot_jax.model import sharding
 from mvot_jax.options import option
@@ -20,6 +20,8 @@ from mvot_jax.task import Task
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WeightFlags(Job):
+  """The flags that say where a model's weights are."""
+
   model: Location = option(
     "", "A shipped name, a folder (ours, Hugging Face's or Meta's) or a hub id."
   )
@@ -33,7 +35,7 @@ class WeightFlags(Job):
   )
 
   def replacements(self) -> dict[str, Any]:
-    """The user's objects to open the model with, as far as this job has their flags."""
+    """Returns the names of the user's objects to open the model with, by their flags."""
     return {name: getattr(self, name, None) or None for name in store.Replacements._fields}
 
   def model_files(self) -> ModelFiles:
@@ -41,20 +43,22 @@ class WeightFlags(Job):
     return ModelFiles(self.model, self.adapter or None, self.vqgan or None, self.vq_dtype)
 
   def index(self) -> dict[str, Any]:
-    """What the model was trained on, if it was trained here."""
+    """Returns the model's index, which says what it was trained on. Others' models have none."""
     return store.read_index(self.model, self.adapter or None) if self.model else {}
 
   def load(self, dtype: str = "", mesh: str = "", quantize: str = "") -> Model:
+    """Loads the model. By default only a pretrained one on an accelerator is in bfloat16."""
     if not dtype:
       is_exact = jax.default_backend() == "cpu" or not store.is_pretrained(self.index())
       dtype = "float32" if is_exact else "bfloat16"
-    adapter, vqgan = self.adapter or None, self.vqgan or None
-    options = {"vqgan": vqgan, "mesh": mesh, "vq_dtype": self.vq_dtype, **self.replacements()}
-    return load(self.model, dtype, adapter, quantize=quantize, **options)
+    options = {"vqgan": self.vqgan or None, "vq_dtype": self.vq_dtype, **self.replacements()}
+    return load(self.model, dtype, self.adapter or None, mesh=mesh, quantize=quantize, **options)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelFlags(WeightFlags):
+  """The flags of a model, its task, and the hosts that it runs on."""
+
   task: str = option("", f"{TASK_HELP}. By default the model's or the data's.")
   wording: Location = option("", "A JSON file that replaces the prompt's wording.")
   coordinator: str = option("", "For several hosts: auto (a TPU pod or Slurm), or HOST:PORT.")
@@ -62,6 +66,7 @@ class ModelFlags(WeightFlags):
   process_id: int = option(0, "With HOST:PORT, which of them this is.")
 
   def connect(self) -> None:
+    """Joins the other hosts, if there are any."""
     hosts.connect(self.coordinator, self.num_processes, self.process_id)
 
   def named_task(self) -> Task:
@@ -74,24 +79,29 @@ class ModelFlags(WeightFlags):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MethodFlags(WeightFlags):
+  """The flags of a model that may have been trained with a user's own method or context."""
+
   method: str = option("", "Your own, as file.py:Name, if the model was trained with one.")
   context: str = option("", "Likewise, your own context policy.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class InferenceFlags(ModelFlags, MethodFlags, DecodeConfig):
+  """The flags of a model that is to reason, and of its sampling."""
+
   model: Location = option(REQUIRED, "A shipped name such as maze-small, a folder, or a hub id.")
   dtype: str = option("", "float32, or bfloat16: the default for Chameleon on an accelerator.")
   quantize: str = option("", "int8 or int4, for the matrices of Chameleon's blocks.")
   mesh: str = option("", "Devices, such as data=2,tensor=4. By default all of them.")
 
   def load_for(self, task: TaskLike) -> Model:
-    mesh = decoding_mesh(self.mesh, self.model_files())
+    """Loads the model for sampling, and sets it to a task."""
+    mesh = decoding_mesh_spec(self.mesh, self.model_files())
     model = self.load(self.dtype, mesh, self.quantize)
     return model.with_task(task, self.wording or None)
 
 
-def decoding_mesh(spec: str, where: ModelFiles) -> str:
+def decoding_mesh_spec(spec: str, where: ModelFiles) -> str:
   """Returns the mesh that a model on `spec` would sample on, so that it is loaded only once."""
   if "fsdp" not in spec or not store.is_pretrained(store.read_index(where.source, where.adapter)):
     return spec
@@ -100,21 +110,6 @@ def decoding_mesh(spec: str, where: ModelFiles) -> str:
   return ",".join(f"{axis}={size}" for axis, size in mesh.shape.items())
 
 
-def on_mesh(model: Model, spec: str) -> Model:
+def shard_small_model(model: Model, spec: str) -> Model:
   """Returns a small model on a mesh. A pretrained one was sharded as it was read."""
   return model.with_mesh(spec) if spec and not model.backbone.is_pretrained else model
-
-
-def inference_settings(
-  model: Model, config: DecodeConfig, flags: MethodFlags | None = None
-) -> dict[str, Any]:
-  """All that decides a trace, other than its problem."""
-  replaced = {
-    k: x.rpartition(":")[2] for k, x in (flags.replacements() if flags else {}).items() if x
-  }
-  return {
-    "model": model.fingerprint,
-    "wording": outputs.digest(model.processor.task.words_to_json()),
-    "sampling": config.sampling(),
-    **({"replaced": replaced} if replaced else {}),  # Folders are named by a digest of these.
-  }

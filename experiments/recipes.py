@@ -10,7 +10,7 @@ from etils import epath
 from mvot_jax.backbones.base import Index
 from mvot_jax.checkpoints import store
 from mvot_jax.checkpoints.tensors import tensor_shapes
-from mvot_jax.experiments.training_data import Found, run_folder
+from mvot_jax.experiments.training_data import SourceSpec, run_folder
 from mvot_jax.experiments.training_flags import TrainingFlags
 from mvot_jax.io import outputs
 from mvot_jax.model.config import LEAST_COUPLED_HEAD_DIM, TransformerConfig
@@ -38,7 +38,7 @@ _SMALL_GRPO: dict[str, Any] = {
 _ANOLE_7B = TrainConfig.from_flags(
   epochs=EPOCHS,
   seed=42,
-  # 8 x 4 rows of up to 4 branches, each two of the authors' rows: at most their batch of 256.
+  # A branch is two of the authors' rows, so 8 x 4 rows of 4 branches make their batch of 256.
   batch_size=8,
   accumulate=4,
   branches=4,
@@ -56,7 +56,7 @@ _ANOLE_7B = TrainConfig.from_flags(
   save_every=100,
   validation_rows=64,
 )
-_CHAMELEON = {
+_CHAMELEON_PRESETS = {
   "anole-7b": _ANOLE_7B,
   "anole-7b-released": _ANOLE_7B.with_flags(euclidean=True, label_smoothing=0.1),
   # Each fits one chip of that size. The whole head, with its optimizer state, would take 5 GiB.
@@ -65,21 +65,25 @@ _CHAMELEON = {
 }
 
 
-def read_config(job: TrainingFlags, by_name: Mapping[str, Found], index: Index) -> TrainConfig:
+def resolve_config(
+  job: TrainingFlags, by_name: Mapping[str, SourceSpec], index: Index
+) -> TrainConfig:
   """Returns the preset for these sources of problems, with the job's flags over it.
 
   `index` is that of the model to go on from, if there is one.
   """
-  found, out = list(by_name.values()), run_folder(job, by_name)
-  reasoning, method = _choose_method(job, found, index, out)
+  specs = list(by_name.values())
+  out = run_folder(job, by_name)
+  reasoning, method = _choose_method(job, specs, index, out)
   if store.is_pretrained(index) or (job.model and not index):
     preset = for_chameleon(job.preset or "anole-7b")
-    preset = preset if job.preset else _fit_to_device(preset, job, out)
+    if not job.preset:
+      preset = _fit_to_device(preset, job, out)
   else:
-    preset = _for_small_model(job, found, method, reasoning.context, out)
+    preset = _small_model_preset(job, specs, method, reasoning.context, out)
   if job.mix:
     preset = preset.with_flags(sample_branches=True, epochs=0.0)
-  elif found[0].streamed:
+  elif specs[0].streamed:
     preset = preset.with_flags(sample_branches=True)
   if job.objective == "grpo":
     preset = for_grpo(preset).with_flags(sample_branches=True)
@@ -96,13 +100,15 @@ def read_config(job: TrainingFlags, by_name: Mapping[str, Found], index: Index) 
   return config.with_flags(epochs=0.0) if job.has("steps") else config
 
 
-def rare_problem_shares(found: Found, config: TrainConfig, index: Index) -> dict[str, Any]:
+def rare_problem_shares(spec: SourceSpec, config: TrainConfig, index: Index) -> dict[str, Any]:
   """Returns the shares of unusual and of restarted problems: the job's, or else the task's."""
-  job, defaults = found.job, found.task.defaults
-  shares, out = {"unusual_share": 0.0, "restart_share": 0.0}, run_folder(job, [found.task.name])
-  reasoning, method = _choose_method(job, [found], index, out)
-  is_fresh = not (job.data or config.supervised.epochs) and config.rows.sample_branches
-  if is_fresh and _takes_a_window(found, method, reasoning.context, out):
+  job, defaults = spec.job, spec.task.defaults
+  out = run_folder(job, [spec.task.name])
+  reasoning, method = _choose_method(job, [spec], index, out)
+  shares = {"unusual_share": 0.0, "restart_share": 0.0}
+  if spec.draws_fresh_problems(config) and _uses_window_recipe(
+    spec, method, reasoning.context, out
+  ):
     room = max(0.0, 1 - (job.broad_share or 0.0))
     shares["unusual_share"] = min(defaults.unusual_share, room)
     shares["restart_share"] = defaults.restart_share
@@ -111,12 +117,12 @@ def rare_problem_shares(found: Found, config: TrainConfig, index: Index) -> dict
 
 def for_chameleon(name: str) -> TrainConfig:
   """Returns the preset of that name for Chameleon's weights."""
-  if name not in _CHAMELEON:
+  if name not in _CHAMELEON_PRESETS:
     raise ValueError(
-      f"unknown preset {name!r} for Chameleon; choose from {', '.join(_CHAMELEON)}, "
+      f"unknown preset {name!r} for Chameleon; choose from {', '.join(_CHAMELEON_PRESETS)}, "
       "or without its weights from small, plain"
     )
-  return _CHAMELEON[name]
+  return _CHAMELEON_PRESETS[name]
 
 
 def for_grpo(preset: TrainConfig) -> TrainConfig:
@@ -126,82 +132,90 @@ def for_grpo(preset: TrainConfig) -> TrainConfig:
   return preset.with_flags(**_SMALL_GRPO)
 
 
-def grpo_for(reward: str, method: Method) -> GRPOConfig:
+def default_grpo_config(reward: str, method: Method) -> GRPOConfig:
   """Returns GRPO's settings. `progress` rewards one move at a time, as in VPRL."""
   is_stepwise = reward == "progress" and method.draws_each_move
   return GRPOConfig(rollout_parts=2, kl=0.15) if is_stepwise else GRPOConfig()
 
 
-def fitted(preset: TrainConfig, sizes: TransformerConfig, platform: str, rows: int) -> TrainConfig:
+def fit_to_memory(
+  preset: TrainConfig, sizes: TransformerConfig, platform: str, rows: int
+) -> TrainConfig:
   """Returns a preset with bfloat16 and remat only where the device or `rows` at once need them."""
   weights = sum(map(math.prod, tensor_shapes(sizes).values()))
   dtype = "float32" if platform == "cpu" and 4 * weights <= _SPARE_BYTES else preset.tuning.dtype
-  # Roughly what the backward pass keeps of a token, and a row as long as the authors' longest two.
-  kept = sizes.num_hidden_layers * (16 * sizes.hidden_size + 4 * sizes.intermediate_size)
-  tokens = rows * 2 * sizes.max_position_embeddings
-  needed = tokens * kept * (4 if dtype == "float32" else 2)
+  # This is roughly how many activations the backward pass keeps for each token.
+  per_token = sizes.num_hidden_layers * (16 * sizes.hidden_size + 4 * sizes.intermediate_size)
+  tokens = rows * 2 * sizes.max_position_embeddings  # A row holds two of the authors' longest.
+  needed = tokens * per_token * (4 if dtype == "float32" else 2)
   return preset.with_flags(dtype=dtype, remat=needed > _SPARE_BYTES)
 
 
 def _choose_method(
-  job: TrainingFlags, found: Sequence[Found], index: Index, out: epath.Path
+  job: TrainingFlags, specs: Sequence[SourceSpec], index: Index, out: epath.Path
 ) -> tuple[MethodConfig, Method]:
   """Returns the names of the run's method and context, and the method whose defaults apply."""
   if index:
     store.check_has_objects(index, job.replacements())
-  tasks, usual = [each.task for each in found], MethodConfig()
+  tasks = [spec.task for spec in specs]
+  usual = MethodConfig()
   if index.get("task"):
-    name, context = job.method or index["method"]["name"], job.context or index["method"]["context"]
+    name = job.method or index["method"]["name"]
+    context = job.context or index["method"]["context"]
   else:
     names = [usual.method if job.random_walks else task.defaults.method for task in tasks]
-    name, context = job.method or _shared(names, usual.method), job.context
+    name = job.method or _common_choice(names, usual.method)
+    context = job.context
   method, _ = MethodConfig(method=name).resolve()
   methods.check_fits_tasks(method, tasks)
   if not method.is_built_in and runs.began_before_0_3(out):
     method = methods.Direct()  # A user's method then inherited no defaults, and this one has none.
-  context = context or _shared([method.default_context(task) for task in tasks], usual.context)
+  context = context or _common_choice(
+    [method.default_context(task) for task in tasks], usual.context
+  )
   return MethodConfig(method=name, context=context), method
 
 
-def _shared(choices: Sequence[str], usual: str) -> str:
+def _common_choice(choices: Sequence[str], usual: str) -> str:
   """Returns the choice that all parts of a mixture agree on, or else the usual one."""
   return choices[0] if len(set(choices)) == 1 else usual
 
 
-def _for_small_model(
-  job: TrainingFlags, found: Sequence[Found], method: Method, context: str, out: epath.Path
+def _small_model_preset(
+  job: TrainingFlags, specs: Sequence[SourceSpec], method: Method, context: str, out: epath.Path
 ) -> TrainConfig:
   """Returns the settings for a model that is trained here from scratch."""
   is_tuned = job.adapter or (job.full_finetune is False and job.objective != "grpo")
   if job.preset not in FROM_SCRATCH or is_tuned:
     raise ValueError("adapters and the anole presets need Chameleon weights as --model")
   if job.mix:
-    flags = _mixture_flags(found, method)
+    flags = _mixture_flags(specs, method)
     has_learned_codes = bool(job.tokenizer or job.image_tokenizer or job.lossy_codes)
   else:
-    flags = _task_flags(found[0], method, context, _takes_a_window(found[0], method, context, out))
+    has_window = _uses_window_recipe(specs[0], method, context, out)
+    flags = _task_flags(specs[0], method, context, has_window)
     has_learned_codes = bool(job.tokenizer)
   if has_learned_codes:
     flags |= {"steps": max(flags["steps"], _STEPS_ON_LEARNED_CODES), "window": 0}
   if job.preset == "plain":
     flags["window"] = 0
-  name = job.method or method.name
-  hidden = {"method": name, "hide_frames": method.hidden_frames} if method.hidden_frames else {}
-  return TrainConfig.from_flags(**flags, **hidden)
+  if method.hidden_frames:
+    flags |= {"method": job.method or method.name, "hide_frames": method.hidden_frames}
+  return TrainConfig.from_flags(**flags)
 
 
-def _mixture_flags(found: Sequence[Found], method: Method) -> dict[str, Any]:
+def _mixture_flags(specs: Sequence[SourceSpec], method: Method) -> dict[str, Any]:
   """Returns the default flags of a mixture, which gets as many steps as its parts would."""
-  steps = sum(_task_flags(each, method, "", has_window=False)["steps"] for each in found)
+  steps = sum(_task_flags(spec, method, "", has_window=False)["steps"] for spec in specs)
   # With a window no task's frames are padded to another's, but it needs square grids. Each task
   # has too few validation rows to tell the late checkpoints apart.
-  window = int(all(each.task.has_margins for each in found))
+  window = int(all(spec.task.has_margins for spec in specs))
   return {"steps": steps, "window": window, "ending_share": 0.2, "keep_last": True}
 
 
-def _task_flags(found: Found, method: Method, context: str, has_window: bool) -> dict[str, Any]:
+def _task_flags(spec: SourceSpec, method: Method, context: str, has_window: bool) -> dict[str, Any]:
   """Returns one task's default flags for a method."""
-  defaults = found.task.defaults
+  defaults = spec.task.defaults
   flags = dict(defaults.flags)
   if defaults.window_flags and has_window:
     flags = dict(defaults.window_flags)
@@ -209,15 +223,15 @@ def _task_flags(found: Found, method: Method, context: str, has_window: bool) ->
       flags.pop("swap_first_frame", None)
   elif method.style == "search":
     flags |= defaults.search_flags
-  if found.job.data:
+  if spec.job.data:
     flags["steps"] = max(flags["steps"], _STEPS_ON_STORED_DATA)
   return flags
 
 
-def _takes_a_window(found: Found, method: Method, context: str, out: epath.Path) -> bool:
+def _uses_window_recipe(spec: SourceSpec, method: Method, context: str, out: epath.Path) -> bool:
   """Returns whether a new MVoT model gets its task's recipe with a window and coupled steps."""
-  job = found.job
-  if not found.task.defaults.window_flags or job.model:
+  job = spec.job
+  if not spec.task.defaults.window_flags or job.model:
     return False
   if not method.draws_each_move or context not in ("latest", "full"):
     return False
@@ -229,17 +243,19 @@ def _takes_a_window(found: Found, method: Method, context: str, out: epath.Path)
   head_dim = (job.width or NewModelConfig.width) // (job.heads or NewModelConfig.heads)
   if head_dim < LEAST_COUPLED_HEAD_DIM:
     return False
-  if found.art == "given":  # Other people's plots need not have one cell to a tile.
+  if spec.art == "given":  # Other people's plots need not have one cell to a tile.
     return False
   return not runs.began_before_0_3(out)
 
 
 def _fit_to_device(preset: TrainConfig, job: TrainingFlags, out: epath.Path) -> TrainConfig:
-  """Returns the preset `fitted` to this device. A run that has begun keeps what it began with."""
-  begun = outputs.recorded(out, "train")
-  if kept := {name: begun[name] for name in ("dtype", "remat") if name in begun}:
+  """Returns the preset that fits this device. A run that has begun keeps what it began with."""
+  recorded = outputs.recorded(out, "train")
+  if kept := {name: recorded[name] for name in ("dtype", "remat") if name in recorded}:
     return preset.with_flags(**kept)
   platform = jax.default_backend()
   # An accelerator cuts a batch into as many parts as it must.
   rows = (job.batch_size or preset.rows.batch_size) if platform == "cpu" else 1
-  return fitted(preset, store.read_config(job.model_files()), platform, job.micro_batch or rows)
+  return fit_to_memory(
+    preset, store.read_config(job.model_files()), platform, job.micro_batch or rows
+  )

@@ -1,7 +1,6 @@
-"""`mvot train`: trains a model, or resumes."""
+"""`mvot train`, `mvot run` and `mvot show`, and the set-up that they share."""
 
 import dataclasses
-import functools
 import gc
 import itertools
 from collections.abc import Callable, Sequence
@@ -16,53 +15,49 @@ from mvot_jax.checkpoints import store
 from mvot_jax.checkpoints.store import Replacements
 from mvot_jax.checkpoints.vq_files import load_tokenizer
 from mvot_jax.data import lengths
-from mvot_jax.data.batches import BatchSettings, RowSettings
 from mvot_jax.data.source import Mixture, Source
 from mvot_jax.environments.registry import TASK_HELP
 from mvot_jax.environments.typed_actions import read_wording
 from mvot_jax.experiments import inference, jobs, recipes, training_data
 from mvot_jax.experiments.jobs import REQUIRED, to_path
-from mvot_jax.experiments.model_flags import decoding_mesh, on_mesh
-from mvot_jax.experiments.report.page import describe_parts
-from mvot_jax.experiments.report.writer import render
-from mvot_jax.experiments.training_data import Found, run_folder
-from mvot_jax.experiments.training_flags import TrainingFlags, check_objective
+from mvot_jax.experiments.model_flags import decoding_mesh_spec, shard_small_model
+from mvot_jax.experiments.training_data import SourceSpec, run_folder
+from mvot_jax.experiments.training_flags import TrainingFlags
 from mvot_jax.io import files, hosts, outputs, plugins
 from mvot_jax.io.files import Location
 from mvot_jax.io.outputs import exclusive
-from mvot_jax.options import flag_names, option
-from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.scoring import evaluate
+from mvot_jax.options import option
+from mvot_jax.scoring.evaluate import NoneLeftError, select_unseen
 from mvot_jax.scoring.metrics import try_scorer
 from mvot_jax.sequences import contexts
 from mvot_jax.task import Problem
 from mvot_jax.tokenizers.codec import ImageTokenizer
 from mvot_jax.training import grpo_objective, new_model, runs
 from mvot_jax.training.config import (
-  AdapterConfig,
-  InputConfig,
-  NewModelConfig,
-  SupervisedConfig,
-  TileConfig,
   TrainConfig,
 )
 from mvot_jax.training.grpo import GRPOConfig, GRPOTrainer
 from mvot_jax.training.log import Logger, WandbLogger
 from mvot_jax.training.new_model import grid_sizes
-from mvot_jax.training.runs import summarize
 from mvot_jax.training.stepper import make_optimizer
 from mvot_jax.training.trainer import MODEL
+
+_DEFAULT_REWARD = "correct"
+_PAGE = "report.html"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainJob(TrainingFlags):
+  """The flags of `mvot train`."""
+
   out: Location = option(REQUIRED, "The run's folder.")
 
 
 def train(job: TrainJob) -> epath.Path:
   """Trains or resumes, and returns the model's folder."""
   job.connect()
-  with exclusive(out := to_path(job.out)):
+  out = to_path(job.out)
+  with exclusive(out):
     set_up(job).train(out)
   print(f"The model is in {out / MODEL}")
   return out / MODEL
@@ -70,6 +65,8 @@ def train(job: TrainJob) -> epath.Path:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunJob(TrainingFlags, inference.ScorerFlag):
+  """The flags of `mvot run`."""
+
   MAIN_FLAGS = (*TrainingFlags.MAIN_FLAGS, "test_count")
 
   task: str = option("", f"{TASK_HELP}. By default frozenlake.")
@@ -80,84 +77,84 @@ class RunJob(TrainingFlags, inference.ScorerFlag):
 def run(job: RunJob) -> dict[str, Any]:
   """Trains and evaluates, and returns what metrics.json holds."""
   job.connect()
-  job.read_scorer()  # Before training, not after it.
+  # Whatever could make the evaluation fail is checked before training.
+  scorer = inference.load_scorer(job.scorer)
   setup = set_up(job, default_task="frozenlake")
-  sources = setup.source.parts
+  sources, config = setup.source.parts, setup.config
   for source in sources:
-    _check_before_training(job, setup, source)
-  with exclusive(out := run_folder(job, (x.name for x in sources))):
+    _check_test_problems(job, setup, source)
+
+  def check_scorer(model: Model) -> None:
+    if scorer:
+      for source in sources:
+        try_scorer(scorer, model.with_task(source.task), source.tests(job.test_count))
+
+  out = run_folder(job, (source.name for source in sources))
+  with exclusive(out):
     if not (out / MODEL).exists():
-      inference.check_free(out)  # Before training, not after it.
-    setup.train(out, functools.partial(_try_scorer, job, sources))
-    config = setup.config
+      outputs.check_free(out, "evaluate", None, inference.EVALUATION_FILES)
+    setup.train(out, check_scorer)
     del setup
-    gc.collect()  # Frees the base model's memory for the trained one.
-    mesh = decoding_mesh(job.mesh or "", ModelFiles(out / MODEL))
+    gc.collect()  # This frees the base model's memory for the trained one.
+    mesh = decoding_mesh_spec(job.mesh or "", ModelFiles(out / MODEL))
     options = {"mesh": mesh, "quantize": config.tuning.quantize, **job.replacements()}
     model = load(out / MODEL, config.tuning.weights_dtype, **options)
-    model = on_mesh(model, config.loop.mesh)
+    model = shard_small_model(model, config.loop.mesh)
     if len(sources) == 1:
-      return _evaluate(job, model, sources[0], out)
-    return inference.summarize_into(out, model, _evaluate_parts(job, model, sources, out))
+      return _evaluate_source(job, model, sources[0], out)
+    return _evaluate_mixture(job, model, sources, out)
 
 
-def _evaluate(job: RunJob, model: Model, source: Source, folder: epath.Path) -> dict[str, Any]:
-  chosen = evaluate.select_unseen(source.tests(job.test_count), model.data_record)
-  own, frames = model.with_task(source.task), source.art
-  return inference.evaluate_into(
-    folder, own, chosen, frames, DecodeConfig(), job.scorer, data=job.data or source.name
-  )
-
-
-def _evaluate_parts(
-  job: RunJob, model: Model, sources: Sequence[Source], out: epath.Path
-) -> dict[str, dict[str, Any]]:
-  """Scores each part of a mixture. In a run that an earlier release began, all tests may leak."""
-  scores, refusals = {}, []
-  for source in sources:
-    try:
-      scores[source.name] = _evaluate(job, model, source, out / source.name)
-    except evaluate.NoneLeftError as error:
-      refusals.append(error)
-      print(f"{source.name} has no score, because the model was trained on all of its tests.")
-  if not scores:
-    raise refusals[0]
-  return scores
-
-
-def _try_scorer(job: RunJob, sources: Sequence[Source], model: Model) -> None:
-  if scorer := job.read_scorer():
-    for source in sources:
-      try_scorer(scorer, model.with_task(source.task), source.tests(job.test_count))
-
-
-def _check_before_training(job: RunJob, setup: "Setup", source: Source) -> None:
-  if not (problems := source.tests(job.test_count if source.stored else 1)):
+def _check_test_problems(job: RunJob, setup: "Setup", source: Source) -> None:
+  """Raises if the trained model could not be scored on the source's test problems."""
+  problems = source.tests(job.test_count if source.stored else 1)
+  if not problems:
     where = job.data or job.task or source.name
     advice = "give more problems or a test file, or use mvot train"
     raise ValueError(f"{where}: no problem is in the test split; {advice}")
-  if setup.base and (record := setup.base.data_record) and record.trained_on:
-    evaluate.select_unseen(
-      source.tests(job.test_count), record
-    )  # Raises if it was trained on them all.
+  record = setup.base.data_record if setup.base else None
+  if record and record.trained_on:
+    select_unseen(source.tests(job.test_count), record)  # It raises if none is left.
   if not source.stored:
     return
   sizes = set(grid_sizes(source.stored, setup.config.tiles.largest_size))
-  takes_any = setup.base or setup.config.new_model.window or setup.image_tokenizer
+  takes_any_size = setup.base or setup.config.new_model.window or setup.image_tokenizer
   for problem in problems:
-    if not takes_any and problem.size not in sizes:
+    if not takes_any_size and problem.size not in sizes:
       raise ValueError(
         f"test problem {problem.id} has size {problem.size}, and none in training has"
       )
     if source.art == "given":
-      list(problem.frames)  # Reads their files.
+      list(problem.frames)  # This raises if a frame's file cannot be read.
 
 
-_PAGE = "report.html"
+def _evaluate_source(job: RunJob, model: Model, source: Source, out: epath.Path) -> dict[str, Any]:
+  """Scores the model on a source's test problems, and writes the results to `out`."""
+  selection = select_unseen(source.tests(job.test_count), model.data_record)
+  model, data = model.with_task(source.task), job.data or source.name
+  return inference.evaluate_and_save(out, model, selection, source.art, job.scorer, data)
+
+
+def _evaluate_mixture(
+  job: RunJob, model: Model, sources: Sequence[Source], out: epath.Path
+) -> dict[str, Any]:
+  """Scores each part of a mixture in a folder of its own, and writes their summary to `out`."""
+  by_task, errors = {}, []
+  for source in sources:
+    try:
+      by_task[source.name] = _evaluate_source(job, model, source, out / source.name)
+    except NoneLeftError as error:  # A run begun before version 0.3 can leak all tests.
+      errors.append(error)
+      print(f"{source.name} has no score, because the model was trained on all of its tests.")
+  if not by_task:
+    raise errors[0]
+  return inference.save_mixture_summary(out, model, by_task)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ShowJob(TrainingFlags):
+  """The flags of `mvot show`."""
+
   MAIN_FLAGS = ("data", "out", "count", "task", "model", "tokenizer", "method", "picture_side")
 
   out: Location = option("", "The folder for the page. By default a new one under runs/.")
@@ -166,54 +163,48 @@ class ShowJob(TrainingFlags):
 
 def show(job: ShowJob) -> epath.Path:
   """Writes a page of the first training examples, and returns its path."""
+  from mvot_jax.experiments.report import page, writer  # `mvot train` needs no Matplotlib.
+
   if not (job.data or job.task or job.mix):
     raise ValueError("show needs --data, --task or --mix")
   setup = set_up(job)
+  source, config = setup.source, setup.config
   settings = dataclasses.asdict(dataclasses.replace(job, out=""))
-  with exclusive(out := to_path(job.out or f"runs/show-{outputs.digest(settings)[:8]}")):
+  out = to_path(job.out or f"runs/show-{outputs.digest(settings)[:8]}")
+  with exclusive(out):
     outputs.check_free(out, "show", {}, [_PAGE])  # A page of examples may replace another.
-    source, config = setup.source, setup.config
     if setup.base:
       model = runs.adapted(setup.base, source, config)
     else:
-      own = Replacements(*config.reasoning.resolve(), setup.image_tokenizer)
+      own = Replacements(image_tokenizer=setup.image_tokenizer)
       model = new_model.for_source(source, config, own)
-    positions = model.network.config.max_position_embeddings
-    measured = lengths.measure_sample(source, model.processor)
-    print(summary := summarize(source, measured, model))
-    names = {"method": model.method, "context": contexts.policy_name(model.processor.context)}
-    page = render(
+    processor = model.processor
+    summary = runs.summarize(source, lengths.measure_sample(source, processor), model)
+    print(summary)
+    examples = []
+    for problem in source.first_problems(config.seed, job.count):
+      example: dict[str, Any] = {"id": problem.id or problem.task, "parts": []}
+      if not problem.flaw:
+        example["parts"] = page.describe_parts(processor.episode(problem).parts, processor)
+        example["needed"] = lengths.measure_problem(problem, processor).positions
+      examples.append(example | {"place": problem.place, "flaw": problem.flaw})
+    names = {"method": model.method, "context": contexts.policy_name(processor.context)}
+    html = writer.render(
       "report/show",
       scores={"task": " and ".join(part.name for part in source.parts), **names},
       summary=summary,
-      positions=positions,
-      examples=[
-        _example(model, problem) for problem in source.first_problems(config.seed, job.count)
-      ],
+      positions=model.network.config.max_position_embeddings,
+      examples=examples,
     )
     outputs.claim(out, "show", {}, [_PAGE])
-    (out / _PAGE).write_text(page)
+    (out / _PAGE).write_text(html)
   print(f"The page is {out / _PAGE}")
   return out / _PAGE
 
 
-def _example(model: Model, problem: Problem) -> dict[str, Any]:
-  found = {"id": problem.id or problem.task, "place": problem.place, "flaw": problem.flaw}
-  if problem.flaw:
-    return found | {"parts": []}
-  parts = describe_parts(model.processor.episode(problem).parts, model.processor)
-  return found | {
-    "parts": parts,
-    "needed": lengths.measure_problem(problem, model.processor).positions,
-  }
-
-
-_USUAL_REWARD = "correct"
-
-
 @dataclasses.dataclass(frozen=True)
 class Setup:
-  """All that a training command has read and checked before it takes its folder."""
+  """Everything that a training command has read and checked before it claims its folder."""
 
   job: TrainingFlags
   source: Source
@@ -239,95 +230,96 @@ class Setup:
       out,
       self.base,
       observe,
-      on_claim=lambda: self._record_flags(out),
-      tell=lambda text: print(text, flush=True) if hosts.is_first() else None,
+      on_claim=lambda: self._write_flag_file(out),
+      tell=hosts.print_on_first,
       image_tokenizer=self.image_tokenizer,
-      logger=self._logger(out),
+      logger=self._make_logger(out),
       check=check,
     )
 
   def _train_by_grpo(self, base: Model, grpo: GRPOConfig, out: epath.Path) -> None:
     """Runs a `GRPOTrainer`. `out / "model"` gets the last step's weights."""
-    source, config, size = self.source, self.config, self.config.rows.batch_size
+    source, config = self.source, self.config
     model = runs.with_adapter(runs.adapted(base, source, config), config)
-    for problem in source.validation:  # This comes before the folder is taken.
+    for problem in source.validation:  # A bad size must be refused before the folder is claimed.
       model.processor.images.check_size(problem.size)
     settings = {"frames": source.art, **source.identity, **config.identity()}
     # Here `branches` changes no gradient, so a run may resume with another value.
-    begun = outputs.recorded(out, "train").get("settings", {})
-    settings["branches"] = begun.get("branches", config.rows.branches)
+    recorded = outputs.recorded(out, "train").get("settings", {})
+    settings["branches"] = recorded.get("branches", config.rows.branches)
     trainer = GRPOTrainer(
       model.with_remat(donate=True) if config.loop.remat else model,
-      self.job.reward or _USUAL_REWARD,
+      self.job.reward or _DEFAULT_REWARD,
       make_optimizer(config.optimization, config.loop.steps),
       out,
-      logger=self._logger(out),
+      logger=self._make_logger(out),
       settings=settings | runs.split_settings(out),
       branches=config.rows.branches,
       **runs.trainer_options(config),
       **grpo.flags(),
     )
-    self._record_flags(out)
+    self._write_flag_file(out)
 
-    def problems(step: int) -> list[Problem]:
-      drawn = source.read(np.random.default_rng([config.seed, 2, step]), step * size)
-      return list(itertools.islice((problem for problem in drawn if not problem.flaw), size))
+    def draw_problems(step: int) -> list[Problem]:
+      count = config.rows.batch_size
+      drawn = source.read(np.random.default_rng([config.seed, 2, step]), step * count)
+      return list(itertools.islice((problem for problem in drawn if not problem.flaw), count))
 
     if trainer.steps_done < config.loop.steps:
-      trainer.fit(problems, config.loop.steps)
+      trainer.fit(draw_problems, config.loop.steps)
     elif not store.holds_model(out / MODEL):
       trainer.save()
 
-  def _record_flags(self, out: epath.Path) -> None:
+  def _write_flag_file(self, out: epath.Path) -> None:
     """Writes the flag file, without what `set_up` would refuse or misread if it were given."""
-    unused, budget = (
-      ["mesh", *_unused_flags(self.job, self.job.index(), self.base)],
-      self.config.supervised,
-    )
-    if budget.tokens:
+    unused = ["mesh", *self.job.unused_flags(self.job.index(), self.base)]
+    if self.config.supervised.tokens:
       unused += ["steps", "epochs"]
-    elif budget.epochs:
+    elif self.config.supervised.epochs:
       unused.append("steps")
     jobs.write_flag_file(out, self.job, self.config, unused)
 
-  def _logger(self, out: epath.Path) -> Logger | None:
+  def _make_logger(self, out: epath.Path) -> Logger | None:
+    """Returns the logger that `--logger` names, if any."""
     if self.job.logger == "wandb":
       settings = {**dataclasses.asdict(self.job), **self.config.flags()}
-      same_run = outputs.digest(
-        str(files.absolute(out)), self.source.identity, self.config.identity()
-      )
-      return WandbLogger(name=out.name, config=settings, id=same_run, resume="allow")
-    if (logger := plugins.resolve(self.job.logger, "logger")) and not callable(logger):
+      folder = str(files.absolute(out))
+      run_id = outputs.digest(folder, self.source.identity, self.config.identity())
+      return WandbLogger(name=out.name, config=settings, id=run_id, resume="allow")
+    logger = plugins.resolve(self.job.logger, "logger")
+    if logger and not callable(logger):
       raise ValueError(f"a logger is wandb, or a function as file.py:name; got {self.job.logger!r}")
     return logger or None
 
 
 def set_up(job: TrainingFlags, default_task: str = "") -> Setup:
-  """Reads the data and the base model that the flags name, and settles every setting."""
-  if job.preset not in recipes.FROM_SCRATCH:
-    recipes.for_chameleon(job.preset)  # A misspelt name must not start a download.
-  index = job.index()  # Bad data must not start one either, so Anole is named only after this.
-  if job.preset not in recipes.FROM_SCRATCH and not job.model:
+  """Reads the data and the base model that the flags name, and resolves every setting."""
+  # Neither a misspelt preset nor bad data may start a download, so the index is read first.
+  needs_chameleon = job.preset not in recipes.FROM_SCRATCH
+  if needs_chameleon:
+    recipes.for_chameleon(job.preset)
+  index = job.index()
+  if needs_chameleon and not job.model:
     job = dataclasses.replace(job, model=recipes.ANOLE)
   if "," in job.task and not job.mix and not to_path(job.task.rpartition(":")[0] or ",").exists():
     job = dataclasses.replace(job, task="", mix=job.task)
-  _check_objective(job)
-  _refuse(job, _unused_flags(job, index))
-  images = _image_tokenizer(job)
+  job.check_objective_flags()
+  job.refuse_unused_flags(index)
+  images = _load_image_tokenizer(job)
   if job.mix:
     return _set_up_mixture(job, index, images)
-  found = training_data.find(job, index, default_task)
-  config = recipes.read_config(found.job, {found.task.name: found}, index)
-  job = dataclasses.replace(found.job, **recipes.rare_problem_shares(found, config, index))
+  spec = training_data.find_source(job, index, default_task)
+  config = recipes.resolve_config(spec.job, {spec.task.name: spec}, index)
+  job = dataclasses.replace(spec.job, **recipes.rare_problem_shares(spec, config, index))
   grpo = None
   if job.objective == "grpo":
-    job, grpo = _with_grpo(job, found, config)
+    job, grpo = _resolve_grpo(job, spec, config)
   if not (job.data or job.sizes):
-    sizes = found.task.sizes_to_go_on_with(_known_sizes(index), job.objective)
+    sizes = spec.task.sizes_to_go_on_with(_trained_sizes(index), job.objective)
     job = dataclasses.replace(job, sizes=list(sizes) or job.sizes)
-  source = training_data.read_source(found.task.name, dataclasses.replace(found, job=job), config)
+  source = training_data.read_source(dataclasses.replace(spec, job=job), config)
   base = _load_base(job, config)
-  source = _in_the_words_of(base, source)
+  source = _with_base_wording(source, base)
   if job.wording:
     wording = read_wording(to_path(job.wording), source.task.wording)
     source = dataclasses.replace(source, task=source.task.with_words(wording=wording))
@@ -338,43 +330,17 @@ def _set_up_mixture(job: TrainingFlags, index: Index, images: ImageTokenizer | N
   job = dataclasses.replace(
     job, unusual_share=job.unusual_share or 0.0, restart_share=job.restart_share or 0.0
   )
-  found, weights = training_data.find_parts(job)
-  config = recipes.read_config(job, found, index)
+  specs, weights = training_data.find_parts(job)
+  config = recipes.resolve_config(job, specs, index)
   if config.supervised.epochs:
     raise ValueError("a mixture has no epochs; give --steps or --tokens")
-  parts = training_data.read_parts(found, config)
+  parts = training_data.read_parts(specs, config)
   base = _load_base(job, config)
-  source = Mixture.from_weights([_in_the_words_of(base, part) for part in parts], weights)
+  source = Mixture.from_weights([_with_base_wording(part, base) for part in parts], weights)
   return Setup(job, source, config, base, images)
 
 
-def _unused_flags(job: TrainingFlags, index: Index, base: Model | None = None) -> dict[str, str]:
-  """Returns the flags of each section of settings that this run does not use, with the reason."""
-  unused: dict[str, str] = {}
-  if job.objective == "grpo":
-    supervised = set(flag_names(SupervisedConfig, RowSettings, InputConfig))
-    names = sorted(supervised - set(flag_names(BatchSettings)))
-    unused |= dict.fromkeys(names, "has no effect with --objective=grpo")
-  if job.tokenizer:
-    unused |= dict.fromkeys(flag_names(TileConfig), "has no effect with --tokenizer")
-  if job.model:
-    sections: list[type] = [NewModelConfig, TileConfig]
-    if index and not store.is_pretrained(index):
-      sections.append(InputConfig)
-    unused |= dict.fromkeys(flag_names(*sections), "is for a new model; --model brings its own")
-  if base and base.network.adapter:
-    unused |= dict.fromkeys(flag_names(AdapterConfig), "is for a new adapter; this model has one")
-  return unused
-
-
-def _refuse(job: TrainingFlags, unused: dict[str, str]) -> None:
-  """Refuses the first of these flags that the job gives."""
-  for name, reason in unused.items():
-    if job.has(name):
-      raise ValueError(f"--{name} {reason}")
-
-
-def _image_tokenizer(job: TrainingFlags) -> ImageTokenizer | None:
+def _load_image_tokenizer(job: TrainingFlags) -> ImageTokenizer | None:
   """Returns the image tokenizer that the flags give a new model, if any."""
   if not job.tokenizer:
     return plugins.resolve(job.image_tokenizer, "image tokenizer") or None
@@ -386,14 +352,15 @@ def _image_tokenizer(job: TrainingFlags) -> ImageTokenizer | None:
 
 
 def _load_base(job: TrainingFlags, config: TrainConfig) -> Model | None:
+  """Loads the model that training starts from, if there is one."""
   if not job.model:
     return None
   base = job.load(config.tuning.weights_dtype, config.mesh_spec, config.tuning.quantize)
-  _refuse(job, _unused_flags(job, job.index(), base))
+  job.refuse_unused_flags(job.index(), base)
   return base
 
 
-def _in_the_words_of(base: Model | None, source: Source) -> Source:
+def _with_base_wording(source: Source, base: Model | None) -> Source:
   """Returns the source in the wording that the base model has for its task."""
   if not (base and base.task):
     return source
@@ -401,35 +368,22 @@ def _in_the_words_of(base: Model | None, source: Source) -> Source:
   return dataclasses.replace(source, task=source.task.with_words(wording=wording))
 
 
-def _known_sizes(index: Index) -> list[int]:
+def _trained_sizes(index: Index) -> list[int]:
   """Returns the square grid sizes that a model of one task was trained on, if it has tile codes."""
   sizes = index["images"].get("sizes", []) if store.only_task_name(index) else []
   return sizes if all(isinstance(size, int) for size in sizes) else []
 
 
-def _check_objective(job: TrainingFlags) -> None:
-  """Refuses flags that belong to another objective than the job's."""
-  check_objective(job.objective, job.has)
-  if job.objective != "grpo":
-    if job.reward:
-      raise ValueError("--reward is for --objective=grpo")
-  elif job.curriculum:
-    raise ValueError("--curriculum has no effect with --objective=grpo")
-  elif job.mix:
-    raise ValueError("grpo takes one task at a time; name it with --task")
-  elif not job.model:
-    raise ValueError("grpo needs a --model to start from, such as one trained with --random_walks")
-
-
-def _with_grpo(
-  job: TrainingFlags, found: Found, config: TrainConfig
+def _resolve_grpo(
+  job: TrainingFlags, spec: SourceSpec, config: TrainConfig
 ) -> tuple[TrainingFlags, GRPOConfig]:
-  """Returns GRPO's settings, and the job with them. Single moves start from random walks."""
-  task, (method, _) = found.task, config.reasoning.resolve()
-  reward = grpo_objective.resolve_reward(job.reward or _USUAL_REWARD)
-  grpo, walks = job.over(recipes.grpo_for(job.reward, method)), False
-  if task.has_progress:
-    walks = bool(grpo.rollout_parts) and method.draws_each_move and not job.data
-  elif reward is grpo_objective.progress:
-    raise ValueError(f"the progress reward is for planning tasks, not for {task.name}")
-  return dataclasses.replace(job, random_walks=job.random_walks or walks, **grpo.flags()), grpo
+  """Returns the job with all of GRPO's flags filled in, and GRPO's settings."""
+  method, _ = config.reasoning.resolve()
+  reward = grpo_objective.resolve_reward(job.reward or _DEFAULT_REWARD)
+  grpo = job.over(recipes.default_grpo_config(job.reward, method))
+  if not spec.task.has_progress:
+    if reward is grpo_objective.progress:
+      raise ValueError(f"the progress reward is for planning tasks, not for {spec.task.name}")
+  elif grpo.rollout_parts and method.draws_each_move and not job.data:
+    job = dataclasses.replace(job, random_walks=True)  # Rollouts of one move start from a walk.
+  return dataclasses.replace(job, **grpo.flags()), grpo

@@ -1,4 +1,4 @@
-"""From the flags of `train` and `run` to their sources of problems: a task, files, or a mixture."""
+"""Turns the flags of training into sources of problems: a task, a dataset, or a mixture."""
 
 import dataclasses
 import functools
@@ -32,8 +32,8 @@ from mvot_jax.training.config import TrainConfig
 
 
 @dataclasses.dataclass(frozen=True)
-class Found:
-  """What the flags name, before the settings that its `Source` needs are known."""
+class SourceSpec:
+  """A task or dataset that the flags name. It becomes a `Source` once the config is known."""
 
   job: TrainingFlags
   task: Task
@@ -45,14 +45,18 @@ class Found:
   @property
   def art(self) -> str:
     """The art to train on: the one that was asked for, or else the data's or the task's."""
-    stored = _all(self.splits)
+    stored = _all_problems(self.splits)
     return self.frames or (stored[0].art if stored else self.task.arts[0])
 
   @functools.cached_property
   def rows(self) -> StreamedData:
-    """Its interleaved dataset, which is opened once."""
+    """The interleaved dataset, which is opened only once."""
     needs_tests = self.job.command() == "run"
     return StreamedData(self.streamed, needs_tests, self.job.skip_broken, self.rules)
+
+  def draws_fresh_problems(self, config: TrainConfig) -> bool:
+    """Returns whether each step draws new problems, instead of reading a fixed set."""
+    return config.rows.sample_branches and not (self.job.data or config.supervised.epochs)
 
 
 def run_folder(job: TrainingFlags, names: Iterable[str]) -> epath.Path:
@@ -60,15 +64,15 @@ def run_folder(job: TrainingFlags, names: Iterable[str]) -> epath.Path:
   return to_path(getattr(job, "out", "") or f"runs/{'+'.join(names)}")
 
 
-def mixed_jobs(job: TrainingFlags) -> dict[str, tuple[TrainingFlags, float]]:
-  """By a name for its folder, each part of `--mix` as a job of its own, and its weight."""
+def split_mix(job: TrainingFlags) -> dict[str, tuple[TrainingFlags, float]]:
+  """Returns a job and a weight for each part of `--mix`, by the name of the part's folder."""
   if job.task:
     raise ValueError("--mix names the tasks; leave out --task")
   if given := [name for name in (*flag_names(SourceFlags), "wording") if getattr(job, name)]:
     raise ValueError(f"--{given[0]} is for one task or dataset, and does not go with --mix")
   jobs = dict[str, tuple[TrainingFlags, float]]()
   for item in filter(None, map(str.strip, str(job.mix).split(","))):
-    what, weight = _weighted(item)
+    what, weight = _split_weight(item)
     is_task = what in registry.BUILT_IN or not to_path(what).exists()
     if is_task and ":" not in what and re.search(r"[./]", what):
       raise FileNotFoundError(f"{what}: no such file or folder")
@@ -84,7 +88,8 @@ def mixed_jobs(job: TrainingFlags) -> dict[str, tuple[TrainingFlags, float]]:
   return jobs
 
 
-def _weighted(item: str) -> tuple[str, float]:
+def _split_weight(item: str) -> tuple[str, float]:
+  """Splits an item of `--mix`, such as `maze=3`, into what it names and its weight."""
   what, has_weight, text = item.rpartition("=")
   if not has_weight or registry.ends_in_option(item) or to_path(item).exists():
     return item, 1.0
@@ -93,36 +98,41 @@ def _weighted(item: str) -> tuple[str, float]:
   return what.strip(), float(text)
 
 
-def find(job: TrainingFlags, index: Index, default_task: str) -> Found:
+def find_source(job: TrainingFlags, index: Index, default_task: str) -> SourceSpec:
   """Finds the job's one source, by the split rules of its run. `index` is the base model's."""
   # With --data, a model of several tasks leaves it to the data which of them it is.
   name = store.only_task_name(index) if job.data else index.get("task")
-  task = resolve_task(job.task or name) if job.task or name else None  # type: ignore[arg-type]
+  name = job.task or name
+  task = resolve_task(name) if name else None
   # With no --out the folder is named after the task, which only the data may tell.
   likely = runs.split_rules(run_folder(job, [task.name if task else index.get("task", "")]))
-  found = _find(job, task, index.get("frames"), default_task, likely)
-  rules = runs.split_rules(run_folder(job, [found.task.name]))
-  return found if rules == likely else _find(job, task, index.get("frames"), default_task, rules)
+  spec = _read_spec(job, task, likely, index.get("frames"), default_task)
+  rules = runs.split_rules(run_folder(job, [spec.task.name]))
+  if rules != likely:
+    spec = _read_spec(job, task, rules, index.get("frames"), default_task)
+  return spec
 
 
-def find_parts(job: TrainingFlags) -> tuple[dict[str, Found], list[float]]:
+def find_parts(job: TrainingFlags) -> tuple[dict[str, SourceSpec], list[float]]:
   """Returns the parts of `--mix` by their names, and their weights."""
-  jobs = mixed_jobs(job)
-  rules, found = runs.split_rules(run_folder(job, jobs)), {}
+  jobs = split_mix(job)
+  rules = runs.split_rules(run_folder(job, jobs))
+  specs = {}
   for name, (part, _) in jobs.items():
-    found[name] = _find(part, resolve_task(part.task) if part.task else None, None, "", rules)
-  return found, [weight for _, weight in jobs.values()]
+    task = resolve_task(part.task) if part.task else None
+    specs[name] = _read_spec(part, task, rules)
+  return specs, [weight for _, weight in jobs.values()]
 
 
-def _find(
+def _read_spec(
   job: TrainingFlags,
   task: Task | None,
-  trained_on: str | None,
-  default_task: str,
   rules: SplitRules,
-) -> Found:
-  """Reads any `--data`. `trained_on` is the art of the model to go on from."""
-  frames = _art(job) or job.frames or trained_on or None
+  base_art: str | None = None,
+  default_task: str = "",
+) -> SourceSpec:
+  """Reads any `--data`, and settles the task. `base_art` is that of the model to go on from."""
+  frames = _requested_art(job) or job.frames or base_art or None
   streamed = datasets.interleaved_files(job.data, frames, rules) if job.data else {}
   splits = {}
   if streamed:
@@ -133,57 +143,63 @@ def _find(
     splits = datasets.read_splits(
       job.data, frames=frames, task=task, skip_broken=job.skip_broken, rules=rules
     )
-  if public := next((problem.benchmark for problem in _all(splits) if problem.benchmark), None):
-    raise ValueError(f"{public} is a test set: give it to mvot evaluate, and here as --hold_out")
-  task = task or (datasets.only_task(_all(splits)) if _all(splits) else resolve_task(default_task))
+  stored = _all_problems(splits)
+  if benchmark := next((problem.benchmark for problem in stored if problem.benchmark), None):
+    raise ValueError(f"{benchmark} is a test set: give it to mvot evaluate, and here as --hold_out")
+  if task is None:
+    task = datasets.only_task(stored) if stored else resolve_task(default_task)
   share = task.defaults.broad_share if job.broad_share is None else job.broad_share
   job = dataclasses.replace(job, task=job.task or task.name, broad_share=share)
-  return Found(job, task.under(rules), frames, splits, streamed, rules)
+  return SourceSpec(job, task.under(rules), frames, splits, streamed, rules)
 
 
-def read_source(name: str, found: Found, config: TrainConfig) -> Source:
+def read_source(spec: SourceSpec, config: TrainConfig) -> Source:
   """Returns the source of a run that has only one."""
-  hold_out = _hold_out(found, is_mixed=False)
-  return _source(name, found, config, hold_out, HeldOut.from_splits({"test": hold_out}))
+  hold_out = _read_hold_out(spec, is_mixed=False)
+  return _make_source(
+    spec.task.name, spec, config, hold_out, HeldOut.from_splits({"test": hold_out})
+  )
 
 
-def read_parts(parts: Mapping[str, Found], config: TrainConfig) -> list[Source]:
-  """Returns the sources of a mixture. None trains on the tests or the validation of any."""
+def read_parts(parts: Mapping[str, SourceSpec], config: TrainConfig) -> list[Source]:
+  """Returns the sources of a mixture. No part trains on any part's tests or validation."""
   first = next(iter(parts.values()))
-  hold_out = _hold_out(first, is_mixed=True)
+  hold_out = _read_hold_out(first, is_mixed=True)
   if first.rules == SplitRules.ORIGINAL:
-    return [_source(name, found, config, hold_out, HeldOut()) for name, found in parts.items()]
-  others = _kept_by_any(list(parts.values()), hold_out)
-  stored = [problem for found in parts.values() for problem in _all(_untrained(found.splits))]
-  read = []
-  for name, found in parts.items():
+    return [_make_source(name, spec, config, hold_out, HeldOut()) for name, spec in parts.items()]
+  others = _held_out_by_any(list(parts.values()), hold_out)
+  stored = []
+  for spec in parts.values():
+    stored += _all_problems({split: x for split, x in spec.splits.items() if split != "train"})
+  parts_read = []
+  for name, spec in parts.items():
     # A simulator is told which problems not to draw. Files are read, and then checked.
-    spared = [] if found.job.data else [x for x in stored if x.task == found.task.name]
-    read.append(_source(name, found, config, [*hold_out, *spared], others))
-  return read
+    avoided = [] if spec.job.data else [x for x in stored if x.task == spec.task.name]
+    parts_read.append(_make_source(name, spec, config, [*hold_out, *avoided], others))
+  return parts_read
 
 
-def _kept_by_any(parts: Sequence[Found], hold_out: Sequence[Problem]) -> HeldOut:
+def _held_out_by_any(parts: Sequence[SourceSpec], hold_out: Sequence[Problem]) -> HeldOut:
   """Returns what the parts of a mixture, and `--hold_out`, keep out of training."""
   kept = [HeldOut.from_splits({"test": hold_out})]
-  for found in parts:
-    if found.streamed:
-      kept.append(found.rows.held_out())
-    elif found.job.data:
-      kept.append(HeldOut.from_splits(found.splits))
+  for spec in parts:
+    if spec.streamed:
+      kept.append(spec.rows.held_out())
+    elif spec.job.data:
+      kept.append(HeldOut.from_splits(spec.splits))
     else:
-      kept.append(HeldOut.from_simulator(found.task.name))
+      kept.append(HeldOut.from_simulator(spec.task.name))
   return HeldOut.union(kept)
 
 
-def _source(
-  name: str, found: Found, config: TrainConfig, held_out: Sequence[Problem], others: HeldOut
+def _make_source(
+  name: str, spec: SourceSpec, config: TrainConfig, held_out: Sequence[Problem], others: HeldOut
 ) -> Source:
   """Returns one source. It trains on none of `held_out`, and on nothing that `others` keep."""
-  job, epochs = found.job, config.supervised.epochs
-  if job.random_walks and (job.data or epochs or not config.rows.sample_branches):
-    raise ValueError("--random_walks is for fresh problems of a planning task")
-  if job.data or epochs or not config.rows.sample_branches:
+  job = spec.job
+  if not spec.draws_fresh_problems(config):
+    if job.random_walks:
+      raise ValueError("--random_walks is for fresh problems of a planning task")
     if job.unusual_share:
       raise ValueError("--unusual_share is for fresh problems; see mvot generate --unusual")
     if given := [flag for flag in ("longest_list", "restart_share") if getattr(job, flag)]:
@@ -193,85 +209,92 @@ def _source(
   if job.data and job.sizes:
     raise ValueError("--sizes is for generated problems; --data brings its own sizes")
   source: Source
-  if found.streamed:
+  if spec.streamed:
     keys = {problem.key for problem in held_out}
-    source = found.rows.source(config.seed, keys, others, _data_name(job))
+    source = spec.rows.source(config.seed, keys, others, _data_name(job))
   elif job.data:
-    source = _stored(found, config, held_out, others)
+    source = _stored_source(spec, config, held_out, others)
   else:
-    source = _simulated(found, config, held_out)
+    source = _simulator_source(spec, config, held_out)
   return dataclasses.replace(source, name=name)
 
 
-def _simulated(found: Found, config: TrainConfig, held_out: Sequence[Problem]) -> Source:
+def _simulator_source(spec: SourceSpec, config: TrainConfig, held_out: Sequence[Problem]) -> Source:
   """Returns the source of a task's own problems, with its tests and any curriculum."""
-  job, task, sizes = found.job, resolve_game_task(found.task), read_numbers(found.job.sizes)
+  job, task = spec.job, resolve_game_task(spec.task)
+  sizes = read_numbers(job.sizes)
 
   def tests(count: int) -> list[Problem]:
     problems = draw_split(task, "test", count, config.seed, sizes, at_most=True)
-    return [problem.with_frames(found.art) for problem in problems]
+    return [problem.with_frames(spec.art) for problem in problems]
 
-  source = dataclasses.replace(_generated(found, config, held_out, sizes), tests=tests)
-  if found.rules == SplitRules.ORIGINAL:  # It counts as any model of an earlier release does.
+  source = dataclasses.replace(_generated_source(spec, config, held_out, sizes), tests=tests)
+  if spec.rules == SplitRules.ORIGINAL:  # An earlier release kept no record of its data.
     source = dataclasses.replace(source, record=lambda: DataRecord.unknown([task.name]))
   if not (job.curriculum and isinstance(source, Generated)):
     return source
   order = sorted(task.size_weights(sizes), key=sides)
   rows = job.curriculum * config.rows.batch_size * config.supervised.accumulate
   stages = [
-    (_generated(found, config, held_out, order[:count], validation_count=0), count * rows)
+    (_generated_source(spec, config, held_out, order[:count], validation_count=0), count * rows)
     for count in range(1, len(order))
   ]
   return dataclasses.replace(source, curriculum=stages).with_identity(curriculum=job.curriculum)
 
 
-def _hold_out(found: Found, is_mixed: bool) -> list[Problem]:
+def _read_hold_out(spec: SourceSpec, is_mixed: bool) -> list[Problem]:
   """Returns the problems that `--hold_out` names."""
-  if not (given := found.job.hold_out):
+  given = spec.job.hold_out
+  if not given:
     return []
   paths = [given] if to_path(given).exists() else str(given).split(",")
-  options: dict[str, Any] = {} if is_mixed else {"frames": found.task.arts[0], "task": found.task}
-  options |= {"skip_broken": found.job.skip_broken, "rules": found.rules}
-  return [x for at in paths for x in _all(datasets.read_splits(at, **options))]
+  options: dict[str, Any] = {} if is_mixed else {"frames": spec.task.arts[0], "task": spec.task}
+  options |= {"skip_broken": spec.job.skip_broken, "rules": spec.rules}
+  return [x for path in paths for x in _all_problems(datasets.read_splits(path, **options))]
 
 
 def _data_name(job: TrainingFlags) -> str:
-  """Returns the name alone, since a model that is shared should not give away paths."""
+  """Returns the last part of `--data`, since a shared model should not give away paths."""
   return files.absolute(to_path(job.data)).name
 
 
-def _stored(
-  found: Found, config: TrainConfig, held_out: Sequence[Problem], others: HeldOut
+def _stored_source(
+  spec: SourceSpec, config: TrainConfig, held_out: Sequence[Problem], others: HeldOut
 ) -> Source:
   """Returns the source of a dataset that has been read whole."""
   method, _ = config.reasoning.resolve()
-  has_only_answers = all(x.art == "given" and not x.executed for x in _all(found.splits))
+  has_only_answers = all(x.art == "given" and not x.executed for x in _all_problems(spec.splits))
   if has_only_answers and method.needs_steps:
-    raise ValueError(f"{found.job.data}: no problem has `steps`; give them, or use --method=direct")
-  splits = dict(found.splits)
-  if found.rules != SplitRules.ORIGINAL:  # Its own files, too, may have a problem in two splits.
+    raise ValueError(f"{spec.job.data}: no problem has `steps`; give them, or use --method=direct")
+  splits = dict(spec.splits)
+  if spec.rules != SplitRules.ORIGINAL:  # Its own files, too, may have a problem in two splits.
     kept = HeldOut.union([HeldOut.from_splits(splits), others])
     splits["train"] = [x for x in splits["train"] if not kept.bars_training(x)]
     splits["validation"] = [x for x in splits["validation"] if not kept.shows_test(x)]
-    if found.splits["train"] and not splits["train"]:
-      raise ValueError(f"{found.job.data}: every training problem is also a test, or is held out")
-  source = sources.listed_source(found.task, splits, found.art, held_out, _data_name(found.job))
-  return dataclasses.replace(source, tests=functools.partial(spread, found.splits["test"]))
+    if spec.splits["train"] and not splits["train"]:
+      raise ValueError(f"{spec.job.data}: every training problem is also a test, or is held out")
+  source = sources.listed_source(spec.task, splits, spec.art, held_out, _data_name(spec.job))
+  return dataclasses.replace(source, tests=functools.partial(spread, spec.splits["test"]))
 
 
-def _generated(
-  found: Found, config: TrainConfig, held_out: Sequence[Problem], sizes: Sequence[Any], **fresh: Any
+def _generated_source(
+  spec: SourceSpec,
+  config: TrainConfig,
+  held_out: Sequence[Problem],
+  sizes: Sequence[Any],
+  **fresh: Any,
 ) -> Source:
   """Returns a source of problems of these sizes: a fixed set for epochs, or else fresh ones."""
-  job, task, art = found.job, resolve_game_task(found.task), found.art
+  job, task, art = spec.job, resolve_game_task(spec.task), spec.art
   if art not in ("drawn", *datasets.ARTS):
     raise ValueError(f"generated problems have drawn frames; for {art!r} ones, give --data")
-  if config.supervised.epochs or not config.rows.sample_branches:
+  if not spec.draws_fresh_problems(config):
     source = sources.fixed_source(task, task.epoch_size, config.seed, sizes, held_out)
   else:
-    answers, broad = _read_answers(job.broad_answers, task), job.broad_share or 0.0
+    answers = _read_answer_weights(job.broad_answers, task)
+    broad, unusual = job.broad_share or 0.0, job.unusual_share or 0.0
     source = sources.fresh_source(
-      task, config.seed, sizes, broad, held_out, answers, job.unusual_share or 0.0, **fresh
+      task, config.seed, sizes, broad, held_out, answers, unusual, **fresh
     )
   if job.restart_share:
     source = sources.with_restarts(source, job.restart_share, held_out)
@@ -282,7 +305,8 @@ def _generated(
   return source if art == "drawn" else sources.with_art(source, art)
 
 
-def _art(job: TrainingFlags) -> str:
+def _requested_art(job: TrainingFlags) -> str:
+  """Returns the art that `--art` asks for, or an empty string."""
   if job.art not in ("", "ours", *datasets.ARTS):
     raise ValueError(f"unknown art {job.art!r}; choose from ours, {', '.join(datasets.ARTS)}")
   if job.art and job.frames not in ("", "drawn"):
@@ -290,7 +314,8 @@ def _art(job: TrainingFlags) -> str:
   return "drawn" if job.art == "ours" else job.art
 
 
-def _read_answers(text: Listed, task: GameTask) -> dict[str, float] | None:
+def _read_answer_weights(text: Listed, task: GameTask) -> dict[str, float] | None:
+  """Returns the weight that `--broad_answers` gives each answer, if it is given."""
   parts, letters = read_list(text), task.steered_answers
   if not parts:
     return None
@@ -300,9 +325,6 @@ def _read_answers(text: Listed, task: GameTask) -> dict[str, float] | None:
   return dict(zip(letters, map(float, parts), strict=True))
 
 
-def _untrained(splits: Mapping[str, Sequence[Problem]]) -> dict[str, Sequence[Problem]]:
-  return {split: problems for split, problems in splits.items() if split != "train"}
-
-
-def _all(splits: Mapping[str, Sequence[Problem]]) -> list[Problem]:
+def _all_problems(splits: Mapping[str, Sequence[Problem]]) -> list[Problem]:
+  """Returns the problems of all splits as one list."""
   return [problem for split in splits.values() for problem in split]

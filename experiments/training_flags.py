@@ -1,15 +1,26 @@
-"""The flags that `train`, `run` and `show` share."""
+"""The flags that `train`, `run` and `show` share, and which of them go together."""
 
 import dataclasses
 import typing
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+from mvot_jax.api import Model
+from mvot_jax.backbones.base import Index
+from mvot_jax.checkpoints import store
+from mvot_jax.data.batches import BatchSettings, RowSettings
 from mvot_jax.experiments.jobs import Listed, overrides
 from mvot_jax.experiments.model_flags import ModelFlags
 from mvot_jax.io.files import Location
-from mvot_jax.options import option
-from mvot_jax.training.config import TrainConfig
+from mvot_jax.options import flag_names, option
+from mvot_jax.training.config import (
+  AdapterConfig,
+  InputConfig,
+  NewModelConfig,
+  SupervisedConfig,
+  TileConfig,
+  TrainConfig,
+)
 from mvot_jax.training.grpo import GRPOConfig
 
 if typing.TYPE_CHECKING:
@@ -44,7 +55,7 @@ class SourceFlags:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainingFlags(ModelFlags, SourceFlags, GRPOOverrides, TrainOverrides):
-  """A training setting that is None takes the preset's value."""
+  """The flags of training. A setting that is None takes the preset's value."""
 
   MAIN_FLAGS: ClassVar[Sequence[str]] = (
     *("task", "out", "data", "method", "preset", "model", "steps", "seed", "sizes"),
@@ -69,7 +80,7 @@ class TrainingFlags(ModelFlags, SourceFlags, GRPOOverrides, TrainOverrides):
   longest_list: int = option(0, "Train on no fresh problem with more actions.", at_least=0)
   hold_out: Location = option("", "Data or benchmarks, with commas, that training must not meet.")
   logger: str = option(
-    "", "Also log to wandb, or to your function of a step and its figures: file.py:name."
+    "", "Also log to wandb, or to your function of a step and its metrics: file.py:name."
   )
 
   objective: str = option("supervised", "supervised, or grpo: reinforcement learning from --model.")
@@ -79,11 +90,50 @@ class TrainingFlags(ModelFlags, SourceFlags, GRPOOverrides, TrainOverrides):
     # A built-in method is what the model is to learn, not something that it needs to open.
     return {kind: name for kind, name in super().replacements().items() if ":" in (name or "")}
 
+  def check_objective_flags(self) -> None:
+    """Refuses flags that belong to another objective than the job's."""
+    check_objective(self.objective, self.has)
+    if self.objective != "grpo":
+      if self.reward:
+        raise ValueError("--reward is for --objective=grpo")
+    elif self.curriculum:
+      raise ValueError("--curriculum has no effect with --objective=grpo")
+    elif self.mix:
+      raise ValueError("grpo takes one task at a time; name it with --task")
+    elif not self.model:
+      raise ValueError(
+        "grpo needs a --model to start from, such as one trained with --random_walks"
+      )
+
+  def unused_flags(self, index: Index, base: Model | None = None) -> dict[str, str]:
+    """Returns the flags that this run has no use for, each with the reason."""
+    unused: dict[str, str] = {}
+    if self.objective == "grpo":
+      supervised = set(flag_names(SupervisedConfig, RowSettings, InputConfig))
+      names = sorted(supervised - set(flag_names(BatchSettings)))
+      unused |= dict.fromkeys(names, "has no effect with --objective=grpo")
+    if self.tokenizer:
+      unused |= dict.fromkeys(flag_names(TileConfig), "has no effect with --tokenizer")
+    if self.model:
+      sections: list[type] = [NewModelConfig, TileConfig]
+      if index and not store.is_pretrained(index):
+        sections.append(InputConfig)
+      unused |= dict.fromkeys(flag_names(*sections), "is for a new model; --model brings its own")
+    if base and base.network.adapter:
+      unused |= dict.fromkeys(flag_names(AdapterConfig), "is for a new adapter; this model has one")
+    return unused
+
+  def refuse_unused_flags(self, index: Index, base: Model | None = None) -> None:
+    """Raises if the job gives any of its `unused_flags`."""
+    for name, reason in self.unused_flags(index, base).items():
+      if self.has(name):
+        raise ValueError(f"--{name} {reason}")
+
 
 def check_objective(objective: str, is_given: Callable[[str], bool]) -> None:
   """Refuses an unknown objective, and GRPO's flags with any other."""
   if objective not in ("supervised", "grpo"):
     raise ValueError(f"unknown objective {objective!r}; choose from supervised, grpo")
-  given = [x.name for x in dataclasses.fields(GRPOConfig) if is_given(x.name)]
+  given = [name for name in flag_names(GRPOConfig) if is_given(name)]
   if given and objective != "grpo":
     raise ValueError(f"--{given[0]} is for --objective=grpo")

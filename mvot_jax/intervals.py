@@ -1,4 +1,4 @@
-"""How sure a measured share, mean or difference is. Every interval is one of 95%."""
+"""95% confidence intervals of proportions, means and differences."""
 
 import math
 import statistics
@@ -11,11 +11,14 @@ _BISECTIONS = 50
 
 
 def wilson_interval(successes: float, count: int) -> Interval:
-  """The 95% interval of a proportion. Unlike the normal one, it holds near 0 and 1."""
+  """Returns Wilson's interval of a proportion. Unlike the normal one, it holds near 0 and 1."""
   share = float(successes) / count
-  centre, scale = share + _Z**2 / (2 * count), 1 + _Z**2 / count
-  reach = _Z * (share * (1 - share) / count + (_Z / (2 * count)) ** 2) ** 0.5
-  return (centre - reach) / scale if share else 0.0, (centre + reach) / scale if share < 1 else 1.0
+  centre = share + _Z**2 / (2 * count)
+  scale = 1 + _Z**2 / count
+  half_width = _Z * (share * (1 - share) / count + (_Z / (2 * count)) ** 2) ** 0.5
+  low = (centre - half_width) / scale if share else 0.0
+  high = (centre + half_width) / scale if share < 1 else 1.0
+  return low, high
 
 
 def t_interval(values: Sequence[float]) -> Interval | None:
@@ -24,9 +27,10 @@ def t_interval(values: Sequence[float]) -> Interval | None:
 
   if len(values) < 2 or math.isclose(min(values), max(values), abs_tol=1e-12):
     return None
-  mean, error = statistics.fmean(values), statistics.stdev(values) / len(values) ** 0.5
-  reach = float(stats.t.ppf(0.975, len(values) - 1)) * error
-  return mean - reach, mean + reach
+  mean = statistics.fmean(values)
+  error = statistics.stdev(values) / len(values) ** 0.5
+  half_width = float(stats.t.ppf(0.975, len(values) - 1)) * error
+  return mean - half_width, mean + half_width
 
 
 def paired_interval(gaps: Sequence[float]) -> Interval:
@@ -47,14 +51,14 @@ def paired_interval(gaps: Sequence[float]) -> Interval:
     variance = count * (2 * lost + difference * (1 - difference))
     return (wins - losses - count * difference) ** 2 <= _Z**2 * variance
 
-  def end_towards(outside: float) -> float:
+  def bisect_towards(outside: float) -> float:
     inside = (wins - losses) / count
     for _ in range(_BISECTIONS):
       middle = (inside + outside) / 2
       inside, outside = (middle, outside) if is_plausible(middle) else (inside, middle)
     return inside
 
-  return end_towards(-1.0), end_towards(1.0)
+  return bisect_towards(-1.0), bisect_towards(1.0)
 
 
 def unpaired_interval(share: float, count: int, other: float, other_count: int) -> Interval:
@@ -62,7 +66,8 @@ def unpaired_interval(share: float, count: int, other: float, other_count: int) 
   low, high = wilson_interval(share * count, count)
   other_low, other_high = wilson_interval(other * other_count, other_count)
   down = math.hypot(share - low, other_high - other)
-  return share - other - down, share - other + math.hypot(high - share, other - other_low)
+  up = math.hypot(high - share, other - other_low)
+  return share - other - down, share - other + up
 
 
 def unseen_interval(value: float, count: int, least: float, most: float) -> Interval:
@@ -75,6 +80,6 @@ def unseen_interval(value: float, count: int, least: float, most: float) -> Inte
 
 
 def span(intervals: Iterable[Interval | None]) -> Interval | None:
-  """Returns the interval that covers all of those that there are."""
+  """Returns the smallest interval that covers the given ones, or None if there are none."""
   ends = [end for interval in intervals if interval for end in interval]
   return (min(ends), max(ends)) if ends else None

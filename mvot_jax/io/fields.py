@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-_KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "text in quotes"}
+_TYPE_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "text in quotes"}
 _MAX_WARNINGS = 20
 # What other datasets call our fields, where the spelling is no guide.
 _SYNONYMS = {
@@ -25,27 +25,34 @@ Note = Callable[[Mapping[str, Any], Collection[str]], None]
 
 
 class UnknownFieldWarning(UserWarning):
-  """A file has a field that nothing reads. The text is `FILE: what is wrong`."""
+  """A warning that a file has a field that nothing reads. Its text is `FILE: what is wrong`."""
 
 
 def as_object(record: Any, known: Collection[str]) -> dict[str, Any]:
+  """Returns a record if it is a JSON object. The error lists the `known` fields."""
   if not isinstance(record, dict):
     raise ValueError(f"expected an object with {', '.join(sorted(known))}; got {record!r:.60}")
   return record
 
 
 def get(record: Mapping[str, Any], name: str, kind: type = object, *, of: type = object) -> Any:
-  """Returns a field that must be there, and be a `kind`. A list's items must be `of` a type."""
+  """Returns a required field of type `kind`. If it is a list, its items must be of type `of`."""
   if name not in record:
     near = near_miss(record, name)
-    raise ValueError(f"the field {name!r} is missing" + f"; is it {near!r:.60}?" * bool(near))
-  if not isinstance(value := record[name], kind):
-    wanted, wrong = _KINDS[kind], value
-  elif of is not object and (odd := [item for item in record[name] if not isinstance(item, of)]):
-    wanted, wrong = f"{_KINDS[of]} as each item", odd[0]
-  else:
-    return value
-  raise ValueError(f"the field {name!r} has the wrong type: expected {wanted}; got {wrong!r:.60}")
+    hint = f"; is it {near!r:.60}?" if near else ""
+    raise ValueError(f"the field {name!r} is missing{hint}")
+  value: Any = record[name]
+  if not isinstance(value, kind):
+    raise _wrong_type_error(name, _TYPE_NAMES[kind], value)
+  if of is not object:
+    for item in record[name]:
+      if not isinstance(item, of):
+        raise _wrong_type_error(name, f"{_TYPE_NAMES[of]} as each item", item)
+  return value
+
+
+def _wrong_type_error(name: str, wanted: str, value: Any) -> ValueError:
+  return ValueError(f"the field {name!r} has the wrong type: expected {wanted}; got {value!r:.60}")
 
 
 def near_miss(record: Mapping[str, Any], name: str) -> str | None:
@@ -54,7 +61,7 @@ def near_miss(record: Mapping[str, Any], name: str) -> str | None:
 
 
 def text_or_number(record: Mapping[str, Any], name: str) -> str:
-  """A spreadsheet turns the answer 3 into 3.0."""
+  """Returns a field as text. A number loses the `.0` that a spreadsheet adds to it."""
   value = get(record, name)
   if not isinstance(value, int | float) or value != value:  # NaN stands for a missing value.
     return get(record, name, str)
@@ -63,22 +70,26 @@ def text_or_number(record: Mapping[str, Any], name: str) -> str:
 
 @contextlib.contextmanager
 def noting_unknown(file: object) -> Iterator[Note]:
-  """Yields a call that takes an object and its known fields. At the end, warns once of each other.
+  """Warns of a file's unknown fields, once each, when the block ends.
 
-  A file that is refused gets no warning, so that its error stands alone.
+  It yields a function to call with each object and the names of its known fields. A file that is
+  refused gets no warning, so that its error stands alone.
   """
   unknown: dict[tuple[str, frozenset[str]], str | None] = {}
 
   def note(record: Mapping[str, Any], known: Collection[str]) -> None:
     for name in record:
-      if name not in known and (key := (name, frozenset(known))) not in unknown:
-        unknown[key] = _likely(name, [each for each in known if record.get(each) is None])
+      if name in known:
+        continue
+      key = name, frozenset(known)
+      if key not in unknown:
+        unknown[key] = _closest_name(name, [each for each in known if record.get(each) is None])
 
   yield note
-  causes = [
-    f"the unknown field {name!r:.60} is ignored" + f"; did you mean {likely!r}?" * bool(likely)
-    for (name, _), likely in sorted(unknown.items(), key=lambda item: not item[1])
-  ]
+  causes = []
+  for (name, _), likely in sorted(unknown.items(), key=lambda item: item[1] is None):
+    hint = f"; did you mean {likely!r}?" if likely else ""
+    causes.append(f"the unknown field {name!r:.60} is ignored{hint}")
   causes = list(dict.fromkeys(causes))
   if len(causes) > _MAX_WARNINGS:
     causes[_MAX_WARNINGS:] = [f"{len(causes) - _MAX_WARNINGS} more unknown fields are ignored"]
@@ -86,12 +97,14 @@ def noting_unknown(file: object) -> Iterator[Note]:
     warnings.warn(f"{file}: {cause}", UnknownFieldWarning, stacklevel=3)
 
 
-def _likely(given: str, absent: Collection[str]) -> str | None:
+def _closest_name(given: str, absent: Collection[str]) -> str | None:
+  """Returns the absent field that an unknown name is most like, if any is close."""
   likeness, name = max(((_similarity(given, name), name) for name in absent), default=(0, None))
   return name if likeness >= 0.6 else None
 
 
 def _similarity(given: str, name: str) -> float:
+  """Returns how much a field's name is like one of ours, from 0 to 1."""
   given = given[:100].strip().lower()
   if given in _SYNONYMS.get(name, ()):
     return 1.0

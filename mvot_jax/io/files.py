@@ -24,7 +24,7 @@ _NOT_SPACE = re.compile(r"\S")
 
 @contextlib.contextmanager
 def within(where: object) -> Iterator[None]:
-  """Says where bad data is. Only a ValueError is bad data: any other error passes, as a bug."""
+  """Puts `where` before the message of any ValueError. Other errors are bugs, and pass."""
   try:
     yield
   except json.JSONDecodeError as error:
@@ -37,9 +37,9 @@ def within(where: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def located(where: object) -> Iterator[None]:
-  """`within`, for a few lines that take a record apart with no checks of their own.
+  """Reports the errors of code that takes a record apart unchecked as bad data at `where`.
 
-  There a TypeError is most likely the record's fault. It may be a bug, so its place is given too.
+  There a TypeError is most likely the record's fault. It may be a bug, so its line is given too.
   """
   with within(where):
     try:
@@ -51,12 +51,12 @@ def located(where: object) -> Iterator[None]:
 
 
 def is_remote(path: object) -> bool:
-  """Whether it is in a bucket, such as gs://."""
+  """Returns whether a path is in a bucket, such as gs://."""
   return "://" in str(path)
 
 
 def absolute(path: epath.Path) -> epath.Path:
-  """`resolve` would take a bucket's path for a relative one."""
+  """Returns an absolute path. Unlike `resolve`, it leaves a bucket's path as it is."""
   return path if is_remote(path) else path.resolve()
 
 
@@ -66,12 +66,14 @@ def glob(folder: epath.Path, pattern: str) -> Iterator[epath.Path]:
 
 
 def read_bytes(path: epath.Path) -> bytes:
+  """Returns a file's bytes, or raises an error that names it."""
   if not path.exists():
     raise FileNotFoundError(f"{path}: no such file")
   return path.read_bytes()
 
 
 def read_text(path: epath.Path) -> str:
+  """Returns a UTF-8 file's text, without any byte-order mark."""
   with within(path):
     text = read_bytes(path).decode("utf-8-sig")
     if "\0" in text[:2]:  # UTF-16 with no byte-order mark is valid UTF-8, half of it zeros.
@@ -80,11 +82,13 @@ def read_text(path: epath.Path) -> str:
 
 
 def read_json(path: epath.Path) -> Any:
-  with _parsing(path):
+  """Returns the value in a JSON file."""
+  with _json_errors_at(path):
     return json.loads(read_bytes(path))
 
 
 def parse_json(text: str, checks_nesting: bool = True) -> Any:
+  """Returns the value of JSON text. Nesting that is too deep is a ValueError."""
   try:
     value = json.loads(text)
   except RecursionError:
@@ -106,11 +110,12 @@ def check_nesting(value: Any) -> None:
 
 
 def read_optional_json(path: epath.Path) -> Any:
-  """A missing file reads as an empty object."""
+  """Returns the value in a JSON file, or an empty object if there is no such file."""
   return read_json(path) if path.exists() else {}
 
 
 def read_versioned(path: epath.Path, newest_version: int) -> dict[str, Any]:
+  """Returns the object in a JSON file, and refuses a `format_version` that is too new."""
   record = read_json(path)
   with within(path):
     record = fields.as_object(record, ["format_version"])
@@ -119,6 +124,7 @@ def read_versioned(path: epath.Path, newest_version: int) -> dict[str, Any]:
 
 
 def check_version(version: Any, newest_version: int) -> None:
+  """Refuses a format version that is not a number, or is newer than this release reads."""
   if not isinstance(version, int | float):
     raise ValueError(f"format_version must be a number; got {version!r:.40}")
   if version > newest_version:
@@ -126,36 +132,43 @@ def check_version(version: Any, newest_version: int) -> None:
 
 
 def read_records(path: epath.Path) -> Iterator[tuple[str, int, Any]]:
-  """Reads JSON Lines, or one JSON array. A record may spread over several lines.
+  """Yields (location, number, record) for each record of JSON Lines, or of one JSON array.
 
-  Yields each record after its place, for messages, and its number: its line, or in an array the
-  line that it would have in JSON Lines.
+  A record may spread over several lines. Its location is for messages. Its number is its line, or
+  in an array the line that it would have in JSON Lines.
   """
-  text, decoder = io.StringIO(read_text(path), newline=None).read(), json.JSONDecoder()
-  start = number = 0
-  line, following = 1, _after_space(text, 0)
-  while following < len(text):
-    line, start = line + text.count("\n", start, following), following
-    with _parsing(where := f"{path}, line {line}"):
+  text = io.StringIO(read_text(path), newline=None).read()  # This makes every line end in \n.
+  decoder = json.JSONDecoder()
+  line, number = 1, 0
+  start, next_start = 0, _skip_space(text, 0)
+  while next_start < len(text):
+    line += text.count("\n", start, next_start)
+    start = next_start
+    where = f"{path}, line {line}"
+    with _json_errors_at(where):
       record, end = decoder.raw_decode(text, start)
-    following = _after_space(text, end)
-    if isinstance(record, list) and not number and following == len(text):
+    next_start = _skip_space(text, end)
+    if isinstance(record, list) and not number and next_start == len(text):
       yield from ((f"{path}, item {n}", n, item) for n, item in enumerate(record, 1))
     else:
-      yield where, (number := max(line, number + 1)), record
+      number = max(line, number + 1)
+      yield where, number, record
 
 
 def read_json_lines(path: epath.Path) -> Iterator[tuple[int, Any]]:
-  """Yields each record with its number."""
+  """Yields (number, record) for each record, as `read_records` finds them."""
   return ((number, record) for _, number, record in read_records(path))
 
 
-def _after_space(text: str, start: int) -> int:
-  return found.start() if (found := _NOT_SPACE.search(text, start)) else len(text)
+def _skip_space(text: str, start: int) -> int:
+  """Returns the index of the first character from `start` on that is not white space."""
+  match = _NOT_SPACE.search(text, start)
+  return match.start() if match else len(text)
 
 
 @contextlib.contextmanager
-def _parsing(where: object) -> Iterator[None]:
+def _json_errors_at(where: object) -> Iterator[None]:
+  """Reports JSON that is invalid or nested too deeply as bad data at `where`."""
   with within(where):
     try:
       yield
@@ -164,21 +177,23 @@ def _parsing(where: object) -> Iterator[None]:
 
 
 def whole_number(value: Any) -> int | None:
-  """Reads 3, and the 3.0 or "3" that a data frame or a spreadsheet makes of it."""
+  """Returns the integer in 3, 3.0 or "3", as spreadsheets write it, or else None."""
   match = re.fullmatch(r"\s*([+-]?\d{1,15})(?:\.0*)?\s*", str(value))
   return int(match[1]) if match else None
 
 
 def write_json(path: epath.Path, record: Any) -> None:
-  _write_whole(path, json.dumps(record, indent=2) + "\n")
+  """Writes a value as indented JSON, atomically."""
+  _write_atomically(path, json.dumps(record, indent=2) + "\n")
 
 
 def write_json_lines(path: epath.Path, records: Any) -> None:
-  _write_whole(path, "".join(json.dumps(record) + "\n" for record in records))
+  """Writes records as JSON Lines, atomically."""
+  _write_atomically(path, "".join(json.dumps(record) + "\n" for record in records))
 
 
-def _write_whole(path: epath.Path, text: str) -> None:
-  """An interrupted write leaves the old file, and two threads' writes do not mix."""
+def _write_atomically(path: epath.Path, text: str) -> None:
+  """Writes so that an interruption leaves the old file, and two threads' writes do not mix."""
   if is_remote(path):  # An upload shows whole or not at all.
     path.write_text(text)
     return

@@ -29,11 +29,18 @@ def connect(coordinator: str, count: int, index: int) -> None:
 
 
 def is_first() -> bool:
-  """The first process alone writes files, other than checkpoints."""
+  """Returns whether this is the first process, which alone writes files other than checkpoints."""
   return not jax.distributed.is_initialized() or jax.process_index() == 0
 
 
+def print_on_first(text: str) -> None:
+  """Prints at once, and only on the first process."""
+  if is_first():
+    print(text, flush=True)
+
+
 def wait_for_all(name: str) -> None:
+  """Waits until every process has reached the barrier of this name."""
   if jax.distributed.is_initialized():
     multihost_utils.sync_global_devices(name)
 

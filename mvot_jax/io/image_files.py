@@ -13,8 +13,8 @@ from mvot_jax.io import files
 
 MAX_PICTURE_SIDE = 4096
 MAX_SHRUNK_PIXELS = 170_000_000  # Pillow itself refuses a little more.
-_DARKEST_DEEP_PICTURE = 2**12  # With 16 bits, all levels below this come out nearly black.
-_UPRIGHT = {
+_LEAST_16_BIT_WHITE = 2**12  # With 16 bits, all levels below this come out nearly black.
+_EXIF_TRANSPOSES = {
   2: Image.Transpose.FLIP_LEFT_RIGHT,
   3: Image.Transpose.ROTATE_180,
   4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -27,23 +27,24 @@ _PILLOW_ERRORS = (OSError, SyntaxError, TypeError, KeyError, IndexError, EOFErro
 
 
 def read_picture(path: epath.Path, shrink: bool = False) -> Frame:
+  """Returns the pixels of an image file. `shrink` is as in `decode_picture`."""
   data = files.read_bytes(path)
   with files.within(path):
     return decode_picture(data, shrink)
 
 
 def decode_picture(data: bytes, shrink: bool = False) -> Frame:
-  """Decodes a picture's file. The size in its header is checked before any pixel is decoded.
+  """Decodes an image file. The size in its header is checked before any pixel is decoded.
 
   Args:
     data: The file's bytes.
-    shrink: Whether to scale down a picture that is over `MAX_PICTURE_SIDE`, and not refuse it.
+    shrink: Whether to scale down an image that is over `MAX_PICTURE_SIDE`, and not refuse it.
   """
   limit = f"{MAX_SHRUNK_PIXELS:,} pixels" if shrink else f"{MAX_PICTURE_SIDE} pixels a side"
   too_large = ValueError(f"the picture is over the limit of {limit}")
   try:
     with warnings.catch_warnings():
-      warnings.simplefilter("ignore")  # Of its size, where our limit is lower, and of odd EXIF.
+      warnings.simplefilter("ignore")  # Pillow warns of large sizes and of odd EXIF.
       image = Image.open(io.BytesIO(data))
       if max(image.size) <= MAX_PICTURE_SIDE:
         return as_frame(image)
@@ -51,7 +52,7 @@ def decode_picture(data: bytes, shrink: bool = False) -> Frame:
         raise too_large
       scale = MAX_PICTURE_SIDE / max(image.size)
       image.draft(None, (max(1, int(image.width * scale)), max(1, int(image.height * scale))))
-      shrunk = _upright_rgb(image)
+      shrunk = _to_upright_rgb(image)
       shrunk.thumbnail((MAX_PICTURE_SIDE, MAX_PICTURE_SIDE), Image.Resampling.BOX)
       return np.asarray(shrunk)
   except Image.DecompressionBombError:
@@ -60,30 +61,35 @@ def decode_picture(data: bytes, shrink: bool = False) -> Frame:
     raise ValueError("truncated, or not a picture") from error
 
 
-def _upright_rgb(image: Image.Image) -> Image.Image:
-  """Turns it as its EXIF says, and blends transparency over white."""
+def _to_upright_rgb(image: Image.Image) -> Image.Image:
+  """Returns an image in RGB, turned as its EXIF says, with transparency blended over white."""
   image.load()  # This turns a TIFF, and drops its tag.
-  turn = _turn_upright(image)
+  transpose = _exif_transpose(image)
   if image.mode == "F" or image.mode.startswith("I"):
-    image = _with_eight_bits(image)
+    image = _scale_to_8_bits(image)
   if image.has_transparency_data:
     image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
   image = image.convert("RGB")
-  return image if turn is None else image.transpose(turn)
+  return image if transpose is None else image.transpose(transpose)
 
 
-def _turn_upright(image: Image.Image) -> Image.Transpose | None:
-  """`ImageOps.exif_transpose` writes all the fields again, and fails on any that is malformed."""
+def _exif_transpose(image: Image.Image) -> Image.Transpose | None:
+  """Returns the transpose that an image's EXIF orientation asks for, if any.
+
+  `ImageOps.exif_transpose` writes all the fields again, and fails on any that is malformed.
+  """
   try:
-    return _UPRIGHT.get(files.whole_number(image.getexif().get(ExifTags.Base.Orientation)) or 1)
+    return _EXIF_TRANSPOSES.get(
+      files.whole_number(image.getexif().get(ExifTags.Base.Orientation)) or 1
+    )
   except (*_PILLOW_ERRORS, ValueError):
     return None
 
 
-def _with_eight_bits(image: Image.Image) -> Image.Image:
-  """Scales a grey picture of 16 or 32 bits, which Pillow would clip at 255.
+def _scale_to_8_bits(image: Image.Image) -> Image.Image:
+  """Scales a grey image of 16 or 32 bits, which Pillow would clip at 255.
 
-  Each picture's own darkest and brightest pixel are no guide: a problem's frames must agree.
+  An image's own darkest and brightest pixels are no guide, since a problem's frames must agree.
   """
   levels = np.asarray(image)
   least, most = levels.min(), levels.max()
@@ -94,7 +100,7 @@ def _with_eight_bits(image: Image.Image) -> Image.Image:
     scaled = np.rint(levels * 255)
   elif least >= 0 and 16 <= most <= 255 and not has_16_bits:
     scaled = levels
-  elif least >= 0 and _DARKEST_DEEP_PICTURE <= most < 2**16 and image.mode != "F":
+  elif least >= 0 and _LEAST_16_BIT_WHITE <= most < 2**16 and image.mode != "F":
     scaled = levels >> 8
   else:
     raise ValueError(
@@ -106,21 +112,22 @@ def _with_eight_bits(image: Image.Image) -> Image.Image:
   return Image.fromarray(scaled.astype(np.uint8))
 
 
-def as_frame(picture: Image.Image | np.ndarray) -> Frame:
-  """Takes a PIL image, or uint8 pixels with or without alpha."""
-  if not isinstance(picture, Image.Image):
-    pixels = np.asarray(picture)
+def as_frame(image: Image.Image | np.ndarray) -> Frame:
+  """Returns the uint8 RGB pixels of a PIL image, or of uint8 pixels with or without alpha."""
+  if not isinstance(image, Image.Image):
+    pixels = np.asarray(image)
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[-1] not in (3, 4):
       raise ValueError(f"expected a uint8 picture [H, W, 3 or 4]; got {pixels.dtype}{pixels.shape}")
     if pixels.shape[-1] == 3 and 0 < min(pixels.shape) <= max(pixels.shape) <= MAX_PICTURE_SIDE:
       return pixels
-    picture = Image.fromarray(pixels)
-  if not 0 < min(picture.size) <= max(picture.size) <= MAX_PICTURE_SIDE:
-    raise ValueError(f"a picture has 1 to {MAX_PICTURE_SIDE} pixels a side; got {picture.size}")
-  return np.asarray(_upright_rgb(picture))
+    image = Image.fromarray(pixels)
+  if not 0 < min(image.size) <= max(image.size) <= MAX_PICTURE_SIDE:
+    raise ValueError(f"a picture has 1 to {MAX_PICTURE_SIDE} pixels a side; got {image.size}")
+  return np.asarray(_to_upright_rgb(image))
 
 
 def png_bytes(frame: Frame) -> bytes:
+  """Returns a frame encoded as PNG."""
   buffer = io.BytesIO()
   Image.fromarray(frame).save(buffer, "PNG")
   return buffer.getvalue()

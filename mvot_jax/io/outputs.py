@@ -27,6 +27,10 @@ _LIBRARIES = (
   *("mvot-jax", "jax", "jaxlib", "libtpu", "flax", "optax", "orbax-checkpoint", "numpy", "pillow"),
   *("transformers", "torch", "openai"),
 )
+_LOCK_FILE = ".mvot.lock"
+_HEARTBEAT_SECONDS = 10.0
+_MISSED_BEATS = 3
+_locked_folders = set[str]()
 
 
 def check_free(
@@ -44,30 +48,35 @@ def check_free(
 
 
 def difference(folder: epath.Path, command: str, settings: Mapping[str, Any]) -> str | None:
-  """Names the first of `settings` that the folder's run did not have."""
+  """Describes the first of `settings` that the folder's run did not have, if there is one."""
   now = json.loads(json.dumps(settings))
   before = {key: now[key] for key in (CONTENTS, SAMPLING_SEED) if key in now}
   before |= recorded(folder, command)
   if CONTENTS in now and before[CONTENTS] != now[CONTENTS]:
     del now[CONTENTS]  # Any other difference says more.
     return difference(folder, command, now) or "a picture or a step of its data has changed"
-  if isinstance(now.get("settings"), dict):  # A `Trainer` keeps its caller's apart.
-    now["settings"] = dict.fromkeys(before.get("settings", {})) | now["settings"]  # Any now gone.
-    before, now = (_unnested(each) for each in (before, now))
-  # A setting that the record lacks is newer than the run, which therefore had it switched off.
-  changed = (key for key in now if (before[key] != now[key] if key in before else now[key]))
-  return next((f"its {key} is {before.get(key)!r}, not {now[key]!r}" for key in changed), None)
+  if isinstance(now.get("settings"), dict):  # A `Trainer` nests its caller's settings.
+    # A setting that the caller no longer gives counts as None.
+    now["settings"] = dict.fromkeys(before.get("settings", {})) | now["settings"]
+    before, now = _flatten_settings(before), _flatten_settings(now)
+  for key, value in now.items():
+    # A setting that the record lacks is newer than the run, which therefore had it switched off.
+    has_changed = before[key] != value if key in before else bool(value)
+    if has_changed:
+      return f"its {key} is {before.get(key)!r}, not {value!r}"
+  return None
 
 
 def recorded(folder: epath.Path, command: str) -> dict[str, Any]:
-  """The settings of the run that the folder holds, if any."""
-  if not (path := _record_path(folder, command)).exists():
+  """Returns the settings of the command's run in a folder, or none if there is no run."""
+  path = _record_path(folder, command)
+  if not path.exists():
     return {}
   with files.located(path):
     return dict(files.read_versioned(path, FORMAT_VERSION).get("settings", {}))
 
 
-def _unnested(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _flatten_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
   nested = {f"setting {key}": value for key, value in settings.get("settings", {}).items()}
   return nested | {key: value for key, value in settings.items() if key != "settings"}
 
@@ -84,7 +93,7 @@ def claim(
 
 @functools.cache
 def versions() -> dict[str, str]:
-  """Of Python, and of those libraries that are installed and can change a result."""
+  """Returns the versions of Python and of the installed libraries that can change a result."""
   found = {"python": platform.python_version()}
   for name in _LIBRARIES:
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -93,6 +102,7 @@ def versions() -> dict[str, str]:
 
 
 def digest(*parts: object) -> str:
+  """Returns a short hash of values that can be written as JSON."""
   return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
@@ -100,47 +110,42 @@ def _record_path(folder: epath.Path, command: str) -> epath.Path:
   return folder / f"{command}.settings.json"
 
 
-_FILE = ".mvot.lock"
-_HEARTBEAT_SECONDS = 10.0
-_MISSED_BEATS = 3
-_held = set[str]()
-
-
 @contextlib.contextmanager
 def exclusive(folder: epath.Path, again: bool = False) -> Iterator[None]:
-  """Makes the folder, and holds it. One that it made and that stays empty is removed again.
+  """Makes a folder if need be, and locks it against other runs.
 
-  With `again` it is no error if this process holds the folder already.
+  A folder that this made is removed again if it stays empty. With `again` it is no error if this
+  process has locked the folder already.
   """
   is_local = not files.is_remote(folder)
   if is_local and folder.exists() and not folder.is_dir():
     raise FileExistsError(f"{folder} is a file; choose a folder for --out")
-  if not hosts.is_first() or (again and str(folder) in _held):
+  if not hosts.is_first() or (again and str(folder) in _locked_folders):
     yield
     return
   with contextlib.ExitStack() as stack:
     if is_local:
       made = list(itertools.takewhile(lambda each: not each.exists(), [folder, *folder.parents]))
-      stack.callback(_remove_empty, made)
+      stack.callback(_remove_empty_folders, made)
       folder.mkdir(parents=True, exist_ok=True)
-    if not (is_local and os.name == "posix" and _flock(folder / _FILE, stack)):
+    if not (is_local and os.name == "posix" and _try_file_lock(folder / _LOCK_FILE, stack)):
       try:
-        stack.enter_context(_lease(folder / f"{_FILE}.lease"))
+        stack.enter_context(_hold_lease(folder / f"{_LOCK_FILE}.lease"))
       except FileExistsError:
         raise
       except Exception as error:  # A bucket's client has many kinds, with no base in common.
         raise OSError(f"cannot write to {folder}: {type(error).__name__}: {error}") from error
-    _held.add(str(folder))
-    stack.callback(_held.discard, str(folder))
+    _locked_folders.add(str(folder))
+    stack.callback(_locked_folders.discard, str(folder))
     yield
 
 
-def _flock(path: epath.Path, stack: contextlib.ExitStack) -> bool:
-  """The kernel frees this lock even after SIGKILL. False if the file system has none."""
+def _try_file_lock(path: epath.Path, stack: contextlib.ExitStack) -> bool:
+  """Takes a lock that the kernel frees even after SIGKILL, or returns False if there is none."""
   try:
     stack.enter_context(filelock.FileLock(path, blocking=False, fallback_to_soft=False))
   except filelock.Timeout:
-    raise _busy(path) from None
+    raise _busy_error(path) from None
   except OSError as error:
     if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
       raise
@@ -151,52 +156,55 @@ def _flock(path: epath.Path, stack: contextlib.ExitStack) -> bool:
 
 
 @contextlib.contextmanager
-def _lease(path: epath.Path) -> Iterator[None]:
-  """Buckets have no locks, so the holder keeps rewriting a file. One that stands still is free."""
-  own, is_over = uuid.uuid4().hex, threading.Event()
-  if before := _contents(path):
+def _hold_lease(path: epath.Path) -> Iterator[None]:
+  """Locks a folder by rewriting a file at intervals, since buckets have no locks.
+
+  A lease that has stopped changing is free to take.
+  """
+  holder = uuid.uuid4().hex
+  released = threading.Event()
+  if before := _read_lease(path):
     for _ in range(2 * _MISSED_BEATS):
       time.sleep(_HEARTBEAT_SECONDS / 2)
-      if _contents(path) not in (before, ""):
-        raise _busy(path)
-  path.write_text(own)
-  time.sleep(_HEARTBEAT_SECONDS / 5)  # Of two that start together, the later write wins.
-  if _contents(path) != own:
-    raise _busy(path)
+      if _read_lease(path) not in (before, ""):
+        raise _busy_error(path)
+  path.write_text(holder)
+  time.sleep(_HEARTBEAT_SECONDS / 5)  # If two start together, the later write wins.
+  if _read_lease(path) != holder:
+    raise _busy_error(path)
 
-  def beat() -> None:
-    for number in itertools.takewhile(
-      lambda _: not is_over.wait(_HEARTBEAT_SECONDS), itertools.count()
-    ):
+  def renew() -> None:
+    beats = itertools.count()
+    while not released.wait(_HEARTBEAT_SECONDS):
       with contextlib.suppress(Exception):  # The next beat may get through.
-        if _is_held_by(own, path):
-          path.write_text(f"{own} {number}")
+        if _is_held_by(holder, path):
+          path.write_text(f"{holder} {next(beats)}")
 
-  heart = threading.Thread(target=beat, daemon=True)
-  heart.start()
+  renewer = threading.Thread(target=renew, daemon=True)
+  renewer.start()
   try:
     yield
   finally:
-    is_over.set()
-    heart.join()
-    if not _is_held_by(own, path):
+    released.set()
+    renewer.join()
+    if not _is_held_by(holder, path):
       raise OSError(f"another run took over {path.parent} while this one could not reach it")
     path.unlink(missing_ok=True)
 
 
-def _is_held_by(own: str, path: epath.Path) -> bool:
-  return _contents(path).partition(" ")[0] in (own, "")
+def _is_held_by(holder: str, path: epath.Path) -> bool:
+  return _read_lease(path).partition(" ")[0] in (holder, "")
 
 
-def _contents(path: epath.Path) -> str:
+def _read_lease(path: epath.Path) -> str:
   return path.read_text() if path.exists() else ""
 
 
-def _busy(path: epath.Path) -> OSError:
+def _busy_error(path: epath.Path) -> OSError:
   return FileExistsError(f"another run is writing to {path.parent}; wait, or choose another --out")
 
 
-def _remove_empty(folders: list[epath.Path]) -> None:
+def _remove_empty_folders(folders: list[epath.Path]) -> None:
   with contextlib.suppress(OSError):
     for folder in folders:
       os.rmdir(folder)

@@ -19,18 +19,24 @@ from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
-# By module, the path and the text of each file that was imported here.
-_files: dict[str, tuple[str, bytes]] = {}
+_T = TypeVar("_T")
+_QUIET_SECONDS = 3
+_LIBRARY_PATHS = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "<")
+# This holds the path and the text of each file that was imported here, by its module.
+_imported_files: dict[str, tuple[str, bytes]] = {}
 
 
 def find(spec: str, kind: str) -> Any:
-  """Returns what `spec` names, or None. `kind`, such as "task", is for the errors."""
+  """Imports `file.py:Name` or `module:Name`, or returns None if the module has no such name.
+
+  `kind`, such as "task", is for the errors.
+  """
   source, name = spec.rsplit(":", 1)
   return getattr(_import(source, kind), name, None)
 
 
 def instance(found: Any) -> Any:
-  """A class is called with no arguments. Anything else is used as it is."""
+  """Returns an instance of a class, made with no arguments, and anything else as it is."""
   if not isinstance(found, type):
     return found
   name = found.__name__
@@ -47,10 +53,11 @@ def instance(found: Any) -> Any:
 
 
 def resolve(given: Any, kind: str) -> Any:
-  """Takes an object, its class, or `file.py:Name`. A plain name stays a name."""
+  """Returns the object for an instance, a class or `file.py:Name`. A plain name stays a name."""
   if not (isinstance(given, str) and ":" in given):
     return instance(given)
-  if (found := find(given, kind)) is None:
+  found = find(given, kind)
+  if found is None:
     source, name = given.rsplit(":", 1)
     raise ValueError(f"{source} has no {kind} named {name!r}")
   return instance(found)
@@ -68,19 +75,20 @@ def name_of_instance(value: object) -> str:
 
 
 def source_text(spec: str) -> str:
-  """The code that `spec` comes from, so that what was cached with an older version is not used."""
+  """Returns the source of the module that `spec` names, so that a cache can notice edits."""
   return inspect.getsource(_import(spec.rpartition(":")[0], "code")) if ":" in spec else ""
 
 
 def _import(source: str, kind: str) -> types.ModuleType:
-  """Takes a module, or a file. A console script would not look in the working directory."""
+  """Imports a module or a file. Unlike a console script, it looks in the working directory."""
   folder, module = os.getcwd(), source
-  if source.endswith(".py"):
+  is_file = source.endswith(".py")
+  if is_file:
     folder, module = os.path.split(os.path.abspath(os.path.expanduser(source))[:-3])
   if not module or module.startswith("."):
     raise ValueError(f"cannot import the {kind} from {source!r}; give module:name or file.py:name")
-  if source.endswith(".py"):
-    _forget_if_edited(module, os.path.join(folder, f"{module}.py"))
+  if is_file:
+    _unload_if_edited(module, os.path.join(folder, f"{module}.py"))
   sys.path.insert(0, folder)
   importlib.invalidate_caches()
   try:
@@ -94,51 +102,44 @@ def _import(source: str, kind: str) -> types.ModuleType:
     raise ValueError(f"cannot import the {kind}: {cause}") from error
   finally:
     sys.path.remove(folder)
-  if source.endswith(".py") and os.path.dirname(getattr(found, "__file__", "") or "") != folder:
+  if is_file and os.path.dirname(getattr(found, "__file__", "") or "") != folder:
     raise ValueError(f"{source} has the name of another module, {module}; rename the file")
   return found
 
 
-def _forget_if_edited(module: str, path: str) -> None:
+def _unload_if_edited(module: str, path: str) -> None:
   """Makes Python import a file again after an edit or a move, as it would not in a notebook."""
   if not os.path.isfile(path):
     return
   loaded = getattr(sys.modules.get(module), "__file__", None)
-  if module in sys.modules and loaded != path and loaded != _files.get(module, ("",))[0]:
+  if module in sys.modules and loaded != path and loaded != _imported_files.get(module, ("",))[0]:
     return  # Another module has that name.
   now = path, Path(path).read_bytes()
-  if _files.setdefault(module, now) != now:
-    _files[module] = now
+  if _imported_files.setdefault(module, now) != now:
+    _imported_files[module] = now
     sys.modules.pop(module, None)
     with contextlib.suppress(OSError):  # Python's cache misses an edit within the same second.
       os.remove(importlib.util.cache_from_source(path))
 
 
-_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "<")
-
-
 def describe_error(error: BaseException) -> str:
-  """As in `(maze.py, line 7): KeyError: 'up'`."""
+  """Returns an error with its location, as in `(maze.py, line 7): KeyError: 'up'`."""
   return f"({locate_error(error)}): {type(error).__name__}: {error}"
 
 
 def locate_error(error: BaseException) -> str:
-  """The innermost line of ours or the user's. A library's own line seldom shows the mistake."""
-  lines = [
-    (frame.f_code.co_filename, line, frame.f_globals.get("__name__", ""))
-    for frame, line in traceback.walk_tb(error.__traceback__)
-  ]
-  own = [
-    (file, line, module)
-    for file, line, module in lines
-    if module.startswith("mvot_jax") or not (file.startswith(_LIBRARIES) or "site-packages" in file)
-  ]
-  file, line, _ = (own or lines)[-1]
-  return f"{file}, line {line}"
+  """Returns the innermost line of ours or the user's. A library's seldom shows the mistake."""
+  calls = list(traceback.walk_tb(error.__traceback__))
+  own_calls = [(frame, line) for frame, line in calls if not _is_in_a_library(frame)]
+  frame, line = (own_calls or calls)[-1]
+  return f"{frame.f_code.co_filename}, line {line}"
 
 
-_T = TypeVar("_T")
-_QUIET_SECONDS = 3
+def _is_in_a_library(frame: types.FrameType) -> bool:
+  if frame.f_globals.get("__name__", "").startswith("mvot_jax"):
+    return False
+  file = frame.f_code.co_filename
+  return file.startswith(_LIBRARY_PATHS) or "site-packages" in file
 
 
 def with_progress(items: Iterable[_T], what: str, total: int) -> Iterator[_T]:

@@ -322,7 +322,7 @@ def test_options_come_back_from_a_stored_name(typed, options):
 
 def test_options_survive_a_mixture_a_flag_file_and_a_stored_dataset(mvot, tmp_path):
   job = RunJob(mix=f"{LINE}:starts=3,{LINE}:starts=4=2,maze=3")
-  weights = {name: weight for name, (_, weight) in training_data.mixed_jobs(job).items()}
+  weights = {name: weight for name, (_, weight) in training_data.split_mix(job).items()}
   assert weights == {"gym-Line-v0--starts-3": 1, "gym-Line-v0--starts-4": 2, "maze": 3}
   mvot("generate", task="gym:FrozenLake-v1:is_slippery=false:desc=SF/HG", count=10, out=tmp_path)
   mvot("generate", flagfile=tmp_path / "generate.flags", out=tmp_path / "again")

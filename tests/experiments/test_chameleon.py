@@ -203,5 +203,5 @@ def test_dtype_and_remat_follow_the_device_and_the_size(width, layers, platform,
     hidden_size=width, intermediate_size=3 * width, num_hidden_layers=layers
   )
   rows = 8 if platform == "cpu" else 1
-  config = recipes.fitted(recipes.for_chameleon("anole-7b"), sizes, platform, rows)
+  config = recipes.fit_to_memory(recipes.for_chameleon("anole-7b"), sizes, platform, rows)
   assert (config.tuning.dtype, config.loop.remat) == expected

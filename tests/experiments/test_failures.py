@@ -12,7 +12,7 @@ import pytest
 from mvot_jax import commands
 from mvot_jax.environments.maze.rules import TASK as MAZE
 from mvot_jax.experiments import cli
-from mvot_jax.experiments.jobs import REQUIRED, kind_of, parse
+from mvot_jax.experiments.jobs import REQUIRED, flag_type, parse
 
 JOBS = [getattr(commands, name) for name in commands.__all__ if name.endswith("Job")]
 each_job = pytest.mark.parametrize("kind", JOBS, ids=lambda kind: kind.command())
@@ -26,7 +26,7 @@ def required(kind):
 @pytest.mark.parametrize("number", ["9" * 400, "9" * 5000, "1e999", "nan"], ids=len)
 def test_every_number_has_a_limit_that_its_error_names(kind, number, capsys):
   for field in dataclasses.fields(kind):
-    if kind_of(field) in (int, float):
+    if flag_type(field) in (int, float):
       assert cli.main([kind.command(), *required(kind), f"--{field.name}={number}"]) == 1
       (line,) = capsys.readouterr().err.splitlines()
       assert re.search(rf"{field.name}.* (at most|to) \d", line) and len(line) < 300, line

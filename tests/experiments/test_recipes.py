@@ -17,9 +17,9 @@ PLAIN_STEPS = {"frozenlake": 2000, "maze": 9000, "minibehavior": 2500}
 @pytest.fixture
 def resolve(tmp_path):
   def resolved(task, **flags):
-    found = training_data.find(commands.RunJob(task=task, out=tmp_path, **flags), {}, "")
-    config = recipes.read_config(found.job, {found.task.name: found}, {})
-    return config, dataclasses.replace(found.job, **recipes.rare_problem_shares(found, config, {}))
+    spec = training_data.find_source(commands.RunJob(task=task, out=tmp_path, **flags), {}, "")
+    config = recipes.resolve_config(spec.job, {spec.task.name: spec}, {})
+    return config, dataclasses.replace(spec.job, **recipes.rare_problem_shares(spec, config, {}))
 
   return resolved
 
