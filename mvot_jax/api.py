@@ -1,7 +1,8 @@
-"""A model as users hold it, and `load`: a thin front on the layers beneath."""
+"""The public `Model` class, and `load`, which opens one."""
 
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -37,7 +38,7 @@ from mvot_jax.task import Problem, Wording
 from mvot_jax.tokenizers.codec import ImageTokenizer
 
 Params = Any  # A pytree of arrays.
-_ATTENTION = ("k_proj", "o_proj", "q_proj", "v_proj")
+_ATTENTION_LAYERS = ("k_proj", "o_proj", "q_proj", "v_proj")
 
 
 def load(
@@ -58,32 +59,34 @@ def load(
   Args:
     source: A shipped name such as "maze-small", a model's or a run's folder, a PEFT adapter that
       names its base, or a hub id.
-    dtype: Of the weights and activations: "float32" or "bfloat16".
+    dtype: The type of the weights and activations: "float32" or "bfloat16".
     adapter: A PEFT adapter for a Chameleon `source`.
     vqgan: Meta's vqgan.ckpt, or another checkpoint, if `source` has no VQ decoder.
     mesh: Where Chameleon's weights go, such as "tensor=4". By default, over all accelerators.
-    vq_dtype: Of Chameleon's VQGAN: "bfloat16", as the authors run it, or "float32". By default
-      the one that the model was trained with here, or else float32.
+    vq_dtype: The type of Chameleon's VQGAN: "bfloat16", as the authors run it, or "float32". By
+      default the one that the model was trained with here, or else float32.
     quantize: "int8" or "int4" rounds the matrices of Chameleon's blocks as they are read. They
       are then frozen, so train such a model through an adapter.
     method: Replaces the stored method. A model that was saved with your own needs it again,
       since a folder only names your code and never imports it.
-    context: Likewise for the context policy.
-    image_tokenizer: Likewise for the image tokenizer.
+    context: Replaces the stored context policy, as `method` does the method.
+    image_tokenizer: Replaces the stored image tokenizer in the same way.
   """
-  own = store.Replacements.resolve(method, context, image_tokenizer)
-  where = ModelFiles(source, adapter, vqgan, vq_dtype)
-  model = Model(**vars(store.read(where, dtype, mesh, quantize, own)))
+  replacements = store.Replacements.resolve(method, context, image_tokenizer)
+  files = ModelFiles(source, adapter, vqgan, vq_dtype)
+  model = Model(**vars(store.read(files, dtype, mesh, quantize, replacements)))
   if method:
     methods.check_fits_tasks(model.processor.method, model.processor.tasks.values())
   return model
 
 
 @dataclasses.dataclass(frozen=True)
-class _Static:
-  """What `jax.jit` tells two models apart by, other than their networks."""
+class _StaticFields:
+  """A model's fields other than its network. `jax.jit` compiles again if a compared one differs."""
 
-  fields: tuple[Any, ...]
+  frames: str
+  processor: Any
+  backbone: Any
   history: Any = dataclasses.field(compare=False, repr=False)
   priors: Any = dataclasses.field(compare=False, repr=False)
   data_record: Any = dataclasses.field(compare=False, repr=False)
@@ -97,22 +100,20 @@ class Model(store.Contents):
   It is immutable, and a pytree whose leaves are its weights: pass it into `jax.jit` as an argument.
 
   Attributes:
-    frames: The pictures that it was trained on: "drawn" or "given"; empty for a mixture.
+    frames: The art that it was trained on: "drawn" or "given"; empty for a mixture.
     history: Its training log.
     priors: The names of the priors that it was given; None if its files do not say.
     data_record: What it was trained on, which `evaluate` goes by; None if nothing is recorded.
   """
 
-  def tree_flatten_with_keys(self) -> tuple[list[Any], _Static]:
-    fields = self.frames, self.processor, self.backbone
-    static = _Static(fields, self.history, self.priors, self.data_record)
+  def tree_flatten_with_keys(self) -> tuple[list[Any], _StaticFields]:
+    names = (field.name for field in dataclasses.fields(_StaticFields))
+    static = _StaticFields(*(getattr(self, name) for name in names))
     return [(jax.tree_util.GetAttrKey("network"), self.network)], static
 
   @classmethod
-  def tree_unflatten(cls, static: _Static, children: Sequence[Any]) -> "Model":
-    named = dict(zip(("frames", "processor", "backbone"), static.fields, strict=True))
-    named |= {name: getattr(static, name) for name in ("history", "priors", "data_record")}
-    return cls(network=children[0], **named)
+  def tree_unflatten(cls, static: _StaticFields, children: Sequence[Any]) -> "Model":
+    return cls(network=children[0], **vars(static))
 
   def __repr__(self) -> str:
     return f"Model(task={self.task!r}, frames={self.frames!r})"
@@ -134,12 +135,12 @@ class Model(store.Contents):
 
   @property
   def image_tokenizer(self) -> ImageTokenizer:
-    """What turns its pictures into codes."""
+    """The tokenizer that turns its images into codes."""
     return self.processor.images.as_image_tokenizer()
 
   @property
   def code_ids(self) -> slice:
-    """Where the image codes lie in the vocabulary: code c is the token `code_ids.start + c`."""
+    """The token ids of the image codes: code c is the token `code_ids.start + c`."""
     return self.processor.vocabulary.codes
 
   @functools.cached_property
@@ -169,16 +170,16 @@ class Model(store.Contents):
     *,
     alpha: float | None = None,
     dropout: float = 0.0,
-    targets: Sequence[str] = _ATTENTION,
+    targets: Sequence[str] = _ATTENTION_LAYERS,
     train_head: bool | Literal["images"] = False,
     seed: int = 0,
   ) -> "Model":
     """Adds an adapter that changes nothing yet. From then on only the adapter is trainable.
 
     Args:
-      rank: Of each update.
+      rank: The rank of each update.
       alpha: An update is scaled by alpha / rank. By default it is twice the rank.
-      dropout: On the adapter's input, when a `key` is given.
+      dropout: The rate of dropout on the adapter's input, when a `key` is given.
       targets: The layers that it adapts. The MLP's are gate_proj, up_proj and down_proj.
       train_head: Whether the whole output head is trained beside it. With "images", only its rows
         of image codes are: an eighth of the 7B's.
@@ -206,23 +207,22 @@ class Model(store.Contents):
     return dataclasses.replace(self, network=network, loaded_as="")
 
   def without_lora(self) -> "Model":
-    """Returns the base, which shares this model's memory: the reference for a KL term.
+    """Returns the base model, which shares this model's memory: the reference for a KL term.
 
     If the adapter trains the head, the base's head must be fetched, so call this outside `jax.jit`.
     """
     if not self.network.adapter:
       return self
     backbone = self.backbone.without_adapter()
-    fetch = self.network.base_head if backbone is self.backbone else backbone.base_head()
-    head = fetch() if fetch and self.network.adapter.trains_head else None
+    read_head = self.network.base_head if backbone is self.backbone else backbone.base_head()
+    head = read_head() if read_head and self.network.adapter.trains_head else None
     network = self.network.without_lora(head)
     return dataclasses.replace(self, network=network, backbone=backbone, loaded_as="")
 
   def with_mesh(self, mesh: str, attention: str = "auto") -> "Model":
     """Shards the weights over devices such as "fsdp=4,tensor=2". `attention` names a kernel."""
-    return dataclasses.replace(
-      self, network=self.network.on_mesh(sharding.make_mesh(mesh), attention)
-    )
+    network = self.network.on_mesh(sharding.make_mesh(mesh), attention)
+    return dataclasses.replace(self, network=network)
 
   def with_remat(self, donate: bool = False) -> "Model":
     """Stacks the layers, and computes each again in the backward pass, as a large model needs.
@@ -238,9 +238,9 @@ class Model(store.Contents):
     It may replace a model of the same kind. In a training run's folder, that is the run's model.
     """
     path = epath.Path(folder).expanduser()
-    store.check_free(
-      self, path := path / "model" if (path / "train.settings.json").exists() else path
-    )
+    if (path / "train.settings.json").exists():
+      path /= "model"
+    store.check_free(self, path)
     store.write(self, path)
 
   # Episodes
@@ -279,9 +279,9 @@ class Model(store.Contents):
 
   def episode(self, problem: Problem) -> Episode:
     """Returns the problem's true trace, as the model's method trains on it."""
-    processor = self._set_up_for(problem).with_task(problem.definition).processor
+    processor = self._for_problem(problem).with_task(problem.definition).processor
     episode = processor.episode(problem.with_frames(self.frames))
-    notes = {**episode.notes, NOTE: problem_hashes(problem)}  # For a `Trainer`.
+    notes = {**episode.notes, NOTE: problem_hashes(problem)}  # A `Trainer` records these.
     return dataclasses.replace(episode, notes=notes)
 
   def prompt(
@@ -291,10 +291,10 @@ class Model(store.Contents):
     *,
     mission: str = "",
   ) -> Episode:
-    """Returns the episode that `generate` starts from, for a picture and a list of actions.
+    """Returns the episode that `generate` starts from, for an image and a list of actions.
 
-    A model of interleaved data takes a list of any number of pictures, and a question. Each
-    `<image>` in the question places a picture, and those that are left follow it.
+    A model of interleaved data takes a list of any number of images, and a question. Each
+    `<image>` in the question places an image, and those that are left follow it.
     A task whose problems each have a `mission`, as BabyAI's do, needs that too.
     """
     if not self.task:
@@ -303,13 +303,13 @@ class Model(store.Contents):
     return make_prompt(self.processor, picture, actions, positions, mission)
 
   def embed(self, image: Image) -> Float[np.ndarray, "h w D"]:
-    """Returns the vectors that the model reads for a picture, one for each of its codes."""
+    """Returns the vectors that the model reads for an image, one for each of its codes."""
     if not isinstance(image, Image):
       raise ValueError(f"expected an Image, a part of an episode; got {type(image).__name__}")
     return self.network.embeddings()[self.code_ids][self.processor.codes(image)]
 
   def pack(self, episodes: Sequence[Episode]) -> Batch:
-    """Lays episodes out as arrays, one in each row."""
+    """Returns a batch of arrays with one episode in each row."""
     return batches.pack(self.processor, episodes, self.network.config.max_position_embeddings)
 
   # Differentiable outputs. None applies dropout unless it is given a random `key`.
@@ -317,7 +317,7 @@ class Model(store.Contents):
   def log_probs(
     self, batch: Batch, temperature: float = 1.0, *, key: Array | None = None
   ) -> Float[Array, "B L"]:
-    """Returns each target's log probability among the tokens that sampling allows at its place.
+    """Returns each target's log probability among the tokens that sampling allows there.
 
     It has the shape of `batch.weights`, and is 0 where they are.
     """
@@ -326,24 +326,25 @@ class Model(store.Contents):
     return self.network.log_probs(self.processor.vocabulary, check_batch(batch), temperature, key)
 
   def hidden(self, batch: Batch, *, key: Array | None = None) -> Float[Array, "B L D"]:
-    """Returns the last layer's state at each place that predicts a target, before the last norm."""
+    """Returns the last layer's state at each position that has a target, before the last norm."""
     return self.network.hidden(check_batch(batch), key)
 
   def map_logits(self, fn: OnLogits, batch: Batch, *, key: Array | None = None) -> Any:
     """Returns `fn(logits, targets)`: an array or a pytree, with numbers for each token.
 
-    `fn` gets the whole vocabulary for a chunk of places, as [B, T, V] and [B, T], so that all of
-    the logits are never in memory at once.
+    `fn` gets the whole vocabulary for a chunk of positions, as [B, T, V] and [B, T], so that all
+    of the logits are never in memory at once.
     """
     return self.network.map_logits(fn, check_batch(batch), key)
 
   def sum_logits(
     self, fn: OnLogits, batch: Batch, weights: Mapping[str, ArrayLike], *, key: Array | None = None
   ) -> tuple[Float[Array, ""], dict[str, Array]]:
-    """A faster `map_logits` for a loss that is a weighted sum, since no chunk is computed twice.
+    """Returns a weighted sum of what `fn(logits, targets)` gives, faster than `map_logits` can.
 
     `fn` returns named numbers. This returns the sum of `numbers[name] * weights[name]` over the
-    names in `weights`, and the numbers themselves, which have no gradient.
+    names in `weights`, and the numbers themselves, which have no gradient. No chunk of logits is
+    computed twice.
     """
     return self.network.sum_logits(fn, check_batch(batch), dict(weights), key)
 
@@ -382,20 +383,20 @@ class Model(store.Contents):
     Once the model is done, its trace is checked, and what is wrong with it is put in `doubts`.
 
     Args:
-      problem: From `read_problems` or `draw_problems`.
+      problem: A problem from `read_problems` or `draw_problems`.
       decoding: "draft" is speculative decoding; "plain" writes the same tokens, one in each pass.
       temperature: 0 takes the likeliest token; more samples.
       top_p: Samples only among the likeliest tokens that hold this much probability.
       seed: Seeds the sampling.
       sample: Which of that seed's independent samples to draw.
       guidance: Classifier-free guidance for frames, away from those drawn with no text; 0 for none.
-      edit: Called with the steps so far, after each frame is drawn. It may return a picture,
+      edit: Called with the steps so far, after each frame is drawn. It may return an image,
         codes or another step, to replace that frame in the trace and in what the model reads.
       edit_words: Called with the episode so far, after each text. It may return other words.
       on_step: Called with each step as soon as it is drawn, and edited: a way to stream them.
       check: Whether a planner's trace with doubts raises `PlanError`. An edited one never does.
     """
-    trace = self._set_up_for(problem).solve_picture(
+    trace = self._for_problem(problem).solve_picture(
       problem.with_frames(self.frames).given_images,
       problem.actions,
       decoding,
@@ -429,19 +430,20 @@ class Model(store.Contents):
     check: bool = True,
     **sampling: Any,
   ) -> Trace:
-    """As `solve`, from a picture (a path, PIL image or uint8 array) and actions like "right,up".
+    """Reasons as `solve` does, but from an image and from actions such as "right,up".
 
-    A planner takes the picture alone, and a model of interleaved data what `prompt` does.
+    The image is a path, a PIL image or a uint8 array. A planner takes the image alone, and a model
+    of interleaved data takes what `prompt` does.
     """
     prompt = self.prompt(picture, actions, mission=mission)
     if edit and not self.processor.draws:
       raise ValueError(f"a {self.method} model draws no frame to edit")
-    hook = rollout.Hooks(self.processor, edit, edit_words, on_step)
-    ((_, trace),) = self.generate([prompt], decoding, edit=lambda _, x: hook(x), **sampling)
-    if len(hook.steps) == len(trace.steps):  # Else its method has put in pictures of its own.
-      trace = dataclasses.replace(trace, steps=tuple(hook.steps))
-    trace = checks.check_against_image(trace, self.processor, self.frames, hook.has_edited)
-    if check and trace.plan is not None and trace.doubts and not hook.has_edited:
+    hooks = rollout.Hooks(self.processor, edit, edit_words, on_step)
+    ((_, trace),) = self.generate([prompt], decoding, edit=lambda _, x: hooks(x), **sampling)
+    if len(hooks.steps) == len(trace.steps):  # They differ if the method inserted frames.
+      trace = dataclasses.replace(trace, steps=tuple(hooks.steps))
+    trace = checks.check_against_image(trace, self.processor, self.frames, hooks.has_edited)
+    if check and trace.plan is not None and trace.doubts and not hooks.has_edited:
       raise checks.PlanError(trace)
     return trace
 
@@ -465,22 +467,26 @@ class Model(store.Contents):
     """
     if isinstance(problems, Problem):
       raise ValueError("solve_all takes a list of problems; for one, call solve")
-    problems, traces = list(problems), dict[int, Trace]()
+    problems = list(problems)
     check_samples(samples, len(problems), temperature)
-    sampling: dict[str, Any] = {
-      "temperature": temperature,
-      "top_p": top_p,
-      "seed": seed,
-      "guidance": guidance,
-    }
-    first = self._set_up_for(problems[0]) if problems else self
-    names = [self._set_up_for(x).task if self.task else first.task for x in problems]
-    for model in map(first.with_task, dict.fromkeys(names)):
-      indices = [index for index, name in enumerate(names) if name == model.task]
-      own = (problems[index].with_frames(self.frames) for index in indices)
-      starts = [model.prompt(x.given_images, x.actions, mission=x.mission) for x in own]
-      made = model.generate(starts, decoding, samples=samples, cache_gib=cache_gib, **sampling)
-      for number, trace in made:
+    # Weights that name no task take that of the first problem, for all of them.
+    first = self._for_problem(problems[0]) if problems else self
+    tasks = [self._for_problem(x).task if self.task else first.task for x in problems]
+    traces = dict[int, Trace]()
+    for model in map(first.with_task, dict.fromkeys(tasks)):
+      indices = [index for index, task in enumerate(tasks) if task == model.task]
+      group = (problems[index].with_frames(self.frames) for index in indices)
+      sampled = model.generate(
+        [model.prompt(x.given_images, x.actions, mission=x.mission) for x in group],
+        decoding,
+        samples=samples,
+        temperature=temperature,
+        top_p=top_p,
+        seed=seed,
+        guidance=guidance,
+        cache_gib=cache_gib,
+      )
+      for number, trace in sampled:
         index, sample = indices[number // samples], number % samples
         trace = checks.check_against_image(trace, model.processor, model.frames)
         traces[index * samples + sample] = checks.check_against_puzzle(trace, problems[index])
@@ -502,7 +508,7 @@ class Model(store.Contents):
 
     Args:
       episodes: Prompts, or episodes that are partly done. All of their parts count as given.
-      decoding: As for `solve`.
+      decoding: "draft" or "plain", as for `solve`.
       samples: How many traces to draw from each: at most 65,536, and a million from all together.
       edit: Called with a trace's index and its episode, after each generated part. It may return
         a part to be given in that one's place.
@@ -516,18 +522,17 @@ class Model(store.Contents):
     if episodes and not self.task:
       raise ValueError("these weights name no task; call with_task first")
     is_greedy = not config.temperature
-    rollouts = [
-      rollout.Rollout(
-        self.processor, episode, n, edit and functools.partial(edit, index), max_parts, is_greedy
+    rollouts = list[rollout.Rollout]()
+    for episode, sample in itertools.product(episodes, range(samples)):
+      own_edit = functools.partial(edit, len(rollouts)) if edit else None
+      rollouts.append(
+        rollout.Rollout(self.processor, episode, sample, own_edit, max_parts, is_greedy)
       )
-      for first, episode in enumerate(episodes)
-      for n, index in enumerate(range(first * samples, (first + 1) * samples))
-    ]
     weights = decode_loop.sampling_weights(self.network, rollout.batch_rows(len(rollouts) or 1))
-    made = rollout.run_all(weights, rollouts, config) if rollouts else ()
-    return ((index, checks.check_follows_actions(trace, self.processor)) for index, trace in made)
+    traces = rollout.run_all(weights, rollouts, config) if rollouts else ()
+    return ((index, checks.check_follows_actions(trace, self.processor)) for index, trace in traces)
 
-  def _set_up_for(self, problem: Problem) -> "Model":
+  def _for_problem(self, problem: Problem) -> "Model":
     """Returns the model set up for a problem's task, unless it was trained on others only."""
     if not isinstance(problem, Problem):
       raise ValueError(f"expected a Problem; got {type(problem).__name__}")

@@ -1,4 +1,4 @@
-"""The one type that simulators, data files, training, sampling and scoring all speak."""
+"""The `Episode`: texts and images in order, as data, training, sampling and scoring share them."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 Frame = UInt8[np.ndarray, "H W 3"]
 Cell = tuple[int, int]  # (row, column), from the top left.
-Size = int | tuple[int, int]  # Of a grid: the cells along a side, or its rows and columns.
+Size = int | tuple[int, int]  # A grid's cells along a side, or its rows and columns.
 
 _ANSWER = re.compile(r"The answer is (.+?)\.(?:\s|$)")
 OPEN_ANSWER, CLOSE_ANSWER = "<answer>", "</answer>"
@@ -20,7 +20,7 @@ OPEN_ANSWER, CLOSE_ANSWER = "<answer>", "</answer>"
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Text:
-  """Some words.
+  """A part of an episode that is text.
 
   Attributes:
     generated: Whether the model writes it, and so learns it. If not, it is given.
@@ -37,11 +37,13 @@ class Text:
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
 class Image:
-  """A picture and its caption. `generated`, `ids` and `cut_off` are as in `Text`.
+  """A part of an episode that is an image, with its caption.
+
+  `generated`, `ids` and `cut_off` are as in `Text`.
 
   Attributes:
     source: uint8 pixels [H, W, 3], or a function that returns them when they are needed.
-    codes: What the model reads in place of the pixels, if set. A sampled picture has them.
+    codes: What the model reads in place of the pixels, if set. A sampled image has them.
     step: How many actions led to it, in a problem's true trace.
     size: Cells along a side, or rows and columns, if it shows a grid.
   """
@@ -58,17 +60,17 @@ class Image:
 
   def __post_init__(self) -> None:
     if self.source is not None and not callable(self.source):
-      pixels = _read_only(self.source)
+      pixels = _read_only_copy(self.source)
       if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,):
         raise ValueError(f"expected a uint8 picture [H, W, 3]; got {pixels.dtype}{pixels.shape}")
       # Encodings are cached by source, and an array cannot be a key.
       object.__setattr__(self, "source", functools.partial(np.asarray, pixels))
     if self.codes is not None:
-      object.__setattr__(self, "codes", _read_only(self.codes))
+      object.__setattr__(self, "codes", _read_only_copy(self.codes))
 
   @property
   def pixels(self) -> Frame:
-    """The picture as uint8 [H, W, 3]."""
+    """The image as uint8 [H, W, 3]."""
     if not callable(self.source):
       raise ValueError("this Image has no pixels")
     return self.source()
@@ -86,7 +88,7 @@ class Latent:
   generated: bool = False
 
   def __post_init__(self) -> None:
-    object.__setattr__(self, "vectors", _read_only(self.vectors, np.float32))
+    object.__setattr__(self, "vectors", _read_only_copy(self.vectors, np.float32))
     if self.vectors.ndim != 2 or not len(self.vectors):
       raise ValueError(f"expected one or more vectors [N, D]; got shape {self.vectors.shape}")
 
@@ -100,7 +102,7 @@ class Episode:
 
   Attributes:
     prompt_length: How many parts are the prompt. By default, those before the first generated one.
-    actions: Those that the prompt lists.
+    actions: The actions that the prompt lists.
     notes: Facts that a method may put into words. A problem's true trace has its `description`,
       and the agent's `cells` if it has an agent. An episode that is being sampled has neither.
     extras: Numbers for a loss, each for the whole episode or for each of its sampled tokens.
@@ -117,9 +119,10 @@ class Episode:
   answer_tags: bool = dataclasses.field(default=False, repr=False)
 
   def __post_init__(self) -> None:
-    object.__setattr__(self, "parts", parts := tuple(self.parts))
-    if odd := set(map(type, parts)) - {Text, Image, Latent}:
-      raise ValueError(f"a part is a Text, an Image or a Latent; got {odd.pop().__name__}")
+    parts = tuple(self.parts)
+    object.__setattr__(self, "parts", parts)
+    if invalid := set(map(type, parts)) - {Text, Image, Latent}:
+      raise ValueError(f"a part is a Text, an Image or a Latent; got {invalid.pop().__name__}")
     if self.prompt_length < 0:
       first = next((index for index, part in enumerate(parts) if part.generated), len(parts))
       object.__setattr__(self, "prompt_length", first)
@@ -143,29 +146,30 @@ class Episode:
     if self.answer_tags:
       _, opened, rest = last.text.rpartition(OPEN_ANSWER)
       return rest.removesuffix(CLOSE_ANSWER) if opened and rest.endswith(CLOSE_ANSWER) else None
-    return match[1] if (match := _ANSWER.search(last.text)) else None
+    match = _ANSWER.search(last.text)
+    return match[1] if match else None
 
   def with_trace(self, parts: Iterable[Part]) -> "Episode":
-    """The same prompt, followed by these parts."""
-    return self._with((*self.prompt, *parts))
+    """Returns the same prompt, followed by these parts."""
+    return self._with_parts((*self.prompt, *parts))
 
   def with_extras(self, **extras: ArrayLike) -> "Episode":
     """Adds numbers that `Model.pack` lays out beside the tokens, in `batch.extras`."""
-    arrays = {name: _read_only(value, np.float32) for name, value in extras.items()}
-    if odd := [name for name, values in arrays.items() if np.isnan(values).any()]:
-      raise ValueError(f"the extra {odd[0]} is not a number: {extras[odd[0]]!r:.60}")
+    arrays = {name: _read_only_copy(value, np.float32) for name, value in extras.items()}
+    if invalid := [name for name, values in arrays.items() if np.isnan(values).any()]:
+      raise ValueError(f"the extra {invalid[0]} is not a number: {extras[invalid[0]]!r:.60}")
     return dataclasses.replace(self, extras={**self.extras, **arrays})
 
   def before(self, index: int) -> "Episode":
-    """The episode as it stood before `parts[index]`."""
-    return self._with(self.parts[:index])
+    """Returns the episode as it stood before `parts[index]`."""
+    return self._with_parts(self.parts[:index])
 
   def then(self, *parts: Part) -> "Episode":
-    """The episode with more parts at its end."""
-    return self._with(self.parts + parts)
+    """Returns the episode with more parts at its end."""
+    return self._with_parts(self.parts + parts)
 
-  def _with(self, parts: tuple[Part, ...]) -> "Episode":
-    """Every context of every row calls this, and `dataclasses.replace` is slow."""
+  def _with_parts(self, parts: tuple[Part, ...]) -> "Episode":
+    """Returns a copy with other parts, faster than `dataclasses.replace`: every row needs many."""
     return Episode(
       parts,
       prompt_length=self.prompt_length,
@@ -177,18 +181,21 @@ class Episode:
 
 
 def format_answer(answer: str | None, tags: bool = False) -> str:
+  """Returns the words that end a trace with this answer, in a sentence or in answer tags."""
   return f"{OPEN_ANSWER}{answer}{CLOSE_ANSWER}" if tags else f"The answer is {answer}."
 
 
 def sides(size: Size) -> tuple[int, int]:
+  """Returns the rows and columns of a grid."""
   return size if isinstance(size, tuple) else (size, size)
 
 
 def size_name(size: Size) -> str:
+  """Returns a grid's size as text, such as "4x6"."""
   return "{}x{}".format(*sides(size))
 
 
-def _read_only(values: Any, dtype: type | None = None) -> np.ndarray:
+def _read_only_copy(values: Any, dtype: type | None = None) -> np.ndarray:
   array = np.array(values, dtype)
   array.flags.writeable = False
   return array
@@ -199,6 +206,11 @@ def words_of(part: Part) -> str:
   if isinstance(part, Text):
     return part.text
   return part.caption if isinstance(part, Image) else ""
+
+
+def last_image(parts: Sequence[Part]) -> Image | None:
+  """Returns the last of the parts that is an image, if any is."""
+  return next((part for part in reversed(parts) if isinstance(part, Image)), None)
 
 
 class LazyFrames(Sequence[Frame]):

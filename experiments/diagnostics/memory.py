@@ -12,7 +12,7 @@ from etils import epath
 from mvot_jax.backbones.base import ModelFiles
 from mvot_jax.backbones.chameleon import Chameleon
 from mvot_jax.checkpoints import store
-from mvot_jax.data.code_cache import PICTURES_ON_A_DEVICE
+from mvot_jax.data.code_cache import IMAGES_PER_DEVICE
 from mvot_jax.experiments import recipes
 from mvot_jax.experiments.diagnostics.workloads import Workload, resident_bytes
 from mvot_jax.experiments.jobs import REQUIRED, Job, to_path
@@ -185,7 +185,7 @@ class _MemoryEstimator:
       workload = dataclasses.replace(workload, row=bucket_shape(workload.row))
       batch_size = rows_in_a_batch(len(self._chips.devices))
       recipe = recipe.with_flags(batch_size=batch_size, accumulate=1)
-    vq = self._vqgan_for_one_image if self.grpo else self._compile_vqgan(PICTURES_ON_A_DEVICE)
+    vq = self._vqgan_for_one_image if self.grpo else self._compile_vqgan(IMAGES_PER_DEVICE)
     copies = self._grpo_copy_bytes()
     weights, state = resident_bytes(stepper)
     weights += vq.weights

@@ -6,7 +6,6 @@ import functools
 import itertools
 import math
 from collections.abc import Collection, Generator, Iterable, Sequence
-from typing import Protocol
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -18,6 +17,7 @@ from mvot_jax.options import Options, option
 from mvot_jax.sequences.batch import Batch, pad, round_up
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.sequences.rows import (
+  EncodeWithNoise,
   Row,
   TreeShape,
   covering_shape,
@@ -30,7 +30,11 @@ from mvot_jax.splits import spread
 from mvot_jax.tokenizers.codec import Codes
 
 _POOL_BATCHES = 16  # Rows are drawn for this many batches at once, and grouped by shape.
-_SURVEYED_ROWS = 512
+_SURVEYED_ROWS = 512  # The padded lengths are chosen from this many rows.
+_QUANTILES = (0.7, 1.0)
+_FRAME_QUANTILES = (0.3, 0.6, 1.0)  # Frames are most of a row, so frames of several sizes get more.
+_ROUNDING = 8
+_MIN_TEXT_TOKENS = 64
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,7 +47,7 @@ class BatchSettings(Options):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RowSettings(BatchSettings):
-  """How supervised training makes a row of an episode."""
+  """The settings by which supervised training makes a row of an episode."""
 
   sample_branches: bool = option(True, "Pick a row's branches at random; else use all of --data's.")
   ending_share: float = option(0.0, "Chance that one such pick is made the ending.", at_least=0)
@@ -66,29 +70,30 @@ class RowSettings(BatchSettings):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
-  """A row before its frames are encoded, which is the costly part."""
+class _RowPlan:
+  """The random choices for one row. They are made before the costly encoding of its frames."""
 
   episode: Episode
   steps: Sequence[int]
-  round_trips: Sequence[int] | None  # For each frame.
+  round_trips: Sequence[int] | None  # One count for each frame.
   shows_words: bool
-  sketch: Row  # It has the real row's shape, and blank frames unless it is that row.
+  row: Row  # Its frames are blank unless `is_encoded`.
   is_encoded: bool
 
 
-class _PictureError(ValueError):
-  """A picture that cannot be drawn or encoded is a fault, and no reason to skip its problem."""
+class _ImageError(ValueError):
+  """An image that cannot be drawn or encoded. That is a fault, and no reason to skip a problem."""
 
 
 class Batches:
-  """Every host plans whole batches, but fills in the frames of `own_rows` only.
+  """A source's training batches, indexed by step.
 
-  Frames are encoded through `cache`, or else one by one. A fresh problem that has over `positions`
-  tokens, or that the tokenizers cannot spell, is skipped.
+  Every host plans whole batches, but encodes the frames of `own_rows` only, through `cache` if
+  there is one. A fresh problem that needs over `positions`, or that cannot be spelled, is skipped.
 
   Attributes:
-    skipped: For the first batch of a pool, the causes of what was skipped while drawing the pool.
+    tokens_per_row: The mean number of tokens in a row, without padding.
+    skipped: The causes of the skips in each pool, under the index of the pool's first batch.
   """
 
   def __init__(
@@ -101,11 +106,6 @@ class Batches:
     cache: CodeCache | None = None,
     positions: float = math.inf,
   ):
-    self._cache, self._positions, self.skipped = cache, positions, dict[int, list[str]]()
-    self._source, self._processor, self._settings, self._seed = source, processor, settings, seed
-    self._own_rows = range(settings.batch_size) if own_rows is None else own_rows
-    # If every frame of a pool is encoded here anyway, each row need be built only once.
-    self._encodes_pools = not cache and len(self._own_rows) == settings.batch_size
     if not source.stored and not settings.sample_branches:
       raise ValueError("fresh, mixed and streamed problems need sample_branches")
     if settings.swap_first_frame:
@@ -115,41 +115,45 @@ class Batches:
         raise ValueError(
           "swap_first_frame is for a method that draws states, and sees only the latest"
         )
-    self._episodes = list(map(processor.episode, source.stored))
-    self._parts = [(episode, steps) for episode in self._episodes for steps in self._split(episode)]
+    self._source, self._processor, self._settings, self._seed = source, processor, settings, seed
+    self._cache, self._positions = cache, positions
+    self._own_rows = range(settings.batch_size) if own_rows is None else own_rows
+    # If this host encodes every frame of a pool anyway, each row need be built only once.
+    self._encodes_pools = not cache and len(self._own_rows) == settings.batch_size
+    self._episodes = [processor.episode(problem) for problem in source.stored]
+    self._epoch_rows = [(x, steps) for x in self._episodes for steps in self._steps_per_row(x)]
     self._pool = functools.lru_cache(1)(self._make_pool)
     self._epoch_order = functools.lru_cache(2)(
-      lambda epoch: np.random.default_rng([seed, 1, epoch]).permutation(len(self._parts))
+      lambda epoch: np.random.default_rng([seed, 1, epoch]).permutation(len(self._epoch_rows))
     )
-    surveyed = [plan.sketch for plan in self._plans(0, source.limit_count(_SURVEYED_ROWS))]
+    surveyed = [plan.row for plan in self._plan_rows(0, source.limit_count(_SURVEYED_ROWS))]
+    self._padding = choose_padding(processor, [row.shape() for row in surveyed])
     self.tokens_per_row = float(np.mean([row.count_tokens() for row in surveyed]))
-    self._padding = padding_for(processor, [row.shape() for row in surveyed])
+    self.skipped = dict[int, list[str]]()
 
   @property
   def rows_per_epoch(self) -> int:
-    """Zero for fresh problems."""
-    return self._source.streamed_rows or len(self._parts)
+    """The number of rows in an epoch, which is 0 for fresh problems."""
+    return self._source.streamed_rows or len(self._epoch_rows)
 
   def __getitem__(self, index: int) -> Batch:
-    pool, place = divmod(index, _POOL_BATCHES)
-    plans = self._pool(pool)[place]
-    return self._batch(plans, self._shape_for(plans))
+    plans = self._batch_plans(index)
+    return self._make_batch(plans, self._padded_shape(plans))
 
-  def stream(self, numbers: range) -> Generator[tuple[int, Batch], None, None]:
-    """Yields each number with its batch, made ahead of its turn. An error waits for its own."""
-    if not self._cache:
-      import grain  # Only a command's run needs it.
-
-      made = grain.MapDataset.source(numbers).map(lambda number: (number, self[number]))
-      ahead = grain.ReadOptions(num_threads=1, prefetch_buffer_size=_POOL_BATCHES)
-      with contextlib.closing(iter(made.to_iter_dataset(ahead))) as batches:
-        yield from batches
+  def stream(self, indices: range) -> Generator[tuple[int, Batch], None, None]:
+    """Yields each index with its batch, made ahead. An error is raised at its own batch's turn."""
+    if self._cache:  # No thread is used, as hosts must start their programs in the same order.
+      for _, group in itertools.groupby(indices, lambda index: index // _POOL_BATCHES):
+        in_pool = list(group)
+        self._fill_cache(plan for index in in_pool for plan in self._batch_plans(index))
+        yield from ((index, self[index]) for index in in_pool)
       return
-    # No thread: hosts must start their devices' programs in the same order.
-    for pool, group in itertools.groupby(numbers, lambda number: number // _POOL_BATCHES):
-      coming = list(group)
-      self._encode(plan for n in coming for plan in self._pool(pool)[n % _POOL_BATCHES])
-      yield from ((number, self[number]) for number in coming)
+    import grain  # Only a command's run needs it.
+
+    dataset = grain.MapDataset.source(indices).map(lambda index: (index, self[index]))
+    options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=_POOL_BATCHES)
+    with contextlib.closing(iter(dataset.to_iter_dataset(options))) as batches:
+      yield from batches
 
   def encode_all(self) -> None:
     """Reads every stored frame now, so that a bad file stops the run before it starts."""
@@ -159,153 +163,172 @@ class Batches:
           self._processor.training_codes(part)
 
   def validation(self, max_rows: int) -> list[Batch]:
-    """Rows of the validation problems, with clean frames, in batches of one shape."""
-    rng, size = np.random.default_rng(0), self._settings.batch_size
+    """Returns batches of the validation problems, with clean frames and all of one shape."""
+    rng = np.random.default_rng(0)
     plans = []
     for problem in spread(self._source.validation, max_rows):
-      with contextlib.suppress(ValueError):  # A fresh one. Stored ones have been checked.
-        plans.append(self._plan(self._processor.episode(problem), None, rng, max_round_trips=0))
+      # Only a fresh problem can fail here, since stored ones have been checked.
+      with contextlib.suppress(ValueError):
+        plans.append(self._plan_row(self._processor.episode(problem), None, rng, max_round_trips=0))
     if not plans:  # Small data may have none. The last checkpoint is then the model.
       return []
-    self._encode(plans)
-    shape = self._shape_for(plans)
-    return [self._batch(plans[start : start + size], shape) for start in range(0, len(plans), size)]
+    self._fill_cache(plans)
+    shape, size = self._padded_shape(plans), self._settings.batch_size
+    return [self._make_batch(plans[i : i + size], shape) for i in range(0, len(plans), size)]
 
-  def _encode(self, plans: Iterable[_Plan]) -> None:
-    """Has the cache encode the frames that these rows will ask for."""
-    if not self._cache:
-      return
-    wanted: list[tuple[Image, int]] = []
+  # Planning rows
 
-    def note(image: Image, round_trips: int) -> Codes:
-      wanted.append((image, round_trips))
-      return self._processor.blank_codes(image)
-
-    for plan in plans:
-      weight = self._settings.change_weight
-      make_row(self._processor, plan.episode, plan.steps, weight, plan.round_trips, note)
-    self._cache.encode(wanted)
-
-  def _split(self, episode: Episode) -> Sequence[range | None]:
-    """The steps of each row that an episode makes in an epoch; None for a random choice."""
+  def _steps_per_row(self, episode: Episode) -> Sequence[range | None]:
+    """Returns the steps of each row that an episode makes in an epoch; None picks at random."""
     if self._settings.sample_branches or self._processor.is_causal:
       return [None]
     return split_steps(len(group_steps(episode)), self._settings.branches)
 
-  def _plans(self, first: int, count: int, skipped: list[str] | None = None) -> list[_Plan]:
-    rng, trips = np.random.default_rng([self._seed, 0, first]), self._settings.round_trips
-    encodes = self._encodes_pools and skipped is not None
-    if not self._source.stored:
-      return self._fresh_plans(first, count, rng, skipped, encodes)
-    places = (divmod(index, len(self._parts)) for index in range(first, first + count))
-    parts = (self._parts[self._epoch_order(epoch)[at]] for epoch, at in places)
-    return [self._plan(episode, steps, rng, trips, encodes) for episode, steps in parts]
+  def _batch_plans(self, index: int) -> list[_RowPlan]:
+    """Returns the plans of the rows in one batch."""
+    return self._pool(index // _POOL_BATCHES)[index % _POOL_BATCHES]
 
-  def _fresh_plans(
-    self, first: int, count: int, rng: np.random.Generator, skipped: list[str] | None, encodes: bool
-  ) -> list[_Plan]:
-    """With no list for what is skipped, as in the survey before step 1, it may give up."""
-    plans: list[_Plan] = []
-    source = self._source if skipped is None else self._source.stage_at_row(first)
-    problems, causes = source.read(rng, first), [] if skipped is None else skipped
-    most = count * self._source.max_skips_per_row
+  def _make_pool(self, pool: int) -> list[list[_RowPlan]]:
+    """Plans a pool's rows, and returns them as batches of similar shape, in random order."""
+    size = self._settings.batch_size
+    skipped = self.skipped[pool * _POOL_BATCHES] = []
+    plans = self._plan_rows(pool * _POOL_BATCHES * size, _POOL_BATCHES * size, skipped)
+    lengths = self._padding.row_lengths
+    plans.sort(key=lambda plan: (self._padded_branches(plan), *lengths(plan.row.shape()).values()))
+    order = np.random.default_rng([self._seed, 2, pool]).permutation(_POOL_BATCHES)
+    return [plans[index * size : (index + 1) * size] for index in order]
+
+  def _plan_rows(self, first: int, count: int, skipped: list[str] | None = None) -> list[_RowPlan]:
+    """Plans `count` training rows from row `first` on, and adds the causes of skips to `skipped`.
+
+    Without that list this is the survey before step 1, which gives up if too much is skipped.
+    """
+    is_survey = skipped is None
+    rng = np.random.default_rng([self._seed, 0, first])
+    plan_row = functools.partial(
+      self._plan_row,
+      rng=rng,
+      max_round_trips=self._settings.round_trips,
+      encode=self._encodes_pools and not is_survey,
+    )
+    plans = list[_RowPlan]()
+    if self._source.stored:
+      for row in range(first, first + count):
+        epoch, index = divmod(row, len(self._epoch_rows))
+        plans.append(plan_row(*self._epoch_rows[self._epoch_order(epoch)[index]]))
+      return plans
+    source = self._source if is_survey else self._source.stage_at_row(first)
+    problems = source.read(rng, first)
+    causes = [] if skipped is None else skipped
     while len(plans) < count:
       problem = next(problems)
       try:
-        plans.append(
-          self._plan(
-            self._processor.episode(problem), None, rng, self._settings.round_trips, encodes
-          )
-        )
-      except _PictureError:
+        plans.append(plan_row(self._processor.episode(problem), None))
+      except _ImageError:
         raise
       except ValueError as error:
         causes.append(f"{problem.place}: {error}" if problem.place else str(error))
-        if skipped is None and len(causes) > most:
+        if is_survey and len(causes) > count * source.max_skips_per_row:
           raise ValueError(f"most problems cannot be trained on: {causes[-1]}") from error
     return plans
 
-  def _plan(
+  def _plan_row(
     self,
     episode: Episode,
     steps: Sequence[int] | None,
     rng: np.random.Generator,
     max_round_trips: int,
-    encodes: bool = False,
-  ) -> _Plan:
-    if not (count := len(group_steps(episode))):
-      raise ValueError(f"{self._processor.method.name} generates nothing, so has nothing to learn")
-    steps = steps or self._sampled_steps(count, rng)
+    encode: bool = False,
+  ) -> _RowPlan:
+    """Makes one row's random choices, and refuses a row that is too long for the model."""
+    processor, settings = self._processor, self._settings
+    count = len(group_steps(episode))
+    if not count:
+      raise ValueError(f"{processor.method.name} generates nothing, so has nothing to learn")
+    steps = steps or self._sample_steps(count, rng)
     trips = rng.integers(max_round_trips + 1, size=count).tolist() if max_round_trips else None
-    if _happens(self._settings.hide_frames, rng):
+    if _flip_coin(settings.hide_frames, rng):
       episode = _without_given_frames(episode)
-    if _happens(self._settings.swap_first_frame, rng) and 0 not in steps:
-      episode = _with_another_first_frame(episode, rng)
-    shows_words = not _happens(self._settings.hide_words, rng)
-    weight, codes = (
-      (self._settings.change_weight, self._codes) if encodes else (1, self._processor.blank_codes)
-    )
-    sketch = make_row(self._processor, episode, steps, weight, trips, codes)
-    if (needed := sketch.count_positions()) > self._positions:
+    if _flip_coin(settings.swap_first_frame, rng) and 0 not in steps:
+      episode = _swap_first_frame(episode, rng)
+    shows_words = not _flip_coin(settings.hide_words, rng)
+    if encode:
+      row = make_row(processor, episode, steps, settings.change_weight, trips, self._encode_image)
+    else:
+      row = make_row(processor, episode, steps, 1, trips, processor.blank_codes)
+    if (needed := row.count_positions()) > self._positions:
       raise ValueError(f"a row needs {needed} positions; the model has {self._positions}")
-    return _Plan(episode, steps, trips, shows_words, sketch, encodes)
+    return _RowPlan(episode, steps, trips, shows_words, row, encode)
 
-  def _codes(self, image: Image, round_trips: int) -> Codes:
-    try:
-      encode = self._cache.codes if self._cache else self._processor.training_codes
-      return encode(image, round_trips)
-    except ValueError as error:
-      raise _PictureError(str(error)) from error
-
-  def _sampled_steps(self, count: int, rng: np.random.Generator) -> list[int]:
+  def _sample_steps(self, count: int, rng: np.random.Generator) -> list[int]:
+    """Picks at random which of an episode's `count` steps become branches."""
     steps = rng.permutation(count)[: self._settings.branches]
-    if _happens(self._settings.ending_share, rng) and count - 1 not in steps:
+    if _flip_coin(self._settings.ending_share, rng) and count - 1 not in steps:
       steps[0] = count - 1
     return steps.tolist()
 
-  def _make_pool(self, pool: int) -> list[list[_Plan]]:
-    size = self._settings.batch_size
-    skipped = self.skipped[pool * _POOL_BATCHES] = []
-    plans = self._plans(pool * _POOL_BATCHES * size, _POOL_BATCHES * size, skipped)
-    lengths = self._padding.lengths
-    plans.sort(key=lambda plan: (self._branches(plan), *lengths(plan.sketch.shape()).values()))
-    order = np.random.default_rng([self._seed, 2, pool]).permutation(_POOL_BATCHES)
-    return [plans[index * size : (index + 1) * size] for index in order]
+  # Building the planned rows
 
-  def _batch(self, plans: Sequence[_Plan], shape: TreeShape) -> Batch:
-    rows = [self._row(plan) if i in self._own_rows else plan.sketch for i, plan in enumerate(plans)]
+  def _make_batch(self, plans: Sequence[_RowPlan], shape: TreeShape) -> Batch:
+    rows = [self._build_row(x) if i in self._own_rows else x.row for i, x in enumerate(plans)]
     return pad(rows, shape, self._processor.vocabulary, self._settings.batch_size)
 
-  def _row(self, plan: _Plan) -> Row:
-    row, weight = plan.sketch, self._settings.change_weight
+  def _build_row(self, plan: _RowPlan, encode: EncodeWithNoise | None = None) -> Row:
+    """Returns a plan's row with its frames encoded."""
+    row = plan.row
     if not plan.is_encoded:
-      row = make_row(
-        self._processor, plan.episode, plan.steps, weight, plan.round_trips, self._codes
-      )
+      weight, encode = self._settings.change_weight, encode or self._encode_image
+      row = make_row(self._processor, plan.episode, plan.steps, weight, plan.round_trips, encode)
     return row if plan.shows_words else without_words(row, self._processor.vocabulary)
 
-  def _shape_for(self, plans: Sequence[_Plan]) -> TreeShape:
-    shape = covering_shape([self._padding.usual, *(plan.sketch.shape() for plan in plans)])
-    branches = max(map(self._branches, plans))
+  def _encode_image(self, image: Image, round_trips: int) -> Codes:
+    encode = self._cache.codes if self._cache else self._processor.training_codes
+    try:
+      return encode(image, round_trips)
+    except ValueError as error:
+      raise _ImageError(str(error)) from error
+
+  def _fill_cache(self, plans: Iterable[_RowPlan]) -> None:
+    """Makes the cache, if there is one, encode the frames that these rows will ask for."""
+    if not self._cache:
+      return
+    requests = list[tuple[Image, int]]()
+
+    def record_request(image: Image, round_trips: int) -> Codes:
+      requests.append((image, round_trips))
+      return self._processor.blank_codes(image)
+
+    for plan in plans:
+      self._build_row(plan, record_request)
+    self._cache.encode(requests)
+
+  def _padded_shape(self, plans: Sequence[_RowPlan]) -> TreeShape:
+    """Returns the shape of the batch that holds these rows."""
+    shape = covering_shape([self._padding.min_shape, *(plan.row.shape() for plan in plans)])
+    branches = max(map(self._padded_branches, plans))
     return dataclasses.replace(shape, **self._padding.batch_lengths(shape), branches=branches)
 
-  def _branches(self, plan: _Plan) -> int:
-    """Rows are split evenly, so nearly all have the most branches or one fewer: two shapes."""
-    most, own = self._padding.usual.branches, len(plan.sketch.branches)
-    is_short = own < most and not self._settings.sample_branches
-    return most - 1 if is_short else max(most, own)
+  def _padded_branches(self, plan: _RowPlan) -> int:
+    """Returns the number of branches that a row is padded to."""
+    usual, own = self._padding.min_shape.branches, len(plan.row.branches)
+    if own < usual and not self._settings.sample_branches:
+      return usual - 1  # Episodes are split evenly, so nearly every short row has one fewer.
+    return max(usual, own)
 
 
 def _without_given_frames(episode: Episode) -> Episode:
-  """Each leaves an empty part, as it does when sampling."""
+  """Returns the episode with a caption in place of each given frame, as it is when sampling."""
   return episode.with_trace(
     Text(part.caption) if isinstance(part, Image) and not part.generated else part
     for part in episode.trace
   )
 
 
-def _with_another_first_frame(episode: Episode, rng: np.random.Generator) -> Episode:
-  """Or a model reads what has not moved yet from the prompt, and ignores its own drawing of it."""
+def _swap_first_frame(episode: Episode, rng: np.random.Generator) -> Episode:
+  """Returns the episode with a random later frame in its prompt.
+
+  This keeps a model from reading what has not moved yet from the prompt, not from its own frame.
+  """
   *words, first = episode.prompt
   later = [part for part in episode.trace if isinstance(part, Image)]
   if not (later and isinstance(first, Image)):
@@ -315,95 +338,83 @@ def _with_another_first_frame(episode: Episode, rng: np.random.Generator) -> Epi
   return dataclasses.replace(episode, parts=(*words, swapped, *episode.trace))
 
 
-def _happens(chance: float, rng: np.random.Generator) -> bool:
-  """A setting that is off draws nothing, so that it leaves the other draws as they were."""
-  return bool(chance) and rng.random() < chance
+def _flip_coin(probability: float, rng: np.random.Generator) -> bool:
+  """Returns True with that probability. At 0 it draws nothing, and so moves no later draw."""
+  return probability > 0 and rng.random() < probability
 
 
-_QUANTILES = (0.7, 1.0)
-_FRAME_QUANTILES = (0.3, 0.6, 1.0)  # Where frames differ in size, which is most of a row.
-_ROUNDING = 8
-_LEAST_TEXT = 64
+def choose_padding(
+  processor: Processor, surveyed: Sequence[TreeShape]
+) -> "_QuantilePadding | _DoublingPadding":
+  """Returns a rule that pads rows like the surveyed ones to few shapes, as each compiles once."""
+  rule = _DoublingPadding if processor.has_free_form else _QuantilePadding
+  return rule(processor, surveyed)
 
 
-class Padding(Protocol):
-  usual: TreeShape  # What every batch has, in the parts that do not vary.
+class _QuantilePadding:
+  """A rule that pads each varying part of a row to a quantile of its surveyed lengths.
 
-  def lengths(self, shape: TreeShape) -> dict[str, int]:
-    """Returns the length that each varying part of a row needs. Rows are grouped by these."""
-
-  def batch_lengths(self, shape: TreeShape) -> dict[str, int]:
-    """Returns the lengths of a batch whose rows all fit `shape`."""
-
-
-def padding_for(processor: Processor, surveyed: Sequence[TreeShape]) -> Padding:
-  if processor.has_free_form:
-    return _ByDoubling(processor, surveyed)
-  if processor.images.is_unpadded:
-    return _ByNestedQuantiles(processor, surveyed)
-  return _ByQuantiles(processor, surveyed)
-
-
-class _ByQuantiles:
-  def __init__(self, processor: Processor, surveyed: Sequence[TreeShape]):
-    varying = ["words", "trunk"] if processor.is_causal else ["trunk"]
-    varying += ["stem", "picture"] * processor.images.is_unpadded
-    quantiles = _FRAME_QUANTILES if processor.images.is_unpadded else _QUANTILES
-    self.usual = dataclasses.replace(covering_shape(surveyed), **dict.fromkeys(varying, 0))
-    self._lengths = {
-      part: np.quantile([getattr(shape, part) for shape in surveyed], quantiles) for part in varying
-    }
-
-  def lengths(self, shape: TreeShape) -> dict[str, int]:
-    def padded(needed: int, lengths: np.ndarray) -> int:
-      offered = (round_up(int(length), _ROUNDING) for length in lengths)
-      return next((n for n in offered if n >= needed), round_up(needed, 8 * _ROUNDING))
-
-    return {part: padded(getattr(shape, part), lengths) for part, lengths in self._lengths.items()}
-
-  def batch_lengths(self, shape: TreeShape) -> dict[str, int]:
-    return self.lengths(shape)
-
-
-class _ByNestedQuantiles(_ByQuantiles):
-  """For frames of several sizes. All the parts of a batch take the same quantile.
-
-  That makes three shapes in place of nine. Compiling the others costs more than their padding.
+  Attributes:
+    min_shape: The lengths that every batch has in the parts that do not vary, and 0 in the others.
   """
 
+  def __init__(self, processor: Processor, surveyed: Sequence[TreeShape]):
+    self._frames_vary = processor.images.is_unpadded
+    varying = ["words", "trunk"] if processor.is_causal else ["trunk"]
+    if self._frames_vary:
+      varying += ["stem", "picture"]
+    self.min_shape = dataclasses.replace(covering_shape(surveyed), **dict.fromkeys(varying, 0))
+    quantiles = _FRAME_QUANTILES if self._frames_vary else _QUANTILES
+    self._choices = dict[str, list[int]]()
+    for part in varying:
+      lengths = np.quantile([getattr(shape, part) for shape in surveyed], quantiles)
+      self._choices[part] = [round_up(int(length), _ROUNDING) for length in lengths]
+
+  def row_lengths(self, shape: TreeShape) -> dict[str, int]:
+    """Returns the padded length of each varying part of a row. Rows are grouped by these."""
+    lengths = {}
+    for part, choices in self._choices.items():
+      needed = getattr(shape, part)
+      lengths[part] = next((n for n in choices if n >= needed), round_up(needed, 8 * _ROUNDING))
+    return lengths
+
   def batch_lengths(self, shape: TreeShape) -> dict[str, int]:
-    needed = self.lengths(shape)
-    for quantile in zip(*self._lengths.values(), strict=True):
-      rounded = (round_up(int(length), _ROUNDING) for length in quantile)
-      offered = dict(zip(needed, rounded, strict=True))
-      if all(needed[part] <= offered[part] for part in needed):
-        return offered
-    return {part: max(needed[part], offered[part]) for part in needed}
+    """Returns the padded length of each varying part of a batch whose rows all fit `shape`."""
+    needed = self.row_lengths(shape)
+    if not self._frames_vary:
+      return needed
+    # All the parts take the same quantile, which makes three shapes in place of nine. Compiling
+    # the others would cost more than their padding does.
+    for index in range(len(_FRAME_QUANTILES)):
+      lengths = {part: choices[index] for part, choices in self._choices.items()}
+      if all(needed[part] <= lengths[part] for part in needed):
+        return lengths
+    return {part: max(needed[part], choices[-1]) for part, choices in self._choices.items()}
 
 
-class _ByDoubling:
-  """For free text, where one step may be a hundred times as long as another."""
+class _DoublingPadding:
+  """A rule for free text, where one step may be a hundred times as long as another."""
 
   def __init__(self, processor: Processor, surveyed: Sequence[TreeShape]):
-    most = covering_shape(surveyed)
-    self.usual = TreeShape(trunk=0, branches=most.branches, stem=0, words=0, picture=0)
-    self._frame = round_up(processor.frame_length + 2, _ROUNDING)
-    self._has_stems, self._has_pictures = most.stem > 1, most.picture > 0
+    self._largest = covering_shape(surveyed)
+    self._frame_length = round_up(processor.frame_length + 2, _ROUNDING)
+    self.min_shape = TreeShape(trunk=0, branches=self._largest.branches, stem=0, words=0, picture=0)
 
-  def lengths(self, shape: TreeShape) -> dict[str, int]:
-    # A picture's leaf starts with the words before it.
-    words = _doubled(max(shape.words, shape.picture - self._frame), _LEAST_TEXT)
-    stem = self._frame + _doubled(shape.stem - self._frame, _ROUNDING)
+  def row_lengths(self, shape: TreeShape) -> dict[str, int]:
+    """Returns the padded length of each part of a row: a least length, doubled until it fits."""
+    # A frame's leaf starts with the words before it.
+    words = _double_until(max(shape.words, shape.picture - self._frame_length), _MIN_TEXT_TOKENS)
+    stem = self._frame_length + _double_until(shape.stem - self._frame_length, _ROUNDING)
     return {
       "words": words,
-      "trunk": _doubled(shape.trunk, _LEAST_TEXT + self._frame),
-      "stem": stem if self._has_stems or shape.stem > 1 else 1,
-      "picture": words + self._frame if self._has_pictures or shape.picture else 0,
+      "trunk": _double_until(shape.trunk, _MIN_TEXT_TOKENS + self._frame_length),
+      "stem": stem if self._largest.stem > 1 or shape.stem > 1 else 1,
+      "picture": words + self._frame_length if self._largest.picture or shape.picture else 0,
     }
 
-  def batch_lengths(self, shape: TreeShape) -> dict[str, int]:
-    return self.lengths(shape)
+  batch_lengths = row_lengths
 
 
-def _doubled(needed: int, least: int) -> int:
-  return least << (max(needed - 1, 0) // least).bit_length()
+def _double_until(needed: int, start: int) -> int:
+  """Returns the first of `start`, `2 * start`, `4 * start`, ... that is at least `needed`."""
+  return start << (max(needed - 1, 0) // start).bit_length()

@@ -19,118 +19,126 @@ from mvot_jax.tokenizers.codec import Codes, FrameCodec
 from mvot_jax.tokenizers.vqgan import decode_codes, encode_pixels, vqgan_digest, vqgan_of
 
 _FORMAT_VERSION = 1
-PICTURES_ON_A_DEVICE = 4  # Each takes about 1 GiB in Chameleon's VQGAN.
+IMAGES_PER_DEVICE = 4  # Each takes about 1 GiB in Chameleon's VQGAN.
 
 
 class CodeCache:
-  """Maps a picture to its codes, and codes to those after a round trip, by their contents.
+  """A map from an image to its codes, and from codes to those after a round trip, by content.
 
-  Every host must ask for the same pictures in the same order, from the thread that trains: then
-  all of them run the same programs. With no folder, only the latest request is kept.
+  Every host must ask for the same images in the same order, from the thread that trains: then all
+  of them run the same programs. With no folder, only the latest request is kept.
   """
 
   def __init__(self, codec: FrameCodec, mesh: Mesh, folder: epath.Path | None):
     self._vqgan = vqgan = vqgan_of(codec)
-    self._resize, self._count = codec.resize, PICTURES_ON_A_DEVICE * mesh.size
-    self._layout = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-    # Hosts can share out only what is on the host. A single one keeps the copy that it has.
+    self._resize = codec.resize
+    self._batch_size = IMAGES_PER_DEVICE * mesh.size
+    self._sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    # Several hosts can shard only what is in host memory. A single one keeps the copy that it has.
     weights = jax.device_get(vqgan.weights) if jax.process_count() > 1 else vqgan.weights
     self._weights = {name: sharding.put(weight, mesh) for name, weight in weights.items()}
     self._folder = folder / f"v{_FORMAT_VERSION}-{vqgan_digest(codec)}" if folder else None
-    self._known = dict(_read(self._folder)) if self._folder else {}
-    self._keys = weakref.WeakKeyDictionary[Any, bytes]()
+    self._codes = dict(_read_codes(self._folder)) if self._folder else {}
+    self._image_keys = weakref.WeakKeyDictionary[Any, bytes]()
 
   def codes(self, image: Image, round_trips: int = 0) -> Codes:
-    """Of a picture that `encode` has been given. One that has codes keeps them."""
+    """Returns the codes of an image that `encode` has been given, or those that it has already."""
     if image.codes is not None:
       return image.codes
-    codes = self._known[self._key_of(image)]
+    codes = self._codes[self._image_key(image)]
     for _ in range(round_trips):
-      codes = self._known[_key(codes)]
+      codes = self._codes[_array_key(codes)]
     return codes.astype(np.int32)
 
-  def encode(self, wanted: Iterable[tuple[Image, int]]) -> None:
-    """Makes each picture available after up to so many round trips."""
+  def encode(self, requests: Iterable[tuple[Image, int]]) -> None:
+    """Caches each image's codes after up to so many round trips."""
     if not self._folder:
-      self._known.clear()
-    before, trips, images = len(self._known), dict[bytes, int](), dict[bytes, Image]()
-    for image, round_trips in (pair for pair in wanted if pair[0].codes is None):
-      key = self._key_of(image)
-      trips[key], images[key] = max(round_trips, trips.get(key, 0)), image
+      self._codes.clear()
+    old_count = len(self._codes)
+    images, trips = dict[bytes, Image](), dict[bytes, int]()
+    for image, round_trips in requests:
+      if image.codes is None:
+        key = self._image_key(image)
+        images[key] = image
+        trips[key] = max(round_trips, trips.get(key, 0))
 
-    def pixels(key: bytes) -> np.ndarray:
-      return self._vqgan.frame_pixels(self._resize(images[key].pixels))
+    def read_pixels(keys: Sequence[bytes]) -> jax.Array:
+      prepare = self._vqgan.frame_pixels
+      return self._make_sharded_batch(lambda row: prepare(self._resize(images[keys[row]].pixels)))
 
-    self._add(list(trips), lambda keys: self._spread(lambda row: pixels(keys[row])))
+    self._encode_missing(list(trips), read_pixels)
     while trips:
-      trips = self._after_a_round_trip(trips)
-    if self._folder and len(self._known) > before and hosts.is_first():
-      _write(self._folder, dict(itertools.islice(self._known.items(), before, None)))
+      trips = self._cache_round_trip(trips)
+    if self._folder and len(self._codes) > old_count and hosts.is_first():
+      _write_codes(self._folder, dict(itertools.islice(self._codes.items(), old_count, None)))
 
-  def _key_of(self, image: Image) -> bytes:
-    if image.source is None or image.source not in self._keys:
-      self._keys[image.source] = _key(self._resize.reshape(image.pixels))
-    return self._keys[image.source]
+  def _image_key(self, image: Image) -> bytes:
+    if image.source is None or image.source not in self._image_keys:
+      self._image_keys[image.source] = _array_key(self._resize.reshape(image.pixels))
+    return self._image_keys[image.source]
 
-  def _after_a_round_trip(self, trips: dict[bytes, int]) -> dict[bytes, int]:
-    """From known keys and the trips that they have left, to the same one trip on."""
-    left, codes = dict[bytes, int](), {}
+  def _cache_round_trip(self, trips: dict[bytes, int]) -> dict[bytes, int]:
+    """Caches one more round trip of each key that has trips left, and returns the trips left."""
+    trips_left, codes = dict[bytes, int](), dict[bytes, Codes]()
     for key, count in trips.items():
       if count:
-        following = _key(self._known[key])
-        left[following], codes[following] = max(count - 1, left.get(following, 0)), self._known[key]
-    self._add(list(left), lambda keys: self._redrawn([codes[key] for key in keys]))
-    return left
+        next_key = _array_key(self._codes[key])
+        codes[next_key] = self._codes[key]
+        trips_left[next_key] = max(count - 1, trips_left.get(next_key, 0))
+    self._encode_missing(list(trips_left), lambda keys: self._decode([codes[key] for key in keys]))
+    return trips_left
 
-  def _add(self, keys: list[bytes], pixels: Callable[[Sequence[bytes]], jax.Array]) -> None:
-    missing = [key for key in keys if key not in self._known]
-    for start in range(0, len(missing), self._count):
-      batch = missing[start : start + self._count]
-      padded = batch + batch[:1] * (self._count - len(batch))  # One shape compiles once.
-      codes = hosts.gather(encode_pixels(self._vqgan.config, self._weights, pixels(padded)))
-      smallest = np.min_scalar_type(len(self._vqgan.codebook))
-      self._known.update(zip(batch, codes.astype(smallest), strict=False))
+  def _encode_missing(
+    self, keys: list[bytes], make_pixels: Callable[[Sequence[bytes]], jax.Array]
+  ) -> None:
+    """Encodes, batch by batch, the pixels of the keys that are not cached yet."""
+    missing = [key for key in keys if key not in self._codes]
+    dtype = np.min_scalar_type(len(self._vqgan.codebook))
+    for start in range(0, len(missing), self._batch_size):
+      batch = missing[start : start + self._batch_size]
+      padded = batch + batch[:1] * (self._batch_size - len(batch))  # One shape compiles once.
+      codes = hosts.gather(encode_pixels(self._vqgan.config, self._weights, make_pixels(padded)))
+      self._codes.update(zip(batch, codes.astype(dtype), strict=False))
 
-  def _redrawn(self, codes: Sequence[Codes]) -> jax.Array:
-    vqgan, placed = self._vqgan, self._spread(lambda row: codes[row].astype(np.int32))
-    drawn = jax.device_put(decode_codes(vqgan.config, self._weights, placed), self._layout)
-    own = {
-      row: frame
-      for shard in drawn.addressable_shards
-      for row, frame in enumerate(
-        vqgan.to_frames(np.asarray(shard.data)), shard.index[0].start or 0
-      )
-    }
-    return self._spread(lambda row: vqgan.picture_pixels(own[row]))
+  def _decode(self, codes: Sequence[Codes]) -> jax.Array:
+    """Decodes a batch of codes to frames, and returns those as the encoder takes them."""
+    batch = self._make_sharded_batch(lambda row: codes[row].astype(np.int32))
+    decoded = jax.device_put(decode_codes(self._vqgan.config, self._weights, batch), self._sharding)
+    frames = dict[int, np.ndarray]()
+    for shard in decoded.addressable_shards:
+      first_row = shard.index[0].start or 0
+      frames.update(enumerate(self._vqgan.to_frames(np.asarray(shard.data)), first_row))
+    return self._make_sharded_batch(lambda row: self._vqgan.picture_pixels(frames[row]))
 
-  def _spread(self, make: Callable[[int], np.ndarray]) -> jax.Array:
-    """A batch, of which each host makes the rows that its devices hold."""
-    shares = self._layout.addressable_devices_indices_map((self._count,))
-    parts = [
-      jax.device_put(np.stack([make(row) for row in range(self._count)[index[0]]]), device)
-      for device, index in shares.items()
+  def _make_sharded_batch(self, make_row: Callable[[int], np.ndarray]) -> jax.Array:
+    """Returns a batch of which each host makes only the rows that its devices hold."""
+    rows = range(self._batch_size)
+    indices = self._sharding.addressable_devices_indices_map((self._batch_size,))
+    shards = [
+      jax.device_put(np.stack([make_row(row) for row in rows[index[0]]]), device)
+      for device, index in indices.items()
       if index is not None
     ]
-    shape = (self._count, *parts[0].shape[1:])
-    return jax.make_array_from_single_device_arrays(shape, self._layout, parts)
+    shape = (self._batch_size, *shards[0].shape[1:])
+    return jax.make_array_from_single_device_arrays(shape, self._sharding, shards)
 
 
-def _key(array: np.ndarray) -> bytes:
-  """A picture has three axes and codes have two, so their keys never meet."""
+def _array_key(array: np.ndarray) -> bytes:
+  """Returns a hash of an array. It covers the shape, so an image's never equals that of codes."""
   return hashlib.sha256(repr(array.shape).encode() + array.tobytes()).digest()[:16]
 
 
-def _read(folder: epath.Path) -> Iterator[tuple[bytes, Codes]]:
+def _read_codes(folder: epath.Path) -> Iterator[tuple[bytes, Codes]]:
   for path in files.glob(folder, "*.safetensors"):
     try:
       stored = safetensors.numpy.load(path.read_bytes())
-    except safetensors.SafetensorError:  # A kill cut it short. Its pictures are encoded again.
+    except safetensors.SafetensorError:  # A kill cut it short. Its images are encoded again.
       continue
     yield from zip(map(bytes, stored["keys"]), stored["codes"], strict=True)
 
 
-def _write(folder: epath.Path, codes: dict[bytes, Codes]) -> None:
+def _write_codes(folder: epath.Path, codes: dict[bytes, Codes]) -> None:
   keys = np.frombuffer(b"".join(codes), np.uint8).reshape(len(codes), -1)
   folder.mkdir(parents=True, exist_ok=True)
   data = safetensors.numpy.save({"keys": keys, "codes": np.stack(list(codes.values()))})
-  (folder / f"{_key(keys).hex()}.safetensors").write_bytes(data)
+  (folder / f"{_array_key(keys).hex()}.safetensors").write_bytes(data)

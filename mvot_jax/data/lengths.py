@@ -1,4 +1,4 @@
-"""Refusing sequences that exceed a model's positions, before any device memory is taken."""
+"""Measuring sequences, so that those too long for a model are refused before training starts."""
 
 import dataclasses
 from typing import NamedTuple
@@ -18,9 +18,11 @@ SHORTENING_ADVICE = (
 
 
 class Length(NamedTuple):
+  """The size of one problem's episode, with the file and row that the problem comes from."""
+
   steps: int
   images: int
-  positions: int  # Without padding, which nothing attends to and which may lie past the limit.
+  positions: int  # This leaves out padding, which nothing attends to and may lie past the limit.
   place: str
 
 
@@ -37,52 +39,55 @@ def check_source(source: Source, processor: Processor, positions: int) -> list[L
         f"the full history of {steps} steps needs over {needed} positions, and the model has "
         f"{positions}; use --context=latest"
       )
-  lengths = [measure_problem(problem, processor) for problem in stored]
-  for problem, (_, _, needed, _) in zip(stored, lengths, strict=True):
-    if needed > positions:
-      raise ValueError(f"problem {problem.id} needs {needed} positions; the model has {positions}")
-  if source.stored:
+  if stored:
+    lengths = [measure_problem(problem, processor) for problem in stored]
+    for problem, length in zip(stored, lengths, strict=True):
+      if length.positions > positions:
+        raise ValueError(
+          f"problem {problem.id} needs {length.positions} positions; the model has {positions}"
+        )
     return lengths[: len(source.stored)]
   lengths = measure_sample(source, processor)
-  least = min(lengths, key=lambda length: length.positions)
-  if least.place and least.positions > positions:
+  shortest = min(lengths, key=lambda length: length.positions)
+  if shortest.place and shortest.positions > positions:
     raise ValueError(
-      f"every row is too long: {least.place} needs {least.positions:,} positions, and the model "
-      f"has {positions:,}; {SHORTENING_ADVICE}"
+      f"every row is too long: {shortest.place} needs {shortest.positions:,} positions, and the "
+      f"model has {positions:,}; {SHORTENING_ADVICE}"
     )
   return lengths
 
 
 def measure_sample(source: Source, processor: Processor) -> list[Length]:
-  lengths, cause = [], None
+  """Returns the lengths of a sample of a source's problems, less those that training would skip."""
+  lengths = []
+  cause = None
   for problem in source.sample(0, _MEASURED_PROBLEMS):
     try:
       lengths.append(measure_problem(problem, processor))
-    except ValueError as error:  # Training skips it, and names the cause.
+    except ValueError as error:
       cause = error
   if not lengths:
     raise ValueError(f"most problems cannot be trained on: {cause}")
   return lengths
 
 
-def with_longest_text(processor: Processor, source: Source) -> Processor:
-  """Measures how much a model may have to write at a stretch, unless its wording tells."""
-  if processor.method.is_built_in and all(part.task.is_built_in for part in source.parts):
-    return processor
-  drawn = (x for part in source.parts for x in (*part.sample_for_lengths(), *part.validation))
-  trues = (processor.for_task(x.task).task.true_episode(x) for x in drawn)
-  episodes = map(processor.method.episode, trues)
-  texts = (words_of(part) for episode in episodes for part in episode.trace)
-  longest = max(map(len, map(processor.text.encode, texts)))
-  return dataclasses.replace(processor, longest_text=longest)
-
-
 def measure_problem(problem: Problem, processor: Processor) -> Length:
+  """Returns the size of a problem's episode, without encoding its frames."""
   episode = processor.episode(problem)
   steps = range(len(group_steps(episode)))
-  # After a prompt, the last picture and the ending see the most.
-  row = make_row(
-    processor, episode, steps[-2:] if processor.sees_prompt else steps, codes=processor.blank_codes
-  )
-  pictures = {part.source for part in episode.parts if isinstance(part, Image)}
-  return Length(len(problem.executed), len(pictures), row.count_positions(), problem.place)
+  if processor.sees_prompt:  # The last frame and the ending then have the longest contexts.
+    steps = steps[-2:]
+  row = make_row(processor, episode, steps, codes=processor.blank_codes)
+  images = {part.source for part in episode.parts if isinstance(part, Image)}
+  return Length(len(problem.executed), len(images), row.count_positions(), problem.place)
+
+
+def with_longest_text(processor: Processor, source: Source) -> Processor:
+  """Returns the processor with `longest_text` measured, if the task or the method is a user's."""
+  if processor.method.is_built_in and all(part.task.is_built_in for part in source.parts):
+    return processor
+  problems = (x for part in source.parts for x in (*part.sample_for_lengths(), *part.validation))
+  true_episodes = (processor.for_task(x.task).task.true_episode(x) for x in problems)
+  parts = (part for true in true_episodes for part in processor.method.episode(true).trace)
+  longest = max(len(processor.text.encode(words_of(part))) for part in parts)
+  return dataclasses.replace(processor, longest_text=longest)

@@ -21,7 +21,7 @@ from mvot_jax.task import Problem, Task
 from mvot_jax.tokenizers.codec import Stretch
 
 _VALIDATION_PROBLEMS = 200
-_PATIENCE = 1000
+_MAX_DRAWS = 1000
 
 
 def fresh_source(
@@ -34,18 +34,20 @@ def fresh_source(
   unusual_share: float = 0.0,
   validation_count: int = _VALIDATION_PROBLEMS,
 ) -> Generated:
-  """Draws new problems for every step, a share of them broad, and never one of `held_out`."""
+  """Returns a source that draws new problems for every step, and never one of `held_out`."""
   if not 0 <= broad_share <= 1:
     raise ValueError(f"broad_share must be from 0 to 1; got {broad_share}")
   if unusual_share:
     check_has_unusual(task)
     if broad_share + unusual_share > 1:
       raise ValueError("broad_share and unusual_share add up to more than 1")
-  keys, weights = {problem.key for problem in held_out}, task.size_weights(sizes)
+  keys = {problem.key for problem in held_out}
+  weights = task.size_weights(sizes)
 
   def draw(rng: np.random.Generator) -> Problem:
-    size, luck = grid.pick_weighted(rng, weights), rng.random()
-    broad, unusual = luck < broad_share, luck >= 1 - unusual_share
+    size = grid.pick_weighted(rng, weights)
+    roll = rng.random()
+    broad, unusual = roll < broad_share, roll >= 1 - unusual_share
     variety = Variety(broad=broad, unusual=unusual, answers=broad_answers if broad else None)
     return task.draw_for_training(rng, size, variety, keys)
 
@@ -110,7 +112,7 @@ def listed_source(
 def fixed_source(
   task: GameTask, count: int, seed: int, sizes: Sequence[int], held_out: Sequence[Problem] = ()
 ) -> Source:
-  """Draws a fixed set of up to `count` problems in the paper's mix, for training by epochs."""
+  """Returns a source of up to `count` problems in the paper's mix, for training by epochs."""
   counts = {"train": count, "validation": _VALIDATION_PROBLEMS}
   splits = {s: draw_split(task, s, n, seed, sizes, at_most=True) for s, n in counts.items()}
   source = listed_source(task, splits, "drawn", held_out)
@@ -136,39 +138,42 @@ def with_random_walks(source: Source) -> Source:
     return filter(None, (task.random_walk(problem, rng) for problem in problems))
 
   validation = list(walks(source.validation, np.random.default_rng(0)))
-  walking = _redrawn(source, lambda rng: next(walks(source.read(rng), rng)), validation)
+  walking = _with_draw(source, lambda rng: next(walks(source.read(rng), rng)), validation)
   return walking.with_identity(random_walks=True)
 
 
-def with_short_lists(source: Source, most: int) -> Source:
+def with_short_lists(source: Source, max_actions: int) -> Source:
   """Returns a source of problems with at most so many actions. The model still takes more."""
   task = source.task
   task.check_has_lists("longest_list")
 
   def draw(rng: np.random.Generator) -> Problem:
-    for problem in itertools.islice(source.read(rng), _PATIENCE):
-      if len(problem.actions) <= most:
+    for problem in itertools.islice(source.read(rng), _MAX_DRAWS):
+      if len(problem.actions) <= max_actions:
         return problem
-    raise ValueError(f"next to no {task.name} problem has a list of {most} actions or fewer")
+    raise ValueError(f"next to no {task.name} problem has a list of {max_actions} actions or fewer")
 
-  validation = [problem for problem in source.validation if len(problem.actions) <= most]
-  return _redrawn(source, draw, validation).with_identity(longest_list=most)
+  validation = [problem for problem in source.validation if len(problem.actions) <= max_actions]
+  return _with_draw(source, draw, validation).with_identity(longest_list=max_actions)
 
 
 def with_restarts(source: Source, share: float, held_out: Sequence[Problem]) -> Source:
   """Returns a source in which a share of the problems start where an episode ended."""
-  task, keys = source.task, {problem.key for problem in held_out}
+  task = source.task
+  keys = {problem.key for problem in held_out}
   task.check_has_lists("restart_share")
 
   def draw(rng: np.random.Generator) -> Problem:
     problem = next(source.read(rng))
-    again = task.restart(problem, rng) if rng.random() < share else None
-    return again if again and again.split == "train" and again.key not in keys else problem
+    restarted = task.restart(problem, rng) if rng.random() < share else None
+    if restarted and restarted.split == "train" and restarted.key not in keys:
+      return restarted
+    return problem
 
-  return _redrawn(source, draw, source.validation).with_identity(restart_share=share)
+  return _with_draw(source, draw, source.validation).with_identity(restart_share=share)
 
 
-def _redrawn(
+def _with_draw(
   source: Source, draw: Callable[[np.random.Generator], Problem], validation: Sequence[Problem]
 ) -> Generated:
   """Returns a generated source with another way to draw its problems."""
@@ -195,10 +200,11 @@ def _digest_behaviour(task: Task, problems: Sequence[Problem]) -> str | None:
 
 def digest_problems(problems: Sequence[Problem]) -> str:
   """Returns a digest of every problem, and of enough frames to tell one art from another."""
-  firsts = (_as_first_stored(p, frame) for p in spread(problems, 32) for frame in p.frames[:1])
-  pictures = [hashlib.sha256(frame.tobytes()).hexdigest() for frame in firsts]
+  firsts = (_pixels_to_digest(p, frame) for p in spread(problems, 32) for frame in p.frames[:1])
+  images = [hashlib.sha256(frame.tobytes()).hexdigest() for frame in firsts]
   return outputs.digest(
-    pictures, *([p.id, p.definition.stored_layout(p) or _contents(p), p.actions] for p in problems)
+    images,
+    *([p.id, p.definition.stored_layout(p) or _trace_contents(p), p.actions] for p in problems),
   )
 
 
@@ -210,21 +216,21 @@ def digest_contents(problems: Sequence[Problem], frames: str) -> str:
   """
   sampled = {p.id for p in spread(problems, 32) if p.definition.users_code()}
 
-  def of_problem(problem: Problem) -> str:
+  def digest_problem(problem: Problem) -> str:
     covered = problem.frames if frames == "given" or problem.id in sampled else ()
-    pictures = (_as_first_stored(problem, frame) for frame in covered)
-    pixels = [[frame.shape, hashlib.sha256(frame.tobytes()).hexdigest()] for frame in pictures]
-    return outputs.digest(problem.actions, _contents(problem), pixels)
+    images = (_pixels_to_digest(problem, frame) for frame in covered)
+    pixels = [[frame.shape, hashlib.sha256(frame.tobytes()).hexdigest()] for frame in images]
+    return outputs.digest(problem.actions, _trace_contents(problem), pixels)
 
   with concurrent.futures.ThreadPoolExecutor() as pool:  # Pillow decodes in parallel.
-    return outputs.digest(*pool.map(of_problem, problems))
+    return outputs.digest(*pool.map(digest_problem, problems))
 
 
-def _as_first_stored(problem: Problem, frame: Frame) -> Frame:
+def _pixels_to_digest(problem: Problem, frame: Frame) -> Frame:
   """Returns the pixels by which stored runs know a frame: a user's oblong one is stretched."""
   return frame if problem.definition.has_margins or problem.episode else Stretch()(frame)
 
 
-def _contents(problem: Problem) -> list[object]:
+def _trace_contents(problem: Problem) -> list[object]:
   """Returns all that decides the trace of a problem with no layout."""
   return [problem.key, problem.step_words, problem.captions, problem.answer, problem.size]

@@ -16,7 +16,7 @@ from mvot_jax.io.plugins import with_progress
 from mvot_jax.task import Problem, Task
 
 _PERIOD = 1000  # The rows after which a mixture's turns repeat.
-_MAX_HELD = 4000
+_MAX_HELD = 4000  # A mixture may hold this many problems of one part in memory at once.
 _MEASURED_PROBLEMS, _MEASURED_ROWS = 200, 2000
 
 
@@ -31,11 +31,11 @@ class Source(abc.ABC):
   Attributes:
     task: Their task, in the words that the model is to learn. A mixture has its first part's.
     art: Where their frames come from, such as "drawn" or "given"; empty for a mixture.
-    validation: May be empty; then the last checkpoint is the model.
+    validation: The validation problems. With none, the last checkpoint is the model.
     tests: Returns up to so many test problems.
     identity: JSON that tells this source from another, when a run resumes.
     record: Returns what a model is to remember of it. A stream's grows as its rows are drawn.
-    name: Names its results within a mixture.
+    name: The name of its results within a mixture.
     report: What was read, for the user.
     stored: All the training problems, if they are a list.
     max_skips_per_row: How many problems may be skipped for each row before a run gives up.
@@ -68,7 +68,7 @@ class Source(abc.ABC):
     return 0
 
   def stage_at_row(self, row: int) -> "Source":
-    """Returns what training draws from by that row."""
+    """Returns the source that training draws from at that row: a curriculum's stage, or itself."""
     return self
 
   def limit_count(self, count: int) -> int:
@@ -76,7 +76,7 @@ class Source(abc.ABC):
     return count
 
   def sample(self, seed: int, count: int) -> list[Problem]:
-    """Returns up to `count` sound training problems of each part."""
+    """Returns up to `count` training problems of each part, without those of broken rows."""
     drawn = itertools.islice(self.read(np.random.default_rng(seed)), self.limit_count(count))
     return [problem for problem in drawn if not problem.flaw]
 
@@ -93,7 +93,7 @@ class Source(abc.ABC):
     return list(itertools.islice(self.stored or self.read(np.random.default_rng(seed)), count))
 
   def describe(self, counts: str) -> str:
-    """Names the source, given the counts of the examples that were measured."""
+    """Returns a phrase for the run's summary, which ends in `counts` of the measured examples."""
     return counts
 
   def describe_skips(self, count: int, log: object) -> str:
@@ -107,7 +107,7 @@ class Source(abc.ABC):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Listed(Source):
-  """The `stored` problems, each once in an epoch."""
+  """A source of the `stored` problems, each of which comes once in an epoch."""
 
   def read(self, rng: np.random.Generator, first: int = 0) -> Iterator[Problem]:
     return (self.stored[index] for index in rng.permutation(len(self.stored)))
@@ -115,10 +115,10 @@ class Listed(Source):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Generated(Source):
-  """Fresh problems without end.
+  """A source that draws fresh problems without end.
 
   Attributes:
-    draw: Draws one.
+    draw: Draws one problem.
     curriculum: Easier sources to start on, each with the training row at which it ends.
   """
 
@@ -142,7 +142,7 @@ class Generated(Source):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Endless(Source):
-  """Problems without end, too many to hold, of which any stretch can be read again."""
+  """A source with too many problems to hold in memory, of which any stretch can be read again."""
 
   max_skips_per_row = 100
   max_held: int
@@ -156,7 +156,7 @@ class _Endless(Source):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Streamed(_Endless):
-  """The rows of files, epoch after epoch.
+  """A source that reads the rows of files, epoch after epoch.
 
   Attributes:
     read_from: Yields the shuffled problems from a row on.
@@ -198,6 +198,7 @@ class Mixture(_Endless):
     shares = np.array(weights) / sum(weights)
     if shares.min() < 1 / _PERIOD:
       raise ValueError(f"each weight must be at least 1/{_PERIOD} of their sum")
+    # A source's turn n falls due at (n + 0.5) / share, which spreads its turns evenly.
     due = [((n + 0.5) / share, index) for index, share in enumerate(shares) for n in range(_PERIOD)]
     held = (
       each.limit_count(_MAX_HELD) / share for each, share in zip(sources, shares, strict=True)
@@ -220,15 +221,16 @@ class Mixture(_Endless):
     return self.sources
 
   def read(self, rng: np.random.Generator, first: int = 0) -> Iterator[Problem]:
-    def repeat(index: int) -> Iterator[Problem]:
+    periods, start = divmod(first, _PERIOD)
+
+    def read_forever(index: int) -> Iterator[Problem]:
       taken = periods * self.turns.count(index) + self.turns[:start].count(index)
       while True:
         yield from self.sources[index].read(rng, taken)
 
-    periods, start = divmod(first, _PERIOD)
-    each = [repeat(index) for index in range(len(self.sources))]
+    readers = [read_forever(index) for index in range(len(self.sources))]
     turns = itertools.islice(itertools.cycle(self.turns), start, None)
-    return (next(each[index]) for index in turns)
+    return (next(readers[index]) for index in turns)
 
   def sample(self, seed: int, count: int) -> list[Problem]:
     return [problem for part in self.sources for problem in part.sample(seed, count)]

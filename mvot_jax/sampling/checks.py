@@ -1,4 +1,4 @@
-"""Checks of a finished trace. The model is done before any of them runs, and sees none of them."""
+"""Checks that put warnings in a finished trace's `doubts`. The model sees none of them."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ from mvot_jax.tokenizers.codec import Quantizer
 
 
 class PlanError(ValueError):
-  """A plan fails on the cells of its picture, or the picture shows no problem to plan for.
+  """The error for a plan that fails on the cells of its image, or an image with no problem in it.
 
   Attributes:
     trace: All that the model wrote and drew. Its `doubts` say what is wrong.
@@ -29,17 +29,19 @@ class PlanError(ValueError):
 
 
 def check_follows_actions(trace: Trace, processor: Processor) -> Trace:
-  """Returns the trace with a doubt if its steps leave the listed actions."""
-  steps, skips = [step.text for step in trace.steps], not processor.method.is_built_in
-  actions, task = trace.episode.actions, processor.task
-  doubt = task.find_departure(actions, steps, trace.ending, trace.answer, skips)
-  return dataclasses.replace(trace, doubts=(doubt,) if doubt else ())
+  """Returns the trace with a warning if its steps leave the listed actions."""
+  steps = [step.text for step in trace.steps]
+  may_skip = not processor.method.is_built_in
+  warning = processor.task.find_departure(
+    trace.episode.actions, steps, trace.ending, trace.answer, may_skip
+  )
+  return dataclasses.replace(trace, doubts=(warning,) if warning else ())
 
 
 def check_against_image(
   trace: Trace, processor: Processor, art: str, is_edited: bool = False
 ) -> Trace:
-  """Holds a trace against its task's rules, on the cells of its image, if those can be read.
+  """Replays a trace by its task's rules on the cells of its image, if those can be read.
 
   An edited trace no longer follows from its image, so only its question is checked.
   """
@@ -48,9 +50,10 @@ def check_against_image(
     return trace
   task, images = processor.task, processor.images
   sizes = [x for x in ([first.size] if first.size else images.sizes) if isinstance(x, int)]
-  seen = images.decode_frame(first.codes) if images.sizes else first.pixels  # With no margin.
+  # Decoded tile codes show the grid alone, without the margin that a user's image may have.
+  pixels = images.decode_frame(first.codes) if images.sizes else first.pixels
   try:
-    problem = task.read_problem(seen, trace.episode.actions, sizes, art)
+    problem = task.read_problem(pixels, trace.episode.actions, sizes, art)
   except ValueError as error:
     return dataclasses.replace(trace, doubts=(str(error), *trace.doubts))
   if problem is None or trace.answer is None or trace.doubts or is_edited:
@@ -69,7 +72,7 @@ def check_against_puzzle(trace: Trace, problem: Problem) -> Trace:
 
 
 def _find_agents(trace: Trace, processor: Processor) -> list[list[Cell]] | None:
-  """Returns each frame's cells with an agent, if each move has a frame and each cell a code."""
+  """Returns the cells with an agent in each frame, if each move has a frame and a cell a code."""
   method, quantizer = processor.method, processor.images.quantizer
   if not (quantizer.is_square and method.is_built_in and method.draws_each_move):
     return None

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -10,23 +9,28 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import numpy as np
 import PIL.Image
 
-from mvot_jax.episode import Episode, Image, Latent, Part, Text, words_of
+from mvot_jax.episode import Episode, Image, Latent, Part, Text, last_image, words_of
 from mvot_jax.model import hardware, sharding
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.decode_loop import ShardedWeights
 from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler, cache_length, take_turns
 from mvot_jax.sampling.speculative import Transitions
-from mvot_jax.sampling.trace import Step, Trace, collect_steps
+from mvot_jax.sampling.trace import Step, Trace, collect_steps, make_trace
 from mvot_jax.sequences import methods
+from mvot_jax.sequences.batch import round_up
 from mvot_jax.sequences.processor import ImageLike, Processor, encode_image, latent_vectors
 from mvot_jax.tokenizers.vocabulary import CODE, Grammar, make_grammar
 
 _SHORT_CACHE = 256
 
+EditFrame = Callable[[Sequence[Step]], ImageLike | Step | None]  # An array of two axes is codes.
+EditWords = Callable[[Episode], str | None]
+_SampledPart = Client[tuple[Part, Sequence[float]]]  # With each sampled token's log probability.
+
 
 @dataclasses.dataclass
 class Rollout:
-  """An episode being continued. All that it starts with counts as given.
+  """An episode that is being continued. All the parts that it starts with count as given.
 
   Attributes:
     sample: Which of the seed's independent samples to draw.
@@ -45,143 +49,151 @@ class Rollout:
   _log_probability: float = dataclasses.field(default=0.0, init=False)
 
   def __post_init__(self) -> None:
-    self.episode = dataclasses.replace(
-      self.episode, parts=tuple(map(self._given, self.episode.parts))
-    )
+    parts = tuple(map(self._as_given, self.episode.parts))
+    self.episode = dataclasses.replace(self.episode, parts=parts)
 
   def run(self, grammar: Grammar, transitions: Transitions | None = None) -> Client[Trace]:
-    """Asks the sampler for each part that the method wants next."""
-    method, task, log_probs = self.processor.method, self.processor.task, list[float]()
-    texts, most = methods.rollout_limits(task, method, self.episode)
-    parts, contexts = most if self.max_parts is None else self.max_parts, set[Hashable]()
-    while texts and parts and len(self.episode.parts) < most:
+    """Asks the sampler for each part that the method wants next, and returns the finished trace."""
+    method, task = self.processor.method, self.processor.task
+    texts_left, max_length = methods.rollout_limits(task, method, self.episode)
+    parts_left = max_length if self.max_parts is None else self.max_parts
+    token_log_probs = list[float]()
+    seen_contexts = set[Hashable]()
+    while texts_left and parts_left and len(self.episode.parts) < max_length:
       if (wanted := method.next_part(self.episode)) is None:
         break
       if not isinstance(wanted, Part):
         raise ValueError(f"{method.name}.next_part must return a part or None; got {wanted!r:.60}")
       if not wanted.generated:
-        self.episode = self.episode.then(self._given(wanted))
+        self.episode = self.episode.then(self._as_given(wanted))
         continue
-      if self.is_greedy and isinstance(wanted, Text) and task.is_stuck(self._context, contexts):
+      may_loop = self.is_greedy and isinstance(wanted, Text)
+      if may_loop and task.is_stuck(self._context_hash, seen_contexts):
         break
       draft = methods.draft_part(task, self.episode, wanted)
       if transitions and draft is not wanted and isinstance(draft, Image):
-        part, scores = yield from self._draw(draft, grammar, transitions)
+        part, log_probs = yield from self._sample_with_transitions(draft, grammar, transitions)
       else:
-        part, scores = yield from self._generate(draft, grammar)
+        part, log_probs = yield from self._sample_part(draft, grammar)
       is_cut_off = not isinstance(part, Latent) and part.cut_off
       edited = self.edit(self.episode.then(part)) if self.edit and not is_cut_off else None
       if edited is None or edited is part:
-        log_probs += scores
+        token_log_probs += log_probs
       else:
-        part, contexts = self._given(edited), set()
+        part = self._as_given(edited)
+        seen_contexts.clear()
       self.episode = self.episode.then(part)
-      texts, parts = texts - isinstance(part, Text), 0 if is_cut_off else parts - 1
-    return Trace(
-      steps=collect_steps(self.episode, self.processor.images.decode_frame),
-      ending=method.ending(self.episode),
-      passes=self._passes,
-      log_probability=self._log_probability,
-      episode=self.episode,
-      token_log_probs=np.array(log_probs, np.float32),
-      **task.parse(self.episode)._asdict(),
+      if is_cut_off:
+        break
+      parts_left -= 1
+      if isinstance(part, Text):
+        texts_left -= 1
+    return make_trace(
+      self.processor, self.episode, token_log_probs, self._log_probability, self._passes
     )
 
-  def _context(self) -> int:
-    """Returns a hash of the tokens that the model reads next."""
-    return hash(tuple(self.processor.context_tokens(self.episode)))
+  def codes_per_frame(self) -> int:
+    """Returns the number of codes in its last frame, and so in each one that it will draw."""
+    return math.prod(self.processor.code_shape(last_image(self.episode.parts) or Image()))
 
-  def frame_codes(self) -> int:
-    """How many codes its last picture has, and so those that it will draw."""
-    last = next((x for x in self.episode.parts[::-1] if isinstance(x, Image)), Image())
-    return math.prod(self.processor.code_shape(last))
-
-  def expected_slots(self, grammar: Grammar) -> int:
-    """The most tokens that it will need in the cache, if the model keeps to its drafts."""
+  def expected_cache_slots(self, grammar: Grammar) -> int:
+    """Returns the most tokens that it will need in the cache, if the model keeps to its drafts."""
     processor = self.processor
-    guess = methods.expected_episode(processor.task, processor.method, self.episode)
-    turns = [(i, part) for i, part in enumerate(guess.parts) if part.generated][: self.max_parts]
-    seen = (processor.context_tokens(guess.before(i), processor.blank_codes) for i, _ in turns[-2:])
-    places = (self._places(part, grammar) for _, part in turns[-2:])  # The last two see the most.
-    return max(map(len, seen), default=0) + 1 + max(map(len, places), default=0)
+    expected = methods.expected_episode(processor.task, processor.method, self.episode)
+    generated = [i for i, part in enumerate(expected.parts) if part.generated][: self.max_parts]
+    last_two = generated[-2:]  # These have the longest contexts.
+    read = (processor.context_tokens(expected.before(i), processor.blank_codes) for i in last_two)
+    written = (self._grammar_states(expected.parts[i], grammar) for i in last_two)
+    return max(map(len, read), default=0) + 1 + max(map(len, written), default=0)
 
-  def _draw(
-    self, last: Image, grammar: Grammar, transitions: Transitions
-  ) -> Client[tuple[Part, Sequence[float]]]:
-    if last.codes is None:
-      return (yield from self._generate(last, grammar))
-    words = words_of(self.episode.parts[-1])
-    guess = transitions.draft(words, last.codes)
-    part, scores = yield from self._generate(dataclasses.replace(last, codes=guess), grammar)
-    if isinstance(part, Image) and part.codes is not None and (part.codes != guess).any():
-      transitions.add(words, last.codes, part.codes)
-    return part, scores
-
-  def _generate(self, draft: Part, grammar: Grammar) -> Client[tuple[Part, Sequence[float]]]:
-    processor, sep = self.processor, self.processor.vocabulary.sep
+  def _sample_part(self, draft: Part, grammar: Grammar) -> _SampledPart:
+    """Samples a part of the draft's kind. The draft's content only speeds decoding up."""
+    processor = self.processor
     if isinstance(draft, Latent):
-      return (yield from self._think(len(draft.vectors), grammar)), ()
+      part = yield from self._sample_latent(len(draft.vectors), grammar)
+      return part, ()
     is_blank = isinstance(draft, Image) and draft.source is None and draft.codes is None
-    guess = [] if is_blank else processor.tokens([draft], self.episode)
-    reply = yield from self._ask(self._places(draft, grammar), [*guess, sep])
-    ids, scores, cut_off = tuple(reply.tokens), reply.token_log_probs, not reply.has_stopped
+    draft_ids = [] if is_blank else processor.tokens([draft], self.episode)
+    states = self._grammar_states(draft, grammar)
+    reply = yield from self._request(states, [*draft_ids, processor.vocabulary.sep])
+    ids, log_probs = tuple(reply.tokens), reply.token_log_probs
     if isinstance(draft, Text):
-      return Text(processor.text.decode(ids), generated=True, ids=ids, cut_off=cut_off), scores
-    shape, images = processor.code_shape(draft), processor.images
+      text = processor.text.decode(ids)
+      return Text(text, generated=True, ids=ids, cut_off=not reply.has_stopped), log_probs
+    shape = processor.code_shape(draft)
     slots = processor.image_format.slots(math.prod(shape))
-    length = len(slots)
-    drawn = (score for score, slot in zip(scores, slots, strict=False) if slot == CODE)
-    scores = [*drawn, *scores[length:]]  # The frame's other tokens were forced.
-    if cut_off:
-      return Image(generated=True, ids=ids, cut_off=True), scores
+    # A frame's other tokens were forced, so only its codes and its caption count as sampled.
+    code_log_probs = [x for x, slot in zip(log_probs, slots, strict=False) if slot == CODE]
+    log_probs = [*code_log_probs, *log_probs[len(slots) :]]
+    if not reply.has_stopped:
+      return Image(generated=True, ids=ids, cut_off=True), log_probs
     codes = processor.image_format.codes(ids, shape)
-    pixels, caption = (
-      functools.partial(images.decode_frame, codes),
-      processor.text.decode(ids[length:]),
-    )
-    return Image(pixels, caption, generated=True, codes=codes, ids=ids), scores
+    pixels = functools.partial(processor.images.decode_frame, codes)
+    caption = processor.text.decode(ids[len(slots) :])
+    return Image(pixels, caption, generated=True, codes=codes, ids=ids), log_probs
 
-  def _think(self, count: int, grammar: Grammar) -> Client[Part]:
-    """Each vector is the last layer's state after the one before. No token is chosen."""
+  def _sample_with_transitions(
+    self, previous: Image, grammar: Grammar, transitions: Transitions
+  ) -> _SampledPart:
+    """Samples a frame, whose draft is the previous one changed as these words changed others."""
+    if previous.codes is None:
+      return (yield from self._sample_part(previous, grammar))
+    words = words_of(self.episode.parts[-1])
+    guess = transitions.draft(words, previous.codes)
+    draft = dataclasses.replace(previous, codes=guess)
+    part, log_probs = yield from self._sample_part(draft, grammar)
+    if isinstance(part, Image) and part.codes is not None and (part.codes != guess).any():
+      transitions.add(words, previous.codes, part.codes)
+    return part, log_probs
+
+  def _sample_latent(self, count: int, grammar: Grammar) -> Client[Part]:
+    """Makes `count` latent vectors, each the last layer's state after the one before."""
+    marker_state = grammar.largest_frame[:1]  # It allows one token, so nothing is chosen.
     vectors = list[np.ndarray]()
     for _ in range(count):
-      reply = yield from self._ask(
-        grammar.largest_frame[:1], (), vectors
-      )  # A marker: it has no choice.
+      reply = yield from self._request(marker_state, (), vectors)
       if reply.hidden is None or not reply.passes:
         return Text(generated=True, cut_off=True)
       vectors.append(reply.hidden)
     return Latent(np.array(vectors), generated=True)
 
-  def _ask(
-    self, places: range, draft: Sequence[int], latent: Sequence[np.ndarray] | None = None
+  def _request(
+    self, states: range, draft: Sequence[int], new_vectors: Sequence[np.ndarray] | None = None
   ) -> Client[Reply]:
-    vocabulary, known = self.processor.vocabulary, latent_vectors(self.episode)
-    vectors = [*known, *(latent or ())]
-    so_far = range(vocabulary.size + len(known), vocabulary.size + len(vectors))
+    """Asks the sampler for the tokens that follow the episode so far and any `new_vectors`."""
+    vocabulary = self.processor.vocabulary
+    old_vectors = latent_vectors(self.episode)
+    vectors = [*old_vectors, *(new_vectors or ())]
+    new_ids = range(vocabulary.size + len(old_vectors), vocabulary.size + len(vectors))
     reply = yield Request(
-      context=[*self.processor.context_tokens(self.episode), vocabulary.sep, *so_far],
-      grammar_states=places,
+      context=[*self.processor.context_tokens(self.episode), vocabulary.sep, *new_ids],
+      grammar_states=states,
       draft=draft,
       sample=self.sample,
-      vectors=vectors if vectors or latent is not None else None,
+      vectors=vectors if vectors or new_vectors is not None else None,
     )
     self._passes += reply.passes
     self._log_probability += reply.log_probability
     return reply
 
-  def _places(self, part: Part, grammar: Grammar) -> range:
+  def _grammar_states(self, part: Part, grammar: Grammar) -> range:
+    """Returns the grammar's states for sampling a part, one for each token that it may have."""
     if isinstance(part, Latent):
       return range(len(part.vectors))
-    steps = self.processor.task.steps_in_a_response(self.episode)
-    words = grammar.words[: self.processor.max_tokens(steps) + 1]
     if isinstance(part, Text):
-      return words
-    if (codes := math.prod(self.processor.code_shape(part))) not in grammar.frames:
+      steps = self.processor.task.steps_in_a_response(self.episode)
+      return grammar.words[: self.processor.max_tokens(steps) + 1]
+    num_codes = math.prod(self.processor.code_shape(part))
+    if num_codes not in grammar.frames:
       raise ValueError("a picture to be drawn must have the size of the one before")
-    return grammar.frames[codes]
+    return grammar.frames[num_codes]
 
-  def _given(self, part: Part) -> Part:
+  def _context_hash(self) -> int:
+    """Returns a hash of the tokens that the model reads next."""
+    return hash(tuple(self.processor.context_tokens(self.episode)))
+
+  def _as_given(self, part: Part) -> Part:
+    """Returns the part marked as not generated, and with its codes if it is an image."""
     if isinstance(part, Image) and part.codes is None and not part.cut_off:
       return dataclasses.replace(part, generated=False, codes=self.processor.codes(part))
     return dataclasses.replace(part, generated=False) if part.generated else part
@@ -190,95 +202,105 @@ class Rollout:
 def run_all(
   model: ShardedWeights, rollouts: Sequence[Rollout], config: DecodeConfig
 ) -> Iterator[tuple[int, Trace]]:
-  """Yields each rollout's index and trace. The longest start first, so the batch ends together."""
-  order = sorted(range(len(rollouts)), key=lambda index: -len(rollouts[index].episode.actions))
-  shards = sharding.batch_shards(model.mesh)  # Rows that they do not divide would be on all.
-  fitting = model.cache_spec.traces_that_fit(config, hardware.free_bytes(model.mesh))
-  rows = -(-min(batch_rows(len(rollouts)), fitting) // shards) * shards
-  grammar = build_grammar(rollouts[0].processor, rollouts)
-  slots = _cache_lengths(rollouts, grammar).__getitem__
+  """Runs rollouts in batches, and yields each one's index and trace as soon as it ends."""
+  processor = rollouts[0].processor
+  max_traces = model.cache_spec.traces_that_fit(config, hardware.free_bytes(model.mesh))
+  # A batch that the shards do not divide would be copied to every device.
+  rows = round_up(min(batch_rows(len(rollouts)), max_traces), sharding.batch_shards(model.mesh))
+  lengths = _cache_lengths(rollouts, build_grammar(processor, rollouts))
   transitions = Transitions() if config.decoding == "draft" else None
-  # Or one long problem would make all the others attend over its longer cache.
-  for length, members in itertools.groupby(sorted(order, key=slots, reverse=True), slots):
-    group = list(members)
-    own = build_grammar(rollouts[0].processor, [rollouts[index] for index in group])
-    takes_two = model.is_tiny and min(len(group), fitting) >= 2 * rows
-    samplers = [Sampler(model, own, config, rows, length) for _ in range(1 + takes_two)]
-    clients = (rollouts[index].run(own, transitions) for index in group)
+  # The longest start first, so that a batch ends together.
+  order = sorted(range(len(rollouts)), key=lambda index: -len(rollouts[index].episode.actions))
+  # Each cache length has its own batches, so that short problems do not attend over a long cache.
+  for length in sorted(set(lengths), reverse=True):
+    group = [index for index in order if lengths[index] == length]
+    grammar = build_grammar(processor, [rollouts[index] for index in group])
+    num_samplers = 2 if model.is_tiny and min(len(group), max_traces) >= 2 * rows else 1
+    samplers = [Sampler(model, grammar, config, rows, length) for _ in range(num_samplers)]
+    clients = (rollouts[index].run(grammar, transitions) for index in group)
     # The samples of a problem are neighbours, and count from 0.
     prompts = [index - rollouts[index].sample for index in group]
     for number, trace in take_turns(samplers, clients, prompts):
       yield group[number], trace
-    del samplers  # Their caches go before the next ones come.
+    del samplers  # This frees their caches before the next ones are made.
+
+
+def build_grammar(processor: Processor, rollouts: Sequence[Rollout] = ()) -> Grammar:
+  """Returns the grammar of the words and the frames that the rollouts may generate.
+
+  It also has the frames of every smaller grid, so that other sets of sizes share a program.
+  """
+  text_tokens = processor.max_tokens(processor.task.max_actions)
+  in_training = math.prod(processor.images.shape)
+  largest = max((rollout.codes_per_frame() for rollout in rollouts), default=in_training)
+  sizes = range(2, math.isqrt(largest) + 1)
+  counts = (math.prod(processor.images.shape_for(size)) for size in sizes)
+  smaller = [count for count in counts if count < largest]
+  return make_grammar(processor.image_format, largest, text_tokens, smaller)
+
+
+def batch_rows(rollouts: int) -> int:
+  """Returns the rows of a batch: a power of two, so that many datasets share a compiled program."""
+  return min(hardware.current_profile().max_traces, 2 ** (rollouts - 1).bit_length())
 
 
 def _cache_lengths(rollouts: Sequence[Rollout], grammar: Grammar) -> list[int]:
-  """Returns the cache length of each rollout. The samples of a problem share theirs.
-
-  So do all the short ones, since another program would take longer to compile than it saves.
-  """
+  """Returns the cache length of each rollout. The samples of a problem share theirs."""
   lengths = list[int]()
   for rollout in rollouts:
-    is_another_sample = rollout.sample > 0 and lengths
-    lengths.append(
-      lengths[-1] if is_another_sample else cache_length(rollout.expected_slots(grammar))
-    )
+    if rollout.sample > 0 and lengths:
+      lengths.append(lengths[-1])
+    else:
+      lengths.append(cache_length(rollout.expected_cache_slots(grammar)))
+  # All the short ones share a length, since another program takes longer to compile than it saves.
   shortest = max((length for length in lengths if length <= _SHORT_CACHE), default=0)
   return [max(length, shortest) for length in lengths]
 
 
-def build_grammar(processor: Processor, rollouts: Sequence[Rollout] = ()) -> Grammar:
-  """With the frames of every size up to theirs, so that other sets of sizes share a program."""
-  longest = processor.max_tokens(processor.task.max_actions)
-  most = max((each.frame_codes() for each in rollouts), default=math.prod(processor.images.shape))
-  shapes = (math.prod(processor.images.shape_for(size)) for size in range(2, math.isqrt(most) + 1))
-  return make_grammar(processor.image_format, most, longest, [x for x in shapes if x < most])
-
-
-def batch_rows(rollouts: int) -> int:
-  """A power of two, so that datasets of many sizes share a compiled program."""
-  return min(hardware.current_profile().max_traces, 2 ** (rollouts - 1).bit_length())
-
-
-EditFrame = Callable[[Sequence[Step]], ImageLike | Step | None]  # Two axes mean codes.
-EditWords = Callable[[Episode], str | None]
-
-
 @dataclasses.dataclass
 class Hooks:
-  """Of one trace. `steps` are the very objects that the hooks were shown."""
+  """The callbacks of one call of `Model.solve`, joined into a rollout's `edit` function.
+
+  Attributes:
+    steps: The steps so far, as the very objects that the callbacks were shown.
+    has_edited: Whether a callback has replaced a text or a frame.
+  """
 
   processor: Processor
-  frame: EditFrame | None = None
-  words: EditWords | None = None
+  edit_frame: EditFrame | None = None
+  edit_words: EditWords | None = None
   on_step: Callable[[Step], object] | None = None
   steps: list[Step] = dataclasses.field(default_factory=list)
   has_edited: bool = False
 
   def __call__(self, episode: Episode) -> Part | None:
-    last, decode = episode.parts[-1], self.processor.images.decode_frame
-    if isinstance(last, Text) and self.words:
-      if not isinstance(words := self.words(episode), str | None):
+    """Shows the callbacks the episode's last part, and returns the part to keep in its place."""
+    part = episode.parts[-1]
+    if isinstance(part, Text) and self.edit_words:
+      words = self.edit_words(episode)
+      if not isinstance(words, str | None):
         raise ValueError(f"edit_words must return words or None; got {words!r:.60}")
-      if words is None or words == last.text:
+      if words is None or words == part.text:
         return None
       self.has_edited = True
       return Text(words)
-    if not isinstance(last, Image):
+    if not isinstance(part, Image):
       return None
-    step = collect_steps(episode, decode)[-1]
-    if self.frame and (given := self.frame((*self.steps, step))) is not None:
-      last, self.has_edited = self._replaced(last, given), True
-      step = dataclasses.replace(step, codes=np.array(last.codes), caption=last.caption.strip())
+    step = collect_steps(episode, self.processor.images.decode_frame)[-1]
+    replacement = self.edit_frame((*self.steps, step)) if self.edit_frame else None
+    if replacement is not None:
+      self.has_edited = True
+      part = self._to_frame(replacement, part.caption)
+      step = dataclasses.replace(step, codes=np.array(part.codes), caption=part.caption.strip())
     self.steps.append(step)
     if self.on_step:
       self.on_step(step)
-    return last
+    return part
 
-  def _replaced(self, drawn: Image, given: ImageLike | Step) -> Image:
-    caption = drawn.caption
+  def _to_frame(self, given: ImageLike | Step, caption: str) -> Image:
+    """Returns the frame for the image, the codes or the step that `edit_frame` gave."""
     if isinstance(given, Step):
-      if given.caption != caption.strip():  # Keep the space that ends a caption.
+      if given.caption != caption.strip():  # The space that ends a caption is kept.
         caption = given.caption + caption[len(caption.rstrip()) :]
       given = given.codes
     if (

@@ -1,4 +1,4 @@
-"""Letting a model reason freely about problems, and judging what it wrote and drew."""
+"""Evaluation: a model solves problems that it was not trained on, and its traces are scored."""
 
 import contextlib
 import dataclasses
@@ -35,7 +35,10 @@ from mvot_jax.task import Problem
 from mvot_jax.tokenizers.text import UnfamiliarInputError
 
 _NO_TRACE = Trace(steps=(), ending="", answer=None, passes=0)
-_FIRST_LOOK = 12  # If so many problems from all over the data are refused, no more are tried.
+_MAX_FIRST_REFUSALS = 12  # If so many from all over the data are refused, no more are tried.
+_PROGRESS_VERSION = 1
+_SECONDS_BETWEEN_WRITES = 1
+_PART_CLASSES: dict[str, Any] = {kind.__name__: kind for kind in (Text, Image, Latent)}
 
 
 def evaluate(
@@ -53,16 +56,17 @@ def evaluate(
 
   Args:
     model: The model to score.
-    problems: Of one task, which may be any of a mixture's.
+    problems: The problems, all of one task, which may be any of a mixture's.
     scorer: `(problem, trace) -> {name: number}`. The mean of each is under "scores". If it gives
       `correct`, as 0 or 1, that decides the accuracy in place of an exact match.
     include_trained: Scores the model's own training problems too.
-    sampling: As for `Model.solve`, such as `temperature` and `seed`.
+    sampling: Arguments of `Model.solve`, such as `temperature` and `seed`.
   """
   if not problems:
     raise ValueError("evaluate needs one or more problems")
   task = datasets.only_task(problems) if len(model.tasks) > 1 else model.task
-  model, scorer = model.with_task(task or problems[0].definition), plugins.resolve(scorer, "scorer")
+  model = model.with_task(task or problems[0].definition)
+  scorer = plugins.resolve(scorer, "scorer")
   chosen = select_unseen(problems, None if include_trained else model.data_record)
   problems = [problem.with_frames(model.frames) for problem in chosen.problems]
   results = evaluate_problems(model, problems, DecodeConfig(**sampling), scorer=scorer)
@@ -78,58 +82,64 @@ def evaluate_problems(
 ) -> list[Result]:
   """Returns a result for each problem, in order. Traces that `progress` has are not made again.
 
-  An unfamiliar picture or prompt counts as a wrong answer; if most are so, that is an error.
+  An unfamiliar image or prompt counts as a wrong answer; if most are so, that is an error.
   """
-  kept = progress.read(model.processor.images.decode_frame) if progress else {}
-  metrics.describe_benchmark(problems)  # Before the work, not after it.
-  prompts, refusals = _prompts(model, problems, kept)
-  judged = functools.partial(_score_problem, model, _reader(model, problems), scorer or None)
-  results = {i: judged(problems[i], _NO_TRACE, cause) for i, cause in refusals.items()}
-  asked = sorted(prompts)
-  made = model.generate([prompts[index] for index in asked], **vars(config))
-  traces = itertools.chain(kept.items(), ((asked[number], trace) for number, trace in made))
+  saved = progress.read(model.processor.images.decode_frame) if progress else {}
+  metrics.describe_benchmark(problems)  # This refuses mixed benchmarks before any work is done.
+  prompts, refusals = _make_prompts(model, problems, saved)
+  score = functools.partial(_score_problem, model, _cell_reader(model, problems), scorer or None)
+  results = {index: score(problems[index], _NO_TRACE, cause) for index, cause in refusals.items()}
+  indices = sorted(prompts)
+  sampled = model.generate([prompts[index] for index in indices], **vars(config))
+  traces = itertools.chain(saved.items(), ((indices[number], trace) for number, trace in sampled))
+  total = len(saved) + len(indices)
   with contextlib.closing(progress) if progress else contextlib.nullcontext():
-    for index, trace in tqdm(traces, "reasoning", len(kept) + len(asked), False, disable=None):
-      if progress and index not in kept:
+    for index, trace in tqdm(traces, "reasoning", total, leave=False, disable=None):
+      if progress and index not in saved:
         progress.add(index, trace)
-      results[index] = judged(problems[index], trace)
+      results[index] = score(problems[index], trace)
   return [results[index] for index in range(len(problems))]
 
 
 def evaluate_teacher_forced(model: Model, problems: Sequence[Problem]) -> list[Result]:
-  """The paper's "image editing": each frame is drawn from the true words and the true frame before.
+  """Scores frames drawn from the true words and the true frame before: the paper's "image editing".
 
   No answer is asked for, so only the frames' scores mean anything.
   """
-  starts = [
-    (number, _make_prompt(model, problem).with_trace(episode.before(index).trace))
-    for number, problem in enumerate(problems)
-    for episode in [model.episode(problem)]
-    for index, part in enumerate(episode.parts)
-    if isinstance(part, Image) and part.generated
-  ]
-  traces = dict(model.generate([start for _, start in starts], max_parts=1))
-  drawn, has_failed = [list[Step]() for _ in problems], set[int]()
-  for index, (number, _) in enumerate(starts):
+  starts, problem_indices = list[Episode](), list[int]()
+  for number, problem in enumerate(problems):
+    episode = model.episode(problem)
+    for index, part in enumerate(episode.parts):
+      if isinstance(part, Image) and part.generated:
+        starts.append(_make_prompt(model, problem).with_trace(episode.before(index).trace))
+        problem_indices.append(number)
+  traces = dict(model.generate(starts, max_parts=1))
+  steps = [list[Step]() for _ in problems]
+  failed = set[int]()  # A problem's frames count only up to the first that was cut off.
+  for index, number in enumerate(problem_indices):
     last = traces[index].episode.parts[-1]
-    if number in has_failed or not isinstance(last, Image) or last.cut_off:
-      has_failed.add(number)
+    if number in failed or not isinstance(last, Image) or last.cut_off:
+      failed.add(number)
     else:
-      drawn[number].append(traces[index].steps[-1])
-  reader = _reader(model, problems)
+      steps[number].append(traces[index].steps[-1])
+  reader = _cell_reader(model, problems)
   return [
-    _score_problem(model, reader, None, problem, dataclasses.replace(_NO_TRACE, steps=tuple(steps)))
-    for problem, steps in zip(problems, drawn, strict=True)
+    _score_problem(model, reader, None, problem, dataclasses.replace(_NO_TRACE, steps=tuple(drawn)))
+    for problem, drawn in zip(problems, steps, strict=True)
   ]
 
 
-def _prompts(
+def _make_prompts(
   model: Model, problems: Sequence[Problem], done: Collection[int]
 ) -> tuple[dict[int, Episode], dict[int, str]]:
-  """By index, each prompt or why it was refused. A refusal takes long, so it gives up early."""
-  prompts, refusals, indices = dict[int, Episode](), dict[int, str](), range(len(problems))
-  for index in dict.fromkeys([*spread(indices, _FIRST_LOOK), *indices]):
-    if len(refusals) == _FIRST_LOOK and not prompts and not done:
+  """Returns by index the prompts of the problems that are not `done`, and the causes of refusals.
+
+  A refusal takes long, so problems from all over the data come first, and may end the attempt.
+  """
+  prompts, refusals = dict[int, Episode](), dict[int, str]()
+  indices = range(len(problems))
+  for index in dict.fromkeys([*spread(indices, _MAX_FIRST_REFUSALS), *indices]):
+    if len(refusals) == _MAX_FIRST_REFUSALS and not prompts and not done:
       break
     if index in done:
       continue
@@ -139,16 +149,16 @@ def _prompts(
     except UnfamiliarInputError as error:
       refusals[index] = str(error)
     except ValueError as error:
-      if problems[index].place:  # Its pictures name their own file and row.
+      if problems[index].place:  # The error already names the image's file and row.
         raise
       raise ValueError(f"problem {problems[index].id}: {error}") from error
   tried = len(refusals) + len(prompts) + len(done)
   if 2 * len(refusals) > tried:
     index, cause = next(iter(refusals.items()))
-    more = f"{len(refusals) - 1} more" + ", all that were tried" * (tried < len(problems))
+    note = ", all that were tried" if tried < len(problems) else ""
     if advice := problems[index].definition.art_advice:
       cause += f". {advice}"
-    raise ValueError(f"problem {problems[index].id} and {more}: {cause}")
+    raise ValueError(f"problem {problems[index].id} and {len(refusals) - 1} more{note}: {cause}")
   return prompts, refusals
 
 
@@ -156,8 +166,8 @@ def _make_prompt(model: Model, problem: Problem) -> Episode:
   return model.prompt(problem.given_images, problem.actions, mission=problem.mission)
 
 
-def _reader(model: Model, problems: Sequence[Problem]) -> CellReader | None:
-  """A trained tokenizer's pictures are too small to hold against the true ones pixel by pixel."""
+def _cell_reader(model: Model, problems: Sequence[Problem]) -> CellReader | None:
+  """Returns a reader if the model's frames are too small to compare pixel by pixel."""
   images = model.processor.images
   return CellReader(problems) if images.is_neural and images.keeps_shape else None
 
@@ -177,38 +187,34 @@ def _score_problem(
   trace = dataclasses.replace(trace, **task.benchmark_outcome(outcome)._asdict())
   scores = score_trace(scorer, problem, trace)
   if problem.episode:
-    scores = compare_episodes(model.processor, model.episode(problem), trace.episode) | scores
-  result = Result(
-    problem=problem,
-    trace=trace,
-    refusal=refusal,
-    scores=scores,
-    verdicts=(),
-    ceiling=(),
-    has_frames=False,
+    scores = compare_episodes(processor, model.episode(problem), trace.episode) | scores
+  make_result = functools.partial(
+    Result, problem=problem, trace=trace, refusal=refusal, scores=scores
   )
-  if problem.size is None or not processor.draws:
-    return result
-  reference = task.reference(problem, trace.episode, processor.method)
+  can_judge = problem.size is not None and processor.draws
+  reference = task.reference(problem, trace.episode, processor.method) if can_judge else None
   if reference is None:
-    return result
-  true, size = list(map(images.resize.reshape, reference.frames)), problem.size
-  shown = dataclasses.replace(problem, focus=reference.focus)
+    return make_result(verdicts=(), ceiling=(), has_frames=False)
+  true = [images.resize.reshape(frame) for frame in reference.frames]
+  focused = dataclasses.replace(problem, focus=reference.focus)
 
-  def judged(codes: Sequence[np.ndarray]) -> list[Verdict]:
+  def judge_codes(codes: Sequence[np.ndarray]) -> list[Verdict]:
     frames = [images.resize.without_bars(images.decode_frame(each), true[0]) for each in codes]
-    verdicts = judge_frames(shown, true, reader.redraw(frames, true, problem) if reader else frames)
-    errors = map(squared_error, frames, true[1:])
-    return [dataclasses.replace(v, squared_error=e) for v, e in zip(verdicts, errors, strict=True)]
+    readable = reader.redraw(frames, true, problem) if reader else frames
+    pairs = zip(
+      judge_frames(focused, true, readable), map(squared_error, frames, true[1:]), strict=True
+    )
+    return [dataclasses.replace(verdict, squared_error=error) for verdict, error in pairs]
 
-  codes = [images.encode_known_frame(frame, size) for frame in true[1:]]
-  drawn = [step.codes for step in trace.steps]
-  verdicts = ceiling = judged(codes)
-  if len(codes) != len(drawn) or not all(map(np.array_equal, codes, drawn)):
-    verdicts = judged(drawn)
-  return dataclasses.replace(
-    result, verdicts=verdicts, ceiling=ceiling, has_frames=True, drawn_steps=reference.steps
-  )
+  true_codes = [images.encode_known_frame(frame, problem.size) for frame in true[1:]]
+  drawn_codes = [step.codes for step in trace.steps]
+  verdicts = ceiling = judge_codes(true_codes)
+  if len(true_codes) != len(drawn_codes) or not all(map(np.array_equal, true_codes, drawn_codes)):
+    verdicts = judge_codes(drawn_codes)
+  return make_result(verdicts=verdicts, ceiling=ceiling, drawn_steps=reference.steps)
+
+
+# Keeping the problems that a model was trained on out of its scores
 
 
 class NoneLeftError(ValueError):
@@ -223,22 +229,6 @@ class Selection(NamedTuple):
   broken: Sequence[str] = ()
 
 
-def training_row_check(paths: Sequence[epath.Path], record: DataRecord | None) -> Check:
-  """Returns a check for the training rows of these files, if they are a model's own train files.
-
-  A short run on a large dataset draws only some of them. The others are left out as well, so that
-  every model of that dataset is scored on the same rows.
-  """
-  large = [source for source in record.sources if source.is_large] if record else []
-  if not (paths and large):
-    return never
-  digest = (data := Dataset(paths, skip_broken=True)).digest()
-  if not (sources := [source for source in large if source.digest == digest]):
-    return never
-  cuts_tests = all(source.cuts_tests for source in sources)
-  return lambda problem: not (cuts_tests and data.is_cut_test(problem))
-
-
 def select_unseen(
   problems: Iterable[Problem],
   record: DataRecord | None,
@@ -250,7 +240,8 @@ def select_unseen(
   A public benchmark stays whole, because only its whole score compares with published ones. With a
   `count` above 0, reading stops when so many problems are found.
   """
-  chosen, left_out, broken = list[Problem](), 0, list[str]()
+  chosen, broken = list[Problem](), list[str]()
+  left_out = 0
   for problem in problems:
     if problem.flaw:
       broken.append(f"{problem.place}: {problem.flaw}")
@@ -271,27 +262,44 @@ def select_unseen(
   return Selection(chosen, left_out, broken)
 
 
-def summarize_unseen(
-  model: Model, results: Sequence[metrics.Result], left_out: int
-) -> dict[str, Any]:
-  """Returns how many scored problems the model may have met, and the scores on all the others."""
+def training_row_check(paths: Sequence[epath.Path], record: DataRecord | None) -> Check:
+  """Returns a check for the training rows of these files, if they are a model's own train files.
+
+  A short run on a large dataset draws only some of them. The others are left out as well, so that
+  every model of that dataset is scored on the same rows.
+  """
+  large = [source for source in record.sources if source.is_large] if record else []
+  if not (paths and large):
+    return never
+  data = Dataset(paths, skip_broken=True)
+  digest = data.digest()
+  sources = [source for source in large if source.digest == digest]
+  if not sources:
+    return never
+  cuts_tests = all(source.cuts_tests for source in sources)
+  return lambda problem: not (cuts_tests and data.is_cut_test(problem))
+
+
+def summarize_unseen(model: Model, results: Sequence[Result], left_out: int) -> dict[str, Any]:
+  """Returns how many scored problems the model may have met, and the metrics of all the others."""
   record = model.data_record
   if record is None:  # Chameleon's own weights have no history, and have met none of our data.
     is_untouched = model.backbone.is_pretrained and not model.history
     record = DataRecord.unknown(() if is_untouched else model.tasks)
-  known = sum(record.has_met(result.problem) for result in results)
+  trained_on = sum(record.has_met(result.problem) for result in results)
   unseen = [result for result in results if not record.may_have_met(result.problem)]
   return {
     "left_out": left_out,
-    "trained_on": known,
-    "maybe_trained_on": len(results) - len(unseen) - known,
+    "trained_on": trained_on,
+    "maybe_trained_on": len(results) - len(unseen) - trained_on,
     "unseen": metrics.group_metrics(unseen) if unseen else None,
   }
 
 
 def describe_unseen(scores: Mapping[str, Any]) -> list[str]:
   """Returns the sentences that say what was left out, and what the model may have met."""
-  lines, count = [], scores["count"]
+  lines = []
+  count = scores["count"]
   if skipped := scores.get("skipped"):
     lines.append(f"Broken rows that were skipped: {skipped}.")
   if left_out := scores.get("left_out"):
@@ -299,104 +307,105 @@ def describe_unseen(scores: Mapping[str, Any]) -> list[str]:
       f"Scored {count} of {count + left_out} problems; the other {left_out} are from the model's "
       "training data."
     )
-  known, maybe = scores.get("trained_on"), scores.get("maybe_trained_on")
-  if known:
+  if known := scores.get("trained_on"):
     lines.append(f"The model was trained on {known} of the {count} scored problems.")
-  if maybe:
+  if maybe := scores.get("maybe_trained_on"):
     lines.append(f"Training may have met {maybe} of the {count} scored problems.")
   if (known or maybe) and scores["unseen"]:
     lines.append(f"Certainly unseen, {metrics.describe_accuracy(scores['unseen'])}.")
   return lines
 
 
-_FORMAT_VERSION = 1
-_SECONDS_BETWEEN_WRITES = 1
-_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (Text, Image, Latent)}
+# Resuming an evaluation
 
 
 class Progress:
-  """Each write is a new, whole file: a bucket cannot append, and a kill cuts nothing short.
+  """A folder with the traces of an unfinished evaluation, which can go on from them.
 
-  The folder must be of one model, one dataset and one way of sampling.
+  It must be for one model, one dataset and one way of sampling. Each write is a new, whole file,
+  because a bucket cannot append, and so that a kill cuts nothing short.
   """
 
   def __init__(self, folder: epath.Path):
-    self._folder, self._written_at = folder, 0.0
+    self._folder = folder
     self._unwritten: list[dict[str, Any]] = []
+    self._written_at = 0.0
 
-  def read(self, draw: Callable[[np.ndarray], Frame]) -> dict[int, Trace]:
-    """By the index of their problems."""
+  def read(self, decode: Callable[[np.ndarray], Frame]) -> dict[int, Trace]:
+    """Returns the saved traces by the index of their problems. `decode` draws their frames."""
     traces = {}
     for path in files.glob(self._folder, "*.json"):
       with files.located(path):
-        for record in files.read_versioned(path, _FORMAT_VERSION)["traces"]:
-          traces[record["index"]] = _trace(record, draw)
+        for record in files.read_versioned(path, _PROGRESS_VERSION)["traces"]:
+          traces[record["index"]] = _trace_from_json(record, decode)
     return traces
 
   def add(self, index: int, trace: Trace) -> None:
-    self._unwritten.append({"index": index, **_record(trace)})
+    """Keeps the trace of the problem at `index`. Traces are written at most once a second."""
+    self._unwritten.append({"index": index, **_trace_to_json(trace)})
     if time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
       self._write()
 
   def close(self) -> None:
+    """Writes the traces that are not written yet."""
     self._write()
+
+  def delete(self) -> None:
+    """Deletes the folder, once the evaluation is complete."""
+    self._folder.rmtree(missing_ok=True)
 
   def _write(self) -> None:
     if self._unwritten and hosts.is_first():
       self._folder.mkdir(parents=True, exist_ok=True)
-      record = {"format_version": _FORMAT_VERSION, "traces": self._unwritten}
+      record = {"format_version": _PROGRESS_VERSION, "traces": self._unwritten}
       files.write_json_lines(self._folder / f"{self._unwritten[0]['index']}.json", [record])
-    self._unwritten, self._written_at = [], time.monotonic()
-
-  def delete(self) -> None:
-    self._folder.rmtree(missing_ok=True)
+    self._unwritten = []
+    self._written_at = time.monotonic()
 
 
-def _record(trace: Trace) -> dict[str, Any]:
-  def of_part(part: Part) -> list[Any]:
-    values = {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
-    values.pop("source", None)
-    return [
-      type(part).__name__,
-      {k: getattr(v, "tolist", lambda v=v: v)() for k, v in values.items()},
-    ]
+def _trace_to_json(trace: Trace) -> dict[str, Any]:
+  def part_to_json(part: Part) -> list[Any]:
+    names = (field.name for field in dataclasses.fields(part) if field.name != "source")
+    values = {name: getattr(part, name) for name in names}
+    plain = {name: x.tolist() if hasattr(x, "tolist") else x for name, x in values.items()}
+    return [type(part).__name__, plain]
 
   episode = trace.episode
   return trace.record() | {
     "passes": trace.passes,
     "log_probability": trace.log_probability,
     "token_log_probs": trace.token_log_probs.tolist(),
-    "episode": [list(map(of_part, episode.parts)), episode.prompt_length, episode.actions],
+    "episode": [list(map(part_to_json, episode.parts)), episode.prompt_length, episode.actions],
     **({"answer_tags": True} if episode.answer_tags else {}),
   }
 
 
-def _trace(record: dict[str, Any], draw: Callable[[np.ndarray], Frame]) -> Trace:
+def _trace_from_json(record: dict[str, Any], decode: Callable[[np.ndarray], Frame]) -> Trace:
+  def part_from_json(kind: str, values: dict[str, Any]) -> Part:
+    if values.get("codes"):
+      values["source"] = functools.partial(decode, np.array(values["codes"]))
+    for name in ("size", "ids"):
+      if values.get(name) and isinstance(values[name], list):
+        values[name] = tuple(values[name])
+    return _PART_CLASSES[kind](**values)
+
   steps = (
-    Step(text=step["text"], caption=step["caption"], codes=np.array(step["codes"]), decode=draw)
+    Step(text=step["text"], caption=step["caption"], codes=np.array(step["codes"]), decode=decode)
     for step in record["steps"]
   )
-  plain = {name: record[name] for name in ("ending", "answer", "passes", "log_probability")}
-
-  def part(kind: str, values: dict[str, Any]) -> Part:
-    if values.get("codes"):
-      values["source"] = functools.partial(draw, np.array(values["codes"]))
-    if isinstance(values.get("size"), list):
-      values["size"] = tuple(values["size"])
-    return _KINDS[kind](**values | ({"ids": tuple(values["ids"])} if values.get("ids") else {}))
-
-  parts, length, actions = record.get("episode", ((), 0, ()))  # The first release kept none.
+  parts, prompt_length, actions = record.get("episode", ((), 0, ()))  # The first release kept none.
+  episode = Episode(
+    tuple(part_from_json(kind, values) for kind, values in parts),
+    prompt_length=prompt_length,
+    actions=tuple(actions),
+    answer_tags=record.get("answer_tags", False),
+  )
   return Trace(
     steps=tuple(steps),
     doubts=tuple(record["doubts"]),
-    episode=Episode(
-      tuple(part(*x) for x in parts),
-      prompt_length=length,
-      actions=tuple(actions),
-      answer_tags=record.get("answer_tags", False),
-    ),
+    episode=episode,
     token_log_probs=np.array(record.get("token_log_probs", ()), np.float32),
     plan=record.get("plan"),
     status=record.get("status"),
-    **plain,
+    **{name: record[name] for name in ("ending", "answer", "passes", "log_probability")},
   )

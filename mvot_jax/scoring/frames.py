@@ -1,7 +1,7 @@
 """Judging an imagined frame against the true one, cell by cell, from pixels alone.
 
 The released code counts red pixels, which fails a third of the true Maze frames and cannot read
-FrozenLake. Comparing with the true picture works for any art, and true frames always pass.
+FrozenLake. Comparing with the true frame works for any art, and true frames always pass.
 """
 
 import dataclasses
@@ -25,44 +25,48 @@ from mvot_jax.tokenizers.tiles import nearest_code
 _PIXEL_TOLERANCE = 0.4
 _SHARE_TOLERANCE = 0.02
 _COMPARED_SIZE = (48, 48)
+_READER_PIXELS = 8  # A `CellReader` compares cells at this many pixels along a side.
+_READER_PROBLEMS = 200
+_READER_CELLS = 4096
 
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
+  """How one imagined frame compares with the true one."""
+
   agent_right: bool  # The cell where the agent should be looks as it should (V-Acc).
-  stray_marks: bool  # A cell that is neither the agent's nor on its trail does not (V-Red).
+  stray_marks: bool  # A cell that is neither the agent's nor on its trail looks wrong (V-Red).
   exact: bool  # Every cell looks as it should.
-  squared_error: float = 0.0  # Of its pixels.
+  squared_error: float = 0.0  # This is the mean over its pixels.
 
 
 def judge_frames(
   problem: Problem, true: Sequence[Frame], imagined: Sequence[Frame]
 ) -> list[Verdict]:
   """Judges each imagined frame that has a true one. `true` starts with the given frame."""
-  focus = problem.focus
   if problem.size is None:
     return []
-  truth = [_cells(frame, problem) for frame in true]
+  true_cells = [_cell_features(frame, problem) for frame in true]
   verdicts = []
   for step, frame in enumerate(imagined[: len(true) - 1], 1):
-    seen = _cells(frame, problem)
-    wrong = cells_differ(seen, truth[step])
-    if focus is None:  # With no agent, the step shows in whichever cells it changes.
-      changed = cells_differ(truth[step], truth[step - 1])
-      verdicts.append(
-        Verdict(not wrong[changed].any(), bool(wrong[~changed].any()), not wrong.any())
-      )
+    drawn = _cell_features(frame, problem)
+    before, after = true_cells[step - 1], true_cells[step]
+    wrong = cells_differ(drawn, after)
+    if problem.focus is None:  # With no agent, the step shows in whichever cells it changes.
+      changed = cells_differ(after, before)
+      is_step_right, has_strays = not wrong[changed].any(), bool(wrong[~changed].any())
+      verdicts.append(Verdict(is_step_right, has_strays, not wrong.any()))
       continue
-    agent = focus[step].agent
-    if agent != focus[step - 1].agent:
-      # A faint mark may pass the tolerance, so the cell must also look more arrived at than not.
-      now, before = (np.sum((seen[agent] - truth[k][agent]) ** 2) for k in (step, step - 1))
-      wrong[agent] |= before < now
-      if not cells_differ(truth[step][agent], truth[step - 1][agent]):
+    agent = problem.focus[step].agent
+    if agent != problem.focus[step - 1].agent:
+      # A faint mark may pass the tolerance, so the cell must also be no nearer to its old look.
+      to_before, to_after = (np.sum((drawn[agent] - x[agent]) ** 2) for x in (before, after))
+      wrong[agent] |= to_before < to_after
+      if not cells_differ(after[agent], before[agent]):
         # Some art hides a fallen agent. Then only its absence elsewhere shows the move.
         wrong[agent] = wrong.any()
     elsewhere = wrong.copy()
-    for cell in (agent, *focus[step].trail):
+    for cell in (agent, *problem.focus[step].trail):
       elsewhere[cell] = False
     verdicts.append(Verdict(not wrong[agent], bool(elsewhere.any()), not wrong.any()))
   return verdicts
@@ -71,21 +75,18 @@ def judge_frames(
 def cells_differ(
   a: Float[np.ndarray, "... P 3"], b: Float[np.ndarray, "... P 3"]
 ) -> Bool[np.ndarray, "..."]:
-  red, green, blue = np.moveaxis(np.abs(a - b) > _PIXEL_TOLERANCE, -1, 0)  # Faster than `any`.
+  """Returns whether each pair of cells, of P pixels, differs by more than noise."""
+  red, green, blue = np.moveaxis(np.abs(a - b) > _PIXEL_TOLERANCE, -1, 0)  # `any` is slower.
   return np.mean(red | green | blue, axis=-1) > _SHARE_TOLERANCE
 
 
 def differing_cells(a: Frame, b: Frame, problem: Problem) -> Bool[np.ndarray, "R C"]:
-  return cells_differ(_cells(a, problem), _cells(b, problem))
-
-
-def _cells(frame: Frame, problem: Problem) -> Float[np.ndarray, "R C P 3"]:
-  size = problem.size or 1
-  return image_ops.cell_features(crop_to_grid(frame, problem), size).reshape(*sides(size), -1, 3)
+  """Returns a mask of the cells in which two frames of a problem differ."""
+  return cells_differ(_cell_features(a, problem), _cell_features(b, problem))
 
 
 def squared_error(imagined: Frame, true: Frame) -> float:
-  """The mean over pixels that run from 0 to 1, with both pictures at one size."""
+  """Returns the mean squared error of pixels that run from 0 to 1, with both frames at one size."""
   a, b = (
     np.asarray(PIL.Image.fromarray(x).resize(_COMPARED_SIZE, PIL.Image.Resampling.BOX), np.float32)
     for x in (imagined, true)
@@ -93,76 +94,81 @@ def squared_error(imagined: Frame, true: Frame) -> float:
   return float(np.mean((a - b) ** 2)) / 255**2
 
 
-_PIXELS = 8  # Along a side of a cell, as it is compared.
-_PROBLEMS, _MOST_CELLS = 200, 4096
-
-
-class CellReader:
-  """Reads a small or blurred image, taking each cell for the nearest cell of the true images."""
-
-  def __init__(self, problems: Sequence[Problem]):
-    shown = ((x, frame) for x in spread(problems, _PROBLEMS) if x.size for frame in x.frames)
-    self._known = dict[bytes, None]()
-    for problem, frame in shown:
-      if len(self._known) < _MOST_CELLS:
-        self._known |= _distinct([frame], problem)
-
-  def redraw(self, frames: Sequence[Frame], true: Sequence[Frame], problem: Problem) -> list[Frame]:
-    """Each frame, made of true cells. `true` are the problem's own, which may have rare ones."""
-    side, size = image_ops.FEATURE_PIXELS, problem.size or 1
-    known = self._known | _distinct(true, problem)
-    tiles = np.frombuffer(b"".join(known), np.uint8).reshape(-1, side, side, 3)
-    coarse = einops.reduce(
-      image_ops.to_float(tiles), "n (h y) (w x) c -> n (h w c)", "mean", h=_PIXELS, w=_PIXELS
-    )
-
-    def redrawn(frame: Frame) -> Frame:
-      seen = image_ops.to_float(image_ops.cut_cells(crop_to_grid(frame, problem), size, _PIXELS))
-      nearest = tiles[nearest_code(seen.reshape(len(seen), -1), coarse)[0]]
-      return einops.rearrange(nearest, "(h w) y x c -> (h y) (w x) c", h=sides(size)[0])
-
-    return list(map(redrawn, frames))
-
-  def reads_as(self, frame: Frame, true: Frame, problem: Problem) -> bool:
-    """Whether every cell of the frame is read as the true one."""
-    (read,), size = self.redraw([frame], [true], problem), problem.size or 1
-    a, b = (
-      image_ops.cut_cells(x, size, image_ops.FEATURE_PIXELS)
-      for x in (read, crop_to_grid(true, problem))
-    )
-    return np.array_equal(a, b)
-
-
 def crop_to_grid(frame: Frame, problem: Problem) -> Frame:
-  """The part that the cells tile. Only a built-in task's plots may have a margin."""
+  """Returns the part of a frame that its cells tile, without the margin of a plot."""
   return image_ops.trim_margin(frame) if problem.definition.has_margins else frame
 
 
-def _distinct(frames: Iterable[Frame], problem: Problem) -> dict[bytes, None]:
-  cut = (
-    image_ops.cut_cells(crop_to_grid(x, problem), problem.size or 1, image_ops.FEATURE_PIXELS)
-    for x in frames
-  )
-  return dict.fromkeys(cell.tobytes() for each in cut for cell in each)
+def _cell_features(frame: Frame, problem: Problem) -> Float[np.ndarray, "R C P 3"]:
+  size = problem.size or 1
+  return image_ops.cell_features(crop_to_grid(frame, problem), size).reshape(*sides(size), -1, 3)
 
 
-def compare_episodes(processor: Processor, true: Episode, made: Episode) -> dict[str, float]:
-  """Pictures are paired in order. `picture_psnr` is left out if there is no pair."""
-  (words, pictures), (own_words, own_pictures) = _generated(true), _generated(made)
-  scores = {"same_words": float(words == own_words)}
+class CellReader:
+  """A reader of small or blurred frames, which takes each cell for the nearest true cell."""
+
+  def __init__(self, problems: Sequence[Problem]):
+    self._known_cells = dict[bytes, None]()
+    for problem in spread(problems, _READER_PROBLEMS):
+      for frame in problem.frames if problem.size else ():
+        if len(self._known_cells) < _READER_CELLS:
+          self._known_cells |= _distinct_cells([frame], problem)
+
+  def redraw(self, frames: Sequence[Frame], true: Sequence[Frame], problem: Problem) -> list[Frame]:
+    """Returns each frame remade of true cells. `true` are the problem's, with any rare cells."""
+    side, rows = image_ops.FEATURE_PIXELS, sides(problem.size or 1)[0]
+    known = self._known_cells | _distinct_cells(true, problem)
+    tiles = np.frombuffer(b"".join(known), np.uint8).reshape(-1, side, side, 3)
+    pooling = "n (h y) (w x) c -> n (h w c)"
+    coarse = einops.reduce(
+      image_ops.to_float(tiles), pooling, "mean", h=_READER_PIXELS, w=_READER_PIXELS
+    )
+    redrawn = []
+    for frame in frames:
+      cells = image_ops.to_float(_cut_cells(frame, problem, _READER_PIXELS))
+      nearest = tiles[nearest_code(cells.reshape(len(cells), -1), coarse)[0]]
+      redrawn.append(einops.rearrange(nearest, "(h w) y x c -> (h y) (w x) c", h=rows))
+    return redrawn
+
+  def reads_as(self, frame: Frame, true: Frame, problem: Problem) -> bool:
+    """Returns whether every cell of `frame` is read as that of `true`."""
+    (redrawn,) = self.redraw([frame], [true], problem)
+    cells = image_ops.cut_cells(redrawn, problem.size or 1, image_ops.FEATURE_PIXELS)
+    return np.array_equal(cells, _cut_cells(true, problem))
+
+
+def _cut_cells(frame: Frame, problem: Problem, side: int = image_ops.FEATURE_PIXELS) -> np.ndarray:
+  """Returns a frame's cells, each resized to `side` pixels along a side."""
+  return image_ops.cut_cells(crop_to_grid(frame, problem), problem.size or 1, side)
+
+
+def _distinct_cells(frames: Iterable[Frame], problem: Problem) -> dict[bytes, None]:
+  """Returns the bytes of each different cell in the frames, as an ordered set."""
+  return dict.fromkeys(cell.tobytes() for frame in frames for cell in _cut_cells(frame, problem))
+
+
+def compare_episodes(processor: Processor, true: Episode, sampled: Episode) -> dict[str, float]:
+  """Returns scores for how alike two free-form traces are, with their images paired in order."""
+  true_texts, true_images = _generated_parts(true)
+  texts, images = _generated_parts(sampled)
+  scores = {"same_words": float(true_texts == texts)}
   if not processor.draws:
     return scores
-  pairs = list(zip(pictures, own_pictures, strict=False))
+  pairs = list(zip(true_images, images, strict=False))
   are_same = (np.array_equal(processor.codes(a), processor.codes(b)) for a, b in pairs)
-  scores["same_pictures"] = float(len(pictures) == len(own_pictures) and all(are_same))
-  ratios = [_psnr(processor, a.pixels, b.pixels) for a, b in pairs]
-  return scores | ({"picture_psnr": statistics.fmean(ratios)} if ratios else {})
+  scores["same_pictures"] = float(len(true_images) == len(images) and all(are_same))
+  if pairs:
+    scores["picture_psnr"] = statistics.fmean(
+      _psnr(processor, a.pixels, b.pixels) for a, b in pairs
+    )
+  return scores
 
 
-def _generated(episode: Episode) -> tuple[list[str], list[Image]]:
+def _generated_parts(episode: Episode) -> tuple[list[str], list[Image]]:
+  """Returns a trace's generated texts, and its generated images that are complete."""
   parts = [part for part in episode.trace if part.generated]
-  pictures = [part for part in parts if isinstance(part, Image) and not part.cut_off]
-  return [part.text for part in parts if isinstance(part, Text)], pictures
+  images = [part for part in parts if isinstance(part, Image) and not part.cut_off]
+  return [part.text for part in parts if isinstance(part, Text)], images
 
 
 def _psnr(processor: Processor, true: np.ndarray, drawn: np.ndarray) -> float:

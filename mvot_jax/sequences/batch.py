@@ -1,4 +1,4 @@
-"""Rows, padded to one shape, as arrays."""
+"""The `Batch` that a model takes: rows, padded to one shape, as arrays."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -18,15 +18,16 @@ Values = np.ndarray | Array
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Batch:
-  """A pytree of arrays, with a row for each episode. L counts the places that predict a token.
+  """A pytree of arrays, with a row for each episode. L counts the positions with a target.
 
   Attributes:
-    targets: [B, L], the token that each place predicts.
+    targets: [B, L], the token that each position predicts.
     weights: [B, L], above 0 where the model chooses that token, and else 0.
-    marker_weights: [B, L], above 0 on the markers round a generated picture, which sampling forces.
-    episode_index: [B, L], the row of the episode that a place belongs to; -1 in an added row.
+    marker_weights: [B, L], above 0 on the markers round a generated frame, which sampling forces.
+    episode_index: [B, L], the row of the episode that a position belongs to; -1 in padding
+      rows.
     extras: The episodes' extras by name, each [B, L].
-    target_vectors: [B, L, D], the vector that each place predicts. None with no `Latent` part.
+    target_vectors: [B, L, D], the vector that each position predicts. None with no `Latent`.
     vector_weights: [B, L], above 0 where that vector is a generated one.
     key: A random key for dropout, which a `Trainer` sets.
     counts: Each term's count over a whole step, which a `Trainer` sets if the step has more rows.
@@ -54,11 +55,12 @@ def pack(
   processor: Processor, episodes: Sequence[Episode], positions: int, count: int = 0
 ) -> Batch:
   """Returns a batch with a row for each episode, and empty rows up to `count`."""
-  if isinstance(episodes, Episode) or not (episodes := list(episodes)):
+  episodes = [] if isinstance(episodes, Episode) else list(episodes)
+  if not episodes:
     raise ValueError("pack takes a list of one or more episodes")
-  if odd := [each for each in episodes if not isinstance(each, Episode)]:
+  if invalid := [each for each in episodes if not isinstance(each, Episode)]:
     advice = "give model.episode(problem) or trace.episode"
-    raise ValueError(f"expected episodes, but got a {type(odd[0]).__name__}; {advice}")
+    raise ValueError(f"expected episodes, but got a {type(invalid[0]).__name__}; {advice}")
   rows = [make_row(processor, episode, codes=processor.training_codes) for episode in episodes]
   return pack_rows(rows, [x.extras for x in episodes], processor.vocabulary, positions, count)
 
@@ -70,29 +72,32 @@ def pack_rows(
   positions: int,
   count: int = 0,
 ) -> Batch:
-  """As `pack`, for rows that are made already, each with its extras."""
+  """Returns a batch of rows that are made already, each with its episode's extras."""
   for index, row in enumerate(rows):
     if (needed := row.count_positions()) > positions:
       raise ValueError(f"episode {index} needs {needed} positions; the model has {positions}")
   batch = pad(rows, bucket_shape(covering_shape([row.shape() for row in rows])), vocabulary, count)
   names = sorted({name for each in extras for name in each})
-  return dataclasses.replace(batch, extras={name: _extra(name, extras, batch) for name in names})
+  return dataclasses.replace(
+    batch, extras={name: _lay_out_extra(name, extras, batch) for name in names}
+  )
 
 
-def bucket_shape(tight: TreeShape) -> TreeShape:
-  """Rounds each length up to one of few, since each shape compiles once."""
+def bucket_shape(shape: TreeShape) -> TreeShape:
+  """Rounds each length of a shape up to one of few, since each shape compiles once."""
   return TreeShape(
-    trunk=_bucket(tight.trunk, 32),
-    branches=_bucket(tight.branches, 1),
-    stem=round_up(tight.stem, 16),
-    words=_bucket(tight.words, 8),
-    picture=round_up(tight.picture, 16),
+    trunk=_bucket_length(shape.trunk, 32),
+    branches=_bucket_length(shape.branches, 1),
+    stem=round_up(shape.stem, 16),
+    words=_bucket_length(shape.words, 8),
+    picture=round_up(shape.picture, 16),
   )
 
 
 def pad(rows: Sequence[Row], shape: TreeShape, vocabulary: Vocabulary, count: int = 0) -> Batch:
   """Pads each row to `shape`, and adds empty rows up to `count`."""
-  count, blank = max(count, len(rows)), vocabulary.pad
+  count = max(count, len(rows))
+  blank = vocabulary.pad
   trunks = np.full((count, shape.trunk), blank, np.int32)
   stems = np.full((count, shape.branches, shape.stem), blank, np.int32)
   leaves, targets = np.full((2, count, shape.branches, shape.leaves), blank, np.int32)
@@ -102,7 +107,8 @@ def pad(rows: Sequence[Row], shape: TreeShape, vocabulary: Vocabulary, count: in
   for b, row in enumerate(rows):
     trunks[b, : len(row.trunk)] = row.trunk
     for r, branch in enumerate(row.branches):
-      forks[b, r], stem_lengths[b, r] = branch.fork, len(branch.stem)
+      forks[b, r] = branch.fork
+      stem_lengths[b, r] = len(branch.stem)
       stems[b, r, : len(branch.stem)] = branch.stem
       for start, leaf in ((0, branch.words), (shape.words, branch.picture)):
         if leaf.weights:
@@ -111,15 +117,17 @@ def pad(rows: Sequence[Row], shape: TreeShape, vocabulary: Vocabulary, count: in
           leaves[at], targets[at], weights[at] = leaf.tokens[:-1], leaf.tokens[1:], leaf.weights
   within_leaf = np.concatenate([np.arange(shape.words), np.arange(shape.picture)])
 
-  def flat(*parts: np.ndarray) -> np.ndarray:
+  def flatten(*parts: np.ndarray) -> np.ndarray:
     return np.concatenate([part.reshape(count, -1) for part in parts], axis=1)
 
-  targets, weights, numbers = flat(targets), flat(weights), np.arange(count, dtype=np.int32)
-  is_marker, is_vector = vocabulary.is_marker(targets), targets >= vocabulary.size
+  targets, weights = flatten(targets), flatten(weights)
+  is_marker = vocabulary.is_marker(targets)
+  is_vector = targets >= vocabulary.size
+  indices = np.arange(count, dtype=np.int32)
   batch = Batch(
     shape=shape,
-    tokens=flat(trunks, stems, leaves),
-    positions=flat(
+    tokens=flatten(trunks, stems, leaves),
+    positions=flatten(
       np.broadcast_to(np.arange(shape.trunk), trunks.shape),
       forks[..., None] + np.arange(shape.stem),
       (forks + stem_lengths)[..., None] + within_leaf,
@@ -130,12 +138,12 @@ def pad(rows: Sequence[Row], shape: TreeShape, vocabulary: Vocabulary, count: in
     targets=np.where(is_vector, blank, targets),
     weights=weights * ~(is_marker | is_vector),
     marker_weights=weights * is_marker,
-    episode_index=np.where(numbers < len(rows), numbers, -1)[:, None] + np.zeros_like(targets),
+    episode_index=np.where(indices < len(rows), indices, -1)[:, None] + np.zeros_like(targets),
   )
   if not any(row.vectors for row in rows):
     return batch
   vectors = _vector_tables(rows, count)
-  predicted = vectors[numbers[:, None], np.maximum(targets - vocabulary.size, 0)]
+  predicted = vectors[indices[:, None], np.maximum(targets - vocabulary.size, 0)]
   predicted *= is_vector[..., None]
   return dataclasses.replace(
     batch, vectors=vectors, target_vectors=predicted, vector_weights=weights * is_vector
@@ -143,35 +151,41 @@ def pad(rows: Sequence[Row], shape: TreeShape, vocabulary: Vocabulary, count: in
 
 
 def _vector_tables(rows: Sequence[Row], count: int) -> Float[np.ndarray, "B M D"]:
-  if len(widths := {len(vector) for row in rows for vector in row.vectors}) > 1:
+  """Returns each row's latent vectors, padded to one length and to `count` rows."""
+  widths = {len(vector) for row in rows for vector in row.vectors}
+  if len(widths) > 1:
     raise ValueError(f"latent vectors must all have one width; got {sorted(widths)}")
-  tables = np.zeros((count, _bucket(max(len(row.vectors) for row in rows), 8), *widths), np.float32)
+  length = _bucket_length(max(len(row.vectors) for row in rows), 8)
+  tables = np.zeros((count, length, *widths), np.float32)
   for table, row in zip(tables, rows, strict=False):
     table[: len(row.vectors)] = row.vectors or 0
   return tables
 
 
-def _extra(
+def _lay_out_extra(
   name: str, extras: Sequence[Mapping[str, np.ndarray]], batch: Batch
 ) -> Float[np.ndarray, "B L"]:
-  laid_out = np.zeros(batch.weights.shape, np.float32)
+  """Returns one of the episodes' extras, with each number at the target that it is for."""
+  array = np.zeros(batch.weights.shape, np.float32)
   for index, own in enumerate(extras):
     if name not in own:
       raise ValueError(f"episode {index} lacks the extra {name!r}, which others have")
-    values, is_sampled = own[name], batch.weights[index] > 0
+    values = own[name]
+    is_sampled = batch.weights[index] > 0
     if values.shape not in ((), (is_sampled.sum(),)):
       raise ValueError(
         f"episode {index}: {name} must be one number, or one for each of its "
         f"{is_sampled.sum()} sampled tokens; got shape {values.shape}"
       )
-    laid_out[index, is_sampled if values.ndim else slice(None)] = values
-  return laid_out
+    array[index, is_sampled if values.ndim else slice(None)] = values
+  return array
 
 
-def _bucket(length: int, least: int) -> int:
+def _bucket_length(length: int, minimum: int) -> int:
   """Rounds up to a power of two, or to halfway between two."""
-  return round_up(max(length, least), max(least, 2 ** length.bit_length() // 4))
+  return round_up(max(length, minimum), max(minimum, 2 ** length.bit_length() // 4))
 
 
 def round_up(value: int, multiple: int) -> int:
+  """Returns the least multiple of `multiple` that is at least `value`."""
   return -(-value // multiple) * multiple

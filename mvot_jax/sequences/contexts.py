@@ -9,41 +9,44 @@ from mvot_jax.episode import Episode, Image, Part, Text
 
 @dataclasses.dataclass(frozen=True)
 class Separator:
-  """In a context, the token that also opens and closes each generated part."""
+  """The token that opens and closes each generated part, as an item of a context."""
 
 
-Context = Sequence[Part | Separator]  # Each is tokenized on its own.
+Context = Sequence[Part | Separator]  # Each item is tokenized on its own.
 ContextPolicy = Callable[[Episode], Context]
 
 
 def latest_frame(episode: Episode) -> Context:
-  """The released code's context: the prompt, all the words, and of later pictures the last."""
-  parts, seen, words = episode.parts, list[Part](), ""
+  """Returns the prompt, all the words, and only the last frame, as the released code does."""
+  parts = episode.parts
   last = next((i for i in reversed(range(len(parts))) if type(parts[i]) is not Text), 0)
+  context = list[Part]()
+  words = ""  # Texts are joined, since a BPE's tokens depend on the words that follow.
   for index, part in enumerate(parts):
     if type(part) is Text:
-      words += part.text  # Joined, since a BPE's tokens depend on the words that follow.
+      words += part.text
       continue
     caption = part.caption if type(part) is Image else ""
     if index < episode.prompt_length or index == last:
       bare = dataclasses.replace(part, caption="") if type(part) is Image and caption else part
-      seen, words = [*seen, Text(words), bare], ""
+      context += [Text(words), bare]
+      words = ""
     words += caption
-  return [*seen, Text(words)] if words else seen
+  return [*context, Text(words)] if words else context
 
 
 def full_history(episode: Episode) -> Context:
-  """Everything, just as it was generated, so that an episode is one causal sequence."""
+  """Returns everything, just as it was generated, so that an episode is one causal sequence."""
   return [*episode.prompt, *(item for part in episode.trace for item in (Separator(), part))]
 
 
 def last_state(episode: Episode) -> Context:
-  """The latest action, and then the state before it. Not even the prompt is kept."""
+  """Returns the latest action, and then the state before it. Not even the prompt is kept."""
   return episode.trace[:-3:-1]
 
 
 def recent_step(episode: Episode) -> Context:
-  """The last picture, the words that led to it, and what has followed it."""
+  """Returns the last frame, the words that led to it, and what has followed it."""
   parts = episode.parts
   last = next((i for i in reversed(range(len(parts))) if type(parts[i]) is Image), 0)
   return parts[max(0, last - 1) :]
@@ -58,28 +61,32 @@ BUILT_IN: dict[str, ContextPolicy] = {
 
 
 def policy_name(policy: ContextPolicy) -> str:
+  """Returns the name that flags and saved models give a policy."""
   own = getattr(policy, "__name__", type(policy).__name__)
   return next((name for name, built_in in BUILT_IN.items() if policy is built_in), own)
 
 
 def apply_policy(policy: ContextPolicy, episode: Episode) -> list[Part | Separator]:
-  if not isinstance(seen := policy(episode), Iterable) or isinstance(seen, str):
-    raise ValueError(f"a context policy must return a list of parts; got {seen!r:.60}")
-  return list(seen)
+  """Returns the context that a policy gives for an episode, and refuses one that is no list."""
+  context = policy(episode)
+  if not isinstance(context, Iterable) or isinstance(context, str):
+    raise ValueError(f"a context policy must return a list of parts; got {context!r:.60}")
+  return list(context)
 
 
 def sees_prompt(policy: ContextPolicy, episode: Episode) -> bool:
-  """Whether the last part is generated with the prompt's first words in view."""
-  first, seen = episode.parts[0], apply_policy(policy, episode.before(-1))
+  """Returns whether the last part is generated with the prompt's first words in view."""
+  first = episode.parts[0]
   words = first.text if isinstance(first, Text) else ""
-  return any(isinstance(item, Text) and item.text.startswith(words) for item in seen)
+  context = apply_policy(policy, episode.before(-1))
+  return any(isinstance(item, Text) and item.text.startswith(words) for item in context)
 
 
 def is_causal(policy: ContextPolicy, episode: Episode) -> bool:
-  """Whether each generated part sees the one before it, and that one's context, unchanged."""
-  turns = (index for index, part in enumerate(episode.parts) if part.generated)
-  contexts = ((index, apply_policy(policy, episode.before(index))) for index in turns)
+  """Returns whether each generated part sees the one before, and that one's context, unchanged."""
+  generated = (index for index, part in enumerate(episode.parts) if part.generated)
+  contexts = ((index, apply_policy(policy, episode.before(index))) for index in generated)
   return all(
-    later[: len(seen) + 2] == [*seen, Separator(), episode.parts[index]]
-    for (index, seen), (_, later) in itertools.pairwise(contexts)
+    later[: len(context) + 2] == [*context, Separator(), episode.parts[index]]
+    for (index, context), (_, later) in itertools.pairwise(contexts)
   )

@@ -6,30 +6,31 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from mvot_jax.episode import Episode, Image, Part, Text, format_answer
+from mvot_jax.episode import Episode, Image, Part, Text, format_answer, last_image
 from mvot_jax.sequences import contexts
 from mvot_jax.sequences.contexts import ContextPolicy
 from mvot_jax.task import Task
 
-_SPARE_STEPS = 2  # Allowed beyond the listed actions, so that the limit never prompts an answer.
-_LAYOUT_CELLS = 12  # About the most that a layout lists.
-_STATE_TOKENS = 24  # Ample for "Mira has 123."
+_SPARE_STEPS = 2  # A trace may pass its list by this much, so that no limit prompts an answer.
+_LAYOUT_CELLS = 12  # A layout's description lists about this many cells at most.
+_STATE_TOKENS = 24  # This is ample for a written state such as "Mira has 123."
+_PARTS_PER_TEXT = 8  # This limit stops a method that never asks for words, and never ends.
 
 
 class Lengths(NamedTuple):
-  """The tokens of a task's longest sentence, of a caption, and of a cell with its caption."""
+  """The token counts of a task's longest sentence, of a caption, and of a cell with a caption."""
 
   sentence: int
   caption: int
   cell: int
-  actions: int  # How many the prompt lists.
+  actions: int  # This one counts the actions that the prompt lists.
 
 
 class Method(abc.ABC):
   """A way to reason. A subclass defines `episode` and `next_part`.
 
   Attributes:
-    name: Names it in results and in a saved model. By default, the name of the class.
+    name: Its name in results and in a saved model. By default, the name of the class.
     style: What its trace holds: "steps", a "search" and then steps, the "moves" in one text, or
       the "answer" alone.
     draws_states: Whether it draws the whole state after a step. A planner then needs only its last
@@ -59,9 +60,12 @@ class Method(abc.ABC):
 
   def default_context(self, task: Task) -> str:
     """Returns the name of the context policy that a command trains it with on a task."""
-    suits = {"recent": self.draws_states, "full": self.draws_states}
-    suits["step"] = self.is_built_in and self.needs_steps
-    return task.defaults.context if suits.get(task.defaults.context) else "latest"
+    context = task.defaults.context
+    if context in ("recent", "full") and self.draws_states:
+      return context
+    if context == "step" and self.is_built_in and self.needs_steps:
+      return context
+    return "latest"
 
   @abc.abstractmethod
   def episode(self, true: Episode) -> Episode:
@@ -73,18 +77,18 @@ class Method(abc.ABC):
 
   @abc.abstractmethod
   def next_part(self, episode: Episode) -> Part | None:
-    """Says what follows when sampling, or None at the end.
+    """Returns the part that comes next when sampling, or None at the end.
 
     The model fills in a generated part, whose content is only a draft. A given part is inserted.
     """
 
   def ending(self, episode: Episode) -> str:
-    """What a trace shows as its `ending`: the words after the last picture."""
+    """Returns what a trace shows as its `ending`: the words after the last frame."""
     texts = itertools.takewhile(lambda part: not isinstance(part, Image), episode.trace[::-1])
-    return "".join(_closed_words(list(texts)[::-1]))
+    return "".join(_complete_texts(list(texts)[::-1]))
 
   def max_tokens(self, lengths: Lengths) -> int:
-    """The most tokens of text that one part may have before it is cut off.
+    """Returns the most tokens of text that one part may have before it is cut off.
 
     `lengths` has the tokens of the task's longest `sentence` and of a `caption`, and the number of
     listed `actions`.
@@ -92,12 +96,12 @@ class Method(abc.ABC):
     return 2 * lengths.sentence
 
   def max_texts(self, steps: int) -> int:
-    """The most `Text`s that may be generated for a list of so many steps."""
+    """Returns the most `Text`s that may be generated for a list of so many steps."""
     return 4 * (steps + _SPARE_STEPS)
 
 
 class Stepwise(Method):
-  """A method that writes step by step between frames, and not one response."""
+  """A method that writes a text for each step, and not one response."""
 
   needs_steps = True
 
@@ -110,7 +114,7 @@ class Stepwise(Method):
 
 
 class MVoT(Stepwise):
-  """Writes each step, and draws the state that it leads to."""
+  """The paper's method: it writes each step, and draws the state that the step leads to."""
 
   name = "mvot"
   draws_states = True
@@ -125,7 +129,7 @@ class MVoT(Stepwise):
 
 
 class Search(MVoT):
-  """Plans by drawing a puzzle's thoughts, such as a search from the goal, and then its moves."""
+  """A planning method that draws a puzzle's thoughts, such as a search, and then its moves."""
 
   name = "search"
   style = "search"
@@ -140,29 +144,29 @@ class Search(MVoT):
 
 
 class Interleaved(Stepwise):
-  """Trains with the true pictures in view but no loss on them, and so writes the steps alone."""
+  """A baseline that trains with the true frames in view and no loss on them, and only writes."""
 
   name = "interleaved"
-  hidden_frames = 0.5  # It is tested with none, which a model from scratch must practise.
+  hidden_frames = 0.5  # It is tested with no frames, which a model from scratch must practise.
 
   def episode(self, true: Episode) -> Episode:
     parts = list[Part]()
-    for words, picture in _steps(true):
-      bare = dataclasses.replace(picture, caption="", generated=False)
-      parts += [Text(words.text + picture.caption, generated=True), bare]
+    for words, frame in _true_steps(true):
+      bare = dataclasses.replace(frame, caption="", generated=False)
+      parts += [Text(words.text + frame.caption, generated=True), bare]
     return true.with_trace([*parts, true.parts[-1]])
 
   def next_part(self, episode: Episode) -> Part | None:
     if len(episode.trace) % 2 == 0:
       return Text(generated=True)
-    return Text() if episode.answer is None else None  # An empty part, where the picture was.
+    return Text() if episode.answer is None else None  # This empty part stands for the frame.
 
   def max_tokens(self, lengths: Lengths) -> int:
     return 2 * (lengths.sentence + lengths.caption)
 
 
 class Direct(Method):
-  """Gives the answer at once."""
+  """A baseline that gives the answer at once."""
 
   name = "direct"
   style = "answer"
@@ -175,7 +179,7 @@ class Direct(Method):
 
 
 class Moves(Direct):
-  """Plans in words: it writes the moves and the answer in one response, and draws nothing."""
+  """A planning baseline that writes the moves and the answer in one response, with no frames."""
 
   name = "moves"
   style = "moves"
@@ -190,7 +194,7 @@ class Moves(Direct):
 
 
 class CoT(Direct):
-  """Describes the layout, and then gives the agent's cell after each step, all in one response."""
+  """A baseline whose one response describes the layout, and the agent's cell after each step."""
 
   name = "cot"
   style = "steps"
@@ -201,76 +205,82 @@ class CoT(Direct):
       return true.with_trace([Text(true.notes["words_alone"], generated=True)])
     if "cells" not in true.notes:
       raise ValueError(f"{self.name} needs the agent's cell at each step, which this task lacks")
-    steps = zip(_steps(true), map(describe_cell, true.notes["cells"][1:]), strict=True)
-    walk = "".join(words.text + cell + picture.caption for (words, picture), cell in steps)
-    response = self._opening(true) + walk + super().ending(true)
+    steps = zip(_true_steps(true), map(describe_cell, true.notes["cells"][1:]), strict=True)
+    walk = "".join(words.text + cell + frame.caption for (words, frame), cell in steps)
+    response = self._describe_start(true) + walk + super().ending(true)
     return true.with_trace([Text(response, generated=True)])
 
   def max_tokens(self, lengths: Lengths) -> int:
     walk = lengths.actions * (lengths.sentence + lengths.cell)
     return 2 * (lengths.sentence + walk + _LAYOUT_CELLS * lengths.cell)
 
-  def _opening(self, true: Episode) -> str:
+  def _describe_start(self, true: Episode) -> str:
+    """Returns the words that open the response, before its first step."""
     return f"{true.notes['description']} "
 
 
 class CoTNoLayout(CoT):
-  """Gives only the agent's cells."""
+  """A chain of thought that gives only the agent's cells, and no description of the layout."""
 
   name = "cot_no_layout"
 
   def max_tokens(self, lengths: Lengths) -> int:
     return super().max_tokens(lengths) - 2 * _LAYOUT_CELLS * lengths.cell
 
-  def _opening(self, true: Episode) -> str:
+  def _describe_start(self, true: Episode) -> str:
     return describe_cell(true.notes["cells"][0])
 
 
 class _Streamed(Method):
-  """Is told one action at a time, and keeps a state, which MVoT draws and the others write.
+  """A method that is told one action at a time, and draws or writes the state after each.
 
   Its trace is the first state, then each action with the state after it, the question, the answer.
   """
 
   def __init__(self, method: Method):
-    self.name, self._draws = method.name, method.draws_states
-    self.draws_states, self.needs_steps = method.draws_states, method.needs_steps
+    self.name = method.name
+    self.draws_states = method.draws_states
+    self.needs_steps = method.needs_steps
     self.hidden_frames = method.hidden_frames
 
   def episode(self, true: Episode) -> Episode:
     if not true.notes.get("captions_are_states"):
       raise ValueError("--context=step is for a task whose captions say its whole state: mathworld")
     parts = [self._first_state(true)]
-    for action, (_, picture) in zip(true.actions, _steps(true), strict=True):
-      written = Text(streamed_sentence(picture.caption), generated=True)
-      state = dataclasses.replace(picture, caption="") if self._draws else written
+    for action, (_, frame) in zip(true.actions, _true_steps(true), strict=True):
+      written = Text(streamed_sentence(frame.caption), generated=True)
+      state = dataclasses.replace(frame, caption="") if self.draws_states else written
       parts += [Text(streamed_sentence(action)), state]
     question = Text(streamed_sentence(true.notes["question"]))
     return true.with_trace([*parts, question, Text(format_answer(true.answer), generated=True)])
 
   def next_part(self, episode: Episode) -> Part | None:
-    trace, given = episode.trace, [*episode.actions, episode.notes["question"]]
-    count, is_state = divmod(len(trace), 2)
+    trace = episode.trace
     if not trace:
       return self._first_state(episode)
-    if is_state:
-      return Text(streamed_sentence(given[count])) if count < len(given) else None
-    if count == len(given):
+    sentences = [*episode.actions, episode.notes["question"]]
+    num_given = len(trace) // 2
+    if len(trace) % 2 == 1:  # The trace ends in a state, or in the answer.
+      return Text(streamed_sentence(sentences[num_given])) if num_given < len(sentences) else None
+    if num_given == len(sentences):
       return Text(generated=True)
-    draft = "".join(_closed_words(trace[-2:-1]))
-    return Image(generated=True) if self._draws else Text(draft, generated=True)
+    if self.draws_states:
+      return Image(generated=True)
+    return Text("".join(_complete_texts(trace[-2:-1])), generated=True)  # The last state drafts it.
 
   def ending(self, episode: Episode) -> str:
-    written, count = episode.trace[2::2], len(episode.actions)
-    states = (f"{state.strip()} " for state in _closed_words(written[:count]))
-    return "".join([*states, *_closed_words(written[count:])])
+    generated = episode.trace[2::2]
+    num_states = len(episode.actions)
+    states = (f"{state.strip()} " for state in _complete_texts(generated[:num_states]))
+    return "".join([*states, *_complete_texts(generated[num_states:])])
 
   def max_tokens(self, lengths: Lengths) -> int:
     return _STATE_TOKENS
 
   def _first_state(self, episode: Episode) -> Part:
+    """Returns the prompt's frame if states are drawn, and else an empty text."""
     first = episode.prompt[-1]
-    if self._draws and isinstance(first, Image):
+    if self.draws_states and isinstance(first, Image):
       return dataclasses.replace(first, caption="")
     return Text()
 
@@ -281,14 +291,14 @@ BUILT_IN: dict[str, type[Method]] = {
 
 
 def resolve(method: str | Method, context: str | ContextPolicy) -> tuple[Method, ContextPolicy]:
-  """Looks up the built-in ones by name, and checks that the two go together."""
+  """Returns a method and a context policy, given by name or not, and checks that they fit."""
   if isinstance(method, str | _Streamed):
     name = method if isinstance(method, str) else method.name
     if name not in BUILT_IN:
-      raise ValueError(_unknown("method", name, BUILT_IN))
+      raise ValueError(_describe_unknown("method", name, BUILT_IN))
     method = BUILT_IN[name]()
   if isinstance(context, str) and context not in contexts.BUILT_IN:
-    raise ValueError(_unknown("context", context, contexts.BUILT_IN))
+    raise ValueError(_describe_unknown("context", context, contexts.BUILT_IN))
   policy = contexts.BUILT_IN[context] if isinstance(context, str) else context
   if not isinstance(method, Method):
     raise ValueError(f"a method is an instance of mvot_jax.Method; got {method!r:.60}")
@@ -297,13 +307,11 @@ def resolve(method: str | Method, context: str | ContextPolicy) -> tuple[Method,
   is_built_in = type(method) is BUILT_IN.get(method.name)
   if method.name in BUILT_IN and not is_built_in:
     raise ValueError(f"{method.name} is the name of a built-in method; choose another")
-  if contexts.BUILT_IN.get(name := contexts.policy_name(policy), policy) is not policy:
+  name = contexts.policy_name(policy)
+  if contexts.BUILT_IN.get(name, policy) is not policy:
     raise ValueError(f"{name} is the name of a built-in context; choose another")
-  if (
-    policy in (contexts.full_history, contexts.recent_step)
-    and is_built_in
-    and isinstance(method, Direct)
-  ):
+  is_for_frames = policy in (contexts.full_history, contexts.recent_step)
+  if is_for_frames and is_built_in and isinstance(method, Direct):
     raise ValueError(
       f"{method.name} has no frames to keep in view; context is for mvot and interleaved"
     )
@@ -319,7 +327,7 @@ def resolve(method: str | Method, context: str | ContextPolicy) -> tuple[Method,
 
 
 def check_can_learn(own: tuple[Method, ContextPolicy], new: tuple[Method, ContextPolicy]) -> None:
-  """A small model has no tokens for the words of another built-in method."""
+  """Refuses to give a small model another built-in method, for whose words it has no tokens."""
   before, after = ((method.name, contexts.policy_name(policy)) for method, policy in (own, new))
   if before != after and after[0] in BUILT_IN and after[1] in contexts.BUILT_IN:
     raise ValueError(f"a small model keeps its method, {before[0]} with context {before[1]}")
@@ -333,36 +341,42 @@ def check_fits_tasks(method: Method, tasks: Iterable[Task]) -> None:
 
 
 def streamed_sentence(sentence: str) -> str:
-  """A streamed sentence. The space makes a name the same token at its start as within it."""
+  """Returns a sentence with a leading space, so that its first word has its usual token."""
   return f" {sentence.strip()}" if sentence else ""
 
 
 def describe_cell(cell: tuple[int, int]) -> str:
+  """Returns the sentence in which a chain of thought gives the agent's cell."""
   return f"The agent is at {list(cell)}. "
 
 
-def _steps(true: Episode) -> Iterator[tuple[Text, Image]]:
+def _true_steps(true: Episode) -> Iterator[tuple[Text, Image]]:
+  """Yields the words and the frame of each step in a problem's true trace."""
   return zip(true.trace[:-1:2], true.trace[1::2], strict=True)  # type: ignore[arg-type]
 
 
-def _closed_words(parts: list[Part] | tuple[Part, ...]) -> list[str]:
+def _complete_texts(parts: Iterable[Part]) -> list[str]:
+  """Returns the words of each text that was not cut off."""
   return [part.text for part in parts if isinstance(part, Text) and not part.cut_off]
 
 
-def _unknown(kind: str, name: str, known: dict) -> str:
+def _describe_unknown(kind: str, name: str, known: dict) -> str:
   return f"unknown {kind} {name!r}; choose from {', '.join(known)}, or give yours as file.py:Name"
 
 
-_PARTS_FOR_A_TEXT = 8  # Stops a method that never asks for words, and never ends.
+# Guessing a trace with no model, to draft for speculative decoding and to size its cache
 
 
 def draft_part(task: Task, episode: Episode, wanted: Part) -> Part:
-  """Fills in a part that a method has asked for, unless the method gave a draft of its own."""
+  """Guesses the content of a part that a method has asked for, unless the method gave a draft.
+
+  The prompt's list of actions is the guess at the words, and each frame the guess at the next.
+  """
   if isinstance(wanted, Text) and not wanted.text:
     step = sum(isinstance(part, Text) and bool(part.text) for part in episode.trace)
     return Text(task.draft_text(step, episode.actions), generated=True)
   if isinstance(wanted, Image) and wanted.source is None and wanted.codes is None:
-    last = next((part for part in episode.parts[::-1] if isinstance(part, Image)), wanted)
+    last = last_image(episode.parts) or wanted
     is_first = any(last is part for part in episode.prompt)
     caption = task.wording.first_caption if is_first else last.caption
     return dataclasses.replace(last, caption=caption, generated=True, ids=None)
@@ -370,23 +384,23 @@ def draft_part(task: Task, episode: Episode, wanted: Part) -> Part:
 
 
 def rollout_limits(task: Task, method: Method, episode: Episode) -> tuple[int, int]:
-  """The most texts that a rollout may generate, and the most parts that it may come to."""
+  """Returns the most texts that a rollout may generate, and the most parts that it may reach."""
   texts = method.max_texts(task.max_steps(episode))
-  return texts, len(episode.parts) + _PARTS_FOR_A_TEXT * texts
+  return texts, len(episode.parts) + _PARTS_PER_TEXT * texts
 
 
 def expected_episode(task: Task, method: Method, episode: Episode) -> Episode:
-  """How the episode would go on if the model agreed with every draft."""
-  _, most = rollout_limits(task, method, episode)
-  while len(episode.parts) < most and (part := method.next_part(episode)):
+  """Returns the episode as it would end if the model agreed with every draft."""
+  _, max_parts = rollout_limits(task, method, episode)
+  while len(episode.parts) < max_parts and (part := method.next_part(episode)):
     episode = episode.then(draft_part(task, episode, part) if part.generated else part)
   return episode
 
 
 def typical_episode(task: Task, method: Method, action: str = "") -> Episode:
-  """The expected episode of a longest list, with no pixels. It shows what a method asks for."""
+  """Returns the expected episode of a longest list, with no pixels, to show what a method does."""
   actions = [next(iter(task.wording.actions), action)] * max(2, task.max_actions)
-  start = task.prompt(actions, Image())
-  # As every later picture is, the first is followed by a caption alone.
-  parts = start.parts[0], Image(caption=task.wording.first_caption, step=0)
-  return expected_episode(task, method, dataclasses.replace(start, parts=parts))
+  prompt = task.prompt(actions, Image())
+  # The first frame gets a caption and no other words, so that it looks like every later frame.
+  parts = prompt.parts[0], Image(caption=task.wording.first_caption, step=0)
+  return expected_episode(task, method, dataclasses.replace(prompt, parts=parts))

@@ -15,18 +15,20 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from mvot_jax.episode import Episode, Image, Latent, Text
+from mvot_jax.episode import Episode, Image, Latent, Text, last_image
 from mvot_jax.sequences import contexts
 from mvot_jax.sequences.processor import Encode, Processor, latent_vectors, shared_prefix_length
 from mvot_jax.tokenizers.codec import Codes
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 
+EncodeWithNoise = Callable[[Image, int], Codes]  # An image's codes after so many round trips.
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TreeShape:
-  """The padded parts of a row, which lie in this order: the trunk, every stem, all leaves.
+  """The padded lengths of a row's parts, which lie in this order: trunk, all stems, all leaves.
 
-  A branch is a stem (the latest frame) and two leaves side by side: the words, then the picture.
+  A branch is a stem (the latest frame) and two leaves side by side: the words, then the new frame.
   """
 
   trunk: int
@@ -37,26 +39,32 @@ class TreeShape:
 
   @property
   def context(self) -> int:
-    """The tokens before the leaves. They have no loss."""
+    """The number of tokens before the leaves. They have no loss."""
     return self.trunk + self.branches * self.stem
 
   @property
   def leaves(self) -> int:
+    """The number of tokens in the two leaves of one branch."""
     return self.words + self.picture
 
   @property
   def length(self) -> int:
+    """The number of tokens in the whole row."""
     return self.context + self.branches * self.leaves
 
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
+  """Tokens to predict, with the loss weight of each one after the first."""
+
   tokens: Sequence[int] = ()
-  weights: Sequence[float] = ()  # Of predicting each token after the first.
+  weights: Sequence[float] = ()
 
 
 @dataclasses.dataclass(frozen=True)
 class Branch:
+  """One step of a trace. It sees the trunk's first `fork` tokens, and its leaves see its stem."""
+
   fork: int
   stem: Sequence[int]
   words: Leaf = Leaf()
@@ -65,24 +73,26 @@ class Branch:
 
 @dataclasses.dataclass(frozen=True)
 class Row:
+  """An episode's prefix tree, before it is padded."""
+
   trunk: Sequence[int]
   branches: Sequence[Branch]
   vectors: Sequence[np.ndarray] = ()  # What the ids beyond the vocabulary stand for.
 
   def count_tokens(self) -> int:
-    """How many the model reads, without padding."""
-    parts = ((b.stem, b.words.weights, b.picture.weights) for b in self.branches)
-    return len(self.trunk) + sum(len(part) for branch in parts for part in branch)
+    """Returns how many tokens the model reads, without padding."""
+    lengths = (len(b.stem) + len(b.words.weights) + len(b.picture.weights) for b in self.branches)
+    return len(self.trunk) + sum(lengths)
 
   def count_positions(self) -> int:
-    """The length of its longest path from the start of the trunk to the end of a leaf."""
+    """Returns the length of the longest path from the start of the trunk to the end of a leaf."""
     return max(
       branch.fork + len(branch.stem) + max(len(branch.words.weights), len(branch.picture.weights))
       for branch in self.branches
     )
 
   def shape(self) -> TreeShape:
-    """The smallest shape that holds this row."""
+    """Returns the smallest shape that holds this row."""
     return TreeShape(
       trunk=len(self.trunk),
       branches=len(self.branches),
@@ -92,139 +102,152 @@ class Row:
     )
 
 
-def group_steps(episode: Episode) -> list[list[int]]:
-  """The indices of the generated parts, grouped as branches: words with the picture after them."""
-  steps, parts = list[list[int]](), episode.parts
-  for index, part in enumerate(parts):
-    if not part.generated or (not isinstance(part, Latent) and part.cut_off and not part.ids):
-      continue
-    follows_words = steps[-1:] == [[index - 1]] and isinstance(parts[index - 1], Text)
-    if follows_words and not isinstance(part, Text):
-      steps[-1].append(index)
-    else:
-      steps.append([index])
-  return steps
-
-
-def split_steps(count: int, most: int) -> list[range]:
-  """Shares `count` steps out evenly among the fewest rows that have at most `most` branches."""
-  rows = -(-count // most)
-  return [range(row * count // rows, (row + 1) * count // rows) for row in range(rows)]
-
-
-def make_rows(
-  processor: Processor, episode: Episode, branches: int, codes: Callable[[Image, int], Codes]
-) -> list[Row]:
-  """Returns rows of at most so many branches, which together have each of its targets once."""
-  count = len(group_steps(episode))
-  if count <= branches or _is_one_leaf(processor, episode):
-    return [make_row(processor, episode, codes=codes)]
-  return [
-    make_row(processor, episode, steps, codes=codes) for steps in split_steps(count, branches)
-  ]
-
-
 def make_row(
   processor: Processor,
   episode: Episode,
   steps: Sequence[int] | None = None,
   change_weight: float = 1.0,
   round_trips: Sequence[int] | None = None,
-  codes: Callable[[Image, int], Codes] | None = None,
+  codes: EncodeWithNoise | None = None,
 ) -> Row:
-  """Builds the branches of `steps`, which count from 0; by default, of all.
+  """Returns an episode's prefix tree, with a branch for each of `steps`.
 
-  Words, and codes that differ from the previous frame's, have weight `change_weight`. A frame that
-  the model reads has made its `round_trips` through the tokenizer; one that it must draw is clean.
+  Args:
+    processor: Turns the episode's parts into tokens.
+    episode: Its generated parts are the targets.
+    steps: Indices into `group_steps(episode)`. By default, all of them.
+    change_weight: The loss weight of words, and of codes that differ from the previous frame's.
+    round_trips: For each frame, how often it goes through the tokenizer before the model reads it.
+      A frame that the model must draw is always clean.
+    codes: Encodes the images, in place of `processor.codes`.
   """
-  turns, sep, encode = group_steps(episode), processor.vocabulary.sep, codes or processor.codes
-  is_causal = _is_one_leaf(processor, episode)
-  if not turns:
+  all_steps = group_steps(episode)
+  if not all_steps:
     return Row([processor.vocabulary.bos], [Branch(1, ())])
+  encode = codes or processor.codes
+  is_single_leaf = _is_single_leaf(processor, episode)
 
-  def clean(image: Image) -> Codes:
+  def clean_codes(image: Image) -> Codes:
     return encode(image, 0)
 
-  def worn(image: Image) -> Codes:
-    # In a causal row a target is also the next one's context, so it must stay clean.
-    if not round_trips or (is_causal and image.step != 0):
-      return clean(image)
+  def noisy_codes(image: Image) -> Codes:
+    # In a single leaf a target is also the next one's context, so it must stay clean.
+    if not round_trips or (is_single_leaf and image.step != 0):
+      return clean_codes(image)
     return encode(image, round_trips[(image.step or 0) % len(round_trips)])
 
-  def context(index: int) -> list[int]:
-    return processor.context_tokens(episode.before(index), worn)
+  def context_before(index: int) -> list[int]:
+    return processor.context_tokens(episode.before(index), noisy_codes)
 
-  def leaf(index: int, before: Sequence[int] = ()) -> Leaf:
-    target, weights = _target(processor, episode, index, change_weight, clean)
-    return Leaf([*before, sep, *target], [*[0.0] * len(before), *weights])
+  def make_leaf(index: int, prefix: Sequence[int] = ()) -> Leaf:
+    target, weights = _weighted_target(processor, episode, index, change_weight, clean_codes)
+    return Leaf([*prefix, processor.vocabulary.sep, *target], [0.0] * len(prefix) + weights)
 
-  def branch(indices: Sequence[int]) -> Branch:
-    seen = list(map(context, indices))
-    shared = shared_prefix_length(seen[0], seen[-1])
-    fork, leaves = shared_prefix_length(trunk, seen[0][:shared]), {}
-    for index, tokens in zip(indices, seen, strict=True):
+  def make_branch(indices: Sequence[int]) -> Branch:
+    part_contexts = [context_before(index) for index in indices]
+    stem_end = shared_prefix_length(part_contexts[0], part_contexts[-1])
+    fork = shared_prefix_length(trunk, part_contexts[0][:stem_end])
+    leaves = {}
+    for index, context in zip(indices, part_contexts, strict=True):
       name = "words" if isinstance(episode.parts[index], Text) else "picture"
-      leaves[name] = leaf(index, tokens[shared:])
-    return Branch(fork, seen[0][fork:shared], **leaves)
+      leaves[name] = make_leaf(index, context[stem_end:])
+    return Branch(fork, part_contexts[0][fork:stem_end], **leaves)
 
-  if is_causal:
-    first, *later = (index for step in turns for index in step)
-    trunk, chain = context(first), leaf(first)
-    for index in later:  # Its context is the chain so far, and perhaps some given parts.
-      more = leaf(index, context(index)[len(trunk) + len(chain.weights) :])
-      chain = Leaf([*chain.tokens[:-1], *more.tokens], [*chain.weights, *more.weights])
-    return Row(trunk, [Branch(len(trunk), (), chain)], latent_vectors(episode))
-  chosen = turns if steps is None else [turns[step] for step in steps]
-  trunk = _trunk(processor, episode.before(max(chosen)[0]), worn)
-  return Row(trunk, list(map(branch, chosen)), latent_vectors(episode))
-
-
-def _is_one_leaf(processor: Processor, episode: Episode) -> bool:
-  return processor.is_causal and contexts.is_causal(processor.context, episode)
+  if is_single_leaf:
+    first, *later = (index for step in all_steps for index in step)
+    trunk = context_before(first)
+    leaf = make_leaf(first)
+    for index in later:  # A later part's context is the leaf so far, and perhaps some given parts.
+      more = make_leaf(index, context_before(index)[len(trunk) + len(leaf.weights) :])
+      leaf = Leaf([*leaf.tokens[:-1], *more.tokens], [*leaf.weights, *more.weights])
+    return Row(trunk, [Branch(len(trunk), (), leaf)], latent_vectors(episode))
+  chosen = all_steps if steps is None else [all_steps[step] for step in steps]
+  trunk = _trunk_tokens(processor, episode.before(max(chosen)[0]), noisy_codes)
+  return Row(trunk, [make_branch(step) for step in chosen], latent_vectors(episode))
 
 
-def _trunk(processor: Processor, episode: Episode, encode: Encode) -> list[int]:
-  """What earlier steps may share with the next one: its context, up to the first later picture."""
-  seen = contexts.apply_policy(processor.context, episode) if processor.sees_prompt else ()
-  pictures = [index for index, item in enumerate(seen) if isinstance(item, Image | Latent)]
-  given = sum(not isinstance(part, Text) for part in episode.prompt)
-  end = next(iter(pictures[given:]), len(seen))
-  return [processor.vocabulary.bos, *processor.tokens(seen[:end], episode, encode)]
+def make_rows(
+  processor: Processor, episode: Episode, branches: int, codes: EncodeWithNoise
+) -> list[Row]:
+  """Returns rows of at most so many branches, which together have each target of the episode."""
+  count = len(group_steps(episode))
+  if count <= branches or _is_single_leaf(processor, episode):
+    return [make_row(processor, episode, codes=codes)]
+  groups = split_steps(count, branches)
+  return [make_row(processor, episode, steps, codes=codes) for steps in groups]
 
 
-def _target(
-  processor: Processor, episode: Episode, index: int, change_weight: float, encode: Encode
-) -> tuple[list[int], list[float]]:
-  """A generated part's tokens with their closing separator, and the weight of each."""
-  part, sep = episode.parts[index], processor.vocabulary.sep
-  tokens = processor.tokens([part], episode, encode)
-  if isinstance(part, Latent):  # Its length is fixed, so the model does not choose to close it.
-    return [*tokens, sep], [*[1.0] * len(tokens), 0.0]
-  weights = [change_weight] * len(tokens)
-  earlier = (each for each in episode.parts[:index][::-1] if isinstance(each, Image))
-  if isinstance(part, Image) and change_weight != 1 and (last := next(earlier, None)):
-    pairs = zip(processor.image_format.tokens(encode(last)), tokens, strict=False)
-    frame = [1.0 if before == after else change_weight for before, after in pairs]
-    weights[: len(frame)] = frame
-  if part.cut_off:
-    return tokens, weights
-  return [*tokens, sep], [*weights, change_weight if isinstance(part, Text) else 1.0]
+def group_steps(episode: Episode) -> list[list[int]]:
+  """Returns the indices of the generated parts by branch: a text with the frame that follows it."""
+  steps = list[list[int]]()
+  for index, part in enumerate(episode.parts):
+    is_empty = not isinstance(part, Latent) and part.cut_off and not part.ids
+    if is_empty or not part.generated:
+      continue
+    follows_text = steps and steps[-1] == [index - 1] and isinstance(episode.parts[index - 1], Text)
+    if follows_text and not isinstance(part, Text):
+      steps[-1].append(index)
+    else:
+      steps.append([index])
+  return steps
+
+
+def split_steps(count: int, max_branches: int) -> list[range]:
+  """Shares `count` steps out evenly among the fewest rows that have at most so many branches."""
+  rows = -(-count // max_branches)
+  return [range(row * count // rows, (row + 1) * count // rows) for row in range(rows)]
 
 
 def without_words(row: Row, vocabulary: Vocabulary) -> Row:
-  """Pads out the text, which is then no target either: guidance's unconditional context."""
+  """Returns the row with padding in place of its text: the unconditional context of guidance."""
 
-  def blanked(tokens: Sequence[int]) -> list[int]:
+  def mask(tokens: Sequence[int]) -> list[int]:
     return np.where(vocabulary.is_text(np.array(tokens)), vocabulary.pad, tokens).tolist()
 
-  def leaf(old: Leaf) -> Leaf:
-    weights = np.where(vocabulary.is_text(np.array(old.tokens[1:])), 0.0, old.weights)
-    return Leaf(blanked(old.tokens), weights.tolist())
+  def mask_leaf(leaf: Leaf) -> Leaf:
+    weights = np.where(vocabulary.is_text(np.array(leaf.tokens[1:])), 0.0, leaf.weights)
+    return Leaf(mask(leaf.tokens), weights.tolist())
 
-  branches = [Branch(b.fork, blanked(b.stem), leaf(b.words), leaf(b.picture)) for b in row.branches]
-  return Row(blanked(row.trunk), branches, row.vectors)
+  branches = [
+    Branch(b.fork, mask(b.stem), mask_leaf(b.words), mask_leaf(b.picture)) for b in row.branches
+  ]
+  return Row(mask(row.trunk), branches, row.vectors)
 
 
 def covering_shape(shapes: Sequence[TreeShape]) -> TreeShape:
+  """Returns the smallest shape that holds each of `shapes`."""
   parts = (field.name for field in dataclasses.fields(TreeShape))
   return TreeShape(**{part: max(getattr(shape, part) for shape in shapes) for part in parts})
+
+
+def _is_single_leaf(processor: Processor, episode: Episode) -> bool:
+  """Returns whether the episode is one causal sequence, which needs no branches."""
+  return processor.is_causal and contexts.is_causal(processor.context, episode)
+
+
+def _trunk_tokens(processor: Processor, episode: Episode, encode: Encode) -> list[int]:
+  """Returns the context that follows `episode`, up to the first frame that is not the prompt's."""
+  context = contexts.apply_policy(processor.context, episode) if processor.sees_prompt else ()
+  frame_indices = [index for index, item in enumerate(context) if isinstance(item, Image | Latent)]
+  in_prompt = sum(not isinstance(part, Text) for part in episode.prompt)
+  end = frame_indices[in_prompt] if in_prompt < len(frame_indices) else len(context)
+  return [processor.vocabulary.bos, *processor.tokens(context[:end], episode, encode)]
+
+
+def _weighted_target(
+  processor: Processor, episode: Episode, index: int, change_weight: float, encode: Encode
+) -> tuple[list[int], list[float]]:
+  """Returns a generated part's tokens with their closing separator, and the weight of each."""
+  part, sep = episode.parts[index], processor.vocabulary.sep
+  tokens = processor.tokens([part], episode, encode)
+  if isinstance(part, Latent):  # Its length is fixed, so the model does not choose to close it.
+    return [*tokens, sep], [1.0] * len(tokens) + [0.0]
+  weights = [change_weight] * len(tokens)
+  previous = last_image(episode.parts[:index])
+  if isinstance(part, Image) and previous and change_weight != 1:
+    pairs = zip(processor.image_format.tokens(encode(previous)), tokens, strict=False)
+    frame_weights = [1.0 if before == after else change_weight for before, after in pairs]
+    weights[: len(frame_weights)] = frame_weights
+  if part.cut_off:
+    return tokens, weights
+  return [*tokens, sep], [*weights, change_weight if isinstance(part, Text) else 1.0]

@@ -1,4 +1,4 @@
-"""The pictures that an image tokenizer is trained and tested on."""
+"""The images that a VQGAN is trained and tested on, and how well it reconstructs them."""
 
 import functools
 import hashlib
@@ -26,17 +26,57 @@ from mvot_jax.tokenizers.codec import FrameCodec
 from mvot_jax.tokenizers.vqgan import vqgan_of
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
-_KEPT_BYTES = 2**30
-_HELD_OUT = {"validation": 256, "test": 2000}
-_MOST_DEPTH = 6
+_MAX_FOLDER_DEPTH = 6
+_CACHED_BYTES = 2**30
+_MAX_UNSEEN = {"validation": 256, "test": 2000}
+_BATCH_PIXELS = 2**18
+_FLICKER_PROBLEMS = 100
 
 
 class LazyImage(NamedTuple):
+  """An image that is read on demand, with its problem if it is a frame of one."""
+
   read: Callable[[], Frame]
   problem: Problem | None = None
 
 
+class TrainingImages:
+  """A tokenizer's training images. All are read once, so that a bad file stops a run at its start.
+
+  Attributes:
+    count: The number of training images.
+    digest: A hash of their pixels.
+    unseen: The validation and the test images that differ from every one in training, by split.
+  """
+
+  def __init__(self, splits: Mapping[str, Sequence[LazyImage]], shape: image_ops.Shape, patch: int):
+    def read(image: LazyImage) -> Frame:
+      return image_ops.letterbox(image.read(), shape)
+
+    train = splits["train"]
+    self.count = len(train)
+    cache_size = _CACHED_BYTES // (3 * shape[0] * shape[1])
+    self._read_at = functools.lru_cache(cache_size)(lambda index: read(train[index]))
+    indices = tqdm(range(self.count), "reading", leave=False, disable=None)
+    hashes = np.stack([_patch_hashes(self._read_at(index), patch) for index in indices])
+    _, kinds, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+    rarity = np.sum(1 / counts[kinds].reshape(hashes.shape), axis=1)
+    self._probabilities = rarity / rarity.sum()
+    self.digest = hashlib.sha256(hashes.tobytes()).hexdigest()[:16]
+    seen = set(map(bytes, hashes))
+    self.unseen = dict[str, list[LazyImage]]()
+    for split, limit in _MAX_UNSEEN.items():
+      distinct = {bytes(_patch_hashes(read(x), patch)): x for x in spread(splits[split], 2 * limit)}
+      self.unseen[split] = spread([x for key, x in distinct.items() if key not in seen], limit)
+
+  def draw(self, rng: np.random.Generator, count: int) -> UInt8[np.ndarray, "B H W 3"]:
+    """Draws a batch in which rare patches, which often matter most, are as likely as common."""
+    indices = rng.choice(self.count, count, p=self._probabilities).tolist()
+    return np.stack([self._read_at(index) for index in indices])
+
+
 def images_in_problems(problems: Iterable[Problem]) -> list[LazyImage]:
+  """Returns every frame of the problems."""
   return [
     LazyImage(functools.partial(problem.frames.__getitem__, index), problem)
     for problem in problems
@@ -47,148 +87,118 @@ def images_in_problems(problems: Iterable[Problem]) -> list[LazyImage]:
 def images_in_folder(
   folder: epath.Path, skip_broken: bool = False, rules: SplitRules = SplitRules.DISJOINT
 ) -> dict[str, list[LazyImage]]:
-  """Returns every picture below it. A split that no folder is named after is cut by hash."""
+  """Returns the images below a folder, by split. A split that has no folder is cut by hash."""
   names = {}
-  for path in (
-    x for depth in range(_MOST_DEPTH) for x in sorted(files.glob(folder, "*/" * depth + "*.*"))
-  ):
-    parts = split_files.names_below(path, folder)
-    is_hidden = any(part.startswith((".", "__MACOSX")) for part in parts)
-    if (
-      path.suffix.lower() in _SUFFIXES and not is_hidden and not (skip_broken and _is_broken(path))
-    ):
-      names[path] = "/".join(parts)
+  for depth in range(_MAX_FOLDER_DEPTH):
+    for path in sorted(files.glob(folder, "*/" * depth + "*.*")):
+      parts = split_files.names_below(path, folder)
+      is_hidden = any(part.startswith((".", "__MACOSX")) for part in parts)
+      is_image = path.suffix.lower() in _SUFFIXES and not is_hidden
+      if is_image and not (skip_broken and _is_broken(path)):
+        names[path] = "/".join(parts)
   given = {"train": list(names)}
   if rules != SplitRules.ORIGINAL:
     given = split_files.divide_images(list(names), folder)
-  others, training = given.pop(split_files.OTHER, []), given.pop("train", [])
-  if others:
+  training = given.pop("train", [])
+  if others := given.pop(split_files.OTHER, []):
     given.setdefault("test", others)
   splits = {split: list(given.get(split, ())) for split in SPLITS}
   for path in training:
     split = split_of_key(names[path])
     splits["train" if split in given else split].append(path)
-  if not splits["train"]:  # There are only a few.
+  if not splits["train"]:  # There are too few images to hold any out.
     few = sorted(training, key=lambda path: SPLITS.index(split_of_key(names[path])))
     splits = {split: given.get(split, []) for split in SPLITS} | {"train": few}
   return {
-    split: [LazyImage(functools.partial(_read, path)) for path in paths]
+    split: [LazyImage(functools.partial(_read_image, path)) for path in paths]
     for split, paths in splits.items()
   }
 
 
-def _read(path: epath.Path) -> Frame:
+def _read_image(path: epath.Path) -> Frame:
   with tables.report_broken_row(path):
     return image_files.decode_picture(files.read_bytes(path), shrink=True)
 
 
 def _is_broken(path: epath.Path) -> bool:
+  """Returns whether an image file cannot be read, and if so tells the user that it is skipped."""
   try:
-    _read(path)
+    _read_image(path)
   except tables.BrokenRowError as error:
     print(f"Skipped: {error.flaw}", file=sys.stderr)
     return True
   return False
 
 
-class TrainingImages:
-  """Reads them all once, so that a bad file stops a run before it starts.
-
-  Attributes:
-    unseen: For validation and for the test, pictures that differ from every one in training.
-  """
-
-  def __init__(self, splits: Mapping[str, Sequence[LazyImage]], shape: image_ops.Shape, patch: int):
-    self._train, self._shape = splits["train"], shape
-    self._kept = functools.lru_cache(_KEPT_BYTES // (3 * shape[0] * shape[1]))(self._of_training)
-    indices = tqdm(range(len(self._train)), "reading", leave=False, disable=None)
-    patches = np.stack([_patch_hashes(self._kept(index), patch) for index in indices])
-    _, kinds, counts = np.unique(patches, return_inverse=True, return_counts=True)
-    rarity = np.sum(1 / counts[kinds].reshape(patches.shape), axis=1)
-    self._chances, self.count = rarity / rarity.sum(), len(patches)
-    self.digest, seen = hashlib.sha256(patches.tobytes()).hexdigest()[:16], set(map(bytes, patches))
-    self.unseen = dict[str, list[LazyImage]]()
-    for split, most in _HELD_OUT.items():
-      some = spread(splits[split], 2 * most)
-      different = {bytes(_patch_hashes(self.fitted(x), patch)): x for x in some}
-      self.unseen[split] = spread([x for key, x in different.items() if key not in seen], most)
-
-  def draw(self, rng: np.random.Generator, count: int) -> UInt8[np.ndarray, "B H W 3"]:
-    """Each different patch gets about the same share: the rare ones often matter most."""
-    return np.stack(list(map(self._kept, rng.choice(self.count, count, p=self._chances).tolist())))
-
-  def fitted(self, picture: LazyImage) -> Frame:
-    return image_ops.letterbox(picture.read(), self._shape)
-
-  def _of_training(self, index: int) -> Frame:
-    return self.fitted(self._train[index])
-
-
-def _patch_hashes(frame: Frame, side: int) -> np.ndarray:
-  patches = einops.rearrange(frame, "(h y) (w x) c -> (h w) (y x c)", y=side, x=side)
+def _patch_hashes(image: Frame, side: int) -> np.ndarray:
+  """Returns a hash of each square patch of an image."""
+  patches = einops.rearrange(image, "(h y) (w x) c -> (h w) (y x c)", y=side, x=side)
   return np.array([zlib.crc32(patch.tobytes()) for patch in patches], np.uint32)
 
 
-_BATCH_PIXELS = 2**18
-_FLICKER_PROBLEMS = 100
-
-
 class RoundTrip(NamedTuple):
+  """An image, its codes, and what those decode to, without the bars of letterboxing."""
+
   original: Frame
   codes: np.ndarray
-  decoded: Frame  # Without the bars.
+  decoded: Frame
 
 
-def round_trips(codec: FrameCodec, pictures: Sequence[LazyImage]) -> Iterator[RoundTrip]:
+def round_trips(codec: FrameCodec, images: Sequence[LazyImage]) -> Iterator[RoundTrip]:
+  """Encodes and decodes the images in batches, and yields the result for each."""
   vq = vqgan_of(codec)
-  size = max(1, _BATCH_PIXELS // (math.prod(codec.shape) * vq.config.stride**2))
-  for start in range(0, len(pictures), size := min(size, len(pictures)) or 1):
-    frames = [picture.read() for picture in pictures[start : start + size]]
-    whole = itertools.islice(itertools.cycle(frames), size)  # One shape compiles once.
-    codes = vq.encode(np.stack([vq.frame_pixels(codec.resize(frame)) for frame in whole]))
-    for frame, own, decoded in zip(frames, codes, vq.to_frames(vq.decode(codes)), strict=False):
-      yield RoundTrip(frame, own, image_ops.without_bars(decoded, frame))
+  pixels_per_image = math.prod(codec.shape) * vq.config.stride**2
+  size = max(1, min(_BATCH_PIXELS // pixels_per_image, len(images)))
+  for start in range(0, len(images), size):
+    originals = [image.read() for image in images[start : start + size]]
+    padded = itertools.islice(itertools.cycle(originals), size)  # One shape compiles once.
+    codes = vq.encode(np.stack([vq.frame_pixels(codec.resize(image)) for image in padded]))
+    for image, own, decoded in zip(originals, codes, vq.to_frames(vq.decode(codes)), strict=False):
+      yield RoundTrip(image, own, image_ops.without_bars(decoded, image))
 
 
 def reconstruction_metrics(
-  codec: FrameCodec, pictures: Sequence[LazyImage], is_full: bool = False
+  codec: FrameCodec, images: Sequence[LazyImage], is_full: bool = False
 ) -> dict[str, Any]:
-  """The PSNR of the mean error, and how much of the codebook is used. In full, also the rest."""
-  problems = [x.problem for x in pictures if x.problem and x.problem.size] if is_full else []
-  reader, counts = CellReader(problems), np.zeros(len(codec.codebook))
-  ratios, full_ratios, readable = list[float](), list[float](), list[bool]()
-  for picture, (frame, codes, decoded) in zip(pictures, round_trips(codec, pictures), strict=True):
-    counts += np.bincount(codes.ravel(), minlength=len(counts))
-    ratios.append(image_ops.psnr(decoded, image_ops.resize_like(frame, decoded)))
+  """Returns a VQGAN's PSNR and its use of the codebook, and with `is_full` the slower metrics."""
+  problems = [x.problem for x in images if x.problem and x.problem.size] if is_full else []
+  reader = CellReader(problems)
+  code_counts = np.zeros(len(codec.codebook))
+  psnrs, full_size_psnrs, readable = list[float](), list[float](), list[bool]()
+  for image, (original, codes, decoded) in zip(images, round_trips(codec, images), strict=True):
+    code_counts += np.bincount(codes.ravel(), minlength=len(code_counts))
+    psnrs.append(image_ops.psnr(decoded, image_ops.resize_like(original, decoded)))
     if is_full:
-      full_ratios.append(image_ops.psnr(frame, image_ops.resize_like(decoded, frame)))
-    if problems and picture.problem:
-      readable.append(reader.reads_as(decoded, frame, picture.problem))
-  shares = counts[counts > 0] / counts.sum()
-  found = {
-    "psnr": _of_the_mean_error(ratios),
+      full_size_psnrs.append(image_ops.psnr(original, image_ops.resize_like(decoded, original)))
+    if problems and image.problem:
+      readable.append(reader.reads_as(decoded, original, image.problem))
+  shares = code_counts[code_counts > 0] / code_counts.sum()
+  metrics = {
+    "psnr": _psnr_of_mean_error(psnrs),
     "codes_used": len(shares),
     "perplexity": float(np.exp(-np.sum(shares * np.log(shares)))),
   }
   if not is_full:
-    return found
-  return found | {
-    "count": len(pictures),
-    "psnr_at_full_size": _of_the_mean_error(full_ratios),
+    return metrics
+  return metrics | {
+    "count": len(images),
+    "psnr_at_full_size": _psnr_of_mean_error(full_size_psnrs),
     "readable": float(np.mean(readable)) if readable else None,
-    "flicker": _flicker(codec, pictures),
+    "flicker": _measure_flicker(codec, images),
   }
 
 
-def _of_the_mean_error(ratios: Sequence[float]) -> float:
-  return float(-10 * np.log10(np.mean(10 ** (-np.array(ratios) / 10))))
+def _psnr_of_mean_error(psnrs: Sequence[float]) -> float:
+  """Combines the PSNRs of several images by averaging their squared errors."""
+  return float(-10 * np.log10(np.mean(10 ** (-np.array(psnrs) / 10))))
 
 
-def _flicker(codec: FrameCodec, pictures: Sequence[LazyImage]) -> float | None:
-  """Of the patches that a problem's first and last frames share, those whose code differs."""
-  problems = {id(x.problem): x.problem for x in pictures if x.problem and len(x.problem.frames) > 1}
+def _measure_flicker(codec: FrameCodec, images: Sequence[LazyImage]) -> float | None:
+  """Returns how often a patch that a problem's first and last frames share has different codes."""
+  problems = {id(x.problem): x.problem for x in images if x.problem and len(x.problem.frames) > 1}
   vq = vqgan_of(codec)
-  changed, side = list[bool](), vq.config.stride
+  side = vq.config.stride
+  changed = list[bool]()
   for problem in itertools.islice(problems.values(), _FLICKER_PROBLEMS):
     pixels = np.stack([vq.frame_pixels(codec.resize(problem.frames[index])) for index in (0, -1)])
     is_same = einops.reduce(pixels[0] == pixels[1], "(h y) (w x) c -> h w", "min", y=side, x=side)

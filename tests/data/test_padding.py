@@ -3,7 +3,7 @@ import types
 
 import numpy as np
 
-from mvot_jax.data.batches import padding_for
+from mvot_jax.data.batches import choose_padding
 from mvot_jax.sequences.rows import TreeShape
 
 
@@ -12,7 +12,7 @@ def test_frames_of_several_sizes_make_three_shapes_that_cover_their_rows():
   processor = types.SimpleNamespace(has_free_form=False, is_causal=False, images=images)
   lengths = np.random.default_rng(0).integers(1, 100, (300, 3)).tolist()
   rows = [TreeShape(trunk=a, branches=2, stem=b, words=3, picture=c) for a, b, c in lengths]
-  padding = padding_for(processor, rows)
+  padding = choose_padding(processor, rows)
   assert len({str(padding.batch_lengths(row)) for row in rows}) == 3
   for row in [*rows, dataclasses.replace(rows[0], trunk=500)]:
     assert all(getattr(row, part) <= n for part, n in padding.batch_lengths(row).items())

@@ -112,7 +112,9 @@ def test_without_sampling_an_epoch_teaches_every_step_once(room_model, room_corp
     sum(-(-len(problem.frames) // 3) for problem in problems),
   )
   batches = Batches(corpus, processor, settings, seed=0)
-  taught = [token for plan in batches._plans(0, epoch) for token in _targets(batches._row(plan))]
+  taught = [
+    token for plan in batches._plan_rows(0, epoch) for token in _targets(batches._build_row(plan))
+  ]
   wanted = [t for p in problems for _, target in separate_rows(processor, p) for t in target]
   assert sorted(t for t in taught if t != processor.vocabulary.sep) == sorted(wanted)
 
@@ -137,7 +139,7 @@ def test_ending_share_puts_the_ending_in_rows(room_model, room_corpus):
     settings = RowSettings(
       batch_size=1, branches=2, sample_branches=True, change_weight=1, ending_share=share
     )
-    plans = Batches(room_corpus, room_model.processor, settings, seed=0)._plans(0, 100)
+    plans = Batches(room_corpus, room_model.processor, settings, seed=0)._plan_rows(0, 100)
     assert all(len(set(plan.steps)) == 2 for plan in plans)
     return np.mean([len(group_steps(plan.episode)) - 1 in plan.steps for plan in plans])
 

@@ -164,14 +164,14 @@ def test_a_swapped_first_frame_changes_no_target_and_never_the_first_step(room_c
       Batches(room_corpus, room_model.processor, settings, 0),
       room_model.processor.vocabulary,
     )
-    for plan in batches._plans(0, 40, []):
+    for plan in batches._plan_rows(0, 40, []):
       true = [part for part in plan.episode.parts if isinstance(part, mvot_jax.Image)]
       is_given = true[0].source.args == (0,)
-      start = plan.sketch.trunk.index(vocabulary.begin_image)
+      start = plan.row.trunk.index(vocabulary.begin_image)
       frames = [
         CodeByCode(vocabulary).tokens(room_model.processor.codes(each)) for each in true[1:]
       ]
-      yield plan.steps == [0], is_given, plan.sketch.trunk[start:][: len(frames[0])] in frames
+      yield plan.steps == [0], is_given, plan.row.trunk[start:][: len(frames[0])] in frames
 
   assert all(is_given for _, is_given, _ in rows(0.0))
   swapped = list(rows(1.0))
