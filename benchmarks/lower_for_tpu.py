@@ -39,7 +39,7 @@ def lower_decoding(large: Workload, recipe: TrainConfig, chips: int) -> None:
   model = decode_loop.place_weights(network.transformer(), sharding.make_mesh(f"tensor={chips}"))
   weights, slots = hardware.bytes_on_a_device(model.weights), large.sizes.max_position_embeddings
   traces = model.cache_spec.traces_that_fit(config := DecodeConfig(), CAPACITY - weights)
-  grammar = make_grammar(CodeByCode(large.vocabulary), large.row.picture - 1, large.row.words)
+  grammar = make_grammar(CodeByCode(large.vocabulary), large.row.frame - 1, large.row.words)
   trace_decoding_loop(model, grammar, config, traces, slots).lower(lowering_platforms=("tpu",))
   held = hardware.bytes_on_a_device(model.cache_spec.shapes(traces, slots))
   print(

@@ -233,7 +233,7 @@ def layout() -> tuple[list[list[Token]], np.ndarray]:
     leaves = shape.context + branch * shape.leaves
     spans[f"{branch + 1} stem"] = shape.trunk + branch * shape.stem, shape.stem
     spans[f"{branch + 1} words"] = leaves, shape.words
-    spans[f"{branch + 1} picture"] = leaves + shape.words, shape.picture
+    spans[f"{branch + 1} picture"] = leaves + shape.words, shape.frame
   ids, pad = batch.tokens[0], model.processor.vocabulary.pad
   places = [(node, at) for node, (start, n) in spans.items() for at in range(start, start + n)]
   places = [(node, at) for node, at in places if ids[at] != pad]

@@ -195,7 +195,7 @@ class LoraTraining(_JaxContender):
     row = make_row(self._processor, self._processor.episode(self._problem))
     rows = []
     for branch in row.branches:
-      for leaf in (branch.words.tokens, branch.picture.tokens):
+      for leaf in (branch.words.tokens, branch.frame.tokens):
         if leaf:
           cut = leaf.index(vocabulary.sep) + 1
           rows.append(([*row.trunk[: branch.fork], *branch.stem, *leaf[:cut]], leaf[cut:]))

@@ -52,7 +52,7 @@ _GRADIENT_TOLERANCE = 1e-1
 _LOGIT_TOLERANCE = {"float32": 1e-3, "bfloat16": 1e-1}
 _HEADS, _HEAD_DIM = 2, 128  # A head is as large as the 7B's.
 # Each part of this row ends partway through one of a kernel's tiles.
-_ATTENTION_ROW = TreeShape(trunk=171, branches=2, stem=75, words=10, picture=131)
+_ATTENTION_ROW = TreeShape(trunk=171, branches=2, stem=75, words=10, frame=131)
 SMALL = Workload(
   sizes=TransformerConfig(
     vocab_size=256,
@@ -64,7 +64,7 @@ SMALL = Workload(
   ),
   num_codes=128,
   frame_side=5,
-  row=TreeShape(trunk=50, branches=2, stem=27, words=6, picture=33),
+  row=TreeShape(trunk=50, branches=2, stem=27, words=6, frame=33),
 )
 
 _Json = dict[str, Any]

@@ -38,7 +38,7 @@ _ADAPTER_SCALE = 0.01  # Of B. At zero, where training starts it, A would have n
 _BFLOAT16_BITS = jnp.finfo(jnp.bfloat16).nexp, jnp.finfo(jnp.bfloat16).nmant
 _MATMUL_TRIES = 8
 _STREAMED_BYTES = 2**30  # Far more than any cache holds.
-_NO_ROW = TreeShape(trunk=0, branches=0, stem=0, words=0, picture=0)
+_NO_ROW = TreeShape(trunk=0, branches=0, stem=0, words=0, frame=0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,7 +86,7 @@ class Workload:
       branches=recipe.rows.branches,
       stem=frame + caption + 1,
       words=len(words.ending_text(steps, "A").encode()) + 2,
-      picture=step + frame + caption + 2,
+      frame=step + frame + caption + 2,
     )
     return dataclasses.replace(self, row=row)
 
@@ -97,7 +97,7 @@ class Workload:
 
   def random_batch(self, rows: int, shape: TreeShape) -> mvot_jax.Batch:
     """Returns rows of random codes with no padding, so that all of their arithmetic counts."""
-    leaves = shape.trunk + shape.stem + np.r_[: shape.words, : shape.picture]
+    leaves = shape.trunk + shape.stem + np.r_[: shape.words, : shape.frame]
     stem = shape.trunk + np.arange(shape.stem)
     positions = np.r_[: shape.trunk, np.tile(stem, shape.branches), np.tile(leaves, shape.branches)]
     tokens, targets = self.random_codes(2, rows, len(positions))

@@ -362,7 +362,7 @@ class _QuantilePadding:
     self._frames_vary = processor.images.is_unpadded
     varying = ["words", "trunk"] if processor.is_causal else ["trunk"]
     if self._frames_vary:
-      varying += ["stem", "picture"]
+      varying += ["stem", "frame"]
     self.min_shape = dataclasses.replace(covering_shape(surveyed), **dict.fromkeys(varying, 0))
     quantiles = _FRAME_QUANTILES if self._frames_vary else _QUANTILES
     self._choices = dict[str, list[int]]()
@@ -398,18 +398,18 @@ class _DoublingPadding:
   def __init__(self, processor: Processor, surveyed: Sequence[TreeShape]):
     self._largest = covering_shape(surveyed)
     self._frame_length = round_up(processor.frame_length + 2, _ROUNDING)
-    self.min_shape = TreeShape(trunk=0, branches=self._largest.branches, stem=0, words=0, picture=0)
+    self.min_shape = TreeShape(trunk=0, branches=self._largest.branches, stem=0, words=0, frame=0)
 
   def row_lengths(self, shape: TreeShape) -> dict[str, int]:
     """Returns the padded length of each part of a row: a least length, doubled until it fits."""
     # A frame's leaf starts with the words before it.
-    words = _double_until(max(shape.words, shape.picture - self._frame_length), _MIN_TEXT_TOKENS)
+    words = _double_until(max(shape.words, shape.frame - self._frame_length), _MIN_TEXT_TOKENS)
     stem = self._frame_length + _double_until(shape.stem - self._frame_length, _ROUNDING)
     return {
       "words": words,
       "trunk": _double_until(shape.trunk, _MIN_TEXT_TOKENS + self._frame_length),
       "stem": stem if self._largest.stem > 1 or shape.stem > 1 else 1,
-      "picture": words + self._frame_length if self._largest.picture or shape.picture else 0,
+      "frame": words + self._frame_length if self._largest.frame or shape.frame else 0,
     }
 
   batch_lengths = row_lengths

@@ -346,7 +346,7 @@ def _reading_order(row: Row, shape: TreeShape) -> Int[np.ndarray, " T"]:
     frame = words + shape.words
     indices += range(stem, stem + len(branch.stem))
     indices += range(words, words + len(branch.words.weights))
-    indices += range(frame, frame + len(branch.picture.weights))
+    indices += range(frame, frame + len(branch.frame.weights))
   return np.array(indices)
 
 

@@ -90,7 +90,7 @@ def bucket_shape(shape: TreeShape) -> TreeShape:
     branches=_bucket_length(shape.branches, 1),
     stem=round_up(shape.stem, 16),
     words=_bucket_length(shape.words, 8),
-    picture=round_up(shape.picture, 16),
+    frame=round_up(shape.frame, 16),
   )
 
 
@@ -110,12 +110,12 @@ def pad(rows: Sequence[Row], shape: TreeShape, vocabulary: Vocabulary, count: in
       forks[b, r] = branch.fork
       stem_lengths[b, r] = len(branch.stem)
       stems[b, r, : len(branch.stem)] = branch.stem
-      for start, leaf in ((0, branch.words), (shape.words, branch.picture)):
+      for start, leaf in ((0, branch.words), (shape.words, branch.frame)):
         if leaf.weights:
           leaf_lengths[b, r] = start + len(leaf.weights)
           at = b, r, slice(start, leaf_lengths[b, r])
           leaves[at], targets[at], weights[at] = leaf.tokens[:-1], leaf.tokens[1:], leaf.weights
-  within_leaf = np.concatenate([np.arange(shape.words), np.arange(shape.picture)])
+  within_leaf = np.concatenate([np.arange(shape.words), np.arange(shape.frame)])
 
   def flatten(*parts: np.ndarray) -> np.ndarray:
     return np.concatenate([part.reshape(count, -1) for part in parts], axis=1)

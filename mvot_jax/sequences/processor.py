@@ -19,7 +19,7 @@ from jaxtyping import Float
 from mvot_jax.environments.simulator import ListTask
 from mvot_jax.episode import Episode, Frame, Image, Latent, Text, words_of
 from mvot_jax.io import image_files
-from mvot_jax.sequences import contexts
+from mvot_jax.sequences import contexts, methods
 from mvot_jax.sequences.contexts import ContextPolicy, Separator
 from mvot_jax.sequences.methods import Lengths, Method, MVoT, describe_cell
 from mvot_jax.task import Problem, Task, Wording
@@ -205,7 +205,7 @@ class Processor:
 
   @functools.cached_property
   def _typical_episode(self) -> Episode:
-    return typical_episode(self.task, self.method, "Go.")
+    return methods.typical_episode(self.task, self.method, "Go.")
 
   @functools.cached_property
   def _text_lengths(self) -> Lengths:
@@ -227,7 +227,7 @@ class Processor:
     texts = sum(isinstance(part, Text) for part in generated)
     tokens = max((len(self.text.encode(words_of(part))) for part in generated), default=0)
     for name, needed, allowed in (
-      ("max_texts", texts, rollout_limits(self.task, self.method, episode)[0]),
+      ("max_texts", texts, methods.rollout_limits(self.task, self.method, episode)[0]),
       ("max_tokens", tokens, self.max_tokens(self.task.max_steps(episode))),
     ):
       if needed > allowed:

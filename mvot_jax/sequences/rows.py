@@ -35,7 +35,7 @@ class TreeShape:
   branches: int
   stem: int
   words: int
-  picture: int
+  frame: int
 
   @property
   def context(self) -> int:
@@ -45,7 +45,7 @@ class TreeShape:
   @property
   def leaves(self) -> int:
     """The number of tokens in the two leaves of one branch."""
-    return self.words + self.picture
+    return self.words + self.frame
 
   @property
   def length(self) -> int:
@@ -68,7 +68,7 @@ class Branch:
   fork: int
   stem: Sequence[int]
   words: Leaf = Leaf()
-  picture: Leaf = Leaf()
+  frame: Leaf = Leaf()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,13 +81,13 @@ class Row:
 
   def count_tokens(self) -> int:
     """Returns how many tokens the model reads, without padding."""
-    lengths = (len(b.stem) + len(b.words.weights) + len(b.picture.weights) for b in self.branches)
+    lengths = (len(b.stem) + len(b.words.weights) + len(b.frame.weights) for b in self.branches)
     return len(self.trunk) + sum(lengths)
 
   def count_positions(self) -> int:
     """Returns the length of the longest path from the start of the trunk to the end of a leaf."""
     return max(
-      branch.fork + len(branch.stem) + max(len(branch.words.weights), len(branch.picture.weights))
+      branch.fork + len(branch.stem) + max(len(branch.words.weights), len(branch.frame.weights))
       for branch in self.branches
     )
 
@@ -98,7 +98,7 @@ class Row:
       branches=len(self.branches),
       stem=max(1, *(len(branch.stem) for branch in self.branches)),
       words=max(len(branch.words.weights) for branch in self.branches),
-      picture=max(len(branch.picture.weights) for branch in self.branches),
+      frame=max(len(branch.frame.weights) for branch in self.branches),
     )
 
 
@@ -149,7 +149,7 @@ def make_row(
     fork = shared_prefix_length(trunk, part_contexts[0][:stem_end])
     leaves = {}
     for index, context in zip(indices, part_contexts, strict=True):
-      name = "words" if isinstance(episode.parts[index], Text) else "picture"
+      name = "words" if isinstance(episode.parts[index], Text) else "frame"
       leaves[name] = make_leaf(index, context[stem_end:])
     return Branch(fork, part_contexts[0][fork:stem_end], **leaves)
 
@@ -209,7 +209,7 @@ def without_words(row: Row, vocabulary: Vocabulary) -> Row:
     return Leaf(mask(leaf.tokens), weights.tolist())
 
   branches = [
-    Branch(b.fork, mask(b.stem), mask_leaf(b.words), mask_leaf(b.picture)) for b in row.branches
+    Branch(b.fork, mask(b.stem), mask_leaf(b.words), mask_leaf(b.frame)) for b in row.branches
   ]
   return Row(mask(row.trunk), branches, row.vectors)
 

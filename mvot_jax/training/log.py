@@ -160,7 +160,7 @@ def row_flops(sizes: TransformerConfig, shape: TreeShape, trains_blocks: bool) -
   """Counted by formula, without rematerialization: the compiler counts a scanned layer once."""
   blocks = _block_weights(sizes)
   targets, layers = shape.branches * shape.leaves, sizes.num_hidden_layers
-  leaf_pairs = shape.leaves * (shape.trunk + shape.stem) + (shape.words**2 + shape.picture**2) / 2
+  leaf_pairs = shape.leaves * (shape.trunk + shape.stem) + (shape.words**2 + shape.frame**2) / 2
   context_pairs = shape.trunk**2 / 2 + shape.branches * shape.stem * (shape.trunk + shape.stem / 2)
   needed = (layers - 1) / layers  # Of the last layer, context needs no more than keys and values.
   return (

@@ -214,7 +214,5 @@ def _leaf_accuracies(
 
   words = {"words_right": share(slice(batch.shape.words))}
   return (
-    words | {"frames_right": share(slice(batch.shape.words, None))}
-    if batch.shape.picture
-    else words
+    words | {"frames_right": share(slice(batch.shape.words, None))} if batch.shape.frame else words
   )

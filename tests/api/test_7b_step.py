@@ -25,7 +25,7 @@ def step(model, batch):
 def test_it_compiles_sharded_with_no_weights_as_constants():
   recipe = recipes.for_chameleon("anole-7b").with_flags(train_head=False)
   mesh = sharding.make_mesh("fsdp=2,tensor=2")
-  workload = Workload(row=TreeShape(trunk=1200, branches=2, stem=1040, words=16, picture=1040))
+  workload = Workload(row=TreeShape(trunk=1200, branches=2, stem=1040, words=16, frame=1040))
   network = workload.abstract_network(recipe)
   network = jax.eval_shape(lambda x: x.for_training(remat=True), network).on_mesh(mesh)
   model = workload.model_without_tokenizers(network)

@@ -52,8 +52,8 @@ def test_each_path_of_the_tree_is_a_separately_tokenized_row(processor, room_cor
     assert [*path, *branch.words.tokens] == tokens(seen, text, sep, words, sep)
     if k < count - 1:
       target = tokens(picture(k + 1, 0), captions[k + 1], sep)
-      assert [*path, *branch.picture.tokens] == tokens(seen, text + words, sep, target)
-      assert sum(branch.picture.weights) == len(target)
+      assert [*path, *branch.frame.tokens] == tokens(seen, text + words, sep, target)
+      assert sum(branch.frame.weights) == len(target)
       earlier, text = [*earlier, text, words], captions[k + 1]
 
 

@@ -39,7 +39,7 @@ def processor_for(method, model, problems):
 def targets(row):
   """Each token that has loss, under all that the model sees before it."""
   for branch in row.branches:
-    for leaf in (branch.words, branch.picture):
+    for leaf in (branch.words, branch.frame):
       for index in np.flatnonzero(leaf.weights):
         seen = (*row.trunk[: branch.fork], *branch.stem, *leaf.tokens[: index + 1])
         yield seen, leaf.tokens[index + 1]

@@ -89,7 +89,7 @@ def test_words_and_changed_codes_get_the_weight(lake_model, lakes):
   row = make_row(processor, processor.episode(problem), [0], change_weight=7)
   (branch,) = row.branches
   assert set(branch.words.weights) == {7}
-  heavy = np.flatnonzero(np.array(branch.picture.weights) == 7) - 3  # After the words and a mark.
+  heavy = np.flatnonzero(np.array(branch.frame.weights) == 7) - 3  # After the words and a mark.
   assert {divmod(index, processor.images.shape[1]) for index in heavy} == {
     focus.agent for focus in problem.focus[:2]
   }
@@ -120,7 +120,7 @@ def test_without_sampling_an_epoch_teaches_every_step_once(room_model, room_corp
 
 
 def _targets(row):
-  leaves = [leaf for branch in row.branches for leaf in (branch.words, branch.picture)]
+  leaves = [leaf for branch in row.branches for leaf in (branch.words, branch.frame)]
   return [t for leaf in leaves for t, w in zip(leaf.tokens[1:], leaf.weights, strict=True) if w]
 
 

@@ -76,7 +76,7 @@ def test_triton_interpreted_is_as_close_to_the_formula_as_blocked_in_bfloat16():
 def test_triton_interpreted_matches_dense_attention_on_random_trees(seed, mesh):
   rng = np.random.default_rng(seed)
   trunk, stem, words, picture = rng.integers(20, 200, 4).tolist()
-  shape = TreeShape(trunk=trunk, branches=3, stem=stem, words=words, picture=picture)
+  shape = TreeShape(trunk=trunk, branches=3, stem=stem, words=words, frame=picture)
   forks = rng.integers(1, trunk + 1, (2, 3))
   stems, leaves = (rng.integers(0, most + 1, (2, 3)) for most in (stem, shape.leaves))
   stems[0, 0], stems[1, 2], leaves[0, 1], leaves[1, 2] = 0, stem, 0, shape.leaves
@@ -101,7 +101,7 @@ def test_triton_interpreted_matches_dense_attention_on_random_trees(seed, mesh):
 
 
 def test_every_form_of_the_tree_mask_shows_a_token_its_ancestors():
-  shape = TreeShape(trunk=5, branches=2, stem=3, words=2, picture=4)
+  shape = TreeShape(trunk=5, branches=2, stem=3, words=2, frame=4)
   forks, stem_lengths, leaf_lengths = [2, 5], [0, 2], [6, 3]
   expected = np.tri(shape.length, dtype=bool)
   expected[shape.trunk :, 1:] = False  # Padding sees the first key alone.
@@ -169,7 +169,7 @@ def test_blocked_attention_never_touches_a_masked_tile():
 
 
 def test_heads_that_a_fused_kernel_does_not_take_get_blocked_attention_or_an_error():
-  shape, ones = TreeShape(trunk=8, branches=1, stem=2, words=2, picture=4), jnp.ones((1, 1), int)
+  shape, ones = TreeShape(trunk=8, branches=1, stem=2, words=2, frame=4), jnp.ones((1, 1), int)
   x = jax.ShapeDtypeStruct((1, 16, 1, 12), jnp.bfloat16)
 
   def traced(name):

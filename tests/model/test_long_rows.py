@@ -37,7 +37,7 @@ def test_attention_in_place_matches_attention_by_branch(monkeypatch, seed, mesh)
   monkeypatch.setattr(flash_attention, "_MAX_TILE", 16)
   rng = np.random.default_rng(seed)
   trunk, stem, words, picture = rng.integers(3, 40, 4).tolist()
-  shape = TreeShape(trunk=trunk, branches=3, stem=stem, words=words, picture=picture)
+  shape = TreeShape(trunk=trunk, branches=3, stem=stem, words=words, frame=picture)
   forks = rng.integers(1, trunk + 1, (2, 3))
   stems, leaves = (rng.integers(0, most + 1, (2, 3)) for most in (stem, shape.leaves))
   stems[0, 0], leaves[0, 1], leaves[1, 2] = 0, 0, shape.leaves

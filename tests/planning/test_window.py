@@ -49,7 +49,7 @@ def test_a_tree_gives_each_target_the_logits_of_its_own_sequence(model, problems
     (row.trunk[: branch.fork] + branch.stem + leaf.tokens[:-1], leaf.weights)
     for row in (make_row(model.processor, episode) for episode in episodes)
     for branch in row.branches
-    for leaf in (branch.words, branch.picture)
+    for leaf in (branch.words, branch.frame)
     if leaf.tokens
   ]
   plain = np.asarray(model.logits([ids + [0] * (100 - len(ids)) for ids, _ in paths]))

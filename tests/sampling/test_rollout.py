@@ -31,7 +31,7 @@ def test_the_loop_shows_the_model_its_own_words_and_latest_frame(room_model, roo
   sep, replies = processor.vocabulary.sep, {}
   row = make_row(processor, processor.episode(problem), range(len(problem.frames)))
   for branch in row.branches:
-    for leaf in (branch.words.tokens, branch.picture.tokens):
+    for leaf in (branch.words.tokens, branch.frame.tokens):
       if leaf:
         cut = leaf.index(sep) + 1
         replies[(*row.trunk[: branch.fork], *branch.stem, *leaf[:cut])] = list(leaf[cut:-1])

@@ -124,5 +124,5 @@ def test_smoothing_and_weights_match_pytorch(lake_model, lakes):
     label_smoothing=0.1,
     reduction="none",
   )
-  weights = np.r_[row.branches[0].words.weights, row.branches[0].picture.weights]
+  weights = np.r_[row.branches[0].words.weights, row.branches[0].frame.weights]
   assert float(total / count) == pytest.approx(np.average(each, weights=weights), rel=1e-5)

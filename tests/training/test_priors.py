@@ -76,8 +76,8 @@ def test_a_stored_coupled_model_gives_the_same_in_a_tree_a_sequence_and_the_samp
   assert list(coupled.priors) == expected["priors"]
   row = make_row(coupled.processor, episode)
   last = row.branches[-2]
-  path = row.trunk[: last.fork] + last.stem + last.picture.tokens[:-1]
-  count, in_tree = len(last.picture.weights), coupled.map_logits(lambda x, _: x, batch)[0]
+  path = row.trunk[: last.fork] + last.stem + last.frame.tokens[:-1]
+  count, in_tree = len(last.frame.weights), coupled.map_logits(lambda x, _: x, batch)[0]
   start = (len(row.branches) - 2) * batch.shape.leaves + batch.shape.words
   np.testing.assert_allclose(
     in_tree[start : start + count], coupled.logits([path])[0, -count:], atol=2e-4
