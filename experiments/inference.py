@@ -40,6 +40,7 @@ from mvot_jax.scoring.metrics import try_scorer
 from mvot_jax.splits import SplitRules
 from mvot_jax.task import Problem, Task
 from mvot_jax.tokenizers.codec import UnfamiliarPictureError
+from mvot_jax.training.provenance import StoredRun
 
 _METRICS, _PREDICTIONS, _REPORT = EVALUATION_FILES = (
   "metrics.json",
@@ -48,7 +49,6 @@ _METRICS, _PREDICTIONS, _REPORT = EVALUATION_FILES = (
 )
 _TRACE_FORMAT_VERSION = 1
 _FILMSTRIP, _ANIMATION, _RECORD = _TRACE_FILES = ("trace.png", "trace.gif", "trace.json")
-_SPLIT_RULES = "split_rules"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -80,7 +80,8 @@ def evaluate(job: EvaluateJob) -> dict[str, Any]:
   out = to_path(job.out)
   with exclusive(out):
     frames = job.frames or datasets.default_frames(job.data, job.index().get("frames"))
-    selection = _select_problems(job, frames, _split_rules(out))
+    rules = StoredRun.read(out, "evaluate", EVALUATION_FILES).split_rules
+    selection = _select_problems(job, frames, rules)
     model = job.load_for(datasets.only_task(selection.problems))
     frames = frames or selection.problems[0].art
     model = shard_small_model(model, job.mesh)
@@ -102,16 +103,6 @@ def _select_problems(job: EvaluateJob, frames: str | None, rules: SplitRules) ->
   for flaw in selection.broken:
     print(f"Skipped: {flaw}", file=sys.stderr)
   return selection
-
-
-def _split_rules(out: epath.Path) -> SplitRules:
-  """Returns the rules to read the data by. An earlier release's results keep their own rows."""
-  settings = outputs.recorded(out, "evaluate")
-  if (
-    settings and _SPLIT_RULES not in settings and any((out / x).exists() for x in EVALUATION_FILES)
-  ):
-    return SplitRules.ORIGINAL
-  return SplitRules.DISJOINT
 
 
 def evaluate_and_save(
@@ -143,8 +134,7 @@ def evaluate_and_save(
   progress = Progress(unfinished)
   settings["scorer"] = scorer_name.rpartition(":")[2]  # The traces do not depend on it.
   settings.setdefault("replaced", None)
-  if (rules := _split_rules(out)) != SplitRules.ORIGINAL:
-    settings[_SPLIT_RULES] = int(rules)
+  settings |= StoredRun.read(out, "evaluate", EVALUATION_FILES).split_setting
   outputs.check_free(out, "evaluate", settings, EVALUATION_FILES)
   scorer = load_scorer(scorer_name)
   try_scorer(scorer, model, problems)

@@ -16,9 +16,9 @@ from mvot_jax.io import outputs
 from mvot_jax.model.config import LEAST_COUPLED_HEAD_DIM, TransformerConfig
 from mvot_jax.sequences import methods
 from mvot_jax.sequences.methods import Method
-from mvot_jax.training import runs
 from mvot_jax.training.config import MethodConfig, NewModelConfig, TrainConfig
 from mvot_jax.training.grpo import GRPOConfig
+from mvot_jax.training.provenance import StoredRun
 
 ANOLE = "leloy/Anole-7b-v0.1-hf"
 FROM_SCRATCH = ("", "small", "plain")  # The names of the presets that need no pretrained weights.
@@ -87,7 +87,7 @@ def resolve_config(
     preset = preset.with_flags(sample_branches=True)
   if job.objective == "grpo":
     preset = for_grpo(preset).with_flags(sample_branches=True)
-  if runs.began_before_0_3(out):
+  if StoredRun.read(out).began_before_0_3:
     preset = preset.with_flags(raw_distances=True)
   config = job.over(preset.with_flags(**reasoning.flags()))
   if job.preset == "plain" and config.new_model.window:
@@ -168,7 +168,7 @@ def _choose_method(
     context = job.context
   method, _ = MethodConfig(method=name).resolve()
   methods.check_fits_tasks(method, tasks)
-  if not method.is_built_in and runs.began_before_0_3(out):
+  if not method.is_built_in and StoredRun.read(out).began_before_0_3:
     method = methods.Direct()  # A user's method then inherited no defaults, and this one has none.
   context = context or _common_choice(
     [method.default_context(task) for task in tasks], usual.context
@@ -245,7 +245,7 @@ def _uses_window_recipe(spec: SourceSpec, method: Method, context: str, out: epa
     return False
   if spec.art == "given":  # Other people's plots need not have one cell to a tile.
     return False
-  return not runs.began_before_0_3(out)
+  return not StoredRun.read(out).began_before_0_3
 
 
 def _fit_to_device(preset: TrainConfig, job: TrainingFlags, out: epath.Path) -> TrainConfig:

@@ -27,6 +27,7 @@ from mvot_jax.tokenizers import image_ops
 from mvot_jax.tokenizers.codec import FrameCodec, UnfamiliarPictureError
 from mvot_jax.tokenizers.vqgan import VQGAN, vqgan_digest, vqgan_of
 from mvot_jax.training import log, vq_images, vq_training
+from mvot_jax.training.provenance import CHECKPOINTS, StoredRun
 from mvot_jax.training.vq_images import LazyImage, TrainingImages
 from mvot_jax.training.vq_training import NewVQConfig, VQTrainConfig
 
@@ -38,9 +39,8 @@ else:
   TrainOverrides = overrides(VQTrainConfig)
 
 _FORMAT_VERSION = 1
-_SPLIT_RULES = "split_rules"
 _METRICS, _SHEET = "metrics.json", "reconstructions.png"
-_OUTPUTS = (vq_files.INDEX, folders.INDEX, _METRICS, _SHEET, "checkpoints", log.FILE)
+_OUTPUTS = (vq_files.INDEX, folders.INDEX, _METRICS, _SHEET, CHECKPOINTS, log.FILE)
 _PROBLEMS = {"train": 6000, "validation": 100, "test": 600}
 _SHAPED_PICTURES = 32
 _SHEET_ROWS, _SHEET_COLUMNS, _SHEET_SIDE, _GAP = 2, 6, 192, 6
@@ -72,8 +72,8 @@ def tokenizer_train(job: TokenizerTrainJob) -> dict[str, Any]:
   if not (base or job.has("picture_side")):  # The nearest that the patches fill.
     side = sizes.patch * max(1, round(config.picture_side / sizes.patch))
     config = dataclasses.replace(config, picture_side=side)
-  rules = _split_rules(to_path(job.out))
-  splits = _read_pictures(job, config.seed, rules)
+  stored = StoredRun.read(to_path(job.out), vq_files.RUN, _OUTPUTS)
+  splits = _read_pictures(job, config.seed, stored.split_rules)
   firsts = (picture.read() for picture in spread(splits["train"], _SHAPED_PICTURES))
   shape = image_ops.median_shape(
     firsts, config.picture_side, vqgan_of(base).config.stride if base else sizes.patch
@@ -87,8 +87,7 @@ def tokenizer_train(job: TokenizerTrainJob) -> dict[str, Any]:
     data = TrainingImages(splits, shape, vqgan_of(start).config.stride)
     settings = dataclasses.asdict(config) | {"log_every": None, "save_every": None}
     settings |= {"base": vqgan_digest(base)} if base else dataclasses.asdict(sizes)
-    if rules != SplitRules.ORIGINAL:
-      settings[_SPLIT_RULES] = int(rules)
+    settings |= stored.split_setting
     outputs.claim(out, vq_files.RUN, settings | {"pictures": data.digest}, _OUTPUTS)
     jobs.write_flag_file(out, job if base else dataclasses.replace(job, **vars(sizes)), config)
     held_out = data.unseen["validation"]
@@ -119,14 +118,6 @@ def _base(job: TokenizerTrainJob) -> FrameCodec | None:
   return dataclasses.replace(
     codec, quantizer=VQGAN(vq.config, vq.weights, vq.recipe, resizing=vq.resizing)
   )
-
-
-def _split_rules(out: epath.Path) -> SplitRules:
-  """Returns the rules that the run in `out` began with, or those of a new run."""
-  settings = outputs.recorded(out, vq_files.RUN)
-  if settings and any((out / name).exists() for name in _OUTPUTS):
-    return SplitRules(settings.get(_SPLIT_RULES, SplitRules.ORIGINAL))
-  return SplitRules.DISJOINT
 
 
 def _read_pictures(

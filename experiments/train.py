@@ -39,8 +39,8 @@ from mvot_jax.training.config import (
 from mvot_jax.training.grpo import GRPOConfig, GRPOTrainer
 from mvot_jax.training.log import Logger, WandbLogger
 from mvot_jax.training.new_model import grid_sizes
+from mvot_jax.training.provenance import MODEL, StoredRun, settings_to_store
 from mvot_jax.training.stepper import make_optimizer
-from mvot_jax.training.trainer import MODEL
 
 _DEFAULT_REWARD = "correct"
 _PAGE = "report.html"
@@ -174,7 +174,7 @@ def show(job: ShowJob) -> epath.Path:
   with exclusive(out):
     outputs.check_free(out, "show", {}, [_PAGE])  # A page of examples may replace another.
     if setup.base:
-      model = runs.adapted(setup.base, source, config)
+      model = runs.prepare_base(setup.base, source, config)
     else:
       own = Replacements(image_tokenizer=setup.image_tokenizer)
       model = new_model.for_source(source, config, own)
@@ -240,10 +240,10 @@ class Setup:
   def _train_by_grpo(self, base: Model, grpo: GRPOConfig, out: epath.Path) -> None:
     """Runs a `GRPOTrainer`. `out / "model"` gets the last step's weights."""
     source, config = self.source, self.config
-    model = runs.with_adapter(runs.adapted(base, source, config), config)
+    model = runs.with_adapter(runs.prepare_base(base, source, config), config)
     for problem in source.validation:  # A bad size must be refused before the folder is claimed.
       model.processor.images.check_size(problem.size)
-    settings = {"frames": source.art, **source.identity, **config.identity()}
+    settings = {"frames": source.art, **source.identity, **settings_to_store(config)}
     # Here `branches` changes no gradient, so a run may resume with another value.
     recorded = outputs.recorded(out, "train").get("settings", {})
     settings["branches"] = recorded.get("branches", config.rows.branches)
@@ -253,7 +253,7 @@ class Setup:
       make_optimizer(config.optimization, config.loop.steps),
       out,
       logger=self._make_logger(out),
-      settings=settings | runs.split_settings(out),
+      settings=settings | StoredRun.read(out).split_setting,
       branches=config.rows.branches,
       **runs.trainer_options(config),
       **grpo.flags(),
@@ -284,7 +284,7 @@ class Setup:
     if self.job.logger == "wandb":
       settings = {**dataclasses.asdict(self.job), **self.config.flags()}
       folder = str(files.absolute(out))
-      run_id = outputs.digest(folder, self.source.identity, self.config.identity())
+      run_id = outputs.digest(folder, self.source.identity, settings_to_store(self.config))
       return WandbLogger(name=out.name, config=settings, id=run_id, resume="allow")
     logger = plugins.resolve(self.job.logger, "logger")
     if logger and not callable(logger):

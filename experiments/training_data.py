@@ -27,8 +27,8 @@ from mvot_jax.io import files
 from mvot_jax.options import flag_names
 from mvot_jax.splits import SplitRules, spread
 from mvot_jax.task import Problem, Task
-from mvot_jax.training import runs
 from mvot_jax.training.config import TrainConfig
+from mvot_jax.training.provenance import StoredRun
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,9 +105,10 @@ def find_source(job: TrainingFlags, index: Index, default_task: str) -> SourceSp
   name = job.task or name
   task = resolve_task(name) if name else None
   # With no --out the folder is named after the task, which only the data may tell.
-  likely = runs.split_rules(run_folder(job, [task.name if task else index.get("task", "")]))
+  likely_folder = run_folder(job, [task.name if task else index.get("task", "")])
+  likely = StoredRun.read(likely_folder).split_rules
   spec = _read_spec(job, task, likely, index.get("frames"), default_task)
-  rules = runs.split_rules(run_folder(job, [spec.task.name]))
+  rules = StoredRun.read(run_folder(job, [spec.task.name])).split_rules
   if rules != likely:
     spec = _read_spec(job, task, rules, index.get("frames"), default_task)
   return spec
@@ -116,7 +117,7 @@ def find_source(job: TrainingFlags, index: Index, default_task: str) -> SourceSp
 def find_parts(job: TrainingFlags) -> tuple[dict[str, SourceSpec], list[float]]:
   """Returns the parts of `--mix` by their names, and their weights."""
   jobs = split_mix(job)
-  rules = runs.split_rules(run_folder(job, jobs))
+  rules = StoredRun.read(run_folder(job, jobs)).split_rules
   specs = {}
   for name, (part, _) in jobs.items():
     task = resolve_task(part.task) if part.task else None

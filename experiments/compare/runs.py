@@ -19,7 +19,7 @@ from mvot_jax.experiments import jobs
 from mvot_jax.io import files, outputs
 from mvot_jax.scoring import metrics
 from mvot_jax.training import log, provenance
-from mvot_jax.training.trainer import MODEL, REVISION
+from mvot_jax.training.provenance import MODEL, REVISION
 
 Contents = dict[tuple[str, str], str]
 
@@ -126,7 +126,7 @@ def _read_run(folder: epath.Path) -> Iterator[Run]:
   scores = files.read_versioned(folder / _METRICS, metrics.FORMAT_VERSION) if has_scores else {}
   asked = jobs.read_flag_file(folder, "evaluate") or jobs.read_flag_file(folder, "hosted")
   trained = _find_training_folder(folder, asked.get("model", ""))
-  history = log.whole_lines(trained) if trained else []
+  history = log.read_lines(trained) if trained else []
   settings, digests = _read_training(trained, history) if trained else ({}, {})
   # A run's own test problems follow from its seed, unless they are the test split of stored data.
   has_test_file = bool(asked.get("data")) or ("data", outputs.CONTENTS) in digests

@@ -32,7 +32,7 @@ from mvot_jax.tokenizers.vqgan_network import VQConfig
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.grpo import GRPOConfig
 from mvot_jax.training.loss import for_codebook
-from mvot_jax.training.stepper import Stepper, make_optimizer, means
+from mvot_jax.training.stepper import Stepper, make_optimizer, mean_metrics
 
 _ADAPTER_SCALE = 0.01  # Of B. At zero, where training starts it, A would have no gradient to check.
 _BFLOAT16_BITS = jnp.finfo(jnp.bfloat16).nexp, jnp.finfo(jnp.bfloat16).nmant
@@ -253,7 +253,7 @@ class TrainingTrial:
   def step(self, batch: mvot_jax.Batch) -> float:
     """Takes an optimizer step, always with the same dropout, and returns the loss before it."""
     self.state, metrics = jax.block_until_ready(self.stepper.step(self.state, [(0, batch)]))
-    return means([metrics])["loss"]
+    return mean_metrics([metrics])["loss"]
 
 
 class DecodingTrial:

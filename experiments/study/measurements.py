@@ -169,7 +169,7 @@ def run_cell(study: Study, cell: Cell) -> None:
   missing = study.missing_measurements(cell)
   start = time.process_time()
   if "test" in missing:  # A resumed run has spent time already.
-    start -= max((line.get("cpu_seconds", 0) for line in log.whole_lines(run.folder)), default=0)
+    start -= max((line.get("cpu_seconds", 0) for line in log.read_lines(run.folder)), default=0)
   if not store.holds_model(run.folder / _MODEL):
     if "curve" in missing:
       _train_with_snapshots(run.train_job(), run.folder)

@@ -19,12 +19,15 @@ from jaxtyping import Array, Float
 from mvot_jax.io import files, hosts
 
 FORMAT_VERSION = 1
+_DRIVE_ROOTS = {"MyDrive", "My Drive", "Shareddrives", "Shared drives", ".shortcut-targets-by-id"}
+_DISCARDED = "discarded"  # On Google Drive, Orbax moves old checkpoints here and leaves them to us.
+_UNFINISHED = "*.orbax-checkpoint-tmp*"
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainState:
-  """What a checkpoint holds. `OnPolicyTrainer` has no validation, and its own use for the best."""
+  """The contents of a checkpoint. GRPO has no validation, and its own use for the best weights."""
 
   params: nnx.State
   optimizer: optax.OptState
@@ -33,7 +36,7 @@ class TrainState:
 
 
 class Checkpoints:
-  """Keeps the latest complete step, and writes in the background.
+  """A folder of checkpoints, which keeps the latest complete step and writes in the background.
 
   Use it in a `with` block, which catches SIGTERM and at its end waits for the last write. The step
   is also the data position and the random state, since batches and dropout derive from it.
@@ -46,15 +49,17 @@ class Checkpoints:
       if hosts.is_first():
         files.write_json(folder / "format.json", version)
       hosts.wait_for_all("made the checkpoints' folder")
-    self._bin = DriveBin(folder)
-    self._bin.discard()
+    self._folder, self._is_on_drive = folder, _is_on_google_drive(folder)
+    self._discard_from_drive()
     # To merge its usual format Orbax globs the folder, and finds nothing in one like runs/lr[1].
     has_brackets = "[" in str(files.absolute(folder))
     self._manager = ocp.CheckpointManager(
       files.absolute(folder),
       item_handlers=ocp.StandardCheckpointHandler(use_ocdbt=False) if has_brackets else None,
       options=ocp.CheckpointManagerOptions(
-        max_to_keep=1, cleanup_tmp_directories=True, todelete_subdir=self._bin.subfolder
+        max_to_keep=1,
+        cleanup_tmp_directories=True,
+        todelete_subdir=_DISCARDED if self._is_on_drive else None,
       ),
       metadata=None if files.is_remote(folder) else version,
     )
@@ -62,57 +67,68 @@ class Checkpoints:
     self._undo = contextlib.ExitStack()
 
   def __enter__(self) -> "Checkpoints":
-    # With several processes JAX has the signal, and agrees on one step for all to stop at.
-    if (
-      threading.current_thread() is threading.main_thread() and not jax.distributed.is_initialized()
-    ):
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    # With several processes JAX handles the signal, and agrees on one step for all to stop at.
+    if is_main_thread and not jax.distributed.is_initialized():
       previous = signal.signal(signal.SIGTERM, lambda *_: self._signalled.set())
       self._undo.callback(signal.signal, signal.SIGTERM, previous)
     return self
 
   def __exit__(self, *_: object) -> None:
-    with self._undo, self._writing():
+    with self._undo, self._explain_write_errors():
       self._manager.close()
-      self._bin.discard()
+      self._discard_from_drive()
 
   @property
   def is_signalled(self) -> bool:
-    """Whether SIGTERM has come to a run of one process, which need not wait for a step's end."""
+    """True once SIGTERM has come to a run of one process, which may stop within a step."""
     return self._signalled.is_set()
 
   def must_stop(self, step: int) -> bool:
+    """Returns whether all processes are to stop after this step, because of SIGTERM."""
     if jax.distributed.is_initialized():
       return multihost_utils.reached_preemption_sync_point(step)
     return self._signalled.is_set()
 
   def save(self, step: int, state: TrainState) -> None:
-    with self._writing():
+    """Starts to write a checkpoint, once the one before it is complete."""
+    with self._explain_write_errors():
       self._manager.wait_until_finished()
-      self._bin.discard()
-      self._manager.save(step, args=ocp.args.StandardSave(by_name(state)), force=True)
-
-  @contextlib.contextmanager
-  def _writing(self) -> Iterator[None]:
-    try:
-      yield
-    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-      cause = str(error).partition(" [")[0]
-      raise OSError(f"could not write a checkpoint; the last one is intact: {cause}") from error
+      self._discard_from_drive()
+      self._manager.save(step, args=ocp.args.StandardSave(leaves_by_name(state)), force=True)
 
   def restore(self, like: TrainState) -> tuple[int, TrainState]:
     """Returns the latest step and its state, sharded as `like` is; or 0 and `like`."""
     if (step := self._manager.latest_step()) is None:
       return 0, like
-    named = by_name(like)
+    named = leaves_by_name(like)
     try:
       saved = self._manager.restore(step, args=ocp.args.StandardRestore(named))
     except Exception as error:  # Orbax raises plain Exceptions for unreadable arrays.
       raise ValueError(f"{self._manager.directory}: checkpoint {step} is damaged") from error
     return step, jax.tree.unflatten(jax.tree.structure(like), [saved[name] for name in named])
 
+  @contextlib.contextmanager
+  def _explain_write_errors(self) -> Iterator[None]:
+    try:
+      yield
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+      cause = str(error).partition(" [")[0]
+      raise OSError(f"could not write a checkpoint; the last one is intact: {cause}") from error
 
-def has_checkpoint(folder: epath.Path) -> bool:
-  return latest_step(folder) > 0
+  def _discard_from_drive(self) -> None:
+    """Removes old and unfinished checkpoints from Google Drive. Never call it during a write.
+
+    Drive keeps a deleted file in its bin for 30 days at full size, so each file is emptied first.
+    Elsewhere that would be wrong, since a file may have hard links.
+    """
+    if not self._is_on_drive:
+      return
+    for old in [*files.glob(self._folder, _UNFINISHED), *files.glob(self._folder, _DISCARDED)]:
+      for parent, _, names in os.walk(old):
+        for name in names:
+          epath.Path(parent, name).write_bytes(b"")
+      old.rmtree()
 
 
 def latest_step(folder: epath.Path) -> int:
@@ -121,31 +137,12 @@ def latest_step(folder: epath.Path) -> int:
   return max(steps, default=0)
 
 
-def by_name(state: TrainState) -> dict[str, Any]:
+def leaves_by_name(state: TrainState) -> dict[str, Any]:
+  """Returns the state's arrays under the names that a checkpoint stores them by."""
   leaves = jax.tree.leaves_with_path(state)
   return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
-_SET_ASIDE = "discarded"
-_ROOTS = {"MyDrive", "My Drive", "Shareddrives", "Shared drives", ".shortcut-targets-by-id"}
-_UNFINISHED = "*.orbax-checkpoint-tmp*"
-
-
-class DriveBin:
-  """Of one folder of checkpoints. It does nothing off Drive, where a file may have hard links."""
-
-  def __init__(self, folder: epath.Path):
-    self._folder = folder
-    is_on_drive = _ROOTS & {*epath.Path(os.path.realpath(folder)).parts}
-    # Orbax's `todelete_subdir`: it moves old checkpoints there, and leaves them to us.
-    self.subfolder = _SET_ASIDE if is_on_drive and not files.is_remote(folder) else None
-
-  def discard(self) -> None:
-    """Removes old checkpoints, and any that a killed run left unfinished. Never during a write."""
-    if not self.subfolder:
-      return
-    for old in [*files.glob(self._folder, _UNFINISHED), *files.glob(self._folder, self.subfolder)]:
-      for parent, _, names in os.walk(old):
-        for name in names:
-          epath.Path(parent, name).write_bytes(b"")
-      old.rmtree()
+def _is_on_google_drive(folder: epath.Path) -> bool:
+  parts = epath.Path(os.path.realpath(folder)).parts
+  return not files.is_remote(folder) and not _DRIVE_ROOTS.isdisjoint(parts)

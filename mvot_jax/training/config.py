@@ -266,13 +266,3 @@ class TrainConfig(Options):
     rows = budget.tokens / tokens_per_row or budget.epochs * rows_per_epoch
     steps = math.ceil(rows / (self.rows.batch_size * budget.accumulate))
     return self.with_flags(steps=steps) if rows else self
-
-  def identity(self) -> dict[str, object]:
-    """Returns the settings that a resumed run must keep. A user's file may have moved."""
-    kept = {key: value for key, value in self.flags().items() if key not in FREE_SETTINGS}
-    kept |= {key: kept[key].rpartition(":")[2] for key in ("method", "context", "loss")}
-    # A run that is older than a setting counts as having had it switched off.
-    kept |= {f"no{key}": not kept.pop(key) for key in ("aimed_heads", "codebook_embeddings")}
-    del kept["raw_distances"]
-    kept["scales_distances"] = self.supervised.paper_loss.scales_distances
-    return kept | {"context": None if self.reasoning.context == "latest" else kept["context"]}

@@ -3,12 +3,13 @@
 import collections
 import dataclasses
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 import optax
+from etils import epath
 from flax import nnx
 from tqdm.auto import tqdm
 
@@ -23,17 +24,23 @@ from mvot_jax.sampling.trace import Trace
 from mvot_jax.sequences.batch import Batch, pack_rows
 from mvot_jax.task import Problem
 from mvot_jax.training import grpo_objective
-from mvot_jax.training.grpo_objective import Reward, as_rows, group_advantages, grpo_loss
-from mvot_jax.training.trainer import OnLog, StepAbandoned, Trainer
+from mvot_jax.training.grpo_objective import Reward, group_advantages, grpo_loss, split_into_rows
+from mvot_jax.training.provenance import Provenance
+from mvot_jax.training.trainer import OnCheckpoint, OnLog, Trainer
 
-_ROWS = 16  # In each batch of a step, so that any number of rollouts shares one program.
-_MOST_ROLLOUTS = 2**16  # In a step, whose batches are all in memory at once.
+_BATCH_ROWS = 16  # All batches have this many, so that any number of rollouts shares one program.
+_MOST_ROLLOUTS = 2**16  # A step has at most this many, since all of its batches are in memory.
 _ROLLOUTS_IN_A_CALL = 1024  # Sampling sets all of a call's rollouts up before it yields the first.
+_QUIET_SECONDS = 5  # A loop within a step gets a progress bar once it has taken this long.
 _LEARNING_RATE = 1e-4
+
+_Item = TypeVar("_Item")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GRPOConfig(Options):
+  """The settings of GRPO that are also flags."""
+
   samples: int = option(8, "For grpo: rollouts in each problem's group.", at_least=2, at_most=2**12)
   temperature: float = option(1.0, "For grpo: of the rollouts.", at_least=1e-6)
   clip: float = option(0.2, "For grpo: how far from 1 the importance ratio counts.", at_least=0)
@@ -45,7 +52,7 @@ class GRPOConfig(Options):
 
   def __post_init__(self) -> None:
     super().__post_init__()
-    DecodeConfig(temperature=self.temperature)
+    DecodeConfig(temperature=self.temperature)  # This raises if the sampler would refuse it.
 
 
 class GRPOTrainer:
@@ -61,7 +68,7 @@ class GRPOTrainer:
     out: A folder to log, save and resume in, as for `Trainer`.
     batch_size: How many problems a step takes from a list.
     samples: Rollouts in a group: at most 4,096, and at most 65,536 in all of a step's groups.
-    temperature: Of the rollouts, and of the policy in the loss.
+    temperature: The temperature of the rollouts, and of the policy in the loss.
     clip: The importance ratio gives no gain beyond this distance from 1.
     kl: The weight of the KL term; 0 leaves it out.
     updates: How many steps of `fit` learn from the same rollouts. With 1, nothing is clipped.
@@ -100,16 +107,12 @@ class GRPOTrainer:
       updates=updates,
       rollout_parts=rollout_parts,
     )
-    self._check_size(batch_size)
+    self._check_rollout_count(batch_size)
     if branches < 1:
       raise ValueError(f"branches must be 1 or more; got {branches}")
-    self._branches = branches
+    self._branches, self._batch_size, self._seed = branches, batch_size, seed
     self._sampling_base: nnx.State | None = None  # The frozen weights, laid out for sampling.
-    self._reward, self._batch_size, self._seed = (
-      grpo_objective.resolve_reward(reward),
-      batch_size,
-      seed,
-    )
+    self._reward = grpo_objective.resolve_reward(reward)
     draws_search = model.processor.method.style == "search"
     if self._reward is grpo_objective.progress and rollout_parts and draws_search:
       raise ValueError("progress rewards moves, and a ring of a search is none; use whole rollouts")
@@ -117,11 +120,11 @@ class GRPOTrainer:
     options["settings"] = {**(options.get("settings") or {}), **vars(self._config), "reward": name}
     # From a checkpoint between two sets of rollouts, none has to be sampled again.
     options["save_every"] = -(-options.get("save_every", 500) // updates) * updates
+    options.update(batch_size=batch_size, seed=seed)
     loss = grpo_loss(model, clip=clip, kl=kl, temperature=temperature)
     optimizer = optimizer or optax.adamw(_LEARNING_RATE, weight_decay=0)
-    options |= {"reward": self._reward, "updates": updates, "temperature": temperature}
-    self._trainer = OnPolicyTrainer(
-      model, loss, optimizer, out, batch_size=batch_size, seed=seed, **options
+    self._trainer = _OnPolicyTrainer(
+      self._reward, self._config, model, loss, optimizer, out, **options
     )
 
   @property
@@ -135,8 +138,8 @@ class GRPOTrainer:
     return self._trainer.steps_done
 
   def step(self, problems: Sequence[Problem]) -> dict[str, float]:
-    """Makes one update from new rollouts, and returns the figures that the log would have."""
-    return self._trainer.step(self._rollouts(self.model, problems, self.steps_done))
+    """Makes one update from new rollouts, and returns the metrics that the log would have."""
+    return self._trainer.step(self._sample_batches(self.model, problems, self.steps_done))
 
   def save(self) -> None:
     """Writes a checkpoint and the model to `out`."""
@@ -148,7 +151,7 @@ class GRPOTrainer:
     steps: int,
     *,
     on_log: OnLog | None = None,
-    on_checkpoint: Callable[[int, Model], object] | None = None,
+    on_checkpoint: OnCheckpoint | None = None,
   ) -> Model:
     """Trains until `steps_done` is `steps`, and returns the last model.
 
@@ -156,60 +159,68 @@ class GRPOTrainer:
       problems: A list to draw from, or a function of the step that returns that step's.
       steps: The number of updates in all.
       on_log: As for `Trainer.fit`.
-      on_checkpoint: Likewise.
+      on_checkpoint: As for `Trainer.fit`.
     """
-    if not callable(problems) and not (problems := list(problems)):
-      raise ValueError("fit needs one or more problems")
     if not callable(problems):
+      problems = list(problems)
+      if not problems:
+        raise ValueError("fit needs one or more problems")
       self._trainer.data_log.report(problems)
 
     def sample(step: int, model: Model) -> list[Batch]:
-      chosen = problems(step) if callable(problems) else self._some_of(problems, step)
-      return self._rollouts(model, chosen, step)
+      chosen = problems(step) if callable(problems) else self._choose_problems(problems, step)
+      return self._sample_batches(model, chosen, step)
 
     return self._trainer.fit_rollouts(sample, problems, steps, on_log, on_checkpoint)
 
-  def _check_size(self, groups: int) -> None:
+  def _check_rollout_count(self, groups: int) -> None:
     if groups * self._config.samples > _MOST_ROLLOUTS:
       raise ValueError(
         f"a step may have {_MOST_ROLLOUTS:,} rollouts, and {groups:,} problems with "
         f"{self._config.samples:,} samples each are more; lower batch_size or samples"
       )
 
-  def _some_of(self, problems: Sequence[Problem], step: int) -> list[Problem]:
+  def _choose_problems(self, problems: Sequence[Problem], step: int) -> list[Problem]:
     rng, count = np.random.default_rng([self._seed, 0, step]), self._batch_size
     return [problems[i] for i in rng.choice(len(problems), count, replace=count > len(problems))]
 
-  def _rollouts(self, model: Model, problems: Sequence[Problem], step: int) -> list[Batch]:
+  def _sample_batches(self, model: Model, problems: Sequence[Problem], step: int) -> list[Batch]:
+    """Samples and scores a group of rollouts for each problem, and packs them for the loss."""
     if isinstance(problems, Problem) or not problems:
       raise ValueError("a step needs a list of one or more problems")
-    self._check_size(len(problems))
+    self._check_rollout_count(len(problems))
     self._trainer.data_log.report(problems)
-    rng, samples = np.random.default_rng([self._seed, 1, step]), self._config.samples
-    model = model if model.task else model.with_task(problems[0].definition)
-    progress = self._trainer.progress
-    starts = [self._start(model, x, rng) for x in progress(problems, len(problems), "prompts")]
-    traces = self._sampled(self._for_sampling(model), starts, seed=int(rng.integers(2**32)))
-    groups, scored = collections.defaultdict[int, dict[int, Trace]](dict), {}
-    for index, sample, trace in progress(traces, len(problems) * samples, "rollouts"):
+    if not model.task:
+      model = model.with_task(problems[0].definition)
+    rng = np.random.default_rng([self._seed, 1, step])
+    samples, track = self._config.samples, self._trainer.track_progress
+    starts = [self._choose_start(model, x, rng) for x in track(problems, len(problems), "prompts")]
+    traces = self._sample_traces(self._on_sampling_mesh(model), starts, int(rng.integers(2**32)))
+    groups = collections.defaultdict[int, dict[int, Trace]](dict)
+    scored = {}
+    for index, sample, trace in track(traces, len(problems) * samples, "rollouts"):
       groups[index][sample] = trace
       if len(groups[index]) == samples:
         group = [trace for _, trace in sorted(groups.pop(index).items())]
-        scored[index] = self._scored(problems[index], group, len(problems))
-    episodes = [episode for index in sorted(scored) for episode in scored[index]]
-    rows = [row for episode in episodes for row in as_rows(model, episode, self._branches)]
-    # Like rows go together, so that a batch has little padding.
+        scored[index] = self._score_group(problems[index], group, len(problems))
+    return self._pack(model, [episode for index in sorted(scored) for episode in scored[index]])
+
+  def _pack(self, model: Model, episodes: Sequence[Episode]) -> list[Batch]:
+    """Packs scored rollouts into batches that all have the same number of rows."""
+    rows = [row for episode in episodes for row in split_into_rows(model, episode, self._branches)]
+    # Rows of a similar shape go together, so that a batch has little padding.
     rows.sort(key=lambda row: (len(row[0].branches), len(row[0].trunk)))
     size = rows_in_a_batch(jax.device_count())
-    rows += [(rows[-1][0], rows[-1][1] | {"count": np.zeros(())})] * (-len(rows) % size)
+    last_row, last_extras = rows[-1]
+    rows += [(last_row, last_extras | {"count": np.zeros(())})] * (-len(rows) % size)
     parts = [rows[start : start + size] for start in range(0, len(rows), size)]
     vocabulary, positions = model.processor.vocabulary, model.network.config.max_position_embeddings
     return [
       pack_rows([row for row, _ in part], [extras for _, extras in part], vocabulary, positions)
-      for part in progress(parts, len(parts), "batches")
+      for part in self._trainer.track_progress(parts, len(parts), "batches")
     ]
 
-  def _for_sampling(self, model: Model) -> Model:
+  def _on_sampling_mesh(self, model: Model) -> Model:
     """Returns the model on its mesh for sampling. Its frozen weights move there only once."""
     network, mesh = model.network, decode_loop.sampling_mesh(model.network)
     if mesh is None or mesh == network.mesh:
@@ -220,7 +231,7 @@ class GRPOTrainer:
     moved = dataclasses.replace(network, params=params, frozen=self._sampling_base, mesh=mesh)
     return dataclasses.replace(model, network=moved)
 
-  def _sampled(
+  def _sample_traces(
     self, model: Model, starts: Sequence[Episode], seed: int
   ) -> Iterator[tuple[int, int, Trace]]:
     """Yields each trace as it ends, after the index of its start and the number of its sample."""
@@ -242,76 +253,62 @@ class GRPOTrainer:
         for index, trace in traces:
           yield first + index // samples, done + index % samples, trace
 
-  def _start(self, model: Model, problem: Problem, rng: np.random.Generator) -> Episode:
+  def _choose_start(self, model: Model, problem: Problem, rng: np.random.Generator) -> Episode:
+    """Returns the prompt, or with `rollout_parts` the true trace up to a random one of its texts."""
     episode = model.episode(problem)
     texts = [i for i, part in enumerate(episode.parts) if isinstance(part, Text) and part.generated]
-    is_whole = not (self._config.rollout_parts and texts)
-    start = episode.before(episode.prompt_length if is_whole else rng.choice(texts))
+    starts_midway = self._config.rollout_parts and texts
+    start = episode.before(rng.choice(texts) if starts_midway else episode.prompt_length)
     # The true trace's notes hold what sampling must not know.
     notes = {name: value for name, value in start.notes.items() if name == "question"}
     return dataclasses.replace(start, notes=notes)
 
-  def _scored(self, problem: Problem, group: Sequence[Trace], groups: int) -> list[Episode]:
-    """One episode for each different rollout, with the extras of the loss."""
-    keys = [_tokens(trace) for trace in group]
-    different = dict(zip(keys, group, strict=True))
-    earned = {
+  def _score_group(self, problem: Problem, group: Sequence[Trace], groups: int) -> list[Episode]:
+    """Returns one episode for each distinct rollout of a group, with the extras of the loss."""
+    keys = [_generated_tokens(trace) for trace in group]
+    distinct = dict(zip(keys, group, strict=True))
+    rewards = {
       key: grpo_objective.compute_reward(self._reward, problem, trace)
-      for key, trace in self._trainer.progress(different.items(), len(different), "rewards")
+      for key, trace in self._trainer.track_progress(distinct.items(), len(distinct), "rewards")
       if not self._is_cut_off(trace)
     }
-    lowest, counts = min([0.0, *earned.values()]), collections.Counter(keys)
-    values = [earned.get(key, lowest) for key in keys]
+    lowest = min([0.0, *rewards.values()])
+    values = [rewards.get(key, lowest) for key in keys]
     advantages = dict(zip(keys, group_advantages(values), strict=True))
-    is_equal = not any(advantages.values())
+    counts = collections.Counter(keys)
+    # The log takes a mean over the groups, which is then the number of those with equal rewards.
+    equal_groups = 0 if any(advantages.values()) else groups
     return [
       trace.episode.with_extras(
         advantage=advantages[key],
         count=counts[key],
-        reward=earned.get(key, lowest),
-        cut_off=key not in earned,
-        equal_groups=groups * is_equal,  # Its mean is their number in the step.
+        reward=rewards.get(key, lowest),
+        cut_off=key not in rewards,
+        equal_groups=equal_groups,
       )
-      for key, trace in different.items()
+      for key, trace in distinct.items()
     ]
 
   def _is_cut_off(self, trace: Trace) -> bool:
     generated = [part for part in trace.episode.trace if part.generated]
     if any(getattr(part, "cut_off", False) for part in generated):
       return True
-    return trace.answer is None and not 0 < self._config.rollout_parts <= len(generated)
+    has_all_parts = 0 < self._config.rollout_parts <= len(generated)
+    return trace.answer is None and not has_all_parts
 
 
-def rows_in_a_batch(devices: int) -> int:
-  return _ROWS + -_ROWS % devices
-
-
-def _tokens(trace: Trace) -> Hashable:
-  parts = (part for part in trace.episode.trace if part.generated)
-  return tuple(part.vectors.tobytes() if isinstance(part, Latent) else part.ids for part in parts)
-
-
-_Item = TypeVar("_Item")
-_QUIET_SECONDS = 5  # A loop within a step gets a progress bar once it has taken this long.
-
-
-class OnPolicyTrainer(Trainer):
+class _OnPolicyTrainer(Trainer):
   """A `Trainer` that can stop within a step, and resume within a set of updates.
 
   Rollouts follow from a step and the weights that sampled them. So a checkpoint holds those
   weights, and a run that resumes within a set samples the very same rollouts again. They take the
   place of the state's `best_params`, and their step that of its `best_loss`.
-
-  Args:
-    reward: Part of what the run is known by.
-    updates: How many steps learn from the same rollouts.
-    temperature: Of the rollouts.
   """
 
-  def __init__(self, *given: Any, reward: Reward, updates: int, temperature: float, **options: Any):
-    self._reward, self._updates, self._temperature = reward, updates, temperature
-    self._bar: tqdm | None = None  # The latest of a loop within a step.
-    super().__init__(*given, **options)
+  def __init__(self, reward: Reward, config: GRPOConfig, *arguments: Any, **options: Any):
+    self._reward, self._config = reward, config
+    self._bar: tqdm | None = None  # The progress bar of the innermost loop within a step.
+    super().__init__(*arguments, **options)
 
   def fit_rollouts(
     self,
@@ -319,35 +316,35 @@ class OnPolicyTrainer(Trainer):
     problems: object,
     steps: int,
     on_log: OnLog | None,
-    on_checkpoint: Callable[[int, Model], object] | None,
+    on_checkpoint: OnCheckpoint | None,
   ) -> Model:
     """Trains as `fit` does. `sample` rolls a step's share of `problems` out with a model."""
     batches = list[Batch]()
 
-    def source(step: int, model: Model) -> list[Batch]:
-      if batches and step % self._updates:
+    def draw(step: int, model: Model) -> list[Batch]:
+      nonlocal batches
+      if batches and step % self._config.updates:
         if "old_log_probs" not in batches[0].extras:
-          batches[:] = self._with_old_log_probs(batches)
+          batches = self._with_old_log_probs(batches)
         return batches
-      sampled_at = self._keep_sampler(step)
+      sampled_at = self._choose_sampling_step(step)
       if sampled_at == step:
-        batches[:] = sample(step, model)
+        batches = sample(step, model)
       else:
-        again = sample(sampled_at, self._with(self._stepper.best_params(self._state)))
-        batches[:] = self._with_old_log_probs(again)
+        sampler = self._model_with(self._stepper.best_params(self._loop.state))
+        batches = self._with_old_log_probs(sample(sampled_at, sampler))
       return batches
 
-    self._begin({"problems": problems}, steps)
-    return self._fit(source, steps, (), True, on_log, on_checkpoint)
+    self._check_data({"problems": problems}, steps)
+    return self._train(draw, steps, (), True, on_log, on_checkpoint)
 
   def heartbeat(self, *_: object) -> None:
-    """Gives a sign of life from within a step, and gives the step up if SIGTERM has come."""
+    """Refreshes the progress bar from within a step, and gives the step up if SIGTERM has come."""
     if self._bar is not None:
       self._bar.update(0)
-    if self._open_checkpoints and self._open_checkpoints.is_signalled:
-      raise StepAbandoned
+    self._loop.abandon_if_signalled()
 
-  def progress(self, items: Iterable[_Item], total: int, name: str) -> Iterator[_Item]:
+  def track_progress(self, items: Iterable[_Item], total: int, name: str) -> Iterator[_Item]:
     """Yields the items, heeds SIGTERM between them, and shows a bar if they take long."""
     options = {"delay": _QUIET_SECONDS, "mininterval": 2, "disable": not hosts.is_first()}
     with tqdm(desc=name, total=total, leave=False, miniters=0, **options) as bar:
@@ -355,30 +352,43 @@ class OnPolicyTrainer(Trainer):
       for item in items:
         self.heartbeat()
         yield item
-        self._bar = bar
+        self._bar = bar  # An inner loop may have replaced it.
         bar.update()
 
-  def _watched(self, parts: Sequence[Any]) -> Iterable[Any]:
-    return self.progress(parts, len(parts), "learning")
+  def _watch(self, parts: Sequence[Any]) -> Iterable[Any]:
+    return self.track_progress(parts, len(parts), "learning")
 
-  def _further_parts(self) -> dict[str, object]:
-    return {"reward": self._reward}
+  def _make_provenance(
+    self, out: epath.Path, model: Model, parts: Mapping[str, object], accept_changes: bool
+  ) -> Provenance:
+    return super()._make_provenance(out, model, {**parts, "reward": self._reward}, accept_changes)
 
-  def _keep_sampler(self, step: int) -> int:
-    """Returns the step whose weights sample for this one: an earlier one of its set, or itself."""
-    kept = float(np.asarray(self._state.best_loss))
-    if step - step % self._updates <= kept < step:
-      return int(kept)
-    if self._updates > 1:
+  def _choose_sampling_step(self, step: int) -> int:
+    """Returns the step whose weights sample for this one, and keeps those weights in the state."""
+    state, updates = self._loop.state, self._config.updates
+    kept_step = float(np.asarray(state.best_loss))
+    if step - step % updates <= kept_step < step:
+      return int(kept_step)
+    if updates > 1:
       number = sharding.put(np.array(step, np.float32), self._stepper.mesh)
-      params = self._state.params
-      self._state = dataclasses.replace(self._state, best_params=params, best_loss=number)
+      self._loop.state = dataclasses.replace(state, best_params=state.params, best_loss=number)
     return step
 
   def _with_old_log_probs(self, batches: Sequence[Batch]) -> list[Batch]:
-    """Adds the training pass's own values at the weights that sampled, and not the sampler's."""
-    found, sampler = [], self._stepper.best_params(self._state)
-    for batch in self._watched(batches):
-      old = self._stepper.log_probs(sampler, batch, self._temperature)
-      found.append(dataclasses.replace(batch, extras={**batch.extras, "old_log_probs": old}))
-    return found
+    """Adds the log-probabilities at the weights that sampled, as the training pass computes them."""
+    params, completed = self._stepper.best_params(self._loop.state), []
+    for batch in self._watch(batches):
+      old = self._stepper.log_probs(params, batch, self._config.temperature)
+      completed.append(dataclasses.replace(batch, extras={**batch.extras, "old_log_probs": old}))
+    return completed
+
+
+def rows_in_a_batch(devices: int) -> int:
+  """Returns the number of rows in each batch of rollouts, which the devices share evenly."""
+  return _BATCH_ROWS + -_BATCH_ROWS % devices
+
+
+def _generated_tokens(trace: Trace) -> Hashable:
+  """Returns what a trace generated, as a key that equal rollouts share."""
+  parts = (part for part in trace.episode.trace if part.generated)
+  return tuple(part.vectors.tobytes() if isinstance(part, Latent) else part.ids for part in parts)

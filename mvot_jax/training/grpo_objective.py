@@ -81,7 +81,9 @@ def grpo_loss(
   return jax.tree_util.Partial(grpo, model.params if kl else None)
 
 
-def as_rows(model: Model, episode: Episode, branches: int) -> list[tuple[Row, dict[str, Any]]]:
+def split_into_rows(
+  model: Model, episode: Episode, branches: int
+) -> list[tuple[Row, dict[str, Any]]]:
   """Cuts a rollout into rows of at most so many branches, each with its extras.
 
   A row counts for its share of the rollout's sampled tokens. So the mean of the rows' means is the

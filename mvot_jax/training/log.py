@@ -31,7 +31,7 @@ _OF_SPEED = ("tokens_a_second", "flop_utilisation")
 Logger = Callable[[int, Mapping[str, float]], object]
 
 
-def whole_lines(folder: epath.Path) -> list[dict[str, Any]]:
+def read_lines(folder: epath.Path) -> list[dict[str, Any]]:
   """A kill may have cut the last one short."""
   written = files.read_text(folder / FILE) if (folder / FILE).exists() else ""
   return [json.loads(line) for line in written.split("\n")[:-1] if line.strip()]
@@ -49,7 +49,7 @@ class Log:
   """
 
   def __init__(self, folder: epath.Path | None, first_step: int, logger: Logger | None = None):
-    self._stored = [x for x in whole_lines(folder) if x["step"] <= first_step] if folder else []
+    self._stored = [x for x in read_lines(folder) if x["step"] <= first_step] if folder else []
     self.lines = list(map(_repeatable, self._stored))
     self._folder = folder if hosts.is_first() else None
     self._logger = logger if hosts.is_first() else None

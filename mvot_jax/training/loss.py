@@ -89,7 +89,7 @@ def for_codebook(codebook: Any, frame_codes: int, config: LossConfig) -> Loss:
   return jax.tree_util.Partial(_MVoTLoss(config, frame_codes, mean), distances)
 
 
-def describe(loss: Loss) -> str:
+def describe_scale(loss: Loss) -> str:
   """Returns a line on the scale of the discrepancy term, or nothing for a user's own loss."""
   terms = getattr(loss, "func", None)
   if not isinstance(terms, _MVoTLoss):
@@ -101,7 +101,7 @@ def describe(loss: Loss) -> str:
   )
 
 
-def as_begun(loss: Any, recorded_name: str | None) -> Loss:
+def restore_raw_distances(loss: Any, recorded_name: str | None) -> Loss:
   """Returns `loss` in raw units, if that is how a run from before version 0.3 recorded it."""
   terms = getattr(loss, "func", None)
   if not isinstance(terms, _MVoTLoss) or not terms.config.scales_distances:

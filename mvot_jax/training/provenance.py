@@ -1,22 +1,32 @@
-"""The code, the optimizer and the episodes that a run's checkpoints came from.
+"""What a run's folder knows its run by: the stored settings, and the provenance.
 
-A run's settings name these at best. Their fingerprints, kept beside the settings, let a trainer
-refuse to go on with others, and let `mvot compare` tell such runs apart.
+The settings only name the code, the optimizer and the episodes that the checkpoints came from. The
+provenance holds their fingerprints. With it a trainer refuses to go on with others, and
+`mvot compare` tells such runs apart.
 """
 
 import dataclasses
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 from etils import epath
 
 from mvot_jax.api import Model
-from mvot_jax.checkpoints import tensors
+from mvot_jax.checkpoints import folders, tensors
 from mvot_jax.io import files, hosts, outputs
+from mvot_jax.splits import SplitRules
 from mvot_jax.task import Task
+from mvot_jax.training import log
+from mvot_jax.training.config import FREE_SETTINGS, TrainConfig
 from mvot_jax.training.fingerprints import CODE, LIBRARY, Fingerprint, Fingerprinter
+from mvot_jax.training.loss import Loss, restore_raw_distances
+
+MODEL, CHECKPOINTS, STEPS = "model", "checkpoints", "checkpoints/steps"
+OUTPUTS = (MODEL, CHECKPOINTS, log.FILE, log.TENSORBOARD, folders.INDEX)
+# Version 0.3 added these settings: the first to a `Trainer`'s, and the second to a command's.
+REVISION, _SPLIT_RULES = "revision", "split_rules"
 
 FILE, FORMAT_VERSION = "train.provenance.json", 1
 # The entry of a value that the run itself changes, such as a cache or a counter. It matches any.
@@ -25,18 +35,79 @@ VARIES = "varies"
 SIMULATOR = "simulator"
 _PLURALS = ("episodes", "validation_episodes", "problems")
 _LIBRARIES = ("mvot-jax", "jax", "optax", "numpy")
-_PLAIN = re.compile(r"[-+.\de]+|True|False|None")
+_LITERAL = re.compile(r"[-+.\de]+|True|False|None")
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredRun:
+  """The settings that a folder's run began with, read with what its release left out.
+
+  A run keeps the behaviour of the release that began it, however often it resumes. Callers ask this
+  class for that behaviour, and never look at the age of a record themselves.
+
+  Attributes:
+    settings: As they are stored. They are empty if the folder holds no run.
+  """
+
+  settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+  @classmethod
+  def read(cls, out: epath.Path, command: str = "train", names: Sequence[str] = OUTPUTS) -> Self:
+    """Reads the command's run in `out`. It counts as none once all of its files `names` are gone."""
+    has_files = any((out / name).exists() for name in names)
+    return cls(outputs.recorded(out, command) if has_files else {})
+
+  @property
+  def began_before_0_3(self) -> bool:
+    """True for a command's run that an earlier release began, with that release's defaults."""
+    of_command = self.settings.get("settings", self.settings)  # GRPO's are nested.
+    return bool(self.settings) and _SPLIT_RULES not in of_command
+
+  @property
+  def split_rules(self) -> SplitRules:
+    """The rules that divide the run's data into splits."""
+    return SplitRules.ORIGINAL if self.began_before_0_3 else SplitRules.DISJOINT
+
+  @property
+  def split_setting(self) -> dict[str, int]:
+    """What a command stores of its split rules. An earlier release's run goes on without it."""
+    return {} if self.began_before_0_3 else {_SPLIT_RULES: int(self.split_rules)}
+
+  @property
+  def revision_setting(self) -> dict[str, int]:
+    """What a `Trainer` stores of its release. An earlier release's run goes on without it."""
+    return {} if self.settings and REVISION not in self.settings else {REVISION: 2}
+
+  def restore_loss(self, loss: Loss) -> Loss:
+    """Returns the loss as a `Trainer`'s run began with it. Before 0.3 its distances were raw."""
+    return loss if self.revision_setting else restore_raw_distances(loss, self.settings.get("loss"))
+
+
+def settings_to_store(config: TrainConfig) -> dict[str, object]:
+  """Returns the settings that a command's resumed run must keep, as its folder stores them."""
+  settings = {name: value for name, value in config.flags().items() if name not in FREE_SETTINGS}
+  for name in ("method", "context", "loss"):  # The user's file may have moved.
+    settings[name] = settings[name].rpartition(":")[2]
+  # A setting that an older record lacks matches only a false value. So each of these is stored in
+  # the form that is false for a run that is older than the setting.
+  for name in ("aimed_heads", "codebook_embeddings"):
+    settings[f"no{name}"] = not settings.pop(name)
+  del settings["raw_distances"]
+  settings["scales_distances"] = config.supervised.paper_loss.scales_distances
+  if config.reasoning.context == "latest":
+    settings["context"] = None
+  return settings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Record:
-  """What the file holds. A run from before there was such a file has an empty record.
+  """The contents of the provenance file. A run from before there was one has an empty record.
 
   Attributes:
     parts: The fingerprint of the loss, the optimizer and the like.
     sources: For each call of `fit`, the step at which it began and the fingerprint of its data.
-    model: What `about` says of the first model.
-    versions: Of Python and the libraries.
+    model: What `summarize_model` says of the first model.
+    versions: The versions of Python and the libraries.
   """
 
   parts: Fingerprint = dataclasses.field(default_factory=dict)
@@ -48,13 +119,15 @@ class Record:
     """Returns the versions that an entry depends on. Under others it cannot be compared."""
     if entry.startswith(CODE):
       return self.versions.get("python", "").rpartition(".")[0]
-    if entry.startswith(LIBRARY) or (path.startswith("optimizer") and not _PLAIN.fullmatch(entry)):
+    if entry.startswith(LIBRARY) or (
+      path.startswith("optimizer") and not _LITERAL.fullmatch(entry)
+    ):
       return " ".join(self.versions.get(name, "") for name in _LIBRARIES)
     return ""
 
 
 def read(folder: epath.Path) -> Record:
-  """Returns the record of the run that a folder holds."""
+  """Returns the provenance record of the run that a folder holds."""
   if not (path := folder / FILE).exists():
     return Record()
   with files.located(path):
@@ -69,34 +142,43 @@ def users_code(task: Task, method: object, context: object, images: object) -> d
   return {"method": method, "context": context, "image_tokenizer": images, **task.users_code()}
 
 
-def about(model: Model) -> dict[str, Any]:
+def summarize_model(model: Model) -> dict[str, Any]:
   """Returns what sets a model apart from others that differ only in their seed."""
+  # A new model's weights follow from its seed, and so do an adapter's first weights.
+  is_trained = bool(model.history) or model.backbone.is_pretrained
   return {
     "transformer": dataclasses.asdict(model.network.config),
     "lora_rank": model.network.adapter.rank if model.network.adapter else None,
     "dtype": np.dtype(model.network.dtype).name,
-    # An adapter's first weights follow from a seed, and so do those of a new model.
-    "start": _frozen_weights(model) if model.history or model.backbone.is_pretrained else None,
+    "start": _weights_digest(model) if is_trained else None,
   }
 
 
-def _frozen_weights(model: Model) -> str:
+def _weights_digest(model: Model) -> str:
   return outputs.digest(sorted(tensors.checksums(model.network.transformer()).items()))
 
 
 class Provenance:
-  """Holds a trainer to what its folder's run began with.
+  """The fingerprints of a run in progress, which must match those that its folder holds.
 
   Args:
-    folder: The run's.
+    folder: The run's folder.
     parts: By name, the objects that decide the run. Their fingerprints are taken at once.
-    accept_changes: Whether the user means any difference.
+    accept_changes: True if the user means any difference.
+    model: What `summarize_model` says of the first model. It is stored for `mvot compare`.
   """
 
-  def __init__(self, folder: epath.Path, parts: Mapping[str, object], accept_changes: bool = False):
-    self._folder, self._accepts, self._taker = folder, accept_changes, Fingerprinter()
+  def __init__(
+    self,
+    folder: epath.Path,
+    parts: Mapping[str, object],
+    accept_changes: bool = False,
+    model: Mapping[str, Any] | None = None,
+  ):
+    self._folder, self._accept_changes, self._model = folder, accept_changes, model or {}
+    self._fingerprinter = Fingerprinter()
     self._objects = {name: part for name, part in parts.items() if part is not None}
-    self._parts = self._taken(self._objects)
+    self._parts = self._take_fingerprint(self._objects)
     self._stored = Record()
     self._sources: list[tuple[int, Fingerprint]] = []
     self._data: Mapping[str, object] = {}
@@ -108,63 +190,68 @@ class Provenance:
       return
     self._stored = stored = read(self._folder)
     self._sources = [x for x in stored.sources if steps_done is None or x[0] < steps_done]
-    if not self._accepts:
-      self._refuse(self._difference(stored.parts, self._parts))
-      self._parts |= _varying(stored.parts)
+    if not self._accept_changes:
+      if change := self._describe_change(stored.parts, self._parts):
+        raise self._another_run_error(change)
+      self._parts |= _varying_entries(stored.parts)
 
   def begin(self, data: Mapping[str, object], steps_done: int, steps: int) -> None:
     """Notes the data of a call of `fit`, and raises if it is not what the run was trained on.
 
     A trainer that has been given the run's latest data may go on to other data, as in a curriculum.
     """
-    self._taker.forget_episodes()
-    found = self._taken(data)
-    causes = [self._difference(entries, found) for _, entries in self._sources]
-    is_latest = bool(causes) and not causes[-1]
-    is_an_earlier_stage = steps <= steps_done and not all(causes)
-    if causes and not (is_latest or is_an_earlier_stage or self._may_change_data):
-      self._refuse(causes[-1])
+    self._fingerprinter.forget_episodes()
+    fingerprint = self._take_fingerprint(data)
+    changes = [self._describe_change(entries, fingerprint) for _, entries in self._sources]
+    is_latest = bool(changes) and not changes[-1]
+    is_an_earlier_stage = steps <= steps_done and not all(changes)
+    if changes and not (is_latest or is_an_earlier_stage or self._may_change_data):
+      raise self._another_run_error(changes[-1])
     self._may_change_data |= is_latest
     if steps > steps_done:
       if is_latest:
         steps_done, before = self._sources.pop()
-        found |= _varying(before)
-      self._sources.append((steps_done, found))
+        fingerprint |= _varying_entries(before)
+      self._sources.append((steps_done, fingerprint))
       self._data, self._may_change_data = data, True
 
-  def write(self, model: Mapping[str, Any]) -> None:
+  def write(self) -> None:
     """Stores the record. Whatever has changed since the trainer got it is marked as varying."""
-    _mark_changes(self._parts, self._taken(self._objects))
+    _mark_changes(self._parts, self._take_fingerprint(self._objects))
     if self._data:
-      _mark_changes(self._sources[-1][1], self._taken(self._data))
-    record = Record(parts=self._parts, sources=self._sources, model=model)
+      _mark_changes(self._sources[-1][1], self._take_fingerprint(self._data))
+    record = Record(parts=self._parts, sources=self._sources, model=self._model)
     if hosts.is_first():
       files.write_json(self._folder / FILE, {"format_version": FORMAT_VERSION, **vars(record)})
 
-  def _taken(self, objects: Mapping[str, object]) -> Fingerprint:
-    each = (self._taker.take(name, value) for name, value in objects.items())
-    return {path: entry for fingerprint in each for path, entry in fingerprint.items()}
+  def _take_fingerprint(self, objects: Mapping[str, object]) -> Fingerprint:
+    fingerprint: Fingerprint = {}
+    for name, value in objects.items():
+      fingerprint |= self._fingerprinter.take(name, value)
+    return fingerprint
 
-  def _difference(self, before: Fingerprint, now: Fingerprint) -> str | None:
-    def counts(path: str) -> bool:
-      then, since = (x.versions_behind(path, before[path]) for x in (self._stored, Record()))
-      return then == since and not path.startswith(SIMULATOR)
+  def _describe_change(self, before: Fingerprint, now: Fingerprint) -> str:
+    """Describes the first difference between two fingerprints, or returns "" if none counts."""
 
-    if not (path := next(filter(counts, changed_paths(before, now)), None)):
-      return None
+    def is_comparable(path: str) -> bool:
+      stored, current = (x.versions_behind(path, before[path]) for x in (self._stored, Record()))
+      return stored == current and not path.startswith(SIMULATOR)
+
+    path = next(filter(is_comparable, changed_paths(before, now)), None)
+    if not path:
+      return ""
     part, *names = re.findall(r"#?\w+", path)
-    cause = f"its {part.replace('_', ' ')} {'have' if part in _PLURALS else 'has'} changed"
+    change = f"its {part.replace('_', ' ')} {'have' if part in _PLURALS else 'has'} changed"
     name = next((x for x in reversed(names) if x.isidentifier()), "")
-    if all(_PLAIN.fullmatch(x[path]) for x in (before, now)):
-      return f"{cause}: {name or 'a value'} was {before[path]}, and is {now[path]}"
-    return f"{cause}, in {name}" if name and part != "optimizer" else cause
+    if _LITERAL.fullmatch(before[path]) and _LITERAL.fullmatch(now[path]):
+      return f"{change}: {name or 'a value'} was {before[path]}, and is {now[path]}"
+    return f"{change}, in {name}" if name and part != "optimizer" else change
 
-  def _refuse(self, cause: str | None) -> None:
-    if cause:
-      raise FileExistsError(
-        f"{self._folder} holds another run ({cause}); choose another folder. If the change is "
-        f"meant, delete its {FILE}, or in Python give the trainer accept_changes=True"
-      )
+  def _another_run_error(self, change: str) -> FileExistsError:
+    return FileExistsError(
+      f"{self._folder} holds another run ({change}); choose another folder. If the change is "
+      f"meant, delete its {FILE}, or in Python give the trainer accept_changes=True"
+    )
 
 
 def changed_paths(before: Fingerprint, now: Fingerprint) -> list[str]:
@@ -173,9 +260,10 @@ def changed_paths(before: Fingerprint, now: Fingerprint) -> list[str]:
   return [x for x in shared if before[x] != now[x]]
 
 
-def _varying(entries: Fingerprint) -> Fingerprint:
+def _varying_entries(entries: Fingerprint) -> Fingerprint:
   return {path: entry for path, entry in entries.items() if entry == VARIES}
 
 
 def _mark_changes(entries: Fingerprint, now: Fingerprint) -> None:
+  """Marks in `entries` each path whose entry is now different or gone."""
   entries |= {path: VARIES for path, entry in entries.items() if now.get(path) != entry}

@@ -21,7 +21,7 @@ from mvot_jax.training.checkpoints import TrainState
 from mvot_jax.training.config import OptimizerConfig
 from mvot_jax.training.loss import Loss
 
-Figures = Mapping[str, jax.Array]
+Metrics = Mapping[str, jax.Array]
 Watch = Callable[[Sequence[Any]], Iterable[Any]]
 # With 32 programs in flight, XLA's CPU devices can wait for each other until it aborts the process.
 _MOST_BATCHES_AHEAD = 4
@@ -64,7 +64,7 @@ class Stepper:
     self._measure = jax.jit(_loss_of, out_shardings=everywhere)
     self._count = jax.jit(_counts_of, out_shardings=everywhere)
     self._micro_batch, self._rows_that_fit = micro_batch, dict[TreeShape, int]()
-    self._in_flight: collections.deque[Figures] = collections.deque()
+    self._in_flight: collections.deque[Metrics] = collections.deque()
 
   def first_state(self, params: nnx.State) -> TrainState:
     return TrainState(
@@ -76,7 +76,7 @@ class Stepper:
 
   def step(
     self, state: TrainState, batches: Iterable[tuple[int, Batch]], watch: Watch = iter
-  ) -> tuple[TrainState, Figures]:
+  ) -> tuple[TrainState, Metrics]:
     """Follows the gradient of all the batches as one. Their numbers seed their dropout.
 
     Each long loop goes through `watch`, which may show its progress, or raise to give the step up.
@@ -86,24 +86,24 @@ class Stepper:
       for number, batch in watch(list(batches))
       for index, rows in enumerate(self._micro_batches(state.params, batch))
     ]
-    total, figures, counts = None, [], self._counts(state.params, micro_batches, watch)
+    total, metrics, counts = None, [], self._counts(state.params, micro_batches, watch)
     for rows, seeds in watch(micro_batches):
       with jax.set_mesh(self.mesh):
         part, found = self.gradients(state.params, self.constants, rows, seeds, counts)
       total = part if total is None else _added(total, part)
       del part  # Or it would still take up memory during the next batch.
-      figures.append(self._paced(found))
+      metrics.append(self._paced(found))
     params, optimizer, norm = self.update(state.params, state.optimizer, total)
     state = dataclasses.replace(state, params=params, optimizer=optimizer)
-    return state, {**_summed(figures), "gradient_norm": norm}
+    return state, {**_summed(metrics), "gradient_norm": norm}
 
   def validate(self, state: TrainState, batches: Sequence[Batch]) -> dict[str, float]:
-    """The figures of all the batches as one, with no dropout."""
+    """The metrics of all the batches as one, with no dropout."""
     parts = [(rows, None) for batch in batches for rows in self._micro_batches(state.params, batch)]
     counts = self._counts(state.params, parts)
     with jax.set_mesh(self.mesh):
       found = (self._measure(state.params, self.constants, *part, counts) for part in parts)
-      return means([_summed([self._paced(figures) for _, figures in found])])
+      return mean_metrics([_summed([self._paced(metrics) for _, metrics in found])])
 
   def log_probs(self, params: nnx.State, batch: Batch, temperature: float) -> np.ndarray:
     """Returns `Model.log_probs` on the host, computed in the micro-batches of a step."""
@@ -174,7 +174,7 @@ class Stepper:
 
   def _counts(
     self, params: nnx.State, parts: Sequence[tuple[Batch, Any]], watch: Watch = iter
-  ) -> Figures | None:
+  ) -> Metrics | None:
     """Of each term, over all the parts. The compiler drops whatever the counts do not need."""
     if len(parts) == 1:
       return None
@@ -182,12 +182,12 @@ class Stepper:
       counts = (self._count(params, self.constants, *part) for part in watch(parts))
       return _summed(list(map(self._paced, counts)))
 
-  def _paced(self, figures: Figures) -> Figures:
+  def _paced(self, metrics: Metrics) -> Metrics:
     """Lets the host run ahead of the devices, but not far."""
-    self._in_flight.append(figures)
+    self._in_flight.append(metrics)
     if len(self._in_flight) > _MOST_BATCHES_AHEAD:
       jax.block_until_ready(self._in_flight.popleft())
-    return figures
+    return metrics
 
   def _scalar(self, value: float) -> jax.Array:
     return sharding.put(np.array(value, np.float32), self.mesh)
@@ -204,8 +204,8 @@ class Stepper:
     return optax.apply_updates(params, updates), optimizer, optax.tree.norm(gradients)
 
 
-def means(figures: Sequence[Figures]) -> dict[str, float]:
-  by_name = _by_name(jax.device_get(figures))
+def mean_metrics(metrics: Sequence[Metrics]) -> dict[str, float]:
+  by_name = _by_name(jax.device_get(metrics))
   return {name: float(np.mean(values)) for name, values in by_name.items()}
 
 
@@ -235,40 +235,40 @@ def _terms(params: nnx.State, constants: Any, batch: Batch, seeds: Any) -> dict[
   return {name: (*term, 1)[:3] for name, term in terms.items()}
 
 
-def _counts_of(*arguments: Any) -> Figures:
+def _counts_of(*arguments: Any) -> Metrics:
   return {name: jnp.float32(count) for name, (_, count, _) in _terms(*arguments).items()}
 
 
 def _loss_of(
-  params: nnx.State, constants: Any, batch: Batch, seeds: Any, counts: Figures | None = None
-) -> tuple[jax.Array, Figures]:
+  params: nnx.State, constants: Any, batch: Batch, seeds: Any, counts: Metrics | None = None
+) -> tuple[jax.Array, Metrics]:
   """This batch's share of the step's loss, and of each term's mean."""
-  loss, figures = jnp.zeros(()), {}
+  loss, metrics = jnp.zeros(()), {}
   terms = _terms(params, constants, dataclasses.replace(batch, counts=counts), seeds)
   for name, (total, own, weight) in terms.items():
     count = jax.lax.stop_gradient(counts[name] if counts else own)
-    figures[name] = total / jnp.where(count == 0, 1, count)
+    metrics[name] = total / jnp.where(count == 0, 1, count)
     if isinstance(weight, jax.Array) or weight:
-      loss += weight * figures[name]
-  return loss, figures | {"loss": loss}
+      loss += weight * metrics[name]
+  return loss, metrics | {"loss": loss}
 
 
-def _by_name(figures: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+def _by_name(metrics: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
   """A batch with no pictures may lack a figure that others have."""
-  names = dict.fromkeys(name for each in figures for name in each)
-  return {name: [each[name] for each in figures if name in each] for name in names}
+  names = dict.fromkeys(name for each in metrics for name in each)
+  return {name: [each[name] for each in metrics if name in each] for name in names}
 
 
-def _summed(figures: Sequence[Figures]) -> Figures:
+def _summed(metrics: Sequence[Metrics]) -> Metrics:
   """On the devices, so that the host need not wait."""
-  while len(figures) > 1:
-    starts = range(0, len(figures), _MOST_SUMMED)
-    figures = [_sums(_by_name(figures[start : start + _MOST_SUMMED])) for start in starts]
-  return figures[0]
+  while len(metrics) > 1:
+    starts = range(0, len(metrics), _MOST_SUMMED)
+    metrics = [_sums(_by_name(metrics[start : start + _MOST_SUMMED])) for start in starts]
+  return metrics[0]
 
 
 @jax.jit
-def _sums(by_name: Mapping[str, Sequence[jax.Array]]) -> Figures:
+def _sums(by_name: Mapping[str, Sequence[jax.Array]]) -> Metrics:
   return {name: jnp.sum(jnp.stack(values)) for name, values in by_name.items()}
 
 

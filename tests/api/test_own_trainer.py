@@ -10,7 +10,6 @@ import pytest
 import mvot_jax
 from mvot_jax import Trainer
 from mvot_jax.training import provenance
-from mvot_jax.training.trainer import REVISION
 
 
 @pytest.fixture(scope="module")
@@ -167,7 +166,7 @@ def test_a_run_from_before_the_distances_were_scaled_keeps_its_loss(model, episo
   with pytest.raises(FileExistsError, match="its loss is"):
     Trainer(model, out=tmp_path)
   record = json.loads((path := tmp_path / "train.settings.json").read_text())
-  del record["settings"][REVISION]  # As 0.2 wrote it, with no provenance.
+  del record["settings"][provenance.REVISION]  # As 0.2 wrote it, with no provenance.
   path.write_text(json.dumps(record))
   (tmp_path / provenance.FILE).unlink()
   for loss in (None, mvot_jax.mvot_loss(model), raw):

@@ -20,8 +20,8 @@ from mvot_jax.environments.formats import benchmarks, datasets
 from mvot_jax.environments.registry import resolve_task
 from mvot_jax.experiments.train import set_up
 from mvot_jax.scoring import evaluate
-from mvot_jax.training import runs
 from mvot_jax.training.log import DataLog
+from mvot_jax.training.provenance import StoredRun
 
 TINY = {"width": 8, "layers": 1, "heads": 2, "batch_size": 4, "picture_side": 16, "mesh": "data=1"}
 
@@ -269,7 +269,7 @@ def test_a_half_done_run_of_0_2_resumes_on_its_rows_and_its_leaked_tests_are_lef
   history = mvot_jax.load(out).history
   # As the release that began the run logged them, when it was not interrupted.
   assert [x["loss"] for x in history[2:]] == pytest.approx([6.741254, 6.659710], rel=1e-4)
-  assert runs.began_before_0_3(epath.Path(out))
+  assert StoredRun.read(epath.Path(out)).began_before_0_3
   assert answers(out / "a") == {"8"} and metrics(out / "a")["left_out"] == 2
 
 
@@ -296,6 +296,6 @@ def test_a_model_of_0_2_evaluates_again_into_its_old_folder(mvot, fixtures, tmp_
 def test_a_run_began_before_0_3_if_its_settings_name_no_rules(tmp_path, settings, is_old):
   record = {"format_version": 1, "settings": settings}
   (tmp_path / "train.settings.json").write_text(json.dumps(record))
-  assert not runs.began_before_0_3(epath.Path(tmp_path))  # Its outputs have been deleted.
+  assert not StoredRun.read(epath.Path(tmp_path)).began_before_0_3  # Its outputs have been deleted.
   (tmp_path / "checkpoints").mkdir()
-  assert runs.began_before_0_3(epath.Path(tmp_path)) == is_old
+  assert StoredRun.read(epath.Path(tmp_path)).began_before_0_3 == is_old

@@ -16,7 +16,7 @@ from mvot_jax.environments.registry import resolve_task
 from mvot_jax.sampling import decode_loop
 from mvot_jax.sequences.batch import pack_rows
 from mvot_jax.training import grpo, grpo_objective
-from mvot_jax.training.grpo_objective import as_rows
+from mvot_jax.training.grpo_objective import split_into_rows
 
 TASK = resolve_task("frozenlake-plan")
 LAKE = TASK.problem(TASK.game.from_json({"size": 3, "lake": ["FFH", "FSF", "FFG"]}), 3)
@@ -92,7 +92,9 @@ def test_rows_of_few_branches_have_the_gradient_of_whole_rollouts(lake_model, la
     lake_model.episode(problem).with_extras(advantage=advantage, count=count)
     for problem, advantage, count in zip(problems, (1.0, -0.5), (1, 3), strict=True)
   ]
-  rows, extras = zip(*(x for each in episodes for x in as_rows(lake_model, each, 2)), strict=True)
+  rows, extras = zip(
+    *(x for each in episodes for x in split_into_rows(lake_model, each, 2)), strict=True
+  )
   cut = pack_rows(rows, extras, lake_model.processor.vocabulary, 4096)
 
   @jax.jit
@@ -109,7 +111,7 @@ def test_rows_of_few_branches_have_the_gradient_of_whole_rollouts(lake_model, la
 
 def test_the_base_moves_to_the_samplers_mesh_only_once(model):
   trainer = mvot_jax.GRPOTrainer(model.with_lora(2), goes_down, mesh="fsdp=4")
-  first, second = (trainer._for_sampling(trainer.model).network for _ in range(2))
+  first, second = (trainer._on_sampling_mesh(trainer.model).network for _ in range(2))
   assert dict(first.mesh.shape) == {"data": 2, "fsdp": 1, "tensor": 2}
   sampled = decode_loop.sampling_weights(second, 1).weights
 
@@ -180,7 +182,7 @@ def test_the_first_ratio_is_one_even_with_dropout(model, temperature, dtype, tmp
 def test_rollouts_are_the_same_however_many_a_call_samples(model, monkeypatch):
   def sampled():
     trainer = mvot_jax.GRPOTrainer(model, goes_down, samples=32)
-    batches = trainer._rollouts(model, [LAKE, LAKE], 0)
+    batches = trainer._sample_batches(model, [LAKE, LAKE], 0)
     return jax.tree.leaves(batches)
 
   whole = sampled()

@@ -12,6 +12,7 @@ from mvot_jax.experiments import cli
 from mvot_jax.scoring.frames import CellReader
 from mvot_jax.tokenizers import image_ops
 from mvot_jax.training import vq_training
+from mvot_jax.training.checkpoints import Checkpoints
 
 SMALL = {"picture_side": 24, "patch": 4, "codes": 32, "channels": 16, "batch_size": 8}
 
@@ -56,7 +57,7 @@ def test_a_broken_run_resumes_to_the_same_weights(folder, photos, tmp_path, monk
     return step == 70
 
   with monkeypatch.context() as patched:
-    patched.setattr(vq_training.Checkpoints, "must_stop", stop)
+    patched.setattr(Checkpoints, "must_stop", stop)
     assert trained(photos, tmp_path) == 143
   with pytest.raises(FileNotFoundError, match="unfinished"):
     mvot_jax.load_tokenizer(tmp_path)
@@ -129,5 +130,7 @@ def test_a_small_picture_is_read_as_its_own_state_and_as_no_other(lakes):
 def test_a_twin_code_moves_to_a_rare_latent_and_no_other_does():
   codebook = np.array([[0, 0], [5, 0], [5, 0.01], [0, 5]], "f")
   latents, codes = np.array([[0, 0], [5, 0], [0, 8]], "f"), np.array([0, 1, 3])
-  moved, _ = vq_training._followed(jax.numpy.array(codebook), np.zeros(4), latents, codes, 1.0)
+  moved, _ = vq_training._update_codebook(
+    jax.numpy.array(codebook), np.zeros(4), latents, codes, 1.0
+  )
   assert moved.tolist() == [[0, 0], [5, 0], [0, 8], [0, 5]]

@@ -95,9 +95,11 @@ def test_training_reads_the_precomputed_matrix_through_the_public_loss(unsure):
 def test_the_scale_is_told():
   scale = f"their mean of {SQUARED.mean() / 5:.4g}."
   config = losses.LossConfig()
-  assert losses.describe(losses.for_codebook(CODEBOOK, 1, config)).endswith(f"divided by {scale}")
+  assert losses.describe_scale(losses.for_codebook(CODEBOOK, 1, config)).endswith(
+    f"divided by {scale}"
+  )
   raw = losses.for_codebook(CODEBOOK, 1, dataclasses.replace(config, raw_distances=True))
-  assert losses.describe(raw).endswith(f"in raw units, with {scale}")
+  assert losses.describe_scale(raw).endswith(f"in raw units, with {scale}")
 
 
 def test_a_codebook_of_equal_codes_has_no_discrepancy():
@@ -107,10 +109,12 @@ def test_a_codebook_of_equal_codes_has_no_discrepancy():
 
 def test_a_loss_goes_back_to_raw_units_only_for_a_run_that_recorded_them():
   loss = losses.for_codebook(CODEBOOK, 1, losses.LossConfig())
-  begun = losses.as_begun(loss, "mvot_loss[1.0, False, False, 0.0]")  # As version 0.2 names it.
+  begun = losses.restore_raw_distances(
+    loss, "mvot_loss[1.0, False, False, 0.0]"
+  )  # As version 0.2 names it.
   np.testing.assert_allclose(begun.args[0], SQUARED / 5, atol=1e-5)
-  assert losses.as_begun(loss, loss.func.__name__) is loss
-  assert losses.as_begun(loss, "mvot_loss[0.5, False, False, 0.0]") is loss
+  assert losses.restore_raw_distances(loss, loss.func.__name__) is loss
+  assert losses.restore_raw_distances(loss, "mvot_loss[0.5, False, False, 0.0]") is loss
 
 
 def test_smoothing_and_weights_match_pytorch(lake_model, lakes):

@@ -14,6 +14,7 @@ from mvot_jax.experiments.train import set_up
 from mvot_jax.sequences.rows import make_row
 from mvot_jax.tokenizers.vocabulary import CodeByCode
 from mvot_jax.training.config import TrainConfig
+from mvot_jax.training.provenance import settings_to_store
 
 pytestmark = pytest.mark.usefixtures("few_samples")
 COUPLED = {"window": 1, "coupled_steps": True, "number_steps": False}
@@ -247,6 +248,6 @@ def test_a_newer_setting_at_its_default_leaves_a_stored_run_resumable():
     "coupled_steps",
     "curve_problems",
   }
-  identity = TrainConfig().identity()
+  identity = settings_to_store(TrainConfig())
   assert newer < set(TrainConfig().flags())
   assert not any(identity.get(name) or identity.get(f"no{name}") for name in newer)

@@ -75,7 +75,7 @@ def reward_of(code, file="/home/a/own.py"):
 
 
 def resume(folder, before, now, name="reward", **options):
-  Provenance(epath.Path(folder), {name: before}).write({})
+  Provenance(epath.Path(folder), {name: before}).write()
   Provenance(epath.Path(folder), {name: now}, **options).check()
 
 
@@ -148,7 +148,7 @@ def test_a_fingerprint_gives_no_text_away():
 
 @pytest.mark.slow
 def test_another_process_with_another_hash_seed_resumes(tmp_path):
-  Provenance(epath.Path(tmp_path), {"reward": reward_of(CODE), "optimizer": muon()}).write({})
+  Provenance(epath.Path(tmp_path), {"reward": reward_of(CODE), "optimizer": muon()}).write()
   check = """
 from etils import epath
 from mvot_jax.training import config, provenance, stepper
@@ -164,15 +164,15 @@ def test_what_the_run_itself_changes_does_not_count(tmp_path):
   folder, reward = epath.Path(tmp_path), reward_of(CODE)
   first = Provenance(folder, {"reward": reward})
   reward("a problem", "up")
-  first.write({})
+  first.write()
   for again in (reward, reward_of(CODE)):  # A notebook's cell, and then a new process.
     later = Provenance(folder, {"reward": again})
     later.check()
-    later.write({})
+    later.write()
 
 
 def test_nothing_is_refused_before_the_first_checkpoint(tmp_path):
-  Provenance(epath.Path(tmp_path), {"loss": lambda: 1 / 0}).write({})
+  Provenance(epath.Path(tmp_path), {"loss": lambda: 1 / 0}).write()
   Provenance(epath.Path(tmp_path), {"loss": lambda: 1}).check(steps_done=0)
 
 
@@ -229,9 +229,7 @@ def test_other_versions_still_compare_what_does_not_depend_on_them(tmp_path):
   def resumed(optimizer, code):
     Provenance(epath.Path(tmp_path), {"optimizer": optimizer, "reward": reward_of(code)}).check()
 
-  Provenance(epath.Path(tmp_path), {"optimizer": optax.adamw(1), "reward": reward_of(CODE)}).write(
-    {}
-  )
+  Provenance(epath.Path(tmp_path), {"optimizer": optax.adamw(1), "reward": reward_of(CODE)}).write()
   record = json.loads((path := tmp_path / provenance.FILE).read_text())
   record["versions"]["optax"] = "0.1"
   record["parts"] |= {x: "library #0" for x, entry in record["parts"].items() if "library" in entry}
@@ -276,7 +274,7 @@ def fitted(folder, steps_done, *calls):
   for source, steps in calls:
     kept.begin({"episodes": source}, steps_done, steps)
     steps_done = max(steps, steps_done)
-  kept.write({})
+  kept.write()
 
 
 @pytest.mark.parametrize(
