@@ -39,15 +39,17 @@ else:
   TrainOverrides = overrides(VQTrainConfig)
 
 _FORMAT_VERSION = 1
-_METRICS, _SHEET = "metrics.json", "reconstructions.png"
+_METRICS, _SHEET, _ROUNDTRIP = "metrics.json", "reconstructions.png", "roundtrip.png"
 _OUTPUTS = (vq_files.INDEX, folders.INDEX, _METRICS, _SHEET, CHECKPOINTS, log.FILE)
 _PROBLEMS = {"train": 6000, "validation": 100, "test": 600}
-_SHAPED_PICTURES = 32
+_SHAPED_IMAGES = 32  # The tokenizer's shape is taken from this many images.
 _SHEET_ROWS, _SHEET_COLUMNS, _SHEET_SIDE, _GAP = 2, 6, 192, 6
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TokenizerTrainJob(Job, NewOverrides, TrainOverrides):
+  """The flags of `mvot tokenizer train`."""
+
   task: str = option("", f"{TASK_HELP}.")
   data: Location = option("", "Or a folder of pictures, or any dataset that mvot train takes.")
   out: Location = option(REQUIRED, "The tokenizer's folder.")
@@ -61,34 +63,27 @@ class TokenizerTrainJob(Job, NewOverrides, TrainOverrides):
 
 def tokenizer_train(job: TokenizerTrainJob) -> dict[str, Any]:
   """Trains an image tokenizer or resumes, and returns its scores on unseen pictures."""
-  base = _base(job)
-  tuning = base and VQTrainConfig(
-    picture_side=max(base.largest) * vqgan_of(base).config.stride,
-    steps=1000,
-    batch_size=4,
-    learning_rate=2e-5,
-  )
-  config, sizes = job.over(tuning or VQTrainConfig()), job.over(NewVQConfig())
-  if not (base or job.has("picture_side")):  # The nearest that the patches fill.
-    side = sizes.patch * max(1, round(config.picture_side / sizes.patch))
-    config = dataclasses.replace(config, picture_side=side)
-  stored = StoredRun.read(to_path(job.out), vq_files.RUN, _OUTPUTS)
-  splits = _read_pictures(job, config.seed, stored.split_rules)
-  firsts = (picture.read() for picture in spread(splits["train"], _SHAPED_PICTURES))
-  shape = image_ops.median_shape(
-    firsts, config.picture_side, vqgan_of(base).config.stride if base else sizes.patch
-  )
-  start = (
-    vqgan_of(base).letterboxed(shape)
-    if base
-    else vq_training.new_tokenizer(sizes, shape, config.seed)
-  )
-  with exclusive(out := to_path(job.out)):
-    data = TrainingImages(splits, shape, vqgan_of(start).config.stride)
-    settings = dataclasses.asdict(config) | {"log_every": None, "save_every": None}
-    settings |= {"base": vqgan_digest(base)} if base else dataclasses.asdict(sizes)
-    settings |= stored.split_setting
-    outputs.claim(out, vq_files.RUN, settings | {"pictures": data.digest}, _OUTPUTS)
+  out, base = to_path(job.out), _open_base(job)
+  sizes = job.over(NewVQConfig())
+  patch = vqgan_of(base).config.stride if base else sizes.patch
+  config = _training_config(job, base, patch)
+  stored = StoredRun.read(out, vq_files.RUN, _OUTPUTS)
+  splits = _read_images(job, config.seed, stored.split_rules)
+  if not splits["train"]:
+    raise ValueError(f"{job.data or job.task}: holds no pictures to train on")
+  examples = (image.read() for image in spread(splits["train"], _SHAPED_IMAGES))
+  shape = image_ops.median_shape(examples, config.picture_side, patch)
+  settings = dataclasses.asdict(config) | {"log_every": None, "save_every": None}
+  if base:
+    start = vqgan_of(base).letterboxed(shape)
+    settings["base"] = vqgan_digest(base)
+  else:
+    start = vq_training.new_tokenizer(sizes, shape, config.seed)
+    settings |= dataclasses.asdict(sizes)
+  with exclusive(out):
+    data = TrainingImages(splits, shape, patch)
+    settings |= {**stored.split_setting, "pictures": data.digest}
+    outputs.claim(out, vq_files.RUN, settings, _OUTPUTS)
     jobs.write_flag_file(out, job if base else dataclasses.replace(job, **vars(sizes)), config)
     held_out = data.unseen["validation"]
     print(
@@ -103,74 +98,77 @@ def tokenizer_train(job: TokenizerTrainJob) -> dict[str, Any]:
 
     trained = vq_training.train(start, base is None, data.draw, validate, config, out)
     vq_files.write(trained, out)
-    return _report(trained, data.unseen["test"], splits["train"], out)
+    return _write_report(trained, data.unseen["test"], splits["train"], out)
 
 
-def _base(job: TokenizerTrainJob) -> FrameCodec | None:
+def _open_base(job: TokenizerTrainJob) -> FrameCodec | None:
+  """Returns the tokenizer that the job tunes, in float32, or None if it trains a new one."""
   if not job.model:
     return None
   if given := [field.name for field in dataclasses.fields(NewVQConfig) if job.has(field.name)]:
     raise ValueError(f"--{given[0]} is for a new tokenizer; --model brings its own")
-  codec = open_tokenizer(WeightFlags(model=job.model, vqgan=job.vqgan))
+  codec = _open_tokenizer(WeightFlags(model=job.model, vqgan=job.vqgan))
   if not codec.is_neural:
     raise ValueError(f"{job.model} has a code for each kind of cell, and no network to tune")
   vq = vqgan_of(codec)
-  return dataclasses.replace(
-    codec, quantizer=VQGAN(vq.config, vq.weights, vq.recipe, resizing=vq.resizing)
-  )
+  quantizer = VQGAN(vq.config, vq.weights, vq.recipe, resizing=vq.resizing)
+  return dataclasses.replace(codec, quantizer=quantizer)
 
 
-def _read_pictures(
+def _training_config(job: TokenizerTrainJob, base: FrameCodec | None, patch: int) -> VQTrainConfig:
+  """Returns the job's settings, over the defaults for tuning `base` or for a new tokenizer."""
+  if base:
+    side = max(base.largest) * patch
+    return job.over(VQTrainConfig(picture_side=side, steps=1000, batch_size=4, learning_rate=2e-5))
+  # The default side is rounded to a whole number of patches.
+  side = patch * max(1, round(VQTrainConfig.picture_side / patch))
+  return job.over(VQTrainConfig(picture_side=side))
+
+
+def _read_images(
   job: TokenizerTrainJob, seed: int, rules: SplitRules
 ) -> dict[str, list[LazyImage]]:
+  """Returns each split's images: of a task, of streamed files, of a folder or of a dataset."""
   if not (job.task or job.data):
     raise ValueError("tokenizer train needs --task or --data")
   if job.data and job.sizes:
     raise ValueError("--sizes is for generated problems; --data brings its own sizes")
   problems: Mapping[str, Sequence[Any]]
   if not job.data:
-    task, sizes = resolve_game_task(resolve_task(job.task).under(rules)), read_numbers(job.sizes)
+    task = resolve_game_task(resolve_task(job.task).under(rules))
+    sizes = read_numbers(job.sizes)
     problems = {
-      s: game.draw_split(task, s, n, seed, sizes, at_most=True) for s, n in _PROBLEMS.items()
+      split: game.draw_split(task, split, count, seed, sizes, at_most=True)
+      for split, count in _PROBLEMS.items()
     }
   elif streamed := datasets.interleaved_files(job.data, rules=rules):
     source = StreamedData(streamed, True, job.skip_broken, rules).source(seed)
-    drawn = source.read(np.random.default_rng(seed))
-    train = list(
-      tables.drop_broken(itertools.islice(drawn, source.limit_count(_PROBLEMS["train"])))
-    )
+    rows = source.read(np.random.default_rng(seed))
+    train = list(tables.drop_broken(itertools.islice(rows, source.limit_count(_PROBLEMS["train"]))))
     test = source.tests(source.limit_count(_PROBLEMS["test"]))
     problems = {"train": train, "validation": source.validation, "test": test}
   elif to_path(job.data).is_dir() and not datasets.has_splits(to_path(job.data), rules):
-    found = vq_images.images_in_folder(to_path(job.data), job.skip_broken, rules)
-    if not any(found.values()):
+    images = vq_images.images_in_folder(to_path(job.data), job.skip_broken, rules)
+    if not any(images.values()):
       split_files.check_format(to_path(job.data))
-    return _checked(found, job)
+    return images
   else:
     problems = datasets.read_splits(
       job.data, task=job.task or None, skip_broken=job.skip_broken, rules=rules
     )
-  return _checked(
-    {split: vq_images.images_in_problems(each) for split, each in problems.items()}, job
-  )
+  return {split: vq_images.images_in_problems(each) for split, each in problems.items()}
 
 
-def _checked(
-  splits: dict[str, list[LazyImage]], job: TokenizerTrainJob
-) -> dict[str, list[LazyImage]]:
-  if not splits["train"]:
-    raise ValueError(f"{job.data or job.task}: holds no pictures to train on")
-  return splits
-
-
-def _report(
+def _write_report(
   vq: FrameCodec, unseen: Sequence[LazyImage], train: Sequence[LazyImage], out: epath.Path
 ) -> dict[str, Any]:
-  scored, kind = (unseen, "unseen") if unseen else (spread(train, 100), "training")
+  """Scores the tokenizer, writes its metrics and its contact sheet, and returns the metrics."""
+  scored = unseen or spread(train, 100)
+  kind = "unseen" if unseen else "training"
   scores = vq_images.reconstruction_metrics(vq, scored, is_full=True)
   scores = {"format_version": _FORMAT_VERSION, "pictures": kind, **scores}
   files.write_json(out / _METRICS, scores)
-  (out / _SHEET).write_bytes(image_files.png_bytes(_sheet(vq, scored)))
+  (out / _SHEET).write_bytes(image_files.png_bytes(_draw_sheet(vq, scored)))
   print(
     f"{scores['count']:,} {kind} pictures: PSNR {scores['psnr']:.1f} dB, and "
     f"{scores['psnr_at_full_size']:.1f} dB at their own size. They use {scores['codes_used']:,} of "
@@ -182,31 +180,27 @@ def _report(
   return scores
 
 
-def _sheet(vq: FrameCodec, shown: Sequence[LazyImage]) -> np.ndarray:
-  """Each picture, above what its codes decode to."""
-  height, width = image_ops.scale_to_fit(
-    image_ops.white_image(vq.largest), (_SHEET_SIDE,) * 2
-  ).shape[:2]
-  down, across = height + _GAP, width + _GAP
-  trips = list(vq_images.round_trips(vq, spread(shown, _SHEET_ROWS * _SHEET_COLUMNS)))
-  rows = -(-len(trips) // _SHEET_COLUMNS)
-  sheet = image_ops.white_image(
-    (rows * (2 * down + 2 * _GAP), min(len(trips), _SHEET_COLUMNS) * across)
-  )
-  for (index, trip), below in itertools.product(enumerate(trips), (0, 1)):
+def _draw_sheet(vq: FrameCodec, images: Sequence[LazyImage]) -> np.ndarray:
+  """Returns a contact sheet that shows a few images, each above its reconstruction."""
+  blank = image_ops.white_image(vq.largest)
+  height, width = image_ops.scale_to_fit(blank, (_SHEET_SIDE, _SHEET_SIDE)).shape[:2]
+  pair_height, pair_width = 2 * height + 4 * _GAP, width + _GAP
+  trips = list(vq_images.round_trips(vq, spread(images, _SHEET_ROWS * _SHEET_COLUMNS)))
+  rows, columns = -(-len(trips) // _SHEET_COLUMNS), min(len(trips), _SHEET_COLUMNS)
+  sheet = image_ops.white_image((rows * pair_height, columns * pair_width))
+  for index, trip in enumerate(trips):
     row, column = divmod(index, _SHEET_COLUMNS)
-    top, left = row * (2 * down + 2 * _GAP) + below * down, column * across
-    frame = trip.decoded if below else trip.original
-    sheet[top : top + height, left : left + width] = image_ops.letterbox(frame, (height, width))
+    top, left = row * pair_height, column * pair_width
+    for image in (trip.original, trip.decoded):
+      sheet[top : top + height, left : left + width] = image_ops.letterbox(image, (height, width))
+      top += height + _GAP
   return sheet
-
-
-_PICTURE = "roundtrip.png"
-_RUN = "tokenizer-roundtrip"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TokenizerRoundtripJob(MethodFlags):
+  """The flags of `mvot tokenizer roundtrip`."""
+
   MAIN_FLAGS = ("model", "image", "out")
 
   model: Location = option(REQUIRED, "A model, as for mvot solve, or a tokenizer's folder.")
@@ -216,33 +210,34 @@ class TokenizerRoundtripJob(MethodFlags):
 
 def tokenizer_roundtrip(job: TokenizerRoundtripJob) -> float:
   """Encodes and decodes a picture, saves the reconstruction, and returns its PSNR in dB."""
-  picture = image_files.read_picture(to_path(job.image))
-  images = open_tokenizer(job)
+  image = image_files.read_picture(to_path(job.image))
+  codec = _open_tokenizer(job)
   try:
-    codes = images.encode_frame(picture)
+    codes = codec.encode_frame(image)
   except UnfamiliarPictureError as error:
-    codes = images.pad(images.quantizer.encode_nearest(images.resize(picture)))
+    codes = codec.pad(codec.quantizer.encode_nearest(codec.resize(image)))
     print(f"mvot solve would refuse it: {error}.")
-  decoded = images.resize.without_bars(images.decode_frame(codes), picture)
-  if images.quantizer.is_square:
-    picture = image_ops.trim_margin(images.resize(picture))
+  decoded = codec.resize.without_bars(codec.decode_frame(codes), image)
+  if codec.quantizer.is_square:
+    image = image_ops.trim_margin(codec.resize(image))
   settings = {"reconstruction": hashlib.sha256(decoded.tobytes()).hexdigest()[:16]}
-  with exclusive(out := to_path(job.out or f"runs/roundtrip-{outputs.digest(settings)[:8]}")):
-    outputs.claim(out, _RUN, settings, [_PICTURE])
-    (out / _PICTURE).write_bytes(image_files.png_bytes(decoded))
-  ratio = image_ops.psnr(decoded, image_ops.resize_like(picture, decoded))
-  at_full_size = image_ops.psnr(picture, image_ops.resize_like(decoded, picture))
+  out = to_path(job.out or f"runs/roundtrip-{outputs.digest(settings)[:8]}")
+  with exclusive(out):
+    outputs.claim(out, "tokenizer-roundtrip", settings, [_ROUNDTRIP])
+    (out / _ROUNDTRIP).write_bytes(image_files.png_bytes(decoded))
+  psnr = image_ops.psnr(decoded, image_ops.resize_like(image, decoded))
   line = (
-    f"PSNR {ratio:.1f} dB at the reconstruction's {decoded.shape[0]} x {decoded.shape[1]} pixels"
+    f"PSNR {psnr:.1f} dB at the reconstruction's {decoded.shape[0]} x {decoded.shape[1]} pixels"
   )
-  if picture.shape != decoded.shape:
+  if image.shape != decoded.shape:
+    at_full_size = image_ops.psnr(image, image_ops.resize_like(decoded, image))
     line += f", and {at_full_size:.1f} dB at the picture's own size"
   print(f"{line}. It has {codes.shape[0]} x {codes.shape[1]} codes.")
-  print(f"The reconstruction is {out / _PICTURE}")
-  return ratio
+  print(f"The reconstruction is {out / _ROUNDTRIP}")
+  return psnr
 
 
-def open_tokenizer(flags: WeightFlags) -> FrameCodec:
+def _open_tokenizer(flags: WeightFlags) -> FrameCodec:
   """Returns the image tokenizer in a tokenizer's folder, or that of a model."""
   folder = to_path(flags.model)
   is_tokenizer = vq_files.holds_tokenizer(folder) and not store.holds_model(folder)

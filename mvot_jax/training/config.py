@@ -23,7 +23,7 @@ FREE_SETTINGS = ("mesh", "micro_batch", "attention", "log_every", "save_every", 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MethodConfig(Options):
-  """How the model reasons."""
+  """The method by which the model reasons, and the frames that it sees."""
 
   method: str = option(
     "mvot", "mvot, direct, cot, cot_no_layout, interleaved, search, moves, or file.py:Name."
@@ -34,7 +34,7 @@ class MethodConfig(Options):
 
   def __post_init__(self) -> None:
     super().__post_init__()
-    self.resolve()
+    self.resolve()  # This raises if a name is unknown.
 
   def resolve(self) -> tuple[methods.Method, contexts.ContextPolicy]:
     """Returns the method and the context policy that the flags name."""
@@ -44,7 +44,7 @@ class MethodConfig(Options):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class InputConfig(Options):
-  """How prompts and images are presented. A small model cannot change it once it is made."""
+  """The form of prompts and images. A small model cannot change it once it is made."""
 
   number_steps: bool = option(True, "Number the actions in the prompt and in the trace.")
   picture_side: int = option(
@@ -84,7 +84,7 @@ class NewModelConfig(Options):
       raise ValueError("a window needs end_rows")
     if self.coupled_steps and not self.window:
       raise ValueError("coupled_steps needs a window, such as --window=1")
-    self.transformer(Vocabulary.small(1, 1))
+    self.transformer(Vocabulary.small(1, 1))  # This raises if the sizes do not fit together.
 
   def transformer(
     self, vocabulary: Vocabulary, step_tokens: Sequence[int] = ()
@@ -102,10 +102,10 @@ class NewModelConfig(Options):
     if not self.window:
       return plain
     tokens = {x: getattr(vocabulary, x) for x in ("first_code", "num_codes", "begin_image")}
-    grid = {**dataclasses.asdict(plain), "window": self.window, **tokens}
+    sizes = {**dataclasses.asdict(plain), "window": self.window, **tokens}
     if self.coupled_steps:
-      return CoupledConfig(**grid, step_tokens=tuple(step_tokens))
-    return GridConfig(**grid)
+      return CoupledConfig(**sizes, step_tokens=tuple(step_tokens))
+    return GridConfig(**sizes)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -128,7 +128,7 @@ class TileConfig(Options):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TuningConfig(Options):
-  """Which weights of a pretrained model are trained, and how the frozen ones are held."""
+  """The choice of a pretrained model's weights to train, and the format of the frozen ones."""
 
   full_finetune: bool = option(True, "Train every weight, in float32, and no adapter.")
   dtype: str = option("float32", "Of the frozen weights under an adapter: float32 or bfloat16.")
@@ -147,7 +147,7 @@ class TuningConfig(Options):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AdapterConfig(Options):
-  """A new LoRA adapter."""
+  """The settings of a new LoRA adapter."""
 
   lora_rank: int = option(8, "Rank of a new adapter.", at_least=1, at_most=2**16)
   lora_alpha: float = option(16.0, "Its update is scaled by alpha / rank.", at_least=0)
@@ -158,7 +158,7 @@ class AdapterConfig(Options):
 
   def __post_init__(self) -> None:
     super().__post_init__()
-    self.lora()
+    self.lora()  # This raises if a setting is invalid.
 
   def lora(self, codes: slice = slice(0, 0)) -> LoraConfig:
     """Returns the adapter's config. `codes` are the tokens of the model's image codes."""
@@ -203,7 +203,7 @@ class LoopConfig(Options):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SupervisedConfig(Options):
-  """What only supervised training has: a budget of data, a loss, and validation."""
+  """The settings that only supervised training has: a data budget, a loss and validation."""
 
   epochs: float = option(0.0, "Passes over the data, unless --steps is given.", at_least=0)
   tokens: int = option(0, "Or train until the rows have held this many tokens.", at_least=0)
@@ -263,6 +263,6 @@ class TrainConfig(Options):
   def with_budget_as_steps(self, rows_per_epoch: int, tokens_per_row: float) -> Self:
     """Returns the config with the steps that its tokens or its epochs come to, if it has either."""
     budget = self.supervised
-    rows = budget.tokens / tokens_per_row or budget.epochs * rows_per_epoch
+    rows = budget.tokens / tokens_per_row if budget.tokens else budget.epochs * rows_per_epoch
     steps = math.ceil(rows / (self.rows.batch_size * budget.accumulate))
     return self.with_flags(steps=steps) if rows else self

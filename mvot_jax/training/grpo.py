@@ -254,7 +254,7 @@ class GRPOTrainer:
           yield first + index // samples, done + index % samples, trace
 
   def _choose_start(self, model: Model, problem: Problem, rng: np.random.Generator) -> Episode:
-    """Returns the prompt, or with `rollout_parts` the true trace up to a random one of its texts."""
+    """Returns the prompt, or with `rollout_parts` the true trace up to a random text."""
     episode = model.episode(problem)
     texts = [i for i, part in enumerate(episode.parts) if isinstance(part, Text) and part.generated]
     starts_midway = self._config.rollout_parts and texts
@@ -375,7 +375,7 @@ class _OnPolicyTrainer(Trainer):
     return step
 
   def _with_old_log_probs(self, batches: Sequence[Batch]) -> list[Batch]:
-    """Adds the log-probabilities at the weights that sampled, as the training pass computes them."""
+    """Adds the sampling weights' log-probabilities, as the training pass computes them."""
     params, completed = self._stepper.best_params(self._loop.state), []
     for batch in self._watch(batches):
       old = self._stepper.log_probs(params, batch, self._config.temperature)

@@ -20,10 +20,13 @@ from mvot_jax.sequences.rows import Row, make_rows
 from mvot_jax.task import Problem
 from mvot_jax.training.loss import Loss
 
-_LOGGED = ("reward", "cut_off", "equal_groups")
-_MOST_LOG_RATIO = 20.0  # Keeps exp finite.
+_LOGGED_EXTRAS = ("reward", "cut_off", "equal_groups")
+_MOST_LOG_RATIO = 20.0  # This keeps exp finite.
 _ADDED_DEVIATION = 1e-4
 _FLOAT32_ROUNDING = 3e-7  # A few units in the last place.
+_LARGEST_REWARD = 1e30  # The log sums rewards in float32.
+
+Reward = Callable[[Problem, Trace], float]
 
 
 def group_advantages(rewards: Sequence[float]) -> Float[np.ndarray, " G"]:
@@ -53,7 +56,7 @@ def grpo_loss(
     model: The reference of the KL term.
     clip: The importance ratio gives no gain beyond this distance from 1.
     kl: The weight of the KL term; 0 leaves it out.
-    temperature: The one that the episodes were sampled at.
+    temperature: The temperature that the episodes were sampled at.
   """
 
   def grpo(reference: Any, model: Model, batch: Batch) -> dict[str, tuple[Any, ...]]:
@@ -64,18 +67,20 @@ def grpo_loss(
     counts = jnp.max(is_sampled * extras.get("count", 1.0), axis=1)
 
     def mean(values: Values, weight: float = 0) -> tuple[Any, ...]:
-      of_episodes = jnp.sum(values * is_sampled, axis=1) / jnp.maximum(tokens, 1)
-      return jnp.sum(of_episodes * counts), jnp.sum(counts), weight
+      episode_means = jnp.sum(values * is_sampled, axis=1) / jnp.maximum(tokens, 1)
+      return jnp.sum(episode_means * counts), jnp.sum(counts), weight
 
-    log_probs = model.log_probs(batch, temperature)  # No dropout, or the first ratio is not 1.
+    log_probs = model.log_probs(batch, temperature)  # With dropout the first ratio would not be 1.
     old_log_probs = extras.get("old_log_probs", jax.lax.stop_gradient(log_probs))
-    ratio, advantage = _ratio(log_probs, old_log_probs), extras["advantage"]
+    ratio = _probability_ratio(log_probs, old_log_probs)
+    advantage = extras["advantage"]
     gain = jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - clip, 1 + clip) * advantage)
     terms = {"policy": mean(-gain, 1), "ratio": mean(ratio), "clipped": mean(abs(ratio - 1) > clip)}
     if kl:
-      inverse = _ratio(model.with_params(reference).log_probs(batch, temperature), log_probs)
+      reference_log_probs = model.with_params(reference).log_probs(batch, temperature)
+      inverse = _probability_ratio(reference_log_probs, log_probs)
       terms["kl"] = mean(inverse - jnp.log(inverse) - 1, kl)
-    return terms | {name: mean(extras[name]) for name in _LOGGED if name in extras}
+    return terms | {name: mean(extras[name]) for name in _LOGGED_EXTRAS if name in extras}
 
   # Under an adapter, only the adapter's first weights are kept twice.
   return jax.tree_util.Partial(grpo, model.params if kl else None)
@@ -97,14 +102,11 @@ def split_into_rows(
   return [(row, {**episode.extras, "count": n}) for row, n in zip(rows, counts, strict=True)]
 
 
-def _ratio(log_probs: Array, others: Values) -> Array:
+def _probability_ratio(log_probs: Array, others: Values) -> Array:
   return jnp.exp(jnp.clip(log_probs - others, -_MOST_LOG_RATIO, _MOST_LOG_RATIO))
 
 
-Reward = Callable[[Problem, Trace], float]
-_LARGEST = 1e30  # The log sums rewards in float32.
-
-
+# A run's stored settings hold the names of these two rewards.
 def correct(problem: Problem, trace: Trace) -> float:
   """Returns 1 for what the task scores as right, such as the true answer, and else 0."""
   return problem.definition.score(problem, trace.outcome)["correct"]
@@ -115,15 +117,18 @@ def progress(problem: Problem, trace: Trace) -> float:
   return problem.definition.progress(problem, trace.outcome, trace.episode)
 
 
-BUILT_IN: dict[str, Reward] = {"correct": correct, "progress": progress}
+_BUILT_IN_REWARDS: dict[str, Reward] = {"correct": correct, "progress": progress}
 
 
 def resolve_reward(given: Reward | str) -> Reward:
-  found = plugins.resolve(given, "reward")
-  if not callable(reward := BUILT_IN.get(found, found) if isinstance(found, str) else found):
+  """Returns the reward function that a built-in name, a file.py:name or a function stands for."""
+  reward = plugins.resolve(given, "reward")
+  if isinstance(reward, str):
+    reward = _BUILT_IN_REWARDS.get(reward)
+  if not callable(reward):
     raise ValueError(
-      f"unknown reward {given!r:.60}; choose from {', '.join(BUILT_IN)}, or give a function of a "
-      "problem and a trace, as file.py:name"
+      f"unknown reward {given!r:.60}; choose from {', '.join(_BUILT_IN_REWARDS)}, or give a "
+      "function of a problem and a trace, as file.py:name"
     )
   try:
     inspect.signature(reward).bind(None, None)
@@ -133,13 +138,13 @@ def resolve_reward(given: Reward | str) -> Reward:
 
 
 def compute_reward(reward: Reward, problem: Problem, trace: Trace) -> float:
-  """Returns the reward as a float. It may be one number in an array of NumPy, JAX or PyTorch."""
+  """Returns a trace's reward as a float. A reward may be a NumPy, JAX or PyTorch scalar."""
   found = reward(problem, trace)
   value = as_scalar(found)
   is_number = isinstance(value, numbers.Real)
-  if not (is_number and abs(value) <= _LARGEST):
+  if not (is_number and abs(value) <= _LARGEST_REWARD):
     raise ValueError(
-      f"a reward must be one finite number, of size {_LARGEST:g} at most; got {found!r:.60} "
-      f"for problem {problem.id}"
+      f"a reward must be one finite number, of size {_LARGEST_REWARD:g} at most; "
+      f"got {found!r:.60} for problem {problem.id}"
     )
   return float(value)

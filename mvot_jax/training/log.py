@@ -1,4 +1,4 @@
-"""A run's figures, in `train.jsonl`, in TensorBoard, and for a logger of the user's."""
+"""What a run records as it trains: its metrics, its speed, and the problems that it has seen."""
 
 import functools
 import importlib
@@ -26,64 +26,71 @@ from mvot_jax.sequences.rows import TreeShape
 from mvot_jax.task import Problem
 
 FILE, TENSORBOARD = "train.jsonl", "tensorboard"
-_OF_SPEED = ("tokens_a_second", "flop_utilisation")
+_SPEED_METRICS = ("tokens_a_second", "flop_utilisation")
+_DATA_FILE, _DATA_FORMAT_VERSION = "data.json", 1
+_MATMUL_TRIES = 5
 
 Logger = Callable[[int, Mapping[str, float]], object]
 
 
-def read_lines(folder: epath.Path) -> list[dict[str, Any]]:
-  """A kill may have cut the last one short."""
-  written = files.read_text(folder / FILE) if (folder / FILE).exists() else ""
-  return [json.loads(line) for line in written.split("\n")[:-1] if line.strip()]
-
-
-def _repeatable(line: Mapping[str, Any]) -> dict[str, Any]:
-  return {name: value for name, value in line.items() if name not in _OF_SPEED}
-
-
 class Log:
-  """Lines from after `first_step` are dropped: those steps run again. The folder is optional.
+  """A run's metrics, which go to `train.jsonl`, to TensorBoard and to the user's logger.
+
+  Args:
+    folder: The run's folder, or None to keep the lines only in memory.
+    steps_done: Stored lines of later steps are dropped, since those steps run again.
+    logger: Called with the step and the metrics of each new line, on the first host.
 
   Attributes:
-    lines: Without the figures of speed, so that the same run gives the same model files.
+    lines: The lines so far. They lack the speed, so that the same run gives the same model files.
   """
 
-  def __init__(self, folder: epath.Path | None, first_step: int, logger: Logger | None = None):
-    self._stored = [x for x in read_lines(folder) if x["step"] <= first_step] if folder else []
-    self.lines = list(map(_repeatable, self._stored))
+  def __init__(self, folder: epath.Path | None, steps_done: int, logger: Logger | None = None):
+    self._stored = [x for x in read_lines(folder) if x["step"] <= steps_done] if folder else []
+    self.lines = [_without_speed(line) for line in self._stored]
     self._folder = folder if hosts.is_first() else None
     self._logger = logger if hosts.is_first() else None
     self._board: Any = None
     if self._folder:
       files.write_json_lines(self._folder / FILE, self._stored)
 
-  def write(self, step: int, figures: Mapping[str, float]) -> None:
-    after = self.lines[-1]["step"] if self.lines else 0
-    self._stored.append({"step": step, **figures})
-    self.lines.append(_repeatable(self._stored[-1]))
+  def write(self, step: int, metrics: Mapping[str, float]) -> None:
+    """Adds one line to the log."""
+    previous_step = self.lines[-1]["step"] if self.lines else 0
+    line = {"step": step, **metrics}
+    self._stored.append(line)
+    self.lines.append(_without_speed(line))
     if self._folder:
-      self._store(self._folder, step, after, figures)
+      if files.is_remote(self._folder):  # A bucket cannot append.
+        files.write_json_lines(self._folder / FILE, self._stored)
+      else:
+        with (self._folder / FILE).open("a") as file:
+          file.write(json.dumps(line) + "\n")
+      if not self._board:
+        import tensorboardX  # Only a run that is logged needs it.
+
+        path = str(self._folder / TENSORBOARD)
+        self._board = tensorboardX.SummaryWriter(path, purge_step=previous_step + 1)
+      for name, value in metrics.items():
+        self._board.add_scalar(name, value, step)
     if self._logger:
-      self._logger(step, dict(figures))
-
-  def _store(self, folder: epath.Path, step: int, after: int, figures: Mapping[str, float]) -> None:
-    if files.is_remote(path := folder / FILE):  # A bucket cannot append.
-      files.write_json_lines(path, self._stored)
-    else:
-      with path.open("a") as file:
-        file.write(json.dumps(self._stored[-1]) + "\n")
-    if not self._board:
-      import tensorboardX  # Only a run that is logged needs it.
-
-      self._board = tensorboardX.SummaryWriter(str(folder / TENSORBOARD), purge_step=after + 1)
-    for name, value in figures.items():
-      self._board.add_scalar(name, value, step)
+      self._logger(step, dict(metrics))
 
   def close(self) -> None:
-    """It opens again at the next line."""
+    """Closes TensorBoard's file. The next line opens a new one."""
     if self._board:
       self._board.close()
       self._board = None
+
+
+def read_lines(folder: epath.Path) -> list[dict[str, Any]]:
+  """Returns the lines of a folder's log, without a last one that a kill has cut short."""
+  written = files.read_text(folder / FILE) if (folder / FILE).exists() else ""
+  return [json.loads(line) for line in written.split("\n")[:-1] if line.strip()]
+
+
+def _without_speed(line: Mapping[str, Any]) -> dict[str, Any]:
+  return {name: value for name, value in line.items() if name not in _SPEED_METRICS}
 
 
 class WandbLogger:
@@ -102,26 +109,27 @@ class WandbLogger:
     self._settings = settings
     self._run: Any = None
 
-  def __call__(self, step: int, figures: Mapping[str, float]) -> None:
-    if self._run is None:  # Not before, since only the first host logs.
+  def __call__(self, step: int, metrics: Mapping[str, float]) -> None:
+    if self._run is None:  # The run starts only here, since only the first host logs.
       try:
         self._run = self._wandb.init(**{"reinit": "finish_previous", **self._settings})
       except self._wandb.Error as error:
         raise ValueError(f"Weights & Biases: {error}") from error
       # Its own step may never go back, and ours does when a run resumes from a checkpoint.
       self._run.define_metric("*", step_metric="step")
-    self._run.log({"step": step, **figures})
-
-
-_TRIES = 5
+    self._run.log({"step": step, **metrics})
 
 
 class Meter:
-  """Padding counts for nothing. The time is the clock's, so it has data, compiling and saving."""
+  """A meter of tokens per second, and of the share of the devices' peak FLOPs that is used.
+
+  Padding is not counted. The time is wall-clock time, so it includes data, compiling and saving.
+  """
 
   def __init__(self, model: Model):
     self._sizes, self._pad = model.network.config, model.processor.vocabulary.pad
-    self._trains_blocks, mesh = not model.network.adapter, model.network.mesh
+    self._trains_blocks = not model.network.adapter
+    mesh = model.network.mesh
     assert mesh is not None
     device = mesh.local_devices[0]
     # CPU devices share their host's cores, and each can use them all.
@@ -131,15 +139,17 @@ class Meter:
     self._start = time.perf_counter()
 
   def count(self, batches: Sequence[Batch]) -> None:
+    """Adds the tokens and the FLOPs of one step's batches."""
     for batch in batches:
       flops = row_flops(self._sizes, batch.shape, self._trains_blocks) / batch.tokens.shape[1]
       self._counted.append(((batch.tokens != self._pad).sum(), flops))
 
   def read(self) -> dict[str, float]:
-    """Since the last reading. Call it once the devices have finished."""
+    """Returns the speed since the last reading. Call it once the devices have finished."""
     tokens, flops = np.array(jax.device_get(self._counted), float).reshape(-1, 2).T
-    start, self._start, self._counted = self._start, time.perf_counter(), []
-    seconds = self._start - start
+    now = time.perf_counter()
+    seconds = now - self._start
+    self._start, self._counted = now, []
     return {
       "tokens_a_second": float(tokens.sum() / seconds),
       "flop_utilisation": float(tokens @ flops / seconds / self._peak),
@@ -148,21 +158,26 @@ class Meter:
 
 @functools.cache
 def matmul_peak(device: jax.Device, dtype: np.dtype) -> float:
-  """FLOPs a second in one large product, at best."""
+  """Returns the device's FLOPs per second in one large matrix product, at best."""
   profile = hardware.device_profile(device)
   side = profile.matmul_side
   x = jax.device_put(np.ones((side, side), profile.operand_dtype(dtype)), device)
-  times = timeit.repeat(lambda: jnp.matmul(x, x).block_until_ready(), number=1, repeat=_TRIES)
+  times = timeit.repeat(
+    lambda: jnp.matmul(x, x).block_until_ready(), number=1, repeat=_MATMUL_TRIES
+  )
   return 2 * side**3 / min(times)
 
 
 def row_flops(sizes: TransformerConfig, shape: TreeShape, trains_blocks: bool) -> float:
-  """Counted by formula, without rematerialization: the compiler counts a scanned layer once."""
-  blocks = _block_weights(sizes)
+  """Returns the FLOPs of training on one row, without rematerialization.
+
+  They are counted by formula, because the compiler counts a scanned layer only once.
+  """
+  blocks = _count_block_weights(sizes)
   targets, layers = shape.branches * shape.leaves, sizes.num_hidden_layers
   leaf_pairs = shape.leaves * (shape.trunk + shape.stem) + (shape.words**2 + shape.frame**2) / 2
   context_pairs = shape.trunk**2 / 2 + shape.branches * shape.stem * (shape.trunk + shape.stem / 2)
-  needed = (layers - 1) / layers  # Of the last layer, context needs no more than keys and values.
+  needed = (layers - 1) / layers  # In the last layer, the context needs only keys and values.
   return (
     (6 if trains_blocks else 4) * blocks * (needed * shape.context + targets)
     + 12 * layers * sizes.hidden_size * (needed * context_pairs + shape.branches * leaf_pairs)
@@ -171,22 +186,19 @@ def row_flops(sizes: TransformerConfig, shape: TreeShape, trains_blocks: bool) -
 
 
 @functools.cache  # It is asked for at every step.
-def _block_weights(sizes: TransformerConfig) -> int:
+def _count_block_weights(sizes: TransformerConfig) -> int:
   return sum(math.prod(size) for name, size in tensor_shapes(sizes).items() if "_proj" in name)
 
 
-_DATA_FILE, _DATA_FORMAT_VERSION = "data.json", 1
-
-
 def record_before_training(model: Model) -> DataRecord:
-  """Returns the model's record. One that was trained and has none may have met anything."""
+  """Returns the model's data record. A trained model that has none may have met anything."""
   if model.data_record is not None:
     return model.data_record
   return DataRecord.unknown(model.tasks if model.history else ())
 
 
 class DataLog:
-  """What a trainer has trained on so far.
+  """The record of what a trainer has trained on so far.
 
   An episode from `Model.episode` says which problem it is. Of any other episode, and of a packed
   batch, the record says only that they are unknown, unless their source reports them here.
@@ -197,15 +209,17 @@ class DataLog:
     steps_done: How many steps the run made before it resumed.
 
   Attributes:
-    has_gap: Whether those steps left no record, as with a run that an earlier release began.
+    has_gap: True if those steps left no record, as with a run that an earlier release began.
       Whoever can tell their data all the same sets it to False.
   """
 
   def __init__(self, model: Model, folder: epath.Path | None, steps_done: int):
-    self._record, self._unknown = record_before_training(model), DataRecord.unknown(model.tasks)
+    self._record = record_before_training(model)
+    self._unknown = DataRecord.unknown(model.tasks)
     self._path = folder / _DATA_FILE if folder else None
     self._followed: Callable[[], DataRecord] = DataRecord
-    self._is_reported, self.has_gap = False, steps_done > 0
+    self._is_reported = False
+    self.has_gap = steps_done > 0
     if steps_done and self._path and self._path.exists():
       stored = files.read_versioned(self._path, _DATA_FORMAT_VERSION)
       with files.located(self._path):
@@ -214,7 +228,8 @@ class DataLog:
 
   @property
   def record(self) -> DataRecord:
-    return self._record | self._unknown if self.has_gap else self._record
+    """The record so far. With a gap, it says that the model may have met any problem."""
+    return (self._record | self._unknown) if self.has_gap else self._record
 
   def follow(self, record: Callable[[], DataRecord]) -> None:
     """Takes the record from a source that keeps its own: now, and at each checkpoint."""
@@ -222,7 +237,7 @@ class DataLog:
     self._record |= record()
 
   def report(self, problems: Iterable[Problem]) -> None:
-    """Takes the problems of a source that makes its own episodes of them.
+    """Records the problems of a source that makes its own episodes of them.
 
     A problem that a command draws afresh has no id. The record names its simulator instead.
     """
@@ -231,7 +246,7 @@ class DataLog:
     self._record |= DataRecord(trained_on=Hashes.from_problems(listed))
 
   def note(self, data: object) -> None:
-    """Takes what a step trains on: episodes, or packed batches."""
+    """Records the episodes or the packed batches of a step, unless their source reports them."""
     if self._is_reported:
       return
     items = data if isinstance(data, list | tuple) else [data]
@@ -241,7 +256,7 @@ class DataLog:
       self._record |= self._unknown
 
   def save(self) -> None:
-    """Comes before a checkpoint, so that no checkpoint has steps that the file lacks."""
+    """Writes the record. Call it before a checkpoint, so that it covers all of that one's steps."""
     self._record |= self._followed()
     if self._path and hosts.is_first():
       self._path.parent.mkdir(parents=True, exist_ok=True)

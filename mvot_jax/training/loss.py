@@ -21,6 +21,8 @@ Loss = Callable[[Model, Batch], Mapping[str, tuple[Any, ...]]]  # Each a (sum, c
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LossConfig(Options):
+  """The settings of the paper's loss."""
+
   discrepancy_weight: float = option(1.0, "Weight of the token discrepancy loss.", at_least=0)
   raw_distances: bool = option(False, "Do not divide its matrix of distances by their mean.")
   discrepancy_sum: bool = option(False, "Sum it over a frame in raw units, as the paper writes it.")
@@ -36,7 +38,7 @@ class LossConfig(Options):
 
   @property
   def scales_distances(self) -> bool:
-    """Whether the distances are divided by their mean, so that the codebook's units drop out."""
+    """True if the distances are divided by their mean, so that the codebook's units drop out."""
     return not (self.raw_distances or self.discrepancy_sum or self.euclidean)
 
 
@@ -60,7 +62,7 @@ def mvot_loss(
     raw_distances: Leaves the matrix in the codebook's own units.
     discrepancy_sum: Sums the term over a frame, in raw units, as the paper writes it.
     euclidean: Uses the released code's unsquared distance, in raw units.
-    label_smoothing: Of the cross-entropy; 0.1 in the released code.
+    label_smoothing: The smoothing of the cross-entropy; 0.1 in the released code.
   """
   config = LossConfig(
     discrepancy_weight=discrepancy_weight,
@@ -69,15 +71,15 @@ def mvot_loss(
     euclidean=euclidean,
     label_smoothing=label_smoothing,
   )
-  return for_codebook(
-    model.image_tokenizer.codebook, math.prod(model.processor.images.shape), config
-  )
+  frame_codes = math.prod(model.processor.images.shape)
+  return for_codebook(model.image_tokenizer.codebook, frame_codes, config)
 
 
 def for_codebook(codebook: Any, frame_codes: int, config: LossConfig) -> Loss:
-  """Precomputes the matrix of distances for a codebook, or its shape for a codebook's shape.
+  """Returns the paper's loss for a codebook, or for the mere shape of one.
 
-  The matrix is a leaf of the loss. As a constant, Chameleon's would add 256 MB to each program.
+  The matrix of distances is a leaf of the loss. As a constant, Chameleon's would add 256 MB to each
+  compiled program.
   """
   if isinstance(codebook, jax.ShapeDtypeStruct):
     shape = jax.eval_shape(codebook_distances, codebook)
@@ -138,15 +140,17 @@ def token_discrepancy_loss(
   With `per_token` it returns each token's own value, in the shape of `codes`.
   """
   logits = image_logits.astype(jnp.float32)
-  odds = jnp.exp(logits - jax.lax.stop_gradient(logits).max(axis=-1, keepdims=True))
+  unnormalized = jnp.exp(logits - jax.lax.stop_gradient(logits).max(axis=-1, keepdims=True))
   row_sums = hardware.current_profile().row_sums
-  expected = (row_sums(odds * jnp.asarray(distances)[codes]) / row_sums(odds))[..., 0]
+  expected = (row_sums(unnormalized * jnp.asarray(distances)[codes]) / row_sums(unnormalized))[
+    ..., 0
+  ]
   return expected if per_token else jnp.mean(expected)
 
 
 @dataclasses.dataclass(frozen=True)
 class _MVoTLoss:
-  """L_C + L_D (Equation 5). Its two parts and the teacher-forced accuracies are only logged."""
+  """The loss L_C + L_D (Equation 5). Its two parts and the accuracies are only logged."""
 
   config: LossConfig
   frame_codes: int
@@ -169,7 +173,7 @@ class _MVoTLoss:
   ) -> dict[str, tuple[Any, ...]]:
     config, span = self.config, model.code_ids
 
-    def of_each_token(logits: Array, targets: Array) -> dict[str, Array]:
+    def token_terms(logits: Array, targets: Array) -> dict[str, Array]:
       nll, is_right = _cross_entropy(logits, targets)
       if config.label_smoothing:
         nll += config.label_smoothing * (-jnp.mean(jax.nn.log_softmax(logits), axis=-1) - nll)
@@ -179,21 +183,24 @@ class _MVoTLoss:
 
     everywhere = batch.weights + batch.marker_weights
     on_codes = batch.weights * ((batch.targets >= span.start) & (batch.targets < span.stop))
-    codes_in_a_unit = self.frame_codes if config.discrepancy_sum else 1
+    codes_per_unit = self.frame_codes if config.discrepancy_sum else 1
     weights = {"cross_entropy": everywhere, "discrepancy": on_codes}
-    counts = {"cross_entropy": everywhere.sum(), "discrepancy": on_codes.sum() / codes_in_a_unit}
-    # One sum gets its gradient in the forward pass. For that, L_D is put over L_C's count.
+    counts = {"cross_entropy": everywhere.sum(), "discrepancy": on_codes.sum() / codes_per_unit}
+    # Only one sum can get its gradient in the forward pass, so L_D is rescaled to L_C's count.
     totals = batch.counts or counts
     ratio = totals["cross_entropy"] / jnp.where(totals["discrepancy"] > 0, totals["discrepancy"], 1)
     scaled = weights | {"discrepancy": config.discrepancy_weight * ratio * on_codes}
-    total, found = model.sum_logits(of_each_token, batch, scaled, key=batch.key)
-    parts = {name: (jnp.sum(found[name] * weights[name]), counts[name], 0) for name in weights}
-    accuracies = _leaf_accuracies(found["right"], jnp.asarray(everywhere > 0), batch)
+    total, values = model.sum_logits(token_terms, batch, scaled, key=batch.key)
+    parts = {name: (jnp.sum(values[name] * weights[name]), counts[name], 0) for name in weights}
+    accuracies = _leaf_accuracies(values["right"], jnp.asarray(everywhere > 0), batch)
     return {"loss": (total, counts["cross_entropy"]), **parts, **accuracies}
 
 
 def _cross_entropy(logits: Array, targets: Array) -> tuple[Array, Bool[Array, "..."]]:
-  """Also whether each target is the likeliest token. On a CPU, argmax is slower than the head."""
+  """Returns each target's cross-entropy, and whether the target is the likeliest token.
+
+  It takes no argmax, which on a CPU is slower than the output head.
+  """
   own = jnp.take_along_axis(logits, targets[..., None], axis=-1)
   is_own = targets[..., None] == jnp.arange(logits.shape[-1])
   rival = jnp.where(is_own, -jnp.inf, jax.lax.stop_gradient(logits)).max(axis=-1, keepdims=True)
@@ -205,14 +212,14 @@ def _cross_entropy(logits: Array, targets: Array) -> tuple[Array, Bool[Array, ".
 def _leaf_accuracies(
   is_right: Bool[Array, "B L"], is_target: Bool[Array, "B L"], batch: Batch
 ) -> dict[str, tuple[Any, ...]]:
-  """The shares of word leaves and of picture leaves that have every token right."""
+  """Returns the shares of text leaves and of frame leaves that have every token right."""
   counted, wrong = (x.reshape(-1, batch.shape.leaves) for x in (is_target, is_target & ~is_right))
 
   def share(leaf: slice) -> tuple[Any, ...]:
     has_target = counted[:, leaf].any(axis=1)
     return jnp.sum(has_target & ~wrong[:, leaf].any(axis=1)), has_target.sum(), 0
 
-  words = {"words_right": share(slice(batch.shape.words))}
-  return (
-    words | {"frames_right": share(slice(batch.shape.words, None))} if batch.shape.frame else words
-  )
+  accuracies = {"words_right": share(slice(batch.shape.words))}
+  if batch.shape.frame:
+    accuracies["frames_right"] = share(slice(batch.shape.words, None))
+  return accuracies

@@ -38,7 +38,10 @@ from mvot_jax.tokenizers.tiles import Art, learn_tiles, learn_tinted_tiles
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.training.config import InputConfig, NewModelConfig, TileConfig, TrainConfig
 
-_SAMPLED_PROBLEMS = 4000
+_SAMPLED_PROBLEMS = 4000  # The tokenizers learn from this many problems of each source.
+_SHAPED_PROBLEMS = 32  # The images' shape is taken from this many of them.
+# Images that show no grid get this side, and tiles from so many problems and frames of each.
+_MOSAIC_SIDE, _MOSAIC_PROBLEMS, _MOSAIC_FRAMES = 128, 200, 16
 
 
 def new_model(
@@ -53,25 +56,25 @@ def new_model(
 
   Args:
     problems: Training problems, of one task or of several.
-    method: A built-in one's name, or your own.
-    context: Likewise, the context policy.
+    method: A built-in method's name, or your own.
+    context: A built-in context policy's name, or your own.
     image_tokenizer: Your own, or one from `load_tokenizer`. By default, one is learned that has a
       code for each kind of cell.
-    settings: As the flags of `mvot train`: `width`, `layers`, `heads`, `seed`, `number_steps`,
+    settings: These flags of `mvot train`: `width`, `layers`, `heads`, `seed`, `number_steps`,
       `max_codes`, `lossy_codes`, `largest_size`, `end_rows`, `window`, `positions`,
       `picture_side`, `aimed_heads`, `codebook_embeddings`, `coordinate_tokens` and
       `coupled_steps`.
   """
-  if not (problems := list(problems)):
+  problems = list(problems)
+  if not problems:
     raise ValueError("new_model needs one or more problems")
   if unknown := settings.keys() - {"seed", *flag_names(InputConfig, NewModelConfig, TileConfig)}:
     raise TypeError(f"new_model() got an unexpected keyword argument {min(unknown)!r}")
   parts = []
   for name in dict.fromkeys(problem.task for problem in problems):
     train = [problem for problem in problems if problem.task == name]
-    parts.append(
-      listed_source(train[0].definition, {"train": train, "validation": []}, train[0].art)
-    )
+    splits = {"train": train, "validation": []}
+    parts.append(listed_source(train[0].definition, splits, train[0].art))
   source = Mixture.from_weights(parts, [1] * len(parts)) if len(parts) > 1 else parts[0]
   own = Replacements.resolve(method, context, image_tokenizer)
   model = for_source(source, TrainConfig.from_flags(**settings), own)
@@ -97,11 +100,10 @@ def for_source(source: Source, config: TrainConfig, own: Replacements = Replacem
   processor = Processor(
     text=text, images=images, vocabulary=vocabulary, method=method, context=context
   ).with_tasks(list(tasks.values()))
-  step_tokens = _step_tokens(tasks.values(), text) if options.coupled_steps else ()
+  step_tokens = _find_step_tokens(tasks.values(), text) if options.coupled_steps else ()
   sizes = options.transformer(vocabulary, step_tokens)
-  weights = first_weights(
-    sizes, processor, config.seed, samples[0].typical_episode(method), options
-  )
+  episode = samples[0].typical_episode(method)
+  weights = first_weights(sizes, processor, config.seed, episode, options)
   priors = _with_priors(
     (),
     aimed_heads=options.aimed_heads,
@@ -138,7 +140,7 @@ def _with_priors(known: tuple[str, ...], **more: bool) -> tuple[str, ...]:
   return tuple(sorted({*known, *(name for name, is_on in more.items() if is_on)}))
 
 
-def _step_tokens(tasks: Iterable[Task], text: TextTokenizer) -> list[int]:
+def _find_step_tokens(tasks: Iterable[Task], text: TextTokenizer) -> list[int]:
   """Returns the tokens that open a step: each action's, and the one that ends the list."""
   tokens = set[int]()
   for task in tasks:
@@ -150,13 +152,9 @@ def _step_tokens(tasks: Iterable[Task], text: TextTokenizer) -> list[int]:
   return sorted(tokens)
 
 
-_MOSAIC_SIDE, _MOSAIC_PROBLEMS, _MOSAIC_FRAMES = 128, 200, 16
-_SHAPED_PROBLEMS = 32
-
-
 @dataclasses.dataclass(frozen=True)
 class Sample:
-  """Some problems of one source, and its task in the new model's words."""
+  """A sample of one source's problems, with its task in the new model's wording."""
 
   source: Source
   task: Task
@@ -172,15 +170,14 @@ class Sample:
     with_images = [problem for problem in self.problems if problem.frames]
     return [problem.frames[0] for problem in spread(with_images, _SHAPED_PROBLEMS)]
 
-  def squared(self, frame: Frame) -> Frame:
+  def stretch_to_square(self, frame: Frame) -> Frame:
     """Returns a frame as square tiles take it. A plot's margin is trimmed later."""
     return frame if self.task.has_margins else Stretch()(frame)
 
   def typical_episode(self, method: Method) -> Episode:
     """Returns an episode with no pixels that shows what the method asks for."""
-    return methods.typical_episode(
-      self.task, method, "".join(self.problems[0].executed[:1]) or "Go."
-    )
+    action = "".join(self.problems[0].executed[:1]) or "Go."
+    return methods.typical_episode(self.task, method, action)
 
 
 def grid_sizes(problems: Sequence[Problem], largest_size: int) -> list[Size]:
@@ -195,14 +192,16 @@ def make_codec(
 ) -> FrameCodec:
   """Returns a new model's image tokenizer: the one that it is given, or tiles that it learns."""
   problems = [problem for sample in samples for problem in sample.every_problem]
-  shows_no_grid, side = any(problem.episode for problem in problems), config.inputs.picture_side
-  if side and (isinstance(own, FrameCodec) or not (own is not None or shows_no_grid)):
+  shows_no_grid = any(problem.episode for problem in problems)
+  can_choose_side = shows_no_grid if own is None else not isinstance(own, FrameCodec)
+  side = config.inputs.picture_side
+  if side and not can_choose_side:
     raise ValueError(
       "picture_side is for Chameleon, an --image_tokenizer, or interleaved data with no --tokenizer"
     )
   needs_squares = bool(config.new_model.window or config.tiles.lossy_codes)
   if own is not None:
-    codec = own if isinstance(own, FrameCodec) else _users_codec(own, samples, side)
+    codec = own if isinstance(own, FrameCodec) else _wrap_users_tokenizer(own, samples, side)
   elif needs_squares and not all(isinstance(problem.size, int) for problem in problems):
     raise ValueError("a window and lossy_codes are for grids with as many rows as columns")
   elif shows_no_grid:
@@ -216,34 +215,35 @@ def make_codec(
 def _has_square_grids(samples: Sequence[Sample]) -> bool:
   """Returns whether every grid and image is square. A plot of a square grid may be oblong."""
   whole = [sample for sample in samples if not sample.task.has_margins]
-  return all(isinstance(x.size, int) for sample in whole for x in sample.every_problem) and all(
-    frame.shape[0] == frame.shape[1] for sample in whole for frame in sample.first_frames()
-  )
+  if not all(isinstance(x.size, int) for sample in whole for x in sample.every_problem):
+    return False
+  return all(x.shape[0] == x.shape[1] for sample in whole for x in sample.first_frames())
 
 
-def _users_codec(own: ImageTokenizer, samples: Sequence[Sample], side: int) -> FrameCodec:
+def _wrap_users_tokenizer(own: ImageTokenizer, samples: Sequence[Sample], side: int) -> FrameCodec:
   """Returns the codec of a user's tokenizer. With a `side`, images are letterboxed to it."""
   sample = next((each for each in samples if each.first_frames()), None)
   if sample is None:
     raise ValueError("the data has no picture for the image tokenizer")
   frames = sample.first_frames()
   resize = Letterbox(image_ops.median_shape(frames, side, 1)) if side else Resize()
-  quantizer = UserQuantizer.measure(own, resize(frames[0]) if side else sample.squared(frames[0]))
+  example = resize(frames[0]) if side else sample.stretch_to_square(frames[0])
+  quantizer = UserQuantizer.measure(own, example)
   return FrameCodec(quantizer, quantizer.shape, resize)
 
 
 def _learn_cells(
   samples: Sequence[Sample], sizes: Sequence[Size], is_square: bool, config: TrainConfig
 ) -> FrameCodec:
-  """Learns a tile for each kind of cell."""
+  """Returns a codec with one learned tile for each kind of cell."""
 
   def examples(sample: Sample) -> Iterator[GridImage]:
     source, task = sample.source, sample.task
     find = task.common_tile_examples if config.tiles.lossy_codes else task.tile_examples
     found = find(sample.problems, source.stored, source.validation)
-    return ((sample.squared(frame) if is_square else frame, size) for frame, size in found)
+    return ((sample.stretch_to_square(x) if is_square else x, size) for x, size in found)
 
-  images = _in_turn([examples(sample) for sample in samples])
+  images = _round_robin([examples(sample) for sample in samples])
   if config.tiles.lossy_codes:
     tinted = learn_tinted_tiles(images, sizes, config.tiles.lossy_codes)
     return tinted.codec(config.new_model.end_rows)
@@ -253,32 +253,29 @@ def _learn_cells(
     art = Art.GRIDLESS
   tiles = learn_tiles(images, sizes, config.tiles.max_codes, is_square, art)
   if any(sample.task.has_margins for sample in given):
-    tiles.tolerance = None  # The cells of others' plots do not end between pixels.
+    tiles.tolerance = None  # In other people's plots, a cell's edge may fall within a pixel.
   return tiles.codec(config.new_model.end_rows)
 
 
 def _learn_mosaic(samples: Sequence[Sample], side: int, max_codes: int) -> FrameCodec:
   """Learns tiles for images that show no grid. Any image is letterboxed, and none is refused."""
-  firsts, stride = (
-    [x for sample in samples for x in sample.first_frames()],
-    image_ops.FEATURE_PIXELS,
-  )
-  resize = Letterbox(image_ops.median_shape(firsts, side, stride))
+  first_frames = [frame for sample in samples for frame in sample.first_frames()]
+  stride = image_ops.FEATURE_PIXELS
+  resize = Letterbox(image_ops.median_shape(first_frames, side, stride))
   size = resize.shape[0] // stride, resize.shape[1] // stride
   problems = (spread(each.problems, _MOSAIC_PROBLEMS) for each in samples)
-  frames = _in_turn(
+  frames = _round_robin(
     [(x for p in each for x in spread(p.frames, _MOSAIC_FRAMES)) for each in problems]
   )
-  white = image_ops.white_image(
-    resize.shape
-  )  # The bars, and something to learn from if there is no image.
+  # A white image teaches the letterbox's bars, and is something to learn from if there is no other.
+  white = image_ops.white_image(resize.shape)
   images = ((image, size) for image in itertools.chain([white], map(resize, frames)))
   tiles = learn_tiles(images, [size], max_codes, is_square=False)
   tiles.error_limit = math.inf
   return FrameCodec(tiles, size, resize)
 
 
-def _in_turn(sources: Sequence[Iterator[Any]]) -> Iterator[Any]:
+def _round_robin(sources: Sequence[Iterator[Any]]) -> Iterator[Any]:
   """Yields from each source in turn, since learning stops once it has seen enough."""
   return (x for turn in itertools.zip_longest(*sources) for x in turn if x is not None)
 
@@ -288,8 +285,10 @@ def learn_text(
 ) -> tuple[int, Callable[[int], TextTokenizer]]:
   """Returns the number of text tokens, and a function from their first id to their tokenizer."""
   if any(sample.task.is_free_form for sample in samples):
-    trues = (sample.task.true_episode(x) for sample in samples for x in sample.problems)
-    backend = text.learn_bpe(words_of(x) for true in trues for x in method.episode(true).parts)
+    true_episodes = (sample.task.true_episode(x) for sample in samples for x in sample.problems)
+    backend = text.learn_bpe(
+      words_of(x) for true in true_episodes for x in method.episode(true).parts
+    )
     return backend.get_vocab_size(), functools.partial(text.BPETokenizer, backend)
   each = (_learn_pieces(sample, method, context, joins_cells) for sample in samples)
   pieces = sorted(set().union(*each))
@@ -301,12 +300,18 @@ def _learn_pieces(
 ) -> list[str]:
   """Returns the sentences, words and characters that spell one source's texts."""
   task, problems = sample.task, [*sample.every_problem, *sample.source.validation]
-  trues = map(task.true_episode, problems)
+  true_episodes = map(task.true_episode, problems)
   if task.lists_actions and not contexts.sees_prompt(context, sample.typical_episode(method)):
-    return text.learn_words(words_of(x) for true in trues for x in method.episode(true).trace)
+    return text.learn_words(
+      words_of(x) for true in true_episodes for x in method.episode(true).trace
+    )
   texts = task.stock_texts()
-  for problem, true in zip(problems, trues, strict=True):
-    texts += [words_of(true.parts[-1]), *problem.captions, *_own_words(method.episode(true), true)]
+  for problem, true in zip(problems, true_episodes, strict=True):
+    texts += [
+      words_of(true.parts[-1]),
+      *problem.captions,
+      *_method_texts(method.episode(true), true),
+    ]
   if not task.wording.actions:  # Any sentence is an action.
     free = ([task.prompt_text(x.actions), *task.step_texts(x.executed)] for x in problems)
     words = text.learn_words([*itertools.chain.from_iterable(free), *texts])
@@ -321,7 +326,7 @@ def _learn_pieces(
   return pieces
 
 
-def _own_words(episode: Episode, true: Episode) -> list[str]:
-  """Returns a method's one response, or those of its steps' words that are not the task's."""
-  counted = "".join(map(words_of, true.trace)) if len(episode.trace) > 1 else ""
-  return [words for words in map(words_of, episode.trace) if words not in counted]
+def _method_texts(episode: Episode, true: Episode) -> list[str]:
+  """Returns the texts that a method writes: its one response, or what it adds to the task's."""
+  task_text = "".join(map(words_of, true.trace)) if len(episode.trace) > 1 else ""
+  return [words for words in map(words_of, episode.trace) if words not in task_text]

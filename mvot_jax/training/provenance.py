@@ -53,7 +53,7 @@ class StoredRun:
 
   @classmethod
   def read(cls, out: epath.Path, command: str = "train", names: Sequence[str] = OUTPUTS) -> Self:
-    """Reads the command's run in `out`. It counts as none once all of its files `names` are gone."""
+    """Reads the command's run in `out`. There is none once all of its files `names` are gone."""
     has_files = any((out / name).exists() for name in names)
     return cls(outputs.recorded(out, command) if has_files else {})
 
@@ -116,7 +116,7 @@ class Record:
   versions: Mapping[str, str] = dataclasses.field(default_factory=outputs.versions)
 
   def versions_behind(self, path: str, entry: str) -> str:
-    """Returns the versions that an entry depends on. Under others it cannot be compared."""
+    """Returns the versions that an entry depends on. Only under the same can it be compared."""
     if entry.startswith(CODE):
       return self.versions.get("python", "").rpartition(".")[0]
     if entry.startswith(LIBRARY) or (

@@ -273,7 +273,7 @@ class Trainer:
     return draw
 
   def _add_speed(self, line: Line) -> Line:
-    return line | self._meter.read() if self._meter else line
+    return (line | self._meter.read()) if self._meter else line
 
   def _validate(self, batches: Sequence[Batch]) -> Line:
     """Returns the validation metrics, and keeps the weights if they are the best so far."""
