@@ -124,10 +124,10 @@ def test_a_stored_model_knows_what_it_was_trained_on(fixtures):
   """It is of a mixture of a file and fresh lakes, with the stored lakes held out."""
   record, data = mvot_jax.load(fixtures / "v10/model").data_record, fixtures / "original_splits/a"
   rows = mvot_jax.read_problems(data / "train.jsonl")
-  assert [record.has_met(row) for row in rows] == [True, True, False, False]
+  assert [record.was_trained_on(row) for row in rows] == [True, True, False, False]
   (held,) = mvot_jax.read_problems(fixtures / "v1/frozenlake/train.jsonl")
   (other,) = mvot_jax.draw_problems("frozenlake", 1, seed=7)
-  assert [record.may_have_met(lake) for lake in (held, other)] == [False, True]
+  assert [record.may_have_trained_on(lake) for lake in (held, other)] == [False, True]
 
 
 def test_stored_codes_are_found_with_no_encoding(fixtures, hub_model):

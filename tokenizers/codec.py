@@ -20,9 +20,12 @@ from mvot_jax.tokenizers import image_ops
 from mvot_jax.tokenizers.image_ops import Shape
 from mvot_jax.tokenizers.text import UnfamiliarInputError
 
+Codes = Int[np.ndarray, "h w"]
+BLANK = 0  # The code that pads a frame and shows nothing, if a quantizer has one.
+
 
 class UnfamiliarPictureError(UnfamiliarInputError):
-  """The codes of a picture would not say what it shows."""
+  """An error for an image whose codes would not say what it shows."""
 
 
 class ImageTokenizer(Protocol):
@@ -39,29 +42,9 @@ class ImageTokenizer(Protocol):
     """Turns codes back into such pixels."""
 
 
-def check_pixels(pixels: Float[np.ndarray, "B H W 3"]) -> Float[np.ndarray, "B H W 3"]:
-  pixels = np.asarray(pixels)
-  if pixels.ndim != 4 or pixels.shape[-1] != 3 or np.issubdtype(pixels.dtype, np.integer):
-    raise ValueError(f"expected floats [B, H, W, 3] in [-1, 1]; got {pixels.dtype}{pixels.shape}")
-  return pixels.astype(np.float32)
-
-
-def check_codes(codes: Int[np.ndarray, "B h w"], count: int) -> Int[np.ndarray, "B h w"]:
-  codes = np.asarray(codes)
-  if codes.ndim != 3 or not np.issubdtype(codes.dtype, np.integer):
-    raise ValueError(f"expected integer codes [B, h, w]; got {codes.dtype}{codes.shape}")
-  if codes.min() < 0 or codes.max() >= count:
-    raise ValueError(f"codes run from 0 to {count - 1}; got {codes.min()} to {codes.max()}")
-  return codes
-
-
-Codes = Int[np.ndarray, "h w"]
-BLANK = 0  # The code that pads a frame and shows nothing, if a quantizer has one.
-
-
 @dataclasses.dataclass(frozen=True)
 class Resize:
-  """Leaves an image as it is. Each subclass is another way to prepare it for a quantizer."""
+  """A way to prepare an image for a quantizer. This base class leaves it as it is."""
 
   kind: ClassVar[str] = "none"
 
@@ -79,7 +62,7 @@ class Resize:
 
 @dataclasses.dataclass(frozen=True)
 class Stretch(Resize):
-  """Stretches an image to a square. An oblong one would pass for a plot, and be cropped."""
+  """A resize that stretches an image to a square, so that it is not cropped like a plot."""
 
   kind = "stretch"
 
@@ -92,7 +75,7 @@ class Stretch(Resize):
 
 @dataclasses.dataclass(frozen=True)
 class Letterbox(Resize):
-  """Scales an image into `shape`, with white bars and no stretching."""
+  """A resize that scales an image into `shape`, with white bars and no stretching."""
 
   kind = "letterbox"
   shape: Shape
@@ -198,12 +181,12 @@ class UserQuantizer(Quantizer):
   kind = "user"
 
   def __init__(self, own: ImageTokenizer, shape: Shape):
-    self.own, self.shape, self.codebook = own, shape, _checked_codebook(own)
+    self.own, self.shape, self.codebook = own, shape, _read_codebook(own)
 
   @classmethod
   def measure(cls, own: ImageTokenizer, image: Frame) -> "UserQuantizer":
     """Returns the quantizer with the shape of one image's codes."""
-    count = len(_checked_codebook(own))
+    count = len(_read_codebook(own))
     _, rows, columns = check_codes(own.encode(image_ops.to_float(image)[None]), count).shape
     return cls(own, (rows, columns))
 
@@ -320,7 +303,7 @@ class FrameCodec:
   def shape_for(self, size: Size | None) -> Shape:
     """Returns the rows and columns of the frame that shows a grid of this size."""
     rows, columns = sides(size) if size and self.is_unpadded else self.largest
-    return rows, columns + int(self.padding.end_rows)
+    return rows, (columns + 1 if self.padding.end_rows else columns)
 
   def with_stretching(self, stretches: bool) -> Self:
     """Returns a codec that does or does not stretch images, unless this one keeps their shape."""
@@ -375,7 +358,8 @@ class FrameCodec:
 
   def pad(self, grid: Codes) -> Codes:
     """Returns a grid of codes as a frame."""
-    if grid.shape == (shape := self.shape_for(grid.shape)):
+    shape = self.shape_for(grid.shape)
+    if grid.shape == shape:
       return grid.astype(np.int32)
     padded = np.full(shape, BLANK, np.int32)
     padded[: grid.shape[0], : grid.shape[1]] = grid
@@ -383,7 +367,9 @@ class FrameCodec:
 
   def _unpad(self, frames: Int[np.ndarray, "B h w"]) -> Int[np.ndarray, "B r c"]:
     """Returns the smallest grids that hold all but the frames' padding."""
-    rows, columns = frames.shape[1], frames.shape[2] - int(self.padding.end_rows)
+    _, rows, columns = frames.shape
+    if self.padding.end_rows:
+      columns -= 1
     if self.padding.to_largest:
       used_rows, used_columns = 1 + np.argwhere(frames != BLANK)[:, 1:].max(axis=0, initial=0)
       if self.quantizer.is_square:
@@ -394,13 +380,32 @@ class FrameCodec:
 
 def codebook_digest(own: ImageTokenizer) -> str:
   """Returns a short digest of an image tokenizer's codebook."""
-  return hashlib.sha256(_checked_codebook(own).tobytes()).hexdigest()[:16]
+  return hashlib.sha256(_read_codebook(own).tobytes()).hexdigest()[:16]
 
 
-def _checked_codebook(own: ImageTokenizer) -> Float[np.ndarray, "K D"]:
+def _read_codebook(own: ImageTokenizer) -> Float[np.ndarray, "K D"]:
+  """Returns a user's codebook, or raises ValueError if their object is no image tokenizer."""
   if missing := [name for name in ("encode", "decode", "codebook") if not hasattr(own, name)]:
     raise ValueError(f"the image tokenizer {type(own).__name__} lacks {', '.join(missing)}")
   codebook = np.asarray(own.codebook, np.float32)
   if codebook.ndim != 2:
     raise ValueError(f"a codebook has shape [K, D]; got {codebook.shape}")
   return codebook
+
+
+def check_pixels(pixels: Float[np.ndarray, "B H W 3"]) -> Float[np.ndarray, "B H W 3"]:
+  """Returns a batch of images as float32, or raises ValueError if it is not one."""
+  pixels = np.asarray(pixels)
+  if pixels.ndim != 4 or pixels.shape[-1] != 3 or np.issubdtype(pixels.dtype, np.integer):
+    raise ValueError(f"expected floats [B, H, W, 3] in [-1, 1]; got {pixels.dtype}{pixels.shape}")
+  return pixels.astype(np.float32)
+
+
+def check_codes(codes: Int[np.ndarray, "B h w"], count: int) -> Int[np.ndarray, "B h w"]:
+  """Returns a batch of codes as an array, or raises ValueError unless all are below `count`."""
+  codes = np.asarray(codes)
+  if codes.ndim != 3 or not np.issubdtype(codes.dtype, np.integer):
+    raise ValueError(f"expected integer codes [B, h, w]; got {codes.dtype}{codes.shape}")
+  if codes.min() < 0 or codes.max() >= count:
+    raise ValueError(f"codes run from 0 to {count - 1}; got {codes.min()} to {codes.max()}")
+  return codes

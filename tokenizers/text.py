@@ -1,4 +1,4 @@
-"""The small models' text tokenizer: whole sentences where they recur, else single characters."""
+"""Text tokenizers: the small models' own, by recurring sentences or by BPE, and Chameleon's."""
 
 import collections
 import functools
@@ -12,32 +12,43 @@ import tokenizers
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 
 _SENTENCE = re.compile(r".*?(?:[.?!] |\n)|.+")
-# The same token wherever it stands, so that it can be matched.
+# A cell's name is the same token wherever it stands, so that attention can match it.
 CELL = re.compile(r"(\[\d+, \d+\])")
 _BEFORE_DIGITS = re.compile(r"(?<!\d)(?=\d)|(?<=\d)(?=\d\d)")
 _WORD = re.compile(r"[^\W\d]+")
 _MAX_SENTENCES = _MAX_WORDS = 1024
-_MAX_OF_A_KIND = 256
-_STOCK_SHARE = 0.01  # Of all sentences, for one to count as a stock phrase.
+_MAX_PER_OPENING = 256
+_STOCK_SHARE = 0.01  # A sentence that makes up this share of all sentences is a stock phrase.
+_BPE_VOCAB_SIZE = 4096
+# Chameleon's are found by name, since its config.json gives the padding token's id for bos.
+_SPECIAL_TOKENS = {
+  "bos": "<s>",
+  "pad": "<pad>",
+  "sep": "<reserved08706>",
+  "begin_image": "<racm3:break>",
+  "end_image": "<eoss>",
+}
 
 
 class TextTokenizer(Protocol):
-  """Text to token ids and back."""
+  """A map from text to token ids and back."""
 
-  def encode(self, text: str) -> Sequence[int]: ...
+  def encode(self, text: str) -> Sequence[int]:
+    """Returns the token ids of a text."""
 
-  def decode(self, ids: Sequence[int]) -> str: ...
+  def decode(self, ids: Sequence[int]) -> str:
+    """Returns the text of token ids."""
 
 
 class UnfamiliarInputError(ValueError):
-  """A small model has no tokens for this picture or text."""
+  """An error for an image or a text that a small model has no tokens for."""
 
 
 def learn_pieces(texts: Iterable[str], splits_numbers: bool = False) -> list[str]:
   """Returns the commonest sentences and cells of `texts`, and every character.
 
-  With `splits_numbers` a number's last two digits open a piece, and the others stand alone. Or each
-  value of a running total would be a token, and each sum a fact to learn by itself.
+  With `splits_numbers` a number's last two digits open a piece, and the others stand alone.
+  Otherwise each value of a running total would be a token, and each sum a fact to learn by itself.
   """
   pattern = _BEFORE_DIGITS if splits_numbers else CELL
   spans = (span for text in texts for span in pattern.split(text))
@@ -47,16 +58,16 @@ def learn_pieces(texts: Iterable[str], splits_numbers: bool = False) -> list[str
 
 
 def sentences_with_cells(texts: Iterable[str]) -> list[str]:
-  """Those that name cells, whole. A kind with too many, such as a list of holes, is left out."""
-  kinds = collections.defaultdict[str, set[str]](set)
+  """Returns the sentences that name cells, but for kinds with too many, as a list of holes has."""
+  by_opening = collections.defaultdict[str, set[str]](set)
   for sentence in {part for text in texts for part in _SENTENCE.findall(text)}:
     if found := CELL.search(sentence):
-      kinds[sentence[: found.start()]].add(sentence)
-  return sorted(x for kind in kinds.values() if len(kind) <= _MAX_OF_A_KIND for x in kind)
+      by_opening[sentence[: found.start()]].add(sentence)
+  return sorted(x for group in by_opening.values() if len(group) <= _MAX_PER_OPENING for x in group)
 
 
 def learn_words(texts: Iterable[str]) -> list[str]:
-  """For free text: stock sentences, common words, and characters. Numbers stay digits."""
+  """Returns pieces for free text: stock sentences, common words and characters, but no numbers."""
   counts = collections.Counter(part for text in texts for part in _SENTENCE.findall(text))
   least = max(2, _STOCK_SHARE * counts.total())
   stock = {text for text, count in counts.items() if count >= least and not re.search(r"\d", text)}
@@ -71,8 +82,8 @@ def learn_single_words(texts: Iterable[str]) -> list[str]:
   return sorted(common | set("".join(counts)))
 
 
-class PieceTokenizer:
-  """Takes the longest matching piece, from left to right."""
+class PieceTokenizer(TextTokenizer):
+  """A text tokenizer that takes the longest matching piece, from left to right."""
 
   def __init__(self, pieces: Sequence[str], first_id: int):
     self.pieces = tuple(pieces)
@@ -80,7 +91,8 @@ class PieceTokenizer:
     self._ids = {piece: first_id + index for index, piece in enumerate(pieces)}
     longest_first = sorted(pieces, key=len, reverse=True)
     self._pattern = re.compile("|".join([*map(re.escape, longest_first), "."]), re.DOTALL)
-    self._encode = functools.lru_cache(maxsize=4096)(self._split)  # Steps repeat a few sentences.
+    # The steps of a trace repeat a few sentences.
+    self._encode = functools.lru_cache(maxsize=4096)(self._encode_uncached)
 
   def encode(self, text: str) -> Sequence[int]:
     return self._encode(text)
@@ -88,7 +100,7 @@ class PieceTokenizer:
   def decode(self, ids: Sequence[int]) -> str:
     return "".join(self.pieces[token - self._first_id] for token in ids)
 
-  def _split(self, text: str) -> tuple[int, ...]:
+  def _encode_uncached(self, text: str) -> tuple[int, ...]:
     try:
       return tuple(self._ids[piece] for piece in self._pattern.findall(text))
     except KeyError as error:
@@ -96,17 +108,15 @@ class PieceTokenizer:
       raise UnfamiliarInputError(cause) from None
 
 
-_TOKENS = 4096
-
-
 def learn_bpe(texts: Iterable[str]) -> tokenizers.Tokenizer:
-  backend, by_bytes = tokenizers.Tokenizer(tokenizers.models.BPE()), tokenizers.pre_tokenizers
-  backend.pre_tokenizer = by_bytes.ByteLevel(add_prefix_space=False)
+  """Trains a byte-level BPE tokenizer on `texts`."""
+  backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+  backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
   backend.decoder = tokenizers.decoders.ByteLevel()
   trainer = tokenizers.trainers.BpeTrainer(
-    vocab_size=_TOKENS,
+    vocab_size=_BPE_VOCAB_SIZE,
     min_frequency=2,
-    initial_alphabet=by_bytes.ByteLevel.alphabet(),
+    initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
     show_progress=False,
   )
   backend.train_from_iterator(texts, trainer)
@@ -114,16 +124,20 @@ def learn_bpe(texts: Iterable[str]) -> tokenizers.Tokenizer:
 
 
 def parse_tokenizer(tokenizer_json: str) -> tokenizers.Tokenizer:
+  """Returns the tokenizer that the text of a tokenizer.json describes."""
   try:
     return tokenizers.Tokenizer.from_str(tokenizer_json)
   except Exception as error:  # The library raises nothing more specific.
     raise ValueError(f"the text tokenizer's file is truncated or invalid: {error}") from error
 
 
-class BPETokenizer:
+class BPETokenizer(TextTokenizer):
+  """A text tokenizer from `learn_bpe`, whose ids start at `first_id`."""
+
   def __init__(self, backend: tokenizers.Tokenizer, first_id: int):
     self.backend, self._first_id = backend, first_id
-    self._encode = functools.lru_cache(maxsize=256)(self._split)  # A row's contexts share texts.
+    # The contexts of one row share their texts.
+    self._encode = functools.lru_cache(maxsize=256)(self._encode_uncached)
 
   def encode(self, text: str) -> Sequence[int]:
     return self._encode(text)
@@ -131,32 +145,23 @@ class BPETokenizer:
   def decode(self, ids: Sequence[int]) -> str:
     return self.backend.decode([token - self._first_id for token in ids])
 
-  def _split(self, text: str) -> list[int]:
+  def _encode_uncached(self, text: str) -> list[int]:
     return [token + self._first_id for token in self.backend.encode(text).ids]
 
 
-# By name, because the ids in config.json are partly wrong: its bos is the padding token.
-_SPECIAL_TOKENS = {
-  "bos": "<s>",
-  "pad": "<pad>",
-  "sep": "<reserved08706>",
-  "begin_image": "<racm3:break>",
-  "end_image": "<eoss>",
-}
-
-
-class ChameleonText:
-  """Encodes text for a model with `size` rows of embeddings."""
+class ChameleonText(TextTokenizer):
+  """Chameleon's text tokenizer, for a model with `size` rows of embeddings."""
 
   def __init__(self, tokenizer_json: str, size: int):
     from transformers import PreTrainedTokenizerFast  # It is slow to import.
 
-    backend, self._size = parse_tokenizer(tokenizer_json), size
+    self._size = size
+    backend = parse_tokenizer(tokenizer_json)
     # A row without a name could be generated, and would then vanish from the text.
     backend.add_special_tokens([f"<token{i}>" for i in range(backend.get_vocab_size(), size)])
     self.ids: Mapping[str, int] = backend.get_vocab()
     self._tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
-    self._encode = functools.lru_cache(maxsize=4096)(self._checked_ids)
+    self._encode = functools.lru_cache(maxsize=4096)(self._encode_uncached)
 
   def encode(self, text: str) -> Sequence[int]:
     return self._encode(text)
@@ -165,6 +170,7 @@ class ChameleonText:
     return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
   def vocabulary(self, num_codes: int) -> Vocabulary:
+    """Returns the ids of the special tokens and of the image codes."""
     names = [code_name(code) for code in range(num_codes)]
     for name in (*_SPECIAL_TOKENS.values(), *names):
       if self.ids.get(name, self._size) >= self._size:
@@ -175,9 +181,10 @@ class ChameleonText:
     special = {role: self.ids[name] for role, name in _SPECIAL_TOKENS.items()}
     return Vocabulary(size=self._size, first_code=first, num_codes=num_codes, **special)
 
-  def _checked_ids(self, text: str) -> Sequence[int]:
+  def _encode_uncached(self, text: str) -> Sequence[int]:
     ids = self._tokenizer.encode(text, add_special_tokens=False)
-    if (last := max(ids, default=0)) >= self._size:
+    last = max(ids, default=0)
+    if last >= self._size:
       raise ValueError(
         f"the model has embeddings for {self._size} tokens, "
         f"but {self.decode([last])!r} is its tokenizer's token {last}"
@@ -186,11 +193,11 @@ class ChameleonText:
 
 
 def code_name(code: int) -> str:
-  """An image token spells its code in decimal, with A to J for the digits."""
+  """Returns the name of Chameleon's token for a code: its digits, spelled as A to J."""
   return "IMGIMG" + "".join("ABCDEFGHIJ"[int(digit)] for digit in str(code)) + "Z"
 
 
 def token_names(vocabulary: Vocabulary) -> dict[str, int]:
-  """Chameleon's names for the special and image tokens of any vocabulary."""
+  """Returns the ids of any vocabulary's special and image tokens, by Chameleon's names."""
   names = {name: getattr(vocabulary, role) for role, name in _SPECIAL_TOKENS.items()}
   return names | {code_name(c): vocabulary.first_code + c for c in range(vocabulary.num_codes)}

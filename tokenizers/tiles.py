@@ -1,4 +1,7 @@
-"""Tile codes: one code for each cell of an image, from a codebook of images of cells."""
+"""Tile codes: one code for each cell of an image, from a codebook of images of cells.
+
+The tiles are learned by k-means, with as many codes as the art needs.
+"""
 
 import contextlib
 import copy
@@ -27,13 +30,22 @@ from mvot_jax.tokenizers.codec import (
 GRID_SIZES = range(2, 33)
 TINT = 0.08  # The most that `TintedTiles` adds to a colour channel, of a range of 2.
 _EXACT_ERROR = 0.01  # Below it, an image is made of the very tiles.
-_MAX_REMEMBERED_CELLS = 4096
+_MAX_CACHED_CELLS = 4096
 _LARGEST_SCREENSHOT = 16  # In cells. Searching for a grid takes time by the square of its size.
-_CROP = "crop it to the whole grid and nothing else"
+_CROP_ADVICE = "crop it to the whole grid and nothing else"
+
+_MAX_TILE_PIXELS = 64
+_MAX_DISTINCT_CELLS = 12_000  # Bounds time and memory on noisy images, where no cell repeats.
+_SAME_CELL_ERROR = 0.04  # This lies between a good JPEG's noise and our art's smallest mark.
+_SAME_CLEAN_CELL_ERROR = 0.004  # Half a grey level, which float32 can still tell apart.
+_LLOYD_ROUNDS = 4
+_MIN_ERROR_LIMIT = 0.17  # Clean art has no error at all, yet rescaled JPEGs of it must pass.
+_BLANK_GREY = 128
+_TINTED_CELLS_PER_CODE = 16
 
 
 class MissingCodeError(ValueError):
-  """A frame to train on has a cell that tile codes were meant to show exactly, and cannot."""
+  """An error for a training frame with a cell that tile codes should show exactly, but cannot."""
 
 
 def nearest_code(
@@ -68,14 +80,16 @@ class Tiles(Quantizer):
     is_square: bool = True,
     tolerance: float | None = None,
   ):
-    self.tiles, self.sizes, self.codebook = tiles, tuple(sizes), image_ops.tile_features(tiles)
+    self.tiles, self.codebook = tiles, image_ops.tile_features(tiles)
+    self.sizes = tuple(sizes)
     self.error_limit, self.tolerance = error_limit, tolerance
-    self.is_square, self.keeps_shape, self.takes_any_size = is_square, not is_square, False
-    self._remembered: dict[bytes, int] = {}
+    self.is_square, self.keeps_shape = is_square, not is_square
+    self.takes_any_size = False
+    self._cached_codes: dict[bytes, int] = {}
 
   @staticmethod
   def from_json(tiles: UInt8[np.ndarray, "K P P 3"], record: Mapping[str, Any]) -> "Tiles":
-    """Inverts `to_json`."""
+    """Returns the quantizer with these tiles, and the settings that `to_json` stored."""
     sizes: list[Any] = [tuple(size) if isinstance(size, list) else size for size in record["sizes"]]
     limit = math.inf if record["error_limit"] is None else record["error_limit"]
     if "tint" in record:
@@ -128,7 +142,7 @@ class Tiles(Quantizer):
     if not self.is_square:
       return None
     errors: list[float] = []
-    for crop, sizes in self._crops(image):
+    for crop, sizes in self._candidate_crops(image):
       size, codes, error = self._best_grid(crop, sizes)
       if not errors and error > _EXACT_ERROR:
         self._check_not_too_large(image)
@@ -136,15 +150,15 @@ class Tiles(Quantizer):
       if error > self.error_limit:
         continue
       if len(set(codes)) == 1:
-        raise self._refusal("the picture is blank: all of its cells look the same")
+        raise self._unfamiliar_error("the picture is blank: all of its cells look the same")
       if not screenshots.has_margin(crop, size, self.codebook[codes]):
         return FoundGrid(codes.reshape(size, size), crop, size)
-    raise self._refusal(self._diagnose(image_ops.trim_margin(image), min(errors)))
+    raise self._unfamiliar_error(self._diagnose(image_ops.trim_margin(image), min(errors)))
 
   def encode_grid(self, image: Frame, size: Size, exactly: bool = False) -> Codes:
     self.check_size(size)
     image = image_ops.trim_margin(image) if self.is_square else image
-    return self._known_codes(image, size, exactly).reshape(sides(size))
+    return self._cell_codes(image, size, exactly).reshape(sides(size))
 
   def encode_nearest(self, image: Frame) -> Codes:
     size, codes, _ = self._best_grid(image, self.sizes)
@@ -157,14 +171,14 @@ class Tiles(Quantizer):
     if size not in (GRID_SIZES if self.takes_any_size else self.sizes):
       raise ValueError(self._describe_unsupported(size))
 
-  def _crops(self, image: Frame) -> Iterator[tuple[Frame, Sequence[Any]]]:
+  def _candidate_crops(self, image: Frame) -> Iterator[tuple[Frame, Sequence[Any]]]:
     """Yields where the grid may be, with the sizes that it may have there. The search is last."""
     sizes: Sequence[Any] = GRID_SIZES if self.takes_any_size else self.sizes
     yield image_ops.trim_margin(image), sizes
     yield image_ops.without_margin(image), sizes
     if self.takes_any_size:
       sizes = [size for size in sizes if size <= _LARGEST_SCREENSHOT]
-    for crop, size in screenshots.grids(image, sizes, self.codebook[BLANK + 1 :]):
+    for crop, size in screenshots.find_grids(image, sizes, self.codebook[BLANK + 1 :]):
       yield crop, [size]
 
   def _check_not_too_large(self, image: Frame) -> None:
@@ -176,28 +190,26 @@ class Tiles(Quantizer):
         continue
       codes, errors = self._quantize(crop, size)
       if errors.max() <= self.error_limit and len(set(codes)) > 1:
-        raise self._refusal(self._describe_unsupported(size))
+        raise self._unfamiliar_error(self._describe_unsupported(size))
 
-  def _known_codes(self, image: Frame, size: Any, exactly: bool) -> np.ndarray:
+  def _cell_codes(self, image: Frame, size: Any, exactly: bool) -> np.ndarray:
     """Returns each cell's code. Looking up the cells that training repeats is ten times faster."""
     (height, width), extra = np.divmod(image.shape[:2], sides(size))
-    keys = (
-      []
-      if extra.any()
-      else [x.tobytes() for x in image_ops.cut_cells(image, size, (height, width))]
-    )
-    if keys:
+    keys = []
+    if not extra.any():
+      keys = [cell.tobytes() for cell in image_ops.cut_cells(image, size, (height, width))]
       with contextlib.suppress(KeyError):
-        return np.array([self._remembered[key] for key in keys])
-    codes, missing = self._quantize(image, size)[0], self._cell_without_code(image, size)
+        return np.array([self._cached_codes[key] for key in keys])
+    codes, _ = self._quantize(image, size)
+    missing = self._cell_without_code(image, size)
     if missing and exactly:
       raise MissingCodeError(
         f"no image code shows the cell {missing} of a frame, so the model would learn wrong "
         "pictures; train a new model on a dataset that has such frames, as from mvot generate, "
         "list the cell in your simulator's `rare_cells`, or give a --tokenizer"
       )
-    if keys and not missing and len(self._remembered) < _MAX_REMEMBERED_CELLS:
-      self._remembered.update(zip(keys, codes.tolist(), strict=True))
+    if keys and not missing and len(self._cached_codes) < _MAX_CACHED_CELLS:
+      self._cached_codes.update(zip(keys, codes.tolist(), strict=True))
     return codes
 
   def _cell_without_code(self, image: Frame, size: Any) -> list[int] | None:
@@ -223,7 +235,8 @@ class Tiles(Quantizer):
     # Most images are at the scale of the tiles, so that size is tried first.
     for size in sorted(sizes, key=lambda size: sides(size)[0] * self.tiles.shape[1] != len(image)):
       fits[size] = self._quantize(image, size)
-      error, is_to_scale = fits[size][1].max(), len(image) // self.tiles.shape[1] == size
+      error = fits[size][1].max()
+      is_to_scale = len(image) // self.tiles.shape[1] == size
       if not error or (self.takes_any_size and is_to_scale and error < _EXACT_ERROR):
         break
     size = min(fits, key=lambda size: fits[size][1].max())
@@ -232,13 +245,13 @@ class Tiles(Quantizer):
   def _diagnose(self, image: Frame, error: float) -> str:
     """Says why no grid was found in an image."""
     if error <= self.error_limit:
-      return f"the picture has a margin that could be taken for cells; {_CROP}"
+      return f"the picture has a margin that could be taken for cells; {_CROP_ADVICE}"
     size, codes, best_error = self._best_grid(image, GRID_SIZES)
     has_margin = screenshots.has_margin(image, size, self.codebook[codes])
     if best_error <= self.error_limit and not has_margin:
       return self._describe_unsupported(size)
     return (
-      f"{self._describe_error(error)}; if it is a screenshot, {_CROP}; "
+      f"{self._describe_error(error)}; if it is a screenshot, {_CROP_ADVICE}; "
       "or else use a model trained on this task and art"
     )
 
@@ -254,7 +267,8 @@ class Tiles(Quantizer):
     known = ", ".join(size_name(x) if isinstance(x, tuple) else str(x) for x in self.sizes)
     return f"the grid is {size_name(size)}; this model supports sizes {known}"
 
-  def _refusal(self, cause: str) -> UnfamiliarPictureError:
+  def _unfamiliar_error(self, cause: str) -> UnfamiliarPictureError:
+    """Returns the error that refuses an image, with advice on the grids that the model takes."""
     if self.takes_any_size:
       cause += (
         f". This model takes square grids of up to {GRID_SIZES[-1]} cells a side, with about 32 "
@@ -281,15 +295,18 @@ class TintedTiles(Tiles):
     return super().to_json() | {"tint": self.tint}
 
   def round_trip(self, codes: Codes) -> Codes:
-    return self._nearest(self.codebook[codes.ravel()], len(codes))[0].reshape(codes.shape)
+    return self._nearest_tinted(self.codebook[codes.ravel()], len(codes))[0].reshape(codes.shape)
 
-  def _known_codes(self, image: Frame, size: int, exactly: bool) -> np.ndarray:
+  def _cell_codes(self, image: Frame, size: int, exactly: bool) -> np.ndarray:
     return self._quantize(image, size)[0]  # A code depends on the cells around, so none is kept.
 
   def _quantize(self, image: Frame, size: int) -> tuple[np.ndarray, np.ndarray]:
-    return self._nearest(image_ops.cell_features(image, size), size)
+    return self._nearest_tinted(image_ops.cell_features(image, size), size)
 
-  def _nearest(self, latents: Float[np.ndarray, "N D"], size: int) -> tuple[np.ndarray, np.ndarray]:
+  def _nearest_tinted(
+    self, latents: Float[np.ndarray, "N D"], size: int
+  ) -> tuple[np.ndarray, np.ndarray]:
+    """Tints each cell by its neighbourhood, and returns its nearest code and its error."""
     shifts = np.tile(self.tint * _hash_neighbourhoods(latents, size), latents.shape[1] // 3)
     codes, errors = nearest_code(latents + shifts, self.codebook[BLANK + 1 :])
     return codes + BLANK + 1, errors
@@ -303,18 +320,8 @@ def _hash_neighbourhoods(latents: Float[np.ndarray, "N D"], size: int) -> Float[
   return image_ops.to_float(mixed.view(np.uint8).reshape(-1, 4)[:, :3])
 
 
-_MAX_TILE_PIXELS = 64
-_MAX_DISTINCT_CELLS = 12_000  # Bounds time and memory on noisy pictures, where no cell repeats.
-_SAME_CELL_ERROR = 0.04  # Above the noise of a good JPEG, below the smallest mark of our art.
-_SAME_CLEAN_CELL_ERROR = 0.004  # Half a grey level, which float32 can still tell apart.
-_LLOYD_ROUNDS = 4
-_MIN_ERROR_LIMIT = 0.17  # Clean art has no error at all, yet rescaled JPEGs of it must pass.
-_BLANK_GREY = 128
-_TINTED_CELLS_A_CODE = 16
-
-
 class Art(enum.Enum):
-  """What kind of pictures the codes are for, which decides how faithful they must be."""
+  """What kind of images the codes are for, which decides how faithful they must be."""
 
   GRIDLESS = enum.auto()  # Their cells need not repeat, so the codes only come near them.
   GIVEN = enum.auto()  # Files of a grid. Each kind of cell gets a code, while there are any left.
@@ -322,23 +329,25 @@ class Art(enum.Enum):
 
 
 def learn_tiles(
-  pictures: Iterable[tuple[Frame, Size]],
+  images: Iterable[tuple[Frame, Size]],
   sizes: Sequence[Size],
   max_codes: int = 1024,
   is_square: bool = True,
   art: Art = Art.GRIDLESS,
 ) -> Tiles:
-  """Learns from pictures, each with the size of its grid."""
-  pictures = _whole_grids(pictures, not is_square)
-  tiles, counts, are_aligned = _distinct_cells(pictures, not is_square)
+  """Learns tile codes from images, each given with the size of its grid."""
+  # This is an iterator, so that `_add_missing_cells` gets the images that clustering did not use.
+  images = _trim_margins(images) if is_square else iter(images)
+  tiles, counts, are_aligned = _distinct_cells(images, not is_square)
   latents = image_ops.tile_features(tiles)
   is_clean = art is Art.DRAWN and are_aligned and len(tiles) < max_codes
   same_error = _SAME_CLEAN_CELL_ERROR if is_clean else _SAME_CELL_ERROR
   centres = _farthest_points(latents, int(counts.argmax()), max_codes - 1, same_error)
-  learned, error = _clustered(tiles, counts, latents, centres)
-  tolerance, is_complete = 2 * max(same_error, error), False
+  learned, error = _cluster_tiles(tiles, counts, latents, centres)
+  tolerance = 2 * max(same_error, error)
+  is_complete = False
   if art is not Art.GRIDLESS and error <= 2 * _SAME_CELL_ERROR:
-    learned, is_complete = _with_missing_cells(learned, pictures, tolerance, max_codes)
+    learned, is_complete = _add_missing_cells(learned, images, tolerance, max_codes)
   if art is Art.DRAWN and not is_complete:
     raise MissingCodeError(
       f"the frames have more kinds of cell than {max_codes:,} image codes can show, so the model "
@@ -352,21 +361,21 @@ def learn_tiles(
 
 
 def learn_tinted_tiles(
-  pictures: Iterable[tuple[Frame, Size]], sizes: Sequence[Any], codes: int
+  images: Iterable[tuple[Frame, Size]], sizes: Sequence[Any], codes: int
 ) -> TintedTiles:
   """Learns `codes` tiles: up to half are different cells, and the rest are tints of them."""
   rng = np.random.default_rng(0)
-  tiles, counts, _ = _distinct_cells(_whole_grids(pictures))
+  tiles, counts, _ = _distinct_cells(_trim_margins(images))
   distinct = _farthest_points(
     image_ops.tile_features(tiles), int(counts.argmax()), (codes - 1) // 2
   )
-  chances = np.sqrt(counts) / np.sqrt(counts).sum()
-  copies = tiles[rng.choice(len(tiles), _TINTED_CELLS_A_CODE * codes, p=chances)]
+  probabilities = np.sqrt(counts) / np.sqrt(counts).sum()
+  copies = tiles[rng.choice(len(tiles), _TINTED_CELLS_PER_CODE * codes, p=probabilities)]
   tints = rng.uniform(-TINT, TINT, (len(copies), 1, 1, 3)).astype(np.float32)
   tiles = np.concatenate([image_ops.to_uint8(image_ops.to_float(copies) + tints), tiles])
   latents = image_ops.tile_features(tiles)
   centres = np.concatenate([distinct, latents[: codes - 1 - len(distinct)]])
-  learned, error = _clustered(tiles, np.ones(len(tiles)), latents, centres)
+  learned, error = _cluster_tiles(tiles, np.ones(len(tiles)), latents, centres)
   return TintedTiles(learned, sorted(set(sizes)), _error_limit(error) + TINT, TINT)
 
 
@@ -375,23 +384,19 @@ def _error_limit(error: float) -> float:
   return max(_MIN_ERROR_LIMIT, 2 * error)
 
 
-def _whole_grids(
-  pictures: Iterable[tuple[Frame, Size]], keeps_shape: bool = False
-) -> Iterator[tuple[Frame, Size]]:
-  return (
-    (frame if keeps_shape else image_ops.trim_margin(frame), size) for frame, size in pictures
-  )
+def _trim_margins(images: Iterable[tuple[Frame, Size]]) -> Iterator[tuple[Frame, Size]]:
+  return ((image_ops.trim_margin(frame), size) for frame, size in images)
 
 
-def _with_missing_cells(
+def _add_missing_cells(
   tiles: UInt8[np.ndarray, "K P P 3"],
-  pictures: Iterable[tuple[Frame, Size]],
+  images: Iterable[tuple[Frame, Size]],
   tolerance: float,
   max_codes: int,
 ) -> tuple[UInt8[np.ndarray, "L P P 3"], bool]:
-  """Adds each cell of `pictures` that no tile is near. Also returns whether all had room."""
+  """Adds each cell of `images` that no tile is near. Also returns whether all had room."""
   codebook = image_ops.tile_features(tiles[BLANK + 1 :])
-  for frame, size in pictures:
+  for frame, size in images:
     found = image_ops.cut_cells(frame, size, tiles.shape[1:3])
     latents = image_ops.tile_features(found)
     while (errors := nearest_code(latents, codebook)[1]).max() > tolerance:
@@ -403,30 +408,30 @@ def _with_missing_cells(
   return tiles, True
 
 
-def _clustered(
+def _cluster_tiles(
   tiles: UInt8[np.ndarray, "N P P 3"], counts: np.ndarray, latents: np.ndarray, centres: np.ndarray
 ) -> tuple[UInt8[np.ndarray, "K P P 3"], float]:
   """Returns the tile of each code, the blank first, and the error of the worst-served cell."""
   for _ in range(_LLOYD_ROUNDS):
     codes, _ = nearest_code(latents, centres)
-    centres = _means(latents, counts, codes)
+    centres = _cluster_means(latents, counts, codes)
   codes, errors = nearest_code(latents, centres)
-  learned = np.rint(_means(tiles, counts, codes)).astype(np.uint8)
+  learned = np.rint(_cluster_means(tiles, counts, codes)).astype(np.uint8)
   blank = np.full_like(learned[:1], _BLANK_GREY)
   return np.concatenate([blank, learned]), float(errors.max())
 
 
 def _distinct_cells(
-  pictures: Iterable[tuple[Frame, Size]], keeps_shape: bool = False
+  images: Iterable[tuple[Frame, Size]], keeps_shape: bool = False
 ) -> tuple[UInt8[np.ndarray, "N P P 3"], np.ndarray, bool]:
   """Returns the different cells, how often each occurs, and whether all end between pixels.
 
-  It takes no more pictures once it has very many cells.
+  It takes no more images once it has very many cells.
   """
   counts: dict[bytes, int] = {}
   pixels: Size = 0
   are_aligned = True
-  for frame, size in pictures:
+  for frame, size in images:
     (height, width), (rows, columns) = frame.shape[:2], sides(size)
     are_aligned &= height % rows == 0 and width % columns == 0
     pixels = pixels or _tile_shape(frame, size, keeps_shape)
@@ -440,6 +445,7 @@ def _distinct_cells(
 
 
 def _tile_shape(frame: Frame, size: Size, keeps_shape: bool) -> Size:
+  """Returns the size in pixels at which tiles are kept: that of a frame's cells, within limits."""
   cell = np.divide(frame.shape[:2], sides(size))
   if not keeps_shape:
     return int(np.clip(cell[0], image_ops.FEATURE_PIXELS, _MAX_TILE_PIXELS))
@@ -451,8 +457,9 @@ def _tile_shape(frame: Frame, size: Size, keeps_shape: bool) -> Size:
 def _farthest_points(
   latents: Float[np.ndarray, "N D"], first: int, limit: int, same_error: float = _SAME_CELL_ERROR
 ) -> Float[np.ndarray, "K D"]:
-  """Adds the worst-served cell until all are served well. Rare cells matter most: the agent's."""
-  norms, chosen = np.sum(latents**2, axis=1), [first]
+  """Picks centres by adding the farthest cell until all are near one, so rare cells get a code."""
+  norms = np.sum(latents**2, axis=1)
+  chosen = [first]
   distances = np.full(len(latents), np.inf)
   while len(chosen) < limit:
     last = chosen[-1]
@@ -463,7 +470,8 @@ def _farthest_points(
   return latents[chosen]
 
 
-def _means(values: np.ndarray, counts: np.ndarray, codes: np.ndarray) -> np.ndarray:
+def _cluster_means(values: np.ndarray, counts: np.ndarray, codes: np.ndarray) -> np.ndarray:
+  """Returns the mean of the values that have each code, weighted by `counts`."""
   groups = (codes == code for code in np.unique(codes))
   means = [np.average(values[group], axis=0, weights=counts[group]) for group in groups]
   return np.array(means, np.float32)

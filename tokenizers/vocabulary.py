@@ -11,7 +11,7 @@ from jaxtyping import Bool, Int
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Vocabulary:
-  """Token ids. As in Chameleon, code `c` is token `first_code + c`."""
+  """The ids of a model's tokens. As in Chameleon, code `c` is token `first_code + c`."""
 
   size: int
   first_code: int
@@ -24,7 +24,7 @@ class Vocabulary:
 
   @classmethod
   def small(cls, num_codes: int, num_pieces: int) -> "Vocabulary":
-    """Special tokens, then codes, then text."""
+    """Returns a small model's vocabulary: special tokens, then codes, then text."""
     return cls(
       size=5 + num_codes + num_pieces,
       first_code=5,
@@ -38,21 +38,24 @@ class Vocabulary:
 
   @property
   def codes(self) -> slice:
+    """The ids of the image codes."""
     return slice(self.first_code, self.first_code + self.num_codes)
 
   def is_code(self, ids: Any) -> Any:
-    """Takes NumPy's arrays or JAX's, as do the next two."""
+    """Returns which ids, in a NumPy or a JAX array, are image codes."""
     return (ids >= self.codes.start) & (ids < self.codes.stop)
 
   def is_marker(self, ids: Any) -> Any:
-    """The tokens that open and close a frame. Sampling forces them."""
+    """Returns which ids open or close a frame. Sampling forces those."""
     return (ids == self.begin_image) | (ids == self.end_image)
 
   def is_text(self, ids: Any) -> Any:
+    """Returns which ids are text, and so neither special tokens nor parts of a frame."""
     is_special = (ids == self.bos) | (ids == self.pad) | (ids == self.sep) | (ids >= self.size)
     return ~(is_special | self.is_code(ids) | self.is_marker(ids))
 
   def text_mask(self) -> Bool[np.ndarray, " V"]:
+    """Returns, for each token of the vocabulary, whether it is text."""
     return self.is_text(np.arange(self.size))
 
 
@@ -60,16 +63,17 @@ BEGIN, CODE, END, TEXT = range(4)  # The kinds of token that a position may take
 
 
 class ImageFormat(Protocol):
-  """How a frame is spelled in tokens. No other code knows."""
+  """How a frame is spelled in tokens, which no other code needs to know."""
 
   @property
-  def vocabulary(self) -> Vocabulary: ...
+  def vocabulary(self) -> Vocabulary:
+    """The vocabulary that the tokens belong to."""
 
   def tokens(self, codes: Int[np.ndarray, "h w"]) -> list[int]:
-    """Spells a frame."""
+    """Returns the tokens that spell a frame."""
 
   def codes(self, tokens: Sequence[int], shape: tuple[int, int]) -> Int[np.ndarray, "h w"]:
-    """Inverts `tokens`. Any tokens after the frame are ignored."""
+    """Returns the frame that the first of `tokens` spell, and ignores any after it."""
 
   def slots(self, codes: int) -> list[int]:
     """Returns the kind of each token in a frame of so many codes. Only the codes are sampled."""
@@ -100,8 +104,8 @@ class Grammar:
   kinds: Int[np.ndarray, " N"]  # The kind of each state.
   stop: int
   pad: int
-  words: range
-  frames: Mapping[int, range]  # By its number of codes: a frame, then its caption.
+  words: range  # The states of a text alone.
+  frames: Mapping[int, range]  # The states of a frame and its caption, by its number of codes.
 
   @property
   def largest_frame(self) -> range:
@@ -119,8 +123,10 @@ def make_grammar(
   candidates[CODE, vocabulary.codes] = True
   candidates[TEXT] = vocabulary.text_mask()
   candidates[TEXT, vocabulary.sep] = True
-  kinds, frames = list[int](), {}
-  for codes in sorted({frame_codes, *others}):  # So that a state does not depend on larger frames.
+  kinds: list[int] = []
+  frames = {}
+  # Smaller frames come first, so that their states do not depend on the larger ones.
+  for codes in sorted({frame_codes, *others}):
     start = len(kinds)
     kinds += [*image_format.slots(codes), *[TEXT] * (text_tokens + 1)]
     frames[codes] = range(start, len(kinds))

@@ -27,7 +27,7 @@ Weights = Mapping[str, Array]
 
 @dataclasses.dataclass(frozen=True)
 class Resizing:
-  """Scales a picture's short side, then crops a square from its centre."""
+  """Chameleon's resize, which scales an image's short side and crops a square from its centre."""
 
   short_side: int
   crop: int
@@ -35,6 +35,7 @@ class Resizing:
 
   @classmethod
   def to(cls, side: int) -> "Resizing":
+    """Returns the resizing that gives a square of `side` pixels, and crops as little as it can."""
     return cls(side, side)
 
 
@@ -93,9 +94,11 @@ class VQGAN(Quantizer):
     return digest.hexdigest()[:16]
 
   def encode(self, pixels: Float[np.ndarray, "B H W 3"]) -> Int[np.ndarray, "B h w"]:
+    """Turns pixels in [-1, 1] into codes."""
     return np.asarray(encode_pixels(self.config, self.weights, check_pixels(pixels)))
 
   def decode(self, codes: Int[np.ndarray, "B h w"]) -> Float[np.ndarray, "B H W 3"]:
+    """Turns codes back into such pixels."""
     codes = check_codes(codes, len(self.codebook))
     return np.asarray(decode_codes(self.config, self.weights, codes))
 
@@ -105,11 +108,11 @@ class VQGAN(Quantizer):
       frame = np.asarray(Image.fromarray(frame).resize((_STRETCHED_SIDE, _STRETCHED_SIDE)))
     return self.picture_pixels(frame)
 
-  def picture_pixels(self, picture: Frame) -> Float[np.ndarray, "H W 3"]:
+  def picture_pixels(self, image: Frame) -> Float[np.ndarray, "H W 3"]:
     """Returns what the encoder takes for an image that the decoder drew."""
     if self.resizing:
-      return preprocess(picture, self.resizing, self.recipe)
-    return to_pixels(picture, self.recipe)
+      return preprocess(image, self.resizing, self.recipe)
+    return to_pixels(image, self.recipe)
 
   def to_frames(self, pixels: Float[np.ndarray, "*B H W 3"]) -> UInt8[np.ndarray, "*B H W 3"]:
     """Converts the decoder's output to uint8. Chameleon's own code truncates, and ours rounds."""
@@ -134,7 +137,7 @@ class VQGAN(Quantizer):
 
 
 def vqgan_of(codec: FrameCodec) -> VQGAN:
-  """Returns the quantizer of a codec whose `kind` is a VQGAN's."""
+  """Returns the VQGAN of a codec that `is_neural`."""
   assert isinstance(codec.base_quantizer, VQGAN)
   return codec.base_quantizer
 
@@ -149,7 +152,7 @@ def vqgan_digest(codec: FrameCodec) -> str:
 def encode_pixels(
   config: VQConfig, weights: Weights, pixels: Float[ArrayLike, "B H W 3"]
 ) -> Int[Array, "B h w"]:
-  """Pictures do not affect each other, so the batch may be sharded."""
+  """Returns the codes of a batch of images. The batch may be sharded."""
   return config.network(lambda name, _: weights[name]).encode(jnp.asarray(pixels))
 
 
@@ -157,21 +160,23 @@ def encode_pixels(
 def decode_codes(
   config: VQConfig, weights: Weights, codes: Int[ArrayLike, "B h w"]
 ) -> Float[Array, "B H W 3"]:
+  """Returns the pixels of a batch of codes. The batch may be sharded."""
   return config.network(lambda name, _: weights[name]).decode(jnp.asarray(codes))
 
 
-def preprocess(picture: np.ndarray, resizing: Resizing, recipe: str) -> Float[np.ndarray, "S S 3"]:
-  """Blends RGBA over white, resizes, and normalizes."""
-  if picture.shape[-1] == 4:
-    alpha = picture[..., 3:] / 255
-    picture = ((1 - alpha) * 255 + alpha * picture[..., :3]).astype(np.uint8)
-  whole: Callable[[float], int] = int if recipe == "hf" else round
-  sides, crop = picture.shape[:2], resizing.crop
-  height, width = (whole(resizing.short_side * length / min(sides)) for length in sides)
-  resized = np.asarray(Image.fromarray(picture).resize((width, height), resizing.resample))
+def preprocess(image: np.ndarray, resizing: Resizing, recipe: str) -> Float[np.ndarray, "S S 3"]:
+  """Returns an image as the encoder takes it: blended over white, resized and normalized."""
+  if image.shape[-1] == 4:
+    alpha = image[..., 3:] / 255
+    image = ((1 - alpha) * 255 + alpha * image[..., :3]).astype(np.uint8)
+  to_int: Callable[[float], int] = int if recipe == "hf" else round
+  sides, crop = image.shape[:2], resizing.crop
+  height, width = (to_int(resizing.short_side * length / min(sides)) for length in sides)
+  resized = np.asarray(Image.fromarray(image).resize((width, height), resizing.resample))
   top, left = (height - crop) // 2, (width - crop) // 2
   return to_pixels(resized[top : top + crop, left : left + crop], recipe)
 
 
 def to_pixels(frames: UInt8[np.ndarray, "..."], recipe: str) -> Float[np.ndarray, "..."]:
+  """Scales uint8 pixels to about [-1, 1], by one of `PIXEL_SCALES`."""
   return (frames * PIXEL_SCALES[recipe] - 1).astype(np.float32)

@@ -22,7 +22,7 @@ _PRECISION = "highest"  # An accelerator's default rounding would change which c
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class VQConfig:
-  """Under Hugging Face's names. Its files leave out values that equal these, the 7B's."""
+  """A VQGAN's sizes, under Hugging Face's names. Its files omit these defaults, the 7B's."""
 
   embed_dim: int = 256
   num_embeddings: int = 8192
@@ -39,24 +39,28 @@ class VQConfig:
 
   @property
   def stride(self) -> int:
-    """Pixels along a side of what one code covers."""
+    """The number of pixels along a side of what one code covers."""
     return 1 << (len(self.channel_multiplier) - 1)
 
   @property
   def side(self) -> int:
-    """Codes along a side of a picture."""
+    """The number of codes along a side of an image."""
     return self.resolution // self.stride
 
   def network(self, tensor: "Tensors") -> "Network":
+    """Returns the network of these sizes, which gets its weights by calling `tensor`."""
     return Network(self, tensor)
 
 
 @dataclasses.dataclass(frozen=True)
 class Network:
+  """Chameleon's VQGAN: a convolutional encoder, a codebook and a decoder."""
+
   config: VQConfig
   tensor: Tensors
 
   def latents(self, pixels: Features) -> Features:
+    """Runs the encoder, and returns a vector for each position of the grid of codes."""
     config, levels = self.config, len(self.config.channel_multiplier)
     x = pixels.astype(self._codebook().dtype)
     x = self._conv("encoder.conv_in", x, config.base_channels, 3)
@@ -66,16 +70,20 @@ class Network:
         x = self._conv(f"encoder.down.{level}.downsample.conv", x, x.shape[-1], 3, halve=True)
     x = self._middle("encoder.mid", x)
     x = _swish(self._norm("encoder.norm_out", x))
-    x = self._conv("encoder.conv_out", x, config.latent_channels * (1 + config.double_latent), 3)
+    width = 2 * config.latent_channels if config.double_latent else config.latent_channels
+    x = self._conv("encoder.conv_out", x, width, 3)
     return self._conv("quant_conv", x, config.embed_dim, 1)
 
   def encode(self, pixels: Features) -> Int[Array, "B h w"]:
+    """Returns the codes nearest to the images' latents."""
     return nearest_codes(self.latents(pixels), self._codebook())
 
   def decode(self, codes: Int[Array, "B h w"]) -> Features:
+    """Returns the images that codes stand for."""
     return self.pixels(self._codebook()[codes])
 
   def pixels(self, latents: Features) -> Features:
+    """Runs the decoder on latents, and returns images in float32."""
     config = self.config
     x = self._conv("post_quant_conv", latents, config.latent_channels, 1)
     x = self._conv("decoder.conv_in", x, config.base_channels * config.channel_multiplier[-1], 3)
@@ -93,6 +101,7 @@ class Network:
     return self.tensor(CODEBOOK, shape)
 
   def _level(self, name: str, x: Features, level: int, blocks: int) -> Features:
+    """Applies the residual blocks of one resolution, with attention where the config has it."""
     config = self.config
     for index in range(blocks):
       width = config.base_channels * config.channel_multiplier[level]
@@ -102,6 +111,7 @@ class Network:
     return x
 
   def _middle(self, name: str, x: Features) -> Features:
+    """Applies the blocks at the lowest resolution: residual, attention, and residual."""
     x = self._attention(f"{name}.attn_1", self._residual(f"{name}.block_1", x, x.shape[-1]))
     return self._residual(f"{name}.block_2", x, x.shape[-1])
 
@@ -109,7 +119,7 @@ class Network:
     y = self._conv(f"{name}.conv1", _swish(self._norm(f"{name}.norm1", x)), width, 3)
     y = self._conv(f"{name}.conv2", _swish(self._norm(f"{name}.norm2", y)), width, 3)
     skip = x if x.shape[-1] == width else self._conv(f"{name}.nin_shortcut", x, width, 1)
-    return _rounded(y + skip, x.dtype)
+    return _round_to(y + skip, x.dtype)
 
   def _attention(self, name: str, x: Features) -> Features:
     if self.config.attn_type != "vanilla":
@@ -118,19 +128,21 @@ class Network:
     q, k, v = (
       self._conv(f"{name}.{p}", normed, width, 1).reshape(len(x), -1, width) for p in "qkv"
     )
-    scores = _rounded(_product(q, k.mT).astype(jnp.float32) * width**-0.5, x.dtype)
-    mixed = _product(_rounded(jax.nn.softmax(scores.astype(jnp.float32)), x.dtype), v)
-    return _rounded(x + self._conv(f"{name}.proj_out", mixed.reshape(x.shape), width, 1), x.dtype)
+    scores = _round_to(_matmul(q, k.mT).astype(jnp.float32) * width**-0.5, x.dtype)
+    mixed = _matmul(_round_to(jax.nn.softmax(scores.astype(jnp.float32)), x.dtype), v)
+    return _round_to(x + self._conv(f"{name}.proj_out", mixed.reshape(x.shape), width, 1), x.dtype)
 
   def _norm(self, name: str, x: Features) -> Features:
+    """Applies a group norm."""
     groups = x.astype(jnp.float32).reshape(len(x), -1, _GROUPS, x.shape[-1] // _GROUPS)
     normed = jax.nn.standardize(
       groups, (1, 3), variance=groups.var((1, 3), keepdims=True), epsilon=_EPSILON
     )
     scale, bias = (self.tensor(f"{name}.{part}", x.shape[-1:]) for part in ("weight", "bias"))
-    return _rounded(normed.reshape(x.shape) * scale + bias, x.dtype)
+    return _round_to(normed.reshape(x.shape) * scale + bias, x.dtype)
 
   def _conv(self, name: str, x: Features, width: int, size: int, halve: bool = False) -> Features:
+    """Applies a `size` x `size` convolution with `width` outputs, at stride 2 if `halve`."""
     y = jax.lax.conv_general_dilated(
       x,
       self.tensor(f"{name}.weight", (width, x.shape[-1], size, size)),
@@ -140,40 +152,42 @@ class Network:
       precision=_PRECISION,
       preferred_element_type=jnp.float32,
     )
-    return _rounded(y + self.tensor(f"{name}.bias", (width,)), x.dtype)
+    return _round_to(y + self.tensor(f"{name}.bias", (width,)), x.dtype)
 
 
 def nearest_codes(latents: Features, codebook: Float[Array, "K D"]) -> Int[Array, "B h w"]:
-  products = _product(latents, codebook.T)
+  """Returns the index of each latent's closest code, with ties in bfloat16 broken as in PyTorch."""
+  products = _matmul(latents, codebook.T)
   if codebook.dtype == jnp.float32:
     return jnp.argmax(2 * products - jnp.sum(codebook**2, axis=1), axis=-1)
 
   # A latent's own length is the same for every code, but it decides how coarsely the distances
   # are rounded, and so which of them tie.
-  def low(x: Array) -> Array:
-    return _rounded(x, codebook.dtype)
+  def narrow(x: Array) -> Array:
+    return _round_to(x, codebook.dtype)
 
-  own, theirs = (low(jnp.sum(low(x**2), axis=-1)) for x in (latents, codebook))
-  return jnp.argmin(low(low(own[..., None] + theirs) - 2 * products), axis=-1)
+  latent_norms, code_norms = (narrow(jnp.sum(narrow(x**2), axis=-1)) for x in (latents, codebook))
+  return jnp.argmin(narrow(narrow(latent_norms[..., None] + code_norms) - 2 * products), axis=-1)
 
 
-def _product(a: Array, b: Array) -> Array:
+def _matmul(a: Array, b: Array) -> Array:
   exact = jnp.matmul(a, b, precision=_PRECISION, preferred_element_type=jnp.float32)
-  return _rounded(exact, a.dtype)
+  return _round_to(exact, a.dtype)
 
 
 def _swish(x: Features) -> Features:
-  return _rounded(x * _rounded(jax.nn.sigmoid(x.astype(jnp.float32)), x.dtype), x.dtype)
+  return _round_to(x * _round_to(jax.nn.sigmoid(x.astype(jnp.float32)), x.dtype), x.dtype)
 
 
-def _rounded(x: Array, dtype: jnp.dtype) -> Array:
+def _round_to(x: Array, dtype: jnp.dtype) -> Array:
   """XLA may skip the rounding of a plain cast, and keep more bits than PyTorch has."""
+  # XLA may skip the rounding of a plain cast, and keep more bits than PyTorch has.
   bits = jnp.finfo(dtype)
   return jax.lax.reduce_precision(x.astype(jnp.float32), bits.nexp, bits.nmant).astype(dtype)
 
 
 def tensor_shapes(config: VQConfig) -> dict[str, tuple[int, ...]]:
-  """Every tensor that the network reads, found by tracing it."""
+  """Returns the name and the shape of every tensor that the network reads, found by tracing it."""
   return dict(_traced_shapes(config))
 
 
@@ -181,21 +195,25 @@ def tensor_shapes(config: VQConfig) -> dict[str, tuple[int, ...]]:
 def _traced_shapes(config: VQConfig) -> dict[str, tuple[int, ...]]:
   shapes: dict[str, tuple[int, ...]] = {}
   network = config.network(lambda name, shape: jnp.zeros(shapes.setdefault(name, shape)))
-  picture = (1, config.resolution, config.resolution, 3)
-  jax.eval_shape(lambda: network.decode(network.encode(jnp.zeros(picture))))
+  image_shape = (1, config.resolution, config.resolution, 3)
+  jax.eval_shape(lambda: network.decode(network.encode(jnp.zeros(image_shape))))
   return shapes
-
-
-_PATCHES = "b (h y) (w x) c", "b h w (y x c)"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PatchVQConfig(VQConfig):
+  """The sizes of a VQGAN that is small enough to train on a CPU: one level, on patches of pixels.
+
+  With `encoder_kernel` 1 a code depends on its own patch alone, so it stays the same wherever the
+  image does. The decoder always sees the codes around, and mends what one code cannot say.
+  """
+
   patch: int
   encoder_kernel: int
 
   @classmethod
   def create(cls, patch: int, codes: int, channels: int, encoder_kernel: int) -> "PatchVQConfig":
+    """Returns the config with these sizes, from which the others follow."""
     return cls(
       patch=patch,
       encoder_kernel=encoder_kernel,
@@ -220,23 +238,26 @@ class PatchVQConfig(VQConfig):
 
 @dataclasses.dataclass(frozen=True)
 class _PatchNetwork(Network):
+  """The network of a `PatchVQConfig`."""
+
   config: PatchVQConfig
 
   def latents(self, pixels: Features) -> Features:
     patch = self.config.patch
-    return super().latents(einops.rearrange(pixels, " -> ".join(_PATCHES), y=patch, x=patch))
+    patches = einops.rearrange(pixels, "b (h y) (w x) c -> b h w (y x c)", y=patch, x=patch)
+    return super().latents(patches)
 
   def pixels(self, latents: Features) -> Features:
     patch, patches = self.config.patch, super().pixels(latents)
-    return einops.rearrange(patches, " -> ".join(_PATCHES[::-1]), y=patch, x=patch)
+    return einops.rearrange(patches, "b h w (y x c) -> b (h y) (w x) c", y=patch, x=patch)
 
   def _norm(self, name: str, x: Features) -> Features:
-    """Over one place's channels. A group norm lets every pixel move every code."""
+    """Normalizes each position's channels. A group norm would let every pixel move every code."""
     scale, bias = (self.tensor(f"{name}.{part}", x.shape[-1:]) for part in ("weight", "bias"))
     return jax.nn.standardize(x) * scale + bias
 
   def _conv(self, name: str, x: Features, width: int, size: int, halve: bool = False) -> Features:
-    """As one product, since on a CPU the gradient of a convolution is several times slower."""
+    """Applies a convolution as one matmul, whose gradient is several times faster on a CPU."""
     if not name.endswith(("conv1", "decoder.conv_in")):
       size = 1
     elif name.startswith("encoder"):

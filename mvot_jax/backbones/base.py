@@ -15,7 +15,7 @@ from mvot_jax.tokenizers.codec import FrameCodec
 from mvot_jax.tokenizers.text import TextTokenizer
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 
-Index = Mapping[str, Any]  # What `mvot.json` holds, in the newest format.
+Index = Mapping[str, Any]  # The contents of `mvot.json`, in the newest format.
 
 
 class ModelFiles(NamedTuple):

@@ -1,7 +1,6 @@
 """Chameleon's weights, such as Anole's: a checkpoint, and perhaps an adapter and another VQGAN."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -35,13 +34,13 @@ class Chameleon(Backbone):
 
   name = "chameleon"
   is_pretrained = True
-  checkpoint: Checkpoint  # The base's own.
+  checkpoint: Checkpoint  # The base, unchanged by the adapter.
   adapter: Adapter | None
   base: str
   vqgan: str | None
-  revision: str | None = None  # The base's, on the hub.
+  revision: str | None = None  # The base's revision on the hub.
   digest: str = ""  # Covers all the base's weights, if it was saved here.
-  checksums: Mapping[str, int] = dataclasses.field(default_factory=dict)  # Of `frozen`, as loaded.
+  checksums: Mapping[str, int] = dataclasses.field(default_factory=dict)  # Taken when loading.
 
   @classmethod
   def open(cls, where: ModelFiles, index: Index) -> "Chameleon":
@@ -53,9 +52,9 @@ class Chameleon(Backbone):
       )
     return found
 
-  def frozen(self) -> Checkpoint:
+  def frozen_checkpoint(self) -> Checkpoint:
     """Returns the checkpoint with whatever the adapter replaces in it."""
-    return self.adapter.frozen(self.checkpoint) if self.adapter else self.checkpoint
+    return self.adapter.frozen_checkpoint(self.checkpoint) if self.adapter else self.checkpoint
 
   def fingerprint(self) -> str:
     """Returns a digest of the files' weights."""
@@ -66,8 +65,9 @@ class Chameleon(Backbone):
     return self.checkpoint.config
 
   def read_tokenizers(self, index: Index) -> Tokenizers:
-    checkpoint, record = self.frozen(), index["images"]
-    vq, (recipe, resizing), text = checkpoint.vq, checkpoint.pictures, _read_text(checkpoint)
+    checkpoint, record = self.frozen_checkpoint(), index["images"]
+    text = _text_tokenizer(checkpoint)
+    vq, (recipe, resizing) = checkpoint.vq, checkpoint.image_settings
     resizing = resizing or Resizing.to(vq.config.resolution)
     vqgan = VQGAN(vq.config, vq.read(), recipe, record.get("dtype", "float32"), resizing)
     if record["resize"]["kind"] == Letterbox.kind:
@@ -78,7 +78,7 @@ class Chameleon(Backbone):
     return Tokenizers(text, images, text.vocabulary(vq.config.num_embeddings))
 
   def read_weights(self, index: Index, dtype: str, mesh: str, quantize: str) -> Weights:
-    checkpoint, adapter = self.frozen(), self.adapter
+    checkpoint, adapter = self.frozen_checkpoint(), self.adapter
     config, scheme = checkpoint.config, quantization.scheme_named(quantize)
     devices = sharding.make_mesh(mesh or sharding.tensor_parallel(config.num_key_value_heads))
     transformer = tensors.from_tensors(config, checkpoint.tensors, dtype, devices, scheme)
@@ -95,7 +95,7 @@ class Chameleon(Backbone):
     return Weights(network.on_mesh(devices), fingerprint, backbone)
 
   def check_files(self, index: Index) -> None:
-    """Leaves it at what `open` has checked, since the weights are too large to load twice."""
+    """Checks nothing beyond what `open` has, since the weights are too large to load twice."""
 
   def write(
     self,
@@ -105,7 +105,7 @@ class Chameleon(Backbone):
     write_base: Callable[[epath.Path], None],
   ) -> dict[str, Any]:
     # An adapter is written in PEFT's layout, and a whole model in Hugging Face's.
-    frozen, transformer = self.frozen(), network.transformer()
+    frozen, transformer = self.frozen_checkpoint(), network.transformer()
     checksums = tensors.checksums(transformer)
     if not network.adapter:
       weights = tensors.to_tensors(transformer)
@@ -120,9 +120,12 @@ class Chameleon(Backbone):
       write_base(folder / OWN_BASE)
       base = _find_files(folder / OWN_BASE, None, None)
     values = tensors.to_tensors(transformer, (lora.trained_weights(network.adapter), lora.Gain))
-    adapter = (base.adapter or Adapter()).trained(network.adapter, values, frozen)
+    adapter = (base.adapter or Adapter()).with_values(network.adapter, values, frozen)
     adapters.write(adapter, folder, base.base, base.revision, frozen.vq.config)
-    return {"vqgan": base.vqgan} | ({"base_digest": base.digest} if base.digest else {})
+    index = {"vqgan": base.vqgan}
+    if base.digest:
+      index["base_digest"] = base.digest
+    return index
 
   def export(
     self,
@@ -133,8 +136,8 @@ class Chameleon(Backbone):
     read_processor: Callable[[], Processor],
   ) -> dict[str, Any]:
     # It goes tensor by tensor, with no device, and merges any adapter into the weights.
-    checkpoint = self.adapter.merged(self.checkpoint) if self.adapter else self.checkpoint
-    weights = _checked_weights(checkpoint, dtype)
+    checkpoint = self.adapter.merge_into(self.checkpoint) if self.adapter else self.checkpoint
+    weights = _weights_to_export(checkpoint, dtype)
     chameleon_hub.write(dataclasses.replace(checkpoint, tensors=weights), folder)
     exported = {key: value for key, value in index.items() if key not in ("vqgan", "base_digest")}
     if "base_digest" in index or self.digest:
@@ -162,10 +165,10 @@ class Chameleon(Backbone):
 
   def _read_head(self) -> np.ndarray:
     """Reads the output head, as [width, vocabulary]."""
-    return self.frozen().tensors[_HEAD].T
+    return self.frozen_checkpoint().tensors[_HEAD].T
 
 
-def _read_text(checkpoint: Checkpoint) -> Any:
+def _text_tokenizer(checkpoint: Checkpoint) -> ChameleonText:
   return ChameleonText(checkpoint.tokenizer_json, checkpoint.config.vocab_size)
 
 
@@ -191,20 +194,21 @@ def _find_files(source: Location, adapter: Location | None, vqgan: Location | No
   return Chameleon(
     checkpoint=checkpoint,
     adapter=adapters.read(adapter_folder, checkpoint) if adapter_folder else None,
-    base=_lasting_name(source),
-    vqgan=_lasting_name(vqgan) if vqgan else None,
+    base=_absolute_name(source),
+    vqgan=_absolute_name(vqgan) if vqgan else None,
     revision=revision,
     digest=_stored_digest(folder),
   )
 
 
 def _stored_digest(folder: epath.Path) -> str:
+  """Returns the digest of all the weights that we saved in a folder, or "" if we saved none."""
   with files.located(folder / INDEX):
     return str(files.read_optional_json(folder / INDEX).get("digest", ""))
 
 
 def _holds_merged_copy(folder: epath.Path) -> bool:
-  """Whether the weights beside an adapter have it merged in, and so would get it twice.
+  """Returns whether the weights beside an adapter have it merged in, and so would get it twice.
 
   Only the base that it names can tell, and that is not downloaded for the purpose.
   """
@@ -217,6 +221,7 @@ def _holds_merged_copy(folder: epath.Path) -> bool:
 
 
 def _find_base(base: str, revision: str | None, adapter: epath.Path) -> epath.Path:
+  """Returns the folder of the base model that an adapter names."""
   advice = f"use --model=BASE --adapter={adapter}"
   if not base:
     raise ValueError(f"{adapter} names no base model; {advice}")
@@ -227,8 +232,9 @@ def _find_base(base: str, revision: str | None, adapter: epath.Path) -> epath.Pa
 
 
 def _read_checkpoint(folder: epath.Path) -> Checkpoint:
-  may_be_metas = folder.is_dir() and not chameleon_hub.holds_checkpoint(folder)
-  if may_be_metas and (found := chameleon_meta.find(folder)):
+  """Opens a checkpoint in Hugging Face's layout or in Meta's."""
+  may_be_meta_layout = folder.is_dir() and not chameleon_hub.holds_checkpoint(folder)
+  if may_be_meta_layout and (found := chameleon_meta.find(folder)):
     return chameleon_meta.read(found)
   if (folder / chameleon_hub.CONFIG).exists():
     return chameleon_hub.read(folder)
@@ -236,17 +242,18 @@ def _read_checkpoint(folder: epath.Path) -> Checkpoint:
 
 
 def _read_vq(source: Location) -> VQWeights:
-  if vq_files.holds_tokenizer(path := find_folder(source)):
+  """Opens the VQGAN of a trained tokenizer, of Meta's vqgan.ckpt, or of another checkpoint."""
+  path = find_folder(source)
+  if vq_files.holds_tokenizer(path):
     return vq_files.read_weights(path)
-  found = (
-    [*files.glob(path, "vqgan.ckpt"), *files.glob(path, "tokenizer/vqgan.ckpt")]
-    if path.is_dir()
-    else [path]
-  )
+  if not path.is_dir():
+    return chameleon_meta.read_vq(path)
+  found = [*files.glob(path, "vqgan.ckpt"), *files.glob(path, "tokenizer/vqgan.ckpt")]
   return chameleon_meta.read_vq(found[0]) if found else _read_checkpoint(path).vq
 
 
-def _lasting_name(source: Location) -> str:
+def _absolute_name(source: Location) -> str:
+  """Returns a hub id as it is, and a path in a form that holds from any working directory."""
   path = epath.Path(source).expanduser()
   if not path.exists():
     return str(source)
@@ -254,14 +261,14 @@ def _lasting_name(source: Location) -> str:
   return str(files.absolute(path) if path.is_dir() else files.absolute(path.parent) / path.name)
 
 
-def _checked_weights(checkpoint: Checkpoint, dtype: str) -> LazyTensors:
-  """Checks all that can be checked before a byte is written; shapes, as tensors are read."""
+def _weights_to_export(checkpoint: Checkpoint, dtype: str) -> LazyTensors:
+  """Returns the weights in `dtype`, having checked all but their shapes before any is written."""
   shapes, weights = tensors.tensor_shapes(checkpoint.config), checkpoint.tensors
   checkpoint.vq.read()
-  _read_text(checkpoint).vocabulary(checkpoint.vq.config.num_embeddings)
+  _text_tokenizer(checkpoint).vocabulary(checkpoint.vq.config.num_embeddings)
 
   def read(name: str) -> np.ndarray:
     tensor = tensors.check_tensor(name, weights[name], shapes[name])
     return tensor.astype(dtype) if dtype else tensor
 
-  return LazyTensors({name: functools.partial(read, name) for name in shapes})
+  return LazyTensors.from_function(read, shapes)

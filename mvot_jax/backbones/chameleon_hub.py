@@ -10,117 +10,70 @@ from etils import epath
 from PIL import Image
 
 from mvot_jax.checkpoints import weight_files
-from mvot_jax.checkpoints.tensors import LazyTensors, check_names, check_tensor
-from mvot_jax.checkpoints.tensors import fingerprint as fingerprint_of
+from mvot_jax.checkpoints.tensors import LazyTensors, check_names, check_tensor, fingerprint
 from mvot_jax.io import files, hosts, outputs
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.tokenizers import vqgan_network
 from mvot_jax.tokenizers.vqgan import PIXEL_SCALES, Resizing
 from mvot_jax.tokenizers.vqgan_network import VQConfig
 
-_IMAGE_FILES = _PROCESSOR, _PREPROCESSOR = "processor_config.json", "preprocessor_config.json"
+CONFIG = "config.json"
+VQ_PREFIX = "model.vqmodel."
+_SHARD_INDEX = "model.safetensors.index.json"
+_TOKENIZER, _TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+_ADDED_TOKENS = "added_tokens.json"
+_PROCESSOR, _PREPROCESSOR = "processor_config.json", "preprocessor_config.json"
+_TOKENIZER_FILES = (_TOKENIZER, _TOKENIZER_CONFIG, _ADDED_TOKENS)
+OUTPUTS = (CONFIG, *weight_files.MODEL, *_TOKENIZER_FILES, _PROCESSOR, _PREPROCESSOR)
+
+_TIED = ("model.embed_tokens.weight", "lm_head.weight")
+_SHARD_BYTES = 2**28  # A shard is in memory twice while it is written.
+_FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "rope_scaling": None}
+_PLAIN_TOKEN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+
+_Config = TypeVar("_Config", TransformerConfig, VQConfig)
 
 
 class PictureSettings(NamedTuple):
-  recipe: str  # Of `PIXEL_SCALES`.
-  resizing: Resizing | None = None  # If not to the VQGAN's own resolution.
+  """How a checkpoint preprocesses images. Its `repr` is part of stored adapters' fingerprints."""
 
-
-def read_image_settings(folder: epath.Path, vq: VQConfig) -> PictureSettings | None:
-  for name in _IMAGE_FILES:  # transformers 5 saves the first, and reads it first.
-    record = files.read_optional_json(folder / name)
-    with files.located(folder / name):
-      if record := record.get("image_processor") if name == _PROCESSOR else record:
-        given = {key: value for key, value in record.items() if value is not None}
-        resizing = _resizing(given, vq)
-        is_own = resizing == Resizing.to(vq.resolution)
-        return PictureSettings(_recipe(given), None if is_own else resizing)
-  return None
-
-
-def write_image_settings(folder: epath.Path, settings: PictureSettings, vq: VQConfig) -> None:
-  resizing = settings.resizing or Resizing.to(vq.resolution)
-  record = {
-    "image_processor_type": "ChameleonImageProcessor",
-    "size": {"shortest_edge": resizing.short_side},
-    "crop_size": {"height": resizing.crop, "width": resizing.crop},
-    "resample": int(resizing.resample),
-    "rescale_factor": PIXEL_SCALES[settings.recipe],
-  }
-  files.write_json(folder / _PREPROCESSOR, record)
-
-
-def _recipe(record: Mapping[str, Any]) -> str:
-  factor = record.get("rescale_factor", PIXEL_SCALES["hf"]) if record.get("do_rescale", True) else 1
-  mean, std = (np.asarray(record.get(key, 1), float) for key in ("image_mean", "image_std"))
-  if record.get("do_normalize", True) and np.allclose(mean, std):
-    for recipe, scale in PIXEL_SCALES.items():
-      if np.allclose(factor, scale * std):
-        return recipe
-  raise ValueError(
-    "it normalizes pixels as neither Hugging Face's nor Meta's Chameleon does; "
-    "see its rescale_factor, image_mean, image_std, do_rescale and do_normalize"
-  )
-
-
-def _resizing(record: Mapping[str, Any], vq: VQConfig) -> Resizing:
-  if not record.get("do_resize", True):
-    raise ValueError("do_resize is false, but every picture must give the same number of codes")
-  short_side = _side(record, "size", vq.resolution)
-  is_cropped = record.get("do_center_crop", True)
-  crop = _side(record, "crop_size", vq.resolution) if is_cropped else short_side
-  if not 0 < crop <= short_side or crop % vq.stride:
-    raise ValueError(
-      f"crop_size must be a multiple of {vq.stride}, and at most size, {short_side}; got {crop}"
-    )
-  return Resizing(
-    short_side, crop, Image.Resampling(record.get("resample", Image.Resampling.LANCZOS))
-  )
-
-
-def _side(record: Mapping[str, Any], key: str, default: int) -> int:
-  """Frames are square by then, so a short side is the same as a height and a width."""
-  size = record.get(key, default)
-  if isinstance(size, dict):
-    size = [length for length in size.values() if length is not None]
-  if len(sides := set(np.ravel(size).tolist())) != 1:
-    raise ValueError(f"{key} is {record[key]}, but pictures must be square")
-  return int(sides.pop())
-
-
-VQ_PREFIX = "model.vqmodel."
+  recipe: str  # A key of `PIXEL_SCALES`.
+  resizing: Resizing | None = None  # None stands for the VQGAN's own resolution.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class VQWeights:
+  """A VQGAN's sizes, and its tensors on disk."""
+
   config: VQConfig
   tensors: LazyTensors  # Without `VQ_PREFIX`.
 
   def read(self) -> dict[str, np.ndarray]:
+    """Reads and checks all the tensors."""
     if not any(name.startswith("decoder.") for name in self.tensors):
       raise ValueError(
         "the checkpoint has no VQ decoder, so it cannot draw; give --vqgan Meta's vqgan.ckpt, "
         "or a checkpoint that has one"
       )
     shapes = vqgan_network.tensor_shapes(self.config)
-    check_names(*({VQ_PREFIX + name: 0 for name in of} for of in (shapes, self.tensors)))
+    check_names([VQ_PREFIX + name for name in shapes], [VQ_PREFIX + name for name in self.tensors])
     return {n: check_tensor(VQ_PREFIX + n, self.tensors[n], s) for n, s in shapes.items()}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-  """Tensors have Hugging Face's names and channel order, and are read on demand."""
+  """A Chameleon model on disk, with Hugging Face's tensor names and channel order."""
 
   config: TransformerConfig
   tensors: LazyTensors
   vq: VQWeights
   tokenizer_json: str
-  pictures: PictureSettings
+  image_settings: PictureSettings
   tied: bool = False  # Its `tie_word_embeddings`. `tensors` has the head all the same.
 
   def with_vq(self, other: VQWeights) -> "Checkpoint":
-    """Takes another VQGAN, which must give the codes that the transformer knows."""
-    name = "quantize.embedding.weight"
+    """Returns a copy with another VQGAN, which must give the codes that the transformer knows."""
+    name = vqgan_network.CODEBOOK
     if name in self.vq.tensors and name in other.tensors:
       own, theirs = (vq.tensors[name].astype(np.float32) for vq in (self.vq, other))
       if own.shape != theirs.shape or not np.allclose(own, theirs, rtol=0.01, atol=1e-4):
@@ -128,83 +81,30 @@ class Checkpoint:
     return dataclasses.replace(self, vq=other)
 
   def fingerprint(self) -> str:
-    """Leaves out most of the blocks, which are slow to read. Anole differs only in its head."""
+    """Returns a short digest that tells checkpoints apart."""
+    # Most of the blocks are left out, as they are slow to read. Anole differs only in its head.
     names = [name for name in self.tensors if ".layers." not in name or ".layers.0." in name]
-    weights = fingerprint_of(self.tensors, names) + fingerprint_of(self.vq.tensors)
-    resizing = self.pictures.resizing
+    weights = fingerprint(self.tensors, names) + fingerprint(self.vq.tensors)
+    resizing = self.image_settings.resizing
     return weights + (outputs.digest(vars(resizing))[:8] if resizing else "")
 
 
 def split_vq(stored: LazyTensors) -> tuple[LazyTensors, LazyTensors]:
-  """The transformer's tensors, and the VQGAN's without their prefix."""
+  """Splits tensors into the transformer's, and the VQGAN's without their prefix."""
   rest = dict(stored.readers)
   vq = {n.removeprefix(VQ_PREFIX): rest.pop(n) for n in stored if n.startswith(VQ_PREFIX)}
   return LazyTensors(rest), LazyTensors(vq)
 
 
-_TOKENIZER, _TOKENIZER_CONFIG, _ADDED = _TOKENIZER_FILES = (
-  "tokenizer.json",
-  "tokenizer_config.json",
-  "added_tokens.json",
-)
-_PLAIN_TOKEN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
-
-
-def read_tokenizer(folder: epath.Path, default: str = "") -> str:
-  """Returns its tokenizer.json, or else `default`, with the tokens that its other files add."""
-  path = folder / _TOKENIZER
-  text = default if default and not path.exists() else files.read_text(path)
-  listed = _listed_tokens(folder)
-  with files.located(path):
-    count = max(token_ids(text).values()) + 1
-  if not (added := sorted(index for index in listed if index >= count)):
-    return text
-  if added != list(range(count, count + len(added))):
-    raise ValueError(f"{folder}: the ids of its added tokens do not follow on from {count - 1}")
-  record = json.loads(text)
-  record["added_tokens"] += [_PLAIN_TOKEN | listed[index] | {"id": index} for index in added]
-  return json.dumps(record)
-
-
-def write_tokenizer(tokenizer_json: str, folder: epath.Path) -> None:
-  (folder / _TOKENIZER).write_text(tokenizer_json)
-  special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"}
-  special |= {"sep_token": "<reserved08706>", "tokenizer_class": "PreTrainedTokenizerFast"}
-  files.write_json(folder / _TOKENIZER_CONFIG, special)
-
-
-def token_ids(tokenizer_json: str) -> dict[str, int]:
-  record = json.loads(tokenizer_json)
-  return record["model"]["vocab"] | {t["content"]: t["id"] for t in record["added_tokens"]}
-
-
-def _listed_tokens(folder: epath.Path) -> dict[int, dict[str, Any]]:
-  """A slow tokenizer keeps its added tokens only here."""
-  added = files.read_optional_json(folder / _ADDED)
-  config = files.read_optional_json(folder / _TOKENIZER_CONFIG)
-  with files.located(folder / _ADDED):
-    tokens = {int(index): {"content": name} for name, index in added.items()}
-  with files.located(folder / _TOKENIZER_CONFIG):
-    return tokens | {int(i): dict(t) for i, t in config.get("added_tokens_decoder", {}).items()}
-
-
-_Config = TypeVar("_Config", TransformerConfig, VQConfig)
-
-CONFIG, _INDEX = "config.json", "model.safetensors.index.json"
-OUTPUTS = (CONFIG, *weight_files.MODEL, *_TOKENIZER_FILES, *_IMAGE_FILES)
-_TIED = ("model.embed_tokens.weight", "lm_head.weight")
-_SHARD_BYTES = 2**28  # A shard is in memory twice while it is written.
-_FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "rope_scaling": None}
-
-
 def holds_checkpoint(folder: epath.Path) -> bool:
-  """An adapter's folder and Meta's layout may have a config.json too, but not the weights."""
-  return (folder / CONFIG).exists() and bool(
-    weight_files.find_weight_files(folder, weight_files.MODEL)
-  )
+  """Returns whether a folder has weights in this layout. An adapter's may have only the config."""
+  if not (folder / CONFIG).exists():
+    return False
+  return bool(weight_files.find_weight_files(folder, weight_files.MODEL))
 
 
 def read(folder: epath.Path) -> Checkpoint:
+  """Opens the checkpoint in a folder. Its tensors are read only when they are asked for."""
   record = files.read_json(folder / CONFIG)
   with files.located(folder / CONFIG):
     config, vq_config = read_configs(record)
@@ -213,19 +113,21 @@ def read(folder: epath.Path) -> Checkpoint:
   # Older releases of transformers saved RoPE's frequencies, which follow from the config.
   readers = {n: r for n, r in stored.readers.items() if not n.endswith("rotary_emb.inv_freq")}
   tied = bool(record.get("tie_word_embeddings"))
-  if tied and (found := [readers[name] for name in _TIED if name in readers]):
+  found = [readers[name] for name in _TIED if name in readers]
+  if tied and found:
     readers = dict.fromkeys(_TIED, found[0]) | readers  # If both are stored, both count.
   return Checkpoint(
     config=config,
     tensors=LazyTensors(readers),
     vq=VQWeights(config=vq_config, tensors=vq),
     tokenizer_json=read_tokenizer(folder),
-    pictures=read_image_settings(folder, vq_config) or PictureSettings("hf"),
+    image_settings=read_image_settings(folder, vq_config) or PictureSettings("hf"),
     tied=tied,
   )
 
 
 def read_configs(record: Mapping[str, Any]) -> tuple[TransformerConfig, VQConfig]:
+  """Returns the transformer's and the VQGAN's sizes, given the contents of a config.json."""
   if record.get("model_type") != "chameleon":
     raise ValueError(f"model_type is {record.get('model_type')!r}, not 'chameleon'")
   if record.get("quantization_config"):
@@ -236,42 +138,35 @@ def read_configs(record: Mapping[str, Any]) -> tuple[TransformerConfig, VQConfig
       raise ValueError(f"{key} is {found!r}; Chameleon has {value!r}")
   heads = record.get("num_attention_heads", TransformerConfig.num_attention_heads)
   shared = {"num_key_value_heads": record.get("num_key_value_heads") or heads}
-  config = _from_record(TransformerConfig, {**record, **rope, **shared})
-  return config, _from_record(VQConfig, record.get("vq_config") or {})
+  config = _config_from_record(TransformerConfig, {**record, **rope, **shared})
+  return config, _config_from_record(VQConfig, record.get("vq_config") or {})
 
 
 def write(checkpoint: Checkpoint, folder: epath.Path) -> None:
+  """Writes a checkpoint, each shard before the next is read, and then its other files."""
+  config, vq_config = checkpoint.config, checkpoint.vq.config
   ids = token_ids(checkpoint.tokenizer_json)
   vq = {VQ_PREFIX + name: reader for name, reader in checkpoint.vq.tensors.readers.items()}
-  tensors = LazyTensors(checkpoint.tensors.readers | vq)
-  _write_weights(folder, tensors, checkpoint.config, checkpoint.vq.config, ids)
-  if hosts.is_first():
-    write_tokenizer(checkpoint.tokenizer_json, folder)
-    write_image_settings(folder, checkpoint.pictures, checkpoint.vq.config)
-
-
-def _write_weights(
-  folder: epath.Path,
-  tensors: Mapping[str, np.ndarray],
-  config: TransformerConfig,
-  vq_config: VQConfig,
-  token_ids: Mapping[str, int],
-) -> None:
-  """Writes the shards, each before the next is read, and then config.json."""
+  weights = checkpoint.tensors | LazyTensors(vq)
   folder.mkdir(parents=True, exist_ok=True)
-  places: dict[str, str] = {}
-  shard: dict[str, np.ndarray] = {}
-  total, dtypes = 0, {}
-  for count, name in enumerate(tensors, 1):
-    shard[name] = tensors[name]
-    total, dtypes[name] = total + shard[name].nbytes, shard[name].dtype.name
-    if count == len(tensors) or sum(t.nbytes for t in shard.values()) >= _SHARD_BYTES:
-      file = f"model-{len(set(places.values())) + 1:05}.safetensors"
+  weight_map: dict[str, str] = {}
+  shard, dtypes = {}, {}
+  total_size = 0
+  for count, name in enumerate(weights, 1):
+    shard[name] = weights[name]
+    dtypes[name] = shard[name].dtype.name
+    total_size += shard[name].nbytes
+    if count == len(weights) or sum(tensor.nbytes for tensor in shard.values()) >= _SHARD_BYTES:
+      file = f"model-{len(set(weight_map.values())) + 1:05}.safetensors"
       weight_files.write_safetensors(folder / file, shard)
-      places, shard = places | dict.fromkeys(shard, file), {}
+      weight_map |= dict.fromkeys(shard, file)
+      shard = {}
   if hosts.is_first():
-    files.write_json(folder / _INDEX, {"metadata": {"total_size": total}, "weight_map": places})
-    write_config(folder, config, vq_config, token_ids, dtypes["model.layers.0.mlp.up_proj.weight"])
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+    files.write_json(folder / _SHARD_INDEX, index)
+    write_config(folder, config, vq_config, ids, dtypes["model.layers.0.mlp.up_proj.weight"])
+    write_tokenizer(checkpoint.tokenizer_json, folder)
+    write_image_settings(folder, checkpoint.image_settings, vq_config)
 
 
 def write_config(
@@ -281,6 +176,7 @@ def write_config(
   token_ids: Mapping[str, int],
   dtype: str,
 ) -> None:
+  """Writes the config.json by which transformers loads a folder."""
   record = {
     "model_type": "chameleon",
     "architectures": ["ChameleonForConditionalGeneration"],
@@ -294,8 +190,119 @@ def write_config(
   files.write_json(folder / CONFIG, record)
 
 
-def _from_record(kind: type[_Config], record: Mapping[str, Any]) -> _Config:
-  given = {
-    f.name: record[f.name] for f in dataclasses.fields(kind) if record.get(f.name) is not None
+def _config_from_record(kind: type[_Config], record: Mapping[str, Any]) -> _Config:
+  """Builds a config from those of its fields that a JSON record sets."""
+  given: dict[str, Any] = {}
+  for field in dataclasses.fields(kind):
+    if (value := record.get(field.name)) is not None:
+      given[field.name] = tuple(value) if isinstance(value, list) else value
+  return kind(**given)
+
+
+def read_tokenizer(folder: epath.Path, default: str = "") -> str:
+  """Returns a folder's tokenizer.json, or else `default`, with the tokens that other files add."""
+  path = folder / _TOKENIZER
+  text = default if default and not path.exists() else files.read_text(path)
+  listed = _read_added_tokens(folder)
+  with files.located(path):
+    count = max(token_ids(text).values()) + 1
+  added = sorted(index for index in listed if index >= count)
+  if not added:
+    return text
+  if added != list(range(count, count + len(added))):
+    raise ValueError(f"{folder}: the ids of its added tokens do not follow on from {count - 1}")
+  record = json.loads(text)
+  record["added_tokens"] += [_PLAIN_TOKEN | listed[index] | {"id": index} for index in added]
+  return json.dumps(record)
+
+
+def write_tokenizer(tokenizer_json: str, folder: epath.Path) -> None:
+  """Writes the text tokenizer's files, as transformers saves them."""
+  (folder / _TOKENIZER).write_text(tokenizer_json)
+  special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"}
+  special |= {"sep_token": "<reserved08706>", "tokenizer_class": "PreTrainedTokenizerFast"}
+  files.write_json(folder / _TOKENIZER_CONFIG, special)
+
+
+def token_ids(tokenizer_json: str) -> dict[str, int]:
+  """Returns the id of every token in the text of a tokenizer.json."""
+  record = json.loads(tokenizer_json)
+  return record["model"]["vocab"] | {t["content"]: t["id"] for t in record["added_tokens"]}
+
+
+def _read_added_tokens(folder: epath.Path) -> dict[int, dict[str, Any]]:
+  """Returns the tokens that files beside tokenizer.json list, as a slow tokenizer saves them."""
+  added = files.read_optional_json(folder / _ADDED_TOKENS)
+  config = files.read_optional_json(folder / _TOKENIZER_CONFIG)
+  with files.located(folder / _ADDED_TOKENS):
+    tokens = {int(index): {"content": name} for name, index in added.items()}
+  with files.located(folder / _TOKENIZER_CONFIG):
+    return tokens | {int(i): dict(t) for i, t in config.get("added_tokens_decoder", {}).items()}
+
+
+def read_image_settings(folder: epath.Path, vq: VQConfig) -> PictureSettings | None:
+  """Returns the settings of a folder's image processor, if it has one."""
+  for name in (_PROCESSOR, _PREPROCESSOR):  # transformers 5 saves the first, and reads it first.
+    record = files.read_optional_json(folder / name)
+    with files.located(folder / name):
+      if name == _PROCESSOR:
+        record = record.get("image_processor")
+      if record:
+        given = {key: value for key, value in record.items() if value is not None}
+        resizing = _parse_resizing(given, vq)
+        is_default = resizing == Resizing.to(vq.resolution)
+        return PictureSettings(_pixel_recipe(given), None if is_default else resizing)
+  return None
+
+
+def write_image_settings(folder: epath.Path, settings: PictureSettings, vq: VQConfig) -> None:
+  """Writes the config of Hugging Face's image processor."""
+  resizing = settings.resizing or Resizing.to(vq.resolution)
+  record = {
+    "image_processor_type": "ChameleonImageProcessor",
+    "size": {"shortest_edge": resizing.short_side},
+    "crop_size": {"height": resizing.crop, "width": resizing.crop},
+    "resample": int(resizing.resample),
+    "rescale_factor": PIXEL_SCALES[settings.recipe],
   }
-  return kind(**{key: tuple(v) if isinstance(v, list) else v for key, v in given.items()})  # type: ignore[arg-type]
+  files.write_json(folder / _PREPROCESSOR, record)
+
+
+def _pixel_recipe(record: Mapping[str, Any]) -> str:
+  """Returns the key of `PIXEL_SCALES` that normalizes pixels as an image processor does."""
+  factor = record.get("rescale_factor", PIXEL_SCALES["hf"]) if record.get("do_rescale", True) else 1
+  mean, std = (np.asarray(record.get(key, 1), float) for key in ("image_mean", "image_std"))
+  if record.get("do_normalize", True) and np.allclose(mean, std):
+    for recipe, scale in PIXEL_SCALES.items():
+      if np.allclose(factor, scale * std):
+        return recipe
+  raise ValueError(
+    "it normalizes pixels as neither Hugging Face's nor Meta's Chameleon does; "
+    "see its rescale_factor, image_mean, image_std, do_rescale and do_normalize"
+  )
+
+
+def _parse_resizing(record: Mapping[str, Any], vq: VQConfig) -> Resizing:
+  """Returns how an image processor resizes and crops."""
+  if not record.get("do_resize", True):
+    raise ValueError("do_resize is false, but every picture must give the same number of codes")
+  short_side = _square_side(record, "size", vq.resolution)
+  is_cropped = record.get("do_center_crop", True)
+  crop = _square_side(record, "crop_size", vq.resolution) if is_cropped else short_side
+  if not 0 < crop <= short_side or crop % vq.stride:
+    raise ValueError(
+      f"crop_size must be a multiple of {vq.stride}, and at most size, {short_side}; got {crop}"
+    )
+  resample = Image.Resampling(record.get("resample", Image.Resampling.LANCZOS))
+  return Resizing(short_side, crop, resample)
+
+
+def _square_side(record: Mapping[str, Any], key: str, default: int) -> int:
+  """Returns a size setting as one length. Frames are square, so a short side is any side."""
+  size = record.get(key, default)
+  if isinstance(size, dict):
+    size = [length for length in size.values() if length is not None]
+  sides = set(np.ravel(size).tolist())
+  if len(sides) != 1:
+    raise ValueError(f"{key} is {record[key]}, but pictures must be square")
+  return int(sides.pop())

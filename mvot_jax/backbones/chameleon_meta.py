@@ -46,6 +46,7 @@ def find(folder: epath.Path) -> epath.Path | None:
 
 
 def read(folder: epath.Path) -> Checkpoint:
+  """Opens the checkpoint whose transformer is in `folder`, with Hugging Face's tensor names."""
   record = files.read_json(folder / _PARAMS)
   with files.located(folder / _PARAMS):
     config = _transformer_config(record | record.get("model", {}))
@@ -55,17 +56,17 @@ def read(folder: epath.Path) -> Checkpoint:
   readers = {}
   for name, reader in weight_files.read_files(shards).readers.items():
     if name != "rope.freqs":
-      readers[_renamed(name)] = functools.partial(_converted, name, reader, config)
+      readers[_hub_name(name)] = functools.partial(_read_in_hub_layout, name, reader, config)
   tokenizer = files.absolute(folder).parent.parent / "tokenizer"
-  has_vq = (tokenizer / "vqgan.ckpt").exists()
+  vq = VQWeights(config=VQConfig(), tensors=LazyTensors({}))
+  if (tokenizer / "vqgan.ckpt").exists():
+    vq = read_vq(tokenizer / "vqgan.ckpt")
   return Checkpoint(
     config=config,
     tensors=LazyTensors(readers),
-    vq=read_vq(tokenizer / "vqgan.ckpt")
-    if has_vq
-    else VQWeights(config=VQConfig(), tensors=LazyTensors({})),
-    tokenizer_json=_hub_tokenizer(tokenizer / "text_tokenizer.json"),
-    pictures=PictureSettings("meta"),
+    vq=vq,
+    tokenizer_json=_read_hub_tokenizer(tokenizer / "text_tokenizer.json"),
+    image_settings=PictureSettings("meta"),
   )
 
 
@@ -101,6 +102,7 @@ def read_vq(path: epath.Path) -> VQWeights:
 
 
 def _transformer_config(params: Mapping[str, Any]) -> TransformerConfig:
+  """Returns the sizes that the contents of a params.json describe."""
   inner = int((params.get("ffn_dim_multiplier") or 1) * int(8 * params["dim"] / 3))
   multiple = params.get("multiple_of", 256)
   return TransformerConfig(
@@ -116,17 +118,22 @@ def _transformer_config(params: Mapping[str, Any]) -> TransformerConfig:
   )
 
 
-def _renamed(name: str) -> str:
-  """An unknown name stays as it is, for the error that will name it."""
+def _hub_name(name: str) -> str:
+  """Returns Hugging Face's name for a tensor. An unknown one stays, for an error to report."""
   match = re.fullmatch(r"(layers\.\d+\.)?(.+)\.(weight|bias)", name)
   if not match or match[2] not in _NAMES:
     return name
-  return f"{'model.' + match[1] if match[1] else ''}{_NAMES[match[2]]}.{match[3]}"
+  layer, module, kind = match.groups()
+  prefix = f"model.{layer}" if layer else ""
+  return f"{prefix}{_NAMES[module]}.{kind}"
 
 
-def _converted(name: str, read: Callable[[], np.ndarray], config: TransformerConfig) -> np.ndarray:
-  """Meta's RoPE pairs neighbouring channels; ours needs a head's even channels before its odd."""
+def _read_in_hub_layout(
+  name: str, read: Callable[[], np.ndarray], config: TransformerConfig
+) -> np.ndarray:
+  """Reads a tensor, and reorders the channels of queries and keys as Hugging Face has them."""
   tensor, size = read(), config.head_dim
+  # Meta's RoPE pairs neighbouring channels; ours needs a head's even channels before its odd.
   order = np.r_[0:size:2, 1:size:2]
   if "_normalization" in name and tensor.shape == (size,):
     heads = config.num_attention_heads if "q_norm" in name else config.num_key_value_heads
@@ -136,8 +143,8 @@ def _converted(name: str, read: Callable[[], np.ndarray], config: TransformerCon
   return tensor
 
 
-def _hub_tokenizer(path: epath.Path) -> str:
-  """Hugging Face's copy has another name for the picture placeholder, and adds <s> itself."""
+def _read_hub_tokenizer(path: epath.Path) -> str:
+  """Returns Meta's tokenizer as Hugging Face has it: with an <image> token, and adding <s>."""
   tokenizer = parse_tokenizer(files.read_text(path).replace("<reserved08707>", "<image>"))
   start = [("<s>", tokenizer.token_to_id("<s>"))]
   tokenizer.post_processor = tokenizers.processors.TemplateProcessing(

@@ -29,7 +29,8 @@ from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.tokenizers.vqgan import VQGAN
 from mvot_jax.tokenizers.vqgan_network import VQConfig
 
-WEIGHTS, _TILES = "model.safetensors", "patch_vq.safetensors"
+WEIGHTS = "model.safetensors"
+_TILES = "patch_vq.safetensors"
 _CONFIGS = {"rope": TransformerConfig, "window": GridConfig, "coupled": CoupledConfig}
 
 
@@ -63,7 +64,8 @@ class Scratch(Backbone):
     if quantize:
       raise ValueError("it is a small model; quantize is for Chameleon's weights")
     weights = weight_files.read_safetensors(self.folder / WEIGHTS)
-    transformer, adapter = tensors.abstract_transformer(self.read_config(index), dtype), None
+    transformer = tensors.abstract_transformer(self.read_config(index), dtype)
+    adapter = None
     if stored := index.get("lora"):
       adapter = LoraConfig(**stored | {"targets": tuple(stored["targets"]), "by_layer": ()})
       lora.add_lora(transformer, adapter)
@@ -126,6 +128,7 @@ class Scratch(Backbone):
     return {**index, **own, "images": processor.images.to_json()}
 
   def _read_images(self, record: Index) -> FrameCodec | None:
+    """Returns the stored image tokenizer, or None if it was a user's own."""
     if record["kind"] == Tiles.kind:
       tiles = Tiles.from_json(weight_files.read_safetensors(self.folder / _TILES)["tiles"], record)
       return FrameCodec.from_json(tiles, tiles.largest, record)

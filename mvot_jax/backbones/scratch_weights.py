@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
-from jaxtyping import Float, Int
 
 from mvot_jax.checkpoints.tensors import tensor_shapes
 from mvot_jax.episode import Episode, Image
@@ -19,6 +18,18 @@ from mvot_jax.sequences.processor import Processor
 from mvot_jax.tokenizers.text import CELL, PieceTokenizer
 
 _BRANCH_OUTPUT_SCALE = 0.1  # Blocks start near the identity.
+_FAST_FREQUENCY = 0.02  # RoPE channels that turn faster than this can tell near positions apart.
+_AIM_BIAS, _AIM_SCALE = 4.0, 0.3  # On those channels, position starts out outweighing content.
+_NEIGHBOURS = [(0, 0), (-1, 0), (1, 0), (0, -1), (0, 1)]
+_WINDOW_BIAS, _WINDOW_SCALE = 6.0, 0.1
+_STEP_BIAS = 6.0
+_MATCH_SCALE, _MATCH_OUTPUT_SCALE = 2.0, 20.0
+# The slow frequency makes near cells alike, and the fast one tells them apart.
+_COORDINATE_FREQUENCIES = 2 * np.pi / np.array([11, 3.7])
+_CELL_CHANNELS = 4 * len(_COORDINATE_FREQUENCIES)
+_COORDINATE_SCALE = 2.0
+
+_Tensors = dict[str, np.ndarray]
 
 
 class Priors(Protocol):
@@ -39,7 +50,7 @@ def first_weights(
   typical: Episode,
   priors: Priors,
 ) -> dict[str, np.ndarray]:
-  """`typical` shows what lies between one frame and the next.
+  """Returns a new model's weights, given a `typical` episode that shows how its steps look.
 
   A prior that is left out changes none of the other weights, so runs of one seed make a pair.
   """
@@ -59,8 +70,7 @@ def first_weights(
   if priors.coordinate_tokens:
     _embed_coordinates(tensors, processor, np.random.default_rng([seed, 1]))
   if priors.aimed_heads and priors.coordinate_tokens:
-    columns = processor.images.shape[1]
-    _aim_at_named_cells(tensors, config, columns, CHANNELS)
+    _aim_at_named_cells(tensors, config, columns=processor.images.shape[1])
   elif priors.aimed_heads:
     _aim_for_method(tensors, config, processor, typical)
   return tensors
@@ -78,61 +88,50 @@ def _code_vectors(codebook: np.ndarray, width: int, rng: np.random.Generator) ->
   return vectors / vectors.std() + 0.5 * rng.normal(size=width)
 
 
-_FAST_FREQUENCY = 0.02  # RoPE channels that turn faster than this can tell near positions apart.
-_AIM_BIAS, _AIM_SCALE = 4.0, 0.3  # On those channels, position starts out outweighing content.
-_NEIGHBOURS = [(0, 0), (-1, 0), (1, 0), (0, -1), (0, 1)]
-_WINDOW_BIAS, _WINDOW_SCALE = 6.0, 0.1
-_STEP_BIAS = 6.0
-_MATCH_SCALE, _MATCH_OUTPUT_SCALE = 2.0, 20.0
-
-Tensors = dict[str, np.ndarray]
-
-
 def _aim_for_method(
-  tensors: Tensors, config: TransformerConfig, processor: Processor, typical: Episode
+  tensors: _Tensors, config: TransformerConfig, processor: Processor, typical: Episode
 ) -> None:
+  """Aims the first attention heads at what the model's method and its positions make useful."""
   if isinstance(config, CoupledConfig):
     _aim_heads_in_a_window(tensors, config, follows_lists=False)
     _aim_heads_at_steps(tensors, config)
   elif isinstance(config, GridConfig):
     _aim_heads_in_a_window(tensors, config, follows_lists=len(processor.tasks) > 1)
   else:
-    _aim_heads(tensors, config, _useful_distances(processor, typical), _heads(config))
+    distances = _useful_distances(processor, typical)
+    _aim_heads(tensors, _all_heads(config), distances, np.asarray(config.rope_frequencies()))
   if not processor.sees_prompt and processor.task.lists_actions:
-    _match_like_with_like(tensors, config)
+    _copy_queries_to_keys(tensors, config)
 
 
-def _aim_at_named_cells(
-  tensors: Tensors, config: TransformerConfig, columns: int, channels: int
-) -> None:
-  """For words that name cells, in the first `channels` of their embeddings.
+def _aim_at_named_cells(tensors: _Tensors, config: TransformerConfig, columns: int) -> None:
+  """Aims the heads for a method whose words name cells, given `_embed_coordinates`.
 
   The first layers' last heads find the tokens that name the same cell. The other heads look at the
   last few tokens, and so carry what those found to where the answer is written.
   """
-  matching = [(layer, config.num_attention_heads - 1) for layer in range(config.num_hidden_layers)][
-    :2
-  ]
-  others = (head for head in _heads(config) if head not in matching)
-  _aim_heads(tensors, config, [1, columns, 2, 2, 3, 4, 2], others)
-  size, half = config.head_dim, config.head_dim // 2
-  slow = np.r_[half - channels // 2 : half, size - channels // 2 : size]  # RoPE hardly turns these.
+  first_layers = range(min(2, config.num_hidden_layers))
+  matching = [(layer, config.num_attention_heads - 1) for layer in first_layers]
+  others = (head for head in _all_heads(config) if head not in matching)
+  _aim_heads(tensors, others, [1, columns, 2, 2, 3, 4, 2], np.asarray(config.rope_frequencies()))
+  size, half, pairs = config.head_dim, config.head_dim // 2, _CELL_CHANNELS // 2
+  slow = np.r_[half - pairs : half, size - pairs : size]  # RoPE hardly turns these channels.
+  pick_coordinates = np.eye(_CELL_CHANNELS, config.hidden_size)
   for layer, head in matching:
     name = f"model.layers.{layer}.self_attn"
     tensors[f"{name}.o_proj.weight"][:, head * size : (head + 1) * size] *= _MATCH_OUTPUT_SCALE
     for part in "qk":
-      tensors[f"{name}.{part}_proj.weight"][head * size + slow] = np.eye(
-        channels, config.hidden_size
-      )
+      tensors[f"{name}.{part}_proj.weight"][head * size + slow] = pick_coordinates
       tensors[f"{name}.{part}_norm.weight"][head] = _AIM_SCALE
       tensors[f"{name}.{part}_norm.weight"][head, slow] = _MATCH_SCALE
 
 
-def _heads(config: TransformerConfig) -> Iterator[tuple[int, int]]:
+def _all_heads(config: TransformerConfig) -> Iterator[tuple[int, int]]:
+  """Yields the layer and the index of every attention head."""
   return itertools.product(range(config.num_hidden_layers), range(config.num_attention_heads))
 
 
-def _match_like_with_like(tensors: Tensors, config: TransformerConfig) -> None:
+def _copy_queries_to_keys(tensors: _Tensors, config: TransformerConfig) -> None:
   """Makes the last layers' keys their queries, so that a name starts out finding its repeats."""
   for layer in range(1, config.num_hidden_layers):
     name = f"model.layers.{layer}.self_attn"
@@ -140,59 +139,48 @@ def _match_like_with_like(tensors: Tensors, config: TransformerConfig) -> None:
 
 
 def _useful_distances(processor: Processor, typical: Episode) -> list[int]:
-  """How far back lie the last token and, for a code being drawn, its cell and neighbours before."""
+  """Returns how far back the last token lies, and a code's own cell and neighbours a frame ago."""
   columns = processor.images.shape[1]
   drawn = [i for i, part in enumerate(typical.parts) if isinstance(part, Image) and part.generated]
   seen = processor.context_tokens(typical.before(drawn[0]), processor.blank_codes) if drawn else []
-  if processor.vocabulary.begin_image not in seen:  # It reads the first frame, and its last words.
+  if processor.vocabulary.begin_image not in seen:  # It sees only the first frame and its words.
     return [1, columns, 2, 2 * columns, 3, 4]
-  same = seen[::-1].index(processor.vocabulary.begin_image) + 1
-  return [same, 1, same + columns, same - columns, same + 1, same - 1]
+  same_cell = seen[::-1].index(processor.vocabulary.begin_image) + 1
+  return [same_cell, 1, same_cell + columns, same_cell - columns, same_cell + 1, same_cell - 1]
 
 
 def _aim_heads(
-  tensors: Tensors,
-  config: TransformerConfig,
-  distances: list[int],
+  tensors: _Tensors,
   heads: Iterator[tuple[int, int]],
-) -> None:
-  """Sets the QK-norms so that the first heads' scores peak at these distances.
-
-  A neighbour that matters only in rare steps, such as a move into the border, is else found late.
-  """
-  frequencies = np.asarray(config.rope_frequencies())
-  for (layer, head), distance in zip(heads, distances, strict=False):
-    _aim(tensors, layer, head, frequencies, distance)
-
-
-def _aim(
-  tensors: Tensors,
-  layer: int,
-  head: int,
+  distances: list[int],
   frequencies: np.ndarray,
-  distance: int,
   bias: float = _AIM_BIAS,
 ) -> None:
+  """Sets the QK-norms of one head for each distance, so that its scores peak that far back.
+
+  Otherwise a neighbour that matters only in rare steps, as a move into the border, is found late.
+  """
   is_fast = np.tile(frequencies > _FAST_FREQUENCY, 2)
-  for norm, angles in (("q_norm", -distance * frequencies), ("k_norm", 0 * frequencies)):
-    name = f"model.layers.{layer}.self_attn.{norm}"
-    tensors[f"{name}.bias"][head] += bias * is_fast * np.r_[np.cos(angles), np.sin(angles)]
-    tensors[f"{name}.weight"][head, is_fast] = _AIM_SCALE
+  for distance, (layer, head) in zip(distances, heads, strict=False):
+    for norm, angles in (("q_norm", -distance * frequencies), ("k_norm", 0 * frequencies)):
+      name = f"model.layers.{layer}.self_attn.{norm}"
+      tensors[f"{name}.bias"][head] += bias * is_fast * np.r_[np.cos(angles), np.sin(angles)]
+      tensors[f"{name}.weight"][head, is_fast] = _AIM_SCALE
 
 
-def _aim_heads_in_a_window(tensors: Tensors, config: GridConfig, follows_lists: bool) -> None:
-  """The first heads look at a cell and its four neighbours, or beyond the edge at the text.
+def _aim_heads_in_a_window(tensors: _Tensors, config: GridConfig, follows_lists: bool) -> None:
+  """Aims the first heads at a cell and its four neighbours, or beyond the edge at the text.
 
-  To follow a list, one before them looks at the token before, which is an action's number.
+  With `follows_lists`, one head before them looks at the last token, which is an action's number.
   """
   half = config.head_dim // 2
   spatial = np.r_[:SPATIAL_PAIRS, half : half + SPATIAL_PAIRS]
-  # The text scores 0. That is to lie halfway between the cell and the next best one.
+  # The text scores 0, and this offset puts that halfway between the best cell and the next best.
   offset = -(3 + np.cos(config.cell_angle)) / 2
-  heads = _heads(config)
+  heads = _all_heads(config)
   if follows_lists:
     frequencies = np.r_[np.zeros(SPATIAL_PAIRS), config.time_frequencies()]
-    _aim(tensors, *next(heads), frequencies, distance=1)
+    _aim_heads(tensors, heads, [1], frequencies)  # This takes the first of `heads`.
   for (layer, head), neighbour in zip(heads, _NEIGHBOURS, strict=False):
     angles = np.array(neighbour) * config.cell_angle
     query = np.r_[np.cos(angles), offset, np.sin(angles), 0]
@@ -202,24 +190,15 @@ def _aim_heads_in_a_window(tensors: Tensors, config: GridConfig, follows_lists: 
       tensors[f"{name}.weight"][head, spatial] = _WINDOW_SCALE
 
 
-def _aim_heads_at_steps(tensors: Tensors, config: CoupledConfig) -> None:
-  """The heads at cells look one step back. Three more look at the next action and at this step."""
+def _aim_heads_at_steps(tensors: _Tensors, config: CoupledConfig) -> None:
+  """Aims the heads for cells one step back, and three more at this step and the next action."""
   frequencies = np.r_[np.zeros(SPATIAL_PAIRS), config.step_frequencies()]
-  steps_back = [*[1] * len(_NEIGHBOURS), 0, -1, 0]
-  for (layer, head), distance in zip(_heads(config), steps_back, strict=False):
-    _aim(tensors, layer, head, frequencies, distance, _STEP_BIAS)
+  steps_back = [1] * len(_NEIGHBOURS) + [0, -1, 0]
+  _aim_heads(tensors, _all_heads(config), steps_back, frequencies, _STEP_BIAS)
 
 
-# A slow turn, by which near cells are alike, and a fast one, by which they differ.
-_ANGLES = 2 * np.pi / np.array([11, 3.7])
-CHANNELS = 4 * len(_ANGLES)
-_SCALE = 2.0
-
-
-def _embed_coordinates(
-  tensors: dict[str, np.ndarray], processor: Processor, rng: np.random.Generator
-) -> None:
-  """Embeds a token that names a cell by its row and column, in the first `CHANNELS`.
+def _embed_coordinates(tensors: _Tensors, processor: Processor, rng: np.random.Generator) -> None:
+  """Embeds a token that names a cell by its row and column, in the first few channels.
 
   To find which letter is at `[2, 3]`, a model must otherwise learn, for each cell apart, that two
   tokens mean the same cell. Only the answer, one token in a hundred, would teach it that.
@@ -227,17 +206,17 @@ def _embed_coordinates(
   embedding, head = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
   width, text = embedding.shape[1], processor.text
   pieces = text.pieces if isinstance(text, PieceTokenizer) else ()
-  if not (named := [piece for piece in pieces if CELL.search(piece)]):
+  cell_pieces = [piece for piece in pieces if CELL.search(piece)]
+  if not cell_pieces:
     raise ValueError("coordinate_tokens is for methods that write cells, such as cot")
-  embedding[:, :CHANNELS] = 0
-  rests = collections.defaultdict[str, np.ndarray](lambda: rng.normal(size=width - CHANNELS))
-  for piece in named:
-    (token,), cells = text.encode(piece), np.array(list(map(json.loads, CELL.findall(piece))))
-    embedding[token] = np.r_[_SCALE * _features(cells), rests[CELL.sub("", piece)]]
+  embedding[:, :_CELL_CHANNELS] = 0
+  # Pieces that differ only in their cells share all the other channels.
+  shared = collections.defaultdict[str, np.ndarray](lambda: rng.normal(size=width - _CELL_CHANNELS))
+  for piece in cell_pieces:
+    (token,) = text.encode(piece)
+    # A piece that names several cells, as for a table, stands for their centre.
+    centre = np.mean([json.loads(cell) for cell in CELL.findall(piece)], axis=0)
+    angles = np.outer(centre, _COORDINATE_FREQUENCIES).ravel()
+    coordinates = _COORDINATE_SCALE * np.r_[np.cos(angles), np.sin(angles)]
+    embedding[token] = np.r_[coordinates, shared[CELL.sub("", piece)]]
     head[token] = embedding[token] / width**0.5
-
-
-def _features(cells: Int[np.ndarray, "N 2"]) -> Float[np.ndarray, " C"]:
-  """Of several cells, as a table has, those of their middle."""
-  angles = np.outer(cells.mean(axis=0), _ANGLES).ravel()
-  return np.r_[np.cos(angles), np.sin(angles)]

@@ -15,15 +15,16 @@ FILE = "adapter_config.json"
 TABLES = EMBEDDINGS, HEAD = "model.embed_tokens", "lm_head"
 
 _UNSUPPORTED = ("layer_replication", "lora_bias", "alora_invocation_tokens", "target_parameters")
-# PEFT names each further variant of LoRA so. Those below are read, or only start the training.
+# Each variant of LoRA has such a key. The known ones are read here, or only affect initialization.
 _VARIANT = re.compile(r"use_\w+|\w+_config")
 _KNOWN_VARIANT = re.compile(r"use_(rslora|dora)|(runtime|eva|corda|astra|loftq|lora_ga)_config")
-_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")  # The base stays.
+# These values of `init_lora_weights` leave the base unchanged.
+_SAFE_INITS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 @dataclasses.dataclass(frozen=True)
 class AdapterConfig:
-  """Modules go by their full names. `tied` is the base's `tie_word_embeddings`."""
+  """The contents of an adapter_config.json. `tied` is the base's `tie_word_embeddings`."""
 
   record: Mapping[str, Any]
   tied: bool = False
@@ -35,7 +36,7 @@ class AdapterConfig:
     for key in filter(record.get, record):
       if key in _UNSUPPORTED or (_VARIANT.fullmatch(key) and not _KNOWN_VARIANT.fullmatch(key)):
         raise ValueError(f"{key} is not supported")
-    if (start := record.get("init_lora_weights")) not in _STARTS:
+    if (start := record.get("init_lora_weights")) not in _SAFE_INITS:
       raise ValueError(
         f"init_lora_weights={start!r} is not supported: it may alter the base; save the adapter "
         "with PEFT's path_initial_model_for_weight_conversion, or merge it"
@@ -43,26 +44,29 @@ class AdapterConfig:
 
   @property
   def is_dora(self) -> bool:
+    """True if the adapter is a DoRA, which also trains the length of each row."""
     return bool(self.record.get("use_dora"))
 
   def rank_and_alpha(self, module: str) -> tuple[int, float] | None:
-    """None if the module has no LoRA. Its update is scaled by alpha / rank, also for rsLoRA."""
-    shares = module == HEAD and self.tied and self.record.get("ensure_weight_tying")
-    if not (self._is_target(module) or (shares and self._is_target(EMBEDDINGS))):
+    """Returns a module's LoRA rank and alpha, or None. Its scale is always alpha / rank."""
+    is_tied = module == HEAD and self.tied and self.record.get("ensure_weight_tying")
+    if not (self._is_target(module) or (is_tied and self._is_target(EMBEDDINGS))):
       return None
-    rank = self._by_pattern("rank_pattern", module, self.record["r"])
-    alpha = self._by_pattern("alpha_pattern", module, self.record["lora_alpha"])
+    rank = self._setting_for_module("rank_pattern", module, self.record["r"])
+    alpha = self._setting_for_module("alpha_pattern", module, self.record["lora_alpha"])
     if not isinstance(rank, int) or rank < 1:
       raise ValueError(f"LoRA needs a rank of 1 or more; {module} has {rank!r}")
-    return rank, float(alpha * (rank**0.5 if self.record.get("use_rslora") else 1))
+    if self.record.get("use_rslora"):
+      alpha *= rank**0.5
+    return rank, float(alpha)
 
   def saves(self, name: str) -> bool:
-    """Whether a module or a tensor is within one of `modules_to_save`."""
-    saved = _listed(self.record.get("modules_to_save"))
+    """Returns whether a module or a tensor is within one of `modules_to_save`."""
+    saved = _as_list(self.record.get("modules_to_save"))
     return any(f".{strip_wrappers(module)}." in f".{name}." for module in saved)
 
   def token_indices(self, table: str) -> list[int]:
-    """The rows of the embeddings or the head that were trained on their own."""
+    """Returns the rows of the embeddings or the head that were trained on their own."""
     given = self.record.get("trainable_token_indices") or {}
     if self.record["peft_type"] == "TRAINABLE_TOKENS":
       targets = self.record.get("target_modules") or [EMBEDDINGS]
@@ -72,9 +76,12 @@ class AdapterConfig:
     indices = next((list(rows) for name, rows in given.items() if _matches([name], table)), [])
     if not all(isinstance(index, int) and index >= 0 for index in indices):
       raise ValueError(f"trainable_token_indices must be token ids; got {indices!r:.60}")
-    return indices or (self.token_indices(EMBEDDINGS) if self.tied and table == HEAD else [])
+    if not indices and self.tied and table == HEAD:
+      return self.token_indices(EMBEDDINGS)
+    return indices
 
   def _is_target(self, module: str) -> bool:
+    """Returns whether PEFT would put LoRA on the module with this full name."""
     record = self.record
     if record["peft_type"] != "LORA" or self.saves(module):
       return False
@@ -90,28 +97,33 @@ class AdapterConfig:
     )
 
   def _is_in_layers(self, module: str) -> bool:
-    if not (layers := _listed(self.record.get("layers_to_transform"))):
+    """Returns whether `layers_to_transform` includes a module's layer."""
+    if not (layers := _as_list(self.record.get("layers_to_transform"))):
       return True
-    lists = _listed(self.record.get("layers_pattern") or "[^.]*")
+    lists = _as_list(self.record.get("layers_pattern") or "[^.]*")
     found = (re.search(rf"(?:^|\.){name}\.(?P<layer>\d+)\.", module) for name in lists)
     return any(match and int(match["layer"]) in layers for match in found)
 
-  def _by_pattern(self, key: str, module: str, default: Any) -> Any:
+  def _setting_for_module(self, key: str, module: str, default: Any) -> Any:
     patterns = (self.record.get(key) or {}).items()
     return next((v for p, v in patterns if _matches(rf"(.*\.)?({p})", module)), default)
 
 
 def read_base(folder: epath.Path) -> tuple[str, str | None]:
-  """The folder or hub id of the model that it adapts, and that model's revision."""
+  """Returns the folder or hub id of the model that an adapter is for, and its revision."""
   record = files.read_json(folder / FILE)
   with files.located(folder / FILE):
     return str(record.get("base_model_name_or_path") or ""), record.get("revision")
 
 
 def write(
-  folder: epath.Path, config: LoraConfig, whole: Iterable[str], base: str, revision: str | None
+  folder: epath.Path,
+  config: LoraConfig,
+  whole_tables: Iterable[str],
+  base: str,
+  revision: str | None,
 ) -> None:
-  """`whole` names the tables that it replaces. As `modules_to_save`, PEFT unties them too."""
+  """Writes an adapter_config.json. `whole_tables` go in `modules_to_save`, which unties them."""
   record = {
     "peft_type": "LORA",
     "base_model_name_or_path": base,
@@ -119,7 +131,7 @@ def write(
     "lora_alpha": config.alpha,
     "lora_dropout": config.dropout,
     "target_modules": sorted(config.targets),
-    "modules_to_save": [table.removeprefix("model.") for table in whole] or None,
+    "modules_to_save": [table.removeprefix("model.") for table in whole_tables] or None,
     "bias": "none",
     "inference_mode": True,
   }
@@ -134,7 +146,7 @@ def write(
 
 
 def _matches(given: str | Iterable[str], module: str) -> bool:
-  """A text is a regular expression for the whole name, and a list holds the ends of names."""
+  """Returns whether a module's name matches a regular expression, or one of a list of suffixes."""
   if not isinstance(given, str):
     return any(f".{module}".endswith(f".{strip_wrappers(end)}") for end in given)
   try:
@@ -143,5 +155,7 @@ def _matches(given: str | Iterable[str], module: str) -> bool:
     raise ValueError(f"{given!r} is not a regular expression: {error}") from error
 
 
-def _listed(value: Any) -> list[Any]:
-  return [] if value is None else value if isinstance(value, list) else [value]
+def _as_list(value: Any) -> list[Any]:
+  if value is None:
+    return []
+  return value if isinstance(value, list) else [value]

@@ -14,7 +14,7 @@ from mvot_jax.splits import SplitRules
 from mvot_jax.task import Problem
 
 LISTED, FRESH, UNKNOWN = _KINDS = ("listed", "fresh", "unknown")
-NOTE = "hashes"  # The note of an episode that says which problem it is.
+NOTE = "hashes"  # An episode's note under this key says which problem it is.
 _HASH_BYTES = 8
 
 
@@ -31,14 +31,16 @@ class Hashes:
 
   @classmethod
   def from_bytes(cls, hashes: bytes) -> "Hashes":
-    """Takes hashes in any order, and with repeats."""
+    """Returns the set of these joined hashes, which may come in any order and repeat."""
     return cls(np.unique(np.frombuffer(hashes, "<u8")).tobytes())
 
   @classmethod
   def from_text(cls, text: str) -> "Hashes":
+    """Reads the base64 text that `to_text` gives."""
     return cls.from_bytes(base64.b64decode(text, validate=True))
 
   def to_text(self) -> str:
+    """Returns the hashes as base64 text."""
     return base64.b64encode(self.packed).decode()
 
   def __len__(self) -> int:
@@ -46,20 +48,20 @@ class Hashes:
 
   def __contains__(self, problem: Problem) -> bool:
     (wanted,) = np.frombuffer(_hash(problem.task, problem.prompt_key), "<u8")
-    place = self._numbers.searchsorted(wanted)
-    return bool(place < len(self) and self._numbers[place] == wanted)
+    position = self._sorted.searchsorted(wanted)
+    return bool(position < len(self) and self._sorted[position] == wanted)
 
   def __or__(self, other: "Hashes") -> "Hashes":
     if not (self and other):
       return self or other
-    places = self._numbers.searchsorted(other._numbers)
-    is_new = self._numbers[np.minimum(places, len(self) - 1)] != other._numbers
+    positions = self._sorted.searchsorted(other._sorted)
+    is_new = self._sorted[np.minimum(positions, len(self) - 1)] != other._sorted
     if not is_new.any():
       return self
-    return Hashes(np.insert(self._numbers, places[is_new], other._numbers[is_new]).tobytes())
+    return Hashes(np.insert(self._sorted, positions[is_new], other._sorted[is_new]).tobytes())
 
   @functools.cached_property
-  def _numbers(self) -> np.ndarray:
+  def _sorted(self) -> np.ndarray:
     return np.frombuffer(self.packed, "<u8")
 
 
@@ -83,11 +85,11 @@ class DataSource:
     name: The name of the file or the folder.
     digest: Changes with its contents.
     rows: How many rows there were to train on.
-    cuts_tests: Of an interleaved dataset, whether a tenth of those rows were kept for the test.
-    is_large: Of such a dataset, whether the record may lack rows that training never drew.
+    cuts_tests: Whether a tenth of an interleaved dataset's rows were kept for the test.
+    is_large: Whether the record may lack rows of such a dataset that training never drew.
     held_out: What was kept out of training, in words.
-    sizes: Of fresh problems, their grid sizes; empty for any.
-    spared: Of fresh problems, those of the train split that were held out.
+    sizes: The grid sizes of fresh problems; empty for any.
+    spared: The fresh problems of the train split that were held out.
   """
 
   task: str
@@ -113,11 +115,13 @@ class DataSource:
     return problem.split == "train" and problem not in self.spared
 
   def to_json(self) -> dict[str, Any]:
+    """Returns the fields that are not empty, for a model's index."""
     fields = vars(self) | {"spared": self.spared.to_text()}
     return {name: value for name, value in fields.items() if value}
 
   @classmethod
   def from_json(cls, fields: Mapping[str, Any]) -> "DataSource":
+    """Reads what `to_json` gives."""
     if fields["kind"] not in _KINDS:
       raise ValueError(f"a source of data is {' or '.join(_KINDS)}; got {fields['kind']!r:.40}")
     return cls(
@@ -142,7 +146,7 @@ class DataRecord:
 
   Attributes:
     sources: Where the problems came from.
-    trained_on: The problems that are known to have been trained on. Of a stream, those are the rows
+    trained_on: The problems that are known to have been trained on. A stream adds only the rows
       that training drew, so the record does not grow with the rows that it never reached.
   """
 
@@ -158,19 +162,21 @@ class DataRecord:
     sources = tuple(dict.fromkeys((*self.sources, *other.sources)))
     return DataRecord(sources, self.trained_on | other.trained_on)
 
-  def has_met(self, problem: Problem) -> bool:
+  def was_trained_on(self, problem: Problem) -> bool:
     """Returns whether the model is known to have been trained on this problem."""
     return problem in self.trained_on
 
-  def may_have_met(self, problem: Problem) -> bool:
+  def may_have_trained_on(self, problem: Problem) -> bool:
     """Returns whether training on this problem cannot be ruled out."""
-    return self.has_met(problem) or any(source.may_hold(problem) for source in self.sources)
+    return self.was_trained_on(problem) or any(source.may_hold(problem) for source in self.sources)
 
   def to_json(self) -> dict[str, Any]:
+    """Returns the record as a model's index stores it."""
     sources = [source.to_json() for source in self.sources]
     return {"sources": sources, "trained_on": self.trained_on.to_text()}
 
   @classmethod
   def from_json(cls, fields: Mapping[str, Any]) -> "DataRecord":
+    """Reads what `to_json` gives."""
     sources = tuple(map(DataSource.from_json, fields["sources"]))
     return cls(sources, Hashes.from_text(fields["trained_on"]))

@@ -13,7 +13,7 @@ from mvot_jax.io.files import Location
 INDEX = "mvot.json"
 _SHIPPED = epath.Path(__file__).parents[1] / "shipped"
 _NEW_MODELS_START = "checkpoints/start"  # In a run that trains from scratch.
-_MARKS = (INDEX, chameleon_hub.CONFIG, adapter_config.FILE)
+_MARKER_FILES = (INDEX, chameleon_hub.CONFIG, adapter_config.FILE)
 _FIRST_DOWNLOAD = ["*.json", "*.safetensors"]
 _OTHER_WEIGHTS = ["pytorch_model*.bin", "*consolidated*.pth", "*vqgan.ckpt", "*vqgan.yaml"]
 
@@ -21,21 +21,23 @@ _OTHER_WEIGHTS = ["pytorch_model*.bin", "*consolidated*.pth", "*vqgan.ckpt", "*v
 def find_downloaded(name: str, revision: str | None) -> epath.Path:
   """Returns a folder, or the copy of a hub id that is on this machine already."""
   path = epath.Path(name).expanduser()
-  return (
-    path if path.exists() else _snapshot(name, revision, _FIRST_DOWNLOAD, local_files_only=True)
-  )
+  if path.exists():
+    return path
+  return _fetch_snapshot(name, revision, _FIRST_DOWNLOAD, local_files_only=True)
 
 
 def shipped_models() -> list[str]:
+  """Returns the names of the models that come with the package."""
   return sorted(path.name for path in _SHIPPED.iterdir() if (path / INDEX).exists())
 
 
 def find_folder(source: Location, revision: str | None = None) -> epath.Path:
   """Returns a model's folder, that of a run's model or a shipped one, or a hub id's download."""
   folder = epath.Path(source).expanduser()
-  is_shipped = str(source).lower() in (shipped := shipped_models())
+  shipped = shipped_models()
+  is_shipped = str(source).lower() in shipped
   if folder.exists():
-    found = folder / "model" if (folder / "model").is_dir() and not _has_weights(folder) else folder
+    found = folder / "model" if _is_run_with_model(folder) else folder
     # A folder of results may have a shipped model's name, as after --out=maze-small.
     if not is_shipped or _is_model(found) or (folder / _NEW_MODELS_START).exists():
       return found
@@ -47,39 +49,47 @@ def find_folder(source: Location, revision: str | None = None) -> epath.Path:
 
 
 def find_model(source: Location) -> epath.Path:
-  """As `find_folder`, but the folder must hold a model or an adapter."""
+  """Returns what `find_folder` does, or raises if that holds no model and no adapter."""
   if _is_model(folder := find_folder(source)):
     return folder
   if not folder.is_dir():
     raise NotADirectoryError(f"{folder}: not a model folder, but a file; give the folder it is in")
   if (folder / "train.settings.json").exists():
     raise FileNotFoundError(f"{folder}: its training is unfinished; run that command again")
-  raise FileNotFoundError(f"{folder}: not a model folder: no {', '.join(_MARKS)} or params.json")
+  raise FileNotFoundError(
+    f"{folder}: not a model folder: no {', '.join(_MARKER_FILES)} or params.json"
+  )
 
 
 def _is_model(folder: epath.Path) -> bool:
   return folder.is_dir() and (
-    any((folder / name).exists() for name in _MARKS) or bool(chameleon_meta.find(folder))
+    any((folder / name).exists() for name in _MARKER_FILES) or bool(chameleon_meta.find(folder))
   )
 
 
-def _has_weights(folder: epath.Path) -> bool:
-  return bool(weight_files.find_weight_files(folder, weight_files.MODEL + weight_files.ADAPTER))
+def _is_run_with_model(folder: epath.Path) -> bool:
+  """Returns whether a folder has a `model` subfolder, and no weights of its own."""
+  names = weight_files.MODEL + weight_files.ADAPTER
+  return (folder / "model").is_dir() and not weight_files.find_weight_files(folder, names)
 
 
 def _download(source: str, revision: str | None) -> epath.Path:
-  """A repository may hold its weights in several formats, so others come only if they must."""
-  folder = _snapshot(source, revision, _FIRST_DOWNLOAD)
-  is_adapter, more = (folder / adapter_config.FILE).exists(), []
+  """Downloads a hub repository, with weights in other formats only if it has no safetensors."""
+  folder = _fetch_snapshot(source, revision, _FIRST_DOWNLOAD)
+  is_adapter = (folder / adapter_config.FILE).exists()
+  more = []
   if is_adapter and not any(files.glob(folder, "adapter_model*.safetensors")):
     more += ["adapter_model.bin"]
   may_be_model = not is_adapter or (folder / chameleon_hub.CONFIG).exists()
   if may_be_model and not any(files.glob(folder, "model*.safetensors")):
     more += _OTHER_WEIGHTS
-  return _snapshot(source, revision, _FIRST_DOWNLOAD + more) if more else folder
+  return _fetch_snapshot(source, revision, _FIRST_DOWNLOAD + more) if more else folder
 
 
-def _snapshot(source: str, revision: str | None, patterns: list[str], **options: Any) -> epath.Path:
+def _fetch_snapshot(
+  source: str, revision: str | None, patterns: list[str], **options: Any
+) -> epath.Path:
+  """Returns the local copy of a hub repository's files that match `patterns`."""
   import huggingface_hub
 
   try:

@@ -48,9 +48,8 @@ class Contents:
   network: Network = dataclasses.field(repr=False)
   processor: Processor = dataclasses.field(repr=False)
   backbone: Backbone = dataclasses.field(default_factory=scratch.Scratch, repr=False)
-  loaded_as: str = dataclasses.field(
-    default="", repr=False
-  )  # The fingerprint of unchanged weights.
+  # This is the fingerprint of the files, for as long as the weights are unchanged.
+  loaded_as: str = dataclasses.field(default="", repr=False)
 
 
 class Replacements(NamedTuple):
@@ -62,7 +61,7 @@ class Replacements(NamedTuple):
 
   @classmethod
   def resolve(cls, *given: Any) -> "Replacements":
-    """Each may also be a class, or `file.py:Name`."""
+    """Returns the replacements for values that are objects, classes or `file.py:Name`."""
     kinds = (kind.replace("_", " ") for kind in cls._fields)
     return cls(*(plugins.resolve(x, kind) or None for x, kind in zip(given, kinds, strict=True)))
 
@@ -122,11 +121,11 @@ def read_index(source: Location, adapter: Location | None = None) -> dict[str, A
   folder = find_model(adapter or source)
   if adapter and not holds_model(folder):
     return read_index(source)
-  stored = (
-    files.read_versioned(folder / INDEX, migrate.FORMAT_VERSION) if holds_model(folder) else {}
-  )
+  stored = {}
+  if holds_model(folder):
+    stored = files.read_versioned(folder / INDEX, migrate.FORMAT_VERSION)
   with files.located(folder / INDEX):
-    # Above all, no name may be a module to import.
+    # A stored name must never be taken for a module to import.
     for name in (stored.get("task", ""), *stored.get("tasks", ())):
       if not re.fullmatch(r"[\w-]*", str(name)):
         raise ValueError(f"{name!r:.60} is no task's name")
@@ -194,8 +193,9 @@ def check_free(model: Contents, folder: epath.Path) -> None:
     raise FileExistsError(f"{folder} is a file; choose a folder")
   if any((folder / name).exists() for name in _MODEL_FILES):
     backbone = read_index(folder)["backbone"] if holds_model(folder) else None
-    found = backbone, (folder / adapter_config.FILE).exists()
-    if found != (model.backbone.name, model.backbone.saves_only_adapter(model.network)):
+    has_adapter = (folder / adapter_config.FILE).exists()
+    writes_adapter = model.backbone.saves_only_adapter(model.network)
+    if backbone != model.backbone.name or has_adapter != writes_adapter:
       raise FileExistsError(f"{folder} holds a model of another kind; choose another folder")
 
 
@@ -220,7 +220,7 @@ def write(model: Contents, folder: epath.Path) -> None:
   }
   if model.priors is not None:
     index["priors"] = model.priors
-  if model.data_record not in (None, DataRecord.unknown(processor.tasks)):  # That says nothing.
+  if model.data_record not in (None, DataRecord.unknown(processor.tasks)):
     index["data"] = model.data_record.to_json()
   folder.mkdir(parents=True, exist_ok=True)
   _write_index(folder, index | model.backbone.write(model.network, processor, folder, write_base))
@@ -251,6 +251,7 @@ def _write_index(folder: epath.Path, index: Index) -> None:
 
 
 def _read_processor(backbone: Backbone, index: Index, own: Replacements) -> Processor:
+  """Builds a model's processor from its files, with any objects of the user's own."""
   check_has_objects(index, [kind for kind, given in own._asdict().items() if given is not None])
   text, images, vocabulary = backbone.read_tokenizers(index)
   if own.image_tokenizer is not None:

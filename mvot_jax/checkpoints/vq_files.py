@@ -25,15 +25,18 @@ def load_tokenizer(folder: str | os.PathLike[str]) -> ImageTokenizer:
 
 
 def holds_tokenizer(folder: epath.Path) -> bool:
+  """Returns whether a trained tokenizer was saved here, whole."""
   return folder.is_dir() and (folder / INDEX).exists()
 
 
 def is_unfinished(folder: epath.Path) -> bool:
+  """Returns whether a tokenizer's training was started here, and has not finished."""
   has_run = folder.is_dir() and (folder / f"{RUN}.settings.json").exists()
   return has_run and not holds_tokenizer(folder)
 
 
 def read(folder: epath.Path) -> FrameCodec:
+  """Returns the codec of the tokenizer in a folder."""
   if is_unfinished(folder):
     raise FileNotFoundError(f"{folder}: its training is unfinished; run that command again")
   if not holds_tokenizer(folder):
@@ -45,6 +48,7 @@ def read(folder: epath.Path) -> FrameCodec:
 
 
 def read_weights(folder: epath.Path) -> VQWeights:
+  """Returns the sizes and the tensors of the VQGAN in a folder."""
   index = files.read_versioned(folder / INDEX, FORMAT_VERSION)
   with files.located(folder / INDEX):
     sizes: dict[str, Any] = {

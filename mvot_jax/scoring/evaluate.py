@@ -245,7 +245,11 @@ def select_unseen(
   for problem in problems:
     if problem.flaw:
       broken.append(f"{problem.place}: {problem.flaw}")
-    elif record and not problem.benchmark and (record.has_met(problem) or is_training_row(problem)):
+    elif (
+      record
+      and not problem.benchmark
+      and (record.was_trained_on(problem) or is_training_row(problem))
+    ):
       left_out += 1
     else:
       chosen.append(problem)
@@ -286,8 +290,8 @@ def summarize_unseen(model: Model, results: Sequence[Result], left_out: int) -> 
   if record is None:  # Chameleon's own weights have no history, and have met none of our data.
     is_untouched = model.backbone.is_pretrained and not model.history
     record = DataRecord.unknown(() if is_untouched else model.tasks)
-  trained_on = sum(record.has_met(result.problem) for result in results)
-  unseen = [result for result in results if not record.may_have_met(result.problem)]
+  trained_on = sum(record.was_trained_on(result.problem) for result in results)
+  unseen = [result for result in results if not record.may_have_trained_on(result.problem)]
   return {
     "left_out": left_out,
     "trained_on": trained_on,

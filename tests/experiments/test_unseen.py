@@ -118,7 +118,7 @@ def test_an_adapter_keeps_its_record_when_it_is_merged(mvot, chameleon, tmp_path
   mvot("train", model=chameleon / "hub", data=data, steps=0, out=tmp_path / "run")
   mvot("convert", model=tmp_path / "run", to="hf", out=tmp_path / "merged")
   record = mvot_jax.load(tmp_path / "merged").data_record
-  assert all(map(record.has_met, mvot_jax.read_problems(data)))
+  assert all(map(record.was_trained_on, mvot_jax.read_problems(data)))
 
 
 def test_a_streams_record_has_every_turn_of_the_rows_that_were_drawn_and_no_more(
@@ -129,7 +129,7 @@ def test_a_streams_record_has_every_turn_of_the_rows_that_were_drawn_and_no_more
   corpus = StreamedData({"train": [epath.Path(data)]}).source(seed=0)
   drawn = {x.place for x in itertools.islice(corpus.read(np.random.default_rng(0)), 20)}
   record = corpus.record()
-  met = [x.place for x in mvot_jax.read_problems(data) if record.has_met(x)]
+  met = [x.place for x in mvot_jax.read_problems(data) if record.was_trained_on(x)]
   assert sorted(met) == sorted([*drawn] * 2)
   assert len(json.dumps(record.to_json())) < 1000
 
@@ -161,7 +161,7 @@ def test_a_row_that_a_small_train_file_shares_with_the_tests_is_still_scored(tmp
 def test_a_stored_datasets_record_lists_its_train_split(mvot, tmp_path):
   mvot("generate", task="frozenlake", sizes=3, count=30, out=(data := tmp_path / "lakes"))
   record = record_of(data=data, out=tmp_path / "run")
-  met = {s: set(map(record.may_have_met, x)) for s, x in datasets.read_splits(data).items()}
+  met = {s: set(map(record.may_have_trained_on, x)) for s, x in datasets.read_splits(data).items()}
   assert met == {"train": {True}, "validation": {False}, "test": {False}}
 
 
@@ -181,7 +181,12 @@ def test_after_fresh_problems_every_problem_is_scored_with_the_unseen_figure_bes
   record = fresh_source(lake, 0, [3], 0.0, [held], validation_count=2).record()
   record = DataRecord.from_json(json.loads(json.dumps(record.to_json())))
   problems = [held, possible, larger, test]
-  assert [record.may_have_met(problem) for problem in problems] == [False, True, False, False]
+  assert [record.may_have_trained_on(problem) for problem in problems] == [
+    False,
+    True,
+    False,
+    False,
+  ]
 
   def scorer(problem, _):
     return {"correct": problem.key != test.key}
@@ -223,12 +228,18 @@ def test_a_trainers_notes_survive_a_resume_and_admit_what_they_do_not_know(
   (other,) = mvot_jax.draw_problems("frozenlake", 1)
   log = DataLog(model, folder, steps_done=0)
   log.note([model.episode(lakes[0])])
-  assert DataLog(model, folder, steps_done=1).record.may_have_met(other)  # Nothing is saved yet.
+  assert DataLog(model, folder, steps_done=1).record.may_have_trained_on(
+    other
+  )  # Nothing is saved yet.
   log.save()
   log = DataLog(model, folder, steps_done=1)
-  assert [log.record.may_have_met(x) for x in (lakes[0], lakes[1], other)] == [True, False, False]
+  assert [log.record.may_have_trained_on(x) for x in (lakes[0], lakes[1], other)] == [
+    True,
+    False,
+    False,
+  ]
   log.note(model.pack([model.episode(lakes[1])]))
-  assert log.record.may_have_met(other)
+  assert log.record.may_have_trained_on(other)
 
 
 @pytest.mark.slow
@@ -239,7 +250,7 @@ def test_trainers_record_their_problems(lakes, tmp_path):
   trainer.fit(episodes[:4], 1, validation=episodes[4:6])
   tuned = mvot_jax.GRPOTrainer(mvot_jax.load(tmp_path), "correct", batch_size=1, samples=2)
   record = tuned.fit(lakes[6:8], 1).data_record
-  assert [n for n, problem in enumerate(lakes) if record.may_have_met(problem)] == [
+  assert [n for n, problem in enumerate(lakes) if record.may_have_trained_on(problem)] == [
     0,
     1,
     2,
