@@ -148,7 +148,7 @@ class GameTask(Task):
 
   def to_frame(self, method: str, image: Any) -> Frame:
     """Checks an image that a method of the game has returned."""
-    with files.within(f"{self.name}.{method}"):
+    with files.errors_at(f"{self.name}.{method}"):
       frame = image_files.as_frame(image)
     may_change = frame.flags.writeable and not self.is_built_in  # A game may reuse one canvas.
     return frame.copy() if may_change else frame
@@ -206,7 +206,7 @@ class GameTask(Task):
     size, record = grid.read_shape(fields.get(layout, "size")), fields.get(layout, "state")
     if type(self.game).from_json is not Game.from_json:
       return self.call("from_json", record), size
-    with files.located("the field 'state'"):
+    with files.record_errors_at("the field 'state'"):
       return self.game.from_json(record), size
 
   # Generating

@@ -294,7 +294,7 @@ class PuzzleTask(GameTask, PlanTask):
 
   def from_record(self, record: Mapping[str, Any]) -> Problem:
     layout, stated = fields.get(record, "layout", dict), str(fields.get(record, "answer")).strip()
-    with files.located("layout"):
+    with files.record_errors_at("layout"):
       state, size = self.read_layout(layout)
       problem = self.problem(self._checked_state("from_json", state), size)
     if stated.casefold() != problem.answer.casefold():  # Any plan as short as the solver's will do.

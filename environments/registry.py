@@ -126,7 +126,7 @@ def _task_of_game(game: Any, refusal: str) -> Task:
   task_class = next((x for base, x in _TASK_CLASSES.items() if issubclass(kind, base)), None)
   if task_class is None:
     raise ValueError(refusal)
-  task = task_class(plugins.instance(game))
+  task = task_class(plugins.instantiate(game))
   if normalize_name(task.name) in _BY_LETTERS or task.name == interleaved.TASK.name:
     raise ValueError(
       f"{kind.__name__} takes the name of the built-in task {task.name}; choose another"

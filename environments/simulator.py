@@ -188,7 +188,7 @@ class SimulatorTask(GameTask, ListTask):
     listed = fields.get(record, "actions", list)
     actions = [typed_actions.read_action(each, self.wording.actions) for each in listed]
     layout = fields.get(record, "layout", dict)
-    with files.located("layout"):
+    with files.record_errors_at("layout"):
       state, size = self.read_layout(layout)
     problem = self.simulate(state, actions, str(fields.get(record, "id")), size)
     stated = str(fields.get(record, "answer")).strip()

@@ -95,7 +95,7 @@ def read_wording(path: epath.Path, defaults: Wording) -> Wording:
   """Returns `defaults` with the fields that a JSON file names replaced."""
   record = files.read_json(path)
   fields = [field.name for field in dataclasses.fields(Wording)]
-  with files.located(path):
+  with files.record_errors_at(path):
     if unknown := set(record.keys()) - set(fields):
       raise ValueError(f"unknown field {min(unknown)!r}; choose from {', '.join(fields)}")
     given = record.pop("actions", {})

@@ -9,7 +9,7 @@ from mvot_jax.experiments import jobs
 from mvot_jax.experiments.jobs import REQUIRED, to_path
 from mvot_jax.experiments.model_flags import MethodFlags
 from mvot_jax.io.files import Location
-from mvot_jax.io.outputs import exclusive
+from mvot_jax.io.outputs import lock_folder
 from mvot_jax.options import option
 
 
@@ -28,7 +28,7 @@ def convert(job: ConvertJob) -> epath.Path:
   if job.to not in ("mvot", "hf"):
     raise ValueError(f"--to must be mvot or hf; got {job.to!r}")
   out = to_path(job.out)
-  with exclusive(out):
+  with lock_folder(out):
     own = Replacements.resolve(*job.replacements().values())
     export(job.model_files(), out, job.to == "hf", job.dtype, own)
     jobs.write_flag_file(out, job)

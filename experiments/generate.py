@@ -13,7 +13,7 @@ from mvot_jax.experiments.jobs import REQUIRED, Job, Listed, read_numbers, to_pa
 from mvot_jax.experiments.report.published import dataset_statistics
 from mvot_jax.io import outputs
 from mvot_jax.io.files import Location
-from mvot_jax.io.outputs import exclusive
+from mvot_jax.io.outputs import lock_folder
 from mvot_jax.options import option
 from mvot_jax.splits import SPLITS
 from mvot_jax.task import Problem
@@ -54,7 +54,7 @@ def generate(job: GenerateJob) -> epath.Path:
   elif job.count is None:
     job = dataclasses.replace(job, count=_DEFAULT_COUNT)
   out = to_path(job.out)
-  with exclusive(out):
+  with lock_folder(out):
     if job.tfds:
       splits, out = _write_tfds(task, out)
     else:

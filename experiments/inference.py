@@ -21,7 +21,7 @@ from mvot_jax.experiments.jobs import REQUIRED, Listed, to_path
 from mvot_jax.experiments.model_flags import InferenceFlags, shard_small_model
 from mvot_jax.io import files, hosts, image_files, outputs, plugins
 from mvot_jax.io.files import Location
-from mvot_jax.io.outputs import exclusive
+from mvot_jax.io.outputs import lock_folder
 from mvot_jax.options import option
 from mvot_jax.sampling.checks import check_against_puzzle
 from mvot_jax.sampling.config import DecodeConfig
@@ -78,11 +78,11 @@ def evaluate(job: EvaluateJob) -> dict[str, Any]:
   """Evaluates free-running, and returns what metrics.json holds."""
   job.connect()
   out = to_path(job.out)
-  with exclusive(out):
-    frames = job.frames or datasets.default_frames(job.data, job.index().get("frames"))
+  with lock_folder(out):
+    frames = job.frames or datasets.default_frames(job.data, job.read_index().get("frames"))
     rules = StoredRun.read(out, "evaluate", EVALUATION_FILES).split_rules
     selection = _select_problems(job, frames, rules)
-    model = job.load_for(datasets.only_task(selection.problems))
+    model = job.load_for_task(datasets.only_task(selection.problems))
     frames = frames or selection.problems[0].art
     model = shard_small_model(model, job.mesh)
     scores = evaluate_and_save(out, model, selection, frames, job.scorer, job.data, job)
@@ -92,11 +92,11 @@ def evaluate(job: EvaluateJob) -> dict[str, Any]:
 
 def _select_problems(job: EvaluateJob, frames: str | None, rules: SplitRules) -> Selection:
   """Reads the problems to score, by default without those that the model was trained on."""
-  task = job.task or store.only_task_name(job.index())
+  task = job.task or store.only_task_name(job.read_index())
   problems = datasets.iter_problems(
     job.data, frames=frames, task=task, skip_broken=job.skip_broken, rules=rules
   )
-  record = None if job.include_trained else store.read_data_record(job.index())
+  record = None if job.include_trained else store.read_data_record(job.read_index())
   streamed = datasets.interleaved_files(job.data, rules=rules)
   paths = streamed[scored_split(streamed)] if streamed else []
   selection = select_unseen(problems, record, job.test_count, training_row_check(paths, record))
@@ -121,7 +121,7 @@ def evaluate_and_save(
   from mvot_jax.experiments.report import page  # `mvot solve` needs no Matplotlib.
 
   problems = selection.problems
-  config = flags.over(DecodeConfig()) if flags else DecodeConfig()
+  config = flags.apply_to(DecodeConfig()) if flags else DecodeConfig()
   own_objects = flags.replacements() if flags else {}
   settings = {
     **_trace_settings(model, config, own_objects),
@@ -159,7 +159,9 @@ def evaluate_and_save(
   files.write_json(out / _METRICS, scores)
   # The task of a user's file is only the name of its format, so the report takes the file's name.
   task = problems[0].definition
-  name = files.absolute(to_path(data)).name if data and not task.splits_by_hash() else model.task
+  name = (
+    files.absolute_path(to_path(data)).name if data and not task.splits_by_hash() else model.task
+  )
   shown = {**scores, "task": name, "notes": describe_unseen(scores)}
   (out / _REPORT).write_text(page.render_report(shown, results, model.history))
   progress.delete()
@@ -273,7 +275,7 @@ def solve(job: SolveJob) -> Trace:
   paths = task.image_paths(str(job.image), str(job.actions or ""))
   images = [image_files.read_picture(to_path(path)) for path in paths]
   job.connect()
-  model = job.load_for(task)
+  model = job.load_for_task(task)
   task = model.processor.task
   if job.mission and not (images and task.wording.needs_mission):
     raise ValueError("--mission goes with --image, for a task whose problems each have a mission")
@@ -285,7 +287,7 @@ def solve(job: SolveJob) -> Trace:
     images, actions = [problem.frames[0]], list(problem.actions)
     mission = problem.mission if task.wording.needs_mission else ""
     hosts.print_on_first("\n".join(_describe_problem(problem, mission)))
-  config = job.over(DecodeConfig())
+  config = job.apply_to(DecodeConfig())
   settings = {
     **_trace_settings(model, config, job.replacements()),
     "image": hashlib.sha256(b"".join(image.tobytes() for image in images)).hexdigest()[:16],
@@ -294,7 +296,7 @@ def solve(job: SolveJob) -> Trace:
   if mission:
     settings["mission"] = mission
   out = to_path(job.out or f"runs/solve-{outputs.digest(settings)[:8]}")
-  with exclusive(out):
+  with lock_folder(out):
     outputs.check_free(out, "solve", settings, _TRACE_FILES)
     shown = images[0] if len(images) == 1 else images
     try:

@@ -74,7 +74,7 @@ class Job:
     """Returns whether the job gives a value for a flag that is None by default."""
     return getattr(self, name) is not None
 
-  def over(self, preset: _Config) -> _Config:
+  def apply_to(self, preset: _Config) -> _Config:
     """Returns `preset`, with the job's value for each option that the job gives."""
     given = {name: getattr(self, name) for name in preset.flags() if self.has(name)}
     return preset.with_flags(**given)
@@ -311,4 +311,4 @@ def _absolute_mix_item(item: str) -> str:
 
 def _absolute_if_local(name: str) -> str:
   """Returns a local path as an absolute one, and a hub id or a shipped name as it is."""
-  return str(files.absolute(to_path(name))) if to_path(name).exists() else name
+  return str(files.absolute_path(to_path(name))) if to_path(name).exists() else name

@@ -42,14 +42,14 @@ class WeightFlags(Job):
     """Returns where the flags say that the model is."""
     return ModelFiles(self.model, self.adapter or None, self.vqgan or None, self.vq_dtype)
 
-  def index(self) -> dict[str, Any]:
+  def read_index(self) -> dict[str, Any]:
     """Returns the model's index, which says what it was trained on. Others' models have none."""
     return store.read_index(self.model, self.adapter or None) if self.model else {}
 
   def load(self, dtype: str = "", mesh: str = "", quantize: str = "") -> Model:
     """Loads the model. By default only a pretrained one on an accelerator is in bfloat16."""
     if not dtype:
-      is_exact = jax.default_backend() == "cpu" or not store.is_pretrained(self.index())
+      is_exact = jax.default_backend() == "cpu" or not store.is_pretrained(self.read_index())
       dtype = "float32" if is_exact else "bfloat16"
     options = {"vqgan": self.vqgan or None, "vq_dtype": self.vq_dtype, **self.replacements()}
     return load(self.model, dtype, self.adapter or None, mesh=mesh, quantize=quantize, **options)
@@ -71,7 +71,7 @@ class ModelFlags(WeightFlags):
 
   def named_task(self) -> Task:
     """Returns the task that is given, or else the model's own."""
-    index = self.index()
+    index = self.read_index()
     if self.task or not index.get("task"):
       return resolve_task(self.task)
     return stored_task(index["task"], index["tasks"][index["task"]])
@@ -94,7 +94,7 @@ class InferenceFlags(ModelFlags, MethodFlags, DecodeConfig):
   quantize: str = option("", "int8 or int4, for the matrices of Chameleon's blocks.")
   mesh: str = option("", "Devices, such as data=2,tensor=4. By default all of them.")
 
-  def load_for(self, task: TaskLike) -> Model:
+  def load_for_task(self, task: TaskLike) -> Model:
     """Loads the model for sampling, and sets it to a task."""
     mesh = decoding_mesh_spec(self.mesh, self.model_files())
     model = self.load(self.dtype, mesh, self.quantize)

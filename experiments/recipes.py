@@ -89,7 +89,7 @@ def resolve_config(
     preset = for_grpo(preset).with_flags(sample_branches=True)
   if StoredRun.read(out).began_before_0_3:
     preset = preset.with_flags(raw_distances=True)
-  config = job.over(preset.with_flags(**reasoning.flags()))
+  config = job.apply_to(preset.with_flags(**reasoning.flags()))
   if job.preset == "plain" and config.new_model.window:
     raise ValueError(
       f"--preset=plain has no window, but --window={config.new_model.window} is given too, perhaps "
@@ -250,7 +250,7 @@ def _uses_window_recipe(spec: SourceSpec, method: Method, context: str, out: epa
 
 def _fit_to_device(preset: TrainConfig, job: TrainingFlags, out: epath.Path) -> TrainConfig:
   """Returns the preset that fits this device. A run that has begun keeps what it began with."""
-  recorded = outputs.recorded(out, "train")
+  recorded = outputs.recorded_settings(out, "train")
   if kept := {name: recorded[name] for name in ("dtype", "remat") if name in recorded}:
     return preset.with_flags(**kept)
   platform = jax.default_backend()

@@ -20,7 +20,7 @@ from mvot_jax.experiments.jobs import REQUIRED, Job, Listed, overrides, read_num
 from mvot_jax.experiments.model_flags import MethodFlags, WeightFlags
 from mvot_jax.io import files, image_files, outputs
 from mvot_jax.io.files import Location
-from mvot_jax.io.outputs import exclusive
+from mvot_jax.io.outputs import lock_folder
 from mvot_jax.options import option
 from mvot_jax.splits import SplitRules, spread
 from mvot_jax.tokenizers import image_ops
@@ -64,7 +64,7 @@ class TokenizerTrainJob(Job, NewOverrides, TrainOverrides):
 def tokenizer_train(job: TokenizerTrainJob) -> dict[str, Any]:
   """Trains an image tokenizer or resumes, and returns its scores on unseen pictures."""
   out, base = to_path(job.out), _open_base(job)
-  sizes = job.over(NewVQConfig())
+  sizes = job.apply_to(NewVQConfig())
   patch = vqgan_of(base).config.stride if base else sizes.patch
   config = _training_config(job, base, patch)
   stored = StoredRun.read(out, vq_files.RUN, _OUTPUTS)
@@ -80,7 +80,7 @@ def tokenizer_train(job: TokenizerTrainJob) -> dict[str, Any]:
   else:
     start = vq_training.new_tokenizer(sizes, shape, config.seed)
     settings |= dataclasses.asdict(sizes)
-  with exclusive(out):
+  with lock_folder(out):
     data = TrainingImages(splits, shape, patch)
     settings |= {**stored.split_setting, "pictures": data.digest}
     outputs.claim(out, vq_files.RUN, settings, _OUTPUTS)
@@ -119,10 +119,12 @@ def _training_config(job: TokenizerTrainJob, base: FrameCodec | None, patch: int
   """Returns the job's settings, over the defaults for tuning `base` or for a new tokenizer."""
   if base:
     side = max(base.largest) * patch
-    return job.over(VQTrainConfig(picture_side=side, steps=1000, batch_size=4, learning_rate=2e-5))
+    return job.apply_to(
+      VQTrainConfig(picture_side=side, steps=1000, batch_size=4, learning_rate=2e-5)
+    )
   # The default side is rounded to a whole number of patches.
   side = patch * max(1, round(VQTrainConfig.picture_side / patch))
-  return job.over(VQTrainConfig(picture_side=side))
+  return job.apply_to(VQTrainConfig(picture_side=side))
 
 
 def _read_images(
@@ -222,7 +224,7 @@ def tokenizer_roundtrip(job: TokenizerRoundtripJob) -> float:
     image = image_ops.trim_margin(codec.resize(image))
   settings = {"reconstruction": hashlib.sha256(decoded.tobytes()).hexdigest()[:16]}
   out = to_path(job.out or f"runs/roundtrip-{outputs.digest(settings)[:8]}")
-  with exclusive(out):
+  with lock_folder(out):
     outputs.claim(out, "tokenizer-roundtrip", settings, [_ROUNDTRIP])
     (out / _ROUNDTRIP).write_bytes(image_files.png_bytes(decoded))
   psnr = image_ops.psnr(decoded, image_ops.resize_like(image, decoded))

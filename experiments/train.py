@@ -25,7 +25,7 @@ from mvot_jax.experiments.training_data import SourceSpec, run_folder
 from mvot_jax.experiments.training_flags import TrainingFlags
 from mvot_jax.io import files, hosts, outputs, plugins
 from mvot_jax.io.files import Location
-from mvot_jax.io.outputs import exclusive
+from mvot_jax.io.outputs import lock_folder
 from mvot_jax.options import option
 from mvot_jax.scoring.evaluate import NoneLeftError, select_unseen
 from mvot_jax.scoring.metrics import try_scorer
@@ -57,7 +57,7 @@ def train(job: TrainJob) -> epath.Path:
   """Trains or resumes, and returns the model's folder."""
   job.connect()
   out = to_path(job.out)
-  with exclusive(out):
+  with lock_folder(out):
     set_up(job).train(out)
   print(f"The model is in {out / MODEL}")
   return out / MODEL
@@ -90,7 +90,7 @@ def run(job: RunJob) -> dict[str, Any]:
         try_scorer(scorer, model.with_task(source.task), source.tests(job.test_count))
 
   out = run_folder(job, (source.name for source in sources))
-  with exclusive(out):
+  with lock_folder(out):
     if not (out / MODEL).exists():
       outputs.check_free(out, "evaluate", None, inference.EVALUATION_FILES)
     setup.train(out, check_scorer)
@@ -171,7 +171,7 @@ def show(job: ShowJob) -> epath.Path:
   source, config = setup.source, setup.config
   settings = dataclasses.asdict(dataclasses.replace(job, out=""))
   out = to_path(job.out or f"runs/show-{outputs.digest(settings)[:8]}")
-  with exclusive(out):
+  with lock_folder(out):
     outputs.check_free(out, "show", {}, [_PAGE])  # A page of examples may replace another.
     if setup.base:
       model = runs.prepare_base(setup.base, source, config)
@@ -245,7 +245,7 @@ class Setup:
       model.processor.images.check_size(problem.size)
     settings = {"frames": source.art, **source.identity, **settings_to_store(config)}
     # Here `branches` changes no gradient, so a run may resume with another value.
-    recorded = outputs.recorded(out, "train").get("settings", {})
+    recorded = outputs.recorded_settings(out, "train").get("settings", {})
     settings["branches"] = recorded.get("branches", config.rows.branches)
     trainer = GRPOTrainer(
       model.with_remat(donate=True) if config.loop.remat else model,
@@ -272,7 +272,7 @@ class Setup:
 
   def _write_flag_file(self, out: epath.Path) -> None:
     """Writes the flag file, without what `set_up` would refuse or misread if it were given."""
-    unused = ["mesh", *self.job.unused_flags(self.job.index(), self.base)]
+    unused = ["mesh", *self.job.unused_flags(self.job.read_index(), self.base)]
     if self.config.supervised.tokens:
       unused += ["steps", "epochs"]
     elif self.config.supervised.epochs:
@@ -283,7 +283,7 @@ class Setup:
     """Returns the logger that `--logger` names, if any."""
     if self.job.logger == "wandb":
       settings = {**dataclasses.asdict(self.job), **self.config.flags()}
-      folder = str(files.absolute(out))
+      folder = str(files.absolute_path(out))
       run_id = outputs.digest(folder, self.source.identity, settings_to_store(self.config))
       return WandbLogger(name=out.name, config=settings, id=run_id, resume="allow")
     logger = plugins.resolve(self.job.logger, "logger")
@@ -298,7 +298,7 @@ def set_up(job: TrainingFlags, default_task: str = "") -> Setup:
   needs_chameleon = job.preset not in recipes.FROM_SCRATCH
   if needs_chameleon:
     recipes.for_chameleon(job.preset)
-  index = job.index()
+  index = job.read_index()
   if needs_chameleon and not job.model:
     job = dataclasses.replace(job, model=recipes.ANOLE)
   if "," in job.task and not job.mix and not to_path(job.task.rpartition(":")[0] or ",").exists():
@@ -356,7 +356,7 @@ def _load_base(job: TrainingFlags, config: TrainConfig) -> Model | None:
   if not job.model:
     return None
   base = job.load(config.tuning.weights_dtype, config.mesh_spec, config.tuning.quantize)
-  job.refuse_unused_flags(job.index(), base)
+  job.refuse_unused_flags(job.read_index(), base)
   return base
 
 
@@ -380,7 +380,7 @@ def _resolve_grpo(
   """Returns the job with all of GRPO's flags filled in, and GRPO's settings."""
   method, _ = config.reasoning.resolve()
   reward = grpo_objective.resolve_reward(job.reward or _DEFAULT_REWARD)
-  grpo = job.over(recipes.default_grpo_config(job.reward, method))
+  grpo = job.apply_to(recipes.default_grpo_config(job.reward, method))
   if not spec.task.has_progress:
     if reward is grpo_objective.progress:
       raise ValueError(f"the progress reward is for planning tasks, not for {spec.task.name}")

@@ -256,7 +256,7 @@ def _read_hold_out(spec: SourceSpec, is_mixed: bool) -> list[Problem]:
 
 def _data_name(job: TrainingFlags) -> str:
   """Returns the last part of `--data`, since a shared model should not give away paths."""
-  return files.absolute(to_path(job.data)).name
+  return files.absolute_path(to_path(job.data)).name
 
 
 def _stored_source(

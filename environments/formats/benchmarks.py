@@ -139,7 +139,7 @@ def _read_vsp(level: epath.Path, is_redrawn: bool) -> Iterator[Problem]:
   for number in sorted({int(path.stem) for path in listed if path.stem.isdecimal()}):
     table, image = level / f"table/{number}.txt", level / f"img/{number}.png"
     text, id = files.read_text(table), f"{level.name}/{number}"
-    with files.within(table):
+    with files.errors_at(table):
       layout = _read_vsp_table(text)
       lake = Lake.from_layout(layout)
     problem: Problem
@@ -170,7 +170,7 @@ def _read_vsp_question(level: epath.Path, number: int, state: State, id: str) ->
   """Returns the problem of whether some moves are safe, after checking VSP's answer to it."""
   question, answer = (level / f"{kind}/{number}.txt" for kind in ("question", "answer"))
   moves, stated = (files.read_text(path).strip() for path in (question, answer))
-  with files.within(question):
+  with files.errors_at(question):
     actions = read_actions(moves, grid.MOVE_SENTENCES)
     problem = _VSP_SAFETY.simulate(state, actions, id)
   grounds = set[str]()
@@ -207,7 +207,7 @@ def _read_vprl(file: epath.Path) -> Iterator[Problem]:
   if task is None:
     raise ValueError(f"{file}: of VPRL's tasks, only FrozenLake and MiniBehavior can be read")
   for where, number, record in files.read_records(file):
-    with files.located(where):
+    with files.record_errors_at(where):
       meta = fields.get(fields.as_object(record, ["meta"]), "meta", dict)
       if task is _VPRL_LAKES:
         layout = {"lake": meta["layout"]}
@@ -279,15 +279,15 @@ def _read_authors_file(path: epath.Path) -> list[_AuthorsProblem]:
   if not isinstance(records, list | dict):
     raise ValueError(f"{path}: holds neither a list of mazes nor an object of lakes")
   problems = []
-  with fields.noting_unknown(path) as note:
+  with fields.warn_of_unknown(path) as note:
     if isinstance(records, list):
       for index, record in enumerate(records):
-        with files.within(f"{path}, maze {index}"):
+        with files.errors_at(f"{path}, maze {index}"):
           note(fields.as_object(record, _MAZE_FIELDS), _MAZE_FIELDS)
           problems.append(_read_maze(record, path.parent))
     else:
       for name, lake in records.items():
-        with files.within(f"{path}, lake {name}"):
+        with files.errors_at(f"{path}, lake {name}"):
           note(fields.as_object(lake, _LAKE_FIELDS), _LAKE_FIELDS)
           problems += _read_lake(lake, path.parent)
   return problems
@@ -312,7 +312,7 @@ def _read_maze(record: Mapping[str, Any], folder: epath.Path) -> _AuthorsProblem
   *parents, stem = fields.get(record, "file_prefix", str).replace("\\", "/").split("/")
   candidates = [
     folder.joinpath(*parents[1:]),
-    files.absolute(folder).parent.joinpath(*parents),
+    files.absolute_path(folder).parent.joinpath(*parents),
     folder.joinpath(*parents),
   ]
   image_folder = next((each for each in candidates if each.exists()), candidates[0])
@@ -323,7 +323,7 @@ def _read_lake(lake: Mapping[str, Any], folder: epath.Path) -> Iterator[_Authors
   """Yields a problem for each trajectory on one lake."""
   ground = read_lake(fields.get(lake, "env_desc"))
   size = math.isqrt(len(ground))
-  with files.within("env_desc"):
+  with files.errors_at("env_desc"):
     start = LAKE.game.from_json({"size": size, "lake": ground})
   columns = [fields.get(lake, name, list) for name in _LAKE_COLUMNS]
   if len({len(column) for column in columns}) > 1:
@@ -333,7 +333,7 @@ def _read_lake(lake: Mapping[str, Any], folder: epath.Path) -> Iterator[_Authors
     if not trajectory["actions"]:
       continue
     data_id = trajectory["data_id"]
-    with files.within(f"data_id {data_id}"):
+    with files.errors_at(f"data_id {data_id}"):
       executed, extra, states = (fields.get(trajectory, name, list) for name in _LAKE_COLUMNS[1:4])
       ending = fields.get(trajectory, "exec_states", str)
       actions = [

@@ -56,7 +56,7 @@ def _check_storable(problem: Problem) -> None:
   """Refuses a game whose first state does not survive being stored."""
   last = problem.frames[-1]
   record = json.loads(json.dumps(_to_record(problem)))
-  with files.within("a stored first state does not come back; define to_json and from_json"):
+  with files.errors_at("a stored first state does not come back; define to_json and from_json"):
     again = resolve_game_task(problem.definition).from_record(record)
     if not np.array_equal(again.frames[-1], last):
       raise ValueError("its last frame differs")
@@ -194,7 +194,7 @@ def _read_authors_layout(source: epath.Path, task: str | None, frames: str | Non
     for file in discovery.json_files(source) if source.is_dir() else ():
       if file.suffix.lower() != ".json" or split_files.split_of_path(file, source):
         for row in itertools.islice(tables.all_rows(tables.open_table(file)), 1):
-          with files.within(row.place):
+          with files.errors_at(row.place):
             layouts.require_layout(row.record())
   return benchmarks.read_authors(source, task, frames)
 
@@ -328,7 +328,7 @@ def _read_tfds(folder: epath.Path, split: str, frames: str | None) -> list[Probl
       "convert it to parquet or JSON Lines"
     )
   index = files.read_versioned(folder / "metadata.json", tfds.FORMAT_VERSION)
-  with files.within(f"{folder}, {split} split"):
+  with files.errors_at(f"{folder}, {split} split"):
     task = resolve_game_task(task_named(fields.get(index, "task", str)))
     return [task.from_record(record) for record in tfds.read_records(folder, split)]
 
@@ -339,15 +339,15 @@ def _read_split(
   """Reads one split of our own format. `own` is the user's task, which the index may name."""
   _check_drawn(folder, frames)
   index = files.read_versioned(folder / _INDEX, FORMAT_VERSION)
-  with files.within(folder / _INDEX):
+  with files.errors_at(folder / _INDEX):
     task = resolve_game_task(task_named(fields.get(index, "task", str), own))
     count = files.whole_number(fields.get(index, "counts", dict).get(path.stem, 0))
     if count is None:
       raise ValueError("the counts must be whole numbers")
   problems = []
-  with fields.noting_unknown(path) as note:
+  with fields.warn_of_unknown(path) as note:
     for where, _, record in files.read_records(path):
-      with files.within(where):
+      with files.errors_at(where):
         problems.append(task.from_record(fields.as_object(record, _FIELDS)))
       note(record, _FIELDS)
       note(record["layout"], task.stored_layout(problems[-1]))

@@ -55,9 +55,9 @@ def read(paths: Sequence[epath.Path], skip_broken: bool = False) -> list[Problem
   for path in paths:
     first = [record for record in tables.first_records(path) if isinstance(record, dict)]
     if first and not any(_has_prompt(record) or "layout" in record for record in first):
-      with files.within(path):
+      with files.errors_at(path):
         layouts.require_layout(first[0])
-    with fields.noting_unknown(path) as note:
+    with fields.warn_of_unknown(path) as note:
       parse = functools.partial(_parse_row, path=path, note=note)
       for row in _read_rows(path):
         problems += tables.parse_row(row, parse, TASK, skip_broken)
@@ -116,7 +116,7 @@ def _parse_row(row: tables.FileRow, path: epath.Path, note: fields.Note) -> list
   words, captions = [], [""]
   paths = [_image_path(record, path.parent)]
   for number, given_step in enumerate(steps, 1):
-    with files.within(f"step {number}"):
+    with files.errors_at(f"step {number}"):
       step = _normalize_fields(given_step, _STEP_FIELDS, note)
       words.append(_step_text(step, "text"))
       caption = _step_text(step, "caption") if step.get("caption") else ""
@@ -159,7 +159,7 @@ def _normalize_fields(given: Any, known: set[str], note: fields.Note) -> dict[st
 
 def _text_field(record: Mapping[str, Any], name: str) -> str:
   text = fields.get(record, name, str)
-  with files.within(f"the field {name!r}"):
+  with files.errors_at(f"the field {name!r}"):
     return check_text(text)
 
 

@@ -197,7 +197,7 @@ def _configured_splits(
   if not named or not readme.exists():
     return found
   relative = {path: "/".join(names_below(path, root)) for path in named}
-  with files.within(f"{readme}: configs"):
+  with files.errors_at(f"{readme}: configs"):
     configs = _read_configs(readme)
     defaults = [x for x in configs if x.get("default") or x.get("config_name") == "default"]
     for config in defaults or configs:

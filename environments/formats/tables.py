@@ -327,7 +327,7 @@ class BrokenRowError(ValueError):
 def report_broken_row(place: object) -> Iterator[None]:
   """Turns the bad data that is met inside into a `BrokenRowError` that names `place`."""
   try:
-    with files.within(place):
+    with files.errors_at(place):
       yield
   except ValueError as error:
     if isinstance(error.__cause__, BrokenRowError):  # It has its place already.

@@ -101,7 +101,7 @@ def _normalize_chat(record: dict[str, Any]) -> Record:
   field = layouts.turns_field(record)
   turns = []
   for number, turn in enumerate(layouts.list_in_field(record, field, dict), 1):
-    with files.within(f"{field}, turn {number}"):
+    with files.errors_at(f"{field}, turn {number}"):
       turns.append(_normalize_turn(layouts.lower_keys(turn), number))
   if _marks_repeat_parts(turns, layouts.ListedImages(record).count):
     turns = [turn | {"content": _move_images_to_marks(turn["content"])} for turn in turns]

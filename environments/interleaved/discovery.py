@@ -109,7 +109,7 @@ def _saved_files(folder: epath.Path) -> list[str]:
   state = files.read_optional_json(folder / _SAVED_STATE)
   if not isinstance(state, dict) or "_data_files" not in state:
     return []
-  with files.within(folder / _SAVED_STATE):
+  with files.errors_at(folder / _SAVED_STATE):
     entries = fields.get(state, "_data_files", list, of=dict)
     names = [fields.get(entry, "filename", str) for entry in entries]
   if missing := [name for name in names if not (folder / name).exists()]:

@@ -292,7 +292,7 @@ def _read_chat(record: Record) -> Conversation:
   turns, inline = [], []
   for number, given in enumerate(list_in_field(record, field, dict), 1):
     where = f"{field}, turn {given.get(TURN_NUMBER, number)}"
-    with files.within(where):
+    with files.errors_at(where):
       turns.append(_read_turn(lower_keys(given), where, listed))
     inline += [x for x in turns[-1].items if isinstance(x, StoredImage) and x.field == where]
   if unmarked := listed.unmarked(len(inline)):
@@ -338,7 +338,7 @@ def _read_steps(record: Record) -> Conversation:
   trace = list[Item]()
   steps = list_in_field(record, "steps", dict) if record.get("steps") else []
   for number, step in enumerate(map(lower_keys, steps), 1):
-    with files.within(f"step {number}"):
+    with files.errors_at(f"step {number}"):
       if odd := sorted(set(step) - set(_STEP_FIELDS)):
         raise ValueError(f"unknown field {odd[0]!r:.40}; a step may have {', '.join(_STEP_FIELDS)}")
       drawn = [x._replace(field=f"step {number}, {x.field}") for x in _optional_images(step)]
@@ -388,7 +388,7 @@ def list_in_field(record: Record, name: str, kind: type) -> list[Any]:
   """Returns a field's list of `kind`. A list of objects may also be stored as JSON text."""
   text = record.get(name)
   if kind is dict and isinstance(text, str) and text.lstrip().startswith("["):
-    with files.within(f"the field {name!r}"):
+    with files.errors_at(f"the field {name!r}"):
       record = {name: files.parse_json(text)}
   return fields.get(record, name, list, of=kind)
 

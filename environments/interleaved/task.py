@@ -182,7 +182,7 @@ def _resolve_turn(turn: Turn, place: str, folder: epath.Path, rules: SplitRules)
   items: list[Item] = []
   for item in _alternate_text_and_images(turn.items):
     if not isinstance(item, str):
-      with files.within(item.field):
+      with files.errors_at(item.field):
         content = layouts.resolve_image(item.value, folder)
       items.append(LazyImage(f"{place}: {item.field}", content, rules != SplitRules.ORIGINAL))
     elif item:

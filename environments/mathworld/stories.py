@@ -187,7 +187,7 @@ def read_stories(path: epath.Path) -> list[Story]:
   stories = []
   for file in paths:
     for index, (number, record) in enumerate(files.read_json_lines(file)):
-      with files.located(f"{file}, line {number}"):
+      with files.record_errors_at(f"{file}, line {number}"):
         stories.append(_read_story(record, f"{file.stem}-{index}"))
   if not stories:
     raise ValueError(f"{path}: holds no problems; expected linear_mwps_<depth>_trans.jsonl")

@@ -19,7 +19,7 @@ from mvot_jax.experiments.report.table import Row, Table, escape_plot_text, esca
 from mvot_jax.experiments.report.writer import FIGURES, REPORT, Plot, add_legend, write_page
 from mvot_jax.io import files, outputs
 from mvot_jax.io.files import Location
-from mvot_jax.io.outputs import exclusive
+from mvot_jax.io.outputs import lock_folder
 from mvot_jax.options import option
 
 Columns = Mapping[str, str]  # The heading of each metric's column.
@@ -74,7 +74,7 @@ def compare(job: CompareJob) -> epath.Path:
   metrics = _choose_metrics(job, runs)
   means = _means_table(groups, metrics)
   differences = _differences_table(_pair_with_baselines(groups, str(job.baseline)), metrics)
-  with exclusive(out := to_path(job.out)):
+  with lock_folder(out := to_path(job.out)):
     # Any earlier comparison may be replaced: it holds nothing that its runs do not.
     outputs.claim(out, "compare", {}, (REPORT, FIGURES, *_TABLE_FILES))
     plot_files = (f"{FIGURES}/{x}.{y}" for x in ("accuracy", *_CURVES) for y in _PLOT_FORMATS)

@@ -105,7 +105,7 @@ def _find_runs(folder: epath.Path, depth: int) -> Iterator[Run]:
   elif (folder / "vq.json").exists():
     return  # A tokenizer has files of the same names.
   elif (folder / _METRICS).exists() or (folder / log.FILE).exists():
-    with files.located(folder):
+    with files.record_errors_at(folder):
       yield from _read_run(folder)
   elif depth:
     for child in sorted(x for x in folder.iterdir() if x.is_dir()):
@@ -115,7 +115,7 @@ def _find_runs(folder: epath.Path, depth: int) -> Iterator[Run]:
 def _read_study(folder: epath.Path) -> Iterator[Run]:
   for path in sorted(files.glob(folder / "results", "*/*/test.json")):
     variant, _, seed = path.parent.name.rpartition("-")
-    with files.located(path):
+    with files.record_errors_at(path):
       record = files.read_versioned(path, metrics.FORMAT_VERSION)
       yield run_from_cell(str(path.parent), path.parent.parent.name, variant, seed, record)
 

@@ -20,7 +20,7 @@ from mvot_jax.experiments.jobs import REQUIRED, Listed, read_list, to_path
 from mvot_jax.experiments.model_flags import MethodFlags
 from mvot_jax.io import files, outputs
 from mvot_jax.io.files import Location
-from mvot_jax.io.outputs import exclusive
+from mvot_jax.io.outputs import lock_folder
 from mvot_jax.options import option
 
 _FORMAT_VERSION = 1
@@ -53,7 +53,7 @@ class BenchJob(MethodFlags):
 
   def is_small(self) -> bool:
     """Returns whether --model is a small model, and not Chameleon."""
-    return bool(self.model) and not store.is_pretrained(self.index())
+    return bool(self.model) and not store.is_pretrained(self.read_index())
 
   def dtype(self) -> str:
     """Returns the type that --model runs in."""
@@ -72,8 +72,8 @@ def bench(job: BenchJob) -> dict[str, Any]:
   """
   parts = _choose_parts(job)
   out = to_path(job.out)
-  with exclusive(out):
-    repeats = job.repeats or outputs.recorded(out, "bench").get("repeats", _REPEATS)
+  with lock_folder(out):
+    repeats = job.repeats or outputs.recorded_settings(out, "bench").get("repeats", _REPEATS)
     job = dataclasses.replace(job, repeats=repeats)
     settings = dataclasses.asdict(job) | {"out": None, "parts": None, "baseline": None}
     outputs.check_free(out, "bench", settings, [_FILE])
@@ -114,7 +114,7 @@ def _choose_parts(job: BenchJob) -> list[str]:
   if job.baseline and not (to_path(job.baseline) / "mvot_jax" / "__init__.py").exists():
     raise ValueError(f"{job.baseline} is no checkout of this library: it has no mvot_jax/")
   if job.model:
-    resolve_game_task(job.task or job.index().get("task", ""))
+    resolve_game_task(job.task or job.read_index().get("task", ""))
     if "traces" not in parts:
       raise ValueError("--model is for the part traces")
   elif job.task or job.data or job.wording or job.adapter or job.vqgan:
@@ -195,7 +195,7 @@ class Benchmark:
     """Times the traces of one model. A timed run makes all of them."""
     count = job.traces or self._preset.traces
     # transformers has no model with a window.
-    has_peer = job.is_small() and "window" not in job.index()["transformer"]
+    has_peer = job.is_small() and "window" not in job.read_index()["transformer"]
     with Comparison(self._repeats) as comparison:
       arguments = job.load_for_task, str(job.data), count
       drafted = comparison.add("draft", "contenders:TraceDecoding", *arguments, "draft")

@@ -28,7 +28,7 @@ from mvot_jax.experiments.diagnostics.workloads import DecodingTrial, TrainingTr
 from mvot_jax.experiments.jobs import REQUIRED, Job, to_path
 from mvot_jax.io import files, outputs
 from mvot_jax.io.files import Location
-from mvot_jax.io.outputs import exclusive
+from mvot_jax.io.outputs import lock_folder
 from mvot_jax.io.plugins import describe_error
 from mvot_jax.model import hardware, kernels, quantization, sharding
 from mvot_jax.model.config import TransformerConfig
@@ -93,7 +93,7 @@ def doctor(job: DoctorJob) -> dict[str, Any]:
     job.attention, jax.devices()[0], recipe.tuning.dtype
   )  # This refuses a bad name.
   out = to_path(job.out)
-  with exclusive(out):
+  with lock_folder(out):
     outputs.claim(out, "doctor", {}, [_FILE])
     record = {"format_version": FORMAT_VERSION, "passed": False, **_report_machine(), "checks": []}
     checkup = Checkup(recipe, record)

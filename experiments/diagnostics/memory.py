@@ -19,7 +19,7 @@ from mvot_jax.experiments.jobs import REQUIRED, Job, to_path
 from mvot_jax.experiments.training_flags import GRPOOverrides, TrainOverrides, check_objective
 from mvot_jax.io import files, outputs
 from mvot_jax.io.files import Location
-from mvot_jax.io.outputs import exclusive
+from mvot_jax.io.outputs import lock_folder
 from mvot_jax.model import hardware, sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.hardware import GIB, Footprint, bytes_on_a_device, rows_that_fit
@@ -123,7 +123,7 @@ def memory(job: MemoryJob) -> TrainingMemory:
   """
   estimator = _MemoryEstimator(job)
   out = to_path(job.out) if job.out else None
-  with exclusive(out) if out else contextlib.nullcontext():
+  with lock_folder(out) if out else contextlib.nullcontext():
     if out:
       outputs.claim(out, "memory", {}, _OUTPUTS)
     print(f"{job.preset} on {job.topology}: compiled, not run", flush=True)
@@ -149,11 +149,11 @@ class _MemoryEstimator:
   def __init__(self, job: MemoryJob):
     preset = recipes.for_chameleon(job.preset)
     check_objective(job.objective, job.has)
-    self.grpo = job.over(GRPOConfig()) if job.objective == "grpo" else None
+    self.grpo = job.apply_to(GRPOConfig()) if job.objective == "grpo" else None
     if self.grpo and job.cache_gib:
       raise ValueError("--cache_gib has no effect with --objective=grpo")
     self._cache_gib = job.cache_gib
-    self.recipe = recipe = job.over(recipes.for_grpo(preset) if self.grpo else preset)
+    self.recipe = recipe = job.apply_to(recipes.for_grpo(preset) if self.grpo else preset)
     store.check_dtype(recipe.tuning.dtype)
     if (recipe.reasoning.method, recipe.reasoning.context) != (
       preset.reasoning.method,

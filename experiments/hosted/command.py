@@ -90,7 +90,7 @@ def hosted(job: HostedJob) -> dict[str, Any]:
     draw = workers.run_in_caller(_start_drawing, drawer, problem)
     return ask_about(job.mode, task, problem, ask, functools.partial(workers.run_in_caller, draw))
 
-  with outputs.exclusive(out), contextlib.closing(client):
+  with outputs.lock_folder(out), contextlib.closing(client):
     limit.claim_folder(out, "hosted", settings, _OUTPUTS)
     write_flag_file(out, job)
     outcomes = ask_all(problems, converse, workers)
@@ -134,7 +134,7 @@ def _load_drawer(job: HostedJob, task: Task, problems: Sequence[Problem]) -> Mod
   if not drawer.processor.draws:
     raise ValueError(f"{job.drawer} learned {drawer.method}, and cannot draw")
   for problem in problems:
-    with files.located(f"problem {problem.id}"):
+    with files.record_errors_at(f"problem {problem.id}"):
       drawer.prompt(problem.frames[0], problem.actions, mission=problem.mission)
   return drawer
 

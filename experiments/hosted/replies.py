@@ -76,7 +76,7 @@ class TokenLimit:
     if not path.exists():
       return cls(current, current, current)
     record = files.read_versioned(path, outputs.FORMAT_VERSION)
-    with files.located(path):
+    with files.record_errors_at(path):
       previous = int(record["settings"]["max_tokens"])
       return cls(current, previous, int(record["settings"].get("first_max_tokens", previous)))
 
@@ -104,7 +104,7 @@ class TokenLimit:
 
   def _highest_cached_limit(self, out: epath.Path) -> int:
     records = map(files.read_json, files.glob(out / REPLIES, "*.json"))
-    with files.located(out / REPLIES):
+    with files.record_errors_at(out / REPLIES):
       return max(map(self.limit_of, records), default=self.previous)
 
 
@@ -156,7 +156,7 @@ class ReplyCache:
   def _read(self, path: epath.Path) -> tuple[Reply, int]:
     """Returns a cached reply, and the token limit that it was asked under."""
     record = files.read_versioned(path, FORMAT_VERSION)
-    with files.located(path):
+    with files.record_errors_at(path):
       fields = {f.name: record[f.name] for f in dataclasses.fields(Reply) if f.name in record}
       fields["text"] = record["text"]  # If it is missing, the error names it.
       fields["drawing"] = record.get("drawing") and base64.b64decode(record["drawing"])

@@ -80,7 +80,7 @@ def open_model(
 ) -> ProbedModel:
   """Opens the model that the flags name, with its replies cached. `stack` closes any connection."""
   if flags.base_url:
-    client = Client(str(flags.model), flags.over(ClientConfig()), cache, limit)
+    client = Client(str(flags.model), flags.apply_to(ClientConfig()), cache, limit)
     stack.callback(client.close)
     identity = f"served {flags.model}"
     return ProbedModel(ServerBackend(client), identity, _TEXT_METHODS, flags.concurrency)
@@ -97,7 +97,7 @@ def _runs_in_jax(folder: epath.Path) -> bool:
   """Returns False only for a `transformers` model other than Chameleon."""
   if store.holds_model(folder) or not (folder / "config.json").exists():
     return True
-  with files.located(folder / "config.json"):
+  with files.record_errors_at(folder / "config.json"):
     return files.read_json(folder / "config.json").get("model_type") == "chameleon"
 
 

@@ -73,7 +73,7 @@ def probe(job: ProbeJob) -> list[dict[str, Any]]:
   folders = [to_path(name.strip()) for name in str(job.compare).split(",") if name]
   others = [_read_other_run(folder, settings) for folder in folders]
   out = to_path(job.out)
-  with outputs.exclusive(out), contextlib.ExitStack() as connection:
+  with outputs.lock_folder(out), contextlib.ExitStack() as connection:
     limit = TokenLimit.read(out, "probe", job.max_tokens)
     probed = open_model(job, out / REPLIES, limit, connection)
     arms = arms or read_arms(probed.default_methods)
@@ -137,7 +137,7 @@ def _choose_stories(job: ProbeJob) -> tuple[list[Story], dict[str, Any]]:
 def _read_other_run(folder: epath.Path, settings: dict[str, Any]) -> list[Transcript]:
   """Returns the transcripts of a run to compare with, and warns if its settings differ."""
   transcripts = read_transcripts(folder / _TRANSCRIPTS)
-  if cause := outputs.difference(folder, "probe", settings):
+  if cause := outputs.describe_difference(folder, "probe", settings):
     print(f"Note that {folder} differs from this run: {cause}")
   return transcripts
 

@@ -282,7 +282,7 @@ def read_transcripts(path: epath.Path) -> list[Transcript]:
   """Reads and checks transcripts of any version."""
   transcripts = []
   for number, record in files.read_json_lines(path):
-    with files.located(f"{path}, line {number}"):
+    with files.record_errors_at(f"{path}, line {number}"):
       files.check_version(record.pop("format_version"), FORMAT_VERSION)
       turns = [_drop_cut_off_answer(Turn(**turn)) for turn in record["turns"]]
       transcript = Transcript(**record | {"turns": turns})

@@ -26,7 +26,7 @@ from mvot_jax.experiments.study.results import OUTPUTS, Study
 from mvot_jax.experiments.train import TrainJob
 from mvot_jax.io import hosts, outputs
 from mvot_jax.io.files import Location
-from mvot_jax.io.outputs import exclusive
+from mvot_jax.io.outputs import lock_folder
 from mvot_jax.options import option
 
 if typing.TYPE_CHECKING:
@@ -61,11 +61,11 @@ def study(job: StudyJob) -> epath.Path:
   With several workers, a script must guard it with `__main__`.
   """
   out = to_path(job.out)
-  design = read_design(job, outputs.recorded(out, "study"))
+  design = read_design(job, outputs.recorded_settings(out, "study"))
   selected = design.select_cells(str(job.cells))
   current = Study(design, out)
   hosts.connect(job.coordinator, 1, 0)
-  with exclusive(out):
+  with lock_folder(out):
     cells = [cell for cell in selected if current.missing_measurements(cell)]
     if cells and design.scale.model:
       store.read_index(design.scale.model)  # A misspelt name must not claim the folder.
@@ -97,7 +97,7 @@ def read_design(job: StudyJob, recorded: Mapping[str, object]) -> Design:
   if design.scale.model and recorded and not recorded.get(_SCALES_DISTANCES):
     given["raw_distances"] = True
   TrainJob(**given, out=job.out)  # This checks the values.
-  return dataclasses.replace(design, scale=job.over(design.scale), user_flags=given)
+  return dataclasses.replace(design, scale=job.apply_to(design.scale), user_flags=given)
 
 
 def _claim_folder(current: Study, preset: str) -> None:

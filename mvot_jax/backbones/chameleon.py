@@ -148,7 +148,7 @@ class Chameleon(Backbone):
     return network.adapter is not None
 
   def check_can_write(self, folder: epath.Path) -> None:
-    if str(files.absolute(folder)) == self.base:
+    if str(files.absolute_path(folder)) == self.base:
       raise FileExistsError(f"{folder} holds the weights that this model was loaded from")
 
   def base_head(self) -> Callable[[], np.ndarray]:
@@ -189,7 +189,7 @@ def _find_files(source: Location, adapter: Location | None, vqgan: Location | No
   checkpoint = _read_checkpoint(folder)
   if vqgan:
     checkpoint = checkpoint.with_vq(_read_vq(vqgan))
-  with files.located(source):
+  with files.record_errors_at(source):
     tensors.check_names(tensors.tensor_shapes(checkpoint.config), checkpoint.tensors)
   return Chameleon(
     checkpoint=checkpoint,
@@ -203,7 +203,7 @@ def _find_files(source: Location, adapter: Location | None, vqgan: Location | No
 
 def _stored_digest(folder: epath.Path) -> str:
   """Returns the digest of all the weights that we saved in a folder, or "" if we saved none."""
-  with files.located(folder / INDEX):
+  with files.record_errors_at(folder / INDEX):
     return str(files.read_optional_json(folder / INDEX).get("digest", ""))
 
 
@@ -258,7 +258,9 @@ def _absolute_name(source: Location) -> str:
   if not path.exists():
     return str(source)
   # In the hub's cache a file links to a blob, which has no vqgan.yaml beside it.
-  return str(files.absolute(path) if path.is_dir() else files.absolute(path.parent) / path.name)
+  return str(
+    files.absolute_path(path) if path.is_dir() else files.absolute_path(path.parent) / path.name
+  )
 
 
 def _weights_to_export(checkpoint: Checkpoint, dtype: str) -> LazyTensors:

@@ -106,7 +106,7 @@ def holds_checkpoint(folder: epath.Path) -> bool:
 def read(folder: epath.Path) -> Checkpoint:
   """Opens the checkpoint in a folder. Its tensors are read only when they are asked for."""
   record = files.read_json(folder / CONFIG)
-  with files.located(folder / CONFIG):
+  with files.record_errors_at(folder / CONFIG):
     config, vq_config = read_configs(record)
   named = record.get("transformers_weights")
   stored, vq = split_vq(weight_files.read(folder, (str(named),) if named else weight_files.MODEL))
@@ -204,7 +204,7 @@ def read_tokenizer(folder: epath.Path, default: str = "") -> str:
   path = folder / _TOKENIZER
   text = default if default and not path.exists() else files.read_text(path)
   listed = _read_added_tokens(folder)
-  with files.located(path):
+  with files.record_errors_at(path):
     count = max(token_ids(text).values()) + 1
   added = sorted(index for index in listed if index >= count)
   if not added:
@@ -234,9 +234,9 @@ def _read_added_tokens(folder: epath.Path) -> dict[int, dict[str, Any]]:
   """Returns the tokens that files beside tokenizer.json list, as a slow tokenizer saves them."""
   added = files.read_optional_json(folder / _ADDED_TOKENS)
   config = files.read_optional_json(folder / _TOKENIZER_CONFIG)
-  with files.located(folder / _ADDED_TOKENS):
+  with files.record_errors_at(folder / _ADDED_TOKENS):
     tokens = {int(index): {"content": name} for name, index in added.items()}
-  with files.located(folder / _TOKENIZER_CONFIG):
+  with files.record_errors_at(folder / _TOKENIZER_CONFIG):
     return tokens | {int(i): dict(t) for i, t in config.get("added_tokens_decoder", {}).items()}
 
 
@@ -244,7 +244,7 @@ def read_image_settings(folder: epath.Path, vq: VQConfig) -> PictureSettings | N
   """Returns the settings of a folder's image processor, if it has one."""
   for name in (_PROCESSOR, _PREPROCESSOR):  # transformers 5 saves the first, and reads it first.
     record = files.read_optional_json(folder / name)
-    with files.located(folder / name):
+    with files.record_errors_at(folder / name):
       if name == _PROCESSOR:
         record = record.get("image_processor")
       if record:

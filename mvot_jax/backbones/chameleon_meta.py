@@ -48,7 +48,7 @@ def find(folder: epath.Path) -> epath.Path | None:
 def read(folder: epath.Path) -> Checkpoint:
   """Opens the checkpoint whose transformer is in `folder`, with Hugging Face's tensor names."""
   record = files.read_json(folder / _PARAMS)
-  with files.located(folder / _PARAMS):
+  with files.record_errors_at(folder / _PARAMS):
     config = _transformer_config(record | record.get("model", {}))
   shards = sorted(files.glob(folder, "consolidated*.pth"))
   if len(shards) != 1:
@@ -57,7 +57,7 @@ def read(folder: epath.Path) -> Checkpoint:
   for name, reader in weight_files.read_files(shards).readers.items():
     if name != "rope.freqs":
       readers[_hub_name(name)] = functools.partial(_read_in_hub_layout, name, reader, config)
-  tokenizer = files.absolute(folder).parent.parent / "tokenizer"
+  tokenizer = files.absolute_path(folder).parent.parent / "tokenizer"
   vq = VQWeights(config=VQConfig(), tensors=LazyTensors({}))
   if (tokenizer / "vqgan.ckpt").exists():
     vq = read_vq(tokenizer / "vqgan.ckpt")
@@ -74,7 +74,7 @@ def read_vq(path: epath.Path) -> VQWeights:
   """Reads a vqgan.ckpt, and the .yaml of the same name."""
   settings = path.with_suffix(".yaml")
   text = files.read_text(settings)
-  with files.located(settings):
+  with files.record_errors_at(settings):
     try:
       params = yaml.safe_load(text)["model"]["params"]
     except yaml.YAMLError as error:

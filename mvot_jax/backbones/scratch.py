@@ -74,7 +74,7 @@ class Scratch(Backbone):
     return Weights(network, f"{tensors.fingerprint(weights)} {dtype}", self)
 
   def check_files(self, index: Index) -> None:
-    with files.located(self.folder):
+    with files.record_errors_at(self.folder):
       self.read_tokenizers(index)
       self.read_weights(index, "float32", "", "")
 

@@ -112,7 +112,7 @@ class AdapterConfig:
 def read_base(folder: epath.Path) -> tuple[str, str | None]:
   """Returns the folder or hub id of the model that an adapter is for, and its revision."""
   record = files.read_json(folder / FILE)
-  with files.located(folder / FILE):
+  with files.record_errors_at(folder / FILE):
     return str(record.get("base_model_name_or_path") or ""), record.get("revision")
 
 

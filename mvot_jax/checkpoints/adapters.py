@@ -182,12 +182,12 @@ class Adapter:
 def read(folder: epath.Path, base: Checkpoint) -> Adapter:
   """Reads an adapter, whose tensors must be exactly those that its config and its base call for."""
   record = files.read_json(folder / adapter_config.FILE)
-  with files.located(folder / adapter_config.FILE):
+  with files.record_errors_at(folder / adapter_config.FILE):
     settings = AdapterConfig(record, base.tied)
   raw = weight_files.read(folder, weight_files.ADAPTER).readers
   raw = {name.removeprefix(_PREFIX): reader for name, reader in raw.items()}
   tokenizer_json = chameleon_hub.read_tokenizer(folder, base.tokenizer_json)
-  with files.located(folder):
+  with files.record_errors_at(folder):
     ids = chameleon_hub.token_ids(tokenizer_json)
     has_new_tokens = ids != chameleon_hub.token_ids(base.tokenizer_json)
     stored = LazyTensors({_INFIXES.sub("", n): r for n, r in raw.items() if not _UNUSED.search(n)})

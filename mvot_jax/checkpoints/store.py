@@ -77,7 +77,7 @@ def read(
   check_dtype(dtype)
   quantization.scheme_named(quantize)  # A misspelt name must not start a download.
   backbone, index = open_backbone(where)
-  with files.located(where.source):
+  with files.record_errors_at(where.source):
     processor = _read_processor(backbone, index, own)
     network, fingerprint, backbone = backbone.read_weights(index, dtype, mesh, quantize)
     return Contents(
@@ -95,14 +95,14 @@ def read(
 def read_processor(where: ModelFiles, own: Replacements = Replacements()) -> Processor:
   """Reads all of a model but its transformer."""
   backbone, index = open_backbone(where)
-  with files.located(where.source):
+  with files.record_errors_at(where.source):
     return _read_processor(backbone, index, own)
 
 
 def read_config(where: ModelFiles) -> TransformerConfig:
   """Reads the sizes of a model's transformer."""
   backbone, index = open_backbone(where)
-  with files.located(where.source):
+  with files.record_errors_at(where.source):
     return backbone.read_config(index)
 
 
@@ -124,7 +124,7 @@ def read_index(source: Location, adapter: Location | None = None) -> dict[str, A
   stored = {}
   if holds_model(folder):
     stored = files.read_versioned(folder / INDEX, migrate.FORMAT_VERSION)
-  with files.located(folder / INDEX):
+  with files.record_errors_at(folder / INDEX):
     # A stored name must never be taken for a module to import.
     for name in (stored.get("task", ""), *stored.get("tasks", ())):
       if not re.fullmatch(r"[\w-]*", str(name)):
@@ -151,7 +151,7 @@ def only_task_name(index: Index) -> str | None:
 
 def read_data_record(index: Index) -> DataRecord | None:
   """Returns the record of a model's training data, if its files have one."""
-  with files.located(f"{INDEX}: the field 'data'"):
+  with files.record_errors_at(f"{INDEX}: the field 'data'"):
     return DataRecord.from_json(index["data"]) if "data" in index else None
 
 
@@ -238,7 +238,7 @@ def export(
   outputs.check_free(out, "convert", None, (*chameleon_hub.OUTPUTS, *_MODEL_FILES, "model"))
   backbone, index = open_backbone(where)
   processor = functools.partial(_read_processor, backbone, index, own)
-  with files.located(where.source):
+  with files.record_errors_at(where.source):
     exported = backbone.export(index, out, dtype, for_transformers, processor)
   _write_index(out, exported)
 
@@ -269,7 +269,7 @@ def _read_processor(backbone: Backbone, index: Index, own: Replacements) -> Proc
     raise ValueError("it has no image tokenizer")
   stored = index["method"]
   method, context = methods.resolve(own.method or stored["name"], own.context or stored["context"])
-  with files.located(INDEX):
+  with files.record_errors_at(INDEX):
     tasks = {name: stored_task(name, record) for name, record in index["tasks"].items()}
   return Processor(
     tasks=tasks,

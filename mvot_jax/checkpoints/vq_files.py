@@ -42,7 +42,7 @@ def read(folder: epath.Path) -> FrameCodec:
   if not holds_tokenizer(folder):
     raise FileNotFoundError(f"{folder}: not a tokenizer's folder; mvot tokenizer train makes one")
   index, stored = files.read_versioned(folder / INDEX, FORMAT_VERSION), read_weights(folder)
-  with files.located(folder):
+  with files.record_errors_at(folder):
     height, width = index["picture_shape"]
     return VQGAN(stored.config, stored.read(), index["recipe"]).letterboxed((height, width))
 
@@ -50,7 +50,7 @@ def read(folder: epath.Path) -> FrameCodec:
 def read_weights(folder: epath.Path) -> VQWeights:
   """Returns the sizes and the tensors of the VQGAN in a folder."""
   index = files.read_versioned(folder / INDEX, FORMAT_VERSION)
-  with files.located(folder / INDEX):
+  with files.record_errors_at(folder / INDEX):
     sizes: dict[str, Any] = {
       name: tuple(x) if isinstance(x, list) else x for name, x in index["config"].items()
     }

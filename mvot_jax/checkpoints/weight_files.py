@@ -78,7 +78,7 @@ def read(folder: epath.Path, names: tuple[str, ...]) -> LazyTensors:
   (path,) = found
   if path.suffix == ".json":
     index = files.read_json(path)
-    with files.located(path):
+    with files.record_errors_at(path):
       found = [folder / shard for shard in sorted(set(index["weight_map"].values()))]
   return read_files(found)
 

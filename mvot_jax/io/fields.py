@@ -69,7 +69,7 @@ def text_or_number(record: Mapping[str, Any], name: str) -> str:
 
 
 @contextlib.contextmanager
-def noting_unknown(file: object) -> Iterator[Note]:
+def warn_of_unknown(file: object) -> Iterator[Note]:
   """Warns of a file's unknown fields, once each, when the block ends.
 
   It yields a function to call with each object and the names of its known fields. A file that is

@@ -23,7 +23,7 @@ _NOT_SPACE = re.compile(r"\S")
 
 
 @contextlib.contextmanager
-def within(where: object) -> Iterator[None]:
+def errors_at(where: object) -> Iterator[None]:
   """Puts `where` before the message of any ValueError. Other errors are bugs, and pass."""
   try:
     yield
@@ -36,12 +36,12 @@ def within(where: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def located(where: object) -> Iterator[None]:
+def record_errors_at(where: object) -> Iterator[None]:
   """Reports the errors of code that takes a record apart unchecked as bad data at `where`.
 
   There a TypeError is most likely the record's fault. It may be a bug, so its line is given too.
   """
-  with within(where):
+  with errors_at(where):
     try:
       yield
     except (KeyError, TypeError, IndexError, AttributeError, RecursionError) as error:
@@ -55,7 +55,7 @@ def is_remote(path: object) -> bool:
   return "://" in str(path)
 
 
-def absolute(path: epath.Path) -> epath.Path:
+def absolute_path(path: epath.Path) -> epath.Path:
   """Returns an absolute path. Unlike `resolve`, it leaves a bucket's path as it is."""
   return path if is_remote(path) else path.resolve()
 
@@ -74,7 +74,7 @@ def read_bytes(path: epath.Path) -> bytes:
 
 def read_text(path: epath.Path) -> str:
   """Returns a UTF-8 file's text, without any byte-order mark."""
-  with within(path):
+  with errors_at(path):
     text = read_bytes(path).decode("utf-8-sig")
     if "\0" in text[:2]:  # UTF-16 with no byte-order mark is valid UTF-8, half of it zeros.
       raise ValueError(_NOT_UTF8)
@@ -117,7 +117,7 @@ def read_optional_json(path: epath.Path) -> Any:
 def read_versioned(path: epath.Path, newest_version: int) -> dict[str, Any]:
   """Returns the object in a JSON file, and refuses a `format_version` that is too new."""
   record = read_json(path)
-  with within(path):
+  with errors_at(path):
     record = fields.as_object(record, ["format_version"])
     check_version(fields.get(record, "format_version"), newest_version)
   return record
@@ -169,7 +169,7 @@ def _skip_space(text: str, start: int) -> int:
 @contextlib.contextmanager
 def _json_errors_at(where: object) -> Iterator[None]:
   """Reports JSON that is invalid or nested too deeply as bad data at `where`."""
-  with within(where):
+  with errors_at(where):
     try:
       yield
     except RecursionError:

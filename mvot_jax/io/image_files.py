@@ -29,7 +29,7 @@ _PILLOW_ERRORS = (OSError, SyntaxError, TypeError, KeyError, IndexError, EOFErro
 def read_picture(path: epath.Path, shrink: bool = False) -> Frame:
   """Returns the pixels of an image file. `shrink` is as in `decode_picture`."""
   data = files.read_bytes(path)
-  with files.within(path):
+  with files.errors_at(path):
     return decode_picture(data, shrink)
 
 

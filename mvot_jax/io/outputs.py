@@ -42,19 +42,23 @@ def check_free(
     return
   cause: str | None = f"it has {taken}"
   if _record_path(folder, command).exists() and settings is not None:
-    cause = difference(folder, command, settings)
+    cause = describe_difference(folder, command, settings)
   if cause:
     raise FileExistsError(f"{folder} holds another run ({cause}); choose another --out")
 
 
-def difference(folder: epath.Path, command: str, settings: Mapping[str, Any]) -> str | None:
+def describe_difference(
+  folder: epath.Path, command: str, settings: Mapping[str, Any]
+) -> str | None:
   """Describes the first of `settings` that the folder's run did not have, if there is one."""
   now = json.loads(json.dumps(settings))
   before = {key: now[key] for key in (CONTENTS, SAMPLING_SEED) if key in now}
-  before |= recorded(folder, command)
+  before |= recorded_settings(folder, command)
   if CONTENTS in now and before[CONTENTS] != now[CONTENTS]:
     del now[CONTENTS]  # Any other difference says more.
-    return difference(folder, command, now) or "a picture or a step of its data has changed"
+    return (
+      describe_difference(folder, command, now) or "a picture or a step of its data has changed"
+    )
   if isinstance(now.get("settings"), dict):  # A `Trainer` nests its caller's settings.
     # A setting that the caller no longer gives counts as None.
     now["settings"] = dict.fromkeys(before.get("settings", {})) | now["settings"]
@@ -67,12 +71,12 @@ def difference(folder: epath.Path, command: str, settings: Mapping[str, Any]) ->
   return None
 
 
-def recorded(folder: epath.Path, command: str) -> dict[str, Any]:
+def recorded_settings(folder: epath.Path, command: str) -> dict[str, Any]:
   """Returns the settings of the command's run in a folder, or none if there is no run."""
   path = _record_path(folder, command)
   if not path.exists():
     return {}
-  with files.located(path):
+  with files.record_errors_at(path):
     return dict(files.read_versioned(path, FORMAT_VERSION).get("settings", {}))
 
 
@@ -111,7 +115,7 @@ def _record_path(folder: epath.Path, command: str) -> epath.Path:
 
 
 @contextlib.contextmanager
-def exclusive(folder: epath.Path, again: bool = False) -> Iterator[None]:
+def lock_folder(folder: epath.Path, again: bool = False) -> Iterator[None]:
   """Makes a folder if need be, and locks it against other runs.
 
   A folder that this made is removed again if it stays empty. With `again` it is no error if this

@@ -35,7 +35,7 @@ def find(spec: str, kind: str) -> Any:
   return getattr(_import(source, kind), name, None)
 
 
-def instance(found: Any) -> Any:
+def instantiate(found: Any) -> Any:
   """Returns an instance of a class, made with no arguments, and anything else as it is."""
   if not isinstance(found, type):
     return found
@@ -55,12 +55,12 @@ def instance(found: Any) -> Any:
 def resolve(given: Any, kind: str) -> Any:
   """Returns the object for an instance, a class or `file.py:Name`. A plain name stays a name."""
   if not (isinstance(given, str) and ":" in given):
-    return instance(given)
+    return instantiate(given)
   found = find(given, kind)
   if found is None:
     source, name = given.rsplit(":", 1)
     raise ValueError(f"{source} has no {kind} named {name!r}")
-  return instance(found)
+  return instantiate(found)
 
 
 def name_of_instance(value: object) -> str:

@@ -339,7 +339,7 @@ class Progress:
     """Returns the saved traces by the index of their problems. `decode` draws their frames."""
     traces = {}
     for path in files.glob(self._folder, "*.json"):
-      with files.located(path):
+      with files.record_errors_at(path):
         for record in files.read_versioned(path, _PROGRESS_VERSION)["traces"]:
           traces[record["index"]] = _trace_from_json(record, decode)
     return traces

@@ -52,9 +52,9 @@ class Checkpoints:
     self._folder, self._is_on_drive = folder, _is_on_google_drive(folder)
     self._discard_from_drive()
     # To merge its usual format Orbax globs the folder, and finds nothing in one like runs/lr[1].
-    has_brackets = "[" in str(files.absolute(folder))
+    has_brackets = "[" in str(files.absolute_path(folder))
     self._manager = ocp.CheckpointManager(
-      files.absolute(folder),
+      files.absolute_path(folder),
       item_handlers=ocp.StandardCheckpointHandler(use_ocdbt=False) if has_brackets else None,
       options=ocp.CheckpointManagerOptions(
         max_to_keep=1,
@@ -133,7 +133,7 @@ class Checkpoints:
 
 def latest_step(folder: epath.Path) -> int:
   """Returns the step of the latest complete checkpoint, or 0."""
-  steps = ocp.utils.checkpoint_steps(files.absolute(folder)) if folder.exists() else []
+  steps = ocp.utils.checkpoint_steps(files.absolute_path(folder)) if folder.exists() else []
   return max(steps, default=0)
 
 

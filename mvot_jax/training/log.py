@@ -222,7 +222,7 @@ class DataLog:
     self.has_gap = steps_done > 0
     if steps_done and self._path and self._path.exists():
       stored = files.read_versioned(self._path, _DATA_FORMAT_VERSION)
-      with files.located(self._path):
+      with files.record_errors_at(self._path):
         self._record |= DataRecord.from_json(stored)
       self.has_gap = False
 

@@ -55,7 +55,7 @@ class StoredRun:
   def read(cls, out: epath.Path, command: str = "train", names: Sequence[str] = OUTPUTS) -> Self:
     """Reads the command's run in `out`. There is none once all of its files `names` are gone."""
     has_files = any((out / name).exists() for name in names)
-    return cls(outputs.recorded(out, command) if has_files else {})
+    return cls(outputs.recorded_settings(out, command) if has_files else {})
 
   @property
   def began_before_0_3(self) -> bool:
@@ -130,7 +130,7 @@ def read(folder: epath.Path) -> Record:
   """Returns the provenance record of the run that a folder holds."""
   if not (path := folder / FILE).exists():
     return Record()
-  with files.located(path):
+  with files.record_errors_at(path):
     stored = files.read_versioned(path, FORMAT_VERSION)
     sources = [(int(step), dict(entries)) for step, entries in stored["sources"]]
     parts, model = dict(stored["parts"]), dict(stored["model"])

@@ -287,7 +287,7 @@ class Trainer:
     return dataclasses.replace(model, history=history, data_record=self.data_log.record)
 
   def _lock_folder(self) -> contextlib.AbstractContextManager[None]:
-    return outputs.exclusive(self._out, again=True) if self._out else contextlib.nullcontext()
+    return outputs.lock_folder(self._out, again=True) if self._out else contextlib.nullcontext()
 
   def _claim_folder(
     self, out: epath.Path, settings: Mapping[str, Any], stored: StoredRun, accept_changes: bool

@@ -25,7 +25,7 @@ TABLE_2 = Path(__file__).parents[2] / "experiments/table2"
 @pytest.mark.parametrize("method", ["direct", "cot", "cot_no_layout", "interleaved", "mvot"])
 def test_an_anole_row_has_the_papers_settings(method):
   job = parse(commands.RunJob, [f"--flagfile={TABLE_2}/anole_{method}.flags"])
-  config = job.over(recipes.for_chameleon(job.preset))
+  config = job.apply_to(recipes.for_chameleon(job.preset))
   assert (config.reasoning.method, config.seed) == (method, 42)
   assert (config.supervised.epochs, config.optimization.learning_rate) == (40, 2e-4)
   rows = config.rows.batch_size * config.supervised.accumulate
@@ -86,8 +86,8 @@ def test_each_command_is_a_call_and_its_help_is_short_and_its_own(capsys, comman
 def test_a_folder_is_held_until_its_run_dies(mvot, mvot_error, tmp_path):
   code = f"""
 from etils import epath
-from mvot_jax.io.outputs import exclusive
-with exclusive(epath.Path({str(tmp_path)!r})):
+from mvot_jax.io.outputs import lock_folder
+with lock_folder(epath.Path({str(tmp_path)!r})):
   print(flush=True)
   input()
 """
@@ -151,15 +151,15 @@ def test_a_bucket_is_held_while_its_lease_is_renewed(bucket, monkeypatch):
     while lease.read_text() in (before, ""):
       pass
 
-  with outputs.exclusive(folder), monkeypatch.context() as patch:
+  with outputs.lock_folder(folder), monkeypatch.context() as patch:
     patch.setattr(outputs, "time", types.SimpleNamespace(sleep=wait_for_a_beat))
     with (
       pytest.raises(FileExistsError, match="another run is writing"),
       contextlib.ExitStack() as s,
     ):
-      s.enter_context(outputs.exclusive(folder))
+      s.enter_context(outputs.lock_folder(folder))
   assert not lease.exists()
   monkeypatch.setattr(outputs, "_HEARTBEAT_SECONDS", 1)
-  with pytest.raises(OSError, match="another run took over"), outputs.exclusive(folder):
+  with pytest.raises(OSError, match="another run took over"), outputs.lock_folder(folder):
     lease.write_text("another's")
   assert lease.exists()

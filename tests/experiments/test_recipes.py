@@ -109,5 +109,5 @@ def test_the_cells_of_a_7b_study_share_the_loss_that_it_began_with(begun, scales
   design = study.read_design(commands.StudyJob(preset="anole-7b", out="unused"), begun)
   job = commands.TrainJob(**design.train_flags(Cell("maze", "mvot", 0)), out="unused")
   assert (
-    job.over(recipes.for_chameleon(job.preset)).supervised.paper_loss.scales_distances == scales
+    job.apply_to(recipes.for_chameleon(job.preset)).supervised.paper_loss.scales_distances == scales
   )

@@ -143,10 +143,13 @@ def test_a_simulator_that_draws_its_steps_anew_changes_the_contents():
 def test_a_record_with_no_sampling_seed_matches_any(tmp_path):
   folder = epath.Path(tmp_path)
   outputs.claim(folder, "probe", {"temperature": 1}, ())
-  assert outputs.difference(folder, "probe", {"temperature": 1, "sampling_seed": 1}) is None
+  assert (
+    outputs.describe_difference(folder, "probe", {"temperature": 1, "sampling_seed": 1}) is None
+  )
   outputs.claim(folder, "probe", {"sampling_seed": 2}, ())
   assert (
-    outputs.difference(folder, "probe", {"sampling_seed": 1}) == "its sampling_seed is 2, not 1"
+    outputs.describe_difference(folder, "probe", {"sampling_seed": 1})
+    == "its sampling_seed is 2, not 1"
   )
 
 

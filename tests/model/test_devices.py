@@ -100,7 +100,7 @@ def test_a_training_mesh_samples_with_no_fsdp_on_the_same_devices(devices, spec,
 
 
 def test_a_command_that_only_samples_holds_the_weights_once_on_an_fsdp_mesh(chameleon):
-  model = InferenceFlags(model=chameleon / "hub", mesh="fsdp=2,tensor=2").load_for("maze")
+  model = InferenceFlags(model=chameleon / "hub", mesh="fsdp=2,tensor=2").load_for_task("maze")
   assert dict(model.network.mesh.shape) == {"data": 1, "fsdp": 1, "tensor": 4}
   assert decode_loop.sampling_mesh(model.network) == model.network.mesh
 
