@@ -50,9 +50,13 @@ MADE_BY_THE_LIBRARY = ("Attention", "Batch", "Model", "Problem", "Replay", "Step
 PRIVATE = {
   "Batch": ("shape", "tokens", "positions", "forks", "stem_lengths", "leaf_lengths", "vectors"),
   "Model": ("tree_flatten_with_keys", "tree_unflatten"),
-  "Problem": ("key", "focus", "drawn_frames", "step_words", "with_frames", "other_art", "flaw"),
+  "Method": ("is_built_in", "draws_each_move"),
+  "Problem": (
+    *("definition", "key", "focus", "step_words", "with_frames", "other_art", "flaw"),
+    *("given_images", "has_search", "prompt_key", "shown_keys"),
+  ),
   "Step": ("decode",),
-  "Trace": ("given", "record"),
+  "Trace": ("given", "record", "outcome"),
 }
 
 
@@ -92,10 +96,22 @@ def definitions(front: str) -> list[Definition]:
     for node in module.body:
       name = getattr(node.targets[0] if isinstance(node, ast.Assign) else node, "id", None)
       if (name := getattr(node, "name", name)) in public and name in (x.name for x in source.names):
-        found.append(Definition(name, path, node, constants_of(module)))
+        found.append(Definition(name, path, with_inherited(node), constants_of(module)))
   if missing := set(public) - {each.name for each in found}:
     raise ValueError(f"found no definition of {min(missing)}")
   return found
+
+
+def with_inherited(node: ast.stmt) -> ast.stmt:
+  """Gives a `Simulator` or a `Puzzle` the members of their private base class, `Game`."""
+  if "Game" not in map(ast.unparse, getattr(node, "bases", ())):
+    return node
+  game = next(x for x in parsed("environments.game").body if getattr(x, "name", "") == "Game")
+  summary, _, own = ast.get_docstring(node).partition("\n\nAttributes:")
+  shared = ast.get_docstring(game).partition("\n\nAttributes:")[2]
+  docstring = ast.Expr(ast.Constant(f"{summary}\n\nAttributes:{shared}{own}"))
+  node.body = [docstring, *node.body[1:], *game.body[1:]]
+  return node
 
 
 def parsed(module: str) -> ast.Module:

@@ -18,7 +18,7 @@ from mvot_jax.task import GridImage, Outcome, Problem, ends_and_middles
 
 TileKind = tuple[Any, ...]  # The arguments that draw a cell.
 
-# The default for MVoT on these tasks. docs/priors.md explains each setting.
+# The default for MVoT on these tasks. docs/reference/priors.md explains each setting.
 WINDOW_FLAGS = {"window": 1, "coupled_steps": True, "number_steps": False, "keep_last": True}
 _VALIDATION_PROBLEMS = 400
 

@@ -19,7 +19,7 @@ class Slide(mvot_jax.Puzzle):
 
   def sample(self, rng, size):
     states = [GOAL]
-    for _ in range(rng.integers(6, self.max_actions + 1)):
+    for _ in range(self.max_actions):
       onward = [after for move in MOVES if (after := self.step(states[-1], move)) not in states]
       states.append(onward[rng.integers(len(onward))])
     return states[-1]

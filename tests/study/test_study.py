@@ -64,7 +64,7 @@ def markdown_rows(text):
 
 
 def test_the_docs_quote_the_tables_of_the_stored_studies(reports):
-  docs, out = (ROOT / "docs/study_results.md").read_text(), reports / "claims"
+  docs, out = (ROOT / "docs/results/study.md").read_text(), reports / "claims"
   stored = [markdown_rows(path.read_text()) for path in out.glob("*.md")]
   quoted = list(map(markdown_rows, re.findall(r"(?:^\|.*\n)+", docs, re.MULTILINE)))
   assert len(quoted) == 4
