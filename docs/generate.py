@@ -53,7 +53,7 @@ PRIVATE = {
   "Method": ("is_built_in", "draws_each_move"),
   "Problem": (
     *("definition", "key", "focus", "step_words", "with_frames", "other_art", "flaw"),
-    *("given_images", "has_search", "prompt_key", "shown_keys"),
+    *("given_images", "can_show_search", "prompt_key", "shown_keys"),
   ),
   "Step": ("decode",),
   "Trace": ("given", "record", "outcome"),

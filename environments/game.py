@@ -212,24 +212,26 @@ class GameTask(Task):
   # Generating
 
   @abc.abstractmethod
-  def draw(self, rng: np.random.Generator, size: Size, variety: Variety) -> Problem | None:
+  def generate_problem(
+    self, rng: np.random.Generator, size: Size, variety: Variety
+  ) -> Problem | None:
     """Draws one problem of any split. None means that this draw gave no usable one."""
 
   @abc.abstractmethod
-  def draw_for_training(
+  def generate_for_training(
     self, rng: np.random.Generator, size: Size, variety: Variety, held_out: Collection[str]
   ) -> Problem:
     """Draws a problem of the train split that shows no key of `held_out`."""
 
   @abc.abstractmethod
-  def draw_distinct(
+  def generate_distinct(
     self, rng: np.random.Generator, split: str, weights: Mapping[Size, float], variety: Variety
   ) -> Iterator[Problem]:
     """Yields different problems of one split, until no new one is to be found."""
 
-  def draw_example(self, seed: int, sizes: Sequence[Size]) -> Problem:
+  def generate_example(self, seed: int, sizes: Sequence[Size]) -> Problem:
     """Draws a test problem to show to a user."""
-    return draw_split(self, "test", 1, seed, sizes)[0]
+    return generate_split(self, "test", 1, seed, sizes)[0]
 
   def users_code(self) -> dict[str, object]:
     return {} if self.is_built_in else {"simulator": self.game}
@@ -257,7 +259,9 @@ class GameTask(Task):
     sizes = list(self.sizes)
     for trial in range(_TRIALS):
       size = sizes[trial % len(sizes)]
-      first, second = (self.draw(np.random.default_rng(trial), size, Variety()) for _ in range(2))
+      first, second = (
+        self.generate_problem(np.random.default_rng(trial), size, Variety()) for _ in range(2)
+      )
       if culprit := next(_differences(first, second, trial < _TRIALS_OF_EVERY_FRAME), None):
         raise ValueError(
           f"{self.name} is not repeatable: its {culprit} gave two results for the same input, so "
@@ -304,7 +308,7 @@ class GameTask(Task):
       raise ValueError(f"{kind}.max_actions is over the limit of {MAX_ACTIONS}")
 
 
-def draw_split(
+def generate_split(
   task: GameTask,
   split: str,
   count: int,
@@ -320,7 +324,9 @@ def draw_split(
   """
   rng = np.random.default_rng([seed, SPLITS.index(split)])
   variety = Variety(broad=broad, unusual=unusual)
-  drawn = itertools.islice(task.draw_distinct(rng, split, task.size_weights(sizes), variety), count)
+  drawn = itertools.islice(
+    task.generate_distinct(rng, split, task.size_weights(sizes), variety), count
+  )
   watched = plugins.with_progress(drawn, f"drawing {split} problems", count)
   found = [dataclasses.replace(problem, id=f"{split}-{n}") for n, problem in enumerate(watched)]
   if len(found) < count and not at_most:
@@ -331,7 +337,7 @@ def draw_split(
   return found
 
 
-def draw_dataset(
+def generate_dataset(
   task: GameTask,
   count: int,
   seed: int,
@@ -344,7 +350,9 @@ def draw_dataset(
     raise ValueError(f"count must be from {len(SPLITS)} to {MAX_COUNT}; got {count}")
   tenth = max(1, count // 10)
   counts = {"train": count - 2 * tenth, "validation": tenth, "test": tenth}
-  return {s: draw_split(task, s, counts[s], seed, sizes, broad, unusual=unusual) for s in SPLITS}
+  return {
+    s: generate_split(task, s, counts[s], seed, sizes, broad, unusual=unusual) for s in SPLITS
+  }
 
 
 def check_has_unusual(task: GameTask) -> None:

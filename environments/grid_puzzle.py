@@ -23,7 +23,7 @@ _SPREAD = "Spread. "  # The words before each ring of a search.
 _DETOUR_SHARE, _TRAINING_DETOUR_SHARE = 0.56, 0.8
 _PATIENCE, _TRAINING_PATIENCE = 2000, 20  # How many maps are drawn in search of one problem.
 # Large maps get fewer draws, since a large maze has no long path without a detour.
-_MAX_DRAWN_CELLS = 64 * _PATIENCE
+_MAX_SAMPLED_CELLS = 64 * _PATIENCE
 
 _Wanted = tuple[int | None, bool] | None  # A plan's length, and whether it is a detour; or any.
 
@@ -144,7 +144,7 @@ class GridPlanTask(PuzzleTask):
 
   # Drawing problems
 
-  def draw_for_training(
+  def generate_for_training(
     self, rng: np.random.Generator, size: Any, variety: Variety, held_out: Collection[str]
   ) -> Problem:
     def allows(key: str) -> bool:
@@ -160,7 +160,7 @@ class GridPlanTask(PuzzleTask):
         return self.problem_in(world)
     raise ValueError(f"{self.name} has too few different problems of size {size} to train on")
 
-  def draw_distinct(
+  def generate_distinct(
     self, rng: np.random.Generator, split: str, weights: Mapping[Any, float], variety: Variety
   ) -> Iterator[Problem]:
     # It takes the sizes in turn, and each size's lengths in turn.
@@ -172,7 +172,7 @@ class GridPlanTask(PuzzleTask):
 
     def next_world(size: int) -> World | None:
       lengths, to_come = self._lengths(size), lengths_to_come[size]
-      patience = min(_PATIENCE, _MAX_DRAWN_CELLS // size**2)
+      patience = min(_PATIENCE, _MAX_SAMPLED_CELLS // size**2)
       for _ in range(2 * len(lengths)):
         if not to_come:
           to_come += [lengths[index] for index in rng.permutation(len(lengths))]

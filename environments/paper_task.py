@@ -11,7 +11,7 @@ import numpy as np
 
 from mvot_jax.environments import grid
 from mvot_jax.environments.art import TileReader, check_first_state, only_cell
-from mvot_jax.environments.game import Variety, draw_split
+from mvot_jax.environments.game import Variety, generate_split
 from mvot_jax.environments.simulator import Simulator, SimulatorTask
 from mvot_jax.episode import Cell, Frame, Size
 from mvot_jax.task import GridImage, Outcome, Problem, ends_and_middles
@@ -45,7 +45,7 @@ class PaperTask(SimulatorTask):
     self.sizes = dict(zip(self.sizes, size_weights, strict=True))
     self.epoch_size = sum(self.statistics.by_size["train"])
 
-  def sizes_to_go_on_with(self, trained: Sequence[int], objective: str) -> Sequence[int]:
+  def fine_tuning_sizes(self, trained: Sequence[int], objective: str) -> Sequence[int]:
     return trained if objective == "grpo" else ()
 
   def sample(self, rng: np.random.Generator, size: Size, variety: Variety) -> tuple[Any, list[str]]:
@@ -61,20 +61,20 @@ class PaperTask(SimulatorTask):
 
   # The paper's datasets
 
-  def draw_paper_split(self, split: str, seed: int = 0, share: float = 1.0) -> list[Problem]:
+  def generate_paper_split(self, split: str, seed: int = 0, share: float = 1.0) -> list[Problem]:
     """Draws the paper's count at each grid size; the next size makes up for one that has too few.
 
     The paper has no validation split, so ours is extra. A `share` below 1 scales every count.
     """
     if split == "validation":
-      return draw_split(self, split, math.ceil(share * _VALIDATION_PROBLEMS), seed)
+      return generate_split(self, split, math.ceil(share * _VALIDATION_PROBLEMS), seed)
     problems, wanted = list[Problem](), 0
     for size, count in zip(self.sizes, self.statistics.by_size[split], strict=True):
       wanted += math.ceil(share * count)
-      problems += draw_split(self, split, wanted - len(problems), seed, [size], at_most=True)
+      problems += generate_split(self, split, wanted - len(problems), seed, [size], at_most=True)
     return [dataclasses.replace(p, id=f"{split}-{index}") for index, p in enumerate(problems)]
 
-  def scenery(self, problem: Problem) -> str:
+  def layout_split_key(self, problem: Problem) -> str:
     """Returns what a split by layout keeps apart, such as a maze's walls."""
     return str([problem.layout.get(part) for part in ("size", "passages", "printer", "table")])
 

@@ -83,7 +83,7 @@ class PlanTask(Task):
     true = super().true_episode(problem)
     if problem.answer == UNFINISHED:  # A random walk is broken off, and has no ending to learn.
       return true.before(-1).then(Text())
-    if not problem.has_search:
+    if not problem.can_show_search:
       return true
     search = functools.partial(self._search_parts, problem)
     return dataclasses.replace(true, notes={**true.notes, "search": search})

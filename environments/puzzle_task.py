@@ -4,13 +4,13 @@ import dataclasses
 import itertools
 import statistics
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL.Image
 
 from mvot_jax.environments import grid, typed_actions
-from mvot_jax.environments.game import PATIENCE, Game, GameTask, Variety, draw_split, with_space
+from mvot_jax.environments.game import PATIENCE, Game, GameTask, Variety, generate_split, with_space
 from mvot_jax.environments.plan_task import BASELINES, NO_PATH, UNFINISHED, PlanTask, as_answer
 from mvot_jax.environments.puzzle import (
   MAX_SEARCHED_STATES,
@@ -46,6 +46,15 @@ class Replay:
 
   legal: tuple[bool, ...]
   distances: tuple[int | None, ...]
+  reached: bool
+  shortest: bool
+
+
+class _Playout(NamedTuple):
+  """The states that a plan passes through, and the fields of its `Replay` other than distances."""
+
+  states: list[Any]  # The last is None if a fatal move ended the episode.
+  legal: tuple[bool, ...]
   reached: bool
   shortest: bool
 
@@ -90,12 +99,12 @@ class PuzzleProblem(Problem):
     return [words for words, _ in self.definition.thoughts(self.states[0])]
 
   @property
-  def has_search(self) -> bool:
+  def can_show_search(self) -> bool:
     return not self.is_random_walk and self.art != "given"
 
   @property
   def search_frames(self) -> Sequence[Frame] | None:
-    if not self.has_search:
+    if not self.can_show_search:
       return None
     task, count = self.definition, len(self.thoughts)
 
@@ -128,7 +137,7 @@ class PuzzleTask(GameTask, PlanTask):
       flags = PLANNER_FLAGS | {"steps": _STEPS_FOR_A_USERS_PUZZLE}
       self.defaults = Defaults(method=method, context=context, flags=flags)
     self._solutions = dict[Hashable, Solution]()
-    self._joining_distances = dict[Size, int]()
+    self._split_anchor_distances = dict[Size, int]()
     self._last_thoughts: tuple[Any, list[tuple[str, Any]]] | None = None
 
   # The puzzle's functions
@@ -265,10 +274,10 @@ class PuzzleTask(GameTask, PlanTask):
     ending, plan = self.solve(state)
     if ending is Ending.NO_PATH:
       return split_of_key(self.identity(state, size))
-    if plan is None or len(plan) < max(1, self._joining_distance(size)):
+    if plan is None or len(plan) < max(1, self._split_anchor_distance(size)):
       return "train"  # It is too far or too near to be a test.
     states = self._states_along(state, plan)
-    return split_of_key(self.identity(states[-1 - self._joining_distance(size)], size))
+    return split_of_key(self.identity(states[-1 - self._split_anchor_distance(size)], size))
 
   def random_walk(self, problem: Problem, rng: np.random.Generator) -> Problem | None:
     """Returns the same start with legal actions at random, which no solver has chosen, or None.
@@ -304,16 +313,18 @@ class PuzzleTask(GameTask, PlanTask):
         raise ValueError(f"the answer is {stated!r:.60}, but a search gives {problem.answer!r:.60}")
     return dataclasses.replace(problem, id=str(fields.get(record, "id")))
 
-  def draw(self, rng: np.random.Generator, size: Size, variety: Variety) -> PuzzleProblem | None:
-    state = self._draw_start(rng, size)
+  def generate_problem(
+    self, rng: np.random.Generator, size: Size, variety: Variety
+  ) -> PuzzleProblem | None:
+    state = self._sample_start(rng, size)
     return None if state is None else self.problem(state, size)
 
-  def draw_for_training(
+  def generate_for_training(
     self, rng: np.random.Generator, size: Size, variety: Variety, held_out: Collection[str]
   ) -> Problem:
     self.check()
     for _ in range(PATIENCE):
-      problem = self.draw(rng, size, variety)
+      problem = self.generate_problem(rng, size, variety)
       if problem and self._belongs_in(problem, "train"):
         is_held_out = held_out and any(key in held_out for key in problem.shown_keys)
         if not is_held_out:
@@ -323,7 +334,7 @@ class PuzzleTask(GameTask, PlanTask):
       "give many states that are no goals, and that `max_actions` moves can solve"
     )
 
-  def draw_distinct(
+  def generate_distinct(
     self, rng: np.random.Generator, split: str, weights: Mapping[Size, float], variety: Variety
   ) -> Iterator[Problem]:
     self.check()
@@ -331,7 +342,7 @@ class PuzzleTask(GameTask, PlanTask):
     while weights:
       size = grid.pick_weighted(rng, weights)
       for _ in range(PATIENCE):
-        state = self._draw_start(rng, size)
+        state = self._sample_start(rng, size)
         if state is None or state in seen:
           continue
         seen.add(state)
@@ -341,11 +352,13 @@ class PuzzleTask(GameTask, PlanTask):
       else:
         del weights[size]
 
-  def draw_example(self, seed: int, sizes: Sequence[Size]) -> Problem:
-    drawn = draw_split(self, "test", len(sizes) + 3, seed, sizes)  # One might have a single move.
+  def generate_example(self, seed: int, sizes: Sequence[Size]) -> Problem:
+    drawn = generate_split(
+      self, "test", len(sizes) + 3, seed, sizes
+    )  # One might have a single move.
     return max(drawn, key=lambda problem: len(problem.executed))
 
-  def sizes_to_go_on_with(self, trained: Sequence[int], objective: str) -> Sequence[int]:
+  def fine_tuning_sizes(self, trained: Sequence[int], objective: str) -> Sequence[int]:
     return trained
 
   def describe_problems(self, problems: Sequence[Problem]) -> str:
@@ -371,7 +384,7 @@ class PuzzleTask(GameTask, PlanTask):
       **self.problem_fields(states, size),
     )
 
-  def _draw_start(self, rng: np.random.Generator, size: Size) -> Any:
+  def _sample_start(self, rng: np.random.Generator, size: Size) -> Any:
     """Returns a first state, or None if it is solved already or too deep for the default search."""
     state = self._checked_state("sample", self.call("sample", rng, size))
     if self.call("is_goal", state) or self.solve(state).ending is Ending.TOO_DEEP:
@@ -385,19 +398,21 @@ class PuzzleTask(GameTask, PlanTask):
     barred = {"train": ("validation", "test"), "validation": ("test",), "test": ()}[split]
     return not any(self.split_of(state, problem.size) in barred for state in problem.states[1:-1])
 
-  def _joining_distance(self, size: Size) -> int:
+  def _split_anchor_distance(self, size: Size) -> int:
     """Returns the least distance from the goal at which plans still run through many states."""
-    if size not in self._joining_distances:
+    if size not in self._split_anchor_distances:
       rng = np.random.default_rng(0)
-      starts = {self._draw_start(rng, size) for _ in range(_SURVEYED_STARTS)} - {None}
+      starts = {self._sample_start(rng, size) for _ in range(_SURVEYED_STARTS)} - {None}
       traces = [self._states_along(x, plan) for x in starts if (plan := self.solve(x).plan)]
       counts = [
         len({states[-1 - distance] for states in traces if len(states) > distance})
         for distance in range(max(map(len, traces), default=1))
       ]
       enough = min(_MANY_STATES, max(counts))
-      self._joining_distances[size] = next(n for n, count in enumerate(counts) if count >= enough)
-    return self._joining_distances[size]
+      self._split_anchor_distances[size] = next(
+        n for n, count in enumerate(counts) if count >= enough
+      )
+    return self._split_anchor_distances[size]
 
   def _is_short_enough(self, plan: Sequence[str]) -> bool:
     return len(plan) <= self.game.max_actions
@@ -409,9 +424,9 @@ class PuzzleTask(GameTask, PlanTask):
 
   def replay(self, problem: Problem, plan: Sequence[str]) -> Replay:
     """Plays a plan, and asks the solver how far the goal is after each move."""
-    states, legal, reached, shortest = self._play(problem, plan)
-    distances = tuple(None if state is None else self.distance(state) for state in states)
-    return Replay(legal, distances, reached, shortest)
+    playout = self._play(problem, plan)
+    distances = tuple(None if state is None else self.distance(state) for state in playout.states)
+    return Replay(playout.legal, distances, playout.reached, playout.shortest)
 
   def score(self, problem: Problem, outcome: Outcome) -> dict[str, float]:
     _, legal, reached, shortest = self._play(problem, outcome.plan or ())
@@ -424,7 +439,7 @@ class PuzzleTask(GameTask, PlanTask):
     found = {"correct": correct, "reached": reached, "shortest": shortest}
     return {name: float(value) for name, value in found.items()} | illegal
 
-  def progress(self, problem: Problem, outcome: Outcome, episode: Episode) -> float:
+  def progress_reward(self, problem: Problem, outcome: Outcome, episode: Episode) -> float:
     # The mean of VPRL's rewards, so that a longer way earns less. An ending is one more move.
     plan, rewards = outcome.plan or (), []
     played = self.replay(problem, plan)
@@ -461,7 +476,9 @@ class PuzzleTask(GameTask, PlanTask):
       return f"the plan has {len(plan)} moves, but a shortest one has {len(problem.executed)}"
     return None
 
-  def reference(self, problem: Problem, sampled: Episode, method: Reasoning) -> Reference | None:
+  def expected_frames(
+    self, problem: Problem, sampled: Episode, method: Reasoning
+  ) -> Reference | None:
     # Another plan may be as good as the solver's, so frames are held against the model's own moves.
     assert isinstance(problem, PuzzleProblem)
     trace = sampled.trace
@@ -535,10 +552,8 @@ class PuzzleTask(GameTask, PlanTask):
       lines.append(f"Of the {without} with no path, it says so for {found}.")
     return [*lines, f"Plans with an illegal move: {rate(metrics, 'illegal')}."]
 
-  def _play(
-    self, problem: Problem, plan: Sequence[str]
-  ) -> tuple[list[Any], tuple[bool, ...], bool, bool]:
-    """Returns a plan's states, with None after a fatal move, and then its `Replay`'s fields."""
+  def _play(self, problem: Problem, plan: Sequence[str]) -> _Playout:
+    """Plays a plan from the first state, until the plan ends, reaches a goal or is fatal."""
     assert isinstance(problem, PuzzleProblem)
     states, legal = [problem.states[0]], list[bool]()
     for action in plan:
@@ -547,7 +562,8 @@ class PuzzleTask(GameTask, PlanTask):
       after = self.step(states[-1], action)
       legal.append(after != states[-1])
       if not legal[-1] and self.is_fatal(after, action):
-        return [*states, None], tuple(legal), False, False
+        return _Playout([*states, None], tuple(legal), reached=False, shortest=False)
       states.append(after)
     reached, best = bool(self.call("is_goal", states[-1])), self.distance(states[0])
-    return states, tuple(legal), reached, reached and (best is None or len(plan) <= best)
+    shortest = reached and (best is None or len(plan) <= best)
+    return _Playout(states, tuple(legal), reached, shortest)

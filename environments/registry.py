@@ -7,7 +7,7 @@ from typing import Any
 from mvot_jax.environments.formats import jsonl
 from mvot_jax.environments.frozenlake import planning as lake_planning
 from mvot_jax.environments.frozenlake import rules as frozenlake
-from mvot_jax.environments.game import Game, GameTask, draw_split
+from mvot_jax.environments.game import Game, GameTask, generate_split
 from mvot_jax.environments.gym import envs
 from mvot_jax.environments.gym.simulator import GymSimulator
 from mvot_jax.environments.gym.task import GymTask
@@ -117,7 +117,7 @@ def draw_problems(
   """
   if split not in SPLITS:
     raise ValueError(f"unknown split {split!r}; choose from {', '.join(SPLITS)}")
-  return draw_split(resolve_game_task(task), split, count, seed, sizes)
+  return generate_split(resolve_game_task(task), split, count, seed, sizes)
 
 
 def _task_of_game(game: Any, refusal: str) -> Task:

@@ -201,27 +201,27 @@ class SimulatorTask(GameTask, ListTask):
     self.check()
     return self
 
-  def draw(self, rng: np.random.Generator, size: Size, variety: Variety) -> Problem:
+  def generate_problem(self, rng: np.random.Generator, size: Size, variety: Variety) -> Problem:
     return self.simulate(*self.sample(rng, size, variety), size=size)
 
-  def draw_for_training(
+  def generate_for_training(
     self, rng: np.random.Generator, size: Size, variety: Variety, held_out: Collection[str]
   ) -> Problem:
     task = self.for_split("train")
     for _ in range(PATIENCE):
-      problem = task.draw(rng, size, variety)
+      problem = task.generate_problem(rng, size, variety)
       if problem.split == "train" and problem.key not in held_out:
         return problem
     raise ValueError(f"{self.name} has too few different problems of size {size} to train on")
 
-  def draw_distinct(
+  def generate_distinct(
     self, rng: np.random.Generator, split: str, weights: Mapping[Size, float], variety: Variety
   ) -> Iterator[Problem]:
     task, keys, weights = self.for_split(split), set[str](), dict(weights)
     while weights:
       size, wanted = grid.pick_weighted(rng, weights), None
       for _ in range(PATIENCE):
-        problem = task.draw(rng, size, variety)
+        problem = task.generate_problem(rng, size, variety)
         # Some answers repeat sooner than others, so a redraw must keep the first draw's answer.
         if wanted is None or not self.has_few_answers:
           wanted = problem.answer

@@ -130,8 +130,8 @@ def _match_action(text: str, known: Collection[str]) -> str | None:
   sentences = known if isinstance(known, Mapping) else {}
   for matches in (
     [name for name in known if name.casefold() == given],
-    [name for name in known if _spells(given, spellings, name)],
-    [name for name in sentences if _spells(given, {normalize_name(given)}, sentences[name])],
+    [name for name in known if _matches(given, spellings, name)],
+    [name for name in sentences if _matches(given, {normalize_name(given)}, sentences[name])],
   ):
     if len(matches) == 1:
       return matches[0]
@@ -139,11 +139,14 @@ def _match_action(text: str, known: Collection[str]) -> str | None:
   return move if move in known else None
 
 
-def _spells(given: str, spellings: set[str], words: str) -> bool:
-  """Returns whether a typed text spells `words`. Punctuation may differ, but not symbols."""
-  return normalize_name(words) in spellings - {""} and all(
-    m in words for m in given if _is_symbol(m)
-  )
+def _matches(typed: str, typed_variants: set[str], target: str) -> bool:
+  """Returns whether typed text names `target`, which is an action's name or its sentence.
+
+  `typed_variants` are normalized forms of `typed`. Punctuation is ignored, but `target` must have
+  every symbol that was typed.
+  """
+  has_symbols = all(mark in target for mark in typed if _is_symbol(mark))
+  return normalize_name(target) in typed_variants - {""} and has_symbols
 
 
 def _is_symbol(mark: str) -> bool:

@@ -91,9 +91,9 @@ def _write_dataset(task: GameTask, out: epath.Path, job: GenerateJob) -> _Splits
   outputs.check_free(out, "generate", settings, datasets.OUTPUTS)
   if job.paper:
     paper = PAPER_TASKS[task.name]
-    splits = {split: paper.draw_paper_split(split, job.seed) for split in SPLITS}
+    splits = {split: paper.generate_paper_split(split, job.seed) for split in SPLITS}
   else:
-    splits = game.draw_dataset(task, count, job.seed, sizes, job.broad, job.unusual)
+    splits = game.generate_dataset(task, count, job.seed, sizes, job.broad, job.unusual)
   outputs.claim(out, "generate", settings, datasets.OUTPUTS)
   datasets.write_dataset(out, splits, job.seed)
   return splits

@@ -283,7 +283,7 @@ def solve(job: SolveJob) -> Trace:
   if images or job.actions:
     actions, mission = task.read_actions(str(job.actions)), job.mission
   else:
-    problem = _draw_problem(job, model)
+    problem = _generate_problem(job, model)
     images, actions = [problem.frames[0]], list(problem.actions)
     mission = problem.mission if task.wording.needs_mission else ""
     hosts.print_on_first("\n".join(_describe_problem(problem, mission)))
@@ -350,7 +350,7 @@ def _print_step(step: Step) -> None:
   hosts.print_on_first(f"{step.text} {step.caption}".strip())
 
 
-def _draw_problem(job: SolveJob, model: Model) -> Problem:
+def _generate_problem(job: SolveJob, model: Model) -> Problem:
   """Draws a problem of the test split, of a size that the model knows."""
   if model.frames == "given":
     raise ValueError("this model was trained on given pictures, so it needs --image and --actions")
@@ -358,4 +358,4 @@ def _draw_problem(job: SolveJob, model: Model) -> Problem:
   rules = SplitRules.DISJOINT if model.data_record else SplitRules.ORIGINAL
   task = resolve_game_task(resolve_task(job.task or model.task).under(rules))
   sizes = model.processor.images.sizes if task.has_grid_sizes and len(model.tasks) == 1 else ()
-  return task.draw_example(job.seed, sizes).with_frames(model.frames)
+  return task.generate_example(job.seed, sizes).with_frames(model.frames)

@@ -106,7 +106,7 @@ def rare_problem_shares(spec: SourceSpec, config: TrainConfig, index: Index) -> 
   out = run_folder(job, [spec.task.name])
   reasoning, method = _choose_method(job, [spec], index, out)
   shares = {"unusual_share": 0.0, "restart_share": 0.0}
-  if spec.draws_fresh_problems(config) and _uses_window_recipe(
+  if spec.generates_fresh_problems(config) and _uses_window_recipe(
     spec, method, reasoning.context, out
   ):
     room = max(0.0, 1 - (job.broad_share or 0.0))

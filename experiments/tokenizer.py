@@ -96,7 +96,7 @@ def tokenizer_train(job: TokenizerTrainJob) -> dict[str, Any]:
     def validate(vq: FrameCodec) -> dict[str, float]:
       return vq_images.reconstruction_metrics(vq, held_out) if held_out else {}
 
-    trained = vq_training.train(start, base is None, data.draw, validate, config, out)
+    trained = vq_training.train(start, base is None, data.sample_batch, validate, config, out)
     vq_files.write(trained, out)
     return _write_report(trained, data.unseen["test"], splits["train"], out)
 
@@ -140,7 +140,7 @@ def _read_images(
     task = resolve_game_task(resolve_task(job.task).under(rules))
     sizes = read_numbers(job.sizes)
     problems = {
-      split: game.draw_split(task, split, count, seed, sizes, at_most=True)
+      split: game.generate_split(task, split, count, seed, sizes, at_most=True)
       for split, count in _PROBLEMS.items()
     }
   elif streamed := datasets.interleaved_files(job.data, rules=rules):

@@ -315,7 +315,7 @@ def set_up(job: TrainingFlags, default_task: str = "") -> Setup:
   if job.objective == "grpo":
     job, grpo = _resolve_grpo(job, spec, config)
   if not (job.data or job.sizes):
-    sizes = spec.task.sizes_to_go_on_with(_trained_sizes(index), job.objective)
+    sizes = spec.task.fine_tuning_sizes(_trained_sizes(index), job.objective)
     job = dataclasses.replace(job, sizes=list(sizes) or job.sizes)
   source = training_data.read_source(dataclasses.replace(spec, job=job), config)
   base = _load_base(job, config)

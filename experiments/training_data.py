@@ -17,7 +17,7 @@ from mvot_jax.data.source import Generated, HeldOut, Source
 from mvot_jax.data.streams import StreamedData
 from mvot_jax.environments import registry
 from mvot_jax.environments.formats import datasets
-from mvot_jax.environments.game import GameTask, draw_split
+from mvot_jax.environments.game import GameTask, generate_split
 from mvot_jax.environments.interleaved.task import TASK as TRACE_TASK
 from mvot_jax.environments.registry import resolve_game_task, resolve_task
 from mvot_jax.episode import sides
@@ -54,7 +54,7 @@ class SourceSpec:
     needs_tests = self.job.command() == "run"
     return StreamedData(self.streamed, needs_tests, self.job.skip_broken, self.rules)
 
-  def draws_fresh_problems(self, config: TrainConfig) -> bool:
+  def generates_fresh_problems(self, config: TrainConfig) -> bool:
     """Returns whether each step draws new problems, instead of reading a fixed set."""
     return config.rows.sample_branches and not (self.job.data or config.supervised.epochs)
 
@@ -198,7 +198,7 @@ def _make_source(
 ) -> Source:
   """Returns one source. It trains on none of `held_out`, and on nothing that `others` keep."""
   job = spec.job
-  if not spec.draws_fresh_problems(config):
+  if not spec.generates_fresh_problems(config):
     if job.random_walks:
       raise ValueError("--random_walks is for fresh problems of a planning task")
     if job.unusual_share:
@@ -226,7 +226,7 @@ def _simulator_source(spec: SourceSpec, config: TrainConfig, held_out: Sequence[
   sizes = read_numbers(job.sizes)
 
   def tests(count: int) -> list[Problem]:
-    problems = draw_split(task, "test", count, config.seed, sizes, at_most=True)
+    problems = generate_split(task, "test", count, config.seed, sizes, at_most=True)
     return [problem.with_frames(spec.art) for problem in problems]
 
   source = dataclasses.replace(_generated_source(spec, config, held_out, sizes), tests=tests)
@@ -289,7 +289,7 @@ def _generated_source(
   job, task, art = spec.job, resolve_game_task(spec.task), spec.art
   if art not in ("drawn", *datasets.ARTS):
     raise ValueError(f"generated problems have drawn frames; for {art!r} ones, give --data")
-  if not spec.draws_fresh_problems(config):
+  if not spec.generates_fresh_problems(config):
     source = sources.fixed_source(task, task.epoch_size, config.seed, sizes, held_out)
   else:
     answers = _read_answer_weights(job.broad_answers, task)

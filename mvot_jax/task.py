@@ -143,7 +143,7 @@ class Problem:
     return ()
 
   @property
-  def has_search(self) -> bool:
+  def can_show_search(self) -> bool:
     """True if it has `search_frames`, which this tells without working out its thoughts."""
     return False
 
@@ -425,7 +425,7 @@ class Task(abc.ABC):
     """Returns a trace's scores by name. `correct` is 0 or 1."""
     return {"correct": float(outcome.answer == problem.answer)}
 
-  def progress(self, problem: Problem, outcome: Outcome, episode: Episode) -> float:
+  def progress_reward(self, problem: Problem, outcome: Outcome, episode: Episode) -> float:
     """Returns the reward for the sampled moves of `episode`, by how near they lead to the goal."""
     raise ValueError(f"the progress reward is for planning tasks, not for {self.name}")
 
@@ -443,7 +443,9 @@ class Task(abc.ABC):
     """Returns the sentences that put an evaluation's accuracy in context."""
     return [f"Always giving the commonest answer scores {metrics['majority_class_accuracy']:.1%}."]
 
-  def reference(self, problem: Problem, sampled: Episode, method: Reasoning) -> Reference | None:
+  def expected_frames(
+    self, problem: Problem, sampled: Episode, method: Reasoning
+  ) -> Reference | None:
     """Returns the true frames for those that a method draws. None means that none can be judged."""
     parts = method.episode(self.true_episode(problem)).parts
     steps = [part.step or 0 for part in parts if isinstance(part, Image) and part.generated]
@@ -528,7 +530,7 @@ class Task(abc.ABC):
     """Returns by name the objects of the user's that make its problems, and that may be edited."""
     return {}
 
-  def sizes_to_go_on_with(self, trained: Sequence[int], objective: str) -> Sequence[int]:
+  def fine_tuning_sizes(self, trained: Sequence[int], objective: str) -> Sequence[int]:
     """Returns the grid sizes on which a trained model goes on. Empty means the task's own mix."""
     return ()
 

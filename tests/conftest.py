@@ -106,7 +106,7 @@ def lake_model(fixtures):
 
 @pytest.fixture(scope="session")
 def lakes():
-  return game.draw_split(resolve_task("frozenlake"), "test", 24, seed=5)
+  return game.generate_split(resolve_task("frozenlake"), "test", 24, seed=5)
 
 
 @pytest.fixture(scope="session")

@@ -38,7 +38,7 @@ MODELS = ["frozenlake-small", "maze-small", "minibehavior-small", "v4/words", "v
 
 @functools.cache
 def problems(task, split):
-  return game.draw_split(resolve_task(task), split, 12, seed=0, sizes=[SIZES[task]])
+  return game.generate_split(resolve_task(task), split, 12, seed=0, sizes=[SIZES[task]])
 
 
 def digest(*arrays):

@@ -16,7 +16,7 @@ TASKS = ["frozenlake", "maze", "minibehavior"]
 @pytest.mark.parametrize(("task", "fewer"), [("frozenlake", 5), ("maze", 5), ("minibehavior", 10)])
 def test_a_shipped_model_draws_unseen_problems_in_few_passes(task, fewer):
   model = mvot_jax.load(f"{task}-small")
-  problems = game.draw_split(resolve_task(task), "test", 40, seed=11)
+  problems = game.generate_split(resolve_task(task), "test", 40, seed=11)
   traces = [model.solve(problem) for problem in problems if len(problem.actions) < 9]
   answers = [problem.answer for problem in problems if len(problem.actions) < 9]
   assert len(traces) > 15 and [trace.answer for trace in traces] == answers
@@ -41,7 +41,7 @@ def test_a_shipped_model_is_small_and_its_card_has_a_command_that_fits_it(task, 
 @pytest.mark.slow
 @pytest.mark.parametrize("task", ["maze", "minibehavior"])
 def test_a_shipped_model_follows_unusual_lists(task):
-  drawn = game.draw_split(resolve_task(task), "test", 40, seed=11, unusual=True)
+  drawn = game.generate_split(resolve_task(task), "test", 40, seed=11, unusual=True)
   problems, model = [p for p in drawn if len(p.actions) < 12], mvot_jax.load(f"{task}-small")
   found = [(trace.answer, trace.doubts) for trace in map(model.solve, problems)]
   assert len(found) > 10 and found == [(problem.answer, ()) for problem in problems]
@@ -54,7 +54,7 @@ def test_the_shipped_maze_model_solves_the_authors_mazes(authors_samples):
 
 def test_solve_with_no_picture_draws_a_problem(mvot, mvot_error, tmp_path):
   printed = mvot("solve", model="Maze-small", seed=3, out=tmp_path)
-  (problem,) = game.draw_split(resolve_task("maze"), "test", 1, seed=3, sizes=[3, 4, 5, 6])
+  (problem,) = game.generate_split(resolve_task("maze"), "test", 1, seed=3, sizes=[3, 4, 5, 6])
   assert ", ".join(problem.actions) in printed
   assert printed.endswith(f"The answer is {problem.answer}.\n")
   assert (tmp_path / "trace.png").exists()

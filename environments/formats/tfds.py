@@ -65,7 +65,7 @@ class _Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type
     return {split: self._generate_examples(split) for split in SPLITS}
 
   def _generate_examples(self, split: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    for index, problem in enumerate(PAPER_TASKS[self.TASK].draw_paper_split(split)):
+    for index, problem in enumerate(PAPER_TASKS[self.TASK].generate_paper_split(split)):
       record = {name: getattr(problem, name) for name in ("id", "size", "answer")}
       record |= {"actions": list(problem.actions), "captions": list(problem.captions)}
       frames = list(map(image_files.png_bytes, problem.frames))  # An array would need TensorFlow.

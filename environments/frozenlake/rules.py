@@ -127,7 +127,7 @@ class FrozenLakeTask(PaperTask):
   def identity(self, state: State, size: Size) -> str:
     return state.lake
 
-  def scenery(self, problem: Problem) -> str:
+  def layout_split_key(self, problem: Problem) -> str:
     return problem.layout["lake"].replace("S", "F")
 
   def count_entities(self, problem: Problem) -> int:

@@ -23,7 +23,7 @@ NUM_SEEDS = 2**31
 _CACHED_STATES, _CACHED_FRAMES = 256, 32
 _CACHED_BYTES = 2**27  # This is for frames that recur, whose rendering would be half of training.
 
-DrawList = Callable[[np.random.Generator], tuple[int, list[str]]]  # Gives a seed and its moves.
+ListSampler = Callable[[np.random.Generator], tuple[int, list[str]]]  # Gives a seed and its moves.
 
 
 class GymState(NamedTuple):
@@ -76,7 +76,7 @@ class GymSimulator(Simulator):
         f"{self.env_id} has {space.n} actions, but `actions` has {len(self.actions)}"
       )
     self.player = Player(env, {name: int(space.start) + n for n, name in enumerate(self.actions)})
-    self._draw_list: DrawList | None = None
+    self._sample_list: ListSampler | None = None
     self._read_grid(env)
 
   def _read_grid(self, env: Any) -> None:
@@ -92,15 +92,15 @@ class GymSimulator(Simulator):
     if not has_sizes:
       self.sizes = [reported_grid or envs.even_grid(first)]
 
-  def with_lists(self, draw_list: DrawList) -> Self:
+  def with_lists(self, draw_list: ListSampler) -> Self:
     """Returns a copy whose `sample` takes its seed and its moves from a function of the `rng`."""
     other = copy.copy(self)
-    other._draw_list = draw_list  # noqa: SLF001
+    other._sample_list = draw_list  # noqa: SLF001
     return other
 
   def sample(self, rng: np.random.Generator, size: Size) -> tuple[GymState, list[str]]:
-    if self._draw_list:
-      seed, moves = self._draw_list(rng)
+    if self._sample_list:
+      seed, moves = self._sample_list(rng)
     else:
       seed = int(rng.integers(NUM_SEEDS))
       moves = random_moves(rng, list(self.actions), self.max_actions)

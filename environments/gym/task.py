@@ -95,8 +95,8 @@ class GymTask(SimulatorTask):
     self, rng: np.random.Generator, size: Size, variety: Variety
   ) -> tuple[GymState, list[str]]:
     """Draws a start, and then lists until one is in the split, since a start is slow to find."""
-    seed, route = self._draw_start(rng)
-    game = self.game.with_lists(lambda rng: (seed, self._draw_moves(rng, route)))
+    seed, route = self._sample_start(rng)
+    game = self.game.with_lists(lambda rng: (seed, self._sample_moves(rng, route)))
     for _ in range(_LISTS_PER_START):
       drawn = self._checked_sample(game, rng, size)
       if self.simulate(*drawn, size=size).split == self._split:
@@ -213,7 +213,7 @@ class GymTask(SimulatorTask):
       self.identity(self._first_state(seed)) if self._has_many_starts else str(seed)
     )
 
-  def _draw_start(self, rng: np.random.Generator) -> tuple[int, Sequence[str]]:
+  def _sample_start(self, rng: np.random.Generator) -> tuple[int, Sequence[str]]:
     """Returns a seed of the split, and perhaps a route from there."""
     # With random moves, a route ends well only for its own seed, which a model cannot know.
     may_have_route = not (self.is_random and self._has_many_starts)
@@ -227,7 +227,7 @@ class GymTask(SimulatorTask):
     seeds = (int(rng.integers(NUM_SEEDS)) for _ in itertools.count())
     return next(self._seeds_in_split(seeds, self._split)), route
 
-  def _draw_moves(self, rng: np.random.Generator, route: Sequence[str]) -> list[str]:
+  def _sample_moves(self, rng: np.random.Generator, route: Sequence[str]) -> list[str]:
     names = list(self.wording.actions)
     if route:
       return _with_detours(rng, route, names, self.game.max_actions)
@@ -259,7 +259,7 @@ class OriginalGymTask(GymTask):
     self.wording = task.original_wording
     self.is_random = False
     self.sizes = dict.fromkeys(task.original_sizes, 1)
-    self.game = self.game.with_lists(self._draw_list)
+    self.game = self.game.with_lists(self._sample_list)
 
   def for_split(self, split: str) -> GymTask:
     return self
@@ -272,7 +272,7 @@ class OriginalGymTask(GymTask):
   def mission(self, state: GymState) -> str:
     return ""
 
-  def _draw_list(self, rng: np.random.Generator) -> tuple[int, list[str]]:
+  def _sample_list(self, rng: np.random.Generator) -> tuple[int, list[str]]:
     names = list(self.wording.actions)
     length = int(rng.integers(1, self.game.max_actions + 1))
     if self._all_routes and rng.random() < _ROUTE_SHARE:

@@ -111,7 +111,7 @@ class Story:
     return self.states[-1].quantity
 
 
-def draw_story(
+def generate_story(
   rng: np.random.Generator, depth: int, cast: Sequence[str] = NAMES, forms: Sequence[str] = _FORMS
 ) -> Story:
   """Draws a random story with `depth` transfers, about people from `cast`.

@@ -55,10 +55,10 @@ class MathWorld(Simulator):
     alone, and a small model learns it late or never.
     """
     if not variety.broad:
-      return Holding(), stories.draw_story(rng, size).sentences
+      return Holding(), stories.generate_story(rng, size).sentences
     cast = stories.NAMES[: grid.pick(rng, _SMALL_CASTS)]
     cast += cast[:1] * (2 * len(cast) - 1)  # Repeats make the first person the likeliest.
-    return Holding(), stories.draw_story(rng, size, cast, stories.GIVING).sentences
+    return Holding(), stories.generate_story(rng, size, cast, stories.GIVING).sentences
 
   def step(self, state: Holding, action: str) -> Holding:
     if not state.agent:
@@ -105,7 +105,7 @@ class MathWorldTask(SimulatorTask):
   def sample(self, rng: np.random.Generator, size: Size, variety: Variety) -> tuple[Any, list[str]]:
     return self.game.sample(rng, size, variety)
 
-  def draw(self, rng: np.random.Generator, size: Size, variety: Variety) -> Problem:
+  def generate_problem(self, rng: np.random.Generator, size: Size, variety: Variety) -> Problem:
     return self.simulate(*self.sample(rng, size, variety))
 
   def identity(self, state: Holding, size: Size) -> str:
@@ -124,12 +124,12 @@ class MathWorldTask(SimulatorTask):
 TASK = MathWorldTask(MathWorld())
 
 
-def draw_test_stories(depth: int, count: int, seed: int) -> list[Story]:
+def generate_test_stories(depth: int, count: int, seed: int) -> list[Story]:
   """Draws distinct stories of the test split. A larger `count` only adds to the list."""
   rng = np.random.default_rng([seed, depth])
   found: dict[str, Story] = {}
   while len(found) < count:
-    story = stories.draw_story(rng, depth)
+    story = stories.generate_story(rng, depth)
     key = problem_key(MathWorld.name, story.sentences)
     if key not in found and split_of_key(key) == "test":
       found[key] = dataclasses.replace(story, id=f"depth{depth}-{len(found)}")

@@ -130,7 +130,7 @@ class Workload:
     transformer = tensors.abstract_transformer(
       self.sizes, dtype, quantization.scheme_named(quantize)
     )
-    fill = _draw_weights_on_host if self.matches_peer else _draw_weights_on_devices
+    fill = _sample_weights_on_host if self.matches_peer else _sample_weights_on_devices
     fill(transformer, dtype, mesh, adapter)
     return transformer
 
@@ -188,7 +188,7 @@ def resident_bytes(stepper: Stepper) -> tuple[int, int]:
   return bytes_on_a_device((params, stepper.constants)), bytes_on_a_device(state)
 
 
-def _draw_weights_on_host(
+def _sample_weights_on_host(
   transformer: Transformer, dtype: str, mesh: Mesh, adapter: lora.LoraConfig | None
 ) -> None:
   if adapter:
@@ -198,16 +198,16 @@ def _draw_weights_on_host(
   tensors.assign(transformer, tensors.LazyTensors(readers), mesh, nnx.Param)
 
 
-def _draw_weights_on_devices(
+def _sample_weights_on_devices(
   transformer: Transformer, dtype: str, mesh: Mesh, adapter: lora.LoraConfig | None
 ) -> None:
   """Fills a transformer with values that depend on neither `dtype` nor the mesh."""
 
-  def draw(path: tuple[object, ...], weight: nnx.Variable, dtype: str) -> jax.Array:
+  def sample_weight(path: tuple[object, ...], weight: nnx.Variable, dtype: str) -> jax.Array:
     deviation = 1.0 if path[-1] == "embedding" else weight.shape[0] ** -0.5
     seed = np.uint32(zlib.crc32(repr(path).encode()))
     layout = sharding.named_sharding(mesh, weight.shape, *weight.axes)
-    return _draw_uniform(seed, deviation, weight.shape, jnp.dtype(dtype), layout)
+    return _sample_uniform(seed, deviation, weight.shape, jnp.dtype(dtype), layout)
 
   quantized = tensors.quantized_layers(transformer)
   for path, weight in tensors.params_in_load_order(transformer):
@@ -215,17 +215,17 @@ def _draw_weights_on_devices(
       norm = np.full(weight.shape, path[-1] == "scale", weight.dtype)
       weight.set_value(sharding.put(norm, mesh, *weight.axes))
     elif path in quantized:
-      quantized[path].set_weights(draw(path, weight, dtype))
+      quantized[path].set_weights(sample_weight(path, weight, dtype))
     else:
-      weight.set_value(draw(path, weight, dtype))
+      weight.set_value(sample_weight(path, weight, dtype))
   if adapter:
     lora.add_lora(transformer, adapter)
     for path, weight in tensors.params_in_load_order(transformer, nnx.PathContains("lora_B")):
-      weight.set_value(_ADAPTER_SCALE * draw(path, weight, "float32"))
+      weight.set_value(_ADAPTER_SCALE * sample_weight(path, weight, "float32"))
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "dtype", "layout"))
-def _draw_uniform(
+def _sample_uniform(
   seed: jax.Array, deviation: float, shape: tuple[int, ...], dtype: np.dtype, layout: NamedSharding
 ) -> jax.Array:
   values = jax.random.uniform(jax.random.key(seed), shape, minval=-1) * deviation * 3**0.5

@@ -10,7 +10,7 @@ from typing import Any
 from etils import epath
 
 from mvot_jax.environments.mathworld.stories import MAX_DEPTH, Story, read_stories
-from mvot_jax.environments.mathworld.task import draw_test_stories
+from mvot_jax.environments.mathworld.task import generate_test_stories
 from mvot_jax.experiments.hosted.replies import REPLIES, TokenLimit
 from mvot_jax.experiments.hosted.workers import Workers, ask_all, raise_failures
 from mvot_jax.experiments.jobs import (
@@ -123,7 +123,7 @@ def _choose_stories(job: ProbeJob) -> tuple[list[Story], dict[str, Any]]:
   stories = []
   if not job.data:
     for depth in depths or _PAPER_DEPTHS:
-      stories += draw_test_stories(depth, job.count, job.seed)
+      stories += generate_test_stories(depth, job.count, job.seed)
     return stories, {"seed": job.seed, "data": None}
   given = read_stories(to_path(job.data))
   for depth in depths or sorted({story.depth for story in given}):

@@ -43,7 +43,7 @@ _NARROW_QUANTILE = 0.8  # Narrow training stops at this quantile of the lists' l
 _GUIDANCE_SCALES = (0.0, 0.25, 0.5, 1.0, 3.0)
 _NEIGHBOUR_COUNTS = (1, 2, 5, 10, 20, 50)
 _SHOWN_STEPS, _SHOWN_ROUND_TRIPS = 6, 10
-_MAX_DRAWS_PER_LONG_LIST = 2000
+_MAX_TRIES_PER_LONG_LIST = 2000
 _CURVE_KEYS = ("step", "tokens", "cpu_seconds", "validation_loss", "validation_accuracy")
 _ANSWER_KEYS = ("accuracy", "accuracy_interval", "majority_class_accuracy")
 
@@ -56,7 +56,7 @@ def prepare_data(study: Study, cells: Sequence[Cell]) -> None:
     if hosts.is_first() and not datasets.holds_dataset(folder):
       # With a share of 1, this is what `mvot generate --paper` writes.
       drawn = {
-        split: PAPER_TASKS[cell.task].draw_paper_split(split, share=share) for split in SPLITS
+        split: PAPER_TASKS[cell.task].generate_paper_split(split, share=share) for split in SPLITS
       }
       datasets.write_dataset(folder, drawn, seed=0)
     own = CellRun(study, cell).dataset
@@ -95,9 +95,9 @@ def narrow_splits(splits: Splits) -> Splits:
 
 def label_layouts(splits: Splits) -> list[str]:
   """Labels each test problem by its size and whether training has its layout: "3seen" or "3new"."""
-  scenery = PAPER_TASKS[splits["test"][0].task].scenery
-  known = set(map(scenery, splits["train"]))
-  return [f"{p.size}{'seen' if scenery(p) in known else 'new'}" for p in splits["test"]]
+  layout_split_key = PAPER_TASKS[splits["test"][0].task].layout_split_key
+  known = set(map(layout_split_key, splits["train"]))
+  return [f"{p.size}{'seen' if layout_split_key(p) in known else 'new'}" for p in splits["test"]]
 
 
 def novelty_tests(problems: Sequence[Problem]) -> dict[str, Callable[[Problem], bool]]:
@@ -356,7 +356,7 @@ def _measure_longer(run: CellRun) -> Measurement:
   rng = np.random.default_rng(0)
   wanted = 3 * run.probe_count
   problems: dict[str, Problem] = {}
-  for _ in range(wanted * _MAX_DRAWS_PER_LONG_LIST):
+  for _ in range(wanted * _MAX_TRIES_PER_LONG_LIST):
     state, actions = task.sample(
       rng, int(rng.choice(published.SIZES[run.cell.task])), Variety(broad=True)
     )

@@ -13,7 +13,7 @@ from mvot_jax.checkpoints.data_record import FRESH, LISTED, DataRecord, DataSour
 from mvot_jax.data.source import Generated, Listed, Source
 from mvot_jax.environments import grid
 from mvot_jax.environments.formats import datasets
-from mvot_jax.environments.game import GameTask, Variety, check_has_unusual, draw_split
+from mvot_jax.environments.game import GameTask, Variety, check_has_unusual, generate_split
 from mvot_jax.episode import Frame, size_name
 from mvot_jax.io import outputs
 from mvot_jax.splits import spread
@@ -44,14 +44,14 @@ def fresh_source(
   keys = {problem.key for problem in held_out}
   weights = task.size_weights(sizes)
 
-  def draw(rng: np.random.Generator) -> Problem:
+  def generate(rng: np.random.Generator) -> Problem:
     size = grid.pick_weighted(rng, weights)
     roll = rng.random()
     broad, unusual = roll < broad_share, roll >= 1 - unusual_share
     variety = Variety(broad=broad, unusual=unusual, answers=broad_answers if broad else None)
-    return task.draw_for_training(rng, size, variety, keys)
+    return task.generate_for_training(rng, size, variety, keys)
 
-  validation = draw_split(task, "validation", validation_count, seed, sizes, at_most=True)
+  validation = generate_split(task, "validation", validation_count, seed, sizes, at_most=True)
   origin = DataSource(
     task=task.name,
     kind=FRESH,
@@ -61,7 +61,7 @@ def fresh_source(
   )
   return Generated(
     task=task,
-    draw=draw,
+    generate_problem=generate,
     validation=[problem for problem in validation if problem.key not in keys],
     identity={
       "data": None,
@@ -114,7 +114,7 @@ def fixed_source(
 ) -> Source:
   """Returns a source of up to `count` problems in the paper's mix, for training by epochs."""
   counts = {"train": count, "validation": _VALIDATION_PROBLEMS}
-  splits = {s: draw_split(task, s, n, seed, sizes, at_most=True) for s, n in counts.items()}
+  splits = {s: generate_split(task, s, n, seed, sizes, at_most=True) for s, n in counts.items()}
   source = listed_source(task, splits, "drawn", held_out)
   return source.with_identity(simulator=_digest_behaviour(task, splits["train"]))
 
@@ -126,8 +126,8 @@ def with_art(source: Source, art: str) -> Source:
   source = dataclasses.replace(source, art=art, validation=validation, stored=stored)
   if not isinstance(source, Generated):
     return source
-  draw = source.draw
-  return dataclasses.replace(source, draw=lambda rng: draw(rng).with_frames(art))
+  generate = source.generate_problem
+  return dataclasses.replace(source, generate_problem=lambda rng: generate(rng).with_frames(art))
 
 
 def with_random_walks(source: Source) -> Source:
@@ -138,7 +138,7 @@ def with_random_walks(source: Source) -> Source:
     return filter(None, (task.random_walk(problem, rng) for problem in problems))
 
   validation = list(walks(source.validation, np.random.default_rng(0)))
-  walking = _with_draw(source, lambda rng: next(walks(source.read(rng), rng)), validation)
+  walking = _with_generator(source, lambda rng: next(walks(source.read(rng), rng)), validation)
   return walking.with_identity(random_walks=True)
 
 
@@ -147,14 +147,14 @@ def with_short_lists(source: Source, max_actions: int) -> Source:
   task = source.task
   task.check_has_lists("longest_list")
 
-  def draw(rng: np.random.Generator) -> Problem:
+  def generate(rng: np.random.Generator) -> Problem:
     for problem in itertools.islice(source.read(rng), _MAX_DRAWS):
       if len(problem.actions) <= max_actions:
         return problem
     raise ValueError(f"next to no {task.name} problem has a list of {max_actions} actions or fewer")
 
   validation = [problem for problem in source.validation if len(problem.actions) <= max_actions]
-  return _with_draw(source, draw, validation).with_identity(longest_list=max_actions)
+  return _with_generator(source, generate, validation).with_identity(longest_list=max_actions)
 
 
 def with_restarts(source: Source, share: float, held_out: Sequence[Problem]) -> Source:
@@ -163,22 +163,22 @@ def with_restarts(source: Source, share: float, held_out: Sequence[Problem]) -> 
   keys = {problem.key for problem in held_out}
   task.check_has_lists("restart_share")
 
-  def draw(rng: np.random.Generator) -> Problem:
+  def generate(rng: np.random.Generator) -> Problem:
     problem = next(source.read(rng))
     restarted = task.restart(problem, rng) if rng.random() < share else None
     if restarted and restarted.split == "train" and restarted.key not in keys:
       return restarted
     return problem
 
-  return _with_draw(source, draw, source.validation).with_identity(restart_share=share)
+  return _with_generator(source, generate, source.validation).with_identity(restart_share=share)
 
 
-def _with_draw(
-  source: Source, draw: Callable[[np.random.Generator], Problem], validation: Sequence[Problem]
+def _with_generator(
+  source: Source, generate: Callable[[np.random.Generator], Problem], validation: Sequence[Problem]
 ) -> Generated:
   """Returns a generated source with another way to draw its problems."""
   assert isinstance(source, Generated)
-  return dataclasses.replace(source, draw=draw, validation=validation)
+  return dataclasses.replace(source, generate_problem=generate, validation=validation)
 
 
 def _describe_held_out(splits: Mapping[str, Sequence[Problem]], keys: set[str]) -> tuple[str, ...]:

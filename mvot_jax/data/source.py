@@ -118,15 +118,15 @@ class Generated(Source):
   """A source that draws fresh problems without end.
 
   Attributes:
-    draw: Draws one problem.
+    generate_problem: Draws one problem.
     curriculum: Easier sources to start on, each with the training row at which it ends.
   """
 
-  draw: Callable[[np.random.Generator], Problem]
+  generate_problem: Callable[[np.random.Generator], Problem]
   curriculum: Sequence[tuple[Source, int]] = ()
 
   def read(self, rng: np.random.Generator, first: int = 0) -> Iterator[Problem]:
-    return map(self.draw, itertools.repeat(rng))
+    return map(self.generate_problem, itertools.repeat(rng))
 
   def stage_at_row(self, row: int) -> Source:
     return next((stage for stage, end in self.curriculum if row < end), self)

@@ -350,11 +350,11 @@ def sample_tokens(
   if top_p < 1:
     logits = _keep_nucleus(logits, top_p)
 
-  def draw(key: Array, counter: Array, logits: Array) -> Array:
+  def sample_token(key: Array, counter: Array, logits: Array) -> Array:
     key = jax.random.wrap_key_data(key, impl="threefry2x32")
     return jax.random.categorical(jax.random.fold_in(key, counter), logits)
 
-  return jax.vmap(jax.vmap(draw, (None, 0, 0)))(keys, counters, logits)
+  return jax.vmap(jax.vmap(sample_token, (None, 0, 0)))(keys, counters, logits)
 
 
 def chosen_log_probs(

@@ -192,7 +192,7 @@ def _score_problem(
     Result, problem=problem, trace=trace, refusal=refusal, scores=scores
   )
   can_judge = problem.size is not None and processor.draws
-  reference = task.reference(problem, trace.episode, processor.method) if can_judge else None
+  reference = task.expected_frames(problem, trace.episode, processor.method) if can_judge else None
   if reference is None:
     return make_result(verdicts=(), ceiling=(), has_frames=False)
   true = [images.resize.reshape(frame) for frame in reference.frames]

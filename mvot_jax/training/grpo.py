@@ -321,7 +321,7 @@ class _OnPolicyTrainer(Trainer):
     """Trains as `fit` does. `sample` rolls a step's share of `problems` out with a model."""
     batches = list[Batch]()
 
-    def draw(step: int, model: Model) -> list[Batch]:
+    def sample_data(step: int, model: Model) -> list[Batch]:
       nonlocal batches
       if batches and step % self._config.updates:
         if "old_log_probs" not in batches[0].extras:
@@ -336,7 +336,7 @@ class _OnPolicyTrainer(Trainer):
       return batches
 
     self._check_data({"problems": problems}, steps)
-    return self._train(draw, steps, (), True, on_log, on_checkpoint)
+    return self._train(sample_data, steps, (), True, on_log, on_checkpoint)
 
   def heartbeat(self, *_: object) -> None:
     """Refreshes the progress bar from within a step, and gives the step up if SIGTERM has come."""

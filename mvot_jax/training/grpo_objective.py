@@ -114,7 +114,7 @@ def correct(problem: Problem, trace: Trace) -> float:
 
 def progress(problem: Problem, trace: Trace) -> float:
   """Returns the mean over a planner's sampled moves: 1 if closer, 0 if legal, and -5 if not."""
-  return problem.definition.progress(problem, trace.outcome, trace.episode)
+  return problem.definition.progress_reward(problem, trace.outcome, trace.episode)
 
 
 _BUILT_IN_REWARDS: dict[str, Reward] = {"correct": correct, "progress": progress}

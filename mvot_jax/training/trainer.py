@@ -42,7 +42,7 @@ _LEARNING_RATE = 1e-3
 OnLog = Callable[[int, dict[str, float]], Mapping[str, float] | None]
 OnCheckpoint = Callable[[int, Model], object]
 Data = Sequence[Episode] | Batch | Sequence[Batch]
-Draw = Callable[[int, Model], Data]
+DataSampler = Callable[[int, Model], Data]
 
 
 class Trainer:
@@ -164,7 +164,7 @@ class Trainer:
 
   def fit(
     self,
-    source: Sequence[Episode] | Draw,
+    source: Sequence[Episode] | DataSampler,
     steps: int,
     *,
     validation: Data = (),
@@ -186,22 +186,22 @@ class Trainer:
     """
     if not (callable(source) or isinstance(source, Batch)):
       source = list(source)
-    draw = source if callable(source) else self._draw_in_epochs(source)
+    sample_data = source if callable(source) else self._sample_in_epochs(source)
     validation = _as_list(validation or ())
     held_out = self._pack(validation, self._batch_size) if validation else []
     self._check_data({"episodes": source, "validation_episodes": validation or None}, steps)
-    return self._train(draw, steps, held_out, keep_last, on_log, on_checkpoint)
+    return self._train(sample_data, steps, held_out, keep_last, on_log, on_checkpoint)
 
   def _train(
     self,
-    draw: Draw,
+    sample_data: DataSampler,
     steps: int,
     held_out: Sequence[Batch],
     keep_last: bool,
     on_log: OnLog | None,
     on_checkpoint: OnCheckpoint | None,
   ) -> Model:
-    """Runs the loop on what `draw` returns, and then stores and returns the chosen model."""
+    """Runs the loop on what `sample_data` returns, and then stores and returns the chosen model."""
 
     def complete_line(line: Line, validates: bool) -> Line:
       if validates and held_out:
@@ -215,7 +215,7 @@ class Trainer:
       try:
         self._loop.run(
           steps,
-          update=lambda step: self._compute_update(draw(step, self.model)),
+          update=lambda step: self._compute_update(sample_data(step, self.model)),
           complete_line=complete_line,
           headline=_headline,
           on_checkpoint=lambda step: on_checkpoint(step, self.model) if on_checkpoint else None,
@@ -256,7 +256,7 @@ class Trainer:
     parts = (items[start : start + size] for start in range(0, len(items), size))
     return [pack(self.model.processor, part, positions, rows) for part in parts]
 
-  def _draw_in_epochs(self, episodes: Sequence[Episode] | Batch) -> Draw:
+  def _sample_in_epochs(self, episodes: Sequence[Episode] | Batch) -> DataSampler:
     """Returns a source that goes through the episodes in a new random order in each epoch."""
     if isinstance(episodes, Batch):
       return lambda *_: episodes
@@ -264,13 +264,13 @@ class Trainer:
       raise ValueError("fit needs one or more episodes")
     self.data_log.note(episodes)
 
-    def draw(step: int, _: Model) -> list[Episode]:
+    def sample_data(step: int, _: Model) -> list[Episode]:
       epoch, start = divmod(step * self._batch_size, len(episodes))
       epochs = range(epoch, epoch + 1 + (start + self._batch_size) // len(episodes))
       orders = [np.random.default_rng([self._seed, e]).permutation(len(episodes)) for e in epochs]
       return [episodes[index] for index in np.concatenate(orders)[start:][: self._batch_size]]
 
-    return draw
+    return sample_data
 
   def _add_speed(self, line: Line) -> Line:
     return (line | self._meter.read()) if self._meter else line

@@ -69,7 +69,7 @@ class TrainingImages:
       distinct = {bytes(_patch_hashes(read(x), patch)): x for x in spread(splits[split], 2 * limit)}
       self.unseen[split] = spread([x for key, x in distinct.items() if key not in seen], limit)
 
-  def draw(self, rng: np.random.Generator, count: int) -> UInt8[np.ndarray, "B H W 3"]:
+  def sample_batch(self, rng: np.random.Generator, count: int) -> UInt8[np.ndarray, "B H W 3"]:
     """Draws a batch in which rare patches, which often matter most, are as likely as common."""
     indices = rng.choice(self.count, count, p=self._probabilities).tolist()
     return np.stack([self._read_at(index) for index in indices])

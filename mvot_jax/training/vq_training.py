@@ -89,7 +89,7 @@ def new_tokenizer(sizes: NewVQConfig, shape: Shape, seed: int) -> FrameCodec:
 def train(
   codec: FrameCodec,
   is_new: bool,
-  draw: Callable[[np.random.Generator, int], UInt8[np.ndarray, "B H W 3"]],
+  sample_batch: Callable[[np.random.Generator, int], UInt8[np.ndarray, "B H W 3"]],
   validate: Callable[[FrameCodec], dict[str, float]],
   config: VQTrainConfig,
   out: epath.Path,
@@ -111,7 +111,7 @@ def train(
 
   def update(steps_done: int) -> tuple[TrainState, Metrics]:
     step = steps_done + 1
-    images = draw(np.random.default_rng([config.seed, step]), config.batch_size)
+    images = sample_batch(np.random.default_rng([config.seed, step]), config.batch_size)
     pixels = sharding.put(to_pixels(images, start.recipe), mesh, "batch")
     jax.block_until_ready(loop.state)  # The host may run only one batch ahead of the devices.
     return train_step(loop.state, pixels, step / config.steps)

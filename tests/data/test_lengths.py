@@ -52,11 +52,11 @@ def test_a_run_counts_the_fresh_problems_that_it_skips(room_corpus, tmp_path, mo
   drawn, told = itertools.count(), []
 
   def now_and_then_unreadable(rng):
-    problem = room_corpus.draw(rng)
+    problem = room_corpus.generate_problem(rng)
     is_odd = next(drawn) > 50 and rng.random() < 0.2
     return dataclasses.replace(problem, answer="\N{SNOWMAN}") if is_odd else problem
 
-  corpus = dataclasses.replace(room_corpus, draw=now_and_then_unreadable, validation=[])
+  corpus = dataclasses.replace(room_corpus, generate_problem=now_and_then_unreadable, validation=[])
   config = TrainConfig.from_flags(
     steps=1, width=8, layers=1, heads=2, batch_size=2, ending_share=1.0, mesh="data=1"
   )

@@ -32,7 +32,7 @@ def write_maze(root, encoding="utf-8", **changes):
 
 @pytest.mark.parametrize("name", ["maze", "minibehavior", "frozenlake"])
 def test_our_dataset_round_trips(name, tmp_path):
-  splits = game.draw_dataset(resolve_task(name), 20, seed=0)
+  splits = game.generate_dataset(resolve_task(name), 20, seed=0)
   datasets.write_dataset(epath.Path(tmp_path), splits, seed=0)
   assert datasets.read_splits(tmp_path) == splits
   assert read_problems(tmp_path) == splits["test"]

@@ -275,7 +275,7 @@ def test_a_run_on_a_slippery_lake_stops_before_it_begins(mvot_error, tmp_path):
 @pytest.mark.parametrize(("task", "has_many_starts"), [(LINE, False), (f"{LINE}:starts=200", True)])
 def test_no_seed_is_in_two_splits_nor_any_of_many_first_pictures(task, has_many_starts):
   task = resolve_task(task)
-  splits = [game.draw_split(task, split, 40, seed=0) for split in SPLITS]
+  splits = [game.generate_split(task, split, 40, seed=0) for split in SPLITS]
   splits[0] += fresh_problems(task, 100)
   for one, other in itertools.combinations(splits, 2):
     assert not {x.layout["seed"] for x in one} & {x.layout["seed"] for x in other}

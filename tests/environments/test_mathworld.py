@@ -39,7 +39,7 @@ def ledger(story):
 
 @pytest.mark.parametrize("depth", [1, 6, 32])
 def test_every_state_follows_from_the_sentences(depth):
-  for story in task.draw_test_stories(depth, 40, seed=3):
+  for story in task.generate_test_stories(depth, 40, seed=3):
     totals = [state.quantity for state in story.states]
     assert totals == ledger(story) and len(totals) == depth + 1 and min(totals) >= 2
     assert read_opening(story.opening) == story.first
@@ -51,14 +51,18 @@ def test_every_state_follows_from_the_sentences(depth):
 
 
 def test_each_form_goes_both_ways_and_a_seed_fixes_the_stories():
-  stories = task.draw_test_stories(6, 200, seed=0)
+  stories = task.generate_test_stories(6, 200, seed=0)
   kinds = collections.Counter(
     (" from " in each.sentence, " to " in each.sentence, each.change > 0)
     for story in stories
     for each in story.transfers
   )
   assert len(kinds) == 6 and min(kinds.values()) > 0.6 * max(kinds.values())
-  assert task.draw_test_stories(6, 5, seed=0) == stories[:5] != task.draw_test_stories(6, 5, seed=1)
+  assert (
+    task.generate_test_stories(6, 5, seed=0)
+    == stories[:5]
+    != task.generate_test_stories(6, 5, seed=1)
+  )
 
 
 def test_the_board_reads_back_and_a_mixed_up_one_does_not():
@@ -69,7 +73,7 @@ def test_the_board_reads_back_and_a_mixed_up_one_does_not():
 
 
 def test_a_step_picture_gives_no_quantity_away():
-  (story,) = task.draw_test_stories(2, 1, seed=0)
+  (story,) = task.generate_test_stories(2, 1, seed=0)
   richer = State(story.first.agent, 99, *[*vars(story.first).values()][2:])
   for draw in (prompts.draw_signed_step, prompts.draw_named_step):
     pictures = [draw(first, story.transfers[0]) for first in (story.first, richer)]

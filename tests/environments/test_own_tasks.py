@@ -45,7 +45,7 @@ def push(rows, move):
 
 def test_the_example_follows_sokobans_rules():
   task = resolve_task(f"{EXAMPLE}:Sokoban")
-  problems = game.draw_split(task, "test", 60, seed=0)
+  problems = game.generate_split(task, "test", 60, seed=0)
   for problem in problems:
     room, cells = problem.layout, np.full((problem.size,) * 2, " ")
     for mark, where in {"#": room["walls"], "$": room["crates"], "@": [room["keeper"]]}.items():
@@ -104,7 +104,7 @@ def test_a_simulator_with_chance_of_its_own_is_refused(method, faulty):
   simulator = Dot()
   setattr(simulator, method, functools.partial(faulty, random.Random(0)))
   with pytest.raises(ValueError, match=f"dot is not repeatable: its .*`{method}`"):
-    game.draw_split(SimulatorTask(simulator), "train", 1, seed=0)
+    game.generate_split(SimulatorTask(simulator), "train", 1, seed=0)
 
 
 def test_frames_that_are_drawn_on_one_canvas_stay_apart():
@@ -115,7 +115,7 @@ def test_frames_that_are_drawn_on_one_canvas_stay_apart():
       self.canvas[:] = state % 256
       return self.canvas
 
-  (problem,) = game.draw_split(SimulatorTask(OneCanvas()), "train", 1, seed=0)
+  (problem,) = game.generate_split(SimulatorTask(OneCanvas()), "train", 1, seed=0)
   shades = [frame[0, 0, 0] for frame in list(problem.frames)]
   assert shades == [(problem.layout + step) % 256 for step in range(4)]
 

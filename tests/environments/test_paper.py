@@ -17,7 +17,7 @@ def test_larger_mazes_make_up_for_the_small_ones_that_a_split_lacks(monkeypatch)
   wanted = dataclasses.replace(MAZE.statistics, by_size={"test": (78, 3, 2, 1)})
   monkeypatch.setattr(MAZE, "statistics", wanted)
   monkeypatch.setattr(simulator, "PATIENCE", 300)
-  problems = MAZE.draw_paper_split("test")
+  problems = MAZE.generate_paper_split("test")
   counts = collections.Counter(problem.size for problem in problems)
   assert len({problem.key for problem in problems}) == len({p.id for p in problems}) == 84
   assert counts[3] < 78 and (counts[3] + counts[4], counts[5], counts[6]) == (81, 2, 1)

@@ -22,7 +22,7 @@ from mvot_jax.environments.registry import resolve_task
   ],
 )
 def test_statistics_are_within_a_tenth_of_the_papers(task, sizes, mean_actions, answers):
-  problems = game.draw_split(task, "train", sum(answers), seed=0)
+  problems = game.generate_split(task, "train", sum(answers), seed=0)
   assert len({problem.key for problem in problems}) == len(problems)
   assert {problem.size for problem in problems} == sizes
   assert np.mean([len(p.actions) for p in problems]) == pytest.approx(mean_actions, rel=0.1)
@@ -32,7 +32,7 @@ def test_statistics_are_within_a_tenth_of_the_papers(task, sizes, mean_actions, 
 
 
 def test_a_seed_gives_one_dataset():
-  first, again, other = (game.draw_dataset(FROZENLAKE, 30, seed) for seed in (1, 1, 2))
+  first, again, other = (game.generate_dataset(FROZENLAKE, 30, seed) for seed in (1, 1, 2))
   assert first == again != other
 
 
@@ -41,7 +41,7 @@ def test_training_never_draws_a_test_problem_even_where_there_are_few():
     return tuple(focus.agent for focus in problem.focus)
 
   drawn = set(map(route, fresh_problems(MAZE, 3000, [3], broad_share=0.5)))
-  test = {route(problem) for problem in game.draw_split(MAZE, "test", 40, seed=9, sizes=[3])}
+  test = {route(problem) for problem in game.generate_split(MAZE, "test", 40, seed=9, sizes=[3])}
   assert len(drawn) > 400  # Of 644 paths.
   assert not drawn & test
 
@@ -60,7 +60,7 @@ def test_unexecuted_actions_do_not_make_another_problem():
 
 def test_asking_for_more_problems_than_exist_fails():
   with pytest.raises(ValueError, match=r"found only \d+ different maze problems"):
-    game.draw_split(MAZE, "test", 200, seed=0, sizes=[3])
+    game.generate_split(MAZE, "test", 200, seed=0, sizes=[3])
 
 
 def test_a_subset_spans_the_whole_list():
@@ -69,7 +69,7 @@ def test_a_subset_spans_the_whole_list():
 
 
 def test_a_seed_gives_the_broad_problems_that_it_always_gave():
-  train = game.draw_dataset(MINIBEHAVIOR, 40, seed=0, broad=True)["train"]
+  train = game.generate_dataset(MINIBEHAVIOR, 40, seed=0, broad=True)["train"]
   assert [sum(p.answer == letter for p in train) for letter in "ABCD"] == [20, 6, 5, 1]
 
 
@@ -90,7 +90,9 @@ def test_unusual_lists_are_unlike_the_usual_ones(name):
     return deeds != ["pick up", "drop", "toggle"]
 
   usual, unusual = (
-    np.mean(list(map(is_unusual, game.draw_split(resolve_task(name), "test", 80, 0, unusual=kind))))
+    np.mean(
+      list(map(is_unusual, game.generate_split(resolve_task(name), "test", 80, 0, unusual=kind)))
+    )
     for kind in (False, True)
   )
   assert usual == 0 and unusual > 0.6

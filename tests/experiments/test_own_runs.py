@@ -38,7 +38,7 @@ class Counter(mvot_jax.Simulator):
 def lines(tmp_path):
   """Small lakes, as someone with no simulator would hold them."""
   records = []
-  for problem in game.draw_split(resolve_task("frozenlake"), "train", 40, seed=0, sizes=[3]):
+  for problem in game.generate_split(resolve_task("frozenlake"), "train", 40, seed=0, sizes=[3]):
     names = [f"{problem.id}-{index}.png" for index in range(len(problem.frames))]
     for name, frame in zip(names, problem.frames, strict=True):
       Image.fromarray(frame).save(tmp_path / name)

@@ -27,7 +27,7 @@ TINY = {"width": 8, "layers": 1, "heads": 2, "mesh": "data=1", "steps": 1, "batc
 def data(tmp_path):
   """Three problems of two steps each."""
   (folder := tmp_path / "data").mkdir()
-  lakes = game.draw_split(resolve_task("frozenlake"), "train", 40, seed=0, sizes=[3])
+  lakes = game.generate_split(resolve_task("frozenlake"), "train", 40, seed=0, sizes=[3])
   records = []
   for n, problem in enumerate([lake for lake in lakes if len(lake.executed) > 1][:3]):
     for index in range(3):
@@ -132,7 +132,7 @@ def test_edited_code_is_another_run_and_moved_code_is_not(mvot, mvot_error, data
 
 
 def test_a_simulator_that_draws_its_steps_anew_changes_the_contents():
-  lakes = game.draw_split(resolve_task("frozenlake"), "train", 3, seed=0, sizes=[3])
+  lakes = game.generate_split(resolve_task("frozenlake"), "train", 3, seed=0, sizes=[3])
   task = copy.copy(lakes[0].definition)
   task.name, task.is_built_in = "own", False
   own = [dataclasses.replace(lake, definition=task, frames=list(lake.frames)) for lake in lakes]
@@ -210,5 +210,5 @@ def test_solve_draws_stories_of_every_depth():
   fields = {"task": "mathworld", "frames": "drawn", "processor": processor, "data_record": None}
   model = type("Model", (), fields)
   jobs = [inference.SolveJob(model="unused", seed=seed) for seed in range(40)]
-  depths = {len(inference._draw_problem(job, model).actions) - 1 for job in jobs}
+  depths = {len(inference._generate_problem(job, model).actions) - 1 for job in jobs}
   assert depths == set(range(1, 7))

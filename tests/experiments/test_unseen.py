@@ -175,9 +175,9 @@ def test_of_the_authors_layout_the_train_split_is_left_out(authors_samples, tmp_
 
 def test_after_fresh_problems_every_problem_is_scored_with_the_unseen_figure_beside(lake_model):
   lake = resolve_task("frozenlake")
-  held, possible = game.draw_split(lake, "train", 2, seed=0, sizes=[3])
-  (larger,) = game.draw_split(lake, "train", 1, seed=0, sizes=[4])
-  (test,) = game.draw_split(lake, "test", 1, seed=0, sizes=[3])
+  held, possible = game.generate_split(lake, "train", 2, seed=0, sizes=[3])
+  (larger,) = game.generate_split(lake, "train", 1, seed=0, sizes=[4])
+  (test,) = game.generate_split(lake, "test", 1, seed=0, sizes=[3])
   record = fresh_source(lake, 0, [3], 0.0, [held], validation_count=2).record()
   record = DataRecord.from_json(json.loads(json.dumps(record.to_json())))
   problems = [held, possible, larger, test]

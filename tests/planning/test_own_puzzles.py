@@ -172,7 +172,7 @@ def test_frames_are_judged_against_the_moves_that_the_model_made():
   assert problem.executed == ("down", "right")
   trace = [Text("Go right. ", generated=True), frame, Text("Go down. ", generated=True), frame]
   sampled = problem.definition.true_episode(problem).with_trace(trace)
-  reference = problem.definition.reference(problem, sampled, MVoT())
+  reference = problem.definition.expected_frames(problem, sampled, MVoT())
   states = [(cell, (1, 1)) for cell in [(0, 0), (0, 1), (1, 1)]]
   np.testing.assert_array_equal(reference.frames, [Fetch().render(each) for each in states])
 

@@ -66,7 +66,7 @@ def in_a_room(layout):
 )
 @pytest.mark.parametrize("broad", [False, True])
 def test_a_plan_is_as_short_as_a_forward_search_finds(task, rules, broad):
-  problems = game.draw_split(resolve_task(task), "test", 60, 1, [5, 6], broad)
+  problems = game.generate_split(resolve_task(task), "test", 60, 1, [5, 6], broad)
   for problem in problems:
     first, after, is_done = rules(problem.layout)
     ring, seen, length = {first}, set(), 0
@@ -144,7 +144,7 @@ def test_training_meets_no_map_of_another_split_or_that_is_held_out():
 def test_every_cell_of_a_search_is_among_the_tokenizers(task):
   tiles = [tile.tobytes() for tile in resolve_task(task).listed_cells("drawn")]
   assert len(set(tiles)) == len(tiles)
-  for problem in game.draw_split(resolve_task(task), "test", 40, 2, [5], broad=True):
+  for problem in game.generate_split(resolve_task(task), "test", 40, 2, [5], broad=True):
     for frame in (*problem.frames, *problem.search_frames):
       cells = frame.reshape(5, 32, 5, 32, 3).swapaxes(1, 2).reshape(25, -1)
       assert {cell.tobytes() for cell in cells} <= set(tiles)

@@ -110,7 +110,7 @@ def test_a_trained_model_carries_the_state_alike_in_solve_and_in_the_probe(
   folder = fixtures / "v4" / kind
   mvot("probe", model=folder, depths=2, count=6, out=tmp_path)
   results = map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines())
-  stories, model = mathworld.draw_test_stories(2, 6, seed=0), mvot_jax.load(folder)
+  stories, model = mathworld.generate_test_stories(2, 6, seed=0), mvot_jax.load(folder)
   empty = mathworld.TASK.render(mathworld.Holding())
   answers = [int(model.solve_picture(empty, story.sentences).answer) for story in stories]
   assert [line["predicted"] for line in results] == answers
@@ -144,7 +144,7 @@ def test_a_small_model_is_probed_in_the_very_contexts_that_it_trains_on(method, 
     method=method, context="step", number_steps=False, width=8, layers=1, heads=2
   )
   model = new_model.for_source(fresh_source(mathworld.TASK, 0, [3], 0), config)
-  (story,), processor = mathworld.draw_test_stories(3, 1, seed=0), model.processor
+  (story,), processor = mathworld.generate_test_stories(3, 1, seed=0), model.processor
   problem, contexts = mathworld.TASK.simulate(mathworld.Holding(), story.sentences), []
   backend = backends.JaxBackend(model, 0.0, 8)
 
@@ -179,7 +179,7 @@ def test_a_sample_is_repeatable_and_differs_from_the_others(kind, hub_model, lla
 
 
 def test_copies_of_a_story_are_sampled_apart_by_the_seed(mvot, llama, tmp_path):
-  (story,) = mathworld.draw_test_stories(1, 1, seed=0)
+  (story,) = mathworld.generate_test_stories(1, 1, seed=0)
   record = {"body": " ".join(story.sentences), "questions": story.question, "answers": story.answer}
   (data := tmp_path / "stories.jsonl").write_text(f"{json.dumps(record)}\n" * 3)
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from mock_endpoint import completion
 
-from mvot_jax.environments.mathworld.task import draw_test_stories
+from mvot_jax.environments.mathworld.task import generate_test_stories
 from mvot_jax.experiments import cli
 from mvot_jax.experiments.hosted.client import Client
 from mvot_jax.experiments.probe import prompts
@@ -81,7 +81,7 @@ def test_a_solver_scores_100_on_every_text_arm_and_no_request_is_repeated(mvot, 
 def test_a_stepwise_prompt_has_one_sentence_and_no_number_but_its_own(mvot, server, flags):
   server.respond = lambda request: '{"agent": "Nobody", "quantity": 777, "note": "echo"}'
   mvot("probe", methods="text_mm,text_signed,vis_mm,vis_named", **flags | {"count": 2})
-  stories = [story for depth in (1, 4) for story in draw_test_stories(depth, 2, seed=0)]
+  stories = [story for depth in (1, 4) for story in generate_test_stories(depth, 2, seed=0)]
   known = [sentence for story in stories for sentence in (*story.sentences, story.question)]
   for request in server.requests:
     text = text_of(request)
@@ -93,7 +93,7 @@ def test_a_stepwise_prompt_has_one_sentence_and_no_number_but_its_own(mvot, serv
 
 
 def test_an_error_at_step_two_is_reported_there(mvot, server, flags):
-  second = [story.sentences[2] for story in draw_test_stories(4, 5, seed=0)]
+  second = [story.sentences[2] for story in generate_test_stories(4, 5, seed=0)]
   server.respond = lambda r: solve(r, lambda event, delta: -delta if event in second else delta)
   mvot("probe", methods="text_mm,text_mm+true_state,text_signed", **flags | {"depths": 4})
   free, forced, signed = (lines(flags["out"])[start : start + 5] for start in (0, 5, 10))
@@ -116,7 +116,7 @@ def test_an_error_at_step_two_is_reported_there(mvot, server, flags):
 
 
 def test_pictures_blanks_and_the_oracle(mvot, server, flags):
-  stories = draw_test_stories(2, 4, seed=0)
+  stories = generate_test_stories(2, 4, seed=0)
   seen = {
     prompts.draw_signed_step(story.first, transfer).tobytes(): transfer.change
     for story in stories[1:3]
@@ -243,7 +243,7 @@ def test_reasoning_is_neither_scored_nor_shown_again(mvot, server, flags):
 
 
 def test_a_cut_off_reply_is_no_answer_until_the_limit_is_raised(mvot, server, flags):
-  late = draw_test_stories(1, 5, seed=0)[0].sentences[1]
+  late = generate_test_stories(1, 5, seed=0)[0].sentences[1]
 
   def respond(request):
     is_cut_off = late in text_of(request) and request["max_tokens"] < 50

@@ -21,7 +21,7 @@ TASKS = ["maze", "frozenlake", "minibehavior"]
 
 
 def problems(task, count=30, **kind):
-  return game.draw_split(resolve_task(task), "test", count, seed=2, **kind)
+  return game.generate_split(resolve_task(task), "test", count, seed=2, **kind)
 
 
 def flaw(task, picture, actions, sizes=()):

@@ -68,7 +68,7 @@ def test_the_ensemble_beats_both_models_though_their_probabilities_differ_in_sca
 @pytest.mark.parametrize("name", ["maze", "minibehavior", "frozenlake"])
 def test_a_frozen_frame_is_expected_to_end_as_the_list_without_that_action_does(name):
   task = resolve_task(name)
-  problems = game.draw_split(task, "test", 60, seed=0)
+  problems = game.generate_split(task, "test", 60, seed=0)
   trials = interventions.plan_trials(task, problems, "freeze", 5)
   assert trials
   for trial in trials:

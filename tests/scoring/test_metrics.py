@@ -69,7 +69,7 @@ def check_true_frames_pass_and_frozen_ones_fail(problems):
 
 @pytest.mark.parametrize("name", ["maze", "minibehavior", "frozenlake"])
 def test_reading_our_art(name):
-  problems = game.draw_split(resolve_task(name), "train", 60, seed=0)
+  problems = game.generate_split(resolve_task(name), "train", 60, seed=0)
   check_true_frames_pass_and_frozen_ones_fail(problems)
   seen = [image_ops.cell_features(frame, p.size) for p in problems for frame in p.frames]
   distinct = {tile.tobytes(): tile for frame in seen for tile in frame}

@@ -25,8 +25,8 @@ def learn(problems, restyle=lambda frame: frame):
 @functools.cache
 def learned(name):
   task = resolve_task(name)
-  tokenizer = learn(game.draw_split(task, "train", 1500 if name == "maze" else 200, seed=0))
-  return tokenizer, game.draw_split(task, "test", 12, seed=0)
+  tokenizer = learn(game.generate_split(task, "train", 1500 if name == "maze" else 200, seed=0))
+  return tokenizer, game.generate_split(task, "test", 12, seed=0)
 
 
 def resaved(frame, side=None, **options):
@@ -79,15 +79,15 @@ def test_other_art_and_other_tasks_are_refused(name, tmp_path):
 
 
 def test_a_grid_that_is_too_large_is_named():
-  (problem,) = game.draw_split(resolve_task("frozenlake"), "train", 1, seed=0, sizes=[8])
+  (problem,) = game.generate_split(resolve_task("frozenlake"), "train", 1, seed=0, sizes=[8])
   with pytest.raises(ValueError, match="the grid is 8x8; this model supports sizes 3, 4, 5, 6"):
     learned("frozenlake")[0].encode_frame(problem.frames[0])
 
 
 def test_it_learns_noisy_pictures_of_one_size_whatever_the_grid():
   task, restyle = resolve_task("frozenlake"), functools.partial(resaved, side=250)
-  tokenizer = learn(game.draw_split(task, "train", 60, seed=0), restyle)
-  for problem in game.draw_split(task, "test", 8, seed=0):
+  tokenizer = learn(game.generate_split(task, "train", 60, seed=0), restyle)
+  for problem in game.generate_split(task, "test", 8, seed=0):
     decoded = tokenizer.decode_frame(tokenizer.encode_frame(restyle(problem.frames[0])))
     difference = image_ops.cell_features(decoded, problem.size) - image_ops.cell_features(
       problem.frames[0], problem.size

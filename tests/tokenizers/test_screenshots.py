@@ -15,7 +15,9 @@ from mvot_jax.tokenizers.codec import UnfamiliarPictureError
 @pytest.fixture(scope="module", params=["frozenlake", "maze", "minibehavior"])
 def pictures(request):
   tokenizer = mvot_jax.load(f"{request.param}-small").image_tokenizer
-  frames = [p.frames[0] for p in game.draw_split(resolve_task(request.param), "test", 3, seed=4)]
+  frames = [
+    p.frames[0] for p in game.generate_split(resolve_task(request.param), "test", 3, seed=4)
+  ]
   return tokenizer, [(Image.fromarray(frame), tokenizer.encode_frame(frame)) for frame in frames]
 
 

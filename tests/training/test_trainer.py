@@ -30,7 +30,7 @@ def train(corpus, config, out):
 
 @pytest.fixture(scope="module")
 def corpus():
-  splits = game.draw_dataset(FROZENLAKE, 300, seed=0, sizes=[3])
+  splits = game.generate_dataset(FROZENLAKE, 300, seed=0, sizes=[3])
   splits["train"] = [problem for problem in splits["train"] if len(problem.actions) == 2]
   return listed_source(FROZENLAKE, splits, "drawn")
 
