@@ -1,7 +1,7 @@
 r"""Finding the answer in a reply, whether a dataset holds it or a hosted model wrote it.
 
 A reply marks its answer with tags, `<answer>4</answer>`; with a box, `\boxed{4}`; or in words,
-`Answer: 4` or `the answer is 4`. All of this takes time in proportion to the reply's length.
+`Answer: 4` or `the answer is 4`. Parsing takes time linear in the reply's length.
 """
 
 import enum
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 _MAX_MARKS = 20  # Only this many of the last boxes, and of the last statements, are looked at.
-_CONTEXT = 60  # This many characters before a statement may deny it.
+_CONTEXT = 60  # This many characters before a statement are searched for a denial.
 _SHORT_WORDS = 3
 _LONGEST_REMARK = 200
 
@@ -66,7 +66,7 @@ class _Kind(enum.Enum):
 
 
 class Mark(NamedTuple):
-  """A span where a reply gives an answer. After words, `text` is all the rest of their line."""
+  """A span where a reply gives an answer. For a statement, `text` is the rest of its line."""
 
   kind: _Kind
   text: str
@@ -80,7 +80,7 @@ class Mark(NamedTuple):
 
 
 def find_marks(reply: str, nouns: str = "answer") -> list[Mark]:
-  """Returns a reply's marks, the likeliest first: tags and then the others, each last to first.
+  """Returns the spans that give an answer: tags before other kinds, and later before earlier.
 
   Args:
     reply: The text, without its private reasoning.
@@ -128,7 +128,7 @@ def read_free_answer(reply: str) -> str | None:
 
 
 def _find_boxes(reply: str) -> list[Mark]:
-  """Returns the outermost boxes. Those with only `and`, `or` or a comma between become one."""
+  """Returns the outermost boxes, and merges boxes joined only by `and`, `or`, `,` or `/`."""
   found = []
   opening = None
   depth = 0
@@ -175,9 +175,9 @@ def _find_statements(reply: str, nouns: str) -> Iterator[Mark]:
 
 
 def _read_stated_answer(mark: Mark, reply: str) -> str | None:
-  """Returns the answer that a statement gives, or None if its end is unclear or it is taken back.
+  """Returns the answer that a statement gives, or None if its end is unclear or it is retracted.
 
-  What follows the answer is cut only if that is a closing remark, or if the answer is short.
+  Text after the answer is dropped only if that text is a closing remark, or the answer is short.
   """
   rest = (mark.text + reply[mark.end :]).rstrip()
   if remark := _REMARK.search(rest, max(0, len(rest) - _LONGEST_REMARK)):
@@ -206,7 +206,10 @@ def _first_clause(line: str) -> str:
 
 
 def _is_short_answer(answer: str, kind: _Kind) -> bool:
-  """Returns whether a few words can stand alone as an answer, as `hard` in a sentence cannot."""
+  """Returns whether an answer has at most three words and is complete by itself.
+
+  After `the answer is`, a lowercase word such as `hard` may only begin a longer phrase.
+  """
   if len(answer.split()) > _SHORT_WORDS:
     return False
   is_plain_word = re.match(r"(?!(?:yes|no|true|false)\Z)[a-z]{2}", answer)
@@ -236,7 +239,7 @@ def _unwrap(text: str) -> str:
 
 
 def _stays_open(inner: str, closing: str) -> bool:
-  """Returns whether a wrapper stays open over all of `inner`, unlike that of `$a$ or $b$`."""
+  """Returns whether one wrapper encloses all of `inner`. The first `$` in `$a$ or $b$` does not."""
   if closing != "}":
     return closing not in inner
   depth = 0

@@ -1,4 +1,4 @@
-"""What the built-in games draw with: cells, search marks, and a reader of the cells in an image."""
+"""Drawing tools for the built-in games: cells, search marks, and a reader of an image's cells."""
 
 import functools
 import os
@@ -72,25 +72,28 @@ def mosaic(tiles: Sequence[Frame], size: int) -> Frame:
 _Kind = TypeVar("_Kind")
 
 _PIXELS = 16  # Cells are compared at this size.
-_MAX_ERROR = 20  # RMS grey levels. A tile with another mark on it is further off.
+_MAX_ERROR = 20  # In RMS grey levels. A tile with a different mark has a larger error.
 _CACHED_CELLS = 4096
 
 
 class TileReader(Generic[_Kind]):
-  """A classifier of an image's cells, which takes each for the nearest of some known tiles."""
+  """A nearest-neighbour classifier that matches an image's cells to known tiles."""
 
   def __init__(self, kinds: Iterable[_Kind], draw: Callable[[_Kind], Frame]):
     self._kinds, self._draw = list(kinds), draw
     self._kind_of = functools.lru_cache(_CACHED_CELLS)(self._nearest_kind)
 
   def read(self, image: Frame, size: int) -> dict[Cell, _Kind]:
-    """Returns the kind of each cell, row by row, but leaves out those that are like no tile."""
+    """Returns the kind of each cell, row by row, and leaves out cells that match no tile."""
     kinds = (self._kind_of(cell.tobytes()) for cell in cut_cells(image, size))
     found = zip(grid.cells(size), kinds, strict=True)
     return {cell: kind for cell, kind in found if kind is not None}
 
   def read_grid(self, image: Frame, sizes: Sequence[int]) -> tuple[int, dict[Cell, _Kind]] | None:
-    """Returns the size at which most cells are known, and those cells. None means other art."""
+    """Returns the grid size at which the largest share of cells match a tile, and those cells.
+
+    Returns None if at most half of the cells match, which means that the image is in other art.
+    """
     fits = {}
     for size in sorted(sizes, key=lambda size: len(image) % size > 0):
       fits[size] = self.read(image, size)
@@ -104,6 +107,7 @@ class TileReader(Generic[_Kind]):
     return np.array([cut_cells(self._draw(kind), 1).ravel() for kind in self._kinds], np.float32)
 
   def _nearest_kind(self, pixels: bytes) -> _Kind | None:
+    """Returns the kind of the most similar tile, or None if no tile is close enough."""
     errors = np.mean(np.square(self._tiles - np.frombuffer(pixels, np.uint8)), axis=1)
     return self._kinds[errors.argmin()] if errors.min() < _MAX_ERROR**2 else None
 
@@ -115,14 +119,14 @@ def cut_cells(image: Frame, size: int) -> UInt8[np.ndarray, "N P P 3"]:
 
 
 def only_cell(name: str, found: Sequence[Cell]) -> Cell:
-  """Returns the one cell of something that an image must show once, or raises ValueError."""
+  """Returns the only cell in `found`, or raises ValueError if there is not exactly one."""
   if len(found) != 1:
     raise ValueError(f"the picture shows {len(found)} {name}s, not one")
   return found[0]
 
 
 def check_first_state(odd_cells: Sequence[Cell]) -> None:
-  """Refuses an image with cells that no first frame has."""
+  """Raises ValueError if there are any `odd_cells`, the cells that no first frame can have."""
   if odd_cells:
     raise ValueError(f"the picture is no first state: see cell {list(odd_cells[0])}")
 
@@ -131,7 +135,8 @@ FRONT, WALKED = "front", "walked"
 _GLOW, _GLOW_SHARE = np.array([255, 190, 20]), 0.45
 _BLUE, _RED, _CYAN, _GREEN = "#1646c8", "#e0241c", "#38c8ff", "#5ce05c"
 _HEAD: list[Point] = [(21, 8), (29.5, 16), (21, 24)]
-_RIM: list[Point] = [(19, 4), (30, 14), (30, 18), (19, 28)]  # Sets the head off from the agent.
+# A white outline that separates the arrow's head from the agent.
+_RIM: list[Point] = [(19, 4), (30, 14), (30, 18), (19, 28)]
 _ARROW: list[Point] = [(7, 13.5), (18, 13.5), (18, 8), (28, 16), (18, 24), (18, 18.5), (7, 18.5)]
 _SQUARE: list[Point] = [(7, 7), (25, 7), (25, 25), (7, 25)]
 
@@ -158,12 +163,12 @@ def with_two_marks(tile: Frame, actions: Sequence[str | None], shade: str) -> Fr
 
 
 def _shaded(tile: Frame, shade: str) -> Frame:
-  """Returns a tile with a glow if it is on the front of the search."""
+  """Returns a tile, with a glow if it is on the frontier of the search."""
   share = _GLOW_SHARE if shade == FRONT else 0.0
   return np.rint((1 - share) * tile + share * _GLOW).astype(np.uint8)
 
 
 def headless() -> Any:
-  """Returns a context in which pygame looks for no screen or sound card, and leaves SIGTERM be."""
+  """Returns a context in which pygame needs no screen or sound card, and sets no signal handler."""
   drivers = {"SDL_AUDIODRIVER": "dummy", "SDL_VIDEODRIVER": "dummy"}
   return mock.patch.dict(os.environ, drivers, SDL_NO_SIGNAL_HANDLERS="1")

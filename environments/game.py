@@ -19,10 +19,11 @@ from mvot_jax.splits import SPLITS, SplitRules
 from mvot_jax.task import MAX_ACTIONS, Focus, Problem, Task, Wording
 
 MAX_COUNT = 1_000_000
-PATIENCE = 3000  # Draws without a new problem before a grid size counts as used up.
+PATIENCE = 3000  # A grid size counts as exhausted after this many tries give no new problem.
 _TRIALS = 48
-_TRIALS_OF_EVERY_FRAME = 8  # The others compare only their first and last frames.
-FEW_PROBLEMS = 300  # Enough where more would show no more cells. They may be slow to draw.
+_TRIALS_OF_EVERY_FRAME = 8  # The other trials compare only their first and last frames.
+# This many problems are surveyed where more would show no new cells, since generating may be slow.
+FEW_PROBLEMS = 300
 
 
 class Game(abc.ABC):
@@ -32,12 +33,12 @@ class Game(abc.ABC):
     name: Letters, digits, hyphens and underscores. Models and datasets remember it.
     instruction: What the prompt says first.
     actions: Each action's name, and its sentence in prompts and traces.
-    sizes: The grid sizes that `sample` draws, each a side or a pair of rows and columns. An image
+    sizes: The grid sizes that `sample` gets, each a side or a pair of rows and columns. An image
       is cut into that many cells.
     max_actions: The longest list that `sample` returns, or the longest plan.
     State: The states' class, if that is a dataclass or a named tuple. `from_json` needs it.
     shows_grid: Whether an image is made of a few kinds of cell. A small model then has an exact
-      code for each. If not, its codes only come near the images.
+      code for each. If not, its codes only approximate the images.
   """
 
   name: str
@@ -50,10 +51,10 @@ class Game(abc.ABC):
 
   @abc.abstractmethod
   def render(self, state: Any) -> Frame | Image.Image:
-    """Draws a state as an image that the grid's cells tile, each best 16 pixels a side or more."""
+    """Draws a state as an image made of the grid's cells, ideally 16 or more pixels to a cell."""
 
   def agent(self, state: Any) -> Cell | None:
-    """Returns the (row, column) that acts. The CoT baselines need it."""
+    """Returns the agent's (row, column), or None if there is none. The CoT baselines need it."""
     return None
 
   def describe(self, state: Any) -> str:
@@ -61,11 +62,11 @@ class Game(abc.ABC):
     return ""
 
   def rare_cells(self) -> Iterable[Frame | Image.Image]:
-    """Returns images of cells that a few thousand problems may never show, to give them codes."""
+    """Returns images of cells that random problems seldom show, so that they also get codes."""
     return ()
 
   def to_json(self, state: Any) -> Any:
-    """Returns a first state as datasets store it. Two problems differ if these do."""
+    """Returns a first state as datasets store it. Different JSON means a different problem."""
     record = dataclasses.asdict(state) if dataclasses.is_dataclass(state) else state  # type: ignore[arg-type]
     return json.loads(json.dumps(record, default=_to_plain))
 
@@ -79,7 +80,7 @@ class Game(abc.ABC):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Variety:
-  """Which of a task's problems to draw.
+  """Which kind of a task's problems to generate.
 
   Attributes:
     broad: Long lists, blocked moves and odd layouts, as other generators may produce.
@@ -97,10 +98,10 @@ class GameTask(Task):
 
   Attributes:
     game: The simulator or the puzzle.
-    sizes: How often each grid size is drawn.
+    sizes: The sampling weight of each grid size.
     has_fixed_sizes: Whether those are the only sizes. Otherwise larger grids can be asked for.
     has_grid_sizes: Whether those sizes count the cells of its frames, and not something else.
-    has_unusual: Whether it can draw the unusual `Variety`.
+    has_unusual: Whether it can generate the unusual `Variety`.
     steered_answers: The answers whose frequencies a `Variety` can set, one letter each.
   """
 
@@ -123,7 +124,7 @@ class GameTask(Task):
     return self.guard(method, getattr(self.game, method), *arguments)
 
   def guard(self, method: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls the game's code. An error names its method and line, in place of a traceback."""
+    """Calls `function`, and turns an error in a user's game into a ValueError naming `method`."""
     try:
       return function(*arguments)
     except MemoryError:
@@ -147,14 +148,14 @@ class GameTask(Task):
     return self.to_frame("render", self.call("render", state))
 
   def to_frame(self, method: str, image: Any) -> Frame:
-    """Checks an image that a method of the game has returned."""
+    """Checks an image that a method of the game has returned, and converts it to a frame."""
     with files.errors_at(f"{self.name}.{method}"):
       frame = image_files.as_frame(image)
     may_change = frame.flags.writeable and not self.is_built_in  # A game may reuse one canvas.
     return frame.copy() if may_change else frame
 
   def focus(self, state: Any) -> Focus | None:
-    """Locates the agent and its marks, if the game has an agent."""
+    """Returns the agent's cell and its marks, or None if the game has no agent."""
     cell = self.call("agent", state)
     if cell is None:
       return None
@@ -168,6 +169,7 @@ class GameTask(Task):
     return json.dumps({"size": size, "state": self.call("to_json", state)}, sort_keys=True)
 
   def listed_cells(self, art: str) -> Iterable[Frame]:
+    """Returns the game's `rare_cells` as frames. It ignores `art`: such a game has only one."""
     return [self.to_frame("rare_cells", image) for image in self.call("rare_cells")]
 
   def problem_fields(self, states: Sequence[Any], size: Size) -> dict[str, Any]:
@@ -191,10 +193,10 @@ class GameTask(Task):
 
   @abc.abstractmethod
   def from_record(self, record: Mapping[str, Any]) -> Problem:
-    """Returns the problem in a dataset's line, whose stated answer it checks."""
+    """Returns the problem in a dataset's record, and raises if the stated answer is wrong."""
 
   def stored_layout(self, problem: Problem) -> Mapping[str, Any]:
-    if self.is_built_in:  # Its state includes the size.
+    if self.is_built_in:  # A built-in game's state includes the size.
       return problem.layout
     return {"size": problem.size, "state": problem.layout}
 
@@ -215,28 +217,29 @@ class GameTask(Task):
   def generate_problem(
     self, rng: np.random.Generator, size: Size, variety: Variety
   ) -> Problem | None:
-    """Draws one problem of any split. None means that this draw gave no usable one."""
+    """Generates one problem of any split, or returns None if the random sample was unusable."""
 
   @abc.abstractmethod
   def generate_for_training(
     self, rng: np.random.Generator, size: Size, variety: Variety, held_out: Collection[str]
   ) -> Problem:
-    """Draws a problem of the train split that shows no key of `held_out`."""
+    """Generates a problem of the train split whose trace shows no problem keyed in `held_out`."""
 
   @abc.abstractmethod
   def generate_distinct(
     self, rng: np.random.Generator, split: str, weights: Mapping[Size, float], variety: Variety
   ) -> Iterator[Problem]:
-    """Yields different problems of one split, until no new one is to be found."""
+    """Yields distinct problems of one split, until no new problem can be found."""
 
   def generate_example(self, seed: int, sizes: Sequence[Size]) -> Problem:
-    """Draws a test problem to show to a user."""
+    """Generates a test problem to show to a user."""
     return generate_split(self, "test", 1, seed, sizes)[0]
 
   def users_code(self) -> dict[str, object]:
     return {} if self.is_built_in else {"simulator": self.game}
 
   def splits_by_hash(self, rules: SplitRules = SplitRules.DISJOINT) -> bool:
+    """Returns True, because a generated problem's split always follows from a hash."""
     return True
 
   def size_weights(self, sizes: Sequence[Size] = ()) -> dict[Size, float]:
@@ -254,6 +257,7 @@ class GameTask(Task):
     """Sums up a split of a dataset in words."""
 
   def check(self) -> None:
+    """Raises if the game gives different problems for the same seed. A pass is cached."""
     if self._is_checked:
       return
     sizes = list(self.sizes)
@@ -271,7 +275,7 @@ class GameTask(Task):
     self._is_checked = True
 
   def _check_other_size(self, size: Any) -> None:
-    """Refuses a size beyond the game's own, unless it is a larger square grid."""
+    """Raises unless a size that the game does not list is a square grid in the allowed range."""
     if self.has_fixed_sizes:
       own = ", ".join(map(size_name, self.sizes))
       raise ValueError(f"{self.name} has only the grid sizes {own}; got {size}")
@@ -318,9 +322,9 @@ def generate_split(
   at_most: bool = False,
   unusual: bool = False,
 ) -> list[Problem]:
-  """Draws `count` different problems of one split, or `at_most` that many.
+  """Generates `count` distinct problems of one split. With `at_most`, finding fewer is no error.
 
-  Other grid sizes fill in for one that is used up.
+  When one grid size has no new problems left, the other sizes make up the count.
   """
   rng = np.random.default_rng([seed, SPLITS.index(split)])
   variety = Variety(broad=broad, unusual=unusual)
@@ -345,7 +349,7 @@ def generate_dataset(
   broad: bool = False,
   unusual: bool = False,
 ) -> dict[str, list[Problem]]:
-  """Draws `count` different problems in all, by split."""
+  """Generates `count` distinct problems by split: 80% train, 10% validation and 10% test."""
   if not len(SPLITS) <= count <= MAX_COUNT:
     raise ValueError(f"count must be from {len(SPLITS)} to {MAX_COUNT}; got {count}")
   tenth = max(1, count // 10)
@@ -356,7 +360,7 @@ def generate_dataset(
 
 
 def check_has_unusual(task: GameTask) -> None:
-  """Refuses a task that cannot draw unusual lists."""
+  """Raises if a task cannot generate unusual lists."""
   if not task.has_unusual:
     raise ValueError(f"only maze and minibehavior have unusual lists; {task.name} has none")
 
@@ -367,7 +371,7 @@ def with_space(sentence: str) -> str:
 
 
 def _differences(first: Problem | None, second: Problem | None, all_frames: bool) -> Iterator[str]:
-  """Yields the functions that may be why two draws differ, the earliest first."""
+  """Yields the game's methods that may be why two problems from one seed differ, in call order."""
   if first is None or second is None:
     if first is not second:
       yield "`sample`"
@@ -379,7 +383,8 @@ def _differences(first: Problem | None, second: Problem | None, all_frames: bool
   if len(first.frames) != len(second.frames):
     yield "`step` or `is_over`"
   steps = range(len(first.frames)) if all_frames else [len(first.frames) - 1]
-  # The two go in opposite orders, since a frame must not depend on the one drawn before it.
+  # The two problems render in opposite orders, since a frame must not depend on the previous
+  # render.
   frames = [first.frames[step] for step in steps]
   for step, frame in zip(steps[::-1], frames[::-1], strict=True):
     if not np.array_equal(frame, second.frames[step]):

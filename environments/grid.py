@@ -33,7 +33,7 @@ def cells(size: int) -> list[Cell]:
   return [(row, col) for row in range(size) for col in range(size)]
 
 
-@functools.lru_cache(4096)  # Drawing fresh problems is part of every training step.
+@functools.lru_cache(4096)  # Every training step generates fresh problems.
 def neighbours(cell: Cell) -> Sequence[tuple[str, Cell]]:
   """Returns each move with the cell that it leads to."""
   return tuple((move, (cell[0] + dr, cell[1] + dc)) for move, (dr, dc) in MOVES.items())
@@ -50,7 +50,7 @@ def pick(rng: np.random.Generator, options: Sequence[_T]) -> _T:
 
 
 def pick_weighted(rng: np.random.Generator, weights: Any) -> Any:
-  """Draws a key of a mapping in proportion to its value."""
+  """Samples a key of a mapping, with a probability in proportion to its value."""
   totals = np.cumsum(list(weights.values()))
   return list(weights)[int(np.searchsorted(totals, rng.random() * totals[-1], side="right"))]
 
@@ -58,7 +58,10 @@ def pick_weighted(rng: np.random.Generator, weights: Any) -> Any:
 def route(
   rng: np.random.Generator, start: Cell, goals: Collection[Cell], free: Collection[Cell]
 ) -> tuple[list[str], Cell] | None:
-  """Returns a random shortest route over `free` cells to the nearest goal, and that goal."""
+  """Returns a random shortest route over `free` cells to the nearest goal, and that goal.
+
+  Returns None if no goal can be reached.
+  """
   routes: dict[Cell, list[str]] = {start: []}
   queue = collections.deque([start])
   while queue:

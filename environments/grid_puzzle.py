@@ -19,13 +19,15 @@ from mvot_jax.task import Defaults, GridImage, Problem
 
 DIRECTIONS = "Up, down, left and right are directions in the picture, and a move is one cell. "
 _SPREAD = "Spread. "  # The words before each ring of a search.
-# The share of problems that need a detour. In a set it stays above half when small grids run out.
+# The share of problems that need a detour. A dataset aims a little above half, because small grids
+# run out of detours.
 _DETOUR_SHARE, _TRAINING_DETOUR_SHARE = 0.56, 0.8
-_PATIENCE, _TRAINING_PATIENCE = 2000, 20  # How many maps are drawn in search of one problem.
-# Large maps get fewer draws, since a large maze has no long path without a detour.
+_PATIENCE, _TRAINING_PATIENCE = 2000, 20  # How many maps are sampled in search of one problem.
+# Large maps get fewer tries, since a large maze has no long path without a detour.
 _MAX_SAMPLED_CELLS = 64 * _PATIENCE
 
-_Wanted = tuple[int | None, bool] | None  # A plan's length, and whether it is a detour; or any.
+# The wanted plan's length and whether it needs a detour, or None for any plan.
+_Wanted = tuple[int | None, bool] | None
 
 
 class GridPuzzle(Puzzle):
@@ -54,9 +56,11 @@ class GridPuzzle(Puzzle):
     return state.world.shortest_plan(state.agent)
 
   def thoughts(self, state: Scene) -> list[tuple[str, Scene]]:
+    """Returns one step for each ring of a breadth-first search that spreads from the goal."""
     return [(_SPREAD, state._replace(rings=n)) for n in range(1, _count_rings(state) + 1)]
 
   def split_key(self, state: Scene) -> str:
+    """Returns the map without its start, so that all starts on a map are in one split."""
     return state.world.identity()
 
   def agent(self, state: Scene) -> Cell:
@@ -79,13 +83,14 @@ class GridPlanTask(PuzzleTask):
   On random maps, paths are short and straight, and walking towards the goal solves four in five.
 
   Attributes:
-    least_length: The shortest plan that is drawn.
-    least_detour: The shortest plan that can be longer than it would be with nothing in the way.
+    least_length: The length of the shortest plan that is generated.
+    least_detour: The length of the shortest plan that can include a detour.
   """
 
   least_length = 1
   least_detour: int
-  is_built_in = has_margins = True
+  is_built_in = True
+  has_margins = True
   baseline = "towards_goal"
   # The steps of a search are local, so it can use a window. Other methods must see the whole grid.
   defaults = Defaults(
@@ -105,6 +110,7 @@ class GridPlanTask(PuzzleTask):
     return render(state, art)
 
   def frame_after_thoughts(self, states: Sequence[Scene], art: str) -> Frame:
+    """Draws the last state over the finished search, with the cells walked so far."""
     walked = tuple(state.agent[0] for state in states[:-1])
     return render(states[-1]._replace(rings=_count_rings(states[0]), walked=walked), art)
 
@@ -114,9 +120,11 @@ class GridPlanTask(PuzzleTask):
   def tile_examples(
     self, sampled: Sequence[Problem], stored: Sequence[Problem], validation: Sequence[Problem]
   ) -> Iterator[GridImage]:
+    """Returns every kind of cell. The problems only supply the art, since the list is complete."""
     return ((cell, 1) for cell in self.listed_cells(sampled[0].art))
 
   def identity(self, state: Scene, size: Size) -> str:
+    """Returns the map without its start, so that all starts on a map count as one problem."""
     return state.world.identity()
 
   def is_fatal(self, state: Scene, action: str) -> bool:
@@ -137,12 +145,13 @@ class GridPlanTask(PuzzleTask):
     return self.problem(Scene(world, world.first), world.size, id)
 
   def _is_short_enough(self, plan: Sequence[str]) -> bool:
+    """Returns True, because a larger grid may need plans longer than `max_actions`."""
     return True
 
   def _longest_walk(self, size: int) -> int:
     return 2 * size
 
-  # Drawing problems
+  # Generating problems
 
   def generate_for_training(
     self, rng: np.random.Generator, size: Any, variety: Variety, held_out: Collection[str]
@@ -163,7 +172,10 @@ class GridPlanTask(PuzzleTask):
   def generate_distinct(
     self, rng: np.random.Generator, split: str, weights: Mapping[Any, float], variety: Variety
   ) -> Iterator[Problem]:
-    # It takes the sizes in turn, and each size's lengths in turn.
+    """Yields problems on distinct maps, cycling through the sizes and each size's plan lengths.
+
+    Only the keys of `weights` are used, so every size is equally frequent until it runs out.
+    """
     keys, used_up, detours = set[str](), set[tuple[int, _Wanted]](), 0
     lengths_to_come: dict[int, list[int | None]] = {size: [] for size in weights}
 
@@ -205,13 +217,13 @@ class GridPlanTask(PuzzleTask):
     )
 
   def _lengths(self, size: int) -> list[int | None]:
-    """Returns the plan lengths to draw. None stands for no path."""
+    """Returns the plan lengths to generate. None stands for no path."""
     return [None, *range(self.least_length, 2 * size + 1)]
 
   # Scoring
 
   def baseline_plan(self, problem: PuzzleProblem) -> list[str]:
-    """Returns the plan that always takes the first legal action which looks like a step closer."""
+    """Returns the greedy plan, which takes the first legal action that lowers `lower_bound`."""
     world, node, plan = problem.states[0].world, problem.states[0].agent, []
     while closer := [
       move
@@ -238,8 +250,12 @@ class GridPlanTask(PuzzleTask):
     return self.problem_in(world.with_faint_walls(image)) if world else None
 
   def redraw(self, crop: Frame, decoded: Frame, size: int) -> Frame | None:
-    # In training the outer wall is closed, both cells draw the wall between them, and the flag is
-    # under the walker. The pixels come first, since a lossy code may stand for another cell.
+    """Reads the world in a given image and renders it in our art, or returns None if unreadable.
+
+    Training images have a closed outer wall, walls that both neighbouring cells draw, and a flag
+    under the walker, which a user's image may lack. `crop` is tried before `decoded`, because a
+    lossy code may decode to the wrong cell.
+    """
     kind = self.game.world
     try:
       world = read_world(kind, crop, [size]) or read_world(kind, decoded, [size])
@@ -261,9 +277,10 @@ def find_world(
   allows: Callable[[str], bool],
   patience: int,
 ) -> World | None:
-  """Draws up to `patience` maps in search of an allowed one with a start whose plan is as wanted.
+  """Returns a random world whose map `allows` accepts and whose shortest plan is as `wanted`.
 
-  If any plan will do, the map has any share of obstacles.
+  Returns None if `patience` maps give no such world. If `wanted` is None, any plan is accepted, and
+  the maps vary more in their share of obstacles.
   """
   length, detour = wanted or (None, False)
   if length and not detour and length > 2 * (size - 1) * kind.STAGES:
@@ -283,7 +300,7 @@ def find_world(
 
 
 def _count_rings(start: Scene) -> int:
-  """Returns how far the search spreads. With no way through, its last ring has nothing new."""
+  """Returns how many rings the search takes. If there is no path, the last ring adds no cell."""
   distances = start.world.routes.distances
   return distances.get(start.agent) or max(distances.values(), default=0) + 1
 

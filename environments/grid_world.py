@@ -30,11 +30,11 @@ class CellView(NamedTuple):
   ground: Any
   marks: tuple[str | None, ...]  # For each stage of the job, the action that the search found.
   shade: str = ""
-  agent: int | None = None  # If it stands here, how many stages of its job are done.
+  agent: int | None = None  # The stages that the agent has done, or None if it is elsewhere.
 
 
 class Routes(NamedTuple):
-  """For each node from which a goal can be reached, how far that is and what to do first."""
+  """The distance to a goal and the best first action, for each node that can reach a goal."""
 
   distances: Mapping[Node, int]
   best: Mapping[Node, str]
@@ -52,7 +52,7 @@ class World(abc.ABC):
   @classmethod
   @abc.abstractmethod
   def random(cls, rng: np.random.Generator, size: int, broad: bool) -> Self:
-    """Draws a map. Its start is yet to be chosen, among the nodes of `moves`."""
+    """Samples a map. The caller then chooses the start among the nodes of `moves`."""
 
   @classmethod
   @abc.abstractmethod
@@ -67,7 +67,7 @@ class World(abc.ABC):
   @classmethod
   @abc.abstractmethod
   def cell_views(cls) -> Iterator[CellView]:
-    """Yields every kind of cell, so that a tokenizer has a code for the rarest too."""
+    """Yields every kind of cell, so that a tokenizer has a code even for the rarest."""
 
   @staticmethod
   @abc.abstractmethod
@@ -135,7 +135,7 @@ class World(abc.ABC):
     return Routes(distances, best)
 
   def with_faint_walls(self, image: Frame) -> Self:
-    """Returns the world with the walls that an image shows too faintly for their tiles."""
+    """Returns the world plus any walls too faint in the image to match a tile. By default, none."""
     return self
 
   def shortest_plan(self, node: Node) -> list[str] | None:
@@ -213,7 +213,7 @@ def read_world(
     return None
   check_first_state([cell for cell, view in views.items() if any(view.marks)])
   start = only_cell("agent", [cell for cell, view in views.items() if view.agent is not None])
-  check_first_state([start] if views[start].agent else [])  # It has begun its job.
+  check_first_state([start] if views[start].agent else [])  # The agent has already done a stage.
   world = kind.from_terrain(size, start, {cell: view.ground for cell, view in views.items()})
   if world.is_goal(world.first):
     raise ValueError("the agent already stands on the goal")

@@ -38,7 +38,10 @@ class PaperTask(SimulatorTask):
 
   statistics: Statistics
   tile_reader: TileReader[TileKind]  # Knows every cell that a first frame may have.
-  is_built_in = has_margins = is_pure = has_few_answers = True
+  is_built_in = True
+  has_margins = True
+  is_pure = True
+  has_few_answers = True
 
   def __init__(self, simulator: Simulator, size_weights: Sequence[float]):
     super().__init__(simulator)
@@ -46,6 +49,7 @@ class PaperTask(SimulatorTask):
     self.epoch_size = sum(self.statistics.by_size["train"])
 
   def fine_tuning_sizes(self, trained: Sequence[int], objective: str) -> Sequence[int]:
+    """Returns the trained sizes for GRPO, and otherwise none, which means the task's own mix."""
     return trained if objective == "grpo" else ()
 
   def sample(self, rng: np.random.Generator, size: Size, variety: Variety) -> tuple[Any, list[str]]:
@@ -54,17 +58,23 @@ class PaperTask(SimulatorTask):
   def tile_examples(
     self, sampled: Sequence[Problem], stored: Sequence[Problem], validation: Sequence[Problem]
   ) -> Iterator[GridImage]:
+    """Returns the images from which a new model's tile codes are learned.
+
+    Stored data is handled by the base class. For generated data, some frames of the sampled
+    problems are followed by every cell that the task can draw.
+    """
     if stored:
       return super().tile_examples(sampled, stored, validation)
-    cells = ((cell, 1) for cell in self.listed_cells(sampled[0].art))  # These are all that exist.
+    cells = ((cell, 1) for cell in self.listed_cells(sampled[0].art))  # The list is complete.
     return itertools.chain(ends_and_middles(sampled), cells)
 
   # The paper's datasets
 
   def generate_paper_split(self, split: str, seed: int = 0, share: float = 1.0) -> list[Problem]:
-    """Draws the paper's count at each grid size; the next size makes up for one that has too few.
+    """Generates as many problems of each grid size as the paper's split has.
 
-    The paper has no validation split, so ours is extra. A `share` below 1 scales every count.
+    If one size has too few distinct problems, the next size makes up the difference. The paper has
+    no validation split, so ours is extra. A `share` below 1 scales every count.
     """
     if split == "validation":
       return generate_split(self, split, math.ceil(share * _VALIDATION_PROBLEMS), seed)
@@ -75,14 +85,14 @@ class PaperTask(SimulatorTask):
     return [dataclasses.replace(p, id=f"{split}-{index}") for index, p in enumerate(problems)]
 
   def layout_split_key(self, problem: Problem) -> str:
-    """Returns what a split by layout keeps apart, such as a maze's walls."""
+    """Returns a problem's fixed scenery, such as a maze's walls, as a key to split by layout."""
     return str([problem.layout.get(part) for part in ("size", "passages", "printer", "table")])
 
   @abc.abstractmethod
   def count_entities(self, problem: Problem) -> int:
     """Counts the things on the grid, as we read the paper: the agent is one, and walls are none."""
 
-  # Reading an image. This comes after a model has answered, and the model never learns of it.
+  # Reading an image. This only checks a finished answer, and the model never sees the result.
 
   @abc.abstractmethod
   def _has_agent(self, kind: TileKind) -> bool: ...
@@ -94,6 +104,10 @@ class PaperTask(SimulatorTask):
   def read_problem(
     self, image: Frame, actions: Sequence[str], sizes: Sequence[int], art: str
   ) -> Problem | None:
+    """Reads the problem in an image, or returns None if the image is not in our art.
+
+    A cell that matches no tile gives None too, but raises ValueError if the caller gave `sizes`.
+    """
     found = self.tile_reader.read_grid(image, sizes or self.game.sizes)
     if found is None:
       return None
@@ -101,7 +115,7 @@ class PaperTask(SimulatorTask):
     unknown = [cell for cell in grid.cells(size) if cell not in cells]
     if unknown and not sizes:
       return None
-    check_first_state(unknown)
+    check_first_state(odd_cells=unknown)
     agent = only_cell("agent", [cell for cell, kind in cells.items() if self._has_agent(kind)])
     return self.simulate(self._read_state(cells, size, agent), actions)
 

@@ -13,18 +13,19 @@ from mvot_jax.task import Outcome, Problem, Reasoning, Task
 NO_PATH = "no path"
 UNFINISHED = "unfinished"  # The answer of a random walk that has not reached the goal.
 RATES = ("reached", "shortest", "illegal", "no_path_found")
-# The rules with no search that a planner's metrics stand beside, by their keys.
+# The names of the search-free baselines that are reported beside a planner, by their keys.
 BASELINES = {"towards_goal": "Walking towards the goal", "random_moves": "Moving at random"}
 _FOUND = "the moves above"
 
 
 class PlanTask(Task):
-  """The words of a planning task, with no puzzle."""
+  """The prompt and trace format of a planning task, which needs no puzzle to run."""
 
   kind = "plan"
   lists_actions = False
 
   def read_actions(self, actions: str | Sequence[str]) -> list[str]:
+    """Returns no actions, and raises if any are given, since a planner finds its own."""
     if any(str(action).strip() for action in actions):
       raise ValueError("this model finds the moves itself, so it takes no list of actions")
     return []
@@ -41,7 +42,10 @@ class PlanTask(Task):
     return self.max_steps(episode)
 
   def draft_text(self, step: int, actions: Sequence[str]) -> str:
-    # Nothing tells the moves. Two of any kind are enough to show what a method asks for.
+    """Guesses the first action for two steps, and then the ending.
+
+    The prompt does not reveal the moves. Any two are enough to show which parts a method asks for.
+    """
     if step < 2:
       return next(iter(self.wording.actions.values()))
     return self.ending_text(step, "")
@@ -51,32 +55,43 @@ class PlanTask(Task):
       raise ValueError("direct writes no moves; to plan in words alone, use --method=moves")
 
   def check_has_lists(self, flag: str) -> None:
+    """Always raises, because a planning prompt lists no actions."""
     raise ValueError(f"--{flag} is for lists of set actions, and {self.name} lists none")
 
   def is_stuck(self, context: Callable[[], Hashable], earlier: set[Hashable]) -> bool:
-    # With no list to follow, the same context always leads to the same move.
+    """Returns whether the context has occurred before, and adds it to `earlier`.
+
+    Under greedy decoding the same context always leads to the same move, so a repeat is a loop.
+    """
     current = context()
     is_repeated = current in earlier
     earlier.add(current)
     return is_repeated
 
   def prompt_text(self, actions: Sequence[str]) -> str:
+    """Returns the instruction, and ignores `actions`."""
     return self.wording.instruction + self.wording.before_picture
 
   def step_text(self, index: int, action: str) -> str:
+    """Returns the action's sentence, with no step number."""
     return self.wording.actions[action]
 
   def ending_text(self, steps_taken: int, answer: str) -> str:
+    """Returns the ending, "the moves above" or "no path". An unfinished walk has none."""
     if answer == UNFINISHED:
       return ""
     return self.wording.ending + format_answer(NO_PATH if answer == NO_PATH else _FOUND)
 
   def stock_texts(self) -> list[str]:
-    # Every method and source then has the same tokens, so that one can go on as another.
+    """Returns the base texts, every action's sentence and both endings.
+
+    All methods and data sources then share one vocabulary, so a model can be fine-tuned on any.
+    """
     endings = [self.ending_text(0, NO_PATH), self.ending_text(0, "")]
     return [*super().stock_texts(), *self.wording.actions.values(), *endings]
 
   def prompt(self, actions: Sequence[str], *images: Image) -> Episode:
+    """Returns a prompt of the instruction and the images, and ignores `actions`."""
     return super().prompt((), *images)
 
   def true_episode(self, problem: Problem) -> Episode:
@@ -105,7 +120,10 @@ class PlanTask(Task):
     return Outcome(answer, answer.split(", "), "planned")
 
   def mean_scores(self, scores: Sequence[Mapping[str, float]]) -> dict[str, Any]:
-    # Each rate is over the problems that it applies to: the first two, those that have a path.
+    """Returns each rate and its interval, over the problems that the rate applies to.
+
+    For example, `reached` and `shortest` count only the problems that have a path.
+    """
     found: dict[str, Any] = {}
     for name in RATES:
       values = [each[name] for each in scores if name in each]

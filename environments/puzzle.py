@@ -24,7 +24,7 @@ class Puzzle(Game):
 
   @abc.abstractmethod
   def sample(self, rng: np.random.Generator, size: Any) -> Hashable:
-    """Draws a first state. All randomness must come from `rng`."""
+    """Samples a first state. All randomness must come from `rng`."""
 
   @abc.abstractmethod
   def step(self, state: Any, action: str) -> Hashable:
@@ -38,7 +38,7 @@ class Puzzle(Game):
     """Returns a plan, or None if there is none.
 
     By default this is a breadth-first search, to a depth of `max_actions` and through at most
-    200,000 states. A first state that lies deeper is drawn again.
+    200,000 states. A first state that needs a longer plan is sampled again.
     """
     return breadth_first_search(self, state).plan
 
@@ -52,8 +52,8 @@ class Puzzle(Game):
   def split_key(self, state: Any) -> str | None:
     """Returns what decides a state's split, such as its map, which no move may change.
 
-    By default it is the state in which its plan ends. Where many plans end in the same few states,
-    it is the state just before they join, and the states nearer to the goal are for training.
+    By default the key is the state in which the plan ends. If many plans end in the same few
+    states, the key is the last state before the plans merge, and nearer states are for training.
     Either way, no training trace passes through a state of another split.
     """
     return None
@@ -76,7 +76,10 @@ class Solution(NamedTuple):
 
 
 def breadth_first_search(puzzle: Puzzle, start: Hashable) -> Solution:
-  """Finds a shortest plan. Ties go to the earlier action, so a plan's rest is its own state's."""
+  """Finds a shortest plan.
+
+  Ties go to the earlier action, so each suffix of a plan is the plan for the state where it starts.
+  """
   if puzzle.is_goal(start):
     return Solution(Ending.SOLVED, ())
   plans: dict[Hashable, tuple[str, ...]] = {start: ()}

@@ -29,7 +29,9 @@ _STEPS_FOR_A_USERS_PUZZLE = 6000  # Choosing a move takes longer to learn than s
 _CLOSER, _LEGAL, _ILLEGAL = 1.0, 0.0, -5.0  # VPRL's rewards for a move.
 _CACHED_SOLUTIONS = 2**17
 _SURVEYED_STARTS = 200
-_MANY_STATES = 50  # With fewer keys among those starts, a tenth of them would be no fair test.
+# A split key must take this many values among the surveyed starts, if it can. With fewer, the test
+# split would have too few keys to be representative.
+_MANY_STATES = 50
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,8 +77,8 @@ class PuzzleProblem(Problem):
 
   Attributes:
     states: The first state, and then one after each move of the true trace.
-    assigned_split: Its split, which follows from more than its own key.
-    is_random_walk: Whether its moves were drawn at random, so that no thoughts led to them.
+    assigned_split: Its split, which comes from `PuzzleTask.split_of` and not from hashing `key`.
+    is_random_walk: Whether its moves were sampled at random, so that no thoughts led to them.
   """
 
   definition: "PuzzleTask" = dataclasses.field(repr=False, compare=False)
@@ -91,7 +93,7 @@ class PuzzleProblem(Problem):
 
   @property
   def shown_keys(self) -> frozenset[str]:
-    # Each state on the way is a problem of its own, which the rest of the trace solves.
+    """The keys of all states on the trace, since the trace also solves each as a problem."""
     return frozenset(self.definition.identity(state, self.size) for state in self.states)
 
   @property
@@ -104,6 +106,7 @@ class PuzzleProblem(Problem):
 
   @property
   def search_frames(self) -> Sequence[Frame] | None:
+    """The frame of each thought and then of each move, or None unless `can_show_search`."""
     if not self.can_show_search:
       return None
     task, count = self.definition, len(self.thoughts)
@@ -111,7 +114,8 @@ class PuzzleProblem(Problem):
     def draw(index: int) -> Frame:
       if index < count:
         return task.thought_frame(self.states[0], index, self.art)
-      return task.frame_after_thoughts(self.states[: index - count + 2], self.art)
+      moves_made = index - count + 1
+      return task.frame_after_thoughts(self.states[: moves_made + 1], self.art)
 
     return LazyFrames(draw, range(count + len(self.executed)))
 
@@ -121,7 +125,7 @@ class PuzzleTask(GameTask, PlanTask):
 
   Attributes:
     must_be_shortest: Whether only a plan as short as the solver's is right.
-    baseline: The key of the rule that the metrics stand beside.
+    baseline: The key in `BASELINES` of the policy that is reported beside the model.
   """
 
   has_progress = True
@@ -157,7 +161,7 @@ class PuzzleTask(GameTask, PlanTask):
     return [action for action in self.wording.actions if self.step(state, action) != state]
 
   def solve(self, state: Any) -> Solution:
-    """Returns the puzzle's own plan from a state, which is found only once."""
+    """Returns the solver's result for a state, from a cache if the state has been solved before."""
     if state not in self._solutions:
       if len(self._solutions) >= _CACHED_SOLUTIONS:
         self._solutions.clear()
@@ -191,7 +195,7 @@ class PuzzleTask(GameTask, PlanTask):
     return self.render(states[-1], art)
 
   def _search(self, state: Any) -> Solution:
-    """Runs the default search, and also keeps the plan of each state on the way."""
+    """Runs breadth-first search, and also caches the remaining plan of each state on the path."""
     solution = self.guard("step", breadth_first_search, self.game, state)
     plan = solution.plan or ()
     for index, later in enumerate(self._states_along(state, plan)[1:], 1):
@@ -275,15 +279,16 @@ class PuzzleTask(GameTask, PlanTask):
     if ending is Ending.NO_PATH:
       return split_of_key(self.identity(state, size))
     if plan is None or len(plan) < max(1, self._split_anchor_distance(size)):
-      return "train"  # It is too far or too near to be a test.
+      return "train"  # The state is too far from the goal, or too near it, to be a test problem.
     states = self._states_along(state, plan)
     return split_of_key(self.identity(states[-1 - self._split_anchor_distance(size)], size))
 
   def random_walk(self, problem: Problem, rng: np.random.Generator) -> Problem | None:
-    """Returns the same start with legal actions at random, which no solver has chosen, or None.
+    """Returns a problem with the same start and random legal moves, or None if that is rejected.
 
-    A walk is kept with a probability in proportion to its length. Training takes as many steps from
-    a short walk as from a long one, and would otherwise favour the moves that reach the goal.
+    This is rejection sampling: a walk is kept with a probability in proportion to its length.
+    Training takes as many steps from a short walk as from a long one, and would otherwise favour
+    the moves that reach the goal.
     """
     assert isinstance(problem, PuzzleProblem)
     state, walk, most = problem.states[0], list[str](), self._longest_walk(problem.size)
@@ -316,6 +321,7 @@ class PuzzleTask(GameTask, PlanTask):
   def generate_problem(
     self, rng: np.random.Generator, size: Size, variety: Variety
   ) -> PuzzleProblem | None:
+    """Generates a problem, or returns None if the sampled start is solved or too deep to search."""
     state = self._sample_start(rng, size)
     return None if state is None else self.problem(state, size)
 
@@ -353,12 +359,14 @@ class PuzzleTask(GameTask, PlanTask):
         del weights[size]
 
   def generate_example(self, seed: int, sizes: Sequence[Size]) -> Problem:
+    """Generates a few test problems, and returns the one with the longest plan."""
     drawn = generate_split(
       self, "test", len(sizes) + 3, seed, sizes
-    )  # One might have a single move.
+    )  # A single problem might need only one move.
     return max(drawn, key=lambda problem: len(problem.executed))
 
   def fine_tuning_sizes(self, trained: Sequence[int], objective: str) -> Sequence[int]:
+    """Returns the sizes that the model was trained on, for any objective."""
     return trained
 
   def describe_problems(self, problems: Sequence[Problem]) -> str:
@@ -385,21 +393,29 @@ class PuzzleTask(GameTask, PlanTask):
     )
 
   def _sample_start(self, rng: np.random.Generator, size: Size) -> Any:
-    """Returns a first state, or None if it is solved already or too deep for the default search."""
+    """Samples a first state, or returns None if it is a goal or too deep for the default search."""
     state = self._checked_state("sample", self.call("sample", rng, size))
     if self.call("is_goal", state) or self.solve(state).ending is Ending.TOO_DEEP:
       return None
     return state
 
   def _belongs_in(self, problem: PuzzleProblem, split: str) -> bool:
-    """Returns whether a problem is of that split, and its trace shows no start of a later one."""
+    """Returns whether a problem is in `split`, and its trace leaks no more held-out problem.
+
+    A training trace may pass through no validation or test start, and a validation trace through no
+    test start.
+    """
     if problem.split != split:
       return False
     barred = {"train": ("validation", "test"), "validation": ("test",), "test": ()}[split]
     return not any(self.split_of(state, problem.size) in barred for state in problem.states[1:-1])
 
   def _split_anchor_distance(self, size: Size) -> int:
-    """Returns the least distance from the goal at which plans still run through many states."""
+    """Returns how many moves before the goal a plan passes the state that decides its split.
+
+    Plans merge as they near the goal, so this is the least distance at which a survey of plans
+    still passes through many different states. The result is cached.
+    """
     if size not in self._split_anchor_distances:
       rng = np.random.default_rng(0)
       starts = {self._sample_start(rng, size) for _ in range(_SURVEYED_STARTS)} - {None}
@@ -440,7 +456,12 @@ class PuzzleTask(GameTask, PlanTask):
     return {name: float(value) for name, value in found.items()} | illegal
 
   def progress_reward(self, problem: Problem, outcome: Outcome, episode: Episode) -> float:
-    # The mean of VPRL's rewards, so that a longer way earns less. An ending is one more move.
+    """Returns the mean of VPRL's rewards for the moves that the model sampled.
+
+    A move earns 1 if it gets closer to the goal, 0 if it is merely legal, and -5 if it is illegal
+    or follows the goal. An ending counts as one more move. Taking the mean makes a detour earn
+    less.
+    """
     plan, rewards = outcome.plan or (), []
     played = self.replay(problem, plan)
     steps = zip(played.legal, itertools.pairwise(played.distances), strict=True)
@@ -479,7 +500,10 @@ class PuzzleTask(GameTask, PlanTask):
   def expected_frames(
     self, problem: Problem, sampled: Episode, method: Reasoning
   ) -> Reference | None:
-    # Another plan may be as good as the solver's, so frames are held against the model's own moves.
+    """Returns the frames that the model's own moves lead to, or None if no frame can be judged.
+
+    The solver's frames are not used, because the model's plan may differ and be just as good.
+    """
     assert isinstance(problem, PuzzleProblem)
     trace = sampled.trace
     drawn = [at for at, x in enumerate(trace) if isinstance(x, Image) and x.codes is not None]
@@ -505,7 +529,7 @@ class PuzzleTask(GameTask, PlanTask):
     return Reference(range(1, len(frames)), frames)
 
   def baseline_plan(self, problem: PuzzleProblem) -> list[str]:
-    """Returns the plan of a rule with no search: random legal moves, up to a model's limit."""
+    """Returns the baseline's plan: random legal moves, up to as many as a model may make."""
     rng = np.random.default_rng(list(problem.key.encode()))
     state, plan = problem.states[0], list[str]()
     while len(plan) < 2 * self.game.max_actions and (legal := self.legal_actions(state)):

@@ -1,4 +1,4 @@
-"""From what users type, and from the names in files, to tasks."""
+"""Looking up a task by what a user types, or by the name that a file stores."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -47,7 +47,7 @@ _WORDS_CLASSES = {each.kind: each for each in (ListTask, PlanTask, interleaved.T
 def resolve_task(given: TaskLike) -> Task:
   """Returns the task for a name, `gym:ID`, `file.py:Name`, or a game's class or instance.
 
-  Only this imports a user's code, so a name from a file goes to `task_named` instead.
+  This may import a user's code, so a name that was read from a file must go to `task_named`.
   """
   if isinstance(given, Task):
     return given
@@ -66,7 +66,7 @@ def resolve_task(given: TaskLike) -> Task:
 
 
 def resolve_game_task(given: TaskLike) -> GameTask:
-  """Returns what `resolve_task` does, but refuses a task that cannot draw problems."""
+  """Returns what `resolve_task` does, but refuses a task that cannot generate problems."""
   task = resolve_task(given)
   if not isinstance(task, GameTask):
     raise ValueError("problems from JSON Lines or parquet have no simulator to draw more with")
@@ -89,7 +89,7 @@ def task_named(name: str, own: Task | None = None) -> Task:
 
 
 def stored_task(name: str, record: Mapping[str, Any]) -> Task:
-  """Returns a task as a model stores it. A user's has its words alone, and so needs no code."""
+  """Rebuilds a task from a model's record. A user's task gets only its wording, not its code."""
   wording = Wording(**record["wording"])
   words = {"wording": wording, "max_actions": record["max_actions"], "numbered": record["numbered"]}
   if name in BUILT_IN:
@@ -98,7 +98,7 @@ def stored_task(name: str, record: Mapping[str, Any]) -> Task:
 
 
 def ends_in_option(given: str) -> bool:
-  """Returns whether the last `=` sets an environment's option, and so is no weight in a mixture."""
+  """Returns whether the last `=` sets an environment's option, rather than a mixture's weight."""
   return bool(re.fullmatch(rf"{envs.PREFIX}:.*:\w+=[^:=]*", given))
 
 
@@ -110,9 +110,9 @@ def draw_problems(
   Args:
     task: A built-in one's name; your `Simulator` or `Puzzle`, as a class or an instance; or
       `file.py:Name`.
-    count: How many to draw.
+    count: How many to generate.
     split: "train", "validation" or "test". No problem is in two of them, whatever the seed.
-    seed: Seeds the draw.
+    seed: The random seed.
     sizes: Grid sizes. By default, the task's own mix.
   """
   if split not in SPLITS:

@@ -34,7 +34,7 @@ class Simulator(Game):
 
   @abc.abstractmethod
   def sample(self, rng: np.random.Generator, size: Any) -> tuple[Any, Sequence[str]]:
-    """Draws a first state and a list of actions. All randomness must come from `rng`."""
+    """Samples a first state and a list of actions. All randomness must come from `rng`."""
 
   @abc.abstractmethod
   def step(self, state: Any, action: str) -> Any:
@@ -54,7 +54,7 @@ class Simulator(Game):
 
 
 class ListTask(Task):
-  """The words of a task whose prompt lists its actions, with no simulator.
+  """The prompt and trace format of a task whose prompt lists its actions. It needs no simulator.
 
   Attributes:
     early_answers: The answers that an episode can have if it ends before its list does. None
@@ -76,6 +76,7 @@ class ListTask(Task):
     return len(episode.actions) if self.wording.actions else self.max_actions
 
   def draft_text(self, step: int, actions: Sequence[str]) -> str:
+    """Guesses that a step repeats its listed action, and that the ending answers A."""
     if step < len(actions):
       return self.step_text(step, actions[step])
     return self.ending_text(step, "A")
@@ -102,7 +103,8 @@ class ListTask(Task):
     find = re.compile("|".join(map(re.escape, sorted(sentences.values(), key=len)[::-1]))).findall
     if skips:
       listed = (sentences[action] for action in actions)
-      # Each search of `listed` goes on from the last, so the order is checked too.
+      # `listed` is an iterator, so each `in` resumes after the previous match and checks the order
+      # too.
       if all(sentence in listed for sentence in find(" ".join([*steps, ending]))):
         return None
     written = [text for step in steps for text in find(step) or [step]] + find(ending)
@@ -127,7 +129,7 @@ class SimulatorTask(GameTask, ListTask):
   Attributes:
     is_pure: Whether the simulator's `step` leaves its argument unchanged, and so needs no copy.
     is_random: Whether the same actions from the same state may end in two ways.
-    has_few_answers: Whether a dataset keeps the mix of answers when some run out of new problems.
+    has_few_answers: Whether a duplicate problem is replaced by one with the same answer.
   """
 
   is_pure = False
@@ -135,7 +137,7 @@ class SimulatorTask(GameTask, ListTask):
   has_few_answers = False
 
   def sample(self, rng: np.random.Generator, size: Size, variety: Variety) -> tuple[Any, list[str]]:
-    """Draws a first state and a list of actions."""
+    """Samples a first state and a list of actions. A user's simulator ignores `variety`."""
     return self._checked_sample(self.game, rng, size)
 
   def step(self, state: Any, action: str) -> Any:
@@ -164,7 +166,10 @@ class SimulatorTask(GameTask, ListTask):
   def simulate(
     self, state: Any, actions: Sequence[str], id: str = "", size: Size | None = None
   ) -> Problem:
-    """Runs `actions` until they run out or the episode ends. A built-in state has its `size`."""
+    """Runs `actions` until they or the episode end, and returns the resulting problem.
+
+    `size` may be omitted for a built-in state, which has its own.
+    """
     if len(actions) > MAX_ACTIONS:
       raise ValueError(f"{len(actions)} actions are more than the limit of {MAX_ACTIONS}")
     size, states = size or state.size, [state]
@@ -172,8 +177,9 @@ class SimulatorTask(GameTask, ListTask):
       if self.is_over(states[-1]):
         break
       states.append(self.step(states[-1], action))
-    # Unexecuted actions are left out, or a trace could be in training with another tail. With
-    # random moves they stay, or luck would decide the split, and one prompt could be in two.
+    # The key omits unexecuted actions, or a test trace could leak into training with a different
+    # tail. If moves are random the key keeps all actions, or the same prompt could fall into two
+    # splits.
     known = actions if self.is_random else actions[: len(states) - 1]
     return Problem(
       id=id,
@@ -197,7 +203,7 @@ class SimulatorTask(GameTask, ListTask):
     return problem
 
   def for_split(self, split: str) -> "SimulatorTask":
-    """Returns the task that draws that split's problems, once it has been checked."""
+    """Checks the simulator, and returns the task that generates a split: by default, this one."""
     self.check()
     return self
 
@@ -222,7 +228,8 @@ class SimulatorTask(GameTask, ListTask):
       size, wanted = grid.pick_weighted(rng, weights), None
       for _ in range(PATIENCE):
         problem = task.generate_problem(rng, size, variety)
-        # Some answers repeat sooner than others, so a redraw must keep the first draw's answer.
+        # Problems with some answers are duplicates more often, so a retry keeps the first try's
+        # answer to preserve the mix.
         if wanted is None or not self.has_few_answers:
           wanted = problem.answer
         if problem.answer == wanted and problem.key not in keys and problem.split == split:
@@ -233,10 +240,10 @@ class SimulatorTask(GameTask, ListTask):
         del weights[size]
 
   def restart(self, problem: Problem, rng: np.random.Generator) -> Problem | None:
-    """Returns a problem that starts where this one ended, and goes through part of its list again.
+    """Returns a problem that starts near this problem's end, with a random suffix of its actions.
 
-    A generator's lists follow a plan, so most actions never meet the states that come late in it.
-    None means that the rules forbid an action, or that no answer fits.
+    Generated lists follow a plan, so training would otherwise seldom apply early actions to late
+    states. Returns None if the rules forbid an action, or if no answer fits.
     """
     states = itertools.accumulate(problem.executed, self.step, initial=self.first_state(problem))
     starts = [x for x in states if not self.is_over(x) and self.caption(x) == problem.captions[0]]

@@ -1,4 +1,4 @@
-"""Actions, free text and wordings as people type them. Every word is read, or refused by name."""
+"""Parsing the actions, free text and wordings that people type. An unknown word is an error."""
 
 import dataclasses
 import re
@@ -154,7 +154,7 @@ def _is_symbol(mark: str) -> bool:
 
 
 def _remove_gloss(match: re.Match[str]) -> str:
-  """Replaces a move that is given twice over, as in `right (→)`, with its first spelling."""
+  """Replaces a move that is spelled in two ways, as in `right (→)`, with its first spelling."""
   first, second = (word.casefold() for word in match.groups())
   is_gloss = first != second and _SHORT.get(first, first) == _SHORT.get(second, second)
   return match[1] if is_gloss else match[0]
@@ -192,7 +192,8 @@ def _split_phrase(phrase: str, known: Collection[str]) -> Iterator[str | re.Matc
 def _scan_actions(text: str, known: Collection[str]) -> Iterator[str]:
   """Yields the actions in a text. The longest match wins, so that `pick up` is not `up`."""
   text = re.sub(_ANY_ARROW, r" \g<0> ", text)
-  if all(re.fullmatch(r"[\w ]+", name) for name in known):  # Or these marks may be in a name.
+  # `/`, `|` and `-` separate actions, unless an action's own name has punctuation.
+  if all(re.fullmatch(r"[\w ]+", name) for name in known):
     text = re.sub(r"[/|]|-(?![\d>])", " ", text)
   words = [word for word in text.split() if word.strip(_DECORATION) or word in known]
   sentences = known.values() if isinstance(known, Mapping) else ()
@@ -216,11 +217,12 @@ def _scan_actions(text: str, known: Collection[str]) -> Iterator[str]:
 def _apply_counts(items: Sequence[str | re.Match[str]], phrase: str) -> Iterator[tuple[str, int]]:
   """Yields each action with the number of times that it is to be taken.
 
-  `2 times` may precede or follow its action. The phrase's first or last item says which.
+  A count such as `2 times` precedes its action if the phrase starts with a count. Otherwise it
+  follows its action.
   """
   counts = {index: item for index, item in enumerate(items) if not isinstance(item, str)}
   if 0 in counts:
-    offset = 1  # This leads from a count to its action.
+    offset = 1  # A count's index plus this offset is its action's index.
   elif len(items) - 1 in counts or not any(count["either"] for count in counts.values()):
     offset = -1
   else:

@@ -49,7 +49,7 @@ _USAGE = "\n".join(
     "\n`mvot COMMAND --help` lists a command's flags.",
   ]
 )
-# Other commands may have to share the GPU.
+# Only these commands take most of a GPU's memory. The others may have to share the GPU.
 _TAKE_MOST_OF_A_GPU = ("run", "train", "evaluate", "doctor", "tokenizer train")
 
 _BUG_STATUS = 70  # EX_SOFTWARE in sysexits.h.
@@ -68,7 +68,7 @@ _REMEDIES = {
   ("quantize", "model"): "load them with --quantize=int8",
   ("mesh",): "spread the model over more devices with --mesh",
 }
-# A flag that has this value already can save nothing more.
+# A flag that is already at this value cannot save more memory.
 _LEANEST = {"remat": True, "dtype": "bfloat16", "quantize": "int8"}
 _LEANEST |= dict.fromkeys(("branches", "batch_size", "micro_batch"), 1)
 
@@ -78,7 +78,7 @@ _command_is_running = threading.Event()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-  """Runs a command, and returns its exit status. Bad input costs one line, not a traceback.
+  """Runs a command, and returns its exit status. Bad input prints one line, not a traceback.
 
   With no `argv` it is the console script, and Ctrl-C ends the process.
   """
@@ -151,7 +151,8 @@ def explain_error(error: Exception, job: object) -> tuple[int, str]:
       return 1, f"error: {path}: {error}"
   if isinstance(error, ValueError | OSError | FloatingPointError | flags.Error):
     return 1, "error: " + re.sub(r"(\d{40})\d{20,}", r"\1...", str(error))
-  # Libraries raise these two when a device, a host or a package fails them.
+  # Libraries raise RuntimeError or ImportError when a device, a host or a package fails, which is
+  # no bug of ours.
   kind = "failed" if isinstance(error, RuntimeError | ImportError) else "a bug"
   return _BUG_STATUS, f"{kind} {plugins.describe_error(error)}; --traceback shows the calls"
 
@@ -159,7 +160,8 @@ def explain_error(error: Exception, job: object) -> tuple[int, str]:
 def _is_out_of_device_memory(error: Exception) -> bool:
   if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" in str(error):
     return True
-  # JAX may raise a ValueError. One about a server's quota has the same code, but not at its start.
+  # JAX may also raise a ValueError. A server's quota error has the same status code, but not at the
+  # start of its message.
   return isinstance(error, RuntimeError | ValueError) and bool(_OUT_OF_MEMORY.search(str(error)))
 
 
@@ -175,7 +177,7 @@ def _memory_advice(job: object) -> str:
 
 
 def _is_failed_write_with_no_path(error: Exception) -> bool:
-  # The system names a file only if it cannot be opened.
+  # An OSError names its file only if opening the file failed.
   if isinstance(error, OSError) and error.filename:
     return False
   is_failed_write = any(os.strerror(number) in str(error) for number in _WRITE_ERRORS)
@@ -232,7 +234,8 @@ def unwind_on_ctrl_c() -> Iterator[None]:
   usual_hook = sys.unraisablehook
 
   def on_unraisable(unraisable: Any) -> None:
-    # Python prints what a finalizer or a garbage collector's callback raises, and JAX has one.
+    # Python prints exceptions from finalizers and garbage collection callbacks, and JAX has such a
+    # callback. An interrupt there is not printed, since it is sent again.
     if unraisable.exc_type is not _Interrupt:
       usual_hook(unraisable)
 
@@ -258,7 +261,7 @@ class _Interrupt(KeyboardInterrupt):
 
 
 def _on_ctrl_c(_: int, frame: FrameType | None) -> None:
-  """Interrupts the running command, unless Orbax is starting or finishing a checkpoint."""
+  """Interrupts the running command, or retries shortly if Orbax code is on the stack."""
   _ctrl_c_pressed.set()
   if not _command_is_running.is_set():
     _exit_at_once()

@@ -42,7 +42,7 @@ class GenerateJob(Job):
 
 
 def generate(job: GenerateJob) -> epath.Path:
-  """Writes a dataset, and returns its folder."""
+  """Writes a dataset, prints its statistics, and returns its folder."""
   task = resolve_game_task(job.task)
   is_paper_dataset = job.paper or job.tfds
   if job.unusual:
@@ -83,7 +83,7 @@ def _check_paper_flags(job: GenerateJob, task: GameTask) -> None:
 
 
 def _write_dataset(task: GameTask, out: epath.Path, job: GenerateJob) -> _Splits:
-  """Draws a dataset, writes it to `out`, and returns its splits."""
+  """Generates a dataset, writes it to `out`, and returns its splits."""
   sizes = read_numbers(job.sizes)
   count = _DEFAULT_COUNT if job.count is None else job.count
   settings = dataclasses.asdict(job) | {"task": task.name, "sizes": sizes, "count": count}

@@ -91,7 +91,7 @@ def take_most_of_a_gpu() -> None:
 
   JAX's default of three quarters is too little to train the 7B on 32 GB.
   """
-  if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both names at once.
+  if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX raises if both variables are set.
     os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")
 
 
@@ -106,7 +106,8 @@ def prepare_worker(core: int) -> None:
   if hasattr(os, "sched_setaffinity"):
     os.sched_setaffinity(0, [core])
   prepare()
-  _tune_malloc(_NO_MMAP | _ONE_ARENA)  # Other arenas map any block of over 64 MB.
+  # Any arena but the main one would use mmap for blocks of over 64 MB.
+  _tune_malloc(_NO_MMAP | _ONE_ARENA)
 
 
 def prepare_contender() -> None:

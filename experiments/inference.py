@@ -75,7 +75,7 @@ class EvaluateJob(InferenceFlags, ScorerFlag):
 
 
 def evaluate(job: EvaluateJob) -> dict[str, Any]:
-  """Evaluates free-running, and returns what metrics.json holds."""
+  """Evaluates a model free-running, writes the results, and returns what metrics.json holds."""
   job.connect()
   out = to_path(job.out)
   with lock_folder(out):
@@ -270,7 +270,10 @@ class SolveJob(InferenceFlags):
 
 
 def solve(job: SolveJob) -> Trace:
-  """Prints each step as it is drawn, and saves and returns the trace. A doubt is an error."""
+  """Solves one problem, prints each step, and saves and returns the trace.
+
+  It raises after saving if the trace has no answer, or fails a check.
+  """
   task = job.named_task()
   paths = task.image_paths(str(job.image), str(job.actions or ""))
   images = [image_files.read_picture(to_path(path)) for path in paths]
@@ -335,7 +338,7 @@ def _print_answer(trace: Trace, task: Task, out: epath.Path) -> None:
 
 
 def _describe_problem(problem: Problem, mission: str) -> Iterator[str]:
-  """Yields the lines that present a drawn problem."""
+  """Yields the lines that present a generated problem."""
   if problem.definition.wording.actions:
     listed = f": {', '.join(problem.actions)}" if problem.actions else ""
     yield f"A {size_name(problem.size or 1)} {problem.task} problem{listed}"
@@ -351,10 +354,11 @@ def _print_step(step: Step) -> None:
 
 
 def _generate_problem(job: SolveJob, model: Model) -> Problem:
-  """Draws a problem of the test split, of a size that the model knows."""
+  """Generates a problem of the test split, of a size that the model knows."""
   if model.frames == "given":
     raise ValueError("this model was trained on given pictures, so it needs --image and --actions")
-  # A model from before version 0.3 may be of an environment whose new problems are refused.
+  # A model from before version 0.3 needs the original rules, since the current rules may refuse its
+  # environment.
   rules = SplitRules.DISJOINT if model.data_record else SplitRules.ORIGINAL
   task = resolve_game_task(resolve_task(job.task or model.task).under(rules))
   sizes = model.processor.images.sizes if task.has_grid_sizes and len(model.tasks) == 1 else ()

@@ -175,7 +175,7 @@ def _console_flags() -> flags.FlagValues:
 
 
 class _NumberParser(flags.ArgumentParser):
-  """A parser whose error names the flag's limits. absl's only says that `1e999` is no integer."""
+  """A number parser whose error names the flag's limits, which absl's own error omits."""
 
   def __init__(self, field: dataclasses.Field[Any]):
     self._field = field

@@ -43,11 +43,11 @@ class WeightFlags(Job):
     return ModelFiles(self.model, self.adapter or None, self.vqgan or None, self.vq_dtype)
 
   def read_index(self) -> dict[str, Any]:
-    """Returns the model's index, which says what it was trained on. Others' models have none."""
+    """Returns the model's index, which says what it was trained on, or {} if it has none."""
     return store.read_index(self.model, self.adapter or None) if self.model else {}
 
   def load(self, dtype: str = "", mesh: str = "", quantize: str = "") -> Model:
-    """Loads the model. By default only a pretrained one on an accelerator is in bfloat16."""
+    """Loads the model. By default it is float32, or bfloat16 for Chameleon on an accelerator."""
     if not dtype:
       is_exact = jax.default_backend() == "cpu" or not store.is_pretrained(self.read_index())
       dtype = "float32" if is_exact else "bfloat16"
@@ -111,5 +111,5 @@ def decoding_mesh_spec(spec: str, where: ModelFiles) -> str:
 
 
 def shard_small_model(model: Model, spec: str) -> Model:
-  """Returns a small model on a mesh. A pretrained one was sharded as it was read."""
+  """Puts a small model on a mesh. A pretrained model is unchanged, as loading sharded it."""
   return model.with_mesh(spec) if spec and not model.backbone.is_pretrained else model

@@ -24,9 +24,11 @@ ANOLE = "leloy/Anole-7b-v0.1-hf"
 FROM_SCRATCH = ("", "small", "plain")  # The names of the presets that need no pretrained weights.
 EPOCHS = 40  # The paper's, for every method.
 _SPARE_BYTES = 2**32
-# Stored data has no broad problems to make its rare steps common, so it gets at least these.
+# Stored data has no broad problems to make rare situations common, so it trains for at least this
+# many steps.
 _STEPS_ON_STORED_DATA = 3500
-# With learned codes, one move changes a dozen of them, each in a way that depends on its position.
+# Learned codes need more steps, because one move changes a dozen codes, each in a way that depends
+# on its position.
 _STEPS_ON_LEARNED_CODES = 7000
 _SMALL_GRPO: dict[str, Any] = {
   "steps": 1500,
@@ -70,7 +72,7 @@ def resolve_config(
 ) -> TrainConfig:
   """Returns the preset for these sources of problems, with the job's flags over it.
 
-  `index` is that of the model to go on from, if there is one.
+  `index` is the base model's index, and is empty if there is no base model.
   """
   specs = list(by_name.values())
   out = run_folder(job, by_name)
@@ -169,7 +171,8 @@ def _choose_method(
   method, _ = MethodConfig(method=name).resolve()
   methods.check_fits_tasks(method, tasks)
   if not method.is_built_in and StoredRun.read(out).began_before_0_3:
-    method = methods.Direct()  # A user's method then inherited no defaults, and this one has none.
+    # Before version 0.3 a user's method inherited no defaults, and `Direct` has none either.
+    method = methods.Direct()
   context = context or _common_choice(
     [method.default_context(task) for task in tasks], usual.context
   )
@@ -207,8 +210,9 @@ def _small_model_preset(
 def _mixture_flags(specs: Sequence[SourceSpec], method: Method) -> dict[str, Any]:
   """Returns the default flags of a mixture, which gets as many steps as its parts would."""
   steps = sum(_task_flags(spec, method, "", has_window=False)["steps"] for spec in specs)
-  # With a window no task's frames are padded to another's, but it needs square grids. Each task
-  # has too few validation rows to tell the late checkpoints apart.
+  # A window avoids padding one task's frames to the size of another's, but it needs square grids.
+  # The last checkpoint is kept, because each task has too few validation rows to choose between
+  # late checkpoints.
   window = int(all(spec.task.has_margins for spec in specs))
   return {"steps": steps, "window": window, "ending_share": 0.2, "keep_last": True}
 
@@ -249,12 +253,12 @@ def _uses_window_recipe(spec: SourceSpec, method: Method, context: str, out: epa
 
 
 def _fit_to_device(preset: TrainConfig, job: TrainingFlags, out: epath.Path) -> TrainConfig:
-  """Returns the preset that fits this device. A run that has begun keeps what it began with."""
+  """Returns the preset with a dtype and remat that suit this device, or those of a resumed run."""
   recorded = outputs.recorded_settings(out, "train")
   if kept := {name: recorded[name] for name in ("dtype", "remat") if name in recorded}:
     return preset.with_flags(**kept)
   platform = jax.default_backend()
-  # An accelerator cuts a batch into as many parts as it must.
+  # On an accelerator a batch is split into micro-batches that fit, so one row is enough.
   rows = (job.batch_size or preset.rows.batch_size) if platform == "cpu" else 1
   return fit_to_memory(
     preset, store.read_config(job.model_files()), platform, job.micro_batch or rows

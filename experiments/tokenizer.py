@@ -62,7 +62,7 @@ class TokenizerTrainJob(Job, NewOverrides, TrainOverrides):
 
 
 def tokenizer_train(job: TokenizerTrainJob) -> dict[str, Any]:
-  """Trains an image tokenizer or resumes, and returns its scores on unseen pictures."""
+  """Trains an image tokenizer or resumes, saves it, and returns its scores on unseen pictures."""
   out, base = to_path(job.out), _open_base(job)
   sizes = job.apply_to(NewVQConfig())
   patch = vqgan_of(base).config.stride if base else sizes.patch

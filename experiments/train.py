@@ -54,7 +54,7 @@ class TrainJob(TrainingFlags):
 
 
 def train(job: TrainJob) -> epath.Path:
-  """Trains or resumes, and returns the model's folder."""
+  """Trains or resumes, saves the model, and returns the model's folder."""
   job.connect()
   out = to_path(job.out)
   with lock_folder(out):
@@ -143,7 +143,8 @@ def _evaluate_mixture(
   for source in sources:
     try:
       by_task[source.name] = _evaluate_source(job, model, source, out / source.name)
-    except NoneLeftError as error:  # A run begun before version 0.3 can leak all tests.
+    # A run from before version 0.3 may have trained on all of its tests.
+    except NoneLeftError as error:
       errors.append(error)
       print(f"{source.name} has no score, because the model was trained on all of its tests.")
   if not by_task:
@@ -260,6 +261,7 @@ class Setup:
     )
     self._write_flag_file(out)
 
+    # Stored provenance holds this function's name, so renaming it would stop runs from resuming.
     def draw_problems(step: int) -> list[Problem]:
       count = config.rows.batch_size
       drawn = source.read(np.random.default_rng([config.seed, 2, step]), step * count)
@@ -271,7 +273,7 @@ class Setup:
       trainer.save()
 
   def _write_flag_file(self, out: epath.Path) -> None:
-    """Writes the flag file, without what `set_up` would refuse or misread if it were given."""
+    """Writes the flag file, without the flags that `set_up` would refuse or misread on a rerun."""
     unused = ["mesh", *self.job.unused_flags(self.job.read_index(), self.base)]
     if self.config.supervised.tokens:
       unused += ["steps", "epochs"]

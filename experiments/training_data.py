@@ -50,12 +50,12 @@ class SourceSpec:
 
   @functools.cached_property
   def rows(self) -> StreamedData:
-    """The interleaved dataset, which is opened only once."""
+    """The interleaved dataset, which is opened on first use and then cached."""
     needs_tests = self.job.command() == "run"
     return StreamedData(self.streamed, needs_tests, self.job.skip_broken, self.rules)
 
   def generates_fresh_problems(self, config: TrainConfig) -> bool:
-    """Returns whether each step draws new problems, instead of reading a fixed set."""
+    """Returns whether each step generates new problems, instead of reading a fixed set."""
     return config.rows.sample_branches and not (self.job.data or config.supervised.epochs)
 
 
@@ -100,11 +100,12 @@ def _split_weight(item: str) -> tuple[str, float]:
 
 def find_source(job: TrainingFlags, index: Index, default_task: str) -> SourceSpec:
   """Finds the job's one source, by the split rules of its run. `index` is the base model's."""
-  # With --data, a model of several tasks leaves it to the data which of them it is.
+  # If the model knows several tasks, --data decides which one is trained.
   name = store.only_task_name(index) if job.data else index.get("task")
   name = job.task or name
   task = resolve_task(name) if name else None
-  # With no --out the folder is named after the task, which only the data may tell.
+  # With no --out the folder is named after the task, which may be known only once the data is read.
+  # So the split rules are guessed first, and the data is read again if the guess was wrong.
   likely_folder = run_folder(job, [task.name if task else index.get("task", "")])
   likely = StoredRun.read(likely_folder).split_rules
   spec = _read_spec(job, task, likely, index.get("frames"), default_task)
@@ -132,7 +133,7 @@ def _read_spec(
   base_art: str | None = None,
   default_task: str = "",
 ) -> SourceSpec:
-  """Reads any `--data`, and settles the task. `base_art` is that of the model to go on from."""
+  """Reads any `--data`, and determines the task. `base_art` is the base model's art."""
   frames = _requested_art(job) or job.frames or base_art or None
   streamed = datasets.interleaved_files(job.data, frames, rules) if job.data else {}
   splits = {}
@@ -174,7 +175,8 @@ def read_parts(parts: Mapping[str, SourceSpec], config: TrainConfig) -> list[Sou
     stored += _all_problems({split: x for split, x in spec.splits.items() if split != "train"})
   parts_read = []
   for name, spec in parts.items():
-    # A simulator is told which problems not to draw. Files are read, and then checked.
+    # A simulator is told in advance which problems to avoid. Problems from files are filtered by
+    # `others` after reading.
     avoided = [] if spec.job.data else [x for x in stored if x.task == spec.task.name]
     parts_read.append(_make_source(name, spec, config, [*hold_out, *avoided], others))
   return parts_read
@@ -196,7 +198,7 @@ def _held_out_by_any(parts: Sequence[SourceSpec], hold_out: Sequence[Problem]) -
 def _make_source(
   name: str, spec: SourceSpec, config: TrainConfig, held_out: Sequence[Problem], others: HeldOut
 ) -> Source:
-  """Returns one source. It trains on none of `held_out`, and on nothing that `others` keep."""
+  """Returns one source, whose training problems exclude `held_out` and what `others` hold out."""
   job = spec.job
   if not spec.generates_fresh_problems(config):
     if job.random_walks:
@@ -268,7 +270,8 @@ def _stored_source(
   if has_only_answers and method.needs_steps:
     raise ValueError(f"{spec.job.data}: no problem has `steps`; give them, or use --method=direct")
   splits = dict(spec.splits)
-  if spec.rules != SplitRules.ORIGINAL:  # Its own files, too, may have a problem in two splits.
+  # Even one dataset's own files may have a problem in two splits.
+  if spec.rules != SplitRules.ORIGINAL:
     kept = HeldOut.union([HeldOut.from_splits(splits), others])
     splits["train"] = [x for x in splits["train"] if not kept.bars_training(x)]
     splits["validation"] = [x for x in splits["validation"] if not kept.shows_test(x)]

@@ -87,7 +87,7 @@ class TrainingFlags(ModelFlags, SourceFlags, GRPOOverrides, TrainOverrides):
   reward: str = option("", "For grpo: correct (the default), progress, or yours as file.py:name.")
 
   def replacements(self) -> dict[str, Any]:
-    # A built-in method is what the model is to learn, not something that it needs to open.
+    """Returns only the objects named as `file.py:Name`, since built-in ones need no importing."""
     return {kind: name for kind, name in super().replacements().items() if ":" in (name or "")}
 
   def check_objective_flags(self) -> None:

@@ -79,6 +79,7 @@ class _VSPSafety(FrozenLakeTask):
   benchmark, art_advice = "VSP", _VSP_ART
 
   def benchmark_outcome(self, outcome: Outcome) -> Outcome:
+    """Converts our answer to VSP's: N if the walker falls into a hole, and otherwise Y."""
     return Outcome({"A": "Y", "B": "N", "C": "Y"}.get(outcome.answer or ""))
 
   def describe_metrics(self, metrics: Mapping[str, Any]) -> list[str]:
@@ -109,7 +110,7 @@ _VPRL_LAKES, _VPRL_ROOMS = _VPRLLakes(LakePuzzle()), _VPRLRooms(RoomPuzzle())
 
 
 def read_benchmarks(path: epath.Path, task: str | None, frames: str | None) -> list[Problem]:
-  """Reads VSP's and VPRL's problems at a path: those of `task` if it has any, or else all."""
+  """Reads the VSP and VPRL problems at a path. If some are of `task`, only those are read."""
   levels, test_files = vsp_levels(path), _vprl_files(path)
   task_levels = [level for level in levels if _vsp_task(level).name == task]
   task_files = [file for file in test_files if (found := _vprl_task(file)) and found.name == task]
@@ -134,7 +135,7 @@ def _vsp_task(level: epath.Path) -> _VSPSafety | _VSPPlanning:
 
 
 def _read_vsp(level: epath.Path, is_redrawn: bool) -> Iterator[Problem]:
-  """Reads a level. Unless it is redrawn from its table, a problem has only its own image."""
+  """Yields a level's problems. Unless `is_redrawn`, each has VSP's image as its only frame."""
   listed = (*files.glob(level, "table/*.txt"), *files.glob(level, "img/*.png"))
   for number in sorted({int(path.stem) for path in listed if path.stem.isdecimal()}):
     table, image = level / f"table/{number}.txt", level / f"img/{number}.png"
@@ -195,7 +196,7 @@ def _vprl_files(path: epath.Path) -> list[epath.Path]:
 
 
 def _vprl_task(file: epath.Path) -> _VPRLLakes | _VPRLRooms | None:
-  """Returns the task of a file, or None for their mazes, whose layouts we cannot read."""
+  """Returns the task of a VPRL file, or None for VPRL's mazes, whose layouts we cannot read."""
   meta = _vprl_meta(file)
   if "printer_pos" in meta:
     return _VPRL_ROOMS
@@ -228,7 +229,7 @@ def _vprl_meta(file: epath.Path) -> Mapping[str, Any]:
 def read_authors(path: epath.Path, task: str | None, frames: str | None) -> list[Problem]:
   """Reads the MVoT authors' Maze and FrozenLake data from one JSON file, or from all in a folder.
 
-  If `frames` is None, their images are used if there are any.
+  If `frames` is None, the authors' images are used if there are any.
   """
   found = [each for file in _authors_files(path, task) for each in _read_authors_file(file)]
   list_images = functools.cache(_list_images)
@@ -255,7 +256,7 @@ def is_authors_json(records: Any) -> bool:
 
 
 def _authors_files(path: epath.Path, task: str | None) -> list[epath.Path]:
-  """Returns the authors' JSON files at a path: those of `task` if it has any, or else all."""
+  """Returns the authors' JSON files at a path. If some are of `task`, only those are returned."""
   if not path.is_dir():
     return [path]
   found = {

@@ -29,7 +29,7 @@ _FIELDS = ("id", "layout", "actions", "answer")
 
 
 def write_dataset(folder: epath.Path, splits: Mapping[str, Sequence[Problem]], seed: int) -> None:
-  """Stores first states and actions, and a few first frames to try `mvot solve` on."""
+  """Writes each split's first states and actions, an index, and a few images for `mvot solve`."""
   _check_storable(splits["test"][0])
   (folder / _IMAGE_FOLDER).mkdir(parents=True, exist_ok=True)
   for split, problems in splits.items():
@@ -53,7 +53,7 @@ def _to_record(problem: Problem) -> dict[str, Any]:
 
 
 def _check_storable(problem: Problem) -> None:
-  """Refuses a game whose first state does not survive being stored."""
+  """Raises if a problem changes when it is written as JSON and read back."""
   last = problem.frames[-1]
   record = json.loads(json.dumps(_to_record(problem)))
   with files.errors_at("a stored first state does not come back; define to_json and from_json"):
@@ -86,17 +86,17 @@ def read_problems(
 
   Args:
     path: A folder, one of the authors' JSON files, or one of our splits, such as `train.jsonl`.
-      A folder may be one of our TFDS datasets. It may be VSP's, and a file VPRL's. Any other JSON
-      or parquet file holds text and pictures. Where no file is named as the test, those
-      of no split are read; or else the validation files; or else all rows.
+      It may also be one of our TFDS datasets, a VSP folder or a VPRL file. Any other JSON or
+      parquet file holds text and pictures. If no file is named as the test split, the files that
+      name no split are read; or else the validation files; or else all rows.
     frames: "given" for the pictures on disk, "drawn" for our art, or "gymnasium" for lakes in
       that library's. By default `Problem.frames` are the pictures if there are any, and a model
       reads the kind that it was trained on. VSP's own pictures are redrawn only if you ask.
     task: Which task to take from a folder that holds several. Data of another task is an error.
       A dataset of your own simulator or puzzle needs it, as for `draw_problems`.
-    count: If above 0, only the first so many. Of an interleaved dataset no more are then read.
+    count: If above 0, the most problems to return. An interleaved dataset is read only that far.
     skip_broken: Whether to leave out a row that cannot be read, and name it on standard error.
-    rules: Which rules tell the splits. A run stores those that it began with.
+    rules: The rules that assign data to splits. A run stores the rules that it began with.
   """
   if count < 0:
     raise ValueError(f"count must be 0 or more; got {count}")
@@ -112,9 +112,9 @@ def iter_problems(
   skip_broken: bool = False,
   rules: SplitRules = SplitRules.DISJOINT,
 ) -> Iterator[Problem]:
-  """Returns what `read_problems` does, but reads an interleaved dataset only as far as it is asked.
+  """Iterates over the problems of `read_problems`, and reads an interleaved dataset lazily.
 
-  With `skip_broken`, a row that cannot be read comes as a problem with a `flaw`.
+  With `skip_broken`, a row that cannot be read is yielded as a problem with a `flaw`.
   """
   if frames in ARTS:
     drawn = iter_problems(path, frames="drawn", task=task, skip_broken=skip_broken, rules=rules)
@@ -151,7 +151,8 @@ def read_splits(
 ) -> dict[str, list[Problem]]:
   """Reads every split. The authors' layout has none, so its problems are split by their hash.
 
-  Files of no split are the test if there is no other. Otherwise they are a fourth split, "other".
+  Files that name no split become the test split if there is no test file. Otherwise they form a
+  fourth split, "other".
   """
   if frames in ARTS:
     drawn = read_splits(path, frames="drawn", task=task, skip_broken=skip_broken, rules=rules)
@@ -188,7 +189,7 @@ def _files_to_score(source: epath.Path, splits: split_files.Splits) -> list[epat
 
 
 def _read_authors_layout(source: epath.Path, task: str | None, frames: str | None) -> list[Problem]:
-  """Reads the MVoT authors' files, the last format to try, or says what `source` is instead."""
+  """Reads the MVoT authors' files, or raises an error that says why `source` cannot be read."""
   if not benchmarks.has_authors_files(source):
     split_files.check_format(source)
     for file in discovery.json_files(source) if source.is_dir() else ():
@@ -218,7 +219,10 @@ def with_art(problems: Sequence[Problem], art: str) -> list[Problem]:
 
 
 def default_frames(path: str | os.PathLike[str], trained_on: str | None) -> str | None:
-  """Returns the kind of frames to give a model by default. VSP's test is its own images."""
+  """Returns the kind of frames that the model was trained on, or None to use the data's own.
+
+  VSP always gives None, because its test is defined on its own images.
+  """
   if benchmarks.vsp_levels(epath.Path(path).expanduser()):
     return None
   return trained_on or None
@@ -236,9 +240,9 @@ def _split_by_hash(problems: Sequence[Problem]) -> dict[str, list[Problem]]:
 
 
 def _make_disjoint(given: Mapping[str, list[Problem]]) -> dict[str, list[Problem]]:
-  """Returns splits that share no problem. One that is in two stays in the more held-out one.
+  """Returns splits that share no problem. A duplicate stays in the more held-out of its splits.
 
-  A split with no file is cut from the train file by hash.
+  A split that has no file is taken from the train file by hash.
   """
   found = _split_by_hash(given.get("train", [])) | dict(given)
   splits, taken = {}, set[str]()
@@ -290,7 +294,7 @@ def _is_split_file(path: epath.Path) -> bool:
 
 
 def _holds_index(folder: epath.Path) -> bool:
-  """Returns whether a folder has our index, and not a user's array of problems of that name."""
+  """Returns whether a folder's `dataset.json` is our index, and not a user's array of problems."""
   return holds_dataset(folder) and not isinstance(files.read_json(folder / _INDEX), list)
 
 
@@ -303,7 +307,7 @@ def _jsonl_files(path: epath.Path, frames: str | None, rules: SplitRules) -> spl
 
 
 def _tfds_folder(path: epath.Path, task: str | None) -> epath.Path | None:
-  """Finds a prepared dataset in a TFDS data_dir, or in the folder of its name or its version."""
+  """Returns the prepared TFDS dataset in a data_dir, name folder or version folder, or None."""
   patterns = ("", "*.*.*/", "mvot_*/*.*.*/") if path.is_dir() else ()
   found = [
     file.parent for part in patterns for file in sorted(files.glob(path, part + _TFDS_INDEX))

@@ -42,7 +42,8 @@ def find(path: epath.Path, rules: SplitRules = SplitRules.DISJOINT) -> split_fil
     known += [file for each in found.values() for file in each]
     shards = discovery.with_broken_shards(candidates, known)
     twins = {file.with_suffix(".json") for file in shards if file.suffix == ".jsonl"}
-    shards = [file for file in shards if file not in twins]  # A twin has the same rows.
+    # A `.json` twin repeats the rows of its `.jsonl` file.
+    shards = [file for file in shards if file not in twins]
     found = discovery.drop_unrelated_files(split_files.divide(shards, path))
   for file in found.get("train", ()):
     discovery.check_holds_one_split(file, path)
@@ -95,7 +96,7 @@ def _may_hold_records(path: epath.Path) -> bool:
 
 
 def _read_rows(path: epath.Path) -> Iterable[tables.FileRow]:
-  """Returns a file's records, which may spread over lines, or each line if its JSON is broken."""
+  """Returns a file's records, which may span lines. If any JSON is invalid, each line is a row."""
   try:
     return [tables.FileRow(*record) for record in files.read_records(path)]
   except ValueError:
@@ -103,7 +104,7 @@ def _read_rows(path: epath.Path) -> Iterable[tables.FileRow]:
 
 
 def _parse_row(row: tables.FileRow, path: epath.Path, note: fields.Note) -> list[Problem]:
-  """Returns the one problem of a row."""
+  """Parses a row, and returns its one problem in a list."""
   given = row.record()
   files.check_nesting(given)
   record = _normalize_fields(given, {"id", *_FIELDS}, note)

@@ -1,7 +1,7 @@
 """Which split each file of a dataset's folder belongs to.
 
-The words, and the README's `configs`, are those of Hugging Face's `datasets`. Where that library
-would put a file in two splits, or train on one that is plainly a test, the file is held out.
+The split names and the README's `configs` follow Hugging Face's `datasets`. Where that library
+would put a file in two splits, or train on a file that is plainly a test, the file is held out.
 """
 
 import collections
@@ -15,8 +15,10 @@ from etils import epath
 
 from mvot_jax.io import fields, files
 
-OTHER = "other"  # Files of no split, beside some that are named train. They are never trained on.
-_EVAL, _HELD_OUT = "eval", "heldout"  # These are the test, unless another file is.
+# The split of files that name no split, when other files are named train. It is never trained on.
+OTHER = "other"
+# Files with these names are usually the test split. `_resolve_splits` has the exceptions.
+_EVAL, _HELD_OUT = "eval", "heldout"
 _UNKNOWN = "unknown"  # A README's split whose name is none of these words.
 _SPLIT_WORDS = {
   **dict.fromkeys(("train", "training"), "train"),
@@ -29,7 +31,7 @@ _WORD_ENDING = re.compile(r"(?:set|data|split|mini)$")
 _UNION_WORDS = {"all", "full", "raw", "combined", "merged", "trainval"}
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\n---", re.DOTALL)
 _MAX_DEPTH = 3
-_COMMANDS = ("train", "evaluate", "tokenizer-train", "hosted")  # Those that write JSON Lines.
+_COMMANDS = ("train", "evaluate", "tokenizer-train", "hosted")  # These commands write JSON Lines.
 _CONVERT = "convert it to parquet or JSON Lines"
 _UNREADABLE_FORMATS = {
   (".tar", ".tar.gz", ".tgz"): (
@@ -55,9 +57,10 @@ Splits = dict[str, list[epath.Path]]
 
 
 def files_below(folder: epath.Path, pattern: str, max_depth: int = _MAX_DEPTH) -> list[epath.Path]:
-  """Lists what matches `pattern`, the nearest first.
+  """Lists the paths below a folder that match `pattern`, the shallowest first.
 
-  Hidden files and folders are left out. So are our own results, whose log is a `train.jsonl`.
+  Hidden files and folders are left out. So are our own result folders, because a training log is
+  named `train.jsonl`.
   """
   depths = range(max_depth + 1)
   found = (path for depth in depths for path in sorted(files.glob(folder, "*/" * depth + pattern)))
@@ -79,7 +82,7 @@ def names_below(path: epath.Path, root: epath.Path) -> Sequence[str]:
 
 
 def divide(paths: Sequence[epath.Path], root: epath.Path) -> Splits:
-  """Returns the files of "train", "validation", "test" and `OTHER`, where there are any."""
+  """Assigns files to "train", "validation", "test" and `OTHER`, and omits empty splits."""
   named = _named_splits(paths, root)
   if configured := _configured_splits(named, root):
     held_out = {path: OTHER for path, split in named.items() if is_held_out(split)}
@@ -88,7 +91,10 @@ def divide(paths: Sequence[epath.Path], root: epath.Path) -> Splits:
 
 
 def divide_images(paths: Sequence[epath.Path], root: epath.Path) -> Splits:
-  """Returns each split's image files. One `train_station.jpg` among other images names no split."""
+  """Assigns image files to splits, by file name if every name has a split and else by folder.
+
+  A lone `train_station.jpg` among other images therefore names no split.
+  """
   if all(split_in_name(path.stem) for path in paths):
     return _resolve_splits(_named_splits(paths, root))
   by_folder = {path: _folder_split(names_below(path, root)[:-1]) for path in paths}
@@ -111,12 +117,12 @@ def is_held_out(split: str | None) -> bool:
 
 
 def split_of_path(path: epath.Path, root: epath.Path) -> str | None:
-  """Returns the split that a file's folders name, or else the one that its own name does."""
+  """Returns the split that a file's folders name, or else that its own name does, or else None."""
   return _folder_split(names_below(path, root)[:-1]) or split_in_name(path.stem)
 
 
 def split_in_name(name: str) -> str | None:
-  """Returns the split that a name mentions. Of several, one at either end of the name counts."""
+  """Returns the split that a name mentions, or None. A word at either end of the name wins."""
   splits = [_SPLIT_WORDS.get(_WORD_ENDING.sub("", word)) for word in _split_into_words(name)]
   if not any(splits):
     return None
@@ -137,12 +143,12 @@ def _split_into_words(name: str) -> list[str]:
 
 
 def _is_split_name(name: str) -> bool:
-  """Returns whether a name is one word, and that word a split."""
+  """Returns whether a name is a single word that names a split."""
   return len(_split_into_words(name)) == 1 and split_in_name(name) is not None
 
 
 def _folder_split(folders: Sequence[str]) -> str | None:
-  """Returns the split that some folders name. One named after it outranks one that mentions it."""
+  """Returns the split that some folders name, or None. `test/` outranks a name like `iq_test/`."""
   named = list(filter(_is_split_name, folders)) or folders
   splits = [split for split in map(split_in_name, reversed(named)) if split]
   return next(filter(is_held_out, splits), splits[0] if splits else None)
@@ -191,7 +197,7 @@ def _resolve_splits(named: Mapping[epath.Path, str | None]) -> Splits:
 def _configured_splits(
   named: Mapping[epath.Path, str | None], root: epath.Path
 ) -> dict[epath.Path, str | None]:
-  """Returns the splits that the README gives: those of its default config, or else of all."""
+  """Returns each file's split by the README's default config, or by all if none is the default."""
   readme = root / "README.md"
   found: dict[epath.Path, str | None] = {}
   if not named or not readme.exists():
@@ -213,7 +219,10 @@ def _configured_splits(
 
 
 def _evident_held_out_split(config: Mapping[str, Any], pattern: str, path: str) -> str | None:
-  """Returns the split of a config named `test`, or of a `test.jsonl` that a wildcard sweeps up."""
+  """Returns the held-out split of a file that the README would train on by mistake, or None.
+
+  The mistake is a config named like `test`, or a wildcard that matches a file like `test.jsonl`.
+  """
   *folders, name = path.split("/")
   swept = [x for x in (*folders, name.partition(".")[0]) if x not in re.split("[/.]", pattern)]
   names = filter(_is_split_name, [str(config.get("config_name")), *swept])
@@ -239,7 +248,7 @@ def _read_configs(readme: epath.Path) -> list[Mapping[str, Any]]:
 
 
 def _data_patterns(config: Mapping[str, Any]) -> Iterator[tuple[str | None, str]]:
-  """Yields each pattern after its split's name, which is None if the files' names decide."""
+  """Yields a config's (split, pattern) pairs. The split is None if the files' names decide it."""
   entries = config.get("data_files") or "**"
   if isinstance(entries, dict):
     entries = [{"split": split, "path": path} for split, path in entries.items()]
@@ -281,7 +290,7 @@ def check_format(path: epath.Path) -> None:
 
 
 def check_no_test_is_missed(folder: epath.Path, read: Collection[epath.Path]) -> None:
-  """Raises if a file that is named as a test was not read, before training rows take its place."""
+  """Raises if a file named as held out is not in `read`, which would score training rows."""
   for file in files_below(folder, "*.*"):
     cause = _why_unreadable(file)
     if file.suffix.lower() in _ROW_SUFFIXES and file not in read:

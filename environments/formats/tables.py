@@ -1,6 +1,6 @@
 """The rows of a parquet, Arrow or JSON file, in groups that can each be read on their own.
 
-A row that cannot be read is *broken*. It stops a command, unless that has `--skip_broken`.
+A row that cannot be read is *broken*. It stops a command, unless `--skip_broken` is given.
 """
 
 import contextlib
@@ -18,7 +18,8 @@ from mvot_jax.task import Problem, Task
 
 _BLOCK_BYTES = 2**24  # Rows are read and shuffled in blocks of about this size.
 _BLOCK_ROWS = 1024
-_FIRST_LINES = 20  # So that a file is known for what it is though its first row is broken.
+# Several lines are read, so that a file's format is recognized even if its first row is broken.
+_FIRST_LINES = 20
 _BATCH_ROWS, _READ_BUFFER = 32, 2**20
 _LFS_POINTER = b"version https://git-lfs"
 _NOT_BLANK = re.compile(rb"[^\s\xef\xbb\xbf]")  # A byte-order mark counts as blank.
@@ -179,7 +180,7 @@ class _Arrow:
     number = sum(each.rows for each in self.groups[:group])
     with _open_arrow(self.path) as (_, batches):
       for batch in itertools.islice(batches, group, group + 1):
-        batch.validate(full=True)  # Otherwise damaged offsets would be followed.
+        batch.validate(full=True)  # Otherwise damaged offsets would be read out of bounds.
         for start in range(0, batch.num_rows, _BATCH_ROWS):
           for record in batch.slice(start, _BATCH_ROWS).to_pylist():
             number += 1
@@ -197,7 +198,7 @@ def _open_parquet(path: epath.Path, where: object) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def _open_arrow(path: epath.Path) -> Iterator[tuple[Any, Iterator[Any]]]:
-  """Yields the schema and the batches. A local file is mapped, so passing a batch is free."""
+  """Yields the schema and batches. A local file is memory-mapped, so skipping a batch is free."""
   import pyarrow.ipc
 
   with (
@@ -276,7 +277,7 @@ class _JsonDocument:
 
 
 def _json_decoder(struct: Iterable[Any]) -> Decoder | None:
-  """Returns a function that decodes the JSON at any depth of a schema's rows, if they have any.
+  """Returns a function that decodes the JSON at any depth of a row, or None if there is no JSON.
 
   `datasets` stores values of mixed kinds in the Arrow type `arrow.json`.
   """
@@ -291,7 +292,7 @@ def _json_decoder(struct: Iterable[Any]) -> Decoder | None:
 
 
 def _field_decoder(field: Any) -> Decoder | None:
-  """Returns a function that decodes the JSON within one field, if it has any."""
+  """Returns a function that decodes the JSON within one field, or None if it holds no JSON."""
   import pyarrow  # Slow to import.
 
   # A pyarrow that does not know the type keeps its name among the field's metadata.
@@ -325,12 +326,12 @@ class BrokenRowError(ValueError):
 
 @contextlib.contextmanager
 def report_broken_row(place: object) -> Iterator[None]:
-  """Turns the bad data that is met inside into a `BrokenRowError` that names `place`."""
+  """Turns an error about bad data within the block into a `BrokenRowError` that names `place`."""
   try:
     with files.errors_at(place):
       yield
   except ValueError as error:
-    if isinstance(error.__cause__, BrokenRowError):  # It has its place already.
+    if isinstance(error.__cause__, BrokenRowError):  # The inner error already names the row.
       raise BrokenRowError(error.__cause__.flaw) from error
     raise BrokenRowError(str(error)) from error
 

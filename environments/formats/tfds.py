@@ -36,6 +36,7 @@ class _Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type
     super().__init__(file_format=file_format, **options)  # TFRecord would need TensorFlow.
 
   def download_and_prepare(self, **options: Any) -> None:
+    """Generates the dataset, by default without looking for a prepared copy on Google Cloud."""
     options["download_config"] = options.get("download_config") or tfds.download.DownloadConfig(
       try_download_gcs=False
     )
@@ -94,7 +95,7 @@ BUILDERS = {builder.TASK: builder for builder in (MvotMaze, MvotMinibehavior, Mv
 
 
 class _SkipSequence(tfds.decode.SkipDecoding):
-  """A decoder that skips a sequence, which TFDS's own can do only with TensorFlow."""
+  """A decoder that skips a sequence. TFDS's own `SkipDecoding` needs TensorFlow for that."""
 
   def decode_batch_example_np(self, serialized_example: Any) -> None:
     return None

@@ -15,7 +15,7 @@ _NAVY, _ORANGE = "#1b2340", "#ff9a1f"
 
 @functools.cache
 def tile(ground: str, facing: str | None) -> Frame:
-  """Draws a cell of the lake, with the penguin if it has a way to face."""
+  """Draws a cell of the lake, with the penguin on it unless `facing` is None."""
   canvas = _draw_ice()
   if draw := {"S": _draw_flag, "H": _draw_hole, "G": _draw_gift}.get(ground):
     draw(canvas)

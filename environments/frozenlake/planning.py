@@ -113,6 +113,7 @@ class LakePlanTask(GridPlanTask):
   def read_problem(
     self, image: Frame, actions: Sequence[str], sizes: Sequence[int], art: str
   ) -> Problem | None:
+    """Reads the problem in an image, or returns None if the art is unknown or not installed."""
     if art == "gymnasium" and not has_gymnasium():
       return None
     return super().read_problem(image, actions, sizes, art)

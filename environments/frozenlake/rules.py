@@ -125,9 +125,11 @@ class FrozenLakeTask(PaperTask):
     return (TILES[art](ground, facing) for ground in "SFHG" for facing in (None, *grid.MOVES))
 
   def identity(self, state: State, size: Size) -> str:
+    """Returns the lake's letters, which include the start."""
     return state.lake
 
   def layout_split_key(self, problem: Problem) -> str:
+    """Returns the lake's holes and gift, without the start."""
     return problem.layout["lake"].replace("S", "F")
 
   def count_entities(self, problem: Problem) -> int:
@@ -156,7 +158,7 @@ def read_lake(given: Any) -> str:
 
 
 def _walk(rng: np.random.Generator, state: State, wanted: str, broad: bool) -> list[str]:
-  """Wanders, then heads for the wanted end. Returns no actions if the lake does not allow it."""
+  """Samples moves that wander and then head for the `wanted` answer, or none if it is blocked."""
   ground = dict(zip(grid.cells(state.size), state.lake, strict=True))
   ice = {cell for cell, kind in ground.items() if kind in "SF"}
   bumps = rng.random() < (0.7 if broad else 0.25)
@@ -173,7 +175,8 @@ def _walk(rng: np.random.Generator, state: State, wanted: str, broad: bool) -> l
     return []
   actions += found[0]
   if (wanted == "B" or broad) and rng.random() < 0.5:
-    # Listed but never executed, so the list's end does not tell where the episode ends.
+    # These extra moves are never executed, so the list's length does not reveal where the episode
+    # ends.
     extra = rng.integers(1, 13 if broad else 5)
     actions += [grid.pick(rng, list(grid.MOVES)) for _ in range(extra)]
   return actions

@@ -6,7 +6,7 @@ stored:  gym-FrozenLake-v1--desc-SFF-FHG--is_slippery-false
 ```
 
 Neither form has a comma, a space or a character that a shell reads. The stored one is also a
-folder's name. It can spell only numbers and plain words, and so no path and no module to import.
+folder's name. It holds only numbers and plain words, so it cannot name a path or a module.
 """
 
 import copy
@@ -51,7 +51,8 @@ _PURE_RENDERERS = ("minigrid.", "gymnasium.envs.classic_control.", "ale_py.")
 _USUAL_WRAPPERS = ("TimeLimit", "OrderEnforcing", "SavedStart")
 _GRID_ATTRIBUTES = (("nrow", "ncol"), ("height", "width"))
 _DEFAULT_CELLS = 8
-_MAX_CELL_ASPECT = 2  # Numbers that give longer cells are not those of the frame's grid.
+# A grid whose cells would be more elongated than this is not the frame's grid.
+_MAX_CELL_ASPECT = 2
 
 
 def make(env_id: str, options: Mapping[str, Any]) -> Any:
@@ -61,7 +62,8 @@ def make(env_id: str, options: Mapping[str, Any]) -> Any:
   gymnasium = _import_gymnasium()
   is_known = ":" in env_id or env_id in _known_ids(env_id)
   try:
-    with warnings.catch_warnings(action="ignore"):  # The error repeats their warning of a bad id.
+    # The error already says what Gymnasium's warning about a bad id says.
+    with warnings.catch_warnings(action="ignore"):
       env = gymnasium.make(env_id, render_mode="rgb_array", disable_env_checker=True, **options)
   except Exception as error:  # A bad option may fail anywhere in the environment's own code.
     cause = str(error) if isinstance(error, gymnasium.error.Error) else repr(error)
@@ -127,7 +129,7 @@ def parse_stored_options(text: str) -> dict[str, Any]:
 
 
 def find_stored_name(name: str) -> tuple[str, dict[str, Any]] | None:
-  """Returns the id and options of a task's stored name, which can select only a registered id."""
+  """Returns the id and options in a task's stored name, or None if it names no registered id."""
   if not re.fullmatch(rf"{PREFIX}-[\w-]+", name):
     return None
   start, _, options = name.partition("--")
@@ -170,7 +172,7 @@ def _typed_word(word: str) -> str:
 
 
 def _known_ids(wanted: str) -> Iterator[str]:
-  """Yields the registered ids, with and without their versions, and then those of each package."""
+  """Yields the registered ids, with and without versions, importing each known package in turn."""
   gymnasium = _import_gymnasium()
   yield from _registered_ids(gymnasium)
   for package, pattern in sorted(_PACKAGES.items(), key=lambda x: not x[1].fullmatch(wanted)):
@@ -205,7 +207,7 @@ def _with_quick_resets(env: Any) -> Any:
 
 
 class SavedStart:
-  """A game that starts alike from every seed, so that a reset can restore one saved state."""
+  """A wrapper for a game that starts alike from every seed, whose reset restores a saved state."""
 
   def __init__(self, env: Any):
     self.env = env
@@ -229,7 +231,7 @@ class SavedStart:
     return self.env.step(action)
 
   def render(self) -> Any:
-    """Returns the screen. Before a move it is the saved one, as the emulator restores none."""
+    """Returns the screen. Before a move it is a saved frame, as `restore_state` restores none."""
     return self.env.render() if self._has_moved else self._first_frame
 
 
@@ -253,7 +255,7 @@ def wrapper_chain(env: Any) -> list[Any]:
 
 
 def has_only_usual_wrappers(env: Any) -> bool:
-  """Returns whether an environment has no wrapper that could change what we know of its family."""
+  """Returns whether an environment has only wrappers that change neither its moves nor frames."""
   return all(type(wrapper).__name__ in _USUAL_WRAPPERS for wrapper in wrapper_chain(env)[:-1])
 
 
@@ -268,7 +270,7 @@ def is_known_to_be_gridless(env: Any) -> bool:
 
 
 def renders_without_side_effects(env: Any) -> bool:
-  """Returns whether rendering is known to change nothing. Taxi's turns the cab, for one."""
+  """Returns whether rendering is known to change no state. Taxi's rendering turns the cab."""
   return _module_name(env).startswith(_PURE_RENDERERS) and has_only_usual_wrappers(env)
 
 
@@ -283,7 +285,7 @@ def is_builtin_minigrid(env: Any) -> bool:
 
 
 def reported_grid(env: Any, frame: Frame) -> Size | None:
-  """Returns the rows and columns of cells that the frame shows, if the environment tells."""
+  """Returns the frame's rows and columns of cells, or None if no attribute gives them."""
   base = env.unwrapped
   height, width = frame.shape[:2]
   candidates: list[Any]
@@ -306,7 +308,7 @@ def even_grid(frame: Frame) -> Size:
 
 
 def original_grid(env: Any, frame: Frame) -> Size:
-  """Returns the grid of the runs and the models from before version 0.3."""
+  """Returns the grid that runs and models from before version 0.3 used for this environment."""
   candidates = next(filter(_is_grid, _grid_attributes(env.unwrapped)), None)
   return grid.read_shape(candidates) if candidates else even_grid(frame)
 

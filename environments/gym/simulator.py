@@ -16,18 +16,19 @@ from mvot_jax.environments.simulator import Simulator
 from mvot_jax.episode import Frame, Size
 from mvot_jax.io import files, image_files, plugins
 
-CHANCE = "chance"  # The one option that is ours, and not the environment's.
+CHANCE = "chance"  # This option belongs to mvot, and is not passed to the environment.
 _MAX_ACTIONS = 256
 _SURVEYED_GRIDS = 200
 NUM_SEEDS = 2**31
 _CACHED_STATES, _CACHED_FRAMES = 256, 32
-_CACHED_BYTES = 2**27  # This is for frames that recur, whose rendering would be half of training.
+# The cache size for frames that recur. Rendering them anew would take half of the training time.
+_CACHED_BYTES = 2**27
 
 ListSampler = Callable[[np.random.Generator], tuple[int, list[str]]]  # Gives a seed and its moves.
 
 
 class GymState(NamedTuple):
-  """A state of an environment, which is brought there by replaying the moves from the seed."""
+  """A state of an environment, which can be restored by replaying the moves from the seed."""
 
   seed: int
   moves: tuple[str, ...] = ()
@@ -148,6 +149,7 @@ class GymSimulator(Simulator):
     return envs.minigrid_cells(env, objects.values())
 
   def to_json(self, state: GymState) -> Any:
+    """Returns only the seed, which determines a first state."""
     return {"seed": state.seed}
 
   def from_json(self, record: Any) -> GymState:
@@ -170,7 +172,7 @@ def _format_reward(reward: float) -> str:
 
 
 def random_moves(rng: np.random.Generator, names: Sequence[str], max_moves: int) -> list[str]:
-  """Returns 1 to `max_moves` moves, with some favoured, since an even walk stays near its start."""
+  """Samples 1 to `max_moves` moves with a random bias, as a uniform walk stays near its start."""
   length = int(rng.integers(1, max_moves + 1))
   return rng.choice(names, length, p=rng.dirichlet(np.ones(len(names)))).tolist()
 
@@ -185,9 +187,8 @@ class Player:
 
   def __init__(self, env: Any, numbers: Mapping[str, int]):
     self.env, self.numbers = env, numbers
-    self._current: GymState | None = (
-      None  # Where the environment stands, if it may go on from there.
-    )
+    # The environment's present state, or None if it must be reset before its next step.
+    self._current: GymState | None = None
     self._lock = threading.RLock()  # Batches are made in a thread of their own.
     self._frames = dict[Hashable, Frame]()
     self._frames_recur = envs.is_drawn_from_observation(env)
@@ -214,13 +215,13 @@ class Player:
       self._frames[key] = frame
       max_frames = _CACHED_BYTES // frame.nbytes if self._frames_recur else _CACHED_FRAMES
       if len(self._frames) > max_frames:
-        del self._frames[next(iter(self._frames))]  # This one was used longest ago.
+        del self._frames[next(iter(self._frames))]  # Evicts the least recently used frame.
       return frame
 
   def replay(self, seed: int, moves: tuple[str, ...], noise_seed: int | None = None) -> GymState:
     """Plays from a reset until the moves or the episode end. It uses no cache.
 
-    With `noise_seed`, whatever the environment draws after its reset comes from that other seed.
+    With `noise_seed`, all of the environment's randomness after its reset comes from that seed.
     """
     with self._lock:
       state = self._reset(seed)
@@ -244,7 +245,7 @@ class Player:
       return self.replay(seed, moves, noise_seed), self._render()
 
   def _advance(self, seed: int, moves: tuple[str, ...]) -> GymState:
-    """Brings the environment to a state, from where it stands if that is on the way."""
+    """Steps the environment to the state after `moves`, and resets first only if it has to."""
     with self._lock:
       state = self._current
       self._current = None  # It stays None if a step fails.
@@ -311,7 +312,7 @@ def ignored_seed_error(env: Any) -> ValueError:
 
 @contextlib.contextmanager
 def _reseed(env: Any, seed: int) -> Iterator[None]:
-  """Seeds the generators of the environment and its wrappers, and for a while the global ones."""
+  """Reseeds the generators of the environment and its wrappers, and temporarily the global ones."""
   for layer in envs.wrapper_chain(env):
     for name, value in list(vars(layer).items()):
       if isinstance(value, np.random.Generator):

@@ -36,18 +36,21 @@ from mvot_jax.task import MISSION, Problem
 Trial = tuple[int, tuple[str, ...]]  # A seed and its moves.
 _REPEATED_TRIALS = 12
 _SURVEYED_SEEDS = 64
-_MANY_STARTS = 32  # With fewer among those seeds, a tenth of the starts would be no fair test.
-_LISTS_PER_START = 50  # The most that are tried, of which one in ten is a test.
+# First frames decide the split only if the surveyed seeds give this many different ones. With
+# fewer, the test split would have too few starts to be representative.
+_MANY_STARTS = 32
+# The most lists that are tried for one start. One list in ten is in the test split.
+_LISTS_PER_START = 50
 _CACHED_IDENTITIES = 2**14
 _PLAYS_PER_PROBLEM = 100
 # A route is a list of moves that ends the episode, which random moves may never do.
-_ROUTE_SHARE = 0.4  # So many of the problems follow a route.
+_ROUTE_SHARE = 0.4  # This share of the problems follow a route.
 _ROUTE_SEEDS = 16
 _SEARCHED_STATES = 100
 
 
 class GymTask(SimulatorTask):
-  """An environment's task. Each seed is of one split, as is each first frame if many differ."""
+  """An environment's task. Splits share no seed, and no first frame if there are many of those."""
 
   game: GymSimulator
   counts_in_captions = True
@@ -70,6 +73,7 @@ class GymTask(SimulatorTask):
       self.wording = dataclasses.replace(self.wording, instruction=instruction)
 
   def under(self, rules: SplitRules) -> "GymTask":
+    """Returns this task, or an `OriginalGymTask` for a run from before version 0.3."""
     return OriginalGymTask(self) if rules is SplitRules.ORIGINAL else self
 
   def splits_by_hash(self, rules: SplitRules = SplitRules.DISJOINT) -> bool:
@@ -86,15 +90,20 @@ class GymTask(SimulatorTask):
     super().check()
 
   def for_split(self, split: str) -> "GymTask":
+    """Checks the environment, and returns a copy of the task that samples one split's seeds."""
     self.check()
-    other = copy.copy(self)  # It shares the environment, and all that is known of it.
+    other = copy.copy(self)  # The copy shares the environment and all caches.
     other._split = split  # noqa: SLF001
     return other
 
   def sample(
     self, rng: np.random.Generator, size: Size, variety: Variety
   ) -> tuple[GymState, list[str]]:
-    """Draws a start, and then lists until one is in the split, since a start is slow to find."""
+    """Samples a start, and then tries lists of moves until the problem is in this task's split.
+
+    The start is kept across tries, because finding one is slow. If no try succeeds, the last list
+    is returned.
+    """
     seed, route = self._sample_start(rng)
     game = self.game.with_lists(lambda rng: (seed, self._sample_moves(rng, route)))
     for _ in range(_LISTS_PER_START):
@@ -111,13 +120,17 @@ class GymTask(SimulatorTask):
   def summarize(
     self, problems: Sequence[Problem], scores: Sequence[Mapping[str, float]]
   ) -> dict[str, Any]:
+    """Returns the best possible accuracy if the moves are random, and otherwise nothing."""
     if not self.is_random:
       return {}
     best = with_progress(map(self.best_accuracy, problems), "weighing chance", len(problems))
     return {"best_possible_accuracy": statistics.fmean(best)}
 
   def identity(self, state: GymState, size: Size = 0) -> str:
-    # Seeds with the same first frame are one problem, or tests would occur in training.
+    """Returns a hash of the state's frame.
+
+    Seeds with the same first frame count as one problem, or test problems would leak into training.
+    """
     key = self.frame_key(state)
     identity = self._identities.get(key)
     if identity is None:
@@ -144,7 +157,7 @@ class GymTask(SimulatorTask):
     return mission
 
   def best_accuracy(self, problem: Problem) -> float:
-    """Returns how often the likeliest answer is right, from many plays of the problem's list."""
+    """Estimates the probability of the likeliest answer, by replaying the list many times."""
     start = self.first_state(problem)
     key = (self._start_key(start), problem.actions)
     if key not in self._best_accuracies:
@@ -158,7 +171,7 @@ class GymTask(SimulatorTask):
     return self._best_accuracies[key]
 
   def _check_other_size(self, size: Any) -> None:
-    if size not in self.original_sizes:  # A model from before version 0.3 has those.
+    if size not in self.original_sizes:  # Models from before version 0.3 use these sizes.
       super()._check_other_size(size)
 
   def _check_environment(self) -> None:
@@ -191,12 +204,12 @@ class GymTask(SimulatorTask):
     return self.game.player.state_after(seed, ())
 
   def _start_key(self, start: GymState) -> tuple[str, str]:
-    """Returns all that a model is shown of a start."""
+    """Returns a start's frame hash and mission, which is all that a model is shown of it."""
     return self.identity(start), self.call_for_text("mission", start)
 
   @functools.cached_property
   def _seeds_by_start(self) -> dict[tuple[str, str], list[int]]:
-    """The first seeds, grouped by what a model is shown of them."""
+    """The surveyed seeds, grouped by their `_start_key`."""
     groups = collections.defaultdict(list)
     for seed in range(_SURVEYED_SEEDS):
       groups[self._start_key(self._first_state(seed))].append(seed)
@@ -214,7 +227,7 @@ class GymTask(SimulatorTask):
     )
 
   def _sample_start(self, rng: np.random.Generator) -> tuple[int, Sequence[str]]:
-    """Returns a seed of the split, and perhaps a route from there."""
+    """Samples a seed of this task's split, and a route to follow, which may be empty."""
     # With random moves, a route ends well only for its own seed, which a model cannot know.
     may_have_route = not (self.is_random and self._has_many_starts)
     route: Sequence[str] = ()
@@ -244,7 +257,10 @@ class GymTask(SimulatorTask):
     return self._route_seeds[split]
 
   def _routes_from(self, seed: int) -> list[tuple[str, ...]]:
-    """Returns a start's routes, searched from its first seed so that no order of draws matters."""
+    """Returns the cached routes from a seed's start.
+
+    The search uses the lowest surveyed seed with that start, so the order of calls does not matter.
+    """
     first = self._seeds_by_start.get(self._start_key(self._first_state(seed)), [seed])[0]
     if first not in self._routes:
       self._routes[first] = _find_routes(self.game, first)
@@ -262,6 +278,7 @@ class OriginalGymTask(GymTask):
     self.game = self.game.with_lists(self._sample_list)
 
   def for_split(self, split: str) -> GymTask:
+    """Returns this task unchanged, because all splits share their seeds."""
     return self
 
   def sample(
@@ -270,6 +287,7 @@ class OriginalGymTask(GymTask):
     return self._checked_sample(self.game, rng, size)
 
   def mission(self, state: GymState) -> str:
+    """Returns no mission, because prompts from before version 0.3 had none."""
     return ""
 
   def _sample_list(self, rng: np.random.Generator) -> tuple[int, list[str]]:
@@ -330,8 +348,8 @@ def _check_is_deterministic(
   """Refuses an environment in which the same moves from the same start can end in two ways.
 
   Args:
-    simulator: Its environment must respect its seed.
-    trials: Each is played as it is, and again with other noise from a twin of its seed.
+    simulator: A simulator whose environment respects its seed.
+    trials: Each trial is played once as given, and once with other noise from a twin of its seed.
     twins: Groups of seeds that have the same first frame.
   """
   player = simulator.player
@@ -359,9 +377,8 @@ def _randomness_advice(simulator: GymSimulator) -> str:
   """Returns how to make an environment's moves deterministic, or to keep them random."""
   env = simulator.player.env
   settings = dict(env.spec.kwargs)
-  if envs.has_only_usual_wrappers(
-    env
-  ):  # Otherwise its options may not reach the environment's class.
+  # Under other wrappers, the options may not reach the environment's class.
+  if envs.has_only_usual_wrappers(env):
     parameters = inspect.signature(type(env.unwrapped)).parameters
     settings = {name: x.default for name, x in parameters.items()} | settings
   changes = {

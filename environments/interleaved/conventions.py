@@ -21,7 +21,7 @@ _BOOLEANS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "
 
 
 def normalize(layout: layouts.RowLayout, record: Record) -> Record:
-  """Returns the record as `layout` is to read it. Its field names must be in lower case."""
+  """Rewrites a record into the form that `layout` reads. Its field names must be in lower case."""
   record = _with_named_files(record)
   for name in ("messages", "conversations", "steps", "images", "image", "image_list"):
     if name in record:
@@ -40,9 +40,10 @@ def is_image_folder_row(record: Record) -> bool:
 
 
 def _with_named_files(record: Record) -> dict[str, Any]:
-  """Returns the record with `file_name` as the column `image`, and `x_file_name` as `x`.
+  """Returns the record with `file_name` copied to the column `image`, and `x_file_name` to `x`.
 
-  Beside the row's own images, or as the name of a document, it only says where the row is from.
+  A file name is not copied if the row already has an image in that column, or if it names a
+  document. In those cases it only records the row's source.
   """
   found = dict(record)
   for name, value in record.items():
@@ -74,17 +75,22 @@ def _as_list_of_objects(value: Any) -> Any:
 
 
 def _normalize_zebra(record: dict[str, Any]) -> Record:
-  """Drops the thoughts' numbers and the unmarked images, as the authors' loader does."""
+  """Drops the thoughts' numbers and the unmarked images, as Zebra-CoT's own loader does."""
   trace = fields.get(record, "text reasoning trace", str)
   marked = {x.lower() for x in layouts.ZEBRA_MARK.findall(f"{record.get('question')} {trace}")}
-  # With a mark of another form the images stay, so that the layout refuses the row.
+  # If the trace has a mark of an unknown form, the unmarked images stay, so that the layout refuses
+  # the row.
   if not _OTHER_MARK.search(layouts.ZEBRA_MARK.sub("", trace)):
     record |= {x: None for x in record if x.startswith("reasoning_image_") and x not in marked}
   return record | {"text reasoning trace": _THOUGHT_NUMBER.sub("", trace)}
 
 
 def _normalize_bagel(record: dict[str, Any]) -> Record:
-  """Takes the first image as given and one as drawn after each text, as BAGEL's loader does."""
+  """Sets a missing `num_input_images` to 1 if the row has one more image than output texts.
+
+  BAGEL's own loader reads such a row as one input image, and one generated image after each text.
+  The record is left unchanged if its image marks contradict that reading.
+  """
   if record.get("num_input_images") is not None:
     return record
   outputs = fields.get(record, "output_text_list", list, of=str)
@@ -116,7 +122,11 @@ def _normalize_chat(record: dict[str, Any]) -> Record:
 
 
 def _normalize_turn(turn: dict[str, Any], number: int) -> dict[str, Any]:
-  """Returns a turn with a `role` that the layout knows, and a list of parts as its `content`."""
+  """Returns a turn with a `role` that the layout knows, and a list of parts as its `content`.
+
+  Tool calls and tool results become text within the content. An assistant turn that is masked out
+  of the loss gets the role `UNLEARNED_ROLE`.
+  """
   role_field, content_field = layouts.turn_fields(turn)
   role = fields.get(turn, role_field, str).strip().lower()
   calls = _as_parts(
@@ -154,7 +164,7 @@ def _is_plain_object(part: Any) -> bool:
 
 
 def _is_learned(turn: Record) -> bool:
-  """Returns whether a turn counts in the loss, as it does unless one of its fields says not."""
+  """Returns whether a turn counts in the loss. It does unless a field such as `weight` masks it."""
   for name, off_value in _LOSS_SWITCHES.items():
     value = turn.get(name)
     if layouts.is_empty(value):
@@ -177,7 +187,10 @@ def _format_tool_call(call: Any) -> str:
 
 
 def _decode_json(value: Any) -> Any:
-  """Decodes a value that may be JSON text, as tools often are. Nulls stay only within such text."""
+  """Parses a string as JSON, or drops the null fields from a value that is not a string.
+
+  A string that is not JSON is returned unchanged, and an empty string gives None.
+  """
   if not isinstance(value, str):
     return _without_nulls(value)
   try:
@@ -198,7 +211,11 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _marks_repeat_parts(turns: list[dict[str, Any]], listed_count: int) -> bool:
-  """Returns whether an image part and an `<image>` in one turn stand for one image, not two."""
+  """Returns whether a chat's `<image>` marks and its image parts refer to the same images.
+
+  They do if the row lists too few images (`listed_count`) for each mark and each empty image part
+  to take its own, or if it has equally many listed images, marks and image parts.
+  """
   parts = [part for turn in turns for part in turn["content"]]
   images = list(filter(layouts.is_image_part, parts))
   marks = sum(_part_text(part).count(IMAGE_MARK) for part in parts)
@@ -207,7 +224,7 @@ def _marks_repeat_parts(turns: list[dict[str, Any]], listed_count: int) -> bool:
 
 
 def _move_images_to_marks(parts: list[Any]) -> list[Any]:
-  """Moves each image part to its mark, if the turn has as many of the one as of the other."""
+  """Moves each image part to its `<image>` mark, if the turn has as many image parts as marks."""
   images = [part for part in parts if layouts.is_image_part(part)]
   if not images or len(images) != sum(_part_text(part).count(IMAGE_MARK) for part in parts):
     return parts

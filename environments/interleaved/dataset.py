@@ -25,13 +25,14 @@ from mvot_jax.task import Problem
 
 _WINDOW_BLOCKS = 8  # Blocks whose rows are shuffled together.
 _NAMED_FILES = 3
-# How much of a set is searched for images to digest whole. A bucket is slow to read.
+# These limit how much of a dataset is searched for images to hash in full. A cloud bucket is slow
+# to read.
 _SEARCHED_ROWS, _SEARCHED_REMOTE_ROWS, _SEARCHED_BYTES = 20_000, 200, 2**27
 _TABLE_BYTES, _IMAGE_BYTES = 2**29, 2**28  # The most that is read of each kind of file.
 _MIN_BYTES, _PIECES, _READ_BYTES = 2**12, 16, 2**20
 _THREADS, _FILES_AT_ONCE = 8, 256
 _IMAGE_SUFFIX = re.compile(r"(?i)\.(?:png|jpe?g|webp|gif|bmp|tiff?|p[bgp]m|avif)")
-_ORIGINAL_END_BYTES = 2**20  # `SplitRules.ORIGINAL` digests so much of each end of a file.
+_ORIGINAL_END_BYTES = 2**20  # `SplitRules.ORIGINAL` hashes this much of each file's two ends.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Dataset:
     return (problem for problem, _ in self.shuffled_rows(seed, first))
 
   def shuffled_rows(self, seed: int, first: int = 0) -> Iterator[tuple[Problem, Sequence[Problem]]]:
-    """Yields what `shuffled` does, each with all the problems of its row."""
+    """Yields each problem of `shuffled`, paired with all the problems of its row."""
     start, position = divmod(first, self.rows)
     for epoch in itertools.count(start):
       windows, ends = self._windows(seed, epoch)
@@ -100,22 +101,24 @@ class Dataset:
       position = 0
 
   def is_cut_test(self, problem: Problem) -> bool:
-    """Returns whether a problem is in the tenth of the rows that is cut off as tests, by hash."""
+    """Returns whether a problem is in the tenth of the rows that is held out by hash as tests."""
     return not problem.flaw and split_of_key(keys.opening_key(problem)) == "test"
 
   def shows_cut_test(self, problem: Problem) -> bool:
-    """Returns whether training on a problem would show a model one of the cut tests."""
-    if not isinstance(problem, keys.RowProblem):  # In a mixture, it may be another part's.
+    """Returns whether training on a problem would leak one of the tests held out by hash."""
+    # In a mixture, the problem may come from another source.
+    if not isinstance(problem, keys.RowProblem):
       return False
     if problem.flaw or self.is_cut_test(problem) or self._rules == SplitRules.ORIGINAL:
       return self.is_cut_test(problem)
-    # A later question is a test only if it also opens a chat. `Why?` may follow in thousands.
+    # A later question leaks a test only if it also opens some chat. A common follow-up such as
+    # `Why?` would otherwise exclude thousands of chats.
     inner = problem.shown_keys - {keys.opening_key(problem)}
     return any(split_of_key(x) == "test" and keys.words_key(x) in self._openings for x in inner)
 
   @functools.cached_property
   def _openings(self) -> set[str]:
-    """The keys of the words that open each row. Only chats need them, since every row is read."""
+    """The keys of the words that open each row. This reads every row, and only chats need it."""
     found = set()
     for blocks in filter(None, self._groups):
       for row in blocks[0].table.rows(blocks[0].group):
@@ -183,12 +186,12 @@ class Dataset:
     return windows, list(itertools.accumulate(sum(x.rows for x in each) for each in windows))
 
   def _read_block(self, block: _Block) -> list[Callable[[], Sequence[Problem]]]:
-    """Returns a function for each row of a block, which parses it once and gives its problems."""
+    """Returns a function for each row of a block, which parses the row and caches its problems."""
     parse = functools.partial(self._parse_row, block.table.path)
     return [functools.cache(functools.partial(parse, row)) for row in self._read_rows(block)]
 
   def _read_rows(self, block: _Block) -> list[tables.FileRow]:
-    """Reads a block's rows, and goes on from the last read if that ended where this starts."""
+    """Reads a block's rows, and reuses the open reader if the previous block ended at this one."""
     position, rows = self._cursor
     if position != (block.table, block.group, block.start):
       rows = itertools.islice(block.table.rows(block.group), block.start, None)
@@ -224,7 +227,7 @@ def _digest_image_ends(local_tables: Sequence[tables.RowFile]) -> bytes:
 
 
 def _named_images(local_tables: Sequence[tables.RowFile]) -> Iterator[tuple[str, str]]:
-  """Yields a file's folder with each text in its rows that ends like an image's name."""
+  """Yields (folder of the table, name) for each string in a row that has an image file's suffix."""
   for table in local_tables:
     folder = os.fspath(table.path.parent)
     for row in tables.all_rows(table):

@@ -1,4 +1,4 @@
-"""Finding the files of an interleaved dataset, and telling them from whatever lies beside them."""
+"""Finding the files of an interleaved dataset, and telling them from other files in its folder."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ def find(path: epath.Path, rules: SplitRules = SplitRules.DISJOINT) -> split_fil
 
 
 def json_files(folder: epath.Path) -> list[epath.Path]:
-  """Lists the JSON files that may hold rows. Deep down, a `.json` must say that it is a split."""
+  """Lists the JSON files that may hold rows. A `.json` in a nested subfolder must name a split."""
   return [
     file
     for file in split_files.files_below(folder, "*.*[lnLN]")
@@ -49,7 +49,7 @@ def with_broken_shards(
   known: Sequence[epath.Path],
   names_split: Callable[[epath.Path], object] = lambda file: split_files.split_in_name(file.stem),
 ) -> list[epath.Path]:
-  """Returns the candidates that are `known` or look like those, so as to miss no broken shard."""
+  """Returns the `known` files, and any candidates that look like further or damaged shards."""
   if not known:
     return []
   known_files = set(known)
@@ -65,7 +65,7 @@ def with_broken_shards(
 
 
 def check_holds_one_split(file: epath.Path, root: epath.Path) -> None:
-  """Raises if no name says that `file` is for training, and some of its rows say they are tests."""
+  """Raises if a file whose path names no split has a column that mixes train and held-out rows."""
   if split_files.split_in_name(file.stem) or (
     file != root and split_files.split_of_path(file, root)
   ):
@@ -105,7 +105,7 @@ def drop_unrelated_files(splits: split_files.Splits) -> split_files.Splits:
 
 
 def _saved_files(folder: epath.Path) -> list[str]:
-  """Returns the names that `save_to_disk` listed here. Any other Arrow file is its cache."""
+  """Returns the file names that `save_to_disk` listed in a folder. Other Arrow files are caches."""
   state = files.read_optional_json(folder / _SAVED_STATE)
   if not isinstance(state, dict) or "_data_files" not in state:
     return []
@@ -141,7 +141,7 @@ def _find_original(folder: epath.Path) -> split_files.Splits:
 
 
 def _has_splits_of_another_format(folder: epath.Path) -> bool:
-  """Returns whether the JSON files that are named after splits hold rows, but no traces."""
+  """Returns whether a folder's JSON files named after splits hold rows of another format."""
   named = [
     file
     for file in split_files.files_below(folder, "*.*[lnLN]", max_depth=0)

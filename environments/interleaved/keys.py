@@ -25,9 +25,9 @@ class RowProblem(Problem):
   """A problem from a row of a user's file. It may be a later turn of a chat.
 
   Attributes:
-    question_key: The key of its prompt, whatever the file's format. `key` is another one in simple
-      JSON Lines, and under `SplitRules.ORIGINAL`.
-    opening_key: The key of the row's first problem. A split by hash keeps a chat whole by it.
+    question_key: The key of its prompt, which is the same in every file format. It differs from
+      `key` in simple JSON Lines, and under `SplitRules.ORIGINAL`.
+    opening_key: The key of the row's first problem. Splitting by it keeps a chat in one split.
     inner_keys: The keys of the other prompts that its own prompt shows.
   """
 
@@ -62,7 +62,7 @@ def question_key(items: Sequence[Any]) -> str:
 
 
 def opening_key(problem: Problem) -> str:
-  """Returns the key whose hash gives the problem's split, where no file's name does."""
+  """Returns the key whose hash decides the problem's split, if no file name decides it."""
   return problem.opening_key if isinstance(problem, RowProblem) else problem.key
 
 
@@ -124,7 +124,7 @@ def _normalized_words(turn: Turn) -> str:
 
 
 def _prompt_key(prompt: Sequence[_TurnContent]) -> str:
-  """Returns a hash of a prompt's words, followed by one of its images."""
+  """Returns a hash of a prompt's words, followed by a hash of its images."""
   words = " ".join(turn.words for turn in prompt if turn.words)
   images = "".join(turn.image_digests for turn in prompt)
   return "".join(hashlib.sha256(x.encode()).hexdigest()[:_HALF_KEY] for x in (words, images))

@@ -1,4 +1,4 @@
-"""The published layouts of a row. Each turns a record into a conversation of text and images."""
+"""The published layouts (schemas) of a row. Each turns a record into a conversation."""
 
 import base64
 import binascii
@@ -19,8 +19,11 @@ _THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _STEP_FIELDS = ("text", "image", "images", "caption")
 _GIVEN_ROLES = ("system", "user", "human", "tool", "observation")
 GENERATED_ROLES = ("assistant", "gpt", "model")
-UNLEARNED_ROLE = "history"  # A reply that later turns see, and that is no target.
-TURN_NUMBER = "turn number"  # A turn's position in the file, if another was put before it.
+# The role of a reply that stays in the context but is masked out of the loss.
+UNLEARNED_ROLE = "history"
+# The field for a turn's position in the file, which differs from its index once a system turn is
+# inserted.
+TURN_NUMBER = "turn number"
 _IMAGE_PART_TYPES = ("image", "image_url", "input_image")
 _THINK_MARK = re.compile("</?think>")
 _DATA_URL = re.compile(r"data:[\w/+.;=-]*?base64,")
@@ -47,7 +50,7 @@ class Speaker(enum.Enum):
   SYSTEM = enum.auto()
   USER = enum.auto()  # A tool counts as the user.
   MODEL = enum.auto()
-  HISTORY = enum.auto()  # The model, in a turn that is not to be learned.
+  HISTORY = enum.auto()  # The model, in a turn that is masked out of the loss.
 
 
 class Turn(NamedTuple):
@@ -61,7 +64,7 @@ class Conversation(NamedTuple):
   """A row of any layout, as turns."""
 
   turns: Sequence[Turn]
-  answer: str | None = None  # It is set if the row states it apart from its trace.
+  answer: str | None = None  # None unless the row states the answer apart from its trace.
   words_alone: str | None = None  # A second trace, with no images.
 
 
@@ -81,7 +84,7 @@ class RowLayout(NamedTuple):
 
 
 def find_layout(record: Record) -> RowLayout | None:
-  """Returns the layout of whose distinctive fields a record has the most, if it has any."""
+  """Returns the layout whose distinctive fields best match a record's, or None if none match."""
 
   def count_matches(layout: RowLayout) -> int:
     return len([name for name in names if re.fullmatch(layout.distinctive_fields, name)])
@@ -120,7 +123,7 @@ def lower_keys(record: Record) -> dict[str, Any]:
 
 
 def is_empty(value: Any) -> bool:
-  """Returns whether a value is missing, as an image's is in a row with fewer than other rows."""
+  """Returns whether a value is missing: None, NaN, empty, or an image object with no content."""
   if isinstance(value, dict):
     return all(is_empty(value.get(name)) for name in _INNER_FIELDS)
   return value is None or value != value or value in ("", b"", [])
@@ -204,7 +207,7 @@ def _read_thinkmorph(record: Record) -> Conversation:
 
 
 def _read_bagel(record: Record) -> Conversation:
-  """Reads a row of BAGEL, whose one list of images has the given ones before the drawn ones."""
+  """Reads a row of BAGEL, whose single list of images has the input images before the outputs."""
   outputs = list_in_field(record, "output_text_list", str)
   stored = images_in_field(record, "image_list")
   if not 0 < len(outputs) <= len(stored):
@@ -221,7 +224,8 @@ def _read_bagel(record: Record) -> Conversation:
       )
     given = files.whole_number(stated) or 0
   marks = "".join(outputs).count("<image_start>")
-  if marks not in (0, len(stored) - given):  # An image to draw would be taken for a given one.
+  # Otherwise an output image would be read as an input image.
+  if marks not in (0, len(stored) - given):
     raise ValueError(
       f"{len(outputs)} output texts have {marks} <image_start>, not one between each"
     )
@@ -236,7 +240,7 @@ def _read_bagel(record: Record) -> Conversation:
 
 
 class ListedImages:
-  """The images that a chat lists apart from its turns, which its marks take one by one."""
+  """The images that a chat lists apart from its turns. Each `<image>` mark takes the next one."""
 
   def __init__(self, record: Record):
     self._field = "image" if record.get("images") is None and "image" in record else "images"
@@ -253,7 +257,10 @@ class ListedImages:
     return self._all[int(index)]
 
   def unmarked(self, inline_count: int) -> list[StoredImage]:
-    """Returns the images to add to the question: all, if none was marked and none is inline."""
+    """Returns all listed images if the turns neither mark nor hold any, and otherwise none.
+
+    Raises if a listed image is left over, unless the list only repeats the turns' inline images.
+    """
     left = [x for n, x in enumerate(self._all) if n not in self._taken and not is_empty(x.value)]
     if not self._taken and inline_count == 0:
       return left
@@ -313,7 +320,7 @@ def _parse_role(role: str) -> Speaker:
 
 
 def _read_turn(turn: Record, where: str, listed: ListedImages) -> Turn:
-  """Reads one message, with any thoughts that it has in a field of their own put first."""
+  """Reads one message. Reasoning that is in a separate field goes first, within `<think>` tags."""
   role_field, content_field = turn_fields(turn)
   speaker = _parse_role(_text(turn, role_field).strip().lower())
   thoughts = [_optional_text(turn, name) for name in _THOUGHT_FIELDS]

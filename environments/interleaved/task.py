@@ -46,7 +46,7 @@ class LazyImage:
 
   place: str
   content: bytes | epath.Path
-  shrinks: bool = True  # Whether one that is over the limit is scaled down, or refused.
+  shrinks: bool = True  # Whether an oversized image is scaled down, rather than refused.
 
   def __call__(self) -> Frame:
     with tables.report_broken_row(self.place):
@@ -68,6 +68,7 @@ class TraceTask(Task):
   is_free_form = True
 
   def read_actions(self, actions: str | Sequence[str]) -> list[str]:
+    """Returns the whole question as a single action, after checking its length."""
     question = actions if isinstance(actions, str) else " ".join(actions)
     if len(question) > _MAX_CHARACTERS:
       raise ValueError(
@@ -87,12 +88,15 @@ class TraceTask(Task):
     return [part.source for part in prompt if isinstance(part, Image)]
 
   def check_frames_are_states(self, flag: str) -> None:
+    """Always raises, because the images of an interleaved trace are not states."""
     raise ValueError(f"{flag} is for a method that draws states, and sees only the latest")
 
   def max_steps(self, episode: Episode) -> int:
+    """Returns the limit on images, since a prompt does not say how long its trace will be."""
     return self.max_actions
 
   def draft_text(self, step: int, actions: Sequence[str]) -> str:
+    """Guesses a line break for each of the first two steps, and then empty answer tags."""
     return "\n" if step < _DRAFTED_IMAGES else format_answer("", tags=True)
 
   def prompt(self, actions: Sequence[str], *images: Image) -> Episode:
@@ -118,7 +122,7 @@ TASK = TraceTask(
 
 
 def read_conversation(stored: Any, rules: SplitRules) -> Conversation:
-  """Reads a row's record, but none of its images."""
+  """Parses and checks a row's record as a conversation, without opening its images."""
   files.check_nesting(stored)
   layout = layouts.require_layout(stored)
   record = layouts.lower_keys(stored)
@@ -142,7 +146,7 @@ def parse_row(row: FileRow, path: epath.Path, rules: SplitRules) -> list[keys.Ro
   for reply in replies:
     prompt = [item for turn in turns[: reply.start] for item in turn.items]
     trace = [item for index in reply for item in turns[index].items]
-    # A row's own answer is that of its very last reply, even if that one is not learned.
+    # A row's stated answer belongs to its last reply, even if that reply is masked out of the loss.
     is_last = not any(x.speaker in (Speaker.MODEL, Speaker.HISTORY) for x in turns[reply.stop :])
     stated = conversation.answer if is_last else None
     episodes.append(_build_episode(prompt, trace, stated, conversation.words_alone, rules))
@@ -157,12 +161,13 @@ def parse_row(row: FileRow, path: epath.Path, rules: SplitRules) -> list[keys.Ro
 
 
 def with_current_keys(problems: Sequence[Any], row: FileRow, path: epath.Path) -> Sequence[Problem]:
-  """Adds to a row's problems of `SplitRules.ORIGINAL` the keys by which tests are now compared."""
+  """Adds current prompt keys to problems read under `SplitRules.ORIGINAL`, to detect leakage."""
   try:
     current = parse_row(row, path, SplitRules.DISJOINT)
   except ValueError:
     return problems
-  if len(current) != len(problems):  # A turn that was learned then is only history now.
+  # The original rules train on turns that the current rules mask out.
+  if len(current) != len(problems):
     current = [current[-1]] * len(problems)
   return [
     dataclasses.replace(old, question_key=new.key, inner_keys=new.shown_keys)
@@ -178,7 +183,7 @@ def _prompt_parts(items: Iterable[str | Image]) -> list[Part]:
 
 
 def _resolve_turn(turn: Turn, place: str, folder: epath.Path, rules: SplitRules) -> Turn:
-  """Returns a turn with its images found, and its texts joined once for all later prompts."""
+  """Returns a turn with its images as `LazyImage`s, and its consecutive texts joined."""
   items: list[Item] = []
   for item in _alternate_text_and_images(turn.items):
     if not isinstance(item, str):
@@ -249,9 +254,10 @@ def _final_text(thought: str, answer: str) -> str:
 
 
 def _split_answer(texts: Sequence[str], stated: str | None) -> tuple[str, str]:
-  """Returns the last thought, and the answer: all that follows the thinking, unless less is marked.
+  """Returns a reply's last thought and its answer.
 
-  `texts` are the words of a reply, between its images.
+  `texts` are the reply's texts between its images. The answer is `stated` if that is given, or else
+  what the reply marks as its answer, or else all the text after `</think>`.
   """
   *earlier, last = texts
   thought = answers.remove_tags(last)
@@ -282,7 +288,7 @@ def _alternate_text_and_images(items: Iterable[Any]) -> Iterator[Any]:
 
 
 def _end_line(text: str) -> str:
-  """Adds the line break that parts two texts when a context leaves out the image between them."""
+  """Adds a line break, which separates two texts when a context omits the image between them."""
   return f"{text}\n"
 
 
@@ -329,7 +335,7 @@ def _original_split_answer(texts: Sequence[str], stated: str | None) -> tuple[st
 
 
 def _original_row_keys(turns: Sequence[layouts.Turn]) -> list[keys.PromptKeys]:
-  """Returns one key of all given turns for every reply. Resumed runs need it unchanged."""
+  """Returns the same key for every reply, hashed from all input turns. Resumed runs rely on it."""
   given = [item for turn in turns if turn.speaker != layouts.Speaker.MODEL for item in turn.items]
   parts = [keys.pixel_digest(x()) if isinstance(x, LazyImage) else x.split() for x in given]
   key = hashlib.sha256(json.dumps(list(filter(None, parts))).encode()).hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""Transfer stories: their true states, drawing them at random, and reading them from text."""
+"""Transfer stories: their true states, generating them at random, and reading them from text."""
 
 import dataclasses
 import itertools
@@ -114,9 +114,10 @@ class Story:
 def generate_story(
   rng: np.random.Generator, depth: int, cast: Sequence[str] = NAMES, forms: Sequence[str] = _FORMS
 ) -> Story:
-  """Draws a random story with `depth` transfers, about people from `cast`.
+  """Generates a random story with `depth` transfers, about people from `cast`.
 
-  A transfer's direction and its form are drawn apart, so that no verb tells a gain from a loss.
+  A transfer's direction and its sentence form are sampled independently, so that the verb alone
+  does not reveal whether the agent gains or loses.
   """
   agent = pick(rng, cast)
   held = pick(rng, range(_MIN_AMOUNT, _MAX_AMOUNT + 1))
@@ -157,7 +158,7 @@ def read_opening(sentence: str) -> State:
 
 
 def read_transfer(sentence: str, agent: str) -> Transfer:
-  """Returns the transfer that a sentence tells of, as `agent` sees it."""
+  """Parses a sentence as a transfer, whose `change` is positive if `agent` gains."""
   match = _match_sentence(_TRANSFER, sentence, "tells of a transfer")
   subject = match["subject"]
   partner = match["before"] or match["after"] or ""

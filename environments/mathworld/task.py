@@ -49,10 +49,12 @@ class MathWorld(Simulator):
   def sample(
     self, rng: np.random.Generator, size: int, variety: Variety = Variety()
   ) -> tuple[Holding, list[str]]:
-    """Draws a story. A broad one has few people, is mostly about the first, and names givers first.
+    """Samples a story, and returns the empty first state and the story's sentences.
 
-    Who gains is the parity of two names and a verb. With even odds, none of the three predicts it
-    alone, and a small model learns it late or never.
+    In an ordinary story, whether the agent gains is a parity (XOR) function of who the agent is,
+    who the sentence's subject is, and the verb. None of the three predicts the sign alone, so a
+    small model learns it late or never. A story with `variety.broad` is easier: it has few people,
+    usually the same agent, and always the giver as the subject.
     """
     if not variety.broad:
       return Holding(), stories.generate_story(rng, size).sentences
@@ -77,9 +79,11 @@ class MathWorld(Simulator):
     return f"{state.agent} has {state.quantity}." if state.agent else ""
 
   def to_json(self, state: Holding) -> dict[str, Any]:
+    """Returns only the board's size, because every story starts from the same empty state."""
     return {"size": _BOARD_SIZE}
 
   def from_json(self, record: Mapping[str, Any]) -> Holding:
+    """Returns the empty state that every story starts from, whatever the record."""
     return Holding()
 
 
@@ -88,7 +92,7 @@ class MathWorldTask(SimulatorTask):
 
   rules = "The badge stands for a person, and each bead for one thing that they hold."
   defaults = Defaults(
-    context="step",  # The task asks what a model can carry from one sentence to the next.
+    context="step",  # The task tests what a model can carry from one sentence to the next.
     broad_share=0.6,
     # A row is a few sentences with their states, so a batch can hold many.
     flags={
@@ -99,33 +103,38 @@ class MathWorldTask(SimulatorTask):
       "end_rows": False,
     },
   )
-  is_built_in = has_margins = is_pure = True
+  is_built_in = True
+  has_margins = True
+  is_pure = True
   has_grid_sizes = False
 
   def sample(self, rng: np.random.Generator, size: Size, variety: Variety) -> tuple[Any, list[str]]:
     return self.game.sample(rng, size, variety)
 
   def generate_problem(self, rng: np.random.Generator, size: Size, variety: Variety) -> Problem:
+    """Generates a story with `size` transfers. The problem's own size is that of the board."""
     return self.simulate(*self.sample(rng, size, variety))
 
   def identity(self, state: Holding, size: Size) -> str:
+    """Returns a constant, because all stories share a first state and differ only in their text."""
     return self.name
 
   def _read_size(self, size: int) -> int:
+    """Returns the size unchecked, because it is a story's depth and not the side of a grid."""
     return size
 
   def _read_wording(self, game: Game) -> Wording:
     return Wording(instruction="", actions={}, ending="How many now? ")
 
   def _check_attributes(self, game: Game) -> None:
-    """Lets the instruction and the set of actions be missing."""
+    """Checks nothing, because this game has no instruction and no fixed set of actions."""
 
 
 TASK = MathWorldTask(MathWorld())
 
 
 def generate_test_stories(depth: int, count: int, seed: int) -> list[Story]:
-  """Draws distinct stories of the test split. A larger `count` only adds to the list."""
+  """Generates distinct stories of the test split. A larger `count` only appends to the list."""
   rng = np.random.default_rng([seed, depth])
   found: dict[str, Story] = {}
   while len(found) < count:
@@ -146,7 +155,7 @@ def draw_board(agent: str, quantity: int) -> Frame:
 
 
 def read_board(frame: Frame) -> Holding | None:
-  """Returns the state that a frame shows, or None unless its first cell alone is a badge."""
+  """Returns the state that a frame shows, or None unless it is one badge followed by beads."""
   if frame.shape[:2] != (_BOARD_SIZE * CELL_PIXELS,) * 2:
     return None
   cells = frame.reshape(_BOARD_SIZE, CELL_PIXELS, _BOARD_SIZE, -1).swapaxes(1, 2)

@@ -23,9 +23,11 @@ from mvot_jax.environments.maze import rules
 from mvot_jax.environments.maze.art import planning_tile
 from mvot_jax.episode import Cell, Frame
 
-_OPENED_SHARE, _CLOSED_SHARE = 0.4, 0.3  # The perfect mazes that lose some walls, or gain some.
-# In grey levels, over the two rows of a cut cell that meet at an edge. The line between two open
-# cells has about 13, and the half of a wall that one cell draws has 220.
+# The shares of perfect mazes that lose some walls, and that gain some.
+_OPENED_SHARE, _CLOSED_SHARE = 0.4, 0.3
+# An edge counts as a wall if it is this much darker than the floor, in grey levels summed over the
+# two pixel rows that meet there. The line between two open cells measures about 13, and a wall that
+# only one cell draws measures 220.
 _LEAST_WALL_INK = 40
 _MIDDLE = slice(4, 12)  # The part of an edge that is clear of the walls that end at its corners.
 
@@ -93,6 +95,7 @@ class Labyrinth(World):
     return f"The goal is at {list(self.goal)}. The agent is at {list(self.start)}."
 
   def with_faint_walls(self, image: Frame) -> Self:
+    """Returns the maze without the passages whose edge in the image is dark enough to be a wall."""
     grey = cut_cells(image, self.size).mean(axis=-1)
     ink = (np.median(grey) - grey).reshape(self.size, self.size, *grey.shape[1:])
     passages = set()

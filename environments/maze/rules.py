@@ -22,7 +22,7 @@ from mvot_jax.episode import Cell, Frame, Size
 from mvot_jax.task import Defaults, Focus, Problem
 
 _LETTERS = "ABCD"
-_NOWHERE = (-1, -1)  # Where a letter stands that an image lacks.
+_NOWHERE = (-1, -1)  # The position of a letter that is missing from an image.
 _MIN_MOVES = 2  # Gives the paper's mean of 9.11. Broad problems cover single moves.
 Passage = tuple[Cell, Cell]  # Two neighbours with no wall between, in sorted order.
 
@@ -139,7 +139,10 @@ class MazeTask(PaperTask):
     return Focus(state.path[-1], state.path[:-1])
 
   def identity(self, state: State, size: Size) -> str:
-    # Walls never affect where a path ends, so the paper too counts equal paths as one problem.
+    """Returns only the size and the start.
+
+    Walls never affect where a path ends, so equal paths count as one problem, as in the paper.
+    """
     return f"{state.size} {state.path[0]}"
 
   def count_entities(self, problem: Problem) -> int:
@@ -193,7 +196,7 @@ def passages_between(walls: Mapping[Cell, Collection[str]]) -> frozenset[Passage
 
 
 def _sample_unusual(rng: np.random.Generator, size: int) -> tuple[State, list[str]]:
-  """Draws a walk that steps back: now and then, or all the time."""
+  """Samples a maze with a walk that steps back at least once, and sometimes often."""
   path, passages = (_maze_around_path if rng.random() < 0.3 else _depth_first_maze)(rng, size)
   start, turns_back = path[0], grid.pick(rng, (0.05, 0.15, 0.4))
   while len(set(path)) == len(path) or path[-1] == start:
@@ -201,7 +204,8 @@ def _sample_unusual(rng: np.random.Generator, size: int) -> tuple[State, list[st
     while len(path) <= length:
       ways = [to for _, to in grid.neighbours(path[-1]) if _passage(path[-1], to) in passages]
       onward = [to for to in ways if [to] != path[-2:-1]]
-      has_turned = path[-3:-2] == path[-1:]  # Then it often undoes the slip at once.
+      # After stepping back, the walk often turns again at once.
+      has_turned = path[-3:-2] == path[-1:]
       is_turning = len(path) > 1 and rng.random() < (0.5 if has_turned else turns_back)
       path.append(path[-2] if is_turning or not onward else grid.pick(rng, onward))
   return _with_letters(rng, size, path, passages)
@@ -210,7 +214,7 @@ def _sample_unusual(rng: np.random.Generator, size: int) -> tuple[State, list[st
 def _with_letters(
   rng: np.random.Generator, size: int, path: list[Cell], passages: set[Passage]
 ) -> tuple[State, list[str]]:
-  """Letters the end of a path and three other cells, and returns the maze with the path's moves."""
+  """Puts letters on a path's end and three other cells, and returns the maze and its moves."""
   others = [cell for cell in grid.cells(size) if cell not in (path[0], path[-1])]
   lettered = [path[-1], *(others[i] for i in rng.permutation(len(others))[:3])]
   letters = tuple(lettered[i] for i in rng.permutation(4))

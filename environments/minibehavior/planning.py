@@ -23,7 +23,8 @@ from mvot_jax.io import fields
 PICK_UP, DROP = "pick up", "drop"
 _FETCHING, _CARRYING, _DONE = range(3)
 _TABLE_ROWS, _TABLE_COLUMNS = 2, 3
-_WALLED_PROBABILITY = 0.6  # With no walls there is always a way, and seldom a detour.
+# The share of rooms with walls. A room with none always has a path, and seldom needs a detour.
+_WALLED_PROBABILITY = 0.6
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -77,7 +78,7 @@ class Room(World):
   def cell_views(cls) -> Iterator[CellView]:
     yield from (CellView(ground, (None, None)) for ground in ("wall", "table", "printer on table"))
     for carry, shade in itertools.product((None, *grid.MOVES, DROP), ("", FRONT)):
-      if shade and not carry:  # The search's front has at least one mark.
+      if shade and not carry:  # A cell on the search's frontier has at least one mark.
         continue
       yield CellView("printer", (None, carry), shade)
       for fetch in (None, *grid.MOVES, PICK_UP) if carry else (None,):

@@ -214,7 +214,11 @@ TASK = MiniBehaviorTask()
 def _sample_planned(
   rng: np.random.Generator, size: int, broad: bool, answers: Mapping[str, float] | None = None
 ) -> tuple[State, list[str]]:
-  """Plans a success, then spoils it as the paper does: by moving or removing an object."""
+  """Samples a successful list, and spoils it if the wanted answer is a failure.
+
+  As in the paper, spoiling moves or removes an object. With `broad`, a failed pick-up or drop comes
+  from omitting an action instead.
+  """
   if size < _TABLE_COLS + 3:
     raise ValueError(f"a {size}x{size} room has no space to walk around the table")
   wanted = grid.pick_weighted(rng, answers or _ANSWER_WEIGHTS)
@@ -235,7 +239,7 @@ def _sample_planned(
 
 
 def _sample_unusual(rng: np.random.Generator, size: int) -> tuple[State, list[str]]:
-  """Draws a list that picks up, drops and toggles anywhere, in any order and however often."""
+  """Samples a list that may pick up, drop and toggle anywhere, in any order, and repeatedly."""
   wanted = grid.pick_weighted(rng, _UNUSUAL_ANSWER_WEIGHTS)
   while True:
     state, actions = _sample_planned(rng, size, rng.random() < 0.5, {"A": 1})
@@ -251,7 +255,7 @@ def _sample_unusual(rng: np.random.Generator, size: int) -> tuple[State, list[st
 
 
 def _rearrange(rng: np.random.Generator, state: State, actions: list[str]) -> list[str]:
-  """Changes a list at a random point: it moves, cuts, inserts or continues."""
+  """Edits a list at a random point: moves or inserts an action, truncates, or replaces the tail."""
   at, kind = int(rng.integers(len(actions) + 1)), rng.random()
   interactions = [index for index, action in enumerate(actions) if action not in grid.MOVES]
   if kind < 0.3 and interactions:  # Moves one interaction to another point.
@@ -262,7 +266,7 @@ def _rearrange(rng: np.random.Generator, state: State, actions: list[str]) -> li
     return actions[:at]
   if kind < 0.7:
     return [*actions[:at], grid.pick(rng, [*_INTERACTIONS, *_GAME.actions]), *actions[at:]]
-  # It goes on at random from there, mostly with actions that work.
+  # The rest of the list is replaced by random actions, most of which succeed.
   actions = actions[:at]
   state = functools.reduce(_GAME.step, actions, state)
   for _ in range(rng.integers(1, 9)):
@@ -298,7 +302,7 @@ def _plan(rng: np.random.Generator, state: State, broad: bool) -> list[str]:
 
 
 def _spoil(rng: np.random.Generator, state: State, wanted: str) -> State:
-  """Moves or removes an object, so that a good list may come to the wanted answer."""
+  """Moves or removes an object, so that a successful list may end in the `wanted` answer."""
   if wanted == "D" and rng.random() < 0.5:
     return dataclasses.replace(state, printer=None)
   if wanted == "D":

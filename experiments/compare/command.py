@@ -61,7 +61,7 @@ class CompareJob(Job):
 
 
 def compare(job: CompareJob) -> epath.Path:
-  """Compares runs over their seeds, and returns the report's path."""
+  """Compares runs over their seeds, writes and prints the tables, and returns the report's path."""
   if not job.runs:
     raise ValueError("compare needs the folders of one or more runs: mvot compare RUN... --out=DIR")
   found = [run for folder in job.runs for run in read_runs(to_path(folder))]
@@ -75,7 +75,7 @@ def compare(job: CompareJob) -> epath.Path:
   means = _means_table(groups, metrics)
   differences = _differences_table(_pair_with_baselines(groups, str(job.baseline)), metrics)
   with lock_folder(out := to_path(job.out)):
-    # Any earlier comparison may be replaced: it holds nothing that its runs do not.
+    # An earlier comparison may be overwritten, because it can be rebuilt from its runs.
     outputs.claim(out, "compare", {}, (REPORT, FIGURES, *_TABLE_FILES))
     plot_files = (f"{FIGURES}/{x}.{y}" for x in ("accuracy", *_CURVES) for y in _PLOT_FORMATS)
     for name in (*_TABLE_FILES, *plot_files):
@@ -215,6 +215,7 @@ def plot_groups(
 def _draw_accuracies(
   groups: Sequence[Group], published: Mapping[tuple[str, str], float]
 ) -> Figure | None:
+  """Plots each group's test accuracy, or returns None if no group has been evaluated."""
   by_task = _groups_by_task([group for group in groups if group.values("accuracy")])
   if not by_task:
     return None
@@ -240,6 +241,7 @@ def _draw_accuracies(
 
 
 def _draw_curves(groups: Sequence[Group], x: str, y: str) -> Figure | None:
+  """Plots the logged value `y` against `x`, or returns None if no group has logged both."""
   by_task = _groups_by_task([group for group in groups if _mean_points(group, x, y)])
   if not by_task:
     return None

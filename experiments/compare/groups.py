@@ -6,8 +6,8 @@ that too narrow, so it is widened to cover a second interval, for the sampling o
   accuracy: Wilson's over one run's problems. For a difference, Tango's score interval if the runs
     had the same problems, and else Newcombe's.
   reached, shortest: Wilson's or Newcombe's, over the problems that have a path.
-  V-Acc, exact frames: room for a kind of problem that the test set has missed, which may be 3.7%
-    of all with 100 problems and 0.4% with 1,000.
+  V-Acc, exact frames: an allowance for kinds of problem that the test set missed. These may be 3.7%
+    of all problems if 100 were tested, and 0.4% if 1,000 were.
   any other score: none. If all seeds give the same value, it has no interval.
 """
 
@@ -58,7 +58,7 @@ class Group:
     return {seed: value for seed, value in found if value is not None}
 
   def mean(self, metric: str) -> Share | None:
-    """Returns a metric's mean, with an interval over both seeds and test problems."""
+    """Returns a metric's mean and interval over seeds and problems, or None if no run has it."""
     if not (values := list(self.values(metric).values())):
       return None
     mean = statistics.fmean(values)
@@ -71,12 +71,15 @@ class Group:
     return _make_estimate(metric, mean, found, least=0)
 
   def majority_accuracy(self) -> Share | None:
-    """Returns what always giving the commonest answer scores."""
+    """Returns the accuracy of always giving the commonest answer, or None if no run has it."""
     mean = self.mean("majority_class_accuracy")
     return Share(mean.value) if mean else None
 
   def difference(self, other: "Group", metric: str) -> tuple[Share, str] | None:
-    """Returns this group's mean minus the other's, and what was paired: seeds or problems."""
+    """Returns this group's mean minus the other's, and what was paired: seeds or problems.
+
+    Returns None if either group lacks the metric.
+    """
     ours, theirs = _runs_by_seed(self.runs, metric), _runs_by_seed(other.runs, metric)
     if not (ours and theirs):
       return None
@@ -114,7 +117,7 @@ def _paired_difference(pairs: Sequence[tuple[Run, Run]], metric: str) -> Share:
 
 
 def _gaps_by_problem(pairs: Sequence[tuple[Run, Run]]) -> list[float]:
-  """Returns each problem's mean gap, if the runs of every pair had the same problems.
+  """Returns each problem's mean difference in correctness, or nothing if a pair's problems differ.
 
   A problem that several pairs were tested on counts once.
   """
@@ -128,7 +131,7 @@ def _gaps_by_problem(pairs: Sequence[tuple[Run, Run]]) -> list[float]:
 
 
 def _fewest_problems(runs: Sequence[Run], metric: str) -> int:
-  """Returns how many problems the smallest test set has that the score is about."""
+  """Returns the smallest number of problems that any of the runs computed the metric over."""
   counted = "solvable" if metric in ("reached", "shortest") else "count"
   return min(run.scores.get(counted) or run.scores["count"] for run in runs)
 
@@ -136,7 +139,7 @@ def _fewest_problems(runs: Sequence[Run], metric: str) -> int:
 def _make_estimate(
   metric: str, value: float, found: Sequence[Interval | None], least: float
 ) -> Share:
-  """Returns the value with the span of the intervals, which for a share ends at `least` and 1."""
+  """Returns the value with the span of the intervals. A share's span is clipped to [`least`, 1]."""
   interval = intervals.span(found)
   if metric not in SHARES:
     return Mean(value, interval)
@@ -146,7 +149,7 @@ def _make_estimate(
 
 
 def read_score(scores: Mapping[str, Any], metric: str) -> float | None:
-  """Returns a number from `metrics.json`, or from its scorer's means."""
+  """Returns a number from `metrics.json` or from its scorer's means, or None if it is absent."""
   value = scores.get(metric, scores.get("scores", {}).get(metric))
   return value if isinstance(value, int | float) else None
 
@@ -179,10 +182,10 @@ def group_runs(runs: Sequence[Run], ignored: Collection[str] = ()) -> list[Group
 
 
 def _split_by_contents(runs: Sequence[Run], ignored: Collection[str]) -> list[list[Run]]:
-  """Splits runs with the same settings by what those named, such as the data at a path.
+  """Splits runs that have the same settings by their content digests, such as that of their data.
 
-  A run from before version 0.3 has no record of its rate, its episodes or its code. It joins the
-  others unless it could belong to several kinds.
+  A run from before version 0.3 has no record of its learning rate, episodes or code. It joins the
+  runs that agree with it, unless several different sets of runs do.
   """
   kinds = list[list[Run]]()
   for run in sorted(runs, key=lambda run: -len(run.contents)):
@@ -209,7 +212,7 @@ def _default_text(field: dataclasses.Field[Any]) -> str:
   return "" if usual is None else str(usual)
 
 
-# A run that is older than a flag had its default.
+# A run from before a flag existed is taken to have that flag's default.
 _DEFAULTS = {field.name: _default_text(field) for field in dataclasses.fields(RunJob)}
 _DEFAULTS |= {"unusual_share": "0.0", "restart_share": "0.0"}  # A run records None as 0.
 
@@ -228,7 +231,7 @@ def _name_group(
 
 
 def _split_repeated_seeds(runs: Sequence[Run]) -> dict[str, list[Run]]:
-  """Splits runs by their folders' names, as coarsely as leaves no seed twice in one part."""
+  """Splits runs by their folders' names, into the coarsest parts in which no seed repeats."""
   namings: list[Callable[[str], str]] = [
     lambda _: "",
     os.path.dirname,

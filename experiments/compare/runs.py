@@ -1,8 +1,8 @@
 """Reading what runs, evaluations and studies have left in their folders.
 
 A run's settings only name some things: the data at a path, a model's weights, the user's code. Its
-*contents* are digests of those, each keyed by the flag that `--ignore` knows it by and by a name of
-its own. Digests that follow from the seed, such as those of generated problems, are left out.
+*contents* are digests of those things. Each is keyed by a pair: the flag name that `--ignore` takes
+and a label. Digests that depend on the seed, such as those of generated problems, are left out.
 """
 
 import dataclasses
@@ -51,7 +51,7 @@ class Run:
     folder: Where it was found.
     label: Its name in a study. Any other run is named by its settings.
     settings: Those of its training and its evaluation, as text.
-    contents: Digests of what those settings only name, as far as it has recorded them.
+    contents: The recorded digests of the data, weights and code that the settings refer to.
     scores: Its `metrics.json`; empty if it has not been evaluated.
     history: Its training log.
     right: For each test problem whether the answer was right, if that is stored.
@@ -158,7 +158,7 @@ def _read_run(folder: epath.Path) -> Iterator[Run]:
 
 
 def _find_training_folder(folder: epath.Path, model: str) -> epath.Path | None:
-  """Returns the folder with the training log: this one, or that of the evaluated model.
+  """Returns this folder or the evaluated model's, whichever has a training log, or else None.
 
   An evaluation takes its flags and its seed from that folder, if it is still there.
   """
@@ -176,7 +176,7 @@ def _read_training(
   if flags := jobs.read_flag_file(folder, "run") or jobs.read_flag_file(folder, "train"):
     if "discrepancy_weight" in flags:
       flags.setdefault("raw_distances", "True")  # Runs from before this flag had raw distances.
-    # The flags say all that there is to say of a command's optimizer.
+    # A command's flags fully determine its optimizer, so the optimizer's digests are dropped.
     digests = {key: digest for key, digest in digests.items() if key[0] != "optimizer"}
     return flags, digests | _command_contents(flags, stored)
   own = {name: x for name, x in stored.items() if name not in (*_SEEDED_DIGESTS, REVISION)}
@@ -216,7 +216,9 @@ def _command_contents(flags: Mapping[str, str], stored: Mapping[str, Any]) -> Co
   stored = {**stored.get("settings", {}), **stored}  # GRPO's are nested.
   found = {(flag, x): stored.get(x) for flag, names in _FILE_DIGESTS.items() for x in names}
   if stored.get("settings") and not stored.get("full_finetune"):
-    del found["model", "base"]  # Its adapter is seeded. The provenance has the frozen weights.
+    # This digest covers a new adapter, which depends on the seed. The provenance covers the frozen
+    # weights.
+    del found["model", "base"]
   found = {key: value for key, value in found.items() if flags.get(key[0])}
   for index, (_, part) in enumerate(stored.get("mix", ())):
     if "simulator" not in part:
@@ -227,7 +229,7 @@ def _command_contents(flags: Mapping[str, str], stored: Mapping[str, Any]) -> Co
 def _evaluation_contents(
   stored: Mapping[str, Any], count: int, with_data: bool, with_model: bool
 ) -> Contents:
-  """Returns the contents of what was evaluated. Test sets of other sizes cannot be compared."""
+  """Returns digests of the evaluated model and data. Only test sets of equal size share a key."""
   found = {("model", "evaluated"): stored.get("model")} if with_model else {}
   if with_data:
     found |= {

@@ -28,8 +28,10 @@ _FILE = "bench.json"
 _PARTS = ("training", "traces", "frames", "batches", "scaling", "startup", "run")
 _REPEATS = 5
 _DATASET_MODEL = "frozenlake-small"
-_STRIDE = 10  # One by one, no problem bears on another's time, so a sample stands for all.
-# A real VQGAN changes so many of the codes in a move on FrozenLake, and on MiniBehavior.
+# The serial contender solves every tenth problem. Its problems are timed independently, so a sample
+# is representative.
+_STRIDE = 10
+# The shares of codes that one move changes under a real VQGAN, on FrozenLake and on MiniBehavior.
 _REAL_CHANGES = {"draft_25_percent_wrong": 0.25, "draft_46_percent_wrong": 0.46}
 _WRONG_SHARES = {"draft_2_percent_wrong": 0.02, **_REAL_CHANGES, "draft_all_wrong": 1.0}
 
@@ -66,7 +68,7 @@ class BenchJob(MethodFlags):
 
 
 def bench(job: BenchJob) -> dict[str, Any]:
-  """Measures speed, and returns what bench.json holds.
+  """Measures speed, prints a summary, writes bench.json, and returns its contents.
 
   It starts processes, so guard a script with `__main__`.
   """
@@ -164,7 +166,7 @@ class Benchmark:
       timings = comparison.time()
       versions = comparison.call("peer_padded", "versions")
     seconds = _medians(timings)
-    rivals = timings.keys() - {"ours", "peer_padded"}  # Each ratio takes the peer at its best.
+    rivals = timings.keys() - {"ours", "peer_padded"}  # Each ratio uses the peer's best variant.
     padded_seconds = seconds["peer_padded"] * len(unpadded) / len(padded)
     ratios = {
       "speedup_padded": padded_seconds / seconds["ours"],
@@ -192,7 +194,7 @@ class Benchmark:
     return {"traces": results, "decode_speedup": min(speedups, default=None)}
 
   def _measure_model(self, job: BenchJob) -> _Json:
-    """Times the traces of one model. A timed run makes all of them."""
+    """Times the traces of one model. Each timed run decodes all of the traces."""
     count = job.traces or self._preset.traces
     # transformers has no model with a window.
     has_peer = job.is_small() and "window" not in job.read_index()["transformer"]

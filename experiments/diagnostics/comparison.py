@@ -32,7 +32,7 @@ class Contender:
   platform = "any"  # JAX's name for its kind of device.
 
   def warm_up(self) -> Any:
-    """Compiles what `run` needs, and returns a result that its rivals must agree with."""
+    """Runs once untimed, so that compiling is done, and returns outputs to check against rivals."""
     return self.run()
 
   def run(self) -> Any:
@@ -44,7 +44,7 @@ class Contender:
     return _max_resident_bytes(resource.RUSAGE_SELF)
 
   def release_memory(self) -> None:
-    """Frees what memory it can for a rival's turn."""
+    """Frees device memory before a rival runs. By default it does nothing."""
 
 
 class Comparison(contextlib.ExitStack):
@@ -82,7 +82,7 @@ class Comparison(contextlib.ExitStack):
   def time(self) -> dict[str, dict[str, Any]]:
     """Times each contender's `run`, and returns the `timings` of bench.json.
 
-    The contenders take turns, so that a slow spell of the machine falls on all of them.
+    The contenders take turns, so that any slowdown of the machine affects all of them alike.
     """
     samples: dict[str, list[float]] = {name: [] for name in self._workers}
     for name in tqdm([*samples] * self._repeats, "timing", leave=False, disable=None):
@@ -139,7 +139,7 @@ def _max_resident_bytes(who: int) -> int:
 class _Command(Contender):
   """A whole `mvot` command in a new process. Its times include compiling.
 
-  It gets the environment of `mvot bench` itself, and not the one that contenders get.
+  The command gets the environment variables of `mvot bench`, not those of a contender's process.
   """
 
   def __init__(self, environment: Mapping[str, str]):
@@ -194,7 +194,8 @@ class RunCommand(_Command):
     self.accuracy: list[float] = []
 
   def warm_up(self) -> None:
-    self._launch("run", "--help")  # This brings Python's files into memory.
+    """Runs only `mvot run --help`, which loads Python's files into the system's file cache."""
+    self._launch("run", "--help")
 
   def run(self) -> None:
     start = _cpu_seconds_of_children()

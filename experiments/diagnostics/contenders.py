@@ -35,7 +35,7 @@ from mvot_jax.tokenizers.codec import FrameCodec, Quantizer
 from mvot_jax.tokenizers.text import PieceTokenizer
 from mvot_jax.training.log import row_flops
 
-_TIMED_BATCHES = 32  # They time the input pipeline alone.
+_TIMED_BATCHES = 32  # This many batches are built to time the input pipeline alone.
 _WARM_UP_PROBLEMS = 16
 
 
@@ -105,6 +105,7 @@ class _RandomCodes(Quantizer):
     return rng.integers(len(self.codebook), size=self.shape)
 
   def decode_frame(self, codes: np.ndarray) -> np.ndarray:
+    """Always raises, because random codes cannot be decoded."""
     raise ValueError("random codes show nothing")
 
   def to_json(self) -> dict[str, Any]:
@@ -181,7 +182,7 @@ class LoraTraining(_JaxContender):
     self._input_seconds = (time.perf_counter() - start) / _TIMED_BATCHES
 
   def warm_up(self) -> float:
-    """Returns the loss with no dropout, and takes a step."""
+    """Takes one step to compile it, and returns the loss before that step, with no dropout."""
     loss = self._trial.stepper.validate(self._trial.state, [self._batch])["loss"]
     self.run()
     return loss
@@ -190,7 +191,11 @@ class LoraTraining(_JaxContender):
     self._trial.step(self._batch)
 
   def peer_example(self) -> PeerExample:
-    """Returns the same example and recipe in the form that the peer trains on."""
+    """Returns the same example and recipe in the form that the peer trains on.
+
+    Our packed row is a tree: each branch sees the shared trunk up to its fork, and then its own
+    stem. The peer gets each leaf of a branch as a separate (context, target) row.
+    """
     vocabulary, adapter = self._processor.vocabulary, self._recipe.adapter.lora()
     row = make_row(self._processor, self._processor.episode(self._problem))
     rows = []
@@ -233,7 +238,7 @@ class LoraTraining(_JaxContender):
 
 
 class FrameDecoding(_JaxContender):
-  """One long frame after a prompt and two frames, drawn plainly or from a synthetic draft.
+  """Decoding one long frame after a prompt and two frames, plainly or from a synthetic draft.
 
   The draft is `true_tokens` with `wrong_share` of its codes replaced.
   """
@@ -243,6 +248,7 @@ class FrameDecoding(_JaxContender):
     workload = preset.decoded
     problem, processor = _make_maze(preset, workload)
     episode, vocabulary = processor.episode(problem), processor.vocabulary
+    # The three parts after the prompt are a step's words, its frame, and the next step's words.
     context = [*processor.context_tokens(episode.before(episode.prompt_length + 3)), vocabulary.sep]
     codes = workload.frame_side**2
     draft = np.array(true_tokens, int)
@@ -282,6 +288,7 @@ class TraceDecoding(_JaxContender):
       self._problems = mvot_jax.draw_problems(model.task, count, split="test", sizes=sizes)
 
   def warm_up(self) -> list[Any]:
+    """Solves the problems once, and returns each trace's steps and ending for comparison."""
     self.run()
     return [
       ([(step.text, step.codes.tolist(), step.caption) for step in trace.steps], trace.ending)
@@ -306,7 +313,11 @@ class TraceDecoding(_JaxContender):
     return float(np.mean(shares))
 
   def record_requests(self) -> tuple[tuple[Any, ...], list[list[int]]]:
-    """Returns the arguments of `PeerDecoding`, and our reply to each request among them."""
+    """Solves the problems while recording each request to the sampler, for the peer to repeat.
+
+    Returns the arguments of `PeerDecoding`, which include the requests, and the tokens that our
+    sampler gave for each request.
+    """
     model, grammar = self._model, build_grammar(self._model.processor)
     requests, replies = [], []
 
@@ -341,6 +352,7 @@ class BatchedSolving(_DatasetContender):
   """`Model.solve_all`, with no scoring."""
 
   def warm_up(self) -> list[dict[str, Any]]:
+    """Solves the problems once, and returns each trace's record for comparison."""
     self.run()
     return [trace.record() for trace in self._traces]
 
@@ -359,7 +371,7 @@ class DatasetEvaluation(_DatasetContender):
   """Free-running evaluation, which scores each trace."""
 
   def warm_up(self) -> None:
-    # A problem of each length compiles the same programs as all of them do.
+    """Evaluates a few problems, including one of each length, to compile every program."""
     by_length = {len(problem.actions): problem for problem in self._problems}
     problems = [*by_length.values(), *self._problems[:_WARM_UP_PROBLEMS]]
     evaluate_problems(self._model, problems, DecodeConfig())

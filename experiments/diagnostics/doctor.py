@@ -83,15 +83,14 @@ class DoctorJob(Job):
 
 
 def doctor(job: DoctorJob) -> dict[str, Any]:
-  """Checks this machine's devices, and returns what doctor.json holds.
+  """Checks this machine's devices, prints the results, and writes and returns doctor.json.
 
-  If a check fails, it writes that file and then raises.
+  If a check fails, it raises after writing that file.
   """
   start = time.perf_counter()
   recipe = recipes.for_chameleon(job.preset).with_flags(attention=job.attention)
-  kernels.choose_kernel(
-    job.attention, jax.devices()[0], recipe.tuning.dtype
-  )  # This refuses a bad name.
+  # This raises if --attention names a kernel that cannot be used.
+  kernels.choose_kernel(job.attention, jax.devices()[0], recipe.tuning.dtype)
   out = to_path(job.out)
   with lock_folder(out):
     outputs.claim(out, "doctor", {}, [_FILE])
@@ -111,7 +110,7 @@ def doctor(job: DoctorJob) -> dict[str, Any]:
 
 
 def large_workload(recipe: TrainConfig) -> Workload | None:
-  """Returns the 7B with the row that `mvot memory` compiles, or None on a CPU: it takes hours."""
+  """Returns the 7B workload that `mvot memory` compiles, or None on a CPU, where it takes hours."""
   return None if jax.default_backend() == "cpu" else Workload().with_longest_row(recipe)
 
 
@@ -179,7 +178,7 @@ class Checkup:
         title = f"{name} attention in {dtype}"
         try:
           self._check_error(title, attention_error(kernel, dtype), tolerance)
-        except (RuntimeError, ValueError) as error:  # Another kernel may still serve.
+        except (RuntimeError, ValueError) as error:  # The other kernels may still work.
           self._add_check(title, False, f"{type(error).__name__}: {error}")
     return {}
 
@@ -210,7 +209,8 @@ class Checkup:
     rounded = _make_decoding_trial(SMALL, "bfloat16", "plain")
     exact = _make_decoding_trial(SMALL, "float32", "draft")
     plain = rounded.decode()
-    draft = [*plain.tokens[: len(plain.tokens) // 2], *plain.tokens[::2]]  # It goes wrong halfway.
+    # The draft is right only in its first half.
+    draft = [*plain.tokens[: len(plain.tokens) // 2], *plain.tokens[::2]]
     exact.request = dataclasses.replace(exact.request, draft=draft)
     for name, dtype, reply in (("plain", "bfloat16", plain), ("draft", "float32", exact.decode())):
       error = _decoding_error(reply, _uncached_logits(exact, reply.tokens))
@@ -219,7 +219,7 @@ class Checkup:
     return _time_decoding(rounded) | _describe_mesh(rounded.model.mesh)
 
   def time_attention(self, workload: Workload) -> _Json:
-    """Times each kernel on a layer of the longest row, and names any that beats the default."""
+    """Times each kernel on one layer of the longest row, and prints the times and any advice."""
     dtype = self._recipe.tuning.dtype
     seconds = {
       name: _unless_out_of_memory(functools.partial(_attention_seconds, kernel, dtype, workload))
@@ -259,7 +259,8 @@ class Checkup:
       print(f"7B decoding: {_explain_no_room(metrics)}", flush=True)
       return metrics
     nll = np.max(metrics["surprises"]) / metrics["tokens"]
-    passed = 0 <= nll <= np.log(workload.num_codes)  # The likeliest code beats an even guess.
+    # The greedy code is at least as likely as a uniform guess.
+    passed = 0 <= nll <= np.log(workload.num_codes)
     detail = f"a log probability of {-nll:.2f} a code"
     self._add_check("7B decoding gives probabilities", passed, detail)
     peak = mesh.size * self._record["limits"]["memory_bytes_a_second"]
@@ -310,7 +311,7 @@ class Checkup:
 
 
 def _relative_error(actual: Sequence[ArrayLike], expected: Sequence[ArrayLike]) -> float:
-  """Returns the worst of the arrays' largest differences, each as a share of its largest value."""
+  """Returns the largest error over all arrays, each relative to its largest expected magnitude."""
   pairs = [np.array(pair, np.float64) for pair in zip(actual, expected, strict=True)]
   return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
 
@@ -389,7 +390,7 @@ def _time_training(workload: Workload, trial: TrainingTrial, batch: mvot_jax.Bat
 def _make_decoding_trial(
   workload: Workload, dtype: str, decoding: str, quantize: str = ""
 ) -> DecodingTrial:
-  """Returns a trial that draws the start of a frame, after a row's trunk and one stem."""
+  """Returns a trial that decodes the start of a frame, after a context of random codes."""
   mesh = workload.decoding_mesh()
   context = workload.random_codes(workload.row.trunk + workload.row.stem).tolist()
   end = min(workload.frame_side**2, 1 + _MOST_DECODED_CODES)

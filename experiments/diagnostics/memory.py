@@ -70,8 +70,9 @@ class ChipMemory:
     training_state: The optimizer's moments, the summed gradients and any copies of weights.
     cache: The KV cache.
     scratch: What the decoding loop, or the gradient of a micro-batch, needs while it runs.
-    working: The most of `scratch` and of what the VQGAN and the optimizer's update need. It is None
-      if the compiler found no room.
+    working: The peak temporary memory, which is the largest of `scratch`, the VQGAN's and the
+      optimizer update's. It is None if the compiler found no room. The key `working` in memory.json
+      also includes `training_state`.
     program: The text of the compiled loop or gradient.
   """
 
@@ -116,10 +117,11 @@ class TrainingMemory(ChipMemory):
 
 
 def memory(job: MemoryJob) -> TrainingMemory:
-  """Compiles a training step, and returns the memory of each chip and whether it `fits`.
+  """Compiles a training step, prints each chip's memory and whether it `fits`, and returns those.
 
-  With `decode`, the same for decoding is under `decoding`. It needs the extra `compile` for a GPU,
-  and libtpu for a TPU.
+  With `decode` or GRPO it also compiles decoding, whose result is under `decoding`. With `out` it
+  writes memory.json and the compiled programs. It needs the extra `compile` for a GPU, and libtpu
+  for a TPU.
   """
   estimator = _MemoryEstimator(job)
   out = to_path(job.out) if job.out else None
@@ -256,7 +258,7 @@ class _MemoryEstimator:
     return self._compile_vqgan(1)
 
   def _compile_vqgan(self, images: int) -> Footprint:
-    """Compiles the VQGAN's encoder and decoder for one chip, in float32, for so many images."""
+    """Compiles the VQGAN's encoder and decoder in float32, and returns their memory on one chip."""
     config, mesh = self._vq, sharding.make_mesh("", self._chips.devices[:1])
     shapes = vqgan_network.tensor_shapes(config)
     weights = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
@@ -272,7 +274,7 @@ class _MemoryEstimator:
 
   @functools.cached_property
   def _sampling_weights(self) -> decode_loop.ShardedWeights:
-    """The weights that draw GRPO's rollouts, or else those that an evaluation loads."""
+    """The weights that sample GRPO's rollouts, or else those that an evaluation loads."""
     if self.grpo:
       return decode_loop.sampling_weights(
         self._stepper.model(self._stepper.param_shapes).network, 1
@@ -281,15 +283,17 @@ class _MemoryEstimator:
     return decode_loop.place_weights(transformer, self._workload.decoding_mesh(self._chips.devices))
 
   def _grpo_copy_bytes(self) -> int:
-    """Returns the bytes of GRPO's copies: the sampler's layout, and the weights that sampled."""
+    """Returns the bytes of the extra weights that GRPO keeps on each chip, or 0 without GRPO.
+
+    The sampler has a resharded copy if its mesh differs from training's, or else a bfloat16 copy of
+    the trained head. With several updates for each batch, GRPO also keeps the old policy's weights.
+    """
     if not self.grpo:
       return 0
     copies = 0
     if self._sampling_weights.mesh != self._stepper.mesh:
       copies += bytes_on_a_device(self._sampling_weights.weights)
-    elif (
-      self.recipe.tuning.weights_dtype == "bfloat16"
-    ):  # The sampler rounds the trained head to it.
+    elif self.recipe.tuning.weights_dtype == "bfloat16":
       copies += bytes_on_a_device(self._stepper.param_shapes.get("lm_head")) // 2
     if self.grpo.updates > 1:
       copies += bytes_on_a_device(self._stepper.param_shapes)
@@ -299,7 +303,10 @@ class _MemoryEstimator:
 def trace_decoding_loop(
   model: decode_loop.ShardedWeights, grammar: Grammar, config: DecodeConfig, traces: int, slots: int
 ) -> jax.stages.Traced:
-  """Returns the program that a `Sampler` runs, traced on shapes."""
+  """Returns the decoding loop of a `Sampler`, traced by JAX on shapes and ready to compile.
+
+  `traces` is the number of reasoning traces that are decoded at once, each of up to `slots` tokens.
+  """
   sequences = traces * config.sequences()
   tables = [grammar.candidates, grammar.kinds, np.float32(config.guidance)]
   rows = speculative.pack_state(speculative.idle_state(traces, slots))
@@ -365,12 +372,13 @@ def _write_outputs(out: epath.Path, job: MemoryJob, result: TrainingMemory) -> N
     record["decoding"] = _to_json(decoding) | cached
     (out / _DECODING).write_text(decoding.program)
   else:
-    (out / _DECODING).unlink(missing_ok=True)  # An earlier run's would pass for this one's.
+    # An earlier run's file would be mistaken for this run's.
+    (out / _DECODING).unlink(missing_ok=True)
   files.write_json(out / _FILE, record)
 
 
 def _to_json(result: ChipMemory) -> dict[str, Any]:
-  """Returns an entry of memory.json, where `working` is all that is neither weights nor cache."""
+  """Returns an entry of memory.json. Its `working` is `result.working` plus the training state."""
   return {
     "fits": result.fits,
     "weights": result.weights,

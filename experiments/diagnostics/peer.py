@@ -29,7 +29,7 @@ class _Peer(Contender):
   """A contender that holds transformers' Chameleon."""
 
   def __init__(self, config: TransformerConfig, dtype: str, pad: int):
-    if hasattr(os, "sched_getaffinity"):  # It gets as many threads as XLA takes.
+    if hasattr(os, "sched_getaffinity"):  # PyTorch gets as many threads as XLA uses.
       torch.set_num_threads(len(os.sched_getaffinity(0)))
     self.platform = "gpu" if torch.cuda.is_available() else "cpu"
     self._device = torch.device("cuda" if self.platform == "gpu" else "cpu")
@@ -63,7 +63,7 @@ class PeerTraining(_Peer):
     self._example = example
     self._is_padded = is_padded
     self._timed_rows = example.rows[:_TIMED_PADDED_ROWS] if is_padded else example.rows
-    # Rows of words and rows of frames compile apart, so `torch.compile` must see both.
+    # Text rows and frame rows compile separately, so the warm-up must include both.
     self._warm_up_rows = example.rows[: 4 if compiles else 1]
     self._loss = torch.compile(self._mvot_loss, dynamic=True) if compiles else self._mvot_loss
     self._model = peft.get_peft_model(self._model, peft.LoraConfig(**example.lora))
@@ -82,7 +82,7 @@ class PeerTraining(_Peer):
     self._num_code_targets = int(np.sum((targets >= first) & (targets < stop)))
 
   def warm_up(self) -> list[float]:
-    """Returns each timed row's share of the example's loss with no dropout, and takes a step."""
+    """Returns each timed row's share of the loss with no dropout, and takes a warm-up step."""
     self._model.eval()
     with torch.no_grad():
       losses = [self._row_loss(*row).item() for row in self._timed_rows]

@@ -28,7 +28,7 @@ class PeerExample:
 
 
 def random_tensor(name: str, shape: tuple[int, ...]) -> np.ndarray:
-  """Returns random weights that depend on the name alone, so that both processes draw the same."""
+  """Returns random weights seeded by the name, so that both processes get the same values."""
   rng = np.random.default_rng(zlib.crc32(name.encode()))
   if "norm" in name:
     return np.full(shape, name.endswith("weight"), np.float32)

@@ -34,7 +34,8 @@ from mvot_jax.training.grpo import GRPOConfig
 from mvot_jax.training.loss import for_codebook
 from mvot_jax.training.stepper import Stepper, make_optimizer, mean_metrics
 
-_ADAPTER_SCALE = 0.01  # Of B. At zero, where training starts it, A would have no gradient to check.
+# The scale of LoRA's B matrix. Training starts B at zero, where A would have no gradient to check.
+_ADAPTER_SCALE = 0.01
 _BFLOAT16_BITS = jnp.finfo(jnp.bfloat16).nexp, jnp.finfo(jnp.bfloat16).nmant
 _MATMUL_TRIES = 8
 _STREAMED_BYTES = 2**30  # Far more than any cache holds.
@@ -47,8 +48,8 @@ class Workload:
 
   Attributes:
     row: Empty in the benchmark, whose rows come from the trainer's own input pipeline.
-    matches_peer: Whether the weights are drawn on the host, as the PyTorch peer draws its own.
-      Otherwise they are drawn on their devices, which is much faster for the 7B.
+    matches_peer: Whether the weights are sampled on the host, to equal the PyTorch peer's.
+      Otherwise they are sampled on their devices, which is much faster for the 7B.
   """
 
   sizes: TransformerConfig = dataclasses.field(default_factory=TransformerConfig)
@@ -257,7 +258,7 @@ class TrainingTrial:
 
 
 class DecodingTrial:
-  """The sampler, on one request. Its context is read once, and then stays in the KV cache."""
+  """The sampler, on one request. Its context is prefilled once, and then stays in the KV cache."""
 
   def __init__(
     self, transformer: Transformer, mesh: Mesh, grammar: Grammar, request: Request, decoding: str
@@ -318,7 +319,8 @@ def measure_limits(dtype: str) -> dict[str, float]:
       seconds += time_calls(functools.partial(multiply, x, y), _MATMUL_TRIES)[1]
     return min(seconds) / queued
 
-  # An accelerator reads those bytes in about the time that a call takes, so calls are queued.
+  # An accelerator reads `_STREAMED_BYTES` in about the time that dispatching a call takes, so
+  # several calls are queued at once.
   side, queued = (1024, 1) if jax.default_backend() == "cpu" else (8192, 32)
   rows = _STREAMED_BYTES // jnp.dtype(dtype).itemsize // 4096
   return {

@@ -89,7 +89,7 @@ def user_message(*parts: str | Frame) -> Message:
 
 
 class Client:
-  """A thread-safe client that caches every reply. A request with none raises `RequestFailed`."""
+  """A thread-safe client that caches every reply, and raises `RequestFailed` if none comes."""
 
   def __init__(
     self, model: str, config: ClientConfig, cache: epath.Path, limit: TokenLimit | None = None
@@ -119,7 +119,7 @@ class Client:
   ) -> Reply:
     """Returns the model's reply to a chat, or its continuation of a text with no chat template.
 
-    With `allow_empty`, the model may say nothing if the server reports that it finished.
+    With `allow_empty`, an empty reply is accepted if the server reports that the model finished.
     """
     return self._cache.get(
       self._cache_key(prompt, max_tokens),
@@ -142,7 +142,7 @@ class Client:
   def _cache_key(
     self, prompt: Sequence[Message] | str, max_tokens: int | None = None
   ) -> dict[str, Any]:
-    """Returns the request in the default dialect, which names its reply for any server."""
+    """Returns the request in the default dialect, so that any server gives the same cache key."""
     limit = max_tokens or self._limit.first
     return self._request(prompt) | {"temperature": self._config.temperature, "max_tokens": limit}
 
@@ -192,7 +192,7 @@ class Client:
           raise
         dialect = adapted
       else:
-        if dialect != _Dialect():  # Only now is it known to be what the server wanted.
+        if dialect != _Dialect():  # A dialect is remembered only once the server has accepted it.
           self._dialects[path] = dialect
         return completion
 
@@ -223,7 +223,8 @@ class _Dialect:
   def adapt(self, complaint: str, body: Mapping[str, Any]) -> "_Dialect | None":
     """Returns the dialect to try after a complaint, or None if no other dialect would help.
 
-    A value out of range is the user's to mend. Under another name a limit might just be ignored.
+    A value that is out of range is left for the user to fix, because a server might silently
+    ignore the same token limit under another name.
     """
     is_bad_value = _BAD_VALUE.search(complaint) and not _BAD_NAME.search(complaint)
     can_rename = "max_tokens" in body and "messages" in body  # /completions has no other name.
@@ -266,9 +267,11 @@ def _read_completion(completion: Mapping[str, Any], max_tokens: int, allow_empty
 
 
 def _split_content(content: Any) -> tuple[str, str, str]:
-  """Splits a message's content into its last text, the reasoning round that, and any refusal."""
+  """Returns (text, reasoning, refusal) from a message's content. Only the last text is `text`."""
   text = reasoning = refusal = ""
-  later_reasoning = ""  # The reasoning since `text`. More text after it makes `text` a draft.
+  # The reasoning that came after `text`. If more text follows, the earlier text counts as reasoning
+  # too.
+  later_reasoning = ""
   for part in content if isinstance(content, list) else [content]:
     fields = part if isinstance(part, dict) else {}
     kind, words = str(fields.get("type")), _gather_text(part)

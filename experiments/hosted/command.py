@@ -57,7 +57,7 @@ class HostedJob(Job, ClientConfig):
 
 
 def hosted(job: HostedJob) -> dict[str, Any]:
-  """Puts the problems to a hosted model, and returns what metrics.json holds.
+  """Puts the problems to a hosted model, writes the results, and returns what metrics.json holds.
 
   If requests failed, it writes that file and then raises.
   """
@@ -96,7 +96,8 @@ def hosted(job: HostedJob) -> dict[str, Any]:
     outcomes = ask_all(problems, converse, workers)
     metrics = {"task": task.name, "model": job.model, "mode": job.mode, "frames": frames}
     metrics |= _compute_metrics(task, problems, outcomes)
-    # If every request failed, the folder stays free for the same command with a typo mended.
+    # If every request failed, no result is written, so the command can be corrected and rerun in
+    # the same folder.
     if metrics["count"]:
       files.write_json_lines(out / _PREDICTIONS, map(_prediction_record, problems, outcomes))
       files.write_json(out / _METRICS, metrics)
@@ -142,7 +143,7 @@ def _load_drawer(job: HostedJob, task: Task, problems: Sequence[Problem]) -> Mod
 def _number_copies(problems: Sequence[Problem]) -> dict[int, int]:
   """Numbers the copies of each problem from 0, so that each copy is sampled anew."""
   counters = collections.defaultdict[str, Any](itertools.count)
-  # The keys are Python's ids, because the problems' own may recur.
+  # The result is keyed by `id()`, because two problems may have the same `Problem.id`.
   return {id(problem): next(counters[problem.key]) for problem in problems}
 
 
@@ -175,7 +176,7 @@ def _draw_search(drawer: Model, problem: Problem) -> Frame:
 def _compute_metrics(
   task: Task, problems: Sequence[Problem], outcomes: Sequence[Conversation | RequestFailed]
 ) -> dict[str, Any]:
-  """Scores the problems that got a reply. One that is cut off, refused or no answer is wrong."""
+  """Scores the problems that got a reply. A cut-off, refused or unparseable reply is wrong."""
   asked, conversations, scores = [], [], []
   for problem, outcome in zip(problems, outcomes, strict=True):
     if isinstance(outcome, Conversation):

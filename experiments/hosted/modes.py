@@ -47,7 +47,8 @@ _SEARCH = (
 _SPARE_TURNS = 3
 
 Ask = Callable[[Sequence[Message]], Reply]
-Draw = Callable[[str], Step | None]  # Draws the next action, or gives None if the drawing ran on.
+# Draws the frame that an action leads to, or returns None if the model did not finish the frame.
+Draw = Callable[[str], Step | None]
 
 
 @dataclasses.dataclass
@@ -60,7 +61,7 @@ class Conversation:
 
   @property
   def fault(self) -> str | None:
-    """The fault of the last reply. One that was cut off or refused ends the conversation."""
+    """The last reply's fault, "cut_off" or "refused", or None. A fault ends the dialogue."""
     return self.replies[-1].fault if self.replies else None
 
 

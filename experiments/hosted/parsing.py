@@ -75,8 +75,8 @@ _MAX_MARKUP_DEPTH = 4
 def split_passages(reply: str) -> list[str]:
   """Returns the texts outside all reasoning, the last first. A reply with no marks is one text.
 
-  A block that never closes runs to the end. A closing mark alone closes a block that the chat
-  template opened, so all before it is reasoning.
+  A block that never closes runs to the end. A closing mark with no opening mark ends a block that
+  the chat template opened, so all text before that mark is reasoning.
   """
   marked = _BARE_HARMONY.sub("<analysis>", _GRANITE.sub(r"\1</thought>", reply))
   marked = _FENCED.sub("<think></think>", marked.translate(_WIDE))
@@ -170,7 +170,8 @@ _JOINING_ARROW = re.compile(r"(?<=\w)\s*(?:\u2192|-+>|\\(?:to|rightarrow)\b)\s*(
 def parse_answer(reply: str) -> str | None:
   """Returns the letter from A to D that a reply chooses, or None.
 
-  A tagged letter outweighs a boxed or stated one, and that outweighs one that ends or opens it.
+  A letter in answer tags is preferred, then a boxed or stated letter, and then a letter that ends
+  or opens the reply.
   """
   for passage in split_passages(reply):
     text = _remove_markup(passage).strip()
@@ -189,7 +190,7 @@ def parse_answer(reply: str) -> str | None:
 def parse_plan(reply: str, known: Collection[str]) -> str | None:
   """Returns the plan that a reply gives, spelled as a problem's answer is, or None.
 
-  A tagged plan outweighs a boxed one, and that a stated one. A reply may also be only a plan.
+  A tagged plan is preferred, then a boxed plan, then a stated plan. A bare list also counts.
   """
   for passage in map(_remove_markup, split_passages(reply)):
     if marks := answers.find_marks(passage, "answer|plan"):
@@ -209,8 +210,9 @@ def parse_plan(reply: str, known: Collection[str]) -> str | None:
 def parse_action(reply: str, known: Collection[str]) -> str | None:
   """Returns the action that a reply asks to have drawn, or None.
 
-  That is the first on a line of its own, since the model was to stop there, or else the last.
-  Only a tagged answer outweighs it, because reasoning often says what the answer would be.
+  The first `Action:` that starts a line wins, since the model was told to stop there. Otherwise the
+  last one wins. A tagged answer gives None, but an untagged one does not, because reasoning often
+  says what the answer would be.
   """
   text = _remove_markup(remove_reasoning(reply))
   if any(map(_read_letter, answers.find_tags(text))):
@@ -221,7 +223,7 @@ def parse_action(reply: str, known: Collection[str]) -> str | None:
     words = re.sub(r"^(?:boxed )?(?:go |move )?", "", words)
     for name in known:
       if re.match(name.replace(" ", " ?") + r"\b", words):
-        if match[1] is not None:  # It starts its line.
+        if match[1] is not None:  # `Action:` starts its line.
           return name
         last = name
   return last
@@ -230,7 +232,8 @@ def parse_action(reply: str, known: Collection[str]) -> str | None:
 def _read_letter(mark: answers.Mark) -> str | None:
   """Returns the letter that a marked answer starts with, or None."""
   text = mark.text[:_ENDING]
-  if mark.is_enclosed:  # Only here may it be in lower case, or `the answer is a hole` would be A.
+  # Only a tagged or boxed letter may be lowercase, or `the answer is a hole` would be read as A.
+  if mark.is_enclosed:
     match = _LONE_LETTER.fullmatch(text) or _LETTER.match(text)
   else:
     match = _STATED_LETTER.match(text)
@@ -253,7 +256,7 @@ _FIELD = re.compile(
 _QUANTITY = re.compile(rf"(?:[-+*()\d ]+= ?)?({_NUMBER})(?: [^\W\d]+)* ?(?:(?://|#|/\*).*)?")
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\}){1,200})")
 _TAGGED = re.compile(rf"<answer>[^<>\d]{{0,99}}?({_NUMBER})[^<>\d]{{0,99}}</answer>", re.IGNORECASE)
-# To the end of its sentence. A list's `1.` and a question are no answers.
+# This matches a stated number and the rest of its sentence, but not a list's `1.` or a question.
 _STATED = re.compile(
   rf"answer(?: is)?[\s:*$]{{1,8}}(?!1[.)] [A-Z*])((?>{_NUMBER})(?!\?)(?:[^.\n]|\.\d){{0,200}})",
   re.IGNORECASE,
@@ -264,7 +267,7 @@ _COMMENT = re.compile(r"(?<=[\s,])(?://|#).*")
 
 
 def parse_number(reply: str) -> Number | None:
-  """Returns a reply's last boxed number, else its last stated one, else its last number."""
+  """Returns a reply's last boxed number, else its last stated one, else its last one, or None."""
   text = _TAGGED.sub(r"\\boxed{\1}", _remove_markup(remove_reasoning(reply)))
   for answer in [*_BOXED.findall(text)[::-1], *_STATED.findall(text)[::-1]]:
     if result := re.search(_NUMBER, answer.rpartition("=")[2]):
@@ -276,8 +279,8 @@ def parse_number(reply: str) -> Number | None:
 def parse_state(reply: str, agent: str = "") -> dict[str, Any] | None:
   """Returns a reply's last JSON object with a quantity, preferring one that may be `agent`'s.
 
-  If that object is cut short or holds no plain number, the reply has no state. An earlier one is
-  most often the model's copy of its input, and gets no second chance.
+  Returns None if there is no such object, or if it is cut short or holds no plain number. Earlier
+  objects are not tried, because they are most often the model's copy of its input.
   """
   text = _flatten_objects(_remove_markup(remove_reasoning(reply)))
   found = [(_read_fields(match[1]), bool(match[2])) for match in _OBJECT.finditer(text)]
@@ -289,7 +292,8 @@ def parse_state(reply: str, agent: str = "") -> dict[str, Any] | None:
   quantity = _QUANTITY.fullmatch(fields["quantity"])
   if not (is_closed and quantity):
     return None
-  # Only these keys pass on, and with no other number, so that a state cannot carry the story along.
+  # Only these keys are kept, and any other value with a number is blanked, so that a model cannot
+  # use the state to store the story.
   texts = {key: fields.get(key, "")[:_LONGEST_VALUE] for key in KEYS}
   texts = {key: "" if re.search(r"\b\d+\b", text) else text for key, text in texts.items()}
   return texts | {"quantity": _read_number(quantity[1])}

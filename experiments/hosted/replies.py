@@ -67,7 +67,8 @@ class TokenLimit:
 
   current: int
   previous: int
-  first: int  # The cache's file names hash this limit, so that they survive a higher one.
+  # The first run's limit, which cache keys hash so that they stay valid when the limit is raised.
+  first: int
 
   @classmethod
   def read(cls, out: epath.Path, command: str, current: int) -> "TokenLimit":
@@ -94,7 +95,8 @@ class TokenLimit:
   ) -> None:
     """Claims the folder as `outputs.claim` does, but lets the limit differ from the last run's.
 
-    It may be lower only if no cached reply had a higher one, as when the server rejected that.
+    The limit may be lowered only if no cached reply was asked under a higher limit, as happens when
+    the server rejected the old limit.
     """
     can_resume = self.current >= self.previous or self.current >= self._highest_cached_limit(out)
     compared = {**settings, "max_tokens": self.previous if can_resume else self.current}

@@ -19,7 +19,8 @@ from mvot_jax.experiments.hosted.replies import RequestFailed
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
-_MAX_FAILURES_IN_A_ROW = 8  # After these, the server is down or refuses this kind of request.
+# After this many, the server is taken to be down or to refuse such requests.
+_MAX_FAILURES_IN_A_ROW = 8
 _NOT_ASKED = "not asked, after other requests had failed"
 
 
@@ -70,7 +71,8 @@ class Workers:
 
   def __init__(self, count: int):
     self._count = count
-    self._calls = queue.SimpleQueue[Callable[[], object]]()  # The thread in `map` makes these.
+    # The thread that called `map` runs these calls.
+    self._calls = queue.SimpleQueue[Callable[[], object]]()
     self._is_over = threading.Event()
 
   def map(

@@ -60,7 +60,7 @@ class ProbedModel:
   """An open model, with what the command must know about it."""
 
   backend: Backend
-  identity: str  # It stops a folder from mixing the replies of two models.
+  identity: str  # It is stored, so that a folder cannot mix the replies of two models.
   default_methods: Sequence[str]
   concurrency: int = 1
 
@@ -185,7 +185,7 @@ class ServerBackend(Backend):
     return reply
 
   def _has_dropped_images(self, prompt: Prompt, reply: Reply) -> bool:
-    """Returns whether the server counts as many tokens in the prompt without its images."""
+    """Returns whether the server ignored the images, judging by its token count without them."""
     if (reply.prompt_tokens or 0) * _MAX_CHARACTERS_PER_TOKEN < len(prompt.text):
       return False  # This server does not count tokens.
 
@@ -200,7 +200,7 @@ class ServerBackend(Backend):
     except RequestFailed as error:
       if not error.is_refusal:
         raise
-      return False  # Some reasoning models take no limit as low as one token.
+      return False  # Some reasoning models reject a limit of one token.
 
 
 def _chat_messages(prompt: Prompt) -> list[Message]:

@@ -61,9 +61,9 @@ class ProbeJob(BackendFlags):
 
 
 def probe(job: ProbeJob) -> list[dict[str, Any]]:
-  """Tells a model word problems piece by piece, and returns the lines of results.jsonl.
+  """Puts word problems to a model, writes a report, and returns the lines of results.jsonl.
 
-  A folder gathers all that one model was ever asked.
+  Results accumulate in the folder over all runs of one model.
   """
   stories, settings = _choose_stories(job)
   arms = read_arms(read_list(job.methods))
@@ -101,7 +101,7 @@ def probe(job: ProbeJob) -> list[dict[str, Any]]:
       workers = Workers(probed.concurrency)
       outcomes = ask_all(pending, examine, workers, lambda pair: (pair[0], pair[1].depth))
     finally:  # What is finished is written after Ctrl-C too.
-      connection.close()  # Stories under way ask no more.
+      connection.close()  # Stories that are in progress can make no more requests.
       methods = [*dict.fromkeys(each.method for each in stored), *map(str, arms)]
       finished = sorted(
         done.copy().values(), key=lambda t: (methods.index(t.method), t.depth, len(t.id), t.id)
@@ -143,7 +143,7 @@ def _read_other_run(folder: epath.Path, settings: dict[str, Any]) -> list[Transc
 
 
 def _is_final(transcript: Transcript) -> bool:
-  """Returns whether a stored story stands. Any other is told again, mostly from the cache."""
+  """Returns whether a stored transcript can be kept. A truncated or outdated one is asked again."""
   return not any(turn.is_truncated or turn.is_outdated for turn in transcript.turns)
 
 
@@ -158,7 +158,7 @@ def _save_png(out: epath.Path, png: bytes) -> str:
 def _write_results(
   path: epath.Path, transcripts: Sequence[Transcript], add_oracle: bool
 ) -> list[dict[str, Any]]:
-  """Writes and returns a line for each story. A file that lists the oracle goes on listing it."""
+  """Writes and returns a line for each story. Oracle lines are kept if the file already has any."""
   if path.exists():
     add_oracle |= any(line["method"] == ORACLE for _, line in files.read_json_lines(path))
   oracle = report.apply_switch(ORACLE, transcripts) if add_oracle else []

@@ -65,7 +65,7 @@ class Turn:
 
   @property
   def is_outdated(self) -> bool:
-    """True if version 1 judged a reply with reasoning, which it could mistake for the answer."""
+    """True if format version 1 judged this reply, and may have read its reasoning as an answer."""
     return self.reasoning is None and parsing.final_text(self.reply) != self.reply
 
 
@@ -179,7 +179,10 @@ class Examiner:
     error: str | None,
     is_whole: bool | None,
   ) -> Turn:
-    """Saves a turn's images and returns its record. With no prediction, the reply is the error."""
+    """Saves a turn's images and returns its record.
+
+    If `predicted` is None, `error` is replaced by the reply's fault, or else by "format".
+    """
     if predicted is None:
       error = reply.fault or "format"
     prompt = Prompt(parts)
@@ -209,7 +212,7 @@ class _JsonMemory:
     return prompts.step_prompt(self._arm, story, step, self.state)
 
   def read_reply(self, reply: Reply) -> _ParsedState | None:
-    """Returns the state in a reply, if any, and carries it on."""
+    """Returns the state in a reply and stores it for the next step, or None if it has none."""
     parsed = parsing.parse_state(reply.scored_text, self.state.get("agent", ""))
     self.state = parsed or self.state
     return parsed
@@ -219,7 +222,7 @@ class _JsonMemory:
 
 
 class _TrainedMemory:
-  """A small model's way to carry a state: the very words or frame that it made, parsed or not."""
+  """A small model's way to carry a state: its own last words or frame, even if unparseable."""
 
   def __init__(self, arm: Arm):
     self._draws = arm.method == "drawn_mm"
@@ -230,7 +233,7 @@ class _TrainedMemory:
     return [story.sentences[step], self._carried]
 
   def read_reply(self, reply: Reply) -> _ParsedState | None:
-    """Returns the state in a reply, if any, and carries the reply on."""
+    """Stores a reply for the next step, and returns the state in it, or None if it has none."""
     if reply.drawing:
       self._carried = image_files.decode_picture(reply.drawing)
       holding = mathworld.read_board(self._carried)
@@ -252,7 +255,7 @@ class _TrainedMemory:
 def _classify_error(
   parsed: _ParsedState, true: State, shown_quantity: Any, change: int | None
 ) -> str | None:
-  """Returns the kind of a step's error, or None. As in the paper, only the quantity counts."""
+  """Returns the kind of a step's error, or None if the quantity is right, as in the paper."""
   if parsed["quantity"] == true.quantity:
     return None
   if not _is_same_word(parsed["agent"], true.agent):

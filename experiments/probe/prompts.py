@@ -16,7 +16,8 @@ from mvot_jax.environments.mathworld.stories import State, Story, Transfer
 from mvot_jax.episode import Frame
 
 WHOLE = ("cot", "voi")  # These get the whole story at once.
-STEPWISE = ("text_mm", "text_signed", "vis_named", "vis_mm")  # Text or image, sign given or not.
+# These get one sentence at a time, as text or as an image, with or without the change's sign.
+STEPWISE = ("text_mm", "text_signed", "vis_named", "vis_mm")
 TRAINED = ("words_mm", "drawn_mm")  # These are for small models trained on mathworld.
 ORACLE = "oracle"
 
@@ -161,7 +162,7 @@ def step_prompt(arm: Arm, story: Story, step: int, state: Mapping[str, Any]) -> 
 
 
 def _apply_blank(arm: Arm, image: Frame) -> Frame:
-  """Returns the image, or under `+blank` a white one of its size, and so of as many tokens."""
+  """Returns the image, or under `+blank` a white image of the same size and token count."""
   return np.full_like(image, 255) if "blank" in arm.controls else image
 
 
@@ -172,7 +173,7 @@ def draw_signed_step(first: State, transfer: Transfer) -> Frame:
 
 
 def draw_named_step(first: State, transfer: Transfer) -> Frame:
-  """Draws who hands how many to whom, which leaves the sign to infer as the sentence does."""
+  """Draws who gives how many to whom. As with the sentence, the model must infer the sign."""
   people = [transfer.other or "Someone", first.agent]
   if transfer.change <= 0:
     people.reverse()

@@ -21,7 +21,7 @@ from mvot_jax.experiments.report.writer import Plot, add_legend, new_figure
 
 _SWITCHES = (ORACLE, "fallback")  # These are computed from text_mm and vis_mm, and never asked.
 _MARKERS = "osD^v<>"
-# These pairs of methods differ in one thing, as a method and each of its controls also do.
+# Each pair of methods differs in exactly one thing, which the value names.
 _CONTRASTS = {
   ("cot", "text_mm"): "whole story or one sentence at a time",
   ("cot", "voi"): "modality, whole story",
@@ -62,7 +62,7 @@ class Series:
 
   @property
   def label(self) -> str:
-    """The arm's name, with a warning if it had help from the truth."""
+    """The arm's name, with a warning if the arm uses the true states."""
     if self.method == ORACLE:
       return "oracle (chosen with the truth)"
     return f"{self.method} (teacher-forced)" if "true_state" in self.method else self.method
@@ -113,7 +113,7 @@ def write_report(
 
 
 def _group_into_series(runs: Sequence[Sequence[Transcript]]) -> list[Series]:
-  """Returns a series for each arm of each run, and for the switches of a run that allows them."""
+  """Returns a series for each arm of each run, and for each switch if the run has its two arms."""
   series: list[Series] = []
   for number, run in enumerate(filter(None, runs), 1):
     model = run[0].model
@@ -378,9 +378,9 @@ def plot_by_depth(series: Sequence[Series]) -> Plot:
 
 
 def plot_switch_by_step(series: Sequence[Series]) -> Plot | None:
-  """Plots the right answers at each step (Figure 3).
+  """Plots the right answers at each step (Figure 3), or returns None if there is no oracle series.
 
-  It shows the first model that has both arms, at its greatest depth.
+  It shows the first model that has both `text_mm` and `vis_mm`, at its greatest depth.
   """
   oracle = next((each for each in series if each.method == ORACLE), None)
   if not oracle:

@@ -1,4 +1,4 @@
-"""The one way to draw a plot and to write a page, for every command that makes a report."""
+"""The helpers for plots and pages that all commands with a report share."""
 
 import base64
 import dataclasses

@@ -56,7 +56,7 @@ class StudyJob(Job, ScaleOverrides):
 
 
 def study(job: StudyJob) -> epath.Path:
-  """Trains and compares every method, and returns the report's path.
+  """Runs the study's missing cells, writes the report, and returns the report's path.
 
   With several workers, a script must guard it with `__main__`.
   """
@@ -149,7 +149,7 @@ def run_in_workers(
     raise OSError("a worker was killed; if memory ran out, lower --workers") from None
   except BaseException:
     for child in multiprocessing.active_children():
-      child.kill()  # Its last checkpoint is whole.
+      child.kill()  # Killing is safe, because the last checkpoint is complete.
     raise
   finally:
     pool.shutdown(cancel_futures=True)
@@ -169,7 +169,7 @@ def _start_worker(free_cores: Any) -> None:
 
 
 def _exit_with_parent() -> None:
-  """Ends this worker with its parent, or it would write to a folder that a new run resumes in."""
+  """Exits when the parent process does, so that no orphan writes to a folder that is resumed."""
   parent = multiprocessing.parent_process()
   assert parent
   parent.join()

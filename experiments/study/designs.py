@@ -18,7 +18,8 @@ Data = Literal["fresh", "paper", "narrow"]
 
 LONG_LIST = 20  # The number of actions in each problem of the measurement "longer".
 _CURVE_POINTS = 4
-# The smallest tokenizer that we found to keep the state readable. Its 5 x 5 codes fit no cell.
+# The smallest tokenizer that we found to keep the state readable. Its 5 x 5 codes do not align with
+# the cells.
 TOKENIZER_FLAGS = {
   "task": "frozenlake",
   "sizes": (3, 4),
@@ -118,7 +119,7 @@ class Design:
 
   @property
   def cells(self) -> list[Cell]:
-    """All cells in the order in which they run, which is every first seed first."""
+    """All cells in the order in which they run: all of seed 0, then all of seed 1, and so on."""
     cells = [
       Cell(task, name, seed)
       for name, variant in self.variants.items()
@@ -143,7 +144,7 @@ class Design:
   def train_flags(self, cell: Cell) -> dict[str, Any]:
     """Returns a cell's flags for `mvot train`, other than the paths in the study's folder."""
     variant = self.variants[cell.variant]
-    # Every model is the last checkpoint, so that no score chooses it.
+    # Every cell keeps its last checkpoint, so that no validation score selects the model.
     flags: dict[str, Any] = {"task": cell.task, "seed": cell.seed, "keep_last": True}
     flags |= {**self.shared_flags, **self.task_flags.get(cell.task, {})}
     flags |= {**variant.flags[cell.task], **self.user_flags}

@@ -113,7 +113,7 @@ def novelty_tests(problems: Sequence[Problem]) -> dict[str, Callable[[Problem], 
 
 
 class CellRun:
-  """A cell's folder, data and model. Each costly thing is made once, when it is first needed."""
+  """A cell's folder, data and model. The model and the test results are cached on first use."""
 
   def __init__(self, study: Study, cell: Cell):
     self.study, self.cell = study, cell
@@ -156,7 +156,7 @@ class CellRun:
     return evaluate_problems(self.model, self.test_problems, DecodeConfig())
 
   def sample_problems(self, split: str) -> Sequence[Problem]:
-    """Returns the few problems of a split that a measurement other than the test takes."""
+    """Returns an evenly spread subset of a split, for the measurements other than the test."""
     return spread(_read_splits(self.dataset)[split], self.probe_count)
 
 
@@ -255,7 +255,7 @@ def _measure_causes(run: CellRun) -> Measurement:
 def _measure_frames(run: CellRun) -> Measurement:
   """Scores teacher-forced frames, and draws one problem's beside the true ones.
 
-  Every model of a task draws the same problem, chosen without regard to how they do.
+  All models of a task are shown on the same problem, which is chosen without looking at results.
   """
   images = run.model.processor.images
   problem = min(

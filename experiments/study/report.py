@@ -180,7 +180,7 @@ def _ensemble_rows(study: Study) -> Iterator[Row]:
 
 
 def _groups_by_size(study: Study) -> Iterator[tuple[Seeds, int, Group, Row]]:
-  """Yields each method at each grid size: its records, the size's index, its group and a row."""
+  """Yields (records, size's index, group, table row) for each method at each grid size."""
   for seeds in _method_tests(study):
     for index, size in enumerate(SIZES[seeds.task]):
       if scores := seeds.first["by_size"].get(str(size)):
@@ -422,7 +422,10 @@ def _ablation_tables(study: Study) -> Iterator[Table]:
 
 
 def _mean_overlap(seeds: Seeds | None) -> Share | None:
-  """Returns the share of a code's ten nearest embeddings that are its codebook neighbours too."""
+  """Returns the share of a code's ten nearest embeddings that are also its codebook neighbours.
+
+  Returns None if that was not measured.
+  """
   if not seeds or _SHOWN_NEIGHBOURS not in seeds.first["neighbours"]:
     return None
   records = seeds.by_seed.values()

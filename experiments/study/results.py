@@ -42,7 +42,7 @@ class Study:
     return _upgrade(name, files.read_versioned(path, FORMAT_VERSION)) if path.exists() else {}
 
   def write(self, owner: object, name: str, record: Record, image: Frame | None = None) -> None:
-    """Writes a record. Its image goes first, so a result that has a record is whole."""
+    """Writes a record after its image, so that an existing record means a complete result."""
     if hosts.is_first():
       self.path(owner, name).parent.mkdir(parents=True, exist_ok=True)
       if image is not None:
@@ -55,7 +55,7 @@ class Study:
     return [name for name in self.design.measurement_names(cell) if not self.read(cell, name)]
 
   def records(self, name: str, variants: Iterable[str] = ()) -> Iterator["Seeds"]:
-    """Yields a measurement's records for each task and variant that has any. By default, all."""
+    """Yields a measurement's records for each task and each of `variants`, by default all."""
     variants = list(variants or self.design.variants)
     for task in TASKS:
       for variant in variants:
