@@ -82,7 +82,7 @@ def load(
 
 @dataclasses.dataclass(frozen=True)
 class _StaticFields:
-  """A model's fields other than its network. `jax.jit` compiles again if a compared one differs."""
+  """A model's fields other than its network. A change in a compared field makes JAX recompile."""
 
   frames: str
   processor: Any
@@ -145,7 +145,7 @@ class Model(store.Contents):
 
   @functools.cached_property
   def fingerprint(self) -> str:
-    """A short digest that changes with the weights. Key by it whatever you cache."""
+    """A short digest that changes with the weights. Use it as the key of anything you cache."""
     weights = tensors.to_tensors(self.network.transformer())
     return self.loaded_as or f"{tensors.fingerprint(weights)} {self.network.dtype}"
 
@@ -174,7 +174,7 @@ class Model(store.Contents):
     train_head: bool | Literal["images"] = False,
     seed: int = 0,
   ) -> "Model":
-    """Adds an adapter that changes nothing yet. From then on only the adapter is trainable.
+    """Returns the model with a new LoRA adapter, which alone is trainable and starts as a no-op.
 
     Args:
       rank: The rank of each update.
@@ -182,7 +182,7 @@ class Model(store.Contents):
       dropout: The rate of dropout on the adapter's input, when a `key` is given.
       targets: The layers that it adapts. The MLP's are gate_proj, up_proj and down_proj.
       train_head: Whether the whole output head is trained beside it. With "images", only its rows
-        of image codes are: an eighth of the 7B's.
+        of image codes are trained, which is an eighth of the 7B's head.
       seed: Seeds its first values.
     """
     names = targets.replace(",", " ").split() if isinstance(targets, str) else targets
@@ -220,22 +220,23 @@ class Model(store.Contents):
     return dataclasses.replace(self, network=network, backbone=backbone, loaded_as="")
 
   def with_mesh(self, mesh: str, attention: str = "auto") -> "Model":
-    """Shards the weights over devices such as "fsdp=4,tensor=2". `attention` names a kernel."""
+    """Returns the model sharded over a mesh such as "fsdp=4,tensor=2". `attention` is a kernel."""
     network = self.network.on_mesh(sharding.make_mesh(mesh), attention)
     return dataclasses.replace(self, network=network)
 
   def with_remat(self, donate: bool = False) -> "Model":
-    """Stacks the layers, and computes each again in the backward pass, as a large model needs.
+    """Returns the model with stacked, rematerialized layers, as training a large model needs.
 
-    Stacking copies the weights. With `donate` the old ones are deleted on the way, so that the
-    model is never in memory twice; no model that shared them can then be used.
+    Stacking copies the weights. With `donate` the old weights are deleted as they are copied, so
+    that the model is never in memory twice. No model that shared them can be used afterwards.
     """
     return dataclasses.replace(self, network=self.network.for_training(True, donate))
 
   def save(self, folder: str | os.PathLike[str]) -> None:
-    """Writes a folder that `load` opens. For Chameleon with an adapter, that is the adapter.
+    """Writes a folder that `load` opens. For Chameleon with an adapter, it holds the adapter.
 
-    It may replace a model of the same kind. In a training run's folder, that is the run's model.
+    It may overwrite a saved model of the same kind. Given a training run's folder, it writes to the
+    run's `model` subfolder.
     """
     path = epath.Path(folder).expanduser()
     if (path / "train.settings.json").exists():
@@ -246,7 +247,7 @@ class Model(store.Contents):
   # Episodes
 
   def with_task(self, task: TaskLike, wording: Location | Wording | None = None) -> "Model":
-    """Returns the model set up for a task, with the fields of a JSON file over its wording."""
+    """Returns the model set up for a task. A `wording` or its JSON file overrides the task's."""
     is_own = isinstance(task, str) and task in self.tasks
     given = self.processor.tasks[str(task)] if is_own else resolve_task(task)
     if self.task and given.name not in self.tasks:
@@ -312,14 +313,14 @@ class Model(store.Contents):
     """Returns a batch of arrays with one episode in each row."""
     return batches.pack(self.processor, episodes, self.network.config.max_position_embeddings)
 
-  # Differentiable outputs. None applies dropout unless it is given a random `key`.
+  # Differentiable outputs. They apply dropout only if they are given a random `key`.
 
   def log_probs(
     self, batch: Batch, temperature: float = 1.0, *, key: Array | None = None
   ) -> Float[Array, "B L"]:
     """Returns each target's log probability among the tokens that sampling allows there.
 
-    It has the shape of `batch.weights`, and is 0 where they are.
+    The result has the shape of `batch.weights`, and is 0 wherever the weight is 0.
     """
     if not isinstance(temperature, jax.Array) and not temperature > 0:
       raise ValueError(f"temperature must be above 0; got {temperature}")
@@ -349,7 +350,7 @@ class Model(store.Contents):
     return self.network.sum_logits(fn, check_batch(batch), dict(weights), key)
 
   def logits(self, input_ids: Int[ArrayLike, "B T"]) -> Float[Array, "B T V"]:
-    """Returns causal logits [B, T, V] for token ids [B, T]. Those of codes are not masked."""
+    """Returns causal logits [B, T, V] for token ids [B, T]. Image codes are not masked out."""
     return self.network.causal_logits(np.asarray(input_ids))
 
   def attention(self, episode: Episode, layer: int = 0) -> Attention:
@@ -388,7 +389,7 @@ class Model(store.Contents):
       temperature: 0 takes the likeliest token; more samples.
       top_p: Samples only among the likeliest tokens that hold this much probability.
       seed: Seeds the sampling.
-      sample: Which of that seed's independent samples to draw.
+      sample: Which of that seed's independent samples to generate.
       guidance: Classifier-free guidance for frames, away from those drawn with no text; 0 for none.
       edit: Called with the steps so far, after each frame is drawn. It may return an image,
         codes or another step, to replace that frame in the trace and in what the model reads.
@@ -469,7 +470,7 @@ class Model(store.Contents):
       raise ValueError("solve_all takes a list of problems; for one, call solve")
     problems = list(problems)
     check_samples(samples, len(problems), temperature)
-    # Weights that name no task take that of the first problem, for all of them.
+    # A model with no task takes the first problem's task for all of the problems.
     first = self._for_problem(problems[0]) if problems else self
     tasks = [self._for_problem(x).task if self.task else first.task for x in problems]
     traces = dict[int, Trace]()
@@ -509,7 +510,7 @@ class Model(store.Contents):
     Args:
       episodes: Prompts, or episodes that are partly done. All of their parts count as given.
       decoding: "draft" or "plain", as for `solve`.
-      samples: How many traces to draw from each: at most 65,536, and a million from all together.
+      samples: How many traces to sample for each episode: at most 65,536, and a million in all.
       edit: Called with a trace's index and its episode, after each generated part. It may return
         a part to be given in that one's place.
       max_parts: If set, each trace stops after this many generated parts.
@@ -533,7 +534,7 @@ class Model(store.Contents):
     return ((index, checks.check_follows_actions(trace, self.processor)) for index, trace in traces)
 
   def _for_problem(self, problem: Problem) -> "Model":
-    """Returns the model set up for a problem's task, unless it was trained on others only."""
+    """Returns the model set up for a problem's task, or unchanged if it has only other tasks."""
     if not isinstance(problem, Problem):
       raise ValueError(f"expected a Problem; got {type(problem).__name__}")
     if self.task and problem.task not in self.tasks:

@@ -80,7 +80,7 @@ class Image:
 class Latent:
   """Continuous vectors of the model's width, which it reads in place of token embeddings.
 
-  When they are generated, each is the last layer's state after the one before.
+  Each generated vector is the last layer's hidden state at the position before it.
   """
 
   vectors: Float[np.ndarray, "N D"] = dataclasses.field(repr=False)
@@ -139,7 +139,7 @@ class Episode:
 
   @property
   def answer(self) -> str | None:
-    """The X of `The answer is X.`, or of the answer tags, if the trace ends in such words."""
+    """The X of a final `The answer is X.` or `<answer>X</answer>`, or None if there is none."""
     last = self.parts[-1] if len(self.parts) > self.prompt_length else None
     if not isinstance(last, Text) or last.cut_off:
       return None
@@ -209,14 +209,15 @@ def words_of(part: Part) -> str:
 
 
 def last_image(parts: Sequence[Part]) -> Image | None:
-  """Returns the last of the parts that is an image, if any is."""
+  """Returns the last image among the parts, or None if they have no image."""
   return next((part for part in reversed(parts) if isinstance(part, Image)), None)
 
 
 class LazyFrames(Sequence[Frame]):
   """Frames that are made on demand from states or paths, so that a dataset holds no pixels.
 
-  `frame_key` may tell which sources have the same frame without drawing: it gives them equal keys.
+  The optional `frame_key` gives equal keys to sources that have the same frame, so that duplicates
+  can be skipped without rendering them.
   """
 
   def __init__(

@@ -22,7 +22,7 @@ def wilson_interval(successes: float, count: int) -> Interval:
 
 
 def t_interval(values: Sequence[float]) -> Interval | None:
-  """Returns Student's interval of the mean, or None if the values show no spread to judge by."""
+  """Returns Student's interval of the mean, or None for fewer than two distinct values."""
   from scipy import stats  # It takes seconds to import, and most commands need none of it.
 
   if len(values) < 2 or math.isclose(min(values), max(values), abs_tol=1e-12):
@@ -73,7 +73,8 @@ def unpaired_interval(share: float, count: int, other: float, other_count: int) 
 def unseen_interval(value: float, count: int, least: float, most: float) -> Interval:
   """Returns the narrowest interval that a mean over so many problems can claim.
 
-  Even if all of them agree, they may have missed a kind of problem that scores `least` or `most`.
+  Even if all `count` problems score the same, the sample may have missed a rare kind of problem
+  that scores `least` or `most`.
   """
   _, missed = wilson_interval(0, count)
   return value + missed * (least - value), value + missed * (most - value)

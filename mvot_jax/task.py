@@ -80,7 +80,7 @@ class Problem:
     key: Equal for problems that count as the same.
     actions: Every action in the prompt. Those after the end of the episode have no frame.
     answer: Any string.
-    frames: The first frame, then one for each executed action. Drawn or read when indexed.
+    frames: The first frame, then one for each executed action. Rendered or read when indexed.
     captions: One for each frame; empty strings where the task has none.
     size: Cells along a side, for grid tasks; rows and columns if they differ.
     focus: One for each frame, for grid tasks.
@@ -129,7 +129,7 @@ class Problem:
 
   @property
   def given_images(self) -> Any:
-    """All that a model sees of it beside its actions: images that are drawn on demand."""
+    """The prompt's image, or its list of images, each as a function that returns the pixels."""
     return self.definition.given_images(self)
 
   @property
@@ -144,22 +144,22 @@ class Problem:
 
   @property
   def can_show_search(self) -> bool:
-    """True if it has `search_frames`, which this tells without working out its thoughts."""
+    """True if `search_frames` is not None. Checking this does not run the search."""
     return False
 
   @property
   def search_frames(self) -> Sequence[Frame] | None:
-    """In a planning problem, the frames of its thoughts and then of its moves."""
+    """The frames of a planning problem's thoughts and then its moves, or None with no search."""
     return None
 
   @property
   def split(self) -> str:
-    """The split that it falls in where no file's name gives one, whatever the seed."""
+    """The split that the hash of its key gives it, for any seed. A file's name overrides it."""
     return split_of_key(self.key)
 
   @property
   def prompt_key(self) -> str:
-    """The key by which a model's record knows its prompt."""
+    """The key under which a model's data record lists this problem's prompt."""
     return self.key
 
   @property
@@ -168,14 +168,14 @@ class Problem:
     return frozenset([self.key])
 
   def with_frames(self, art: str) -> Self:
-    """Returns the problem with its frames in that art, if it has them, and else as it is."""
+    """Returns the problem with its frames in that art, or unchanged if it lacks that art."""
     if art not in self.other_art:
       return self
     return dataclasses.replace(self, frames=self.other_art[art], art=art)
 
 
 class Outcome(NamedTuple):
-  """What a trace comes to. `Trace` has these fields, and explains them."""
+  """The answer, the plan and the status of a trace. `Trace` has these fields, and explains them."""
 
   answer: str | None
   plan: list[str] | None = None
@@ -344,10 +344,13 @@ class Task(abc.ABC):
     """Refuses a flag that works on a prompt's list of actions, if the prompts have none."""
 
   def check_frames_are_states(self, flag: str) -> None:  # noqa: B027
-    """Refuses a flag that takes any frame for a first one, if the frames are no states."""
+    """Refuses a flag that uses a later frame as a first one, if frames do not show whole states."""
 
   def is_stuck(self, context: Callable[[], Hashable], earlier: set[Hashable]) -> bool:
-    """Returns whether a greedy trace would now go round for ever. It may add to `earlier`."""
+    """Returns whether greedy decoding has entered an endless loop. By default it never has.
+
+    `context` returns a hash of the current context. An override may record it in `earlier`.
+    """
     return False
 
   def prompt_text(self, actions: Sequence[str]) -> str:
@@ -369,7 +372,7 @@ class Task(abc.ABC):
     return self._number(steps_taken) + self.wording.ending + format_answer(answer)
 
   def stock_texts(self) -> list[str]:
-    """Returns texts that a new model must be able to spell, whichever problems it learns from."""
+    """Returns texts that a new model's tokenizer must cover, whichever problems it learns from."""
     prompts = (self.prompt_text([action] * self.max_actions) for action in self.wording.actions)
     return [part for prompt in prompts for part in prompt.partition(MISSION) if part]
 
@@ -381,7 +384,7 @@ class Task(abc.ABC):
     return Episode(parts, actions=tuple(actions), notes={"question": self.wording.ending})
 
   def true_episode(self, problem: Problem) -> Episode:
-    """Returns the prompt, every step with its frame, and the answer. Frames are drawn lazily."""
+    """Returns the prompt, every step with its frame, and the answer. Frames are rendered lazily."""
 
     def image(step: int) -> Image:
       source, caption = functools.partial(problem.frames.__getitem__, step), problem.captions[step]
@@ -457,7 +460,10 @@ class Task(abc.ABC):
   def find_departure(
     self, actions: Sequence[str], steps: Sequence[str], ending: str, answer: str | None, skips: bool
   ) -> str | None:
-    """Says where the written `steps` leave the listed actions. With `skips`, they may omit some."""
+    """Says where the written `steps` deviate from the listed actions, or returns None if nowhere.
+
+    With `skips`, the steps may omit actions. The base class checks nothing.
+    """
     return None
 
   def read_problem(
@@ -473,7 +479,10 @@ class Task(abc.ABC):
   def find_fault(
     self, problem: Problem, outcome: Outcome, agents: Sequence[Sequence[Cell]] | None
   ) -> str | None:
-    """Says why an outcome is wrong. `agents` are the cells with an agent in each drawn frame."""
+    """Says why an outcome is wrong, or returns None if it is right.
+
+    `agents` lists the cells that show an agent in each generated frame, if those are known.
+    """
     if outcome.answer == problem.answer:
       return None
     return f"the list does not lead to {outcome.answer} on the cells of the picture"
@@ -483,7 +492,7 @@ class Task(abc.ABC):
     return False
 
   def redraw(self, crop: Frame, decoded: Frame, size: int) -> Frame | None:
-    """Returns a given grid as training drew it, or None to leave it as it is.
+    """Returns a user's grid rendered as in training, or None to leave the grid as it is.
 
     `crop` is the grid in the user's image, and `decoded` is what its codes show.
     """
@@ -496,11 +505,13 @@ class Task(abc.ABC):
   ) -> Iterator[GridImage]:
     """Yields images that between them show every cell that training will meet.
 
-    `stored` are all the training problems. If those are drawn afresh it is empty, and only the
-    cells of the `sampled` ones, and those that the task lists, can be promised.
+    `stored` holds all the training problems, or is empty if training generates fresh ones. In that
+    case the images cover only the cells of the `sampled` and `validation` problems, and those of
+    `listed_cells`.
     """
     train = stored or sampled
-    if sampled[0].art == "given":  # Noise soon fills a codebook, so many problems come first.
+    # Noisy files soon fill the codebook, so a few frames of many problems come first.
+    if sampled[0].art == "given":
       yield from ends_and_middles(sampled)
       yield from _distinct_frames([*train, *(() if self.is_built_in else validation)])
     else:
@@ -521,13 +532,13 @@ class Task(abc.ABC):
     """Returns how many fresh problems a new model should learn its tokenizers from."""
     return most
 
-  # Where problems come from. A `GameTask` can also draw them.
+  # Where problems come from. A `GameTask` can also generate them.
 
   def check(self) -> None:  # noqa: B027
-    """Refuses a simulator that does not repeat itself."""
+    """Raises ValueError if the task's simulator is not deterministic."""
 
   def users_code(self) -> dict[str, object]:
-    """Returns by name the objects of the user's that make its problems, and that may be edited."""
+    """Returns, by name, the user's own objects that generate this task's problems."""
     return {}
 
   def fine_tuning_sizes(self, trained: Sequence[int], objective: str) -> Sequence[int]:
@@ -539,15 +550,15 @@ class Task(abc.ABC):
     raise ValueError("--random_walks is for fresh problems of a planning task")
 
   def restart(self, problem: Problem, rng: np.random.Generator) -> Problem | None:
-    """Returns a problem that starts where this one ended, or None."""
+    """Returns a problem that starts where this one ended, or None if there can be none."""
     return None
 
   def splits_by_hash(self, rules: SplitRules = SplitRules.DISJOINT) -> bool:
-    """Returns whether only problems whose `split` is train can have been trained on."""
+    """Returns whether hashes decide the splits, so that training sees only the train split."""
     return False
 
   def stored_layout(self, problem: Problem) -> Mapping[str, Any]:
-    """Returns a problem's first state and size as a dataset stores them, or nothing."""
+    """Returns a problem's first state and size as a dataset stores them, or {} with no state."""
     return {}
 
 

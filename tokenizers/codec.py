@@ -137,7 +137,7 @@ class Quantizer(abc.ABC):
 
   @abc.abstractmethod
   def decode_frame(self, codes: Codes) -> Frame:
-    """Draws a grid of codes."""
+    """Decodes a grid of codes to an image."""
 
   @abc.abstractmethod
   def to_json(self) -> dict[str, Any]:
@@ -156,14 +156,17 @@ class Quantizer(abc.ABC):
     return self.encode_frame(self.decode_frame(codes))
 
   def find_grid(self, image: Frame) -> FoundGrid | None:
-    """Finds the square grid in a user's image, if codes stand for the cells of one."""
+    """Finds the square grid in a user's image, or returns None if codes are not a grid's cells."""
     return None
 
   def check_size(self, size: Size) -> None:  # noqa: B027
     """Raises ValueError if it cannot encode a grid of this size."""
 
   def for_noisy_files(self, checks_cells: bool) -> Self:
-    """Returns a copy that trains on noisy images. `checks_cells` still refuses unfamiliar ones."""
+    """Returns a quantizer that accepts noisy training images, which by default is `self`.
+
+    With `checks_cells`, it still refuses an image with an unfamiliar cell.
+    """
     return self
 
   def with_blank(self) -> "Quantizer":
@@ -171,7 +174,7 @@ class Quantizer(abc.ABC):
     return _WithBlank(self)
 
   def as_image_tokenizer(self) -> ImageTokenizer | None:
-    """Returns the object that users already know it as, if there is one."""
+    """Returns the public `ImageTokenizer` behind this quantizer, or None if there is none."""
     return None
 
 
@@ -200,7 +203,7 @@ class UserQuantizer(Quantizer):
     return image_ops.to_uint8(np.asarray(self.own.decode(codes[None]))[0])
 
   def to_json(self) -> dict[str, Any]:
-    # A folder only names a user's code. The digest tells whether it is given the same again.
+    """Returns the name of the user's class, and a codebook digest to check it by when loading."""
     return {"name": type(self.own).__name__, "codebook": codebook_digest(self.own)}
 
   def as_image_tokenizer(self) -> ImageTokenizer:
@@ -226,6 +229,7 @@ class _WithBlank(Quantizer):
     return self.inner.to_json()
 
   def with_blank(self) -> Quantizer:
+    """Returns `self`, since it has a blank code already."""
     return self
 
 
@@ -344,7 +348,7 @@ class FrameCodec:
     return self.pad(self.quantizer.encode_grid(self.resize(image), size, exactly))
 
   def decode_frame(self, codes: Codes) -> Frame:
-    """Draws a frame."""
+    """Decodes a frame of codes to an image, without its padding."""
     return self.quantizer.decode_frame(self._unpad(codes[None])[0])
 
   def round_trip(self, codes: Codes) -> Codes:

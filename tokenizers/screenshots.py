@@ -24,7 +24,7 @@ _SAME_COLOUR_LEVELS = 20  # This is above most of JPEG's noise.
 _SQUARE_TOLERANCE = 0.2
 _NUM_GROWN = 16  # So many of the best rough boxes are grown to fit.
 _NUM_ALIGNED = 2  # So many of those are then aligned edge by edge.
-_GROW = (-1, -1, 1, 1)  # A dark margin takes a dark outer wall with it.
+_GROW = (-1, -1, 1, 1)  # Peeling a dark margin also removes a dark outer wall, so boxes may grow.
 _MOVES = [(1, 1, 0, 0), (0, 0, 1, 1), (1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 1, 0), (0, 0, 0, 1)]
 _MOST_CUT_OFF = 1 / 24  # With more of a cell gone, a thin wall at the edge could be lost.
 _SIDES = (np.s_[0], np.s_[-1], np.s_[:, 0], np.s_[:, -1])
@@ -51,14 +51,17 @@ def find_grids(
 
 
 def has_margin(frame: Frame, size: int, tiles: Float[np.ndarray, "N D"]) -> bool:
-  """Returns whether a margin was taken for floor: a side's cells are plain, unlike their tiles."""
+  """Returns whether a margin was mistaken for cells: one side is much plainer than its tiles."""
   seen = image_ops.cell_features(frame, size).reshape(size, size, -1, 3).var(axis=2)
   drawn = tiles.reshape(size, size, -1, 3).var(axis=2)
   return any(10 * seen[side].mean() + 1e-4 < drawn[side].mean() for side in _SIDES)
 
 
 def likely_size_above(frame: Frame, size: int, codebook: _Codebook) -> int | None:
-  """Guesses how many cells a side has, if they are more than `size`. It reads only a few cells."""
+  """Returns the grid size above `size` that best fits a few probed cells.
+
+  The result is None if the image is too small for any larger grid.
+  """
   image = Image.fromarray(frame)
   errors = {}
   most = min(_LARGEST_GUESS, min(image.size) // _LEAST_CELL_PIXELS)
@@ -166,7 +169,7 @@ def _grid_continues(frame: Frame, box: _Box, size: int, codebook: _Codebook) -> 
     crop = np.asarray(Image.fromarray(image).crop(wider))
     return image_ops.cell_features(crop, size + 2).reshape(size + 2, size + 2, -1)
 
-  # A crop is black beyond the image, so that of a white image shows which pixels are real.
+  # Pillow pads a crop with black, so the same crop of a white image marks the real pixels.
   latents, shown = wider_cells(frame), wider_cells(np.full_like(frame, 255))
   for side in _SIDES:
     strip, mask = latents[side][1:-1], (shown[side][1:-1] == 1).astype(np.float32)

@@ -20,7 +20,7 @@ _MAX_SENTENCES = _MAX_WORDS = 1024
 _MAX_PER_OPENING = 256
 _STOCK_SHARE = 0.01  # A sentence that makes up this share of all sentences is a stock phrase.
 _BPE_VOCAB_SIZE = 4096
-# Chameleon's are found by name, since its config.json gives the padding token's id for bos.
+# Chameleon's special tokens are found by name, since its config.json gives the pad id as bos.
 _SPECIAL_TOKENS = {
   "bos": "<s>",
   "pad": "<pad>",
@@ -58,7 +58,7 @@ def learn_pieces(texts: Iterable[str], splits_numbers: bool = False) -> list[str
 
 
 def sentences_with_cells(texts: Iterable[str]) -> list[str]:
-  """Returns the sentences that name cells, but for kinds with too many, as a list of holes has."""
+  """Returns the sentences that name cells, except kinds with many variants, like lists of holes."""
   by_opening = collections.defaultdict[str, set[str]](set)
   for sentence in {part for text in texts for part in _SENTENCE.findall(text)}:
     if found := CELL.search(sentence):
@@ -157,7 +157,7 @@ class ChameleonText(TextTokenizer):
 
     self._size = size
     backend = parse_tokenizer(tokenizer_json)
-    # A row without a name could be generated, and would then vanish from the text.
+    # An embedding row with no token could be generated, and would then vanish from the text.
     backend.add_special_tokens([f"<token{i}>" for i in range(backend.get_vocab_size(), size)])
     self.ids: Mapping[str, int] = backend.get_vocab()
     self._tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)

@@ -116,6 +116,7 @@ class Tiles(Quantizer):
     return FrameCodec(self, self.largest, padding=Padding(to_largest=True, end_rows=end_rows))
 
   def with_blank(self) -> Self:
+    """Returns a copy that takes square grids of any size. Tiles have a blank code already."""
     other = copy.copy(self)
     other.takes_any_size = self.is_square
     return other
@@ -139,6 +140,10 @@ class Tiles(Quantizer):
     return codes.reshape(sides(size))
 
   def find_grid(self, image: Frame) -> FoundGrid | None:
+    """Finds the square grid in an image, or raises `UnfamiliarPictureError` if it has none.
+
+    The result is None only if this quantizer is not for square grids.
+    """
     if not self.is_square:
       return None
     errors: list[float] = []
@@ -165,7 +170,8 @@ class Tiles(Quantizer):
     return codes.reshape(sides(size))
 
   def round_trip(self, codes: Codes) -> Codes:
-    return codes  # Each tile is its own nearest code.
+    """Returns the codes unchanged, since each tile is its own nearest code."""
+    return codes
 
   def check_size(self, size: Size) -> None:
     if size not in (GRID_SIZES if self.takes_any_size else self.sizes):
@@ -193,7 +199,10 @@ class Tiles(Quantizer):
         raise self._unfamiliar_error(self._describe_unsupported(size))
 
   def _cell_codes(self, image: Frame, size: Any, exactly: bool) -> np.ndarray:
-    """Returns each cell's code. Looking up the cells that training repeats is ten times faster."""
+    """Returns each cell's code. Codes are cached by pixels, which is ten times faster in training.
+
+    With `exactly`, a cell that no code shows raises `MissingCodeError`.
+    """
     (height, width), extra = np.divmod(image.shape[:2], sides(size))
     keys = []
     if not extra.any():
@@ -213,7 +222,7 @@ class Tiles(Quantizer):
     return codes
 
   def _cell_without_code(self, image: Frame, size: Any) -> list[int] | None:
-    """Returns the row and column of a cell that the codes were meant to show, and do not."""
+    """Returns the row and column of the worst cell beyond `tolerance`, or None if there is none."""
     if self.tolerance is None:
       return None
     tiles = image_ops.cut_cells(
@@ -295,10 +304,12 @@ class TintedTiles(Tiles):
     return super().to_json() | {"tint": self.tint}
 
   def round_trip(self, codes: Codes) -> Codes:
+    """Tints the decoded tiles and encodes them again, which may give other codes."""
     return self._nearest_tinted(self.codebook[codes.ravel()], len(codes))[0].reshape(codes.shape)
 
   def _cell_codes(self, image: Frame, size: int, exactly: bool) -> np.ndarray:
-    return self._quantize(image, size)[0]  # A code depends on the cells around, so none is kept.
+    """Returns each cell's code, uncached since it depends on its neighbours. Ignores `exactly`."""
+    return self._quantize(image, size)[0]
 
   def _quantize(self, image: Frame, size: int) -> tuple[np.ndarray, np.ndarray]:
     return self._nearest_tinted(image_ops.cell_features(image, size), size)
@@ -394,7 +405,7 @@ def _add_missing_cells(
   tolerance: float,
   max_codes: int,
 ) -> tuple[UInt8[np.ndarray, "L P P 3"], bool]:
-  """Adds each cell of `images` that no tile is near. Also returns whether all had room."""
+  """Returns the tiles with each uncovered cell added, and whether all fitted in `max_codes`."""
   codebook = image_ops.tile_features(tiles[BLANK + 1 :])
   for frame, size in images:
     found = image_ops.cut_cells(frame, size, tiles.shape[1:3])
@@ -424,9 +435,9 @@ def _cluster_tiles(
 def _distinct_cells(
   images: Iterable[tuple[Frame, Size]], keeps_shape: bool = False
 ) -> tuple[UInt8[np.ndarray, "N P P 3"], np.ndarray, bool]:
-  """Returns the different cells, how often each occurs, and whether all end between pixels.
+  """Returns the distinct cells, their counts, and whether every cell spans whole pixels.
 
-  It takes no more images once it has very many cells.
+  It stops reading images once it has `_MAX_DISTINCT_CELLS` cells.
   """
   counts: dict[bytes, int] = {}
   pixels: Size = 0

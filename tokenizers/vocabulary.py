@@ -63,7 +63,7 @@ BEGIN, CODE, END, TEXT = range(4)  # The kinds of token that a position may take
 
 
 class ImageFormat(Protocol):
-  """How a frame is spelled in tokens, which no other code needs to know."""
+  """A way to turn a frame's codes into tokens and back, which hides the format from other code."""
 
   @property
   def vocabulary(self) -> Vocabulary:

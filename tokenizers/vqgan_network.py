@@ -180,14 +180,13 @@ def _swish(x: Features) -> Features:
 
 
 def _round_to(x: Array, dtype: jnp.dtype) -> Array:
-  """XLA may skip the rounding of a plain cast, and keep more bits than PyTorch has."""
-  # XLA may skip the rounding of a plain cast, and keep more bits than PyTorch has.
+  """Rounds to `dtype` explicitly. XLA may skip a plain cast, and keep more bits than PyTorch."""
   bits = jnp.finfo(dtype)
   return jax.lax.reduce_precision(x.astype(jnp.float32), bits.nexp, bits.nmant).astype(dtype)
 
 
 def tensor_shapes(config: VQConfig) -> dict[str, tuple[int, ...]]:
-  """Returns the name and the shape of every tensor that the network reads, found by tracing it."""
+  """Returns the name and shape of every tensor that the network reads, from `jax.eval_shape`."""
   return dict(_traced_shapes(config))
 
 
@@ -257,7 +256,10 @@ class _PatchNetwork(Network):
     return jax.nn.standardize(x) * scale + bias
 
   def _conv(self, name: str, x: Features, width: int, size: int, halve: bool = False) -> Features:
-    """Applies a convolution as one matmul, whose gradient is several times faster on a CPU."""
+    """Applies a convolution as one matmul, whose gradient is several times faster on a CPU.
+
+    Most layers use a 1 x 1 kernel, whatever `size` is. No layer halves the resolution.
+    """
     if not name.endswith(("conv1", "decoder.conv_in")):
       size = 1
     elif name.startswith("encoder"):

@@ -28,7 +28,7 @@ class ModelFiles(NamedTuple):
 
 
 class Tokenizers(NamedTuple):
-  """A model's stored tokenizers. It has no `images` if they were a user's own."""
+  """A model's stored tokenizers. `images` is None if the image tokenizer was a user's own."""
 
   text: TextTokenizer
   images: FrameCodec | None
@@ -44,7 +44,7 @@ class Weights(NamedTuple):
 
 
 class Backbone(abc.ABC):
-  """One model's family, and what it remembers of the files that the model came from.
+  """A model's family of weights, with the locations of the files that the model came from.
 
   Attributes:
     name: What a model's index calls the family.
@@ -105,12 +105,12 @@ class Backbone(abc.ABC):
     return False
 
   def check_can_write(self, folder: epath.Path) -> None:  # noqa: B027
-    """Refuses a folder whose weights the model still reads."""
+    """Raises FileExistsError if the model still reads its weights from this folder."""
 
   def base_head(self) -> Callable[[], np.ndarray] | None:
-    """Returns a function that reads the output head from disk again, if that can be done."""
+    """Returns a function that reads the output head from disk again, or None if it cannot."""
     return None
 
   def without_adapter(self) -> Self:
-    """Returns the backbone of the base alone. That is itself if no adapter was read with it."""
+    """Returns the backbone of the base model, or `self` if it was loaded with no adapter."""
     return self

@@ -62,6 +62,7 @@ class Chameleon(Backbone):
     return base + (self.adapter.fingerprint if self.adapter else "")
 
   def read_config(self, index: Index) -> TransformerConfig:
+    """Returns the base checkpoint's sizes, which come from its own files and not from `index`."""
     return self.checkpoint.config
 
   def read_tokenizers(self, index: Index) -> Tokenizers:
@@ -104,13 +105,16 @@ class Chameleon(Backbone):
     folder: epath.Path,
     write_base: Callable[[epath.Path], None],
   ) -> dict[str, Any]:
-    # An adapter is written in PEFT's layout, and a whole model in Hugging Face's.
+    """Writes an adapter in PEFT's format, or a model with no adapter in Hugging Face's.
+
+    If the base's weights have changed since loading, they are saved beside the adapter.
+    """
     frozen, transformer = self.frozen_checkpoint(), network.transformer()
     checksums = tensors.checksums(transformer)
     if not network.adapter:
       weights = tensors.to_tensors(transformer)
       chameleon_hub.write(dataclasses.replace(frozen, tensors=weights), folder)
-      # A checkpoint's fingerprint skips most layers, so our own folders also say what is in those.
+      # A checkpoint's fingerprint skips most layers, so the index gets a digest of all the weights.
       return {"digest": outputs.digest(sorted(checksums.items()))[:8]}
     changed = {name for name, value in checksums.items() if self.checksums.get(name) != value}
     if network.adapter.trains_head:
@@ -135,7 +139,10 @@ class Chameleon(Backbone):
     for_transformers: bool,
     read_processor: Callable[[], Processor],
   ) -> dict[str, Any]:
-    # It goes tensor by tensor, with no device, and merges any adapter into the weights.
+    """Writes a Hugging Face checkpoint with any adapter merged in, tensor by tensor on the host.
+
+    transformers can always read the result, so `for_transformers` makes no difference.
+    """
     checkpoint = self.adapter.merge_into(self.checkpoint) if self.adapter else self.checkpoint
     weights = _weights_to_export(checkpoint, dtype)
     chameleon_hub.write(dataclasses.replace(checkpoint, tensors=weights), folder)
@@ -208,9 +215,10 @@ def _stored_digest(folder: epath.Path) -> str:
 
 
 def _holds_merged_copy(folder: epath.Path) -> bool:
-  """Returns whether the weights beside an adapter have it merged in, and so would get it twice.
+  """Returns whether the weights in an adapter's folder already have the adapter merged in.
 
-  Only the base that it names can tell, and that is not downloaded for the purpose.
+  Applying the adapter to such weights would apply it twice. The check needs the base model that the
+  adapter names. If that base is not on this machine, the result is False.
   """
   name, revision = adapter_config.read_base(folder)
   try:
@@ -264,7 +272,7 @@ def _absolute_name(source: Location) -> str:
 
 
 def _weights_to_export(checkpoint: Checkpoint, dtype: str) -> LazyTensors:
-  """Returns the weights in `dtype`, having checked all but their shapes before any is written."""
+  """Returns lazy weights in `dtype`. The VQGAN and the tokenizer are checked before any write."""
   shapes, weights = tensors.tensor_shapes(checkpoint.config), checkpoint.tensors
   checkpoint.vq.read()
   _text_tokenizer(checkpoint).vocabulary(checkpoint.vq.config.num_embeddings)

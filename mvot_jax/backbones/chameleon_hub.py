@@ -69,7 +69,8 @@ class Checkpoint:
   vq: VQWeights
   tokenizer_json: str
   image_settings: PictureSettings
-  tied: bool = False  # Its `tie_word_embeddings`. `tensors` has the head all the same.
+  # The config's `tie_word_embeddings`. Even if it is set, `tensors` has the head.
+  tied: bool = False
 
   def with_vq(self, other: VQWeights) -> "Checkpoint":
     """Returns a copy with another VQGAN, which must give the codes that the transformer knows."""
@@ -97,7 +98,7 @@ def split_vq(stored: LazyTensors) -> tuple[LazyTensors, LazyTensors]:
 
 
 def holds_checkpoint(folder: epath.Path) -> bool:
-  """Returns whether a folder has weights in this layout. An adapter's may have only the config."""
+  """Returns whether a folder has both a config.json and weights in Hugging Face's format."""
   if not (folder / CONFIG).exists():
     return False
   return bool(weight_files.find_weight_files(folder, weight_files.MODEL))
@@ -115,7 +116,8 @@ def read(folder: epath.Path) -> Checkpoint:
   tied = bool(record.get("tie_word_embeddings"))
   found = [readers[name] for name in _TIED if name in readers]
   if tied and found:
-    readers = dict.fromkeys(_TIED, found[0]) | readers  # If both are stored, both count.
+    # A tensor that is stored keeps its own values.
+    readers = dict.fromkeys(_TIED, found[0]) | readers
   return Checkpoint(
     config=config,
     tensors=LazyTensors(readers),
@@ -241,7 +243,7 @@ def _read_added_tokens(folder: epath.Path) -> dict[int, dict[str, Any]]:
 
 
 def read_image_settings(folder: epath.Path, vq: VQConfig) -> PictureSettings | None:
-  """Returns the settings of a folder's image processor, if it has one."""
+  """Returns the settings of a folder's image processor, or None if the folder has none."""
   for name in (_PROCESSOR, _PREPROCESSOR):  # transformers 5 saves the first, and reads it first.
     record = files.read_optional_json(folder / name)
     with files.record_errors_at(folder / name):

@@ -38,7 +38,7 @@ _NAMES = {
 
 
 def find(folder: epath.Path) -> epath.Path | None:
-  """Returns the folder of the transformer's files, given that folder or the layout's root."""
+  """Returns the folder with params.json, at or below `folder`, or None if there is none."""
   found = [*files.glob(folder, _PARAMS), *files.glob(folder, f"models/*/{_PARAMS}")]
   if len(found) > 1:
     raise ValueError(f"{folder} holds several models; name one, such as {found[0].parent}")
@@ -119,7 +119,7 @@ def _transformer_config(params: Mapping[str, Any]) -> TransformerConfig:
 
 
 def _hub_name(name: str) -> str:
-  """Returns Hugging Face's name for a tensor. An unknown one stays, for an error to report."""
+  """Returns Hugging Face's name for a tensor. An unknown name is kept, to be reported later."""
   match = re.fullmatch(r"(layers\.\d+\.)?(.+)\.(weight|bias)", name)
   if not match or match[2] not in _NAMES:
     return name

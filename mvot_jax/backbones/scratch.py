@@ -61,6 +61,7 @@ class Scratch(Backbone):
     return Tokenizers(text, self._read_images(index["images"]), vocabulary)
 
   def read_weights(self, index: Index, dtype: str, mesh: str, quantize: str) -> Weights:
+    """Reads the transformer and any adapter. It ignores `mesh`, and refuses `quantize`."""
     if quantize:
       raise ValueError("it is a small model; quantize is for Chameleon's weights")
     weights = weight_files.read_safetensors(self.folder / WEIGHTS)
@@ -74,6 +75,7 @@ class Scratch(Backbone):
     return Weights(network, f"{tensors.fingerprint(weights)} {dtype}", self)
 
   def check_files(self, index: Index) -> None:
+    """Loads the whole model, which is quick at this size, and so raises if a file is damaged."""
     with files.record_errors_at(self.folder):
       self.read_tokenizers(index)
       self.read_weights(index, "float32", "", "")
@@ -85,6 +87,7 @@ class Scratch(Backbone):
     folder: epath.Path,
     write_base: Callable[[epath.Path], None],
   ) -> dict[str, Any]:
+    """Writes all the weights, with any adapter's, and so never needs `write_base`."""
     weight_files.write_safetensors(folder / WEIGHTS, tensors.to_tensors(network.transformer()))
     images, text = processor.images, processor.text
     if isinstance(images.quantizer, Tiles):

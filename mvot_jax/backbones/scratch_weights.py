@@ -1,6 +1,6 @@
 """A small model's first weights: random, but for the priors that are asked for.
 
-They are drawn with NumPy, because compiling JAX's initializers takes ten seconds of a short run.
+They are sampled with NumPy, because compiling JAX's initializers takes ten seconds.
 """
 
 import collections
@@ -91,7 +91,7 @@ def _code_vectors(codebook: np.ndarray, width: int, rng: np.random.Generator) ->
 def _aim_for_method(
   tensors: _Tensors, config: TransformerConfig, processor: Processor, typical: Episode
 ) -> None:
-  """Aims the first attention heads at what the model's method and its positions make useful."""
+  """Initializes attention heads to attend where the model's method and position scheme need."""
   if isinstance(config, CoupledConfig):
     _aim_heads_in_a_window(tensors, config, follows_lists=False)
     _aim_heads_at_steps(tensors, config)
@@ -132,14 +132,18 @@ def _all_heads(config: TransformerConfig) -> Iterator[tuple[int, int]]:
 
 
 def _copy_queries_to_keys(tensors: _Tensors, config: TransformerConfig) -> None:
-  """Makes the last layers' keys their queries, so that a name starts out finding its repeats."""
+  """Copies query weights to the keys after layer 0, so that equal tokens attend to each other."""
   for layer in range(1, config.num_hidden_layers):
     name = f"model.layers.{layer}.self_attn"
     tensors[f"{name}.k_proj.weight"] = tensors[f"{name}.q_proj.weight"].copy()
 
 
 def _useful_distances(processor: Processor, typical: Episode) -> list[int]:
-  """Returns how far back the last token lies, and a code's own cell and neighbours a frame ago."""
+  """Returns the distances, in tokens, that attention heads should start out looking back.
+
+  They reach the previous token, and the same cell and its four neighbours in the previous frame.
+  With no frame in the context, they reach the last few tokens and one or two rows back.
+  """
   columns = processor.images.shape[1]
   drawn = [i for i, part in enumerate(typical.parts) if isinstance(part, Image) and part.generated]
   seen = processor.context_tokens(typical.before(drawn[0]), processor.blank_codes) if drawn else []
@@ -158,7 +162,8 @@ def _aim_heads(
 ) -> None:
   """Sets the QK-norms of one head for each distance, so that its scores peak that far back.
 
-  Otherwise a neighbour that matters only in rare steps, as a move into the border, is found late.
+  Without this prior, the model is slow to find a neighbour that matters only in rare steps, such as
+  a move into the border.
   """
   is_fast = np.tile(frequencies > _FAST_FREQUENCY, 2)
   for distance, (layer, head) in zip(distances, heads, strict=False):

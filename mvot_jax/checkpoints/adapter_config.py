@@ -48,7 +48,10 @@ class AdapterConfig:
     return bool(self.record.get("use_dora"))
 
   def rank_and_alpha(self, module: str) -> tuple[int, float] | None:
-    """Returns a module's LoRA rank and alpha, or None. Its scale is always alpha / rank."""
+    """Returns a module's LoRA rank and alpha, or None if the module has no LoRA.
+
+    For rsLoRA the alpha is adjusted, so that the scale is always alpha / rank.
+    """
     is_tied = module == HEAD and self.tied and self.record.get("ensure_weight_tying")
     if not (self._is_target(module) or (is_tied and self._is_target(EMBEDDINGS))):
       return None

@@ -200,7 +200,7 @@ def read(folder: epath.Path, base: Checkpoint) -> Adapter:
     image_settings=None if image_settings == base.image_settings else image_settings,
   )
   fingerprint = tensors.fingerprint(LazyTensors(raw))
-  if not adapter.is_plain:  # A plain one must keep the fingerprint that stored runs know it by.
+  if not adapter.is_plain:  # A plain adapter must keep the fingerprint that stored runs recorded.
     fingerprint += outputs.digest(record, adapter.tokenizer_json, repr(adapter.image_settings))[:8]
   return dataclasses.replace(adapter, fingerprint=fingerprint)
 
@@ -345,7 +345,7 @@ class _AdapterBuilder:
     return Factors(down, up, alpha / rank, *magnitude)
 
   def _trained_image_tokens(self) -> range:
-    """Returns the tokens whose rows of the head it trains, if they are a run of one for each code.
+    """Returns the image tokens if the adapter trains just their head rows, or else an empty range.
 
     Such rows stay apart from the base's head, so that they can be trained further on their own.
     """
@@ -370,7 +370,7 @@ class _AdapterBuilder:
     return weight
 
   def _own_table(self, table: str) -> Callable[[], np.ndarray] | None:
-    """Returns the reader of the adapter's own copy of a table, if it has one."""
+    """Returns the reader of the adapter's own copy of a table, or None if it has no copy."""
     stored, base = self.stored, self.base
     other = HEAD if table == EMBEDDINGS else EMBEDDINGS
     name, other_name = f"{table}.weight", f"{other}.weight"

@@ -86,10 +86,10 @@ class DataSource:
     digest: Changes with its contents.
     rows: How many rows there were to train on.
     cuts_tests: Whether a tenth of an interleaved dataset's rows were kept for the test.
-    is_large: Whether the record may lack rows of such a dataset that training never drew.
+    is_large: Whether the record may lack rows of such a dataset that training never read.
     held_out: What was kept out of training, in words.
     sizes: The grid sizes of fresh problems; empty for any.
-    spared: The fresh problems of the train split that were held out.
+    spared: The problems of the train split that were held out of the fresh problems.
   """
 
   task: str
@@ -104,7 +104,7 @@ class DataSource:
   spared: Hashes = Hashes()
 
   def may_hold(self, problem: Problem) -> bool:
-    """Returns whether the problem may have come from here, though the record does not list it."""
+    """Returns whether this source may have supplied the problem without the record listing it."""
     if self.kind == LISTED or problem.task != self.task:
       return False
     rules = SplitRules.ORIGINAL if self.kind == UNKNOWN else SplitRules.DISJOINT
@@ -147,7 +147,7 @@ class DataRecord:
   Attributes:
     sources: Where the problems came from.
     trained_on: The problems that are known to have been trained on. A stream adds only the rows
-      that training drew, so the record does not grow with the rows that it never reached.
+      that training read, so the record does not grow with the rows that it never reached.
   """
 
   sources: tuple[DataSource, ...] = ()
@@ -155,7 +155,7 @@ class DataRecord:
 
   @classmethod
   def unknown(cls, names: Iterable[str]) -> "DataRecord":
-    """Returns the record of training on these tasks, on problems that nobody noted."""
+    """Returns the record of training on unrecorded problems of these tasks."""
     return cls(tuple(DataSource(task=name, kind=UNKNOWN) for name in names))
 
   def __or__(self, other: "DataRecord") -> "DataRecord":

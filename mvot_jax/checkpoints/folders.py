@@ -32,7 +32,7 @@ def shipped_models() -> list[str]:
 
 
 def find_folder(source: Location, revision: str | None = None) -> epath.Path:
-  """Returns a model's folder, that of a run's model or a shipped one, or a hub id's download."""
+  """Returns the folder for a path, a run, a shipped name, or a hub id, which it downloads."""
   folder = epath.Path(source).expanduser()
   shipped = shipped_models()
   is_shipped = str(source).lower() in shipped
@@ -49,7 +49,7 @@ def find_folder(source: Location, revision: str | None = None) -> epath.Path:
 
 
 def find_model(source: Location) -> epath.Path:
-  """Returns what `find_folder` does, or raises if that holds no model and no adapter."""
+  """Returns the folder that `find_folder` finds, or raises if it holds no model or adapter."""
   if _is_model(folder := find_folder(source)):
     return folder
   if not folder.is_dir():

@@ -145,12 +145,12 @@ def is_pretrained(index: Index) -> bool:
 
 
 def only_task_name(index: Index) -> str | None:
-  """Returns the name of a model's task, unless it has several or none."""
+  """Returns the name of a model's only task, or None if it has several tasks or none."""
   return index["task"] if len(index.get("tasks", ())) == 1 else None
 
 
 def read_data_record(index: Index) -> DataRecord | None:
-  """Returns the record of a model's training data, if its files have one."""
+  """Returns the record of a model's training data, or None if its index has none."""
   with files.record_errors_at(f"{INDEX}: the field 'data'"):
     return DataRecord.from_json(index["data"]) if "data" in index else None
 
@@ -162,7 +162,7 @@ def check_dtype(dtype: str, name: str = "dtype") -> None:
 
 
 def check_has_objects(index: Index, given: Collection[str]) -> None:
-  """Refuses a model that names a user's object which is not among the `given` kinds."""
+  """Raises ValueError if the model needs a user's method, context or tokenizer not in `given`."""
   method, context, images = index["method"]["name"], index["method"]["context"], index["images"]
   named = {}
   if method not in methods.BUILT_IN:
@@ -244,7 +244,7 @@ def export(
 
 
 def _write_index(folder: epath.Path, index: Index) -> None:
-  """Writes `mvot.json`. It comes last, so that a folder which has it is whole."""
+  """Writes `mvot.json` and waits for all hosts. It is written last, to mark a complete folder."""
   if hosts.is_first():
     files.write_json(folder / INDEX, {**index, "format_version": migrate.FORMAT_VERSION})
   hosts.wait_for_all("saved a model")
@@ -291,7 +291,7 @@ def _with_own_tokenizer(
     rows, columns = record["shape"]
     return FrameCodec.from_json(UserQuantizer(own, (rows, columns)), (rows, columns), record)
   if isinstance(own, FrameCodec) and np.array_equal(own.codebook, stored.base_quantizer.codebook):
-    # It is the model's own, or a tuning of it, which keeps the codebook.
+    # The user gave the model's own tokenizer, or a fine-tuned one with the same codebook.
     is_windowed = stored.padding == Padding(end_rows=True)
     return dataclasses.replace(own.for_window() if is_windowed else own, resize=stored.resize)
   resize = Resize() if stored.keeps_shape else stored.resize

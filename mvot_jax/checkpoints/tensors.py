@@ -119,11 +119,11 @@ def quantized_layers(transformer: Transformer) -> dict[_Path, quantization.Quant
 def params_in_load_order(
   transformer: Transformer, which: nnx.filterlib.Filter = nnx.Param
 ) -> list[tuple[_Path, nnx.Variable]]:
-  """Returns the two tables, then every layer's `down_proj`, then every `gate_proj`, and so on.
+  """Returns the embeddings and the head, then every `down_proj`, every `gate_proj`, and so on.
 
-  The tables need the most memory to read, so they come while the model is still empty. And a GPU's
-  allocator moves nothing: weights made in this order leave one large gap when they are stacked,
-  which the next stack can use, and not many small ones.
+  The embeddings and the head need the most memory to read, so they come while the device is still
+  empty. The order of the rest avoids fragmentation, since a GPU's allocator never compacts memory:
+  stacking one kind of weight frees one large block, which the next stack can use.
   """
 
   def order(item: tuple[_Path, nnx.Variable]) -> tuple[bool, list[str]]:
@@ -217,7 +217,7 @@ def abstract_transformer(
 
 @functools.lru_cache(maxsize=32)
 def _trace_transformer(config: TransformerConfig, dtype: np.dtype) -> Transformer:
-  """Traces the initializers once for each size, since one load asks for the shapes many times."""
+  """Returns a transformer of abstract shapes. It is cached, as one load asks for it many times."""
   return nnx.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0), dtype=dtype))
 
 

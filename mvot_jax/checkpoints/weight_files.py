@@ -214,6 +214,7 @@ class _RestrictedUnpickler(pickle.Unpickler):
     self._path, self._folder = path, folder
 
   def find_class(self, module: str, name: str) -> Any:
+    """Returns a harmless stand-in for a global that the pickle names, or refuses the global."""
     if module == "torch" and name in _TORCH_DTYPES:
       return name
     if (module, name) == ("collections", "OrderedDict"):
@@ -227,5 +228,6 @@ class _RestrictedUnpickler(pickle.Unpickler):
     raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which is refused")
 
   def persistent_load(self, reference: Any) -> tuple[str, np.dtype]:
+    """Returns the archive member and the dtype of a tensor's storage, without reading any data."""
     _, storage_type, key, *_ = reference
     return f"{self._folder}data/{key}", np.dtype(_TORCH_DTYPES[storage_type])

@@ -29,10 +29,11 @@ from mvot_jax.sequences.rows import (
 from mvot_jax.splits import spread
 from mvot_jax.tokenizers.codec import Codes
 
-_POOL_BATCHES = 16  # Rows are drawn for this many batches at once, and grouped by shape.
+_POOL_BATCHES = 16  # Rows are sampled for this many batches at once, and grouped by shape.
 _SURVEYED_ROWS = 512  # The padded lengths are chosen from this many rows.
 _QUANTILES = (0.7, 1.0)
-_FRAME_QUANTILES = (0.3, 0.6, 1.0)  # Frames are most of a row, so frames of several sizes get more.
+# Frames are most of a row, so data with frames of several sizes gets one more padded length.
+_FRAME_QUANTILES = (0.3, 0.6, 1.0)
 _ROUNDING = 8
 _MIN_TEXT_TOKENS = 64
 
@@ -82,14 +83,15 @@ class _RowPlan:
 
 
 class _ImageError(ValueError):
-  """An image that cannot be drawn or encoded. That is a fault, and no reason to skip a problem."""
+  """An error in rendering or encoding an image. It stops the run, and is never skipped."""
 
 
 class Batches:
   """A source's training batches, indexed by step.
 
-  Every host plans whole batches, but encodes the frames of `own_rows` only, through `cache` if
-  there is one. A fresh problem that needs over `positions`, or that cannot be spelled, is skipped.
+  Every host plans whole batches, but encodes only the frames of `own_rows`, through `cache` if
+  there is one. A fresh problem is skipped if it needs more than `positions` positions, or if its
+  text cannot be tokenized.
 
   Attributes:
     tokens_per_row: The mean number of tokens in a row, without padding.
@@ -141,7 +143,7 @@ class Batches:
     return self._make_batch(plans, self._padded_shape(plans))
 
   def stream(self, indices: range) -> Generator[tuple[int, Batch], None, None]:
-    """Yields each index with its batch, made ahead. An error is raised at its own batch's turn."""
+    """Yields each index with its prefetched batch. An error is raised when its batch is due."""
     if self._cache:  # No thread is used, as hosts must start their programs in the same order.
       for _, group in itertools.groupby(indices, lambda index: index // _POOL_BATCHES):
         in_pool = list(group)
@@ -201,7 +203,8 @@ class Batches:
   def _plan_rows(self, first: int, count: int, skipped: list[str] | None = None) -> list[_RowPlan]:
     """Plans `count` training rows from row `first` on, and adds the causes of skips to `skipped`.
 
-    Without that list this is the survey before step 1, which gives up if too much is skipped.
+    If `skipped` is None, the rows are the sample that chooses the padding before step 1. Then too
+    many skips raise ValueError.
     """
     is_survey = skipped is None
     rng = np.random.default_rng([self._seed, 0, first])
@@ -327,7 +330,8 @@ def _without_given_frames(episode: Episode) -> Episode:
 def _swap_first_frame(episode: Episode, rng: np.random.Generator) -> Episode:
   """Returns the episode with a random later frame in its prompt.
 
-  This keeps a model from reading what has not moved yet from the prompt, not from its own frame.
+  This stops a model from copying objects that have not moved from the prompt, so that it has to
+  read its own latest frame.
   """
   *words, first = episode.prompt
   later = [part for part in episode.trace if isinstance(part, Image)]
@@ -339,7 +343,7 @@ def _swap_first_frame(episode: Episode, rng: np.random.Generator) -> Episode:
 
 
 def _flip_coin(probability: float, rng: np.random.Generator) -> bool:
-  """Returns True with that probability. At 0 it draws nothing, and so moves no later draw."""
+  """Returns True with that probability. At 0 it leaves the state of `rng` unchanged."""
   return probability > 0 and rng.random() < probability
 
 
@@ -393,7 +397,7 @@ class _QuantilePadding:
 
 
 class _DoublingPadding:
-  """A rule for free text, where one step may be a hundred times as long as another."""
+  """A rule that pads to doubling lengths, for free text whose steps vary a hundredfold."""
 
   def __init__(self, processor: Processor, surveyed: Sequence[TreeShape]):
     self._largest = covering_shape(surveyed)

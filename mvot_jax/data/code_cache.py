@@ -34,7 +34,7 @@ class CodeCache:
     self._resize = codec.resize
     self._batch_size = IMAGES_PER_DEVICE * mesh.size
     self._sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-    # Several hosts can shard only what is in host memory. A single one keeps the copy that it has.
+    # With several hosts, only arrays in host memory can be sharded. One host needs no copy.
     weights = jax.device_get(vqgan.weights) if jax.process_count() > 1 else vqgan.weights
     self._weights = {name: sharding.put(weight, mesh) for name, weight in weights.items()}
     self._folder = folder / f"v{_FORMAT_VERSION}-{vqgan_digest(codec)}" if folder else None
@@ -42,7 +42,7 @@ class CodeCache:
     self._image_keys = weakref.WeakKeyDictionary[Any, bytes]()
 
   def codes(self, image: Image, round_trips: int = 0) -> Codes:
-    """Returns the codes of an image that `encode` has been given, or those that it has already."""
+    """Returns an image's own codes if it has any, and else those that `encode` has cached."""
     if image.codes is not None:
       return image.codes
     codes = self._codes[self._image_key(image)]
@@ -51,7 +51,7 @@ class CodeCache:
     return codes.astype(np.int32)
 
   def encode(self, requests: Iterable[tuple[Image, int]]) -> None:
-    """Caches each image's codes after up to so many round trips."""
+    """Caches the codes for each (image, round trips) pair, and saves new ones to any folder."""
     if not self._folder:
       self._codes.clear()
     old_count = len(self._codes)
@@ -132,7 +132,7 @@ def _read_codes(folder: epath.Path) -> Iterator[tuple[bytes, Codes]]:
   for path in files.glob(folder, "*.safetensors"):
     try:
       stored = safetensors.numpy.load(path.read_bytes())
-    except safetensors.SafetensorError:  # A kill cut it short. Its images are encoded again.
+    except safetensors.SafetensorError:  # The file is truncated, so its images are encoded again.
       continue
     yield from zip(map(bytes, stored["keys"]), stored["codes"], strict=True)
 

@@ -27,9 +27,10 @@ class Length(NamedTuple):
 
 
 def check_source(source: Source, processor: Processor, positions: int) -> list[Length]:
-  """Returns the lengths of the stored training problems, or of some fresh ones.
+  """Returns the lengths of the stored training problems, or of a sample of fresh ones.
 
-  A stored problem that is too long is refused. A fresh one is skipped when it comes up.
+  It raises ValueError if a stored problem needs more than `positions`, or if no problem can fit.
+  Fresh problems that are too long are skipped later, during training.
   """
   stored = [*source.stored, *source.validation] if source.stored else []
   if processor.context is contexts.full_history and not processor.has_free_form:

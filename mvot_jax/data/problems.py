@@ -34,7 +34,7 @@ def fresh_source(
   unusual_share: float = 0.0,
   validation_count: int = _VALIDATION_PROBLEMS,
 ) -> Generated:
-  """Returns a source that draws new problems for every step, and never one of `held_out`."""
+  """Returns a source that generates new problems for every step, and never one of `held_out`."""
   if not 0 <= broad_share <= 1:
     raise ValueError(f"broad_share must be from 0 to 1; got {broad_share}")
   if unusual_share:
@@ -131,7 +131,7 @@ def with_art(source: Source, art: str) -> Source:
 
 
 def with_random_walks(source: Source) -> Source:
-  """Returns a source in which legal moves at random take the place of the solver's plans."""
+  """Returns a source in which random legal moves replace the solver's plans."""
   task = source.task
 
   def walks(problems: Iterable[Problem], rng: np.random.Generator) -> Iterator[Problem]:
@@ -143,7 +143,7 @@ def with_random_walks(source: Source) -> Source:
 
 
 def with_short_lists(source: Source, max_actions: int) -> Source:
-  """Returns a source of problems with at most so many actions. The model still takes more."""
+  """Returns a source of problems with at most `max_actions` actions. The task keeps its limit."""
   task = source.task
   task.check_has_lists("longest_list")
 
@@ -176,7 +176,7 @@ def with_restarts(source: Source, share: float, held_out: Sequence[Problem]) -> 
 def _with_generator(
   source: Source, generate: Callable[[np.random.Generator], Problem], validation: Sequence[Problem]
 ) -> Generated:
-  """Returns a generated source with another way to draw its problems."""
+  """Returns a copy of a generated source with another function to generate its problems."""
   assert isinstance(source, Generated)
   return dataclasses.replace(source, generate_problem=generate, validation=validation)
 
@@ -190,7 +190,10 @@ def _describe_held_out(splits: Mapping[str, Sequence[Problem]], keys: set[str]) 
 
 
 def _digest_behaviour(task: Task, problems: Sequence[Problem]) -> str | None:
-  """Returns a digest that keeps an edited game from passing for the one that a run began with."""
+  """Returns a digest of a user's simulator's output, or None if the task has no user code.
+
+  A resumed run compares it, to notice that the simulator was edited.
+  """
   if not task.users_code():
     return None
   ends = [dataclasses.replace(problem, frames=problem.frames[-1:]) for problem in problems]
@@ -211,8 +214,8 @@ def digest_problems(problems: Sequence[Problem]) -> str:
 def digest_contents(problems: Sequence[Problem], frames: str) -> str:
   """Returns a digest of every text, and of every pixel that was "given".
 
-  Drawn frames follow from the layout, but a user may edit how their simulator draws: so it covers
-  the frames of some such problems too.
+  Rendered frames follow from a problem's first state, so most are left out. A user may edit how
+  their simulator renders, so the digest covers the frames of a sample of that simulator's problems.
   """
   sampled = {p.id for p in spread(problems, 32) if p.definition.users_code()}
 
@@ -227,7 +230,7 @@ def digest_contents(problems: Sequence[Problem], frames: str) -> str:
 
 
 def _pixels_to_digest(problem: Problem, frame: Frame) -> Frame:
-  """Returns the pixels by which stored runs know a frame: a user's oblong one is stretched."""
+  """Returns the pixels to hash. A user's oblong frame is stretched, as stored digests expect."""
   return frame if problem.definition.has_margins or problem.episode else Stretch()(frame)
 
 

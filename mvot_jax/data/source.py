@@ -34,7 +34,7 @@ class Source(abc.ABC):
     validation: The validation problems. With none, the last checkpoint is the model.
     tests: Returns up to so many test problems.
     identity: JSON that tells this source from another, when a run resumes.
-    record: Returns what a model is to remember of it. A stream's grows as its rows are drawn.
+    record: Returns what a model is to remember of it. A stream's grows as its rows are read.
     name: The name of its results within a mixture.
     report: What was read, for the user.
     stored: All the training problems, if they are a list.
@@ -59,16 +59,16 @@ class Source(abc.ABC):
 
   @property
   def parts(self) -> Sequence["Source"]:
-    """The sources that it is a mixture of, or itself alone."""
+    """The sources in a mixture. Any other source is its own only part."""
     return (self,)
 
   @property
   def streamed_rows(self) -> int:
-    """The rows in an epoch, if they are read as training goes, and else 0."""
+    """The number of rows in an epoch of a streamed source, and 0 for any other source."""
     return 0
 
   def stage_at_row(self, row: int) -> "Source":
-    """Returns the source that training draws from at that row: a curriculum's stage, or itself."""
+    """Returns the curriculum stage for a training row, or `self` if no stage covers that row."""
     return self
 
   def limit_count(self, count: int) -> int:
@@ -89,7 +89,7 @@ class Source(abc.ABC):
     return self.stored or self.sample(0, _MEASURED_PROBLEMS)
 
   def first_problems(self, seed: int, count: int) -> list[Problem]:
-    """Returns the problems to show a user: the first of a file, or the first that are drawn."""
+    """Returns the problems to show a user: the first of a file, or the first that are generated."""
     return list(itertools.islice(self.stored or self.read(np.random.default_rng(seed)), count))
 
   def describe(self, counts: str) -> str:
@@ -110,15 +110,16 @@ class Listed(Source):
   """A source of the `stored` problems, each of which comes once in an epoch."""
 
   def read(self, rng: np.random.Generator, first: int = 0) -> Iterator[Problem]:
+    """Yields one shuffled epoch of the stored problems, and ignores `first`."""
     return (self.stored[index] for index in rng.permutation(len(self.stored)))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Generated(Source):
-  """A source that draws fresh problems without end.
+  """A source that generates fresh problems without end.
 
   Attributes:
-    generate_problem: Draws one problem.
+    generate_problem: Generates one random problem.
     curriculum: Easier sources to start on, each with the training row at which it ends.
   """
 
@@ -126,12 +127,14 @@ class Generated(Source):
   curriculum: Sequence[tuple[Source, int]] = ()
 
   def read(self, rng: np.random.Generator, first: int = 0) -> Iterator[Problem]:
+    """Yields fresh problems without end. They depend only on `rng`, so `first` is ignored."""
     return map(self.generate_problem, itertools.repeat(rng))
 
   def stage_at_row(self, row: int) -> Source:
     return next((stage for stage, end in self.curriculum if row < end), self)
 
   def sample_for_tokenizers(self, seed: int, most: int) -> list[Problem]:
+    """Generates as many problems as the task asks for, with a progress bar."""
     count = self.task.problems_to_survey(most)
     drawn = itertools.islice(self.read(np.random.default_rng(seed)), count)
     return list(with_progress(drawn, "drawing problems", count))
@@ -142,7 +145,7 @@ class Generated(Source):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Endless(Source):
-  """A source with too many problems to hold in memory, of which any stretch can be read again."""
+  """A source with too many problems to hold in memory, which can be read from any row on."""
 
   max_skips_per_row = 100
   max_held: int
@@ -173,12 +176,14 @@ class Streamed(_Endless):
     return self.rows
 
   def read(self, rng: np.random.Generator, first: int = 0) -> Iterator[Problem]:
+    """Yields problems from row `first` on. The stream has its own seed, so `rng` is ignored."""
     return self.read_from(first)
 
   def sample_for_lengths(self) -> Sequence[Problem]:
     return self.sample(0, _MEASURED_ROWS)  # One step may be far longer than the rest.
 
   def first_problems(self, seed: int, count: int) -> list[Problem]:
+    """Returns the first problems in file order, and ignores `seed`."""
     return list(itertools.islice(self.in_order(), count))
 
   def describe(self, counts: str) -> str:
@@ -221,6 +226,7 @@ class Mixture(_Endless):
     return self.sources
 
   def read(self, rng: np.random.Generator, first: int = 0) -> Iterator[Problem]:
+    """Yields a problem from each source in its turn, starting at the mixture's row `first`."""
     periods, start = divmod(first, _PERIOD)
 
     def read_forever(index: int) -> Iterator[Problem]:
@@ -233,6 +239,7 @@ class Mixture(_Endless):
     return (next(readers[index]) for index in turns)
 
   def sample(self, seed: int, count: int) -> list[Problem]:
+    """Returns up to `count` problems from each source, whatever its weight."""
     return [problem for part in self.sources for problem in part.sample(seed, count)]
 
   def describe(self, counts: str) -> str:
@@ -240,7 +247,7 @@ class Mixture(_Endless):
 
 
 def source_tasks(source: Source, numbered: bool) -> list[Task]:
-  """Returns a source's tasks. Two parts of one task share the one that takes the longer lists."""
+  """Returns a source's distinct tasks. Of two with one name, that with more `max_actions` wins."""
   by_length = sorted((part.task for part in source.parts), key=lambda task: task.max_actions)
   longest = {task.name: task.with_words(numbered=numbered) for task in by_length}
   return [longest[name] for name in dict.fromkeys(part.task.name for part in source.parts)]
@@ -250,12 +257,12 @@ Check = Callable[[Problem], bool]
 
 
 def never(_: Problem) -> bool:
-  """Returns False: the check that no problem passes."""
+  """Returns False for every problem. It is the `Check` that matches nothing."""
   return False
 
 
 class HeldOut(NamedTuple):
-  """The prompts that a source keeps for tests and validation, as checks of any source's problems.
+  """Checks for whether a problem would leak one of a source's test or validation prompts.
 
   Attributes:
     shows_test: Whether a problem shows a test prompt, and so is for neither training nor
@@ -295,5 +302,5 @@ class HeldOut(NamedTuple):
 
 
 def shows_one_of(held: set[str]) -> Check:
-  """Returns a check for the prompts that have these keys."""
+  """Returns a check for whether training on a problem leaks a prompt with one of these keys."""
   return lambda problem: not held.isdisjoint(problem.shown_keys)

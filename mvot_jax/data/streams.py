@@ -24,8 +24,9 @@ _SEARCHED_BYTES, _SEARCHED_ROWS = 2**28, 20_000  # The most to read through befo
 class StreamedData:
   """The splits of an interleaved dataset.
 
-  Every row of the train files is trained on, unless it shows a prompt of another split. If tests
-  are needed and have no files, they are a tenth of the rows, chosen by hash.
+  Every row of the train files is trained on, unless it would leak a prompt of another split. If
+  tests are needed and there are no test files, a tenth of the rows, chosen by hash, become the test
+  split.
   """
 
   def __init__(
@@ -101,7 +102,7 @@ class StreamedData:
       digest=digests["train"],
       rows=train.rows,
       cuts_tests=self._cuts_tests,
-      is_large=_max_held(train) < train.rows,  # Otherwise the first sample draws every row.
+      is_large=_max_held(train) < train.rows,  # Otherwise the first sample reads every row.
       held_out=self._describe_held_out(held_out),
     )
     source = Streamed(
@@ -118,7 +119,7 @@ class StreamedData:
         "hold_out": outputs.digest(*sorted(held_out)) if held_out else None,
         "cuts_tests": self._cuts_tests,
       },
-      # The set is copied because another thread draws the rows.
+      # The set is copied because another thread reads the rows, and adds to it.
       record=lambda: DataRecord((origin,), Hashes.from_bytes(b"".join(drawn.copy()))),
       report=self._report(held_out),
     )
@@ -129,7 +130,7 @@ class StreamedData:
     return dataclasses.replace(source, task=task.TASK.with_words(max_actions=longest))
 
   def _barred_check(self, held_out: Collection[str], others: HeldOut) -> Check:
-    """Returns the check for a row that must not be trained on."""
+    """Returns a check that is true for a row that must not be trained on."""
     held = {*held_out, *self._test_keys, *self._validation_keys}
     if self._rules == SplitRules.ORIGINAL:
       return lambda x: x.key in held or (self._cuts_tests and self._train.is_cut_test(x))
@@ -143,10 +144,10 @@ class StreamedData:
     return f"{cause}; give training rows that ask other questions"
 
   def _cut_test_check(self) -> Check:
-    """Returns the check for the tests that are cut by hash.
+    """Returns a check for leakage of the test rows that are split off by hash.
 
-    A large dataset would take too long to search for them. Every row that has a test's hash is
-    then taken for one of its tests.
+    A large dataset would take too long to search for those rows. Then any prompt whose hash falls
+    in the test split counts as a test prompt.
     """
     train = self._train
     if not self._cuts_tests:

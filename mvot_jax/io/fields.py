@@ -56,7 +56,7 @@ def _wrong_type_error(name: str, wanted: str, value: Any) -> ValueError:
 
 
 def near_miss(record: Mapping[str, Any], name: str) -> str | None:
-  """Returns a field of the record that may be meant as `name`."""
+  """Returns a field of the record that may be a misspelling or synonym of `name`, or None."""
   return next((key for key in record if _similarity(key, name) >= 0.7), None)
 
 
@@ -98,7 +98,7 @@ def warn_of_unknown(file: object) -> Iterator[Note]:
 
 
 def _closest_name(given: str, absent: Collection[str]) -> str | None:
-  """Returns the absent field that an unknown name is most like, if any is close."""
+  """Returns the absent field that an unknown name is most like, or None if none is close."""
   likeness, name = max(((_similarity(given, name), name) for name in absent), default=(0, None))
   return name if likeness >= 0.6 else None
 

@@ -37,9 +37,10 @@ def errors_at(where: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def record_errors_at(where: object) -> Iterator[None]:
-  """Reports the errors of code that takes a record apart unchecked as bad data at `where`.
+  """Turns errors such as a KeyError from parsing a record into a ValueError that names `where`.
 
-  There a TypeError is most likely the record's fault. It may be a bug, so its line is given too.
+  Such an error is most likely caused by bad data. It may be a bug, so the message also gives the
+  line of code.
   """
   with errors_at(where):
     try:
@@ -194,7 +195,7 @@ def write_json_lines(path: epath.Path, records: Any) -> None:
 
 def _write_atomically(path: epath.Path, text: str) -> None:
   """Writes so that an interruption leaves the old file, and two threads' writes do not mix."""
-  if is_remote(path):  # An upload shows whole or not at all.
+  if is_remote(path):  # An upload to a bucket is atomic already.
     path.write_text(text)
     return
   partial = path.parent / f"{path.name}.{threading.get_ident()}.partial"

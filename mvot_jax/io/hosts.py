@@ -6,12 +6,16 @@ from jax.experimental import multihost_utils
 
 
 def connect(coordinator: str, count: int, index: int) -> None:
-  """Joins the others at `coordinator`, or "auto" to ask the TPU pod or Slurm. Call it first."""
+  """Starts distributed JAX at `coordinator`. Call it before any other use of JAX.
+
+  With "auto", the TPU pod or Slurm supplies the settings. An empty `coordinator` means one process.
+  """
   if not coordinator and (count, index) != (1, 0):
     raise ValueError("num_processes and process_id need --coordinator")
   if coordinator:
-    # Only the first process writes compiled programs. One that finds a program there skips its part
-    # of the GPUs' shared autotuning, and those that do not find it wait for that part for ever.
+    # The compilation cache is turned off because only the first process writes to it. A process
+    # with a cache hit skips its share of the GPUs' autotuning, and the others would wait for it for
+    # ever.
     jax.config.update("jax_enable_compilation_cache", False)
   if coordinator == "auto":
     jax.distributed.initialize()

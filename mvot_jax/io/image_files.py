@@ -74,7 +74,7 @@ def _to_upright_rgb(image: Image.Image) -> Image.Image:
 
 
 def _exif_transpose(image: Image.Image) -> Image.Transpose | None:
-  """Returns the transpose that an image's EXIF orientation asks for, if any.
+  """Returns the transpose that an image's EXIF orientation asks for, or None if it needs none.
 
   `ImageOps.exif_transpose` writes all the fields again, and fails on any that is malformed.
   """
@@ -89,7 +89,8 @@ def _exif_transpose(image: Image.Image) -> Image.Transpose | None:
 def _scale_to_8_bits(image: Image.Image) -> Image.Image:
   """Scales a grey image of 16 or 32 bits, which Pillow would clip at 255.
 
-  An image's own darkest and brightest pixels are no guide, since a problem's frames must agree.
+  The scale is not fitted to each image's own range, since all of a problem's frames need the same
+  scale.
   """
   levels = np.asarray(image)
   least, most = levels.min(), levels.max()

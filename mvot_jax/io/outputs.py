@@ -50,12 +50,12 @@ def check_free(
 def describe_difference(
   folder: epath.Path, command: str, settings: Mapping[str, Any]
 ) -> str | None:
-  """Describes the first of `settings` that the folder's run did not have, if there is one."""
+  """Describes the first of `settings` that differs from the folder's run, or returns None."""
   now = json.loads(json.dumps(settings))
   before = {key: now[key] for key in (CONTENTS, SAMPLING_SEED) if key in now}
   before |= recorded_settings(folder, command)
   if CONTENTS in now and before[CONTENTS] != now[CONTENTS]:
-    del now[CONTENTS]  # Any other difference says more.
+    del now[CONTENTS]  # Any other difference would make a more useful message.
     return (
       describe_difference(folder, command, now) or "a picture or a step of its data has changed"
     )
@@ -72,7 +72,7 @@ def describe_difference(
 
 
 def recorded_settings(folder: epath.Path, command: str) -> dict[str, Any]:
-  """Returns the settings of the command's run in a folder, or none if there is no run."""
+  """Returns the settings of the command's run in a folder, or {} if there is no run."""
   path = _record_path(folder, command)
   if not path.exists():
     return {}
@@ -145,7 +145,10 @@ def lock_folder(folder: epath.Path, again: bool = False) -> Iterator[None]:
 
 
 def _try_file_lock(path: epath.Path, stack: contextlib.ExitStack) -> bool:
-  """Takes a lock that the kernel frees even after SIGKILL, or returns False if there is none."""
+  """Takes a kernel file lock, and returns True, or False if the file system has no locks.
+
+  The kernel frees the lock even after SIGKILL. If another run holds it, this raises.
+  """
   try:
     stack.enter_context(filelock.FileLock(path, blocking=False, fallback_to_soft=False))
   except filelock.Timeout:

@@ -108,7 +108,7 @@ def _import(source: str, kind: str) -> types.ModuleType:
 
 
 def _unload_if_edited(module: str, path: str) -> None:
-  """Makes Python import a file again after an edit or a move, as it would not in a notebook."""
+  """Unloads a module whose file was edited or moved, so that a notebook imports it afresh."""
   if not os.path.isfile(path):
     return
   loaded = getattr(sys.modules.get(module), "__file__", None)
@@ -128,7 +128,10 @@ def describe_error(error: BaseException) -> str:
 
 
 def locate_error(error: BaseException) -> str:
-  """Returns the innermost line of ours or the user's. A library's seldom shows the mistake."""
+  """Returns the file and line of an error's innermost frame in our code or the user's.
+
+  Frames in other libraries are skipped, since they seldom show the mistake.
+  """
   calls = list(traceback.walk_tb(error.__traceback__))
   own_calls = [(frame, line) for frame, line in calls if not _is_in_a_library(frame)]
   frame, line = (own_calls or calls)[-1]

@@ -1,1 +1,1 @@
-"""The transformer, its attention kernels, its adapters and its layout on devices."""
+"""The transformer, its attention kernels, its adapters and its sharding over devices."""

@@ -74,7 +74,7 @@ class TransformerConfig:
   def window_mask(self, queries: Array, keys: Array) -> Bool[Array, "*B T S"] | None:
     """Returns the keys in each query's window, given their positions, or None with no window.
 
-    The causal mask comes on top of it.
+    The caller applies the causal mask as well.
     """
     return None
 
@@ -146,14 +146,15 @@ class GridConfig(TransformerConfig):
     return self.rope_theta ** (-np.arange(count, dtype=np.float32) / count)
 
   def step_frequencies(self) -> Float[np.ndarray, " N"]:
-    """Returns the angle by which each non-spatial pair of channels turns per step."""
+    """Returns each non-spatial pair's angle per step, which is 0 without coupled steps."""
     return np.zeros_like(self.time_frequencies())
 
   def opens_step(self, tokens: Int[Array, "*B T"]) -> Bool[Array, "*B T"]:
-    """Returns which tokens begin a new step."""
+    """Returns which tokens begin a new step. Without coupled steps, none does."""
     return jnp.zeros(tokens.shape, bool)
 
   def positions(self, tokens: Int[Array, "*B T"]) -> Array:
+    """Returns a `GridPosition` vector for each token, along a new last axis."""
     index = jnp.broadcast_to(jnp.arange(tokens.shape[-1]), tokens.shape)
     is_code = (tokens >= self.first_code) & (tokens < self.first_code + self.num_codes)
     begins, ends_row = tokens == self.begin_image, tokens == self.first_code
@@ -177,6 +178,10 @@ class GridConfig(TransformerConfig):
     return (q.next_row == _NO_CELL) | (k.row == _NO_CELL) | is_near
 
   def rotation(self, positions: Array) -> tuple[Float[Array, "B T 1 C/2"], ...]:
+    """Returns RoPE's cosines and sines for the queries and then the keys, from 2D positions.
+
+    Queries that predict no cell are also scaled by the logarithm of the context's length.
+    """
     at = _unpack_positions(positions[:, :, None, None])
     in_time = at.time * self.time_frequencies() + at.step * self.step_frequencies()
 
@@ -226,9 +231,11 @@ class CoupledConfig(GridConfig):
     return True
 
   def time_frequencies(self) -> Float[np.ndarray, " N"]:
+    """Returns one radian per unit of time for one pair of channels, and 0 for the others."""
     return np.eye(self.head_dim // 2 - SPATIAL_PAIRS, dtype=np.float32)[len(STEP_ANGLES)]
 
   def step_frequencies(self) -> Float[np.ndarray, " N"]:
+    """Returns `STEP_ANGLES` for the first two non-spatial pairs, and 0 for the others."""
     return np.pad(STEP_ANGLES, (0, self.head_dim // 2 - SPATIAL_PAIRS - len(STEP_ANGLES)))
 
   def opens_step(self, tokens: Int[Array, "*B T"]) -> Bool[Array, "*B T"]:

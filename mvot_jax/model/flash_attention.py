@@ -28,7 +28,7 @@ _slice = functools.partial(jax.lax.dynamic_slice, allow_negative_indices=False)
 
 
 class Tile(NamedTuple):
-  """A run of `size` tokens of a row. Those that it does not own belong to a neighbouring tile."""
+  """A run of `size` tokens of a row. `is_owned` is False where it overlaps a neighbouring tile."""
 
   row: Array
   start: Array
@@ -170,7 +170,10 @@ def _forward(
 
 
 def _backward(queries: Tiling, keys: Tiling, residuals: Any, d_out: Queries) -> tuple[Any, ...]:
-  """Returns the gradients. Scores lie keys first, so no product has a transposed left operand."""
+  """Returns the gradients of the queries, the keys and the values.
+
+  The scores have the key axis first, so that no product has a transposed left operand.
+  """
   q, k, v, mask, is_open, out, logsumexp = residuals
   profile, scale = hardware.current_profile(), q.shape[-1] ** -0.5
   delta = profile.row_sums(d_out.astype(jnp.float32) * out)[..., 0].mT

@@ -112,7 +112,8 @@ CPU = DeviceProfile(
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     "xla_cpu_prefer_vector_width": 512,
   },
-  # Waking another thread takes longer than a tiny model's product, and compiling than its trace.
+  # For a tiny model, waking another thread takes longer than a matrix product, and compiling takes
+  # longer than generating a whole reasoning trace.
   tiny_decoding_options={
     "xla_cpu_multi_thread_eigen": False,
     "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE",
@@ -133,11 +134,11 @@ def mesh_profile(mesh: jax.sharding.Mesh) -> DeviceProfile:
 
 
 def current_profile() -> DeviceProfile:
-  """Returns the profile for the code being traced, whose devices need not be on this machine."""
+  """Returns the profile of the devices that JAX is compiling for, which need not be present."""
   target = jax.sharding.get_abstract_mesh().abstract_device
   if target is None:
     return device_profile(jax.devices()[0])
-  # While JAX traces, it tells the name of the device, but not its compute capability.
+  # During JAX tracing, the device's name is known, but not its compute capability.
   for device in jax.devices():
     if device.device_kind == target.device_kind:
       return device_profile(device)
@@ -174,7 +175,8 @@ def _select_profile(platform: str, major_capability: int) -> DeviceProfile:
 
 
 _USABLE = 0.9  # The share of free memory to use. The allocator cannot fill every gap.
-_GRADIENT_COPIES = 4  # A batch's and their sum, with room for the optimizer's new state.
+# One batch's gradient, the accumulated gradient, and room for the optimizer's new state.
+_GRADIENT_COPIES = 4
 
 
 class Footprint(NamedTuple):
@@ -185,7 +187,7 @@ class Footprint(NamedTuple):
 
 
 def free_bytes(mesh: Mesh) -> int | None:
-  """Returns the free memory of the fullest device of all hosts. CPUs do not tell, and give None."""
+  """Returns the free bytes of the fullest device on any host, or None if unknown, as on a CPU."""
   stats = [device.memory_stats() or {} for device in mesh.local_devices]
   if not all("bytes_limit" in each for each in stats):
     return None
@@ -194,7 +196,7 @@ def free_bytes(mesh: Mesh) -> int | None:
 
 
 def peak_bytes(mesh: Mesh) -> int | None:
-  """Returns the most memory that any local device has held since the process began.
+  """Returns the peak memory use of any local device, or None if unknown, as on a CPU.
 
   A TPU counts its programs' scratch space apart, so that is added.
   """
@@ -324,7 +326,7 @@ class Chips:
   compiler_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
   def compile(self, traced: jax.stages.Traced) -> Program | None:
-    """Compiles a program for these chips. It returns None if the compiler found no room."""
+    """Compiles a program for these chips, or returns None if it does not fit in their memory."""
     try:
       with warnings.catch_warnings():  # With no device, JAX cannot load a program that it kept.
         warnings.filterwarnings("ignore", "Error reading persistent compilation cache")

@@ -151,7 +151,7 @@ class Kernel:
 
   Attributes:
     with_mask: Takes any mask.
-    with_ranges: Takes a whole prefix tree as it lies, with each query's ranges of keys.
+    with_ranges: Takes a whole prefix tree in place, with each query's ranges of keys.
     dense_scores: A head with no more scores than this gets `dense` attention instead.
   """
 
@@ -225,11 +225,12 @@ def _run_fused(
 def _pad_to_blocks(
   q: ByHead, k: ByHead, v: ByHead, mask: Mask, query_block: int, key_block: int
 ) -> tuple[ByHead, ByHead, ByHead, Array]:
+  """Returns (q, k, v, mask), padded to whole blocks of queries and of keys."""
   queries, keys = -q.shape[2] % query_block, -k.shape[2] % key_block
 
   def pad(x: ByHead, extra: int) -> ByHead:
     return jnp.pad(x, [(0, 0), (0, 0), (0, extra), (0, 0)])
 
-  # An added query repeats the last one's view; with none it would divide by zero.
+  # A padding query copies the last query's mask, since an empty mask would divide by zero.
   mask = jnp.pad(jnp.pad(mask, [(0, 0), (0, queries), (0, 0)], "edge"), [(0, 0), (0, 0), (0, keys)])
   return pad(q, queries), pad(k, keys), pad(v, keys), mask

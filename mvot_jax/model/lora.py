@@ -94,7 +94,8 @@ class LoraLinear(nnx.Module):
   def __init__(self, base: nnx.Linear, config: LoraConfig, scale: float, rng: np.random.Generator):
     self.base, self.dropout = base, config.dropout
     (size_in, size_out), (axis_in, axis_out) = base.kernel.shape, base.kernel.axes
-    down = rng.uniform(-1, 1, (size_in, config.rank)) / size_in**0.5  # As PEFT draws it.
+    # This is PEFT's initialization.
+    down = rng.uniform(-1, 1, (size_in, config.rank)) / size_in**0.5
     self.lora_A = nnx.LoRAParam(jnp.asarray(down, jnp.float32), axes=(axis_in, None))
     self.lora_B = nnx.LoRAParam(jnp.zeros((config.rank, size_out)), axes=(None, axis_out))
     self.scale = Scale(jnp.asarray(scale, jnp.float32), axes=())

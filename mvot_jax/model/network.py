@@ -44,7 +44,7 @@ class Attention(NamedTuple):
 
 
 def _jit_once(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-  """Applies `jax.jit` unless the caller is being traced: each level would trace the model again."""
+  """Applies `jax.jit`, except inside JAX tracing, where a nested jit would retrace the model."""
   jitted = jax.jit(function, **options)
 
   def call(*arguments: Any) -> Any:
@@ -65,7 +65,7 @@ class Network:
   config: TransformerConfig = dataclasses.field(metadata=_STATIC)
   dtype: np.dtype = dataclasses.field(metadata=_STATIC)
   adapter: LoraConfig | None = dataclasses.field(default=None, metadata=_STATIC)
-  # The mesh is None until the weights are laid out.
+  # The mesh is None until the weights are sharded.
   mesh: Mesh | None = dataclasses.field(default=None, metadata=_STATIC)
   kernel: kernels.Kernel = dataclasses.field(default=kernels.PORTABLE, metadata=_STATIC)
   # Fetches the base's own head, if the adapter trains another.
@@ -111,7 +111,10 @@ class Network:
     return self._with_transformer(transformer, adapter)
 
   def with_base_head(self, fetch: Callable[[], Any] | None) -> "Network":
-    """Returns a network that can restore its present head, by `fetch` or else from memory."""
+    """Returns a network that can restore its current head later, by calling `fetch`.
+
+    If `fetch` is None, the network keeps the head in memory.
+    """
     if fetch:
       return dataclasses.replace(self, base_head=fetch)
     head = self.transformer().lm_head.kernel.get_value()
@@ -149,7 +152,7 @@ class Network:
 
   @functools.cached_property
   def derived(self) -> dict[Any, Any]:
-    """A cache for values computed from these weights. A network with other weights starts anew."""
+    """A cache of values computed from these weights. A copy of the network starts it empty."""
     return {}
 
   @_jit_once
@@ -276,7 +279,7 @@ def _causal_logits(network: Network, ids: Int[Array, "B T"]) -> Float[Array, "B 
 
 
 def _pad_trunk(x: Int[Array, "B N"], shape: TreeShape, extra: int) -> Int[Array, "B M"]:
-  """Adds positions that no branch sees. Padding a row once spares every layer its own copies."""
+  """Appends masked padding to the trunk. Padding a row once avoids a copy in every layer."""
   trunk, branches = jnp.split(x, [shape.trunk], axis=1)
   return jnp.concatenate([jnp.pad(trunk, [(0, 0), (0, extra)]), branches], axis=1)
 

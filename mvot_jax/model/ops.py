@@ -25,7 +25,7 @@ _Module = TypeVar("_Module", bound=nnx.Module)
 def cpu_row_sums(x: Float[Array, "... N"]) -> Float[Array, "... 1"]:
   """Returns the sums over the last axis, computed as a product.
 
-  A plain sum draws earlier steps into a library that is slow at them.
+  With a plain sum, XLA fuses the preceding operations into a library call that is slow at them.
   """
   return (x @ jax.lax.optimization_barrier(jnp.ones(x.shape[-1], x.dtype)))[..., None]
 

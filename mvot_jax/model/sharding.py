@@ -87,7 +87,8 @@ def tensor_parallel(key_value_heads: int, devices: Sequence[jax.Device] | None =
 def without_fsdp(mesh: Mesh, key_value_heads: int) -> Mesh:
   """Returns the same devices as a mesh for decoding, where `fsdp` would gather for every token.
 
-  Its devices go to `tensor` as far as the heads and the slices allow, and the rest to `data`.
+  The `fsdp` devices move to `tensor` as far as the heads and the slices allow, and the rest to
+  `data`.
   """
   fsdp, tensor = mesh.shape["fsdp"], mesh.shape["tensor"]
   if fsdp == 1:
@@ -111,11 +112,11 @@ def named_sharding(mesh: Mesh, shape: tuple[int, ...], *axes: str | None) -> Nam
 
 def put(x: jax.Array | np.ndarray, mesh: Mesh, *axes: str | None) -> jax.Array:
   """Puts an array on the mesh, sharded by its logical axes."""
-  layout = named_sharding(mesh, x.shape, *axes)
+  target = named_sharding(mesh, x.shape, *axes)
   if isinstance(x, jax.Array):
-    return jax.device_put(x, layout)
+    return jax.device_put(x, target)
   # device_put would first gather every host's copy, to compare them.
-  return jax.make_array_from_callback(x.shape, layout, x.__getitem__)
+  return jax.make_array_from_callback(x.shape, target, x.__getitem__)
 
 
 def batch_shards(mesh: Mesh) -> int:
@@ -126,7 +127,7 @@ def batch_shards(mesh: Mesh) -> int:
 def place(tree: _Tree, mesh: Mesh) -> _Tree:
   """Puts each weight on the devices that its logical axes ask for, and other arrays on all.
 
-  Given shapes in place of arrays, it returns shapes with that layout.
+  Given abstract shapes in place of arrays, it returns shapes with that sharding.
   """
 
   def place_array(x: Any, axes: tuple[str | None, ...]) -> Any:
@@ -155,7 +156,7 @@ def on_each_device(
   arguments: Sequence[Any],
   axes: Sequence[tuple[str | None, ...]],
 ) -> Any:
-  """Calls `function` on each device's share. Its result is laid out as its first argument."""
+  """Calls `function` on each device's shard. The result is sharded like the first argument."""
   mesh = jax.sharding.get_abstract_mesh()
   if mesh.empty:
     return function(*arguments)
@@ -167,7 +168,7 @@ def on_each_device(
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
-  """Pins an activation's layout under `jax.set_mesh`, and does nothing outside one."""
+  """Constrains an activation's sharding under `jax.set_mesh`, and does nothing outside a mesh."""
   mesh = jax.sharding.get_abstract_mesh()
   return (
     x if mesh.empty else jax.lax.with_sharding_constraint(x, _partition_spec(mesh, x.shape, axes))

@@ -107,7 +107,8 @@ class Transformer(nnx.Module):
   def _get_layer(self, index: int, x: Hidden) -> "_Block":
     if not isinstance(self.layers, _Block):
       return self.layers[index]
-    # The index is tied to `x`, so that XLA cannot slice all layers at once and double the model.
+    # The index is made to depend on `x`. Otherwise XLA could slice out all the layers at once,
+    # which would double the model's memory.
     at, _ = jax.lax.optimization_barrier((jnp.uint32(index), x))
     graph, stacked = nnx.split(self.layers)
     return nnx.merge(graph, jax.tree.map(lambda weights: weights[at], stacked))

@@ -99,7 +99,7 @@ class TreeAttention(TreeMask):
     return self._attend_by_branch(q, k, v)
 
   def _attend_in_place(self, attend: WithRanges, q: Heads, k: Heads, v: Heads) -> Heads:
-    """Attends over tiles of the row as it lies, so the trunk is not copied for each branch."""
+    """Attends over tiles of the row in its stored order, so no branch needs a copy of the trunk."""
     shape = self.shape
     leaves = [shape.leaves] * shape.branches
     keys = Tiling.from_segments([shape.trunk, *[shape.stem] * shape.branches, *leaves])

@@ -33,10 +33,10 @@ _HEAD_SIZES = (16, 32, 64, 128)
 
 
 class _Schedule(NamedTuple):
-  """The tiles of the other side that each tile loops over."""
+  """For each tile of queries, the tiles of keys to loop over, or the other way round."""
 
-  order: Int[Array, "B M N"]  # The whole tiles, the partial ones, and then the closed ones.
-  counts: Int[Array, "B M 2"]  # Where the whole ones end, and where the partial ones do.
+  order: Int[Array, "B M N"]  # Unmasked tiles, then partly masked, then wholly masked.
+  counts: Int[Array, "B M 2"]  # The ends of the unmasked and of the partly masked tiles.
 
 
 def supports(q: Queries) -> bool:
@@ -96,7 +96,7 @@ def _pad_tokens(x: Array, tile: int) -> Array:
 
 
 def _pad_ranges(starts: Edges, stops: Edges, tile: int) -> tuple[Edges, Edges]:
-  """Pads the queries to whole tiles. An added one repeats the last, to avoid dividing by zero."""
+  """Pads the ranges to whole tiles. A padding query copies the last, to avoid dividing by zero."""
   more = [(0, 0), (0, 0), (0, -starts.shape[2] % tile)]
   return jnp.pad(starts, more, "edge"), jnp.pad(stops, more, "edge")
 
@@ -104,7 +104,7 @@ def _pad_ranges(starts: Edges, stops: Edges, tile: int) -> tuple[Edges, Edges]:
 def _classify_tiles(
   starts: Edges, stops: Edges, keys: int
 ) -> tuple[Bool[Array, "B M N"], Bool[Array, "B M N"]]:
-  """Returns whether any query of a tile sees a key of another, and whether all see them all."""
+  """Returns two masks over pairs of tiles: some query sees some key, and all see every key."""
   first = jnp.arange(0, keys, TILE)
   starts, stops = (x.reshape(*x.shape[:2], -1, TILE, 1) for x in (starts, stops))
   meets = jnp.maximum(starts, first) < jnp.minimum(stops, first + TILE)

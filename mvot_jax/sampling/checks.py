@@ -29,7 +29,7 @@ class PlanError(ValueError):
 
 
 def check_follows_actions(trace: Trace, processor: Processor) -> Trace:
-  """Returns the trace with a warning if its steps leave the listed actions."""
+  """Returns the trace with a warning if its steps deviate from the prompt's list of actions."""
   steps = [step.text for step in trace.steps]
   may_skip = not processor.method.is_built_in
   warning = processor.task.find_departure(
@@ -41,9 +41,10 @@ def check_follows_actions(trace: Trace, processor: Processor) -> Trace:
 def check_against_image(
   trace: Trace, processor: Processor, art: str, is_edited: bool = False
 ) -> Trace:
-  """Replays a trace by its task's rules on the cells of its image, if those can be read.
+  """Returns the trace with any warning from replaying it on the grid in its prompt's image.
 
-  An edited trace no longer follows from its image, so only its question is checked.
+  The trace is returned unchanged if the task cannot read that image. An edited trace no longer
+  follows from its image, so then only the problem that the image shows is checked.
   """
   first = next((part for part in trace.episode.prompt if isinstance(part, Image)), None)
   if first is None or first.codes is None:
@@ -63,7 +64,11 @@ def check_against_image(
 
 
 def check_against_puzzle(trace: Trace, problem: Problem) -> Trace:
-  """Plays a finished plan in the puzzle that drew its problem, if its image could not be read."""
+  """Returns the trace with any warning from replaying its plan in the problem's own puzzle.
+
+  This is the fallback for a finished plan that `check_against_image` could not replay. Any other
+  trace is returned unchanged.
+  """
   is_unchecked = trace.plan is not None and trace.answer is not None and not trace.replayed
   if not is_unchecked or trace.doubts or problem.art != "drawn":
     return trace
@@ -72,7 +77,10 @@ def check_against_puzzle(trace: Trace, problem: Problem) -> Trace:
 
 
 def _find_agents(trace: Trace, processor: Processor) -> list[list[Cell]] | None:
-  """Returns the cells with an agent in each frame, if each move has a frame and a cell a code."""
+  """Returns the cells that show an agent in each generated frame.
+
+  The result is None unless the method draws one frame for each move, and each code is one cell.
+  """
   method, quantizer = processor.method, processor.images.quantizer
   if not (quantizer.is_square and method.is_built_in and method.draws_each_move):
     return None

@@ -5,13 +5,15 @@ import numbers
 
 from mvot_jax.options import Options, option
 
-_LEAST = 1e-6  # Far from where float32 would turn a forbidden token's logit into NaN.
+_LEAST = 1e-6  # A much lower temperature or `top_p` would give NaN logits in float32.
 # Every rollout of a call is set up before the first one runs.
 _MOST_SAMPLES, _MOST_TRACES = 2**16, 10**6
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecodeConfig(Options):
+  """The settings of decoding: the algorithm, the sampling, the guidance and the cache's size."""
+
   decoding: str = option("draft", "draft, or plain: the same tokens, one in each pass.")
   temperature: float = option(0.0, "0 takes the likeliest token; more samples.", at_least=0)
   top_p: float = option(1.0, "Sample among the likeliest tokens that hold this much probability.")
@@ -36,19 +38,19 @@ class DecodeConfig(Options):
       raise ValueError("top_p is for sampling; give a temperature above 0 too")
 
   def sampling(self) -> dict[str, float] | None:
-    """The settings that change what is written; None for greedy decoding with no guidance."""
+    """Returns the settings that affect the output, or None for greedy, unguided decoding."""
     names = ["temperature", "top_p", "seed"] if self.temperature else []
     names += ["sample"] if self.temperature and self.sample else []
     names += ["guidance"] if self.guidance else []
     return {name: getattr(self, name) for name in names} or None
 
   def sequences(self) -> int:
-    """How many the model reads for each trace: guidance needs one more, with no text."""
+    """Returns the number of sequences for each trace: 1, or 2 with classifier-free guidance."""
     return 2 if self.guidance else 1
 
 
 def check_samples(samples: int, prompts: int, temperature: float) -> None:
-  """Refuses a number of samples for each of `prompts` that one call cannot draw."""
+  """Raises ValueError unless one call can generate `samples` traces for each of `prompts`."""
   if not isinstance(samples, numbers.Integral) or not 1 <= samples <= _MOST_SAMPLES:
     raise ValueError(
       f"samples must be a whole number from 1 to {_MOST_SAMPLES:,}; got {samples!r:.40}"

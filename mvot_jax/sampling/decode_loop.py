@@ -51,9 +51,9 @@ class Skeleton:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ShardedWeights:
-  """A transformer's weights on the devices, laid out for sampling.
+  """A transformer's weights on the devices, sharded for sampling.
 
-  They are a flat list, since taking a module apart costs as much as many small passes.
+  The weights are a flat list, since flattening a module costs as much as many small passes.
   """
 
   skeleton: Skeleton
@@ -64,7 +64,7 @@ class ShardedWeights:
 
   @property
   def cache_spec(self) -> CacheSpec:
-    """The size and the layout of this model's KV cache."""
+    """The shape and the sharding of this model's KV cache."""
     return CacheSpec(self.config, self.mesh, self.dtype)
 
   @functools.cached_property
@@ -74,9 +74,9 @@ class ShardedWeights:
 
 
 def sampling_weights(network: Network, rows: int) -> ShardedWeights:
-  """Returns a network's weights for sampling, which are laid out once and then cached.
+  """Returns a network's weights sharded for sampling. The result is cached on the network.
 
-  A network that has no mesh yet goes to the one that shares out a batch of `rows`.
+  A network that has no mesh yet gets a data-parallel mesh for a batch of `rows`.
   """
   if jax.default_backend() == "cpu" and jax.process_count() == 1:
     rows = math.gcd(rows, max(1, jax.device_count() // 2))  # The rollouts need a core too.
@@ -87,20 +87,20 @@ def sampling_weights(network: Network, rows: int) -> ShardedWeights:
 
 
 def sampling_mesh(network: Network) -> jax.sharding.Mesh | None:
-  """Returns the network's devices, arranged so that a pass need not gather any weight."""
+  """Returns the network's mesh without FSDP, for decoding, or None if it has no mesh."""
   if network.mesh is None:
     return None
   return sharding.without_fsdp(network.mesh, network.config.num_key_value_heads)
 
 
 def place_weights(transformer: Transformer, mesh: jax.sharding.Mesh) -> ShardedWeights:
-  """Lays a transformer's weights out on a mesh for sampling. It works on shapes as well."""
+  """Shards a transformer's weights over a mesh for sampling. It also takes abstract shapes."""
   sizes = [x.size * x.dtype.itemsize for x in jax.tree.leaves(nnx.state(transformer))]
   if sum(sizes) in hardware.mesh_profile(mesh).panelled_bytes:
     transformer = _cut_into_panels(transformer)
   graph, params = nnx.split(transformer)
   dtype = transformer.embed_tokens.embedding.dtype
-  # A head trains in float32, and each pass would round all of it again.
+  # The head is trained in float32. It is cast once here, and not again in every pass.
   params["lm_head"] = jax.tree.map(functools.partial(_cast, dtype), params["lm_head"])
   weights, tree = jax.tree.flatten(sharding.place(params, mesh))
   return ShardedWeights(
@@ -235,7 +235,8 @@ def _run_loop(
     return should_continue(carry) & (best_width(carry[1], loop.widths, loop.overhead) == width)
 
   def run_each_width(carry: _Carry) -> _Carry:
-    for width in reversed(loop.widths):  # A switch in place of these loops may copy the cache.
+    # Each width has a loop of its own, because `lax.switch` may copy the cache.
+    for width in reversed(loop.widths):
       one_pass = functools.partial(_forward_pass, loop, weights, tables, width)
       carry = jax.lax.while_loop(functools.partial(is_best_width, width), one_pass, carry)
     return carry
@@ -255,7 +256,7 @@ def _forward_pass(
   tokens = jnp.take_along_axis(state.tokens, slots, axis=1, mode="clip")
   positions, window = transformer.config.positions_and_window(jnp.asarray(state.tokens), slots)
   vectors = state.vectors
-  if loop.is_guided:  # Each row is followed by its twin with no text, so that they share a device.
+  if loop.is_guided:  # Each row is followed by its unconditional copy, so both are on one device.
     candidates = tables[0]
     wordless = jnp.where(candidates[TEXT, tokens] & (tokens != loop.stop), loop.pad, tokens)
     tokens = jnp.stack([tokens, wordless], axis=1).reshape(-1, width)
@@ -269,7 +270,8 @@ def _forward_pass(
     latest = conditional[jnp.arange(len(last)), last].astype(jnp.float32)
     state = state._replace(hidden=jnp.where(state.is_active[:, None], latest, state.hidden))
   choose_next = functools.partial(_choose_next, loop, transformer, tables, state)
-  is_narrow = loop.drafts and len(state.cached) * width <= _FEW_TOKENS  # A loop would cost more.
+  # With few tokens, a loop over chunks would cost more than it saves.
+  is_narrow = loop.drafts and len(state.cached) * width <= _FEW_TOKENS
   if loop.is_tiny or width == 1 or is_narrow:
     choices = choose_next(hidden, jnp.arange(width)[None])
   else:
@@ -309,7 +311,7 @@ def _choose_in_chunks(
   state: DecodeState,
   hidden: Float[Array, "sequences T D"],
 ) -> _Choices:
-  """Chooses tokens from each row's last committed one on, since a prefill needs no logits."""
+  """Chooses tokens in chunks from each row's last committed token on, skipping the prefill."""
   count, width = len(state.cached), hidden.shape[1]
   first = state.committed - 1 - state.cached
   wanted = jnp.minimum(width - first, state.limit - state.committed if loop.drafts else 1)

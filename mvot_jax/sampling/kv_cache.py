@@ -4,7 +4,8 @@ A token's keys and values go to the slot of its position, and it attends to the 
 one. So going back to an earlier position drops a branch, or a rejected draft, with nothing to
 erase.
 
-Shapes: B rows, T new tokens, H heads, G key/value heads, S slots, C channels.
+Shapes: B rows, T new tokens, H heads, G key/value heads, S slots, C channels, and N = T * H / G
+queries for each key/value head.
 """
 
 import dataclasses
@@ -23,14 +24,16 @@ from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.ops import MASKED, Heads
 from mvot_jax.sampling.config import DecodeConfig
 
-Layer = tuple[Array, Array]  # Its keys and its values. Each starts with the axes [B, G].
+Layer = tuple[Array, Array]  # One layer's keys and values. Both start with the axes [B, G].
 Cache = list[Layer]
-Positions = Int[Array, "B T"]  # Each row's are consecutive.
-Window = Bool[Array | np.ndarray, "B T S"]  # What a windowed model leaves in view.
+Positions = Int[Array, "B T"]  # The positions within a row are consecutive.
+Window = Bool[Array | np.ndarray, "B T S"]  # The slots in each query's attention window.
 
 WIDEST_PASS = 256  # In tokens.
-_BLOCK = 1024  # Slots that are read at once. A GPU waits for its host after each turn of a loop.
-_CPU_BYTES = 2**32  # The 7B's cache takes up to 2 GiB for one trace.
+# Attention reads this many slots at once. Blocks are large because a GPU waits for its host after
+# each iteration of a loop.
+_BLOCK = 1024
+_CPU_BYTES = 2**32  # The cache's budget on a CPU. One trace of the 7B takes up to 2 GiB.
 _FREE_SHARE = 0.5  # Activations, logits and the VQGAN need the rest of the free memory.
 
 _product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
@@ -90,12 +93,14 @@ class SlicedCache:
     def attend_on_device(
       layer: Layer, q: Array, new: Layer, view: tuple[Positions, Window | None]
     ) -> tuple[Layer, Array]:
-      starts = view[0][:, 0]
+      row_positions, _ = view
+      starts = row_positions[:, 0]
       keys, values = (_write_slices(old, x, starts) for old, x in zip(layer, new, strict=True))
       out = self.read(keys, values, einops.rearrange(q, "b g t r c -> b t (g r) c"), *view)
       return (keys, values), einops.rearrange(out, "b t (g r) c -> b g t r c", g=q.shape[1])
 
-    # With the key/value heads second in every array, each device gets the same ones of all.
+    # Every array but the positions and the window has the key/value heads as its second axis, so a
+    # device gets the same heads of the cache, the queries and the new keys and values.
     by_group = einops.rearrange(q, "b t (g r) c -> b g t r c", g=k.shape[2])
     arguments = layer, by_group, (k.swapaxes(1, 2), v.swapaxes(1, 2)), (positions, window)
     axes = [("batch", "heads")] * 3 + [("batch",)]
@@ -105,8 +110,13 @@ class SlicedCache:
   def read(
     self, keys: Array, values: Array, q: Heads, positions: Positions, window: Window | None
   ) -> Heads:
-    """Returns attention over the blocks up to any row's last position. A short cache is one."""
-    # For one query, XLA's GPU compiler would transpose the whole cache into and out of a loop.
+    """Returns attention over the cache, computed block by block with an online softmax.
+
+    Blocks past the last position of every row are skipped. A cache of at most `2 * _BLOCK` slots is
+    read as a single block.
+    """
+    # A single query is duplicated. Otherwise XLA's GPU compiler would transpose the whole cache on
+    # the way into the loop, and again on the way out.
     if q.shape[1] == 1:
       q, positions, window = jax.tree.map(lambda x: x.repeat(2, axis=1), (q, positions, window))
       return SlicedCache.read(self, keys, values, q, positions, window)[:, :1]
@@ -135,6 +145,7 @@ class SlicedCache:
       return new_max, rescale * row_sum + weights.sum(axis=-1, keepdims=True), out
 
     zeros = jnp.zeros((*queries.shape[:3], 1), jnp.float32)
+    # The running maximum starts above `MASKED`, so that a wholly masked block gets zero weight.
     initial = zeros + MASKED / 2, zeros, jnp.zeros(queries.shape, jnp.float32)
     if size == slots:
       _, row_sum, out = add_block(0, initial)
@@ -152,6 +163,7 @@ class TritonCache(SlicedCache):
   def read(
     self, keys: Array, values: Array, q: Heads, positions: Positions, window: Window | None
   ) -> Heads:
+    """Attends with the Triton kernel, or as `SlicedCache` does for inputs that it cannot take."""
     if window is None and triton_attention.supports(q):
       return triton_attention.attend_to_cache(q, keys, values, positions, self.interpret)
     return super().read(keys, values, q, positions, window)
@@ -161,8 +173,8 @@ def _write_slices(
   cache: Float[Array, "B G S C"], new: Float[Array, "B G T C"], starts: Int[Array, " B"]
 ) -> Float[Array, "B G S C"]:
   """Returns the cache with each row's new keys or values written from its slot in `starts` on."""
-  # The index names the first head too. XLA's GPU compiler would transpose the whole cache to bring
-  # the indexed axes to its front.
+  # The scatter index includes the head axis, as 0. Otherwise XLA's GPU compiler would transpose the
+  # whole cache to bring the indexed axes to the front.
   corners = jnp.stack([jnp.arange(len(starts)), jnp.zeros_like(starts), starts], axis=1)
   axes = jax.lax.ScatterDimensionNumbers(
     update_window_dims=(1, 2, 3), inserted_window_dims=(0,), scatter_dims_to_operand_dims=(0, 1, 2)
@@ -171,12 +183,12 @@ def _write_slices(
 
 
 def _group_queries(q: Heads, groups: int) -> Float[Array, "B G N C"]:
-  """Returns the scaled queries that share each key/value head."""
+  """Scales the queries, and groups them by the key/value head that they share."""
   return einops.rearrange(q * q.shape[-1] ** -0.5, "b t (g r) c -> b g (r t) c", g=groups)
 
 
 def _ungroup_heads(out: Float[Array, "B G N C"], tokens: int) -> Heads:
-  """Undoes the layout of `_group_queries`."""
+  """Undoes the grouping of `_group_queries`."""
   return einops.rearrange(out, "b g (r t) c -> b t (g r) c", t=tokens)
 
 
@@ -189,7 +201,7 @@ FORMS: dict[str, CacheForm] = {
 
 @dataclasses.dataclass(frozen=True)
 class CacheSpec:
-  """The size and the layout of a model's KV cache on a mesh."""
+  """The shape and the sharding of a model's KV cache on a mesh."""
 
   config: TransformerConfig
   mesh: jax.sharding.Mesh
@@ -208,16 +220,18 @@ class CacheSpec:
     return channels * self.dtype.itemsize
 
   def traces_that_fit(self, decoding: DecodeConfig, free: int | None) -> int:
-    """Returns how many traces fit in `free` bytes a device. Each batch shard gets at least one.
+    """Returns how many traces can be decoded at once within the cache's memory budget.
 
-    They count at the model's full length, since a cache grows when a trace runs on.
+    The budget for each device is `decoding.cache_gib` if that is set, or else half of the `free`
+    bytes, or 4 GiB if `free` is None. Each trace counts at the model's full context length, since
+    its cache may grow that far. Each batch shard gets at least one trace, even over the budget.
     """
-    room = _CPU_BYTES if free is None else _FREE_SHARE * free
+    budget = _CPU_BYTES if free is None else _FREE_SHARE * free
     if decoding.cache_gib:
-      room = decoding.cache_gib * hardware.GIB
+      budget = decoding.cache_gib * hardware.GIB
     shards = sharding.batch_shards(self.mesh)
-    one_each = self.shapes(shards * decoding.sequences(), self.config.max_position_embeddings)
-    return shards * max(1, int(room // hardware.bytes_on_a_device(one_each)))
+    smallest_cache = self.shapes(shards * decoding.sequences(), self.config.max_position_embeddings)
+    return shards * max(1, int(budget // hardware.bytes_on_a_device(smallest_cache)))
 
   def shapes(self, rows: int, slots: int) -> Cache:
     """Returns a cache with sharded shapes in place of arrays."""
@@ -230,7 +244,7 @@ class CacheSpec:
     return [layer] * self.config.num_hidden_layers
 
   def allocate(self, rows: int, slots: int) -> Cache:
-    """Returns an empty cache, made on the devices: tens of GiB would take seconds to send there."""
+    """Returns a cache of zeros, made on the devices because sending tens of GiB takes seconds."""
     keys, values = self.shapes(rows, slots)[0]
     return _jit_zeros(keys, values, self.config.num_hidden_layers)()
 

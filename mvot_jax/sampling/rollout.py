@@ -33,10 +33,10 @@ class Rollout:
   """An episode that is being continued. All the parts that it starts with count as given.
 
   Attributes:
-    sample: Which of the seed's independent samples to draw.
+    sample: Which of the seed's independent samples to generate.
     edit: Called after each generated part. It may return a part to be given in its place.
     max_parts: If set, it stops after generating this many.
-    is_greedy: Whether it samples at temperature 0. It then ends with no answer if it is stuck.
+    is_greedy: Whether it samples at temperature 0. If so, a loop ends it with no answer.
   """
 
   processor: Processor
@@ -93,11 +93,11 @@ class Rollout:
     )
 
   def codes_per_frame(self) -> int:
-    """Returns the number of codes in its last frame, and so in each one that it will draw."""
+    """Returns the number of codes in the episode's last frame. Later frames have as many."""
     return math.prod(self.processor.code_shape(last_image(self.episode.parts) or Image()))
 
   def expected_cache_slots(self, grammar: Grammar) -> int:
-    """Returns the most tokens that it will need in the cache, if the model keeps to its drafts."""
+    """Returns the most cache slots that the rollout needs if the model accepts every draft."""
     processor = self.processor
     expected = methods.expected_episode(processor.task, processor.method, self.episode)
     generated = [i for i, part in enumerate(expected.parts) if part.generated][: self.max_parts]
@@ -135,7 +135,10 @@ class Rollout:
   def _sample_with_transitions(
     self, previous: Image, grammar: Grammar, transitions: Transitions
   ) -> _SampledPart:
-    """Samples a frame, whose draft is the previous one changed as these words changed others."""
+    """Samples a frame, with a draft that applies a recorded transition to the previous frame.
+
+    If the model's frame differs from the draft, the new transition is recorded.
+    """
     if previous.codes is None:
       return (yield from self._sample_part(previous, grammar))
     words = words_of(self.episode.parts[-1])
@@ -147,7 +150,7 @@ class Rollout:
     return part, log_probs
 
   def _sample_latent(self, count: int, grammar: Grammar) -> Client[Part]:
-    """Makes `count` latent vectors, each the last layer's state after the one before."""
+    """Generates `count` latent vectors, each the final hidden state of the position before it."""
     marker_state = grammar.largest_frame[:1]  # It allows one token, so nothing is chosen.
     vectors = list[np.ndarray]()
     for _ in range(count):
@@ -209,7 +212,7 @@ def run_all(
   rows = round_up(min(batch_rows(len(rollouts)), max_traces), sharding.batch_shards(model.mesh))
   lengths = _cache_lengths(rollouts, build_grammar(processor, rollouts))
   transitions = Transitions() if config.decoding == "draft" else None
-  # The longest start first, so that a batch ends together.
+  # The rollouts with the most actions start first, so that a batch's rows end together.
   order = sorted(range(len(rollouts)), key=lambda index: -len(rollouts[index].episode.actions))
   # Each cache length has its own batches, so that short problems do not attend over a long cache.
   for length in sorted(set(lengths), reverse=True):
@@ -252,7 +255,8 @@ def _cache_lengths(rollouts: Sequence[Rollout], grammar: Grammar) -> list[int]:
       lengths.append(lengths[-1])
     else:
       lengths.append(cache_length(rollout.expected_cache_slots(grammar)))
-  # All the short ones share a length, since another program takes longer to compile than it saves.
+  # All short caches share one length, since compiling another program takes more time than a
+  # shorter cache saves.
   shortest = max((length for length in lengths if length <= _SHORT_CACHE), default=0)
   return [max(length, shortest) for length in lengths]
 
@@ -274,7 +278,10 @@ class Hooks:
   has_edited: bool = False
 
   def __call__(self, episode: Episode) -> Part | None:
-    """Shows the callbacks the episode's last part, and returns the part to keep in its place."""
+    """Shows the callbacks the episode's last part, and returns the part to keep in its place.
+
+    None means that the last part stays as it is.
+    """
     part = episode.parts[-1]
     if isinstance(part, Text) and self.edit_words:
       words = self.edit_words(episode)

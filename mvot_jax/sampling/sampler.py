@@ -28,7 +28,8 @@ class Request:
   grammar_states: range  # The indices into `Grammar.kinds` that the reply runs through.
   draft: Sequence[int] = ()  # A guess at the reply. It changes the time taken and nothing else.
   sample: int = 0  # Requests that differ only in this get independent replies.
-  vectors: Sequence[np.ndarray] | None = None  # What latent ids stand for. It asks for `hidden`.
+  # The vectors of the context's latent ids. If they are set, the reply has `hidden`.
+  vectors: Sequence[np.ndarray] | None = None
 
 
 class Reply(NamedTuple):
@@ -38,7 +39,7 @@ class Reply(NamedTuple):
   has_stopped: bool  # False if it ran out of grammar states, or the model out of positions.
   passes: int
   log_probability: float = 0.0
-  token_log_probs: Sequence[float] = ()  # At the sampling temperature, the stop's included.
+  token_log_probs: Sequence[float] = ()  # At the sampling temperature, with the stop token's.
   hidden: np.ndarray | None = None  # The last layer's state before the last token.
 
 
@@ -51,15 +52,15 @@ def cache_length(slots: int) -> int:
 
 
 class Sampler:
-  """A decoder of `count` sequences at once, whose KV cache keeps the prefix that still holds.
+  """A decoder of `count` sequences at once, which reuses each row's cached prefix.
 
-  A client's contexts share their trunk, so only what follows the trunk is ever read again.
+  A client's successive contexts share their trunk, so only the tokens after it are prefilled again.
   """
 
   def __init__(
     self, model: ShardedWeights, grammar: Grammar, config: DecodeConfig, count: int, slots: int
   ):
-    """Makes a sampler for sequences of about `slots` tokens. A longer one costs a compilation."""
+    """Makes a sampler for sequences of about `slots` tokens. Longer ones cause a recompilation."""
     self._model, self._config = model, config
     self._stop = grammar.stop
     tables = grammar.candidates, grammar.kinds, np.array(config.guidance, np.float32)
@@ -76,15 +77,18 @@ class Sampler:
   def run(
     self, clients: Iterable[Client[_Result]], prompts: Sequence[int] | None = None
   ) -> Iterator[tuple[int, _Result]]:
-    """Answers every client's requests. Yields its number and its result when it has finished.
+    """Answers every client's requests, and yields each client's index and result when it ends.
 
-    Clients with the same number in `prompts` start alike. One row serves them in turn, and so
-    reads their prompt once, unless other rows would be idle.
+    Clients with the same number in `prompts` have the same prompt. One row serves them in turn, so
+    that their prompt is prefilled only once, unless other rows would be idle.
     """
     return take_turns([self], clients, prompts)
 
   def serve(self, queue: "_Queue[_Result]") -> list[tuple[int, _Result]]:
-    """Waits for the running passes, gives each idle row its next request, and starts more."""
+    """Advances decoding by one round, and returns the index and result of each finished client.
+
+    It waits for the running passes, gives each idle row its next request, and starts more passes.
+    """
     if self._running is not None:
       self._state = unpack_state(hosts.gather(self._running).copy(), self._state.vectors)
     finished = []
@@ -104,7 +108,7 @@ class Sampler:
     return finished
 
   def _start_request(self, row: int, request: Request) -> None:
-    """Loads a request into a row, and keeps the part of the row's cache that still holds."""
+    """Loads a request into a row, and keeps the cached prefix that the new context shares."""
     start = len(request.context)
     limit = min(start + len(request.grammar_states), self._model.config.max_position_embeddings)
     self._state.passes[row] = self._state.log_probability[row] = 0
@@ -177,7 +181,7 @@ class Sampler:
     return jax.copy_to_host_async(running)
 
   def _reserve(self, slots: int) -> None:
-    """Makes a larger, empty cache if needed."""
+    """Replaces the cache with a larger, empty one if it has fewer than `slots` slots."""
     state = self._state
     slots = min(slots, self._model.config.max_position_embeddings)
     if slots <= state.tokens.shape[1]:
@@ -190,7 +194,7 @@ class Sampler:
       token_log_probs=np.pad(state.token_log_probs, more),
       cached=np.zeros_like(state.cached),
     )
-    self._cache = []  # The old one goes first: both might not fit.
+    self._cache = []  # The old cache is freed first, since both might not fit in memory.
     self._cache = self._model.cache_spec.allocate(self._sequences, slots)
 
 
@@ -207,7 +211,7 @@ def take_turns(
 
 
 class _Queue(Generic[_Result]):
-  """The clients that wait for a row, in one line for each prompt."""
+  """The clients that wait for a row, in one queue (a "line") for each prompt."""
 
   def __init__(self, clients: Iterable[Client[_Result]], prompts: Sequence[int] | None):
     self.clients = list(clients)

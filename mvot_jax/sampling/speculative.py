@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from mvot_jax.sampling.kv_cache import WIDEST_PASS
 from mvot_jax.tokenizers.codec import Codes
 
-_DECAY = 0.85  # What a pass leaves of the counts of hits and misses.
+_DECAY = 0.85  # Each pass multiplies the counts of hits and misses by this.
 _CONFIDENT = math.log(0.5)  # A choice that is likelier than this outweighs the draft.
 FIRST_HITS = 60.0  # A new draft counts as good until it proves otherwise.
 
@@ -32,14 +32,14 @@ class DecodeState(NamedTuple):
 
   tokens: Int[Values, "B S"]
   first_draft: Int[Values, "B S"]  # `tokens` before any pass.
-  cached: Int[Values, " B"]  # Tokens in the cache. The last committed one never is.
+  cached: Int[Values, " B"]  # Counts the cached tokens. The last committed token is never cached.
   committed: Int[Values, " B"]  # Tokens that are given, or that the model chose.
   draft_end: Int[Values, " B"]
   limit: Int[Values, " B"]  # The most tokens that may be committed.
   grammar_offset: Int[Values, " B"]  # Turns a position into its state in the grammar.
   is_active: Bool[Values, " B"]
   hits: Float[Values, " B"]  # A decaying count of the draft tokens that were accepted.
-  misses: Float[Values, " B"]  # A decaying count of the passes that a wrong one cut short.
+  misses: Float[Values, " B"]  # A decaying count of the passes that rejected a draft token.
   passes: Int[Values, " B"]
   log_probability: Float[Values, " B"]  # The sum over the chosen tokens, at temperature 1.
   token_log_probs: Float[Values, "B S"]  # At the temperature that each token was sampled at.
@@ -70,7 +70,7 @@ def idle_state(count: int, slots: int) -> DecodeState:
 
 
 def pack_state(state: DecodeState) -> Int[Values, "B N"]:
-  """Returns all but `vectors` as one array, since each transfer takes as long as a small pass."""
+  """Packs every field but `vectors` into one array, since a transfer costs a small pass's time."""
   fields = state._replace(is_active=state.is_active.astype(np.int32), vectors=None)
   columns = [x.view(np.int32).reshape(len(x), -1) for x in fields if x is not None]
   return (np if isinstance(state.cached, np.ndarray) else jnp).concatenate(columns, axis=1)
@@ -178,7 +178,7 @@ _STEP_WORDS = 8  # Room for a step's words beside its frame.
 def pass_widths(frame_tokens: int, drafts: bool, is_brief: bool = False) -> tuple[int, ...]:
   """Returns the widths that a pass may have. They are few, as each compiles the model again.
 
-  Work that `is_brief` takes less time than compiling one more would.
+  With `is_brief` there is one width fewer, since compiling it would take longer than it saves.
   """
   step = frame_tokens + _STEP_WORDS
   if step > _LONG_FRAME_WIDTHS[-1]:
@@ -211,15 +211,17 @@ def _expected_accepted(error_rate: Values, verified: Int[Array, "W B"]) -> Float
   return acceptance * (1 - acceptance**verified) / (1 - acceptance)
 
 
-_MAX_CODES = 2**14  # Kept for each sentence, so that a look-up takes less time than a pass.
+# At most this many codes are kept for each sentence, so that a look-up is faster than a pass.
+_MAX_CODES = 2**14
 _MAX_SENTENCES = 256  # Free text hardly ever repeats.
 _STEP_NUMBER = re.compile(r"\d+")
 
 
 class Transitions:
-  """Retrieval-based drafts (He et al., 2024): a frame changes as it did after the same words.
+  """A store of frame transitions, for retrieval-based drafts (He et al., 2024).
 
-  It holds only what the model drew during this call. A draft changes no token, only the time.
+  It guesses that a frame changes as earlier frames did after the same words. It holds only frames
+  that the model generated during this call. A draft affects the speed, and never the tokens.
   """
 
   def __init__(self) -> None:
@@ -234,7 +236,7 @@ class Transitions:
     before, after = seen
     is_same, has_changed = before == last.ravel(), before != after
     hits, changes = (is_same & has_changed).sum(axis=1), has_changed.sum(axis=1)
-    # What stayed as it was breaks ties, such as between a move and a wall that stops it.
+    # The unchanged cells break ties, such as between a move and a move that a wall blocks.
     scores = np.where(2 * hits > changes, hits / np.maximum(changes, 1), 0) * last.size
     best = np.argmax(scores + is_same.mean(axis=1))
     if not scores[best]:

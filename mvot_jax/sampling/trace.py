@@ -99,7 +99,7 @@ class Trace:
 
   @property
   def given(self) -> Frame | None:
-    """The first image of the prompt, if it has one."""
+    """The first image of the prompt, or None if the prompt has no image."""
     return next(self._given_images(), None)
 
   def filmstrip(self) -> Frame:
@@ -184,7 +184,7 @@ def _step_panel(step: Step) -> Panel:
 
 
 def _draw_filmstrip(panels: Sequence[Panel], footer: str, side: int = 0) -> Frame:
-  """Draws the panels in rows, each `side` pixels wide, with a line of text below them."""
+  """Renders the panels in rows, each `side` pixels wide, with a line of text below them."""
   columns = max(1, min(len(panels), _COLUMNS))
   rows = -(-len(panels) // _COLUMNS)
   side = side or _panel_side(panels)

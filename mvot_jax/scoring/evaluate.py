@@ -80,9 +80,10 @@ def evaluate_problems(
   progress: "Progress | None" = None,
   scorer: Any = None,
 ) -> list[Result]:
-  """Returns a result for each problem, in order. Traces that `progress` has are not made again.
+  """Returns a result for each problem, in order. Traces saved in `progress` are reused.
 
-  An unfamiliar image or prompt counts as a wrong answer; if most are so, that is an error.
+  New traces are written to `progress`. An unfamiliar image or prompt counts as a wrong answer, and
+  it is an error if most problems are unfamiliar.
   """
   saved = progress.read(model.processor.images.decode_frame) if progress else {}
   metrics.describe_benchmark(problems)  # This refuses mixed benchmarks before any work is done.
@@ -134,7 +135,8 @@ def _make_prompts(
 ) -> tuple[dict[int, Episode], dict[int, str]]:
   """Returns by index the prompts of the problems that are not `done`, and the causes of refusals.
 
-  A refusal takes long, so problems from all over the data come first, and may end the attempt.
+  A refusal is slow, so a sample from all over the data is tried first, and if all of it is refused
+  no more is tried. It raises ValueError if over half of the tried problems are refused.
   """
   prompts, refusals = dict[int, Episode](), dict[int, str]()
   indices = range(len(problems))
@@ -167,7 +169,7 @@ def _make_prompt(model: Model, problem: Problem) -> Episode:
 
 
 def _cell_reader(model: Model, problems: Sequence[Problem]) -> CellReader | None:
-  """Returns a reader if the model's frames are too small to compare pixel by pixel."""
+  """Returns a `CellReader` if the frames are too small to compare by pixels, and else None."""
   images = model.processor.images
   return CellReader(problems) if images.is_neural and images.keeps_shape else None
 
@@ -285,7 +287,7 @@ def training_row_check(paths: Sequence[epath.Path], record: DataRecord | None) -
 
 
 def summarize_unseen(model: Model, results: Sequence[Result], left_out: int) -> dict[str, Any]:
-  """Returns how many scored problems the model may have met, and the metrics of all the others."""
+  """Counts the scored problems that training may have leaked, and gives the others' metrics."""
   record = model.data_record
   if record is None:  # Chameleon's own weights have no history, and have met none of our data.
     is_untouched = model.backbone.is_pretrained and not model.history
@@ -336,7 +338,7 @@ class Progress:
     self._written_at = 0.0
 
   def read(self, decode: Callable[[np.ndarray], Frame]) -> dict[int, Trace]:
-    """Returns the saved traces by the index of their problems. `decode` draws their frames."""
+    """Returns the saved traces by the index of their problems. `decode` turns codes into pixels."""
     traces = {}
     for path in files.glob(self._folder, "*.json"):
       with files.record_errors_at(path):

@@ -105,7 +105,7 @@ def _cell_features(frame: Frame, problem: Problem) -> Float[np.ndarray, "R C P 3
 
 
 class CellReader:
-  """A reader of small or blurred frames, which takes each cell for the nearest true cell."""
+  """A reader of small or blurred frames, which replaces each cell with the nearest true cell."""
 
   def __init__(self, problems: Sequence[Problem]):
     self._known_cells = dict[bytes, None]()
@@ -115,7 +115,10 @@ class CellReader:
           self._known_cells |= _distinct_cells([frame], problem)
 
   def redraw(self, frames: Sequence[Frame], true: Sequence[Frame], problem: Problem) -> list[Frame]:
-    """Returns each frame remade of true cells. `true` are the problem's, with any rare cells."""
+    """Returns each frame with every cell replaced by the nearest known true cell.
+
+    `true` holds the problem's own true frames, whose cells are added to the known ones.
+    """
     side, rows = image_ops.FEATURE_PIXELS, sides(problem.size or 1)[0]
     known = self._known_cells | _distinct_cells(true, problem)
     tiles = np.frombuffer(b"".join(known), np.uint8).reshape(-1, side, side, 3)

@@ -61,7 +61,7 @@ class Result:
 
   @property
   def first_wrong_frame(self) -> int | None:
-    """The first step, from 1, whose frame has a wrong cell, is missing or is one too many."""
+    """The first step, from 1, whose frame is wrong, missing or extra, or None if there is none."""
     if not self.has_frames:
       return None
     right = _count_leading(verdict.exact for verdict in self.verdicts)
@@ -128,7 +128,11 @@ def describe_accuracy(metrics: Mapping[str, Any]) -> str:
 
 
 def describe_benchmark(problems: Sequence[Problem]) -> dict[str, Any]:
-  """Returns the problems' benchmark, and how many of its layouts training may draw unless told."""
+  """Returns the problems' benchmark, and how many of them hash into the train split.
+
+  Training on fresh problems may leak those unless they are held out. With no benchmark the result
+  is empty, and a mix of benchmarks raises ValueError.
+  """
   if len({problem.benchmark for problem in problems}) > 1:
     raise ValueError("the data holds both VSP and VPRL, whose rules differ; name the folder of one")
   if not problems[0].benchmark:
@@ -180,7 +184,7 @@ def exact_match(problem: Problem, trace: Trace) -> dict[str, float]:
 
 
 def score_trace(scorer: Scorer | None, problem: Problem, trace: Trace) -> dict[str, float]:
-  """Returns the task's scores of a trace with the scorer's over them, and checks the scorer's."""
+  """Returns the task's scores of a trace, updated with the scorer's after checking those."""
   if scorer is None:
     return problem.definition.score(problem, trace.outcome)
   if not callable(scorer):
@@ -207,7 +211,7 @@ def as_scalar(value: Any) -> Any:
 
 
 def _find_flaw(scores: Any) -> str | None:
-  """Says what is wrong with what a scorer returned."""
+  """Says what is wrong with a scorer's result, or returns None if it is valid."""
   if not isinstance(scores, Mapping):
     return f"must return {{name: number}}; got {scores!r:.60}"
   for name, value in scores.items():
@@ -241,7 +245,8 @@ def _locate_definition(scorer: Any) -> str:
 def try_scorer(scorer: Scorer | None, model: Model, problems: Sequence[Problem]) -> None:
   """Raises ValueError if the scorer fails on what a perfect model would make of some problems.
 
-  An untrained model's own traces would not do: a sound scorer may count on an answer.
+  An untrained model's own traces are not used, because a correct scorer may assume that a trace has
+  an answer.
   """
   if scorer is None:
     return

@@ -102,7 +102,8 @@ def pad(rows: Sequence[Row], shape: TreeShape, vocabulary: Vocabulary, count: in
   stems = np.full((count, shape.branches, shape.stem), blank, np.int32)
   leaves, targets = np.full((2, count, shape.branches, shape.leaves), blank, np.int32)
   weights = np.zeros(leaves.shape, np.float32)
-  forks = np.ones((count, shape.branches), np.int32)  # Even an unused branch must see something.
+  # Even an unused branch must attend to one token.
+  forks = np.ones((count, shape.branches), np.int32)
   stem_lengths, leaf_lengths = np.zeros((2, *forks.shape), np.int32)
   for b, row in enumerate(rows):
     trunks[b, : len(row.trunk)] = row.trunk

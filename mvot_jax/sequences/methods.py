@@ -11,7 +11,8 @@ from mvot_jax.sequences import contexts
 from mvot_jax.sequences.contexts import ContextPolicy
 from mvot_jax.task import Task
 
-_SPARE_STEPS = 2  # A trace may pass its list by this much, so that no limit prompts an answer.
+# A trace may run this many steps past its list, so that the limit never forces the answer.
+_SPARE_STEPS = 2
 _LAYOUT_CELLS = 12  # A layout's description lists about this many cells at most.
 _STATE_TOKENS = 24  # This is ample for a written state such as "Mira has 123."
 _PARTS_PER_TEXT = 8  # This limit stops a method that never asks for words, and never ends.
@@ -50,7 +51,7 @@ class Method(abc.ABC):
 
   @property
   def is_built_in(self) -> bool:
-    """True if it is one of ours. A user's may write anything, so its texts must be measured."""
+    """True for a built-in method. A user's method may write anything, so its texts are measured."""
     return self.name in BUILT_IN
 
   @property
@@ -109,6 +110,7 @@ class Stepwise(Method):
     return steps + _SPARE_STEPS + 1
 
   def ending(self, episode: Episode) -> str:
+    """Returns the words after the last frame, without a final text that gives no answer."""
     is_unfinished = episode.answer is None and isinstance(episode.parts[-1], Text)
     return super().ending(episode.before(-1) if is_unfinished else episode)
 
@@ -120,6 +122,7 @@ class MVoT(Stepwise):
   draws_states = True
 
   def episode(self, true: Episode) -> Episode:
+    """Returns the true trace unchanged, since it already alternates texts and frames."""
     return true
 
   def next_part(self, episode: Episode) -> Part | None:
@@ -135,11 +138,13 @@ class Search(MVoT):
   style = "search"
 
   def episode(self, true: Episode) -> Episode:
+    """Returns the episode with the solver's search and moves as its trace, and then the ending."""
     if "search" not in true.notes:
       raise ValueError("search is for the solved problems of planning tasks, such as maze-plan")
     return true.with_trace([*true.notes["search"](), true.parts[-1]])
 
   def max_texts(self, steps: int) -> int:
+    """Allows twice as many steps as `MVoT`, since the search comes before the moves."""
     return super().max_texts(2 * steps)
 
 
@@ -150,6 +155,7 @@ class Interleaved(Stepwise):
   hidden_frames = 0.5  # It is tested with no frames, which a model from scratch must practise.
 
   def episode(self, true: Episode) -> Episode:
+    """Moves each caption into its step's text, and marks each frame as given, with no loss."""
     parts = list[Part]()
     for words, frame in _true_steps(true):
       bare = dataclasses.replace(frame, caption="", generated=False)
@@ -157,9 +163,10 @@ class Interleaved(Stepwise):
     return true.with_trace([*parts, true.parts[-1]])
 
   def next_part(self, episode: Episode) -> Part | None:
+    """Alternates generated texts with empty given texts, which stand for the missing frames."""
     if len(episode.trace) % 2 == 0:
       return Text(generated=True)
-    return Text() if episode.answer is None else None  # This empty part stands for the frame.
+    return Text() if episode.answer is None else None
 
   def max_tokens(self, lengths: Lengths) -> int:
     return 2 * (lengths.sentence + lengths.caption)
@@ -172,6 +179,7 @@ class Direct(Method):
   style = "answer"
 
   def episode(self, true: Episode) -> Episode:
+    """Replaces the whole trace with one text that gives only the answer."""
     return true.with_trace([Text(format_answer(true.answer, true.answer_tags), generated=True)])
 
   def next_part(self, episode: Episode) -> Part | None:
@@ -186,6 +194,7 @@ class Moves(Direct):
   needs_steps = True
 
   def episode(self, true: Episode) -> Episode:
+    """Joins all the texts of the trace into one response, and drops the frames."""
     words = "".join(part.text for part in true.trace if isinstance(part, Text))
     return true.with_trace([Text(words, generated=True)])
 
@@ -201,6 +210,10 @@ class CoT(Direct):
   needs_steps = True
 
   def episode(self, true: Episode) -> Episode:
+    """Replaces the trace with one text: the start, each step with its cell, and the answer.
+
+    A problem that brings its own text-only reasoning, in the note `words_alone`, uses that instead.
+    """
     if "words_alone" in true.notes:
       return true.with_trace([Text(true.notes["words_alone"], generated=True)])
     if "cells" not in true.notes:
@@ -228,6 +241,7 @@ class CoTNoLayout(CoT):
     return super().max_tokens(lengths) - 2 * _LAYOUT_CELLS * lengths.cell
 
   def _describe_start(self, true: Episode) -> str:
+    """Returns only the sentence that gives the agent's first cell."""
     return describe_cell(true.notes["cells"][0])
 
 
@@ -244,6 +258,7 @@ class _Streamed(Method):
     self.hidden_frames = method.hidden_frames
 
   def episode(self, true: Episode) -> Episode:
+    """Returns the episode with each action as a given text, followed by its generated state."""
     if not true.notes.get("captions_are_states"):
       raise ValueError("--context=step is for a task whose captions say its whole state: mathworld")
     parts = [self._first_state(true)]
@@ -255,6 +270,7 @@ class _Streamed(Method):
     return true.with_trace([*parts, question, Text(format_answer(true.answer), generated=True)])
 
   def next_part(self, episode: Episode) -> Part | None:
+    """Alternates given actions with generated states, and ends with the question and its answer."""
     trace = episode.trace
     if not trace:
       return self._first_state(episode)
@@ -269,12 +285,14 @@ class _Streamed(Method):
     return Text("".join(_complete_texts(trace[-2:-1])), generated=True)  # The last state drafts it.
 
   def ending(self, episode: Episode) -> str:
+    """Returns all the written states and then the answer, joined into one text."""
     generated = episode.trace[2::2]
     num_states = len(episode.actions)
     states = (f"{state.strip()} " for state in _complete_texts(generated[:num_states]))
     return "".join([*states, *_complete_texts(generated[num_states:])])
 
   def max_tokens(self, lengths: Lengths) -> int:
+    """Returns a fixed limit, which is enough for one written state."""
     return _STATE_TOKENS
 
   def _first_state(self, episode: Episode) -> Part:
@@ -327,7 +345,7 @@ def resolve(method: str | Method, context: str | ContextPolicy) -> tuple[Method,
 
 
 def check_can_learn(own: tuple[Method, ContextPolicy], new: tuple[Method, ContextPolicy]) -> None:
-  """Refuses to give a small model another built-in method, for whose words it has no tokens."""
+  """Refuses to switch a small model to another built-in method, whose words it cannot tokenize."""
   before, after = ((method.name, contexts.policy_name(policy)) for method, policy in (own, new))
   if before != after and after[0] in BUILT_IN and after[1] in contexts.BUILT_IN:
     raise ValueError(f"a small model keeps its method, {before[0]} with context {before[1]}")

@@ -54,7 +54,7 @@ class Processor:
   method: Method = dataclasses.field(default_factory=MVoT)
   context: ContextPolicy = contexts.latest_frame
   longest_text: int = 0
-  # An image's codes after 0, 1, ... round trips are kept for as long as its source lives.
+  # An image's codes after 0, 1, ... round trips are cached for as long as its source exists.
   _cached_codes: weakref.WeakKeyDictionary[Any, list[Codes]] = dataclasses.field(
     default_factory=weakref.WeakKeyDictionary, init=False
   )
@@ -72,7 +72,7 @@ class Processor:
 
   @functools.cached_property
   def image_format(self) -> ImageFormat:
-    """The way that its frames are spelled in tokens."""
+    """The format that turns a frame's codes into tokens."""
     return CodeByCode(self.vocabulary)
 
   @property
@@ -160,7 +160,7 @@ class Processor:
     return ids
 
   def codes(self, image: Image, round_trips: int = 0, exactly: bool = False) -> Codes:
-    """Returns an image's codes after so many round trips through the tokenizer."""
+    """Returns an image's codes after `round_trips` decodings and re-encodings. They are cached."""
     if image.codes is not None:
       by_trips = [self.check_codes(image.codes)]
     elif image.source in self._cached_codes:
@@ -271,9 +271,9 @@ def make_prompt(
 
 
 def encode_image(processor: Processor, image: ImageLike, redraw: bool = False) -> Image:
-  """Returns a user's image as an `Image` with codes. One that is a function keeps no pixels.
+  """Returns a user's image as an `Image` with codes. An image given as a function stays lazy.
 
-  With `redraw`, the task may first redraw the cells of its grid as they looked in training.
+  With `redraw`, the task may first render the cells of its grid again, as they looked in training.
   """
   if isinstance(image, str | os.PathLike):
     pixels = image_files.read_picture(epath.Path(image).expanduser())

@@ -27,7 +27,7 @@ _UNFINISHED = "*.orbax-checkpoint-tmp*"
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainState:
-  """The contents of a checkpoint. GRPO has no validation, and its own use for the best weights."""
+  """The contents of a checkpoint. GRPO stores its old policy and step in the `best_` fields."""
 
   params: nnx.State
   optimizer: optax.OptState
@@ -98,7 +98,7 @@ class Checkpoints:
       self._manager.save(step, args=ocp.args.StandardSave(leaves_by_name(state)), force=True)
 
   def restore(self, like: TrainState) -> tuple[int, TrainState]:
-    """Returns the latest step and its state, sharded as `like` is; or 0 and `like`."""
+    """Returns the latest step and its state, sharded as `like` is, or else (0, `like`)."""
     if (step := self._manager.latest_step()) is None:
       return 0, like
     named = leaves_by_name(like)

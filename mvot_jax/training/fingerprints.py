@@ -50,7 +50,7 @@ _MISSING = object()
 
 
 class Fingerprinter:
-  """A taker of fingerprints, which caches the digests of large immutable values."""
+  """A maker of fingerprints, which caches the digests of large immutable values."""
 
   def __init__(self) -> None:
     self._known: dict[int, tuple[object, str]] = {}
@@ -96,7 +96,7 @@ class _Walk:
     yield from [(path, text), *below]
 
   def _leaf_entry(self, value: Any) -> str | None:
-    """Returns the entry of a value that leads to nothing further, or None."""
+    """Returns the entry of a leaf value, or None if the value has children to walk."""
     if isinstance(value, enum.Enum):
       return _digest(value.name)
     if isinstance(value, np.generic):
@@ -136,7 +136,8 @@ class _Walk:
     if isinstance(value, functools.partial):
       bound = [*enumerate(value.args), *sorted(value.keywords.items())]
       if isinstance(value, jax.tree_util.Partial) and _is_from_mvot(value.func):
-        bound = []  # Our losses bind what they compute from the model, which each device rounds.
+        # Our losses bind arrays computed from the model, which differ by device in their rounding.
+        bound = []
       return "a partial", [("()", value.func), *((f".{name}", x) for name, x in bound)]
     if isinstance(value, property | functools.cached_property):
       return "a property", [("()", value.fget if isinstance(value, property) else value.func)]
@@ -254,7 +255,7 @@ def _closure_values(function: types.FunctionType) -> dict[str, Any]:
 
 
 def _instructions(code: types.CodeType) -> list[dis.Instruction]:
-  """Returns the bytecode, without the operations that depend on the source's layout."""
+  """Returns the bytecode, without the operations that depend on the source's formatting."""
   return [x for x in dis.get_instructions(code) if x.opname not in _IGNORED_OPERATIONS]
 
 
@@ -346,7 +347,7 @@ def _part_contents(part: Part) -> tuple[object, ...]:
 
 
 def _path_entry(path: str) -> str:
-  """Returns the entry of a path. Only a data file's name stays when the user's files move."""
+  """Returns the entry of a path. Only a data file's base name counts, so that files may move."""
   is_data = os.path.splitext(path)[1] not in ("", ".py") and not os.path.isdir(path)
   return _digest(os.path.basename(path)) if is_data else "a path"
 

@@ -111,14 +111,14 @@ class GRPOTrainer:
     if branches < 1:
       raise ValueError(f"branches must be 1 or more; got {branches}")
     self._branches, self._batch_size, self._seed = branches, batch_size, seed
-    self._sampling_base: nnx.State | None = None  # The frozen weights, laid out for sampling.
+    self._sampling_base: nnx.State | None = None  # The frozen weights, sharded for sampling.
     self._reward = grpo_objective.resolve_reward(reward)
     draws_search = model.processor.method.style == "search"
     if self._reward is grpo_objective.progress and rollout_parts and draws_search:
       raise ValueError("progress rewards moves, and a ring of a search is none; use whole rollouts")
     name = getattr(self._reward, "__name__", type(self._reward).__name__)
     options["settings"] = {**(options.get("settings") or {}), **vars(self._config), "reward": name}
-    # From a checkpoint between two sets of rollouts, none has to be sampled again.
+    # Checkpoints fall between sets of updates, so that a resumed run need not resample rollouts.
     options["save_every"] = -(-options.get("save_every", 500) // updates) * updates
     options.update(batch_size=batch_size, seed=seed)
     loss = grpo_loss(model, clip=clip, kl=kl, temperature=temperature)
@@ -156,7 +156,7 @@ class GRPOTrainer:
     """Trains until `steps_done` is `steps`, and returns the last model.
 
     Args:
-      problems: A list to draw from, or a function of the step that returns that step's.
+      problems: A list to sample from, or a function that returns the problems for a step.
       steps: The number of updates in all.
       on_log: As for `Trainer.fit`.
       on_checkpoint: As for `Trainer.fit`.
@@ -234,7 +234,7 @@ class GRPOTrainer:
   def _sample_traces(
     self, model: Model, starts: Sequence[Episode], seed: int
   ) -> Iterator[tuple[int, int, Trace]]:
-    """Yields each trace as it ends, after the index of its start and the number of its sample."""
+    """Yields (index in `starts`, sample number, trace) for each rollout as it ends."""
     config = self._config
     most_samples = min(config.samples, _ROLLOUTS_IN_A_CALL)
     most_starts = _ROLLOUTS_IN_A_CALL // most_samples
@@ -259,7 +259,7 @@ class GRPOTrainer:
     texts = [i for i, part in enumerate(episode.parts) if isinstance(part, Text) and part.generated]
     starts_midway = self._config.rollout_parts and texts
     start = episode.before(rng.choice(texts) if starts_midway else episode.prompt_length)
-    # The true trace's notes hold what sampling must not know.
+    # The true trace's other notes would leak the solution into sampling.
     notes = {name: value for name, value in start.notes.items() if name == "question"}
     return dataclasses.replace(start, notes=notes)
 
@@ -276,7 +276,7 @@ class GRPOTrainer:
     values = [rewards.get(key, lowest) for key in keys]
     advantages = dict(zip(keys, group_advantages(values), strict=True))
     counts = collections.Counter(keys)
-    # The log takes a mean over the groups, which is then the number of those with equal rewards.
+    # The log averages this over the groups, which gives the number of groups whose rewards all tie.
     equal_groups = 0 if any(advantages.values()) else groups
     return [
       trace.episode.with_extras(
@@ -300,9 +300,10 @@ class GRPOTrainer:
 class _OnPolicyTrainer(Trainer):
   """A `Trainer` that can stop within a step, and resume within a set of updates.
 
-  Rollouts follow from a step and the weights that sampled them. So a checkpoint holds those
-  weights, and a run that resumes within a set samples the very same rollouts again. They take the
-  place of the state's `best_params`, and their step that of its `best_loss`.
+  Rollouts are determined by a step and by the old policy, which is the weights that sampled them. A
+  checkpoint therefore holds the old policy, so that a run which resumes within a set of updates
+  samples the same rollouts again. The state's `best_params` holds the old policy, and its
+  `best_loss` holds that policy's step.
   """
 
   def __init__(self, reward: Reward, config: GRPOConfig, *arguments: Any, **options: Any):
@@ -318,7 +319,7 @@ class _OnPolicyTrainer(Trainer):
     on_log: OnLog | None,
     on_checkpoint: OnCheckpoint | None,
   ) -> Model:
-    """Trains as `fit` does. `sample` rolls a step's share of `problems` out with a model."""
+    """Trains as `fit` does. `sample(step, model)` returns a step's rollouts as batches."""
     batches = list[Batch]()
 
     def sample_data(step: int, model: Model) -> list[Batch]:
@@ -339,7 +340,7 @@ class _OnPolicyTrainer(Trainer):
     return self._train(sample_data, steps, (), True, on_log, on_checkpoint)
 
   def heartbeat(self, *_: object) -> None:
-    """Refreshes the progress bar from within a step, and gives the step up if SIGTERM has come."""
+    """Refreshes the progress bar within a step, and raises `StepAbandoned` after SIGTERM."""
     if self._bar is not None:
       self._bar.update(0)
     self._loop.abandon_if_signalled()
@@ -356,15 +357,17 @@ class _OnPolicyTrainer(Trainer):
         bar.update()
 
   def _watch(self, parts: Sequence[Any]) -> Iterable[Any]:
+    """Yields the parts with a progress bar, and checks for SIGTERM between them."""
     return self.track_progress(parts, len(parts), "learning")
 
   def _make_provenance(
     self, out: epath.Path, model: Model, parts: Mapping[str, object], accept_changes: bool
   ) -> Provenance:
+    """Returns the provenance of a `Trainer`, with the reward function as one more part."""
     return super()._make_provenance(out, model, {**parts, "reward": self._reward}, accept_changes)
 
   def _choose_sampling_step(self, step: int) -> int:
-    """Returns the step whose weights sample for this one, and keeps those weights in the state."""
+    """Returns the step of the old policy. If it is this step, its weights are put in the state."""
     state, updates = self._loop.state, self._config.updates
     kept_step = float(np.asarray(state.best_loss))
     if step - step % updates <= kept_step < step:
@@ -375,7 +378,7 @@ class _OnPolicyTrainer(Trainer):
     return step
 
   def _with_old_log_probs(self, batches: Sequence[Batch]) -> list[Batch]:
-    """Adds the sampling weights' log-probabilities, as the training pass computes them."""
+    """Adds the old policy's log probabilities to each batch, computed as in the training pass."""
     params, completed = self._stepper.best_params(self._loop.state), []
     for batch in self._watch(batches):
       old = self._stepper.log_probs(params, batch, self._config.temperature)

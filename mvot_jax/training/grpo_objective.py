@@ -49,8 +49,8 @@ def grpo_loss(
   """Returns GRPO's loss for a `Trainer`: a mean over each episode's tokens, and then over episodes.
 
   Each episode needs the extra `advantage`. It may have a `count`, to stand for that many equal
-  episodes. Episodes that other weights sampled need `old_log_probs`, a number for each sampled
-  token. Without those, the current weights count as the sampler's, and the ratio is exactly 1.
+  episodes. Episodes that an old policy sampled need `old_log_probs`, a number for each sampled
+  token. Without those, the old policy is the current one, and the ratio is exactly 1.
 
   Args:
     model: The reference of the KL term.

@@ -115,7 +115,7 @@ class WandbLogger:
         self._run = self._wandb.init(**{"reinit": "finish_previous", **self._settings})
       except self._wandb.Error as error:
         raise ValueError(f"Weights & Biases: {error}") from error
-      # Its own step may never go back, and ours does when a run resumes from a checkpoint.
+      # The step of wandb may never decrease, but ours does when a run resumes from a checkpoint.
       self._run.define_metric("*", step_metric="step")
     self._run.log({"step": step, **metrics})
 
@@ -145,7 +145,7 @@ class Meter:
       self._counted.append(((batch.tokens != self._pad).sum(), flops))
 
   def read(self) -> dict[str, float]:
-    """Returns the speed since the last reading. Call it once the devices have finished."""
+    """Returns the speed since the last reading, and resets. Call it once the devices are done."""
     tokens, flops = np.array(jax.device_get(self._counted), float).reshape(-1, 2).T
     now = time.perf_counter()
     seconds = now - self._start
@@ -191,7 +191,7 @@ def _count_block_weights(sizes: TransformerConfig) -> int:
 
 
 def record_before_training(model: Model) -> DataRecord:
-  """Returns the model's data record. A trained model that has none may have met anything."""
+  """Returns the model's data record. A trained model without one gets a record of unknown data."""
   if model.data_record is not None:
     return model.data_record
   return DataRecord.unknown(model.tasks if model.history else ())
@@ -200,8 +200,8 @@ def record_before_training(model: Model) -> DataRecord:
 class DataLog:
   """The record of what a trainer has trained on so far.
 
-  An episode from `Model.episode` says which problem it is. Of any other episode, and of a packed
-  batch, the record says only that they are unknown, unless their source reports them here.
+  An episode from `Model.episode` carries its problem's hash. Any other episode, and any packed
+  batch, is recorded as unknown data, unless its source calls `report` or `follow`.
 
   Args:
     model: Where training began.
@@ -210,7 +210,7 @@ class DataLog:
 
   Attributes:
     has_gap: True if those steps left no record, as with a run that an earlier release began.
-      Whoever can tell their data all the same sets it to False.
+      A caller that can reconstruct those steps' data sets it to False.
   """
 
   def __init__(self, model: Model, folder: epath.Path | None, steps_done: int):
@@ -239,7 +239,7 @@ class DataLog:
   def report(self, problems: Iterable[Problem]) -> None:
     """Records the problems of a source that makes its own episodes of them.
 
-    A problem that a command draws afresh has no id. The record names its simulator instead.
+    A problem that a command generates afresh has no id. The record names its simulator instead.
     """
     self._is_reported = True
     listed = (x for x in problems if x.id or not x.definition.splits_by_hash())

@@ -116,7 +116,7 @@ class Loop:
     self._unlogged.append(metrics)
 
   def write_line(self, complete: Callable[[Line], Line]) -> Line | None:
-    """Logs and returns the completed means of the steps since the last line, if there are any."""
+    """Logs and returns `complete(means)` of the unlogged steps, or None if there are none."""
     if not self._unlogged:
       return None
     unlogged, self._unlogged = self._unlogged, []

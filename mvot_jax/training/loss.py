@@ -76,10 +76,10 @@ def mvot_loss(
 
 
 def for_codebook(codebook: Any, frame_codes: int, config: LossConfig) -> Loss:
-  """Returns the paper's loss for a codebook, or for the mere shape of one.
+  """Returns the paper's loss for a codebook, or for a `jax.ShapeDtypeStruct` of one.
 
-  The matrix of distances is a leaf of the loss. As a constant, Chameleon's would add 256 MB to each
-  compiled program.
+  The matrix of distances is a pytree leaf of the loss. As a compiled constant, Chameleon's matrix
+  would add 256 MB to each program.
   """
   if isinstance(codebook, jax.ShapeDtypeStruct):
     shape = jax.eval_shape(codebook_distances, codebook)

@@ -82,7 +82,7 @@ def new_model(
 
 
 def for_source(source: Source, config: TrainConfig, own: Replacements = Replacements()) -> Model:
-  """Returns an untrained model for a source. A user's `own` objects go before the config's."""
+  """Returns an untrained model for a source. A user's `own` objects override the config's."""
   method, context = config.reasoning.resolve()
   method, context = methods.resolve(own.method or method, own.context or context)
   tasks = {task.name: task for task in source_tasks(source, config.inputs.number_steps)}
@@ -267,7 +267,7 @@ def _learn_mosaic(samples: Sequence[Sample], side: int, max_codes: int) -> Frame
   frames = _round_robin(
     [(x for p in each for x in spread(p.frames, _MOSAIC_FRAMES)) for each in problems]
   )
-  # A white image teaches the letterbox's bars, and is something to learn from if there is no other.
+  # A white image gives the letterbox's bars a code, and ensures that there is at least one image.
   white = image_ops.white_image(resize.shape)
   images = ((image, size) for image in itertools.chain([white], map(resize, frames)))
   tiles = learn_tiles(images, [size], max_codes, is_square=False)

@@ -40,7 +40,7 @@ _LITERAL = re.compile(r"[-+.\de]+|True|False|None")
 
 @dataclasses.dataclass(frozen=True)
 class StoredRun:
-  """The settings that a folder's run began with, read with what its release left out.
+  """The settings that a folder's run began with, and the behaviour that their release implies.
 
   A run keeps the behaviour of the release that began it, however often it resumes. Callers ask this
   class for that behaviour, and never look at the age of a record themselves.
@@ -53,7 +53,7 @@ class StoredRun:
 
   @classmethod
   def read(cls, out: epath.Path, command: str = "train", names: Sequence[str] = OUTPUTS) -> Self:
-    """Reads the command's run in `out`. There is none once all of its files `names` are gone."""
+    """Reads the command's run in `out`. The result is empty if none of the files `names` exists."""
     has_files = any((out / name).exists() for name in names)
     return cls(outputs.recorded_settings(out, command) if has_files else {})
 
@@ -70,12 +70,12 @@ class StoredRun:
 
   @property
   def split_setting(self) -> dict[str, int]:
-    """What a command stores of its split rules. An earlier release's run goes on without it."""
+    """The setting that records a command's split rules. It is empty for a run from before 0.3."""
     return {} if self.began_before_0_3 else {_SPLIT_RULES: int(self.split_rules)}
 
   @property
   def revision_setting(self) -> dict[str, int]:
-    """What a `Trainer` stores of its release. An earlier release's run goes on without it."""
+    """The setting that records a `Trainer`'s revision. It is empty for a run from before 0.3."""
     return {} if self.settings and REVISION not in self.settings else {REVISION: 2}
 
   def restore_loss(self, loss: Loss) -> Loss:
@@ -116,7 +116,7 @@ class Record:
   versions: Mapping[str, str] = dataclasses.field(default_factory=outputs.versions)
 
   def versions_behind(self, path: str, entry: str) -> str:
-    """Returns the versions that an entry depends on. Only under the same can it be compared."""
+    """Returns the versions that an entry depends on. Entries compare only if those are equal."""
     if entry.startswith(CODE):
       return self.versions.get("python", "").rpartition(".")[0]
     if entry.startswith(LIBRARY) or (
@@ -164,7 +164,7 @@ class Provenance:
   Args:
     folder: The run's folder.
     parts: By name, the objects that decide the run. Their fingerprints are taken at once.
-    accept_changes: True if the user means any difference.
+    accept_changes: True to allow any difference from the stored fingerprints.
     model: What `summarize_model` says of the first model. It is stored for `mvot compare`.
   """
 
@@ -186,7 +186,7 @@ class Provenance:
 
   def check(self, steps_done: int | None = None) -> None:
     """Raises if the folder's first `steps_done` steps, by default all, came from other parts."""
-    if steps_done == 0:  # Whoever mends a bug that stopped the first step may use the same folder.
+    if steps_done == 0:  # If a bug stopped the first step, the mended code may reuse the folder.
       return
     self._stored = stored = read(self._folder)
     self._sources = [x for x in stored.sources if steps_done is None or x[0] < steps_done]
@@ -255,7 +255,7 @@ class Provenance:
 
 
 def changed_paths(before: Fingerprint, now: Fingerprint) -> list[str]:
-  """Returns where two fingerprints disagree. A path that only one of them has is no evidence."""
+  """Returns the paths whose entries differ, except those that vary or that one side lacks."""
   shared = [path for path in before if path in now and VARIES not in (before[path], now[path])]
   return [x for x in shared if before[x] != now[x]]
 

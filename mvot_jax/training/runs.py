@@ -162,9 +162,11 @@ class _CommandTrainer(Trainer):
     super().__init__(*arguments, **options)
 
   def _run_settings(self, given: Mapping[str, Any], *_: object) -> Mapping[str, Any]:
+    """Returns the command's settings unchanged, since they already identify the run."""
     return given
 
   def _make_provenance(self, *_: object) -> Provenance:
+    """Returns the provenance that the command took earlier, and ignores the arguments."""
     return self._command_provenance
 
   def _check_data(self, data: Mapping[str, object], steps: int) -> None:
@@ -196,7 +198,7 @@ def _count_skipped(trainer: Trainer) -> int:
 
 
 def _record_earlier_rows(source: Source, config: TrainConfig, trainer: Trainer) -> None:
-  """Draws the rows of the steps that an earlier release made, so that a stream records them."""
+  """Rereads the rows that an earlier release trained on, so that a stream records them."""
   if any(part.streamed_rows for part in source.parts):
     batches = trainer.steps_done * config.supervised.accumulate + _BATCHES_AHEAD
     count = batches * config.rows.batch_size + int(_count_skipped(trainer))
@@ -351,7 +353,7 @@ def with_adapter(model: Model, config: TrainConfig) -> Model:
 def summarize(source: Source, measured: Sequence[Length], model: Model) -> str:
   """Returns a few lines on the data and the weights that a run is about to train.
 
-  `measured` has the lengths of the training examples, or of the first freshly drawn ones.
+  `measured` has the lengths of the training examples, or of a sample of fresh ones.
   """
   steps = [length.steps for length in measured]
   images = sum(length.images for length in measured)

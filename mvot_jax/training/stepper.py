@@ -133,7 +133,7 @@ class Stepper:
     return sharding.place(state.best_params, self.mesh)
 
   def traced_gradients(self, batch: Batch) -> jax.stages.Traced:
-    """Returns the program for one of a step's several micro-batches, given as shapes."""
+    """Returns the JAX-traced gradient program for one micro-batch, which is given as shapes."""
     seeds = sharding.place(jax.ShapeDtypeStruct((2,), np.uint32), self.mesh)
     arguments = self.param_shapes, self.constants, batch, seeds
     with jax.set_mesh(self.mesh):
@@ -184,7 +184,7 @@ class Stepper:
 
   @functools.cached_property
   def _free_bytes(self) -> int | None:
-    """The free memory of a device before the first step, with the state in place."""
+    """The free memory of a device before the first step, or None if unknown, as on a CPU."""
     return hardware.free_bytes(self.mesh)
 
   def _total_counts(
@@ -230,7 +230,7 @@ def mean_metrics(metrics: Sequence[Metrics]) -> dict[str, float]:
 
 
 def _copy_to_host(params: nnx.State) -> nnx.State:
-  """Returns a copy on the host. With several hosts the weights stay, in their shards."""
+  """Returns a copy of the weights on the host. With several hosts, it returns them unchanged."""
   return jax.device_get(params) if jax.process_count() == 1 else params
 
 

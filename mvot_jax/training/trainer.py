@@ -242,7 +242,7 @@ class Trainer:
     return self._stepper.step(self._loop.state, numbered, self._watch)
 
   def _watch(self, parts: Sequence[Any]) -> Iterable[Any]:
-    """Returns the parts of one loop within a step. A subclass may show their progress."""
+    """Returns the items of a loop within a step unchanged. A subclass may add a progress bar."""
     return parts
 
   def _pack(self, items: list[Any], size: int) -> list[Batch]:
@@ -338,7 +338,7 @@ class Trainer:
       warnings.warn(f"{done}; for other settings or data, choose another folder", stacklevel=3)
 
   def _write_records(self) -> None:
-    """Writes the provenance and the data record, which no checkpoint may get ahead of."""
+    """Writes the provenance and the data record, which must be saved before each checkpoint."""
     self._write_provenance()
     self.data_log.save()
 

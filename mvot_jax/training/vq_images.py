@@ -70,7 +70,10 @@ class TrainingImages:
       self.unseen[split] = spread([x for key, x in distinct.items() if key not in seen], limit)
 
   def sample_batch(self, rng: np.random.Generator, count: int) -> UInt8[np.ndarray, "B H W 3"]:
-    """Draws a batch in which rare patches, which often matter most, are as likely as common."""
+    """Samples a batch, with each image weighted by the rarity of its patches.
+
+    Rare patches often matter most, so they come up about as often as common ones.
+    """
     indices = rng.choice(self.count, count, p=self._probabilities).tolist()
     return np.stack([self._read_at(index) for index in indices])
 
@@ -194,7 +197,10 @@ def _psnr_of_mean_error(psnrs: Sequence[float]) -> float:
 
 
 def _measure_flicker(codec: FrameCodec, images: Sequence[LazyImage]) -> float | None:
-  """Returns how often a patch that a problem's first and last frames share has different codes."""
+  """Returns how often an unchanged patch changes its code from a problem's first frame to its last.
+
+  The result is None if there is no such patch to compare.
+  """
   problems = {id(x.problem): x.problem for x in images if x.problem and len(x.problem.frames) > 1}
   vq = vqgan_of(codec)
   side = vq.config.stride

@@ -96,7 +96,8 @@ def train(
 ) -> FrameCodec:
   """Trains or resumes, and returns the last step's tokenizer.
 
-  One that is not new keeps its codebook, so that a model which knows its codes can go on with it.
+  Unless `is_new`, the codebook stays frozen, so that a model trained on its codes can still use the
+  tuned tokenizer.
   """
   start = vqgan_of(codec)
   mesh = sharding.make_mesh(sharding.data_parallel(config.batch_size))
@@ -205,7 +206,8 @@ def _update_codebook(
   pull = jax.ops.segment_sum(latents, codes, size) - counts * codebook
   codebook += jnp.minimum(1, 2 * (1 - progress)) * pull / (counts + _INERTIA)
   idle = jnp.where(counts[:, 0] > 0, 0, idle + len(codes))
-  # A code is worth its distance from the nearest earlier code, so only one of two twins may move.
+  # A code's worth is its squared distance to the nearest earlier code, so that only one of two
+  # near-duplicates may move.
   norms, order = jnp.sum(codebook**2, axis=1), jnp.arange(size)
   distances = norms[:, None] + norms - 2 * codebook @ codebook.T
   worth = jnp.min(distances, axis=1, where=order < order[:, None], initial=jnp.inf)
