@@ -25,7 +25,8 @@ from mvot_jax.splits import split_of_key
 from mvot_jax.task import Defaults, Outcome, Problem, Reasoning, Reference, Wording
 
 PLANNER_FLAGS = {"steps": 2000, "number_steps": False, "ending_share": 0.3}
-_STEPS_FOR_A_USERS_PUZZLE = 6000  # Choosing a move takes longer to learn than spreading a search.
+# Plans share their last moves, so the first ones are the rarest. More steps of each trace are taken.
+_USER_PUZZLE_FLAGS = PLANNER_FLAGS | {"steps": 4000, "ending_share": 0.1, "branches": 4}
 _CLOSER, _LEGAL, _ILLEGAL = 1.0, 0.0, -5.0  # VPRL's rewards for a move.
 _CACHED_SOLUTIONS = 2**17
 _SURVEYED_STARTS = 200
@@ -138,8 +139,7 @@ class PuzzleTask(GameTask, PlanTask):
       # The thoughts must stay in view while the model moves, and so must every frame.
       thinks = type(puzzle).thoughts is not Puzzle.thoughts
       method, context = ("search", "full") if thinks else ("mvot", "recent")
-      flags = PLANNER_FLAGS | {"steps": _STEPS_FOR_A_USERS_PUZZLE}
-      self.defaults = Defaults(method=method, context=context, flags=flags)
+      self.defaults = Defaults(method=method, context=context, flags=_USER_PUZZLE_FLAGS)
     self._solutions = dict[Hashable, Solution]()
     self._split_anchor_distances = dict[Size, int]()
     self._last_thoughts: tuple[Any, list[tuple[str, Any]]] | None = None
