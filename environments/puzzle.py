@@ -38,9 +38,13 @@ class Puzzle(Game):
     """Returns a plan, or None if there is none.
 
     By default this is a breadth-first search, to a depth of `max_actions` and through at most
-    200,000 states. A first state that needs a longer plan is sampled again.
+    200,000 states. A first state that needs a longer plan is sampled again. An override may call
+    this search, which raises an error at either limit. Let that error pass.
     """
-    return breadth_first_search(self, state).plan
+    ending, plan = breadth_first_search(self, state)
+    if ending in (Ending.TOO_DEEP, Ending.TOO_MANY_STATES):
+      raise SearchLimitError(ending)
+    return plan
 
   def thoughts(self, state: Any) -> Iterable[tuple[str, Any]]:
     """Returns the steps that come before the first move, each as its words and its image.
@@ -66,6 +70,14 @@ class Ending(enum.Enum):
   NO_PATH = enum.auto()
   TOO_DEEP = enum.auto()
   TOO_MANY_STATES = enum.auto()
+
+
+class SearchLimitError(ValueError):
+  """The default search stopped at a limit, so a plan may exist although it found none."""
+
+  def __init__(self, ending: Ending):
+    super().__init__(f"the search found no plan within its limits ({ending.name.lower()})")
+    self.ending = ending
 
 
 class Solution(NamedTuple):

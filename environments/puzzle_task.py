@@ -16,6 +16,7 @@ from mvot_jax.environments.puzzle import (
   MAX_SEARCHED_STATES,
   Ending,
   Puzzle,
+  SearchLimitError,
   Solution,
   breadth_first_search,
 )
@@ -204,9 +205,18 @@ class PuzzleTask(GameTask, PlanTask):
 
   def _call_solver(self, state: Any) -> Solution:
     """Calls the puzzle's own `solve`, and checks its plan."""
+
+    def plan_or_limit() -> Any:
+      try:
+        return self.game.solve(state)
+      except SearchLimitError as error:
+        return error.ending
+
     if self.call("is_goal", state):
       return Solution(Ending.SOLVED, ())
-    plan = self.call("solve", state)
+    plan = self.guard("solve", plan_or_limit)
+    if isinstance(plan, Ending):
+      return Solution(plan)
     if plan is None:
       return Solution(Ending.NO_PATH)
     if not isinstance(plan, list | tuple) or set(map(str, plan)) - set(self.wording.actions):

@@ -214,6 +214,12 @@ def test_a_search_that_is_too_large_asks_for_a_solver(monkeypatch):
     mvot_jax.draw_problems(Fetch, 5)
 
 
+def test_a_solver_that_calls_the_default_search_never_takes_too_deep_for_no_path():
+  game = variant(solve=lambda self, state: Fetch.solve(self, state))()
+  game.max_actions = 3
+  assert {len(x.executed) for x in mvot_jax.draw_problems(game, 40)} == {1, 2, 3}
+
+
 @pytest.mark.slow
 def test_it_is_trained_scored_and_then_tuned_by_reward(mvot, few_samples, tmp_path):
   task, first, second = f"{__file__}:Fetch", tmp_path / "supervised", tmp_path / "grpo"
