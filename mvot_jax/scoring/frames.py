@@ -54,7 +54,8 @@ def judge_frames(
     wrong = cells_differ(drawn, after)
     if problem.focus is None:  # With no agent, the step shows in whichever cells it changes.
       changed = cells_differ(after, before)
-      is_step_right, has_strays = not wrong[changed].any(), bool(wrong[~changed].any())
+      judged = wrong[changed] if changed.any() else wrong  # A blocked move must change nothing.
+      is_step_right, has_strays = not judged.any(), bool(wrong[~changed].any())
       verdicts.append(Verdict(is_step_right, has_strays, not wrong.any()))
       continue
     agent = problem.focus[step].agent

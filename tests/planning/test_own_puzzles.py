@@ -15,6 +15,7 @@ from mvot_jax import Image, Text
 from mvot_jax.data.problems import fresh_source, with_random_walks
 from mvot_jax.environments import puzzle
 from mvot_jax.environments.registry import resolve_task
+from mvot_jax.scoring.frames import judge_frames
 from mvot_jax.sequences.methods import MVoT
 from mvot_jax.task import Outcome
 
@@ -218,6 +219,13 @@ def test_a_solver_that_calls_the_default_search_never_takes_too_deep_for_no_path
   game = variant(solve=lambda self, state: Fetch.solve(self, state))()
   game.max_actions = 3
   assert {len(x.executed) for x in mvot_jax.draw_problems(game, 40)} == {1, 2, 3}
+
+
+def test_after_a_blocked_move_only_the_unchanged_frame_is_right():
+  problem = problem_of(((0, 0), (1, 1)))
+  first = problem.frames[0]
+  verdicts = judge_frames(problem, [first] * 3, [first, 255 - first])
+  assert [verdict.agent_right for verdict in verdicts] == [True, False]
 
 
 @pytest.mark.slow
