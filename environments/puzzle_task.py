@@ -293,7 +293,9 @@ class PuzzleTask(GameTask, PlanTask):
     states = self._states_along(state, plan)
     return split_of_key(self.identity(states[-1 - self._split_anchor_distance(size)], size))
 
-  def random_walk(self, problem: Problem, rng: np.random.Generator) -> Problem | None:
+  def random_walk(
+    self, problem: Problem, rng: np.random.Generator, held_out: Collection[str]
+  ) -> Problem | None:
     """Returns a problem with the same start and random legal moves, or None if that is rejected.
 
     This is rejection sampling: a walk is kept with a probability in proportion to its length.
@@ -305,7 +307,7 @@ class PuzzleTask(GameTask, PlanTask):
     while len(walk) < most and (legal := self.legal_actions(state)):
       action = grid.pick(rng, legal)
       after = self.step(state, action)
-      if problem.split == "train" and self.split_of(after, problem.size) != "train":
+      if problem.split == "train" and not self._may_train_on(after, problem.size, held_out):
         break
       state = after
       walk.append(action)
@@ -419,6 +421,17 @@ class PuzzleTask(GameTask, PlanTask):
       return False
     barred = {"train": ("validation", "test"), "validation": ("test",), "test": ()}[split]
     return not any(self.split_of(state, problem.size) in barred for state in problem.states[1:-1])
+
+  def _may_train_on(self, state: Any, size: Size, held_out: Collection[str]) -> bool:
+    """Returns whether a random walk may show a state.
+
+    A state beyond the search's depth has no known split, and a deeper search could make it a test.
+    """
+    if held_out and self.identity(state, size) in held_out:
+      return False
+    if self.call("split_key", state) is None and self.solve(state).ending is Ending.TOO_DEEP:
+      return False
+    return self.split_of(state, size) == "train"
 
   def _split_anchor_distance(self, size: Size) -> int:
     """Returns how many moves before the goal a plan passes the state that decides its split.

@@ -305,7 +305,7 @@ def _generated_source(
   if job.longest_list:
     source = sources.with_short_lists(source, job.longest_list)
   if job.random_walks:
-    source = sources.with_random_walks(source)
+    source = sources.with_random_walks(source, held_out)
   return source if art == "drawn" else sources.with_art(source, art)
 
 

@@ -10,7 +10,7 @@ import copy
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -545,8 +545,10 @@ class Task(abc.ABC):
     """Returns the grid sizes on which a trained model goes on. Empty means the task's own mix."""
     return ()
 
-  def random_walk(self, problem: Problem, rng: np.random.Generator) -> Problem | None:
-    """Returns a problem with the same start, and with random legal moves as its trace."""
+  def random_walk(
+    self, problem: Problem, rng: np.random.Generator, held_out: Collection[str]
+  ) -> Problem | None:
+    """Returns a problem with the same start, whose random legal moves avoid `held_out` keys."""
     raise ValueError("--random_walks is for fresh problems of a planning task")
 
   def restart(self, problem: Problem, rng: np.random.Generator) -> Problem | None:

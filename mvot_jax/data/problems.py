@@ -130,12 +130,13 @@ def with_art(source: Source, art: str) -> Source:
   return dataclasses.replace(source, generate_problem=lambda rng: generate(rng).with_frames(art))
 
 
-def with_random_walks(source: Source) -> Source:
+def with_random_walks(source: Source, held_out: Sequence[Problem] = ()) -> Source:
   """Returns a source in which random legal moves replace the solver's plans."""
   task = source.task
+  keys = {problem.key for problem in held_out}
 
   def walks(problems: Iterable[Problem], rng: np.random.Generator) -> Iterator[Problem]:
-    return filter(None, (task.random_walk(problem, rng) for problem in problems))
+    return filter(None, (task.random_walk(problem, rng, keys) for problem in problems))
 
   validation = list(walks(source.validation, np.random.default_rng(0)))
   walking = _with_generator(source, lambda rng: next(walks(source.read(rng), rng)), validation)

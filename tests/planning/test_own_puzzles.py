@@ -228,6 +228,19 @@ def test_after_a_blocked_move_only_the_unchanged_frame_is_right():
   assert [verdict.agent_right for verdict in verdicts] == [True, False]
 
 
+def test_walks_avoid_the_starts_that_are_held_out():
+  task = resolve_task(Fetch)
+  held_out = mvot_jax.draw_problems(task, 100)
+  source = fresh_source(task, 0, (), 0.0, held_out, validation_count=0)
+
+  def starts_met(walks):
+    shown = {state for problem in walks.sample(0, 100) for state in problem.states}
+    return shown & {problem.states[0] for problem in held_out}
+
+  assert starts_met(with_random_walks(source))
+  assert not starts_met(with_random_walks(source, held_out))
+
+
 @pytest.mark.slow
 def test_it_is_trained_scored_and_then_tuned_by_reward(mvot, few_samples, tmp_path):
   task, first, second = f"{__file__}:Fetch", tmp_path / "supervised", tmp_path / "grpo"
