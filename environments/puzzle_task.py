@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import statistics
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from mvot_jax.environments.puzzle import (
   Solution,
   breadth_first_search,
 )
-from mvot_jax.episode import Cell, Episode, Frame, Image, LazyFrames, Size, Text
+from mvot_jax.episode import Cell, Episode, Frame, Image, LazyFrames, Size, Text, size_name
 from mvot_jax.io import fields, files
 from mvot_jax.splits import split_of_key
 from mvot_jax.task import Defaults, Outcome, Problem, Reasoning, Reference, Wording
@@ -281,17 +281,32 @@ class PuzzleTask(GameTask, PlanTask):
       )
     return self._problem(state, size, plan or (), as_answer(plan), id)
 
-  def split_of(self, state: Any, size: Size) -> str:
-    """Returns the split of the problem that starts in a state. `Puzzle.split_key` has the rule."""
+  def split_of(self, state: Any, size: Size, anchor: int | None = None) -> str:
+    """Returns the split of the problem that starts in a state. `Puzzle.split_key` has the rule.
+
+    `anchor` takes the place of this instance's own `_split_anchor_distance`.
+    """
     if (key := self.call("split_key", state)) is not None:
       return split_of_key(str(key))
     ending, plan = self.solve(state)
     if ending is Ending.NO_PATH:
       return split_of_key(self.identity(state, size))
-    if plan is None or len(plan) < max(1, self._split_anchor_distance(size)):
+    if anchor is None:
+      anchor = self._split_anchor_distance(size)
+    if plan is None or len(plan) < max(1, anchor):
       return "train"  # The state is too far from the goal, or too near it, to be a test problem.
     states = self._states_along(state, plan)
-    return split_of_key(self.identity(states[-1 - self._split_anchor_distance(size)], size))
+    return split_of_key(self.identity(states[-1 - anchor], size))
+
+  def split_anchors(self, sizes: Iterable[Size]) -> dict[str, int]:
+    if self.is_built_in:  # These are split by their maps.
+      return {}
+    return {size_name(size): self._split_anchor_distance(size) for size in sizes}
+
+  def split_under(self, problem: Problem, anchors: Mapping[str, int]) -> str:
+    assert isinstance(problem, PuzzleProblem)
+    anchor = anchors.get(size_name(problem.size))
+    return self.split_of(problem.states[0], problem.size, anchor)
 
   def random_walk(
     self, problem: Problem, rng: np.random.Generator, held_out: Collection[str]

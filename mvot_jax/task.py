@@ -559,6 +559,17 @@ class Task(abc.ABC):
     """Returns whether hashes decide the splits, so that training sees only the train split."""
     return False
 
+  def split_anchors(self, sizes: Iterable[Size]) -> dict[str, int]:
+    """Returns, by each size's name, the number that its splits depend on beside the hash.
+
+    A model records these, since another instance of its task may split its problems differently.
+    """
+    return {}
+
+  def split_under(self, problem: Problem, anchors: Mapping[str, int]) -> str:
+    """Returns the split that a problem had for a task with these `split_anchors`."""
+    return problem.split
+
   def stored_layout(self, problem: Problem) -> Mapping[str, Any]:
     """Returns a problem's first state and size as a dataset stores them, or {} with no state."""
     return {}

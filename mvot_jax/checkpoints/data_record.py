@@ -89,6 +89,7 @@ class DataSource:
     is_large: Whether the record may lack rows of such a dataset that training never read.
     held_out: What was kept out of training, in words.
     sizes: The grid sizes of fresh problems; empty for any.
+    split_anchors: The task's `split_anchors` when fresh problems were generated.
     spared: The problems of the train split that were held out of the fresh problems.
   """
 
@@ -101,6 +102,7 @@ class DataSource:
   is_large: bool = False
   held_out: tuple[str, ...] = ()
   sizes: tuple[str, ...] = ()
+  split_anchors: tuple[tuple[str, int], ...] = ()
   spared: Hashes = Hashes()
 
   def may_hold(self, problem: Problem) -> bool:
@@ -112,7 +114,10 @@ class DataSource:
       return True
     if self.sizes and problem.size and size_name(problem.size) not in self.sizes:
       return False
-    return problem.split == "train" and problem not in self.spared
+    split = problem.split
+    if self.split_anchors:
+      split = problem.definition.split_under(problem, dict(self.split_anchors))
+    return split == "train" and problem not in self.spared
 
   def to_json(self) -> dict[str, Any]:
     """Returns the fields that are not empty, for a model's index."""
@@ -134,6 +139,7 @@ class DataSource:
       is_large=bool(fields.get("is_large")),
       held_out=tuple(map(str, fields.get("held_out", ()))),
       sizes=tuple(map(str, fields.get("sizes", ()))),
+      split_anchors=tuple((str(size), int(n)) for size, n in fields.get("split_anchors", ())),
       spared=Hashes.from_text(fields.get("spared", "")),
     )
 

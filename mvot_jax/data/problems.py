@@ -57,6 +57,7 @@ def fresh_source(
     kind=FRESH,
     held_out=("the validation and test splits, by hash", *_describe_held_out({}, keys)),
     sizes=tuple(map(size_name, weights)) if validation and task.has_grid_sizes else (),
+    split_anchors=tuple(task.split_anchors(weights).items()),
     spared=Hashes.from_problems(x for x in held_out if x.task == task.name and x.split == "train"),
   )
   return Generated(

@@ -12,8 +12,10 @@ from sources import fresh_problems
 
 import mvot_jax
 from mvot_jax import Image, Text
+from mvot_jax.checkpoints.data_record import DataSource
 from mvot_jax.data.problems import fresh_source, with_random_walks
 from mvot_jax.environments import puzzle
+from mvot_jax.environments.game import generate_split
 from mvot_jax.environments.registry import resolve_task
 from mvot_jax.scoring.frames import judge_frames
 from mvot_jax.sequences.methods import MVoT
@@ -239,6 +241,19 @@ def test_walks_avoid_the_starts_that_are_held_out():
 
   assert starts_met(with_random_walks(source))
   assert not starts_met(with_random_walks(source, held_out))
+
+
+def test_a_models_record_knows_its_training_states_under_another_instances_splits(slide):
+  source = fresh_source(slide, 0, (), 0.0, validation_count=0)
+  shown = {state for problem in source.sample(0, 300) for state in problem.states}
+  (origin,) = source.record().sources
+  stored = DataSource.from_json(json.loads(json.dumps(origin.to_json())))
+  shallower = resolve_task(type("Shallower", (ShortSlide,), {"max_actions": 6}))
+  assert shallower.split_anchors([4]) != slide.split_anchors([4])
+  tests = generate_split(shallower, "test", 20, 0, at_most=True)
+  leaked = [problem for problem in tests if problem.states[0] in shown]
+  assert leaked and all(map(stored.may_hold, leaked))
+  assert not any(map(stored.may_hold, mvot_jax.draw_problems(slide, 20, split="test")))
 
 
 @pytest.mark.slow
