@@ -26,7 +26,7 @@ from mvot_jax.splits import split_of_key
 from mvot_jax.task import Defaults, Outcome, Problem, Reasoning, Reference, Wording
 
 PLANNER_FLAGS = {"steps": 2000, "number_steps": False, "ending_share": 0.3}
-# Plans share their last moves, so the first ones are the rarest. More steps of each trace are taken.
+# Plans share their last moves, so first moves are rare. Training takes more steps of each trace.
 _USER_PUZZLE_FLAGS = PLANNER_FLAGS | {"steps": 4000, "ending_share": 0.1, "branches": 4}
 _CLOSER, _LEGAL, _ILLEGAL = 1.0, 0.0, -5.0  # VPRL's rewards for a move.
 _CACHED_SOLUTIONS = 2**17

@@ -119,9 +119,10 @@ def find_parts(job: TrainingFlags) -> tuple[dict[str, SourceSpec], list[float]]:
   """Returns the parts of `--mix` by their names, and their weights."""
   jobs = split_mix(job)
   rules = StoredRun.read(run_folder(job, jobs)).split_rules
+  tasks = {name: resolve_task(part.task) for name, (part, _) in jobs.items() if part.task}
   specs = {}
   for name, (part, _) in jobs.items():
-    task = resolve_task(part.task) if part.task else None
+    task = tasks.get(name) or datasets.task_of_dataset(part.data, tasks.values())
     specs[name] = _read_spec(part, task, rules)
   return specs, [weight for _, weight in jobs.values()]
 
@@ -157,7 +158,7 @@ def _read_spec(
 
 def read_source(spec: SourceSpec, config: TrainConfig) -> Source:
   """Returns the source of a run that has only one."""
-  hold_out = _read_hold_out(spec, is_mixed=False)
+  hold_out = _read_hold_out([spec])
   return _make_source(
     spec.task.name, spec, config, hold_out, HeldOut.from_splits({"test": hold_out})
   )
@@ -166,7 +167,7 @@ def read_source(spec: SourceSpec, config: TrainConfig) -> Source:
 def read_parts(parts: Mapping[str, SourceSpec], config: TrainConfig) -> list[Source]:
   """Returns the sources of a mixture. No part trains on any part's tests or validation."""
   first = next(iter(parts.values()))
-  hold_out = _read_hold_out(first, is_mixed=True)
+  hold_out = _read_hold_out(list(parts.values()))
   if first.rules == SplitRules.ORIGINAL:
     return [_make_source(name, spec, config, hold_out, HeldOut()) for name, spec in parts.items()]
   others = _held_out_by_any(list(parts.values()), hold_out)
@@ -245,15 +246,19 @@ def _simulator_source(spec: SourceSpec, config: TrainConfig, held_out: Sequence[
   return dataclasses.replace(source, curriculum=stages).with_identity(curriculum=job.curriculum)
 
 
-def _read_hold_out(spec: SourceSpec, is_mixed: bool) -> list[Problem]:
-  """Returns the problems that `--hold_out` names."""
-  given = spec.job.hold_out
+def _read_hold_out(parts: Sequence[SourceSpec]) -> list[Problem]:
+  """Returns the problems that `--hold_out` names, for one source or for the parts of a mixture."""
+  first, problems = parts[0], []
+  given = first.job.hold_out
   if not given:
     return []
-  paths = [given] if to_path(given).exists() else str(given).split(",")
-  options: dict[str, Any] = {} if is_mixed else {"frames": spec.task.arts[0], "task": spec.task}
-  options |= {"skip_broken": spec.job.skip_broken, "rules": spec.rules}
-  return [x for path in paths for x in _all_problems(datasets.read_splits(path, **options))]
+  for path in [given] if to_path(given).exists() else str(given).split(","):
+    options: dict[str, Any] = {"frames": first.task.arts[0], "task": first.task}
+    if len(parts) > 1:
+      options = {"task": datasets.task_of_dataset(path, [part.task for part in parts])}
+    options |= {"skip_broken": first.job.skip_broken, "rules": first.rules}
+    problems += _all_problems(datasets.read_splits(path, **options))
+  return problems
 
 
 def _data_name(job: TrainingFlags) -> str:

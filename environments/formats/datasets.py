@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -251,6 +251,15 @@ def _make_disjoint(given: Mapping[str, list[Problem]]) -> dict[str, list[Problem
       splits[split] = [problem for problem in found[split] if problem.key not in taken]
       taken |= {problem.key for problem in splits[split]}
   return splits
+
+
+def task_of_dataset(path: str | os.PathLike[str], tasks: Iterable[Task]) -> Task | None:
+  """Returns the one of `tasks` that a dataset of our own format names, if there is one."""
+  folder = _dataset_folder(_existing_path(path, None))
+  if folder is None:
+    return None
+  name = files.read_versioned(folder / _INDEX, FORMAT_VERSION).get("task")
+  return next((task for task in tasks if task.name == name), None)
 
 
 def only_task(problems: Sequence[Problem]) -> Task:

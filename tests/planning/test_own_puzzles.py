@@ -11,12 +11,13 @@ import pytest
 from sources import fresh_problems
 
 import mvot_jax
-from mvot_jax import Image, Text
+from mvot_jax import Image, Text, commands
 from mvot_jax.checkpoints.data_record import DataSource
 from mvot_jax.data.problems import fresh_source, with_random_walks
 from mvot_jax.environments import puzzle
 from mvot_jax.environments.game import generate_split
 from mvot_jax.environments.registry import resolve_task
+from mvot_jax.experiments.train import set_up
 from mvot_jax.scoring.frames import judge_frames
 from mvot_jax.sequences.methods import MVoT
 from mvot_jax.task import Outcome
@@ -254,6 +255,18 @@ def test_a_models_record_knows_its_training_states_under_another_instances_split
   leaked = [problem for problem in tests if problem.states[0] in shown]
   assert leaked and all(map(stored.may_hold, leaked))
   assert not any(map(stored.may_hold, mvot_jax.draw_problems(slide, 20, split="test")))
+
+
+def test_a_mixture_reads_a_dataset_of_its_own_puzzle(mvot, tmp_path):
+  task, data = f"{__file__}:Fetch", tmp_path / "stored"
+  mvot("generate", task=task, count=20, out=data)
+  mixed = set_up(commands.TrainJob(mix=f"{task},{data}", out=tmp_path / "a")).source
+  assert [(part.task.name, bool(part.stored)) for part in mixed.parts] == [
+    ("fetch", False),
+    ("fetch", True),
+  ]
+  job = commands.TrainJob(mix=f"{task},frozenlake", hold_out=data, out=tmp_path / "b")
+  assert len(set_up(job).source.record().sources[0].spared) >= 16
 
 
 @pytest.mark.slow
