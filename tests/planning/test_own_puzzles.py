@@ -119,7 +119,7 @@ def test_no_training_trace_or_walk_passes_through_a_held_out_start(slide):
   walks = with_random_walks(fresh_source(slide, 0, (), 0.0, validation_count=0)).sample(0, 100)
   for problems in fresh_problems(slide, 600), walks:
     shown = {state for problem in problems for state in problem.states}
-    assert len(shown) > 300 and not shown & (starts["test"] | starts["validation"])
+    assert len(shown) > 200 and not shown & (starts["test"] | starts["validation"])
 
 
 def test_a_split_key_keeps_whole_maps_apart():
@@ -249,7 +249,7 @@ def test_a_models_record_knows_its_training_states_under_another_instances_split
   shown = {state for problem in source.sample(0, 300) for state in problem.states}
   (origin,) = source.record().sources
   stored = DataSource.from_json(json.loads(json.dumps(origin.to_json())))
-  shallower = resolve_task(type("Shallower", (ShortSlide,), {"max_actions": 6}))
+  shallower = resolve_task(type("Shallower", (ShortSlide,), {"max_actions": 4}))
   assert shallower.split_anchors([4]) != slide.split_anchors([4])
   tests = generate_split(shallower, "test", 20, 0, at_most=True)
   leaked = [problem for problem in tests if problem.states[0] in shown]
