@@ -68,11 +68,12 @@ _CHAMELEON_PRESETS = {
 
 
 def resolve_config(
-  job: TrainingFlags, by_name: Mapping[str, SourceSpec], index: Index
+  job: TrainingFlags, by_name: Mapping[str, SourceSpec], index: Index, **defaults: Any
 ) -> TrainConfig:
   """Returns the preset for these sources of problems, with the job's flags over it.
 
-  `index` is the base model's index, and is empty if there is no base model.
+  `index` is the base model's index, and is empty if there is no base model. `defaults` are flags
+  that replace the preset's, but not the job's.
   """
   specs = list(by_name.values())
   out = run_folder(job, by_name)
@@ -83,9 +84,8 @@ def resolve_config(
       preset = _fit_to_device(preset, job, out)
   else:
     preset = _small_model_preset(job, specs, method, reasoning.context, out)
-  if job.mix:
-    preset = preset.with_flags(sample_branches=True, epochs=0.0)
-  elif specs[0].streamed:
+  preset = preset.with_flags(**defaults)
+  if specs[0].streamed:
     preset = preset.with_flags(sample_branches=True)
   if job.objective == "grpo":
     preset = for_grpo(preset).with_flags(sample_branches=True)

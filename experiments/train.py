@@ -333,7 +333,7 @@ def _set_up_mixture(job: TrainingFlags, index: Index, images: ImageTokenizer | N
     job, unusual_share=job.unusual_share or 0.0, restart_share=job.restart_share or 0.0
   )
   specs, weights = training_data.find_parts(job)
-  config = recipes.resolve_config(job, specs, index)
+  config = recipes.resolve_config(job, specs, index, sample_branches=True, epochs=0.0)
   if config.supervised.epochs:
     raise ValueError("a mixture has no epochs; give --steps or --tokens")
   parts = training_data.read_parts(specs, config)

@@ -335,6 +335,10 @@ class Task(abc.ABC):
     """Returns how many steps a method may have to write as one text."""
     return len(episode.actions)
 
+  def most_frames(self, stored: Sequence[Problem]) -> int:
+    """Returns the frames of the longest stored episode, or else of the longest possible one."""
+    return 1 + max((len(problem.executed) for problem in stored), default=self.max_actions)
+
   def check_method(self, method: Reasoning) -> None:
     """Refuses a built-in method that is made for another kind of task."""
     if method.style == "search":

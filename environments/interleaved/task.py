@@ -87,6 +87,10 @@ class TraceTask(Task):
     prompt = problem.episode.prompt if problem.episode else ()
     return [part.source for part in prompt if isinstance(part, Image)]
 
+  def most_frames(self, stored: Sequence[Problem]) -> int:
+    """Returns 0, since rows differ too much for one bound. Each is measured when it is read."""
+    return 0
+
   def check_frames_are_states(self, flag: str) -> None:
     """Always raises, because the images of an interleaved trace are not states."""
     raise ValueError(f"{flag} is for a method that draws states, and sees only the latest")

@@ -14,6 +14,7 @@ import numpy as np
 from mvot_jax.checkpoints.tensors import tensor_shapes
 from mvot_jax.episode import Episode, Image
 from mvot_jax.model.config import SPATIAL_PAIRS, CoupledConfig, GridConfig, TransformerConfig
+from mvot_jax.sequences import contexts
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.tokenizers.text import CELL, PieceTokenizer
 
@@ -100,7 +101,7 @@ def _aim_for_method(
   else:
     distances = _useful_distances(processor, typical)
     _aim_heads(tensors, _all_heads(config), distances, np.asarray(config.rope_frequencies()))
-  if not processor.sees_prompt and processor.task.lists_actions:
+  if contexts.hides_list(processor.context, processor.task, typical):
     _copy_queries_to_keys(tensors, config)
 
 

@@ -33,12 +33,12 @@ def check_source(source: Source, processor: Processor, positions: int) -> list[L
   Fresh problems that are too long are skipped later, during training.
   """
   stored = [*source.stored, *source.validation] if source.stored else []
-  if processor.context is contexts.full_history and not processor.has_free_form:
-    steps = max((len(problem.executed) for problem in stored), default=source.task.max_actions)
-    if (needed := (steps + 1) * processor.frame_length) > positions:
+  if processor.context is contexts.full_history:
+    frames = min(part.task.most_frames(stored) for part in source.parts)
+    if (needed := frames * processor.frame_length) > positions:
       raise ValueError(
-        f"the full history of {steps} steps needs over {needed} positions, and the model has "
-        f"{positions}; use --context=latest"
+        f"the full history of {frames - 1} steps needs over {needed} positions, and the model "
+        f"has {positions}; use --context=latest"
       )
   if stored:
     lengths = [measure_problem(problem, processor) for problem in stored]

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 from mvot_jax.episode import Episode, Image, Part, Text
+from mvot_jax.task import Task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +81,11 @@ def sees_prompt(policy: ContextPolicy, episode: Episode) -> bool:
   words = first.text if isinstance(first, Text) else ""
   context = apply_policy(policy, episode.before(-1))
   return any(isinstance(item, Text) and item.text.startswith(words) for item in context)
+
+
+def hides_list(policy: ContextPolicy, task: Task, episode: Episode) -> bool:
+  """Returns whether the prompt lists the actions, and that list goes out of view in the trace."""
+  return task.lists_actions and not sees_prompt(policy, episode)
 
 
 def is_causal(policy: ContextPolicy, episode: Episode) -> bool:

@@ -301,7 +301,7 @@ def _learn_pieces(
   """Returns the sentences, words and characters that spell one source's texts."""
   task, problems = sample.task, [*sample.every_problem, *sample.source.validation]
   true_episodes = map(task.true_episode, problems)
-  if task.lists_actions and not contexts.sees_prompt(context, sample.typical_episode(method)):
+  if contexts.hides_list(context, task, sample.typical_episode(method)):
     return text.learn_words(
       words_of(x) for true in true_episodes for x in method.episode(true).trace
     )
