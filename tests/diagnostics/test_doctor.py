@@ -30,14 +30,12 @@ def refuse(event, _):
 
 sys.addaudithook(refuse)
 from mvot_jax import commands
-from mvot_jax.experiments import presets
+from mvot_jax.experiments import recipes
 from mvot_jax.experiments.diagnostics import doctor, workloads
-import dataclasses
 
-recipe = dataclasses.replace(
-  presets.for_chameleon("anole-7b-16gb"), lora_targets="k_proj,o_proj", lora_dropout=0.0
-)
-presets.for_chameleon, doctor.large_workload = lambda _: recipe, lambda _: doctor.SMALL
+recipe = recipes.for_chameleon("anole-7b-16gb")
+recipe = recipe.with_flags(lora_targets="k_proj,o_proj", lora_dropout=0.0)
+recipes.for_chameleon, doctor.large_workload = lambda _: recipe, lambda _: doctor.SMALL
 workloads._STREAMED_BYTES, workloads._MATMUL_TRIES = 2**20, 1
 assert commands.doctor(commands.DoctorJob(out="out", attention="blocked"))["passed"]
 """
