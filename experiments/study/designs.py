@@ -173,7 +173,17 @@ def _override(flags: Mapping[str, Flags], *tasks: str, **changes: Any) -> dict[s
 
 # The design "claims" gives each method the priors and the budget that suit it. Its settings came
 # from short trials, judged on validation problems.
-_WINDOWED = {"window": 1, "end_rows": True, "coupled_steps": True, "number_steps": False}
+_WINDOWED = {
+  "window": 1,
+  "end_rows": True,
+  "coupled_steps": True,
+  "number_steps": False,
+  # The plain preset refuses a window, and the default one brings shares that a cell must ask for.
+  "preset": "small",
+  "unusual_share": 0.0,
+  "restart_share": 0.0,
+  "swap_first_frame": 0.0,
+}
 _MVOT = _per_task(
   _WINDOWED,
   maze={"steps": 1200, "ending_share": 0.5},

@@ -11,6 +11,7 @@ import pytest
 from scipy import stats
 
 from mvot_jax import commands
+from mvot_jax.experiments import recipes, training_data
 from mvot_jax.experiments.report import published
 from mvot_jax.experiments.report.table import Share, Table
 from mvot_jax.experiments.study import measurements
@@ -88,14 +89,34 @@ def test_the_docs_quote_the_tables_of_the_stored_studies(reports):
     assert found == pytest.approx(wanted, abs=2e-4)
 
 
+def resolved(flags):
+  """Returns all the settings that `mvot train` comes to with these flags, before it reads data."""
+  job = commands.TrainJob(**flags, out="unused")
+  spec = training_data.find_source(job, {}, "")
+  config = recipes.resolve_config(spec.job, {job.task: spec}, {})
+  shares = recipes.rare_problem_shares(spec, config, {})
+  settings = dataclasses.asdict(spec.job) | config.flags() | shares | {"sizes": flags.get("sizes")}
+  return json.loads(json.dumps(settings))
+
+
 @pytest.mark.parametrize("cell", CLAIMS.cells, ids=str)
 def test_the_stored_claims_were_trained_as_the_preset_says(cell):
   stored = result(ROOT / "studies/claims", f"{cell}/test")["training"]["flags"]
-  stored = {"preset": "plain", "raw_distances": True} | stored  # Version 0.2 had no other.
-  flags = json.loads(json.dumps(CLAIMS.train_flags(cell)))
-  for key in ("save_every", "curve_problems"):  # These cannot change the model.
-    del stored[key], flags[key]
-  assert stored == flags
+  found = resolved(CLAIMS.train_flags(cell))
+  # Version 0.2 trained them, with raw distances and with none of the window's recipe by default.
+  unnamed = {"raw_distances": True, "unusual_share": 0.0, "restart_share": 0.0}
+  plain = resolved({"task": cell.task, "preset": "plain", "method": found["method"]})
+  expected = plain | unnamed | stored
+  for key in ("preset", "save_every", "curve_problems"):  # These cannot change the model.
+    del expected[key], found[key]
+  assert found == expected
+
+
+@pytest.mark.parametrize("name", ["quick", "small"])
+def test_every_cell_has_flags_that_go_together(name):
+  design = DESIGNS[name]
+  for cell in design.cells:
+    assert resolved(design.train_flags(cell))["task"] == cell.task
 
 
 def test_a_cell_of_the_claims_trains_and_is_measured(mvot, tmp_path):
