@@ -17,20 +17,20 @@ from mvot_jax.options import option
 class ConvertJob(MethodFlags):
   """The flags of `mvot convert`."""
 
-  model: Location = option(REQUIRED, "A folder, ours or Chameleon's, or a hub id.")
+  model: Location = option(REQUIRED, "A folder, ours or Hugging Face's, or a hub id.")
   out: Location = option(REQUIRED, "An empty folder.")
-  to: str = option("mvot", "mvot, or hf for transformers. They differ only for small models.")
+  to: str = option("mvot", "mvot; hf for transformers; or peft, a language model's adapter.")
   dtype: str = option("", "float32 or bfloat16. By default as stored, or float32 if merged.")
 
 
 def convert(job: ConvertJob) -> epath.Path:
   """Writes the weights in Hugging Face's layout, and returns their folder."""
-  if job.to not in ("mvot", "hf"):
-    raise ValueError(f"--to must be mvot or hf; got {job.to!r}")
+  if job.to not in ("mvot", "hf", "peft"):
+    raise ValueError(f"--to must be mvot, hf or peft; got {job.to!r}")
   out = to_path(job.out)
   with lock_folder(out):
     own = Replacements.resolve(*job.replacements().values())
-    export(job.model_files(), out, job.to == "hf", job.dtype, own)
+    export(job.model_files(), out, job.to, job.dtype, own)
     jobs.write_flag_file(out, job)
   print(f"Wrote {out}")
   return out

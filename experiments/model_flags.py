@@ -26,7 +26,9 @@ class WeightFlags(Job):
     "", "A shipped name, a folder (ours, Hugging Face's or Meta's) or a hub id."
   )
   adapter: Location = option("", "A PEFT adapter for a Chameleon --model.")
-  vqgan: Location = option("", "Meta's vqgan.ckpt, if --model has no VQ decoder.")
+  vqgan: Location = option(
+    "", "Meta's vqgan.ckpt, if --model has no VQ decoder, or is a language model."
+  )
   vq_dtype: str = option(
     "", "The VQGAN's: float32, or bfloat16 as the authors run it. By default as in training."
   )
@@ -47,7 +49,7 @@ class WeightFlags(Job):
     return store.read_index(self.model, self.adapter or None) if self.model else {}
 
   def load(self, dtype: str = "", mesh: str = "", quantize: str = "") -> Model:
-    """Loads the model. By default it is float32, or bfloat16 for Chameleon on an accelerator."""
+    """Loads the model. A pretrained one defaults to bfloat16 on an accelerator, else float32."""
     if not dtype:
       is_exact = jax.default_backend() == "cpu" or not store.is_pretrained(self.read_index())
       dtype = "float32" if is_exact else "bfloat16"
@@ -90,8 +92,10 @@ class InferenceFlags(ModelFlags, MethodFlags, DecodeConfig):
   """The flags of a model that is to reason, and of its sampling."""
 
   model: Location = option(REQUIRED, "A shipped name such as maze-small, a folder, or a hub id.")
-  dtype: str = option("", "float32, or bfloat16: the default for Chameleon on an accelerator.")
-  quantize: str = option("", "int8 or int4, for the matrices of Chameleon's blocks.")
+  dtype: str = option(
+    "", "float32, or bfloat16: the default for a pretrained model on an accelerator."
+  )
+  quantize: str = option("", "int8 or int4, for the matrices of a pretrained model's blocks.")
   mesh: str = option("", "Devices, such as data=2,tensor=4. By default all of them.")
 
   def load_for_task(self, task: TaskLike) -> Model:

@@ -1,4 +1,4 @@
-"""The settings that a training command starts from: a task's defaults, or a preset for Anole-7B."""
+"""The settings that a training command starts from: a task's defaults, or a backbone's recipe."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,14 +8,17 @@ import jax
 from etils import epath
 
 from mvot_jax.backbones.base import Index
+from mvot_jax.backbones.causal_lm import CausalLM
 from mvot_jax.checkpoints import store
 from mvot_jax.checkpoints.tensors import tensor_shapes
 from mvot_jax.experiments.training_data import SourceSpec, run_folder
 from mvot_jax.experiments.training_flags import TrainingFlags
 from mvot_jax.io import outputs
+from mvot_jax.model import lora
 from mvot_jax.model.config import LEAST_COUPLED_HEAD_DIM, TransformerConfig
 from mvot_jax.sequences import methods
 from mvot_jax.sequences.methods import Method
+from mvot_jax.task import Task
 from mvot_jax.training.config import MethodConfig, NewModelConfig, TrainConfig
 from mvot_jax.training.grpo import GRPOConfig
 from mvot_jax.training.provenance import StoredRun
@@ -65,6 +68,28 @@ _CHAMELEON_PRESETS = {
   "anole-7b-24gb": _ANOLE_7B.with_flags(image_rows_only=True),
   "anole-7b-16gb": _ANOLE_7B.with_flags(image_rows_only=True, quantize="int8"),
 }
+_LANGUAGE_MODEL = TrainConfig.from_flags(
+  steps=1000,
+  batch_size=4,
+  branches=4,
+  number_steps=False,
+  end_rows=False,
+  optimizer="adam",
+  learning_rate=1.5e-3,
+  embedding_rate=5e-3,
+  full_finetune=False,
+  dtype="bfloat16",
+  lora_rank=16,
+  lora_alpha=32.0,
+  lora_dropout=0.0,
+  lora_targets=",".join(lora.TARGETS),
+  train_head=False,
+  remat=True,
+  log_every=10,
+  save_every=100,
+  validation_rows=32,
+)
+_FULL_FINETUNING_RATE = 1e-4  # An adapter's rate would wreck a language model's own weights.
 
 
 def resolve_config(
@@ -78,7 +103,9 @@ def resolve_config(
   specs = list(by_name.values())
   out = run_folder(job, by_name)
   reasoning, method = _choose_method(job, specs, index, out)
-  if store.is_pretrained(index) or (job.model and not index):
+  if is_language_model(index):
+    preset = _fit_to_device(for_language_model(job.preset, bool(job.full_finetune)), job, out)
+  elif store.is_pretrained(index) or (job.model and not index):
     preset = for_chameleon(job.preset or "anole-7b")
     if not job.preset:
       preset = _fit_to_device(preset, job, out)
@@ -127,10 +154,26 @@ def for_chameleon(name: str) -> TrainConfig:
   return _CHAMELEON_PRESETS[name]
 
 
+def is_language_model(index: Index) -> bool:
+  """Returns whether an index is that of a language model, with or without image tokens."""
+  return index.get("backbone") == CausalLM.name
+
+
+def for_language_model(preset: str = "", full_finetune: bool = False) -> TrainConfig:
+  """Returns the recipe for a language model, which has no priors but the weights of its loss."""
+  if preset:
+    raise ValueError("a language model has one recipe, and takes no --preset")
+  if full_finetune:
+    return _LANGUAGE_MODEL.with_flags(learning_rate=_FULL_FINETUNING_RATE)
+  return _LANGUAGE_MODEL
+
+
 def for_grpo(preset: TrainConfig) -> TrainConfig:
   """Returns a preset with GRPO's budget and rates. A step's batch then counts problems."""
   if preset.optimization.optimizer == "adamw":
     return preset.with_flags(steps=1000, epochs=0.0, learning_rate=2e-5)
+  if preset.optimization.optimizer == "adam":
+    return preset.with_flags(steps=1000, learning_rate=2e-5, embedding_rate=2e-5)
   return preset.with_flags(**_SMALL_GRPO)
 
 
@@ -173,10 +216,24 @@ def _choose_method(
   if not method.is_built_in and StoredRun.read(out).began_before_0_3:
     # Before version 0.3 a user's method inherited no defaults, and `Direct` has none either.
     method = methods.Direct()
-  context = context or _common_choice(
-    [method.default_context(task) for task in tasks], usual.context
-  )
+  if not context:
+    context = _common_choice([method.default_context(task) for task in tasks], usual.context)
+    if context == usual.context and _keeps_every_frame(job, tasks, index, method):
+      context = "full"
   return MethodConfig(method=name, context=context), method
+
+
+def _keeps_every_frame(
+  job: TrainingFlags, tasks: Sequence[Task], index: Index, method: Method
+) -> bool:
+  """Returns whether a language model that learns to draw sees all its frames by default.
+
+  Training then reads each frame once and not twice. Only frames of a code for each cell are short
+  enough for that.
+  """
+  has_tiles = not (job.tokenizer or job.image_tokenizer or job.vqgan)
+  is_short = has_tiles and all(task.shows_grid and not task.is_free_form for task in tasks)
+  return store.lacks_image_tokens(index) and method.draws_each_move and is_short
 
 
 def _common_choice(choices: Sequence[str], usual: str) -> str:
@@ -261,5 +318,5 @@ def _fit_to_device(preset: TrainConfig, job: TrainingFlags, out: epath.Path) -> 
   # On an accelerator a batch is split into micro-batches that fit, so one row is enough.
   rows = (job.batch_size or preset.rows.batch_size) if platform == "cpu" else 1
   return fit_to_memory(
-    preset, store.read_config(job.model_files()), platform, job.micro_batch or rows
+    preset, store.read_config(job.for_base().model_files()), platform, job.micro_batch or rows
   )

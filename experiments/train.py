@@ -11,6 +11,7 @@ from etils import epath
 
 from mvot_jax.api import Model, load
 from mvot_jax.backbones.base import Index, ModelFiles
+from mvot_jax.backbones.chameleon import load_vqgan
 from mvot_jax.checkpoints import store
 from mvot_jax.checkpoints.store import Replacements
 from mvot_jax.checkpoints.vq_files import load_tokenizer
@@ -32,7 +33,7 @@ from mvot_jax.scoring.metrics import try_scorer
 from mvot_jax.sequences import contexts
 from mvot_jax.task import Problem
 from mvot_jax.tokenizers.codec import ImageTokenizer
-from mvot_jax.training import grpo_objective, new_model, runs
+from mvot_jax.training import grpo_objective, runs
 from mvot_jax.training.config import (
   TrainConfig,
 )
@@ -118,7 +119,8 @@ def _check_test_problems(job: RunJob, setup: "Setup", source: Source) -> None:
   if not source.stored:
     return
   sizes = set(grid_sizes(source.stored, setup.config.tiles.largest_size))
-  takes_any_size = setup.base or setup.config.new_model.window or setup.image_tokenizer
+  has_codes = setup.base and setup.base.processor.vocabulary.num_codes
+  takes_any_size = has_codes or setup.config.new_model.window or setup.image_tokenizer
   for problem in problems:
     if not takes_any_size and problem.size not in sizes:
       raise ValueError(
@@ -174,11 +176,8 @@ def show(job: ShowJob) -> epath.Path:
   out = to_path(job.out or f"runs/show-{outputs.digest(settings)[:8]}")
   with lock_folder(out):
     outputs.check_free(out, "show", {}, [_PAGE])  # A page of examples may replace another.
-    if setup.base:
-      model = runs.prepare_base(setup.base, source, config)
-    else:
-      own = Replacements(image_tokenizer=setup.image_tokenizer)
-      model = new_model.for_source(source, config, own)
+    own = Replacements(image_tokenizer=setup.image_tokenizer)
+    model = runs.first_model(setup.base, source, config, own)
     processor = model.processor
     summary = runs.summarize(source, lengths.measure_sample(source, processor), model)
     print(summary)
@@ -307,7 +306,9 @@ def set_up(job: TrainingFlags, default_task: str = "") -> Setup:
     job = dataclasses.replace(job, task="", mix=job.task)
   job.check_objective_flags()
   job.refuse_unused_flags(index)
-  images = _load_image_tokenizer(job)
+  if job.objective == "grpo" and store.lacks_image_tokens(index):
+    raise ValueError("grpo needs a model that knows the task; first tune this one with mvot train")
+  images = _load_image_tokenizer(job, index)
   if job.mix:
     return _set_up_mixture(job, index, images)
   spec = training_data.find_source(job, index, default_task)
@@ -342,11 +343,16 @@ def _set_up_mixture(job: TrainingFlags, index: Index, images: ImageTokenizer | N
   return Setup(job, source, config, base, images)
 
 
-def _load_image_tokenizer(job: TrainingFlags) -> ImageTokenizer | None:
-  """Returns the image tokenizer that the flags give a new model, if any."""
+def _load_image_tokenizer(job: TrainingFlags, index: Index) -> ImageTokenizer | None:
+  """Returns the image tokenizer that the flags give a new model or a language model, if any."""
+  lacks_codes = store.lacks_image_tokens(index)
+  if lacks_codes and job.vqgan:
+    if job.tokenizer or job.image_tokenizer:
+      raise ValueError("choose one of --vqgan, --tokenizer and --image_tokenizer")
+    return load_vqgan(job.vqgan)
   if not job.tokenizer:
     return plugins.resolve(job.image_tokenizer, "image tokenizer") or None
-  if job.model:
+  if job.model and not lacks_codes:
     raise ValueError("--tokenizer is for a new model; Chameleon takes a tuned one as --vqgan")
   if job.image_tokenizer:
     raise ValueError("choose one of --tokenizer and --image_tokenizer")
@@ -357,7 +363,7 @@ def _load_base(job: TrainingFlags, config: TrainConfig) -> Model | None:
   """Loads the model that training starts from, if there is one."""
   if not job.model:
     return None
-  base = job.load(config.tuning.weights_dtype, config.mesh_spec, config.tuning.quantize)
+  base = job.for_base().load(config.tuning.weights_dtype, config.mesh_spec, config.tuning.quantize)
   job.refuse_unused_flags(job.read_index(), base)
   return base
 

@@ -3,7 +3,7 @@
 import dataclasses
 import typing
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from mvot_jax.api import Model
 from mvot_jax.backbones.base import Index
@@ -22,6 +22,7 @@ from mvot_jax.training.config import (
   TrainConfig,
 )
 from mvot_jax.training.grpo import GRPOConfig
+from mvot_jax.training.new_model import SMALL_MODEL_FLAGS
 
 if typing.TYPE_CHECKING:
   GRPOOverrides = GRPOConfig
@@ -68,7 +69,9 @@ class TrainingFlags(ModelFlags, SourceFlags, GRPOOverrides, TrainOverrides):
     "anole-7b-24gb or anole-7b-16gb.",
   )
   mix: Listed = option("", "Tasks and files for one model, each with a weight: maze=3,a.parquet=1.")
-  tokenizer: Location = option("", "A trained image tokenizer's folder, for a new model.")
+  tokenizer: Location = option(
+    "", "A trained image tokenizer's folder, for a new model or a language model."
+  )
   skip_broken: bool = option(False, "List an interleaved dataset's broken rows, and go on.")
   broad_share: float | None = option(None, "Share of fresh problems that are long or odd (0.3).")
   unusual_share: float | None = option(
@@ -89,6 +92,12 @@ class TrainingFlags(ModelFlags, SourceFlags, GRPOOverrides, TrainOverrides):
   def replacements(self) -> dict[str, Any]:
     """Returns only the objects named as `file.py:Name`, since built-in ones need no importing."""
     return {kind: name for kind, name in super().replacements().items() if ":" in (name or "")}
+
+  def for_base(self) -> Self:
+    """Returns the flags that open `model`, less those that give a language model its codes."""
+    if store.lacks_image_tokens(self.read_index()):
+      return dataclasses.replace(self, vqgan="", image_tokenizer="")
+    return self
 
   def check_objective_flags(self) -> None:
     """Refuses flags that belong to another objective than the job's."""
@@ -114,7 +123,9 @@ class TrainingFlags(ModelFlags, SourceFlags, GRPOOverrides, TrainOverrides):
       unused |= dict.fromkeys(names, "has no effect with --objective=grpo")
     if self.tokenizer:
       unused |= dict.fromkeys(flag_names(TileConfig), "has no effect with --tokenizer")
-    if self.model:
+    if store.lacks_image_tokens(index):
+      unused |= dict.fromkeys(SMALL_MODEL_FLAGS, "is for a new model; --model brings its own")
+    elif self.model:
       sections: list[type] = [NewModelConfig, TileConfig]
       if index and not store.is_pretrained(index):
         sections.append(InputConfig)

@@ -54,7 +54,7 @@ def load(
   context: ContextPolicy | str | None = None,
   image_tokenizer: ImageTokenizer | str | None = None,
 ) -> "Model":
-  """Opens one of our models, or Chameleon weights in Hugging Face's or Meta's layout.
+  """Opens one of our models, Chameleon's weights, or a Llama, a Mistral, a Qwen2 or a Qwen3.
 
   Args:
     source: A shipped name such as "maze-small", a model's or a run's folder, a PEFT adapter that
@@ -62,10 +62,10 @@ def load(
     dtype: The type of the weights and activations: "float32" or "bfloat16".
     adapter: A PEFT adapter for a Chameleon `source`.
     vqgan: Meta's vqgan.ckpt, or another checkpoint, if `source` has no VQ decoder.
-    mesh: Where Chameleon's weights go, such as "tensor=4". By default, over all accelerators.
+    mesh: Where pretrained weights go, such as "tensor=4". By default, over all accelerators.
     vq_dtype: The type of Chameleon's VQGAN: "bfloat16", as the authors run it, or "float32". By
       default the one that the model was trained with here, or else float32.
-    quantize: "int8" or "int4" rounds the matrices of Chameleon's blocks as they are read. They
+    quantize: "int8" or "int4" rounds the matrices of pretrained blocks as they are read. They
       are then frozen, so train such a model through an adapter.
     method: Replaces the stored method. A model that was saved with your own needs it again,
       since a folder only names your code and never imports it.
@@ -182,23 +182,20 @@ class Model(store.Contents):
       dropout: The rate of dropout on the adapter's input, when a `key` is given.
       targets: The layers that it adapts. The MLP's are gate_proj, up_proj and down_proj.
       train_head: Whether the whole output head is trained beside it. With "images", only its rows
-        of image codes are trained, which is an eighth of the 7B's head.
+        of image codes are trained, which is an eighth of the 7B's head. A language model always
+        trains the rows of its new tokens, and no others.
       seed: Seeds its first values.
     """
     names = targets.replace(",", " ").split() if isinstance(targets, str) else targets
     if train_head not in (False, True, "images"):
       raise ValueError(f'train_head must be True, False or "images"; got {train_head!r:.40}')
-    head_rows = range(0)
-    if train_head == "images":
-      if not self.backbone.is_pretrained:
-        raise ValueError("a small model trains its whole head or none of it, not its image rows")
-      head_rows = range(self.code_ids.start, self.code_ids.stop)
+    head_rows = self.backbone.trained_head_rows(train_head, self.code_ids)
     adapter = LoraConfig(
       rank=rank,
       alpha=2.0 * rank if alpha is None else alpha,
       dropout=dropout,
       targets=tuple(sorted(set(names))),
-      trains_head=bool(train_head) and not head_rows,
+      trains_head=train_head not in (False, "images"),
       head_rows=head_rows,
     )
     network = self.network.with_lora(adapter, seed)
@@ -233,7 +230,7 @@ class Model(store.Contents):
     return dataclasses.replace(self, network=self.network.for_training(True, donate))
 
   def save(self, folder: str | os.PathLike[str]) -> None:
-    """Writes a folder that `load` opens. For Chameleon with an adapter, it holds the adapter.
+    """Writes a folder that `load` opens. For a tuned model, it holds only what was trained.
 
     It may overwrite a saved model of the same kind. Given a training run's folder, it writes to the
     run's `model` subfolder.

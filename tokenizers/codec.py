@@ -210,6 +210,26 @@ class UserQuantizer(Quantizer):
     return self.own
 
 
+class _NoCodes(Quantizer):
+  """The quantizer of a language model that has no image tokens yet. It refuses every image."""
+
+  kind = "none"
+  codebook = np.zeros((0, 1), np.float32)
+  _ADVICE = (
+    "this language model has no image tokens; tune it with mvot train --model, or give it to "
+    "new_model as its backbone"
+  )
+
+  def encode_frame(self, image: Frame) -> Codes:
+    raise ValueError(self._ADVICE)
+
+  def decode_frame(self, codes: Codes) -> Frame:
+    raise ValueError(self._ADVICE)
+
+  def to_json(self) -> dict[str, Any]:
+    return {}
+
+
 class _WithBlank(Quantizer):
   """A quantizer with one more code before its own."""
 
@@ -380,6 +400,9 @@ class FrameCodec:
         used_rows = used_columns = max(used_rows, used_columns)
       rows, columns = min(rows, used_rows), min(columns, used_columns)
     return frames[:, :rows, :columns]
+
+
+NO_IMAGES = FrameCodec(_NoCodes(), (1, 1))
 
 
 def codebook_digest(own: ImageTokenizer) -> str:

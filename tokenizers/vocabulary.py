@@ -41,6 +41,16 @@ class Vocabulary:
     """The ids of the image codes."""
     return slice(self.first_code, self.first_code + self.num_codes)
 
+  @property
+  def opening(self) -> tuple[int, ...]:
+    """The tokens that every sequence starts with."""
+    return (self.bos,)
+
+  @property
+  def handover(self) -> tuple[int, ...]:
+    """The tokens before the first generated part in a sequence. `sep` comes before the others."""
+    return (self.sep,)
+
   def is_code(self, ids: Any) -> Any:
     """Returns which ids, in a NumPy or a JAX array, are image codes."""
     return (ids >= self.codes.start) & (ids < self.codes.stop)
@@ -57,6 +67,49 @@ class Vocabulary:
   def text_mask(self) -> Bool[np.ndarray, " V"]:
     """Returns, for each token of the vocabulary, whether it is text."""
     return self.is_text(np.arange(self.size))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ChatVocabulary(Vocabulary):
+  """A language model's ids: its own tokens, and then any new ones for padding, markers and codes.
+
+  A context is the user's turn in the model's chat template, and `sep` is its end of a turn.
+
+  Attributes:
+    text_size: The ids from here on are not its tokenizer's.
+    special: Its tokenizer's special tokens, which are no text.
+    user_start: What the template puts before the user's words.
+    reply_start: What it puts between those and the reply.
+  """
+
+  text_size: int
+  special: tuple[int, ...]
+  user_start: tuple[int, ...]
+  reply_start: tuple[int, ...]
+
+  def with_codes(self, num_codes: int) -> "ChatVocabulary":
+    """Returns this vocabulary of text with new tokens after it, of which the codes come last."""
+    first = self.size
+    return dataclasses.replace(
+      self,
+      pad=first,
+      begin_image=first + 1,
+      end_image=first + 2,
+      first_code=first + 3,
+      num_codes=num_codes,
+      size=first + 3 + num_codes,
+    )
+
+  @property
+  def opening(self) -> tuple[int, ...]:
+    return self.user_start
+
+  @property
+  def handover(self) -> tuple[int, ...]:
+    return self.reply_start
+
+  def is_text(self, ids: Any) -> Any:
+    return (ids < self.text_size) & ~np.isin(ids, self.special)
 
 
 BEGIN, CODE, END, TEXT = range(4)  # The kinds of token that a position may take.
@@ -103,9 +156,16 @@ class Grammar:
   candidates: Bool[np.ndarray, "K V"]  # The tokens of each kind.
   kinds: Int[np.ndarray, " N"]  # The kind of each state.
   stop: int
+  other_stops: tuple[int, ...] = ()  # These end a part too, and count as `stop`.
   pad: int
   words: range  # The states of a text alone.
   frames: Mapping[int, range]  # The states of a frame and its caption, by its number of codes.
+
+  def with_other_stops(self, stops: Sequence[int]) -> "Grammar":
+    """Returns a grammar in which these tokens also end a text."""
+    candidates = self.candidates.copy()
+    candidates[TEXT, list(stops)] = True
+    return dataclasses.replace(self, candidates=candidates, other_stops=tuple(stops))
 
   @property
   def largest_frame(self) -> range:

@@ -12,7 +12,6 @@ from scipy import optimize, special
 
 import mvot_jax
 from mvot_jax.episode import Frame
-from mvot_jax.io import hosts
 from mvot_jax.scoring.metrics import Result
 from mvot_jax.task import Task
 
@@ -103,8 +102,7 @@ def _regression_features(log_probability: Float[np.ndarray, " N"]) -> Float[np.n
 
 def code_embeddings(model: mvot_jax.Model) -> Float[np.ndarray, "K D"]:
   """Returns the transformer's input embedding of each image code."""
-  table = hosts.gather(model.network.transformer().embed_tokens.embedding[...])
-  return np.asarray(table[model.code_ids], np.float32)
+  return model.network.embeddings()[model.code_ids]
 
 
 def nearest_neighbours(vectors: Float[np.ndarray, "K D"], count: int) -> Int[np.ndarray, "K N"]:

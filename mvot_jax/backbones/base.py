@@ -95,10 +95,14 @@ class Backbone(abc.ABC):
     index: Index,
     folder: epath.Path,
     dtype: str,
-    for_transformers: bool,
+    to: str,
     read_processor: Callable[[], Processor],
   ) -> dict[str, Any]:
-    """Writes the files again in one folder that stands alone, and returns that folder's index."""
+    """Writes the files again for "mvot", "hf" or "peft", and returns the new folder's index."""
+
+  @abc.abstractmethod
+  def trained_head_rows(self, train_head: bool | str, codes: slice) -> range:
+    """Returns the head's rows that train alone under `with_lora`, or refuses its `train_head`."""
 
   def saves_only_adapter(self, network: Network) -> bool:
     """Returns whether `write` leaves the base's weights where they are."""

@@ -12,7 +12,13 @@ from mvot_jax.backbones.base import Backbone, Index, ModelFiles, Tokenizers, Wei
 from mvot_jax.backbones.chameleon_hub import Checkpoint, VQWeights
 from mvot_jax.checkpoints import adapter_config, adapters, tensors, vq_files
 from mvot_jax.checkpoints.adapters import Adapter
-from mvot_jax.checkpoints.folders import INDEX, find_downloaded, find_folder, find_model
+from mvot_jax.checkpoints.folders import (
+  INDEX,
+  absolute_name,
+  find_downloaded,
+  find_folder,
+  find_model,
+)
 from mvot_jax.checkpoints.tensors import LazyTensors
 from mvot_jax.io import files, outputs
 from mvot_jax.io.files import Location
@@ -136,13 +142,15 @@ class Chameleon(Backbone):
     index: Index,
     folder: epath.Path,
     dtype: str,
-    for_transformers: bool,
+    to: str,
     read_processor: Callable[[], Processor],
   ) -> dict[str, Any]:
     """Writes a Hugging Face checkpoint with any adapter merged in, tensor by tensor on the host.
 
-    transformers can always read the result, so `for_transformers` makes no difference.
+    Both transformers and this package read the result.
     """
+    if to == "peft":
+      raise ValueError("an adapter for Chameleon is saved in PEFT's format already")
     checkpoint = self.adapter.merge_into(self.checkpoint) if self.adapter else self.checkpoint
     weights = _weights_to_export(checkpoint, dtype)
     chameleon_hub.write(dataclasses.replace(checkpoint, tensors=weights), folder)
@@ -150,6 +158,9 @@ class Chameleon(Backbone):
     if "base_digest" in index or self.digest:
       exported["digest"] = outputs.digest(self.fingerprint())[:8]
     return exported
+
+  def trained_head_rows(self, train_head: bool | str, codes: slice) -> range:
+    return range(codes.start, codes.stop) if train_head == "images" else range(0)
 
   def saves_only_adapter(self, network: Network) -> bool:
     return network.adapter is not None
@@ -173,6 +184,12 @@ class Chameleon(Backbone):
   def _read_head(self) -> np.ndarray:
     """Reads the output head, as [width, vocabulary]."""
     return self.frozen_checkpoint().tensors[_HEAD].T
+
+
+def load_vqgan(source: Location) -> VQGAN:
+  """Returns the VQGAN of Meta's vqgan.ckpt or of a checkpoint, to give to another model."""
+  vq = _read_vq(source)
+  return VQGAN(vq.config, vq.read(), "meta")
 
 
 def _text_tokenizer(checkpoint: Checkpoint) -> ChameleonText:
@@ -201,8 +218,8 @@ def _find_files(source: Location, adapter: Location | None, vqgan: Location | No
   return Chameleon(
     checkpoint=checkpoint,
     adapter=adapters.read(adapter_folder, checkpoint) if adapter_folder else None,
-    base=_absolute_name(source),
-    vqgan=_absolute_name(vqgan) if vqgan else None,
+    base=absolute_name(source),
+    vqgan=absolute_name(vqgan) if vqgan else None,
     revision=revision,
     digest=_stored_digest(folder),
   )
@@ -258,17 +275,6 @@ def _read_vq(source: Location) -> VQWeights:
     return chameleon_meta.read_vq(path)
   found = [*files.glob(path, "vqgan.ckpt"), *files.glob(path, "tokenizer/vqgan.ckpt")]
   return chameleon_meta.read_vq(found[0]) if found else _read_checkpoint(path).vq
-
-
-def _absolute_name(source: Location) -> str:
-  """Returns a hub id as it is, and a path in a form that holds from any working directory."""
-  path = epath.Path(source).expanduser()
-  if not path.exists():
-    return str(source)
-  # In the hub's cache a file links to a blob, which has no vqgan.yaml beside it.
-  return str(
-    files.absolute_path(path) if path.is_dir() else files.absolute_path(path.parent) / path.name
-  )
 
 
 def _weights_to_export(checkpoint: Checkpoint, dtype: str) -> LazyTensors:

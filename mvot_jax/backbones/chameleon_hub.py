@@ -19,7 +19,6 @@ from mvot_jax.tokenizers.vqgan_network import VQConfig
 
 CONFIG = "config.json"
 VQ_PREFIX = "model.vqmodel."
-_SHARD_INDEX = "model.safetensors.index.json"
 _TOKENIZER, _TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 _ADDED_TOKENS = "added_tokens.json"
 _PROCESSOR, _PREPROCESSOR = "processor_config.json", "preprocessor_config.json"
@@ -27,7 +26,6 @@ _TOKENIZER_FILES = (_TOKENIZER, _TOKENIZER_CONFIG, _ADDED_TOKENS)
 OUTPUTS = (CONFIG, *weight_files.MODEL, *_TOKENIZER_FILES, _PROCESSOR, _PREPROCESSOR)
 
 _TIED = ("model.embed_tokens.weight", "lm_head.weight")
-_SHARD_BYTES = 2**28  # A shard is in memory twice while it is written.
 _FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "rope_scaling": None}
 _PLAIN_TOKEN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 
@@ -149,23 +147,8 @@ def write(checkpoint: Checkpoint, folder: epath.Path) -> None:
   config, vq_config = checkpoint.config, checkpoint.vq.config
   ids = token_ids(checkpoint.tokenizer_json)
   vq = {VQ_PREFIX + name: reader for name, reader in checkpoint.vq.tensors.readers.items()}
-  weights = checkpoint.tensors | LazyTensors(vq)
-  folder.mkdir(parents=True, exist_ok=True)
-  weight_map: dict[str, str] = {}
-  shard, dtypes = {}, {}
-  total_size = 0
-  for count, name in enumerate(weights, 1):
-    shard[name] = weights[name]
-    dtypes[name] = shard[name].dtype.name
-    total_size += shard[name].nbytes
-    if count == len(weights) or sum(tensor.nbytes for tensor in shard.values()) >= _SHARD_BYTES:
-      file = f"model-{len(set(weight_map.values())) + 1:05}.safetensors"
-      weight_files.write_safetensors(folder / file, shard)
-      weight_map |= dict.fromkeys(shard, file)
-      shard = {}
+  dtypes = weight_files.write_shards(checkpoint.tensors | LazyTensors(vq), folder)
   if hosts.is_first():
-    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
-    files.write_json(folder / _SHARD_INDEX, index)
     write_config(folder, config, vq_config, ids, dtypes["model.layers.0.mlp.up_proj.weight"])
     write_tokenizer(checkpoint.tokenizer_json, folder)
     write_image_settings(folder, checkpoint.image_settings, vq_config)

@@ -16,7 +16,6 @@ from mvot_jax.model.config import CoupledConfig, GridConfig, TransformerConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.network import Network
 from mvot_jax.sequences.processor import Processor
-from mvot_jax.tokenizers.codec import FrameCodec
 from mvot_jax.tokenizers.text import (
   BPETokenizer,
   PieceTokenizer,
@@ -24,13 +23,10 @@ from mvot_jax.tokenizers.text import (
   parse_tokenizer,
   token_names,
 )
-from mvot_jax.tokenizers.tiles import Tiles
 from mvot_jax.tokenizers.vocabulary import Vocabulary
-from mvot_jax.tokenizers.vqgan import VQGAN
 from mvot_jax.tokenizers.vqgan_network import VQConfig
 
 WEIGHTS = "model.safetensors"
-_TILES = "patch_vq.safetensors"
 _CONFIGS = {"rope": TransformerConfig, "window": GridConfig, "coupled": CoupledConfig}
 
 
@@ -58,17 +54,17 @@ class Scratch(Backbone):
       text = BPETokenizer(parse_tokenizer(json.dumps(stored["bpe"])), vocabulary.codes.stop)
     else:
       text = PieceTokenizer(stored["pieces"], vocabulary.codes.stop)
-    return Tokenizers(text, self._read_images(index["images"]), vocabulary)
+    return Tokenizers(text, vq_files.read_codec(self.folder, index["images"]), vocabulary)
 
   def read_weights(self, index: Index, dtype: str, mesh: str, quantize: str) -> Weights:
     """Reads the transformer and any adapter. It ignores `mesh`, and refuses `quantize`."""
     if quantize:
-      raise ValueError("it is a small model; quantize is for Chameleon's weights")
+      raise ValueError("it is a small model; quantize is for pretrained weights")
     weights = weight_files.read_safetensors(self.folder / WEIGHTS)
     transformer = tensors.abstract_transformer(self.read_config(index), dtype)
     adapter = None
     if stored := index.get("lora"):
-      adapter = LoraConfig(**stored | {"targets": tuple(stored["targets"]), "by_layer": ()})
+      adapter = LoraConfig.from_json(stored)
       lora.add_lora(transformer, adapter)
     tensors.assign(transformer, weights, None)
     network = Network.from_transformer(transformer, adapter)
@@ -89,19 +85,15 @@ class Scratch(Backbone):
   ) -> dict[str, Any]:
     """Writes all the weights, with any adapter's, and so never needs `write_base`."""
     weight_files.write_safetensors(folder / WEIGHTS, tensors.to_tensors(network.transformer()))
-    images, text = processor.images, processor.text
-    if isinstance(images.quantizer, Tiles):
-      weight_files.write_safetensors(folder / _TILES, {"tiles": images.quantizer.tiles})
-    elif images.is_neural:
-      vq_files.write(images, folder)
+    vq_files.write_codec(processor.images, folder)
+    text = processor.text
     index: dict[str, Any] = {
       "positions": next(name for name, kind in _CONFIGS.items() if type(network.config) is kind),
       "transformer": dataclasses.asdict(network.config),
       "vocabulary": dataclasses.asdict(processor.vocabulary),
     }
     if network.adapter:
-      index["lora"] = dataclasses.asdict(network.adapter)
-      del index["lora"]["head_rows"]  # Only Chameleon's adapters have any.
+      index["lora"] = network.adapter.to_json()
     if isinstance(text, BPETokenizer):
       return index | {"text": {"kind": "bpe", "bpe": json.loads(text.backend.to_str())}}
     assert isinstance(text, PieceTokenizer)
@@ -112,10 +104,12 @@ class Scratch(Backbone):
     index: Index,
     folder: epath.Path,
     dtype: str,
-    for_transformers: bool,
+    to: str,
     read_processor: Callable[[], Processor],
   ) -> dict[str, Any]:
-    processor = read_processor()
+    if to == "peft":
+      raise ValueError("it is a small model; --to=peft is for a tuned language model")
+    processor, for_transformers = read_processor(), to == "hf"
     network = self.read_weights(index, dtype or "float32", "", "").network
     if for_transformers and network.adapter:
       raise ValueError("it is a small model with an adapter, which transformers cannot read")
@@ -130,15 +124,10 @@ class Scratch(Backbone):
       _write_hub_config(network, processor.vocabulary, folder)
     return {**index, **own, "images": processor.images.to_json()}
 
-  def _read_images(self, record: Index) -> FrameCodec | None:
-    """Returns the stored image tokenizer, or None if it was a user's own."""
-    if record["kind"] == Tiles.kind:
-      tiles = Tiles.from_json(weight_files.read_safetensors(self.folder / _TILES)["tiles"], record)
-      return FrameCodec.from_json(tiles, tiles.largest, record)
-    if record["kind"] == VQGAN.kind:
-      trained = vq_files.read(self.folder)
-      return FrameCodec.from_json(trained.quantizer, trained.largest, record)
-    return None
+  def trained_head_rows(self, train_head: bool | str, codes: slice) -> range:
+    if train_head == "images":
+      raise ValueError("a small model trains its whole head or none of it, not its image rows")
+    return range(0)
 
 
 def _write_hub_config(network: Network, vocabulary: Vocabulary, folder: epath.Path) -> None:

@@ -125,6 +125,7 @@ def write(
   whole_tables: Iterable[str],
   base: str,
   revision: str | None,
+  task_type: str = "",
 ) -> None:
   """Writes an adapter_config.json. `whole_tables` go in `modules_to_save`, which unties them."""
   record = {
@@ -144,7 +145,7 @@ def write(
     record["alpha_pattern"] = {name: each.alpha for name, each in own.items()}
   if config.head_rows:
     record["trainable_token_indices"] = {HEAD: list(config.head_rows)}
-  optional = {"use_dora": config.dora, "revision": revision}
+  optional = {"use_dora": config.dora, "revision": revision, "task_type": task_type}
   files.write_json(folder / FILE, record | {key: v for key, v in optional.items() if v})
 
 

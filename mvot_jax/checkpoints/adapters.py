@@ -222,9 +222,7 @@ def write(
       stored[magnitude] = factors.magnitude
   if adapter.head_rows is not None:
     stored[_TOKEN_ROWS.format(f"{HEAD}.token_adapter")] = adapter.head_rows
-  folder.mkdir(parents=True, exist_ok=True)
-  path = folder / weight_files.ADAPTER[0]
-  weight_files.write_safetensors(path, {_PREFIX + name: tensor for name, tensor in stored.items()})
+  write_tensors(stored, folder)
   if hosts.is_first():
     whole_tables = [table for table in TABLES if f"{table}.weight" in stored]
     adapter_config.write(folder, adapter.config, whole_tables, base, revision)
@@ -232,6 +230,13 @@ def write(
       chameleon_hub.write_tokenizer(adapter.tokenizer_json, folder)
     if adapter.image_settings:
       chameleon_hub.write_image_settings(folder, adapter.image_settings, vq)
+
+
+def write_tensors(stored: Mapping[str, np.ndarray], folder: epath.Path) -> None:
+  """Writes an adapter's tensors, under the names that PEFT gives them."""
+  folder.mkdir(parents=True, exist_ok=True)
+  path = folder / weight_files.ADAPTER[0]
+  weight_files.write_safetensors(path, {_PREFIX + name: tensor for name, tensor in stored.items()})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """Finding a model's folder: on disk, in a run, among the shipped ones, or on the hub."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from etils import epath
 
-from mvot_jax.backbones import chameleon_hub, chameleon_meta
+from mvot_jax.backbones import causal_lm_hub, chameleon_hub, chameleon_meta
 from mvot_jax.checkpoints import adapter_config, weight_files
 from mvot_jax.io import files
 from mvot_jax.io.files import Location
@@ -14,7 +15,7 @@ INDEX = "mvot.json"
 _SHIPPED = epath.Path(__file__).parents[1] / "shipped"
 _NEW_MODELS_START = "checkpoints/start"  # In a run that trains from scratch.
 _MARKER_FILES = (INDEX, chameleon_hub.CONFIG, adapter_config.FILE)
-_FIRST_DOWNLOAD = ["*.json", "*.safetensors"]
+_FIRST_DOWNLOAD = ["*.json", causal_lm_hub.TEMPLATE, "*.safetensors"]
 _OTHER_WEIGHTS = ["pytorch_model*.bin", "*consolidated*.pth", "*vqgan.ckpt", "*vqgan.yaml"]
 
 
@@ -31,8 +32,13 @@ def shipped_models() -> list[str]:
   return sorted(path.name for path in _SHIPPED.iterdir() if (path / INDEX).exists())
 
 
-def find_folder(source: Location, revision: str | None = None) -> epath.Path:
-  """Returns the folder for a path, a run, a shipped name, or a hub id, which it downloads."""
+def find_folder(
+  source: Location, revision: str | None = None, check: Callable[[epath.Path], None] | None = None
+) -> epath.Path:
+  """Returns the folder for a path, a run, a shipped name, or a hub id, which it downloads.
+
+  `check` gets a download's folder once that has its config.json, and may stop it by raising.
+  """
   folder = epath.Path(source).expanduser()
   shipped = shipped_models()
   is_shipped = str(source).lower() in shipped
@@ -45,12 +51,14 @@ def find_folder(source: Location, revision: str | None = None) -> epath.Path:
     return _SHIPPED / str(source).lower()
   if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)) or folder.parent.exists():
     raise FileNotFoundError(f"{source}: no such model folder; shipped are {', '.join(shipped)}")
+  if check:
+    check(_fetch_snapshot(str(source), revision, [chameleon_hub.CONFIG, INDEX]))
   return _download(str(source), revision)
 
 
 def find_model(source: Location) -> epath.Path:
   """Returns the folder that `find_folder` finds, or raises if it holds no model or adapter."""
-  if _is_model(folder := find_folder(source)):
+  if _is_model(folder := find_folder(source, check=_check_config)):
     return folder
   if not folder.is_dir():
     raise NotADirectoryError(f"{folder}: not a model folder, but a file; give the folder it is in")
@@ -59,6 +67,23 @@ def find_model(source: Location) -> epath.Path:
   raise FileNotFoundError(
     f"{folder}: not a model folder: no {', '.join(_MARKER_FILES)} or params.json"
   )
+
+
+def absolute_name(source: Location) -> str:
+  """Returns a hub id as it is, and a path in a form that holds from any working directory."""
+  path = epath.Path(source).expanduser()
+  if not path.exists():
+    return str(source)
+  # In the hub's cache a file links to a blob, which has no vqgan.yaml beside it.
+  return str(
+    files.absolute_path(path) if path.is_dir() else files.absolute_path(path.parent) / path.name
+  )
+
+
+def _check_config(folder: epath.Path) -> None:
+  """Refuses a config.json that is neither Chameleon's nor that of a language model that we run."""
+  if causal_lm_hub.model_type(folder) not in (None, "chameleon"):
+    causal_lm_hub.read_config(folder)
 
 
 def _is_model(folder: epath.Path) -> bool:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils import epath
 
-from mvot_jax.backbones import chameleon_hub, scratch
+from mvot_jax.backbones import causal_lm_hub, chameleon_hub, scratch
 from mvot_jax.backbones.base import Backbone, Index, ModelFiles
+from mvot_jax.backbones.causal_lm import CausalLM
 from mvot_jax.backbones.chameleon import Chameleon
 from mvot_jax.checkpoints import adapter_config, migrate
 from mvot_jax.checkpoints.data_record import DataRecord
@@ -24,6 +25,7 @@ from mvot_jax.model.network import Network
 from mvot_jax.sequences import contexts, methods
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.tokenizers.codec import (
+  NO_IMAGES,
   FrameCodec,
   ImageTokenizer,
   Padding,
@@ -32,7 +34,9 @@ from mvot_jax.tokenizers.codec import (
   codebook_digest,
 )
 
-BACKBONES: dict[str, type[Backbone]] = {each.name: each for each in (scratch.Scratch, Chameleon)}
+BACKBONES: dict[str, type[Backbone]] = {
+  each.name: each for each in (scratch.Scratch, Chameleon, CausalLM)
+}
 _DTYPES = ("float32", "bfloat16")
 _MODEL_FILES = (INDEX, chameleon_hub.CONFIG, adapter_config.FILE, scratch.WEIGHTS, "params.json")
 
@@ -130,6 +134,8 @@ def read_index(source: Location, adapter: Location | None = None) -> dict[str, A
       if not re.fullmatch(r"[\w-]*", str(name)):
         raise ValueError(f"{name!r:.60} is no task's name")
     index = migrate.upgrade(stored)
+    if not stored and causal_lm_hub.model_type(folder) not in (None, "chameleon"):
+      index |= {"backbone": CausalLM.name, "images": NO_IMAGES.to_json()}
     for name in (index["method"]["name"], index["method"]["context"]):
       if not re.fullmatch(r"[^:]+", name):
         raise ValueError(f"{name!r:.60} is no method's name")
@@ -142,6 +148,11 @@ def read_index(source: Location, adapter: Location | None = None) -> dict[str, A
 def is_pretrained(index: Index) -> bool:
   """Returns whether an index is that of weights from elsewhere. An empty one means no model."""
   return bool(index) and BACKBONES[index["backbone"]].is_pretrained
+
+
+def lacks_image_tokens(index: Index) -> bool:
+  """Returns whether an index is that of a language model which has not been given any yet."""
+  return bool(index) and index["images"]["kind"] == NO_IMAGES.quantizer.kind
 
 
 def only_task_name(index: Index) -> str | None:
@@ -229,17 +240,17 @@ def write(model: Contents, folder: epath.Path) -> None:
 def export(
   where: ModelFiles,
   out: epath.Path,
-  for_transformers: bool,
+  to: str,
   dtype: str = "",
   own: Replacements = Replacements(),
 ) -> None:
-  """Writes any model to a folder that stands alone, and that loads here again."""
+  """Writes any model to a folder for "mvot", "hf" or "peft", which also loads here again."""
   check_dtype(dtype or "float32")
   outputs.check_free(out, "convert", None, (*chameleon_hub.OUTPUTS, *_MODEL_FILES, "model"))
   backbone, index = open_backbone(where)
   processor = functools.partial(_read_processor, backbone, index, own)
   with files.record_errors_at(where.source):
-    exported = backbone.export(index, out, dtype, for_transformers, processor)
+    exported = backbone.export(index, out, dtype, to, processor)
   _write_index(out, exported)
 
 

@@ -1,7 +1,8 @@
-"""A trained image tokenizer on disk: in a folder of its own, or in that of a small model."""
+"""A trained image tokenizer on disk: in a folder of its own, or in that of a model."""
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,14 @@ from etils import epath
 from mvot_jax.backbones.chameleon_hub import VQWeights
 from mvot_jax.checkpoints import weight_files
 from mvot_jax.io import files, hosts
-from mvot_jax.tokenizers.codec import FrameCodec, ImageTokenizer
+from mvot_jax.tokenizers.codec import NO_IMAGES, FrameCodec, ImageTokenizer
+from mvot_jax.tokenizers.tiles import Tiles
 from mvot_jax.tokenizers.vqgan import VQGAN, vqgan_of
 from mvot_jax.tokenizers.vqgan_network import PatchVQConfig, VQConfig
 
 FORMAT_VERSION = 1
 INDEX, WEIGHTS = "vq.json", "vq.safetensors"
+_TILES = "patch_vq.safetensors"
 RUN = "tokenizer-train"  # The name that its training's records have.
 
 
@@ -72,3 +75,22 @@ def write(codec: FrameCodec, folder: epath.Path) -> None:
   }
   if hosts.is_first():
     files.write_json(folder / INDEX, index)
+
+
+def write_codec(codec: FrameCodec, folder: epath.Path) -> None:
+  """Saves a model's tiles or its VQGAN in its folder. A user's own tokenizer is only named."""
+  if isinstance(codec.quantizer, Tiles):
+    weight_files.write_safetensors(folder / _TILES, {"tiles": codec.quantizer.tiles})
+  elif codec.is_neural:
+    write(codec, folder)
+
+
+def read_codec(folder: epath.Path, record: Mapping[str, Any]) -> FrameCodec | None:
+  """Returns the image tokenizer that a model's index records, or None if it was a user's own."""
+  if record["kind"] == Tiles.kind:
+    tiles = Tiles.from_json(weight_files.read_safetensors(folder / _TILES)["tiles"], record)
+    return FrameCodec.from_json(tiles, tiles.largest, record)
+  if record["kind"] == VQGAN.kind:
+    trained = read(folder)
+    return FrameCodec.from_json(trained.quantizer, trained.largest, record)
+  return NO_IMAGES if record["kind"] == NO_IMAGES.quantizer.kind else None

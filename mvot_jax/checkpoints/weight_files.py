@@ -29,6 +29,7 @@ MODEL = (
   "pytorch_model.bin.index.json",
 )
 ADAPTER = ("adapter_model.safetensors", "adapter_model.bin")
+_SHARD_BYTES = 2**28  # A shard is in memory twice while it is written.
 _SHARD = re.compile(r"-\d+-of-\d+\.")
 # torch.compile, DDP, FSDP and activation checkpointing put these into a module's name.
 _WRAPPERS = re.compile(r"\b(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\\?\.")
@@ -141,6 +142,27 @@ def write_safetensors(path: epath.Path, tensors: Mapping[str, np.ndarray]) -> No
   whole = {name: np.ascontiguousarray(tensors[name]) for name in tensors}
   if hosts.is_first():
     path.write_bytes(safetensors.numpy.save(whole, {"format": "pt"}))
+
+
+def write_shards(weights: Mapping[str, np.ndarray], folder: epath.Path) -> dict[str, str]:
+  """Writes a model's shards, each before the next is read, and returns each tensor's dtype."""
+  folder.mkdir(parents=True, exist_ok=True)
+  weight_map: dict[str, str] = {}
+  shard, dtypes = {}, {}
+  total_size = 0
+  for count, name in enumerate(weights, 1):
+    shard[name] = weights[name]
+    dtypes[name] = shard[name].dtype.name
+    total_size += shard[name].nbytes
+    if count == len(weights) or sum(tensor.nbytes for tensor in shard.values()) >= _SHARD_BYTES:
+      file = f"model-{len(set(weight_map.values())) + 1:05}.safetensors"
+      write_safetensors(folder / file, shard)
+      weight_map |= dict.fromkeys(shard, file)
+      shard = {}
+  if hosts.is_first():
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+    files.write_json(folder / "model.safetensors.index.json", index)
+  return dtypes
 
 
 def _read_bytes_as_tensor(

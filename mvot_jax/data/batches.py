@@ -15,7 +15,7 @@ from mvot_jax.data.source import Source
 from mvot_jax.episode import Episode, Image, Text
 from mvot_jax.options import Options, option
 from mvot_jax.sequences.batch import Batch, pad, round_up
-from mvot_jax.sequences.processor import Processor
+from mvot_jax.sequences.processor import Processor, shared_prefix_length
 from mvot_jax.sequences.rows import (
   EncodeWithNoise,
   Row,
@@ -34,6 +34,7 @@ _SURVEYED_ROWS = 512  # The padded lengths are chosen from this many rows.
 _QUANTILES = (0.7, 1.0)
 # Frames are most of a row, so data with frames of several sizes gets one more padded length.
 _FRAME_QUANTILES = (0.3, 0.6, 1.0)
+_TIGHT_QUANTILES = (0.2, 0.4, 0.6, 0.75, 0.9, 0.97, 1.0)
 _ROUNDING = 8
 _MIN_TEXT_TOKENS = 64
 
@@ -91,7 +92,8 @@ class Batches:
 
   Every host plans whole batches, but encodes only the frames of `own_rows`, through `cache` if
   there is one. A fresh problem is skipped if it needs more than `positions` positions, or if its
-  text cannot be tokenized.
+  text cannot be tokenized. With `saves_tokens`, for a model on which a token takes long, rows are
+  padded to more lengths, and the opening that they all share is read once.
 
   Attributes:
     tokens_per_row: The mean number of tokens in a row, without padding.
@@ -107,6 +109,7 @@ class Batches:
     own_rows: Collection[int] | None = None,
     cache: CodeCache | None = None,
     positions: float = math.inf,
+    saves_tokens: bool = False,
   ):
     if not source.stored and not settings.sample_branches:
       raise ValueError("fresh, mixed and streamed problems need sample_branches")
@@ -129,7 +132,8 @@ class Batches:
       lambda epoch: np.random.default_rng([seed, 1, epoch]).permutation(len(self._epoch_rows))
     )
     surveyed = [plan.row for plan in self._plan_rows(0, source.limit_count(_SURVEYED_ROWS))]
-    self._padding = choose_padding(processor, [row.shape() for row in surveyed])
+    self._padding = choose_padding(processor, [row.shape() for row in surveyed], saves_tokens)
+    self._opening = _shared_opening(surveyed, processor) if saves_tokens else []
     self.tokens_per_row = float(np.mean([row.count_tokens() for row in surveyed]))
     self.skipped = dict[int, list[str]]()
 
@@ -274,7 +278,11 @@ class Batches:
 
   def _make_batch(self, plans: Sequence[_RowPlan], shape: TreeShape) -> Batch:
     rows = [self._build_row(x) if i in self._own_rows else x.row for i, x in enumerate(plans)]
-    return pad(rows, shape, self._processor.vocabulary, self._settings.batch_size)
+    batch = pad(rows, shape, self._processor.vocabulary, self._settings.batch_size)
+    opening = self._opening
+    if batch.vectors is None and all(row.trunk[: len(opening)] == opening for row in rows):
+      return dataclasses.replace(batch, opening=len(opening))
+    return batch
 
   def _build_row(self, plan: _RowPlan, encode: EncodeWithNoise | None = None) -> Row:
     """Returns a plan's row with its frames encoded."""
@@ -319,6 +327,14 @@ class Batches:
     return max(usual, own)
 
 
+def _shared_opening(rows: Sequence[Row], processor: Processor) -> list[int]:
+  """Returns the tokens that all the rows start with, up to a frame, which may not be encoded."""
+  first = rows[0].trunk
+  length = min(shared_prefix_length(first, row.trunk) for row in rows)
+  begin = processor.vocabulary.begin_image
+  return list(itertools.takewhile(lambda token: token != begin, first[:length]))
+
+
 def _without_given_frames(episode: Episode) -> Episode:
   """Returns the episode with a caption in place of each given frame, as it is when sampling."""
   return episode.with_trace(
@@ -348,27 +364,40 @@ def _flip_coin(probability: float, rng: np.random.Generator) -> bool:
 
 
 def choose_padding(
-  processor: Processor, surveyed: Sequence[TreeShape]
+  processor: Processor, surveyed: Sequence[TreeShape], is_tight: bool = False
 ) -> "_QuantilePadding | _DoublingPadding":
   """Returns a rule that pads rows like the surveyed ones to few shapes, as each compiles once."""
-  rule = _DoublingPadding if processor.has_free_form else _QuantilePadding
-  return rule(processor, surveyed)
+  if processor.has_free_form:
+    return _DoublingPadding(processor, surveyed)
+  if is_tight:
+    return _QuantilePadding(processor, surveyed, _TIGHT_QUANTILES, is_joint=True)
+  if processor.images.is_unpadded:
+    return _QuantilePadding(processor, surveyed, _FRAME_QUANTILES, is_joint=True)
+  return _QuantilePadding(processor, surveyed, _QUANTILES, is_joint=False)
 
 
 class _QuantilePadding:
   """A rule that pads each varying part of a row to a quantile of its surveyed lengths.
 
+  With `is_joint`, all the parts of a batch take the same quantile. That makes far fewer shapes, and
+  compiling the others would cost more than their padding does.
+
   Attributes:
     min_shape: The lengths that every batch has in the parts that do not vary, and 0 in the others.
   """
 
-  def __init__(self, processor: Processor, surveyed: Sequence[TreeShape]):
-    self._frames_vary = processor.images.is_unpadded
+  def __init__(
+    self,
+    processor: Processor,
+    surveyed: Sequence[TreeShape],
+    quantiles: Sequence[float],
+    is_joint: bool,
+  ):
+    self._is_joint = is_joint
     varying = ["words", "trunk"] if processor.is_causal else ["trunk"]
-    if self._frames_vary:
+    if processor.images.is_unpadded:
       varying += ["stem", "frame"]
     self.min_shape = dataclasses.replace(covering_shape(surveyed), **dict.fromkeys(varying, 0))
-    quantiles = _FRAME_QUANTILES if self._frames_vary else _QUANTILES
     self._choices = dict[str, list[int]]()
     for part in varying:
       lengths = np.quantile([getattr(shape, part) for shape in surveyed], quantiles)
@@ -385,12 +414,10 @@ class _QuantilePadding:
   def batch_lengths(self, shape: TreeShape) -> dict[str, int]:
     """Returns the padded length of each varying part of a batch whose rows all fit `shape`."""
     needed = self.row_lengths(shape)
-    if not self._frames_vary:
+    if not self._is_joint:
       return needed
-    # All the parts take the same quantile, which makes three shapes in place of nine. Compiling
-    # the others would cost more than their padding does.
-    for index in range(len(_FRAME_QUANTILES)):
-      lengths = {part: choices[index] for part, choices in self._choices.items()}
+    for at_quantile in zip(*self._choices.values(), strict=True):
+      lengths = dict(zip(self._choices, at_quantile, strict=True))
       if all(needed[part] <= lengths[part] for part in needed):
         return lengths
     return {part: max(needed[part], choices[-1]) for part, choices in self._choices.items()}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 from etils import epy
@@ -26,6 +26,27 @@ STEP_ANGLES = 2 * np.pi / np.array([5, 40], np.float32)
 LEAST_COUPLED_HEAD_DIM = 2 * (SPATIAL_PAIRS + len(STEP_ANGLES) + 2)
 _NO_CELL = -1
 _USUAL_KEYS = 64
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Family:
+  """The choices in which families of decoders differ, other than their sizes and positions.
+
+  Attributes:
+    qk_norm: The norm of each head's queries and keys.
+    biased: The projections that have a bias, such as "q_proj".
+    is_tied: Whether the head is the table of embeddings.
+    kept_bytes: Stacked layers keep their matrix products for the backward pass if those take no
+      more than this, and otherwise compute them again.
+  """
+
+  qk_norm: Literal["none", "layer", "rms"]
+  biased: tuple[str, ...] = ()
+  is_tied: bool = False
+  kept_bytes: int = 0
+
+
+CHAMELEON = Family(qk_norm="layer")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,10 +68,24 @@ class TransformerConfig:
     heads, shared = self.num_attention_heads, self.num_key_value_heads
     if min(heads, shared, self.hidden_size, self.num_hidden_layers) < 1:
       raise ValueError(f"sizes must be positive; got {self}")
-    if self.hidden_size % (2 * heads):
-      raise ValueError(f"a width of {self.hidden_size} does not make {heads} heads of even size")
+    self._check_head_dim()
     if heads % shared:
       raise ValueError(f"{heads} heads cannot share {shared} key/value heads evenly")
+
+  def _check_head_dim(self) -> None:
+    heads = self.num_attention_heads
+    if self.hidden_size % (2 * heads):
+      raise ValueError(f"a width of {self.hidden_size} does not make {heads} heads of even size")
+
+  @property
+  def family(self) -> Family:
+    """How its layers differ from those of other families."""
+    return CHAMELEON
+
+  @property
+  def new_tokens(self) -> int:
+    """How many tokens at the end of the vocabulary have rows apart from the pretrained tables."""
+    return 0
 
   @property
   def head_dim(self) -> int:
@@ -66,6 +101,10 @@ class TransformerConfig:
   def has_coupled_steps(self) -> bool:
     """True if an action of the list and its step of the trace share a position."""
     return False
+
+  def hides_keys(self, length: int) -> bool:
+    """Returns whether `window_mask` may hide a key in a sequence of this many tokens."""
+    return self.has_window
 
   def positions(self, tokens: Int[Array, "*B T"]) -> Array:
     """Returns the position of each token of causal sequences."""
@@ -93,6 +132,74 @@ class TransformerConfig:
     angles = positions[:, :, None, None] * self.rope_frequencies()
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     return cos, sin, cos, sin
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Llama3Scaling:
+  """Llama 3's RoPE scaling, which slows the channels that turn slowly, and leaves the fast ones."""
+
+  factor: float
+  low_freq_factor: float
+  high_freq_factor: float
+  original_max_position_embeddings: int
+
+  def __call__(self, frequencies: Float[Array, " C/2"]) -> Float[Array, " C/2"]:
+    turns = self.original_max_position_embeddings * frequencies / (2 * math.pi)
+    kept = (turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)
+    kept = jnp.clip(kept, 0, 1)
+    return frequencies * (kept + (1 - kept) / self.factor)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CausalLMConfig(TransformerConfig):
+  """The sizes of a pretrained language model: a Llama, a Mistral, a Qwen2 or a Qwen3.
+
+  Attributes:
+    text_rows: The rows of its pretrained tables. The tokens from there to `vocab_size` are new.
+    head_size: The channels of a head, which need not add up to the width.
+    sliding_window: How many tokens a query sees, itself included; 0 for all.
+  """
+
+  text_rows: int
+  head_size: int
+  layout: Family
+  rope_scaling: Llama3Scaling | None = None
+  sliding_window: int = 0
+
+  def _check_head_dim(self) -> None:
+    if self.head_size < 2 or self.head_size % 2:
+      raise ValueError(f"head_dim must be even; got {self.head_size}")
+
+  @property
+  def family(self) -> Family:
+    return self.layout
+
+  @property
+  def new_tokens(self) -> int:
+    return self.vocab_size - self.text_rows
+
+  @property
+  def head_dim(self) -> int:
+    return self.head_size
+
+  def hides_keys(self, length: int) -> bool:
+    return 0 < self.sliding_window < length
+
+  def window_mask(self, queries: Array, keys: Array) -> Bool[Array, "*B T S"] | None:
+    if not self.sliding_window:
+      return None
+    return queries[..., :, None] - keys[..., None, :] < self.sliding_window
+
+  def positions_and_window(
+    self, tokens: Int[Array, "B S"], indices: Int[Array, "B T"]
+  ) -> tuple[Array, Bool[Array, "B T S"] | None]:
+    if not self.hides_keys(tokens.shape[1]):
+      return indices, None
+    return indices, self.window_mask(indices, self.positions(tokens))
+
+  def rope_frequencies(self) -> Float[Array, " C/2"]:
+    frequencies = super().rope_frequencies()
+    return self.rope_scaling(frequencies) if self.rope_scaling else frequencies
 
 
 class GridPosition(NamedTuple):

@@ -1,8 +1,8 @@
 """LoRA (Hu et al., 2021), wrapped around a finished transformer."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from mvot_jax.model import hardware
 from mvot_jax.model.ops import DropoutKey, dropout
-from mvot_jax.model.transformer import Transformer
+from mvot_jax.model.transformer import NewRows, Transformer
 
 TARGETS = {
   **dict.fromkeys(("q_proj", "k_proj", "v_proj", "o_proj"), "self_attn"),
@@ -67,6 +67,17 @@ class LoraConfig:
     )
     is_uniform = set(uniform.layers(num_layers)) == set(layers)
     return uniform if is_uniform else dataclasses.replace(uniform, by_layer=tuple(layers))
+
+  @classmethod
+  def from_json(cls, record: Mapping[str, Any]) -> "LoraConfig":
+    """Reads what `to_json` gives."""
+    return cls(**{**record, "targets": tuple(record["targets"]), "by_layer": ()})
+
+  def to_json(self) -> dict[str, Any]:
+    """Returns the settings of an adapter that `with_lora` made, for a model's index."""
+    record = dataclasses.asdict(self)
+    del record["head_rows"]  # Only Chameleon's adapters have any, and PEFT's files hold those.
+    return record
 
   def layers(self, num_layers: int) -> Sequence[LayerLora]:
     """Returns every adapted projection of a model with this many layers."""
@@ -161,10 +172,12 @@ def start_dropout(transformer: Transformer, key: Array) -> None:
 
 
 def trained_weights(config: LoraConfig | None) -> nnx.filterlib.Filter:
-  """Selects the adapter and perhaps the head; with no adapter, every weight."""
+  """Selects the adapter, any new rows and perhaps the head; with no adapter, every weight."""
   if config is None:
     return nnx.Param
-  return (nnx.LoRAParam, nnx.PathContains("lm_head")) if config.trains_head else nnx.LoRAParam
+  if config.trains_head:
+    return nnx.LoRAParam, nnx.PathContains("lm_head")
+  return nnx.LoRAParam, NewRows
 
 
 def _lora_layers(transformer: Transformer) -> Iterator[LoraLinear]:

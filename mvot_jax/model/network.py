@@ -17,9 +17,9 @@ from mvot_jax.io import hosts
 from mvot_jax.model import hardware, kernels, lora, quantization, sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.lora import LoraConfig
-from mvot_jax.model.ops import Heads, map_in_chunks, sum_in_chunks
+from mvot_jax.model.ops import ChunkTerm, Heads, map_in_chunks, sum_in_chunks, sum_where
 from mvot_jax.model.transformer import Transformer, stack_layers
-from mvot_jax.model.tree_mask import TreeAttention, TreeMask, tree_positions
+from mvot_jax.model.tree_mask import SharedOpening, TreeAttention, TreeMask, tree_positions
 from mvot_jax.sequences.batch import Batch, pad
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.sequences.rows import Row, TreeShape
@@ -27,6 +27,7 @@ from mvot_jax.tokenizers.vocabulary import Vocabulary
 
 _STATIC = {"static": True}
 _CHUNK_LOGITS = 2**22  # The logits of each row that are computed at once.
+_TEXT_CHUNK = 16  # The positions of each row whose text logits are computed, or skipped, at once.
 
 OnLogits = Callable[[Float[Array, "B T V"], Int[Array, "B T"]], Any]
 
@@ -110,6 +111,16 @@ class Network:
     lora.add_lora(transformer, adapter, seed)
     return self._with_transformer(transformer, adapter)
 
+  def with_new_tokens(
+    self, embeddings: Float[np.ndarray, "N D"], head: Float[np.ndarray, "N D"]
+  ) -> "Network":
+    """Returns a language model's network with these rows after its pretrained ones."""
+    transformer = self.transformer()
+    size = self.config.vocab_size + len(embeddings)
+    transformer.config = dataclasses.replace(self.config, vocab_size=size)
+    transformer.set_new_rows(jnp.asarray(embeddings), jnp.asarray(head))
+    return self._with_transformer(transformer, self.adapter)
+
   def with_base_head(self, fetch: Callable[[], Any] | None) -> "Network":
     """Returns a network that can restore its current head later, by calling `fetch`.
 
@@ -133,8 +144,8 @@ class Network:
     `remat` stacks the layers, and `donate` deletes the arrays that are replaced.
     """
     transformer = self.transformer()
-    head = transformer.lm_head
-    if self.adapter and self.adapter.trains_head and head.kernel.dtype != jnp.float32:
+    if self.adapter and self.adapter.trains_head and transformer.lm_head.kernel.dtype != "float32":
+      head = transformer.lm_head
       rounded = head.kernel.get_value()  # Small updates would vanish in bfloat16.
       head.dtype = rounded.dtype
       head.kernel.set_value(rounded.astype(jnp.float32))
@@ -167,8 +178,15 @@ class Network:
       tokens, positions = (_pad_trunk(x, shape, extra) for x in (tokens, positions))
       shape = dataclasses.replace(shape, trunk=shape.trunk + extra)
     positions = tree_positions(self.config, tokens, positions, shape)
-    window = (self.config, positions) if self.config.has_window else None
+    has_window = self.config.hides_keys(shape.trunk + shape.stem + shape.leaves)
+    window = (self.config, positions) if has_window else None
     attend = TreeAttention(shape, forks, stems, leaves, self.kernel, window)
+    is_split = self.mesh is not None and self.mesh.size > 1
+    if batch.opening and not is_split:
+      shared = SharedOpening(attend, batch.opening)
+      with _mesh_context(self):
+        joined = shared.join(tokens), shared.join(positions)
+        return shared.leaves_by_row(transformer.hidden(*joined, shared, shared.context))
     with _mesh_context(self):
       return transformer.hidden(tokens, positions, attend, shape.context, vectors=batch.vectors)
 
@@ -177,7 +195,7 @@ class Network:
 
     @_jit_once
     def mapped(network: Network, batch: Batch, key: Array | None) -> Any:
-      logits, head = _split_head(network)
+      logits, head = _split_head(network.transformer().head())
 
       def chunk(states: Array, targets: Array) -> Any:
         return _check_per_token(function(logits(head, states), targets), targets)
@@ -195,20 +213,53 @@ class Network:
 
     @_jit_once
     def summed(network: Network, batch: Batch, weights: dict[str, Array], key: Array | None) -> Any:
-      logits, head = _split_head(network)
-
-      def chunk(head: nnx.State, states: Array, labels: Any) -> tuple[Array, Any]:
-        targets, weights = labels
-        outputs = _check_per_token(function(logits(head, states), targets), targets)
-        total = sum((jnp.sum(outputs[name] * weights[name]) for name in weights), jnp.zeros(()))
-        return total, jax.lax.stop_gradient(outputs)
-
+      chunk, head = _weighted_term(function, network.transformer().head())
       labels = jnp.asarray(batch.targets), jax.lax.stop_gradient(weights)
       with _mesh_context(network):
         states = network.hidden(batch, key)
         return sum_in_chunks(chunk, head, states, labels, _logits_chunk(network))
 
     return summed(self, batch, weights, key)
+
+  def sum_allowed_logits(
+    self,
+    vocabulary: Vocabulary,
+    on_text: OnLogits,
+    on_codes: OnLogits,
+    batch: Batch,
+    weights: dict[str, Any],
+    key: Array | None,
+  ) -> tuple[Float[Array, ""], Any]:
+    """Returns what `sum_logits` does, but computes no logits of text where a code must come.
+
+    It is for a model whose codes are the last of its new tokens. `on_codes` gets the logits of the
+    codes alone, and codes as targets. Both functions must give the same names, and positions with
+    no target get zeros.
+    """
+    transformer, targets = self.transformer(), jnp.asarray(batch.targets)
+    is_code, has_target = vocabulary.is_code(targets), jnp.asarray(batch.weights) != 0
+    weights = jax.lax.stop_gradient(weights)
+
+    def on_new_tokens(logits: Array, codes: Array) -> Any:
+      return on_codes(logits[..., -vocabulary.num_codes :], codes)
+
+    with _mesh_context(self):
+      states = self.hidden(batch, key)
+      text = sum_where(
+        *_weighted_term(on_text, transformer.head()),
+        states,
+        (targets, weights),
+        has_target & ~is_code,
+        _TEXT_CHUNK,
+      )
+      codes = sum_where(
+        *_weighted_term(on_new_tokens, transformer.new_tokens_head()),
+        states,
+        (targets - vocabulary.first_code, weights),
+        has_target & is_code,
+        _CHUNK_LOGITS // vocabulary.num_codes,
+      )
+    return jax.tree.map(jnp.add, text, codes)
 
   @functools.partial(_jit_once, static_argnums=1)
   def log_probs(
@@ -220,7 +271,7 @@ class Network:
     """
 
     def target_log_probs(logits: Array, targets: Array) -> Array:
-      ids = jnp.arange(vocabulary.size)
+      ids = np.arange(vocabulary.size)
       logits = logits / temperature
       is_text = vocabulary.is_text(ids) | (ids == vocabulary.sep)
       allowed = jnp.where(vocabulary.is_code(targets)[..., None], vocabulary.is_code(ids), is_text)
@@ -233,8 +284,12 @@ class Network:
   def embeddings(self) -> Float[np.ndarray, "V D"]:
     """Returns the table of token embeddings on the host, in float32."""
     if "embeddings" not in self.derived:
-      table = self.transformer().embed_tokens.embedding.get_value()
-      self.derived["embeddings"] = hosts.gather(table).astype(np.float32)
+      transformer = self.transformer()
+      tables = [transformer.embed_tokens.embedding]
+      if self.config.new_tokens:
+        tables.append(transformer.new_embeddings)
+      on_host = [hosts.gather(table.get_value()).astype(np.float32) for table in tables]
+      self.derived["embeddings"] = np.concatenate(on_host)
     return self.derived["embeddings"]
 
   def causal_logits(self, ids: Int[np.ndarray, "B T"]) -> Float[Array, "B T V"]:
@@ -284,14 +339,30 @@ def _pad_trunk(x: Int[Array, "B N"], shape: TreeShape, extra: int) -> Int[Array,
   return jnp.concatenate([jnp.pad(trunk, [(0, 0), (0, extra)]), branches], axis=1)
 
 
-def _split_head(network: Network) -> tuple[Callable[[nnx.State, Array], Array], nnx.State]:
+def _split_head(layers: nnx.Module) -> tuple[Callable[[nnx.State, Array], Array], nnx.State]:
   """Returns a function from the head's weights and hidden states to logits, and those weights."""
-  graph, head = nnx.split(network.transformer().head())
+  graph, head = nnx.split(layers)
 
   def logits(head: nnx.State, states: Array) -> Array:
     return sharding.constrain(nnx.merge(graph, head)(states), "batch", None, "vocab")
 
   return logits, head
+
+
+def _weighted_term(function: OnLogits, layers: nnx.Module) -> tuple[ChunkTerm, nnx.State]:
+  """Returns the term that weights and sums `function`'s outputs, and the weights of the head.
+
+  The term's labels are the targets and the weights of the outputs, by name.
+  """
+  logits, head = _split_head(layers)
+
+  def term(head: nnx.State, states: Array, labels: Any) -> tuple[Array, Any]:
+    targets, weights = labels
+    outputs = _check_per_token(function(logits(head, states), targets), targets)
+    total = sum((jnp.sum(outputs[name] * weights[name]) for name in weights), jnp.zeros(()))
+    return total, jax.lax.stop_gradient(outputs)
+
+  return term, head
 
 
 def _check_per_token(outputs: Any, targets: Array) -> Any:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 Heads = Float[Array, "B T H C"]  # Queries, keys or values: batch, tokens, heads and channels.
 MASKED = -1e30  # The attention score of a masked key.
@@ -162,12 +162,18 @@ def map_in_chunks(
 
 
 def sum_in_chunks(
-  term: ChunkTerm, weights: Any, inputs: Float[Array, "B T D"], labels: Any, max_chunk: int
+  term: ChunkTerm,
+  weights: Any,
+  inputs: Float[Array, "B T D"],
+  labels: Any,
+  max_chunk: int,
+  is_needed: Callable[[Any], Array] | None = None,
 ) -> tuple[Float[Array, ""], Any]:
   """Returns `term(weights, inputs, labels)`. Positions whose labels are zero must add nothing.
 
   A chunk's gradient is taken while its logits are at hand, so they are neither kept nor computed
-  twice. The metrics get no gradient.
+  twice. The metrics get no gradient. A chunk is skipped, and has metrics of zero, if `is_needed`
+  says so of its labels.
   """
   if inputs.shape[1] <= max_chunk:
     return term(weights, inputs, labels)
@@ -175,9 +181,14 @@ def sum_in_chunks(
   constants, chunks = jax.lax.stop_gradient((weights, _split_chunks((inputs, labels), max_chunk)))
 
   def add(total: Any, chunk: tuple[Array, Any]) -> Any:
-    outputs, (d_weights, d_inputs) = jax.value_and_grad(term, (0, 1), has_aux=True)(
-      constants, *chunk
-    )
+    def compute() -> Any:
+      return jax.value_and_grad(term, (0, 1), has_aux=True)(constants, *chunk)
+
+    def skip() -> Any:
+      return optax.tree.zeros_like(jax.eval_shape(compute))
+
+    found = jax.lax.cond(is_needed(chunk[1]), compute, skip) if is_needed else compute()
+    outputs, (d_weights, d_inputs) = found
     return optax.tree.add(total, d_weights), (outputs, d_inputs)
 
   d_weights, ((terms, metrics), d_inputs) = jax.lax.scan(
@@ -185,6 +196,34 @@ def sum_in_chunks(
   )
   metrics, d_inputs = _join_chunks((metrics, d_inputs), inputs.shape[1])
   return _with_gradient((weights, inputs), terms.sum(), (d_weights, d_inputs)), metrics
+
+
+def sum_where(
+  term: ChunkTerm,
+  weights: Any,
+  inputs: Float[Array, "B T D"],
+  labels: Any,
+  where: Bool[Array, "B T"],
+  max_chunk: int,
+) -> tuple[Float[Array, ""], Any]:
+  """Returns what `sum_in_chunks` does, but pays only for the positions in `where`.
+
+  Those move to the front of their rows, and the chunks behind them are skipped. Labels and metrics
+  are [B, T], and are taken as zero at the other positions.
+  """
+  order = jnp.argsort(~where, axis=1, stable=True)
+  row = jnp.arange(len(order))[:, None]
+  kept = jax.tree.map(lambda x: jnp.where(where, x, 0)[row, order], labels)
+  total, metrics = sum_in_chunks(
+    lambda weights, chunk, pair: term(weights, chunk, pair[0]),
+    weights,
+    inputs[row, order],
+    (kept, where[row, order]),
+    max_chunk,
+    is_needed=lambda pair: pair[1].any(),
+  )
+  back = jnp.argsort(order, axis=1)
+  return total, jax.tree.map(lambda x: jnp.where(where, x[row, back], jnp.zeros_like(x)), metrics)
 
 
 @jax.custom_vjp

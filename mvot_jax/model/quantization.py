@@ -64,11 +64,13 @@ class QuantizedLinear(nnx.Module):
     self.steps = Steps(jax.ShapeDtypeStruct((outputs,), jnp.float32), axes=axes[1:])
     shares = Steps(jax.ShapeDtypeStruct((groups, outputs), jnp.bfloat16), axes=axes)
     self.shares = shares if scheme.group else nnx.data(None)
+    self.bias = nnx.data(like.bias)
 
   def __call__(self, x: Float[Array, "... I"]) -> Float[Array, "... O"]:
     dtype = hardware.current_profile().operand_dtype(x.dtype)
     kernel = _scale_levels(self.kernel[...], self._shares(), dtype)
-    return (hardware.linear(x, kernel) * self.steps[...]).astype(x.dtype)
+    y = (hardware.linear(x, kernel) * self.steps[...]).astype(x.dtype)
+    return y if self.bias is None else y + self.bias[...]
 
   def set_weights(self, weights: Float[Array, "I O"]) -> None:
     """Quantizes and stores weights, on the devices that they are on."""

@@ -1,4 +1,4 @@
-"""Chameleon's transformer. Modules carry Hugging Face's names, so weights map one to one.
+"""The one decoder, for Chameleon and for language models, with Hugging Face's names of modules.
 
 Shapes: B batch, T tokens, D width, H heads, C channels of a head, V vocabulary. Each weight names
 its logical `axes`; `sharding.py` alone maps them to devices.
@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -27,6 +28,7 @@ Attend = Callable[[int, Heads, Heads, Heads], Heads]
 
 _QK_NORM_EPS = 1e-5  # Fixed in Chameleon, whatever `rms_norm_eps` says.
 _LONG_ROW = 4096  # In tokens.
+_PRODUCT = "projection"
 
 
 class _Chunking(NamedTuple):
@@ -36,13 +38,21 @@ class _Chunking(NamedTuple):
   after_attention: bool = False
 
 
+class NewRows(nnx.Param):
+  """The embeddings, or the head's rows, of the tokens that were added to a pretrained model.
+
+  They lie apart from its tables and in float32, so they train beside an adapter, and are not tied.
+  """
+
+
 class Transformer(nnx.Module):
   """A decoder-only transformer. The caller supplies attention, so it can be cached or masked."""
 
   def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs, dtype: DTypeLike = jnp.float32):
     self.config = config
+    rows = config.vocab_size - config.new_tokens
     self.embed_tokens = nnx.Embed(
-      config.vocab_size,
+      rows,
       config.hidden_size,
       embedding_init=nnx.initializers.normal(1.0),
       embedding_metadata={"axes": ("vocab", "embed")},
@@ -51,7 +61,15 @@ class Transformer(nnx.Module):
     )
     self.layers = nnx.List([_Block(config, rngs, dtype) for _ in range(config.num_hidden_layers)])
     self.norm = _RMSNorm(config, dtype)
-    self.lm_head = _linear(rngs, dtype, embed=config.hidden_size, vocab=config.vocab_size)
+    if not config.family.is_tied:
+      self.lm_head = _linear(rngs, dtype, embed=config.hidden_size, vocab=rows)
+    if config.new_tokens:
+      self.set_new_rows(*jnp.zeros((2, config.new_tokens, config.hidden_size)))
+
+  def set_new_rows(self, embeddings: Float[Array, "N D"], head: Float[Array, "N D"]) -> None:
+    """Sets the rows of the config's new tokens."""
+    self.new_embeddings = NewRows(embeddings, axes=(None, "embed"))
+    self.new_head = NewRows(head, axes=(None, "embed"))
 
   def __call__(self, tokens: Int[Array, "B T"]) -> Float[Array, "B T V"]:
     """Returns the logits of causal sequences, with none masked."""
@@ -81,9 +99,12 @@ class Transformer(nnx.Module):
     x = sharding.constrain(self._embed(tokens, vectors), "batch", None, None)
     rotation = hardware.current_profile().materialize(self.config.rotation(positions))
     is_scanned = scan and isinstance(self.layers, _Block)
-    chunking = _choose_chunking(x.shape[1], is_scanned) if scan else _Chunking()
+    keeps_products = _product_bytes(self.config, x) <= self.config.family.kept_bytes
+    chunking = _Chunking()
+    if scan and not keeps_products:
+      chunking = _choose_chunking(x.shape[1], is_scanned)
     if isinstance(self.layers, _Block) and scan:
-      return _scan_layers(self.layers, x, rotation, attend, chunking)[:, skip:]
+      return _scan_layers(self.layers, x, rotation, attend, chunking, keeps_products)[:, skip:]
     for index in range(self.config.num_hidden_layers):
       layer = self._get_layer(index, x)
       is_last = index == self.config.num_hidden_layers - 1
@@ -96,13 +117,22 @@ class Transformer(nnx.Module):
   ) -> Hidden:
     """Returns the tokens' embeddings, or for ids beyond the vocabulary, their `vectors`."""
     if vectors is None:
-      return self.embed_tokens(tokens)
+      return self._look_up(tokens)
     width = self.config.hidden_size
     if vectors.shape[-1] != width:
       raise ValueError(f"latent vectors must be {width} wide; got {vectors.shape[-1]}")
     at = (tokens - self.config.vocab_size)[..., None]
-    x = self.embed_tokens(jnp.minimum(tokens, self.config.vocab_size - 1))
+    x = self._look_up(jnp.minimum(tokens, self.config.vocab_size - 1))
     return jnp.where(at < 0, x, jnp.take_along_axis(vectors, at, 1, "clip").astype(x.dtype))
+
+  def _look_up(self, tokens: Int[Array, "B T"]) -> Hidden:
+    """Returns the tokens' embeddings, from the pretrained table or from the new rows."""
+    if not self.config.new_tokens:
+      return self.embed_tokens(tokens)
+    first_new = self.embed_tokens.num_embeddings
+    old = self.embed_tokens(jnp.minimum(tokens, first_new - 1))
+    new = self.new_embeddings[...][jnp.maximum(tokens - first_new, 0)]
+    return jnp.where((tokens < first_new)[..., None], old, new.astype(old.dtype))
 
   def _get_layer(self, index: int, x: Hidden) -> "_Block":
     if not isinstance(self.layers, _Block):
@@ -119,7 +149,34 @@ class Transformer(nnx.Module):
 
   def head(self) -> nnx.Sequential:
     """Returns the layers from hidden states to logits, as a module that shares their weights."""
-    return nnx.Sequential(self.norm, self.lm_head, _to_float32)
+    output: Any = _Rows(self.embed_tokens.embedding) if self.config.family.is_tied else self.lm_head
+    if self.config.new_tokens:
+      output = _Joined(output, _Rows(self.new_head))
+    return nnx.Sequential(self.norm, output, _to_float32)
+
+  def new_tokens_head(self) -> nnx.Sequential:
+    """Returns the layers from hidden states to the logits of the new tokens alone."""
+    return nnx.Sequential(self.norm, _Rows(self.new_head), _to_float32)
+
+
+class _Rows(nnx.Module):
+  """An output layer whose weights are a table with a row for each token."""
+
+  def __init__(self, rows: nnx.Param):
+    self.rows = rows
+
+  def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... V"]:
+    return hardware.linear(x, self.rows[...].T.astype(x.dtype))
+
+
+class _Joined(nnx.Module):
+  """Two output layers side by side."""
+
+  def __init__(self, first: Any, second: Any):
+    self.first, self.second = first, second
+
+  def __call__(self, x: Float[Array, "... D"]) -> Float[Array, "... V"]:
+    return jnp.concatenate([self.first(x), self.second(x)], axis=-1)
 
 
 def _to_float32(x: Array) -> Array:
@@ -148,17 +205,38 @@ _stack = jax.jit(jnp.stack)
 
 
 def _scan_layers(
-  layers: "_Block", x: Hidden, rotation: Rotation, attend: Attend, chunking: _Chunking
+  layers: "_Block",
+  x: Hidden,
+  rotation: Rotation,
+  attend: Attend,
+  chunking: _Chunking,
+  keeps_products: bool,
 ) -> Hidden:
-  """Runs stacked layers in a scan. The backward pass computes each block again."""
-  graph, stacked = nnx.split(layers)
+  """Runs stacked layers in a scan. The backward pass computes each block again.
 
-  @jax.checkpoint
+  With `keeps_products` it does not repeat the projections, which are nearly all of the work.
+  """
+  graph, stacked = nnx.split(layers)
+  policy = jax.checkpoint_policies.save_only_these_names(_PRODUCT) if keeps_products else None
+
+  @functools.partial(jax.checkpoint, policy=policy)
   def block(x: Hidden, weights: nnx.State) -> tuple[Hidden, None]:
     x = nnx.merge(graph, weights)(x, rotation, functools.partial(attend, 0), 0, chunking)
     return sharding.constrain(x, "batch", None, None), None
 
   return jax.lax.scan(block, x, stacked)[0]
+
+
+def _product_bytes(config: TransformerConfig, x: Hidden) -> int:
+  """Returns the bytes that the outputs of all the layers' projections take, for these tokens."""
+  heads = config.num_attention_heads + 2 * config.num_key_value_heads
+  channels = heads * config.head_dim + config.hidden_size + 2 * config.intermediate_size
+  return math.prod(x.shape[:2]) * config.num_hidden_layers * channels * x.dtype.itemsize
+
+
+def _project(layer: Callable[[Array], Array], x: Array) -> Array:
+  """Returns `layer(x)`, marked as a product that the backward pass may keep."""
+  return checkpoint_name(layer(x), _PRODUCT)
 
 
 class _Block(nnx.Module):
@@ -201,7 +279,7 @@ class _Block(nnx.Module):
 
   def _after_attention(self, x: Hidden, heads: Heads) -> Hidden:
     """Adds attention's output and then the MLP's to the residual stream."""
-    attended = self.self_attn.o_proj(heads.reshape(x.shape))
+    attended = _project(self.self_attn.o_proj, heads.reshape(*x.shape[:2], -1))
     if self.swin_norm:
       x += self.input_layernorm(attended)
       return x + self.post_attention_layernorm(self.mlp(x))
@@ -212,13 +290,15 @@ class _Block(nnx.Module):
 class _Attention(nnx.Module):
   def __init__(self, config: TransformerConfig, rngs: nnx.Rngs, dtype: DTypeLike):
     self.head_dim = config.head_dim
-    width, shared_width = config.hidden_size, config.num_key_value_heads * config.head_dim
-    self.q_proj = _linear(rngs, dtype, embed=width, heads=width)
-    self.k_proj = _linear(rngs, dtype, embed=width, heads=shared_width)
-    self.v_proj = _linear(rngs, dtype, embed=width, heads=shared_width)
-    self.o_proj = _linear(rngs, dtype, heads=width, embed=width)
-    self.q_norm = _HeadNorm(config.num_attention_heads, config.head_dim, dtype)
-    self.k_norm = _HeadNorm(config.num_key_value_heads, config.head_dim, dtype)
+    width, biased = config.hidden_size, config.family.biased
+    queries = config.num_attention_heads * config.head_dim
+    keys = config.num_key_value_heads * config.head_dim
+    self.q_proj = _linear(rngs, dtype, "q_proj" in biased, embed=width, heads=queries)
+    self.k_proj = _linear(rngs, dtype, "k_proj" in biased, embed=width, heads=keys)
+    self.v_proj = _linear(rngs, dtype, "v_proj" in biased, embed=width, heads=keys)
+    self.o_proj = _linear(rngs, dtype, "o_proj" in biased, heads=queries, embed=width)
+    self.q_norm = _qk_norm(config, config.num_attention_heads, dtype)
+    self.k_norm = _qk_norm(config, config.num_key_value_heads, dtype)
 
   def qkv(self, x: Hidden, rotation: Rotation, skip: int) -> tuple[Heads, Heads, Heads]:
     """Returns the queries, keys and values. The first `skip` tokens get no query."""
@@ -227,8 +307,18 @@ class _Attention(nnx.Module):
       return y.reshape(*y.shape[:2], -1, self.head_dim)
 
     cos, sin, *key_rotation = rotation
-    q = _rotate(self.q_norm(split(self.q_proj(x[:, skip:]))), cos[:, skip:], sin[:, skip:])
-    return q, _rotate(self.k_norm(split(self.k_proj(x))), *key_rotation), split(self.v_proj(x))
+    q, k = split(_project(self.q_proj, x[:, skip:])), split(_project(self.k_proj, x))
+    q = _rotate(self.q_norm(q), cos[:, skip:], sin[:, skip:])
+    return q, _rotate(self.k_norm(k), *key_rotation), split(_project(self.v_proj, x))
+
+
+def _qk_norm(config: TransformerConfig, heads: int, dtype: DTypeLike) -> Callable[[Heads], Heads]:
+  """Returns the family's norm for the queries, or the keys, of so many heads."""
+  if config.family.qk_norm == "layer":
+    return _HeadNorm(heads, config.head_dim, dtype)
+  if config.family.qk_norm == "rms":
+    return _RMSNorm(config, dtype, config.head_dim)
+  return nnx.identity
 
 
 class _HeadNorm(nnx.Module):
@@ -246,9 +336,9 @@ class _HeadNorm(nnx.Module):
 
 
 class _RMSNorm(nnx.Module):
-  def __init__(self, config: TransformerConfig, dtype: DTypeLike):
+  def __init__(self, config: TransformerConfig, dtype: DTypeLike, channels: int = 0):
     self.epsilon = config.rms_norm_eps
-    self.scale = nnx.Param(jnp.ones(config.hidden_size, dtype), axes=(None,))
+    self.scale = nnx.Param(jnp.ones(channels or config.hidden_size, dtype), axes=(None,))
 
   def __call__(self, x: Hidden) -> Hidden:
     normed = _rms_normalize(x.astype(jnp.float32), self.epsilon) * self.scale[...]
@@ -266,12 +356,13 @@ def _row_means(x: Array) -> Array:
 class _Mlp(nnx.Module):
   def __init__(self, config: TransformerConfig, rngs: nnx.Rngs, dtype: DTypeLike):
     width, inner = config.hidden_size, config.intermediate_size
-    self.gate_proj = _linear(rngs, dtype, embed=width, mlp=inner)
-    self.up_proj = _linear(rngs, dtype, embed=width, mlp=inner)
-    self.down_proj = _linear(rngs, dtype, mlp=inner, embed=width)
+    biased = config.family.biased
+    self.gate_proj = _linear(rngs, dtype, "gate_proj" in biased, embed=width, mlp=inner)
+    self.up_proj = _linear(rngs, dtype, "up_proj" in biased, embed=width, mlp=inner)
+    self.down_proj = _linear(rngs, dtype, "down_proj" in biased, mlp=inner, embed=width)
 
   def __call__(self, x: Hidden) -> Hidden:
-    return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+    return self.down_proj(jax.nn.silu(_project(self.gate_proj, x)) * _project(self.up_proj, x))
 
 
 def _rotate(x: Heads, cos: Array, sin: Array) -> Heads:
@@ -281,15 +372,16 @@ def _rotate(x: Heads, cos: Array, sin: Array) -> Heads:
   return rotated.astype(x.dtype)
 
 
-def _linear(rngs: nnx.Rngs, dtype: DTypeLike, **sizes: int) -> nnx.Linear:
-  """Returns a layer without bias, given the input's logical axis and size and then the output's."""
+def _linear(rngs: nnx.Rngs, dtype: DTypeLike, has_bias: bool = False, **sizes: int) -> nnx.Linear:
+  """Returns a linear layer, given the input's logical axis and size and then the output's."""
   size_in, size_out = sizes.values()
   return nnx.Linear(
     size_in,
     size_out,
-    use_bias=False,
+    use_bias=has_bias,
     dot_general=hardware.linear,
     kernel_metadata={"axes": tuple(sizes)},
+    bias_metadata={"axes": tuple(sizes)[1:]},
     param_dtype=dtype,
     rngs=rngs,
   )

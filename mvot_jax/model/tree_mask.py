@@ -117,8 +117,8 @@ class TreeAttention(TreeMask):
 
     def attend(part: Literal["stem", "leaves"], q: Heads, k: Heads, v: Heads) -> Heads:
       mask = self.branch_mask(part)
-      if part in windows:  # Padding keeps its one key, since no window hides a row's first token.
-        mask &= windows[part]
+      if part in windows:
+        mask &= windows[part] | self._is_padding(part)  # Padding must keep its one key.
       return self.kernel(q, k, v, mask).reshape(rows, -1, *q.shape[2:])
 
     leaves = attend(
@@ -133,6 +133,11 @@ class TreeAttention(TreeMask):
     stems = attend("stem", q_stem, k_path, v_path)
     trunk = self.kernel.causal(q_trunk, k_trunk, v_trunk, windows.get("trunk"))
     return jnp.concatenate([trunk, stems, leaves], axis=1)
+
+  def _is_padding(self, part: Literal["stem", "leaves"]) -> Bool[Array, "B*R T 1"]:
+    """Returns which tokens of a part lie past the end of their branch's own."""
+    lengths = self.stem_lengths if part == "stem" else self.leaf_lengths
+    return (jnp.arange(getattr(self.shape, part)) >= lengths.reshape(-1, 1))[..., None]
 
   def _window_masks(self) -> dict[_Part, Any]:
     """Returns each part's window over the keys of its branch. It is empty with no window."""
@@ -155,6 +160,47 @@ class TreeAttention(TreeMask):
 
   def _prepend_trunk(self, trunk: Array, stems: Array) -> Array:
     return jnp.concatenate([jnp.repeat(trunk, self.shape.branches, axis=0), stems], axis=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedOpening:
+  """A batch laid out as one row, in which the tokens that open all of its rows stand once.
+
+  That row has the opening, then the rest of each row's context, and then each row's leaves.
+
+  Attributes:
+    attend: The attention of the separate rows.
+    length: The number of tokens in the opening.
+  """
+
+  attend: TreeAttention
+  length: int
+
+  def __call__(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
+    if q.shape[1] == k.shape[1]:
+      return self.join(self.attend(layer, *map(self._separate, (q, k, v))))
+    leaves = self.attend(layer, self.leaves_by_row(q), self._separate(k), self._separate(v))
+    return leaves.reshape(q.shape)
+
+  @property
+  def context(self) -> int:
+    """The number of tokens before the leaves, in the joined row."""
+    return self.length + len(self.attend.forks) * (self.attend.shape.context - self.length)
+
+  def join(self, x: Array) -> Array:
+    """Turns an array [B, N, ...] of the separate rows into that of the joined row."""
+    opening, *own = jnp.split(x, [self.length, self.attend.shape.context], axis=1)
+    return jnp.concatenate([opening[0], *(jax.lax.collapse(part, 0, 2) for part in own)])[None]
+
+  def leaves_by_row(self, leaves: Array) -> Array:
+    """Turns the joined row's leaves [1, B * L, ...] into [B, L, ...]."""
+    return leaves.reshape(len(self.attend.forks), -1, *leaves.shape[2:])
+
+  def _separate(self, x: Array) -> Array:
+    """Undoes `join`."""
+    opening, rest, leaves = jnp.split(x, [self.length, self.context], axis=1)
+    openings = jnp.repeat(opening, len(self.attend.forks), axis=0)
+    return jnp.concatenate([openings, self.leaves_by_row(rest), self.leaves_by_row(leaves)], axis=1)
 
 
 def tree_positions(

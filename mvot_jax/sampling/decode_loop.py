@@ -100,8 +100,8 @@ def place_weights(transformer: Transformer, mesh: jax.sharding.Mesh) -> ShardedW
     transformer = _cut_into_panels(transformer)
   graph, params = nnx.split(transformer)
   dtype = transformer.embed_tokens.embedding.dtype
-  # The head is trained in float32. It is cast once here, and not again in every pass.
-  params["lm_head"] = jax.tree.map(functools.partial(_cast, dtype), params["lm_head"])
+  if "lm_head" in params:  # It is trained in float32, and is cast here and not in every pass.
+    params["lm_head"] = jax.tree.map(functools.partial(_cast, dtype), params["lm_head"])
   weights, tree = jax.tree.flatten(sharding.place(params, mesh))
   return ShardedWeights(
     skeleton=Skeleton(graph, tree),
@@ -164,6 +164,7 @@ class Loop:
   widths: tuple[int, ...]
   overhead: int
   stop: int
+  other_stops: tuple[int, ...]
   pad: int
   drafts: bool
   temperature: float
@@ -187,6 +188,7 @@ def make_loop(
     widths=pass_widths(len(grammar.largest_frame) - len(grammar.words), drafts, is_brief),
     overhead=profile.pass_cost * sharding.batch_shards(model.mesh),
     stop=grammar.stop,
+    other_stops=grammar.other_stops,
     pad=grammar.pad,
     drafts=drafts,
     temperature=config.temperature,
@@ -302,6 +304,8 @@ def _choose_next(
   plain = tempered = chosen_log_probs(chosen, logits)
   if loop.temperature not in (0, 1):
     tempered = chosen_log_probs(chosen, logits / loop.temperature)
+  for other in loop.other_stops:
+    chosen = jnp.where(chosen == other, loop.stop, chosen)
   return chosen, jnp.stack([plain, tempered])
 
 

@@ -219,18 +219,22 @@ class CacheSpec:
     channels = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     return channels * self.dtype.itemsize
 
-  def traces_that_fit(self, decoding: DecodeConfig, free: int | None) -> int:
+  def traces_that_fit(self, decoding: DecodeConfig, free: int | None, slots: int = 0) -> int:
     """Returns how many traces can be decoded at once within the cache's memory budget.
 
     The budget for each device is `decoding.cache_gib` if that is set, or else half of the `free`
-    bytes, or 4 GiB if `free` is None. Each trace counts at the model's full context length, since
-    its cache may grow that far. Each batch shard gets at least one trace, even over the budget.
+    bytes, or 4 GiB if `free` is None. A trace that is expected to need `slots` counts at twice
+    that, since its cache may grow, and any other at the model's full context length. Each batch
+    shard gets at least one trace, even over the budget.
     """
     budget = _CPU_BYTES if free is None else _FREE_SHARE * free
     if decoding.cache_gib:
       budget = decoding.cache_gib * hardware.GIB
     shards = sharding.batch_shards(self.mesh)
-    smallest_cache = self.shapes(shards * decoding.sequences(), self.config.max_position_embeddings)
+    positions = self.config.max_position_embeddings
+    smallest_cache = self.shapes(
+      shards * decoding.sequences(), min(2 * slots or positions, positions)
+    )
     return shards * max(1, int(budget // hardware.bytes_on_a_device(smallest_cache)))
 
   def shapes(self, rows: int, slots: int) -> Cache:

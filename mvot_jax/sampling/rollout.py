@@ -104,7 +104,8 @@ class Rollout:
     last_two = generated[-2:]  # These have the longest contexts.
     read = (processor.context_tokens(expected.before(i), processor.blank_codes) for i in last_two)
     written = (self._grammar_states(expected.parts[i], grammar) for i in last_two)
-    return max(map(len, read), default=0) + 1 + max(map(len, written), default=0)
+    opening = len(processor.vocabulary.handover)
+    return max(map(len, read), default=0) + opening + max(map(len, written), default=0)
 
   def _sample_part(self, draft: Part, grammar: Grammar) -> _SampledPart:
     """Samples a part of the draft's kind. The draft's content only speeds decoding up."""
@@ -168,8 +169,9 @@ class Rollout:
     old_vectors = latent_vectors(self.episode)
     vectors = [*old_vectors, *(new_vectors or ())]
     new_ids = range(vocabulary.size + len(old_vectors), vocabulary.size + len(vectors))
+    context = self.processor.context_tokens(self.episode)
     reply = yield Request(
-      context=[*self.processor.context_tokens(self.episode), vocabulary.sep, *new_ids],
+      context=[*context, *self.processor.part_opening(self.episode), *new_ids],
       grammar_states=states,
       draft=draft,
       sample=self.sample,
@@ -207,10 +209,11 @@ def run_all(
 ) -> Iterator[tuple[int, Trace]]:
   """Runs rollouts in batches, and yields each one's index and trace as soon as it ends."""
   processor = rollouts[0].processor
-  max_traces = model.cache_spec.traces_that_fit(config, hardware.free_bytes(model.mesh))
+  lengths = _cache_lengths(rollouts, build_grammar(processor, rollouts))
+  free = hardware.free_bytes(model.mesh)
+  max_traces = model.cache_spec.traces_that_fit(config, free, max(lengths))
   # A batch that the shards do not divide would be copied to every device.
   rows = round_up(min(batch_rows(len(rollouts)), max_traces), sharding.batch_shards(model.mesh))
-  lengths = _cache_lengths(rollouts, build_grammar(processor, rollouts))
   transitions = Transitions() if config.decoding == "draft" else None
   # The rollouts with the most actions start first, so that a batch's rows end together.
   order = sorted(range(len(rollouts)), key=lambda index: -len(rollouts[index].episode.actions))

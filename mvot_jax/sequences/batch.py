@@ -30,6 +30,7 @@ class Batch:
     target_vectors: [B, L, D], the vector that each position predicts. None with no `Latent`.
     vector_weights: [B, L], above 0 where that vector is a generated one.
     key: A random key for dropout, which a `Trainer` sets.
+    opening: How many tokens all the rows start with, if the model is to read those only once.
     counts: Each term's count over a whole step, which a `Trainer` sets if the step has more rows.
   """
 
@@ -49,6 +50,7 @@ class Batch:
   vector_weights: Float[Values, "B L"] | None = None
   key: Array | None = None
   counts: Mapping[str, Array] | None = None
+  opening: int = dataclasses.field(default=0, metadata={"static": True})
 
 
 def pack(

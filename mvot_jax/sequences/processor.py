@@ -132,16 +132,25 @@ class Processor:
   def context_tokens(self, episode: Episode, encode: Encode | None = None) -> list[int]:
     """Returns the ids that the model reads before the next part, in training and in sampling."""
     context = contexts.apply_policy(self.context, episode)
-    return [self.vocabulary.bos, *self.tokens(context, episode, encode)]
+    return [*self.vocabulary.opening, *self.tokens(context, episode, encode)]
+
+  def part_opening(self, episode: Episode) -> tuple[int, ...]:
+    """Returns the ids between the context and the next generated part."""
+    handover, sep = self.vocabulary.handover, (self.vocabulary.sep,)
+    if handover == sep or Separator() in contexts.apply_policy(self.context, episode):
+      return sep
+    return handover
 
   def tokens(
     self, items: contexts.Context, episode: Episode, encode: Encode | None = None
   ) -> list[int]:
     """Returns the ids of some of an episode's parts. Latent vector n has `vocabulary.size + n`."""
     ids = list[int]()
+    separator = self.vocabulary.handover
     for item in items:
       if isinstance(item, Separator):
-        ids.append(self.vocabulary.sep)
+        ids += separator
+        separator = (self.vocabulary.sep,)
       elif isinstance(item, Latent):
         if item not in episode.parts:
           raise ValueError("a context policy must return the episode's own Latent, not a copy")

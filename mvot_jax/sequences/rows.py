@@ -141,7 +141,8 @@ def make_row(
 
   def make_leaf(index: int, prefix: Sequence[int] = ()) -> Leaf:
     target, weights = _weighted_target(processor, episode, index, change_weight, clean_codes)
-    return Leaf([*prefix, processor.vocabulary.sep, *target], [0.0] * len(prefix) + weights)
+    given = [*prefix, *processor.part_opening(episode.before(index))]
+    return Leaf([*given, *target], [0.0] * (len(given) - 1) + weights)
 
   def make_branch(indices: Sequence[int]) -> Branch:
     part_contexts = [context_before(index) for index in indices]
@@ -231,7 +232,7 @@ def _trunk_tokens(processor: Processor, episode: Episode, encode: Encode) -> lis
   frame_indices = [index for index, item in enumerate(context) if isinstance(item, Image | Latent)]
   in_prompt = sum(not isinstance(part, Text) for part in episode.prompt)
   end = frame_indices[in_prompt] if in_prompt < len(frame_indices) else len(context)
-  return [processor.vocabulary.bos, *processor.tokens(context[:end], episode, encode)]
+  return [*processor.vocabulary.opening, *processor.tokens(context[:end], episode, encode)]
 
 
 def _weighted_target(

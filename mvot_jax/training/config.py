@@ -132,12 +132,12 @@ class TuningConfig(Options):
 
   full_finetune: bool = option(True, "Train every weight, in float32, and no adapter.")
   dtype: str = option("float32", "Of the frozen weights under an adapter: float32 or bfloat16.")
-  quantize: str = option("", "int8 or int4, for the frozen matrices of Chameleon's blocks.")
+  quantize: str = option("", "int8 or int4, for the frozen matrices of pretrained blocks.")
 
   def __post_init__(self) -> None:
     super().__post_init__()
     if quantization.scheme_named(self.quantize) and self.full_finetune:
-      raise ValueError("quantize is for Chameleon's weights under an adapter, not full_finetune")
+      raise ValueError("quantize is for pretrained weights under an adapter, not full_finetune")
 
   @property
   def weights_dtype(self) -> str:
@@ -177,15 +177,19 @@ class AdapterConfig(Options):
 class OptimizerConfig(Options):
   """The optimizer and its learning rates."""
 
-  optimizer: str = option("muon", "muon (with Adam for embeddings and norms) or adamw.")
-  learning_rate: float = option(9e-3, "The peak rate of AdamW, or of Muon.", at_least=0)
-  embedding_rate: float = option(3e-3, "Beside Muon, for embeddings and the head.", at_least=0)
+  optimizer: str = option(
+    "muon", "muon (with Adam for embeddings and norms), adamw, or adam (with a warm-up)."
+  )
+  learning_rate: float = option(9e-3, "The optimizer's peak rate.", at_least=0)
+  embedding_rate: float = option(
+    3e-3, "For embeddings and the head beside Muon; with adam, for new tokens.", at_least=0
+  )
   norm_rate: float = option(2e-2, "Beside Muon, for the norms.", at_least=0)
 
   def __post_init__(self) -> None:
     super().__post_init__()
-    if self.optimizer not in ("muon", "adamw"):
-      raise ValueError(f"unknown optimizer {self.optimizer!r}; choose from muon, adamw")
+    if self.optimizer not in ("muon", "adamw", "adam"):
+      raise ValueError(f"unknown optimizer {self.optimizer!r}; choose from muon, adamw, adam")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

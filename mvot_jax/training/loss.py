@@ -173,15 +173,26 @@ class _MVoTLoss:
   ) -> dict[str, tuple[Any, ...]]:
     config, span = self.config, model.code_ids
 
-    def token_terms(logits: Array, targets: Array) -> dict[str, Array]:
+    def on_text(logits: Array, targets: Array) -> dict[str, Array]:
       nll, is_right = _cross_entropy(logits, targets)
       if config.label_smoothing:
         nll += config.label_smoothing * (-jnp.mean(jax.nn.log_softmax(logits), axis=-1) - nll)
+      return {"cross_entropy": nll, "discrepancy": jnp.zeros_like(nll), "right": is_right}
+
+    def on_code_logits(logits: Array, codes: Array) -> dict[str, Array]:
+      distance = token_discrepancy_loss(logits, codes, distances, per_token=True)
+      return on_text(logits, codes) | {"discrepancy": distance}
+
+    def on_all_logits(logits: Array, targets: Array) -> dict[str, Array]:
+      terms = on_text(logits, targets)
       codes = jnp.clip(targets, span.start, span.stop - 1) - span.start
       distance = token_discrepancy_loss(logits[..., span], codes, distances, per_token=True)
-      return {"cross_entropy": nll, "discrepancy": distance, "right": is_right}
+      return terms | {"discrepancy": distance}
 
-    everywhere = batch.weights + batch.marker_weights
+    # Codes that were added to a language model compete only with each other, as they do in
+    # sampling, and the markers that sampling forces have no loss.
+    has_new_codes = bool(model.network.config.new_tokens)
+    everywhere = batch.weights if has_new_codes else batch.weights + batch.marker_weights
     on_codes = batch.weights * ((batch.targets >= span.start) & (batch.targets < span.stop))
     codes_per_unit = self.frame_codes if config.discrepancy_sum else 1
     weights = {"cross_entropy": everywhere, "discrepancy": on_codes}
@@ -190,7 +201,12 @@ class _MVoTLoss:
     totals = batch.counts or counts
     ratio = totals["cross_entropy"] / jnp.where(totals["discrepancy"] > 0, totals["discrepancy"], 1)
     scaled = weights | {"discrepancy": config.discrepancy_weight * ratio * on_codes}
-    total, values = model.sum_logits(token_terms, batch, scaled, key=batch.key)
+    if has_new_codes:
+      total, values = model.network.sum_allowed_logits(
+        model.processor.vocabulary, on_text, on_code_logits, batch, scaled, batch.key
+      )
+    else:
+      total, values = model.sum_logits(on_all_logits, batch, scaled, key=batch.key)
     parts = {name: (jnp.sum(values[name] * weights[name]), counts[name], 0) for name in weights}
     accuracies = _leaf_accuracies(values["right"], jnp.asarray(everywhere > 0), batch)
     return {"loss": (total, counts["cross_entropy"]), **parts, **accuracies}

@@ -1,4 +1,4 @@
-"""An untrained small model, with tokenizers that are learned from its training problems."""
+"""A new model for some training problems: a small one, or a language model with image tokens."""
 
 import dataclasses
 import functools
@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from mvot_jax.api import Model
+from mvot_jax.backbones.causal_lm import CausalLM
 from mvot_jax.backbones.scratch_weights import first_weights
 from mvot_jax.checkpoints.store import Replacements
 from mvot_jax.checkpoints.tensors import from_tensors
@@ -35,9 +36,12 @@ from mvot_jax.tokenizers.codec import (
 )
 from mvot_jax.tokenizers.text import TextTokenizer
 from mvot_jax.tokenizers.tiles import Art, learn_tiles, learn_tinted_tiles
-from mvot_jax.tokenizers.vocabulary import Vocabulary
+from mvot_jax.tokenizers.vocabulary import ChatVocabulary, Vocabulary
+from mvot_jax.tokenizers.vqgan import VQGAN
 from mvot_jax.training.config import InputConfig, NewModelConfig, TileConfig, TrainConfig
 
+# A language model takes the other settings of a new model, which are those of its image tokenizer.
+SMALL_MODEL_FLAGS = tuple(name for name in flag_names(NewModelConfig) if name != "end_rows")
 _SAMPLED_PROBLEMS = 4000  # The tokenizers learn from this many problems of each source.
 _SHAPED_PROBLEMS = 32  # The images' shape is taken from this many of them.
 # Images that show no grid get this side, and tiles from so many problems and frames of each.
@@ -50,9 +54,10 @@ def new_model(
   method: Method | str = "mvot",
   context: ContextPolicy | str = "latest",
   image_tokenizer: ImageTokenizer | str | None = None,
+  backbone: Model | None = None,
   **settings: Any,
 ) -> Model:
-  """Returns an untrained small model, whose tokenizers are learned from these problems.
+  """Returns an untrained model, whose tokenizers are learned from these problems.
 
   Args:
     problems: Training problems, of one task or of several.
@@ -60,6 +65,10 @@ def new_model(
     context: A built-in context policy's name, or your own.
     image_tokenizer: Your own, or one from `load_tokenizer`. By default, one is learned that has a
       code for each kind of cell.
+    backbone: A language model from `load`. It keeps its weights and its text tokenizer, and gets
+      new tokens for images. Of the `settings` it takes `seed`, `max_codes`, `lossy_codes`,
+      `largest_size` and `picture_side`, and `number_steps` and `end_rows`, which are off for it.
+      By default the model is a small one, with random weights.
     settings: These flags of `mvot train`: `width`, `layers`, `heads`, `seed`, `number_steps`,
       `max_codes`, `lossy_codes`, `largest_size`, `end_rows`, `window`, `positions`,
       `picture_side`, `aimed_heads`, `codebook_embeddings`, `coordinate_tokens` and
@@ -77,21 +86,21 @@ def new_model(
     parts.append(listed_source(train[0].definition, splits, train[0].art))
   source = Mixture.from_weights(parts, [1] * len(parts)) if len(parts) > 1 else parts[0]
   own = Replacements.resolve(method, context, image_tokenizer)
-  model = for_source(source, TrainConfig.from_flags(**settings), own)
+  if backbone is None:
+    model = for_source(source, TrainConfig.from_flags(**settings), own)
+  else:
+    if unused := settings.keys() & set(SMALL_MODEL_FLAGS):
+      raise ValueError(f"{min(unused)} is for a small model; the backbone brings its own")
+    config = TrainConfig.from_flags(**{"number_steps": False, "end_rows": False, **settings})
+    model = with_image_tokens(backbone, source, config, own)
   return dataclasses.replace(model, processor=lengths.with_longest_text(model.processor, source))
 
 
 def for_source(source: Source, config: TrainConfig, own: Replacements = Replacements()) -> Model:
   """Returns an untrained model for a source. A user's `own` objects override the config's."""
-  method, context = config.reasoning.resolve()
-  method, context = methods.resolve(own.method or method, own.context or context)
-  tasks = {task.name: task for task in source_tasks(source, config.inputs.number_steps)}
-  methods.check_fits_tasks(method, tasks.values())
-  samples = []
-  for part in source.parts:
-    part.task.check()  # A stored dataset may be older than the trials of its simulator.
-    problems = part.sample_for_tokenizers(config.seed, _SAMPLED_PROBLEMS)
-    samples.append(Sample(part, tasks[part.task.name], problems))
+  method, context = _choose_method(config, own)
+  samples = _sample_sources(source, config, method)
+  tasks = {sample.task.name: sample.task for sample in samples}
   options = config.new_model
   text_tokens, make_text = learn_text(samples, method, context, options.coordinate_tokens)
   images = make_codec(samples, config, own.image_tokenizer)
@@ -116,6 +125,62 @@ def for_source(source: Source, config: TrainConfig, own: Replacements = Replacem
   )
   network = Network.from_transformer(from_tensors(sizes, weights))
   return Model(frames=source.art, priors=priors, network=network, processor=processor)
+
+
+def with_image_tokens(
+  base: Model,
+  source: Source,
+  config: TrainConfig,
+  own: Replacements = Replacements(),
+  images: FrameCodec | None = None,
+) -> Model:
+  """Returns a language model with an image tokenizer for a source, and new tokens for its codes.
+
+  `images` are the tiles that a resumed run learned when it began.
+  """
+  if not isinstance(base, Model) or not isinstance(base.backbone, CausalLM):
+    raise ValueError("a backbone is a language model from load, such as a Llama or a Qwen3")
+  text_alone = base.processor.vocabulary
+  assert isinstance(text_alone, ChatVocabulary)
+  if text_alone.num_codes:
+    raise ValueError("this language model has image tokens already; train it as it is")
+  method, context = _choose_method(config, own)
+  samples = _sample_sources(source, config, method)
+  if isinstance(vqgan := own.image_tokenizer, VQGAN):
+    images = vqgan.letterboxed((config.inputs.picture_side or vqgan.side,) * 2)
+  elif images is None:
+    images = make_codec(samples, config, own.image_tokenizer)
+  vocabulary = text_alone.with_codes(len(images.codebook))
+  processor = Processor(
+    text=base.processor.text, images=images, vocabulary=vocabulary, method=method, context=context
+  ).with_tasks([sample.task for sample in samples])
+  rows = base.backbone.first_new_rows(vocabulary.size - text_alone.size, config.seed)
+  return dataclasses.replace(
+    base,
+    frames=source.art,
+    priors=_with_priors((), end_rows=images.padding.end_rows, number_steps=processor.task.numbered),
+    network=base.network.with_new_tokens(*rows),
+    processor=processor,
+    loaded_as="",
+  )
+
+
+def _choose_method(config: TrainConfig, own: Replacements) -> tuple[Method, ContextPolicy]:
+  """Returns the user's own method and context policy, or else the config's."""
+  method, context = config.reasoning.resolve()
+  return methods.resolve(own.method or method, own.context or context)
+
+
+def _sample_sources(source: Source, config: TrainConfig, method: Method) -> list["Sample"]:
+  """Checks the source's tasks, and returns the problems that each part gives the tokenizers."""
+  tasks = {task.name: task for task in source_tasks(source, config.inputs.number_steps)}
+  methods.check_fits_tasks(method, tasks.values())
+  samples = []
+  for part in source.parts:
+    part.task.check()  # A stored dataset may be older than the trials of its simulator.
+    problems = part.sample_for_tokenizers(config.seed, _SAMPLED_PROBLEMS)
+    samples.append(Sample(part, tasks[part.task.name], problems))
+  return samples
 
 
 def with_training_priors(model: Model, config: TrainConfig, source: Source) -> Model:

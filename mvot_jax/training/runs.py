@@ -96,11 +96,9 @@ def train(
 
   mesh = sharding.make_mesh(config.mesh_spec)
   start = out / CHECKPOINTS / "start"  # A resumed run must have the very same tokenizers.
-  is_new = base is None and not store.holds_model(start)
-  if is_new:
-    model = new_model.for_source(source, config, own)
-  else:
-    model = prepare_base(base or load(start, **own._asdict()), source, config)
+  has_start = store.holds_model(start)
+  is_new = not has_start and (base is None or not base.processor.vocabulary.num_codes)
+  model = first_model(base, source, config, own, start if has_start else None)
   model = dataclasses.replace(model, processor=lengths.with_longest_text(model.processor, source))
   model = new_model.with_training_priors(model, config, source)
   check(model)
@@ -112,7 +110,10 @@ def train(
   if processor.images.is_neural and model.backbone.is_pretrained:
     cache = CodeCache(processor.images, mesh, out / _CODES if source.stored else None)
   own_rows = sharding.local_rows(mesh, config.rows.batch_size)
-  batches = Batches(source, processor, config.rows, config.seed, own_rows, cache, positions)
+  saves_tokens = bool(model.network.config.new_tokens)
+  batches = Batches(
+    source, processor, config.rows, config.seed, own_rows, cache, positions, saves_tokens
+  )
   tell(summarize(source, measured, model))
   if not cache:
     batches.encode_all()
@@ -141,6 +142,29 @@ def train(
   if skipped := _count_skipped(trainer):
     example = f", such as: {causes[0]}" if causes else ""
     tell(source.describe_skips(skipped, out / _SKIPPED) + example)
+
+
+def first_model(
+  base: Model | None,
+  source: Source,
+  config: TrainConfig,
+  own: store.Replacements,
+  start: epath.Path | None = None,
+) -> Model:
+  """Returns the model that a run starts from: a new small one, or `base` made ready to train.
+
+  `start` is where a run that learned its tokenizers stored its first model, if it has begun.
+  """
+  if base is None and start:
+    return prepare_base(load(start, **own._asdict()), source, config)
+  if base is None:
+    return new_model.for_source(source, config, own)
+  if base.processor.vocabulary.num_codes:
+    return prepare_base(base, source, config)
+  tiles = None
+  if start and own.image_tokenizer is None:
+    tiles = store.read_processor(ModelFiles(start), own).images
+  return with_adapter(new_model.with_image_tokens(base, source, config, own, tiles), config)
 
 
 def trainer_options(config: TrainConfig) -> dict[str, Any]:

@@ -301,7 +301,7 @@ def _add_gradients(total: nnx.State, part: nnx.State) -> nnx.State:
 
 
 def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
-  """Returns AdamW as in the paper, or Muon for the blocks' matrices with Adam for the rest."""
+  """Returns AdamW as in the paper, Adam with a warm-up, or Muon with Adam for its non-matrices."""
   if config.optimizer == "adamw":  # These are the defaults of the authors' transformers trainer.
     rate = optax.linear_schedule(config.learning_rate, 0, steps)
     return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, weight_decay=0))
@@ -312,6 +312,10 @@ def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransfo
     rise = optax.linear_schedule(peak / _WARM_UP_STEPS, peak, _WARM_UP_STEPS)
     return optax.join_schedules([rise, optax.linear_schedule(peak, 0, steps - half)], [half])
 
+  if config.optimizer == "adam":
+    rates = {"new rows": config.embedding_rate, "other": config.learning_rate}
+    adams = {kind: optax.adam(schedule(rate), b2=0.99) for kind, rate in rates.items()}
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.partition(adams, _mark_new_rows))
   transforms = {
     "matrix": _stacked_muon(schedule(config.learning_rate)),
     "embedding": optax.adam(schedule(config.embedding_rate), b2=0.99),
@@ -319,6 +323,15 @@ def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransfo
     "norm": optax.adam(schedule(config.norm_rate), b2=0.99),
   }
   return optax.chain(optax.clip_by_global_norm(1.0), optax.partition(transforms, _kinds))
+
+
+def _mark_new_rows(params: nnx.State) -> nnx.State:
+  """Labels each weight as the "new rows" of a language model's tables, or as "other"."""
+
+  def kind(path: jax.tree_util.KeyPath, _: jax.Array) -> str:
+    return "new rows" if "new_" in jax.tree_util.keystr(path) else "other"
+
+  return jax.tree.map_with_path(kind, params)
 
 
 # A GRPO run's provenance holds digests of the names `_stacked_muon`, `update` and `_kinds`.
