@@ -69,8 +69,8 @@ _CHAMELEON_PRESETS = {
   "anole-7b-16gb": _ANOLE_7B.with_flags(image_rows_only=True, quantize="int8"),
 }
 _LANGUAGE_MODEL = TrainConfig.from_flags(
-  steps=1000,
-  batch_size=4,
+  steps=1200,
+  batch_size=2,
   branches=4,
   number_steps=False,
   end_rows=False,

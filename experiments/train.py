@@ -308,6 +308,8 @@ def set_up(job: TrainingFlags, default_task: str = "") -> Setup:
   job.refuse_unused_flags(index)
   if job.objective == "grpo" and store.lacks_image_tokens(index):
     raise ValueError("grpo needs a model that knows the task; first tune this one with mvot train")
+  if recipes.is_language_model(index) and job.broad_share is None:
+    job = dataclasses.replace(job, broad_share=0.0)  # Broad problems are a prior, and are long.
   images = _load_image_tokenizer(job, index)
   if job.mix:
     return _set_up_mixture(job, index, images)

@@ -161,10 +161,10 @@ class Grammar:
   words: range  # The states of a text alone.
   frames: Mapping[int, range]  # The states of a frame and its caption, by its number of codes.
 
-  def with_other_stops(self, stops: Sequence[int]) -> "Grammar":
-    """Returns a grammar in which these tokens also end a text."""
+  def for_free_replies(self, stops: Sequence[int]) -> "Grammar":
+    """Returns a grammar in which a text may have any token at all, and `stops` end it too."""
     candidates = self.candidates.copy()
-    candidates[TEXT, list(stops)] = True
+    candidates[TEXT] = True
     return dataclasses.replace(self, candidates=candidates, other_stops=tuple(stops))
 
   @property
@@ -179,7 +179,8 @@ def make_grammar(
   """Returns the grammar of words and frames. `others` count the codes in frames of other shapes."""
   vocabulary = image_format.vocabulary
   candidates = np.zeros((4, vocabulary.size), bool)
-  candidates[BEGIN, vocabulary.begin_image] = candidates[END, vocabulary.end_image] = True
+  ids = np.arange(vocabulary.size)
+  candidates[BEGIN], candidates[END] = ids == vocabulary.begin_image, ids == vocabulary.end_image
   candidates[CODE, vocabulary.codes] = True
   candidates[TEXT] = vocabulary.text_mask()
   candidates[TEXT, vocabulary.sep] = True

@@ -4,14 +4,13 @@ import contextlib
 import dataclasses
 import hashlib
 import importlib.util
-import math
 import threading
 from collections.abc import Sequence
 
-import numpy as np
 from etils import epath
 
-from mvot_jax.api import Model
+from mvot_jax.backbones import causal_lm_hub
+from mvot_jax.backbones.causal_lm import CausalLM
 from mvot_jax.checkpoints import folders, store
 from mvot_jax.experiments.hosted.client import (
   KEY_VARIABLE,
@@ -24,20 +23,15 @@ from mvot_jax.experiments.hosted.replies import Reply, ReplyCache, RequestFailed
 from mvot_jax.experiments.jobs import REQUIRED
 from mvot_jax.experiments.model_flags import WeightFlags
 from mvot_jax.experiments.probe.dialogue import Backend
-from mvot_jax.experiments.probe.prompts import TRAINED, Arm, Part, Prompt
-from mvot_jax.io import files, image_files, outputs
+from mvot_jax.experiments.probe.jax_backends import ChatBackend, JaxBackend
+from mvot_jax.experiments.probe.prompts import TRAINED, Arm, Prompt
+from mvot_jax.io import files, outputs
 from mvot_jax.io.files import Location
 from mvot_jax.options import option
-from mvot_jax.sampling import decode_loop, sampler
-from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sequences.methods import streamed_sentence
-from mvot_jax.tokenizers.text import UnfamiliarInputError
-from mvot_jax.tokenizers.vocabulary import make_grammar
 
 _TEXT_METHODS = ("cot", "text_mm")
 _HASHED_BLOCKS, _BLOCK_BYTES = 512, 4096
 _MAX_CHARACTERS_PER_TOKEN = 8
-_MAX_STATE_TOKENS = 24  # This is ample for "Mira has 123."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,7 +39,7 @@ class BackendFlags(WeightFlags):
   """The flags that name the probed model, and say how it decodes."""
 
   model: Location = option(REQUIRED, "A server's name for it, a hub id, or a folder.")
-  quantize: str = option("", "int8 or int4, for the matrices of Chameleon's blocks.")
+  quantize: str = option("", "int8 or int4, for the matrices of a pretrained model's blocks.")
   base_url: str = option("", f"An OpenAI-compatible endpoint. Its key is read from {KEY_VARIABLE}.")
   temperature: float = option(0.0, "0 takes the likeliest token.", at_least=0)
   max_tokens: int = option(2048, "The most tokens in one reply, reasoning included.", at_least=1)
@@ -88,21 +82,31 @@ def open_model(
     folder = folders.find_folder(flags.model)
   except FileNotFoundError as error:
     raise FileNotFoundError(f"{error}. A hosted model needs --base_url") from error
-  probed = _open_in_jax(flags) if _runs_in_jax(folder) else _open_in_torch(flags, folder)
+  probed = _open_in_jax(flags, folder) if _runs_in_jax(folder) else _open_in_torch(flags, folder)
   backend = _CachedBackend(probed.backend, ReplyCache(cache, limit))
   return dataclasses.replace(probed, backend=backend)
 
 
 def _runs_in_jax(folder: epath.Path) -> bool:
-  """Returns False only for a `transformers` model other than Chameleon."""
+  """Returns False only for a `transformers` model that our decoder cannot compute."""
   if store.holds_model(folder) or not (folder / "config.json").exists():
     return True
-  with files.record_errors_at(folder / "config.json"):
-    return files.read_json(folder / "config.json").get("model_type") == "chameleon"
+  if causal_lm_hub.model_type(folder) == "chameleon":
+    return True
+  try:
+    causal_lm_hub.read_config(folder)
+  except ValueError:
+    return False
+  return (folder / "tokenizer.json").exists()
 
 
-def _open_in_jax(flags: BackendFlags) -> ProbedModel:
+def _open_in_jax(flags: BackendFlags, folder: epath.Path) -> ProbedModel:
   model = flags.load(quantize=flags.quantize)
+  if isinstance(model.backbone, CausalLM) and model.processor.sees_prompt:
+    chat = ChatBackend(model, str(flags.model), flags.temperature, flags.max_tokens)
+    is_as_published = not (flags.quantize or store.holds_model(folder))
+    identity = _files_identity(folder) if is_as_published else model.fingerprint
+    return ProbedModel(chat, identity, _TEXT_METHODS)
   if not model.processor.sees_prompt:
     methods = ["drawn_mm" if model.processor.draws else "words_mm"]
   elif model.backbone.is_pretrained:
@@ -118,7 +122,7 @@ def _open_in_jax(flags: BackendFlags) -> ProbedModel:
 
 def _open_in_torch(flags: BackendFlags, folder: epath.Path) -> ProbedModel:
   if flags.adapter or flags.vqgan or flags.quantize:
-    raise ValueError("--quantize, --adapter and --vqgan are for Chameleon weights")
+    raise ValueError("--quantize, --adapter and --vqgan are for models that run in JAX")
   if not importlib.util.find_spec("torch"):
     raise ValueError(f"{flags.model} needs PyTorch: install the extra `probe`, or give --base_url")
   from mvot_jax.experiments.probe.torch_backend import TransformersBackend
@@ -128,8 +132,13 @@ def _open_in_torch(flags: BackendFlags, folder: epath.Path) -> ProbedModel:
     backend = TransformersBackend(name, flags.temperature, flags.max_tokens, flags.split_pictures)
   except ImportError as error:
     raise ValueError(f"{flags.model}: {' '.join(str(error).split())}") from error
-  identity = outputs.digest(*map(_hash_sparsely, sorted(files.glob(folder, "*.safetensors"))))
-  return ProbedModel(backend, identity, ["paper"] if backend.takes_images else _TEXT_METHODS)
+  methods = ["paper"] if backend.takes_images else _TEXT_METHODS
+  return ProbedModel(backend, _files_identity(folder), methods)
+
+
+def _files_identity(folder: epath.Path) -> str:
+  """Returns a digest of the weights in a folder that transformers saved."""
+  return outputs.digest(*map(_hash_sparsely, sorted(files.glob(folder, "*.safetensors"))))
 
 
 def _hash_sparsely(weights: epath.Path) -> str:
@@ -210,59 +219,3 @@ def _chat_messages(prompt: Prompt) -> list[Message]:
     turn = Prompt(parts)
     messages.append(user_message(*parts) if turn.images else {"role": role, "content": turn.text})
   return messages
-
-
-class JaxBackend(Backend):
-  """One of our own models: Chameleon, or a small one that was trained on mathworld."""
-
-  def __init__(self, model: Model, temperature: float, max_tokens: int):
-    self._processor = processor = model.processor
-    if not processor.sees_prompt:
-      max_tokens = min(max_tokens, _MAX_STATE_TOKENS)
-    codes = math.prod(processor.images.shape)
-    self._grammar = make_grammar(processor.image_format, codes, max_tokens - 1)
-    weights = decode_loop.sampling_weights(model.network, rows=1)
-    config = DecodeConfig(temperature=temperature)
-    self._sampler = sampler.Sampler(weights, self._grammar, config, 1, 1)
-
-  def reply(self, prompt: Prompt) -> Reply:
-    processor, grammar = self._processor, self._grammar
-    draws = processor.draws and not processor.sees_prompt
-    try:
-      context = self._encode_prompt(prompt)
-    except UnfamiliarInputError as error:
-      raise RequestFailed(str(error)) from error
-
-    def client() -> sampler.Client[sampler.Reply]:
-      states = grammar.largest_frame if draws else grammar.words
-      return (yield sampler.Request(context=context, grammar_states=states, sample=prompt.sample))
-
-    ((_, sampled),) = self._sampler.run([client()])
-    if not sampled.passes:
-      raise RequestFailed(f"a prompt of {len(context)} tokens fills the model's context")
-    words, drawing = sampled.tokens, None
-    if draws:
-      frame, words = words[: grammar.words.start], words[grammar.words.start :]
-      codes = np.reshape(frame[1:-1], processor.images.shape) - processor.vocabulary.first_code
-      drawing = image_files.png_bytes(processor.images.decode_frame(codes))
-    return Reply(processor.text.decode(words), not sampled.has_stopped, len(context), drawing)
-
-  def _encode_prompt(self, prompt: Prompt) -> list[int]:
-    """Returns a prompt's tokens. Chameleon's only template is the separator after each turn."""
-    vocabulary = self._processor.vocabulary
-    if prompt.is_raw:
-      return [vocabulary.bos, *self._encode_parts(prompt.all_parts)]
-    tokens = [vocabulary.bos]
-    for _, parts in prompt.turns:
-      tokens += [*self._encode_parts(parts), vocabulary.sep]
-    return tokens
-
-  def _encode_parts(self, parts: Sequence[Part]) -> list[int]:
-    processor = self._processor
-    tokens: list[int] = []
-    for part in parts:
-      if isinstance(part, str):
-        tokens += processor.text.encode(part if processor.sees_prompt else streamed_sentence(part))
-      else:
-        tokens += processor.image_format.tokens(processor.images.encode_frame(part))
-    return tokens

@@ -217,9 +217,9 @@ def _scan_layers(
   With `keeps_products` it does not repeat the projections, which are nearly all of the work.
   """
   graph, stacked = nnx.split(layers)
-  policy = jax.checkpoint_policies.save_only_these_names(_PRODUCT) if keeps_products else None
+  kept = jax.checkpoint_policies.save_only_these_names(_PRODUCT, flash_attention.OUTPUTS)
 
-  @functools.partial(jax.checkpoint, policy=policy)
+  @functools.partial(jax.checkpoint, policy=kept if keeps_products else None)
   def block(x: Hidden, weights: nnx.State) -> tuple[Hidden, None]:
     x = nnx.merge(graph, weights)(x, rotation, functools.partial(attend, 0), 0, chunking)
     return sharding.constrain(x, "batch", None, None), None
