@@ -36,6 +36,7 @@ import pytest
 from mock_endpoint import server  # noqa: F401
 
 import mvot_jax
+from mvot_jax.checkpoints import folders
 from mvot_jax.data.problems import fresh_source
 from mvot_jax.environments import game
 from mvot_jax.environments.registry import resolve_task
@@ -70,6 +71,12 @@ def room_for_programs():
   maps = Path("/proc/self/maps")
   if maps.exists() and maps.read_bytes().count(b"\n") > MOST_MEMORY_MAPS:
     jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_downloads():
+  """Tests stand in for the hub, and use the same names for different repositories."""
+  folders._fetch_snapshot.cache_clear()
 
 
 @pytest.fixture

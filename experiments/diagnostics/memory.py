@@ -13,6 +13,8 @@ from mvot_jax.backbones.base import ModelFiles
 from mvot_jax.backbones.chameleon import Chameleon
 from mvot_jax.checkpoints import store
 from mvot_jax.data.code_cache import IMAGES_PER_DEVICE
+from mvot_jax.environments.registry import resolve_task
+from mvot_jax.episode import sides
 from mvot_jax.experiments import recipes
 from mvot_jax.experiments.diagnostics.workloads import Workload, resident_bytes
 from mvot_jax.experiments.jobs import REQUIRED, Job, to_path
@@ -21,20 +23,22 @@ from mvot_jax.io import files, outputs
 from mvot_jax.io.files import Location
 from mvot_jax.io.outputs import lock_folder
 from mvot_jax.model import hardware, sharding
-from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.hardware import GIB, Footprint, bytes_on_a_device, rows_that_fit
 from mvot_jax.options import option
 from mvot_jax.sampling import decode_loop, speculative
 from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.sampling.sampler import cache_length
 from mvot_jax.sequences.batch import bucket_shape
 from mvot_jax.sequences.rows import TreeShape
 from mvot_jax.tokenizers import vqgan, vqgan_network
-from mvot_jax.tokenizers.vocabulary import Grammar
-from mvot_jax.training.config import TrainConfig
+from mvot_jax.tokenizers.vocabulary import ChatVocabulary, Grammar
+from mvot_jax.tokenizers.vqgan_network import VQConfig
+from mvot_jax.training.config import TileConfig, TrainConfig
 from mvot_jax.training.grpo import GRPOConfig, rows_in_a_batch
 from mvot_jax.training.log import row_flops
 
 FORMAT_VERSION = 1
+_DEFAULT_PRESET = "anole-7b"
 _FILE, _TRAINING, _DECODING = _OUTPUTS = "memory.json", "training.hlo", "decoding.hlo"
 
 
@@ -50,12 +54,14 @@ class MemoryJob(Job, GRPOOverrides, TrainOverrides):
   topology: str = option(
     REQUIRED, "h100, a100-40, l4 or t4; several, as h100x8; or a TPU slice, as v5e-8 or v4-32."
   )
-  preset: str = option("anole-7b", "anole-7b, anole-7b-released, anole-7b-24gb or anole-7b-16gb.")
+  preset: str = option(
+    "", "anole-7b (the default), anole-7b-released, anole-7b-24gb or anole-7b-16gb."
+  )
   out: Location = option("", "A folder for memory.json and the text of the compiled programs.")
   objective: str = option("supervised", "supervised, or grpo, which also compiles its sampling.")
   task: str = option("maze", "The task whose longest problem must fit.")
   model: Location = option(
-    "", "A Chameleon checkpoint to take the sizes from. By default the 7B's."
+    "", "Chameleon or a language model, to take the sizes from. By default the 7B's."
   )
   decode: bool = option(False, "Also compile decoding, which takes the longest.")
   cache_gib: float = option(0.0, "KV cache on each chip; 0 for half of what is free.", at_least=0)
@@ -128,7 +134,7 @@ def memory(job: MemoryJob) -> TrainingMemory:
   with lock_folder(out) if out else contextlib.nullcontext():
     if out:
       outputs.claim(out, "memory", {}, _OUTPUTS)
-    print(f"{job.preset} on {job.topology}: compiled, not run", flush=True)
+    print(f"{estimator.name} on {job.topology}: compiled, not run", flush=True)
     result = estimator.compile_training()
     _print_training(result, estimator.recipe)
     if job.decode or estimator.grpo:
@@ -140,7 +146,7 @@ def memory(job: MemoryJob) -> TrainingMemory:
       _print_memory(decoding, [remedy])
       result = dataclasses.replace(result, decoding=decoding)
     if out:
-      _write_outputs(out, job, result)
+      _write_outputs(out, job, estimator.name, result)
       print(f"The figures are in {out / _FILE}")
   return result
 
@@ -149,8 +155,16 @@ class _MemoryEstimator:
   """A job's model, row and chips, with shapes in place of all weights."""
 
   def __init__(self, job: MemoryJob):
-    preset = recipes.for_chameleon(job.preset)
     check_objective(job.objective, job.has)
+    workload, self._vq = _read_workload(job)
+    is_language_model = bool(workload.sizes.new_tokens)
+    if is_language_model:
+      self.name = str(job.model)
+      preset = recipes.for_language_model(job.preset)
+      preset = preset.with_flags(context=job.context or ("latest" if self._vq else "full"))
+    else:
+      self.name = job.preset or _DEFAULT_PRESET
+      preset = recipes.for_chameleon(self.name)
     self.grpo = job.apply_to(GRPOConfig()) if job.objective == "grpo" else None
     if self.grpo and job.cache_gib:
       raise ValueError("--cache_gib has no effect with --objective=grpo")
@@ -164,15 +178,9 @@ class _MemoryEstimator:
       raise ValueError("memory sizes up only the preset's method, context and loss")
     if recipe.loop.attention == "cudnn":
       raise ValueError("cuDNN's attention cannot be compiled with no GPU; leave out --attention")
-    sizes, self._vq = TransformerConfig(), vqgan_network.VQConfig()
-    if job.model:
-      backbone, _ = store.open_backbone(ModelFiles(job.model))
-      if not isinstance(backbone, Chameleon):
-        raise ValueError(f"{job.model} is a small model, which fits any chip; give Chameleon's")
-      checkpoint = backbone.checkpoint
-      sizes, self._vq = checkpoint.config, checkpoint.vq.config
-    workload = Workload(sizes=sizes, num_codes=self._vq.num_embeddings, frame_side=self._vq.side)
     self._workload = workload.with_longest_row(recipe, job.task)
+    # A language model has far more positions than a task needs.
+    self._needed_slots = self._workload.longest_path if is_language_model else 0
     self._chips = hardware.named_chips(job.topology)
     mesh = sharding.make_mesh(recipe.loop.mesh or "fsdp=all", self._chips.devices)
     self._stepper = self._workload.abstract_stepper(recipe, mesh, self.grpo)
@@ -225,7 +233,7 @@ class _MemoryEstimator:
     )
 
   def compile_decoding(self) -> DecodingMemory:
-    """Compiles the loop for as many traces of the model's full length as a sampler would run."""
+    """Compiles the loop for as many traces of the greatest length as a sampler would run."""
     model, vq = self._sampling_weights, self._vqgan_for_one_image
     config = DecodeConfig(cache_gib=self._cache_gib)
     state = 0
@@ -234,8 +242,9 @@ class _MemoryEstimator:
       state = sum(resident_bytes(self._stepper)) + self._grpo_copy_bytes()
       state -= bytes_on_a_device(model.weights)
     weights = bytes_on_a_device(model.weights) + vq.weights
-    slots = model.config.max_position_embeddings
-    traces = model.cache_spec.traces_that_fit(config, self._chips.capacity - weights - state)
+    slots = cache_length(self._needed_slots) or model.config.max_position_embeddings
+    free = self._chips.capacity - weights - state
+    traces = model.cache_spec.traces_that_fit(config, free, slots)
     traces = min(traces, hardware.mesh_profile(model.mesh).max_traces)
     traces += -traces % sharding.batch_shards(model.mesh)
     with jax.set_mesh(model.mesh):
@@ -259,6 +268,8 @@ class _MemoryEstimator:
 
   def _compile_vqgan(self, images: int) -> Footprint:
     """Compiles the VQGAN's encoder and decoder in float32, and returns their memory on one chip."""
+    if self._vq is None:
+      return Footprint(0, 0)
     config, mesh = self._vq, sharding.make_mesh("", self._chips.devices[:1])
     shapes = vqgan_network.tensor_shapes(config)
     weights = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
@@ -298,6 +309,37 @@ class _MemoryEstimator:
     if self.grpo.updates > 1:
       copies += bytes_on_a_device(self._stepper.param_shapes)
     return copies
+
+
+def _read_workload(job: MemoryJob) -> tuple[Workload, VQConfig | None]:
+  """Returns the sizes of the job's model, and those of its VQGAN, or None if it has tile codes.
+
+  A language model that has no image tokens yet counts with the most tiles that it may learn.
+  """
+  if not job.model:
+    return Workload(), VQConfig()
+  where = ModelFiles(job.model)
+  backbone, index = store.open_backbone(where)
+  sizes = backbone.read_config(index)
+  if isinstance(backbone, Chameleon):
+    vq = backbone.checkpoint.vq.config
+    return Workload(sizes=sizes, num_codes=vq.num_embeddings, frame_side=vq.side), vq
+  if not backbone.is_pretrained:
+    raise ValueError(f"{job.model} is a small model, which fits any chip; give a pretrained one")
+  _, images, vocabulary = backbone.read_tokenizers(index)
+  assert isinstance(vocabulary, ChatVocabulary)
+  if store.lacks_image_tokens(index):
+    vocabulary = vocabulary.with_codes(job.max_codes or TileConfig.max_codes)
+    shape = max(map(sides, resolve_task(job.task).sizes), key=max)
+  else:
+    shape = index["images"]["shape"]
+  workload = Workload(
+    sizes=dataclasses.replace(sizes, vocab_size=vocabulary.size),
+    num_codes=vocabulary.num_codes,
+    frame_side=max(shape),
+    own_vocabulary=vocabulary,
+  )
+  return workload, vqgan.vqgan_of(images).config if images and images.is_neural else None
 
 
 def trace_decoding_loop(
@@ -355,11 +397,12 @@ def _plural(count: int, noun: str) -> str:
   return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def _write_outputs(out: epath.Path, job: MemoryJob, result: TrainingMemory) -> None:
+def _write_outputs(out: epath.Path, job: MemoryJob, name: str, result: TrainingMemory) -> None:
   """Writes memory.json, and the text of the compiled programs."""
   record: dict[str, Any] = {
     "format_version": FORMAT_VERSION,
-    **{name: getattr(job, name) for name in ("preset", "topology", "objective", "task")},
+    "preset": name,
+    **{flag: getattr(job, flag) for flag in ("topology", "objective", "task")},
     "chips": result.chips,
     "capacity": result.capacity,
     "fits": result.fits and (result.decoding is None or result.decoding.fits),

@@ -38,6 +38,7 @@ from mvot_jax.training.stepper import Stepper, make_optimizer, mean_metrics
 _ADAPTER_SCALE = 0.01
 _BFLOAT16_BITS = jnp.finfo(jnp.bfloat16).nexp, jnp.finfo(jnp.bfloat16).nmant
 _MATMUL_TRIES = 8
+_STEP_TOKENS = 256
 _STREAMED_BYTES = 2**30  # Far more than any cache holds.
 _NO_ROW = TreeShape(trunk=0, branches=0, stem=0, words=0, frame=0)
 
@@ -48,6 +49,7 @@ class Workload:
 
   Attributes:
     row: Empty in the benchmark, whose rows come from the trainer's own input pipeline.
+    own_vocabulary: A language model's, in which the codes are new tokens.
     matches_peer: Whether the weights are sampled on the host, to equal the PyTorch peer's.
       Otherwise they are sampled on their devices, which is much faster for the 7B.
   """
@@ -56,17 +58,30 @@ class Workload:
   num_codes: int = VQConfig().num_embeddings
   frame_side: int = VQConfig().side
   row: TreeShape = _NO_ROW
+  own_vocabulary: Vocabulary | None = None
   matches_peer: bool = False
 
   @property
   def vocabulary(self) -> Vocabulary:
-    """The token ids: special tokens, then codes, then text."""
+    """The token ids. By default they are special tokens, then codes, then text."""
+    if self.own_vocabulary:
+      return self.own_vocabulary
     return dataclasses.replace(Vocabulary.small(self.num_codes, 0), size=self.sizes.vocab_size)
 
   @property
   def grammar(self) -> Grammar:
     """The tokens that decoding allows at each position of a frame and of a step's words."""
-    return make_grammar(CodeByCode(self.vocabulary), self.frame_side**2, self.row.words)
+    return make_grammar(CodeByCode(self.vocabulary), self.frame_side**2, self._longest_text)
+
+  @property
+  def _longest_text(self) -> int:
+    """The most tokens in one part's text. A row with no leaf for frames holds a whole trace."""
+    return self.row.words if self.row.frame else min(self.row.words, _STEP_TOKENS)
+
+  @property
+  def longest_path(self) -> int:
+    """The most tokens that one target of the row sees, and so the slots that a trace needs."""
+    return self.row.trunk + self.row.stem + max(self.row.words, self.row.frame)
 
   def with_longest_row(self, recipe: TrainConfig, task: str = "maze") -> "Workload":
     """Returns this workload with a row that holds any of the task's problems.
@@ -82,11 +97,18 @@ class Workload:
     step = len(words.step_texts(actions)[-1].encode())
     caption = len(wording.first_caption.encode())
     frame = len(CodeByCode(self.vocabulary).slots(self.frame_side**2))
+    template = len(self.vocabulary.opening) + len(self.vocabulary.handover) - 1
+    ending = len(words.ending_text(steps, "A").encode()) + 2
+    if recipe.reasoning.context == "full":  # The whole trace is then one leaf.
+      trace = steps * (step + frame + caption + 2) + ending
+      opening = template + prompt + frame + caption
+      row = TreeShape(trunk=opening, branches=1, stem=1, words=trace, frame=0)
+      return dataclasses.replace(self, row=row)
     row = TreeShape(
-      trunk=1 + prompt + frame + caption + steps * (step + caption),
+      trunk=template + prompt + frame + caption + steps * (step + caption),
       branches=recipe.rows.branches,
       stem=frame + caption + 1,
-      words=len(words.ending_text(steps, "A").encode()) + 2,
+      words=ending,
       frame=step + frame + caption + 2,
     )
     return dataclasses.replace(self, row=row)

@@ -1,5 +1,6 @@
 """Finding a model's folder: on disk, in a run, among the shipped ones, or on the hub."""
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,7 @@ INDEX = "mvot.json"
 _SHIPPED = epath.Path(__file__).parents[1] / "shipped"
 _NEW_MODELS_START = "checkpoints/start"  # In a run that trains from scratch.
 _MARKER_FILES = (INDEX, chameleon_hub.CONFIG, adapter_config.FILE)
-_FIRST_DOWNLOAD = ["*.json", causal_lm_hub.TEMPLATE, "*.safetensors"]
+_FIRST_DOWNLOAD = ("*.json", causal_lm_hub.TEMPLATE, "*.safetensors")
 _OTHER_WEIGHTS = ["pytorch_model*.bin", "*consolidated*.pth", "*vqgan.ckpt", "*vqgan.yaml"]
 
 
@@ -52,7 +53,7 @@ def find_folder(
   if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)) or folder.parent.exists():
     raise FileNotFoundError(f"{source}: no such model folder; shipped are {', '.join(shipped)}")
   if check:
-    check(_fetch_snapshot(str(source), revision, [chameleon_hub.CONFIG, INDEX]))
+    check(_fetch_snapshot(str(source), revision, (chameleon_hub.CONFIG,)))
   return _download(str(source), revision)
 
 
@@ -108,18 +109,19 @@ def _download(source: str, revision: str | None) -> epath.Path:
   may_be_model = not is_adapter or (folder / chameleon_hub.CONFIG).exists()
   if may_be_model and not any(files.glob(folder, "model*.safetensors")):
     more += _OTHER_WEIGHTS
-  return _fetch_snapshot(source, revision, _FIRST_DOWNLOAD + more) if more else folder
+  return _fetch_snapshot(source, revision, (*_FIRST_DOWNLOAD, *more)) if more else folder
 
 
+@functools.cache  # A command opens its model many times, and should ask the hub only once.
 def _fetch_snapshot(
-  source: str, revision: str | None, patterns: list[str], **options: Any
+  source: str, revision: str | None, patterns: tuple[str, ...], **options: Any
 ) -> epath.Path:
   """Returns the local copy of a hub repository's files that match `patterns`."""
   import huggingface_hub
 
   try:
     found = huggingface_hub.snapshot_download(
-      source, revision=revision, allow_patterns=patterns, **options
+      source, revision=revision, allow_patterns=list(patterns), **options
     )
     return epath.Path(found)
   except Exception as error:  # The hub's and its HTTP client's errors share no base class.

@@ -103,7 +103,7 @@ def test_what_we_cannot_compute_is_refused_before_its_weights_download(
   for source in ("someone/model", folder):
     with pytest.raises(ValueError, match=name):
       mvot_jax.load(source)
-  assert asked == ["config.json", "mvot.json"]
+  assert asked == ["config.json"]
 
 
 def test_a_first_part_is_asked_for_in_the_models_own_chat_template(drawing_llama, llama_folder):

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import jax
 import numpy as np
 import peft
 import pytest
@@ -10,6 +11,8 @@ import torch
 import transformers
 
 import mvot_jax
+from mvot_jax import commands
+from mvot_jax.model import hardware
 
 pytestmark = pytest.mark.usefixtures("few_samples")
 QUICK = {"task": "frozenlake", "sizes": 3, "batch_size": 2, "validation_rows": 2, "lora_rank": 2}
@@ -105,3 +108,21 @@ def test_chameleons_vqgan_serves_a_sharded_quantized_model(llama_folder, fixture
 )
 def test_flags_that_do_not_suit_it_are_refused(llama_folder, mvot_error, tmp_path, flags, cause):
   assert cause in mvot_error("train", model=llama_folder, task="frozenlake", out=tmp_path, **flags)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", ["supervised", "grpo"])
+def test_memory_sizes_up_a_language_model_by_its_task(llama_folder, monkeypatch, objective):
+  chips = hardware.Chips(jax.devices()[:1], 2**33)
+  monkeypatch.setattr(hardware, "named_chips", lambda _: chips)
+  flags = {"task": "frozenlake", "decode": True, "objective": objective, "max_codes": 8}
+  found = commands.memory(commands.MemoryJob(model=llama_folder, topology="t4", **flags))
+  longest = max(mvot_jax.draw_problems("frozenlake", 200), key=lambda lake: len(lake.executed))
+  assert found.fits and found.decoding.fits
+  assert 38 * len(longest.frames) < found.decoding.slots < 4096
+
+
+def test_the_stored_sample_keeps_its_logits(fixtures):
+  model = mvot_jax.load(fixtures / "v11/language_model")
+  expected = np.load(fixtures / "v11/language_model/logits.npy")
+  np.testing.assert_allclose(model.logits(some_ids(model))[0, -1], expected, atol=1e-4)

@@ -57,6 +57,13 @@ def test_an_adapters_bin_and_its_bases_revision_are_downloaded(hub, chameleon, t
   assert not list(tmp_path.glob("cache/**/pytorch_model.bin"))
 
 
+def test_the_hub_is_asked_once_however_often_a_model_is_opened(hub, chameleon):
+  hub["me/model", None] = chameleon / "hub"
+  first = mvot_jax.load("me/model")
+  hub.clear()
+  assert mvot_jax.load("me/model").fingerprint == first.fingerprint
+
+
 def test_only_a_model_hides_a_shipped_name(fixtures, monkeypatch, tmp_path):
   monkeypatch.chdir(tmp_path)
   shipped = find_folder("maze-small")
