@@ -130,6 +130,8 @@ class TrainingFlags(ModelFlags, SourceFlags, GRPOOverrides, TrainOverrides):
       if index and not store.is_pretrained(index):
         sections.append(InputConfig)
       unused |= dict.fromkeys(flag_names(*sections), "is for a new model; --model brings its own")
+      if base and not base.processor.images.is_neural:
+        unused.setdefault("picture_side", "is for a new model; --model brings its own")
     if base and base.network.adapter:
       unused |= dict.fromkeys(flag_names(AdapterConfig), "is for a new adapter; this model has one")
     return unused

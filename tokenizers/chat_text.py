@@ -1,6 +1,5 @@
 """A language model's own text tokenizer, with its chat template and its stop tokens."""
 
-import datetime
 import functools
 import json
 from collections.abc import Mapping, Sequence
@@ -14,7 +13,7 @@ from mvot_jax.tokenizers.vocabulary import ChatVocabulary
 _WORDS, _REPLY = "\ue000", "\ue001"  # Private characters, which show where a template puts a turn.
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 # Llama 3's template writes the date. This is its own fallback, so prompts do not change overnight.
-_DATE = datetime.date(2024, 7, 26)
+_FIXED_DATE = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}"
 
 
 class ChatText(TextTokenizer):
@@ -79,7 +78,7 @@ class ChatText(TextTokenizer):
       before, found, after = chat.partition(_WORDS)
       if not found:
         raise ValueError("its chat template leaves out the user's words")
-      user_start, reply_start = self._encode_marked(before), self._encode_marked(after)
+      user_start, reply_start = self._encode_around_words(before, after)
       ending = self._render([*asked, {"role": "assistant", "content": _REPLY}]).partition(_REPLY)[2]
       sep = next((token for token in self._encode_marked(ending) if token in special), sep)
     user_start = user_start or [sep]  # Qwen has no start token, and parts documents by their end.
@@ -116,12 +115,28 @@ class ChatText(TextTokenizer):
       render_jinja_template,  # It is slow to import.
     )
 
-    given: dict[str, Any] = {**self._named, **options, "strftime_now": _DATE.strftime}
+    template = self._template
+    if "strftime_now" in template:
+      template = _FIXED_DATE + template
+    chats: Any = [list(messages)]
+    given: dict[str, Any] = {**self._named, **options}
     try:
-      (text,), _ = render_jinja_template([list(messages)], chat_template=self._template, **given)  # type: ignore[list-item]
+      (text,), _ = render_jinja_template(chats, chat_template=template, **given)
     except jinja2.TemplateError as error:
       raise ValueError(f"its chat template fails: {error}") from error
     return text
+
+  def _encode_around_words(self, before: str, after: str) -> tuple[list[int], list[int]]:
+    """Returns the ids of a template's text before and after the user's words.
+
+    SentencePiece starts any text with a space, so the sides are cut from a whole chat if possible.
+    """
+    whole, words = self._encode_marked(f"{before}Go{after}"), list(self.encode("Go"))
+    opening = self._encode_marked(before.removesuffix(" "))
+    end = len(opening) + len(words)
+    if whole[:end] == opening + words:
+      return opening, whole[end:]
+    return self._encode_marked(before), self._encode_marked(after)
 
   def _encode_marked(self, text: str) -> list[int]:
     """Returns the ids of a template's text, in which special tokens are meant as such."""

@@ -109,7 +109,8 @@ class ChatVocabulary(Vocabulary):
     return self.reply_start
 
   def is_text(self, ids: Any) -> Any:
-    return (ids < self.text_size) & ~np.isin(ids, self.special)
+    xp = ids.__array_namespace__() if hasattr(ids, "__array_namespace__") else np
+    return (ids < self.text_size) & ~xp.isin(ids, np.array(self.special))
 
 
 BEGIN, CODE, END, TEXT = range(4)  # The kinds of token that a position may take.

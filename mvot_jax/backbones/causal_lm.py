@@ -18,7 +18,7 @@ from mvot_jax.backbones.causal_lm_hub import EMBEDDINGS, HEAD, Checkpoint
 from mvot_jax.backbones.chameleon_hub import CONFIG
 from mvot_jax.checkpoints import adapter_config, adapters, folders, tensors, vq_files, weight_files
 from mvot_jax.checkpoints.tensors import LazyTensors
-from mvot_jax.io import files, hosts, outputs
+from mvot_jax.io import files, hosts
 from mvot_jax.model import lora, quantization, sharding
 from mvot_jax.model.config import CausalLMConfig
 from mvot_jax.model.lora import LoraConfig
@@ -29,6 +29,7 @@ from mvot_jax.tokenizers.vocabulary import ChatVocabulary
 
 TUNED = "tuned.safetensors"
 _OWN_BASE, _HERE = "base", "."  # The index's names for a base that lies in the model's own folder.
+_OURS = "trained_here"  # This empty file marks a base that a later save may replace.
 _NEW_EMBEDDINGS, _NEW_HEAD = "model.new_embeddings.weight", "model.new_head.weight"
 _HEAD_NOISE = 0.1  # The new rows of the head start this close to the mean, in standard deviations.
 
@@ -40,6 +41,8 @@ class CausalLM(Backbone):
   Attributes:
     checkpoint: The base, with no new tokens.
     base: Its absolute path or its hub id.
+    digest: The base's, as it was opened.
+    has_trained_base: Whether the base was trained here, and so goes wherever the model is saved.
     folder: The folder that was opened, which holds whatever was trained here.
     checksums: Those of the base's weights, as they were loaded.
   """
@@ -48,6 +51,8 @@ class CausalLM(Backbone):
   is_pretrained = True
   checkpoint: Checkpoint
   base: str
+  digest: str
+  has_trained_base: bool
   folder: epath.Path
   checksums: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
@@ -55,7 +60,9 @@ class CausalLM(Backbone):
   def open(cls, where: ModelFiles, index: Index) -> "CausalLM":
     if where.adapter:
       raise ValueError("--adapter is for Chameleon; give a tuned language model itself as --model")
-    if where.vqgan or where.vq_dtype:
+    if where.vq_dtype:
+      raise ValueError("--vq_dtype is for Chameleon; a language model's VQGAN computes in float32")
+    if where.vqgan:
       raise ValueError("a language model takes a VQGAN only when it is first trained to draw")
     folder = folders.find_model(where.source)
     source = index.get("base", where.source)
@@ -68,12 +75,18 @@ class CausalLM(Backbone):
         raise
       advice = f"if it has moved, change `base` in {folder / folders.INDEX}"
       raise FileNotFoundError(f"base model {error}; {advice}") from error
-    if "base" in index:
-      with files.record_errors_at(folder / folders.INDEX):
-        checkpoint = checkpoint.with_first_rows(index["text_rows"])
-        if index["base_digest"] != _digest(checkpoint):
-          raise ValueError(f"its base, {source}, has changed since this model was saved")
-    return cls(checkpoint=checkpoint, base=folders.absolute_name(source), folder=folder)
+    with files.record_errors_at(folder / folders.INDEX):
+      checkpoint = checkpoint.with_first_rows(index.get("text_rows", checkpoint.config.text_rows))
+      digest = checkpoint.digest()
+      if index.get("base_digest", digest) != digest:
+        raise ValueError(f"its base, {source}, has changed since this model was saved")
+    return cls(
+      checkpoint=checkpoint,
+      base=folders.absolute_name(source),
+      digest=digest,
+      has_trained_base=index.get("base") == _OWN_BASE,
+      folder=folder,
+    )
 
   def read_config(self, index: Index) -> CausalLMConfig:
     config = self.checkpoint.config
@@ -94,7 +107,7 @@ class CausalLM(Backbone):
     if adapter:
       lora.add_lora(transformer, adapter)
     tensors.assign(transformer, self.checkpoint.tensors | tuned, devices)
-    fingerprint = f"{_digest(self.checkpoint)}{tensors.fingerprint(tuned) if tuned else ''} {dtype}"
+    fingerprint = f"{self.digest}{tensors.fingerprint(tuned) if tuned else ''} {dtype}"
     if quantize:
       fingerprint += f", quantized to {quantize}"
     network = Network.from_transformer(transformer, adapter)
@@ -114,21 +127,13 @@ class CausalLM(Backbone):
     folder: epath.Path,
     write_base: Callable[[epath.Path], None],
   ) -> dict[str, Any]:
-    """Writes what was trained. If the base's weights have changed too, they go in a subfolder."""
-    transformer, checkpoint, base = network.transformer(), self.checkpoint, self.base
-    own_base = folder / _OWN_BASE
-    # A base in this very folder may have been overwritten since it was loaded.
-    is_own = base == str(files.absolute_path(own_base))
-    if is_own or self._base_checksums(network) != self.checksums:
-      weights = tensors.to_tensors(transformer)
-      changed = LazyTensors.from_function(weights.__getitem__, checkpoint.tensors)
-      checkpoint, base = dataclasses.replace(checkpoint, tensors=changed), _OWN_BASE
-      causal_lm_hub.write(checkpoint, own_base)
+    """Writes what was trained. If the base's weights were trained too, they go in a subfolder."""
+    transformer, base = network.transformer(), self._write_base(network, folder / _OWN_BASE)
     trained = tensors.to_tensors(transformer, (nnx.LoRAParam, NewRows))
     weight_files.write_safetensors(folder / TUNED, trained)
     vq_files.write_codec(processor.images, folder)
     index = {
-      **_describe_base(checkpoint, base),
+      **base,
       "new_tokens": network.config.new_tokens,
       "num_codes": processor.vocabulary.num_codes,
     }
@@ -177,7 +182,11 @@ class CausalLM(Backbone):
     hosts.wait_for_all("exported a language model")
     written = causal_lm_hub.read(folder).with_first_rows(checkpoint.config.text_rows)
     exported = {key: value for key, value in index.items() if key != "lora"}
-    return exported | _describe_base(written, _HERE) | {"images": processor.images.to_json()}
+    return (
+      exported
+      | _describe_base(written, _HERE, written.digest())
+      | {"images": processor.images.to_json()}
+    )
 
   def check_can_write(self, folder: epath.Path) -> None:
     if (folder / CONFIG).exists():
@@ -208,6 +217,26 @@ class CausalLM(Backbone):
     embeddings = sample_rows(checkpoint.tensors[EMBEDDINGS], noise=1)
     return embeddings, sample_rows(checkpoint.head(), _HEAD_NOISE)
 
+  def _write_base(self, network: Network, folder: epath.Path) -> dict[str, Any]:
+    """Writes the base if it was trained and is not there yet, and returns its index fields."""
+    if self._base_checksums(network) == self.checksums:
+      if not self.has_trained_base:
+        return _describe_base(self.checkpoint, self.base, self.digest)
+      is_in_place = self.base == str(files.absolute_path(folder)) and (folder / CONFIG).exists()
+      if is_in_place and causal_lm_hub.read(folder).digest() == self.digest:
+        return _describe_base(self.checkpoint, _OWN_BASE, self.digest)
+    if folder.exists() and not (folder / _OURS).exists():
+      raise FileExistsError(f"{folder} is in the way of the trained weights; choose another folder")
+    hosts.wait_for_all("checked the base's folder")
+    if hosts.is_first():
+      folder.mkdir(parents=True, exist_ok=True)
+      (folder / _OURS).write_text("")
+    weights = tensors.to_tensors(network.transformer())
+    trained = LazyTensors.from_function(weights.__getitem__, self.checkpoint.tensors)
+    checkpoint = dataclasses.replace(self.checkpoint, tensors=trained)
+    causal_lm_hub.write(checkpoint, folder)
+    return _describe_base(checkpoint, _OWN_BASE, checkpoint.digest())
+
   def _read_tuned(self, index: Index) -> LazyTensors:
     """Returns the adapter's tensors and the new rows. A model from elsewhere has none."""
     return (
@@ -219,15 +248,9 @@ class CausalLM(Backbone):
     return {name: checksums[name] for name in self.checkpoint.tensors}
 
 
-def _digest(checkpoint: Checkpoint) -> str:
-  """Returns a short digest of a base's weights and of its tokenizer."""
-  return outputs.digest(checkpoint.fingerprint(), causal_lm_hub.tokenizer_digest(checkpoint))[:8]
-
-
-def _describe_base(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
+def _describe_base(checkpoint: Checkpoint, name: str, digest: str) -> dict[str, Any]:
   """Returns the fields by which an index finds its base, and notices if that has changed."""
-  rows = checkpoint.config.text_rows
-  return {"base": name, "base_digest": _digest(checkpoint), "text_rows": rows}
+  return {"base": name, "base_digest": digest, "text_rows": checkpoint.config.text_rows}
 
 
 def _joined_tables(checkpoint: Checkpoint, tuned: LazyTensors) -> LazyTensors:

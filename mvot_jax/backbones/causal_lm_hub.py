@@ -45,11 +45,19 @@ class Checkpoint:
     """Reads the output head, which has a row for each token."""
     return self.tensors[EMBEDDINGS if self.config.family.is_tied else HEAD]
 
-  def fingerprint(self) -> str:
-    """Returns a short digest that tells checkpoints apart. It skips the layers between the ends."""
-    ends = ".layers.0.", f".layers.{self.config.num_hidden_layers - 1}."
-    names = [x for x in self.tensors if ".layers." not in x or any(end in x for end in ends)]
-    return tensors.fingerprint(self.tensors, names)
+  def digest(self) -> str:
+    """Returns a short digest of the weights, and of the settings that decide tokens and logits.
+
+    Between the first layer and the last it reads only the norms, which keeps it quick.
+    """
+    config = self.config
+    ends = ".layers.0.", f".layers.{config.num_hidden_layers - 1}."
+    names = [x for x in self.tensors if "_proj" not in x or any(end in x for end in ends)]
+    scaling = config.rope_scaling and dataclasses.astuple(config.rope_scaling)
+    settings = config.rope_theta, scaling, config.rms_norm_eps, config.sliding_window
+    tokens = json.loads(self.tokenizer_json)["model"]["vocab"]
+    template = self.tokenizer_settings.get("chat_template")
+    return outputs.digest(tensors.fingerprint(self.tensors, names), settings, tokens, template)[:8]
 
   def with_first_rows(self, count: int) -> "Checkpoint":
     """Returns the checkpoint with only the first rows of its tables."""
@@ -122,12 +130,6 @@ def write_tokenizer(checkpoint: Checkpoint, folder: epath.Path) -> None:
   settings = dict(checkpoint.tokenizer_settings)
   settings.pop("added_tokens_decoder", None)
   files.write_json(folder / _TOKENIZER_CONFIG, settings)
-
-
-def tokenizer_digest(checkpoint: Checkpoint) -> str:
-  """Returns a short digest of what decides a prompt's tokens: the merges and the chat template."""
-  model = json.loads(checkpoint.tokenizer_json)["model"]
-  return outputs.digest(model["vocab"], checkpoint.tokenizer_settings.get("chat_template"))[:8]
 
 
 def _parse_config(record: Mapping[str, Any]) -> CausalLMConfig:

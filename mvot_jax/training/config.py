@@ -252,7 +252,7 @@ class TrainConfig(Options):
     if self.new_model.window and self.tiles.lossy_codes:
       raise ValueError("a window needs end_rows, and no lossy_codes")
     if self.optimization.optimizer == "muon" and (self.loop.remat or not self.tuning.full_finetune):
-      raise ValueError("remat and adapters need --optimizer=adamw")
+      raise ValueError("remat and adapters need --optimizer=adamw or adam")
 
   @classmethod
   def from_flags(cls, **values: Any) -> Self:

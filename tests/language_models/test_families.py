@@ -4,13 +4,16 @@ import json
 import shutil
 
 import huggingface_hub
+import jax
 import numpy as np
 import pytest
 import safetensors.torch
+import tokenizers
 import torch
 import transformers
 
 import mvot_jax
+from mvot_jax.tokenizers.chat_text import ChatText
 
 IDS = np.random.default_rng(0).integers(0, 384, (2, 40))
 LLAMA3 = {
@@ -116,10 +119,22 @@ def test_a_first_part_is_asked_for_in_the_models_own_chat_template(drawing_llama
   assert processor.vocabulary.sep == peer.convert_tokens_to_ids("<|end|>")
 
 
+def test_a_sentencepiece_model_gets_the_tokens_of_its_template_whatever_the_date():
+  backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+  backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+  trainer = tokenizers.trainers.BpeTrainer(special_tokens=["<s>", "</s>"], show_progress=False)
+  backend.train_from_iterator(["26 Jul 2024 [INST] Go left. [/INST]\n"], trainer)
+  template = '<s>{{ strftime_now("%d %b %Y") }} [INST] {{ messages[0].content }} [/INST]'
+  text = ChatText(backend.to_str(), {"eos_token": "</s>", "chat_template": template}, [], 100)
+  vocabulary = text.vocabulary()
+  expected = backend.encode("<s>26 Jul 2024 [INST] Go left. [/INST]").ids
+  assert [*vocabulary.opening, *text.encode("Go left."), *vocabulary.handover] == expected
+
+
 def test_a_users_text_stays_text_and_no_other_token_is_text(drawing_llama, llama_folder):
   text, vocabulary = drawing_llama.processor.text, drawing_llama.processor.vocabulary
   ids = text.encode("a<|end|>b")
-  assert vocabulary.is_text(np.array(ids)).all()
+  assert jax.jit(vocabulary.is_text)(np.array(ids)).all()
   assert text.decode(ids) == "a<|end|>b"
   tokens = len(transformers.AutoTokenizer.from_pretrained(llama_folder))
   assert np.flatnonzero(vocabulary.text_mask()).tolist() == list(range(3, tokens))

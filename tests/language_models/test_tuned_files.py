@@ -37,8 +37,22 @@ def test_a_model_that_was_tuned_in_full_takes_its_base_along(llama_folder, small
   trainer.step([model.episode(small_lakes[0])])
   trainer.model.save(tmp_path / "first")
   moved, ids = shutil.move(tmp_path / "first", tmp_path / "moved"), some_ids(model)
-  mvot_jax.load(moved).save(moved)
-  np.testing.assert_array_equal(mvot_jax.load(moved).logits(ids), trainer.model.logits(ids))
+  mvot_jax.load(moved, quantize="int8").with_lora(2).save(moved)  # This must not round the base.
+  mvot_jax.load(moved).save(tmp_path / "kept")
+  shutil.rmtree(moved)
+  kept = mvot_jax.load(tmp_path / "kept")
+  np.testing.assert_array_equal(kept.logits(ids), trainer.model.logits(ids))
+
+
+def test_a_users_checkpoint_in_a_folder_named_base_is_never_replaced(llama_folder, tmp_path):
+  base = shutil.copytree(llama_folder, tmp_path / "base")
+  before = {path: path.read_bytes() for path in base.iterdir()}
+  model = mvot_jax.load(base, "bfloat16")
+  model.with_lora(2).save(tmp_path)
+  with pytest.raises(FileExistsError, match="is in the way"):
+    model.with_params(jax.tree.map(lambda x: 2 * x, model.params)).save(tmp_path)
+  assert {path: path.read_bytes() for path in base.iterdir()} == before
+  assert mvot_jax.load(tmp_path).network.adapter.rank == 2
 
 
 def test_a_base_that_has_changed_or_gone_is_named(save_language_model, small_lakes, tmp_path):
@@ -46,9 +60,15 @@ def test_a_base_that_has_changed_or_gone_is_named(save_language_model, small_lak
   mvot_jax.new_model(small_lakes, backbone=mvot_jax.load(base)).save(tmp_path / "tuned")
   with pytest.raises(FileExistsError, match="checkpoint for transformers"):
     mvot_jax.load(base).save(base)
-  (base / "chat_template.jinja").write_text("{{ messages[0].content }}")
-  with pytest.raises(ValueError, match="has changed since this model was saved"):
-    mvot_jax.load(tmp_path / "tuned")
+  for name, old, new in [
+    ("chat_template.jinja", "assistant", "bot"),
+    ("config.json", "10000.", "5."),
+  ]:
+    text = (base / name).read_text()
+    (base / name).write_text(text.replace(old, new))
+    with pytest.raises(ValueError, match="has changed since this model was saved"):
+      mvot_jax.load(tmp_path / "tuned")
+    (base / name).write_text(text)
   shutil.rmtree(base)
   with pytest.raises(FileNotFoundError, match="if it has moved, change `base`"):
     mvot_jax.load(tmp_path / "tuned")
