@@ -177,11 +177,12 @@ def row_flops(sizes: TransformerConfig, shape: TreeShape, trains_blocks: bool) -
   targets, layers = shape.branches * shape.leaves, sizes.num_hidden_layers
   leaf_pairs = shape.leaves * (shape.trunk + shape.stem) + (shape.words**2 + shape.frame**2) / 2
   context_pairs = shape.trunk**2 / 2 + shape.branches * shape.stem * (shape.trunk + shape.stem / 2)
+  logits = sizes.new_tokens or sizes.vocab_size  # A language model's codes need no others.
   needed = (layers - 1) / layers  # In the last layer, the context needs only keys and values.
   return (
     (6 if trains_blocks else 4) * blocks * (needed * shape.context + targets)
     + 12 * layers * sizes.hidden_size * (needed * context_pairs + shape.branches * leaf_pairs)
-    + 6 * sizes.hidden_size * sizes.vocab_size * targets
+    + 6 * sizes.hidden_size * logits * targets
   )
 
 

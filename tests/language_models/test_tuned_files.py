@@ -96,6 +96,7 @@ def test_a_converted_model_has_the_same_logits_there_and_here(
   assert tokenizer.encode("<|mvot_code_1|>") == [drawing_llama.code_ids.start + 1]
 
 
+@pytest.mark.slow
 def test_run_gives_a_language_model_image_tokens_and_resumes(llama_folder, mvot, tmp_path):
   flags = {"model": llama_folder, "out": tmp_path, "steps": 2, "save_every": 1, **QUICK}
   assert "frozenlake, free-running, 2 problems" in mvot("run", test_count=2, **flags)

@@ -195,7 +195,7 @@ def test_a_trainers_objects_in_a_checkpoint_are_skipped(tmp_path):
     ("lora/adapter_config.json", {"use_dora": True}, "use_dora"),
     ("hub/preprocessor_config.json", {"image_mean": [0.5] * 3}, "normalizes pixels"),
     ("hub/config.json", {"num_attention_heads": 0}, "positive"),
-    ("hub/config.json", {"model_type": "llama"}, "not 'chameleon'"),
+    ("hub/config.json", {"model_type": "gpt2"}, "'gpt2', not chameleon"),
   ],
 )
 def test_settings_that_we_would_misread_are_refused(chameleon, tmp_path, file, change, cause):
