@@ -58,7 +58,9 @@ def test_batches_on_all_devices_give_the_codes_of_one_picture_at_a_time(
 ):
   corpus, folder = (room_corpus, None) if is_fresh else (corpus, tmp_path)
   plain = Batches(corpus, processor, SETTINGS, 0)
-  assert_same(tokens(corpus, processor, folder), [plain[15].tokens, plain[16].tokens])
+  for found, wanted in zip(tokens(corpus, processor, folder), (plain[15], plain[16]), strict=True):
+    # On some CPUs a batch rounds a pixel of a round trip the other way, which can break a near tie.
+    assert np.count_nonzero(found != wanted.tokens) <= 1
   assert {tuple(len(s.data) for s in x.addressable_shards) for x in encoded} == {(4, 4, 4, 4)}
 
 
