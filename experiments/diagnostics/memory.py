@@ -13,6 +13,7 @@ from mvot_jax.backbones.base import ModelFiles
 from mvot_jax.backbones.chameleon import Chameleon
 from mvot_jax.checkpoints import store
 from mvot_jax.data.code_cache import IMAGES_PER_DEVICE
+from mvot_jax.environments.game import GameTask
 from mvot_jax.environments.registry import resolve_task
 from mvot_jax.episode import sides
 from mvot_jax.experiments import recipes
@@ -330,7 +331,10 @@ def _read_workload(job: MemoryJob) -> tuple[Workload, VQConfig | None]:
   assert isinstance(vocabulary, ChatVocabulary)
   if store.lacks_image_tokens(index):
     vocabulary = vocabulary.with_codes(job.max_codes or TileConfig.max_codes)
-    shape = max(map(sides, resolve_task(job.task).sizes), key=max)
+    task = resolve_task(job.task)
+    if not isinstance(task, GameTask):
+      raise ValueError(f"memory needs a task with grids, which {task.name} is not")
+    shape = max(map(sides, task.sizes), key=max)
   else:
     shape = index["images"]["shape"]
   workload = Workload(
