@@ -58,12 +58,6 @@ class CausalLM(Backbone):
 
   @classmethod
   def open(cls, where: ModelFiles, index: Index) -> "CausalLM":
-    if where.adapter:
-      raise ValueError("--adapter is for Chameleon; give a tuned language model itself as --model")
-    if where.vq_dtype:
-      raise ValueError("--vq_dtype is for Chameleon; a language model's VQGAN computes in float32")
-    if where.vqgan:
-      raise ValueError("a language model takes a VQGAN only when it is first trained to draw")
     folder = folders.find_model(where.source)
     source = index.get("base", where.source)
     if source in (_OWN_BASE, _HERE) and "base" in index:
@@ -75,6 +69,12 @@ class CausalLM(Backbone):
         raise
       advice = f"if it has moved, change `base` in {folder / folders.INDEX}"
       raise FileNotFoundError(f"base model {error}; {advice}") from error
+    if where.adapter:
+      raise ValueError("--adapter is for Chameleon; give a tuned language model itself as --model")
+    if where.vq_dtype:
+      raise ValueError("--vq_dtype is for Chameleon; a language model's VQGAN computes in float32")
+    if where.vqgan:
+      raise ValueError("a language model takes a VQGAN only when it is first trained to draw")
     with files.record_errors_at(folder / folders.INDEX):
       checkpoint = checkpoint.with_first_rows(index.get("text_rows", checkpoint.config.text_rows))
       digest = checkpoint.digest()
