@@ -34,7 +34,7 @@ _SURVEYED_ROWS = 512  # The padded lengths are chosen from this many rows.
 _QUANTILES = (0.7, 1.0)
 # Frames are most of a row, so data with frames of several sizes gets one more padded length.
 _FRAME_QUANTILES = (0.3, 0.6, 1.0)
-_TIGHT_QUANTILES = (0.2, 0.4, 0.6, 0.75, 0.9, 0.97, 1.0)
+_MAX_PACKED = 2**13  # Tokens in a usual batch. Every device reads all the keys of a packed one.
 _ROUNDING = 8
 _MIN_TEXT_TOKENS = 64
 
@@ -92,8 +92,8 @@ class Batches:
 
   Every host plans whole batches, but encodes only the frames of `own_rows`, through `cache` if
   there is one. A fresh problem is skipped if it needs more than `positions` positions, or if its
-  text cannot be tokenized. With `saves_tokens`, for a model on which a token takes long, rows are
-  padded to more lengths, and the opening that they all share is read once.
+  text cannot be tokenized. With `saves_tokens`, for a model on which a token takes long, small
+  batches are packed: they have about as many tokens each, and the model reads no padding.
 
   Attributes:
     tokens_per_row: The mean number of tokens in a row, without padding.
@@ -132,9 +132,14 @@ class Batches:
       lambda epoch: np.random.default_rng([seed, 1, epoch]).permutation(len(self._epoch_rows))
     )
     surveyed = [plan.row for plan in self._plan_rows(0, source.limit_count(_SURVEYED_ROWS))]
-    self._padding = choose_padding(processor, [row.shape() for row in surveyed], saves_tokens)
-    self._opening = _shared_opening(surveyed, processor) if saves_tokens else []
     self.tokens_per_row = float(np.mean([row.count_tokens() for row in surveyed]))
+    self._packs = (
+      saves_tokens
+      and self.tokens_per_row * settings.batch_size <= _MAX_PACKED
+      and not (processor.has_free_form or any(row.vectors for row in surveyed))
+    )
+    self._padding = choose_padding(processor, [row.shape() for row in surveyed], self._packs)
+    self._opening = _shared_opening(surveyed, processor) if self._packs else []
     self.skipped = dict[int, list[str]]()
 
   @property
@@ -195,13 +200,22 @@ class Batches:
     return self._pool(index // _POOL_BATCHES)[index % _POOL_BATCHES]
 
   def _make_pool(self, pool: int) -> list[list[_RowPlan]]:
-    """Plans a pool's rows, and returns them as batches of similar shape, in random order."""
+    """Plans a pool's rows, and returns them as batches in random order.
+
+    A padded batch gets rows of similar shape. Packed ones get long and short rows together.
+    """
     size = self._settings.batch_size
     skipped = self.skipped[pool * _POOL_BATCHES] = []
     plans = self._plan_rows(pool * _POOL_BATCHES * size, _POOL_BATCHES * size, skipped)
+    order = np.random.default_rng([self._seed, 2, pool]).permutation(_POOL_BATCHES)
+    if self._packs:
+      plans.sort(key=lambda plan: -plan.row.count_tokens())
+      # The rows are dealt to the batches forward, then backward, and so on.
+      turns = np.arange(len(plans)).reshape(size, _POOL_BATCHES)
+      turns[1::2] = turns[1::2, ::-1]
+      return [[plans[row] for row in turns[:, index]] for index in order]
     lengths = self._padding.row_lengths
     plans.sort(key=lambda plan: (self._padded_branches(plan), *lengths(plan.row.shape()).values()))
-    order = np.random.default_rng([self._seed, 2, pool]).permutation(_POOL_BATCHES)
     return [plans[index * size : (index + 1) * size] for index in order]
 
   def _plan_rows(self, first: int, count: int, skipped: list[str] | None = None) -> list[_RowPlan]:
@@ -279,10 +293,10 @@ class Batches:
   def _make_batch(self, plans: Sequence[_RowPlan], shape: TreeShape) -> Batch:
     rows = [self._build_row(x) if i in self._own_rows else x.row for i, x in enumerate(plans)]
     batch = pad(rows, shape, self._processor.vocabulary, self._settings.batch_size)
-    opening = self._opening
-    if batch.vectors is None and all(row.trunk[: len(opening)] == opening for row in rows):
-      return dataclasses.replace(batch, opening=len(opening))
-    return batch
+    if not self._packs:
+      return batch
+    is_shared = all(row.trunk[: len(self._opening)] == self._opening for row in rows)
+    return batch.packed(len(self._opening) if is_shared else 0)
 
   def _build_row(self, plan: _RowPlan, encode: EncodeWithNoise | None = None) -> Row:
     """Returns a plan's row with its frames encoded."""
@@ -364,13 +378,13 @@ def _flip_coin(probability: float, rng: np.random.Generator) -> bool:
 
 
 def choose_padding(
-  processor: Processor, surveyed: Sequence[TreeShape], is_tight: bool = False
+  processor: Processor, surveyed: Sequence[TreeShape], is_packed: bool = False
 ) -> "_QuantilePadding | _DoublingPadding":
   """Returns a rule that pads rows like the surveyed ones to few shapes, as each compiles once."""
   if processor.has_free_form:
     return _DoublingPadding(processor, surveyed)
-  if is_tight:
-    return _QuantilePadding(processor, surveyed, _TIGHT_QUANTILES, is_joint=True)
+  if is_packed:  # Its padding costs nothing.
+    return _QuantilePadding(processor, surveyed, [1.0], is_joint=True)
   if processor.images.is_unpadded:
     return _QuantilePadding(processor, surveyed, _FRAME_QUANTILES, is_joint=True)
   return _QuantilePadding(processor, surveyed, _QUANTILES, is_joint=False)

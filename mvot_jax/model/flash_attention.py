@@ -60,13 +60,13 @@ class Tiling:
   edges: tuple[int, ...]
 
   @classmethod
-  def from_segments(cls, segments: Sequence[int]) -> "Tiling":
+  def from_segments(cls, segments: Sequence[int], max_size: int = _MAX_TILE) -> "Tiling":
     """Returns the tiling that covers segments of these lengths with the least work."""
 
     def cost(size: int) -> int:
       return sum(math.ceil(length / size) for length in segments) * (size + 32)
 
-    size = min(sum(segments), min(range(_MAX_TILE, 0, -16), key=cost))
+    size = min(sum(segments), min(range(max_size, 0, -16), key=cost))
     ends = np.cumsum([0, *segments]).tolist()
     starts = (at for start, end in itertools.pairwise(ends) for at in range(start, end, size))
     return cls(size, (*starts, ends[-1]))

@@ -18,9 +18,10 @@ from mvot_jax.model import hardware, kernels, lora, quantization, sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.ops import ChunkTerm, Heads, map_in_chunks, sum_in_chunks, sum_where
+from mvot_jax.model.packing import PackedAttention, Packing
 from mvot_jax.model.transformer import Transformer, stack_layers
-from mvot_jax.model.tree_mask import SharedOpening, TreeAttention, TreeMask, tree_positions
-from mvot_jax.sequences.batch import Batch, pad
+from mvot_jax.model.tree_mask import TreeAttention, TreeMask, tree_positions
+from mvot_jax.sequences.batch import Batch, pad, round_up
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.sequences.rows import Row, TreeShape
 from mvot_jax.tokenizers.vocabulary import Vocabulary
@@ -172,6 +173,9 @@ class Network:
     transformer, shape = self.transformer(), batch.shape
     if key is not None:
       lora.start_dropout(transformer, key)
+    if batch.packed_length:
+      with _mesh_context(self):
+        return self._packed_hidden(transformer, batch)
     forks, stems, leaves = map(jnp.asarray, (batch.forks, batch.stem_lengths, batch.leaf_lengths))
     tokens, positions = jnp.asarray(batch.tokens), jnp.asarray(batch.positions)
     if extra := -tokens.shape[1] % hardware.current_profile().row_multiple:
@@ -181,14 +185,23 @@ class Network:
     has_window = self.config.hides_keys(shape.trunk + shape.stem + shape.leaves)
     window = (self.config, positions) if has_window else None
     attend = TreeAttention(shape, forks, stems, leaves, self.kernel, window)
-    is_split = self.mesh is not None and self.mesh.size > 1
-    if batch.opening and not is_split:
-      shared = SharedOpening(attend, batch.opening)
-      with _mesh_context(self):
-        joined = shared.join(tokens), shared.join(positions)
-        return shared.leaves_by_row(transformer.hidden(*joined, shared, shared.context))
     with _mesh_context(self):
       return transformer.hidden(tokens, positions, attend, shape.context, vectors=batch.vectors)
+
+  def _packed_hidden(self, transformer: Transformer, batch: Batch) -> Float[Array, "B L D"]:
+    """Returns what `hidden` does, but reads no padding, and the rows' shared opening only once."""
+    shape = batch.shape
+    pieces = sharding.batch_shards(self.mesh) if self.mesh else 1
+    length = round_up(batch.packed_length, pieces * hardware.current_profile().row_multiple)
+    packing = Packing.plan(jnp.asarray(batch.packed_tokens()), batch.opening, length, pieces)
+    tokens, depths = jnp.asarray(batch.tokens), jnp.asarray(batch.positions)
+    positions = packing.pack(tree_positions(self.config, tokens, depths, shape))
+    has_window = self.config.hides_keys(shape.trunk + shape.stem + shape.leaves)
+    tree = TreeMask(shape, *map(jnp.asarray, (batch.forks, batch.stem_lengths, batch.leaf_lengths)))
+    window = (self.config, positions) if has_window else None
+    attend = PackedAttention(packing.pack_mask(tree), self.kernel, window)
+    states = transformer.hidden(packing.pack(tokens), positions, attend)
+    return packing.unpack(states, shape.context)
 
   def map_logits(self, function: OnLogits, batch: Batch, key: Array | None) -> Any:
     """Returns `function(logits, targets)` for the leaves, computed a chunk at a time."""

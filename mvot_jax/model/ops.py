@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 Heads = Float[Array, "B T H C"]  # Queries, keys or values: batch, tokens, heads and channels.
 MASKED = -1e30  # The attention score of a masked key.
+_NARROW = 16  # An output this many times narrower than the input is an adapter's.
 
 _Tree = TypeVar("_Tree")
 _Module = TypeVar("_Module", bound=nnx.Module)
@@ -55,8 +56,14 @@ def cpu_linear(x: Float[Array, "... I"], kernel: Float[Array, "I O"]) -> Float[A
 
 
 def _kernel_jvp(d_kernel: Array, output: Array, x: Array, _: Array) -> Array:
-  """Returns `x @ d_kernel`. It copies `x`, as the fast matmul takes no transposed left operand."""
-  columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
+  """Returns `x @ d_kernel`, in a form whose transpose has no transposed left operand.
+
+  The fast matmul takes none, so `x` is copied, or the output's gradient if that is far narrower.
+  """
+  barrier, rows = jax.lax.optimization_barrier, x.reshape(-1, x.shape[-1])
+  if _NARROW * output.shape[-1] <= x.shape[-1]:
+    return barrier(jnp.einsum("oi,ti->ot", barrier(d_kernel.T), rows)).T.reshape(output.shape)
+  columns = barrier(rows.T)
   return jax.lax.dot_general(columns, d_kernel, (((0,), (0,)), ((), ()))).reshape(output.shape)
 
 

@@ -162,47 +162,6 @@ class TreeAttention(TreeMask):
     return jnp.concatenate([jnp.repeat(trunk, self.shape.branches, axis=0), stems], axis=1)
 
 
-@dataclasses.dataclass(frozen=True)
-class SharedOpening:
-  """A batch laid out as one row, in which the tokens that open all of its rows stand once.
-
-  That row has the opening, then the rest of each row's context, and then each row's leaves.
-
-  Attributes:
-    attend: The attention of the separate rows.
-    length: The number of tokens in the opening.
-  """
-
-  attend: TreeAttention
-  length: int
-
-  def __call__(self, layer: int, q: Heads, k: Heads, v: Heads) -> Heads:
-    if q.shape[1] == k.shape[1]:
-      return self.join(self.attend(layer, *map(self._separate, (q, k, v))))
-    leaves = self.attend(layer, self.leaves_by_row(q), self._separate(k), self._separate(v))
-    return leaves.reshape(q.shape)
-
-  @property
-  def context(self) -> int:
-    """The number of tokens before the leaves, in the joined row."""
-    return self.length + len(self.attend.forks) * (self.attend.shape.context - self.length)
-
-  def join(self, x: Array) -> Array:
-    """Turns an array [B, N, ...] of the separate rows into that of the joined row."""
-    opening, *own = jnp.split(x, [self.length, self.attend.shape.context], axis=1)
-    return jnp.concatenate([opening[0], *(jax.lax.collapse(part, 0, 2) for part in own)])[None]
-
-  def leaves_by_row(self, leaves: Array) -> Array:
-    """Turns the joined row's leaves [1, B * L, ...] into [B, L, ...]."""
-    return leaves.reshape(len(self.attend.forks), -1, *leaves.shape[2:])
-
-  def _separate(self, x: Array) -> Array:
-    """Undoes `join`."""
-    opening, rest, leaves = jnp.split(x, [self.length, self.context], axis=1)
-    openings = jnp.repeat(opening, len(self.attend.forks), axis=0)
-    return jnp.concatenate([openings, self.leaves_by_row(rest), self.leaves_by_row(leaves)], axis=1)
-
-
 def tree_positions(
   config: TransformerConfig, tokens: Int[Array, "B N"], depths: Int[Array, "B N"], shape: TreeShape
 ) -> Array:

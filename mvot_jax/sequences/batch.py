@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from mvot_jax.episode import Episode
 from mvot_jax.sequences.processor import Processor
@@ -13,6 +13,7 @@ from mvot_jax.sequences.rows import Row, TreeShape, covering_shape, make_row
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 
 Values = np.ndarray | Array
+_LEAST_PACKED_STEP = 32  # Packed lengths are few, since each compiles once.
 
 
 @jax.tree_util.register_dataclass
@@ -30,7 +31,8 @@ class Batch:
     target_vectors: [B, L, D], the vector that each position predicts. None with no `Latent`.
     vector_weights: [B, L], above 0 where that vector is a generated one.
     key: A random key for dropout, which a `Trainer` sets.
-    opening: How many tokens all the rows start with, if the model is to read those only once.
+    packed_length: If above 0, the model reads the rows end to end, with room for so many tokens.
+    opening: How many tokens all the rows start with. A packed batch has them only once.
     counts: Each term's count over a whole step, which a `Trainer` sets if the step has more rows.
   """
 
@@ -50,7 +52,30 @@ class Batch:
   vector_weights: Float[Values, "B L"] | None = None
   key: Array | None = None
   counts: Mapping[str, Array] | None = None
+  packed_length: int = dataclasses.field(default=0, metadata={"static": True})
   opening: int = dataclasses.field(default=0, metadata={"static": True})
+
+  def packed(self, opening: int) -> "Batch":
+    """Returns this batch marked to be read with no padding, which gives the same results.
+
+    All of its rows must start with the same `opening` tokens. One with latent vectors stays padded.
+    """
+    if self.vectors is not None:
+      return self
+    batch = dataclasses.replace(self, opening=opening)
+    count = int(batch.packed_tokens().sum())
+    length = round_up(count, max(_LEAST_PACKED_STEP, 2 ** count.bit_length() // 16))
+    return dataclasses.replace(batch, packed_length=length)
+
+  def packed_tokens(self) -> Bool[Values, "B N"]:
+    """Returns which tokens the packed sequence has."""
+    xp, shape, rows = self.forks.__array_namespace__(), self.shape, len(self.forks)
+    at = np.arange(shape.trunk)
+    is_repeated = (np.arange(rows)[:, None] > 0) & (at < self.opening)
+    trunks = (at < xp.maximum(self.forks.max(axis=1, keepdims=True), self.opening)) & ~is_repeated
+    stems = np.arange(shape.stem) < self.stem_lengths[..., None]
+    leaves = np.arange(shape.leaves) < self.leaf_lengths[..., None]
+    return xp.concat([trunks, stems.reshape(rows, -1), leaves.reshape(rows, -1)], axis=1)
 
 
 def pack(

@@ -68,7 +68,7 @@ class Stepper:
     self._measure = jax.jit(_loss_and_metrics, out_shardings=replicated)
     self._count = jax.jit(_term_counts, out_shardings=replicated)
     self._micro_batch = micro_batch
-    self._rows_that_fit: dict[TreeShape, int] = {}
+    self._rows_that_fit: dict[tuple[TreeShape, int], int] = {}
     self._in_flight: collections.deque[Metrics] = collections.deque()
 
   def first_state(self, params: nnx.State) -> TrainState:
@@ -172,15 +172,16 @@ class Stepper:
     """Returns how many groups fit on a device, by compiling for `rows`: one group on each."""
     if self._free_bytes is None:
       return len(batch.tokens)
-    if batch.shape not in self._rows_that_fit:
+    size = batch.shape, batch.packed_length
+    if size not in self._rows_that_fit:
       one_each, seeds = self._put_rows(batch, rows), np.zeros(2, np.uint32)
       counts = self._total_counts(params, [(one_each, seeds)] * 2)
       with jax.set_mesh(self.mesh):
         lowered = self.gradients.lower(params, self.constants, one_each, seeds, counts)
       use: Any = lowered.compile().memory_analysis()
       needed = use.temp_size_in_bytes, use.output_size_in_bytes
-      self._rows_that_fit[batch.shape] = hardware.rows_that_fit(*needed, self._free_bytes)
-    return self._rows_that_fit[batch.shape]
+      self._rows_that_fit[size] = hardware.rows_that_fit(*needed, self._free_bytes)
+    return self._rows_that_fit[size]
 
   @functools.cached_property
   def _free_bytes(self) -> int | None:
@@ -215,6 +216,8 @@ class Stepper:
     part = jax.tree.map(lambda x: x[rows], dataclasses.replace(batch, key=None, counts=None))
     numbers = np.where(part.episode_index < 0, -1, np.arange(len(rows), dtype=np.int32)[:, None])
     part = dataclasses.replace(part, episode_index=numbers)
+    if part.packed_length:
+      part = part.packed(part.opening)
     return jax.tree.map(lambda x: sharding.put(x, self.mesh, "batch"), part)
 
   def _apply_gradients(self, params: nnx.State, optimizer: Any, gradients: nnx.State) -> Any:

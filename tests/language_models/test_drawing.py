@@ -64,17 +64,55 @@ def test_the_loss_equals_one_that_computes_every_logit(drawing_llama, small_lake
   assert np.abs(found[1]["new_embeddings"][...]).max() > 0
 
 
-@pytest.mark.parametrize(("context", "stacks"), [("full", True), ("latest", False)])
-def test_reading_the_opening_once_changes_no_gradient(drawing_llama, small_lakes, context, stacks):
-  model = drawing_llama.with_method(context=context)
-  model = model.with_remat() if stacks else model
-  source = listed_source(
-    small_lakes[0].definition, {"train": small_lakes, "validation": []}, "drawn"
-  )
-  batch = Batches(source, model.processor, RowSettings(batch_size=3), 0, saves_tokens=True)[0]
+def packed_batch(model, lakes, size):
+  source = listed_source(lakes[0].definition, {"train": lakes, "validation": []}, "drawn")
+  return Batches(source, model.processor, RowSettings(batch_size=size), 0, saves_tokens=True)[0]
+
+
+@pytest.mark.parametrize(("context", "mesh"), [("full", "data=2"), ("latest", "data=1")])
+def test_packing_changes_no_gradient(drawing_llama, small_lakes, context, mesh):
+  model = drawing_llama.with_method(context=context).with_mesh(mesh)
+  model = model.with_remat() if context == "full" else model
+  batch = packed_batch(model, small_lakes, 4)
   assert batch.opening > len(model.processor.vocabulary.opening) + 20
-  apart = dataclasses.replace(batch, opening=0)
-  assert_trees_close(loss_and_gradient(model, batch), loss_and_gradient(model, apart))
+  assert batch.packed_length < batch.tokens.size - 3 * batch.opening
+  padded = dataclasses.replace(batch, packed_length=0, opening=0)
+  assert_trees_close(loss_and_gradient(model, batch), loss_and_gradient(model, padded))
+
+
+def test_packing_keeps_a_sliding_window(save_language_model, small_lakes):
+  base = mvot_jax.load(save_language_model("mistral", sliding_window=9)[0])
+  model = mvot_jax.new_model(small_lakes, backbone=base)
+  batch = packed_batch(model, small_lakes, 3)
+  padded = dataclasses.replace(batch, packed_length=0, opening=0)
+  np.testing.assert_allclose(model.log_probs(batch), model.log_probs(padded), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_micro_batches_are_packed_each_on_its_own(drawing_llama, small_lakes):
+  batch = packed_batch(drawing_llama, small_lakes, 4)
+  whole, cut = (
+    mvot_jax.Trainer(drawing_llama.with_mesh("data=1"), micro_batch=rows).step(batch)
+    for rows in (4, 1)
+  )
+  assert cut == pytest.approx(whole, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_packed_passes_write_what_plain_ones_do(save_language_model, small_lakes, monkeypatch):
+  """Its frames get no logits of text, and its window hides some of the cache."""
+  base = mvot_jax.load(save_language_model("mistral", sliding_window=150)[0])
+  model = mvot_jax.new_model(small_lakes, backbone=base, context="full").with_mesh("data=1")
+  episodes = [model.episode(lake) for lake in small_lakes[:8]]
+  prompts = [each.before(-2) for each in episodes]
+  found = []
+  for weights in (0, np.inf):
+    monkeypatch.setattr(hardware, "CPU", dataclasses.replace(hardware.CPU, packed_weights=weights))
+    found.append(dict(model.generate(prompts, max_parts=1)))
+  for index, plain in found[1].items():
+    assert found[0][index].episode.parts[-1].ids == plain.episode.parts[-1].ids
+    np.testing.assert_allclose(found[0][index].token_log_probs, plain.token_log_probs, atol=1e-3)
+  assert [x.passes for x in found[0].values()] != [x.passes for x in found[1].values()]
 
 
 def test_a_row_under_a_sliding_window_is_what_transformers_reads(save_language_model, small_lakes):
