@@ -49,6 +49,7 @@ class DeviceProfile:
       device's FLOPs for each byte that it reads.
     max_traces: How many traces are decoded at once, if they fit.
     panelled_bytes: The sizes of model whose matrices are cut into panels for decoding.
+    packed_weights: A model with at least so many weights decodes a batch in packed passes.
     matmul_side: The side of a product that is large enough to reach the device's peak.
     compiler_options: XLA's options for the training step and the decoding loop.
     tiny_decoding_options: Further options, for decoding with a tiny model.
@@ -69,6 +70,7 @@ class DeviceProfile:
   pass_cost: int = 200
   max_traces: int = 64
   panelled_bytes: range = range(0)
+  packed_weights: float = math.inf
   matmul_side: int = 8192
   compiler_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
   tiny_decoding_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -106,6 +108,7 @@ CPU = DeviceProfile(
   max_traces=16,
   # Smaller models stay in the processor's cache, and larger ones fit in memory only once.
   panelled_bytes=range(2**24, 2**32),
+  packed_weights=2**25,
   matmul_side=768,
   compiler_options={
     # By default XLA orders its work to overlap, which takes half as much memory again.

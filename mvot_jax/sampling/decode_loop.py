@@ -17,6 +17,8 @@ from mvot_jax.model import hardware, sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.network import Network
 from mvot_jax.model.transformer import Transformer
+from mvot_jax.sampling import packed_pass
+from mvot_jax.sampling.choice import chosen_log_probs, sample_tokens
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.kv_cache import FORMS, Cache, CachedAttention, CacheSpec
 from mvot_jax.sampling.speculative import (
@@ -31,6 +33,7 @@ from mvot_jax.sampling.speculative import (
 from mvot_jax.tokenizers.vocabulary import CODE, TEXT, Grammar
 
 _FEW_WEIGHTS = 2**20
+_LEAST_PACKED_SEQUENCES = 8  # With fewer, a plain pass is as good as a packed one.
 _PANEL = 256  # In outputs. Narrower panels are slow for more than one token.
 
 
@@ -71,6 +74,12 @@ class ShardedWeights:
   def is_tiny(self) -> bool:
     """True if the host's work on a token takes as long as the device's."""
     return sum(x.size for x in self.weights) < _FEW_WEIGHTS
+
+  def packs_passes(self, config: DecodeConfig, sequences: int) -> bool:
+    """Returns whether so many sequences are decoded in packed passes, and not in plain ones."""
+    is_large = sum(x.size for x in self.weights) >= hardware.mesh_profile(self.mesh).packed_weights
+    is_whole = sharding.batch_shards(self.mesh) == 1 and not config.guidance
+    return is_large and is_whole and sequences >= _LEAST_PACKED_SEQUENCES
 
 
 def sampling_weights(network: Network, rows: int) -> ShardedWeights:
@@ -147,6 +156,7 @@ def _cut_into_panels(transformer: Transformer) -> Transformer:
 _WAITING_SHARE = 0.25  # The loop returns for new work once this share of its rows has finished.
 _MAX_LOGIT_TOKENS = 512  # The most tokens whose logits are computed at once, over all rows.
 _FEW_TOKENS = 32
+_PACKED_LOGIT_TOKENS = 32  # The same, for a packed pass, which has few tokens that need them all.
 
 _Carry = tuple[Cache, DecodeState]
 _Choices = tuple[Int[Array, "B T"], Float[Array, "2 B T"]]  # Tokens, and log probabilities.
@@ -171,6 +181,7 @@ class Loop:
   top_p: float
   is_guided: bool
   is_tiny: bool
+  is_packed: bool
 
 
 def make_loop(
@@ -195,6 +206,7 @@ def make_loop(
     top_p=config.top_p,
     is_guided=bool(config.guidance),
     is_tiny=model.is_tiny,
+    is_packed=model.packs_passes(config, sequences),
   )
 
 
@@ -226,29 +238,38 @@ def _run_loop(
   packed_state: Array,
   vectors: Array | None = None,
 ) -> tuple[Cache, Values]:
-  """Runs passes, each at the best width, until enough rows have finished to be given new work."""
+  """Runs passes, each of the best shape, until enough rows have finished to be given new work."""
   state = unpack_state(packed_state, vectors)
   min_active = jnp.sum(state.is_active) * (1 - _WAITING_SHARE)
 
   def should_continue(carry: _Carry) -> Array:
     return jnp.sum(carry[1].is_active) > min_active
 
-  def is_best_width(width: int, carry: _Carry) -> Array:
-    return should_continue(carry) & (best_width(carry[1], loop.widths, loop.overhead) == width)
+  passes: dict[int, tuple[Callable[..., _Carry], Any]]
+  if loop.is_packed:
+    shapes = packed_pass.pass_shapes(len(state.cached), loop.widths[-1])
+    passes = {index: (_packed_pass, shape) for index, shape in enumerate(shapes)}
+    choose_pass = functools.partial(packed_pass.best_shape, shapes=shapes)
+  else:
+    passes = {width: (_plain_pass, width) for width in loop.widths}
+    choose_pass = functools.partial(best_width, widths=loop.widths, overhead=loop.overhead)
 
-  def run_each_width(carry: _Carry) -> _Carry:
-    # Each width has a loop of its own, because `lax.switch` may copy the cache.
-    for width in reversed(loop.widths):
-      one_pass = functools.partial(_forward_pass, loop, weights, tables, width)
-      carry = jax.lax.while_loop(functools.partial(is_best_width, width), one_pass, carry)
+  def is_best(name: int, carry: _Carry) -> Array:
+    return should_continue(carry) & (choose_pass(carry[1]) == name)
+
+  def run_each_shape(carry: _Carry) -> _Carry:
+    # Each shape has a loop of its own, because `lax.switch` may copy the cache.
+    for name, (run_pass, shape) in reversed(passes.items()):
+      one_pass = functools.partial(run_pass, loop, weights, tables, shape)
+      carry = jax.lax.while_loop(functools.partial(is_best, name), one_pass, carry)
     return carry
 
   with hardware.exact_products(loop.dtype):  # This keeps rounding from depending on the width.
-    cache, state = jax.lax.while_loop(should_continue, run_each_width, (cache, state))
+    cache, state = jax.lax.while_loop(should_continue, run_each_shape, (cache, state))
   return cache, pack_state(state)
 
 
-def _forward_pass(
+def _plain_pass(
   loop: Loop, weights: Sequence[Array], tables: _Tables, width: int, carry: _Carry
 ) -> _Carry:
   """Runs the model on each row's next `width` uncached tokens, and commits what it accepts."""
@@ -266,11 +287,7 @@ def _forward_pass(
     slots, vectors, positions, window = jax.tree.map(lambda x: jnp.repeat(x, 2, axis=0), shared)
   attend = CachedAttention(FORMS[loop.profile.cache_form], cache, slots, window)
   hidden = transformer.hidden(tokens, positions, attend, scan=False, vectors=vectors)
-  if state.hidden is not None:  # A row is active until the pass that reads its last token.
-    last = jnp.clip(state.committed - 1 - state.cached, 0, width - 1)
-    conditional = hidden[::2] if loop.is_guided else hidden
-    latest = conditional[jnp.arange(len(last)), last].astype(jnp.float32)
-    state = state._replace(hidden=jnp.where(state.is_active[:, None], latest, state.hidden))
+  state = _with_latest_hidden(state, hidden[::2] if loop.is_guided else hidden)
   choose_next = functools.partial(_choose_next, loop, transformer, tables, state)
   # With few tokens, a loop over chunks would cost more than it saves.
   is_narrow = loop.drafts and len(state.cached) * width <= _FEW_TOKENS
@@ -279,6 +296,31 @@ def _forward_pass(
   else:
     choices = _choose_in_chunks(loop, choose_next, state, hidden)
   return attend.cache, advance(state, *choices, loop.stop, loop.drafts)
+
+
+def _packed_pass(
+  loop: Loop, weights: Sequence[Array], tables: _Tables, shape: packed_pass.PassShape, carry: _Carry
+) -> _Carry:
+  """Runs the model on the tokens that gain the most, and commits what it accepts."""
+  cache, state = carry
+  transformer = loop.skeleton.with_weights(weights)
+  cache, hidden, reach = packed_pass.read_tokens(transformer, cache, state, shape)
+  state = _with_latest_hidden(state, hidden)
+  if not loop.drafts:  # Only the first new choice will be committed.
+    reach = jnp.minimum(reach, state.committed - state.cached)
+  reach = jnp.minimum(reach, jnp.maximum(state.draft_end - 1, state.committed) - state.cached)
+  choices = _choose_where_needed(loop, transformer, tables, state, hidden, reach)
+  return cache, advance(state, *choices, loop.stop, loop.drafts, reach)
+
+
+def _with_latest_hidden(state: DecodeState, hidden: Float[Array, "B T D"]) -> DecodeState:
+  """Returns the state with each row's hidden state at its last committed token, if it keeps any."""
+  if state.hidden is None:
+    return state
+  # A row is active until the pass that reads its last token.
+  last = jnp.clip(state.committed - 1 - state.cached, 0, hidden.shape[1] - 1)
+  latest = hidden[jnp.arange(len(last)), last].astype(jnp.float32)
+  return state._replace(hidden=jnp.where(state.is_active[:, None], latest, state.hidden))
 
 
 def _choose_next(
@@ -290,20 +332,38 @@ def _choose_next(
   offsets: Int[Array, "#B T"],
 ) -> _Choices:
   """Chooses the tokens that follow those at `offsets` in the pass, whose states are `hidden`."""
-  candidates, kinds, guidance = tables
-  grammar_states = offsets + 1 + (state.cached + state.grammar_offset)[:, None]
-  grammar_states = jnp.clip(grammar_states, 0, len(kinds) - 1)
+  _, kinds, guidance = tables
+  grammar_states = _grammar_states(state, offsets, len(kinds))
   logits = transformer.logits(hidden)
   if loop.is_guided:
     conditional, unconditional = logits.reshape(-1, 2, *logits.shape[1:]).swapaxes(0, 1)
     scale = guidance * (kinds[grammar_states] == CODE)[..., None]
     logits = conditional + scale * (conditional - unconditional)
-  logits = loop.profile.materialize(jnp.where(candidates[kinds[grammar_states]], logits, -jnp.inf))
-  keys = jnp.asarray(state.keys)
+  return _choose_allowed(loop, tables, logits, jnp.asarray(state.keys), grammar_states)
+
+
+def _grammar_states(state: DecodeState, offsets: Int[Array, "#B T"], count: int) -> Array:
+  """Returns the grammar's state for the token after each offset in a pass, among `count` states."""
+  return jnp.clip(offsets + 1 + (state.cached + state.grammar_offset)[:, None], 0, count - 1)
+
+
+def _choose_allowed(
+  loop: Loop,
+  tables: _Tables,
+  logits: Float[Array, "B T N"],
+  keys: UInt32[Array, "B 2"],
+  grammar_states: Int[Array, "B T"],
+) -> _Choices:
+  """Chooses among the tokens that the grammar allows, given the logits of the last N tokens."""
+  candidates, kinds, _ = tables
+  first = candidates.shape[1] - logits.shape[-1]
+  is_allowed = candidates[:, first:][kinds[grammar_states]]
+  logits = loop.profile.materialize(jnp.where(is_allowed, logits, -jnp.inf))
   chosen = sample_tokens(logits, keys, grammar_states, loop.temperature, loop.top_p)
   plain = tempered = chosen_log_probs(chosen, logits)
   if loop.temperature not in (0, 1):
     tempered = chosen_log_probs(chosen, logits / loop.temperature)
+  chosen += first
   for other in loop.other_stops:
     chosen = jnp.where(chosen == other, loop.stop, chosen)
   return chosen, jnp.stack([plain, tempered])
@@ -336,47 +396,43 @@ def _choose_in_chunks(
   return jax.lax.fori_loop(0, -(-needed // size), add_chunk, empty)
 
 
-# From logits to tokens.
+def _choose_where_needed(
+  loop: Loop,
+  transformer: Transformer,
+  tables: _Tables,
+  state: DecodeState,
+  hidden: Float[Array, "B T D"],
+  reach: Int[Array, " B"],
+) -> _Choices:
+  """Chooses tokens from each row's last committed token up to its `reach`, gathered into chunks.
 
-
-def sample_tokens(
-  logits: Float[Array, "B T V"],
-  keys: UInt32[Array, "B 2"],
-  counters: Int[Array, "B T"],
-  temperature: float,
-  top_p: float,
-) -> Int[Array, "B T"]:
-  """Chooses a token from each row of logits: the likeliest at temperature 0, or else at random.
-
-  Each counter gives its own random key, so a token does not depend on the pass that chose it.
+  A language model's frames are spelled in its new tokens, so those need no logits of text. They
+  still get them at a temperature, where the random choice depends on the number of logits.
   """
-  if not temperature:
-    return hardware.current_profile().argmax(logits)
-  logits = (logits - logits.max(axis=-1, keepdims=True)) / temperature
-  if top_p < 1:
-    logits = _keep_nucleus(logits, top_p)
+  (count, width, _), kinds, keys = hidden.shape, tables[1], jnp.asarray(state.keys)
+  offsets = jnp.arange(width)[None]
+  grammar_states = _grammar_states(state, offsets, len(kinds))
+  is_needed = (offsets >= (state.committed - 1 - state.cached)[:, None]) & (
+    offsets < reach[:, None]
+  )
+  choices = jnp.zeros((count, width), jnp.int32), jnp.zeros((2, count, width), jnp.float32)
+  if transformer.config.new_tokens and not loop.temperature:
+    new_logits = transformer.new_tokens_head()(hidden)
+    choices = _choose_allowed(loop, tables, new_logits, keys, grammar_states)
+    is_needed &= kinds[grammar_states] == TEXT
+  size = min(_PACKED_LOGIT_TOKENS, count * width)
+  padded = count * width + -(count * width) % size
+  rows, columns = jnp.nonzero(is_needed, size=padded, fill_value=(count, 0))
 
-  def sample_token(key: Array, counter: Array, logits: Array) -> Array:
-    key = jax.random.wrap_key_data(key, impl="threefry2x32")
-    return jax.random.categorical(jax.random.fold_in(key, counter), logits)
+  def add_chunk(number: Array, choices: _Choices) -> _Choices:
+    row, at = (jax.lax.dynamic_slice_in_dim(x, number * size, size) for x in (rows, columns))
+    logits = transformer.logits(hidden[row, at])[:, None]
+    chosen, log_probs = _choose_allowed(
+      loop, tables, logits, keys[row], grammar_states[row, at, None]
+    )
+    return (
+      choices[0].at[row, at].set(chosen[:, 0], mode="drop"),
+      choices[1].at[:, row, at].set(log_probs[..., 0], mode="drop"),
+    )
 
-  return jax.vmap(jax.vmap(sample_token, (None, 0, 0)))(keys, counters, logits)
-
-
-def chosen_log_probs(
-  chosen: Int[Array, "B T"], logits: Float[Array, "B T V"]
-) -> Float[Array, "B T"]:
-  """Returns the log probability of each chosen token."""
-  profile = hardware.current_profile()
-  shifted = logits - profile.materialize(logits.max(axis=-1, keepdims=True))
-  total = profile.row_sums(jnp.exp(shifted))
-  return (jnp.take_along_axis(shifted, chosen[..., None], axis=-1) - jnp.log(total))[..., 0]
-
-
-def _keep_nucleus(logits: Float[Array, "... V"], top_p: float) -> Float[Array, "... V"]:
-  """Keeps the fewest tokens that together have probability `top_p` (Holtzman et al., 2020)."""
-  ranked = jnp.sort(logits, descending=True)
-  probabilities = jax.nn.softmax(ranked)
-  is_kept = jnp.cumsum(probabilities, axis=-1) - probabilities < top_p
-  threshold = jnp.min(ranked, axis=-1, where=is_kept, initial=jnp.inf, keepdims=True)
-  return jnp.where(logits >= threshold, logits, -jnp.inf)
+  return jax.lax.fori_loop(0, -(-is_needed.sum() // size), add_chunk, choices)

@@ -28,8 +28,10 @@ Layer = tuple[Array, Array]  # One layer's keys and values. Both start with the 
 Cache = list[Layer]
 Positions = Int[Array, "B T"]  # The positions within a row are consecutive.
 Window = Bool[Array | np.ndarray, "B T S"]  # The slots in each query's attention window.
+_Softmax = tuple[Array, Array, Array]  # Each query's largest score, sum of weights, and output.
 
 WIDEST_PASS = 256  # In tokens.
+LENGTH_STEP = 128  # A cache's number of slots is a multiple of this.
 # Attention reads this many slots at once. Blocks are large because a GPU waits for its host after
 # each iteration of a loop.
 _BLOCK = 1024
@@ -75,6 +77,47 @@ class ScatteredCache:
     weights = jnp.exp(scores - ops.cpu_materialize(scores.max(axis=-1, keepdims=True)))
     out = _product(weights.astype(v.dtype), values) / ops.cpu_row_sums(weights)
     return (keys, values), _ungroup_heads(out.astype(v.dtype), q.shape[1])
+
+
+@dataclasses.dataclass(frozen=True)
+class ChunkedCache(ScatteredCache):
+  """A CPU's cache as a packed pass uses it. Only the blocks of slots that are filled are read.
+
+  Attributes:
+    rows: For each chunk of the pass, its row of the cache. One past the last writes nothing.
+  """
+
+  rows: Int[Array, " B"]
+
+  def attend(
+    self, layer: Layer, q: Heads, k: Heads, v: Heads, positions: Positions, window: Window | None
+  ) -> tuple[Layer, Heads]:
+    groups, channels = k.shape[2:]
+    row, group, slot = self.rows[:, None, None], np.arange(groups), positions[..., None]
+    # Every axis of the keys is indexed, or else XLA would transpose the whole cache for the write.
+    at = *(index[..., None] for index in (row, group)), np.arange(channels), slot[..., None]
+    keys = layer[0].at[at].set(k, mode="drop")
+    values = layer[1].at[row, group, slot].set(v, mode="drop")
+    queries = _group_queries(q, groups)
+
+    def add_block(number: Array, carry: _Softmax) -> _Softmax:
+      start = number * LENGTH_STEP
+
+      def read(row: Array) -> Layer:
+        return (
+          jax.lax.dynamic_slice(keys, (row, 0, 0, start), (1, groups, channels, LENGTH_STEP))[0],
+          jax.lax.dynamic_slice(values, (row, 0, start, 0), (1, groups, LENGTH_STEP, channels))[0],
+        )
+
+      own_keys, own_values = jax.vmap(read)(self.rows)
+      visible = start + jnp.arange(LENGTH_STEP) <= positions[..., None]
+      if window is not None:
+        visible &= jax.lax.dynamic_slice_in_dim(window, start, LENGTH_STEP, axis=2)
+      return _add_to_softmax(carry, _product(queries, own_keys), visible, own_values)
+
+    blocks = jnp.minimum(positions.max(), values.shape[2] - 1) // LENGTH_STEP + 1
+    _, row_sum, out = jax.lax.fori_loop(0, blocks, add_block, _empty_softmax(queries))
+    return (keys, values), _ungroup_heads((out / row_sum).astype(q.dtype), q.shape[1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,7 +168,7 @@ class SlicedCache:
     if window is not None:
       window = jnp.pad(window, [(0, 0), (0, 0), (0, slots - window.shape[2])])
 
-    def add_block(number: Array | int, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def add_block(number: Array | int, carry: _Softmax) -> _Softmax:
       start = jnp.minimum(number * size, slots - size)  # The last block may overlap its neighbour.
 
       def block(x: Array | np.ndarray) -> Array:
@@ -135,18 +178,10 @@ class SlicedCache:
       visible = (at >= number * size) & (at <= positions[..., None])
       if window is not None:
         visible &= block(window)
-      mask = jnp.tile(visible, (1, q.shape[2] // keys.shape[1], 1))[:, None]
       scores = jnp.einsum("bgnc,bgsc->bgns", queries, block(keys), preferred_element_type="float32")
-      scores = jnp.where(mask, scores, MASKED)
-      row_max, row_sum, out = carry
-      new_max = jnp.maximum(row_max, scores.max(axis=-1, keepdims=True))
-      weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
-      out = rescale * out + _product(weights.astype(q.dtype), block(values))
-      return new_max, rescale * row_sum + weights.sum(axis=-1, keepdims=True), out
+      return _add_to_softmax(carry, scores, visible, block(values))
 
-    zeros = jnp.zeros((*queries.shape[:3], 1), jnp.float32)
-    # The running maximum starts above `MASKED`, so that a wholly masked block gets zero weight.
-    initial = zeros + MASKED / 2, zeros, jnp.zeros(queries.shape, jnp.float32)
+    initial = _empty_softmax(queries)
     if size == slots:
       _, row_sum, out = add_block(0, initial)
     else:
@@ -167,6 +202,29 @@ class TritonCache(SlicedCache):
     if window is None and triton_attention.supports(q):
       return triton_attention.attend_to_cache(q, keys, values, positions, self.interpret)
     return super().read(keys, values, q, positions, window)
+
+
+def _empty_softmax(queries: Float[Array, "B G N C"]) -> _Softmax:
+  """Returns an online softmax that has seen no key."""
+  zeros = jnp.zeros((*queries.shape[:3], 1), jnp.float32)
+  # The running maximum starts above `MASKED`, so that a wholly masked block gets zero weight.
+  return zeros + MASKED / 2, zeros, jnp.zeros(queries.shape, jnp.float32)
+
+
+def _add_to_softmax(
+  softmax: _Softmax,
+  scores: Float[Array, "B G N S"],
+  visible: Bool[Array, "B T S"],
+  values: Float[Array, "B G S C"],
+) -> _Softmax:
+  """Returns an online softmax after a further block of slots."""
+  mask = jnp.tile(visible, (1, scores.shape[2] // visible.shape[1], 1))[:, None]
+  scores = jnp.where(mask, scores, MASKED)
+  row_max, row_sum, out = softmax
+  new_max = jnp.maximum(row_max, scores.max(axis=-1, keepdims=True))
+  weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
+  out = rescale * out + _product(weights.astype(values.dtype), values)
+  return new_max, rescale * row_sum + hardware.current_profile().row_sums(weights), out
 
 
 def _write_slices(

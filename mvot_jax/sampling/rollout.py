@@ -22,6 +22,7 @@ from mvot_jax.sequences.processor import ImageLike, Processor, encode_image, lat
 from mvot_jax.tokenizers.vocabulary import CODE, Grammar, make_grammar
 
 _SHORT_CACHE = 256
+_PACKED_CACHE_STEP = 512
 
 EditFrame = Callable[[Sequence[Step]], ImageLike | Step | None]  # An array of two axes is codes.
 EditWords = Callable[[Episode], str | None]
@@ -214,6 +215,8 @@ def run_all(
   max_traces = model.cache_spec.traces_that_fit(config, free, max(lengths))
   # A batch that the shards do not divide would be copied to every device.
   rows = round_up(min(batch_rows(len(rollouts)), max_traces), sharding.batch_shards(model.mesh))
+  if model.packs_passes(config, rows):  # Those read only the filled slots, so one length serves.
+    lengths = [round_up(max(lengths), _PACKED_CACHE_STEP)] * len(lengths)
   transitions = Transitions() if config.decoding == "draft" else None
   # The rollouts with the most actions start first, so that a batch's rows end together.
   order = sorted(range(len(rollouts)), key=lambda index: -len(rollouts[index].episode.actions))

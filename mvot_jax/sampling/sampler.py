@@ -1,5 +1,6 @@
 """Continuous batching: each row serves one rollout, and goes to the next when that one is done."""
 
+import collections
 import dataclasses
 import zlib
 from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
@@ -48,7 +49,7 @@ Client = Generator[Request, Reply, _Result]  # A rollout, as the sampler sees it
 
 def cache_length(slots: int) -> int:
   """Rounds a number of slots up to one of few cache lengths, since each compiles once."""
-  return slots + -slots % max(128, 2 ** slots.bit_length() // 16)
+  return slots + -slots % max(kv_cache.LENGTH_STEP, 2 ** slots.bit_length() // 16)
 
 
 class Sampler:
@@ -84,7 +85,7 @@ class Sampler:
     """
     return take_turns([self], clients, prompts)
 
-  def serve(self, queue: "_Queue[_Result]") -> list[tuple[int, _Result]]:
+  def serve(self, queue: "ClientQueue[_Result]") -> list[tuple[int, _Result]]:
     """Advances decoding by one round, and returns the index and result of each finished client.
 
     It waits for the running passes, gives each idle row its next request, and starts more passes.
@@ -204,24 +205,30 @@ def take_turns(
   prompts: Sequence[int] | None = None,
 ) -> Iterator[tuple[int, _Result]]:
   """Answers clients as `Sampler.run` does, serving one sampler while another's passes run."""
-  queue = _Queue(clients, prompts)
+  queue = ClientQueue(clients, prompts)
   while queue.unfinished:
     for sampler in samplers:
       yield from sampler.serve(queue)  # The caller scores these while the devices work.
 
 
-class _Queue(Generic[_Result]):
+class ClientQueue(Generic[_Result]):
   """The clients that wait for a row, in one queue (a "line") for each prompt."""
 
-  def __init__(self, clients: Iterable[Client[_Result]], prompts: Sequence[int] | None):
+  def __init__(self, clients: Iterable[Client[_Result]] = (), prompts: Sequence[int] | None = None):
     self.clients = list(clients)
     self.unfinished = len(self.clients)
     by_prompt: dict[int, list[int]] = {}
     for number in range(len(self.clients)):
       by_prompt.setdefault(prompts[number] if prompts else number, []).append(number)
-    self._unstarted = iter(by_prompt.values())
+    self._unstarted = collections.deque(by_prompt.values())
     self._lines: dict[Hashable, list[int]] = {}  # The line that each row takes clients from.
     self._serving: dict[Hashable, int] = {}
+
+  def add(self, client: Client[_Result]) -> None:
+    """Adds a client, in a line of its own. It may come while the others are being served."""
+    self._unstarted.append([len(self.clients)])
+    self.clients.append(client)
+    self.unfinished += 1
 
   def assign_client(self, row: Hashable) -> int | None:
     """Returns the number of a row's client, or None if there is none left for it.
@@ -229,7 +236,10 @@ class _Queue(Generic[_Result]):
     A free row takes the next client of its own prompt, of a new prompt, or of the longest line.
     """
     if row not in self._serving:
-      line = self._lines.get(row) or next(self._unstarted, []) or max(self._lines.values(), key=len)
+      line = self._lines.get(row)
+      if not line and self._unstarted:
+        line = self._unstarted.popleft()
+      line = line or max(self._lines.values(), key=len, default=[])
       if not line:
         return None
       self._lines[row] = line

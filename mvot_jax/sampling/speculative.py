@@ -10,6 +10,7 @@ import collections
 import functools
 import math
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -105,14 +106,17 @@ def advance(
   log_probs: Float[Array, "2 B T"],
   stop: int,
   drafts: bool,
+  reach: Int[Array, " B"] | None = None,
 ) -> DecodeState:
   """Verifies the draft against the tokens that the model chose after T tokens from `cached` on.
 
   Choices are committed up to and including the first that differs from the draft, since until then
   the model read only what plain decoding would have. The later ones go into a new draft.
-  `log_probs` are the choices' at temperature 1, and then at the sampling temperature.
+  `log_probs` are the choices' at temperature 1, and then at the sampling temperature. With
+  `reach`, each row has read only so many tokens, and its other choices mean nothing.
   """
   width = chosen.shape[1]
+  is_read = np.ones((1, width), bool) if reach is None else jnp.arange(width) < reach[:, None]
   row = jnp.arange(len(chosen))[:, None]
   plain, tempered = log_probs
   positions = state.cached[:, None] + 1 + jnp.arange(width)
@@ -122,22 +126,23 @@ def advance(
   matches = ~is_new | (drafts & (chosen == draft))
   ends = is_new & ((chosen == stop) | (positions + 1 >= state.limit[:, None]))
   accepted = jnp.min(jnp.where(matches & ~ends, width, jnp.arange(width)), axis=1, keepdims=True)
-  is_committed = jnp.arange(width) <= accepted
-  is_writable = is_new & state.is_active[:, None]
+  is_committed = (jnp.arange(width) <= accepted) & is_read
+  is_writable = is_new & is_read & state.is_active[:, None]
   fallback = jnp.where(plain > _CONFIDENT, chosen, first_draft)
   new_draft = _redraft(draft, *(jnp.where(is_writable, x, draft) for x in (chosen, fallback)))
   cached = state.cached + state.is_active * is_committed.sum(axis=1)
   is_verified = is_new & is_committed
   is_scored = is_verified & state.is_active[:, None]
+  decay = jnp.where(is_read[:, 0], _DECAY, 1)
   out_of_bounds = state.tokens.shape[1]
   return state._replace(
     tokens=jnp.asarray(state.tokens).at[row, positions].set(new_draft, mode="drop"),
     cached=cached,
     committed=jnp.maximum(state.committed, cached + 1),
     is_active=state.is_active & ~jnp.any(ends & is_committed, axis=1),
-    hits=_DECAY * state.hits + jnp.sum(is_verified & matches, axis=1),
-    misses=_DECAY * state.misses + jnp.sum(is_verified & ~matches, axis=1),
-    passes=state.passes + state.is_active,
+    hits=decay * state.hits + jnp.sum(is_verified & matches, axis=1),
+    misses=decay * state.misses + jnp.sum(is_verified & ~matches, axis=1),
+    passes=state.passes + (state.is_active & is_read[:, 0]),
     log_probability=state.log_probability + jnp.sum(plain, axis=1, where=is_scored),
     token_log_probs=jnp.asarray(state.token_log_probs)
     .at[row, jnp.where(is_scored, positions, out_of_bounds)]
@@ -191,6 +196,14 @@ def pass_widths(frame_tokens: int, drafts: bool, is_brief: bool = False) -> tupl
 
 def best_width(state: DecodeState, widths: tuple[int, ...], overhead: int) -> Int[Array, ""]:
   """Returns the width that is expected to move the batch on by the most tokens for its cost."""
+  tokens = len(state.cached) * np.array(widths)
+  packing = np.where(tokens > 1, _PACKING_COST, 0)
+  costs = overhead + _CACHE_COST * (len(state.cached) - 1) + packing + tokens
+  return jnp.array(widths)[jnp.argmax(expected_gains(state, widths).sum(axis=1) / costs)]
+
+
+def expected_gains(state: DecodeState, widths: Sequence[int]) -> Float[Array, "W B"]:
+  """Returns by how many tokens each sequence is expected to move on, if it reads so many."""
   candidates = np.array(widths)[:, None]
   uncached = jnp.minimum(state.committed - state.cached, candidates)
   verified = jnp.clip(state.draft_end - state.committed, 0, candidates - uncached)
@@ -198,11 +211,7 @@ def best_width(state: DecodeState, widths: tuple[int, ...], overhead: int) -> In
   # A pass also mends the draft past its first wrong token, except where two wrong ones adjoin.
   mended_rate = error_rate**2 + _DISTANT_ERROR_RATE
   accepted = _expected_accepted(error_rate, verified) + _expected_accepted(mended_rate, verified)
-  gains = jnp.sum((uncached + accepted / 2) * state.is_active, axis=1)
-  tokens = len(state.cached) * candidates[:, 0]
-  packing = np.where(tokens > 1, _PACKING_COST, 0)
-  costs = overhead + _CACHE_COST * (len(state.cached) - 1) + packing + tokens
-  return jnp.array(widths)[jnp.argmax(gains / costs)]
+  return (uncached + accepted / 2) * state.is_active
 
 
 def _expected_accepted(error_rate: Values, verified: Int[Array, "W B"]) -> Float[Array, "W B"]:

@@ -14,8 +14,8 @@ from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.transformer import stack_layers
 from mvot_jax.sampling import decode_loop, kv_cache, speculative
+from mvot_jax.sampling.choice import chosen_log_probs, sample_tokens
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.decode_loop import chosen_log_probs, sample_tokens
 from mvot_jax.sampling.sampler import Request, Sampler
 from mvot_jax.sampling.speculative import FIRST_HITS, Transitions, advance, idle_state
 from mvot_jax.tokenizers.vocabulary import CODE, CodeByCode, Vocabulary, make_grammar
@@ -32,6 +32,7 @@ CONFIG = TransformerConfig(
   max_position_embeddings=256,
 )
 ADAPTER = LoraConfig(rank=2, alpha=2, dropout=0, targets=("q_proj", "up_proj"), trains_head=False)
+PACKING = dataclasses.replace(hardware.CPU, packed_weights=0)
 
 
 @pytest.fixture(scope="module")
@@ -63,10 +64,19 @@ def continue_slowly(forward, context, places, guidance):
   [
     ("draft", dataclasses.replace(hardware.CPU, panelled_bytes=range(2**40)), 0, True),
     ("plain", hardware.CPU, 0, False),
+    ("draft", PACKING, 0, False),
+    pytest.param("plain", PACKING, 0, False, marks=pytest.mark.slow),
     pytest.param("draft", hardware.CPU, 2, False, marks=pytest.mark.slow),
     pytest.param("draft", hardware.PLAIN, 0, False, marks=pytest.mark.slow),
   ],
-  ids=["drafts and panels", "plain", "guided", "an accelerator's forms"],
+  ids=[
+    "drafts and panels",
+    "plain",
+    "packed",
+    "plain and packed",
+    "guided",
+    "an accelerator's forms",
+  ],
 )
 def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
   transformer, monkeypatch, decoding, profile, guidance, is_tiny
@@ -77,6 +87,7 @@ def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
   monkeypatch.setattr(decode_loop, "_MAX_LOGIT_TOKENS", 20)
   monkeypatch.setattr(kv_cache, "_BLOCK", 96)
   monkeypatch.setattr(decode_loop, "_PANEL", 8)
+  monkeypatch.setattr(decode_loop, "_LEAST_PACKED_SEQUENCES", 4)
   forward, lengths = jax.jit(lambda ids: transformer(ids)), []
 
   def client(seed):
@@ -96,7 +107,10 @@ def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
       lengths.append(len(context))
     return seed
 
-  model = decode_loop.place_weights(transformer, sharding.make_mesh("data=2"))
+  model = decode_loop.place_weights(
+    transformer, sharding.make_mesh("data=1" if profile is PACKING else "data=2")
+  )
+  assert model.packs_passes(DecodeConfig(), 4) == (profile is PACKING)
   assert isinstance(transformer.lm_head, nnx.Linear)
   sampler = Sampler(
     model,
