@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from mvot_jax.tokenizers.text import TextTokenizer, parse_tokenizer
+from mvot_jax.tokenizers.text import TextTokenizer, check_has_embeddings, parse_tokenizer
 from mvot_jax.tokenizers.vocabulary import ChatVocabulary
 
 _WORDS, _REPLY = "\ue000", "\ue001"  # Private characters, which show where a template puts a turn.
@@ -146,12 +146,7 @@ class ChatText(TextTokenizer):
     return self._check_ids(self._plain.encode(text, add_special_tokens=False).ids)
 
   def _check_ids(self, ids: list[int]) -> list[int]:
-    if (last := max(ids, default=0)) >= self._rows:
-      raise ValueError(
-        f"the model has embeddings for {self._rows} tokens, "
-        f"but {self.decode([last])!r} is its tokenizer's token {last}"
-      )
-    return ids
+    return check_has_embeddings(self, ids, self._rows)
 
 
 def _default_template(stored: Any) -> str:

@@ -183,13 +183,17 @@ class ChameleonText(TextTokenizer):
 
   def _encode_uncached(self, text: str) -> Sequence[int]:
     ids = self._tokenizer.encode(text, add_special_tokens=False)
-    last = max(ids, default=0)
-    if last >= self._size:
-      raise ValueError(
-        f"the model has embeddings for {self._size} tokens, "
-        f"but {self.decode([last])!r} is its tokenizer's token {last}"
-      )
-    return ids
+    return check_has_embeddings(self, ids, self._size)
+
+
+def check_has_embeddings(tokenizer: TextTokenizer, ids: list[int], rows: int) -> list[int]:
+  """Returns a pretrained tokenizer's ids, or raises if one lies past the model's `rows`."""
+  if (last := max(ids, default=0)) >= rows:
+    raise ValueError(
+      f"the model has embeddings for {rows} tokens, "
+      f"but {tokenizer.decode([last])!r} is its tokenizer's token {last}"
+    )
+  return ids
 
 
 def code_name(code: int) -> str:

@@ -110,6 +110,10 @@ class Workers:
       self._is_over.set()
     return [results[index] for index in range(len(items))]
 
+  def call_soon(self, function: Callable[[], object]) -> None:
+    """Has the thread that called `map` run a function in its turn. The pool must have threads."""
+    self._calls.put(function)
+
   def run_in_caller(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
     """Runs a function, on behalf of a worker, in the thread that called `map`.
 

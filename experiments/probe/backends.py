@@ -20,6 +20,7 @@ from mvot_jax.experiments.hosted.client import (
   user_message,
 )
 from mvot_jax.experiments.hosted.replies import Reply, ReplyCache, RequestFailed, TokenLimit
+from mvot_jax.experiments.hosted.workers import Workers
 from mvot_jax.experiments.jobs import REQUIRED
 from mvot_jax.experiments.model_flags import WeightFlags
 from mvot_jax.experiments.probe.dialogue import Backend
@@ -56,7 +57,7 @@ class ProbedModel:
   backend: Backend
   identity: str  # It is stored, so that a folder cannot mix the replies of two models.
   default_methods: Sequence[str]
-  concurrency: int = 1
+  workers: Workers = dataclasses.field(default_factory=lambda: Workers(1))
 
   def check_arm(self, arm: Arm) -> None:
     """Raises ValueError if the model cannot be asked in this arm."""
@@ -77,7 +78,7 @@ def open_model(
     client = Client(str(flags.model), flags.apply_to(ClientConfig()), cache, limit)
     stack.callback(client.close)
     identity = f"served {flags.model}"
-    return ProbedModel(ServerBackend(client), identity, _TEXT_METHODS, flags.concurrency)
+    return ProbedModel(ServerBackend(client), identity, _TEXT_METHODS, Workers(flags.concurrency))
   try:
     folder = folders.find_folder(flags.model)
   except FileNotFoundError as error:
@@ -106,7 +107,7 @@ def _open_in_jax(flags: BackendFlags, folder: epath.Path) -> ProbedModel:
     chat = ChatBackend(model, str(flags.model), flags.temperature, flags.max_tokens)
     is_as_published = not (flags.quantize or store.holds_model(folder))
     identity = _files_identity(folder) if is_as_published else model.fingerprint
-    return ProbedModel(chat, identity, _TEXT_METHODS)
+    return ProbedModel(chat, identity, _TEXT_METHODS, chat.workers)
   if not model.processor.sees_prompt:
     methods = ["drawn_mm" if model.processor.draws else "words_mm"]
   elif model.backbone.is_pretrained:

@@ -12,7 +12,7 @@ from etils import epath
 from mvot_jax.environments.mathworld.stories import MAX_DEPTH, Story, read_stories
 from mvot_jax.environments.mathworld.task import generate_test_stories
 from mvot_jax.experiments.hosted.replies import REPLIES, TokenLimit
-from mvot_jax.experiments.hosted.workers import Workers, ask_all, raise_failures
+from mvot_jax.experiments.hosted.workers import ask_all, raise_failures
 from mvot_jax.experiments.jobs import (
   REQUIRED,
   Listed,
@@ -98,8 +98,7 @@ def probe(job: ProbeJob) -> list[dict[str, Any]]:
 
     try:
       # Long stories may overflow a model's context, so each depth of an arm fails on its own.
-      workers = Workers(probed.concurrency)
-      outcomes = ask_all(pending, examine, workers, lambda pair: (pair[0], pair[1].depth))
+      outcomes = ask_all(pending, examine, probed.workers, lambda pair: (pair[0], pair[1].depth))
     finally:  # What is finished is written after Ctrl-C too.
       connection.close()  # Stories that are in progress can make no more requests.
       methods = [*dict.fromkeys(each.method for each in stored), *map(str, arms)]

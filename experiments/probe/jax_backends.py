@@ -1,5 +1,7 @@
 """The probe's backends for models that run on our own decoder."""
 
+import concurrent.futures
+import functools
 import math
 from collections.abc import Sequence
 
@@ -8,9 +10,11 @@ import numpy as np
 from mvot_jax.api import Model
 from mvot_jax.experiments.hosted.parsing import find_open_mark, is_reasoning_mark
 from mvot_jax.experiments.hosted.replies import Reply, RequestFailed
+from mvot_jax.experiments.hosted.workers import Workers
 from mvot_jax.experiments.probe.dialogue import Backend
 from mvot_jax.experiments.probe.prompts import Part, Prompt
 from mvot_jax.io import image_files
+from mvot_jax.model import hardware
 from mvot_jax.sampling import decode_loop, sampler
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sequences.methods import streamed_sentence
@@ -25,7 +29,11 @@ _WIDEST_PASS = 120  # A prompt is read about this many tokens at a time.
 
 
 class ChatBackend(Backend):
-  """A language model, which is asked in its own chat template and takes only text."""
+  """A language model, which is asked in its own chat template and takes only text.
+
+  Attributes:
+    workers: The threads from which to call `reply`. Their prompts are decoded in one batch.
+  """
 
   def __init__(self, model: Model, name: str, temperature: float, max_tokens: int):
     processor = model.processor
@@ -35,11 +43,22 @@ class ChatBackend(Backend):
     self._grammar = grammar.for_free_replies(self._text.stops)
     weights = decode_loop.sampling_weights(model.network, rows=1)
     config = DecodeConfig(decoding="plain", temperature=temperature)
-    self._sampler = sampler.Sampler(weights, self._grammar, config, 1, _PROMPT_TOKENS + max_tokens)
+    slots, free = _PROMPT_TOKENS + max_tokens, hardware.free_bytes(weights.mesh)
+    # This cache seldom grows, so it needs none of the room that is left for that.
+    fitting = weights.cache_spec.traces_that_fit(config, free, slots // 2)
+    rows = min(fitting, hardware.mesh_profile(weights.mesh).max_traces)
+    self._sampler = sampler.Sampler(weights, self._grammar, config, rows, slots)
+    self._queue = sampler.ClientQueue[None]()
+    self.workers = Workers(2 * rows)  # A prompt should be waiting whenever a row comes free.
 
   def reply(self, prompt: Prompt) -> Reply:
     context = self._encode_prompt(prompt)
-    sampled = _sample(self._sampler, context, self._grammar.words, prompt.sample)
+    request = sampler.Request(
+      context=context, grammar_states=self._grammar.words, sample=prompt.sample
+    )
+    future = concurrent.futures.Future[sampler.Reply]()
+    self.workers.call_soon(functools.partial(self._submit, request, future))
+    sampled = _check_had_room(future.result(), context)
     text = self._text
     kept = [
       token
@@ -48,6 +67,24 @@ class ChatBackend(Backend):
     ]
     open_mark = find_open_mark(text.decode(context[-_MARK_TOKENS:]))
     return Reply(open_mark + text.decode(kept), not sampled.has_stopped, len(context))
+
+  def _submit(
+    self, request: sampler.Request, future: concurrent.futures.Future[sampler.Reply]
+  ) -> None:
+    """Adds a request to the batch, and starts decoding if that had stopped."""
+
+    def client() -> sampler.Client[None]:
+      future.set_result((yield request))
+
+    if not self._queue.unfinished:
+      self.workers.call_soon(self._decode)
+    self._queue.add(client())
+
+  def _decode(self) -> None:
+    """Decodes for one round, and then lets new requests in."""
+    self._sampler.serve(self._queue)
+    if self._queue.unfinished:
+      self.workers.call_soon(self._decode)
 
   def _encode_prompt(self, prompt: Prompt) -> list[int]:
     if prompt.images:
@@ -120,6 +157,10 @@ def _sample(
     return (yield sampler.Request(context=context, grammar_states=states, sample=sample))
 
   ((_, sampled),) = decoder.run([client()])
+  return _check_had_room(sampled, context)
+
+
+def _check_had_room(sampled: sampler.Reply, context: Sequence[int]) -> sampler.Reply:
   if not sampled.passes:
     raise RequestFailed(f"a prompt of {len(context)} tokens fills the model's context")
   return sampled

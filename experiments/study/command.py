@@ -45,7 +45,9 @@ class StudyJob(Job, ScaleOverrides):
   """The flags of `mvot study`."""
 
   out: Location = option(REQUIRED, "The study's folder.")
-  preset: str = option("quick", "claims, quick, small or anole-7b. It sets the other defaults.")
+  preset: str = option(
+    "quick", "language-model, claims, quick, small or anole-7b. It sets the other defaults."
+  )
   cells: Listed = option("*", "Run only these now, such as maze/*,*/cot-0. Empty for the report.")
   workers: int = option(0, "Cells at once. By default one for each CPU core.", at_least=0)
   coordinator: str = option("", "auto, for a TPU pod or Slurm.")

@@ -83,7 +83,7 @@ class Ablation:
 class Scale(Options):
   """The settings of a design that the flags of `mvot study` may replace."""
 
-  model: str = option("", "Chameleon weights to tune. Else small models train from scratch.")
+  model: str = option("", "Pretrained weights to tune. Else small models train from scratch.")
   tokens: int = option(0, "That each cell trains on. 0 is the paper's 40 epochs.", at_least=0)
   data_share: float = option(1.0, "The part of the paper-size datasets to use.", at_least=0.005)
   probed: int = option(200, "Problems in each measurement other than the test.", at_least=1)
@@ -409,4 +409,35 @@ _SMALL = dataclasses.replace(
     **{name: dataclasses.replace(_TABLE_2[name], seeds=3) for name in _DISCREPANCY.variants},
   },
 )
-DESIGNS = {"claims": _CLAIMS, "quick": _QUICK, "small": _SMALL, "anole-7b": _ANOLE_7B}
+
+
+def _tuned_variant(
+  label: str, batch_size: int, tasks: Sequence[str] = ("frozenlake",), **flags: Any
+) -> Variant:
+  """Returns a variant that tunes a language model on fresh problems."""
+  return Variant(label, dict.fromkeys(tasks, {"batch_size": batch_size, **flags}), test_count=300)
+
+
+# A method's batch size gives it about 800 tokens a step, and so about as many steps as the others.
+_LANGUAGE_MODEL = Design(
+  about="Every method tunes the same language model on fresh problems, by the same recipe, with no "
+  "priors but the weights of the loss.",
+  scale=Scale(model="HuggingFaceTB/SmolLM2-135M-Instruct", tokens=520_000, probed=50),
+  shared_flags={"save_every": 160},
+  variants={
+    "mvot": _tuned_variant("MVoT", 2, ("frozenlake", "maze")),
+    "cot": _tuned_variant("CoT", 3, method="cot"),
+    "direct": _tuned_variant("Direct", 6, method="direct"),
+    "interleaved": _tuned_variant("Interleaved", 3, method="interleaved"),
+    "mvot_no_ld": _tuned_variant("MVoT without L_D", 2, discrepancy_weight=0.0),
+  },
+  measurements={"causes": "*/cot-*", "edits": "*/mvot-*"},
+  ablations={"discrepancy": _DISCREPANCY},
+)
+DESIGNS = {
+  "language-model": _LANGUAGE_MODEL,
+  "claims": _CLAIMS,
+  "quick": _QUICK,
+  "small": _SMALL,
+  "anole-7b": _ANOLE_7B,
+}

@@ -65,9 +65,9 @@ def _introduce(study: Study, left: Sequence[Cell]) -> list[str]:
   scale = study.design.scale
   setup = [study.design.about, f"The datasets have {scale.data_share:.0%} of the paper's sizes."]
   if scale.tokens:
-    setup.append(
-      f"A cell trains on {scale.tokens:,} tokens; a lossy, guided or narrow one on half."
-    )
+    has_halves = any(variant.token_share < 1 for variant in study.design.variants.values())
+    halves = "; a lossy, guided or narrow one on half" if has_halves else ""
+    setup.append(f"A cell trains on {scale.tokens:,} tokens{halves}.")
   reading = [
     "Scores are free-running unless they say otherwise. Shares are in per cent, and brackets hold "
     "95% intervals over test problems and seeds. Shaded columns are the paper's, for Anole-7B."

@@ -87,8 +87,7 @@ def read(folder: epath.Path) -> Checkpoint:
   """Opens the checkpoint in a folder. Its tensors are read only when they are asked for."""
   config = read_config(folder)
   stored = weight_files.read(folder, weight_files.MODEL)
-  # Older releases of transformers saved RoPE's frequencies, which follow from the config.
-  readers = {n: r for n, r in stored.readers.items() if not n.endswith("rotary_emb.inv_freq")}
+  readers = weight_files.without_frequencies(stored)
   if config.family.is_tied and HEAD in readers:
     if np.array_equal(readers.setdefault(EMBEDDINGS, readers[HEAD])(), stored[HEAD]):
       del readers[HEAD]

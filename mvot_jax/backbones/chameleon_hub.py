@@ -109,8 +109,7 @@ def read(folder: epath.Path) -> Checkpoint:
     config, vq_config = read_configs(record)
   named = record.get("transformers_weights")
   stored, vq = split_vq(weight_files.read(folder, (str(named),) if named else weight_files.MODEL))
-  # Older releases of transformers saved RoPE's frequencies, which follow from the config.
-  readers = {n: r for n, r in stored.readers.items() if not n.endswith("rotary_emb.inv_freq")}
+  readers = weight_files.without_frequencies(stored)
   tied = bool(record.get("tie_word_embeddings"))
   found = [readers[name] for name in _TIED if name in readers]
   if tied and found:

@@ -84,6 +84,14 @@ def read(folder: epath.Path, names: tuple[str, ...]) -> LazyTensors:
   return read_files(found)
 
 
+def without_frequencies(stored: LazyTensors) -> dict[str, Callable[[], np.ndarray]]:
+  """Returns the readers of all the tensors but RoPE's frequencies, which follow from the config.
+
+  Older releases of transformers saved those.
+  """
+  return {n: r for n, r in stored.readers.items() if not n.endswith("rotary_emb.inv_freq")}
+
+
 def read_files(paths: Iterable[epath.Path]) -> LazyTensors:
   """Returns the tensors of several files, under the names that the unwrapped model gives them."""
   readers: dict[str, Callable[[], np.ndarray]] = {}

@@ -37,7 +37,7 @@ class Method(abc.ABC):
     draws_states: Whether it draws the whole state after a step. A planner then needs only its last
       frame in view, and MVoT's recipe and rewards for single moves apply.
     needs_steps: Whether it has nothing to learn from problems that give only an answer.
-    hidden_frames: The share of a small model's rows that it practises on with no frames.
+    hidden_frames: The share of rows that it practises on with no frames, except on Chameleon.
   """
 
   name: str
@@ -152,7 +152,7 @@ class Interleaved(Stepwise):
   """A baseline that trains with the true frames in view and no loss on them, and only writes."""
 
   name = "interleaved"
-  hidden_frames = 0.5  # It is tested with no frames, which a model from scratch must practise.
+  hidden_frames = 0.5  # It is tested with no frames, which a small model must practise.
 
   def episode(self, true: Episode) -> Episode:
     """Moves each caption into its step's text, and marks each frame as given, with no loss."""

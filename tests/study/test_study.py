@@ -230,7 +230,7 @@ def test_a_table_is_numbers_in_csv_and_escaped_in_latex():
   [
     ({"preset": "huge"}, "unknown preset 'huge'"),
     ({"cells": "chess/*"}, "no cell matches 'chess/*'"),
-    ({"model": "x"}, "is for --preset=anole-7b"),
+    ({"model": "x"}, "is for --preset=language-model or anole-7b"),
     ({"preset": "anole-7b", "model": "/absent"}, "no such model folder"),
     ({"workers": 2, "coordinator": "auto"}, "leave out --workers"),
     ({"batch_size": -1}, "batch_size must be at least 1"),
