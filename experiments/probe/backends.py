@@ -107,7 +107,7 @@ def _open_in_jax(flags: BackendFlags, folder: epath.Path) -> ProbedModel:
     chat = ChatBackend(model, str(flags.model), flags.temperature, flags.max_tokens)
     is_as_published = not (flags.quantize or store.holds_model(folder))
     identity = _files_identity(folder) if is_as_published else model.fingerprint
-    return ProbedModel(chat, identity, _TEXT_METHODS, chat.workers)
+    return ProbedModel(chat, identity, _TEXT_METHODS, chat.decoder.workers)
   if not model.processor.sees_prompt:
     methods = ["drawn_mm" if model.processor.draws else "words_mm"]
   elif model.backbone.is_pretrained:
@@ -118,7 +118,7 @@ def _open_in_jax(flags: BackendFlags, folder: epath.Path) -> ProbedModel:
       "train one with mvot train --task=mathworld"
     )
   backend = JaxBackend(model, flags.temperature, flags.max_tokens)
-  return ProbedModel(backend, model.fingerprint, methods)
+  return ProbedModel(backend, model.fingerprint, methods, backend.decoder.workers)
 
 
 def _open_in_torch(flags: BackendFlags, folder: epath.Path) -> ProbedModel:

@@ -1,7 +1,5 @@
 """The probe's backends for models that run on our own decoder."""
 
-import concurrent.futures
-import functools
 import math
 from collections.abc import Sequence
 
@@ -10,13 +8,12 @@ import numpy as np
 from mvot_jax.api import Model
 from mvot_jax.experiments.hosted.parsing import find_open_mark, is_reasoning_mark
 from mvot_jax.experiments.hosted.replies import Reply, RequestFailed
-from mvot_jax.experiments.hosted.workers import Workers
+from mvot_jax.experiments.probe.decoder import Decoder
 from mvot_jax.experiments.probe.dialogue import Backend
 from mvot_jax.experiments.probe.prompts import Part, Prompt
 from mvot_jax.io import image_files
-from mvot_jax.model import hardware
-from mvot_jax.sampling import decode_loop, sampler
 from mvot_jax.sampling.config import DecodeConfig
+from mvot_jax.sampling.sampler import Request
 from mvot_jax.sequences.methods import streamed_sentence
 from mvot_jax.tokenizers.chat_text import ChatText
 from mvot_jax.tokenizers.text import UnfamiliarInputError
@@ -25,15 +22,12 @@ from mvot_jax.tokenizers.vocabulary import make_grammar
 _MAX_STATE_TOKENS = 24  # This is ample for "Mira has 123."
 _MARK_TOKENS = 32  # This is ample for a mark of reasoning that a chat template ends with.
 _PROMPT_TOKENS = 1024  # The cache starts with room for such a prompt, as growing compiles again.
+_STATE_SLOTS = 128  # This holds a sentence and two states.
 _WIDEST_PASS = 120  # A prompt is read about this many tokens at a time.
 
 
 class ChatBackend(Backend):
-  """A language model, which is asked in its own chat template and takes only text.
-
-  Attributes:
-    workers: The threads from which to call `reply`. Their prompts are decoded in one batch.
-  """
+  """A language model, which is asked in its own chat template and takes only text."""
 
   def __init__(self, model: Model, name: str, temperature: float, max_tokens: int):
     processor = model.processor
@@ -41,24 +35,14 @@ class ChatBackend(Backend):
     self._name, self._text, self._vocabulary = name, processor.text, processor.vocabulary
     grammar = make_grammar(processor.image_format, _WIDEST_PASS, max_tokens - 1)
     self._grammar = grammar.for_free_replies(self._text.stops)
-    weights = decode_loop.sampling_weights(model.network, rows=1)
     config = DecodeConfig(decoding="plain", temperature=temperature)
-    slots, free = _PROMPT_TOKENS + max_tokens, hardware.free_bytes(weights.mesh)
-    # This cache seldom grows, so it needs none of the room that is left for that.
-    fitting = weights.cache_spec.traces_that_fit(config, free, slots // 2)
-    rows = min(fitting, hardware.mesh_profile(weights.mesh).max_traces)
-    self._sampler = sampler.Sampler(weights, self._grammar, config, rows, slots)
-    self._queue = sampler.ClientQueue[None]()
-    self.workers = Workers(2 * rows)  # A prompt should be waiting whenever a row comes free.
+    slots = _PROMPT_TOKENS + max_tokens
+    self.decoder = Decoder(model.network, self._grammar, config, slots, is_batched=True)
 
   def reply(self, prompt: Prompt) -> Reply:
-    context = self._encode_prompt(prompt)
-    request = sampler.Request(
-      context=context, grammar_states=self._grammar.words, sample=prompt.sample
-    )
-    future = concurrent.futures.Future[sampler.Reply]()
-    self.workers.call_soon(functools.partial(self._submit, request, future))
-    sampled = _check_had_room(future.result(), context)
+    context, states = self._encode_prompt(prompt), self._grammar.words
+    request = Request(context=context, grammar_states=states, sample=prompt.sample)
+    sampled = self.decoder.sample(request)
     text = self._text
     kept = [
       token
@@ -67,24 +51,6 @@ class ChatBackend(Backend):
     ]
     open_mark = find_open_mark(text.decode(context[-_MARK_TOKENS:]))
     return Reply(open_mark + text.decode(kept), not sampled.has_stopped, len(context))
-
-  def _submit(
-    self, request: sampler.Request, future: concurrent.futures.Future[sampler.Reply]
-  ) -> None:
-    """Adds a request to the batch, and starts decoding if that had stopped."""
-
-    def client() -> sampler.Client[None]:
-      future.set_result((yield request))
-
-    if not self._queue.unfinished:
-      self.workers.call_soon(self._decode)
-    self._queue.add(client())
-
-  def _decode(self) -> None:
-    """Decodes for one round, and then lets new requests in."""
-    self._sampler.serve(self._queue)
-    if self._queue.unfinished:
-      self.workers.call_soon(self._decode)
 
   def _encode_prompt(self, prompt: Prompt) -> list[int]:
     if prompt.images:
@@ -107,9 +73,11 @@ class JaxBackend(Backend):
       max_tokens = min(max_tokens, _MAX_STATE_TOKENS)
     codes = math.prod(processor.images.shape)
     self._grammar = make_grammar(processor.image_format, codes, max_tokens - 1)
-    weights = decode_loop.sampling_weights(model.network, rows=1)
     config = DecodeConfig(temperature=temperature)
-    self._sampler = sampler.Sampler(weights, self._grammar, config, 1, 1)
+    is_batched = (
+      not processor.images.is_neural
+    )  # Each thread encodes its own pictures, with no JAX.
+    self.decoder = Decoder(model.network, self._grammar, config, _STATE_SLOTS, is_batched)
 
   def reply(self, prompt: Prompt) -> Reply:
     processor, grammar = self._processor, self._grammar
@@ -119,7 +87,8 @@ class JaxBackend(Backend):
     except UnfamiliarInputError as error:
       raise RequestFailed(str(error)) from error
     states = grammar.largest_frame if draws else grammar.words
-    sampled = _sample(self._sampler, context, states, prompt.sample)
+    request = Request(context=context, grammar_states=states, sample=prompt.sample)
+    sampled = self.decoder.sample(request)
     words, drawing = sampled.tokens, None
     if draws:
       frame, words = words[: grammar.words.start], words[grammar.words.start :]
@@ -146,21 +115,3 @@ class JaxBackend(Backend):
       else:
         tokens += processor.image_format.tokens(processor.images.encode_frame(part))
     return tokens
-
-
-def _sample(
-  decoder: sampler.Sampler, context: Sequence[int], states: range, sample: int
-) -> sampler.Reply:
-  """Returns the model's reply to a context, or raises if there is no room for one."""
-
-  def client() -> sampler.Client[sampler.Reply]:
-    return (yield sampler.Request(context=context, grammar_states=states, sample=sample))
-
-  ((_, sampled),) = decoder.run([client()])
-  return _check_had_room(sampled, context)
-
-
-def _check_had_room(sampled: sampler.Reply, context: Sequence[int]) -> sampler.Reply:
-  if not sampled.passes:
-    raise RequestFailed(f"a prompt of {len(context)} tokens fills the model's context")
-  return sampled

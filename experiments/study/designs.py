@@ -415,7 +415,8 @@ def _tuned_variant(
   label: str, batch_size: int, tasks: Sequence[str] = ("frozenlake",), **flags: Any
 ) -> Variant:
   """Returns a variant that tunes a language model on fresh problems."""
-  return Variant(label, dict.fromkeys(tasks, {"batch_size": batch_size, **flags}), test_count=300)
+  flags["batch_size"] = batch_size
+  return Variant(label, dict.fromkeys(tasks, flags), test_count=300)
 
 
 # A method's batch size gives it about 800 tokens a step, and so about as many steps as the others.

@@ -136,7 +136,7 @@ class Batches:
     self._packs = (
       saves_tokens
       and self.tokens_per_row * settings.batch_size <= _MAX_PACKED
-      and not (processor.has_free_form or any(row.vectors for row in surveyed))
+      and not processor.has_free_form
     )
     self._padding = choose_padding(processor, [row.shape() for row in surveyed], self._packs)
     self._opening = _shared_opening(surveyed, processor) if self._packs else []
@@ -342,11 +342,14 @@ class Batches:
 
 
 def _shared_opening(rows: Sequence[Row], processor: Processor) -> list[int]:
-  """Returns the tokens that all the rows start with, up to a frame, which may not be encoded."""
+  """Returns the tokens that all the rows start with, up to a frame or a latent vector.
+
+  A frame may not be encoded yet, and the same latent id stands for another vector in each row.
+  """
   first = rows[0].trunk
   length = min(shared_prefix_length(first, row.trunk) for row in rows)
-  begin = processor.vocabulary.begin_image
-  return list(itertools.takewhile(lambda token: token != begin, first[:length]))
+  begin, size = processor.vocabulary.begin_image, processor.vocabulary.size
+  return list(itertools.takewhile(lambda token: token != begin and token < size, first[:length]))
 
 
 def _without_given_frames(episode: Episode) -> Episode:

@@ -200,7 +200,10 @@ class Network:
     tree = TreeMask(shape, *map(jnp.asarray, (batch.forks, batch.stem_lengths, batch.leaf_lengths)))
     window = (self.config, positions) if has_window else None
     attend = PackedAttention(packing.pack_mask(tree), self.kernel, window)
-    states = transformer.hidden(packing.pack(tokens), positions, attend)
+    tokens, vectors = packing.pack(tokens), None
+    if batch.vectors is not None:
+      tokens, vectors = packing.pack_vectors(tokens, batch.vectors, self.config.vocab_size)
+    states = transformer.hidden(tokens, positions, attend, vectors=vectors)
     return packing.unpack(states, shape.context)
 
   def map_logits(self, function: OnLogits, batch: Batch, key: Array | None) -> Any:

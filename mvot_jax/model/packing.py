@@ -9,6 +9,7 @@ Shapes: B rows of N tokens; P pieces of T tokens.
 import dataclasses
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mvot_jax.model.config import TransformerConfig
@@ -43,6 +44,15 @@ class Packing:
   def pack(self, x: Array) -> Array:
     """Turns an array [B, N, ...] into [P, T, ...]."""
     return x.reshape(-1, *x.shape[2:])[self.sources]
+
+  def pack_vectors(
+    self, tokens: Int[Array, "P T"], vectors: Float[Array | np.ndarray, "B M D"], first_id: int
+  ) -> tuple[Int[Array, "P T"], Float[Array, "P B*M D"]]:
+    """Returns the packed tokens with latent ids that count through all rows, and their vectors."""
+    rows = self.sources // self.is_kept.shape[1]
+    tokens = jnp.where(tokens < first_id, tokens, tokens + rows * vectors.shape[1])
+    table = jnp.reshape(vectors, (-1, vectors.shape[-1]))
+    return tokens, jnp.broadcast_to(table, (len(tokens), *table.shape))
 
   def unpack(self, x: Float[Array, "P T D"], first: int) -> Float[Array, "B N-first D"]:
     """Undoes `pack` for the tokens of each row from `first` on. Padding gets zeros."""

@@ -58,10 +58,8 @@ class Batch:
   def packed(self, opening: int) -> "Batch":
     """Returns this batch marked to be read with no padding, which gives the same results.
 
-    All of its rows must start with the same `opening` tokens. One with latent vectors stays padded.
+    All of its rows must start with the same `opening` tokens, of which none is latent.
     """
-    if self.vectors is not None:
-      return self
     batch = dataclasses.replace(self, opening=opening)
     count = int(batch.packed_tokens().sum())
     length = round_up(count, max(_LEAST_PACKED_STEP, 2 ** count.bit_length() // 16))

@@ -80,6 +80,17 @@ def test_packing_changes_no_gradient(drawing_llama, small_lakes, context, mesh):
   assert_trees_close(loss_and_gradient(model, batch), loss_and_gradient(model, padded))
 
 
+def test_packed_rows_keep_their_own_latent_vectors(drawing_llama, small_lakes):
+  rng, width = np.random.default_rng(0), drawing_llama.network.config.hidden_size
+  episodes = []
+  for episode in map(drawing_llama.episode, small_lakes[:3]):
+    thought = mvot_jax.Latent(rng.normal(size=(2, width)), generated=True)
+    episodes.append(episode.with_trace([thought, episode.parts[-1]]))
+  batch = drawing_llama.pack(episodes)
+  found, wanted = (drawing_llama.log_probs(each) for each in (batch.packed(0), batch))
+  np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
 def test_packing_keeps_a_sliding_window(save_language_model, small_lakes):
   base = mvot_jax.load(save_language_model("mistral", sliding_window=9)[0])
   model = mvot_jax.new_model(small_lakes, backbone=base)

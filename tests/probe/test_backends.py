@@ -1,5 +1,6 @@
 """The back ends that run in this process, on small random weights."""
 
+import dataclasses
 import json
 import shutil
 
@@ -18,6 +19,8 @@ from mvot_jax.experiments.probe.dialogue import Examiner
 from mvot_jax.experiments.probe.prompts import Prompt, read_arm
 from mvot_jax.experiments.probe.torch_backend import TransformersBackend
 from mvot_jax.io import image_files
+from mvot_jax.model import hardware
+from mvot_jax.sampling.decode_loop import ShardedWeights
 from mvot_jax.sequences.rows import make_row
 from mvot_jax.training import new_model
 from mvot_jax.training.config import TrainConfig
@@ -91,6 +94,18 @@ def test_a_local_model_writes_on_under_a_higher_limit(mvot, llama, tmp_path):
     assert "1 of 1 replies were cut off" in mvot("probe", model=llama, methods="cot", **flags)
     (turn,) = json.loads((tmp_path / "transcripts.jsonl").read_text())["turns"]
     assert (len(turn["reply"]), turn["error"]) == (limit, "cut_off")
+
+
+@pytest.mark.slow
+def test_replies_are_the_same_in_a_batch(mvot, llama, tmp_path, monkeypatch):
+  monkeypatch.setattr(hardware, "CPU", dataclasses.replace(hardware.CPU, packed_weights=0))
+  transcripts = []
+  for is_tiny in (True, False):  # A tiny model is asked one prompt at a time.
+    monkeypatch.setattr(ShardedWeights, "is_tiny", is_tiny)
+    out = tmp_path / str(is_tiny)
+    mvot("probe", model=llama, depths="1,2", count=12, max_tokens=40, temperature=1, out=out)
+    transcripts.append((out / "transcripts.jsonl").read_text())
+  assert transcripts[0] == transcripts[1] and len(transcripts[0].splitlines()) == 48
 
 
 def test_pictures_for_a_text_model_stop_the_run_after_its_text_arms(mvot_error, llama, tmp_path):
