@@ -74,6 +74,7 @@ class Workers:
     # The thread that called `map` runs these calls.
     self._calls = queue.SimpleQueue[Callable[[], object]]()
     self._is_over = threading.Event()
+    self._thread_state = threading.local()
 
   def map(
     self, work: Callable[[_Item], _Result], items: Sequence[_Item], on_done: Callable[[], object]
@@ -87,6 +88,7 @@ class Workers:
       on_done()
 
     def serve() -> None:
+      self._thread_state.is_worker = True
       with contextlib.suppress(IndexError):  # No item is waiting.
         while not self._is_over.is_set():
           index, item = waiting.popleft()
@@ -110,8 +112,12 @@ class Workers:
       self._is_over.set()
     return [results[index] for index in range(len(items))]
 
+  def is_worker(self) -> bool:
+    """Returns whether the current thread is one of the pool's."""
+    return getattr(self._thread_state, "is_worker", False)
+
   def call_soon(self, function: Callable[[], object]) -> None:
-    """Has the thread that called `map` run a function in its turn. The pool must have threads."""
+    """Has the thread that called `map` run a function in its turn."""
     self._calls.put(function)
 
   def run_in_caller(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
@@ -120,10 +126,14 @@ class Workers:
     JAX must run there: Ctrl-C reaches only that thread, and a worker that is in JAX at exit
     aborts the process.
     """
-    if self._count == 1:
+    if not self.is_worker():
       return function(*arguments)
     future = concurrent.futures.Future[_Result]()
-    self._calls.put(lambda: future.set_result(function(*arguments)))
+    self.call_soon(lambda: future.set_result(function(*arguments)))
+    return self.wait_for(future)
+
+  def wait_for(self, future: concurrent.futures.Future[_Result]) -> _Result:
+    """Returns a future's result, or raises if `map` ends first, so that no worker is stranded."""
     while not concurrent.futures.wait([future], timeout=1).done:
       if self._is_over.is_set():
         raise concurrent.futures.CancelledError

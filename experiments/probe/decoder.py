@@ -1,4 +1,4 @@
-"""Decoding the prompts of many threads in one batch, which each joins as soon as it is asked."""
+"""Decoding the prompts of many threads in one batch, whose rows go to them as they come free."""
 
 import concurrent.futures
 import functools
@@ -24,15 +24,14 @@ class Decoder:
     self, network: Network, grammar: Grammar, config: DecodeConfig, slots: int, is_batched: bool
   ):
     weights = decode_loop.sampling_weights(network, rows=1)
-    self._rows = 1
+    rows = 1
     if is_batched and not weights.is_tiny:
-      # The cache seldom grows, so it needs none of the room that is left for that.
       free = hardware.free_bytes(weights.mesh)
-      fitting = weights.cache_spec.traces_that_fit(config, free, slots // 2)
-      self._rows = min(fitting, hardware.mesh_profile(weights.mesh).max_traces)
-    self._sampler = Sampler(weights, grammar, config, self._rows, slots)
+      fitting = weights.cache_spec.traces_that_fit(config, free, slots)
+      rows = min(fitting, hardware.mesh_profile(weights.mesh).max_traces)
+    self._sampler = Sampler(weights, grammar, config, rows, slots)
     self._queue = ClientQueue[None]()
-    self.workers = Workers(2 * self._rows - 1)  # A prompt should wait for each row to come free.
+    self.workers = Workers(2 * rows - 1)  # A prompt should wait for each row to come free.
 
   def sample(self, request: Request) -> Reply:
     """Returns the model's reply, or raises if the context leaves no room for one."""
@@ -41,13 +40,14 @@ class Decoder:
     def client() -> Client[None]:
       future.set_result((yield request))
 
-    if self._rows == 1:
-      list(self._sampler.run([client()]))
-    else:
+    if self.workers.is_worker():
       self.workers.call_soon(functools.partial(self._add, client()))
-    if not future.result().passes:
+    else:
+      list(self._sampler.run([client()]))
+    reply = self.workers.wait_for(future)
+    if not reply.passes:
       raise RequestFailed(f"a prompt of {len(request.context)} tokens fills the model's context")
-    return future.result()
+    return reply
 
   def _add(self, client: Client[None]) -> None:
     """Adds a client to the batch, and starts decoding if that had stopped."""

@@ -17,6 +17,7 @@ from mvot_jax.sampling.sampler import Request
 from mvot_jax.sequences.methods import streamed_sentence
 from mvot_jax.tokenizers.chat_text import ChatText
 from mvot_jax.tokenizers.text import UnfamiliarInputError
+from mvot_jax.tokenizers.tiles import Tiles
 from mvot_jax.tokenizers.vocabulary import make_grammar
 
 _MAX_STATE_TOKENS = 24  # This is ample for "Mira has 123."
@@ -74,9 +75,8 @@ class JaxBackend(Backend):
     codes = math.prod(processor.images.shape)
     self._grammar = make_grammar(processor.image_format, codes, max_tokens - 1)
     config = DecodeConfig(temperature=temperature)
-    is_batched = (
-      not processor.images.is_neural
-    )  # Each thread encodes its own pictures, with no JAX.
+    # Each thread encodes its own pictures, which only our tiles are sure to do with no JAX.
+    is_batched = isinstance(processor.images.base_quantizer, Tiles)
     self.decoder = Decoder(model.network, self._grammar, config, _STATE_SLOTS, is_batched)
 
   def reply(self, prompt: Prompt) -> Reply:

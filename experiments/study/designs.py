@@ -421,8 +421,9 @@ def _tuned_variant(
 
 # A method's batch size gives it about 800 tokens a step, and so about as many steps as the others.
 _LANGUAGE_MODEL = Design(
-  about="Every method tunes the same language model on fresh problems, by the same recipe, with no "
-  "priors but the weights of the loss.",
+  about="Every method tunes the same language model on fresh problems, with the same optimizer "
+  "and about as many tokens in a step. There are no priors but the weights of the loss, and "
+  "Interleaved practises on half of its rows with no frames.",
   scale=Scale(model="HuggingFaceTB/SmolLM2-135M-Instruct", tokens=520_000, probed=50),
   shared_flags={"save_every": 160},
   variants={

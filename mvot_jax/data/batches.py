@@ -93,7 +93,7 @@ class Batches:
   Every host plans whole batches, but encodes only the frames of `own_rows`, through `cache` if
   there is one. A fresh problem is skipped if it needs more than `positions` positions, or if its
   text cannot be tokenized. With `saves_tokens`, for a model on which a token takes long, small
-  batches are packed: they have about as many tokens each, and the model reads no padding.
+  batches are packed: they have about as many tokens each, and are read end to end.
 
   Attributes:
     tokens_per_row: The mean number of tokens in a row, without padding.
@@ -295,8 +295,10 @@ class Batches:
     batch = pad(rows, shape, self._processor.vocabulary, self._settings.batch_size)
     if not self._packs:
       return batch
-    is_shared = all(row.trunk[: len(self._opening)] == self._opening for row in rows)
-    return batch.packed(len(self._opening) if is_shared else 0)
+    # The plans decide this, as they are the same on every host and the rows are not.
+    length = len(self._opening)
+    is_shared = all(x.shows_words and x.row.trunk[:length] == self._opening for x in plans)
+    return batch.packed(length if is_shared else 0)
 
   def _build_row(self, plan: _RowPlan, encode: EncodeWithNoise | None = None) -> Row:
     """Returns a plan's row with its frames encoded."""
@@ -386,7 +388,7 @@ def choose_padding(
   """Returns a rule that pads rows like the surveyed ones to few shapes, as each compiles once."""
   if processor.has_free_form:
     return _DoublingPadding(processor, surveyed)
-  if is_packed:  # Its padding costs nothing.
+  if is_packed:  # The model skips nearly all of its padding.
     return _QuantilePadding(processor, surveyed, [1.0], is_joint=True)
   if processor.images.is_unpadded:
     return _QuantilePadding(processor, surveyed, _FRAME_QUANTILES, is_joint=True)

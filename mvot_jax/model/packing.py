@@ -1,4 +1,4 @@
-"""A batch's rows laid end to end with no padding, for a model on which a token takes long.
+"""A batch's rows laid end to end without their padding, for a model on which a token takes long.
 
 The opening that all the rows share stands once. The packed sequence is cut into one piece for each
 device, so the devices have equal work however the rows differ, and each reads all of the keys.

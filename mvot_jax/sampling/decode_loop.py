@@ -77,7 +77,7 @@ class ShardedWeights:
 
   def packs_passes(self, config: DecodeConfig, sequences: int) -> bool:
     """Returns whether so many sequences are decoded in packed passes, and not in plain ones."""
-    is_large = sum(x.size for x in self.weights) >= hardware.mesh_profile(self.mesh).packed_weights
+    is_large = _is_worth_packing(self.mesh, self.weights)
     is_whole = sharding.batch_shards(self.mesh) == 1 and not config.guidance
     return is_large and is_whole and sequences >= _LEAST_PACKED_SEQUENCES
 
@@ -90,9 +90,17 @@ def sampling_weights(network: Network, rows: int) -> ShardedWeights:
   if jax.default_backend() == "cpu" and jax.process_count() == 1:
     rows = math.gcd(rows, max(1, jax.device_count() // 2))  # The rollouts need a core too.
   mesh = sampling_mesh(network) or sharding.make_mesh(sharding.data_parallel(rows))
+  if mesh.size == sharding.batch_shards(mesh) and _is_worth_packing(mesh, network):
+    mesh = sharding.make_mesh("data=1")  # A CPU gains more from packed passes than from shards.
   if mesh not in network.derived:
     network.derived[mesh] = place_weights(network.transformer(), mesh)
   return network.derived[mesh]
+
+
+def _is_worth_packing(mesh: jax.sharding.Mesh, weights: Any) -> bool:
+  """Returns whether a pytree of weights is large enough to gain from packed passes on a mesh."""
+  count = sum(x.size for x in jax.tree.leaves(weights))
+  return count >= hardware.mesh_profile(mesh).packed_weights and jax.process_count() == 1
 
 
 def sampling_mesh(network: Network) -> jax.sharding.Mesh | None:
@@ -155,8 +163,8 @@ def _cut_into_panels(transformer: Transformer) -> Transformer:
 
 _WAITING_SHARE = 0.25  # The loop returns for new work once this share of its rows has finished.
 _MAX_LOGIT_TOKENS = 512  # The most tokens whose logits are computed at once, over all rows.
+_PACKED_LOGIT_TOKENS = 32  # The same, for a packed pass, in which few tokens need all the logits.
 _FEW_TOKENS = 32
-_PACKED_LOGIT_TOKENS = 32  # The same, for a packed pass, which has few tokens that need them all.
 
 _Carry = tuple[Cache, DecodeState]
 _Choices = tuple[Int[Array, "B T"], Float[Array, "2 B T"]]  # Tokens, and log probabilities.

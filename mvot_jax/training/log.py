@@ -247,7 +247,7 @@ class DataLog:
     self._record |= DataRecord(trained_on=Hashes.from_problems(listed))
 
   def note(self, data: object) -> None:
-    """Records the episodes or the packed batches of a step, unless their source reports them."""
+    """Records the episodes or the batches of a step, unless their source reports them."""
     if self._is_reported:
       return
     items = data if isinstance(data, list | tuple) else [data]

@@ -142,7 +142,7 @@ class Trainer:
     return self._loop.steps_done
 
   def step(self, episodes: Data) -> dict[str, float]:
-    """Makes one update from episodes or packed batches, and returns the means of the terms."""
+    """Makes one update from episodes or batches, and returns the means of the terms."""
     state, metrics = self._compute_update(episodes)
     means = mean_metrics([metrics])
     _check_finite(means, self.steps_done + 1)

@@ -80,6 +80,17 @@ def test_packing_changes_no_gradient(drawing_llama, small_lakes, context, mesh):
   assert_trees_close(loss_and_gradient(model, batch), loss_and_gradient(model, padded))
 
 
+def test_every_host_packs_a_batch_alike(drawing_llama, small_lakes):
+  splits = {"train": small_lakes, "validation": []}
+  source = listed_source(small_lakes[0].definition, splits, "drawn")
+  settings = RowSettings(batch_size=2, hide_words=0.3)
+  layouts = []
+  for row in (0, 1):
+    batches = Batches(source, drawing_llama.processor, settings, 0, [row], saves_tokens=True)
+    layouts.append([(batches[step].opening, batches[step].packed_length) for step in range(8)])
+  assert layouts[0] == layouts[1] and len({opening for opening, _ in layouts[0]}) == 2
+
+
 def test_packed_rows_keep_their_own_latent_vectors(drawing_llama, small_lakes):
   rng, width = np.random.default_rng(0), drawing_llama.network.config.hidden_size
   episodes = []
@@ -113,7 +124,7 @@ def test_micro_batches_are_packed_each_on_its_own(drawing_llama, small_lakes):
 def test_packed_passes_write_what_plain_ones_do(save_language_model, small_lakes, monkeypatch):
   """Its frames get no logits of text, and its window hides some of the cache."""
   base = mvot_jax.load(save_language_model("mistral", sliding_window=150)[0])
-  model = mvot_jax.new_model(small_lakes, backbone=base, context="full").with_mesh("data=1")
+  model = mvot_jax.new_model(small_lakes, backbone=base, context="full").with_mesh("data=2")
   episodes = [model.episode(lake) for lake in small_lakes[:8]]
   prompts = [each.before(-2) for each in episodes]
   found = []

@@ -106,6 +106,8 @@ def test_replies_are_the_same_in_a_batch(mvot, llama, tmp_path, monkeypatch):
     mvot("probe", model=llama, depths="1,2", count=12, max_tokens=40, temperature=1, out=out)
     transcripts.append((out / "transcripts.jsonl").read_text())
   assert transcripts[0] == transcripts[1] and len(transcripts[0].splitlines()) == 48
+  alone = backends.ChatBackend(mvot_jax.load(llama), "llama", 0.0, 40)  # With no thread of its own.
+  assert alone.reply(Prompt(["How many?"])).prompt_tokens > 0
 
 
 def test_pictures_for_a_text_model_stop_the_run_after_its_text_arms(mvot_error, llama, tmp_path):
