@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mvot_jax.api import Model
+from mvot_jax.environments.mathworld import task as mathworld
 from mvot_jax.experiments.hosted.parsing import find_open_mark, is_reasoning_mark
 from mvot_jax.experiments.hosted.replies import Reply, RequestFailed
 from mvot_jax.experiments.probe.decoder import Decoder
@@ -108,10 +109,12 @@ class JaxBackend(Backend):
 
   def _encode_parts(self, parts: Sequence[Part]) -> list[int]:
     processor = self._processor
+    # A model that carries a state reads only its own board, which is never refused, even if blank.
+    size = None if processor.sees_prompt else mathworld.Holding().size
     tokens: list[int] = []
     for part in parts:
       if isinstance(part, str):
         tokens += processor.text.encode(part if processor.sees_prompt else streamed_sentence(part))
       else:
-        tokens += processor.image_format.tokens(processor.images.encode_frame(part))
+        tokens += processor.image_format.tokens(processor.images.encode_known_frame(part, size))
     return tokens

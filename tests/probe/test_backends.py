@@ -134,6 +134,17 @@ def test_a_trained_model_carries_the_state_alike_in_solve_and_in_the_probe(
   assert sum(answer == story.answer for answer, story in zip(answers, stories, strict=True)) >= 4
 
 
+def test_a_model_that_drew_a_blank_board_reads_it_again(fixtures):
+  model = mvot_jax.load(fixtures / "v4/drawn")
+  images = model.processor.images
+  codes = images.encode_frame(mathworld.draw_board("", 0))
+  codes[0, 0] = codes[1, 1]
+  prompt = Prompt(["Mira has 3 cups.", images.decode_frame(codes)])
+  context = backends.JaxBackend(model, 0.0, 8)._encode_prompt(prompt)
+  frame = model.processor.image_format.tokens(codes)
+  assert context[-1 - len(frame) : -1] == frame
+
+
 def test_chameleon_writes_its_likeliest_text_after_a_picture(hub_model):
   processor, picture = hub_model.processor, mathworld.TASK.render(mathworld.Holding("Mira", 7))
   backend = backends.JaxBackend(hub_model, 0.0, 2)
