@@ -19,11 +19,11 @@ import transformers
 import mvot_jax
 from mvot_jax.checkpoints.store import Replacements
 from mvot_jax.data.batches import Batches
-from mvot_jax.experiments import train
+from mvot_jax.experiments import host, train
 from mvot_jax.model import hardware
 from mvot_jax.training import runs
 
-BATCHES = 6
+BATCHES = 4
 
 
 def our_gradient(model: mvot_jax.Model):
@@ -80,8 +80,11 @@ def peers_gradient(name: str, model: mvot_jax.Model):
 
 
 def main(name: str) -> None:
+  host.prepare()  # This tunes the allocator, for both contenders.
+  jax.config.update("jax_num_cpu_devices", min(2, len(host.cores())))
   setup = train.set_up(train.TrainJob(model=name, task="frozenlake", out="unused", dtype="float32"))
-  model = runs.first_model(setup.base, setup.source, setup.config, Replacements()).with_remat()
+  model = runs.first_model(setup.base, setup.source, setup.config, Replacements())
+  model = model.with_remat().with_mesh(setup.config.mesh_spec)
   source = Batches(setup.source, model.processor, setup.config.rows, 0, saves_tokens=True)
   batches = [source[index] for index in range(BATCHES)]
   contenders = {"mvot-jax": our_gradient(model), "PEFT": peers_gradient(name, model)}

@@ -17,6 +17,7 @@ _ONE_STEP = {"steps": 1, "test_count": 1, "validation_rows": 1, "batch_size": 1,
 _SHORT = {"sizes": [3, 4], "test_count": 200}
 # What differs from a notebook's first cell, where a CPU would take too long.
 SETTINGS = {
+  "teach_a_language_model": {"TRAINING": {"sizes": [3], "steps": 280, "test_count": 100}},
   "watch_and_train": {},
   "own_task_and_probe": {},
   "plan_in_pictures": {"WALKS": _SHORT | {"steps": 700}, "GRPO": _SHORT | {"steps": 150}},

@@ -48,7 +48,7 @@ def machine(tmp_path, monkeypatch):
 
 
 def test_every_notebook_installs_alike():
-  assert len(NOTEBOOKS) == 4 and len(set(map(installer, NOTEBOOKS))) == 1
+  assert len(NOTEBOOKS) == 5 and len(set(map(installer, NOTEBOOKS))) == 1
 
 
 @pytest.mark.parametrize(

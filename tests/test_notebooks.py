@@ -42,6 +42,14 @@ def test_watch_and_train(run, tmp_path):
 
 
 @pytest.mark.slow
+def test_teach_a_language_model(run, fixtures):
+  base = str(fixtures / "v11/language_model/base")
+  printed, shown = run("teach_a_language_model", MODEL=base, TRAINING=TINY)
+  assert "frozenlake, free-running" in printed and "the true answer is" in printed
+  assert shown.count("image/png") == 2
+
+
+@pytest.mark.slow
 def test_anole_lora_tpu(run, chameleon, tmp_path):
   settings = {"MODEL": str(chameleon / "hub"), "DATA": {"count": 10, "sizes": [3]}}
   with pytest.raises(nbclient.exceptions.CellExecutionError, match="has no TPU"):

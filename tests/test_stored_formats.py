@@ -23,7 +23,7 @@ from mvot_jax.scoring.evaluate import Progress
 
 FIXTURES = Path(__file__).parent / "fixtures"
 MODELS = sorted(str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.rglob("mvot.json"))
-EVERY_THIRD_STEP = f"{FIXTURES.parents[1]}/examples/every_third_step.py:EveryThirdStep"
+EVERY_THIRD_STEP = f"{FIXTURES}/v6/every_third_step.py:EveryThirdStep"
 
 
 @pytest.mark.parametrize("task", ["maze", "minibehavior", "frozenlake"])

@@ -1,17 +1,15 @@
 """Each example runs, for a few steps, and does what it says."""
 
 import ast
-import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import mvot_jax
-from mvot_jax import Image
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-NAMES = ["focal_loss", "every_third_step", "reinforce", "continuous_thoughts"]
+NAMES = ["focal_loss", "reinforce", "continuous_thoughts"]
 
 
 @pytest.fixture
@@ -39,20 +37,6 @@ def test_the_focal_loss_falls_and_stays_below_the_plain_one(example, tmp_path):
   (line,) = example("focal_loss").main(4, tmp_path, tests=8).history
   assert 0 < line["focal"] == pytest.approx(line["loss"])
   assert line["focal"] < line["nll"] < np.log(mvot_jax.load(tmp_path).logits([[0]]).shape[-1])
-
-
-@pytest.mark.slow
-def test_every_third_step_asks_for_the_trace_that_it_trains_on(example, tmp_path):
-  module = example("every_third_step")
-  model, method = module.main(10, tmp_path), module.EveryThirdStep()
-  assert json.loads((tmp_path / "metrics.json").read_text())["method"] == "EveryThirdStep"
-  for problem in mvot_jax.draw_problems("frozenlake", 30, sizes=[4]):
-    episode = model.episode(problem)
-    pictures = [part.step for part in episode.trace if isinstance(part, Image)]
-    assert pictures == list(range(3, len(problem.executed) + 1, 3))
-    for index in range(episode.prompt_length, len(episode.parts)):
-      assert type(method.next_part(episode.before(index))) is type(episode.parts[index])
-    assert method.next_part(episode) is None
 
 
 @pytest.mark.slow
