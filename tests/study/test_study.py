@@ -36,7 +36,7 @@ def result(folder, name):
 def reports(tmp_path_factory):
   """Making them also shows that stored results still open."""
   folder = shutil.copytree(ROOT / "studies", tmp_path_factory.mktemp("stored") / "studies")
-  for preset in ("small", "claims"):
+  for preset in ("small", "claims", "language-model"):
     commands.study(commands.StudyJob(preset=preset, cells="", out=folder / preset))
   return folder
 
@@ -64,13 +64,21 @@ def markdown_rows(text):
   return [dict(zip(head, cells, strict=True)) for cells in body]
 
 
-def test_the_docs_quote_the_tables_of_the_stored_studies(reports):
-  docs, out = (ROOT / "docs/results/study.md").read_text(), reports / "claims"
+@pytest.mark.parametrize(
+  ("page", "preset", "tables"), [("study", "claims", 4), ("language_models", "language-model", 2)]
+)
+def test_the_docs_quote_the_tables_of_the_stored_studies(reports, page, preset, tables):
+  docs, out = (ROOT / f"docs/results/{page}.md").read_text(), reports / preset
+  docs = docs.partition("## Against transformers")[0]
   stored = [markdown_rows(path.read_text()) for path in out.glob("*.md")]
   quoted = list(map(markdown_rows, re.findall(r"(?:^\|.*\n)+", docs, re.MULTILINE)))
-  assert len(quoted) == 4
+  assert len(quoted) == tables
   for rows in quoted:  # Each is some rows and columns of one stored table.
     assert any(all(any(x.items() <= y.items() for y in whole) for x in rows) for whole in stored)
+
+
+def test_a_gain_has_the_interval_of_a_paired_test(reports):
+  out = reports / "claims"
   scores = {
     variant.label: [result(out, f"frozenlake/{name}-{seed}/test")["v_acc"] for seed in range(8)]
     for name, variant in CLAIMS.variants.items()
