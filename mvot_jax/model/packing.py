@@ -93,7 +93,8 @@ class PackedAttention:
     visible = jnp.any((at >= self.mask.starts[..., None]) & (at < self.mask.stops[..., None]), 1)
     if self.window is not None:
       config, positions = self.window
-      visible &= config.window_mask(positions, _join_pieces(positions))
+      window = config.window_mask(positions, _join_pieces(positions))
+      visible = visible if window is None else visible & window
     return self.kernel(q, k, v, visible)
 
 

@@ -253,13 +253,14 @@ def _run_loop(
   def should_continue(carry: _Carry) -> Array:
     return jnp.sum(carry[1].is_active) > min_active
 
-  passes: dict[int, tuple[Callable[..., _Carry], Any]]
+  passes: dict[int, Callable[[_Carry], _Carry]]
+  arguments = loop, weights, tables
   if loop.is_packed:
     shapes = packed_pass.pass_shapes(len(state.cached), loop.widths[-1])
-    passes = {index: (_packed_pass, shape) for index, shape in enumerate(shapes)}
+    passes = dict(enumerate(functools.partial(_packed_pass, *arguments, x) for x in shapes))
     choose_pass = functools.partial(packed_pass.best_shape, shapes=shapes)
   else:
-    passes = {width: (_plain_pass, width) for width in loop.widths}
+    passes = {width: functools.partial(_plain_pass, *arguments, width) for width in loop.widths}
     choose_pass = functools.partial(best_width, widths=loop.widths, overhead=loop.overhead)
 
   def is_best(name: int, carry: _Carry) -> Array:
@@ -267,9 +268,8 @@ def _run_loop(
 
   def run_each_shape(carry: _Carry) -> _Carry:
     # Each shape has a loop of its own, because `lax.switch` may copy the cache.
-    for name, (run_pass, shape) in reversed(passes.items()):
-      one_pass = functools.partial(run_pass, loop, weights, tables, shape)
-      carry = jax.lax.while_loop(functools.partial(is_best, name), one_pass, carry)
+    for name in reversed(passes):
+      carry = jax.lax.while_loop(functools.partial(is_best, name), passes[name], carry)
     return carry
 
   with hardware.exact_products(loop.dtype):  # This keeps rounding from depending on the width.

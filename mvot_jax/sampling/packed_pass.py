@@ -24,9 +24,9 @@ _PASS_COST = 32  # In tokens: reading the weights from memory, and laying them o
 
 
 class PassShape(NamedTuple):
-  """A pass of `count` chunks of `size` tokens, of which one sequence may get `width` tokens."""
+  """A pass of some `chunks` of `size` tokens, of which one sequence may get `width` tokens."""
 
-  count: int
+  chunks: int
   size: int
   width: int
 
@@ -40,7 +40,7 @@ def pass_shapes(sequences: int, width: int) -> tuple[PassShape, ...]:
 def best_shape(state: DecodeState, shapes: Sequence[PassShape]) -> Int[Array, ""]:
   """Returns the index of the shape that is expected to gain the most tokens for its cost."""
   gains = [_best_chunks(state, shape)[0].sum() for shape in shapes]
-  costs = [_PASS_COST + shape.count * shape.size for shape in shapes]
+  costs = [_PASS_COST + shape.chunks * shape.size for shape in shapes]
   return jnp.argmax(jnp.stack(gains) / np.array(costs))
 
 
@@ -75,6 +75,6 @@ def _best_chunks(state: DecodeState, shape: PassShape) -> tuple[Array, Array, Ar
   """
   totals = expected_gains(state, range(0, shape.width + 1, shape.size))
   gains = jax.lax.cummin(jnp.diff(totals, axis=0), axis=0)
-  best, at = jax.lax.top_k(gains.ravel(), shape.count)  # Of equal ones, it takes the earlier.
+  best, at = jax.lax.top_k(gains.ravel(), shape.chunks)  # Of equal ones, it takes the earlier.
   numbers, rows = jnp.divmod(at, gains.shape[1])
   return best, rows, numbers

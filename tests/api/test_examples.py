@@ -9,7 +9,7 @@ import pytest
 import mvot_jax
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-NAMES = ["focal_loss", "reinforce", "continuous_thoughts"]
+NAMES = ["focal_loss", "reinforce"]
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def example(monkeypatch, few_samples):
 @pytest.mark.parametrize("name", NAMES)
 def test_it_is_short_and_on_public_names(name):
   source = (EXAMPLES / f"{name}.py").read_text()
-  assert len(source.splitlines()) < (100 if name == "continuous_thoughts" else 80)
+  assert len(source.splitlines()) < 80
   used = set()
   for node in ast.walk(ast.parse(source)):
     if isinstance(node, ast.ImportFrom) and node.module.startswith("mvot_jax"):
@@ -48,20 +48,3 @@ def test_reinforce_makes_right_traces_likelier_than_wrong_ones(example, tmp_path
   after, before = (module.reinforce(model, batch)["policy"][0] for model in (trained, base))
   assert after < before
   assert mvot_jax.load(tmp_path).fingerprint == trained.fingerprint
-
-
-def test_continuous_thoughts_tell_the_states_apart_and_are_fed_back(example):
-  module, problems = (
-    example("continuous_thoughts"),
-    mvot_jax.draw_problems("frozenlake", 20, sizes=[3]),
-  )
-  drawer = mvot_jax.new_model(problems, width=16, layers=1, heads=2)
-  model = drawer.with_method(module.ContinuousThoughts(16, drawer.embed))
-  for problem in problems:
-    thoughts = [part.vectors.tobytes() for part in model.episode(problem).trace[1::2]]
-    frames = [frame.tobytes() for frame in problem.frames[1:]]
-    assert list(map(thoughts.index, thoughts)) == list(map(frames.index, frames))
-  start = model.episode(problems[0]).before(3)
-  ((_, trace),) = model.generate([start], max_parts=1)
-  total, count = module.words_and_vectors(model, model.pack([trace.episode]))["vectors"]
-  assert count == module.VECTORS and total < 1e-6  # What it fed back is its own last state.
