@@ -92,7 +92,7 @@ def test_micro_batches_grow_with_the_devices_memory(make, batches, monkeypatch, 
     return made, len(made._micro_batches(room_model.params, batches[0])[0].tokens)
 
   roomy, rows = stepper_with(2**40)
-  one_row = 2**40 // roomy._rows_that_fit[batches[0].shape]
+  one_row = 2**40 // roomy._rows_that_fit[batches[0].shape, 0]
   assert [rows, *(stepper_with(free)[1] for free in (None, int(3.9 * one_row), 0))] == [8, 8, 2, 1]
 
 
