@@ -117,6 +117,10 @@ class RangeMask(NamedTuple):
   starts: Int[Array, "B R Q"]
   stops: Int[Array, "B R Q"]
 
+  def sees(self, keys: Int[Array, " K"]) -> Bool[Array, "B Q K"]:
+    """Returns whether each query sees each of the keys at these indices."""
+    return jnp.any((keys >= self.starts[..., None]) & (keys < self.stops[..., None]), axis=1)
+
   def open_tiles(self, queries: Tiling, keys: Tiling) -> Bool[Array, "B M N"]:
     starts, stops, edges = self.starts[..., None], self.stops[..., None], np.array(keys.edges)
     overlaps = jnp.maximum(starts, edges[:-1]) < jnp.minimum(stops, edges[1:])

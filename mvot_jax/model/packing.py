@@ -89,8 +89,7 @@ class PackedAttention:
       queries, keys = (Tiling.from_segments([x.shape[1]], _TILE) for x in (q, k))
       k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
       return self.kernel.with_ranges(queries, keys, q, k, v, self.mask)
-    at = jnp.arange(k.shape[1])
-    visible = jnp.any((at >= self.mask.starts[..., None]) & (at < self.mask.stops[..., None]), 1)
+    visible = self.mask.sees(jnp.arange(k.shape[1]))
     if self.window is not None:
       config, positions = self.window
       window = config.window_mask(positions, _join_pieces(positions))

@@ -80,8 +80,7 @@ class TreeMask:
 
   def dense_mask(self, indices: Int[Array, " T"]) -> Bool[Array, "B T T"]:
     """Returns the mask between the tokens at these indices of each row."""
-    starts, stops = (x[..., indices, None] for x in self.range_mask(self.shape.length))
-    return jnp.any((indices >= starts) & (indices < stops), axis=1)
+    return RangeMask(*(x[..., indices] for x in self.range_mask(self.shape.length))).sees(indices)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -394,11 +394,7 @@ def _choose_in_chunks(
     offsets = first[:, None] + number * size + jnp.arange(size)
     at = jnp.repeat(offsets, len(hidden) // count, axis=0)[..., None]
     chosen, log_probs = choose_next(jnp.take_along_axis(hidden, at, axis=1, mode="clip"), offsets)
-    row = jnp.arange(count)[:, None]
-    return (
-      choices[0].at[row, offsets].set(chosen, mode="drop"),
-      choices[1].at[:, row, offsets].set(log_probs, mode="drop"),
-    )
+    return _set_choices(choices, jnp.arange(count)[:, None], offsets, chosen, log_probs)
 
   empty = jnp.zeros((count, width), jnp.int32), jnp.zeros((2, count, width), jnp.float32)
   return jax.lax.fori_loop(0, -(-needed // size), add_chunk, empty)
@@ -438,9 +434,16 @@ def _choose_where_needed(
     chosen, log_probs = _choose_allowed(
       loop, tables, logits, keys[row], grammar_states[row, at, None]
     )
-    return (
-      choices[0].at[row, at].set(chosen[:, 0], mode="drop"),
-      choices[1].at[:, row, at].set(log_probs[..., 0], mode="drop"),
-    )
+    return _set_choices(choices, row, at, chosen[:, 0], log_probs[..., 0])
 
   return jax.lax.fori_loop(0, -(-is_needed.sum() // size), add_chunk, choices)
+
+
+def _set_choices(
+  choices: _Choices, rows: Array, offsets: Array, chosen: Array, log_probs: Array
+) -> _Choices:
+  """Returns a pass's choices with some filled in. Those at places outside the pass are dropped."""
+  return (
+    choices[0].at[rows, offsets].set(chosen, mode="drop"),
+    choices[1].at[:, rows, offsets].set(log_probs, mode="drop"),
+  )
