@@ -12,7 +12,7 @@ from mvot_jax.io.files import whole_number
 
 _T = TypeVar("_T")
 
-MAX_SIZE = 32
+MAX_SIZE = 64
 MOVES = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
 MOVE_SENTENCES = {move: f"Go {move}. " for move in MOVES}
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mvot_jax.environments.blocks import planning as block_planning
 from mvot_jax.environments.formats import jsonl
 from mvot_jax.environments.frozenlake import planning as lake_planning
 from mvot_jax.environments.frozenlake import rules as frozenlake
@@ -30,12 +31,13 @@ from mvot_jax.task import Problem, Task, Wording
 TaskLike = str | Task | Game | type[Game]
 
 TASK_HELP = (
-  "maze, minibehavior or frozenlake, each also with -plan; mathworld; gym:ID; yours as module:name"
+  "maze, minibehavior or frozenlake, each also with -plan; grid-plan; mathworld; gym:ID; "
+  "yours as module:name"
 )
 PAPER_TASKS: dict[str, PaperTask] = {
   task.name: task for task in (maze.TASK, minibehavior.TASK, frozenlake.TASK)
 }
-_PLANNING = (lake_planning.TASK, maze_planning.TASK, room_planning.TASK)
+_PLANNING = (lake_planning.TASK, maze_planning.TASK, room_planning.TASK, block_planning.TASK)
 BUILT_IN: dict[str, GameTask] = {
   task.name: task for task in (*PAPER_TASKS.values(), mathworld.TASK, *_PLANNING)
 }

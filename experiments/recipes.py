@@ -19,6 +19,7 @@ from mvot_jax.model.config import LEAST_COUPLED_HEAD_DIM, TransformerConfig
 from mvot_jax.sequences import methods
 from mvot_jax.sequences.methods import Method
 from mvot_jax.task import Task
+from mvot_jax.tokenizers.vocabulary import SEQUENTIAL
 from mvot_jax.training.config import MethodConfig, NewModelConfig, TrainConfig
 from mvot_jax.training.grpo import GRPOConfig
 from mvot_jax.training.provenance import StoredRun
@@ -205,6 +206,8 @@ def _choose_method(
     store.check_has_objects(index, job.replacements())
   tasks = [spec.task for spec in specs]
   usual = MethodConfig()
+  draw = job.draw or index.get("draw")
+  draw = draw or _common_choice([task.defaults.draw for task in tasks], usual.draw)
   if index.get("task"):
     name = job.method or index["method"]["name"]
     context = job.context or index["method"]["context"]
@@ -219,9 +222,9 @@ def _choose_method(
     method = methods.Direct()
   if not context:
     context = _common_choice([method.default_context(task) for task in tasks], usual.context)
-    if context == usual.context and _keeps_every_frame(job, tasks, index, method):
+    if (context, draw) == (usual.context, usual.draw) and _keeps_every_frame(job, tasks, index, method):
       context = "full"
-  return MethodConfig(method=name, context=context), method
+  return MethodConfig(method=name, context=context, draw=draw), method
 
 
 def _keeps_every_frame(
@@ -298,6 +301,8 @@ def _uses_window_recipe(spec: SourceSpec, method: Method, context: str, out: epa
   if not method.draws_each_move or context not in ("latest", "full"):
     return False
   if job.preset == "plain" or job.window == 0 or job.end_rows is False:
+    return False
+  if job.draw not in (None, SEQUENTIAL):  # Coupled steps are for drawing code by code.
     return False
   # That recipe is for exact tile codes, and for one token for each action.
   if job.tokenizer or job.image_tokenizer or job.lossy_codes or job.wording:

@@ -21,6 +21,8 @@ from mvot_jax.episode import Episode, Image, Part, Text
 from mvot_jax.io import plugins
 from mvot_jax.io.files import Location
 from mvot_jax.model import sharding
+from mvot_jax.model.config import TransformerConfig
+from mvot_jax.model.local_config import LocalConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.network import Attention, OnLogits, check_batch
 from mvot_jax.sampling import checks, decode_loop, rollout
@@ -32,10 +34,11 @@ from mvot_jax.sequences import methods
 from mvot_jax.sequences.batch import Batch
 from mvot_jax.sequences.contexts import ContextPolicy
 from mvot_jax.sequences.methods import Method
-from mvot_jax.sequences.processor import ImageLike, make_prompt
+from mvot_jax.sequences.processor import ImageLike, Processor, make_prompt
 from mvot_jax.sequences.rows import make_row
 from mvot_jax.task import Problem, Wording
 from mvot_jax.tokenizers.codec import ImageTokenizer
+from mvot_jax.tokenizers.vocabulary import image_format_named
 
 Params = Any  # A pytree of arrays.
 _ATTENTION_LAYERS = ("k_proj", "o_proj", "q_proj", "v_proj")
@@ -77,7 +80,18 @@ def load(
   model = Model(**vars(store.read(files, dtype, mesh, quantize, replacements)))
   if method:
     methods.check_fits_tasks(model.processor.method, model.processor.tasks.values())
+  if context:
+    check_context(model.network.config, model.processor)
   return model
+
+
+def check_context(config: TransformerConfig, processor: Processor) -> None:
+  """Refuses a context policy that a transformer's window cannot read."""
+  if isinstance(config, LocalConfig) and processor.has_separators:
+    raise ValueError(
+      "with a window, a model that draws in parallel needs the context recent or latest; "
+      "for another, give --window=0"
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,6 +141,11 @@ class Model(store.Contents):
   def method(self) -> str:
     """The name of its method, such as "mvot" or "cot"."""
     return self.processor.method.name
+
+  @property
+  def draw(self) -> str:
+    """How it draws a frame: "sequential" is code by code, and "parallel" is in one pass."""
+    return self.processor.draw
 
   @property
   def tasks(self) -> tuple[str, ...]:
@@ -273,7 +292,18 @@ class Model(store.Contents):
     if method.name != self.method:
       methods.check_fits_tasks(method, self.processor.tasks.values())
     processor = dataclasses.replace(self.processor, method=method, context=context)
+    check_context(self.network.config, processor)
     return dataclasses.replace(self, processor=processor)
+
+  def with_draw(self, draw: str) -> "Model":
+    """Returns a pretrained model that is to be tuned to draw in the "parallel" way, or in sequence.
+
+    A small model keeps the way that `new_model` gave it.
+    """
+    image_format_named(draw)
+    if draw != self.draw and not self.backbone.is_pretrained:
+      raise ValueError(f"a small model keeps its way to draw, which is {self.draw}")
+    return dataclasses.replace(self, processor=dataclasses.replace(self.processor, draw=draw))
 
   def episode(self, problem: Problem) -> Episode:
     """Returns the problem's true trace, as the model's method trains on it."""

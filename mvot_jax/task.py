@@ -212,6 +212,7 @@ class Defaults:
   Attributes:
     method: The name of the method.
     context: The name of the context policy, for the methods that can use it.
+    draw: The name of the way to draw a frame.
     broad_share: The share of fresh problems that are long or odd.
     flags: Training flags, by name.
     search_flags: Further flags for a method that draws a search.
@@ -222,6 +223,7 @@ class Defaults:
 
   method: str = "mvot"
   context: str = "latest"
+  draw: str = "sequential"
   broad_share: float = 0.3
   flags: Mapping[str, Any] = dataclasses.field(
     default_factory=lambda: {"steps": 6000, "ending_share": 0.4}

@@ -27,11 +27,13 @@ from mvot_jax.tokenizers.codec import (
   UnfamiliarPictureError,
 )
 
-GRID_SIZES = range(2, 33)
+GRID_SIZES = range(2, 65)
 TINT = 0.08  # The most that `TintedTiles` adds to a colour channel, of a range of 2.
 _EXACT_ERROR = 0.01  # Below it, an image is made of the very tiles.
 _MAX_CACHED_CELLS = 4096
 _LARGEST_SCREENSHOT = 16  # In cells. Searching for a grid takes time by the square of its size.
+# A larger grid takes long to try, so it is tried only if each of its cells has enough pixels.
+_ALWAYS_TRIED, _LEAST_CELL_PIXELS = 32, 12
 _CROP_ADVICE = "crop it to the whole grid and nothing else"
 
 _MAX_TILE_PIXELS = 64
@@ -241,6 +243,8 @@ class Tiles(Quantizer):
   def _best_grid(self, image: Frame, sizes: Sequence[Any]) -> tuple[Any, np.ndarray, float]:
     """Returns the size whose worst cell is reconstructed best, its codes, and that cell's error."""
     fits = {}
+    most = max(_ALWAYS_TRIED, len(image) // _LEAST_CELL_PIXELS)
+    sizes = [size for size in sizes if size in self.sizes or size <= most]
     # Most images are at the scale of the tiles, so that size is tried first.
     for size in sorted(sizes, key=lambda size: sides(size)[0] * self.tiles.shape[1] != len(image)):
       fits[size] = self._quantize(image, size)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -117,37 +117,85 @@ BEGIN, CODE, END, TEXT = range(4)  # The kinds of token that a position may take
 
 
 class ImageFormat(Protocol):
-  """A way to turn a frame's codes into tokens and back, which hides the format from other code."""
+  """A way to spell a frame in tokens and to draw it, which hides the format from other code.
+
+  Attributes:
+    has_canvas: Whether a model that draws reads the frame before, its canvas, in place of the
+      tokens that it draws. No code then waits for another.
+  """
+
+  has_canvas: ClassVar[bool]
 
   @property
   def vocabulary(self) -> Vocabulary:
     """The vocabulary that the tokens belong to."""
 
   def tokens(self, codes: Int[np.ndarray, "h w"]) -> list[int]:
-    """Returns the tokens that spell a frame."""
+    """Returns the tokens by which a model reads a frame."""
 
-  def codes(self, tokens: Sequence[int], shape: tuple[int, int]) -> Int[np.ndarray, "h w"]:
-    """Returns the frame that the first of `tokens` spell, and ignores any after it."""
+  def drawn(self, codes: Int[np.ndarray, "h w"]) -> list[int]:
+    """Returns the tokens by which a model draws a frame. They are as many as it reads."""
+
+  def codes(self, drawn: Sequence[int], shape: tuple[int, int]) -> Int[np.ndarray, "h w"]:
+    """Returns the frame that the first of the `drawn` tokens spell, and ignores any after it."""
 
   def slots(self, codes: int) -> list[int]:
-    """Returns the kind of each token in a frame of so many codes. Only the codes are sampled."""
+    """Returns the kind of each drawn token of a frame. Only its so many codes are sampled."""
 
 
 @dataclasses.dataclass(frozen=True)
 class CodeByCode:
   """Chameleon's `ImageFormat`: a marker, the codes row by row, and another marker."""
 
+  has_canvas: ClassVar[bool] = False
   vocabulary: Vocabulary
 
   def tokens(self, codes: Int[np.ndarray, "h w"]) -> list[int]:
     ids = (codes.ravel() + self.vocabulary.first_code).tolist()
     return [self.vocabulary.begin_image, *ids, self.vocabulary.end_image]
 
-  def codes(self, tokens: Sequence[int], shape: tuple[int, int]) -> Int[np.ndarray, "h w"]:
-    return np.reshape(tokens[1 : 1 + math.prod(shape)], shape) - self.vocabulary.first_code
+  def drawn(self, codes: Int[np.ndarray, "h w"]) -> list[int]:
+    return self.tokens(codes)
+
+  def codes(self, drawn: Sequence[int], shape: tuple[int, int]) -> Int[np.ndarray, "h w"]:
+    return np.reshape(drawn[1 : 1 + math.prod(shape)], shape) - self.vocabulary.first_code
 
   def slots(self, codes: int) -> list[int]:
     return [BEGIN, *[CODE] * codes, END]
+
+
+@dataclasses.dataclass(frozen=True)
+class InOnePass(CodeByCode):
+  """The `ImageFormat` in which each code of the frame before predicts the code that replaces it.
+
+  A token predicts the next drawn one, so both markers are drawn first:
+
+      read    SEP    BEGIN  old 0  old 1  ...  old n  END
+      drawn   BEGIN  END    new 0  new 1  ...  new n  (the caption)
+  """
+
+  has_canvas: ClassVar[bool] = True
+
+  def drawn(self, codes: Int[np.ndarray, "h w"]) -> list[int]:
+    begin, *ids, end = self.tokens(codes)
+    return [begin, end, *ids]
+
+  def codes(self, drawn: Sequence[int], shape: tuple[int, int]) -> Int[np.ndarray, "h w"]:
+    return super().codes(drawn[1:], shape)
+
+  def slots(self, codes: int) -> list[int]:
+    return [BEGIN, END, *[CODE] * codes]
+
+
+SEQUENTIAL = "sequential"
+IMAGE_FORMATS: dict[str, type[CodeByCode]] = {SEQUENTIAL: CodeByCode, "parallel": InOnePass}
+
+
+def image_format_named(draw: str) -> type[CodeByCode]:
+  """Returns the image format that a value of `--draw` names."""
+  if draw not in IMAGE_FORMATS:
+    raise ValueError(f"draw must be {' or '.join(IMAGE_FORMATS)}; got {draw!r:.60}")
+  return IMAGE_FORMATS[draw]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -161,6 +209,7 @@ class Grammar:
   pad: int
   words: range  # The states of a text alone.
   frames: Mapping[int, range]  # The states of a frame and its caption, by its number of codes.
+  has_canvas: bool = False  # As in `ImageFormat`.
 
   def for_free_replies(self, stops: Sequence[int]) -> "Grammar":
     """Returns a grammar in which a text may have any token at all, and `stops` end it too."""
@@ -199,4 +248,5 @@ def make_grammar(
     pad=vocabulary.pad,
     words=frames[min(frames)][-text_tokens - 1 :],
     frames=frames,
+    has_canvas=image_format.has_canvas,
   )

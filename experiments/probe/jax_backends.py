@@ -88,14 +88,23 @@ class JaxBackend(Backend):
     except UnfamiliarInputError as error:
       raise RequestFailed(str(error)) from error
     states = grammar.largest_frame if draws else grammar.words
-    request = Request(context=context, grammar_states=states, sample=prompt.sample)
+    canvas = self._last_frame(context) if draws and grammar.has_canvas else ()
+    request = Request(context=context, grammar_states=states, canvas=canvas, sample=prompt.sample)
     sampled = self.decoder.sample(request)
     words, drawing = sampled.tokens, None
     if draws:
       frame, words = words[: grammar.words.start], words[grammar.words.start :]
-      codes = np.reshape(frame[1:-1], processor.images.shape) - processor.vocabulary.first_code
+      codes = processor.image_format.codes(frame, processor.images.shape)
       drawing = image_files.png_bytes(processor.images.decode_frame(codes))
     return Reply(processor.text.decode(words), not sampled.has_stopped, len(context), drawing)
+
+  def _last_frame(self, context: list[int]) -> list[int]:
+    """Returns the tokens of a context's last frame, or of an empty one if it has none."""
+    processor = self._processor
+    if processor.vocabulary.begin_image not in context:
+      return processor.image_format.tokens(np.zeros(processor.images.shape, int))
+    start = len(context) - 1 - context[::-1].index(processor.vocabulary.begin_image)
+    return context[start : start + processor.frame_length]
 
   def _encode_prompt(self, prompt: Prompt) -> list[int]:
     """Returns a prompt's tokens. Chameleon's only template is the separator after each turn."""

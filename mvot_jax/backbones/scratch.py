@@ -13,6 +13,7 @@ from mvot_jax.checkpoints import folders, tensors, vq_files, weight_files
 from mvot_jax.io import files
 from mvot_jax.model import lora
 from mvot_jax.model.config import CoupledConfig, GridConfig, TransformerConfig
+from mvot_jax.model.local_config import LocalConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.network import Network
 from mvot_jax.sequences.processor import Processor
@@ -27,7 +28,12 @@ from mvot_jax.tokenizers.vocabulary import Vocabulary
 from mvot_jax.tokenizers.vqgan_network import VQConfig
 
 WEIGHTS = "model.safetensors"
-_CONFIGS = {"rope": TransformerConfig, "window": GridConfig, "coupled": CoupledConfig}
+_CONFIGS = {
+  "rope": TransformerConfig,
+  "window": GridConfig,
+  "coupled": CoupledConfig,
+  "local": LocalConfig,
+}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ They are sampled with NumPy, because compiling JAX's initializers takes ten seco
 import collections
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -14,14 +14,16 @@ import numpy as np
 from mvot_jax.checkpoints.tensors import tensor_shapes
 from mvot_jax.episode import Episode, Image
 from mvot_jax.model.config import SPATIAL_PAIRS, CoupledConfig, GridConfig, TransformerConfig
+from mvot_jax.model.local_config import LocalConfig
 from mvot_jax.sequences import contexts
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.tokenizers.text import CELL, PieceTokenizer
+from mvot_jax.tokenizers.vocabulary import CODE
 
 _BRANCH_OUTPUT_SCALE = 0.1  # Blocks start near the identity.
 _FAST_FREQUENCY = 0.02  # RoPE channels that turn faster than this can tell near positions apart.
 _AIM_BIAS, _AIM_SCALE = 4.0, 0.3  # On those channels, position starts out outweighing content.
-_NEIGHBOURS = [(0, 0), (-1, 0), (1, 0), (0, -1), (0, 1)]
+_NEIGHBOURS = ((0, 0), (-1, 0), (1, 0), (0, -1), (0, 1))
 _WINDOW_BIAS, _WINDOW_SCALE = 6.0, 0.1
 _STEP_BIAS = 6.0
 _MATCH_SCALE, _MATCH_OUTPUT_SCALE = 2.0, 20.0
@@ -96,6 +98,8 @@ def _aim_for_method(
   if isinstance(config, CoupledConfig):
     _aim_heads_in_a_window(tensors, config, follows_lists=False)
     _aim_heads_at_steps(tensors, config)
+  elif isinstance(config, LocalConfig):  # A cell of the canvas has its own code already.
+    _aim_heads_in_a_window(tensors, config, follows_lists=False, neighbours=_NEIGHBOURS[1:])
   elif isinstance(config, GridConfig):
     _aim_heads_in_a_window(tensors, config, follows_lists=len(processor.tasks) > 1)
   else:
@@ -150,7 +154,8 @@ def _useful_distances(processor: Processor, typical: Episode) -> list[int]:
   seen = processor.context_tokens(typical.before(drawn[0]), processor.blank_codes) if drawn else []
   if processor.vocabulary.begin_image not in seen:  # It sees only the first frame and its words.
     return [1, columns, 2, 2 * columns, 3, 4]
-  same_cell = seen[::-1].index(processor.vocabulary.begin_image) + 1
+  markers = processor.image_format.slots(1).index(CODE)  # These are drawn before the first code.
+  same_cell = seen[::-1].index(processor.vocabulary.begin_image) + markers
   return [same_cell, 1, same_cell + columns, same_cell - columns, same_cell + 1, same_cell - 1]
 
 
@@ -174,7 +179,12 @@ def _aim_heads(
       tensors[f"{name}.weight"][head, is_fast] = _AIM_SCALE
 
 
-def _aim_heads_in_a_window(tensors: _Tensors, config: GridConfig, follows_lists: bool) -> None:
+def _aim_heads_in_a_window(
+  tensors: _Tensors,
+  config: GridConfig,
+  follows_lists: bool,
+  neighbours: Sequence[tuple[int, int]] = _NEIGHBOURS,
+) -> None:
   """Aims the first heads at a cell and its four neighbours, or beyond the edge at the text.
 
   With `follows_lists`, one head before them looks at the last token, which is an action's number.
@@ -187,7 +197,7 @@ def _aim_heads_in_a_window(tensors: _Tensors, config: GridConfig, follows_lists:
   if follows_lists:
     frequencies = np.r_[np.zeros(SPATIAL_PAIRS), config.time_frequencies()]
     _aim_heads(tensors, heads, [1], frequencies)  # This takes the first of `heads`.
-  for (layer, head), neighbour in zip(heads, _NEIGHBOURS, strict=False):
+  for (layer, head), neighbour in zip(heads, neighbours, strict=False):
     angles = np.array(neighbour) * config.cell_angle
     query = np.r_[np.cos(angles), offset, np.sin(angles), 0]
     for norm, direction in (("q_norm", query), ("k_norm", np.r_[1, 1, 1, 0, 0, 0])):

@@ -33,6 +33,7 @@ from mvot_jax.tokenizers.codec import (
   UserQuantizer,
   codebook_digest,
 )
+from mvot_jax.tokenizers.vocabulary import SEQUENTIAL, image_format_named
 
 BACKBONES: dict[str, type[Backbone]] = {
   each.name: each for each in (scratch.Scratch, Chameleon, CausalLM)
@@ -141,6 +142,7 @@ def read_index(source: Location, adapter: Location | None = None) -> dict[str, A
         raise ValueError(f"{name!r:.60} is no method's name")
     if index["backbone"] not in BACKBONES:
       raise ValueError(f"the backbone {index['backbone']!r:.60} needs a newer mvot-jax")
+    image_format_named(index.setdefault("draw", SEQUENTIAL))
     check_dtype(index["images"].get("dtype", "float32"), "vq_dtype")
   return index
 
@@ -226,6 +228,7 @@ def write(model: Contents, folder: epath.Path) -> None:
     "frames": model.frames,
     "method": {"name": processor.method.name, "context": contexts.policy_name(processor.context)},
     "images": processor.images.to_json(),
+    "draw": processor.draw,
     "longest_text": processor.longest_text,
     "history": model.history,
   }
@@ -290,6 +293,7 @@ def _read_processor(backbone: Backbone, index: Index, own: Replacements) -> Proc
     vocabulary=vocabulary,
     method=method,
     context=context,
+    draw=index["draw"],
     longest_text=int(index.get("longest_text", 0)),
   )
 

@@ -14,7 +14,7 @@ from mvot_jax.data.code_cache import CodeCache
 from mvot_jax.data.source import Source
 from mvot_jax.episode import Episode, Image, Text
 from mvot_jax.options import Options, option
-from mvot_jax.sequences.batch import Batch, pad, round_up
+from mvot_jax.sequences.batch import Batch, double_until, pad, round_up
 from mvot_jax.sequences.processor import Processor, shared_prefix_length
 from mvot_jax.sequences.rows import (
   EncodeWithNoise,
@@ -191,7 +191,7 @@ class Batches:
 
   def _steps_per_row(self, episode: Episode) -> Sequence[range | None]:
     """Returns the steps of each row that an episode makes in an epoch; None picks at random."""
-    if self._settings.sample_branches or self._processor.is_causal:
+    if self._settings.sample_branches or self._processor.is_one_sequence:
       return [None]
     return split_steps(len(group_steps(episode)), self._settings.branches)
 
@@ -413,7 +413,7 @@ class _QuantilePadding:
     is_joint: bool,
   ):
     self._is_joint = is_joint
-    varying = ["words", "trunk"] if processor.is_causal else ["trunk"]
+    varying = ["words", "trunk"] if processor.is_one_sequence else ["trunk"]
     if processor.images.is_unpadded:
       varying += ["stem", "frame"]
     self.min_shape = dataclasses.replace(covering_shape(surveyed), **dict.fromkeys(varying, 0))
@@ -453,18 +453,13 @@ class _DoublingPadding:
   def row_lengths(self, shape: TreeShape) -> dict[str, int]:
     """Returns the padded length of each part of a row: a least length, doubled until it fits."""
     # A frame's leaf starts with the words before it.
-    words = _double_until(max(shape.words, shape.frame - self._frame_length), _MIN_TEXT_TOKENS)
-    stem = self._frame_length + _double_until(shape.stem - self._frame_length, _ROUNDING)
+    words = double_until(max(shape.words, shape.frame - self._frame_length), _MIN_TEXT_TOKENS)
+    stem = self._frame_length + double_until(shape.stem - self._frame_length, _ROUNDING)
     return {
       "words": words,
-      "trunk": _double_until(shape.trunk, _MIN_TEXT_TOKENS + self._frame_length),
+      "trunk": double_until(shape.trunk, _MIN_TEXT_TOKENS + self._frame_length),
       "stem": stem if self._largest.stem > 1 or shape.stem > 1 else 1,
       "frame": words + self._frame_length if self._largest.frame or shape.frame else 0,
     }
 
   batch_lengths = row_lengths
-
-
-def _double_until(needed: int, start: int) -> int:
-  """Returns the first of `start`, `2 * start`, `4 * start`, ... that is at least `needed`."""
-  return start << (max(needed - 1, 0) // start).bit_length()

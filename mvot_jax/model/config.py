@@ -24,7 +24,7 @@ SPATIAL_PAIRS = 3  # Pairs of channels for the row, the column, and a constant t
 # The angles by which a step turns two pairs. They tell any two steps apart, and neighbours best.
 STEP_ANGLES = 2 * np.pi / np.array([5, 40], np.float32)
 LEAST_COUPLED_HEAD_DIM = 2 * (SPATIAL_PAIRS + len(STEP_ANGLES) + 2)
-_NO_CELL = -1
+NO_CELL = -1
 _USUAL_KEYS = 64
 
 
@@ -272,8 +272,8 @@ class GridConfig(TransformerConfig):
 
     rows = jnp.cumsum(ends_row, axis=-1)
     next_cell = rows - latest(begins, rows), index - latest(begins | ends_row, index)
-    cell = (jnp.where(is_code, jnp.roll(x, 1, axis=-1), _NO_CELL) for x in next_cell)
-    predicted = (jnp.where(is_code | begins, x, _NO_CELL) for x in next_cell)
+    cell = (jnp.where(is_code, jnp.roll(x, 1, axis=-1), NO_CELL) for x in next_cell)
+    predicted = (jnp.where(is_code | begins, x, NO_CELL) for x in next_cell)
     steps = jnp.cumsum(self.opens_step(tokens), axis=-1)
     steps -= latest(begins & (jnp.cumsum(begins, axis=-1) == 1), steps)
     return jnp.stack([index, jnp.cumsum(~is_code, axis=-1), *cell, *predicted, steps], axis=-1)
@@ -282,7 +282,7 @@ class GridConfig(TransformerConfig):
     q, k = _unpack_positions(queries[..., :, None, :]), _unpack_positions(keys[..., None, :, :])
     distance = jnp.maximum(abs(q.next_row - k.row), abs(q.next_column - k.column))
     is_near = (distance <= self.window) & (k.time < q.time)
-    return (q.next_row == _NO_CELL) | (k.row == _NO_CELL) | is_near
+    return (q.next_row == NO_CELL) | (k.row == NO_CELL) | is_near
 
   def rotation(self, positions: Array) -> tuple[Float[Array, "B T 1 C/2"], ...]:
     """Returns RoPE's cosines and sines for the queries and then the keys, from 2D positions.
@@ -291,17 +291,18 @@ class GridConfig(TransformerConfig):
     """
     at = _unpack_positions(positions[:, :, None, None])
     in_time = at.time * self.time_frequencies() + at.step * self.step_frequencies()
+    scale = jnp.where(at.next_row == NO_CELL, softmax_sharpness(at.index), 1)
+    queries = self.cos_and_sin(at.next_row, at.next_column, in_time, scale)
+    return *queries, *self.cos_and_sin(at.row, at.column, in_time, 1)
 
-    def cos_and_sin(row: Array, column: Array, scale: Array | float) -> tuple[Array, Array]:
-      in_space = jnp.concatenate([row, column, 0 * row], axis=-1) * self.cell_angle
-      angles = jnp.concatenate([in_space, in_time], axis=-1)
-      lengths = scale * ((row != _NO_CELL) | (np.arange(self.head_dim // 2) >= SPATIAL_PAIRS))
-      return lengths * jnp.cos(angles), lengths * jnp.sin(angles)
-
-    # Scalable softmax (Nakanishi, 2025) keeps one cell from being lost among a thousand.
-    sharpness = jnp.maximum(1, jnp.log(at.index + 1) / math.log(_USUAL_KEYS))
-    scale = jnp.where(at.next_row == _NO_CELL, sharpness, 1)
-    return *cos_and_sin(at.next_row, at.next_column, scale), *cos_and_sin(at.row, at.column, 1)
+  def cos_and_sin(
+    self, row: Array, column: Array, in_time: Array, scale: Array | float
+  ) -> tuple[Array, Array]:
+    """Returns the scaled rotation for a cell, or for none, given the angles of the other pairs."""
+    in_space = jnp.concatenate([row, column, 0 * row], axis=-1) * self.cell_angle
+    angles = jnp.concatenate([in_space, in_time], axis=-1)
+    lengths = scale * ((row != NO_CELL) | (np.arange(self.head_dim // 2) >= SPATIAL_PAIRS))
+    return lengths * jnp.cos(angles), lengths * jnp.sin(angles)
 
   def positions_and_window(
     self, tokens: Int[Array, "B S"], indices: Int[Array, "B T"]
@@ -347,6 +348,14 @@ class CoupledConfig(GridConfig):
 
   def opens_step(self, tokens: Int[Array, "*B T"]) -> Bool[Array, "*B T"]:
     return jnp.isin(tokens, np.array(self.step_tokens))
+
+
+def softmax_sharpness(index: Array) -> Array:
+  """Returns the scale of a query that sees all the tokens up to its index.
+
+  This scalable softmax (Nakanishi, 2025) keeps one cell from being lost among a thousand.
+  """
+  return jnp.maximum(1, jnp.log(index + 1) / math.log(_USUAL_KEYS))
 
 
 def _unpack_positions(positions: Array) -> GridPosition:

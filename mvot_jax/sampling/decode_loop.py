@@ -26,6 +26,7 @@ from mvot_jax.sampling.speculative import (
   Values,
   advance,
   best_width,
+  keep_drawn,
   pack_state,
   pass_widths,
   unpack_state,
@@ -185,6 +186,7 @@ class Loop:
   other_stops: tuple[int, ...]
   pad: int
   drafts: bool
+  has_canvas: bool
   temperature: float
   top_p: float
   is_guided: bool
@@ -197,8 +199,8 @@ def make_loop(
 ) -> Loop:
   """Returns the settings of the loop that decodes this many sequences at once."""
   profile = hardware.mesh_profile(model.mesh)
-  drafts = config.decoding == "draft"
-  is_brief = sequences == 1 and model.is_tiny
+  drafts = config.decoding == "draft" or grammar.has_canvas  # Either makes many choices in a pass.
+  is_brief = sequences == 1 and model.is_tiny and not grammar.has_canvas
   return Loop(
     skeleton=model.skeleton,
     dtype=model.dtype,
@@ -210,6 +212,7 @@ def make_loop(
     other_stops=grammar.other_stops,
     pad=grammar.pad,
     drafts=drafts,
+    has_canvas=grammar.has_canvas,
     temperature=config.temperature,
     top_p=config.top_p,
     is_guided=bool(config.guidance),
@@ -303,7 +306,7 @@ def _plain_pass(
     choices = choose_next(hidden, jnp.arange(width)[None])
   else:
     choices = _choose_in_chunks(loop, choose_next, state, hidden)
-  return attend.cache, advance(state, *choices, loop.stop, loop.drafts)
+  return attend.cache, _commit(loop, state, choices)
 
 
 def _packed_pass(
@@ -318,7 +321,15 @@ def _packed_pass(
     reach = jnp.minimum(reach, state.committed - state.cached)
   reach = jnp.minimum(reach, jnp.maximum(state.draft_end - 1, state.committed) - state.cached)
   choices = _choose_where_needed(loop, transformer, tables, state, hidden, reach)
-  return cache, advance(state, *choices, loop.stop, loop.drafts, reach)
+  return cache, _commit(loop, state, choices, reach)
+
+
+def _commit(
+  loop: Loop, state: DecodeState, choices: _Choices, reach: Int[Array, " B"] | None = None
+) -> DecodeState:
+  """Returns the state after a pass that made these choices."""
+  after = advance(state, *choices, loop.stop, loop.drafts, reach)
+  return keep_drawn(state, after, choices[0]) if loop.has_canvas else after
 
 
 def _with_latest_hidden(state: DecodeState, hidden: Float[Array, "B T D"]) -> DecodeState:

@@ -11,8 +11,10 @@ import PIL.Image
 
 from mvot_jax.episode import Episode, Image, Latent, Part, Text, last_image, words_of
 from mvot_jax.model import hardware, sharding
+from mvot_jax.model.local_config import LocalConfig
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.decode_loop import ShardedWeights
+from mvot_jax.sampling.local_sampler import LocalSampler
 from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler, cache_length, take_turns
 from mvot_jax.sampling.speculative import Transitions
 from mvot_jax.sampling.trace import Step, Trace, collect_steps, make_trace
@@ -117,7 +119,8 @@ class Rollout:
     is_blank = isinstance(draft, Image) and draft.source is None and draft.codes is None
     draft_ids = [] if is_blank else processor.tokens([draft], self.episode)
     states = self._grammar_states(draft, grammar)
-    reply = yield from self._request(states, [*draft_ids, processor.vocabulary.sep])
+    canvas = processor.canvas_tokens(self.episode, draft) if isinstance(draft, Image) else ()
+    reply = yield from self._request(states, [*draft_ids, processor.vocabulary.sep], canvas=canvas)
     ids, log_probs = tuple(reply.tokens), reply.token_log_probs
     if isinstance(draft, Text):
       text = processor.text.decode(ids)
@@ -163,7 +166,11 @@ class Rollout:
     return Latent(np.array(vectors), generated=True)
 
   def _request(
-    self, states: range, draft: Sequence[int], new_vectors: Sequence[np.ndarray] | None = None
+    self,
+    states: range,
+    draft: Sequence[int],
+    new_vectors: Sequence[np.ndarray] | None = None,
+    canvas: Sequence[int] = (),
   ) -> Client[Reply]:
     """Asks the sampler for the tokens that follow the episode so far and any `new_vectors`."""
     vocabulary = self.processor.vocabulary
@@ -175,6 +182,7 @@ class Rollout:
       context=[*context, *self.processor.part_opening(self.episode), *new_ids],
       grammar_states=states,
       draft=draft,
+      canvas=canvas,
       sample=self.sample,
       vectors=vectors if vectors or new_vectors is not None else None,
     )
@@ -210,6 +218,10 @@ def run_all(
 ) -> Iterator[tuple[int, Trace]]:
   """Runs rollouts in batches, and yields each one's index and trace as soon as it ends."""
   processor = rollouts[0].processor
+  if _can_sample_locally(model, rollouts, config):
+    grammar = build_grammar(processor, rollouts)
+    yield from LocalSampler(model, grammar).run([rollout.run(grammar) for rollout in rollouts])
+    return
   lengths = _cache_lengths(rollouts, build_grammar(processor, rollouts))
   free = hardware.free_bytes(model.mesh)
   max_traces = model.cache_spec.traces_that_fit(config, free, max(lengths))
@@ -217,7 +229,8 @@ def run_all(
   rows = round_up(min(batch_rows(len(rollouts)), max_traces), sharding.batch_shards(model.mesh))
   if model.packs_passes(config, rows):  # Those read only the filled slots, so one length serves.
     lengths = [round_up(max(lengths), _PACKED_CACHE_STEP)] * len(lengths)
-  transitions = Transitions() if config.decoding == "draft" else None
+  drafts_frames = config.decoding == "draft" and not processor.image_format.has_canvas
+  transitions = Transitions() if drafts_frames else None
   # The rollouts with the most actions start first, so that a batch's rows end together.
   order = sorted(range(len(rollouts)), key=lambda index: -len(rollouts[index].episode.actions))
   # Each cache length has its own batches, so that short problems do not attend over a long cache.
@@ -232,6 +245,16 @@ def run_all(
     for number, trace in take_turns(samplers, clients, prompts):
       yield group[number], trace
     del samplers  # This frees their caches before the next ones are made.
+
+
+def _can_sample_locally(
+  model: ShardedWeights, rollouts: Sequence[Rollout], config: DecodeConfig
+) -> bool:
+  """Returns whether a `LocalSampler` serves: it is greedy, and reads no latent vectors."""
+  if not isinstance(model.config, LocalConfig) or not rollouts[0].processor.method.is_built_in:
+    return False
+  has_latents = any(latent_vectors(rollout.episode) for rollout in rollouts)
+  return config.decoding == "draft" and not (config.sampling() or has_latents)
 
 
 def build_grammar(processor: Processor, rollouts: Sequence[Rollout] = ()) -> Grammar:

@@ -28,6 +28,7 @@ class Request:
   context: Sequence[int]
   grammar_states: range  # The indices into `Grammar.kinds` that the reply runs through.
   draft: Sequence[int] = ()  # A guess at the reply. It changes the time taken and nothing else.
+  canvas: Sequence[int] = ()  # What the model reads in place of the reply's first tokens.
   sample: int = 0  # Requests that differ only in this get independent replies.
   # The vectors of the context's latent ids. If they are set, the reply has `hidden`.
   vectors: Sequence[np.ndarray] | None = None
@@ -121,12 +122,14 @@ class Sampler:
       self._set_vectors(row, request.vectors)
     state = self._state
     draft = request.draft if self._config.decoding == "draft" else ()
-    tokens = np.array([*request.context, *draft][:limit], np.int32)
+    ahead = [*request.canvas, *draft[len(request.canvas) :]]
+    tokens = np.array([*request.context, *ahead][:limit], np.int32)
     reusable = min(state.cached[row], start - 1)
     state.cached[row] = shared_prefix_length(state.tokens[row, :reusable].tolist(), request.context)
     state.tokens[row, : len(tokens)] = tokens
     state.first_draft[row] = state.tokens[row]
     state.committed[row], state.draft_end[row], state.limit[row] = start, len(tokens), limit
+    state.canvas_end[row] = min(start + len(request.canvas), limit)
     state.grammar_offset[row] = request.grammar_states.start - start
     state.is_active[row] = True
     state.hits[row], state.misses[row] = FIRST_HITS, 1
@@ -141,6 +144,7 @@ class Sampler:
     state = self._state
     span = row, slice(len(request.context), state.committed[row])
     tokens = state.tokens[span].tolist()
+    tokens[: len(request.canvas)] = state.first_draft[span][: len(request.canvas)].tolist()
     has_stopped = tokens[-1:] == [self._stop]
     return Reply(
       tokens=tokens[:-1] if has_stopped else tokens,

@@ -4,6 +4,8 @@ A pass prefills uncached tokens and verifies draft tokens alike.
 
 tokens    [ cached | uncached | draft      | anything ]
                    ^cached    ^committed   ^draft_end
+
+A draft may start with a canvas. Those tokens stay as they are, whatever the model chooses there.
 """
 
 import collections
@@ -32,9 +34,10 @@ class DecodeState(NamedTuple):
   """B sequences of up to S tokens. A token's index is its position, and its slot in the cache."""
 
   tokens: Int[Values, "B S"]
-  first_draft: Int[Values, "B S"]  # `tokens` before any pass.
+  first_draft: Int[Values, "B S"]  # `tokens` before any pass, but on a canvas the choices.
   cached: Int[Values, " B"]  # Counts the cached tokens. The last committed token is never cached.
   committed: Int[Values, " B"]  # Tokens that are given, or that the model chose.
+  canvas_end: Int[Values, " B"]
   draft_end: Int[Values, " B"]
   limit: Int[Values, " B"]  # The most tokens that may be committed.
   grammar_offset: Int[Values, " B"]  # Turns a position into its state in the grammar.
@@ -57,6 +60,7 @@ def idle_state(count: int, slots: int) -> DecodeState:
     first_draft=np.zeros((count, slots), np.int32),
     cached=np.zeros(count, np.int32),
     committed=np.zeros(count, np.int32),
+    canvas_end=np.zeros(count, np.int32),
     draft_end=np.zeros(count, np.int32),
     limit=np.zeros(count, np.int32),
     grammar_offset=np.zeros(count, np.int32),
@@ -123,16 +127,17 @@ def advance(
   draft = jnp.asarray(state.tokens).at[row, positions].get(mode="clip")
   first_draft = jnp.asarray(state.first_draft).at[row, positions].get(mode="clip")
   is_new = positions >= state.committed[:, None]
-  matches = ~is_new | (drafts & (chosen == draft))
+  is_open = is_new & (positions >= state.canvas_end[:, None])
+  matches = ~is_open | (drafts & (chosen == draft))
   ends = is_new & ((chosen == stop) | (positions + 1 >= state.limit[:, None]))
   accepted = jnp.min(jnp.where(matches & ~ends, width, jnp.arange(width)), axis=1, keepdims=True)
   is_committed = (jnp.arange(width) <= accepted) & is_read
-  is_writable = is_new & is_read & state.is_active[:, None]
+  is_writable = is_open & is_read & state.is_active[:, None]
   fallback = jnp.where(plain > _CONFIDENT, chosen, first_draft)
   new_draft = _redraft(draft, *(jnp.where(is_writable, x, draft) for x in (chosen, fallback)))
   cached = state.cached + state.is_active * is_committed.sum(axis=1)
-  is_verified = is_new & is_committed
-  is_scored = is_verified & state.is_active[:, None]
+  is_verified = is_open & is_committed
+  is_scored = is_new & is_committed & state.is_active[:, None]
   decay = jnp.where(is_read[:, 0], _DECAY, 1)
   out_of_bounds = state.tokens.shape[1]
   return state._replace(
@@ -148,6 +153,15 @@ def advance(
     .at[row, jnp.where(is_scored, positions, out_of_bounds)]
     .set(tempered, mode="drop"),
   )
+
+
+def keep_drawn(before: DecodeState, after: DecodeState, chosen: Int[Array, "B T"]) -> DecodeState:
+  """Returns the state `after` a pass, with the choices that it committed on a canvas."""
+  positions = before.cached[:, None] + 1 + jnp.arange(chosen.shape[1])
+  end = jnp.minimum(after.committed, before.canvas_end)
+  is_drawn = (positions >= before.committed[:, None]) & (positions < end[:, None])
+  at = jnp.arange(len(chosen))[:, None], jnp.where(is_drawn, positions, before.tokens.shape[1])
+  return after._replace(first_draft=jnp.asarray(after.first_draft).at[at].set(chosen, mode="drop"))
 
 
 def _redraft(
@@ -205,8 +219,9 @@ def best_width(state: DecodeState, widths: tuple[int, ...], overhead: int) -> In
 def expected_gains(state: DecodeState, widths: Sequence[int]) -> Float[Array, "W B"]:
   """Returns by how many tokens each sequence is expected to move on, if it reads so many."""
   candidates = np.array(widths)[:, None]
-  uncached = jnp.minimum(state.committed - state.cached, candidates)
-  verified = jnp.clip(state.draft_end - state.committed, 0, candidates - uncached)
+  known = jnp.maximum(state.committed, state.canvas_end)
+  uncached = jnp.minimum(known - state.cached, candidates)
+  verified = jnp.clip(state.draft_end - known, 0, candidates - uncached)
   error_rate = 1 - state.hits / (state.hits + state.misses + 1e-6)
   # A pass also mends the draft past its first wrong token, except where two wrong ones adjoin.
   mended_rate = error_rate**2 + _DISTANT_ERROR_RATE

@@ -140,7 +140,7 @@ def pad(rows: Sequence[Row], shape: TreeShape, vocabulary: Vocabulary, count: in
         if leaf.weights:
           leaf_lengths[b, r] = start + len(leaf.weights)
           at = b, r, slice(start, leaf_lengths[b, r])
-          leaves[at], targets[at], weights[at] = leaf.tokens[:-1], leaf.tokens[1:], leaf.weights
+          leaves[at], targets[at], weights[at] = leaf.inputs, leaf.tokens[1:], leaf.weights
   within_leaf = np.concatenate([np.arange(shape.words), np.arange(shape.frame)])
 
   def flatten(*parts: np.ndarray) -> np.ndarray:
@@ -215,3 +215,8 @@ def _bucket_length(length: int, minimum: int) -> int:
 def round_up(value: int, multiple: int) -> int:
   """Returns the least multiple of `multiple` that is at least `value`."""
   return -(-value // multiple) * multiple
+
+
+def double_until(needed: int, start: int) -> int:
+  """Returns the first of `start`, `2 * start`, `4 * start`, ... that is at least `needed`."""
+  return start << (max(needed - 1, 0) // start).bit_length()

@@ -17,15 +17,15 @@ from etils import epath
 from jaxtyping import Float
 
 from mvot_jax.environments.simulator import ListTask
-from mvot_jax.episode import Episode, Frame, Image, Latent, Text, words_of
+from mvot_jax.episode import Episode, Frame, Image, Latent, Text, last_image, words_of
 from mvot_jax.io import image_files
 from mvot_jax.sequences import contexts, methods
 from mvot_jax.sequences.contexts import ContextPolicy, Separator
 from mvot_jax.sequences.methods import Lengths, Method, MVoT, describe_cell
 from mvot_jax.task import Problem, Task, Wording
-from mvot_jax.tokenizers.codec import Codes, FrameCodec, check_codes
+from mvot_jax.tokenizers.codec import Codes, FrameCodec, UnfamiliarPictureError, check_codes
 from mvot_jax.tokenizers.text import TextTokenizer, UnfamiliarInputError
-from mvot_jax.tokenizers.vocabulary import CodeByCode, ImageFormat, Vocabulary
+from mvot_jax.tokenizers.vocabulary import SEQUENTIAL, ImageFormat, Vocabulary, image_format_named
 
 _STEP_TOKENS = 256  # A step's length, where neither a task's sentences nor its data give one.
 _MIN_TEXT_TOKENS = 24
@@ -42,6 +42,7 @@ class Processor:
   Attributes:
     tasks: The tasks that the model was trained on, by name and in its own words.
     task_name: The one of them that it is set up for. Weights from elsewhere have none.
+    draw: The name of its image format.
     longest_text: The tokens in the longest text of the training data. It is measured only for
       users' own tasks and methods, whose wording does not give it.
   """
@@ -53,6 +54,7 @@ class Processor:
   vocabulary: Vocabulary
   method: Method = dataclasses.field(default_factory=MVoT)
   context: ContextPolicy = contexts.latest_frame
+  draw: str = SEQUENTIAL
   longest_text: int = 0
   # An image's codes after 0, 1, ... round trips are cached for as long as its source exists.
   _cached_codes: weakref.WeakKeyDictionary[Any, list[Codes]] = dataclasses.field(
@@ -73,7 +75,7 @@ class Processor:
   @functools.cached_property
   def image_format(self) -> ImageFormat:
     """The format that turns a frame's codes into tokens."""
-    return CodeByCode(self.vocabulary)
+    return image_format_named(self.draw)(self.vocabulary)
 
   @property
   def frame_length(self) -> int:
@@ -89,6 +91,16 @@ class Processor:
   def is_causal(self) -> bool:
     """True if each context of a typical episode extends the one before it."""
     return contexts.is_causal(self.context, self._typical_episode)
+
+  @property
+  def is_one_sequence(self) -> bool:
+    """True if training reads a typical episode as one causal sequence, with no branches."""
+    return self.is_causal and not (self.image_format.has_canvas and self.draws)
+
+  @property
+  def has_separators(self) -> bool:
+    """True if its context policy keeps the separators between generated parts."""
+    return Separator() in contexts.apply_policy(self.context, self._typical_episode)
 
   @functools.cached_property
   def sees_prompt(self) -> bool:
@@ -167,6 +179,20 @@ class Processor:
         frame = self.image_format.tokens((encode or self.codes)(item))
         ids += [*frame, *self._text_tokens(item.caption, (item.ids or ())[len(frame) :])]
     return ids
+
+  def canvas_tokens(
+    self, episode: Episode, frame: Image, encode: Encode | None = None
+  ) -> list[int]:
+    """Returns the ids that the model reads while it draws `frame` next, if they are not its own.
+
+    They spell the episode's last image, or only the first code if it has none of that shape.
+    """
+    if not self.image_format.has_canvas:
+      return []
+    last = last_image(episode.parts)
+    if last and (frame.cut_off or self.code_shape(last) == self.code_shape(frame)):
+      return self.image_format.tokens((encode or self.codes)(last))
+    return self.image_format.tokens(self.blank_codes(frame))
 
   def codes(self, image: Image, round_trips: int = 0, exactly: bool = False) -> Codes:
     """Returns an image's codes after `round_trips` decodings and re-encodings. They are cached."""
@@ -276,7 +302,13 @@ def make_prompt(
   text_tokens = len(processor.text.encode(task.prompt_text(names)))
   frames = 2 if processor.draws else 1
   check_fits(text_tokens + frames * processor.frame_length, ValueError)
-  return task.prompt(names, encode_image(processor, typing.cast(ImageLike, image), redraw=True))
+  first = encode_image(processor, typing.cast(ImageLike, image), redraw=True)
+  needed = frames * math.prod(processor.code_shape(first))
+  if needed >= positions:  # A model with a window takes larger grids than it was trained on.
+    raise UnfamiliarPictureError(
+      f"frames of this grid need over {needed} positions; the model has {positions}"
+    )
+  return task.prompt(names, first)
 
 
 def encode_image(processor: Processor, image: ImageLike, redraw: bool = False) -> Image:

@@ -55,10 +55,20 @@ class TreeShape:
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-  """Tokens to predict, with the loss weight of each one after the first."""
+  """Tokens to predict, with the loss weight of each one after the first.
+
+  Attributes:
+    opening: What the model reads in place of the first of `tokens`, if it draws on a canvas.
+  """
 
   tokens: Sequence[int] = ()
   weights: Sequence[float] = ()
+  opening: Sequence[int] = ()
+
+  @property
+  def inputs(self) -> Sequence[int]:
+    """The token that the model reads at each target."""
+    return [*self.opening, *self.tokens[len(self.opening) :]][: len(self.weights)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,8 +151,11 @@ def make_row(
 
   def make_leaf(index: int, prefix: Sequence[int] = ()) -> Leaf:
     target, weights = _weighted_target(processor, episode, index, change_weight, clean_codes)
-    given = [*prefix, *processor.part_opening(episode.before(index))]
-    return Leaf([*given, *target], [0.0] * (len(given) - 1) + weights)
+    before, part = episode.before(index), episode.parts[index]
+    given = [*prefix, *processor.part_opening(before)]
+    canvas = processor.canvas_tokens(before, part, noisy_codes) if isinstance(part, Image) else []
+    opening = [*given, *canvas] if canvas else ()
+    return Leaf([*given, *target], [0.0] * (len(given) - 1) + weights, opening)
 
   def make_branch(indices: Sequence[int]) -> Branch:
     part_contexts = [context_before(index) for index in indices]
@@ -207,7 +220,7 @@ def without_words(row: Row, vocabulary: Vocabulary) -> Row:
 
   def mask_leaf(leaf: Leaf) -> Leaf:
     weights = np.where(vocabulary.is_text(np.array(leaf.tokens[1:])), 0.0, leaf.weights)
-    return Leaf(mask(leaf.tokens), weights.tolist())
+    return Leaf(mask(leaf.tokens), weights.tolist(), mask(leaf.opening))
 
   branches = [
     Branch(b.fork, mask(b.stem), mask_leaf(b.words), mask_leaf(b.frame)) for b in row.branches
@@ -223,7 +236,7 @@ def covering_shape(shapes: Sequence[TreeShape]) -> TreeShape:
 
 def _is_single_leaf(processor: Processor, episode: Episode) -> bool:
   """Returns whether the episode is one causal sequence, which needs no branches."""
-  return processor.is_causal and contexts.is_causal(processor.context, episode)
+  return processor.is_one_sequence and contexts.is_causal(processor.context, episode)
 
 
 def _trunk_tokens(processor: Processor, episode: Episode, encode: Encode) -> list[int]:
@@ -243,10 +256,13 @@ def _weighted_target(
   tokens = processor.tokens([part], episode, encode)
   if isinstance(part, Latent):  # Its length is fixed, so the model does not choose to close it.
     return [*tokens, sep], [1.0] * len(tokens) + [0.0]
+  if isinstance(part, Image) and not part.cut_off:
+    frame = processor.image_format.drawn(encode(part))
+    tokens[: len(frame)] = frame
   weights = [change_weight] * len(tokens)
   previous = last_image(episode.parts[:index])
   if isinstance(part, Image) and previous and change_weight != 1:
-    pairs = zip(processor.image_format.tokens(encode(previous)), tokens, strict=False)
+    pairs = zip(processor.image_format.drawn(encode(previous)), tokens, strict=False)
     frame_weights = [1.0 if before == after else change_weight for before, after in pairs]
     weights[: len(frame_weights)] = frame_weights
   if part.cut_off:

@@ -10,12 +10,14 @@ from mvot_jax.environments import grid
 from mvot_jax.io import plugins
 from mvot_jax.model import quantization, sharding
 from mvot_jax.model.config import CoupledConfig, GridConfig, TransformerConfig
+from mvot_jax.model.local_config import LocalConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.options import Options, option, section
 from mvot_jax.sequences import contexts, methods
-from mvot_jax.tokenizers.vocabulary import Vocabulary
+from mvot_jax.tokenizers.vocabulary import SEQUENTIAL, Vocabulary, image_format_named
 from mvot_jax.training.loss import LossConfig
 
+_LOCAL_POSITIONS = 2**14  # Room for three frames of the largest grid.
 _LOSSY_CODES = range(8, 2049)
 # A run may resume with other values of these.
 FREE_SETTINGS = ("mesh", "micro_batch", "attention", "log_every", "save_every", "curve_problems")
@@ -23,7 +25,7 @@ FREE_SETTINGS = ("mesh", "micro_batch", "attention", "log_every", "save_every", 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MethodConfig(Options):
-  """The method by which the model reasons, and the frames that it sees."""
+  """The method by which the model reasons, the frames that it sees, and how it draws them."""
 
   method: str = option(
     "mvot", "mvot, direct, cot, cot_no_layout, interleaved, search, moves, or file.py:Name."
@@ -31,10 +33,17 @@ class MethodConfig(Options):
   context: str = option(
     "latest", "Frames in view: latest, full, recent, step (mathworld), or file.py:name."
   )
+  draw: str = option(SEQUENTIAL, "sequential (code by code), or parallel (a frame in one pass).")
 
   def __post_init__(self) -> None:
     super().__post_init__()
+    image_format_named(self.draw)
     self.resolve()  # This raises if a name is unknown.
+
+  @property
+  def has_canvas(self) -> bool:
+    """True if frames are drawn in one pass."""
+    return image_format_named(self.draw).has_canvas
 
   def resolve(self) -> tuple[methods.Method, contexts.ContextPolicy]:
     """Returns the method and the context policy that the flags name."""
@@ -67,7 +76,7 @@ class NewModelConfig(Options):
     0, "With 1 or more, a cell sees only cells this near, and any grid size works.", at_least=0
   )
   positions: int = option(
-    0, "The longest sequence of a new model; 0 for 4,096.", at_least=0, at_most=2**17
+    0, "The longest sequence of a new model; 0 for the usual.", at_least=0, at_most=2**17
   )
   aimed_heads: bool = option(True, "Start some heads aimed at the tokens that the method needs.")
   codebook_embeddings: bool = option(True, "Start the codes' embeddings from the codebook.")
@@ -87,7 +96,7 @@ class NewModelConfig(Options):
     self.transformer(Vocabulary.small(1, 1))  # This raises if the sizes do not fit together.
 
   def transformer(
-    self, vocabulary: Vocabulary, step_tokens: Sequence[int] = ()
+    self, vocabulary: Vocabulary, step_tokens: Sequence[int] = (), has_canvas: bool = False
   ) -> TransformerConfig:
     """Returns the transformer's config. `step_tokens` are for coupled steps."""
     plain = TransformerConfig(
@@ -103,6 +112,9 @@ class NewModelConfig(Options):
       return plain
     tokens = {x: getattr(vocabulary, x) for x in ("first_code", "num_codes", "begin_image")}
     sizes = {**dataclasses.asdict(plain), "window": self.window, **tokens}
+    if has_canvas:
+      sizes["max_position_embeddings"] = self.positions or _LOCAL_POSITIONS
+      return LocalConfig(**sizes, end_image=vocabulary.end_image, sep=vocabulary.sep)
     if self.coupled_steps:
       return CoupledConfig(**sizes, step_tokens=tuple(step_tokens))
     return GridConfig(**sizes)
@@ -251,6 +263,8 @@ class TrainConfig(Options):
       raise ValueError("hide_words is for --method=mvot")
     if self.new_model.window and self.tiles.lossy_codes:
       raise ValueError("a window needs end_rows, and no lossy_codes")
+    if self.reasoning.has_canvas and self.new_model.coupled_steps:
+      raise ValueError("coupled_steps is for a model that draws code by code")
     if self.optimization.optimizer == "muon" and (self.loop.remat or not self.tuning.full_finetune):
       raise ValueError("remat and adapters need --optimizer=adamw or adam")
 

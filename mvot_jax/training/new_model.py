@@ -8,7 +8,7 @@ import string
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from mvot_jax.api import Model
+from mvot_jax.api import Model, check_context
 from mvot_jax.backbones.causal_lm import CausalLM
 from mvot_jax.backbones.scratch_weights import first_weights
 from mvot_jax.checkpoints.store import Replacements
@@ -55,6 +55,7 @@ def new_model(
   context: ContextPolicy | str = "latest",
   image_tokenizer: ImageTokenizer | str | None = None,
   backbone: Model | None = None,
+  draw: str = "sequential",
   **settings: Any,
 ) -> Model:
   """Returns an untrained model, whose tokenizers are learned from these problems.
@@ -69,6 +70,7 @@ def new_model(
       new tokens for images. Of the `settings` it takes `seed`, `max_codes`, `lossy_codes`,
       `largest_size` and `picture_side`, and `number_steps` and `end_rows`, which are off for it.
       By default the model is a small one, with random weights.
+    draw: "sequential" draws a frame code by code, as the paper does; "parallel", in one pass.
     settings: These flags of `mvot train`: `width`, `layers`, `heads`, `seed`, `number_steps`,
       `max_codes`, `lossy_codes`, `largest_size`, `end_rows`, `window`, `positions`,
       `picture_side`, `aimed_heads`, `codebook_embeddings`, `coordinate_tokens` and
@@ -79,6 +81,7 @@ def new_model(
     raise ValueError("new_model needs one or more problems")
   if unknown := settings.keys() - {"seed", *flag_names(InputConfig, NewModelConfig, TileConfig)}:
     raise TypeError(f"new_model() got an unexpected keyword argument {min(unknown)!r}")
+  settings["draw"] = draw
   parts = []
   for name in dict.fromkeys(problem.task for problem in problems):
     train = [problem for problem in problems if problem.task == name]
@@ -107,10 +110,15 @@ def for_source(source: Source, config: TrainConfig, own: Replacements = Replacem
   vocabulary = Vocabulary.small(len(images.codebook), text_tokens)
   text = make_text(vocabulary.codes.stop)
   processor = Processor(
-    text=text, images=images, vocabulary=vocabulary, method=method, context=context
+    text=text,
+    images=images,
+    vocabulary=vocabulary,
+    method=method,
+    context=context,
+    draw=config.reasoning.draw,
   ).with_tasks(list(tasks.values()))
   step_tokens = _find_step_tokens(tasks.values(), text) if options.coupled_steps else ()
-  sizes = options.transformer(vocabulary, step_tokens)
+  sizes = options.transformer(vocabulary, step_tokens, config.reasoning.has_canvas)
   episode = samples[0].typical_episode(method)
   weights = first_weights(sizes, processor, config.seed, episode, options)
   priors = _with_priors(
@@ -124,6 +132,7 @@ def for_source(source: Source, config: TrainConfig, own: Replacements = Replacem
     number_steps=processor.task.numbered,
   )
   network = Network.from_transformer(from_tensors(sizes, weights))
+  check_context(sizes, processor)
   return Model(frames=source.art, priors=priors, network=network, processor=processor)
 
 
@@ -152,7 +161,12 @@ def with_image_tokens(
     images = make_codec(samples, config, own.image_tokenizer)
   vocabulary = text_alone.with_codes(len(images.codebook))
   processor = Processor(
-    text=base.processor.text, images=images, vocabulary=vocabulary, method=method, context=context
+    text=base.processor.text,
+    images=images,
+    vocabulary=vocabulary,
+    method=method,
+    context=context,
+    draw=config.reasoning.draw,
   ).with_tasks([sample.task for sample in samples])
   rows = base.backbone.first_new_rows(vocabulary.size - text_alone.size, config.seed)
   return dataclasses.replace(
@@ -188,6 +202,7 @@ def with_training_priors(model: Model, config: TrainConfig, source: Source) -> M
   if model.priors is None and not model.backbone.is_pretrained:
     return model  # An older small model's priors are not known.
   processor, rows = model.processor, config.rows
+  is_whole = processor.is_one_sequence
   # A method that draws nothing has one weight for all of its tokens, and mostly one branch.
   priors = _with_priors(
     model.priors or (),
@@ -195,7 +210,7 @@ def with_training_priors(model: Model, config: TrainConfig, source: Source) -> M
     swap_first_frame=bool(rows.swap_first_frame),
     curriculum=source.stage_at_row(0) is not source,
     change_weight=rows.change_weight != 1 and processor.draws,
-    ending_share=bool(rows.ending_share) and rows.sample_branches and not processor.is_causal,
+    ending_share=bool(rows.ending_share) and rows.sample_branches and not is_whole,
   )
   return dataclasses.replace(model, priors=priors)
 

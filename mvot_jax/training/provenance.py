@@ -96,6 +96,8 @@ def settings_to_store(config: TrainConfig) -> dict[str, object]:
   settings["scales_distances"] = config.supervised.paper_loss.scales_distances
   if config.reasoning.context == "latest":
     settings["context"] = None
+  if not config.reasoning.has_canvas:
+    settings["draw"] = None
   return settings
 
 

@@ -320,7 +320,7 @@ class _Curve:
 
 def prepare_base(base: Model, source: Source, config: TrainConfig) -> Model:
   """Checks that `base` suits the source, and gives it the source's tasks and an adapter."""
-  base = _with_data_record(base, source)
+  base = _with_data_record(base, source).with_draw(config.reasoning.draw)
   if not base.backbone.is_pretrained:
     return _prepare_small_base(base, source, config)
   if base.task:

@@ -1,0 +1,1 @@
+"""Block mazes, whose walls are whole cells, as in Maze-Hard."""

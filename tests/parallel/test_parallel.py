@@ -1,0 +1,140 @@
+"""Drawing in one pass: training rows, the sampler and plain sequences must agree."""
+
+import jax
+import numpy as np
+import pytest
+
+import mvot_jax
+from mvot_jax.sequences.rows import make_row
+
+SMALL = {"width": 16, "heads": 2, "layers": 2, "draw": "parallel"}
+
+
+def with_noise(model, scale=0.3):
+  rng = np.random.default_rng(0)
+  return model.with_params(
+    jax.tree.map(lambda x: x + scale * rng.normal(size=x.shape).astype(x.dtype), model.params)
+  )
+
+
+@pytest.fixture(scope="module")
+def mazes():
+  drawn = mvot_jax.draw_problems("grid-plan", 20, sizes=[3, 4])
+  return [next(x for x in drawn if x.size == size and len(x.executed) == 2) for size in (3, 4)]
+
+
+@pytest.fixture(scope="module")
+def windowed(mazes):
+  return with_noise(mvot_jax.new_model(mazes, method="search", context="recent", window=1, **SMALL))
+
+
+@pytest.fixture(scope="module")
+def rooms():
+  """MiniBehavior's frames have captions."""
+  return sorted(mvot_jax.draw_problems("minibehavior", 8, sizes=[7]), key=lambda x: len(x.actions))
+
+
+@pytest.fixture(scope="module")
+def plain(rooms):
+  return with_noise(mvot_jax.new_model(rooms, **SMALL))
+
+
+def generate(model, starts, *decoding, **options):
+  traces = dict(model.generate(starts, *decoding, **options))
+  return [traces[index] for index in sorted(traces)]
+
+
+def sampled_ids(trace):
+  return [part.ids for part in trace.episode.trace]
+
+
+def test_each_old_code_predicts_the_code_that_replaces_it(plain, rooms):
+  episode, first = plain.episode(rooms[0]), plain.code_ids.start
+  leaf = make_row(plain.processor, episode, [1]).branches[0].frame
+  old, new = (plain.processor.codes(episode.trace[at]).ravel() + first for at in (1, 3))
+  pairs = [x for x in zip(leaf.inputs, leaf.tokens[1:], strict=True) if first <= x[1] < plain.code_ids.stop]
+  assert pairs == list(zip(old, new, strict=True)) and (old != new).any()
+
+
+@pytest.mark.parametrize("context", ["latest", "full"])
+def test_no_frame_reads_its_own_codes(plain, rooms, context):
+  model = plain.with_method(context=context)
+  episode = model.episode(rooms[0]).before(4)
+  frame = episode.parts[-1]
+  other = mvot_jax.Image(None, frame.caption, generated=True, codes=0 * model.processor.codes(frame))
+  batch = model.pack([episode, episode.before(-1).then(other)])
+  np.testing.assert_array_equal(*batch.tokens)
+  assert (batch.targets[0] != batch.targets[1]).any()
+
+
+def test_the_sampler_gives_the_log_probs_of_training(plain, rooms):
+  starts = [plain.episode(x).before(3) for x in rooms[:2]]
+  traces = generate(plain, starts, max_parts=1, temperature=0.7)
+  batch = plain.pack([trace.episode for trace in traces])
+  sampled = np.concatenate([trace.token_log_probs for trace in traces])
+  np.testing.assert_allclose(plain.log_probs(batch, 0.7)[batch.weights > 0], sampled, atol=1e-3)
+  one_by_one = generate(plain, starts, "plain", max_parts=1, temperature=0.7)
+  assert list(map(sampled_ids, one_by_one)) == list(map(sampled_ids, traces))
+  caption = len(traces[0].episode.parts[-1].ids) - plain.processor.frame_length
+  assert traces[0].passes <= caption + 5  # The prompt takes a few, and the frame one.
+
+
+@pytest.mark.parametrize("context", ["recent", "latest"])
+def test_with_a_window_a_tree_gives_each_target_the_logits_of_its_own_sequence(
+  windowed, mazes, context
+):
+  model = windowed.with_method(context=context)
+  episodes = list(map(model.episode, mazes))
+  batch = model.pack(episodes)
+  logits, counts = model.map_logits(lambda x, _: x, batch), batch.weights + batch.marker_weights > 0
+  paths = [
+    ([*row.trunk[: branch.fork], *branch.stem, *leaf.inputs], leaf.weights)
+    for row in (make_row(model.processor, episode) for episode in episodes)
+    for branch in row.branches
+    for leaf in (branch.words, branch.frame)
+    if leaf.tokens
+  ]
+  whole = np.asarray(model.logits([ids + [0] * (100 - len(ids)) for ids, _ in paths]))
+  wanted = [
+    x[: len(ids)][-len(w) :][np.array(w) > 0] for x, (ids, w) in zip(whole, paths, strict=True)
+  ]
+  np.testing.assert_allclose(logits[counts], np.concatenate(wanted), atol=2e-4)
+
+
+@pytest.mark.parametrize("context", ["recent", "latest"])
+def test_local_passes_give_the_log_probs_of_whole_frames(windowed, mazes, context):
+  """An untrained model puts row ends anywhere, so its later frames are ragged."""
+  model = windowed.with_method(context=context)
+  stop = model.processor.vocabulary.sep
+  params = model.params
+  head = params["lm_head"]["kernel"]
+  head.set_value(head[...].at[:, stop].multiply(6))  # It then closes some of its parts.
+  model, rng = model.with_params(params), np.random.default_rng(0)
+  starts = []
+  for maze in mazes:
+    episode = model.episode(maze)
+    ragged = rng.integers(3, size=(maze.size, maze.size + 1))
+    odd = episode.before(3).then(mvot_jax.Image(codes=ragged))
+    starts += [episode.before(2), episode.before(3), episode.before(5), odd, odd.then(episode.parts[2])]
+  traces = generate(model, starts, max_parts=1)
+  batch = model.pack([trace.episode for trace in traces])
+  sampled = np.concatenate([trace.token_log_probs for trace in traces])
+  np.testing.assert_allclose(model.log_probs(batch)[batch.weights > 0], sampled, atol=1e-3)
+  largest = model.map_logits(lambda x, _: x[..., model.code_ids].argmax(axis=-1), batch)
+  is_code = model.processor.vocabulary.is_code(batch.targets)
+  np.testing.assert_array_equal(largest[is_code] + model.code_ids.start, batch.targets[is_code])
+
+
+def test_with_a_window_the_context_may_have_no_separators(windowed):
+  with pytest.raises(ValueError, match="needs the context recent or latest"):
+    windowed.with_method(context="full")
+
+
+def test_a_saved_model_keeps_its_way_to_draw(windowed, mazes, tmp_path):
+  windowed.save(tmp_path)
+  again = mvot_jax.load(tmp_path)
+  assert (again.draw, again.network.config) == ("parallel", windowed.network.config)
+  with pytest.raises(ValueError, match="a small model keeps its way to draw"):
+    again.with_draw("sequential")
+  with pytest.raises(ValueError, match="draw must be sequential or parallel; got 'both'"):
+    mvot_jax.new_model(mazes, draw="both")
