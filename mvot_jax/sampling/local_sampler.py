@@ -153,7 +153,7 @@ class LocalSampler:
     cells = np.column_stack([canvas, neighbours]).astype(np.int32)
     known, choices = memory.pop(words, (cells[:0], np.zeros(0)))
     if known.shape == cells.shape:
-      changed = np.unique(np.flatnonzero(known != cells) // cells.shape[1])
+      changed = np.flatnonzero((known != cells).any(axis=1))
     else:
       changed, choices = np.arange(len(cells)), np.zeros((2, len(cells)), np.float32)
     if len(changed):
