@@ -28,6 +28,7 @@ setup(
   package_dir={"mvot_jax": "mvot_jax", **{f"mvot_jax.{folder}": folder for folder in FOLDERS}},
   package_data={
     "mvot_jax": ["py.typed", "shipped/*/*"],
+    "mvot_jax.environments.reader": ["*.safetensors"],
     "mvot_jax.experiments": ["*/*.jinja", "table2/*.flags"],
   },
   entry_points={"console_scripts": ["mvot = mvot_jax.experiments.cli:main"]},

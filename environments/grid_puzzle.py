@@ -263,6 +263,10 @@ class GridPlanTask(PuzzleTask):
       return None  # The checks of the finished trace say what is wrong with the image.
     return render(Scene(world.with_faint_walls(crop), world.first)) if world else None
 
+  def read_foreign(self, image: Frame, start: str) -> Iterator[Frame]:
+    if world := self.game.world.from_foreign(image, start):
+      yield from (render(Scene(world, world.first), art) for art in self.arts)
+
 
 def needs_detour(world: World) -> bool:
   """Returns whether the shortest plan is longer than it would be with nothing in the way."""

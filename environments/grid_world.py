@@ -65,6 +65,11 @@ class World(abc.ABC):
     """Returns the world with this terrain, or raises ValueError if it makes no problem."""
 
   @classmethod
+  def from_foreign(cls, image: Frame, start: str) -> Self | None:
+    """Returns the world in other people's art, or None if the reader serves no such worlds."""
+    return None
+
+  @classmethod
   @abc.abstractmethod
   def cell_views(cls) -> Iterator[CellView]:
     """Yields every kind of cell, so that a tokenizer has a code even for the rarest."""

@@ -596,6 +596,12 @@ class PuzzleTask(GameTask, PlanTask):
       "by_length": by_length,
     }
 
+  @property
+  def scoring_rule(self) -> str:
+    if self.must_be_shortest:
+      return "Only a shortest path is right."
+    return "Any plan that reaches the goal is right."
+
   def describe_metrics(self, metrics: Mapping[str, Any]) -> list[str]:
     def rate(rates: Mapping[str, Any], name: str) -> str:
       low, high = rates[f"{name}_interval"]

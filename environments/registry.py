@@ -23,6 +23,7 @@ from mvot_jax.environments.plan_task import PlanTask
 from mvot_jax.environments.puzzle import Puzzle
 from mvot_jax.environments.puzzle_task import PuzzleTask
 from mvot_jax.environments.simulator import ListTask, Simulator, SimulatorTask
+from mvot_jax.environments.sudoku import task as sudoku
 from mvot_jax.environments.typed_actions import normalize_name
 from mvot_jax.io import plugins
 from mvot_jax.splits import SPLITS
@@ -31,7 +32,7 @@ from mvot_jax.task import Problem, Task, Wording
 TaskLike = str | Task | Game | type[Game]
 
 TASK_HELP = (
-  "maze, minibehavior or frozenlake, each also with -plan; grid-plan; mathworld; gym:ID; "
+  "maze, minibehavior or frozenlake, each also with -plan; grid-plan; sudoku; mathworld; gym:ID; "
   "yours as module:name"
 )
 PAPER_TASKS: dict[str, PaperTask] = {
@@ -39,7 +40,7 @@ PAPER_TASKS: dict[str, PaperTask] = {
 }
 _PLANNING = (lake_planning.TASK, maze_planning.TASK, room_planning.TASK, block_planning.TASK)
 BUILT_IN: dict[str, GameTask] = {
-  task.name: task for task in (*PAPER_TASKS.values(), mathworld.TASK, *_PLANNING)
+  task.name: task for task in (*PAPER_TASKS.values(), mathworld.TASK, *_PLANNING, sudoku.TASK)
 }
 _BY_LETTERS = {normalize_name(task.name): task for task in (*BUILT_IN.values(), jsonl.TASK)}
 _TASK_CLASSES = {GymSimulator: GymTask, Simulator: SimulatorTask, Puzzle: PuzzleTask}

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from etils import epath
 
 from mvot_jax.api import Model
@@ -15,7 +16,7 @@ from mvot_jax.data.problems import digest_contents, digest_problems
 from mvot_jax.environments.formats import datasets
 from mvot_jax.environments.formats.split_files import scored_split
 from mvot_jax.environments.registry import resolve_game_task, resolve_task
-from mvot_jax.episode import format_answer, size_name
+from mvot_jax.episode import Frame, format_answer, size_name
 from mvot_jax.experiments import jobs
 from mvot_jax.experiments.jobs import REQUIRED, Listed, to_path
 from mvot_jax.experiments.model_flags import InferenceFlags, shard_small_model
@@ -39,6 +40,7 @@ from mvot_jax.scoring.evaluate import (
 from mvot_jax.scoring.metrics import try_scorer
 from mvot_jax.splits import SplitRules
 from mvot_jax.task import Problem, Task
+from mvot_jax.tokenizers import image_ops
 from mvot_jax.tokenizers.codec import UnfamiliarPictureError
 from mvot_jax.training.provenance import StoredRun
 
@@ -48,7 +50,8 @@ _METRICS, _PREDICTIONS, _REPORT = EVALUATION_FILES = (
   "report.html",
 )
 _TRACE_FORMAT_VERSION = 1
-_FILMSTRIP, _ANIMATION, _RECORD = _TRACE_FILES = ("trace.png", "trace.gif", "trace.json")
+_TRACE_FILES = ("trace.png", "trace.gif", "trace.json", "read.png")
+_FILMSTRIP, _ANIMATION, _RECORD, _AS_READ = _TRACE_FILES
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,7 +68,7 @@ class EvaluateJob(InferenceFlags, ScorerFlag):
   MAIN_FLAGS = ("model", "data", "out", "task", "frames", "temperature", "seed", "mesh")
 
   data: Location = option(
-    REQUIRED, "A dataset (its test split), VSP, VPRL, the authors' layout, JSON Lines or parquet."
+    REQUIRED, "A dataset (its test split), a benchmark, the authors' layout, JSON Lines or parquet."
   )
   out: Location = option(REQUIRED, "The folder for scores, predictions and the report.")
   frames: str = option("", "given, drawn or gymnasium. By default the model's kind.")
@@ -144,6 +147,7 @@ def evaluate_and_save(
   scores = {
     "task": model.task,
     "method": model.method,
+    "draw": model.draw,
     "priors": model.priors and list(model.priors),
     "frames": frames,
     "sampling": config.sampling(),
@@ -261,11 +265,14 @@ def _print_summary(scores: Mapping[str, Any], name: str, task: Task) -> None:
 class SolveJob(InferenceFlags):
   """The flags of `mvot solve`."""
 
-  MAIN_FLAGS = ("model", "image", "actions", "out", "task", "temperature", "seed")
+  MAIN_FLAGS = ("model", "image", "actions", "start", "out", "task", "temperature", "seed")
 
   image: Location = option("", "A picture of the first state. By default, --seed draws a problem.")
   actions: Listed = option("", "Such as right,up, for --image; or a prompt. A planner takes none.")
   mission: str = option("", "With --image, if each problem of the task has one: get a blue key.")
+  start: Listed = option(
+    "", "In others' art, the marker to start from: red, 0,2 (its cell) or top."
+  )
   out: Location = option("", "The folder for the trace. By default a new one under runs/.")
 
 
@@ -282,6 +289,9 @@ def solve(job: SolveJob) -> Trace:
   task = model.processor.task
   if job.mission and not (images and task.wording.needs_mission):
     raise ValueError("--mission goes with --image, for a task whose problems each have a mission")
+  start = ",".join(map(str, job.start)) if isinstance(job.start, list | tuple) else str(job.start)
+  if start and not images:
+    raise ValueError("--start goes with --image")
   problem = None
   if images or job.actions:
     actions, mission = task.read_actions(str(job.actions)), job.mission
@@ -298,14 +308,15 @@ def solve(job: SolveJob) -> Trace:
   }
   if mission:
     settings["mission"] = mission
+  if start:
+    settings["start"] = start
   out = to_path(job.out or f"runs/solve-{outputs.digest(settings)[:8]}")
   with lock_folder(out):
     outputs.check_free(out, "solve", settings, _TRACE_FILES)
     shown = images[0] if len(images) == 1 else images
     try:
-      trace = model.solve_picture(
-        shown, actions, mission=mission, on_step=_print_step, check=False, **vars(config)
-      )
+      options = {"mission": mission, "start": start, "on_step": _print_step, "check": False}
+      trace = model.solve_picture(shown, actions, **options, **vars(config))
     except UnfamiliarPictureError as error:
       raise ValueError(f"{job.image or 'the drawn problem'}: {error}") from error
     if problem:
@@ -315,10 +326,19 @@ def solve(job: SolveJob) -> Trace:
     outputs.claim(out, "solve", settings, _TRACE_FILES)
     trace.save(out / _FILMSTRIP)
     trace.save(out / _ANIMATION)
+    if trace.as_read is not None:
+      (out / _AS_READ).write_bytes(image_files.png_bytes(_side_by_side(images[0], trace.as_read)))
+      print(f"Check what was read from the picture in {out / _AS_READ}")
     files.write_json(out / _RECORD, {"format_version": _TRACE_FORMAT_VERSION, **trace.record()})
     jobs.write_flag_file(out, job)
   _print_answer(trace, task, out)
   return trace
+
+
+def _side_by_side(given: Frame, read: Frame) -> Frame:
+  """Returns a given picture with what was read from it, at the same height."""
+  gap = image_ops.white_image((len(read), len(read) // 20))
+  return np.hstack([image_ops.letterbox(given, read.shape[:2]), gap, read])
 
 
 def _print_answer(trace: Trace, task: Task, out: epath.Path) -> None:

@@ -222,7 +222,8 @@ def _choose_method(
     method = methods.Direct()
   if not context:
     context = _common_choice([method.default_context(task) for task in tasks], usual.context)
-    if (context, draw) == (usual.context, usual.draw) and _keeps_every_frame(job, tasks, index, method):
+    is_usual = (context, draw) == (usual.context, usual.draw)
+    if is_usual and _keeps_every_frame(job, tasks, index, method):
       context = "full"
   return MethodConfig(method=name, context=context, draw=draw), method
 
@@ -263,6 +264,8 @@ def _small_model_preset(
     flags |= {"steps": max(flags["steps"], _STEPS_ON_LEARNED_CODES), "window": 0}
   if job.preset == "plain":
     flags["window"] = 0
+  if not flags.get("window") or job.window == 0 or job.draw == SEQUENTIAL:
+    flags.pop("boxes", None)
   if method.hidden_frames:
     flags |= {"method": job.method or method.name, "hide_frames": method.hidden_frames}
   return TrainConfig.from_flags(**flags)

@@ -21,8 +21,8 @@ from mvot_jax.episode import Episode, Image, Part, Text
 from mvot_jax.io import plugins
 from mvot_jax.io.files import Location
 from mvot_jax.model import sharding
+from mvot_jax.model.canvas_config import CanvasConfig
 from mvot_jax.model.config import TransformerConfig
-from mvot_jax.model.local_config import LocalConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.network import Attention, OnLogits, check_batch
 from mvot_jax.sampling import checks, decode_loop, rollout
@@ -34,7 +34,8 @@ from mvot_jax.sequences import methods
 from mvot_jax.sequences.batch import Batch
 from mvot_jax.sequences.contexts import ContextPolicy
 from mvot_jax.sequences.methods import Method
-from mvot_jax.sequences.processor import ImageLike, Processor, make_prompt
+from mvot_jax.sequences.processor import Processor
+from mvot_jax.sequences.prompts import ImageLike, make_prompt
 from mvot_jax.sequences.rows import make_row
 from mvot_jax.task import Problem, Wording
 from mvot_jax.tokenizers.codec import ImageTokenizer
@@ -87,7 +88,7 @@ def load(
 
 def check_context(config: TransformerConfig, processor: Processor) -> None:
   """Refuses a context policy that a transformer's window cannot read."""
-  if isinstance(config, LocalConfig) and processor.has_separators:
+  if isinstance(config, CanvasConfig) and processor.has_separators:
     raise ValueError(
       "with a window, a model that draws in parallel needs the context recent or latest; "
       "for another, give --window=0"
@@ -318,17 +319,20 @@ class Model(store.Contents):
     actions: str | Sequence[str] = (),
     *,
     mission: str = "",
+    start: str = "",
   ) -> Episode:
     """Returns the episode that `generate` starts from, for an image and a list of actions.
 
     A model of interleaved data takes a list of any number of images, and a question. Each
     `<image>` in the question places an image, and those that are left follow it.
-    A task whose problems each have a `mission`, as BabyAI's do, needs that too.
+    A task whose problems each have a `mission`, as BabyAI's do, needs that too. For a maze in other
+    people's art, `start` names the marker to start from: by its colour, its cell such as "0,2", or
+    its side, such as "top".
     """
     if not self.task:
       raise ValueError("these weights name no task; call with_task first")
     positions = self.network.config.max_position_embeddings
-    return make_prompt(self.processor, picture, actions, positions, mission)
+    return make_prompt(self.processor, picture, actions, positions, mission, start)
 
   def embed(self, image: Image) -> Float[np.ndarray, "h w D"]:
     """Returns the vectors that the model reads for an image, one for each of its codes."""
@@ -429,6 +433,7 @@ class Model(store.Contents):
       problem.actions,
       decoding,
       mission=problem.mission,
+      start=problem.start,
       temperature=temperature,
       top_p=top_p,
       seed=seed,
@@ -452,6 +457,7 @@ class Model(store.Contents):
     decoding: str = "draft",
     *,
     mission: str = "",
+    start: str = "",
     edit: EditFrame | None = None,
     edit_words: EditWords | None = None,
     on_step: Callable[[Step], object] | None = None,
@@ -460,10 +466,10 @@ class Model(store.Contents):
   ) -> Trace:
     """Reasons as `solve` does, but from an image and from actions such as "right,up".
 
-    The image is a path, a PIL image or a uint8 array. A planner takes the image alone, and a model
-    of interleaved data takes what `prompt` does.
+    The image is a path, a PIL image or a uint8 array. A planner takes no actions. `prompt` says
+    what a model of interleaved data takes, and what `mission` and `start` are.
     """
-    prompt = self.prompt(picture, actions, mission=mission)
+    prompt = self.prompt(picture, actions, mission=mission, start=start)
     if edit and not self.processor.draws:
       raise ValueError(f"a {self.method} model draws no frame to edit")
     hooks = rollout.Hooks(self.processor, edit, edit_words, on_step)
@@ -505,7 +511,7 @@ class Model(store.Contents):
       indices = [index for index, task in enumerate(tasks) if task == model.task]
       group = (problems[index].with_frames(self.frames) for index in indices)
       sampled = model.generate(
-        [model.prompt(x.given_images, x.actions, mission=x.mission) for x in group],
+        [model.prompt(x.given_images, x.actions, mission=x.mission, start=x.start) for x in group],
         decoding,
         samples=samples,
         temperature=temperature,

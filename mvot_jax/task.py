@@ -86,6 +86,7 @@ class Problem:
     focus: One for each frame, for grid tasks.
     layout: The first state as JSON, for simulated tasks. For your own, it is what `to_json` gives.
     mission: What a Gymnasium environment asks of its agent in words, which the prompt holds.
+    start: Which of the two markers in a given image is the start, if it is in other people's art.
     description: The first state in words. Models never see it.
     step_words: The words of each step, where they are not the prompt's actions again. In a
       planning problem, which lists no actions, they are the solver's plan.
@@ -109,6 +110,7 @@ class Problem:
   focus: tuple[Focus, ...] | None = dataclasses.field(default=None, repr=False)
   layout: Any = dataclasses.field(default=None, repr=False)
   mission: str = dataclasses.field(default="", repr=False)
+  start: str = dataclasses.field(default="", repr=False)
   description: str = dataclasses.field(default="", repr=False)
   step_words: tuple[str, ...] | None = dataclasses.field(default=None, repr=False)
   art: str = dataclasses.field(default="drawn", repr=False, compare=False)
@@ -134,7 +136,7 @@ class Problem:
 
   @property
   def benchmark(self) -> str:
-    """The public benchmark that it comes from and whose rule scores it: "VSP", "VPRL" or ""."""
+    """The public benchmark that it comes from and whose rule scores it, such as "VSP", or ""."""
     return self.definition.benchmark
 
   @property
@@ -253,6 +255,7 @@ class Task(abc.ABC):
     lists_actions: Whether a prompt lists the actions that the trace has to follow.
     is_free_form: Whether a prompt and a trace are any words with any number of images.
     shows_grid: Whether its images are made of a few kinds of cell.
+    reads_own_art: Whether a user's image is first matched to the model's tiles, before any reader.
     has_margins: Whether its given images are plots with a margin round a square grid. Otherwise the
       cells tile the whole image.
     counts_in_captions: Whether its texts hold running totals, to be spelled digit by digit.
@@ -270,6 +273,7 @@ class Task(abc.ABC):
   lists_actions = True
   is_free_form = False
   shows_grid = True
+  reads_own_art = True
   has_margins = False
   counts_in_captions = False
   has_progress = False
@@ -448,6 +452,11 @@ class Task(abc.ABC):
     """Returns the task's own metrics of a whole evaluation, such as its baselines."""
     return {}
 
+  @property
+  def scoring_rule(self) -> str:
+    """The sentence that says which answers are right."""
+    return "Only the true answer is right."
+
   def describe_metrics(self, metrics: Mapping[str, Any]) -> list[str]:
     """Returns the sentences that put an evaluation's accuracy in context."""
     return [f"Always giving the commonest answer scores {metrics['majority_class_accuracy']:.1%}."]
@@ -503,6 +512,13 @@ class Task(abc.ABC):
     `crop` is the grid in the user's image, and `decoded` is what its codes show.
     """
     return None
+
+  def read_foreign(self, image: Frame, start: str) -> Iterator[Frame]:
+    """Reads an image in other people's art, and yields its first frame in each of the task's arts.
+
+    `start` says which marker is the start. A task with no reader yields nothing.
+    """
+    return iter(())
 
   # Learning a new model's tile codes
 

@@ -19,6 +19,7 @@ from mvot_jax.environments.grid_world import (
   views_of_free_cell,
 )
 from mvot_jax.environments.maze.art import planning_tile
+from mvot_jax.environments.reader import reading
 from mvot_jax.episode import Cell, Frame
 from mvot_jax.io import fields
 
@@ -56,6 +57,11 @@ class BlockMaze(World):
     goal = only_cell("goal", [cell for cell, ground in terrain.items() if ground == GOAL])
     walls = frozenset(cell for cell, ground in terrain.items() if ground == WALL)
     return cls(size=size, start=start, goal=goal, walls=walls)
+
+  @classmethod
+  def from_foreign(cls, image: Frame, start: str) -> Self:
+    size, blocked, first, goal = reading.read_block_maze(image, start)
+    return cls(size=size, start=first, goal=goal, walls=frozenset(blocked))
 
   @classmethod
   def cell_views(cls) -> Iterator[CellView]:

@@ -141,24 +141,27 @@ def _read_vsp(level: epath.Path, is_redrawn: bool) -> Iterator[Problem]:
     table, image = level / f"table/{number}.txt", level / f"img/{number}.png"
     text, id = files.read_text(table), f"{level.name}/{number}"
     with files.errors_at(table):
-      layout = _read_vsp_table(text)
+      layout = read_vsp_table(text)
       lake = Lake.from_layout(layout)
     problem: Problem
     if _vsp_task(level) is _VSP_PLANNING:
       problem = _VSP_PLANNING.problem_in(lake, id)
     else:
       problem = _read_vsp_question(level, number, _VSP_SAFETY.game.from_json(layout), id)
-    if not is_redrawn:
-      if not image.exists():
-        raise FileNotFoundError(f"{image}: no such picture")
-      frames = LazyFrames(image_files.read_picture, [image])
-      problem = dataclasses.replace(
-        problem, frames=frames, step_words=(), focus=None, art="given", other_art={}
-      )
-    yield problem
+    yield problem if is_redrawn else with_only_picture(problem, image)
 
 
-def _read_vsp_table(table: str) -> dict[str, object]:
+def with_only_picture(problem: Problem, path: epath.Path) -> Problem:
+  """Returns the problem with a benchmark's picture as its only frame."""
+  if not path.exists():
+    raise FileNotFoundError(f"{path}: no such picture")
+  frames = LazyFrames(image_files.read_picture, [path])
+  return dataclasses.replace(
+    problem, frames=frames, step_words=(), focus=None, art="given", other_art={}
+  )
+
+
+def read_vsp_table(table: str) -> dict[str, object]:
   """Returns the layout of the lake in one of VSP's Markdown tables."""
   rows = re.findall(r"(?m)^\W*Row \d+\s*\|(.*)$", "\n".join(table.splitlines()))
   cells = [row.replace("|", " ").split() for row in rows]

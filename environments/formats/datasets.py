@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from mvot_jax.environments.formats import benchmarks, jsonl, split_files, tables
+from mvot_jax.environments.formats import benchmarks, hard_benchmarks, jsonl, split_files, tables
 from mvot_jax.environments.interleaved import dataset as interleaved
 from mvot_jax.environments.interleaved import discovery, layouts
 from mvot_jax.environments.registry import TaskLike, resolve_game_task, resolve_task, task_named
@@ -86,12 +86,12 @@ def read_problems(
 
   Args:
     path: A folder, one of the authors' JSON files, or one of our splits, such as `train.jsonl`.
-      It may also be one of our TFDS datasets, a VSP folder or a VPRL file. Any other JSON or
-      parquet file holds text and pictures. If no file is named as the test split, the files that
-      name no split are read; or else the validation files; or else all rows.
+      It may also be one of our TFDS datasets, or the files of VSP, VPRL, Maze-Hard or DiffThinker.
+      Any other JSON or parquet file holds text and pictures. If no file is named as the test split,
+      the files that name no split are read; or else the validation files; or else all rows.
     frames: "given" for the pictures on disk, "drawn" for our art, or "gymnasium" for lakes in
       that library's. By default `Problem.frames` are the pictures if there are any, and a model
-      reads the kind that it was trained on. VSP's own pictures are redrawn only if you ask.
+      reads the kind that it was trained on. A benchmark's pictures are redrawn only if you ask.
     task: Which task to take from a folder that holds several. Data of another task is an error.
       A dataset of your own simulator or puzzle needs it, as for `draw_problems`.
     count: If above 0, the most problems to return. An interleaved dataset is read only that far.
@@ -127,6 +127,8 @@ def iter_problems(
     problems = _read_split(folder, file, frames, task)
   elif folder := _tfds_folder(source, name):
     problems = _read_tfds(folder, "test", frames)
+  elif public := hard_benchmarks.read_hard_benchmarks(source, name, frames):
+    problems = public
   elif splits := interleaved_files(source, frames, rules):
     rows = interleaved.Dataset(_files_to_score(source, splits), skip_broken, rules).in_order()
     return itertools.chain(_check_task([next(rows)], name, path), rows)
@@ -221,9 +223,10 @@ def with_art(problems: Sequence[Problem], art: str) -> list[Problem]:
 def default_frames(path: str | os.PathLike[str], trained_on: str | None) -> str | None:
   """Returns the kind of frames that the model was trained on, or None to use the data's own.
 
-  VSP always gives None, because its test is defined on its own images.
+  VSP and DiffThinker always give None, because their tests are defined on their own images.
   """
-  if benchmarks.vsp_levels(epath.Path(path).expanduser()):
+  source = epath.Path(path).expanduser()
+  if benchmarks.vsp_levels(source) or hard_benchmarks.diffthinker_sets(source):
     return None
   return trained_on or None
 

@@ -20,6 +20,7 @@ from mvot_jax.environments.grid_world import (
   manhattan,
   views_of_free_cell,
 )
+from mvot_jax.environments.reader import reading
 from mvot_jax.episode import Cell, Frame
 from mvot_jax.task import Problem
 
@@ -52,6 +53,11 @@ class Lake(World):
     goal = only_cell("goal", [cell for cell, ground in terrain.items() if ground == "G"])
     holes = frozenset(cell for cell, ground in terrain.items() if ground == "H")
     return cls(size=size, start=start, goal=goal, holes=holes)
+
+  @classmethod
+  def from_foreign(cls, image: Frame, start: str) -> Self:
+    size, blocked, first, goal = reading.read_block_maze(image, start)
+    return cls(size=size, start=first, goal=goal, holes=frozenset(blocked))
 
   @classmethod
   def cell_views(cls) -> Iterator[CellView]:

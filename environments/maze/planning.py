@@ -21,6 +21,7 @@ from mvot_jax.environments.grid_world import (
 )
 from mvot_jax.environments.maze import rules
 from mvot_jax.environments.maze.art import planning_tile
+from mvot_jax.environments.reader import reading
 from mvot_jax.episode import Cell, Frame
 
 # The shares of perfect mazes that lose some walls, and that gain some.
@@ -68,6 +69,11 @@ class Labyrinth(World):
     goal = only_cell("goal", [cell for cell, (_, is_goal) in terrain.items() if is_goal])
     passages = rules.passages_between({cell: walls for cell, (walls, _) in terrain.items()})
     return cls(size=size, start=start, goal=goal, passages=passages)
+
+  @classmethod
+  def from_foreign(cls, image: Frame, start: str) -> Self:
+    size, walls, first, goal = reading.read_line_maze(image, start)
+    return cls(size=size, start=first, goal=goal, passages=rules.passages_between(walls))
 
   @classmethod
   def cell_views(cls) -> Iterator[CellView]:

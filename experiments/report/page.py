@@ -249,10 +249,18 @@ def _list_values(scores: Scores, results: Sequence[Result]) -> dict[str, Any]:
 
 
 def _plan_values(scores: Scores, results: Sequence[Result]) -> dict[str, Any]:
-  return {"table": _plan_table(scores), "by_length": plot_by_length({"model": [scores]})}
+  rule, by_length = results[0].problem.definition.scoring_rule, plot_by_length({"model": [scores]})
+  return {"table": _plan_table(scores), "by_length": by_length, "rule": rule}
+
+
+def _solution_values(scores: Scores, results: Sequence[Result]) -> dict[str, Any]:
+  row = {"Problems": scores["count"], "Accuracy": _read_share(scores, "accuracy")}
+  note = " ".join(results[0].problem.definition.describe_metrics(scores))
+  return {"table": Table("scores", "Scores", f"In per cent, with its 95% interval. {note}", [row])}
 
 
 _PAGES = {
+  "solve": _Page("report/solutions", _solution_values, _describe_plan),
   "list": _Page("report/report", _list_values, _describe_frames),
   "plan": _Page("report/plans", _plan_values, _describe_plan),
   "trace": _Page(

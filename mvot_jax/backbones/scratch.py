@@ -12,8 +12,8 @@ from mvot_jax.backbones.base import Backbone, Index, ModelFiles, Tokenizers, Wei
 from mvot_jax.checkpoints import folders, tensors, vq_files, weight_files
 from mvot_jax.io import files
 from mvot_jax.model import lora
+from mvot_jax.model.canvas_config import BoxConfig, LocalConfig
 from mvot_jax.model.config import CoupledConfig, GridConfig, TransformerConfig
-from mvot_jax.model.local_config import LocalConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.network import Network
 from mvot_jax.sequences.processor import Processor
@@ -33,6 +33,7 @@ _CONFIGS = {
   "window": GridConfig,
   "coupled": CoupledConfig,
   "local": LocalConfig,
+  "boxes": BoxConfig,
 }
 
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from mvot_jax.checkpoints.tensors import tensor_shapes
 from mvot_jax.episode import Episode, Image
+from mvot_jax.model.canvas_config import BOX_PAIRS, BoxConfig, LocalConfig
 from mvot_jax.model.config import SPATIAL_PAIRS, CoupledConfig, GridConfig, TransformerConfig
-from mvot_jax.model.local_config import LocalConfig
 from mvot_jax.sequences import contexts
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.tokenizers.text import CELL, PieceTokenizer
@@ -26,6 +26,7 @@ _AIM_BIAS, _AIM_SCALE = 4.0, 0.3  # On those channels, position starts out outwe
 _NEIGHBOURS = ((0, 0), (-1, 0), (1, 0), (0, -1), (0, 1))
 _WINDOW_BIAS, _WINDOW_SCALE = 6.0, 0.1
 _STEP_BIAS = 6.0
+_UNIT_PAIRS = ((1, 1, 0, 0), (0, 0, 1, 1), (0, 1, 0, 1))  # The pairs on which a unit's cells agree.
 _MATCH_SCALE, _MATCH_OUTPUT_SCALE = 2.0, 20.0
 # The slow frequency makes near cells alike, and the fast one tells them apart.
 _COORDINATE_FREQUENCIES = 2 * np.pi / np.array([11, 3.7])
@@ -98,6 +99,8 @@ def _aim_for_method(
   if isinstance(config, CoupledConfig):
     _aim_heads_in_a_window(tensors, config, follows_lists=False)
     _aim_heads_at_steps(tensors, config)
+  elif isinstance(config, BoxConfig):
+    _aim_heads_at_units(tensors, config)
   elif isinstance(config, LocalConfig):  # A cell of the canvas has its own code already.
     _aim_heads_in_a_window(tensors, config, follows_lists=False, neighbours=_NEIGHBOURS[1:])
   elif isinstance(config, GridConfig):
@@ -204,6 +207,18 @@ def _aim_heads_in_a_window(
       name = f"model.layers.{layer}.self_attn.{norm}"
       tensors[f"{name}.bias"][head, spatial] = _WINDOW_BIAS * direction
       tensors[f"{name}.weight"][head, spatial] = _WINDOW_SCALE
+
+
+def _aim_heads_at_units(tensors: _Tensors, config: BoxConfig) -> None:
+  """Aims three heads of each of the first layers at a cell's row, column and box in the frame."""
+  half = config.head_dim // 2
+  spatial = np.r_[:BOX_PAIRS, half : half + BOX_PAIRS]
+  for layer in range(min(2, config.num_hidden_layers)):
+    for head, pairs in zip(range(config.num_attention_heads), _UNIT_PAIRS, strict=False):
+      for norm, on_canvas in (("q_norm", -1), ("k_norm", 1)):
+        name = f"model.layers.{layer}.self_attn.{norm}"
+        tensors[f"{name}.bias"][head, :BOX_PAIRS] = _WINDOW_BIAS * np.r_[pairs, on_canvas]
+        tensors[f"{name}.weight"][head, spatial] = _WINDOW_SCALE
 
 
 def _aim_heads_at_steps(tensors: _Tensors, config: CoupledConfig) -> None:

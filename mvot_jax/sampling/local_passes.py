@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mvot_jax.model import hardware
+from mvot_jax.model.canvas_config import CanvasPosition, LocalConfig
 from mvot_jax.model.config import NO_CELL
-from mvot_jax.model.local_config import LocalConfig, LocalPosition
 from mvot_jax.model.ops import MASKED, Heads
 from mvot_jax.model.transformer import Transformer
 from mvot_jax.sampling.choice import chosen_log_probs
@@ -61,7 +61,7 @@ def next_words(
     indices: Each one's index among all the tokens, or 0 in the padding.
     counts: How often each code is in the latest frame of the context.
   """
-  at = LocalPosition.unpack(config.positions(words))
+  at = CanvasPosition.unpack(config.positions(words))
   frame_time = jnp.sum(at.frames < at.frames[:, -1:], axis=1, keepdims=True)
   positions = at._replace(index=indices, time=at.time - frame_time).pack()
   sees_words = config.window_mask(positions, positions) & np.tri(words.shape[1], dtype=bool)
@@ -123,7 +123,7 @@ def next_codes(
 
 
 def _positions(*fields: Array | np.ndarray | int) -> Array:
-  return LocalPosition(*map(jnp.asarray, fields)).pack()
+  return CanvasPosition(*map(jnp.asarray, fields)).pack()
 
 
 def _split_softmax(scores: Sequence[Array], bias: Array, q: Heads) -> list[Array]:

@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 
 from mvot_jax.io import hosts
 from mvot_jax.model import hardware
-from mvot_jax.model.local_config import LocalConfig
+from mvot_jax.model.canvas_config import LocalConfig
 from mvot_jax.sampling import local_passes
 from mvot_jax.sampling.decode_loop import ShardedWeights, Skeleton
 from mvot_jax.sampling.local_passes import NO_CODE
@@ -133,7 +133,7 @@ class LocalSampler:
   def _split_at_latest_frame(
     self, context: Int[np.ndarray, " S"], words: Sequence[int], indices: Sequence[int]
   ) -> tuple[Int[np.ndarray, " N"], tuple[int, ...]]:
-    """Returns the codes of a context's latest frame, and the tokens up to the separator after it."""
+    """Returns the codes of a context's latest frame, and the tokens up to the separator."""
     if self._config.end_image not in words:
       return context[:0], tuple(words[:-1])
     end = len(words) - 1 - words[::-1].index(self._config.end_image)

@@ -11,7 +11,7 @@ import PIL.Image
 
 from mvot_jax.episode import Episode, Image, Latent, Part, Text, last_image, words_of
 from mvot_jax.model import hardware, sharding
-from mvot_jax.model.local_config import LocalConfig
+from mvot_jax.model.canvas_config import LocalConfig
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.decode_loop import ShardedWeights
 from mvot_jax.sampling.local_sampler import LocalSampler
@@ -20,7 +20,8 @@ from mvot_jax.sampling.speculative import Transitions
 from mvot_jax.sampling.trace import Step, Trace, collect_steps, make_trace
 from mvot_jax.sequences import methods
 from mvot_jax.sequences.batch import round_up
-from mvot_jax.sequences.processor import ImageLike, Processor, encode_image, latent_vectors
+from mvot_jax.sequences.processor import Processor, latent_vectors
+from mvot_jax.sequences.prompts import ImageLike, encode_image
 from mvot_jax.tokenizers.vocabulary import CODE, Grammar, make_grammar
 
 _SHORT_CACHE = 256

@@ -1,9 +1,9 @@
 """The `Trace` of what a model wrote and drew, and its rendering as a filmstrip or an animation."""
 
 import dataclasses
-import functools
 import importlib.util
 import io
+import itertools
 import os
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +19,8 @@ from PIL import ImageDraw, ImageFont, ImageOps
 from mvot_jax.episode import Episode, Frame, Image, Text
 from mvot_jax.io import image_files
 from mvot_jax.sequences.processor import Processor
+from mvot_jax.sequences.prompts import AS_READ
+from mvot_jax.splits import spread
 from mvot_jax.task import Outcome
 
 Panel = tuple[Frame, str]  # A frame, and the words above it.
@@ -29,6 +31,8 @@ _COLUMNS = 8
 _LINE_CHARACTERS, _FOOTER_CHARACTERS = 27, 400
 _FONT = "mpl-data/fonts/ttf/DejaVuSans.ttf"
 _FRAME_MS, _LAST_FRAME_MS = 700, 2500
+_GIF_MS, _SHORTEST_FRAME_MS = 30_000, 30  # A long trace plays faster, to end in about this time.
+_MOST_FRAMES = 46  # With two panels of the given picture, these fill six rows.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -102,19 +106,30 @@ class Trace:
     """The first image of the prompt, or None if the prompt has no image."""
     return next(self._given_images(), None)
 
+  @property
+  def as_read(self) -> Frame | None:
+    """What the reader made of a picture in other people's art, or None if it was not needed."""
+    draw = self.episode.notes.get(AS_READ)
+    return draw() if draw else None
+
   def filmstrip(self) -> Frame:
-    """Returns one image of the given images, each frame under its words, and the answer."""
-    return _draw_filmstrip(self._panels(), self._describe_answer())
+    """Returns one image of the given images, each frame under its words, and the answer.
+
+    Of a trace with over 46 frames, it shows an even sample that includes the last.
+    """
+    footer, steps = self._describe_answer(), self.steps
+    if len(steps) > _MOST_FRAMES:
+      steps = tuple(spread(steps[::-1], _MOST_FRAMES)[::-1])
+      footer += f" {len(steps)} of the {len(self.steps):,} frames are shown."
+    return _draw_filmstrip([*self._given_panels(), *map(_step_panel, steps)], footer, self._side())
 
   def save(self, path: str | os.PathLike[str]) -> None:
-    """Writes the filmstrip to a `.png`, or an animation to a `.gif`."""
+    """Writes the filmstrip to a `.png`, or an animation of every frame to a `.gif`."""
     target = epath.Path(path).expanduser()
     suffix = target.suffix.lower()
     if suffix not in (".png", ".gif"):
       raise ValueError(f"{path}: a trace is saved as .png or .gif")
-    data = (
-      self._repr_png_() if suffix == ".png" else _draw_gif(self._panels(), self._describe_answer())
-    )
+    data = self._repr_png_() if suffix == ".png" else self._gif()
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_bytes(data)
 
@@ -132,9 +147,31 @@ class Trace:
       if isinstance(part, Image) and part.source is not None:
         yield part.pixels
 
-  def _panels(self) -> list[Panel]:
-    given = [(image, "Given") for image in self._given_images()]
-    return [*given, *map(_step_panel, self.steps)]
+  def _given_panels(self) -> list[Panel]:
+    panels = [(image, "Given") for image in self._given_images()]
+    return panels if self.as_read is None else [*panels, (self.as_read, "As it was read")]
+
+  def _side(self) -> int:
+    """Returns a panel's width in pixels, which is doubled if a drawn frame is large."""
+    later = [frame for frame, _ in self._given_panels()[1:]] + [x.image for x in self.steps[:1]]
+    return 2 * _PANEL_SIDE if any(len(x) > _LARGE_FRAME for x in later) else _PANEL_SIDE
+
+  def _gif(self) -> bytes:
+    """Returns a GIF of one panel at a time. A frame is rendered only when its turn comes."""
+    given, side = self._given_panels(), self._side()
+    count = len(given) + len(self.steps)
+    panels = itertools.chain(given, map(_step_panel, self.steps))
+    stills = [
+      _to_palette(_draw_filmstrip([panel], self._describe_answer() * (number == count), side))
+      for number, panel in enumerate(panels, 1)
+    ] or [_to_palette(_draw_filmstrip([], self._describe_answer(), side))]
+    size = max(still.size for still in stills)
+    first, *rest = (still if still.size == size else _on_white(still, size) for still in stills)
+    pace = np.clip(_GIF_MS // len(stills), _SHORTEST_FRAME_MS, _FRAME_MS).item()
+    durations = [pace] * len(rest) + [_LAST_FRAME_MS]
+    buffer = io.BytesIO()
+    first.save(buffer, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
+    return buffer.getvalue()
 
   def _describe_answer(self) -> str:
     if self.answer is None:
@@ -183,11 +220,10 @@ def _step_panel(step: Step) -> Panel:
   return step.image, f"{step.text} {step.caption}"
 
 
-def _draw_filmstrip(panels: Sequence[Panel], footer: str, side: int = 0) -> Frame:
+def _draw_filmstrip(panels: Sequence[Panel], footer: str, side: int = _PANEL_SIDE) -> Frame:
   """Renders the panels in rows, each `side` pixels wide, with a line of text below them."""
   columns = max(1, min(len(panels), _COLUMNS))
   rows = -(-len(panels) // _COLUMNS)
-  side = side or _panel_side(panels)
   tallest = max((frame.shape[0] / frame.shape[1] for frame, _ in panels), default=1)
   height = max(_GAP, round(side * min(1, tallest)))
   stride_x, stride_y = side + _GAP, height + _TEXT_HEIGHT + _GAP
@@ -199,6 +235,7 @@ def _draw_filmstrip(panels: Sequence[Panel], footer: str, side: int = 0) -> Fram
     lines = textwrap.fill(words, _LINE_CHARACTERS, max_lines=2, placeholder="...")
     draw.text((x, y - 4), lines, "black", font, anchor="ld", spacing=2)
     image = PIL.Image.fromarray(frame)
+    image = image.reduce(max(1, min(image.size) // (2 * side)))  # Lanczos is slow on large frames.
     sheet.paste(ImageOps.contain(image, (side, height), PIL.Image.Resampling.LANCZOS), (x, y))
   footer = textwrap.shorten(footer, _FOOTER_CHARACTERS, placeholder="...")
   font_size = 20 * min(1, (sheet.width - 2 * _GAP) / max(_load_font(20).getlength(footer), 1))
@@ -206,24 +243,12 @@ def _draw_filmstrip(panels: Sequence[Panel], footer: str, side: int = 0) -> Fram
   return np.asarray(sheet)
 
 
-def _draw_gif(panels: Sequence[Panel], footer: str) -> bytes:
-  """Returns a GIF that shows one panel at a time, with a line of text below the last."""
-  draw = functools.partial(_draw_filmstrip, side=_panel_side(panels))
-  stills = [*(draw([panel], "") for panel in panels[:-1]), draw(panels[-1:], footer)]
-  size = max(still.shape[1::-1] for still in stills)
-  first, *rest = (
-    ImageOps.pad(PIL.Image.fromarray(x), size, color="white", centering=(0, 0)) for x in stills
-  )
-  durations = [_FRAME_MS] * len(rest) + [_LAST_FRAME_MS]
-  buffer = io.BytesIO()
-  first.save(buffer, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
-  return buffer.getvalue()
+def _to_palette(still: Frame) -> PIL.Image.Image:
+  return PIL.Image.fromarray(still).quantize(method=PIL.Image.Quantize.FASTOCTREE)
 
 
-def _panel_side(panels: Sequence[Panel]) -> int:
-  """Returns a panel's width in pixels, which is doubled if a drawn frame is large."""
-  is_large = any(len(frame) > _LARGE_FRAME for frame, _ in panels[1:])
-  return 2 * _PANEL_SIDE if is_large else _PANEL_SIDE
+def _on_white(still: PIL.Image.Image, size: tuple[int, int]) -> PIL.Image.Image:
+  return ImageOps.pad(still.convert("RGB"), size, color="white", centering=(0, 0))
 
 
 def _load_font(size: int) -> ImageFont.FreeTypeFont:

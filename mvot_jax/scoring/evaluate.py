@@ -36,6 +36,7 @@ from mvot_jax.tokenizers.text import UnfamiliarInputError
 
 _NO_TRACE = Trace(steps=(), ending="", answer=None, passes=0)
 _MAX_FIRST_REFUSALS = 12  # If so many from all over the data are refused, no more are tried.
+_MOST_KEPT_CODES = 2**15  # A longer trace is not kept whole, once it is scored.
 _PROGRESS_VERSION = 1
 _SECONDS_BETWEEN_WRITES = 1
 _PART_CLASSES: dict[str, Any] = {kind.__name__: kind for kind in (Text, Image, Latent)}
@@ -96,10 +97,23 @@ def evaluate_problems(
   total = len(saved) + len(indices)
   with contextlib.closing(progress) if progress else contextlib.nullcontext():
     for index, trace in tqdm(traces, "reasoning", total, leave=False, disable=None):
-      if progress and index not in saved:
+      is_long = sum(step.codes.size for step in trace.steps) > _MOST_KEPT_CODES
+      # Such a trace would take longer to write down than to draw again in parallel.
+      if progress and index not in saved and not (is_long and model.draw == "parallel"):
         progress.add(index, trace)
-      results[index] = score(problems[index], trace)
+      result = score(problems[index], trace)
+      results[index] = _without_tokens(result) if is_long and not result.problem.episode else result
   return [results[index] for index in range(len(problems))]
+
+
+def _without_tokens(result: Result) -> Result:
+  """Returns a result whose trace keeps its steps, in a twentieth of the memory."""
+  steps = tuple(
+    dataclasses.replace(step, codes=step.codes.astype(np.min_scalar_type(step.codes.max())))
+    for step in result.trace.steps
+  )
+  empty = {"episode": _NO_TRACE.episode, "token_log_probs": _NO_TRACE.token_log_probs}
+  return dataclasses.replace(result, trace=dataclasses.replace(result.trace, steps=steps, **empty))
 
 
 def evaluate_teacher_forced(model: Model, problems: Sequence[Problem]) -> list[Result]:
@@ -165,7 +179,8 @@ def _make_prompts(
 
 
 def _make_prompt(model: Model, problem: Problem) -> Episode:
-  return model.prompt(problem.given_images, problem.actions, mission=problem.mission)
+  images, actions = problem.given_images, problem.actions
+  return model.prompt(images, actions, mission=problem.mission, start=problem.start)
 
 
 def _cell_reader(model: Model, problems: Sequence[Problem]) -> CellReader | None:

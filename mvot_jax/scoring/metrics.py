@@ -133,8 +133,9 @@ def describe_benchmark(problems: Sequence[Problem]) -> dict[str, Any]:
   Training on fresh problems may leak those unless they are held out. With no benchmark the result
   is empty, and a mix of benchmarks raises ValueError.
   """
-  if len({problem.benchmark for problem in problems}) > 1:
-    raise ValueError("the data holds both VSP and VPRL, whose rules differ; name the folder of one")
+  if len(names := list(dict.fromkeys(problem.benchmark for problem in problems))) > 1:
+    both = " and ".join(name or "other problems" for name in names)
+    raise ValueError(f"the data holds both {both}, whose rules differ; name the folder of one")
   if not problems[0].benchmark:
     return {}
   in_train = sum(problem.split == "train" for problem in problems)

@@ -1,30 +1,25 @@
-"""The `Processor`, which turns problems into episodes and episodes into tokens, and its prompts."""
+"""The `Processor`, which turns problems into episodes and episodes into tokens."""
 
 import dataclasses
 import functools
 import itertools
 import math
 import operator
-import os
-import typing
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import PIL.Image
-from etils import epath
 from jaxtyping import Float
 
 from mvot_jax.environments.simulator import ListTask
-from mvot_jax.episode import Episode, Frame, Image, Latent, Text, last_image, words_of
-from mvot_jax.io import image_files
+from mvot_jax.episode import Episode, Image, Latent, Text, last_image, words_of
 from mvot_jax.sequences import contexts, methods
 from mvot_jax.sequences.contexts import ContextPolicy, Separator
 from mvot_jax.sequences.methods import Lengths, Method, MVoT, describe_cell
 from mvot_jax.task import Problem, Task, Wording
-from mvot_jax.tokenizers.codec import Codes, FrameCodec, UnfamiliarPictureError, check_codes
-from mvot_jax.tokenizers.text import TextTokenizer, UnfamiliarInputError
+from mvot_jax.tokenizers.codec import Codes, FrameCodec, check_codes
+from mvot_jax.tokenizers.text import TextTokenizer
 from mvot_jax.tokenizers.vocabulary import SEQUENTIAL, ImageFormat, Vocabulary, image_format_named
 
 _STEP_TOKENS = 256  # A step's length, where neither a task's sentences nor its data give one.
@@ -32,7 +27,6 @@ _MIN_TEXT_TOKENS = 24
 _NO_TASK = ListTask("", Wording(instruction="", actions={}, ending=""), max_actions=0)
 
 Encode = Callable[[Image], Codes]
-ImageLike = Frame | PIL.Image.Image | str | os.PathLike[str] | Callable[[], Frame]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -273,64 +267,6 @@ class Processor:
   def _text_tokens(self, text: str, sampled: Sequence[int] | None) -> Sequence[int]:
     """Returns the sampled ids if they still spell the text, and else the text's encoding."""
     return sampled if sampled and self.text.decode(sampled) == text else self.text.encode(text)
-
-
-def make_prompt(
-  processor: Processor,
-  image: ImageLike | Sequence[ImageLike],
-  actions: str | Sequence[str],
-  positions: int,
-  mission: str = "",
-) -> Episode:
-  """Returns the prompt for a user's image and actions, or refuses what the model cannot read."""
-
-  def check_fits(needed: int, error: type[ValueError]) -> None:
-    if needed >= positions and processor.sees_prompt:
-      raise error(
-        f"the prompt and its first frames need {needed} positions; the model has {positions}"
-      )
-
-  task = processor.task.with_mission(mission)
-  names = task.read_actions(actions)
-  if task.is_free_form:
-    images: Any = image if isinstance(image, list | tuple) else [image]
-    prompt = task.prompt(names, *(encode_image(processor, each) for each in images))
-    check_fits(len(processor.context_tokens(prompt)), UnfamiliarInputError)
-    return prompt
-  if isinstance(image, list | tuple) and (not image or np.ndim(image[0]) != 2):
-    raise ValueError("this model takes one picture; only those of interleaved data take a list")
-  text_tokens = len(processor.text.encode(task.prompt_text(names)))
-  frames = 2 if processor.draws else 1
-  check_fits(text_tokens + frames * processor.frame_length, ValueError)
-  first = encode_image(processor, typing.cast(ImageLike, image), redraw=True)
-  needed = frames * math.prod(processor.code_shape(first))
-  if needed >= positions:  # A model with a window takes larger grids than it was trained on.
-    raise UnfamiliarPictureError(
-      f"frames of this grid need over {needed} positions; the model has {positions}"
-    )
-  return task.prompt(names, first)
-
-
-def encode_image(processor: Processor, image: ImageLike, redraw: bool = False) -> Image:
-  """Returns a user's image as an `Image` with codes. An image given as a function stays lazy.
-
-  With `redraw`, the task may first render the cells of its grid again, as they looked in training.
-  """
-  if isinstance(image, str | os.PathLike):
-    pixels = image_files.read_picture(epath.Path(image).expanduser())
-  else:
-    pixels = image_files.as_frame(image() if callable(image) else image)
-  codec = processor.images
-  grid = codec.quantizer.find_grid(codec.resize(pixels)) if redraw and codec.sizes else None
-  if grid is None:
-    codes = codec.encode_frame(pixels)
-  else:
-    redrawn = processor.task.redraw(grid.crop, codec.quantizer.decode_frame(grid.codes), grid.size)
-    codes = (
-      codec.pad(grid.codes) if redrawn is None else codec.encode_known_frame(redrawn, grid.size)
-    )
-  size = len(codes) if codec.is_unpadded else None
-  return Image(image if callable(image) else pixels, codes=codes, size=size)
 
 
 def latent_vectors(episode: Episode) -> list[Float[np.ndarray, " D"]]:

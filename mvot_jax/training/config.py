@@ -9,8 +9,8 @@ from mvot_jax.data.batches import RowSettings
 from mvot_jax.environments import grid
 from mvot_jax.io import plugins
 from mvot_jax.model import quantization, sharding
+from mvot_jax.model.canvas_config import BoxConfig, LocalConfig
 from mvot_jax.model.config import CoupledConfig, GridConfig, TransformerConfig
-from mvot_jax.model.local_config import LocalConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.options import Options, option, section
 from mvot_jax.sequences import contexts, methods
@@ -86,6 +86,7 @@ class NewModelConfig(Options):
   coupled_steps: bool = option(
     False, "With a window: the nth action and the nth step of the trace share a position."
   )
+  boxes: bool = option(False, "For Sudoku: place a cell by its row, its column and its box.")
 
   def __post_init__(self) -> None:
     super().__post_init__()
@@ -114,7 +115,8 @@ class NewModelConfig(Options):
     sizes = {**dataclasses.asdict(plain), "window": self.window, **tokens}
     if has_canvas:
       sizes["max_position_embeddings"] = self.positions or _LOCAL_POSITIONS
-      return LocalConfig(**sizes, end_image=vocabulary.end_image, sep=vocabulary.sep)
+      kind = BoxConfig if self.boxes else LocalConfig
+      return kind(**sizes, end_image=vocabulary.end_image, sep=vocabulary.sep)
     if self.coupled_steps:
       return CoupledConfig(**sizes, step_tokens=tuple(step_tokens))
     return GridConfig(**sizes)
@@ -265,6 +267,8 @@ class TrainConfig(Options):
       raise ValueError("a window needs end_rows, and no lossy_codes")
     if self.reasoning.has_canvas and self.new_model.coupled_steps:
       raise ValueError("coupled_steps is for a model that draws code by code")
+    if self.new_model.boxes and not (self.reasoning.has_canvas and self.new_model.window):
+      raise ValueError("boxes needs a window and --draw=parallel; or else give --noboxes")
     if self.optimization.optimizer == "muon" and (self.loop.remat or not self.tuning.full_finetune):
       raise ValueError("remat and adapters need --optimizer=adamw or adam")
 

@@ -73,8 +73,8 @@ def new_model(
     draw: "sequential" draws a frame code by code, as the paper does; "parallel", in one pass.
     settings: These flags of `mvot train`: `width`, `layers`, `heads`, `seed`, `number_steps`,
       `max_codes`, `lossy_codes`, `largest_size`, `end_rows`, `window`, `positions`,
-      `picture_side`, `aimed_heads`, `codebook_embeddings`, `coordinate_tokens` and
-      `coupled_steps`.
+      `picture_side`, `aimed_heads`, `codebook_embeddings`, `coordinate_tokens`,
+      `coupled_steps` and `boxes`.
   """
   problems = list(problems)
   if not problems:
@@ -127,6 +127,7 @@ def for_source(source: Source, config: TrainConfig, own: Replacements = Replacem
     codebook_embeddings=options.codebook_embeddings,
     coordinate_tokens=options.coordinate_tokens,
     coupled_steps=options.coupled_steps,
+    boxes=options.boxes,
     window=bool(options.window),
     end_rows=images.padding.end_rows,
     number_steps=processor.task.numbered,

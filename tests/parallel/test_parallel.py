@@ -52,7 +52,9 @@ def test_each_old_code_predicts_the_code_that_replaces_it(plain, rooms):
   episode, first = plain.episode(rooms[0]), plain.code_ids.start
   leaf = make_row(plain.processor, episode, [1]).branches[0].frame
   old, new = (plain.processor.codes(episode.trace[at]).ravel() + first for at in (1, 3))
-  pairs = [x for x in zip(leaf.inputs, leaf.tokens[1:], strict=True) if first <= x[1] < plain.code_ids.stop]
+  pairs = [
+    x for x in zip(leaf.inputs, leaf.tokens[1:], strict=True) if first <= x[1] < plain.code_ids.stop
+  ]
   assert pairs == list(zip(old, new, strict=True)) and (old != new).any()
 
 
@@ -61,7 +63,9 @@ def test_no_frame_reads_its_own_codes(plain, rooms, context):
   model = plain.with_method(context=context)
   episode = model.episode(rooms[0]).before(4)
   frame = episode.parts[-1]
-  other = mvot_jax.Image(None, frame.caption, generated=True, codes=0 * model.processor.codes(frame))
+  other = mvot_jax.Image(
+    None, frame.caption, generated=True, codes=0 * model.processor.codes(frame)
+  )
   batch = model.pack([episode, episode.before(-1).then(other)])
   np.testing.assert_array_equal(*batch.tokens)
   assert (batch.targets[0] != batch.targets[1]).any()
@@ -115,7 +119,13 @@ def test_local_passes_give_the_log_probs_of_whole_frames(windowed, mazes, contex
     episode = model.episode(maze)
     ragged = rng.integers(3, size=(maze.size, maze.size + 1))
     odd = episode.before(3).then(mvot_jax.Image(codes=ragged))
-    starts += [episode.before(2), episode.before(3), episode.before(5), odd, odd.then(episode.parts[2])]
+    starts += [
+      episode.before(2),
+      episode.before(3),
+      episode.before(5),
+      odd,
+      odd.then(episode.parts[2]),
+    ]
   traces = generate(model, starts, max_parts=1)
   batch = model.pack([trace.episode for trace in traces])
   sampled = np.concatenate([trace.token_log_probs for trace in traces])

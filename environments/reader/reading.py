@@ -1,0 +1,189 @@
+"""Reading a picture into cells: the likeliest grid, what each cell shows, and which marker starts.
+
+Nothing here searches for a way. A picture that the network is unsure of is refused.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from jaxtyping import Float, Int
+from PIL import Image, ImageColor
+
+from mvot_jax.environments import grid
+from mvot_jax.environments.reader import network
+from mvot_jax.environments.reader.lattice import Lattice, guess_lattices
+from mvot_jax.environments.reader.network import Kind
+from mvot_jax.episode import Cell, Frame
+from mvot_jax.tokenizers.codec import UnfamiliarPictureError
+
+_Reading = TypeVar("_Reading")
+_Logits = Float[np.ndarray, "R C outputs"]
+
+_MAZE_SIZES = range(3, grid.MAX_SIZE + 1)
+_MOST_PIXELS = 1600  # A picture with a longer side is reduced first, to bound the time.
+_LEAST_FIT = 0.7  # The mean probability that a cell lies where the grid says.
+_SURE = 1.0  # The least size of a logit that is believed.
+_SIDES = {"top": (0, 1), "bottom": (0, -1), "left": (1, 1), "right": (1, -1)}  # Axis, direction.
+_MARKER_LEVELS = 50  # A marker's pixels differ from the usual cell's by more than this.
+_CLEARLY_NEARER = 0.75
+
+
+class Maze(NamedTuple):
+  """What a picture of a maze shows.
+
+  Attributes:
+    walls: For a line maze, the sides of each cell that have a wall. For a block maze, only the
+      cells that are walls, each with all four sides.
+  """
+
+  size: int
+  walls: Mapping[Cell, Sequence[str]]
+  start: Cell
+  goal: Cell
+
+
+class _Unsure(Exception):
+  """The cells of one grid make no clear problem."""
+
+
+def read_line_maze(picture: Frame, start: str) -> Maze:
+  """Reads a maze with walls between its cells, and two markers or two gaps in its outer wall."""
+  picture = _reduced(picture)
+  lattice, (walls, ends) = _read(picture, network.LINES, _MAZE_SIZES, _lines_and_ends, "line maze")
+  return Maze(lattice.size, walls, *_start_and_goal(picture, lattice, ends, start))
+
+
+def read_block_maze(picture: Frame, start: str) -> Maze:
+  """Reads a grid of light free cells and darker blocked ones, with two markers."""
+  picture, name = _reduced(picture), "grid of free and blocked cells"
+  lattice, (walls, ends) = _read(picture, network.BLOCKS, _MAZE_SIZES, _blocks_and_ends, name)
+  return Maze(lattice.size, walls, *_start_and_goal(picture, lattice, ends, start))
+
+
+def read_sudoku(picture: Frame) -> Int[np.ndarray, " 81"]:
+  """Reads the digits of a printed Sudoku, row by row, with 0 for an empty cell."""
+  return _read(_reduced(picture), network.DIGITS, [9], _digits, "Sudoku")[1]
+
+
+def _reduced(picture: Frame) -> Frame:
+  return np.asarray(Image.fromarray(picture).reduce(-(-max(picture.shape) // _MOST_PIXELS)))
+
+
+def _read(
+  picture: Frame,
+  kind: Kind,
+  sizes: Sequence[int],
+  interpret: Callable[[_Logits], _Reading],
+  name: str,
+) -> tuple[Lattice, _Reading]:
+  """Returns the best-fitting grid whose cells make a clear problem, and that problem."""
+  fits = []
+  for lattice in guess_lattices(picture, sizes):
+    logits = kind.logits(picture, lattice)
+    fit = np.mean(1 + np.tanh(logits[:, 0] / 2)) / 2
+    if fit >= _LEAST_FIT:
+      fits.append((fit, lattice, logits[:, 1:].reshape(lattice.size, lattice.size, -1)))
+  causes = []
+  for _, lattice, logits in sorted(fits, key=lambda each: -each[0]):
+    try:
+      return lattice, interpret(logits)
+    except _Unsure as cause:
+      causes.append(f"sees a {name} of {lattice.size} x {lattice.size} cells, but {cause}")
+  raise UnfamiliarPictureError(f"the reader {causes[0] if causes else f'finds no {name}'}")
+
+
+def _lines_and_ends(logits: _Logits) -> tuple[dict[Cell, list[str]], list[Cell]]:
+  sides, size = logits[..., :4].copy(), len(logits)
+  up, down, left, right = np.moveaxis(sides, -1, 0)
+  up[1:] = down[:-1] = (up[1:] + down[:-1]) / 2
+  left[:, 1:] = right[:, :-1] = (left[:, 1:] + right[:, :-1]) / 2
+  _check_sure(np.abs(down[:-1]), "the wall below")
+  _check_sure(np.abs(right[:, :-1]), "the wall to the right of")
+  _check_sure(np.abs(logits[..., 4]), "a marker in")
+  walls = {
+    cell: [side for side, logit in zip(grid.MOVES, sides[cell], strict=True) if logit > 0]
+    for cell in grid.cells(size)
+  }
+  gaps = [
+    cell
+    for cell in walls
+    for side, to in grid.neighbours(cell)
+    if side not in walls[cell] and not grid.inside(to, size)
+  ]
+  markers = _cells_where(logits[..., 4] > 0)
+  return walls, _two_ends(gaps if not markers and len(set(gaps)) == 2 else markers)
+
+
+def _blocks_and_ends(logits: _Logits) -> tuple[dict[Cell, list[str]], list[Cell]]:
+  kinds = _likeliest(logits, "what is in")
+  walls = {cell: list(grid.MOVES) for cell in _cells_where(kinds == 1)}
+  return walls, _two_ends(_cells_where(kinds == 2))
+
+
+def _digits(logits: _Logits) -> Int[np.ndarray, " 81"]:
+  digits = _likeliest(logits, "the digit in").ravel()
+  if not digits.any():
+    raise _Unsure("no digit")
+  return digits
+
+
+def _likeliest(logits: _Logits, subject: str) -> Int[np.ndarray, "R C"]:
+  """Returns each cell's class, if one is likely and well ahead of the others."""
+  second, best = np.moveaxis(np.sort(logits)[..., -2:], -1, 0)
+  _check_sure(np.minimum(best + _SURE, (best - second) / 2), subject)
+  return logits.argmax(axis=-1)
+
+
+def _check_sure(margins: Float[np.ndarray, "R C"], subject: str) -> None:
+  if doubtful := _cells_where(margins < _SURE):
+    raise _Unsure(f"is unsure of {subject} the cell {list(doubtful[0])}")
+
+
+def _cells_where(mask: np.ndarray) -> list[Cell]:
+  return [(row, column) for row, column in np.argwhere(mask).tolist()]
+
+
+def _two_ends(cells: Sequence[Cell]) -> list[Cell]:
+  if len(ends := list(dict.fromkeys(cells))) != 2:
+    raise _Unsure(f"{len(ends)} markers, where a start and a goal make two")
+  return ends
+
+
+def _start_and_goal(
+  picture: Frame, lattice: Lattice, ends: Sequence[Cell], start: str
+) -> tuple[Cell, Cell]:
+  """Orders the two ends by what the user says of the start: a cell, a side or a colour."""
+  name = "".join(start.lower().split()).strip("[]()")
+  if name in _SIDES:
+    axis, direction = _SIDES[name]
+    distances = [float(direction * cell[axis]) for cell in ends]
+    is_clear = distances[0] != distances[1]
+  elif name in ImageColor.colormap or name.startswith("#"):
+    distances = [_colour_distance(picture, lattice, cell, name) for cell in ends]
+    is_clear = min(distances) < _CLEARLY_NEARER * max(distances)
+  else:
+    distances = [float(name != "{},{}".format(*cell)) for cell in ends]
+    is_clear = not all(distances)
+  if not is_clear:
+    cause = f"the start {start!r:.40} picks neither" if start else "nothing says which is the start"
+    first, second = ("{},{}".format(*cell) for cell in ends)
+    raise ValueError(
+      f"{cause} of the two ends, which are the cells {first} and {second}; name it with --start or "
+      f"start=, as its cell ({first}), its colour (red), or its side (top, bottom, left, right)"
+    )
+  return (ends[0], ends[1]) if distances[0] < distances[1] else (ends[1], ends[0])
+
+
+def _colour_distance(picture: Frame, lattice: Lattice, cell: Cell, colour: str) -> float:
+  """Returns how far from a colour the nearest tenth of a marker's pixels are."""
+  side = 16
+  box = np.clip(lattice[:4], 0, picture.shape[1::-1] * 2)
+  resized = Image.fromarray(picture).resize((side * lattice.size,) * 2, box=tuple(box))
+  cells = np.asarray(resized, np.float32).reshape(lattice.size, side, lattice.size, side, 3)
+  middles = cells[:, 3:-3, :, 3:-3].swapaxes(1, 2)
+  offsets = np.linalg.norm(middles[cell] - np.quantile(middles, 0.8, axis=(0, 1)), axis=-1)
+  pixels = middles[cell][offsets > _MARKER_LEVELS]
+  if not len(pixels):
+    return np.inf
+  return float(np.quantile(np.linalg.norm(pixels - ImageColor.getrgb(colour)[:3], axis=-1), 0.1))

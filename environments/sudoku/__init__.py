@@ -1,0 +1,1 @@
+"""Sudoku, solved in pictures of pencil marks."""

@@ -1,0 +1,113 @@
+"""A user's images and actions as a prompt, which is all that a model gets to see of a problem."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import os
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import PIL.Image
+from etils import epath
+
+from mvot_jax.episode import Episode, Frame, Image
+from mvot_jax.io import image_files
+from mvot_jax.sequences.processor import Processor
+from mvot_jax.tokenizers.codec import UnfamiliarPictureError
+from mvot_jax.tokenizers.text import UnfamiliarInputError
+
+# The note of a prompt whose image went through the reader: a function that draws what was read.
+AS_READ = "as_read"
+
+ImageLike = Frame | PIL.Image.Image | str | os.PathLike[str] | Callable[[], Frame]
+
+
+def make_prompt(
+  processor: Processor,
+  image: ImageLike | Sequence[ImageLike],
+  actions: str | Sequence[str],
+  positions: int,
+  mission: str = "",
+  start: str = "",
+) -> Episode:
+  """Returns the prompt for a user's image and actions, or refuses what the model cannot read."""
+
+  def check_fits(needed: int, error: type[ValueError]) -> None:
+    if needed >= positions and processor.sees_prompt:
+      raise error(
+        f"the prompt and its first frames need {needed} positions; the model has {positions}"
+      )
+
+  task = processor.task.with_mission(mission)
+  names = task.read_actions(actions)
+  if task.is_free_form:
+    images: Any = image if isinstance(image, list | tuple) else [image]
+    prompt = task.prompt(names, *(encode_image(processor, each) for each in images))
+    check_fits(len(processor.context_tokens(prompt)), UnfamiliarInputError)
+    return prompt
+  if isinstance(image, list | tuple) and (not image or np.ndim(image[0]) != 2):
+    raise ValueError("this model takes one picture; only those of interleaved data take a list")
+  text_tokens = len(processor.text.encode(task.prompt_text(names)))
+  frames = 2 if processor.draws else 1
+  check_fits(text_tokens + frames * processor.frame_length, ValueError)
+  first, is_foreign = _encode_first_frame(processor, typing.cast(ImageLike, image), start)
+  needed = frames * math.prod(processor.code_shape(first))
+  if needed >= positions:  # A model with a window takes larger grids than it was trained on.
+    raise UnfamiliarPictureError(
+      f"frames of this grid need over {needed} positions; the model has {positions}"
+    )
+  prompt = task.prompt(names, first)
+  if not is_foreign:
+    return prompt
+  as_read = functools.partial(processor.images.decode_frame, processor.codes(first))
+  return dataclasses.replace(prompt, notes={**prompt.notes, AS_READ: as_read})
+
+
+def _encode_first_frame(processor: Processor, image: ImageLike, start: str) -> tuple[Image, bool]:
+  """Returns a prompt's image with its codes, and whether the task's reader had to read it.
+
+  The reader takes what the model's tiles refuse, and any image whose `start` is named.
+  """
+  task, codec, refusal = processor.task, processor.images, None
+  if not codec.sizes or (task.reads_own_art and not start):
+    try:
+      return encode_image(processor, image, redraw=True), False
+    except UnfamiliarPictureError as error:
+      refusal = error
+  pixels = _read_pixels(image)
+  try:
+    for frame in task.read_foreign(pixels, start):
+      with contextlib.suppress(UnfamiliarPictureError):  # The model knows only one of the arts.
+        read = encode_image(processor, frame)
+        source = image if callable(image) else pixels
+        return dataclasses.replace(read, source=source), not np.array_equal(frame, pixels)
+  except UnfamiliarPictureError as error:
+    raise UnfamiliarPictureError(f"{refusal}; and {error}" if refusal else str(error)) from error
+  raise refusal or UnfamiliarPictureError(f"this {task.name} model reads only its own art")
+
+
+def _read_pixels(image: ImageLike) -> Frame:
+  if isinstance(image, str | os.PathLike):
+    return image_files.read_picture(epath.Path(image).expanduser())
+  return image_files.as_frame(image() if callable(image) else image)
+
+
+def encode_image(processor: Processor, image: ImageLike, redraw: bool = False) -> Image:
+  """Returns a user's image as an `Image` with codes. An image given as a function stays lazy.
+
+  With `redraw`, the task may first render the cells of its grid again, as they looked in training.
+  """
+  pixels, codec = _read_pixels(image), processor.images
+  grid = codec.quantizer.find_grid(codec.resize(pixels)) if redraw and codec.sizes else None
+  if grid is None:
+    codes = codec.encode_frame(pixels)
+  else:
+    redrawn = processor.task.redraw(grid.crop, codec.quantizer.decode_frame(grid.codes), grid.size)
+    codes = (
+      codec.pad(grid.codes) if redrawn is None else codec.encode_known_frame(redrawn, grid.size)
+    )
+  size = len(codes) if codec.is_unpadded else None
+  return Image(image if callable(image) else pixels, codes=codes, size=size)
