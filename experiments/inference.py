@@ -289,7 +289,7 @@ def solve(job: SolveJob) -> Trace:
   task = model.processor.task
   if job.mission and not (images and task.wording.needs_mission):
     raise ValueError("--mission goes with --image, for a task whose problems each have a mission")
-  start = ",".join(map(str, job.start)) if isinstance(job.start, list | tuple) else str(job.start)
+  start = str(job.start)
   if start and not images:
     raise ValueError("--start goes with --image")
   problem = None

@@ -112,7 +112,7 @@ def resolve_config(
     if not job.preset:
       preset = _fit_to_device(preset, job, out)
   else:
-    preset = _small_model_preset(job, specs, method, reasoning.context, out)
+    preset = _small_model_preset(job, specs, method, reasoning, out)
   preset = preset.with_flags(**defaults)
   if specs[0].streamed:
     preset = preset.with_flags(sample_branches=True)
@@ -247,9 +247,14 @@ def _common_choice(choices: Sequence[str], usual: str) -> str:
 
 
 def _small_model_preset(
-  job: TrainingFlags, specs: Sequence[SourceSpec], method: Method, context: str, out: epath.Path
+  job: TrainingFlags,
+  specs: Sequence[SourceSpec],
+  method: Method,
+  reasoning: MethodConfig,
+  out: epath.Path,
 ) -> TrainConfig:
   """Returns the settings for a model that is trained here from scratch."""
+  context = reasoning.context
   is_tuned = job.adapter or (job.full_finetune is False and job.objective != "grpo")
   if job.preset not in FROM_SCRATCH or is_tuned:
     raise ValueError("adapters and the anole presets need Chameleon weights as --model")
@@ -264,11 +269,11 @@ def _small_model_preset(
     flags |= {"steps": max(flags["steps"], _STEPS_ON_LEARNED_CODES), "window": 0}
   if job.preset == "plain":
     flags["window"] = 0
-  if not flags.get("window") or job.window == 0 or job.draw == SEQUENTIAL:
+  if not (flags.get("window") and job.window != 0 and reasoning.has_canvas):
     flags.pop("boxes", None)
   if method.hidden_frames:
     flags |= {"method": job.method or method.name, "hide_frames": method.hidden_frames}
-  return TrainConfig.from_flags(**flags)
+  return TrainConfig.from_flags(**flags, draw=reasoning.draw)
 
 
 def _mixture_flags(specs: Sequence[SourceSpec], method: Method) -> dict[str, Any]:
