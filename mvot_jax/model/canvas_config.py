@@ -93,7 +93,7 @@ class BoxConfig(CanvasConfig):
   """A transformer for Sudoku, whose heads can pick out a cell's row, its column or its box.
 
   A cell of the context sees only itself. Any other token sees all that comes before it, but for the
-  ends of rows and the cells of older frames.
+  ends of rows, the cells of older frames, and any cell in its own place.
   """
 
   def __post_init__(self) -> None:
@@ -108,7 +108,8 @@ class BoxConfig(CanvasConfig):
   def window_mask(self, queries: Array, keys: Array) -> Bool[Array, "*B T S"]:
     q = CanvasPosition.unpack(queries[..., :, None, :])
     k = CanvasPosition.unpack(keys[..., None, :, :])
-    is_recent_cell = (k.frames >= q.frames - 1) & (k.column < BOX**2) & (k.index < q.index)
+    is_recent_cell = (k.frames >= q.frames - 1) & (k.column < BOX**2)
+    is_recent_cell &= (k.row != q.row) | (k.column != q.column)
     in_context = (q.row != NO_CELL) & (q.in_reply == 0)
     return jnp.where(in_context, k.index == q.index, (k.row == NO_CELL) | is_recent_cell)
 
