@@ -31,6 +31,13 @@ class Lattice(NamedTuple):
   bottom: float
   size: int
 
+  def middle(self, most: int) -> "Lattice":
+    """Returns the part round the centre that has at most so many cells a side."""
+    size, (left, top, right, bottom) = min(most, self.size), self[:4]
+    width, height = (right - left) / self.size, (bottom - top) / self.size
+    x, y = (edge + (self.size - size) // 2 * step for edge, step in ((left, width), (top, height)))
+    return Lattice(x, y, x + size * width, y + size * height, size)
+
 
 def guess_lattices(picture: Frame, sizes: Sequence[int]) -> Iterator[Lattice]:
   """Yields the likeliest grids: for each box that may hold one, the sizes at which edges repeat."""

@@ -22,11 +22,13 @@ _Logits = Float[np.ndarray, "R C outputs"]
 
 _MAZE_SIZES = range(3, grid.MAX_SIZE + 1)
 _MOST_PIXELS = 1600  # A picture with a longer side is reduced first, to bound the time.
-_LEAST_FIT = 0.7  # The mean probability that a cell lies where the grid says.
+_LEAST_FIT = 0.7
+_JUDGED_CELLS = 9  # A grid is first judged by so many cells a side, in its middle.
+_SAME_FIT = 0.02
 _SURE = 1.0  # The least size of a logit that is believed.
 _SIDES = {"top": (0, 1), "bottom": (0, -1), "left": (1, 1), "right": (1, -1)}  # Axis, direction.
 _MARKER_LEVELS = 50  # A marker's pixels differ from the usual cell's by more than this.
-_CLEARLY_NEARER = 0.75
+_CLEARLY_NEARER, _SAME_HUE = 0.6, 0.7
 
 
 class Maze(NamedTuple):
@@ -79,18 +81,26 @@ def _read(
 ) -> tuple[Lattice, _Reading]:
   """Returns the best-fitting grid whose cells make a clear problem, and that problem."""
   fits = []
-  for lattice in guess_lattices(picture, sizes):
-    logits = kind.logits(picture, lattice)
-    fit = np.mean(1 + np.tanh(logits[:, 0] / 2)) / 2
-    if fit >= _LEAST_FIT:
-      fits.append((fit, lattice, logits[:, 1:].reshape(lattice.size, lattice.size, -1)))
+  for lattice in dict.fromkeys(guess_lattices(picture, sizes)):
+    middle = lattice.middle(_JUDGED_CELLS)
+    if (fit := _fit(kind.logits(picture, middle))) >= _LEAST_FIT:
+      fits.append((fit, lattice))
   causes = []
-  for _, lattice, logits in sorted(fits, key=lambda each: -each[0]):
+  # Of grids that fit about as well, the first is the outermost, and keeps a border of wall cells.
+  good_enough = max((fit for fit, _ in fits), default=1) - _SAME_FIT
+  for _, lattice in sorted(fits, key=lambda each: -min(each[0], good_enough)):
+    if _fit(logits := kind.logits(picture, lattice)) < _LEAST_FIT:
+      continue
     try:
-      return lattice, interpret(logits)
+      return lattice, interpret(logits[:, 1:].reshape(lattice.size, lattice.size, -1))
     except _Unsure as cause:
       causes.append(f"sees a {name} of {lattice.size} x {lattice.size} cells, but {cause}")
   raise UnfamiliarPictureError(f"the reader {causes[0] if causes else f'finds no {name}'}")
+
+
+def _fit(logits: Float[np.ndarray, "N 1+outputs"]) -> float:
+  """Returns the mean probability that a cell lies where the grid says."""
+  return float(np.mean(1 + np.tanh(logits[:, 0] / 2))) / 2
 
 
 def _lines_and_ends(logits: _Logits) -> tuple[dict[Cell, list[str]], list[Cell]]:
@@ -161,7 +171,7 @@ def _start_and_goal(
     is_clear = distances[0] != distances[1]
   elif name in ImageColor.colormap or name.startswith("#"):
     distances = [_colour_distance(picture, lattice, cell, name) for cell in ends]
-    is_clear = min(distances) < _CLEARLY_NEARER * max(distances)
+    is_clear = min(distances) < min(_SAME_HUE, _CLEARLY_NEARER * max(distances))
   else:
     distances = [float(name != "{},{}".format(*cell)) for cell in ends]
     is_clear = not all(distances)
@@ -186,4 +196,12 @@ def _colour_distance(picture: Frame, lattice: Lattice, cell: Cell, colour: str) 
   pixels = middles[cell][offsets > _MARKER_LEVELS]
   if not len(pixels):
     return np.inf
-  return float(np.quantile(np.linalg.norm(pixels - ImageColor.getrgb(colour)[:3], axis=-1), 0.1))
+  named = _hue_points(np.array(ImageColor.getrgb(colour)[:3], np.float32))
+  return float(np.quantile(np.linalg.norm(_hue_points(pixels) - named, axis=-1), 0.1))
+
+
+def _hue_points(colours: Float[np.ndarray, "... 3"]) -> Float[np.ndarray, "... 3"]:
+  """Places colours so that hue counts most, as it does when people name them."""
+  grey = colours.mean(axis=-1, keepdims=True)
+  chroma = np.linalg.norm(colours - grey, axis=-1, keepdims=True)
+  return (colours - grey) / np.maximum(chroma, _MARKER_LEVELS) + 0.3 * grey / 255
