@@ -122,13 +122,13 @@ def iter_problems(
   source = _existing_path(path, frames)
   task = resolve_task(task) if task else None
   name = task.name if task else None
-  if folder := _dataset_folder(source):
+  if public := hard_benchmarks.read_hard_benchmarks(source, name, frames):
+    problems = public  # These come first, since Maze-Hard has a dataset.json of its own.
+  elif folder := _dataset_folder(source):
     file = source if _is_split_file(source) else folder / "test.jsonl"
     problems = _read_split(folder, file, frames, task)
   elif folder := _tfds_folder(source, name):
     problems = _read_tfds(folder, "test", frames)
-  elif public := hard_benchmarks.read_hard_benchmarks(source, name, frames):
-    problems = public
   elif splits := interleaved_files(source, frames, rules):
     rows = interleaved.Dataset(_files_to_score(source, splits), skip_broken, rules).in_order()
     return itertools.chain(_check_task([next(rows)], name, path), rows)
@@ -162,6 +162,8 @@ def read_splits(
   source = _existing_path(path, frames)
   task = resolve_task(task) if task else None
   name = task.name if task else None
+  if public := hard_benchmarks.read_hard_benchmarks(source, name, frames):
+    return _split_by_hash(_check_task(public, name, path))
   if folder := _dataset_folder(source):
     if _is_split_file(source):
       raise ValueError(f"{path} is one split; training needs the dataset's folder")

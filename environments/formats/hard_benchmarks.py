@@ -30,7 +30,7 @@ _INPUTS, _LABELS = "all__inputs.npy", "all__labels.npy"
 _HARD_CELLS, _HARD_PATH = " #.SG", 5  # The cell of each number in Maze-Hard's arrays.
 _WALL_BITS = {"up": 1, "down": 2, "left": 4, "right": 8}
 _LAKE_STEPS = 100  # DiffThinker's scorer stops after so many.
-_ABOVE = ("", "*/", "*/*/", "*/*/*/")
+_ABOVE = ("", "*/", "*/*/")
 
 
 class _LongTraces(GridPlanTask):
@@ -133,7 +133,7 @@ def _maze_hard_folders(path: epath.Path) -> list[epath.Path]:
   """Returns `path` if it holds the arrays, and else the folders named test below it that do."""
   if not path.is_dir():
     return [path.parent] if path.name in (_INPUTS, _LABELS) else []
-  patterns = [_INPUTS, *(f"{above}test/{_INPUTS}" for above in _ABOVE[:3])]
+  patterns = [_INPUTS, *(f"{above}test/{_INPUTS}" for above in _ABOVE)]
   return sorted(file.parent for pattern in patterns for file in files.glob(path, pattern))
 
 
@@ -184,14 +184,15 @@ def diffthinker_sets(path: epath.Path) -> list[tuple[epath.Path, Task]]:
   if not path.is_dir():
     return []
   below = (folder for above in _ABOVE for folder in files.glob(path, f"{above}*_test"))
-  folders = sorted({path, *filter(epath.Path.is_dir, below)})
+  folders = sorted({path, *(folder for folder in below if folder.is_dir())})
   return [(folder, task) for folder in folders if (task := _diffthinker_task(folder))]
 
 
 def _diffthinker_task(folder: epath.Path) -> Task | None:
   """Tells a folder's task by its first problem's text, which is beside a picture of its name."""
   texts = itertools.chain(files.glob(folder, "*_*.txt"), files.glob(folder, "table/*_*.txt"))
-  first = min((x for x in texts if (folder / f"{x.stem}.png").exists()), default=None)
+  numbered = (text for text in sorted(texts) if text.stem.split("_")[0].isdecimal())
+  first = next((text for text in numbered if (folder / f"{text.stem}.png").exists()), None)
   if first is None:
     return None
   if first.parent != folder:
