@@ -21,7 +21,10 @@ _STUCK = "Stuck. "  # The caption of a frame that is the same as the one before.
 _WITHHELD = (0, 1, 2, 3)  # A training puzzle lacks one of these numbers of the clues that it needs.
 _SURVEYED = 50
 _FLAGS = {
-  "steps": 6000,
+  "steps": 10_000,
+  "save_every": 1000,
+  "change_weight": 3.0,
+  "embedding_rate": 1e-3,  # Most kinds of cell are rare, and their first embeddings are good.
   "number_steps": False,
   "window": SIZE - 1,
   "boxes": True,
