@@ -58,7 +58,7 @@ class Rollout:
 
   def run(self, grammar: Grammar, transitions: Transitions | None = None) -> Client[Trace]:
     """Asks the sampler for each part that the method wants next, and returns the finished trace."""
-    method, task = self.processor.method, self.processor.task
+    method, task, start = self.processor.method, self.processor.task, self.episode
     texts_left, max_length = methods.rollout_limits(task, method, self.episode)
     parts_left = max_length if self.max_parts is None else self.max_parts
     token_log_probs = list[float]()
@@ -92,8 +92,9 @@ class Rollout:
       parts_left -= 1
       if isinstance(part, Text):
         texts_left -= 1
+    finished, self.episode = self.episode, start  # Only the caller decides to keep a long trace.
     return make_trace(
-      self.processor, self.episode, token_log_probs, self._log_probability, self._passes
+      self.processor, finished, token_log_probs, self._log_probability, self._passes
     )
 
   def codes_per_frame(self) -> int:
