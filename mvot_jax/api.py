@@ -332,7 +332,7 @@ class Model(store.Contents):
     if not self.task:
       raise ValueError("these weights name no task; call with_task first")
     positions = self.network.config.max_position_embeddings
-    return make_prompt(self.processor, picture, actions, positions, mission, start)
+    return make_prompt(self.processor, picture, actions, positions, mission, start, self.frames)
 
   def embed(self, image: Image) -> Float[np.ndarray, "h w D"]:
     """Returns the vectors that the model reads for an image, one for each of its codes."""

@@ -24,6 +24,7 @@ from mvot_jax.episode import LazyFrames
 from mvot_jax.io import fields, files, image_files
 from mvot_jax.task import Outcome, Problem
 
+ELF = "green"  # In Gymnasium's art, the walker wears this colour, and the gift has none of it.
 _VSP_CELLS = {"@": "S", "*": "G", "#": "H", "_": "F"}
 _VSP_TASK_FOLDERS = (
   f"{above}{task}/maps/" for above in ("", "*/", "*/*/") for task in ("task-main", "task4")
@@ -146,6 +147,8 @@ def _read_vsp(level: epath.Path, is_redrawn: bool) -> Iterator[Problem]:
     problem: Problem
     if _vsp_task(level) is _VSP_PLANNING:
       problem = _VSP_PLANNING.problem_in(lake, id)
+      if not is_redrawn:
+        problem = dataclasses.replace(problem, start=ELF)
     else:
       problem = _read_vsp_question(level, number, _VSP_SAFETY.game.from_json(layout), id)
     yield problem if is_redrawn else with_only_picture(problem, image)

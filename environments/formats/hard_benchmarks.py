@@ -13,7 +13,7 @@ from etils import epath
 
 from mvot_jax.environments import grid
 from mvot_jax.environments.blocks.planning import BlockMaze, BlockPlanTask, BlockPuzzle
-from mvot_jax.environments.formats.benchmarks import read_vsp_table, with_only_picture
+from mvot_jax.environments.formats.benchmarks import ELF, read_vsp_table, with_only_picture
 from mvot_jax.environments.frozenlake.planning import Lake, LakePlanTask, LakePuzzle
 from mvot_jax.environments.grid_puzzle import GridPlanTask
 from mvot_jax.environments.maze.planning import Labyrinth, MazePlanTask, MazePuzzle
@@ -242,6 +242,6 @@ def _parse_sudoku(text: str, id: str) -> Problem:
 # For each task: how to parse a problem, the colour of every start, and the folder of the texts.
 _LAYOUTS: dict[Task, tuple[Callable[[str, str], Problem], str, str]] = {
   _MAZES: (_parse_maze, "yellow", ""),
-  _LAKES: (_parse_lake, "green", "table"),  # The elf wears green.
+  _LAKES: (_parse_lake, ELF, "table"),
   _SUDOKUS: (_parse_sudoku, "", ""),
 }

@@ -3,6 +3,7 @@
 Nothing here searches for a way. A picture that the network is unsure of is refused.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -169,7 +170,7 @@ def _start_and_goal(
     axis, direction = _SIDES[name]
     distances = [float(direction * cell[axis]) for cell in ends]
     is_clear = distances[0] != distances[1]
-  elif name in ImageColor.colormap or name.startswith("#"):
+  elif name in ImageColor.colormap or re.fullmatch("#[0-9a-f]{6}", name):
     distances = [_colour_distance(picture, lattice, cell, name) for cell in ends]
     is_clear = min(distances) < min(_SAME_HUE, _CLEARLY_NEARER * max(distances))
   else:

@@ -32,8 +32,12 @@ def make_prompt(
   positions: int,
   mission: str = "",
   start: str = "",
+  art: str = "drawn",
 ) -> Episode:
-  """Returns the prompt for a user's image and actions, or refuses what the model cannot read."""
+  """Returns the prompt for a user's image and actions, or refuses what the model cannot read.
+
+  `art` is what the model was trained on.
+  """
 
   def check_fits(needed: int, error: type[ValueError]) -> None:
     if needed >= positions and processor.sees_prompt:
@@ -53,7 +57,7 @@ def make_prompt(
   text_tokens = len(processor.text.encode(task.prompt_text(names)))
   frames = 2 if processor.draws else 1
   check_fits(text_tokens + frames * processor.frame_length, ValueError)
-  first, is_foreign = _encode_first_frame(processor, typing.cast(ImageLike, image), start)
+  first, is_foreign = _encode_first_frame(processor, typing.cast(ImageLike, image), start, art)
   needed = frames * math.prod(processor.code_shape(first))
   if needed >= positions:  # A model with a window takes larger grids than it was trained on.
     raise UnfamiliarPictureError(
@@ -66,13 +70,16 @@ def make_prompt(
   return dataclasses.replace(prompt, notes={**prompt.notes, AS_READ: as_read})
 
 
-def _encode_first_frame(processor: Processor, image: ImageLike, start: str) -> tuple[Image, bool]:
+def _encode_first_frame(
+  processor: Processor, image: ImageLike, start: str, art: str
+) -> tuple[Image, bool]:
   """Returns a prompt's image with its codes, and whether the task's reader had to read it.
 
-  The reader takes what the model's tiles refuse, and any image whose `start` is named.
+  The reader takes what the model's tiles refuse. Our own art needs no `start`, so with one, a model
+  of that art skips the slow search for its tiles.
   """
   task, codec, refusal = processor.task, processor.images, None
-  if not codec.sizes or (task.reads_own_art and not start):
+  if not codec.sizes or (task.reads_own_art and not (start and art == "drawn")):
     try:
       return encode_image(processor, image, redraw=True), False
     except UnfamiliarPictureError as error:

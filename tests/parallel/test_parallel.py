@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import mvot_jax
+from mvot_jax.sampling import local_sampler
 from mvot_jax.sequences.rows import make_row
 
 SMALL = {"width": 16, "heads": 2, "layers": 2, "draw": "parallel"}
@@ -148,3 +149,45 @@ def test_a_saved_model_keeps_its_way_to_draw(windowed, mazes, tmp_path):
     again.with_draw("sequential")
   with pytest.raises(ValueError, match="draw must be sequential or parallel; got 'both'"):
     mvot_jax.new_model(mazes, draw="both")
+
+
+def test_skipping_unchanged_cells_changes_no_token(monkeypatch):
+  model = mvot_jax.load("grid-planner")
+  mazes = mvot_jax.draw_problems("grid-plan", 3, split="test", sizes=[6], seed=2)
+  computed, choose = [], local_sampler.LocalSampler._choose_codes
+
+  def counting(self, queries, size):
+    computed.extend(len(query.cells) for query in queries.values())
+    return choose(self, queries, size)
+
+  monkeypatch.setattr(local_sampler.LocalSampler, "_choose_codes", counting)
+  local, whole = model.solve_all(mazes), model.solve_all(mazes, "plain")
+  assert [trace.answer for trace in local] == [maze.answer for maze in mazes]
+  for ours, theirs in zip(local, whole, strict=True):
+    assert sampled_ids(ours) == sampled_ids(theirs)
+    np.testing.assert_allclose(ours.token_log_probs, theirs.token_log_probs, atol=1e-4)
+  assert 0 < sum(computed) < 0.8 * sum(step.codes.size for x in local for step in x.steps)
+
+
+def test_an_edited_frame_is_the_next_canvas():
+  model = mvot_jax.load("grid-planner")
+  drawn = mvot_jax.draw_problems("grid-plan", 12, split="test", sizes=[6], seed=2)
+  first, other = sorted(drawn, key=lambda maze: -len(maze.executed))[:2]
+  trace = model.solve(first, edit=lambda steps: other.frames[0] if len(steps) == 2 else None)
+  assert trace.answer == other.answer != first.answer
+
+
+@pytest.mark.slow
+def test_chameleon_is_tuned_to_draw_in_parallel(mvot, chameleon, tmp_path):
+  flags = {"task": "frozenlake", "sizes": 3, "steps": 1, "batch_size": 1, "accumulate": 1}
+  flags |= {"mesh": "data=1", "branches": 1}
+  tuned = tmp_path / "tuned"
+  supervised = {"sample_branches": True, "round_trips": 0, "validation_rows": 1}
+  mvot("train", model=chameleon / "hub", draw="parallel", out=tuned, **flags, **supervised)
+  model = mvot_jax.load(tuned)
+  assert model.draw == "parallel" and model.network.adapter
+  (lake,) = mvot_jax.draw_problems("frozenlake", 1, sizes=[3])
+  (trace,) = generate(model, [model.episode(lake).before(3)], max_parts=1, temperature=1.0)
+  batch = model.pack([trace.episode])
+  found = model.log_probs(batch)[batch.weights > 0]
+  np.testing.assert_allclose(found, trace.token_log_probs, atol=1e-3)
