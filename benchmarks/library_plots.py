@@ -1,7 +1,7 @@
 """Solves mazes from the pictures that the maze-dataset library plots, which the reader never met.
 
-  pip install maze-dataset "muutils<0.9" "zanj<0.6"
-  python benchmarks/library_plots.py 100
+pip install maze-dataset "muutils<0.9" "zanj<0.6"
+python benchmarks/library_plots.py 100
 """
 
 import collections

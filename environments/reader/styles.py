@@ -147,18 +147,22 @@ def _block_tiles(rng: np.random.Generator, floor: Colour, ink: Colour) -> list[I
   is_textured, has_lines = rng.random(2) < 0.45
   tiles = [Image.new("RGB", (_CELL, _CELL), floor) for _ in range(2)]
   inset = rng.uniform(0, 0.15) * _CELL
-  shape = inset, inset, _CELL - inset, _CELL - inset
+  x, y = rng.uniform(-1, 1, 2) * inset
+  shape = x + inset, y + inset, x + _CELL - inset, y + _CELL - inset
   if is_textured:
-    outline = _mix(ink, _random_colour(rng), 0.4)
-    ImageDraw.Draw(tiles[1]).rounded_rectangle(shape, rng.uniform(0, 22), ink, outline, 3)
+    outline, rim = _mix(ink, _random_colour(rng), 0.5), int(rng.integers(2, 7))
+    radius = int(rng.integers(_CELL / 2 - inset - 2))
+    ImageDraw.Draw(tiles[1]).rounded_rectangle(shape, radius, ink, outline, rim)
   else:
     tiles[1].paste(ink, (0, 0, _CELL, _CELL))
-  line, width = _mix(floor, ink, rng.uniform(0.1, 0.9)), int(rng.integers(1, 4))
-  for tile, colour in zip(tiles, (floor, ink), strict=True):
+  line, width = _mix(floor, ink, rng.uniform(0.1, 0.9)), int(rng.integers(1, 6))
+  for tile, colour, strength in zip(
+    tiles, (floor, ink), (0.25, rng.uniform(0.2, 0.7)), strict=True
+  ):
     draw = ImageDraw.Draw(tile)
-    for _ in range(12 * is_textured):
+    for _ in range(int(rng.integers(6, 30)) * is_textured):
       stroke = rng.uniform(0.1, 0.9, 2) * _CELL + rng.normal(0, 5, (2, 2))
-      draw.line(stroke.ravel().tolist(), _mix(colour, _random_colour(rng), 0.25), 3)
+      draw.line(stroke.ravel().tolist(), _mix(colour, _random_colour(rng), strength), 4)
     if has_lines:
       draw.rectangle((0, 0, _CELL - 1, _CELL - 1), None, line, width)
   return tiles
