@@ -26,14 +26,20 @@ def test_a_shipped_model_draws_unseen_problems_in_few_passes(task, fewer):
   )
 
 
-@pytest.mark.parametrize("task", TASKS)
-@pytest.mark.parametrize(("name", "kind"), [("small", ""), ("planner", "-plan")])
-def test_a_shipped_model_is_small_and_its_card_has_a_command_that_fits_it(task, name, kind):
-  folder = Path(find_folder(f"{task}-{name}"))
+@pytest.mark.parametrize(
+  ("name", "task"),
+  [
+    *((f"{task}-small", task) for task in TASKS),
+    *((f"{task}-planner", f"{task}-plan") for task in [*TASKS, "grid"]),
+    ("sudoku-solver", "sudoku"),
+  ],
+)
+def test_a_shipped_model_is_small_and_its_card_has_a_command_that_fits_it(name, task):
+  folder = Path(find_folder(name))
   assert sum(path.stat().st_size for path in folder.iterdir()) < 5e6
   lines = re.findall(r"^mvot train (.*)$", (folder / "README.md").read_text(), re.MULTILINE)
   jobs, model = [parse(TrainJob, line.split()) for line in lines], mvot_jax.load(folder)
-  assert jobs[0].task == model.task == task + kind
+  assert jobs[0].task == model.task == task
   assert [job.model for job in jobs[1:]] == [job.out for job in jobs[:-1]]
   assert jobs[-1].steps == model.history[-1]["step"]
 
@@ -59,4 +65,4 @@ def test_solve_with_no_picture_draws_a_problem(mvot, mvot_error, tmp_path):
   assert printed.endswith(f"The answer is {problem.answer}.\n")
   assert (tmp_path / "trace.png").exists()
   assert "needs --image" in mvot_error("solve", model="maze-small", actions="up")
-  assert "frozenlake-small, maze-planner, maze-small" in mvot_error("solve", model="maze")
+  assert "grid-planner, maze-planner, maze-small" in mvot_error("solve", model="maze")

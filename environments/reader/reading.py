@@ -179,7 +179,7 @@ def _start_and_goal(
   if not is_clear:
     cause = f"the start {start!r:.40} picks neither" if start else "nothing says which is the start"
     first, second = ("{},{}".format(*cell) for cell in ends)
-    raise ValueError(
+    raise UnfamiliarPictureError(
       f"{cause} of the two ends, which are the cells {first} and {second}; name it with --start or "
       f"start=, as its cell ({first}), its colour (red), or its side (top, bottom, left, right)"
     )
@@ -187,7 +187,7 @@ def _start_and_goal(
 
 
 def _colour_distance(picture: Frame, lattice: Lattice, cell: Cell, colour: str) -> float:
-  """Returns how far from a colour the nearest tenth of a marker's pixels are."""
+  """Returns how far from a colour the nearest twentieth of a marker's pixels are."""
   side = 16
   box = np.clip(lattice[:4], 0, picture.shape[1::-1] * 2)
   resized = Image.fromarray(picture).resize((side * lattice.size,) * 2, box=tuple(box))
@@ -198,7 +198,7 @@ def _colour_distance(picture: Frame, lattice: Lattice, cell: Cell, colour: str) 
   if not len(pixels):
     return np.inf
   named = _hue_points(np.array(ImageColor.getrgb(colour)[:3], np.float32))
-  return float(np.quantile(np.linalg.norm(_hue_points(pixels) - named, axis=-1), 0.1))
+  return float(np.quantile(np.linalg.norm(_hue_points(pixels) - named, axis=-1), 0.05))
 
 
 def _hue_points(colours: Float[np.ndarray, "... 3"]) -> Float[np.ndarray, "... 3"]:

@@ -77,8 +77,8 @@ def test_vsps_given_moves_go_on_through_the_goal(vsp, mvot, tmp_path):
   assert "not VSP's own test" in printed
 
 
-def test_a_model_says_that_it_does_not_know_vsps_art(vsp, mvot_error, tmp_path):
-  line = mvot_error("evaluate", model="frozenlake-planner", data=vsp, out=tmp_path)
+def test_a_model_that_cannot_read_vsps_art_says_how_to_train_one(vsp, mvot_error, tmp_path):
+  line = mvot_error("evaluate", model="frozenlake-small", data=vsp, out=tmp_path)
   assert "unlike this model's training pictures" in line and "--art=gymnasium" in line
 
 

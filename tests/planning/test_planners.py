@@ -40,8 +40,8 @@ def test_a_shipped_planner_draws_the_true_search_on_a_grid_larger_than_it_traine
   task, optimized
 ):
   model = mvot_jax.load(f"{task}-planner")
-  problems = mvot_jax.draw_problems(f"{task}-plan", 2, split="test", sizes=[10], seed=1)
-  assert max(model.image_tokenizer.sizes) == 8
+  problems = mvot_jax.draw_problems(f"{task}-plan", 2, split="test", sizes=[12], seed=1)
+  assert max(model.image_tokenizer.sizes) == 10
   for problem, trace in zip(problems, model.solve_all(problems), strict=True):
     assert trace.answer == problem.answer and not trace.doubts
     np.testing.assert_array_equal([step.image for step in trace.steps], list(problem.search_frames))

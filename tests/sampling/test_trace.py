@@ -1,10 +1,13 @@
 """Traces as users see them: streamed, shown and saved."""
 
+import dataclasses
 import io
 
 import numpy as np
 import pytest
 from PIL import Image, ImageSequence
+
+from mvot_jax import Step, Trace
 
 
 @pytest.fixture(scope="module")
@@ -65,3 +68,17 @@ def test_too_many_samples_are_refused_before_any_is_drawn(
   start = lake_model.prompt(problem.frames[0], problem.actions)
   with pytest.raises(ValueError, match=cause):
     lake_model.generate([start] * problems, samples=samples, temperature=1.0)
+
+
+def test_a_long_trace_has_a_sampled_filmstrip_and_a_whole_gif(tmp_path):
+  def decode(codes):
+    return np.full((8, 8, 3), codes.item(), np.uint8)
+
+  steps = [Step(text="", codes=np.array([[n]]), caption="", decode=decode) for n in range(40, 140)]
+  trace = Trace(steps=tuple(steps), ending="", answer="A", passes=0)
+  greys, pixels = np.unique(trace.filmstrip()[..., 0], return_counts=True)
+  shown = greys[(pixels >= 192**2) & (greys < 255)]
+  assert len(shown) == 46 and shown[-1] == 139 and np.diff(shown).max() == 3
+  steps = [dataclasses.replace(step, text=f"Step {n}") for n, step in enumerate(steps)]
+  dataclasses.replace(trace, steps=tuple(steps)).save(tmp_path / "trace.gif")
+  assert Image.open(tmp_path / "trace.gif").n_frames == 100
