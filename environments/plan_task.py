@@ -23,6 +23,7 @@ class PlanTask(Task):
 
   kind = "plan"
   lists_actions = False
+  raises_doubts = True
 
   def read_actions(self, actions: str | Sequence[str]) -> list[str]:
     """Returns no actions, and raises if any are given, since a planner finds its own."""

@@ -17,6 +17,7 @@ from mvot_jax.environments.formats import datasets
 from mvot_jax.environments.formats.split_files import scored_split
 from mvot_jax.environments.registry import resolve_game_task, resolve_task
 from mvot_jax.episode import Frame, format_answer, size_name
+from mvot_jax.errors import UnfamiliarPictureError
 from mvot_jax.experiments import jobs
 from mvot_jax.experiments.jobs import REQUIRED, Listed, to_path
 from mvot_jax.experiments.model_flags import InferenceFlags, shard_small_model
@@ -41,7 +42,6 @@ from mvot_jax.scoring.metrics import try_scorer
 from mvot_jax.splits import SplitRules
 from mvot_jax.task import Problem, Task
 from mvot_jax.tokenizers import image_ops
-from mvot_jax.tokenizers.codec import UnfamiliarPictureError
 from mvot_jax.training.provenance import StoredRun
 
 _METRICS, _PREDICTIONS, _REPORT = EVALUATION_FILES = (
@@ -348,7 +348,7 @@ def _print_answer(trace: Trace, task: Task, out: epath.Path) -> None:
     print(trace.ending)
   print(f"The trace is {out / _FILMSTRIP}")
   if trace.answer is None:
-    causes = ["the model reached its limit without giving an answer", *trace.doubts]
+    causes = [task.unanswered, *trace.doubts]
     raise ValueError("; and ".join(causes))
   if trace.doubts:
     raise ValueError(f"no answer can be trusted, since {'; and '.join(trace.doubts)}")

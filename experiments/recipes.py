@@ -206,7 +206,7 @@ def _choose_method(
     store.check_has_objects(index, job.replacements())
   tasks = [spec.task for spec in specs]
   usual = MethodConfig()
-  draw = job.draw or index.get("draw")
+  draw = job.draw or (index["draw"] if index.get("task") else "")
   draw = draw or _common_choice([task.defaults.draw for task in tasks], usual.draw)
   if index.get("task"):
     name = job.method or index["method"]["name"]

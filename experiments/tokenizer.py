@@ -15,6 +15,7 @@ from mvot_jax.data.streams import StreamedData
 from mvot_jax.environments import game
 from mvot_jax.environments.formats import datasets, split_files, tables
 from mvot_jax.environments.registry import TASK_HELP, resolve_game_task, resolve_task
+from mvot_jax.errors import UnfamiliarPictureError
 from mvot_jax.experiments import jobs
 from mvot_jax.experiments.jobs import REQUIRED, Job, Listed, overrides, read_numbers, to_path
 from mvot_jax.experiments.model_flags import MethodFlags, WeightFlags
@@ -24,7 +25,7 @@ from mvot_jax.io.outputs import lock_folder
 from mvot_jax.options import option
 from mvot_jax.splits import SplitRules, spread
 from mvot_jax.tokenizers import image_ops
-from mvot_jax.tokenizers.codec import FrameCodec, UnfamiliarPictureError
+from mvot_jax.tokenizers.codec import FrameCodec
 from mvot_jax.tokenizers.vqgan import VQGAN, vqgan_digest, vqgan_of
 from mvot_jax.training import log, vq_images, vq_training
 from mvot_jax.training.provenance import CHECKPOINTS, StoredRun

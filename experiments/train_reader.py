@@ -1,6 +1,6 @@
 """Trains the reader of other people's pictures, on generated art alone.
 
-python -m mvot_jax.experiments.train_reader --out=environments/reader/weights.safetensors
+python experiments/train_reader.py --out=environments/reader/weights.safetensors
 """
 
 from collections.abc import Callable, Iterator, Sequence

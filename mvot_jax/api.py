@@ -91,7 +91,7 @@ def check_context(config: TransformerConfig, processor: Processor) -> None:
   if isinstance(config, CanvasConfig) and processor.has_separators:
     raise ValueError(
       "with a window, a model that draws in parallel needs the context recent or latest; "
-      "for another, give --window=0"
+      "for another, train a new model with --window=0"
     )
 
 
@@ -426,7 +426,7 @@ class Model(store.Contents):
         codes or another step, to replace that frame in the trace and in what the model reads.
       edit_words: Called with the episode so far, after each text. It may return other words.
       on_step: Called with each step as soon as it is drawn, and edited: a way to stream them.
-      check: Whether a planner's trace with doubts raises `PlanError`. An edited one never does.
+      check: Whether a plan or a Sudoku with doubts raises `PlanError`. An edited one never does.
     """
     trace = self._for_problem(problem).solve_picture(
       problem.with_frames(self.frames).given_images,
@@ -477,7 +477,7 @@ class Model(store.Contents):
     if len(hooks.steps) == len(trace.steps):  # They differ if the method inserted frames.
       trace = dataclasses.replace(trace, steps=tuple(hooks.steps))
     trace = checks.check_against_image(trace, self.processor, self.frames, hooks.has_edited)
-    if check and trace.plan is not None and trace.doubts and not hooks.has_edited:
+    if check and self.processor.task.raises_doubts and trace.doubts and not hooks.has_edited:
       raise checks.PlanError(trace)
     return trace
 

@@ -256,6 +256,9 @@ class Task(abc.ABC):
     is_free_form: Whether a prompt and a trace are any words with any number of images.
     shows_grid: Whether its images are made of a few kinds of cell.
     reads_own_art: Whether a user's image is first matched to the model's tiles, before any reader.
+    takes_start: Whether its reader must be told which of two markers is the start.
+    raises_doubts: Whether `solve` raises for a trace that fails its check, as a plan may.
+    unanswered: What to tell a user whose trace ends with no answer.
     has_margins: Whether its given images are plots with a margin round a square grid. Otherwise the
       cells tile the whole image.
     counts_in_captions: Whether its texts hold running totals, to be spelled digit by digit.
@@ -274,6 +277,9 @@ class Task(abc.ABC):
   is_free_form = False
   shows_grid = True
   reads_own_art = True
+  takes_start = False
+  raises_doubts = False
+  unanswered = "the model reached its limit without giving an answer"
   has_margins = False
   counts_in_captions = False
   has_progress = False

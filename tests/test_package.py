@@ -58,7 +58,13 @@ def imports():
 
 
 LAYERS = [
-  *("episode options splits intervals", "io", "task", "environments tokenizers", "sequences"),
+  *(
+    "episode errors options splits intervals",
+    "io",
+    "task",
+    "environments tokenizers",
+    "sequences",
+  ),
   *("model", "sampling", "checkpoints backbones", "data", "api", "scoring", "training"),
   "experiments commands",
 ]

@@ -18,14 +18,9 @@ from PIL import Image
 from mvot_jax.episode import Frame, Size, sides
 from mvot_jax.tokenizers import image_ops
 from mvot_jax.tokenizers.image_ops import Shape
-from mvot_jax.tokenizers.text import UnfamiliarInputError
 
 Codes = Int[np.ndarray, "h w"]
 BLANK = 0  # The code that pads a frame and shows nothing, if a quantizer has one.
-
-
-class UnfamiliarPictureError(UnfamiliarInputError):
-  """An error for an image whose codes would not say what it shows."""
 
 
 class ImageTokenizer(Protocol):

@@ -9,6 +9,7 @@ from typing import Protocol
 
 import tokenizers
 
+from mvot_jax.errors import UnfamiliarInputError
 from mvot_jax.tokenizers.vocabulary import Vocabulary
 
 _SENTENCE = re.compile(r".*?(?:[.?!] |\n)|.+")
@@ -38,10 +39,6 @@ class TextTokenizer(Protocol):
 
   def decode(self, ids: Sequence[int]) -> str:
     """Returns the text of token ids."""
-
-
-class UnfamiliarInputError(ValueError):
-  """An error for an image or a text that a small model has no tokens for."""
 
 
 def learn_pieces(texts: Iterable[str], splits_numbers: bool = False) -> list[str]:

@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Float, Int, UInt8
 
 from mvot_jax.episode import Frame, Size, sides, size_name
+from mvot_jax.errors import UnfamiliarPictureError
 from mvot_jax.tokenizers import image_ops, screenshots
 from mvot_jax.tokenizers.codec import (
   BLANK,
@@ -24,7 +25,6 @@ from mvot_jax.tokenizers.codec import (
   FrameCodec,
   Padding,
   Quantizer,
-  UnfamiliarPictureError,
 )
 
 GRID_SIZES = range(2, 65)

@@ -122,6 +122,7 @@ class BlockPuzzle(GridPuzzle):
 class BlockPlanTask(GridPlanTask):
   rules = f"{DIRECTIONS}The dark cells are walls, which no move may enter."
   least_detour = 4
+  takes_start = True
   defaults = dataclasses.replace(GridPlanTask.defaults, draw="parallel")
 
 

@@ -64,7 +64,7 @@ def _check_storable(problem: Problem) -> None:
 
 def holds_dataset(folder: epath.Path) -> bool:
   """Returns whether a folder has the index of one of our datasets."""
-  return (folder / _INDEX).exists()
+  return (folder / _INDEX).exists() and not hard_benchmarks.is_maze_hard(folder)
 
 
 def has_splits(folder: epath.Path, rules: SplitRules = SplitRules.DISJOINT) -> bool:
@@ -122,13 +122,13 @@ def iter_problems(
   source = _existing_path(path, frames)
   task = resolve_task(task) if task else None
   name = task.name if task else None
-  if public := hard_benchmarks.read_hard_benchmarks(source, name, frames):
-    problems = public  # These come first, since Maze-Hard has a dataset.json of its own.
-  elif folder := _dataset_folder(source):
+  if folder := _dataset_folder(source):
     file = source if _is_split_file(source) else folder / "test.jsonl"
     problems = _read_split(folder, file, frames, task)
   elif folder := _tfds_folder(source, name):
     problems = _read_tfds(folder, "test", frames)
+  elif public := hard_benchmarks.read_hard_benchmarks(source, name, frames):
+    problems = public
   elif splits := interleaved_files(source, frames, rules):
     rows = interleaved.Dataset(_files_to_score(source, splits), skip_broken, rules).in_order()
     return itertools.chain(_check_task([next(rows)], name, path), rows)
@@ -162,14 +162,14 @@ def read_splits(
   source = _existing_path(path, frames)
   task = resolve_task(task) if task else None
   name = task.name if task else None
-  if public := hard_benchmarks.read_hard_benchmarks(source, name, frames):
-    return _split_by_hash(_check_task(public, name, path))
   if folder := _dataset_folder(source):
     if _is_split_file(source):
       raise ValueError(f"{path} is one split; training needs the dataset's folder")
     return {s: read_problems(folder / f"{s}.jsonl", frames=frames, task=task) for s in SPLITS}
   if folder := _tfds_folder(source, name):
     return {split: _check_task(_read_tfds(folder, split, frames), name, path) for split in SPLITS}
+  if public := hard_benchmarks.read_hard_benchmarks(source, name, frames):
+    return _split_by_hash(_check_task(public, name, path))
   if found := interleaved_files(source, frames, rules):
     data = {s: interleaved.Dataset(found[s], skip_broken, rules) for s in found}
     read = {split: list(tables.drop_broken(each.in_order())) for split, each in data.items()}

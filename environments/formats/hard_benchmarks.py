@@ -13,7 +13,12 @@ from etils import epath
 
 from mvot_jax.environments import grid
 from mvot_jax.environments.blocks.planning import BlockMaze, BlockPlanTask, BlockPuzzle
-from mvot_jax.environments.formats.benchmarks import ELF, read_vsp_table, with_only_picture
+from mvot_jax.environments.formats.benchmarks import (
+  ELF,
+  read_benchmarks,
+  read_vsp_table,
+  with_only_picture,
+)
 from mvot_jax.environments.frozenlake.planning import Lake, LakePlanTask, LakePuzzle
 from mvot_jax.environments.grid_puzzle import GridPlanTask
 from mvot_jax.environments.maze.planning import Labyrinth, MazePlanTask, MazePuzzle
@@ -110,10 +115,17 @@ _SUDOKUS = _DiffThinkerSudokus()
 
 
 def read_hard_benchmarks(path: epath.Path, task: str | None, frames: str | None) -> list[Problem]:
-  """Reads the problems at or below a path. If some are of `task`, only those are read."""
+  """Reads the problems of `task` at or below a path, with those of any VSP and VPRL beside them.
+
+  It returns none if the path has neither Maze-Hard nor DiffThinker. If no problem is of `task`, it
+  returns those of one folder, which say what the path holds instead.
+  """
   sets = [(folder, _MAZE_HARD) for folder in _maze_hard_folders(path)] + diffthinker_sets(path)
-  problems = list[Problem]()
-  for folder, kind in [each for each in sets if each[1].name == task] or sets:
+  if not sets:
+    return []
+  problems = [x for x in read_benchmarks(path, task, frames) if task in (None, x.task)]
+  wanted = [each for each in sets if task in (None, each[1].name)]
+  for folder, kind in wanted if wanted or problems else sets[:1]:
     if kind is not _MAZE_HARD:
       problems += _read_diffthinker(folder, kind, is_redrawn=frames not in (None, "given"))
     elif frames == "given":
@@ -121,6 +133,11 @@ def read_hard_benchmarks(path: epath.Path, task: str | None, frames: str | None)
     else:
       problems += _read_maze_hard(folder)
   return problems
+
+
+def is_maze_hard(folder: epath.Path) -> bool:
+  """Returns whether a folder has Maze-Hard's arrays. Its dataset.json is then not one of ours."""
+  return (folder / _INPUTS).exists()
 
 
 def _rate(scores: Sequence[Mapping[str, float]], name: str) -> dict[str, Any]:
@@ -138,27 +155,27 @@ def _maze_hard_folders(path: epath.Path) -> list[epath.Path]:
 
 
 def _read_maze_hard(folder: epath.Path) -> Iterator[Problem]:
-  inputs, labels = _read_mazes(folder / _INPUTS), _read_mazes(folder / _LABELS)
+  inputs, labels = _read_mazes(folder / _INPUTS, 4), _read_mazes(folder / _LABELS, _HARD_PATH)
   if inputs.shape != labels.shape:
     raise ValueError(f"{folder}: the inputs have shape {inputs.shape}, the labels {labels.shape}")
   size = math.isqrt(inputs.shape[1])
   for number, (cells, label) in enumerate(zip(inputs, labels, strict=True)):
     with files.errors_at(f"{folder}, maze {number}"):
-      layout = {"size": size, "cells": "".join(np.array(list(f"{_HARD_CELLS} "))[cells])}
+      layout = {"size": size, "cells": "".join(_HARD_CELLS[number] for number in cells)}
       problem = _MAZE_HARD.problem_in(world := BlockMaze.from_layout(layout), f"maze-{number}")
       plan = _labelled_plan(world, label.reshape(size, size) == _HARD_PATH)
     yield dataclasses.replace(problem, answer=as_answer(plan))
 
 
-def _read_mazes(path: epath.Path) -> np.ndarray:
+def _read_mazes(path: epath.Path, largest: int) -> np.ndarray:
   with files.record_errors_at(path):
     try:
       array = np.lib.format.read_array(io.BytesIO(path.read_bytes()), allow_pickle=False)
     except ValueError as error:
       raise ValueError(f"it is no array of numbers: {error}") from error
     is_table = array.ndim == 2 and array.size and math.isqrt(array.shape[1]) ** 2 == array.shape[1]
-    if not (is_table and np.isin(array, range(1, _HARD_PATH + 1)).all()):
-      raise ValueError("expected a row for each square maze, of the numbers 1 to 5")
+    if not (is_table and np.isin(array, range(1, largest + 1)).all()):
+      raise ValueError(f"expected a row for each square maze, of the numbers 1 to {largest}")
   return array.astype(int)
 
 
@@ -200,7 +217,9 @@ def _diffthinker_task(folder: epath.Path) -> Task | None:
   words = files.read_text(first).split()
   if not words or not all(word.isdecimal() for word in words):
     return None
-  return _SUDOKUS if len(words) == 1 else _MAZES
+  if len(words) == 1:
+    return _SUDOKUS if len(words[0]) == sudoku.CELLS else None
+  return _MAZES if len(words) > 5 else None
 
 
 def _read_diffthinker(folder: epath.Path, task: Task, is_redrawn: bool) -> Iterator[Problem]:

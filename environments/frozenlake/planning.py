@@ -115,6 +115,7 @@ class LakePlanTask(GridPlanTask):
   )
   arts = tuple(TILES)
   least_detour = 4
+  takes_start = True
 
   def read_problem(
     self, image: Frame, actions: Sequence[str], sizes: Sequence[int], art: str

@@ -144,6 +144,7 @@ class MazePuzzle(GridPuzzle):
 class MazePlanTask(GridPlanTask):
   rules = f"{DIRECTIONS}The thick dark lines are walls, which no move may cross."
   least_detour = 3
+  takes_start = True
 
 
 TASK = MazePlanTask(MazePuzzle())

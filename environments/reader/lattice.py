@@ -11,7 +11,8 @@ from PIL import Image
 from mvot_jax.episode import Frame
 
 PATCH = 24  # The network sees this many pixels along a side, round the centre of a cell.
-_INK_LEVELS = 40  # Ink differs from the margin by more grey levels than this.
+# Ink, and faint grid lines, differ from the margin by more grey levels than these.
+_INK_LEVELS, _FAINT_LEVELS = 40, 8
 _LEAST_CELL_PIXELS = 5
 _MOST_OBLONG = 1.25
 _HARMONICS = np.arange(1, 5)
@@ -30,6 +31,11 @@ class Lattice(NamedTuple):
   right: float
   bottom: float
   size: int
+
+  @property
+  def pitch(self) -> float:
+    """A cell's width in pixels."""
+    return (self.right - self.left) / self.size
 
   def middle(self, most: int) -> "Lattice":
     """Returns the part round the centre that has at most so many cells a side."""
@@ -77,15 +83,16 @@ def cut_patches(
 
 
 def _boxes(picture: Frame) -> Iterator[_Box]:
-  """Yields the whole picture, all of its ink, and its largest figure without ticks or labels."""
+  """Yields the whole picture, its faint lines, its ink, and its largest figure without ticks."""
   from scipy import ndimage
 
   height, width = picture.shape[:2]
   yield 0, 0, width, height
   border = np.concatenate([picture[0], picture[-1], picture[:, 0], picture[:, -1]])
-  is_ink = np.abs(picture - np.median(border, axis=0).astype(np.int16)).max(axis=-1) > _INK_LEVELS
-  if not is_ink.any():
+  levels = np.abs(picture - np.median(border, axis=0).astype(np.int16)).max(axis=-1)
+  if not (is_ink := levels > _INK_LEVELS).any():
     return
+  yield _span(levels > _FAINT_LEVELS, 0.4)
   yield _span(is_ink, 0.0)
   yield _span(is_ink, 0.4)
   figures, _ = ndimage.label(is_ink)

@@ -16,7 +16,7 @@ from mvot_jax.environments.reader import network
 from mvot_jax.environments.reader.lattice import Lattice, guess_lattices
 from mvot_jax.environments.reader.network import Kind
 from mvot_jax.episode import Cell, Frame
-from mvot_jax.tokenizers.codec import UnfamiliarPictureError
+from mvot_jax.errors import OpenStartError, UnfamiliarPictureError
 
 _Reading = TypeVar("_Reading")
 _Logits = Float[np.ndarray, "R C outputs"]
@@ -25,7 +25,7 @@ _MAZE_SIZES = range(3, grid.MAX_SIZE + 1)
 _MOST_PIXELS = 1600  # A picture with a longer side is reduced first, to bound the time.
 _LEAST_FIT = 0.7
 _JUDGED_CELLS = 9  # A grid is first judged by so many cells a side, in its middle.
-_SAME_FIT = 0.02
+_SAME_PITCH = 0.03
 _SURE = 1.0  # The least size of a logit that is believed.
 _SIDES = {"top": (0, 1), "bottom": (0, -1), "left": (1, 1), "right": (1, -1)}  # Axis, direction.
 _MARKER_LEVELS = 50  # A marker's pixels differ from the usual cell's by more than this.
@@ -87,9 +87,7 @@ def _read(
     if (fit := _fit(kind.logits(picture, middle))) >= _LEAST_FIT:
       fits.append((fit, lattice))
   causes = []
-  # Of grids that fit about as well, the first is the outermost, and keeps a border of wall cells.
-  good_enough = max((fit for fit, _ in fits), default=1) - _SAME_FIT
-  for _, lattice in sorted(fits, key=lambda each: -min(each[0], good_enough)):
+  for lattice in _outermost_first([lattice for _, lattice in sorted(fits, reverse=True)]):
     if _fit(logits := kind.logits(picture, lattice)) < _LEAST_FIT:
       continue
     try:
@@ -97,6 +95,18 @@ def _read(
     except _Unsure as cause:
       causes.append(f"sees a {name} of {lattice.size} x {lattice.size} cells, but {cause}")
   raise UnfamiliarPictureError(f"the reader {causes[0] if causes else f'finds no {name}'}")
+
+
+def _outermost_first(lattices: Sequence[Lattice]) -> list[Lattice]:
+  """Moves the grids that extend the first by whole cells ahead of it.
+
+  A part of a grid fits as well as the whole, but lacks the way round its edge.
+  """
+
+  def size_if_aligned(lattice: Lattice) -> int:
+    return lattice.size if abs(lattice.pitch / lattices[0].pitch - 1) < _SAME_PITCH else 0
+
+  return sorted(lattices, key=lambda lattice: -size_if_aligned(lattice))
 
 
 def _fit(logits: Float[np.ndarray, "N 1+outputs"]) -> float:
@@ -165,7 +175,7 @@ def _start_and_goal(
   picture: Frame, lattice: Lattice, ends: Sequence[Cell], start: str
 ) -> tuple[Cell, Cell]:
   """Orders the two ends by what the user says of the start: a cell, a side or a colour."""
-  name = "".join(start.lower().split()).strip("[]()")
+  name = "".join(str(start).lower().split()).strip("[]()")
   if name in _SIDES:
     axis, direction = _SIDES[name]
     distances = [float(direction * cell[axis]) for cell in ends]
@@ -179,7 +189,7 @@ def _start_and_goal(
   if not is_clear:
     cause = f"the start {start!r:.40} picks neither" if start else "nothing says which is the start"
     first, second = ("{},{}".format(*cell) for cell in ends)
-    raise UnfamiliarPictureError(
+    raise OpenStartError(
       f"{cause} of the two ends, which are the cells {first} and {second}; name it with --start or "
       f"start=, as its cell ({first}), its colour (red), or its side (top, bottom, left, right)"
     )

@@ -26,9 +26,17 @@ def read_digits(text: object) -> Digits:
   if len(characters) != CELLS or set(characters) - set("0123456789"):
     raise ValueError(f"a Sudoku is 81 digits, with 0 for an empty cell; got {text!r:.100}")
   digits = np.array(list(map(int, characters)))
-  if _has_conflict(digits[:, None] == np.arange(1, 10)):
-    raise ValueError("the Sudoku has a digit twice in one row, column or box")
+  if cell := first_conflict(digits):
+    raise ValueError(f"a digit is twice in the row, the column or the box of the cell {list(cell)}")
   return digits
+
+
+def first_conflict(digits: Digits) -> tuple[int, int] | None:
+  """Returns the first cell whose digit is twice in one of its units, or None if there is none."""
+  filled = digits[:, None] == np.arange(1, 10)
+  is_twice = (filled[_UNITS].sum(axis=1) > 1)[_UNITS_OF_CELL].any(axis=1)
+  cells = np.flatnonzero((filled & is_twice).any(axis=1))
+  return divmod(int(cells[0]), SIZE) if cells.size else None
 
 
 def spell(digits: Digits) -> str:
@@ -88,8 +96,7 @@ def solutions(clues: Digits, rng: np.random.Generator | None = None) -> Iterator
     if not stack:
       return
     marks = _mark_until_stuck(stack.pop())
-    counts = marks.sum(axis=1, keepdims=True)
-    if not counts.all() or _has_conflict(marks & (counts == 1)):
+    if not marks.any(axis=1).all() or first_conflict(filled_digits(marks)):
       continue
     if marks.sum() == CELLS:
       yield filled_digits(marks)
@@ -146,7 +153,3 @@ def _with_digit(marks: Marks, cell: int, digit: int) -> Marks:
   after = marks.copy()
   after[cell] = np.arange(1, 10) == digit
   return after
-
-
-def _has_conflict(filled: Marks) -> bool:
-  return bool((filled[_UNITS].sum(axis=1) > 1).any())

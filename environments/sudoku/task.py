@@ -1,6 +1,7 @@
 """The Sudoku task. The answer is not written: it is the 81 digits of the model's last frame."""
 
 import itertools
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from mvot_jax.environments.sudoku import rules
 from mvot_jax.environments.sudoku.art import KINDS, read_frame, render, tile
 from mvot_jax.environments.sudoku.rules import GUESS, MARK, SIZE, Digits, Marks
 from mvot_jax.episode import Cell, Episode, Frame, LazyFrames, Size, format_answer, last_image
+from mvot_jax.errors import UnfamiliarPictureError
 from mvot_jax.io import fields, files
 from mvot_jax.splits import split_of_key
 from mvot_jax.task import Defaults, GridImage, Outcome, Problem, Reasoning, Wording
@@ -51,6 +53,7 @@ class SudokuTask(GameTask, PlanTask):
 
   kind = "solve"
   is_built_in = True
+  unanswered = "the model could not fill every cell, perhaps after a wrong guess"
   reads_own_art = False  # A printed digit is near enough to some pencil marks to pass for them.
   defaults = Defaults(
     context="recent",
@@ -192,7 +195,7 @@ class SudokuTask(GameTask, PlanTask):
   def find_fault(
     self, problem: Problem, outcome: Outcome, agents: Sequence[Sequence[Cell]] | None
   ) -> str | None:
-    if outcome.answer is None or "0" in outcome.answer:
+    if outcome.answer is None or not re.fullmatch("[1-9]{81}", outcome.answer):
       return "the last frame has cells that are not filled"
     digits = np.array(list(map(int, outcome.answer)))
     if not rules.is_solution(digits, rules.read_digits(problem.key)):
@@ -207,11 +210,13 @@ class SudokuTask(GameTask, PlanTask):
     return self.problem(rules.read_digits(rules.spell(read_frame(image))))
 
   def read_foreign(self, image: Frame, start: str) -> Iterator[Frame]:
-    if start:
-      raise ValueError("a Sudoku has no start; leave it out")
     ours = render(rules.first_marks(read_frame(image)))
     if not np.array_equal(image, ours):
-      clues = rules.read_digits(rules.spell(reading.read_sudoku(image)))
+      clues = reading.read_sudoku(image)
+      if cell := rules.first_conflict(clues):
+        raise UnfamiliarPictureError(
+          f"the reader sees a digit twice in the row, column or box of the cell {list(cell)}"
+        )
       ours = render(rules.first_marks(clues))
     yield ours
 

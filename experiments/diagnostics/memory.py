@@ -177,6 +177,8 @@ class _MemoryEstimator:
       preset.reasoning.context,
     ) or recipe.supervised.loss:
       raise ValueError("memory sizes up only the preset's method, context and loss")
+    if recipe.reasoning.has_canvas:
+      raise ValueError("memory sizes up only drawing code by code; leave out --draw")
     if recipe.loop.attention == "cudnn":
       raise ValueError("cuDNN's attention cannot be compiled with no GPU; leave out --attention")
     self._workload = workload.with_longest_row(recipe, job.task)

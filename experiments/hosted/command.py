@@ -13,7 +13,7 @@ from mvot_jax.api import Model, load
 from mvot_jax.checkpoints import store
 from mvot_jax.data.problems import digest_contents, digest_problems
 from mvot_jax.environments.formats import datasets
-from mvot_jax.episode import Frame, Text
+from mvot_jax.episode import Episode, Frame, Text
 from mvot_jax.experiments.hosted import modes
 from mvot_jax.experiments.hosted.client import Client, ClientConfig
 from mvot_jax.experiments.hosted.modes import Conversation
@@ -121,7 +121,9 @@ def _read_problems(job: HostedJob) -> tuple[list[Problem], str | None]:
 def _choose_question(problems: Sequence[Problem]) -> modes.Converse:
   """Returns the function that asks for these problems' kind of answer: a plan or a letter."""
   task = datasets.only_task(problems)
-  if not task.lists_actions:
+  if any(x.benchmark == "DiffThinker" and x.art == "given" for x in problems):
+    raise ValueError("our prompts describe our own art, so DiffThinker needs --frames=drawn")
+  if task.kind == "plan":
     return modes.ask_for_plan
   if task.wording.actions and {problem.answer for problem in problems} <= set("ABCD"):
     return modes.ask_for_letter
@@ -136,8 +138,13 @@ def _load_drawer(job: HostedJob, task: Task, problems: Sequence[Problem]) -> Mod
     raise ValueError(f"{job.drawer} learned {drawer.method}, and cannot draw")
   for problem in problems:
     with files.record_errors_at(f"problem {problem.id}"):
-      drawer.prompt(problem.frames[0], problem.actions, mission=problem.mission)
+      _drawers_prompt(drawer, problem)
   return drawer
+
+
+def _drawers_prompt(drawer: Model, problem: Problem) -> Episode:
+  first, actions = problem.frames[0], problem.actions
+  return drawer.prompt(first, actions, mission=problem.mission, start=problem.start)
 
 
 def _number_copies(problems: Sequence[Problem]) -> dict[int, int]:
@@ -149,7 +156,7 @@ def _number_copies(problems: Sequence[Problem]) -> dict[int, int]:
 
 def _start_drawing(drawer: Model, problem: Problem) -> modes.Draw:
   """Returns a function that draws where the next action leads. The caller chooses the actions."""
-  episode = drawer.prompt(problem.frames[0], problem.actions, mission=problem.mission)
+  episode = _drawers_prompt(drawer, problem)
   count = 0
 
   def draw(action: str) -> Step | None:
@@ -165,7 +172,7 @@ def _start_drawing(drawer: Model, problem: Problem) -> modes.Draw:
 
 def _draw_search(drawer: Model, problem: Problem) -> Frame:
   """Returns the last frame of the drawer's search, which comes before any of its moves."""
-  steps = drawer.solve_picture(problem.frames[0], check=False).steps
+  steps = drawer.solve_picture(problem.frames[0], start=problem.start, check=False).steps
   moves_in = drawer.processor.task.moves_in
   search = list(itertools.takewhile(lambda step: not moves_in(step.text), steps))
   if not search:

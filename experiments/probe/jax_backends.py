@@ -7,6 +7,7 @@ import numpy as np
 
 from mvot_jax.api import Model
 from mvot_jax.environments.mathworld import task as mathworld
+from mvot_jax.errors import UnfamiliarInputError
 from mvot_jax.experiments.hosted.parsing import find_open_mark, is_reasoning_mark
 from mvot_jax.experiments.hosted.replies import Reply, RequestFailed
 from mvot_jax.experiments.probe.decoder import Decoder
@@ -17,7 +18,6 @@ from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.sampler import Request
 from mvot_jax.sequences.methods import streamed_sentence
 from mvot_jax.tokenizers.chat_text import ChatText
-from mvot_jax.tokenizers.text import UnfamiliarInputError
 from mvot_jax.tokenizers.tiles import Tiles
 from mvot_jax.tokenizers.vocabulary import make_grammar
 

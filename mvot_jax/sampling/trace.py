@@ -162,7 +162,9 @@ class Trace:
     count = len(given) + len(self.steps)
     panels = itertools.chain(given, map(_step_panel, self.steps))
     stills = [
-      _to_palette(_draw_filmstrip([panel], self._describe_answer() * (number == count), side))
+      _to_palette(
+        _draw_filmstrip([panel], self._describe_answer() if number == count else "", side)
+      )
       for number, panel in enumerate(panels, 1)
     ] or [_to_palette(_draw_filmstrip([], self._describe_answer(), side))]
     size = max(still.size for still in stills)

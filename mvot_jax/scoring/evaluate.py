@@ -18,6 +18,7 @@ from mvot_jax.data.source import Check, never
 from mvot_jax.environments.formats import datasets
 from mvot_jax.environments.interleaved.dataset import Dataset
 from mvot_jax.episode import Episode, Frame, Image, Latent, Part, Text
+from mvot_jax.errors import UnfamiliarInputError
 from mvot_jax.io import files, hosts, plugins
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.trace import Step, Trace
@@ -32,7 +33,6 @@ from mvot_jax.scoring.frames import (
 from mvot_jax.scoring.metrics import Result, Scorer, score_trace
 from mvot_jax.splits import spread
 from mvot_jax.task import Problem
-from mvot_jax.tokenizers.text import UnfamiliarInputError
 
 _NO_TRACE = Trace(steps=(), ending="", answer=None, passes=0)
 _MAX_FIRST_REFUSALS = 12  # If so many from all over the data are refused, no more are tried.

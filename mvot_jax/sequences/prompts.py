@@ -14,10 +14,9 @@ import PIL.Image
 from etils import epath
 
 from mvot_jax.episode import Episode, Frame, Image
+from mvot_jax.errors import OpenStartError, UnfamiliarInputError, UnfamiliarPictureError
 from mvot_jax.io import image_files
 from mvot_jax.sequences.processor import Processor
-from mvot_jax.tokenizers.codec import UnfamiliarPictureError
-from mvot_jax.tokenizers.text import UnfamiliarInputError
 
 # The note of a prompt whose image went through the reader: a function that draws what was read.
 AS_READ = "as_read"
@@ -78,8 +77,11 @@ def _encode_first_frame(
   The reader takes what the model's tiles refuse. Our own art needs no `start`, so with one, a model
   of that art skips the slow search for its tiles.
   """
-  task, codec, refusal = processor.task, processor.images, None
-  if not codec.sizes or (task.reads_own_art and not (start and art == "drawn")):
+  task, refusal = processor.task, None
+  if start and not task.takes_start:
+    raise ValueError(f"{task.name} takes no start; leave it out")
+  goes_to_reader = not task.reads_own_art or (start and art == "drawn")
+  if not (goes_to_reader and processor.images.sizes):
     try:
       return encode_image(processor, image, redraw=True), False
     except UnfamiliarPictureError as error:
@@ -92,7 +94,9 @@ def _encode_first_frame(
         source = image if callable(image) else pixels
         return dataclasses.replace(read, source=source), not np.array_equal(frame, pixels)
   except UnfamiliarPictureError as error:
-    raise UnfamiliarPictureError(f"{refusal}; and {error}" if refusal else str(error)) from error
+    if refusal is None or isinstance(error, OpenStartError):
+      raise
+    raise UnfamiliarPictureError(f"{refusal}; and {error}") from error
   raise refusal or UnfamiliarPictureError(f"this {task.name} model reads only its own art")
 
 

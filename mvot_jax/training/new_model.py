@@ -17,6 +17,7 @@ from mvot_jax.data import lengths
 from mvot_jax.data.problems import listed_source
 from mvot_jax.data.source import Mixture, Source, source_tasks
 from mvot_jax.episode import Episode, Frame, Size, words_of
+from mvot_jax.model.canvas_config import BOX
 from mvot_jax.model.network import Network
 from mvot_jax.options import flag_names
 from mvot_jax.sequences import contexts, methods
@@ -107,6 +108,8 @@ def for_source(source: Source, config: TrainConfig, own: Replacements = Replacem
   options = config.new_model
   text_tokens, make_text = learn_text(samples, method, context, options.coordinate_tokens)
   images = make_codec(samples, config, own.image_tokenizer)
+  if options.boxes and tuple(images.sizes) != (BOX**2,):
+    raise ValueError("boxes is for grids of 9 x 9 cells, with one code for each")
   vocabulary = Vocabulary.small(len(images.codebook), text_tokens)
   text = make_text(vocabulary.codes.stop)
   processor = Processor(

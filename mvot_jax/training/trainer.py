@@ -311,6 +311,7 @@ class Trainer:
     return {
       "base": model.fingerprint,
       "method": [model.method, contexts.policy_name(model.processor.context)],
+      "draw": model.draw if model.processor.image_format.has_canvas else None,
       "wording": outputs.digest(model.processor.task.words_to_json()),
       "loss": getattr(getattr(loss, "func", loss), "__name__", None),
       "optimizer": outputs.digest(*leaves_by_name(state)),

@@ -128,7 +128,7 @@ def test_frames_that_are_drawn_on_one_canvas_stay_apart():
     ("import numpy", "import nympy", "cannot import the task"),
     ('"counter"', '"maze"', "name of the built-in task"),
     ('["add"]', '["subtract"]', "must list 1 to 3 of its actions"),
-    ("[2], 3", "[33], 3", "from 2 to 32"),
+    ("[2], 3", "[65], 3", "from 2 to 64"),
     ("[2], 3", "[2], 1001", "over the limit of 1000"),
     ("np.uint8", "float", "counter.render: expected a uint8 picture"),
     ("return state + 1", "pass", "must return the next state"),
@@ -225,12 +225,12 @@ def test_json_lines_as_they_are_saved(record, tmp_path, saved):
     ({"answer": None}, "expected text"),
     ({"answer": float("nan")}, "expected text"),
     ({"steps": ["Go."]}, "expected an object with caption, image, text"),
-    ({"size": 0}, "from 2 to 32"),
+    ({"size": 0}, "from 2 to 64"),
     ({"answer": "Left. Then right"}, "an answer is one line"),
     ({"steps": [{"text": "Go."}]}, "the field 'image' is missing"),
     ({"prompt": "a" * 20_001}, "the limit is 20000"),
     ({"prompt": "Go. " * (MAX_ACTIONS + 1)}, "1 to 1000 sentences"),
-    ({"size": 33}, "from 2 to 32"),
+    ({"size": 65}, "from 2 to 64"),
   ],
 )
 def test_a_bad_line_is_named(record, tmp_path, change, cause):

@@ -10,6 +10,7 @@ from PIL import Image
 import mvot_jax
 from mvot_jax.environments import grid
 from mvot_jax.environments.reader import network, reading
+from mvot_jax.errors import UnfamiliarPictureError
 from mvot_jax.experiments import train_reader
 
 
@@ -74,7 +75,7 @@ def test_solve_saves_what_it_read_from_a_block_maze(mvot, mvot_error, tmp_path):
   np.testing.assert_array_equal(read[:, -len(read) :], problem.frames[0])
 
 
-def test_a_printed_sudoku_is_read_and_a_smudged_one_is_refused():
+def test_a_printed_sudoku_is_read_and_one_with_another_sign_is_refused():
   (problem,) = mvot_jax.draw_problems("sudoku", 1)
   axes = (figure := Figure((5, 5))).subplots()
   for index, digit in enumerate(problem.key):
@@ -86,8 +87,7 @@ def test_a_printed_sudoku_is_read_and_a_smudged_one_is_refused():
   axes.set(xlim=(-0.5, 8.5), ylim=(-0.5, 8.5), title="A puzzle")
   assert "".join(map(str, reading.read_sudoku(pixels(figure)))) == problem.key
   row, column = divmod(problem.key.index("0"), 9)
-  for digit in "47":
-    axes.text(column, 8 - row, digit, ha="center", va="center_baseline", size=17)
+  axes.text(column, 8 - row, "?", ha="center", va="center_baseline", size=17)
   with pytest.raises(ValueError, match=rf"unsure of the digit in the cell \[{row}, {column}\]"):
     reading.read_sudoku(pixels(figure))
 
@@ -109,3 +109,21 @@ def test_training_teaches_the_network_to_see_walls(optimized):
   patches, labels = next(train_reader._examples(network.LINES, np.random.default_rng(5), 1))
   found = network.forward(weights, patches.astype(np.float32)) > 0
   assert np.mean(found[:, 1:5] == labels[:, 1:5]) > 0.9
+
+
+@pytest.mark.parametrize("margin", [0, 17])
+def test_free_cells_at_the_edge_are_kept_though_their_lines_are_faint(margin):
+  cells = np.full((10, 10, 3), 255, np.uint8)
+  cells[1:9, 4] = cells[1, 1] = cells[8, 8] = 0
+  cells[4, 2], cells[5, 7] = (255, 0, 0), (0, 160, 0)
+  picture = np.pad(cells.repeat(30, 0).repeat(30, 1), [(0, 1), (0, 1), (0, 0)])
+  picture[::30] = picture[:, ::30] = 221
+  picture = np.pad(picture, [(margin, margin)] * 2 + [(0, 0)], constant_values=255)
+  found = reading.read_block_maze(picture, (4, 2))
+  assert (found.size, found.goal, len(found.walls)) == (10, (5, 7), 10)
+
+
+def test_a_sudoku_that_is_read_with_a_digit_twice_is_refused(monkeypatch):
+  monkeypatch.setattr(reading, "read_sudoku", lambda _: np.ones(81, int))
+  with pytest.raises(UnfamiliarPictureError, match=r"twice .* cell \[0, 0\]"):
+    mvot_jax.load("sudoku-solver").prompt(np.zeros((90, 90, 3), np.uint8))

@@ -57,7 +57,7 @@ def test_the_search_finds_every_solution_and_no_other():
   assert all(rules.is_solution(x, solution * (solution > 2)) for x in found)
   with pytest.raises(ValueError, match="no solution"):
     TASK.problem(rules.read_digits("12345678." + "." * 8 + "9" + "." * 63))
-  with pytest.raises(ValueError, match="a digit twice"):
+  with pytest.raises(ValueError, match=r"a digit is twice .* cell \[0, 0\]"):
     rules.read_digits("11" + "0" * 79)
 
 
@@ -68,10 +68,12 @@ def test_only_a_grid_that_keeps_the_clues_and_the_rules_is_right():
   assert [TASK.score(first, Outcome(x))["correct"] for x in answers] == [1, 0, 0, 0, 0]
 
 
-def test_the_shipped_solver_is_scored_on_a_stored_dataset(mvot, mvot_error, tmp_path):
+def test_the_shipped_solver_is_scored_on_a_stored_dataset(mvot, mvot_error, server, tmp_path):
   mvot("generate", task="sudoku", count=20, out=tmp_path / "data")
   printed = mvot("evaluate", model="sudoku-solver", data=tmp_path / "data", out=tmp_path)
   assert "2 problems: accuracy 100.0%" in printed
   problem = mvot_jax.read_problems(tmp_path / "data")[0]
   assert f'"predicted": "{problem.answer}"' in (tmp_path / "predictions.jsonl").read_text()
+  unreached = {"model": "none", "base_url": server.url, "out": tmp_path / "hosted"}
+  assert "needs a planning task" in mvot_error("hosted", data=tmp_path / "data", **unreached)
   assert "use --method=mvot" in mvot_error("train", task="sudoku", method="cot", out=tmp_path / "x")

@@ -173,7 +173,8 @@ def test_an_edited_frame_is_the_next_canvas():
   model = mvot_jax.load("grid-planner")
   drawn = mvot_jax.draw_problems("grid-plan", 12, split="test", sizes=[6], seed=2)
   first, other = sorted(drawn, key=lambda maze: -len(maze.executed))[:2]
-  trace = model.solve(first, edit=lambda steps: other.frames[0] if len(steps) == 2 else None)
+  ring = other.search_frames[0]
+  trace = model.solve(first, edit=lambda steps: ring if len(steps) == 2 else None)
   assert trace.answer == other.answer != first.answer
 
 

@@ -136,3 +136,13 @@ def test_the_real_vprls_plans_are_as_long_as_ours(real):
   for file in real.glob("vprl/*/test_dataset.jsonl"):
     theirs = [len(json.loads(line)["input_state"]) - 1 for line in file.read_text().splitlines()]
     assert [len(problem.executed) for problem in mvot_jax.read_problems(file)] == theirs
+
+
+def test_a_folder_of_several_benchmarks_gives_the_problems_of_each(vsp, vprl, tmp_path):
+  lakes = tmp_path / "FrozenLake/3_test"
+  (lakes / "table").mkdir(parents=True)
+  for kind, name in [("table/0.txt", "table/3_1.txt"), ("img/0.png", "3_1.png")]:
+    (lakes / name).write_bytes((vsp / "task-main/maps/level3" / kind).read_bytes())
+  found = mvot_jax.read_problems(tmp_path, task="frozenlake-plan", frames="drawn")
+  assert {problem.benchmark for problem in found} == {"VSP", "VPRL", "DiffThinker"}
+  assert len(mvot_jax.read_problems(tmp_path, task="minibehavior-plan")) == 1

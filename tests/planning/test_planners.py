@@ -98,11 +98,12 @@ def test_a_plan_that_fails_is_an_error_but_is_scored_as_it_was_said(
   assert cause in json.loads((tmp_path / "trace.json").read_text())["doubts"][0]
 
 
-def test_a_grid_beyond_the_limit_is_refused(planner, lakes):
-  for times in (7, 13):
-    picture = np.tile(lakes[4].frames[0], (times, times, 1))
-    with pytest.raises(ValueError, match=f"is {5 * times}x{5 * times}.* grids of up to 32 cells"):
-      planner.prompt(picture)
+def test_a_grid_beyond_the_limit_is_refused(planner, lakes, fixtures):
+  with pytest.raises(ValueError, match=r"is 65x65.* grids of up to 64 cells"):
+    planner.prompt(np.tile(lakes[4].frames[0], (13, 13, 1)))
+  cells = np.tile(lakes[4].frames[0], (10, 10, 1))
+  with pytest.raises(ValueError, match="need over 5100 positions; the model has 4096"):
+    mvot_jax.load(fixtures / "v7/model").prompt(cells)
 
 
 def test_a_trace_that_is_cut_off_at_the_goal_is_wrong_and_stays_so(planner, lakes, tmp_path):

@@ -10,8 +10,8 @@ from PIL import Image
 from mvot_jax import read_problems
 from mvot_jax.environments import game
 from mvot_jax.environments.registry import resolve_task
+from mvot_jax.errors import UnfamiliarPictureError
 from mvot_jax.tokenizers import image_ops
-from mvot_jax.tokenizers.codec import UnfamiliarPictureError
 from mvot_jax.tokenizers.tiles import learn_tiles, nearest_code
 
 NAMES = ("maze", "minibehavior", "frozenlake")

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageOps
 import mvot_jax
 from mvot_jax.environments import game
 from mvot_jax.environments.registry import resolve_task
-from mvot_jax.tokenizers.codec import UnfamiliarPictureError
+from mvot_jax.errors import UnfamiliarPictureError
 
 
 @pytest.fixture(scope="module", params=["frozenlake", "maze", "minibehavior"])
