@@ -22,6 +22,7 @@ _FONTS = (
   *("DejaVuSansMono-Bold", "DejaVuSerif", "DejaVuSerif-Bold", "STIXGeneral", "STIXGeneralBol"),
   *("STIXGeneralItalic", "cmb10", "cmr10", "cmss10", "cmss10", "cmtt10"),
 )
+_OTHER_SIGNS = "???#*@%&+xXkmwEFHKMNRUVW"
 _SHAPES = ("disc", "disc", "ring", "square", "fill", "cross", "plus", "polygon", "letter", "sprite")
 
 Colour = tuple[int, ...]
@@ -84,6 +85,7 @@ def sudoku(rng: np.random.Generator, size: int, markers: int) -> Example:
   floor, ink = _floor_and_ink(rng, may_be_dark=True)
   sheet, digits = _Sheet(size, floor), rng.integers(1, 10, (size, size))
   digits *= rng.random((size, size)) < rng.uniform(0.3, 0.9)
+  digits[rng.random((size, size)) < 0.08] = -1  # Another sign, which is of no class.
   shade, shading = _mix(floor, _random_colour(rng), 0.2), pick(rng, (0, 0, 1, 3))
   font, height, shift = pick(rng, _FONTS), rng.uniform(0.4, 0.9), rng.normal(0, 0.04, 2)
   weight, colour = pick(rng, (-2, -1, -1, 0, 0, 0, 1)), _mix(ink, _random_colour(rng), 0.2)
@@ -92,7 +94,8 @@ def sudoku(rng: np.random.Generator, size: int, markers: int) -> Example:
     if shading and (row // shading + column // shading) % 2:
       sheet.image.paste(shade, (*corner, *sheet.point(column + 1, row + 1)))
     if digits[row, column]:
-      glyph = _glyph(str(digits[row, column]), font, weight)
+      sign = str(digits[row, column]) if digits[row, column] > 0 else pick(rng, _OTHER_SIGNS)
+      glyph = _glyph(sign, font, weight)
       sheet.image.paste(colour, corner, _distorted(rng, glyph, height, shift))
   thin = int(rng.integers(1, 3))
   thick, line = thin + int(rng.integers(3)), _mix(floor, ink, pick(rng, (1.0, 1.0, 0.6, 0.25)))
@@ -214,13 +217,13 @@ def _font(name: str, height: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFon
 
 
 @functools.cache
-def _glyph(digit: str, font: str, weight: int) -> Image.Image:
-  """Returns the mask of a digit in the middle of a square, with thinner or thicker strokes."""
+def _glyph(sign: str, font: str, weight: int) -> Image.Image:
+  """Returns the mask of a sign in the middle of a square, with thinner or thicker strokes."""
   side = 4 * _CELL
   mask = Image.new("L", (side, side))
-  left, top, right, bottom = _font(font, side).getbbox(digit)
+  left, top, right, bottom = _font(font, side).getbbox(sign)
   corner = (side - left - right) / 2, (side - top - bottom) / 2
-  ImageDraw.Draw(mask).text(corner, digit, 255, _font(font, side))
+  ImageDraw.Draw(mask).text(corner, sign, 255, _font(font, side))
   if weight > 0:
     mask = mask.filter(ImageFilter.MaxFilter(7))
   elif weight < 0 and not font.startswith(("cmr", "cmb", "STIX")):  # Hairlines would vanish.
