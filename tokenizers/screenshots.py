@@ -52,9 +52,10 @@ def find_grids(
 
 def has_margin(frame: Frame, size: int, tiles: Float[np.ndarray, "N D"]) -> bool:
   """Returns whether a margin was mistaken for cells: one side is much plainer than its tiles."""
-  seen = image_ops.cell_features(frame, size).reshape(size, size, -1, 3).var(axis=2)
-  drawn = tiles.reshape(size, size, -1, 3).var(axis=2)
-  return any(10 * seen[side].mean() + 1e-4 < drawn[side].mean() for side in _SIDES)
+  seen = image_ops.cell_features(frame, size).reshape(size, size, -1, 3)
+  drawn = tiles.reshape(size, size, -1, 3)
+  variances = ([x[side].var(axis=1).mean() for x in (seen, drawn)] for side in _SIDES)
+  return any(10 * of_image + 1e-4 < of_tiles for of_image, of_tiles in variances)
 
 
 def likely_size_above(frame: Frame, size: int, codebook: _Codebook) -> int | None:

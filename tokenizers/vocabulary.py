@@ -140,7 +140,7 @@ class ImageFormat(Protocol):
     """Returns the frame that the first of the `drawn` tokens spell, and ignores any after it."""
 
   def slots(self, codes: int) -> list[int]:
-    """Returns the kind of each drawn token of a frame. Only its so many codes are sampled."""
+    """Returns the kind of each drawn token of a frame. Its codes lie together, and are sampled."""
 
 
 @dataclasses.dataclass(frozen=True)

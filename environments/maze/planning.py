@@ -102,16 +102,15 @@ class Labyrinth(World):
 
   def with_faint_walls(self, image: Frame) -> Self:
     """Returns the maze without the passages whose edge in the image is dark enough to be a wall."""
-    grey = cut_cells(image, self.size).mean(axis=-1)
+    grey = cut_cells(image, self.size) @ np.full(3, 1 / 3, np.float32)
     ink = (np.median(grey) - grey).reshape(self.size, self.size, *grey.shape[1:])
-    passages = set()
-    for first, second in self.passages:
-      if first[1] == second[1]:
-        edge = ink[first][-1, _MIDDLE] + ink[second][0, _MIDDLE]
-      else:
-        edge = ink[first][_MIDDLE, -1] + ink[second][_MIDDLE, 0]
-      if edge.mean() < _LEAST_WALL_INK:
-        passages.add((first, second))
+    below = (ink[:-1, :, -1, _MIDDLE] + ink[1:, :, 0, _MIDDLE]).mean(axis=-1)
+    beside = (ink[:, :-1, _MIDDLE, -1] + ink[:, 1:, _MIDDLE, 0]).mean(axis=-1)
+    passages = [
+      (first, second)
+      for first, second in self.passages
+      if (below if first[1] == second[1] else beside)[first] < _LEAST_WALL_INK
+    ]
     return dataclasses.replace(self, passages=frozenset(passages))
 
   def legal_moves(self) -> Moves:

@@ -130,8 +130,8 @@ class Rollout:
     shape = processor.code_shape(draft)
     slots = processor.image_format.slots(math.prod(shape))
     # A frame's other tokens were forced, so only its codes and its caption count as sampled.
-    code_log_probs = [x for x, slot in zip(log_probs, slots, strict=False) if slot == CODE]
-    log_probs = [*code_log_probs, *log_probs[len(slots) :]]
+    first = slots.index(CODE)
+    log_probs = [*log_probs[first : first + math.prod(shape)], *log_probs[len(slots) :]]
     if not reply.has_stopped:
       return Image(generated=True, ids=ids, cut_off=True), log_probs
     codes = processor.image_format.codes(ids, shape)
@@ -324,7 +324,11 @@ class Hooks:
       return Text(words)
     if not isinstance(part, Image):
       return None
-    step = collect_steps(episode, self.processor.images.decode_frame)[-1]
+    # A step is at most the last few parts, and collecting all of them would take quadratic time.
+    trace = episode.trace
+    first = next((i for i in range(len(trace) - 2, 0, -1) if isinstance(trace[i], Image)), 0)
+    recent = episode.with_trace(trace[first:])
+    step = collect_steps(recent, self.processor.images.decode_frame)[-1]
     replacement = self.edit_frame((*self.steps, step)) if self.edit_frame else None
     if replacement is not None:
       self.has_edited = True
