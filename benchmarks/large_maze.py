@@ -1,7 +1,7 @@
 """Times `maze-planner` on mazes of 32 x 32 cells, here and in another checkout.
 
   git worktree add ../baseline 45ada2c
-  python benchmarks/large_maze.py ../baseline [DiffThinker/Maze/32_test]
+  python benchmarks/large_maze.py ../baseline
 
 Each checkout solves the same pictures in a process of its own. The first maze warms it up.
 """
@@ -30,26 +30,17 @@ def time_mazes(pictures: list[str]) -> None:
   print(json.dumps({"seconds": seconds, "plans": plans}))
 
 
-def choose_mazes(data: str) -> list[mvot_jax.Problem]:
-  """Returns a short maze, and then the longest of ours, or the middling ones of some data."""
-  if data:
-    found = mvot_jax.read_problems(data, frames="drawn")
-  else:
-    found = mvot_jax.draw_problems("maze-plan", 12, split="test", sizes=[32])
-  mazes = sorted((maze for maze in found if maze.executed), key=lambda maze: len(maze.executed))
-  first = (len(mazes) - _MAZES) // 2 if data else len(mazes) - _MAZES
-  return [mazes[0], *mazes[first : first + _MAZES]]
-
-
-def main(baseline: str, data: str = "") -> None:
-  mazes = choose_mazes(data)
+def main(baseline: Path) -> None:
+  drawn = mvot_jax.draw_problems("maze-plan", 12, split="test", sizes=[32])
+  mazes = sorted(drawn, key=lambda maze: len(maze.executed))
+  mazes = [next(maze for maze in mazes if maze.executed), *mazes[-_MAZES:]]
   print(f"Their paths have {[len(maze.executed) for maze in mazes[1:]]} moves.")
   totals = []
   with tempfile.TemporaryDirectory() as folder:
     pictures = [f"{folder}/{number}.png" for number in range(len(mazes))]
     for maze, picture in zip(mazes, pictures, strict=True):
       Image.fromarray(maze.frames[0]).save(picture)
-    for checkout in (Path(baseline).resolve(), Path(__file__).resolve().parents[1]):
+    for checkout in (baseline.resolve(), Path(__file__).resolve().parents[1]):
       command = [sys.executable, __file__, "--time", *pictures]
       environment = os.environ | {"PYTHONPATH": str(checkout)}
       found = json.loads(subprocess.check_output(command, env=environment))
@@ -64,4 +55,4 @@ if __name__ == "__main__":
   if sys.argv[1] == "--time":
     time_mazes(sys.argv[2:])
   else:
-    main(*sys.argv[1:])
+    main(Path(sys.argv[1]))
