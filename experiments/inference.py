@@ -315,8 +315,15 @@ def solve(job: SolveJob) -> Trace:
     outputs.check_free(out, "solve", settings, _TRACE_FILES)
     shown = images[0] if len(images) == 1 else images
     try:
-      options = {"mission": mission, "start": start, "on_step": _print_step, "check": False}
-      trace = model.solve_picture(shown, actions, **options, **vars(config))
+      trace = model.solve_picture(
+        shown,
+        actions,
+        mission=mission,
+        start=start,
+        on_step=_print_step,
+        check=False,
+        **vars(config),
+      )
     except UnfamiliarPictureError as error:
       raise ValueError(f"{job.image or 'the drawn problem'}: {error}") from error
     if problem:

@@ -75,12 +75,12 @@ def _examples(
 
 def _moved(lattice: Lattice, cells: np.ndarray, size: int) -> Lattice:
   """Returns a grid of this size, with each edge moved by so many of the lattice's cells."""
-  box = np.array(lattice[:4]) + cells * (lattice.right - lattice.left) / lattice.size
-  return Lattice(*box, size)
+  left, top, right, bottom = np.array(lattice[:4]) + cells * lattice.pitch
+  return Lattice(left, top, right, bottom, size)
 
 
 def main(_: Sequence[str]) -> None:
-  given, stored = flags.FLAGS, {}
+  given, stored = flags.FLAGS, dict[str, np.ndarray]()
   for kind in _KINDS:
     weights = train(kind, given.pictures, given.steps)
     stored |= {f"{kind.name}.{name}": x.astype(np.float16) for name, x in weights.items()}

@@ -43,6 +43,7 @@ def test_a_stored_dataset_keeps_its_splits_and_its_art(fixtures, task, kind):
     ("v2/model", None, "cot", [-0.76227, -0.69597, 0.3163, -0.5621]),
     ("v3/model", None, "mvot", [0.96107, 1.35505, -0.70758, 0.79612]),
     ("v11/model", None, "mvot", [0.10844, -0.68373, -0.46437, 0.13585]),
+    ("v11/parallel", None, "search", [-1.22162, 0.14219, 0.47966, -0.38933]),
     ("chameleon/hub", "v1/adapter", "mvot", [0.24663, 0.7279, 1.30979, 2.28447]),
   ],
 )
@@ -60,6 +61,7 @@ def described(model):
     "tasks": {name: (task.kind, task.words_to_json()) for name, task in processor.tasks.items()},
     "frames": model.frames,
     "method": (model.method, processor.context),
+    "draw": model.draw,
     "images": processor.images.to_json(),
     "text": getattr(processor.text, "pieces", None),
     "longest_text": processor.longest_text,

@@ -115,4 +115,5 @@ def _periodicity(pixels: Float[np.ndarray, "H W 3"], sizes: np.ndarray) -> Float
   edges = np.abs(np.diff(pixels, axis=0)).mean(axis=(1, 2))
   cells = (sizes[:, None] + 2 * _OVERHANGS)[..., None] * np.arange(1, len(pixels)) / len(pixels)
   phases = 2 * np.pi * (cells - _OVERHANGS[:, None]).astype(np.float32)
-  return sum(np.abs(np.cos(phases * h) @ (edges - edges.mean())) / h**0.5 for h in _HARMONICS)
+  waves = [np.cos(phases * h) @ (edges - edges.mean()) / h**0.5 for h in _HARMONICS]
+  return np.abs(waves).sum(axis=0)

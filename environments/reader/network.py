@@ -86,8 +86,9 @@ def forward(weights: Mapping[str, Any], patches: Any) -> Any:
 
 @functools.cache
 def _shipped_weights(name: str) -> dict[str, np.ndarray]:
-  stored = ((*key.split("."), x) for key, x in safetensors.numpy.load_file(WEIGHTS).items())
-  return {key: x.astype(np.float32) for kind, key, x in stored if kind == name}
+  stored, prefix = safetensors.numpy.load_file(WEIGHTS), f"{name}."
+  own = (key for key in stored if key.startswith(prefix))
+  return {key.removeprefix(prefix): stored[key].astype(np.float32) for key in own}
 
 
 def _describe_ink(pixels: Pixels, cell_pixels: int) -> Patches:

@@ -154,7 +154,7 @@ def _block_tiles(rng: np.random.Generator, floor: Colour, ink: Colour) -> list[I
   shape = x + inset, y + inset, x + _CELL - inset, y + _CELL - inset
   if is_textured:
     outline, rim = _mix(ink, _random_colour(rng), 0.5), int(rng.integers(2, 7))
-    radius = int(rng.integers(_CELL / 2 - inset - 2))
+    radius = int(rng.integers(int(_CELL / 2 - inset - 2)))
     ImageDraw.Draw(tiles[1]).rounded_rectangle(shape, radius, ink, outline, rim)
   else:
     tiles[1].paste(ink, (0, 0, _CELL, _CELL))

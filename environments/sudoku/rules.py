@@ -103,7 +103,8 @@ def solutions(clues: Digits, rng: np.random.Generator | None = None) -> Iterator
       continue
     cell = _surest_cell(marks)
     options = np.flatnonzero(marks[cell]) + 1
-    stack += [_with_digit(marks, cell, x) for x in (rng.permutation(options) if rng else options)]
+    options = rng.permutation(options) if rng else options
+    stack += [_with_digit(marks, cell, digit) for digit in options.tolist()]
   raise ValueError(f"the search for the Sudoku's solution gave up after {_MOST_BRANCHES:,} guesses")
 
 

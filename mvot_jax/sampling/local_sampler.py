@@ -180,7 +180,7 @@ class LocalSampler:
 
   def _choose_codes(self, queries: dict[int, _CellQuery], size: int) -> dict[int, _Choices]:
     """Answers the queries in passes of `size` cells, which all follow the same words."""
-    answers = {}
+    answers = dict[int, _Choices]()
     for words in dict.fromkeys(query.words for query in queries.values()):
       group = {number: query.cells for number, query in queries.items() if query.words == words}
       padded_words = np.zeros(double_until(len(words), _FEWEST_STEP_WORDS), np.int32)

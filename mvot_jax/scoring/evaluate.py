@@ -112,8 +112,10 @@ def _without_tokens(result: Result) -> Result:
     dataclasses.replace(step, codes=step.codes.astype(np.min_scalar_type(step.codes.max())))
     for step in result.trace.steps
   )
-  empty = {"episode": _NO_TRACE.episode, "token_log_probs": _NO_TRACE.token_log_probs}
-  return dataclasses.replace(result, trace=dataclasses.replace(result.trace, steps=steps, **empty))
+  trace = dataclasses.replace(
+    result.trace, steps=steps, episode=_NO_TRACE.episode, token_log_probs=_NO_TRACE.token_log_probs
+  )
+  return dataclasses.replace(result, trace=trace)
 
 
 def evaluate_teacher_forced(model: Model, problems: Sequence[Problem]) -> list[Result]:
