@@ -154,6 +154,32 @@ class World(abc.ABC):
     return plan
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GoalWorld(World):
+  """A world in which the whole job is to walk to one cell."""
+
+  goal: Cell
+
+  def describe(self) -> str:
+    return f"The goal is at {list(self.goal)}. The agent is at {list(self.start)}."
+
+  def is_goal(self, node: Node) -> bool:
+    return node[0] == self.goal
+
+  def lower_bound(self, node: Node) -> int:
+    return manhattan(node[0], self.goal)
+
+
+def scatter_obstacles(
+  rng: np.random.Generator, size: int, share: float
+) -> tuple[Cell, frozenset[Cell]]:
+  """Samples a goal, and blocks each other cell with this probability."""
+  cells = grid.cells(size)
+  goal = grid.pick(rng, cells)
+  blocked = {cell for cell, draw in zip(cells, rng.random(size**2), strict=True) if draw < share}
+  return goal, frozenset(blocked - {goal})
+
+
 class Scene(NamedTuple):
   """One frame: the agent, the rings that the search has spread, and the cells walked since."""
 

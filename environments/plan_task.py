@@ -125,12 +125,7 @@ class PlanTask(Task):
 
     For example, `reached` and `shortest` count only the problems that have a path.
     """
-    found: dict[str, Any] = {}
-    for name in RATES:
-      values = [each[name] for each in scores if name in each]
-      found[name] = statistics.fmean(values) if values else None
-      found[f"{name}_interval"] = wilson_interval(sum(values), len(values)) if values else None
-    return found
+    return {key: x for name in RATES for key, x in rate_with_interval(scores, name).items()}
 
   def _search_parts(self, problem: Problem) -> list[Part]:
     """Returns the words and the frame of each thought, and then of each move."""
@@ -139,6 +134,15 @@ class PlanTask(Task):
       source = functools.partial(frames.__getitem__, index)
       parts += [Text(words, generated=True), Image(source, generated=True, size=problem.size)]
     return parts
+
+
+def rate_with_interval(scores: Sequence[Mapping[str, float]], name: str) -> dict[str, Any]:
+  """Returns a score's mean and its interval over the traces that have it, or else None for both."""
+  values = [each[name] for each in scores if name in each]
+  return {
+    name: statistics.fmean(values) if values else None,
+    f"{name}_interval": wilson_interval(sum(values), len(values)) if values else None,
+  }
 
 
 def as_answer(plan: Sequence[str] | None) -> str:

@@ -12,13 +12,14 @@ from mvot_jax.environments.art import Canvas, only_cell, with_arrow
 from mvot_jax.environments.grid_puzzle import DIRECTIONS, GridPlanTask, GridPuzzle
 from mvot_jax.environments.grid_world import (
   CellView,
+  GoalWorld,
   Moves,
   Node,
-  World,
-  manhattan,
+  scatter_obstacles,
   views_of_free_cell,
 )
 from mvot_jax.environments.maze.art import planning_tile
+from mvot_jax.environments.maze.planning import MazePuzzle
 from mvot_jax.environments.reader import reading
 from mvot_jax.episode import Cell, Frame
 from mvot_jax.io import fields
@@ -29,18 +30,16 @@ TIE_ORDER = ("down", "left", "right", "up")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BlockMaze(World):
+class BlockMaze(GoalWorld):
   """Free cells and wall cells, and a goal."""
 
-  goal: Cell
   walls: frozenset[Cell]
 
   @classmethod
   def random(cls, rng: np.random.Generator, size: int, broad: bool) -> Self:
-    cells, share = grid.cells(size), rng.uniform(0, 0.55) if broad else rng.uniform(0.15, 0.42)
-    goal = grid.pick(rng, cells)
-    walls = {cell for cell, draw in zip(cells, rng.random(size**2), strict=True) if draw < share}
-    return cls(size=size, start=goal, goal=goal, walls=frozenset(walls - {goal}))
+    share = rng.uniform(0, 0.55) if broad else rng.uniform(0.15, 0.42)
+    goal, walls = scatter_obstacles(rng, size, share)
+    return cls(size=size, start=goal, goal=goal, walls=walls)
 
   @classmethod
   def from_layout(cls, layout: Mapping[str, Any]) -> Self:
@@ -88,9 +87,6 @@ class BlockMaze(World):
   def identity(self) -> str:
     return "".join(self.terrain(self.first))
 
-  def describe(self) -> str:
-    return f"The goal is at {list(self.goal)}. The agent is at {list(self.start)}."
-
   def legal_moves(self) -> Moves:
     free = set(grid.cells(self.size)) - self.walls
     moves: dict[Node, dict[str, Node]] = {}
@@ -99,12 +95,6 @@ class BlockMaze(World):
       moves[cell, 0] = {move: (ways[move], 0) for move in TIE_ORDER if ways[move] in free}
     return moves | {(self.goal, 0): {}}
 
-  def is_goal(self, node: Node) -> bool:
-    return node[0] == self.goal
-
-  def lower_bound(self, node: Node) -> int:
-    return manhattan(node[0], self.goal)
-
   def terrain(self, agent: Node) -> Sequence[str]:
     kinds = {**dict.fromkeys(self.walls, WALL), self.goal: GOAL}
     return [kinds.get(cell, FREE) for cell in grid.cells(self.size)]
@@ -112,9 +102,7 @@ class BlockMaze(World):
 
 class BlockPuzzle(GridPuzzle):
   name = "grid-plan"
-  instruction = (
-    "Find a shortest way from the red dot to the green square, or say that there is no path."
-  )
+  instruction = MazePuzzle.instruction  # It has the same markers.
   sizes = range(3, 9)
   world = BlockMaze
 

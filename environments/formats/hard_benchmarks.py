@@ -4,7 +4,6 @@ import dataclasses
 import io
 import itertools
 import math
-import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -23,11 +22,10 @@ from mvot_jax.environments.frozenlake.planning import Lake, LakePlanTask, LakePu
 from mvot_jax.environments.grid_puzzle import GridPlanTask
 from mvot_jax.environments.maze.planning import Labyrinth, MazePlanTask, MazePuzzle
 from mvot_jax.environments.maze.rules import passages_between
-from mvot_jax.environments.plan_task import as_answer
+from mvot_jax.environments.plan_task import as_answer, rate_with_interval
 from mvot_jax.environments.sudoku import rules as sudoku
 from mvot_jax.environments.sudoku.task import SudokuTask
 from mvot_jax.episode import Episode
-from mvot_jax.intervals import wilson_interval
 from mvot_jax.io import files
 from mvot_jax.task import Outcome, Problem, Reasoning, Task
 
@@ -62,7 +60,7 @@ class _MazeHard(_LongTraces, BlockPlanTask):
     return super().score(problem, outcome) | {"correct": exact, "exact": exact}
 
   def mean_scores(self, scores: Sequence[Mapping[str, float]]) -> dict[str, Any]:
-    return super().mean_scores(scores) | _rate(scores, "exact")
+    return super().mean_scores(scores) | rate_with_interval(scores, "exact")
 
 
 class _DiffThinkerPlans(_LongTraces):
@@ -138,12 +136,6 @@ def read_hard_benchmarks(path: epath.Path, task: str | None, frames: str | None)
 def is_maze_hard(folder: epath.Path) -> bool:
   """Returns whether a folder has Maze-Hard's arrays. Its dataset.json is then not one of ours."""
   return (folder / _INPUTS).exists()
-
-
-def _rate(scores: Sequence[Mapping[str, float]], name: str) -> dict[str, Any]:
-  values = [each[name] for each in scores]
-  interval = wilson_interval(sum(values), len(values))
-  return {name: statistics.fmean(values), f"{name}_interval": interval}
 
 
 def _maze_hard_folders(path: epath.Path) -> list[epath.Path]:

@@ -14,10 +14,10 @@ from mvot_jax.environments.frozenlake.rules import FrozenLake
 from mvot_jax.environments.grid_puzzle import DIRECTIONS, GridPlanTask, GridPuzzle
 from mvot_jax.environments.grid_world import (
   CellView,
+  GoalWorld,
   Moves,
   Node,
-  World,
-  manhattan,
+  scatter_obstacles,
   views_of_free_cell,
 )
 from mvot_jax.environments.reader import reading
@@ -26,18 +26,16 @@ from mvot_jax.task import Problem
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Lake(World):
+class Lake(GoalWorld):
   """Ice with holes in it, and a gift."""
 
-  goal: Cell
   holes: frozenset[Cell]
 
   @classmethod
   def random(cls, rng: np.random.Generator, size: int, broad: bool) -> Self:
-    cells, share = grid.cells(size), rng.uniform(0, 0.5) if broad else rng.uniform(0.15, 0.35)
-    goal = grid.pick(rng, cells)
-    holes = {cell for cell, draw in zip(cells, rng.random(size**2), strict=True) if draw < share}
-    return cls(size=size, start=goal, goal=goal, holes=frozenset(holes - {goal}))
+    share = rng.uniform(0, 0.5) if broad else rng.uniform(0.15, 0.35)
+    goal, holes = scatter_obstacles(rng, size, share)
+    return cls(size=size, start=goal, goal=goal, holes=holes)
 
   @classmethod
   def from_layout(cls, layout: Mapping[str, Any]) -> Self:
@@ -87,14 +85,8 @@ class Lake(World):
     moves = {(x, 0): {move: (to, 0) for move, to in grid.neighbours(x) if is_ice(to)} for x in ice}
     return moves | {(self.goal, 0): {}}
 
-  def is_goal(self, node: Node) -> bool:
-    return node[0] == self.goal
-
   def is_fatal(self, node: Node, action: str) -> bool:
     return grid.moved(node[0], action) in self.holes
-
-  def lower_bound(self, node: Node) -> int:
-    return manhattan(node[0], self.goal)
 
   def terrain(self, agent: Node) -> Sequence[str]:
     kinds = {**dict.fromkeys(self.holes, "H"), self.start: "S", self.goal: "G"}

@@ -13,10 +13,9 @@ from mvot_jax.environments.art import cut_cells, only_cell, with_arrow
 from mvot_jax.environments.grid_puzzle import DIRECTIONS, GridPlanTask, GridPuzzle
 from mvot_jax.environments.grid_world import (
   CellView,
+  GoalWorld,
   Moves,
   Node,
-  World,
-  manhattan,
   views_of_free_cell,
 )
 from mvot_jax.environments.maze import rules
@@ -34,10 +33,9 @@ _MIDDLE = slice(4, 12)  # The part of an edge that is clear of the walls that en
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Labyrinth(World):
+class Labyrinth(GoalWorld):
   """Cells with walls between some of them, and a goal."""
 
-  goal: Cell
   passages: frozenset[rules.Passage]
 
   @classmethod
@@ -97,9 +95,6 @@ class Labyrinth(World):
   def identity(self) -> str:
     return f"{rules.passage_flags(self.passages, self.size)} {self.goal}"
 
-  def describe(self) -> str:
-    return f"The goal is at {list(self.goal)}. The agent is at {list(self.start)}."
-
   def with_faint_walls(self, image: Frame) -> Self:
     """Returns the maze without the passages whose edge in the image is dark enough to be a wall."""
     grey = cut_cells(image, self.size) @ np.full(3, 1 / 3, np.float32)
@@ -119,12 +114,6 @@ class Labyrinth(World):
       for cell, walls in rules.walls_of(self.size, self.passages).items()
     }
     return moves | {(self.goal, 0): {}}
-
-  def is_goal(self, node: Node) -> bool:
-    return node[0] == self.goal
-
-  def lower_bound(self, node: Node) -> int:
-    return manhattan(node[0], self.goal)
 
   def terrain(self, agent: Node) -> Sequence[tuple[tuple[str, ...], bool]]:
     walls = rules.walls_of(self.size, self.passages)

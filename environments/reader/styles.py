@@ -1,9 +1,7 @@
 """The art that the reader trains on: grids in random colours, lines, fonts, markers and margins."""
 
 import functools
-import importlib.util
 import io
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +11,7 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont
 from mvot_jax.environments.grid import pick
 from mvot_jax.environments.reader.lattice import Lattice
 from mvot_jax.episode import Frame
+from mvot_jax.io.image_files import matplotlib_font
 
 _CELL = 64  # A grid is drawn at this scale, and then resized.
 _PAD = _CELL // 2
@@ -209,11 +208,7 @@ def _draw_marker(
 
 @functools.cache
 def _font(name: str, height: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-  if not name:
-    return ImageFont.load_default(height)
-  package = importlib.util.find_spec("matplotlib")
-  assert package and package.origin
-  return ImageFont.truetype(Path(package.origin).parent / f"mpl-data/fonts/ttf/{name}.ttf", height)
+  return matplotlib_font(name, height) if name else ImageFont.load_default(height)
 
 
 @functools.cache

@@ -1,12 +1,14 @@
 """Decoding image files into uint8 RGB pixels, however they were saved, and encoding them as PNG."""
 
+import importlib.util
 import io
 import struct
 import warnings
+from pathlib import Path
 
 import numpy as np
 from etils import epath
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageFont
 
 from mvot_jax.episode import Frame
 from mvot_jax.io import files
@@ -132,3 +134,10 @@ def png_bytes(frame: Frame) -> bytes:
   buffer = io.BytesIO()
   Image.fromarray(frame).save(buffer, "PNG")
   return buffer.getvalue()
+
+
+def matplotlib_font(name: str, size: int) -> ImageFont.FreeTypeFont:
+  """Loads one of the fonts that come with Matplotlib, without that slow import."""
+  package = importlib.util.find_spec("matplotlib")
+  assert package and package.origin
+  return ImageFont.truetype(Path(package.origin).parent / f"mpl-data/fonts/ttf/{name}.ttf", size)

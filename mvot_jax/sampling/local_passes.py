@@ -99,9 +99,8 @@ def next_codes(
   canvas_time = length + 2  # The separator and a marker come first.
   cell_positions = _positions(0 * own, canvas_time, config.window, config.window, 1, 1)
   tokens = jnp.concatenate([words, config.first_code + own])
-  # The words see the earlier words, and no neighbours.
+  # The words see the earlier words and no neighbours. The cells come later, and so see every word.
   sees_words = jnp.arange(count) < jnp.minimum(jnp.arange(1, len(tokens) + 1), length)[:, None]
-  sees_words = sees_words.at[count:].set(jnp.arange(count) < length)
   neighbours = jnp.pad(neighbours, [(count, 0), (0, 0)], constant_values=NO_CODE)
   bias = jnp.where(jnp.concatenate([sees_words, neighbours != NO_CODE], axis=1), 0, MASKED)
 

@@ -1,13 +1,11 @@
 """The `Trace` of what a model wrote and drew, and its rendering as a filmstrip or an animation."""
 
 import dataclasses
-import importlib.util
 import io
 import itertools
 import os
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,7 +27,6 @@ _PANEL_SIDE, _GAP, _TEXT_HEIGHT = 192, 12, 42  # These are in pixels.
 _LARGE_FRAME = 512  # A drawn frame with a longer side has too many cells for the usual panel.
 _COLUMNS = 8
 _LINE_CHARACTERS, _FOOTER_CHARACTERS = 27, 400
-_FONT = "mpl-data/fonts/ttf/DejaVuSans.ttf"
 _FRAME_MS, _LAST_FRAME_MS = 700, 2500
 _GIF_MS, _SHORTEST_FRAME_MS = 30_000, 30  # A long trace plays faster, to end in about this time.
 _MOST_FRAMES = 46  # With two panels of the given picture, these fill six rows.
@@ -149,7 +146,8 @@ class Trace:
 
   def _given_panels(self) -> list[Panel]:
     panels = [(image, "Given") for image in self._given_images()]
-    return panels if self.as_read is None else [*panels, (self.as_read, "As it was read")]
+    as_read = self.as_read
+    return panels if as_read is None else [*panels, (as_read, "As it was read")]
 
   def _side(self) -> int:
     """Returns a panel's width in pixels, which is doubled if a drawn frame is large."""
@@ -254,7 +252,5 @@ def _on_white(still: PIL.Image.Image, size: tuple[int, int]) -> PIL.Image.Image:
 
 
 def _load_font(size: int) -> ImageFont.FreeTypeFont:
-  """Loads Matplotlib's font, as Pillow's has little beyond ASCII, without that slow import."""
-  package = importlib.util.find_spec("matplotlib")
-  assert package and package.origin
-  return ImageFont.truetype(Path(package.origin).parent / _FONT, size)
+  """Loads Matplotlib's font, as Pillow's has little beyond ASCII."""
+  return image_files.matplotlib_font("DejaVuSans", size)

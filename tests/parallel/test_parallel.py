@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from trees import assert_tree_matches_sequences
 
 import mvot_jax
 from mvot_jax.sampling import local_sampler
@@ -89,21 +90,7 @@ def test_with_a_window_a_tree_gives_each_target_the_logits_of_its_own_sequence(
   windowed, mazes, context
 ):
   model = windowed.with_method(context=context)
-  episodes = list(map(model.episode, mazes))
-  batch = model.pack(episodes)
-  logits, counts = model.map_logits(lambda x, _: x, batch), batch.weights + batch.marker_weights > 0
-  paths = [
-    ([*row.trunk[: branch.fork], *branch.stem, *leaf.inputs], leaf.weights)
-    for row in (make_row(model.processor, episode) for episode in episodes)
-    for branch in row.branches
-    for leaf in (branch.words, branch.frame)
-    if leaf.tokens
-  ]
-  whole = np.asarray(model.logits([ids + [0] * (100 - len(ids)) for ids, _ in paths]))
-  wanted = [
-    x[: len(ids)][-len(w) :][np.array(w) > 0] for x, (ids, w) in zip(whole, paths, strict=True)
-  ]
-  np.testing.assert_allclose(logits[counts], np.concatenate(wanted), atol=2e-4)
+  assert_tree_matches_sequences(model, mazes)
 
 
 @pytest.mark.parametrize("context", ["recent", "latest"])

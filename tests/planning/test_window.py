@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 import pytest
+from trees import assert_tree_matches_sequences
 
 import mvot_jax
-from mvot_jax.sequences.rows import make_row
 
 
 @pytest.fixture(scope="module")
@@ -42,21 +42,7 @@ def test_coordinates_match_a_slow_walk_over_the_tokens(model, problems):
 @pytest.mark.parametrize("context", ["recent", "latest"])
 def test_a_tree_gives_each_target_the_logits_of_its_own_sequence(model, problems, context):
   model = model.with_method(context=context)
-  episodes = list(map(model.episode, problems))
-  batch = model.pack(episodes)
-  logits, counts = model.map_logits(lambda x, _: x, batch), batch.weights + batch.marker_weights > 0
-  paths = [
-    (row.trunk[: branch.fork] + branch.stem + leaf.tokens[:-1], leaf.weights)
-    for row in (make_row(model.processor, episode) for episode in episodes)
-    for branch in row.branches
-    for leaf in (branch.words, branch.frame)
-    if leaf.tokens
-  ]
-  plain = np.asarray(model.logits([ids + [0] * (100 - len(ids)) for ids, _ in paths]))
-  wanted = [
-    x[: len(ids)][-len(w) :][np.array(w) > 0] for x, (ids, w) in zip(plain, paths, strict=True)
-  ]
-  np.testing.assert_allclose(logits[counts], np.concatenate(wanted), atol=2e-4)
+  assert_tree_matches_sequences(model, problems)
 
 
 @pytest.mark.slow
