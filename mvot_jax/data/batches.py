@@ -59,6 +59,7 @@ class RowSettings(BatchSettings):
     0.0, "Share of rows that get a later frame as their first.", at_least=0
   )
   change_weight: float = option(10.0, "Loss weight of words and of codes that change.", at_least=0)
+  ending_weight: float = option(0.0, "That of the last words, if it is not the same.", at_least=0)
   round_trips: int = option(
     0, "The most tokenizer round trips of an input frame.", at_least=0, at_most=10**4
   )
@@ -274,7 +275,7 @@ class Batches:
       episode = _swap_first_frame(episode, rng)
     shows_words = not _flip_coin(settings.hide_words, rng)
     if encode:
-      row = make_row(processor, episode, steps, settings.change_weight, trips, self._encode_image)
+      row = self._weighted_row(episode, steps, trips, self._encode_image)
     else:
       row = make_row(processor, episode, steps, 1, trips, processor.blank_codes)
     if (needed := row.count_positions()) > self._positions:
@@ -304,9 +305,20 @@ class Batches:
     """Returns a plan's row with its frames encoded."""
     row = plan.row
     if not plan.is_encoded:
-      weight, encode = self._settings.change_weight, encode or self._encode_image
-      row = make_row(self._processor, plan.episode, plan.steps, weight, plan.round_trips, encode)
+      encode = encode or self._encode_image
+      row = self._weighted_row(plan.episode, plan.steps, plan.round_trips, encode)
     return row if plan.shows_words else without_words(row, self._processor.vocabulary)
+
+  def _weighted_row(
+    self,
+    episode: Episode,
+    steps: Sequence[int],
+    round_trips: Sequence[int] | None,
+    encode: EncodeWithNoise,
+  ) -> Row:
+    """Returns an episode's row with the run's loss weights."""
+    change, ending = self._settings.change_weight, self._settings.ending_weight
+    return make_row(self._processor, episode, steps, change, round_trips, encode, ending)
 
   def _encode_image(self, image: Image, round_trips: int) -> Codes:
     encode = self._cache.codes if self._cache else self._processor.training_codes

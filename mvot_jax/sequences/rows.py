@@ -119,6 +119,7 @@ def make_row(
   change_weight: float = 1.0,
   round_trips: Sequence[int] | None = None,
   codes: EncodeWithNoise | None = None,
+  ending_weight: float = 0.0,
 ) -> Row:
   """Returns an episode's prefix tree, with a branch for each of `steps`.
 
@@ -130,6 +131,7 @@ def make_row(
     round_trips: For each frame, how often it goes through the tokenizer before the model reads it.
       A frame that the model must draw is always clean.
     codes: Encodes the images, in place of `processor.codes`.
+    ending_weight: The loss weight of the words that end the episode. 0 is `change_weight`.
   """
   all_steps = group_steps(episode)
   if not all_steps:
@@ -150,8 +152,10 @@ def make_row(
     return processor.context_tokens(episode.before(index), noisy_codes)
 
   def make_leaf(index: int, prefix: Sequence[int] = ()) -> Leaf:
-    target, weights = _weighted_target(processor, episode, index, change_weight, clean_codes)
     before, part = episode.before(index), episode.parts[index]
+    is_ending = isinstance(part, Text) and index == len(episode.parts) - 1
+    weight = ending_weight if is_ending and ending_weight else change_weight
+    target, weights = _weighted_target(processor, episode, index, weight, clean_codes)
     given = [*prefix, *processor.part_opening(before)]
     canvas = processor.canvas_tokens(before, part, noisy_codes) if isinstance(part, Image) else []
     opening = [*given, *canvas] if canvas else ()
