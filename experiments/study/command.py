@@ -122,7 +122,11 @@ def _run_cells(job: StudyJob, current: Study, cells: Sequence[Cell]) -> None:
   if not needs_every_device and jax.default_backend() == "cpu":
     workers = min(len(host.cores()), _MAX_WORKERS)
   work = functools.partial(measurements.run_cell, current)
-  for number, (cell, seconds) in enumerate(run_in_workers(work, cells, job.workers or workers), 1):
+  # A second stage waits for all the other cells, since its first stage may be among them.
+  later = [cell for cell in cells if current.design.first_stage(cell)]
+  waves = [cell for cell in cells if cell not in later], later
+  finished = (x for wave in waves for x in run_in_workers(work, wave, job.workers or workers))
+  for number, (cell, seconds) in enumerate(finished, 1):
     accuracy = current.read(cell, "test")["accuracy"]
     print(f"{number} of {len(cells)}: {cell}, accuracy {accuracy:.1%}, {seconds:.0f} s", flush=True)
   measurements.find_example(current)

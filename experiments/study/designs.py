@@ -59,6 +59,7 @@ class Variant:
     data: What it trains on: "fresh" problems, the "paper"-size dataset, or that dataset made
       "narrow" by leaving out the largest grids and the longest fifth of the lists.
     has_learned_codes: Whether it takes the tokenizer that `TOKENIZER_FLAGS` trains.
+    continues: The variant whose trained model it starts from, if any.
   """
 
   label: str
@@ -68,6 +69,7 @@ class Variant:
   token_share: float = 1.0
   data: Data = "fresh"
   has_learned_codes: bool = False
+  continues: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,6 +138,11 @@ class Design:
         raise ValueError(f"no cell matches {pattern!r}; they are named like {self.cells[0]}")
       selected += cells
     return list(dict.fromkeys(selected))
+
+  def first_stage(self, cell: Cell) -> Cell | None:
+    """Returns the cell whose model this one goes on training, if there is one."""
+    earlier = self.variants[cell.variant].continues
+    return dataclasses.replace(cell, variant=earlier) if earlier else None
 
   def measurement_names(self, cell: Cell) -> list[str]:
     """Returns the measurements that a cell takes, in order."""
@@ -423,7 +430,8 @@ def _tuned_variant(
 _LANGUAGE_MODEL = Design(
   about="Every method tunes the same language model on fresh problems, with the same optimizer "
   "and about as many tokens in a step. There are no priors but the weights of the loss, and "
-  "Interleaved practises on half of its rows with no frames.",
+  "Interleaved practises on half of its rows with no frames. On Maze, MVoT has a second stage "
+  "with more weight on the answer.",
   scale=Scale(model="HuggingFaceTB/SmolLM2-135M-Instruct", tokens=520_000, probed=50),
   shared_flags={"save_every": 160},
   variants={
@@ -432,6 +440,13 @@ _LANGUAGE_MODEL = Design(
     "direct": _tuned_variant("Direct", 6, method="direct"),
     "interleaved": _tuned_variant("Interleaved", 3, method="interleaved"),
     "mvot_no_ld": _tuned_variant("MVoT without L_D", 2, discrepancy_weight=0.0),
+    "second_stage": Variant(
+      "MVoT, second stage",
+      {"maze": {"batch_size": 2, "ending_weight": 30.0, "seed": 1}},  # The seed gives new problems.
+      test_count=300,
+      token_share=33 / 52,
+      continues="mvot",
+    ),
   },
   measurements={"causes": "*/cot-*", "edits": "*/mvot-*"},
   ablations={"discrepancy": _DISCREPANCY},

@@ -131,7 +131,24 @@ class CellRun:
       paths |= {"data": self.dataset, "frames": "drawn"}
     if self.variant.has_learned_codes:
       paths["tokenizer"] = self.study.root / DATA / TOKENIZER
-    return TrainJob(**self.flags, **paths)
+    if self.first_stage:
+      paths["model"] = self.first_stage.folder / _MODEL
+    return TrainJob(**self.flags | paths)
+
+  @property
+  def first_stage(self) -> "CellRun | None":
+    """The run whose model this one goes on training, if there is one."""
+    cell = self.study.design.first_stage(self.cell)
+    return CellRun(self.study, cell) if cell else None
+
+  def ensure_trained(self) -> None:
+    """Trains the cell's model or resumes, unless it is there."""
+    if store.holds_model(self.folder / _MODEL):
+      return
+    if "curve" in self.study.missing_measurements(self.cell):
+      _train_with_snapshots(self.train_job(), self.folder)
+    else:
+      train(self.train_job())
 
   @functools.cached_property
   def model(self) -> mvot_jax.Model:
@@ -163,21 +180,22 @@ class CellRun:
 def run_cell(study: Study, cell: Cell) -> None:
   """Trains a cell's model or resumes, and takes the measurements that it lacks.
 
-  Each record has the CPU time that it took. That of the test includes the training.
+  Each record has the CPU time that it took. That of the test includes the training, and is left
+  out if the run began earlier and its log does not say how long it took.
   """
   run = CellRun(study, cell)
   missing = study.missing_measurements(cell)
-  start = time.process_time()
-  if "test" in missing:  # A resumed run has spent time already.
-    start -= max((line.get("cpu_seconds", 0) for line in log.read_lines(run.folder)), default=0)
-  if not store.holds_model(run.folder / _MODEL):
-    if "curve" in missing:
-      _train_with_snapshots(run.train_job(), run.folder)
-    else:
-      train(run.train_job())
+  earlier = log.read_lines(run.folder)
+  spent = max((line.get("cpu_seconds", 0) for line in earlier), default=0)
+  if run.first_stage:
+    run.first_stage.ensure_trained()
+  start = time.process_time() - (spent if "test" in missing else 0)
+  run.ensure_trained()
   for name in missing:
     record, image = _MEASUREMENTS[name](run)
-    study.write(cell, name, {**record, "cpu_seconds": round(time.process_time() - start, 1)}, image)
+    if name != "test" or spent or not earlier:
+      record = {**record, "cpu_seconds": round(time.process_time() - start, 1)}
+    study.write(cell, name, record, image)
     start = time.process_time()
 
 

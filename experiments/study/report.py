@@ -1,6 +1,7 @@
 """A study's report. Each table and plot appears in any design that has the records for it."""
 
 import collections
+import math
 import statistics
 import string
 from collections.abc import Iterator, Sequence
@@ -65,9 +66,11 @@ def _introduce(study: Study, left: Sequence[Cell]) -> list[str]:
   scale = study.design.scale
   setup = [study.design.about, f"The datasets have {scale.data_share:.0%} of the paper's sizes."]
   if scale.tokens:
-    has_halves = any(variant.token_share < 1 for variant in study.design.variants.values())
-    halves = "; a lossy, guided or narrow one on half" if has_halves else ""
-    setup.append(f"A cell trains on {scale.tokens:,} tokens{halves}.")
+    setup.append(f"A cell trains on {scale.tokens:,} tokens.")
+    shares = {x.label: x.token_share for x in study.design.variants.values() if x.token_share < 1}
+    if shares:
+      fewer = (f"{label} ({math.ceil(scale.tokens * x):,})" for label, x in shares.items())
+      setup.append(f"These get fewer: {'; '.join(fewer)}.")
   reading = [
     "Scores are free-running unless they say otherwise. Shares are in per cent, and brackets hold "
     "95% intervals over test problems and seeds. Shaded columns are the paper's, for Anole-7B."
@@ -319,7 +322,8 @@ def _cost_rows(study: Study) -> Iterator[Row]:
       "CPU-hours": hours,
     }
   for name, variant in study.design.variants.items():
-    cells = [x for x in study.design.cells if x.variant == name and study.read(x, "test")]
+    cells = [x for x in study.design.cells if x.variant == name]
+    cells = [cell for cell in cells if "cpu_seconds" in study.read(cell, "test")]
     records = [study.read(cell, x) for cell in cells for x in study.design.measurement_names(cell)]
     if seconds := sum(record.get("cpu_seconds", 0) for record in records):
       row: Row = {"Variant": variant.label, "--cells": f"'*/{name}-*'", "Models": len(cells)}

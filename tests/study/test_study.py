@@ -7,16 +7,18 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from scipy import stats
 
+import mvot_jax
 from mvot_jax import commands
 from mvot_jax.experiments import recipes, training_data
 from mvot_jax.experiments.report import published
 from mvot_jax.experiments.report.table import Share, Table
 from mvot_jax.experiments.study import measurements
 from mvot_jax.experiments.study.command import run_in_workers
-from mvot_jax.experiments.study.designs import DESIGNS, Scale
+from mvot_jax.experiments.study.designs import DESIGNS, Scale, Variant
 
 ROOT = Path(__file__).parents[2]
 CLAIMS = DESIGNS["claims"]
@@ -154,6 +156,8 @@ def test_a_cell_trains_once_and_a_lost_result_is_measured_again(mvot, mvot_error
     result(tmp_path, "frozenlake/direct-0/test") | {"cpu_seconds": first["cpu_seconds"]} == first
   )
   assert weights.stat().st_mtime_ns == trained_at
+  # The training's time went with the lost result, and the scoring alone must not pass for it.
+  assert "cpu_seconds" not in result(tmp_path, "frozenlake/direct-0/test")
   assert "its tokens is 20000, not 5" in mvot_error("study", **flags | {"tokens": 5})
 
 
@@ -213,6 +217,27 @@ def test_a_new_design_is_only_data(mvot, monkeypatch, tmp_path):
   assert table(tmp_path, "generalization")[0]["Trained up to"].startswith("grid 5")
   figures = {path.stem.split("_")[0] for path in (tmp_path / "figures").iterdir()}
   assert figures == {"figure5", "figure6", "figure9"}
+
+
+def test_a_second_stage_goes_on_from_its_first(mvot, monkeypatch, tmp_path):
+  quick = DESIGNS["quick"]
+  first = Variant("Direct", {"maze": {"method": "direct"}})
+  second = Variant("Second", {"maze": {"learning_rate": 1e-9, "seed": 1}}, continues="direct")
+  design = dataclasses.replace(
+    quick,
+    scale=Scale(tokens=600, data_share=0.006, probed=2),
+    shared_flags={"validation_rows": 2, "broad_share": 0.0},
+    task_flags={},
+    variants={"second": second, "direct": first},
+    measurements={},
+    ablations={},
+  )
+  monkeypatch.setitem(DESIGNS, "own", design)
+  mvot("study", preset="own", cells="maze/second-0", out=tmp_path, workers=1)
+  models = [mvot_jax.load(tmp_path / f"runs/maze/{name}-0") for name in design.variants]
+  kernels = [model.params["lm_head"]["kernel"][...] for model in models]
+  np.testing.assert_allclose(*kernels, atol=1e-3)
+  assert result(tmp_path, "maze/second-0/test")["method"] == "direct"
 
 
 def test_workers_pass_an_error_on_and_stop(tmp_path):

@@ -117,6 +117,15 @@ def test_a_loss_goes_back_to_raw_units_only_for_a_run_that_recorded_them():
   assert losses.restore_raw_distances(loss, "mvot_loss[0.5, False, False, 0.0]") is loss
 
 
+def test_the_ending_weight_is_on_the_last_words_alone(lake_model, lakes):
+  episode = lake_model.episode(lakes[0])
+  usual, raised = (
+    make_row(lake_model.processor, episode, change_weight=7, ending_weight=x) for x in (0, 30)
+  )
+  assert raised.branches[:-1] == usual.branches[:-1]
+  assert [set(row.branches[-1].words.weights) for row in (usual, raised)] == [{7}, {30}]
+
+
 def test_smoothing_and_weights_match_pytorch(lake_model, lakes):
   row = make_row(lake_model.processor, lake_model.episode(lakes[0]), [0], change_weight=7)
   batch = pad([row], row.shape(), lake_model.processor.vocabulary)
