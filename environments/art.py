@@ -114,8 +114,16 @@ class TileReader(Generic[_Kind]):
 
 def cut_cells(image: Frame, size: int) -> UInt8[np.ndarray, "N P P 3"]:
   """Returns the cells row by row, each scaled to 16 pixels a side."""
-  small = np.asarray(Image.fromarray(image).resize((size * _PIXELS,) * 2, Image.Resampling.BOX))
+  small = to_reading_scale(image, size)
   return small.reshape(size, _PIXELS, size, -1).swapaxes(1, 2).reshape(-1, _PIXELS, _PIXELS, 3)
+
+
+def to_reading_scale(image: Frame, size: int) -> Frame:
+  """Returns the image of a grid with 16 pixels to a cell's side, at which cells are compared."""
+  side = size * _PIXELS
+  if image.shape[:2] == (side, side):
+    return image
+  return np.asarray(Image.fromarray(image).resize((side, side), Image.Resampling.BOX))
 
 
 def only_cell(name: str, found: Sequence[Cell]) -> Cell:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mvot_jax.environments import grid
-from mvot_jax.environments.art import CELL_PIXELS
+from mvot_jax.environments.art import CELL_PIXELS, to_reading_scale
 from mvot_jax.environments.game import Variety
 from mvot_jax.environments.grid_world import Scene, World, read_world, render
 from mvot_jax.environments.puzzle import Ending, Puzzle, Solution
@@ -246,6 +246,8 @@ class GridPlanTask(PuzzleTask):
   ) -> Problem | None:
     likely = min(max(len(image) // CELL_PIXELS, 2), grid.MAX_SIZE)
     sizes = sizes or [likely, *self.game.sizes]
+    if len(sizes) == 1:  # A large image is then scaled once, and not for each use.
+      image = to_reading_scale(image, sizes[0])
     world = read_world(self.game.world, image, sizes, art if art in self.arts else "drawn")
     return self.problem_in(world.with_faint_walls(image)) if world else None
 
@@ -256,7 +258,7 @@ class GridPlanTask(PuzzleTask):
     under the walker, which a user's image may lack. `crop` is tried before `decoded`, because a
     lossy code may decode to the wrong cell.
     """
-    kind = self.game.world
+    kind, crop = self.game.world, to_reading_scale(crop, size)
     try:
       world = read_world(kind, crop, [size]) or read_world(kind, decoded, [size])
     except ValueError:

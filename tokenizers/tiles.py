@@ -158,7 +158,8 @@ class Tiles(Quantizer):
         continue
       if len(set(codes)) == 1:
         raise self._unfamiliar_error("the picture is blank: all of its cells look the same")
-      if not screenshots.has_margin(crop, size, self.codebook[codes]):
+      # Cells that are exactly their tiles are no plainer than those.
+      if not error or not screenshots.has_margin(crop, size, self.codebook[codes]):
         return FoundGrid(codes.reshape(size, size), crop, size)
     raise self._unfamiliar_error(self._diagnose(image_ops.trim_margin(image), min(errors)))
 

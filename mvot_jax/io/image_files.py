@@ -71,7 +71,8 @@ def _to_upright_rgb(image: Image.Image) -> Image.Image:
     image = _scale_to_8_bits(image)
   if image.has_transparency_data:
     image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-  image = image.convert("RGB")
+  if image.mode != "RGB":
+    image = image.convert("RGB")
   return image if transpose is None else image.transpose(transpose)
 
 

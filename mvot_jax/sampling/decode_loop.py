@@ -65,6 +65,8 @@ class ShardedWeights:
   mesh: jax.sharding.Mesh
   config: TransformerConfig
   dtype: np.dtype
+  # What a sampler has computed from the weights, for the next one of its class.
+  derived: dict[type, Any] = dataclasses.field(default_factory=dict, init=False, compare=False)
 
   @property
   def cache_spec(self) -> CacheSpec:

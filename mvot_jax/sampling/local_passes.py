@@ -50,7 +50,7 @@ def next_words(
   indices: Int[Array, "B T"],
   counts: Int[Array, "B K"],
 ) -> Choices:
-  """Returns the likeliest allowed token after each row's words.
+  """Returns the likeliest allowed token after each row's last two words, row after row.
 
   Args:
     transformer: The model.
@@ -78,7 +78,8 @@ def next_words(
     return from_words + jnp.einsum("bhtk,khc->bthc", on_codes, values)
 
   hidden = transformer.hidden(words, positions, attend, scan=False)
-  last = hidden[np.arange(len(words)), jnp.argmax(indices, axis=1)]
+  last_two = jnp.argmax(indices, axis=1)[:, None] + np.arange(-1, 1)
+  last = hidden[np.arange(len(words))[:, None], last_two].reshape(-1, hidden.shape[-1])
   return _choose(jnp.where(is_allowed, transformer.logits(last), -jnp.inf))
 
 

@@ -29,12 +29,12 @@ _Choices = Float[np.ndarray, "2 N"]
 
 _TRACES_AT_ONCE = 16
 _CELLS_FOR_ONE, _CELLS_FOR_MANY = 64, 256  # In a pass, by the number of traces.
-_FEWEST_WORDS, _FEWEST_STEP_WORDS = 12, 4  # Tokens are padded to these, doubled until they fit.
+_FEWEST_WORDS, _FEWEST_STEP_WORDS = 8, 4  # Tokens are padded to these, doubled until they fit.
 _REMEMBERED_STEPS = 16  # A trace keeps the last frame of so many different words.
 
 
 class _WordQuery(NamedTuple):
-  """A trace's need of its next word. The fields are a row of `local_passes.next_words`."""
+  """A trace's need of its next words. The fields are a row of `local_passes.next_words`."""
 
   words: Sequence[int]
   indices: Sequence[int]
@@ -59,9 +59,11 @@ class LocalSampler:
   def __init__(self, model: ShardedWeights, grammar: Grammar):
     assert isinstance(model.config, LocalConfig)
     self._config, self._stop = model.config, grammar.stop
-    self._weights = jax.device_put([hosts.gather(x) for x in model.weights])
     compiled = functools.partial(_jit_pass, model.skeleton, model.dtype)
-    self._tables = compiled(local_passes.code_tables)(self._weights)
+    if LocalSampler not in model.derived:
+      weights = jax.device_put([hosts.gather(x) for x in model.weights])
+      model.derived[LocalSampler] = weights, compiled(local_passes.code_tables)(weights)
+    self._weights, self._tables = model.derived[LocalSampler]
     self._next_words = compiled(local_passes.next_words)
     self._next_codes = compiled(local_passes.next_codes)
     self._is_text = jax.device_put(grammar.candidates[TEXT])
@@ -89,27 +91,35 @@ class LocalSampler:
   def _serve(self, client: Client[_Result]) -> _Queries[_Result]:
     """Turns a client's requests into queries, and returns its result."""
     memory, reply = _Memory(), None
+    last_words: Sequence[int] = ()
     while True:
       try:
         request = client.send(reply)  # type: ignore[arg-type]
       except StopIteration as ended:
         return ended.value
-      reply = yield from self._reply(request, memory)
+      if request.canvas:
+        reply = yield from self._reply(request, memory, ())
+      else:
+        reply = yield from self._reply(request, memory, last_words)
+        last_words = reply.tokens
 
-  def _reply(self, request: Request, memory: _Memory) -> _Queries[Reply]:
-    """Draws on the request's canvas, if it has one, and then writes until the model stops."""
+  def _reply(self, request: Request, memory: _Memory, draft: Sequence[int]) -> _Queries[Reply]:
+    """Draws on the request's canvas, if it has one, and then writes until the model stops.
+
+    Each pass also reads the draft's next word. If that was right, the pass gives two words.
+    """
     if request.vectors is not None:
       raise ValueError('with latent vectors, this model needs decoding="plain"')
     config, start = self._config, len(request.context)
     room = min(len(request.grammar_states), config.max_position_embeddings - start)
-    context = np.array(request.context)
+    context = np.fromiter(request.context, np.int32, start)
     is_code = (context >= config.first_code) & (context < config.first_code + config.num_codes)
     indices = np.flatnonzero(~is_code).tolist()
     words = context[indices].tolist()
     latest, step_words = self._split_at_latest_frame(context, words, indices)
     tokens, log_probs, passes = list[int](), list[float](), 0
     if request.canvas:
-      canvas = np.array(request.canvas[1:-1]) - config.first_code
+      canvas = np.fromiter(request.canvas, np.int32)[1:-1] - config.first_code
       codes, code_log_probs = yield from self._draw(step_words, latest, canvas, memory)
       markers = [config.begin_image, config.end_image]
       tokens = [*markers, *(codes.astype(int) + config.first_code).tolist()]
@@ -118,11 +128,18 @@ class LocalSampler:
       indices += [start, start + len(tokens) - 1]
     counts = np.bincount(latest, minlength=config.num_codes)
     while len(tokens) < room and tokens[-1:] != [self._stop]:
-      (token,), (log_prob,) = yield _WordQuery(words, indices, counts)
-      words.append(int(token))
-      indices.append(start + len(tokens))
-      tokens.append(int(token))
-      log_probs.append(float(log_prob))
+      guess = list(draft[len(tokens) : len(tokens) + 1])
+      at = [start + len(tokens)] if guess else []
+      choices = yield _WordQuery(words + guess, indices + at, counts)
+      if not guess:
+        choices = choices[:, 1:]
+      elif choices[0, 0] != guess[0]:
+        choices = choices[:, :1]
+      for token, log_prob in choices.T.tolist():
+        words.append(int(token))
+        indices.append(start + len(tokens))
+        tokens.append(int(token))
+        log_probs.append(log_prob)
       passes += 1
     del tokens[max(room, 0) :], log_probs[max(room, 0) :]
     has_stopped = tokens[-1:] == [self._stop]
@@ -153,7 +170,7 @@ class LocalSampler:
     cells = np.column_stack([canvas, neighbours]).astype(np.int32)
     known, choices = memory.pop(words, (cells[:0], np.zeros(0)))
     if known.shape == cells.shape:
-      changed = np.flatnonzero((known != cells).any(axis=1))
+      changed = np.unique(np.flatnonzero(known != cells) // cells.shape[1])
     else:
       changed, choices = np.arange(len(cells)), np.zeros((2, len(cells)), np.float32)
     if len(changed):
@@ -176,7 +193,7 @@ class LocalSampler:
       counts[row] = query.counts
     arguments = self._weights, self._tables, self._is_text, words, indices, counts
     choices = np.asarray(self._next_words(*arguments))
-    return {number: choices[:, [row]] for row, number in enumerate(queries)}
+    return {number: choices[:, 2 * row : 2 * row + 2] for row, number in enumerate(queries)}
 
   def _choose_codes(self, queries: dict[int, _CellQuery], size: int) -> dict[int, _Choices]:
     """Answers the queries in passes of `size` cells, which all follow the same words."""
@@ -186,10 +203,10 @@ class LocalSampler:
       padded_words = np.zeros(double_until(len(words), _FEWEST_STEP_WORDS), np.int32)
       padded_words[: len(words)] = words
       ends = np.cumsum([len(cells) for cells in group.values()])
-      cells = np.concatenate(list(group.values()))
-      cells = np.concatenate([cells, np.zeros((-len(cells) % size, cells.shape[1]), np.int32)])
+      padding = np.zeros((-ends[-1] % size, queries[next(iter(group))].cells.shape[1]), np.int32)
+      cells = np.concatenate([*group.values(), padding])
       arguments = self._weights, self._tables, padded_words, np.int32(len(words))
-      passes = [self._next_codes(*arguments, x) for x in np.split(cells, len(cells) // size)]
+      passes = [self._next_codes(*arguments, x) for x in cells.reshape(-1, size, cells.shape[1])]
       choices = np.concatenate([np.asarray(each) for each in passes], axis=1)
       answers.update(zip(group, np.split(choices, ends, axis=1), strict=False))
     return answers
