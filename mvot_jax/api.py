@@ -405,6 +405,7 @@ class Model(store.Contents):
     seed: int = 0,
     sample: int = 0,
     guidance: float = 0.0,
+    refine: int = 0,
     edit: EditFrame | None = None,
     edit_words: EditWords | None = None,
     on_step: Callable[[Step], object] | None = None,
@@ -422,6 +423,7 @@ class Model(store.Contents):
       seed: Seeds the sampling.
       sample: Which of that seed's independent samples to generate.
       guidance: Classifier-free guidance for frames, away from those drawn with no text; 0 for none.
+      refine: The most passes that redraw the unsure codes of a frame that is drawn in parallel.
       edit: Called with the steps so far, after each frame is drawn. It may return an image,
         codes or another step, to replace that frame in the trace and in what the model reads.
       edit_words: Called with the episode so far, after each text. It may return other words.
@@ -439,6 +441,7 @@ class Model(store.Contents):
       seed=seed,
       sample=sample,
       guidance=guidance,
+      refine=refine,
       edit=edit,
       edit_words=edit_words,
       on_step=on_step,
@@ -491,6 +494,7 @@ class Model(store.Contents):
     top_p: float = 1.0,
     seed: int = 0,
     guidance: float = 0.0,
+    refine: int = 0,
     cache_gib: float = 0.0,
   ) -> list[Trace]:
     """Solves in batches, and returns the first problem's `samples` traces, then the second's.
@@ -518,6 +522,7 @@ class Model(store.Contents):
         top_p=top_p,
         seed=seed,
         guidance=guidance,
+        refine=refine,
         cache_gib=cache_gib,
       )
       for number, trace in sampled:
@@ -547,12 +552,14 @@ class Model(store.Contents):
       edit: Called with a trace's index and its episode, after each generated part. It may return
         a part to be given in that one's place.
       max_parts: If set, each trace stops after this many generated parts.
-      sampling: `temperature`, `top_p`, `seed`, `sample`, `guidance` and `cache_gib`.
+      sampling: `temperature`, `top_p`, `seed`, `sample`, `guidance`, `refine` and `cache_gib`.
     """
     config = DecodeConfig(decoding=decoding, **sampling)
     check_samples(samples, len(episodes), config.temperature)
     if config.guidance and not self.processor.draws:
       raise ValueError(f"guidance is for frames, and a {self.method} model draws none")
+    if config.refine and "reveal_share" not in (self.priors or ()):
+      raise ValueError("refine needs a model that was trained with --draw=parallel --reveal_share")
     if episodes and not self.task:
       raise ValueError("these weights name no task; call with_task first")
     is_greedy = not config.temperature
@@ -560,7 +567,9 @@ class Model(store.Contents):
     for episode, sample in itertools.product(episodes, range(samples)):
       own_edit = functools.partial(edit, len(rollouts)) if edit else None
       rollouts.append(
-        rollout.Rollout(self.processor, episode, sample, own_edit, max_parts, is_greedy)
+        rollout.Rollout(
+          self.processor, episode, sample, own_edit, max_parts, is_greedy, config.refine
+        )
       )
     weights = decode_loop.sampling_weights(self.network, rollout.batch_rows(len(rollouts) or 1))
     traces = rollout.run_all(weights, rollouts, config) if rollouts else ()

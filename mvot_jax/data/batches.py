@@ -16,6 +16,7 @@ from mvot_jax.episode import Episode, Image, Text
 from mvot_jax.options import Options, option
 from mvot_jax.sequences.batch import Batch, double_until, pad, round_up
 from mvot_jax.sequences.processor import Processor, shared_prefix_length
+from mvot_jax.sequences.revealing import with_revealed_codes
 from mvot_jax.sequences.rows import (
   EncodeWithNoise,
   Row,
@@ -55,6 +56,9 @@ class RowSettings(BatchSettings):
   ending_share: float = option(0.0, "Chance that one such pick is made the ending.", at_least=0)
   hide_frames: float = option(0.0, "For interleaved: share of rows with no frames.", at_least=0)
   hide_words: float = option(0.0, "Share of rows with no text, to learn --guidance.", at_least=0)
+  reveal_share: float = option(
+    0.0, "Share of rows with new codes on the canvas, to learn --refine.", at_least=0, at_most=1
+  )
   swap_first_frame: float = option(
     0.0, "Share of rows that get a later frame as their first.", at_least=0
   )
@@ -80,6 +84,7 @@ class _RowPlan:
   steps: Sequence[int]
   round_trips: Sequence[int] | None  # One count for each frame.
   shows_words: bool
+  revealed: float  # The share of each frame's codes that its canvas shows.
   row: Row  # Its frames are blank unless `is_encoded`.
   is_encoded: bool
 
@@ -274,13 +279,14 @@ class Batches:
     if _flip_coin(settings.swap_first_frame, rng) and 0 not in steps:
       episode = _swap_first_frame(episode, rng)
     shows_words = not _flip_coin(settings.hide_words, rng)
+    revealed = rng.random() if _flip_coin(settings.reveal_share, rng) else 0.0
     if encode:
       row = self._weighted_row(episode, steps, trips, self._encode_image)
     else:
       row = make_row(processor, episode, steps, 1, trips, processor.blank_codes)
     if (needed := row.count_positions()) > self._positions:
       raise ValueError(f"a row needs {needed} positions; the model has {self._positions}")
-    return _RowPlan(episode, steps, trips, shows_words, row, encode)
+    return _RowPlan(episode, steps, trips, shows_words, revealed, row, encode)
 
   def _sample_steps(self, count: int, rng: np.random.Generator) -> list[int]:
     """Picks at random which of an episode's `count` steps become branches."""
@@ -307,6 +313,8 @@ class Batches:
     if not plan.is_encoded:
       encode = encode or self._encode_image
       row = self._weighted_row(plan.episode, plan.steps, plan.round_trips, encode)
+    if plan.revealed:
+      row = with_revealed_codes(row, self._processor.vocabulary, plan.revealed)
     return row if plan.shows_words else without_words(row, self._processor.vocabulary)
 
   def _weighted_row(

@@ -21,6 +21,7 @@ class DecodeConfig(Options):
   sample: int = option(0, "Which of a seed's independent samples to draw.", at_least=0)
   cache_gib: float = option(0.0, "KV cache on each device; 0 for half of what is free.", at_least=0)
   guidance: float = option(0.0, "Push frames this far from those drawn with no text.", at_least=0)
+  refine: int = option(0, "The most passes to redraw a parallel frame's unsure codes.", at_least=0)
 
   def __post_init__(self) -> None:
     super().__post_init__()
@@ -34,14 +35,16 @@ class DecodeConfig(Options):
       )
     if self.guidance > 1 / _LEAST:
       raise ValueError(f"guidance must be at most {1 / _LEAST}; got {self.guidance}")
+    if self.refine and self.temperature not in (0, 1):
+      raise ValueError(f"refine needs a temperature of 0 or 1; got {self.temperature}")
     if self.top_p < 1 and not self.temperature:
       raise ValueError("top_p is for sampling; give a temperature above 0 too")
 
   def sampling(self) -> dict[str, float] | None:
-    """Returns the settings that affect the output, or None for greedy, unguided decoding."""
+    """Returns the settings that affect the output, or None if all have their defaults."""
     names = ["temperature", "top_p", "seed"] if self.temperature else []
     names += ["sample"] if self.temperature and self.sample else []
-    names += ["guidance"] if self.guidance else []
+    names += [name for name in ("guidance", "refine") if getattr(self, name)]
     return {name: getattr(self, name) for name in names} or None
 
   def sequences(self) -> int:

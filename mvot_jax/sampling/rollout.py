@@ -15,6 +15,7 @@ from mvot_jax.model.canvas_config import LocalConfig
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.decode_loop import ShardedWeights
 from mvot_jax.sampling.local_sampler import LocalSampler
+from mvot_jax.sampling.refining import draw_and_refine
 from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler, cache_length, take_turns
 from mvot_jax.sampling.speculative import Transitions
 from mvot_jax.sampling.trace import Step, Trace, collect_steps, make_trace
@@ -41,6 +42,7 @@ class Rollout:
     edit: Called after each generated part. It may return a part to be given in its place.
     max_parts: If set, it stops after generating this many.
     is_greedy: Whether it samples at temperature 0. If so, a loop ends it with no answer.
+    refine: The most refining passes for a frame that is drawn on a canvas.
   """
 
   processor: Processor
@@ -49,6 +51,7 @@ class Rollout:
   edit: Callable[[Episode], Part | None] | None = None
   max_parts: int | None = None
   is_greedy: bool = False
+  refine: int = 0
   _passes: int = dataclasses.field(default=0, init=False)
   _log_probability: float = dataclasses.field(default=0.0, init=False)
 
@@ -180,7 +183,7 @@ class Rollout:
     vectors = [*old_vectors, *(new_vectors or ())]
     new_ids = range(vocabulary.size + len(old_vectors), vocabulary.size + len(vectors))
     context = self.processor.context_tokens(self.episode)
-    reply = yield Request(
+    request = Request(
       context=[*context, *self.processor.part_opening(self.episode), *new_ids],
       grammar_states=states,
       draft=draft,
@@ -188,6 +191,10 @@ class Rollout:
       sample=self.sample,
       vectors=vectors if vectors or new_vectors is not None else None,
     )
+    if canvas and self.refine:
+      reply = yield from draw_and_refine(request, self.refine, vocabulary.pad)
+    else:
+      reply = yield request
     self._passes += reply.passes
     self._log_probability += reply.log_probability
     return reply

@@ -57,7 +57,9 @@ def plan_trials(
 def run_trials(model: Model, trials: Sequence[Trial]) -> list[str | None]:
   """Returns the answer that the model gives in each trial."""
   problems = [trial.problem for trial in trials]
-  prompts = [model.prompt(x.frames[0], x.actions, mission=x.mission) for x in problems]
+  prompts = [
+    model.prompt(x.frames[0], x.actions, mission=x.mission, start=x.start) for x in problems
+  ]
   hooks = [Hooks(model.processor, edit_hook(model, trial)) for trial in trials]
   traces = dict(model.generate(prompts, edit=lambda index, episode: hooks[index](episode)))
   return [traces[index].answer for index in range(len(trials))]

@@ -263,6 +263,8 @@ class TrainConfig(Options):
       raise ValueError("hide_frames is for --method=interleaved")
     if method and self.rows.hide_words and not method.draws_states:
       raise ValueError("hide_words is for --method=mvot")
+    if self.rows.reveal_share and not self.reasoning.has_canvas:
+      raise ValueError("reveal_share is for --draw=parallel")
     if self.new_model.window and self.tiles.lossy_codes:
       raise ValueError("a window needs end_rows, and no lossy_codes")
     if self.reasoning.has_canvas and self.new_model.coupled_steps:

@@ -214,6 +214,7 @@ def with_training_priors(model: Model, config: TrainConfig, source: Source) -> M
     swap_first_frame=bool(rows.swap_first_frame),
     curriculum=source.stage_at_row(0) is not source,
     change_weight=rows.change_weight != 1 and processor.draws,
+    reveal_share=bool(rows.reveal_share),
     ending_weight=rows.ending_weight not in (0, rows.change_weight),
     ending_share=bool(rows.ending_share) and rows.sample_branches and not is_whole,
   )

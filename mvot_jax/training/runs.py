@@ -23,6 +23,7 @@ from mvot_jax.data.lengths import Length
 from mvot_jax.data.source import Source, source_tasks
 from mvot_jax.io import hosts, outputs, plugins
 from mvot_jax.model import sharding
+from mvot_jax.model.config import GridConfig
 from mvot_jax.scoring.evaluate import evaluate
 from mvot_jax.sequences import methods
 from mvot_jax.sequences.batch import Batch
@@ -100,6 +101,8 @@ def train(
   is_new = not has_start and (base is None or not base.processor.vocabulary.num_codes)
   model = first_model(base, source, config, own, start if has_start else None)
   model = dataclasses.replace(model, processor=lengths.with_longest_text(model.processor, source))
+  if config.rows.reveal_share and isinstance(model.network.config, GridConfig):
+    raise ValueError("reveal_share is for a model with no window; train one with --window=0")
   model = new_model.with_training_priors(model, config, source)
   check(model)
 

@@ -222,7 +222,9 @@ def test_a_new_design_is_only_data(mvot, monkeypatch, tmp_path):
 def test_a_second_stage_goes_on_from_its_first(mvot, monkeypatch, tmp_path):
   quick = DESIGNS["quick"]
   first = Variant("Direct", {"maze": {"method": "direct"}})
-  second = Variant("Second", {"maze": {"learning_rate": 0.0, "embedding_rate": 0.0}}, continues="direct")
+  second = Variant(
+    "Second", {"maze": {"learning_rate": 0.0, "embedding_rate": 0.0}}, continues="direct"
+  )
   design = dataclasses.replace(
     quick,
     scale=Scale(tokens=600, data_share=0.006, probed=2),
