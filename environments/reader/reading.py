@@ -1,6 +1,6 @@
 """Reading a picture into cells: the likeliest grid, what each cell shows, and which marker starts.
 
-Nothing here searches for a way. A picture that the network is unsure of is refused.
+No search helps the reading. A picture that the network is unsure of is refused.
 """
 
 import re
@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from PIL import Image, ImageColor
 
 from mvot_jax.environments import grid
-from mvot_jax.environments.reader import network
+from mvot_jax.environments.reader import dark_floor, network
 from mvot_jax.environments.reader.lattice import Lattice, guess_lattices
 from mvot_jax.environments.reader.network import Kind
 from mvot_jax.episode import Cell, Frame
@@ -60,7 +60,13 @@ def read_line_maze(picture: Frame, start: str) -> Maze:
 def read_block_maze(picture: Frame, start: str) -> Maze:
   """Reads a grid of light free cells and darker blocked ones, with two markers."""
   picture, name = _reduced(picture), "grid of free and blocked cells"
-  lattice, (walls, ends) = _read(picture, network.BLOCKS, _MAZE_SIZES, _blocks_and_ends, name)
+  lattice, (is_wall, ends) = _read(picture, network.BLOCKS, _MAZE_SIZES, _blocks_and_ends, name)
+  corners = _cut_cells(picture, lattice)[:, :, [2, 2, -3, -3], [2, -3, 2, -3]]
+  if sign := dark_floor.find_sign(np.median(corners, axis=2), is_wall, ends):
+    raise UnfamiliarPictureError(
+      f"the reader takes light cells to be free, but {sign}; invert a picture with a dark floor"
+    )
+  walls = {cell: list(grid.MOVES) for cell in _cells_where(is_wall)}
   return Maze(lattice.size, walls, *_start_and_goal(picture, lattice, ends, start))
 
 
@@ -136,10 +142,9 @@ def _lines_and_ends(logits: _Logits) -> tuple[dict[Cell, list[str]], list[Cell]]
   return walls, _two_ends(gaps if not markers and len(set(gaps)) == 2 else markers)
 
 
-def _blocks_and_ends(logits: _Logits) -> tuple[dict[Cell, list[str]], list[Cell]]:
+def _blocks_and_ends(logits: _Logits) -> tuple[Bool[np.ndarray, "R C"], list[Cell]]:
   kinds = _likeliest(logits, "what is in")
-  walls = {cell: list(grid.MOVES) for cell in _cells_where(kinds == 1)}
-  return walls, _two_ends(_cells_where(kinds == 2))
+  return kinds == 1, _two_ends(_cells_where(kinds == 2))
 
 
 def _digits(logits: _Logits) -> Int[np.ndarray, " 81"]:
@@ -198,17 +203,20 @@ def _start_and_goal(
 
 def _colour_distance(picture: Frame, lattice: Lattice, cell: Cell, colour: str) -> float:
   """Returns how far from a colour the nearest twentieth of a marker's pixels are."""
-  side = 16
-  box = np.clip(lattice[:4], 0, picture.shape[1::-1] * 2)
-  resized = Image.fromarray(picture).resize((side * lattice.size,) * 2, box=tuple(box))
-  cells = np.asarray(resized, np.float32).reshape(lattice.size, side, lattice.size, side, 3)
-  middles = cells[:, 3:-3, :, 3:-3].swapaxes(1, 2)
+  middles = _cut_cells(picture, lattice)[:, :, 3:-3, 3:-3]
   offsets = np.linalg.norm(middles[cell] - np.quantile(middles, 0.8, axis=(0, 1)), axis=-1)
   pixels = middles[cell][offsets > _MARKER_LEVELS]
   if not len(pixels):
     return np.inf
   named = _hue_points(np.array(ImageColor.getrgb(colour)[:3], np.float32))
   return float(np.quantile(np.linalg.norm(_hue_points(pixels) - named, axis=-1), 0.05))
+
+
+def _cut_cells(picture: Frame, lattice: Lattice) -> Float[np.ndarray, "R C 16 16 3"]:
+  size, side = lattice.size, 16
+  box = np.clip(lattice[:4], 0, picture.shape[1::-1] * 2)
+  resized = Image.fromarray(picture).resize((side * size,) * 2, box=tuple(box))
+  return np.asarray(resized, np.float32).reshape(size, side, size, side, 3).swapaxes(1, 2)
 
 
 def _hue_points(colours: Float[np.ndarray, "... 3"]) -> Float[np.ndarray, "... 3"]:

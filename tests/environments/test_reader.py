@@ -127,3 +127,35 @@ def test_a_sudoku_that_is_read_with_a_digit_twice_is_refused(monkeypatch):
   monkeypatch.setattr(reading, "read_sudoku", lambda _: np.ones(81, int))
   with pytest.raises(UnfamiliarPictureError, match=r"twice .* cell \[0, 0\]"):
     mvot_jax.load("sudoku-solver").prompt(np.zeros((90, 90, 3), np.uint8))
+
+
+def corridors(world):
+  """Returns a line maze as blocks, with a room in every second cell of every second row."""
+  is_wall = np.ones((2 * world.size + 1,) * 2, bool)
+  for first, second in world.passages:
+    for cell in (np.add(first, first), np.add(first, second), np.add(second, second)):
+      is_wall[tuple(cell + 1)] = False
+  return is_wall, [tuple(2 * np.array(cell) + 1) for cell in (world.start, world.goal)]
+
+
+@pytest.mark.parametrize("inset", [0, 6])  # With none, a marker hides the floor under it.
+@pytest.mark.parametrize("kind", ["corridors", "scattered"])
+def test_a_dark_floor_is_refused_and_its_inverse_is_read(maze, kind, inset):
+  is_wall, ends = corridors(maze.states[0].world)
+  if kind == "scattered":
+    is_wall, ends = np.random.default_rng(0).random((15, 15)) < 0.3, [(2, 3), (11, 12)]
+    is_wall[2, 3:13] = is_wall[2:12, 12] = False
+
+  def picture(floor):
+    levels = np.where(is_wall, 255 - floor, floor).astype(np.uint8)
+    drawn = np.dstack([levels.repeat(24, 0).repeat(24, 1)] * 3)
+    for (row, column), colour in zip(ends, [(255, 0, 0), (0, 180, 0)], strict=True):
+      drawn[24 * row :, 24 * column :][inset : 24 - inset, inset : 24 - inset] = colour
+    return drawn
+
+  found = reading.read_block_maze(picture(floor=245), "red")
+  ring = (len(is_wall) - found.size) // 2  # A closed outer wall may pass for a margin.
+  inner = is_wall[ring:, ring:][: found.size, : found.size]
+  assert ring <= 1 and set(found.walls) == set(map(tuple, np.argwhere(inner)))
+  with pytest.raises(UnfamiliarPictureError):
+    reading.read_block_maze(picture(floor=10), "red")
