@@ -7,18 +7,18 @@ import re
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
+from etils import epath
 from scipy import stats
 
-import mvot_jax
 from mvot_jax import commands
 from mvot_jax.experiments import recipes, training_data
 from mvot_jax.experiments.report import published
 from mvot_jax.experiments.report.table import Share, Table
 from mvot_jax.experiments.study import measurements
 from mvot_jax.experiments.study.command import run_in_workers
-from mvot_jax.experiments.study.designs import DESIGNS, Scale, Variant
+from mvot_jax.experiments.study.designs import DESIGNS, Cell, Scale
+from mvot_jax.experiments.study.results import Study
 
 ROOT = Path(__file__).parents[2]
 CLAIMS = DESIGNS["claims"]
@@ -219,27 +219,20 @@ def test_a_new_design_is_only_data(mvot, monkeypatch, tmp_path):
   assert figures == {"figure5", "figure6", "figure9"}
 
 
-def test_a_second_stage_goes_on_from_its_first(mvot, monkeypatch, tmp_path):
-  quick = DESIGNS["quick"]
-  first = Variant("Direct", {"maze": {"method": "direct"}})
-  second = Variant(
-    "Second", {"maze": {"learning_rate": 0.0, "embedding_rate": 0.0}}, continues="direct"
-  )
-  design = dataclasses.replace(
-    quick,
-    scale=Scale(tokens=600, data_share=0.006, probed=2),
-    shared_flags={"validation_rows": 2, "broad_share": 0.0},
-    task_flags={},
-    variants={"second": second, "direct": first},
-    measurements={},
-    ablations={},
-  )
-  monkeypatch.setitem(DESIGNS, "own", design)
-  mvot("study", preset="own", cells="maze/second-0", out=tmp_path, workers=1)
-  models = [mvot_jax.load(tmp_path / f"runs/maze/{name}-0") for name in design.variants]
-  kernels = [model.params["lm_head"]["kernel"][...] for model in models]
-  np.testing.assert_allclose(*kernels, atol=1e-3)
-  assert result(tmp_path, "maze/second-0/test")["method"] == "direct"
+def test_a_second_stage_starts_from_the_model_of_its_first(fixtures, monkeypatch, tmp_path):
+  jobs = []
+
+  def train(job):
+    jobs.append(job)
+    shutil.copytree(fixtures / "v1/model", job.out / "model")
+
+  monkeypatch.setattr(measurements, "train", train)
+  monkeypatch.setitem(measurements._MEASUREMENTS, "test", lambda _: ({"count": 1}, None))
+  study = Study(DESIGNS["language-model"], epath.Path(tmp_path))
+  measurements.run_cell(study, Cell("maze", "second_stage", 0))
+  first, second = jobs
+  assert (first.model, first.seed, first.tokens) == (study.design.scale.model, 0, 520_000)
+  assert (second.model, second.seed, second.tokens) == (first.out / "model", 1, 330_000)
 
 
 def test_workers_pass_an_error_on_and_stop(tmp_path):
