@@ -106,7 +106,7 @@ def resolve_config(
   reasoning, method = _choose_method(job, specs, index, out)
   if is_language_model(index):
     preset = _fit_to_device(for_language_model(job.preset, bool(job.full_finetune)), job, out)
-    preset = preset.with_flags(hide_frames=method.hidden_frames)
+    preset = preset.with_flags(method=reasoning.method, hide_frames=method.hidden_frames)
   elif store.is_pretrained(index) or (job.model and not index):
     preset = for_chameleon(job.preset or "anole-7b")
     if not job.preset:
