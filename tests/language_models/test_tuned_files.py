@@ -12,6 +12,7 @@ import transformers
 
 import mvot_jax
 from mvot_jax import commands
+from mvot_jax.experiments import recipes, training_data
 from mvot_jax.model import hardware
 
 pytestmark = pytest.mark.usefixtures("few_samples")
@@ -107,6 +108,16 @@ def test_run_gives_a_language_model_image_tokens_and_resumes(llama_folder, mvot,
   shutil.rmtree(tmp_path / "checkpoints/steps/2")
   mvot("train", **flags)
   assert (tmp_path / "model/tuned.safetensors").read_bytes() == trained
+
+
+@pytest.mark.parametrize("method", ["mvot", "direct", "cot", "cot_no_layout", "interleaved"])
+def test_every_method_has_a_recipe(llama_folder, tmp_path, method):
+  job = commands.TrainJob(model=llama_folder, task="frozenlake", method=method, out=tmp_path)
+  index = job.read_index()
+  spec = training_data.find_source(job, index, "")
+  config = recipes.resolve_config(spec.job, {"frozenlake": spec}, index)
+  assert config.reasoning.method == method
+  assert config.rows.hide_frames == (0.5 if method == "interleaved" else 0)
 
 
 @pytest.mark.slow

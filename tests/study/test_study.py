@@ -224,7 +224,7 @@ def test_a_second_stage_starts_from_the_model_of_its_first(fixtures, monkeypatch
 
   def train(job):
     jobs.append(job)
-    shutil.copytree(fixtures / "v1/model", job.out / "model")
+    shutil.copytree(fixtures / "v1/model", f"{job.out}/model")
 
   monkeypatch.setattr(measurements, "train", train)
   monkeypatch.setitem(measurements._MEASUREMENTS, "test", lambda _: ({"count": 1}, None))
