@@ -5,6 +5,7 @@ from pathlib import Path
 from setuptools import find_namespace_packages, setup
 
 FOLDERS = ("environments", "experiments", "tokenizers")
+GRADIO = "gradio>=6.34,<7"
 GYMNASIUM = "gymnasium[toy-text]>=1.0,<1.4"  # VSP's pictures are in its art, which 1.4 redrew.
 
 
@@ -39,6 +40,7 @@ setup(
     "filelock>=4.2",
     "flax>=0.12.8,<0.13",
     "grain>=0.2.19",
+    "gymnasium>=1.0",
     "huggingface-hub>=1",
     "importlib-resources",  # TFDS imports it without asking for it.
     "jax>=0.10.2,<0.13",
@@ -68,10 +70,12 @@ setup(
       f"{x}; sys_platform == 'linux'" for x in ("jax[cuda12-local]", "nvidia-cuda-nvcc-cu12")
     ],
     "gymnasium": [GYMNASIUM],
+    "play": [GRADIO],
     "probe": ["torch>=2.6"],
     "test": [
       "build",
       "fsspec",
+      GRADIO,
       GYMNASIUM,
       "ipykernel",
       "minigrid",

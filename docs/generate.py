@@ -42,11 +42,22 @@ SECTIONS = {  # The modules whose names each one holds.
   "Models": ("api", "training.new_model", "model"),
   "Problems and tasks": ("environments", "task"),
   "Episodes and batches": ("episode", "sequences.batch"),
-  "Traces and scores": ("sampling", "scoring"),
+  "Traces and scores": ("sampling.trace", "sampling.checks", "scoring"),
+  "Sessions and searches": ("sampling.session", "sampling.node", "imagining"),
   "Methods, contexts and tokenizers": ("sequences", "tokenizers", "checkpoints"),
   "Training": ("training",),
 }
-MADE_BY_THE_LIBRARY = ("Attention", "Batch", "Model", "Problem", "Replay", "Step", "Trace")
+MADE_BY_THE_LIBRARY = (
+  "Attention",
+  "Batch",
+  "Model",
+  "Node",
+  "Problem",
+  "Replay",
+  "Session",
+  "Step",
+  "Trace",
+)
 PRIVATE = {
   "Batch": ("shape", "tokens", "positions", "forks", "stem_lengths", "leaf_lengths", "vectors"),
   "Model": ("tree_flatten_with_keys", "tree_unflatten"),
@@ -55,6 +66,7 @@ PRIVATE = {
     *("definition", "key", "focus", "step_words", "with_frames", "other_art", "flaw"),
     *("given_images", "can_show_search", "prompt_key", "shown_keys"),
   ),
+  "Node": ("processor", "token_log_probs", "passes"),
   "Step": ("decode",),
   "Trace": ("given", "record", "outcome"),
 }
@@ -134,7 +146,7 @@ def entry(definition: Definition) -> Iterator[str]:
   functions = {each.name: each for each in node.body if isinstance(each, ast.FunctionDef)}
   fields = {each.target.id: each for each in node.body if isinstance(each, ast.AnnAssign)}
   is_dataclass = any("dataclass" in ast.unparse(each) for each in node.decorator_list)
-  if "__init__" in functions:
+  if "__init__" in functions and name not in MADE_BY_THE_LIBRARY:
     yield signature(name, parameters(functions["__init__"], constants))
   elif is_dataclass and name not in MADE_BY_THE_LIBRARY:
     yield signature(name, [field_parameter(*each) for each in fields.items()])

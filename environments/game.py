@@ -189,6 +189,10 @@ class GameTask(Task):
     """Returns the frames of these states in one of the task's arts."""
     return LazyFrames(functools.partial(self.render, art=art), states)
 
+  def read_state(self, image: Frame, sizes: Sequence[int], art: str) -> Any:
+    """Returns the first state that an image shows, or None, as `read_problem` would."""
+    return None
+
   # Storing
 
   @abc.abstractmethod

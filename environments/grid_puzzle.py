@@ -97,6 +97,10 @@ class GridPlanTask(PuzzleTask):
     method="search", context="recent", flags=PLANNER_FLAGS, search_flags={"window": 1}
   )
 
+  def __init__(self, puzzle: GridPuzzle):
+    super().__init__(puzzle)
+    self.starts_anywhere = puzzle.world.STAGES == 1
+
   def max_steps(self, episode: Episode) -> int:
     first = episode.prompt[-1]
     size = first.size if isinstance(first, Image) else None
@@ -250,6 +254,10 @@ class GridPlanTask(PuzzleTask):
       image = to_reading_scale(image, sizes[0])
     world = read_world(self.game.world, image, sizes, art if art in self.arts else "drawn")
     return self.problem_in(world.with_faint_walls(image)) if world else None
+
+  def read_state(self, image: Frame, sizes: Sequence[int], art: str) -> Scene | None:
+    problem = self.read_problem(image, (), sizes, art)
+    return problem.states[0] if isinstance(problem, PuzzleProblem) else None
 
   def redraw(self, crop: Frame, decoded: Frame, size: int) -> Frame | None:
     """Reads the world in a given image and renders it in our art, or returns None if unreadable.

@@ -104,7 +104,11 @@ class PaperTask(SimulatorTask):
   def read_problem(
     self, image: Frame, actions: Sequence[str], sizes: Sequence[int], art: str
   ) -> Problem | None:
-    """Reads the problem in an image, or returns None if the image is not in our art.
+    state = self.read_state(image, sizes, art)
+    return None if state is None else self.simulate(state, actions)
+
+  def read_state(self, image: Frame, sizes: Sequence[int], art: str) -> Any:
+    """Reads the state in an image, or returns None if the image is not in our art.
 
     A cell that matches no tile gives None too, but raises ValueError if the caller gave `sizes`.
     """
@@ -117,7 +121,7 @@ class PaperTask(SimulatorTask):
       return None
     check_first_state(odd_cells=unknown)
     agent = only_cell("agent", [cell for cell, kind in cells.items() if self._has_agent(kind)])
-    return self.simulate(self._read_state(cells, size, agent), actions)
+    return self._read_state(cells, size, agent)
 
   def shows_agent(self, tile: Frame) -> bool:
     return any(map(self._has_agent, self.tile_reader.read(tile, 1).values()))

@@ -128,10 +128,12 @@ class PuzzleTask(GameTask, PlanTask):
   Attributes:
     must_be_shortest: Whether only a plan as short as the solver's is right.
     baseline: The key in `BASELINES` of the policy that is reported beside the model.
+    starts_anywhere: Whether any state on the way to a goal could be a problem's first.
   """
 
   has_progress = True
   baseline = "random_moves"
+  starts_anywhere = True
 
   def __init__(self, puzzle: Puzzle):
     super().__init__(puzzle)
@@ -280,6 +282,11 @@ class PuzzleTask(GameTask, PlanTask):
         "raise `max_actions`"
       )
     return self._problem(state, size, plan or (), as_answer(plan), id)
+
+  def first_state(self, problem: Problem) -> Any:
+    """Returns the state that a problem starts in."""
+    assert isinstance(problem, PuzzleProblem)
+    return problem.states[0]
 
   def split_of(self, state: Any, size: Size, anchor: int | None = None) -> str:
     """Returns the split of the problem that starts in a state. `Puzzle.split_key` has the rule.

@@ -30,6 +30,7 @@ _COMMANDS = {
   "train": "train a model, or resume its training",
   "evaluate": "let a model reason freely about a dataset, and write scores and a report",
   "solve": "reason from one picture and a list of actions, or plan from the picture alone",
+  "play": "serve a page on which to draw a puzzle, and to watch, steer and edit a model",
   "show": "write a page of the first examples as a model will see them",
   "tokenizer train": "train an image tokenizer on a task or on pictures, or tune Chameleon's",
   "tokenizer roundtrip": "show what a model's image tokenizer does to a picture",

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import statistics
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,11 +21,12 @@ from mvot_jax.errors import UnfamiliarPictureError
 from mvot_jax.experiments import jobs
 from mvot_jax.experiments.jobs import REQUIRED, Listed, to_path
 from mvot_jax.experiments.model_flags import InferenceFlags, shard_small_model
+from mvot_jax.imagining.strategies import Strategy, StrategyConfig, choose_strategy
 from mvot_jax.io import files, hosts, image_files, outputs, plugins
 from mvot_jax.io.files import Location
 from mvot_jax.io.outputs import lock_folder
 from mvot_jax.options import option
-from mvot_jax.sampling.checks import check_against_puzzle
+from mvot_jax.sampling.checks import check_against_image, check_against_puzzle
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.trace import Step, Trace
 from mvot_jax.scoring import metrics
@@ -35,10 +36,12 @@ from mvot_jax.scoring.evaluate import (
   describe_unseen,
   evaluate_problems,
   select_unseen,
+  summarize_run,
   summarize_unseen,
   training_row_check,
 )
 from mvot_jax.scoring.metrics import try_scorer
+from mvot_jax.scoring.search_metrics import describe_search
 from mvot_jax.splits import SplitRules
 from mvot_jax.task import Problem, Task
 from mvot_jax.tokenizers import image_ops
@@ -49,6 +52,7 @@ _METRICS, _PREDICTIONS, _REPORT = EVALUATION_FILES = (
   "predictions.jsonl",
   "report.html",
 )
+_STRATEGY_FLAGS = ("search", "votes", "closed_loop")
 _TRACE_FORMAT_VERSION = 1
 _TRACE_FILES = ("trace.png", "trace.gif", "trace.json", "read.png")
 _FILMSTRIP, _ANIMATION, _RECORD, _AS_READ = _TRACE_FILES
@@ -62,10 +66,10 @@ class ScorerFlag:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EvaluateJob(InferenceFlags, ScorerFlag):
+class EvaluateJob(InferenceFlags, ScorerFlag, StrategyConfig):
   """The flags of `mvot evaluate`."""
 
-  MAIN_FLAGS = ("model", "data", "out", "task", "frames", "temperature", "seed", "mesh")
+  MAIN_FLAGS = ("model", "data", "out", "task", "frames", "search", "temperature", "seed", "mesh")
 
   data: Location = option(
     REQUIRED, "A dataset (its test split), a benchmark, the authors' layout, JSON Lines or parquet."
@@ -75,10 +79,12 @@ class EvaluateJob(InferenceFlags, ScorerFlag):
   test_count: int = option(0, "If above 0, only the first so many problems.", at_least=0)
   include_trained: bool = option(False, "Also score the problems that the model was trained on.")
   skip_broken: bool = option(False, "Count the rows that cannot be read, and go on.")
+  closed_loop: bool = option(False, "A planner acts in the simulator, and sees each true frame.")
 
 
 def evaluate(job: EvaluateJob) -> dict[str, Any]:
-  """Evaluates a model free-running, writes the results, and returns what metrics.json holds."""
+  """Evaluates a model, writes the results, and returns what metrics.json holds."""
+  strategy = choose_strategy(job.search, job.votes, job.closed_loop)
   job.connect()
   out = to_path(job.out)
   with lock_folder(out):
@@ -88,7 +94,7 @@ def evaluate(job: EvaluateJob) -> dict[str, Any]:
     model = job.load_for_task(datasets.only_task(selection.problems))
     frames = frames or selection.problems[0].art
     model = shard_small_model(model, job.mesh)
-    scores = evaluate_and_save(out, model, selection, frames, job.scorer, job.data, job)
+    scores = evaluate_and_save(out, model, selection, frames, job.scorer, job.data, job, strategy)
     jobs.write_flag_file(out, job)
   return scores
 
@@ -116,6 +122,7 @@ def evaluate_and_save(
   scorer_name: str,
   data: Location,
   flags: InferenceFlags | None = None,
+  strategy: Strategy = Strategy(),
 ) -> dict[str, Any]:
   """Scores the selected problems, writes the results to `out`, and returns the metrics.
 
@@ -128,6 +135,7 @@ def evaluate_and_save(
   own_objects = flags.replacements() if flags else {}
   settings = {
     **_trace_settings(model, config, own_objects),
+    **strategy.settings(),
     "data": digest_problems(problems),
     "frames": frames,
     outputs.CONTENTS: digest_contents(problems, frames),
@@ -137,13 +145,14 @@ def evaluate_and_save(
   progress = Progress(unfinished)
   settings["scorer"] = scorer_name.rpartition(":")[2]  # The traces do not depend on it.
   settings.setdefault("replaced", None)
+  settings |= {name: None for name in _STRATEGY_FLAGS if name not in settings}
   settings |= StoredRun.read(out, "evaluate", EVALUATION_FILES).split_setting
   outputs.check_free(out, "evaluate", settings, EVALUATION_FILES)
   scorer = load_scorer(scorer_name)
   try_scorer(scorer, model, problems)
   if unfinished.exists():
     hosts.print_on_first(f"Going on from the traces in {unfinished}")
-  results = evaluate_problems(model, problems, config, progress, scorer)
+  results = evaluate_problems(model, problems, config, progress, scorer, strategy)
   scores = {
     "task": model.task,
     "method": model.method,
@@ -151,7 +160,7 @@ def evaluate_and_save(
     "priors": model.priors and list(model.priors),
     "frames": frames,
     "sampling": config.sampling(),
-    **metrics.summarize(results),
+    **summarize_run(results, strategy),
     **summarize_unseen(model, results, selection.left_out),
   }
   if selection.broken:
@@ -166,10 +175,13 @@ def evaluate_and_save(
   name = (
     files.absolute_path(to_path(data)).name if data and not task.splits_by_hash() else model.task
   )
-  shown = {**scores, "task": name, "notes": describe_unseen(scores)}
+  notes = [strategy.describe()] if strategy.describe() else []
+  notes += describe_search(scores["search"]) if "search" in scores else []
+  notes += describe_unseen(scores)
+  shown = {**scores, "task": name, "notes": notes}
   (out / _REPORT).write_text(page.render_report(shown, results, model.history))
   progress.delete()
-  _print_summary(scores, name, task)
+  _print_summary(scores, name, task, notes)
   print(f"The report is {out / _REPORT}")
   return scores
 
@@ -237,17 +249,19 @@ def _prediction_record(result: metrics.Result) -> dict[str, Any]:
   }
   if result.trace.status:
     record |= {"plan": result.trace.plan, "status": result.trace.status}
+  if result.trace.nodes:
+    record["nodes"] = result.trace.nodes
   return record
 
 
-def _print_summary(scores: Mapping[str, Any], name: str, task: Task) -> None:
-  line = f"{name}, free-running, {metrics.describe_accuracy(scores)}"
+def _print_summary(scores: Mapping[str, Any], name: str, task: Task, notes: Sequence[str]) -> None:
+  line = f"{name}, {scores['mode']}, {metrics.describe_accuracy(scores)}"
   if scores["v_acc"] is not None:
     line += (
       f", V-Acc {scores['v_acc']:.3f}, V-Red {scores['v_red']:.3f}, "
       f"V-Steps {scores['v_steps']:.2f}, V-Ratio {scores['v_ratio']:.3f}"
     )
-  print(line, *describe_unseen(scores), *task.describe_metrics(scores), sep="\n")
+  print(line, *notes, *task.describe_metrics(scores), sep="\n")
   # A task's own scores are among the metrics already.
   means = {key: x for key, x in scores["scores"].items() if key != "correct" and key not in scores}
   if means:
@@ -262,10 +276,20 @@ def _print_summary(scores: Mapping[str, Any], name: str, task: Task) -> None:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SolveJob(InferenceFlags):
+class SolveJob(InferenceFlags, StrategyConfig):
   """The flags of `mvot solve`."""
 
-  MAIN_FLAGS = ("model", "image", "actions", "start", "out", "task", "temperature", "seed")
+  MAIN_FLAGS = (
+    "model",
+    "image",
+    "actions",
+    "start",
+    "search",
+    "out",
+    "task",
+    "temperature",
+    "seed",
+  )
 
   image: Location = option("", "A picture of the first state. By default, --seed draws a problem.")
   actions: Listed = option("", "Such as right,up, for --image; or a prompt. A planner takes none.")
@@ -281,8 +305,13 @@ def solve(job: SolveJob) -> Trace:
 
   It raises after saving if the trace has no answer, or fails a check.
   """
-  task = job.named_task()
-  paths = task.image_paths(str(job.image), str(job.actions or ""))
+  task, strategy = job.named_task(), choose_strategy(job.search, job.votes)
+  if job.search and job.actions:
+    raise ValueError("--search finds the moves itself; leave out --actions")
+  if job.search:
+    paths = [str(job.image)] if job.image else []
+  else:
+    paths = task.image_paths(str(job.image), str(job.actions or ""))
   images = [image_files.read_picture(to_path(path)) for path in paths]
   job.connect()
   model = job.load_for_task(task)
@@ -294,36 +323,33 @@ def solve(job: SolveJob) -> Trace:
     raise ValueError("--start goes with --image")
   problem = None
   if images or job.actions:
-    actions, mission = task.read_actions(str(job.actions)), job.mission
+    actions, mission = [] if job.search else task.read_actions(str(job.actions)), job.mission
   else:
     problem = _generate_problem(job, model)
     images, actions = [problem.frames[0]], list(problem.actions)
     mission = problem.mission if task.wording.needs_mission else ""
-    hosts.print_on_first("\n".join(_describe_problem(problem, mission)))
+    if job.search and actions:  # Only its picture is used, so its list and its answer mean nothing.
+      problem, actions = None, []
+    else:
+      hosts.print_on_first("\n".join(_describe_problem(problem, mission)))
   config = job.apply_to(DecodeConfig())
   settings = {
     **_trace_settings(model, config, job.replacements()),
     "image": hashlib.sha256(b"".join(image.tobytes() for image in images)).hexdigest()[:16],
     "actions": actions,
+    **strategy.settings(),
   }
   if mission:
     settings["mission"] = mission
   if start:
     settings["start"] = start
   out = to_path(job.out or f"runs/solve-{outputs.digest(settings)[:8]}")
+  settings |= {name: None for name in _STRATEGY_FLAGS if name not in settings}
   with lock_folder(out):
     outputs.check_free(out, "solve", settings, _TRACE_FILES)
     shown = images[0] if len(images) == 1 else images
     try:
-      trace = model.solve_picture(
-        shown,
-        actions,
-        mission=mission,
-        start=start,
-        on_step=_print_step,
-        check=False,
-        **vars(config),
-      )
+      trace = _solve_picture(model, strategy, config, shown, actions, mission=mission, start=start)
     except UnfamiliarPictureError as error:
       raise ValueError(f"{job.image or 'the drawn problem'}: {error}") from error
     if problem:
@@ -342,6 +368,27 @@ def solve(job: SolveJob) -> Trace:
   return trace
 
 
+def _solve_picture(
+  model: Model,
+  strategy: Strategy,
+  config: DecodeConfig,
+  image: Any,
+  actions: Sequence[str],
+  **prompting: Any,
+) -> Trace:
+  """Returns the checked trace of a picture, and prints its steps as soon as they are known."""
+  if not strategy.settings():
+    options = {"on_step": _print_step, "check": False, **prompting, **vars(config)}
+    return model.solve_picture(image, actions, **options)
+  ((_, trace),) = strategy.run(model, (), [model.prompt(image, actions, **prompting)], config)
+  for step in trace.steps:
+    _print_step(step)
+  if trace.nodes:
+    hosts.print_on_first(f"The search drew {trace.nodes:,} frames.")
+    return trace
+  return check_against_image(trace, model.processor, model.frames)
+
+
 def _side_by_side(given: Frame, read: Frame) -> Frame:
   """Returns a given picture with what was read from it, at the same height."""
   gap = image_ops.white_image((len(read), len(read) // 20))
@@ -355,13 +402,13 @@ def _print_answer(trace: Trace, task: Task, out: epath.Path) -> None:
     print(trace.ending)
   print(f"The trace is {out / _FILMSTRIP}")
   if trace.answer is None:
-    causes = [task.unanswered, *trace.doubts]
+    causes = ["the search found no plan" if trace.nodes else task.unanswered, *trace.doubts]
     raise ValueError("; and ".join(causes))
   if trace.doubts:
     raise ValueError(f"no answer can be trusted, since {'; and '.join(trace.doubts)}")
   if trace.status and not trace.replayed:
     print("The plan was not replayed, since the cells of this picture's art cannot be read.")
-  print(f"The {'plan' if trace.plan else 'answer'} is {trace.answer}.")
+  print(f"The plan is {', '.join(trace.plan)}." if trace.plan else f"The answer is {trace.answer}.")
 
 
 def _describe_problem(problem: Problem, mission: str) -> Iterator[str]:

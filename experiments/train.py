@@ -102,8 +102,11 @@ def run(job: RunJob) -> dict[str, Any]:
     model = load(out / MODEL, config.tuning.weights_dtype, **options)
     model = shard_small_model(model, config.loop.mesh)
     if len(sources) == 1:
-      return _evaluate_source(job, model, sources[0], out)
-    return _evaluate_mixture(job, model, sources, out)
+      scores = _evaluate_source(job, model, sources[0], out)
+    else:
+      scores = _evaluate_mixture(job, model, sources, out)
+    store.write_card(out / MODEL, store.read_index(out / MODEL), scores=scores)
+  return scores
 
 
 def _check_test_problems(job: RunJob, setup: "Setup", source: Source) -> None:

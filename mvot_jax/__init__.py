@@ -16,8 +16,13 @@ with epy.lazy_api_imports(globals()):
   from mvot_jax.environments.registry import draw_problems
   from mvot_jax.environments.simulator import Simulator
   from mvot_jax.episode import Episode, Image, Latent, Text
+  from mvot_jax.imagining.imagined_env import ImaginedEnv
+  from mvot_jax.imagining.searches import beam_search, search
+  from mvot_jax.imagining.voting import vote
   from mvot_jax.model.network import Attention
   from mvot_jax.sampling.checks import PlanError
+  from mvot_jax.sampling.node import Node
+  from mvot_jax.sampling.session import Session
   from mvot_jax.sampling.trace import Step, Trace
   from mvot_jax.scoring.evaluate import evaluate
   from mvot_jax.scoring.metrics import exact_match

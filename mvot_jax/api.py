@@ -13,7 +13,7 @@ from etils import epath
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from mvot_jax.backbones.base import ModelFiles
-from mvot_jax.checkpoints import store, tensors
+from mvot_jax.checkpoints import store, tensors, upload
 from mvot_jax.checkpoints.data_record import NOTE, problem_hashes
 from mvot_jax.environments.registry import TaskLike, resolve_task
 from mvot_jax.environments.typed_actions import read_wording
@@ -28,6 +28,7 @@ from mvot_jax.model.network import Attention, OnLogits, check_batch
 from mvot_jax.sampling import checks, decode_loop, rollout
 from mvot_jax.sampling.config import DecodeConfig, check_samples
 from mvot_jax.sampling.rollout import EditFrame, EditWords
+from mvot_jax.sampling.session import Session
 from mvot_jax.sampling.trace import Step, Trace
 from mvot_jax.sequences import batch as batches
 from mvot_jax.sequences import methods
@@ -35,7 +36,7 @@ from mvot_jax.sequences.batch import Batch
 from mvot_jax.sequences.contexts import ContextPolicy
 from mvot_jax.sequences.methods import Method
 from mvot_jax.sequences.processor import Processor
-from mvot_jax.sequences.prompts import ImageLike, make_prompt
+from mvot_jax.sequences.prompts import ImageLike, has_open_list, make_prompt
 from mvot_jax.sequences.rows import make_row
 from mvot_jax.task import Problem, Wording
 from mvot_jax.tokenizers.codec import ImageTokenizer
@@ -261,6 +262,26 @@ class Model(store.Contents):
     store.check_free(self, path)
     store.write(self, path)
 
+  def push_to_hub(
+    self,
+    repo_id: str,
+    *,
+    private: bool = True,
+    license: str = "",
+    scores: Mapping[str, Any] | None = None,
+    token: str | None = None,
+  ) -> str:
+    """Uploads what `save` writes to the Hugging Face hub, and returns the repository's address.
+
+    Args:
+      repo_id: Its name, as owner/model. `load` then takes that name.
+      private: Whether only you may see it. If so, a public repository of that name is refused.
+      license: The hub's name of a licence for the card, such as "apache-2.0".
+      scores: What `evaluate` returned, for the card.
+      token: By default, the one that you logged in with.
+    """
+    return upload.push_to_hub(self, repo_id, private, license, scores, token)
+
   # Episodes
 
   def with_task(self, task: TaskLike, wording: Location | Wording | None = None) -> "Model":
@@ -327,7 +348,7 @@ class Model(store.Contents):
     `<image>` in the question places an image, and those that are left follow it.
     A task whose problems each have a `mission`, as BabyAI's do, needs that too. For a maze in other
     people's art, `start` names the marker to start from: by its colour, its cell such as "0,2", or
-    its side, such as "top".
+    its side, such as "top". A prompt for a `session` needs no actions.
     """
     if not self.task:
       raise ValueError("these weights name no task; call with_task first")
@@ -554,12 +575,10 @@ class Model(store.Contents):
       max_parts: If set, each trace stops after this many generated parts.
       sampling: `temperature`, `top_p`, `seed`, `sample`, `guidance`, `refine` and `cache_gib`.
     """
-    config = DecodeConfig(decoding=decoding, **sampling)
+    config = self._decode_config(decoding=decoding, **sampling)
     check_samples(samples, len(episodes), config.temperature)
-    if config.guidance and not self.processor.draws:
-      raise ValueError(f"guidance is for frames, and a {self.method} model draws none")
-    if config.refine and "reveal_share" not in (self.priors or ()):
-      raise ValueError("refine needs a model that was trained with --draw=parallel --reveal_share")
+    if any(has_open_list(episode) and not episode.actions for episode in episodes):
+      self.processor.task.read_actions(())  # This raises: only a session does without a list.
     if episodes and not self.task:
       raise ValueError("these weights name no task; call with_task first")
     is_greedy = not config.temperature
@@ -574,6 +593,40 @@ class Model(store.Contents):
     weights = decode_loop.sampling_weights(self.network, rollout.batch_rows(len(rollouts) or 1))
     traces = rollout.run_all(weights, rollouts, config) if rollouts else ()
     return ((index, checks.check_follows_actions(trace, self.processor)) for index, trace in traces)
+
+  def session(
+    self,
+    decoding: str = "draft",
+    *,
+    rows: int = 8,
+    max_length: int = 0,
+    guidance: float = 0.0,
+    refine: int = 0,
+    cache_gib: float = 0.0,
+  ) -> Session:
+    """Returns a `Session`, which imagines steps from any node. Use it in a `with` statement.
+
+    Args:
+      decoding: As for `solve`, and so are `guidance` and `refine`.
+      rows: How many steps are drawn at once, and how many paths the cache holds.
+      max_length: The tokens that a row has room for at first, if they are more than a trace from
+        the root is expected to need. A longer context makes the cache grow, and compiles anew.
+      cache_gib: As for `solve_all`. It may lower `rows`.
+    """
+    if not self.task:
+      raise ValueError("these weights name no task; call with_task first")
+    options = {"guidance": guidance, "refine": refine, "cache_gib": cache_gib}
+    config = self._decode_config(decoding=decoding, **options)
+    return Session(self.network, self.processor, config, rows, max_length)
+
+  def _decode_config(self, **settings: Any) -> DecodeConfig:
+    """Returns the settings of decoding, or refuses those that this model has no use for."""
+    config = DecodeConfig(**settings)
+    if config.guidance and not self.processor.draws:
+      raise ValueError(f"guidance is for frames, and a {self.method} model draws none")
+    if config.refine and "reveal_share" not in (self.priors or ()):
+      raise ValueError("refine needs a model that was trained with --draw=parallel --reveal_share")
+    return config
 
   def _for_problem(self, problem: Problem) -> "Model":
     """Returns the model set up for a problem's task, or unchanged if it has only other tasks."""

@@ -19,6 +19,7 @@ with epy.lazy_api_imports(globals()):
   from mvot_jax.experiments.generate import GenerateJob, generate
   from mvot_jax.experiments.hosted.command import HostedJob, hosted
   from mvot_jax.experiments.inference import EvaluateJob, SolveJob, evaluate, solve
+  from mvot_jax.experiments.play.command import PlayJob, play
   from mvot_jax.experiments.probe.command import ProbeJob, probe
   from mvot_jax.experiments.study.command import StudyJob, study
   from mvot_jax.experiments.tokenizer import (

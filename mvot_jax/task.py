@@ -25,6 +25,7 @@ from mvot_jax.episode import (
   Size,
   Text,
   format_answer,
+  words_of,
 )
 from mvot_jax.io.plugins import with_progress
 from mvot_jax.splits import SplitRules, split_of_key
@@ -251,6 +252,7 @@ class Task(abc.ABC):
     benchmark: The name of the public benchmark whose rule it scores by, if any.
     art_advice: What to tell a user whose model cannot read its images.
     arts: The arts that its problems come in, the usual one first.
+    goal_answer: The answer of a list of actions that reaches a goal, which ends the episode.
     is_built_in: Whether its rules, art and texts are ours, and so never change between runs.
     lists_actions: Whether a prompt lists the actions that the trace has to follow.
     is_free_form: Whether a prompt and a trace are any words with any number of images.
@@ -272,6 +274,7 @@ class Task(abc.ABC):
   benchmark = ""
   art_advice = ""
   arts: Sequence[str] = ("given",)
+  goal_answer = ""
   is_built_in = False
   lists_actions = True
   is_free_form = False
@@ -371,8 +374,19 @@ class Task(abc.ABC):
 
   def prompt_text(self, actions: Sequence[str]) -> str:
     """Returns the text before the first frame."""
+    return self.wording.instruction + self._list_text(actions)
+
+  def with_list(self, episode: Episode, actions: Sequence[str]) -> Episode:
+    """Returns an episode whose prompt lists other actions. The rest stays as it is."""
+    if tuple(actions) == episode.actions:
+      return episode
+    opening = words_of(episode.parts[0]).removesuffix(self._list_text(episode.actions))
+    parts = Text(opening + self._list_text(actions)), *episode.parts[1:]
+    return dataclasses.replace(episode, parts=parts, actions=tuple(actions))
+
+  def _list_text(self, actions: Sequence[str]) -> str:
     end = self._number(len(actions)) + self.wording.before_picture
-    return self.wording.instruction + "".join(self.step_texts(actions)) + end
+    return "".join(self.step_texts(actions)) + end
 
   def step_texts(self, actions: Sequence[str]) -> list[str]:
     """Returns the words of each action in a list."""

@@ -65,7 +65,8 @@ LAYERS = [
     "environments tokenizers",
     "sequences",
   ),
-  *("model", "sampling", "checkpoints backbones", "data", "api", "scoring", "training"),
+  *("model", "sampling", "checkpoints backbones", "data", "api", "imagining", "scoring"),
+  "training",
   "experiments commands",
 ]
 # These import each other's modules, though in no circle.

@@ -111,6 +111,7 @@ class FrozenLakeTask(PaperTask):
   arts = tuple(TILES)
   steered_answers = "ABC"
   early_answers = ("A", "B")
+  goal_answer = "A"
   tile_reader = TileReader[TileKind](
     itertools.product("FSHG", (None, *grid.MOVES)), lambda kind: TILES["drawn"](*kind)
   )

@@ -17,6 +17,7 @@ from mvot_jax.experiments.compare.runs import Run, read_runs
 from mvot_jax.experiments.jobs import REQUIRED, Job, Listed, read_list, to_path
 from mvot_jax.experiments.report.table import Row, Table, escape_plot_text, escape_unprintable
 from mvot_jax.experiments.report.writer import FIGURES, REPORT, Plot, add_legend, write_page
+from mvot_jax.imagining.strategies import ClosedLoop, Strategy
 from mvot_jax.io import files, outputs
 from mvot_jax.io.files import Location
 from mvot_jax.io.outputs import lock_folder
@@ -81,7 +82,7 @@ def compare(job: CompareJob) -> epath.Path:
     for name in (*_TABLE_FILES, *plot_files):
       (out / name).unlink(missing_ok=True)
     title = "A comparison of 1 run" if len(runs) == 1 else f"A comparison of {len(runs)} runs"
-    about = "Runs that differ only in their seed make a group. All accuracy is free-running."
+    about = f"Runs that differ only in their seed make a group. All accuracy is {_mode(runs)}."
     tables = [x for x in (means, differences, *per_run_tables(groups, metrics)) if x.rows]
     write_page(out, "report/tables", tables, plot_groups(groups), title=title, paragraphs=[about])
   print(*(table.as_markdown() for table in (means, differences) if table.rows), sep="\n")
@@ -94,6 +95,14 @@ def compare(job: CompareJob) -> epath.Path:
     )
   print(f"The report is {out / REPORT}")
   return out / REPORT
+
+
+def _mode(runs: Sequence[Run]) -> str:
+  """Returns the label of the runs' scores. Groups are named by the flags in which they differ."""
+  is_closed = {run.scores.get("mode") == ClosedLoop.mode for run in runs if run.scores}
+  if len(is_closed) > 1:
+    return f"{Strategy.mode}, but {ClosedLoop.mode} with that flag"
+  return ClosedLoop.mode if any(is_closed) else Strategy.mode
 
 
 def _real_path(folder: str) -> str:
@@ -236,7 +245,7 @@ def _draw_accuracies(
         axes.plot(theirs, row, "D", color="0.45", markerfacecolor="none", label="paper (7B)")
     axes.set_yticks(range(len(own)), [_wrap_label(group) for group in own], fontsize=8)
     axes.set(title=escape_plot_text(task), xlim=(0, 1.02), ylim=(len(own) - 0.5, -0.5))
-  panels[-1].set_xlabel("test accuracy, free-running")
+  panels[-1].set_xlabel(f"test accuracy, {_mode([run for x in groups for run in x.runs])}")
   return add_legend(figure, columns=5, fontsize=8)
 
 

@@ -215,6 +215,9 @@ def _default_text(field: dataclasses.Field[Any]) -> str:
 # A run from before a flag existed is taken to have that flag's default.
 _DEFAULTS = {field.name: _default_text(field) for field in dataclasses.fields(RunJob)}
 _DEFAULTS |= {"unusual_share": "0.0", "restart_share": "0.0"}  # A run records None as 0.
+_NEWER_EVALUATION_FLAGS = {"refine": "0", "search": "0", "votes": "0", "closed_loop": "False"}
+for _flag, _default in _NEWER_EVALUATION_FLAGS.items():
+  _DEFAULTS |= {_flag: _default, f"evaluate {_flag}": _default}
 
 
 def _name_group(

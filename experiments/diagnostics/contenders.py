@@ -22,10 +22,11 @@ from mvot_jax.experiments.diagnostics.peer_inputs import CODE_CHANNELS, PeerExam
 from mvot_jax.experiments.diagnostics.workloads import DecodingTrial, TrainingTrial, Workload
 from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
+from mvot_jax.sampling.clients import Client, Reply, Request
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.decode_loop import sampling_weights
 from mvot_jax.sampling.rollout import Rollout, build_grammar
-from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler
+from mvot_jax.sampling.sampler import Sampler
 from mvot_jax.scoring.evaluate import evaluate_problems
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.sequences.rows import make_row

@@ -36,7 +36,7 @@ from mvot_jax.model.hardware import GIB
 from mvot_jax.model.tree_mask import TreeAttention
 from mvot_jax.options import option
 from mvot_jax.sampling import decode_loop
-from mvot_jax.sampling.sampler import Reply, Request
+from mvot_jax.sampling.clients import Reply, Request
 from mvot_jax.sequences.rows import TreeShape
 from mvot_jax.training.config import TrainConfig
 from mvot_jax.training.log import row_flops

@@ -23,8 +23,9 @@ from mvot_jax.model.hardware import bytes_on_a_device
 from mvot_jax.model.network import Network
 from mvot_jax.model.transformer import Transformer
 from mvot_jax.sampling import decode_loop
+from mvot_jax.sampling.clients import Client, Reply, Request
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.sampler import Client, Reply, Request, Sampler
+from mvot_jax.sampling.sampler import Sampler
 from mvot_jax.sequences.processor import Processor
 from mvot_jax.sequences.rows import TreeShape
 from mvot_jax.tokenizers.vocabulary import CodeByCode, Grammar, Vocabulary, make_grammar

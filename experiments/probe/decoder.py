@@ -8,8 +8,9 @@ from mvot_jax.experiments.hosted.workers import Workers
 from mvot_jax.model import hardware
 from mvot_jax.model.network import Network
 from mvot_jax.sampling import decode_loop
+from mvot_jax.sampling.clients import Client, ClientQueue, Reply, Request
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.sampler import Client, ClientQueue, Reply, Request, Sampler
+from mvot_jax.sampling.sampler import Sampler
 from mvot_jax.tokenizers.vocabulary import Grammar
 
 

@@ -14,8 +14,8 @@ from mvot_jax.experiments.probe.decoder import Decoder
 from mvot_jax.experiments.probe.dialogue import Backend
 from mvot_jax.experiments.probe.prompts import Part, Prompt
 from mvot_jax.io import image_files
+from mvot_jax.sampling.clients import Request
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.sampler import Request
 from mvot_jax.sequences.methods import streamed_sentence
 from mvot_jax.tokenizers.chat_text import ChatText
 from mvot_jax.tokenizers.tiles import Tiles

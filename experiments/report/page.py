@@ -192,6 +192,24 @@ def plot_by_length(runs: Mapping[str, Sequence[Scores]]) -> Plot:
   return Plot.from_figure("by_length", "Shortest paths by length", add_legend(figure), ["png"])
 
 
+def _plot_by_frames(search: Scores) -> Plot | None:
+  """Plots the goals that a search reached against its budget. With no search it gives None."""
+  if "reached_within" not in search:
+    return None
+  figure, (axes,) = new_figure(1)
+  for key, style, label in (
+    ("reached_within", "o-", "in imagination"),
+    ("true_search_within", "s--", "breadth-first, in the simulator"),
+  ):
+    axes.plot(
+      list(map(int, search[key])), [100 * x for x in search[key].values()], style, label=label
+    )
+  axes.set(xscale="log", xlabel="frames, at most", ylabel="goals reached, %", ylim=(-3, 103))
+  return Plot.from_figure(
+    "by_frames", "Goals by the size of the search", add_legend(figure), ["png"]
+  )
+
+
 def _pick_examples(results: Sequence[Result]) -> list[Result]:
   """Takes the first result of each grid size and answer, then the second of each, and so on."""
   kinds: dict[tuple[object, str], list[Result]] = {}
@@ -250,7 +268,13 @@ def _list_values(scores: Scores, results: Sequence[Result]) -> dict[str, Any]:
 
 def _plan_values(scores: Scores, results: Sequence[Result]) -> dict[str, Any]:
   rule, by_length = results[0].problem.definition.scoring_rule, plot_by_length({"model": [scores]})
-  return {"table": _plan_table(scores), "by_length": by_length, "rule": rule}
+  by_frames = _plot_by_frames(scores.get("search", {}))
+  return {
+    "table": _plan_table(scores),
+    "by_length": by_length,
+    "by_frames": by_frames,
+    "rule": rule,
+  }
 
 
 def _solution_values(scores: Scores, results: Sequence[Result]) -> dict[str, Any]:

@@ -50,11 +50,16 @@ def find_folder(
       return found
   if is_shipped:
     return _SHIPPED / str(source).lower()
-  if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)) or folder.parent.exists():
+  if not is_hub_id(str(source)) or folder.parent.exists():
     raise FileNotFoundError(f"{source}: no such model folder; shipped are {', '.join(shipped)}")
   if check:
     check(_fetch_snapshot(str(source), revision, (chameleon_hub.CONFIG,)))
   return _download(str(source), revision)
+
+
+def is_hub_id(name: str) -> bool:
+  """Returns whether a name has the form owner/model."""
+  return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name))
 
 
 def find_model(source: Location) -> epath.Path:

@@ -13,9 +13,9 @@ from mvot_jax.backbones import causal_lm_hub, chameleon_hub, scratch
 from mvot_jax.backbones.base import Backbone, Index, ModelFiles
 from mvot_jax.backbones.causal_lm import CausalLM
 from mvot_jax.backbones.chameleon import Chameleon
-from mvot_jax.checkpoints import adapter_config, migrate
+from mvot_jax.checkpoints import adapter_config, card, migrate
 from mvot_jax.checkpoints.data_record import DataRecord
-from mvot_jax.checkpoints.folders import INDEX, find_model
+from mvot_jax.checkpoints.folders import INDEX, find_model, is_hub_id
 from mvot_jax.environments.registry import stored_task
 from mvot_jax.io import files, hosts, outputs, plugins
 from mvot_jax.io.files import Location
@@ -176,6 +176,18 @@ def check_dtype(dtype: str, name: str = "dtype") -> None:
 
 def check_has_objects(index: Index, given: Collection[str]) -> None:
   """Raises ValueError if the model needs a user's method, context or tokenizer not in `given`."""
+  causes = [
+    f"this model names the {kind.replace('_', ' ')} {name}, whose code it does not hold; "
+    f"give it as load(..., {kind}=...), or as --{kind}=file.py:{name}"
+    for kind, name in _named_objects(index).items()
+    if kind not in given
+  ]
+  if causes:
+    raise ValueError("; also, ".join(causes))
+
+
+def _named_objects(index: Index) -> dict[str, str]:
+  """Returns the names of the user's objects that a model needs, by their arguments of `load`."""
   method, context, images = index["method"]["name"], index["method"]["context"], index["images"]
   named = {}
   if method not in methods.BUILT_IN:
@@ -184,14 +196,7 @@ def check_has_objects(index: Index, given: Collection[str]) -> None:
     named["context"] = context
   if images["kind"] == UserQuantizer.kind:
     named["image_tokenizer"] = images["name"]
-  causes = [
-    f"this model names the {kind.replace('_', ' ')} {name}, whose code it does not hold; "
-    f"give it as load(..., {kind}=...), or as --{kind}=file.py:{name}"
-    for kind, name in named.items()
-    if kind not in given
-  ]
-  if causes:
-    raise ValueError("; also, ".join(causes))
+  return named
 
 
 def holds_model(folder: epath.Path) -> bool:
@@ -240,6 +245,21 @@ def write(model: Contents, folder: epath.Path) -> None:
   _write_index(folder, index | model.backbone.write(model.network, processor, folder, write_base))
 
 
+def base_of(folder: epath.Path, index: Index) -> str:
+  """Returns the hub id or the path of the weights that a saved model only names, or else ""."""
+  if (folder / adapter_config.FILE).exists():
+    return str(files.read_json(folder / adapter_config.FILE).get("base_model_name_or_path") or "")
+  return str(index.get("base", ""))
+
+
+def write_card(folder: epath.Path, index: Index, **listing: Any) -> None:
+  """Writes the card of a saved model. `listing` has more fields of a `card.Listing`."""
+  if hosts.is_first():
+    base = base_of(folder, index)
+    listing |= {"base": base if is_hub_id(base) else "", "needs": tuple(_named_objects(index))}
+    card.write(folder, index, card.Listing(**listing))
+
+
 def export(
   where: ModelFiles,
   out: epath.Path,
@@ -258,7 +278,8 @@ def export(
 
 
 def _write_index(folder: epath.Path, index: Index) -> None:
-  """Writes `mvot.json` and waits for all hosts. It is written last, to mark a complete folder."""
+  """Writes the card and `mvot.json`, and waits for all hosts. The index marks a whole folder."""
+  write_card(folder, index)
   if hosts.is_first():
     files.write_json(folder / INDEX, {**index, "format_version": migrate.FORMAT_VERSION})
   hosts.wait_for_all("saved a model")

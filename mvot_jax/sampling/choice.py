@@ -6,6 +6,8 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from mvot_jax.model import hardware
 
+FREE = -1  # Among forced tokens, this stands where the model chooses.
+
 
 def sample_tokens(
   logits: Float[Array, "B T V"],

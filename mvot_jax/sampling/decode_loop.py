@@ -18,7 +18,7 @@ from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.network import Network
 from mvot_jax.model.transformer import Transformer
 from mvot_jax.sampling import packed_pass
-from mvot_jax.sampling.choice import chosen_log_probs, sample_tokens
+from mvot_jax.sampling.choice import FREE, chosen_log_probs, sample_tokens
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.kv_cache import FORMS, Cache, CachedAttention, CacheSpec
 from mvot_jax.sampling.speculative import (
@@ -360,7 +360,15 @@ def _choose_next(
     conditional, unconditional = logits.reshape(-1, 2, *logits.shape[1:]).swapaxes(0, 1)
     scale = guidance * (kinds[grammar_states] == CODE)[..., None]
     logits = conditional + scale * (conditional - unconditional)
-  return _choose_allowed(loop, tables, logits, jnp.asarray(state.keys), grammar_states)
+  keys, forced = jnp.asarray(state.keys), _forced_tokens(state, offsets)
+  return _choose_allowed(loop, tables, logits, keys, grammar_states, forced)
+
+
+def _forced_tokens(state: DecodeState, offsets: Int[Array, "#B T"]) -> Int[Array, "B T"]:
+  """Returns the token that must follow each offset in a pass, or `FREE` where any may."""
+  positions = offsets + 1 + state.cached[:, None]
+  given = jnp.take_along_axis(state.first_draft, positions, axis=1, mode="clip")
+  return jnp.where(positions < state.forced_end[:, None], given, FREE)
 
 
 def _grammar_states(state: DecodeState, offsets: Int[Array, "#B T"], count: int) -> Array:
@@ -374,6 +382,7 @@ def _choose_allowed(
   logits: Float[Array, "B T N"],
   keys: UInt32[Array, "B 2"],
   grammar_states: Int[Array, "B T"],
+  forced: Int[Array, "B T"] | None = None,
 ) -> _Choices:
   """Chooses among the tokens that the grammar allows, given the logits of the last N tokens."""
   candidates, kinds, _ = tables
@@ -381,6 +390,8 @@ def _choose_allowed(
   is_allowed = candidates[:, first:][kinds[grammar_states]]
   logits = loop.profile.materialize(jnp.where(is_allowed, logits, -jnp.inf))
   chosen = sample_tokens(logits, keys, grammar_states, loop.temperature, loop.top_p)
+  if forced is not None:
+    chosen = jnp.where(forced == FREE, chosen, forced - first)
   plain = tempered = chosen_log_probs(chosen, logits)
   if loop.temperature not in (0, 1):
     tempered = chosen_log_probs(chosen, logits / loop.temperature)
@@ -428,7 +439,10 @@ def _choose_where_needed(
   """
   (count, width, _), kinds, keys = hidden.shape, tables[1], jnp.asarray(state.keys)
   offsets = jnp.arange(width)[None]
-  grammar_states = _grammar_states(state, offsets, len(kinds))
+  grammar_states, forced = (
+    _grammar_states(state, offsets, len(kinds)),
+    _forced_tokens(state, offsets),
+  )
   is_needed = (offsets >= (state.committed - 1 - state.cached)[:, None]) & (
     offsets < reach[:, None]
   )
@@ -445,7 +459,7 @@ def _choose_where_needed(
     row, at = (jax.lax.dynamic_slice_in_dim(x, number * size, size) for x in (rows, columns))
     logits = transformer.logits(hidden[row, at])[:, None]
     chosen, log_probs = _choose_allowed(
-      loop, tables, logits, keys[row], grammar_states[row, at, None]
+      loop, tables, logits, keys[row], grammar_states[row, at, None], forced[row, at, None]
     )
     return _set_choices(choices, row, at, chosen[:, 0], log_probs[..., 0])
 

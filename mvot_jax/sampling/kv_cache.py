@@ -310,6 +310,37 @@ class CacheSpec:
     keys, values = self.shapes(rows, slots)[0]
     return _jit_zeros(keys, values, self.config.num_hidden_layers)()
 
+  def copy_row(self, cache: Cache, rows: int, source: int, target: int) -> Cache:
+    """Copies one of so many rows over another in the same shard of the batch, and in place.
+
+    With guidance, a row is two sequences of the cache.
+    """
+    shards = sharding.batch_shards(self.mesh)
+    pairs = np.zeros((shards, 2), np.int32)  # Every other shard copies its first row to itself.
+    pairs[target * shards // rows] = np.array([source, target]) % (rows // shards)
+    sequences = len(cache[0][0])
+    with jax.set_mesh(self.mesh):
+      return _jit_copy(self.layout(sequences), sequences // rows)(cache, pairs)
+
+
+@functools.lru_cache(maxsize=32)
+def _jit_copy(layout: jax.sharding.NamedSharding, size: int) -> Callable[..., Cache]:
+  """Returns a program that copies a row of `size` sequences on each shard, from and to a pair."""
+
+  def on_device(cache: Cache, pair: Int[Array, "1 2"]) -> Cache:
+    source, target = size * pair[0]
+
+    def copy(x: Array) -> Array:
+      row = jax.lax.dynamic_slice_in_dim(x, source, size)
+      return jax.lax.dynamic_update_slice_in_dim(x, row, target, axis=0)
+
+    return jax.tree.map(copy, cache)
+
+  def copy_rows(cache: Cache, pairs: Int[Array, "N 2"]) -> Cache:
+    return sharding.on_each_device(on_device, (cache, pairs), [("batch", "heads"), ("batch",)])
+
+  return jax.jit(copy_rows, donate_argnums=0, out_shardings=layout)
+
 
 @functools.lru_cache(maxsize=32)
 def _jit_zeros(keys: Any, values: Any, layers: int) -> Callable[[], Cache]:

@@ -17,7 +17,7 @@ from mvot_jax.model.canvas_config import CanvasPosition, LocalConfig
 from mvot_jax.model.config import NO_CELL
 from mvot_jax.model.ops import MASKED, Heads
 from mvot_jax.model.transformer import Transformer
-from mvot_jax.sampling.choice import chosen_log_probs
+from mvot_jax.sampling.choice import FREE, chosen_log_probs
 
 # For each layer, the key of each code at each place of a window, and the value of each code.
 CodeTables = Sequence[tuple[Float[Array, "W K H C"], Float[Array, "K H C"]]]
@@ -49,6 +49,7 @@ def next_words(
   words: Int[Array, "B T"],
   indices: Int[Array, "B T"],
   counts: Int[Array, "B K"],
+  forced: Int[Array, " B"] | None = None,
 ) -> Choices:
   """Returns the likeliest allowed token after each row's last two words, row after row.
 
@@ -60,6 +61,7 @@ def next_words(
     words: The tokens so far, without their codes.
     indices: Each one's index among all the tokens, or 0 in the padding.
     counts: How often each code is in the latest frame of the context.
+    forced: For each row, the token to score after its last word in place of the likeliest.
   """
   at = CanvasPosition.unpack(config.positions(words))
   frame_time = jnp.sum(at.frames < at.frames[:, -1:], axis=1, keepdims=True)
@@ -80,7 +82,8 @@ def next_words(
   hidden = transformer.hidden(words, positions, attend, scan=False)
   last_two = jnp.argmax(indices, axis=1)[:, None] + np.arange(-1, 1)
   last = hidden[np.arange(len(words))[:, None], last_two].reshape(-1, hidden.shape[-1])
-  return _choose(jnp.where(is_allowed, transformer.logits(last), -jnp.inf))
+  logits = jnp.where(is_allowed, transformer.logits(last), -jnp.inf)
+  return _choose(logits, None if forced is None else forced.repeat(2).at[::2].set(FREE))
 
 
 def next_codes(
@@ -132,6 +135,8 @@ def _split_softmax(scores: Sequence[Array], bias: Array, q: Heads) -> list[Array
   return jnp.split(jax.nn.softmax(joined).astype(q.dtype), [scores[0].shape[-1]], axis=-1)
 
 
-def _choose(logits: Float[Array, "N V"]) -> Choices:
+def _choose(logits: Float[Array, "N V"], forced: Int[Array, " N"] | None = None) -> Choices:
   chosen = hardware.current_profile().argmax(logits)
+  if forced is not None:
+    chosen = jnp.where(forced == FREE, chosen, forced)
   return jnp.stack([chosen, chosen_log_probs(chosen, logits)])

@@ -17,9 +17,10 @@ from mvot_jax.io import hosts
 from mvot_jax.model import hardware
 from mvot_jax.model.canvas_config import LocalConfig
 from mvot_jax.sampling import local_passes
+from mvot_jax.sampling.choice import FREE
+from mvot_jax.sampling.clients import Client, Reply, Request
 from mvot_jax.sampling.decode_loop import ShardedWeights, Skeleton
 from mvot_jax.sampling.local_passes import NO_CODE
-from mvot_jax.sampling.sampler import Client, Reply, Request
 from mvot_jax.sequences.batch import double_until
 from mvot_jax.tokenizers.codec import BLANK
 from mvot_jax.tokenizers.vocabulary import TEXT, Grammar
@@ -39,6 +40,7 @@ class _WordQuery(NamedTuple):
   words: Sequence[int]
   indices: Sequence[int]
   counts: Int[np.ndarray, " K"]
+  forced: int
 
 
 class _CellQuery(NamedTuple):
@@ -56,9 +58,10 @@ _Memory = collections.OrderedDict[tuple[int, ...], tuple[np.ndarray, _Choices]]
 class LocalSampler:
   """A greedy sampler that gives the replies of a `Sampler`, on one device of each host."""
 
-  def __init__(self, model: ShardedWeights, grammar: Grammar):
+  def __init__(self, model: ShardedWeights, grammar: Grammar, is_alone: bool):
+    """Makes a sampler whose passes are sized for one client, or else for many."""
     assert isinstance(model.config, LocalConfig)
-    self._config, self._stop = model.config, grammar.stop
+    self._config, self._stop, self._is_alone = model.config, grammar.stop, is_alone
     compiled = functools.partial(_jit_pass, model.skeleton, model.dtype)
     if LocalSampler not in model.derived:
       weights = jax.device_put([hosts.gather(x) for x in model.weights])
@@ -70,8 +73,7 @@ class LocalSampler:
 
   def run(self, clients: Sequence[Client[_Result]]) -> Iterator[tuple[int, _Result]]:
     """Answers every client's requests, and yields each client's index and result when it ends."""
-    is_alone = len(clients) == 1
-    rows, cells = (1, _CELLS_FOR_ONE) if is_alone else (_TRACES_AT_ONCE, _CELLS_FOR_MANY)
+    rows, cells = (1, _CELLS_FOR_ONE) if self._is_alone else (_TRACES_AT_ONCE, _CELLS_FOR_MANY)
     traces = list(map(self._serve, clients))
     waiting = collections.deque(range(len(traces)))
     answers: dict[int, Any] = {}
@@ -97,7 +99,7 @@ class LocalSampler:
         request = client.send(reply)  # type: ignore[arg-type]
       except StopIteration as ended:
         return ended.value
-      if request.canvas:
+      if request.canvas or request.forced:
         reply = yield from self._reply(request, memory, ())
       else:
         reply = yield from self._reply(request, memory, last_words)
@@ -130,7 +132,8 @@ class LocalSampler:
     while len(tokens) < room and tokens[-1:] != [self._stop]:
       guess = list(draft[len(tokens) : len(tokens) + 1])
       at = [start + len(tokens)] if guess else []
-      choices = yield _WordQuery(words + guess, indices + at, counts)
+      forced = request.forced[len(tokens)] if request.forced else FREE
+      choices = yield _WordQuery(words + guess, indices + at, counts, forced)
       if not guess:
         choices = choices[:, 1:]
       elif choices[0, 0] != guess[0]:
@@ -191,7 +194,10 @@ class LocalSampler:
       words[row, : len(query.words)] = query.words
       indices[row, : len(query.words)] = query.indices
       counts[row] = query.counts
-    arguments = self._weights, self._tables, self._is_text, words, indices, counts
+    arguments: tuple[Any, ...] = self._weights, self._tables, self._is_text, words, indices, counts
+    forced = [query.forced for query in queries.values()]
+    if max(forced) != FREE:  # It would cost every other pass a transfer.
+      arguments += (np.pad(forced, (0, rows - len(forced))),)
     choices = np.asarray(self._next_words(*arguments))
     return {number: choices[:, 2 * row : 2 * row + 2] for row, number in enumerate(queries)}
 

@@ -8,7 +8,7 @@ still a fair sample given the codes before it.
 import dataclasses
 import math
 
-from mvot_jax.sampling.sampler import Client, Reply, Request
+from mvot_jax.sampling.clients import Client, Reply, Request
 from mvot_jax.sequences.revealing import revealed_canvas
 
 _SURE = math.log(0.95)

@@ -1,17 +1,23 @@
-"""Continuous batching: each row serves one rollout, and goes to the next when that one is done."""
+"""Continuous batching: each row serves one rollout, and goes to the next when that one is done.
 
-import collections
+A row keeps what it has read. A request goes on from the longest prefix that any row has, which is
+copied if it lies in another. A prefix that several requests need is read by one, while the others
+wait. Copying shares the work and not the memory, and it stays within a shard of the batch.
+"""
+
 import dataclasses
 import zlib
-from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import jax
 import numpy as np
+from jaxtyping import Int
 
 from mvot_jax.io import hosts
 from mvot_jax.model import sharding
 from mvot_jax.sampling import decode_loop, kv_cache
+from mvot_jax.sampling.clients import Client, ClientQueue, Reply, Request
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.decode_loop import ShardedWeights
 from mvot_jax.sampling.speculative import FIRST_HITS, idle_state, pack_state, unpack_state
@@ -19,33 +25,20 @@ from mvot_jax.sequences.processor import shared_prefix_length
 from mvot_jax.tokenizers.vocabulary import Grammar
 
 _Result = TypeVar("_Result")
+_LEAST_SHARED = 32  # Fewer tokens are read again sooner than they are copied or waited for.
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Request:
-  """A client's request that the sampler continue a context."""
+@dataclasses.dataclass
+class CacheStats:
+  """Counts of the tokens in the contexts that were sampled from.
 
-  context: Sequence[int]
-  grammar_states: range  # The indices into `Grammar.kinds` that the reply runs through.
-  draft: Sequence[int] = ()  # A guess at the reply. It changes the time taken and nothing else.
-  canvas: Sequence[int] = ()  # What the model reads in place of the reply's first tokens.
-  sample: int = 0  # Requests that differ only in this get independent replies.
-  # The vectors of the context's latent ids. If they are set, the reply has `hidden`.
-  vectors: Sequence[np.ndarray] | None = None
+  Attributes:
+    read: Those that the transformer had to read.
+    reused: Those that were in the KV cache already.
+  """
 
-
-class Reply(NamedTuple):
-  """The continuation that the sampler wrote for a request."""
-
-  tokens: list[int]
-  has_stopped: bool  # False if it ran out of grammar states, or the model out of positions.
-  passes: int
-  log_probability: float = 0.0
-  token_log_probs: Sequence[float] = ()  # At the sampling temperature, with the stop token's.
-  hidden: np.ndarray | None = None  # The last layer's state before the last token.
-
-
-Client = Generator[Request, Reply, _Result]  # A rollout, as the sampler sees it.
+  read: int = 0
+  reused: int = 0
 
 
 def cache_length(slots: int) -> int:
@@ -54,84 +47,158 @@ def cache_length(slots: int) -> int:
 
 
 class Sampler:
-  """A decoder of `count` sequences at once, which reuses each row's cached prefix.
-
-  A client's successive contexts share their trunk, so only the tokens after it are prefilled again.
-  """
+  """A decoder of `count` sequences at once, which keeps its cache from one run to the next."""
 
   def __init__(
-    self, model: ShardedWeights, grammar: Grammar, config: DecodeConfig, count: int, slots: int
+    self,
+    model: ShardedWeights,
+    grammar: Grammar,
+    config: DecodeConfig,
+    count: int,
+    slots: int,
+    stats: CacheStats | None = None,
   ):
     """Makes a sampler for sequences of about `slots` tokens. Longer ones cause a recompilation."""
-    self._model, self._config = model, config
-    self._stop = grammar.stop
+    self._model, self._grammar, self._stats = model, grammar, stats or CacheStats()
     tables = grammar.candidates, grammar.kinds, np.array(config.guidance, np.float32)
     self._tables = [sharding.put(table, model.mesh) for table in tables]
     self._sequences = count * config.sequences()
-    loop = decode_loop.make_loop(model, grammar, config, self._sequences)
-    self._loop = decode_loop.jit_loop(loop)
+    self.configure(config)
     self._state = idle_state(count, 0)
     self._cache: kv_cache.Cache = []
+    self._shards = np.arange(count) * sharding.batch_shards(model.mesh) // count  # Of each row.
+    self._clients: dict[int, int] = {}  # The number of the client that each row serves.
     self._requests: dict[int, Request] = {}  # The request that each row is working on.
+    # The rows whose request has not begun. Such a row is active only to read a shared prefix.
+    self._waiting: set[int] = set()
     self._running: jax.Array | None = None
     self._reserve(slots)
 
-  def run(
-    self, clients: Iterable[Client[_Result]], prompts: Sequence[int] | None = None
-  ) -> Iterator[tuple[int, _Result]]:
-    """Answers every client's requests, and yields each client's index and result when it ends.
+  def configure(self, config: DecodeConfig) -> None:
+    """Sets how the next run samples. Its guidance must be the same as before."""
+    loop = decode_loop.make_loop(self._model, self._grammar, config, self._sequences)
+    self._config, self._loop = config, decode_loop.jit_loop(loop)
 
-    Clients with the same number in `prompts` have the same prompt. One row serves them in turn, so
-    that their prompt is prefilled only once, unless other rows would be idle.
-    """
-    return take_turns([self], clients, prompts)
+  def run(self, clients: Iterable[Client[_Result]]) -> Iterator[tuple[int, _Result]]:
+    """Answers every client's requests, and yields each client's index and result when it ends."""
+    return take_turns([self], clients)
 
-  def serve(self, queue: "ClientQueue[_Result]") -> list[tuple[int, _Result]]:
+  def serve(self, queue: ClientQueue[_Result]) -> list[tuple[int, _Result]]:
     """Advances decoding by one round, and returns the index and result of each finished client.
 
     It waits for the running passes, gives each idle row its next request, and starts more passes.
     """
     if self._running is not None:
       self._state = unpack_state(hosts.gather(self._running).copy(), self._state.vectors)
-    finished = []
-    for row in np.flatnonzero(~self._state.is_active).tolist():
-      while not self._state.is_active[row]:
-        number = queue.assign_client((self, row))
-        if number is None:
-          break
-        answered = self._requests.pop(row, None)
-        reply: Any = None if answered is None else self._make_reply(row, answered)
-        try:
-          self._requests[row] = queue.clients[number].send(reply)
-          self._start_request(row, self._requests[row])
-        except StopIteration as ended:
-          finished.append((queue.finish((self, row)), ended.value))
+    while True:
+      for row in self._answered_rows():
+        reply = self._make_reply(row, self._requests.pop(row))
+        number = self._clients.pop(row)
+        if request := queue.next_request(number, reply):
+          self._assign(row, number, request)
+      self._admit(queue)
+      for row in sorted(self._waiting):
+        if not self._state.is_active[row]:
+          self._start_or_wait(row)
+      if not self._answered_rows():  # A request that leaves no room is answered with no pass.
+        break
     self._running = self._launch() if self._requests else None
-    return finished
+    return queue.take_finished()
 
-  def _start_request(self, row: int, request: Request) -> None:
-    """Loads a request into a row, and keeps the cached prefix that the new context shares."""
+  def _answered_rows(self) -> list[int]:
+    begun = sorted(self._requests.keys() - self._waiting)
+    return [row for row in begun if not self._state.is_active[row]]
+
+  def _assign(self, row: int, number: int, request: Request) -> None:
+    self._clients[row], self._requests[row] = number, request
+    self._waiting.add(row)
+    self._state.passes[row] = 0
+
+  def _admit(self, queue: ClientQueue[_Result]) -> None:
+    """Gives the free rows to new clients, each to the one that shares the most with it."""
+    free = [row for row in range(len(self._shards)) if row not in self._requests]
+    new = list[tuple[int, Request]]()
+    while queue.unstarted and len(new) < len(free):
+      number = queue.unstarted.popleft()
+      if request := queue.next_request(number):
+        new.append((number, request))
+    shared = np.array([self._cached_prefixes(request.context)[free] for _, request in new])
+    for _ in new:
+      index, place = np.unravel_index(shared.argmax(), shared.shape)
+      self._assign(free[place], *new[index])
+      shared[index] = shared[:, place] = -1
+
+  def _cached_prefixes(self, context: Sequence[int]) -> Int[np.ndarray, " B"]:
+    """Returns how many tokens of a context each row has cached. The last never counts."""
+    tokens = self._state.tokens[:, : len(context) - 1]
+    is_same = tokens == np.array(context[: tokens.shape[1]], np.int32)
+    return np.minimum(np.logical_and.accumulate(is_same, axis=1).sum(axis=1), self._state.cached)
+
+  def _start_or_wait(self, row: int) -> None:
+    """Begins a row's request, unless a prefix that it shares with other rows must be read first."""
+    request = self._requests[row]
     start = len(request.context)
     limit = min(start + len(request.grammar_states), self._model.config.max_position_embeddings)
-    self._state.passes[row] = self._state.log_probability[row] = 0
     if start >= limit:
-      self._state.committed[row] = self._state.cached[row] = 0
+      self._state.committed[row] = self._state.cached[row] = self._state.log_probability[row] = 0
+      self._waiting.remove(row)
       return
     self._reserve(limit)
     if request.vectors is not None:
       self._set_vectors(row, request.vectors)
     state = self._state
+    reusable = state.tokens[row, : min(state.cached[row], start - 1)].tolist()
+    state.cached[row] = shared_prefix_length(reusable, request.context)
+    # A latent id stands for another vector in each row.
+    if request.vectors is None and start - state.cached[row] > _LEAST_SHARED:
+      self._copy_longest_prefix(row)
+      shared = self._prefixes_shared_with_waiting(row)
+      if any(state.is_active[other] for other in shared):
+        return
+      if shared:
+        prefix = request.context[: max(shared.values())]
+        self._load(row, Request(context=prefix, grammar_states=range(1)), len(prefix) + 1)
+        return
+    self._stats.reused += int(state.cached[row])
+    self._waiting.remove(row)
+    self._load(row, request, limit)
+
+  def _copy_longest_prefix(self, row: int) -> None:
+    """Copies another row's cache to this one, if that has much more of this row's context."""
+    state, context = self._state, self._requests[row].context
+    lengths = self._cached_prefixes(context) * (self._shards == self._shards[row])
+    source = int(lengths.argmax())
+    if lengths[source] - state.cached[row] >= _LEAST_SHARED:
+      self._cache = self._model.cache_spec.copy_row(self._cache, len(lengths), source, row)
+      state.tokens[row], state.cached[row] = state.tokens[source], lengths[source]
+
+  def _prefixes_shared_with_waiting(self, row: int) -> dict[int, int]:
+    """Returns by row the length of each long, uncached prefix that this row could share with it."""
+    state, context, found = self._state, self._requests[row].context, {}
+    for other in self._waiting - {row}:
+      request = self._requests[other]
+      if request.vectors is not None or self._shards[other] != self._shards[row]:
+        continue
+      offered = state.limit[other] - 1 if state.is_active[other] else len(request.context) - 1
+      length = min(shared_prefix_length(context, request.context), len(context) - 1, offered)
+      if length - state.cached[row] >= _LEAST_SHARED:
+        found[other] = int(length)
+    return found
+
+  def _load(self, row: int, request: Request, limit: int) -> None:
+    """Makes a row active on a request, whose first `cached` tokens it holds already."""
+    state, start = self._state, len(request.context)
     draft = request.draft if self._config.decoding == "draft" else ()
-    ahead = [*request.canvas, *draft[len(request.canvas) :]]
+    ahead = request.forced or [*request.canvas, *draft[len(request.canvas) :]]
     tokens = np.array([*request.context, *ahead][:limit], np.int32)
-    reusable = min(state.cached[row], start - 1)
-    state.cached[row] = shared_prefix_length(state.tokens[row, :reusable].tolist(), request.context)
+    self._stats.read += start - int(state.cached[row])
     state.tokens[row, : len(tokens)] = tokens
     state.first_draft[row] = state.tokens[row]
     state.committed[row], state.draft_end[row], state.limit[row] = start, len(tokens), limit
     state.canvas_end[row] = min(start + len(request.canvas), limit)
+    state.forced_end[row] = min(start + len(request.forced), limit)
     state.grammar_offset[row] = request.grammar_states.start - start
-    state.is_active[row] = True
+    state.is_active[row], state.log_probability[row] = True, 0
     state.hits[row], state.misses[row] = FIRST_HITS, 1
     if self._config.temperature:
       # The key comes from the context, so that the batch and the row do not matter.
@@ -145,7 +212,7 @@ class Sampler:
     span = row, slice(len(request.context), state.committed[row])
     tokens = state.tokens[span].tolist()
     tokens[: len(request.canvas)] = state.first_draft[span][: len(request.canvas)].tolist()
-    has_stopped = tokens[-1:] == [self._stop]
+    has_stopped = tokens[-1:] == [self._grammar.stop]
     return Reply(
       tokens=tokens[:-1] if has_stopped else tokens,
       has_stopped=has_stopped,
@@ -204,53 +271,10 @@ class Sampler:
 
 
 def take_turns(
-  samplers: Sequence[Sampler],
-  clients: Iterable[Client[_Result]],
-  prompts: Sequence[int] | None = None,
+  samplers: Sequence[Sampler], clients: Iterable[Client[_Result]]
 ) -> Iterator[tuple[int, _Result]]:
   """Answers clients as `Sampler.run` does, serving one sampler while another's passes run."""
-  queue = ClientQueue(clients, prompts)
+  queue = ClientQueue(clients)
   while queue.unfinished:
     for sampler in samplers:
       yield from sampler.serve(queue)  # The caller scores these while the devices work.
-
-
-class ClientQueue(Generic[_Result]):
-  """The clients that wait for a row, in one queue (a "line") for each prompt."""
-
-  def __init__(self, clients: Iterable[Client[_Result]] = (), prompts: Sequence[int] | None = None):
-    self.clients = list(clients)
-    self.unfinished = len(self.clients)
-    by_prompt: dict[int, list[int]] = {}
-    for number in range(len(self.clients)):
-      by_prompt.setdefault(prompts[number] if prompts else number, []).append(number)
-    self._unstarted = collections.deque(by_prompt.values())
-    self._lines: dict[Hashable, list[int]] = {}  # The line that each row takes clients from.
-    self._serving: dict[Hashable, int] = {}
-
-  def add(self, client: Client[_Result]) -> None:
-    """Adds a client, in a line of its own. It may come while the others are being served."""
-    self._unstarted.append([len(self.clients)])
-    self.clients.append(client)
-    self.unfinished += 1
-
-  def assign_client(self, row: Hashable) -> int | None:
-    """Returns the number of a row's client, or None if there is none left for it.
-
-    A free row takes the next client of its own prompt, of a new prompt, or of the longest line.
-    """
-    if row not in self._serving:
-      line = self._lines.get(row)
-      if not line and self._unstarted:
-        line = self._unstarted.popleft()
-      line = line or max(self._lines.values(), key=len, default=[])
-      if not line:
-        return None
-      self._lines[row] = line
-      self._serving[row] = line.pop(0)
-    return self._serving[row]
-
-  def finish(self, row: Hashable) -> int:
-    """Frees a row, and returns the number of the client that it served."""
-    self.unfinished -= 1
-    return self._serving.pop(row)

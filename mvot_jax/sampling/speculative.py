@@ -38,6 +38,7 @@ class DecodeState(NamedTuple):
   cached: Int[Values, " B"]  # Counts the cached tokens. The last committed token is never cached.
   committed: Int[Values, " B"]  # Tokens that are given, or that the model chose.
   canvas_end: Int[Values, " B"]
+  forced_end: Int[Values, " B"]  # Up to here, each choice must be the token of `first_draft`.
   draft_end: Int[Values, " B"]
   limit: Int[Values, " B"]  # The most tokens that may be committed.
   grammar_offset: Int[Values, " B"]  # Turns a position into its state in the grammar.
@@ -61,6 +62,7 @@ def idle_state(count: int, slots: int) -> DecodeState:
     cached=np.zeros(count, np.int32),
     committed=np.zeros(count, np.int32),
     canvas_end=np.zeros(count, np.int32),
+    forced_end=np.zeros(count, np.int32),
     draft_end=np.zeros(count, np.int32),
     limit=np.zeros(count, np.int32),
     grammar_offset=np.zeros(count, np.int32),

@@ -77,6 +77,8 @@ class Trace:
     token_log_probs: The log probability of each sampled token of `episode`, at the temperature that
       it was sampled at, with guidance but without the cut of `top_p`. Forced markers and edited
       parts have none.
+    nodes: How many frames a search drew to find this trace; 0 if there was no search.
+    tree: The `Node` of each of those frames, in the order that they were drawn.
   """
 
   steps: tuple[Step, ...]
@@ -92,6 +94,8 @@ class Trace:
   token_log_probs: Float[np.ndarray, " N"] = dataclasses.field(
     default_factory=lambda: np.zeros(0, np.float32), compare=False, repr=False
   )
+  nodes: int = dataclasses.field(default=0, compare=False, repr=False)
+  tree: Sequence[Any] = dataclasses.field(default=(), compare=False, repr=False)
 
   @property
   def outcome(self) -> Outcome:
@@ -136,8 +140,11 @@ class Trace:
   def record(self) -> dict[str, Any]:
     """Returns what `trace.json` holds."""
     steps = [{"text": s.text, "caption": s.caption, "codes": s.codes.tolist()} for s in self.steps]
-    record = {"steps": steps, "ending": self.ending, "answer": self.answer, "doubts": self.doubts}
-    return record | ({"plan": self.plan, "status": self.status} if self.status else {})
+    record: dict[str, Any] = {"steps": steps, "ending": self.ending, "answer": self.answer}
+    record["doubts"] = self.doubts
+    if self.status:
+      record |= {"plan": self.plan, "status": self.status}
+    return record | ({"nodes": self.nodes} if self.nodes else {})
 
   def _given_images(self) -> Iterator[Frame]:
     for part in self.episode.prompt:

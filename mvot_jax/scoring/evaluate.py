@@ -19,6 +19,7 @@ from mvot_jax.environments.formats import datasets
 from mvot_jax.environments.interleaved.dataset import Dataset
 from mvot_jax.episode import Episode, Frame, Image, Latent, Part, Text
 from mvot_jax.errors import UnfamiliarInputError
+from mvot_jax.imagining.strategies import Strategy, choose_strategy
 from mvot_jax.io import files, hosts, plugins
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.trace import Step, Trace
@@ -31,6 +32,7 @@ from mvot_jax.scoring.frames import (
   squared_error,
 )
 from mvot_jax.scoring.metrics import Result, Scorer, score_trace
+from mvot_jax.scoring.search_metrics import summarize_search
 from mvot_jax.splits import spread
 from mvot_jax.task import Problem
 
@@ -48,6 +50,9 @@ def evaluate(
   *,
   scorer: Scorer | str | None = None,
   include_trained: bool = False,
+  search: int = 0,
+  votes: int = 0,
+  closed_loop: bool = False,
   **sampling: Any,
 ) -> dict[str, Any]:
   """Lets the model reason freely, and returns the scores that `metrics.json` holds.
@@ -61,17 +66,31 @@ def evaluate(
     scorer: `(problem, trace) -> {name: number}`. The mean of each is under "scores". If it gives
       `correct`, as 0 or 1, that decides the accuracy in place of an exact match.
     include_trained: Scores the model's own training problems too.
+    search: If above 0, each plan is from `search` with this budget.
+    votes: If above 0, each answer is from `vote` with so many samples. Give a `temperature` too.
+    closed_loop: Whether a planner acts in the simulator, and sees the true frame after each move.
     sampling: Arguments of `Model.solve`, such as `temperature` and `seed`.
   """
   if not problems:
     raise ValueError("evaluate needs one or more problems")
+  strategy = choose_strategy(search, votes, closed_loop)
   task = datasets.only_task(problems) if len(model.tasks) > 1 else model.task
   model = model.with_task(task or problems[0].definition)
   scorer = plugins.resolve(scorer, "scorer")
   chosen = select_unseen(problems, None if include_trained else model.data_record)
   problems = [problem.with_frames(model.frames) for problem in chosen.problems]
-  results = evaluate_problems(model, problems, DecodeConfig(**sampling), scorer=scorer)
-  return metrics.summarize(results) | summarize_unseen(model, results, chosen.left_out)
+  results = evaluate_problems(model, problems, DecodeConfig(**sampling), None, scorer, strategy)
+  return summarize_run(results, strategy) | summarize_unseen(model, results, chosen.left_out)
+
+
+def summarize_run(results: Sequence[Result], strategy: Strategy) -> dict[str, Any]:
+  """Returns the metrics of the results, labelled with the strategy that gave their traces."""
+  scores = metrics.summarize(results) | {"mode": strategy.mode}
+  if settings := strategy.settings():
+    scores["strategy"] = settings
+  if budget := settings.get("search"):
+    scores["search"] = summarize_search(results, budget)
+  return scores
 
 
 def evaluate_problems(
@@ -80,6 +99,7 @@ def evaluate_problems(
   config: DecodeConfig,
   progress: "Progress | None" = None,
   scorer: Any = None,
+  strategy: Strategy = Strategy(),
 ) -> list[Result]:
   """Returns a result for each problem, in order. Traces saved in `progress` are reused.
 
@@ -90,9 +110,12 @@ def evaluate_problems(
   metrics.describe_benchmark(problems)  # This refuses mixed benchmarks before any work is done.
   prompts, refusals = _make_prompts(model, problems, saved)
   score = functools.partial(_score_problem, model, _cell_reader(model, problems), scorer or None)
+  score = functools.partial(score, judges_frames=strategy.draws_own_frames)
   results = {index: score(problems[index], _NO_TRACE, cause) for index, cause in refusals.items()}
   indices = sorted(prompts)
-  sampled = model.generate([prompts[index] for index in indices], **vars(config))
+  sampled = strategy.run(
+    model, [problems[i] for i in indices], [prompts[i] for i in indices], config
+  )
   traces = itertools.chain(saved.items(), ((indices[number], trace) for number, trace in sampled))
   total = len(saved) + len(indices)
   with contextlib.closing(progress) if progress else contextlib.nullcontext():
@@ -198,6 +221,7 @@ def _score_problem(
   problem: Problem,
   trace: Trace,
   refusal: str | None = None,
+  judges_frames: bool = True,
 ) -> Result:
   """Scores a trace, and judges the frames that it drew."""
   processor, images = model.processor, model.processor.images
@@ -210,7 +234,7 @@ def _score_problem(
   make_result = functools.partial(
     Result, problem=problem, trace=trace, refusal=refusal, scores=scores
   )
-  can_judge = problem.size is not None and processor.draws
+  can_judge = judges_frames and problem.size is not None and processor.draws
   reference = task.expected_frames(problem, trace.episode, processor.method) if can_judge else None
   if reference is None:
     return make_result(verdicts=(), ceiling=(), has_frames=False)
@@ -430,5 +454,6 @@ def _trace_from_json(record: dict[str, Any], decode: Callable[[np.ndarray], Fram
     token_log_probs=np.array(record.get("token_log_probs", ()), np.float32),
     plan=record.get("plan"),
     status=record.get("status"),
+    nodes=record.get("nodes", 0),
     **{name: record[name] for name in ("ending", "answer", "passes", "log_probability")},
   )

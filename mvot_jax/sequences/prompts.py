@@ -20,6 +20,7 @@ from mvot_jax.sequences.processor import Processor
 
 # The note of a prompt whose image went through the reader: a function that draws what was read.
 AS_READ = "as_read"
+_OPEN_LIST = "open_list"  # The note of a prompt whose list of actions a session fills in.
 
 ImageLike = Frame | PIL.Image.Image | str | os.PathLike[str] | Callable[[], Frame]
 
@@ -45,7 +46,8 @@ def make_prompt(
       )
 
   task = processor.task.with_mission(mission)
-  names = task.read_actions(actions)
+  is_open = task.lists_actions and not task.is_free_form and len(actions) == 0
+  names = [] if is_open else task.read_actions(actions)
   if task.is_free_form:
     images: Any = image if isinstance(image, list | tuple) else [image]
     prompt = task.prompt(names, *(encode_image(processor, each) for each in images))
@@ -63,10 +65,17 @@ def make_prompt(
       f"frames of this grid need over {needed} positions; the model has {positions}"
     )
   prompt = task.prompt(names, first)
-  if not is_foreign:
-    return prompt
-  as_read = functools.partial(processor.images.decode_frame, processor.codes(first))
-  return dataclasses.replace(prompt, notes={**prompt.notes, AS_READ: as_read})
+  notes = dict(prompt.notes)
+  if is_open:
+    notes[_OPEN_LIST] = True
+  if is_foreign:
+    notes[AS_READ] = functools.partial(processor.images.decode_frame, processor.codes(first))
+  return dataclasses.replace(prompt, notes=notes)
+
+
+def has_open_list(episode: Episode) -> bool:
+  """Returns whether the prompt of a model that follows a list was made with no actions."""
+  return _OPEN_LIST in episode.notes
 
 
 def _encode_first_frame(

@@ -12,7 +12,7 @@ from mvot_jax.data.batches import Batches, RowSettings
 from mvot_jax.data.source import Listed
 from mvot_jax.environments.frozenlake.rules import TASK as FROZENLAKE
 from mvot_jax.sampling import rollout
-from mvot_jax.sampling.sampler import Reply
+from mvot_jax.sampling.clients import Reply
 from mvot_jax.sequences import methods
 from mvot_jax.sequences.rows import make_row, without_words
 from mvot_jax.tokenizers.vocabulary import Vocabulary

@@ -11,7 +11,7 @@ import pytest
 from mvot_jax.experiments.diagnostics import comparison, contenders, peer, workloads
 from mvot_jax.experiments.diagnostics.bench import BenchJob, Benchmark
 from mvot_jax.experiments.diagnostics.comparison import Comparison
-from mvot_jax.sampling.sampler import Reply
+from mvot_jax.sampling.clients import Reply
 
 TINY = contenders.PRESETS["tiny"]
 OTHER_CHECKOUT = """

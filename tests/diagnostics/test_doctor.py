@@ -12,7 +12,7 @@ from mvot_jax.experiments import recipes
 from mvot_jax.experiments.diagnostics import doctor
 from mvot_jax.experiments.diagnostics.doctor import SMALL, Checkup
 from mvot_jax.model import hardware, kernels
-from mvot_jax.sampling.sampler import Reply
+from mvot_jax.sampling.clients import Reply
 
 RECIPE = recipes.for_chameleon("anole-7b")
 # For a token: seven matrices a layer and the head, the norms, and on average 89 keys and values.

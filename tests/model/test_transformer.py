@@ -14,9 +14,10 @@ from mvot_jax.checkpoints.tensors import from_tensors, tensor_shapes, to_tensors
 from mvot_jax.model import sharding
 from mvot_jax.model.config import TransformerConfig
 from mvot_jax.model.transformer import Transformer, stack_layers
+from mvot_jax.sampling.clients import Request
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.decode_loop import place_weights
-from mvot_jax.sampling.sampler import Request, Sampler
+from mvot_jax.sampling.sampler import Sampler
 from mvot_jax.tokenizers.vocabulary import CodeByCode, Vocabulary, make_grammar
 
 FIELDS = [field.name for field in dataclasses.fields(TransformerConfig)]

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import mvot_jax
+from mvot_jax.sampling.clients import Reply, Request
 from mvot_jax.sampling.refining import draw_and_refine
-from mvot_jax.sampling.sampler import Reply, Request
 from mvot_jax.sequences.batch import pad
 from mvot_jax.sequences.revealing import with_revealed_codes
 from mvot_jax.sequences.rows import make_row

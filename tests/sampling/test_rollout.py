@@ -5,7 +5,7 @@ import pytest
 
 from mvot_jax.environments.frozenlake.rules import TASK as FROZENLAKE
 from mvot_jax.sampling import rollout
-from mvot_jax.sampling.sampler import Reply
+from mvot_jax.sampling.clients import Reply
 from mvot_jax.sequences.rows import make_row
 
 

@@ -15,8 +15,9 @@ from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.transformer import stack_layers
 from mvot_jax.sampling import decode_loop, kv_cache, speculative
 from mvot_jax.sampling.choice import chosen_log_probs, sample_tokens
+from mvot_jax.sampling.clients import Request
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.sampler import Request, Sampler
+from mvot_jax.sampling.sampler import CacheStats, Sampler
 from mvot_jax.sampling.speculative import FIRST_HITS, Transitions, advance, idle_state
 from mvot_jax.tokenizers.vocabulary import CODE, CodeByCode, Vocabulary, make_grammar
 
@@ -41,7 +42,7 @@ def transformer():
   return workload.random_transformer("float32", sharding.make_mesh(), ADAPTER)
 
 
-def continue_slowly(forward, context, places, guidance):
+def continue_slowly(forward, context, places, guidance, forced=()):
   """Greedy decoding with no cache: the whole context is read again for each token."""
   tokens, scores = list(context), []
   for place in places[: max(0, CONFIG.max_position_embeddings - len(tokens))]:
@@ -52,8 +53,8 @@ def continue_slowly(forward, context, places, guidance):
       unconditional = np.asarray(forward(wordless))[0, len(tokens) - 1]
       logits = unconditional + (1 + guidance) * (logits - unconditional)
     logits = np.where(GRAMMAR.candidates[GRAMMAR.kinds[place]], logits, -np.inf)
-    tokens.append(int(np.argmax(logits)))
-    scores.append(special.log_softmax(logits).max())
+    tokens.append(forced[len(scores)] if forced else int(np.argmax(logits)))
+    scores.append(special.log_softmax(logits)[tokens[-1]])
     if tokens[-1] == GRAMMAR.stop:
       return tokens[len(context) : -1], True, scores
   return tokens[len(context) :], False, scores
@@ -79,7 +80,7 @@ def continue_slowly(forward, context, places, guidance):
 def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
   transformer, monkeypatch, decoding, profile, guidance, is_tiny
 ):
-  """Contexts share prefixes, fork, shrink, outgrow the cache and then the model's positions."""
+  """Contexts share an opening, fork, shrink, outgrow the cache and then the model's positions."""
   monkeypatch.setattr(hardware, "CPU", profile)
   monkeypatch.setattr(decode_loop.ShardedWeights, "is_tiny", is_tiny)
   monkeypatch.setattr(decode_loop, "_MAX_LOGIT_TOKENS", 20)
@@ -87,18 +88,24 @@ def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
   monkeypatch.setattr(decode_loop, "_PANEL", 8)
   monkeypatch.setattr(decode_loop, "_LEAST_PACKED_SEQUENCES", 4)
   forward, lengths = jax.jit(lambda ids: transformer(ids)), []
+  opening = np.random.default_rng(0).integers(VOCABULARY.size, size=60).tolist()
 
   def client(seed):
-    rng, context = np.random.default_rng(seed), []
+    rng, context = np.random.default_rng(seed), list(opening)
     for _ in range(3 * seed % 11):
       new = rng.integers(VOCABULARY.size, size=rng.integers(1, 100)).tolist()
       context = context[: rng.integers(2 * len(context) // 3, len(context) + 1)] + new
       places = GRAMMAR.largest_frame if rng.random() < 0.7 else GRAMMAR.words
-      *expected, scores = continue_slowly(forward, context, places, guidance)
+      forced = []
+      if places == GRAMMAR.words and seed % 2:
+        forced = [*rng.choice(np.flatnonzero(VOCABULARY.text_mask()), 3).tolist(), GRAMMAR.stop]
+      *expected, scores = continue_slowly(forward, context, places, guidance, forced)
       draft = np.array([*expected[0], GRAMMAR.stop, 5, 6])[: rng.integers(40)]
       noise = rng.integers(VOCABULARY.size, size=len(draft))
       draft = np.where(rng.random(len(draft)) < rng.choice([0, 0.1, 1]), noise, draft)
-      reply = yield Request(context=context, grammar_states=places, draft=draft.tolist())
+      reply = yield Request(
+        context=context, grammar_states=places, draft=draft.tolist(), forced=forced
+      )
       assert list(reply[:2]) == expected
       assert reply.log_probability == pytest.approx(sum(scores), abs=1e-3)
       np.testing.assert_allclose(reply.token_log_probs, scores, atol=1e-3)
@@ -262,18 +269,23 @@ def test_samples_follow_the_distribution_that_transformers_gives():
   np.testing.assert_allclose(shares, expected, atol=0.015)
 
 
-def test_the_samples_of_a_prompt_read_it_once(transformer):
-  prompts = [0] * 3 + [1] * 3
-  contexts = np.random.default_rng(0).integers(VOCABULARY.size, size=(2, 200)).tolist()
+@pytest.mark.parametrize(("mesh", "readers"), [("data=1", 1), ("data=2", 2)])
+def test_a_shared_prefix_is_read_once_on_each_shard(transformer, mesh, readers):
+  rng, stats, states = np.random.default_rng(0), CacheStats(), GRAMMAR.largest_frame[:6]
+  prompt, *tails = (rng.integers(VOCABULARY.size, size=n).tolist() for n in [200] + [5] * 10)
+  forward = jax.jit(lambda ids: transformer(ids))
 
-  def client(prompt):
-    return (yield Request(context=contexts[prompt], grammar_states=GRAMMAR.largest_frame[:1]))
+  def client(number):
+    context = [*prompt, number, *tails[number]]
+    reply = yield Request(context=context, grammar_states=states)
+    *expected, scores = continue_slowly(forward, context, states, 0)
+    np.testing.assert_allclose(reply.token_log_probs, scores, atol=1e-3)
+    return list(reply[:2]) == expected
 
-  model = decode_loop.place_weights(transformer, sharding.make_mesh("data=1"))
-  sampler = Sampler(model, GRAMMAR, DecodeConfig(decoding="plain"), count=2, slots=256)
-  replies = dict(sampler.run(map(client, prompts), prompts))
-  assert [replies[n].passes > 1 for n in range(6)] == [True, False, False] * 2
-  assert [n for n, _ in sorted(sampler.run(map(client, [0] * 5), [0] * 5))] == [0, 1, 2, 3, 4]
+  model = decode_loop.place_weights(transformer, sharding.make_mesh(mesh))
+  sampler = Sampler(model, GRAMMAR, DecodeConfig(), count=4, slots=256, stats=stats)
+  assert sorted(sampler.run(map(client, range(10)))) == [(n, True) for n in range(10)]
+  assert (stats.read, stats.reused) == (readers * 200 + 10 * 6, 10 * 200)
 
 
 def test_a_frame_is_drafted_by_the_like_change_after_the_same_words():
