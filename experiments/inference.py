@@ -52,7 +52,7 @@ _METRICS, _PREDICTIONS, _REPORT = EVALUATION_FILES = (
   "predictions.jsonl",
   "report.html",
 )
-_STRATEGY_FLAGS = ("search", "votes", "closed_loop")
+_STRATEGY_FLAGS = ("search", "goal", "votes", "closed_loop")
 _TRACE_FORMAT_VERSION = 1
 _TRACE_FILES = ("trace.png", "trace.gif", "trace.json", "read.png")
 _FILMSTRIP, _ANIMATION, _RECORD, _AS_READ = _TRACE_FILES
@@ -160,7 +160,7 @@ def evaluate_and_save(
     "priors": model.priors and list(model.priors),
     "frames": frames,
     "sampling": config.sampling(),
-    **summarize_run(results, strategy),
+    **summarize_run(results, strategy, config),
     **summarize_unseen(model, results, selection.left_out),
   }
   if selection.broken:
@@ -297,6 +297,7 @@ class SolveJob(InferenceFlags, StrategyConfig):
   start: Listed = option(
     "", "In others' art, the marker to start from: red, 0,2 (its cell) or top."
   )
+  goal: str = option("", "For --search on your own list task: the answer that ends it at a goal.")
   out: Location = option("", "The folder for the trace. By default a new one under runs/.")
 
 
@@ -305,7 +306,7 @@ def solve(job: SolveJob) -> Trace:
 
   It raises after saving if the trace has no answer, or fails a check.
   """
-  task, strategy = job.named_task(), choose_strategy(job.search, job.votes)
+  task, strategy = job.named_task(), choose_strategy(job.search, job.votes, goal=job.goal)
   if job.search and job.actions:
     raise ValueError("--search finds the moves itself; leave out --actions")
   if job.search:

@@ -267,6 +267,7 @@ class Model(store.Contents):
     repo_id: str,
     *,
     private: bool = True,
+    replace: bool = False,
     license: str = "",
     scores: Mapping[str, Any] | None = None,
     token: str | None = None,
@@ -276,11 +277,12 @@ class Model(store.Contents):
     Args:
       repo_id: Its name, as owner/model. `load` then takes that name.
       private: Whether only you may see it. If so, a public repository of that name is refused.
+      replace: Whether to replace all that the repository holds. If not, it must be new or empty.
       license: The hub's name of a licence for the card, such as "apache-2.0".
       scores: What `evaluate` returned, for the card.
       token: By default, the one that you logged in with.
     """
-    return upload.push_to_hub(self, repo_id, private, license, scores, token)
+    return upload.push_to_hub(self, repo_id, private, replace, license, scores, token)
 
   # Episodes
 

@@ -144,11 +144,13 @@ def _read_run(folder: epath.Path) -> Iterator[Run]:
       raise ValueError(f"its {_METRICS} has no accuracy")
     tested = _read_settings(own, "evaluate") or _read_settings(own, "hosted")
     test_digests = _evaluation_contents(tested, each.get("count", 0), has_test_file, not trained)
+    # A group is always named by its method, so a search or a vote is never left unsaid.
+    strategy = "".join(f" with {name}={x}" for name, x in each.get("strategy", {}).items())
     yield Run(
       folder=str(own),
       task=task or each.get("task") or settings.get("task", "").rpartition(":")[2] or "unnamed",
       seed=seed,
-      settings={**settings, **({"method": each["method"]} if "method" in each else {})},
+      settings={**settings, **({"method": each["method"] + strategy} if "method" in each else {})},
       contents=digests | test_digests,
       scores=each,
       history=history,

@@ -124,6 +124,7 @@ class Page:
   def _wire(self) -> None:
     outputs = [self._puzzle, self._imagined, self._true, self._words, self._position]
     outputs += [self._message, self._actions, self._other, self._tree, self._brushes]
+    outputs += [self._search, self._budget]
 
     def on(event: Any, function: Callable[..., Any], *inputs: Any, **options: Any) -> None:
       options |= {"show_progress": options.get("show_progress", "hidden")}
@@ -260,6 +261,10 @@ class Page:
       others = [action for action in player.words.wording.actions if action not in _ARROWS]
       updates[self._other] = gr.update(choices=others, value=None, visible=bool(others))
     if has_changed("brushes", player):
+      can_search = bool(player.words.goal_answer) or not player.words.lists_actions
+      updates |= {
+        control: gr.update(visible=can_search) for control in (self._search, self._budget)
+      }
       updates[self._brushes] = gr.update(value=player.palette.tiles, selected_index=0)
     if has_changed("tree", board.tree, board.tree and board.path):
       picture = tree.draw_tree(board.tree, board.path) if board.tree else None

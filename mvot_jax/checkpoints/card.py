@@ -94,11 +94,14 @@ def _describe_scores(index: Index, scores: Mapping[str, Any] | None) -> Iterator
   for task, each in (scores.get("by_task", {"": scores}) if scores else {}).items():
     low, high = each["accuracy_interval"]
     problems = " ".join([f"{each['count']} problems", *([f"of {_code(task)}"] if task else [])])
-    how = ", ".join([each["mode"], *(f"{k}={x}" for k, x in each.get("strategy", {}).items())])
+    settings = each.get("strategy", {}) | (each.get("sampling") or {})
+    how = ", ".join([each["mode"], *(f"{name}={value}" for name, value in settings.items())])
     yield (
       f"{each['accuracy']:.1%} right ({low:.1%} to {high:.1%}) on {problems}, {how}, where the "
       f"commonest answer has {each['majority_class_accuracy']:.1%}."
     )
+    if met := each.get("trained_on", 0) + each.get("maybe_trained_on", 0):
+      yield f"Training may have met {met} of them."
   losses = [line["validation_loss"] for line in index["history"] if "validation_loss" in line]
   if losses and isinstance(losses[-1], float):
     yield f"The run's last validation loss, teacher-forced, was {losses[-1]:.3g}."

@@ -8,12 +8,14 @@ from typing import Any
 from etils import epath
 
 from mvot_jax.checkpoints import folders, store
+from mvot_jax.io import files
 
 
 def push_to_hub(
   model: store.Contents,
   repo_id: str,
   private: bool,
+  replace: bool,
   license: str,
   scores: Mapping[str, Any] | None,
   token: str | None,
@@ -23,8 +25,6 @@ def push_to_hub(
 
   if not folders.is_hub_id(repo_id):
     raise ValueError(f"a repository is named as owner/model; got {repo_id!r:.60}")
-  if scores is not None and "accuracy" not in scores:
-    raise ValueError("scores must be what evaluate returned, or metrics.json holds")
   with tempfile.TemporaryDirectory() as name:
     store.write(model, folder := epath.Path(name))
     index = store.read_index(folder)
@@ -34,12 +34,16 @@ def push_to_hub(
           f"this model needs {path}, which others cannot open; load its base by a hub id, or "
           "merge the two with mvot convert"
         )
-    store.write_card(folder, index, name=repo_id, license=license, scores=scores)
+    with files.record_errors_at("scores must be what evaluate returned"):
+      store.write_card(folder, index, name=repo_id, license=license, scores=scores)
     hub = huggingface_hub.HfApi(token=token)
     address = hub.create_repo(repo_id, private=private, exist_ok=True)
-    if private and not hub.repo_info(repo_id).private:
+    found = hub.repo_info(repo_id)
+    if not replace and {file.rfilename for file in found.siblings or ()} - {".gitattributes"}:
+      raise ValueError(f"{repo_id} has files; to replace all of them, give replace=True")
+    if private and not found.private:
       raise ValueError(
         f"{repo_id} exists and is public; to upload all the same, give private=False"
       )
-    hub.upload_folder(repo_id=repo_id, folder_path=name)
+    hub.upload_folder(repo_id=repo_id, folder_path=name, delete_patterns="*" if replace else None)
   return str(address)

@@ -22,6 +22,7 @@ class _Walk:
   Attributes:
     played: The prompt, and each move with its true frame.
     context: What the model goes on from.
+    planned_from: The states that it has left, in which planning anew would give the same move.
   """
 
   task: PuzzleTask
@@ -30,6 +31,7 @@ class _Walk:
   played: Episode
   context: Episode
   passes: int = 0
+  planned_from: set[Any] = dataclasses.field(default_factory=set)
 
 
 def act(
@@ -81,5 +83,9 @@ def _play_first_move(model: Model, walk: _Walk, trace: Trace) -> bool:
   is_fatal = walk.state == before and task.is_fatal(before, moves[0])
   if is_fatal or len(walk.played.trace) // 2 >= words.max_steps(walk.played):
     return True
-  walk.context = walk.played if model.processor.method.draws_each_move else model.prompt(pixels)
-  return False
+  if model.processor.method.draws_each_move:
+    walk.context = walk.played
+    return False
+  walk.context = model.prompt(pixels)
+  walk.planned_from.add(before)
+  return walk.state in walk.planned_from

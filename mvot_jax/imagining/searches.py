@@ -5,7 +5,7 @@ import heapq
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from mvot_jax.api import Model
 from mvot_jax.environments.plan_task import NO_PATH
@@ -19,7 +19,7 @@ Score = Callable[[Node], float]
 
 MOST_FRAMES = 10**6
 _BATCH = 8
-_NEARLY_AS_GOOD = math.log(2)  # A batch takes the steps whose cost is within twice the best one's.
+_NEARLY_AS_GOOD = math.log(2)  # Costs or probabilities within a factor of two count as alike.
 
 
 def search(
@@ -32,9 +32,9 @@ def search(
 ) -> Trace:
   """Searches best-first for a plan, by Levin tree search (Orseau et al., 2018).
 
-  The next step to be drawn is the one with the least depth over probability. A frame that was drawn
-  before is not followed again. A model that follows lists has no say in the moves, so for it the
-  search is breadth-first.
+  The next step to be drawn is the one with the least depth over probability. A move to a frame
+  that was drawn before is not followed, unless its path is far likelier. A model that follows
+  lists has no say in the moves, so for it the search is breadth-first.
 
   If the budget runs out, the trace has no answer. A plan that is found is replayed afterwards, as
   `solve` does, and has `doubts` if it works only in imagination.
@@ -50,7 +50,7 @@ def search(
   prompt, ends_search = _pose(model, picture, budget, goal)
   with model.session(rows=_BATCH) as session:
     new = [root := session.root(prompt)]
-    seen, tree, frontier, order = {root.key}, list[Node](), list[tuple](), itertools.count()
+    seen, tree, frontier, order = {root.key: 0.0}, list[Node](), list[tuple](), itertools.count()
     while len(tree) < budget:
       for node, options in zip(new, session.options(new), strict=True):
         rank = -_checked_score(score, node) if score and options else 0.0
@@ -78,27 +78,31 @@ def beam_search(
 ) -> Trace:
   """Searches for a plan one depth at a time, and keeps the `width` best new frames of each.
 
-  The best are the likeliest, or those with the highest `score`. The rest is as for `search`.
+  The best are the likeliest, or those with the highest `score`. It ends once a finished plan is
+  about as likely as any frame that is left. The rest is as for `search`.
   """
   if not isinstance(width, numbers.Integral) or width < 1:
     raise ValueError(f"width must be a whole number from 1 on; got {width!r:.40}")
   prompt, ends_search = _pose(model, picture, budget, goal)
   with model.session(rows=_BATCH) as session:
     beam = [root := session.root(prompt)]
-    seen, tree = {root.key}, list[Node]()
+    seen, tree, finished = {root.key: 0.0}, list[Node](), list[Node]()
     while beam and len(tree) < budget:
       rated = zip(beam, session.options(beam), strict=True)
       steps = [(node.log_probability + p, node, x) for node, ps in rated for x, p in ps.items()]
       steps = sorted(steps, key=lambda step: -step[0])[: budget - len(tree)]
       tree += (children := session.step([x[1] for x in steps], [x[2] for x in steps]))
       children.sort(key=lambda node: -node.log_probability)
-      if found := next(filter(ends_search, children), None):
-        return _result(model, found, tree)
+      finished += filter(ends_search, children)
       beam = _unseen(children, seen)
       if score:
         beam.sort(key=lambda node: -_checked_score(score, node))
       del beam[width:]
-  return _result(model, root, tree)
+      # A very unlikely move may lead to a frame that the model takes for a goal.
+      to_beat = max((node.log_probability for node in beam), default=0) - _NEARLY_AS_GOOD
+      if any(node.log_probability >= to_beat for node in finished):
+        break
+  return _result(model, max(finished, key=lambda x: x.log_probability, default=root), tree)
 
 
 def goal_test(model: Model, prompt: Episode, goal: str = "") -> Callable[[Node], bool]:
@@ -126,7 +130,8 @@ def _pose(
     raise ValueError("a search finds the moves itself, so its prompt must list none")
   if task.lists_actions and not (goal or task.goal_answer):
     raise ValueError(
-      f"{task.name} has no goal that ends a trace; if one of its answers does, give that as goal"
+      f"{task.name} has no goal that ends a trace; if one of its answers does, give it as "
+      "--goal or goal="
     )
   is_goal = goal_test(model, prompt, goal)
 
@@ -148,12 +153,17 @@ def _pop_batch(frontier: list[tuple], most: int) -> list[tuple]:
   return batch
 
 
-def _unseen(nodes: Sequence[Node], seen: set) -> list[Node]:
-  """Returns the first node of each new frame that can be followed, and adds its key to `seen`."""
+def _unseen(nodes: Sequence[Node], seen: dict[Hashable, float]) -> list[Node]:
+  """Returns the nodes to follow, and keeps in `seen` the log probability of each state's best.
+
+  A thought's frame need not be a state, so only the frames of moves are merged.
+  """
   new = []
-  for node in nodes:
-    if not node.is_terminal and (key := node.key) not in seen:
-      seen.add(key)
+  for node in (node for node in nodes if not node.is_terminal):
+    if not node.action:
+      new.append(node)
+    elif node.log_probability > seen.get(key := node.key, -math.inf) + _NEARLY_AS_GOOD:
+      seen[key] = node.log_probability
       new.append(node)
   return new
 

@@ -51,9 +51,10 @@ class Searching(Strategy):
   """A best-first search that draws at most `budget` frames."""
 
   budget: int
+  goal: str = ""
 
   def settings(self) -> dict[str, Any]:
-    return {"search": self.budget}
+    return {"search": self.budget} | ({"goal": self.goal} if self.goal else {})
 
   def describe(self) -> str:
     return f"Each plan is from a search over at most {self.budget:,} imagined frames."
@@ -65,12 +66,14 @@ class Searching(Strategy):
     prompts: Sequence[Episode],
     config: DecodeConfig,
   ) -> Traces:
-    if settings := config.sampling():
-      raise ValueError(f"a search draws each frame greedily; leave out {next(iter(settings))}")
+    for name, usual in vars(DecodeConfig(seed=config.seed)).items():
+      if getattr(config, name) != usual:
+        raise ValueError(f"a search draws greedily, in a session of its own; leave out {name}")
     if any(prompt.actions for prompt in prompts):
       raise ValueError("a search finds the moves itself, and these are given; for those, use votes")
     for index, prompt in enumerate(prompts):
-      yield index, dataclasses.replace(searches.search(model, prompt, self.budget), tree=())
+      trace = searches.search(model, prompt, self.budget, goal=self.goal)
+      yield index, dataclasses.replace(trace, tree=())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +111,7 @@ class ClosedLoop(Strategy):
     return {"closed_loop": True}
 
   def describe(self) -> str:
-    return "The model saw the true frame after each move, and the simulator stopped it at the goal."
+    return "The model acted in the simulator, which stopped it at the goal."
 
   def run(
     self,
@@ -133,12 +136,16 @@ class StrategyConfig(Options):
   votes: int = option(0, "Take the commonest answer of so many samples.", at_least=0, at_most=2**16)
 
 
-def choose_strategy(search: int = 0, votes: int = 0, closed_loop: bool = False) -> Strategy:
+def choose_strategy(
+  search: int = 0, votes: int = 0, closed_loop: bool = False, goal: str = ""
+) -> Strategy:
   """Returns the strategy that these flags name, and refuses more than one."""
   StrategyConfig(search=search, votes=votes)  # This raises if a number is out of range.
-  flagged = [(Searching(search), search), (Voting(votes), votes), (ClosedLoop(), closed_loop)]
+  if goal and not search:
+    raise ValueError("--goal goes with --search")
+  flagged = [(Searching(search, goal), search), (Voting(votes), votes), (ClosedLoop(), closed_loop)]
   chosen = [strategy for strategy, is_given in flagged if is_given]
   if len(chosen) > 1:
-    names = " and ".join(name for strategy in chosen for name in strategy.settings())
+    names = " and ".join(next(iter(strategy.settings())) for strategy in chosen)
     raise ValueError(f"{names} do not go together; give one of them")
   return chosen[0] if chosen else Strategy()

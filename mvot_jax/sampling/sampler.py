@@ -59,6 +59,7 @@ class Sampler:
     stats: CacheStats | None = None,
   ):
     """Makes a sampler for sequences of about `slots` tokens. Longer ones cause a recompilation."""
+    assert count % sharding.batch_shards(model.mesh) == 0, "each shard must have as many rows"
     self._model, self._grammar, self._stats = model, grammar, stats or CacheStats()
     tables = grammar.candidates, grammar.kinds, np.array(config.guidance, np.float32)
     self._tables = [sharding.put(table, model.mesh) for table in tables]

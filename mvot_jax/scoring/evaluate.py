@@ -79,13 +79,19 @@ def evaluate(
   scorer = plugins.resolve(scorer, "scorer")
   chosen = select_unseen(problems, None if include_trained else model.data_record)
   problems = [problem.with_frames(model.frames) for problem in chosen.problems]
-  results = evaluate_problems(model, problems, DecodeConfig(**sampling), None, scorer, strategy)
-  return summarize_run(results, strategy) | summarize_unseen(model, results, chosen.left_out)
+  config = DecodeConfig(**sampling)
+  results = evaluate_problems(model, problems, config, None, scorer, strategy)
+  scores = summarize_run(results, strategy, config)
+  return scores | summarize_unseen(model, results, chosen.left_out)
 
 
-def summarize_run(results: Sequence[Result], strategy: Strategy) -> dict[str, Any]:
-  """Returns the metrics of the results, labelled with the strategy that gave their traces."""
+def summarize_run(
+  results: Sequence[Result], strategy: Strategy, config: DecodeConfig
+) -> dict[str, Any]:
+  """Returns the metrics of the results, labelled with the way that their traces were made."""
   scores = metrics.summarize(results) | {"mode": strategy.mode}
+  if sampling := config.sampling():
+    scores["sampling"] = sampling
   if settings := strategy.settings():
     scores["strategy"] = settings
   if budget := settings.get("search"):

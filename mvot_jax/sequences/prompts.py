@@ -46,7 +46,8 @@ def make_prompt(
       )
 
   task = processor.task.with_mission(mission)
-  is_open = task.lists_actions and not task.is_free_form and len(actions) == 0
+  actions = actions if isinstance(actions, str) else list(actions)
+  is_open = task.lists_actions and not task.is_free_form and not actions
   names = [] if is_open else task.read_actions(actions)
   if task.is_free_form:
     images: Any = image if isinstance(image, list | tuple) else [image]

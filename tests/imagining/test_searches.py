@@ -45,6 +45,21 @@ def test_it_finds_the_only_way_with_no_simulator(model, search, monkeypatch):
   assert model.pack([trace.episode]).weights.sum() > 10 * 16
 
 
+@pytest.mark.parametrize("search", [mvot_jax.search, mvot_jax.beam_search])
+def test_a_planner_is_not_misled_by_what_unlikely_moves_draw(planner, search):
+  lakes = mvot_jax.draw_problems("frozenlake-plan", 12, split="test")
+  for lake in sorted(lakes, key=lambda lake: len(lake.executed))[::4]:
+    assert search(planner, lake.frames[0]).answer == lake.answer
+
+
+def test_a_thought_may_repeat_a_frame(planner):
+  (lake,) = mvot_jax.draw_problems("frozenlake-plan", 1, sizes=[4])
+  root = planner.session().root(planner.prompt(lake.frames[0]))
+  thought, blocked = (dataclasses.replace(root, action=action) for action in ("", "up"))
+  assert searches._unseen([thought, blocked], {root.key: 0.0}) == [thought]
+  assert searches._unseen([blocked], {root.key: -9.0}) == [blocked]
+
+
 def test_it_stops_at_its_budget_or_when_no_frame_is_new(model):
   short = mvot_jax.search(model, FROZENLAKE.render(DETOUR), budget=13)
   assert (short.nodes, short.answer, short.plan, short.status) == (13, None, [], "cut_off")
@@ -78,6 +93,7 @@ def test_a_plan_that_works_only_in_imagination_has_doubts(model):
   assert "does not lead to A" in searches._result(model, wishful, [wishful]).doubts[0]
 
 
+@pytest.mark.slow
 def test_the_commands_search_and_act(mvot, mvot_error, tmp_path):
   Image.fromarray(FROZENLAKE.render(DETOUR)).save(picture := tmp_path / "lake.png")
   flags = {"model": "frozenlake-small", "image": picture, "out": tmp_path / "solved"}
@@ -106,6 +122,7 @@ def test_the_commands_search_and_act(mvot, mvot_error, tmp_path):
   assert "another run" in mvot_error("evaluate", out=tmp_path / "b", **flags)
   mvot("compare " + str(tmp_path / "b"), out=tmp_path / "c")
   assert "accuracy is closed-loop" in (tmp_path / "c/report.html").read_text()
+  assert "with search=100" in mvot("compare " + str(tmp_path / "a"), out=tmp_path / "c")
   both = mvot_error("evaluate", search=5, closed_loop=True, out=tmp_path / "d", **flags)
   assert "do not go together" in both
 
@@ -128,12 +145,33 @@ def test_a_closed_loop_shows_the_true_frames_and_no_search(planner, monkeypatch)
     mvot_jax.evaluate(mvot_jax.load("minibehavior-planner"), rooms, closed_loop=True)
 
 
+def test_a_closed_loop_puts_the_true_frame_in_place_of_a_drawn_one(planner, monkeypatch):
+  lakes = mvot_jax.draw_problems("frozenlake-plan", 6, split="test", sizes=[4])
+  lake = max(lakes, key=lambda lake: len(lake.executed))
+
+  def generate(model, contexts, max_parts):  # It makes the right move only after the true frame.
+    (context,), step = contexts, len(contexts[0].trace) // 2
+    assert max_parts == 1 and np.array_equal(context.parts[-1].pixels, lake.frames[step])
+    episode = context.then(mvot_jax.Text(f"Go {lake.executed[step]}. ", generated=True))
+    yield 0, mvot_jax.Trace(steps=(), ending="", answer=None, passes=1, episode=episode)
+
+  monkeypatch.setattr(mvot_jax.Model, "generate", generate)
+  model = planner.with_method("mvot")
+  ((_, trace),) = act(model, [lake], [model.prompt(lake.frames[0])])
+  assert (trace.answer, trace.passes) == (lake.answer, len(lake.executed))
+
+
 def test_a_vote_takes_the_likeliest_trace_of_the_commonest_answer(lake_model, lakes):
   problems, sampling = lakes[:2], {"temperature": 2.0, "seed": 3}
   traces = lake_model.solve_all(problems, samples=4, **sampling)
-  prompts = [lake_model.prompt(x.frames[0], x.actions) for x in problems]
-  for index, won in voting.vote_on_each(lake_model, prompts, 4, **sampling):
-    assert won.log_probability in [x.log_probability for x in traces[4 * index : 4 * index + 4]]
+  winners = [voting._winner(traces[:4]), voting._winner(traces[4:])]
+  won = mvot_jax.vote(lake_model, problems[1].frames[0], problems[1].actions, samples=4, **sampling)
+  assert won.log_probability == pytest.approx(winners[1].log_probability, abs=1e-3)
+  scorer = lambda _, trace: {"likelihood": trace.log_probability}  # noqa: E731
+  scores = mvot_jax.evaluate(lake_model, problems, votes=4, scorer=scorer, **sampling)
+  expected = np.mean([trace.log_probability for trace in winners])
+  assert scores["scores"]["likelihood"] == pytest.approx(expected, abs=1e-3)
+  assert (scores["strategy"], scores["sampling"]["temperature"]) == ({"votes": 4}, 2)
 
   def trace(answer, log_probability):
     return dataclasses.replace(traces[0], answer=answer, log_probability=log_probability)

@@ -110,6 +110,17 @@ def test_equal_frames_have_equal_keys_and_an_edit_is_read():
     root.depth = 1
 
 
+class DrawsAtOnce(mvot_jax.MVoT):
+  def next_part(self, episode):
+    return None if episode.trace else mvot_jax.Image(generated=True)
+
+
+def test_given_words_are_never_ignored(lake_model, prompts):
+  session = lake_model.with_method(DrawsAtOnce()).session()
+  with pytest.raises(ValueError, match="does not draw a frame after each given step"):
+    session.imagine([session.root(prompts[0])], ["up"])
+
+
 def test_it_refuses_what_it_cannot_do(lake_model, walks, prompts):
   session = lake_model.session()
   root, unlisted = session.root(prompts[0]), lake_model.prompt(walks[0].frames[0])

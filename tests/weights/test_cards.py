@@ -13,7 +13,7 @@ import mvot_jax
 from mvot_jax.checkpoints.data_record import DataRecord, DataSource
 
 SCORES = {"count": 50, "accuracy": 0.9, "accuracy_interval": [0.786, 0.957], "mode": "closed-loop"}
-SCORES["majority_class_accuracy"] = 0.4
+SCORES |= {"majority_class_accuracy": 0.4, "sampling": {"temperature": 2}}
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,13 @@ def hub(monkeypatch):
 
     def do_GET(self):
       name = "/".join(self.path.partition("?")[0].split("/")[3:5])
-      self.reply({"id": name, "private": repos[name][0], "sha": "0" * 40})
+      is_private, files = repos[name]
+      if "/tree/" in self.path:
+        self.reply([{"type": "file", "path": x, "size": 1, "oid": "0"} for x in files])
+      else:
+        self.reply(
+          {"id": name, "private": is_private, "siblings": [{"rfilename": x} for x in files]}
+        )
 
     def do_POST(self):
       body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -50,6 +56,8 @@ def hub(monkeypatch):
         mode = {"uploadMode": "regular", "shouldIgnore": False}
         self.reply({"files": [{"path": x["path"], **mode} for x in lines[0]["files"]]})
       elif "/commit/" in self.path:
+        for line in (line for line in lines if line["key"] == "deletedFile"):
+          del repos[name][1][line["value"]["path"]]
         sent = (line["value"] for line in lines if line["key"] == "file")
         repos[name][1].update({x["path"]: base64.b64decode(x["content"]) for x in sent})
         self.reply({"commitUrl": f"{address}/{name}/commit/1", "commitOid": "1"})
@@ -95,7 +103,14 @@ def test_an_upload_is_private_and_loads_again(model, hub, tmp_path):
   assert mvot_jax.load(tmp_path).fingerprint == model.fingerprint
   card = huggingface_hub.ModelCard.load(tmp_path / "README.md")
   assert card.data.license == "mit" and "mvot_jax.load('me/lake')" in card.text
-  assert "90.0% right (78.6% to 95.7%) on 50 problems, closed-loop" in card.text
+  assert "90.0% right (78.6% to 95.7%) on 50 problems, closed-loop, temperature=2" in card.text
+  files["adapter_config.json"] = b"{}"
+  with pytest.raises(ValueError, match="has files"):
+    model.push_to_hub("me/lake", token="hf_test")
+  with pytest.raises(ValueError, match="what evaluate returned"):
+    model.push_to_hub("me/lake", scores={"accuracy": 0.9}, token="hf_test")
+  model.push_to_hub("me/lake", replace=True, token="hf_test")
+  assert "mvot.json" in files and "adapter_config.json" not in files
 
 
 def test_nothing_goes_to_a_public_repository_unasked_nor_names_a_local_base(model, hub_model, hub):
