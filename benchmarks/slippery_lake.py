@@ -1,6 +1,7 @@
 """Counts the impossible frames that a model draws on the slippery lake, with refining and without.
 
-  mvot train --task=gym:FrozenLake-v1:chance=true --draw=parallel --reveal_share=0.5 --out=runs/slip
+  mvot train --task=gym:FrozenLake-v1:chance=true --draw=parallel --reveal_share=0.7 \\
+    --steps=3000 --out=runs/slip
   python benchmarks/slippery_lake.py runs/slip
 
 Each frame is sampled at temperature 1, teacher-forced, after a true trace of the test split.
@@ -41,7 +42,7 @@ def true_steps(model: mvot_jax.Model) -> Iterator[tuple[mvot_jax.Episode, list[n
 def main(folder: str) -> None:
   model = mvot_jax.load(folder)
   starts, possible = zip(*true_steps(model), strict=True)
-  for refine in (0, 1, 2, 4) if "reveal_share" in model.priors else (0,):
+  for refine in (0, 2, 4) if "reveal_share" in model.priors else (0,):
     wrong = passes = 0
     for index, trace in model.generate(starts, max_parts=1, temperature=1.0, refine=refine):
       drawn = trace.episode.parts[-1].codes

@@ -446,7 +446,7 @@ class Model(store.Contents):
       seed: Seeds the sampling.
       sample: Which of that seed's independent samples to generate.
       guidance: Classifier-free guidance for frames, away from those drawn with no text; 0 for none.
-      refine: The most passes that redraw the unsure codes of a frame that is drawn in parallel.
+      refine: The most passes that redraw a parallel frame, each given more of its own codes.
       edit: Called with the steps so far, after each frame is drawn. It may return an image,
         codes or another step, to replace that frame in the trace and in what the model reads.
       edit_words: Called with the episode so far, after each text. It may return other words.

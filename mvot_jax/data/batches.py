@@ -36,6 +36,8 @@ _QUANTILES = (0.7, 1.0)
 # Frames are most of a row, so data with frames of several sizes gets one more padded length.
 _FRAME_QUANTILES = (0.3, 0.6, 1.0)
 _MAX_PACKED = 2**13  # Tokens in a usual batch. Every device reads all the keys of a packed one.
+# Most refining passes begin just after a changed code, which a cut at random seldom does.
+_REVEALS_TO_A_CHANGE = 0.7
 _ROUNDING = 8
 _MIN_TEXT_TOKENS = 64
 
@@ -84,7 +86,7 @@ class _RowPlan:
   steps: Sequence[int]
   round_trips: Sequence[int] | None  # One count for each frame.
   shows_words: bool
-  revealed: float  # The share of each frame's codes that its canvas shows.
+  revealed: tuple[float, bool] | None  # The arguments of `with_revealed_codes`.
   row: Row  # Its frames are blank unless `is_encoded`.
   is_encoded: bool
 
@@ -279,7 +281,9 @@ class Batches:
     if _flip_coin(settings.swap_first_frame, rng) and 0 not in steps:
       episode = _swap_first_frame(episode, rng)
     shows_words = not _flip_coin(settings.hide_words, rng)
-    revealed = rng.random() if _flip_coin(settings.reveal_share, rng) else 0.0
+    revealed = None
+    if _flip_coin(settings.reveal_share, rng):
+      revealed = rng.random(), _flip_coin(_REVEALS_TO_A_CHANGE, rng)
     if encode:
       row = self._weighted_row(episode, steps, trips, self._encode_image)
     else:
@@ -314,7 +318,7 @@ class Batches:
       encode = encode or self._encode_image
       row = self._weighted_row(plan.episode, plan.steps, plan.round_trips, encode)
     if plan.revealed:
-      row = with_revealed_codes(row, self._processor.vocabulary, plan.revealed)
+      row = with_revealed_codes(row, self._processor.vocabulary, *plan.revealed)
     return row if plan.shows_words else without_words(row, self._processor.vocabulary)
 
   def _weighted_row(

@@ -21,7 +21,7 @@ class DecodeConfig(Options):
   sample: int = option(0, "Which of a seed's independent samples to draw.", at_least=0)
   cache_gib: float = option(0.0, "KV cache on each device; 0 for half of what is free.", at_least=0)
   guidance: float = option(0.0, "Push frames this far from those drawn with no text.", at_least=0)
-  refine: int = option(0, "The most passes to redraw a parallel frame's unsure codes.", at_least=0)
+  refine: int = option(0, "The most passes that redraw the rest of a parallel frame.", at_least=0)
 
   def __post_init__(self) -> None:
     super().__post_init__()

@@ -1,8 +1,12 @@
 """Refining passes for a frame that is drawn in parallel, where its codes depend on each other.
 
-A pass keeps its codes up to the first that the model was unsure of. The next pass sees those on its
-canvas, and draws the rest again. Whether a code is kept never depends on a later code, so each is
-still a fair sample given the codes before it.
+A pass keeps its codes up to the first that later ones may depend on: one that changes the frame, or
+that the model was unsure of. The next pass sees those on its canvas, and draws the rest again.
+Whether a code is kept never depends on a later code, so each is still a fair sample given the codes
+before it.
+
+Being unsure would not be enough. The loss's weight on changes makes a model nearly sure of each
+change that is possible, though only one of them can happen.
 """
 
 import dataclasses
@@ -24,10 +28,10 @@ def draw_and_refine(request: Request, most_passes: int, pad: int) -> Client[Repl
   settled = _MARKERS
   for _ in range(most_passes):
     drawn = range(settled, min(len(request.canvas), len(reply.tokens)))
-    unsure = next((index for index in drawn if reply.token_log_probs[index] < _SURE), None)
-    if unsure is None:
+    choice = next((index for index in drawn if _is_choice(request, reply, index)), None)
+    if choice is None:
       break
-    settled = unsure + 1
+    settled = choice + 1
     canvas = revealed_canvas(request.canvas, reply.tokens[_MARKERS:settled], pad)
     again = yield dataclasses.replace(request, canvas=canvas)
     log_probs = [*reply.token_log_probs[:settled], *again.token_log_probs[settled:]]
@@ -39,3 +43,8 @@ def draw_and_refine(request: Request, most_passes: int, pad: int) -> Client[Repl
       token_log_probs=log_probs,
     )
   return reply
+
+
+def _is_choice(request: Request, reply: Reply, index: int) -> bool:
+  """Returns whether a reply's code differs from the one that it replaces, or was unsure."""
+  return reply.tokens[index] != request.canvas[index - 1] or reply.token_log_probs[index] < _SURE

@@ -19,18 +19,26 @@ def revealed_canvas(canvas: Sequence[int], settled: Sequence[int], pad: int) -> 
   return [begin, *shown, *rest[len(settled) :]]
 
 
-def with_revealed_codes(row: Row, vocabulary: Vocabulary, share: float) -> Row:
-  """Returns the row with that share of each frame's codes on its canvas, and out of the loss."""
+def with_revealed_codes(
+  row: Row, vocabulary: Vocabulary, share: float, of_changes: bool = False
+) -> Row:
+  """Returns the row with that share of each frame's codes on its canvas, and out of the loss.
+
+  With `of_changes`, they end at the code by which that share of the frame's changes is made.
+  """
 
   def reveal(leaf: Leaf) -> Leaf:
     if not leaf.opening:
       return leaf
     opening, weights = list(leaf.opening), list(leaf.weights)
     begin = len(opening) - 1 - opening[::-1].index(vocabulary.begin_image)
-    count = round(share * (len(opening) - begin - 2))
     # The token that a cell draws comes one place after the token that it reads.
-    settled = leaf.tokens[begin + 2 : begin + 2 + count]
-    opening[begin:] = revealed_canvas(opening[begin:], settled, vocabulary.pad)
+    old, new = opening[begin + 1 : -1], leaf.tokens[begin + 2 :]
+    changes = [index for index, code in enumerate(old) if code != new[index]]
+    count = round(share * len(old))
+    if of_changes and changes:
+      count = 1 + changes[int(share * len(changes))]
+    opening[begin:] = revealed_canvas(opening[begin:], new[:count], vocabulary.pad)
     weights[begin + 1 : begin + 1 + count] = [0.0] * count
     return Leaf(leaf.tokens, weights, opening)
 

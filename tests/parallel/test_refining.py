@@ -79,6 +79,16 @@ def test_a_refining_pass_reads_what_a_training_row_does(model, lakes_of_3):
   assert not np.allclose(trace.token_log_probs, found[0], atol=1e-2)
 
 
+def test_codes_can_be_revealed_up_to_a_change(model, lakes_of_3):
+  episode, vocabulary = model.episode(lakes_of_3[0]).before(4), model.processor.vocabulary
+  old, new = (model.processor.codes(episode.parts[index]).ravel() for index in (1, 3))
+  first, last = np.flatnonzero(old != new)
+  for share, end in ((0.2, first), (0.9, last)):
+    row = with_revealed_codes(make_row(model.processor, episode), vocabulary, share, True)
+    canvas = np.array(row.branches[0].frame.opening[-1 - len(old) : -1]) - vocabulary.first_code
+    assert canvas[end] == new[end] and np.array_equal(canvas[end + 1 :], old[end + 1 :])
+
+
 def test_refining_is_refused_where_it_would_be_wrong(model, lakes_of_3):
   with pytest.raises(ValueError, match="trained with --draw=parallel --reveal_share"):
     dataclasses.replace(model, priors=()).solve(lakes_of_3[0], refine=2)
