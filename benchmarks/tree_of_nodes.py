@@ -3,9 +3,9 @@
   git worktree add ../baseline 45ada2c
   python benchmarks/tree_of_nodes.py ../baseline
 
-The tree grows as in a best-first search: one node at a time gets four sampled children. The model
-is the test sample that 0.1 trained on FrozenLake, whose instruction is repeated to make the prompt
-long. Each checkout runs in a process of its own, and its first expansion is timed apart.
+The tree grows as in a best-first search: one node at a time gets a child for each of four moves. The
+model is `frozenlake-small`, whose instruction is repeated to make the prompt long. It has never met
+such a prompt, so any answer that it gives is dropped. Each checkout runs in a process of its own.
 """
 
 import dataclasses
@@ -23,15 +23,15 @@ import mvot_jax
 
 _ROOT = Path(__file__).resolve().parents[1]
 _NODES, _CHILDREN, _PROMPT_TOKENS = 256, 4, 1000
-_SAMPLING = {"samples": _CHILDREN, "temperature": 1.0}
+_MOVES = ("up", "down", "left", "right")
 
 
 def long_prompt(model: mvot_jax.Model) -> mvot_jax.Episode:
   (lake,) = mvot_jax.draw_problems("frozenlake", 1, split="test", sizes=[6])
   prompt = model.prompt(lake.frames[0], ["up", "down"] * 4)
   words, frame = prompt.parts
-  instruction = model.processor.task.wording.instruction
-  missing = _PROMPT_TOKENS - len(model.processor.context_tokens(prompt))
+  instruction = words.text[: words.text.index("1. ")]
+  missing = _PROMPT_TOKENS - len(model.attention(prompt).labels)
   repeats = missing // len(model.processor.text.encode(instruction))
   return dataclasses.replace(
     prompt, parts=(mvot_jax.Text(instruction * repeats + words.text), frame)
@@ -39,7 +39,7 @@ def long_prompt(model: mvot_jax.Model) -> mvot_jax.Episode:
 
 
 def grow_tree() -> None:
-  model, compiled = mvot_jax.load(_ROOT / "tests/fixtures/v1/model"), []
+  model, compiled = mvot_jax.load("frozenlake-small"), []
   jax.monitoring.register_event_duration_secs_listener(
     lambda event, *_, **__: event.endswith("backend_compile_duration") and compiled.append(event)
   )
@@ -48,23 +48,29 @@ def grow_tree() -> None:
     session = model.session(rows=_CHILDREN)
     nodes = [session.root(prompt)]
 
-    def expand(node, seed):
-      return session.expand([node], seed=seed, **_SAMPLING)[0]
+    def expand(node):
+      (children,) = session.imagine([node], _MOVES)
+      length = len(node.episode.parts) + 2
+      return [
+        dataclasses.replace(x, is_terminal=False, episode=x.episode.before(length))
+        for x in children
+      ]
 
   else:
     nodes = [prompt]
 
-    def expand(node, seed):
-      traces = dict(model.generate([node], max_parts=2, seed=seed, **_SAMPLING))
+    def expand(node):
+      number = len(node.trace) // 2 + 1
+      starts = [node.then(mvot_jax.Text(f"{number}. Go {move}. ")) for move in _MOVES]
+      traces = dict(model.generate(starts, max_parts=1))
       return [traces[index].episode for index in range(_CHILDREN)]
 
   times, compiles = [time.perf_counter()], []
   for index in range(_NODES // _CHILDREN):
-    nodes += expand(nodes[index], index)
+    nodes += expand(nodes[index])
     times.append(time.perf_counter())
     compiles.append(len(compiled))
-  assert len(nodes) == 1 + _NODES, "a trace ended, so the tree is smaller"
-  ids = [[part.ids for part in getattr(x, "episode", x).trace] for x in nodes]
+  ids = [getattr(x, "episode", x).parts[-1].ids for x in nodes]
   found = {"first": times[1] - times[0], "rest": times[-1] - times[1]}
   found |= {"compiles": compiles[-1] - compiles[0], "tokens": zlib.crc32(repr(ids).encode())}
   print(json.dumps(found))

@@ -176,7 +176,7 @@ def evaluate_and_save(
     files.absolute_path(to_path(data)).name if data and not task.splits_by_hash() else model.task
   )
   notes = [strategy.describe()] if strategy.describe() else []
-  notes += describe_search(scores["search"]) if "search" in scores else []
+  notes += describe_search(scores["search"]) if scores.get("search") else []
   notes += describe_unseen(scores)
   shown = {**scores, "task": name, "notes": notes}
   (out / _REPORT).write_text(page.render_report(shown, results, model.history))

@@ -212,9 +212,9 @@ class Player:
     trace = board.node.episode.trace
     last = last_image(trace)
     steps = trace[: trace.index(last) + 1] if last else ()
-    moves = [node.action for node in board.path[1 : board.position + 1] if node.action]
-    episode = self.words.with_list(self._prompt(board), moves).with_trace(steps)
-    has_ended_early = board.node.is_terminal and len(moves) < len(board.node.episode.actions)
+    taken = [node.action for node in board.path[1 : board.position + 1] if node.action]
+    episode = self.words.with_list(self._prompt(board), taken).with_trace(steps)
+    has_ended_early = board.node.is_terminal and len(taken) < len(board.node.episode.actions)
     return board.node if has_ended_early else self._session.root(episode)
 
 

@@ -194,7 +194,7 @@ def plot_by_length(runs: Mapping[str, Sequence[Scores]]) -> Plot:
 
 def _plot_by_frames(search: Scores) -> Plot | None:
   """Plots the goals that a search reached against its budget. With no search it gives None."""
-  if "reached_within" not in search:
+  if not search.get("reached_within"):
     return None
   figure, (axes,) = new_figure(1)
   for key, style, label in (

@@ -205,15 +205,15 @@ class Session:
       has_frame = isinstance(part, Image)
     new = episode.parts[len(parent.episode.parts) :]
     written = "".join(part.text for part in new if isinstance(part, Text))
-    moves = self._moves_in(written) or [branch.action]
-    if branch.words and has_frame and (branch.words.strip() not in written or len(moves) > 1):
+    actions = self._moves_in(written) or [branch.action]
+    if branch.words and has_frame and (branch.words.strip() not in written or len(actions) > 1):
       raise ValueError(
         f"{processor.method.name} does not draw a frame after each given step; use expand"
       )
     return Node(
       episode=task.with_list(episode, listed),
       parent=parent,
-      action=moves[0],
+      action=actions[0],
       depth=parent.depth + 1,
       log_probability=parent.log_probability + parts.log_probability,
       is_terminal=not has_frame,

@@ -47,7 +47,7 @@ def test_a_run_says_what_it_read_and_notices_damage(mvot, mvot_error, data, tmp_
   assert "2 examples with 4 steps and 6 pictures; 1 more" in printed
   assert f"{weights:,} trainable of {weights:,} (100.0%)" in printed
 
-  whole = {path: path.read_bytes() for path in (out / "model").iterdir()}
+  whole = {path: path.read_bytes() for path in (out / "model").iterdir() if path.suffix != ".md"}
   for path in whole:
     path.write_bytes(whole[path][:-20])
     assert "rebuilt from the checkpoint" in mvot("train", **flags)
@@ -168,11 +168,11 @@ def test_an_evaluation_goes_on_from_where_it_was(mvot, fixtures, tmp_path, monke
   count = json.loads((tmp_path / "unbroken/metrics.json").read_text())["count"]
   judged, judge, generate, asked = [], evaluate._score_problem, mvot_jax.Model.generate, []
 
-  def killed_at_the_fifth(*arguments):
+  def killed_at_the_fifth(*arguments, **more):
     judged.append(1)
     if len(judged) == 5:
       raise SystemExit
-    return judge(*arguments)
+    return judge(*arguments, **more)
 
   def counted(model, prompts, **more):
     asked.append(len(prompts))

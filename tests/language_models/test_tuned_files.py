@@ -26,7 +26,7 @@ def some_ids(model):
 def test_a_saved_model_holds_only_what_was_trained(drawing_llama, tmp_path):
   drawing_llama.save(tmp_path)
   names = {path.name for path in tmp_path.iterdir()}
-  assert names == {"mvot.json", "tuned.safetensors", "patch_vq.safetensors"}
+  assert names == {"README.md", "mvot.json", "tuned.safetensors", "patch_vq.safetensors"}
   loaded, ids = mvot_jax.load(tmp_path), some_ids(drawing_llama)
   np.testing.assert_array_equal(loaded.logits(ids), drawing_llama.logits(ids))
   assert loaded.processor.vocabulary == drawing_llama.processor.vocabulary

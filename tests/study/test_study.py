@@ -232,7 +232,7 @@ def test_a_second_stage_starts_from_the_model_of_its_first(fixtures, monkeypatch
   measurements.run_cell(study, Cell("maze", "second_stage", 0))
   first, second = jobs
   assert (first.model, first.seed, first.tokens) == (study.design.scale.model, 0, 520_000)
-  assert (second.model, second.seed, second.tokens) == (first.out / "model", 1, 330_000)
+  assert (str(second.model), second.seed, second.tokens) == (f"{first.out}/model", 1, 330_000)
 
 
 def test_workers_pass_an_error_on_and_stop(tmp_path):
