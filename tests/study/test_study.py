@@ -23,7 +23,7 @@ from mvot_jax.experiments.study.results import Study
 ROOT = Path(__file__).parents[2]
 CLAIMS = DESIGNS["claims"]
 TINY = {"preset": "quick", "tokens": 20_000, "data_share": 0.006, "probed": 6, "workers": 1}
-pytestmark = pytest.mark.usefixtures("one_device")
+pytestmark = pytest.mark.usefixtures("one_device", "few_samples")
 
 
 def table(folder, name):
