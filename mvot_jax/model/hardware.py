@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import importlib.util
 import math
+import pathlib
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -152,6 +153,12 @@ def current_profile() -> DeviceProfile:
 def linear(x: Float[Array, "... I"], kernel: Float[Array, "I O"], *_: Any, **__: Any) -> Array:
   """Returns `x @ kernel` in the current profile's form. It serves as a layer's `dot_general`."""
   return current_profile().linear(x, kernel)
+
+
+def cpu_has_bfloat16_tiles() -> bool:
+  """Returns whether this CPU has Intel's AMX, which multiplies bfloat16 four times as fast."""
+  features = pathlib.Path("/proc/cpuinfo")
+  return features.exists() and "amx_bf16" in features.read_text()
 
 
 def exact_products(dtype: DTypeLike) -> contextlib.AbstractContextManager[Any]:

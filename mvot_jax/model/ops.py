@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 Heads = Float[Array, "B T H C"]  # Queries, keys or values: batch, tokens, heads and channels.
 MASKED = -1e30  # The attention score of a masked key.
 _NARROW = 16  # An output this many times narrower than the input is an adapter's.
+_ROUNDED_SIDE = 128  # Rounding a narrower matrix, such as an adapter's, costs more than it saves.
 
 _Tree = TypeVar("_Tree")
 _Module = TypeVar("_Module", bound=nnx.Module)
@@ -49,9 +50,20 @@ def cpu_argmax(x: Float[Array, "... N"]) -> Int[Array, "..."]:
   return x.shape[-1] - from_the_end.max(axis=-1).astype(jnp.int32)
 
 
-@jax.custom_jvp
 def cpu_linear(x: Float[Array, "... I"], kernel: Float[Array, "I O"]) -> Float[Array, "... O"]:
-  """Returns `x @ kernel`, with a gradient that XLA computes fast on a CPU."""
+  """Returns `x @ kernel`, in a form that XLA computes fast on a CPU, as it does the gradient.
+
+  Under `jax.default_matmul_precision("bfloat16")`, which XLA itself ignores on a CPU, the operands
+  of a large float32 product are rounded to bfloat16. The sums stay in float32.
+  """
+  may_round = jax.default_matmul_precision.value == "bfloat16" and x.dtype == jnp.float32
+  if may_round and min(x.size // x.shape[-1], *kernel.shape) >= _ROUNDED_SIDE:
+    return _rounded_linear(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
+  return _exact_linear(x, kernel)
+
+
+@jax.custom_jvp
+def _exact_linear(x: Float[Array, "... I"], kernel: Float[Array, "I O"]) -> Float[Array, "... O"]:
   return x @ kernel
 
 
@@ -67,7 +79,29 @@ def _kernel_jvp(d_kernel: Array, output: Array, x: Array, _: Array) -> Array:
   return jax.lax.dot_general(columns, d_kernel, (((0,), (0,)), ((), ()))).reshape(output.shape)
 
 
-cpu_linear.defjvps(lambda d_x, _, __, kernel: d_x @ kernel, _kernel_jvp)
+_exact_linear.defjvps(lambda d_x, _, __, kernel: d_x @ kernel, _kernel_jvp)
+
+
+@jax.custom_vjp
+def _rounded_linear(x: Float[Array, "T I"], kernel: Float[Array, "I O"]) -> Float[Array, "T O"]:
+  left, right = x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16)
+  return jnp.matmul(left, right, preferred_element_type=jnp.float32)
+
+
+def _rounded_backward(saved: tuple[Array, Array], d_output: Array) -> tuple[Array, Array]:
+  x, kernel = saved
+  d_x = _rounded_linear(d_output, _copy_transposed(kernel))
+  return d_x, _rounded_linear(_copy_transposed(x), d_output)
+
+
+_rounded_linear.defvjp(
+  lambda x, kernel: (_rounded_linear(x, kernel), (x, kernel)), _rounded_backward
+)
+
+
+def _copy_transposed(x: Float[Array, "M N"]) -> Float[Array, "N M"]:
+  """Returns `x.T` as a copy. XLA would fold a plain one into the product, and widen it again."""
+  return jax.lax.optimization_barrier(x.T.ravel()).reshape(x.shape[::-1])
 
 
 # Products of bfloat16 arrays on a GPU whose tensor cores take only float16, such as a T4.

@@ -20,7 +20,10 @@ from mvot_jax.training.loss import LossConfig
 _LOCAL_POSITIONS = 2**14  # Room for three frames of the largest grid.
 _LOSSY_CODES = range(8, 2049)
 # A run may resume with other values of these.
-FREE_SETTINGS = ("mesh", "micro_batch", "attention", "log_every", "save_every", "curve_problems")
+FREE_SETTINGS = (
+  *("mesh", "micro_batch", "attention", "round_products"),
+  *("log_every", "save_every", "curve_problems"),
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -215,6 +218,7 @@ class LoopConfig(Options):
   micro_batch: int = option(0, "The most rows on a device at once; 0 for all that fit.", at_least=0)
   remat: bool = option(False, "Scan the layers, and compute each again in the backward pass.")
   attention: str = option("auto", "auto, dense, blocked, splash (TPU), triton or cudnn (NVIDIA).")
+  round_products: bool = option(False, "Multiply float32 matrices in bfloat16, for the gradient.")
   log_every: int = option(50, "Steps between lines of train.jsonl.", at_least=1)
   save_every: int = option(500, "Steps between checkpoints, each validated.", at_least=1)
 

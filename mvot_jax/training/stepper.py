@@ -46,6 +46,7 @@ class Stepper:
     seed: int = 0,
     micro_batch: int = 0,
     group_size: int = 1,
+    round_products: bool = False,
   ):
     assert model.network.mesh is not None
     self.mesh = mesh = model.network.mesh
@@ -59,8 +60,9 @@ class Stepper:
     self._shardings = jax.tree.map(lambda x: x.sharding, (self.param_shapes, self.optimizer_shapes))
     replicated = sharding.named_sharding(mesh, ())
     # The update is a program of its own, so that a new shape of batch does not compile it again.
+    gradients = jax.grad(_loss_and_metrics, has_aux=True)
     self.gradients = jax.jit(
-      jax.grad(_loss_and_metrics, has_aux=True),
+      jax.default_matmul_precision("bfloat16")(gradients) if round_products else gradients,
       out_shardings=(self._shardings[0], replicated),
       compiler_options=dict(hardware.mesh_profile(mesh).compiler_options),
     )

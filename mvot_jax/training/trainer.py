@@ -63,6 +63,8 @@ class Trainer:
       loss sees one micro-batch at a time, so a loss that compares rows, as DPO's does, needs this.
     mesh: Devices, such as "fsdp=4,tensor=2". By default the model's, or those that share a batch.
     attention: The kernel: auto, dense, blocked, splash (TPU), triton or cudnn (NVIDIA).
+    round_products: Rounds the operands of a float32 model's products to bfloat16 while the gradient
+      is computed. That is faster on a device with bfloat16 units.
     seed: Seeds the order of a list, and `batch.key`.
     log_every: Steps between the lines of the log.
     save_every: Steps between checkpoints.
@@ -87,6 +89,7 @@ class Trainer:
     group_size: int = 1,
     mesh: str = "",
     attention: str = "auto",
+    round_products: bool = False,
     seed: int = 0,
     log_every: int = 50,
     save_every: int = 500,
@@ -115,7 +118,7 @@ class Trainer:
       devices = sharding.make_mesh(mesh or sharding.data_parallel(batch_size))
     network = model.network.for_training().on_mesh(devices, attention)
     placed = dataclasses.replace(model, network=network)
-    self._stepper = Stepper(placed, loss, optimizer, seed, micro_batch, group_size)
+    self._stepper = Stepper(placed, loss, optimizer, seed, micro_batch, group_size, round_products)
     state = self._stepper.first_state(network.params)
 
     with self._lock_folder():
