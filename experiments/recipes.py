@@ -108,7 +108,7 @@ def resolve_config(
     preset = _fit_to_device(for_language_model(job.preset, bool(job.full_finetune)), job, out)
     preset = preset.with_flags(method=reasoning.method, hide_frames=method.hidden_frames)
     if jax.default_backend() == "cpu" and job.objective != "grpo":
-      preset = preset.with_flags(round_products=hardware.cpu_has_bfloat16_tiles())
+      preset = preset.with_flags(round_products=hardware.cpu_has_bfloat16_units())
   elif store.is_pretrained(index) or (job.model and not index):
     preset = for_chameleon(job.preset or "anole-7b")
     if not job.preset:

@@ -155,10 +155,10 @@ def linear(x: Float[Array, "... I"], kernel: Float[Array, "I O"], *_: Any, **__:
   return current_profile().linear(x, kernel)
 
 
-def cpu_has_bfloat16_tiles() -> bool:
-  """Returns whether this CPU has Intel's AMX, which multiplies bfloat16 four times as fast."""
+def cpu_has_bfloat16_units() -> bool:
+  """Returns whether this CPU multiplies bfloat16 faster than float32, as Zen 4 and AMX do."""
   features = pathlib.Path("/proc/cpuinfo")
-  return features.exists() and "amx_bf16" in features.read_text()
+  return features.exists() and "avx512_bf16" in features.read_text()
 
 
 def exact_products(dtype: DTypeLike) -> contextlib.AbstractContextManager[Any]:
