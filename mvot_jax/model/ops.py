@@ -90,8 +90,8 @@ def _rounded_linear(x: Float[Array, "T I"], kernel: Float[Array, "I O"]) -> Floa
 
 def _rounded_backward(saved: tuple[Array, Array], d_output: Array) -> tuple[Array, Array]:
   x, kernel = saved
-  d_x = _rounded_linear(d_output, _copy_transposed(kernel))
-  return d_x, _rounded_linear(_copy_transposed(x), d_output)
+  # XLA may transpose the kernel's gradient, and has no bfloat16 product that runs in that form.
+  return _rounded_linear(d_output, _copy_transposed(kernel)), x.T @ d_output
 
 
 _rounded_linear.defvjp(
