@@ -1,0 +1,157 @@
+"""Sokoban's rules, and the usual text form of a level."""
+
+import enum
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+from jaxtyping import Int
+
+from mvot_jax.environments import grid
+
+SIZE = 10  # That of Boxoban's levels. A smaller level is walled in up to it.
+MAX_MOVES = 120
+CHARACTERS = "# .$*@+"  # One for each `Kind`.
+OTHER_FLOORS = "-_"  # Some collections write these for a space.
+
+
+class Kind(enum.IntEnum):
+  """What a cell shows."""
+
+  WALL = 0
+  FLOOR = 1
+  TARGET = 2
+  CRATE = 3
+  CRATE_ON_TARGET = 4
+  KEEPER = 5
+  KEEPER_ON_TARGET = 6
+
+
+Board = Int[np.ndarray, "S S"]  # The `Kind` of each cell.
+
+
+class Level(NamedTuple):
+  """A state. Each set of cells is a number, with the bit `size * row + column` for each cell.
+
+  The outermost cells are always walls, so no move leaves the grid.
+  """
+
+  size: int
+  floor: int
+  targets: int
+  crates: int
+  keeper: int
+
+  @classmethod
+  def from_board(cls, board: Board) -> Self:
+    """Returns the level that a board shows, or raises if that cannot be played."""
+
+    def cells(*kinds: Kind) -> int:
+      return int.from_bytes(np.packbits(np.isin(board, kinds), bitorder="little"), "little")
+
+    level = cls(
+      size=len(board),
+      floor=cells(*(kind for kind in Kind if kind != Kind.WALL)),
+      targets=cells(Kind.TARGET, Kind.CRATE_ON_TARGET, Kind.KEEPER_ON_TARGET),
+      crates=cells(Kind.CRATE, Kind.CRATE_ON_TARGET),
+      keeper=cells(Kind.KEEPER, Kind.KEEPER_ON_TARGET),
+    )
+    keepers, crates, targets = (x.bit_count() for x in (level.keeper, level.crates, level.targets))
+    if keepers != 1:
+      raise ValueError(f"the level has {keepers} keepers, not one")
+    if not 0 < crates == targets:
+      raise ValueError(f"the level has {crates} crates for {targets} targets")
+    if board[[0, -1]].any() or board[:, [0, -1]].any():
+      raise ValueError("the level's walls do not close it in")
+    return level
+
+  @classmethod
+  def from_rows(cls, rows: Sequence[str]) -> Self:
+    """Reads a level's text. Rows may be ragged, and the floor outside its walls becomes wall."""
+    size = max(SIZE, len(rows), *(len(row.rstrip()) for row in rows))
+    if size > grid.MAX_SIZE:
+      raise ValueError(f"a level has at most {grid.MAX_SIZE} cells along a side; this has {size}")
+    board = np.full((size + 2, size + 2), Kind.FLOOR)  # With a ring of floor round it.
+    for index, row in enumerate(row.rstrip() for row in rows):
+      if odd := set(row) - set(CHARACTERS + OTHER_FLOORS):
+        raise ValueError(f"row {index + 1} has {min(odd)!r}, which is none of `{CHARACTERS}`")
+      kinds = [Kind.FLOOR if x in OTHER_FLOORS else CHARACTERS.index(x) for x in row]
+      board[1 + index, 1 : 1 + len(row)] = kinds
+    outside = _joined_to_corner(board != Kind.WALL)
+    if (board[outside] != Kind.FLOOR).any():
+      raise ValueError("the level's walls do not close it in")
+    return cls.from_board(np.where(outside, Kind.WALL, board)[1:-1, 1:-1])
+
+  def board(self) -> Board:
+    """Inverts `from_board`."""
+    sets = b"".join(x.to_bytes(self.size**2 // 8 + 1, "little") for x in self[1:])
+    bits = np.unpackbits(np.frombuffer(sets, np.uint8).reshape(4, -1), 1, self.size**2, "little")
+    floor, targets, crates, keeper = bits.reshape(4, self.size, self.size)
+    return floor + targets + 2 * crates + 4 * keeper
+
+  def rows(self) -> list[str]:
+    """Inverts `from_rows`."""
+    return _spell(self.board())
+
+  def map_key(self) -> str:
+    """Returns the walls and the targets, in a form that no move, turn or mirror changes."""
+    board = self._replace(crates=0, keeper=0).board()
+    return "/".join(_spell(min(symmetries(board), key=np.ndarray.tobytes)))
+
+  @property
+  def is_solved(self) -> bool:
+    return self.crates == self.targets
+
+  def strides(self) -> dict[str, int]:
+    """Returns how many bits each move goes."""
+    return {move: self.size * down + right for move, (down, right) in grid.MOVES.items()}
+
+  def after(self, move: str) -> Self:
+    """Returns the next state, which is the same one if the move is blocked."""
+    down, right = grid.MOVES[move]
+    ahead = shifted(self.keeper, stride := self.size * down + right)
+    free = self.floor & ~self.crates
+    if ahead & free:
+      return self._replace(keeper=ahead)
+    if ahead & self.crates and (behind := shifted(ahead, stride)) & free:
+      return self._replace(keeper=ahead, crates=self.crates ^ ahead ^ behind)
+    return self
+
+
+def shifted(cells: int, stride: int) -> int:
+  """Moves every cell of a set by so many bits."""
+  return cells << stride if stride > 0 else cells >> -stride
+
+
+def each_cell(cells: int) -> Iterator[int]:
+  """Yields each cell of a set, as a set of its own."""
+  while cells:
+    yield (lowest := cells & -cells)
+    cells ^= lowest
+
+
+def rings(start: int, free: int, size: int) -> list[int]:
+  """Returns the free cells that are 0, 1, 2 and more moves from a start."""
+  found, ring = [], start
+  while ring:
+    found.append(ring)
+    free &= ~ring
+    ring = (ring << 1 | ring >> 1 | ring << size | ring >> size) & free
+  return found
+
+
+def symmetries(boards: Int[np.ndarray, "*B S S"]) -> Iterator[Int[np.ndarray, "*B S S"]]:
+  """Yields the boards in each of their eight turns and mirrors, first as they are."""
+  for side in (boards, boards.swapaxes(-1, -2)):
+    yield from (np.rot90(side, turns, (-2, -1)) for turns in range(4))
+
+
+def _spell(board: Board) -> list[str]:
+  return ["".join(CHARACTERS[kind] for kind in row) for row in board.tolist()]
+
+
+def _joined_to_corner(is_open: np.ndarray) -> np.ndarray:
+  from scipy import ndimage  # It is slow to import, and most commands need none of it.
+
+  regions, _ = ndimage.label(is_open)
+  return regions == regions[0, 0]
