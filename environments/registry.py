@@ -23,6 +23,7 @@ from mvot_jax.environments.plan_task import PlanTask
 from mvot_jax.environments.puzzle import Puzzle
 from mvot_jax.environments.puzzle_task import PuzzleTask
 from mvot_jax.environments.simulator import ListTask, Simulator, SimulatorTask
+from mvot_jax.environments.sokoban import task as sokoban
 from mvot_jax.environments.sudoku import task as sudoku
 from mvot_jax.environments.typed_actions import normalize_name
 from mvot_jax.io import plugins
@@ -32,13 +33,19 @@ from mvot_jax.task import Problem, Task, Wording
 TaskLike = str | Task | Game | type[Game]
 
 TASK_HELP = (
-  "maze, minibehavior or frozenlake, each also with -plan; grid-plan; sudoku; mathworld; gym:ID; "
-  "yours as module:name"
+  "maze, minibehavior or frozenlake, each also with -plan; grid-plan; sokoban-plan; sudoku; "
+  "mathworld; gym:ID; yours as module:name"
 )
 PAPER_TASKS: dict[str, PaperTask] = {
   task.name: task for task in (maze.TASK, minibehavior.TASK, frozenlake.TASK)
 }
-_PLANNING = (lake_planning.TASK, maze_planning.TASK, room_planning.TASK, block_planning.TASK)
+_PLANNING = (
+  lake_planning.TASK,
+  maze_planning.TASK,
+  room_planning.TASK,
+  block_planning.TASK,
+  sokoban.TASK,
+)
 BUILT_IN: dict[str, GameTask] = {
   task.name: task for task in (*PAPER_TASKS.values(), mathworld.TASK, *_PLANNING, sudoku.TASK)
 }

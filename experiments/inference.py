@@ -13,9 +13,10 @@ from etils import epath
 from mvot_jax.api import Model
 from mvot_jax.checkpoints import store
 from mvot_jax.data.problems import digest_contents, digest_problems
-from mvot_jax.environments.formats import datasets
+from mvot_jax.environments.formats import datasets, sokoban_levels
 from mvot_jax.environments.formats.split_files import scored_split
 from mvot_jax.environments.registry import resolve_game_task, resolve_task
+from mvot_jax.environments.sokoban import art as sokoban_art
 from mvot_jax.episode import Frame, format_answer, size_name
 from mvot_jax.errors import UnfamiliarPictureError
 from mvot_jax.experiments import jobs
@@ -291,7 +292,9 @@ class SolveJob(InferenceFlags, StrategyConfig):
     "seed",
   )
 
-  image: Location = option("", "A picture of the first state. By default, --seed draws a problem.")
+  image: Location = option(
+    "", "A picture of the first state, or a Sokoban level as text. By default, --seed draws one."
+  )
   actions: Listed = option("", "Such as right,up, for --image; or a prompt. A planner takes none.")
   mission: str = option("", "With --image, if each problem of the task has one: get a blue key.")
   start: Listed = option(
@@ -313,7 +316,7 @@ def solve(job: SolveJob) -> Trace:
     paths = [str(job.image)] if job.image else []
   else:
     paths = task.image_paths(str(job.image), str(job.actions or ""))
-  images = [image_files.read_picture(to_path(path)) for path in paths]
+  images = [_read_image(to_path(path)) for path in paths]
   job.connect()
   model = job.load_for_task(task)
   task = model.processor.task
@@ -367,6 +370,13 @@ def solve(job: SolveJob) -> Trace:
     jobs.write_flag_file(out, job)
   _print_answer(trace, task, out)
   return trace
+
+
+def _read_image(path: epath.Path) -> Frame:
+  """Reads a picture, or draws the Sokoban level in a text file."""
+  if sokoban_levels.holds_levels(path):
+    return sokoban_art.render(sokoban_levels.read_only_level(path))
+  return image_files.read_picture(path)
 
 
 def _solve_picture(

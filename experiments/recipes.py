@@ -20,7 +20,7 @@ from mvot_jax.sequences import methods
 from mvot_jax.sequences.methods import Method
 from mvot_jax.task import Task
 from mvot_jax.tokenizers.vocabulary import SEQUENTIAL
-from mvot_jax.training.config import MethodConfig, NewModelConfig, TrainConfig
+from mvot_jax.training.config import CANVAS_PRIORS, MethodConfig, NewModelConfig, TrainConfig
 from mvot_jax.training.grpo import GRPOConfig
 from mvot_jax.training.provenance import StoredRun
 
@@ -272,7 +272,7 @@ def _small_model_preset(
   if job.preset == "plain":
     flags["window"] = 0
   if not (flags.get("window") and job.window != 0 and reasoning.has_canvas):
-    flags.pop("boxes", None)
+    flags = {name: value for name, value in flags.items() if name not in CANVAS_PRIORS}
   if method.hidden_frames:
     flags |= {"method": job.method or method.name, "hide_frames": method.hidden_frames}
   return TrainConfig.from_flags(**flags, draw=reasoning.draw)

@@ -10,7 +10,14 @@ from typing import Any
 import numpy as np
 from etils import epath
 
-from mvot_jax.environments.formats import benchmarks, hard_benchmarks, jsonl, split_files, tables
+from mvot_jax.environments.formats import (
+  benchmarks,
+  hard_benchmarks,
+  jsonl,
+  sokoban_levels,
+  split_files,
+  tables,
+)
 from mvot_jax.environments.interleaved import dataset as interleaved
 from mvot_jax.environments.interleaved import discovery, layouts
 from mvot_jax.environments.registry import TaskLike, resolve_game_task, resolve_task, task_named
@@ -70,7 +77,7 @@ def holds_dataset(folder: epath.Path) -> bool:
 def has_splits(folder: epath.Path, rules: SplitRules = SplitRules.DISJOINT) -> bool:
   """Returns whether a folder is one of our datasets, or has a train file."""
   is_ours = _dataset_folder(folder) or _tfds_folder(folder, None)
-  return bool(is_ours) or "train" in _jsonl_files(folder, None, rules)
+  return bool(is_ours) or "train" in (_jsonl_files(folder, None, rules) or sokoban_levels.find(folder))
 
 
 def read_problems(
@@ -86,7 +93,8 @@ def read_problems(
 
   Args:
     path: A folder, one of the authors' JSON files, or one of our splits, such as `train.jsonl`.
-      It may also be one of our TFDS datasets, or the files of VSP, VPRL, Maze-Hard or DiffThinker.
+      It may also be one of our TFDS datasets, Sokoban levels as text, or the files of VSP, VPRL,
+      Maze-Hard or DiffThinker.
       Any other JSON or parquet file holds text and pictures. If no file is named as the test split,
       the files that name no split are read; or else the validation files; or else all rows.
     frames: "given" for the pictures on disk, "drawn" for our art, or "gymnasium" for lakes in
@@ -136,6 +144,9 @@ def iter_problems(
     problems = public
   elif splits := _jsonl_files(source, frames, rules):
     problems = jsonl.read(_files_to_score(source, splits), skip_broken)
+  elif splits := _level_files(source, frames):
+    levels = sokoban_levels.read_problems(splits[split_files.scored_split(splits)])
+    return itertools.chain(_check_task(list(itertools.islice(levels, 1)), name, path), levels)
   else:
     problems = _read_authors_layout(source, name, frames)
   if frames == "given":
@@ -180,6 +191,10 @@ def read_splits(
     for split, paths in found.items():
       readable = tables.drop_broken(jsonl.read(paths, skip_broken))
       given[split] = _check_task(list(readable), name, paths[0])
+    return _make_disjoint(_with_others_as_tests(given))
+  if not found and "train" in (found := _level_files(source, frames)):
+    given = {split: list(sokoban_levels.read_problems(found[split])) for split in found}
+    _check_task(given["train"], name, path)
     return _make_disjoint(_with_others_as_tests(given))
   problems = read_problems(path, frames=frames, task=task, skip_broken=skip_broken, rules=rules)
   return _split_by_hash(problems)
@@ -317,6 +332,14 @@ def _jsonl_files(path: epath.Path, frames: str | None, rules: SplitRules) -> spl
   found = jsonl.find(path, rules)
   if found and frames == "drawn":
     raise ValueError(f"{path}: there is no simulator to draw these problems' frames with")
+  return found
+
+
+def _level_files(path: epath.Path, frames: str | None) -> split_files.Splits:
+  """Returns the files of each split, or nothing if `path` holds no Sokoban levels."""
+  found = sokoban_levels.find(path)
+  if found:
+    _check_drawn(path, frames)
   return found
 
 

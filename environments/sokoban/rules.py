@@ -28,6 +28,8 @@ class Kind(enum.IntEnum):
 
 
 Board = Int[np.ndarray, "S S"]  # The `Kind` of each cell.
+# Whether each kind is in the floor, the targets, the crates and the keeper of a `Level`.
+_IN_SETS = np.array([[x in kinds for x in CHARACTERS] for kinds in (" .$*@+", ".*+", "$*", "@+")])
 
 
 class Level(NamedTuple):
@@ -43,19 +45,15 @@ class Level(NamedTuple):
   keeper: int
 
   @classmethod
+  def from_any_board(cls, board: Board) -> Self:
+    """Returns what a board shows, unchecked."""
+    sets = np.packbits(_IN_SETS[:, board.ravel()], axis=1, bitorder="little")
+    return cls(len(board), *(int.from_bytes(cells.tobytes(), "little") for cells in sets))
+
+  @classmethod
   def from_board(cls, board: Board) -> Self:
     """Returns the level that a board shows, or raises if that cannot be played."""
-
-    def cells(*kinds: Kind) -> int:
-      return int.from_bytes(np.packbits(np.isin(board, kinds), bitorder="little"), "little")
-
-    level = cls(
-      size=len(board),
-      floor=cells(*(kind for kind in Kind if kind != Kind.WALL)),
-      targets=cells(Kind.TARGET, Kind.CRATE_ON_TARGET, Kind.KEEPER_ON_TARGET),
-      crates=cells(Kind.CRATE, Kind.CRATE_ON_TARGET),
-      keeper=cells(Kind.KEEPER, Kind.KEEPER_ON_TARGET),
-    )
+    level = cls.from_any_board(board)
     keepers, crates, targets = (x.bit_count() for x in (level.keeper, level.crates, level.targets))
     if keepers != 1:
       raise ValueError(f"the level has {keepers} keepers, not one")
@@ -84,10 +82,7 @@ class Level(NamedTuple):
 
   def board(self) -> Board:
     """Inverts `from_board`."""
-    sets = b"".join(x.to_bytes(self.size**2 // 8 + 1, "little") for x in self[1:])
-    bits = np.unpackbits(np.frombuffer(sets, np.uint8).reshape(4, -1), 1, self.size**2, "little")
-    floor, targets, crates, keeper = bits.reshape(4, self.size, self.size)
-    return floor + targets + 2 * crates + 4 * keeper
+    return boards([self])[0]
 
   def rows(self) -> list[str]:
     """Inverts `from_rows`."""
@@ -112,10 +107,20 @@ class Level(NamedTuple):
     ahead = shifted(self.keeper, stride := self.size * down + right)
     free = self.floor & ~self.crates
     if ahead & free:
-      return self._replace(keeper=ahead)
+      return type(self)(*self[:-1], ahead)
     if ahead & self.crates and (behind := shifted(ahead, stride)) & free:
       return self._replace(keeper=ahead, crates=self.crates ^ ahead ^ behind)
     return self
+
+
+def boards(levels: Sequence[Level]) -> Int[np.ndarray, "B S S"]:
+  """Returns the boards of levels of one size."""
+  size = levels[0].size
+  length = size**2 // 8 + 1
+  sets = b"".join([cells.to_bytes(length, "little") for level in levels for cells in level[1:]])
+  bits = np.unpackbits(np.frombuffer(sets, np.uint8).reshape(-1, length), 1, size**2, "little")
+  floor, targets, crates, keeper = bits.reshape(-1, 4, size, size).swapaxes(0, 1)
+  return floor + targets + 2 * crates + 4 * keeper
 
 
 def shifted(cells: int, stride: int) -> int:
@@ -140,10 +145,10 @@ def rings(start: int, free: int, size: int) -> list[int]:
   return found
 
 
-def symmetries(boards: Int[np.ndarray, "*B S S"]) -> Iterator[Int[np.ndarray, "*B S S"]]:
-  """Yields the boards in each of their eight turns and mirrors, first as they are."""
-  for side in (boards, boards.swapaxes(-1, -2)):
-    yield from (np.rot90(side, turns, (-2, -1)) for turns in range(4))
+def symmetries(board: Board) -> Iterator[Board]:
+  """Yields a board in each of its eight turns and mirrors, first as it is."""
+  for side in (board, board.T):
+    yield from (side, side[::-1], side[:, ::-1], side[::-1, ::-1])
 
 
 def _spell(board: Board) -> list[str]:

@@ -6,7 +6,7 @@ Its plans are short, but need not be the shortest.
 import functools
 import heapq
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from mvot_jax.environments.puzzle import Ending, Solution
 from mvot_jax.environments.sokoban.rules import MAX_MOVES, Level, each_cell, rings, shifted
 
 MAX_STATES = 20_000
-_MOVES_FOR_A_PUSH = 4  # What the search expects each remaining push to cost.
+_MOVES_FOR_A_PUSH = 3  # What the search expects each remaining push to cost.
 _NEVER = 10**4
 
 # The last push of a plan, as the crate's cell and the move, with the pushes before it.
@@ -49,6 +49,17 @@ def solve(level: Level, max_states: int = MAX_STATES) -> Solution:
         cost = total + _MOVES_FOR_A_PUSH * needed
         heapq.heappush(frontier, (cost, next(order), total, after, crate, (crate, move, pushes)))
   return Solution(Ending.TOO_MANY_STATES if frontier else ending)
+
+
+def with_shortest_walks(level: Level, plan: Sequence[str]) -> tuple[str, ...]:
+  """Returns a plan with the same pushes, and with the walks between them that `solve` takes."""
+  pushes: _Pushes = None
+  state = level
+  for move in plan:
+    before, state = state, state.after(move)
+    if state.crates != before.crates:
+      pushes = state.keeper, move, pushes
+  return _spell_out(level, pushes)
 
 
 def _push_estimator(level: Level) -> Callable[[int], int]:

@@ -13,6 +13,7 @@ from mvot_jax.checkpoints import folders, tensors, vq_files, weight_files
 from mvot_jax.io import files
 from mvot_jax.model import lora
 from mvot_jax.model.canvas_config import BoxConfig, LocalConfig
+from mvot_jax.model.centred_config import CentredConfig
 from mvot_jax.model.config import CoupledConfig, GridConfig, TransformerConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.model.network import Network
@@ -34,6 +35,7 @@ _CONFIGS = {
   "coupled": CoupledConfig,
   "local": LocalConfig,
   "boxes": BoxConfig,
+  "centred": CentredConfig,
 }
 
 

@@ -30,6 +30,11 @@ class Hashes:
     return cls.from_bytes(b"".join(problem_hashes(problem) for problem in problems))
 
   @classmethod
+  def from_keys(cls, task: str, keys: Iterable[str]) -> "Hashes":
+    """Returns the set of one task's problems that have these keys."""
+    return cls.from_bytes(b"".join(_hash(task, key) for key in keys))
+
+  @classmethod
   def from_bytes(cls, hashes: bytes) -> "Hashes":
     """Returns the set of these joined hashes, which may come in any order and repeat."""
     return cls(np.unique(np.frombuffer(hashes, "<u8")).tobytes())

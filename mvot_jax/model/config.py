@@ -102,6 +102,11 @@ class TransformerConfig:
     """True if an action of the list and its step of the trace share a position."""
     return False
 
+  @property
+  def turns_values(self) -> bool:
+    """True if values are rotated as keys are, and a head's output is rotated back."""
+    return False
+
   def hides_keys(self, length: int) -> bool:
     """Returns whether `window_mask` may hide a key in a sequence of this many tokens."""
     return self.has_window

@@ -267,6 +267,9 @@ class _Block(nnx.Module):
       heads = attend_in_chunks(x)
     else:
       heads = attend(*self._before_attention(x, rotation, skip))
+    if self.self_attn.turns_values:
+      cos, sin, *_ = rotation
+      heads = rotate(heads, cos[:, skip:], -sin[:, skip:])
     if chunking.after_attention:
       return _apply_in_chunks(_Block._after_attention, self, x[:, skip:], heads)
     return self._after_attention(x[:, skip:], heads)
@@ -289,7 +292,7 @@ class _Block(nnx.Module):
 
 class _Attention(nnx.Module):
   def __init__(self, config: TransformerConfig, rngs: nnx.Rngs, dtype: DTypeLike):
-    self.head_dim = config.head_dim
+    self.head_dim, self.turns_values = config.head_dim, config.turns_values
     width, biased = config.hidden_size, config.family.biased
     queries = config.num_attention_heads * config.head_dim
     keys = config.num_key_value_heads * config.head_dim
@@ -308,8 +311,9 @@ class _Attention(nnx.Module):
 
     cos, sin, *key_rotation = rotation
     q, k = split(_project(self.q_proj, x[:, skip:])), split(_project(self.k_proj, x))
-    q = _rotate(self.q_norm(q), cos[:, skip:], sin[:, skip:])
-    return q, _rotate(self.k_norm(k), *key_rotation), split(_project(self.v_proj, x))
+    q = rotate(self.q_norm(q), cos[:, skip:], sin[:, skip:])
+    k, v = rotate(self.k_norm(k), *key_rotation), split(_project(self.v_proj, x))
+    return q, k, rotate(v, *key_rotation) if self.turns_values else v
 
 
 def _qk_norm(config: TransformerConfig, heads: int, dtype: DTypeLike) -> Callable[[Heads], Heads]:
@@ -365,7 +369,7 @@ class _Mlp(nnx.Module):
     return self.down_proj(jax.nn.silu(_project(self.gate_proj, x)) * _project(self.up_proj, x))
 
 
-def _rotate(x: Heads, cos: Array, sin: Array) -> Heads:
+def rotate(x: Heads, cos: Array, sin: Array) -> Heads:
   """Applies RoPE in Hugging Face's order, which pairs channel i with channel i + C/2."""
   first, second = jnp.split(x, 2, axis=-1)
   rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

@@ -84,13 +84,13 @@ def _find_agents(trace: Trace, processor: Processor) -> list[list[Cell]] | None:
   method, quantizer = processor.method, processor.images.quantizer
   if not (quantizer.is_square and method.is_built_in and method.draws_each_move):
     return None
-  shows_agent = _codes_with_agent(processor.task, quantizer)
+  shows_agent = codes_with_agent(processor.task, quantizer)
   found = (np.argwhere(shows_agent[step.codes]).tolist() for step in trace.steps)
   return [[(row, column) for row, column in cells] for cells in found]
 
 
 @functools.lru_cache(8)
-def _codes_with_agent(task: Task, quantizer: Quantizer) -> Bool[np.ndarray, " K"]:
+def codes_with_agent(task: Task, quantizer: Quantizer) -> Bool[np.ndarray, " K"]:
   """Returns whether each code's tile has the agent on it."""
   tiles = (quantizer.decode_frame(np.array([[code]])) for code in range(len(quantizer.codebook)))
   return np.array([task.shows_agent(tile) for tile in tiles])

@@ -6,7 +6,7 @@ frame after the same words. That is exact, since a new code depends on nothing e
 
 import collections
 import functools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -14,12 +14,11 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from mvot_jax.io import hosts
-from mvot_jax.model import hardware
 from mvot_jax.model.canvas_config import LocalConfig
-from mvot_jax.sampling import local_passes
+from mvot_jax.sampling import local_passes, rounds
 from mvot_jax.sampling.choice import FREE
 from mvot_jax.sampling.clients import Client, Reply, Request
-from mvot_jax.sampling.decode_loop import ShardedWeights, Skeleton
+from mvot_jax.sampling.decode_loop import ShardedWeights
 from mvot_jax.sampling.local_passes import NO_CODE
 from mvot_jax.sequences.batch import double_until
 from mvot_jax.tokenizers.codec import BLANK
@@ -62,7 +61,7 @@ class LocalSampler:
     """Makes a sampler whose passes are sized for one client, or else for many."""
     assert isinstance(model.config, LocalConfig)
     self._config, self._stop, self._is_alone = model.config, grammar.stop, is_alone
-    compiled = functools.partial(_jit_pass, model.skeleton, model.dtype)
+    compiled = functools.partial(rounds.jit_pass, model.skeleton, model.dtype)
     if LocalSampler not in model.derived:
       weights = jax.device_put([hosts.gather(x) for x in model.weights])
       model.derived[LocalSampler] = weights, compiled(local_passes.code_tables)(weights)
@@ -74,21 +73,13 @@ class LocalSampler:
   def run(self, clients: Sequence[Client[_Result]]) -> Iterator[tuple[int, _Result]]:
     """Answers every client's requests, and yields each client's index and result when it ends."""
     rows, cells = (1, _CELLS_FOR_ONE) if self._is_alone else (_TRACES_AT_ONCE, _CELLS_FOR_MANY)
-    traces = list(map(self._serve, clients))
-    waiting = collections.deque(range(len(traces)))
-    answers: dict[int, Any] = {}
-    while answers or waiting:
-      while waiting and len(answers) < rows:
-        answers[waiting.popleft()] = None
-      queries = {}
-      for number, answer in answers.items():
-        try:
-          queries[number] = traces[number].send(answer)
-        except StopIteration as ended:
-          yield number, ended.value
+
+    def answer(queries: dict[int, Any]) -> dict[int, _Choices]:
       for_words = {n: x for n, x in queries.items() if isinstance(x, _WordQuery)}
       for_cells = {n: x for n, x in queries.items() if isinstance(x, _CellQuery)}
-      answers = self._choose_words(for_words, rows) | self._choose_codes(for_cells, cells)
+      return self._choose_words(for_words, rows) | self._choose_codes(for_cells, cells)
+
+    return rounds.run_in_rounds(list(map(self._serve, clients)), rows, answer)
 
   def _serve(self, client: Client[_Result]) -> _Queries[_Result]:
     """Turns a client's requests into queries, and returns its result."""
@@ -169,7 +160,8 @@ class LocalSampler:
   ) -> _Queries[_Choices]:
     """Returns each cell's new code with its log probability, and asks only for those not known."""
     row_ends = ((x == BLANK).tobytes() for x in (latest, canvas))
-    neighbours = np.append(latest, NO_CODE)[_neighbour_indices(*row_ends, self._config.window)]
+    near = rounds.neighbour_indices(*row_ends, self._config.window)
+    neighbours = np.append(latest, NO_CODE)[near]
     cells = np.column_stack([canvas, neighbours]).astype(np.int32)
     known, choices = memory.pop(words, (cells[:0], np.zeros(0)))
     if known.shape == cells.shape:
@@ -216,37 +208,3 @@ class LocalSampler:
       choices = np.concatenate([np.asarray(each) for each in passes], axis=1)
       answers.update(zip(group, np.split(choices, ends, axis=1), strict=False))
     return answers
-
-
-@functools.lru_cache(maxsize=32)
-def _jit_pass(skeleton: Skeleton, dtype: np.dtype, function: Callable[..., Any]) -> Any:
-  """Returns a function of `local_passes`, jitted, that takes the weights in place of the model."""
-
-  def on_weights(weights: Sequence[jax.Array], *arguments: Any) -> Any:
-    transformer = skeleton.with_weights(weights)
-    with hardware.exact_products(dtype):
-      return function(transformer, transformer.config, *arguments)
-
-  profile = hardware.current_profile()
-  options = {**profile.compiler_options, **profile.tiny_decoding_options}
-  return jax.jit(on_weights, compiler_options=options)
-
-
-@functools.lru_cache(maxsize=64)
-def _neighbour_indices(frame: bytes, canvas: bytes, window: int) -> Int[np.ndarray, "N W"]:
-  """Returns where each cell of a canvas has its neighbours in a frame, or -1 if it lacks one.
-
-  Each of the two is given as a byte for each code, which is 1 where the code ends a row.
-  """
-  frame_cells, canvas_cells = _rows_and_columns(frame), _rows_and_columns(canvas)
-  side = 2 * window + 1
-  grid = np.full(np.concatenate([frame_cells, canvas_cells], axis=1).max(axis=1) + side, -1)
-  grid[tuple(frame_cells + window)] = np.arange(len(frame))
-  offsets = np.stack(np.divmod(np.arange(side**2), side))
-  return grid[tuple(canvas_cells[:, :, None] + offsets[:, None])]
-
-
-def _rows_and_columns(row_ends: bytes) -> Int[np.ndarray, "2 N"]:
-  is_end = np.frombuffer(row_ends, bool)
-  rows = np.cumsum(is_end) - is_end
-  return np.stack([rows, np.arange(len(rows)) - np.searchsorted(rows, rows)])

@@ -12,6 +12,8 @@ import PIL.Image
 from mvot_jax.episode import Episode, Image, Part, Text, last_image
 from mvot_jax.model import hardware, sharding
 from mvot_jax.model.canvas_config import LocalConfig
+from mvot_jax.model.centred_config import CentredConfig
+from mvot_jax.sampling.centred_sampler import CentredSampler
 from mvot_jax.sampling.clients import Client
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.decode_loop import ShardedWeights
@@ -27,6 +29,10 @@ from mvot_jax.sequences.prompts import ImageLike, encode_image
 from mvot_jax.tokenizers.vocabulary import Grammar, make_grammar
 
 _SHORT_CACHE = 256
+_LOCAL_SAMPLERS: dict[type, type[LocalSampler | CentredSampler]] = {
+  LocalConfig: LocalSampler,
+  CentredConfig: CentredSampler,
+}
 _PACKED_CACHE_STEP = 512
 
 EditFrame = Callable[[Sequence[Step]], ImageLike | Step | None]  # An array of two axes is codes.
@@ -116,9 +122,9 @@ def run_all(
 ) -> Iterator[tuple[int, Trace]]:
   """Runs rollouts in batches, and yields each one's index and trace as soon as it ends."""
   processor = rollouts[0].processor
-  if can_sample_locally(model, processor, [x.episode for x in rollouts], config):
+  if local := local_sampler_class(model, processor, [x.episode for x in rollouts], config):
     grammar = build_grammar(processor, rollouts)
-    sampler = LocalSampler(model, grammar, is_alone=len(rollouts) == 1)
+    sampler = local(model, grammar, is_alone=len(rollouts) == 1)
     yield from sampler.run([rollout.run(grammar) for rollout in rollouts])
     return
   lengths = _cache_lengths(rollouts, build_grammar(processor, rollouts))
@@ -155,14 +161,14 @@ def new_transitions(processor: Processor, config: DecodeConfig) -> Transitions |
   return Transitions() if drafts_frames else None
 
 
-def can_sample_locally(
+def local_sampler_class(
   model: ShardedWeights, processor: Processor, episodes: Sequence[Episode], config: DecodeConfig
-) -> bool:
-  """Returns whether a `LocalSampler` serves: it is greedy, and reads no latent vectors."""
-  if not isinstance(model.config, LocalConfig) or not processor.method.is_built_in:
-    return False
-  has_latents = any(map(latent_vectors, episodes))
-  return config.decoding == "draft" and not (config.sampling() or has_latents)
+) -> type[LocalSampler | CentredSampler] | None:
+  """Returns the faster sampler of a local rule, if one serves. It is greedy, with no latents."""
+  local = _LOCAL_SAMPLERS.get(type(model.config))
+  if not (local and processor.method.is_built_in and config.decoding == "draft"):
+    return None
+  return None if config.sampling() or any(map(latent_vectors, episodes)) else local
 
 
 def build_grammar(processor: Processor, rollouts: Sequence[Rollout] = ()) -> Grammar:

@@ -13,7 +13,6 @@ from mvot_jax.model.network import Network
 from mvot_jax.sampling import decode_loop, rollout
 from mvot_jax.sampling.clients import Client
 from mvot_jax.sampling.config import DecodeConfig, check_samples
-from mvot_jax.sampling.local_sampler import LocalSampler
 from mvot_jax.sampling.node import Node
 from mvot_jax.sampling.parts import PartSampler, as_given, is_cut_off, next_wanted
 from mvot_jax.sampling.sampler import CacheStats, Sampler
@@ -307,8 +306,8 @@ class Session:
     shared = self._processor, self._grammar, self._transitions
     clients = [client(item, PartSampler(*shared, refine=config.refine)) for item in items]
     episodes = [node.episode for node in nodes]
-    if rollout.can_sample_locally(self._weights, self._processor, episodes, config):
-      results = dict(LocalSampler(self._weights, self._grammar, self._rows == 1).run(clients))
+    if local := rollout.local_sampler_class(self._weights, self._processor, episodes, config):
+      results = dict(local(self._weights, self._grammar, self._rows == 1).run(clients))
     else:
       sampler, self._sampler = self._sampler or self._new_sampler(), None
       sampler.configure(config)

@@ -10,6 +10,7 @@ from mvot_jax.environments import grid
 from mvot_jax.io import plugins
 from mvot_jax.model import quantization, sharding
 from mvot_jax.model.canvas_config import BoxConfig, LocalConfig
+from mvot_jax.model.centred_config import CentredConfig
 from mvot_jax.model.config import CoupledConfig, GridConfig, TransformerConfig
 from mvot_jax.model.lora import LoraConfig
 from mvot_jax.options import Options, option, section
@@ -17,6 +18,7 @@ from mvot_jax.sequences import contexts, methods
 from mvot_jax.tokenizers.vocabulary import SEQUENTIAL, Vocabulary, image_format_named
 from mvot_jax.training.loss import LossConfig
 
+CANVAS_PRIORS = ("boxes", "centred")  # These flags need a window, and drawing in parallel.
 _LOCAL_POSITIONS = 2**14  # Room for three frames of the largest grid.
 _LOSSY_CODES = range(8, 2049)
 # A run may resume with other values of these.
@@ -90,6 +92,7 @@ class NewModelConfig(Options):
     False, "With a window: the nth action and the nth step of the trace share a position."
   )
   boxes: bool = option(False, "For Sudoku: place a cell by its row, its column and its box.")
+  centred: bool = option(False, "For Sokoban: words see the frame from the agent's cell.")
 
   def __post_init__(self) -> None:
     super().__post_init__()
@@ -97,12 +100,21 @@ class NewModelConfig(Options):
       raise ValueError("a window needs end_rows")
     if self.coupled_steps and not self.window:
       raise ValueError("coupled_steps needs a window, such as --window=1")
+    if self.boxes and self.centred:
+      raise ValueError("boxes and centred do not go together")
     self.transformer(Vocabulary.small(1, 1))  # This raises if the sizes do not fit together.
 
   def transformer(
-    self, vocabulary: Vocabulary, step_tokens: Sequence[int] = (), has_canvas: bool = False
+    self,
+    vocabulary: Vocabulary,
+    step_tokens: Sequence[int] = (),
+    has_canvas: bool = False,
+    agent_codes: Sequence[int] = (),
   ) -> TransformerConfig:
-    """Returns the transformer's config. `step_tokens` are for coupled steps."""
+    """Returns the transformer's config.
+
+    `step_tokens` are for coupled steps, and `agent_codes` for a centred model.
+    """
     plain = TransformerConfig(
       vocab_size=vocabulary.size,
       hidden_size=self.width,
@@ -118,8 +130,10 @@ class NewModelConfig(Options):
     sizes = {**dataclasses.asdict(plain), "window": self.window, **tokens}
     if has_canvas:
       sizes["max_position_embeddings"] = self.positions or _LOCAL_POSITIONS
-      kind = BoxConfig if self.boxes else LocalConfig
-      return kind(**sizes, end_image=vocabulary.end_image, sep=vocabulary.sep)
+      sizes |= {"end_image": vocabulary.end_image, "sep": vocabulary.sep}
+      if self.centred:
+        return CentredConfig(**sizes, agent_codes=tuple(agent_codes))
+      return BoxConfig(**sizes) if self.boxes else LocalConfig(**sizes)
     if self.coupled_steps:
       return CoupledConfig(**sizes, step_tokens=tuple(step_tokens))
     return GridConfig(**sizes)
@@ -273,8 +287,9 @@ class TrainConfig(Options):
       raise ValueError("a window needs end_rows, and no lossy_codes")
     if self.reasoning.has_canvas and self.new_model.coupled_steps:
       raise ValueError("coupled_steps is for a model that draws code by code")
-    if self.new_model.boxes and not (self.reasoning.has_canvas and self.new_model.window):
-      raise ValueError("boxes needs a window and --draw=parallel; or else give --noboxes")
+    for flag in CANVAS_PRIORS:
+      if getattr(self.new_model, flag) and not (self.reasoning.has_canvas and self.new_model.window):
+        raise ValueError(f"{flag} needs a window and --draw=parallel; or else give --no{flag}")
     if self.optimization.optimizer == "muon" and (self.loop.remat or not self.tuning.full_finetune):
       raise ValueError("remat and adapters need --optimizer=adamw or adam")
 

@@ -8,6 +8,8 @@ import string
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from mvot_jax.api import Model, check_context
 from mvot_jax.backbones.causal_lm import CausalLM
 from mvot_jax.backbones.scratch_weights import first_weights
@@ -20,6 +22,7 @@ from mvot_jax.episode import Episode, Frame, Size, words_of
 from mvot_jax.model.canvas_config import BOX
 from mvot_jax.model.network import Network
 from mvot_jax.options import flag_names
+from mvot_jax.sampling import checks
 from mvot_jax.sequences import contexts, methods
 from mvot_jax.sequences.contexts import ContextPolicy
 from mvot_jax.sequences.methods import Method
@@ -75,7 +78,7 @@ def new_model(
     settings: These flags of `mvot train`: `width`, `layers`, `heads`, `seed`, `number_steps`,
       `max_codes`, `lossy_codes`, `largest_size`, `end_rows`, `window`, `positions`,
       `picture_side`, `aimed_heads`, `codebook_embeddings`, `coordinate_tokens`,
-      `coupled_steps` and `boxes`.
+      `coupled_steps`, `boxes` and `centred`.
   """
   problems = list(problems)
   if not problems:
@@ -121,16 +124,18 @@ def for_source(source: Source, config: TrainConfig, own: Replacements = Replacem
     draw=config.reasoning.draw,
   ).with_tasks(list(tasks.values()))
   step_tokens = _find_step_tokens(tasks.values(), text) if options.coupled_steps else ()
-  sizes = options.transformer(vocabulary, step_tokens, config.reasoning.has_canvas)
+  agent_codes = _find_agent_codes(tasks.values(), images) if options.centred else ()
+  sizes = options.transformer(vocabulary, step_tokens, config.reasoning.has_canvas, agent_codes)
   episode = samples[0].typical_episode(method)
   weights = first_weights(sizes, processor, config.seed, episode, options)
   priors = _with_priors(
     (),
-    aimed_heads=options.aimed_heads,
+    aimed_heads=options.aimed_heads and not options.centred,
     codebook_embeddings=options.codebook_embeddings,
     coordinate_tokens=options.coordinate_tokens,
     coupled_steps=options.coupled_steps,
     boxes=options.boxes,
+    centred=options.centred,
     window=bool(options.window),
     end_rows=images.padding.end_rows,
     number_steps=processor.task.numbered,
@@ -236,6 +241,17 @@ def _find_step_tokens(tasks: Iterable[Task], text: TextTokenizer) -> list[int]:
       raise ValueError("coupled_steps is for lists of set actions, each worded as one sentence")
     tokens.update(*actions, text.encode(task.wording.before_picture)[:1])
   return sorted(tokens)
+
+
+def _find_agent_codes(tasks: Iterable[Task], images: FrameCodec) -> list[int]:
+  """Returns the codes whose cells show the agent, from which a centred model sees a frame."""
+  codes = set[int]()
+  for task in tasks:
+    found = np.flatnonzero(checks.codes_with_agent(task, images.quantizer)).tolist()
+    if task.lists_actions or not found:
+      raise ValueError(f"centred is for sokoban-plan with a code for each cell, not for {task.name}")
+    codes.update(found)
+  return sorted(codes)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,171 @@
+"""Trains a centred Sokoban planner on many more states than `mvot train` reads in the same time.
+
+python experiments/train_sokoban.py --levels=boxoban/unfiltered/train --out=runs/sokoban
+
+It goes by the model's own fast passes, in which a state costs one token and not two whole frames.
+With `--model` and `--search`, it goes on from a model, on the plans that its own search finds.
+"""
+
+import dataclasses
+import inspect
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import tqdm
+from absl import app, flags
+from etils import epath
+
+import mvot_jax
+from mvot_jax.api import Model
+from mvot_jax.checkpoints import store
+from mvot_jax.checkpoints.data_record import LISTED, DataRecord, DataSource, Hashes
+from mvot_jax.environments.formats import sokoban_levels
+from mvot_jax.environments.formats.split_files import OTHER
+from mvot_jax.environments.sokoban import art, solver
+from mvot_jax.environments.sokoban.rules import SIZE, Level
+from mvot_jax.environments.sokoban.task import TASK
+from mvot_jax.experiments import sokoban_examples
+from mvot_jax.experiments.sokoban_examples import Plan, States, Taught, Teacher
+from mvot_jax.model import hardware
+from mvot_jax.model.centred_config import CentredConfig
+from mvot_jax.sampling import centred_passes
+from mvot_jax.training.config import OptimizerConfig
+from mvot_jax.training.stepper import make_optimizer
+
+_MOVES, _STOPS, _CELLS = 512, 8, 128  # The rows of each kind in a step.
+_LOG_EVERY = 250
+
+
+def untrained_model(**settings: Any) -> Model:
+  """Returns a new centred model for Sokoban."""
+  sizes = {name: TASK.defaults.flags[name] for name in ("width", "layers", "window", "centred")}
+  problems = mvot_jax.draw_problems(TASK, 4)
+  return mvot_jax.new_model(
+    problems, context="recent", draw="parallel", number_steps=False, **sizes | settings
+  )
+
+
+def solver_plans(levels: Sequence[Level]) -> Iterator[Plan]:
+  """Yields the solver's plan for each level that it solves."""
+  for level in tqdm.tqdm(levels, "solving", disable=None):
+    if plan := solver.solve(level).plan:
+      yield level, plan
+
+
+def own_plans(model: Model, levels: Sequence[Level], budget: int) -> Iterator[Plan]:
+  """Yields the plan that the model's search finds for each level, if it works in the simulator."""
+  for level in tqdm.tqdm(levels, "searching", disable=None):
+    trace = mvot_jax.search(model, art.render(level), budget)
+    if trace.plan and not trace.doubts:
+      yield level, trace.plan
+
+
+def train(model: Model, states: States, steps: int, rate: float, seed: int = 0) -> Model:
+  """Returns the model after so many steps on these states, with Muon's peak at this rate."""
+  rng, network = np.random.default_rng(seed), model.network
+  teacher = Teacher(model, rng)
+  rates = OptimizerConfig(learning_rate=rate, embedding_rate=rate / 2, norm_rate=rate)
+  optimizer = make_optimizer(rates, steps)
+
+  def loss(params: Any, moves: Taught, stops: Taught, cells: Taught) -> tuple[jax.Array, Any]:
+    transformer = network.with_params(params).transformer()
+    config = transformer.config
+    frame = centred_passes.make_tables(transformer, config, teacher.frame_cells)
+    window = centred_passes.make_tables(transformer, config, teacher.window_cells)
+
+    def cross_entropy(tables: Any, taught: Taught) -> jax.Array:
+      logits = centred_passes.reply_logits(transformer, config, tables, taught.replies)
+      losses = optax.softmax_cross_entropy_with_integer_labels(logits, taught.targets.clip(0))
+      return jnp.mean(losses, where=taught.targets >= 0)
+
+    terms = {
+      "moves": cross_entropy(frame, moves),
+      "stops": cross_entropy(frame, stops),
+      "cells": cross_entropy(window, cells),
+    }
+    total = terms["moves"] + 0.1 * terms["stops"] + 0.5 * terms["cells"]
+    return total, terms | {"loss": total}
+
+  def update(params: Any, state: Any, *batch: Taught) -> tuple[Any, Any, Any]:
+    gradient, terms = jax.grad(loss, has_aux=True)(params, *batch)
+    updates, state = optimizer.update(gradient, state, params)
+    return optax.apply_updates(params, updates), state, terms
+
+  step = jax.jit(update, compiler_options=dict(hardware.current_profile().compiler_options))
+  params, state = network.params, optimizer.init(network.params)
+  history, recent = list(model.history), []
+  for number in range(1, steps + 1):
+    moves = teacher.moves(states, rng.integers(len(states.boards), size=_MOVES))
+    batch = moves, teacher.stops(states, _STOPS), teacher.cells(_CELLS)
+    params, state, terms = step(params, state, *batch)
+    recent.append(jax.device_get(terms))
+    if number % _LOG_EVERY == 0 or number == steps:
+      means = {name: float(np.mean([each[name] for each in recent])) for name in terms}
+      print(f"step {number}:", *(f"{name} {x:.4f}" for name, x in means.items()), flush=True)
+      history.append({"step": number, **means})
+      recent.clear()
+  return dataclasses.replace(model, network=network.with_params(params), history=history)
+
+
+def read_training_levels(path: str, generated: int, seed: int) -> list[Level]:
+  """Returns the levels of 10 x 10 cells at a path, and then so many of our own train split."""
+  levels = []
+  if path:
+    splits = sokoban_levels.find(epath.Path(path).expanduser())
+    found = splits.get("train") or splits.get(OTHER, [])
+    levels = [x for file in found for x in sokoban_levels.read_levels(file) if x.size == SIZE]
+    if not levels:
+      raise ValueError(f"{path}: holds no training levels of at most {SIZE} x {SIZE} cells")
+  problems = mvot_jax.draw_problems(TASK, generated, seed=seed)
+  return levels + [TASK.first_state(problem) for problem in problems]
+
+
+def with_record(model: Model, levels: Sequence[Level], name: str) -> Model:
+  """Returns the model with these levels among those that an evaluation knows it to have met."""
+  source = DataSource(task=TASK.name, kind=LISTED, name=name, rows=len(levels))
+  record = DataRecord((source,), Hashes.from_keys(TASK.name, map(Level.map_key, levels)))
+  return dataclasses.replace(model, data_record=(model.data_record or DataRecord()) | record)
+
+
+def run(
+  out: str, levels: str, generated: int, model: str, search: int, steps: int, rate: float, seed: int
+) -> None:
+  """Trains a planner, and saves it. The arguments are the flags."""
+  planner = mvot_jax.load(model) if model else untrained_model(seed=seed)
+  if planner.task != TASK.name or not isinstance(planner.network.config, CentredConfig):
+    raise ValueError(f"{model} is no centred model for {TASK.name}")
+  store.check_free(planner, epath.Path(out).expanduser())
+  chosen = read_training_levels(levels, generated, seed)
+  plans = list(own_plans(planner, chosen, search) if search else solver_plans(chosen))
+  if not plans:
+    raise ValueError("no level was solved, so there is nothing to train on")
+  states = sokoban_examples.states_along(plans)
+  print(f"{len(plans):,} of {len(chosen):,} levels were solved: {len(states.boards):,} states.")
+  trained = train(planner, states, steps, rate, seed)
+  name = "its own search's plans" if search else "a solver's plans"
+  with_record(trained, [level for level, _ in plans], name).save(out)
+  print(f"Saved the model in {out}.")
+
+
+def main(_: Sequence[str]) -> None:
+  try:
+    run(**{name: flags.FLAGS[name].value for name in inspect.signature(run).parameters})
+  except (ValueError, OSError) as error:
+    sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+  flags.DEFINE_string("out", None, "The folder for the model.", required=True)
+  flags.DEFINE_string("levels", "", "A file of levels to train on, or a folder of such files.")
+  flags.DEFINE_integer("generated", 2000, "Levels of our own beside those.", lower_bound=0)
+  flags.DEFINE_string("model", "", "The model to go on from. By default, a new one.")
+  flags.DEFINE_integer("search", 0, "Take its own plans, within so many frames.", lower_bound=0)
+  flags.DEFINE_integer("steps", 6000, "Optimizer steps, each on 512 states.", lower_bound=1)
+  flags.DEFINE_float("rate", 6e-3, "Muon's peak learning rate.", lower_bound=0)
+  flags.DEFINE_integer("seed", 0, "The random seed.", lower_bound=0)
+  app.run(main)
