@@ -2,9 +2,10 @@
 
   python benchmarks/lora_against_peft.py HuggingFaceTB/SmolLM2-135M-Instruct
 
-Both take turns on the first batches of `mvot train --task=frozenlake`, in float32. The peer gets
-each row unpadded, SDPA's causal kernel, and the logits of text only where text is the target. Its
-loss must equal ours. Only the gradient is timed, after one untimed pass over every batch.
+Both take turns on the first batches of `mvot train --task=frozenlake`, in float32, and also with
+bfloat16 products if the CPU has units for them. The peer gets each row unpadded, SDPA's causal
+kernel, and the logits of text only where text is the target. All losses must agree. Only the
+gradient is timed, after one untimed pass over every batch.
 """
 
 import sys
@@ -24,9 +25,10 @@ from mvot_jax.model import hardware
 from mvot_jax.training import runs
 
 BATCHES = 4
+TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
 
 
-def our_gradient(model: mvot_jax.Model):
+def our_gradient(model: mvot_jax.Model, precision: str):
   """Returns a function from a batch to its cross-entropy, which also computes the gradient."""
   loss = mvot_jax.mvot_loss(model, discrepancy_weight=0.0)
 
@@ -35,14 +37,15 @@ def our_gradient(model: mvot_jax.Model):
     return total / count
 
   options = dict(hardware.current_profile().compiler_options)
-  step = jax.jit(jax.value_and_grad(mean), compiler_options=options)
+  gradient = jax.default_matmul_precision(precision)(jax.value_and_grad(mean))
+  step = jax.jit(gradient, compiler_options=options)
   return lambda batch: float(jax.block_until_ready(step(model.params, model, batch))[0])
 
 
-def peers_gradient(name: str, model: mvot_jax.Model):
-  """Returns the same function in PyTorch, with our model's new rows."""
+def peers_gradient(name: str, model: mvot_jax.Model, precision: str):
+  """Returns the same function in PyTorch, with our model's new rows and a base in that type."""
   adapter, vocabulary = model.network.adapter, model.processor.vocabulary
-  base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+  base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=precision)
   settings = {"r": adapter.rank, "lora_alpha": adapter.alpha, "target_modules": adapter.targets}
   peft.get_peft_model(base, peft.LoraConfig(**settings))
   embeddings, head = (
@@ -53,7 +56,8 @@ def peers_gradient(name: str, model: mvot_jax.Model):
 
   def row_loss(ids, targets, weights):
     old = base.model.embed_tokens(ids.clamp(max=first_new - 1))
-    inputs = old.where(ids[:, None] < first_new, embeddings[(ids - first_new).clamp(min=0)])
+    new = embeddings[(ids - first_new).clamp(min=0)].to(old.dtype)
+    inputs = old.where(ids[:, None] < first_new, new)
     states = base.model(inputs_embeds=inputs[None], use_cache=False).last_hidden_state[0]
     states = states[-len(targets) :]
     is_code = vocabulary.is_code(targets)
@@ -71,7 +75,8 @@ def peers_gradient(name: str, model: mvot_jax.Model):
     for row, ((trunk,), (leaf,)) in enumerate(zip(batch.forks, batch.leaf_lengths, strict=True)):
       ids = np.r_[batch.tokens[row, :trunk], batch.tokens[row, batch.shape.context :][:leaf]]
       labels = batch.targets[row, :leaf].astype(int), batch.weights[row, :leaf]
-      loss = row_loss(*map(torch.tensor, (ids, *labels))) / float(batch.weights.sum())
+      with torch.autocast("cpu", enabled=precision == "bfloat16"):
+        loss = row_loss(*map(torch.tensor, (ids, *labels))) / float(batch.weights.sum())
       loss.backward()
       total += loss.item()
     return total
@@ -87,18 +92,24 @@ def main(name: str) -> None:
   model = model.with_remat().with_mesh(setup.config.mesh_spec)
   source = Batches(setup.source, model.processor, setup.config.rows, 0, saves_tokens=True)
   batches = [source[index] for index in range(BATCHES)]
-  contenders = {"mvot-jax": our_gradient(model), "PEFT": peers_gradient(name, model)}
+  contenders = {}
+  for precision in ["float32", "bfloat16"][: 1 + hardware.cpu_has_bfloat16_units()]:
+    contenders["mvot-jax", precision] = our_gradient(model, precision)
+    contenders["PEFT", precision] = peers_gradient(name, model, precision)
   seconds = dict.fromkeys(contenders, 0.0)
   for batch in batches:
-    np.testing.assert_allclose(*(gradient(batch) for gradient in contenders.values()), rtol=1e-4)
+    losses = {contender: gradient(batch) for contender, gradient in contenders.items()}
     for contender, gradient in contenders.items():
+      tolerance = TOLERANCES[contender[1]]
+      np.testing.assert_allclose(losses[contender], losses["PEFT", "float32"], rtol=tolerance)
       start = time.perf_counter()
       gradient(batch)
       seconds[contender] += time.perf_counter() - start
   tokens = sum(int(batch.forks.sum() + batch.leaf_lengths.sum()) for batch in batches)
-  for contender, taken in seconds.items():
-    print(f"{contender}: {taken:.1f} s, {tokens / taken:.0f} tokens a second")
-  print(f"We are {seconds['PEFT'] / seconds['mvot-jax']:.2f} times as fast, on {tokens:,} tokens.")
+  for (library, precision), taken in seconds.items():
+    print(f"{library} in {precision}: {taken:.1f} s, {tokens / taken:.0f} tokens a second")
+  ours, peers = (min(x for key, x in seconds.items() if key[0] == n) for n in ("mvot-jax", "PEFT"))
+  print(f"At the best of each, we are {peers / ours:.2f} times as fast, on {tokens:,} tokens.")
 
 
 if __name__ == "__main__":

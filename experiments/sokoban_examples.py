@@ -70,7 +70,8 @@ class Teacher:
     window_cells: Those of a window, for the tables of the canvas.
   """
 
-  def __init__(self, model: Model, rng: np.random.Generator):
+  def __init__(self, model: Model, rng: np.random.Generator, boards: int = _SCATTERED_BOARDS):
+    """Makes a teacher that draws its cells from so many random `boards`."""
     processor, config = model.processor, model.network.config
     assert isinstance(config, CentredConfig)
     self._config, self._rng = config, rng
@@ -93,7 +94,7 @@ class Teacher:
     steps = [prompt.then(Text(text), frame) for text in texts[:NO_MOVE]]
     self._words_after = np.array([words_in(episode) for episode in (*steps, prompt)])
     self._one_word = np.eye(config.vocab_size, dtype=int)
-    self._scattered = _scatter(rng, _SCATTERED_BOARDS)
+    self._scattered = _scatter(rng, boards)
 
   def moves(self, states: States, rows: Int[np.ndarray, " B"]) -> Taught:
     """Returns the first word after some states: a move of the plan, or the answer."""
@@ -120,7 +121,7 @@ class Teacher:
     Half of them lie in the move's line, a third near the keeper, and the rest anywhere.
     """
     config, rng, rows = self._config, self._rng, np.arange(count)
-    chosen = rng.integers(_SCATTERED_BOARDS, size=count)
+    chosen = rng.integers(len(self._scattered[0]), size=count)
     before, moves, after = (x[chosen] for x in self._scattered)
     in_line = _STEPS[moves] * rng.choice([-1, 0, 0, 1, 1, 2, 2, 2, 3], size=(count, 1))
     near, anywhere = rng.integers(-2, 3, (count, 2)), rng.integers(-SIZE, SIZE, (count, 2))

@@ -77,7 +77,9 @@ def holds_dataset(folder: epath.Path) -> bool:
 def has_splits(folder: epath.Path, rules: SplitRules = SplitRules.DISJOINT) -> bool:
   """Returns whether a folder is one of our datasets, or has a train file."""
   is_ours = _dataset_folder(folder) or _tfds_folder(folder, None)
-  return bool(is_ours) or "train" in (_jsonl_files(folder, None, rules) or sokoban_levels.find(folder))
+  return bool(is_ours) or "train" in (
+    _jsonl_files(folder, None, rules) or sokoban_levels.find(folder)
+  )
 
 
 def read_problems(

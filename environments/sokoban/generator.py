@@ -16,7 +16,9 @@ def random_level(rng: np.random.Generator) -> Level:
   while True:
     floor = _dig_room(rng)
     cells = list(each_cell(floor))
-    keeper, *targets = (cells[x] for x in rng.permutation(len(cells))[: 1 + grid.pick(rng, _CRATES)])
+    keeper, *targets = (
+      cells[x] for x in rng.permutation(len(cells))[: 1 + grid.pick(rng, _CRATES)]
+    )
     level = Level(SIZE, floor, sum(targets), sum(targets), keeper)
     visited = [level := _pull(rng, level) for _ in range(_RUNS_FOR_A_CRATE * len(targets))]
     if fresh := [x for x in visited if not x.crates & x.targets]:

@@ -288,7 +288,9 @@ class TrainConfig(Options):
     if self.reasoning.has_canvas and self.new_model.coupled_steps:
       raise ValueError("coupled_steps is for a model that draws code by code")
     for flag in CANVAS_PRIORS:
-      if getattr(self.new_model, flag) and not (self.reasoning.has_canvas and self.new_model.window):
+      if getattr(self.new_model, flag) and not (
+        self.reasoning.has_canvas and self.new_model.window
+      ):
         raise ValueError(f"{flag} needs a window and --draw=parallel; or else give --no{flag}")
     if self.optimization.optimizer == "muon" and (self.loop.remat or not self.tuning.full_finetune):
       raise ValueError("remat and adapters need --optimizer=adamw or adam")

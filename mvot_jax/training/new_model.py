@@ -249,7 +249,9 @@ def _find_agent_codes(tasks: Iterable[Task], images: FrameCodec) -> list[int]:
   for task in tasks:
     found = np.flatnonzero(checks.codes_with_agent(task, images.quantizer)).tolist()
     if task.lists_actions or not found:
-      raise ValueError(f"centred is for sokoban-plan with a code for each cell, not for {task.name}")
+      raise ValueError(
+        f"centred is for sokoban-plan with a code for each cell, not for {task.name}"
+      )
     codes.update(found)
   return sorted(codes)
 

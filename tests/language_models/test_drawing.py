@@ -8,11 +8,12 @@ import numpy as np
 import optax
 import pytest
 import torch
+from jax.flatten_util import ravel_pytree
 
 import mvot_jax
 from mvot_jax.data.batches import Batches, RowSettings
 from mvot_jax.data.problems import listed_source
-from mvot_jax.model import hardware
+from mvot_jax.model import hardware, ops
 from mvot_jax.sampling import decode_loop, kv_cache
 from mvot_jax.sampling.config import DecodeConfig
 
@@ -189,3 +190,12 @@ def test_grpo_scores_the_tokens_that_it_sampled(drawing_llama, small_lakes):
 
   trainer = mvot_jax.GRPOTrainer(drawing_llama, reward, samples=2, kl=0.1, rollout_parts=1)
   assert trainer.step(small_lakes[:1])["ratio"] == pytest.approx(1, abs=1e-3)
+
+
+def test_rounded_products_give_nearly_the_exact_gradient(drawing_llama, small_lakes, monkeypatch):
+  monkeypatch.setattr(ops, "_ROUNDED_SIDE", 8)  # Then the new head's rows are rounded too.
+  batch = drawing_llama.pack([drawing_llama.episode(lake) for lake in small_lakes[:2]])
+  exact, _ = ravel_pytree(loss_and_gradient(drawing_llama, batch)[1])
+  with jax.default_matmul_precision("bfloat16"):
+    rounded, _ = ravel_pytree(loss_and_gradient(drawing_llama, batch)[1])
+  assert 1e-4 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.05
