@@ -3,9 +3,9 @@
   git worktree add ../baseline 45ada2c
   python benchmarks/tree_of_nodes.py ../baseline
 
-The tree grows as in a best-first search: one node at a time gets a child for each of four moves. The
-model is `frozenlake-small`, whose instruction is repeated to make the prompt long. It has never met
-such a prompt, so any answer that it gives is dropped. Each checkout runs in a process of its own.
+The tree grows as in a best-first search: one node at a time gets a child for each of four moves.
+The model is `frozenlake-small`, whose instruction is repeated to make the prompt long. It has never
+met such a prompt, so any answer that it gives is dropped. Each checkout has a process of its own.
 """
 
 import dataclasses

@@ -16,7 +16,8 @@ def assert_tree_matches_sequences(model, problems):
     for leaf in (branch.words, branch.frame)
     if leaf.tokens
   ]
-  plain = np.asarray(model.logits([ids + [0] * (100 - len(ids)) for ids, _ in paths]))
+  length = max(100, *(len(ids) for ids, _ in paths))
+  plain = np.asarray(model.logits([ids + [0] * (length - len(ids)) for ids, _ in paths]))
   wanted = [
     x[: len(ids)][-len(w) :][np.array(w) > 0] for x, (ids, w) in zip(plain, paths, strict=True)
   ]

@@ -89,7 +89,7 @@ class SokobanTask(PuzzleTask):
     return self.max_actions
 
   def true_episode(self, problem: Problem) -> Episode:
-    """Returns the true trace, in which a blocked move is given, so that only its frame is taught."""
+    """Returns the true trace, in which a blocked move is given: only its frame is taught."""
     assert isinstance(problem, PuzzleProblem)
     true, states = super().true_episode(problem), problem.states
     trace = list(true.trace)

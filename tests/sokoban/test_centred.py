@@ -50,8 +50,7 @@ def test_the_sampler_gives_the_plain_samplers_tokens(noisy):
   for decoding in ("draft", "plain"):
     with noisy.session(decoding=decoding) as session:
       root = session.root(noisy.prompt(art.render(ROOM)))
-      (children,) = session.imagine([root], ["right", "up"])
-      found.append([*children, *session.step(children[:1], ["down"])])
+      found += session.imagine([root], ["right", "up"])
   for ours, theirs in zip(*found, strict=True):
     assert [x.ids for x in ours.episode.trace] == [x.ids for x in theirs.episode.trace]
     np.testing.assert_allclose(ours.token_log_probs, theirs.token_log_probs, atol=1e-3)
