@@ -1,13 +1,13 @@
 """Trains a centred Sokoban planner on many more states than `mvot train` reads in the same time.
 
-python experiments/train_sokoban.py --levels=boxoban/unfiltered/train --out=runs/sokoban
+python experiments/train_sokoban.py --levels=boxoban-levels/unfiltered/train --out=runs/sokoban
 
 It goes by the model's own fast passes, in which a state costs one token and not two whole frames.
 With `--model` and `--search`, it goes on from a model, on the plans that its own search finds.
 """
 
 import dataclasses
-import inspect
+import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,7 +22,6 @@ from etils import epath
 
 import mvot_jax
 from mvot_jax.api import Model
-from mvot_jax.checkpoints import store
 from mvot_jax.checkpoints.data_record import LISTED, DataRecord, DataSource, Hashes
 from mvot_jax.environments.formats import sokoban_levels
 from mvot_jax.environments.formats.split_files import OTHER
@@ -39,6 +38,21 @@ from mvot_jax.training.stepper import make_optimizer
 
 _MOVES, _STOPS, _CELLS = 512, 8, 128  # The rows of each kind in a step.
 _LOG_EVERY = 250
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job:
+  """The script's flags, which `--help` explains."""
+
+  out: str = ""
+  levels: str = ""
+  count: int = 20_000
+  generated: int = 2000
+  model: str = ""
+  search: int = 0
+  steps: int = 6000
+  rate: float = 6e-3
+  seed: int = 0
 
 
 def untrained_model(**settings: Any) -> Model:
@@ -109,19 +123,20 @@ def train(model: Model, states: States, steps: int, rate: float, seed: int = 0) 
       print(f"step {number}:", *(f"{name} {x:.4f}" for name, x in means.items()), flush=True)
       history.append({"step": number, **means})
       recent.clear()
-  return dataclasses.replace(model, network=network.with_params(params), history=history)
+  return dataclasses.replace(model.with_params(params), history=history)
 
 
-def read_training_levels(path: str, generated: int, seed: int) -> list[Level]:
-  """Returns the levels of 10 x 10 cells at a path, and then so many of our own train split."""
+def read_training_levels(job: Job) -> list[Level]:
+  """Returns the job's levels of 10 x 10 cells, and then those that it asks to have generated."""
   levels = []
-  if path:
-    splits = sokoban_levels.find(epath.Path(path).expanduser())
+  if job.levels:
+    splits = sokoban_levels.find(epath.Path(job.levels).expanduser())
     found = splits.get("train") or splits.get(OTHER, [])
-    levels = [x for file in found for x in sokoban_levels.read_levels(file) if x.size == SIZE]
+    every = (x for file in found for x in sokoban_levels.read_levels(file) if x.size == SIZE)
+    levels = list(itertools.islice(every, job.count))
     if not levels:
-      raise ValueError(f"{path}: holds no training levels of at most {SIZE} x {SIZE} cells")
-  problems = mvot_jax.draw_problems(TASK, generated, seed=seed)
+      raise ValueError(f"{job.levels}: holds no training levels of at most {SIZE} x {SIZE} cells")
+  problems = mvot_jax.draw_problems(TASK, job.generated, seed=job.seed)
   return levels + [TASK.first_state(problem) for problem in problems]
 
 
@@ -132,40 +147,44 @@ def with_record(model: Model, levels: Sequence[Level], name: str) -> Model:
   return dataclasses.replace(model, data_record=(model.data_record or DataRecord()) | record)
 
 
-def run(
-  out: str, levels: str, generated: int, model: str, search: int, steps: int, rate: float, seed: int
-) -> None:
-  """Trains a planner, and saves it. The arguments are the flags."""
-  planner = mvot_jax.load(model) if model else untrained_model(seed=seed)
+def run(job: Job) -> None:
+  """Trains a planner, and saves it."""
+  if not job.out:
+    raise ValueError("say where to save the model with --out")
+  if job.search and not job.model:
+    raise ValueError("--search needs a trained --model")
+  planner = mvot_jax.load(job.model) if job.model else untrained_model(seed=job.seed)
   if planner.task != TASK.name or not isinstance(planner.network.config, CentredConfig):
-    raise ValueError(f"{model} is no centred model for {TASK.name}")
-  store.check_free(planner, epath.Path(out).expanduser())
-  chosen = read_training_levels(levels, generated, seed)
-  plans = list(own_plans(planner, chosen, search) if search else solver_plans(chosen))
+    raise ValueError(f"{job.model} is no centred model for {TASK.name}")
+  if (out := epath.Path(job.out).expanduser()).exists() and any(out.iterdir()):
+    raise ValueError(f"{job.out} is not empty; choose another folder")
+  levels = read_training_levels(job)
+  plans = list(own_plans(planner, levels, job.search) if job.search else solver_plans(levels))
   if not plans:
     raise ValueError("no level was solved, so there is nothing to train on")
   states = sokoban_examples.states_along(plans)
-  print(f"{len(plans):,} of {len(chosen):,} levels were solved: {len(states.boards):,} states.")
-  trained = train(planner, states, steps, rate, seed)
-  name = "its own search's plans" if search else "a solver's plans"
+  print(f"{len(plans):,} of {len(levels):,} levels were solved: {len(states.boards):,} states.")
+  trained = train(planner, states, job.steps, job.rate, job.seed)
+  name = "its own search's plans" if job.search else "a solver's plans"
   with_record(trained, [level for level, _ in plans], name).save(out)
-  print(f"Saved the model in {out}.")
+  print(f"Saved the model in {job.out}.")
 
 
 def main(_: Sequence[str]) -> None:
   try:
-    run(**{name: flags.FLAGS[name].value for name in inspect.signature(run).parameters})
+    run(Job(**{field.name: flags.FLAGS[field.name].value for field in dataclasses.fields(Job)}))
   except (ValueError, OSError) as error:
     sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":
-  flags.DEFINE_string("out", None, "The folder for the model.", required=True)
-  flags.DEFINE_string("levels", "", "A file of levels to train on, or a folder of such files.")
-  flags.DEFINE_integer("generated", 2000, "Levels of our own beside those.", lower_bound=0)
-  flags.DEFINE_string("model", "", "The model to go on from. By default, a new one.")
-  flags.DEFINE_integer("search", 0, "Take its own plans, within so many frames.", lower_bound=0)
-  flags.DEFINE_integer("steps", 6000, "Optimizer steps, each on 512 states.", lower_bound=1)
-  flags.DEFINE_float("rate", 6e-3, "Muon's peak learning rate.", lower_bound=0)
-  flags.DEFINE_integer("seed", 0, "The random seed.", lower_bound=0)
+  flags.DEFINE_string("out", Job.out, "A new folder for the model.")
+  flags.DEFINE_string("levels", Job.levels, "A file of levels to train on, or a folder of them.")
+  flags.DEFINE_integer("count", Job.count, "The most levels to take from there.", lower_bound=1)
+  flags.DEFINE_integer("generated", Job.generated, "Generated levels beside those.", lower_bound=0)
+  flags.DEFINE_string("model", Job.model, "The model to go on from. By default, a new one.")
+  flags.DEFINE_integer("search", Job.search, "Take its own plans, within so many frames.", 0)
+  flags.DEFINE_integer("steps", Job.steps, "Optimizer steps, each on 512 states.", lower_bound=1)
+  flags.DEFINE_float("rate", Job.rate, "Muon's peak learning rate.", lower_bound=0)
+  flags.DEFINE_integer("seed", Job.seed, "The random seed.", lower_bound=0)
   app.run(main)

@@ -147,7 +147,7 @@ def test_a_wheel_holds_one_package_and_runs_from_another_folder(tmp_path):
   site = tmp_path / "site"
   zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
   assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["mvot_jax"]
-  assert len([*site.glob("mvot_jax/shipped/*/*")]) == 32
+  assert len([*site.glob("mvot_jax/shipped/*/*")]) == 36
   assert (site / "mvot_jax/environments/reader/weights.safetensors").exists()
   assert len([*site.glob("mvot_jax/experiments/table2/*.flags")]) == 8
   code = """

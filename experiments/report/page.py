@@ -267,7 +267,8 @@ def _list_values(scores: Scores, results: Sequence[Result]) -> dict[str, Any]:
 
 
 def _plan_values(scores: Scores, results: Sequence[Result]) -> dict[str, Any]:
-  rule, by_length = results[0].problem.definition.scoring_rule, plot_by_length({"model": [scores]})
+  rule = results[0].problem.definition.scoring_rule
+  by_length = plot_by_length({"model": [scores]}) if "by_length" in scores else None
   by_frames = _plot_by_frames(scores.get("search", {}))
   return {
     "table": _plan_table(scores),
