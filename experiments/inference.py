@@ -419,7 +419,10 @@ def _print_answer(trace: Trace, task: Task, out: epath.Path) -> None:
     raise ValueError(f"no answer can be trusted, since {'; and '.join(trace.doubts)}")
   if trace.status and not trace.replayed:
     print("The plan was not replayed, since the cells of this picture's art cannot be read.")
-  print(f"The plan is {', '.join(trace.plan)}." if trace.plan else f"The answer is {trace.answer}.")
+  if trace.status == "planned":
+    print(f"The plan is {', '.join(trace.plan or ()) or 'to make no move'}.")
+  else:
+    print(f"The answer is {trace.answer}.")
 
 
 def _describe_problem(problem: Problem, mission: str) -> Iterator[str]:

@@ -24,7 +24,6 @@ import mvot_jax
 from mvot_jax.api import Model
 from mvot_jax.checkpoints.data_record import LISTED, DataRecord, DataSource, Hashes
 from mvot_jax.environments.formats import sokoban_levels
-from mvot_jax.environments.formats.split_files import OTHER
 from mvot_jax.environments.sokoban import art, solver
 from mvot_jax.environments.sokoban.rules import SIZE, Level
 from mvot_jax.environments.sokoban.task import TASK
@@ -130,10 +129,12 @@ def read_training_levels(job: Job) -> list[Level]:
   """Returns the job's levels of 10 x 10 cells, and then those that it asks to have generated."""
   levels = []
   if job.levels:
-    splits = sokoban_levels.find(epath.Path(job.levels).expanduser())
-    found = splits.get("train") or splits.get(OTHER, [])
-    every = (x for file in found for x in sokoban_levels.read_levels(file) if x.size == SIZE)
-    levels = list(itertools.islice(every, job.count))
+    found = sokoban_levels.find(epath.Path(job.levels).expanduser()).get("train", [])
+    every = (x for file in found for x in sokoban_levels.read_levels(file).values())
+    taken = list(itertools.islice(every, job.count))
+    levels = [level for level in taken if level.size == SIZE]
+    if larger := len(taken) - len(levels):
+      print(f"{larger:,} levels are larger than {SIZE} x {SIZE} cells, and are left out.")
     if not levels:
       raise ValueError(f"{job.levels}: holds no training levels of at most {SIZE} x {SIZE} cells")
   problems = mvot_jax.draw_problems(TASK, job.generated, seed=job.seed)

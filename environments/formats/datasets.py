@@ -194,10 +194,10 @@ def read_splits(
       readable = tables.drop_broken(jsonl.read(paths, skip_broken))
       given[split] = _check_task(list(readable), name, paths[0])
     return _make_disjoint(_with_others_as_tests(given))
-  if not found and "train" in (found := _level_files(source, frames)):
-    given = {split: list(sokoban_levels.read_problems(found[split])) for split in found}
-    _check_task(given["train"], name, path)
-    return _make_disjoint(_with_others_as_tests(given))
+  if not found and (found := _level_files(source, frames)):
+    given = {s: _check_task([*sokoban_levels.read_problems(found[s])], name, path) for s in found}
+    splits = _make_disjoint(_with_others_as_tests(given))
+    return splits | {s: sokoban_levels.without_unsolved(splits[s]) for s in ("train", "validation")}
   problems = read_problems(path, frames=frames, task=task, skip_broken=skip_broken, rules=rules)
   return _split_by_hash(problems)
 

@@ -6,60 +6,81 @@ lies between levels.
 
 import itertools
 import re
+import sys
 from collections.abc import Iterator, Sequence
 
 from etils import epath
 
 from mvot_jax.environments.formats import split_files
-from mvot_jax.environments.sokoban.rules import Level
+from mvot_jax.environments.plan_task import UNFINISHED
+from mvot_jax.environments.sokoban.rules import CHARACTERS, MAX_MOVES, OTHER_FLOORS, Level
 from mvot_jax.environments.sokoban.task import TASK
 from mvot_jax.io import files, plugins
 from mvot_jax.task import Problem
 
-_SUFFIXES = (".txt", ".sok", ".xsb")
-# A row has a wall and no odd character, or else a wall at each end, so that a typo is reported.
-_ROW = re.compile(r"(?=.*#)[-_# .$*@+]+|\s*#.*#")
-_TOP_WALL = re.compile(rb"###[-_# \t]*[\r\n]+[-_ ]*#")
+_OWN_SUFFIXES = (".sok", ".xsb")
+_DRAWN = frozenset(CHARACTERS + OTHER_FLOORS + "\t")
+_ROW_WITH_A_THING = re.compile(rb"(?:^|[\r\n])[-_ \t]*#[-_# .]*[$*@+][-_# .$*@+]*#")
 
 
 def find(path: epath.Path) -> split_files.Splits:
   """Returns the files of levels that a path is, or that it or its folders hold, by their split."""
-  found = split_files.files_below(path, "*", max_depth=2) if path.is_dir() else [path]
-  splits = split_files.Splits()
-  for file in filter(holds_levels, found):
-    split = split_files.split_of_path(file, path) if path.is_dir() else None
-    splits.setdefault(split or split_files.OTHER, []).append(file)
-  return splits
+  if not path.is_dir():
+    return {"train": [path]} if holds_levels(path) else {}
+  found = split_files.files_below(path, "*", max_depth=2)
+  return split_files.divide(list(filter(holds_levels, found)), path)
 
 
 def holds_levels(file: epath.Path) -> bool:
-  """Returns whether a file is a text with a level in it."""
-  if file.suffix.lower() not in _SUFFIXES or file.is_dir():
-    return False
-  return bool(_TOP_WALL.search(files.read_bytes(file).replace(b"\0", b"")))
+  """Returns whether a file is named as Sokoban's are, or is a text with a level in it."""
+  if file.suffix.lower() != ".txt" or file.is_dir():
+    return file.suffix.lower() in _OWN_SUFFIXES
+  return bool(_ROW_WITH_A_THING.search(re.sub(rb"[\0\x80-\xff]", b"", files.read_bytes(file))))
 
 
-def read_levels(file: epath.Path) -> Iterator[Level]:
-  """Yields the levels of a file."""
-  lines = enumerate(map(str.rstrip, files.read_text(file).splitlines()), 1)
-  for is_level, run in itertools.groupby(lines, lambda line: bool(_ROW.fullmatch(line[1]))):
-    numbers, rows = zip(*run, strict=True)
-    if is_level and set("".join(rows)) & set(".$*@+"):  # A banner of walls alone is no level.
+def read_levels(file: epath.Path) -> dict[int, Level]:
+  """Returns the levels of a file, by the number of their first line."""
+  lines = [line.partition(";")[0].rstrip() for line in files.read_text(file).splitlines()]
+  levels = {}
+  numbered = zip(itertools.count(1), lines, _are_rows(lines))
+  for is_level, run in itertools.groupby(numbered, lambda line: line[2]):
+    numbers, rows, _ = zip(*run, strict=True)
+    if is_level and set("".join(rows)) & set("$*@+"):  # A banner of walls alone is no level.
       with files.errors_at(f"{file}, the level at line {numbers[0]}"):
-        level = Level.from_rows(rows)
-      yield level
+        levels[numbers[0]] = Level.from_rows(rows)
+  if not levels:
+    raise ValueError(f"{file}: holds no level that is drawn row by row with `{CHARACTERS}`")
+  return levels
 
 
 def read_only_level(file: epath.Path) -> Level:
   """Returns the level of a file that has just one."""
-  levels = list(read_levels(file))
-  if len(levels) != 1:
-    raise ValueError(f"{file}: holds {len(levels):,} levels, not one; score those with evaluate")
-  return levels[0]
+  first, *others = read_levels(file).values()
+  if others:
+    raise ValueError(f"{file}: holds {1 + len(others):,} levels, not one; score them with evaluate")
+  return first
 
 
 def read_problems(paths: Sequence[epath.Path]) -> Iterator[Problem]:
   """Yields the problem of each level. The solver runs only when a problem is asked for."""
-  levels = [level for file in paths for level in read_levels(file)]
-  for number, level in enumerate(plugins.with_progress(levels, "reading levels", len(levels))):
-    yield TASK.problem(level, level.size, f"level-{number}")
+  levels = [(f"{x.stem}-line-{n}", level) for x in paths for n, level in read_levels(x).items()]
+  for id, level in plugins.with_progress(levels, "reading levels", len(levels)):
+    yield TASK.problem(level, level.size, id)
+
+
+def without_unsolved(problems: Sequence[Problem]) -> list[Problem]:
+  """Returns the problems that have a trace to train on, and says how many have none."""
+  if unsolved := [problem.id for problem in problems if problem.answer == UNFINISHED]:
+    print(
+      f"The solver found no plan of at most {MAX_MOVES} moves for {len(unsolved):,} levels, such "
+      f"as {unsolved[0]}, so training leaves them out.",
+      file=sys.stderr,
+    )
+  return [problem for problem in problems if problem.answer != UNFINISHED]
+
+
+def _are_rows(lines: Sequence[str]) -> list[bool]:
+  """Returns which lines are rows of a level. One with a typo counts, so that it is reported."""
+  odd = [sum(x not in _DRAWN for x in line) if "#" in line else None for line in lines]
+  around = zip([None, *odd], odd, [*odd[1:], None], strict=False)
+  return [counts[1] == 0 or counts == (0, 1, 0) for counts in around]

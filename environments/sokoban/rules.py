@@ -1,6 +1,7 @@
 """Sokoban's rules, and the usual text form of a level."""
 
 import enum
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
@@ -12,7 +13,7 @@ from mvot_jax.environments import grid
 SIZE = 10  # That of Boxoban's levels. A smaller level is walled in up to it.
 MAX_MOVES = 120
 CHARACTERS = "# .$*@+"  # One for each `Kind`.
-OTHER_FLOORS = "-_"  # Some collections write these for a space.
+OTHER_FLOORS = "-_\N{NO-BREAK SPACE}"  # Some collections, and web pages, write these for a space.
 
 
 class Kind(enum.IntEnum):
@@ -66,15 +67,16 @@ class Level(NamedTuple):
   @classmethod
   def from_rows(cls, rows: Sequence[str]) -> Self:
     """Reads a level's text. Rows may be ragged, and the floor outside its walls becomes wall."""
-    size = max(SIZE, len(rows), *(len(row.rstrip()) for row in rows))
+    text = "\n".join(rows).translate(dict.fromkeys(map(ord, OTHER_FLOORS), " "))
+    rows = [row.rstrip() for row in textwrap.dedent(text).splitlines()]
+    size = max(SIZE, len(rows), *map(len, rows))
     if size > grid.MAX_SIZE:
       raise ValueError(f"a level has at most {grid.MAX_SIZE} cells along a side; this has {size}")
     board = np.full((size + 2, size + 2), Kind.FLOOR)  # With a ring of floor round it.
-    for index, row in enumerate(row.rstrip() for row in rows):
-      if odd := set(row) - set(CHARACTERS + OTHER_FLOORS):
+    for index, row in enumerate(rows):
+      if odd := set(row) - set(CHARACTERS):
         raise ValueError(f"row {index + 1} has {min(odd)!r}, which is none of `{CHARACTERS}`")
-      kinds = [Kind.FLOOR if x in OTHER_FLOORS else CHARACTERS.index(x) for x in row]
-      board[1 + index, 1 : 1 + len(row)] = kinds
+      board[1 + index, 1 : 1 + len(row)] = [CHARACTERS.index(x) for x in row]
     outside = _joined_to_corner(board != Kind.WALL)
     if (board[outside] != Kind.FLOOR).any():
       raise ValueError("the level's walls do not close it in")
@@ -89,9 +91,11 @@ class Level(NamedTuple):
     return _spell(self.board())
 
   def map_key(self) -> str:
-    """Returns the walls and the targets, in a form that no move, turn or mirror changes."""
+    """Returns the walls and the targets, in a form that no move, shift, turn or mirror changes."""
     board = self._replace(crates=0, keeper=0).board()
-    return "/".join(_spell(min(symmetries(board), key=np.ndarray.tobytes)))
+    rows, columns = board.nonzero()
+    room = board[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
+    return "/".join(_spell(min(symmetries(room), key=lambda x: (x.shape, x.tobytes()))))
 
   @property
   def is_solved(self) -> bool:

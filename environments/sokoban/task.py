@@ -79,6 +79,7 @@ class SokobanTask(PuzzleTask):
     "keeper pushes one crate at a time, and never pulls. The red cells are targets, a crate on a "
     "target is green, and the dark cells are walls."
   )
+  unanswered = "the model's likeliest moves did not solve the level; try --search=5000"
   defaults = Defaults(context="recent", draw="parallel", broad_share=0.0, flags=_FLAGS)
 
   def __init__(self) -> None:
@@ -158,11 +159,14 @@ class SokobanTask(PuzzleTask):
     theirs = [self.score(x, Outcome(as_answer(p), p)) for x, p in zip(problems, plans, strict=True)]
     return {
       "solvable": sum(problem.answer != NO_PATH for problem in problems),
+      "beyond_the_solver": sum(problem.answer == UNFINISHED for problem in problems),
       self.baseline: self.mean_scores(theirs),
     }
 
   def describe_metrics(self, metrics: Mapping[str, Any]) -> list[str]:
     lines = [self.scoring_rule]
+    if beyond := metrics["beyond_the_solver"]:
+      lines.append(f"Our solver found no such plan for {beyond:,} levels, which may have none.")
     if metrics["solvable"]:
       lines.append(f"{BASELINES[self.baseline]} solves {metrics[self.baseline]['reached']:.1%}.")
     return [*lines, f"Plans with a blocked move: {metrics['illegal']:.1%}."]

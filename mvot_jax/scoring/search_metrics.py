@@ -59,6 +59,8 @@ def _steps_of_true_search(problem: Any, budget: int) -> int | None:
   assert isinstance(problem, PuzzleProblem)
   task, queue, steps = problem.definition, [problem.states[0]], 0
   seen = set(queue)
+  if task.call("is_goal", queue[0]):
+    return 1  # A model, too, takes a step to say so.
   for state in queue:
     for action in task.wording.actions:
       if (steps := steps + 1) > budget:

@@ -2,13 +2,14 @@
 
 import collections
 import itertools
+import textwrap
 
 import numpy as np
 import pytest
 
 import mvot_jax
 from mvot_jax.environments import grid
-from mvot_jax.environments.formats import datasets
+from mvot_jax.environments.formats import datasets, sokoban_levels
 from mvot_jax.environments.game import Variety
 from mvot_jax.environments.puzzle import Ending
 from mvot_jax.environments.sokoban import art, generator, rules, solver
@@ -99,6 +100,9 @@ def test_shortest_walks_drop_detours_and_keep_the_pushes():
 
 
 def test_turned_and_played_levels_share_a_split_key_and_other_maps_do_not():
+  small = ["######", "#@$ .#", "# $. #", "######"]
+  copies = small, small[::-1], [row[::-1] for row in small], ["#" + row for row in small]
+  assert len({Level.from_rows(rows).map_key() for rows in copies}) == 1
   levels = random_levels(10)
   for level in levels:
     played = itertools.accumulate(solver.solve(level).plan, Level.after, initial=level)
@@ -121,11 +125,14 @@ def test_a_plan_counts_if_it_solves_the_level_within_120_moves():
   assert TASK.problem(level_of(CORNERED), 10).answer == "no path"
 
 
-def test_a_level_that_is_too_hard_for_the_solver_is_still_scored(monkeypatch):
+def test_a_level_that_is_too_hard_for_the_solver_is_still_scored(monkeypatch, tmp_path):
   monkeypatch.setattr(solver, "solve", lambda _: (Ending.TOO_MANY_STATES, None))
   monkeypatch.setattr(TASK, "_solutions", {})
   problem = TASK.problem(level_of(ONE_PUSH), 10)
   assert TASK.true_episode(problem).answer is None
+  (tmp_path / "train.txt").write_text(ONE_PUSH)
+  (tmp_path / "test.txt").write_text(RAGGED)
+  assert [len(datasets.read_splits(tmp_path)[split]) for split in ("train", "test")] == [0, 1]
   assert score(ONE_PUSH, ["right"])["correct"]
 
 
@@ -148,13 +155,28 @@ def test_training_shows_blocked_moves_and_never_teaches_their_words():
     lambda text: text.replace("\n", "  \r").rstrip(),
     lambda text: text.replace(" ", "-"),
     lambda text: "##########\n\n# my own levels\n\n" + text,
+    lambda text: "#################\n# me@my.set 1.0 #\n#################\n\n" + text,
+    lambda text: text.replace("; 0", "### Level 1 ###").replace("; 1", "#2#"),
+    lambda text: text.replace(".#\n", ".# ; a note\n"),
+    lambda text: textwrap.indent(text, " " * 8),
+    lambda text: textwrap.indent(text, "\t"),
+    lambda text: text.replace(" ", "\N{NO-BREAK SPACE}"),
   ],
 )
 def test_files_as_people_save_them_give_the_same_levels(saved, tmp_path):
   text = f"; 0\n{ONE_PUSH}Title: Café\n\n; 1\n{RAGGED}"
-  (tmp_path / "mine.XSB").write_bytes(saved(text).encode())
-  for path in (tmp_path, tmp_path / "mine.XSB"):
-    assert [x.answer for x in mvot_jax.read_problems(path)] == ["right", "right, right"]
+  (tmp_path / "mine.TXT").write_bytes(saved(text).encode())
+  for path in (tmp_path, tmp_path / "mine.TXT"):
+    found = [problem.states[0] for problem in mvot_jax.read_problems(path)]
+    assert found == [level_of(ONE_PUSH), level_of(RAGGED)]
+
+
+def test_a_banner_in_a_text_is_no_level_and_a_sokoban_file_needs_one(tmp_path):
+  (tmp_path / "README.txt").write_text("########\n# data #\n########\n")
+  assert not sokoban_levels.find(tmp_path)
+  (tmp_path / "packed.sok").write_text("5#|#@$.#|5#")
+  with pytest.raises(ValueError, match="holds no level that is drawn row by row"):
+    mvot_jax.read_problems(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -173,10 +195,11 @@ def test_a_broken_level_is_refused_with_its_place(text, cause, tmp_path):
     mvot_jax.read_problems(tmp_path / "bad.txt")
 
 
-def test_folders_name_the_splits_and_a_test_map_is_kept_out_of_training(tmp_path):
+@pytest.mark.parametrize("test", ["test", "eval", "heldout"])
+def test_folders_name_the_splits_and_a_test_map_is_kept_out_of_training(test, tmp_path):
   first, second, third = random_levels(3)
   mirrored = Level.from_board(third.board()[::-1])
-  for name, levels in {"train": [first, mirrored], "valid": [second], "test": [third]}.items():
+  for name, levels in {"train": [first, mirrored], "valid": [second], test: [third]}.items():
     (tmp_path / name).mkdir()
     (tmp_path / name / "000.txt").write_text("\n\n".join("\n".join(x.rows()) for x in levels))
   splits = {name: [x.states[0] for x in xs] for name, xs in datasets.read_splits(tmp_path).items()}
