@@ -22,6 +22,7 @@ MOVES = tuple(grid.MOVES)
 NO_MOVE = len(MOVES)  # Before a plan's first state, and after its last.
 _STEPS = np.array(list(grid.MOVES.values()))
 _SCATTERED_BOARDS = 40_000
+_MOST_RUNS = 60  # Of random moves in one direction, on the way astray.
 
 
 class States(NamedTuple):
@@ -49,6 +50,23 @@ def states_along(plans: Iterable[Plan]) -> States:
   return States(*map(np.concatenate, zip(*found, strict=True)))
 
 
+def states_astray(states: States, count: int, rng: np.random.Generator) -> States:
+  """Returns unsolved states that random moves lead to from these. Many can no longer be solved.
+
+  A model that has only seen good plans takes a level to be solved once nothing is left to push.
+  """
+  levels, before = list[Level](), list[int]()
+  while len(levels) < count:
+    level = Level.from_any_board(states.boards[rng.integers(len(states.boards))])
+    moves = rng.integers(len(MOVES), size=rng.integers(1, _MOST_RUNS))
+    for move in moves.repeat(rng.integers(1, 4, len(moves))).tolist():
+      level = level.after(MOVES[move])
+    if not level.is_solved:
+      levels.append(level)
+      before.append(moves[-1])
+  return States(rules.boards(levels), np.array(before), np.full(count, NO_MOVE))
+
+
 def _symmetries(level: Level, plan: Sequence[str]) -> Iterator[Plan]:
   """Yields a plan in each turn and mirror, with the solver's choice among equally short walks.
 
@@ -68,6 +86,7 @@ class Teacher:
   Attributes:
     frame_cells: The rows and columns of a frame's codes, for the tables of the words.
     window_cells: Those of a window, for the tables of the canvas.
+    tokens: The token of each move, and then that of the answer.
   """
 
   def __init__(self, model: Model, rng: np.random.Generator, boards: int = _SCATTERED_BOARDS):
@@ -83,7 +102,7 @@ class Teacher:
     self._codes = processor.codes(frame)[0, : len(Kind)].astype(np.int8)
     task = processor.task
     texts = [*task.step_texts(MOVES), task.ending_text(0, "")]
-    (self._tokens,) = np.array([processor.text.encode(text) for text in texts]).T
+    (self.tokens,) = np.array([processor.text.encode(text) for text in texts]).T
 
     def words_in(episode: Episode) -> np.ndarray:
       counts = np.bincount(processor.context_tokens(episode), minlength=config.vocab_size)
@@ -102,13 +121,13 @@ class Teacher:
     tokens = np.full((len(rows), 1), self._config.sep)
     codes = self._frames(boards).reshape(len(rows), -1)
     replies = Replies(tokens, _keepers(boards), codes, self._words_after[states.before[rows]])
-    return Taught(replies, self._tokens[states.after[rows], None])
+    return Taught(replies, self.tokens[states.after[rows], None])
 
   def stops(self, states: States, count: int) -> Taught:
     """Returns replies that must end: after any move, after the answer, and after a canvas."""
     config, rng = self._config, self._rng
     replies, _ = self.moves(states, rng.integers(len(states.boards), size=count))
-    word, is_canvas = self._tokens[rng.integers(NO_MOVE + 1, size=count)], rng.random(count) < 0.4
+    word, is_canvas = self.tokens[rng.integers(NO_MOVE + 1, size=count)], rng.random(count) < 0.4
     tokens = np.tile([config.sep, config.begin_image, config.end_image], (count, 1))
     tokens[~is_canvas, 1] = word[~is_canvas]
     targets = np.where(np.arange(3) == 1 + is_canvas[:, None], config.sep, -1)
@@ -134,7 +153,7 @@ class Teacher:
       rows[:, None], down[:, None] + self.window_cells[0], across[:, None] + self.window_cells[1]
     ]
     own, new = (self._frames(x)[rows, down, across, None] for x in (before, after))
-    words = self._one_word[config.end_image] + self._one_word[self._tokens[moves]]
+    words = self._one_word[config.end_image] + self._one_word[self.tokens[moves]]
     replies = Replies(own + config.first_code, np.full((count, 2), config.window), seen, words)
     return Taught(replies, new + config.first_code)
 

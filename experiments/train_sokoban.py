@@ -28,7 +28,7 @@ from mvot_jax.environments.sokoban import art, solver
 from mvot_jax.environments.sokoban.rules import SIZE, Level
 from mvot_jax.environments.sokoban.task import TASK
 from mvot_jax.experiments import sokoban_examples
-from mvot_jax.experiments.sokoban_examples import Plan, States, Taught, Teacher
+from mvot_jax.experiments.sokoban_examples import NO_MOVE, Plan, States, Taught, Teacher
 from mvot_jax.model import hardware
 from mvot_jax.model.centred_config import CentredConfig
 from mvot_jax.sampling import centred_passes
@@ -36,6 +36,9 @@ from mvot_jax.training.config import OptimizerConfig
 from mvot_jax.training.stepper import make_optimizer
 
 _MOVES, _STOPS, _CELLS = 512, 8, 128  # The rows of each kind in a step.
+_WEIGHTS = {"moves": 1.0, "stops": 0.1, "cells": 0.5, "astray": 0.2}
+_MARGIN = 6.0  # In logits.
+_MOST_ASTRAY = 50_000
 _LOG_EVERY = 250
 
 
@@ -49,6 +52,7 @@ class Job:
   generated: int = 2000
   model: str = ""
   search: int = 0
+  astray: int = 128
   steps: int = 6000
   rate: float = 6e-3
   seed: int = 0
@@ -78,14 +82,17 @@ def own_plans(model: Model, levels: Sequence[Level], budget: int) -> Iterator[Pl
       yield level, trace.plan
 
 
-def train(model: Model, states: States, steps: int, rate: float, seed: int = 0) -> Model:
-  """Returns the model after so many steps on these states, with Muon's peak at this rate."""
-  rng, network = np.random.default_rng(seed), model.network
+def train(model: Model, states: States, job: Job) -> Model:
+  """Returns the model after the job's steps on these states."""
+  rng, network, steps, rate = np.random.default_rng(job.seed), model.network, job.steps, job.rate
   teacher = Teacher(model, rng)
+  astray = sokoban_examples.states_astray(states, min(steps * job.astray, _MOST_ASTRAY) + 1, rng)
   rates = OptimizerConfig(learning_rate=rate, embedding_rate=rate / 2, norm_rate=rate)
   optimizer = make_optimizer(rates, steps)
 
-  def loss(params: Any, moves: Taught, stops: Taught, cells: Taught) -> tuple[jax.Array, Any]:
+  def loss(
+    params: Any, moves: Taught, stops: Taught, cells: Taught, unsolved: Taught
+  ) -> tuple[jax.Array, Any]:
     transformer = network.with_params(params).transformer()
     config = transformer.config
     frame = centred_passes.make_tables(transformer, config, teacher.frame_cells)
@@ -101,7 +108,12 @@ def train(model: Model, states: States, steps: int, rate: float, seed: int = 0) 
       "stops": cross_entropy(frame, stops),
       "cells": cross_entropy(window, cells),
     }
-    total = terms["moves"] + 0.1 * terms["stops"] + 0.5 * terms["cells"]
+    if job.astray:  # Any move will do there, but the answer must be far less likely.
+      logits = centred_passes.reply_logits(transformer, config, frame, unsolved.replies)
+      words = logits[:, 0, teacher.tokens]
+      lead = words[:, NO_MOVE] - jax.nn.logsumexp(words[:, :NO_MOVE], axis=-1)
+      terms["astray"] = jnp.mean(jax.nn.softplus(lead + _MARGIN))
+    total = jnp.sum(jnp.array([_WEIGHTS[name] * term for name, term in terms.items()]))
     return total, terms | {"loss": total}
 
   def update(params: Any, state: Any, *batch: Taught) -> tuple[Any, Any, Any]:
@@ -114,7 +126,8 @@ def train(model: Model, states: States, steps: int, rate: float, seed: int = 0) 
   history, recent = list(model.history), []
   for number in range(1, steps + 1):
     moves = teacher.moves(states, rng.integers(len(states.boards), size=_MOVES))
-    batch = moves, teacher.stops(states, _STOPS), teacher.cells(_CELLS)
+    unsolved = teacher.moves(astray, rng.integers(len(astray.boards), size=max(1, job.astray)))
+    batch = moves, teacher.stops(states, _STOPS), teacher.cells(_CELLS), unsolved
     params, state, terms = step(params, state, *batch)
     recent.append(jax.device_get(terms))
     if number % _LOG_EVERY == 0 or number == steps:
@@ -165,7 +178,7 @@ def run(job: Job) -> None:
     raise ValueError("no level was solved, so there is nothing to train on")
   states = sokoban_examples.states_along(plans)
   print(f"{len(plans):,} of {len(levels):,} levels were solved: {len(states.boards):,} states.")
-  trained = train(planner, states, job.steps, job.rate, job.seed)
+  trained = train(planner, states, job)
   name = "its own search's plans" if job.search else "a solver's plans"
   with_record(trained, [level for level, _ in plans], name).save(out)
   print(f"Saved the model in {job.out}.")
@@ -185,6 +198,7 @@ if __name__ == "__main__":
   flags.DEFINE_integer("generated", Job.generated, "Generated levels beside those.", lower_bound=0)
   flags.DEFINE_string("model", Job.model, "The model to go on from. By default, a new one.")
   flags.DEFINE_integer("search", Job.search, "Take its own plans, within so many frames.", 0)
+  flags.DEFINE_integer("astray", Job.astray, "States after bad moves, in each step.", lower_bound=0)
   flags.DEFINE_integer("steps", Job.steps, "Optimizer steps, each on 512 states.", lower_bound=1)
   flags.DEFINE_float("rate", Job.rate, "Muon's peak learning rate.", lower_bound=0)
   flags.DEFINE_integer("seed", Job.seed, "The random seed.", lower_bound=0)
