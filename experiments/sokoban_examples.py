@@ -44,7 +44,7 @@ def states_along(plans: Iterable[Plan]) -> States:
   """Returns the states of the plans, in all eight turns and mirrors."""
   found = []
   for level, plan in itertools.chain.from_iterable(itertools.starmap(_symmetries, plans)):
-    numbers = np.int8([NO_MOVE, *map(MOVES.index, plan), NO_MOVE])
+    numbers = np.array([NO_MOVE, *map(MOVES.index, plan), NO_MOVE], np.int8)
     levels = list(itertools.accumulate(plan, Level.after, initial=level))
     found.append((rules.boards(levels), numbers[:-1], numbers[1:]))
   return States(*map(np.concatenate, zip(*found, strict=True)))

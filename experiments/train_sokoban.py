@@ -95,6 +95,7 @@ def train(model: Model, states: States, job: Job) -> Model:
   ) -> tuple[jax.Array, Any]:
     transformer = network.with_params(params).transformer()
     config = transformer.config
+    assert isinstance(config, CentredConfig)
     frame = centred_passes.make_tables(transformer, config, teacher.frame_cells)
     window = centred_passes.make_tables(transformer, config, teacher.window_cells)
 
@@ -186,7 +187,7 @@ def run(job: Job) -> None:
 
 def main(_: Sequence[str]) -> None:
   try:
-    run(Job(**{field.name: flags.FLAGS[field.name].value for field in dataclasses.fields(Job)}))
+    run(Job(**{field.name: getattr(flags.FLAGS, field.name) for field in dataclasses.fields(Job)}))
   except (ValueError, OSError) as error:
     sys.exit(f"error: {error}")
 

@@ -38,7 +38,7 @@ def push_to_hub(
       store.write_card(folder, index, name=repo_id, license=license, scores=scores)
     hub = huggingface_hub.HfApi(token=token)
     address = hub.create_repo(repo_id, private=private, exist_ok=True)
-    found = hub.repo_info(repo_id)
+    found = hub.model_info(repo_id)
     if not replace and {file.rfilename for file in found.siblings or ()} - {".gitattributes"}:
       raise ValueError(f"{repo_id} has files; to replace all of them, give replace=True")
     if private and not found.private:
