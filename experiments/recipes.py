@@ -14,7 +14,7 @@ from mvot_jax.checkpoints.tensors import tensor_shapes
 from mvot_jax.experiments.training_data import SourceSpec, run_folder
 from mvot_jax.experiments.training_flags import TrainingFlags
 from mvot_jax.io import outputs
-from mvot_jax.model import hardware, lora
+from mvot_jax.model import lora
 from mvot_jax.model.config import LEAST_COUPLED_HEAD_DIM, TransformerConfig
 from mvot_jax.sequences import methods
 from mvot_jax.sequences.methods import Method
@@ -107,8 +107,6 @@ def resolve_config(
   if is_language_model(index):
     preset = _fit_to_device(for_language_model(job.preset, bool(job.full_finetune)), job, out)
     preset = preset.with_flags(method=reasoning.method, hide_frames=method.hidden_frames)
-    if jax.default_backend() == "cpu" and job.objective != "grpo":
-      preset = preset.with_flags(round_products=hardware.cpu_has_bfloat16_units())
   elif store.is_pretrained(index) or (job.model and not index):
     preset = for_chameleon(job.preset or "anole-7b")
     if not job.preset:
