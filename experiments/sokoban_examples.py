@@ -13,7 +13,8 @@ from mvot_jax.environments.sokoban import art, rules, solver
 from mvot_jax.environments.sokoban.rules import SIZE, Kind, Level
 from mvot_jax.episode import Episode, Image, Text
 from mvot_jax.model.centred_config import CentredConfig
-from mvot_jax.sampling.centred_passes import NO_CODE, Replies
+from mvot_jax.sampling.centred_passes import Replies
+from mvot_jax.sampling.local_passes import NO_CODE
 from mvot_jax.tokenizers.codec import BLANK
 
 Plan = tuple[Level, Sequence[str]]

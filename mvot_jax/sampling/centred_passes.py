@@ -18,8 +18,7 @@ from mvot_jax.model.centred_config import CentredConfig
 from mvot_jax.model.config import NO_CELL
 from mvot_jax.model.ops import MASKED, Heads
 from mvot_jax.model.transformer import Transformer, rotate
-
-NO_CODE = -1  # A cell that lies outside the frame.
+from mvot_jax.sampling.local_passes import NO_CODE
 
 
 class LayerTables(NamedTuple):

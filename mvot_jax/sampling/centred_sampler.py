@@ -19,9 +19,10 @@ from mvot_jax.io import hosts
 from mvot_jax.model.centred_config import CentredConfig
 from mvot_jax.model.transformer import Transformer
 from mvot_jax.sampling import centred_passes, rounds
-from mvot_jax.sampling.centred_passes import NO_CODE, LayerTables, Replies
+from mvot_jax.sampling.centred_passes import LayerTables, Replies
 from mvot_jax.sampling.clients import Client, Reply, Request
 from mvot_jax.sampling.decode_loop import ShardedWeights
+from mvot_jax.sampling.local_passes import NO_CODE
 from mvot_jax.sequences.batch import double_until
 from mvot_jax.tokenizers.codec import BLANK
 from mvot_jax.tokenizers.vocabulary import CODE, TEXT, Grammar
@@ -143,11 +144,7 @@ class CentredSampler:
       tokens.append(token)
       log_probs.append(after.item(token))
       passes += 1
-    del tokens[max(room, 0) :], log_probs[max(room, 0) :]
-    has_stopped = tokens[-1:] == [self._stop]
-    return Reply(
-      tokens[:-1] if has_stopped else tokens, has_stopped, passes, sum(log_probs), log_probs
-    )
+    return rounds.make_reply(tokens, log_probs, room, self._stop, passes)
 
   def _say(self, context: _Context, words: tuple[int, ...]) -> _Queries[None]:
     """Finds what may follow some words of a reply, and remembers it."""

@@ -135,11 +135,7 @@ class LocalSampler:
         tokens.append(int(token))
         log_probs.append(log_prob)
       passes += 1
-    del tokens[max(room, 0) :], log_probs[max(room, 0) :]
-    has_stopped = tokens[-1:] == [self._stop]
-    return Reply(
-      tokens[:-1] if has_stopped else tokens, has_stopped, passes, sum(log_probs), log_probs
-    )
+    return rounds.make_reply(tokens, log_probs, room, self._stop, passes)
 
   def _split_at_latest_frame(
     self, context: Int[np.ndarray, " S"], words: Sequence[int], indices: Sequence[int]

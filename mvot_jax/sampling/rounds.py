@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Int
 
 from mvot_jax.model import hardware
+from mvot_jax.sampling.clients import Reply
 from mvot_jax.sampling.decode_loop import Skeleton
 
 _Result = TypeVar("_Result")
@@ -36,6 +37,16 @@ def run_in_rounds(
       except StopIteration as ended:
         yield number, ended.value
     answers = answer(queries)
+
+
+def make_reply(
+  tokens: list[int], log_probs: list[float], room: int, stop: int, passes: int
+) -> Reply:
+  """Returns the reply of as many tokens as there is room for, without its stop token."""
+  tokens, log_probs = tokens[: max(room, 0)], log_probs[: max(room, 0)]
+  has_stopped = tokens[-1:] == [stop]
+  kept = tokens[:-1] if has_stopped else tokens
+  return Reply(kept, has_stopped, passes, sum(log_probs), log_probs)
 
 
 @functools.lru_cache(maxsize=32)
