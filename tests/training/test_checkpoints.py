@@ -1,8 +1,10 @@
-"""A hard link stands in for Drive's bin: it keeps a deleted file at the size that it had."""
+"""The room that checkpoints take, on Google Drive and on the device."""
 
+import dataclasses
 import itertools
 import os
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ def state(step):
 
 @pytest.mark.parametrize("root", ["MyDrive", "disk"])
 def test_deleted_checkpoints_take_no_room_on_drive_and_stay_whole_elsewhere(tmp_path, root):
+  """A hard link stands in for Drive's bin: it keeps a deleted file at the size that it had."""
   (tmp_path / root).mkdir()
   (tmp_path / "shortcut").symlink_to(tmp_path / root)
   folder, numbers = tmp_path / "shortcut/steps", itertools.count()
@@ -43,3 +46,10 @@ def test_deleted_checkpoints_take_no_room_on_drive_and_stay_whole_elsewhere(tmp_
   assert {path.name for path in folder.iterdir()} == {"3", "metadata"}
   with Checkpoints(epath.Path(folder)) as checkpoints:
     np.testing.assert_array_equal(checkpoints.restore(state(0))[1].params["w"], 3)
+
+
+def test_a_checkpoint_that_is_being_written_holds_nothing_on_the_device(tmp_path):
+  shape = (701, 1009)
+  with Checkpoints(epath.Path(tmp_path / "steps")) as checkpoints:
+    checkpoints.save(1, dataclasses.replace(state(1), params={"w": jnp.ones(shape)}))
+    assert not [x for x in jax.live_arrays() if x.shape == shape]
