@@ -2,10 +2,12 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Generator, Iterable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+from jaxtyping import Int
 
 _Result = TypeVar("_Result")
 
@@ -22,6 +24,11 @@ class Request:
   sample: int = 0  # Requests that differ only in this get independent replies.
   # The vectors of the context's latent ids. If they are set, the reply has `hidden`.
   vectors: Sequence[np.ndarray] | None = None
+
+  @functools.cached_property
+  def context_array(self) -> Int[np.ndarray, " N"]:
+    """The context, in a form that is quick to compare."""
+    return np.fromiter(self.context, np.int32, len(self.context))
 
 
 class Reply(NamedTuple):

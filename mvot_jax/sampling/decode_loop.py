@@ -20,7 +20,7 @@ from mvot_jax.model.transformer import Transformer
 from mvot_jax.sampling import packed_pass
 from mvot_jax.sampling.choice import FREE, chosen_log_probs, sample_tokens
 from mvot_jax.sampling.config import DecodeConfig
-from mvot_jax.sampling.kv_cache import FORMS, Cache, CachedAttention, CacheSpec
+from mvot_jax.sampling.kv_cache import Cache, CachedAttention, CacheSpec, form_for_pass
 from mvot_jax.sampling.speculative import (
   DecodeState,
   Values,
@@ -291,14 +291,15 @@ def _plain_pass(
   slots = jnp.asarray(state.cached[:, None] + jnp.arange(width))
   tokens = jnp.take_along_axis(state.tokens, slots, axis=1, mode="clip")
   positions, window = transformer.config.positions_and_window(jnp.asarray(state.tokens), slots)
-  vectors = state.vectors
+  vectors, is_active = state.vectors, jnp.asarray(state.is_active)
   if loop.is_guided:  # Each row is followed by its unconditional copy, so both are on one device.
     candidates = tables[0]
     wordless = jnp.where(candidates[TEXT, tokens] & (tokens != loop.stop), loop.pad, tokens)
     tokens = jnp.stack([tokens, wordless], axis=1).reshape(-1, width)
-    shared = slots, vectors, positions, window
-    slots, vectors, positions, window = jax.tree.map(lambda x: jnp.repeat(x, 2, axis=0), shared)
-  attend = CachedAttention(FORMS[loop.profile.cache_form], cache, slots, window)
+    shared = slots, vectors, positions, window, is_active
+    slots, vectors, positions, window, is_active = jax.tree.map(lambda x: x.repeat(2, 0), shared)
+  form = form_for_pass(loop.profile.cache_form, is_active, state.tokens.shape[1])
+  attend = CachedAttention(form, cache, slots, window)
   hidden = transformer.hidden(tokens, positions, attend, scan=False, vectors=vectors)
   state = _with_latest_hidden(state, hidden[::2] if loop.is_guided else hidden)
   choose_next = functools.partial(_choose_next, loop, transformer, tables, state)

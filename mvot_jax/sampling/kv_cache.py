@@ -11,7 +11,7 @@ queries for each key/value head.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import einops
 import jax
@@ -35,6 +35,7 @@ LENGTH_STEP = 128  # A cache's number of slots is a multiple of this.
 # Attention reads this many slots at once. Blocks are large because a GPU waits for its host after
 # each iteration of a loop.
 _BLOCK = 1024
+_LONG_ROW = 1024  # In slots. For fewer, a loop over rows takes longer to compile than it saves.
 _CPU_BYTES = 2**32  # The cache's budget on a CPU. One trace of the 7B takes up to 2 GiB.
 _FREE_SHARE = 0.5  # Activations, logits and the VQGAN need the rest of the free memory.
 
@@ -43,6 +44,8 @@ _product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
 
 class CacheForm(Protocol):
   """A way to lay out, write and read one layer's cache."""
+
+  key_slot_axis: ClassVar[int]  # The values have their slots on axis 2.
 
   def shapes(self, slots: int, channels: int) -> tuple[tuple[int, int], tuple[int, int]]:
     """Returns the last two axes of the keys, and those of the values."""
@@ -56,6 +59,8 @@ class CacheForm(Protocol):
 @dataclasses.dataclass(frozen=True)
 class ScatteredCache:
   """The cache form for a CPU. Keys are stored transposed, and a pass reads all of a row's slots."""
+
+  key_slot_axis: ClassVar[int] = 3
 
   def shapes(self, slots: int, channels: int) -> tuple[tuple[int, int], tuple[int, int]]:
     return (channels, slots), (slots, channels)
@@ -73,10 +78,39 @@ class ScatteredCache:
     if window is not None:
       visible &= window
     mask = jnp.tile(visible, (1, q.shape[2] // k.shape[2], 1))[:, None]
-    scores = jnp.where(mask, _product(_group_queries(q, k.shape[2]), keys), MASKED)
-    weights = jnp.exp(scores - ops.cpu_materialize(scores.max(axis=-1, keepdims=True)))
-    out = _product(weights.astype(v.dtype), values) / ops.cpu_row_sums(weights)
+    out = self.read(_group_queries(q, k.shape[2]), keys, values, mask)
     return (keys, values), _ungroup_heads(out.astype(v.dtype), q.shape[1])
+
+  def read(self, queries: Array, keys: Array, values: Array, mask: Array) -> Array:
+    """Returns attention over the slots that `mask` shows to each of the grouped queries."""
+    scores = jnp.where(mask, _product(queries, keys), MASKED)
+    weights = jnp.exp(scores - ops.cpu_materialize(scores.max(axis=-1, keepdims=True)))
+    return _product(weights.astype(values.dtype), values) / ops.cpu_row_sums(weights)
+
+
+@dataclasses.dataclass(frozen=True)
+class RowwiseCache(ScatteredCache):
+  """A CPU's long cache. It is read a row at a time, so that the scores stay close to the core.
+
+  Attributes:
+    is_active: The rows to read. The others get zeros.
+  """
+
+  is_active: Bool[Array, " B"]
+
+  def read(self, queries: Array, keys: Array, values: Array, mask: Array) -> Array:
+    def on_device(by_head: tuple[Array, ...], by_row: tuple[Array, Array]) -> Array:
+      mask, is_active = by_row
+      rows = jnp.argsort(~is_active)
+
+      def add_row(number: Array, out: Array) -> Array:
+        row = rows[number]
+        return out.at[row].set(ScatteredCache.read(self, *(x[row] for x in (*by_head, mask))))
+
+      return jax.lax.fori_loop(0, is_active.sum(), add_row, jnp.zeros(by_head[0].shape))
+
+    arguments = (queries, keys, values), (mask, self.is_active)
+    return sharding.on_each_device(on_device, arguments, [("batch", "heads"), ("batch",)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,6 +160,8 @@ class SlicedCache:
 
   There is room for a whole pass after the last slot, so that no slice has to be cut short.
   """
+
+  key_slot_axis: ClassVar[int] = 2
 
   def shapes(self, slots: int, channels: int) -> tuple[tuple[int, int], tuple[int, int]]:
     return (slots + WIDEST_PASS, channels), (slots + WIDEST_PASS, channels)
@@ -257,6 +293,13 @@ FORMS: dict[str, CacheForm] = {
 }
 
 
+def form_for_pass(name: str, is_active: Bool[Array, " B"], slots: int) -> CacheForm:
+  """Returns the form in which a plain pass uses a cache of so many slots."""
+  if name == "scattered" and slots >= _LONG_ROW and len(is_active) > 1:
+    return RowwiseCache(is_active)
+  return FORMS[name]
+
+
 @dataclasses.dataclass(frozen=True)
 class CacheSpec:
   """The shape and the sharding of a model's KV cache on a mesh."""
@@ -310,34 +353,43 @@ class CacheSpec:
     keys, values = self.shapes(rows, slots)[0]
     return _jit_zeros(keys, values, self.config.num_hidden_layers)()
 
-  def copy_row(self, cache: Cache, rows: int, source: int, target: int) -> Cache:
-    """Copies one of so many rows over another in the same shard of the batch, and in place.
+  def copy_row(self, cache: Cache, rows: int, source: int, target: int, slots: range) -> Cache:
+    """Copies slots from one of so many rows to another in the same shard of the batch, in place.
 
-    With guidance, a row is two sequences of the cache.
+    They are rounded out to blocks of `LENGTH_STEP`. With guidance, a row is two sequences.
     """
     shards = sharding.batch_shards(self.mesh)
-    pairs = np.zeros((shards, 2), np.int32)  # Every other shard copies its first row to itself.
-    pairs[target * shards // rows] = np.array([source, target]) % (rows // shards)
-    sequences = len(cache[0][0])
+    orders = np.zeros((shards, 4), np.int32)  # Every other shard copies no block.
+    blocks = slots.start // LENGTH_STEP, -(-slots.stop // LENGTH_STEP)
+    orders[target * shards // rows] = *(x % (rows // shards) for x in (source, target)), *blocks
+    sequences, form = len(cache[0][0]), FORMS[hardware.mesh_profile(self.mesh).cache_form]
     with jax.set_mesh(self.mesh):
-      return _jit_copy(self.layout(sequences), sequences // rows)(cache, pairs)
+      return _jit_copy(self.layout(sequences), sequences // rows, form)(cache, orders)
 
 
 @functools.lru_cache(maxsize=32)
-def _jit_copy(layout: jax.sharding.NamedSharding, size: int) -> Callable[..., Cache]:
-  """Returns a program that copies a row of `size` sequences on each shard, from and to a pair."""
+def _jit_copy(layout: jax.NamedSharding, size: int, form: CacheForm) -> Callable[..., Cache]:
+  """Returns a program that copies between rows of `size` sequences.
 
-  def on_device(cache: Cache, pair: Int[Array, "1 2"]) -> Cache:
-    source, target = size * pair[0]
+  It takes for each shard a source, a target, and the start and the end of a range of blocks.
+  """
 
-    def copy(x: Array) -> Array:
-      row = jax.lax.dynamic_slice_in_dim(x, source, size)
-      return jax.lax.dynamic_update_slice_in_dim(x, row, target, axis=0)
+  def on_device(cache: Cache, order: Int[Array, "1 4"]) -> Cache:
+    source, target, first, end = order[0]
 
-    return jax.tree.map(copy, cache)
+    def copy(x: Array, slot_axis: int, number: Array) -> Array:
+      corner, shape = [0, 0, 0, 0], [size, *x.shape[1:]]
+      corner[slot_axis], shape[slot_axis] = number * LENGTH_STEP, LENGTH_STEP
+      block = jax.lax.dynamic_slice(x, (size * source, *corner[1:]), shape)
+      return jax.lax.dynamic_update_slice(x, block, (size * target, *corner[1:]))
 
-  def copy_rows(cache: Cache, pairs: Int[Array, "N 2"]) -> Cache:
-    return sharding.on_each_device(on_device, (cache, pairs), [("batch", "heads"), ("batch",)])
+    def copy_block(number: Array, cache: Cache) -> Cache:
+      return [(copy(k, form.key_slot_axis, number), copy(v, 2, number)) for k, v in cache]
+
+    return jax.lax.fori_loop(first, end, copy_block, cache)
+
+  def copy_rows(cache: Cache, orders: Int[Array, "N 4"]) -> Cache:
+    return sharding.on_each_device(on_device, (cache, orders), [("batch", "heads"), ("batch",)])
 
   return jax.jit(copy_rows, donate_argnums=0, out_shardings=layout)
 

@@ -64,7 +64,7 @@ class Sampler:
     tables = grammar.candidates, grammar.kinds, np.array(config.guidance, np.float32)
     self._tables = [sharding.put(table, model.mesh) for table in tables]
     self._sequences = count * config.sequences()
-    self.configure(config)
+    self._config, self._loop = config, self._jit_loop(config)
     self._state = idle_state(count, 0)
     self._cache: kv_cache.Cache = []
     self._shards = np.arange(count) * sharding.batch_shards(model.mesh) // count  # Of each row.
@@ -77,8 +77,8 @@ class Sampler:
 
   def configure(self, config: DecodeConfig) -> None:
     """Sets how the next run samples. Its guidance must be the same as before."""
-    loop = decode_loop.make_loop(self._model, self._grammar, config, self._sequences)
-    self._config, self._loop = config, decode_loop.jit_loop(loop)
+    if config != self._config:
+      self._config, self._loop = config, self._jit_loop(config)
 
   def run(self, clients: Iterable[Client[_Result]]) -> Iterator[tuple[int, _Result]]:
     """Answers every client's requests, and yields each client's index and result when it ends."""
@@ -106,6 +106,10 @@ class Sampler:
     self._running = self._launch() if self._requests else None
     return queue.take_finished()
 
+  def _jit_loop(self, config: DecodeConfig) -> jax.stages.Wrapped:
+    loop = decode_loop.make_loop(self._model, self._grammar, config, self._sequences)
+    return decode_loop.jit_loop(loop)
+
   def _answered_rows(self) -> list[int]:
     begun = sorted(self._requests.keys() - self._waiting)
     return [row for row in begun if not self._state.is_active[row]]
@@ -123,17 +127,16 @@ class Sampler:
       number = queue.unstarted.popleft()
       if request := queue.next_request(number):
         new.append((number, request))
-    shared = np.array([self._cached_prefixes(request.context)[free] for _, request in new])
+    shared = np.array([self._cached_prefixes(request)[free] for _, request in new])
     for _ in new:
       index, place = np.unravel_index(shared.argmax(), shared.shape)
       self._assign(free[place], *new[index])
       shared[index] = shared[:, place] = -1
 
-  def _cached_prefixes(self, context: Sequence[int]) -> Int[np.ndarray, " B"]:
+  def _cached_prefixes(self, request: Request) -> Int[np.ndarray, " B"]:
     """Returns how many tokens of a context each row has cached. The last never counts."""
-    tokens = self._state.tokens[:, : len(context) - 1]
-    is_same = tokens == np.array(context[: tokens.shape[1]], np.int32)
-    return np.minimum(np.logical_and.accumulate(is_same, axis=1).sum(axis=1), self._state.cached)
+    shared = _shared_lengths(self._state.tokens, request.context_array[:-1])
+    return np.minimum(shared, self._state.cached)
 
   def _start_or_wait(self, row: int) -> None:
     """Begins a row's request, unless a prefix that it shares with other rows must be read first."""
@@ -148,8 +151,8 @@ class Sampler:
     if request.vectors is not None:
       self._set_vectors(row, request.vectors)
     state = self._state
-    reusable = state.tokens[row, : min(state.cached[row], start - 1)].tolist()
-    state.cached[row] = shared_prefix_length(reusable, request.context)
+    reusable = state.tokens[row, : state.cached[row]]
+    state.cached[row] = _shared_lengths(reusable, request.context_array[:-1])
     # A latent id stands for another vector in each row.
     if request.vectors is None and start - state.cached[row] > _LEAST_SHARED:
       self._copy_longest_prefix(row)
@@ -166,22 +169,23 @@ class Sampler:
 
   def _copy_longest_prefix(self, row: int) -> None:
     """Copies another row's cache to this one, if that has much more of this row's context."""
-    state, context = self._state, self._requests[row].context
-    lengths = self._cached_prefixes(context) * (self._shards == self._shards[row])
+    state = self._state
+    lengths = self._cached_prefixes(self._requests[row]) * (self._shards == self._shards[row])
     source = int(lengths.argmax())
     if lengths[source] - state.cached[row] >= _LEAST_SHARED:
-      self._cache = self._model.cache_spec.copy_row(self._cache, len(lengths), source, row)
+      slots = range(state.cached[row], lengths[source])
+      self._cache = self._model.cache_spec.copy_row(self._cache, len(lengths), source, row, slots)
       state.tokens[row], state.cached[row] = state.tokens[source], lengths[source]
 
   def _prefixes_shared_with_waiting(self, row: int) -> dict[int, int]:
     """Returns by row the length of each long, uncached prefix that this row could share with it."""
-    state, context, found = self._state, self._requests[row].context, {}
+    state, context, found = self._state, self._requests[row].context_array[:-1], {}
     for other in self._waiting - {row}:
       request = self._requests[other]
       if request.vectors is not None or self._shards[other] != self._shards[row]:
         continue
       offered = state.limit[other] - 1 if state.is_active[other] else len(request.context) - 1
-      length = min(shared_prefix_length(context, request.context), len(context) - 1, offered)
+      length = min(_shared_lengths(request.context_array, context), offered)
       if length - state.cached[row] >= _LEAST_SHARED:
         found[other] = int(length)
     return found
@@ -191,7 +195,7 @@ class Sampler:
     state, start = self._state, len(request.context)
     draft = request.draft if self._config.decoding == "draft" else ()
     ahead = request.forced or [*request.canvas, *draft[len(request.canvas) :]]
-    tokens = np.array([*request.context, *ahead][:limit], np.int32)
+    tokens = np.concatenate([request.context_array, np.array(ahead, np.int32)])[:limit]
     self._stats.read += start - int(state.cached[row])
     state.tokens[row, : len(tokens)] = tokens
     state.first_draft[row] = state.tokens[row]
@@ -269,6 +273,16 @@ class Sampler:
     )
     self._cache = []  # The old cache is freed first, since both might not fit in memory.
     self._cache = self._model.cache_spec.allocate(self._sequences, slots)
+
+
+def _shared_lengths(
+  rows: Int[np.ndarray, "*B S"], context: Int[np.ndarray, " N"]
+) -> Int[np.ndarray, "*B"]:
+  """Returns how many tokens each row has in common with a context, at their start."""
+  length = min(rows.shape[-1], len(context))
+  differs = np.ones((*rows.shape[:-1], length + 1), bool)
+  differs[..., :length] = rows[..., :length] != context[:length]
+  return differs.argmax(axis=-1)
 
 
 def take_turns(

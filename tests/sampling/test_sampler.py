@@ -77,6 +77,7 @@ def continue_slowly(forward, context, places, guidance, forced=()):
     "an accelerator's forms",
   ],
 )
+@pytest.mark.usefixtures("all_widths")
 def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
   transformer, monkeypatch, decoding, profile, guidance, is_tiny
 ):
@@ -85,6 +86,7 @@ def test_any_draft_gives_the_tokens_of_decoding_without_a_cache(
   monkeypatch.setattr(decode_loop.ShardedWeights, "is_tiny", is_tiny)
   monkeypatch.setattr(decode_loop, "_MAX_LOGIT_TOKENS", 20)
   monkeypatch.setattr(kv_cache, "_BLOCK", 96)
+  monkeypatch.setattr(kv_cache, "_LONG_ROW", 256)
   monkeypatch.setattr(decode_loop, "_PANEL", 8)
   monkeypatch.setattr(decode_loop, "_LEAST_PACKED_SEQUENCES", 4)
   forward, lengths = jax.jit(lambda ids: transformer(ids)), []
@@ -178,6 +180,34 @@ def test_an_accelerators_cache_equals_a_cpus_and_reads_no_unfilled_block(
   np.testing.assert_array_equal(np.asarray(written[0])[:, :, :slots].mT, cpus[0])
   np.testing.assert_array_equal(np.asarray(written[1])[:, :, :slots], cpus[1])
   np.testing.assert_allclose(*(np.asarray(x, "f")[is_within] for x in (found, expected)), atol=0.02)
+
+
+@pytest.mark.parametrize("mesh", ["data=1", "data=2,tensor=2"])
+def test_a_long_cache_read_by_rows_equals_one_read_whole(mesh):
+  rng, is_active = np.random.default_rng(0), np.array([False, True, True, True])
+  layer = tuple(rng.normal(size=(4, 2, *last)).astype("f") for last in [(8, 128), (128, 8)])
+  new = [rng.normal(size=(4, 5, heads, 8)).astype("f") for heads in (4, 2, 2)]
+  positions = np.array([[3], [100], [0], [50]]) + np.arange(5)
+  _, expected = jax.jit(kv_cache.ScatteredCache().attend)(layer, *new, positions, None)
+  with jax.set_mesh(sharding.make_mesh(mesh)):
+    _, found = jax.jit(kv_cache.RowwiseCache(is_active).attend)(layer, *new, positions, None)
+  np.testing.assert_allclose(
+    np.asarray(found), expected * is_active[:, None, None, None], atol=1e-5
+  )
+
+
+@pytest.mark.parametrize("profile", ["CPU", "PLAIN"])
+def test_a_copy_takes_only_the_blocks_of_its_slots(lake_model, monkeypatch, profile):
+  monkeypatch.setattr(hardware, "CPU", getattr(hardware, profile))
+  spec = kv_cache.CacheSpec(lake_model.network.config, sharding.make_mesh("data=2"), np.dtype("f"))
+  rng, shapes = np.random.default_rng(0), spec.shapes(4, 512)
+  before = jax.tree.map(lambda x: rng.normal(size=x.shape).astype("f"), shapes)
+  after = spec.copy_row(jax.device_put(before, spec.layout(4)), 4, 3, 2, range(130, 300))
+  for old, new in zip(jax.tree.leaves(before), jax.tree.leaves(after), strict=True):
+    expected = old.copy()
+    by_slot = expected.mT if old.shape[3] >= 512 else expected
+    by_slot[2, :, 128:384] = by_slot[3, :, 128:384]
+    np.testing.assert_array_equal(new, expected)
 
 
 def drafted(draft, **changes):
