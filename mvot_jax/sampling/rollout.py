@@ -168,6 +168,8 @@ def local_sampler_class(
   local = _LOCAL_SAMPLERS.get(type(model.config))
   if not (local and processor.method.is_built_in and config.decoding == "draft"):
     return None
+  if not processor.images.quantizer.is_square:  # It would attend to all of a learned codebook.
+    return None
   return None if config.sampling() or any(map(latent_vectors, episodes)) else local
 
 

@@ -6,7 +6,8 @@ import pytest
 from trees import assert_tree_matches_sequences
 
 import mvot_jax
-from mvot_jax.sampling import local_sampler
+from mvot_jax.sampling import decode_loop, local_sampler, rollout
+from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sequences.rows import make_row
 
 SMALL = {"width": 16, "heads": 2, "layers": 2, "draw": "parallel"}
@@ -73,6 +74,7 @@ def test_no_frame_reads_its_own_codes(plain, rooms, context):
   assert (batch.targets[0] != batch.targets[1]).any()
 
 
+@pytest.mark.usefixtures("all_widths")
 def test_the_sampler_gives_the_log_probs_of_training(plain, rooms):
   starts = [plain.episode(x).before(3) for x in rooms[:2]]
   traces = generate(plain, starts, max_parts=1, temperature=0.7)
@@ -154,6 +156,18 @@ def test_skipping_unchanged_cells_changes_no_token(monkeypatch):
     assert sampled_ids(ours) == sampled_ids(theirs)
     np.testing.assert_allclose(ours.token_log_probs, theirs.token_log_probs, atol=1e-4)
   assert 0 < sum(computed) < 0.8 * sum(step.codes.size for x in local for step in x.steps)
+
+
+def test_a_window_on_learned_codes_does_not_attend_to_the_whole_codebook(
+  hub_model, windowed, mazes
+):
+  learned = {"image_tokenizer": hub_model.image_tokenizer, "window": 1, "context": "recent"}
+  for model, expected in [
+    (mvot_jax.new_model(mazes, **learned, **SMALL), None),
+    (windowed, local_sampler.LocalSampler),
+  ]:
+    weights = decode_loop.sampling_weights(model.network, 1)
+    assert rollout.local_sampler_class(weights, model.processor, [], DecodeConfig()) is expected
 
 
 def test_an_edited_frame_is_the_next_canvas():
