@@ -40,7 +40,8 @@ def holds_levels(file: epath.Path) -> bool:
 
 def read_levels(file: epath.Path) -> dict[int, Level]:
   """Returns the levels of a file, by the number of their first line."""
-  lines = [line.partition(";")[0].rstrip() for line in files.read_text(file).splitlines()]
+  text = files.read_text(file, errors="replace")  # Levels are ASCII, and titles are not read.
+  lines = [line.partition(";")[0].rstrip() for line in text.splitlines()]
   levels = {}
   numbered = zip(itertools.count(1), lines, _are_rows(lines))
   for is_level, run in itertools.groupby(numbered, lambda line: line[2]):

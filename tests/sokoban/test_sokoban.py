@@ -171,6 +171,15 @@ def test_files_as_people_save_them_give_the_same_levels(saved, tmp_path):
     assert found == [level_of(ONE_PUSH), level_of(RAGGED)]
 
 
+def test_a_title_in_another_encoding_does_not_matter_and_utf16_is_named(tmp_path):
+  path, text = tmp_path / "old.sok", f"Author: Müller\n{ONE_PUSH}"
+  path.write_text(text, "cp1252")
+  assert [problem.states[0] for problem in mvot_jax.read_problems(path)] == [level_of(ONE_PUSH)]
+  path.write_text(text, "utf-16")
+  with pytest.raises(ValueError, match="UTF-8"):
+    mvot_jax.read_problems(path)
+
+
 def test_a_banner_in_a_text_is_no_level_and_a_sokoban_file_needs_one(tmp_path):
   (tmp_path / "README.txt").write_text("########\n# data #\n########\n")
   assert not sokoban_levels.find(tmp_path)
