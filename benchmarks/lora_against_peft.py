@@ -10,6 +10,7 @@ gradient is timed, after one untimed pass over every batch.
 
 import sys
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -21,11 +22,16 @@ import mvot_jax
 from mvot_jax.checkpoints.store import Replacements
 from mvot_jax.data.batches import Batches
 from mvot_jax.experiments import host, train
-from mvot_jax.model import hardware
 from mvot_jax.training import runs
 
 BATCHES = 4
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
+
+
+def has_bfloat16_units() -> bool:
+  """Returns whether this CPU multiplies bfloat16 faster than float32, as Zen 4 and AMX do."""
+  features = Path("/proc/cpuinfo")
+  return features.exists() and "avx512_bf16" in features.read_text()
 
 
 def our_gradient(model: mvot_jax.Model, precision: str):
@@ -93,7 +99,7 @@ def main(name: str) -> None:
   source = Batches(setup.source, model.processor, setup.config.rows, 0, saves_tokens=True)
   batches = [source[index] for index in range(BATCHES)]
   contenders = {}
-  for precision in ["float32", "bfloat16"][: 1 + hardware.cpu_has_bfloat16_units()]:
+  for precision in ["float32", "bfloat16"][: 1 + has_bfloat16_units()]:
     contenders["mvot-jax", precision] = our_gradient(model, precision)
     contenders["PEFT", precision] = peers_gradient(name, model, precision)
   seconds = dict.fromkeys(contenders, 0.0)

@@ -582,13 +582,16 @@ class PuzzleTask(GameTask, PlanTask):
       state = self.step(state, plan[-1])
     return plan
 
+  def score_baseline(self, problem: PuzzleProblem) -> dict[str, float]:
+    """Returns the scores of the baseline's plan."""
+    plan = self.baseline_plan(problem)
+    return self.score(problem, Outcome(as_answer(plan), plan))
+
   def summarize(
     self, problems: Sequence[Any], scores: Sequence[Mapping[str, float]]
   ) -> dict[str, Any]:
     name, lengths = self.baseline, [self.distance(problem.states[0]) for problem in problems]
-    plans = map(self.baseline_plan, problems)
-    theirs = [self.score(x, Outcome(as_answer(p), p)) for x, p in zip(problems, plans, strict=True)]
-    by_length = {}
+    theirs, by_length = list(map(self.score_baseline, problems)), {}
     for length in sorted(set(filter(None, lengths))):
       chosen = [index for index, each in enumerate(lengths) if each == length]
       by_length[str(length)] = {

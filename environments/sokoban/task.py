@@ -155,12 +155,10 @@ class SokobanTask(PuzzleTask):
   def summarize(
     self, problems: Sequence[Any], scores: Sequence[Mapping[str, float]]
   ) -> dict[str, Any]:
-    plans = map(self.baseline_plan, problems)
-    theirs = [self.score(x, Outcome(as_answer(p), p)) for x, p in zip(problems, plans, strict=True)]
     return {
       "solvable": sum(problem.answer != NO_PATH for problem in problems),
       "beyond_the_solver": sum(problem.answer == UNFINISHED for problem in problems),
-      self.baseline: self.mean_scores(theirs),
+      self.baseline: self.mean_scores(list(map(self.score_baseline, problems))),
     }
 
   def describe_metrics(self, metrics: Mapping[str, Any]) -> list[str]:

@@ -14,7 +14,6 @@ import numpy as np
 from mvot_jax.checkpoints.tensors import tensor_shapes
 from mvot_jax.episode import Episode, Image
 from mvot_jax.model.canvas_config import BOX_PAIRS, BoxConfig, LocalConfig
-from mvot_jax.model.centred_config import CentredConfig
 from mvot_jax.model.config import SPATIAL_PAIRS, CoupledConfig, GridConfig, TransformerConfig
 from mvot_jax.sequences import contexts
 from mvot_jax.sequences.processor import Processor
@@ -76,7 +75,7 @@ def first_weights(
     _embed_coordinates(tensors, processor, np.random.default_rng([seed, 1]))
   if priors.aimed_heads and priors.coordinate_tokens:
     _aim_at_named_cells(tensors, config, columns=processor.images.shape[1])
-  elif priors.aimed_heads and not isinstance(config, CentredConfig):  # Its heads need no aim.
+  elif priors.aimed_heads:
     _aim_for_method(tensors, config, processor, typical)
   return tensors
 

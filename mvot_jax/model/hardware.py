@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import importlib.util
 import math
-import pathlib
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -153,12 +152,6 @@ def current_profile() -> DeviceProfile:
 def linear(x: Float[Array, "... I"], kernel: Float[Array, "I O"], *_: Any, **__: Any) -> Array:
   """Returns `x @ kernel` in the current profile's form. It serves as a layer's `dot_general`."""
   return current_profile().linear(x, kernel)
-
-
-def cpu_has_bfloat16_units() -> bool:
-  """Returns whether this CPU multiplies bfloat16 faster than float32, as Zen 4 and AMX do."""
-  features = pathlib.Path("/proc/cpuinfo")
-  return features.exists() and "avx512_bf16" in features.read_text()
 
 
 def exact_products(dtype: DTypeLike) -> contextlib.AbstractContextManager[Any]:

@@ -127,10 +127,12 @@ def for_source(source: Source, config: TrainConfig, own: Replacements = Replacem
   agent_codes = _find_agent_codes(tasks.values(), images) if options.centred else ()
   sizes = options.transformer(vocabulary, step_tokens, config.reasoning.has_canvas, agent_codes)
   episode = samples[0].typical_episode(method)
+  if options.centred:  # Its heads need no aim.
+    options = dataclasses.replace(options, aimed_heads=False)
   weights = first_weights(sizes, processor, config.seed, episode, options)
   priors = _with_priors(
     (),
-    aimed_heads=options.aimed_heads and not options.centred,
+    aimed_heads=options.aimed_heads,
     codebook_embeddings=options.codebook_embeddings,
     coordinate_tokens=options.coordinate_tokens,
     coupled_steps=options.coupled_steps,
