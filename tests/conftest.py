@@ -44,12 +44,14 @@ from mvot_jax.environments.registry import resolve_task
 from mvot_jax.experiments import cli
 from mvot_jax.io import plugins
 from mvot_jax.model import sharding
+from mvot_jax.sampling import decode_loop, speculative
 from mvot_jax.training import new_model
 from mvot_jax.training.config import TrainConfig
 
 jax.devices()  # This loads the GPU compiler, if it is installed, before a command can bar it.
 DATA_PARALLEL = sharding.data_parallel
 FEW_SAMPLES = 200
+PASS_WIDTH = 16
 MOST_MEMORY_MAPS = 40_000  # Linux allows 65,530 by default.
 
 
@@ -63,6 +65,14 @@ def one_device():
   with pytest.MonkeyPatch.context() as patch:
     patch.setattr(sharding, "data_parallel", lambda _: "data=1")
     patch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_width():
+  """Decodes in passes of one width, since each further one compiles the model again."""
+  with pytest.MonkeyPatch.context() as patch:
+    patch.setattr(decode_loop, "pass_widths", lambda *_: (PASS_WIDTH,))
     yield
 
 
@@ -85,6 +95,12 @@ def all_devices(monkeypatch):
   """Shares each batch among the simulated devices, as the product does by default."""
   monkeypatch.setattr(sharding, "data_parallel", DATA_PARALLEL)
   monkeypatch.setenv("JAX_NUM_CPU_DEVICES", SIMULATED_DEVICES)
+
+
+@pytest.fixture
+def all_widths(monkeypatch):
+  """Chooses among the widths of a pass, as the product does. That changes no token."""
+  monkeypatch.setattr(decode_loop, "pass_widths", speculative.pass_widths)
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ TASKS = ["frozenlake", "maze", "minibehavior"]
 
 
 @pytest.mark.parametrize(("task", "fewer"), [("frozenlake", 5), ("maze", 5), ("minibehavior", 10)])
+@pytest.mark.usefixtures("all_widths")
 def test_a_shipped_model_draws_unseen_problems_in_few_passes(task, fewer):
   model = mvot_jax.load(f"{task}-small")
   problems = game.generate_split(resolve_task(task), "test", 40, seed=11)

@@ -57,6 +57,7 @@ def tiny(monkeypatch):
   return BenchJob(preset="tiny", out="unused")
 
 
+@pytest.mark.usefixtures("all_widths")
 def test_drafts_plain_decoding_and_the_peer_write_the_same_traces(mvot, one_process, tmp_path):
   printed = mvot("bench", model="frozenlake-small", preset="tiny", repeats=1, out=tmp_path)
   found = json.loads((tmp_path / "bench.json").read_text())["traces"]["frozenlake-small"]
@@ -65,6 +66,7 @@ def test_drafts_plain_decoding_and_the_peer_write_the_same_traces(mvot, one_proc
   assert f"{found['fewer_passes']:.1f}x fewer passes" in printed
 
 
+@pytest.mark.slow
 def test_a_batch_is_held_against_every_tenth_problem_solved_alone(one_process, tiny):
   found = Benchmark(tiny, 1, {}).measure_batches()["batches"]
   assert found["problems"] == {"batched": 20, "one_by_one": 2}

@@ -90,6 +90,7 @@ def test_data_that_cannot_work_is_refused_before_training(mvot_error, lines, tmp
   assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_json_lines_train_evaluate_and_report(mvot_error, lines, tmp_path):
   write(tmp_path / "train.jsonl", lines[2:])
   write(tmp_path / "test.jsonl", lines[:2])

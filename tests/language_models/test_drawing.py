@@ -122,6 +122,7 @@ def test_micro_batches_are_packed_each_on_its_own(drawing_llama, small_lakes):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("all_widths")
 def test_packed_passes_write_what_plain_ones_do(save_language_model, small_lakes, monkeypatch):
   """Its frames get no logits of text, and its window hides some of the cache."""
   base = mvot_jax.load(save_language_model("mistral", sliding_window=150)[0])

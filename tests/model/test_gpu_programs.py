@@ -19,7 +19,7 @@ from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.tokenizers.vocabulary import CodeByCode, make_grammar
 
 pytest.importorskip("jax_plugins.xla_cuda12", reason="needs the extra `compile`")
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimized")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimized", "all_widths")]
 LARGE = Workload().with_longest_row(recipes.for_chameleon("anole-7b"))
 TWO_LAYERS = dataclasses.replace(LARGE, sizes=dataclasses.replace(LARGE.sizes, num_hidden_layers=2))
 VIEWS = {

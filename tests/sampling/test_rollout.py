@@ -41,6 +41,7 @@ def test_the_loop_shows_the_model_its_own_words_and_latest_frame(room_model, roo
   np.testing.assert_array_equal([step.image for step in trace.steps], list(problem.frames[1:]))
 
 
+@pytest.mark.usefixtures("all_widths")
 def test_drafts_give_plain_decodings_traces_in_far_fewer_passes(lake_model, lakes):
   drafted, plain = ([lake_model.solve(p, way) for p in lakes[:4]] for way in ("draft", "plain"))
   for problem, fast, slow in zip(lakes, drafted, plain, strict=False):
@@ -51,6 +52,7 @@ def test_drafts_give_plain_decodings_traces_in_far_fewer_passes(lake_model, lake
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("all_widths")
 def test_a_sampled_trace_depends_on_its_seed_and_not_on_drafts_or_the_batch(lake_model, lakes):
   """There are more problems than rows, so rows are handed on, and the mesh is a real one."""
   sampling = {"temperature": 2.0, "top_p": 0.99, "seed": 7}

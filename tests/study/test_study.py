@@ -129,6 +129,7 @@ def test_every_cell_has_flags_that_go_together(name):
     assert resolved(design.train_flags(cell))["task"] == cell.task
 
 
+@pytest.mark.slow
 def test_a_cell_of_the_claims_trains_and_is_measured(mvot, tmp_path):
   mvot("study", **TINY | {"preset": "claims", "tokens": 300}, cells="maze/direct-0", out=tmp_path)
   record = result(tmp_path, "maze/direct-0/test")
@@ -140,6 +141,7 @@ def test_a_cell_of_the_claims_trains_and_is_measured(mvot, tmp_path):
   assert "curriculum" in record["priors"]
 
 
+@pytest.mark.slow
 def test_a_cell_trains_once_and_a_lost_result_is_measured_again(mvot, mvot_error, tmp_path):
   flags = {**TINY, "cells": "frozenlake/direct-0", "out": tmp_path}
   assert "23 of 24 cells are still to run" in mvot("study", **flags)
@@ -235,6 +237,7 @@ def test_a_second_stage_starts_from_the_model_of_its_first(fixtures, monkeypatch
   assert (str(second.model), second.seed, second.tokens) == (f"{first.out}/model", 1, 330_000)
 
 
+@pytest.mark.slow
 def test_workers_pass_an_error_on_and_stop(tmp_path):
   jobs = [tmp_path / "a", tmp_path / "b", tmp_path / "absent/c"]
   with pytest.raises(FileNotFoundError, match="absent"):

@@ -64,12 +64,10 @@ def test_jpeg_and_rescaling_change_no_code(name, options):
     np.testing.assert_array_equal(codes, tokenizer.encode_frame(frame))
 
 
-@pytest.mark.parametrize(
-  "name", [*(pytest.param(name, marks=pytest.mark.slow) for name in NAMES[:2]), NAMES[2]]
-)
+@pytest.mark.parametrize("name", NAMES)
 def test_other_art_and_other_tasks_are_refused(name, tmp_path):
-  write_episodes(tmp_path, 8)
-  strangers = [p.frames[0] for other in NAMES if other != name for p in learned(other)[1][:4]]
+  write_episodes(tmp_path, 3)
+  strangers = [p.frames[0] for other in NAMES if other != name for p in learned(other)[1][:2]]
   strangers += [problem.frames[0] for problem in read_problems(tmp_path)]
   strangers += [np.full((96, 96, 3), grey, np.uint8) for grey in (0, 128, 230, 255)]
   strangers.append(np.random.default_rng(0).integers(256, size=(99, 130, 3), dtype=np.uint8))

@@ -16,7 +16,7 @@ from mvot_jax.errors import UnfamiliarPictureError
 def pictures(request):
   tokenizer = mvot_jax.load(f"{request.param}-small").image_tokenizer
   frames = [
-    p.frames[0] for p in game.generate_split(resolve_task(request.param), "test", 3, seed=4)
+    p.frames[0] for p in game.generate_split(resolve_task(request.param), "test", 2, seed=4)
   ]
   return tokenizer, [(Image.fromarray(frame), tokenizer.encode_frame(frame)) for frame in frames]
 

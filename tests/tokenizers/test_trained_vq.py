@@ -100,6 +100,7 @@ def test_a_reasoner_keeps_its_tokenizer_in_its_own_folder(folder, mvot, tmp_path
   assert json.loads((tmp_path / "run/metrics.json").read_text())["v_acc"] == 0
 
 
+@pytest.mark.slow
 def test_tuning_chameleons_keeps_the_codebook_that_it_knows(chameleon, hub_model, photos, tmp_path):
   flags = [f"--model={chameleon / 'hub'}", f"--data={photos}", "--picture_side=12", "--steps=2"]
   assert cli.main(["tokenizer", "train", *flags, "--batch_size=1", f"--out={tmp_path}"]) == 0

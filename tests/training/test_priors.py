@@ -204,6 +204,7 @@ def test_restarts_reach_a_printer_on_the_table_and_stay_in_the_train_split():
   assert {problem.split for problem in problems} == {"train"}
 
 
+@pytest.mark.slow
 def test_a_run_names_its_priors_logs_its_cost_and_calls_a_logger(mvot, mvot_error, tmp_path):
   (tmp_path / "lines.py").write_text(
     "SEEN = []\ndef note(step, figures):\n  SEEN.append({'step': step, **figures})"
