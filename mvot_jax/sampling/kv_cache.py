@@ -364,11 +364,11 @@ class CacheSpec:
     orders[target * shards // rows] = *(x % (rows // shards) for x in (source, target)), *blocks
     sequences, form = len(cache[0][0]), FORMS[hardware.mesh_profile(self.mesh).cache_form]
     with jax.set_mesh(self.mesh):
-      return _jit_copy(self.layout(sequences), sequences // rows, form)(cache, orders)
+      return _jit_copy(self.layout(sequences), sequences // rows, form.key_slot_axis)(cache, orders)
 
 
 @functools.lru_cache(maxsize=32)
-def _jit_copy(layout: jax.NamedSharding, size: int, form: CacheForm) -> Callable[..., Cache]:
+def _jit_copy(layout: jax.NamedSharding, size: int, key_slot_axis: int) -> Callable[..., Cache]:
   """Returns a program that copies between rows of `size` sequences.
 
   It takes for each shard a source, a target, and the start and the end of a range of blocks.
@@ -378,13 +378,14 @@ def _jit_copy(layout: jax.NamedSharding, size: int, form: CacheForm) -> Callable
     source, target, first, end = order[0]
 
     def copy(x: Array, slot_axis: int, number: Array) -> Array:
-      corner, shape = [0, 0, 0, 0], [size, *x.shape[1:]]
+      corner: list[Array | int] = [0, 0, 0, 0]
+      shape = [size, *x.shape[1:]]
       corner[slot_axis], shape[slot_axis] = number * LENGTH_STEP, LENGTH_STEP
       block = jax.lax.dynamic_slice(x, (size * source, *corner[1:]), shape)
       return jax.lax.dynamic_update_slice(x, block, (size * target, *corner[1:]))
 
     def copy_block(number: Array, cache: Cache) -> Cache:
-      return [(copy(k, form.key_slot_axis, number), copy(v, 2, number)) for k, v in cache]
+      return [(copy(k, key_slot_axis, number), copy(v, 2, number)) for k, v in cache]
 
     return jax.lax.fori_loop(first, end, copy_block, cache)
 

@@ -20,7 +20,7 @@ from mvot_jax.sampling import decode_loop, kv_cache
 from mvot_jax.sampling.clients import Client, ClientQueue, Reply, Request
 from mvot_jax.sampling.config import DecodeConfig
 from mvot_jax.sampling.decode_loop import ShardedWeights
-from mvot_jax.sampling.speculative import FIRST_HITS, idle_state, pack_state, unpack_state
+from mvot_jax.sampling.speculative import FIRST_HITS, Values, idle_state, pack_state, unpack_state
 from mvot_jax.sequences.processor import shared_prefix_length
 from mvot_jax.tokenizers.vocabulary import Grammar
 
@@ -276,7 +276,7 @@ class Sampler:
 
 
 def _shared_lengths(
-  rows: Int[np.ndarray, "*B S"], context: Int[np.ndarray, " N"]
+  rows: Int[Values, "*B S"], context: Int[np.ndarray, " N"]
 ) -> Int[np.ndarray, "*B"]:
   """Returns how many tokens each row has in common with a context, at their start."""
   length = min(rows.shape[-1], len(context))

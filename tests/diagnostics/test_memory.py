@@ -54,6 +54,7 @@ def test_a_float32_models_log_probs_keep_their_precision(lake_model, lakes):
   assert "HIGHEST" in str(jax.make_jaxpr(lambda model: model.log_probs(batch))(lake_model))
 
 
+@pytest.mark.usefixtures("all_widths")
 def test_7b_decoding_lowers_for_a_tpu_and_writes_one_slice_a_row_in_place(tpu_forms):
   network = ONE_LAYER.abstract_network(RECIPE)
   model = decode_loop.place_weights(network.transformer(), sharding.make_mesh("tensor=4"))

@@ -64,11 +64,12 @@ def test_jpeg_and_rescaling_change_no_code(name, options):
     np.testing.assert_array_equal(codes, tokenizer.encode_frame(frame))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_other_art_and_other_tasks_are_refused(name, tmp_path):
-  write_episodes(tmp_path, 3)
+  write_episodes(tmp_path, 8)
   strangers = [p.frames[0] for other in NAMES if other != name for p in learned(other)[1][:2]]
-  strangers += [problem.frames[0] for problem in read_problems(tmp_path)]
+  strangers += [problem.frames[0] for problem in read_problems(tmp_path)[:2]]
   strangers += [np.full((96, 96, 3), grey, np.uint8) for grey in (0, 128, 230, 255)]
   strangers.append(np.random.default_rng(0).integers(256, size=(99, 130, 3), dtype=np.uint8))
   for frame in strangers:

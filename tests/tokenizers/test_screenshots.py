@@ -16,7 +16,7 @@ from mvot_jax.errors import UnfamiliarPictureError
 def pictures(request):
   tokenizer = mvot_jax.load(f"{request.param}-small").image_tokenizer
   frames = [
-    p.frames[0] for p in game.generate_split(resolve_task(request.param), "test", 2, seed=4)
+    p.frames[0] for p in game.generate_split(resolve_task(request.param), "test", 3, seed=4)
   ]
   return tokenizer, [(Image.fromarray(frame), tokenizer.encode_frame(frame)) for frame in frames]
 
@@ -40,7 +40,7 @@ def titled(image, height=28):
 )
 def test_an_ordinary_screenshot_is_read(pictures, shoot):
   tokenizer, shown = pictures
-  for image, codes in shown:
+  for image, codes in shown[:2]:
     np.testing.assert_array_equal(tokenizer.encode_frame(np.asarray(shoot(image))), codes)
 
 
