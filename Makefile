@@ -5,7 +5,8 @@ GPU_COMPILER := .venv/compile
 NEWEST := .venv-newest
 PYTEST := -m pytest -q --numprocesses=2 --dist=worksteal
 # As pip would, but on every core. Like pip, it passes over files written for a newer Python.
-COMPILE_BYTECODE := -m compileall -qq -j 0
+# It leaves out the largest folders, of which little is ever imported.
+COMPILE_BYTECODE := -m compileall -qq -j 0 -x '/(tests|testing|transformers/models|sympy|_inductor)/'
 # Tests start many processes. Without bytecode, each would compile JAX and PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 

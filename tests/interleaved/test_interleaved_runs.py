@@ -48,6 +48,7 @@ def test_a_small_set_is_learned_by_heart_and_written_back_in_every_layout(mvot, 
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("all_widths")
 def test_chameleon_takes_smaller_pictures_and_lists_what_it_skips(mvot, chameleon, tmp_path):
   long = published.Example("Why?", [], ["because " * 2000], [], "so")
   rows = published.rows_of("inline", tmp_path, [*published.examples(), long])

@@ -97,6 +97,7 @@ def test_a_local_model_writes_on_under_a_higher_limit(mvot, llama, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("all_widths")
 def test_replies_are_the_same_in_a_batch(mvot, llama, tmp_path, monkeypatch):
   monkeypatch.setattr(hardware, "CPU", dataclasses.replace(hardware.CPU, packed_weights=0))
   transcripts = []
