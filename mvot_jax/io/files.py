@@ -77,7 +77,7 @@ def read_text(path: epath.Path, errors: str = "strict") -> str:
   """Returns a UTF-8 file's text, without any byte-order mark. `errors` is as for `bytes.decode`."""
   with errors_at(path):
     text = read_bytes(path).decode("utf-8-sig", errors)
-    if "\0" in text[:4]:  # UTF-16 with no byte-order mark is valid UTF-8, half of it zeros.
+    if "\0" in text[:80]:  # UTF-16 with no byte-order mark is valid UTF-8, half of it zeros.
       raise ValueError(_NOT_UTF8)
   return text
 

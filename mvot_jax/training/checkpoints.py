@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import optax
@@ -18,7 +18,6 @@ from jaxtyping import Array, Float
 
 from mvot_jax.io import files, hosts
 
-_Tree = TypeVar("_Tree")
 FORMAT_VERSION = 1
 _DRIVE_ROOTS = {"MyDrive", "My Drive", "Shareddrives", "Shared drives", ".shortcut-targets-by-id"}
 _DISCARDED = "discarded"  # On Google Drive, Orbax moves old checkpoints here and leaves them to us.
@@ -64,6 +63,7 @@ class Checkpoints:
       ),
       metadata=None if files.is_remote(folder) else version,
     )
+    self._is_writing = False
     self._signalled = threading.Event()
     self._undo = contextlib.ExitStack()
 
@@ -93,12 +93,18 @@ class Checkpoints:
 
   def save(self, step: int, state: TrainState) -> None:
     """Starts to write a checkpoint, once the one before it is complete."""
+    self.finish_writing()
     with self._explain_write_errors():
-      self._manager.wait_until_finished()
       self._discard_from_drive()
-      # Orbax keeps what it is given until the write ends, and the next steps need the chip's room.
-      named = leaves_by_name(copy_to_host(state))
-      self._manager.save(step, args=ocp.args.StandardSave(named), force=True)
+      self._manager.save(step, args=ocp.args.StandardSave(leaves_by_name(state)), force=True)
+    self._is_writing = True
+
+  def finish_writing(self) -> None:
+    """Waits for the last write. Until that ends, Orbax keeps the saved state on the devices."""
+    if self._is_writing:
+      self._is_writing = False
+      with self._explain_write_errors():
+        self._manager.wait_until_finished()
 
   def restore(self, like: TrainState) -> tuple[int, TrainState]:
     """Returns the latest step and its state, sharded as `like` is, or else (0, `like`)."""
@@ -138,11 +144,6 @@ def latest_step(folder: epath.Path) -> int:
   """Returns the step of the latest complete checkpoint, or 0."""
   steps = ocp.utils.checkpoint_steps(files.absolute_path(folder)) if folder.exists() else []
   return max(steps, default=0)
-
-
-def copy_to_host(tree: _Tree) -> _Tree:
-  """Returns a copy of a pytree on the host. With several hosts, it returns it unchanged."""
-  return jax.device_get(tree) if jax.process_count() == 1 else tree
 
 
 def leaves_by_name(state: TrainState) -> dict[str, Any]:

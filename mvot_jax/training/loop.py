@@ -111,6 +111,8 @@ class Loop:
 
   def advance(self, state: TrainState, metrics: Metrics) -> None:
     """Counts one update, and keeps its metrics for the log's next line."""
+    if self._checkpoints:  # Later steps need the room that a saved state takes.
+      self._checkpoints.finish_writing()
     self.state = state
     self.steps_done += 1
     self._unlogged.append(metrics)

@@ -17,7 +17,7 @@ from mvot_jax.io import hosts
 from mvot_jax.model import hardware, sharding
 from mvot_jax.sequences.batch import Batch
 from mvot_jax.sequences.rows import TreeShape
-from mvot_jax.training.checkpoints import TrainState, copy_to_host
+from mvot_jax.training.checkpoints import TrainState
 from mvot_jax.training.config import OptimizerConfig
 from mvot_jax.training.loss import Loss
 
@@ -78,7 +78,7 @@ class Stepper:
     return TrainState(
       params=params,
       optimizer=jax.jit(self._optimizer.init, out_shardings=self._shardings[1])(params),
-      best_params=copy_to_host(params),
+      best_params=_copy_to_host(params),
       best_loss=self._put_scalar(np.inf),
     )
 
@@ -127,7 +127,7 @@ class Stepper:
     """Returns the state with its weights kept as the best, unless an earlier loss was lower."""
     if loss > np.asarray(state.best_loss):
       return state
-    best = copy_to_host(state.params)
+    best = _copy_to_host(state.params)
     return dataclasses.replace(state, best_params=best, best_loss=self._put_scalar(loss))
 
   def best_params(self, state: TrainState) -> nnx.State:
@@ -232,6 +232,11 @@ def mean_metrics(metrics: Sequence[Metrics]) -> dict[str, float]:
   """Returns each metric's mean over some steps, on the host."""
   by_name = _group_by_name(jax.device_get(metrics))
   return {name: float(np.mean(values)) for name, values in by_name.items()}
+
+
+def _copy_to_host(params: nnx.State) -> nnx.State:
+  """Returns a copy of the weights on the host. With several hosts, it returns them unchanged."""
+  return jax.device_get(params) if jax.process_count() == 1 else params
 
 
 def _with_params(model: Model, params: nnx.State) -> Model:

@@ -20,6 +20,7 @@ def written(trace):
   return repr([[(step.text, step.codes.tolist()) for step in trace.steps], trace.ending])
 
 
+@pytest.mark.usefixtures("all_widths")
 def test_samples_differ_and_do_not_depend_on_the_batch(lake_model, lakes):
   first, second = [problem for problem in lakes if 2 < len(problem.executed) < 8][:2]
   found = list(map(written, lake_model.solve_all([first, second], samples=4, **SAMPLING)))

@@ -175,7 +175,7 @@ def test_a_title_in_another_encoding_does_not_matter_and_utf16_is_named(tmp_path
   path, text = tmp_path / "old.sok", f"Author: Müller\n{ONE_PUSH}"
   path.write_text(text, "cp1252")
   assert [problem.states[0] for problem in mvot_jax.read_problems(path)] == [level_of(ONE_PUSH)]
-  path.write_text(text, "utf-16")
+  path.write_text(f"Уровень 1\n{ONE_PUSH}", "utf-16")
   with pytest.raises(ValueError, match="UTF-8"):
     mvot_jax.read_problems(path)
 

@@ -1,6 +1,7 @@
 """The room that checkpoints take, on Google Drive and on the device."""
 
 import dataclasses
+import gc
 import itertools
 import os
 
@@ -11,6 +12,8 @@ import pytest
 from etils import epath
 
 from mvot_jax.training.checkpoints import Checkpoints, TrainState
+from mvot_jax.training.config import LoopConfig
+from mvot_jax.training.loop import Loop
 
 
 def state(step):
@@ -48,8 +51,14 @@ def test_deleted_checkpoints_take_no_room_on_drive_and_stay_whole_elsewhere(tmp_
     np.testing.assert_array_equal(checkpoints.restore(state(0))[1].params["w"], 3)
 
 
-def test_a_checkpoint_that_is_being_written_holds_nothing_on_the_device(tmp_path):
-  shape = (701, 1009)
-  with Checkpoints(epath.Path(tmp_path / "steps")) as checkpoints:
-    checkpoints.save(1, dataclasses.replace(state(1), params={"w": jnp.ones(shape)}))
-    assert not [x for x in jax.live_arrays() if x.shape == shape]
+def test_a_saved_state_leaves_the_device_after_one_more_step(tmp_path):
+  shape, copies = (701, 1009), []
+
+  def update(step):
+    gc.collect()
+    copies.append(len({x.unsafe_buffer_pointer() for x in jax.live_arrays() if x.shape == shape}))
+    return dataclasses.replace(state(step), params={"w": jnp.full(shape, step)}), {"loss": 0.0}
+
+  loop = Loop(state(0), LoopConfig(save_every=2), epath.Path(tmp_path), "steps")
+  loop.run(4, update, lambda line, _: line, lambda _: {})
+  assert copies == [0, 1, 1, 1]
