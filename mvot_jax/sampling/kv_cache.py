@@ -308,6 +308,11 @@ class CacheSpec:
   mesh: jax.sharding.Mesh
   dtype: np.dtype
 
+  @property
+  def form(self) -> CacheForm:
+    """The form that suits the mesh's devices."""
+    return FORMS[hardware.mesh_profile(self.mesh).cache_form]
+
   def layout(self, rows: int) -> jax.sharding.NamedSharding:
     """Returns the sharding of each layer's keys and values."""
     return sharding.named_sharding(
@@ -340,11 +345,10 @@ class CacheSpec:
 
   def shapes(self, rows: int, slots: int) -> Cache:
     """Returns a cache with sharded shapes in place of arrays."""
-    form = FORMS[hardware.mesh_profile(self.mesh).cache_form]
     leading, layout = (rows, self.config.num_key_value_heads), self.layout(rows)
     layer: Any = tuple(
       jax.ShapeDtypeStruct((*leading, *last), self.dtype, sharding=layout)
-      for last in form.shapes(slots, self.config.head_dim)
+      for last in self.form.shapes(slots, self.config.head_dim)
     )
     return [layer] * self.config.num_hidden_layers
 
@@ -362,9 +366,10 @@ class CacheSpec:
     orders = np.zeros((shards, 4), np.int32)  # Every other shard copies no block.
     blocks = slots.start // LENGTH_STEP, -(-slots.stop // LENGTH_STEP)
     orders[target * shards // rows] = *(x % (rows // shards) for x in (source, target)), *blocks
-    sequences, form = len(cache[0][0]), FORMS[hardware.mesh_profile(self.mesh).cache_form]
+    sequences = len(cache[0][0])
+    copy = _jit_copy(self.layout(sequences), sequences // rows, self.form.key_slot_axis)
     with jax.set_mesh(self.mesh):
-      return _jit_copy(self.layout(sequences), sequences // rows, form.key_slot_axis)(cache, orders)
+      return copy(cache, orders)
 
 
 @functools.lru_cache(maxsize=32)

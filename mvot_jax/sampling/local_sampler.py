@@ -105,7 +105,7 @@ class LocalSampler:
       raise ValueError('with latent vectors, this model needs decoding="plain"')
     config, start = self._config, len(request.context)
     room = min(len(request.grammar_states), config.max_position_embeddings - start)
-    context = np.fromiter(request.context, np.int32, start)
+    context = request.context_array
     is_code = (context >= config.first_code) & (context < config.first_code + config.num_codes)
     indices = np.flatnonzero(~is_code).tolist()
     words = context[indices].tolist()
