@@ -71,6 +71,10 @@ class Variant:
   has_learned_codes: bool = False
   continues: str = ""
 
+  def tokens(self, scale: "Scale") -> int:
+    """Returns how many tokens it trains on, or 0 if the study has no such budget."""
+    return math.ceil(scale.tokens * self.token_share)
+
 
 @dataclasses.dataclass(frozen=True)
 class Ablation:
@@ -139,10 +143,12 @@ class Design:
       selected += cells
     return list(dict.fromkeys(selected))
 
-  def first_stage(self, cell: Cell) -> Cell | None:
-    """Returns the cell whose model this one goes on training, if there is one."""
-    earlier = self.variants[cell.variant].continues
-    return dataclasses.replace(cell, variant=earlier) if earlier else None
+  def earlier_stages(self, cell: Cell) -> list[Cell]:
+    """Returns the cells that train the model which this one starts from, in their order."""
+    if not (variant := self.variants[cell.variant].continues):
+      return []
+    previous = dataclasses.replace(cell, variant=variant)
+    return [*self.earlier_stages(previous), previous]
 
   def measurement_names(self, cell: Cell) -> list[str]:
     """Returns the measurements that a cell takes, in order."""
@@ -163,8 +169,7 @@ class Design:
       if cell.variant in ACCURACY and cell.seed == 0:
         flags |= {"save_every": steps // _CURVE_POINTS, "curve_problems": self.scale.probed}
     if self.scale.tokens:
-      tokens = math.ceil(self.scale.tokens * variant.token_share)
-      flags |= {"steps": None, "epochs": None, "tokens": tokens}
+      flags |= {"steps": None, "epochs": None, "tokens": variant.tokens(self.scale)}
     return flags
 
 
@@ -426,29 +431,67 @@ def _tuned_variant(
   return Variant(label, dict.fromkeys(tasks, flags), test_count=300)
 
 
+def _longer_variant(
+  label: str, task: str, token_share: float, continues: str = "", **flags: Any
+) -> Variant:
+  """Returns a variant that tunes a language model beyond the equal budget, in a way of its own."""
+  return Variant(label, {task: flags}, test_count=300, token_share=token_share, continues=continues)
+
+
 # A method's batch size gives it about 800 tokens a step, and so about as many steps as the others.
+_EQUALLY_TUNED = {
+  "mvot": _tuned_variant("MVoT", 2, ("frozenlake", "maze")),
+  "cot": _tuned_variant("CoT", 3, method="cot"),
+  "direct": _tuned_variant("Direct", 6, method="direct"),
+  "interleaved": _tuned_variant("Interleaved", 3, method="interleaved"),
+  "mvot_no_ld": _tuned_variant("MVoT without L_D", 2, discrepancy_weight=0.0),
+}
+# One answer in a row is a weak signal, which needs more rows in a step and a lower rate.
+_GENTLE: dict[str, Any] = {"batch_size": 12, "learning_rate": 4e-4}
+# A later stage has a seed of its own, which gives it new problems.
+_TUNED_LONGER = {
+  "cot_longer": _longer_variant(
+    "CoT, second stage", "frozenlake", 1, "cot", method="cot", batch_size=3, seed=1
+  ),
+  "direct_longer": _longer_variant(
+    "Direct, at a lower rate", "frozenlake", 2, method="direct", **_GENTLE
+  ),
+  "interleaved_longer": _longer_variant(
+    "Interleaved, second stage",
+    "frozenlake",
+    2,
+    "interleaved",
+    method="interleaved",
+    hide_frames=0.9,
+    branches=2,
+    ending_share=1.0,
+    seed=1,
+    **_GENTLE,
+  ),
+  "second_stage": _longer_variant(
+    "MVoT, second stage", "maze", 33 / 52, "mvot", batch_size=2, ending_weight=30.0, seed=1
+  ),
+  "third_stage": _longer_variant(
+    "MVoT, third stage",
+    "maze",
+    70 / 52,
+    "second_stage",
+    longest_list=4,
+    batch_size=4,
+    learning_rate=5e-4,
+    ending_weight=30.0,
+    seed=2,
+  ),
+}
 _LANGUAGE_MODEL = Design(
-  about="Every method tunes the same language model on fresh problems, with the same optimizer "
-  "and about as many tokens in a step. There are no priors but the weights of the loss, and "
-  "Interleaved practises on half of its rows with no frames. On Maze, MVoT has a second stage "
-  "with more weight on the answer.",
+  about="In Table 2 every method tunes the same language model on fresh problems, with the same "
+  "optimizer and about as many tokens in a step. There are no priors but the weights of the loss, "
+  "and Interleaved practises on half of its rows with no frames. Those that stay at chance there "
+  "are then tuned for longer, each in a way of its own.",
   scale=Scale(model="HuggingFaceTB/SmolLM2-135M-Instruct", tokens=520_000, probed=50),
   shared_flags={"save_every": 160},
-  variants={
-    "mvot": _tuned_variant("MVoT", 2, ("frozenlake", "maze")),
-    "cot": _tuned_variant("CoT", 3, method="cot"),
-    "direct": _tuned_variant("Direct", 6, method="direct"),
-    "interleaved": _tuned_variant("Interleaved", 3, method="interleaved"),
-    "mvot_no_ld": _tuned_variant("MVoT without L_D", 2, discrepancy_weight=0.0),
-    "second_stage": Variant(
-      "MVoT, second stage",
-      {"maze": {"batch_size": 2, "ending_weight": 30.0, "seed": 1}},  # The seed gives new problems.
-      test_count=300,
-      token_share=33 / 52,
-      continues="mvot",
-    ),
-  },
-  measurements={"causes": "*/cot-*", "edits": "*/mvot-*"},
+  variants={**_EQUALLY_TUNED, **_TUNED_LONGER},
+  measurements={"causes": "*/cot*", "edits": "*/mvot-*"},
   ablations={"discrepancy": _DISCREPANCY},
 )
 DESIGNS = {

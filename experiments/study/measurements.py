@@ -131,15 +131,14 @@ class CellRun:
       paths |= {"data": self.dataset, "frames": "drawn"}
     if self.variant.has_learned_codes:
       paths["tokenizer"] = self.study.root / DATA / TOKENIZER
-    if self.first_stage:
-      paths["model"] = self.first_stage.folder / _MODEL
+    if self.earlier_stages:
+      paths["model"] = self.earlier_stages[-1].folder / _MODEL
     return TrainJob(**self.flags | paths)
 
   @property
-  def first_stage(self) -> "CellRun | None":
-    """The run whose model this one goes on training, if there is one."""
-    cell = self.study.design.first_stage(self.cell)
-    return CellRun(self.study, cell) if cell else None
+  def earlier_stages(self) -> list["CellRun"]:
+    """The runs that train the model which this one starts from, in their order."""
+    return [CellRun(self.study, cell) for cell in self.study.design.earlier_stages(self.cell)]
 
   def ensure_trained(self) -> None:
     """Trains the cell's model or resumes, unless it is there."""
@@ -187,8 +186,8 @@ def run_cell(study: Study, cell: Cell) -> None:
   missing = study.missing_measurements(cell)
   earlier = log.read_lines(run.folder)
   spent = max((line.get("cpu_seconds", 0) for line in earlier), default=0)
-  if run.first_stage:
-    run.first_stage.ensure_trained()
+  for stage in run.earlier_stages:
+    stage.ensure_trained()
   start = time.process_time() - (spent if "test" in missing else 0)
   run.ensure_trained()
   for name in missing:

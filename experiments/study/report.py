@@ -1,7 +1,6 @@
 """A study's report. Each table and plot appears in any design that has the records for it."""
 
 import collections
-import math
 import statistics
 import string
 from collections.abc import Iterator, Sequence
@@ -67,10 +66,10 @@ def _introduce(study: Study, left: Sequence[Cell]) -> list[str]:
   setup = [study.design.about, f"The datasets have {scale.data_share:.0%} of the paper's sizes."]
   if scale.tokens:
     setup.append(f"A cell trains on {scale.tokens:,} tokens.")
-    shares = {x.label: x.token_share for x in study.design.variants.values() if x.token_share < 1}
-    if shares:
-      fewer = (f"{label} ({math.ceil(scale.tokens * x):,})" for label, x in shares.items())
-      setup.append(f"These get fewer: {'; '.join(fewer)}.")
+    others = [x for x in study.design.variants.values() if x.token_share != 1]
+    if others:
+      budgets = (f"{x.label} ({x.tokens(scale):,})" for x in others)
+      setup.append(f"These get another number: {'; '.join(budgets)}.")
   reading = [
     "Scores are free-running unless they say otherwise. Shares are in per cent, and brackets hold "
     "95% intervals over test problems and seeds. Shaded columns are the paper's, for Anole-7B."
@@ -136,6 +135,23 @@ def _accuracy_rows(study: Study) -> Iterator[Row]:
   for task, title in TASKS.items():
     for label, values in {"Majority class": published.MAJORITY_CLASS, **others}.items():
       yield {"Task": title, "Method": label, _PAPER: Share(_task_value(values, task))}
+
+
+def _longer_tuning_rows(study: Study) -> Iterator[Row]:
+  design = study.design
+  for seeds in study.records("test"):
+    cell = Cell(seeds.task, seeds.variant, 0)
+    stages = [design.variants[x.variant] for x in (*design.earlier_stages(cell), cell)]
+    tokens = sum(stage.tokens(design.scale) for stage in stages)
+    if tokens > design.scale.tokens:
+      group = seeds.to_group()
+      yield {
+        **seeds.names,
+        "Tokens": f"{tokens:,}",
+        "Accuracy": group.mean("accuracy"),
+        "Commonest answer": group.majority_accuracy(),
+        "Its flags": " ".join(f"--{k}={v}" for k, v in stages[-1].flags[seeds.task].items()),
+      }
 
 
 def _visual_rows(study: Study) -> Iterator[Row]:
@@ -213,7 +229,7 @@ def _cause_rows(study: Study) -> Iterator[Row]:
   for seeds in study.records("causes"):
     record = seeds.first
     counts = {cause.title(): record["causes"].get(cause, 0) for cause in analyses.CAUSES}
-    row: dict[str, Value] = {"Task": TASKS[seeds.task], "Errors": record["errors"], **counts}
+    row: dict[str, Value] = {**seeds.names, "Errors": record["errors"], **counts}
     if seeds.task == "frozenlake" and record["errors"]:
       row["With a wrong list of holes"] = Share.of(record["misplaced_holes"], record["errors"])
       row[_PAPER] = Share(published.HOLE_ERRORS)
@@ -334,6 +350,12 @@ _FRAMES_NOTE = "Means over seeds. V-Red counts episodes, as the paper's does."
 # Each table's title, its note, and the function that yields its rows.
 _TABLES = {
   "table2": ("Table 2: accuracy", "The budget and the curve are the first seed's.", _accuracy_rows),
+  "longer_tuning": (
+    "Accuracy with longer tuning",
+    "These have more tokens than the methods of Table 2, and settings of their own. A stage goes "
+    "on from the one before, whose tokens are counted too.",
+    _longer_tuning_rows,
+  ),
   "table3": (
     "Table 3: frames",
     f"{_FRAMES_NOTE} We judge frames cell by cell; the paper counts red pixels.",

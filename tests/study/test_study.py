@@ -15,7 +15,7 @@ from mvot_jax import commands
 from mvot_jax.experiments import recipes, training_data
 from mvot_jax.experiments.report import published
 from mvot_jax.experiments.report.table import Share, Table
-from mvot_jax.experiments.study import measurements
+from mvot_jax.experiments.study import command, measurements
 from mvot_jax.experiments.study.command import run_in_workers
 from mvot_jax.experiments.study.designs import DESIGNS, Cell, Scale
 from mvot_jax.experiments.study.results import Study
@@ -221,7 +221,7 @@ def test_a_new_design_is_only_data(mvot, monkeypatch, tmp_path):
   assert figures == {"figure5", "figure6", "figure9"}
 
 
-def test_a_second_stage_starts_from_the_model_of_its_first(fixtures, monkeypatch, tmp_path):
+def test_each_stage_starts_from_the_model_of_the_one_before(fixtures, monkeypatch, tmp_path):
   jobs = []
 
   def train(job):
@@ -231,10 +231,36 @@ def test_a_second_stage_starts_from_the_model_of_its_first(fixtures, monkeypatch
   monkeypatch.setattr(measurements, "train", train)
   monkeypatch.setitem(measurements._MEASUREMENTS, "test", lambda _: ({"count": 1}, None))
   study = Study(DESIGNS["language-model"], epath.Path(tmp_path))
-  measurements.run_cell(study, Cell("maze", "second_stage", 0))
-  first, second = jobs
+  measurements.run_cell(study, Cell("maze", "third_stage", 0))
+  first, second, third = jobs
   assert (first.model, first.seed, first.tokens) == (study.design.scale.model, 0, 520_000)
   assert (str(second.model), second.seed, second.tokens) == (f"{first.out}/model", 1, 330_000)
+  assert (str(third.model), third.seed, third.tokens) == (f"{second.out}/model", 2, 700_000)
+
+
+def test_no_stage_runs_beside_one_that_it_depends_on(monkeypatch, tmp_path):
+  waves = []
+
+  def run_in_workers(work, cells, count):
+    waves.append([cell.variant for cell in cells])
+    return []
+
+  monkeypatch.setattr(command, "run_in_workers", run_in_workers)
+  monkeypatch.setattr(measurements, "prepare_data", lambda *_: None)
+  job = commands.StudyJob(preset="language-model", workers=2, out=tmp_path)
+  study = Study(DESIGNS[job.preset], epath.Path(tmp_path))
+  cells = study.design.select_cells("*/third*,*/second*,*/cot*,maze/mvot-0")
+  command._run_cells(job, study, cells)
+  assert waves == [["cot", "mvot"], ["second_stage", "cot_longer"], ["third_stage"]]
+
+
+def test_longer_tuning_counts_the_tokens_of_every_stage(reports):
+  rows = table(reports / "language-model", "longer_tuning")
+  tokens = {row["Method"]: row["Tokens"] for row in rows}
+  assert tokens["MVoT, second stage"] == "850,000"
+  assert tokens["Direct, at a lower rate"] == "1,040,000"
+  assert "MVoT" not in tokens
+  assert not (reports / "small/longer_tuning.csv").exists()
 
 
 @pytest.mark.slow
