@@ -448,6 +448,7 @@ _EQUALLY_TUNED = {
 }
 # One answer in a row is a weak signal, which needs more rows in a step and a lower rate.
 _GENTLE: dict[str, Any] = {"batch_size": 12, "learning_rate": 4e-4}
+_LATE_MAZE: dict[str, Any] = {"learning_rate": 5e-4, "ending_weight": 30.0}
 # A later stage has a seed of its own, which gives it new problems.
 _TUNED_LONGER = {
   "cot_longer": _longer_variant(
@@ -468,9 +469,22 @@ _TUNED_LONGER = {
     seed=1,
     **_GENTLE,
   ),
+  # That ending share teaches the model to stop too soon, so the next stage has none.
+  "interleaved_third": _longer_variant(
+    "Interleaved, third stage",
+    "frozenlake",
+    0.75,
+    "interleaved_longer",
+    method="interleaved",
+    hide_frames=1.0,
+    branches=8,
+    seed=2,
+    **_GENTLE,
+  ),
   "second_stage": _longer_variant(
     "MVoT, second stage", "maze", 33 / 52, "mvot", batch_size=2, ending_weight=30.0, seed=1
   ),
+  # A short list has as much to teach about the answer as a long one, in a quarter of the tokens.
   "third_stage": _longer_variant(
     "MVoT, third stage",
     "maze",
@@ -478,9 +492,11 @@ _TUNED_LONGER = {
     "second_stage",
     longest_list=4,
     batch_size=4,
-    learning_rate=5e-4,
-    ending_weight=30.0,
     seed=2,
+    **_LATE_MAZE,
+  ),
+  "fourth_stage": _longer_variant(
+    "MVoT, fourth stage", "maze", 1, "third_stage", batch_size=2, seed=3, **_LATE_MAZE
   ),
 }
 _LANGUAGE_MODEL = Design(
@@ -491,7 +507,7 @@ _LANGUAGE_MODEL = Design(
   scale=Scale(model="HuggingFaceTB/SmolLM2-135M-Instruct", tokens=520_000, probed=50),
   shared_flags={"save_every": 160},
   variants={**_EQUALLY_TUNED, **_TUNED_LONGER},
-  measurements={"causes": "*/cot*", "edits": "*/mvot-*"},
+  measurements={"causes": "*/cot*", "edits": "*/mvot-*,*/fourth_stage-*"},
   ablations={"discrepancy": _DISCREPANCY},
 )
 DESIGNS = {
