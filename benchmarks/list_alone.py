@@ -1,17 +1,17 @@
 """Measures how often FrozenLake's answer can be guessed from the list of moves, with no picture.
 
-A table gives the commonest answer in the train split for each ending of a list. The validation
-split chooses how many moves an ending has. A model that does no better may never read its picture.
+The guess is the commonest answer among the training problems with the same last few moves. The
+validation split chooses how many. A model that does no better may be ignoring its picture.
 
-  python benchmarks/list_alone.py --count=300
+  python benchmarks/list_alone.py
 """
 
-import argparse
 import collections
 import statistics
 from collections.abc import Sequence
 
 from mvot_jax.environments.frozenlake.rules import TASK
+from mvot_jax.experiments.study.designs import DESIGNS
 from mvot_jax.splits import SPLITS, spread
 from mvot_jax.task import Problem
 
@@ -32,9 +32,7 @@ def accuracy(train: Sequence[Problem], problems: Sequence[Problem], length: int)
 
 
 if __name__ == "__main__":
-  parser = argparse.ArgumentParser(description=__doc__)
-  parser.add_argument("--count", type=int, default=300, help="Test problems, as the study takes.")
-  count = parser.parse_args().count
+  count = DESIGNS["language-model"].variants["direct"].test_count
   splits = {split: TASK.generate_paper_split(split) for split in SPLITS}
   train, test = splits["train"], splits["test"]
   length = max(_LENGTHS, key=lambda length: accuracy(train, splits["validation"], length))

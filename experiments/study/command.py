@@ -122,7 +122,7 @@ def _run_cells(job: StudyJob, current: Study, cells: Sequence[Cell]) -> None:
   if not needs_every_device and jax.default_backend() == "cpu":
     workers = min(len(host.cores()), _MAX_WORKERS)
   work = functools.partial(measurements.run_cell, current)
-  # A later stage waits for all the cells at earlier stages, since its own may be among them.
+  # A stage waits for all cells at earlier stages, since the one it continues may be among them.
   stages = {cell: len(current.design.earlier_stages(cell)) for cell in cells}
   waves = ([x for x in cells if stages[x] == stage] for stage in sorted(set(stages.values())))
   finished = (x for wave in waves for x in run_in_workers(work, wave, job.workers or workers))

@@ -446,7 +446,7 @@ _EQUALLY_TUNED = {
   "interleaved": _tuned_variant("Interleaved", 3, method="interleaved"),
   "mvot_no_ld": _tuned_variant("MVoT without L_D", 2, discrepancy_weight=0.0),
 }
-# One answer in a row is a weak signal, which needs more rows in a step and a lower rate.
+# A row with only an answer to learn is a weak signal, so it gets a large batch and a low rate.
 _GENTLE: dict[str, Any] = {"batch_size": 12, "learning_rate": 4e-4}
 _LATE_MAZE: dict[str, Any] = {"learning_rate": 5e-4, "ending_weight": 30.0}
 # A later stage has a seed of its own, which gives it new problems.
@@ -469,7 +469,7 @@ _TUNED_LONGER = {
     seed=1,
     **_GENTLE,
   ),
-  # That ending share teaches the model to stop too soon, so the next stage has none.
+  # That ending share teaches the model to stop too soon, so this stage has none.
   "interleaved_third": _longer_variant(
     "Interleaved, third stage",
     "frozenlake",
@@ -502,8 +502,8 @@ _TUNED_LONGER = {
 _LANGUAGE_MODEL = Design(
   about="In Table 2 every method tunes the same language model on fresh problems, with the same "
   "optimizer and about as many tokens in a step. There are no priors but the weights of the loss, "
-  "and Interleaved practises on half of its rows with no frames. Those that stay at chance there "
-  "are then tuned for longer, each in a way of its own.",
+  "and Interleaved practises on half of its rows with no frames. The three baselines, and "
+  "MVoT on Maze, also have cells with more tokens and settings of their own.",
   scale=Scale(model="HuggingFaceTB/SmolLM2-135M-Instruct", tokens=520_000, probed=50),
   shared_flags={"save_every": 160},
   variants={**_EQUALLY_TUNED, **_TUNED_LONGER},

@@ -69,7 +69,7 @@ def _introduce(study: Study, left: Sequence[Cell]) -> list[str]:
     others = [x for x in study.design.variants.values() if x.token_share != 1]
     if others:
       budgets = (f"{x.label} ({x.tokens(scale):,})" for x in others)
-      setup.append(f"These get another number: {'; '.join(budgets)}.")
+      setup.append(f"These have budgets of their own: {'; '.join(budgets)}.")
   reading = [
     "Scores are free-running unless they say otherwise. Shares are in per cent, and brackets hold "
     "95% intervals over test problems and seeds. Shaded columns are the paper's, for Anole-7B."
@@ -142,15 +142,15 @@ def _longer_tuning_rows(study: Study) -> Iterator[Row]:
   for seeds in study.records("test"):
     cell = Cell(seeds.task, seeds.variant, 0)
     stages = [design.variants[x.variant] for x in (*design.earlier_stages(cell), cell)]
-    tokens = sum(stage.tokens(design.scale) for stage in stages)
-    if tokens > design.scale.tokens:
-      group = seeds.to_group()
+    if sum(stage.token_share for stage in stages) > 1:
+      tokens = sum(stage.tokens(design.scale) for stage in stages)
+      group, used = seeds.to_group(), seeds.first["training"]["flags"]
       yield {
         **seeds.names,
-        "Tokens": f"{tokens:,}",
+        "Tokens in all": f"{tokens:,}" if tokens else None,
         "Accuracy": group.mean("accuracy"),
         "Commonest answer": group.majority_accuracy(),
-        "Its flags": " ".join(f"--{k}={v}" for k, v in stages[-1].flags[seeds.task].items()),
+        "Its flags": " ".join(f"--{name}={used[name]}" for name in stages[-1].flags[seeds.task]),
       }
 
 
@@ -352,8 +352,9 @@ _TABLES = {
   "table2": ("Table 2: accuracy", "The budget and the curve are the first seed's.", _accuracy_rows),
   "longer_tuning": (
     "Accuracy with longer tuning",
-    "These have more tokens than the methods of Table 2, and settings of their own. A stage goes "
-    "on from the one before, whose tokens are counted too.",
+    "These have more tokens than the methods of Table 2, and settings of their own. A second "
+    "stage goes on from its method's model in Table 2, and a third from the second. A row that "
+    "names no stage starts anew.",
     _longer_tuning_rows,
   ),
   "table3": (

@@ -256,7 +256,7 @@ def test_no_stage_runs_beside_one_that_it_depends_on(monkeypatch, tmp_path):
 
 def test_longer_tuning_counts_the_tokens_of_every_stage(reports):
   rows = table(reports / "language-model", "longer_tuning")
-  tokens = {row["Method"]: row["Tokens"] for row in rows}
+  tokens = {row["Method"]: row["Tokens in all"] for row in rows}
   assert tokens["MVoT, second stage"] == "850,000"
   assert tokens["Direct, at a lower rate"] == "1,040,000"
   assert "MVoT" not in tokens
