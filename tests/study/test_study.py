@@ -67,7 +67,7 @@ def markdown_rows(text):
 
 
 @pytest.mark.parametrize(
-  ("page", "preset", "tables"), [("study", "claims", 4), ("language_models", "language-model", 2)]
+  ("page", "preset", "tables"), [("study", "claims", 4), ("language_models", "language-model", 3)]
 )
 def test_the_docs_quote_the_tables_of_the_stored_studies(reports, page, preset, tables):
   docs, out = (ROOT / f"docs/results/{page}.md").read_text(), reports / preset
